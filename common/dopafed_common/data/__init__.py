@@ -1,0 +1,1 @@
+"""Reading images and their labels from disk."""

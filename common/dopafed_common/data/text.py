@@ -1,0 +1,26 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+import unicodedata
+from pathlib import Path
+
+from dopafed_common.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 with its mark, or else Windows-1252, with every kind of line end as a newline."""
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def class_key(name: str) -> str:
+    """What two spellings of one class have in common."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())

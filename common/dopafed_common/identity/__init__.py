@@ -1,0 +1,1 @@
+"""Who a hospital is: its keys, and the invitation that enrols them."""

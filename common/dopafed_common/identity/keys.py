@@ -1,0 +1,69 @@
+"""A hospital's signatures: on its agreement key for a study, and on its request to enrol."""
+
+from typing import Annotated
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from pydantic import Field
+
+from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.study.frozen import Study
+
+Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
+
+_AGREEMENT = b"dopafed agreement key 1\0"
+_ENROLMENT = b"dopafed enrolment 1\0"
+
+
+def public_identity(identity: Ed25519PrivateKey) -> str:
+    return identity.public_key().public_bytes_raw().hex()
+
+
+def private_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def _signed_by(identity: str, signature: str, message: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(bytes.fromhex(identity)).verify(bytes.fromhex(signature), message)
+    except InvalidSignature:
+        return False
+    return True
+
+
+class SignedKey(Document):
+    """An X25519 public key that a hospital vouches for, in one study."""
+
+    hospital: Name
+    key: Hex32
+    signature: Signature
+
+    @classmethod
+    def sign(cls, hospital: str, identity: Ed25519PrivateKey, key: bytes, study: Study) -> "SignedKey":
+        signature = identity.sign(_AGREEMENT + bytes.fromhex(study.digest) + key)
+        return cls(hospital=hospital, key=key.hex(), signature=signature.hex())
+
+    def is_genuine(self, study: Study) -> bool:
+        identity = study.terms.hospitals.get(self.hospital)
+        message = _AGREEMENT + bytes.fromhex(study.digest + self.key)
+        return identity is not None and _signed_by(identity, self.signature, message)
+
+
+class Enrolment(Document):
+    """A request for a TLS certificate, signed by the identity key that it is to be tied to."""
+
+    request: str
+    identity: Hex32
+    signature: Signature
+
+    @classmethod
+    def sign(cls, request: str, identity: Ed25519PrivateKey) -> "Enrolment":
+        signature = identity.sign(_ENROLMENT + request.encode())
+        return cls(request=request, identity=public_identity(identity), signature=signature.hex())
+
+    def is_genuine(self) -> bool:
+        return _signed_by(self.identity, self.signature, _ENROLMENT + self.request.encode())

@@ -1,0 +1,93 @@
+"""A frozen Hugging Face vision model as a function from pixels to features."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from dopafed_common.errors import UserError
+from dopafed_common.models.backbone_files import BackboneFiles
+from dopafed_common.models.batches import even_batch_size, padded
+
+# Small batches are the fastest on a CPU.
+_BATCH = {"cpu": 8, "cuda": 64}
+# Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
+_LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
+
+
+def check_device(device: str) -> None:
+    if device not in _BATCH:
+        raise UserError(f"The device should be cpu or cuda, not {device!r}.")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")
+
+
+class Backbone:
+    def __init__(self, files: BackboneFiles, image_size: int, device: str) -> None:
+        check_device(device)
+        self._device = device
+        try:
+            self._model = _load(files).to(device)
+            accepted = inspect.signature(self._model.forward).parameters
+            self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+            normalises = files.preprocessing.get("do_normalize", True)
+            self._mean, self._deviation = (
+                torch.tensor(files.preprocessing[key] if normalises else plain, device=device).reshape(-1, 1, 1)
+                for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
+            )
+            shape = (3, image_size, image_size)
+            blank = torch.zeros(1, *shape)
+            if not torch.equal(self._features(blank), self._features(blank)):
+                raise ValueError("its features are random")
+            self.batch_size = even_batch_size(self._features, shape, _BATCH[device])
+        except Exception as error:  # An unsuitable model can fail anywhere in transformers.
+            raise UserError(
+                f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
+            ) from None
+
+    def embed(self, pixels: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The features of at most `batch_size` resized images."""
+        return self._features(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))[: len(pixels)].numpy()
+
+    @torch.inference_mode()
+    def _features(self, pixels: Tensor) -> Tensor:
+        scaled = (pixels.to(self._device) - self._mean) / self._deviation
+        states = self._model(pixel_values=scaled, **self._options).last_hidden_state
+        if states.dim() == 4:
+            halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
+        else:
+            first_patch = 1 + getattr(self._model.config, "num_register_tokens", 0)
+            halves = states[:, 0], states[:, first_patch:].mean(dim=1)
+        return torch.cat([normalize(half, dim=1) for half in halves], dim=1).cpu()
+
+
+def _load(files: BackboneFiles) -> Any:
+    import transformers  # Slow, and not needed when every feature is cached.
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    _refuse_code(files.config)
+    config = transformers.AutoConfig.for_model(**files.config)
+    # Given the tensors and not a folder, transformers reads no file of its own choosing.
+    architecture: Any = transformers.MODEL_MAPPING[type(config)]
+    model, report = architecture.from_pretrained(
+        None, config=config, state_dict=load_file(files.weights), dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise ValueError(f"its weights lack {missing[0]}")
+    # In evaluation mode, batch normalisation is a fixed affine layer.
+    return model.eval().requires_grad_(False)
+
+
+def _refuse_code(config: dict[str, Any]) -> None:
+    for key, value in config.items():
+        is_text = isinstance(value, str | dict) and key != "label2id"
+        if (is_text and any(word in key for word in _LOADS_CODE)) or (key == "model_type" and "timm" in str(value)):
+            raise ValueError(f"its setting {key} could load code from outside")
+        if isinstance(value, dict) and key != "label2id":
+            _refuse_code(value)

@@ -1,0 +1,28 @@
+"""Batches in which a row's result does not depend on the other rows, not even in its last bit.
+
+Numerical kernels choose their order of addition by the shape of a batch, and some by a row's place in it. One more
+patient would then shift every other patient's result a little, and chosen weights could magnify that. So every batch
+has one shape, and that shape is tried first on random input.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def padded(rows: Tensor, size: int) -> Tensor:
+    """A new tensor of `size` rows: these, then zeros."""
+    batch = rows.new_zeros((size, *rows.shape[1:]))
+    batch[: len(rows)] = rows
+    return batch
+
+
+def even_batch_size(function: Callable[[Tensor], Tensor], row_shape: tuple[int, ...], wanted: int) -> int:
+    """`wanted` if `function` gives exactly one result at every place in such a batch, and otherwise 1."""
+    if wanted > 1:
+        row = torch.rand(row_shape, generator=torch.Generator().manual_seed(0))
+        results = function(row.expand(wanted, *row_shape).contiguous())
+        if not (results == results[0]).all():
+            return 1
+    return wanted

@@ -1,0 +1,67 @@
+"""A trained model with all that it needs to classify image files."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import safetensors
+import torch
+from numpy.typing import NDArray
+
+from dopafed_common.errors import UserError
+from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.networks import build, load_weights, weights_of
+from dopafed_common.models.spec import ModelSpec
+from dopafed_common.schema import Document
+from dopafed_common.study.plan import Classes
+
+_METADATA_KEY = "dopafed"
+_BATCH = 64
+
+
+class _Description(Document):
+    format: Literal[1] = 1
+    classes: Classes
+    model: ModelSpec
+
+
+class Classifier:
+    def __init__(self, spec: ModelSpec, classes: list[str], weights: bytes, device: str = "cpu") -> None:
+        self.classes = list(classes)
+        self._spec = spec
+        self._device = device
+        self._network = build(spec, len(classes)).eval()
+        load_weights(self._network, weights)
+
+    @classmethod
+    def open(cls, path: Path, device: str = "cpu") -> "Classifier":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+        if _METADATA_KEY not in metadata:
+            raise UserError(f"{path} is not a dopafed model.")
+        description = _Description.checked(metadata[_METADATA_KEY], str(path))
+        return cls(description.model, description.classes, path.read_bytes(), device)
+
+    def encoded(self) -> bytes:
+        description = _Description(classes=self.classes, model=self._spec)
+        return weights_of(self._network, {_METADATA_KEY: description.model_dump_json()})
+
+    def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
+        """A row of probabilities for each image, in the order of `classes`."""
+        files = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+        starts = range(0, max(len(files), 1), _BATCH)
+        return np.concatenate([self.classify(self.reader.read(files[start : start + _BATCH])) for start in starts])
+
+    @torch.inference_mode()
+    def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        return torch.cat([self._network(part) for part in torch.from_numpy(inputs).split(_BATCH)]).softmax(1).numpy()
+
+    @cached_property
+    def reader(self) -> InputReader:
+        return InputReader(self._spec, Machine(device=self._device))

@@ -1,0 +1,46 @@
+"""Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dopafed_common.schema import Document, Hex32, Text
+from dopafed_common.study.plan import Components, ImageSize, Width
+
+
+class BackbonePin(Document):
+    name: Text
+    """A Hugging Face name, or an absolute folder."""
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
+    sha256: Hex32
+    """Of the weights, the configuration and the preprocessing together."""
+
+
+class HeadSpec(Document):
+    """A linear head on a frozen backbone's features."""
+
+    kind: Literal["head"] = "head"
+    image_size: ImageSize
+    backbone: BackbonePin
+    features: Annotated[int, Field(ge=1, le=65536)]
+    components: Components
+    """How many principal components of the public pool the head sees, or 0 for all features."""
+    bias: Annotated[float, Field(ge=0, le=1)]
+    """The bias is a constant feature of this size, so that it takes only a small part of each clipped gradient."""
+
+    def parameters(self, classes: int) -> int:
+        return classes * ((self.components or self.features) + 1)
+
+
+class CnnSpec(Document):
+    """A small convolutional network, trained whole."""
+
+    kind: Literal["cnn"] = "cnn"
+    image_size: ImageSize
+    width: Width
+
+    def parameters(self, classes: int) -> int:
+        return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
+
+
+ModelSpec = Annotated[HeadSpec | CnnSpec, Field(discriminator="kind")]

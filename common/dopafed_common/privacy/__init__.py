@@ -1,0 +1,1 @@
+"""Clipping, noise, masks and accounting. No torch and no I/O."""

@@ -1,0 +1,69 @@
+"""From patients' vectors to one vector of integers with a known sensitivity, and back."""
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.privacy.noise import LARGEST_DEVIATION, largest_sample
+from dopafed_common.privacy.stage import Stage
+
+GRID = 2**24
+"""Grid units in one clipping bound."""
+
+MOST_PATIENTS = 2**20
+"""In one hospital. The bounds on rounding error and on overflow both rest on it."""
+
+# Adding n vectors of length at most C in float64, in any order, errs by at most n²·2⁻⁵³·C, which is 2¹¹ grid units.
+# Two neighbouring sums each err so. The last term covers the scaling, and a clipped length that passes C by d·2⁻⁵³.
+_FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
+
+
+def clipped_sum(blocks: Iterable[NDArray[np.floating]], stage: Stage) -> NDArray[np.int64]:
+    """Sum the rows of `blocks`, one for each patient, in grid units. A row that is not finite counts as zero."""
+    total = np.zeros(stage.dimension)
+    for block in blocks:
+        rows = block.astype(np.float64, copy=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        finite = np.isfinite(lengths)
+        if not finite.all():
+            rows, lengths = rows[finite], lengths[finite]
+        total += (GRID / np.maximum(lengths, stage.bound)) @ rows
+    return np.rint(total).astype(np.int64)
+
+
+def sensitivity(stage: Stage) -> int:
+    """How far one patient can move `clipped_sum`: the bound, widened by √d for rounding to the grid."""
+    return GRID + math.isqrt(stage.dimension) + 1 + _FLOAT_ERROR
+
+
+def share_variance(stage: Stage, hospitals: int, colluders: int) -> int:
+    """One hospital's share of the noise, σ²C²/(K − c), in squared grid units and rounded up."""
+    if not 0 <= colluders < hospitals:
+        raise ValueError("A round needs more hospitals than colluders.")
+    return math.ceil((Fraction(stage.noise_multiplier) * sensitivity(stage)) ** 2 / (hospitals - colluders))
+
+
+def largest_total(stage: Stage, hospitals: int, colluders: int) -> int:
+    """No coordinate of an honest round's sum has a greater magnitude."""
+    noise = largest_sample(share_variance(stage, hospitals, colluders))
+    return hospitals * (MOST_PATIENTS * GRID + _FLOAT_ERROR + noise)
+
+
+def fits(stage: Stage, hospitals: int, colluders: int) -> bool:
+    """Whether a round stays within 64 bits, with room to tell an honest sum from masks that did not cancel."""
+    return (
+        share_variance(stage, hospitals, colluders) <= LARGEST_DEVIATION**2
+        and largest_total(stage, hospitals, colluders) < 2**58
+    )
+
+
+def decode(total: NDArray[np.uint64], stage: Stage, hospitals: int, colluders: int) -> NDArray[np.float64] | None:
+    """A round's sum in the units of the patients' vectors, or None if it is out of range."""
+    signed, limit = total.view(np.int64), largest_total(stage, hospitals, colluders)
+    if signed.max() > limit or signed.min() < -limit:
+        return None
+    return signed.astype(np.float64) * (stage.bound / GRID)

@@ -1,0 +1,14 @@
+"""How long jobs tell the local operator where they are. Progress never goes over the network: it holds counts."""
+
+from collections.abc import Callable
+
+EMBEDDING = "Embedding"
+READING = "Reading images"
+ROUNDS = "Rounds"
+
+Progress = Callable[[str, int, int], None]
+"""Called with the job's name, the steps done and the steps in all."""
+
+
+def silent(job: str, done: int, total: int) -> None:
+    """Show no progress."""

@@ -1,0 +1,1 @@
+"""What a finished study leaves with the server and with every hospital."""

@@ -1,0 +1,57 @@
+"""The run folder, which is the same at the server and at every hospital."""
+
+from pathlib import Path
+
+from dopafed_common.results.result import Result, Scores
+from dopafed_common.storage import write_whole
+from dopafed_common.study.frozen import Study
+from dopafed_common.study.guarantee import in_words
+
+STUDY = "study.json"
+MODEL = "model.safetensors"
+SUMMARY = "summary.txt"
+RESULT = "result.json"
+
+
+def write_run(folder: Path, study: Study, model: bytes, result: Result) -> None:
+    write_whole(folder / STUDY, study.document)
+    write_whole(folder / MODEL, model)
+    write_whole(folder / SUMMARY, summary(result).encode() + b"\n")
+    write_whole(folder / RESULT, result.encoded())  # Last, so that a folder with a result is complete.
+
+
+def read_result(folder: Path) -> Result:
+    return Result.checked((folder / RESULT).read_bytes(), str(folder / RESULT))
+
+
+def closing_words(folder: Path) -> str:
+    return f"{summary(read_result(folder))}\n\nThe model and {RESULT} are in {folder}"
+
+
+def summary(result: Result) -> str:
+    lines = [
+        f"Study {result.study}: {result.model} at {result.hospitals} hospitals, "
+        f"{result.rounds.done} rounds done and {result.rounds.lost} lost",
+        "",
+        *(_scores(result.test) if result.test else ["Not scored: the server has no test images."]),
+        "",
+        *in_words(result.privacy),
+    ]
+    return "\n".join(lines)
+
+
+def _scores(scores: Scores) -> list[str]:
+    def percent(value: float | None) -> str:
+        return "not in the test set" if value is None else f"{value:.1%}"
+
+    rows = {
+        "Accuracy": percent(scores.accuracy),
+        "Balanced accuracy": percent(scores.balanced_accuracy),
+        "AUC": "needs two classes" if scores.auc is None else f"{scores.auc:.3f}",
+        **{f"Recall, {name}": percent(value) for name, value in scores.recall.items()},
+    }
+    width = max(map(len, rows))
+    return [
+        f"Scores on {scores.images:,} test images ({scores.source}; the guarantee does not cover them)",
+        *(f"  {name:<{width}}  {value}" for name, value in rows.items()),
+    ]

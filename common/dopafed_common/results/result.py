@@ -1,0 +1,93 @@
+"""result.json."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dopafed_common.models.spec import HeadSpec
+from dopafed_common.privacy.stage import Rounds, StageName
+from dopafed_common.schema import Document, Hex32, Name, Text
+from dopafed_common.study.frozen import Study
+from dopafed_common.study.guarantee import Guarantee, guarantee
+from dopafed_common.study.plan import CNN
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Scores(Document):
+    source: Text
+    images: int
+    accuracy: Fraction
+    balanced_accuracy: Fraction
+    auc: Fraction | None
+    """Each class against the rest, averaged over the classes in the test set. None if there is only one."""
+    recall: dict[Text, Fraction | None]
+    """None for a class that the test set lacks."""
+
+
+class Span(Document):
+    """Consecutive rounds of one stage with the same hospitals and the same fate."""
+
+    stage: StageName
+    first: Rounds
+    last: Rounds
+    hospitals: list[Name]
+    lost: bool
+
+
+class Outcome(Document):
+    """The part of a result that only the server knows."""
+
+    history: list[Span]
+    test: Scores | None
+
+
+class RoundCounts(Document):
+    done: int
+    lost: int
+
+
+class Student(Document):
+    test: Scores | None = None
+
+
+class Seconds(Document):
+    startup: float
+    embedding: float
+    training: float
+    total: float
+
+
+class Result(Document):
+    format: Literal[1] = 1
+    study: Name
+    digest: Hex32
+    model: Text
+    hospitals: int
+    classes: list[Text]
+    privacy: Guarantee
+    rounds: RoundCounts
+    test: Scores | None
+    student: Student = Student()
+    history: list[Span]
+    seconds: Annotated[Seconds | None, Field(exclude_if=lambda seconds: seconds is None)] = None
+
+
+def result_of(study: Study, outcome: Outcome) -> Result:
+    """Whoever calls this accounts the study afresh, so a hospital's result does not repeat the server's claim."""
+    terms = study.terms
+
+    def count(lost: bool) -> int:
+        return sum(span.last - span.first + 1 for span in outcome.history if span.lost == lost)
+
+    return Result(
+        study=terms.name,
+        digest=study.digest,
+        model=terms.model.backbone.name if isinstance(terms.model, HeadSpec) else CNN,
+        hospitals=len(terms.hospitals),
+        classes=terms.classes,
+        privacy=guarantee(terms),
+        rounds=RoundCounts(done=count(lost=False), lost=count(lost=True)),
+        test=outcome.test,
+        history=outcome.history,
+    )

@@ -1,0 +1,85 @@
+"""Strict, versioned documents, and errors that name the field."""
+
+import difflib
+import json
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from dopafed_common.errors import UserError, listed
+
+
+def _printable(text: str) -> str:
+    # A peer's text reaches operators' terminals, where control characters could redraw what they review.
+    if not text.isprintable() or text != text.strip():
+        raise ValueError("should be printable text with no spaces at its ends")
+    return text
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` is safe as a file name and in a certificate."""
+    letters = text.replace("-", "").replace("_", "").replace(".", "")
+    return len(text) <= 48 and text.isascii() and text[:1].isalnum() and letters.isalnum()
+
+
+NAME_RULE = "should be at most 48 letters (a-z), digits, '.', '_' or '-', starting with a letter or digit"
+
+
+def _name(text: str) -> str:
+    if not is_name(text):
+        raise ValueError(NAME_RULE)
+    return text
+
+
+Text = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(_printable)]
+Name = Annotated[str, AfterValidator(_name)]
+Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, source: bytes | str | dict[str, Any], what: str) -> Self:
+        """Validate JSON text or a dictionary, reporting every problem at once."""
+        try:
+            return cls.model_validate(source) if isinstance(source, dict) else cls.model_validate_json(source)
+        except ValidationError as error:
+            details = error.errors()
+        for detail in details:
+            if detail["loc"] == ("format",) and detail["type"] == "literal_error":
+                raise UserError(
+                    f"{what} has format {detail['input']!r}, which this version of dopafed does not know. "
+                    "Upgrade dopafed."
+                )
+        raise listed(f"{what} is not valid:", [_describe(cls, detail) for detail in details])
+
+    def encoded(self) -> bytes:
+        return json.dumps(self.model_dump(mode="json"), indent=2).encode() + b"\n"
+
+
+def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
+    field = ".".join(part if isinstance(part, str) and part.isprintable() else repr(part) for part in detail["loc"])
+    if detail["type"] == "extra_forbidden":
+        known = _keys(model)
+        close = difflib.get_close_matches(str(detail["loc"][-1]).lower(), known, n=1)
+        return f"{field}: unknown key" + (f"; did you mean {known[close[0]]}?" if close else "")
+    if detail["type"] == "missing":
+        return f"{field}: is required"
+    message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not field:
+        return message
+    found = "" if isinstance(detail["input"], dict) else f" (found {detail['input']!r:.60})"
+    return f"{field}: {message}{found}"
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> dict[str, str]:
+    """Each key of a document, with its dotted place."""
+    keys: dict[str, str] = {}
+    for name, field in model.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys |= _keys(kind, f"{prefix}{name}.")
+        keys[name] = prefix + name
+    return keys

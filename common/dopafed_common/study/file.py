@@ -1,0 +1,86 @@
+"""The study file: reading one, and the commented one to start from."""
+
+import json
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from dopafed_common.data.text import read_text
+from dopafed_common.errors import UserError
+from dopafed_common.study.plan import CNN, DEFAULT_BACKBONE, Plan
+
+_TEMPLATE = """\
+# A dopafed study. Check it with: dopafed study plan FILE
+format = 1
+name = {name}
+
+# Agree on the classes beforehand: they are never read from a hospital's data.
+classes = {classes}
+
+# The names given to `dopafed server invite`.
+hospitals = {hospitals}
+
+[privacy]
+# The budget of the whole study. Smaller is more private.
+epsilon = 3.0
+delta = 1e-5
+# "patient" protects all of a patient's images together, and needs patient ids. "image" protects one image.
+unit = "patient"
+# The budget holds even if this many hospitals share all they know with the server.
+colluders = 1
+# No round runs with fewer hospitals. The default is 3, or one more than colluders.
+# min_hospitals = 3
+
+[model]
+# A Hugging Face vision backbone, by name or folder, or "cnn" for a small network trained whole.
+name = "{backbone}"
+# Images are resized to a square of this many pixels. The default is 224, or 32 for cnn.
+# image_size = 224
+
+[training]
+# The defaults need no tuning, and trying settings on private data spends privacy.
+# rounds = 100
+# clip = 0.1
+# sampling_rate = 1.0
+
+[data]
+# The server's own images, relative to this file. The privacy guarantee does not cover them.
+# Unlabelled images like the hospitals' improve a backbone's head when patients are few.
+# public = "public-images"
+# Labelled images to score the finished model on.
+# test = "test-images"
+"""
+
+
+def template(name: str, classes: Sequence[str], hospitals: Sequence[str]) -> str:
+    Plan.checked({"name": name, "classes": list(classes), "hospitals": list(hospitals)}, "The study")
+    # The JSON of printable text is also TOML.
+    return _TEMPLATE.format(
+        name=json.dumps(name),
+        classes=json.dumps(list(classes), ensure_ascii=False),
+        hospitals=json.dumps(list(hospitals)),
+        backbone=DEFAULT_BACKBONE,
+    )
+
+
+def read_plan(path: Path) -> Plan:
+    """Read a study file. The paths in the result are absolute."""
+    if not path.is_file():
+        raise UserError(f"There is no study file at {path}. Make one with: dopafed study new {path}")
+    try:
+        values = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+    plan = Plan.checked(values, str(path))
+
+    def beside(name: str | None) -> str | None:
+        return name and str((path.parent / Path(name).expanduser()).resolve())
+
+    backbone = beside(plan.model.name) if plan.model.name != CNN else None
+    return plan.changed(
+        {
+            "data.public": beside(plan.data.public),
+            "data.test": beside(plan.data.test),
+            "model.name": backbone if backbone and Path(backbone).is_dir() else None,
+        }
+    )

@@ -1,0 +1,95 @@
+"""The frozen study that hospitals approve. Everything in it is explicit, so no default can change its meaning."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dopafed_common.models.spec import HeadSpec, ModelSpec
+from dopafed_common.privacy import integers
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.study import plan
+
+STATISTICS_SCALES = (1 / 3, 2 / 3)
+"""Of class shares and features, when both are summed. Features have length √2, so together they have length 1."""
+
+
+class Privacy(Document):
+    epsilon: plan.Epsilon
+    """What the study claims. A hospital checks it against the stages."""
+    delta: plan.Delta
+    unit: plan.Unit
+    colluders: plan.Colluders
+    min_hospitals: plan.Quorum
+
+
+class Optimiser(Document):
+    """How the server turns noisy sums into a model. None of it bears on privacy."""
+
+    learning_rate: plan.LearningRate | None
+    momentum: plan.Momentum
+    seed: plan.Seed
+
+
+class Terms(Document):
+    format: Literal[1] = 1
+    name: Name
+    nonce: Hex32
+    classes: plan.Classes
+    hospitals: Annotated[dict[Name, Hex32], Field(max_length=plan.MOST_HOSPITALS)]
+    """Each hospital's Ed25519 identity key."""
+    privacy: Privacy
+    model: ModelSpec
+    public_pool: Hex32 | None
+    """The hash of the server's public images, if it has any."""
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    optimiser: Optimiser
+
+    @property
+    def sums_features(self) -> bool:
+        return sums_features(self.model, self.public_pool is not None)
+
+    @property
+    def round_sizes(self) -> range:
+        """Every number of hospitals that a round may have."""
+        return range(self.privacy.min_hospitals, len(self.hospitals) + 1)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len(set(self.hospitals.values())) < len(self.hospitals):
+            raise ValueError("hospitals: two have the same identity key")
+        if not self.privacy.colluders < self.privacy.min_hospitals <= len(self.hospitals):
+            raise ValueError("privacy.min_hospitals: should be more than colluders, and at most the hospitals")
+        expected = dimensions(self.model, len(self.classes), self.public_pool is not None)
+        if [(stage.name, stage.dimension) for stage in self.stages] != list(expected.items()):
+            raise ValueError("stages: they do not match the model and the classes")
+        for stage in self.stages:
+            if not all(integers.fits(stage, size, self.privacy.colluders) for size in self.round_sizes):
+                raise ValueError(f"stages: the noise of {stage.name} would overflow; raise epsilon or lower rounds")
+        return self
+
+
+def sums_features(model: ModelSpec, has_pool: bool) -> bool:
+    """Whether the mean feature has to come from the hospitals."""
+    return isinstance(model, HeadSpec) and not has_pool
+
+
+def dimensions(model: ModelSpec, classes: int, has_pool: bool) -> dict[str, int]:
+    """The stages in order, with the length of each one's vector."""
+    features = model.features if isinstance(model, HeadSpec) and sums_features(model, has_pool) else 0
+    return {"statistics": classes + features, "training": model.parameters(classes)}
+
+
+@dataclass(frozen=True)
+class Study:
+    """Terms together with the exact bytes that they were read from, which are what the digest covers."""
+
+    document: bytes
+    terms: Terms
+    digest: str
+
+    @classmethod
+    def read(cls, document: bytes, what: str = "The study") -> "Study":
+        return cls(document, Terms.checked(document, what), hashlib.sha256(document).hexdigest())

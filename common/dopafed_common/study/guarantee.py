@@ -1,0 +1,79 @@
+"""What a study's noise guarantees, and against whom."""
+
+import math
+
+from dopafed_common.errors import UserError
+from dopafed_common.privacy import accounting
+from dopafed_common.schema import Document
+from dopafed_common.study.frozen import Terms
+from dopafed_common.study.plan import Unit
+
+
+class Observers(Document):
+    server: float
+    colluders_and_server: float
+    broken_masks: float
+    """Someone who sees one hospital's messages without their masks."""
+
+
+class Guarantee(Document):
+    epsilon: float
+    """Against the declared colluders together with the server."""
+    delta: float
+    unit: Unit
+    colluders: int
+    observers: Observers
+
+
+def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
+    """ε of the whole study, lost rounds included, against the server together with `colluders` hospitals.
+
+    In a round of K, they do not know K − colluders shares of the noise, and never the patient's own hospital's. The
+    server chooses K, so every round is accounted at the worst one.
+    """
+    unknown = min(max(size - colluders, 1) / (size - terms.privacy.colluders) for size in terms.round_sizes)
+    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=math.sqrt(unknown), replace=replace)
+
+
+def guarantee(terms: Terms) -> Guarantee:
+    """Account the study from its stages, and refuse it if that comes to more than it claims."""
+    privacy = terms.privacy
+    found = epsilon_against(terms, privacy.colluders)
+    if not found <= privacy.epsilon:
+        raise UserError(
+            f"The study claims ε = {privacy.epsilon:g}, but its noise gives ε = {accounting.round_up(found):g}. "
+            "Do not take part in it, and tell the researcher."
+        )
+
+    def stated(colluders: int) -> float:
+        exact = epsilon_against(terms, colluders)
+        # Rounding up must not carry a figure that is within the budget past it.
+        return min(accounting.round_up(exact), privacy.epsilon if exact <= privacy.epsilon else math.inf)
+
+    return Guarantee(
+        epsilon=stated(privacy.colluders),
+        delta=privacy.delta,
+        unit=privacy.unit,
+        colluders=privacy.colluders,
+        observers=Observers(
+            server=stated(0),
+            colluders_and_server=stated(privacy.colluders),
+            broken_masks=stated(len(terms.hospitals) - 1),
+        ),
+    )
+
+
+def in_words(stated: Guarantee) -> list[str]:
+    hospitals = f"{stated.colluders} hospital{'' if stated.colluders == 1 else 's'}"
+    lines = [
+        f"Privacy by {stated.unit}, at δ = {stated.delta:g}",
+        f"  ε = {stated.observers.colluders_and_server:<7.3f} against the server together with {hospitals}",
+        f"  ε = {stated.observers.server:<7.3f} against the server alone",
+        f"  ε = {stated.observers.broken_masks:<7.3f} against someone who breaks the masks",
+    ]
+    if stated.colluders == 0:
+        del lines[1]
+        lines.append("  With colluders = 0 the first ε does not hold against a hospital, which knows its own noise.")
+    if stated.unit == "image":
+        lines.append("  This protects each image. A patient with several images is protected less.")
+    return lines

@@ -1,0 +1,112 @@
+"""The plan: what a researcher may write in a study file. What is left out gets a default when the plan is frozen."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dopafed_common.privacy.stage import Bound, Rounds, SamplingRate
+from dopafed_common.schema import Document, Name, Text
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+CNN = "cnn"
+MOST_HOSPITALS = 500
+
+
+def _distinct(names: list[str]) -> list[str]:
+    folded = [name.casefold() for name in names]
+    if repeated := [name for name in names if folded.count(name.casefold()) > 1]:
+        raise ValueError(f"names {repeated[0]!r} more than once")
+    return names
+
+
+Unit = Literal["patient", "image"]
+Epsilon = Annotated[float, Field(ge=0.01, le=1000)]
+Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
+Colluders = Annotated[int, Field(ge=0, lt=MOST_HOSPITALS)]
+Quorum = Annotated[int, Field(ge=2, le=MOST_HOSPITALS)]
+Classes = Annotated[list[Text], Field(min_length=2, max_length=1000), AfterValidator(_distinct)]
+ImageSize = Annotated[int, Field(ge=8, le=1024)]
+Width = Annotated[int, Field(ge=1, le=2048)]
+Components = Annotated[int, Field(ge=0, le=4096)]
+LearningRate = Annotated[float, Field(gt=0, le=1e6)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class PrivacyPlan(Document):
+    epsilon: Epsilon = 3.0
+    delta: Delta = 1e-5
+    unit: Unit | None = None
+    colluders: Colluders = 1
+    min_hospitals: Quorum | None = None
+
+    @property
+    def quorum(self) -> int:
+        return self.min_hospitals or max(3, self.colluders + 1)
+
+    @model_validator(mode="after")
+    def _quorum_exceeds_colluders(self) -> Self:
+        if self.quorum <= self.colluders:
+            raise ValueError(f"min_hospitals ({self.quorum}) should be more than colluders ({self.colluders})")
+        return self
+
+
+class ModelPlan(Document):
+    name: Text = DEFAULT_BACKBONE
+    image_size: ImageSize | None = None
+    components: Components | None = None
+    width: Width | None = None
+
+    @model_validator(mode="after")
+    def _settings_suit_the_model(self) -> Self:
+        if self.name == CNN and self.components is not None:
+            raise ValueError("components is for a backbone, not for cnn; remove it")
+        if self.name != CNN and self.width is not None:
+            raise ValueError("width is for cnn, not for a backbone; remove it")
+        return self
+
+
+class TrainingPlan(Document):
+    rounds: Rounds | None = None
+    clip: Bound | None = None
+    sampling_rate: SamplingRate | None = None
+    learning_rate: LearningRate | None = None
+    momentum: Momentum = 0.9
+    seed: Seed = 0
+
+
+class DataPlan(Document):
+    """The server's own images. These paths stay on the server."""
+
+    public: Text | None = None
+    test: Text | None = None
+
+
+class Plan(Document):
+    format: Literal[1] = 1
+    name: Name = "study"
+    classes: Classes | None = None
+    hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(_distinct)] | None = None
+    privacy: PrivacyPlan = PrivacyPlan()
+    model: ModelPlan = ModelPlan()
+    training: TrainingPlan = TrainingPlan()
+    data: DataPlan = DataPlan()
+
+    @model_validator(mode="after")
+    def _enough_hospitals(self) -> Self:
+        if self.hospitals is not None and len(self.hospitals) < self.privacy.quorum:
+            raise ValueError(
+                f"hospitals: there are {len(self.hospitals)}, but a round needs {self.privacy.quorum} "
+                f"(privacy.min_hospitals, which is more than privacy.colluders = {self.privacy.colluders})"
+            )
+        return self
+
+    def changed(self, changes: Mapping[str, Any]) -> "Plan":
+        """This plan with other values for some dotted keys, such as `privacy.epsilon`. None changes nothing."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            if value is not None:
+                (values[section] if section else values)[name] = value
+        return Plan.checked(values, "The study")

@@ -1,0 +1,51 @@
+"""The gRPC service, and messages of any size cut into frames for it."""
+
+from collections.abc import Iterable, Iterator
+
+SERVICE = "dopafed.Federation"
+ENROL = "Enrol"
+SESSION = "Session"
+PROTOCOL = ("dopafed-protocol", "1")
+"""Sent as metadata with every call."""
+
+LARGEST_MESSAGE = 2**30
+_FRAME = 2**20
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", 2 * _FRAME),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+)
+
+
+class FrameError(Exception):
+    """The peer broke the framing."""
+
+
+def frames(message: bytes) -> Iterator[bytes]:
+    """The first frame starts with the message's length, in eight bytes."""
+    yield len(message).to_bytes(8) + message[:_FRAME]
+    for start in range(_FRAME, len(message), _FRAME):
+        yield message[start : start + _FRAME]
+
+
+def messages(incoming: Iterable[bytes]) -> Iterator[bytes]:
+    source = iter(incoming)
+    for first in source:
+        length = int.from_bytes(first[:8])
+        if len(first) < 8 or length > LARGEST_MESSAGE:
+            raise FrameError("a message has no length, or is too long")
+        parts = [first[8:]]
+        missing = length - len(parts[0])
+        while missing > 0:
+            if not (part := next(source, b"")):
+                raise FrameError("a message was cut short")
+            parts.append(part)
+            missing -= len(part)
+        if missing:
+            raise FrameError("a message is longer than it said")
+        whole = b"".join(parts)
+        parts.clear()
+        yield whole

@@ -1,0 +1,75 @@
+"""The three requests that a hospital answers. Each is a JSON header and a binary payload in a Flower message.
+
+| Request | Header, payload | Reply |
+|---|---|---|
+| offer | none, the study | a signed agreement key, which means "ready" |
+| round | `Round`, the query | masked integers |
+| finish | `Finish`, the model | empty |
+
+Any of them may get a `Refusal` instead, which is a fixed code.
+"""
+
+from enum import IntEnum
+from typing import Annotated
+
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import Field
+
+from dopafed_common.errors import UserError
+from dopafed_common.identity.keys import SignedKey
+from dopafed_common.privacy.stage import StageName
+from dopafed_common.results.result import Outcome
+from dopafed_common.schema import Document, Hex32
+from dopafed_common.study.plan import MOST_HOSPITALS
+
+OFFER = "query.offer"
+ROUND = "train.round"
+FINISH = "query.finish"
+
+
+class Refusal(IntEnum):
+    # Flower keeps the low numbers for its own errors.
+    UNREACHABLE = 100
+    MALFORMED = 101
+    NOT_LISTED = 102
+    NOT_APPROVED = 103
+    PREPARING = 104
+    CLOSED = 105
+    BAD_ROSTER = 106
+    ROUND_NOT_OPEN = 107
+    LOCAL_FAULT = 108
+
+    @property
+    def words(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+class Refused(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.words)
+        self.refusal = refusal
+
+
+class Round(Document):
+    digest: Hex32
+    stage: StageName
+    number: Annotated[int, Field(ge=1)]
+    roster: Annotated[list[SignedKey], Field(max_length=MOST_HOSPITALS)]
+
+
+class Finish(Document):
+    digest: Hex32
+    outcome: Outcome
+
+
+def pack(header: Document | None = None, payload: bytes = b"") -> RecordDict:
+    text = header.model_dump_json() if header else ""
+    return RecordDict({"dopafed": ConfigRecord({"header": text, "payload": payload})})
+
+
+def unpack(content: RecordDict) -> tuple[str, bytes]:
+    record = content.config_records.get("dopafed") or ConfigRecord()
+    header, payload = record.get("header"), record.get("payload")
+    if not isinstance(header, str) or not isinstance(payload, bytes):
+        raise UserError("The message is not one of dopafed's.")
+    return header, payload
