@@ -1,0 +1,38 @@
+"""The Flower ClientApp. Whatever goes wrong, the server learns only a fixed code."""
+
+import logging
+from collections.abc import Callable
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from dopafed_client.participant import Participant
+from dopafed_common.errors import DopafedError
+from dopafed_common.wire import messages
+from dopafed_common.wire.messages import Refusal, Refused, pack, unpack
+
+log = logging.getLogger(__name__)
+
+
+def client_app(participant: Participant) -> ClientApp:
+    handlers: dict[str, Callable[[str, bytes], RecordDict]] = {
+        messages.OFFER: lambda _, study: pack(participant.offer(study)),
+        messages.ROUND: lambda header, query: pack(payload=participant.answer(header, query)),
+        messages.FINISH: lambda header, model: pack(payload=participant.finish(header, model)),
+    }
+
+    def handle(message: Message, context: Context) -> Message:
+        try:
+            return Message(handlers[message.metadata.message_type](*unpack(message.content)), reply_to=message)
+        except Refused as refused:
+            refusal = refused.refusal
+        except Exception as error:
+            log.error("A request failed: %s", error, exc_info=not isinstance(error, DopafedError | OSError))
+            refusal = Refusal.LOCAL_FAULT
+        return Message(Error(int(refusal), refusal.words), reply_to=message)
+
+    app = ClientApp()
+    for message_type in handlers:
+        category, action = message_type.split(".")
+        getattr(app, category)(action)(handle)
+    return app

@@ -1,0 +1,1 @@
+"""What the hospital has agreed to, and what it has spent."""

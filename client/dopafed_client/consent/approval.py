@@ -1,0 +1,104 @@
+"""The operator's decisions: adding a dataset, approving a study and withdrawing from one."""
+
+import hashlib
+from contextlib import closing
+from pathlib import Path
+
+from dopafed_client.consent.entries import Approval, Closing, Dataset
+from dopafed_client.consent.file_list import freeze_files
+from dopafed_client.consent.ledger import Account, Ledger
+from dopafed_client.node.home import NodeHome
+from dopafed_common.data.listing import Listing, read_listing
+from dopafed_common.errors import UserError
+from dopafed_common.models.backbone_files import pinned_backbone
+from dopafed_common.models.spec import HeadSpec
+from dopafed_common.privacy.accounting import round_up
+from dopafed_common.storage import write_whole
+from dopafed_common.study.frozen import Terms
+from dopafed_common.study.guarantee import epsilon_against, guarantee
+from dopafed_common.wire.messages import Refused
+
+
+def add_dataset(
+    home: NodeHome,
+    name: str,
+    listing: Listing,
+    *,
+    epsilon_cap: float,
+    delta_cap: float,
+    unit: str | None,
+    colluders: int,
+) -> Dataset:
+    if unit == "patient" and not listing.has_patients:
+        raise UserError(f"A cap by patient needs patient ids. Add a 'patient' column to {listing.source}.")
+    values = {
+        "name": name,
+        "path": str(listing.source.parent.resolve() / listing.source.name),
+        "epsilon_cap": epsilon_cap,
+        "delta_cap": delta_cap,
+        "unit": unit or ("patient" if listing.has_patients else "image"),
+        "colluders": colluders,
+    }
+    dataset = Dataset.checked(values, "The dataset")
+    with closing(home.ledger()) as ledger:
+        ledger.record(dataset)
+    return dataset
+
+
+def charge(terms: Terms, dataset: Dataset) -> float:
+    """A study's ε in the cap's terms: at the cap's unit, and against the cap's number of colluders."""
+    stated = guarantee(terms)
+    if (dataset.unit, stated.unit) == ("patient", "image"):
+        raise UserError(
+            f"The cap of {dataset.name!r} is by patient, and this study protects only single images. "
+            'Ask the researcher for a study with unit = "patient".'
+        )
+    if (dataset.unit, dataset.colluders) == (stated.unit, stated.colluders):
+        return stated.epsilon
+    # Taking away one image changes its patient's vector, which can move a sum twice as far as removing the patient.
+    return round_up(epsilon_against(terms, dataset.colluders, replace=dataset.unit != stated.unit))
+
+
+def approve(home: NodeHome, digest: str, dataset_name: str | None) -> Approval:
+    study = home.proposal(digest)
+    terms = study.terms
+    with closing(home.ledger()) as ledger:
+        dataset = _chosen(ledger, dataset_name)
+        cost = charge(terms, dataset)
+        files = freeze_files(read_listing(Path(dataset.path)), terms).encoded()
+        approval = Approval(
+            digest=study.digest,
+            study=terms.name,
+            dataset=dataset.name,
+            files=hashlib.sha256(files).hexdigest(),
+            epsilon=cost,
+            privacy=terms.privacy,
+            hospitals=len(terms.hospitals),
+            stages=terms.stages,
+        )
+        ledger.check(approval)
+        if isinstance(terms.model, HeadSpec):
+            pinned_backbone(terms.model.backbone)
+        write_whole(home.file_list_path(approval.files), files, private=True)
+        ledger.record(approval)
+    return approval
+
+
+def withdraw(home: NodeHome, digest: str) -> Account:
+    with closing(home.ledger()) as ledger:
+        try:
+            ledger.record(Closing(digest=home.proposal(digest).digest, reason="withdrawn"))
+        except Refused as refused:
+            raise UserError(f"There is nothing to withdraw from: that study is {refused}.") from None
+        return ledger.accounts()[home.proposal(digest).digest]
+
+
+def _chosen(ledger: Ledger, name: str | None) -> Dataset:
+    datasets = ledger.datasets()
+    if not datasets:
+        raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
+    if name is None and len(datasets) == 1:
+        (name,) = datasets
+    if name not in datasets:
+        raise UserError(f"Choose one of this node's datasets with --dataset: {', '.join(datasets)}.")
+    return datasets[name]

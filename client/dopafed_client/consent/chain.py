@@ -1,0 +1,87 @@
+"""An append-only list in SQLite, in which each entry's hash covers all entries before it."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from dopafed_common.errors import UserError
+
+_FORMAT = 1
+
+
+class Chain:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise UserError(f"The ledger {path} is missing. Without it this node cannot know what it has spent.")
+        self._path = path
+        self.length = 0
+        self.head = "0" * 64
+        with self._as_user_error():
+            self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
+            # With these, a commit is on the disk when it returns, and the ledger is a single file to back up.
+            self._database.executescript("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;")
+            (found,) = self._database.execute("PRAGMA user_version").fetchone()
+        if found != _FORMAT:
+            raise UserError(f"The ledger {path} has format {found}, which this version of dopafed does not know.")
+
+    @staticmethod
+    def create(path: Path) -> None:
+        """Make an empty chain, unless there is one."""
+        path.touch(mode=0o600)
+        if path.stat().st_size == 0:
+            database = sqlite3.connect(path)
+            database.executescript(
+                f"BEGIN; PRAGMA user_version = {_FORMAT};"
+                "CREATE TABLE entries (number INTEGER PRIMARY KEY, time TEXT NOT NULL, body TEXT NOT NULL,"
+                " hash TEXT NOT NULL); COMMIT;"
+            )
+            database.close()
+
+    def unread(self) -> Iterator[str]:
+        """The entries that this object has not yet given out, each checked against the chain."""
+        with self._as_user_error():
+            rows = self._database.execute(
+                "SELECT number, time, body, hash FROM entries WHERE number >= ? ORDER BY number", (self.length,)
+            ).fetchall()
+        if self.length:
+            if not rows or rows[0][3] != self.head:
+                raise self._altered(self.length)
+            del rows[0]
+        for number, time, body, stored in rows:
+            if number != self.length + 1 or stored != self._next_hash(time, body):
+                raise self._altered(self.length + 1)
+            yield body
+            self.length, self.head = number, stored
+
+    @contextmanager
+    def appending(self, body: str) -> Iterator[None]:
+        """Shut out other writers, and add `body` durably unless the block raises. The block must read `unread`."""
+        with self._as_user_error():
+            self._database.execute("BEGIN IMMEDIATE")
+            try:
+                yield
+                time = datetime.now(UTC).isoformat(timespec="seconds")
+                row = (self.length + 1, time, body, self._next_hash(time, body))
+                self._database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+                self._database.execute("COMMIT")
+            finally:
+                self._database.rollback()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _next_hash(self, time: str, body: str) -> str:
+        return hashlib.sha256(f"{self.head}\n{time}\n{body}".encode()).hexdigest()
+
+    def _altered(self, number: int) -> UserError:
+        return UserError(f"The ledger {self._path} has been altered at entry {number}. This node will release nothing.")
+
+    @contextmanager
+    def _as_user_error(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise UserError(f"The ledger {self._path} cannot be used: {error}.") from None

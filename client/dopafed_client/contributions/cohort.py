@@ -1,0 +1,88 @@
+"""A hospital's approved images in memory, grouped by patient. In a study by image, each image is its own patient."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dopafed_client.consent.file_list import FileList
+from dopafed_common.data.images import ImageError
+from dopafed_common.models.batches import padded
+from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.progress import Progress
+from dopafed_common.study.frozen import Terms
+
+log = logging.getLogger(__name__)
+
+
+class Contribution(Protocol):
+    @property
+    def patients(self) -> int: ...
+
+    def take_query(self, query: bytes) -> None:
+        """Accept the round's query or refuse it, without looking at any patient."""
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
+        """Blocks of rows, exactly one row for each chosen patient. The release function clips them."""
+
+
+@dataclass(frozen=True)
+class Cohort:
+    inputs: Tensor
+    labels: Tensor
+    groups: list[list[int]]
+    """Each patient's places in `inputs`."""
+
+    def means(
+        self, chosen: NDArray[np.intp], per_image: Callable[[Tensor, Tensor], Tensor], batch_size: int
+    ) -> Iterator[NDArray[np.float64]]:
+        """Each chosen patient's mean of `per_image`, which always gets exactly `batch_size` inputs and labels.
+
+        A patient's images are added one by one in their own order, wherever the batches cut them.
+        """
+        groups = [self.groups[patient] for patient in chosen]
+        places = torch.tensor([place for group in groups for place in group], dtype=torch.long)
+        sizes = torch.tensor([len(group) for group in groups], dtype=torch.long)
+        owners = torch.repeat_interleave(sizes).tolist()
+        carried: Tensor | None = None
+        for start in range(0, len(places), batch_size):
+            batch = places[start : start + batch_size]
+            end = start + len(batch)
+            rows = per_image(padded(self.inputs[batch], batch_size), padded(self.labels[batch], batch_size))
+            rows = rows[: len(batch)].double()
+            first, last = owners[start], owners[end - 1]
+            if int(sizes[first : last + 1].max()) == 1:
+                yield rows.numpy()
+                continue
+            sums = rows.new_zeros(last - first + 1, rows.shape[1])
+            if carried is not None:
+                sums[0] = carried
+            sums.index_add_(0, torch.tensor(owners[start:end]) - first, rows)
+            carried = sums[-1] if end < len(owners) and owners[end] == last else None
+            whole = len(sums) - (carried is not None)
+            yield (sums[:whole] / sizes[first : first + whole, None]).numpy()
+
+
+def load_cohort(frozen: FileList, terms: Terms, machine: Machine, progress: Progress) -> Cohort:
+    """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
+    skipped = set()
+
+    def skip(place: int, error: ImageError) -> None:
+        log.warning("Skipped an image. %s", error)
+        skipped.add(place)
+
+    inputs = InputReader(terms.model, machine).read(
+        [Path(file.path) for file in frozen.files],
+        hashes=[file.sha256 for file in frozen.files],
+        skip=skip,
+        progress=progress,
+    )
+    groups = [[place for place in group if place not in skipped] for group in frozen.groups(terms.privacy.unit)]
+    labels = torch.tensor([file.label for file in frozen.files], dtype=torch.long)
+    return Cohort(torch.from_numpy(inputs), labels, [group for group in groups if group])

@@ -1,0 +1,66 @@
+"""The training stage: the mean of a patient's gradients, which Opacus computes image by image."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from opacus import GradSampleModule
+from opacus.validators import ModuleValidator
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from dopafed_client.contributions.cohort import Cohort
+from dopafed_common.errors import UserError
+from dopafed_common.models.batches import even_batch_size
+from dopafed_common.models.inputs import input_shape
+from dopafed_common.models.networks import build, load_weights
+from dopafed_common.models.spec import CnnSpec, ModelSpec
+from dopafed_common.study.frozen import Terms
+from dopafed_common.wire.messages import Refusal, Refused
+
+# torch warns of how Opacus hooks the first layer, whose input needs no gradient.
+warnings.filterwarnings("ignore", message="Full backward hook is firing")
+
+_NUMBERS_IN_A_BATCH = 2**18
+
+
+class Gradients:
+    def __init__(self, cohort: Cohort, terms: Terms) -> None:
+        self.patients = len(cohort.groups)
+        self._cohort = cohort
+        self._network = build(terms.model, len(terms.classes))
+        ModuleValidator.validate(self._network, strict=True)
+        self._opacus = GradSampleModule(self._network, loss_reduction="sum")
+
+        # Zero weights would hide a difference between places in a batch. Every query replaces these.
+        generator = torch.Generator().manual_seed(0)
+        for tensor in self._network.state_dict().values():
+            tensor.normal_(std=0.1, generator=generator)
+        self._batch_size = even_batch_size(
+            lambda inputs: self._per_image(inputs, torch.zeros(len(inputs), dtype=torch.long)),
+            input_shape(terms.model),
+            _wanted_batch_size(terms.model, len(terms.classes)),
+        )
+
+    def take_query(self, query: bytes) -> None:
+        try:
+            load_weights(self._network, query)
+        except UserError:
+            raise Refused(Refusal.MALFORMED) from None
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
+        return self._cohort.means(chosen, self._per_image, self._batch_size)
+
+    def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        cross_entropy(self._opacus(inputs), labels, reduction="sum").backward()
+        gradients = [parameter.grad_sample.flatten(1) for parameter in self._opacus.parameters()]
+        self._opacus.zero_grad(set_to_none=True)
+        return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
+
+
+def _wanted_batch_size(spec: ModelSpec, classes: int) -> int:
+    """A power of two that bounds memory. It follows from the study alone."""
+    numbers = spec.parameters(classes) + (spec.width * spec.image_size**2 // 2 if isinstance(spec, CnnSpec) else 0)
+    return min(512, 1 << max(0, (_NUMBERS_IN_A_BATCH // numbers).bit_length() - 1))

@@ -1,0 +1,1 @@
+"""The node as a program: its folder, its enrolment and its connection."""

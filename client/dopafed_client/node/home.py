@@ -1,0 +1,89 @@
+"""A node's folder."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Literal
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from dopafed_client.consent.entries import Approval
+from dopafed_client.consent.file_list import FileList
+from dopafed_client.consent.ledger import Ledger
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document, Name
+from dopafed_common.storage import write_whole
+from dopafed_common.study.frozen import Study
+from dopafed_common.wire.address import Address
+
+FOLDER = "node"
+MEMBERSHIP = "node.json"
+IDENTITY_KEY = "identity.key"
+TLS_KEY = "tls.key"
+LEDGER = "ledger.sqlite"
+
+
+class Membership(Document):
+    format: Literal[1] = 1
+    hospital: Name
+    address: Address
+    authority: str
+    certificate: str
+
+
+def read_identity(folder: Path) -> Ed25519PrivateKey:
+    key = load_pem_private_key((folder / IDENTITY_KEY).read_bytes(), None)
+    if not isinstance(key, Ed25519PrivateKey):
+        raise UserError(f"{folder / IDENTITY_KEY} is not an Ed25519 key.")
+    return key
+
+
+class NodeHome:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / FOLDER
+        path = self.folder / MEMBERSHIP
+        if not path.is_file():
+            raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
+        self.membership = Membership.checked(path.read_bytes(), str(path))
+        self.identity = read_identity(self.folder)
+        self.cache = self.folder / "cache"
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder / LEDGER)
+
+    def keep_proposal(self, study: Study) -> bool:
+        """Store a proposed study for review. Returns whether it is new."""
+        path = self.folder / "proposals" / f"{study.digest}.json"
+        if new := not path.exists():
+            write_whole(path, study.document)
+        return new
+
+    def proposals(self) -> list[Study]:
+        paths = sorted(self.folder.glob("proposals/*.json"), key=lambda path: path.stat().st_mtime)
+        return [self.proposal(path.stem) for path in paths]
+
+    def proposal(self, digest: str) -> Study:
+        # No abbreviations: a server could search for two studies whose digests start alike.
+        digest = digest.strip().lower()
+        path = self.folder / "proposals" / f"{digest}.json"
+        if not re.fullmatch("[0-9a-f]{64}", digest) or not path.is_file():
+            raise UserError("No proposed study has that digest. Copy all 64 characters from `dopafed node review`.")
+        return Study.read(_unaltered(path, digest), str(path))
+
+    def file_list_path(self, sha256: str) -> Path:
+        return self.folder / "file-lists" / f"{sha256}.json"
+
+    def file_list(self, approval: Approval) -> FileList:
+        path = self.file_list_path(approval.files)
+        return FileList.checked(_unaltered(path, approval.files), str(path))
+
+    def run_folder(self, study: Study) -> Path:
+        return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"
+
+
+def _unaltered(path: Path, sha256: str) -> bytes:
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UserError(f"{path} has been altered: it no longer has the hash that it is named after.")
+    return content

@@ -1,0 +1,69 @@
+"""`node run`: dial the server, hand its messages to the ClientApp, and dial again when the line drops."""
+
+import logging
+import queue
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NoReturn
+
+import grpc
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from dopafed_client.app import client_app
+from dopafed_client.node.channel import dial, reason
+from dopafed_client.node.home import TLS_KEY, NodeHome
+from dopafed_client.participant import Participant
+from dopafed_common.models.inputs import Machine
+from dopafed_common.progress import Progress
+from dopafed_common.storage import sole_use
+from dopafed_common.wire import flower
+from dopafed_common.wire.frames import PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
+
+log = logging.getLogger(__name__)
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
+
+
+def run_node(home: NodeHome, machine: Machine, progress: Progress) -> NoReturn:
+    busy = f"A node is already running in {home.folder.parent}."
+    with sole_use(home.folder / "running.lock", busy), closing(Participant(home, machine, progress)) as participant:
+        app = client_app(participant)
+        wait, last_trouble = _FIRST_WAIT, None
+        while True:
+            connected, trouble = _session(home, app)
+            if connected:
+                wait, last_trouble = _FIRST_WAIT, None
+            if trouble != last_trouble:
+                log.info("No connection to %s; will keep trying. (%s)", home.membership.address, trouble)
+            time.sleep(wait * random.uniform(0.5, 1))
+            wait, last_trouble = min(2 * wait, _LONGEST_WAIT), trouble
+
+
+def _session(home: NodeHome, app: ClientApp) -> tuple[bool, str]:
+    """Serve one connection. Returns whether the server accepted it, and why it ended."""
+    member = home.membership
+    replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+    def outgoing() -> Iterator[bytes]:
+        while (reply := replies.get()) is not None:
+            yield from frames(reply)
+
+    context = Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
+    connected = False
+    with dial(member.address, member.authority, member.certificate, (home.folder / TLS_KEY).read_bytes()) as channel:
+        try:
+            call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
+            if connected := PROTOCOL in (call.initial_metadata() or ()):
+                log.info("Connected to %s as %s.", member.address, member.hospital)
+            for request in messages(call):
+                replies.put(flower.to_bytes(app(flower.from_bytes(request), context)))
+        except grpc.RpcError as error:
+            return connected, reason(error)
+        except (FrameError, ValueError):  # Flower raises ValueError for a kind of message that the app does not have.
+            return False, "the server sent something that is not a dopafed request"
+        finally:
+            replies.put(None)
+    return connected, "the server closed the connection"

@@ -1,0 +1,147 @@
+"""A hospital's answers to the server's three requests, with no network in sight."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from dopafed_client.consent.entries import Approval, Closing
+from dopafed_client.contributions.cohort import Contribution, load_cohort
+from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.statistics import Statistics
+from dopafed_client.node.home import NodeHome
+from dopafed_client.release import release, round_context
+from dopafed_client.roster import Agreement
+from dopafed_common.errors import DopafedError, UserError
+from dopafed_common.identity.keys import SignedKey, public_identity
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.inputs import Machine
+from dopafed_common.progress import Progress
+from dopafed_common.results.folder import RESULT, write_run
+from dopafed_common.results.result import result_of
+from dopafed_common.study.frozen import Study
+from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
+
+log = logging.getLogger(__name__)
+
+_RETRY_PREPARING = 60
+
+
+@dataclass
+class _Engagement:
+    approval: Approval
+    agreement: Agreement
+    contributions: Future[dict[str, Contribution]]
+    since: float = field(default_factory=time.monotonic)
+    last_reply: tuple[bytes, bytes] = (b"", b"")
+    """With the context that it answered."""
+
+
+class Participant:
+    def __init__(self, home: NodeHome, machine: Machine, progress: Progress) -> None:
+        self._home = home
+        self._machine = machine
+        self._progress = progress
+        self._ledger = home.ledger()
+        self._ledger.head()  # An altered ledger is found at the start, and not at the first request.
+        self._engagements: dict[str, _Engagement] = {}
+        self._preparer = ThreadPoolExecutor(max_workers=1)
+        self._closing = threading.Event()
+
+    def offer(self, document: bytes) -> SignedKey:
+        """Say whether this hospital is ready for a study. That costs nothing."""
+        with _from_server():
+            study = Study.read(document)
+        hospital = self._home.membership.hospital
+        if study.terms.hospitals.get(hospital) != public_identity(self._home.identity):
+            raise Refused(Refusal.NOT_LISTED)
+        if self._home.keep_proposal(study):
+            log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
+        approval = self._ledger.open_account(study.digest).approval
+
+        engagement = self._engagements.get(study.digest)
+        if engagement and engagement.contributions.done() and engagement.contributions.exception():
+            if time.monotonic() < engagement.since + _RETRY_PREPARING:
+                raise Refused(Refusal.LOCAL_FAULT)
+            engagement = None
+        if engagement is None:
+            agreement = Agreement(study, hospital, self._home.identity)
+            self._engagements[study.digest] = _Engagement(
+                approval, agreement, self._preparer.submit(self._prepare, study, approval)
+            )
+        return self._ready(study.digest).agreement.own_key
+
+    def answer(self, header: str, query: bytes) -> bytes:
+        with _from_server():
+            request = Round.checked(header, "The round")
+        engagement = self._ready(request.digest)
+        context = round_context(request, query)
+        if engagement.last_reply[0] != context:
+            contributions = engagement.contributions.result()
+            engagement.last_reply = context, release(request, query, engagement.agreement, contributions, self._ledger)
+            stages = engagement.agreement.study.terms.stages
+            planned = next(stage.rounds for stage in stages if stage.name == request.stage)
+            self._progress(f"Rounds of {request.stage}", request.number, planned)
+        return engagement.last_reply[1]
+
+    def finish(self, header: str, weights: bytes) -> bytes:
+        """Keep the finished model, and close the study."""
+        with _from_server():
+            request = Finish.checked(header, "The result")
+        account = self._ledger.accounts().get(request.digest)
+        if account is None:
+            raise Refused(Refusal.NOT_APPROVED)
+        study = self._home.proposal(request.digest)
+        folder = self._home.run_folder(study)
+        if not (folder / RESULT).exists():
+            with _from_server():
+                model = Classifier(study.terms.model, study.terms.classes, weights)
+            write_run(folder, study, model.encoded(), result_of(study, request.outcome))
+            log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
+        if not account.closed:
+            self._ledger.record(Closing(digest=study.digest, reason="finished"))
+        self._engagements.pop(study.digest, None)
+        return b""
+
+    def close(self) -> None:
+        self._closing.set()
+        self._preparer.shutdown(cancel_futures=True)
+        self._ledger.close()
+
+    def _ready(self, digest: str) -> _Engagement:
+        approval = self._ledger.open_account(digest).approval
+        engagement = self._engagements.get(digest)
+        if engagement and engagement.approval != approval:  # Withdrawn, then approved with other files.
+            del self._engagements[digest]
+            engagement = None
+        if engagement is None or not engagement.contributions.done() or engagement.contributions.exception():
+            raise Refused(Refusal.PREPARING)
+        return engagement
+
+    def _prepare(self, study: Study, approval: Approval) -> dict[str, Contribution]:
+        def progress(job: str, done: int, total: int) -> None:
+            if self._closing.is_set():
+                raise CancelledError
+            self._progress(job, done, total)
+
+        try:
+            cohort = load_cohort(self._home.file_list(approval), study.terms, self._machine, progress)
+            return {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
+        except Exception as error:
+            if not self._closing.is_set():
+                expected = isinstance(error, DopafedError | OSError)
+                log.error("Could not prepare for %s: %s", study.terms.name, error, exc_info=not expected)
+            raise
+
+
+@contextmanager
+def _from_server() -> Iterator[None]:
+    """A mistake in here is the server's, not ours."""
+    try:
+        yield
+    except UserError as error:
+        log.warning("Refused a request from the server. %s", error)
+        raise Refused(Refusal.MALFORMED) from None

@@ -1,0 +1,43 @@
+"""The one way in which anything that depends on patients leaves a hospital."""
+
+import hashlib
+from collections.abc import Mapping
+
+from dopafed_client.consent.entries import Release
+from dopafed_client.consent.ledger import Ledger
+from dopafed_client.contributions.cohort import Contribution
+from dopafed_client.roster import Agreement
+from dopafed_common.privacy.integers import clipped_sum, share_variance
+from dopafed_common.privacy.noise import discrete_gaussian
+from dopafed_common.privacy.stream import fresh_stream, poisson_sample
+from dopafed_common.wire.messages import Round
+
+
+def release(
+    request: Round, query: bytes, agreement: Agreement, contributions: Mapping[str, Contribution], ledger: Ledger
+) -> bytes:
+    """Answer one round with masked, noisy integers. Every refusal comes before any patient's data is touched."""
+    study = agreement.study
+    ledger.check_round(study.digest, request.stage, request.number)
+    stage = next(stage for stage in study.terms.stages if stage.name == request.stage)
+    hospitals = agreement.accept(request.roster)
+    contribution = contributions[stage.name]
+    contribution.take_query(query)
+
+    stream = fresh_stream()
+    chosen = poisson_sample(contribution.patients, stage.sampling_rate, stream)
+    total = clipped_sum(contribution.vectors(chosen), stage)
+    variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
+    total += discrete_gaussian(variance, stage.dimension, stream)
+    reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()
+
+    sha256 = hashlib.sha256(reply).hexdigest()
+    ledger.record(
+        Release(digest=study.digest, stage=stage.name, round=request.number, hospitals=hospitals, sha256=sha256)
+    )
+    return reply
+
+
+def round_context(request: Round, query: bytes) -> bytes:
+    """All that a hospital was told: the study, the stage, the round, the hospitals with their keys, and the query."""
+    return hashlib.sha256(request.model_dump_json().encode()).digest() + hashlib.sha256(query).digest()
