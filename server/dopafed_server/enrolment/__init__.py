@@ -1,0 +1,1 @@
+"""The server's folder, its certificate authority and who has joined."""

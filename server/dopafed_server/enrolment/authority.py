@@ -1,0 +1,83 @@
+"""The server's own certificate authority. A certificate's subject says who it is and in which role."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from dopafed_common.wire.address import ip_of
+
+
+class Role(StrEnum):
+    AUTHORITY = "authority"
+    SERVER = "server"
+    INVITE = "invite"
+    HOSPITAL = "hospital"
+
+
+INVITE_DAYS = 14
+_DAYS = {Role.AUTHORITY: 3650, Role.SERVER: 3650, Role.INVITE: INVITE_DAYS, Role.HOSPITAL: 730}
+_CLOCK_SKEW = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Holder:
+    role: Role
+    name: str
+    serial: str
+
+    @classmethod
+    def of(cls, certificate_pem: bytes) -> "Holder":
+        certificate = x509.load_pem_x509_certificate(certificate_pem)
+        role, name = (str(attribute.value) for attribute in certificate.subject)
+        return cls(Role(role), name, f"{certificate.serial_number:x}")
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+class Authority:
+    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
+        self._key = key
+
+    def own_certificate(self) -> bytes:
+        return self.issue(Role.AUTHORITY, "dopafed", self._key.public_key())
+
+    def issue(self, role: Role, name: str, key: ec.EllipticCurvePublicKey) -> bytes:
+        """A PEM certificate. For the server, `name` is its host."""
+        now = datetime.now(UTC)
+        is_authority = role == Role.AUTHORITY
+        builder = (
+            x509.CertificateBuilder()
+            .subject_name(_subject(role, "dopafed" if role == Role.SERVER else name))
+            .issuer_name(_subject(Role.AUTHORITY, "dopafed"))
+            .public_key(key)
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - _CLOCK_SKEW)
+            .not_valid_after(now + timedelta(days=_DAYS[role]))
+            .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+        )
+        if role == Role.SERVER:
+            ip = ip_of(name)
+            host = x509.IPAddress(ip) if ip else x509.DNSName(name)
+            builder = builder.add_extension(x509.SubjectAlternativeName([host]), critical=False)
+        if not is_authority:
+            # So that a hospital's certificate cannot pass for the server's.
+            uses = x509.ExtendedKeyUsageOID
+            use = uses.SERVER_AUTH if role == Role.SERVER else uses.CLIENT_AUTH
+            builder = builder.add_extension(x509.ExtendedKeyUsage([use]), critical=False)
+        return builder.sign(self._key, SHA256()).public_bytes(Encoding.PEM)
+
+
+def _subject(role: Role, name: str) -> x509.Name:
+    return x509.Name(
+        [
+            x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, role.value),
+            x509.NameAttribute(x509.NameOID.COMMON_NAME, name),
+        ]
+    )

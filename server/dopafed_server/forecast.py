@@ -1,0 +1,56 @@
+"""`study plan`: what a plan would cost and whether it can work, before anything is proposed."""
+
+import math
+import secrets
+
+from dopafed_common.models.inputs import Machine
+from dopafed_common.models.networks import build, weights_of
+from dopafed_common.study.describe import describe
+from dopafed_common.study.frozen import Terms
+from dopafed_common.study.plan import Plan
+from dopafed_server.own_images import OwnImages
+from dopafed_server.proposal import freeze, model_spec, require_complete
+
+_WEAK_EPSILON = 10
+# Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
+_HOPELESS, _AMPLE = 1.0, 3.0
+
+
+def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
+    _, hospitals = require_complete(plan)
+    images = OwnImages.of(plan)
+    stand_ins = {name: secrets.token_hex(32) for name in hospitals}
+    terms = freeze(plan, stand_ins, model_spec(plan, len(images.pool), machine), images.pool_hash).terms
+    lines = [f"Study {terms.name}", *describe(terms), "", _traffic(terms)]
+    if patients is None:
+        lines.append(f"To see whether there are enough {terms.privacy.unit}s, give their number with --patients.")
+    else:
+        lines += _feasibility(terms, patients)
+    if terms.privacy.epsilon > _WEAK_EPSILON:
+        lines.append(f"Warning: an ε above {_WEAK_EPSILON} promises little.")
+    if len(hospitals) == terms.privacy.min_hospitals:
+        lines.append("Warning: every hospital is needed for every round, so the study waits whenever one is absent.")
+    return "\n".join(lines)
+
+
+def _traffic(terms: Terms) -> str:
+    sent = sum(8 * stage.dimension * stage.rounds for stage in terms.stages)
+    received = len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stages[-1].rounds + 1)
+    return f"Traffic: each hospital sends about {sent / 1e6:,.2f} MB and receives about {received / 1e6:,.2f} MB."
+
+
+def _feasibility(terms: Terms, patients: int) -> list[str]:
+    stage, privacy, hospitals = terms.stages[-1], terms.privacy, len(terms.hospitals)
+    noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
+    ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
+    if ratio < _HOPELESS:
+        verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
+    else:
+        verdict = "Expect noise to cost some accuracy." if ratio < _AMPLE else "That is usually enough."
+    lines = [
+        f"Feasibility: with {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
+        verdict,
+    ]
+    if privacy.delta * patients >= 1:
+        lines.append(f"Warning: δ should be well below one in {patients:,}.")
+    return lines

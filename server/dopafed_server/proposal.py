@@ -1,0 +1,109 @@
+"""Freezing a plan into a study: filling in the defaults, pinning the backbone and calibrating the noise.
+
+docs/training.md says how the defaults were chosen.
+"""
+
+import math
+import secrets
+from collections.abc import Mapping
+
+from dopafed_common.errors import UserError
+from dopafed_common.models.backbone_files import find_backbone
+from dopafed_common.models.inputs import Machine, feature_count
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
+from dopafed_common.privacy import accounting
+from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage
+from dopafed_common.study.frozen import Study, Terms, dimensions, sums_features
+from dopafed_common.study.plan import CNN, Plan, Unit
+
+# A one-shot release is split, so that a lost round costs only a part of it.
+_STATISTICS_ROUNDS = 3
+# Shares of μ², the budget in Gaussian differential privacy.
+_COUNTS_SHARE, _COUNTS_AND_MEAN_SHARE = 0.01, 0.09
+_COMPONENTS = 32
+# A smaller pool's components miss too much of what tells the classes apart.
+_POOL_FOR_COMPONENTS = 1000
+
+
+def unit_of(plan: Plan) -> Unit:
+    return plan.privacy.unit or "patient"
+
+
+def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
+    """The classes and the hospitals, which only a simulation may leave out."""
+    if plan.classes is None or plan.hospitals is None:
+        field = "classes" if plan.classes is None else "hospitals"
+        raise UserError(f'The study file lacks {field}. Add a line such as: {field} = ["first", "second", "third"]')
+    return plan.classes, plan.hospitals
+
+
+def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
+    model = plan.model
+    if model.name == CNN:
+        return CnnSpec(image_size=model.image_size or 32, width=model.width or 8)
+    files, size = find_backbone(model.name), model.image_size or 224
+    features = feature_count(files, size, machine)
+    components = model.components
+    if components is None:
+        components = _COMPONENTS if pool_size >= _POOL_FOR_COMPONENTS and features > _COMPONENTS else 0
+    if components and components >= min(pool_size, features):
+        raise UserError(
+            f"model.components ({components}) should be less than the number of images in data.public ({pool_size}) "
+            f"and the backbone's features ({features})."
+        )
+    bias = 0.1 if unit_of(plan) == "patient" else 0.2
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=components, bias=bias)
+
+
+def freeze(plan: Plan, identities: Mapping[str, str], model: ModelSpec, pool_hash: str | None) -> Study:
+    classes, hospitals = require_complete(plan)
+    privacy, training = plan.privacy, plan.training
+    terms = {
+        "name": plan.name,
+        "nonce": secrets.token_hex(32),
+        "classes": classes,
+        "hospitals": {name: identities[name] for name in hospitals},
+        "privacy": privacy.model_dump() | {"unit": unit_of(plan), "min_hospitals": privacy.quorum},
+        "model": model,
+        "public_pool": pool_hash,
+        "stages": _stages(plan, model, len(classes), pool_hash is not None),
+        "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed"}),
+    }
+    return Study.read(Terms.checked(terms, "The study").encoded())
+
+
+def _stages(plan: Plan, model: ModelSpec, classes: int, has_pool: bool) -> list[Stage]:
+    privacy, training = plan.privacy, plan.training
+    sizes = dimensions(model, classes, has_pool)
+    if sizes["training"] > MOST_DIMENSIONS:
+        raise UserError(f"The model has {sizes['training']:,} parameters, and the most is {MOST_DIMENSIONS:,}.")
+    if isinstance(model, HeadSpec):
+        rounds, rate, clip = 100, 1.0, 0.05 if unit_of(plan) == "patient" else 0.5
+    else:
+        rounds, rate, clip = 150, 0.1, 0.5
+    rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip
+
+    mu = accounting.gaussian_mu(privacy.epsilon, privacy.delta)
+    share = _COUNTS_AND_MEAN_SHARE if sums_features(model, has_pool) else _COUNTS_SHARE
+    statistics = Stage(
+        name="statistics",
+        rounds=_STATISTICS_ROUNDS,
+        dimension=sizes["statistics"],
+        sampling_rate=1.0,
+        bound=1.0,
+        noise_multiplier=max(math.sqrt(_STATISTICS_ROUNDS / share) / mu, LEAST_NOISE),
+    )
+
+    def with_noise(noise: float) -> list[Stage]:
+        gradients = Stage(
+            name="training",
+            rounds=rounds,
+            dimension=sizes["training"],
+            sampling_rate=rate,
+            bound=clip,
+            noise_multiplier=noise,
+        )
+        return [statistics, gradients]
+
+    guess = max(rate * math.sqrt(rounds) / mu, 0.5)
+    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess)

@@ -1,0 +1,1 @@
+"""Getting private sums from hospitals that come and go."""

@@ -1,0 +1,85 @@
+"""The training stage: one step of gradient descent with momentum for each noisy sum."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from dopafed_common.errors import RunError
+from dopafed_common.models.networks import Head, build, weights_of
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.study.frozen import Terms
+from dopafed_server.rounds.journal import State
+from dopafed_server.stages.features import fit_inputs
+from dopafed_server.stages.statistics import Statistics
+
+# By kind of model. The first sets the step so that all rounds' noise moves a weight by about this much before momentum.
+# The second limits the step on the mean gradient, in clipping bounds, for studies so large that noise is no limit.
+_WANDER = {"head": 0.125, "cnn": 0.02}
+_LONGEST_STEP = {"head": 8.0, "cnn": 0.3}
+
+
+class Training:
+    def __init__(
+        self, terms: Terms, stage: Stage, state: State, statistics: Statistics, pool: NDArray[np.float32]
+    ) -> None:
+        self._terms = terms
+        self._stage = stage
+        self._state = state
+        self._statistics = statistics
+        self._pool = pool
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(terms.optimiser.seed)
+            self._network = build(terms.model, len(terms.classes))
+
+    def query(self) -> bytes:
+        if "training.weights" not in self._state:
+            self._start()
+        return self._encoded(self._state["training.weights"])
+
+    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+        state = self._state
+        state["training.velocity"] = self._terms.optimiser.momentum * state["training.velocity"] + total
+        state["training.weights"] -= self._step() * state["training.velocity"]
+        state["training.steps"] += 1
+        if number > self._stage.rounds // 2:
+            state["training.late_total"] += state["training.weights"]
+            state["training.late_steps"] += 1
+
+    def final_weights(self) -> bytes:
+        """The mean of the weights in the second half of the rounds, or the last ones if all of those were lost."""
+        state = self._state
+        if not state["training.steps"][0]:
+            raise RunError("Every round of training was lost, so there is no model.")
+        late = state["training.late_steps"][0]
+        return self._encoded(state["training.late_total"] / late if late else state["training.weights"])
+
+    def _start(self) -> None:
+        if isinstance(self._network, Head):
+            fit_inputs(self._network, self._pool, self._statistics.feature_sum())
+        weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
+        self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
+        self._state |= {
+            "training.weights": weights,
+            "training.velocity": np.zeros_like(weights),
+            "training.steps": np.zeros(1),
+            "training.late_total": np.zeros_like(weights),
+            "training.late_steps": np.zeros(1),
+        }
+
+    def _step(self) -> float:
+        """What multiplies a sum. The batch size in it is the expected one, from the noisy count."""
+        stage, kind = self._stage, self._terms.model.kind
+        batch = stage.sampling_rate * self._statistics.patients()
+        if self._terms.optimiser.learning_rate is not None:
+            return self._terms.optimiser.learning_rate / batch
+        for_noise = _WANDER[kind] / (stage.noise_multiplier * math.sqrt(stage.rounds))
+        return min(for_noise, _LONGEST_STEP[kind] / batch) / stage.bound
+
+    def _encoded(self, weights: NDArray[np.float64]) -> bytes:
+        vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())
+        for name, fixed in self._network.named_buffers():
+            fixed.copy_(torch.from_numpy(self._state[f"training.{name}"]))
+        return weights_of(self._network)

@@ -1,0 +1,1 @@
+"""A Flower Grid over one mutual-TLS gRPC stream for each hospital."""
