@@ -1,0 +1,30 @@
+"""Private federated learning on medical images. docs/python.md describes the public names, which are all here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dopafed_common.errors import DopafedError, RunError, UserError
+
+if TYPE_CHECKING:
+    from dopafed.models import load_model
+    from dopafed.simulation.run import simulate
+    from dopafed_common.data.images import load_image
+
+__all__ = ["DopafedError", "RunError", "UserError", "load_image", "load_model", "simulate"]
+
+# Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
+_HOMES = {
+    "load_image": "dopafed_common.data.images",
+    "load_model": "dopafed.models",
+    "simulate": "dopafed.simulation.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dopafed.commands.main import main
+
+main()

@@ -1,0 +1,123 @@
+"""`dopafed`: the commands for one machine, and how every command ends."""
+
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import click
+import typer
+
+from dopafed.commands import node, server, study
+from dopafed.commands.options import Data, Device, DeviceOption, Unit, command_group
+from dopafed_common.errors import RunError, UserError
+
+app = command_group("Private federated learning on medical images. Start with: dopafed demo")
+app.add_typer(study.app, name="study")
+app.add_typer(server.app, name="server")
+app.add_typer(node.app, name="node")
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/demo.")] = None,
+) -> None:
+    """Train on generated cell images, with no download."""
+    from dopafed.demo import free_folder, run_demo
+
+    out = out or free_folder()
+    typer.echo("The demo's images are synthetic. Its scores say nothing about real patients.", err=True)
+    samples = run_demo(out)
+    _report(out)
+    typer.echo(f"Try it on new synthetic cells: {shlex.join(['dopafed', 'predict', str(out), str(samples)])}")
+
+
+@app.command()
+def simulate(
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    study: Annotated[Path | None, typer.Option(metavar="FILE", help="A study file. Flags override it.")] = None,
+    hospitals: Annotated[int | None, typer.Option(help="How many hospitals. Default: 10.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="The privacy budget. Default: 3.")] = None,
+    delta: Annotated[float | None, typer.Option(help="Default: 1e-5.")] = None,
+    colluders: Annotated[
+        int | None, typer.Option(help="Hospitals that may side with the server without raising epsilon. Default: 1.")
+    ] = None,
+    unit: Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="cnn, or a Hugging Face backbone or its folder. Default: DINOv2 small."),
+    ] = None,
+    image_size: Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")] = None,
+    partition: Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")] = "iid",
+    seed: Annotated[int | None, typer.Option(help="Fixes splits and first weights, never noise. Default: 0.")] = None,
+    device: DeviceOption = Device.cpu,
+) -> None:
+    """Run a real server and hospital processes on this machine."""
+    from dopafed.simulation import run
+
+    run.simulate(
+        data,
+        out,
+        study=study,
+        hospitals=hospitals,
+        epsilon=epsilon,
+        delta=delta,
+        colluders=colluders,
+        unit=unit and unit.value,
+        model=model,
+        image_size=image_size,
+        partition=partition,
+        seed=seed,
+        device=device.value,
+    )
+    _report(out)
+
+
+@app.command()
+def predict(
+    run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    device: DeviceOption = Device.cpu,
+) -> None:
+    """Classify images, and print CSV."""
+    from dopafed.models import load_model, write_predictions
+
+    write_predictions(load_model(run_dir, device=device.value), paths, sys.stdout)
+
+
+def _report(out: Path) -> None:
+    from dopafed_common.results.folder import closing_words
+
+    typer.echo(closing_words(out))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_status(sys.argv[1:]))
+
+
+def _status(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("dopafed", arguments) as context:
+            command.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as early:
+        return early.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, RunError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        wrong_path = PermissionError | FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError
+        return 2 if isinstance(error, UserError | wrong_path) else 1
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. Everything that this command started has stopped.", err=True)
+        return 130
+    return 0

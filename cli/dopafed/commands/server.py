@@ -1,0 +1,66 @@
+"""`dopafed server`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands.options import Device, DeviceOption, Home, command_group
+from dopafed.places import home_folder
+from dopafed_common.errors import UserError
+
+app = command_group("The researcher's side: enrol hospitals and run a study.")
+
+
+@app.command()
+def init(
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where hospitals will reach this server.")],
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. Default: that port, on every interface.")
+    ] = None,
+    home: Home = None,
+) -> None:
+    """Make the server's keys and certificate authority."""
+    from dopafed_server.enrolment.home import ServerHome
+
+    server = ServerHome.create(home_folder(home), address, listen)
+    typer.echo(f"Made a server for {address} in {server.folder}. Next: dopafed server invite NAME")
+
+
+@app.command()
+def invite(name: Annotated[str, typer.Argument(help="The hospital's name in studies.")], home: Home = None) -> None:
+    """Write NAME.invite, which lets one hospital join once."""
+    from dopafed_server.enrolment.authority import INVITE_DAYS
+    from dopafed_server.enrolment.home import ServerHome
+
+    path = ServerHome(home_folder(home)).invite(name, Path())
+    typer.echo(f"Wrote {path}. Send it privately: whoever has it can join as {name}, once, within {INVITE_DAYS} days.")
+
+
+@app.command()
+def run(
+    study: Annotated[Path | None, typer.Argument(help="A study file. Without one, only enrolment is served.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: in the home.")] = None,
+    round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 300,
+    device: DeviceOption = Device.cpu,
+    home: Home = None,
+) -> None:
+    """Serve enrolment, and run or resume a study."""
+    from dopafed.display import showing
+    from dopafed_common.results.folder import closing_words
+    from dopafed_common.study.file import read_plan
+    from dopafed_server.enrolment.home import ServerHome
+
+    server, plan = ServerHome(home_folder(home)), study and read_plan(study)
+    if not 0 < round_timeout <= 86_400:
+        raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
+
+    from dopafed_common.models.inputs import Machine
+    from dopafed_server.service import run_study, serve_enrolment
+
+    with showing() as progress:
+        if not plan:
+            serve_enrolment(server)
+        folder = out or server.folder / "runs" / plan.name
+        run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
+    typer.echo(closing_words(folder))

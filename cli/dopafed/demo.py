@@ -1,0 +1,25 @@
+"""The demo: a real simulation on generated images."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+from dopafed.cells import write_cells
+from dopafed.simulation.run import simulate
+
+_PATIENTS, _IMAGES_EACH, _HOSPITALS = 1500, 2, 5
+
+
+def free_folder() -> Path:
+    names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def run_demo(out: Path) -> Path:
+    """Train on synthetic cells, and return a folder of new ones to classify."""
+    with tempfile.TemporaryDirectory() as scratch:
+        study = Path(scratch, "study.toml")
+        study.write_text('name = "synthetic-demo"\n')
+        cells = write_cells(Path(scratch, "cells"), _PATIENTS, _IMAGES_EACH)
+        simulate(cells, out, study=study, hospitals=_HOSPITALS, model="cnn")
+    return write_cells(out / "synthetic-cells", 5, _IMAGES_EACH, seed=1) / "images"

@@ -1,0 +1,140 @@
+"""`simulate`: a server and hospitals as real processes on this machine."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from dopafed.display import showing
+from dopafed.places import cache_folder
+from dopafed.simulation.events import Receiver
+from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, deal, lay_out, make_room
+from dopafed.simulation.watch import Watch
+from dopafed_common.errors import RunError
+from dopafed_common.progress import silent
+from dopafed_common.results.folder import MODEL, STUDY, read_result, write_run
+from dopafed_common.storage import sole_use
+from dopafed_common.study.frozen import Study
+from dopafed_server.enrolment.home import ServerHome
+
+log = logging.getLogger(__name__)
+
+_LOG = "processes.log"
+_ENVIRONMENT = {
+    # The processes share the cores, so none may spin while it waits or start threads for all of them.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def simulate(
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    study: str | os.PathLike[str] | None = None,
+    hospitals: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    colluders: int | None = None,
+    unit: str | None = None,
+    model: str | None = None,
+    image_size: int | None = None,
+    partition: str = "iid",
+    seed: int | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
+
+    A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
+    and the first weights, never the noise.
+    """
+    started = time.monotonic()
+    changes = {
+        "privacy.epsilon": epsilon,
+        "privacy.delta": delta,
+        "privacy.colluders": colluders,
+        "privacy.unit": unit,
+        "model.name": model and (str(Path(model).resolve()) if model != "cnn" and Path(model).is_dir() else model),
+        "model.image_size": image_size,
+        "training.seed": seed,
+    }
+    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes)
+    folder = Path(out).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    workspace = folder / WORKSPACE
+    with (
+        sole_use(folder / ".lock", f"A simulation is already running in {folder}."),
+        showing() if progress else nullcontext(silent) as show,
+    ):
+        make_room(folder)
+        source = "the study's test set" if dealt.plan.data.test else "the held-out split"
+        setup = lay_out(workspace, dealt, cache_folder(), device, source)
+        images = sum(map(len, dealt.shares.values()))
+        log.info("Starting a server and %d hospitals, which share %s images.", len(dealt.shares), f"{images:,}")
+        watch = Watch(workspace, setup, images, show, started)
+        _follow(workspace, watch)
+
+        served = ServerHome(workspace).folder / SERVER_RUN
+        result = read_result(served).model_copy(update={"seconds": watch.seconds()})
+        write_run(folder, Study.read((served / STUDY).read_bytes()), (served / MODEL).read_bytes(), result)
+    return json.loads(result.encoded())
+
+
+def _follow(workspace: Path, watch: Watch) -> None:
+    receiver = Receiver()
+    with (
+        (workspace / _LOG).open("a", buffering=1, encoding="utf-8") as log_file,
+        _launched(workspace, log_file) as lines,
+    ):
+        for line in lines:
+            if event := receiver.take(line):
+                if event.text and event.kind != "progress":
+                    log_file.write(f"{time.strftime('%H:%M:%S')} {event.process}: {event.text}\n")
+                watch.take(event)
+            if watch.finished:
+                return
+    raise RunError(f"The simulation's processes stopped. See {workspace / _LOG}.")
+
+
+@contextmanager
+def _launched(workspace: Path, log_file: IO[str]) -> Iterator[IO[bytes]]:
+    """The processes' events. When the block is left, for whatever reason, none of them is still running."""
+    launcher = subprocess.Popen(
+        [sys.executable, "-P", "-m", "dopafed.simulation.launcher", str(workspace)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log_file,
+        env=os.environ | _ENVIRONMENT,
+        start_new_session=True,  # Ctrl-C reaches only this process, which then ends the others.
+    )
+    assert launcher.stdin is not None
+    assert launcher.stdout is not None
+    try:
+        yield launcher.stdout
+    finally:
+        launcher.stdin.close()
+        launcher.stdout.close()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                launcher.wait(timeout=3)
+        finally:
+            if launcher.returncode != 0:
+                _kill_all(launcher)
+
+
+def _kill_all(launcher: subprocess.Popen[bytes]) -> None:
+    if sys.platform == "win32":
+        launcher.kill()
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(launcher.pid, signal.SIGKILL)
+    launcher.wait()

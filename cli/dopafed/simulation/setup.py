@@ -1,0 +1,121 @@
+"""What a simulation's processes are given, and the folder in which they work."""
+
+import itertools
+import logging
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dopafed.simulation.shares import Partition, by_chance, by_column, with_splits, write_share
+from dopafed_common.data.listing import Listing, Record, class_indices, classes_of, read_listing
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document
+from dopafed_common.storage import private_folder, write_whole
+from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import MOST_HOSPITALS, Plan
+from dopafed_server.enrolment.home import ServerHome
+
+log = logging.getLogger(__name__)
+
+WORKSPACE = "simulation"
+SERVER = "the server"  # No hospital's name has a space.
+SETUP = "setup.json"
+SHARE = "share.csv"
+SERVER_RUN = "run"
+_HOSPITALS = 10
+
+
+class Setup(Document):
+    plan: Plan
+    hospitals: list[str]
+    cache: str
+    device: str
+    test_source: str
+
+
+@dataclass(frozen=True)
+class Dealt:
+    plan: Plan
+    listing: Listing
+    shares: dict[str, list[Record]]
+
+
+def deal(data: Path, study: Path | None, count: int | None, partition: str, changes: Mapping[str, Any]) -> Dealt:
+    """Complete the plan from the data, which a simulation may read, and share the data out."""
+    method = Partition.parse(partition)
+    plan = read_plan(study) if study else Plan()
+    names = plan.hospitals
+    plan = plan.model_copy(update={"hospitals": None}).changed(changes)
+    if count is not None and not 1 <= count <= MOST_HOSPITALS:
+        raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
+
+    listing = with_splits(read_listing(data), plan.training.seed)
+    if not (training := listing.split("train")):
+        raise UserError(f"{listing.source} has no images to train on.")
+    unit = plan.privacy.unit or ("patient" if listing.has_patients else "image")
+    if unit == "patient" and not listing.has_patients:
+        raise UserError(
+            f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
+            "or protect single images with --unit image."
+        )
+    labelled = training + listing.split("test")
+    classes = plan.classes or classes_of(labelled)
+    class_indices(labelled, classes, listing.source)
+
+    if method.column:
+        by_value = by_column(training, method.column, unit)
+        if count not in (None, len(by_value)):
+            raise UserError(f"The column {method.column!r} makes {len(by_value)} hospitals. Leave out --hospitals.")
+        shares = list(by_value.values())
+    else:
+        shares = by_chance(training, count or len(names or ()) or _HOSPITALS, method.concentration, plan.training.seed)
+    if names is None or len(names) != len(shares):
+        names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
+    plan = plan.changed({"classes": classes, "hospitals": names, "privacy.unit": unit})
+    return Dealt(plan, listing, dict(zip(names, shares, strict=True)))
+
+
+def make_room(out: Path) -> None:
+    """Refuse a folder that holds anything but unfinished simulations, and keep the last of those under a new name."""
+    if any(not path.name.startswith((".", WORKSPACE)) for path in out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose another --out.")
+    if (out / WORKSPACE).exists():
+        names = (out / f"{WORKSPACE}-unfinished-{number}" for number in itertools.count(1))
+        kept = (out / WORKSPACE).rename(next(name for name in names if not name.exists()))
+        log.info("Starting afresh. The unfinished run is kept in %s", kept)
+
+
+def hospital_home(workspace: Path, name: str) -> Path:
+    return workspace / "hospitals" / name
+
+
+def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source: str) -> Setup:
+    """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
+    listing = dealt.listing
+    server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{_free_port()}", None)
+    for name, records in dealt.shares.items():
+        home = private_folder(hospital_home(workspace, name))
+        server.invite(name, home)
+        write_share(home / SHARE, records, listing.has_patients)
+    own = {}
+    for split in ("public", "test"):
+        if (records := listing.split(split)) and getattr(dealt.plan.data, split) is None:
+            shown = [replace(record, label="unlabelled") for record in records] if split == "public" else records
+            own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", shown, has_patients=False))
+    setup = Setup(
+        plan=dealt.plan.changed(own),
+        hospitals=list(dealt.shares),
+        cache=str(cache),
+        device=device,
+        test_source=test_source,
+    )
+    write_whole(workspace / SETUP, setup.encoded())
+    return setup
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
