@@ -13,7 +13,7 @@ from dopafed_server.proposal import freeze, model_spec, require_complete
 
 _WEAK_EPSILON = 10
 # Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
-_HOPELESS, _AMPLE = 1.0, 3.0
+_HOPELESS_AND_AMPLE = {"head": (1.0, 3.0), "cnn": (4.0, 15.0)}
 
 
 def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
@@ -43,10 +43,11 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
     stage, privacy, hospitals = terms.stages[-1], terms.privacy, len(terms.hospitals)
     noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
     ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
-    if ratio < _HOPELESS:
+    hopeless, ample = _HOPELESS_AND_AMPLE[terms.model.kind]
+    if ratio < hopeless:
         verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
     else:
-        verdict = "Expect noise to cost some accuracy." if ratio < _AMPLE else "That is usually enough."
+        verdict = "Expect noise to cost some accuracy." if ratio < ample else "That is usually enough."
     lines = [
         f"Feasibility: with {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
         verdict,

@@ -17,8 +17,8 @@ from dopafed_server.stages.statistics import Statistics
 
 # By kind of model. The first sets the step so that all rounds' noise moves a weight by about this much before momentum.
 # The second limits the step on the mean gradient, in clipping bounds, for studies so large that noise is no limit.
-_WANDER = {"head": 0.125, "cnn": 0.02}
-_LONGEST_STEP = {"head": 8.0, "cnn": 0.3}
+_WANDER = {"head": 0.125, "cnn": 0.04}
+_LONGEST_STEP = {"head": 8.0, "cnn": 0.5}
 
 
 class Training:
