@@ -85,7 +85,8 @@ class Participant:
             stages = engagement.agreement.study.terms.stages
             planned = next(stage.rounds for stage in stages if stage.name == request.stage)
             self._progress(f"Rounds of {request.stage}", request.number, planned)
-        return engagement.last_reply[1]
+        # The operator may have withdrawn, or approved other files, while the round was being computed.
+        return self._ready(request.digest).last_reply[1]
 
     def finish(self, header: str, weights: bytes) -> bytes:
         """Keep the finished model, and close the study."""

@@ -75,6 +75,7 @@ class Ledger:
         """Add an entry if the rules allow it. It is on the disk when this returns."""
         with self._chain.appending(entry.model_dump_json()):
             self.check(entry)
+        self._catch_up()
 
     def check(self, entry: Entry) -> None:
         self._catch_up()

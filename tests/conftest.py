@@ -1,0 +1,40 @@
+import json
+import os
+
+import pytest
+
+from dopafed.cells import write_cells
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Keep the tests out of the user's cache and home."""
+    os.environ["DOPAFED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["DOPAFED_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def cells(tmp_path_factory):
+    return write_cells(tmp_path_factory.mktemp("data") / "cells", patients=150, images_each=2)
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(tmp_path_factory):
+    """A real DINOv2 with random weights, small enough to make on the spot."""
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("backbone")
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8)
+    Dinov2Model(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}))
+    return folder
+
+
+@pytest.fixture
+def site(tmp_path):
+    from local_site import open_site
+
+    with open_site(tmp_path / "site") as opened:
+        yield opened

@@ -1,0 +1,149 @@
+"""Studies and hospitals made by hand, for tests that play the server themselves."""
+
+import secrets
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dopafed_client.consent.chain import Chain
+from dopafed_client.consent.entries import Approval, Dataset
+from dopafed_client.consent.ledger import Ledger
+from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.statistics import Statistics
+from dopafed_client.release import release
+from dopafed_client.roster import Agreement
+from dopafed_common.identity.keys import public_identity
+from dopafed_common.models.inputs import input_shape
+from dopafed_common.models.networks import build
+from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.study.frozen import Study, Terms, dimensions
+from dopafed_common.wire.messages import Round
+
+CLASSES = ["a", "b", "c"]
+CNN = CnnSpec(image_size=8, width=4)
+
+
+def head(features=20, components=0):
+    pin = BackbonePin(name="/unused", revision=None, sha256="0" * 64)
+    return HeadSpec(image_size=8, backbone=pin, features=features, components=components, bias=0.2)
+
+
+def stage(**changes):
+    values = {"rounds": 10, "dimension": 10, "sampling_rate": 1.0, "bound": 0.5, "noise_multiplier": 2.0}
+    return Stage(**{"name": "training"} | values | changes)
+
+
+def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient", epsilon=1000.0, pool=False, **changes):
+    """A study, and its hospitals' identity keys. `changes` apply to both stages."""
+    identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
+    sizes = dimensions(model, len(CLASSES), pool)
+    terms = {
+        "name": "test",
+        "nonce": secrets.token_hex(32),
+        "classes": CLASSES,
+        "hospitals": {name: public_identity(key) for name, key in identities.items()},
+        "privacy": {"epsilon": epsilon, "delta": 1e-5, "unit": unit, "colluders": colluders, "min_hospitals": quorum},
+        "model": model,
+        "public_pool": "0" * 64 if pool else None,
+        "stages": [stage(name=name, dimension=size, **changes) for name, size in sizes.items()],
+        "optimiser": {"learning_rate": None, "momentum": 0.9, "seed": 0},
+    }
+    return Study.read(Terms.checked(terms, "The study").encoded()), identities
+
+
+def random_cohort(model, sizes, seed=0):
+    """Patients with these numbers of images."""
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.rand((sum(sizes), *input_shape(model)), generator=generator)
+    labels = torch.randint(len(CLASSES), (sum(sizes),), generator=generator)
+    ends = np.cumsum(sizes, dtype=int).tolist()
+    return Cohort(inputs, labels, [list(range(end - size, end)) for end, size in zip(ends, sizes, strict=True)])
+
+
+def random_network(model, seed=0):
+    network, generator = build(model, len(CLASSES)), torch.Generator().manual_seed(seed)
+    for tensor in network.state_dict().values():
+        tensor.normal_(std=0.3, generator=generator)
+    return network
+
+
+def new_ledger(path, epsilon_cap=1e4, delta_cap=1e-3):
+    Chain.create(path)
+    ledger = Ledger(path)
+    ledger.record(
+        Dataset(name="data", path="/data", epsilon_cap=epsilon_cap, delta_cap=delta_cap, unit="patient", colluders=1)
+    )
+    return ledger
+
+
+def approval_of(study, epsilon=1.0):
+    terms = study.terms
+    return Approval(
+        digest=study.digest,
+        study=terms.name,
+        dataset="data",
+        files="0" * 64,
+        epsilon=epsilon,
+        privacy=terms.privacy,
+        hospitals=len(terms.hospitals),
+        stages=terms.stages,
+    )
+
+
+@dataclass
+class Hospital:
+    agreement: Agreement
+    contributions: dict
+    ledger: Ledger
+
+    def answer(self, roster, number=1, query=b"", stage="training"):
+        request = Round(digest=self.agreement.study.digest, stage=stage, number=number, roster=roster)
+        return np.frombuffer(release(request, query, self.agreement, self.contributions, self.ledger), dtype="<u8")
+
+
+def make_hospitals(folder, study, identities, cohorts=None):
+    """Without `cohorts`, they have no patients."""
+    hospitals = []
+    for place, (name, identity) in enumerate(identities.items()):
+        cohort = cohorts[place] if cohorts else random_cohort(study.terms.model, [])
+        ledger = new_ledger(folder / f"{study.digest[:8]}-{name}.sqlite")
+        ledger.record(approval_of(study))
+        contributions = {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
+        hospitals.append(Hospital(Agreement(study, name, identity), contributions, ledger))
+    return hospitals
+
+
+def roster_of(hospitals):
+    return [hospital.agreement.own_key for hospital in hospitals]
+
+
+def summed(replies):
+    return np.sum(list(replies), axis=0, dtype=np.uint64)
+
+
+def run_round(hospitals, number=1, query=b"", stage="training"):
+    """The sum that the server would see, in signed grid units."""
+    roster = roster_of(hospitals)
+    return summed(hospital.answer(roster, number, query, stage) for hospital in hospitals).view(np.int64)
+
+
+class Constant:
+    """A contribution of these rows, whatever the query."""
+
+    def __init__(self, rows):
+        self.rows = rows
+        self.patients = len(rows)
+
+    def take_query(self, query):
+        pass
+
+    def vectors(self, chosen):
+        yield self.rows[chosen]
+
+
+def take_noise_out(monkeypatch):
+    monkeypatch.setattr("dopafed_client.release.discrete_gaussian", lambda _, count, __: np.zeros(count, np.int64))

@@ -1,0 +1,42 @@
+"""Running the installed command as a user would."""
+
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+COMMAND = [sys.executable, "-m", "dopafed"]
+
+
+def dopafed(*arguments, status=0, cwd=None):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=300)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@contextmanager
+def running(*arguments, log, cwd=None):
+    with log.open("a") as output:
+        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=output, stderr=output, cwd=cwd)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def eventually(condition, seconds=180):
+    """The first true value of `condition`. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"

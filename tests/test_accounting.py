@@ -1,0 +1,91 @@
+import math
+
+import pytest
+from opacus.accountants import PRVAccountant, RDPAccountant
+from scipy import optimize, special
+
+from dopafed_client.consent.approval import charge
+from dopafed_client.consent.entries import Dataset
+from dopafed_common.errors import UserError
+from dopafed_common.privacy.accounting import epsilon
+from dopafed_common.study.guarantee import guarantee
+from dopafed_common.study.plan import Plan
+from dopafed_server.proposal import freeze
+from hand_made import CNN, head, make_study, stage
+
+
+def exact_epsilon(mu, delta=1e-5):
+    """Of one Gaussian release whose sensitivity is `mu` deviations."""
+
+    def excess(e):
+        return special.ndtr(mu / 2 - e / mu) - math.exp(e + special.log_ndtr(-mu / 2 - e / mu)) - delta
+
+    return optimize.brentq(excess, 0, 1e5)
+
+
+def assert_just_above(found, exact):
+    assert exact <= found <= exact * 1.002 + 0.001
+
+
+@pytest.mark.parametrize("noise", [1.0, 5.0, 14.0, 150.0])
+def test_full_batches_match_the_closed_form(noise):
+    stages = [stage(rounds=3, noise_multiplier=2 * noise), stage(rounds=100, noise_multiplier=noise)]
+    assert_just_above(epsilon(stages, 1e-5), exact_epsilon(math.sqrt(3 / 4 + 100) / noise))
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order")
+@pytest.mark.parametrize(("noise", "rate", "rounds"), [(1.15, 0.03425, 3000), (2.0, 0.1, 150), (0.8, 0.005, 1000)])
+def test_sampled_batches_match_opacus(noise, rate, rounds):
+    prv, rdp = PRVAccountant(), RDPAccountant()
+    prv.history = rdp.history = [(noise, rate, rounds)]
+    ours = epsilon([stage(rounds=rounds, sampling_rate=rate, noise_multiplier=noise)], 1e-5)
+    assert ours == pytest.approx(prv.get_epsilon(1e-5, eps_error=0.01), abs=0.02)
+    assert ours < rdp.get_epsilon(1e-5)
+
+
+@pytest.mark.parametrize("colluders", [0, 1, 4])
+def test_each_observer_is_accounted_on_the_noise_that_they_do_not_know(colluders):
+    study, _ = make_study(10, colluders=colluders, quorum=5, rounds=8, noise_multiplier=4.0)
+    stated = guarantee(study.terms)
+    assert_just_above(stated.epsilon, exact_epsilon(1))
+    assert stated.observers.colluders_and_server == stated.epsilon
+    assert_just_above(stated.observers.server, exact_epsilon(math.sqrt((10 - colluders) / 10)))
+    assert_just_above(stated.observers.broken_masks, exact_epsilon(math.sqrt(10 - colluders)))
+
+
+def test_a_study_that_claims_too_little_is_refused():
+    study, _ = make_study(epsilon=exact_epsilon(1) * 0.99, rounds=8, noise_multiplier=4.0)
+    with pytest.raises(UserError, match="claims"):
+        guarantee(study.terms)
+
+
+@pytest.mark.parametrize("model", [CNN, head()], ids=["cnn", "head"])
+@pytest.mark.parametrize("budget", [0.01, 0.25, 3.0, 1000.0])
+def test_calibration_spends_nearly_all_of_the_budget_and_no_more(model, budget):
+    plan = Plan().changed({"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "privacy.epsilon": budget})
+    terms = freeze(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
+    assert 0.99 * budget < epsilon(terms.stages, 1e-5) <= guarantee(terms).epsilon <= budget
+
+
+def cap(unit="patient", colluders=1):
+    return Dataset(name="data", path="/data", epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=colluders)
+
+
+@pytest.mark.parametrize(
+    ("study_colluders", "dataset", "mu"),
+    [
+        (1, cap(), 1),
+        (0, cap(), math.sqrt(3 / 2)),  # The server may run every round with only three hospitals.
+        (2, cap(), math.sqrt(8 / 9)),
+        (1, cap(colluders=9), 3),
+        (1, cap(unit="image"), 2),
+    ],
+)
+def test_a_study_is_charged_in_the_terms_of_the_cap(study_colluders, dataset, mu):
+    study, _ = make_study(10, colluders=study_colluders, rounds=8, noise_multiplier=4.0)
+    assert_just_above(charge(study.terms, dataset), exact_epsilon(mu))
+
+
+def test_a_cap_by_patient_refuses_a_study_by_image():
+    with pytest.raises(UserError, match="by patient"):
+        charge(make_study(unit="image")[0].terms, cap())

@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.nn.functional import normalize
+
+from dopafed_common.data.images import load_image, resized
+from dopafed_common.errors import UserError
+from dopafed_common.models.backbone import Backbone
+from dopafed_common.models.backbone_files import find_backbone
+from dopafed_common.models.inputs import InputReader, Machine, feature_count
+from dopafed_common.models.spec import HeadSpec
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def spec_of(folder, size=32):
+    files = find_backbone(str(folder))
+    features = feature_count(files, size, Machine())
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2)
+
+
+@pytest.fixture
+def paths(cells):
+    return sorted((cells / "images").iterdir())[:75]
+
+
+@pytest.fixture
+def resnet(tiny_backbone, tmp_path):
+    """A backbone with batch normalisation."""
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "resnet")
+    shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "resnet")
+    return tmp_path / "resnet"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_features_are_the_class_token_and_the_mean_patch(tiny_backbone, paths, device):
+    pixels = torch.from_numpy(np.stack([resized(load_image(path), 48) for path in paths]))
+    with torch.no_grad():
+        tokens = transformers.AutoModel.from_pretrained(tiny_backbone)((pixels - 0.5) / 0.25).last_hidden_state
+    expected = torch.cat([normalize(tokens[:, 0]), normalize(tokens[:, 1:].mean(1))], dim=1).numpy()
+    assert np.allclose(InputReader(spec_of(tiny_backbone, 48), Machine(device=device)).read(paths), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backbone", ["tiny_backbone", "resnet"])
+def test_an_images_features_do_not_depend_on_its_batch(backbone, paths, device, request):
+    reader = InputReader(spec_of(request.getfixturevalue(backbone)), Machine(device=device))
+    together = reader.read(paths)
+    assert np.array_equal(reader.read(paths[3:]), together[3:])
+    assert np.array_equal(reader.read(paths[5:6]), together[5:6])
+    assert not np.array_equal(together[0], together[1])
+
+
+def test_the_cache_goes_by_content_and_image_size(tiny_backbone, paths, tmp_path, monkeypatch):
+    machine, spec, larger = Machine(tmp_path / "cache"), spec_of(tiny_backbone), spec_of(tiny_backbone, 48)
+    first = InputReader(spec, machine).read(paths[:9])
+    embedded, embed = [], Backbone.embed
+    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(len(pixels)) or embed(self, pixels))
+
+    renamed = shutil.copy(paths[0], tmp_path / "renamed.png")
+    assert np.array_equal(
+        InputReader(spec, machine).read([*paths[:10], renamed])[[*range(9), 10]], first[[*range(9), 0]]
+    )
+    assert embedded == [1]
+    InputReader(larger, machine).read(paths[:2])
+    assert embedded == [1, 2]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "preprocessor_config.json"])
+def test_a_changed_backbone_is_refused(tiny_backbone, tmp_path, file):
+    spec = spec_of(shutil.copytree(tiny_backbone, tmp_path / "copy"))
+    with (tmp_path / "copy" / file).open("ab") as content:
+        content.write(b" ")
+    with pytest.raises(UserError, match="not the one that the study pins"):
+        InputReader(spec, Machine())
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"auto_map": {"AutoModel": "own.Model"}}, "could load code"),
+        ({"_attn_implementation_internal": "eager"}, "could load code"),
+        ({"num_hidden_layers": 2}, "weights lack"),
+        ({"model_type": "unheard-of"}, "cannot serve as a backbone"),
+    ],
+)
+def test_an_unfit_backbone_is_refused(tiny_backbone, tmp_path, settings, words):
+    config = shutil.copytree(tiny_backbone, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(UserError, match=words):
+        spec_of(config.parent)
+
+
+def test_pickled_weights_are_never_read(tiny_backbone, tmp_path):
+    folder = shutil.copytree(tiny_backbone, tmp_path / "copy")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"lacks model\.safetensors"):
+        find_backbone(str(folder))

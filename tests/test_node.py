@@ -1,0 +1,173 @@
+"""A node's answers over the real transport, with the test as the server."""
+
+import logging
+import shutil
+
+import pytest
+from flwr.app import Message
+
+from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.review import review
+from dopafed_client.contributions.cohort import load_cohort
+from dopafed_common.errors import UserError
+from dopafed_common.identity.keys import SignedKey
+from dopafed_common.models.inputs import Machine
+from dopafed_common.progress import silent
+from dopafed_common.results.result import Outcome
+from dopafed_common.study.frozen import Study
+from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round, pack, unpack
+from programs import eventually
+
+NAMES = ["a", "b", "c"]
+
+
+@pytest.fixture
+def data(cells, tmp_path):
+    return shutil.copytree(cells, tmp_path / "data")
+
+
+@pytest.fixture
+def study(site, data):
+    site.enrol(NAMES, data)
+    for name in NAMES:
+        site.connect(name)
+    return site.study(training__sampling_rate=1.0)
+
+
+def ask(site, name, kind, header=None, payload=b""):
+    """The reply's header and payload, or its refusal."""
+    node = next(node for node, hospital in site.grid.connected().items() if hospital == name)
+    (reply,) = site.grid.send_and_receive([Message(pack(header, payload), node, kind)], timeout=120)
+    if reply.has_error():
+        assert reply.error.reason == Refusal(reply.error.code).words
+        return Refusal(reply.error.code)
+    return unpack(reply.content)
+
+
+def key_of(site, name, study):
+    eventually(lambda: ask(site, name, OFFER, payload=study.document) != Refusal.PREPARING)
+    return SignedKey.checked(ask(site, name, OFFER, payload=study.document)[0], "The key")
+
+
+def first_round(site, study):
+    return Round(digest=study.digest, stage="statistics", number=1, roster=[key_of(site, n, study) for n in NAMES])
+
+
+def releases(site, study):
+    return site.nodes["a"].ledger().accounts()[study.digest].releases
+
+
+def test_nothing_is_answered_before_approval(site, study):
+    assert ask(site, "a", OFFER, payload=study.document) == Refusal.NOT_APPROVED
+    assert (
+        ask(site, "a", ROUND, Round(digest=study.digest, stage="statistics", number=1, roster=[]))
+        == Refusal.NOT_APPROVED
+    )
+    assert (
+        ask(site, "a", FINISH, Finish(digest=study.digest, outcome=Outcome(history=[], test=None)))
+        == Refusal.NOT_APPROVED
+    )
+    assert f"dopafed node approve {study.digest}" in review(site.nodes["a"])
+
+
+def test_approval_covers_only_the_exact_study(site, study):
+    site.approve(study)
+    changed = study.document.replace(b'"colluders": 1', b'"colluders": 0')
+    assert changed != study.document
+    assert ask(site, "a", OFFER, payload=changed) == Refusal.NOT_APPROVED
+    with pytest.raises(UserError, match="all 64 characters"):
+        approve(site.nodes["a"], Study.read(changed).digest[:32], None)
+
+
+def test_a_study_with_too_little_noise_cannot_be_approved(site, study):
+    noise = str(study.terms.stages[1].noise_multiplier).encode()
+    weakened = Study.read(study.document.replace(noise, b"1.0"))
+    ask(site, "a", OFFER, payload=weakened.document)
+    assert "Do not take part" in review(site.nodes["a"])
+    with pytest.raises(UserError, match="claims ε = 3"):
+        approve(site.nodes["a"], weakened.digest, None)
+
+
+def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
+    site.approve(study)
+    greedy = site.study(privacy__epsilon=8.0, training__sampling_rate=1.0)
+    with pytest.raises(UserError, match=r"has only ε = 7\.00"):
+        site.approve(greedy)
+    assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.NOT_APPROVED
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "refusal"),
+    [
+        (b'"a":', b'"z":', Refusal.NOT_LISTED),
+        (b'"synthetic-clear"', b'"\\u001b[2Jclear"', Refusal.MALFORMED),
+        (b'"name": "study"', b'"name": "../../study"', Refusal.MALFORMED),
+    ],
+)
+def test_a_study_that_is_not_fit_to_review_is_not_kept(site, study, old, new, refusal):
+    assert ask(site, "a", OFFER, payload=study.document.replace(old, new)) == refusal
+    assert site.nodes["a"].proposals() == []
+
+
+def test_the_last_reply_is_resent_but_never_recomputed(site, study):
+    site.approve(study)
+    request = first_round(site, study)
+    reply = ask(site, "a", ROUND, request)
+    assert len(reply[1]) == 16
+    assert ask(site, "a", ROUND, request) == reply
+    assert ask(site, "a", ROUND, request.model_copy(update={"roster": request.roster[::-1]})) == Refusal.ROUND_NOT_OPEN
+
+    site.connect("a")  # A restart.
+    again = first_round(site, study)
+    assert again.roster[0].key != request.roster[0].key
+    assert ask(site, "a", ROUND, request) == ask(site, "a", ROUND, again) == Refusal.ROUND_NOT_OPEN
+    assert releases(site, study) == 1
+
+
+def test_withdrawal_stops_even_a_resend(site, study):
+    site.approve(study)
+    request = first_round(site, study)
+    ask(site, "a", ROUND, request)
+    assert withdraw(site.nodes["a"], study.digest).releases == 1
+    assert ask(site, "a", ROUND, request) == Refusal.CLOSED
+
+
+def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, caplog):
+    images = sorted((data / "images").iterdir())
+    images[0].write_bytes(b"never was an image")
+    site.approve(study)
+    images[1].unlink()
+    shutil.copy(images[3], images[2])
+    with (data / "labels.csv").open("a") as labels:
+        labels.write(f"{shutil.copy(images[4], data / 'late.png')},synthetic-clear,late\n")
+
+    with caplog.at_level(logging.WARNING):
+        assert len(ask(site, "a", ROUND, first_round(site, study))[1]) == 16
+    assert all(image.name in caplog.text for image in images[:3])
+
+    node = site.nodes["a"]
+    frozen = node.file_list(node.ledger().accounts()[study.digest].approval)
+    assert [len(group) for group in load_cohort(frozen, study.terms, Machine(), silent).groups] == [1] + [2] * 148
+
+
+def test_a_fault_in_the_node_is_only_a_code_to_the_server(site, study, caplog):
+    site.approve(study)
+    (frozen,) = site.nodes["a"].folder.glob("file-lists/*")
+    frozen.write_bytes(frozen.read_bytes().replace(b"synthetic-0001", b"synthetic-0002"))
+    eventually(lambda: ask(site, "a", OFFER, payload=study.document) == Refusal.LOCAL_FAULT)
+    assert "has been altered" in caplog.text
+
+
+def test_duplicates_across_patients_are_reported_and_kept(site, study, data, caplog):
+    images = sorted((data / "images").iterdir())
+    shutil.copy(images[0], images[2])
+    site.approve(study)
+    assert f"{images[0].name} = {images[2].name}" in caplog.text
+    node = site.nodes["a"]
+    assert len(node.file_list(node.ledger().accounts()[study.digest].approval).files) == len(images)
+
+
+def test_an_unknown_label_is_refused_by_name_before_anything_is_reserved(site, study):
+    with pytest.raises(UserError, match="'synthetic-infected'"):
+        site.approve(site.study(classes=["synthetic-clear", "other"], training__sampling_rate=1.0))
+    assert site.nodes["a"].ledger().remaining("data")[0] == 10

@@ -1,0 +1,185 @@
+"""What the hospitals add up, with the noise taken out by the test."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from torch.nn.functional import cross_entropy
+
+from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.contributions.gradients import Gradients
+from dopafed_common.errors import UserError
+from dopafed_common.models.batches import even_batch_size
+from dopafed_common.models.networks import weights_of
+from dopafed_common.privacy import integers
+from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, clipped_sum, decode, sensitivity
+from dopafed_common.privacy.noise import largest_sample
+from hand_made import (
+    CNN,
+    Constant,
+    head,
+    make_hospitals,
+    make_study,
+    random_cohort,
+    random_network,
+    run_round,
+    stage,
+    take_noise_out,
+)
+
+MODELS = pytest.mark.parametrize("model", [CNN, head(768), head(40, 8)], ids=["cnn", "head", "projected"])
+
+
+def central_opacus(network, cohorts, bound):
+    """Opacus' own clipped sum on the pooled data, and how many patients it clipped."""
+    private = GradSampleModule(copy.deepcopy(network), loss_reduction="sum")
+    optimiser = DPOptimizer(
+        torch.optim.SGD(private.parameters(), lr=0),
+        noise_multiplier=0,
+        max_grad_norm=bound,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
+    inputs, labels = torch.cat([c.inputs for c in cohorts]), torch.cat([c.labels for c in cohorts])
+    cross_entropy(private(inputs), labels, reduction="sum").backward()
+    sizes = [len(group) for cohort in cohorts for group in cohort.groups]
+    for parameter in private.parameters():
+        parameter.grad_sample = torch.stack([images.mean(0) for images in parameter.grad_sample.split(sizes)])
+    lengths = torch.cat([p.grad_sample.flatten(1) for p in private.parameters()], dim=1).norm(dim=1)
+    optimiser.clip_and_accumulate()
+    return torch.cat([p.summed_grad.flatten() for p in private.parameters()]).numpy(), lengths
+
+
+@MODELS
+@pytest.mark.parametrize("unit", ["image", "patient"])
+def test_the_unmasked_sum_is_central_opacus_clipped_sum(model, unit, tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    sizes = [[1] * 700, [1] * 3, []] if unit == "image" else [[1, 600, 2, 64, 1, 1], [3] * 30, []]
+    cohorts = [random_cohort(model, patients, seed) for seed, patients in enumerate(sizes)]
+    network = random_network(model)
+    bound = float(central_opacus(network, cohorts, 1.0)[1].median())  # So that only some are clipped.
+    study, identities = make_study(model=model, unit=unit, bound=bound)
+
+    total = run_round(make_hospitals(tmp_path, study, identities, cohorts), query=weights_of(network))
+
+    expected, _ = central_opacus(network, cohorts, bound)
+    found = decode(total.view(np.uint64), study.terms.stages[1], 3, 1)
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def test_statistics_count_patients_and_not_images(tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    cohort = Cohort(torch.zeros(6, 3, 8, 8), torch.tensor([0, 0, 0, 1, 2, 1]), [[0, 1, 2, 3], [4], [5]])
+    study, identities = make_study(bound=1.0)
+    total = run_round(make_hospitals(tmp_path, study, identities, [cohort] * 3), stage="statistics")
+    assert (total / GRID).tolist() == [3 * 0.75, 3 * 1.25, 3]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_thirty_hospitals_at_their_worst_do_not_overflow(sign, tmp_path, monkeypatch):
+    study, identities = make_study(30, noise_multiplier=1e4)
+    statistics = study.terms.stages[0]
+    monkeypatch.setattr(
+        "dopafed_client.release.discrete_gaussian",
+        lambda variance, count, _: np.full(count, sign * largest_sample(variance)),
+    )
+    hospitals = make_hospitals(tmp_path, study, identities)
+    for hospital in hospitals:
+        hospital.contributions["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MOST_PATIENTS, 3)))
+
+    total = run_round(hospitals, stage="statistics")
+
+    worst = 30 * (MOST_PATIENTS * GRID + largest_sample(integers.share_variance(statistics, 30, 1)))
+    assert int(total[0]) == pytest.approx(sign * worst, abs=30 * 2**11)
+    assert decode(total.view(np.uint64), statistics, 30, 1)[0] == pytest.approx(sign * worst * statistics.bound / GRID)
+
+
+def test_a_study_that_could_overflow_is_refused_up_front():
+    with pytest.raises(UserError, match="overflow"):
+        make_study(noise_multiplier=1e8)
+
+
+def with_intruder(cohort, value, images, place):
+    extra = torch.full((images, *cohort.inputs.shape[1:]), value)
+    extra[:, 0] *= -1
+    groups = list(cohort.groups)
+    groups.insert(place, list(range(len(cohort.inputs), len(cohort.inputs) + images)))
+    return Cohort(torch.cat([cohort.inputs, extra]), torch.cat([cohort.labels, torch.ones(images).long()]), groups)
+
+
+@MODELS
+@pytest.mark.parametrize("value", [0.7, 1e6, 3e38, float("inf"), float("nan")])
+@pytest.mark.parametrize("images", [1, 7, 601])
+def test_one_patient_changes_no_other_patients_vector(model, value, images):
+    study, _ = make_study(model=model, bound=0.01)
+    cohort = random_cohort(model, [1, 5, 70, 1, 1, 2] * 2)
+
+    def vectors(cohort):
+        gradients = Gradients(cohort, study.terms)
+        gradients.take_query(weights_of(random_network(model)))
+        return np.concatenate(list(gradients.vectors(np.arange(gradients.patients))))
+
+    before, after = vectors(cohort), vectors(with_intruder(cohort, value, images, place=1))
+    assert np.array_equal(before, np.delete(after, 1, axis=0))
+
+
+@pytest.mark.parametrize("name", ["statistics", "training"])
+@pytest.mark.parametrize("value", [1e6, float("nan")])
+@pytest.mark.parametrize("images", [1, 601])
+def test_one_patient_moves_the_sum_by_at_most_the_bound(name, value, images, tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    model = head()
+    cohorts = [random_cohort(model, [1, 4, 9], seed) for seed in range(3)]
+    query = weights_of(random_network(model)) if name == "training" else b""
+    totals = []
+    for first in (cohorts[0], with_intruder(cohorts[0], value, images, place=2)):
+        study, identities = make_study(model=model, bound=0.01)
+        totals.append(run_round(make_hospitals(tmp_path, study, identities, [first, *cohorts[1:]]), 1, query, name))
+
+    moved = np.linalg.norm(totals[1] - totals[0])
+    assert moved <= sensitivity(next(s for s in study.terms.stages if s.name == name))
+    assert moved == pytest.approx(0 if np.isnan(value) else GRID, abs=20)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(arrays(np.float64, st.tuples(st.integers(1, 6), st.just(5))), st.sampled_from([1e-6, 0.5, 1e6]))
+def test_no_floats_at_all_pass_the_sensitivity(rows, bound):
+    planned = stage(dimension=5, bound=bound)
+    assert np.linalg.norm(clipped_sum([rows], planned) - clipped_sum([rows[1:]], planned)) <= sensitivity(planned)
+
+
+def test_the_sensitivity_covers_the_worst_rounding():
+    """Every coordinate of the others' sum sits just below a half, and the new patient's just above a whole."""
+    size = 6000**2 + 1
+    planned = stage(dimension=size, bound=1.0)
+    others, patient = np.full((1, size), 0.499 / GRID), np.full((1, size), 2796.002 / GRID)
+    moved = np.linalg.norm(clipped_sum([others, patient], planned) - clipped_sum([others], planned))
+    assert GRID + integers._FLOAT_ERROR < moved <= sensitivity(planned)
+
+
+def test_a_kernel_that_treats_rows_differently_gets_one_row_at_a_time():
+    assert even_batch_size(lambda rows: rows * 3, (5,), 16) == 16
+    assert even_batch_size(lambda rows: rows + (torch.arange(len(rows)) == 15)[:, None] * 1e-6, (5,), 16) == 1
+
+
+def test_the_measured_sampling_rate_is_the_accounted_one(tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    rounds, patients = 100, 2000
+    study, identities = make_study(rounds=rounds, sampling_rate=0.1, bound=1.0)
+    # Patients of class a have three images and those of class b one, so each coordinate counts sampled patients.
+    cohort = random_cohort(CNN, [3, 1] * (patients // 2))
+    cohort = dataclasses.replace(cohort, labels=torch.tensor([0, 0, 0, 1] * (patients // 2)))
+    hospitals = make_hospitals(tmp_path, study, identities, [cohort] * 3)
+
+    counts = np.array([run_round(hospitals, number, stage="statistics") for number in range(1, rounds + 1)]) / GRID
+
+    accounted = hospitals[0].ledger.accounts()[study.digest].approval.stages[0].sampling_rate
+    assert counts.mean(axis=0)[:2] / (3 * patients / 2) == pytest.approx([accounted] * 2, rel=0.03)
+    assert counts[:, 0].var() == pytest.approx(3000 * 0.1 * 0.9, rel=0.7)
