@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from dopafed_client.contributions.cohort import Cohort
 from dopafed_client.contributions.gradients import Gradients
 from dopafed_common.errors import UserError
-from dopafed_common.models.batches import even_batch_size
+from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, clipped_sum, decode, sensitivity
@@ -114,11 +114,8 @@ def with_intruder(cohort, value, images, place):
     return Cohort(torch.cat([cohort.inputs, extra]), torch.cat([cohort.labels, torch.ones(images).long()]), groups)
 
 
-@MODELS
-@pytest.mark.parametrize("value", [0.7, 1e6, 3e38, float("inf"), float("nan")])
-@pytest.mark.parametrize("images", [1, 7, 601])
-def test_one_patient_changes_no_other_patients_vector(model, value, images):
-    study, _ = make_study(model=model, bound=0.01)
+def others_are_unchanged(model, value, images):
+    study, _ = make_study(model=model)
     cohort = random_cohort(model, [1, 5, 70, 1, 1, 2] * 2)
 
     def vectors(cohort):
@@ -127,7 +124,26 @@ def test_one_patient_changes_no_other_patients_vector(model, value, images):
         return np.concatenate(list(gradients.vectors(np.arange(gradients.patients))))
 
     before, after = vectors(cohort), vectors(with_intruder(cohort, value, images, place=1))
-    assert np.array_equal(before, np.delete(after, 1, axis=0))
+    return np.array_equal(before, np.delete(after, 1, axis=0))
+
+
+@MODELS
+@pytest.mark.parametrize("value", [0.7, 1e6, 3e38, float("inf"), float("nan")])
+@pytest.mark.parametrize("images", [1, 7, 601])
+def test_one_patient_changes_no_other_patients_vector(model, value, images):
+    assert others_are_unchanged(model, value, images)
+
+
+def one_bit_off_in_one_row(layer, inputs):
+    outputs = (inputs[:, None] * layer.weight).sum(dim=2) + (0 if layer.bias is None else layer.bias)
+    return outputs * (1 + 2**-23 * (torch.arange(len(inputs)) == 6))[:, None]
+
+
+@MODELS
+@pytest.mark.parametrize("kernel", [torch.nn.Linear.forward, one_bit_off_in_one_row])
+def test_nor_does_it_with_kernels_that_treat_rows_differently(model, kernel, monkeypatch):
+    monkeypatch.setattr(RowwiseLinear, "forward", kernel)
+    assert others_are_unchanged(model, 0.7, 1)
 
 
 @pytest.mark.parametrize("name", ["statistics", "training"])
@@ -162,11 +178,6 @@ def test_the_sensitivity_covers_the_worst_rounding():
     others, patient = np.full((1, size), 0.499 / GRID), np.full((1, size), 2796.002 / GRID)
     moved = np.linalg.norm(clipped_sum([others, patient], planned) - clipped_sum([others], planned))
     assert GRID + integers._FLOAT_ERROR < moved <= sensitivity(planned)
-
-
-def test_a_kernel_that_treats_rows_differently_gets_one_row_at_a_time():
-    assert even_batch_size(lambda rows: rows * 3, (5,), 16) == 16
-    assert even_batch_size(lambda rows: rows + (torch.arange(len(rows)) == 15)[:, None] * 1e-6, (5,), 16) == 1
 
 
 def test_the_measured_sampling_rate_is_the_accounted_one(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The training stage: the mean of a patient's gradients, which Opacus computes image by image."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 
@@ -7,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from opacus import GradSampleModule
+from opacus.grad_sample import compute_linear_grad_sample, register_grad_sampler
 from opacus.validators import ModuleValidator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dopafed_client.contributions.cohort import Cohort
 from dopafed_common.errors import UserError
-from dopafed_common.models.batches import even_batch_size
+from dopafed_common.models.batches import RowwiseLinear, even_batch_size
 from dopafed_common.models.inputs import input_shape
 from dopafed_common.models.networks import build, load_weights
 from dopafed_common.models.spec import CnnSpec, ModelSpec
@@ -22,6 +24,8 @@ from dopafed_common.wire.messages import Refusal, Refused
 
 # torch warns of how Opacus hooks the first layer, whose input needs no gradient.
 warnings.filterwarnings("ignore", message="Full backward hook is firing")
+
+register_grad_sampler(RowwiseLinear)(compute_linear_grad_sample)
 
 _NUMBERS_IN_A_BATCH = 2**18
 
@@ -33,16 +37,7 @@ class Gradients:
         self._network = build(terms.model, len(terms.classes))
         ModuleValidator.validate(self._network, strict=True)
         self._opacus = GradSampleModule(self._network, loss_reduction="sum")
-
-        # Zero weights would hide a difference between places in a batch. Every query replaces these.
-        generator = torch.Generator().manual_seed(0)
-        for tensor in self._network.state_dict().values():
-            tensor.normal_(std=0.1, generator=generator)
-        self._batch_size = even_batch_size(
-            lambda inputs: self._per_image(inputs, torch.zeros(len(inputs), dtype=torch.long)),
-            input_shape(terms.model),
-            _wanted_batch_size(terms.model, len(terms.classes)),
-        )
+        self._batch_size = self._even_batch_size(terms)
 
     def take_query(self, query: bytes) -> None:
         try:
@@ -58,6 +53,18 @@ class Gradients:
         gradients = [parameter.grad_sample.flatten(1) for parameter in self._opacus.parameters()]
         self._opacus.zero_grad(set_to_none=True)
         return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
+
+    def _even_batch_size(self, terms: Terms) -> int:
+        generator, scales = torch.Generator().manual_seed(0), itertools.cycle((0.1, 0.3, 1.0, 3.0))
+
+        def with_random_weights(inputs: Tensor) -> Tensor:
+            scale = next(scales)
+            for tensor in self._network.state_dict().values():  # Every query replaces them.
+                tensor.normal_(std=scale, generator=generator)
+            return self._per_image(inputs, torch.zeros(len(inputs), dtype=torch.long))
+
+        wanted = _wanted_batch_size(terms.model, len(terms.classes))
+        return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
 
 
 def _wanted_batch_size(spec: ModelSpec, classes: int) -> int:

@@ -33,20 +33,31 @@ def column_key(name: str) -> str:
 
 def read_table(path: Path) -> tuple[set[str], list[Row]]:
     """The column keys and the rows that are not blank. Every cell stays text."""
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for header in reader:
-                keys = [column_key(name) for name in header]
-                if {"file", "label"} <= set(keys):
-                    _refuse_ambiguous(path, header, keys)
-                    rows = [_row(reader.line_num, keys, cells) for cells in reader if "".join(cells).strip()]
-                    return set(keys), rows
-                if reader.line_num > _ROWS_BEFORE_HEADER:
-                    break
-        except csv.Error as error:
-            raise UserError(f"{path}, line {reader.line_num}, cannot be read: {error}") from None
+    lines = read_text(path).split("\n")
+    place, delimiter, header = _header(path, lines)
+    keys = [column_key(name) for name in header]
+    _refuse_ambiguous(path, header, keys)
+    # Strict, or a quote that is never closed would swallow the rest of the file.
+    body = io.StringIO("\n".join(lines[place:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, line = [], place + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                rows.append(_row(line, keys, cells))
+            line = place + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}, cannot be read ({error}). Check the quotes there.") from None
+    return set(keys), rows
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Its line number, its delimiter and its names."""
+    for number, line in enumerate(lines[:_ROWS_BEFORE_HEADER], 1):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
+            if {"file", "label"} <= set(map(column_key, header)):
+                return number, delimiter, header
     raise UserError(f"{path} needs a header with the columns 'file' and 'label', and optionally 'patient' and 'split'.")
 
 
@@ -59,4 +70,6 @@ def _refuse_ambiguous(path: Path, header: list[str], keys: list[str]) -> None:
 
 def _row(line: int, keys: list[str], cells: list[str]) -> Row:
     values = dict.fromkeys(keys, "") | {key: cell.strip() for key, cell in zip(keys, cells, strict=False)}
+    if any("\n" in values.get(role, "") for role in _ROLES):
+        raise csv.Error("a cell runs over several lines")
     return Row(line, values, overflows=bool("".join(cells[len(keys) :]).strip()))

@@ -44,7 +44,7 @@ class Backbone:
             blank = torch.zeros(1, *shape)
             if not torch.equal(self._features(blank), self._features(blank)):
                 raise ValueError("its features are random")
-            self.batch_size = even_batch_size(self._features, shape, _BATCH[device])
+            self.batch_size = even_batch_size(self._features, shape, _BATCH[device], trials=1)
         except Exception as error:  # An unsuitable model can fail anywhere in transformers.
             raise UserError(
                 f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"

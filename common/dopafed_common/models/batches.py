@@ -8,7 +8,7 @@ has one shape, and that shape is tried first on random input.
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def padded(rows: Tensor, size: int) -> Tensor:
@@ -18,11 +18,22 @@ def padded(rows: Tensor, size: int) -> Tensor:
     return batch
 
 
-def even_batch_size(function: Callable[[Tensor], Tensor], row_shape: tuple[int, ...], wanted: int) -> int:
-    """`wanted` if `function` gives exactly one result at every place in such a batch, and otherwise 1."""
-    if wanted > 1:
-        row = torch.rand(row_shape, generator=torch.Generator().manual_seed(0))
-        results = function(row.expand(wanted, *row_shape).contiguous())
+def even_batch_size(function: Callable[[Tensor], Tensor], row_shape: tuple[int, ...], wanted: int, trials: int) -> int:
+    """`wanted` if `function` gives exactly one result at every place in such a batch, and otherwise 1.
+
+    Later rounding can hide a difference, so a shallow function needs many trials.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(trials if wanted > 1 else 0):
+        results = function(torch.rand(row_shape, generator=generator).expand(wanted, *row_shape).contiguous())
         if not (results == results[0]).all():
             return 1
     return wanted
+
+
+class RowwiseLinear(nn.Linear):
+    """A linear layer that adds up each row on its own. A matrix product's order depends on the row's memory address."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        products = (input[:, None] * self.weight).sum(dim=2)
+        return products if self.bias is None else products + self.bias

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.errors import UserError
+from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
 
 
@@ -26,14 +27,14 @@ class Head(nn.Module):
         super().__init__()
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
-        self.register_buffer("projection", torch.zeros(spec.features, spec.components) if spec.components else None)
-        self.linear = nn.Linear((spec.components or spec.features) + 1, classes, bias=False)
+        self.register_buffer("projection", torch.zeros(spec.components, spec.features) if spec.components else None)
+        self.linear = RowwiseLinear((spec.components or spec.features) + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:
         inputs = centred(features, self.direction)
         if self.projection is not None:
-            inputs = functional.normalize(inputs @ self.projection, dim=1)
+            inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
         return self.linear(functional.pad(inputs, (0, 1), value=self._bias))
 
 
@@ -44,7 +45,7 @@ class Cnn(nn.Module):
         super().__init__()
         self.first = nn.Conv2d(3, spec.width, 3, padding=1)
         self.second = nn.Conv2d(spec.width, 2 * spec.width, 3, padding=1)
-        self.linear = nn.Linear(4 * spec.width, classes)
+        self.linear = RowwiseLinear(4 * spec.width, classes)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ def fit_inputs(head: Head, pool: NDArray[np.float32], noisy_sum: NDArray[np.floa
     head.direction.copy_(direction)
     if head.projection is None:
         return
-    inputs, count = centred(features, direction), head.projection.shape[1]
+    inputs, count = centred(features, direction), head.projection.shape[0]
     variances, axes = torch.linalg.eigh(inputs.T @ inputs)
     variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
     # Half of a whitening: all of it would raise the noise in the weak components too far.
-    head.projection.copy_(axes * (variances / variances[0].clamp(min=1e-12)).clamp(min=1e-6) ** -0.25)
+    scales = (variances / variances[0].clamp(min=1e-12)).clamp(min=1e-6) ** -0.25
+    head.projection.copy_((axes * scales).T)
