@@ -16,7 +16,7 @@ from dopafed.display import showing
 from dopafed.places import cache_folder
 from dopafed.simulation.events import Receiver
 from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, deal, lay_out, make_room
-from dopafed.simulation.watch import Watch
+from dopafed.simulation.watch import LOG, Watch
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDY, read_result, write_run
@@ -26,7 +26,6 @@ from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
 
-_LOG = "processes.log"
 _ENVIRONMENT = {
     # The processes share the cores, so none may spin while it waits or start threads for all of them.
     "OMP_WAIT_POLICY": "PASSIVE",
@@ -92,7 +91,7 @@ def simulate(
 def _follow(workspace: Path, watch: Watch) -> None:
     receiver = Receiver()
     with (
-        (workspace / _LOG).open("a", buffering=1, encoding="utf-8") as log_file,
+        (workspace / LOG).open("a", buffering=1, encoding="utf-8") as log_file,
         _launched(workspace, log_file) as lines,
     ):
         for line in lines:
@@ -102,7 +101,7 @@ def _follow(workspace: Path, watch: Watch) -> None:
                 watch.take(event)
             if watch.finished:
                 return
-    raise RunError(f"The simulation's processes stopped. See {workspace / _LOG}.")
+    raise RunError(f"The simulation's processes stopped. See {workspace / LOG}.")
 
 
 @contextmanager

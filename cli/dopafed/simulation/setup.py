@@ -45,7 +45,7 @@ class Dealt:
 def deal(data: Path, study: Path | None, count: int | None, partition: str, changes: Mapping[str, Any]) -> Dealt:
     """Complete the plan from the data, which a simulation may read, and share the data out."""
     method = Partition.parse(partition)
-    plan = read_plan(study) if study else Plan()
+    plan = read_plan(study) if study else Plan(name="simulation")
     names = plan.hospitals
     plan = plan.model_copy(update={"hospitals": None}).changed(changes)
     if count is not None and not 1 <= count <= MOST_HOSPITALS:

@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 from dopafed.simulation.events import Event
@@ -15,6 +16,7 @@ from dopafed_common.storage import write_whole
 
 log = logging.getLogger(__name__)
 
+LOG = "processes.log"
 _PROCESSES = "processes.json"
 
 
@@ -28,6 +30,7 @@ class Watch:
         self._started = started
         self._alive = set(setup.hospitals)
         self._process_ids: dict[str, int] = {}
+        self._warnings: Counter[tuple[str, ...]] = Counter()
         self._read: dict[str, int] = {}
         self._spans: dict[str, tuple[float, float]] = {}
 
@@ -40,7 +43,7 @@ class Watch:
             case "progress":
                 self._advance(event.process, event.text, *event.numbers)
             case "log" if event.numbers[0] == logging.WARNING:
-                log.warning("%s: %s", event.process, event.text)
+                self._warn(event.process, event.text)
             case "mistake":
                 raise UserError(event.text)
             case "failure":
@@ -59,6 +62,15 @@ class Watch:
             training=round(last_round - first_round, 2),
             total=round(time.monotonic() - self._started, 2),
         )
+
+    def _warn(self, process: str, text: str) -> None:
+        """Ten hospitals often say the same thing, so only the first warning that starts alike is shown."""
+        opening = tuple(text.split()[:3])
+        self._warnings[opening] += 1
+        if self._warnings[opening] == 1:
+            log.warning("%s: %s", process, text)
+        elif self._warnings[opening] == 2:
+            log.warning("More warnings like that are in %s", self._workspace / LOG)
 
     def _advance(self, process: str, job: str, done: int, total: int) -> None:
         if job in (EMBEDDING, READING) and process == SERVER:

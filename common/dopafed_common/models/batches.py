@@ -5,10 +5,13 @@ patient would then shift every other patient's result a little, and chosen weigh
 has one shape, and that shape is tried first on random input.
 """
 
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+
+log = logging.getLogger(__name__)
 
 
 def padded(rows: Tensor, size: int) -> Tensor:
@@ -27,6 +30,7 @@ def even_batch_size(function: Callable[[Tensor], Tensor], row_shape: tuple[int, 
     for _ in range(trials if wanted > 1 else 0):
         results = function(torch.rand(row_shape, generator=generator).expand(wanted, *row_shape).contiguous())
         if not (results == results[0]).all():
+            log.warning("This machine rounds differently across a batch, so images go one at a time, which is slower.")
             return 1
     return wanted
 
