@@ -11,7 +11,7 @@ from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import InputReader, Machine, feature_count
+from dopafed_common.models.inputs import Embedder, InputReader, Machine
 from dopafed_common.models.spec import HeadSpec
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -19,7 +19,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 def spec_of(folder, size=32):
     files = find_backbone(str(folder))
-    features = feature_count(files, size, Machine())
+    features = Embedder(files, size, Machine()).feature_count()
     return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2)
 
 
@@ -68,7 +68,7 @@ def test_the_cache_goes_by_content_and_image_size(tiny_backbone, paths, tmp_path
     )
     assert embedded == [1]
     InputReader(larger, machine).read(paths[:2])
-    assert embedded == [1, 2]
+    assert embedded == [1, 1, 2]  # The new size is first tried on a blank.
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "preprocessor_config.json"])
@@ -94,6 +94,11 @@ def test_an_unfit_backbone_is_refused(tiny_backbone, tmp_path, settings, words):
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
     with pytest.raises(UserError, match=words):
         spec_of(config.parent)
+
+
+def test_a_wrong_number_of_features_is_refused_before_any_image_is_read(tiny_backbone):
+    with pytest.raises(UserError, match="does not give the 7 features"):
+        InputReader(spec_of(tiny_backbone).model_copy(update={"features": 7}), Machine())
 
 
 def test_pickled_weights_are_never_read(tiny_backbone, tmp_path):

@@ -55,3 +55,9 @@ def test_study_new_never_overwrites(tmp_path):
     dopafed("study", "new", "study.toml", cwd=tmp_path)
     assert (tmp_path / "study.toml").read_text() == dopafed("study", "new").stdout
     assert "already exists" in dopafed("study", "new", "study.toml", cwd=tmp_path, status=2).stderr
+
+
+def test_a_locale_without_greek_letters_still_gets_its_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    (tmp_path / "study.toml").write_text('classes = ["a", "b"]\nhospitals = ["x", "y", "z"]\nmodel.name = "cnn"')
+    assert "ε = 2.99" in dopafed("study", "plan", cwd=tmp_path).stdout

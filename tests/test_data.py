@@ -12,7 +12,7 @@ RAMP = np.linspace(0, 1, 48).reshape(6, 8)
 def touch(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(name.encode())
+        (folder / name).touch()
 
 
 def labelled(folder, text, encoding="utf-8"):
@@ -74,7 +74,12 @@ def test_split_folders(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "words"),
-    [(["a/1.png", "2.png"], "has no label"), (["train/a/1.png", "b/2.png"], "mixes"), ([], "no images")],
+    [
+        (["a/1.png", "2.png"], "has no label"),
+        (["train/a/1.png", "b/2.png"], "mixes"),
+        (["a/\udcf6.png"], "Rename"),
+        ([], "no images"),
+    ],
 )
 def test_an_unclear_folder_is_refused(tmp_path, names, words):
     touch(tmp_path, *names)

@@ -134,7 +134,7 @@ def test_withdrawal_stops_even_a_resend(site, study):
 
 def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, caplog):
     images = sorted((data / "images").iterdir())
-    images[0].write_bytes(b"never was an image")
+    images[0].write_bytes(images[0].read_bytes()[:200])
     site.approve(study)
     images[1].unlink()
     shutil.copy(images[3], images[2])
@@ -165,6 +165,13 @@ def test_duplicates_across_patients_are_reported_and_kept(site, study, data, cap
     assert f"{images[0].name} = {images[2].name}" in caplog.text
     node = site.nodes["a"]
     assert len(node.file_list(node.ledger().accounts()[study.digest].approval).files) == len(images)
+
+
+def test_a_file_that_is_no_image_is_named_before_anything_is_reserved(site, study, data):
+    (data / "images" / "synthetic-0003-1.png").write_bytes(b"a report")
+    with pytest.raises(UserError, match=r"synthetic-0003-1\.png is not a PNG"):
+        site.approve(study)
+    assert site.nodes["a"].ledger().accounts() == {}
 
 
 def test_an_unknown_label_is_refused_by_name_before_anything_is_reserved(site, study):

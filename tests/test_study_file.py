@@ -50,6 +50,7 @@ def test_a_bad_privacy_setting_is_named(read, field, value):
         ('classes = ["a", "A"]', "classes: names 'a' more than once"),
         ("model.width = 4", "width is for cnn"),
         ("format = 2\nfuture = 1", "Upgrade dopafed"),
+        ('format = "1"', "format: should be 1"),
         ("name = study", "line 1"),
     ],
 )

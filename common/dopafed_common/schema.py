@@ -48,7 +48,7 @@ class Document(BaseModel):
         except ValidationError as error:
             details = error.errors()
         for detail in details:
-            if detail["loc"] == ("format",) and detail["type"] == "literal_error":
+            if detail["loc"] == ("format",) and isinstance(detail["input"], int):
                 raise UserError(
                     f"{what} has format {detail['input']!r}, which this version of dopafed does not know. "
                     "Upgrade dopafed."

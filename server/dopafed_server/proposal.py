@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import Machine, feature_count
+from dopafed_common.models.inputs import Embedder, Machine
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage
@@ -42,7 +42,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     if model.name == CNN:
         return CnnSpec(image_size=model.image_size or 32, width=model.width or 8)
     files, size = find_backbone(model.name), model.image_size or 224
-    features = feature_count(files, size, machine)
+    features = Embedder(files, size, machine).feature_count()
     components = model.components
     if components is None:
         components = _COMPONENTS if pool_size >= _POOL_FOR_COMPONENTS and features > _COMPONENTS else 0

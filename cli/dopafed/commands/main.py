@@ -1,5 +1,6 @@
 """`dopafed`: the commands for one machine, and how every command ends."""
 
+import io
 import os
 import shlex
 import signal
@@ -96,6 +97,9 @@ def _report(out: Path) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):  # A locale without ε must not cost a finished run its summary.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(_status(sys.argv[1:]))
 
 

@@ -62,5 +62,6 @@ def run(
         if not plan:
             serve_enrolment(server)
         folder = out or server.folder / "runs" / plan.name
+        typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
     typer.echo(closing_words(folder))

@@ -1,13 +1,14 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
+import hashlib
 import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
-from dopafed_common.data.files import content_hash
+from dopafed_common.data.images import ImageError, check_header, read_file
 from dopafed_common.data.listing import Listing, class_indices
-from dopafed_common.errors import UserError
+from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.integers import MOST_PATIENTS
 from dopafed_common.schema import Document, Hex32
 from dopafed_common.study.frozen import Terms
@@ -41,12 +42,19 @@ def freeze_files(listing: Listing, terms: Terms) -> FileList:
         )
     records = listing.split("train")
     labels = class_indices(records, terms.classes, listing.source)
-    frozen = FileList(
-        files=[
-            FrozenFile(path=str(record.path), sha256=content_hash(record.path), label=label, patient=record.patient)
-            for record, label in zip(records, labels, strict=True)
-        ]
-    )
+    files, problems = [], []
+    for record, label in zip(records, labels, strict=True):
+        try:
+            content = read_file(record.path)
+            check_header(content, str(record.path))
+        except ImageError as error:
+            problems.append(str(error))
+        else:
+            sha256 = hashlib.sha256(content).hexdigest()
+            files.append(FrozenFile(path=str(record.path), sha256=sha256, label=label, patient=record.patient))
+    if problems:
+        raise listed("Mend these files, or take them out of the dataset:", problems)
+    frozen = FileList(files=files)
     groups = frozen.groups(terms.privacy.unit)
     if len(groups) > MOST_PATIENTS:
         raise UserError(f"One hospital can bring at most {MOST_PATIENTS:,} {terms.privacy.unit}s to a study.")

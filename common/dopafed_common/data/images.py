@@ -3,6 +3,8 @@
 import io
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +34,21 @@ def read_file(path: Path) -> bytes:
 
 
 def decode(content: bytes, name: str) -> NDArray[np.float32]:
+    with _opened(content, name) as image:
+        return _pixels(ImageOps.exif_transpose(image))
+
+
+def check_header(content: bytes, name: str) -> None:
+    """Refuse a file that is not an image at all, without the time that decoding takes."""
+    with _opened(content, name):
+        pass
+
+
+@contextmanager
+def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), formats=_FORMATS) as opened:
-            return _pixels(ImageOps.exif_transpose(opened))
+            yield opened
     except Image.UnidentifiedImageError:
         raise ImageError(f"{name} is not a PNG, JPEG, TIFF, BMP or WebP image.") from None
     except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.

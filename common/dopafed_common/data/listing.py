@@ -1,6 +1,7 @@
 """A dataset's list of images, from a label file or from class folders."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,11 @@ def read_listing(data: Path) -> Listing:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
     table = label_file(data)
-    return _from_table(table) if table else _from_folders(data)
+    listing = _from_table(table) if table else _from_folders(data)
+    # Python gives the bytes of a name in another encoding as surrogates, which JSON and CSV cannot hold.
+    if odd := [ascii(str(r.path)) for r in listing.records if re.search("[\ud800-\udfff]", str(r.path))]:
+        raise listed("These file names are not in this system's encoding. Rename them:", odd)
+    return listing
 
 
 def label_file(data: Path) -> Path | None:

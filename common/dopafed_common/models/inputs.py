@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.images import ImageError, decode, read_file, resized
+from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
 from dopafed_common.models.cache import FeatureCache
@@ -30,26 +31,41 @@ def input_shape(spec: ModelSpec) -> tuple[int, ...]:
     return (spec.features,) if isinstance(spec, HeadSpec) else (3, spec.image_size, spec.image_size)
 
 
-def feature_count(files: BackboneFiles, image_size: int, machine: Machine) -> int:
-    """How many features the backbone gives. The first time, finding out also shows that it works at this size."""
-    with _cache(machine, files.pin.sha256, image_size) as cache:
-        if cache is None or (blank := cache.get("blank")) is None:
-            pixels = np.zeros((3, image_size, image_size), dtype=np.float32)
-            blank = Backbone(files, image_size, machine.device).embed([pixels])[0]
-            if cache:
-                cache.put({"blank": blank})
-    return len(blank)
+class Embedder:
+    """A backbone at one image size. It is loaded only when the cache lacks something."""
 
+    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine) -> None:
+        self._files = files
+        self._image_size = image_size
+        self._machine = machine
 
-def _cache(machine: Machine, backbone_hash: str, image_size: int) -> closing[FeatureCache] | nullcontext[None]:
-    return closing(FeatureCache(machine.cache, backbone_hash, image_size)) if machine.cache else nullcontext()
+    @cached_property
+    def backbone(self) -> Backbone:
+        return Backbone(self._files, self._image_size, self._machine.device)
+
+    def cache(self) -> closing[FeatureCache] | nullcontext[None]:
+        folder = self._machine.cache
+        return closing(FeatureCache(folder, self._files.pin.sha256, self._image_size)) if folder else nullcontext()
+
+    def feature_count(self) -> int:
+        """The first time, finding this out also shows that the backbone works at this size."""
+        with self.cache() as cache:
+            if cache is None or (blank := cache.get("blank")) is None:
+                blank = self.backbone.embed([np.zeros((3, self._image_size, self._image_size), dtype=np.float32)])[0]
+                if cache:
+                    cache.put({"blank": blank})
+        return len(blank)
 
 
 class InputReader:
     def __init__(self, spec: ModelSpec, machine: Machine) -> None:
         self._spec = spec
-        self._machine = machine
-        self._files = pinned_backbone(spec.backbone) if isinstance(spec, HeadSpec) else None
+        self._embedder = None
+        if isinstance(spec, HeadSpec):
+            self._embedder = Embedder(pinned_backbone(spec.backbone), spec.image_size, machine)
+            # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
+            if self._embedder.feature_count() != spec.features:
+                raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")
 
     def read(
         self,
@@ -64,10 +80,10 @@ class InputReader:
         A file that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
         index goes there instead and its input is zero.
         """
-        size = self._spec.image_size
+        size, embedder = self._spec.image_size, self._embedder
         inputs = np.zeros((len(paths), *input_shape(self._spec)), dtype=np.float32)
-        job = EMBEDDING if self._files else READING
-        with _cache(self._machine, self._files.pin.sha256, size) if self._files else nullcontext() as cache:
+        job = EMBEDDING if embedder else READING
+        with embedder.cache() if embedder else nullcontext() as cache:
             waiting: list[tuple[int, str, NDArray[np.float32]]] = []
             for index, path in enumerate(paths):
                 progress(job, index - len(waiting), len(paths))
@@ -76,7 +92,7 @@ class InputReader:
                     content_hash = hashlib.sha256(content).hexdigest()
                     if hashes is not None and content_hash != hashes[index]:
                         raise ImageError(f"{path} has changed since the study was approved.")
-                    if not self._files:
+                    if not embedder:
                         inputs[index] = resized(decode(content, str(path)), size)
                     elif cache and (known := cache.get(content_hash)) is not None:
                         inputs[index] = known
@@ -86,16 +102,11 @@ class InputReader:
                     if skip is None:
                         raise
                     skip(index, error)
-                if waiting and (len(waiting) == self._backbone.batch_size or index == len(paths) - 1):
+                if embedder and waiting and (len(waiting) == embedder.backbone.batch_size or index == len(paths) - 1):
                     indices, contents, pixels = zip(*waiting, strict=True)
-                    inputs[list(indices)] = features = self._backbone.embed(list(pixels))
+                    inputs[list(indices)] = features = embedder.backbone.embed(list(pixels))
                     if cache:
                         cache.put(dict(zip(contents, features, strict=True)))
                     waiting.clear()
         progress(job, len(paths), len(paths))
         return inputs
-
-    @cached_property
-    def _backbone(self) -> Backbone:
-        assert self._files is not None
-        return Backbone(self._files, self._spec.image_size, self._machine.device)
