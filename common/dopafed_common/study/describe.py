@@ -17,7 +17,7 @@ def describe(terms: Terms) -> list[str]:
         f"Model: {network}, on images of {model.image_size} pixels",
         f"Hospitals: {len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round",
         "",
-        "What leaves a hospital: noisy, masked sums. The server can read only their total over all hospitals.",
+        "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
         *(
             f"  {stage.name}: {stage.rounds:,} sums of {contents[stage.name]}, {stage.dimension:,} numbers each; "
             f"{stage.sampling_rate * 100:g}% of {unit}s, clipped to {stage.bound:g}, noise multiplier "
