@@ -26,7 +26,7 @@ def test_a_study_from_invitations_to_the_model_with_a_server_crash_on_the_way(ce
 
     text = command("study", "new", "--classes", ",".join(CLASSES), "--hospitals", ",".join(NAMES)).stdout
     study = tmp_path / "study.toml"
-    study.write_text(text.replace("facebook/dinov2-small", "cnn"))
+    study.write_text(text.replace("facebook/dinov2-small", "cnn").replace("# rounds = 100", "rounds = 400"))
     assert "ε = 2.99" in command("study", "plan", "--patients", 450).stdout
     command("server", "init", "--address", free_address().replace("127.0.0.1", "localhost"), "--home", "hub")
     serve = ("server", "run", "study.toml", "--out", "out", "--home", "hub")
@@ -56,7 +56,7 @@ def test_a_study_from_invitations_to_the_model_with_a_server_crash_on_the_way(ce
         assert nodes["north"].wait(60) == 130
 
     result = json.loads((tmp_path / "out" / "result.json").read_text())
-    assert (result["digest"], result["rounds"], result["test"]) == (digest, {"done": 152, "lost": 1}, None)
+    assert (result["digest"], result["rounds"], result["test"]) == (digest, {"done": 402, "lost": 1}, None)
     assert "seconds" not in result
     for name in NAMES:
         (folder,) = (tmp_path / name / "node" / "runs").iterdir()

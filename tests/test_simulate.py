@@ -147,7 +147,7 @@ def under_way(cells, tmp_path, hospitals, rounds):
 
 
 def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp_path):
-    with under_way(cells, tmp_path, 4, 60) as (command, out, log):
+    with under_way(cells, tmp_path, 4, 300) as (command, out, log):
         victim = process_ids(out)["hospital-02"]
         # Stopped first, so that the kill surely falls within a round and not between two.
         os.kill(victim, signal.SIGSTOP)
@@ -156,10 +156,10 @@ def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp
         os.kill(victim, signal.SIGKILL)
         assert command.wait(200) == 0
     result = json.loads((out / "result.json").read_text())
-    assert result["rounds"] == {"done": 62, "lost": 1}
+    assert result["rounds"] == {"done": 302, "lost": 1}
     assert result["history"][-1]["hospitals"] == ["hospital-01", "hospital-03", "hospital-04"]
     survivor = account(out, "hospital-01")
-    assert survivor.releases == 63
+    assert survivor.releases == 303
     assert survivor.approval.epsilon == result["privacy"]["epsilon"] <= 3
     assert "hospital-02 was ended by SIGKILL" in log.read_text()
 
