@@ -41,7 +41,7 @@ def _cell(random: np.random.Generator, stain: NDArray[np.float64], infected: boo
     for _ in range(random.integers(3)):  # Grey dust, so that darkness alone does not tell the class.
         picture -= random.uniform(0.05, 0.25) * spot(8, random.uniform(0.7, 1.3))
     if infected:
-        picture += random.uniform(0.35, 1) * spot(7, random.uniform(1.2, 2.2)) * (np.array((0.50, 0.12, 0.55)) - stain)
+        picture += random.uniform(0.6, 1) * spot(7, random.uniform(1.8, 2.8)) * (np.array((0.50, 0.12, 0.55)) - stain)
     height, width = random.uniform(11, 15, 2)
     picture *= np.clip(8 * (1 - np.hypot(rows / height, columns / width)), 0, 1)[..., None]
     return (255 * np.clip(picture + random.normal(0, 0.02, picture.shape), 0, 1)).astype(np.uint8)

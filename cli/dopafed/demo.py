@@ -7,7 +7,7 @@ from pathlib import Path
 from dopafed.cells import write_cells
 from dopafed.simulation.run import simulate
 
-_PATIENTS, _IMAGES_EACH, _HOSPITALS = 1500, 2, 5
+_PATIENTS, _IMAGES_EACH, _HOSPITALS = 3000, 2, 5
 
 
 def free_folder() -> Path:

@@ -13,7 +13,7 @@ from dopafed_server.proposal import freeze, model_spec, require_complete
 
 _WEAK_EPSILON = 10
 # Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
-_HOPELESS_AND_AMPLE = {"head": (1.0, 3.0), "cnn": (4.0, 15.0)}
+_HOPELESS_AND_AMPLE = {"head": (1.0, 3.0), "cnn": (4.0, 30.0)}
 
 
 def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
