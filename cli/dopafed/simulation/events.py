@@ -4,9 +4,9 @@ import json
 import logging
 import os
 import time
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-# A pipe keeps one write whole only up to 4,096 bytes, and JSON can make a character six.
+# A pipe keeps one write whole only up to 4,096 bytes, and JSON can make twelve of a character.
 _PIECE = 300
 _PROGRESS_INTERVAL = 0.1
 
@@ -43,7 +43,7 @@ class Reporter(logging.Handler):
             self._last_progress = time.monotonic()
             self.send("progress", job, done, total)
 
-    def _write(self, event: Any) -> None:
+    def _write(self, event: Event) -> None:
         os.write(self._descriptor, json.dumps(event).encode() + b"\n")
 
 

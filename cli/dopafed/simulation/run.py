@@ -62,7 +62,7 @@ def simulate(
         "privacy.delta": delta,
         "privacy.colluders": colluders,
         "privacy.unit": unit,
-        "model.name": model and (str(Path(model).resolve()) if model != "cnn" and Path(model).is_dir() else model),
+        "model.name": model,
         "model.image_size": image_size,
         "training.seed": seed,
     }

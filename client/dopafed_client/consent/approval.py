@@ -85,12 +85,13 @@ def approve(home: NodeHome, digest: str, dataset_name: str | None) -> Approval:
 
 
 def withdraw(home: NodeHome, digest: str) -> Account:
+    study = home.proposal(digest)
     with closing(home.ledger()) as ledger:
         try:
-            ledger.record(Closing(digest=home.proposal(digest).digest, reason="withdrawn"))
+            ledger.record(Closing(digest=study.digest, reason="withdrawn"))
         except Refused as refused:
             raise UserError(f"There is nothing to withdraw from: that study is {refused}.") from None
-        return ledger.accounts()[home.proposal(digest).digest]
+        return ledger.accounts()[study.digest]
 
 
 def _chosen(ledger: Ledger, name: str | None) -> Dataset:
