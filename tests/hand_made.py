@@ -20,8 +20,11 @@ from dopafed_common.models.inputs import input_shape
 from dopafed_common.models.networks import build
 from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
 from dopafed_common.privacy.stage import Stage
+from dopafed_common.study.distillation import PoolPin, vote_bound
 from dopafed_common.study.frozen import Study, Terms, dimensions
+from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Round
+from dopafed_server.student.settings import distillation_terms
 
 CLASSES = ["a", "b", "c"]
 CNN = CnnSpec(image_size=8, width=4)
@@ -55,13 +58,42 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
     return Study.read(Terms.checked(terms, "The study").encoded()), identities
 
 
+def distillation_of(images, model=CNN, **settings):
+    plan = Plan.checked({"distillation": settings}, "The plan")
+    return distillation_terms(plan, model, PoolPin(images=images, size=1, sha256="0" * 64))
+
+
+def make_voting_study(images, model=CNN, hospitals=3, *, colluders=1, changes=None, **settings):
+    """A study that only distils. `changes` apply to its stage."""
+    study, identities = make_study(hospitals, model, colluders=colluders)
+    voting = {"name": "voting", "dimension": images * len(CLASSES), "bound": vote_bound(images)}
+    terms = dict(study.terms) | {
+        "format": 2,
+        "stages": [stage().model_dump() | voting | (changes or {})],
+        "distillation": distillation_of(images, model, **settings),
+    }
+    return Study.read(Terms.checked(terms, "The study").encoded()), identities
+
+
 def random_cohort(model, sizes, seed=0):
     """Patients with these numbers of images."""
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.rand((sum(sizes), *input_shape(model)), generator=generator)
     labels = torch.randint(len(CLASSES), (sum(sizes),), generator=generator)
     ends = np.cumsum(sizes, dtype=int).tolist()
-    return Cohort(inputs, labels, [list(range(end - size, end)) for end, size in zip(ends, sizes, strict=True)])
+    groups = [list(range(end - size, end)) for end, size in zip(ends, sizes, strict=True)]
+    return Cohort(inputs, labels, groups, [f"p{seed}-{end}" for end in ends], [f"{n}.png" for n in range(len(inputs))])
+
+
+def with_intruder(cohort, value, images, place):
+    """The cohort with one more patient, whose inputs are all plus or minus `value`."""
+    extra = torch.full((images, *cohort.inputs.shape[1:]), value)
+    extra[:, 0] *= -1
+    groups, identities = list(cohort.groups), list(cohort.identities)
+    groups.insert(place, list(range(len(cohort.inputs), len(cohort.inputs) + images)))
+    identities.insert(place, "intruder")
+    labels = torch.cat([cohort.labels, torch.ones(images).long()])
+    return Cohort(torch.cat([cohort.inputs, extra]), labels, groups, identities, cohort.paths + ["x.png"] * images)
 
 
 def random_network(model, seed=0):
@@ -112,7 +144,9 @@ def make_hospitals(folder, study, identities, cohorts=None):
         cohort = cohorts[place] if cohorts else random_cohort(study.terms.model, [])
         ledger = new_ledger(folder / f"{study.digest[:8]}-{name}.sqlite")
         ledger.record(approval_of(study))
-        contributions = {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
+        contributions = {}
+        if study.terms.trains:
+            contributions = {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
         hospitals.append(Hospital(Agreement(study, name, identity), contributions, ledger))
     return hospitals
 
@@ -136,7 +170,7 @@ class Constant:
 
     def __init__(self, rows):
         self.rows = rows
-        self.patients = len(rows)
+        self.size = len(rows)
 
     def take_query(self, query):
         pass

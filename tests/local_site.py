@@ -1,7 +1,10 @@
 """A real server and real nodes in the test's own process, for tests that need to reach inside them."""
 
+import json
 import threading
 from contextlib import ExitStack, closing, contextmanager
+
+from flwr.app import Context, Message, RecordDict
 
 from dopafed_client.app import client_app
 from dopafed_client.consent.approval import add_dataset, approve
@@ -9,11 +12,16 @@ from dopafed_client.node.join import join
 from dopafed_client.node.service import _session
 from dopafed_client.participant import Participant
 from dopafed_common.data.listing import classes_of, read_listing
-from dopafed_common.identity.keys import public_identity
+from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.inputs import Machine
 from dopafed_common.progress import silent
+from dopafed_common.results.folder import read_result
 from dopafed_common.study.plan import Plan
+from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
+from dopafed_server.app import server_app
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.job import Job
+from dopafed_server.own_images import OwnImages
 from dopafed_server.proposal import freeze, model_spec
 from dopafed_server.transport.endpoint import listening
 from programs import eventually, free_address
@@ -34,11 +42,23 @@ class Site:
             add_dataset(node, "data", read_listing(data), epsilon_cap=10.0, delta_cap=1e-4, unit=None, colluders=1)
 
     def study(self, **changes):
+        return self.job(**changes).study
+
+    def job(self, **changes):
         """Keys of `changes` have __ for a dot."""
         values = {"classes": self.classes, "hospitals": list(self.nodes), "model.name": "cnn", "model.image_size": 8}
         plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
         identities = {name: public_identity(node.identity) for name, node in self.nodes.items()}
-        return freeze(plan, identities, model_spec(plan, 0, Machine()), None)
+        images = OwnImages.of(plan)
+        model = model_spec(plan, len(images.pool), Machine())
+        distillation = images.distillation(plan, model)
+        study = freeze(plan, identities, model, images.pool_hash, distillation)
+        inputs, distilling = images.inputs(model, distillation, plan.trains, Machine(), silent)
+        return Job(study, self.folder / "run", inputs, images.test_labels, "test", 120.0, distilling)
+
+    def run(self, job):
+        server_app(job, self.grid.connected, silent)(self.grid, Context(0, 1, {}, RecordDict(), {}))
+        return read_result(job.folder)
 
     def approve(self, study):
         for node in self.nodes.values():
@@ -49,7 +69,10 @@ class Site:
         """`tamper` wraps the hospital's answer to a round."""
 
         def serve():
-            with closing(Participant(self.nodes[name], Machine(), silent)) as participant:
+            cache = self.nodes[name].cache
+            with closing(
+                Participant(self.nodes[name], Machine(cache, public_cache=cache / "public"), silent)
+            ) as participant:
                 if tamper:
                     participant.answer = tamper(participant.answer)
                 _session(self.nodes[name], client_app(participant))
@@ -66,3 +89,35 @@ def open_site(folder):
     server = ServerHome.create(folder, free_address(), None)
     with ExitStack() as threads, listening(server) as grid:
         yield Site(folder, server, grid, threads)
+
+
+def ask(site, name, kind, header=None, payload=b""):
+    """The reply's header and payload, or its refusal."""
+    node = next(node for node, hospital in site.grid.connected().items() if hospital == name)
+    (reply,) = site.grid.send_and_receive([Message(pack(header, payload), node, kind)], timeout=120)
+    if reply.has_error():
+        assert reply.error.reason == Refusal(reply.error.code).words
+        return Refusal(reply.error.code)
+    return unpack(reply.content)
+
+
+def key_of(site, name, study):
+    eventually(lambda: ask(site, name, OFFER, payload=study.document) != Refusal.PREPARING)
+    return SignedKey.checked(ask(site, name, OFFER, payload=study.document)[0], "The key")
+
+
+def faulty(fault):
+    """For `Site.connect`. `fault` is a function of the stage, the round and the honest reply."""
+
+    def wrap(answer):
+        return lambda header, query: fault(*map(json.loads(header).get, ("stage", "number")), answer(header, query))
+
+    return fault and wrap
+
+
+def story(result):
+    return [(span.stage[0], span.first, span.last, "".join(span.hospitals), span.lost) for span in result.history]
+
+
+def cut_short(*rounds):
+    return lambda stage, number, reply: reply[:-8] if (stage, number) in rounds else reply

@@ -12,7 +12,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import find_backbone
 from dopafed_common.models.inputs import Embedder, InputReader, Machine
-from dopafed_common.models.spec import HeadSpec
+from dopafed_common.models.spec import HeadSpec, PatchGatSpec
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -54,6 +54,32 @@ def test_an_images_features_do_not_depend_on_its_batch(backbone, paths, device, 
     assert np.array_equal(reader.read(paths[3:]), together[3:])
     assert np.array_equal(reader.read(paths[5:6]), together[5:6])
     assert not np.array_equal(together[0], together[1])
+
+
+def tokens_of(head, grid):
+    return PatchGatSpec(image_size=head.image_size, backbone=head.backbone, features=head.features // 2, grid=grid)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tokens_are_the_patches_of_each_cell_and_then_the_class_token(tiny_backbone, paths, device):
+    pixels = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths]))
+    with torch.no_grad():
+        tokens = transformers.AutoModel.from_pretrained(tiny_backbone)((pixels - 0.5) / 0.25).last_hidden_state
+    cells = [[1, 2, 5, 6], [3, 4, 7, 8], [9, 10, 13, 14], [11, 12, 15, 16], [0]]
+    expected = torch.stack([normalize(tokens[:, cell].mean(1)) for cell in cells], dim=1)
+    found = InputReader(tokens_of(spec_of(tiny_backbone), 2), Machine(device=device)).read(paths)
+    assert np.allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("backbone", ["tiny_backbone", "resnet"])
+def test_tokens_are_cached_by_grid_together_with_the_features(backbone, paths, tmp_path, monkeypatch, request):
+    head, machine = spec_of(request.getfixturevalue(backbone)), Machine(tmp_path / "cache")
+    features = InputReader(head, Machine()).read(paths)
+    coarse, fine = (InputReader(tokens_of(head, grid), machine).read(paths) for grid in (2, 4))
+    assert (coarse.shape[1], fine.shape[1]) == (5, 17)
+    monkeypatch.delattr(Backbone, "_states")
+    assert np.array_equal(InputReader(tokens_of(head, 2), machine).read(paths), coarse)
+    assert np.array_equal(InputReader(head, machine).read(paths), features)
 
 
 def test_the_cache_goes_by_content_and_image_size(tiny_backbone, paths, tmp_path, monkeypatch):

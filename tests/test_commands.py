@@ -31,6 +31,8 @@ def test_help_imports_nothing_slow(command):
         (["--partition", "column:ward"], "no column 'ward'"),
         (["--study", "absent.toml"], "no study file"),
         (["--unit", "ward"], "--unit"),
+        (["--distill"], "needs public images"),
+        (["--model", "cnn", "--student", "patch-gat"], "use gat-lite"),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cells, tmp_path, flags, words):

@@ -4,18 +4,17 @@ import logging
 import shutil
 
 import pytest
-from flwr.app import Message
 
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
 from dopafed_client.contributions.cohort import load_cohort
 from dopafed_common.errors import UserError
-from dopafed_common.identity.keys import SignedKey
 from dopafed_common.models.inputs import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.result import Outcome
 from dopafed_common.study.frozen import Study
-from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round, pack, unpack
+from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round
+from local_site import ask, key_of
 from programs import eventually
 
 NAMES = ["a", "b", "c"]
@@ -32,21 +31,6 @@ def study(site, data):
     for name in NAMES:
         site.connect(name)
     return site.study(training__sampling_rate=1.0)
-
-
-def ask(site, name, kind, header=None, payload=b""):
-    """The reply's header and payload, or its refusal."""
-    node = next(node for node, hospital in site.grid.connected().items() if hospital == name)
-    (reply,) = site.grid.send_and_receive([Message(pack(header, payload), node, kind)], timeout=120)
-    if reply.has_error():
-        assert reply.error.reason == Refusal(reply.error.code).words
-        return Refusal(reply.error.code)
-    return unpack(reply.content)
-
-
-def key_of(site, name, study):
-    eventually(lambda: ask(site, name, OFFER, payload=study.document) != Refusal.PREPARING)
-    return SignedKey.checked(ask(site, name, OFFER, payload=study.document)[0], "The key")
 
 
 def first_round(site, study):
@@ -147,7 +131,8 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
 
     node = site.nodes["a"]
     frozen = node.file_list(node.ledger().accounts()[study.digest].approval)
-    assert [len(group) for group in load_cohort(frozen, study.terms, Machine(), silent).groups] == [1] + [2] * 148
+    cohort = load_cohort(frozen, study.terms.model, "patient", Machine(), silent)
+    assert [len(group) for group in cohort.groups] == [1] + [2] * 148
 
 
 def test_a_fault_in_the_node_is_only_a_code_to_the_server(site, study, caplog):

@@ -1,26 +1,22 @@
 """The ServerApp with real nodes, some of which the test makes fail."""
 
-import json
 import os
 import threading
 import time
 
 import numpy as np
 import pytest
-from flwr.app import Context, RecordDict
 
 from dopafed_common.errors import RunError
-from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, read_result
-from dopafed_server.app import Job, server_app
+from dopafed_server.job import Inputs, Job
 from dopafed_server.rounds.journal import Journal
+from local_site import cut_short, faulty, story
 
 
 def run(site, study, timeout=120.0):
     nothing = np.zeros((0, 1), dtype=np.float32)
-    job = Job(study, site.folder / "run", nothing, nothing, [], "none", timeout)
-    server_app(job, site.grid.connected, silent)(site.grid, Context(0, 1, {}, RecordDict(), {}))
-    return read_result(job.folder)
+    return site.run(Job(study, site.folder / "run", Inputs(nothing, nothing), [], "none", timeout))
 
 
 def prepare(site, cells, names, faults, **changes):
@@ -29,23 +25,9 @@ def prepare(site, cells, names, faults, **changes):
     study = site.study(**{"training__rounds": 6, "training__sampling_rate": 1.0} | changes)
     site.approve(study)
 
-    def tamper(fault):
-        def wrap(answer):
-            return lambda header, query: fault(*map(json.loads(header).get, ("stage", "number")), answer(header, query))
-
-        return fault and wrap
-
     for name in names:
-        site.connect(name, tamper(faults.get(name)))
+        site.connect(name, faulty(faults.get(name)))
     return study
-
-
-def story(result):
-    return [(span.stage[0], span.first, span.last, "".join(span.hospitals), span.lost) for span in result.history]
-
-
-def cut_short(*rounds):
-    return lambda stage, number, reply: reply[:-8] if (stage, number) in rounds else reply
 
 
 def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, cells, monkeypatch):

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import dopafed as api
+from dopafed.attention import AttentionPictures
 from dopafed_client.node.home import NodeHome
 from dopafed_common.data.listing import read_listing
 from programs import dopafed, eventually, running
@@ -46,14 +47,16 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     out, done = demo
     result = json.loads((out / "result.json").read_text())
     assert result["test"]["accuracy"] > 0.85
-    assert (result["format"], result["hospitals"], result["rounds"]) == (1, 5, {"done": 153, "lost": 0})
+    assert result["student"]["test"]["accuracy"] > 0.85
+    assert result["student"]["network"] == "gat-lite"
+    assert (result["format"], result["hospitals"], result["rounds"]) == (1, 5, {"done": 158, "lost": 0})
     assert 2.97 < result["privacy"]["epsilon"] <= 3
     assert result["privacy"]["unit"] == "patient"
     assert result["digest"] == hashlib.sha256((out / "study.json").read_bytes()).hexdigest()
     assert set(result["seconds"]) == {"startup", "embedding", "training", "total"}
     for words in ("synthetic", "Balanced accuracy", "AUC", "Recall", "server alone", "1 hospital", "breaks the masks"):
         assert words in done.stdout
-    assert "Rounds: 153/153" in done.stderr
+    assert "Rounds: 158/158" in done.stderr
 
 
 def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_model(demo):
@@ -66,9 +69,10 @@ def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_mod
     ]
     assert sum(map(len, patients)) == len(set.union(*patients)) > 1000
     for home in homes:
-        assert (account(out, home.name).releases, account(out, home.name).closed) == (153, "finished")
-        (model,) = home.glob("node/runs/*/model.safetensors")
-        assert model.read_bytes() == (out / "model.safetensors").read_bytes()
+        assert (account(out, home.name).releases, account(out, home.name).closed) == (158, "finished")
+        for name in ("model.safetensors", "student.safetensors"):
+            (kept,) = home.glob(f"node/runs/*/{name}")
+            assert kept.read_bytes() == (out / name).read_bytes()
 
 
 def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_path):
@@ -86,6 +90,21 @@ def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_pat
     assert rows[0][0] == "'=1+1.png"
     assert np.allclose([[float(cell) for cell in row[2:]] for row in rows[1:]], chances, atol=1e-5)
     assert "bad.png is not" in done.stderr
+
+
+def test_predict_asks_the_student_and_draws_its_attention(demo, tmp_path):
+    out, _ = demo
+    images = sorted((out / "synthetic-cells" / "images").iterdir())
+    done = dopafed("predict", out, images[0].parent, images[0], "--attention", tmp_path / "looks")
+    chances = [[float(cell) for cell in row[2:]] for row in list(csv.reader(io.StringIO(done.stdout)))[1:]]
+    student = api.load_model(out, student=True)
+    assert np.allclose(chances, student.predict([*images, images[0]]), atol=1e-5)
+    assert not np.allclose(chances[:-1], api.load_model(out).predict(images), atol=1e-5)
+    names = sorted(path.name for path in (tmp_path / "looks").iterdir())
+    assert names == [f"{number:04}-{image.name}" for number, image in enumerate([*images, images[0]], 1)]
+    assert Image.open(tmp_path / "looks" / names[0]).size == (768, 384)
+    with pytest.raises(api.UserError, match="not an empty folder"):
+        AttentionPictures(student, tmp_path / "looks")
 
 
 def test_a_finished_run_is_not_overwritten(demo, cells):
@@ -132,6 +151,25 @@ def test_a_head_learns_on_a_backbone(tints, tiny_backbone, tmp_path, labels, set
     assert "This protects each image" in (out / "summary.txt").read_text()
     guesses = api.load_model(out).predict([tints / f"{number}.png" for number in range(500, 600)]).argmax(1)
     assert np.mean(guesses == np.arange(100) % 2) == result["test"]["accuracy"]
+    assert result["student"] == {"test": None}
+    with pytest.raises(api.UserError, match="has no student"):
+        api.load_model(out, student=True)
+
+
+def test_votes_alone_teach_a_patch_gat_even_when_each_hospital_has_one_class(tints, tiny_backbone, tmp_path):
+    header, *lines = (tints / "labels.csv").read_text().splitlines()
+    sites = [f"{line},{number % 4}" for number, line in enumerate(lines)]
+    (tints / "wards.csv").write_text("\n".join([f"{header},ward", *sites]))
+    flags = "--model", tiny_backbone, "--image-size", 32, "--partition", "column:ward", "--distill"
+    done = dopafed("simulate", tints / "wards.csv", *flags, "--out", tmp_path)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["test"], result["rounds"], result["student"]["images"]) == (None, {"done": 5, "lost": 0}, 100)
+    assert result["student"]["test"]["accuracy"] > 0.9
+    assert 2.99 < result["privacy"]["epsilon"] == account(tmp_path, "hospital-01").approval.epsilon <= 3
+    assert "Student: patch-gat" in done.stdout
+    assert "Warning" not in done.stderr
+    guesses = api.load_model(tmp_path).predict([tints / f"{number}.png" for number in range(500, 600)]).argmax(1)
+    assert np.mean(guesses == np.arange(100) % 2) == result["student"]["test"]["accuracy"]
 
 
 @contextmanager

@@ -1,6 +1,10 @@
+import math
 import re
+import shutil
 
+import numpy as np
 import pytest
+from dp_accounting import get_sigma_gaussian
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import Machine
@@ -49,6 +53,13 @@ def test_a_bad_privacy_setting_is_named(read, field, value):
         ('hospitals = ["a", "b"]', "hospitals: there are 2"),
         ('classes = ["a", "A"]', "classes: names 'a' more than once"),
         ("model.width = 4", "width is for cnn"),
+        ("distillation.share = 0", "distillation.share: "),
+        ("distillation.share = 0.999", "at most 0.95"),
+        ("distillation.teachers = 0", "distillation.teachers: "),
+        ("distillation.student = 'mlp'", "distillation.student: "),
+        ("distillation.model_weight = 0.5", "needs a trained model"),
+        ("distillation.image_size = 30", "multiple of 8"),
+        ("distillation.treshold = 3", "did you mean distillation.threshold?"),
         ("format = 2\nfuture = 1", "Upgrade dopafed"),
         ('format = "1"', "format: should be 1"),
         ("name = study", "line 1"),
@@ -71,8 +82,9 @@ def test_the_template_reads_back_however_it_is_saved(read, encoding):
 
 
 def test_the_templates_commented_settings_are_valid_and_paths_are_beside_the_file(read, tmp_path):
-    plan = read(re.sub(r"(?m)^# (\w+ = )", r"\1", template("s", ["a", "b"], ["x", "y", "z"])))
+    plan = read(re.sub(r"(?m)^# (\w+ = |\[)", r"\1", template("s", ["a", "b"], ["x", "y", "z"])))
     assert (plan.training.rounds, plan.data.test) == (100, str(tmp_path.resolve() / "test-images"))
+    assert plan.distillation.student == "patch-gat"
 
 
 def test_the_forecast_warns_of_too_few_patients(read):
@@ -81,3 +93,37 @@ def test_the_forecast_warns_of_too_few_patients(read):
     enough = forecast(plan, 5000, Machine())
     assert "Warning" not in enough
     assert "sends about 1.75 MB" in enough  # 150 rounds of 1,458 parameters, at eight bytes each.
+
+
+@pytest.fixture
+def distilling(read, cells):
+    start = 'classes = ["a", "b"]\nhospitals = ["v", "w", "x", "y", "z"]\nmodel.name = "cnn"\n'
+    return lambda text, public=cells / "images": read(f"{start}data.public = '{public}'\n{text}")
+
+
+def test_the_forecast_warns_of_too_few_teachers(distilling):
+    assert "Use more teachers" in forecast(distilling("distillation.teachers = 1"), None, Machine())
+    assert "Find more patients" in forecast(distilling("[distillation]"), 20, Machine())
+    enough = forecast(distilling("[distillation]"), 5000, Machine())
+    assert "Expected share of correct labels: 100%" in enough
+    assert "Warning" not in enough
+
+
+def test_the_forecast_matches_a_count_of_noisy_labels(distilling):
+    plan = distilling("distillation = { teachers = 12, smoothing = false }").changed({"classes": ["a", "b", "c"]})
+    text = forecast(plan, None, Machine())
+    noise = get_sigma_gaussian(3, 1e-5) * math.sqrt(2 * 300 * 5 / 4)
+    totals = np.random.default_rng(0).normal((60, 0, 0), noise, (200_000, 3))
+    assert float(re.search(r"noise of ([\d.]+) votes", text)[1]) == pytest.approx(noise, rel=0.005)
+    stated = int(re.search(r"(\d+)% if they are unanimous", text)[1])
+    assert stated == pytest.approx(100 * np.mean(totals.argmax(axis=1) == 0), abs=1)
+
+
+def test_distillation_needs_a_public_pool_of_some_size(read, distilling, cells, tmp_path):
+    with pytest.raises(UserError, match="needs public images"):
+        forecast(read('classes = ["a", "b"]\nhospitals = ["x", "y", "z"]\n[distillation]'), None, Machine())
+    (tmp_path / "pool").mkdir()
+    for number in range(20):
+        shutil.copy(cells / "images" / f"synthetic-000{number % 9}-0.png", tmp_path / "pool" / f"{number}.png")
+    with pytest.raises(UserError, match="at least 10 different public images, and there are 9"):
+        forecast(distilling("[distillation]", tmp_path / "pool"), None, Machine())

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.contributions.cohort import Cohort
 from dopafed_client.contributions.gradients import Gradients
 from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear
@@ -32,6 +32,7 @@ from hand_made import (
     run_round,
     stage,
     take_noise_out,
+    with_intruder,
 )
 
 MODELS = pytest.mark.parametrize("model", [CNN, head(768), head(40, 8)], ids=["cnn", "head", "projected"])
@@ -76,7 +77,7 @@ def test_the_unmasked_sum_is_central_opacus_clipped_sum(model, unit, tmp_path, m
 
 def test_statistics_count_patients_and_not_images(tmp_path, monkeypatch):
     take_noise_out(monkeypatch)
-    cohort = Cohort(torch.zeros(6, 3, 8, 8), torch.tensor([0, 0, 0, 1, 2, 1]), [[0, 1, 2, 3], [4], [5]])
+    cohort = replace(random_cohort(CNN, [4, 1, 1]), labels=torch.tensor([0, 0, 0, 1, 2, 1]))
     study, identities = make_study(bound=1.0)
     total = run_round(make_hospitals(tmp_path, study, identities, [cohort] * 3), stage="statistics")
     assert (total / GRID).tolist() == [3 * 0.75, 3 * 1.25, 3]
@@ -106,14 +107,6 @@ def test_a_study_that_could_overflow_is_refused_up_front():
         make_study(noise_multiplier=1e8)
 
 
-def with_intruder(cohort, value, images, place):
-    extra = torch.full((images, *cohort.inputs.shape[1:]), value)
-    extra[:, 0] *= -1
-    groups = list(cohort.groups)
-    groups.insert(place, list(range(len(cohort.inputs), len(cohort.inputs) + images)))
-    return Cohort(torch.cat([cohort.inputs, extra]), torch.cat([cohort.labels, torch.ones(images).long()]), groups)
-
-
 def others_are_unchanged(model, value, images):
     study, _ = make_study(model=model)
     cohort = random_cohort(model, [1, 5, 70, 1, 1, 2] * 2)
@@ -121,7 +114,7 @@ def others_are_unchanged(model, value, images):
     def vectors(cohort):
         gradients = Gradients(cohort, study.terms)
         gradients.take_query(weights_of(random_network(model)))
-        return np.concatenate(list(gradients.vectors(np.arange(gradients.patients))))
+        return np.concatenate(list(gradients.vectors(np.arange(gradients.size))))
 
     before, after = vectors(cohort), vectors(with_intruder(cohort, value, images, place=1))
     return np.array_equal(before, np.delete(after, 1, axis=0))

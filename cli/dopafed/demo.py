@@ -7,7 +7,13 @@ from pathlib import Path
 from dopafed.cells import write_cells
 from dopafed.simulation.run import simulate
 
-_PATIENTS, _IMAGES_EACH, _HOSPITALS = 3000, 2, 5
+_PATIENTS, _IMAGES_EACH, _HOSPITALS, _PUBLIC = 3000, 2, 5, 500
+# The model does not join the teachers, so that the student shows what votes alone can do.
+_STUDY = """\
+name = "synthetic-demo"
+data.public = "public/images"
+distillation = { share = 0.1, model_weight = 0.0, epochs = 20 }
+"""
 
 
 def free_folder() -> Path:
@@ -16,10 +22,11 @@ def free_folder() -> Path:
 
 
 def run_demo(out: Path) -> Path:
-    """Train on synthetic cells, and return a folder of new ones to classify."""
+    """Train and distil on synthetic cells, and return a folder of new ones to classify."""
     with tempfile.TemporaryDirectory() as scratch:
         study = Path(scratch, "study.toml")
-        study.write_text('name = "synthetic-demo"\n')
+        study.write_text(_STUDY)
+        write_cells(Path(scratch, "public"), _PUBLIC, 1, seed=2)
         cells = write_cells(Path(scratch, "cells"), _PATIENTS, _IMAGES_EACH)
         simulate(cells, out, study=study, hospitals=_HOSPITALS, model="cnn")
     return write_cells(out / "synthetic-cells", 5, _IMAGES_EACH, seed=1) / "images"

@@ -6,25 +6,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+from dopafed.attention import AttentionPictures
 from dopafed_common.data.files import files_under
 from dopafed_common.data.images import ImageError
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.results.folder import MODEL
+from dopafed_common.results.folder import MODEL, STUDENT
 
 _ROWS_AT_ONCE = 64
 
 
-def load_model(run_dir: str | os.PathLike[str], *, device: str = "cpu") -> Classifier:
-    """The model in a run folder. It has `classes`, and `predict(paths)` gives a probability for each."""
-    path = Path(run_dir) / MODEL
-    if not path.is_file():
-        raise UserError(f"{run_dir} has no {MODEL}. Give the folder of a finished run.")
-    return Classifier.open(path, device)
+def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
+    """The model in a run folder. It has `classes`, and `predict(paths)` gives a probability for each.
+
+    With `student`, or if the run has nothing else, it is the distilled student.
+    """
+    found = [path for name in (MODEL, STUDENT) if (path := Path(run_dir) / name).is_file()]
+    if not found:
+        raise UserError(f"{run_dir} has no {MODEL} and no {STUDENT}. Give the folder of a finished run.")
+    if student and found[-1].name != STUDENT:
+        raise UserError(f"{run_dir} has no student. Use its model, or make a run with --distill.")
+    return Classifier.open(found[-1] if student else found[0], device)
 
 
-def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO) -> None:
-    """Write a CSV row for every readable image, and then name those that were not."""
+def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:
+    """Write a CSV row for every readable image, and a picture in `attention`. Then name those that were not."""
+    pictures = attention and AttentionPictures(model, attention)
     if missing := [str(path) for path in paths if not path.exists()]:
         raise listed("There is nothing at:", missing)
     files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
@@ -36,10 +43,13 @@ def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO) 
     for start in range(0, len(files), _ROWS_AT_ONCE):
         batch = files[start : start + _ROWS_AT_ONCE]
         unreadable: dict[int, ImageError] = {}
-        for place, row in enumerate(model.classify(model.reader.read(batch, skip=unreadable.__setitem__))):
+        inputs = model.reader.read(batch, skip=unreadable.__setitem__)
+        for place, row in enumerate(model.classify(inputs)):
             if place not in unreadable:
                 label = model.classes[int(row.argmax())]
                 rows.writerow([_as_text(str(batch[place])), _as_text(label), *(f"{chance:.6f}" for chance in row)])
+                if pictures:
+                    pictures.add(batch[place], inputs[place])
         problems += map(str, unreadable.values())
     if problems:
         raise listed("These files got no prediction:", problems)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 def client_app(participant: Participant) -> ClientApp:
     handlers: dict[str, Callable[[str, bytes], RecordDict]] = {
         messages.OFFER: lambda _, study: pack(participant.offer(study)),
+        messages.POOL: lambda header, images: pack(participant.take_pool(header, images)),
         messages.ROUND: lambda header, query: pack(payload=participant.answer(header, query)),
         messages.FINISH: lambda header, model: pack(payload=participant.finish(header, model)),
     }

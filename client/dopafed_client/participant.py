@@ -1,18 +1,20 @@
-"""A hospital's answers to the server's three requests, with no network in sight."""
+"""A hospital's answers to the server's four requests, with no network in sight."""
 
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dopafed_client.consent.entries import Approval, Closing
-from dopafed_client.contributions.cohort import Contribution, load_cohort
-from dopafed_client.contributions.gradients import Gradients
-from dopafed_client.contributions.statistics import Statistics
+from dopafed_client.contributions.cohort import Contribution
+from dopafed_client.contributions.preparation import prepare
 from dopafed_client.node.home import NodeHome
+from dopafed_client.node.pool import PoolFolder
 from dopafed_client.release import release, round_context
 from dopafed_client.roster import Agreement
 from dopafed_common.errors import DopafedError, UserError
@@ -20,10 +22,10 @@ from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.inputs import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import RESULT, write_run
+from dopafed_common.results.folder import MODEL, RESULT, STUDENT, write_run
 from dopafed_common.results.result import result_of
 from dopafed_common.study.frozen import Study
-from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
+from dopafed_common.wire.messages import Finish, PoolHeld, PoolPart, Refusal, Refused, Round
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +70,23 @@ class Participant:
                 raise Refused(Refusal.LOCAL_FAULT)
             engagement = None
         if engagement is None:
+            public = self._pool(study).verified() if study.terms.distillation else []
+            if public is None:
+                raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
             agreement = Agreement(study, hospital, self._home.identity)
             self._engagements[study.digest] = _Engagement(
-                approval, agreement, self._preparer.submit(self._prepare, study, approval)
+                approval, agreement, self._preparer.submit(self._prepare, study, approval, public)
             )
         return self._ready(study.digest).agreement.own_key
+
+    def take_pool(self, header: str, content: bytes) -> PoolHeld:
+        """Keep some of an approved study's public images."""
+        with _from_server():
+            part = PoolPart.checked(header, "The public images")
+        self._ledger.open_account(part.digest)
+        pool = self._pool(self._home.proposal(part.digest))
+        with _from_server():
+            return PoolHeld(images=pool.add(part.first, part.sizes, content))
 
     def answer(self, header: str, query: bytes) -> bytes:
         with _from_server():
@@ -82,14 +96,13 @@ class Participant:
         if engagement.last_reply[0] != context:
             contributions = engagement.contributions.result()
             engagement.last_reply = context, release(request, query, engagement.agreement, contributions, self._ledger)
-            stages = engagement.agreement.study.terms.stages
-            planned = next(stage.rounds for stage in stages if stage.name == request.stage)
+            planned = engagement.agreement.study.terms.stage(request.stage).rounds
             self._progress(f"Rounds of {request.stage}", request.number, planned)
         # The operator may have withdrawn, or approved other files, while the round was being computed.
         return self._ready(request.digest).last_reply[1]
 
     def finish(self, header: str, weights: bytes) -> bytes:
-        """Keep the finished model, and close the study."""
+        """Keep the finished model and student, and close the study."""
         with _from_server():
             request = Finish.checked(header, "The result")
         account = self._ledger.accounts().get(request.digest)
@@ -99,18 +112,24 @@ class Participant:
         folder = self._home.run_folder(study)
         if not (folder / RESULT).exists():
             with _from_server():
-                model = Classifier(study.terms.model, study.terms.classes, weights)
-            write_run(folder, study, model.encoded(), result_of(study, request.outcome))
+                products = _products(study, weights, request.student_size)
+            write_run(folder, study, products, result_of(study, request.outcome))
             log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
         if not account.closed:
             self._ledger.record(Closing(digest=study.digest, reason="finished"))
         self._engagements.pop(study.digest, None)
+        shutil.rmtree(self._home.pool_folder(study.digest), ignore_errors=True)
         return b""
 
     def close(self) -> None:
         self._closing.set()
         self._preparer.shutdown(cancel_futures=True)
         self._ledger.close()
+
+    def _pool(self, study: Study) -> PoolFolder:
+        if study.terms.distillation is None:
+            raise Refused(Refusal.MALFORMED)
+        return PoolFolder(self._home.pool_folder(study.digest), study.terms.distillation.pool)
 
     def _ready(self, digest: str) -> _Engagement:
         approval = self._ledger.open_account(digest).approval
@@ -122,20 +141,33 @@ class Participant:
             raise Refused(Refusal.PREPARING)
         return engagement
 
-    def _prepare(self, study: Study, approval: Approval) -> dict[str, Contribution]:
+    def _prepare(self, study: Study, approval: Approval, public: list[Path]) -> dict[str, Contribution]:
         def progress(job: str, done: int, total: int) -> None:
             if self._closing.is_set():
                 raise CancelledError
             self._progress(job, done, total)
 
         try:
-            cohort = load_cohort(self._home.file_list(approval), study.terms, self._machine, progress)
-            return {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
+            files, key = self._home.file_list(approval), self._home.patient_key()
+            return prepare(files, public, study.terms, key, self._machine, progress)
         except Exception as error:
             if not self._closing.is_set():
                 expected = isinstance(error, DopafedError | OSError)
                 log.error("Could not prepare for %s: %s", study.terms.name, error, exc_info=not expected)
             raise
+
+
+def _products(study: Study, weights: bytes, student_size: int | None) -> dict[str, bytes]:
+    """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
+    terms, products = study.terms, {}
+    if student_size:
+        if terms.distillation is None:
+            raise UserError("The study has no student.")
+        products[STUDENT] = Classifier(terms.distillation.student, terms.classes, weights[-student_size:]).encoded()
+        weights = weights[:-student_size]
+    if weights or not products:
+        products[MODEL] = Classifier(terms.model, terms.classes, weights).encoded()
+    return products
 
 
 @contextmanager

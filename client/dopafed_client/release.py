@@ -19,13 +19,13 @@ def release(
     """Answer one round with masked, noisy integers. Every refusal comes before any patient's data is touched."""
     study = agreement.study
     ledger.check_round(study.digest, request.stage, request.number)
-    stage = next(stage for stage in study.terms.stages if stage.name == request.stage)
+    stage = study.terms.stage(request.stage)
     hospitals = agreement.accept(request.roster)
     contribution = contributions[stage.name]
     contribution.take_query(query)
 
     stream = fresh_stream()
-    chosen = poisson_sample(contribution.patients, stage.sampling_rate, stream)
+    chosen = poisson_sample(contribution.size, stage.sampling_rate, stream)
     total = clipped_sum(contribution.vectors(chosen), stage)
     variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
     total += discrete_gaussian(variance, stage.dimension, stream)

@@ -5,6 +5,9 @@ from collections.abc import Callable
 EMBEDDING = "Embedding"
 READING = "Reading images"
 ROUNDS = "Rounds"
+PUBLIC = "Reading public images"
+TEACHERS = "Training teachers"
+STUDENT = "Training the student"
 
 Progress = Callable[[str, int, int], None]
 """Called with the job's name, the steps done and the steps in all."""

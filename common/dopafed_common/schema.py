@@ -37,6 +37,11 @@ Name = Annotated[str, AfterValidator(_name)]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
+def absent(value: object) -> bool:
+    """For `exclude_if`: a document that does not use an optional part is written without it."""
+    return value is None
+
+
 class Document(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

@@ -1,27 +1,23 @@
-"""The Flower ServerApp: run a study's rounds, save the model, and hand it to every hospital."""
+"""The Flower ServerApp: run a study's rounds, save the model and the student, and hand them to every hospital."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
-from numpy.typing import NDArray
 
 from dopafed_common.errors import RunError
-from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import ROUNDS, Progress
-from dopafed_common.results.folder import MODEL, RESULT, read_result, write_run
-from dopafed_common.results.result import Outcome, result_of
-from dopafed_common.study.frozen import Study
+from dopafed_common.results.folder import MODEL, RESULT, STUDENT, read_products, read_result
+from dopafed_common.results.result import Outcome
 from dopafed_common.wire.messages import FINISH, Finish, pack
+from dopafed_server.conclusion import conclude
+from dopafed_server.job import Job
 from dopafed_server.rounds.attendance import Attendance, Connected
 from dopafed_server.rounds.journal import JOURNAL, Journal
 from dopafed_server.rounds.private_sum import private_sum
-from dopafed_server.scoring import score
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
+from dopafed_server.stages.voting import Voting
 
 log = logging.getLogger(__name__)
 
@@ -30,23 +26,12 @@ _LOSSES_THAT_PAUSE = 3
 _WAIT_AFTER_RESTART = 30.0
 
 
-@dataclass(frozen=True)
-class Job:
-    study: Study
-    folder: Path
-    pool: NDArray[np.float32]
-    test_inputs: NDArray[np.float32]
-    test_labels: list[int]
-    test_source: str
-    round_timeout: float
-
-
 def server_app(job: Job, connected: Connected, progress: Progress) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        attendance = Attendance(grid, connected, job.study)
+        attendance = Attendance(grid, connected, job.study, job.distilling.pool if job.distilling else None)
         if (job.folder / RESULT).exists():
             log.info("This study is finished. Offering its model to the hospitals again.")
             attendance.wait_for_connections(_WAIT_AFTER_RESTART)
@@ -60,8 +45,14 @@ def server_app(job: Job, connected: Connected, progress: Progress) -> ServerApp:
 def _run(job: Job, grid: Grid, attendance: Attendance, progress: Progress) -> None:
     study, terms = job.study, job.study.terms
     journal = Journal(job.folder, study)
-    statistics = Statistics(terms, terms.stages[0], journal.state)
-    training = Training(terms, terms.stages[1], journal.state, statistics, job.pool)
+    learners: dict[str, Statistics | Training | Voting] = {}
+    training = voting = None
+    if terms.trains:
+        learners["statistics"] = statistics = Statistics(terms, terms.stage("statistics"), journal.state)
+        training = Training(terms, terms.stage("training"), journal.state, statistics, job.inputs.pool)
+        learners["training"] = training
+    if terms.distillation:
+        learners["voting"] = voting = Voting(terms, journal.state)
     rounds, planned = list(journal.rounds_left()), sum(stage.rounds for stage in terms.stages)
 
     # A new study waits for everyone, or the first few to approve would use up its rounds.
@@ -75,7 +66,7 @@ def _run(job: Job, grid: Grid, attendance: Attendance, progress: Progress) -> No
                 "Mend the cause, then run the same command again."
             )
         progress(ROUNDS, spent, planned)
-        learner = statistics if stage.name == "statistics" else training
+        learner = learners[stage.name]
         query = learner.query()
         ready = attendance.wait_for(terms.privacy.min_hospitals)
         journal.begin(stage, number, [key.hospital for key in ready.values()])
@@ -89,18 +80,19 @@ def _run(job: Job, grid: Grid, attendance: Attendance, progress: Progress) -> No
     journal.save()
     progress(ROUNDS, planned, planned)
 
-    model = Classifier(terms.model, terms.classes, training.final_weights())
-    scores = None
-    if job.test_labels:
-        scores = score(model.classify(job.test_inputs), job.test_labels, terms.classes, job.test_source)
-    write_run(job.folder, study, model.encoded(), result_of(study, Outcome(history=journal.history, test=scores)))
+    weights = training.final_weights() if training else None
+    votes = voting.votes(journal.history) if voting else None
+    conclude(job, journal.history, weights, votes, progress)
     (job.folder / JOURNAL).unlink()
 
 
 def _hand_over(job: Job, grid: Grid, attendance: Attendance) -> None:
     result = read_result(job.folder)
-    finish = Finish(digest=job.study.digest, outcome=Outcome(history=result.history, test=result.test))
-    content, nodes = pack(finish, (job.folder / MODEL).read_bytes()), attendance.nodes()
+    products = read_products(job.folder)
+    model, student = products.get(MODEL, b""), products.get(STUDENT, b"")
+    outcome = Outcome(history=result.history, test=result.test, student=result.student if student else None)
+    finish = Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None)
+    content, nodes = pack(finish, model + student), attendance.nodes()
     replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
     served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
     if missed := [name for name in job.study.terms.hospitals if name not in served]:

@@ -10,6 +10,7 @@ from dopafed_common.study.frozen import Terms
 from dopafed_common.study.plan import Plan
 from dopafed_server.own_images import OwnImages
 from dopafed_server.proposal import freeze, model_spec, require_complete
+from dopafed_server.student.outlook import outlook
 
 _WEAK_EPSILON = 10
 # Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
@@ -20,12 +21,17 @@ def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
     _, hospitals = require_complete(plan)
     images = OwnImages.of(plan)
     stand_ins = {name: secrets.token_hex(32) for name in hospitals}
-    terms = freeze(plan, stand_ins, model_spec(plan, len(images.pool), machine), images.pool_hash).terms
+    model = model_spec(plan, len(images.pool), machine)
+    terms = freeze(plan, stand_ins, model, images.pool_hash, images.distillation(plan, model)).terms
     lines = [f"Study {terms.name}", *describe(terms), "", _traffic(terms)]
     if patients is None:
         lines.append(f"To see whether there are enough {terms.privacy.unit}s, give their number with --patients.")
-    else:
+    elif terms.trains:
         lines += _feasibility(terms, patients)
+    if terms.distillation:
+        lines += _votes(terms, patients)
+    if patients and terms.privacy.delta * patients >= 1:
+        lines.append(f"Warning: δ should be well below one in {patients:,}.")
     if terms.privacy.epsilon > _WEAK_EPSILON:
         lines.append(f"Warning: an ε above {_WEAK_EPSILON} promises little.")
     if len(hospitals) == terms.privacy.min_hospitals:
@@ -35,12 +41,14 @@ def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
 
 def _traffic(terms: Terms) -> str:
     sent = sum(8 * stage.dimension * stage.rounds for stage in terms.stages)
-    received = len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stages[-1].rounds + 1)
+    received = terms.distillation.pool.size if terms.distillation else 0
+    if terms.trains:
+        received += len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stage("training").rounds + 1)
     return f"Traffic: each hospital sends about {sent / 1e6:,.2f} MB and receives about {received / 1e6:,.2f} MB."
 
 
 def _feasibility(terms: Terms, patients: int) -> list[str]:
-    stage, privacy, hospitals = terms.stages[-1], terms.privacy, len(terms.hospitals)
+    stage, privacy, hospitals = terms.stage("training"), terms.privacy, len(terms.hospitals)
     noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
     ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
     hopeless, ample = _HOPELESS_AND_AMPLE[terms.model.kind]
@@ -48,10 +56,19 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
         verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
     else:
         verdict = "Expect noise to cost some accuracy." if ratio < ample else "That is usually enough."
-    lines = [
+    return [
         f"Feasibility: with {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
         verdict,
     ]
-    if privacy.delta * patients >= 1:
-        lines.append(f"Warning: δ should be well below one in {patients:,}.")
-    return lines
+
+
+def _votes(terms: Terms, patients: int | None) -> list[str]:
+    expected, unit = outlook(terms, patients), terms.privacy.unit
+    return [
+        f"Votes: {'about' if patients else 'assuming that all'} {expected.teachers:,.0f} teachers have {unit}s, "
+        f"{'and ' if patients else ''}each total gets noise of {expected.noise:,.1f} votes.",
+        f"Expected share of correct labels: {expected.typical:.0%}; from {expected.least:.0%} if the teachers barely "
+        f"agree, to {expected.most:.0%} if they are unanimous.",
+        "That counts the noise alone. Images on which most teachers are wrong come on top.",
+        *([f"Warning: {expected.warning}"] if expected.warning else []),
+    ]

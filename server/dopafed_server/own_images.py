@@ -1,11 +1,7 @@
 """The server's own images: a public pool without labels, and a labelled test set."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.listing import class_indices, read_listing, read_pool
@@ -13,33 +9,52 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader, Machine
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
+from dopafed_common.study.distillation import Distillation, pool_hash
 from dopafed_common.study.plan import CNN, Plan
+from dopafed_server.job import Distilling, Inputs
 from dopafed_server.proposal import require_complete
+from dopafed_server.student.settings import distillation_terms
+from dopafed_server.voting_pool import VotingPool
 
 
 @dataclass(frozen=True)
 class OwnImages:
     pool: list[Path]
     pool_hash: str | None
+    voting_pool: VotingPool | None
     test: list[Path]
     test_labels: list[int]
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
         classes, _ = require_complete(plan)
-        pool = read_pool(Path(plan.data.public)) if plan.data.public and plan.model.name != CNN else []
-        contents = "".join(sorted(map(content_hash, pool)))
-        pool_hash = hashlib.sha256(contents.encode()).hexdigest() if pool else None
-        if plan.data.test is None:
-            return cls(pool, pool_hash, [], [])
-        listing = read_listing(Path(plan.data.test))
-        if not (records := listing.split("test")):
-            raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-        return cls(pool, pool_hash, [r.path for r in records], class_indices(records, classes, listing.source))
+        if plan.distillation and not plan.data.public:
+            raise UserError(
+                "Distillation needs public images for the teachers to vote on, and the study has none. "
+                'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
+            )
+        uses_pool = plan.distillation or plan.model.name != CNN
+        pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
+        hashes = [content_hash(path) for path in pool]
+        voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images) if plan.distillation else None
+        test, labels = [], []
+        if plan.data.test is not None:
+            listing = read_listing(Path(plan.data.test))
+            if not (records := listing.split("test")):
+                raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
+            test, labels = [record.path for record in records], class_indices(records, classes, listing.source)
+        return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, test, labels)
+
+    def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:
+        return distillation_terms(plan, model, self.voting_pool.pin) if self.voting_pool else None
 
     def inputs(
-        self, model: ModelSpec, machine: Machine, progress: Progress
-    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Of the pool, and of the test set."""
-        inputs = InputReader(model, machine).read(self.pool + self.test, progress=progress)
-        return inputs[: len(self.pool)], inputs[len(self.pool) :]
+        self, model: ModelSpec, distillation: Distillation | None, trains: bool, machine: Machine, progress: Progress
+    ) -> tuple[Inputs, Distilling | None]:
+        distilling = None
+        if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
+            voted = self.voting_pool.paths
+            inputs = InputReader(distillation.student, machine).read(voted + self.test, progress=progress)
+            distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
+        inputs = InputReader(model, machine).read(self.pool + (self.test if trains else []), progress=progress)
+        return Inputs(inputs[: len(self.pool)], inputs[len(self.pool) :]), distilling

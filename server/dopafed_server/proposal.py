@@ -13,6 +13,7 @@ from dopafed_common.models.inputs import Embedder, Machine
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage
+from dopafed_common.study.distillation import Distillation, vote_bound
 from dopafed_common.study.frozen import Study, Terms, dimensions, sums_features
 from dopafed_common.study.plan import CNN, Plan, Unit
 
@@ -55,10 +56,17 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     return HeadSpec(image_size=size, backbone=files.pin, features=features, components=components, bias=bias)
 
 
-def freeze(plan: Plan, identities: Mapping[str, str], model: ModelSpec, pool_hash: str | None) -> Study:
+def freeze(
+    plan: Plan,
+    identities: Mapping[str, str],
+    model: ModelSpec,
+    pool_hash: str | None,
+    distillation: Distillation | None = None,
+) -> Study:
     classes, hospitals = require_complete(plan)
     privacy, training = plan.privacy, plan.training
     terms = {
+        "format": 2 if distillation else 1,
         "name": plan.name,
         "nonce": secrets.token_hex(32),
         "classes": classes,
@@ -66,13 +74,43 @@ def freeze(plan: Plan, identities: Mapping[str, str], model: ModelSpec, pool_has
         "privacy": privacy.model_dump() | {"unit": unit_of(plan), "min_hospitals": privacy.quorum},
         "model": model,
         "public_pool": pool_hash,
-        "stages": _stages(plan, model, len(classes), pool_hash is not None),
+        "stages": _stages(plan, model, len(classes), pool_hash is not None, distillation),
         "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed"}),
+        "distillation": distillation,
     }
     return Study.read(Terms.checked(terms, "The study").encoded())
 
 
-def _stages(plan: Plan, model: ModelSpec, classes: int, has_pool: bool) -> list[Stage]:
+def _stages(
+    plan: Plan, model: ModelSpec, classes: int, has_pool: bool, distillation: Distillation | None
+) -> list[Stage]:
+    privacy, asked = plan.privacy, plan.distillation
+    mu = accounting.gaussian_mu(privacy.epsilon, privacy.delta)
+    if asked is None or distillation is None:
+        return _training_stages(plan, model, classes, has_pool, mu, [])
+    images = distillation.pool.images
+
+    def with_noise(noise: float) -> list[Stage]:
+        votes = Stage(
+            name="voting",
+            rounds=asked.rounds,
+            dimension=images * classes,
+            sampling_rate=1.0,
+            bound=vote_bound(images),
+            noise_multiplier=max(noise, LEAST_NOISE),
+        )
+        return [votes]
+
+    noise = math.sqrt(asked.rounds / asked.share) / mu
+    if plan.trains:
+        return _training_stages(plan, model, classes, has_pool, mu * math.sqrt(1 - asked.share), with_noise(noise))
+    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, noise)
+
+
+def _training_stages(
+    plan: Plan, model: ModelSpec, classes: int, has_pool: bool, mu: float, later: list[Stage]
+) -> list[Stage]:
+    """Statistics, training and the `later` stages. Training gets all the budget that the others leave, about `mu`."""
     privacy, training = plan.privacy, plan.training
     sizes = dimensions(model, classes, has_pool)
     if sizes["training"] > MOST_DIMENSIONS:
@@ -83,7 +121,6 @@ def _stages(plan: Plan, model: ModelSpec, classes: int, has_pool: bool) -> list[
         rounds, rate, clip = 150, 0.1, 0.5
     rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip
 
-    mu = accounting.gaussian_mu(privacy.epsilon, privacy.delta)
     share = _COUNTS_AND_MEAN_SHARE if sums_features(model, has_pool) else _COUNTS_SHARE
     statistics = Stage(
         name="statistics",
@@ -103,7 +140,7 @@ def _stages(plan: Plan, model: ModelSpec, classes: int, has_pool: bool) -> list[
             bound=clip,
             noise_multiplier=noise,
         )
-        return [statistics, gradients]
+        return [statistics, gradients, *later]
 
     guess = max(rate * math.sqrt(rounds) / mu, 0.5)
     return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess)

@@ -16,10 +16,12 @@ from dopafed_common.storage import sole_use, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.wire.flower import SERVER_NODE
-from dopafed_server.app import Job, server_app
+from dopafed_server.app import server_app
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.job import Job
 from dopafed_server.own_images import OwnImages
 from dopafed_server.proposal import freeze, model_spec, require_complete
+from dopafed_server.student.outlook import outlook
 from dopafed_server.transport.endpoint import listening
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,9 @@ def run_study(
     *,
     round_timeout: float = ROUND_TIMEOUT,
     test_source: str = "the server's test set",
+    patients: int | None = None,
 ) -> Result:
+    """`patients` is how many there are over all hospitals, which only a simulation knows. It serves only to warn."""
     _, hospitals = require_complete(plan)
     images = OwnImages.of(plan)
     # Where the server's images lie may change between a stop and a resume.
@@ -53,13 +57,16 @@ def run_study(
         study = _begun(folder, plan, images, home)
         with listening(home) as grid:
             model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
-            pool, test_inputs = images.inputs(model, machine, progress)
+            distillation = study.terms.distillation if study else images.distillation(plan, model)
+            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
             if study is None:
-                study = freeze(plan, _wait_to_join(home, hospitals), model, images.pool_hash)
+                study = freeze(plan, _wait_to_join(home, hospitals), model, images.pool_hash, distillation)
+                if distillation and (warning := outlook(study.terms, patients).warning):
+                    log.warning(warning)
                 write_whole(folder / _PLAN, plan.encoded())
                 write_whole(folder / STUDY, study.document)
             log.info("Proposing the study %s, with digest %s", plan.name, study.digest)
-            job = Job(study, folder, pool, test_inputs, images.test_labels, test_source, round_timeout)
+            job = Job(study, folder, inputs, images.test_labels, test_source, round_timeout, distilling)
             context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
             server_app(job, grid.connected, progress)(grid, context)
     return read_result(folder)

@@ -12,7 +12,7 @@ import click
 import typer
 
 from dopafed.commands import node, server, study
-from dopafed.commands.options import Data, Device, DeviceOption, Unit, command_group
+from dopafed.commands.options import Data, Device, DeviceOption, Student, Unit, command_group
 from dopafed_common.errors import RunError, UserError
 
 app = command_group("Private federated learning on medical images. Start with: dopafed demo")
@@ -25,7 +25,7 @@ app.add_typer(node.app, name="node")
 def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/demo.")] = None,
 ) -> None:
-    """Train on generated cell images, with no download."""
+    """Train and distil on generated cell images, with no download."""
     from dopafed.demo import free_folder, run_demo
 
     out = out or free_folder()
@@ -33,6 +33,7 @@ def demo(
     samples = run_demo(out)
     _report(out)
     typer.echo(f"Try it on new synthetic cells: {shlex.join(['dopafed', 'predict', str(out), str(samples)])}")
+    typer.echo("Add --student to ask the student, and --attention DIR to see where it looks.")
 
 
 @app.command()
@@ -53,6 +54,12 @@ def simulate(
     ] = None,
     image_size: Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")] = None,
     partition: Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")] = "iid",
+    distill: Annotated[
+        bool, typer.Option("--distill", help="Spend the budget on teachers' votes, which train a student.")
+    ] = False,
+    student: Annotated[
+        Student | None, typer.Option(help="Implies --distill. Default: patch-gat, or gat-lite with --model cnn.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes splits and first weights, never noise. Default: 0.")] = None,
     device: DeviceOption = Device.cpu,
 ) -> None:
@@ -71,6 +78,8 @@ def simulate(
         model=model,
         image_size=image_size,
         partition=partition,
+        distill=distill,
+        student=student and student.value,
         seed=seed,
         device=device.value,
     )
@@ -81,12 +90,17 @@ def simulate(
 def predict(
     run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    student: Annotated[bool, typer.Option("--student", help="Ask the distilled student, not the model.")] = False,
+    attention: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
+    ] = None,
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Classify images, and print CSV."""
     from dopafed.models import load_model, write_predictions
 
-    write_predictions(load_model(run_dir, device=device.value), paths, sys.stdout)
+    model = load_model(run_dir, student=student or attention is not None, device=device.value)
+    write_predictions(model, paths, sys.stdout, attention)
 
 
 def _report(out: Path) -> None:

@@ -70,7 +70,7 @@ def run(device: DeviceOption = Device.cpu, home: Home = None) -> None:
     from dopafed_common.models.inputs import Machine
 
     with showing() as progress:
-        run_node(node, Machine(node.cache, device.value), progress)
+        run_node(node, Machine(node.cache, device.value, node.cache / "public"), progress)
 
 
 @app.command()

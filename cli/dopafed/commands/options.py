@@ -12,6 +12,13 @@ class Unit(StrEnum):
     image = "image"
 
 
+class Student(StrEnum):
+    patch_gat = "patch-gat"
+    gat_lite = "gat-lite"
+    gat = "gat"
+    cnn = "cnn"
+
+
 class Device(StrEnum):
     cpu = "cpu"
     cuda = "cuda"

@@ -5,6 +5,7 @@ reads no images and makes no keys: each process does that for itself, with the c
 """
 
 import gc
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -38,7 +39,10 @@ _STDOUT = 1
 def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(_CORES)
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
-    run_study(home, setup.plan, home.folder / SERVER_RUN, machine, reporter.progress, test_source=setup.test_source)
+    folder = home.folder / SERVER_RUN
+    run_study(
+        home, setup.plan, folder, machine, reporter.progress, test_source=setup.test_source, patients=setup.patients
+    )
 
 
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
@@ -55,7 +59,9 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
         colluders=privacy.colluders,
     )
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
-    run_node(home, Machine(Path(setup.cache) / "hospitals", setup.device), reporter.progress)
+    # The server has embedded the public images already, so the hospitals find them in its cache.
+    cache = Path(setup.cache)
+    run_node(home, Machine(cache / "hospitals", setup.device, public_cache=cache / "server"), reporter.progress)
 
 
 def _operator(home: NodeHome) -> None:
@@ -97,6 +103,8 @@ def _end_with_the_command() -> None:
 
 def main(workspace: Path) -> None:
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
+    if setup.plan.distillation:
+        importlib.import_module("dopafed_common.distillation.fitting")
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
     # macOS's system libraries do not survive a fork, and Windows has none.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

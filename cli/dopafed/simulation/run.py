@@ -19,7 +19,7 @@ from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, deal, lay_out, make_
 from dopafed.simulation.watch import LOG, Watch
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import MODEL, STUDY, read_result, write_run
+from dopafed_common.results.folder import STUDY, read_products, read_result, write_run
 from dopafed_common.storage import sole_use
 from dopafed_common.study.frozen import Study
 from dopafed_server.enrolment.home import ServerHome
@@ -47,6 +47,8 @@ def simulate(
     model: str | None = None,
     image_size: int | None = None,
     partition: str = "iid",
+    distill: bool = False,
+    student: str | None = None,
     seed: int | None = None,
     device: str = "cpu",
     progress: bool = True,
@@ -54,7 +56,8 @@ def simulate(
     """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
 
     A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
-    and the first weights, never the noise.
+    and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
+    says; naming a `student` implies it.
     """
     started = time.monotonic()
     changes = {
@@ -65,8 +68,9 @@ def simulate(
         "model.name": model,
         "model.image_size": image_size,
         "training.seed": seed,
+        "distillation.student": student,
     }
-    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes)
+    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, distill, changes)
     folder = Path(out).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE
@@ -84,7 +88,7 @@ def simulate(
 
         served = ServerHome(workspace).folder / SERVER_RUN
         result = read_result(served).model_copy(update={"seconds": watch.seconds()})
-        write_run(folder, Study.read((served / STUDY).read_bytes()), (served / MODEL).read_bytes(), result)
+        write_run(folder, Study.read((served / STUDY).read_bytes()), read_products(served), result)
     return json.loads(result.encoded())
 
 

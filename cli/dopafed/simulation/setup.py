@@ -14,7 +14,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import MOST_HOSPITALS, Plan
+from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, Plan
 from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ class Setup(Document):
     cache: str
     device: str
     test_source: str
+    patients: int
+    """Or images, if they are the unit."""
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,26 @@ class Dealt:
     shares: dict[str, list[Record]]
 
 
-def deal(data: Path, study: Path | None, count: int | None, partition: str, changes: Mapping[str, Any]) -> Dealt:
+def deal(
+    data: Path, study: Path | None, count: int | None, partition: str, distill: bool, changes: Mapping[str, Any]
+) -> Dealt:
     """Complete the plan from the data, which a simulation may read, and share the data out."""
     method = Partition.parse(partition)
     plan = read_plan(study) if study else Plan(name="simulation")
     names = plan.hospitals
-    plan = plan.model_copy(update={"hospitals": None}).changed(changes)
+    distillation = plan.distillation or (DistillationPlan() if distill else None)
+    plan = plan.model_copy(update={"hospitals": None, "distillation": distillation}).changed(changes)
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
     listing = with_splits(read_listing(data), plan.training.seed)
     if not (training := listing.split("train")):
         raise UserError(f"{listing.source} has no images to train on.")
+    if plan.distillation and not plan.data.public and not listing.split("public"):
+        raise UserError(
+            f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
+            "images the split 'public', or name a folder of unlabelled images as data.public in a study file."
+        )
     unit = plan.privacy.unit or ("patient" if listing.has_patients else "image")
     if unit == "patient" and not listing.has_patients:
         raise UserError(
@@ -104,12 +114,14 @@ def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source
         if (records := listing.split(split)) and getattr(dealt.plan.data, split) is None:
             shown = [replace(record, label="unlabelled") for record in records] if split == "public" else records
             own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", shown, has_patients=False))
+    training = listing.split("train")
     setup = Setup(
         plan=dealt.plan.changed(own),
         hospitals=list(dealt.shares),
         cache=str(cache),
         device=device,
         test_source=test_source,
+        patients=len({record.patient for record in training} if dealt.plan.privacy.unit == "patient" else training),
     )
     write_whole(workspace / SETUP, setup.encoded())
     return setup

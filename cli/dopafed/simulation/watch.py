@@ -10,7 +10,7 @@ from pathlib import Path
 from dopafed.simulation.events import Event
 from dopafed.simulation.setup import SERVER, Setup
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.progress import EMBEDDING, READING, ROUNDS, Progress
+from dopafed_common.progress import EMBEDDING, READING, ROUNDS, STUDENT, TEACHERS, Progress
 from dopafed_common.results.result import Seconds
 from dopafed_common.storage import write_whole
 
@@ -32,6 +32,7 @@ class Watch:
         self._process_ids: dict[str, int] = {}
         self._warnings: Counter[tuple[str, ...]] = Counter()
         self._read: dict[str, int] = {}
+        self._taught: dict[str, int] = {}
         self._spans: dict[str, tuple[float, float]] = {}
 
     def take(self, event: Event) -> None:
@@ -55,11 +56,12 @@ class Watch:
 
     def seconds(self) -> Seconds:
         first_round, last_round = self._spans[ROUNDS]
-        embedding = sum(end - start for name, (start, end) in self._spans.items() if name != ROUNDS)
+        lengths = {job: end - start for job, (start, end) in self._spans.items()}
+        embedding = sum(length for job, length in lengths.items() if job.startswith((EMBEDDING, READING)))
         return Seconds(
             startup=round(first_round - self._started - embedding, 2),
             embedding=round(embedding, 2),
-            training=round(last_round - first_round, 2),
+            training=round(last_round - first_round + lengths.get(STUDENT, 0), 2),
             total=round(time.monotonic() - self._started, 2),
         )
 
@@ -80,6 +82,9 @@ class Watch:
                 return
             self._read[process] = done
             job, done, total = f"{job}, hospitals", sum(self._read.values()), self._images
+        elif job == TEACHERS:
+            self._taught[process] = done
+            done, total = sum(self._taught.values()), total * len(self._setup.hospitals)
         elif process != SERVER:
             return
         now = time.monotonic()

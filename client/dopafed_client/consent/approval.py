@@ -1,6 +1,7 @@
 """The operator's decisions: adding a dataset, approving a study and withdrawing from one."""
 
 import hashlib
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -91,6 +92,7 @@ def withdraw(home: NodeHome, digest: str) -> Account:
             ledger.record(Closing(digest=study.digest, reason="withdrawn"))
         except Refused as refused:
             raise UserError(f"There is nothing to withdraw from: that study is {refused}.") from None
+        shutil.rmtree(home.pool_folder(study.digest), ignore_errors=True)
         return ledger.accounts()[study.digest]
 
 

@@ -1,1 +1,1 @@
-"""One vector for each patient, computed from that patient's records and the query alone."""
+"""One vector for each patient or teacher, computed from its own records and from what is public."""

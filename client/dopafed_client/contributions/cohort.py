@@ -15,21 +15,23 @@ from dopafed_client.consent.file_list import FileList
 from dopafed_common.data.images import ImageError
 from dopafed_common.models.batches import padded
 from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.spec import NetworkSpec
 from dopafed_common.progress import Progress
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.plan import Unit
 
 log = logging.getLogger(__name__)
 
 
 class Contribution(Protocol):
     @property
-    def patients(self) -> int: ...
+    def size(self) -> int:
+        """How many patients there are, or teachers."""
 
     def take_query(self, query: bytes) -> None:
         """Accept the round's query or refuse it, without looking at any patient."""
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
-        """Blocks of rows, exactly one row for each chosen patient. The release function clips them."""
+        """Blocks of rows, exactly one row for each one chosen. The release function clips them."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Cohort:
     labels: Tensor
     groups: list[list[int]]
     """Each patient's places in `inputs`."""
+    identities: list[str]
+    """Each patient's id, or each image's content hash."""
+    paths: list[str]
+    """Of `inputs`, for the local log."""
 
     def means(
         self, chosen: NDArray[np.intp], per_image: Callable[[Tensor, Tensor], Tensor], batch_size: int
@@ -69,7 +75,7 @@ class Cohort:
             yield (sums[:whole] / sizes[first : first + whole, None]).numpy()
 
 
-def load_cohort(frozen: FileList, terms: Terms, machine: Machine, progress: Progress) -> Cohort:
+def load_cohort(frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machine, progress: Progress) -> Cohort:
     """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
     skipped = set()
 
@@ -77,12 +83,15 @@ def load_cohort(frozen: FileList, terms: Terms, machine: Machine, progress: Prog
         log.warning("Skipped an image. %s", error)
         skipped.add(place)
 
-    inputs = InputReader(terms.model, machine).read(
+    inputs = InputReader(spec, machine).read(
         [Path(file.path) for file in frozen.files],
         hashes=[file.sha256 for file in frozen.files],
         skip=skip,
         progress=progress,
     )
-    groups = [[place for place in group if place not in skipped] for group in frozen.groups(terms.privacy.unit)]
+    groups = [[place for place in group if place not in skipped] for group in frozen.groups(unit)]
+    groups = [group for group in groups if group]
+    firsts = [frozen.files[group[0]] for group in groups]
+    identities = [str(file.patient) if unit == "patient" else file.sha256 for file in firsts]
     labels = torch.tensor([file.label for file in frozen.files], dtype=torch.long)
-    return Cohort(torch.from_numpy(inputs), labels, [group for group in groups if group])
+    return Cohort(torch.from_numpy(inputs), labels, groups, identities, [file.path for file in frozen.files])

@@ -32,7 +32,7 @@ _NUMBERS_IN_A_BATCH = 2**18
 
 class Gradients:
     def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        self.patients = len(cohort.groups)
+        self.size = len(cohort.groups)
         self._cohort = cohort
         self._network = build(terms.model, len(terms.classes))
         ModuleValidator.validate(self._network, strict=True)

@@ -15,7 +15,7 @@ from dopafed_common.wire.messages import Refusal, Refused
 
 class Statistics:
     def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        self.patients = len(cohort.groups)
+        self.size = len(cohort.groups)
         self._cohort = cohort
         self._terms = terms
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,7 @@ FOLDER = "node"
 MEMBERSHIP = "node.json"
 IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
+PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
 
 
@@ -51,6 +53,16 @@ class NodeHome:
 
     def ledger(self) -> Ledger:
         return Ledger(self.folder / LEDGER)
+
+    def patient_key(self) -> bytes:
+        """The key of the hash that gives each patient their teacher. It is made at its first use."""
+        path = self.folder / PATIENT_KEY
+        if not path.exists():
+            write_whole(path, secrets.token_bytes(32), private=True)
+        return path.read_bytes()
+
+    def pool_folder(self, digest: str) -> Path:
+        return self.folder / "public-images" / digest
 
     def keep_proposal(self, study: Study) -> bool:
         """Store a proposed study for review. Returns whether it is new."""

@@ -1,6 +1,7 @@
-"""A frozen Hugging Face vision model as a function from pixels to features."""
+"""A frozen Hugging Face vision model as a function from pixels to features, and to a grid of tokens."""
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
@@ -33,6 +34,7 @@ class Backbone:
         self._device = device
         try:
             self._model = _load(files).to(device)
+            self._registers = getattr(self._model.config, "num_register_tokens", 0)
             accepted = inspect.signature(self._model.forward).parameters
             self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
             normalises = files.preprocessing.get("do_normalize", True)
@@ -54,15 +56,35 @@ class Backbone:
         """The features of at most `batch_size` resized images."""
         return self._features(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))[: len(pixels)].numpy()
 
-    @torch.inference_mode()
+    def embed_with_tokens(
+        self, pixels: list[NDArray[np.float32]], grid: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Those features, and from the same pass each image's tokens.
+
+        The tokens are the patches averaged over a `grid`×`grid` of cells, row by row, and then one for the whole image.
+        """
+        states = self._states(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))
+        features = self._pooled(states)
+        if states.dim() == 3:
+            side = math.isqrt(states.shape[1] - self._registers)
+            states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        cells = normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2).cpu()
+        tokens = torch.cat([cells, features[:, None, : cells.shape[2]]], dim=1)
+        return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
+
     def _features(self, pixels: Tensor) -> Tensor:
+        return self._pooled(self._states(pixels))
+
+    @torch.inference_mode()
+    def _states(self, pixels: Tensor) -> Tensor:
         scaled = (pixels.to(self._device) - self._mean) / self._deviation
-        states = self._model(pixel_values=scaled, **self._options).last_hidden_state
+        return self._model(pixel_values=scaled, **self._options).last_hidden_state
+
+    def _pooled(self, states: Tensor) -> Tensor:
         if states.dim() == 4:
             halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
         else:
-            first_patch = 1 + getattr(self._model.config, "num_register_tokens", 0)
-            halves = states[:, 0], states[:, first_patch:].mean(dim=1)
+            halves = states[:, 0], states[:, 1 + self._registers :].mean(dim=1)
         return torch.cat([normalize(half, dim=1) for half in halves], dim=1).cpu()
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import safetensors
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader, Machine
 from dopafed_common.models.networks import build, load_weights, weights_of
-from dopafed_common.models.spec import ModelSpec
+from dopafed_common.models.spec import CnnSpec, HeadSpec, NetworkSpec
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Classes
 
@@ -25,15 +25,23 @@ _BATCH = 64
 class _Description(Document):
     format: Literal[1] = 1
     classes: Classes
-    model: ModelSpec
+    model: NetworkSpec
+
+
+def _build(spec: NetworkSpec, classes: int) -> torch.nn.Module:
+    if isinstance(spec, HeadSpec | CnnSpec):
+        return build(spec, classes)
+    from dopafed_common.distillation.networks import build_student  # torch-geometric is slow to import.
+
+    return build_student(spec, classes)
 
 
 class Classifier:
-    def __init__(self, spec: ModelSpec, classes: list[str], weights: bytes, device: str = "cpu") -> None:
+    def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, device: str = "cpu") -> None:
         self.classes = list(classes)
         self._spec = spec
         self._device = device
-        self._network = build(spec, len(classes)).eval()
+        self._network = _build(spec, len(classes)).eval()
         load_weights(self._network, weights)
 
     @classmethod
@@ -61,6 +69,15 @@ class Classifier:
     @torch.inference_mode()
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         return torch.cat([self._network(part) for part in torch.from_numpy(inputs).split(_BATCH)]).softmax(1).numpy()
+
+    @property
+    def has_attention(self) -> bool:
+        return hasattr(self._network, "attention")
+
+    def attention(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Where a graph attention student looks: for each input, a square grid of shares that sum to 1."""
+        network: Any = self._network
+        return torch.cat([network.attention(part) for part in torch.from_numpy(inputs).split(8)]).numpy()
 
     @cached_property
     def reader(self) -> InputReader:

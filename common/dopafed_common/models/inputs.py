@@ -1,4 +1,4 @@
-"""From image files to what a network takes: a backbone's features, or pixels."""
+"""From image files to what a network takes: a backbone's features or tokens, or pixels."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
 from dopafed_common.models.cache import FeatureCache
-from dopafed_common.models.spec import HeadSpec, ModelSpec
+from dopafed_common.models.spec import HeadSpec, NetworkSpec, PatchGatSpec
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 
 
@@ -25,9 +25,13 @@ class Machine:
 
     cache: Path | None = None
     device: str = "cpu"
+    public_cache: Path | None = None
+    """For the images that a server sends. In a hospital's own cache, a quick answer would tell that it has one."""
 
 
-def input_shape(spec: ModelSpec) -> tuple[int, ...]:
+def input_shape(spec: NetworkSpec) -> tuple[int, ...]:
+    if isinstance(spec, PatchGatSpec):
+        return spec.grid**2 + 1, spec.features
     return (spec.features,) if isinstance(spec, HeadSpec) else (3, spec.image_size, spec.image_size)
 
 
@@ -58,13 +62,14 @@ class Embedder:
 
 
 class InputReader:
-    def __init__(self, spec: ModelSpec, machine: Machine) -> None:
+    def __init__(self, spec: NetworkSpec, machine: Machine) -> None:
         self._spec = spec
         self._embedder = None
-        if isinstance(spec, HeadSpec):
+        self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
+        if isinstance(spec, HeadSpec | PatchGatSpec):
             self._embedder = Embedder(pinned_backbone(spec.backbone), spec.image_size, machine)
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
-            if self._embedder.feature_count() != spec.features:
+            if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")
 
     def read(
@@ -94,8 +99,8 @@ class InputReader:
                         raise ImageError(f"{path} has changed since the study was approved.")
                     if not embedder:
                         inputs[index] = resized(decode(content, str(path)), size)
-                    elif cache and (known := cache.get(content_hash)) is not None:
-                        inputs[index] = known
+                    elif cache and (known := cache.get(self._key(content_hash))) is not None:
+                        inputs[index] = known.reshape(inputs.shape[1:])
                     else:
                         waiting.append((index, content_hash, resized(decode(content, str(path)), size)))
                 except ImageError as error:
@@ -104,9 +109,23 @@ class InputReader:
                     skip(index, error)
                 if embedder and waiting and (len(waiting) == embedder.backbone.batch_size or index == len(paths) - 1):
                     indices, contents, pixels = zip(*waiting, strict=True)
-                    inputs[list(indices)] = features = embedder.backbone.embed(list(pixels))
-                    if cache:
-                        cache.put(dict(zip(contents, features, strict=True)))
+                    inputs[list(indices)] = self._embed(embedder.backbone, list(pixels), contents, cache)
                     waiting.clear()
         progress(job, len(paths), len(paths))
+        return inputs
+
+    def _key(self, content_hash: str) -> str:
+        return f"{content_hash}/{self._grid}" if self._grid else content_hash
+
+    def _embed(
+        self, backbone: Backbone, pixels: list[NDArray[np.float32]], contents: Sequence[str], cache: FeatureCache | None
+    ) -> NDArray[np.float32]:
+        """Tokens bring the features with them, so both are cached."""
+        if self._grid:
+            features, inputs = backbone.embed_with_tokens(pixels, self._grid)
+        else:
+            features = inputs = backbone.embed(pixels)
+        if cache:
+            keys = [*contents, *map(self._key, contents)]
+            cache.put(dict(zip(keys, [*features, *inputs], strict=True)))
         return inputs

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dopafed_common.schema import Document, Hex32, Text
-from dopafed_common.study.plan import Components, ImageSize, Width
+from dopafed_common.study.plan import Components, Grid, ImageSize, PixelImageSize, PixelNetwork, Width
 
 
 class BackbonePin(Document):
@@ -44,3 +44,31 @@ class CnnSpec(Document):
 
 
 ModelSpec = Annotated[HeadSpec | CnnSpec, Field(discriminator="kind")]
+"""What the hospitals train together."""
+
+
+class PixelsSpec(Document):
+    """A student or a teacher that needs no backbone."""
+
+    kind: Literal["pixels"] = "pixels"
+    network: PixelNetwork
+    image_size: PixelImageSize
+
+
+class PatchGatSpec(Document):
+    """A graph attention student on a frozen backbone's tokens."""
+
+    kind: Literal["patch-gat"] = "patch-gat"
+    image_size: ImageSize
+    backbone: BackbonePin
+    features: Annotated[int, Field(ge=1, le=32768)]
+    """Of one token."""
+    grid: Grid
+
+    @property
+    def network(self) -> str:
+        return self.kind
+
+
+StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
+NetworkSpec = Annotated[HeadSpec | CnnSpec | PixelsSpec | PatchGatSpec, Field(discriminator="kind")]

@@ -22,12 +22,18 @@ _FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
 
 
 def clipped_sum(blocks: Iterable[NDArray[np.floating]], stage: Stage) -> NDArray[np.int64]:
-    """Sum the rows of `blocks`, one for each patient, in grid units. A row that is not finite counts as zero."""
-    total = np.zeros(stage.dimension)
+    """Sum the rows of `blocks` in grid units. A row that is not finite counts as zero.
+
+    A patient's row is clipped to the bound. A teacher's row loses its negative entries and is clipped to the bound over
+    √2. Two such rows are at most a right angle apart, so changing one for another moves the sum by at most the bound.
+    """
+    total, stretch = np.zeros(stage.dimension), math.sqrt(2) if stage.sums_teachers else 1.0
     for block in blocks:
         rows = block.astype(np.float64, copy=False)
+        if stage.sums_teachers:
+            rows = np.maximum(rows, 0)
         with np.errstate(over="ignore", invalid="ignore"):
-            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+            lengths = stretch * np.sqrt(np.einsum("ij,ij->i", rows, rows))
         finite = np.isfinite(lengths)
         if not finite.all():
             rows, lengths = rows[finite], lengths[finite]

@@ -1,5 +1,6 @@
 """The run folder, which is the same at the server and at every hospital."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from dopafed_common.results.result import Result, Scores
@@ -9,15 +10,23 @@ from dopafed_common.study.guarantee import in_words
 
 STUDY = "study.json"
 MODEL = "model.safetensors"
+STUDENT = "student.safetensors"
+VOTES = "votes.safetensors"
 SUMMARY = "summary.txt"
 RESULT = "result.json"
 
 
-def write_run(folder: Path, study: Study, model: bytes, result: Result) -> None:
+def write_run(folder: Path, study: Study, products: Mapping[str, bytes], result: Result) -> None:
+    """`products` are those of MODEL, STUDENT and VOTES that the run has."""
     write_whole(folder / STUDY, study.document)
-    write_whole(folder / MODEL, model)
+    for name, content in products.items():
+        write_whole(folder / name, content)
     write_whole(folder / SUMMARY, summary(result).encode() + b"\n")
     write_whole(folder / RESULT, result.encoded())  # Last, so that a folder with a result is complete.
+
+
+def read_products(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in (MODEL, STUDENT, VOTES) if (folder / name).exists()}
 
 
 def read_result(folder: Path) -> Result:
@@ -25,7 +34,8 @@ def read_result(folder: Path) -> Result:
 
 
 def closing_words(folder: Path) -> str:
-    return f"{summary(read_result(folder))}\n\nThe model and {RESULT} are in {folder}"
+    kept = ", the ".join(Path(name).stem for name in (MODEL, STUDENT) if (folder / name).exists())
+    return f"{summary(read_result(folder))}\n\nThe {kept} and {RESULT} are in {folder}"
 
 
 def summary(result: Result) -> str:
@@ -33,14 +43,19 @@ def summary(result: Result) -> str:
         f"Study {result.study}: {result.model} at {result.hospitals} hospitals, "
         f"{result.rounds.done} rounds done and {result.rounds.lost} lost",
         "",
-        *(_scores(result.test) if result.test else ["Not scored: the server has no test images."]),
-        "",
-        *in_words(result.privacy),
     ]
-    return "\n".join(lines)
+    if any(span.stage == "training" and not span.lost for span in result.history):
+        lines += [*_scores(result.test), ""]
+    if student := result.student.network:
+        lines += [f"Student: {student}, distilled on {result.student.images} public images"]
+        lines += [*_scores(result.student.test), ""]
+    return "\n".join(lines + in_words(result.privacy))
 
 
-def _scores(scores: Scores) -> list[str]:
+def _scores(scores: Scores | None) -> list[str]:
+    if scores is None:
+        return ["Not scored: the server has no test images."]
+
     def percent(value: float | None) -> str:
         return "not in the test set" if value is None else f"{value:.1%}"
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.privacy.stage import Rounds, StageName
-from dopafed_common.schema import Document, Hex32, Name, Text
+from dopafed_common.schema import Document, Hex32, Name, Text, absent
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import CNN
@@ -35,20 +35,26 @@ class Span(Document):
     lost: bool
 
 
+class Student(Document):
+    """In a run without a student, there is only `test`, which is None."""
+
+    test: Scores | None = None
+    network: Annotated[Text | None, Field(exclude_if=absent)] = None
+    images: Annotated[int | None, Field(exclude_if=absent)] = None
+    """How many public images it learned from."""
+
+
 class Outcome(Document):
     """The part of a result that only the server knows."""
 
     history: list[Span]
     test: Scores | None
+    student: Annotated[Student | None, Field(exclude_if=absent)] = None
 
 
 class RoundCounts(Document):
     done: int
     lost: int
-
-
-class Student(Document):
-    test: Scores | None = None
 
 
 class Seconds(Document):
@@ -70,7 +76,7 @@ class Result(Document):
     test: Scores | None
     student: Student = Student()
     history: list[Span]
-    seconds: Annotated[Seconds | None, Field(exclude_if=lambda seconds: seconds is None)] = None
+    seconds: Annotated[Seconds | None, Field(exclude_if=absent)] = None
 
 
 def result_of(study: Study, outcome: Outcome) -> Result:
@@ -89,5 +95,6 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         privacy=guarantee(terms),
         rounds=RoundCounts(done=count(lost=False), lost=count(lost=True)),
         test=outcome.test,
+        student=outcome.student or Student(),
         history=outcome.history,
     )

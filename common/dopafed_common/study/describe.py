@@ -1,29 +1,55 @@
 """A study in words, the same for the researcher who plans it and the hospital that reviews it."""
 
 from dopafed_common.models.spec import HeadSpec
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.study.distillation import Distillation, NetworkTeachers
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.guarantee import guarantee, in_words
 
 
 def describe(terms: Terms) -> list[str]:
-    model, unit = terms.model, terms.privacy.unit
+    model = terms.model
     network = f"a linear head on {model.backbone.name}" if isinstance(model, HeadSpec) else "cnn, trained whole"
-    contents = {
-        "statistics": "class counts and the mean feature" if terms.sums_features else "class counts",
-        "training": "gradients",
-    }
     return [
         f"Classes: {', '.join(terms.classes)}",
-        f"Model: {network}, on images of {model.image_size} pixels",
+        *([f"Model: {network}, on images of {model.image_size} pixels"] if terms.trains else []),
+        *(_distillation(terms, terms.distillation) if terms.distillation else []),
         f"Hospitals: {len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round",
         "",
         "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
-        *(
-            f"  {stage.name}: {stage.rounds:,} sums of {contents[stage.name]}, {stage.dimension:,} numbers each; "
-            f"{stage.sampling_rate * 100:g}% of {unit}s, clipped to {stage.bound:g}, noise multiplier "
-            f"{stage.noise_multiplier:.2f}"
-            for stage in terms.stages
-        ),
+        *(_stage(terms, stage) for stage in terms.stages),
         "",
         *in_words(guarantee(terms)),
     ]
+
+
+def _distillation(terms: Terms, distillation: Distillation) -> list[str]:
+    model, teachers, pool = terms.model, distillation.teachers, distillation.pool
+    if isinstance(teachers, NetworkTeachers):
+        kind = f"{teachers.spec.network}, trained for {teachers.epochs} epochs"
+        size = teachers.spec.image_size
+    else:
+        kind = f"linear heads on {model.backbone.name if isinstance(model, HeadSpec) else 'fixed pixel features'}"
+        size = model.image_size
+    return [
+        f"Teachers: {teachers.count:,} in each hospital, which they never leave; {kind}, on images of {size} pixels",
+        f"Public images: {pool.images:,} ({pool.size / 1e6:,.1f} MB), which the server sends after approval",
+        f"Student: {distillation.student.network}, trained by the server on those images",
+    ]
+
+
+def _stage(terms: Terms, stage: Stage) -> str:
+    unit = terms.privacy.unit
+    contents = {
+        "statistics": "class counts and the mean feature" if terms.sums_features else "class counts",
+        "training": "gradients",
+        "voting": "teachers' votes on the public images",
+    }
+    if stage.sums_teachers:
+        limit = f"one {unit} changes one teacher, which moves a sum by at most {stage.bound:.1f}"
+    else:
+        limit = f"{stage.sampling_rate * 100:g}% of {unit}s, clipped to {stage.bound:g}"
+    return (
+        f"  {stage.name}: {stage.rounds:,} sums of {contents[stage.name]}, {stage.dimension:,} numbers each; "
+        f"{limit}, noise multiplier {stage.noise_multiplier:.2f}"
+    )

@@ -43,9 +43,16 @@ name = "{backbone}"
 # clip = 0.1
 # sampling_rate = 1.0
 
+# To distil a student from teachers' noisy votes on data.public, uncomment this table.
+# [distillation]
+# The part of the budget for the votes. Training gets the rest, so with 1.0 there is only a student.
+# share = 1.0
+# "patch-gat" on the backbone's tokens; or on pixels, "gat-lite", "gat" or "cnn".
+# student = "patch-gat"
+
 [data]
 # The server's own images, relative to this file. The privacy guarantee does not cover them.
-# Unlabelled images like the hospitals' improve a backbone's head when patients are few.
+# Unlabelled images like the hospitals' improve a backbone's head when patients are few. Distillation needs them.
 # public = "public-images"
 # Labelled images to score the finished model on.
 # test = "test-images"

@@ -6,11 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.models.spec import HeadSpec, ModelSpec
+from dopafed_common.models.spec import HeadSpec, ModelSpec, PatchGatSpec
 from dopafed_common.privacy import integers
-from dopafed_common.privacy.stage import Stage
-from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.privacy.stage import Stage, StageName
+from dopafed_common.schema import Document, Hex32, Name, absent
 from dopafed_common.study import plan
+from dopafed_common.study.distillation import Distillation, vote_bound
 
 STATISTICS_SCALES = (1 / 3, 2 / 3)
 """Of class shares and features, when both are summed. Features have length √2, so together they have length 1."""
@@ -34,7 +35,8 @@ class Optimiser(Document):
 
 
 class Terms(Document):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """2 adds distillation. A study without it stays at 1, which every node can read."""
     name: Name
     nonce: Hex32
     classes: plan.Classes
@@ -46,6 +48,14 @@ class Terms(Document):
     """The hash of the server's public images, if it has any."""
     stages: Annotated[list[Stage], Field(min_length=1)]
     optimiser: Optimiser
+    distillation: Annotated[Distillation | None, Field(exclude_if=absent)] = None
+
+    def stage(self, name: StageName) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    @property
+    def trains(self) -> bool:
+        return self.distillation is None or len(self.stages) > 1
 
     @property
     def sums_features(self) -> bool:
@@ -62,12 +72,31 @@ class Terms(Document):
             raise ValueError("hospitals: two have the same identity key")
         if not self.privacy.colluders < self.privacy.min_hospitals <= len(self.hospitals):
             raise ValueError("privacy.min_hospitals: should be more than colluders, and at most the hospitals")
-        expected = dimensions(self.model, len(self.classes), self.public_pool is not None)
+        expected = dimensions(self.model, len(self.classes), self.public_pool is not None) if self.trains else {}
+        if self.distillation:
+            expected["voting"] = self.distillation.pool.images * len(self.classes)
         if [(stage.name, stage.dimension) for stage in self.stages] != list(expected.items()):
             raise ValueError("stages: they do not match the model and the classes")
         for stage in self.stages:
             if not all(integers.fits(stage, size, self.privacy.colluders) for size in self.round_sizes):
                 raise ValueError(f"stages: the noise of {stage.name} would overflow; raise epsilon or lower rounds")
+        return self
+
+    @model_validator(mode="after")
+    def _distillation_is_consistent(self) -> Self:
+        if (self.format == 2) != (self.distillation is not None):
+            raise ValueError("format: should be 2 with distillation, and 1 without")
+        if self.distillation is None:
+            return self
+        if self.stage("voting").bound != vote_bound(self.distillation.pool.images):
+            raise ValueError("stages: the bound of voting does not match the number of public images")
+        student, model = self.distillation.student, self.model
+        if isinstance(student, PatchGatSpec) and not (
+            isinstance(model, HeadSpec)
+            and (student.backbone, student.image_size) == (model.backbone, model.image_size)
+            and 2 * student.features == model.features
+        ):
+            raise ValueError("distillation.student: patch-gat should have the model's backbone and image size")
         return self
 
 
@@ -77,7 +106,7 @@ def sums_features(model: ModelSpec, has_pool: bool) -> bool:
 
 
 def dimensions(model: ModelSpec, classes: int, has_pool: bool) -> dict[str, int]:
-    """The stages in order, with the length of each one's vector."""
+    """The stages that train a model, in order, with the length of each one's vector."""
     features = model.features if isinstance(model, HeadSpec) and sums_features(model, has_pool) else 0
     return {"statistics": classes + features, "training": model.parameters(classes)}
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dopafed_common.privacy.stage import Bound, Rounds, SamplingRate
-from dopafed_common.schema import Document, Name, Text
+from dopafed_common.schema import Document, Name, Text, absent
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 CNN = "cnn"
 MOST_HOSPITALS = 500
+LEAST_POOL = 10
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -32,6 +33,15 @@ Components = Annotated[int, Field(ge=0, le=4096)]
 LearningRate = Annotated[float, Field(gt=0, le=1e6)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+PixelNetwork = Literal["gat-lite", "gat", "cnn"]
+PixelImageSize = Annotated[int, Field(ge=8, le=128, multiple_of=8)]
+Grid = Annotated[int, Field(ge=2, le=16)]
+PoolSize = Annotated[int, Field(ge=LEAST_POOL, le=100_000)]
+TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
+Epochs = Annotated[int, Field(ge=1, le=10_000)]
+Labels = Literal["soft", "hard"]
+Threshold = Annotated[float, Field(ge=0)]
+ModelWeight = Annotated[float, Field(ge=0, le=1)]
 
 
 class PrivacyPlan(Document):
@@ -76,6 +86,34 @@ class TrainingPlan(Document):
     seed: Seed = 0
 
 
+class DistillationPlan(Document):
+    share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """Of the budget, for the votes. Training gets the rest."""
+    student: Literal["patch-gat", PixelNetwork] | None = None
+    teacher: Literal["head", "cnn", "gat"] = "head"
+    teachers: TeacherCount | None = None
+    teacher_epochs: Epochs | None = None
+    images: PoolSize = 5000
+    rounds: Rounds = 5
+    labels: Labels = "soft"
+    smoothing: bool = True
+    threshold: Threshold | None = None
+    model_weight: ModelWeight | None = None
+    epochs: Epochs | None = None
+    image_size: PixelImageSize = 32
+    grid: Grid = 4
+
+    @model_validator(mode="after")
+    def _settings_go_together(self) -> Self:
+        if 0.95 < self.share < 1:
+            raise ValueError("share should be at most 0.95 to leave training enough, or 1 for no training")
+        if self.share == 1 and self.model_weight:
+            raise ValueError("model_weight needs a trained model; remove it, or lower share")
+        if self.teacher == "head" and self.teacher_epochs:
+            raise ValueError("teacher_epochs is for the teachers cnn and gat; remove it")
+        return self
+
+
 class DataPlan(Document):
     """The server's own images. These paths stay on the server."""
 
@@ -91,7 +129,18 @@ class Plan(Document):
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
     training: TrainingPlan = TrainingPlan()
+    distillation: Annotated[DistillationPlan | None, Field(exclude_if=absent)] = None
     data: DataPlan = DataPlan()
+
+    @property
+    def trains(self) -> bool:
+        return self.distillation is None or self.distillation.share < 1
+
+    @model_validator(mode="after")
+    def _student_has_its_backbone(self) -> Self:
+        if self.distillation and self.distillation.student == "patch-gat" and self.model.name == CNN:
+            raise ValueError("distillation.student: patch-gat needs a backbone as model.name; with cnn, use gat-lite")
+        return self
 
     @model_validator(mode="after")
     def _enough_hospitals(self) -> Self:
@@ -108,5 +157,5 @@ class Plan(Document):
         for key, value in changes.items():
             section, _, name = key.rpartition(".")
             if value is not None:
-                (values[section] if section else values)[name] = value
+                (values.setdefault(section, {}) if section else values)[name] = value
         return Plan.checked(values, "The study")

@@ -1,10 +1,11 @@
-"""The three requests that a hospital answers. Each is a JSON header and a binary payload in a Flower message.
+"""The four requests that a hospital answers. Each is a JSON header and a binary payload in a Flower message.
 
 | Request | Header, payload | Reply |
 |---|---|---|
 | offer | none, the study | a signed agreement key, which means "ready" |
+| pool | `PoolPart`, some public images | `PoolHeld` |
 | round | `Round`, the query | masked integers |
-| finish | `Finish`, the model | empty |
+| finish | `Finish`, the model and then the student | empty |
 
 Any of them may get a `Refusal` instead, which is a fixed code.
 """
@@ -19,10 +20,11 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.result import Outcome
-from dopafed_common.schema import Document, Hex32
+from dopafed_common.schema import Document, Hex32, absent
 from dopafed_common.study.plan import MOST_HOSPITALS
 
 OFFER = "query.offer"
+POOL = "query.pool"
 ROUND = "train.round"
 FINISH = "query.finish"
 
@@ -38,6 +40,7 @@ class Refusal(IntEnum):
     BAD_ROSTER = 106
     ROUND_NOT_OPEN = 107
     LOCAL_FAULT = 108
+    NEEDS_PUBLIC_IMAGES = 109
 
     @property
     def words(self) -> str:
@@ -50,6 +53,18 @@ class Refused(Exception):
         self.refusal = refusal
 
 
+class PoolPart(Document):
+    """Whole files, one after another. A part with none only asks how many the hospital holds."""
+
+    digest: Hex32
+    first: Annotated[int, Field(ge=0)]
+    sizes: list[Annotated[int, Field(ge=1)]]
+
+
+class PoolHeld(Document):
+    images: Annotated[int, Field(ge=0)]
+
+
 class Round(Document):
     digest: Hex32
     stage: StageName
@@ -60,6 +75,8 @@ class Round(Document):
 class Finish(Document):
     digest: Hex32
     outcome: Outcome
+    student_size: Annotated[Annotated[int, Field(ge=1)] | None, Field(exclude_if=absent)] = None
+    """How many of the payload's last bytes are the student."""
 
 
 def pack(header: Document | None = None, payload: bytes = b"") -> RecordDict:

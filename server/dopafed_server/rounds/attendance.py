@@ -1,9 +1,13 @@
-"""Who is ready for the next round. Asking is free, so it goes on between rounds without holding them up."""
+"""Who is ready for the next round. Asking is free, so it goes on between rounds without holding them up.
+
+A hospital that lacks the public images is sent them here, one part after another.
+"""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -11,7 +15,8 @@ from flwr.serverapp import Grid
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.study.frozen import Study
-from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
+from dopafed_common.wire.messages import OFFER, POOL, PoolHeld, PoolPart, Refusal, pack, unpack
+from dopafed_server.voting_pool import VotingPool
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +38,11 @@ def why_not(reply: Message | None) -> str:
 
 
 class Attendance:
-    def __init__(self, grid: Grid, connected: Connected, study: Study) -> None:
+    def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None = None) -> None:
         self._grid = grid
         self._connected = connected
         self._study = study
+        self._pool = pool
         self._ready: dict[int, SignedKey] = {}
         self._open_offers: dict[int, str] = {}
         self._next_offer: dict[str, float] = {}
@@ -93,14 +99,26 @@ class Attendance:
 
     def _take(self, node: int, name: str, reply: Message) -> None:
         self._reasons[name] = why_not(reply)
-        if reply.has_content():
-            try:
-                key = SignedKey.checked(unpack(reply.content)[0], "The key")
-            except UserError:
+        if reply.has_error():
+            if reply.error.code == Refusal.NEEDS_PUBLIC_IMAGES:
+                self._send_images(node, 0, [])
+            return
+        with suppress(UserError):
+            header = unpack(reply.content)[0]
+            if self._pool and reply.metadata.message_type == POOL:
+                held = PoolHeld.checked(header, "The count").images
+                self._reasons[name] = "receiving the public images"
+                if held < self._pool.pin.images:
+                    self._send_images(node, held, self._pool.part(held))
                 return
+            key = SignedKey.checked(header, "The key")
             if key.hospital == name and key.is_genuine(self._study):
                 self._ready[node] = key
                 del self._reasons[name]
+
+    def _send_images(self, node: int, first: int, files: list[bytes]) -> None:
+        part = PoolPart(digest=self._study.digest, first=first, sizes=[len(file) for file in files])
+        (self._open_offers[node],) = self._grid.push_messages([Message(pack(part, b"".join(files)), node, POOL)])
 
     def _awaited(self) -> str:
         connected, ready = set(self.nodes().values()), {key.hospital for key in self._ready.values()}

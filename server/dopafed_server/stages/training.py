@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dopafed_common.errors import RunError
 from dopafed_common.models.networks import Head, build, weights_of
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import Terms
@@ -48,11 +47,14 @@ class Training:
             state["training.late_total"] += state["training.weights"]
             state["training.late_steps"] += 1
 
-    def final_weights(self) -> bytes:
-        """The mean of the weights in the second half of the rounds, or the last ones if all of those were lost."""
+    def final_weights(self) -> bytes | None:
+        """The mean of the weights in the second half of the rounds, or the last ones if all of those were lost.
+
+        With no complete round there are none.
+        """
         state = self._state
         if not state["training.steps"][0]:
-            raise RunError("Every round of training was lost, so there is no model.")
+            return None
         late = state["training.late_steps"][0]
         return self._encoded(state["training.late_total"] / late if late else state["training.weights"])
 

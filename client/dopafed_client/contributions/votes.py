@@ -1,0 +1,81 @@
+"""The voting stage: one vector for each teacher. A patient belongs to one teacher, and no other sees their images."""
+
+import hashlib
+import hmac
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.contributions.heads import Ballot, Heads
+from dopafed_common.progress import TEACHERS, Progress, silent
+from dopafed_common.study.distillation import NetworkTeachers
+from dopafed_common.study.frozen import Terms
+from dopafed_common.wire.messages import Refusal, Refused
+
+log = logging.getLogger(__name__)
+
+
+class Votes:
+    def __init__(
+        self, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes, progress: Progress = silent
+    ) -> None:
+        assert terms.distillation is not None
+        teachers, classes = terms.distillation.teachers, len(terms.classes)
+        self.size = teachers.count
+        self._dimension = len(pool) * classes
+        if isinstance(teachers, NetworkTeachers):
+            from dopafed_client.contributions.network_teachers import Networks  # torch-geometric is slow to import.
+
+            teach = Networks(pool, teachers, classes).teach
+        else:
+            teach = Heads(pool, terms.distillation.components, classes).teach
+
+        places: dict[int, list[int]] = defaultdict(list)
+        for identity, group in zip(cohort.identities, cohort.groups, strict=True):
+            places[teacher_of(identity, key, teachers.count)] += group
+        self._ballots: dict[int, Ballot] = {}
+        for teacher in range(teachers.count):
+            progress(TEACHERS, teacher, teachers.count)
+            if own := places[teacher]:
+                try:
+                    self._ballots[teacher] = teach(cohort.inputs[own], cohort.labels[own], seed=teacher)
+                except Exception as error:  # Whether this hospital answers must not depend on its data.
+                    log.warning("A teacher could not be trained, and abstains: %r", error)
+        progress(TEACHERS, teachers.count, teachers.count)
+        _report_own_images(cohort, pool)
+
+    def take_query(self, query: bytes) -> None:
+        if query:
+            raise Refused(Refusal.MALFORMED)
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
+        """A teacher without patients abstains."""
+        for teacher in chosen:
+            ballot = self._ballots.get(int(teacher))
+            yield ballot().reshape(1, -1) if ballot else np.zeros((1, self._dimension))
+
+
+def teacher_of(identity: str, key: bytes, teachers: int) -> int:
+    """It depends on no other patient, so one more moves nobody else."""
+    return int.from_bytes(hmac.digest(key, b"teacher " + identity.encode(), "sha256")) % teachers
+
+
+def _report_own_images(cohort: Cohort, pool: NDArray[np.float32]) -> None:
+    """Only to the local log, and nothing else changes: a refusal would tell the server that the patient is here.
+
+    Equal pixels give equal inputs, so this also finds a copy in another lossless format.
+    """
+    public = {hashlib.sha256(row.tobytes()).digest() for row in pool}
+    inputs = cohort.inputs.numpy()
+    places = (place for group in cohort.groups for place in group)
+    if own := [place for place in places if hashlib.sha256(inputs[place].tobytes()).digest() in public]:
+        log.warning(
+            "The server's public images include %d of this hospital's own, such as %s. The guarantee does not cover "
+            "the server's copies. The server is not told, and the study goes on as if they were not there.",
+            len(own),
+            cohort.paths[own[0]],
+        )

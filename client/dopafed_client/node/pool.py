@@ -1,0 +1,51 @@
+"""The public images that the server sends for an approved study. Nothing here depends on a patient."""
+
+import itertools
+import logging
+import shutil
+from pathlib import Path
+
+from dopafed_common.data.files import content_hash
+from dopafed_common.errors import UserError
+from dopafed_common.study.distillation import PoolPin, pool_hash
+
+log = logging.getLogger(__name__)
+
+
+class PoolFolder:
+    """Files named by their place in the pool. They are kept across restarts, and checked before every use."""
+
+    def __init__(self, folder: Path, pin: PoolPin) -> None:
+        self._folder = folder
+        self._pin = pin
+
+    def held(self) -> list[Path]:
+        return list(itertools.takewhile(Path.exists, (self._folder / str(place) for place in range(self._pin.images))))
+
+    def add(self, first: int, sizes: list[int], content: bytes) -> int:
+        """Keep these files if they are the next ones, and return how many there are then."""
+        held = self.held()
+        if first != len(held):
+            return len(held)
+        room = self._pin.size - sum(path.stat().st_size for path in held)
+        if sum(sizes) != len(content) or len(content) > room or first + len(sizes) > self._pin.images:
+            self.clear()
+            raise UserError("The public images are more, or larger, than the study says.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for place, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0)), first):
+            (self._folder / str(place)).write_bytes(content[start:end])
+        return first + len(sizes)
+
+    def verified(self) -> list[Path] | None:
+        """The files, once they are all here and are the ones that the study pins."""
+        held = self.held()
+        if len(held) < self._pin.images:
+            return None
+        if pool_hash(map(content_hash, held)) != self._pin.sha256:
+            log.warning("The public images are not the ones that the study pins. Asking for them again.")
+            self.clear()
+            return None
+        return held
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

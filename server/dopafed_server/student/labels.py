@@ -1,0 +1,51 @@
+"""The student's labels."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from dopafed_common.distillation.features import Components
+from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.study.distillation import Distillation
+from dopafed_server.student.smoothing import leads, smoothed_leads
+
+log = logging.getLogger(__name__)
+
+# The logit of a lead of typical size. docs/distillation.md says how it was chosen.
+_SHARPNESS = 3.0
+
+
+def labels_from(
+    votes: NoisyVotes, distillation: Distillation, model_inputs: NDArray[np.float32], model: NDArray[np.float32] | None
+) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """The places of the images to learn from, and their class probabilities.
+
+    `model` has the trained model's probabilities, if the study has one. It is private already, so it teaches for free.
+    """
+    lessons = distillation.lessons
+    if lessons.smoothing:
+        values = smoothed_leads(votes, Components.fitted(model_inputs, distillation.components))
+    else:
+        values = leads(votes)
+    chances = softmax(_SHARPNESS * values / max(float(values.std()), 1e-12), axis=1)
+    if model is not None:
+        chances += lessons.model_weight * (model - chances)
+    if lessons.labels == "hard":
+        chances = np.eye(chances.shape[1])[chances.argmax(axis=1)]
+    places = _above(values, lessons.threshold or 0)
+    return places, chances[places].astype(np.float32)
+
+
+def _above(values: NDArray[np.float64], threshold: float) -> NDArray[np.intp]:
+    second, first = np.sort(values, axis=1)[:, -2:].T
+    if len(places := np.flatnonzero(first - second >= threshold)):
+        return places
+    log.warning(
+        "No image's lead reaches the threshold of %g votes; the largest is %.1f. The budget is spent, so the student "
+        "learns from every image.",
+        threshold,
+        (first - second).max(),
+    )
+    return np.arange(len(values))
