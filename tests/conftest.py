@@ -5,6 +5,9 @@ import pytest
 
 from dopafed.cells import write_cells
 
+# Test files run side by side, so torch's threads must not spin while they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):

@@ -8,7 +8,7 @@ from torch_geometric.nn import GATConv, global_mean_pool
 
 from dopafed.attention import AttentionPictures, picture
 from dopafed_common.distillation.fitting import fitted
-from dopafed_common.distillation.grid import attend, attend_quickly
+from dopafed_common.distillation.grid import GridGATConv, attend, attend_quickly
 from dopafed_common.distillation.networks import build_student
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
@@ -33,7 +33,7 @@ def grid_edges(side):
 @pytest.mark.parametrize(("side", "heads"), [(2, 1), (5, 3)])
 def test_shifts_give_gatconvs_own_output_and_gradients(side, heads):
     torch.manual_seed(0)
-    layer = GATConv(6, 4, heads, add_self_loops=False).double()
+    layer = GridGATConv(6, 4, heads).double()
     layer.bias.data.normal_()
     nodes = torch.randn(side * side, 3, 6, dtype=torch.double, requires_grad=True)
     stock, quick = attend(layer, nodes, side)[0], attend_quickly(layer, nodes, side)

@@ -70,7 +70,7 @@ def simulate(
         "training.seed": seed,
         "distillation.student": student,
     }
-    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, distill, changes)
+    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes, distill)
     folder = Path(out).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE

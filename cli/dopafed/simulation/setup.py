@@ -45,7 +45,7 @@ class Dealt:
 
 
 def deal(
-    data: Path, study: Path | None, count: int | None, partition: str, distill: bool, changes: Mapping[str, Any]
+    data: Path, study: Path | None, count: int | None, partition: str, changes: Mapping[str, Any], distill: bool = False
 ) -> Dealt:
     """Complete the plan from the data, which a simulation may read, and share the data out."""
     method = Partition.parse(partition)

@@ -1,6 +1,5 @@
 """The voting stage: one vector for each teacher. A patient belongs to one teacher, and no other sees their images."""
 
-import hashlib
 import hmac
 import logging
 from collections import defaultdict
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from dopafed_client.contributions.cohort import Cohort
 from dopafed_client.contributions.heads import Ballot, Heads
+from dopafed_client.contributions.overlap import report_own_images
 from dopafed_common.progress import TEACHERS, Progress, silent
 from dopafed_common.study.distillation import NetworkTeachers
 from dopafed_common.study.frozen import Terms
@@ -46,7 +46,7 @@ class Votes:
                 except Exception as error:  # Whether this hospital answers must not depend on its data.
                     log.warning("A teacher could not be trained, and abstains: %r", error)
         progress(TEACHERS, teachers.count, teachers.count)
-        _report_own_images(cohort, pool)
+        report_own_images(cohort, pool)
 
     def take_query(self, query: bytes) -> None:
         if query:
@@ -62,20 +62,3 @@ class Votes:
 def teacher_of(identity: str, key: bytes, teachers: int) -> int:
     """It depends on no other patient, so one more moves nobody else."""
     return int.from_bytes(hmac.digest(key, b"teacher " + identity.encode(), "sha256")) % teachers
-
-
-def _report_own_images(cohort: Cohort, pool: NDArray[np.float32]) -> None:
-    """Only to the local log, and nothing else changes: a refusal would tell the server that the patient is here.
-
-    Equal pixels give equal inputs, so this also finds a copy in another lossless format.
-    """
-    public = {hashlib.sha256(row.tobytes()).digest() for row in pool}
-    inputs = cohort.inputs.numpy()
-    places = (place for group in cohort.groups for place in group)
-    if own := [place for place in places if hashlib.sha256(inputs[place].tobytes()).digest() in public]:
-        log.warning(
-            "The server's public images include %d of this hospital's own, such as %s. The guarantee does not cover "
-            "the server's copies. The server is not told, and the study goes on as if they were not there.",
-            len(own),
-            cohort.paths[own[0]],
-        )

@@ -12,6 +12,14 @@ from torch.nn import functional
 from torch_geometric.nn import GATConv
 
 
+class GridGATConv(GATConv):
+    def __init__(self, inputs: int, outputs: int, heads: int = 1) -> None:
+        super().__init__(inputs, outputs, heads, add_self_loops=False)  # The grid's edges include them.
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """Only TorchScript needs them, and torch-geometric would leave two temporary files behind in every process."""
+
+
 def _steps(side: int) -> tuple[int, ...]:
     return 0, -1, 1, -side, side
 
@@ -40,7 +48,7 @@ def attend_quickly(layer: GATConv, nodes: Tensor, side: int) -> Tensor:
     """The same output. GATConv copies a node's features for each of its edges, and shifts need no copy."""
     reached, inside = _neighbours(side)
     weights = layer.lin.weight.unflatten(0, (layer.heads, -1))
-    source, target = (nodes @ (weights * side_[0, ..., None]).sum(dim=1).T for side_ in (layer.att_src, layer.att_dst))
+    source, target = (nodes @ (weights * end[0, ..., None]).sum(dim=1).T for end in (layer.att_src, layer.att_dst))
     scores = source.index_select(0, reached.flatten()).unflatten(0, reached.shape) + target
     scores = functional.leaky_relu(scores, layer.negative_slope).masked_fill(~inside[..., None, None], -torch.inf)
     values = layer.lin(nodes).unflatten(2, (layer.heads, -1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.nn import GATConv
 
-from dopafed_common.distillation.grid import attend, attend_quickly
+from dopafed_common.distillation.grid import GridGATConv, attend, attend_quickly
 from dopafed_common.models.spec import PatchGatSpec, StudentSpec
 
 _LITE_SIDE = 8
@@ -77,7 +77,9 @@ class PaperGat(Gat):
     """Each pixel is a node."""
 
     def __init__(self, image_size: int, classes: int, generator: torch.Generator) -> None:
-        super().__init__(image_size, [_layer(3, 32, 3), _layer(96, 32), _layer(32, 32)], nn.Linear(32, classes))
+        super().__init__(
+            image_size, [GridGATConv(3, 32, 3), GridGATConv(96, 32), GridGATConv(32, 32)], nn.Linear(32, classes)
+        )
         self._generator = generator
 
     def _nodes(self, inputs: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ class GatLite(Gat):
 
     def __init__(self, image_size: int, classes: int, width: int = 32) -> None:
         super().__init__(
-            _LITE_SIDE, [_layer(width, width // 2, 2), _layer(width, width)], nn.Linear(2 * width, classes)
+            _LITE_SIDE, [GridGATConv(width, width // 2, 2), GridGATConv(width, width)], nn.Linear(2 * width, classes)
         )
         self._cell = image_size // _LITE_SIDE
         self.entry = nn.Linear(3 * self._cell**2, width)
@@ -133,7 +135,7 @@ class PatchGat(Gat):
     scale: Tensor
 
     def __init__(self, spec: PatchGatSpec, classes: int, width: int = 64) -> None:
-        super().__init__(spec.grid, [_layer(width, width // 4, 4)], nn.Linear(width, classes))
+        super().__init__(spec.grid, [GridGATConv(width, width // 4, 4)], nn.Linear(width, classes))
         self.register_buffer("centre", torch.zeros(spec.grid**2 + 1, spec.features))
         self.register_buffer("scale", torch.ones(()))
         self.entry = nn.Linear(spec.features, width)
@@ -179,10 +181,6 @@ def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | 
         for layer in (network.entry, network.whole):
             layer.weight.data *= 0.01
     return network
-
-
-def _layer(inputs: int, outputs: int, heads: int = 1) -> GATConv:
-    return GATConv(inputs, outputs, heads, add_self_loops=False)  # The grid's edges include them.
 
 
 def _centred(pixels: Tensor) -> Tensor:
