@@ -61,11 +61,11 @@ def tokens_of(head, grid):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_tokens_are_the_patches_of_each_cell_and_then_the_class_token(tiny_backbone, paths, device):
+def test_tokens_are_the_patches_of_each_cell(tiny_backbone, paths, device):
     pixels = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths]))
     with torch.no_grad():
         tokens = transformers.AutoModel.from_pretrained(tiny_backbone)((pixels - 0.5) / 0.25).last_hidden_state
-    cells = [[1, 2, 5, 6], [3, 4, 7, 8], [9, 10, 13, 14], [11, 12, 15, 16], [0]]
+    cells = [[1, 2, 5, 6], [3, 4, 7, 8], [9, 10, 13, 14], [11, 12, 15, 16]]
     expected = torch.stack([normalize(tokens[:, cell].mean(1)) for cell in cells], dim=1)
     found = InputReader(tokens_of(spec_of(tiny_backbone), 2), Machine(device=device)).read(paths)
     assert np.allclose(found, expected, atol=1e-5)
@@ -76,7 +76,7 @@ def test_tokens_are_cached_by_grid_together_with_the_features(backbone, paths, t
     head, machine = spec_of(request.getfixturevalue(backbone)), Machine(tmp_path / "cache")
     features = InputReader(head, Machine()).read(paths)
     coarse, fine = (InputReader(tokens_of(head, grid), machine).read(paths) for grid in (2, 4))
-    assert (coarse.shape[1], fine.shape[1]) == (5, 17)
+    assert (coarse.shape[1], fine.shape[1]) == (4, 16)
     monkeypatch.delattr(Backbone, "_states")
     assert np.array_equal(InputReader(tokens_of(head, 2), machine).read(paths), coarse)
     assert np.array_equal(InputReader(head, machine).read(paths), features)

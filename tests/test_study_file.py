@@ -105,7 +105,7 @@ def test_the_forecast_warns_of_too_few_teachers(distilling):
     assert "Use more teachers" in forecast(distilling("distillation.teachers = 1"), None, Machine())
     assert "Find more patients" in forecast(distilling("[distillation]"), 20, Machine())
     enough = forecast(distilling("[distillation]"), 5000, Machine())
-    assert "Expected share of correct labels: 100%" in enough
+    assert "Expected share of correct labels: 99%" in enough
     assert "Warning" not in enough
 
 

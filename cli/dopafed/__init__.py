@@ -1,4 +1,4 @@
-"""Private federated learning on medical images. docs/python.md describes the public names, which are all here."""
+"""Private federated learning on medical images. docs/simulation.md describes the public names, which are all here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -64,11 +64,12 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
 
 def _votes(terms: Terms, patients: int | None) -> list[str]:
     expected, unit = outlook(terms, patients), terms.privacy.unit
+    least, typical, most = (f"{min(share, 0.99):.0%}" for share in (expected.least, expected.typical, expected.most))
     return [
         f"Votes: {'about' if patients else 'assuming that all'} {expected.teachers:,.0f} teachers have {unit}s, "
         f"{'and ' if patients else ''}each total gets noise of {expected.noise:,.1f} votes.",
-        f"Expected share of correct labels: {expected.typical:.0%}; from {expected.least:.0%} if the teachers barely "
-        f"agree, to {expected.most:.0%} if they are unanimous.",
+        f"Expected share of correct labels: {typical}; from {least} if the teachers barely "
+        f"agree, to {most} if they are unanimous.",
         "That counts the noise alone. Images on which most teachers are wrong come on top.",
         *([f"Warning: {expected.warning}"] if expected.warning else []),
     ]

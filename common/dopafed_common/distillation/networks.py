@@ -25,7 +25,7 @@ class PaperCnn(nn.Module):
 
 
 class Gat(nn.Module):
-    """Attention layers on a grid of nodes, pooled over the image. Each kind says what its nodes and its pooling are."""
+    """Attention layers on a grid of nodes, then the mean and the maximum over the image, and a linear layer."""
 
     def __init__(self, side: int, layers: list[GATConv], linear: nn.Linear) -> None:
         super().__init__()
@@ -66,15 +66,16 @@ class Gat(nn.Module):
         return (kept + passed) / 2
 
     def _pooled(self, nodes: Tensor) -> Tensor:
-        raise NotImplementedError
+        return torch.cat([nodes.mean(dim=0), nodes.max(dim=0).values], dim=1)
 
     def _shares(self, nodes: Tensor) -> Tensor:
         """Each node's weight in `_pooled`."""
-        raise NotImplementedError
+        largest = (nodes == nodes.amax(dim=0)).float()
+        return (1 / len(nodes) + (largest / largest.sum(dim=0)).mean(dim=2)) / 2
 
 
 class PaperGat(Gat):
-    """Each pixel is a node."""
+    """Each pixel is a node. It has dropout, no shortcuts, and only the mean."""
 
     def __init__(self, image_size: int, classes: int, generator: torch.Generator) -> None:
         super().__init__(
@@ -120,27 +121,21 @@ class GatLite(Gat):
         cells = _centred(inputs).reshape(-1, 3, self.side, self._cell, self.side, self._cell).permute(2, 4, 0, 1, 3, 5)
         return self.entry(cells.flatten(3).flatten(0, 1)).relu()
 
-    def _pooled(self, nodes: Tensor) -> Tensor:
-        return torch.cat([nodes.mean(dim=0), nodes.max(dim=0).values], dim=1)
-
-    def _shares(self, nodes: Tensor) -> Tensor:
-        largest = (nodes == nodes.amax(dim=0)).float()
-        return (1 / len(nodes) + (largest / largest.sum(dim=0)).mean(dim=2)) / 2
-
 
 class PatchGat(Gat):
-    """Each cell of a grid of backbone tokens is a node, which also sees the token of the whole image."""
+    """Each cell of a grid of backbone tokens is a node.
+
+    The class token is left out. It adds no accuracy, and with it the student has no reason to attend to a finding.
+    """
 
     centre: Tensor
     scale: Tensor
 
     def __init__(self, spec: PatchGatSpec, classes: int, width: int = 64) -> None:
-        super().__init__(spec.grid, [GridGATConv(width, width // 4, 4)], nn.Linear(width, classes))
-        self.register_buffer("centre", torch.zeros(spec.grid**2 + 1, spec.features))
+        super().__init__(spec.grid, [GridGATConv(width, width // 4, 4)], nn.Linear(2 * width, classes))
+        self.register_buffer("centre", torch.zeros(spec.grid**2, spec.features))
         self.register_buffer("scale", torch.ones(()))
         self.entry = nn.Linear(spec.features, width)
-        self.whole = nn.Linear(spec.features, width, bias=False)
-        self.gate = nn.Linear(width, 1, bias=False)
 
     def standardise(self, tokens: Tensor) -> None:
         """Fit the fixed first layer to public images."""
@@ -148,17 +143,10 @@ class PatchGat(Gat):
         self.scale.copy_(tokens.var(dim=0, correction=0).mean().clamp(min=1e-12).rsqrt())
 
     def _nodes(self, inputs: Tensor) -> Tensor:
-        tokens = ((inputs - self.centre) * self.scale).transpose(0, 1)
-        return self.entry(tokens[:-1]) + self.whole(tokens[-1])
+        return self.entry(((inputs - self.centre) * self.scale).transpose(0, 1))
 
     def _attend(self, layer: GATConv, nodes: Tensor) -> Tensor:
         return attend(layer, nodes, self.side)[0]
-
-    def _pooled(self, nodes: Tensor) -> Tensor:
-        return (self._shares(nodes)[..., None] * nodes).sum(dim=0)
-
-    def _shares(self, nodes: Tensor) -> Tensor:
-        return self.gate(nodes)[..., 0].softmax(dim=0)
 
 
 def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | Gat:
@@ -178,8 +166,7 @@ def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | 
             nn.init.xavier_uniform_(parameter, generator=generator)
     if isinstance(network, PatchGat):
         # A small pool leaves most directions of the tokens untrained, and their first weights would stay as noise.
-        for layer in (network.entry, network.whole):
-            layer.weight.data *= 0.01
+        network.entry.weight.data *= 0.01
     return network
 
 

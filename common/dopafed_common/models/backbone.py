@@ -59,17 +59,13 @@ class Backbone:
     def embed_with_tokens(
         self, pixels: list[NDArray[np.float32]], grid: int
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Those features, and from the same pass each image's tokens.
-
-        The tokens are the patches averaged over a `grid`×`grid` of cells, row by row, and then one for the whole image.
-        """
+        """Those features, and from the same pass the mean patch token in each cell of a grid, row by row."""
         states = self._states(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))
         features = self._pooled(states)
         if states.dim() == 3:
             side = math.isqrt(states.shape[1] - self._registers)
             states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        cells = normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2).cpu()
-        tokens = torch.cat([cells, features[:, None, : cells.shape[2]]], dim=1)
+        tokens = normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2).cpu()
         return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
 
     def _features(self, pixels: Tensor) -> Tensor:

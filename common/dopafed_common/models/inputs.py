@@ -31,7 +31,7 @@ class Machine:
 
 def input_shape(spec: NetworkSpec) -> tuple[int, ...]:
     if isinstance(spec, PatchGatSpec):
-        return spec.grid**2 + 1, spec.features
+        return spec.grid**2, spec.features
     return (spec.features,) if isinstance(spec, HeadSpec) else (3, spec.image_size, spec.image_size)
 
 
