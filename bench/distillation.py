@@ -16,7 +16,7 @@ from typing import Any
 import dopafed
 from dopafed.places import cache_folder
 from dopafed.simulation.setup import SETUP, WORKSPACE, Setup
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import STUDY, VOTES
 from dopafed_common.results.votes import NoisyVotes

@@ -21,7 +21,8 @@ from torch.nn.functional import one_hot
 
 from dopafed_common.data.listing import Record, class_indices, classes_of, read_listing
 from dopafed_common.distillation.fitting import fitted, probabilities
-from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import PixelsSpec
 from dopafed_common.results.result import Scores
 from dopafed_common.study.distillation import vote_bound

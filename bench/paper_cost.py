@@ -22,7 +22,8 @@ from dopafed_common.data.listing import class_indices, classes_of, read_listing
 from dopafed_common.distillation import networks
 from dopafed_common.distillation.fitting import fitted, probabilities
 from dopafed_common.distillation.grid import attend
-from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import PixelsSpec
 
 STOCK = "gat, with GATConv's own forward"

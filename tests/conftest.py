@@ -9,6 +9,12 @@ from dopafed.cells import write_cells
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left with one at the end."""
+    slow = ["test_superlink", "test_simulate", "test_deployment", "test_rounds", "test_compose", "test_faults"]
+    items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
     """Keep the tests out of the user's cache and home."""

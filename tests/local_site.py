@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 from flwr.app import Context, Message, RecordDict
 
@@ -12,13 +12,15 @@ from dopafed_client.node.join import join
 from dopafed_client.node.service import _session
 from dopafed_client.participant import Participant
 from dopafed_common.data.listing import classes_of, read_listing
+from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
 from dopafed_server.app import server_app
+from dopafed_server.control import Desk
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.job import Job
 from dopafed_server.own_images import OwnImages
@@ -47,6 +49,7 @@ class Site:
     def job(self, **changes):
         """Keys of `changes` have __ for a dot."""
         values = {"classes": self.classes, "hospitals": list(self.nodes), "model.name": "cnn", "model.image_size": 8}
+        values["evaluation.share"] = 0.0
         plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
         identities = {name: public_identity(node.identity) for name, node in self.nodes.items()}
         images = OwnImages.of(plan)
@@ -56,8 +59,11 @@ class Site:
         inputs, distilling = images.inputs(model, distillation, plan.trains, Machine(), silent)
         return Job(study, self.folder / "run", inputs, images.test_labels, "test", 120.0, distilling)
 
-    def run(self, job):
-        server_app(job, self.grid.connected, silent)(self.grid, Context(0, 1, {}, RecordDict(), {}))
+    def run(self, job, desk=None):
+        self.grid.expect(max(stage.dimension for stage in job.study.terms.stages))
+        server_app(job, self.grid.connected, silent, desk or Desk(revoked=self.server.revoked))(
+            self.grid, Context(0, 1, {}, RecordDict(), {})
+        )
         return read_result(job.folder)
 
     def approve(self, study):
@@ -69,13 +75,11 @@ class Site:
         """`tamper` wraps the hospital's answer to a round."""
 
         def serve():
-            cache = self.nodes[name].cache
-            with closing(
-                Participant(self.nodes[name], Machine(cache, public_cache=cache / "public"), silent)
-            ) as participant:
+            with closing(Participant(self.nodes[name], self.nodes[name].machine("cpu"), silent)) as participant:
                 if tamper:
                     participant.answer = tamper(participant.answer)
-                _session(self.nodes[name], client_app(participant))
+                with suppress(UserError):
+                    _session(self.nodes[name], client_app(lambda _: nullcontext(participant)))
 
         before = set(self.grid.connected())
         thread = threading.Thread(target=serve)

@@ -11,7 +11,8 @@ from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import Embedder, InputReader, Machine
+from dopafed_common.models.inputs import Embedder, InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]

@@ -42,7 +42,7 @@ def prepare(site, data, pool, names="abc", faults=None, approved=True, **changes
 
 def test_a_hospital_lost_during_voting_does_not_lose_the_stage(site, cells, tmp_path, monkeypatch):
     pool = write_cells(tmp_path / "public", 150, 1, seed=5) / "images"
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 600)
     monkeypatch.setattr("dopafed_server.voting_pool._PART", 20_000)
     settings = {"model__image_size": 32, "privacy__epsilon": 10.0, "distillation__epochs": 40}
     job = prepare(site, cells, pool, "abcd", {"b": cut_short(("voting", 2))}, data__test=str(cells), **settings)
@@ -113,8 +113,8 @@ def test_a_hospitals_own_images_in_the_pool_are_logged_there_and_the_server_sees
         with closing(sqlite3.connect(next(folder.glob("*.sqlite")))) as database:
             return {key for (key,) in database.execute("SELECT content FROM features")} - {"blank"}
 
-    assert cached(site.nodes["a"].cache / "public") == set(job.distilling.pool.hashes)
-    assert cached(site.nodes["a"].cache) == set(map(content_hash, (data / "images").iterdir()))
+    assert cached(site.nodes["a"].machine("cpu").public_cache) == set(job.distilling.pool.hashes)
+    assert cached(site.nodes["a"].machine("cpu").cache) == set(map(content_hash, (data / "images").iterdir()))
 
 
 def send(site, job, files, first=0):
@@ -165,7 +165,7 @@ def test_a_study_that_does_both_keeps_one_when_the_other_is_lost(site, cells, po
     site.run(job)
     assert set(read_products(job.folder)) == kept
     assert set(read_products(site.nodes["b"].run_folder(job.study))) == kept - {VOTES}
-    assert f"Every round of {lost} was lost" in caplog.text
+    assert f"No round of {lost} is complete" in caplog.text
 
 
 def test_there_is_no_student_without_a_complete_round_of_voting(site, cells, pool):

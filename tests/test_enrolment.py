@@ -4,7 +4,7 @@ import stat
 import grpc
 import pytest
 
-from dopafed_client.node.channel import dial
+from dopafed_client.node.channel import Credentials
 from dopafed_client.node.home import TLS_KEY
 from dopafed_client.node.join import join
 from dopafed_common.errors import UserError
@@ -13,6 +13,10 @@ from dopafed_common.identity.keys import public_identity
 from dopafed_common.wire.frames import PROTOCOL, SERVICE, SESSION
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.endpoint import listening
+
+
+def dial(*parts):
+    return Credentials(*parts).dial()
 
 
 def session_status(channel, metadata=(PROTOCOL,)):
@@ -45,8 +49,10 @@ def test_a_hospital_trusts_only_the_authority_in_its_invitation(site, tmp_path):
     genuine = read_invite(site.server.invite("a", tmp_path))
     other = ServerHome.create(tmp_path / "other", genuine.address, None)
     (tmp_path / "a.invite").write_bytes(genuine.model_copy(update={"authority": other.settings.authority}).encoded())
-    with pytest.raises(UserError, match="secure connection"):
+    with pytest.raises(UserError, match="another server's authority"):
         join(tmp_path / "a", tmp_path / "a.invite", patience=2)
+    with pytest.raises(UserError, match=r"secure connection.*does not vouch"):
+        join(tmp_path / "a", other.invite("a", tmp_path), patience=2)
     assert site.server.identities() == {}
 
 
@@ -73,7 +79,8 @@ def test_a_join_whose_answer_was_lost_can_be_repeated(site, tmp_path):
 def test_secrets_are_private(site, tmp_path):
     node = join(tmp_path / "a", invite := site.server.invite("a", tmp_path))
     secrets = [invite, node.folder / "ledger.sqlite", *node.folder.glob("*.key"), *site.server.folder.glob("*.key")]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in secrets] == [0o600] * 6
+    secrets += [node.folder / "node.json", site.server.folder / "hospitals.json"]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in secrets] == [0o600] * 8
 
 
 def test_a_second_server_neither_replaces_the_keys_nor_shares_the_port(site):

@@ -9,7 +9,7 @@ from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
 from dopafed_client.contributions.cohort import load_cohort
 from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.result import Outcome
 from dopafed_common.study.frozen import Study

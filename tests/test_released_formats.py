@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from dopafed_common.results.folder import read_result, summary
+from dopafed_common.results.folder import read_result
 from dopafed_common.results.result import Outcome, Result, result_of
+from dopafed_common.results.summary import summary
 from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.plan import Plan
 

@@ -31,7 +31,7 @@ def prepare(site, cells, names, faults, **changes):
 
 
 def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 600)
     study = prepare(site, cells, "abcd", {"b": cut_short(("training", 3))})
     result = run(site, study)
     assert story(result)[1:] == [("t", 1, 2, "abcd", False), ("t", 3, 3, "abcd", True), ("t", 4, 6, "acd", False)]

@@ -7,7 +7,7 @@ import pytest
 from dp_accounting import get_sigma_gaussian
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_common.study.file import read_plan, template
 from dopafed_server.forecast import forecast
 
@@ -112,7 +112,7 @@ def test_the_forecast_warns_of_too_few_teachers(distilling):
 def test_the_forecast_matches_a_count_of_noisy_labels(distilling):
     plan = distilling("distillation = { teachers = 12, smoothing = false }").changed({"classes": ["a", "b", "c"]})
     text = forecast(plan, None, Machine())
-    noise = get_sigma_gaussian(3, 1e-5) * math.sqrt(2 * 300 * 5 / 4)
+    noise = get_sigma_gaussian(3, 1e-5) * math.sqrt(2 * 300 * 5 / 4 / 0.9)  # Evaluation takes a tenth.
     totals = np.random.default_rng(0).normal((60, 0, 0), noise, (200_000, 3))
     assert float(re.search(r"noise of ([\d.]+) votes", text)[1]) == pytest.approx(noise, rel=0.005)
     stated = int(re.search(r"(\d+)% if they are unanimous", text)[1])

@@ -20,7 +20,7 @@ from dopafed_common.results.result import Span
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.proposal import freeze
-from dopafed_server.stages.voting import Voting
+from dopafed_server.stages.repeated import Repeated
 from hand_made import (
     CNN,
     Constant,
@@ -141,7 +141,7 @@ def test_the_totals_have_the_planned_noise_and_the_server_knows_how_much(collude
     hospitals, voting = make_hospitals(tmp_path, study, identities), study.terms.stage("voting")
     for hospital in hospitals:
         hospital.contributions["voting"] = Constant(np.tile([0.0, 1, 0], (20, images)))
-    server, history = Voting(study.terms, {}), []
+    server, history = Repeated(study.terms, "voting", {}), []
     for number, size in enumerate(sizes, 1):
         total = decode(run_round(hospitals[:size], number, stage="voting").view(np.uint64), voting, size, colluders)
         noise = total.reshape(images, 3) - [0, 20 * size, 0]
@@ -149,16 +149,16 @@ def test_the_totals_have_the_planned_noise_and_the_server_knows_how_much(collude
         server.absorb(number, total)
         history.append(Span(stage="voting", first=number, last=number, hospitals=list(identities)[:size], lost=False))
 
-    votes = server.votes([*history, history[0].model_copy(update={"first": 4, "last": 4, "lost": True})])
-    assert votes.totals.mean(axis=0) == pytest.approx([0, 20 * np.mean(sizes), 0], abs=10)
-    assert votes.totals.var(axis=0).mean() == pytest.approx(votes.noise**2, rel=0.02)
+    totals, deviation = server.mean([*history, history[0].model_copy(update={"first": 4, "last": 4, "lost": True})])
+    assert totals.reshape(images, 3).mean(axis=0) == pytest.approx([0, 20 * np.mean(sizes), 0], abs=10)
+    assert totals.reshape(images, 3).var(axis=0).mean() == pytest.approx(deviation**2, rel=0.02)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3, 0.95, 1.0])
 @pytest.mark.parametrize("epsilon", [0.1, 3.0])
 def test_training_and_votes_share_one_budget(share, epsilon):
     values = {"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "privacy.epsilon": epsilon}
-    plan = Plan().changed(values | {"distillation.share": share})
+    plan = Plan().changed(values | {"distillation.share": share, "evaluation.share": 0.0})
     identities = {name: str(place) * 64 for place, name in enumerate(plan.hospitals)}
     terms = freeze(plan, identities, head(), "0" * 64, distillation_of(IMAGES, head())).terms
     squares = {stage.name: stage.rounds / stage.noise_multiplier**2 for stage in terms.stages}

@@ -10,7 +10,9 @@ from dopafed.attention import AttentionPictures
 from dopafed_common.data.files import files_under
 from dopafed_common.data.images import ImageError
 from dopafed_common.errors import UserError, listed
+from dopafed_common.models.backbone_files import BACKBONES
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.results.folder import MODEL, STUDENT
 
 _ROWS_AT_ONCE = 64
@@ -26,7 +28,9 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
         raise UserError(f"{run_dir} has no {MODEL} and no {STUDENT}. Give the folder of a finished run.")
     if student and found[-1].name != STUDENT:
         raise UserError(f"{run_dir} has no student. Use its model, or make a run with --distill.")
-    return Classifier.open(found[-1] if student else found[0], device)
+    kept = Path(run_dir).resolve().parent.parent / BACKBONES  # Beside a node's runs.
+    machine = Machine(device=device, backbones=kept if kept.is_dir() else None)
+    return Classifier.open(found[-1] if student else found[0], machine)
 
 
 def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:

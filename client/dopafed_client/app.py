@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -14,17 +15,21 @@ from dopafed_common.wire.messages import Refusal, Refused, pack, unpack
 log = logging.getLogger(__name__)
 
 
-def client_app(participant: Participant) -> ClientApp:
-    handlers: dict[str, Callable[[str, bytes], RecordDict]] = {
-        messages.OFFER: lambda _, study: pack(participant.offer(study)),
-        messages.POOL: lambda header, images: pack(participant.take_pool(header, images)),
-        messages.ROUND: lambda header, query: pack(payload=participant.answer(header, query)),
-        messages.FINISH: lambda header, model: pack(payload=participant.finish(header, model)),
-    }
+_HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
+    messages.NAME: lambda participant, _, __: pack(participant.introduce()),
+    messages.OFFER: lambda participant, _, study: pack(participant.offer(study)),
+    messages.POOL: lambda participant, header, images: pack(participant.take_pool(header, images)),
+    messages.ROUND: lambda participant, header, query: pack(payload=participant.answer(header, query)),
+    messages.FINISH: lambda participant, header, model: pack(payload=participant.finish(header, model)),
+}
 
+
+def client_app(participant_for: Callable[[Context], AbstractContextManager[Participant]]) -> ClientApp:
     def handle(message: Message, context: Context) -> Message:
         try:
-            return Message(handlers[message.metadata.message_type](*unpack(message.content)), reply_to=message)
+            with participant_for(context) as participant:
+                reply = _HANDLERS[message.metadata.message_type](participant, *unpack(message.content))
+            return Message(reply, reply_to=message)
         except Refused as refused:
             refusal = refused.refusal
         except Exception as error:
@@ -33,7 +38,7 @@ def client_app(participant: Participant) -> ClientApp:
         return Message(Error(int(refusal), refusal.words), reply_to=message)
 
     app = ClientApp()
-    for message_type in handlers:
+    for message_type in _HANDLERS:
         category, action = message_type.split(".")
         getattr(app, category)(action)(handle)
     return app

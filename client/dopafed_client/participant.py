@@ -1,4 +1,4 @@
-"""A hospital's answers to the server's four requests, with no network in sight."""
+"""A hospital's answers to the server's requests, with no network in sight."""
 
 import logging
 import shutil
@@ -20,20 +20,22 @@ from dopafed_client.roster import Agreement
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import MODEL, RESULT, STUDENT, write_run
 from dopafed_common.results.result import result_of
 from dopafed_common.study.frozen import Study
-from dopafed_common.wire.messages import Finish, PoolHeld, PoolPart, Refusal, Refused, Round
+from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round
 
 log = logging.getLogger(__name__)
 
 _RETRY_PREPARING = 60
+_LARGEST_STUDY = 2**20
+_LEAST_ROOM = 2**24
 
 
 @dataclass
-class _Engagement:
+class Engagement:
     approval: Approval
     agreement: Agreement
     contributions: Future[dict[str, Contribution]]
@@ -49,20 +51,28 @@ class Participant:
         self._progress = progress
         self._ledger = home.ledger()
         self._ledger.head()  # An altered ledger is found at the start, and not at the first request.
-        self._engagements: dict[str, _Engagement] = {}
+        self._engagements: dict[str, Engagement] = {}
         self._preparer = ThreadPoolExecutor(max_workers=1)
         self._closing = threading.Event()
+        self._had_room = True
+
+    def introduce(self) -> Introduction:
+        return Introduction(hospital=self._home.membership.hospital)
 
     def offer(self, document: bytes) -> SignedKey:
         """Say whether this hospital is ready for a study. That costs nothing."""
         with _from_server():
+            if len(document) > _LARGEST_STUDY:
+                raise UserError("The study is too long.")
             study = Study.read(document)
         hospital = self._home.membership.hospital
         if study.terms.hospitals.get(hospital) != public_identity(self._home.identity):
             raise Refused(Refusal.NOT_LISTED)
         if self._home.keep_proposal(study):
             log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
-        approval = self._ledger.open_account(study.digest).approval
+        self._ledger.open_account(study.digest)
+        if not self._has_room():
+            raise Refused(Refusal.LOCAL_FAULT)
 
         engagement = self._engagements.get(study.digest)
         if engagement and engagement.contributions.done() and engagement.contributions.exception():
@@ -70,13 +80,7 @@ class Participant:
                 raise Refused(Refusal.LOCAL_FAULT)
             engagement = None
         if engagement is None:
-            public = self._pool(study).verified() if study.terms.distillation else []
-            if public is None:
-                raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
-            agreement = Agreement(study, hospital, self._home.identity)
-            self._engagements[study.digest] = _Engagement(
-                approval, agreement, self._preparer.submit(self._prepare, study, approval, public)
-            )
+            self._engage(study)
         return self._ready(study.digest).agreement.own_key
 
     def take_pool(self, header: str, content: bytes) -> PoolHeld:
@@ -126,12 +130,30 @@ class Participant:
         self._preparer.shutdown(cancel_futures=True)
         self._ledger.close()
 
+    def _engage(self, study: Study) -> None:
+        approval = self._ledger.open_account(study.digest).approval
+        public = self._pool(study).verified() if study.terms.distillation else []
+        if public is None:
+            raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
+        contributions = self._preparer.submit(self._prepare, study, approval, public)
+        self._engagements[study.digest] = Engagement(approval, self._agreement(study), contributions)
+
+    def _agreement(self, study: Study) -> Agreement:
+        return Agreement(study, self._home.membership.hospital, self._home.identity)
+
+    def _has_room(self) -> bool:
+        """A release that cannot be recorded is not sent, so to say "ready" with a full disk would only lose a round."""
+        had_room, self._had_room = self._had_room, shutil.disk_usage(self._home.folder).free >= _LEAST_ROOM
+        if had_room and not self._had_room:
+            log.warning("The disk of %s is full. This node releases nothing until there is room.", self._home.folder)
+        return self._had_room
+
     def _pool(self, study: Study) -> PoolFolder:
         if study.terms.distillation is None:
             raise Refused(Refusal.MALFORMED)
         return PoolFolder(self._home.pool_folder(study.digest), study.terms.distillation.pool)
 
-    def _ready(self, digest: str) -> _Engagement:
+    def _ready(self, digest: str) -> Engagement:
         approval = self._ledger.open_account(digest).approval
         engagement = self._engagements.get(digest)
         if engagement and engagement.approval != approval:  # Withdrawn, then approved with other files.

@@ -11,9 +11,9 @@ from dopafed_common.wire.messages import Refusal, Refused
 class Agreement:
     """This hospital's part in one study's masks. A restart makes a new one."""
 
-    def __init__(self, study: Study, hospital: str, identity: Ed25519PrivateKey) -> None:
+    def __init__(self, study: Study, hospital: str, identity: Ed25519PrivateKey, masker: Masker | None = None) -> None:
         self.study = study
-        self.masker = Masker()
+        self.masker = masker or Masker()
         self.own_key = SignedKey.sign(hospital, identity, self.masker.public_key, study)
         self._accepted: list[SignedKey] | None = None
 

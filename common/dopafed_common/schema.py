@@ -42,6 +42,11 @@ def absent(value: object) -> bool:
     return value is None
 
 
+def unset(value: object) -> bool:
+    """Likewise for a flag or a count."""
+    return not value
+
+
 class Document(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

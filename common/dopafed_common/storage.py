@@ -10,11 +10,13 @@ from filelock import FileLock, Timeout
 
 from dopafed_common.errors import UserError
 
+_UNFINISHED = ".unfinished"
+
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
     """Replace `path` in one step, durably. A private file is readable by its owner only."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=_UNFINISHED)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
@@ -34,15 +36,21 @@ def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
             os.close(folder)
 
 
+def sweep(folder: Path) -> None:
+    """Remove what `write_whole` was writing when a process was killed. Nobody may be writing in `folder`."""
+    for path in folder.rglob(f".*{_UNFINISHED}"):
+        path.unlink()
+
+
 def private_folder(path: Path) -> Path:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 
 @contextmanager
-def sole_use(lock_file: Path, busy: str) -> Iterator[None]:
+def sole_use(lock_file: Path, busy: str, patience: float = 1) -> Iterator[None]:
     """Hold a lock that the operating system frees if this process dies. `busy` is the error if it is taken."""
-    lock = FileLock(lock_file, timeout=0)
+    lock = FileLock(lock_file, timeout=patience)
     try:
         lock.acquire()
     except Timeout:

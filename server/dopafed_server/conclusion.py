@@ -1,6 +1,7 @@
-"""After the last round: the model, the student, their scores, and the run folder."""
+"""What the sums come to: the model, the student, their scores, and the run folder."""
 
 import logging
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,39 +13,69 @@ from dopafed_common.models.networks import weights_of
 from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
-from dopafed_common.results.result import Outcome, Scores, Span, Student, result_of
+from dopafed_common.results.result import Outcome, PrivateScores, Scores, Span, Student, result_of
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_server.job import Job
+from dopafed_server.private_scoring import private_scores
 from dopafed_server.scoring import score
 from dopafed_server.student.labels import labels_from
 
 log = logging.getLogger(__name__)
 
 
-def conclude(
-    job: Job, history: list[Span], weights: bytes | None, votes: NoisyVotes | None, progress: Progress
-) -> None:
-    """A study that both trains and distils keeps what it can when every round of one of the two was lost."""
+@dataclass(frozen=True)
+class Harvest:
+    classifiers: dict[str, Classifier | None]
+    """MODEL and STUDENT, as far as the study has them. None for one that it has lost."""
+    votes: NoisyVotes | None
+    student_images: int | None
+
+    def weights(self) -> list[bytes]:
+        return [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
+
+
+def harvest(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress: Progress) -> Harvest:
+    """A study that both trains and distils keeps what it can when one of the two has no complete round."""
     terms = job.study.terms
     missing = [
-        *(["Every round of training was lost, so there is no model."] if terms.trains and not weights else []),
-        *(["Every round of voting was lost, so there is no student."] if terms.distillation and not votes else []),
+        *(["No round of training is complete, so there is no model."] if terms.trains and not weights else []),
+        *(["No round of voting is complete, so there is no student."] if terms.distillation and not votes else []),
     ]
     if not weights and not votes:
         raise RunError(" ".join(missing))
     for words in missing:
         log.warning(words)
+    model = Classifier(terms.model, terms.classes, weights) if weights else None
+    student, images = distil(job, votes, model, progress) if votes else (None, None)
+    classifiers = ({MODEL: model} if terms.trains else {}) | ({STUDENT: student} if terms.distillation else {})
+    return Harvest(classifiers, votes, images)
 
-    products, model, scores, report = {}, None, None, None
-    if weights:
-        model = Classifier(terms.model, terms.classes, weights)
-        products[MODEL], scores = model.encoded(), _scores(job, model, job.inputs.test)
-    if votes and job.distilling and terms.distillation:
-        student, images = distil(job, votes, model, progress)
-        products |= {STUDENT: student.encoded(), VOTES: votes.encoded(job.study.digest, job.distilling.pool.hashes)}
-        test = _scores(job, student, job.distilling.inputs.test)
-        report = Student(test=test, network=terms.distillation.student.network, images=images)
-    outcome = Outcome(history=history, test=scores, student=report)
+
+def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray[np.float64], float] | None) -> None:
+    """`counts` is the evaluation stage's mean sum and its noise."""
+    terms = job.study.terms
+    products = {name: classifier.encoded() for name, classifier in crop.classifiers.items() if classifier}
+    private: dict[str, PrivateScores] = {}
+    if counts:
+        for name, total in zip(crop.classifiers, counts[0].reshape(len(crop.classifiers), -1), strict=True):
+            private[name] = private_scores(total, counts[1], terms.tally, terms.classes)
+
+    def scores(name: str, inputs: NDArray[np.float32]) -> tuple[Scores | None, PrivateScores | None]:
+        if (classifier := crop.classifiers.get(name)) is None:
+            return None, None
+        evaluation = private.get(name)
+        if job.test_labels:
+            return score(classifier.classify(inputs), job.test_labels, terms.classes, job.test_source), evaluation
+        return evaluation.plainly() if evaluation else None, evaluation
+
+    student = None
+    if crop.votes and job.distilling and terms.distillation:
+        products[VOTES] = crop.votes.encoded(job.study.digest, job.distilling.pool.hashes)
+        test, evaluation = scores(STUDENT, job.distilling.inputs.test)
+        network = terms.distillation.student.network
+        student = Student(test=test, evaluation=evaluation, network=network, images=crop.student_images)
+    test, evaluation = scores(MODEL, job.inputs.test)
+    outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student)
     write_run(job.folder, job.study, products, result_of(job.study, outcome))
 
 
@@ -61,9 +92,3 @@ def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Prog
     spec, epochs = distillation.student, distillation.lessons.epochs
     network = fitted(spec, inputs, targets, epochs, terms.optimiser.seed, TRAINING_STUDENT, progress)
     return Classifier(spec, terms.classes, weights_of(network)), len(places)
-
-
-def _scores(job: Job, classifier: Classifier, inputs: NDArray[np.float32]) -> Scores | None:
-    if not job.test_labels:
-        return None
-    return score(classifier.classify(inputs), job.test_labels, classifier.classes, job.test_source)

@@ -3,13 +3,17 @@
 import math
 import secrets
 
-from dopafed_common.models.inputs import Machine
+import numpy as np
+
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.study.describe import describe
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.plan import Plan
 from dopafed_server.own_images import OwnImages
+from dopafed_server.private_scoring import private_scores
 from dopafed_server.proposal import freeze, model_spec, require_complete
+from dopafed_server.stages.repeated import noise_of_mean
 from dopafed_server.student.outlook import outlook
 
 _WEAK_EPSILON = 10
@@ -26,10 +30,13 @@ def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
     lines = [f"Study {terms.name}", *describe(terms), "", _traffic(terms)]
     if patients is None:
         lines.append(f"To see whether there are enough {terms.privacy.unit}s, give their number with --patients.")
-    elif terms.trains:
-        lines += _feasibility(terms, patients)
+    held_out = round(patients * terms.evaluation.held_out) if patients and terms.evaluation else 0
+    if patients and terms.trains:
+        lines += _feasibility(terms, patients - held_out)
     if terms.distillation:
-        lines += _votes(terms, patients)
+        lines += _votes(terms, patients and patients - held_out)
+    if held_out:
+        lines.append(_evaluation(terms, held_out))
     if patients and terms.privacy.delta * patients >= 1:
         lines.append(f"Warning: δ should be well below one in {patients:,}.")
     if terms.privacy.epsilon > _WEAK_EPSILON:
@@ -57,9 +64,23 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
     else:
         verdict = "Expect noise to cost some accuracy." if ratio < ample else "That is usually enough."
     return [
-        f"Feasibility: with {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
+        f"Feasibility: training on {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
         verdict,
     ]
+
+
+def _evaluation(terms: Terms, patients: int) -> str:
+    """The margins for even classes, four in five of them answered rightly."""
+    tally, classes, unit = terms.tally, terms.classes, terms.privacy.unit
+    noise = noise_of_mean(terms, "evaluation", [len(terms.hospitals)] * terms.stage("evaluation").rounds)
+    right = np.eye(len(classes))
+    confusion = (0.8 * right + 0.2 * (1 - right) / (len(classes) - 1)) * patients / len(classes)
+    total = np.pad(confusion.ravel() * tally.scales[0], (0, tally.size - confusion.size))
+    if accuracy := private_scores(total, noise, tally, classes).accuracy:
+        return (
+            f"Evaluation: on about {patients:,} held-out {unit}s, the noise moves accuracy by ± {accuracy.margin:.1%}."
+        )
+    return f"Warning: {patients:,} held-out {unit}s are too few to score. Raise evaluation.share, or set it to 0."
 
 
 def _votes(terms: Terms, patients: int | None) -> list[str]:

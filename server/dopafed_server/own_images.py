@@ -6,7 +6,8 @@ from pathlib import Path
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.listing import class_indices, read_listing, read_pool
 from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
 from dopafed_common.study.distillation import Distillation, pool_hash

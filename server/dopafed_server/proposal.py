@@ -9,16 +9,18 @@ from collections.abc import Mapping
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import Embedder, Machine
+from dopafed_common.models.inputs import Embedder
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
 from dopafed_common.privacy import accounting
-from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage
+from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage, StageName
 from dopafed_common.study.distillation import Distillation, vote_bound
+from dopafed_common.study.evaluation import Evaluation, Tally
 from dopafed_common.study.frozen import Study, Terms, dimensions, sums_features
-from dopafed_common.study.plan import CNN, Plan, Unit
+from dopafed_common.study.plan import CNN, EvaluationPlan, Plan, Unit
 
 # A one-shot release is split, so that a lost round costs only a part of it.
-_STATISTICS_ROUNDS = 3
+_STATISTICS_ROUNDS = _EVALUATION_ROUNDS = 3
 # Shares of μ², the budget in Gaussian differential privacy.
 _COUNTS_SHARE, _COUNTS_AND_MEAN_SHARE = 0.01, 0.09
 _COMPONENTS = 32
@@ -62,11 +64,15 @@ def freeze(
     model: ModelSpec,
     pool_hash: str | None,
     distillation: Distillation | None = None,
+    *,
+    superlink: bool = False,
 ) -> Study:
     classes, hospitals = require_complete(plan)
     privacy, training = plan.privacy, plan.training
+    asked = plan.evaluation or EvaluationPlan()
+    evaluation = Evaluation(held_out=asked.held_out) if asked.share else None
     terms = {
-        "format": 2 if distillation else 1,
+        "format": 2 if distillation or evaluation or superlink else 1,
         "name": plan.name,
         "nonce": secrets.token_hex(32),
         "classes": classes,
@@ -77,6 +83,8 @@ def freeze(
         "stages": _stages(plan, model, len(classes), pool_hash is not None, distillation),
         "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed"}),
         "distillation": distillation,
+        "evaluation": evaluation,
+        "superlink": superlink,
     }
     return Study.read(Terms.checked(terms, "The study").encoded())
 
@@ -84,27 +92,30 @@ def freeze(
 def _stages(
     plan: Plan, model: ModelSpec, classes: int, has_pool: bool, distillation: Distillation | None
 ) -> list[Stage]:
+    """The later stages get their shares of μ². The first that learns is calibrated to use all that is left."""
     privacy, asked = plan.privacy, plan.distillation
-    mu = accounting.gaussian_mu(privacy.epsilon, privacy.delta)
+    mu, last = accounting.gaussian_mu(privacy.epsilon, privacy.delta), []
+    if share := (plan.evaluation or EvaluationPlan()).share:
+        tally = Tally(classes, plan.trains + (distillation is not None))
+        noise = math.sqrt(_EVALUATION_ROUNDS / share) / mu
+        last = [_unsampled("evaluation", _EVALUATION_ROUNDS, tally.classifiers * tally.size, 1.0, noise)]
+        mu *= math.sqrt(1 - share)
     if asked is None or distillation is None:
-        return _training_stages(plan, model, classes, has_pool, mu, [])
+        return _training_stages(plan, model, classes, has_pool, mu, last)
     images = distillation.pool.images
 
     def with_noise(noise: float) -> list[Stage]:
-        votes = Stage(
-            name="voting",
-            rounds=asked.rounds,
-            dimension=images * classes,
-            sampling_rate=1.0,
-            bound=vote_bound(images),
-            noise_multiplier=max(noise, LEAST_NOISE),
-        )
-        return [votes]
+        return [_unsampled("voting", asked.rounds, images * classes, vote_bound(images), noise), *last]
 
     noise = math.sqrt(asked.rounds / asked.share) / mu
     if plan.trains:
         return _training_stages(plan, model, classes, has_pool, mu * math.sqrt(1 - asked.share), with_noise(noise))
     return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, noise)
+
+
+def _unsampled(name: StageName, rounds: int, dimension: int, bound: float, noise: float) -> Stage:
+    noise = max(noise, LEAST_NOISE)
+    return Stage(name=name, rounds=rounds, dimension=dimension, sampling_rate=1.0, bound=bound, noise_multiplier=noise)
 
 
 def _training_stages(
@@ -122,14 +133,8 @@ def _training_stages(
     rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip
 
     share = _COUNTS_AND_MEAN_SHARE if sums_features(model, has_pool) else _COUNTS_SHARE
-    statistics = Stage(
-        name="statistics",
-        rounds=_STATISTICS_ROUNDS,
-        dimension=sizes["statistics"],
-        sampling_rate=1.0,
-        bound=1.0,
-        noise_multiplier=max(math.sqrt(_STATISTICS_ROUNDS / share) / mu, LEAST_NOISE),
-    )
+    noise = math.sqrt(_STATISTICS_ROUNDS / share) / mu
+    statistics = _unsampled("statistics", _STATISTICS_ROUNDS, sizes["statistics"], 1.0, noise)
 
     def with_noise(noise: float) -> list[Stage]:
         gradients = Stage(

@@ -1,4 +1,4 @@
-"""`server run`: serve enrolment, and take one study from its proposal, or from where it stopped, to its end."""
+"""`server run` and `server finish`: serve enrolment, and take one study from where it stands to its end."""
 
 import logging
 import time
@@ -7,31 +7,29 @@ from typing import NoReturn
 
 from flwr.app import Context, RecordDict
 
-from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import Machine
+from dopafed_common.errors import RunError, UserError
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import STUDY, read_result
+from dopafed_common.results.folder import RESULT, read_result
 from dopafed_common.results.result import Result
-from dopafed_common.storage import sole_use, write_whole
-from dopafed_common.study.frozen import Study
-from dopafed_common.study.plan import DataPlan, Plan
+from dopafed_common.study.plan import Plan
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
+from dopafed_server.control import Control, Desk
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.job import Job
-from dopafed_server.own_images import OwnImages
-from dopafed_server.proposal import freeze, model_spec, require_complete
-from dopafed_server.student.outlook import outlook
+from dopafed_server.proposal import require_complete
+from dopafed_server.run_folder import RunFolder
 from dopafed_server.transport.endpoint import listening
 
 log = logging.getLogger(__name__)
 
 ROUND_TIMEOUT = 300.0
-_PLAN = "plan.json"
 
 
 def serve_enrolment(home: ServerHome) -> NoReturn:
-    with listening(home):
+    control = Control(home)
+    with control.alone(), listening(home) as grid, control.desk(grid.connected) as desk:
+        desk.doing = "serving enrolment only"
         log.info("Serving enrolment only. Stop with Ctrl-C.")
         while True:
             time.sleep(3600)
@@ -50,53 +48,56 @@ def run_study(
 ) -> Result:
     """`patients` is how many there are over all hospitals, which only a simulation knows. It serves only to warn."""
     _, hospitals = require_complete(plan)
-    images = OwnImages.of(plan)
-    # Where the server's images lie may change between a stop and a resume.
-    plan = plan.model_copy(update={"data": DataPlan()})
-    with sole_use(home.folder / "running.lock", f"A server is already running in {home.folder.parent}."):
-        study = _begun(folder, plan, images, home)
-        with listening(home) as grid:
-            model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
-            distillation = study.terms.distillation if study else images.distillation(plan, model)
-            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
-            if study is None:
-                study = freeze(plan, _wait_to_join(home, hospitals), model, images.pool_hash, distillation)
-                if distillation and (warning := outlook(study.terms, patients).warning):
-                    log.warning(warning)
-                write_whole(folder / _PLAN, plan.encoded())
-                write_whole(folder / STUDY, study.document)
-            log.info("Proposing the study %s, with digest %s", plan.name, study.digest)
-            job = Job(study, folder, inputs, images.test_labels, test_source, round_timeout, distilling)
+    control = Control(home)
+    with control.alone():
+        run = RunFolder(folder, plan, home.has_known)
+        with listening(home) as grid, control.desk(grid.connected) as desk:
+            desk.doing = "reading its own images"
+            job = run.job(
+                lambda: _wait_to_join(home, hospitals, desk),
+                machine,
+                progress,
+                round_timeout,
+                test_source=test_source,
+                patients=patients,
+            )
+            desk.digest = job.study.digest
+            control.keep_run(plan, folder, job.study.digest)
+            control.hear(desk)
+            grid.expect(max(stage.dimension for stage in job.study.terms.stages))
             context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
-            server_app(job, grid.connected, progress)(grid, context)
+            server_app(job, grid.connected, progress, desk)(grid, context)
     return read_result(folder)
 
 
-def _begun(folder: Path, plan: Plan, images: OwnImages, home: ServerHome) -> Study | None:
-    """The study that this plan has already become in `folder`, if any."""
-    folder.mkdir(parents=True, exist_ok=True)
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-    if names <= {_PLAN}:
-        return None
-    if not names >= {_PLAN, STUDY}:
-        raise UserError(f"{folder} already holds other files. Choose another --out.")
-    study = Study.read((folder / STUDY).read_bytes(), str(folder / STUDY))
-    if (
-        Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != plan
-        or study.terms.public_pool != images.pool_hash
-        or not study.terms.hospitals.items() <= home.identities().items()
-    ):
-        raise UserError(
-            f"{folder} holds a study with other settings, public images or hospitals. "
-            "Restore them to resume it, or choose another --out for a new study."
-        )
-    return study
+def finish_study(home: ServerHome, progress: Progress) -> Path:
+    """Have the running server end the latest study, or do it here if none is running. Returns the run folder."""
+    control = Control(home)
+    if (last := control.last_run()) is None:
+        raise UserError("No study has been proposed by `dopafed server run`, so there is nothing to finish.")
+    folder = Path(last.folder)
+    if (folder / RESULT).exists():
+        raise UserError(f"The study {last.plan.name} is finished already. Its result is in {folder}.")
+    if (status := control.status()) and not status.reasons:
+        raise UserError(f"The server is {status.doing}, not running the study {last.plan.name}. Stop it first.")
+    control.ask_to_finish(last.digest)
+    try:
+        if not control.is_running():
+            run_study(home, last.plan, folder, Machine(home.cache), progress)
+        while control.is_running() and not (folder / RESULT).exists():
+            time.sleep(0.2)
+    finally:
+        control.take_back()
+    if not (folder / RESULT).exists():
+        raise RunError("The server stopped without a model. Its own output says why.")
+    return folder
 
 
-def _wait_to_join(home: ServerHome, hospitals: list[str]) -> dict[str, str]:
+def _wait_to_join(home: ServerHome, hospitals: list[str], desk: Desk) -> dict[str, str]:
     reported = None
     while missing := [name for name in hospitals if name not in home.identities()]:
         if missing != reported:
+            desk.doing = f"waiting for {', '.join(missing)} to join"
             log.info("Waiting for %s to join, with a file from `dopafed server invite NAME`.", ", ".join(missing))
         reported = missing
         time.sleep(0.1)

@@ -11,7 +11,7 @@ from typing import Annotated
 import click
 import typer
 
-from dopafed.commands import node, server, study
+from dopafed.commands import node, server, study, trial
 from dopafed.commands.options import Data, Device, DeviceOption, Student, Unit, command_group
 from dopafed_common.errors import RunError, UserError
 
@@ -19,6 +19,7 @@ app = command_group("Private federated learning on medical images. Start with: d
 app.add_typer(study.app, name="study")
 app.add_typer(server.app, name="server")
 app.add_typer(node.app, name="node")
+app.add_typer(trial.app, name="trial")
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`dopafed node`."""
 
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 app = command_group("A hospital's side: join a server, approve studies and take part.")
 
 Digest = Annotated[str, typer.Argument(help="The study's digest, from `dopafed node review`.")]
+DatasetName = Annotated[str | None, typer.Option(metavar="NAME", help="Needed if the node has several datasets.")]
 
 
 def _node(home: Path | None) -> "NodeHome":
@@ -31,8 +33,19 @@ def join(invite: Annotated[Path, typer.Argument(help="The NAME.invite file.")], 
 
     node = enrolment.join(home_folder(home), invite)
     typer.echo(f"Joined {node.membership.address} as {node.membership.hospital}.")
-    typer.echo(f"This hospital's identity key is {public_identity(node.identity)}")
+    typer.echo(f"This hospital's fingerprint is {public_identity(node.identity)}")
     typer.echo("Next: dopafed node add NAME DATA --epsilon-cap E")
+
+
+@app.command()
+def init(name: Annotated[str, typer.Argument(help="The hospital's name in studies.")], home: Home = None) -> None:
+    """Instead of join, for a Flower SuperNode: make this hospital's keys."""
+    from dopafed_client.node import join as enrolment
+    from dopafed_common.identity.keys import public_identity
+
+    node = enrolment.init(home_folder(home), name)
+    typer.echo("Send the researcher this line, which has the hospital's fingerprint:", err=True)
+    typer.echo(f'hospitals."{name}" = "{public_identity(node.identity)}"')
 
 
 @app.command()
@@ -67,10 +80,9 @@ def run(device: DeviceOption = Device.cpu, home: Home = None) -> None:
 
     from dopafed.display import showing
     from dopafed_client.node.service import run_node
-    from dopafed_common.models.inputs import Machine
 
     with showing() as progress:
-        run_node(node, Machine(node.cache, device.value, node.cache / "public"), progress)
+        run_node(node, node.machine(device.value), progress)
 
 
 @app.command()
@@ -84,7 +96,10 @@ def review(home: Home = None) -> None:
 @app.command()
 def approve(
     digest: Digest,
-    dataset: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if the node has several.")] = None,
+    dataset: DatasetName = None,
+    changed_keys: Annotated[
+        bool, typer.Option("--changed-keys", help="Accept fingerprints that have changed, once you know why.")
+    ] = False,
     home: Home = None,
 ) -> None:
     """Take part in a study: reserve its budget and freeze its files."""
@@ -92,7 +107,7 @@ def approve(
     from dopafed_client.consent import approval
 
     with showing():
-        entry = approval.approve(_node(home), digest, dataset)
+        entry = approval.approve(_node(home), digest, dataset, changed_keys=changed_keys)
     typer.echo(f"Approved {entry.study} on {entry.dataset}, and reserved ε = {entry.epsilon:g} of its cap.")
 
 
@@ -110,8 +125,85 @@ def withdraw(digest: Digest, home: Home = None) -> None:
 
 
 @app.command()
-def ledger(home: Home = None) -> None:
-    """Verify the ledger, and show what each dataset has spent."""
-    from dopafed_client.consent.review import spending
+def ledger(
+    verify: Annotated[bool, typer.Option("--verify", help="Also check the files that it names by hash.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print every entry, each release included.")] = False,
+    restored: Annotated[
+        bool, typer.Option("--restored", help="After a restore from backup: close open studies, and block new ones.")
+    ] = False,
+    spent: Annotated[
+        float | None, typer.Option(metavar="EPSILON", help="Enter all that a dataset has spent, which unblocks it.")
+    ] = None,
+    spent_delta: Annotated[float | None, typer.Option(metavar="DELTA", help="Likewise for delta.")] = None,
+    dataset: DatasetName = None,
+    home: Home = None,
+) -> None:
+    """Show every study and its releases, and what each dataset has left."""
+    from dopafed_client.consent import settings, statement
 
-    typer.echo(spending(_node(home)))
+    node = _node(home)
+    if (spent is None) != (spent_delta is None) or (dataset and spent is None):
+        raise UserError("--spent and --spent-delta go together, and --dataset goes with them.")
+    if restored:
+        settings.mark_restored(node)
+    if spent is not None and spent_delta is not None:
+        settings.enter_spending(node, dataset, spent, spent_delta)
+    if verify:
+        typer.echo(statement.verification(node), err=json)
+    if json or not verify:
+        typer.echo(statement.as_json(node) if json else statement.spending(node))
+
+
+@app.command()
+def policy(
+    min_hospitals: Annotated[int | None, typer.Option(help="The fewest hospitals that a round may have.")] = None,
+    min_colluders: Annotated[int | None, typer.Option(help="The fewest colluders that a study must allow for.")] = None,
+    patient_ids: Annotated[
+        bool | None, typer.Option("--require-patient-ids/--allow-images", help="Refuse studies by image, or not.")
+    ] = None,
+    home: Home = None,
+) -> None:
+    """Show or change what a study must offer before it can be approved here."""
+    from dopafed_client.consent.settings import change_policy
+
+    changes = {"min_hospitals": min_hospitals, "min_colluders": min_colluders, "patient_ids": patient_ids}
+    now = change_policy(_node(home), changes)
+    typer.echo(f"Fewest hospitals in a round: {now.min_hospitals}\nFewest colluders: {now.min_colluders}")
+    typer.echo(f"Patient ids: {'required' if now.patient_ids else 'not required'}")
+    typer.echo("This applies to approvals from now on. To stop a study that is approved already, withdraw.")
+
+
+@app.command()
+def check(
+    invite: Annotated[Path | None, typer.Argument(help="An invitation, to try the connection before joining.")] = None,
+    home: Home = None,
+) -> None:
+    """Try DNS, proxy, TLS, clock, disk, backbone and data, and say how to mend what fails."""
+    from dopafed_client.node.check import check_connection, check_machine
+    from dopafed_client.node.join import read_invite
+
+    if invite:
+        findings = check_connection(read_invite(invite)[1])
+    else:
+        node = _node(home)
+        connection = check_connection(node.credentials()) if node.membership.address else ()
+        findings = itertools.chain(connection, check_machine(node))
+    failed = []
+    for finding in findings:
+        verdict = "not tried" if finding.passed is None else "ok" if finding.passed else "FAILED"
+        typer.echo(f"{finding.subject:<9} {verdict:<10} {finding.words}")
+        failed += [finding.subject] * (finding.passed is False)
+    if failed:
+        raise UserError(f"These checks failed: {', '.join(failed)}.")
+
+
+@app.command()
+def backbone(
+    folder: Annotated[Path, typer.Argument(help="With config.json, preprocessor_config.json and model.safetensors.")],
+    home: Home = None,
+) -> None:
+    """Keep a copy of a backbone, for a node without internet."""
+    from dopafed_common.models.backbone_files import keep_backbone
+
+    sha256 = keep_backbone(folder, _node(home).backbones)
+    typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")

@@ -11,6 +11,8 @@ from dopafed_common.errors import UserError
 
 app = command_group("The researcher's side: enrol hospitals and run a study.")
 
+Hospital = Annotated[str, typer.Argument(help="The hospital's name in studies.")]
+
 
 @app.command()
 def init(
@@ -28,13 +30,16 @@ def init(
 
 
 @app.command()
-def invite(name: Annotated[str, typer.Argument(help="The hospital's name in studies.")], home: Home = None) -> None:
+def invite(
+    name: Hospital,
+    days: Annotated[int, typer.Option(min=1, max=90, help="How long the invitation is good for.")] = 14,
+    home: Home = None,
+) -> None:
     """Write NAME.invite, which lets one hospital join once."""
-    from dopafed_server.enrolment.authority import INVITE_DAYS
     from dopafed_server.enrolment.home import ServerHome
 
-    path = ServerHome(home_folder(home)).invite(name, Path())
-    typer.echo(f"Wrote {path}. Send it privately: whoever has it can join as {name}, once, within {INVITE_DAYS} days.")
+    path = ServerHome(home_folder(home)).invite(name, Path(), days)
+    typer.echo(f"Wrote {path}. Send it privately: whoever has it can join as {name}, once, within {days} days.")
 
 
 @app.command()
@@ -55,7 +60,7 @@ def run(
     if not 0 < round_timeout <= 86_400:
         raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
 
-    from dopafed_common.models.inputs import Machine
+    from dopafed_common.models.machine import Machine
     from dopafed_server.service import run_study, serve_enrolment
 
     with showing() as progress:
@@ -65,3 +70,37 @@ def run(
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
     typer.echo(closing_words(folder))
+
+
+@app.command()
+def status(home: Home = None) -> None:
+    """Show who is enrolled and connected, and who is awaited and why."""
+    from dopafed_server.enrolment.home import ServerHome
+    from dopafed_server.status import status_words
+
+    typer.echo(status_words(ServerHome(home_folder(home))))
+
+
+@app.command()
+def finish(home: Home = None) -> None:
+    """End the latest study now, and keep the model so far."""
+    from dopafed_server.enrolment.home import ServerHome
+
+    server = ServerHome(home_folder(home))
+
+    from dopafed.display import showing
+    from dopafed_common.results.folder import closing_words
+    from dopafed_server.service import finish_study
+
+    with showing() as progress:
+        folder = finish_study(server, progress)
+    typer.echo(closing_words(folder))
+
+
+@app.command()
+def revoke(name: Hospital, home: Home = None) -> None:
+    """End a hospital's enrolment and its connection, or void its invitation."""
+    from dopafed_server.enrolment.home import ServerHome
+
+    ServerHome(home_folder(home)).revoke(name)
+    typer.echo(f"Revoked {name}. A running study goes on without it, if enough hospitals are left.")

@@ -27,7 +27,7 @@ from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import DopafedError, UserError
-from dopafed_common.models.inputs import Machine
+from dopafed_common.models.machine import Machine
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.proposal import unit_of
 from dopafed_server.service import run_study

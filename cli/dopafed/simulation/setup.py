@@ -14,7 +14,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, Plan
+from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, EvaluationPlan, Plan
 from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,9 @@ def deal(
     plan = read_plan(study) if study else Plan(name="simulation")
     names = plan.hospitals
     distillation = plan.distillation or (DistillationPlan() if distill else None)
-    plan = plan.model_copy(update={"hospitals": None, "distillation": distillation}).changed(changes)
+    evaluation = plan.evaluation or EvaluationPlan(share=0.0)  # The server has a test set, which costs nothing.
+    plan = plan.model_copy(update={"hospitals": None, "distillation": distillation, "evaluation": evaluation})
+    plan = plan.changed(changes)
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 

@@ -87,6 +87,9 @@ class Watch:
             done, total = sum(self._taught.values()), total * len(self._setup.hospitals)
         elif process != SERVER:
             return
+        elif job == ROUNDS and job not in self._spans and 0 < sum(self._read.values()) < self._images:
+            # The rest are held out for evaluation.
+            self._progress(next(name for name in self._spans if name.endswith("hospitals")), self._images, self._images)
         now = time.monotonic()
         self._spans[job] = self._spans.get(job, (now, now))[0], now
         self._progress(job, done, total)

@@ -8,7 +8,10 @@ from pathlib import Path
 from dopafed_client.consent.entries import Approval, Closing, Dataset
 from dopafed_client.consent.file_list import freeze_files
 from dopafed_client.consent.ledger import Account, Ledger
+from dopafed_client.consent.peers import CHANGED, fingerprints
+from dopafed_client.consent.reuse import refuse_reuse
 from dopafed_client.node.home import NodeHome
+from dopafed_common.data.files import content_hash
 from dopafed_common.data.listing import Listing, read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import pinned_backbone
@@ -42,6 +45,10 @@ def add_dataset(
     }
     dataset = Dataset.checked(values, "The dataset")
     with closing(home.ledger()) as ledger:
+        if ledger.policy().patient_ids and dataset.unit != "patient":
+            raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
+        ledger.check(dataset)
+        refuse_reuse(home, ledger, name, lambda: ((str(r.path), content_hash(r.path)) for r in listing.records))
         ledger.record(dataset)
     return dataset
 
@@ -60,13 +67,21 @@ def charge(terms: Terms, dataset: Dataset) -> float:
     return round_up(epsilon_against(terms, dataset.colluders, replace=dataset.unit != stated.unit))
 
 
-def approve(home: NodeHome, digest: str, dataset_name: str | None) -> Approval:
-    study = home.proposal(digest)
-    terms = study.terms
-    with closing(home.ledger()) as ledger:
-        dataset = _chosen(ledger, dataset_name)
+def approve(home: NodeHome, digest: str, dataset_name: str | None, *, changed_keys: bool = False) -> Approval:
+    with home.approving, closing(home.ledger()) as ledger:
+        study = home.proposal(digest)
+        terms = study.terms
+        changed = [name for name, mark in fingerprints(home, ledger, terms).items() if mark == CHANGED]
+        if changed and not changed_keys:
+            raise UserError(
+                f"The fingerprint of {', '.join(changed)} has changed since you confirmed it. Ask that hospital, and "
+                "not the server, why. If it confirms this study's digest, approve again with --changed-keys."
+            )
+        dataset = chosen_dataset(ledger, dataset_name)
         cost = charge(terms, dataset)
-        files = freeze_files(read_listing(Path(dataset.path)), terms).encoded()
+        frozen = freeze_files(read_listing(Path(dataset.path)), terms, home.patient_key())
+        refuse_reuse(home, ledger, dataset.name, lambda: ((file.path, file.sha256) for file in frozen.files))
+        files = frozen.encoded()
         approval = Approval(
             digest=study.digest,
             study=terms.name,
@@ -79,7 +94,7 @@ def approve(home: NodeHome, digest: str, dataset_name: str | None) -> Approval:
         )
         ledger.check(approval)
         if isinstance(terms.model, HeadSpec):
-            pinned_backbone(terms.model.backbone)
+            pinned_backbone(terms.model.backbone, home.backbones)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
     return approval
@@ -96,7 +111,7 @@ def withdraw(home: NodeHome, digest: str) -> Account:
         return ledger.accounts()[study.digest]
 
 
-def _chosen(ledger: Ledger, name: str | None) -> Dataset:
+def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
     datasets = ledger.datasets()
     if not datasets:
         raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")

@@ -6,10 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from dopafed_common.errors import UserError
 
 _FORMAT = 1
+
+
+class Link(NamedTuple):
+    number: int
+    time: str
+    body: str
+    hash: str
 
 
 class Chain:
@@ -40,7 +48,7 @@ class Chain:
             )
             database.close()
 
-    def unread(self) -> Iterator[str]:
+    def unread(self) -> Iterator[Link]:
         """The entries that this object has not yet given out, each checked against the chain."""
         with self._as_user_error():
             rows = self._database.execute(
@@ -53,7 +61,7 @@ class Chain:
         for number, time, body, stored in rows:
             if number != self.length + 1 or stored != self._next_hash(time, body):
                 raise self._altered(self.length + 1)
-            yield body
+            yield Link(number, time, body, stored)
             self.length, self.head = number, stored
 
     @contextmanager

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter
 from dopafed_common.privacy.stage import Stage, StageName
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.study.frozen import Privacy
-from dopafed_common.study.plan import Colluders, Unit
+from dopafed_common.study.plan import Colluders, Quorum, Unit
 
 
 class Dataset(Document):
@@ -53,5 +53,41 @@ class Closing(Document):
     reason: Literal["finished", "withdrawn"]
 
 
-Entry = Dataset | Approval | Release | Closing
+class Policy(Document):
+    """What a study must offer before it can be approved here. The latest one counts."""
+
+    kind: Literal["policy"] = "policy"
+    min_hospitals: Quorum = 2
+    min_colluders: Colluders = 0
+    patient_ids: bool = False
+
+    def objections(self, privacy: Privacy) -> list[str]:
+        tests = {
+            f"It needs at least {self.min_hospitals} hospitals in every round, not {privacy.min_hospitals}.": (
+                privacy.min_hospitals >= self.min_hospitals
+            ),
+            f"It needs ε to hold against {self.min_colluders} colluding hospitals, not {privacy.colluders}.": (
+                privacy.colluders >= self.min_colluders
+            ),
+            "It needs protection by patient, not by image.": privacy.unit == "patient" or not self.patient_ids,
+        }
+        return [words for words, is_met in tests.items() if not is_met]
+
+
+class Restored(Document):
+    """The folder is an older copy, so the entries before this one may not be all that happened."""
+
+    kind: Literal["restored"] = "restored"
+
+
+class Spent(Document):
+    """All that a dataset has spent up to now, as the operator knows it."""
+
+    kind: Literal["spent"] = "spent"
+    dataset: Name
+    epsilon: Annotated[float, Field(ge=0)]
+    delta: Annotated[float, Field(ge=0)]
+
+
+Entry = Dataset | Approval | Release | Closing | Policy | Restored | Spent
 ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])

@@ -1,16 +1,19 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
 import hashlib
+import hmac
 import logging
 from collections import defaultdict
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from dopafed_common.data.images import ImageError, check_header, read_file
 from dopafed_common.data.listing import Listing, class_indices
 from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.integers import MOST_PATIENTS
-from dopafed_common.schema import Document, Hex32
+from dopafed_common.schema import Document, Hex32, unset
 from dopafed_common.study.frozen import Terms
 
 log = logging.getLogger(__name__)
@@ -21,11 +24,15 @@ class FrozenFile(Document):
     sha256: Hex32
     label: int
     patient: str | None
+    held_out: Annotated[bool, Field(exclude_if=unset)] = False
 
 
 class FileList(Document):
     format: Literal[1] = 1
     files: list[FrozenFile]
+
+    def part(self, *, held_out: bool) -> "FileList":
+        return FileList(files=[file for file in self.files if file.held_out == held_out])
 
     def groups(self, unit: str) -> list[list[int]]:
         """The places of each protected unit's files."""
@@ -35,12 +42,12 @@ class FileList(Document):
         return list(groups.values())
 
 
-def freeze_files(listing: Listing, terms: Terms) -> FileList:
+def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
     if terms.privacy.unit == "patient" and not listing.has_patients:
         raise UserError(
             f"The study protects by patient, but {listing.source} has no patient ids. Add a 'patient' column to it."
         )
-    records = listing.split("train")
+    records = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
     labels = class_indices(records, terms.classes, listing.source)
     files, problems = [], []
     for record, label in zip(records, labels, strict=True):
@@ -51,7 +58,11 @@ def freeze_files(listing: Listing, terms: Terms) -> FileList:
             problems.append(str(error))
         else:
             sha256 = hashlib.sha256(content).hexdigest()
-            files.append(FrozenFile(path=str(record.path), sha256=sha256, label=label, patient=record.patient))
+            held_out = record.split == "test"
+            if terms.evaluation and not listing.has_splits:
+                held_out = _draw(record.patient or sha256, key) < terms.evaluation.held_out
+            path, patient = str(record.path), record.patient
+            files.append(FrozenFile(path=path, sha256=sha256, label=label, patient=patient, held_out=held_out))
     if problems:
         raise listed("Mend these files, or take them out of the dataset:", problems)
     frozen = FileList(files=files)
@@ -59,7 +70,14 @@ def freeze_files(listing: Listing, terms: Terms) -> FileList:
     if len(groups) > MOST_PATIENTS:
         raise UserError(f"One hospital can bring at most {MOST_PATIENTS:,} {terms.privacy.unit}s to a study.")
     _report_duplicates(frozen, groups, terms.privacy.unit)
+    if terms.evaluation and not any(file.held_out for file in files):
+        log.warning("No image is held out, so this hospital adds only noise to the scores. The split 'test' would be.")
     return frozen
+
+
+def _draw(identity: str, key: bytes) -> float:
+    """A number in [0, 1) that depends on this patient alone, and is the same in every study."""
+    return int.from_bytes(hmac.digest(key, b"split " + identity.encode(), "sha256")[:6]) / 2**48
 
 
 def _report_duplicates(frozen: FileList, groups: list[list[int]], unit: str) -> None:

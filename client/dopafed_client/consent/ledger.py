@@ -1,12 +1,14 @@
 """The ledger's rules: which entry may follow which. Its state is whatever the verified chain adds up to."""
 
+from collections import defaultdict
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from dopafed_client.consent.chain import Chain
-from dopafed_client.consent.entries import ENTRY, Approval, Closing, Dataset, Entry, Release
-from dopafed_common.errors import UserError
+from dopafed_client.consent.chain import Chain, Link
+from dopafed_client.consent.entries import ENTRY, Approval, Closing, Dataset, Entry, Policy, Release, Restored, Spent
+from dopafed_common.errors import UserError, listed
 from dopafed_common.wire.messages import Refusal, Refused
 
 
@@ -20,8 +22,12 @@ class Account:
 
     @property
     def is_charged(self) -> bool:
-        """A study's budget comes back only if it closed with nothing released."""
-        return self.releases > 0 or not self.closed
+        """A study's budget comes back only if it closed with nothing released. After a restore, nobody knows."""
+        return self.releases > 0 or self.closed in (None, "restored")
+
+    @property
+    def state(self) -> str:
+        return "closed by a restore" if self.closed == "restored" else self.closed or "approved"
 
     def place(self, stage: str, number: int) -> tuple[int, int]:
         for index, planned in enumerate(self.approval.stages):
@@ -37,6 +43,23 @@ class Ledger:
         self._chain = Chain(path)
         self._datasets: dict[str, Dataset] = {}
         self._accounts: dict[str, Account] = {}
+        self._path = path
+        self._policy = Policy()
+        self._blocked: set[str] = set()
+        self._unlisted: dict[str, tuple[Fraction, Fraction]] = defaultdict(lambda: (Fraction(0), Fraction(0)))
+        """Spending that the operator entered, beyond that of the studies here."""
+
+    def entries(self) -> list[tuple[Link, Entry]]:
+        with closing(Chain(self._path)) as chain:
+            return [(link, ENTRY.validate_json(link.body)) for link in chain.unread()]
+
+    def policy(self) -> Policy:
+        self._catch_up()
+        return self._policy
+
+    def is_blocked(self, name: str) -> bool:
+        self._catch_up()
+        return name in self._blocked
 
     def datasets(self) -> dict[str, Dataset]:
         self._catch_up()
@@ -53,11 +76,24 @@ class Ledger:
     def remaining(self, name: str) -> tuple[Fraction, Fraction]:
         """ε and δ left under a dataset's cap. Plain sums stay valid when each study is chosen in view of the last."""
         dataset = self.datasets()[name]
-        charged = [a.approval for a in self._accounts.values() if a.approval.dataset == name and a.is_charged]
-        return (
-            _decimal(dataset.epsilon_cap) - sum(_decimal(approval.epsilon) for approval in charged),
-            _decimal(dataset.delta_cap) - sum(_decimal(approval.privacy.delta) for approval in charged),
-        )
+        epsilon, delta = self._spent(name)
+        return _decimal(dataset.epsilon_cap) - epsilon, _decimal(dataset.delta_cap) - delta
+
+    def left_after(self, name: str, epsilon: float, delta: float) -> tuple[float, float]:
+        """What a study would leave of a dataset's cap, if the cap allows it."""
+        if self.is_blocked(name):
+            raise UserError(
+                f"This node was restored from a backup. First enter what {name!r} has spent: "
+                f"dopafed node ledger --dataset {name} --spent EPSILON --spent-delta DELTA"
+            )
+        left = self.remaining(name)
+        if _decimal(epsilon) > left[0] or _decimal(delta) > left[1]:
+            raise UserError(
+                f"The study costs ε = {epsilon:g} and δ = {delta:g}, but the cap of {name!r} has only "
+                f"ε = {float(left[0]):g} and δ = {float(left[1]):g} left. "
+                "Ask the researcher for a study with a smaller budget."
+            )
+        return float(left[0] - _decimal(epsilon)), float(left[1] - _decimal(delta))
 
     def open_account(self, digest: str) -> Account:
         account = self.accounts().get(digest)
@@ -88,9 +124,27 @@ class Ledger:
                 self.check_round(entry.digest, entry.stage, entry.round)
             case Closing():
                 self.open_account(entry.digest)
+            case Spent():
+                self._check_spent(entry)
 
     def close(self) -> None:
         self._chain.close()
+
+    def _spent(self, name: str) -> tuple[Fraction, Fraction]:
+        charged = [a.approval for a in self._accounts.values() if a.approval.dataset == name and a.is_charged]
+        epsilon, delta = self._unlisted[name]
+        return (
+            epsilon + sum(_decimal(approval.epsilon) for approval in charged),
+            delta + sum(_decimal(approval.privacy.delta) for approval in charged),
+        )
+
+    def _check_spent(self, spent: Spent) -> None:
+        epsilon, delta = self._spent(spent.dataset)
+        if _decimal(spent.epsilon) < epsilon or _decimal(spent.delta) < delta:
+            raise UserError(
+                f"The ledger already shows ε = {float(epsilon)} and δ = {float(delta)} spent on {spent.dataset!r}. "
+                "Enter the whole spending, that included."
+            )
 
     def _check_dataset(self, dataset: Dataset) -> None:
         for known in self._datasets.values():
@@ -102,18 +156,14 @@ class Ledger:
 
     def _check_approval(self, approval: Approval) -> None:
         if (known := self._accounts.get(approval.digest)) and known.is_charged:
-            raise UserError(f"The study {approval.study!r} is already {known.closed or 'approved'}.")
-        epsilon, delta = self.remaining(approval.dataset)
-        if _decimal(approval.epsilon) > epsilon or _decimal(approval.privacy.delta) > delta:
-            raise UserError(
-                f"The study costs ε = {approval.epsilon:g} and δ = {approval.privacy.delta:g}, but the cap of "
-                f"{approval.dataset!r} has only ε = {float(epsilon):g} and δ = {float(delta):g} left. "
-                "Ask the researcher for a study with a smaller budget."
-            )
+            raise UserError(f"The study {approval.study!r} is already {known.state}.")
+        if objections := self._policy.objections(approval.privacy):
+            raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
+        self.left_after(approval.dataset, approval.epsilon, approval.privacy.delta)
 
     def _catch_up(self) -> None:
-        for body in self._chain.unread():
-            match entry := ENTRY.validate_json(body):
+        for link in self._chain.unread():
+            match entry := ENTRY.validate_json(link.body):
                 case Dataset():
                     self._datasets[entry.name] = entry
                 case Approval():
@@ -124,6 +174,17 @@ class Ledger:
                     account.releases += 1
                 case Closing():
                     self._accounts[entry.digest].closed = entry.reason
+                case Policy():
+                    self._policy = entry
+                case Restored():
+                    self._blocked = set(self._datasets)
+                    for account in self._accounts.values():
+                        account.closed = account.closed or "restored"
+                case Spent():
+                    (epsilon, delta), before = self._spent(entry.dataset), self._unlisted[entry.dataset]
+                    more = _decimal(entry.epsilon) - epsilon, _decimal(entry.delta) - delta
+                    self._unlisted[entry.dataset] = before[0] + more[0], before[1] + more[1]
+                    self._blocked.discard(entry.dataset)
 
 
 def _decimal(value: float) -> Fraction:

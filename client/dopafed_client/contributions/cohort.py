@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from dopafed_client.consent.file_list import FileList
 from dopafed_common.data.images import ImageError
 from dopafed_common.models.batches import padded
-from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import NetworkSpec
 from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Unit
@@ -44,6 +45,11 @@ class Cohort:
     """Each patient's id, or each image's content hash."""
     paths: list[str]
     """Of `inputs`, for the local log."""
+
+    def only(self, places: set[int]) -> "Cohort":
+        kept = [[place for place in group if place in places] for group in self.groups]
+        identities = [identity for identity, group in zip(self.identities, kept, strict=True) if group]
+        return replace(self, groups=[group for group in kept if group], identities=identities)
 
     def means(
         self, chosen: NDArray[np.intp], per_image: Callable[[Tensor, Tensor], Tensor], batch_size: int

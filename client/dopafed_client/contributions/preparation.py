@@ -1,15 +1,20 @@
 """From a hospital's approved files to a contribution for each of a study's stages."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dopafed_client.consent.file_list import FileList
-from dopafed_client.contributions.cohort import Contribution, load_cohort
+from dopafed_client.contributions.cohort import Cohort, Contribution, load_cohort
 from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.contributions.votes import Votes
-from dopafed_common.models.inputs import InputReader, Machine
-from dopafed_common.progress import PUBLIC, Progress
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
+from dopafed_common.models.spec import NetworkSpec
+from dopafed_common.progress import HELD_OUT, PUBLIC, Progress
 from dopafed_common.study.distillation import NetworkTeachers
 from dopafed_common.study.frozen import Terms
 
@@ -17,17 +22,26 @@ from dopafed_common.study.frozen import Terms
 def prepare(
     files: FileList, public: Sequence[Path], terms: Terms, key: bytes, machine: Machine, progress: Progress
 ) -> dict[str, Contribution]:
+    def under(job: str) -> Progress:
+        return lambda _, done, total: progress(job, done, total)
+
+    @functools.cache
+    def training(spec: NetworkSpec) -> Cohort:
+        return load_cohort(files.part(held_out=False), spec, terms.privacy.unit, machine, progress)
+
     contributions: dict[str, Contribution] = {}
-    unit, cohort = terms.privacy.unit, None
     if terms.trains:
-        cohort = load_cohort(files, terms.model, unit, machine, progress)
-        contributions = {"statistics": Statistics(cohort, terms), "training": Gradients(cohort, terms)}
+        contributions["statistics"] = Statistics(training(terms.model), terms)
+        contributions["training"] = Gradients(training(terms.model), terms)
     if terms.distillation:
         teachers = terms.distillation.teachers
         spec = teachers.spec if isinstance(teachers, NetworkTeachers) else terms.model
-        reader = InputReader(spec, Machine(machine.public_cache, machine.device))
-        pool = reader.read(public, progress=lambda _, done, total: progress(PUBLIC, done, total))
-        if cohort is None or spec != terms.model:
-            cohort = load_cohort(files, spec, unit, machine, progress)
-        contributions["voting"] = Votes(cohort, pool, terms, key, progress)
+        pool = InputReader(spec, replace(machine, cache=machine.public_cache)).read(public, progress=under(PUBLIC))
+        contributions["voting"] = Votes(training(spec), pool, terms, key, progress)
+    if terms.evaluation:
+        held_out, unit = files.part(held_out=True), terms.privacy.unit
+        cohorts = [load_cohort(held_out, spec, unit, machine, under(HELD_OUT)) for spec in terms.classifiers]
+        # A file can vanish between two readings, and every classifier must see the same images.
+        read = [{place for group in cohort.groups for place in group} for cohort in cohorts]
+        contributions["evaluation"] = Scores([cohort.only(set.intersection(*read)) for cohort in cohorts], terms)
     return contributions

@@ -3,18 +3,23 @@
 import hashlib
 import re
 import secrets
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from filelock import FileLock, Timeout
 
 from dopafed_client.consent.entries import Approval
 from dopafed_client.consent.file_list import FileList
 from dopafed_client.consent.ledger import Ledger
+from dopafed_client.node.channel import Credentials
 from dopafed_common.errors import UserError
+from dopafed_common.models.backbone_files import BACKBONES
+from dopafed_common.models.machine import Machine
 from dopafed_common.schema import Document, Name
-from dopafed_common.storage import write_whole
+from dopafed_common.storage import sole_use, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.address import Address
 
@@ -24,14 +29,16 @@ IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
 PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
+_MOST_WAITING = 20
 
 
 class Membership(Document):
     format: Literal[1] = 1
     hospital: Name
-    address: Address
-    authority: str
-    certificate: str
+    address: Address | None = None
+    """None, like the two below, for a node that works only under a Flower SuperNode."""
+    authority: str | None = None
+    certificate: str | None = None
 
 
 def read_identity(folder: Path) -> Ed25519PrivateKey:
@@ -49,16 +56,32 @@ class NodeHome:
             raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
         self.membership = Membership.checked(path.read_bytes(), str(path))
         self.identity = read_identity(self.folder)
-        self.cache = self.folder / "cache"
+        self.backbones = self.folder / BACKBONES
+        self.approving = FileLock(self.folder / "approving.lock")
+
+    def machine(self, device: str) -> Machine:
+        cache = self.folder / "cache"
+        return Machine(cache, device, cache / "public", self.backbones)
+
+    def alone(self, patience: float = 1) -> AbstractContextManager[None]:
+        return sole_use(self.folder / "running.lock", f"A node is already running in {self.folder.parent}.", patience)
+
+    def credentials(self) -> Credentials:
+        member, key = self.membership, self.folder / TLS_KEY
+        if member.address is None:
+            raise UserError("This node has joined no dopafed server. Run `dopafed node join NAME.invite`.")
+        content = key.read_bytes() if key.exists() else b""
+        return Credentials(member.address, member.authority or "", member.certificate or "", content)
 
     def ledger(self) -> Ledger:
         return Ledger(self.folder / LEDGER)
 
     def patient_key(self) -> bytes:
-        """The key of the hash that gives each patient their teacher. It is made at its first use."""
+        """The key of the hash that gives each patient their split and their teacher. It is made at its first use."""
         path = self.folder / PATIENT_KEY
-        if not path.exists():
-            write_whole(path, secrets.token_bytes(32), private=True)
+        with FileLock(self.folder / "patients.lock"):
+            if not path.exists():
+                write_whole(path, secrets.token_bytes(32), private=True)
         return path.read_bytes()
 
     def pool_folder(self, digest: str) -> Path:
@@ -69,11 +92,21 @@ class NodeHome:
         path = self.folder / "proposals" / f"{study.digest}.json"
         if new := not path.exists():
             write_whole(path, study.document)
+            self._drop_old_proposals()
         return new
 
+    def _drop_old_proposals(self) -> None:
+        """So that a server cannot fill the disk. Any that has ever been approved stays."""
+        with suppress(Timeout), self.approving.acquire(timeout=0), closing(self.ledger()) as ledger:
+            waiting = [path for path in self._proposal_paths() if path.stem not in ledger.accounts()]
+            for path in waiting[:-_MOST_WAITING]:
+                path.unlink()
+
+    def _proposal_paths(self) -> list[Path]:
+        return sorted(self.folder.glob("proposals/*.json"), key=lambda path: path.stat().st_mtime_ns)
+
     def proposals(self) -> list[Study]:
-        paths = sorted(self.folder.glob("proposals/*.json"), key=lambda path: path.stat().st_mtime)
-        return [self.proposal(path.stem) for path in paths]
+        return [self.proposal(path.stem) for path in self._proposal_paths()]
 
     def proposal(self, digest: str) -> Study:
         # No abbreviations: a server could search for two studies whose digests start alike.

@@ -33,7 +33,9 @@ class PoolFolder:
             raise UserError("The public images are more, or larger, than the study says.")
         self._folder.mkdir(parents=True, exist_ok=True)
         for place, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0)), first):
-            (self._folder / str(place)).write_bytes(content[start:end])
+            # Not synced, which thousands of files would make slow: after a power cut, `verified` finds the damage.
+            (self._folder / ".next").write_bytes(content[start:end])
+            (self._folder / ".next").replace(self._folder / str(place))
         return first + len(sizes)
 
     def verified(self) -> list[Path] | None:

@@ -3,9 +3,10 @@
 import logging
 import queue
 import random
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import NoReturn
 
 import grpc
@@ -13,24 +14,30 @@ from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
 from dopafed_client.app import client_app
-from dopafed_client.node.channel import dial, reason
-from dopafed_client.node.home import TLS_KEY, NodeHome
+from dopafed_client.node.channel import REJOIN, reason
+from dopafed_client.node.home import NodeHome
+from dopafed_client.node.join import renew_if_due
 from dopafed_client.participant import Participant
-from dopafed_common.models.inputs import Machine
+from dopafed_common.errors import UserError
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.storage import sole_use
+from dopafed_common.storage import sweep
 from dopafed_common.wire import flower
 from dopafed_common.wire.frames import PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
 
 log = logging.getLogger(__name__)
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
+_RENEWAL_INTERVAL = 3600.0
+_RENEWING = threading.Lock()
 
 
 def run_node(home: NodeHome, machine: Machine, progress: Progress) -> NoReturn:
-    busy = f"A node is already running in {home.folder.parent}."
-    with sole_use(home.folder / "running.lock", busy), closing(Participant(home, machine, progress)) as participant:
-        app = client_app(participant)
+    home.credentials()
+    with home.alone(), closing(Participant(home, machine, progress)) as participant:
+        sweep(home.folder / "runs")
+        app = client_app(lambda _: nullcontext(participant))
+        threading.Thread(target=_keep_renewing, args=(home,), daemon=True).start()
         wait, last_trouble = _FIRST_WAIT, None
         while True:
             connected, trouble = _session(home, app)
@@ -42,9 +49,27 @@ def run_node(home: NodeHome, machine: Machine, progress: Progress) -> NoReturn:
             wait, last_trouble = min(2 * wait, _LONGEST_WAIT), trouble
 
 
+def _keep_renewing(home: NodeHome) -> NoReturn:
+    """One connection can outlast a certificate."""
+    while True:
+        time.sleep(_RENEWAL_INTERVAL)
+        _renew(home)
+
+
+def _renew(home: NodeHome) -> None:
+    try:
+        with _RENEWING:
+            renew_if_due(home)
+    except OSError as error:
+        log.warning("Could not keep a renewed certificate: %s", error)
+
+
 def _session(home: NodeHome, app: ClientApp) -> tuple[bool, str]:
     """Serve one connection. Returns whether the server accepted it, and why it ended."""
-    member = home.membership
+    _renew(home)
+    member, credentials = home.membership, home.credentials()
+    if flaw := credentials.flaw():
+        raise UserError(f"This node cannot connect. {flaw}")
     replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def outgoing() -> Iterator[bytes]:
@@ -53,7 +78,7 @@ def _session(home: NodeHome, app: ClientApp) -> tuple[bool, str]:
 
     context = Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
     connected = False
-    with dial(member.address, member.authority, member.certificate, (home.folder / TLS_KEY).read_bytes()) as channel:
+    with credentials.dial() as channel:
         try:
             call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
             if connected := PROTOCOL in (call.initial_metadata() or ()):
@@ -61,6 +86,9 @@ def _session(home: NodeHome, app: ClientApp) -> tuple[bool, str]:
             for request in messages(call):
                 replies.put(flower.to_bytes(app(flower.from_bytes(request), context)))
         except grpc.RpcError as error:
+            # A stream can end with the certificate that opened it, after that was renewed.
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED and member == home.membership:
+                raise UserError(f"The server refuses this node: {reason(error)} {REJOIN}") from None
             return connected, reason(error)
         except (FrameError, ValueError):  # Flower raises ValueError for a kind of message that the app does not have.
             return False, "the server sent something that is not a dopafed request"

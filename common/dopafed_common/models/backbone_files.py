@@ -8,7 +8,9 @@ from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.spec import BackbonePin
+from dopafed_common.storage import write_whole
 
+BACKBONES = "backbones"
 _CONFIG, _PREPROCESSING, _WEIGHTS = _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
@@ -28,10 +30,30 @@ def find_backbone(name: str) -> BackboneFiles:
     return _read(folder, name, folder.name)
 
 
-def pinned_backbone(pin: BackbonePin) -> BackboneFiles:
-    """The very backbone that a study or a saved model names."""
-    folder = _from_hub(pin.name, pin.revision) if pin.revision else Path(pin.name)
-    files = _read(folder, pin.name, pin.revision)
+def keep_backbone(source: Path, store: Path) -> str:
+    """Copy a backbone's files into `store`, under their hash. Returns that."""
+    sha256 = _read(source, "kept", None).pin.sha256
+    for file in _FILES:
+        write_whole(store / sha256 / file, (source / file).read_bytes())
+    return sha256
+
+
+def kept_backbones(store: Path | None) -> set[str]:
+    return {weights.parent.name for weights in store.glob(f"*/{_WEIGHTS}")} if store else set()
+
+
+def pinned_backbone(pin: BackbonePin, store: Path | None = None) -> BackboneFiles:
+    """The very backbone that a study or a saved model names: from `store`, or else from where it says."""
+    try:
+        if store and pin.sha256 in kept_backbones(store):
+            folder = store / pin.sha256
+        else:
+            folder = _from_hub(pin.name, pin.revision) if pin.revision else Path(pin.name)
+        files = _read(folder, pin.name, pin.revision)
+    except UserError as error:
+        if store is None:
+            raise
+        raise UserError(f"{error} If you have them in a folder, run: dopafed node backbone FOLDER") from None
     if files.pin.sha256 != pin.sha256:
         raise UserError(f"The backbone in {folder} is not the one that the study pins. Restore the original files.")
     return files

@@ -19,6 +19,8 @@ class FeatureCache:
 
     def __init__(self, folder: Path, backbone_hash: str, image_size: int) -> None:
         path = private_folder(folder) / f"features-{_FORMAT}-{backbone_hash[:32]}-{image_size}.sqlite"
+        if not path.exists():
+            path.touch(mode=0o600)
         self._database = sqlite3.connect(path, timeout=120)
         try:
             with FileLock(path.with_suffix(".lock")):  # SQLite does not wait its turn to change the journal mode.

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import InputReader, Machine
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import build, load_weights, weights_of
 from dopafed_common.models.spec import CnnSpec, HeadSpec, NetworkSpec
 from dopafed_common.schema import Document
@@ -37,15 +38,15 @@ def _build(spec: NetworkSpec, classes: int) -> torch.nn.Module:
 
 
 class Classifier:
-    def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, device: str = "cpu") -> None:
+    def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
         self._spec = spec
-        self._device = device
+        self._machine = machine or Machine()
         self._network = _build(spec, len(classes)).eval()
         load_weights(self._network, weights)
 
     @classmethod
-    def open(cls, path: Path, device: str = "cpu") -> "Classifier":
+    def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -54,7 +55,7 @@ class Classifier:
         if _METADATA_KEY not in metadata:
             raise UserError(f"{path} is not a dopafed model.")
         description = _Description.checked(metadata[_METADATA_KEY], str(path))
-        return cls(description.model, description.classes, path.read_bytes(), device)
+        return cls(description.model, description.classes, path.read_bytes(), machine)
 
     def encoded(self) -> bytes:
         description = _Description(classes=self.classes, model=self._spec)
@@ -81,4 +82,4 @@ class Classifier:
 
     @cached_property
     def reader(self) -> InputReader:
-        return InputReader(self._spec, Machine(device=self._device))
+        return InputReader(self._spec, self._machine)

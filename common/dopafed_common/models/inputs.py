@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -15,18 +14,9 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
 from dopafed_common.models.cache import FeatureCache
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import HeadSpec, NetworkSpec, PatchGatSpec
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Settings that belong to one machine and change only its speed, so they are no part of a study."""
-
-    cache: Path | None = None
-    device: str = "cpu"
-    public_cache: Path | None = None
-    """For the images that a server sends. In a hospital's own cache, a quick answer would tell that it has one."""
 
 
 def input_shape(spec: NetworkSpec) -> tuple[int, ...]:
@@ -67,7 +57,7 @@ class InputReader:
         self._embedder = None
         self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
         if isinstance(spec, HeadSpec | PatchGatSpec):
-            self._embedder = Embedder(pinned_backbone(spec.backbone), spec.image_size, machine)
+            self._embedder = Embedder(pinned_backbone(spec.backbone, machine.backbones), spec.image_size, machine)
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
             if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")

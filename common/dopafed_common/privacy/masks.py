@@ -16,10 +16,15 @@ _BLOCK = 2**16
 class Masker:
     """One hospital's agreement key for one study. It lives in memory, and nothing here reveals a secret or a mask."""
 
-    def __init__(self) -> None:
-        self._key = X25519PrivateKey.generate()
+    def __init__(self, secret: bytes | None = None) -> None:
+        """`secret` is for a caller whose memory outlives its process."""
+        self._key = X25519PrivateKey.from_private_bytes(secret or self.new_secret())
         self._secrets: dict[bytes, bytes] = {}
         self.public_key = self._key.public_key().public_bytes_raw()
+
+    @staticmethod
+    def new_secret() -> bytes:
+        return X25519PrivateKey.generate().private_bytes_raw()
 
     def agree(self, peers: Sequence[bytes]) -> None:
         """Get ready to mask against exactly these keys. Raises ValueError for one that gives a known secret."""

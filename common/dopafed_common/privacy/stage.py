@@ -13,7 +13,7 @@ LEAST_NOISE = 0.01
 Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 SamplingRate = Annotated[float, Field(ge=1e-5, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
-StageName = Literal["statistics", "training", "voting"]
+StageName = Literal["statistics", "training", "voting", "evaluation"]
 
 
 class Stage(Document):

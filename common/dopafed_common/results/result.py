@@ -6,23 +6,61 @@ from pydantic import Field
 
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.privacy.stage import Rounds, StageName
-from dopafed_common.schema import Document, Hex32, Name, Text, absent
+from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import CNN
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+HELD_OUT = "the hospitals' held-out patients, with noise"
 
 
 class Scores(Document):
     source: Text
     images: int
     accuracy: Fraction
-    balanced_accuracy: Fraction
+    balanced_accuracy: Fraction | None
+    """None if noise drowns a class's recall."""
     auc: Fraction | None
     """Each class against the rest, averaged over the classes in the test set. None if there is only one."""
     recall: dict[Text, Fraction | None]
     """None for a class that the test set lacks."""
+
+
+class Estimate(Document):
+    value: Fraction
+    margin: Annotated[float, Field(ge=0)]
+    """The noise stays within this 19 times in 20. The chance of who was held out is not in it."""
+
+
+class PrivateScores(Document):
+    """Scores on the hospitals' held-out patients, who each count once. None where the noise drowns a score."""
+
+    patients: float
+    """Noisy, like the confusion matrix. In a study by image, images."""
+    confusion: list[list[float]]
+    """True class × predicted class."""
+    confusion_margin: float
+    accuracy: Estimate | None
+    balanced_accuracy: Estimate | None
+    auc: Estimate | None
+    recall: dict[Text, Estimate | None]
+
+    def plainly(self) -> Scores | None:
+        """In the form of a test set's scores, if enough is known."""
+        if self.accuracy is None:
+            return None
+        return Scores(
+            source=HELD_OUT,
+            images=round(self.patients),
+            accuracy=self.accuracy.value,
+            balanced_accuracy=self.balanced_accuracy.value if self.balanced_accuracy else None,
+            auc=self.auc.value if self.auc else None,
+            recall={name: recall.value if recall else None for name, recall in self.recall.items()},
+        )
+
+
+Evaluated = Annotated[PrivateScores | None, Field(exclude_if=absent)]
 
 
 class Span(Document):
@@ -39,6 +77,7 @@ class Student(Document):
     """In a run without a student, there is only `test`, which is None."""
 
     test: Scores | None = None
+    evaluation: Evaluated = None
     network: Annotated[Text | None, Field(exclude_if=absent)] = None
     images: Annotated[int | None, Field(exclude_if=absent)] = None
     """How many public images it learned from."""
@@ -49,12 +88,15 @@ class Outcome(Document):
 
     history: list[Span]
     test: Scores | None
+    evaluation: Evaluated = None
     student: Annotated[Student | None, Field(exclude_if=absent)] = None
 
 
 class RoundCounts(Document):
     done: int
     lost: int
+    unused: Annotated[int, Field(exclude_if=unset)] = 0
+    """Those that were left when the researcher finished the study."""
 
 
 class Seconds(Document):
@@ -74,6 +116,7 @@ class Result(Document):
     privacy: Guarantee
     rounds: RoundCounts
     test: Scores | None
+    evaluation: Evaluated = None
     student: Student = Student()
     history: list[Span]
     seconds: Annotated[Seconds | None, Field(exclude_if=absent)] = None
@@ -86,6 +129,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
     def count(lost: bool) -> int:
         return sum(span.last - span.first + 1 for span in outcome.history if span.lost == lost)
 
+    done, lost = count(lost=False), count(lost=True)
     return Result(
         study=terms.name,
         digest=study.digest,
@@ -93,8 +137,9 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         hospitals=len(terms.hospitals),
         classes=terms.classes,
         privacy=guarantee(terms),
-        rounds=RoundCounts(done=count(lost=False), lost=count(lost=True)),
+        rounds=RoundCounts(done=done, lost=lost, unused=sum(stage.rounds for stage in terms.stages) - done - lost),
         test=outcome.test,
+        evaluation=outcome.evaluation,
         student=outcome.student or Student(),
         history=outcome.history,
     )

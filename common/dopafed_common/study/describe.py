@@ -1,6 +1,7 @@
 """A study in words, the same for the researcher who plans it and the hospital that reviews it."""
 
 from dopafed_common.models.spec import HeadSpec
+from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.distillation import Distillation, NetworkTeachers
 from dopafed_common.study.frozen import Terms
@@ -14,6 +15,7 @@ def describe(terms: Terms) -> list[str]:
         f"Classes: {', '.join(terms.classes)}",
         *([f"Model: {network}, on images of {model.image_size} pixels"] if terms.trains else []),
         *(_distillation(terms, terms.distillation) if terms.distillation else []),
+        *(_evaluation(terms, terms.evaluation.held_out) if terms.evaluation else []),
         f"Hospitals: {len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round",
         "",
         "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
@@ -38,12 +40,22 @@ def _distillation(terms: Terms, distillation: Distillation) -> list[str]:
     ]
 
 
+def _evaluation(terms: Terms, held_out: float) -> list[str]:
+    stage = terms.stage("evaluation")
+    share = stage.rounds / (stage.noise_multiplier * gaussian_mu(terms.privacy.epsilon, terms.privacy.delta)) ** 2
+    return [
+        f"Evaluation: {share:.0%} of the budget, on each hospital's test split, or on {held_out:.0%} of its patients "
+        "if it has no splits"
+    ]
+
+
 def _stage(terms: Terms, stage: Stage) -> str:
     unit = terms.privacy.unit
     contents = {
         "statistics": "class counts and the mean feature" if terms.sums_features else "class counts",
         "training": "gradients",
         "voting": "teachers' votes on the public images",
+        "evaluation": f"counts of right and wrong answers on held-out {unit}s",
     }
     if stage.sums_teachers:
         limit = f"one {unit} changes one teacher, which moves a sum by at most {stage.bound:.1f}"

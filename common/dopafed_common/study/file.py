@@ -50,6 +50,12 @@ name = "{backbone}"
 # "patch-gat" on the backbone's tokens; or on pixels, "gat-lite", "gat" or "cnn".
 # student = "patch-gat"
 
+# The finished model is scored on patients whom each hospital holds out. These are the defaults.
+# [evaluation]
+# Its part of the budget; 0 turns it off.
+# share = 0.1
+# held_out = 0.2
+
 [data]
 # The server's own images, relative to this file. The privacy guarantee does not cover them.
 # Unlabelled images like the hospitals' improve a backbone's head when patients are few. Distillation needs them.

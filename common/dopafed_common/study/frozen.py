@@ -6,12 +6,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.models.spec import HeadSpec, ModelSpec, PatchGatSpec
+from dopafed_common.models.spec import HeadSpec, ModelSpec, NetworkSpec, PatchGatSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Stage, StageName
-from dopafed_common.schema import Document, Hex32, Name, absent
+from dopafed_common.schema import Document, Hex32, Name, absent, unset
 from dopafed_common.study import plan
 from dopafed_common.study.distillation import Distillation, vote_bound
+from dopafed_common.study.evaluation import Evaluation, Tally
 
 STATISTICS_SCALES = (1 / 3, 2 / 3)
 """Of class shares and features, when both are summed. Features have length √2, so together they have length 1."""
@@ -36,7 +37,7 @@ class Optimiser(Document):
 
 class Terms(Document):
     format: Literal[1, 2] = 1
-    """2 adds distillation. A study without it stays at 1, which every node can read."""
+    """2 adds the last three fields. A study without them stays at 1, which every node can read."""
     name: Name
     nonce: Hex32
     classes: plan.Classes
@@ -49,13 +50,25 @@ class Terms(Document):
     stages: Annotated[list[Stage], Field(min_length=1)]
     optimiser: Optimiser
     distillation: Annotated[Distillation | None, Field(exclude_if=absent)] = None
+    evaluation: Annotated[Evaluation | None, Field(exclude_if=absent)] = None
+    superlink: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether it runs on a Flower SuperLink, which ships the code that the hospitals run."""
 
     def stage(self, name: StageName) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
 
     @property
     def trains(self) -> bool:
-        return self.distillation is None or len(self.stages) > 1
+        return self.distillation is None or any(stage.name == "training" for stage in self.stages)
+
+    @property
+    def classifiers(self) -> list[NetworkSpec]:
+        """The model and then the student, as far as the study makes them."""
+        return [*([self.model] if self.trains else []), *([self.distillation.student] if self.distillation else [])]
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(len(self.classes), len(self.classifiers))
 
     @property
     def sums_features(self) -> bool:
@@ -75,6 +88,8 @@ class Terms(Document):
         expected = dimensions(self.model, len(self.classes), self.public_pool is not None) if self.trains else {}
         if self.distillation:
             expected["voting"] = self.distillation.pool.images * len(self.classes)
+        if self.evaluation:
+            expected["evaluation"] = len(self.classifiers) * self.tally.size
         if [(stage.name, stage.dimension) for stage in self.stages] != list(expected.items()):
             raise ValueError("stages: they do not match the model and the classes")
         for stage in self.stages:
@@ -84,8 +99,8 @@ class Terms(Document):
 
     @model_validator(mode="after")
     def _distillation_is_consistent(self) -> Self:
-        if (self.format == 2) != (self.distillation is not None):
-            raise ValueError("format: should be 2 with distillation, and 1 without")
+        if (self.format == 2) != bool(self.distillation or self.evaluation or self.superlink):
+            raise ValueError("format: should be 2 with distillation, evaluation or superlink, and 1 without")
         if self.distillation is None:
             return self
         if self.stage("voting").bound != vote_bound(self.distillation.pool.images):

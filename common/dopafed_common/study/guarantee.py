@@ -1,10 +1,13 @@
 """What a study's noise guarantees, and against whom."""
 
 import math
+from typing import Annotated
+
+from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
-from dopafed_common.schema import Document
+from dopafed_common.schema import Document, unset
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.plan import Unit
 
@@ -23,6 +26,7 @@ class Guarantee(Document):
     unit: Unit
     colluders: int
     observers: Observers
+    trusts_superlink: Annotated[bool, Field(exclude_if=unset)] = False
 
 
 def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
@@ -60,6 +64,7 @@ def guarantee(terms: Terms) -> Guarantee:
             colluders_and_server=stated(privacy.colluders),
             broken_masks=stated(len(terms.hospitals) - 1),
         ),
+        trusts_superlink=terms.superlink,
     )
 
 
@@ -76,4 +81,6 @@ def in_words(stated: Guarantee) -> list[str]:
         lines.append("  With colluders = 0 the first ε does not hold against a hospital, which knows its own noise.")
     if stated.unit == "image":
         lines.append("  This protects each image. A patient with several images is protected less.")
+    if stated.trusts_superlink:
+        lines.append("  A Flower SuperLink ships the hospitals' code: ε holds only if its operator ships dopafed's.")
     return lines

@@ -41,6 +41,7 @@ TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Labels = Literal["soft", "hard"]
 Threshold = Annotated[float, Field(ge=0)]
+HeldOut = Annotated[float, Field(ge=0.01, le=0.5)]
 ModelWeight = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -88,7 +89,7 @@ class TrainingPlan(Document):
 
 class DistillationPlan(Document):
     share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
-    """Of the budget, for the votes. Training gets the rest."""
+    """Of the budget that evaluation leaves, for the votes. Training gets the rest."""
     student: Literal["patch-gat", PixelNetwork] | None = None
     teacher: Literal["head", "cnn", "gat"] = "head"
     teachers: TeacherCount | None = None
@@ -114,6 +115,18 @@ class DistillationPlan(Document):
         return self
 
 
+class EvaluationPlan(Document):
+    share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """Of the budget. 0 turns evaluation off."""
+    held_out: HeldOut = 0.2
+
+    @model_validator(mode="after")
+    def _share_is_of_use(self) -> Self:
+        if 0 < self.share < 0.01:
+            raise ValueError("share should be at least 0.01, or 0 for no evaluation")
+        return self
+
+
 class DataPlan(Document):
     """The server's own images. These paths stay on the server."""
 
@@ -130,6 +143,8 @@ class Plan(Document):
     model: ModelPlan = ModelPlan()
     training: TrainingPlan = TrainingPlan()
     distillation: Annotated[DistillationPlan | None, Field(exclude_if=absent)] = None
+    evaluation: Annotated[EvaluationPlan | None, Field(exclude_if=absent)] = None
+    """None is the default in a deployment, and off in a simulation."""
     data: DataPlan = DataPlan()
 
     @property

@@ -1,20 +1,26 @@
 """The gRPC service, and messages of any size cut into frames for it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 SERVICE = "dopafed.Federation"
 ENROL = "Enrol"
+RENEW = "Renew"
+CHECK = "Check"
 SESSION = "Session"
 PROTOCOL = ("dopafed-protocol", "1")
 """Sent as metadata with every call."""
 
 LARGEST_MESSAGE = 2**30
+LARGEST_HEADER = 2**16
+"""What a hospital's message may have beside its masked integers."""
 _FRAME = 2**20
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 2 * _FRAME),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 30_000),
+    # Often enough for a firewall that drops idle connections. gRPC has two settings for the wait for an answer.
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
@@ -31,11 +37,11 @@ def frames(message: bytes) -> Iterator[bytes]:
         yield message[start : start + _FRAME]
 
 
-def messages(incoming: Iterable[bytes]) -> Iterator[bytes]:
+def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: LARGEST_MESSAGE) -> Iterator[bytes]:
     source = iter(incoming)
     for first in source:
         length = int.from_bytes(first[:8])
-        if len(first) < 8 or length > LARGEST_MESSAGE:
+        if len(first) < 8 or length > largest():
             raise FrameError("a message has no length, or is too long")
         parts = [first[8:]]
         missing = length - len(parts[0])

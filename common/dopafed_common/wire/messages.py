@@ -1,7 +1,8 @@
-"""The four requests that a hospital answers. Each is a JSON header and a binary payload in a Flower message.
+"""The requests that a hospital answers. Each is a JSON header and a binary payload in a Flower message.
 
 | Request | Header, payload | Reply |
 |---|---|---|
+| name | none | `Introduction`; only a SuperLink, which has no certificates of ours, needs it |
 | offer | none, the study | a signed agreement key, which means "ready" |
 | pool | `PoolPart`, some public images | `PoolHeld` |
 | round | `Round`, the query | masked integers |
@@ -20,9 +21,10 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.result import Outcome
-from dopafed_common.schema import Document, Hex32, absent
+from dopafed_common.schema import Document, Hex32, Name, absent
 from dopafed_common.study.plan import MOST_HOSPITALS
 
+NAME = "query.name"
 OFFER = "query.offer"
 POOL = "query.pool"
 ROUND = "train.round"
@@ -51,6 +53,10 @@ class Refused(Exception):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.words)
         self.refusal = refusal
+
+
+class Introduction(Document):
+    hospital: Name
 
 
 class PoolPart(Document):

@@ -19,8 +19,7 @@ class Role(StrEnum):
     HOSPITAL = "hospital"
 
 
-INVITE_DAYS = 14
-_DAYS = {Role.AUTHORITY: 3650, Role.SERVER: 3650, Role.INVITE: INVITE_DAYS, Role.HOSPITAL: 730}
+_DAYS = {Role.AUTHORITY: 3650, Role.SERVER: 3650, Role.INVITE: 14, Role.HOSPITAL: 365}
 _CLOCK_SKEW = timedelta(hours=1)
 
 
@@ -29,12 +28,17 @@ class Holder:
     role: Role
     name: str
     serial: str
+    expires: datetime
 
     @classmethod
     def of(cls, certificate_pem: bytes) -> "Holder":
         certificate = x509.load_pem_x509_certificate(certificate_pem)
         role, name = (str(attribute.value) for attribute in certificate.subject)
-        return cls(Role(role), name, f"{certificate.serial_number:x}")
+        return cls(Role(role), name, f"{certificate.serial_number:x}", certificate.not_valid_after_utc)
+
+    @property
+    def has_expired(self) -> bool:
+        return datetime.now(UTC) > self.expires
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -48,7 +52,7 @@ class Authority:
     def own_certificate(self) -> bytes:
         return self.issue(Role.AUTHORITY, "dopafed", self._key.public_key())
 
-    def issue(self, role: Role, name: str, key: ec.EllipticCurvePublicKey) -> bytes:
+    def issue(self, role: Role, name: str, key: ec.EllipticCurvePublicKey, days: float | None = None) -> bytes:
         """A PEM certificate. For the server, `name` is its host."""
         now = datetime.now(UTC)
         is_authority = role == Role.AUTHORITY
@@ -59,7 +63,7 @@ class Authority:
             .public_key(key)
             .serial_number(x509.random_serial_number())
             .not_valid_before(now - _CLOCK_SKEW)
-            .not_valid_after(now + timedelta(days=_DAYS[role]))
+            .not_valid_after(now + timedelta(days=_DAYS[role] if days is None else days))
             .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
         )
         if role == Role.SERVER:

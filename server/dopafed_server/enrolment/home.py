@@ -1,5 +1,8 @@
 """The server's folder: its address and keys, open invitations, and the hospitals that have joined."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -11,10 +14,11 @@ from filelock import FileLock
 from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
-from dopafed_common.schema import NAME_RULE, Document, Hex32, Name, is_name
+from dopafed_common.schema import NAME_RULE, Document, is_name
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.wire.address import Address, is_loopback, split_address
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
+from dopafed_server.enrolment.registry import Member, Registry
 
 _FOLDER = "server"
 _SETTINGS = "server.json"
@@ -33,18 +37,6 @@ class Settings(Document):
     listen: Address
     authority: str
     certificate: str
-
-
-class _Member(Document):
-    identity: Hex32
-    certificate: str
-
-
-class _Registry(Document):
-    format: Literal[1] = 1
-    invites: dict[Name, str]
-    """The serial number of each name's newest invitation. Older ones are void."""
-    members: dict[Name, _Member]
 
 
 class ServerHome:
@@ -82,12 +74,12 @@ class ServerHome:
         write_whole(folder / _SETTINGS, settings.encoded())
         return cls(home)
 
-    def invite(self, name: str, folder: Path) -> Path:
+    def invite(self, name: str, folder: Path, days: float | None = None) -> Path:
         """Write NAME.invite into `folder`."""
         if not is_name(name):
             raise UserError(f"A hospital's name {NAME_RULE}; {name!r} is not.")
         key = new_key()
-        certificate = self._authority.issue(Role.INVITE, name, key.public_key())
+        certificate = self._authority.issue(Role.INVITE, name, key.public_key(), days)
         invite = Invite(
             hospital=name,
             address=self.settings.address,
@@ -96,44 +88,104 @@ class ServerHome:
             key=private_pem(key).decode(),
         )
         path = folder / f"{name}.invite"
-        with self._lock:
-            registry = self._registry()
-            if name in registry.members:
-                raise UserError(f"The hospital {name} has already joined. A new node needs a new name.")
+        with self._changing() as registry:
+            if (member := registry.members.get(name)) and not member.holder.has_expired:
+                raise UserError(f"The hospital {name} has already joined. To replace its node, first revoke it.")
             write_whole(path, invite.encoded(), private=True)
+            registry.remove(name)
             registry.invites[name] = Holder.of(certificate).serial
-            write_whole(self._registry_path, registry.encoded())
         return path
+
+    def check_invitation(self, invitee: Holder) -> None:
+        serial = self._registry().invites.get(invitee.name)
+        if invitee.role != Role.INVITE or serial is None:
+            raise UserError("It has been revoked. Ask the researcher for a new one.")
+        if serial != invitee.serial:
+            raise UserError("It has been replaced by a newer one. Ask the researcher for that.")
 
     def enrol(self, invitee: Holder, enrolment: Enrolment) -> bytes:
         """Trade an invitation for a certificate, once. Asking again with the same identity gives the same one."""
-        request = x509.load_pem_x509_csr(enrolment.request.encode())
-        key = request.public_key()
-        if not (enrolment.is_genuine() and request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey)):
-            raise UserError("The request is not properly signed.")
-        with self._lock:
-            registry = self._registry()
-            if invitee.role != Role.INVITE or registry.invites.get(invitee.name) != invitee.serial:
-                raise UserError("It has been replaced by a newer one. Ask the researcher for that.")
+        key = _requested_key(enrolment)
+        with self._changing() as registry:
+            self.check_invitation(invitee)
             if invitee.name not in registry.members:
                 if any(member.identity == enrolment.identity for member in registry.members.values()):
                     raise UserError("This node's identity key has already joined under another name.")
                 certificate = self._authority.issue(Role.HOSPITAL, invitee.name, key).decode()
-                registry.members[invitee.name] = _Member(identity=enrolment.identity, certificate=certificate)
-                write_whole(self._registry_path, registry.encoded())
+                registry.members[invitee.name] = Member(identity=enrolment.identity, certificate=certificate)
             member = registry.members[invitee.name]
         if member.identity != enrolment.identity:
             raise UserError("It has already been used. If not by your hospital, tell the researcher at once.")
         return member.certificate.encode()
 
-    def is_member(self, holder: Holder) -> bool:
+    def renew(self, holder: Holder, enrolment: Enrolment) -> bytes:
+        key = _requested_key(enrolment)
+        with self._changing() as registry:
+            if objection := self.objection(holder):
+                raise UserError(objection)
+            if registry.members[holder.name].identity != enrolment.identity:
+                raise UserError("The request is not signed by this hospital's identity key.")
+            certificate = self._authority.issue(Role.HOSPITAL, holder.name, key)
+            registry.members[holder.name] = Member(
+                identity=enrolment.identity, certificate=certificate.decode(), earlier=holder.serial
+            )
+        return certificate
+
+    def revoke(self, name: str) -> None:
+        """End a hospital's enrolment, or void its invitation."""
+        with self._changing() as registry:
+            if name not in (known := sorted(registry.invites.keys() | registry.members.keys())):
+                raise UserError(f"{name!r} is neither invited nor enrolled. These are: {', '.join(known) or 'nobody'}.")
+            registry.remove(name)
+
+    def objection(self, holder: Holder) -> str | None:
+        """Why this certificate opens no session, if it does not."""
         member = self._registry().members.get(holder.name)
-        return member is not None and Holder.of(member.certificate.encode()) == holder
+        if holder.role != Role.HOSPITAL:
+            return "This is not the certificate of a hospital that joined."
+        if member is None or holder.serial not in (member.holder.serial, member.earlier):
+            return "The researcher has revoked this certificate."
+        return "This certificate has expired." if holder.has_expired else None
 
     def identities(self) -> dict[str, str]:
         return {name: member.identity for name, member in self._registry().members.items()}
 
-    def _registry(self) -> _Registry:
-        if not self._registry_path.exists():
-            return _Registry(invites={}, members={})
-        return _Registry.checked(self._registry_path.read_bytes(), str(self._registry_path))
+    def has_known(self, name: str, identity: str) -> bool:
+        return identity in (self.identities().get(name), *self._registry().former.get(name, ()))
+
+    def revoked(self) -> set[str]:
+        registry = self._registry()
+        return registry.former.keys() - registry.members.keys()
+
+    def standing(self) -> dict[str, str]:
+        """Each name's enrolment, in words."""
+        registry = self._registry()
+        words = dict.fromkeys(registry.former, "revoked") | dict.fromkeys(registry.invites, "invited")
+        for name, member in registry.members.items():
+            words[name] = f"{'expired on' if member.holder.has_expired else 'until'} {member.holder.expires:%Y-%m-%d}"
+        return words
+
+    def _registry(self) -> Registry:
+        """A running server asks often, so it is parsed only when it has changed. Do not alter it."""
+        content = self._registry_path.read_bytes() if self._registry_path.exists() else None
+        return _parsed(content, self._registry_path)
+
+    @contextmanager
+    def _changing(self) -> Iterator[Registry]:
+        with self._lock:
+            registry = self._registry().model_copy(deep=True)
+            yield registry
+            write_whole(self._registry_path, registry.encoded(), private=True)
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(content: bytes | None, path: Path) -> Registry:
+    return Registry(invites={}, members={}) if content is None else Registry.checked(content, str(path))
+
+
+def _requested_key(enrolment: Enrolment) -> ec.EllipticCurvePublicKey:
+    request = x509.load_pem_x509_csr(enrolment.request.encode())
+    key = request.public_key()
+    if not (enrolment.is_genuine() and request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey)):
+        raise UserError("The request is not properly signed.")
+    return key

@@ -16,6 +16,8 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.messages import OFFER, POOL, PoolHeld, PoolPart, Refusal, pack, unpack
+from dopafed_server.control import Desk
+from dopafed_server.rounds.standing import Standing
 from dopafed_server.voting_pool import VotingPool
 
 log = logging.getLogger(__name__)
@@ -24,8 +26,8 @@ Connected = Callable[[], dict[int, str]]
 """Gives the hospital behind each connected node."""
 
 _OFFER_INTERVAL = 0.25
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 2.0, 600.0
 _REPORT_INTERVAL = 2.0
+_MOST_POOL_COPIES = 3
 
 
 def why_not(reply: Message | None) -> str:
@@ -38,46 +40,83 @@ def why_not(reply: Message | None) -> str:
 
 
 class Attendance:
-    def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None = None) -> None:
+    def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None, desk: Desk) -> None:
+        self.standing = Standing()
         self._grid = grid
         self._connected = connected
         self._study = study
         self._pool = pool
+        self._desk = desk
         self._ready: dict[int, SignedKey] = {}
         self._open_offers: dict[int, str] = {}
         self._next_offer: dict[str, float] = {}
         self._reasons: dict[str, str] = {}
-        self._failures: Counter[str] = Counter()
+        self._pool_sent: Counter[str] = Counter()
+        self._nodes: dict[int, str] = {}
 
     def nodes(self) -> dict[int, str]:
         """The connected nodes that belong to the study's hospitals."""
-        return {node: name for node, name in self._connected().items() if name in self._study.terms.hospitals}
+        self._nodes = {node: name for node, name in self._connected().items() if name in self._study.terms.hospitals}
+        return self._nodes
 
-    def wait_for(self, wanted: int, patience: float | None = None) -> dict[int, SignedKey]:
-        """The ready hospitals, once there are `wanted` of them or `patience` seconds have passed."""
-        started = reported_at = time.monotonic()
-        reported = ""
-        while True:
-            self._poll()
-            now = time.monotonic()
-            if len(self._ready) >= wanted or (patience is not None and now > started + patience):
-                return dict(sorted(self._ready.items(), key=lambda item: item[1].hospital))
-            if now > reported_at + _REPORT_INTERVAL and (awaited := self._awaited()) != reported:
-                log.info("Waiting for %s.", awaited)
-                reported, reported_at = awaited, now
-            time.sleep(0.05)
+    def wait_for_everyone(self, patience: float | None) -> None:
+        """Until all that have not been revoked are ready, or `patience` seconds have passed."""
+        deadline = time.monotonic() + (float("inf") if patience is None else patience)
+        self._wait(lambda: len(self._ready) >= self._expected() or time.monotonic() > deadline)
+
+    def wait_for_quorum(self) -> dict[int, SignedKey] | None:
+        """The ready hospitals, or None if the researcher finishes the study first."""
+        self._wait(lambda: len(self._ready) >= self._study.terms.privacy.min_hospitals)
+        if self._desk.finish.is_set():
+            return None
+        return dict(sorted(self._ready.items(), key=lambda item: item[1].hospital))
 
     def wait_for_connections(self, patience: float) -> None:
         deadline = time.monotonic() + patience
-        while len(self.nodes()) < len(self._study.terms.hospitals) and time.monotonic() < deadline:
+        while len(self.nodes()) < self._expected() and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def leave_out(self, node: int, reason: str) -> None:
-        """Do without a hospital that failed, for twice as long each time."""
-        name = self._ready.pop(node).hospital
-        self._next_offer[name] = time.monotonic() + min(_FIRST_BACKOFF * 2 ** self._failures[name], _LONGEST_BACKOFF)
-        self._failures[name] = min(self._failures[name] + 1, 16)
-        self._reasons[name] = reason
+    def settle(self, asked: dict[int, SignedKey], failed: dict[int, str]) -> None:
+        """After a round: leave out the hospitals that failed."""
+        for node, key in asked.items():
+            if node in failed:
+                del self._ready[node]
+                self.standing.failed(key.hospital)
+                self._reasons[key.hospital] = failed[node]
+            else:
+                self.standing.answered(key.hospital)
+
+    def reasons(self) -> dict[str, str]:
+        """For each hospital: ready, or why not. Another thread may ask."""
+        connected, revoked = set(self._nodes.values()), self._desk.revoked()
+        ready = {key.hospital for key in self._ready.copy().values()}
+
+        def reason(name: str) -> str:
+            if name in revoked:
+                return "revoked"
+            if self.standing.is_barred(name) or self._has_had_the_pool_enough(name):
+                return "failed too often"
+            if name not in connected:
+                return "not connected"
+            return "ready" if name in ready else self._reasons.get(name, "asked")
+
+        return {name: reason(name) for name in self._study.terms.hospitals}
+
+    def _expected(self) -> int:
+        return len(self._study.terms.hospitals.keys() - self._desk.revoked())
+
+    def _wait(self, enough: Callable[[], bool]) -> None:
+        reported, reported_at = "", time.monotonic()
+        while True:
+            self._poll()
+            if enough() or self._desk.finish.is_set():
+                return
+            if time.monotonic() > reported_at + _REPORT_INTERVAL:
+                awaited = ", ".join(f"{name} ({why})" for name, why in self.reasons().items() if why != "ready")
+                if awaited != reported:
+                    log.info("Waiting for %s.", awaited)
+                reported, reported_at = awaited, time.monotonic()
+            time.sleep(0.05)
 
     def _poll(self) -> None:
         nodes = self.nodes()
@@ -92,9 +131,9 @@ class Attendance:
                     self._take(node, nodes[node], reply)
         now = time.monotonic()
         for node, name in nodes.items():
-            if node not in self._ready and node not in self._open_offers and now >= self._next_offer.get(name, now):
-                offer = Message(pack(payload=self._study.document), node, OFFER)
-                (self._open_offers[node],) = self._grid.push_messages([offer])
+            is_idle = node not in self._ready and node not in self._open_offers
+            if is_idle and now >= self._next_offer.get(name, now) and self.standing.may_ask(name):
+                self._ask(node, Message(pack(payload=self._study.document), node, OFFER))
                 self._next_offer[name] = now + _OFFER_INTERVAL
 
     def _take(self, node: int, name: str, reply: Message) -> None:
@@ -108,22 +147,23 @@ class Attendance:
             if self._pool and reply.metadata.message_type == POOL:
                 held = PoolHeld.checked(header, "The count").images
                 self._reasons[name] = "receiving the public images"
-                if held < self._pool.pin.images:
-                    self._send_images(node, held, self._pool.part(held))
+                if held < self._pool.pin.images and not self._has_had_the_pool_enough(name):
+                    files = self._pool.part(held)
+                    self._pool_sent[name] += sum(map(len, files))
+                    self._send_images(node, held, files)
                 return
             key = SignedKey.checked(header, "The key")
-            if key.hospital == name and key.is_genuine(self._study):
+            is_new = all(other.hospital != name for other in self._ready.values())
+            if key.hospital == name and is_new and key.is_genuine(self._study):
                 self._ready[node] = key
                 del self._reasons[name]
 
+    def _has_had_the_pool_enough(self, name: str) -> bool:
+        return self._pool is not None and self._pool_sent[name] > _MOST_POOL_COPIES * self._pool.pin.size
+
     def _send_images(self, node: int, first: int, files: list[bytes]) -> None:
         part = PoolPart(digest=self._study.digest, first=first, sizes=[len(file) for file in files])
-        (self._open_offers[node],) = self._grid.push_messages([Message(pack(part, b"".join(files)), node, POOL)])
+        self._ask(node, Message(pack(part, b"".join(files)), node, POOL))
 
-    def _awaited(self) -> str:
-        connected, ready = set(self.nodes().values()), {key.hospital for key in self._ready.values()}
-        return ", ".join(
-            f"{name} ({self._reasons.get(name, 'asked') if name in connected else 'not connected'})"
-            for name in self._study.terms.hospitals
-            if name not in ready
-        )
+    def _ask(self, node: int, message: Message) -> None:
+        (self._open_offers[node],) = self._grid.push_messages([message])

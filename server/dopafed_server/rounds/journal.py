@@ -58,6 +58,9 @@ class Journal:
         notes = _Notes(digest=self._study.digest, history=self.history)
         write_whole(self._path, safetensors.numpy.save(self.state, {"dopafed": notes.model_dump_json()}))
 
+    def remove(self) -> None:
+        self._path.unlink()
+
     def _read(self) -> None:
         try:
             with safetensors.safe_open(self._path, "np") as file:

@@ -53,7 +53,7 @@ class Training:
         With no complete round there are none.
         """
         state = self._state
-        if not state["training.steps"][0]:
+        if not state.get("training.steps", [0])[0]:
             return None
         late = state["training.late_steps"][0]
         return self._encoded(state["training.late_total"] / late if late else state["training.weights"])

@@ -2,9 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 
@@ -12,26 +14,46 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import Enrolment
 from dopafed_common.study.plan import MOST_HOSPITALS
 from dopafed_common.wire import flower
-from dopafed_common.wire.frames import CHANNEL_OPTIONS, ENROL, PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
-from dopafed_server.enrolment.authority import Holder
+from dopafed_common.wire import frames as wire
+from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
+from dopafed_server.enrolment.authority import Holder, Role
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.grid import Link, StreamGrid
 
 log = logging.getLogger(__name__)
+
+_MOST_CALLS = 2 * MOST_HOSPITALS
+_MOST_CALLS_EACH = 8
+_OPTIONS = (
+    *wire.CHANNEL_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_concurrent_streams", 4),
+    ("grpc.server_handshake_timeout_ms", 20_000),
+    ("grpc.max_connection_idle_ms", 60_000),
+)
+_MEMBERSHIP_INTERVAL = 0.5
+# How long a stream that is over has to carry its last words.
+_GRACE = 2.0
+_REQUEST_DEADLINE = 20.0
 
 
 @contextmanager
 def listening(home: ServerHome) -> Iterator[StreamGrid]:
     settings, grid = home.settings, StreamGrid()
     calls = _Calls(home, grid)
+    # All are served as streams, since gRPC would let a caller hold a thread for ever before it sent a unary request.
     handlers = {
-        ENROL: grpc.unary_unary_rpc_method_handler(calls.enrol),
-        SESSION: grpc.stream_stream_rpc_method_handler(calls.session),
+        wire.ENROL: partial(calls.once, calls.enrol),
+        wire.RENEW: partial(calls.once, calls.renew),
+        wire.CHECK: partial(calls.once, calls.check),
+        wire.SESSION: calls.session,
     }
+    methods = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=2 * MOST_HOSPITALS),
-        handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)],
-        options=[*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)],
+        ThreadPoolExecutor(max_workers=_MOST_CALLS),
+        handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, methods)],
+        options=_OPTIONS,
+        maximum_concurrent_rpcs=_MOST_CALLS,
     )
     credentials = grpc.ssl_server_credentials(
         [(home.tls_key, settings.certificate.encode())], settings.authority.encode(), require_client_auth=True
@@ -45,9 +67,12 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         ) from None
     server.start()
     log.info("Listening on %s.", settings.listen)
+    stop = threading.Event()
+    threading.Thread(target=calls.cut_former_members, args=(stop,), daemon=True).start()
     try:
         yield grid
     finally:
+        stop.set()
         server.stop(grace=None).wait()
 
 
@@ -55,29 +80,71 @@ class _Calls:
     def __init__(self, home: ServerHome, grid: StreamGrid) -> None:
         self._home = home
         self._grid = grid
+        self._holders: dict[Link, Holder] = {}
+        self._slots: dict[str, threading.Semaphore] = {}
 
-    def enrol(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        caller = _caller(context)
+    def once(
+        self, answer: Callable[[Holder, bytes], bytes], incoming: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        """A call with one request and one answer."""
+        caller = self._admitted(context)
+        deadline = _later(_REQUEST_DEADLINE, context.cancel)
         try:
-            certificate = self._home.enrol(caller, Enrolment.checked(request, "The request"))
+            yield answer(caller, next(incoming, b""))
         except (UserError, ValueError) as error:
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+            _refuse(context, caller, str(error))
+        finally:
+            deadline.cancel()
+
+    def enrol(self, caller: Holder, request: bytes) -> bytes:
+        certificate = self._home.enrol(caller, Enrolment.checked(request, "The request"))
         log.info("%s has joined.", caller.name)
         return certificate
 
+    def renew(self, caller: Holder, request: bytes) -> bytes:
+        certificate = self._home.renew(caller, Enrolment.checked(request, "The request"))
+        log.info("%s has renewed its certificate.", caller.name)
+        return certificate
+
+    def check(self, caller: Holder, request: bytes) -> bytes:
+        """The server's clock, for a caller that is still welcome."""
+        if caller.role == Role.INVITE:
+            self._home.check_invitation(caller)
+        elif objection := self._home.objection(caller):
+            raise UserError(objection)
+        return int(time.time()).to_bytes(8)
+
     def session(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller = _caller(context)
-        if not self._home.is_member(caller):
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "This is not the certificate of a hospital that joined.")
+        caller = self._admitted(context)
+        if objection := self._home.objection(caller):
+            _refuse(context, caller, objection)
         context.send_initial_metadata([PROTOCOL])
-        link = self._grid.attach(caller.name)
+        # A peer that has stopped reading would hold this thread in `yield`, so an ended link also cancels the call.
+        link = self._grid.attach(caller.name, on_end=lambda: _later(_GRACE, context.cancel))
+        self._holders[link] = caller
         threading.Thread(target=self._receive, args=(link, incoming), daemon=True).start()
         while (request := link.outbox.get()) is not None:
+            link.owed.release()
             yield from frames(flower.to_bytes(request))
+        if objection := self._home.objection(caller):
+            _refuse(context, caller, objection)
+
+    def cut_former_members(self, stop: threading.Event) -> None:
+        """`server revoke` is another process, so its work is found in the registry."""
+        while not stop.wait(_MEMBERSHIP_INTERVAL):
+            for link, holder in self._holders.copy().items():
+                try:
+                    is_welcome = not self._home.objection(holder)
+                except (UserError, OSError):  # Without its registry the server cannot tell, so nobody is.
+                    is_welcome = False
+                if not is_welcome:
+                    self._grid.detach(link)
 
     def _receive(self, link: Link, incoming: Iterator[bytes]) -> None:
         try:
-            for reply in messages(incoming):
+            for reply in messages(incoming, lambda: self._grid.largest_reply):
+                if not link.owed.acquire(blocking=False):
+                    raise FrameError("it sent a message that answers nothing")
                 self._grid.deliver(link, flower.from_bytes(reply))
         except FrameError as error:
             log.warning("Dropped the connection of %s: %s.", link.hospital, error)
@@ -85,12 +152,32 @@ class _Calls:
             pass
         finally:
             self._grid.detach(link)
+            del self._holders[link]
+
+    def _admitted(self, context: grpc.ServicerContext) -> Holder:
+        caller = Holder.of(context.auth_context()["x509_pem_cert"][0])
+        if PROTOCOL not in context.invocation_metadata():
+            log.warning("Refused %s, which speaks another version of the protocol.", caller.name)
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"The server speaks protocol version {PROTOCOL[1]}. Install the same dopafed as the researcher.",
+            )
+        slots = self._slots.setdefault(caller.name, threading.Semaphore(_MOST_CALLS_EACH))
+        if not slots.acquire(blocking=False):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "This hospital has too many calls open.")
+        if not context.add_callback(slots.release):
+            slots.release()
+        return caller
 
 
-def _caller(context: grpc.ServicerContext) -> Holder:
-    if PROTOCOL not in context.invocation_metadata():
-        context.abort(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            f"This server speaks version {PROTOCOL[1]} of the protocol. Install the same dopafed as the researcher.",
-        )
-    return Holder.of(context.auth_context()["x509_pem_cert"][0])
+def _refuse(context: grpc.ServicerContext, caller: Holder, words: str) -> None:
+    printable = "".join(letter if letter.isprintable() else " " for letter in words[:300])
+    log.warning("Refused %s: %s", caller.name, printable)
+    context.abort(grpc.StatusCode.PERMISSION_DENIED, printable)
+
+
+def _later(seconds: float, action: Callable[[], object]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer

@@ -3,35 +3,44 @@
 import queue
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from dopafed_common.wire import flower
+from dopafed_common.wire.frames import LARGEST_HEADER
 from dopafed_common.wire.messages import Refusal
 
 
 @dataclass(frozen=True)
 class Link:
     hospital: str
+    on_end: Callable[[], object]
     node_id: int = field(default_factory=lambda: secrets.randbits(62) + flower.SERVER_NODE + 1)
     outbox: queue.SimpleQueue[Message | None] = field(default_factory=queue.SimpleQueue)
     """None ends the stream."""
+    owed: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    """Counts the requests that have had no reply."""
 
 
 class StreamGrid(Grid):
     def __init__(self) -> None:
+        self.largest_reply = LARGEST_HEADER
         self._run = flower.start_run(secrets.randbits(62) + 1)
         self._changed = threading.Condition()
         self._links: dict[int, Link] = {}
         self._unanswered: dict[str, Message] = {}
         self._replies: dict[str, Message] = {}
 
-    def attach(self, hospital: str) -> Link:
+    def expect(self, numbers: int) -> None:
+        """Allow replies of up to this many masked integers."""
+        self.largest_reply = 8 * numbers + LARGEST_HEADER
+
+    def attach(self, hospital: str, on_end: Callable[[], object] = lambda: None) -> Link:
         """Take a hospital's new connection, and end its old one."""
-        link = Link(hospital)
+        link = Link(hospital, on_end)
         with self._changed:
             for old in [other for other in self._links.values() if other.hospital == hospital]:
                 self.detach(old)
@@ -40,7 +49,8 @@ class StreamGrid(Grid):
 
     def detach(self, link: Link) -> None:
         with self._changed:
-            self._links.pop(link.node_id, None)
+            if self._links.pop(link.node_id, None):
+                link.on_end()
             link.outbox.put(None)
             for request in list(self._unanswered.values()):
                 if request.metadata.dst_node_id == link.node_id:

@@ -1,0 +1,187 @@
+"""Kill the server or a hospital with SIGKILL at random moments, restart it, and check what must still hold.
+
+    python bench/faults.py [--kills 100] [--seed 0]
+
+Each run has four hospitals and all four stages, on generated cells. The processes run dopafed's own commands. They are
+forked from one that has imported the libraries, so that a restart takes a moment. It needs Linux.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import random
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import safetensors.numpy
+from flwr.app import Message
+
+from dopafed.cells import CLASSES, write_cells
+from dopafed.commands import main as command
+from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.entries import Release
+from dopafed_client.consent.statement import verification
+from dopafed_client.node.home import NodeHome
+from dopafed_client.node.join import join
+from dopafed_common.data.listing import read_listing
+from dopafed_common.privacy import accounting
+from dopafed_common.results.folder import RESULT, STUDY, read_products, read_result
+from dopafed_common.study.frozen import Study
+from dopafed_common.wire.messages import ROUND, unpack
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.transport.grid import Link, StreamGrid
+
+SERVER, HOSPITALS, EPSILON = "server", ["a", "b", "c", "d"], 3.0
+_KILLS_IN_A_RUN, _LONGEST_CALM = 10, 2.0
+_LIBRARIES = ["dopafed_server.service", "dopafed_client.node.service", "dopafed_common.distillation.fitting"]
+_PLAN = f"""
+classes = {list(CLASSES)}
+hospitals = {HOSPITALS}
+privacy.epsilon = {EPSILON}
+model = {{ name = "cnn", image_size = 8 }}
+training = {{ rounds = 220, sampling_rate = 1.0 }}
+distillation = {{ share = 0.3, rounds = 40, epochs = 1, teachers = 20 }}
+data.public = "public/images"
+"""
+
+
+def _process(folder: Path, name: str) -> None:
+    log = os.open(folder / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    sys.argv = ["dopafed", "node", "run", "--home", str(folder / name)]
+    if name == SERVER:
+        _tap(folder / "received")
+        sys.argv[1:3] = ["server", "run", str(folder / "study.toml"), "--out", str(folder / "out")]
+    command.main()
+
+
+def _tap(path: Path) -> None:
+    """Note every release that reaches the server."""
+    notes, deliver = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), StreamGrid.deliver
+
+    def noting(grid: StreamGrid, link: Link, reply: Message) -> None:
+        if reply.metadata.message_type == ROUND and reply.has_content():
+            os.write(notes, f"{link.hospital} {hashlib.sha256(unpack(reply.content)[1]).hexdigest()}\n".encode())
+        deliver(grid, link, reply)
+
+    StreamGrid.deliver = noting
+
+
+class _Processes:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(_LIBRARIES)
+        self.running: dict[str, BaseProcess] = {}
+
+    def start(self, name: str) -> None:
+        self.running[name] = self._context.Process(target=_process, args=(self._folder, name))
+        self.running[name].start()
+
+    def kill(self, name: str) -> None:
+        self.running[name].kill()
+        self.running[name].join()
+
+    def close(self) -> None:
+        for name in self.running:
+            self.kill(name)
+
+
+def _until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + 400
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+
+
+def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
+    """Raises AssertionError if anything that must hold does not. Returns what happened."""
+    chance, tally, out = random.Random(seed), Counter[str](runs=1), folder / "out"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        server = ServerHome.create(folder / SERVER, f"127.0.0.1:{probe.getsockname()[1]}", None)
+    write_cells(folder / "public", 40, 1, seed=9)
+    (folder / "study.toml").write_text(_PLAN)
+    with closing(_Processes(folder)) as processes:
+        processes.start(SERVER)
+        homes = [join(folder / name, server.invite(name, folder), patience=200) for name in HOSPITALS]
+        for number, (name, home) in enumerate(zip(HOSPITALS, homes, strict=True)):
+            listing = read_listing(write_cells(folder / f"{name}-cells", 20, 2, seed=number))
+            add_dataset(home, "cells", listing, epsilon_cap=EPSILON, delta_cap=1e-5, unit=None, colluders=1)
+            processes.start(name)
+        for home in homes:
+            _until(home.proposals, "the proposal")
+            approve(home, home.proposals()[0].digest, None)
+        while tally["kills"] < most_kills:
+            time.sleep(chance.uniform(0, _LONGEST_CALM))
+            if not processes.running[SERVER].is_alive():
+                break
+            victim = SERVER if chance.random() < 0.4 else chance.choice(HOSPITALS)
+            processes.kill(victim)
+            tally.update(["kills", "of the server" if victim == SERVER else "of a hospital"])
+            _check_files(folder, victim)
+            processes.start(victim)
+        _until(lambda: not processes.running[SERVER].is_alive(), "the study to finish")
+        assert processes.running[SERVER].exitcode == 0, (folder / f"{SERVER}.log").read_text()
+        study = Study.read((out / STUDY).read_bytes())
+        if not all((home.run_folder(study) / RESULT).exists() for home in homes):
+            processes.start(SERVER)  # As the manual says for a hospital that missed the model.
+            _until(lambda: not processes.running[SERVER].is_alive(), "the model to be offered again")
+    return tally + _check_outcome(folder, study, homes)
+
+
+def _check_files(folder: Path, name: str) -> None:
+    """Straight after a kill, every file that the process keeps is whole."""
+    for path in [*(folder / name).rglob("*"), *((folder / "out").glob("*") if name == SERVER else ())]:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safetensors.numpy.load(path.read_bytes())
+
+
+def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter[str]:
+    result, products = read_result(folder / "out"), read_products(folder / "out")
+    assert result.rounds.done + result.rounds.lost == sum(stage.rounds for stage in study.terms.stages)
+    assert not list(folder.rglob("*.unfinished")), "a half-written file was left"
+    received = [line.split() for line in (folder / "received").read_text().splitlines()]
+    for name, home in zip(HOSPITALS, homes, strict=True):
+        verification(home)
+        with closing(home.ledger()) as ledger:
+            releases = [entry for _, entry in ledger.entries() if isinstance(entry, Release)]
+        rounds = Counter(release.stage for release in releases)
+        assert len({(release.stage, release.round) for release in releases}) == len(releases), "answered twice"
+        sent = [sha256 for hospital, sha256 in received if hospital == name]
+        assert sent, "nothing was released"
+        assert set(sent) <= {release.sha256 for release in releases}, "a release is not in the ledger"
+        spent = [s.model_copy(update={"rounds": rounds[s.name]}) for s in study.terms.stages if rounds[s.name]]
+        assert accounting.epsilon(spent, study.terms.privacy.delta) <= EPSILON
+        assert read_products(home.run_folder(study)).items() <= products.items()
+        assert read_result(home.run_folder(study)) == result
+    assert not any("Traceback" in log.read_text() for log in folder.glob("*.log"))
+    return Counter({"rounds done": result.rounds.done, "rounds lost": result.rounds.lost, "releases": len(received)})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, tally = parser.parse_args(), Counter[str]()
+    while left := min(arguments.kills - tally["kills"], _KILLS_IN_A_RUN):
+        folder = tempfile.TemporaryDirectory(prefix="faults-")
+        with folder:
+            tally += one_run(Path(folder.name), left, 1000 * arguments.seed + tally["runs"])
+        print(", ".join(f"{count:,} {what}" for what, count in tally.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A deployment for trying out, with stand-ins for its people."""

@@ -1,0 +1,28 @@
+"""The operator's decisions about the node itself: its policy, and what follows a restore from backup."""
+
+from collections.abc import Mapping
+from contextlib import closing
+
+from dopafed_client.consent.approval import chosen_dataset
+from dopafed_client.consent.entries import Policy, Restored, Spent
+from dopafed_client.node.home import NodeHome
+
+
+def change_policy(home: NodeHome, changes: Mapping[str, int | bool | None]) -> Policy:
+    """None changes nothing."""
+    with closing(home.ledger()) as ledger:
+        values = ledger.policy().model_dump() | {key: value for key, value in changes.items() if value is not None}
+        if (policy := Policy.checked(values, "The policy")) != ledger.policy():
+            ledger.record(policy)
+    return policy
+
+
+def mark_restored(home: NodeHome) -> None:
+    with closing(home.ledger()) as ledger:
+        ledger.record(Restored())
+
+
+def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:
+    with closing(home.ledger()) as ledger:
+        values = {"dataset": chosen_dataset(ledger, dataset).name, "epsilon": epsilon, "delta": delta}
+        ledger.record(Spent.checked(values, "The spending"))

@@ -1,0 +1,74 @@
+"""`node ledger`: the ledger in words and as JSON."""
+
+import json
+from collections import defaultdict
+from contextlib import closing
+
+from dopafed_client.consent.entries import Release
+from dopafed_client.consent.ledger import Account
+from dopafed_client.node.home import NodeHome
+
+
+def spending(home: NodeHome) -> str:
+    with closing(home.ledger()) as ledger:
+        times: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for link, entry in ledger.entries():
+            if isinstance(entry, Release):
+                times[entry.digest][entry.stage].append(link.time)
+        lines = []
+        for dataset in ledger.datasets().values():
+            epsilon, delta = map(float, ledger.remaining(dataset.name))
+            lines += [
+                f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}",
+                f"  Left: ε = {epsilon:g} of {dataset.epsilon_cap:g}, δ = {delta:g} of {dataset.delta_cap:g}",
+            ]
+            if ledger.is_blocked(dataset.name):
+                lines.append("  Blocked since a restore, until its spending is entered with --spent.")
+            for digest, account in ledger.accounts().items():
+                if account.approval.dataset == dataset.name:
+                    cost = account.approval.epsilon if account.is_charged else 0
+                    lines.append(f"  Study {account.approval.study} ({digest[:12]}): ε = {cost:g}, {state_of(account)}")
+                    lines += [
+                        f"    {stage}: {len(at)}, from {at[0]} to {at[-1]}" for stage, at in times[digest].items()
+                    ]
+        length, head = ledger.head()
+    return "\n".join([*lines, f"The chain of {length} entries is intact. Its last hash is {head}"])
+
+
+def verification(home: NodeHome) -> str:
+    """Check the chain, and the files that its approvals name by hash."""
+    with closing(home.ledger()) as ledger:
+        for digest, account in ledger.accounts().items():
+            home.proposal(digest)
+            home.file_list(account.approval)
+        length, head = ledger.head()
+    return (
+        f"The chain of {length} entries is intact, and so are the studies and file lists that it names.\n"
+        f"Its last hash is {head}\n"
+        "Keep that elsewhere: it is the only way to notice that entries were cut from the end."
+    )
+
+
+def as_json(home: NodeHome) -> str:
+    with closing(home.ledger()) as ledger:
+        entries = [
+            {"number": link.number, "time": link.time, "hash": link.hash, "body": link.body} | entry.model_dump()
+            for link, entry in ledger.entries()
+        ]
+        datasets = [
+            dataset.model_dump(exclude={"kind"})
+            | dict(zip(("epsilon_left", "delta_left"), map(float, ledger.remaining(name)), strict=True))
+            | {"blocked": ledger.is_blocked(name)}
+            for name, dataset in ledger.datasets().items()
+        ]
+        studies = [
+            account.approval.model_dump(include={"study", "digest", "dataset", "epsilon"})
+            | {"charged": account.is_charged, "releases": account.releases, "state": account.state}
+            for account in ledger.accounts().values()
+        ]
+    return json.dumps({"format": 1, "datasets": datasets, "studies": studies, "entries": entries}, indent=2)
+
+
+def state_of(account: Account) -> str:
+    planned = sum(stage.rounds for stage in account.approval.stages)
+    return f"{account.state}, {account.releases} of {planned} releases sent"

@@ -1,0 +1,166 @@
+"""`node check`: everything that a node needs, tried one by one. Only a request for the server's time leaves."""
+
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import grpc
+
+from dopafed_client.node.channel import REJOIN, Credentials, reason
+from dopafed_client.node.home import NodeHome
+from dopafed_client.node.proxy import proxy_for
+from dopafed_common.data.images import ImageError, check_header, read_file
+from dopafed_common.data.listing import read_listing
+from dopafed_common.errors import UserError, listed
+from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
+from dopafed_common.models.spec import HeadSpec
+from dopafed_common.wire.address import ip_of, split_address
+from dopafed_common.wire.frames import CHECK
+
+_PATIENCE = 10
+_CLOCK_TOLERANCE = 300
+_ROOM = 2**29
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    passed: bool | None
+    """None if it could not be tried."""
+    words: str
+
+
+def check_connection(credentials: Credentials) -> Iterator[Finding]:
+    """Each step needs the one before it, so only the first failure is tried."""
+    line, passed = _Line(credentials), True
+    for subject, step in (("DNS", line.dns), ("Proxy", line.proxy), ("TLS", line.tls), ("Clock", line.clock)):
+        finding = _tried(subject, step) if passed else Finding(subject, None, "Mend the failure above first.")
+        passed = bool(finding.passed)
+        yield finding
+
+
+def check_machine(home: NodeHome) -> Iterator[Finding]:
+    yield _tried("Disk", lambda: _disk(home))
+    yield _tried("Backbone", lambda: _backbones(home))
+    yield _tried("Data", lambda: _data(home))
+
+
+def _tried(subject: str, step: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, True, step())
+    except (UserError, OSError) as error:
+        return Finding(subject, False, str(error))
+
+
+class _Line:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._proxy = proxy_for(credentials.address)
+        self._ahead = 0.0
+
+    def _first_hop(self) -> tuple[str, int]:
+        if self._proxy is None:
+            return split_address(self._credentials.address)
+        try:
+            parts = urlsplit(self._proxy)
+            if parts.scheme == "http" and parts.hostname:
+                return parts.hostname, parts.port or 80
+        except ValueError:
+            pass
+        raise UserError("https_proxy should be http://HOST:PORT. The tunnel through it is encrypted all the same.")
+
+    def dns(self) -> str:
+        host, port = self._first_hop()
+        if ip_of(host):
+            return f"{host} needs no lookup."
+        try:
+            return f"{host} is {socket.getaddrinfo(host, port)[0][4][0]}."
+        except OSError as error:
+            mend = "Check https_proxy." if self._proxy else "Ask IT to resolve it, or set https_proxy if you have one."
+            raise UserError(f"The name {host} is not known here ({error.strerror}). {mend}") from None
+
+    def proxy(self) -> str:
+        if self._proxy is None:
+            return "None is used for this address."
+        host, port = self._first_hop()
+        try:
+            socket.create_connection((host, port), _PATIENCE).close()
+        except OSError as error:
+            raise UserError(
+                f"The proxy {host}:{port} does not answer ({error}). Correct https_proxy or no_proxy."
+            ) from None
+        return f"{host}:{port} answers."
+
+    def tls(self) -> str:
+        address = self._credentials.address
+        if flaw := self._credentials.flaw():
+            raise UserError(flaw)
+        try:
+            self._ahead = -int.from_bytes(self._credentials.call(CHECK, b"", _PATIENCE)[:8]) + time.time()
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                raise UserError(f"The server refuses this node: {reason(error)} {REJOIN}") from None
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise UserError("The server's dopafed is too old to be checked. Ask the researcher.") from None
+            way = "the proxy allows CONNECT to" if self._proxy else "the firewall allows outbound TCP to"
+            raise UserError(
+                f"No connection. Check that the server is running, and that {way} {address}. ({reason(error)})"
+            ) from None
+        return f"{address} and this node accept each other's certificates."
+
+    def clock(self) -> str:
+        if abs(self._ahead) > _CLOCK_TOLERANCE:
+            raise UserError(
+                f"This machine is {abs(self._ahead) / 60:,.0f} minutes {'ahead of' if self._ahead > 0 else 'behind'} "
+                "the server. Turn on time synchronisation: certificates and the ledger's times depend on it."
+            )
+        return "It agrees with the server's."
+
+
+def _disk(home: NodeHome) -> str:
+    free = shutil.disk_usage(home.folder).free
+    if free < _ROOM:
+        raise UserError(f"Only {free / 1e6:,.0f} MB are free in {home.folder}. Make room for {_ROOM / 1e6:,.0f} MB.")
+    with closing(home.ledger()) as ledger:
+        return f"{free / 1e9:,.1f} GB are free, and the ledger's {ledger.head()[0]:,} entries are intact."
+
+
+def _backbones(home: NodeHome) -> str:
+    """Those of approved studies are fetched. A mere proposal must not make this node download anything."""
+    with closing(home.ledger()) as ledger:
+        accounts = ledger.accounts()
+    words, kept = set(), kept_backbones(home.backbones)
+    for study in home.proposals():
+        account, model = accounts.get(study.digest), study.terms.model
+        if not isinstance(model, HeadSpec) or (account and account.closed):
+            continue
+        if account or model.backbone.sha256 in kept:
+            pinned_backbone(model.backbone, home.backbones)
+            words.add(f"{model.backbone.name} is here.")
+        else:
+            words.add(f"Approval will fetch {model.backbone.name}; without internet, see `dopafed node backbone`.")
+    return " ".join(sorted(words)) or "No open study needs one."
+
+
+def _data(home: NodeHome) -> str:
+    with closing(home.ledger()) as ledger:
+        datasets = ledger.datasets()
+    if not datasets:
+        raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
+    words = []
+    for dataset in datasets.values():
+        records, problems = read_listing(Path(dataset.path)).records, []
+        for record in records:
+            try:
+                check_header(read_file(record.path), str(record.path))
+            except ImageError as error:
+                problems.append(str(error))
+        if problems:
+            raise listed(f"Mend these files of {dataset.name}, or take them out of it:", problems)
+        words.append(f"{dataset.name} has {len(records):,} readable images.")
+    return " ".join(words)

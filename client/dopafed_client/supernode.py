@@ -1,0 +1,61 @@
+"""The ClientApp under a stock Flower SuperNode, which starts a new process for every message."""
+
+import logging
+from collections.abc import Iterator, MutableMapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord, Context
+
+from dopafed_client.app import client_app
+from dopafed_client.node.home import NodeHome
+from dopafed_client.participant import Engagement, Participant
+from dopafed_client.roster import Agreement
+from dopafed_common.errors import UserError
+from dopafed_common.identity.keys import SignedKey
+from dopafed_common.privacy.masks import Masker
+from dopafed_common.progress import silent
+from dopafed_common.study.frozen import Study
+from dopafed_common.wire.messages import Refusal, Refused
+
+
+class _ForOneMessage(Participant):
+    """It keeps agreement keys in the run's state, which a SuperNode holds in memory, and prepares anew each time."""
+
+    def __init__(self, home: NodeHome, device: str, keys: MutableMapping[str, Any]) -> None:
+        super().__init__(home, home.machine(device), silent)
+        self._keys = keys
+
+    def offer(self, document: bytes) -> SignedKey:
+        if not Study.read(document).terms.superlink:
+            logging.getLogger(__name__).warning("Refused a study that does not say that it runs on a SuperLink.")
+            raise Refused(Refusal.MALFORMED)
+        return super().offer(document)
+
+    def _agreement(self, study: Study) -> Agreement:
+        masker = Masker(self._keys.setdefault(study.digest, Masker.new_secret()))
+        return Agreement(study, self._home.membership.hospital, self._home.identity, masker)
+
+    def _ready(self, digest: str) -> Engagement:
+        if digest in self._keys and digest not in self._engagements:
+            self._engage(self._home.proposal(digest))
+        if engagement := self._engagements.get(digest):
+            engagement.contributions.result()
+        return super()._ready(digest)
+
+
+@contextmanager
+def _participant(context: Context) -> Iterator[Participant]:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dopafed_client").setLevel(logging.INFO)
+    if "dopafed-home" not in context.node_config:
+        raise UserError("""Start the SuperNode with: --node-config "dopafed-home='DIR'" """)
+    home = NodeHome(Path(str(context.node_config["dopafed-home"])).expanduser())
+    keys = context.state.config_records.setdefault("dopafed-keys", ConfigRecord())
+    device = str(context.node_config.get("dopafed-device", "cpu"))
+    with home.alone(patience=60), closing(_ForOneMessage(home, device, keys)) as participant:
+        yield participant
+
+
+app = client_app(_participant)

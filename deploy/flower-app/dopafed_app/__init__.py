@@ -1,0 +1,1 @@
+"""The installed dopafed, as a Flower App."""

@@ -1,0 +1,3 @@
+from dopafed_client.supernode import app
+
+__all__ = ["app"]

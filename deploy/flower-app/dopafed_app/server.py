@@ -1,0 +1,3 @@
+from dopafed_server.superlink import app
+
+__all__ = ["app"]

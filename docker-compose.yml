@@ -1,0 +1,71 @@
+# A trial on one machine: a server and three hospitals, each with its own volume. See docs/deployment.md.
+#
+#   docker compose up                            generated cells
+#   DOPAFED_DATA=/my/images docker compose up    your own images, shared out among the hospitals
+#
+# The hospitals here approve the study without a person, so this is no way to run a real one.
+name: dopafed-trial
+
+x-service: &service
+  image: dopafed
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  environment:
+    DOPAFED_HOME: /state
+
+x-party: &party
+  <<: *service
+  depends_on:
+    setup:
+      condition: service_completed_successfully
+
+services:
+  # Stands in for the people who would carry the invitations and bring the data.
+  setup:
+    <<: *service
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+    command: [trial, setup, --address, "server:8443", /homes/server, /homes/north, /homes/east, /homes/south]
+    environment:
+      DOPAFED_TRIAL_DATA: ${DOPAFED_DATA:+/data}
+      DOPAFED_TRIAL_MODEL: ${DOPAFED_MODEL:-}
+    volumes:
+      - server:/homes/server
+      - north:/homes/north
+      - east:/homes/east
+      - south:/homes/south
+      - type: bind
+        source: ${DOPAFED_DATA:-./deploy}
+        target: /data
+        read_only: true
+        bind:
+          create_host_path: false
+
+  server:
+    <<: *party
+    command: [server, run, /state/study.toml, --out, /state/run]
+    volumes: ["server:/state"]
+
+  north:
+    <<: *party
+    command: [trial, hospital]
+    volumes: ["north:/state"]
+
+  east:
+    <<: *party
+    command: [trial, hospital]
+    volumes: ["east:/state"]
+
+  south:
+    <<: *party
+    command: [trial, hospital]
+    volumes: ["south:/state"]
+
+volumes:
+  server:
+  north:
+  east:
+  south:

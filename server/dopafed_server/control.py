@@ -1,0 +1,113 @@
+"""How a running server and the researcher's other commands talk: through small files in the server's home."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.storage import sole_use, write_whole
+from dopafed_common.study.plan import Plan
+from dopafed_server.enrolment.home import ServerHome
+
+_INTERVAL = 0.5
+
+
+class Status(Document):
+    format: Literal[1] = 1
+    connected: list[Name]
+    doing: str
+    reasons: dict[Name, str]
+    """For each of the study's hospitals: ready, or why it is awaited."""
+
+
+class LastRun(Document):
+    """What the latest `server run` with a study was given."""
+
+    format: Literal[1] = 1
+    plan: Plan
+    folder: str
+    digest: Hex32
+
+
+@dataclass
+class Desk:
+    """What the ServerApp tells the researcher, and hears from them."""
+
+    doing: str = "starting"
+    reasons: Callable[[], dict[str, str]] = dict
+    revoked: Callable[[], set[str]] = set
+    finish: threading.Event = field(default_factory=threading.Event)
+    digest: str | None = None
+
+
+class Control:
+    def __init__(self, home: ServerHome) -> None:
+        self._home = home
+        self._lock = home.folder / "running.lock"
+        self._status = home.folder / "status.json"
+        self._last_run = home.folder / "last-run.json"
+        self._finish = home.folder / "finish.request"
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with sole_use(self._lock, f"A server is already running in {self._home.folder.parent}."):
+            self._status.unlink(missing_ok=True)
+            yield
+
+    def is_running(self) -> bool:
+        try:
+            with sole_use(self._lock, "", patience=0):
+                return False
+        except UserError:
+            return True
+
+    @contextmanager
+    def desk(self, connected: Callable[[], dict[int, str]]) -> Iterator[Desk]:
+        desk, stop = Desk(revoked=self._home.revoked), threading.Event()
+
+        def keep_up() -> None:
+            written = None
+            while not stop.wait(_INTERVAL):
+                self.hear(desk)
+                status = Status(connected=sorted(connected().values()), doing=desk.doing, reasons=desk.reasons())
+                if status != written:
+                    with suppress(OSError):  # A full disk is for the run itself to report.
+                        write_whole(self._status, status.encoded())
+                        written = status
+
+        thread = threading.Thread(target=keep_up, daemon=True)
+        thread.start()
+        try:
+            yield desk
+        finally:
+            stop.set()
+            thread.join()
+            if desk.finish.is_set():
+                self._finish.unlink(missing_ok=True)
+
+    def hear(self, desk: Desk) -> None:
+        with suppress(FileNotFoundError):
+            if self._finish.read_text() == desk.digest:
+                desk.finish.set()
+
+    def status(self) -> Status | None:
+        try:
+            return Status.checked(self._status.read_bytes(), str(self._status)) if self.is_running() else None
+        except FileNotFoundError:
+            return None
+
+    def keep_run(self, plan: Plan, folder: Path, digest: str) -> None:
+        write_whole(self._last_run, LastRun(plan=plan, folder=str(folder.absolute()), digest=digest).encoded())
+
+    def last_run(self) -> LastRun | None:
+        return LastRun.checked(self._last_run.read_bytes(), str(self._last_run)) if self._last_run.exists() else None
+
+    def ask_to_finish(self, digest: str) -> None:
+        write_whole(self._finish, digest.encode())
+
+    def take_back(self) -> None:
+        self._finish.unlink(missing_ok=True)

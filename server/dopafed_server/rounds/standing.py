@@ -1,0 +1,37 @@
+"""How long a hospital that failed is left out, so that it cannot use up the study's rounds."""
+
+import time
+from collections import Counter
+
+from dopafed_common.privacy.stage import Stage
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 2.0, 600.0
+_LEAST_ALLOWANCE, _ALLOWANCE = 2, 0.05
+
+
+class Standing:
+    def __init__(self) -> None:
+        self._in_a_row: Counter[str] = Counter()
+        self._in_stage: Counter[str] = Counter()
+        self._until: dict[str, float] = {}
+        self._stage: Stage | None = None
+
+    def enter(self, stage: Stage) -> None:
+        if stage != self._stage:
+            self._stage, self._in_stage = stage, Counter()
+
+    def answered(self, name: str) -> None:
+        self._in_a_row.pop(name, None)
+
+    def failed(self, name: str) -> None:
+        self._until[name] = time.monotonic() + min(_FIRST_BACKOFF * 2 ** self._in_a_row[name], _LONGEST_BACKOFF)
+        self._in_a_row[name] = min(self._in_a_row[name] + 1, 16)
+        self._in_stage[name] += 1
+
+    def is_barred(self, name: str) -> bool:
+        """Whether it has cost this stage all the rounds that one hospital may."""
+        rounds = self._stage.rounds if self._stage else 0
+        return self._in_stage[name] >= max(_LEAST_ALLOWANCE, _ALLOWANCE * rounds)
+
+    def may_ask(self, name: str) -> bool:
+        return not self.is_barred(name) and time.monotonic() >= self._until.get(name, 0)

@@ -1,0 +1,77 @@
+"""Turning a plan into a job: as a new study, or as the one that its run folder already holds."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from dopafed_common.errors import UserError
+from dopafed_common.models.machine import Machine
+from dopafed_common.progress import Progress
+from dopafed_common.results.folder import STUDY
+from dopafed_common.storage import sweep, write_whole
+from dopafed_common.study.frozen import Study
+from dopafed_common.study.plan import DataPlan, Plan
+from dopafed_server.job import Job
+from dopafed_server.own_images import OwnImages
+from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.student.outlook import outlook
+
+log = logging.getLogger(__name__)
+
+_PLAN = "plan.json"
+
+
+class RunFolder:
+    def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
+        """`is_known` says whether a hospital has had an identity key."""
+        self._folder = folder
+        self._images = OwnImages.of(plan)
+        # Where the server's images lie may change between a stop and a resume.
+        self._plan = plan.model_copy(update={"data": DataPlan()})
+        self._begun = self._study_so_far(is_known)
+
+    def job(
+        self,
+        identities: Callable[[], Mapping[str, str]],
+        machine: Machine,
+        progress: Progress,
+        round_timeout: float,
+        *,
+        test_source: str = "the server's test set",
+        patients: int | None = None,
+        superlink: bool = False,
+    ) -> Job:
+        """`identities` may wait until the hospitals have joined. `patients` serves only to warn."""
+        plan, images, study = self._plan, self._images, self._begun
+        model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
+        distillation = study.terms.distillation if study else images.distillation(plan, model)
+        inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+        if study is None:
+            study = freeze(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
+            if distillation and (warning := outlook(study.terms, patients).warning):
+                log.warning(warning)
+            write_whole(self._folder / _PLAN, plan.encoded())
+            write_whole(self._folder / STUDY, study.document)
+        log.info("Proposing the study %s, with digest %s", plan.name, study.digest)
+        return Job(study, self._folder, inputs, images.test_labels, test_source, round_timeout, distilling)
+
+    def _study_so_far(self, is_known: Callable[[str, str], bool]) -> Study | None:
+        folder = self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        if names <= {_PLAN}:
+            return None
+        if not names >= {_PLAN, STUDY}:
+            raise UserError(f"{folder} already holds other files. Choose another --out.")
+        study = Study.read((folder / STUDY).read_bytes(), str(folder / STUDY))
+        if (
+            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._plan
+            or study.terms.public_pool != self._images.pool_hash
+            or not all(is_known(*hospital) for hospital in study.terms.hospitals.items())
+        ):
+            raise UserError(
+                f"{folder} holds a study with other settings, public images or hospitals. "
+                "Restore them to resume it, or choose another --out for a new study."
+            )
+        sweep(folder)
+        return study

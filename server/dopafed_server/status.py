@@ -1,0 +1,32 @@
+"""`server status`."""
+
+from pathlib import Path
+
+from dopafed_common.results.folder import RESULT
+from dopafed_server.control import Control
+from dopafed_server.enrolment.home import ServerHome
+
+
+def status_words(home: ServerHome) -> str:
+    control = Control(home)
+    status, last = control.status(), control.last_run()
+    if status:
+        lines = [f"The server at {home.settings.address} is running: {status.doing}."]
+    else:
+        lines = [f"The server at {home.settings.address} is {'starting' if control.is_running() else 'not running'}."]
+    if last:
+        state = "finished" if (Path(last.folder) / RESULT).exists() else "not finished"
+        lines += [f"Latest study: {last.plan.name}, {state}, in {last.folder}", f"Digest {last.digest}"]
+
+    standing, connected, reasons = home.standing(), status.connected if status else [], status.reasons if status else {}
+    rows = [
+        (name, standing.get(name, "not invited"), "connected" if name in connected else "not connected", why)
+        for name in sorted(standing.keys() | reasons.keys())
+        for why in [reasons.get(name, "")]
+    ]
+    if not rows:
+        return "\n".join([*lines, "No hospital has been invited. Next: dopafed server invite NAME"])
+    rows.insert(0, ("Hospital", "Enrolment", "Connection", "In the study" if reasons else ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", *table])

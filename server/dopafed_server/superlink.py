@@ -1,0 +1,88 @@
+"""The ServerApp under a stock Flower SuperLink, which gives it paths in the run configuration."""
+
+import logging
+import time
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.serverapp import Grid, ServerApp
+
+from dopafed_common.data.text import read_text
+from dopafed_common.errors import UserError
+from dopafed_common.models.machine import Machine
+from dopafed_common.progress import silent
+from dopafed_common.results.folder import closing_words
+from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.storage import sole_use
+from dopafed_common.study.file import read_plan
+from dopafed_common.wire.messages import NAME, Introduction, pack, unpack
+from dopafed_server.app import server_app
+from dopafed_server.control import Desk
+from dopafed_server.proposal import require_complete
+from dopafed_server.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_ASKING_INTERVAL = 1.0
+
+app = ServerApp()
+
+
+class _Fingerprints(Document):
+    hospitals: dict[Name, Hex32]
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dopafed_server").setLevel(logging.INFO)
+    study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))
+    plan = read_plan(study)
+    identities = _Fingerprints.checked(tomllib.loads(read_text(fingerprints)), str(fingerprints)).hospitals
+    if missing := [name for name in require_complete(plan)[1] if name not in identities]:
+        raise UserError(f"{fingerprints} lacks {', '.join(missing)}. `dopafed node init` prints a hospital's line.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with sole_use(folder / ".lock", f"A study is already running in {folder}."):
+        run = RunFolder(folder, plan, lambda name, identity: identities.get(name) == identity)
+        timeout = float(context.run_config["round-timeout"])
+        job = run.job(lambda: identities, Machine(), silent, timeout, superlink=True)
+        server_app(job, _Names(grid).connected, silent, Desk())(grid, context)
+    log.info("%s", closing_words(folder))
+
+
+def _path(context: Context, key: str) -> Path:
+    if not (path := Path(str(context.run_config[key]))).is_absolute():
+        raise UserError(f"The run configuration's {key} should be an absolute path on the SuperLink's machine.")
+    return path
+
+
+class _Names:
+    """A SuperNode says which hospital it is. One that lies cannot sign that hospital's key, so it is never ready."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._asked: dict[int, str] = {}
+        self._names: dict[int, str] = {}
+        self._nodes: set[int] = set()
+        self._next_look = 0.0
+
+    def connected(self) -> dict[int, str]:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _ASKING_INTERVAL
+            self._nodes = set(self._grid.get_node_ids())
+            for node in self._nodes - self._asked.keys():
+                (self._asked[node],) = self._grid.push_messages([Message(pack(), node, NAME)])
+            for node in self._nodes - self._names.keys():
+                for reply in self._grid.pull_messages([self._asked[node]]):
+                    self._take(node, reply)
+        return {node: name for node, name in self._names.items() if node in self._nodes}
+
+    def _take(self, node: int, reply: Message) -> None:
+        self._names[node] = ""
+        if reply.has_content():
+            with suppress(UserError):
+                self._names[node] = Introduction.checked(unpack(reply.content)[0], "The name").hospital
+        if not self._names[node]:
+            log.warning("The SuperNode %d is no dopafed node. Its own log says why.", node)

@@ -1,0 +1,127 @@
+"""Scores on the hospitals' held-out patients, through a private sum."""
+
+import math
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from dp_accounting import get_epsilon_gaussian
+from sklearn.metrics import confusion_matrix, roc_auc_score
+
+from dopafed.cells import write_cells
+from dopafed_client.consent.file_list import freeze_files
+from dopafed_client.contributions.preparation import prepare
+from dopafed_client.contributions.scores import Scores
+from dopafed_common.data.listing import read_listing
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
+from dopafed_common.models.networks import weights_of
+from dopafed_common.progress import silent
+from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_result
+from dopafed_common.results.result import HELD_OUT
+from dopafed_common.study.evaluation import Tally, joined
+from dopafed_common.wire.messages import Refused
+from dopafed_server.private_scoring import private_scores
+from hand_made import CNN, make_study, random_cohort, random_network, take_noise_out, with_intruder
+
+EVALUATED = {"evaluation__share": 0.1, "training__rounds": 3, "training__sampling_rate": 1.0}
+
+
+@pytest.mark.parametrize("value", [0.7, 1e30, math.nan])
+def test_one_patient_adds_one_vector_of_length_at_most_one_and_changes_no_other(value):
+    terms, cohort = make_study()[0].terms, random_cohort(CNN, [1, 5, 2, 1])
+
+    def vectors(cohort):
+        scores = Scores([cohort], terms)
+        scores.take_query(joined([weights_of(random_network(CNN))]))
+        return np.concatenate(list(scores.vectors(np.arange(scores.size))))
+
+    before, after = vectors(cohort), vectors(with_intruder(cohort, value, 3, place=1))
+    assert np.array_equal(np.delete(after, 1, axis=0), before)
+    lengths = np.linalg.norm(after, axis=1)
+    assert lengths.max() == lengths[0] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("query", [b"", b"short", joined([b"no weights"]), joined([b"", b""])])
+def test_a_query_that_is_not_the_studys_classifiers_is_refused(query):
+    with pytest.raises(Refused):
+        Scores([random_cohort(CNN, [1])], make_study()[0].terms).take_query(query)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_scores_are_sklearns_and_the_margins_cover_the_noise_19_times_in_20(classes):
+    random, tally, names = np.random.default_rng(0), Tally(classes, 1), list("abcd"[:classes])
+    labels = random.choice(classes, 1200, p=np.arange(2, classes + 2) / np.arange(2, classes + 2).sum())
+    odds = np.exp(np.eye(classes)[labels] + random.normal(size=(1200, classes)))
+    chances = odds / odds.sum(axis=1, keepdims=True)
+    total = sum(tally.of_image(row, label) for row, label in zip(chances, labels, strict=True))
+
+    exact = private_scores(total, 1e-9, tally, names)
+    assert exact.confusion == confusion_matrix(labels, chances.argmax(axis=1)).tolist()
+    areas = [roc_auc_score(labels == label, chances[:, label]) for label in range(classes)]
+    assert exact.auc.value == pytest.approx(np.mean(areas), abs=0.012)
+
+    noisy = [private_scores(random.normal(total, 2), 2, tally, names) for _ in range(1500)]
+    for name in ("accuracy", "balanced_accuracy", "auc"):
+        truth, estimates = getattr(exact, name).value, [getattr(scores, name) for scores in noisy]
+        assert np.mean([abs(e.value - truth) <= e.margin for e in estimates]) == pytest.approx(0.95, abs=0.02)
+    drowned = private_scores(random.normal(total, 500), 500, tally, names)
+    assert (drowned.accuracy, drowned.auc, drowned.plainly()) == (None, None, None)
+
+
+def test_a_keyed_hash_holds_out_whole_patients_whoever_else_is_there(site, cells):
+    site.enrol("abc", cells)
+    terms, listing = site.study(**EVALUATED).terms, read_listing(cells)
+
+    def held_out(records, key):
+        files = freeze_files(replace(listing, records=records), terms, key).files
+        assert len({(file.patient, file.held_out) for file in files}) == len(records) / 2
+        return {file.patient for file in files if file.held_out}
+
+    chosen = held_out(listing.records, b"one")
+    assert 15 < len(chosen) < 45
+    assert held_out(listing.records[100:], b"one") == {patient for patient in chosen if patient >= "synthetic-0050"}
+    assert held_out(listing.records, b"two") != chosen
+
+
+def test_without_noise_the_scores_are_those_of_each_hospitals_test_split(site, cells, tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    data = shutil.copytree(cells, tmp_path / "data")
+    header, *rows = (data / "labels.csv").read_text().splitlines()
+    rows = [f"{row},{'test' if number < 80 else 'val' if number < 100 else 'train'}" for number, row in enumerate(rows)]
+    (data / "labels.csv").write_text("\n".join([f"{header},split", *rows]))
+    site.enrol("abc", data)
+    pool = write_cells(tmp_path / "public", 40, 1, seed=5) / "images"
+    both = {"distillation__share": 0.5, "distillation__epochs": 2, "data__public": str(pool)}
+    job = site.job(**EVALUATED | both | {"privacy__epsilon": 10.0, "evaluation__share": 0.5})
+    site.approve(job.study)
+    for name in "abc":
+        site.connect(name)
+    result = site.run(job)
+
+    records = read_listing(data).split("test")
+    labels = [result.classes.index(record.label) for record in records]
+    for name, found in ((MODEL, result), (STUDENT, result.student)):
+        guesses = Classifier.open(job.folder / name).predict([record.path for record in records]).argmax(axis=1)
+        assert found.evaluation.confusion == (confusion_matrix(labels, guesses) * 3 / 2).tolist()
+        assert (found.test.source, found.test.images) == (HELD_OUT, 120)
+        assert found.test.accuracy == pytest.approx(np.mean(guesses == labels))
+    assert closing_words(job.folder).count("about 120 patients held out") == 2
+    assert read_result(site.nodes["b"].run_folder(job.study)) == result
+
+    squares = {stage.name: stage.rounds / stage.noise_multiplier**2 for stage in job.study.terms.stages}
+    assert squares["evaluation"] / sum(squares.values()) == pytest.approx(0.5, rel=0.01)
+    assert 9.9 < get_epsilon_gaussian(sum(squares.values()) ** -0.5, 1e-5) <= result.privacy.epsilon <= 10
+
+
+def test_held_out_patients_train_nothing(site, cells):
+    site.enrol("abc", cells)
+    site.approve(study := site.study(**EVALUATED))
+    node = site.nodes["a"]
+    files = node.file_list(node.ledger().accounts()[study.digest].approval)
+    contributions = prepare(files, [], study.terms, b"", Machine(), silent)
+    held_out = len({file.patient for file in files.files if file.held_out})
+    sizes = {name: contribution.size for name, contribution in contributions.items()}
+    assert sizes == {"statistics": 150 - held_out, "training": 150 - held_out, "evaluation": held_out}
+    assert held_out

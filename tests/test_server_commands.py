@@ -1,0 +1,81 @@
+"""`server status` and `server finish`, against a real `server run`."""
+
+import json
+import re
+import threading
+from contextlib import closing, nullcontext, suppress
+
+import pytest
+
+from dopafed.cells import CLASSES
+from dopafed_client.app import client_app
+from dopafed_client.consent.approval import add_dataset, approve, withdraw
+from dopafed_client.node.join import join
+from dopafed_client.node.service import _session
+from dopafed_client.participant import Participant
+from dopafed_common.data.listing import read_listing
+from dopafed_common.errors import UserError
+from dopafed_common.models.machine import Machine
+from dopafed_common.progress import silent
+from dopafed_common.study.file import read_plan
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.service import finish_study, run_study
+from dopafed_server.status import status_words
+from programs import dopafed, eventually, free_address, running
+
+STUDY = f"""
+classes = {list(CLASSES)}
+hospitals = ["a", "b", "c"]
+model = {{ name = "cnn", image_size = 8 }}
+training = {{ rounds = 100000, sampling_rate = 1.0 }}
+"""
+
+
+def serve(node, stop):
+    with closing(Participant(node, Machine(), silent)) as participant, suppress(UserError):
+        while not stop.wait(0.2):
+            _session(node, client_app(lambda _: nullcontext(participant)))
+
+
+@pytest.mark.parametrize("server_is", ["running", "stopped"])
+def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path, server_is):
+    server, stop, out = ServerHome.create(tmp_path, free_address(), None), threading.Event(), tmp_path / "out"
+    (tmp_path / "study.toml").write_text(STUDY)
+    assert "not running" in status_words(server)
+    with pytest.raises(UserError, match="nothing to finish"):
+        finish_study(server, silent)
+
+    command = "server", "run", tmp_path / "study.toml", "--out", out, "--home", tmp_path
+    with running(*command, log=tmp_path / "log") as process:
+        try:
+            eventually(lambda: "waiting for a, b, c to join" in status_words(server))
+            nodes = [join(tmp_path / name, server.invite(name, tmp_path)) for name in "abc"]
+            for node in nodes:
+                add_dataset(node, "data", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
+                threading.Thread(target=serve, args=(node, stop), daemon=True).start()
+            for node in nodes:
+                (study,) = eventually(node.proposals)
+                approve(node, study.digest, None)
+            eventually(lambda: re.search(r"round \d\d+ of 100,000 of training", status_words(server)))
+            withdraw(nodes[1], study.digest)
+            server.revoke("c")
+            table = r"a +until \S+ +connected +ready\nb .* connected +closed\nc +revoked +not connected +revoked"
+            eventually(lambda: re.search(table, status_words(server)))
+
+            if server_is == "stopped":
+                process.kill()
+                process.wait()
+                changed = read_plan(tmp_path / "study.toml").changed({"privacy.epsilon": 1.0})
+                with pytest.raises(UserError, match="other settings"):
+                    run_study(server, changed, out, Machine(), silent)
+            assert "finished early" in dopafed("server", "finish", "--home", tmp_path).stdout
+            assert process.wait(100) == (0 if server_is == "running" else -9)
+        finally:
+            stop.set()
+
+    result = json.loads((out / "result.json").read_text())
+    assert result["rounds"]["done"] > 10
+    assert result["rounds"]["unused"] > 90_000
+    assert (nodes[0].run_folder(study) / "model.safetensors").read_bytes() == (out / "model.safetensors").read_bytes()
+    with pytest.raises(UserError, match="finished already"):
+        finish_study(server, silent)
