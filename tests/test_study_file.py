@@ -90,6 +90,8 @@ def test_the_templates_commented_settings_are_valid_and_paths_are_beside_the_fil
 def test_the_forecast_warns_of_too_few_patients(read):
     plan = read('classes = ["a", "b"]\nhospitals = ["w", "x", "y", "z"]\nmodel.name = "cnn"')
     assert "expect noise to dominate" in forecast(plan, 50, Machine())
+    assert "Warning: 60 held-out patients" in forecast(plan, 300, Machine())
+    assert "one is absent" in forecast(plan.changed({"privacy.min_hospitals": 4}), 5000, Machine())
     enough = forecast(plan, 5000, Machine())
     assert "Warning" not in enough
     assert "sends about 1.75 MB" in enough  # 150 rounds of 1,458 parameters, at eight bytes each.

@@ -17,6 +17,7 @@ from dopafed_server.stages.repeated import noise_of_mean
 from dopafed_server.student.outlook import outlook
 
 _WEAK_EPSILON = 10
+_WIDEST_MARGIN = 0.1
 # Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
 _HOPELESS_AND_AMPLE = {"head": (1.0, 3.0), "cnn": (4.0, 30.0)}
 
@@ -76,11 +77,11 @@ def _evaluation(terms: Terms, patients: int) -> str:
     right = np.eye(len(classes))
     confusion = (0.8 * right + 0.2 * (1 - right) / (len(classes) - 1)) * patients / len(classes)
     total = np.pad(confusion.ravel() * tally.scales[0], (0, tally.size - confusion.size))
-    if accuracy := private_scores(total, noise, tally, classes).accuracy:
-        return (
-            f"Evaluation: on about {patients:,} held-out {unit}s, the noise moves accuracy by ± {accuracy.margin:.1%}."
-        )
-    return f"Warning: {patients:,} held-out {unit}s are too few to score. Raise evaluation.share, or set it to 0."
+    accuracy = private_scores(total, noise, tally, classes).accuracy
+    if accuracy and accuracy.margin <= _WIDEST_MARGIN:
+        return f"Evaluation: on {patients:,} held-out {unit}s, the noise moves accuracy by ± {accuracy.margin:.1%}."
+    found = f"give accuracy only to ± {accuracy.margin:.0%}" if accuracy else "are too few to score"
+    return f"Warning: {patients:,} held-out {unit}s {found}. Raise evaluation.share, or set it to 0 to train on them."
 
 
 def _votes(terms: Terms, patients: int | None) -> list[str]:

@@ -2,21 +2,20 @@
 
 import logging
 import time
-import tomllib
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
-from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import closing_words
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import sole_use
-from dopafed_common.study.file import read_plan
+from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.wire.messages import NAME, Introduction, pack, unpack
 from dopafed_server.app import server_app
 from dopafed_server.control import Desk
@@ -31,6 +30,7 @@ app = ServerApp()
 
 
 class _Fingerprints(Document):
+    format: Literal[1] = 1
     hospitals: dict[Name, Hex32]
 
 
@@ -40,7 +40,7 @@ def main(grid: Grid, context: Context) -> None:
     logging.getLogger("dopafed_server").setLevel(logging.INFO)
     study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))
     plan = read_plan(study)
-    identities = _Fingerprints.checked(tomllib.loads(read_text(fingerprints)), str(fingerprints)).hospitals
+    identities = _Fingerprints.checked(read_toml(fingerprints), str(fingerprints)).hospitals
     if missing := [name for name in require_complete(plan)[1] if name not in identities]:
         raise UserError(f"{fingerprints} lacks {', '.join(missing)}. `dopafed node init` prints a hospital's line.")
     folder.mkdir(parents=True, exist_ok=True)

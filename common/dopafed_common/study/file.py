@@ -4,6 +4,7 @@ import json
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
@@ -76,15 +77,18 @@ def template(name: str, classes: Sequence[str], hospitals: Sequence[str]) -> str
     )
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+
+
 def read_plan(path: Path) -> Plan:
     """Read a study file. The paths in the result are absolute."""
     if not path.is_file():
         raise UserError(f"There is no study file at {path}. Make one with: dopafed study new {path}")
-    try:
-        values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
-    plan = Plan.checked(values, str(path))
+    plan = Plan.checked(read_toml(path), str(path))
 
     def beside(name: str | None) -> str | None:
         return name and str((path.parent / Path(name).expanduser()).resolve())
