@@ -45,10 +45,12 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
     with pytest.raises(UserError, match="nothing to finish"):
         finish_study(server, silent)
 
+    (leftover := server.folder / ".status.json.x.unfinished").touch()
     command = "server", "run", tmp_path / "study.toml", "--out", out, "--home", tmp_path
     with running(*command, log=tmp_path / "log") as process:
         try:
             eventually(lambda: "waiting for a, b, c to join" in status_words(server))
+            assert not leftover.exists()
             nodes = [join(tmp_path / name, server.invite(name, tmp_path)) for name in "abc"]
             for node in nodes:
                 add_dataset(node, "data", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)

@@ -56,6 +56,7 @@ class Control:
     def alone(self) -> Iterator[None]:
         with sole_use(self._lock, f"A server is already running in {self._home.folder.parent}."):
             self._status.unlink(missing_ok=True)
+            self._home.sweep()
             yield
 
     def is_running(self) -> bool:

@@ -60,6 +60,7 @@ class RunFolder:
         folder.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
         if names <= {_PLAN}:
+            sweep(folder)
             return None
         if not names >= {_PLAN, STUDY}:
             raise UserError(f"{folder} already holds other files. Choose another --out.")

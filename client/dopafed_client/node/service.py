@@ -35,7 +35,8 @@ _RENEWING = threading.Lock()
 def run_node(home: NodeHome, machine: Machine, progress: Progress) -> NoReturn:
     home.credentials()
     with home.alone(), closing(Participant(home, machine, progress)) as participant:
-        sweep(home.folder / "runs")
+        with home.approving:
+            sweep(home.folder)
         app = client_app(lambda _: nullcontext(participant))
         threading.Thread(target=_keep_renewing, args=(home,), daemon=True).start()
         wait, last_trouble = _FIRST_WAIT, None

@@ -1,7 +1,7 @@
 """The server's folder: its address and keys, open invitations, and the hospitals that have joined."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
 from dopafed_common.schema import NAME_RULE, Document, is_name
-from dopafed_common.storage import private_folder, write_whole
+from dopafed_common.storage import private_folder, sweep, write_whole
 from dopafed_common.wire.address import Address, is_loopback, split_address
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
 from dopafed_server.enrolment.registry import Member, Registry
@@ -140,12 +140,15 @@ class ServerHome:
 
     def objection(self, holder: Holder) -> str | None:
         """Why this certificate opens no session, if it does not."""
-        member = self._registry().members.get(holder.name)
-        if holder.role != Role.HOSPITAL:
-            return "This is not the certificate of a hospital that joined."
-        if member is None or holder.serial not in (member.holder.serial, member.earlier):
-            return "The researcher has revoked this certificate."
-        return "This certificate has expired." if holder.has_expired else None
+        return self._registry().objection(holder)
+
+    def unwelcome(self, holders: Iterable[Holder]) -> set[Holder]:
+        return set(filter(self._registry().objection, holders))
+
+    def sweep(self) -> None:
+        """For a server that starts after one that was killed."""
+        with self._lock:
+            sweep(self.folder)
 
     def identities(self) -> dict[str, str]:
         return {name: member.identity for name, member in self._registry().members.items()}

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from dopafed_common.schema import Document, Hex32, Name
-from dopafed_server.enrolment.authority import Holder
+from dopafed_server.enrolment.authority import Holder, Role
 
 
 class Member(Document):
@@ -27,6 +27,14 @@ class Registry(Document):
     members: dict[Name, Member]
     former: dict[Name, list[Hex32]] = Field(default_factory=dict)
     """The identity keys of enrolments that were revoked or have lapsed."""
+
+    def objection(self, holder: Holder) -> str | None:
+        member = self.members.get(holder.name)
+        if holder.role != Role.HOSPITAL:
+            return "This is not the certificate of a hospital that joined."
+        if member is None or holder.serial not in (member.holder.serial, member.earlier):
+            return "The researcher has revoked this certificate."
+        return "This certificate has expired." if holder.has_expired else None
 
     def remove(self, name: str) -> None:
         self.invites.pop(name, None)

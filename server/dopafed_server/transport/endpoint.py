@@ -132,12 +132,13 @@ class _Calls:
     def cut_former_members(self, stop: threading.Event) -> None:
         """`server revoke` is another process, so its work is found in the registry."""
         while not stop.wait(_MEMBERSHIP_INTERVAL):
-            for link, holder in self._holders.copy().items():
-                try:
-                    is_welcome = not self._home.objection(holder)
-                except (UserError, OSError):  # Without its registry the server cannot tell, so nobody is.
-                    is_welcome = False
-                if not is_welcome:
+            holders = self._holders.copy()
+            try:
+                unwelcome = self._home.unwelcome(holders.values())
+            except (UserError, OSError):  # Without its registry, the server cannot tell who is welcome.
+                unwelcome = set(holders.values())
+            for link, holder in holders.items():
+                if holder in unwelcome:
                     self._grid.detach(link)
 
     def _receive(self, link: Link, incoming: Iterator[bytes]) -> None:
