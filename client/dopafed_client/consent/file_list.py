@@ -71,7 +71,8 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
         raise UserError(f"One hospital can bring at most {MOST_PATIENTS:,} {terms.privacy.unit}s to a study.")
     _report_duplicates(frozen, groups, terms.privacy.unit)
     if terms.evaluation and not any(file.held_out for file in files):
-        log.warning("No image is held out, so this hospital adds only noise to the scores. The split 'test' would be.")
+        cause = "The data has no split 'test'" if listing.has_splits else "By chance, no patient is held out"
+        log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
     return frozen
 
 
