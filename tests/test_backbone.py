@@ -133,3 +133,12 @@ def test_pickled_weights_are_never_read(tiny_backbone, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match=r"lacks model\.safetensors"):
         find_backbone(str(folder))
+
+
+def test_a_backbone_whose_tokens_fail_is_refused_even_by_a_hospital_without_images(tiny_backbone, tmp_path):
+    config = shutil.copytree(tiny_backbone, tmp_path / "odd") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_register_tokens": -20}))
+    head, machine = spec_of(config.parent), Machine(tmp_path / "cache")
+    InputReader(head, machine)
+    with pytest.raises(UserError, match="gives no grid of tokens"):
+        InputReader(tokens_of(head, 2), machine)

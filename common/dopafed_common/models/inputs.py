@@ -61,6 +61,8 @@ class InputReader:
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
             if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")
+            if self._grid:
+                self._try_tokens(self._embedder)
 
     def read(
         self,
@@ -103,6 +105,16 @@ class InputReader:
                     waiting.clear()
         progress(job, len(paths), len(paths))
         return inputs
+
+    def _try_tokens(self, embedder: Embedder) -> None:
+        """Likewise on a blank: a backbone can give features and still fail to give a grid."""
+        blank = np.zeros((3, self._spec.image_size, self._spec.image_size), dtype=np.float32)
+        with embedder.cache() as cache:
+            if cache is None or cache.get(self._key("blank")) is None:
+                try:
+                    self._embed(embedder.backbone, [blank], ["blank"], cache)
+                except (RuntimeError, ValueError) as error:
+                    raise UserError(f"The backbone gives no grid of tokens: {error!r:.300}") from None
 
     def _key(self, content_hash: str) -> str:
         return f"{content_hash}/{self._grid}" if self._grid else content_hash
