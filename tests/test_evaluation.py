@@ -17,13 +17,25 @@ from dopafed_common.data.listing import read_listing
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
+from dopafed_common.privacy.integers import GRID
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_result
 from dopafed_common.results.result import HELD_OUT
 from dopafed_common.study.evaluation import Tally, joined
 from dopafed_common.wire.messages import Refused
 from dopafed_server.private_scoring import private_scores
-from hand_made import CNN, make_study, random_cohort, random_network, take_noise_out, with_intruder
+from hand_made import (
+    CNN,
+    Constant,
+    make_hospitals,
+    make_study,
+    random_cohort,
+    random_network,
+    roster_of,
+    summed,
+    take_noise_out,
+    with_intruder,
+)
 
 EVALUATED = {"evaluation__share": 0.1, "training__rounds": 3, "training__sampling_rate": 1.0}
 
@@ -125,3 +137,21 @@ def test_held_out_patients_train_nothing(site, cells):
     sizes = {name: contribution.size for name, contribution in contributions.items()}
     assert sizes == {"statistics": 150 - held_out, "training": 150 - held_out, "evaluation": held_out}
     assert held_out
+
+
+@pytest.mark.parametrize("name", ["voting", "evaluation"])
+def test_votes_and_scores_leave_clipped_noised_and_masked(site, cells, tmp_path, name):
+    site.enrol("abc", cells)
+    study = site.study(
+        **EVALUATED, distillation__share=0.5, distillation__images=30, data__public=str(cells / "images")
+    )
+    hospitals = make_hospitals(tmp_path, study, {key: node.identity for key, node in site.nodes.items()})
+    stage, roster = study.terms.stage(name), roster_of(hospitals)
+    for hospital in hospitals:
+        hospital.contributions[name] = Constant(np.full((1, stage.dimension), 1e4))
+    replies = [[hospital.answer(roster, number, stage=name) for hospital in hospitals] for number in (1, 2, 3)]
+
+    assert np.median(np.abs(np.array(replies).view(np.int64).astype(float))) > 2**60
+    totals = np.array([summed(one).view(np.int64) for one in replies]) / GRID
+    assert totals.std() == pytest.approx(stage.noise_multiplier * math.sqrt(3 / 2), rel=0.3)
+    assert abs(totals.mean()) < stage.noise_multiplier
