@@ -88,7 +88,7 @@ class Control:
             stop.set()
             thread.join()
             if desk.finish.is_set():
-                self._finish.unlink(missing_ok=True)
+                self.take_back()
 
     def hear(self, desk: Desk) -> None:
         with suppress(FileNotFoundError):

@@ -5,7 +5,6 @@ Where a patient goes depends only on their own records and the seed, so one pati
 
 import csv
 import hashlib
-import hmac
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dopafed_common.data.chance import draw
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.images import load_image
 from dopafed_common.data.listing import Listing, Record
@@ -46,8 +46,7 @@ class Partition:
 
 def _draw(seed: int, purpose: str, identity: str) -> float:
     """A number in [0, 1) that is fixed for one patient."""
-    digest = hmac.digest(f"{seed} {purpose}".encode(), identity.encode(), "sha256")
-    return int.from_bytes(digest[:6]) / 2**48
+    return draw(f"{seed} {purpose}".encode(), identity)
 
 
 def with_splits(listing: Listing, seed: int) -> Listing:

@@ -1,7 +1,6 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
 import hashlib
-import hmac
 import logging
 from collections import defaultdict
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dopafed_common.data.chance import draw
 from dopafed_common.data.images import ImageError, check_header, read_file
 from dopafed_common.data.listing import Listing, class_indices
 from dopafed_common.errors import UserError, listed
@@ -60,7 +60,7 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
             sha256 = hashlib.sha256(content).hexdigest()
             held_out = record.split == "test"
             if terms.evaluation and not listing.has_splits:
-                held_out = _draw(record.patient or sha256, key) < terms.evaluation.held_out
+                held_out = draw(key, f"split {record.patient or sha256}") < terms.evaluation.held_out
             path, patient = str(record.path), record.patient
             files.append(FrozenFile(path=path, sha256=sha256, label=label, patient=patient, held_out=held_out))
     if problems:
@@ -74,11 +74,6 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
         cause = "The data has no split 'test'" if listing.has_splits else "By chance, no patient is held out"
         log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
     return frozen
-
-
-def _draw(identity: str, key: bytes) -> float:
-    """A number in [0, 1) that depends on this patient alone, and is the same in every study."""
-    return int.from_bytes(hmac.digest(key, b"split " + identity.encode(), "sha256")[:6]) / 2**48
 
 
 def _report_duplicates(frozen: FileList, groups: list[list[int]], unit: str) -> None:
