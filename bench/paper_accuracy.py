@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from dopafed_common.data.listing import Record, class_indices, classes_of, read_listing
+from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.records import Record
 from dopafed_common.distillation.fitting import fitted, probabilities
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
@@ -67,7 +69,7 @@ def shares(records: list[Record], teachers: int, most: int, random: np.random.Ge
 def table(folder: Path, paper: Published, runs: int, epochs: int, most: int) -> None:
     listing = read_listing(folder)
     classes, test = classes_of(listing.split("train")), listing.split("test")
-    test_pixels, test_labels = pixels(test), class_indices(test, classes, folder)
+    test_pixels, test_labels = pixels(test), targets_of(test, classes, folder)
     size, sizes = min(paper.images, most), []
     scores: dict[tuple[str, int], list[Scores]] = defaultdict(list)
     for run in range(runs):
@@ -78,7 +80,7 @@ def table(folder: Path, paper: Published, runs: int, epochs: int, most: int) -> 
         for name, spec in SPECS.items():
             totals = torch.zeros(len(pool), len(classes))
             for count, share in enumerate(dealt, 1):
-                labels = one_hot(torch.tensor(class_indices(share, classes, folder)), len(classes)).float()
+                labels = one_hot(torch.tensor(targets_of(share, classes, folder)), len(classes)).float()
                 teacher = fitted(spec, pixels(share), labels, epochs, seed=100 * run + count)
                 totals += one_hot(probabilities(teacher, pool).argmax(dim=1), len(classes))
                 if count in paper.gat:

@@ -18,7 +18,8 @@ from unittest import mock
 import torch
 from torch.nn.functional import one_hot
 
-from dopafed_common.data.listing import class_indices, classes_of, read_listing
+from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.listing import read_listing
 from dopafed_common.distillation import networks
 from dopafed_common.distillation.fitting import fitted, probabilities
 from dopafed_common.distillation.grid import attend
@@ -38,7 +39,7 @@ def measure(data: Path, name: str, job: Literal["train", "test"], epochs: int) -
     listing = read_listing(data)
     classes, records = classes_of(listing.records), listing.split("train")[::8][: 2204 if job == "train" else 551]
     inputs = torch.from_numpy(InputReader(spec, Machine()).read([record.path for record in records]))
-    targets = one_hot(torch.tensor(class_indices(records, classes, data)), len(classes)).float()
+    targets = one_hot(torch.tensor(targets_of(records, classes, data)), len(classes)).float()
     layer = (lambda *arguments: attend(*arguments)[0]) if name == STOCK else networks.attend_quickly
     with mock.patch.object(networks, "attend_quickly", layer):
         fitted(spec, inputs[:1], targets[:1], 1, seed=0)  # torch imports much at an optimiser's first step.

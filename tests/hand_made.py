@@ -21,7 +21,7 @@ from dopafed_common.models.networks import build
 from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.distillation import PoolPin, vote_bound
-from dopafed_common.study.frozen import Study, Terms, dimensions
+from dopafed_common.study.frozen import Study, Terms, dimensions, format_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Round
 from dopafed_server.student.settings import distillation_terms
@@ -45,6 +45,7 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
     identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
     sizes = dimensions(model, len(CLASSES), pool)
     terms = {
+        "format": format_of(model, None, None, False),
         "name": "test",
         "nonce": secrets.token_hex(32),
         "classes": CLASSES,
@@ -80,6 +81,8 @@ def random_cohort(model, sizes, seed=0):
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.rand((sum(sizes), *input_shape(model)), generator=generator)
     labels = torch.randint(len(CLASSES), (sum(sizes),), generator=generator)
+    if model.multi_label:
+        labels = torch.randint(-1, 2, (sum(sizes), len(CLASSES)), generator=generator)
     ends = np.cumsum(sizes, dtype=int).tolist()
     groups = [list(range(end - size, end)) for end, size in zip(ends, sizes, strict=True)]
     return Cohort(inputs, labels, groups, [f"p{seed}-{end}" for end in ends], [f"{n}.png" for n in range(len(inputs))])
@@ -92,7 +95,7 @@ def with_intruder(cohort, value, images, place):
     groups, identities = list(cohort.groups), list(cohort.identities)
     groups.insert(place, list(range(len(cohort.inputs), len(cohort.inputs) + images)))
     identities.insert(place, "intruder")
-    labels = torch.cat([cohort.labels, torch.ones(images).long()])
+    labels = torch.cat([cohort.labels, torch.ones(images, *cohort.labels.shape[1:]).long()])
     return Cohort(torch.cat([cohort.inputs, extra]), labels, groups, identities, cohort.paths + ["x.png"] * images)
 
 

@@ -11,7 +11,8 @@ from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.node.join import join
 from dopafed_client.node.service import _session
 from dopafed_client.participant import Participant
-from dopafed_common.data.listing import classes_of, read_listing
+from dopafed_common.data.classes import classes_of
+from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.machine import Machine

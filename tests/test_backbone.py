@@ -7,6 +7,8 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
+from dicoms import write_dicom
+from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
@@ -142,3 +144,26 @@ def test_a_backbone_whose_tokens_fail_is_refused_even_by_a_hospital_without_imag
     InputReader(head, machine)
     with pytest.raises(UserError, match="gives no grid of tokens"):
         InputReader(tokens_of(head, 2), machine)
+
+
+def test_an_interrupted_embedding_goes_on_where_it_was(tiny_backbone, paths, tmp_path, monkeypatch):
+    def interrupt(job, done, total):
+        if done >= 40:
+            raise KeyboardInterrupt
+
+    spec, machine = spec_of(tiny_backbone), Machine(tmp_path / "cache")
+    expected = InputReader(spec, Machine()).read(paths)
+    with pytest.raises(KeyboardInterrupt):
+        InputReader(spec, machine).read(paths, progress=interrupt)
+    embedded, embed = [], Backbone.embed
+    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(len(pixels)) or embed(self, pixels))
+    assert np.array_equal(InputReader(spec, machine).read(paths), expected)
+    assert sum(embedded) == 35
+
+
+def test_the_cache_tells_ct_windows_apart(tiny_backbone, tmp_path):
+    units = np.arange(64, dtype=np.int16).reshape(8, 8) * 10
+    scan = write_dicom(tmp_path / "ct", units, Modality="CT", RescaleSlope=1, RescaleIntercept=0)
+    spec, machine = spec_of(tiny_backbone), Machine(tmp_path / "cache")
+    specs = [spec.model_copy(update={"ct_window": ct_window_of(window)}) for window in (None, (40, 400), (40, 80))]
+    assert len({InputReader(spec, machine).read([scan]).tobytes() for spec in specs}) == 3

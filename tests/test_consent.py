@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from PIL import Image
 
 from dopafed.cells import write_cells
 from dopafed_client.consent.approval import add_dataset, approve, withdraw
@@ -109,6 +110,8 @@ def test_the_same_images_under_a_new_name_do_not_get_a_new_budget(node, propose,
     shutil.copy(cells / "images" / "synthetic-0077-1.png", mixed / "images" / "synthetic-0002-0.png")
     with pytest.raises(UserError, match=r"1 of these images, such as synthetic-0002-0.png.* 'data'"):
         add(node, "mixed", mixed)
+    for path in (tmp_path / "early" / "images").iterdir():  # Other bytes, and the same pictures.
+        Image.open(path).convert("RGBA").save(path)
     with pytest.raises(UserError, match="300 of these images"):
         approve(node, propose(), "early-copy")
     withdraw(node, digest)

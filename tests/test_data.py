@@ -1,12 +1,8 @@
-import numpy as np
 import pytest
-from PIL import Image
 
-import dopafed
-from dopafed_common.data.listing import class_indices, classes_of, read_listing, read_pool
+from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.listing import read_listing, read_pool
 from dopafed_common.errors import UserError
-
-RAMP = np.linspace(0, 1, 48).reshape(6, 8)
 
 
 def touch(folder, *names):
@@ -33,7 +29,7 @@ def labelled(folder, text, encoding="utf-8"):
 def test_label_files_as_people_save_them(tmp_path, text, encoding):
     records = labelled(tmp_path, text, encoding).records
     assert [(record.path.name, record.patient) for record in records] == [("1.png", "007"), ("01.png", "7")]
-    assert class_indices(records, ["absent", "ödem", "normal"], tmp_path) == [2, 1]
+    assert targets_of(records, ["absent", "ödem", "normal"], tmp_path) == [2, 1]
 
 
 @pytest.mark.parametrize(
@@ -85,25 +81,3 @@ def test_an_unclear_folder_is_refused(tmp_path, names, words):
     touch(tmp_path, *names)
     with pytest.raises(UserError, match=words):
         read_listing(tmp_path)
-
-
-@pytest.mark.parametrize("kind", ["L", "RGB", "RGBA", "P", "16-bit", "rotated"])
-def test_one_picture_loads_alike_in_every_form(tmp_path, kind):
-    image, options = Image.fromarray(np.rint(RAMP * 255).astype(np.uint8)), {}
-    if kind == "16-bit":
-        image = Image.fromarray((100 + RAMP * 4000).astype(np.uint16))
-    elif kind == "rotated":
-        image, options["exif"] = image.transpose(Image.Transpose.ROTATE_90), Image.Exif()
-        options["exif"][0x0112] = 6
-    else:
-        image = image.convert(kind)
-    image.save(tmp_path / "picture", "PNG", **options)
-    loaded = dopafed.load_image(tmp_path / "picture")
-    assert (loaded.shape, loaded.dtype) == ((6, 8, 3), np.float32)
-    assert np.abs(loaded - RAMP[..., None]).max() < 0.003
-
-
-def test_a_file_that_is_cut_short_is_named(cells, tmp_path):
-    (tmp_path / "cut.png").write_bytes(next((cells / "images").iterdir()).read_bytes()[:200])
-    with pytest.raises(dopafed.UserError, match=r"cut\.png cannot be decoded"):
-        dopafed.load_image(tmp_path / "cut.png")

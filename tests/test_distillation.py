@@ -7,14 +7,21 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 
+from dicoms import write_dicom
+from dopafed import load_image
 from dopafed.cells import write_cells
 from dopafed_client.consent.approval import withdraw
+from dopafed_client.consent.file_list import FileList
 from dopafed_client.consent.review import review
+from dopafed_client.contributions import preparation
 from dopafed_common.data.files import content_hash
-from dopafed_common.errors import RunError
+from dopafed_common.data.images import decode
+from dopafed_common.errors import RunError, UserError
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_products, read_result
 from dopafed_common.results.votes import NoisyVotes
@@ -189,3 +196,21 @@ def test_the_papers_teachers_vote_beside_a_trained_model(site, cells, pool, netw
     assert (job.study.terms.distillation.teachers.count, result.student.network) == (1, network)
     assert (result.rounds.done, result.rounds.lost) == (9, 0)
     assert set(read_products(site.nodes["c"].run_folder(job.study))) == {MODEL, STUDENT}
+
+
+def test_public_dicom_reaches_hospitals_as_png_in_the_studys_window_and_never_as_dicom(site, cells, tmp_path):
+    for number in range(10):
+        units = np.random.default_rng(number).integers(-500, 500, (8, 8), dtype=np.int16)
+        write_dicom(tmp_path / "ct" / str(number), units, Modality="CT", RescaleIntercept=0, PatientName="SECRET")
+    site.enrol("abc", cells)
+    job = site.job(
+        data__public=str(tmp_path / "ct"), distillation__epochs=2, model__ct_window={"centre": 0, "width": 99}
+    )
+    pool, terms = job.distilling.pool, job.study.terms
+    for place, content in zip(pool.places, pool.part(0), strict=True):
+        assert content.startswith(b"\x89PNG")
+        assert b"SECRET" not in content
+        expected = load_image(tmp_path / "ct" / str(place), ct_window=(0, 99))
+        assert np.abs(decode(content, "").pixels - expected).max() < 1e-4
+    with pytest.raises(UserError, match="The server sent DICOM files"):
+        preparation.prepare(FileList(files=[]), [tmp_path / "ct" / "0"], terms, b"", Machine(), silent)

@@ -67,7 +67,8 @@ def test_the_scores_are_sklearns_and_the_margins_cover_the_noise_19_times_in_20(
     labels = random.choice(classes, 1200, p=np.arange(2, classes + 2) / np.arange(2, classes + 2).sum())
     odds = np.exp(np.eye(classes)[labels] + random.normal(size=(1200, classes)))
     chances = odds / odds.sum(axis=1, keepdims=True)
-    total = sum(tally.of_image(row, label) for row, label in zip(chances, labels, strict=True))
+    guess = np.full(classes, 1 / classes)
+    total = sum(tally.of_image(row, row == row.max(), guess, label) for row, label in zip(chances, labels, strict=True))
 
     exact = private_scores(total, 1e-9, tally, names)
     assert exact.confusion == confusion_matrix(labels, chances.argmax(axis=1)).tolist()

@@ -4,23 +4,39 @@ from pathlib import Path
 
 import pytest
 
+from dopafed_client.consent.entries import ENTRY
+from dopafed_client.consent.file_list import FileList
 from dopafed_common.results.folder import read_result
 from dopafed_common.results.result import Outcome, Result, result_of
 from dopafed_common.results.summary import summary
 from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.plan import Plan
 
-RUN = Path(__file__).parent / "released" / "format-1"
+
+@pytest.fixture(params=["format-1", "format-2"])
+def run(request):
+    return Path(__file__).parent / "released" / request.param
 
 
 @pytest.mark.parametrize(("name", "kind"), [("study.json", Terms), ("plan.json", Plan), ("result.json", Result)])
-def test_a_file_opens_whole_and_is_written_back_the_same(name, kind):
-    content = (RUN / name).read_bytes()
+def test_a_file_opens_whole_and_is_written_back_the_same(run, name, kind):
+    content = (run / name).read_bytes()
     assert kind.checked(content, name).encoded() == content
 
 
-def test_a_study_keeps_its_digest_and_its_guarantee():
-    stored = read_result(RUN)
-    again = result_of(Study.read((RUN / "study.json").read_bytes()), Outcome(history=stored.history, test=stored.test))
+def test_a_study_keeps_its_digest_and_its_guarantee(run):
+    stored = read_result(run)
+    outcome = Outcome(**{key: getattr(stored, key) for key in Outcome.model_fields})
+    again = result_of(Study.read((run / "study.json").read_bytes()), outcome)
     assert again == stored.model_copy(update={"seconds": None})
     assert "Accuracy" in summary(stored)
+
+
+def test_a_file_list_and_a_dataset_open_whole():
+    file = {"path": "/data/1.png", "sha256": "a" * 64, "label": 1, "patient": None, "held_out": True}
+    stored = FileList.checked({"format": 1, "files": [file]}, "The list")
+    assert (stored.files[0].target, stored.model_dump()["files"]) == (1, [file])
+    entry = (
+        '{"kind":"dataset","name":"d","path":"/d","epsilon_cap":8.0,"delta_cap":0.0001,"unit":"image","colluders":1}'
+    )
+    assert ENTRY.validate_json(entry).model_dump_json() == entry

@@ -9,7 +9,8 @@ from PIL import Image
 
 from dopafed.simulation.setup import deal
 from dopafed.simulation.shares import by_chance, by_column, with_splits
-from dopafed_common.data.listing import Listing, Record, read_listing
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.records import Listing, Record
 from dopafed_common.errors import UserError
 
 RECORDS = [Record(Path(f"{p}-{i}.png"), "ab"[p % 2], f"p{p}") for p in range(2000) for i in range(2)]
@@ -52,7 +53,7 @@ def test_without_ids_one_picture_in_two_formats_is_in_one_split(cells, tmp_path)
 
 
 def test_a_column_may_not_put_one_patient_at_two_hospitals():
-    records = [replace(record, columns={"bodypart": part}) for record, part in zip(RECORDS, "xxxy", strict=False)]
+    records = [replace(record, extra=part) for record, part in zip(RECORDS, "xxxy", strict=False)]
     assert {value: len(share) for value, share in by_column(records, "body_part", "image").items()} == {"x": 3, "y": 1}
     with pytest.raises(UserError, match="patient 'p1'"):
         by_column(records, "body_part", "patient")

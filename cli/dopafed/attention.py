@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dopafed_common.data.images import load_image
+from dopafed_common.data.files import read_file
+from dopafed_common.data.images import decode, in_colour
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.storage import write_whole
@@ -32,7 +33,8 @@ class AttentionPictures:
         """Write the next picture. Its name starts with its number, since images in two folders can share a name."""
         self._count += 1
         content = io.BytesIO()
-        picture(load_image(path), self._student.attention(inputs[None])[0]).save(content, "PNG")
+        image = in_colour(decode(read_file(path), str(path), self._student.spec.ct_window).pixels)
+        picture(image, self._student.attention(inputs[None])[0]).save(content, "PNG")
         write_whole(self._folder / f"{self._count:04}-{path.stem[:50]}.png", content.getvalue())
 
 

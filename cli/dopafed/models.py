@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TextIO
 
 from dopafed.attention import AttentionPictures
+from dopafed_common.data.archive import archive_images, is_archive
 from dopafed_common.data.files import files_under
-from dopafed_common.data.images import ImageError
+from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.backbone_files import BACKBONES
 from dopafed_common.models.classifier import Classifier
@@ -38,7 +39,7 @@ def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, 
     pictures = attention and AttentionPictures(model, attention)
     if missing := [str(path) for path in paths if not path.exists()]:
         raise listed("There is nothing at:", missing)
-    files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in _images_at(path)]
     if not files:
         raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
     rows = csv.writer(output, lineterminator="\n")
@@ -48,15 +49,21 @@ def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, 
         batch = files[start : start + _ROWS_AT_ONCE]
         unreadable: dict[int, ImageError] = {}
         inputs = model.reader.read(batch, skip=unreadable.__setitem__)
-        for place, row in enumerate(model.classify(inputs)):
+        chances = model.classify(inputs)
+        for place, (row, label) in enumerate(zip(chances, model.labels(chances), strict=True)):
             if place not in unreadable:
-                label = model.classes[int(row.argmax())]
                 rows.writerow([_as_text(str(batch[place])), _as_text(label), *(f"{chance:.6f}" for chance in row)])
                 if pictures:
                     pictures.add(batch[place], inputs[place])
         problems += map(str, unreadable.values())
     if problems:
         raise listed("These files got no prediction:", problems)
+
+
+def _images_at(path: Path) -> list[Path]:
+    if is_archive(path):
+        return [image for images in archive_images(path).values() for image in images]
+    return files_under(path) if path.is_dir() else [path]
 
 
 def _as_text(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+CHECKING = "Checking images"
 EMBEDDING = "Embedding"
 READING = "Reading images"
 ROUNDS = "Rounds"

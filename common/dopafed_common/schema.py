@@ -58,7 +58,7 @@ class Document(BaseModel):
         except ValidationError as error:
             details = error.errors()
         for detail in details:
-            if detail["loc"] == ("format",) and isinstance(detail["input"], int):
+            if detail["loc"] == ("format",) and type(detail["input"]) is int:
                 raise UserError(
                     f"{what} has format {detail['input']!r}, which this version of dopafed does not know. "
                     "Upgrade dopafed."

@@ -65,12 +65,15 @@ def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray
             return None, None
         evaluation = private.get(name)
         if job.test_labels:
-            return score(classifier.classify(inputs), job.test_labels, terms.classes, job.test_source), evaluation
+            chances = classifier.classify(inputs)
+            return score(
+                chances, classifier.decide(chances), job.test_labels, terms.classes, job.test_source
+            ), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
     student = None
     if crop.votes and job.distilling and terms.distillation:
-        products[VOTES] = crop.votes.encoded(job.study.digest, job.distilling.pool.hashes)
+        products[VOTES] = crop.votes.encoded(job.study.digest, job.distilling.pool.originals)
         test, evaluation = scores(STUDENT, job.distilling.inputs.test)
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=crop.student_images)

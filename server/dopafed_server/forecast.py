@@ -74,8 +74,9 @@ def _evaluation(terms: Terms, patients: int) -> str:
     """The margins for even classes, four in five of them answered rightly."""
     tally, classes, unit = terms.tally, terms.classes, terms.privacy.unit
     noise = noise_of_mean(terms, "evaluation", [len(terms.hospitals)] * terms.stage("evaluation").rounds)
-    right = np.eye(len(classes))
-    confusion = (0.8 * right + 0.2 * (1 - right) / (len(classes) - 1)) * patients / len(classes)
+    answers = tally.confusion_shape[-1]
+    right = np.broadcast_to(np.eye(answers), tally.confusion_shape)
+    confusion = (0.8 * right + 0.2 * (1 - right) / (answers - 1)) * patients / answers
     total = np.pad(confusion.ravel() * tally.scales[0], (0, tally.size - confusion.size))
     accuracy = private_scores(total, noise, tally, classes).accuracy
     if accuracy and accuracy.margin <= _WIDEST_MARGIN:

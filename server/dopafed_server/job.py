@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.classes import Target
 from dopafed_common.study.frozen import Study
 from dopafed_server.voting_pool import VotingPool
 
@@ -30,7 +31,7 @@ class Job:
     study: Study
     folder: Path
     inputs: Inputs
-    test_labels: list[int]
+    test_labels: list[Target]
     test_source: str
     round_timeout: float
     distilling: Distilling | None = None

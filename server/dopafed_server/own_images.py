@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import class_indices, read_listing, read_pool
+from dopafed_common.data.listing import read_listing, read_pool
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
@@ -24,7 +25,7 @@ class OwnImages:
     pool_hash: str | None
     voting_pool: VotingPool | None
     test: list[Path]
-    test_labels: list[int]
+    test_labels: list[Target]
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
@@ -37,13 +38,16 @@ class OwnImages:
         uses_pool = plan.distillation or plan.model.name != CNN
         pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
         hashes = [content_hash(path) for path in pool]
-        voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images) if plan.distillation else None
+        voting_pool = None
+        if plan.distillation:
+            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model.ct_window)
         test, labels = [], []
         if plan.data.test is not None:
-            listing = read_listing(Path(plan.data.test))
+            reading = plan.data.test_reading.without_patients()
+            listing = read_listing(Path(plan.data.test), reading, classes=classes, multi_label=plan.multi_label)
             if not (records := listing.split("test")):
                 raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-            test, labels = [record.path for record in records], class_indices(records, classes, listing.source)
+            test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
         return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, test, labels)
 
     def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:

@@ -20,6 +20,9 @@ _Ratio = tuple[float, float]
 def private_scores(total: NDArray[np.float64], noise: float, tally: Tally, classes: Sequence[str]) -> PrivateScores:
     confusion, bins = tally.counts(total)
     cell_noise, bin_noise = (noise / scale for scale in tally.scales)
+    areas = [_area(without, having, bin_noise) for without, having in bins]
+    if tally.multi_label:
+        return _of_findings(confusion, cell_noise, areas, classes)
     right = np.eye(len(classes))
     recalls = [_share(row, hits, cell_noise) for row, hits in zip(confusion, right, strict=True)]
     return PrivateScores(
@@ -28,8 +31,25 @@ def private_scores(total: NDArray[np.float64], noise: float, tally: Tally, class
         confusion_margin=_NINETY_FIVE * cell_noise,
         accuracy=_mean([_share(confusion, right, cell_noise)]),
         balanced_accuracy=_mean(recalls),
-        auc=_mean([_area(without, having, bin_noise) for without, having in bins]),
+        auc=_mean(areas),
         recall={name: _mean([recall]) for name, recall in zip(classes, recalls, strict=True)},
+    )
+
+
+def _of_findings(
+    confusion: NDArray[np.float64], noise: float, areas: Sequence[_Ratio | None], findings: Sequence[str]
+) -> PrivateScores:
+    right = np.eye(2)
+    recalls = [[_share(row, hits, noise) for row, hits in zip(table, right, strict=True)] for table in confusion]
+    return PrivateScores(
+        patients=float(confusion.sum()) / len(findings),
+        confusion=confusion.reshape(-1, 4).round(1).tolist(),
+        confusion_margin=_NINETY_FIVE * noise,
+        accuracy=_mean([_share(table, right, noise) for table in confusion]),
+        balanced_accuracy=_mean([recall for pair in recalls for recall in pair]),
+        auc=_mean(areas),
+        recall={name: _mean(pair[1:]) for name, pair in zip(findings, recalls, strict=True)},
+        auc_by_finding={name: _mean([area]) for name, area in zip(findings, areas, strict=True)},
     )
 
 

@@ -6,6 +6,7 @@ docs/training.md says how the defaults were chosen.
 import math
 import secrets
 from collections.abc import Mapping
+from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import find_backbone
@@ -16,7 +17,7 @@ from dopafed_common.privacy import accounting
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage, StageName
 from dopafed_common.study.distillation import Distillation, vote_bound
 from dopafed_common.study.evaluation import Evaluation, Tally
-from dopafed_common.study.frozen import Study, Terms, dimensions, sums_features
+from dopafed_common.study.frozen import Study, Terms, dimensions, format_of, sums_features
 from dopafed_common.study.plan import CNN, EvaluationPlan, Plan, Unit
 
 # A one-shot release is split, so that a lost round costs only a part of it.
@@ -42,9 +43,10 @@ def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     model = plan.model
+    either: dict[str, Any] = {"ct_window": model.ct_window, "multi_label": plan.multi_label}
     if model.name == CNN:
-        return CnnSpec(image_size=model.image_size or 32, width=model.width or 8)
-    files, size = find_backbone(model.name), model.image_size or 224
+        return CnnSpec(image_size=model.size, width=model.width or 8, **either)
+    files, size = find_backbone(model.name), model.size
     features = Embedder(files, size, machine).feature_count()
     components = model.components
     if components is None:
@@ -55,7 +57,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
             f"and the backbone's features ({features})."
         )
     bias = 0.1 if unit_of(plan) == "patient" else 0.2
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=components, bias=bias)
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=components, bias=bias, **either)
 
 
 def freeze(
@@ -72,7 +74,7 @@ def freeze(
     asked = plan.evaluation or EvaluationPlan()
     evaluation = Evaluation(held_out=asked.held_out) if asked.share else None
     terms = {
-        "format": 2 if distillation or evaluation or superlink else 1,
+        "format": format_of(model, distillation, evaluation, superlink),
         "name": plan.name,
         "nonce": secrets.token_hex(32),
         "classes": classes,
@@ -96,7 +98,7 @@ def _stages(
     privacy, asked = plan.privacy, plan.distillation
     mu, last = accounting.gaussian_mu(privacy.epsilon, privacy.delta), []
     if share := (plan.evaluation or EvaluationPlan()).share:
-        tally = Tally(classes, plan.trains + (distillation is not None))
+        tally = Tally(classes, plan.trains + (distillation is not None), model.multi_label)
         noise = math.sqrt(_EVALUATION_ROUNDS / share) / mu
         last = [_unsampled("evaluation", _EVALUATION_ROUNDS, tally.classifiers * tally.size, 1.0, noise)]
         mu *= math.sqrt(1 - share)

@@ -65,9 +65,11 @@ class RunFolder:
         if not names >= {_PLAN, STUDY}:
             raise UserError(f"{folder} already holds other files. Choose another --out.")
         study = Study.read((folder / STUDY).read_bytes(), str(folder / STUDY))
+        voting = self._images.voting_pool
         if (
             Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._plan
             or study.terms.public_pool != self._images.pool_hash
+            or (voting and study.terms.distillation and study.terms.distillation.pool != voting.pin)
             or not all(is_known(*hospital) for hospital in study.terms.hospitals.items())
         ):
             raise UserError(

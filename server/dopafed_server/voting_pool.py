@@ -2,10 +2,17 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from dopafed_common.data.archive import is_in_archive
+from dopafed_common.data.decoding.picture import CtWindow, is_dicom
+from dopafed_common.data.files import read_file
+from dopafed_common.data.images import as_png, decode
+from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.study.distillation import PoolPin, pool_hash
 from dopafed_common.study.plan import LEAST_POOL
@@ -19,21 +26,42 @@ class VotingPool:
 
     places: list[int]
     """Among all public images."""
+    originals: list[str]
+    """The hashes of the researcher's files."""
     paths: list[Path]
+    """Of what is sent."""
     hashes: list[str]
     pin: PoolPin
+    copies: TemporaryDirectory[str]
+    """DICOM goes as PNG, so its header stays here, and hospitals run no DICOM decoder on a file from outside."""
 
     @classmethod
-    def chosen(cls, paths: Sequence[Path], hashes: Sequence[str], most: int) -> "VotingPool":
+    def chosen(
+        cls, paths: Sequence[Path], hashes: Sequence[str], most: int, ct_window: CtWindow | None
+    ) -> "VotingPool":
         by_hash = dict(sorted({content: place for place, content in enumerate(hashes)}.items())[:most])
         if len(by_hash) < LEAST_POOL:
             raise UserError(
                 f"Distillation needs at least {LEAST_POOL} different public images, and there are {len(by_hash)}. "
                 "A hundred or more work better."
             )
-        kept = [paths[place] for place in by_hash.values()]
-        pin = PoolPin(images=len(kept), size=sum(path.stat().st_size for path in kept), sha256=pool_hash(by_hash))
-        return cls(list(by_hash.values()), kept, list(by_hash), pin)
+        places, copies = list(by_hash.values()), TemporaryDirectory(prefix="dopafed-public-")
+
+        def to_send(place: int, content: bytes) -> tuple[Path, str]:
+            if not is_dicom(content) and not is_in_archive(paths[place]):
+                return paths[place], hashes[place]
+            copy = as_png(decode(content, str(paths[place]), ct_window).pixels)
+            Path(copies.name, f"{place}.png").write_bytes(copy)
+            return Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
+
+        def jobs() -> Iterator[tuple[int, Callable[[], tuple[Path, str]]]]:
+            for place in sorted(places):
+                yield len(content := read_file(paths[place])), partial(to_send, place, content)
+
+        sent = dict(zip(sorted(places), in_parallel(jobs()), strict=True))
+        kept, sent_hashes = [sent[place][0] for place in places], [sent[place][1] for place in places]
+        pin = PoolPin(images=len(kept), size=sum(path.stat().st_size for path in kept), sha256=pool_hash(sent_hashes))
+        return cls(places, list(by_hash), kept, sent_hashes, pin, copies)
 
     def part(self, first: int) -> list[bytes]:
         """The next files from the place `first`, until they fill a message."""

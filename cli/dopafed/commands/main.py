@@ -11,11 +11,13 @@ from typing import Annotated
 import click
 import typer
 
-from dopafed.commands import node, server, study, trial
+from dopafed.commands import data, node, server, study, trial
 from dopafed.commands.options import Data, Device, DeviceOption, Student, Unit, command_group
+from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import RunError, UserError
 
 app = command_group("Private federated learning on medical images. Start with: dopafed demo")
+app.add_typer(data.app, name="data")
 app.add_typer(study.app, name="study")
 app.add_typer(server.app, name="server")
 app.add_typer(node.app, name="node")
@@ -38,6 +40,7 @@ def demo(
 
 
 @app.command()
+@with_reading
 def simulate(
     data: Data,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
@@ -63,6 +66,10 @@ def simulate(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes splits and first weights, never noise. Default: 0.")] = None,
     device: DeviceOption = Device.cpu,
+    multi_label: MultiLabel = None,
+    ct_window: CtWindowOption = None,
+    *,
+    reading: ReadingFlags,
 ) -> None:
     """Run a real server and hospital processes on this machine."""
     from dopafed.simulation import run
@@ -83,6 +90,9 @@ def simulate(
         student=student and student.value,
         seed=seed,
         device=device.value,
+        multi_label=multi_label,
+        ct_window=parsed_window(ct_window),
+        reading=reading,
     )
     _report(out)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit, command_group
+from dopafed.commands.reading import Aliases, ReadingFlags, parsed_aliases, with_reading
 from dopafed.places import home_folder
 from dopafed_common.errors import UserError
 
@@ -49,6 +50,7 @@ def init(name: Annotated[str, typer.Argument(help="The hospital's name in studie
 
 
 @app.command()
+@with_reading
 def add(
     name: Annotated[str, typer.Argument(help="A local name for the dataset.")],
     data: Data,
@@ -57,19 +59,33 @@ def add(
     unit: Annotated[Unit | None, typer.Option(help="The cap's unit. Default: patient, if the data has ids.")] = None,
     colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
     home: Home = None,
+    *,
+    reading: ReadingFlags,
 ) -> None:
     """Register a dataset, with its lifetime privacy cap."""
     from dopafed_client.consent.approval import add_dataset
     from dopafed_common.data.listing import read_listing
+    from dopafed_common.data.reading import Reading
 
-    node, listing = _node(home), read_listing(data)
+    node, how = _node(home), Reading.checked(reading, "The command")
+    listing = read_listing(data, how)
     if not (images := len(listing.split("train"))):
         raise UserError(f"{listing.source} has no images to train on.")
     dataset = add_dataset(
-        node, name, listing, epsilon_cap=epsilon_cap, delta_cap=delta_cap, unit=unit and unit.value, colluders=colluders
+        node,
+        name,
+        listing,
+        epsilon_cap=epsilon_cap,
+        delta_cap=delta_cap,
+        unit=unit and unit.value,
+        colluders=colluders,
+        reading=how,
     )
+    patients = f" of {len({r.patient for r in listing.split('train')}):,} patients" if listing.has_patients else ""
+    typer.echo(" ".join(listing.notes), err=True)
     typer.echo(
-        f"Added {name}: {images:,} images, capped at ε = {epsilon_cap:g} and δ = {delta_cap:g} by {dataset.unit}."
+        f"Added {name}: {images:,} images{patients}, "
+        f"capped at ε = {epsilon_cap:g} and δ = {delta_cap:g} by {dataset.unit}."
     )
 
 
@@ -100,14 +116,17 @@ def approve(
     changed_keys: Annotated[
         bool, typer.Option("--changed-keys", help="Accept fingerprints that have changed, once you know why.")
     ] = False,
+    alias: Aliases = None,
     home: Home = None,
 ) -> None:
     """Take part in a study: reserve its budget and freeze its files."""
     from dopafed.display import showing
     from dopafed_client.consent import approval
 
-    with showing():
-        entry = approval.approve(_node(home), digest, dataset, changed_keys=changed_keys)
+    with showing() as progress:
+        entry = approval.approve(
+            _node(home), digest, dataset, changed_keys=changed_keys, aliases=parsed_aliases(alias), progress=progress
+        )
     typer.echo(f"Approved {entry.study} on {entry.dataset}, and reserved ε = {entry.epsilon:g} of its cap.")
 
 

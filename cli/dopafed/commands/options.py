@@ -29,7 +29,7 @@ Home = Annotated[
     typer.Option(metavar="DIR", help="Where state is kept. Default: DOPAFED_HOME, else your user data folder."),
 ]
 DeviceOption = Annotated[Device, typer.Option(help="Where the backbone runs.")]
-Data = Annotated[Path, typer.Argument(help="A folder of class folders, a folder with labels.csv, or a label file.")]
+Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
 
 
 def command_group(description: str) -> typer.Typer:

@@ -21,23 +21,24 @@ import torch
 from dopafed.display import logging_to
 from dopafed.simulation.events import Reporter
 from dopafed.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
+from dopafed.simulation.shares import share_reading
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.listing import read_listing
+from dopafed_common.data.parallel import CORES
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.models.machine import Machine
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.proposal import unit_of
 from dopafed_server.service import run_study
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _STDOUT = 1
 
 
 def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
-    torch.set_num_threads(_CORES)
+    torch.set_num_threads(CORES)
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
     folder = home.folder / SERVER_RUN
     run_study(
@@ -46,17 +47,19 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
 
 
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
-    torch.set_num_threads(max(1, _CORES // len(setup.hospitals)))
+    torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
-    privacy = setup.plan.privacy
+    plan, privacy = setup.plan, setup.plan.privacy
+    reading = share_reading(unit_of(plan) == "patient")
     add_dataset(
         home,
         "share",
-        read_listing(folder / SHARE),
+        read_listing(folder / SHARE, reading, classes=plan.classes, multi_label=plan.multi_label),
         epsilon_cap=privacy.epsilon,
         delta_cap=privacy.delta,
         unit=unit_of(setup.plan),
         colluders=privacy.colluders,
+        reading=reading,
     )
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,8 @@ from dopafed.places import cache_folder
 from dopafed.simulation.events import Receiver
 from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, deal, lay_out, make_room
 from dopafed.simulation.watch import LOG, Watch
+from dopafed_common.data.decoding.picture import ct_window_of
+from dopafed_common.data.reading import Reading
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import STUDY, read_products, read_result, write_run
@@ -51,13 +53,16 @@ def simulate(
     student: str | None = None,
     seed: int | None = None,
     device: str = "cpu",
+    multi_label: bool | None = None,
+    ct_window: tuple[float, float] | None = None,
+    reading: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
 
     A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
     and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
-    says; naming a `student` implies it.
+    says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
     """
     started = time.monotonic()
     changes = {
@@ -67,10 +72,13 @@ def simulate(
         "privacy.unit": unit,
         "model.name": model,
         "model.image_size": image_size,
+        "model.ct_window": ct_window_of(ct_window),
+        "multi_label": multi_label,
         "training.seed": seed,
         "distillation.student": student,
     }
-    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes, distill)
+    how = Reading.checked(dict(reading or {}), "The reading of the data")
+    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes, distill, how)
     folder = Path(out).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE

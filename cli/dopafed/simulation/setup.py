@@ -4,12 +4,15 @@ import itertools
 import logging
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dopafed.simulation.shares import Partition, by_chance, by_column, with_splits, write_share
-from dopafed_common.data.listing import Listing, Record, class_indices, classes_of, read_listing
+from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.records import Listing, Record
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 from dopafed_common.storage import private_folder, write_whole
@@ -45,7 +48,13 @@ class Dealt:
 
 
 def deal(
-    data: Path, study: Path | None, count: int | None, partition: str, changes: Mapping[str, Any], distill: bool = False
+    data: Path,
+    study: Path | None,
+    count: int | None,
+    partition: str,
+    changes: Mapping[str, Any],
+    distill: bool = False,
+    reading: Reading = AS_FOUND,
 ) -> Dealt:
     """Complete the plan from the data, which a simulation may read, and share the data out."""
     method = Partition.parse(partition)
@@ -58,7 +67,11 @@ def deal(
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
-    listing = with_splits(read_listing(data), plan.training.seed)
+    is_said = plan.classes or plan.multi_label or changes.get("multi_label") is not None
+    multi_label = plan.multi_label if is_said else None
+    listing = read_listing(data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column)
+    plan = plan.changed({"multi_label": listing.multi_label})
+    listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
     if not (training := listing.split("train")):
         raise UserError(f"{listing.source} has no images to train on.")
     if plan.distillation and not plan.data.public and not listing.split("public"):
@@ -73,8 +86,8 @@ def deal(
             "or protect single images with --unit image."
         )
     labelled = training + listing.split("test")
-    classes = plan.classes or classes_of(labelled)
-    class_indices(labelled, classes, listing.source)
+    classes = plan.classes or classes_of(labelled, listing.columns)
+    targets_of(labelled, classes, listing.source)
 
     if method.column:
         by_value = by_column(training, method.column, unit)
@@ -110,12 +123,12 @@ def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source
     for name, records in dealt.shares.items():
         home = private_folder(hospital_home(workspace, name))
         server.invite(name, home)
-        write_share(home / SHARE, records, listing.has_patients)
-    own = {}
+        write_share(home / SHARE, records, listing.has_patients, dealt.plan)
+    own: dict[str, Any] = {}
     for split in ("public", "test"):
         if (records := listing.split(split)) and getattr(dealt.plan.data, split) is None:
-            shown = [replace(record, label="unlabelled") for record in records] if split == "public" else records
-            own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", shown, has_patients=False))
+            own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", records, False, dealt.plan))
+            own |= {"data.test_reading": AS_FOUND} if split == "test" else {}
     training = listing.split("train")
     setup = Setup(
         plan=dealt.plan.changed(own),

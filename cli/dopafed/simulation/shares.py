@@ -4,7 +4,6 @@ Where a patient goes depends only on their own records and the seed, so one pati
 """
 
 import csv
-import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,12 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from dopafed_common.data.chance import draw
+from dopafed_common.data.classes import UNKNOWN, targets_of
+from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.images import load_image
-from dopafed_common.data.listing import Listing, Record
-from dopafed_common.data.table import column_key
+from dopafed_common.data.inspection import inspect
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.reading import AS_FOUND, IGNORE, Reading
+from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.text import class_key
-from dopafed_common.errors import UserError
+from dopafed_common.errors import UserError, listed
+from dopafed_common.study.plan import Plan
 
 _TEST_SHARE = 0.2
 
@@ -49,43 +52,48 @@ def _draw(seed: int, purpose: str, identity: str) -> float:
     return draw(f"{seed} {purpose}".encode(), identity)
 
 
-def with_splits(listing: Listing, seed: int) -> Listing:
+def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) -> Listing:
     """The data's own splits, or else a fifth of the patients held out. Without ids, equal pictures stay together."""
     if listing.has_splits:
         return listing
-
-    def split(record: Record) -> str:
-        identity = record.patient or hashlib.sha256(load_image(record.path).tobytes()).hexdigest()
-        return "test" if _draw(seed, "split", identity) < _TEST_SHARE else "train"
-
-    return replace(listing, records=[replace(r, split=split(r)) for r in listing.records], has_splits=True)
+    identities = [str(record.patient) for record in listing.records]
+    if not listing.has_patients:
+        found = list(inspect([record.path for record in listing.records], ct_window))
+        if problems := [str(one) for one in found if isinstance(one, ImageError)]:
+            raise listed("Mend these files, or take them out of the dataset:", problems)
+        identities = [one.pixels for one in found if not isinstance(one, ImageError)]
+    records = [
+        replace(record, split="test" if _draw(seed, "split", identity) < _TEST_SHARE else "train")
+        for record, identity in zip(listing.records, identities, strict=True)
+    ]
+    return replace(listing, records=records, has_splits=True)
 
 
 def by_chance(records: Sequence[Record], hospitals: int, concentration: float | None, seed: int) -> list[list[Record]]:
     """Even shares; or with `concentration`, shares of each class drawn from a Dirichlet distribution."""
-    patients = defaultdict(list)
-    for record in records:
-        patients[record.patient or content_hash(record.path)].append(record)
-    shares: list[list[Record]] = [[] for _ in range(hospitals)]
-    for identity, images in patients.items():
+    identities = [record.patient or content_hash(record.path) for record in records]
+    labels = defaultdict(list)
+    for identity, record in zip(identities, records, strict=True):
+        labels[identity].append(class_key(str(record.label)))
+    places = {}
+    for identity, own in labels.items():
         chances = np.full(hospitals, 1 / hospitals)
         if concentration is not None:
-            label = Counter(class_key(image.label) for image in images).most_common(1)[0][0]
-            random = np.random.default_rng(int(_draw(seed, "class", label) * 2**48))
+            random = np.random.default_rng(int(_draw(seed, "class", Counter(own).most_common(1)[0][0]) * 2**48))
             chances = random.dirichlet(np.full(hospitals, concentration))
-        shares[int(np.searchsorted(chances.cumsum()[:-1], _draw(seed, "hospital", identity), side="right"))] += images
+        places[identity] = int(np.searchsorted(chances.cumsum()[:-1], _draw(seed, "hospital", identity), side="right"))
+    shares: list[list[Record]] = [[] for _ in range(hospitals)]
+    for identity, record in zip(identities, records, strict=True):
+        shares[places[identity]].append(record)
     return shares
 
 
 def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, list[Record]]:
     """A share for each value of a column."""
-    key = column_key(column)
     shares: dict[str, list[Record]] = defaultdict(list)
     places: dict[str | None, str] = {}
     for record in records:
-        if key not in record.columns:
-            raise UserError(f"partition: the data has no column {column!r}.")
-        if not (value := record.columns[key]):
+        if not (value := record.extra):
             raise UserError(f"partition: {record.path} has no value in the column {column!r}.")
         if unit == "patient" and places.setdefault(record.patient, value) != value:
             raise UserError(
@@ -96,11 +104,23 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
     return dict(sorted(shares.items()))
 
 
-def write_share(path: Path, records: Sequence[Record], has_patients: bool) -> Path:
-    """A label file that lists these images where they are."""
+def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
+    """A label file that lists these images where they are. `share_reading` reads it."""
+    classes = plan.classes or []
+    if records and records[0].split == "public":
+        header, labels = ["label"], [["unlabelled"]] * len(records)
+    elif plan.multi_label:
+        targets = np.reshape(targets_of(records, classes, path), (len(records), len(classes)))
+        header, labels = classes, np.where(targets == UNKNOWN, IGNORE, targets.astype(str)).tolist()
+    else:
+        header, labels = ["label"], [[str(record.label)] for record in records]
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
-        rows.writerow(["file", "label", "patient"] if has_patients else ["file", "label"])
-        for record in records:
-            rows.writerow([record.path, record.label, record.patient] if has_patients else [record.path, record.label])
+        rows.writerow(["file", *["patient"] * has_patients, *header])
+        for record, cells in zip(records, labels, strict=True):
+            rows.writerow([record.path, *[record.patient] * has_patients, *cells])
     return path
+
+
+def share_reading(by_patient: bool) -> Reading:
+    return AS_FOUND if by_patient else AS_FOUND.without_patients()

@@ -12,7 +12,9 @@ from typing import Literal
 from dopafed.demo import write_demo_study
 from dopafed.simulation.setup import Dealt, deal
 from dopafed.simulation.shares import write_share
-from dopafed_common.data.listing import LABEL_FILE, Record
+from dopafed_common.data.files import read_file
+from dopafed_common.data.listing import LABEL_FILE
+from dopafed_common.data.records import Record
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Name
 from dopafed_common.storage import write_whole
@@ -49,7 +51,7 @@ def set_up(server: Path, homes: Sequence[Path], address: str, data: Path | None,
         plan = dealt.plan.changed({"hospitals": [home.name for home in homes]})
         hub = ServerHome.create(server, address, None)
         for home, records in zip(homes, dealt.shares.values(), strict=True):
-            _copy(records, home / DATA, dealt.listing.has_patients)
+            _copy(records, home / DATA, dealt.listing.has_patients, plan)
             hub.invite(home.name, home)
             write_whole(home / TICKET, Ticket(hospital=home.name, privacy=plan.privacy).encoded())
         plan = plan.changed(_give_the_server_its_images(server, dealt))
@@ -62,18 +64,18 @@ def _give_the_server_its_images(server: Path, dealt: Dealt) -> dict[str, str]:
     if pool := dealt.plan.data.public:
         shutil.copytree(pool, server / "public")
     elif records := dealt.listing.split("public"):
-        _copy([replace(record, label="unlabelled") for record in records], server / "public", has_patients=False)
+        _copy(records, server / "public", False, dealt.plan)
     if records := dealt.listing.split("test"):
-        _copy(records, server / "test", has_patients=False)
+        _copy(records, server / "test", False, dealt.plan)
     return {f"data.{split}": split for split in ("public", "test") if (server / split).exists()}
 
 
-def _copy(records: Sequence[Record], folder: Path, has_patients: bool) -> None:
+def _copy(records: Sequence[Record], folder: Path, has_patients: bool, plan: Plan) -> None:
     folder.mkdir(parents=True)
     copies = [replace(record, path=Path(f"{number}{record.path.suffix}")) for number, record in enumerate(records)]
     for record, copy in zip(records, copies, strict=True):
-        shutil.copyfile(record.path, folder / copy.path)
-    write_share(folder / LABEL_FILE, copies, has_patients)
+        (folder / copy.path).write_bytes(read_file(record.path))
+    write_share(folder / LABEL_FILE, copies, has_patients, plan)
 
 
 def _toml(plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -12,11 +13,14 @@ from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.reuse import refuse_reuse
 from dopafed_client.node.home import NodeHome
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import Listing, read_listing
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import pinned_backbone
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.privacy.accounting import round_up
+from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.guarantee import epsilon_against, guarantee
@@ -32,9 +36,13 @@ def add_dataset(
     delta_cap: float,
     unit: str | None,
     colluders: int,
+    reading: Reading = AS_FOUND,
 ) -> Dataset:
     if unit == "patient" and not listing.has_patients:
-        raise UserError(f"A cap by patient needs patient ids. Add a 'patient' column to {listing.source}.")
+        raise UserError(
+            f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "
+            "--patient-column or --patient-pattern."
+        )
     values = {
         "name": name,
         "path": str(listing.source.parent.resolve() / listing.source.name),
@@ -42,6 +50,7 @@ def add_dataset(
         "delta_cap": delta_cap,
         "unit": unit or ("patient" if listing.has_patients else "image"),
         "colluders": colluders,
+        "reading": reading,
     }
     dataset = Dataset.checked(values, "The dataset")
     with closing(home.ledger()) as ledger:
@@ -67,7 +76,16 @@ def charge(terms: Terms, dataset: Dataset) -> float:
     return round_up(epsilon_against(terms, dataset.colluders, replace=dataset.unit != stated.unit))
 
 
-def approve(home: NodeHome, digest: str, dataset_name: str | None, *, changed_keys: bool = False) -> Approval:
+def approve(
+    home: NodeHome,
+    digest: str,
+    dataset_name: str | None,
+    *,
+    changed_keys: bool = False,
+    aliases: Mapping[str, str] | None = None,
+    progress: Progress = silent,
+) -> Approval:
+    """`aliases` come on top of the dataset's, for this study alone."""
     with home.approving, closing(home.ledger()) as ledger:
         study = home.proposal(digest)
         terms = study.terms
@@ -79,8 +97,12 @@ def approve(home: NodeHome, digest: str, dataset_name: str | None, *, changed_ke
             )
         dataset = chosen_dataset(ledger, dataset_name)
         cost = charge(terms, dataset)
-        frozen = freeze_files(read_listing(Path(dataset.path)), terms, home.patient_key())
-        refuse_reuse(home, ledger, dataset.name, lambda: ((file.path, file.sha256) for file in frozen.files))
+        reading, multi_label = dataset.reading.with_aliases(aliases or {}), terms.model.multi_label
+        listing = read_listing(Path(dataset.path), reading, classes=terms.classes, multi_label=multi_label)
+        frozen = freeze_files(listing, terms, home.patient_key(), progress)
+        refuse_reuse(
+            home, ledger, dataset.name, lambda: ((f.path, h) for f in frozen.files for h in (f.sha256, f.pixels) if h)
+        )
         files = frozen.encoded()
         approval = Approval(
             digest=study.digest,

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.privacy.stage import Stage, StageName
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.study.frozen import Privacy
@@ -20,6 +21,8 @@ class Dataset(Document):
     delta_cap: Annotated[float, Field(gt=0, lt=1)]
     unit: Unit
     colluders: Colluders
+    reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
+    """Fixed with the cap, since it says who is a patient."""
 
 
 class Approval(Document):

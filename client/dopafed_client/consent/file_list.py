@@ -1,6 +1,5 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
-import hashlib
 import logging
 from collections import defaultdict
 from pathlib import Path
@@ -9,26 +8,39 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dopafed_common.data.chance import draw
-from dopafed_common.data.images import ImageError, check_header, read_file
-from dopafed_common.data.listing import Listing, class_indices
+from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, targets_of
+from dopafed_common.data.inspection import inspect
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.integers import MOST_PATIENTS
-from dopafed_common.schema import Document, Hex32, unset
+from dopafed_common.progress import Progress, silent
+from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.frozen import Terms
 
 log = logging.getLogger(__name__)
+
+_LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
+_MARKS = {letter: mark for mark, letter in _LETTERS.items()}
 
 
 class FrozenFile(Document):
     path: str
     sha256: Hex32
-    label: int
+    pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of its picture. Format 1 has none."""
+    label: int | Annotated[str, Field(pattern="^[01?]+$")]
+    """A place among the classes, or a letter for each finding."""
     patient: str | None
     held_out: Annotated[bool, Field(exclude_if=unset)] = False
 
+    @property
+    def target(self) -> int | list[int]:
+        return self.label if isinstance(self.label, int) else [_MARKS[letter] for letter in self.label]
+
 
 class FileList(Document):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     files: list[FrozenFile]
 
     def part(self, *, held_out: bool) -> "FileList":
@@ -42,27 +54,33 @@ class FileList(Document):
         return list(groups.values())
 
 
-def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
+def freeze_files(listing: Listing, terms: Terms, key: bytes, progress: Progress = silent) -> FileList:
+    """Every image is decoded here, so that a bad one is found while the operator can still mend it."""
     if terms.privacy.unit == "patient" and not listing.has_patients:
         raise UserError(
             f"The study protects by patient, but {listing.source} has no patient ids. Add a 'patient' column to it."
         )
     records = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
-    labels = class_indices(records, terms.classes, listing.source)
+    targets = targets_of(records, terms.classes, listing.source)
+    inspected = inspect([record.path for record in records], terms.model.ct_window, progress)
     files, problems = [], []
-    for record, label in zip(records, labels, strict=True):
-        try:
-            content = read_file(record.path)
-            check_header(content, str(record.path))
-        except ImageError as error:
-            problems.append(str(error))
-        else:
-            sha256 = hashlib.sha256(content).hexdigest()
-            held_out = record.split == "test"
-            if terms.evaluation and not listing.has_splits:
-                held_out = draw(key, f"split {record.patient or sha256}") < terms.evaluation.held_out
-            path, patient = str(record.path), record.patient
-            files.append(FrozenFile(path=path, sha256=sha256, label=label, patient=patient, held_out=held_out))
+    for record, target, found in zip(records, targets, inspected, strict=True):
+        if isinstance(found, ImageError):
+            problems.append(str(found))
+            continue
+        held_out = record.split == "test"
+        if terms.evaluation and not listing.has_splits:
+            held_out = draw(key, f"split {record.patient or found.pixels}") < terms.evaluation.held_out
+        files.append(
+            FrozenFile(
+                path=str(record.path),
+                sha256=found.sha256,
+                pixels=found.pixels,
+                label=target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target),
+                patient=record.patient,
+                held_out=held_out,
+            )
+        )
     if problems:
         raise listed("Mend these files, or take them out of the dataset:", problems)
     frozen = FileList(files=files)
@@ -78,13 +96,16 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes) -> FileList:
 
 def _report_duplicates(frozen: FileList, groups: list[list[int]], unit: str) -> None:
     # They are kept: dropping one would let one patient's records decide whether another's are used.
-    holders: dict[str, dict[int, str]] = defaultdict(dict)
+    first: dict[str | None, int] = {}
+    holders: dict[str | None, dict[int, str]] = defaultdict(dict)
     for group, places in enumerate(groups):
-        for place in places:
-            holders[frozen.files[place].sha256][group] = frozen.files[place].path
-    if shared := [list(paths.values()) for paths in holders.values() if len(paths) > 1]:
+        for file in (frozen.files[place] for place in places):
+            if (other := first.setdefault(file.pixels, group)) != group:
+                twin = next(frozen.files[p].path for p in groups[other] if frozen.files[p].pixels == file.pixels)
+                holders[file.pixels] |= {other: twin, group: file.path}
+    if shared := [list(paths.values()) for paths in holders.values()]:
         log.warning(
-            "Identical files count as different %ss, which protects them less: %s (%d such sets). They are all kept.",
+            "Identical pictures count as different %ss, which protects them less: %s (%d such sets). All are kept.",
             unit,
             " = ".join(Path(path).name for path in shared[0][:3]),
             len(shared),

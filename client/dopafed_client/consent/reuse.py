@@ -9,11 +9,19 @@ from dopafed_common.errors import UserError
 
 
 def refuse_reuse(home: NodeHome, ledger: Ledger, dataset: str, files: Callable[[], Iterable[tuple[str, str]]]) -> None:
-    """`files` gives each file's path and content hash. It is not called unless another dataset has been charged."""
+    """`files` gives paths, each with the hash of its file or of its picture, and a path may come with both.
+
+    It is not called unless another dataset has been charged.
+    """
     charged = [account.approval for account in ledger.accounts().values() if account.is_charged]
     others = {approval.files: approval for approval in charged if approval.dataset != dataset}
-    spent = {file.sha256: approval.dataset for approval in others.values() for file in home.file_list(approval).files}
-    if spent and (reused := [(path, spent[content]) for path, content in files() if content in spent]):
+    spent = {
+        known: approval.dataset
+        for approval in others.values()
+        for file in home.file_list(approval).files
+        for known in (file.sha256, file.pixels)
+    }
+    if spent and (reused := list({path: spent[known] for path, known in files() if known in spent}.items())):
         path, owner = reused[0]
         raise UserError(
             f"{len(reused):,} of these images, such as {Path(path).name}, have been in a study as part of the dataset "

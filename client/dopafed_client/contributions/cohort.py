@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dopafed_client.consent.file_list import FileList
-from dopafed_common.data.images import ImageError
+from dopafed_common.data.limits import ImageError
 from dopafed_common.models.batches import padded
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
@@ -39,10 +39,11 @@ class Contribution(Protocol):
 class Cohort:
     inputs: Tensor
     labels: Tensor
+    """For each input its class, or a row of marks for the findings."""
     groups: list[list[int]]
     """Each patient's places in `inputs`."""
     identities: list[str]
-    """Each patient's id, or each image's content hash."""
+    """Each patient's id, or the hash of each image's pixels."""
     paths: list[str]
     """Of `inputs`, for the local log."""
 
@@ -98,6 +99,6 @@ def load_cohort(frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machin
     groups = [[place for place in group if place not in skipped] for group in frozen.groups(unit)]
     groups = [group for group in groups if group]
     firsts = [frozen.files[group[0]] for group in groups]
-    identities = [str(file.patient) if unit == "patient" else file.sha256 for file in firsts]
-    labels = torch.tensor([file.label for file in frozen.files], dtype=torch.long)
+    identities = [str(file.patient) if unit == "patient" else file.pixels or file.sha256 for file in firsts]
+    labels = torch.tensor([file.target for file in frozen.files], dtype=torch.long)
     return Cohort(torch.from_numpy(inputs), labels, groups, identities, [file.path for file in frozen.files])

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dopafed_client.contributions.cohort import Cohort
+from dopafed_common.data.classes import UNKNOWN
 from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear, even_batch_size
 from dopafed_common.models.inputs import input_shape
@@ -49,7 +50,7 @@ class Gradients:
         return self._cohort.means(chosen, self._per_image, self._batch_size)
 
     def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        cross_entropy(self._opacus(inputs), labels, reduction="sum").backward()
+        _loss(self._opacus(inputs), labels).backward()
         gradients = [parameter.grad_sample.flatten(1) for parameter in self._opacus.parameters()]
         self._opacus.zero_grad(set_to_none=True)
         return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
@@ -61,10 +62,19 @@ class Gradients:
             scale = next(scales)
             for tensor in self._network.state_dict().values():  # Every query replaces them.
                 tensor.normal_(std=scale, generator=generator)
-            return self._per_image(inputs, torch.zeros(len(inputs), dtype=torch.long))
+            shape = (len(inputs), len(terms.classes)) if terms.model.multi_label else (len(inputs),)
+            return self._per_image(inputs, torch.zeros(shape, dtype=torch.long))
 
         wanted = _wanted_batch_size(terms.model, len(terms.classes))
         return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
+
+
+def _loss(scores: Tensor, labels: Tensor) -> Tensor:
+    if labels.dim() == 1:
+        return cross_entropy(scores, labels, reduction="sum")
+    # Each finding is a choice of two. torch's sigmoid would round a batch's last rows in another way.
+    pairs = torch.stack([torch.zeros_like(scores), scores], dim=2)
+    return cross_entropy(pairs.flatten(0, 1), labels.flatten(), ignore_index=UNKNOWN, reduction="sum")
 
 
 def _wanted_batch_size(spec: ModelSpec, classes: int) -> int:

@@ -41,4 +41,6 @@ class Scores:
         tally = self._terms.tally
         if classifier is None:
             return torch.zeros(1, tally.size)
-        return torch.from_numpy(tally.of_image(classifier.classify(inputs.numpy())[0], int(labels[0])))[None]
+        chances = classifier.classify(inputs.numpy())
+        cells = tally.of_image(chances[0], classifier.decide(chances)[0], classifier.guess, labels[0].numpy())
+        return torch.from_numpy(cells)[None]

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from dopafed_client.contributions.cohort import Cohort
-from dopafed_common.study.frozen import STATISTICS_SCALES, Terms
+from dopafed_common.data.classes import PRESENT
+from dopafed_common.study.frozen import STATISTICS_SCALES, Terms, finding_scales
 from dopafed_common.wire.messages import Refusal, Refused
 
 
@@ -27,7 +28,11 @@ class Statistics:
         return self._cohort.means(chosen, self._per_image, 64)
 
     def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        classes = one_hot(labels, len(self._terms.classes)).float()
+        if self._terms.model.multi_label:
+            count_scale, finding_scale = finding_scales(len(self._terms.classes))
+            classes = pad(finding_scale * (labels == PRESENT), (1, 0), value=count_scale)
+        else:
+            classes = one_hot(labels, len(self._terms.classes)).float()
         if not self._terms.sums_features:
             return classes
         class_scale, feature_scale = STATISTICS_SCALES

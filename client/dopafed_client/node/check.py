@@ -14,7 +14,8 @@ import grpc
 from dopafed_client.node.channel import REJOIN, Credentials, reason
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.proxy import proxy_for
-from dopafed_common.data.images import ImageError, check_header, read_file
+from dopafed_common.data.inspection import inspect
+from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
@@ -154,13 +155,8 @@ def _data(home: NodeHome) -> str:
         raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
     words = []
     for dataset in datasets.values():
-        records, problems = read_listing(Path(dataset.path)).records, []
-        for record in records:
-            try:
-                check_header(read_file(record.path), str(record.path))
-            except ImageError as error:
-                problems.append(str(error))
-        if problems:
+        records = read_listing(Path(dataset.path), dataset.reading).records
+        if problems := [str(found) for found in inspect([r.path for r in records]) if isinstance(found, ImageError)]:
             raise listed(f"Mend these files of {dataset.name}, or take them out of it:", problems)
         words.append(f"{dataset.name} has {len(records):,} readable images.")
     return " ".join(words)

@@ -1,73 +1,63 @@
 """Decoding images, the same way for training and for prediction."""
 
+import hashlib
 import io
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from dopafed_common.errors import UserError
+from dopafed_common.data.decoding import rasters
+from dopafed_common.data.decoding.picture import CtWindow, Picture, ct_window_of, is_dicom
+from dopafed_common.data.files import read_file
+from dopafed_common.data.limits import ImageError, NotReadable
 
-# Pillow knows more, but some of its readers start other programs.
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-
-
-class ImageError(UserError):
-    """A file that is not a readable image."""
+_ROWS_AT_ONCE = 256
 
 
-def load_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
-    """An image as H×W×3 float32 in [0, 1], upright. Grey deeper than 8 bits is scaled by its own range."""
-    return decode(read_file(Path(path)), str(path))
+def load_image(path: str | os.PathLike[str], *, ct_window: tuple[float, float] | None = None) -> NDArray[np.float32]:
+    """An image as H×W×3 float32 in [0, 1], as a viewer shows it. `ct_window` is a centre and a width for DICOM CT."""
+    return in_colour(decode(read_file(Path(path)), str(path), ct_window_of(ct_window)).pixels)
 
 
-def read_file(path: Path) -> bytes:
+def decode(content: bytes, name: str, ct_window: CtWindow | None = None) -> Picture:
     try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
+        if not is_dicom(content):
+            return rasters.picture(content)
+        from dopafed_common.data.decoding import dicom  # pydicom is slow to import.
 
-
-def decode(content: bytes, name: str) -> NDArray[np.float32]:
-    with _opened(content, name) as image:
-        return _pixels(ImageOps.exif_transpose(image))
-
-
-def check_header(content: bytes, name: str) -> None:
-    """Refuse a file that is not an image at all, without the time that decoding takes."""
-    with _opened(content, name):
-        pass
-
-
-@contextmanager
-def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), formats=_FORMATS) as opened:
-            yield opened
-    except Image.UnidentifiedImageError:
-        raise ImageError(f"{name} is not a PNG, JPEG, TIFF, BMP or WebP image.") from None
+        return dicom.picture(content, ct_window)
+    except NotReadable as reason:
+        raise ImageError(f"{name} {reason}") from None
     except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.
-        raise ImageError(f"{name} cannot be decoded: {error}") from None
+        reason_words = " ".join(str(error).split()) or type(error).__name__
+        raise ImageError(f"{name} cannot be decoded ({reason_words:.300}). Export it again.") from None
 
 
-def _pixels(image: Image.Image) -> NDArray[np.float32]:
-    if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image, dtype=np.float64)
-        if not np.isfinite(grey).all():
-            raise ValueError("it has pixels that are not finite")
-        grey = (grey - grey.min()) / (np.ptp(grey) or 1)
-        return np.repeat(grey.astype(np.float32)[..., None], 3, axis=2)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB"), dtype=np.float32) / np.float32(255)
+def in_colour(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    return pixels if pixels.shape[2] == 3 else np.repeat(pixels, 3, axis=2)
 
 
 def resized(image: NDArray[np.float32], size: int) -> NDArray[np.float32]:
     """The whole image as 3×size×size. Nothing is cropped, since a finding may lie at the edge."""
-    channels = [Image.fromarray(image[..., c]).resize((size, size), Image.Resampling.BICUBIC) for c in range(3)]
-    return np.stack([np.asarray(channel) for channel in channels]).clip(0, 1)
+    planes = (Image.fromarray(image[..., channel]) for channel in range(image.shape[2]))
+    channels = [np.asarray(plane.resize((size, size), Image.Resampling.BICUBIC)) for plane in planes]
+    return np.stack(channels * (3 // len(channels))).clip(0, 1)
+
+
+def pixel_hash(pixels: NDArray[np.float32]) -> str:
+    """The same for one picture in any lossless format, and under any DICOM header that shows it alike."""
+    whole = hashlib.sha256()
+    for start in range(0, len(pixels), _ROWS_AT_ONCE):
+        whole.update(np.ascontiguousarray(in_colour(pixels[start : start + _ROWS_AT_ONCE])).data)
+    return whole.hexdigest()
+
+
+def as_png(pixels: NDArray[np.float32]) -> bytes:
+    """Grey keeps 16 bits if it reaches from black to white, since reading stretches such a file to that range."""
+    depth = np.uint16 if pixels.shape[2] == 1 and (pixels.min(), pixels.max()) == (0, 1) else np.uint8
+    levels, content = np.rint(pixels * np.iinfo(depth).max).astype(depth), io.BytesIO()
+    Image.fromarray(levels[..., 0] if pixels.shape[2] == 1 else levels).save(content, "PNG", compress_level=3)
+    return content.getvalue()

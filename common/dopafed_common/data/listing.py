@@ -1,176 +1,168 @@
-"""A dataset's list of images, from a label file or from class folders."""
+"""A dataset's list of images, from a label file, from class folders or from a MedMNIST file."""
 
+import functools
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dopafed_common.data.files import FileFinder, files_under, is_clutter
-from dopafed_common.data.table import Row, read_table
-from dopafed_common.data.text import class_key
+from dopafed_common.data.archive import is_archive
+from dopafed_common.data.files import files_under
+from dopafed_common.data.labels import patients
+from dopafed_common.data.labels.entry import Entries
+from dopafed_common.data.labels.folders import from_folders, has_split_folders
+from dopafed_common.data.labels.meanings import Meanings, Unclear, says_no
+from dopafed_common.data.labels.medmnist import from_archive
+from dopafed_common.data.labels.table import from_table
+from dopafed_common.data.reading import AS_FOUND, NONE, Reading
+from dopafed_common.data.records import Findings, Listing, Record
 from dopafed_common.errors import UserError, listed
 
 LABEL_FILE = "labels.csv"
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    "public": "public",
-}
+_LABEL_FILES = ("labels.tsv", "labels.xlsx", "labels.xls", "labels.ods")
+
+Label = Callable[[str | tuple[str, ...]], str | Findings | None]
 
 
-@dataclass(frozen=True)
-class Record:
-    path: Path
-    label: str
-    """Empty only in the public split."""
-    patient: str | None = None
-    split: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-
-@dataclass(frozen=True)
-class Listing:
-    source: Path
-    records: list[Record]
-    has_patients: bool
-    has_splits: bool
-
-    def split(self, name: str) -> list[Record]:
-        """The records of one split, or all of them if the data has no splits."""
-        return [record for record in self.records if record.split in (name, None)]
-
-
-def read_listing(data: Path) -> Listing:
+def read_listing(
+    data: Path,
+    reading: Reading = AS_FOUND,
+    *,
+    classes: Sequence[str] | None = None,
+    multi_label: bool | None = None,
+    extra_column: str | None = None,
+) -> Listing:
     """List the labelled images at `data`, or name every problem with them."""
-    data = Path(os.path.abspath(data))
-    if not data.exists():
-        raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
-    table = label_file(data)
-    listing = _from_table(table) if table else _from_folders(data)
-    # Python gives the bytes of a name in another encoding as surrogates, which JSON and CSV cannot hold.
-    if odd := [ascii(str(r.path)) for r in listing.records if re.search("[\ud800-\udfff]", str(r.path))]:
-        raise listed("These file names are not in this system's encoding. Rename them:", odd)
+    listing = survey(data, reading, classes=classes, multi_label=multi_label, extra_column=extra_column)
+    if listing.problems:
+        raise listed(f"{listing.source} has problems. `dopafed data check` lists them all:", listing.problems)
     return listing
+
+
+def survey(
+    data: Path,
+    reading: Reading = AS_FOUND,
+    *,
+    classes: Sequence[str] | None = None,
+    multi_label: bool | None = None,
+    extra_column: str | None = None,
+) -> Listing:
+    """The sound records and the problems. `classes` and `multi_label` are the study's; else the data decides."""
+    data, meanings = Path(os.path.abspath(data)), Meanings(reading.aliases, classes, multi_label)
+    found = _entries(data, reading, meanings, extra_column)
+    multi_label = _seems_multi_label(found, meanings) if multi_label is None else multi_label
+    label_of = functools.cache(_labeller(found, meanings, multi_label))
+    ids, origin = patients.patients_of(found, reading) or (None, "")
+    problems = found.problems + (_unrecorded(found, meanings) if multi_label else [])
+    records, faulty, ignored = [], [], []
+    for place, entry in enumerate(found.entries):
+        patient, flaws = ids[place] if ids else None, []
+        try:
+            label = "" if entry.split == "public" else label_of(entry.cells)
+        except Unclear as unclear:
+            label, flaws = "", [str(unclear)]
+        if label is None:
+            ignored.append(entry.path)
+            continue
+        if patient is not None and (flaw := patients.flaw(patient, origin)):
+            patient, flaws = None, flaws + [flaw] * (entry.split != "public")
+        # Python gives the bytes of a name in another encoding as surrogates, which JSON and CSV cannot hold.
+        if re.search("[\ud800-\udfff]", str(entry.path)):
+            flaws.append("has a name that is not in this system's encoding. Rename it")
+        where = f"line {entry.line}: {entry.path.name!r}" if entry.line else repr(str(entry.path))
+        problems += [f"{where} {flaw}" for flaw in flaws]
+        if flaws or entry.is_faulty:
+            faulty.append(entry.path)
+        else:
+            records.append(Record(entry.path, label, patient, entry.split, entry.extra))
+    return Listing(
+        found.source,
+        records,
+        has_patients=ids is not None,
+        has_splits=found.has_splits,
+        multi_label=multi_label,
+        columns=[name for name in meanings.findings_of(found.finding_columns, multi_label) if name],
+        problems=sorted(problems, key=_line) + patients.in_two_splits(records),
+        faulty=faulty,
+        ignored=ignored,
+        notes=[*found.notes, *[f"Patients come from {origin}."] * bool(origin)],
+    )
 
 
 def label_file(data: Path) -> Path | None:
     if not data.is_dir():
         return data
-    return next((path for path in sorted(data.iterdir()) if path.name.lower() == LABEL_FILE), None)
+    files = {path.name.lower(): path for path in sorted(data.iterdir(), reverse=True)}
+    if LABEL_FILE in files:
+        return files[LABEL_FILE]
+    if len(found := [files[name] for name in _LABEL_FILES if name in files]) > 1:
+        raise UserError(f"{data} has {' and '.join(path.name for path in found)}. Give the path of the one to use.")
+    return found[0] if found else None
 
 
 def read_pool(data: Path) -> list[Path]:
     """Public images: the public split of a labelled dataset, or every image in a folder. Labels are never returned."""
-    if data.is_dir() and not label_file(data) and not _has_split_folders(_subfolders(data)):
+    if data.is_dir() and not label_file(data) and not has_split_folders(data):
         paths = files_under(data)
     else:
-        paths = [record.path for record in read_listing(data).split("public")]
+        paths = [record.path for record in read_listing(data, AS_FOUND.without_patients()).split("public")]
     if not paths:
         raise UserError(f"{data} has no public images. Where there are splits, only the split 'public' counts.")
     return paths
 
 
-def classes_of(records: Iterable[Record]) -> list[str]:
-    spellings: dict[str, str] = {}
-    for record in records:
-        spellings.setdefault(class_key(record.label), " ".join(record.label.split()))
-    return [spellings[key] for key in sorted(spellings)]
+def _entries(data: Path, reading: Reading, meanings: Meanings, extra_column: str | None) -> Entries:
+    if not data.exists():
+        raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
+    if (table := label_file(data)) and not is_archive(data):
+        return from_table(table, reading, meanings, extra_column)
+    names = [reading.file_column, reading.label_column, reading.split_column, reading.patient_column, extra_column]
+    if asked := [name for name in (*names, *reading.finding_columns, reading.sheet) if name and name != NONE]:
+        raise UserError(f"{data} has no label file, and so no column or sheet {asked[0]!r}. Give that file's path.")
+    return from_archive(data) if is_archive(data) else from_folders(data)
 
 
-def class_indices(records: Sequence[Record], classes: Sequence[str], source: Path) -> list[int]:
-    """Each record's place in the study's classes, by name."""
-    places = {class_key(name): place for place, name in enumerate(classes)}
-    if unknown := [name for name in classes_of(records) if class_key(name) not in places]:
-        raise listed(
-            f"{source} has labels that are not among the study's classes ({', '.join(classes)}). "
-            "Rename them, or leave those images out:",
-            [repr(name) for name in unknown],
-        )
-    return [places[class_key(record.label)] for record in records]
+def _labeller(found: Entries, meanings: Meanings, multi_label: bool) -> Label:
+    columns = found.finding_columns
+    writes_absence = bool(columns) and any(says_no(cell) for entry in found.entries for cell in entry.cells)
+
+    def label(cells: str | tuple[str, ...]) -> str | Findings | None:
+        if isinstance(cells, str):
+            return meanings.findings_in_cell(cells) if multi_label else meanings.class_of(cells)
+        if multi_label:
+            return meanings.findings_in_columns(columns, cells, writes_absence)
+        return meanings.class_in_columns(columns, cells)
+
+    return label
 
 
-def _from_table(path: Path) -> Listing:
-    columns, rows = read_table(path)
-    finder = FileFinder(path.parent)
-    records: dict[Path, tuple[int, Record]] = {}
-    problems = []
-    for row in rows:
-        matches = finder.matches(row.cells["file"]) if row.cells["file"] else []
-        if found := _problems(row, matches):
-            problems += [f"line {row.line}: {problem}" for problem in found]
+def _seems_multi_label(found: Entries, meanings: Meanings) -> bool:
+    """Columns of which not just one is marked, or a cell with several labels of which one also stands alone."""
+    labels = {entry.cells for entry in found.entries if entry.split != "public"}
+    for label in labels:
+        if isinstance(label, str):
+            if re.search(r"[|;]|^\[.*\]$", label) and (
+                label[0] == "[" or labels & set(meanings.parts(label)) - {label}
+            ):
+                return True
             continue
-        cells = row.cells
-        split = _SPLITS.get(cells.get("split", "").casefold())
-        record = Record(matches[0], cells["label"], cells.get("patient"), split, cells)
-        first_line, _ = records.setdefault(record.path, (row.line, record))
-        if first_line != row.line:
-            problems.append(f"lines {first_line} and {row.line}: both are about {cells['file']!r}; keep one")
-    kept = [record for _, record in records.values()]
-    if problems := problems + _patients_in_two_splits(kept):
-        raise listed(f"{path} has problems:", problems)
-    return Listing(path, kept, "patient" in columns, "split" in columns)
+        try:
+            if meanings.class_in_columns(found.finding_columns, label) is None:
+                return True
+        except Unclear:
+            return True
+    return False
 
 
-def _problems(row: Row, matches: list[Path]) -> list[str]:
-    name, split = row.cells["file"], row.cells.get("split")
-    public = split is not None and split.casefold() == "public"
-    problems = []
-    if row.overflows:
-        problems.append("more cells than the header has; put quotes around a cell that holds the separator")
-    if not matches:
-        problems.append(f"there is no file {name!r}")
-    if len(matches) > 1:
-        problems.append(f"{name!r} could mean {' or '.join(map(str, matches[:5]))}; give its path")
-    if not row.cells["label"] and not public:
-        problems.append(f"{name!r} has no label")
-    if row.cells.get("patient") == "" and not public:
-        problems.append(f"{name!r} has no patient, so it could not be protected by patient")
-    if split is not None and split.casefold() not in _SPLITS:
-        problems.append(f"the split {split!r} is none of train, val, test and public")
-    return problems
-
-
-def _patients_in_two_splits(records: list[Record]) -> list[str]:
-    splits = defaultdict(set)
-    for record in records:
-        if record.patient and record.split:
-            splits[record.patient].add(record.split)
+def _unrecorded(found: Entries, meanings: Meanings) -> list[str]:
     return [
-        f"patient {patient!r} is in the splits {' and '.join(sorted(names))}; keep each patient in one"
-        for patient, names in splits.items()
-        if len(names) > 1
+        f"there is no column for the finding {name!r}; name it with --alias COLUMN=FINDING, or if it is not recorded "
+        f"here, say so with --alias '{name}=ignore'"
+        for name in (meanings.unrecorded(found.finding_columns) if found.finding_columns else ())
+        if not meanings.is_ignored(name)
     ]
 
 
-def _from_folders(data: Path) -> Listing:
-    top = _subfolders(data)
-    has_splits = _has_split_folders(top)
-    records = []
-    for folder, split in [(f, _SPLITS[f.name.casefold()]) for f in top] if has_splits else [(data, None)]:
-        for path in files_under(folder):
-            if split != "public" and path.parent == folder:
-                raise UserError(
-                    f"{path} has no label. Put each image in a folder named after its class, or add a {LABEL_FILE} "
-                    "with the columns 'file' and 'label'."
-                )
-            records.append(Record(path, "" if split == "public" else path.relative_to(folder).parts[0], None, split))
-    if not records:
-        raise UserError(f"{data} has no images. It should hold a folder for each class, or a {LABEL_FILE}.")
-    return Listing(data, records, False, has_splits)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_clutter(path.name))
-
-
-def _has_split_folders(folders: list[Path]) -> bool:
-    others = [folder.name for folder in folders if folder.name.casefold() not in _SPLITS]
-    if others and any(_SPLITS.get(folder.name.casefold()) == "train" for folder in folders):
-        raise UserError(
-            f"{folders[0].parent} mixes split folders with {', '.join(map(repr, others))}. "
-            "Keep only train, val, test and public there, or only class folders."
-        )
-    return bool(folders) and not others
+def _line(problem: str) -> int:
+    match = re.match("lines? ([0-9]+)", problem)
+    return int(match[1]) if match else 0

@@ -1,6 +1,8 @@
 """Text files as editors and spreadsheets save them."""
 
 import codecs
+import functools
+import re
 import unicodedata
 from pathlib import Path
 
@@ -21,6 +23,8 @@ def read_text(path: Path) -> str:
     raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 
+@functools.lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
-    """What two spellings of one class have in common."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """What two spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
+    key = " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    return key.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", key) else key

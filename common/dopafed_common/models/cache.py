@@ -11,7 +11,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.storage import private_folder
 
 # Raise this when decoding, resizing or pooling changes. Older files are then left alone and not read.
-_FORMAT = 1
+_FORMAT = 2
 
 
 class FeatureCache:

@@ -1,5 +1,6 @@
 """A trained model with all that it needs to classify image files."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -24,7 +25,8 @@ _BATCH = 64
 
 
 class _Description(Document):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """2 if the model has a CT window or findings."""
     classes: Classes
     model: NetworkSpec
 
@@ -40,7 +42,8 @@ def _build(spec: NetworkSpec, classes: int) -> torch.nn.Module:
 class Classifier:
     def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
-        self._spec = spec
+        self.multi_label = spec.multi_label
+        self.spec = spec
         self._machine = machine or Machine()
         self._network = _build(spec, len(classes)).eval()
         load_weights(self._network, weights)
@@ -58,7 +61,9 @@ class Classifier:
         return cls(description.model, description.classes, path.read_bytes(), machine)
 
     def encoded(self) -> bytes:
-        description = _Description(classes=self.classes, model=self._spec)
+        description = _Description(
+            format=2 if self.spec.ct_window or self.multi_label else 1, classes=self.classes, model=self.spec
+        )
         return weights_of(self._network, {_METADATA_KEY: description.model_dump_json()})
 
     def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
@@ -69,7 +74,24 @@ class Classifier:
 
     @torch.inference_mode()
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        return torch.cat([self._network(part) for part in torch.from_numpy(inputs).split(_BATCH)]).softmax(1).numpy()
+        scores = torch.cat([self._network(part) for part in torch.from_numpy(inputs).split(_BATCH)])
+        return (scores.sigmoid() if self.multi_label else scores.softmax(1)).numpy()
+
+    def decide(self, chances: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """For each row of probabilities, the class or the findings that the model names."""
+        return chances >= 0.5 if self.multi_label else np.eye(len(self.classes), dtype=bool)[chances.argmax(axis=1)]
+
+    def labels(self, chances: NDArray[np.float32]) -> list[str]:
+        """That in words. Findings are joined by a bar."""
+        return ["|".join(itertools.compress(self.classes, row)) for row in self.decide(chances)]
+
+    @property
+    def guess(self) -> NDArray[np.float32]:
+        """The probabilities that it gives when an image tells it nothing."""
+        prior = getattr(self._network, "prior", None)
+        return (
+            np.full(len(self.classes), 1 / len(self.classes), np.float32) if prior is None else prior.sigmoid().numpy()
+        )
 
     @property
     def has_attention(self) -> bool:
@@ -82,4 +104,4 @@ class Classifier:
 
     @cached_property
     def reader(self) -> InputReader:
-        return InputReader(self._spec, self._machine)
+        return InputReader(self.spec, self._machine)

@@ -1,15 +1,20 @@
 """From image files to what a network takes: a backbone's features or tokens, or pixels."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.images import ImageError, decode, read_file, resized
+from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.files import read_file
+from dopafed_common.data.images import decode, resized
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
@@ -51,6 +56,13 @@ class Embedder:
         return len(blank)
 
 
+class _Loaded(NamedTuple):
+    place: int
+    key: str | None
+    """In the cache, if `values` are pixels that are still to be embedded."""
+    values: NDArray[np.float32]
+
+
 class InputReader:
     def __init__(self, spec: NetworkSpec, machine: Machine) -> None:
         self._spec = spec
@@ -77,34 +89,56 @@ class InputReader:
         A file that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
         index goes there instead and its input is zero.
         """
-        size, embedder = self._spec.image_size, self._embedder
+        embedder = self._embedder
         inputs = np.zeros((len(paths), *input_shape(self._spec)), dtype=np.float32)
         job = EMBEDDING if embedder else READING
         with embedder.cache() if embedder else nullcontext() as cache:
-            waiting: list[tuple[int, str, NDArray[np.float32]]] = []
-            for index, path in enumerate(paths):
+            waiting: list[_Loaded] = []
+            for index, loaded in enumerate(in_parallel(self._jobs(paths, hashes, cache))):
                 progress(job, index - len(waiting), len(paths))
-                try:
-                    content = read_file(path)
-                    content_hash = hashlib.sha256(content).hexdigest()
-                    if hashes is not None and content_hash != hashes[index]:
-                        raise ImageError(f"{path} has changed since the study was approved.")
-                    if not embedder:
-                        inputs[index] = resized(decode(content, str(path)), size)
-                    elif cache and (known := cache.get(self._key(content_hash))) is not None:
-                        inputs[index] = known.reshape(inputs.shape[1:])
-                    else:
-                        waiting.append((index, content_hash, resized(decode(content, str(path)), size)))
-                except ImageError as error:
+                if isinstance(loaded, ImageError):
                     if skip is None:
-                        raise
-                    skip(index, error)
+                        raise loaded
+                    skip(index, loaded)
+                elif loaded.key is None:
+                    inputs[index] = loaded.values.reshape(inputs.shape[1:])
+                else:
+                    waiting.append(loaded)
                 if embedder and waiting and (len(waiting) == embedder.backbone.batch_size or index == len(paths) - 1):
-                    indices, contents, pixels = zip(*waiting, strict=True)
-                    inputs[list(indices)] = self._embed(embedder.backbone, list(pixels), contents, cache)
+                    indices, keys, pixels = zip(*waiting, strict=True)
+                    inputs[list(indices)] = self._embed(embedder.backbone, list(pixels), keys, cache)
                     waiting.clear()
         progress(job, len(paths), len(paths))
         return inputs
+
+    def _jobs(
+        self, paths: Sequence[Path], hashes: Sequence[str] | None, cache: FeatureCache | None
+    ) -> Iterator[tuple[int, Callable[[], _Loaded | ImageError]]]:
+        window = self._spec.ct_window
+        for index, path in enumerate(paths):
+            try:
+                content = read_file(path)
+                key = hashlib.sha256(content).hexdigest()
+                if hashes is not None and key != hashes[index]:
+                    raise ImageError(f"{path} has changed since the study was approved.")
+            except ImageError as error:
+                yield 0, partial(ImageError, str(error))
+                continue
+            key += f"@{window.centre},{window.width}" if window and is_dicom(content) else ""
+            if cache and (known := cache.get(self._key(key))) is not None:
+                yield 0, partial(_Loaded, index, None, known)
+            else:
+                # What a job holds is first the file and then the resized picture.
+                size = max(len(content), 12 * self._spec.image_size**2)
+                yield size, partial(self._decoded, index, key if self._embedder else None, content, str(path))
+
+    def _decoded(self, index: int, key: str | None, content: bytes, name: str) -> _Loaded | ImageError:
+        try:
+            return _Loaded(
+                index, key, resized(decode(content, name, self._spec.ct_window).pixels, self._spec.image_size)
+            )
+        except ImageError as error:
+            return ImageError(str(error))  # Without the traceback, which holds the file.
 
     def _try_tokens(self, embedder: Embedder) -> None:
         """Likewise on a blank: a backbone can give features and still fail to give a grid."""

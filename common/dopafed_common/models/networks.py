@@ -19,12 +19,26 @@ def centred(features: Tensor, direction: Tensor) -> Tensor:
     return functional.normalize(features - (features * direction).sum(dim=1, keepdim=True) * direction, dim=1)
 
 
-class Head(nn.Module):
+class Model(nn.Module):
+    """What the hospitals train."""
+
+    prior: Tensor | None
+    """Each finding's log-odds from the noisy counts. Learning that a finding is rare would use up the gradients."""
+
+    def __init__(self, spec: ModelSpec, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("prior", torch.zeros(classes) if spec.multi_label else None)
+
+    def with_prior(self, scores: Tensor) -> Tensor:
+        return scores if self.prior is None else scores + self.prior
+
+
+class Head(Model):
     direction: Tensor
     projection: Tensor | None
 
     def __init__(self, spec: HeadSpec, classes: int) -> None:
-        super().__init__()
+        super().__init__(spec, classes)
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
         self.register_buffer("projection", torch.zeros(spec.components, spec.features) if spec.components else None)
@@ -35,14 +49,14 @@ class Head(nn.Module):
         inputs = centred(features, self.direction)
         if self.projection is not None:
             inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
-        return self.linear(functional.pad(inputs, (0, 1), value=self._bias))
+        return self.with_prior(self.linear(functional.pad(inputs, (0, 1), value=self._bias)))
 
 
-class Cnn(nn.Module):
+class Cnn(Model):
     """Two convolutions, pooled over the whole image. Few parameters mean little noise."""
 
     def __init__(self, spec: CnnSpec, classes: int) -> None:
-        super().__init__()
+        super().__init__(spec, classes)
         self.first = nn.Conv2d(3, spec.width, 3, padding=1)
         self.second = nn.Conv2d(spec.width, 2 * spec.width, 3, padding=1)
         self.linear = RowwiseLinear(4 * spec.width, classes)
@@ -52,7 +66,7 @@ class Cnn(nn.Module):
         maps = functional.max_pool2d(self.first(4 * pixels - 2), 2).relu()
         maps = functional.group_norm(self.second(maps), 1).relu()
         pooled = torch.cat([maps.amax(dim=(2, 3)), maps.mean(dim=(2, 3))], dim=1)
-        return self.linear(pooled - pooled.mean(dim=1, keepdim=True))
+        return self.with_prior(self.linear(pooled - pooled.mean(dim=1, keepdim=True)))
 
 
 def build(spec: ModelSpec, classes: int) -> Head | Cnn:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dopafed_common.schema import Document, Hex32, Text
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.schema import Document, Hex32, Text, absent, unset
 from dopafed_common.study.plan import Components, Grid, ImageSize, PixelImageSize, PixelNetwork, Width
 
 
@@ -16,7 +17,13 @@ class BackbonePin(Document):
     """Of the weights, the configuration and the preprocessing together."""
 
 
-class HeadSpec(Document):
+class _Spec(Document):
+    ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
+    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether each output is a finding's own log-odds, and not one class's among the others."""
+
+
+class HeadSpec(_Spec):
     """A linear head on a frozen backbone's features."""
 
     kind: Literal["head"] = "head"
@@ -32,7 +39,7 @@ class HeadSpec(Document):
         return classes * ((self.components or self.features) + 1)
 
 
-class CnnSpec(Document):
+class CnnSpec(_Spec):
     """A small convolutional network, trained whole."""
 
     kind: Literal["cnn"] = "cnn"
@@ -47,7 +54,7 @@ ModelSpec = Annotated[HeadSpec | CnnSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
 
 
-class PixelsSpec(Document):
+class PixelsSpec(_Spec):
     """A student or a teacher that needs no backbone."""
 
     kind: Literal["pixels"] = "pixels"
@@ -55,7 +62,7 @@ class PixelsSpec(Document):
     image_size: PixelImageSize
 
 
-class PatchGatSpec(Document):
+class PatchGatSpec(_Spec):
     """A graph attention student on a frozen backbone's tokens."""
 
     kind: Literal["patch-gat"] = "patch-gat"

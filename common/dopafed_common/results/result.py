@@ -25,6 +25,8 @@ class Scores(Document):
     """Each class against the rest, averaged over the classes in the test set. None if there is only one."""
     recall: dict[Text, Fraction | None]
     """None for a class that the test set lacks."""
+    auc_by_finding: Annotated[dict[Text, Fraction | None] | None, Field(exclude_if=absent)] = None
+    """In a multi-label study, where the scores above are means over the findings."""
 
 
 class Estimate(Document):
@@ -39,12 +41,13 @@ class PrivateScores(Document):
     patients: float
     """Noisy, like the confusion matrix. In a study by image, images."""
     confusion: list[list[float]]
-    """True class × predicted class."""
+    """True class × predicted class. For each finding, a row: true negatives, false positives, misses and hits."""
     confusion_margin: float
     accuracy: Estimate | None
     balanced_accuracy: Estimate | None
     auc: Estimate | None
     recall: dict[Text, Estimate | None]
+    auc_by_finding: Annotated[dict[Text, Estimate | None] | None, Field(exclude_if=absent)] = None
 
     def plainly(self) -> Scores | None:
         """In the form of a test set's scores, if enough is known."""
@@ -56,8 +59,13 @@ class PrivateScores(Document):
             accuracy=self.accuracy.value,
             balanced_accuracy=self.balanced_accuracy.value if self.balanced_accuracy else None,
             auc=self.auc.value if self.auc else None,
-            recall={name: recall.value if recall else None for name, recall in self.recall.items()},
+            recall=_values(self.recall),
+            auc_by_finding=_values(self.auc_by_finding) if self.auc_by_finding else None,
         )
+
+
+def _values(estimates: dict[str, Estimate | None]) -> dict[str, float | None]:
+    return {name: estimate.value if estimate else None for name, estimate in estimates.items()}
 
 
 Evaluated = Annotated[PrivateScores | None, Field(exclude_if=absent)]
@@ -113,6 +121,7 @@ class Result(Document):
     model: Text
     hospitals: int
     classes: list[Text]
+    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     privacy: Guarantee
     rounds: RoundCounts
     test: Scores | None
@@ -136,6 +145,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         model=terms.model.backbone.name if isinstance(terms.model, HeadSpec) else CNN,
         hospitals=len(terms.hospitals),
         classes=terms.classes,
+        multi_label=terms.model.multi_label,
         privacy=guarantee(terms),
         rounds=RoundCounts(done=done, lost=lost, unused=sum(stage.rounds for stage in terms.stages) - done - lost),
         test=outcome.test,

@@ -31,10 +31,14 @@ def _scores(scores: Scores) -> list[str]:
     def percent(value: float | None) -> str:
         return "not in the test set" if value is None else f"{value:.1%}"
 
+    def area(value: float | None) -> str:
+        return "needs images with and without" if value is None else f"{value:.3f}"
+
     rows = {
         "Accuracy": percent(scores.accuracy),
         "Balanced accuracy": percent(scores.balanced_accuracy),
-        "AUC": "needs two classes" if scores.auc is None else f"{scores.auc:.3f}",
+        "AUC": area(scores.auc),
+        **{f"AUC, {name}": area(value) for name, value in (scores.auc_by_finding or {}).items()},
         **{f"Recall, {name}": percent(value) for name, value in scores.recall.items()},
     }
     return _table(f"Scores on {scores.images:,} test images ({scores.source}; the guarantee does not cover them)", rows)
@@ -48,6 +52,7 @@ def _private_scores(scores: PrivateScores, unit: str) -> list[str]:
         "Accuracy": shown(scores.accuracy),
         "Balanced accuracy": shown(scores.balanced_accuracy),
         "AUC": shown(scores.auc, ".3f"),
+        **{f"AUC, {name}": shown(area, ".3f") for name, area in (scores.auc_by_finding or {}).items()},
         **{f"Recall, {name}": shown(recall) for name, recall in scores.recall.items()},
     }
     count = max(round(scores.patients), 0)

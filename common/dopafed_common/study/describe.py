@@ -12,7 +12,8 @@ def describe(terms: Terms) -> list[str]:
     model = terms.model
     network = f"a linear head on {model.backbone.name}" if isinstance(model, HeadSpec) else "cnn, trained whole"
     return [
-        f"Classes: {', '.join(terms.classes)}",
+        f"{'Findings, any number to an image' if model.multi_label else 'Classes'}: {', '.join(terms.classes)}",
+        *([f"CT window: centre {window.centre:g}, width {window.width:g}"] if (window := model.ct_window) else []),
         *([f"Model: {network}, on images of {model.image_size} pixels"] if terms.trains else []),
         *(_distillation(terms, terms.distillation) if terms.distillation else []),
         *(_evaluation(terms, terms.evaluation.held_out) if terms.evaluation else []),

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit, logit
 
+from dopafed_common.data.classes import UNKNOWN
 from dopafed_common.schema import Document
 from dopafed_common.study import plan
 
@@ -29,33 +31,53 @@ class Tally:
 
     classes: int
     classifiers: int
+    multi_label: bool = False
 
     @property
     def ranked(self) -> int:
         """How many classes have their scores binned. With two, the second mirrors the first."""
-        return 1 if self.classes == 2 else self.classes
+        return 1 if self.classes == 2 and not self.multi_label else self.classes
+
+    @property
+    def confusion_shape(self) -> tuple[int, ...]:
+        """True × predicted class; or for each finding, absent and present × not named and named."""
+        return (self.classes, 2, 2) if self.multi_label else (self.classes, self.classes)
 
     @property
     def size(self) -> int:
-        return self.classes**2 + self.ranked * 2 * _BINS
+        return math.prod(self.confusion_shape) + self.ranked * 2 * _BINS
 
     @property
     def scales(self) -> tuple[float, float]:
         """Of the confusion matrix, and of the bins."""
-        return math.sqrt(0.5 / self.classifiers), math.sqrt(0.5 / self.classifiers / self.ranked)
+        cells = self.classes if self.multi_label else 1
+        return math.sqrt(0.5 / self.classifiers / cells), math.sqrt(0.5 / self.classifiers / self.ranked)
 
-    def of_image(self, chances: NDArray[np.float32], label: int) -> NDArray[np.float64]:
-        confusion, bins = np.zeros((self.classes, self.classes)), np.zeros((self.ranked, 2, _BINS))
-        confusion[label, chances.argmax()] = self.scales[0]
-        edges = 1 / (1 + (self.classes - 1) * np.exp(-_EDGES))
-        ranked = np.arange(self.ranked)
-        bins[ranked, (ranked == label).astype(int), np.searchsorted(edges, chances[: self.ranked])] = self.scales[1]
+    def of_image(
+        self,
+        chances: NDArray[np.float32],
+        named: NDArray[np.bool_],
+        guess: NDArray[np.float32],
+        target: NDArray[np.int64],
+    ) -> NDArray[np.float64]:
+        """The first three are the classifier's. A finding that is unknown adds nothing."""
+        confusion, bins = np.zeros(self.confusion_shape), np.zeros((self.ranked, 2, _BINS))
+        if self.multi_label:
+            ranked = np.flatnonzero(target != UNKNOWN)
+            has = target[ranked]
+            confusion[ranked, has, named[ranked].astype(int)] = self.scales[0]
+        else:
+            ranked = np.arange(self.ranked)
+            has = (ranked == target).astype(int)
+            confusion[target, named.argmax()] = self.scales[0]
+        edges = expit(logit(guess[ranked, None].astype(float)) + _EDGES)
+        bins[ranked, has, (chances[ranked, None] > edges).sum(axis=1)] = self.scales[1]
         return np.concatenate([confusion.ravel(), bins.ravel()])
 
     def counts(self, total: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """In patients: true class × predicted class; and class × (without, with) × bin."""
-        confusion, bins = np.split(total, [self.classes**2])
-        return confusion.reshape(self.classes, -1) / self.scales[0], bins.reshape(self.ranked, 2, -1) / self.scales[1]
+        """In patients: the confusion matrix; and class × (without, with) × bin."""
+        confusion, bins = np.split(total, [math.prod(self.confusion_shape)])
+        return confusion.reshape(self.confusion_shape) / self.scales[0], bins.reshape(-1, 2, _BINS) / self.scales[1]
 
 
 def joined(weights: list[bytes]) -> bytes:

@@ -17,6 +17,8 @@ name = {name}
 
 # Agree on the classes beforehand: they are never read from a hospital's data.
 classes = {classes}
+# Whether the classes are findings, of which an image can have any number.
+# multi_label = false
 
 # The names given to `dopafed server invite`.
 hospitals = {hospitals}
@@ -37,6 +39,8 @@ colluders = 1
 name = "{backbone}"
 # Images are resized to a square of this many pixels. The default is 224, or 32 for cnn.
 # image_size = 224
+# Show every hospital's DICOM CT images through one window, in Hounsfield units, and not through each file's own.
+# ct_window = {{ centre = 40, width = 400 }}
 
 [training]
 # The defaults need no tuning, and trying settings on private data spends privacy.

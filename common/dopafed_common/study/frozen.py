@@ -1,6 +1,7 @@
 """The frozen study that hospitals approve. Everything in it is explicit, so no default can change its meaning."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -36,8 +37,8 @@ class Optimiser(Document):
 
 
 class Terms(Document):
-    format: Literal[1, 2] = 1
-    """2 adds the last three fields. A study without them stays at 1, which every node can read."""
+    format: Literal[1, 2, 3] = 1
+    """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
     name: Name
     nonce: Hex32
     classes: plan.Classes
@@ -68,7 +69,7 @@ class Terms(Document):
 
     @property
     def tally(self) -> Tally:
-        return Tally(len(self.classes), len(self.classifiers))
+        return Tally(len(self.classes), len(self.classifiers), self.model.multi_label)
 
     @property
     def sums_features(self) -> bool:
@@ -99,10 +100,16 @@ class Terms(Document):
 
     @model_validator(mode="after")
     def _distillation_is_consistent(self) -> Self:
-        if (self.format == 2) != bool(self.distillation or self.evaluation or self.superlink):
-            raise ValueError("format: should be 2 with distillation, evaluation or superlink, and 1 without")
+        if self.format != (needed := format_of(self.model, self.distillation, self.evaluation, self.superlink)):
+            raise ValueError(f"format: should be {needed} for this study")
         if self.distillation is None:
             return self
+        teachers = self.distillation.teachers
+        specs = [self.model, self.distillation.student, *([teachers.spec] if teachers.kind == "network" else [])]
+        if any(spec.multi_label for spec in specs):
+            raise ValueError(plan.NO_VOTES_ON_FINDINGS)
+        if any(spec.ct_window != self.model.ct_window for spec in specs):
+            raise ValueError("distillation: the student and the teachers should have the model's CT window")
         if self.stage("voting").bound != vote_bound(self.distillation.pool.images):
             raise ValueError("stages: the bound of voting does not match the number of public images")
         student, model = self.distillation.student, self.model
@@ -115,6 +122,19 @@ class Terms(Document):
         return self
 
 
+def format_of(
+    model: ModelSpec, distillation: Distillation | None, evaluation: Evaluation | None, superlink: bool
+) -> int:
+    if model.ct_window or model.multi_label:
+        return 3
+    return 2 if distillation or evaluation or superlink else 1
+
+
+def finding_scales(findings: int) -> tuple[float, float]:
+    """Of the count of patients, and of each finding's after it. Together they are never longer than 1."""
+    return math.sqrt(0.5), math.sqrt(0.5 / findings)
+
+
 def sums_features(model: ModelSpec, has_pool: bool) -> bool:
     """Whether the mean feature has to come from the hospitals."""
     return isinstance(model, HeadSpec) and not has_pool
@@ -123,7 +143,7 @@ def sums_features(model: ModelSpec, has_pool: bool) -> bool:
 def dimensions(model: ModelSpec, classes: int, has_pool: bool) -> dict[str, int]:
     """The stages that train a model, in order, with the length of each one's vector."""
     features = model.features if isinstance(model, HeadSpec) and sums_features(model, has_pool) else 0
-    return {"statistics": classes + features, "training": model.parameters(classes)}
+    return {"statistics": model.multi_label + classes + features, "training": model.parameters(classes)}
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,33 @@
 """The plan: what a researcher may write in a study file. What is left out gets a default when the plan is frozen."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.text import class_key
 from dopafed_common.privacy.stage import Bound, Rounds, SamplingRate
-from dopafed_common.schema import Document, Name, Text, absent
+from dopafed_common.schema import Document, Name, Text, absent, unset
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 CNN = "cnn"
 MOST_HOSPITALS = 500
 LEAST_POOL = 10
+NO_VOTES_ON_FINDINGS = "distillation: teachers vote for one class of each image, so a multi-label study cannot distil"
 
 
 def _distinct(names: list[str]) -> list[str]:
-    folded = [name.casefold() for name in names]
-    if repeated := [name for name in names if folded.count(name.casefold()) > 1]:
+    folded = Counter(map(class_key, names))
+    if repeated := [name for name in names if folded[class_key(name)] > 1]:
         raise ValueError(f"names {repeated[0]!r} more than once")
     return names
+
+
+def _is_no_flag(value: object) -> object:
+    return str(value) if isinstance(value, bool) else value  # To Python, true is 1.
 
 
 Unit = Literal["patient", "image"]
@@ -68,6 +77,11 @@ class ModelPlan(Document):
     image_size: ImageSize | None = None
     components: Components | None = None
     width: Width | None = None
+    ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
+
+    @property
+    def size(self) -> int:
+        return self.image_size or (32 if self.name == CNN else 224)
 
     @model_validator(mode="after")
     def _settings_suit_the_model(self) -> Self:
@@ -132,12 +146,14 @@ class DataPlan(Document):
 
     public: Text | None = None
     test: Text | None = None
+    test_reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
 
 
 class Plan(Document):
-    format: Literal[1] = 1
+    format: Annotated[Literal[1], BeforeValidator(_is_no_flag)] = 1
     name: Name = "study"
     classes: Classes | None = None
+    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(_distinct)] | None = None
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
@@ -155,6 +171,12 @@ class Plan(Document):
     def _student_has_its_backbone(self) -> Self:
         if self.distillation and self.distillation.student == "patch-gat" and self.model.name == CNN:
             raise ValueError("distillation.student: patch-gat needs a backbone as model.name; with cnn, use gat-lite")
+        return self
+
+    @model_validator(mode="after")
+    def _votes_have_one_label(self) -> Self:
+        if self.multi_label and self.distillation:
+            raise ValueError(NO_VOTES_ON_FINDINGS)
         return self
 
     @model_validator(mode="after")

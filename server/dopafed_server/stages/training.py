@@ -61,6 +61,8 @@ class Training:
     def _start(self) -> None:
         if isinstance(self._network, Head):
             fit_inputs(self._network, self._pool, self._statistics.feature_sum())
+        if self._network.prior is not None:
+            self._network.prior.copy_(torch.from_numpy(self._statistics.shares()).logit())
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
         self._state |= {

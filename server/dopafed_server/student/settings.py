@@ -25,17 +25,21 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
     student: StudentSpec
     if isinstance(model, HeadSpec) and asked.student in (None, "patch-gat"):
         student = PatchGatSpec(
-            image_size=model.image_size, backbone=model.backbone, features=model.features // 2, grid=asked.grid
+            image_size=model.image_size,
+            backbone=model.backbone,
+            features=model.features // 2,
+            grid=asked.grid,
+            ct_window=model.ct_window,
         )
     else:
         network = "gat-lite" if asked.student in (None, "patch-gat") else asked.student
-        student = PixelsSpec(network=network, image_size=asked.image_size)
+        student = PixelsSpec(network=network, image_size=asked.image_size, ct_window=model.ct_window)
 
     teachers: HeadTeachers | NetworkTeachers
     if asked.teacher == "head":
         teachers = HeadTeachers(count=asked.teachers or math.ceil(_HEADS_IN_ALL / len(plan.hospitals or [""])))
     else:
-        spec = PixelsSpec(network=asked.teacher, image_size=asked.image_size)
+        spec = PixelsSpec(network=asked.teacher, image_size=asked.image_size, ct_window=model.ct_window)
         teachers = NetworkTeachers(count=asked.teachers or 1, spec=spec, epochs=asked.teacher_epochs or _TEACHER_EPOCHS)
 
     showings, fewest, most = _SHOWINGS[student.network]

@@ -1,0 +1,48 @@
+"""`dopafed data`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands.options import Data, command_group
+from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
+from dopafed_common.errors import UserError
+
+app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
+
+
+@app.command()
+@with_reading
+def check(
+    data: Data,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    study: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check against this study file's classes, unit and images.")
+    ] = None,
+    contact_sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw a sample of each class, as the model will see it.")
+    ] = None,
+    multi_label: MultiLabel = None,
+    ct_window: CtWindowOption = None,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """Count a dataset, decode every image and list every problem. The status is 2 if there are any."""
+    from dopafed.checking.report import as_json, in_words
+    from dopafed.checking.sheet import refuse_place, write_sheet
+    from dopafed.checking.verdict import Demands, check_data
+    from dopafed.display import showing
+    from dopafed_common.data.reading import Reading
+
+    demands = Demands.of(study, multi_label, parsed_window(ct_window))
+    if contact_sheet:
+        refuse_place(contact_sheet, data)
+    with showing() as progress:
+        verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress)
+    typer.echo(as_json(verdict) if json else in_words(verdict))
+    if contact_sheet and verdict.records:
+        write_sheet(verdict.records, demands, contact_sheet)
+        typer.echo(f"Wrote {contact_sheet}. It shows patients' images, so keep it with them.", err=True)
+    if count := len(verdict.problems):
+        raise UserError(f"The data has {count:,} problem{'s' * (count > 1)}.")

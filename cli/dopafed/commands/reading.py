@@ -1,0 +1,80 @@
+"""The flags that say how a dataset is read, which several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from dopafed_common.errors import UserError
+
+ReadingFlags = dict[str, Any]
+
+
+def _text(metavar: str, words: str) -> Any:
+    return Annotated[str | None, typer.Option(metavar=metavar, help=words)]
+
+
+Aliases = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=CLASS", help="What a label of yours means. NAME=ignore passes over it. Repeatable."),
+]
+CtWindowOption = Annotated[
+    str | None, typer.Option(metavar="CENTRE,WIDTH", help="One window for all DICOM CT images, such as 40,400.")
+]
+MultiLabel = Annotated[
+    bool | None,
+    typer.Option("--multi-label/--single-label", help="Whether an image can have several findings. Default: as found."),
+]
+_FLAGS = {
+    "file_column": _text("NAME", "The column that names the images."),
+    "label_column": _text("NAME", "The column with the class, or with the findings."),
+    "finding_columns": _text("A,B,...", "Or a column for each finding."),
+    "patient_column": _text("NAME", "The column with the patient; 'none' for no ids, not even DICOM's."),
+    "patient_pattern": _text("REGEX", "Or find the patient in the file's name, such as '^([0-9]+)_'."),
+    "split_column": _text("NAME", "The column with the split, or 'none'."),
+    "sheet": _text("NAME", "The sheet of an xlsx file."),
+    "alias": Aliases,
+}
+
+
+def with_reading(command: Callable[..., None]) -> Callable[..., None]:
+    """Show the flags in place of a command's last parameter, `reading`, which gets those that were given."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        given = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
+        if "alias" in given:
+            given["aliases"] = parsed_aliases(given.pop("alias"))
+        if "finding_columns" in given:
+            given["finding_columns"] = [name.strip() for name in given["finding_columns"].split(",")]
+        command(**arguments, reading=given)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in _FLAGS.items()]
+    with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = command.__annotations__ | _FLAGS
+    return with_flags
+
+
+def parsed_aliases(texts: list[str] | None) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, meaning = (part.strip() for part in text.rpartition("="))
+        if not equals or not meaning:
+            raise UserError(f"--alias should be NAME=CLASS, such as --alias ödem=oedema (found {text!r}).")
+        if aliases.setdefault(name, meaning) != meaning:
+            raise UserError(f"--alias gives {name!r} two meanings.")
+    return aliases
+
+
+def parsed_window(text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        centre, width = map(float, text.replace("−", "-").split(","))
+    except ValueError:
+        raise UserError(f"--ct-window should be a centre and a width, such as 40,400 (found {text!r}).") from None
+    return centre, width

@@ -1,0 +1,52 @@
+"""A pydicom decoder plug-in on imagecodecs.
+
+Of pydicom's own, the two that read lossless JPEG are under the GPL or end the process on a damaged file, and those for
+JPEG-LS and JPEG 2000 hold Python's lock, so that only one thread could decode.
+"""
+
+import imagecodecs
+import numpy as np
+from pydicom import uid
+from pydicom.pixels import get_decoder
+from pydicom.pixels.decoders.base import DecodeRunner
+
+_LABEL = "dopafed"
+_JPEG = [uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1]
+_JPEG_LS = [uid.JPEGLSLossless, uid.JPEGLSNearLossless]
+_JPEG_2000 = [uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K]
+_END_OF_IMAGE = b"\xff\xd9"
+
+DECODER_DEPENDENCIES = dict.fromkeys(_JPEG + _JPEG_LS + _JPEG_2000, ("imagecodecs",))
+
+
+def is_available(syntax: str) -> bool:
+    return syntax in DECODER_DEPENDENCIES
+
+
+def plug_in_for(syntax: str) -> str:
+    """Named, so that a picture does not depend on which other plug-ins a machine has."""
+    return _LABEL if is_available(syntax) else "pydicom" if syntax == uid.RLELossless else ""
+
+
+def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
+    if _END_OF_IMAGE not in frame.rstrip(b"\0")[-64:]:  # The libraries would fill the rest with grey.
+        raise ValueError("the compressed picture is cut short")
+    if runner.transfer_syntax in _JPEG:
+        # Naming one colour space twice leaves the samples as they are, for pydicom to convert by the header.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        values = imagecodecs.jpeg_decode(frame, colorspace=space, outcolorspace=space)
+    elif runner.transfer_syntax in _JPEG_LS:
+        values = imagecodecs.jpegls_decode(frame)
+    else:
+        values = imagecodecs.jpeg2k_decode(frame)
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "RGB")
+    if values.shape[:2] != (runner.rows, runner.columns):
+        raise ValueError("the compressed picture is not of the size that the header says")
+    runner.set_option("planar_configuration", 0)
+    runner.set_option("bits_allocated", 8 * values.itemsize)
+    return np.ascontiguousarray(values).tobytes()
+
+
+for _syntax in DECODER_DEPENDENCIES:
+    get_decoder(_syntax).add_plugin(_LABEL, (__name__, decode_frame.__name__))

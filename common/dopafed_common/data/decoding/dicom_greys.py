@@ -1,0 +1,95 @@
+"""From stored values to greys on a screen: DICOM PS3.3, C.11.1 (modality), C.11.2 (windows) and C.11.6 (shape).
+
+pydicom's functions for these leave the range of their result open, and a picture needs black and white fixed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+
+from dopafed_common.data.decoding.picture import CtWindow, by_depth, by_own_range
+from dopafed_common.data.limits import NotReadable
+
+
+def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindow | None) -> NDArray[np.float32]:
+    scaling = _of_frame(dataset, frame, "PixelValueTransformationSequence")
+    viewing = _of_frame(dataset, frame, "FrameVOILUTSequence")
+    is_little = dataset.file_meta.TransferSyntaxUID.is_little_endian
+    values = _measured(stored, scaling, is_little)
+    centre, width = _first(viewing, "WindowCenter"), _first(viewing, "WindowWidth")
+    if ct_window:
+        if _first(scaling, "RescaleIntercept") is None and not scaling.get("ModalityLUTSequence"):
+            raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
+        # One look for all: a file's own inversion goes with its own window.
+        return _windowed(values, ct_window.centre, ct_window.width, "LINEAR")
+    if tables := viewing.get("VOILUTSequence"):
+        grey = by_depth(*_looked_up(values, tables[0], is_little))
+    elif centre is not None and width is not None and width > 0:
+        grey = _windowed(values, centre, width, str(viewing.get("VOILUTFunction") or "LINEAR"))
+    elif values is stored and stored.dtype.kind == "u" and dataset.BitsStored <= 8:
+        grey = by_depth(stored, dataset.BitsStored)
+    else:
+        grey = by_own_range(values, _not_padding(stored, dataset))
+    # A MONOCHROME1 file that also says INVERSE says one thing twice.
+    if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
+        return 1 - grey
+    return grey
+
+
+def _of_frame(dataset: Dataset, frame: int, macro: str) -> Dataset:
+    """An enhanced file keeps its settings with each frame, or with all of them, in place of the top level."""
+    groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or ())][frame : frame + 1]
+    groups += dataset.get("SharedFunctionalGroupsSequence") or ()
+    return next((items[0] for group in groups if (items := group.get(macro))), dataset)
+
+
+def _first(dataset: Dataset, keyword: str) -> float | None:
+    value = dataset.get(keyword)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        value = value[0] if value else None
+    return None if value is None or value == "" else float(value)
+
+
+def _measured(stored: NDArray[Any], scaling: Dataset, is_little: bool) -> NDArray[Any]:
+    if tables := scaling.get("ModalityLUTSequence"):
+        return _looked_up(stored, tables[0], is_little)[0]
+    slope, intercept = _first(scaling, "RescaleSlope") or 1, _first(scaling, "RescaleIntercept") or 0
+    return stored if (slope, intercept) == (1, 0) else stored * np.float32(slope) + np.float32(intercept)
+
+
+def _looked_up(values: NDArray[Any], table: Dataset, is_little: bool) -> tuple[NDArray[np.uint16], int]:
+    """The table's entries for these values, and how many bits an entry has."""
+    count, first, bits = table.LUTDescriptor
+    count, data = count % 2**16 or 2**16, table.LUTData
+    if isinstance(data, bytes):
+        data = np.frombuffer(data, np.uint8 if len(data) < 2 * count else "<u2" if is_little else ">u2")
+    entries = np.atleast_1d(data).astype(np.uint16)[:count]
+    if first >= 2**15 and values.min() < 0:  # Implicit encoding does not say that this number is signed.
+        first -= 2**16
+    places = np.rint(np.subtract(values, first, dtype=np.float32)).clip(0, len(entries) - 1).astype(np.uint16)
+    return entries[places], max(bits, int(entries.max()).bit_length())
+
+
+def _windowed(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[np.float32]:
+    if function == "LINEAR" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    grey = np.subtract(values, centre, dtype=np.float32)
+    grey /= width
+    if function == "SIGMOID":
+        grey = np.tanh(2 * grey) / 2
+    if np.isnan(grey).any():
+        raise NotReadable("has pixels that are not finite.")
+    grey += 0.5
+    return grey.clip(0, 1, out=grey)
+
+
+def _not_padding(stored: NDArray[Any], dataset: Dataset) -> NDArray[np.bool_] | None:
+    """The corners of a round scan hold a value far outside the picture's."""
+    marks = [dataset.get(name) for name in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    if not isinstance(marks[0], int):
+        return None
+    ends = np.array([mark for mark in marks if isinstance(mark, int)]).astype(stored.dtype)
+    return (stored < ends.min()) | (stored > ends.max())

@@ -1,0 +1,62 @@
+"""What every decoder gives, and the one setting that it takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from dopafed_common.data.limits import NotReadable
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document
+
+DICOM_MARK = 132
+"""How many bytes `is_dicom` needs."""
+# Without its preamble, a file starts with an element of group 2 or, in either byte order, of group 8.
+_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
+
+
+class CtWindow(Document):
+    """In Hounsfield units."""
+
+    centre: Annotated[float, Field(ge=-10_000, le=30_000)]
+    width: Annotated[float, Field(ge=2, le=70_000)]
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: NDArray[np.float32]
+    """Height × width × 1 or 3, in [0, 1]."""
+    frames: int = 1
+    """How many the file has."""
+    is_ct: bool = False
+
+
+def ct_window_of(numbers: Sequence[float] | None) -> CtWindow | None:
+    if numbers is None:
+        return None
+    if len(numbers) != 2:
+        raise UserError("A CT window is a centre and a width in Hounsfield units, such as 40,400.")
+    return CtWindow.checked({"centre": float(numbers[0]), "width": float(numbers[1])}, "The CT window")
+
+
+def is_dicom(start: bytes) -> bool:
+    return start[128:DICOM_MARK] == b"DICM" or start[:4] == b"DICM" or start[:2] in _FIRST_GROUPS
+
+
+def by_own_range(values: NDArray[np.generic], counted: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
+    """The darkest of the `counted` values becomes 0, and the brightest 1."""
+    inside = values if counted is None or not counted.any() else values[counted]
+    low, high = float(inside.min()), float(inside.max())
+    if not np.isfinite([low, high]).all():
+        raise NotReadable("has pixels that are not finite.")
+    scaled = np.subtract(values, low, dtype=np.float32 if values.itemsize <= 2 else np.float64)
+    scaled /= high - low or 1
+    return scaled.clip(0, 1, out=scaled).astype(np.float32, copy=False)
+
+
+def by_depth(values: NDArray[np.generic], bits: int) -> NDArray[np.float32]:
+    scaled = np.divide(values, 2**bits - 1, dtype=np.float32)
+    return scaled.clip(0, 1, out=scaled)

@@ -1,0 +1,1 @@
+"""From label files, folders and archives to records."""

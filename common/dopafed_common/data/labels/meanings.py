@@ -1,0 +1,123 @@
+"""What a label, as it is written, means: a class, or findings, after the owner's aliases."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from dopafed_common.data.reading import IGNORE, NONE
+from dopafed_common.data.records import Findings
+from dopafed_common.data.text import class_key
+
+_NO_FINDING = {NONE, "no finding", "no findings", "no_finding", "normal"}
+_YES = {"1", "yes", "y", "true", "x", "present", "positive"}
+_NO = {"0", "no", "n", "false", "", "absent", "negative"}
+_UNCERTAIN = {"-1", "?", "uncertain"}
+
+
+class Unclear(Exception):
+    """What is wrong with a label, in words that follow the image's name."""
+
+
+class Meanings:
+    def __init__(self, aliases: Mapping[str, str], classes: Sequence[str] | None, multi_label: bool | None) -> None:
+        """`classes` and `multi_label` are the study's, or None if there is no study to ask."""
+        self.classes = classes
+        self.multi_label = multi_label
+        self._aliases = {class_key(name): meaning for name, meaning in aliases.items()}
+        self._keys = set(map(class_key, classes or ()))
+
+    def is_class(self, column: str) -> bool:
+        return class_key(self._aliased(column)) in self._keys
+
+    def are_marks(self, cells: Iterable[str]) -> bool:
+        """Whether most of a column says yes or no. Its other cells are then problems, and do not hide it."""
+        marks = [class_key(self._aliased(cell)) in _YES | _NO | _UNCERTAIN | {IGNORE} for cell in cells if cell]
+        return 2 * sum(marks) > len(marks)
+
+    def findings_of(self, columns: Sequence[str], multi_label: bool = True) -> list[str | None]:
+        """The name of each column's finding, or None for a column that is passed over."""
+        names = [self._aliased(column) for column in columns]
+        return [None if class_key(n) == IGNORE or (multi_label and self._is_nothing(n)) else n for n in names]
+
+    def unrecorded(self, columns: Sequence[str]) -> list[str]:
+        """The study's findings that have no column."""
+        recorded = {class_key(name) for name in self.findings_of(columns) if name}
+        return [name for name in self.classes or () if class_key(name) not in recorded]
+
+    def is_ignored(self, name: str) -> bool:
+        return class_key(self._aliases.get(class_key(name), "")) == IGNORE
+
+    def class_of(self, cell: str) -> str | None:
+        """None for an image that is left out."""
+        if self.is_ignored(cell):
+            return None
+        if not (name := self._aliased(cell)):
+            raise Unclear("has no label; give it one, or leave such images out with --alias =ignore")
+        return name
+
+    def class_in_columns(self, columns: Sequence[str], cells: Sequence[str]) -> str | None:
+        marks = [self._mark(column, cell) for column, cell in zip(columns, cells, strict=True)]
+        marked = [column for column, mark in zip(columns, marks, strict=True) if mark]
+        if None in marks:
+            return None
+        if len(marked) != 1:
+            raise Unclear(f"is marked in {len(marked)} of the classes' columns, and the study is not multi-label")
+        return self.class_of(marked[0])
+
+    def findings_in_cell(self, cell: str) -> Findings:
+        if not self._aliased(cell):
+            raise Unclear("has no label; write 'none' for no finding, or say so for all with --alias =none")
+        present, unknown, others_unknown = [], [], False
+        for part in self.parts(cell):
+            meaning = self._aliased(part)
+            word, _, finding = meaning.partition(":")
+            if class_key(word) == IGNORE:
+                unknown += [finding.strip()] * bool(finding)
+                others_unknown |= not finding
+            elif not self._is_nothing(meaning):
+                present.append(meaning)
+        return Findings(_each_once(present), _each_once(unknown), others_unknown)
+
+    def findings_in_columns(self, columns: Sequence[str], cells: Sequence[str], writes_absence: bool) -> Findings:
+        """An empty cell is an absent finding. But where others are written out, an empty row is an unlabelled one."""
+        if writes_absence and not any(cells) and not self._aliased(""):
+            raise Unclear("has only empty cells; label it, or say what empty means with --alias =0 or --alias =ignore")
+        named = zip(self.findings_of(columns), columns, cells, strict=True)
+        marks = [(finding, self._mark(column, cell)) for finding, column, cell in named if finding]
+        unknown = [finding for finding, mark in marks if mark is None] + self.unrecorded(columns)
+        return Findings(_each_once(finding for finding, mark in marks if mark), _each_once(unknown))
+
+    def parts(self, cell: str) -> list[str]:
+        """A cell's findings as they are written. A known name may itself hold a separator."""
+        parts = [cell]
+        for separator in "|;,":
+            parts = [p.strip() for part in parts for p in ([part] if self._is_known(part) else part.split(separator))]
+        if re.fullmatch(r"\[.*\]", cell):  # A list as Python prints it.
+            return [name for part in parts if (name := part.strip("[]'\" "))]
+        return [part for part in parts if part] or [cell]
+
+    def _aliased(self, name: str) -> str:
+        return self._aliases.get(class_key(name), name)
+
+    def _is_known(self, name: str) -> bool:
+        return class_key(name) in self._keys or class_key(name) in self._aliases
+
+    def _is_nothing(self, name: str) -> bool:
+        return class_key(name) in _NO_FINDING and class_key(name) not in self._keys
+
+    def _mark(self, column: str, cell: str) -> bool | None:
+        """None if it is to be ignored."""
+        for mark in class_key(self._aliased(cell)), class_key(cell):
+            if mark in _YES | _NO | {IGNORE}:
+                return None if mark == IGNORE else mark in _YES
+        raise Unclear(
+            f"has {cell!r} for {column!r}, which is neither 1 nor 0; say what it means with --alias={cell}=ignore, "
+            "or =1 or =0"
+        )
+
+
+def says_no(cell: str) -> bool:
+    return bool(cell) and class_key(cell) in _NO
+
+
+def _each_once(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple({class_key(name): name for name in names}.values())

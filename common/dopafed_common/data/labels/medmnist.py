@@ -1,0 +1,36 @@
+"""The splits and labels of a MedMNIST file. Its classes are numbers, which aliases can name."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dopafed_common.data.archive import IMAGES, archive_images, archive_labels
+from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.records import SPLITS
+from dopafed_common.errors import UserError
+
+
+def from_archive(archive: Path) -> Entries:
+    entries, widths = [], set()
+    for name, paths in archive_images(archive).items():
+        part = name.removesuffix(IMAGES)
+        if (split := SPLITS.get(part)) is None:
+            raise UserError(f"{archive} has {name}, and {part!r} is none of train, val, test and public.")
+        if split == "public" or not paths:
+            entries += [Entry(path, "", split) for path in paths]
+            continue
+        labels = archive_labels(archive, f"{part}_labels")
+        if labels is None or labels.ndim not in (1, 2) or len(labels) != len(paths) or labels.dtype.kind not in "biufU":
+            raise UserError(f"{archive} needs {part}_labels, with a row for each of the {len(paths):,} in {name}.")
+        rows = labels.reshape(len(paths), -1).astype(np.uint8 if labels.dtype.kind == "b" else labels.dtype)
+        widths.add(rows.shape[1])
+        for path, row in zip(paths, rows, strict=True):
+            # In words, since the findings are numbers too, and an alias of one must not change the marks.
+            marks = tuple({0: "no", 1: "yes"}.get(cell) or str(cell) for cell in row.tolist())
+            entries.append(Entry(path, str(row[0]) if len(row) == 1 else marks, split))
+    if not entries or len(widths) > 1:
+        raise UserError(
+            f"{archive} is not a MedMNIST file: it needs train_images and train_labels, and other splits alike."
+        )
+    columns = [str(number) for width in widths if width > 1 for number in range(width)]
+    return Entries(archive, entries, True, [], ["Labels are the numbers in the file."], finding_columns=columns)

@@ -1,0 +1,113 @@
+"""The rows of a CSV, TSV or xlsx file, as text."""
+
+import csv
+import datetime
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from dopafed_common.data.text import read_text
+from dopafed_common.errors import UserError
+
+Rows = Iterator[tuple[int, list[str]]]
+"""Each row's cells, after its line number. The first row is the header."""
+Fitness = Callable[[list[str]], int]
+"""How well a row would do as the header; 0 if not at all."""
+
+_ROWS_BEFORE_HEADER = 20
+_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+# A spreadsheet keeps this many digits of a number.
+_DIGITS = 15
+
+warnings.filterwarnings("ignore", module=r"openpyxl\.")
+
+
+def read_rows(path: Path, fitness: Fitness, sheet: str | None) -> Rows:
+    """No rows if none of the first will do as a header."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == _OLD_EXCEL:
+        raise UserError(f"{path} is an old or a password-protected Excel file. Save it as xlsx or CSV, unprotected.")
+    if start == _ZIP:
+        return _workbook_rows(path, fitness, sheet)
+    if sheet:
+        raise UserError(f"{path} is not an xlsx file, so it has no sheets. Leave out --sheet.")
+    return _text_rows(path, fitness)
+
+
+def _text_rows(path: Path, fitness: Fitness) -> Rows:
+    lines = read_text(path).split("\n")
+    trials = [
+        (
+            number,
+            delimiter,
+            next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)),
+        )
+        for number, line in enumerate(lines[:_ROWS_BEFORE_HEADER])
+        for delimiter in ",;\t|"
+    ]
+    before, delimiter, header = max(trials, key=lambda trial: fitness(trial[2]))
+    if not fitness(header):
+        return
+    yield before + 1, header
+    # Strict, or a quote that is never closed would swallow the rest of the file.
+    body = (f"{line}\n" for line in itertools.islice(lines, before + 1, None))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = before + 2
+    try:
+        for cells in reader:
+            # ="007" is how an export keeps a spreadsheet from dropping the zeros.
+            yield line, [cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell for cell in cells]
+            line = before + 2 + reader.line_num
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}, cannot be read ({error}). Check the quotes there.") from None
+
+
+def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            if wanted and wanted not in book.sheetnames:
+                raise UserError(f"{path} has no sheet {wanted!r}. It has {', '.join(map(repr, book.sheetnames))}.")
+            sheets = [book[wanted]] if wanted else [s for s in book.worksheets if s.sheet_state == "visible"]
+            headers = {sheet: _header(sheet, fitness) for sheet in sheets}
+            best = max((fit for fit, _ in headers.values()), default=0)
+            if len(fitting := [sheet for sheet in sheets if best and headers[sheet][0] == best]) > 1:
+                names = " and ".join(repr(sheet.title) for sheet in fitting)
+                raise UserError(f"In {path}, the sheets {names} could each hold the labels. Choose one with --sheet.")
+            for sheet in fitting:
+                yield from itertools.islice(_sheet_rows(sheet), headers[sheet][1], None)
+    except UserError:
+        raise
+    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own.
+        raise UserError(f"{path} cannot be read as an xlsx file ({error}). Save it again, as xlsx or CSV.") from None
+
+
+def _header(sheet: Any, fitness: Fitness) -> tuple[int, int]:
+    """Its fitness, and how many rows come before it."""
+    fits = [fitness(cells) for _, cells in itertools.islice(_sheet_rows(sheet), _ROWS_BEFORE_HEADER)] or [0]
+    return max(fits), fits.index(max(fits))
+
+
+def _sheet_rows(sheet: Any) -> Rows:
+    sheet.reset_dimensions()  # Some programs write a wrong size, and rows beyond it would be lost.
+    return enumerate(([_as_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
+
+
+def _as_shown(cell: Any) -> str:
+    """A number with the format 000 is the id 007. One that has lost digits comes as 1.2E+17, which is no id."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ")
+    if isinstance(value, bool) or not isinstance(value, int | float) or value != int(value):
+        return str(value)
+    if abs(value) >= 10**_DIGITS:
+        return f"{value:.5E}"
+    return str(int(value)).zfill(len(cell.number_format) if re.fullmatch("0+", cell.number_format or "") else 0)

@@ -1,0 +1,50 @@
+"""Work on several threads, in order, with little in memory at once. The decoders release Python's lock."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Each thread may hold a whole image at full size.
+THREADS = min(CORES, 8)
+_BYTES_AHEAD = 2**27
+_GROUP, _GROUP_BYTES = 16, 2**17
+
+
+def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None = None) -> Iterator[T]:
+    """The results of `jobs`, each of which comes with the bytes that it holds. `jobs` runs on the caller's thread."""
+    threads = threads or THREADS
+    if threads == 1:
+        yield from (job() for _, job in jobs)
+        return
+    pool = ThreadPoolExecutor(threads)
+    ahead: deque[tuple[int, Future[list[T]]]] = deque()
+    try:
+        for size, group in _grouped(jobs):
+            ahead.append((size, pool.submit(_run, group)))
+            while len(ahead) > 4 * threads or (len(ahead) > threads and sum(s for s, _ in ahead) > _BYTES_AHEAD):
+                yield from ahead.popleft()[1].result()
+        while ahead:
+            yield from ahead.popleft()[1].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _grouped(jobs: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[tuple[int, list[Callable[[], T]]]]:
+    """Handing a job to a thread takes as long as decoding a small image, so small ones go together."""
+    total, group = 0, []
+    for size, job in jobs:
+        group.append(job)
+        total += size
+        if len(group) == _GROUP or total >= _GROUP_BYTES:
+            yield total, group
+            total, group = 0, []
+    yield total, group
+
+
+def _run(group: list[Callable[[], T]]) -> list[T]:
+    return [job() for job in group]

@@ -1,0 +1,66 @@
+"""How a dataset's owner says that its labels are to be read. None of it leaves the hospital."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dopafed_common.data.text import class_key
+from dopafed_common.schema import Document, Text, unset
+
+NONE = "none"
+"""As a column: there is none. As a label in a multi-label study: no finding."""
+IGNORE = "ignore"
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    if groups > 1:
+        raise ValueError("should have one group in parentheses, around the patient; write others as (?:...)")
+    return pattern
+
+
+def _one_meaning_each(aliases: dict[str, str]) -> dict[str, str]:
+    meanings: dict[str, str] = {}
+    for name, meaning in aliases.items():
+        if class_key(meanings.setdefault(class_key(name), meaning)) != class_key(meaning):
+            raise ValueError(f"give {name!r} two meanings")
+    return aliases
+
+
+Option = Annotated[Text | None, Field(exclude_if=unset)]
+
+
+class Reading(Document):
+    file_column: Option = None
+    label_column: Option = None
+    patient_column: Option = None
+    split_column: Option = None
+    finding_columns: Annotated[list[Text], Field(exclude_if=unset)] = Field(default=[])
+    patient_pattern: Annotated[Annotated[Text, AfterValidator(_compiles)] | None, Field(exclude_if=unset)] = None
+    sheet: Option = None
+    aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
+
+    @model_validator(mode="after")
+    def _one_source_each(self) -> Self:
+        if self.patient_column and self.patient_pattern:
+            raise ValueError("give a patient column or a patient pattern, not both")
+        if self.label_column and self.finding_columns:
+            raise ValueError("give a label column or finding columns, not both")
+        return self
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Reading":
+        replaced = set(map(class_key, aliases))
+        kept = {name: meaning for name, meaning in self.aliases.items() if class_key(name) not in replaced}
+        return Reading.checked(self.model_dump() | {"aliases": kept | dict(aliases)}, "The aliases")
+
+    def without_patients(self) -> "Reading":
+        """For images that the guarantee does not cover."""
+        return self.model_copy(update={"patient_column": NONE, "patient_pattern": None})
+
+
+AS_FOUND = Reading()

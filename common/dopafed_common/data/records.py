@@ -1,0 +1,63 @@
+"""A dataset's images with their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "public": "public",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """One image's labels in a multi-label dataset. What is not named is absent."""
+
+    present: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
+    others_unknown: bool = False
+
+    def __str__(self) -> str:
+        names = [*self.present, *(f"{name}?" for name in self.unknown), *["?"] * self.others_unknown]
+        return "|".join(names) or "no finding"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    path: Path
+    label: str | Findings
+    """Empty only in the public split."""
+    patient: str | None = None
+    split: str | None = None
+    extra: str | None = field(default=None, compare=False)
+    """Its cell in the one further column that was asked for."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its class, or its findings."""
+        return self.label.present if isinstance(self.label, Findings) else (self.label,) * bool(self.label)
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Path
+    records: list[Record]
+    has_patients: bool
+    has_splits: bool
+    multi_label: bool = False
+    columns: Sequence[str] = ()
+    """The findings that have a column."""
+    problems: Sequence[str] = ()
+    faulty: Sequence[Path] = ()
+    """Files that a problem keeps out of `records`."""
+    ignored: Sequence[Path] = ()
+    """Files that an alias keeps out."""
+    notes: Sequence[str] = ()
+    """Where the labels and the patients were taken from."""
+
+    def split(self, name: str) -> list[Record]:
+        """The records of one split, or all of them if the data has no splits."""
+        return [record for record in self.records if record.split in (name, None)]
