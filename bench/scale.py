@@ -70,7 +70,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     kept, machine = scratch / f"{data.name}.json", Machine(scratch / f"{data.name}-cache")
     if step == "approve":
         return lambda: kept.write_bytes(freeze_files(read_listing(data), terms, bytes(32)).encoded())
-    return lambda: load_cohort(FileList.checked(kept.read_bytes(), "The list"), model, "patient", machine, silent)
+    return lambda: load_cohort(FileList.read(kept.read_bytes(), "The list"), model, "patient", machine, silent)
 
 
 def measure(step: str, data: Path, scratch: Path) -> None:

@@ -1,11 +1,13 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
+import io
 import logging
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.chance import draw
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, targets_of
@@ -24,7 +26,10 @@ _LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
 _MARKS = {letter: mark for mark, letter in _LETTERS.items()}
 
 
-class FrozenFile(Document):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FrozenFile:
+    """Not a Document, which would take three times the memory."""
+
     path: str
     sha256: Hex32
     pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
@@ -39,9 +44,29 @@ class FrozenFile(Document):
         return self.label if isinstance(self.label, int) else [_MARKS[letter] for letter in self.label]
 
 
+_FILE = TypeAdapter(FrozenFile)
+_START, _END = b'{"format": 2, "files": [\n', b"]}\n"
+
+
 class FileList(Document):
     format: Literal[1, 2] = 2
     files: list[FrozenFile]
+
+    @classmethod
+    def read(cls, content: bytes, what: str) -> "FileList":
+        if not content.startswith(_START):
+            return cls.checked(content, what)
+        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (_START, _END, b"\n"))
+        return cls(files=list(map(_FILE.validate_json, lines)))
+
+    def encoded(self) -> bytes:
+        """JSON with a line for each file, so that it is written and read without a tree of it in memory."""
+        content = io.BytesIO()
+        content.write(_START)
+        for place, file in enumerate(self.files):
+            content.write(b",\n" * bool(place) + _FILE.dump_json(file))
+        content.write(b"\n" + _END)
+        return content.getvalue()
 
     def part(self, *, held_out: bool) -> "FileList":
         return FileList(files=[file for file in self.files if file.held_out == held_out])

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -91,7 +90,7 @@ def load_cohort(frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machin
         skipped.add(place)
 
     inputs = InputReader(spec, machine).read(
-        [Path(file.path) for file in frozen.files],
+        [file.path for file in frozen.files],
         hashes=[file.sha256 for file in frozen.files],
         skip=skip,
         progress=progress,

@@ -121,7 +121,7 @@ class NodeHome:
 
     def file_list(self, approval: Approval) -> FileList:
         path = self.file_list_path(approval.files)
-        return FileList.checked(_unaltered(path, approval.files), str(path))
+        return FileList.read(_unaltered(path, approval.files), str(path))
 
     def run_folder(self, study: Study) -> Path:
         return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"

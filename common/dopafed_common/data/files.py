@@ -41,7 +41,7 @@ def _refuse_folder(error: OSError) -> None:
     raise UserError(f"The folder {error.filename} cannot be read: {error.strerror}.")
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path | str) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
@@ -51,8 +51,8 @@ def read_file(path: Path) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        if is_in_archive(path):
-            return read_archived(path)
+        if is_in_archive(Path(path)):
+            return read_archived(Path(path))
         raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
 
 

@@ -78,7 +78,7 @@ class InputReader:
 
     def read(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[Path | str],
         *,
         hashes: Sequence[str] | None = None,
         skip: Callable[[int, ImageError], None] | None = None,
@@ -112,7 +112,7 @@ class InputReader:
         return inputs
 
     def _jobs(
-        self, paths: Sequence[Path], hashes: Sequence[str] | None, cache: FeatureCache | None
+        self, paths: Sequence[Path | str], hashes: Sequence[str] | None, cache: FeatureCache | None
     ) -> Iterator[tuple[int, Callable[[], _Loaded | ImageError]]]:
         window = self._spec.ct_window
         for index, path in enumerate(paths):
