@@ -1,6 +1,6 @@
 """Accuracy, time and memory of `dopafed simulate` with its defaults.
 
-    python bench/accuracy.py DATA_FOLDER [--runs 3] [--only aptos]
+    python bench/accuracy.py DATA_FOLDER [--runs 5] [--only aptos]
 
 DATA_FOLDER holds aptos, malaria and covid-ct, as docs/benchmarks.md describes. A dataset's first run fills the feature
 cache. Time is reported for the fastest run, beside one `import torch, opacus` on the same machine. Memory is read from
@@ -26,11 +26,16 @@ class Case:
     epsilon: float
     target: float
     flags: tuple[str, ...] = ()
+    score: str = "accuracy"
+    """What the target is of."""
 
 
+GRADES = ("--ordered", "none,mild,moderate,severe,proliferative")
 CASES = (
-    Case("aptos", 1, 0.745),
-    Case("aptos", 3, 0.76),
+    Case("aptos", 1, 0.745, GRADES),
+    Case("aptos", 3, 0.76, GRADES),
+    Case("aptos", 3, 0.61, (*GRADES, "--balance", "weights"), "balanced_accuracy"),
+    Case("aptos", 3, 0.61, (*GRADES, "--balance", "thresholds"), "balanced_accuracy"),
     Case("malaria", 1, 0.93, ("--image-size", "112")),
     Case("covid-ct", 3, 0.71, ("--hospitals", "5")),
 )
@@ -73,15 +78,19 @@ def row(case: Case, results: list[dict[str, Any]], baseline: float) -> str:
     def mean(score: str) -> float:
         return statistics.mean(result["test"][score] for result in results)
 
+    def singly(score: str) -> str:
+        return f"{mean(score):.1%} ({', '.join(format(100 * r['test'][score], '.1f') for r in results)})"
+
     walls = [result["wall"] for result in results]
     cells = (
-        case.data,
+        case.data + (f", {case.flags[-1]}" if "--balance" in case.flags else ""),
         results[0]["hospitals"],
         results[0]["privacy"]["unit"],
         results[0]["privacy"]["epsilon"],
-        f"{mean('accuracy'):.1%} ({', '.join(format(100 * r['test']['accuracy'], '.1f') for r in results)})",
-        f"{case.target:.1%}, {'met' if mean('accuracy') >= case.target else 'MISSED'}",
-        f"{mean('balanced_accuracy'):.1%}",
+        singly("accuracy"),
+        f"{case.target:.1%}, {'met' if mean(case.score) >= case.target else 'MISSED'}",
+        singly("balanced_accuracy"),
+        f"{mean('kappa'):.3f}" if "kappa" in results[0]["test"] else "",
         f"{mean('auc'):.3f}",
         f"{min(walls):.0f} s = {min(walls) / baseline:.1f} imports",
         f"{max(walls):.0f} s",
@@ -93,13 +102,13 @@ def row(case: Case, results: list[dict[str, Any]], baseline: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--only", choices=sorted({case.data for case in CASES}))
     arguments = parser.parse_args()
     baseline = min(import_seconds() for _ in range(3))
     print(f"One import of torch and opacus: {baseline:.1f} s\n")
-    print("| Data | Hospitals | Unit | ε | Accuracy | Target | Balanced | AUC | Fastest | Slowest | Hospital memory |")
-    print("|---" * 11 + "|", flush=True)
+    print("| Data | Hospitals | Unit | ε | Accuracy | Target | Balanced | Kappa | AUC | Fastest | Slowest | Memory |")
+    print("|---" * 12 + "|", flush=True)
     for case in CASES:
         if arguments.only in (None, case.data):
             results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]

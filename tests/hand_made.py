@@ -45,7 +45,7 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
     identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
     sizes = dimensions(model, len(CLASSES), pool)
     terms = {
-        "format": format_of(model, None, None, False),
+        "format": format_of(model, False),
         "name": "test",
         "nonce": secrets.token_hex(32),
         "classes": CLASSES,
@@ -54,7 +54,12 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
         "model": model,
         "public_pool": "0" * 64 if pool else None,
         "stages": [stage(name=name, dimension=size, **changes) for name, size in sizes.items()],
-        "optimiser": {"learning_rate": None, "momentum": 0.9, "seed": 0},
+        "optimiser": {
+            "learning_rate": None,
+            "momentum": 0.9,
+            "seed": 0,
+            "balance": "weights" if model.balanced else None,
+        },
     }
     return Study.read(Terms.checked(terms, "The study").encoded()), identities
 

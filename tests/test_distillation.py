@@ -15,17 +15,16 @@ from dicoms import write_dicom
 from dopafed import load_image
 from dopafed.cells import write_cells
 from dopafed_client.consent.approval import withdraw
-from dopafed_client.consent.file_list import FileList
 from dopafed_client.consent.review import review
-from dopafed_client.contributions import preparation
+from dopafed_client.node.pool import PoolFolder
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.images import decode
-from dopafed_common.errors import RunError, UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_products, read_result
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, unpack
+from dopafed_common.study.distillation import PoolPin, pool_hash
+from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused, unpack
 from dopafed_server.conclusion import distil
 from local_site import ask, cut_short, faulty, key_of, open_site, story
 
@@ -206,11 +205,14 @@ def test_public_dicom_reaches_hospitals_as_png_in_the_studys_window_and_never_as
     job = site.job(
         data__public=str(tmp_path / "ct"), distillation__epochs=2, model__ct_window={"centre": 0, "width": 99}
     )
-    pool, terms = job.distilling.pool, job.study.terms
+    pool = job.distilling.pool
     for place, content in zip(pool.places, pool.part(0), strict=True):
         assert content.startswith(b"\x89PNG")
         assert b"SECRET" not in content
         expected = load_image(tmp_path / "ct" / str(place), ct_window=(0, 99))
         assert np.abs(decode(content, "").pixels - expected).max() < 1e-4
-    with pytest.raises(UserError, match="The server sent DICOM files"):
-        preparation.prepare(FileList(files=[]), [tmp_path / "ct" / "0"], terms, b"", Machine(), silent)
+    originals = [(tmp_path / "ct" / str(place)).read_bytes() for place in pool.places]
+    pin = PoolPin(images=10, size=sum(map(len, originals)), sha256=pool_hash(pool.originals))
+    (kept := PoolFolder(tmp_path / "kept", pin)).add(0, list(map(len, originals)), b"".join(originals))
+    with pytest.raises(Refused, match="malformed"):
+        kept.verified()

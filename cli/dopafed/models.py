@@ -1,14 +1,19 @@
 """Using a finished model."""
 
 import csv
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dopafed.attention import AttentionPictures
-from dopafed_common.data.archive import archive_images, is_archive
-from dopafed_common.data.files import files_under
+from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
+from dopafed_common.data.files import walk
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.backbone_files import BACKBONES
@@ -17,6 +22,7 @@ from dopafed_common.models.machine import Machine
 from dopafed_common.results.folder import MODEL, STUDENT
 
 _ROWS_AT_ONCE = 64
+_FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])""")
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
@@ -34,38 +40,54 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
     return Classifier.open(found[-1] if student else found[0], machine)
 
 
-def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:
-    """Write a CSV row for every readable image, and a picture in `attention`. Then name those that were not."""
-    pictures = attention and AttentionPictures(model, attention)
-    if missing := [str(path) for path in paths if not path.exists()]:
-        raise listed("There is nothing at:", missing)
-    files = [file for path in paths for file in _images_at(path)]
-    if not files:
-        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
-    rows = csv.writer(output, lineterminator="\n")
-    rows.writerow(["file", "label", *map(_as_text, model.classes)])
-    problems: list[str] = []
-    for start in range(0, len(files), _ROWS_AT_ONCE):
-        batch = files[start : start + _ROWS_AT_ONCE]
+class Answer(NamedTuple):
+    label: str
+    chances: NDArray[np.float32]
+    inputs: NDArray[np.float32]
+
+
+def classified(model: Classifier, files: Iterable[Path]) -> Iterator[tuple[Path, Answer | ImageError]]:
+    """A few at a time, so that memory does not grow with their number."""
+    waiting = iter(files)
+    while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
         unreadable: dict[int, ImageError] = {}
         inputs = model.reader.read(batch, skip=unreadable.__setitem__)
         chances = model.classify(inputs)
-        for place, (row, label) in enumerate(zip(chances, model.labels(chances), strict=True)):
-            if place not in unreadable:
-                rows.writerow([_as_text(str(batch[place])), _as_text(label), *(f"{chance:.6f}" for chance in row)])
-                if pictures:
-                    pictures.add(batch[place], inputs[place])
-        problems += map(str, unreadable.values())
+        for place, answer in enumerate(map(Answer, model.labels(chances), chances, inputs)):
+            yield batch[place], unreadable.get(place, answer)
+
+
+def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:
+    """Write a CSV row for every readable image, and a picture in `attention`. Then name those that were not."""
+    pictures = attention and AttentionPictures(model, attention)
+    if missing := [str(path) for path in paths if not path.exists() and not is_in_archive(path)]:
+        raise listed("There is nothing at:", missing)
+    files = (file for path in paths for file in _images_at(path))
+    if attention:  # The pictures may lie in a folder that is still to be read.
+        files = (file for file in files if file.parent.resolve() != attention.resolve())
+    if (first := next(files, None)) is None:
+        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
+    rows = csv.writer(output, lineterminator="\n")
+    rows.writerow(["file", "label", *map(as_text, model.classes)])
+    problems: list[str] = []
+    for path, found in classified(model, itertools.chain([first], files)):
+        if isinstance(found, ImageError):
+            problems.append(str(found))
+            continue
+        rows.writerow([as_text(str(path)), as_text(found.label), *(f"{chance:.6f}" for chance in found.chances)])
+        output.flush()
+        if pictures:
+            pictures.add(path, found.inputs)
     if problems:
         raise listed("These files got no prediction:", problems)
 
 
-def _images_at(path: Path) -> list[Path]:
+def _images_at(path: Path) -> Iterable[Path]:
     if is_archive(path):
-        return [image for images in archive_images(path).values() for image in images]
-    return files_under(path) if path.is_dir() else [path]
+        return itertools.chain(*archive_images(path).values())
+    return map(Path, walk(path)) if path.is_dir() else [path]
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula, even one that cuts its rows at semicolons or tabs."""
+    return _FORMULA.sub("'", cell)

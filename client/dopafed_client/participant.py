@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dopafed_client.consent.entries import Approval, Closing
@@ -17,12 +17,14 @@ from dopafed_client.node.home import NodeHome
 from dopafed_client.node.pool import PoolFolder
 from dopafed_client.release import release, round_context
 from dopafed_client.roster import Agreement
+from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import MODEL, RESULT, STUDENT, write_run
+from dopafed_common.results.looks import Looks
 from dopafed_common.results.result import result_of
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round
@@ -117,7 +119,7 @@ class Participant:
         if not (folder / RESULT).exists():
             with _from_server():
                 products = _products(study, weights, request.student_size)
-            write_run(folder, study, products, result_of(study, request.outcome))
+            write_run(folder, study, products, result_of(study, request.outcome), self._looks(study, products))
             log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
         if not account.closed:
             self._ledger.record(Closing(digest=study.digest, reason="finished"))
@@ -129,6 +131,18 @@ class Participant:
         self._closing.set()
         self._preparer.shutdown(cancel_futures=True)
         self._ledger.close()
+
+    def _looks(self, study: Study, products: dict[str, bytes]) -> Looks | None:
+        """For the report: the student on the server's public images, and never on a patient's."""
+        distillation, machine = study.terms.distillation, replace(self._machine, cache=self._machine.public_cache)
+        try:
+            if not distillation or STUDENT not in products or not (public := self._pool(study).verified()):
+                return None
+            student = Classifier(distillation.student, study.terms.classes, products[STUDENT], machine)
+            return looks_of(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
+        except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
+            log.warning("The report has no pictures of the student's attention. %s", error)
+            return None
 
     def _engage(self, study: Study) -> None:
         approval = self._ledger.open_account(study.digest).approval

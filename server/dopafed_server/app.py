@@ -1,6 +1,7 @@
 """The Flower ServerApp: run a study's rounds, save the model and the student, and hand them to every hospital."""
 
 import logging
+from collections.abc import Iterable
 
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
@@ -9,7 +10,7 @@ from dopafed_common.errors import RunError
 from dopafed_common.progress import ROUNDS, Progress
 from dopafed_common.results.folder import MODEL, RESULT, STUDENT, read_products, read_result
 from dopafed_common.results.result import Outcome
-from dopafed_common.wire.messages import FINISH, Finish, pack
+from dopafed_common.wire.messages import FINISH, Finish, Refusal, pack
 from dopafed_server.control import Desk
 from dopafed_server.job import Job
 from dopafed_server.learning import Learning
@@ -103,9 +104,16 @@ def _hand_over(job: Job, grid: Grid, attendance: Attendance) -> None:
         evaluation=result.evaluation,
         student=result.student if student else None,
     )
-    finish = Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None)
-    content, nodes = pack(finish, model + student), attendance.nodes()
-    replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
+    nodes = attendance.nodes()
+
+    def send(outcome: Outcome, to: Iterable[int]) -> list[Message]:
+        finish = Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None)
+        content = pack(finish, model + student)
+        return list(grid.send_and_receive([Message(content, node, FINISH) for node in to], timeout=job.round_timeout))
+
+    replies = send(outcome, nodes)
+    if older := [r.metadata.src_node_id for r in replies if r.has_error() and r.error.code == Refusal.MALFORMED]:
+        replies += send(outcome.without_charts(), older)
     served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
     if missed := [name for name in job.study.terms.hospitals if name not in served]:
         log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

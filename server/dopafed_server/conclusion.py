@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import RunError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import weights_of
@@ -58,7 +59,7 @@ def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray
     private: dict[str, PrivateScores] = {}
     if counts:
         for name, total in zip(crop.classifiers, counts[0].reshape(len(crop.classifiers), -1), strict=True):
-            private[name] = private_scores(total, counts[1], terms.tally, terms.classes)
+            private[name] = private_scores(total, counts[1], terms.tally, terms.classes, terms.ordered)
 
     def scores(name: str, inputs: NDArray[np.float32]) -> tuple[Scores | None, PrivateScores | None]:
         if (classifier := crop.classifiers.get(name)) is None:
@@ -67,19 +68,21 @@ def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray
         if job.test_labels:
             chances = classifier.classify(inputs)
             return score(
-                chances, classifier.decide(chances), job.test_labels, terms.classes, job.test_source
+                chances, classifier.decide(chances), job.test_labels, terms.classes, job.test_source, terms.ordered
             ), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
-    student = None
+    student = looks = None
     if crop.votes and job.distilling and terms.distillation:
         products[VOTES] = crop.votes.encoded(job.study.digest, job.distilling.pool.originals)
         test, evaluation = scores(STUDENT, job.distilling.inputs.test)
+        if learner := crop.classifiers[STUDENT]:
+            looks = looks_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=crop.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
     outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student)
-    write_run(job.folder, job.study, products, result_of(job.study, outcome))
+    write_run(job.folder, job.study, products, result_of(job.study, outcome), looks)
 
 
 def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Progress) -> tuple[Classifier, int]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.results.result import Estimate, PrivateScores
+from dopafed_common.results.measures import curve, quadratic_kappa
+from dopafed_common.results.result import Estimate, KappaEstimate, PrivateScores
 from dopafed_common.study.evaluation import Tally
 
 _NINETY_FIVE = 1.96
@@ -17,12 +18,15 @@ _Ratio = tuple[float, float]
 """A value, and the variance of its noise."""
 
 
-def private_scores(total: NDArray[np.float64], noise: float, tally: Tally, classes: Sequence[str]) -> PrivateScores:
+def private_scores(
+    total: NDArray[np.float64], noise: float, tally: Tally, classes: Sequence[str], ordered: bool = False
+) -> PrivateScores:
     confusion, bins = tally.counts(total)
     cell_noise, bin_noise = (noise / scale for scale in tally.scales)
     areas = [_area(without, having, bin_noise) for without, having in bins]
+    curves = {name: _curve(*pair) for name, pair, area in zip(classes, bins, areas, strict=False) if area}
     if tally.multi_label:
-        return _of_findings(confusion, cell_noise, areas, classes)
+        return _of_findings(confusion, cell_noise, areas, classes).model_copy(update={"roc": curves})
     right = np.eye(len(classes))
     recalls = [_share(row, hits, cell_noise) for row, hits in zip(confusion, right, strict=True)]
     return PrivateScores(
@@ -33,7 +37,19 @@ def private_scores(total: NDArray[np.float64], noise: float, tally: Tally, class
         balanced_accuracy=_mean(recalls),
         auc=_mean(areas),
         recall={name: _mean([recall]) for name, recall in zip(classes, recalls, strict=True)},
+        kappa=_kappa(confusion, cell_noise) if ordered else None,
+        roc=curves,
     )
+
+
+def _curve(without: NDArray[np.float64], having: NDArray[np.float64]) -> list[list[float]]:
+    return curve(*(np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having)))
+
+
+def _kappa(confusion: NDArray[np.float64], noise: float) -> KappaEstimate | None:
+    if confusion.sum() < _CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
+        return None
+    return KappaEstimate(value=found[0], margin=_NINETY_FIVE * noise * float(np.linalg.norm(found[1])))
 
 
 def _of_findings(

@@ -43,7 +43,11 @@ def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     model = plan.model
-    either: dict[str, Any] = {"ct_window": model.ct_window, "multi_label": plan.multi_label}
+    either: dict[str, Any] = {
+        "ct_window": model.ct_window,
+        "multi_label": plan.multi_label,
+        "balanced": bool(plan.training.balance),
+    }
     if model.name == CNN:
         return CnnSpec(image_size=model.size, width=model.width or 8, **either)
     files, size = find_backbone(model.name), model.size
@@ -74,16 +78,17 @@ def freeze(
     asked = plan.evaluation or EvaluationPlan()
     evaluation = Evaluation(held_out=asked.held_out) if asked.share else None
     terms = {
-        "format": format_of(model, distillation, evaluation, superlink),
+        "format": format_of(model, plan.ordered, distillation, evaluation, superlink),
         "name": plan.name,
         "nonce": secrets.token_hex(32),
         "classes": classes,
+        "ordered": plan.ordered,
         "hospitals": {name: identities[name] for name in hospitals},
         "privacy": privacy.model_dump() | {"unit": unit_of(plan), "min_hospitals": privacy.quorum},
         "model": model,
         "public_pool": pool_hash,
         "stages": _stages(plan, model, len(classes), pool_hash is not None, distillation),
-        "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed"}),
+        "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed", "balance"}),
         "distillation": distillation,
         "evaluation": evaluation,
         "superlink": superlink,
@@ -129,7 +134,11 @@ def _training_stages(
     if sizes["training"] > MOST_DIMENSIONS:
         raise UserError(f"The model has {sizes['training']:,} parameters, and the most is {MOST_DIMENSIONS:,}.")
     if isinstance(model, HeadSpec):
-        rounds, rate, clip = 100, 1.0, 0.05 if unit_of(plan) == "patient" else 0.5
+        rounds, rate, clip = (
+            100,
+            1.0,
+            0.05 if unit_of(plan) == "patient" else 0.7 if training.balance == "weights" else 0.5,
+        )
     else:
         rounds, rate, clip = 150, 0.1, 0.5
     rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip

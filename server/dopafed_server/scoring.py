@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.classes import PRESENT, UNKNOWN, Target
+from dopafed_common.results.measures import curve, quadratic_kappa
 from dopafed_common.results.result import Scores
 
 
@@ -15,20 +16,31 @@ def score(
     targets: Sequence[Target],
     classes: Sequence[str],
     source: str,
+    ordered: bool = False,
 ) -> Scores:
     """`named` is what the classifier decides from `chances`."""
-    from sklearn.metrics import roc_auc_score  # Slow to import, and only a server with a test set needs it.
+    from scipy.stats import binomtest
+    from sklearn.metrics import auc, roc_curve  # Slow to import, and only a server with a test set needs it.
 
     truth = np.asarray(targets)
     multi_label = truth.ndim == 2
     marks = truth if multi_label else np.eye(len(classes), dtype=int)[truth]
-    recall, specificity, accuracy, areas = {}, {}, {}, {}
+    recall, specificity, accuracy, intervals, curves, tables = {}, {}, {}, {}, {}, []
+    areas: dict[str, float | None] = dict.fromkeys(classes)
     for place, name in enumerate(classes):
         known = marks[:, place] != UNKNOWN
         has, says = marks[known, place] == PRESENT, named[known, place]
         recall[name], specificity[name], accuracy[name] = _mean(says[has]), _mean(~says[~has]), _mean(says == has)
-        areas[name] = float(roc_auc_score(has, chances[known, place])) if has.any() and not has.all() else None
+        tables.append(np.bincount(2 * has + says, minlength=4))
+        if has.any():
+            interval = binomtest(int(says[has].sum()), int(has.sum())).proportion_ci(method="wilson")
+            intervals[name] = [round(float(end), 4) for end in interval]
+        if has.any() and not has.all():
+            rates = roc_curve(has, chances[known, place])[:2]
+            areas[name], curves[name] = float(auc(*rates)), curve(*rates)
+    confusion = np.array(tables) if multi_label else marks.T @ named
     right = list(accuracy.values()) if multi_label else named[np.arange(len(truth)), truth]
+    kappa = quadratic_kappa(confusion.astype(float)) if ordered else None
     return Scores(
         source=source,
         images=len(truth),
@@ -37,6 +49,10 @@ def score(
         auc=_mean(list(areas.values())),
         recall=recall,
         auc_by_finding=areas if multi_label else None,
+        kappa=kappa[0] if kappa else None,
+        confusion=confusion.tolist(),
+        recall_interval=intervals,
+        roc=curves,
     )
 
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import click
 import typer
 
-from dopafed.commands import data, node, server, study, trial
-from dopafed.commands.options import Data, Device, DeviceOption, Student, Unit, command_group
+from dopafed.commands import data, node, server, study, trial, use
+from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, Unit, command_group
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import RunError, UserError
 
@@ -66,6 +66,10 @@ def simulate(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes splits and first weights, never noise. Default: 0.")] = None,
     device: DeviceOption = Device.cpu,
+    balance: Annotated[Balance | None, typer.Option(help="Find more of the rare classes.")] = None,
+    ordered: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The classes as grades in their order, which adds kappa.")
+    ] = None,
     multi_label: MultiLabel = None,
     ct_window: CtWindowOption = None,
     *,
@@ -90,6 +94,8 @@ def simulate(
         student=student and student.value,
         seed=seed,
         device=device.value,
+        balance=balance and balance.value,
+        ordered=None if ordered is None else [name.strip() for name in ordered.split(",")],
         multi_label=multi_label,
         ct_window=parsed_window(ct_window),
         reading=reading,
@@ -97,21 +103,8 @@ def simulate(
     _report(out)
 
 
-@app.command()
-def predict(
-    run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
-    student: Annotated[bool, typer.Option("--student", help="Ask the distilled student, not the model.")] = False,
-    attention: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
-    ] = None,
-    device: DeviceOption = Device.cpu,
-) -> None:
-    """Classify images, and print CSV."""
-    from dopafed.models import load_model, write_predictions
-
-    model = load_model(run_dir, student=student or attention is not None, device=device.value)
-    write_predictions(model, paths, sys.stdout, attention)
+for _command in (use.predict, use.evaluate, use.export, use.serve, use.report):
+    app.command()(_command)
 
 
 def _report(out: Path) -> None:

@@ -147,6 +147,7 @@ def withdraw(digest: Digest, home: Home = None) -> None:
 def ledger(
     verify: Annotated[bool, typer.Option("--verify", help="Also check the files that it names by hash.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print every entry, each release included.")] = False,
+    html: Annotated[bool, typer.Option("--html", help="Print a page for the data-protection officer to file.")] = False,
     restored: Annotated[
         bool, typer.Option("--restored", help="After a restore from backup: close open studies, and block new ones.")
     ] = False,
@@ -158,18 +159,22 @@ def ledger(
     home: Home = None,
 ) -> None:
     """Show every study and its releases, and what each dataset has left."""
-    from dopafed_client.consent import settings, statement
+    from dopafed_client.consent import ledger_page, settings, statement
 
     node = _node(home)
     if (spent is None) != (spent_delta is None) or (dataset and spent is None):
         raise UserError("--spent and --spent-delta go together, and --dataset goes with them.")
+    if json and html:
+        raise UserError("Choose one of --json and --html.")
     if restored:
         settings.mark_restored(node)
     if spent is not None and spent_delta is not None:
         settings.enter_spending(node, dataset, spent, spent_delta)
     if verify:
-        typer.echo(statement.verification(node), err=json)
-    if json or not verify:
+        typer.echo(statement.verification(node), err=json or html)
+    if html:
+        typer.echo(ledger_page.ledger_page(node))
+    elif json or not verify:
         typer.echo(statement.as_json(node) if json else statement.spending(node))
 
 

@@ -19,6 +19,11 @@ class Student(StrEnum):
     cnn = "cnn"
 
 
+class Balance(StrEnum):
+    weights = "weights"
+    thresholds = "thresholds"
+
+
 class Device(StrEnum):
     cpu = "cpu"
     cuda = "cuda"

@@ -1,5 +1,6 @@
 """`dopafed server`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from dopafed.places import home_folder
 from dopafed_common.errors import UserError
 
 app = command_group("The researcher's side: enrol hospitals and run a study.")
+
+_PAGE = "127.0.0.1:8001"
 
 Hospital = Annotated[str, typer.Argument(help="The hospital's name in studies.")]
 
@@ -47,6 +50,10 @@ def run(
     study: Annotated[Path | None, typer.Argument(help="A study file. Without one, only enrolment is served.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: in the home.")] = None,
     round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 300,
+    page: Annotated[bool, typer.Option("--page", help=f"Show the report live, at {_PAGE}.")] = False,
+    page_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Show it there instead. It has no login.")
+    ] = None,
     device: DeviceOption = Device.cpu,
     home: Home = None,
 ) -> None:
@@ -59,15 +66,23 @@ def run(
     server, plan = ServerHome(home_folder(home)), study and read_plan(study)
     if not 0 < round_timeout <= 86_400:
         raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
+    if (page or page_listen) and not plan:
+        raise UserError("The page shows a study. Give a study file too.")
 
     from dopafed_common.models.machine import Machine
     from dopafed_server.service import run_study, serve_enrolment
 
-    with showing() as progress:
+    with showing() as progress, ExitStack() as pages:
         if not plan:
             serve_enrolment(server)
         folder = out or server.folder / "runs" / plan.name
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
+        if page or page_listen:
+            from dopafed.web.hosting import hosting
+            from dopafed.web.live import live_app
+
+            url = pages.enter_context(hosting(live_app(folder), page_listen or _PAGE))
+            typer.echo(f"While this runs, its report is at {url}", err=True)
         run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
     typer.echo(closing_words(folder))
 

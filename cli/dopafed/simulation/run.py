@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -21,9 +21,8 @@ from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import STUDY, read_products, read_result, write_run
+from dopafed_common.results.folder import read_looks, read_products, read_result, read_study, write_run
 from dopafed_common.storage import sole_use
-from dopafed_common.study.frozen import Study
 from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -53,6 +52,8 @@ def simulate(
     student: str | None = None,
     seed: int | None = None,
     device: str = "cpu",
+    balance: str | None = None,
+    ordered: Sequence[str] | None = None,
     multi_label: bool | None = None,
     ct_window: tuple[float, float] | None = None,
     reading: Mapping[str, Any] | None = None,
@@ -74,6 +75,9 @@ def simulate(
         "model.image_size": image_size,
         "model.ct_window": ct_window_of(ct_window),
         "multi_label": multi_label,
+        "classes": None if ordered is None else list(ordered),
+        "ordered": None if ordered is None else True,
+        "training.balance": balance,
         "training.seed": seed,
         "distillation.student": student,
     }
@@ -96,7 +100,7 @@ def simulate(
 
         served = ServerHome(workspace).folder / SERVER_RUN
         result = read_result(served).model_copy(update={"seconds": watch.seconds()})
-        write_run(folder, Study.read((served / STUDY).read_bytes()), read_products(served), result)
+        write_run(folder, read_study(served), read_products(served), result, read_looks(served))
     return json.loads(result.encoded())
 
 

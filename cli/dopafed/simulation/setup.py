@@ -85,6 +85,8 @@ def deal(
             f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
             "or protect single images with --unit image."
         )
+    if plan.ordered and not plan.classes:
+        raise UserError("ordered needs the classes in their order. List them in the study file.")
     labelled = training + listing.split("test")
     classes = plan.classes or classes_of(labelled, listing.columns)
     targets_of(labelled, classes, listing.source)

@@ -2,19 +2,27 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 
-from dopafed_client.consent.entries import Release
+from dopafed_client.consent.chain import Link
+from dopafed_client.consent.entries import Entry, Release
 from dopafed_client.consent.ledger import Account
 from dopafed_client.node.home import NodeHome
 
 
+def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, list[str]]]:
+    """By study and stage."""
+    times: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for link, entry in entries:
+        if isinstance(entry, Release):
+            times[entry.digest][entry.stage].append(link.time)
+    return times
+
+
 def spending(home: NodeHome) -> str:
     with closing(home.ledger()) as ledger:
-        times: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for link, entry in ledger.entries():
-            if isinstance(entry, Release):
-                times[entry.digest][entry.stage].append(link.time)
+        times = release_times(ledger.entries())
         lines = []
         for dataset in ledger.datasets().values():
             epsilon, delta = map(float, ledger.remaining(dataset.name))

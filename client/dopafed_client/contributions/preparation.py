@@ -11,9 +11,6 @@ from dopafed_client.contributions.gradients import Gradients
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.contributions.votes import Votes
-from dopafed_common.data.decoding.picture import is_dicom
-from dopafed_common.data.files import read_file
-from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import NetworkSpec
@@ -37,8 +34,6 @@ def prepare(
         contributions["statistics"] = Statistics(training(terms.model), terms)
         contributions["training"] = Gradients(training(terms.model), terms)
     if terms.distillation:
-        if any(is_dicom(read_file(path)) for path in public):  # Its many decoders are for the hospital's own files.
-            raise UserError("The server sent DICOM files as public images. Ask the researcher to upgrade dopafed.")
         teachers = terms.distillation.teachers
         spec = teachers.spec if isinstance(teachers, NetworkTeachers) else terms.model
         pool = InputReader(spec, replace(machine, cache=machine.public_cache)).read(public, progress=under(PUBLIC))

@@ -46,13 +46,23 @@ def attend(layer: GATConv, nodes: Tensor, side: int) -> tuple[Tensor, Tensor, Te
 
 def attend_quickly(layer: GATConv, nodes: Tensor, side: int) -> Tensor:
     """The same output. GATConv copies a node's features for each of its edges, and shifts need no copy."""
+    return _WeightedNeighbours.apply(*_values_and_attention(layer, nodes, side), side).flatten(2) + layer.bias
+
+
+def attend_plainly(layer: GATConv, nodes: Tensor, side: int) -> Tensor:
+    """The same output again, in operations that ONNX has."""
+    values, attention = _values_and_attention(layer, nodes, side)
+    gathered = (attention[step] * values.index_select(0, places) for step, places in enumerate(_neighbours(side)[0]))
+    return functools.reduce(torch.add, gathered).flatten(2) + layer.bias
+
+
+def _values_and_attention(layer: GATConv, nodes: Tensor, side: int) -> tuple[Tensor, Tensor]:
     reached, inside = _neighbours(side)
     weights = layer.lin.weight.unflatten(0, (layer.heads, -1))
     source, target = (nodes @ (weights * end[0, ..., None]).sum(dim=1).T for end in (layer.att_src, layer.att_dst))
     scores = source.index_select(0, reached.flatten()).unflatten(0, reached.shape) + target
     scores = functional.leaky_relu(scores, layer.negative_slope).masked_fill(~inside[..., None, None], -torch.inf)
-    values = layer.lin(nodes).unflatten(2, (layer.heads, -1))
-    return _WeightedNeighbours.apply(values, scores.softmax(dim=0)[..., None], side).flatten(2) + layer.bias
+    return layer.lin(nodes).unflatten(2, (layer.heads, -1)), scores.softmax(dim=0)[..., None]
 
 
 class _WeightedNeighbours(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.nn import GATConv
 
-from dopafed_common.distillation.grid import GridGATConv, attend, attend_quickly
+from dopafed_common.distillation.grid import GridGATConv, attend, attend_plainly, attend_quickly
 from dopafed_common.models.spec import PatchGatSpec, StudentSpec
 
 _LITE_SIDE = 8
@@ -33,10 +33,11 @@ class Gat(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.linear = linear
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, plainly: bool = False) -> Tensor:
         nodes = self._nodes(inputs)
         for layer in self.layers:
-            nodes = self._activated(layer, nodes, self._attend(layer, nodes))
+            output = attend_plainly(layer, nodes, self.side) if plainly else self._attend(layer, nodes)
+            nodes = self._activated(layer, nodes, output)
         return self.linear(self._pooled(nodes))
 
     @torch.inference_mode()

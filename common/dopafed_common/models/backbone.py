@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from dopafed_common.errors import UserError
@@ -28,20 +28,51 @@ def check_device(device: str) -> None:
         raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")
 
 
+class Embedding(nn.Module):
+    """From resized images in [0, 1] to their features, or with `grid` to their tokens."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, files: BackboneFiles, grid: int | None = None) -> None:
+        super().__init__()
+        self.model, self._grid = _load(files), grid
+        self._registers = getattr(self.model.config, "num_register_tokens", 0)
+        accepted = inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+        normalises = files.preprocessing.get("do_normalize", True)
+        for name, key, plain in (("mean", "image_mean", 0.0), ("deviation", "image_std", 1.0)):
+            self.register_buffer(
+                name, torch.tensor(files.preprocessing[key] if normalises else plain).reshape(-1, 1, 1)
+            )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
+
+    def states(self, pixels: Tensor) -> Tensor:
+        return self.model(pixel_values=(pixels - self.mean) / self.deviation, **self._options).last_hidden_state
+
+    def pooled(self, states: Tensor) -> Tensor:
+        if states.dim() == 4:
+            halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
+        else:
+            halves = states[:, 0], states[:, 1 + self._registers :].mean(dim=1)
+        return torch.cat([normalize(half, dim=1) for half in halves], dim=1)
+
+    def tokens(self, states: Tensor, grid: int) -> Tensor:
+        """The mean patch token in each cell of a grid, row by row."""
+        if states.dim() == 3:
+            side = math.isqrt(states.shape[1] - self._registers)
+            states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        return normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2)
+
+
 class Backbone:
     def __init__(self, files: BackboneFiles, image_size: int, device: str) -> None:
         check_device(device)
         self._device = device
         try:
-            self._model = _load(files).to(device)
-            self._registers = getattr(self._model.config, "num_register_tokens", 0)
-            accepted = inspect.signature(self._model.forward).parameters
-            self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
-            normalises = files.preprocessing.get("do_normalize", True)
-            self._mean, self._deviation = (
-                torch.tensor(files.preprocessing[key] if normalises else plain, device=device).reshape(-1, 1, 1)
-                for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
-            )
+            self._embedding = Embedding(files).to(device)
             shape = (3, image_size, image_size)
             blank = torch.zeros(1, *shape)
             if not torch.equal(self._features(blank), self._features(blank)):
@@ -59,29 +90,17 @@ class Backbone:
     def embed_with_tokens(
         self, pixels: list[NDArray[np.float32]], grid: int
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Those features, and from the same pass the mean patch token in each cell of a grid, row by row."""
+        """Those features, and their tokens from the same pass."""
         states = self._states(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))
-        features = self._pooled(states)
-        if states.dim() == 3:
-            side = math.isqrt(states.shape[1] - self._registers)
-            states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        tokens = normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2).cpu()
+        features, tokens = self._embedding.pooled(states).cpu(), self._embedding.tokens(states, grid).cpu()
         return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
 
     def _features(self, pixels: Tensor) -> Tensor:
-        return self._pooled(self._states(pixels))
+        return self._embedding.pooled(self._states(pixels)).cpu()
 
     @torch.inference_mode()
     def _states(self, pixels: Tensor) -> Tensor:
-        scaled = (pixels.to(self._device) - self._mean) / self._deviation
-        return self._model(pixel_values=scaled, **self._options).last_hidden_state
-
-    def _pooled(self, states: Tensor) -> Tensor:
-        if states.dim() == 4:
-            halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
-        else:
-            halves = states[:, 0], states[:, 1 + self._registers :].mean(dim=1)
-        return torch.cat([normalize(half, dim=1) for half in halves], dim=1).cpu()
+        return self._embedding.states(pixels.to(self._device))
 
 
 def _load(files: BackboneFiles) -> Any:

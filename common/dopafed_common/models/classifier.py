@@ -26,7 +26,7 @@ _BATCH = 64
 
 class _Description(Document):
     format: Literal[1, 2] = 1
-    """2 if the model has a CT window or findings."""
+    """2 if the model has a CT window, findings or balance."""
     classes: Classes
     model: NetworkSpec
 
@@ -44,9 +44,9 @@ class Classifier:
         self.classes = list(classes)
         self.multi_label = spec.multi_label
         self.spec = spec
-        self._machine = machine or Machine()
-        self._network = _build(spec, len(classes)).eval()
-        load_weights(self._network, weights)
+        self.machine = machine or Machine()
+        self.network = _build(spec, len(classes)).eval()
+        load_weights(self.network, weights)
 
     @classmethod
     def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
@@ -61,10 +61,8 @@ class Classifier:
         return cls(description.model, description.classes, path.read_bytes(), machine)
 
     def encoded(self) -> bytes:
-        description = _Description(
-            format=2 if self.spec.ct_window or self.multi_label else 1, classes=self.classes, model=self.spec
-        )
-        return weights_of(self._network, {_METADATA_KEY: description.model_dump_json()})
+        description = _Description(format=1 if self.spec.is_plain else 2, classes=self.classes, model=self.spec)
+        return weights_of(self.network, {_METADATA_KEY: description.model_dump_json()})
 
     def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
         """A row of probabilities for each image, in the order of `classes`."""
@@ -74,8 +72,11 @@ class Classifier:
 
     @torch.inference_mode()
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        scores = torch.cat([self._network(part) for part in torch.from_numpy(inputs).split(_BATCH)])
-        return (scores.sigmoid() if self.multi_label else scores.softmax(1)).numpy()
+        scores = torch.cat([self.network(part) for part in torch.from_numpy(inputs).split(_BATCH)])
+        return self.probabilities(scores).numpy()
+
+    def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.sigmoid() if self.multi_label else scores.softmax(1)
 
     def decide(self, chances: NDArray[np.float32]) -> NDArray[np.bool_]:
         """For each row of probabilities, the class or the findings that the model names."""
@@ -88,20 +89,20 @@ class Classifier:
     @property
     def guess(self) -> NDArray[np.float32]:
         """The probabilities that it gives when an image tells it nothing."""
-        prior = getattr(self._network, "prior", None)
+        prior = getattr(self.network, "prior", None) if self.multi_label else None
         return (
             np.full(len(self.classes), 1 / len(self.classes), np.float32) if prior is None else prior.sigmoid().numpy()
         )
 
     @property
     def has_attention(self) -> bool:
-        return hasattr(self._network, "attention")
+        return hasattr(self.network, "attention")
 
     def attention(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         """Where a graph attention student looks: for each input, a square grid of shares that sum to 1."""
-        network: Any = self._network
+        network: Any = self.network
         return torch.cat([network.attention(part) for part in torch.from_numpy(inputs).split(8)]).numpy()
 
     @cached_property
     def reader(self) -> InputReader:
-        return InputReader(self.spec, self._machine)
+        return InputReader(self.spec, self.machine)

@@ -111,6 +111,12 @@ class InputReader:
         progress(job, len(paths), len(paths))
         return inputs
 
+    def of_resized(self, pixels: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The inputs of pictures that are in memory, one at a time. Nothing of them is cached."""
+        if self._embedder is None:
+            return np.stack(pixels)
+        return np.concatenate([self._embed(self._embedder.backbone, [one], [""], None) for one in pixels])
+
     def _jobs(
         self, paths: Sequence[Path | str], hashes: Sequence[str] | None, cache: FeatureCache | None
     ) -> Iterator[tuple[int, Callable[[], _Loaded | ImageError]]]:

@@ -23,11 +23,14 @@ class Model(nn.Module):
     """What the hospitals train."""
 
     prior: Tensor | None
-    """Each finding's log-odds from the noisy counts. Learning that a finding is rare would use up the gradients."""
+    """Added to the scores. The server sets it from the noisy counts, like `emphasis`."""
+    emphasis: Tensor | None
+    """Each class's weight in the loss."""
 
     def __init__(self, spec: ModelSpec, classes: int) -> None:
         super().__init__()
-        self.register_buffer("prior", torch.zeros(classes) if spec.multi_label else None)
+        self.register_buffer("prior", torch.zeros(classes) if spec.multi_label or spec.balanced else None)
+        self.register_buffer("emphasis", torch.ones(classes) if spec.balanced and not spec.multi_label else None)
 
     def with_prior(self, scores: Tensor) -> Tensor:
         return scores if self.prior is None else scores + self.prior

@@ -21,6 +21,13 @@ class _Spec(Document):
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether each output is a finding's own log-odds, and not one class's among the others."""
+    balanced: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the server sets a weight and a shift for each class."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a format without these settings can hold it."""
+        return not (self.ct_window or self.multi_label or self.balanced)
 
 
 class HeadSpec(_Spec):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import dp_accounting
-from dp_accounting.pld import PLDAccountant
+from dp_accounting.pld import PLDAccountant, privacy_loss_distribution
 
 from dopafed_common.privacy.stage import LEAST_NOISE, Stage
 
@@ -39,6 +39,29 @@ def _epsilon(stages: tuple[tuple[int, float, float], ...], delta: float, replace
     step = max(_step(rounds, rate, noise / (2 if replace else 1)) for rounds, rate, noise in stages)
     accountant = PLDAccountant(relation.REPLACE_ONE if replace else relation.ADD_OR_REMOVE_ONE, step)
     return float(accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(delta))
+
+
+def epsilon_over_rounds(
+    stages: Sequence[Stage], delta: float, unknown_noise: float, pieces: int = 10
+) -> list[tuple[int, float]]:
+    """An upper bound on ε after some numbers of rounds, for a chart. Its grid is coarser than `epsilon`'s."""
+    step = 8 * max(_step(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
+    points, so_far = [(0, 0.0)], privacy_loss_distribution.identity(step)
+
+    @functools.cache
+    def gaussian(noise: float, rate: float) -> privacy_loss_distribution.PrivacyLossDistribution:
+        return privacy_loss_distribution.from_gaussian_mechanism(
+            noise, value_discretization_interval=step, sampling_prob=rate
+        )
+
+    for stage in stages:
+        noise, rate, length = stage.noise_multiplier * unknown_noise, stage.sampling_rate, -(-stage.rounds // pieces)
+        for start in range(0, stage.rounds, length):
+            rounds = min(length, stage.rounds - start)
+            piece = gaussian(noise / math.sqrt(rounds), 1) if rate == 1 else gaussian(noise, rate).self_compose(rounds)
+            so_far = so_far.compose(piece)
+            points.append((points[-1][0] + rounds, float(so_far.get_epsilon_for_delta(delta))))
+    return points
 
 
 def _step(rounds: int, rate: float, noise: float) -> float:

@@ -1,6 +1,6 @@
 """result.json."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,11 @@ from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import CNN
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Curves = Annotated[
+    dict[Text, list[Annotated[list[Fraction], Field(min_length=2, max_length=2)]]] | None, Field(exclude_if=absent)
+]
+"""For each class that has one, its ROC curve: points of the false positive rate and the recall."""
+Kappa = Annotated[float, Field(ge=-1, le=1)]
 HELD_OUT = "the hospitals' held-out patients, with noise"
 
 
@@ -27,12 +32,26 @@ class Scores(Document):
     """None for a class that the test set lacks."""
     auc_by_finding: Annotated[dict[Text, Fraction | None] | None, Field(exclude_if=absent)] = None
     """In a multi-label study, where the scores above are means over the findings."""
+    kappa: Annotated[Kappa | None, Field(exclude_if=absent)] = None
+    """Quadratic, for ordered classes."""
+    confusion: Annotated[list[list[Annotated[int, Field(ge=0, le=2**53)]]] | None, Field(exclude_if=absent)] = None
+    """As in `PrivateScores`."""
+    recall_interval: Annotated[
+        dict[Text, Annotated[list[Fraction], Field(min_length=2, max_length=2)]] | None, Field(exclude_if=absent)
+    ] = None
+    """Wilson's, at 95%, as if each image were drawn on its own."""
+    roc: Curves = None
 
 
 class Estimate(Document):
     value: Fraction
     margin: Annotated[float, Field(ge=0)]
     """The noise stays within this 19 times in 20. The chance of who was held out is not in it."""
+
+
+class KappaEstimate(Document):
+    value: Kappa
+    margin: Annotated[float, Field(ge=0)]
 
 
 class PrivateScores(Document):
@@ -48,6 +67,8 @@ class PrivateScores(Document):
     auc: Estimate | None
     recall: dict[Text, Estimate | None]
     auc_by_finding: Annotated[dict[Text, Estimate | None] | None, Field(exclude_if=absent)] = None
+    kappa: Annotated[KappaEstimate | None, Field(exclude_if=absent)] = None
+    roc: Curves = None
 
     def plainly(self) -> Scores | None:
         """In the form of a test set's scores, if enough is known."""
@@ -61,6 +82,7 @@ class PrivateScores(Document):
             auc=self.auc.value if self.auc else None,
             recall=_values(self.recall),
             auc_by_finding=_values(self.auc_by_finding) if self.auc_by_finding else None,
+            kappa=self.kappa.value if self.kappa else None,
         )
 
 
@@ -98,6 +120,12 @@ class Outcome(Document):
     test: Scores | None
     evaluation: Evaluated = None
     student: Annotated[Student | None, Field(exclude_if=absent)] = None
+
+    def without_charts(self) -> "Outcome":
+        """For a node of a release that has no report, and refuses keys that it does not know."""
+        charts = {"test": {"confusion", "recall_interval", "roc"}, "evaluation": {"roc"}}
+        left_out: dict[str, Any] = {**charts, "student": charts}
+        return Outcome.model_validate(self.model_dump(exclude=left_out))
 
 
 class RoundCounts(Document):

@@ -1,6 +1,6 @@
 """A result in words."""
 
-from dopafed_common.results.result import HELD_OUT, Estimate, PrivateScores, Result, Scores
+from dopafed_common.results.result import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Result, Scores
 from dopafed_common.study.guarantee import in_words
 
 
@@ -28,35 +28,54 @@ def _all_scores(result: Result, test: Scores | None, evaluation: PrivateScores |
 
 
 def _scores(scores: Scores) -> list[str]:
-    def percent(value: float | None) -> str:
-        return "not in the test set" if value is None else f"{value:.1%}"
+    return in_lines(
+        f"Scores on {scores.images:,} test images ({scores.source}; the guarantee does not cover them)", scores
+    )
 
-    def area(value: float | None) -> str:
-        return "needs images with and without" if value is None else f"{value:.3f}"
 
-    rows = {
-        "Accuracy": percent(scores.accuracy),
-        "Balanced accuracy": percent(scores.balanced_accuracy),
-        "AUC": area(scores.auc),
-        **{f"AUC, {name}": area(value) for name, value in (scores.auc_by_finding or {}).items()},
-        **{f"Recall, {name}": percent(value) for name, value in scores.recall.items()},
+def in_lines(title: str, scores: Scores) -> list[str]:
+    intervals = {name: f" ({low:.1%} to {high:.1%})" for name, (low, high) in (scores.recall_interval or {}).items()}
+    recalls = {f"Recall, {name}": _percent(value) + intervals.get(name, "") for name, value in scores.recall.items()}
+    areas = {f"AUC, {name}": _area(value) for name, value in (scores.auc_by_finding or {}).items()}
+    return _table(title, headline(scores) | areas | recalls)
+
+
+def headline(scores: Scores) -> dict[str, str]:
+    return {
+        "Accuracy": _percent(scores.accuracy),
+        "Balanced accuracy": _percent(scores.balanced_accuracy),
+        **({} if scores.kappa is None else {"Quadratic kappa": f"{scores.kappa:.3f}"}),
+        "AUC": _area(scores.auc),
     }
-    return _table(f"Scores on {scores.images:,} test images ({scores.source}; the guarantee does not cover them)", rows)
+
+
+def private_headline(scores: PrivateScores, unit: str) -> dict[str, str]:
+    return {
+        "Accuracy": estimated(scores.accuracy, unit),
+        "Balanced accuracy": estimated(scores.balanced_accuracy, unit),
+        **({"Quadratic kappa": estimated(scores.kappa, unit, ".3f")} if scores.kappa else {}),
+        "AUC": estimated(scores.auc, unit, ".3f"),
+    }
+
+
+def estimated(estimate: Estimate | KappaEstimate | None, unit: str, style: str = ".1%") -> str:
+    return f"{estimate.value:{style}} ± {estimate.margin:{style}}" if estimate else f"too few {unit}s to tell"
+
+
+def _percent(value: float | None) -> str:
+    return "not in the test set" if value is None else f"{value:.1%}"
+
+
+def _area(value: float | None) -> str:
+    return "needs images with and without" if value is None else f"{value:.3f}"
 
 
 def _private_scores(scores: PrivateScores, unit: str) -> list[str]:
-    def shown(estimate: Estimate | None, style: str = ".1%") -> str:
-        return f"{estimate.value:{style}} ± {estimate.margin:{style}}" if estimate else f"too few {unit}s to tell"
-
-    rows = {
-        "Accuracy": shown(scores.accuracy),
-        "Balanced accuracy": shown(scores.balanced_accuracy),
-        "AUC": shown(scores.auc, ".3f"),
-        **{f"AUC, {name}": shown(area, ".3f") for name, area in (scores.auc_by_finding or {}).items()},
-        **{f"Recall, {name}": shown(recall) for name, recall in scores.recall.items()},
-    }
+    areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}
+    recalls = {f"Recall, {name}": estimated(recall, unit) for name, recall in scores.recall.items()}
     count = max(round(scores.patients), 0)
-    return _table(f"Scores on about {count:,} {unit}s held out at the hospitals (± is the noise, at 95%)", rows)
+    title = f"Scores on about {count:,} {unit}s held out at the hospitals (± is the noise, at 95%)"
+    return _table(title, private_headline(scores, unit) | areas | recalls)
 
 
 def _table(title: str, rows: dict[str, str]) -> list[str]:

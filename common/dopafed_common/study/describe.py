@@ -8,19 +8,31 @@ from dopafed_common.study.frozen import Terms
 from dopafed_common.study.guarantee import guarantee, in_words
 
 
-def describe(terms: Terms) -> list[str]:
+def design(terms: Terms) -> list[str]:
+    """Each line is a subject, a colon and what the study says of it."""
     model = terms.model
     network = f"a linear head on {model.backbone.name}" if isinstance(model, HeadSpec) else "cnn, trained whole"
     return [
         f"{'Findings, any number to an image' if model.multi_label else 'Classes'}: {', '.join(terms.classes)}",
+        *(
+            [f"Rare classes: favoured by {balance}, from the noisy counts"]
+            if (balance := terms.optimiser.balance)
+            else []
+        ),
         *([f"CT window: centre {window.centre:g}, width {window.width:g}"] if (window := model.ct_window) else []),
         *([f"Model: {network}, on images of {model.image_size} pixels"] if terms.trains else []),
         *(_distillation(terms, terms.distillation) if terms.distillation else []),
         *(_evaluation(terms, terms.evaluation.held_out) if terms.evaluation else []),
         f"Hospitals: {len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round",
+    ]
+
+
+def describe(terms: Terms) -> list[str]:
+    return [
+        *design(terms),
         "",
         "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
-        *(_stage(terms, stage) for stage in terms.stages),
+        *(f"  {stage_words(terms, stage)}" for stage in terms.stages),
         "",
         *in_words(guarantee(terms)),
     ]
@@ -50,7 +62,7 @@ def _evaluation(terms: Terms, held_out: float) -> list[str]:
     ]
 
 
-def _stage(terms: Terms, stage: Stage) -> str:
+def stage_words(terms: Terms, stage: Stage) -> str:
     unit = terms.privacy.unit
     contents = {
         "statistics": "class counts and the mean feature" if terms.sums_features else "class counts",
@@ -63,6 +75,6 @@ def _stage(terms: Terms, stage: Stage) -> str:
     else:
         limit = f"{stage.sampling_rate * 100:g}% of {unit}s, clipped to {stage.bound:g}"
     return (
-        f"  {stage.name}: {stage.rounds:,} sums of {contents[stage.name]}, {stage.dimension:,} numbers each; "
+        f"{stage.name}: {stage.rounds:,} sums of {contents[stage.name]}, {stage.dimension:,} numbers each; "
         f"{limit}, noise multiplier {stage.noise_multiplier:.2f}"
     )

@@ -19,6 +19,8 @@ name = {name}
 classes = {classes}
 # Whether the classes are findings, of which an image can have any number.
 # multi_label = false
+# Whether they are grades, listed in their order. The scores then include quadratic kappa.
+# ordered = false
 
 # The names given to `dopafed server invite`.
 hospitals = {hospitals}
@@ -47,11 +49,13 @@ name = "{backbone}"
 # rounds = 100
 # clip = 0.1
 # sampling_rate = 1.0
+# Find more of the rare classes, at some cost to the common ones: "weights" or "thresholds".
+# balance = "weights"
 
 # To distil a student from teachers' noisy votes on data.public, uncomment this table.
 # [distillation]
-# The part of the budget for the votes. Training gets the rest, so with 1.0 there is only a student.
-# share = 1.0
+# The part of the budget for the votes. Training gets the rest. With 1.0, the default, there is only a student.
+# share = 0.5
 # "patch-gat" on the backbone's tokens; or on pixels, "gat-lite", "gat" or "cnn".
 # student = "patch-gat"
 

@@ -34,6 +34,7 @@ class Optimiser(Document):
     learning_rate: plan.LearningRate | None
     momentum: plan.Momentum
     seed: plan.Seed
+    balance: Annotated[plan.Balance | None, Field(exclude_if=absent)] = None
 
 
 class Terms(Document):
@@ -42,6 +43,7 @@ class Terms(Document):
     name: Name
     nonce: Hex32
     classes: plan.Classes
+    ordered: Annotated[bool, Field(exclude_if=unset)] = False
     hospitals: Annotated[dict[Name, Hex32], Field(max_length=plan.MOST_HOSPITALS)]
     """Each hospital's Ed25519 identity key."""
     privacy: Privacy
@@ -100,8 +102,12 @@ class Terms(Document):
 
     @model_validator(mode="after")
     def _distillation_is_consistent(self) -> Self:
-        if self.format != (needed := format_of(self.model, self.distillation, self.evaluation, self.superlink)):
+        if self.format != (
+            needed := format_of(self.model, self.ordered, self.distillation, self.evaluation, self.superlink)
+        ):
             raise ValueError(f"format: should be {needed} for this study")
+        if self.model.balanced != bool(self.optimiser.balance):
+            raise ValueError("optimiser.balance: should be set for a balanced model, and only then")
         if self.distillation is None:
             return self
         teachers = self.distillation.teachers
@@ -122,12 +128,11 @@ class Terms(Document):
         return self
 
 
-def format_of(
-    model: ModelSpec, distillation: Distillation | None, evaluation: Evaluation | None, superlink: bool
-) -> int:
-    if model.ct_window or model.multi_label:
+def format_of(model: ModelSpec, ordered: bool, *later_parts: Distillation | Evaluation | bool | None) -> int:
+    """`later_parts` are the study's distillation, its evaluation and whether it uses a SuperLink."""
+    if ordered or not model.is_plain:
         return 3
-    return 2 if distillation or evaluation or superlink else 1
+    return 2 if any(later_parts) else 1
 
 
 def finding_scales(findings: int) -> tuple[float, float]:

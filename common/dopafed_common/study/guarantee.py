@@ -35,8 +35,12 @@ def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> f
     In a round of K, they do not know K − colluders shares of the noise, and never the patient's own hospital's. The
     server chooses K, so every round is accounted at the worst one.
     """
-    unknown = min(max(size - colluders, 1) / (size - terms.privacy.colluders) for size in terms.round_sizes)
-    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=math.sqrt(unknown), replace=replace)
+    unknown = unknown_noise(terms, colluders)
+    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=unknown, replace=replace)
+
+
+def unknown_noise(terms: Terms, colluders: int) -> float:
+    return math.sqrt(min(max(size - colluders, 1) / (size - terms.privacy.colluders) for size in terms.round_sizes))
 
 
 def guarantee(terms: Terms) -> Guarantee:

@@ -48,6 +48,7 @@ Grid = Annotated[int, Field(ge=2, le=16)]
 PoolSize = Annotated[int, Field(ge=LEAST_POOL, le=100_000)]
 TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
+Balance = Literal["weights", "thresholds"]
 Labels = Literal["soft", "hard"]
 Threshold = Annotated[float, Field(ge=0)]
 HeldOut = Annotated[float, Field(ge=0.01, le=0.5)]
@@ -99,6 +100,7 @@ class TrainingPlan(Document):
     learning_rate: LearningRate | None = None
     momentum: Momentum = 0.9
     seed: Seed = 0
+    balance: Annotated[Balance | None, Field(exclude_if=absent)] = None
 
 
 class DistillationPlan(Document):
@@ -154,6 +156,7 @@ class Plan(Document):
     name: Name = "study"
     classes: Classes | None = None
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
+    ordered: Annotated[bool, Field(exclude_if=unset)] = False
     hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(_distinct)] | None = None
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
@@ -174,7 +177,13 @@ class Plan(Document):
         return self
 
     @model_validator(mode="after")
-    def _votes_have_one_label(self) -> Self:
+    def _labels_suit_the_stages(self) -> Self:
+        if self.ordered and self.multi_label:
+            raise ValueError("ordered: findings have no order; remove it")
+        if self.training.balance == "weights" and self.multi_label:
+            raise ValueError('training.balance: a multi-label study takes only "thresholds"')
+        if self.training.balance and not self.trains:
+            raise ValueError("training.balance is for the trained model; remove it, or lower distillation.share")
         if self.multi_label and self.distillation:
             raise ValueError(NO_VOTES_ON_FINDINGS)
         return self

@@ -26,6 +26,20 @@ class _Notes(Document):
     history: list[Span]
 
 
+def history_in(folder: Path) -> list[Span]:
+    """For an onlooker. The last round is left out if it is not known to be done, since it may be under way."""
+    try:
+        history = _notes(folder / JOURNAL).history
+    except FileNotFoundError:
+        return []
+    return history[:-1] if history and history[-1].lost else history
+
+
+def _notes(path: Path) -> _Notes:
+    with safetensors.safe_open(path, "np") as file:
+        return _Notes.checked((file.metadata() or {}).get("dopafed", ""), str(path))
+
+
 class Journal:
     def __init__(self, folder: Path, study: Study) -> None:
         self._path = folder / JOURNAL
@@ -63,8 +77,7 @@ class Journal:
 
     def _read(self) -> None:
         try:
-            with safetensors.safe_open(self._path, "np") as file:
-                notes = _Notes.checked((file.metadata() or {}).get("dopafed", ""), str(self._path))
+            notes = _notes(self._path)
             self.state = safetensors.numpy.load_file(self._path)
         except safetensors.SafetensorError as error:
             raise UserError(f"{self._path} is damaged: {error}") from None

@@ -11,6 +11,7 @@ from dopafed_common.models.networks import Head, build, weights_of
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import Terms
 from dopafed_server.rounds.journal import State
+from dopafed_server.stages.balance import for_training, for_use
 from dopafed_server.stages.features import fit_inputs
 from dopafed_server.stages.statistics import Statistics
 
@@ -56,13 +57,16 @@ class Training:
         if not state.get("training.steps", [0])[0]:
             return None
         late = state["training.late_steps"][0]
-        return self._encoded(state["training.late_total"] / late if late else state["training.weights"])
+        weights = state["training.late_total"] / late if late else state["training.weights"]
+        return self._encoded(weights, for_use(self._terms, self._shares()))
+
+    def _shares(self) -> torch.Tensor:
+        return torch.from_numpy(self._statistics.shares())
 
     def _start(self) -> None:
         if isinstance(self._network, Head):
             fit_inputs(self._network, self._pool, self._statistics.feature_sum())
-        if self._network.prior is not None:
-            self._network.prior.copy_(torch.from_numpy(self._statistics.shares()).logit())
+        self._network.load_state_dict(for_training(self._terms, self._shares()), strict=False)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
         self._state |= {
@@ -82,8 +86,9 @@ class Training:
         for_noise = _WANDER[kind] / (stage.noise_multiplier * math.sqrt(stage.rounds))
         return min(for_noise, _LONGEST_STEP[kind] / batch) / stage.bound
 
-    def _encoded(self, weights: NDArray[np.float64]) -> bytes:
+    def _encoded(self, weights: NDArray[np.float64], changes: dict[str, torch.Tensor] | None = None) -> bytes:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())
         for name, fixed in self._network.named_buffers():
             fixed.copy_(torch.from_numpy(self._state[f"training.{name}"]))
+        self._network.load_state_dict(changes or {}, strict=False)
         return weights_of(self._network)

@@ -1,0 +1,130 @@
+"""The commands that use a finished run."""
+
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands.options import Data, Device, DeviceOption
+from dopafed.commands.reading import ReadingFlags, with_reading
+from dopafed_common.errors import UserError
+
+RunDir = Annotated[Path, typer.Argument(help="A finished run's folder.")]
+AsStudent = Annotated[bool, typer.Option("--student", help="Use the distilled student, not the model.")]
+
+
+class Split(StrEnum):
+    train = "train"
+    val = "val"
+    test = "test"
+    all = "all"
+
+
+def predict(
+    run_dir: RunDir,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    student: AsStudent = False,
+    attention: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
+    ] = None,
+    device: DeviceOption = Device.cpu,
+) -> None:
+    """Classify images, and print CSV."""
+    from dopafed.models import load_model, write_predictions
+
+    model = load_model(run_dir, student=student or attention is not None, device=device.value)
+    write_predictions(model, paths, sys.stdout, attention)
+
+
+@with_reading
+def evaluate(
+    run_dir: RunDir,
+    data: Data,
+    student: AsStudent = False,
+    split: Annotated[Split | None, typer.Option(help="Default: test if the data has splits, else all.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    device: DeviceOption = Device.cpu,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """Score a model on labelled images here. Nothing is sent."""
+    from dopafed import evaluation
+    from dopafed.display import showing
+    from dopafed.models import load_model
+    from dopafed_common.data.reading import Reading
+    from dopafed_common.results.folder import STUDY, read_study
+    from dopafed_common.results.summary import in_lines
+
+    how, model = Reading.checked(reading, "The command"), load_model(run_dir, student=student, device=device.value)
+    ordered = (run_dir / STUDY).exists() and read_study(run_dir).terms.ordered
+    with showing() as progress:
+        scores = evaluation.evaluate(model, data, how, split and split.value, ordered, progress)
+    title = f"Scores on {scores.images:,} images: {scores.source}"
+    typer.echo(scores.model_dump_json() if json else "\n".join(in_lines(title, scores)))
+    typer.echo("These scores have no noise, so ε does not cover them if you pass them on.", err=True)
+    if scores.source != "the split 'test'":
+        typer.echo("They are too high if the model was trained on some of these images.", err=True)
+
+
+def export(
+    run_dir: RunDir,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: model.onnx or student.onnx in the run folder.")
+    ] = None,
+    student: AsStudent = False,
+) -> None:
+    """Write the model as ONNX, with its preprocessing described beside it."""
+    from dopafed import export as onnx
+    from dopafed.models import load_model
+    from dopafed_common.results.folder import MODEL, read_result
+
+    model, result = load_model(run_dir, student=student), read_result(run_dir)
+    name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
+    out = (out or run_dir) / name if out is None or out.is_dir() else out
+    difference = onnx.export(model, result, out)
+    typer.echo(f"Wrote {out}. {onnx.notes_path(out).name} beside it says how to prepare images.")
+    typer.echo(f"On trial images, onnxruntime's probabilities differ from dopafed's by at most {difference:.1g}.")
+
+
+def serve(
+    run_dir: RunDir,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The page has no login.")] = "127.0.0.1:8000",
+    max_upload: Annotated[float, typer.Option(metavar="MB", help="The largest image file.")] = 100,
+    student: AsStudent = False,
+    device: DeviceOption = Device.cpu,
+) -> None:
+    """Classify uploaded images, on a local page and at POST /predict."""
+    if not 0 < max_upload <= 1000:
+        raise UserError("--max-upload should be above 0 and at most 1000 MB.")
+
+    from dopafed.display import showing
+    from dopafed.models import load_model
+    from dopafed.web.classifying import classifying_app
+    from dopafed.web.hosting import hosting
+    from dopafed.web.live import page_of
+    from dopafed_common.results.folder import read_result
+
+    model, result = load_model(run_dir, student=student, device=device.value), read_result(run_dir)
+    with showing(), hosting(classifying_app(model, result, page_of(run_dir), int(max_upload * 1e6)), listen) as url:
+        typer.echo(f"Serving {result.study} at {url} This is not a medical device. Stop with Ctrl-C.")
+        while True:
+            time.sleep(3600)
+
+
+def report(
+    run_dir: RunDir,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")] = None,
+) -> None:
+    """Write a run's report again, as for a run from before there were reports."""
+    from dopafed_common.pages import report as pages
+    from dopafed_common.results.folder import REPORT, read_looks, read_result, read_study
+    from dopafed_common.storage import write_whole
+
+    result = read_result(run_dir)
+    if out and out.exists():
+        raise UserError(f"{out} already exists. Choose another --out.")
+    write_whole(out or run_dir / REPORT, pages.report(read_study(run_dir), result, read_looks(run_dir)).encode())
+    typer.echo(f"Wrote {out or run_dir / REPORT}")

@@ -1,0 +1,1 @@
+"""Local web pages: `serve`, and the live report."""

@@ -1,0 +1,76 @@
+"""`node ledger --html`: a page for the data-protection officer to file."""
+
+from contextlib import closing
+from datetime import UTC, datetime
+
+from dopafed_client.consent.entries import Approval, Closing, Dataset, Entry, Policy, Restored, Spent
+from dopafed_client.consent.ledger import Account
+from dopafed_client.consent.statement import release_times, state_of
+from dopafed_client.node.home import NodeHome
+from dopafed_common.identity.keys import public_identity
+from dopafed_common.pages.rendering import render
+from dopafed_common.study.describe import design
+from dopafed_common.study.frozen import Terms
+
+
+def ledger_page(home: NodeHome) -> str:
+    with closing(home.ledger()) as ledger:
+        entries, accounts = ledger.entries(), ledger.accounts()
+        times = release_times(entries)
+        datasets = [
+            (dataset, *map(float, ledger.remaining(name)), ledger.is_blocked(name))
+            for name, dataset in ledger.datasets().items()
+        ]
+        length, head = ledger.head()
+    studies = [
+        {"approval": account.approval, "facts": _facts(account, home.proposal(digest).terms, times[digest])}
+        for digest, account in accounts.items()
+    ]
+    names = {digest: account.approval.study for digest, account in accounts.items()}
+    return render(
+        "dopafed_client.consent",
+        "ledger.html",
+        hospital=home.membership.hospital,
+        fingerprint=public_identity(home.identity),
+        now=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        datasets=datasets,
+        studies=studies,
+        decisions=[(link.time, words) for link, entry in entries if (words := _decision(entry, names))],
+        length=length,
+        head=head,
+    )
+
+
+def _facts(account: Account, terms: Terms, times: dict[str, list[str]]) -> list[tuple[str, str]]:
+    approval, privacy = account.approval, account.approval.privacy
+    charge = f"ε = {approval.epsilon:g} and δ = {privacy.delta:g}"
+    claim = f"ε = {privacy.epsilon:g} by {privacy.unit}, against the server with {privacy.colluders} of the hospitals"
+    trust = ", if the operator of its Flower SuperLink shipped dopafed's code" if terms.superlink else ""
+    return [
+        ("State", state_of(account)),
+        ("Charged", charge if account.is_charged else "nothing, since nothing was released"),
+        ("Its claim", claim + trust),
+        *(line.partition(": ")[::2] for line in design(terms)),
+        ("Shared with", f"the server, and {', '.join(terms.hospitals)}"),
+        *((f"Releases of {stage}", f"{len(at):,}, from {at[0]} to {at[-1]}") for stage, at in times.items()),
+        ("Digest", approval.digest),
+    ]
+
+
+def _decision(entry: Entry, studies: dict[str, str]) -> str | None:
+    match entry:
+        case Dataset():
+            return f"Added {entry.name}, capped at ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
+        case Approval():
+            return f"Approved {entry.study} on {entry.dataset}."
+        case Closing():
+            return f"Closed {studies.get(entry.digest)} as {entry.reason}."
+        case Policy():
+            ids = "required" if entry.patient_ids else "optional"
+            least = f"{entry.min_hospitals} hospitals and {entry.min_colluders} colluders"
+            return f"Set the policy to at least {least}, with patient ids {ids}."
+        case Restored():
+            return "Marked the node as restored from a backup, which closed all open studies."
+        case Spent():
+            return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
+    return None

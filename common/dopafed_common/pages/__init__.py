@@ -1,0 +1,1 @@
+"""HTML pages. Each is one file with no script, and loads nothing."""
