@@ -1,10 +1,14 @@
 """Running the installed command as a user would."""
 
+import io
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from types import SimpleNamespace
+
+from dopafed.commands.main import _status
 
 COMMAND = [sys.executable, "-m", "dopafed"]
 
@@ -14,6 +18,13 @@ def dopafed(*arguments, status=0, cwd=None):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def in_process(*arguments, status=0):
+    """Without the seconds that a new process takes to import torch."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        assert _status(list(map(str, arguments))) == status, err.getvalue()
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue())
 
 
 @contextmanager

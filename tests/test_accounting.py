@@ -7,7 +7,7 @@ from scipy import optimize, special
 from dopafed_client.consent.approval import charge
 from dopafed_client.consent.entries import Dataset
 from dopafed_common.errors import UserError
-from dopafed_common.privacy.accounting import epsilon
+from dopafed_common.privacy.accounting import epsilon, epsilon_over_rounds
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.proposal import freeze
@@ -89,3 +89,13 @@ def test_a_study_is_charged_in_the_terms_of_the_cap(study_colluders, dataset, mu
 def test_a_cap_by_patient_refuses_a_study_by_image():
     with pytest.raises(UserError, match="by patient"):
         charge(make_study(unit="image")[0].terms, cap())
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.1])
+def test_the_chart_of_epsilon_is_never_below_the_accountant_and_close_to_it(rate):
+    stages = [stage(name="statistics", rounds=3, noise_multiplier=20.0), stage(rounds=45, sampling_rate=rate)]
+    points = dict(epsilon_over_rounds(stages, 1e-5, 0.8))
+    assert (min(points), max(points)) == (0, 48)
+    for rounds in (8, 28, 48):
+        exact = epsilon([stages[0], stage(rounds=rounds - 3, sampling_rate=rate)], 1e-5, unknown_noise=0.8)
+        assert exact <= points[rounds] < 1.02 * exact

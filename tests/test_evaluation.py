@@ -13,6 +13,7 @@ from dopafed.cells import write_cells
 from dopafed_client.consent.file_list import freeze_files
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.contributions.scores import Scores
+from dopafed_client.participant import Participant
 from dopafed_common.data.listing import read_listing
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
@@ -22,7 +23,7 @@ from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_result
 from dopafed_common.results.result import HELD_OUT
 from dopafed_common.study.evaluation import Tally, joined
-from dopafed_common.wire.messages import Refused
+from dopafed_common.wire.messages import Refusal, Refused
 from dopafed_server.private_scoring import private_scores
 from hand_made import (
     CNN,
@@ -156,3 +157,25 @@ def test_votes_and_scores_leave_clipped_noised_and_masked(site, cells, tmp_path,
     totals = np.array([summed(one).view(np.int64) for one in replies]) / GRID
     assert totals.std() == pytest.approx(stage.noise_multiplier * math.sqrt(3 / 2), rel=0.3)
     assert abs(totals.mean()) < stage.noise_multiplier
+
+
+def test_a_node_that_knows_no_charts_still_gets_the_model(site, cells, monkeypatch):
+    finish = Participant.finish
+
+    def released_finish(self, header, weights):
+        if '"roc"' in header or '"recall_interval"' in header:
+            raise Refused(Refusal.MALFORMED)
+        return finish(self, header, weights)
+
+    monkeypatch.setattr(Participant, "finish", released_finish)
+    site.enrol("abc", cells)
+    site.approve((job := site.job(data__test=str(cells), **EVALUATED)).study)
+    for name in "abc":
+        site.connect(name)
+    result, kept = site.run(job), read_result(site.nodes["a"].run_folder(job.study))
+    assert result.test.roc
+    assert (kept.test.roc, kept.test.auc, kept.evaluation.confusion) == (
+        None,
+        result.test.auc,
+        result.evaluation.confusion,
+    )

@@ -12,6 +12,7 @@ from dopafed_common.results.result import Outcome, Result, result_of
 from dopafed_common.results.summary import summary
 from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.plan import Plan
+from programs import in_process
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -31,6 +32,11 @@ def test_a_study_keeps_its_digest_and_its_guarantee(run):
     again = result_of(Study.read((run / "study.json").read_bytes()), outcome)
     assert again == stored.model_copy(update={"seconds": None})
     assert "Accuracy" in summary(stored)
+
+
+def test_a_run_gets_a_report(run, tmp_path):
+    in_process("report", run, "--out", tmp_path / "report.html")
+    assert f"{read_result(run).test.accuracy:.1%}" in (tmp_path / "report.html").read_text()
 
 
 def test_a_file_list_and_a_dataset_open_whole():

@@ -1,5 +1,6 @@
 """`server status` and `server finish`, against a real `server run`."""
 
+import http.client
 import json
 import re
 import threading
@@ -47,6 +48,7 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
 
     (leftover := server.folder / ".status.json.x.unfinished").touch()
     command = "server", "run", tmp_path / "study.toml", "--out", out, "--home", tmp_path
+    command += "--page-listen", (page := free_address())
     with running(*command, log=tmp_path / "log") as process:
         try:
             eventually(lambda: "waiting for a, b, c to join" in status_words(server))
@@ -63,6 +65,9 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
             server.revoke("c")
             table = r"a +until \S+ +connected +ready\nb .* connected +closed\nc +revoked +not connected +revoked"
             eventually(lambda: re.search(table, status_words(server)))
+
+            (connection := http.client.HTTPConnection(page, timeout=100)).request("GET", "/")
+            assert re.search(r"statistics 1 to 3; training 1 to \d\d", connection.getresponse().read().decode())
 
             if server_is == "stopped":
                 process.kill()

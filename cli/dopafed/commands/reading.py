@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -62,8 +63,9 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
 def parsed_aliases(texts: list[str] | None) -> dict[str, str]:
     aliases: dict[str, str] = {}
     for text in texts or ():
-        name, equals, meaning = (part.strip() for part in text.rpartition("="))
-        if not equals or not meaning:
+        # In a label such as >=5, the sign is part of the name.
+        name, meaning = (part.strip() for part in [*re.split("(?<![<>])=", text, maxsplit=1), ""][:2])
+        if not meaning:
             raise UserError(f"--alias should be NAME=CLASS, such as --alias ödem=oedema (found {text!r}).")
         if aliases.setdefault(name, meaning) != meaning:
             raise UserError(f"--alias gives {name!r} two meanings.")

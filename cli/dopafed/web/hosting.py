@@ -48,7 +48,12 @@ def hosting(app: FastAPI, address: str) -> Iterator[str]:
             return response
 
         settings = uvicorn.Config(
-            app, log_config=None, access_log=False, limit_concurrency=_MOST_CONNECTIONS, timeout_graceful_shutdown=3
+            app,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            limit_concurrency=_MOST_CONNECTIONS,
+            timeout_graceful_shutdown=3,
         )
         server = uvicorn.Server(settings)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
