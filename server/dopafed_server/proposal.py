@@ -137,7 +137,7 @@ def _training_stages(
         rounds, rate, clip = (
             100,
             1.0,
-            0.05 if unit_of(plan) == "patient" else 0.7 if training.balance else 0.5,
+            0.05 if unit_of(plan) == "patient" else 0.7 if training.balance == "weights" else 0.5,
         )
     else:
         rounds, rate, clip = 150, 0.1, 0.5

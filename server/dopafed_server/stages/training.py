@@ -19,7 +19,6 @@ from dopafed_server.stages.statistics import Statistics
 # The second limits the step on the mean gradient, in clipping bounds, for studies so large that noise is no limit.
 _WANDER = {"head": 0.125, "cnn": 0.04}
 _LONGEST_STEP = {"head": 8.0, "cnn": 0.5}
-_LONGEST_BRISK_STEP, _LEAST_MOMENTUM = 12.0, 0.5
 
 
 class Training:
@@ -31,8 +30,6 @@ class Training:
         self._state = state
         self._statistics = statistics
         self._pool = pool
-        # Rare classes are learned last, so momentum's lag and a long average cost them most.
-        self._is_brisk = terms.model.balanced and (terms.model.kind, terms.privacy.unit) == ("head", "image")
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(terms.optimiser.seed)
             self._network = build(terms.model, len(terms.classes))
@@ -44,16 +41,15 @@ class Training:
 
     def absorb(self, number: int, total: NDArray[np.float64]) -> None:
         state = self._state
-        momentum, step = self._momentum_and_step()
-        state["training.velocity"] = momentum * state["training.velocity"] + total
-        state["training.weights"] -= step * state["training.velocity"]
+        state["training.velocity"] = self._terms.optimiser.momentum * state["training.velocity"] + total
+        state["training.weights"] -= self._step() * state["training.velocity"]
         state["training.steps"] += 1
-        if number > (9 * self._stage.rounds // 10 if self._is_brisk else self._stage.rounds // 2):
+        if number > self._stage.rounds // 2:
             state["training.late_total"] += state["training.weights"]
             state["training.late_steps"] += 1
 
     def final_weights(self) -> bytes | None:
-        """The mean of the weights in the late rounds, or the last ones if all of those were lost.
+        """The mean of the weights in the second half of the rounds, or the last ones if all of those were lost.
 
         With no complete round there are none.
         """
@@ -80,16 +76,6 @@ class Training:
             "training.late_total": np.zeros_like(weights),
             "training.late_steps": np.zeros(1),
         }
-
-    def _momentum_and_step(self) -> tuple[float, float]:
-        """A brisk run goes as far with longer steps and less momentum, as long as such steps are stable."""
-        momentum, step = self._terms.optimiser.momentum, self._step()
-        if not self._is_brisk or self._terms.optimiser.learning_rate is not None:
-            return momentum, step
-        stable = _LONGEST_BRISK_STEP / (self._stage.sampling_rate * self._statistics.patients() * self._stage.bound)
-        whole = step / (1 - momentum)
-        longer = max(step, min(stable, whole * (1 - _LEAST_MOMENTUM)))
-        return 1 - longer / whole, longer
 
     def _step(self) -> float:
         """What multiplies a sum. The batch size in it is the expected one, from the noisy count."""
