@@ -11,7 +11,7 @@ from dicoms import write_dicom
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
-from dopafed_common.models.backbone import Backbone
+from dopafed_common.models.backbone import Backbone, Embedding
 from dopafed_common.models.backbone_files import find_backbone
 from dopafed_common.models.inputs import Embedder, InputReader
 from dopafed_common.models.machine import Machine
@@ -20,10 +20,10 @@ from dopafed_common.models.spec import HeadSpec, PatchGatSpec
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
-def spec_of(folder, size=32):
+def spec_of(folder, size=32, middle=False):
     files = find_backbone(str(folder))
-    features = Embedder(files, size, Machine()).feature_count()
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2)
+    features = Embedder(files, size, Machine(), middle).feature_count()
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, middle=middle)
 
 
 @pytest.fixture
@@ -51,8 +51,9 @@ def test_features_are_the_class_token_and_the_mean_patch(tiny_backbone, paths, d
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backbone", ["tiny_backbone", "resnet"])
-def test_an_images_features_do_not_depend_on_its_batch(backbone, paths, device, request):
-    reader = InputReader(spec_of(request.getfixturevalue(backbone)), Machine(device=device))
+@pytest.mark.parametrize("middle", [False, True])
+def test_an_images_features_do_not_depend_on_its_batch(backbone, middle, paths, device, request):
+    reader = InputReader(spec_of(request.getfixturevalue(backbone), middle=middle), Machine(device=device))
     together = reader.read(paths)
     assert np.array_equal(reader.read(paths[3:]), together[3:])
     assert np.array_equal(reader.read(paths[5:6]), together[5:6])
@@ -80,7 +81,7 @@ def test_tokens_are_cached_by_grid_together_with_the_features(backbone, paths, t
     features = InputReader(head, Machine()).read(paths)
     coarse, fine = (InputReader(tokens_of(head, grid), machine).read(paths) for grid in (2, 4))
     assert (coarse.shape[1], fine.shape[1]) == (4, 16)
-    monkeypatch.delattr(Backbone, "_states")
+    monkeypatch.delattr(Embedding, "states")
     assert np.array_equal(InputReader(tokens_of(head, 2), machine).read(paths), coarse)
     assert np.array_equal(InputReader(head, machine).read(paths), features)
 
@@ -167,3 +168,19 @@ def test_the_cache_tells_ct_windows_apart(tiny_backbone, tmp_path):
     spec, machine = spec_of(tiny_backbone), Machine(tmp_path / "cache")
     specs = [spec.model_copy(update={"ct_window": ct_window_of(window)}) for window in (None, (40, 400), (40, 80))]
     assert len({InputReader(spec, machine).read([scan]).tobytes() for spec in specs}) == 3
+
+
+def test_middle_features_are_two_inner_layers_and_have_a_cache_of_their_own(tiny_backbone, paths, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(
+        tiny_backbone, num_hidden_layers=4, out_indices=None, out_features=None
+    )
+    (model := transformers.Dinov2Model(config).eval()).save_pretrained(tmp_path / "deep")
+    shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "deep")
+    pixels = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths[:8]]))
+    with torch.no_grad():
+        layers = model((pixels - 0.5) / 0.25, output_hidden_states=True).hidden_states[2:4]
+    expected = torch.cat([normalize(torch.layer_norm(layer[:, 1:], (24,)).mean(1)) for layer in layers], dim=1)
+    machine = Machine(tmp_path / "cache")
+    last, middle = (InputReader(spec_of(tmp_path / "deep", middle=m), machine).read(paths[:8]) for m in (False, True))
+    assert np.allclose(middle, expected, atol=1e-5)
+    assert not np.allclose(middle, last, atol=1e-3)

@@ -30,7 +30,9 @@ class _Whole(nn.Module):
         self.embedding: nn.Module = nn.Identity()
         if isinstance(spec, HeadSpec | PatchGatSpec):
             files = pinned_backbone(spec.backbone, classifier.machine.backbones)
-            self.embedding = Embedding(files, spec.grid if isinstance(spec, PatchGatSpec) else None)
+            self.embedding = (
+                Embedding(files, middle=spec.middle) if isinstance(spec, HeadSpec) else Embedding(files, spec.grid)
+            )
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self._probabilities(self.network(self.embedding(pixels), **self._options))

@@ -51,7 +51,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     if model.name == CNN:
         return CnnSpec(image_size=model.size, width=model.width or 8, **either)
     files, size = find_backbone(model.name), model.size
-    features = Embedder(files, size, machine).feature_count()
+    features = Embedder(files, size, machine, middle := plan.uses_middle_layers).feature_count()
     components = model.components
     if components is None:
         components = _COMPONENTS if pool_size >= _POOL_FOR_COMPONENTS and features > _COMPONENTS else 0
@@ -61,7 +61,15 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
             f"and the backbone's features ({features})."
         )
     bias = 0.1 if unit_of(plan) == "patient" else 0.2
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=components, bias=bias, **either)
+    return HeadSpec(
+        image_size=size,
+        backbone=files.pin,
+        features=features,
+        components=components,
+        bias=bias,
+        middle=middle,
+        **either,
+    )
 
 
 def freeze(

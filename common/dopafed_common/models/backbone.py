@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, normalize
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
@@ -34,9 +34,9 @@ class Embedding(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, files: BackboneFiles, grid: int | None = None) -> None:
+    def __init__(self, files: BackboneFiles, grid: int | None = None, middle: bool = False) -> None:
         super().__init__()
-        self.model, self._grid = _load(files), grid
+        self.model, self._grid, self._middle = _load(files), grid, middle
         self._registers = getattr(self.model.config, "num_register_tokens", 0)
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
@@ -47,10 +47,22 @@ class Embedding(nn.Module):
             )
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self._middle:
+            return self._from_the_middle(pixels)
         return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
 
     def states(self, pixels: Tensor) -> Tensor:
         return self.model(pixel_values=(pixels - self.mean) / self.deviation, **self._options).last_hidden_state
+
+    def _from_the_middle(self, pixels: Tensor) -> Tensor:
+        """The mean patch token at half and at three quarters of the depth. These hold more texture than the last."""
+        scaled = (pixels - self.mean) / self.deviation
+        layers = self.model(pixel_values=scaled, output_hidden_states=True, **self._options).hidden_states
+        halves = []
+        for states in (layers[math.ceil((len(layers) - 1) * depth)] for depth in (0.5, 0.75)):
+            patches = states.flatten(2).transpose(1, 2) if states.dim() == 4 else states[:, 1 + self._registers :]
+            halves.append(normalize(layer_norm(patches, patches.shape[-1:]).mean(dim=1), dim=1))
+        return torch.cat(halves, dim=1)
 
     def pooled(self, states: Tensor) -> Tensor:
         if states.dim() == 4:
@@ -68,11 +80,11 @@ class Embedding(nn.Module):
 
 
 class Backbone:
-    def __init__(self, files: BackboneFiles, image_size: int, device: str) -> None:
+    def __init__(self, files: BackboneFiles, image_size: int, device: str, middle: bool = False) -> None:
         check_device(device)
         self._device = device
         try:
-            self._embedding = Embedding(files).to(device)
+            self._embedding = Embedding(files, middle=middle).to(device)
             shape = (3, image_size, image_size)
             blank = torch.zeros(1, *shape)
             if not torch.equal(self._features(blank), self._features(blank)):
@@ -95,8 +107,9 @@ class Backbone:
         features, tokens = self._embedding.pooled(states).cpu(), self._embedding.tokens(states, grid).cpu()
         return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
 
+    @torch.inference_mode()
     def _features(self, pixels: Tensor) -> Tensor:
-        return self._embedding.pooled(self._states(pixels)).cpu()
+        return self._embedding(pixels.to(self._device)).cpu()
 
     @torch.inference_mode()
     def _states(self, pixels: Tensor) -> Tensor:

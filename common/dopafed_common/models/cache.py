@@ -15,10 +15,10 @@ _FORMAT = 2
 
 
 class FeatureCache:
-    """The features of one backbone at one image size. Several processes may share it."""
+    """Features of one kind: a backbone, an image size and the layers. Several processes may share it."""
 
-    def __init__(self, folder: Path, backbone_hash: str, image_size: int) -> None:
-        path = private_folder(folder) / f"features-{_FORMAT}-{backbone_hash[:32]}-{image_size}.sqlite"
+    def __init__(self, folder: Path, kind: str) -> None:
+        path = private_folder(folder) / f"features-{_FORMAT}-{kind}.sqlite"
         if not path.exists():
             path.touch(mode=0o600)
         self._database = sqlite3.connect(path, timeout=120)

@@ -33,18 +33,20 @@ def input_shape(spec: NetworkSpec) -> tuple[int, ...]:
 class Embedder:
     """A backbone at one image size. It is loaded only when the cache lacks something."""
 
-    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine) -> None:
+    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, middle: bool = False) -> None:
         self._files = files
+        self._middle = middle
         self._image_size = image_size
         self._machine = machine
 
     @cached_property
     def backbone(self) -> Backbone:
-        return Backbone(self._files, self._image_size, self._machine.device)
+        return Backbone(self._files, self._image_size, self._machine.device, self._middle)
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
         folder = self._machine.cache
-        return closing(FeatureCache(folder, self._files.pin.sha256, self._image_size)) if folder else nullcontext()
+        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}{'-middle' * self._middle}"
+        return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
         """The first time, finding this out also shows that the backbone works at this size."""
@@ -69,7 +71,8 @@ class InputReader:
         self._embedder = None
         self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
         if isinstance(spec, HeadSpec | PatchGatSpec):
-            self._embedder = Embedder(pinned_backbone(spec.backbone, machine.backbones), spec.image_size, machine)
+            files = pinned_backbone(spec.backbone, machine.backbones)
+            self._embedder = Embedder(files, spec.image_size, machine, isinstance(spec, HeadSpec) and spec.middle)
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
             if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")

@@ -41,6 +41,12 @@ class HeadSpec(_Spec):
     """How many principal components of the public pool the head sees, or 0 for all features."""
     bias: Annotated[float, Field(ge=0, le=1)]
     """The bias is a constant feature of this size, so that it takes only a small part of each clipped gradient."""
+    middle: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the features come from the backbone's middle layers, and not from its last."""
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and not self.middle
 
     def parameters(self, classes: int) -> int:
         return classes * ((self.components or self.features) + 1)

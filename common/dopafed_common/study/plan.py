@@ -78,6 +78,7 @@ class ModelPlan(Document):
     image_size: ImageSize | None = None
     components: Components | None = None
     width: Width | None = None
+    layers: Annotated[Literal["last", "middle"] | None, Field(exclude_if=absent)] = None
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
 
     @property
@@ -88,6 +89,8 @@ class ModelPlan(Document):
     def _settings_suit_the_model(self) -> Self:
         if self.name == CNN and self.components is not None:
             raise ValueError("components is for a backbone, not for cnn; remove it")
+        if self.name == CNN and self.layers:
+            raise ValueError("layers is for a backbone, not for cnn; remove it")
         if self.name != CNN and self.width is not None:
             raise ValueError("width is for cnn, not for a backbone; remove it")
         return self
@@ -170,10 +173,18 @@ class Plan(Document):
     def trains(self) -> bool:
         return self.distillation is None or self.distillation.share < 1
 
+    @property
+    def uses_middle_layers(self) -> bool:
+        """By default only where that has been tried."""
+        is_tried = bool(self.training.balance) and self.model.name == DEFAULT_BACKBONE and not self.distillation
+        return self.model.layers == "middle" if self.model.layers else is_tried
+
     @model_validator(mode="after")
     def _student_has_its_backbone(self) -> Self:
         if self.distillation and self.distillation.student == "patch-gat" and self.model.name == CNN:
             raise ValueError("distillation.student: patch-gat needs a backbone as model.name; with cnn, use gat-lite")
+        if self.distillation and self.distillation.student in (None, "patch-gat") and self.uses_middle_layers:
+            raise ValueError("model.layers: patch-gat takes the last layer; remove it, or use the student gat-lite")
         return self
 
     @model_validator(mode="after")
