@@ -109,7 +109,7 @@ def serve(
 
     model, result = load_model(run_dir, student=student, device=device.value), read_result(run_dir)
     with showing(), hosting(classifying_app(model, result, page_of(run_dir), int(max_upload * 1e6)), listen) as url:
-        typer.echo(f"Serving {result.study} at {url} This is not a medical device. Stop with Ctrl-C.")
+        typer.echo(f"Serving {result.study} at {url}\nThis is not a medical device. Stop with Ctrl-C.")
         while True:
             time.sleep(3600)
 
