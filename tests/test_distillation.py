@@ -117,7 +117,7 @@ def test_a_hospitals_own_images_in_the_pool_are_logged_there_and_the_server_sees
 
     def cached(folder):
         with closing(sqlite3.connect(next(folder.glob("*.sqlite")))) as database:
-            return {key for (key,) in database.execute("SELECT content FROM features")} - {"blank"}
+            return {key.partition("/")[0] for (key,) in database.execute("SELECT content FROM features")} - {"blank"}
 
     assert cached(site.nodes["a"].machine("cpu").public_cache) == set(job.distilling.pool.hashes)
     assert cached(site.nodes["a"].machine("cpu").cache) == set(map(content_hash, (data / "images").iterdir()))

@@ -8,6 +8,8 @@ import pytest
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
 from dopafed_client.contributions.cohort import load_cohort
+from dopafed_common.data import inspection
+from dopafed_common.data.images import decode
 from dopafed_common.errors import UserError
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
@@ -116,9 +118,16 @@ def test_withdrawal_stops_even_a_resend(site, study):
     assert ask(site, "a", ROUND, request) == Refusal.CLOSED
 
 
-def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, caplog):
+def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, caplog, monkeypatch):
     images = sorted((data / "images").iterdir())
-    images[0].write_bytes(images[0].read_bytes()[:200])
+    whole = images[0].read_bytes()
+    images[0].write_bytes(whole[:200])
+    with pytest.raises(UserError, match="cannot be decoded"):
+        site.approve(study)
+    # As if it had been approved by a release that read only headers.
+    monkeypatch.setattr(
+        inspection, "decode", lambda content, *rest: decode(whole if whole.startswith(content) else content, *rest)
+    )
     site.approve(study)
     images[1].unlink()
     shutil.copy(images[3], images[2])

@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 from torch_geometric.nn import GATConv, global_mean_pool
 
-from dopafed.attention import AttentionPictures, picture
+from dopafed.attention import AttentionPictures
+from dopafed_common.distillation.attention import picture
 from dopafed_common.distillation.fitting import fitted
 from dopafed_common.distillation.grid import GridGATConv, attend, attend_quickly
 from dopafed_common.distillation.networks import build_student
