@@ -153,6 +153,14 @@ def test_a_file_that_is_cut_short_gives_no_picture(tmp_path, syntax):
             load_image(tmp_path / "cut")
 
 
+@pytest.mark.parametrize("syntax", [uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000Lossless])
+def test_a_stream_that_is_larger_than_its_header_says_is_not_decoded(shown, syntax, monkeypatch):
+    for decoder in ("jpeg_decode", "jpegls_decode", "jpeg2k_decode"):
+        monkeypatch.setattr(f"imagecodecs.{decoder}", None)
+    with pytest.raises(UserError, match="not of the size"):
+        shown(TWELVE, syntax, Rows=8, Columns=8)
+
+
 def test_a_deflated_file_is_measured_before_it_is_unpacked(shown, monkeypatch):
     monkeypatch.setattr("dopafed_common.data.decoding.dicom_file.MOST_BYTES", 2000)
     with pytest.raises(UserError, match="unpacks to more"):

@@ -94,6 +94,14 @@ def test_a_file_that_is_cut_short_is_named(cells, tmp_path):
         load_image(tmp_path / "cut.png")
 
 
+def test_a_deep_png_with_a_wrong_checksum_is_refused(path):
+    content = bytearray(imagecodecs.png_encode(np.stack([DEEP] * 3, axis=2), level=0))
+    content[-40] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="cannot be decoded"):
+        load_image(path)
+
+
 def test_the_limits_refuse_from_the_header_alone(path):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 14000, 13000, 8, 0, 0, 0, 0))
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))

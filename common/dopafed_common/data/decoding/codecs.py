@@ -4,6 +4,8 @@ Of pydicom's own, the two that read lossless JPEG are under the GPL or end the p
 JPEG-LS and JPEG 2000 hold Python's lock, so that only one thread could decode.
 """
 
+import struct
+
 import imagecodecs
 import numpy as np
 from pydicom import uid
@@ -14,7 +16,8 @@ _LABEL = "dopafed"
 _JPEG = [uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1]
 _JPEG_LS = [uid.JPEGLSLossless, uid.JPEGLSNearLossless]
 _JPEG_2000 = [uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K]
-_END_OF_IMAGE = b"\xff\xd9"
+_END_OF_IMAGE, _SIZE_MARKER = b"\xff\xd9", b"\xff\x4f\xff\x51"
+_START_OF_FRAME = {0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB, 0xF7}
 
 DECODER_DEPENDENCIES = dict.fromkeys(_JPEG + _JPEG_LS + _JPEG_2000, ("imagecodecs",))
 
@@ -31,6 +34,9 @@ def plug_in_for(syntax: str) -> str:
 def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
     if _END_OF_IMAGE not in frame.rstrip(b"\0")[-64:]:  # The libraries would fill the rest with grey.
         raise ValueError("the compressed picture is cut short")
+    # The limit on pixels was tried on the header, and a library takes memory for whatever size the stream claims.
+    if _claimed_size(frame, runner.transfer_syntax) != (runner.rows, runner.columns, runner.samples_per_pixel):
+        raise ValueError("the compressed picture is not of the size that the header says")
     if runner.transfer_syntax in _JPEG:
         # Naming one colour space twice leaves the samples as they are, for pydicom to convert by the header.
         space = "RGB" if runner.samples_per_pixel == 3 else None
@@ -41,11 +47,21 @@ def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
         values = imagecodecs.jpeg2k_decode(frame)
         if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
             runner.set_option("photometric_interpretation", "RGB")
-    if values.shape[:2] != (runner.rows, runner.columns):
-        raise ValueError("the compressed picture is not of the size that the header says")
     runner.set_option("planar_configuration", 0)
     runner.set_option("bits_allocated", 8 * values.itemsize)
     return np.ascontiguousarray(values).tobytes()
+
+
+def _claimed_size(frame: bytes, syntax: str) -> tuple[int, ...]:
+    """Rows, columns and samples: from JPEG 2000's SIZ segment, or from the others' start of frame."""
+    if syntax in _JPEG_2000:
+        right, bottom, left, top, *_, samples = struct.unpack_from(">8IH", frame, frame.index(_SIZE_MARKER) + 8)
+        return bottom - top, right - left, samples
+    place = frame.index(b"\xff\xd8") + 2
+    while (marker := frame[(place := frame.index(b"\xff", place)) + 1]) not in _START_OF_FRAME:
+        # A SPIFF header ends with a second start of image, which like a fill byte has no length.
+        place += 1 if marker in (0xFF, 0xD8) else 2 + int.from_bytes(frame[place + 2 : place + 4])
+    return struct.unpack_from(">HHB", frame, place + 5)
 
 
 for _syntax in DECODER_DEPENDENCIES:

@@ -70,6 +70,7 @@ def _deep_colour(content: bytes, image: Image.Image, tags: dict[int, Any]) -> ND
     """Pillow keeps only the upper byte of these, which leaves a 12-bit camera's picture nearly black."""
     import imagecodecs
 
+    Image.open(io.BytesIO(content), formats=_FORMATS).verify()  # imagecodecs only warns of a wrong checksum.
     values = imagecodecs.png_decode(content) if image.format == "PNG" else imagecodecs.tiff_decode(content)
     if tags.get(ExifTags.Base.PlanarConfiguration) == 2:
         values = np.moveaxis(values, 0, 2)
