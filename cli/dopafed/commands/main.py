@@ -11,8 +11,8 @@ from typing import Annotated
 import click
 import typer
 
-from dopafed.commands import data, node, server, study, trial, use
-from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, Unit, command_group
+from dopafed.commands import compare, data, node, options, server, study, trial, use
+from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, command_group
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import RunError, UserError
 
@@ -44,20 +44,15 @@ def demo(
 def simulate(
     data: Data,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
-    study: Annotated[Path | None, typer.Option(metavar="FILE", help="A study file. Flags override it.")] = None,
-    hospitals: Annotated[int | None, typer.Option(help="How many hospitals. Default: 10.")] = None,
+    study: options.StudyFile = None,
+    hospitals: options.Hospitals = None,
     epsilon: Annotated[float | None, typer.Option(help="The privacy budget. Default: 3.")] = None,
-    delta: Annotated[float | None, typer.Option(help="Default: 1e-5.")] = None,
-    colluders: Annotated[
-        int | None, typer.Option(help="Hospitals that may side with the server without raising epsilon. Default: 1.")
-    ] = None,
-    unit: Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="cnn, or a Hugging Face backbone or its folder. Default: DINOv2 small."),
-    ] = None,
-    image_size: Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")] = None,
-    partition: Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")] = "iid",
+    delta: options.Delta = None,
+    colluders: options.Colluders = None,
+    unit: options.UnitOption = None,
+    model: options.Model = None,
+    image_size: options.ImageSize = None,
+    partition: options.Partition = "iid",
     distill: Annotated[
         bool, typer.Option("--distill", help="Spend the budget on teachers' votes, which train a student.")
     ] = False,
@@ -103,7 +98,7 @@ def simulate(
     _report(out)
 
 
-for _command in (use.predict, use.evaluate, use.export, use.serve, use.report):
+for _command in (compare.compare, use.predict, use.evaluate, use.export, use.serve, use.report):
     app.command()(_command)
 
 

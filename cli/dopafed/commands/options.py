@@ -35,6 +35,19 @@ Home = Annotated[
 ]
 DeviceOption = Annotated[Device, typer.Option(help="Where the backbone runs.")]
 Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
+StudyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A study file. Flags override it.")]
+Hospitals = Annotated[int | None, typer.Option(help="How many hospitals. Default: 10.")]
+Delta = Annotated[float | None, typer.Option(help="Default: 1e-5.")]
+Colluders = Annotated[
+    int | None, typer.Option(help="Hospitals that may side with the server without raising epsilon. Default: 1.")
+]
+UnitOption = Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="cnn, or a Hugging Face backbone or its folder. Default: DINOv2 small."),
+]
+ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")]
+Partition = Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")]
 
 
 def command_group(description: str) -> typer.Typer:

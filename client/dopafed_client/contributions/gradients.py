@@ -50,7 +50,7 @@ class Gradients:
         return self._cohort.means(chosen, self._per_image, self._batch_size)
 
     def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        _loss(self._opacus(inputs), labels, self._network.emphasis).backward()
+        loss(self._opacus(inputs), labels, self._network.emphasis).backward()
         gradients = [parameter.grad_sample.flatten(1) for parameter in self._opacus.parameters()]
         self._opacus.zero_grad(set_to_none=True)
         return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
@@ -69,7 +69,7 @@ class Gradients:
         return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
 
 
-def _loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:
+def loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:
     """The server chooses `emphasis`. It comes before the clipping, so no choice can raise a patient's effect."""
     if labels.dim() == 1:
         return cross_entropy(scores, labels, emphasis, reduction="sum")

@@ -49,10 +49,14 @@ class Head(Model):
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:
+        return self.with_prior(self.linear(self.inputs(features)))
+
+    def inputs(self, features: Tensor) -> Tensor:
+        """What the fixed layers give the linear one."""
         inputs = centred(features, self.direction)
         if self.projection is not None:
             inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
-        return self.with_prior(self.linear(functional.pad(inputs, (0, 1), value=self._bias)))
+        return functional.pad(inputs, (0, 1), value=self._bias)
 
 
 class Cnn(Model):

@@ -1,0 +1,75 @@
+"""`dopafed compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands import options
+from dopafed.commands.reading import ReadingFlags, with_reading
+from dopafed_common.errors import UserError
+
+
+@with_reading
+def compare(
+    data: options.Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the table and the plot.")] = Path("comparison"),
+    epsilon: Annotated[str, typer.Option(metavar="A,B,...", help="The budgets to try.")] = "0.5,1,3,8",
+    runs: Annotated[int, typer.Option(min=1, help="Of each method at each budget.")] = 5,
+    tuning: Annotated[bool, typer.Option(help="Choose each method's settings on a part of the training data.")] = True,
+    local_steps: Annotated[
+        int | None, typer.Option(min=1, help="Between two averages. Default: 5, and for parallel DP also 1.")
+    ] = None,
+    study: options.StudyFile = None,
+    hospitals: options.Hospitals = None,
+    delta: options.Delta = None,
+    colluders: options.Colluders = None,
+    unit: options.UnitOption = None,
+    model: options.Model = None,
+    image_size: options.ImageSize = None,
+    partition: options.Partition = "iid",
+    seed: Annotated[int | None, typer.Option(help="Fixes everything, the simulated noise too. Default: 0.")] = None,
+    device: options.DeviceOption = options.Device.cpu,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
+    from dopafed.simulation.setup import deal
+    from dopafed_common.data.reading import Reading
+
+    try:
+        epsilons = sorted(set(map(float, epsilon.split(","))))
+    except ValueError:
+        raise UserError(f"--epsilon should be numbers with commas between, such as 1,3 (found {epsilon!r}).") from None
+    changes = {
+        "privacy.delta": delta,
+        "privacy.colluders": colluders,
+        "privacy.unit": unit and unit.value,
+        "model.name": model,
+        "model.image_size": image_size,
+        "training.seed": seed,
+        "evaluation.share": 0.0,
+    }
+    dealt = deal(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
+    if dealt.plan.distillation:
+        raise UserError("compare is of trained models. Take [distillation] out of the study file.")
+    for budget in epsilons:
+        dealt.plan.changed({"privacy.epsilon": budget})
+
+    from dopafed.comparison.arena import Arena
+    from dopafed.comparison.contest import contest
+    from dopafed.comparison.outputs import FILES, table, write_comparison
+    from dopafed.display import showing
+    from dopafed.places import cache_folder
+
+    if any((out / name).exists() for name in FILES):
+        raise UserError(f"{out} already holds a comparison. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    with showing() as progress:
+        arena = Arena.of(dealt, cache_folder(), device.value, progress)
+        rows = contest(arena, epsilons, runs, tuning, local_steps, progress)
+    typer.echo(table(rows, arena))
+    write_comparison(rows, arena, partition, out)
+    typer.echo(
+        f"Wrote {', '.join(FILES)} in {out}. No ε covers them: they come from all the data, many times.", err=True
+    )

@@ -1,0 +1,90 @@
+"""The data that every method gets: the same patients at the same hospitals, as the same inputs."""
+
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dopafed.comparison.sums import Patients
+from dopafed.simulation.setup import Dealt
+from dopafed_client.contributions.cohort import Cohort
+from dopafed_common.data.chance import draw
+from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.files import content_hash
+from dopafed_common.errors import UserError
+from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.machine import Machine
+from dopafed_common.models.spec import ModelSpec
+from dopafed_common.progress import Progress
+from dopafed_common.study.frozen import Terms
+from dopafed_common.study.plan import CNN, Plan
+from dopafed_server.own_images import OwnImages
+from dopafed_server.proposal import freeze, model_spec, require_complete
+
+_FIFTHS = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Who trains, and what is scored."""
+
+    shares: list[Patients]
+    inputs: NDArray[np.float32]
+    targets: list[Target]
+
+
+@dataclass(frozen=True)
+class Arena:
+    plan: Plan
+    model: ModelSpec
+    cohort: Cohort
+    pool: NDArray[np.float32]
+    test: Trial
+
+    @classmethod
+    def of(cls, dealt: Dealt, cache: Path, device: str, progress: Progress) -> "Arena":
+        plan, listing, own = dealt.plan, dealt.listing, OwnImages.of(dealt.plan)
+        classes, _ = require_complete(plan)
+        pool = own.pool or ([record.path for record in listing.split("public")] if plan.model.name != CNN else [])
+        test = own.test or [record.path for record in listing.split("test")]
+        if not test:
+            raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
+        records = [(hospital, record) for hospital, share in enumerate(dealt.shares.values()) for record in share]
+        groups: dict[str | int | None, list[int]] = defaultdict(list)
+        for place, (_, record) in enumerate(records):
+            groups[record.patient if plan.privacy.unit == "patient" else place].append(place)
+        hospitals, firsts = zip(*(records[group[0]] for group in groups.values()), strict=True)
+
+        model = model_spec(plan, len(pool), server := Machine(cache / "server", device))
+        at_server = InputReader(model, server).read(pool + test, progress=progress)
+        paths = [record.path for _, record in records]
+        cohort = Cohort(
+            torch.from_numpy(InputReader(model, Machine(cache / "hospitals", device)).read(paths, progress=progress)),
+            torch.tensor(targets_of([record for _, record in records], classes, listing.source)),
+            list(groups.values()),
+            [record.patient or content_hash(record.path) for record in firsts],
+            list(map(str, paths)),
+        )
+        shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(dealt.shares))]
+        targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
+        return cls(plan, model, cohort, at_server[: len(pool)], Trial(shares, at_server[len(pool) :], targets))
+
+    def terms(self, epsilon: float) -> Terms:
+        """The study that `simulate` would propose."""
+        stand_ins = {name: secrets.token_hex(32) for name in require_complete(self.plan)[1]}
+        pool_hash = secrets.token_hex(32) if len(self.pool) else None
+        return freeze(self.plan.changed({"privacy.epsilon": epsilon}), stand_ins, self.model, pool_hash).terms
+
+    def validation(self, fold: int) -> Trial:
+        """A fifth of the training patients is scored, and the others train. The test split has no part in it."""
+        key, cohort = f"{self.plan.training.seed} fold".encode(), self.cohort
+        is_held = np.array([int(_FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
+        if is_held.all() or not is_held.any():
+            raise UserError("There are too few patients to choose settings on a fifth of them. Use --no-tuning.")
+        places = [place for patient in np.flatnonzero(is_held) for place in cohort.groups[patient]]
+        shares = [share[~is_held[share]] for share in self.test.shares]
+        return Trial(shares, cohort.inputs[places].numpy(), cohort.labels[places].tolist())
