@@ -32,7 +32,7 @@ class VotingPool:
     """Of what is sent."""
     hashes: list[str]
     pin: PoolPin
-    copies: TemporaryDirectory[str]
+    copies: TemporaryDirectory[str] | None
     """DICOM goes as PNG, so its header stays here, and hospitals run no DICOM decoder on a file from outside."""
 
     @classmethod
@@ -45,20 +45,12 @@ class VotingPool:
                 f"Distillation needs at least {LEAST_POOL} different public images, and there are {len(by_hash)}. "
                 "A hundred or more work better."
             )
-        places, copies = list(by_hash.values()), TemporaryDirectory(prefix="dopafed-public-")
-
-        def to_send(place: int, content: bytes) -> tuple[Path, str]:
-            if not is_dicom(content) and not is_in_archive(paths[place]):
-                return paths[place], hashes[place]
-            copy = as_png(decode(content, str(paths[place]), ct_window).pixels)
-            Path(copies.name, f"{place}.png").write_bytes(copy)
-            return Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
-
-        def jobs() -> Iterator[tuple[int, Callable[[], tuple[Path, str]]]]:
-            for place in sorted(places):
-                yield len(content := read_file(paths[place])), partial(to_send, place, content)
-
-        sent = dict(zip(sorted(places), in_parallel(jobs()), strict=True))
+        places = list(by_hash.values())
+        sent, copies = {place: (paths[place], hashes[place]) for place in places}, None
+        for place, copy in in_parallel(_conversions(paths, sorted(places), ct_window)):
+            copies = copies or TemporaryDirectory(prefix="dopafed-public-")
+            sent[place] = Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
+            sent[place][0].write_bytes(copy)
         kept, sent_hashes = [sent[place][0] for place in places], [sent[place][1] for place in places]
         pin = PoolPin(images=len(kept), size=sum(path.stat().st_size for path in kept), sha256=pool_hash(sent_hashes))
         return cls(places, list(by_hash), kept, sent_hashes, pin, copies)
@@ -73,3 +65,14 @@ class VotingPool:
             if (size := size + len(contents[-1])) >= _PART:
                 break
         return contents
+
+
+def _conversions(
+    paths: Sequence[Path], places: Sequence[int], ct_window: CtWindow | None
+) -> Iterator[tuple[int, Callable[[], tuple[int, bytes]]]]:
+    def converted(place: int, content: bytes) -> tuple[int, bytes]:
+        return place, as_png(decode(content, str(paths[place]), ct_window).pixels)
+
+    for place in places:
+        if is_dicom(content := read_file(paths[place])) or is_in_archive(paths[place]):
+            yield len(content), partial(converted, place, content)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from dopafed_common.data.archive import is_archive
@@ -11,7 +12,7 @@ from dopafed_common.data.files import walk
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError
 
-_SHOWN = 3
+_SHOWN, _MOST_UNLISTED = 3, 10_003
 
 
 def some(names: Sequence[object]) -> str:
@@ -50,9 +51,13 @@ def remarks_on_files(listing: Listing, marked: Mapping[str, list[Path]], window:
     if listing.source.is_file() and not is_archive(listing.source):
         listed = {str(path) for path in (*(r.path for r in listing.records), *listing.faulty, *listing.ignored)}
         try:
-            unlisted = [path for path in walk(listing.source.parent) if path not in listed]
+            # A label file may lie in a home folder, which is not worth searching whole.
+            unlisted = list(
+                islice((path for path in walk(listing.source.parent) if path not in listed), _MOST_UNLISTED)
+            )
         except UserError as error:
             yield str(error)
         else:
             if unlisted:
-                yield f"Beside the label file but not in it, and so not used: {some(unlisted)}."
+                at_least = " at least" * (len(unlisted) == _MOST_UNLISTED)
+                yield f"Beside the label file but not in it, and so not used: {some(unlisted)}{at_least}."

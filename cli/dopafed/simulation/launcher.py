@@ -44,6 +44,7 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     run_study(
         home, setup.plan, folder, machine, reporter.progress, test_source=setup.test_source, patients=setup.patients
     )
+    gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
 
 
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:

@@ -71,6 +71,11 @@ def deal(
     multi_label = plan.multi_label if is_said else None
     listing = read_listing(data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column)
     plan = plan.changed({"multi_label": listing.multi_label})
+    if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):
+        raise UserError(
+            f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
+            "the ids, give the real ones in a column, or protect single images with --patient-column none."
+        )
     listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
     if not (training := listing.split("train")):
         raise UserError(f"{listing.source} has no images to train on.")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import dp_accounting
+import numpy as np
 from dp_accounting.pld import PLDAccountant, privacy_loss_distribution
 
 from dopafed_common.privacy.stage import LEAST_NOISE, Stage
@@ -60,7 +61,8 @@ def epsilon_over_rounds(
             rounds = min(length, stage.rounds - start)
             piece = gaussian(noise / math.sqrt(rounds), 1) if rate == 1 else gaussian(noise, rate).self_compose(rounds)
             so_far = so_far.compose(piece)
-            points.append((points[-1][0] + rounds, float(so_far.get_epsilon_for_delta(delta))))
+            with np.errstate(over="ignore"):  # Beyond about 700, the bound comes out infinite.
+                points.append((points[-1][0] + rounds, float(so_far.get_epsilon_for_delta(delta))))
     return points
 
 
