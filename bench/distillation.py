@@ -18,7 +18,7 @@ from dopafed.places import cache_folder
 from dopafed.simulation.setup import SETUP, WORKSPACE, Setup
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import STUDY, VOTES
+from dopafed_common.results.folder import VOTES, read_study
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.study.frozen import Study
 from dopafed_server.conclusion import distil
@@ -48,7 +48,7 @@ CASES = (
 
 def cnn_on_the_same_votes(out: Path) -> dict[str, Any]:
     plan = Setup.checked((out / WORKSPACE / SETUP).read_bytes(), SETUP).plan.changed({"distillation.student": "cnn"})
-    terms, images = Study.read((out / STUDY).read_bytes()).terms, OwnImages.of(plan)
+    terms, images = read_study(out).terms, OwnImages.of(plan)
     distillation = images.distillation(plan, terms.model)
     study = Study.read(terms.model_copy(update={"distillation": distillation}).encoded())
     inputs, distilling = images.inputs(terms.model, distillation, False, Machine(cache_folder() / "server"), silent)

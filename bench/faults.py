@@ -34,7 +34,7 @@ from dopafed_client.node.home import NodeHome
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.privacy import accounting
-from dopafed_common.results.folder import RESULT, STUDY, read_products, read_result
+from dopafed_common.results.folder import RESULT, read_products, read_result, read_study
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.messages import ROUND, unpack
 from dopafed_server.enrolment.home import ServerHome
@@ -133,7 +133,7 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
             processes.start(victim)
         _until(lambda: not processes.running[SERVER].is_alive(), "the study to finish")
         assert processes.running[SERVER].exitcode == 0, (folder / f"{SERVER}.log").read_text()
-        study = Study.read((out / STUDY).read_bytes())
+        study = read_study(out)
         if not all((home.run_folder(study) / RESULT).exists() for home in homes):
             processes.start(SERVER)  # As the manual says for a hospital that missed the model.
             _until(lambda: not processes.running[SERVER].is_alive(), "the model to be offered again")

@@ -6,6 +6,7 @@ import numpy as np
 
 from dopafed.models import classified
 from dopafed_common.data.classes import targets_of
+from dopafed_common.data.inspection import MEND
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
@@ -33,6 +34,6 @@ def evaluate(
             rows.append(found.chances)
         progress("Classifying", done, len(records))
     if problems:  # Scores without them would look better or worse than they are.
-        raise listed("Mend these files, or take them out of the dataset:", problems)
+        raise listed(MEND, problems)
     chances, source = np.stack(rows), "all labelled images" if split == "all" else f"the split {split!r}"
     return score(chances, model.decide(chances), targets, model.classes, source, ordered)

@@ -142,11 +142,8 @@ def _training_stages(
     if sizes["training"] > MOST_DIMENSIONS:
         raise UserError(f"The model has {sizes['training']:,} parameters, and the most is {MOST_DIMENSIONS:,}.")
     if isinstance(model, HeadSpec):
-        rounds, rate, clip = (
-            100,
-            1.0,
-            0.05 if unit_of(plan) == "patient" else 0.7 if training.balance == "weights" else 0.5,
-        )
+        by_image = 0.7 if training.balance == "weights" else 0.5
+        rounds, rate, clip = 100, 1.0, 0.05 if unit_of(plan) == "patient" else by_image
     else:
         rounds, rate, clip = 150, 0.1, 0.5
     rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip

@@ -7,7 +7,7 @@ from pathlib import Path
 from dopafed_common.errors import UserError
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import STUDY
+from dopafed_common.results.folder import STUDY, read_study
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DataPlan, Plan
@@ -64,7 +64,7 @@ class RunFolder:
             return None
         if not names >= {_PLAN, STUDY}:
             raise UserError(f"{folder} already holds other files. Choose another --out.")
-        study = Study.read((folder / STUDY).read_bytes(), str(folder / STUDY))
+        study = read_study(folder)
         voting = self._images.voting_pool
         if (
             Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._plan

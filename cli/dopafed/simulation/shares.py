@@ -16,12 +16,11 @@ from dopafed_common.data.chance import draw
 from dopafed_common.data.classes import UNKNOWN, targets_of
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.inspection import inspect
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.reading import AS_FOUND, IGNORE, Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.text import class_key
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import UserError
 from dopafed_common.study.plan import Plan
 
 _TEST_SHARE = 0.2
@@ -58,10 +57,7 @@ def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) 
         return listing
     identities = [str(record.patient) for record in listing.records]
     if not listing.has_patients:
-        found = list(inspect([record.path for record in listing.records], ct_window))
-        if problems := [str(one) for one in found if isinstance(one, ImageError)]:
-            raise listed("Mend these files, or take them out of the dataset:", problems)
-        identities = [one.pixels for one in found if not isinstance(one, ImageError)]
+        identities = [one.pixels for one in inspect_or_refuse([r.path for r in listing.records], ct_window)]
     records = [
         replace(record, split="test" if _draw(seed, "split", identity) < _TEST_SHARE else "train")
         for record, identity in zip(listing.records, identities, strict=True)

@@ -11,10 +11,9 @@ from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.chance import draw
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, targets_of
-from dopafed_common.data.inspection import inspect
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.records import Listing
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import UserError
 from dopafed_common.privacy.integers import MOST_PATIENTS
 from dopafed_common.progress import Progress, silent
 from dopafed_common.schema import Document, Hex32, absent, unset
@@ -87,12 +86,9 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
         )
     records = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
     targets = targets_of(records, terms.classes, listing.source)
-    inspected = inspect([record.path for record in records], terms.model.ct_window, progress)
-    files, problems = [], []
+    inspected = inspect_or_refuse([record.path for record in records], terms.model.ct_window, progress)
+    files = []
     for record, target, found in zip(records, targets, inspected, strict=True):
-        if isinstance(found, ImageError):
-            problems.append(str(found))
-            continue
         held_out = record.split == "test"
         if terms.evaluation and not listing.has_splits:
             held_out = draw(key, f"split {record.patient or found.pixels}") < terms.evaluation.held_out
@@ -106,8 +102,6 @@ def freeze_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
                 held_out=held_out,
             )
         )
-    if problems:
-        raise listed("Mend these files, or take them out of the dataset:", problems)
     frozen = FileList(files=files)
     groups = frozen.groups(terms.privacy.unit)
     if len(groups) > MOST_PATIENTS:

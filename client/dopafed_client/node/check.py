@@ -14,10 +14,9 @@ import grpc
 from dopafed_client.node.channel import REJOIN, Credentials, reason
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.proxy import proxy_for
-from dopafed_common.data.inspection import inspect
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.listing import read_listing
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.wire.address import ip_of, split_address
@@ -156,7 +155,7 @@ def _data(home: NodeHome) -> str:
     words = []
     for dataset in datasets.values():
         records = read_listing(Path(dataset.path), dataset.reading).records
-        if problems := [str(found) for found in inspect([r.path for r in records]) if isinstance(found, ImageError)]:
-            raise listed(f"Mend these files of {dataset.name}, or take them out of it:", problems)
+        heading = f"Mend these files of {dataset.name}, or take them out of it:"
+        inspect_or_refuse([record.path for record in records], heading=heading)
         words.append(f"{dataset.name} has {len(records):,} readable images.")
     return " ".join(words)

@@ -1,12 +1,13 @@
 """The public images that the server sends for an approved study. Nothing here depends on a patient."""
 
+import hashlib
 import itertools
 import logging
 import shutil
 from pathlib import Path
 
 from dopafed_common.data.decoding.picture import is_dicom
-from dopafed_common.data.files import content_hash, read_file
+from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
 from dopafed_common.study.distillation import PoolPin, pool_hash
 from dopafed_common.wire.messages import Refusal, Refused
@@ -45,10 +46,13 @@ class PoolFolder:
         held = self.held()
         if len(held) < self._pin.images:
             return None
-        if any(is_dicom(read_file(path)) for path in held):  # Its many decoders are for the hospital's own files.
-            log.warning("The server sent DICOM files as public images. Ask the researcher to upgrade dopafed.")
-            raise Refused(Refusal.MALFORMED)
-        if pool_hash(map(content_hash, held)) != self._pin.sha256:
+        hashes = []
+        for content in map(read_file, held):
+            if is_dicom(content):  # Its many decoders are for the hospital's own files.
+                log.warning("The server sent DICOM files as public images. Ask the researcher to upgrade dopafed.")
+                raise Refused(Refusal.MALFORMED)
+            hashes.append(hashlib.sha256(content).hexdigest())
+        if pool_hash(hashes) != self._pin.sha256:
             log.warning("The public images are not the ones that the study pins. Asking for them again.")
             self.clear()
             return None

@@ -11,7 +11,10 @@ from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, pixel_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
+from dopafed_common.errors import listed
 from dopafed_common.progress import CHECKING, Progress, silent
+
+MEND = "Mend these files, or take them out of the dataset:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,16 @@ def inspect(
         progress(CHECKING, done, len(paths))
         yield result
     progress(CHECKING, len(paths), len(paths))
+
+
+def inspect_or_refuse(
+    paths: Sequence[Path], ct_window: CtWindow | None = None, progress: Progress = silent, heading: str = MEND
+) -> list[Inspected]:
+    """Or an error that names every unreadable one."""
+    found = list(inspect(paths, ct_window, progress))
+    if problems := [str(one) for one in found if isinstance(one, ImageError)]:
+        raise listed(heading, problems)
+    return [one for one in found if isinstance(one, Inspected)]
 
 
 def _inspected(content: bytes, name: str, ct_window: CtWindow | None) -> Inspected | ImageError:

@@ -26,7 +26,7 @@ _BATCH = 64
 
 class _Description(Document):
     format: Literal[1, 2] = 1
-    """2 if the model has a CT window, findings or balance."""
+    """2 unless the model `is_plain`."""
     classes: Classes
     model: NetworkSpec
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dopafed_common.pages.charts import Chart, Line
 from dopafed_common.results.result import HELD_OUT, PrivateScores, Scores
-from dopafed_common.results.summary import estimated, headline, private_headline
+from dopafed_common.results.summary import estimated, headline, private_headline, recall_words
 
 _CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
 # A larger matrix could not be read, and result.json has it.
@@ -41,8 +41,7 @@ def _exact(scores: Scores) -> Panel:
     recalls = []
     for name, value in scores.recall.items():
         interval, area = (scores.recall_interval or {}).get(name), (scores.auc_by_finding or {}).get(name)
-        words = "not in the test set" if value is None else f"{value:.1%}"
-        words += f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else ""
+        words = recall_words(scores, name)
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
     return Panel(
         f"On {scores.images:,} test images: {scores.source}",

@@ -34,10 +34,14 @@ def _scores(scores: Scores) -> list[str]:
 
 
 def in_lines(title: str, scores: Scores) -> list[str]:
-    intervals = {name: f" ({low:.1%} to {high:.1%})" for name, (low, high) in (scores.recall_interval or {}).items()}
-    recalls = {f"Recall, {name}": _percent(value) + intervals.get(name, "") for name, value in scores.recall.items()}
+    recalls = {f"Recall, {name}": recall_words(scores, name) for name in scores.recall}
     areas = {f"AUC, {name}": _area(value) for name, value in (scores.auc_by_finding or {}).items()}
     return _table(title, headline(scores) | areas | recalls)
+
+
+def recall_words(scores: Scores, name: str) -> str:
+    interval = (scores.recall_interval or {}).get(name)
+    return _percent(scores.recall[name]) + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
 
 
 def headline(scores: Scores) -> dict[str, str]:
