@@ -60,7 +60,8 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
             for node in nodes:
                 (study,) = eventually(node.proposals)
                 approve(node, study.digest, None)
-            eventually(lambda: re.search(r"round \d\d+ of 100,000 of training", status_words(server)))
+            # The status names a round that is still under way, and the withdrawal may lose it.
+            eventually(lambda: re.search(r"round ([2-9]\d|[\d,]{3,}) of 100,000 of training", status_words(server)))
             withdraw(nodes[1], study.digest)
             server.revoke("c")
             table = r"a +until \S+ +connected +ready\nb .* connected +closed\nc +revoked +not connected +revoked"
