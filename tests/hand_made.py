@@ -11,12 +11,13 @@ from dopafed_client.consent.chain import Chain
 from dopafed_client.consent.entries import Approval, Dataset
 from dopafed_client.consent.ledger import Ledger
 from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.patient_gradients import gradients_for
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.release import release
 from dopafed_client.roster import Agreement
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.models.inputs import input_shape
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import build
 from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
 from dopafed_common.privacy.stage import Stage
@@ -45,7 +46,6 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
     identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
     sizes = dimensions(model, len(CLASSES), pool)
     terms = {
-        "format": format_of(model, False),
         "name": "test",
         "nonce": secrets.token_hex(32),
         "classes": CLASSES,
@@ -61,7 +61,7 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
             "balance": "weights" if model.balanced else None,
         },
     }
-    return Study.read(Terms.checked(terms, "The study").encoded()), identities
+    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded()), identities
 
 
 def distillation_of(images, model=CNN, **settings):
@@ -154,7 +154,10 @@ def make_hospitals(folder, study, identities, cohorts=None):
         ledger.record(approval_of(study))
         contributions = {}
         if study.terms.trains:
-            contributions = {"statistics": Statistics(cohort, study.terms), "training": Gradients(cohort, study.terms)}
+            contributions = {
+                "statistics": Statistics(cohort, study.terms),
+                "training": gradients_for(cohort, study.terms, Machine()),
+            }
         hospitals.append(Hospital(Agreement(study, name, identity), contributions, ledger))
     return hospitals
 

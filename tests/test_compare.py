@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from dopafed.comparison.arena import Arena
 from dopafed.comparison.contest import contest
 from dopafed.comparison.methods import METHODS, Setting
-from dopafed.comparison.sums import Sums, by_opacus
+from dopafed.comparison.sums import Sums, by_hospital
 from dopafed.comparison.training import Trainer
 from dopafed.simulation.setup import deal
 from dopafed_client.contributions.gradients import Gradients
@@ -65,7 +65,10 @@ def test_a_heads_quick_sum_is_opacus(changes, sizes):
     model = head().model_copy(update=changes)
     terms, cohort, network = make_study(model=model)[0].terms, random_cohort(model, sizes), random_network(model)
     patients, chosen = np.arange(2, 12), np.array([0, 2, 3, 9])
-    quick, slow = Sums(cohort, terms).of(network, patients), by_opacus(network, Gradients(cohort, terms), patients)
+    quick, slow = (
+        Sums(cohort, terms, Machine()).of(network, patients),
+        by_hospital(network, Gradients(cohort, terms), patients),
+    )
     for bound in (0.05, 0.4, math.inf):
         assert np.allclose(*(summed(weights_in(network), chosen, bound) for summed in (quick, slow)), atol=1e-6)
 

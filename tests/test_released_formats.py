@@ -15,7 +15,7 @@ from dopafed_common.study.plan import Plan
 from programs import in_process
 
 
-@pytest.fixture(params=["format-1", "format-2"])
+@pytest.fixture(params=["format-1", "format-2", "format-3"])
 def run(request):
     return Path(__file__).parent / "released" / request.param
 

@@ -14,7 +14,8 @@ from dopafed_common.errors import RunError, UserError
 from dopafed_common.models.backbone import Embedding
 from dopafed_common.models.backbone_files import pinned_backbone
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.spec import HeadSpec, PatchGatSpec
+from dopafed_common.models.networks import Tuned
+from dopafed_common.models.spec import HeadSpec, OnBackbone, PatchGatSpec
 from dopafed_common.results.result import Result
 from dopafed_common.storage import write_whole
 
@@ -28,6 +29,8 @@ class _Whole(nn.Module):
         spec, self.network, self._probabilities = classifier.spec, classifier.network, classifier.probabilities
         self._options = {"plainly": True} if classifier.has_attention else {}
         self.embedding: nn.Module = nn.Identity()
+        if isinstance(self.network, Tuned):
+            self.backbone = self.network.embedding  # The exporter looks for weights in submodules.
         if isinstance(spec, HeadSpec | PatchGatSpec):
             files = pinned_backbone(spec.backbone, classifier.machine.backbones)
             self.embedding = (
@@ -98,7 +101,7 @@ def _notes(classifier: Classifier, result: Result) -> dict[str, Any]:
         "study": result.study,
         "digest": result.digest,
         "privacy": result.privacy.model_dump(),
-        "backbone": Path(spec.backbone.name).name if isinstance(spec, HeadSpec | PatchGatSpec) else None,
+        "backbone": Path(spec.backbone.name).name if isinstance(spec, OnBackbone | PatchGatSpec) else None,
         "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
         "image_size": size,
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),

@@ -118,7 +118,7 @@ class Participant:
         folder = self._home.run_folder(study)
         if not (folder / RESULT).exists():
             with _from_server():
-                products = _products(study, weights, request.student_size)
+                products = _products(study, weights, request.student_size, self._machine)
             write_run(folder, study, products, result_of(study, request.outcome), self._looks(study, products))
             log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
         if not account.closed:
@@ -193,7 +193,7 @@ class Participant:
             raise
 
 
-def _products(study: Study, weights: bytes, student_size: int | None) -> dict[str, bytes]:
+def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
     """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
     terms, products = study.terms, {}
     if student_size:
@@ -202,7 +202,7 @@ def _products(study: Study, weights: bytes, student_size: int | None) -> dict[st
         products[STUDENT] = Classifier(terms.distillation.student, terms.classes, weights[-student_size:]).encoded()
         weights = weights[:-student_size]
     if weights or not products:
-        products[MODEL] = Classifier(terms.model, terms.classes, weights).encoded()
+        products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
     return products
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import RunError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
@@ -46,7 +47,7 @@ def harvest(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress:
         raise RunError(" ".join(missing))
     for words in missing:
         log.warning(words)
-    model = Classifier(terms.model, terms.classes, weights) if weights else None
+    model = Classifier(terms.model, terms.classes, weights, Machine(device=job.device)) if weights else None
     student, images = distil(job, votes, model, progress) if votes else (None, None)
     classifiers = ({MODEL: model} if terms.trains else {}) | ({STUDENT: student} if terms.distillation else {})
     return Harvest(classifiers, votes, images)

@@ -7,6 +7,7 @@ import numpy as np
 
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.spec import LargeSpec
 from dopafed_common.study.describe import describe
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.plan import Plan
@@ -59,8 +60,10 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
     stage, privacy, hospitals = terms.stage("training"), terms.privacy, len(terms.hospitals)
     noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
     ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
-    hopeless, ample = _HOPELESS_AND_AMPLE[terms.model.kind]
-    if ratio < hopeless:
+    hopeless, ample = _HOPELESS_AND_AMPLE.get(terms.model.kind, (0, math.inf))
+    if isinstance(terms.model, LargeSpec):
+        verdict = "No rule of thumb is known for so large a network. Try it with `simulate` on public data first."
+    elif ratio < hopeless:
         verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
     else:
         verdict = "Expect noise to cost some accuracy." if ratio < ample else "That is usually enough."

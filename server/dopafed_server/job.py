@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
 from dopafed_common.study.frozen import Study
+from dopafed_server.checkpoint import Checkpoint
 from dopafed_server.voting_pool import VotingPool
 
 
@@ -35,3 +36,5 @@ class Job:
     test_source: str
     round_timeout: float
     distilling: Distilling | None = None
+    checkpoint: Checkpoint | None = None
+    device: str = "cpu"

@@ -23,7 +23,9 @@ class Learning:
         self._training = self._voting = self._evaluation = None
         if terms.trains:
             self.learners["statistics"] = statistics = Statistics(terms, terms.stage("statistics"), state)
-            self._training = Training(terms, terms.stage("training"), state, statistics, job.inputs.pool)
+            self._training = Training(
+                terms, terms.stage("training"), state, statistics, job.inputs.pool, job.checkpoint
+            )
             self.learners["training"] = self._training
         if terms.distillation:
             self.learners["voting"] = self._voting = Repeated(terms, "voting", state)

@@ -9,10 +9,10 @@ from dopafed_common.data.listing import read_listing, read_pool
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
-from dopafed_common.models.spec import ModelSpec
+from dopafed_common.models.spec import ModelSpec, frozen
 from dopafed_common.progress import Progress
 from dopafed_common.study.distillation import Distillation, pool_hash
-from dopafed_common.study.plan import CNN, Plan
+from dopafed_common.study.plan import Plan
 from dopafed_server.job import Distilling, Inputs
 from dopafed_server.proposal import require_complete
 from dopafed_server.student.settings import distillation_terms
@@ -35,7 +35,7 @@ class OwnImages:
                 "Distillation needs public images for the teachers to vote on, and the study has none. "
                 'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
             )
-        uses_pool = plan.distillation or plan.model.name != CNN
+        uses_pool = plan.distillation or plan.model.is_backbone
         pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
         hashes = [content_hash(path) for path in pool]
         voting_pool = None
@@ -61,5 +61,12 @@ class OwnImages:
             voted = self.voting_pool.paths
             inputs = InputReader(distillation.student, machine).read(voted + self.test, progress=progress)
             distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
-        inputs = InputReader(model, machine).read(self.pool + (self.test if trains else []), progress=progress)
-        return Inputs(inputs[: len(self.pool)], inputs[len(self.pool) :]), distilling
+        return read_inputs(model, self.pool, self.test if trains else [], machine, progress), distilling
+
+
+def read_inputs(model: ModelSpec, pool: list[Path], test: list[Path], machine: Machine, progress: Progress) -> Inputs:
+    if (before := frozen(model)) != model:
+        public = InputReader(before, machine).read(pool, progress=progress)
+        return Inputs(public, InputReader(model, machine).read(test, progress=progress))
+    inputs = InputReader(model, machine).read(pool + test, progress=progress)
+    return Inputs(inputs[: len(pool)], inputs[len(pool) :])

@@ -3,6 +3,7 @@
 docs/training.md says how the defaults were chosen.
 """
 
+import logging
 import math
 import secrets
 from collections.abc import Mapping
@@ -12,13 +13,17 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import find_backbone
 from dopafed_common.models.inputs import Embedder
 from dopafed_common.models.machine import Machine
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OnBackbone, SqueezeNetSpec, TunedSpec
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage, StageName
 from dopafed_common.study.distillation import Distillation, vote_bound
 from dopafed_common.study.evaluation import Evaluation, Tally
-from dopafed_common.study.frozen import Study, Terms, dimensions, format_of, sums_features
-from dopafed_common.study.plan import CNN, EvaluationPlan, Plan, Unit
+from dopafed_common.study.frozen import Augmentation, Study, Terms, dimensions, format_of, sums_features
+from dopafed_common.study.plan import CNN, SQUEEZENET, EvaluationPlan, Plan, Unit
+from dopafed_server.checkpoint import checkpoint_of
+from dopafed_server.tuning import tuning_of
+
+log = logging.getLogger(__name__)
 
 # A one-shot release is split, so that a lost round costs only a part of it.
 _STATISTICS_ROUNDS = _EVALUATION_ROUNDS = 3
@@ -50,8 +55,14 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     }
     if model.name == CNN:
         return CnnSpec(image_size=model.size, width=model.width or 8, **either)
+    if model.name == SQUEEZENET:
+        if (checkpoint := checkpoint_of(plan)) is None:
+            log.warning("squeezenet starts from random weights, and will learn little. Give it a checkpoint.")
+        return SqueezeNetSpec(image_size=model.size, checkpoint=checkpoint.sha256 if checkpoint else None, **either)
     files, size = find_backbone(model.name), model.size
-    features = Embedder(files, size, machine, middle := plan.uses_middle_layers).feature_count()
+    middle = plan.uses_middle_layers
+    tuning = tuning_of(model, files, middle) if model.tune else {}
+    features = Embedder(files, size, machine, middle).feature_count()
     components = model.components
     if components is None:
         components = _COMPONENTS if pool_size >= _POOL_FOR_COMPONENTS and features > _COMPONENTS else 0
@@ -61,7 +72,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
             f"and the backbone's features ({features})."
         )
     bias = 0.1 if unit_of(plan) == "patient" else 0.2
-    return HeadSpec(
+    return (TunedSpec if tuning else HeadSpec)(
         image_size=size,
         backbone=files.pin,
         features=features,
@@ -69,6 +80,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         bias=bias,
         middle=middle,
         **either,
+        **tuning,
     )
 
 
@@ -82,11 +94,10 @@ def freeze(
     superlink: bool = False,
 ) -> Study:
     classes, hospitals = require_complete(plan)
-    privacy, training = plan.privacy, plan.training
+    privacy, training, views = plan.privacy, plan.training, plan.training.augmentations
     asked = plan.evaluation or EvaluationPlan()
     evaluation = Evaluation(held_out=asked.held_out) if asked.share else None
     terms = {
-        "format": format_of(model, plan.ordered, distillation, evaluation, superlink),
         "name": plan.name,
         "nonce": secrets.token_hex(32),
         "classes": classes,
@@ -100,8 +111,9 @@ def freeze(
         "distillation": distillation,
         "evaluation": evaluation,
         "superlink": superlink,
+        "augmentation": views and Augmentation(views=views, flips=training.flips is not False),
     }
-    return Study.read(Terms.checked(terms, "The study").encoded())
+    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())
 
 
 def _stages(
@@ -140,12 +152,16 @@ def _training_stages(
     privacy, training = plan.privacy, plan.training
     sizes = dimensions(model, classes, has_pool)
     if sizes["training"] > MOST_DIMENSIONS:
-        raise UserError(f"The model has {sizes['training']:,} parameters, and the most is {MOST_DIMENSIONS:,}.")
-    if isinstance(model, HeadSpec):
+        raise UserError(
+            f"The model has {sizes['training']:,} parameters, and the most is {MOST_DIMENSIONS:,}. Train fewer of them."
+        )
+    if isinstance(model, OnBackbone):
         by_image = 0.7 if training.balance == "weights" else 0.5
         rounds, rate, clip = 100, 1.0, 0.05 if unit_of(plan) == "patient" else by_image
+        if isinstance(model, TunedSpec):
+            rate, clip = 0.1, clip * model.gain
     else:
-        rounds, rate, clip = 150, 0.1, 0.5
+        rounds, rate, clip = 150, 0.1, 0.5 if isinstance(model, CnnSpec) else 2.0
     rounds, rate, clip = training.rounds or rounds, training.sampling_rate or rate, training.clip or clip
 
     share = _COUNTS_AND_MEAN_SHARE if sums_features(model, has_pool) else _COUNTS_SHARE
@@ -163,5 +179,13 @@ def _training_stages(
         )
         return [statistics, gradients, *later]
 
+    if training.noise_multiplier:
+        stages = with_noise(training.noise_multiplier)
+        if (found := accounting.epsilon(stages, privacy.delta)) > privacy.epsilon:
+            raise UserError(
+                f"With training.noise_multiplier = {training.noise_multiplier:g} the study costs ε = {found:.4g}, "
+                f"more than its budget of {privacy.epsilon:g}. Remove that setting, raise it, or run fewer rounds."
+            )
+        return stages
     guess = max(rate * math.sqrt(rounds) / mu, 0.5)
     return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess)

@@ -11,6 +11,7 @@ from dopafed_common.results.folder import STUDY, read_study
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DataPlan, Plan
+from dopafed_server.checkpoint import checkpoint_of
 from dopafed_server.job import Job
 from dopafed_server.own_images import OwnImages
 from dopafed_server.proposal import freeze, model_spec
@@ -26,8 +27,11 @@ class RunFolder:
         """`is_known` says whether a hospital has had an identity key."""
         self._folder = folder
         self._images = OwnImages.of(plan)
-        # Where the server's images lie may change between a stop and a resume.
-        self._plan = plan.model_copy(update={"data": DataPlan()})
+        self._checkpoint = checkpoint_of(plan)
+        self._plan = plan
+        # Where the server's files lie may change between a stop and a resume.
+        unplaced = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
+        self._settings = plan.model_copy(update=unplaced)
         self._begun = self._study_so_far(is_known)
 
     def job(
@@ -50,10 +54,20 @@ class RunFolder:
             study = freeze(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
             if distillation and (warning := outlook(study.terms, patients).warning):
                 log.warning(warning)
-            write_whole(self._folder / _PLAN, plan.encoded())
+            write_whole(self._folder / _PLAN, self._settings.encoded())
             write_whole(self._folder / STUDY, study.document)
         log.info("Proposing the study %s, with digest %s", plan.name, study.digest)
-        return Job(study, self._folder, inputs, images.test_labels, test_source, round_timeout, distilling)
+        return Job(
+            study,
+            self._folder,
+            inputs,
+            images.test_labels,
+            test_source,
+            round_timeout,
+            distilling,
+            self._checkpoint,
+            machine.device,
+        )
 
     def _study_so_far(self, is_known: Callable[[str, str], bool]) -> Study | None:
         folder = self._folder
@@ -67,13 +81,14 @@ class RunFolder:
         study = read_study(folder)
         voting = self._images.voting_pool
         if (
-            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._plan
+            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._settings
+            or getattr(study.terms.model, "checkpoint", None) != (self._checkpoint and self._checkpoint.sha256)
             or study.terms.public_pool != self._images.pool_hash
             or (voting and study.terms.distillation and study.terms.distillation.pool != voting.pin)
             or not all(is_known(*hospital) for hospital in study.terms.hospitals.items())
         ):
             raise UserError(
-                f"{folder} holds a study with other settings, public images or hospitals. "
+                f"{folder} holds a study with other settings, files or hospitals. "
                 "Restore them to resume it, or choose another --out for a new study."
             )
         sweep(folder)

@@ -27,6 +27,8 @@ def compare(
     unit: options.UnitOption = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
+    checkpoint: options.Checkpoint = None,
+    tune: options.TuneOption = None,
     partition: options.Partition = "iid",
     seed: Annotated[int | None, typer.Option(help="Fixes everything, the simulated noise too. Default: 0.")] = None,
     device: options.DeviceOption = options.Device.cpu,
@@ -47,6 +49,8 @@ def compare(
         "privacy.unit": unit and unit.value,
         "model.name": model,
         "model.image_size": image_size,
+        "model.checkpoint": checkpoint and str(checkpoint),
+        "model.tune": tune and tune.value,
         "training.seed": seed,
         "evaluation.share": 0.0,
     }

@@ -52,6 +52,8 @@ def simulate(
     unit: options.UnitOption = None,
     model: options.Model = None,
     image_size: options.ImageSize = None,
+    checkpoint: options.Checkpoint = None,
+    tune: options.TuneOption = None,
     partition: options.Partition = "iid",
     distill: Annotated[
         bool, typer.Option("--distill", help="Spend the budget on teachers' votes, which train a student.")
@@ -84,6 +86,8 @@ def simulate(
         unit=unit and unit.value,
         model=model,
         image_size=image_size,
+        checkpoint=checkpoint,
+        tune=tune and tune.value,
         partition=partition,
         distill=distill,
         student=student and student.value,

@@ -24,16 +24,23 @@ class Balance(StrEnum):
     thresholds = "thresholds"
 
 
+class Tune(StrEnum):
+    whole = "whole"
+    blocks = "blocks"
+    lora = "lora"
+
+
 class Device(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
+    auto = "auto"
 
 
 Home = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where state is kept. Default: DOPAFED_HOME, else your user data folder."),
 ]
-DeviceOption = Annotated[Device, typer.Option(help="Where the backbone runs.")]
+DeviceOption = Annotated[Device, typer.Option(help="Where large networks run. auto takes a GPU if there is one.")]
 Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
 StudyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A study file. Flags override it.")]
 Hospitals = Annotated[int | None, typer.Option(help="How many hospitals. Default: 10.")]
@@ -44,8 +51,12 @@ Colluders = Annotated[
 UnitOption = Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")]
 Model = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="cnn, or a Hugging Face backbone or its folder. Default: DINOv2 small."),
+    typer.Option(
+        metavar="NAME", help="cnn, squeezenet, or a Hugging Face backbone or its folder. Default: DINOv2 small."
+    ),
 ]
+Checkpoint = Annotated[Path | None, typer.Option(metavar="FILE", help="The first weights of squeezenet.")]
+TuneOption = Annotated[Tune | None, typer.Option(help="Train the backbone too. Default: only a head on it.")]
 ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")]
 Partition = Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")]
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +18,11 @@ from dopafed_common.data.files import content_hash
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
-from dopafed_common.models.spec import ModelSpec
+from dopafed_common.models.spec import ModelSpec, frozen
 from dopafed_common.progress import Progress
 from dopafed_common.study.frozen import Terms
-from dopafed_common.study.plan import CNN, Plan
-from dopafed_server.own_images import OwnImages
+from dopafed_common.study.plan import Plan
+from dopafed_server.own_images import OwnImages, read_inputs
 from dopafed_server.proposal import freeze, model_spec, require_complete
 
 _FIFTHS = 5
@@ -42,14 +42,17 @@ class Arena:
     plan: Plan
     model: ModelSpec
     cohort: Cohort
+    counted: Cohort
+    """The same patients, as the statistics take them."""
     pool: NDArray[np.float32]
     test: Trial
+    machine: Machine
 
     @classmethod
     def of(cls, dealt: Dealt, cache: Path, device: str, progress: Progress) -> "Arena":
         plan, listing, own = dealt.plan, dealt.listing, OwnImages.of(dealt.plan)
         classes, _ = require_complete(plan)
-        pool = own.pool or ([record.path for record in listing.split("public")] if plan.model.name != CNN else [])
+        pool = own.pool or ([record.path for record in listing.split("public")] if plan.model.is_backbone else [])
         test = own.test or [record.path for record in listing.split("test")]
         if not test:
             raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
@@ -60,10 +63,15 @@ class Arena:
         hospitals, firsts = zip(*(records[group[0]] for group in groups.values()), strict=True)
 
         model = model_spec(plan, len(pool), server := Machine(cache / "server", device))
-        at_server = InputReader(model, server).read(pool + test, progress=progress)
+        at_server = read_inputs(model, pool, test, server, progress)
         paths = [record.path for _, record in records]
+        machine = Machine(cache / "hospitals", device)
+        inputs = {
+            spec.kind: torch.from_numpy(InputReader(spec, machine).read(paths, progress=progress))
+            for spec in ([model, frozen(model)] if plan.model.tune else [model])
+        }
         cohort = Cohort(
-            torch.from_numpy(InputReader(model, Machine(cache / "hospitals", device)).read(paths, progress=progress)),
+            inputs[model.kind],
             torch.tensor(targets_of([record for _, record in records], classes, listing.source)),
             list(groups.values()),
             [record.patient or content_hash(record.path) for record in firsts],
@@ -71,13 +79,16 @@ class Arena:
         )
         shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(dealt.shares))]
         targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
-        return cls(plan, model, cohort, at_server[: len(pool)], Trial(shares, at_server[len(pool) :], targets))
+        counted = replace(cohort, inputs=inputs[frozen(model).kind])
+        return cls(plan, model, cohort, counted, at_server.pool, Trial(shares, at_server.test, targets), machine)
 
     def terms(self, epsilon: float) -> Terms:
-        """The study that `simulate` would propose."""
+        """The study that `simulate` would propose, with the noise that spends `epsilon`."""
+        training = self.plan.training.model_copy(update={"noise_multiplier": None})
+        plan = self.plan.model_copy(update={"training": training}).changed({"privacy.epsilon": epsilon})
         stand_ins = {name: secrets.token_hex(32) for name in require_complete(self.plan)[1]}
         pool_hash = secrets.token_hex(32) if len(self.pool) else None
-        return freeze(self.plan.changed({"privacy.epsilon": epsilon}), stand_ins, self.model, pool_hash).terms
+        return freeze(plan, stand_ins, self.model, pool_hash).terms
 
     def validation(self, fold: int) -> Trial:
         """A fifth of the training patients is scored, and the others train. The test split has no part in it."""

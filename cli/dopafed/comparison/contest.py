@@ -13,6 +13,7 @@ from dopafed.comparison.training import Trainer
 from dopafed_common.progress import Progress
 from dopafed_common.study.frozen import Terms
 from dopafed_common.study.guarantee import guarantee
+from dopafed_server.checkpoint import checkpoint_of
 from dopafed_server.scoring import score
 
 MEASURES = ("accuracy", "balanced_accuracy", "auc")
@@ -41,7 +42,8 @@ def contest(
     studies = {epsilon: arena.terms(epsilon) for epsilon in epsilons}
     for terms in studies.values():
         guarantee(terms)
-    trainer, measure = Trainer(arena.cohort, terms, arena.pool), measure_of(arena)
+    trainer = Trainer(arena.cohort, terms, arena.pool, arena.counted, checkpoint_of(arena.plan), arena.machine)
+    measure = measure_of(arena)
     folds = [arena.validation(fold) for fold in range(_FOLDS if tuning else 0)]
     cases = [(m, epsilon) for m in METHODS for epsilon in ([None] if m.noise == "none" else epsilons)]
     # Nothing here is released, so the noise may have a seed, and a comparison can be repeated.

@@ -7,8 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import vector_to_parameters
 
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.gradients import Gradients, loss
+from dopafed_client.contributions.cohort import Cohort, Contribution
+from dopafed_client.contributions.gradients import loss
+from dopafed_client.contributions.patient_gradients import gradients_for
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import Head, Model, weights_of
 from dopafed_common.study.frozen import Terms
 
@@ -19,19 +21,19 @@ Summer = Callable[[Vector, Patients, float], Vector]
 
 
 class Sums:
-    def __init__(self, cohort: Cohort, terms: Terms) -> None:
+    def __init__(self, cohort: Cohort, terms: Terms, machine: Machine) -> None:
         self._cohort = cohort
-        self._gradients = None if terms.model.kind == "head" else Gradients(cohort, terms)
+        self._gradients = None if terms.model.kind == "head" else gradients_for(cohort, terms, machine)
 
     def of(self, network: Model, patients: Patients) -> Summer:
         """For `network` with its fixed layers as they are now. The chosen are places in `patients`."""
-        if isinstance(network, Head):
-            return _of_a_head(network, self._cohort, patients)
-        assert self._gradients is not None
-        return by_opacus(network, self._gradients, patients)
+        if self._gradients:
+            return by_hospital(network, self._gradients, patients)
+        assert isinstance(network, Head)
+        return _of_a_head(network, self._cohort, patients)
 
 
-def by_opacus(network: Model, gradients: Gradients, patients: Patients) -> Summer:
+def by_hospital(network: Model, gradients: Contribution, patients: Patients) -> Summer:
     def summed(weights: Vector, chosen: Patients, bound: float) -> Vector:
         vector_to_parameters(torch.from_numpy(weights).float(), network.parameters())
         gradients.take_query(weights_of(network))

@@ -12,9 +12,11 @@ from dopafed.comparison.sums import Patients, Sums, Vector
 from dopafed_client.contributions.cohort import Cohort
 from dopafed_client.contributions.statistics import Statistics as StatisticsRows
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import Model
 from dopafed_common.privacy.stage import LEAST_NOISE, Stage
 from dopafed_common.study.frozen import Terms
+from dopafed_server.checkpoint import Checkpoint
 from dopafed_server.rounds.journal import State
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
@@ -25,10 +27,20 @@ _UNCLIPPED = 2.0
 
 
 class Trainer:
-    def __init__(self, cohort: Cohort, terms: Terms, pool: NDArray[np.float32]) -> None:
+    def __init__(
+        self,
+        cohort: Cohort,
+        terms: Terms,
+        pool: NDArray[np.float32],
+        counted: Cohort | None = None,
+        checkpoint: Checkpoint | None = None,
+        machine: Machine | None = None,
+    ) -> None:
         self._pool = pool
-        self._sums = Sums(cohort, terms)
-        rows = np.concatenate(list(StatisticsRows(cohort, terms).vectors(np.arange(len(cohort.groups)))))
+        self._checkpoint = checkpoint
+        self._machine = machine or Machine()
+        self._sums = Sums(cohort, terms, self._machine)
+        rows = np.concatenate(list(StatisticsRows(counted or cohort, terms).vectors(np.arange(len(cohort.groups)))))
         bound = terms.stage("statistics").bound
         self._statistics = rows * (bound / np.linalg.norm(rows, axis=1, keepdims=True).clip(bound))
 
@@ -60,11 +72,11 @@ class Trainer:
         # The step follows the noise in the mean of the hospitals' updates.
         felt = stage.model_copy(update={"noise_multiplier": stage.noise_multiplier * math.sqrt(len(parts))})
         network = Classifier(
-            terms.model, terms.classes, Training(terms, felt, state, statistics, self._pool).query()
+            terms.model, terms.classes, Training(terms, felt, state, statistics, self._pool, self._checkpoint).query()
         ).network
         assert isinstance(network, Model)
         states = [copy.deepcopy(state) for _ in parts]
-        optimisers = [Training(terms, felt, own, statistics, self._pool) for own in states]
+        optimisers = [Training(terms, felt, own, statistics, self._pool, self._checkpoint) for own in states]
         summers, bound = [self._sums.of(network, part) for part in parts], stage.bound if share else math.inf
         for number in range(1, stage.rounds + 1):
             for part, summed, own, optimiser in zip(parts, summers, states, optimisers, strict=True):
@@ -76,7 +88,7 @@ class Trainer:
         _average(states, "training.late_total")
         weights = optimisers[0].final_weights()
         assert weights is not None
-        return Classifier(terms.model, terms.classes, weights)
+        return Classifier(terms.model, terms.classes, weights, self._machine)
 
 
 def _stages(terms: Terms, method: Method, setting: Setting) -> tuple[Stage, Stage]:
@@ -84,7 +96,8 @@ def _stages(terms: Terms, method: Method, setting: Setting) -> tuple[Stage, Stag
     counting, stage = terms.stage("statistics"), terms.stage("training")
     if method.noise != "none":
         return counting, stage.model_copy(update={"bound": stage.bound * setting.clip})
-    quiet, longer = {"noise_multiplier": LEAST_NOISE}, {"rounds": stage.rounds * setting.rounds, "bound": _UNCLIPPED}
+    quiet = {"noise_multiplier": LEAST_NOISE}
+    longer = {"rounds": stage.rounds * setting.rounds, "bound": _UNCLIPPED * getattr(terms.model, "gain", 1)}
     return counting.model_copy(update=quiet), stage.model_copy(update=quiet | longer)
 
 

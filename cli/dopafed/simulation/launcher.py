@@ -35,6 +35,8 @@ from dopafed_server.proposal import unit_of
 from dopafed_server.service import run_study
 
 _STDOUT = 1
+# The hospitals share one machine, so a large network's round can be slow. One that ends is noticed at once.
+_ROUND_TIMEOUT = 86_400.0
 
 
 def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
@@ -42,7 +44,14 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
     folder = home.folder / SERVER_RUN
     run_study(
-        home, setup.plan, folder, machine, reporter.progress, test_source=setup.test_source, patients=setup.patients
+        home,
+        setup.plan,
+        folder,
+        machine,
+        reporter.progress,
+        round_timeout=_ROUND_TIMEOUT,
+        test_source=setup.test_source,
+        patients=setup.patients,
     )
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
 
@@ -109,6 +118,8 @@ def main(workspace: Path) -> None:
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
         importlib.import_module("dopafed_common.distillation.fitting")
+    if setup.plan.model.tune:
+        importlib.import_module("transformers.modeling_utils")
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
     # macOS's system libraries do not survive a fork, and Windows has none.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

@@ -18,7 +18,7 @@ from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import pinned_backbone
-from dopafed_common.models.spec import HeadSpec
+from dopafed_common.models.spec import HeadSpec, TunedSpec
 from dopafed_common.privacy.accounting import round_up
 from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
@@ -117,6 +117,10 @@ def approve(
         ledger.check(approval)
         if isinstance(terms.model, HeadSpec):
             pinned_backbone(terms.model.backbone, home.backbones)
+        elif isinstance(terms.model, TunedSpec):
+            from dopafed_common.models.networks import fit_network  # The other commands need no torch.
+
+            fit_network(terms.model, len(terms.classes), home.backbones)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
     return approval

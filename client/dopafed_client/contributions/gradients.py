@@ -1,4 +1,4 @@
-"""The training stage: the mean of a patient's gradients, which Opacus computes image by image."""
+"""The training stage for small networks: the mean of a patient's gradients, which Opacus computes image by image."""
 
 import itertools
 import warnings
@@ -18,7 +18,7 @@ from dopafed_common.data.classes import UNKNOWN
 from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear, even_batch_size
 from dopafed_common.models.inputs import input_shape
-from dopafed_common.models.networks import build, load_weights
+from dopafed_common.models.networks import Model, build, load_weights
 from dopafed_common.models.spec import CnnSpec, ModelSpec
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
@@ -41,10 +41,7 @@ class Gradients:
         self._batch_size = self._even_batch_size(terms)
 
     def take_query(self, query: bytes) -> None:
-        try:
-            load_weights(self._network, query)
-        except UserError:
-            raise Refused(Refusal.MALFORMED) from None
+        take_weights(self._network, query)
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
         return self._cohort.means(chosen, self._per_image, self._batch_size)
@@ -67,6 +64,13 @@ class Gradients:
 
         wanted = _wanted_batch_size(terms.model, len(terms.classes))
         return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
+
+
+def take_weights(network: Model, query: bytes) -> None:
+    try:
+        load_weights(network, query)
+    except UserError:
+        raise Refused(Refusal.MALFORMED) from None
 
 
 def loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:

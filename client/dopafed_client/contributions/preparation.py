@@ -7,13 +7,13 @@ from pathlib import Path
 
 from dopafed_client.consent.file_list import FileList
 from dopafed_client.contributions.cohort import Cohort, Contribution, load_cohort
-from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.patient_gradients import gradients_for
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.contributions.votes import Votes
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
-from dopafed_common.models.spec import NetworkSpec
+from dopafed_common.models.spec import NetworkSpec, frozen
 from dopafed_common.progress import HELD_OUT, PUBLIC, Progress
 from dopafed_common.study.distillation import NetworkTeachers
 from dopafed_common.study.frozen import Terms
@@ -31,8 +31,8 @@ def prepare(
 
     contributions: dict[str, Contribution] = {}
     if terms.trains:
-        contributions["statistics"] = Statistics(training(terms.model), terms)
-        contributions["training"] = Gradients(training(terms.model), terms)
+        contributions["statistics"] = Statistics(training(frozen(terms.model)), terms)
+        contributions["training"] = gradients_for(training(terms.model), terms, machine)
     if terms.distillation:
         teachers = terms.distillation.teachers
         spec = teachers.spec if isinstance(teachers, NetworkTeachers) else terms.model
@@ -43,5 +43,7 @@ def prepare(
         cohorts = [load_cohort(held_out, spec, unit, machine, under(HELD_OUT)) for spec in terms.classifiers]
         # A file can vanish between two readings, and every classifier must see the same images.
         read = [{place for group in cohort.groups for place in group} for cohort in cohorts]
-        contributions["evaluation"] = Scores([cohort.only(set.intersection(*read)) for cohort in cohorts], terms)
+        contributions["evaluation"] = Scores(
+            [cohort.only(set.intersection(*read)) for cohort in cohorts], terms, machine
+        )
     return contributions

@@ -11,23 +11,27 @@ from torch import Tensor
 from dopafed_client.contributions.cohort import Cohort
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.study.evaluation import parted
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
 
 class Scores:
-    def __init__(self, cohorts: list[Cohort], terms: Terms) -> None:
+    def __init__(self, cohorts: list[Cohort], terms: Terms, machine: Machine | None = None) -> None:
         """`cohorts` has the same patients as each of the study's classifiers takes them."""
         self.size = len(cohorts[0].groups)
         self._cohorts = cohorts
         self._terms = terms
+        self._machine = machine
         self._classifiers: list[Classifier | None] = []
 
     def take_query(self, query: bytes) -> None:
         try:
             pairs = zip(self._terms.classifiers, parted(query), strict=True)
-            self._classifiers = [Classifier(spec, self._terms.classes, part) if part else None for spec, part in pairs]
+            self._classifiers = [
+                Classifier(spec, self._terms.classes, part, self._machine) if part else None for spec, part in pairs
+            ]
         except (UserError, ValueError):
             raise Refused(Refusal.MALFORMED) from None
 

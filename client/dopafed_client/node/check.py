@@ -18,7 +18,7 @@ from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
-from dopafed_common.models.spec import HeadSpec
+from dopafed_common.models.spec import OnBackbone
 from dopafed_common.wire.address import ip_of, split_address
 from dopafed_common.wire.frames import CHECK
 
@@ -137,7 +137,7 @@ def _backbones(home: NodeHome) -> str:
     words, kept = set(), kept_backbones(home.backbones)
     for study in home.proposals():
         account, model = accounts.get(study.digest), study.terms.model
-        if not isinstance(model, HeadSpec) or (account and account.closed):
+        if not isinstance(model, OnBackbone) or (account and account.closed):
             continue
         if account or model.backbone.sha256 in kept:
             pinned_backbone(model.backbone, home.backbones)

@@ -14,18 +14,12 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
 from dopafed_common.models.batches import even_batch_size, padded
+from dopafed_common.models.machine import device_named
 
 # Small batches are the fastest on a CPU.
 _BATCH = {"cpu": 8, "cuda": 64}
 # Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
 _LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
-
-
-def check_device(device: str) -> None:
-    if device not in _BATCH:
-        raise UserError(f"The device should be cpu or cuda, not {device!r}.")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")
 
 
 class Embedding(nn.Module):
@@ -81,8 +75,7 @@ class Embedding(nn.Module):
 
 class Backbone:
     def __init__(self, files: BackboneFiles, image_size: int, device: str, middle: bool = False) -> None:
-        check_device(device)
-        self._device = device
+        self._device = device = device_named(device)
         try:
             self._embedding = Embedding(files, middle=middle).to(device)
             shape = (3, image_size, image_size)
@@ -107,11 +100,11 @@ class Backbone:
         features, tokens = self._embedding.pooled(states).cpu(), self._embedding.tokens(states, grid).cpu()
         return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
 
-    @torch.inference_mode()
+    @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
     def _features(self, pixels: Tensor) -> Tensor:
         return self._embedding(pixels.to(self._device)).cpu()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _states(self, pixels: Tensor) -> Tensor:
         return self._embedding.states(pixels.to(self._device))
 

@@ -14,26 +14,26 @@ from numpy.typing import NDArray
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine
-from dopafed_common.models.networks import build, load_weights, weights_of
-from dopafed_common.models.spec import CnnSpec, HeadSpec, NetworkSpec
+from dopafed_common.models.machine import Machine, device_named
+from dopafed_common.models.networks import Model, build, load_weights, weights_of
+from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Classes
 
 _METADATA_KEY = "dopafed"
-_BATCH = 64
+_BATCH, _LARGE_BATCH = 64, 8
 
 
 class _Description(Document):
-    format: Literal[1, 2] = 1
-    """2 unless the model `is_plain`."""
+    format: Literal[1, 2, 3] = 1
+    """3 for a large network, and otherwise 2 unless the model `is_plain`."""
     classes: Classes
     model: NetworkSpec
 
 
-def _build(spec: NetworkSpec, classes: int) -> torch.nn.Module:
-    if isinstance(spec, HeadSpec | CnnSpec):
-        return build(spec, classes)
+def _build(spec: NetworkSpec, classes: int, store: Path | None) -> torch.nn.Module:
+    if not isinstance(spec, PixelsSpec | PatchGatSpec):
+        return build(spec, classes, store)
     from dopafed_common.distillation.networks import build_student  # torch-geometric is slow to import.
 
     return build_student(spec, classes)
@@ -45,8 +45,12 @@ class Classifier:
         self.multi_label = spec.multi_label
         self.spec = spec
         self.machine = machine or Machine()
-        self.network = _build(spec, len(classes)).eval()
+        self.network = _build(spec, len(classes), self.machine.backbones).eval()
         load_weights(self.network, weights)
+        self._device, self._batch = "cpu", _BATCH
+        if isinstance(spec, LargeSpec) and isinstance(self.network, Model):
+            self._device, self._batch = device_named(self.machine.device), _LARGE_BATCH
+            self.network.placed(self._device)
 
     @classmethod
     def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
@@ -61,7 +65,8 @@ class Classifier:
         return cls(description.model, description.classes, path.read_bytes(), machine)
 
     def encoded(self) -> bytes:
-        description = _Description(format=1 if self.spec.is_plain else 2, classes=self.classes, model=self.spec)
+        version: Literal[1, 2, 3] = 3 if isinstance(self.spec, LargeSpec) else 1 if self.spec.is_plain else 2
+        description = _Description(format=version, classes=self.classes, model=self.spec)
         return weights_of(self.network, {_METADATA_KEY: description.model_dump_json()})
 
     def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
@@ -70,9 +75,12 @@ class Classifier:
         starts = range(0, max(len(files), 1), _BATCH)
         return np.concatenate([self.classify(self.reader.read(files[start : start + _BATCH])) for start in starts])
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        scores = torch.cat([self.network(part) for part in torch.from_numpy(inputs).split(_BATCH)])
+        if not len(inputs):
+            return np.zeros((0, len(self.classes)), np.float32)
+        parts = torch.from_numpy(inputs).split(self._batch)
+        scores = torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
         return self.probabilities(scores).numpy()
 
     def probabilities(self, scores: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """From image files to what a network takes: a backbone's features or tokens, or pixels."""
 
 import hashlib
+import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from functools import cached_property, partial
@@ -22,12 +24,27 @@ from dopafed_common.models.cache import FeatureCache
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import HeadSpec, NetworkSpec, PatchGatSpec
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
+from dopafed_common.storage import private_folder
+
+_MOST_IN_MEMORY = 2**29
 
 
 def input_shape(spec: NetworkSpec) -> tuple[int, ...]:
     if isinstance(spec, PatchGatSpec):
         return spec.grid**2, spec.features
     return (spec.features,) if isinstance(spec, HeadSpec) else (3, spec.image_size, spec.image_size)
+
+
+def _room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
+    """Zeros. Many pictures go to a file without a name in the cache's folder, which ends with the process."""
+    size = 4 * math.prod(shape)
+    if cache is None or len(shape) < 4 or size <= _MOST_IN_MEMORY:
+        return np.zeros(shape, dtype=np.float32)
+    with tempfile.TemporaryFile(dir=private_folder(cache)) as file:
+        for _ in range(shape[0]):  # Written out, so that a full disk is an error here and not a crash later.
+            file.write(bytes(size // shape[0]))
+        file.flush()
+        return np.memmap(file, np.float32, "r+", shape=shape)
 
 
 class Embedder:
@@ -68,6 +85,7 @@ class _Loaded(NamedTuple):
 class InputReader:
     def __init__(self, spec: NetworkSpec, machine: Machine) -> None:
         self._spec = spec
+        self._cache = machine.cache
         self._embedder = None
         self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
         if isinstance(spec, HeadSpec | PatchGatSpec):
@@ -93,7 +111,7 @@ class InputReader:
         index goes there instead and its input is zero.
         """
         embedder = self._embedder
-        inputs = np.zeros((len(paths), *input_shape(self._spec)), dtype=np.float32)
+        inputs = _room((len(paths), *input_shape(self._spec)), self._cache)
         job = EMBEDDING if embedder else READING
         with embedder.cache() if embedder else nullcontext() as cache:
             waiting: list[_Loaded] = []

@@ -3,12 +3,28 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dopafed_common.errors import UserError
+
 
 @dataclass(frozen=True)
 class Machine:
     cache: Path | None = None
     device: str = "cpu"
+    """cpu, cuda or auto."""
     public_cache: Path | None = None
     """For the images that a server sends. In a hospital's own cache, a quick answer would tell that it has one."""
     backbones: Path | None = None
     """Where backbones are kept for a machine that cannot fetch them."""
+
+
+def device_named(name: str) -> str:
+    """cpu or cuda. Only the process that will use it may ask, since CUDA does not survive a fork."""
+    import torch
+
+    if name not in ("cpu", "cuda", "auto"):
+        raise UserError(f"The device should be cpu, cuda or auto, not {name!r}.")
+    if name != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if name == "cuda":
+        raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")
+    return "cpu"

@@ -1,13 +1,20 @@
 """The networks that studies train. No layer looks across a batch."""
 
+from pathlib import Path
+from typing import Self
+
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.errors import UserError
+from dopafed_common.models.adapted import adapted
+from dopafed_common.models.backbone import Embedding
 from dopafed_common.models.batches import RowwiseLinear
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec
+from dopafed_common.models.fitness import require_fit
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
 
 
 def centred(features: Tensor, direction: Tensor) -> Tensor:
@@ -35,12 +42,15 @@ class Model(nn.Module):
     def with_prior(self, scores: Tensor) -> Tensor:
         return scores if self.prior is None else scores + self.prior
 
+    def placed(self, device: str) -> Self:
+        return self.to(device)
+
 
 class Head(Model):
     direction: Tensor
     projection: Tensor | None
 
-    def __init__(self, spec: HeadSpec, classes: int) -> None:
+    def __init__(self, spec: HeadSpec | TunedSpec, classes: int) -> None:
         super().__init__(spec, classes)
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
@@ -57,6 +67,37 @@ class Head(Model):
         if self.projection is not None:
             inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
         return functional.pad(inputs, (0, 1), value=self._bias)
+
+
+class Tuned(Head):
+    """A head that takes pixels. Its parameters and its state are only what the study trains."""
+
+    embedding: Embedding
+
+    def __init__(self, spec: TunedSpec, classes: int, store: Path | None) -> None:
+        super().__init__(spec, classes)
+        self._gain = spec.gain
+        embedding, self.backbone = adapted(spec, store)
+        # As no submodule, it is in no query and no saved model, and `train()` cannot wake its batch normalisation.
+        vars(self)["embedding"] = embedding
+
+    def inputs(self, features: Tensor) -> Tensor:
+        return self._gain * super().inputs(self.embedding(features))
+
+    def placed(self, device: str) -> Self:
+        self.embedding.to(device)
+        return self.to(device)
+
+
+class SqueezeNet(Model):
+    def __init__(self, spec: SqueezeNetSpec, classes: int) -> None:
+        super().__init__(spec, classes)
+        self.features = SqueezeFeatures()
+        self.linear = nn.Linear(CHANNELS, classes)
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.with_prior(self.linear(self.features(pixels)))
 
 
 class Cnn(Model):
@@ -76,12 +117,31 @@ class Cnn(Model):
         return self.with_prior(self.linear(pooled - pooled.mean(dim=1, keepdim=True)))
 
 
-def build(spec: ModelSpec, classes: int) -> Head | Cnn:
-    return Head(spec, classes) if isinstance(spec, HeadSpec) else Cnn(spec, classes)
+def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
+    """`store` is where a machine keeps backbones that it cannot fetch."""
+    match spec:
+        case HeadSpec():
+            return Head(spec, classes)
+        case CnnSpec():
+            return Cnn(spec, classes)
+        case SqueezeNetSpec():
+            return SqueezeNet(spec, classes)
+        case TunedSpec():
+            return Tuned(spec, classes, store)
+
+
+def fit_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
+    """The network, unless it has a layer that cannot be trained privately. Only a backbone's layers are not ours."""
+    network = build(spec, classes, store)
+    if isinstance(network, Tuned) and isinstance(spec, TunedSpec):
+        require_fit(network.embedding, spec.backbone.name, spec.image_size)
+    return network
 
 
 def weights_of(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save({name: t.clone() for name, t in network.state_dict().items()}, metadata)
+    return safetensors.torch.save(
+        {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}, metadata
+    )
 
 
 def load_weights(network: nn.Module, content: bytes) -> None:

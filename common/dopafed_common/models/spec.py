@@ -6,7 +6,16 @@ from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.schema import Document, Hex32, Text, absent, unset
-from dopafed_common.study.plan import Components, Grid, ImageSize, PixelImageSize, PixelNetwork, Width
+from dopafed_common.study.plan import (
+    LEAST_SQUEEZENET_SIZE,
+    MOST_RANK,
+    Components,
+    Grid,
+    ImageSize,
+    PixelImageSize,
+    PixelNetwork,
+    Width,
+)
 
 
 class BackbonePin(Document):
@@ -30,10 +39,10 @@ class _Spec(Document):
         return not (self.ct_window or self.multi_label or self.balanced)
 
 
-class HeadSpec(_Spec):
-    """A linear head on a frozen backbone's features."""
+class OnBackbone(_Spec):
+    """A linear head on a backbone's features."""
 
-    kind: Literal["head"] = "head"
+    kind: str
     image_size: ImageSize
     backbone: BackbonePin
     features: Annotated[int, Field(ge=1, le=65536)]
@@ -52,6 +61,44 @@ class HeadSpec(_Spec):
         return classes * ((self.components or self.features) + 1)
 
 
+class HeadSpec(OnBackbone):
+    """The backbone is frozen."""
+
+    kind: Literal["head"] = "head"
+
+
+class TunedSpec(OnBackbone):
+    """Some or all of the backbone is trained with the head."""
+
+    kind: Literal["tuned"] = "tuned"
+    blocks: Annotated[int, Field(ge=0)]
+    """How many of the last blocks `trained` covers, or 0 for all of the backbone."""
+    rank: Annotated[int, Field(ge=0, le=MOST_RANK)]
+    """LoRA's, or 0 if the backbone's own weights are trained."""
+    gain: Annotated[float, Field(ge=1, le=1e6)]
+    """Multiplies the head's inputs, so that the head learns in steps that are small enough for the backbone."""
+    trained: Annotated[list[Text], Field(min_length=1)]
+    """The backbone's weights that are trained, or with LoRA its layers."""
+    trained_numbers: Annotated[int, Field(ge=1)]
+    transformers: Text
+    """The version that gave those names."""
+
+    def parameters(self, classes: int) -> int:
+        return super().parameters(classes) + self.trained_numbers
+
+
+class SqueezeNetSpec(_Spec):
+    """SqueezeNet 1.1, trained whole."""
+
+    kind: Literal["squeezenet"] = "squeezenet"
+    image_size: Annotated[ImageSize, Field(ge=LEAST_SQUEEZENET_SIZE)]
+    checkpoint: Hex32 | None
+    """The hash of the server's file of first weights, or None if they are random."""
+
+    def parameters(self, classes: int) -> int:
+        return 722_496 + classes * 513
+
+
 class CnnSpec(_Spec):
     """A small convolutional network, trained whole."""
 
@@ -63,8 +110,16 @@ class CnnSpec(_Spec):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
 
 
-ModelSpec = Annotated[HeadSpec | CnnSpec, Field(discriminator="kind")]
+ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
+LargeSpec = TunedSpec | SqueezeNetSpec
+
+
+def frozen(model: ModelSpec) -> ModelSpec:
+    """What reads the images for the statistics and for the public pool: a tuned backbone as it is before training."""
+    if isinstance(model, TunedSpec):
+        return HeadSpec(**{key: value for key, value in model if key in HeadSpec.model_fields and key != "kind"})
+    return model
 
 
 class PixelsSpec(_Spec):
@@ -91,4 +146,6 @@ class PatchGatSpec(_Spec):
 
 
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
-NetworkSpec = Annotated[HeadSpec | CnnSpec | PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
+NetworkSpec = Annotated[
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | PixelsSpec | PatchGatSpec, Field(discriminator="kind")
+]

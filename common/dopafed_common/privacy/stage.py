@@ -13,6 +13,7 @@ LEAST_NOISE = 0.01
 Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 SamplingRate = Annotated[float, Field(ge=1e-5, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
+NoiseMultiplier = Annotated[float, Field(ge=LEAST_NOISE, le=1e8)]
 StageName = Literal["statistics", "training", "voting", "evaluation"]
 
 
@@ -26,7 +27,7 @@ class Stage(Document):
     """The chance that a patient is in a round's sum."""
     bound: Bound
     """C: how far one patient can move the sum."""
-    noise_multiplier: Annotated[float, Field(ge=LEAST_NOISE, le=1e8)]
+    noise_multiplier: NoiseMultiplier
     """σ: the deviation of the noise that the declared colluders do not know, in units of the sensitivity."""
 
     @property

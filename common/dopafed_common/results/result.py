@@ -4,12 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from dopafed_common.models.spec import HeadSpec
+from dopafed_common.models.spec import OnBackbone
 from dopafed_common.privacy.stage import Rounds, StageName
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.guarantee import Guarantee, guarantee
-from dopafed_common.study.plan import CNN
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Curves = Annotated[
@@ -170,7 +169,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
     return Result(
         study=terms.name,
         digest=study.digest,
-        model=terms.model.backbone.name if isinstance(terms.model, HeadSpec) else CNN,
+        model=terms.model.backbone.name if isinstance(terms.model, OnBackbone) else terms.model.kind,
         hospitals=len(terms.hospitals),
         classes=terms.classes,
         multi_label=terms.model.multi_label,

@@ -1,6 +1,6 @@
 """A study in words, the same for the researcher who plans it and the hospital that reviews it."""
 
-from dopafed_common.models.spec import HeadSpec
+from dopafed_common.models.spec import HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.distillation import Distillation, NetworkTeachers
@@ -10,8 +10,7 @@ from dopafed_common.study.guarantee import guarantee, in_words
 
 def design(terms: Terms) -> list[str]:
     """Each line is a subject, a colon and what the study says of it."""
-    model = terms.model
-    network = f"a linear head on {model.backbone.name}" if isinstance(model, HeadSpec) else "cnn, trained whole"
+    model, aug = terms.model, terms.augmentation
     return [
         f"{'Findings, any number to an image' if model.multi_label else 'Classes'}: {', '.join(terms.classes)}",
         *(
@@ -20,7 +19,8 @@ def design(terms: Terms) -> list[str]:
             else []
         ),
         *([f"CT window: centre {window.centre:g}, width {window.width:g}"] if (window := model.ct_window) else []),
-        *([f"Model: {network}, on images of {model.image_size} pixels"] if terms.trains else []),
+        *([f"Model: {_network(model)}, on images of {model.image_size} pixels"] if terms.trains else []),
+        *([f"Augmentation: {aug.views} shifted{' or mirrored' * aug.flips} views of each image"] if aug else []),
         *(_distillation(terms, terms.distillation) if terms.distillation else []),
         *(_evaluation(terms, terms.evaluation.held_out) if terms.evaluation else []),
         f"Hospitals: {len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round",
@@ -36,6 +36,20 @@ def describe(terms: Terms) -> list[str]:
         "",
         *in_words(guarantee(terms)),
     ]
+
+
+def _network(model: ModelSpec) -> str:
+    match model:
+        case HeadSpec():
+            return f"a linear head on {model.backbone.name}"
+        case TunedSpec():
+            part = f"its last {model.blocks} block{'s' * (model.blocks > 1)}" if model.blocks else "all of it"
+            how = f" through LoRA of rank {model.rank}" if model.rank else ""
+            return f"a linear head on {model.backbone.name}, training {part}{how}"
+        case SqueezeNetSpec():
+            return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if model.checkpoint else 'random weights'}"
+        case _:
+            return "cnn, trained whole"
 
 
 def _distillation(terms: Terms, distillation: Distillation) -> list[str]:

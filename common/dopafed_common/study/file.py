@@ -8,7 +8,7 @@ from typing import Any
 
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
-from dopafed_common.study.plan import CNN, DEFAULT_BACKBONE, Plan
+from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan
 
 _TEMPLATE = """\
 # A dopafed study. Check it with: dopafed study plan FILE
@@ -37,8 +37,10 @@ colluders = 1
 # min_hospitals = 3
 
 [model]
-# A Hugging Face vision backbone, by name or folder, or "cnn" for a small network trained whole.
+# A Hugging Face vision backbone, by name or folder, or a network that is trained whole: "cnn" or "squeezenet".
 name = "{backbone}"
+# Train the backbone too, and not only a head on it: "whole", "blocks" or "lora". It needs far more patients and time.
+# tune = "lora"
 # Images are resized to a square of this many pixels. The default is 224, or 32 for cnn.
 # image_size = 224
 # Show every hospital's DICOM CT images through one window, in Hounsfield units, and not through each file's own.
@@ -101,11 +103,12 @@ def read_plan(path: Path) -> Plan:
     def beside(name: str | None) -> str | None:
         return name and str((path.parent / Path(name).expanduser()).resolve())
 
-    backbone = beside(plan.model.name) if plan.model.name != CNN else None
+    backbone = beside(plan.model.name) if plan.model.is_backbone else None
     return plan.changed(
         {
             "data.public": beside(plan.data.public),
             "data.test": beside(plan.data.test),
+            "model.checkpoint": beside(plan.model.checkpoint),
             "model.name": backbone if backbone and Path(backbone).is_dir() else None,
         }
     )

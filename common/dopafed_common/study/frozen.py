@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.models.spec import HeadSpec, ModelSpec, NetworkSpec, PatchGatSpec
+from dopafed_common.models.spec import HeadSpec, LargeSpec, ModelSpec, NetworkSpec, OnBackbone, PatchGatSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Stage, StageName
 from dopafed_common.schema import Document, Hex32, Name, absent, unset
@@ -37,8 +38,14 @@ class Optimiser(Document):
     balance: Annotated[plan.Balance | None, Field(exclude_if=absent)] = None
 
 
+class Augmentation(Document):
+    views: plan.Views
+    """Of each image in each round, in its place."""
+    flips: bool
+
+
 class Terms(Document):
-    format: Literal[1, 2, 3] = 1
+    format: Literal[1, 2, 3, 4] = 1
     """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
     name: Name
     nonce: Hex32
@@ -56,6 +63,7 @@ class Terms(Document):
     evaluation: Annotated[Evaluation | None, Field(exclude_if=absent)] = None
     superlink: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether it runs on a Flower SuperLink, which ships the code that the hospitals run."""
+    augmentation: Annotated[Augmentation | None, Field(exclude_if=absent)] = None
 
     def stage(self, name: StageName) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -102,14 +110,16 @@ class Terms(Document):
 
     @model_validator(mode="after")
     def _distillation_is_consistent(self) -> Self:
-        if self.format != (
-            needed := format_of(self.model, self.ordered, self.distillation, self.evaluation, self.superlink)
-        ):
+        if self.format != (needed := format_of(dict(self))):
             raise ValueError(f"format: should be {needed} for this study")
         if self.model.balanced != bool(self.optimiser.balance):
             raise ValueError("optimiser.balance: should be set for a balanced model, and only then")
+        if self.augmentation and isinstance(self.model, HeadSpec):
+            raise ValueError("augmentation: needs a model that takes pixels")
         if self.distillation is None:
             return self
+        if isinstance(self.model, LargeSpec):
+            raise ValueError("distillation: needs cnn or a frozen backbone")
         teachers = self.distillation.teachers
         specs = [self.model, self.distillation.student, *([teachers.spec] if teachers.kind == "network" else [])]
         if any(spec.multi_label for spec in specs):
@@ -128,11 +138,12 @@ class Terms(Document):
         return self
 
 
-def format_of(model: ModelSpec, ordered: bool, *later_parts: Distillation | Evaluation | bool | None) -> int:
-    """`later_parts` are the study's distillation, its evaluation and whether it uses a SuperLink."""
-    if ordered or not model.is_plain:
+def format_of(terms: Mapping[str, Any]) -> int:
+    if isinstance(terms["model"], LargeSpec) or terms.get("augmentation"):
+        return 4
+    if terms.get("ordered") or not terms["model"].is_plain:
         return 3
-    return 2 if any(later_parts) else 1
+    return 2 if any(map(terms.get, ("distillation", "evaluation", "superlink"))) else 1
 
 
 def finding_scales(findings: int) -> tuple[float, float]:
@@ -142,12 +153,12 @@ def finding_scales(findings: int) -> tuple[float, float]:
 
 def sums_features(model: ModelSpec, has_pool: bool) -> bool:
     """Whether the mean feature has to come from the hospitals."""
-    return isinstance(model, HeadSpec) and not has_pool
+    return isinstance(model, OnBackbone) and not has_pool
 
 
 def dimensions(model: ModelSpec, classes: int, has_pool: bool) -> dict[str, int]:
     """The stages that train a model, in order, with the length of each one's vector."""
-    features = model.features if isinstance(model, HeadSpec) and sums_features(model, has_pool) else 0
+    features = model.features if isinstance(model, OnBackbone) and sums_features(model, has_pool) else 0
     return {"statistics": model.multi_label + classes + features, "training": model.parameters(classes)}
 
 

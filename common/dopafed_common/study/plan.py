@@ -9,11 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.text import class_key
-from dopafed_common.privacy.stage import Bound, Rounds, SamplingRate
+from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate
 from dopafed_common.schema import Document, Name, Text, absent, unset
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
-CNN = "cnn"
+CNN, SQUEEZENET = "cnn", "squeezenet"
+LEAST_SQUEEZENET_SIZE = 32
+MOST_RANK = 256
 MOST_HOSPITALS = 500
 LEAST_POOL = 10
 NO_VOTES_ON_FINDINGS = "distillation: teachers vote for one class of each image, so a multi-label study cannot distil"
@@ -51,6 +53,7 @@ Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Balance = Literal["weights", "thresholds"]
 Labels = Literal["soft", "hard"]
 Threshold = Annotated[float, Field(ge=0)]
+Views = Annotated[int, Field(ge=1, le=64)]
 HeldOut = Annotated[float, Field(ge=0.01, le=0.5)]
 ModelWeight = Annotated[float, Field(ge=0, le=1)]
 
@@ -80,6 +83,18 @@ class ModelPlan(Document):
     width: Width | None = None
     layers: Annotated[Literal["last", "middle"] | None, Field(exclude_if=absent)] = None
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
+    checkpoint: Annotated[Text | None, Field(exclude_if=absent)] = None
+    tune: Annotated[Literal["whole", "blocks", "lora"] | None, Field(exclude_if=absent)] = None
+    blocks: Annotated[int | None, Field(ge=1, exclude_if=absent)] = None
+    rank: Annotated[int | None, Field(ge=1, le=MOST_RANK, exclude_if=absent)] = None
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.name not in (CNN, SQUEEZENET)
+
+    @property
+    def is_large(self) -> bool:
+        return self.name == SQUEEZENET or self.tune is not None
 
     @property
     def size(self) -> int:
@@ -87,12 +102,19 @@ class ModelPlan(Document):
 
     @model_validator(mode="after")
     def _settings_suit_the_model(self) -> Self:
-        if self.name == CNN and self.components is not None:
-            raise ValueError("components is for a backbone, not for cnn; remove it")
-        if self.name == CNN and self.layers:
-            raise ValueError("layers is for a backbone, not for cnn; remove it")
-        if self.name != CNN and self.width is not None:
-            raise ValueError("width is for cnn, not for a backbone; remove it")
+        kind = "a backbone" if self.is_backbone else self.name
+        for key in ("components", "layers", "tune"):
+            if not self.is_backbone and getattr(self, key) is not None:
+                raise ValueError(f"{key} is for a backbone, not for {self.name}; remove it")
+        for key, name in (("width", CNN), ("checkpoint", SQUEEZENET)):
+            if self.name != name and getattr(self, key) is not None:
+                raise ValueError(f"{key} is for {name}, not for {kind}; remove it")
+        if self.blocks and self.tune not in ("blocks", "lora"):
+            raise ValueError('blocks needs tune = "blocks" or "lora"')
+        if self.rank and self.tune != "lora":
+            raise ValueError('rank needs tune = "lora"')
+        if self.name == SQUEEZENET and self.size < LEAST_SQUEEZENET_SIZE:
+            raise ValueError(f"image_size should be at least {LEAST_SQUEEZENET_SIZE} for squeezenet")
         return self
 
 
@@ -104,6 +126,9 @@ class TrainingPlan(Document):
     momentum: Momentum = 0.9
     seed: Seed = 0
     balance: Annotated[Balance | None, Field(exclude_if=absent)] = None
+    noise_multiplier: Annotated[NoiseMultiplier | None, Field(exclude_if=absent)] = None
+    augmentations: Annotated[Views | None, Field(exclude_if=absent)] = None
+    flips: Annotated[bool | None, Field(exclude_if=absent)] = None
 
 
 class DistillationPlan(Document):
@@ -176,8 +201,22 @@ class Plan(Document):
     @property
     def uses_middle_layers(self) -> bool:
         """By default only where that has been tried."""
-        is_tried = bool(self.training.balance) and self.model.name == DEFAULT_BACKBONE and not self.distillation
+        is_tried = bool(self.training.balance) and self.model.name == DEFAULT_BACKBONE
+        is_tried = is_tried and not self.distillation and not self.model.tune
         return self.model.layers == "middle" if self.model.layers else is_tried
+
+    @model_validator(mode="after")
+    def _training_suits_the_model(self) -> Self:
+        training = self.training
+        if self.distillation and self.model.is_large:
+            raise ValueError("distillation: needs cnn or a frozen backbone; run it as a study of its own")
+        if training.augmentations and self.model.is_backbone and not self.model.tune:
+            raise ValueError("training.augmentations: needs a network that is trained; remove it, or set model.tune")
+        if training.flips is not None and not training.augmentations:
+            raise ValueError("training.flips is for training.augmentations; remove it")
+        if (training.augmentations or training.noise_multiplier) and not self.trains:
+            raise ValueError("training: no model is trained; remove its settings, or lower distillation.share")
+        return self
 
     @model_validator(mode="after")
     def _student_has_its_backbone(self) -> Self:

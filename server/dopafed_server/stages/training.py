@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from dopafed_common.models.networks import Head, build, weights_of
+from dopafed_common.models.spec import TunedSpec
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import Terms
+from dopafed_server.checkpoint import Checkpoint
 from dopafed_server.rounds.journal import State
 from dopafed_server.stages.balance import for_training, for_use
 from dopafed_server.stages.features import fit_inputs
@@ -17,13 +19,19 @@ from dopafed_server.stages.statistics import Statistics
 
 # By kind of model. The first sets the step so that all rounds' noise moves a weight by about this much before momentum.
 # The second limits the step on the mean gradient, in clipping bounds, for studies so large that noise is no limit.
-_WANDER = {"head": 0.125, "cnn": 0.04}
-_LONGEST_STEP = {"head": 8.0, "cnn": 0.5}
+_WANDER = {"head": 0.125, "tuned": 0.125, "cnn": 0.04, "squeezenet": 0.001}
+_LONGEST_STEP = {"head": 8.0, "tuned": 8.0, "cnn": 0.5, "squeezenet": 0.02}
 
 
 class Training:
     def __init__(
-        self, terms: Terms, stage: Stage, state: State, statistics: Statistics, pool: NDArray[np.float32]
+        self,
+        terms: Terms,
+        stage: Stage,
+        state: State,
+        statistics: Statistics,
+        pool: NDArray[np.float32],
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self._terms = terms
         self._stage = stage
@@ -33,6 +41,8 @@ class Training:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(terms.optimiser.seed)
             self._network = build(terms.model, len(terms.classes))
+        if checkpoint:
+            self._network.load_state_dict(checkpoint.weights, strict=False)
 
     def query(self) -> bytes:
         if "training.weights" not in self._state:
@@ -84,7 +94,8 @@ class Training:
         if self._terms.optimiser.learning_rate is not None:
             return self._terms.optimiser.learning_rate / batch
         for_noise = _WANDER[kind] / (stage.noise_multiplier * math.sqrt(stage.rounds))
-        return min(for_noise, _LONGEST_STEP[kind] / batch) / stage.bound
+        gain = self._terms.model.gain if isinstance(self._terms.model, TunedSpec) else 1
+        return min(for_noise, _LONGEST_STEP[kind] / batch) / stage.bound / gain
 
     def _encoded(self, weights: NDArray[np.float64], changes: dict[str, torch.Tensor] | None = None) -> bytes:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())
