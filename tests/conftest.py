@@ -1,5 +1,7 @@
+import functools
 import json
 import os
+import shutil
 
 import pytest
 
@@ -39,6 +41,46 @@ def tiny_backbone(tmp_path_factory):
     Dinov2Model(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}))
     return folder
+
+
+@pytest.fixture(scope="session")
+def backbones(tiny_backbone, tmp_path_factory):
+    """Gives the folder of a small backbone of one of transformers' architectures, with random weights."""
+    import torch
+    import transformers
+
+    vit = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
+    settings = {
+        "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
+        "EfficientNet": {
+            "width_coefficient": 0.1,
+            "depth_coefficient": 0.2,
+            "hidden_dim": 128,
+            "initializer_range": 0.5,
+        },
+        "ViT": vit | {"image_size": 32, "patch_size": 8},
+        "ViTMAE": vit | {"image_size": 32, "patch_size": 8},
+        "Levit": {"image_size": 32, "hidden_sizes": [32] * 3, "num_attention_heads": [2] * 3, "depths": [1] * 3},
+    }
+
+    @functools.cache
+    def folder_of(architecture):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp(architecture)
+        model = transformers.AutoModel.from_config(
+            getattr(transformers, f"{architecture}Config")(**settings[architecture])
+        )
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.reset_parameters()
+                layer.momentum = 1.0
+        if architecture in ("ResNet", "EfficientNet"):
+            model(4 * torch.rand(16, 3, 32, 32) - 2)  # This gives batch normalisation its statistics.
+        model.save_pretrained(folder)
+        shutil.copy(tiny_backbone / "preprocessor_config.json", folder)
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture

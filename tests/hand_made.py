@@ -41,7 +41,9 @@ def stage(**changes):
     return Stage(**{"name": "training"} | values | changes)
 
 
-def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient", epsilon=1000.0, pool=False, **changes):
+def make_study(
+    hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient", epsilon=1000.0, pool=False, views=None, **changes
+):
     """A study, and its hospitals' identity keys. `changes` apply to both stages."""
     identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
     sizes = dimensions(model, len(CLASSES), pool)
@@ -53,6 +55,7 @@ def make_study(hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient",
         "privacy": {"epsilon": epsilon, "delta": 1e-5, "unit": unit, "colluders": colluders, "min_hospitals": quorum},
         "model": model,
         "public_pool": "0" * 64 if pool else None,
+        "augmentation": views and {"views": views, "flips": True},
         "stages": [stage(name=name, dimension=size, **changes) for name, size in sizes.items()],
         "optimiser": {
             "learning_rate": None,

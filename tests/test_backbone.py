@@ -32,12 +32,9 @@ def paths(cells):
 
 
 @pytest.fixture
-def resnet(tiny_backbone, tmp_path):
+def resnet(backbones):
     """A backbone with batch normalisation."""
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
-    transformers.ResNetModel(config).save_pretrained(tmp_path / "resnet")
-    shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "resnet")
-    return tmp_path / "resnet"
+    return backbones("ResNet")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -16,6 +16,7 @@ from dopafed.comparison.training import Trainer
 from dopafed.simulation.setup import deal
 from dopafed_client.contributions.gradients import Gradients
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training

@@ -65,7 +65,7 @@ def _layers_in_use(embedding: Embedding, size: int) -> dict[str, Any]:
 
 
 def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The outermost members of lists that have parts. transformers calls a member that is itself a list of blocks a stage."""
+    """The outermost members of lists, if they have parts. What transformers calls a stage is a list of blocks."""
     for name, child in module.named_children():
         is_list = isinstance(child, nn.ModuleList | nn.Sequential) or "Stage" in type(child).__name__
         if isinstance(module, nn.ModuleList | nn.Sequential) and not is_list and list(child.children()):

@@ -32,11 +32,11 @@ from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.models.machine import Machine
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.proposal import unit_of
-from dopafed_server.service import run_study
+from dopafed_server.service import ROUND_TIMEOUT, run_study
 
 _STDOUT = 1
 # The hospitals share one machine, so a large network's round can be slow. One that ends is noticed at once.
-_ROUND_TIMEOUT = 86_400.0
+_LONG_ROUND = 86_400.0
 
 
 def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
@@ -49,7 +49,7 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
         folder,
         machine,
         reporter.progress,
-        round_timeout=_ROUND_TIMEOUT,
+        round_timeout=_LONG_ROUND if setup.plan.model.is_large else ROUND_TIMEOUT,
         test_source=setup.test_source,
         patients=setup.patients,
     )

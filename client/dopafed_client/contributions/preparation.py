@@ -1,6 +1,5 @@
 """From a hospital's approved files to a contribution for each of a study's stages."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +24,14 @@ def prepare(
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
 
-    @functools.cache
+    loaded: dict[bytes, Cohort] = {}
+
     def training(spec: NetworkSpec) -> Cohort:
-        return load_cohort(files.part(held_out=False), spec, terms.privacy.unit, machine, progress)
+        if spec.encoded() not in loaded:
+            loaded[spec.encoded()] = load_cohort(
+                files.part(held_out=False), spec, terms.privacy.unit, machine, progress
+            )
+        return loaded[spec.encoded()]
 
     contributions: dict[str, Contribution] = {}
     if terms.trains:

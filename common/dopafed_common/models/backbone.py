@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from dopafed_common.models.machine import device_named
 _BATCH = {"cpu": 8, "cuda": 64}
 # Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
 _LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
+# transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
+_LOADING = threading.Lock()
 
 
 class Embedding(nn.Module):
@@ -30,7 +33,8 @@ class Embedding(nn.Module):
 
     def __init__(self, files: BackboneFiles, grid: int | None = None, middle: bool = False) -> None:
         super().__init__()
-        self.model, self._grid, self._middle = _load(files), grid, middle
+        with _LOADING:
+            self.model, self._grid, self._middle = _load(files), grid, middle
         self._registers = getattr(self.model.config, "num_register_tokens", 0)
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
