@@ -22,7 +22,7 @@ from dopafed_common.models.networks import build
 from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.distillation import PoolPin, vote_bound
-from dopafed_common.study.frozen import Study, Terms, dimensions, format_of
+from dopafed_common.study.frozen import Privacy, Study, Terms, dimensions, format_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Round
 from dopafed_server.student.settings import distillation_terms
@@ -42,7 +42,17 @@ def stage(**changes):
 
 
 def make_study(
-    hospitals=3, model=CNN, *, colluders=1, quorum=3, unit="patient", epsilon=1000.0, pool=False, views=None, **changes
+    hospitals=3,
+    model=CNN,
+    *,
+    colluders=1,
+    quorum=3,
+    unit="patient",
+    epsilon=1000.0,
+    pool=False,
+    views=None,
+    copies=1,
+    **changes,
 ):
     """A study, and its hospitals' identity keys. `changes` apply to both stages."""
     identities = {f"h{number}": Ed25519PrivateKey.generate() for number in range(hospitals)}
@@ -52,7 +62,14 @@ def make_study(
         "nonce": secrets.token_hex(32),
         "classes": CLASSES,
         "hospitals": {name: public_identity(key) for name, key in identities.items()},
-        "privacy": {"epsilon": epsilon, "delta": 1e-5, "unit": unit, "colluders": colluders, "min_hospitals": quorum},
+        "privacy": Privacy(
+            epsilon=epsilon,
+            delta=1e-5,
+            unit=unit,
+            colluders=colluders,
+            min_hospitals=quorum,
+            hospitals_per_patient=copies,
+        ),
         "model": model,
         "public_pool": "0" * 64 if pool else None,
         "augmentation": views and {"views": views, "flips": True},

@@ -1,8 +1,9 @@
 import math
 
+import numpy as np
 import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from dopafed_client.consent.approval import charge
 from dopafed_client.consent.entries import Dataset
@@ -99,3 +100,45 @@ def test_the_chart_of_epsilon_is_never_below_the_accountant_and_close_to_it(rate
     for rounds in (8, 28, 48):
         exact = epsilon([stages[0], stage(rounds=rounds - 3, sampling_rate=rate)], 1e-5, unknown_noise=0.8)
         assert exact <= points[rounds] < 1.02 * exact
+
+
+def test_a_patient_at_three_hospitals_has_three_times_the_sensitivity():
+    """Three compositions would give only √3 times."""
+    study, _ = make_study(5, copies=3, rounds=8, noise_multiplier=4.0)
+    assert_just_above(guarantee(study.terms).epsilon, exact_epsilon(3))
+    assert (study.terms.format, guarantee(study.terms).hospitals_per_patient) == (4, 3)
+
+
+def test_under_sampling_such_a_patient_is_a_binomial_mixture():
+    """The reference integrates one round's two densities."""
+    noise, rate, points = 1.5, 0.2, np.linspace(-20, 25, 200_001)
+    without = stats.norm.pdf(points, 0, noise)
+    having = sum(stats.binom.pmf(count, 3, rate) * stats.norm.pdf(points, count, noise) for count in range(4))
+    exact = optimize.brentq(lambda e: np.trapezoid((having - math.exp(e) * without).clip(0), points) - 1e-5, 0, 50)
+    found = epsilon([stage(rounds=1, sampling_rate=rate, noise_multiplier=noise)], 1e-5, copies=3)
+    assert exact <= found <= 1.005 * exact
+    assert found > 1.5 * epsilon([stage(rounds=3, sampling_rate=rate, noise_multiplier=noise)], 1e-5)
+
+    stages = [
+        stage(name="statistics", rounds=3, noise_multiplier=30.0),
+        stage(sampling_rate=rate, noise_multiplier=6.0),
+    ]
+    whole = epsilon(stages, 1e-5, copies=3)
+    assert whole <= epsilon_over_rounds(stages, 1e-5, 1.0, 3)[-1][1] <= 1.1 * whole
+
+
+def test_calibration_and_the_charge_cover_every_hospital_of_a_patient():
+    def study(copies):
+        plan = Plan().changed(
+            {"classes": ["a", "b"], "hospitals": list("abc"), "privacy.hospitals_per_patient": copies}
+        )
+        return freeze(plan, {name: name * 64 for name in "abc"}, head(), None).terms
+
+    one, three = study(1), study(3)
+    assert [s.noise_multiplier for s in three.stages] == pytest.approx(
+        [3 * s.noise_multiplier for s in one.stages], 1e-3
+    )
+    by_image = Dataset(name="d", path="/d", epsilon_cap=9.0, delta_cap=1e-3, unit="image", colluders=1)
+    assert 2.99 < charge(three, by_image) <= 3 < charge(one, by_image)
+    with pytest.raises(UserError, match="at most the number of hospitals"):
+        study(4)

@@ -181,3 +181,38 @@ def test_middle_features_are_two_inner_layers_and_have_a_cache_of_their_own(tiny
     last, middle = (InputReader(spec_of(tmp_path / "deep", middle=m), machine).read(paths[:8]) for m in (False, True))
     assert np.allclose(middle, expected, atol=1e-5)
     assert not np.allclose(middle, last, atol=1e-3)
+
+
+def test_a_backbone_that_mixes_images_gets_them_one_at_a_time(tiny_backbone, paths, monkeypatch):
+    states = Embedding.states
+    monkeypatch.setattr(Embedding, "states", lambda self, pixels: states(self, pixels / (0.5 + pixels.max())))
+    reader = InputReader(spec_of(tiny_backbone), Machine())
+    assert np.array_equal(reader.read(paths[:8])[5:], reader.read(paths[5:8]))
+    assert Backbone(find_backbone(str(tiny_backbone)), 32, "cpu").batch_size == 1
+
+
+def test_a_backbone_that_remembers_images_is_refused(tiny_backbone, monkeypatch):
+    states, brightest = Embedding.states, [0.0]
+    monkeypatch.setattr(
+        Embedding,
+        "states",
+        lambda self, pixels: brightest.append(pixels.max()) or states(self, pixels + max(brightest)),
+    )
+    with pytest.raises(UserError, match="depend on earlier images"):
+        spec_of(tiny_backbone)
+
+
+def test_an_image_on_which_the_backbone_fails_is_skipped_and_changes_no_other(tiny_backbone, paths, monkeypatch):
+    reader, states, skipped = InputReader(spec_of(tiny_backbone), Machine()), Embedding.states, {}
+    expected, marked = reader.read(paths[:10]), torch.from_numpy(resized(load_image(paths[2]), 32))
+
+    def fussy(self, pixels):
+        assert not any(torch.equal(image, marked) for image in pixels)
+        return states(self, pixels)
+
+    monkeypatch.setattr(Embedding, "states", fussy)
+    expected[2] = 0
+    assert np.array_equal(reader.read(paths[:10], skip=skipped.__setitem__), expected)
+    assert list(skipped) == [2]
+    with pytest.raises(UserError, match=f"fails on {paths[2]}"):
+        reader.read(paths[:10])

@@ -49,7 +49,7 @@ def stirred(model):
 def rows_of(cohort, network, model, device="cpu", **settings):
     gradients = gradients_for(cohort, make_study(model=model, **settings)[0].terms, Machine(device=device))
     gradients.take_query(weights_of(network))
-    return np.concatenate(list(gradients.vectors(np.arange(gradients.size))))
+    return np.concatenate([rows.copy() for rows in gradients.vectors(np.arange(gradients.size))])
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -18,7 +18,7 @@ from dopafed_common.privacy import accounting
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_DIMENSIONS, Stage, StageName
 from dopafed_common.study.distillation import Distillation, vote_bound
 from dopafed_common.study.evaluation import Evaluation, Tally
-from dopafed_common.study.frozen import Augmentation, Study, Terms, dimensions, format_of, sums_features
+from dopafed_common.study.frozen import Augmentation, Privacy, Study, Terms, dimensions, format_of, sums_features
 from dopafed_common.study.plan import CNN, SQUEEZENET, EvaluationPlan, Plan, Unit
 from dopafed_server.checkpoint import checkpoint_of
 from dopafed_server.tuning import tuning_of
@@ -103,7 +103,9 @@ def freeze(
         "classes": classes,
         "ordered": plan.ordered,
         "hospitals": {name: identities[name] for name in hospitals},
-        "privacy": privacy.model_dump() | {"unit": unit_of(plan), "min_hospitals": privacy.quorum},
+        "privacy": Privacy.model_validate(
+            privacy.model_dump() | {"unit": unit_of(plan), "min_hospitals": privacy.quorum}
+        ),
         "model": model,
         "public_pool": pool_hash,
         "stages": _stages(plan, model, len(classes), pool_hash is not None, distillation),
@@ -121,7 +123,7 @@ def _stages(
 ) -> list[Stage]:
     """The later stages get their shares of μ². The first that learns is calibrated to use all that is left."""
     privacy, asked = plan.privacy, plan.distillation
-    mu, last = accounting.gaussian_mu(privacy.epsilon, privacy.delta), []
+    mu, last = accounting.gaussian_mu(privacy.epsilon, privacy.delta) / privacy.hospitals_per_patient, []
     if share := (plan.evaluation or EvaluationPlan()).share:
         tally = Tally(classes, plan.trains + (distillation is not None), model.multi_label)
         noise = math.sqrt(_EVALUATION_ROUNDS / share) / mu
@@ -137,7 +139,7 @@ def _stages(
     noise = math.sqrt(asked.rounds / asked.share) / mu
     if plan.trains:
         return _training_stages(plan, model, classes, has_pool, mu * math.sqrt(1 - asked.share), with_noise(noise))
-    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, noise)
+    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, noise, privacy.hospitals_per_patient)
 
 
 def _unsampled(name: StageName, rounds: int, dimension: int, bound: float, noise: float) -> Stage:
@@ -181,11 +183,11 @@ def _training_stages(
 
     if training.noise_multiplier:
         stages = with_noise(training.noise_multiplier)
-        if (found := accounting.epsilon(stages, privacy.delta)) > privacy.epsilon:
+        if (found := accounting.epsilon(stages, privacy.delta, copies=privacy.hospitals_per_patient)) > privacy.epsilon:
             raise UserError(
                 f"With training.noise_multiplier = {training.noise_multiplier:g} the study costs ε = {found:.4g}, "
                 f"more than its budget of {privacy.epsilon:g}. Remove that setting, raise it, or run fewer rounds."
             )
         return stages
     guess = max(rate * math.sqrt(rounds) / mu, 0.5)
-    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess)
+    return accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess, privacy.hospitals_per_patient)

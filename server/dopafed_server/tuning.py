@@ -17,7 +17,7 @@ from dopafed_common.study.plan import ModelPlan
 
 _BLOCKS, _RANK = 2, 4
 # docs/networks.md says how these were chosen.
-_GAIN, _LORA_GAIN = 256.0, 32.0
+_GAIN, _GAIN_WITH_EARLY_LAYERS = 64.0, 1024.0
 
 
 def tuning_of(asked: ModelPlan, files: BackboneFiles, middle: bool) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, middle: bool) -> dict[str,
     return {
         "blocks": blocks,
         "rank": rank,
-        "gain": _LORA_GAIN if rank else _GAIN,
+        "gain": asked.gain or (_GAIN if blocks else _GAIN_WITH_EARLY_LAYERS),
         "trained": list(sizes),
         "trained_numbers": sum(sizes.values()),
         "transformers": version("transformers"),

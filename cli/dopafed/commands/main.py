@@ -11,7 +11,7 @@ from typing import Annotated
 import click
 import typer
 
-from dopafed.commands import compare, data, node, options, server, study, trial, use
+from dopafed.commands import audit, compare, data, node, options, server, study, trial, use
 from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, command_group
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import RunError, UserError
@@ -102,7 +102,7 @@ def simulate(
     _report(out)
 
 
-for _command in (compare.compare, use.predict, use.evaluate, use.export, use.serve, use.report):
+for _command in (compare.compare, audit.audit, use.predict, use.evaluate, use.export, use.serve, use.report):
     app.command()(_command)
 
 

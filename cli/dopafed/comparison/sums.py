@@ -37,9 +37,9 @@ def by_hospital(network: Model, gradients: Contribution, patients: Patients) -> 
     def summed(weights: Vector, chosen: Patients, bound: float) -> Vector:
         vector_to_parameters(torch.from_numpy(weights).float(), network.parameters())
         gradients.take_query(weights_of(network))
-        total = np.zeros_like(weights)
+        total, part = np.zeros_like(weights), np.empty_like(weights)
         for rows in gradients.vectors(patients[chosen]):
-            total += np.minimum(1, bound / np.linalg.norm(rows, axis=1).clip(1e-30)) @ rows
+            total += np.minimum(1, bound / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)).dot(rows, out=part)
         return total
 
     return summed

@@ -73,7 +73,8 @@ def charge(terms: Terms, dataset: Dataset) -> float:
     if (dataset.unit, dataset.colluders) == (stated.unit, stated.colluders):
         return stated.epsilon
     # Taking away one image changes its patient's vector, which can move a sum twice as far as removing the patient.
-    return round_up(epsilon_against(terms, dataset.colluders, replace=dataset.unit != stated.unit))
+    changed = epsilon_against(terms, dataset.colluders, replace=True) if dataset.unit != stated.unit else 0
+    return round_up(max(changed, epsilon_against(terms, dataset.colluders)))
 
 
 def approve(

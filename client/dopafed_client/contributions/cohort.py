@@ -31,7 +31,10 @@ class Contribution(Protocol):
         """Accept the round's query or refuse it, without looking at any patient."""
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
-        """Blocks of rows, exactly one row for each one chosen. The release function clips them."""
+        """Blocks of rows, exactly one row for each one chosen. The release function clips them.
+
+        A block may be overwritten once the next is asked for.
+        """
 
 
 @dataclass(frozen=True)

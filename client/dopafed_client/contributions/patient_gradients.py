@@ -31,7 +31,7 @@ class PatientGradients:
         self.size = len(cohort.groups)
         self._cohort = cohort
         self._augmentation = terms.augmentation
-        self._dimension = terms.stage("training").dimension
+        self._row = np.zeros(terms.stage("training").dimension)
         self._device = device_named(machine.device)
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
         self._network = fit_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
@@ -44,23 +44,23 @@ class PatientGradients:
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
         for patient in chosen:
             try:
-                row = self._mean_gradient(patient)
+                self._fill_row(patient)
             except Exception as error:  # Whether this hospital answers must not depend on its data.
                 log.warning("A patient's gradient could not be computed, and counts as zero: %r", error)
-                row = np.zeros(self._dimension)
-            yield row[None]
+                self._row[:] = 0
+            yield self._row[None]
 
-    def _mean_gradient(self, patient: int) -> NDArray[np.float64]:
+    def _fill_row(self, patient: int) -> None:
+        """With their mean gradient. Every number is overwritten, and fresh memory would cost more than the network."""
         network, shown = self._network, self._shown(patient)
         count = len(self._cohort.groups[patient]) * (self._augmentation.views if self._augmentation else 1)
         network.zero_grad(set_to_none=True)
         while batch := list(itertools.islice(shown, self._micro_batch)):
             pixels, labels = (torch.stack(part).to(self._device) for part in zip(*batch, strict=True))
             (loss(network(pixels), labels, network.emphasis) / count).backward()
-        row, weights = torch.empty(self._dimension, dtype=torch.float64), list(network.parameters())
+        row, weights = torch.from_numpy(self._row), list(network.parameters())
         for part, weight in zip(row.split([weight.numel() for weight in weights]), weights, strict=True):
             part.view(weight.shape).copy_(0 if weight.grad is None else weight.grad)
-        return row.numpy()
 
     def _shown(self, patient: int) -> Iterator[tuple[Tensor, Tensor]]:
         """The views follow from the query and the patient's own identity, so they depend on nobody else."""

@@ -1,5 +1,6 @@
 """The evaluation stage: how the finished classifiers do on one held-out patient, as the mean over their images."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,6 +16,8 @@ from dopafed_common.models.machine import Machine
 from dopafed_common.study.evaluation import parted
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
+
+log = logging.getLogger(__name__)
 
 
 class Scores:
@@ -45,6 +48,10 @@ class Scores:
         tally = self._terms.tally
         if classifier is None:
             return torch.zeros(1, tally.size)
-        chances = classifier.classify(inputs.numpy())
+        try:
+            chances = classifier.classify(inputs.numpy())
+        except Exception as error:  # Whether this hospital answers must not depend on its data.
+            log.warning("An image could not be scored, and counts as zero: %r", error)
+            return torch.zeros(1, tally.size)
         cells = tally.of_image(chances[0], classifier.decide(chances)[0], classifier.guess, labels[0].numpy())
         return torch.from_numpy(cells)[None]

@@ -84,9 +84,12 @@ class Backbone:
             self._embedding = Embedding(files, middle=middle).to(device)
             shape = (3, image_size, image_size)
             blank = torch.zeros(1, *shape)
-            if not torch.equal(self._features(blank), self._features(blank)):
-                raise ValueError("its features are random")
+            before = self._features(blank)
             self.batch_size = even_batch_size(self._features, shape, _BATCH[device], trials=1)
+            if self.batch_size > 1 and self._mixes_images(shape):
+                self.batch_size = 1
+            if not torch.equal(before, self._features(blank)):
+                raise ValueError("its features are random, or depend on earlier images")
         except Exception as error:  # An unsuitable model can fail anywhere in transformers.
             raise UserError(
                 f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
@@ -103,6 +106,10 @@ class Backbone:
         states = self._states(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))
         features, tokens = self._embedding.pooled(states).cpu(), self._embedding.tokens(states, grid).cpu()
         return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
+
+    def _mixes_images(self, shape: tuple[int, ...]) -> bool:
+        pixels = torch.rand((self.batch_size, *shape), generator=torch.Generator().manual_seed(0))
+        return not torch.equal(self._features(pixels)[0], self._features(padded(pixels[:1], self.batch_size))[0])
 
     @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
     def _features(self, pixels: Tensor) -> Tensor:

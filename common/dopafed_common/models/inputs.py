@@ -75,6 +75,10 @@ class Embedder:
         return len(blank)
 
 
+class _BackboneError(UserError):
+    """The backbone raised an error."""
+
+
 class _Loaded(NamedTuple):
     place: int
     key: str | None
@@ -126,8 +130,7 @@ class InputReader:
                 else:
                     waiting.append(loaded)
                 if embedder and waiting and (len(waiting) == embedder.backbone.batch_size or index == len(paths) - 1):
-                    indices, keys, pixels = zip(*waiting, strict=True)
-                    inputs[list(indices)] = self._embed(embedder.backbone, list(pixels), keys, cache)
+                    self._fill(inputs, embedder.backbone, waiting, cache, skip, paths)
                     waiting.clear()
         progress(job, len(paths), len(paths))
         return inputs
@@ -167,6 +170,29 @@ class InputReader:
         except ImageError as error:
             return ImageError(str(error))  # Without the traceback, which holds the file.
 
+    def _fill(
+        self,
+        inputs: NDArray[np.float32],
+        backbone: Backbone,
+        batch: list[_Loaded],
+        cache: FeatureCache | None,
+        skip: Callable[[int, ImageError], None] | None,
+        paths: Sequence[Path | str],
+    ) -> None:
+        """The server chose the backbone. One that fails on a certain image must not tell it that the image is here."""
+        places, keys, pixels = zip(*batch, strict=True)
+        try:
+            inputs[list(places)] = self._embed(backbone, list(pixels), keys, cache)
+        except _BackboneError as error:
+            if len(batch) > 1:
+                for one in batch:
+                    self._fill(inputs, backbone, [one], cache, skip, paths)
+                return
+            failure = ImageError(f"The backbone fails on {paths[places[0]]}: {error}")
+            if skip is None:
+                raise failure from None
+            skip(places[0], failure)
+
     def _try_tokens(self, embedder: Embedder) -> None:
         """Likewise on a blank: a backbone can give features and still fail to give a grid."""
         blank = np.zeros((3, self._spec.image_size, self._spec.image_size), dtype=np.float32)
@@ -174,8 +200,8 @@ class InputReader:
             if cache is None or cache.get(self._key("blank")) is None:
                 try:
                     self._embed(embedder.backbone, [blank], ["blank"], cache)
-                except (RuntimeError, ValueError) as error:
-                    raise UserError(f"The backbone gives no grid of tokens: {error!r:.300}") from None
+                except _BackboneError as error:
+                    raise UserError(f"The backbone gives no grid of tokens: {error}") from None
 
     def _key(self, content_hash: str) -> str:
         return f"{content_hash}/{self._grid}" if self._grid else content_hash
@@ -184,10 +210,13 @@ class InputReader:
         self, backbone: Backbone, pixels: list[NDArray[np.float32]], contents: Sequence[str], cache: FeatureCache | None
     ) -> NDArray[np.float32]:
         """Tokens bring the features with them, so both are cached."""
-        if self._grid:
-            features, inputs = backbone.embed_with_tokens(pixels, self._grid)
-        else:
-            features = inputs = backbone.embed(pixels)
+        try:
+            if self._grid:
+                features, inputs = backbone.embed_with_tokens(pixels, self._grid)
+            else:
+                features = inputs = backbone.embed(pixels)
+        except Exception as error:  # It can fail anywhere in transformers.
+            raise _BackboneError(f"{error!r:.300}") from None
         if cache:
             keys = [*contents, *map(self._key, contents)]
             cache.put(dict(zip(keys, [*features, *inputs], strict=True)))

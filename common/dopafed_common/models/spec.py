@@ -10,6 +10,7 @@ from dopafed_common.study.plan import (
     LEAST_SQUEEZENET_SIZE,
     MOST_RANK,
     Components,
+    Gain,
     Grid,
     ImageSize,
     PixelImageSize,
@@ -75,7 +76,7 @@ class TunedSpec(OnBackbone):
     """How many of the last blocks `trained` covers, or 0 for all of the backbone."""
     rank: Annotated[int, Field(ge=0, le=MOST_RANK)]
     """LoRA's, or 0 if the backbone's own weights are trained."""
-    gain: Annotated[float, Field(ge=1, le=1e6)]
+    gain: Gain
     """Multiplies the head's inputs, so that the head learns in steps that are small enough for the backbone."""
     trained: Annotated[list[Text], Field(min_length=1)]
     """The backbone's weights that are trained, or with LoRA its layers."""

@@ -75,7 +75,8 @@ def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:
 def _spending(terms: Terms, result: Result) -> Chart:
     lines = []
     for name, colluders, stated in _observers(terms, result.privacy):
-        points = _epsilon_over_rounds(tuple(terms.stages), terms.privacy.delta, unknown_noise(terms, colluders))
+        unknown, copies = unknown_noise(terms, colluders), terms.privacy.hospitals_per_patient
+        points = _epsilon_over_rounds(tuple(terms.stages), terms.privacy.delta, unknown, copies)
         # A part of the study never costs more than the whole, whose figure is the finer one.
         lines.append(
             Line(name, [*((rounds, min(bound, stated)) for rounds, bound in points[:-1]), (points[-1][0], stated)])

@@ -15,44 +15,59 @@ _HEADROOM = 1e-3
 _PRECISION = 1e-4
 
 
-def epsilon(stages: Sequence[Stage], delta: float, *, unknown_noise: float = 1.0, replace: bool = False) -> float:
+def epsilon(
+    stages: Sequence[Stage], delta: float, *, unknown_noise: float = 1.0, replace: bool = False, copies: int = 1
+) -> float:
     """The ε of all `stages` together.
 
     `unknown_noise` scales the deviation to what a given observer cannot subtract. Neighbouring datasets add or remove
-    one patient, or with `replace`, change one patient's records.
+    one patient at up to `copies` hospitals, or with `replace`, change one patient's records at one.
     """
+    if replace and copies > 1:
+        raise ValueError("A change of records is accounted at one hospital.")
     rounds = tuple((s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
-    return _epsilon(rounds, delta, replace)
+    return _epsilon(rounds, delta, replace, copies)
 
 
 @functools.lru_cache(maxsize=64)
-def _epsilon(stages: tuple[tuple[int, float, float], ...], delta: float, replace: bool) -> float:
+def _epsilon(stages: tuple[tuple[int, float, float], ...], delta: float, replace: bool, copies: int) -> float:
     relation = dp_accounting.NeighboringRelation
-    events = []
-    for rounds, rate, noise in stages:
-        event = dp_accounting.GaussianDpEvent(noise)
-        events.append(
-            dp_accounting.SelfComposedDpEvent(
-                event if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, event), rounds
-            )
-        )
+    events = [dp_accounting.SelfComposedDpEvent(_round(rate, noise, copies), rounds) for rounds, rate, noise in stages]
     # Every step size gives an upper bound. This one keeps the bound close and the accountant's tables small.
-    step = max(_step(rounds, rate, noise / (2 if replace else 1)) for rounds, rate, noise in stages)
+    step = max(_step(rounds, rate, noise / (2 if replace else 1), copies) for rounds, rate, noise in stages)
     accountant = PLDAccountant(relation.REPLACE_ONE if replace else relation.ADD_OR_REMOVE_ONE, step)
     return float(accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(delta))
 
 
+def _round(rate: float, noise: float, copies: int) -> dp_accounting.DpEvent:
+    if rate == 1:
+        return dp_accounting.GaussianDpEvent(noise / copies)
+    if copies == 1:
+        return dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+    return dp_accounting.dp_event.MixtureOfGaussiansDpEvent(noise, *_mixture(rate, copies))
+
+
+def _mixture(rate: float, copies: int) -> tuple[list[int], list[float]]:
+    """Each hospital samples the patient on its own, and at worst their vectors all point one way in the one sum."""
+    counts = list(range(copies + 1))
+    return counts, [math.comb(copies, count) * rate**count * (1 - rate) ** (copies - count) for count in counts]
+
+
 def epsilon_over_rounds(
-    stages: Sequence[Stage], delta: float, unknown_noise: float, pieces: int = 10
+    stages: Sequence[Stage], delta: float, unknown_noise: float, copies: int = 1, pieces: int = 10
 ) -> list[tuple[int, float]]:
     """An upper bound on ε after some numbers of rounds, for a chart. Its grid is coarser than `epsilon`'s."""
-    step = 8 * max(_step(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
+    step = 8 * max(_step(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise, copies) for s in stages)
     points, so_far = [(0, 0.0)], privacy_loss_distribution.identity(step)
 
     @functools.cache
     def gaussian(noise: float, rate: float) -> privacy_loss_distribution.PrivacyLossDistribution:
+        if rate < 1 < copies:
+            return privacy_loss_distribution.from_mixture_gaussian_mechanism(
+                noise, *_mixture(rate, copies), value_discretization_interval=step
+            )
         return privacy_loss_distribution.from_gaussian_mechanism(
-            noise, value_discretization_interval=step, sampling_prob=rate
+            noise / copies, value_discretization_interval=step, sampling_prob=rate
         )
 
     for stage in stages:
@@ -66,11 +81,13 @@ def epsilon_over_rounds(
     return points
 
 
-def _step(rounds: int, rate: float, noise: float) -> float:
+def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
     """A step for the accountant's grid of privacy losses: a fixed fraction of the span that it has to cover."""
     if rate == 1:
-        mu = math.sqrt(rounds) / noise
+        mu = copies * math.sqrt(rounds) / noise
         return (20 * mu + mu**2) / 4_000
+    if copies > 1:  # A mixture's table is a hundred times slower to fill, so its grid is coarser.
+        return 8 * _step(rounds, rate, noise / copies, 1)
     unsampled = 10 / noise + 0.5 / noise**2
     one_round = max(math.log1p(rate * math.expm1(min(unsampled, 50))), unsampled + math.log(rate))
     mu = math.sqrt(rounds * min(1 / noise**2, rate**2 * math.expm1(min(1 / noise**2, 50))))
@@ -82,11 +99,13 @@ def gaussian_mu(target: float, delta: float) -> float:
     return 1 / float(dp_accounting.get_sigma_gaussian(target, delta))
 
 
-def calibrate(stages_for: Callable[[float], Sequence[Stage]], target: float, delta: float, guess: float) -> list[Stage]:
+def calibrate(
+    stages_for: Callable[[float], Sequence[Stage]], target: float, delta: float, guess: float, copies: int = 1
+) -> list[Stage]:
     """The stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one."""
 
     def within(noise: float) -> bool:
-        return epsilon(stages_for(noise), delta) <= target * (1 - _HEADROOM)
+        return epsilon(stages_for(noise), delta, copies=copies) <= target * (1 - _HEADROOM)
 
     high = max(guess, LEAST_NOISE)
     while not within(high):

@@ -28,6 +28,7 @@ def clipped_sum(blocks: Iterable[NDArray[np.floating]], stage: Stage) -> NDArray
     √2. Two such rows are at most a right angle apart, so changing one for another moves the sum by at most the bound.
     """
     total, stretch = np.zeros(stage.dimension), math.sqrt(2) if stage.sums_teachers else 1.0
+    part = np.empty_like(total)
     for block in blocks:
         rows = block.astype(np.float64, copy=False)
         if stage.sums_teachers:
@@ -37,7 +38,7 @@ def clipped_sum(blocks: Iterable[NDArray[np.floating]], stage: Stage) -> NDArray
         finite = np.isfinite(lengths)
         if not finite.all():
             rows, lengths = rows[finite], lengths[finite]
-        total += (GRID / np.maximum(lengths, stage.bound)) @ rows
+        total += np.dot(GRID / np.maximum(lengths, stage.bound), rows, out=part)
     return np.rint(total).astype(np.int64)
 
 

@@ -69,7 +69,8 @@ def _distillation(terms: Terms, distillation: Distillation) -> list[str]:
 
 def _evaluation(terms: Terms, held_out: float) -> list[str]:
     stage = terms.stage("evaluation")
-    share = stage.rounds / (stage.noise_multiplier * gaussian_mu(terms.privacy.epsilon, terms.privacy.delta)) ** 2
+    mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
+    share = stage.rounds / (stage.noise_multiplier * mu) ** 2
     return [
         f"Evaluation: {share:.0%} of the budget, on each hospital's test split, or on {held_out:.0%} of its patients "
         "if it has no splits"

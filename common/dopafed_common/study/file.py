@@ -35,6 +35,8 @@ unit = "patient"
 colluders = 1
 # No round runs with fewer hospitals. The default is 3, or one more than colluders.
 # min_hospitals = 3
+# The budget holds for a patient who is at up to this many of the hospitals. The noise grows with it.
+# hospitals_per_patient = 1
 
 [model]
 # A Hugging Face vision backbone, by name or folder, or a network that is trained whole: "cnn" or "squeezenet".

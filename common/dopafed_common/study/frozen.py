@@ -27,6 +27,7 @@ class Privacy(Document):
     unit: plan.Unit
     colluders: plan.Colluders
     min_hospitals: plan.Quorum
+    hospitals_per_patient: plan.HospitalsPerPatient = 1
 
 
 class Optimiser(Document):
@@ -139,7 +140,7 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
-    if isinstance(terms["model"], LargeSpec) or terms.get("augmentation"):
+    if isinstance(terms["model"], LargeSpec) or terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
         return 4
     if terms.get("ordered") or not terms["model"].is_plain:
         return 3

@@ -9,7 +9,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
 from dopafed_common.schema import Document, unset
 from dopafed_common.study.frozen import Terms
-from dopafed_common.study.plan import Unit
+from dopafed_common.study.plan import HospitalsPerPatient, Unit
 
 
 class Observers(Document):
@@ -27,16 +27,18 @@ class Guarantee(Document):
     colluders: int
     observers: Observers
     trusts_superlink: Annotated[bool, Field(exclude_if=unset)] = False
+    hospitals_per_patient: HospitalsPerPatient = 1
 
 
 def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
     """ε of the whole study, lost rounds included, against the server together with `colluders` hospitals.
 
     In a round of K, they do not know K − colluders shares of the noise, and never the patient's own hospital's. The
-    server chooses K, so every round is accounted at the worst one.
+    server chooses K, so every round is accounted at the worst one. With `replace`, the patient's records change at one
+    hospital. Otherwise the patient comes or goes at as many as the study declares.
     """
-    unknown = unknown_noise(terms, colluders)
-    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=unknown, replace=replace)
+    unknown, copies = unknown_noise(terms, colluders), 1 if replace else terms.privacy.hospitals_per_patient
+    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=unknown, replace=replace, copies=copies)
 
 
 def unknown_noise(terms: Terms, colluders: int) -> float:
@@ -69,6 +71,7 @@ def guarantee(terms: Terms) -> Guarantee:
             broken_masks=stated(len(terms.hospitals) - 1),
         ),
         trusts_superlink=terms.superlink,
+        hospitals_per_patient=privacy.hospitals_per_patient,
     )
 
 
@@ -85,6 +88,8 @@ def in_words(stated: Guarantee) -> list[str]:
         lines.append("  With colluders = 0 the first ε does not hold against a hospital, which knows its own noise.")
     if stated.unit == "image":
         lines.append("  This protects each image. A patient with several images is protected less.")
+    if stated.hospitals_per_patient > 1:
+        lines.append(f"  This holds for one {stated.unit} at up to {stated.hospitals_per_patient} of the hospitals.")
     if stated.trusts_superlink:
         lines.append("  A Flower SuperLink ships the hospitals' code: ε holds only if its operator ships dopafed's.")
     return lines

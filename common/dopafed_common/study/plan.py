@@ -37,6 +37,7 @@ Epsilon = Annotated[float, Field(ge=0.01, le=1000)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 Colluders = Annotated[int, Field(ge=0, lt=MOST_HOSPITALS)]
 Quorum = Annotated[int, Field(ge=2, le=MOST_HOSPITALS)]
+HospitalsPerPatient = Annotated[int, Field(ge=1, le=20, exclude_if=lambda count: count == 1)]
 Classes = Annotated[list[Text], Field(min_length=2, max_length=1000), AfterValidator(_distinct)]
 ImageSize = Annotated[int, Field(ge=8, le=1024)]
 Width = Annotated[int, Field(ge=1, le=2048)]
@@ -53,6 +54,7 @@ Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Balance = Literal["weights", "thresholds"]
 Labels = Literal["soft", "hard"]
 Threshold = Annotated[float, Field(ge=0)]
+Gain = Annotated[float, Field(ge=1, le=1e5)]
 Views = Annotated[int, Field(ge=1, le=64)]
 HeldOut = Annotated[float, Field(ge=0.01, le=0.5)]
 ModelWeight = Annotated[float, Field(ge=0, le=1)]
@@ -64,6 +66,7 @@ class PrivacyPlan(Document):
     unit: Unit | None = None
     colluders: Colluders = 1
     min_hospitals: Quorum | None = None
+    hospitals_per_patient: HospitalsPerPatient = 1
 
     @property
     def quorum(self) -> int:
@@ -87,6 +90,7 @@ class ModelPlan(Document):
     tune: Annotated[Literal["whole", "blocks", "lora"] | None, Field(exclude_if=absent)] = None
     blocks: Annotated[int | None, Field(ge=1, exclude_if=absent)] = None
     rank: Annotated[int | None, Field(ge=1, le=MOST_RANK, exclude_if=absent)] = None
+    gain: Annotated[Gain | None, Field(exclude_if=absent)] = None
 
     @property
     def is_backbone(self) -> bool:
@@ -111,6 +115,8 @@ class ModelPlan(Document):
                 raise ValueError(f"{key} is for {name}, not for {kind}; remove it")
         if self.blocks and self.tune not in ("blocks", "lora"):
             raise ValueError('blocks needs tune = "blocks" or "lora"')
+        if self.gain and not self.tune:
+            raise ValueError("gain needs tune")
         if self.rank and self.tune != "lora":
             raise ValueError('rank needs tune = "lora"')
         if self.name == SQUEEZENET and self.size < LEAST_SQUEEZENET_SIZE:
@@ -245,6 +251,8 @@ class Plan(Document):
                 f"hospitals: there are {len(self.hospitals)}, but a round needs {self.privacy.quorum} "
                 f"(privacy.min_hospitals, which is more than privacy.colluders = {self.privacy.colluders})"
             )
+        if self.hospitals is not None and self.privacy.hospitals_per_patient > len(self.hospitals):
+            raise ValueError("privacy.hospitals_per_patient: should be at most the number of hospitals")
         return self
 
     def changed(self, changes: Mapping[str, Any]) -> "Plan":
