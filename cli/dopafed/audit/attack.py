@@ -97,8 +97,8 @@ def in_words(found: Audit) -> str:
             f"Against {observer if found.colluders else 'the server alone'}, at δ = {found.delta:g}:",
             f"  claimed        ε ≤ {found.claimed:.3f}",
             f"  lower bound    ε ≥ {found.lower_bound:.3f}, the larger of",
-            f"    {fit.epsilon:.3f} from a Gaussian fit to the canaries' scores, with {fit.confidence:.1%} confidence",
-            f"    {guesses.epsilon:.3f} from counting right guesses, which assumes nothing, with {guesses.confidence:.0%}",
+            f"    {fit.epsilon:.3f} from a Gaussian fit to the scores, with {fit.confidence:.1%} confidence",
+            f"    {guesses.epsilon:.3f} from counting right guesses, with {guesses.confidence:.0%} confidence",
             verdict,
         ]
     )
