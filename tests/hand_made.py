@@ -11,7 +11,7 @@ from dopafed_client.consent.chain import Chain
 from dopafed_client.consent.entries import Approval, Dataset
 from dopafed_client.consent.ledger import Ledger
 from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.patient_gradients import gradients_for
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.release import release
 from dopafed_client.roster import Agreement

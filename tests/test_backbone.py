@@ -20,10 +20,11 @@ from dopafed_common.models.spec import HeadSpec, PatchGatSpec
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
-def spec_of(folder, size=32, middle=False):
+def spec_of(folder, size=32, layers="last"):
     files = find_backbone(str(folder))
-    features = Embedder(files, size, Machine(), middle).feature_count()
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, middle=middle)
+    features = Embedder(files, size, Machine(), layers).feature_count()
+    which = {"middle": layers == "middle", "mixed": layers == "mixed"}
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, **which)
 
 
 @pytest.fixture
@@ -48,9 +49,9 @@ def test_features_are_the_class_token_and_the_mean_patch(tiny_backbone, paths, d
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backbone", ["tiny_backbone", "resnet"])
-@pytest.mark.parametrize("middle", [False, True])
-def test_an_images_features_do_not_depend_on_its_batch(backbone, middle, paths, device, request):
-    reader = InputReader(spec_of(request.getfixturevalue(backbone), middle=middle), Machine(device=device))
+@pytest.mark.parametrize("layers", ["last", "middle", "mixed"])
+def test_an_images_features_do_not_depend_on_its_batch(backbone, layers, paths, device, request):
+    reader = InputReader(spec_of(request.getfixturevalue(backbone), layers=layers), Machine(device=device))
     together = reader.read(paths)
     assert np.array_equal(reader.read(paths[3:]), together[3:])
     assert np.array_equal(reader.read(paths[5:6]), together[5:6])
@@ -175,12 +176,18 @@ def test_middle_features_are_two_inner_layers_and_have_a_cache_of_their_own(tiny
     shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "deep")
     pixels = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths[:8]]))
     with torch.no_grad():
-        layers = model((pixels - 0.5) / 0.25, output_hidden_states=True).hidden_states[2:4]
+        output = model((pixels - 0.5) / 0.25, output_hidden_states=True)
+    layers = output.hidden_states[2:4]
     expected = torch.cat([normalize(torch.layer_norm(layer[:, 1:], (24,)).mean(1)) for layer in layers], dim=1)
     machine = Machine(tmp_path / "cache")
-    last, middle = (InputReader(spec_of(tmp_path / "deep", middle=m), machine).read(paths[:8]) for m in (False, True))
+    last, middle, mixed = (
+        InputReader(spec_of(tmp_path / "deep", layers=name), machine).read(paths[:8])
+        for name in ("last", "middle", "mixed")
+    )
     assert np.allclose(middle, expected, atol=1e-5)
     assert not np.allclose(middle, last, atol=1e-3)
+    joined = torch.cat([expected, 0.4 * normalize(output.last_hidden_state[:, 0])], dim=1)
+    assert np.allclose(mixed, 2**0.5 * normalize(joined), atol=1e-5)
 
 
 def test_a_backbone_that_mixes_images_gets_them_one_at_a_time(tiny_backbone, paths, monkeypatch):

@@ -11,7 +11,7 @@ from opacus import GradSampleModule
 from torch.nn.functional import cross_entropy
 
 from dopafed_client.contributions.gradients import Gradients
-from dopafed_client.contributions.patient_gradients import gradients_for
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.views import views
 from dopafed_common.errors import UserError
 from dopafed_common.models import inputs
@@ -181,7 +181,7 @@ def test_a_backbone_that_cannot_be_trained_privately_is_refused_by_its_layer(bac
 
 @pytest.mark.parametrize(("flaw", "words"), [("no statistics", "mixes the images"), ("learning", "remembers")])
 def test_batch_normalisation_that_is_not_fixed_is_named(backbones, flaw, words):
-    embedding = loaded(find_backbone(str(backbones("ResNet"))), middle=False)
+    embedding = loaded(find_backbone(str(backbones("ResNet"))), "last")
     layer = embedding.model.get_submodule(name := "encoder.stages.1.layers.0.layer.1.normalization")
     if flaw == "learning":
         layer.train()

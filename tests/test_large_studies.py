@@ -137,7 +137,7 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, cells, backbon
 
     model = load_model(site.nodes["a"].run_folder(job.study))
     assert (model.classify(job.inputs.test) == load_model(job.folder).classify(job.inputs.test)).all()
-    pixels, untrained = torch.from_numpy(job.inputs.test[:2]), loaded(find_backbone(settings["model__name"]), False)
+    pixels, untrained = torch.from_numpy(job.inputs.test[:2]), loaded(find_backbone(settings["model__name"]), "last")
     assert not torch.equal(model.network.embedding(pixels), untrained(pixels))
     assert "Augmentation" in (job.folder / "report.html").read_text()
     if tune == "lora":

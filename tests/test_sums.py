@@ -15,11 +15,12 @@ from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
 from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.head_gradients import HeadGradients, _Factored
 from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
-from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, clipped_sum, decode, sensitivity
+from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, Products, clipped_sum, decode, sensitivity
 from dopafed_common.privacy.noise import largest_sample
 from hand_made import (
     CNN,
@@ -162,6 +163,35 @@ def test_one_patient_moves_the_sum_by_at_most_the_bound(name, value, images, tmp
 def test_no_floats_at_all_pass_the_sensitivity(rows, bound):
     planned = stage(dimension=5, bound=bound)
     assert np.linalg.norm(clipped_sum([rows], planned) - clipped_sum([rows[1:]], planned)) <= sensitivity(planned)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(arrays(np.float32, st.tuples(st.integers(1, 6), st.just(5))), st.sampled_from([1e-6, 0.5, 1e6]))
+def test_nor_do_products_which_sum_like_their_rows(factors, bound):
+    planned, left, right = stage(dimension=6, bound=bound), factors[:, :2], factors[:, 2:]
+    total = clipped_sum([Products(left, right)], planned)
+    assert np.linalg.norm(total - clipped_sum([Products(left[1:], right[1:])], planned)) <= sensitivity(planned)
+    rows = np.einsum("ik,if->ikf", left.astype(float), right.astype(float)).reshape(-1, 6)
+    assert np.abs(total - clipped_sum([rows], planned)).max() <= 1
+
+
+@pytest.mark.parametrize("model", [head(768), head(40, 8)], ids=["head", "projected"])
+@pytest.mark.parametrize(
+    "kernel", [_Factored.forward, lambda layer, rows: one_bit_off_in_one_row(layer, rows).detach().requires_grad_()]
+)
+def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(model, kernel, monkeypatch):
+    monkeypatch.setattr(_Factored, "forward", kernel)
+    terms, cohort = make_study(model=model, unit="image")[0].terms, random_cohort(model, [1] * 600)
+
+    def factors(gradients, seed, chosen):
+        gradients.take_query(weights_of(random_network(model, seed)))
+        return np.concatenate([np.hstack(block) for block in gradients.vectors(chosen)])
+
+    alone, crowded = (HeadGradients(c, model, terms) for c in (cohort, with_intruder(cohort, float("nan"), 1, place=1)))
+    factors(crowded, 0, np.arange(601))
+    before = factors(alone, 1, np.arange(600))
+    assert np.array_equal(np.delete(factors(crowded, 1, np.arange(601)), 1, axis=0), before)
+    assert np.array_equal(factors(alone, 1, np.arange(3, 600, 7)), before[3::7])
 
 
 def test_the_sensitivity_covers_the_worst_rounding():

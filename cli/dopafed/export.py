@@ -34,7 +34,7 @@ class _Whole(nn.Module):
         if isinstance(spec, HeadSpec | PatchGatSpec):
             files = pinned_backbone(spec.backbone, classifier.machine.backbones)
             self.embedding = (
-                Embedding(files, middle=spec.middle) if isinstance(spec, HeadSpec) else Embedding(files, spec.grid)
+                Embedding(files, layers=spec.layers) if isinstance(spec, HeadSpec) else Embedding(files, spec.grid)
             )
 
     def forward(self, pixels: Tensor) -> Tensor:

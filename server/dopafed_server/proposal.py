@@ -60,9 +60,9 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
             log.warning("squeezenet starts from random weights, and will learn little. Give it a checkpoint.")
         return SqueezeNetSpec(image_size=model.size, checkpoint=checkpoint.sha256 if checkpoint else None, **either)
     files, size = find_backbone(model.name), model.size
-    middle = plan.uses_middle_layers
-    tuning = tuning_of(model, files, middle) if model.tune else {}
-    features = Embedder(files, size, machine, middle).feature_count()
+    layers = plan.layers
+    tuning = tuning_of(model, files, layers) if model.tune else {}
+    features = Embedder(files, size, machine, layers).feature_count()
     components = model.components
     if components is None:
         components = _COMPONENTS if pool_size >= _POOL_FOR_COMPONENTS and features > _COMPONENTS else 0
@@ -78,7 +78,8 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         features=features,
         components=components,
         bias=bias,
-        middle=middle,
+        middle=layers == "middle",
+        mixed=layers == "mixed",
         **either,
         **tuning,
     )

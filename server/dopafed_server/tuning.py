@@ -13,16 +13,16 @@ from dopafed_common.models.adapted import LowRank, loaded
 from dopafed_common.models.backbone import Embedding
 from dopafed_common.models.backbone_files import BackboneFiles
 from dopafed_common.models.fitness import require_fit
-from dopafed_common.study.plan import ModelPlan
+from dopafed_common.study.plan import Layers, ModelPlan
 
 _BLOCKS, _RANK = 2, 4
 # docs/networks.md says how these were chosen.
-_GAIN, _GAIN_WITH_EARLY_LAYERS = 64.0, 1024.0
+_GAIN_IN_LAST_BLOCKS, _GAIN_OF_LORA, _GAIN_OF_ALL = 64.0, 1024.0, 8192.0
 
 
-def tuning_of(asked: ModelPlan, files: BackboneFiles, middle: bool) -> dict[str, Any]:
+def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:
     """What a TunedSpec has beyond a head's settings."""
-    embedding = loaded(files, middle).requires_grad_()
+    embedding = loaded(files, features_from).requires_grad_()
     require_fit(embedding, files.pin.name, asked.size)
     layers = _layers_in_use(embedding, asked.size)
     blocks = asked.blocks or (_BLOCKS if asked.tune == "blocks" else 0)
@@ -48,7 +48,7 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, middle: bool) -> dict[str,
     return {
         "blocks": blocks,
         "rank": rank,
-        "gain": asked.gain or (_GAIN if blocks else _GAIN_WITH_EARLY_LAYERS),
+        "gain": asked.gain or (_GAIN_IN_LAST_BLOCKS if blocks else _GAIN_OF_LORA if rank else _GAIN_OF_ALL),
         "trained": list(sizes),
         "trained_numbers": sum(sizes.values()),
         "transformers": version("transformers"),

@@ -85,7 +85,7 @@ class CanaryStudies:
         absent, homes = _Canaries(np.zeros((0, CANARIES))), privacy.hospitals_per_patient
         roster, rounds = [agreement.own_key for agreement in agreements], []
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            ledgers = [stack.enter_context(closing(self._ledger(Path(folder, k.hospital), study))) for k in roster]
+            ledgers = [stack.enter_context(closing(approved_ledger(Path(folder, k.hospital), study))) for k in roster]
             for number, sign in enumerate(signs, 1):
                 request = Round(digest=study.digest, stage=stage.name, number=number, roster=roster)
                 query = _FORWARDS if sign > 0 else _BACKWARDS
@@ -106,30 +106,31 @@ class CanaryStudies:
         signal = np.concatenate([homes * signs, 0 * signs, signs[1:] - signs[0]])
         return Sighting(seen @ self._directions.T, signal, included)
 
-    def _ledger(self, path: Path, study: Study) -> Ledger:
-        terms, cost = study.terms, self.guarantee.epsilon
-        Chain.create(path)
-        ledger, privacy = Ledger(path), terms.privacy
-        ledger.record(
-            Dataset(
-                name="canaries",
-                path="",
-                unit=privacy.unit,
-                colluders=privacy.colluders,
-                epsilon_cap=privacy.epsilon,
-                delta_cap=privacy.delta,
-            )
+
+def approved_ledger(path: Path, study: Study) -> Ledger:
+    terms, cost = study.terms, guarantee(study.terms).epsilon
+    Chain.create(path)
+    ledger, privacy = Ledger(path), terms.privacy
+    ledger.record(
+        Dataset(
+            name="canaries",
+            path="",
+            unit=privacy.unit,
+            colluders=privacy.colluders,
+            epsilon_cap=privacy.epsilon,
+            delta_cap=privacy.delta,
         )
-        ledger.record(
-            Approval(
-                digest=study.digest,
-                study=terms.name,
-                dataset="canaries",
-                files=_UNUSED,
-                epsilon=cost,
-                privacy=privacy,
-                hospitals=len(terms.hospitals),
-                stages=terms.stages,
-            )
+    )
+    ledger.record(
+        Approval(
+            digest=study.digest,
+            study=terms.name,
+            dataset="canaries",
+            files=_UNUSED,
+            epsilon=cost,
+            privacy=privacy,
+            hospitals=len(terms.hospitals),
+            stages=terms.stages,
         )
-        return ledger
+    )
+    return ledger

@@ -9,7 +9,7 @@ from torch.nn.utils import vector_to_parameters
 
 from dopafed_client.contributions.cohort import Cohort, Contribution
 from dopafed_client.contributions.gradients import loss
-from dopafed_client.contributions.patient_gradients import gradients_for
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import Head, Model, weights_of
 from dopafed_common.study.frozen import Terms
@@ -39,6 +39,7 @@ def by_hospital(network: Model, gradients: Contribution, patients: Patients) -> 
         gradients.take_query(weights_of(network))
         total, part = np.zeros_like(weights), np.empty_like(weights)
         for rows in gradients.vectors(patients[chosen]):
+            assert isinstance(rows, np.ndarray)  # Only a head gives products.
             total += np.minimum(1, bound / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)).dot(rows, out=part)
         return total
 

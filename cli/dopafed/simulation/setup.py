@@ -126,7 +126,7 @@ def hospital_home(workspace: Path, name: str) -> Path:
 def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source: str) -> Setup:
     """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
     listing = dealt.listing
-    server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{_free_port()}", None)
+    server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{free_port()}", None)
     for name, records in dealt.shares.items():
         home = private_folder(hospital_home(workspace, name))
         server.invite(name, home)
@@ -149,7 +149,7 @@ def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source
     return setup
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -16,6 +16,7 @@ from dopafed_common.models.batches import padded
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import NetworkSpec
+from dopafed_common.privacy.integers import Block
 from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Unit
 
@@ -30,7 +31,7 @@ class Contribution(Protocol):
     def take_query(self, query: bytes) -> None:
         """Accept the round's query or refuse it, without looking at any patient."""
 
-    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         """Blocks of rows, exactly one row for each one chosen. The release function clips them.
 
         A block may be overwritten once the next is asked for.

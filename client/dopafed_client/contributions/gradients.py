@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -38,7 +38,9 @@ class Gradients:
         self._network = build(terms.model, len(terms.classes))
         ModuleValidator.validate(self._network, strict=True)
         self._opacus = GradSampleModule(self._network, loss_reduction="sum")
-        self._batch_size = self._even_batch_size(terms)
+        self._batch_size = even_for(
+            self._network, self._per_image, terms, _images_that_fit(terms.model, len(terms.classes))
+        )
 
     def take_query(self, query: bytes) -> None:
         take_weights(self._network, query)
@@ -52,18 +54,20 @@ class Gradients:
         self._opacus.zero_grad(set_to_none=True)
         return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
 
-    def _even_batch_size(self, terms: Terms) -> int:
-        generator, scales = torch.Generator().manual_seed(0), itertools.cycle((0.1, 0.3, 1.0, 3.0))
 
-        def with_random_weights(inputs: Tensor) -> Tensor:
-            scale = next(scales)
-            for tensor in self._network.state_dict().values():  # Every query replaces them.
-                tensor.normal_(std=scale, generator=generator)
-            shape = (len(inputs), len(terms.classes)) if terms.model.multi_label else (len(inputs),)
-            return self._per_image(inputs, torch.zeros(shape, dtype=torch.long))
+def even_for(network: Model, per_image: Callable[[Tensor, Tensor], Tensor], terms: Terms, most: int) -> int:
+    """A batch size at which `per_image` gives an image one result wherever it is. It follows from no patient."""
+    generator, scales = torch.Generator().manual_seed(0), itertools.cycle((0.1, 0.3, 1.0, 3.0))
 
-        wanted = _wanted_batch_size(terms.model, len(terms.classes))
-        return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
+    def with_random_weights(inputs: Tensor) -> Tensor:
+        scale = next(scales)
+        for tensor in network.state_dict().values():  # Every query replaces them.
+            tensor.normal_(std=scale, generator=generator)
+        shape = (len(inputs), len(terms.classes)) if terms.model.multi_label else (len(inputs),)
+        return per_image(inputs, torch.zeros(shape, dtype=torch.long))
+
+    wanted = min(512, 1 << max(0, most.bit_length() - 1))
+    return even_batch_size(with_random_weights, input_shape(terms.model), wanted, trials=24)
 
 
 def take_weights(network: Model, query: bytes) -> None:
@@ -82,7 +86,6 @@ def loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:
     return cross_entropy(pairs.flatten(0, 1), labels.flatten(), ignore_index=UNKNOWN, reduction="sum")
 
 
-def _wanted_batch_size(spec: ModelSpec, classes: int) -> int:
-    """A power of two that bounds memory. It follows from the study alone."""
+def _images_that_fit(spec: ModelSpec, classes: int) -> int:
     numbers = spec.parameters(classes) + (spec.width * spec.image_size**2 // 2 if isinstance(spec, CnnSpec) else 0)
-    return min(512, 1 << max(0, (_NUMBERS_IN_A_BATCH // numbers).bit_length() - 1))
+    return _NUMBERS_IN_A_BATCH // numbers

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.gradients import Gradients, loss, take_weights
+from dopafed_client.contributions.gradients import loss, take_weights
 from dopafed_client.contributions.views import views
 from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import fit_network
@@ -71,8 +71,3 @@ class PatientGradients:
             image = cohort.inputs[place]
             for view in views(image, self._augmentation, random) if self._augmentation else [image]:
                 yield view, cohort.labels[place]
-
-
-def gradients_for(cohort: Cohort, terms: Terms, machine: Machine) -> Gradients | PatientGradients:
-    is_small = terms.model.kind in ("head", "cnn") and not terms.augmentation
-    return Gradients(cohort, terms) if is_small else PatientGradients(cohort, terms, machine)

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from dopafed_client.consent.file_list import FileList
 from dopafed_client.contributions.cohort import Cohort, Contribution, load_cohort
-from dopafed_client.contributions.patient_gradients import gradients_for
+from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.head_gradients import HeadGradients
+from dopafed_client.contributions.patient_gradients import PatientGradients
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.contributions.votes import Votes
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
-from dopafed_common.models.spec import NetworkSpec, frozen
+from dopafed_common.models.spec import HeadSpec, LargeSpec, NetworkSpec, frozen
 from dopafed_common.progress import HELD_OUT, PUBLIC, Progress
 from dopafed_common.study.distillation import NetworkTeachers
 from dopafed_common.study.frozen import Terms
@@ -51,3 +53,12 @@ def prepare(
             [cohort.only(set.intersection(*read)) for cohort in cohorts], terms, machine
         )
     return contributions
+
+
+def gradients_for(cohort: Cohort, terms: Terms, machine: Machine) -> Contribution:
+    """The choice follows from the study alone, since each way rounds differently."""
+    if isinstance(terms.model, LargeSpec) or terms.augmentation:
+        return PatientGradients(cohort, terms, machine)
+    if isinstance(terms.model, HeadSpec) and terms.privacy.unit == "image":
+        return HeadGradients(cohort, terms.model, terms)
+    return Gradients(cohort, terms)

@@ -11,6 +11,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone import Embedding
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
 from dopafed_common.models.spec import TunedSpec
+from dopafed_common.study.plan import Layers
 
 
 class LowRank(nn.Module):
@@ -36,16 +37,16 @@ class LowRank(nn.Module):
         return output + functional.conv2d(narrow, self.up[:, :, None, None])
 
 
-def loaded(files: BackboneFiles, middle: bool) -> Embedding:
+def loaded(files: BackboneFiles, layers: Layers) -> Embedding:
     try:
-        return Embedding(files, middle=middle)
+        return Embedding(files, layers=layers)
     except Exception as error:  # An unsuitable model can fail anywhere in transformers.
         raise UserError(f"{files.pin.name} cannot serve as a backbone: {error!r:.300}") from None
 
 
 def adapted(spec: TunedSpec, store: Path | None) -> tuple[Embedding, nn.Module]:
     """The whole backbone, and a module that holds only what the study trains, under the backbone's own names."""
-    embedding, trained = loaded(pinned_backbone(spec.backbone, store), spec.middle), nn.Module()
+    embedding, trained = loaded(pinned_backbone(spec.backbone, store), spec.layers), nn.Module()
     weights, layers = dict(embedding.model.named_parameters()), dict(embedding.model.named_modules())
     for name in spec.trained:
         *path, last = name.split(".")

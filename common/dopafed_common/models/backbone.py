@@ -16,9 +16,13 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
 from dopafed_common.models.batches import even_batch_size, padded
 from dopafed_common.models.machine import device_named
+from dopafed_common.study.plan import Layers
 
 # Small batches are the fastest on a CPU.
 _BATCH = {"cpu": 8, "cuda": 64}
+# Of the depth. docs/training.md says how these were chosen.
+_TWELFTHS = {"middle": (6, 9), "mixed": (5, 7)}
+_LAST_WEIGHT = 0.4
 # Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
 _LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
 # transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
@@ -31,10 +35,10 @@ class Embedding(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, files: BackboneFiles, grid: int | None = None, middle: bool = False) -> None:
+    def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
         super().__init__()
         with _LOADING:
-            self.model, self._grid, self._middle = _load(files), grid, middle
+            self.model, self._grid, self._layers = _load(files), grid, layers
         self._registers = getattr(self.model.config, "num_register_tokens", 0)
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
@@ -45,22 +49,25 @@ class Embedding(nn.Module):
             )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if self._middle:
-            return self._from_the_middle(pixels)
+        if self._layers != "last":
+            return self._with_the_middle(pixels)
         return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
 
     def states(self, pixels: Tensor) -> Tensor:
         return self.model(pixel_values=(pixels - self.mean) / self.deviation, **self._options).last_hidden_state
 
-    def _from_the_middle(self, pixels: Tensor) -> Tensor:
-        """The mean patch token at half and at three quarters of the depth. These hold more texture than the last."""
+    def _with_the_middle(self, pixels: Tensor) -> Tensor:
+        """The mean patch tokens of inner layers, which hold more texture than the last. Like all features, √2 long."""
         scaled = (pixels - self.mean) / self.deviation
-        layers = self.model(pixel_values=scaled, output_hidden_states=True, **self._options).hidden_states
-        halves = []
-        for states in (layers[math.ceil((len(layers) - 1) * depth)] for depth in (0.5, 0.75)):
+        output = self.model(pixel_values=scaled, output_hidden_states=True, **self._options)
+        layers, parts = output.hidden_states, []
+        for states in (layers[math.ceil((len(layers) - 1) * twelfths / 12)] for twelfths in _TWELFTHS[self._layers]):
             patches = states.flatten(2).transpose(1, 2) if states.dim() == 4 else states[:, 1 + self._registers :]
-            halves.append(normalize(layer_norm(patches, patches.shape[-1:]).mean(dim=1), dim=1))
-        return torch.cat(halves, dim=1)
+            parts.append(normalize(layer_norm(patches, patches.shape[-1:]).mean(dim=1), dim=1))
+        if self._layers == "middle":
+            return torch.cat(parts, dim=1)
+        last = self.pooled(output.last_hidden_state).chunk(2, dim=1)[0]
+        return torch.cat([*parts, _LAST_WEIGHT * last], dim=1) * math.sqrt(2 / (2 + _LAST_WEIGHT**2))
 
     def pooled(self, states: Tensor) -> Tensor:
         if states.dim() == 4:
@@ -78,10 +85,10 @@ class Embedding(nn.Module):
 
 
 class Backbone:
-    def __init__(self, files: BackboneFiles, image_size: int, device: str, middle: bool = False) -> None:
+    def __init__(self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last") -> None:
         self._device = device = device_named(device)
         try:
-            self._embedding = Embedding(files, middle=middle).to(device)
+            self._embedding = Embedding(files, layers=layers).to(device)
             shape = (3, image_size, image_size)
             blank = torch.zeros(1, *shape)
             before = self._features(blank)

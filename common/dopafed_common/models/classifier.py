@@ -16,7 +16,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import Model, build, load_weights, weights_of
-from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec
+from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec, needs_latest_format
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Classes
 
@@ -26,7 +26,7 @@ _BATCH, _LARGE_BATCH = 64, 8
 
 class _Description(Document):
     format: Literal[1, 2, 3] = 1
-    """3 for a large network, and otherwise 2 unless the model `is_plain`."""
+    """3 for a large network or mixed layers, and otherwise 2 unless the model `is_plain`."""
     classes: Classes
     model: NetworkSpec
 
@@ -65,7 +65,7 @@ class Classifier:
         return cls(description.model, description.classes, path.read_bytes(), machine)
 
     def encoded(self) -> bytes:
-        version: Literal[1, 2, 3] = 3 if isinstance(self.spec, LargeSpec) else 1 if self.spec.is_plain else 2
+        version: Literal[1, 2, 3] = 3 if needs_latest_format(self.spec) else 1 if self.spec.is_plain else 2
         description = _Description(format=version, classes=self.classes, model=self.spec)
         return weights_of(self.network, {_METADATA_KEY: description.model_dump_json()})
 

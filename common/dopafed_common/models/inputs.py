@@ -25,6 +25,7 @@ from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import HeadSpec, NetworkSpec, PatchGatSpec
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 from dopafed_common.storage import private_folder
+from dopafed_common.study.plan import Layers
 
 _MOST_IN_MEMORY = 2**29
 
@@ -50,19 +51,21 @@ def _room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
 class Embedder:
     """A backbone at one image size. It is loaded only when the cache lacks something."""
 
-    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, middle: bool = False) -> None:
+    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last") -> None:
         self._files = files
-        self._middle = middle
+        self._layers = layers
         self._image_size = image_size
         self._machine = machine
 
     @cached_property
     def backbone(self) -> Backbone:
-        return Backbone(self._files, self._image_size, self._machine.device, self._middle)
+        return Backbone(self._files, self._image_size, self._machine.device, self._layers)
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
         folder = self._machine.cache
-        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}{'-middle' * self._middle}"
+        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}" + (
+            "" if self._layers == "last" else f"-{self._layers}"
+        )
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
@@ -94,7 +97,9 @@ class InputReader:
         self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
         if isinstance(spec, HeadSpec | PatchGatSpec):
             files = pinned_backbone(spec.backbone, machine.backbones)
-            self._embedder = Embedder(files, spec.image_size, machine, isinstance(spec, HeadSpec) and spec.middle)
+            self._embedder = Embedder(
+                files, spec.image_size, machine, spec.layers if isinstance(spec, HeadSpec) else "last"
+            )
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
             if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")

@@ -55,7 +55,7 @@ class Head(Model):
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
         self.register_buffer("projection", torch.zeros(spec.components, spec.features) if spec.components else None)
-        self.linear = RowwiseLinear((spec.components or spec.features) + 1, classes, bias=False)
+        self.linear: nn.Linear = RowwiseLinear((spec.components or spec.features) + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:

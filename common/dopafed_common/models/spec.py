@@ -13,6 +13,7 @@ from dopafed_common.study.plan import (
     Gain,
     Grid,
     ImageSize,
+    Layers,
     PixelImageSize,
     PixelNetwork,
     Width,
@@ -53,6 +54,12 @@ class OnBackbone(_Spec):
     """The bias is a constant feature of this size, so that it takes only a small part of each clipped gradient."""
     middle: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the features come from the backbone's middle layers, and not from its last."""
+    mixed: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether they come from both."""
+
+    @property
+    def layers(self) -> Layers:
+        return "mixed" if self.mixed else "middle" if self.middle else "last"
 
     @property
     def is_plain(self) -> bool:
@@ -114,6 +121,11 @@ class CnnSpec(_Spec):
 ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
 LargeSpec = TunedSpec | SqueezeNetSpec
+
+
+def needs_latest_format(spec: _Spec) -> bool:
+    """Whether it needs version 4 of a study, and version 3 of a saved model."""
+    return isinstance(spec, LargeSpec) or (isinstance(spec, OnBackbone) and spec.mixed)
 
 
 def frozen(model: ModelSpec) -> ModelSpec:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,25 +22,48 @@ MOST_PATIENTS = 2**20
 _FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
 
 
-def clipped_sum(blocks: Iterable[NDArray[np.floating]], stage: Stage) -> NDArray[np.int64]:
+class Products(NamedTuple):
+    """Rows that are not written out: each is the outer product of a row of `left` and a row of `right`."""
+
+    left: NDArray[np.float32]
+    right: NDArray[np.float32]
+
+
+Block = NDArray[np.float64] | Products
+
+
+def clipped_sum(blocks: Iterable[Block], stage: Stage) -> NDArray[np.int64]:
     """Sum the rows of `blocks` in grid units. A row that is not finite counts as zero.
 
     A patient's row is clipped to the bound. A teacher's row loses its negative entries and is clipped to the bound over
     √2. Two such rows are at most a right angle apart, so changing one for another moves the sum by at most the bound.
     """
-    total, stretch = np.zeros(stage.dimension), math.sqrt(2) if stage.sums_teachers else 1.0
-    part = np.empty_like(total)
+    total, part = np.zeros(stage.dimension), np.empty(stage.dimension)
     for block in blocks:
-        rows = block.astype(np.float64, copy=False)
-        if stage.sums_teachers:
-            rows = np.maximum(rows, 0)
-        with np.errstate(over="ignore", invalid="ignore"):
-            lengths = stretch * np.sqrt(np.einsum("ij,ij->i", rows, rows))
-        finite = np.isfinite(lengths)
-        if not finite.all():
-            rows, lengths = rows[finite], lengths[finite]
-        total += np.dot(GRID / np.maximum(lengths, stage.bound), rows, out=part)
+        if isinstance(block, Products) and not stage.sums_teachers:
+            # In float64, the squares of float32 neither overflow nor vanish, so the lengths multiply.
+            left, right = (factor.astype(np.float32, casting="safe", copy=False).astype(np.float64) for factor in block)
+            scales, (left, right) = _scales([left, right], stage.bound)
+            total += ((scales * left.T) @ right).ravel()
+        elif stage.sums_teachers:
+            scales, (rows,) = _scales([np.maximum(block, 0, dtype=np.float64)], stage.bound, math.sqrt(2))
+            total += np.dot(scales, rows, out=part)
+        else:
+            scales, (rows,) = _scales([np.asarray(block, np.float64)], stage.bound)
+            total += np.dot(scales, rows, out=part)
     return np.rint(total).astype(np.int64)
+
+
+def _scales(
+    factors: list[NDArray[np.float64]], bound: float, stretch: float = 1.0
+) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
+    """What clips each finite row and puts it in grid units, and those rows."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        lengths = stretch * np.prod([np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in factors], axis=0)
+    finite = np.isfinite(lengths)
+    if not finite.all():
+        factors, lengths = [rows[finite] for rows in factors], lengths[finite]
+    return GRID / np.maximum(lengths, bound), factors
 
 
 def sensitivity(stage: Stage) -> int:

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.models.spec import HeadSpec, LargeSpec, ModelSpec, NetworkSpec, OnBackbone, PatchGatSpec
+from dopafed_common.models.spec import (
+    HeadSpec,
+    LargeSpec,
+    ModelSpec,
+    NetworkSpec,
+    OnBackbone,
+    PatchGatSpec,
+    needs_latest_format,
+)
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Stage, StageName
 from dopafed_common.schema import Document, Hex32, Name, absent, unset
@@ -140,7 +148,7 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
-    if isinstance(terms["model"], LargeSpec) or terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
+    if needs_latest_format(terms["model"]) or terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
         return 4
     if terms.get("ordered") or not terms["model"].is_plain:
         return 3

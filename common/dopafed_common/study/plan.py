@@ -52,6 +52,7 @@ PoolSize = Annotated[int, Field(ge=LEAST_POOL, le=100_000)]
 TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Balance = Literal["weights", "thresholds"]
+Layers = Literal["last", "middle", "mixed"]
 Labels = Literal["soft", "hard"]
 Threshold = Annotated[float, Field(ge=0)]
 Gain = Annotated[float, Field(ge=1, le=1e5)]
@@ -84,7 +85,7 @@ class ModelPlan(Document):
     image_size: ImageSize | None = None
     components: Components | None = None
     width: Width | None = None
-    layers: Annotated[Literal["last", "middle"] | None, Field(exclude_if=absent)] = None
+    layers: Annotated[Layers | None, Field(exclude_if=absent)] = None
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
     checkpoint: Annotated[Text | None, Field(exclude_if=absent)] = None
     tune: Annotated[Literal["whole", "blocks", "lora"] | None, Field(exclude_if=absent)] = None
@@ -205,11 +206,11 @@ class Plan(Document):
         return self.distillation is None or self.distillation.share < 1
 
     @property
-    def uses_middle_layers(self) -> bool:
-        """By default only where that has been tried."""
-        is_tried = bool(self.training.balance) and self.model.name == DEFAULT_BACKBONE
-        is_tried = is_tried and not self.distillation and not self.model.tune
-        return self.model.layers == "middle" if self.model.layers else is_tried
+    def layers(self) -> Layers:
+        """Inner layers are the default only where they have been tried, and did better."""
+        if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
+            return self.model.layers or "last"
+        return "middle" if self.training.balance else "mixed" if self.privacy.unit == "image" else "last"
 
     @model_validator(mode="after")
     def _training_suits_the_model(self) -> Self:
@@ -228,7 +229,7 @@ class Plan(Document):
     def _student_has_its_backbone(self) -> Self:
         if self.distillation and self.distillation.student == "patch-gat" and self.model.name == CNN:
             raise ValueError("distillation.student: patch-gat needs a backbone as model.name; with cnn, use gat-lite")
-        if self.distillation and self.distillation.student in (None, "patch-gat") and self.uses_middle_layers:
+        if self.distillation and self.distillation.student in (None, "patch-gat") and self.layers != "last":
             raise ValueError("model.layers: patch-gat takes the last layer; remove it, or use the student gat-lite")
         return self
 
