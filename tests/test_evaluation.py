@@ -56,6 +56,15 @@ def test_one_patient_adds_one_vector_of_length_at_most_one_and_changes_no_other(
     assert lengths.max() == lengths[0] == pytest.approx(1)
 
 
+def test_an_image_on_which_a_classifier_fails_counts_as_zero(monkeypatch, caplog):
+    classify = Classifier.classify
+    monkeypatch.setattr(Classifier, "classify", lambda self, inputs: classify(self, inputs + 0 * int(inputs.max())))
+    scores = Scores([with_intruder(random_cohort(CNN, [1, 1]), math.nan, 1, place=1)], make_study()[0].terms)
+    scores.take_query(joined([weights_of(random_network(CNN))]))
+    assert np.linalg.norm(np.concatenate(list(scores.vectors(np.arange(3)))), axis=1) == pytest.approx([1, 0, 1])
+    assert "counts as zero" in caplog.text
+
+
 @pytest.mark.parametrize("query", [b"", b"short", joined([b"no weights"]), joined([b"", b""])])
 def test_a_query_that_is_not_the_studys_classifiers_is_refused(query):
     with pytest.raises(Refused):

@@ -9,6 +9,7 @@ from dp_accounting import get_sigma_gaussian
 from dopafed_common.errors import UserError
 from dopafed_common.models.machine import Machine
 from dopafed_common.study.file import read_plan, template
+from dopafed_common.study.plan import Plan
 from dopafed_server.forecast import forecast
 
 
@@ -48,7 +49,7 @@ def test_a_bad_privacy_setting_is_named(read, field, value):
         ('privacy.unit = "hospital"', "privacy.unit: "),
         ("privacy.epsilom = 1", "privacy.epsilom: unknown key; did you mean privacy.epsilon?"),
         ("epsilon = 1", "epsilon: unknown key; did you mean privacy.epsilon?"),
-        ("training.noise_multiplier = 0", "training.noise_multiplier: unknown key"),
+        ("training.noise_multiplier = 0", "training.noise_multiplier: should be greater than or equal to 0.01"),
         ("privacy.colluders = 3\nprivacy.min_hospitals = 3", "min_hospitals (3) should be more than colluders"),
         ('hospitals = ["a", "b"]', "hospitals: there are 2"),
         ('classes = ["a", "A"]', "classes: names 'a' more than once"),
@@ -129,3 +130,18 @@ def test_distillation_needs_a_public_pool_of_some_size(read, distilling, cells, 
         shutil.copy(cells / "images" / f"synthetic-000{number % 9}-0.png", tmp_path / "pool" / f"{number}.png")
     with pytest.raises(UserError, match="at least 10 different public images, and there are 9"):
         forecast(distilling("[distillation]", tmp_path / "pool"), None, Machine())
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({}, "mixed"),
+        ({"privacy.unit": "patient"}, "last"),
+        ({"training.balance": "weights"}, "middle"),
+        ({"distillation.share": 0.5}, "last"),
+        ({"model.name": "another/backbone"}, "last"),
+        ({"model.layers": "last"}, "last"),
+    ],
+)
+def test_inner_layers_are_the_default_only_where_they_were_tried(changes, layers):
+    assert Plan().changed({"privacy.unit": "image"} | changes).layers == layers

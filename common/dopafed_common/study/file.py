@@ -41,8 +41,7 @@ colluders = 1
 [model]
 # A Hugging Face vision backbone, by name or folder, or a network that is trained whole: "cnn" or "squeezenet".
 name = "{backbone}"
-# Train the backbone too, and not only a head on it: "whole", "blocks" or "lora". It needs far more patients and time.
-# tune = "lora"
+# Only a head on the backbone is trained, unless you add tune = "whole", "blocks" or "lora". Those cannot distil.
 # Images are resized to a square of this many pixels. The default is 224, or 32 for cnn.
 # image_size = 224
 # Show every hospital's DICOM CT images through one window, in Hounsfield units, and not through each file's own.
