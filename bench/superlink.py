@@ -29,7 +29,7 @@ license = "MIT"
 dependencies = []
 [tool.flwr.app]
 publisher = "dopafed"
-components = { serverapp = "idle:server", clientapp = "idle:client" }
+components = { serverapp = "idle:server_app", clientapp = "idle:client_app" }
 """
 _APP = """
 import pathlib, statistics, time
@@ -37,16 +37,17 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-server, client = ServerApp(), ClientApp()
+server_app = ServerApp()
+client_app = ClientApp()
 
 def content(size):
     return RecordDict({{"idle": ConfigRecord({{"payload": bytes(size)}})}})
 
-@client.train()
+@client_app.train()
 def answer(message, context):
     return Message(content({reply}), reply_to=message)
 
-@server.main()
+@server_app.main()
 def main(grid, context):
     while len(nodes := list(grid.get_node_ids())) < 3:
         time.sleep(0.5)

@@ -118,6 +118,8 @@ def main(workspace: Path) -> None:
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
         importlib.import_module("dopafed_common.distillation.fitting")
+    if setup.plan.model.is_backbone:
+        importlib.import_module("huggingface_hub.file_download")
     if setup.plan.model.tune:
         importlib.import_module("transformers.modeling_utils")
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
