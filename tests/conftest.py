@@ -13,7 +13,15 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    slow = ["test_superlink", "test_simulate", "test_deployment", "test_rounds", "test_compose", "test_faults"]
+    slow = [
+        "test_superlink",
+        "test_simulate",
+        "test_deployment",
+        "test_rounds",
+        "test_compose",
+        "test_faults",
+        "test_large_studies",
+    ]
     items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
 
 

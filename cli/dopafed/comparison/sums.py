@@ -40,7 +40,8 @@ def by_hospital(network: Model, gradients: Contribution, patients: Patients) -> 
         total, part = np.zeros_like(weights), np.empty_like(weights)
         for rows in gradients.vectors(patients[chosen]):
             assert isinstance(rows, np.ndarray)  # Only a head gives products.
-            total += np.minimum(1, bound / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)).dot(rows, out=part)
+            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)
+            total += np.einsum("i,ij->j", np.minimum(1, bound / lengths), rows, out=part)
         return total
 
     return summed

@@ -43,19 +43,17 @@ def clipped_sum(blocks: Iterable[Block], stage: Stage) -> NDArray[np.int64]:
         if isinstance(block, Products) and not stage.sums_teachers:
             # In float64, the squares of float32 neither overflow nor vanish, so the lengths multiply.
             left, right = (factor.astype(np.float32, casting="safe", copy=False).astype(np.float64) for factor in block)
-            scales, (left, right) = _scales([left, right], stage.bound)
+            scales, (left, right) = _scales([left, right], stage.bound, 1.0)
             total += ((scales * left.T) @ right).ravel()
-        elif stage.sums_teachers:
-            scales, (rows,) = _scales([np.maximum(block, 0, dtype=np.float64)], stage.bound, math.sqrt(2))
-            total += np.dot(scales, rows, out=part)
-        else:
-            scales, (rows,) = _scales([np.asarray(block, np.float64)], stage.bound)
-            total += np.dot(scales, rows, out=part)
+            continue
+        rows = np.maximum(block, 0, dtype=np.float64) if stage.sums_teachers else np.asarray(block, np.float64)
+        scales, (rows,) = _scales([rows], stage.bound, math.sqrt(2) if stage.sums_teachers else 1.0)
+        total += np.einsum("i,ij->j", scales, rows, out=part)  # BLAS would leave threads spinning against torch's.
     return np.rint(total).astype(np.int64)
 
 
 def _scales(
-    factors: list[NDArray[np.float64]], bound: float, stretch: float = 1.0
+    factors: list[NDArray[np.float64]], bound: float, stretch: float
 ) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
     """What clips each finite row and puts it in grid units, and those rows."""
     with np.errstate(over="ignore", invalid="ignore"):
