@@ -32,8 +32,8 @@ class Case:
 
 GRADES = ("--ordered", "none,mild,moderate,severe,proliferative")
 CASES = (
-    Case("aptos", 1, 0.745, GRADES),
-    Case("aptos", 3, 0.76, GRADES),
+    Case("aptos", 1, 0.77, GRADES),
+    Case("aptos", 3, 0.79, GRADES),
     Case("aptos", 3, 0.61, (*GRADES, "--balance", "weights"), "balanced_accuracy"),
     Case("aptos", 3, 0.61, (*GRADES, "--balance", "thresholds"), "balanced_accuracy"),
     Case("malaria", 1, 0.93, ("--image-size", "112")),

@@ -1,14 +1,16 @@
 """`dopafed audit`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dopafed.commands import options
 from dopafed.commands.reading import ReadingFlags, with_reading
 from dopafed_common.errors import UserError
-from dopafed_common.schema import Document
+
+if TYPE_CHECKING:
+    from dopafed_common.schema import Document
 
 _HOSPITALS, _ROUNDS, _CANARIES = 5, 20, 40_000
 _MODELS = 32
@@ -60,7 +62,7 @@ def audit(
         raise typer.Exit(1)
 
 
-def _of_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> tuple[Document, str]:
+def _of_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> tuple["Document", str]:
     from dopafed_common.study.plan import Plan
 
     plan = Plan().changed({"training.rounds": _ROUNDS, "classes": ["a", "b"]}).changed(changes)
@@ -88,7 +90,7 @@ def _of_members(
     reading: ReadingFlags,
     models: int,
     device: str,
-) -> tuple[Document, str]:
+) -> tuple["Document", str]:
     from dopafed.simulation.setup import deal
     from dopafed_common.data.reading import Reading
 

@@ -31,7 +31,7 @@ class _Description(Document):
     model: NetworkSpec
 
 
-def _build(spec: NetworkSpec, classes: int, store: Path | None) -> torch.nn.Module:
+def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> torch.nn.Module:
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
         return build(spec, classes, store)
     from dopafed_common.distillation.networks import build_student  # torch-geometric is slow to import.
