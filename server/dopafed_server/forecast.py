@@ -10,6 +10,7 @@ from dopafed_common.models.networks import build, weights_of
 from dopafed_common.models.spec import LargeSpec
 from dopafed_common.study.describe import describe
 from dopafed_common.study.frozen import Terms
+from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.own_images import OwnImages
 from dopafed_server.private_scoring import private_scores
@@ -41,7 +42,7 @@ def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
         lines.append(_evaluation(terms, held_out))
     if patients and terms.privacy.delta * patients >= 1:
         lines.append(f"Warning: δ should be well below one in {patients:,}.")
-    if terms.privacy.epsilon > _WEAK_EPSILON:
+    if guarantee(terms).epsilon > _WEAK_EPSILON:
         lines.append(f"Warning: an ε above {_WEAK_EPSILON} promises little.")
     if len(hospitals) == terms.privacy.min_hospitals:
         lines.append("Warning: every hospital is needed for every round, so the study waits whenever one is absent.")
