@@ -25,12 +25,24 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="Where to keep each case's files.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        (study := Path(scratch, "study.toml")).write_text('model.layers = "last"')
         for name, (data, *flags) in CASES.items():
             if arguments.only in (None, name):
                 print(f"\n{data} {' '.join(flags)}", flush=True)
                 out = Path(arguments.out or scratch, name)
                 subprocess.run(
-                    [sys.executable, "-m", "dopafed", "compare", arguments.data / data, "--out", out, *flags],
+                    [
+                        sys.executable,
+                        "-m",
+                        "dopafed",
+                        "compare",
+                        arguments.data / data,
+                        "--study",
+                        study,
+                        "--out",
+                        out,
+                        *flags,
+                    ],
                     check=True,
                 )
 
