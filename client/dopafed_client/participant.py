@@ -15,7 +15,7 @@ from dopafed_client.contributions.cohort import Contribution
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.pool import PoolFolder
-from dopafed_client.release import release, round_context
+from dopafed_client.release import release
 from dopafed_client.roster import Agreement
 from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import DopafedError, UserError
@@ -42,8 +42,8 @@ class Engagement:
     agreement: Agreement
     contributions: Future[dict[str, Contribution]]
     since: float = field(default_factory=time.monotonic)
-    last_reply: tuple[bytes, bytes] = (b"", b"")
-    """With the context that it answered."""
+    last_reply: tuple[tuple[Round, bytes] | None, bytes] = (None, b"")
+    """With the round and the query that it answered."""
 
 
 class Participant:
@@ -98,10 +98,10 @@ class Participant:
         with _from_server():
             request = Round.checked(header, "The round")
         engagement = self._ready(request.digest)
-        context = round_context(request, query)
-        if engagement.last_reply[0] != context:
+        if engagement.last_reply[0] != (request, query):
             contributions = engagement.contributions.result()
-            engagement.last_reply = context, release(request, query, engagement.agreement, contributions, self._ledger)
+            reply = release(request, query, engagement.agreement, contributions, self._ledger)
+            engagement.last_reply = (request, query), reply
             planned = engagement.agreement.study.terms.stage(request.stage).rounds
             self._progress(f"Rounds of {request.stage}", request.number, planned)
         # The operator may have withdrawn, or approved other files, while the round was being computed.

@@ -30,7 +30,10 @@ class Chain:
         with self._as_user_error():
             self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
             # With these, a commit is on the disk when it returns, and the ledger is a single file to back up.
-            self._database.executescript("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;")
+            # A write-ahead log would be faster, but whoever lost that file would forget the latest releases.
+            self._database.executescript(
+                "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;"
+            )
             (found,) = self._database.execute("PRAGMA user_version").fetchone()
         if found != _FORMAT:
             raise UserError(f"The ledger {path} has format {found}, which this version of dopafed does not know.")
