@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from torch.nn.functional import normalize
 
 from dicoms import write_dicom
+from dopafed_client.contributions.preparation import prepare
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
@@ -16,6 +18,7 @@ from dopafed_common.models.backbone_files import find_backbone
 from dopafed_common.models.inputs import Embedder, InputReader
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
+from dopafed_common.progress import silent
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -168,26 +171,64 @@ def test_the_cache_tells_ct_windows_apart(tiny_backbone, tmp_path):
     assert len({InputReader(spec, machine).read([scan]).tobytes() for spec in specs}) == 3
 
 
-def test_middle_features_are_two_inner_layers_and_have_a_cache_of_their_own(tiny_backbone, paths, tmp_path):
+def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_own(tiny_backbone, paths, tmp_path):
     config = transformers.AutoConfig.from_pretrained(
-        tiny_backbone, num_hidden_layers=4, out_indices=None, out_features=None
+        tiny_backbone, num_hidden_layers=12, out_indices=None, out_features=None, initializer_range=0.1
     )
     (model := transformers.Dinov2Model(config).eval()).save_pretrained(tmp_path / "deep")
     shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "deep")
-    pixels = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths[:8]]))
+    pixels, after = torch.from_numpy(np.stack([resized(load_image(path), 32) for path in paths[:8]])), {}
     with torch.no_grad():
-        output = model((pixels - 0.5) / 0.25, output_hidden_states=True)
-    layers = output.hidden_states[2:4]
-    expected = torch.cat([normalize(torch.layer_norm(layer[:, 1:], (24,)).mean(1)) for layer in layers], dim=1)
+        states = model.embeddings((pixels - 0.5) / 0.25)
+        for number, block in enumerate(model.encoder.layer, 1):
+            states = block(states)
+            after[number] = normalize(torch.layer_norm(states[:, 1:], (24,)).mean(1))
+        token = normalize(model.layernorm(states)[:, 0])
     machine = Machine(tmp_path / "cache")
     last, middle, mixed = (
         InputReader(spec_of(tmp_path / "deep", layers=name), machine).read(paths[:8])
         for name in ("last", "middle", "mixed")
     )
-    assert np.allclose(middle, expected, atol=1e-5)
-    assert not np.allclose(middle, last, atol=1e-3)
-    joined = torch.cat([expected, 0.4 * normalize(output.last_hidden_state[:, 0])], dim=1)
-    assert np.allclose(mixed, 2**0.5 * normalize(joined), atol=1e-5)
+    assert np.allclose(last[:, :24], token, atol=1e-5)
+    assert np.allclose(middle, torch.cat([after[6], after[9]], dim=1), atol=1e-5)
+    assert np.allclose(mixed, 2**0.5 * normalize(after[6] + after[8] + 0.5 * after[10] + 0.6 * token), atol=1e-5)
+
+
+@pytest.fixture
+def with_bfloat16(tiny_backbone, monkeypatch):
+    """A processor without the instructions gives the same kind of result, only slowly."""
+    monkeypatch.setattr("dopafed_common.models.backbone.DEFAULT_BACKBONE", str(tiny_backbone))
+    monkeypatch.setattr("dopafed_common.models.backbone.has_bfloat16", lambda device: True)
+
+
+@pytest.mark.usefixtures("with_bfloat16")
+@pytest.mark.parametrize("layers", ["last", "middle", "mixed"])
+def test_quick_features_are_close_and_depend_on_no_batch_and_no_earlier_reading(layers, tiny_backbone, paths, tmp_path):
+    spec, machine = spec_of(tiny_backbone, layers=layers), Machine(tmp_path / "cache")
+    exact, uncached = InputReader(spec, machine).read(paths), InputReader(spec, Machine(), quick=True)
+    quick = InputReader(spec, machine, quick=True).read(paths)
+    assert 1e-5 < np.abs(quick - exact).max() < 0.02
+    assert np.array_equal(uncached.read(paths[3:]), quick[3:])
+    assert np.array_equal(uncached.read(paths[5:6]), quick[5:6])
+    assert np.array_equal(InputReader(spec, machine).read(paths), exact)
+
+
+@pytest.mark.usefixtures("with_bfloat16")
+def test_other_backbones_stay_in_float32(resnet, paths):
+    spec = spec_of(resnet)
+    assert np.array_equal(*(InputReader(spec, Machine(), quick=quick).read(paths[:8]) for quick in (False, True)))
+
+
+@pytest.mark.usefixtures("with_bfloat16")
+def test_a_hospital_trains_on_quick_features_and_scores_exact_ones(tiny_backbone, cells, site):
+    site.enrol("abc", cells)
+    site.approve(study := site.study(model__name=str(tiny_backbone), model__image_size=32, evaluation__share=0.1))
+    node = site.nodes["a"]
+    with closing(node.ledger()) as ledger:
+        files = node.file_list(ledger.accounts()[study.digest].approval)
+    prepared = prepare(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
+    for cohort, quick in ((prepared["training"]._cohort, True), (prepared["evaluation"]._cohorts[0], False)):
+        assert np.array_equal(cohort.inputs, InputReader(study.terms.model, Machine(), quick=quick).read(cohort.paths))
 
 
 def test_a_backbone_that_mixes_images_gets_them_one_at_a_time(tiny_backbone, paths, monkeypatch):

@@ -6,10 +6,11 @@ import torch
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import GRID, clipped_sum
 from dopafed_common.study.evaluation import Tally
@@ -40,7 +41,7 @@ def recalls(balance):
     terms = make_study(model=BALANCED if balance else head(8), unit="image", rounds=60, bound=1.0)[0].terms
     terms = Terms.checked(dict(terms) | {"optimiser": dict(terms.optimiser) | {"balance": balance}}, "The study")
     cohort, unseen, state = uneven(0), uneven(1), {}
-    counts, gradients = Counts(terms, terms.stages[0], state), Gradients(cohort, terms)
+    counts, gradients = Counts(terms, terms.stages[0], state), gradients_for(cohort, terms, Machine())
     counts.absorb(1, np.concatenate(rows(Statistics(cohort, terms))).sum(axis=0))
     training = Training(terms, terms.stages[1], state, counts, np.zeros((0, 8), np.float32))
     for number in range(1, 61):
@@ -66,7 +67,7 @@ def test_class_weights_scale_a_gradient_and_no_weight_lifts_it_past_the_bound():
 
     def blocks(weights, cohort=cohort):
         network.emphasis.copy_(torch.tensor(weights))
-        return rows(Gradients(cohort, terms), weights_of(network))
+        return rows(gradients_for(cohort, terms, Machine()), weights_of(network))
 
     plain, weighted = (np.concatenate(blocks(weights)) for weights in ([1.0, 1, 1], [2.0, 0, 4]))
     assert np.allclose(weighted, plain * np.array([2, 0, 4])[cohort.labels, None])

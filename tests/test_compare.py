@@ -14,7 +14,7 @@ from dopafed.comparison.methods import METHODS, Setting
 from dopafed.comparison.sums import Sums, by_hospital
 from dopafed.comparison.training import Trainer
 from dopafed.simulation.setup import deal
-from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
@@ -68,7 +68,7 @@ def test_a_heads_quick_sum_is_opacus(changes, sizes):
     patients, chosen = np.arange(2, 12), np.array([0, 2, 3, 9])
     quick, slow = (
         Sums(cohort, terms, Machine()).of(network, patients),
-        by_hospital(network, Gradients(cohort, terms), patients),
+        by_hospital(network, gradients_for(cohort, terms, Machine()), patients),
     )
     for bound in (0.05, 0.4, math.inf):
         assert np.allclose(*(summed(weights_in(network), chosen, bound) for summed in (quick, slow)), atol=1e-6)

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from dopafed import load_model
 from dopafed.models import write_predictions
 from dopafed.simulation.setup import deal, lay_out
 from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.contributions.gradients import Gradients
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.node.join import join
@@ -23,6 +24,7 @@ from dopafed_common.data.classes import targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import UserError
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.results.summary import summary
 from dopafed_common.study.evaluation import Tally, joined
@@ -43,7 +45,7 @@ def vectors(contribution, query=b""):
 
 def test_the_gradient_is_the_sigmoids_and_an_unknown_finding_has_none():
     cohort, network = random_cohort(HEAD, [1] * 20), random_network(HEAD)
-    found = vectors(Gradients(cohort, make_study(model=HEAD)[0].terms), weights_of(network))
+    found = vectors(gradients_for(cohort, make_study(model=HEAD)[0].terms, Machine()), weights_of(network))
     for inputs, labels, row in zip(cohort.inputs, cohort.labels, found, strict=True):
         losses = torch.nn.functional.binary_cross_entropy_with_logits(
             network(inputs[None])[0], labels.float(), reduction="none"
@@ -58,7 +60,7 @@ def test_the_gradient_is_the_sigmoids_and_an_unknown_finding_has_none():
 def test_one_patient_changes_no_other_patients_vector_in_any_stage(model, value):
     terms, cohort = make_study(model=model)[0].terms, random_cohort(model, [1, 5, 70, 1, 2] * 2)
     weights = weights_of(random_network(model))
-    stages = [(Gradients, weights), (Statistics, b"")]
+    stages = [(partial(gradients_for, machine=Machine()), weights), (Statistics, b"")]
     stages += [(lambda cohort, terms: Scores([cohort], terms), joined([weights]))] * (model is SMALL)
     for stage, query in stages:
         before, after = (vectors(stage(c, terms), query) for c in (cohort, with_intruder(cohort, value, 7, place=1)))

@@ -14,10 +14,11 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.contributions.gradients import Gradients
 from dopafed_client.contributions.head_gradients import HeadGradients, _Factored
+from dopafed_client.contributions.preparation import gradients_for
 from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear
+from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, Products, clipped_sum, decode, sensitivity
@@ -113,7 +114,7 @@ def others_are_unchanged(model, value, images):
     cohort = random_cohort(model, [1, 5, 70, 1, 1, 2] * 2)
 
     def vectors(cohort):
-        gradients = Gradients(cohort, study.terms)
+        gradients = gradients_for(cohort, study.terms, Machine())
         gradients.take_query(weights_of(random_network(model)))
         return np.concatenate(list(gradients.vectors(np.arange(gradients.size))))
 
@@ -137,6 +138,7 @@ def one_bit_off_in_one_row(layer, inputs):
 @pytest.mark.parametrize("kernel", [torch.nn.Linear.forward, one_bit_off_in_one_row])
 def test_nor_does_it_with_kernels_that_treat_rows_differently(model, kernel, monkeypatch):
     monkeypatch.setattr(RowwiseLinear, "forward", kernel)
+    monkeypatch.setattr(_Factored, "forward", lambda layer, rows: kernel(layer, rows).detach().requires_grad_())
     assert others_are_unchanged(model, 0.7, 1)
 
 
@@ -175,12 +177,15 @@ def test_nor_do_products_which_sum_like_their_rows(factors, bound):
     assert np.abs(total - clipped_sum([rows], planned)).max() <= 1
 
 
+def one_bit_off_by_address(layer, inputs):
+    aligned = torch.tensor([row.data_ptr() % 64 == 0 for row in inputs])
+    return (inputs[:, None] * layer.weight).sum(dim=2) * (1 + 2**-23 * aligned)[:, None]
+
+
 @pytest.mark.parametrize("model", [head(768), head(40, 8)], ids=["head", "projected"])
-@pytest.mark.parametrize(
-    "kernel", [_Factored.forward, lambda layer, rows: one_bit_off_in_one_row(layer, rows).detach().requires_grad_()]
-)
+@pytest.mark.parametrize("kernel", [_Factored.forward, one_bit_off_in_one_row, one_bit_off_by_address])
 def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(model, kernel, monkeypatch):
-    monkeypatch.setattr(_Factored, "forward", kernel)
+    monkeypatch.setattr(_Factored, "forward", lambda layer, rows: kernel(layer, rows).detach().requires_grad_())
     terms, cohort = make_study(model=model, unit="image")[0].terms, random_cohort(model, [1] * 600)
 
     def factors(gradients, seed, chosen):

@@ -54,7 +54,7 @@ def test_onnxruntime_gives_our_probabilities(network, run, tiny_backbone, images
     backbone = {"backbone": find_backbone(str(tiny_backbone)).pin, "image_size": 40}
     spec = {
         "head": HeadSpec(features=48, components=0, bias=0.2, **backbone),
-        "mixed": HeadSpec(features=72, components=0, bias=0.2, mixed=True, **backbone),
+        "mixed": HeadSpec(features=24, components=0, bias=0.2, mixed=True, **backbone),
         "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, middle=True, **backbone),
         "findings": CNN.model_copy(update={"multi_label": True}),
         "patch-gat": PatchGatSpec(features=24, grid=3, **backbone),

@@ -85,7 +85,9 @@ class Cohort:
             yield (sums[:whole] / sizes[first : first + whole, None]).numpy()
 
 
-def load_cohort(frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machine, progress: Progress) -> Cohort:
+def load_cohort(
+    frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machine, progress: Progress, *, quick: bool = False
+) -> Cohort:
     """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
     skipped = set()
 
@@ -93,7 +95,7 @@ def load_cohort(frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machin
         log.warning("Skipped an image. %s", error)
         skipped.add(place)
 
-    inputs = InputReader(spec, machine).read(
+    inputs = InputReader(spec, machine, quick=quick).read(
         [file.path for file in frozen.files],
         hashes=[file.sha256 for file in frozen.files],
         skip=skip,

@@ -31,7 +31,7 @@ def prepare(
     def training(spec: NetworkSpec) -> Cohort:
         if spec.encoded() not in loaded:
             loaded[spec.encoded()] = load_cohort(
-                files.part(held_out=False), spec, terms.privacy.unit, machine, progress
+                files.part(held_out=False), spec, terms.privacy.unit, machine, progress, quick=True
             )
         return loaded[spec.encoded()]
 
@@ -59,6 +59,6 @@ def gradients_for(cohort: Cohort, terms: Terms, machine: Machine) -> Contributio
     """The choice follows from the study alone, since each way rounds differently."""
     if isinstance(terms.model, LargeSpec) or terms.augmentation:
         return PatientGradients(cohort, terms, machine)
-    if isinstance(terms.model, HeadSpec) and terms.privacy.unit == "image":
+    if isinstance(terms.model, HeadSpec):
         return HeadGradients(cohort, terms.model, terms)
     return Gradients(cohort, terms)

@@ -10,19 +10,23 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
 from dopafed_common.models.batches import even_batch_size, padded
-from dopafed_common.models.machine import device_named
-from dopafed_common.study.plan import Layers
+from dopafed_common.models.machine import device_named, has_bfloat16
+from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
 
-# Small batches are the fastest on a CPU.
 _BATCH = {"cpu": 8, "cuda": 64}
+# On a CPU, a batch that outgrows the processor's cache is slower. This is in float32; in bfloat16, twice as many fit.
+_PIXELS_IN_A_BATCH = 2 * 224**2
+# In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
+_LARGEST_FOR_PLAIN_ATTENTION = 448
 # Of the depth. docs/training.md says how these were chosen.
-_TWELFTHS = {"middle": (6, 9), "mixed": (5, 7)}
-_LAST_WEIGHT = 0.4
+_TWELFTHS = {"middle": (6, 9), "mixed": (6, 8, 10)}
+# Of those three in a mix, and of the last class token.
+_MIX = (1.0, 1.0, 0.5, 0.6)
 # Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
 _LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
 # transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
@@ -54,20 +58,25 @@ class Embedding(nn.Module):
         return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
 
     def states(self, pixels: Tensor) -> Tensor:
-        return self.model(pixel_values=(pixels - self.mean) / self.deviation, **self._options).last_hidden_state
+        return self._output(pixels).last_hidden_state.float()
+
+    def _output(self, pixels: Tensor, **options: bool) -> Any:
+        scaled = (pixels - self.mean) / self.deviation
+        return self.model(pixel_values=scaled.to(self.model.dtype), **self._options, **options)
 
     def _with_the_middle(self, pixels: Tensor) -> Tensor:
         """The mean patch tokens of inner layers, which hold more texture than the last. Like all features, √2 long."""
-        scaled = (pixels - self.mean) / self.deviation
-        output = self.model(pixel_values=scaled, output_hidden_states=True, **self._options)
+        output = self._output(pixels, output_hidden_states=True)
         layers, parts = output.hidden_states, []
         for states in (layers[math.ceil((len(layers) - 1) * twelfths / 12)] for twelfths in _TWELFTHS[self._layers]):
             patches = states.flatten(2).transpose(1, 2) if states.dim() == 4 else states[:, 1 + self._registers :]
-            parts.append(normalize(layer_norm(patches, patches.shape[-1:]).mean(dim=1), dim=1))
+            parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
         if self._layers == "middle":
             return torch.cat(parts, dim=1)
-        last = self.pooled(output.last_hidden_state).chunk(2, dim=1)[0]
-        return torch.cat([*parts, _LAST_WEIGHT * last], dim=1) * math.sqrt(2 / (2 + _LAST_WEIGHT**2))
+        parts.append(self.pooled(output.last_hidden_state.float()).chunk(2, dim=1)[0])
+        width = max(part.shape[1] for part in parts)  # A convolutional network widens as it goes.
+        weighted = [weight * pad(part, (0, width - part.shape[1])) for weight, part in zip(_MIX, parts, strict=True)]
+        return math.sqrt(2) * normalize(sum(weighted[1:], weighted[0]), dim=1)
 
     def pooled(self, states: Tensor) -> Tensor:
         if states.dim() == 4:
@@ -84,15 +93,29 @@ class Embedding(nn.Module):
         return normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2)
 
 
+def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
+    """Only for this backbone is it measured that so few digits cost no accuracy."""
+    return files.pin.name == DEFAULT_BACKBONE and has_bfloat16(device)
+
+
 class Backbone:
-    def __init__(self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last") -> None:
+    def __init__(
+        self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last", bfloat16: bool = False
+    ) -> None:
+        """`bfloat16` rounds each number on its own: no scale is shared by a batch."""
         self._device = device = device_named(device)
+        fitting = (2 if bfloat16 else 1) * _PIXELS_IN_A_BATCH // image_size**2 or 1
+        wanted = min(_BATCH[device], fitting) if device == "cpu" else _BATCH[device]
         try:
             self._embedding = Embedding(files, layers=layers).to(device)
+            if bfloat16:
+                self._embedding.model.bfloat16()
+                if image_size <= _LARGEST_FOR_PLAIN_ATTENTION:
+                    self._embedding.model.set_attn_implementation("eager")
             shape = (3, image_size, image_size)
             blank = torch.zeros(1, *shape)
             before = self._features(blank)
-            self.batch_size = even_batch_size(self._features, shape, _BATCH[device], trials=1)
+            self.batch_size = even_batch_size(self._features, shape, wanted, trials=1)
             if self.batch_size > 1 and self._mixes_images(shape):
                 self.batch_size = 1
             if not torch.equal(before, self._features(blank)):

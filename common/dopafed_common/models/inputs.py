@@ -18,7 +18,7 @@ from dopafed_common.data.images import decode, resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import UserError
-from dopafed_common.models.backbone import Backbone
+from dopafed_common.models.backbone import Backbone, suits_bfloat16
 from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
 from dopafed_common.models.cache import FeatureCache
 from dopafed_common.models.machine import Machine
@@ -51,7 +51,10 @@ def _room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
 class Embedder:
     """A backbone at one image size. It is loaded only when the cache lacks something."""
 
-    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last") -> None:
+    def __init__(
+        self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last", quick: bool = False
+    ) -> None:
+        self._bfloat16 = quick and suits_bfloat16(files, machine.device)
         self._files = files
         self._layers = layers
         self._image_size = image_size
@@ -59,13 +62,14 @@ class Embedder:
 
     @cached_property
     def backbone(self) -> Backbone:
-        return Backbone(self._files, self._image_size, self._machine.device, self._layers)
+        return Backbone(self._files, self._image_size, self._machine.device, self._layers, self._bfloat16)
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
         folder = self._machine.cache
-        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}" + (
-            "" if self._layers == "last" else f"-{self._layers}"
-        )
+        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
+        kind += "" if self._layers == "last" else f"-{self._layers}"
+        # In one cache, a patient's features would change if another patient's copy of the image were held out.
+        kind += "-bfloat16" if self._bfloat16 else ""
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
@@ -90,16 +94,16 @@ class _Loaded(NamedTuple):
 
 
 class InputReader:
-    def __init__(self, spec: NetworkSpec, machine: Machine) -> None:
+    def __init__(self, spec: NetworkSpec, machine: Machine, *, quick: bool = False) -> None:
+        """`quick` allows fewer digits. It is not for images that are scored: a score is of the model as it is used."""
         self._spec = spec
         self._cache = machine.cache
         self._embedder = None
         self._grid = spec.grid if isinstance(spec, PatchGatSpec) else None
         if isinstance(spec, HeadSpec | PatchGatSpec):
             files = pinned_backbone(spec.backbone, machine.backbones)
-            self._embedder = Embedder(
-                files, spec.image_size, machine, spec.layers if isinstance(spec, HeadSpec) else "last"
-            )
+            layers = spec.layers if isinstance(spec, HeadSpec) else "last"
+            self._embedder = Embedder(files, spec.image_size, machine, layers, quick)
             # Tried here on a blank, or an unfit backbone would stop only those hospitals that have an image.
             if self._embedder.feature_count() != spec.features * (2 if self._grid else 1):
                 raise UserError(f"{spec.backbone.name} does not give the {spec.features} features that the study says.")

@@ -28,3 +28,11 @@ def device_named(name: str) -> str:
     if name == "cuda":
         raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")
     return "cpu"
+
+
+def has_bfloat16(device: str) -> bool:
+    """Whether the work goes to a processor with instructions for bfloat16. Without them, it is slower than float32."""
+    import torch
+
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # Older versions of torch lack it.
+    return device_named(device) == "cpu" and bool(capabilities.get("avx512_bf16"))

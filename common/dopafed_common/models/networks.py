@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.fitness import require_fit
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
+
+Weights = dict[str, np.ndarray]
 
 
 def centred(features: Tensor, direction: Tensor) -> Tensor:
@@ -145,15 +149,21 @@ def weights_of(network: nn.Module, metadata: dict[str, str] | None = None) -> by
 
 
 def load_weights(network: nn.Module, content: bytes) -> None:
-    """Take weights from outside, if they are finite and exactly the ones that `network` has."""
+    state = network.state_dict()
+    for name, values in weights_like({name: t.numpy(force=True) for name, t in state.items()}, content).items():
+        state[name].copy_(torch.from_numpy(values))
+
+
+def weights_like(ours: Weights, content: bytes) -> Weights:
+    """Weights from outside, if they are finite and have exactly the names, shapes and types of `ours`."""
     try:
-        given = safetensors.torch.load(content)
-    except Exception as error:  # The reader raises KeyError for a type that torch lacks, beside its own errors.
+        given = safetensors.numpy.load(content)
+    except Exception as error:  # The reader raises KeyError for a type that NumPy lacks, beside its own errors.
         raise UserError(f"The weights are not a safetensors file: {error}") from None
 
-    def layout(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
-        return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    def layout(weights: Weights) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        return {name: (values.shape, values.dtype) for name, values in weights.items()}
 
-    if layout(given) != layout(network.state_dict()) or not all(t.isfinite().all() for t in given.values()):
+    if layout(given) != layout(ours) or not all(np.isfinite(values).all() for values in given.values()):
         raise UserError("The weights do not fit the model, or are not finite.")
-    network.load_state_dict(given)
+    return given

@@ -20,6 +20,7 @@ MOST_PATIENTS = 2**20
 # Adding n vectors of length at most C in float64, in any order, errs by at most n²·2⁻⁵³·C, which is 2¹¹ grid units.
 # Two neighbouring sums each err so. The last term covers the scaling, and a clipped length that passes C by d·2⁻⁵³.
 _FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
+_NUMBERS_IN_CACHE = 2**16
 
 
 class Products(NamedTuple):
@@ -41,10 +42,7 @@ def clipped_sum(blocks: Iterable[Block], stage: Stage) -> NDArray[np.int64]:
     total, part = np.zeros(stage.dimension), np.empty(stage.dimension)
     for block in blocks:
         if isinstance(block, Products) and not stage.sums_teachers:
-            # In float64, the squares of float32 neither overflow nor vanish, so the lengths multiply.
-            left, right = (factor.astype(np.float32, casting="safe", copy=False).astype(np.float64) for factor in block)
-            scales, (left, right) = _scales([left, right], stage.bound, 1.0)
-            total += ((scales * left.T) @ right).ravel()
+            total += _sum_of_products(block, stage.bound).ravel()
             continue
         rows = np.maximum(block, 0, dtype=np.float64) if stage.sums_teachers else np.asarray(block, np.float64)
         scales, (rows,) = _scales([rows], stage.bound, math.sqrt(2) if stage.sums_teachers else 1.0)
@@ -52,8 +50,18 @@ def clipped_sum(blocks: Iterable[Block], stage: Stage) -> NDArray[np.int64]:
     return np.rint(total).astype(np.int64)
 
 
+def _sum_of_products(block: Products, bound: float) -> NDArray[np.float64]:
+    """In float64, the squares of float32 neither overflow nor vanish, so the lengths multiply."""
+    factors = [factor.astype(np.float32, casting="safe", copy=False) for factor in block]
+    total, step = np.zeros([factor.shape[1] for factor in factors]), _NUMBERS_IN_CACHE // block.right.shape[1] or 1
+    for start in range(0, len(block.right), step):
+        scales, (left, right) = _scales([factor[start : start + step].astype(np.float64) for factor in factors], bound)
+        total += (scales * left.T) @ right
+    return total
+
+
 def _scales(
-    factors: list[NDArray[np.float64]], bound: float, stretch: float
+    factors: list[NDArray[np.float64]], bound: float, stretch: float = 1.0
 ) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
     """What clips each finite row and puts it in grid units, and those rows."""
     with np.errstate(over="ignore", invalid="ignore"):
