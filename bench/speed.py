@@ -70,13 +70,14 @@ def output_of(program: str, *arguments: object) -> list[float]:
 
 def rounds(data: Path) -> Iterator[Row]:
     sizes = simulated(data, 10).sizes
-    runs = [(simulated(data, 10), *output_of("federation.py", "empty", 10, *sizes), import_seconds()) for _ in range(3)]
-    startup, ten, empty, imports = map(
-        statistics.median, zip(*((t.startup, t.round, *rest) for t, *rest in runs), strict=True)
-    )
-    yield Row(
-        "A round, 10 hospitals", ten, "Flower's SecAgg+", *output_of("federation.py", "secagg", 10, *sizes), 1 / 15
-    )
+
+    def one_of_each() -> tuple[float, ...]:
+        ours = simulated(data, 10)
+        baselines = (output_of("federation.py", kind, 10, *sizes)[0] for kind in ("empty", "secagg"))
+        return ours.startup, ours.round, *baselines, import_seconds()
+
+    startup, ten, empty, secagg, imports = map(statistics.median, zip(*(one_of_each() for _ in range(5)), strict=True))
+    yield Row("A round, 10 hospitals", ten, "Flower's SecAgg+", secagg, 1 / 15)
     yield Row("A round, 10 hospitals", ten, "An empty round", empty, 2.5)
     yield Row("`simulate` up to its first round", startup, "`import torch, opacus`", imports, 3)
     yield Row(
