@@ -199,6 +199,17 @@ def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(
     assert np.array_equal(factors(alone, 1, np.arange(3, 600, 7)), before[3::7])
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("unit", ["image", "patient"])
+def test_weights_that_overflow_on_a_patient_raise_nothing(unit):
+    terms, network = make_study(model=(model := head(768)), unit=unit)[0].terms, random_network(model)
+    network.direction.zero_()
+    network.linear.weight.data.fill_(3e38)
+    gradients = gradients_for(random_cohort(model, [1] * 3), terms, Machine())
+    gradients.take_query(weights_of(network))
+    assert not clipped_sum(gradients.vectors(np.arange(3)), terms.stage("training")).any()
+
+
 def test_the_sensitivity_covers_the_worst_rounding():
     """Every coordinate of the others' sum sits just below a half, and the new patient's just above a whole."""
     size = 6000**2 + 1

@@ -1,4 +1,4 @@
-"""The training stage for small networks: the mean of a patient's gradients, which Opacus computes image by image."""
+"""The training stage for `cnn`: the mean of a patient's gradients, which Opacus computes image by image."""
 
 import itertools
 import warnings
@@ -19,7 +19,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.batches import RowwiseLinear, even_batch_size
 from dopafed_common.models.inputs import input_shape
 from dopafed_common.models.networks import Model, build, load_weights
-from dopafed_common.models.spec import CnnSpec, ModelSpec
+from dopafed_common.models.spec import CnnSpec
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
@@ -32,15 +32,14 @@ _NUMBERS_IN_A_BATCH = 2**18
 
 
 class Gradients:
-    def __init__(self, cohort: Cohort, terms: Terms) -> None:
+    def __init__(self, cohort: Cohort, spec: CnnSpec, terms: Terms) -> None:
         self.size = len(cohort.groups)
         self._cohort = cohort
-        self._network = build(terms.model, len(terms.classes))
+        self._network = build(spec, len(terms.classes))
         ModuleValidator.validate(self._network, strict=True)
         self._opacus = GradSampleModule(self._network, loss_reduction="sum")
-        self._batch_size = even_for(
-            self._network, self._per_image, terms, _images_that_fit(terms.model, len(terms.classes))
-        )
+        numbers = spec.parameters(len(terms.classes)) + spec.width * spec.image_size**2 // 2
+        self._batch_size = even_for(self._network, self._per_image, terms, _NUMBERS_IN_A_BATCH // numbers)
 
     def take_query(self, query: bytes) -> None:
         take_weights(self._network, query)
@@ -84,8 +83,3 @@ def loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:
     # Each finding is a choice of two. torch's sigmoid would round a batch's last rows in another way.
     pairs = torch.stack([torch.zeros_like(scores), scores], dim=2)
     return cross_entropy(pairs.flatten(0, 1), labels.flatten(), ignore_index=UNKNOWN, reduction="sum")
-
-
-def _images_that_fit(spec: ModelSpec, classes: int) -> int:
-    numbers = spec.parameters(classes) + (spec.width * spec.image_size**2 // 2 if isinstance(spec, CnnSpec) else 0)
-    return _NUMBERS_IN_A_BATCH // numbers

@@ -33,7 +33,9 @@ _ALIGNMENT = 64
 class _Factored(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """NumPy adds up each row on its own. Backpropagation stops here: a whole batch's gradient is of no use."""
-        return torch.from_numpy(np.vecdot(input.numpy()[:, None], self.weight.detach().numpy())).requires_grad_()
+        with np.errstate(all="ignore"):  # Where warnings are errors, an overflow would tell of a patient.
+            scores = np.vecdot(input.numpy()[:, None], self.weight.detach().numpy())
+        return torch.from_numpy(scores).requires_grad_()
 
 
 @register_grad_sampler(_Factored)

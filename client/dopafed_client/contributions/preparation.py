@@ -61,4 +61,4 @@ def gradients_for(cohort: Cohort, terms: Terms, machine: Machine) -> Contributio
         return PatientGradients(cohort, terms, machine)
     if isinstance(terms.model, HeadSpec):
         return HeadGradients(cohort, terms.model, terms)
-    return Gradients(cohort, terms)
+    return Gradients(cohort, terms.model, terms)
