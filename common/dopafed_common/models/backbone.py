@@ -19,8 +19,8 @@ from dopafed_common.models.machine import device_named, has_bfloat16
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
 
 _BATCH = {"cpu": 8, "cuda": 64}
-# On a CPU, a batch that outgrows the processor's cache is slower. This is in float32; in bfloat16, twice as many fit.
-_PIXELS_IN_A_BATCH = 2 * 224**2
+# On a CPU, a batch that outgrows the processor's cache is slower.
+_PIXELS_IN_A_BATCH = 4 * 224**2
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
 _LARGEST_FOR_PLAIN_ATTENTION = 448
 # Of the depth. docs/training.md says how these were chosen.
@@ -104,7 +104,7 @@ class Backbone:
     ) -> None:
         """`bfloat16` rounds each number on its own: no scale is shared by a batch."""
         self._device = device = device_named(device)
-        fitting = (2 if bfloat16 else 1) * _PIXELS_IN_A_BATCH // image_size**2 or 1
+        fitting = _PIXELS_IN_A_BATCH // image_size**2 or 1
         wanted = min(_BATCH[device], fitting) if device == "cpu" else _BATCH[device]
         try:
             self._embedding = Embedding(files, layers=layers).to(device)
