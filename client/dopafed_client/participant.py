@@ -99,6 +99,8 @@ class Participant:
             request = Round.checked(header, "The round")
         engagement = self._ready(request.digest)
         if engagement.last_reply[0] != (request, query):
+            if not self._has_room():
+                raise Refused(Refusal.LOCAL_FAULT)
             contributions = engagement.contributions.result()
             reply = release(request, query, engagement.agreement, contributions, self._ledger)
             engagement.last_reply = (request, query), reply
