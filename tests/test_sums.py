@@ -210,6 +210,13 @@ def test_weights_that_overflow_on_a_patient_raise_nothing(unit):
     assert not clipped_sum(gradients.vectors(np.arange(3)), terms.stage("training")).any()
 
 
+def test_a_release_that_cannot_be_recorded_is_not_returned(tmp_path):
+    hospitals = make_hospitals(tmp_path, *make_study())
+    hospitals[0].ledger._chain._database.execute("PRAGMA query_only = ON")
+    with pytest.raises(UserError, match="cannot be used"):
+        run_round(hospitals, stage="statistics")
+
+
 def test_the_sensitivity_covers_the_worst_rounding():
     """Every coordinate of the others' sum sits just below a half, and the new patient's just above a whole."""
     size = 6000**2 + 1
