@@ -64,7 +64,7 @@ def embedding(paths: list[Path]) -> tuple[float, float]:
             plain(pixels_of(paths[start : start + size]))
 
     ours, *theirs = least_seconds(
-        lambda: reader.read(paths), *(lambda size=size: plainly(size) for size in (1, 2, 4, 8))
+        lambda: reader.read(paths), *(lambda size=size: plainly(size) for size in (1, 2, 4, 8, 16))
     )
     return ours / len(paths), min(theirs) / len(paths)
 
