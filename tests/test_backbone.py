@@ -171,9 +171,12 @@ def test_the_cache_tells_ct_windows_apart(tiny_backbone, tmp_path):
     assert len({InputReader(spec, machine).read([scan]).tobytes() for spec in specs}) == 3
 
 
-def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_own(tiny_backbone, paths, tmp_path):
+@pytest.mark.parametrize(("depth", "blocks"), [(12, (6, 8, 9, 10)), (4, (2, 3, 3, 4))])
+def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_own(
+    depth, blocks, tiny_backbone, paths, tmp_path
+):
     config = transformers.AutoConfig.from_pretrained(
-        tiny_backbone, num_hidden_layers=12, out_indices=None, out_features=None, initializer_range=0.1
+        tiny_backbone, num_hidden_layers=depth, out_indices=None, out_features=None, initializer_range=0.1
     )
     (model := transformers.Dinov2Model(config).eval()).save_pretrained(tmp_path / "deep")
     shutil.copy(tiny_backbone / "preprocessor_config.json", tmp_path / "deep")
@@ -190,8 +193,9 @@ def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_
         for name in ("last", "middle", "mixed")
     )
     assert np.allclose(last[:, :24], token, atol=1e-5)
-    assert np.allclose(middle, torch.cat([after[6], after[9]], dim=1), atol=1e-5)
-    assert np.allclose(mixed, 2**0.5 * normalize(after[6] + after[8] + 0.5 * after[10] + 0.6 * token), atol=1e-5)
+    six, eight, nine, ten = (after[number] for number in blocks)
+    assert np.allclose(middle, torch.cat([six, nine], dim=1), atol=1e-5)
+    assert np.allclose(mixed, 2**0.5 * normalize(six + eight + 0.5 * ten + 0.6 * token), atol=1e-5)
 
 
 @pytest.fixture
