@@ -2,19 +2,18 @@
 
 import inspect
 import math
-import threading
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
 from dopafed_common.models.batches import even_batch_size, padded
+from dopafed_common.models.loading import load_backbone
 from dopafed_common.models.machine import device_named, has_bfloat16
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
 
@@ -27,10 +26,6 @@ _LARGEST_FOR_PLAIN_ATTENTION = 448
 _TWELFTHS = {"middle": (6, 9), "mixed": (6, 8, 10)}
 # Of those three in a mix, and of the last class token.
 _MIX = (1.0, 1.0, 0.5, 0.6)
-# Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
-_LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
-# transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
-_LOADING = threading.Lock()
 
 
 class Embedding(nn.Module):
@@ -41,8 +36,7 @@ class Embedding(nn.Module):
 
     def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
         super().__init__()
-        with _LOADING:
-            self.model, self._grid, self._layers = _load(files), grid, layers
+        self.model, self._grid, self._layers = load_backbone(files), grid, layers
         self._registers = getattr(self.model.config, "num_register_tokens", 0)
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
@@ -148,30 +142,3 @@ class Backbone:
     @torch.no_grad()
     def _states(self, pixels: Tensor) -> Tensor:
         return self._embedding.states(pixels.to(self._device))
-
-
-def _load(files: BackboneFiles) -> Any:
-    import transformers  # Slow, and not needed when every feature is cached.
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    _refuse_code(files.config)
-    config = transformers.AutoConfig.for_model(**files.config)
-    # Given the tensors and not a folder, transformers reads no file of its own choosing.
-    architecture: Any = transformers.MODEL_MAPPING[type(config)]
-    model, report = architecture.from_pretrained(
-        None, config=config, state_dict=load_file(files.weights), dtype=torch.float32, output_loading_info=True
-    )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise ValueError(f"its weights lack {missing[0]}")
-    # In evaluation mode, batch normalisation is a fixed affine layer.
-    return model.eval().requires_grad_(False)
-
-
-def _refuse_code(config: dict[str, Any]) -> None:
-    for key, value in config.items():
-        is_text = isinstance(value, str | dict) and key != "label2id"
-        if (is_text and any(word in key for word in _LOADS_CODE)) or (key == "model_type" and "timm" in str(value)):
-            raise ValueError(f"its setting {key} could load code from outside")
-        if isinstance(value, dict) and key != "label2id":
-            _refuse_code(value)
