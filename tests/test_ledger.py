@@ -128,8 +128,8 @@ def test_a_missing_damaged_or_newer_ledger_is_never_replaced(path):
     with pytest.raises(UserError, match="missing"):
         Ledger(path)
     new_ledger(path).close()
-    sql(path, "PRAGMA user_version = 2")
-    with pytest.raises(UserError, match="format 2"):
+    sql(path, "PRAGMA user_version = 3")
+    with pytest.raises(UserError, match="format 3"):
         Ledger(path)
     path.write_bytes(b"not a database" * 100)
     with pytest.raises(UserError, match="cannot be used"):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from dopafed_common.errors import UserError
 
-_FORMAT = 1
+# Format 2 has more kinds of entry. A ledger of format 1 is read as it is, and becomes format 2 with its next entry.
+_FORMAT = 2
 
 
 class Link(NamedTuple):
@@ -23,20 +24,25 @@ class Link(NamedTuple):
 class Chain:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise UserError(f"The ledger {path} is missing. Without it this node cannot know what it has spent.")
+            raise _missing(path)
         self._path = path
         self.length = 0
         self.head = "0" * 64
+        self._connect()
+
+    def _connect(self) -> None:
         with self._as_user_error():
-            self._database = sqlite3.connect(path, timeout=60, isolation_level=None)
+            self._database = sqlite3.connect(self._path, timeout=60, isolation_level=None)
             # With these, a commit is on the disk when it returns, and the ledger is a single file to back up.
             # A write-ahead log would be faster, but whoever lost that file would forget the latest releases.
             self._database.executescript(
                 "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;"
             )
-            (found,) = self._database.execute("PRAGMA user_version").fetchone()
-        if found != _FORMAT:
-            raise UserError(f"The ledger {path} has format {found}, which this version of dopafed does not know.")
+            (self._format,) = self._database.execute("PRAGMA user_version").fetchone()
+        if self._format not in range(1, _FORMAT + 1):
+            raise UserError(
+                f"The ledger {self._path} has format {self._format}, which this version of dopafed does not know."
+            )
 
     @staticmethod
     def create(path: Path) -> None:
@@ -77,7 +83,23 @@ class Chain:
                 time = datetime.now(UTC).isoformat(timespec="seconds")
                 row = (self.length + 1, time, body, self._next_hash(time, body))
                 self._database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+                if self._format != _FORMAT:
+                    self._database.execute(f"PRAGMA user_version = {_FORMAT}")
                 self._database.execute("COMMIT")
+                self._format = _FORMAT
+            finally:
+                self._database.rollback()
+
+    def require_writable(self) -> None:
+        """Try a write and take it back. SQLite settles on read-only when it opens a file, so it is opened again."""
+        if not self._path.is_file():
+            raise _missing(self._path)
+        earlier = self._database
+        self._connect()
+        earlier.close()
+        with self._as_user_error():
+            try:
+                self._database.executescript(f"BEGIN IMMEDIATE; PRAGMA user_version = {self._format};")
             finally:
                 self._database.rollback()
 
@@ -96,3 +118,7 @@ class Chain:
             yield
         except sqlite3.Error as error:
             raise UserError(f"The ledger {self._path} cannot be used: {error}.") from None
+
+
+def _missing(path: Path) -> UserError:
+    return UserError(f"The ledger {path} is missing. Without it this node cannot know what it has spent.")

@@ -50,6 +50,15 @@ class Release(Document):
     sha256: Hex32
 
 
+class Failure(Document):
+    """A round that was begun and gave no release. It is spent like one, since how it failed may tell of patients."""
+
+    kind: Literal["failure"] = "failure"
+    digest: Hex32
+    stage: StageName
+    round: int
+
+
 class Closing(Document):
     kind: Literal["closing"] = "closing"
     digest: Hex32
@@ -92,5 +101,5 @@ class Spent(Document):
     delta: Annotated[float, Field(ge=0)]
 
 
-Entry = Dataset | Approval | Release | Closing | Policy | Restored | Spent
+Entry = Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent
 ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])

@@ -1,13 +1,25 @@
 """The ledger's rules: which entry may follow which. Its state is whatever the verified chain adds up to."""
 
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from dopafed_client.consent.begun import BegunRound
 from dopafed_client.consent.chain import Chain, Link
-from dopafed_client.consent.entries import ENTRY, Approval, Closing, Dataset, Entry, Policy, Release, Restored, Spent
+from dopafed_client.consent.entries import (
+    ENTRY,
+    Approval,
+    Closing,
+    Dataset,
+    Entry,
+    Failure,
+    Policy,
+    Release,
+    Restored,
+    Spent,
+)
 from dopafed_common.errors import UserError, listed
 from dopafed_common.wire.messages import Refusal, Refused
 
@@ -16,14 +28,15 @@ from dopafed_common.wire.messages import Refusal, Refused
 class Account:
     approval: Approval
     releases: int = 0
+    failures: int = 0
     last: tuple[int, int] = (0, 0)
-    """The stage's place and the round of the last release."""
+    """The stage's place and the round of the last release or failure."""
     closed: str | None = None
 
     @property
     def is_charged(self) -> bool:
-        """A study's budget comes back only if it closed with nothing released. After a restore, nobody knows."""
-        return self.releases > 0 or self.closed in (None, "restored")
+        """A study's budget comes back only if it closed with no round spent. After a restore, nobody knows."""
+        return self.releases + self.failures > 0 or self.closed in (None, "restored")
 
     @property
     def state(self) -> str:
@@ -41,6 +54,7 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._chain = Chain(path)
+        self._begun = BegunRound(path)
         self._datasets: dict[str, Dataset] = {}
         self._accounts: dict[str, Account] = {}
         self._path = path
@@ -107,8 +121,28 @@ class Ledger:
         if account.place(stage, number) <= account.last:
             raise Refused(Refusal.ROUND_NOT_OPEN)
 
+    def require_writable(self) -> None:
+        """Raise UserError unless a round could be begun and recorded now."""
+        self._chain.require_writable()
+        self._begun.require_writable()
+
+    def begin_round(self, digest: str, stage: str, number: int) -> None:
+        """Spend an open round before any patient is read for it. Unless a release follows, it ends as a failure."""
+        self.record_failure()
+        self.check_round(digest, stage, number)
+        self._begun.write(Failure.model_validate({"digest": digest, "stage": stage, "round": number}))
+
+    def record_failure(self) -> None:
+        """Record the round that was begun last as a failure, unless it is recorded already."""
+        if failure := self._begun.read():
+            with suppress(Refused):
+                self.check(failure)  # This spares nearly every round the lock that `record` takes.
+                self.record(failure)
+
     def record(self, entry: Entry) -> None:
         """Add an entry if the rules allow it. It is on the disk when this returns."""
+        if isinstance(entry, Closing):
+            self.record_failure()
         with self._chain.appending(entry.model_dump_json()):
             self.check(entry)
         self._catch_up()
@@ -120,7 +154,7 @@ class Ledger:
                 self._check_dataset(entry)
             case Approval():
                 self._check_approval(entry)
-            case Release():
+            case Release() | Failure():
                 self.check_round(entry.digest, entry.stage, entry.round)
             case Closing():
                 self.open_account(entry.digest)
@@ -168,10 +202,11 @@ class Ledger:
                     self._datasets[entry.name] = entry
                 case Approval():
                     self._accounts[entry.digest] = Account(entry)
-                case Release():
+                case Release() | Failure():
                     account = self._accounts[entry.digest]
                     account.last = account.place(entry.stage, entry.round)
-                    account.releases += 1
+                    account.releases += isinstance(entry, Release)
+                    account.failures += isinstance(entry, Failure)
                 case Closing():
                     self._accounts[entry.digest].closed = entry.reason
                 case Policy():
