@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dopafed_client.consent.file_list import FileList
 from dopafed_common.data.limits import ImageError
+from dopafed_common.errors import UserError
 from dopafed_common.models.batches import padded
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
@@ -21,6 +22,10 @@ from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Unit
 
 log = logging.getLogger(__name__)
+
+
+class DataAbsent(UserError):
+    """None of the approved files is there. That is the machine's fault and no record's, so the node waits."""
 
 
 class Contribution(Protocol):
