@@ -1,6 +1,7 @@
 """Files that are either whole or absent, and folders that one process owns."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,26 @@ from filelock import FileLock, Timeout
 
 from dopafed_common.errors import UserError
 
+RESTORE = "Restore that file from a backup."
 _UNFINISHED = ".unfinished"
+
+
+class StoredFileError(UserError):
+    """A file that dopafed wrote is missing or damaged. That is this machine's fault, and never a peer's."""
+
+
+def read_stored(path: Path, mend: str = RESTORE) -> bytes:
+    """The content of a file that dopafed wrote. `mend` says what to do if it is lost."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe would never end.
+            raise StoredFileError(f"{path} is not an ordinary file. {mend}")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise StoredFileError(f"{path} is missing. {mend}") from None
+    except PermissionError:
+        raise StoredFileError(f"This user may not read {path}. Run dopafed as the user who owns it.") from None
+    except OSError as error:
+        raise StoredFileError(f"{path} cannot be read: {error.strerror}. {mend}") from None
 
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:

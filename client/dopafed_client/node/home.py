@@ -1,6 +1,7 @@
 """A node's folder."""
 
 import hashlib
+import logging
 import re
 import secrets
 from contextlib import AbstractContextManager, closing, suppress
@@ -19,9 +20,11 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BACKBONES
 from dopafed_common.models.machine import Machine
 from dopafed_common.schema import Document, Name
-from dopafed_common.storage import sole_use, write_whole
+from dopafed_common.storage import RESTORE, read_stored, sole_use, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.address import Address
+
+log = logging.getLogger(__name__)
 
 FOLDER = "node"
 MEMBERSHIP = "node.json"
@@ -30,6 +33,7 @@ TLS_KEY = "tls.key"
 PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
 _MOST_WAITING = 20
+_DIGEST = re.compile("[0-9a-f]{64}")
 
 
 class Membership(Document):
@@ -88,47 +92,68 @@ class NodeHome:
         return self.folder / "public-images" / digest
 
     def keep_proposal(self, study: Study) -> bool:
-        """Store a proposed study for review. Returns whether it is new."""
-        path = self.folder / "proposals" / f"{study.digest}.json"
-        if new := not path.exists():
-            write_whole(path, study.document)
-            self._drop_old_proposals()
-        return new
+        """Store a proposed study for review, in place of a damaged copy too. Returns whether it was written."""
+        path = self._proposal_path(study.digest)
+        with suppress(OSError):
+            if path.is_file() and path.read_bytes() == study.document:
+                return False
+        write_whole(path, study.document)
+        self._drop_old_proposals(study.digest)
+        return True
 
-    def _drop_old_proposals(self) -> None:
+    def _drop_old_proposals(self, newest: str) -> None:
         """So that a server cannot fill the disk. Any that has ever been approved stays."""
         with suppress(Timeout), self.approving.acquire(timeout=0), closing(self.ledger()) as ledger:
-            waiting = [path for path in self._proposal_paths() if path.stem not in ledger.accounts()]
-            for path in waiting[:-_MOST_WAITING]:
-                path.unlink()
+            # The newest is named because files that were written under a wrong clock can look newer still.
+            kept = {newest, *ledger.accounts()}
+            waiting = [digest for digest in self.proposal_digests() if digest not in kept]
+            for digest in waiting[: 1 - _MOST_WAITING]:
+                self._proposal_path(digest).unlink()
 
-    def _proposal_paths(self) -> list[Path]:
-        return sorted(self.folder.glob("proposals/*.json"), key=lambda path: path.stat().st_mtime_ns)
+    def _proposal_path(self, digest: str) -> Path:
+        return self.folder / "proposals" / f"{digest}.json"
+
+    def proposal_digests(self) -> list[str]:
+        """The stored proposals, oldest first, sound or not. Anything else in their folder is passed over."""
+        times = {}
+        for path in self.folder.glob("proposals/*.json"):
+            with suppress(FileNotFoundError):  # A running node may drop it meanwhile.
+                if _DIGEST.fullmatch(path.stem) and path.is_file():
+                    times[path.stem] = path.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__)
 
     def proposals(self) -> list[Study]:
-        return [self.proposal(path.stem) for path in self._proposal_paths()]
+        """The stored proposals that can be read, oldest first. The others are named in the log."""
+        studies = []
+        for digest in self.proposal_digests():
+            try:
+                studies.append(self.proposal(digest))
+            except UserError as error:
+                log.warning("%s", error)
+        return studies
 
     def proposal(self, digest: str) -> Study:
         # No abbreviations: a server could search for two studies whose digests start alike.
         digest = digest.strip().lower()
-        path = self.folder / "proposals" / f"{digest}.json"
-        if not re.fullmatch("[0-9a-f]{64}", digest) or not path.is_file():
+        path = self._proposal_path(digest)
+        if not _DIGEST.fullmatch(digest) or not path.is_file():
             raise UserError("No proposed study has that digest. Copy all 64 characters from `dopafed node review`.")
-        return Study.read(_unaltered(path, digest), str(path))
+        mend = f"A running node replaces it when the server offers that study again. Otherwise: {RESTORE}"
+        return Study.read(_unaltered(path, digest, mend), str(path))
 
     def file_list_path(self, sha256: str) -> Path:
         return self.folder / "file-lists" / f"{sha256}.json"
 
     def file_list(self, approval: Approval) -> FileList:
         path = self.file_list_path(approval.files)
-        return FileList.read(_unaltered(path, approval.files), str(path))
+        return FileList.read(_unaltered(path, approval.files, RESTORE), str(path))
 
     def run_folder(self, study: Study) -> Path:
         return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"
 
 
-def _unaltered(path: Path, sha256: str) -> bytes:
-    content = path.read_bytes()
+def _unaltered(path: Path, sha256: str, mend: str) -> bytes:
+    content = read_stored(path, mend)
     if hashlib.sha256(content).hexdigest() != sha256:
-        raise UserError(f"{path} has been altered: it no longer has the hash that it is named after.")
+        raise UserError(f"{path} has been altered: it no longer has the hash that it is named after. {mend}")
     return content
