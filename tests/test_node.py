@@ -1,13 +1,17 @@
 """A node's answers over the real transport, with the test as the server."""
 
 import logging
+import os
 import shutil
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 
+from dopafed_client import participant
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
-from dopafed_client.contributions.cohort import load_cohort
+from dopafed_client.contributions.cohort import DataAbsent, load_cohort
 from dopafed_common.data import inspection
 from dopafed_common.data.images import decode
 from dopafed_common.errors import UserError
@@ -116,6 +120,76 @@ def test_withdrawal_stops_even_a_resend(site, study):
     ask(site, "a", ROUND, request)
     assert withdraw(site.nodes["a"], study.digest).releases == 1
     assert ask(site, "a", ROUND, request) == Refusal.CLOSED
+
+
+def test_a_withdrawal_while_a_round_is_computed_keeps_its_reply_back(site, study, monkeypatch):
+    release = participant.release
+
+    def then_withdraw(*arguments):
+        reply = release(*arguments)
+        withdraw(site.nodes["a"], study.digest)
+        return reply
+
+    site.approve(study)
+    request = first_round(site, study)
+    monkeypatch.setattr(participant, "release", then_withdraw)
+    assert ask(site, "a", ROUND, request) == Refusal.CLOSED
+    assert releases(site, study) == 1
+
+
+@contextmanager
+def read_only(folder):
+    """Permissions do not hold root back, so for root the ledger's files are made immutable."""
+    files = list(folder.glob("ledger.sqlite*"))
+    program, shut, reopen = ("chmod", "u-w", "u+w") if os.geteuid() else ("chattr", "+i", "-i")
+    if not shutil.which(program) or subprocess.run([program, shut, *files]).returncode:
+        pytest.skip("needs a way to make a file read-only")
+    try:
+        yield
+    finally:
+        subprocess.run([program, reopen, *files], check=True)
+
+
+def test_a_node_with_a_read_only_ledger_is_not_ready_until_the_repair(site, study, caplog):
+    site.approve(study)
+    request = first_round(site, study)
+    with read_only(site.nodes["a"].folder):
+        assert ask(site, "a", ROUND, request) == Refusal.LOCAL_FAULT
+        assert [ask(site, "a", OFFER, payload=study.document) for _ in range(3)] == [Refusal.LOCAL_FAULT] * 3
+    assert [record.levelname for record in caplog.records if "ledger" in record.message] == ["ERROR"]
+    assert len(ask(site, "a", ROUND, first_round(site, study).model_copy(update={"number": 2}))[1]) == 16
+
+
+def test_a_node_records_the_round_that_it_was_killed_in_as_soon_as_it_can(site, study):
+    site.approve(study)
+    ledger = site.nodes["a"].ledger()
+    ledger.begin_round(study.digest, "statistics", 1)
+    site.connect("a")
+    assert ledger.accounts()[study.digest].failures == 1
+
+    ledger.begin_round(study.digest, "statistics", 2)
+    with read_only(site.nodes["a"].folder):
+        site.connect("a")
+        assert ask(site, "a", OFFER, payload=study.document) == Refusal.LOCAL_FAULT
+    key_of(site, "a", study)
+    assert ledger.accounts()[study.digest].failures == 2
+
+
+def test_a_node_whose_data_is_absent_says_so_once_and_goes_on_when_it_is_back(site, study, caplog, monkeypatch):
+    prepare, tries = participant.prepare, []
+
+    def absent_at_first(*arguments):
+        tries.append(arguments)
+        if len(tries) <= 3:
+            raise DataAbsent("The data is not mounted.")
+        return prepare(*arguments)
+
+    site.approve(study)
+    monkeypatch.setattr(participant, "prepare", absent_at_first)
+    monkeypatch.setattr(participant, "_RETRY_ABSENT_DATA", 0.05)
+    monkeypatch.setattr(participant, "_RETRY_PREPARING", 10**6)
+    eventually(lambda: not isinstance(ask(site, "a", OFFER, payload=study.document), Refusal), seconds=60)
+    assert (len(tries), caplog.text.count("not mounted")) == (4, 1)
 
 
 def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, caplog, monkeypatch):

@@ -45,6 +45,13 @@ def test_below_the_quorum_the_run_waits_for_the_hospital_to_return(site, cells):
     assert story(result) == [("s", 1, 1, "abc", True), ("s", 2, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
+def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, cells, monkeypatch):
+    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BAR", 0.2)
+    result = run(site, prepare(site, cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
+    assert story(result)[-1] == ("t", 3, 6, "abc", False)
+
+
 def test_a_silent_hospital_costs_one_round(site, cells):
     wake = threading.Event()
 

@@ -1,6 +1,5 @@
 """The Flower ClientApp. Whatever goes wrong, the server learns only a fixed code."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -8,12 +7,10 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from dopafed_client.participant import Participant
+from dopafed_client.troubles import Troubles
 from dopafed_common.errors import DopafedError
 from dopafed_common.wire import messages
 from dopafed_common.wire.messages import Refusal, Refused, pack, unpack
-
-log = logging.getLogger(__name__)
-
 
 _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
     messages.NAME: lambda participant, _, __: pack(participant.introduce()),
@@ -25,15 +22,19 @@ _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
 
 
 def client_app(participant_for: Callable[[Context], AbstractContextManager[Participant]]) -> ClientApp:
+    troubles = Troubles()
+
     def handle(message: Message, context: Context) -> Message:
+        kind = message.metadata.message_type
         try:
             with participant_for(context) as participant:
-                reply = _HANDLERS[message.metadata.message_type](participant, *unpack(message.content))
+                reply = _HANDLERS[kind](participant, *unpack(message.content))
+            troubles.end(kind)
             return Message(reply, reply_to=message)
         except Refused as refused:
             refusal = refused.refusal
         except Exception as error:
-            log.error("A request failed: %s", error, exc_info=not isinstance(error, DopafedError | OSError))
+            troubles.report(kind, f"A request failed: {error}", traceback=not isinstance(error, DopafedError | OSError))
             refusal = Refusal.LOCAL_FAULT
         return Message(Error(int(refusal), refusal.words), reply_to=message)
 

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dopafed_client.consent.entries import Approval, Closing
-from dopafed_client.contributions.cohort import Contribution
+from dopafed_client.contributions.cohort import Contribution, DataAbsent
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.pool import PoolFolder
 from dopafed_client.release import release
 from dopafed_client.roster import Agreement
+from dopafed_client.troubles import Troubles
 from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
@@ -31,7 +32,7 @@ from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPar
 
 log = logging.getLogger(__name__)
 
-_RETRY_PREPARING = 60
+_RETRY_PREPARING, _RETRY_ABSENT_DATA = 60, 3
 _LARGEST_STUDY = 2**20
 _LEAST_ROOM = 2**24
 
@@ -56,7 +57,9 @@ class Participant:
         self._engagements: dict[str, Engagement] = {}
         self._preparer = ThreadPoolExecutor(max_workers=1)
         self._closing = threading.Event()
-        self._had_room = True
+        self._troubles = Troubles()
+        with suppress(Refused):  # The node starts all the same, and is ready once the ledger is mended.
+            self._require_recording()
 
     def introduce(self) -> Introduction:
         return Introduction(hospital=self._home.membership.hospital)
@@ -73,12 +76,13 @@ class Participant:
         if self._home.keep_proposal(study):
             log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
         self._ledger.open_account(study.digest)
-        if not self._has_room():
-            raise Refused(Refusal.LOCAL_FAULT)
+        self._require_room()
+        self._require_recording()
 
         engagement = self._engagements.get(study.digest)
-        if engagement and engagement.contributions.done() and engagement.contributions.exception():
-            if time.monotonic() < engagement.since + _RETRY_PREPARING:
+        if engagement and engagement.contributions.done() and (error := engagement.contributions.exception()):
+            wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING
+            if time.monotonic() < engagement.since + wait:
                 raise Refused(Refusal.LOCAL_FAULT)
             engagement = None
         if engagement is None:
@@ -99,10 +103,13 @@ class Participant:
             request = Round.checked(header, "The round")
         engagement = self._ready(request.digest)
         if engagement.last_reply[0] != (request, query):
-            if not self._has_room():
-                raise Refused(Refusal.LOCAL_FAULT)
+            self._require_room()
             contributions = engagement.contributions.result()
-            reply = release(request, query, engagement.agreement, contributions, self._ledger)
+            try:
+                reply = release(request, query, engagement.agreement, contributions, self._ledger)
+            except UserError:
+                self._require_recording()  # This is too slow to ask before every round.
+                raise
             engagement.last_reply = (request, query), reply
             planned = engagement.agreement.study.terms.stage(request.stage).rounds
             self._progress(f"Rounds of {request.stage}", request.number, planned)
@@ -157,12 +164,23 @@ class Participant:
     def _agreement(self, study: Study) -> Agreement:
         return Agreement(study, self._home.membership.hospital, self._home.identity)
 
-    def _has_room(self) -> bool:
+    def _require_recording(self) -> None:
+        """Refuse unless the ledger takes entries. A round that an earlier fault cut short is recorded now."""
+        try:
+            self._ledger.require_writable()
+            self._ledger.record_failure()
+        except (UserError, OSError) as error:
+            self._troubles.report("ledger", f"This node releases nothing until its ledger is mended. {error}")
+            raise Refused(Refusal.LOCAL_FAULT) from None
+        self._troubles.end("ledger", "The ledger can be written again.")
+
+    def _require_room(self) -> None:
         """A release that cannot be recorded is not sent, so to say "ready" with a full disk would only lose a round."""
-        had_room, self._had_room = self._had_room, shutil.disk_usage(self._home.folder).free >= _LEAST_ROOM
-        if had_room and not self._had_room:
-            log.warning("The disk of %s is full. This node releases nothing until there is room.", self._home.folder)
-        return self._had_room
+        if shutil.disk_usage(self._home.folder).free < _LEAST_ROOM:
+            words = f"The disk of {self._home.folder} is full. This node releases nothing until there is room."
+            self._troubles.report("disk", words, logging.WARNING)
+            raise Refused(Refusal.LOCAL_FAULT)
+        self._troubles.end("disk", "The disk has room again.")
 
     def _pool(self, study: Study) -> PoolFolder:
         if study.terms.distillation is None:
@@ -187,12 +205,14 @@ class Participant:
 
         try:
             files, key = self._home.file_list(approval), self._home.patient_key()
-            return prepare(files, public, study.terms, key, self._machine, progress)
+            contributions = prepare(files, public, study.terms, key, self._machine, progress)
         except Exception as error:
             if not self._closing.is_set():
-                expected = isinstance(error, DopafedError | OSError)
-                log.error("Could not prepare for %s: %s", study.terms.name, error, exc_info=not expected)
+                words = f"Could not prepare for {study.terms.name}, and will keep trying: {error}"
+                self._troubles.report(study.digest, words, traceback=not isinstance(error, DopafedError | OSError))
             raise
+        self._troubles.end(study.digest, f"This node is now ready for {study.terms.name}.")
+        return contributions
 
 
 def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
