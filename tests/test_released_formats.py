@@ -1,23 +1,64 @@
-"""Files that an earlier release wrote."""
+"""Files that an earlier release wrote. tests/released/README.md says what they hold."""
 
+import csv
+import io
 import json
-from pathlib import Path
+from contextlib import closing
 
+import numpy as np
 import pytest
 
+from dopafed.trial.setup import Ticket
 from dopafed_client.consent.entries import ENTRY
 from dopafed_client.consent.file_list import FileList
-from dopafed_common.results.folder import read_result
+from dopafed_client.node.home import NodeHome
+from dopafed_client.node.join import read_invite
+from dopafed_common.identity.keys import public_identity
+from dopafed_common.results.folder import read_looks, read_result, read_study
 from dopafed_common.results.result import Outcome, Result, result_of
 from dopafed_common.results.summary import summary
+from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.plan import Plan
-from programs import in_process
+from dopafed_server import app
+from dopafed_server.control import Control
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.rounds.journal import Journal
+from dopafed_server.superlink import _Fingerprints
+from programs import free_address, in_process
+from released_homes import RELEASE, copy_release
+
+FINISHED = ["plain", "distilled", "balanced", "findings", "mixed", "tuned"]
+RUNS = [RELEASE.parent / f"format-{n}" for n in (1, 2, 3)] + [RELEASE / "hub/server/runs" / name for name in FINISHED]
 
 
-@pytest.fixture(params=["format-1", "format-2", "format-3"])
+@pytest.fixture(params=RUNS, ids=lambda path: path.name)
 def run(request):
-    return Path(__file__).parent / "released" / request.param
+    return request.param
+
+
+@pytest.fixture
+def homes(tmp_path):
+    return copy_release(tmp_path / "release")
+
+
+def printed(name):
+    return json.loads((RELEASE / "printed" / f"{name}.json").read_bytes())
+
+
+def kept(now, before):
+    """`now` without the keys that have been added since `before`."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: kept(now[key], before[key]) for key in now.keys() & before.keys()}
+    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
+        return list(map(kept, now, before))
+    return now
+
+
+def predicted(run, *flags):
+    rows = list(csv.reader(io.StringIO(in_process("predict", run, RELEASE / "data/test/images", *flags).out)))
+    return np.array([row[2:] for row in sorted(rows[1:])], dtype=float)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("study.json", Terms), ("plan.json", Plan), ("result.json", Result)])
@@ -31,12 +72,122 @@ def test_a_study_keeps_its_digest_and_its_guarantee(run):
     outcome = Outcome(**{key: getattr(stored, key) for key in Outcome.model_fields})
     again = result_of(Study.read((run / "study.json").read_bytes()), outcome)
     assert again == stored.model_copy(update={"seconds": None})
-    assert "Accuracy" in summary(stored)
+    assert f"ε = {stored.privacy.epsilon:.3f}" in summary(stored)
 
 
 def test_a_run_gets_a_report(run, tmp_path):
     in_process("report", run, "--out", tmp_path / "report.html")
     assert f"{read_result(run).test.accuracy:.1%}" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", [*FINISHED, "student"])
+def test_a_model_gives_the_probabilities_that_it_gave(homes, name):
+    (run,) = homes.glob(f"north/node/runs/{name.replace('student', 'distilled')}-*")
+    found = predicted(run, *["--student"] * (name == "student"))
+    np.testing.assert_allclose(found, printed("probabilities")[name], atol=2e-4)
+
+
+def test_votes_and_attention_open_whole():
+    run = RELEASE / "hub/server/runs/distilled"
+    votes = NoisyVotes.open(run / "votes.safetensors")
+    assert votes.totals.shape == (10, 2)
+    assert votes.noise > 0
+    assert read_looks(run).encoded() == (run / "attention.json").read_bytes()
+
+
+def test_a_ledger_keeps_its_entries_and_its_balance(homes):
+    before, now = printed("ledger"), json.loads(in_process("node", "ledger", "--json", "--home", homes / "north").out)
+    assert len(now["entries"]) == 76
+    now["entries"] = [now["entries"][entry["number"] - 1] for entry in before["entries"]]
+    now["format"] = before["format"]
+    assert kept(now, before) == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--verify"], ["--html"]])
+def test_a_ledger_is_shown_and_verified(homes, flags):
+    shown = in_process("node", "ledger", *flags, "--home", homes / "north").out
+    assert printed("ledger")["entries"][-1]["hash"] in shown
+
+
+def test_a_ledger_takes_a_new_entry(homes):
+    digest = read_study(homes / "hub/server/runs/unfinished").digest
+    assert "6 releases already sent" in in_process("node", "withdraw", digest, "--home", homes / "north").out
+    assert "77 entries" in in_process("node", "ledger", "--verify", "--home", homes / "north").out
+
+
+def test_proposals_are_reviewed(homes):
+    review = in_process("node", "review", "--home", homes / "north").out
+    for path in homes.glob("north/node/proposals/*.json"):
+        assert f"Digest {path.stem}" in review
+    assert "Study unfinished: approved, 6 of 7 releases sent" in review
+    assert review.count("dopafed node approve") == 3  # squeezenet, superlink, and the one that was withdrawn unused.
+
+
+def test_a_node_keeps_its_keys_and_its_file_lists(homes):
+    node, terms = NodeHome(homes / "north"), read_study(homes / "hub/server/runs/plain").terms
+    assert public_identity(node.identity) == terms.hospitals["north"]
+    assert node.patient_key() == (RELEASE / "north/node/patients-1.key").read_bytes()
+    assert node.credentials().authority == ServerHome(homes / "hub").settings.authority
+    with closing(node.ledger()) as ledger:
+        for account in ledger.accounts().values():
+            stored = json.loads(node.file_list_path(account.approval.files).read_bytes())["files"]
+            assert kept(node.file_list(account.approval).model_dump()["files"], stored) == stored
+            assert len(stored) == 8
+
+
+def test_a_supernode_keeps_the_fingerprint_that_it_printed(homes):
+    fingerprints = _Fingerprints.checked(read_toml(homes / "fingerprints.toml"), "The fingerprints")
+    assert fingerprints.hospitals == {"island": public_identity(NodeHome(homes / "island").identity)}
+    assert "0 entries" in in_process("node", "ledger", "--home", homes / "island").out
+
+
+def test_a_server_keeps_its_hospitals_and_its_status(homes):
+    server = ServerHome(homes / "hub")
+    assert server.identities() == read_study(homes / "hub/server/runs/plain").terms.hospitals
+    words = " ".join(in_process("server", "status", "--home", homes / "hub").out.split())
+    for part in ("is not running", "unfinished, not finished", "closed revoked", "west invited", "2027-12-27"):
+        assert part in words
+    with Control(server).alone():
+        (server.folder / "status.json").write_bytes((RELEASE / "hub/server/status.json").read_bytes())
+        assert "round 3 of 4 of training" in in_process("server", "status", "--home", homes / "hub").out
+
+
+def test_a_journal_keeps_its_history_and_asks_no_round_twice(homes):
+    run = homes / "hub/server/runs/unfinished"
+    journal = Journal(run, read_study(run))
+    history = [(span.stage, span.first, span.last, span.lost) for span in journal.history]
+    assert history == [("statistics", 1, 3, False), ("training", 1, 2, False), ("training", 3, 3, True)]
+    assert [(stage.name, number) for stage, number in journal.rounds_left()] == [("training", 4)]
+
+
+def test_a_journal_gives_the_model_that_it_gave(homes, monkeypatch):
+    monkeypatch.setattr(app, "_WAIT_AFTER_RESTART", 0)
+    settings = homes / "hub/server/server.json"
+    settings.write_text(settings.read_text().replace("127.0.0.1:47113", free_address()))
+    in_process("server", "finish", "--home", homes / "hub")
+    found = predicted(homes / "hub/server/runs/unfinished")
+    np.testing.assert_allclose(found, printed("probabilities")["unfinished"], atol=2e-4)
+
+
+def test_an_invitation_and_a_ticket_open_whole(homes):
+    invite, _ = read_invite(homes / "west.invite")
+    assert invite.encoded() == (RELEASE / "west.invite").read_bytes()
+    ticket = (RELEASE / "trial/trial.json").read_bytes()
+    assert Ticket.checked(ticket, "The ticket").encoded() == ticket
+    assert read_plan(homes / "trial/study.toml").hospitals == ["north", "east", "south"]
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_study_file_means_what_it_meant(name):
+    now = json.loads(read_plan(RELEASE / f"studies/{name}.toml").encoded())
+    before = json.loads((RELEASE / f"hub/server/runs/{name}/plan.json").read_bytes())
+    assert now | {"data": None} == before | {"data": None}
+
+
+def test_the_check_of_a_dataset_keeps_its_keys():
+    before, now = printed("data-check"), json.loads(in_process("data", "check", RELEASE / "data/north", "--json").out)
+    assert before.keys() <= now.keys()
+    assert (now["images"], now["classes"]) == (before["images"], before["classes"])
 
 
 def test_a_file_list_and_a_dataset_open_whole():
