@@ -1,6 +1,7 @@
 """Certificates that must be refused, and what the honest end is told."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
@@ -47,7 +48,7 @@ def with_certificate(node, certificate):
 def lapse(site, node):
     """Give the node, and the registry, a certificate that has expired."""
     key = x509.load_pem_x509_certificate(node.membership.certificate.encode()).public_key()
-    with issuing(Role.HOSPITAL, -1), site.server._changing() as registry:
+    with issuing(Role.HOSPITAL, -1), site.server._registry.changing() as registry:
         certificate = site.server._authority.issue(Role.HOSPITAL, "a", key).decode()
         registry.members["a"] = registry.members["a"].model_copy(update={"certificate": certificate})
     return with_certificate(node, certificate)
@@ -78,8 +79,7 @@ def test_a_missing_or_foreign_certificate_is_explained(site, node, tmp_path):
 def test_a_node_that_has_lapsed_is_told_and_joins_again_with_its_ledger(site, node, tmp_path):
     lapsed = lapse(site, node)
     assert status(lapsed.credentials()) == grpc.StatusCode.UNAVAILABLE
-    with pytest.raises(UserError, match=r"expired on .* new invitation"):
-        _session(lapsed, None)
+    assert re.search(r"expired on .* new invitation", _session(lapsed, None)[1])
     assert site.server.standing()["a"].startswith("expired on")
     again = join(node.folder.parent, site.server.invite("a", tmp_path))
     assert status(again.credentials()) == grpc.StatusCode.OK
@@ -87,10 +87,10 @@ def test_a_node_that_has_lapsed_is_told_and_joins_again_with_its_ledger(site, no
     assert list(again.ledger().datasets()) == ["data"]
 
 
-def test_a_certificate_is_renewed_in_the_last_third_of_its_life(site, cells):
-    with issuing(Role.HOSPITAL, 210):
+def test_a_certificate_is_renewed_in_its_last_four_months(site, cells):
+    with issuing(Role.HOSPITAL, 130):
         site.enrol("a", cells)
-    with issuing(Role.HOSPITAL, 190):
+    with issuing(Role.HOSPITAL, 115):
         site.enrol("b", cells)
     before = {name: node.credentials() for name, node in site.nodes.items()}
     for name in "ab":

@@ -1,8 +1,11 @@
 """`node check`, proxies, and a node without internet."""
 
+import os
 import shutil
+import subprocess
 import threading
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -39,7 +42,7 @@ def test_a_sound_node_passes_without_disturbing_its_session(site, cells):
     before = site.grid.connected()
     lines = dopafed("node", "check", "--home", site.folder / "a").stdout.splitlines()
     assert [line.split()[:2] for line in lines] == [
-        [subject, "ok"] for subject in ("DNS", "Proxy", "TLS", "Clock", "Disk", "Backbone", "Data")
+        [subject, "ok"] for subject in ("DNS", "Proxy", "TLS", "Clock", "Disk", "Ledger", "Keys", "Backbone", "Data")
     ]
     assert site.grid.connected() == before
 
@@ -63,6 +66,57 @@ def test_faults_of_the_disk_and_the_data_are_named(site, cells, tmp_path, monkey
     found = failures(check_machine(site.nodes["a"]))
     assert "synthetic-0003-0.png is not" in found["Data"]
     assert "Make room" in found["Disk"]
+
+
+@contextmanager
+def read_only(path):
+    """Root ignores a file's mode, but not that of a mount."""
+    if os.geteuid():
+        path.chmod(0o400)
+    elif subprocess.run(["mount", "--bind", "-o", "ro", path, path]).returncode:
+        pytest.skip("needs the right to mount a file system, or a user other than root")
+    try:
+        yield
+    finally:
+        if not os.geteuid():
+            subprocess.run(["umount", "--lazy", path], check=True)
+        path.chmod(0o600)
+
+
+@pytest.mark.parametrize("name", ["ledger.sqlite", "ledger.sqlite-journal", "ledger.sqlite-round"])
+def test_a_ledger_that_cannot_be_written_fails_until_it_can(site, cells, name):
+    site.enrol("a", cells)
+    node = site.nodes["a"]
+    assert failures(check_machine(node)) == {}
+    with read_only(node.folder / name):
+        assert "ledger.sqlite" in failures(check_machine(node))["Ledger"]
+    assert failures(check_machine(node)) == {}
+
+
+def test_a_lost_file_list_of_an_open_study_is_named(site, cells):
+    site.enrol("abc", cells)
+    site.approve(site.study())
+    (path := next(site.nodes["a"].folder.glob("file-lists/*"))).unlink()
+    assert f"{path} is missing. Restore" in failures(check_machine(site.nodes["a"]))["Ledger"]
+
+
+@pytest.mark.parametrize("form", ["label file", "class folders"])
+def test_data_that_is_emptied_or_absent_is_named_as_that(site, cells, tmp_path, form):
+    data = tmp_path / "data"
+    if form == "label file":
+        shutil.copytree(cells, data)
+    else:
+        for place, image in enumerate(sorted(cells.glob("images/*"))[:40]):
+            (folder := data / "xy"[place % 2]).mkdir(parents=True, exist_ok=True)
+            shutil.copy(image, folder)
+    site.enrol("a", data)
+    for image in list(data.rglob("*.png")):
+        image.unlink()
+    assert "has been emptied" in failures(check_machine(site.nodes["a"]))["Data"]
+    shutil.rmtree(data)
+    assert "is absent" in failures(check_machine(site.nodes["a"]))["Data"]
+    data.mkdir()
+    assert "Mount its disk" in failures(check_machine(site.nodes["a"]))["Data"]
 
 
 def test_a_node_joins_through_a_proxy_that_alone_knows_the_name(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Context
 
 from dopafed_client.app import client_app
 from dopafed_client.node.home import NodeHome
+from dopafed_client.node.key_files import looks_random
 from dopafed_client.participant import Engagement, Participant
 from dopafed_client.roster import Agreement
 from dopafed_common.errors import UserError
@@ -34,7 +35,11 @@ class _ForOneMessage(Participant):
         return super().offer(document)
 
     def _agreement(self, study: Study) -> Agreement:
-        masker = Masker(self._keys.setdefault(study.digest, Masker.new_secret()))
+        if not looks_random(self._keys.setdefault(study.digest, Masker.new_secret())):
+            # A new key is always safe, as after a restart: the server learns it with its next offer.
+            logging.getLogger(__name__).warning("The agreement key in the run's state is damaged. Making a new one.")
+            self._keys[study.digest] = Masker.new_secret()
+        masker = Masker(self._keys[study.digest])
         return Agreement(study, self._home.membership.hospital, self._home.identity, masker)
 
     def _ready(self, digest: str) -> Engagement:

@@ -6,13 +6,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
 from dopafed_common.errors import UserError
+from dopafed_common.schema import Document
 
 RESTORE = "Restore that file from a backup."
 _UNFINISHED = ".unfinished"
+
+_Kind = TypeVar("_Kind", bound=Document)
 
 
 class StoredFileError(UserError):
@@ -31,6 +35,17 @@ def read_stored(path: Path, mend: str = RESTORE) -> bytes:
         raise StoredFileError(f"This user may not read {path}. Run dopafed as the user who owns it.") from None
     except OSError as error:
         raise StoredFileError(f"{path} cannot be read: {error.strerror}. {mend}") from None
+
+
+def stored_document(kind: type[_Kind], content: bytes, path: Path, mend: str) -> _Kind:
+    try:
+        return kind.checked(content, str(path))
+    except UserError as error:
+        raise StoredFileError(f"{error}\n{mend}") from None
+
+
+def read_document(kind: type[_Kind], path: Path, mend: str = RESTORE) -> _Kind:
+    return stored_document(kind, read_stored(path, mend), path, mend)
 
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:

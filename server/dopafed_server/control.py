@@ -9,7 +9,7 @@ from typing import Literal
 
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Hex32, Name
-from dopafed_common.storage import sole_use, write_whole
+from dopafed_common.storage import read_document, sole_use, stored_document, write_whole
 from dopafed_common.study.plan import Plan
 from dopafed_server.enrolment.home import ServerHome
 
@@ -71,14 +71,12 @@ class Control:
         desk, stop = Desk(revoked=self._home.revoked), threading.Event()
 
         def keep_up() -> None:
-            written = None
             while not stop.wait(_INTERVAL):
                 self.hear(desk)
                 status = Status(connected=sorted(connected().values()), doing=desk.doing, reasons=desk.reasons())
-                if status != written:
-                    with suppress(OSError):  # A full disk is for the run itself to report.
+                with suppress(OSError):  # A full disk is for the run itself to report.
+                    if not self._status.exists() or self._status.read_bytes() != status.encoded():
                         write_whole(self._status, status.encoded())
-                        written = status
 
         thread = threading.Thread(target=keep_up, daemon=True)
         thread.start()
@@ -92,12 +90,13 @@ class Control:
 
     def hear(self, desk: Desk) -> None:
         with suppress(FileNotFoundError):
-            if self._finish.read_text() == desk.digest:
+            if self._finish.read_text(errors="replace") == desk.digest:
                 desk.finish.set()
 
     def status(self) -> Status | None:
+        mend = "The running server writes that file again within a second, so try again."
         try:
-            return Status.checked(self._status.read_bytes(), str(self._status)) if self.is_running() else None
+            return stored_document(Status, self._status.read_bytes(), self._status, mend) if self.is_running() else None
         except FileNotFoundError:
             return None
 
@@ -105,7 +104,8 @@ class Control:
         write_whole(self._last_run, LastRun(plan=plan, folder=str(folder.absolute()), digest=digest).encoded())
 
     def last_run(self) -> LastRun | None:
-        return LastRun.checked(self._last_run.read_bytes(), str(self._last_run)) if self._last_run.exists() else None
+        mend = "Remove that file. `dopafed server run` with the same study and --out writes it again, and resumes."
+        return read_document(LastRun, self._last_run, mend) if self._last_run.exists() else None
 
     def ask_to_finish(self, digest: str) -> None:
         write_whole(self._finish, digest.encode())

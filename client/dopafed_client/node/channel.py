@@ -1,19 +1,29 @@
 """The one outbound connection: mutual TLS that trusts only the server's own authority."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import grpc
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from dopafed_client.node.proxy import proxy_for
+from dopafed_common.identity.loading import holder_name, load_certificate, load_tls_key, require_pair
+from dopafed_common.storage import StoredFileError
 from dopafed_common.wire.frames import CHANNEL_OPTIONS, PROTOCOL, SERVICE
 
 _LONGEST_CALL = 30
 REJOIN = "Ask the researcher for a new invitation, and give it to `dopafed node join`."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Whose credentials these are and where they were read, for the message about damaged ones."""
+
+    hospital: str | None = None
+    file: str = "the credentials"
+    key: str = "The key"
+    mend: str = REJOIN
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Credentials:
     authority: str
     certificate: str
     key: bytes
+    origin: Origin = field(default=Origin(), compare=False)
 
     def dial(self) -> grpc.Channel:
         credentials = grpc.ssl_channel_credentials(self.authority.encode(), self.key, self.certificate.encode())
@@ -45,26 +56,41 @@ class Credentials:
                     grpc.channel_ready_future(channel).result(patience)
             return method_call(request, timeout=min(patience, _LONGEST_CALL), metadata=[PROTOCOL])
 
+    def require_sound(self) -> x509.Certificate:
+        """The certificate, or an error that says why no server would take it at any time."""
+        origin, mend = self.origin, self.origin.mend
+        authority = load_certificate(self.authority, None, f"The authority's certificate in {origin.file}", mend)
+        own = load_certificate(self.certificate, authority, f"The certificate in {origin.file}", mend)
+        require_pair(load_tls_key(self.key, origin.key, mend), own, origin.key, mend)
+        if origin.hospital not in (None, holder_name(own)):
+            raise StoredFileError(f"The hospital's name in {origin.file} is not the one in its certificate. {mend}")
+        return own
+
+    def out_of_date(self) -> str | None:
+        """What this machine's clock has against the certificate. The clock may be the one that is wrong."""
+        own, now = self.require_sound(), datetime.now(UTC)
+        if own.not_valid_before_utc <= now <= own.not_valid_after_utc:
+            return None
+        if now > own.not_valid_after_utc:
+            dates = f"expired on {own.not_valid_after_utc:%Y-%m-%d}"
+        else:
+            dates = f"is valid only from {own.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+        return (
+            f"The certificate {dates}, and this machine's clock says that today is {now:%Y-%m-%d}. If that is wrong, "
+            "set the clock. Otherwise ask the researcher for a new invitation, and give it to `dopafed node join`."
+        )
+
     def flaw(self) -> str | None:
-        """Why no server would take these. A failed TLS handshake does not say."""
+        """Why no server would take these now. A failed TLS handshake does not say."""
         try:
-            authority, own = (
-                x509.load_pem_x509_certificate(pem.encode()) for pem in (self.authority, self.certificate)
-            )
-            key = load_pem_private_key(self.key, None)
-        except (ValueError, TypeError):
-            return f"The certificate or its key is missing or damaged. {REJOIN}"
-        try:
-            own.verify_directly_issued_by(authority)
-        except (ValueError, TypeError, InvalidSignature):
-            return f"The certificate is from another server's authority. {REJOIN}"
-        if own.public_key() != key.public_key():
-            return f"The certificate does not belong to the key. {REJOIN}"
-        if datetime.now(UTC) > own.not_valid_after_utc:
-            return f"The certificate expired on {own.not_valid_after_utc:%Y-%m-%d}, by this machine's clock. {REJOIN}"
-        if datetime.now(UTC) < own.not_valid_before_utc:
-            return f"The certificate is valid from {own.not_valid_before_utc:%Y-%m-%d}. Set this machine's clock."
-        return None
+            return self.out_of_date()
+        except StoredFileError as error:
+            return str(error)
+
+
+def is_refusal(error: grpc.RpcError) -> bool:
+    """Whether the server refuses the certificate for good. Older servers say so of expiry, which a clock can cause."""
+    return error.code() == grpc.StatusCode.PERMISSION_DENIED and error.details() != "This certificate has expired."
 
 
 def reason(error: grpc.RpcError) -> str:
@@ -74,6 +100,6 @@ def reason(error: grpc.RpcError) -> str:
     if any(sign in details for sign in ("SSL_ERROR_SSL", "Hostname Verification", "Peer name")):
         return (
             "TLS failed: the invitation does not vouch for whoever answers there, or they refuse this certificate. "
-            f"Check the address and this machine's clock, and exempt the address from any TLS inspection. {words}"
+            f"Check the address and both machines' clocks, and exempt the address from any TLS inspection. {words}"
         )
     return words

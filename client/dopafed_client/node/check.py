@@ -11,12 +11,15 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from dopafed_client.node.channel import REJOIN, Credentials, reason
-from dopafed_client.node.home import NodeHome
+from dopafed_client.consent.entries import Dataset
+from dopafed_client.node.channel import REJOIN, Credentials, is_refusal, reason
+from dopafed_client.node.home import PATIENT_KEY, NodeHome
 from dopafed_client.node.proxy import proxy_for
+from dopafed_common.data.files import walk
 from dopafed_common.data.inspection import inspect_or_refuse
-from dopafed_common.data.listing import read_listing
-from dopafed_common.errors import UserError
+from dopafed_common.data.listing import label_file, survey
+from dopafed_common.data.records import Record
+from dopafed_common.errors import UserError, listed
 from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
 from dopafed_common.models.spec import OnBackbone
 from dopafed_common.wire.address import ip_of, split_address
@@ -46,6 +49,8 @@ def check_connection(credentials: Credentials) -> Iterator[Finding]:
 
 def check_machine(home: NodeHome) -> Iterator[Finding]:
     yield _tried("Disk", lambda: _disk(home))
+    yield _tried("Ledger", lambda: _ledger(home))
+    yield _tried("Keys", lambda: _keys(home))
     yield _tried("Backbone", lambda: _backbones(home))
     yield _tried("Data", lambda: _data(home))
 
@@ -98,15 +103,18 @@ class _Line:
 
     def tls(self) -> str:
         address = self._credentials.address
-        if flaw := self._credentials.flaw():
-            raise UserError(flaw)
+        out_of_date = self._credentials.out_of_date()
         try:
             self._ahead = -int.from_bytes(self._credentials.call(CHECK, b"", _PATIENCE)[:8]) + time.time()
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+            if is_refusal(error):
                 raise UserError(f"The server refuses this node: {reason(error)} {REJOIN}") from None
+            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED):
+                raise UserError(f"The server answers, but cannot take this node now: {reason(error)}") from None
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise UserError("The server's dopafed is too old to be checked. Ask the researcher.") from None
+            if out_of_date:
+                raise UserError(f"No connection. {out_of_date} ({reason(error)})") from None
             way = "the proxy allows CONNECT to" if self._proxy else "the firewall allows outbound TCP to"
             raise UserError(
                 f"No connection. Check that the server is running, and that {way} {address}. ({reason(error)})"
@@ -117,7 +125,8 @@ class _Line:
         if abs(self._ahead) > _CLOCK_TOLERANCE:
             raise UserError(
                 f"This machine is {abs(self._ahead) / 60:,.0f} minutes {'ahead of' if self._ahead > 0 else 'behind'} "
-                "the server. Turn on time synchronisation: certificates and the ledger's times depend on it."
+                "the server. Turn on time synchronisation where the clock is wrong: certificates and the ledger's "
+                "times depend on it."
             )
         return "It agrees with the server's."
 
@@ -126,8 +135,28 @@ def _disk(home: NodeHome) -> str:
     free = shutil.disk_usage(home.folder).free
     if free < _ROOM:
         raise UserError(f"Only {free / 1e6:,.0f} MB are free in {home.folder}. Make room for {_ROOM / 1e6:,.0f} MB.")
+    return f"{free / 1e9:,.1f} GB are free."
+
+
+def _ledger(home: NodeHome) -> str:
     with closing(home.ledger()) as ledger:
-        return f"{free / 1e9:,.1f} GB are free, and the ledger's {ledger.head()[0]:,} entries are intact."
+        length, _ = ledger.head()
+        try:
+            ledger.require_writable()
+        except UserError as error:
+            raise UserError(
+                f"{error} Nothing is released until this user can write {home.folder} and the files in it."
+            ) from None
+        for account in ledger.accounts().values():
+            if not account.closed:
+                home.file_list(account.approval)
+    return f"Its {length:,} entries are intact, and it can be written."
+
+
+def _keys(home: NodeHome) -> str:
+    """The identity key was checked when the home was opened."""
+    home.patient_key()
+    return f"The identity key and {PATIENT_KEY} are intact."
 
 
 def _backbones(home: NodeHome) -> str:
@@ -154,8 +183,24 @@ def _data(home: NodeHome) -> str:
         raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
     words = []
     for dataset in datasets.values():
-        records = read_listing(Path(dataset.path), dataset.reading).records
+        records = _records(dataset)
         heading = f"Mend these files of {dataset.name}, or take them out of it:"
         inspect_or_refuse([record.path for record in records], heading=heading)
         words.append(f"{dataset.name} has {len(records):,} readable images.")
     return " ".join(words)
+
+
+def _records(dataset: Dataset) -> list[Record]:
+    path = Path(dataset.path)
+    mend = f"Mount its disk, or put the files back. Studies on {dataset.name} wait until then."
+    if not path.exists():
+        raise UserError(f"The dataset {dataset.name} is absent: there is nothing at {path}. {mend}")
+    emptied = UserError(f"The dataset {dataset.name} has been emptied: no image of {path} is there. {mend}")
+    if path.is_dir() and not label_file(path) and not any(walk(path)):
+        raise emptied
+    listing = survey(path, dataset.reading)
+    if not listing.records and not any(image.exists() for image in listing.faulty):
+        raise emptied
+    if listing.problems:
+        raise listed(f"{listing.source} has problems. `dopafed data check` lists them all:", listing.problems)
+    return listing.records

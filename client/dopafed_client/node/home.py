@@ -3,24 +3,22 @@
 import hashlib
 import logging
 import re
-import secrets
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Literal
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from filelock import FileLock, Timeout
 
 from dopafed_client.consent.entries import Approval
 from dopafed_client.consent.file_list import FileList
 from dopafed_client.consent.ledger import Ledger
-from dopafed_client.node.channel import Credentials
+from dopafed_client.node.channel import Credentials, Origin
+from dopafed_client.node.key_files import read_identity_key, read_patient_key
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BACKBONES
 from dopafed_common.models.machine import Machine
 from dopafed_common.schema import Document, Name
-from dopafed_common.storage import RESTORE, read_stored, sole_use, write_whole
+from dopafed_common.storage import RESTORE, read_document, read_stored, sole_use, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.wire.address import Address
 
@@ -32,6 +30,14 @@ IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
 PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
+_MEND_MEMBERSHIP = (
+    f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
+    "init` for a SuperNode. That keeps the fingerprint and the ledger."
+)
+_MEND_CREDENTIALS = (
+    f"Restore {MEMBERSHIP} and {TLS_KEY} from a backup. If there is none, ask the researcher to revoke this node and "
+    "send a new invitation, and give that to `dopafed node join`."
+)
 _MOST_WAITING = 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 
@@ -45,23 +51,18 @@ class Membership(Document):
     certificate: str | None = None
 
 
-def read_identity(folder: Path) -> Ed25519PrivateKey:
-    key = load_pem_private_key((folder / IDENTITY_KEY).read_bytes(), None)
-    if not isinstance(key, Ed25519PrivateKey):
-        raise UserError(f"{folder / IDENTITY_KEY} is not an Ed25519 key.")
-    return key
-
-
 class NodeHome:
     def __init__(self, home: Path) -> None:
         self.folder = home / FOLDER
-        path = self.folder / MEMBERSHIP
-        if not path.is_file():
+        if not (self.folder / MEMBERSHIP).exists() and not (self.folder / LEDGER).exists():
             raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
-        self.membership = Membership.checked(path.read_bytes(), str(path))
-        self.identity = read_identity(self.folder)
+        self.membership = self.stored_membership()
+        self.identity = read_identity_key(self.folder / IDENTITY_KEY)
         self.backbones = self.folder / BACKBONES
         self.approving = FileLock(self.folder / "approving.lock")
+
+    def stored_membership(self) -> Membership:
+        return read_document(Membership, self.folder / MEMBERSHIP, _MEND_MEMBERSHIP)
 
     def machine(self, device: str) -> Machine:
         cache = self.folder / "cache"
@@ -74,19 +75,21 @@ class NodeHome:
         member, key = self.membership, self.folder / TLS_KEY
         if member.address is None:
             raise UserError("This node has joined no dopafed server. Run `dopafed node join NAME.invite`.")
-        content = key.read_bytes() if key.exists() else b""
-        return Credentials(member.address, member.authority or "", member.certificate or "", content)
+        content = read_stored(key, _MEND_CREDENTIALS) if key.exists() else b""
+        origin = Origin(member.hospital, str(self.folder / MEMBERSHIP), f"The key {key}", _MEND_CREDENTIALS)
+        return Credentials(member.address, member.authority or "", member.certificate or "", content, origin)
 
     def ledger(self) -> Ledger:
         return Ledger(self.folder / LEDGER)
 
     def patient_key(self) -> bytes:
         """The key of the hash that gives each patient their split and their teacher. It is made at its first use."""
-        path = self.folder / PATIENT_KEY
         with FileLock(self.folder / "patients.lock"):
-            if not path.exists():
-                write_whole(path, secrets.token_bytes(32), private=True)
-        return path.read_bytes()
+            return read_patient_key(self.folder / PATIENT_KEY, self._has_used_patient_key)
+
+    def _has_used_patient_key(self) -> bool:
+        with closing(self.ledger()) as ledger:
+            return bool(ledger.accounts())
 
     def pool_folder(self, digest: str) -> Path:
         return self.folder / "public-images" / digest

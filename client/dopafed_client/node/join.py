@@ -1,36 +1,45 @@
 """Enrolment: making this hospital's keys, trading an invitation for a certificate, and renewing that."""
 
 import logging
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from dopafed_client.consent.chain import Chain
 from dopafed_client.node import home as layout
-from dopafed_client.node.channel import Credentials, reason
+from dopafed_client.node.channel import Credentials, Origin, reason
 from dopafed_client.node.home import Membership, NodeHome
+from dopafed_client.node.key_files import read_identity_key
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
-from dopafed_common.storage import private_folder, write_whole
+from dopafed_common.identity.loading import load_tls_key
+from dopafed_common.storage import StoredFileError, private_folder, read_stored, write_whole
 from dopafed_common.wire.frames import ENROL, RENEW
 
 log = logging.getLogger(__name__)
 
 _NEXT_TLS_KEY = "next-tls.key"
+_RENEWAL_PERIOD = timedelta(days=122)
+_MEND_INVITATION = "Ask the researcher to send the invitation again, as an attachment."
 
 
 def read_invite(path: Path) -> tuple[Invite, Credentials]:
     if not path.is_file():
         raise UserError(f"There is no invitation at {path}. Ask the researcher for one.")
-    invite = Invite.checked(read_text(path), f"The invitation {path}")
-    return invite, Credentials(invite.address, invite.authority, invite.certificate, invite.key.encode())
+    try:
+        invite = Invite.checked(read_text(path), f"The invitation {path}")
+    except UserError as error:
+        raise UserError(f"{error}\n{_MEND_INVITATION}") from None
+    origin = Origin(invite.hospital, str(path), f"The key in {path}", _MEND_INVITATION)
+    return invite, Credentials(invite.address, invite.authority, invite.certificate, invite.key.encode(), origin)
 
 
 def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
@@ -46,22 +55,33 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     if (folder / layout.MEMBERSHIP).exists():
         before = NodeHome(home).membership
         if before.hospital != invite.hospital or before.authority not in (None, invite.authority):
-            raise UserError(f"The node in {home} has already joined. For another server, use another --home.")
+            raise UserError(
+                f"The node in {home} has already joined, with another name or server than the invitation's. For "
+                f"another server, use another --home. If {folder / layout.MEMBERSHIP} is damaged, move it away."
+            )
         key_file = folder / _NEXT_TLS_KEY
+    # Keys from an attempt that failed are kept, because the server may have taken them before its answer was lost.
+    identity, key = read_identity_key(folder / layout.IDENTITY_KEY, may_make=True), _tls_key(key_file)
     try:
-        certificate = credentials.call(ENROL, _enrolment(folder, key_file, invite.hospital), patience, wait=True)
+        certificate = credentials.call(ENROL, _enrolment(identity, key, invite.hospital), patience, wait=True)
     except grpc.RpcError as error:
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             raise UserError(
                 f"Could not make a secure connection to {invite.address}. Check that `dopafed server run` is running "
                 f"there, and try again. `dopafed node check {invite_file}` looks for the cause. ({reason(error)})"
             ) from None
+        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+            raise UserError(f"The server cannot take the invitation now: {reason(error)}") from None
         raise UserError(f"The server refused the invitation: {reason(error)}") from None
-    given = Credentials(invite.address, invite.authority, certificate.decode(errors="replace"), key_file.read_bytes())
-    if given.flaw():
+    given = Credentials(invite.address, invite.authority, certificate.decode(errors="replace"), private_pem(key))
+    try:
+        given.require_sound()
+    except StoredFileError:
         if key_file.name == _NEXT_TLS_KEY:
             key_file.unlink()
-        raise UserError(f"The node in {home} has already joined with that invitation, or its keys have changed since.")
+        raise UserError(
+            f"The node in {home} has already joined with that invitation, or its keys have changed since."
+        ) from None
     key_file.replace(folder / layout.TLS_KEY)
     if key_file.name == layout.TLS_KEY:
         Chain.create(folder / layout.LEDGER)
@@ -73,23 +93,24 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
 
 
 def renew_if_due(home: NodeHome) -> None:
-    """In the last third of its life, trade the certificate for a new one. A failure waits for the next try."""
+    """In its last four months, trade the certificate for one that lasts longer. A failure waits for the next try."""
     old = home.credentials()
     if old.flaw():
         return
-    certificate = x509.load_pem_x509_certificate(old.certificate.encode())
-    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
-    if end - datetime.now(UTC) > (end - start) / 3:
+    end = old.require_sound().not_valid_after_utc
+    if end - datetime.now(UTC) > _RENEWAL_PERIOD:
         return
+    key = load_tls_key(old.key, old.origin.key, old.origin.mend)
     try:
-        answer = old.call(RENEW, _enrolment(home.folder, home.folder / layout.TLS_KEY, home.membership.hospital), 20)
+        answer = old.call(RENEW, _enrolment(home.identity, key, home.membership.hospital), 20)
     except grpc.RpcError as error:
         log.info("The certificate expires on %s, and could not be renewed yet. (%s)", end.date(), reason(error))
         return
-    new = Credentials(old.address, old.authority, answer.decode(errors="replace"), old.key)
-    if not new.flaw():
-        home.membership = home.membership.model_copy(update={"certificate": new.certificate})
-        write_whole(home.folder / layout.MEMBERSHIP, home.membership.encoded(), private=True)
+    new = replace(old, certificate=answer.decode(errors="replace"))
+    if not new.flaw() and new.require_sound().not_valid_after_utc > end:
+        membership = home.membership.model_copy(update={"certificate": new.certificate})
+        write_whole(home.folder / layout.MEMBERSHIP, membership.encoded(), private=True)
+        home.membership = membership
         log.info("Renewed this hospital's certificate.")
 
 
@@ -99,24 +120,20 @@ def init(home: Path, hospital: str) -> NodeHome:
     folder = private_folder(home / layout.FOLDER)
     if (folder / layout.MEMBERSHIP).exists():
         raise UserError(f"There is already a node in {home}. It can serve a SuperNode as it is.")
-    _make_identity(folder)
+    read_identity_key(folder / layout.IDENTITY_KEY, may_make=True)
     Chain.create(folder / layout.LEDGER)
     write_whole(folder / layout.MEMBERSHIP, membership.encoded(), private=True)
     return NodeHome(home)
 
 
-def _make_identity(folder: Path) -> None:
-    if not (folder / layout.IDENTITY_KEY).exists():
-        write_whole(folder / layout.IDENTITY_KEY, private_pem(ed25519.Ed25519PrivateKey.generate()), private=True)
+def _tls_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    if not path.exists():
+        write_whole(path, private_pem(ec.generate_private_key(ec.SECP256R1())), private=True)
+    mend = "Remove that file, and join again."
+    return load_tls_key(read_stored(path, mend), f"The key {path}", mend)
 
 
-def _enrolment(folder: Path, key_file: Path, hospital: str) -> bytes:
-    # Keys from an attempt that failed are kept, because the server may have taken them before its answer was lost.
-    _make_identity(folder)
-    if not key_file.exists():
-        write_whole(key_file, private_pem(ec.generate_private_key(ec.SECP256R1())), private=True)
-    tls_key = load_pem_private_key(key_file.read_bytes(), None)
-    assert isinstance(tls_key, ec.EllipticCurvePrivateKey)
+def _enrolment(identity: ed25519.Ed25519PrivateKey, tls_key: ec.EllipticCurvePrivateKey, hospital: str) -> bytes:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, hospital)])
     request = x509.CertificateSigningRequestBuilder().subject_name(name).sign(tls_key, SHA256())
-    return Enrolment.sign(request.public_bytes(Encoding.PEM).decode(), layout.read_identity(folder)).encoded()
+    return Enrolment.sign(request.public_bytes(Encoding.PEM).decode(), identity).encoded()

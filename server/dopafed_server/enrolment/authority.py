@@ -21,6 +21,7 @@ class Role(StrEnum):
 
 _DAYS = {Role.AUTHORITY: 3650, Role.SERVER: 3650, Role.INVITE: 14, Role.HOSPITAL: 365}
 _CLOCK_SKEW = timedelta(hours=1)
+_LEAST_EXTENSION = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,21 @@ class Holder:
     def has_expired(self) -> bool:
         return datetime.now(UTC) > self.expires
 
+    @property
+    def is_worth_renewing(self) -> bool:
+        """Not if a new certificate would last hardly longer, as when the node's clock is ahead or ours is behind."""
+        return datetime.now(UTC) + timedelta(days=_DAYS[self.role]) > self.expires + _LEAST_EXTENSION
+
 
 def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
 class Authority:
-    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
+    def __init__(self, key: ec.EllipticCurvePrivateKey, since: datetime | None = None) -> None:
+        """`since` is when the authority's own certificate starts, unless that is still to be made."""
         self._key = key
+        self._since = since
 
     def own_certificate(self) -> bytes:
         return self.issue(Role.AUTHORITY, "dopafed", self._key.public_key())
@@ -55,6 +63,10 @@ class Authority:
     def issue(self, role: Role, name: str, key: ec.EllipticCurvePublicKey, days: float | None = None) -> bytes:
         """A PEM certificate. For the server, `name` is its host."""
         now = datetime.now(UTC)
+        start = now - _CLOCK_SKEW
+        if role == Role.HOSPITAL and self._since:
+            # It starts with the authority, so one that is made while this clock is ahead works once the clock is right.
+            start = min(start, self._since)
         is_authority = role == Role.AUTHORITY
         builder = (
             x509.CertificateBuilder()
@@ -62,7 +74,7 @@ class Authority:
             .issuer_name(_subject(Role.AUTHORITY, "dopafed"))
             .public_key(key)
             .serial_number(x509.random_serial_number())
-            .not_valid_before(now - _CLOCK_SKEW)
+            .not_valid_before(start)
             .not_valid_after(now + timedelta(days=_DAYS[role] if days is None else days))
             .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
         )

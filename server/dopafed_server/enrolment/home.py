@@ -1,29 +1,33 @@
 """The server's folder: its address and keys, open invitations, and the hospitals that have joined."""
 
-import functools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from filelock import FileLock
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
+from dopafed_common.identity.loading import load_certificate, load_tls_key, require_pair
 from dopafed_common.schema import NAME_RULE, Document, is_name
-from dopafed_common.storage import private_folder, sweep, write_whole
+from dopafed_common.storage import RESTORE, private_folder, read_document, read_stored, sweep, write_whole
 from dopafed_common.wire.address import Address, is_loopback, split_address
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
-from dopafed_server.enrolment.registry import Member, Registry
+from dopafed_server.enrolment.registry import REGISTRY, Member, Objection, RegistryFile
 
 _FOLDER = "server"
 _SETTINGS = "server.json"
 _AUTHORITY_KEY = "authority.key"
 _TLS_KEY = "tls.key"
+_MEND = f"{RESTORE} If there is none, make a new server in another --home, and invite every hospital again."
+
+
+class UnwelcomeError(UserError):
+    def __init__(self, objection: Objection) -> None:
+        super().__init__(objection.words)
+        self.objection = objection
 
 
 class _Addresses(Document):
@@ -43,22 +47,21 @@ class ServerHome:
     def __init__(self, home: Path) -> None:
         self.folder = home / _FOLDER
         path = self.folder / _SETTINGS
-        if not path.is_file():
+        if not path.exists() and not (self.folder / REGISTRY).exists():
             raise UserError(f"There is no server in {home}. Run `dopafed server init`, or give --home.")
-        self.settings = Settings.checked(path.read_bytes(), str(path))
-        self.tls_key = (self.folder / _TLS_KEY).read_bytes()
+        self.settings = read_document(Settings, path, _MEND)
+        authority = load_certificate(self.settings.authority, None, f"The authority's certificate in {path}", _MEND)
+        self.certificate = load_certificate(self.settings.certificate, authority, f"The certificate in {path}", _MEND)
+        self.tls_key = private_pem(_key_of(self.certificate, self.folder / _TLS_KEY))
         self.cache = self.folder / "cache"
-        key = load_pem_private_key((self.folder / _AUTHORITY_KEY).read_bytes(), None)
-        assert isinstance(key, ec.EllipticCurvePrivateKey)
-        self._authority = Authority(key)
-        self._registry_path = self.folder / "hospitals.json"
-        self._lock = FileLock(self.folder / "hospitals.lock")
+        self._authority = Authority(_key_of(authority, self.folder / _AUTHORITY_KEY), authority.not_valid_before_utc)
+        self._registry = RegistryFile(self.folder, authority)
 
     @classmethod
     def create(cls, home: Path, address: str, listen: str | None) -> "ServerHome":
         _Addresses.checked({"address": address, "listen": listen}, "The server's address")
         folder = private_folder(home / _FOLDER)
-        if (folder / _SETTINGS).exists():
+        if (folder / _SETTINGS).exists() or (folder / REGISTRY).exists():
             raise UserError(f"There is already a server in {home}. For another one, use another --home.")
         host, port = split_address(address)
         authority_key, tls_key = new_key(), new_key()
@@ -88,16 +91,16 @@ class ServerHome:
             key=private_pem(key).decode(),
         )
         path = folder / f"{name}.invite"
-        with self._changing() as registry:
+        with self._registry.changing() as registry:
             if (member := registry.members.get(name)) and not member.holder.has_expired:
                 raise UserError(f"The hospital {name} has already joined. To replace its node, first revoke it.")
             write_whole(path, invite.encoded(), private=True)
-            registry.remove(name)
+            # A member that seems to have lapsed stays until it joins again, since this clock may be wrong.
             registry.invites[name] = Holder.of(certificate).serial
         return path
 
     def check_invitation(self, invitee: Holder) -> None:
-        serial = self._registry().invites.get(invitee.name)
+        serial = self._registry.read().invites.get(invitee.name)
         if invitee.role != Role.INVITE or serial is None:
             raise UserError("It has been revoked. Ask the researcher for a new one.")
         if serial != invitee.serial:
@@ -106,8 +109,10 @@ class ServerHome:
     def enrol(self, invitee: Holder, enrolment: Enrolment) -> bytes:
         """Trade an invitation for a certificate, once. Asking again with the same identity gives the same one."""
         key = _requested_key(enrolment)
-        with self._changing() as registry:
+        with self._registry.changing() as registry:
             self.check_invitation(invitee)
+            if (member := registry.members.get(invitee.name)) and member.holder.has_expired and not invitee.has_expired:
+                registry.retire(invitee.name)
             if invitee.name not in registry.members:
                 if any(member.identity == enrolment.identity for member in registry.members.values()):
                     raise UserError("This node's identity key has already joined under another name.")
@@ -119,71 +124,61 @@ class ServerHome:
         return member.certificate.encode()
 
     def renew(self, holder: Holder, enrolment: Enrolment) -> bytes:
+        """A certificate that is good whenever the caller's is, and for longer; or else the one that it has."""
         key = _requested_key(enrolment)
-        with self._changing() as registry:
-            if objection := self.objection(holder):
-                raise UserError(objection)
+        with self._registry.changing() as registry:
+            self.require_welcome(holder)
             if registry.members[holder.name].identity != enrolment.identity:
                 raise UserError("The request is not signed by this hospital's identity key.")
-            certificate = self._authority.issue(Role.HOSPITAL, holder.name, key)
-            registry.members[holder.name] = Member(
-                identity=enrolment.identity, certificate=certificate.decode(), earlier=holder.serial
-            )
-        return certificate
+            if holder.is_worth_renewing:
+                certificate = self._authority.issue(Role.HOSPITAL, holder.name, key).decode()
+                registry.members[holder.name] = Member(
+                    identity=enrolment.identity, certificate=certificate, earlier=holder.serial
+                )
+        return registry.members[holder.name].certificate.encode()
 
     def revoke(self, name: str) -> None:
         """End a hospital's enrolment, or void its invitation."""
-        with self._changing() as registry:
+        with self._registry.changing() as registry:
             if name not in (known := sorted(registry.invites.keys() | registry.members.keys())):
                 raise UserError(f"{name!r} is neither invited nor enrolled. These are: {', '.join(known) or 'nobody'}.")
             registry.remove(name)
 
-    def objection(self, holder: Holder) -> str | None:
-        """Why this certificate opens no session, if it does not."""
-        return self._registry().objection(holder)
+    def require_welcome(self, holder: Holder) -> None:
+        if objection := self._registry.read().objection(holder):
+            raise UnwelcomeError(objection)
 
     def unwelcome(self, holders: Iterable[Holder]) -> set[Holder]:
-        return set(filter(self._registry().objection, holders))
+        return set(filter(self._registry.read().objection, holders))
 
     def sweep(self) -> None:
         """For a server that starts after one that was killed."""
-        with self._lock:
+        with self._registry.lock:
             sweep(self.folder)
 
     def identities(self) -> dict[str, str]:
-        return {name: member.identity for name, member in self._registry().members.items()}
+        return {name: member.identity for name, member in self._registry.last_sound().members.items()}
 
     def has_known(self, name: str, identity: str) -> bool:
-        return identity in (self.identities().get(name), *self._registry().former.get(name, ()))
+        return identity in (self.identities().get(name), *self._registry.last_sound().former.get(name, ()))
 
     def revoked(self) -> set[str]:
-        registry = self._registry()
+        registry = self._registry.last_sound()
         return registry.former.keys() - registry.members.keys()
 
     def standing(self) -> dict[str, str]:
         """Each name's enrolment, in words."""
-        registry = self._registry()
+        registry = self._registry.read()
         words = dict.fromkeys(registry.former, "revoked") | dict.fromkeys(registry.invites, "invited")
         for name, member in registry.members.items():
             words[name] = f"{'expired on' if member.holder.has_expired else 'until'} {member.holder.expires:%Y-%m-%d}"
         return words
 
-    def _registry(self) -> Registry:
-        """A running server asks often, so it is parsed only when it has changed. Do not alter it."""
-        content = self._registry_path.read_bytes() if self._registry_path.exists() else None
-        return _parsed(content, self._registry_path)
 
-    @contextmanager
-    def _changing(self) -> Iterator[Registry]:
-        with self._lock:
-            registry = self._registry().model_copy(deep=True)
-            yield registry
-            write_whole(self._registry_path, registry.encoded(), private=True)
-
-
-@functools.lru_cache(maxsize=4)
-def _parsed(content: bytes | None, path: Path) -> Registry:
-    return Registry(invites={}, members={}) if content is None else Registry.checked(content, str(path))
+def _key_of(certificate: x509.Certificate, path: Path) -> ec.EllipticCurvePrivateKey:
+    key = load_tls_key(read_stored(path, _MEND), f"The key {path}", _MEND)
+    require_pair(key, certificate, f"The key {path}", _MEND)
+    return key
 
 
 def _requested_key(enrolment: Enrolment) -> ec.EllipticCurvePublicKey:

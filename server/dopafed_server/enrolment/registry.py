@@ -1,11 +1,31 @@
 """hospitals.json: who is invited, who has joined, and who no longer may."""
 
-from typing import Literal
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
 
+from cryptography import x509
+from filelock import FileLock
 from pydantic import Field
 
+from dopafed_common.identity.loading import holder_name, load_certificate
 from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.storage import RESTORE, StoredFileError, read_stored, stored_document, write_whole
 from dopafed_server.enrolment.authority import Holder, Role
+
+REGISTRY = "hospitals.json"
+_MARK = "hospitals.used"
+_MEND = f"{RESTORE} If there is none, remove it and {_MARK}, and invite every hospital again."
+
+
+class Objection(NamedTuple):
+    """Why a certificate opens no session."""
+
+    words: str
+    is_final: bool
+    """False if a clock that is set right or a file that is restored may end it, so that the node should wait."""
 
 
 class Member(Document):
@@ -28,15 +48,81 @@ class Registry(Document):
     former: dict[Name, list[Hex32]] = Field(default_factory=dict)
     """The identity keys of enrolments that were revoked or have lapsed."""
 
-    def objection(self, holder: Holder) -> str | None:
+    def objection(self, holder: Holder) -> Objection | None:
         member = self.members.get(holder.name)
         if holder.role != Role.HOSPITAL:
-            return "This is not the certificate of a hospital that joined."
+            return Objection("This is not the certificate of a hospital that joined.", is_final=True)
         if member is None or holder.serial not in (member.holder.serial, member.earlier):
-            return "The researcher has revoked this certificate."
-        return "This certificate has expired." if holder.has_expired else None
+            if holder.name in self.former:
+                return Objection("The researcher has revoked this certificate.", is_final=True)
+            return Objection(
+                "The server's list of hospitals lacks this certificate, as when either side is restored from an old "
+                "backup. Ask the researcher for a new invitation.",
+                is_final=False,
+            )
+        if holder.has_expired:
+            return Objection(
+                f"By the server's clock, this certificate expired on {holder.expires:%Y-%m-%d}. The researcher must "
+                "set that clock, or send a new invitation.",
+                is_final=False,
+            )
+        return None
 
     def remove(self, name: str) -> None:
         self.invites.pop(name, None)
+        self.retire(name)
+
+    def retire(self, name: str) -> None:
+        """End an enrolment, and leave the name's invitation."""
         if member := self.members.pop(name, None):
             self.former.setdefault(name, []).append(member.identity)
+
+
+class RegistryFile:
+    """The file is made with the first invitation. From then on a mark beside it tells a lost file from a new server."""
+
+    def __init__(self, folder: Path, authority: x509.Certificate) -> None:
+        self.lock = FileLock(folder / "hospitals.lock")
+        self._path = folder / REGISTRY
+        self._mark = folder / _MARK
+        self._authority = authority
+        self._last_sound = self.read()
+        if self._path.exists() and not self._mark.exists():
+            with suppress(OSError):  # A home that cannot be written can still be read.
+                self._mark.touch()
+
+    def read(self) -> Registry:
+        """A running server asks often, so it is parsed only when it has changed. Do not alter it."""
+        if not self._mark.exists() and not self._path.exists():
+            return Registry(invites={}, members={})
+        self._last_sound = registry = _parsed(read_stored(self._path, _MEND), self._path, self._authority)
+        return registry
+
+    def last_sound(self) -> Registry:
+        """For a running study, which outlasts damage to the file. Never use it to let a caller in."""
+        with suppress(StoredFileError):
+            return self.read()
+        return self._last_sound
+
+    @contextmanager
+    def changing(self) -> Iterator[Registry]:
+        with self.lock:
+            registry = self.read().model_copy(deep=True)
+            yield registry
+            write_whole(self._path, registry.encoded(), private=True)
+            self._mark.touch()
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(content: bytes, path: Path, authority: x509.Certificate) -> Registry:
+    registry = stored_document(Registry, content, path, _MEND)
+    for name, member in registry.members.items():
+        _require_own(name, member.certificate, path, authority)
+    return registry
+
+
+@functools.cache  # Otherwise every enrolment would verify every hospital's certificate again.
+def _require_own(name: str, certificate: str, path: Path, authority: x509.Certificate) -> None:
+    what = f"The certificate of {name} in {path}"
+    if holder_name(load_certificate(certificate, authority, what, _MEND)) != name:
+        raise StoredFileError(f"{what} has another hospital's name. {_MEND}")

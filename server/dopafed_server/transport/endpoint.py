@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from functools import partial
 
 import grpc
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import Enrolment
+from dopafed_common.storage import StoredFileError
 from dopafed_common.study.plan import MOST_HOSPITALS
 from dopafed_common.wire import flower
 from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
 from dopafed_server.enrolment.authority import Holder, Role
-from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.enrolment.home import ServerHome, UnwelcomeError
 from dopafed_server.transport.grid import Link, StreamGrid
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ _MEMBERSHIP_INTERVAL = 0.5
 # How long a stream that is over has to carry its last words.
 _GRACE = 2.0
 _REQUEST_DEADLINE = 20.0
+_OWN_FAULT = "The server cannot use its list of hospitals. Its log tells the researcher how to mend that."
 
 
 @contextmanager
@@ -67,6 +70,13 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         ) from None
     server.start()
     log.info("Listening on %s.", settings.listen)
+    start, end, now = home.certificate.not_valid_before_utc, home.certificate.not_valid_after_utc, datetime.now(UTC)
+    if not start <= now <= end:
+        log.warning(
+            "This server's certificate is valid from %s to %s, and its clock says that today is %s. No hospital can "
+            "connect until the clock is set. If it is right, make a new server with `dopafed server init`.",
+            *(moment.date() for moment in (start, end, now)),
+        )
     stop = threading.Event()
     threading.Thread(target=calls.cut_former_members, args=(stop,), daemon=True).start()
     try:
@@ -82,6 +92,7 @@ class _Calls:
         self._grid = grid
         self._holders: dict[Link, Holder] = {}
         self._slots: dict[str, threading.Semaphore] = {}
+        self._last_refusal: dict[str, str] = {}
 
     def once(
         self, answer: Callable[[Holder, bytes], bytes], incoming: Iterator[bytes], context: grpc.ServicerContext
@@ -90,9 +101,8 @@ class _Calls:
         caller = self._admitted(context)
         deadline = _later(_REQUEST_DEADLINE, context.cancel)
         try:
-            yield answer(caller, next(incoming, b""))
-        except (UserError, ValueError) as error:
-            _refuse(context, caller, str(error))
+            with self._refusing(context, caller):
+                yield answer(caller, next(incoming, b""))
         finally:
             deadline.cancel()
 
@@ -103,21 +113,26 @@ class _Calls:
 
     def renew(self, caller: Holder, request: bytes) -> bytes:
         certificate = self._home.renew(caller, Enrolment.checked(request, "The request"))
-        log.info("%s has renewed its certificate.", caller.name)
+        log.info(
+            "%s has asked to renew its certificate, which lasts until %s.",
+            caller.name,
+            Holder.of(certificate).expires.date(),
+        )
         return certificate
 
     def check(self, caller: Holder, request: bytes) -> bytes:
         """The server's clock, for a caller that is still welcome."""
         if caller.role == Role.INVITE:
             self._home.check_invitation(caller)
-        elif objection := self._home.objection(caller):
-            raise UserError(objection)
+        else:
+            self._home.require_welcome(caller)
         return int(time.time()).to_bytes(8)
 
     def session(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         caller = self._admitted(context)
-        if objection := self._home.objection(caller):
-            _refuse(context, caller, objection)
+        with self._refusing(context, caller):
+            self._home.require_welcome(caller)
+        self._last_refusal.pop(caller.name, None)
         context.send_initial_metadata([PROTOCOL])
         # A peer that has stopped reading would hold this thread in `yield`, so an ended link also cancels the call.
         link = self._grid.attach(caller.name, on_end=lambda: _later(_GRACE, context.cancel))
@@ -126,17 +141,21 @@ class _Calls:
         while (request := link.outbox.get()) is not None:
             link.owed.release()
             yield from frames(flower.to_bytes(request))
-        if objection := self._home.objection(caller):
-            _refuse(context, caller, objection)
+        with self._refusing(context, caller):
+            self._home.require_welcome(caller)
 
     def cut_former_members(self, stop: threading.Event) -> None:
         """`server revoke` is another process, so its work is found in the registry."""
+        last_fault = None
         while not stop.wait(_MEMBERSHIP_INTERVAL):
-            holders = self._holders.copy()
+            holders, fault = self._holders.copy(), None
             try:
                 unwelcome = self._home.unwelcome(holders.values())
-            except (UserError, OSError):  # Without its registry, the server cannot tell who is welcome.
-                unwelcome = set(holders.values())
+            except (UserError, OSError) as error:  # Without its registry, the server cannot tell who is welcome.
+                unwelcome, fault = set(holders.values()), str(error)
+            if fault and fault != last_fault:
+                log.warning("No hospital can connect until this is mended, and their nodes wait. %s", fault)
+            last_fault = fault
             for link, holder in holders.items():
                 if holder in unwelcome:
                     self._grid.detach(link)
@@ -170,11 +189,22 @@ class _Calls:
             slots.release()
         return caller
 
-
-def _refuse(context: grpc.ServicerContext, caller: Holder, words: str) -> None:
-    printable = "".join(letter if letter.isprintable() else " " for letter in words[:300])
-    log.warning("Refused %s: %s", caller.name, printable)
-    context.abort(grpc.StatusCode.PERMISSION_DENIED, printable)
+    @contextmanager
+    def _refusing(self, context: grpc.ServicerContext, caller: Holder) -> Iterator[None]:
+        """Turn an error into the caller's answer. A node stops for good at PERMISSION_DENIED, and waits otherwise."""
+        try:
+            yield
+        except (StoredFileError, OSError) as error:
+            cause, words, is_final = str(error), _OWN_FAULT, False
+        except (UserError, ValueError) as error:
+            cause = words = "".join(letter if letter.isprintable() else " " for letter in str(error)[:300])
+            is_final = not isinstance(error, UnwelcomeError) or error.objection.is_final
+        else:
+            return
+        if is_final or self._last_refusal.get(caller.name) != cause:  # A node that waits asks every few seconds.
+            log.warning("Refused %s: %s", caller.name, cause)
+        self._last_refusal[caller.name] = cause
+        context.abort(grpc.StatusCode.PERMISSION_DENIED if is_final else grpc.StatusCode.FAILED_PRECONDITION, words)
 
 
 def _later(seconds: float, action: Callable[[], object]) -> threading.Timer:
