@@ -3,25 +3,39 @@
 import functools
 import io
 import math
+import os
 import re
 import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from PIL import Image
 
-from dopafed_common.data.limits import MOST_BYTES, ImageError, NotReadable, check_pixels
+from dopafed_common.data.limits import (
+    MOST_ARCHIVED,
+    MOST_ARCHIVED_LABELS,
+    MOST_TABLE_BYTES,
+    ImageError,
+    NotReadable,
+    check_pixels,
+    in_units,
+)
+from dopafed_common.data.memory import Allowance, within_budget
+from dopafed_common.data.zipped import open_member
 
 IMAGES = "_images"
+_MOST_ARRAYS = 16
+_LONGEST_HEADER = 2**14
 
 
 def is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" and path.is_file()
+    return path.suffix.lower() == ".npz" and os.path.isfile(path)
 
 
 def is_in_archive(path: Path) -> bool:
@@ -32,24 +46,53 @@ def archive_images(archive: Path) -> dict[str, list[Path]]:
     """By the name of their array."""
     with _explained(archive), zipfile.ZipFile(archive) as zipped:
         names = [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith(f"{IMAGES}.npy")]
-        return {name: [archive / name / str(n) for n in range(_images(archive / name).count)] for name in names}
+        if len(names) > _MOST_ARRAYS:
+            raise NotReadable(f"has more than {_MOST_ARRAYS} arrays of images. Keep one for each split.")
+        counts = {name: _images(archive / name).count for name in names}
+        if sum(counts.values()) > MOST_ARCHIVED:
+            raise NotReadable(f"has more than the limit of {MOST_ARCHIVED:,} images. Split it into several files.")
+        return {name: [archive / name / str(n) for n in range(count)] for name, count in counts.items()}
 
 
 def archive_labels(archive: Path, name: str) -> NDArray[np.generic] | None:
     with _explained(archive), zipfile.ZipFile(archive) as zipped:
         if f"{name}.npy" not in zipped.namelist():
             return None
-        if zipped.getinfo(f"{name}.npy").file_size > MOST_BYTES:
-            raise NotReadable(f"has too large an array {name}.")
-        return npy.read_array(zipped.open(f"{name}.npy"), allow_pickle=False)
+        stream, shape, _, dtype = _array(zipped, name)
+        if math.prod(shape) > MOST_ARCHIVED_LABELS or math.prod(shape) * dtype.itemsize > MOST_TABLE_BYTES:
+            raise NotReadable(
+                f"has more in {name} than the limit of {MOST_ARCHIVED_LABELS:,} labels or "
+                f"{in_units(MOST_TABLE_BYTES)}. Split it into several files."
+            )
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False)
 
 
 def read_archived(path: Path) -> bytes:
     """Quick when an array's images are read in their order. A step back starts from its beginning again."""
-    with _explained(path):
-        content = io.BytesIO()
-        Image.fromarray(_images(path.parent).at(int(path.name))).save(content, "BMP", dpi=(96, 96))
+
+    def as_bmp(allowance: Allowance) -> bytes:
+        images, content = _images(path.parent), io.BytesIO()
+        allowance.claim(4 * images.size)
+        Image.fromarray(images.at(int(path.name))).save(content, "BMP", dpi=(96, 96))
         return content.getvalue()
+
+    with _explained(path):
+        return within_budget(as_bmp)
+
+
+def _array(zipped: zipfile.ZipFile, name: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype[np.generic]]:
+    """The stream at the start of the values, their shape, whether they are in Fortran order, and their type."""
+    stream = open_member(zipped, f"{name}.npy")
+    start = io.BytesIO(stream.read(_LONGEST_HEADER))
+    read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(start)
+    held = zipped.getinfo(f"{name}.npy").file_size - stream.seek(start.tell())
+    if min(shape, default=0) < 0 or (math.prod(shape) * dtype.itemsize > held and not dtype.hasobject):
+        raise NotReadable(
+            f"says that {name} has the shape {shape!s:.80}, but holds only {held:,} bytes. Save it again."
+        )
+    return stream, shape, is_fortran, dtype
 
 
 @contextmanager
@@ -68,10 +111,7 @@ class _Images:
     def __init__(self, array: Path) -> None:
         self._lock = threading.Lock()
         with zipfile.ZipFile(array.parent) as zipped:
-            self._stream = zipped.open(f"{array.name}.npy")
-        is_first_version = npy.read_magic(self._stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(self._stream)
+            self._stream, shape, is_fortran, dtype = _array(zipped, array.name)
         if len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or dtype != np.uint8 or is_fortran:
             raise NotReadable(
                 f"has {array.name} of {dtype} with the shape {shape}. They should be uint8 in C order, and "
@@ -80,15 +120,15 @@ class _Images:
         check_pixels(*shape[1:3])
         self.count = shape[0]
         self._shape = shape[1:] if shape[3:] == (3,) else shape[1:3]
+        self.size = math.prod(self._shape)
         self._start = self._stream.tell()
 
     def at(self, number: int) -> NDArray[np.uint8]:
         if number >= self.count:
             raise NotReadable("is beyond the end of its array.")
-        size = math.prod(self._shape)
         with self._lock:
-            self._stream.seek(self._start + number * size)
-            return np.frombuffer(self._stream.read(size), np.uint8).reshape(self._shape)
+            self._stream.seek(self._start + number * self.size)
+            return np.frombuffer(self._stream.read(self.size), np.uint8).reshape(self._shape)
 
 
 def _images(array: Path) -> _Images:

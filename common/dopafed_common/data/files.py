@@ -1,5 +1,6 @@
 """Finding image files, reading them, and knowing them by content."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -10,6 +11,7 @@ from dopafed_common.data.archive import is_in_archive, read_archived
 from dopafed_common.data.limits import MOST_BYTES, ImageError
 from dopafed_common.errors import UserError
 
+LOOP = "leads into a loop of symbolic links. Remove the link, or point it at a real file or folder."
 TABLES = {".csv", ".tsv", ".xlsx"}
 _NOT_IMAGES = {*TABLES, ".txt", ".md", ".json", ".toml", ".xml", ".ini", ".db", ".identifier"}
 _CLUTTER = {"__macosx", "@eadir", "dicomdir"}
@@ -26,10 +28,13 @@ def files_under(folder: Path) -> list[Path]:
 def walk(folder: Path) -> Iterator[str]:
     """Every file that should be an image, at any depth and in a fixed order."""
     visited: set[str] = set()
+    top = os.path.realpath(folder)
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_folder):
         if (real := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
+        if real != top and Path(top).is_relative_to(real):  # Its other folders would be read as if they lay in here.
+            raise UserError(f"{parent} is a loop of symbolic links: it leads to {real}, which holds it. Remove it.")
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_clutter(name))
         for name in sorted(names):
@@ -39,6 +44,20 @@ def walk(folder: Path) -> Iterator[str]:
 
 def _refuse_folder(error: OSError) -> None:
     raise UserError(f"The folder {error.filename} cannot be read: {error.strerror}.")
+
+
+def is_loop(path: Path | str) -> bool:
+    """Python's own tests of a path take a loop of symbolic links for nothing at all."""
+    try:
+        os.stat(path)
+    except (OSError, ValueError) as error:
+        return getattr(error, "errno", None) == errno.ELOOP
+    return False
+
+
+def refuse_loop(path: Path | str) -> None:
+    if is_loop(path):
+        raise UserError(f"{path} {LOOP}")
 
 
 def read_file(path: Path | str) -> bytes:
@@ -51,8 +70,10 @@ def read_file(path: Path | str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        if is_in_archive(Path(path)):
+        if isinstance(error, NotADirectoryError) and is_in_archive(Path(path)):
             return read_archived(Path(path))
+        if error.errno == errno.ELOOP:
+            raise ImageError(f"{path} {LOOP}") from None
         raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
 
 

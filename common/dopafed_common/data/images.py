@@ -3,18 +3,21 @@
 import hashlib
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from dopafed_common.data.decoding import rasters
-from dopafed_common.data.decoding.picture import CtWindow, Picture, ct_window_of, is_dicom
+from dopafed_common.data.decoding.picture import CtWindow, Picture, bands, ct_window_of, is_dicom
 from dopafed_common.data.files import read_file
 from dopafed_common.data.limits import ImageError, NotReadable
+from dopafed_common.data.memory import Allowance, within_budget
 
-_ROWS_AT_ONCE = 256
+T = TypeVar("T")
 
 
 def load_image(path: str | os.PathLike[str], *, ct_window: tuple[float, float] | None = None) -> NDArray[np.float32]:
@@ -23,14 +26,30 @@ def load_image(path: str | os.PathLike[str], *, ct_window: tuple[float, float] |
 
 
 def decode(content: bytes, name: str, ct_window: CtWindow | None = None) -> Picture:
-    try:
+    """The picture at full size, which is then outside the memory budget. On several threads, use `decode_to`."""
+    return decode_to(lambda picture: picture, content, name, ct_window)
+
+
+def decode_resized(content: bytes, name: str, ct_window: CtWindow | None, size: int) -> NDArray[np.float32]:
+    return decode_to(lambda picture: resized(picture.pixels, size), content, name, ct_window)
+
+
+def decode_to(reduce: Callable[[Picture], T], content: bytes, name: str, ct_window: CtWindow | None) -> T:
+    """What `reduce` makes of the picture, within the memory budget. That has room for `resized` or `pixel_hash`."""
+
+    def picture(allowance: Allowance) -> Picture:
         if not is_dicom(content):
-            return rasters.picture(content)
+            return rasters.picture(content, allowance)
         from dopafed_common.data.decoding import dicom  # pydicom is slow to import.
 
-        return dicom.picture(content, ct_window)
+        return dicom.picture(content, ct_window, allowance)
+
+    try:
+        return within_budget(lambda allowance: reduce(picture(allowance)))
     except NotReadable as reason:
         raise ImageError(f"{name} {reason}") from None
+    except MemoryError:
+        raise ImageError(f"{name} cannot be decoded in the memory that is free. Free some, or scale it down.") from None
     except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.
         reason_words = " ".join(str(error).split()) or type(error).__name__
         raise ImageError(f"{name} cannot be decoded ({reason_words:.300}). Export it again.") from None
@@ -42,22 +61,35 @@ def in_colour(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def resized(image: NDArray[np.float32], size: int) -> NDArray[np.float32]:
     """The whole image as 3×size×size. Nothing is cropped, since a finding may lie at the edge."""
-    planes = (Image.fromarray(image[..., channel]) for channel in range(image.shape[2]))
-    channels = [np.asarray(plane.resize((size, size), Image.Resampling.BICUBIC)) for plane in planes]
+    channels = [
+        np.asarray(_plane(image[..., channel]).resize((size, size), Image.Resampling.BICUBIC))
+        for channel in range(image.shape[2])
+    ]
     return np.stack(channels * (3 // len(channels))).clip(0, 1)
+
+
+def _plane(values: NDArray[np.float32]) -> Image.Image:
+    if len(parts := bands(*values.shape)) == 1:
+        return Image.fromarray(values)
+    plane = Image.new("F", (values.shape[1], values.shape[0]), None)
+    for rows in parts:
+        plane.paste(Image.fromarray(values[rows]), (0, rows.start))
+    return plane
 
 
 def pixel_hash(pixels: NDArray[np.float32]) -> str:
     """The same for one picture in any lossless format, and under any DICOM header that shows it alike."""
     whole = hashlib.sha256()
-    for start in range(0, len(pixels), _ROWS_AT_ONCE):
-        whole.update(np.ascontiguousarray(in_colour(pixels[start : start + _ROWS_AT_ONCE])).data)
+    for rows in bands(*pixels.shape[:2]):
+        whole.update(np.ascontiguousarray(in_colour(pixels[rows])).data)
     return whole.hexdigest()
 
 
 def as_png(pixels: NDArray[np.float32]) -> bytes:
     """Grey keeps 16 bits if it reaches from black to white, since reading stretches such a file to that range."""
     depth = np.uint16 if pixels.shape[2] == 1 and (pixels.min(), pixels.max()) == (0, 1) else np.uint8
-    levels, content = np.rint(pixels * np.iinfo(depth).max).astype(depth), io.BytesIO()
+    levels, content = np.empty(pixels.shape, depth), io.BytesIO()
+    for rows in bands(*pixels.shape[:2]):
+        levels[rows] = np.rint(pixels[rows] * np.iinfo(depth).max)
     Image.fromarray(levels[..., 0] if pixels.shape[2] == 1 else levels).save(content, "PNG", compress_level=3)
     return content.getvalue()

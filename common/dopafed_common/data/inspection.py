@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.picture import CtWindow, Picture
 from dopafed_common.data.files import read_file
-from dopafed_common.data.images import decode, pixel_hash
+from dopafed_common.data.images import decode_to, pixel_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import listed
@@ -59,10 +59,11 @@ def inspect_or_refuse(
 
 
 def _inspected(content: bytes, name: str, ct_window: CtWindow | None) -> Inspected | ImageError:
+    def described(picture: Picture) -> Inspected:
+        pixels, sha256 = picture.pixels, hashlib.sha256(content).hexdigest()
+        return Inspected(sha256, pixel_hash(pixels), picture.frames, picture.is_ct, bool(pixels.min() == pixels.max()))
+
     try:
-        picture = decode(content, name, ct_window)
+        return decode_to(described, content, name, ct_window)
     except ImageError as error:
         return ImageError(str(error))  # Without the traceback, which holds the file.
-    pixels = picture.pixels
-    is_blank = bool(pixels.min() == pixels.max())
-    return Inspected(hashlib.sha256(content).hexdigest(), pixel_hash(pixels), picture.frames, picture.is_ct, is_blank)

@@ -17,7 +17,7 @@ IGNORE = "ignore"
 def _compiles(pattern: str) -> str:
     try:
         groups = re.compile(pattern).groups
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"should be a regular expression ({error})") from None
     if groups > 1:
         raise ValueError("should have one group in parentheses, around the patient; write others as (?:...)")

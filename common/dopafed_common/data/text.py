@@ -6,12 +6,18 @@ import re
 import unicodedata
 from pathlib import Path
 
+from dopafed_common.data.limits import MOST_TEXT_BYTES, in_units
 from dopafed_common.errors import UserError
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     """UTF-8, UTF-16 with its mark, or else Windows-1252, with every kind of line end as a newline."""
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        content = b"" if (is_large := path.stat().st_size > most_bytes) else file.read(most_bytes + 1)
+    if is_large or len(content) > most_bytes:  # A pipe or a device has no size.
+        raise UserError(
+            f"{path} is larger than the limit of {in_units(most_bytes)} for such a file. Is it the right one?"
+        )
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
         try:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.picture import is_dicom
 from dopafed_common.data.files import read_file
-from dopafed_common.data.images import decode, resized
+from dopafed_common.data.images import decode_resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import UserError
@@ -173,9 +173,7 @@ class InputReader:
 
     def _decoded(self, index: int, key: str | None, content: bytes, name: str) -> _Loaded | ImageError:
         try:
-            return _Loaded(
-                index, key, resized(decode(content, name, self._spec.ct_window).pixels, self._spec.image_size)
-            )
+            return _Loaded(index, key, decode_resized(content, name, self._spec.ct_window, self._spec.image_size))
         except ImageError as error:
             return ImageError(str(error))  # Without the traceback, which holds the file.
 

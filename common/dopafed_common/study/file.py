@@ -1,14 +1,22 @@
 """The study file: reading one, and the commented one to start from."""
 
 import json
+import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dopafed_common.data.files import refuse_loop
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan
+
+# A key with dozens of dotted parts. tomllib takes memory and time by the square of their number.
+_DEEP_KEY = re.compile(
+    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.MULTILINE
+)
 
 _TEMPLATE = """\
 # A dopafed study. Check it with: dopafed study plan FILE
@@ -89,20 +97,32 @@ def template(name: str, classes: Sequence[str], hospitals: Sequence[str]) -> str
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    too_deep = UserError(f"{path} has lists, tables or keys that are nested too deeply. Take out the extra levels.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
+        raise UserError(f"{path} is not valid TOML: {error!s:.300}") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:  # Python refuses to read a whole number of thousands of digits.
+        raise UserError(f"{path} has a number with too many digits. Correct it.") from None
 
 
 def read_plan(path: Path) -> Plan:
     """Read a study file. The paths in the result are absolute."""
+    refuse_loop(path)
     if not path.is_file():
         raise UserError(f"There is no study file at {path}. Make one with: dopafed study new {path}")
     plan = Plan.checked(read_toml(path), str(path))
 
     def beside(name: str | None) -> str | None:
-        return name and str((path.parent / Path(name).expanduser()).resolve())
+        if name is None:
+            return None
+        refuse_loop(place := path.parent / os.path.expanduser(name))
+        return os.path.realpath(place)
 
     backbone = beside(plan.model.name) if plan.model.is_backbone else None
     return plan.changed(
@@ -110,6 +130,6 @@ def read_plan(path: Path) -> Plan:
             "data.public": beside(plan.data.public),
             "data.test": beside(plan.data.test),
             "model.checkpoint": beside(plan.model.checkpoint),
-            "model.name": backbone if backbone and Path(backbone).is_dir() else None,
+            "model.name": backbone if backbone and os.path.isdir(backbone) else None,
         }
     )

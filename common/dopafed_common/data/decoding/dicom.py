@@ -3,26 +3,30 @@
 import io
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydicom import Dataset, uid
-from pydicom.pixels import apply_color_lut, get_decoder
+from pydicom.encaps import encapsulate, get_frame
+from pydicom.pixels import as_pixel_options, get_decoder
 
-from dopafed_common.data.decoding.codecs import plug_in_for
-from dopafed_common.data.decoding.dicom_file import open_dicom
+from dopafed_common.data.decoding.codecs import plug_in_for, working_memory
+from dopafed_common.data.decoding.dicom_file import read_dicom
 from dopafed_common.data.decoding.dicom_greys import shown
-from dopafed_common.data.decoding.picture import CtWindow, Picture, by_depth
+from dopafed_common.data.decoding.dicom_palette import from_palette
+from dopafed_common.data.decoding.picture import CtWindow, Picture, by_depth, claim_picture
 from dopafed_common.data.limits import NotReadable, check_pixels
+from dopafed_common.data.memory import Allowance, MeteredFile
 
 # These have pixels, which are no picture of the patient.
 _OVERLAYS = {uid.SegmentationStorage: "a segmentation", uid.RTDoseStorage: "a dose map"}
 _OVERLAY_MODALITIES = {"SEG": "a segmentation", "RTDOSE": "a dose map"}
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_SIZES = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated")
 
 
-def picture(content: bytes, ct_window: CtWindow | None) -> Picture:
-    dataset = open_dicom(io.BytesIO(content))
+def picture(content: bytes, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
+    dataset = read_dicom(io.BytesIO(content), allowance)
     _refuse_other_kinds(dataset)
+    if missing := [name for name in _SIZES if not isinstance(dataset.get(name), int)]:
+        raise NotReadable(f"does not give the size of its picture: {missing[0]} is not a number. Export it again.")
     check_pixels(dataset.Rows, dataset.Columns)
     syntax = dataset.file_meta.TransferSyntaxUID
     try:
@@ -32,16 +36,46 @@ def picture(content: bytes, ct_window: CtWindow | None) -> Picture:
     frames = int(dataset.get("NumberOfFrames") or 1)
     # The ends of a volume or a loop often show nothing.
     frame = (frames - 1) // 2
+    if syntax.is_encapsulated:
+        _keep_only(frame, dataset, allowance)
+    claim_picture(allowance, dataset.Rows, dataset.Columns, _bytes_per_pixel(dataset, syntax))
     options: Any = {"decoding_plugin": plug_in_for(syntax), "correct_unused_bits": True}
-    values, kind = decoder.as_array(dataset, index=frame, **options)
+    values, kind = decoder.as_array(dataset, index=0 if syntax.is_encapsulated else frame, **options)
     is_ct, colours = dataset.get("Modality") == "CT", kind["photometric_interpretation"]
     if colours in ("MONOCHROME1", "MONOCHROME2") and values.ndim == 2:
         return Picture(shown(values, dataset, frame, ct_window if is_ct else None)[..., None], frames, is_ct)
     if colours == "PALETTE COLOR":
-        return Picture(_from_palette(values, dataset), frames)
+        return Picture(from_palette(values, dataset), frames)
     if colours == "RGB" and values.shape[2:] == (3,):
         return Picture(by_depth(values, min(dataset.BitsStored, 8 * values.itemsize)), frames)
     raise NotReadable(f"has the colour space {str(colours)!r}, which is not read. Export it as RGB.")
+
+
+def _keep_only(frame: int, dataset: Dataset, allowance: Allowance) -> None:
+    """Leave one compressed frame in the dataset, so that it can be measured before it is decoded."""
+    options = as_pixel_options(dataset)
+    allowance.claim_read(min(int.from_bytes(dataset.PixelData[4:8], "little"), len(dataset.PixelData)), is_parsed=True)
+    packed = get_frame(
+        MeteredFile(dataset.PixelData, allowance, is_parsed=False),
+        frame,
+        number_of_frames=options["number_of_frames"],
+        extended_offsets=options.get("extended_offsets"),
+    )
+    syntax, shape = dataset.file_meta.TransferSyntaxUID, (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
+    allowance.claim(2 * len(packed))
+    allowance.claim(working_memory(packed, syntax, shape))
+    dataset.PixelData, dataset.NumberOfFrames = encapsulate([packed]), 1
+    dataset.pop("ExtendedOffsetTable", None)
+
+
+def _bytes_per_pixel(dataset: Dataset, syntax: uid.UID) -> int:
+    """The larger of two peaks: in the decoder, and where the stored values become floats and are resized."""
+    stored, samples = -(-abs(dataset.BitsAllocated) // 8), abs(dataset.SamplesPerPixel)
+    decoding = samples * (3 * stored + 8 * syntax.is_encapsulated)
+    colours = str(dataset.get("PhotometricInterpretation"))
+    if colours.startswith("MONOCHROME"):
+        return max(decoding, stored + (12 if stored <= 2 else 22))
+    return max(decoding, 3 * stored + (26 if colours.startswith(("YBR", "PALETTE")) else 16))
 
 
 def _refuse_other_kinds(dataset: Dataset) -> None:
@@ -55,11 +89,3 @@ def _refuse_other_kinds(dataset: Dataset) -> None:
     if "Image" in kind.name:
         raise NotReadable("is a DICOM image without its pixels. Export it again.")
     raise NotReadable(f"is a DICOM file of the kind {kind.name!r}, not a picture. Take it out of the dataset.")
-
-
-def _from_palette(indices: NDArray[np.generic], dataset: Dataset) -> NDArray[np.float32]:
-    colours = apply_color_lut(indices, dataset)[..., :3]
-    # Some devices keep 8-bit entries in 16-bit words, so the depth is read from the whole palette.
-    entries, first, _ = dataset.RedPaletteColorLookupTableDescriptor
-    brightest = apply_color_lut(first + np.arange(entries or 2**16), dataset).max()
-    return by_depth(colours, 8 if brightest < 256 else 16)

@@ -5,13 +5,14 @@ import logging
 import warnings
 import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import pydicom
 from pydicom import uid
-from pydicom.filereader import read_dataset
+from pydicom.filereader import read_dataset, read_partial
 
-from dopafed_common.data.limits import MOST_BYTES, NotReadable
+from dopafed_common.data.limits import MOST_INFLATED, NotReadable, in_units
+from dopafed_common.data.memory import Allowance, within_budget
 
 # Real files break the standard in many harmless ways. What matters is raised.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
@@ -23,14 +24,25 @@ _SYNTAXES = {
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+_PIXELS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
+# The groups in which we look: meta information, the study, the patient, the picture, its shape and its frames.
+_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0020, 0x0028, 0x2050, 0x5200, 0x7FE0}
+_NEVER_PARSED = {*_PIXELS, 0x00282000}  # The last is the colour profile.
+_NOTHING_DEFLATED = b"\x03\x00"
+_PART = 2**14
 
 
 def open_dicom(file: BinaryIO, *, header_only: bool = False) -> pydicom.Dataset:
-    if file.read(4) == b"DICM" and file.read(_PREAMBLE)[-4:] != b"DICM":
-        file.seek(0)
-        file = io.BytesIO(bytes(_PREAMBLE) + file.read(MOST_BYTES))
-    _check_inflated_size(file)
-    dataset = pydicom.dcmread(file, force=True, stop_before_pixels=header_only)
+    return within_budget(lambda allowance: read_dicom(file, allowance, header_only=header_only))
+
+
+def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = False) -> pydicom.Dataset:
+    reader = _Reader(file, allowance, header_only)
+    dataset = read_partial(cast(BinaryIO, reader), reader.stops_at, force=True)
+    if reader.is_deflated:
+        reader.use(_Inflated(file, allowance), MOST_INFLATED + 1)
+        dataset.update(body := read_dataset(cast(BinaryIO, reader), False, True, stop_when=reader.stops_at))
+        dataset.set_original_encoding(False, True, body.original_character_set)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         is_implicit, is_little = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = _SYNTAXES[bool(is_implicit), bool(is_little)]
@@ -46,15 +58,65 @@ def patient_id(path: Path) -> str:
         return ""
 
 
-def _check_inflated_size(file: BinaryIO) -> None:
-    """pydicom inflates a deflated file whole, before it looks at any of it."""
-    file.seek(_PREAMBLE)
-    if file.read(4) != b"DICM":
+class _Reader:
+    """The file as pydicom sees it. Memory is claimed for each field before it is read."""
+
+    def __init__(self, file: BinaryIO, allowance: Allowance, header_only: bool) -> None:
+        self._allowance, self._header_only = allowance, header_only
+        self._is_parsed, self._has_pixels, self.is_deflated = True, False, False
+        self.use(file, file.seek(0, io.SEEK_END))
         file.seek(0)
-    meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
-    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
-        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        while part := file.read(2**14):
-            if (size := size + len(inflater.decompress(part))) > MOST_BYTES:
-                raise NotReadable(f"unpacks to more than the limit of {MOST_BYTES // 2**30} GiB.")
-    file.seek(0)
+        start = file.read(_PREAMBLE + 4)
+        # pydicom takes what it reads first for the preamble and the mark, of which a file may have only the mark.
+        has_only_mark = start[:4] == b"DICM" and start[_PREAMBLE:] != b"DICM"
+        self._made_up = [bytes(_PREAMBLE)] * has_only_mark
+        file.seek(0)
+
+    def use(self, file: Any, size: int) -> None:
+        self._read, self.seek, self.tell, self._size = file.read, file.seek, file.tell, size
+
+    def read(self, size: int = -1) -> bytes:
+        if self._made_up:
+            return self._made_up.pop()
+        if size < 0:  # pydicom asks for all the rest only to inflate it whole, which `_Inflated` does by parts instead.
+            self.is_deflated = True
+            return _NOTHING_DEFLATED
+        if size > _PART:
+            size = max(0, min(size, self._size - self.tell()))
+        self._allowance.claim_read(size, self._is_parsed)
+        return self._read(size)
+
+    def stops_at(self, tag: int, *_: object) -> bool:
+        """pydicom calls this before each field at the top level."""
+        tag = int(tag)
+        self._is_parsed = tag >> 16 in _PARSED_GROUPS and tag not in _NEVER_PARSED
+        if tag in _PIXELS:
+            self._has_pixels = True
+            return self._header_only
+        return self._has_pixels and tag > max(_PIXELS)
+
+
+class _Inflated(io.BytesIO):
+    """The rest of a deflated file, which is unpacked only as far as it is read."""
+
+    def __init__(self, file: BinaryIO, allowance: Allowance) -> None:
+        self._file, self._allowance = file, allowance
+        self._inflater, self._size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        assert size is not None
+        if (end := (start := self.tell()) + size) > self._size:
+            if end > MOST_INFLATED:
+                raise NotReadable(
+                    f"unpacks to more than the limit of {in_units(MOST_INFLATED)}. Export it uncompressed."
+                )
+            self._allowance.claim((end - self._size) * 9 // 8)  # A buffer grows by an eighth at a time.
+            self.seek(self._size)
+            while self._size < end and not self._inflater.eof:
+                packed = self._inflater.unconsumed_tail or self._file.read(_PART)
+                part = self._inflater.decompress(packed, min(end - self._size, 2**20))
+                if not packed and not part and not self._inflater.eof:
+                    raise NotReadable("is cut short. Export it again.")
+                self._size += self.write(part)
+            self.seek(start)
+        return super().read(size)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
 
-from dopafed_common.data.decoding.picture import CtWindow, by_depth, by_own_range
+from dopafed_common.data.decoding.picture import CtWindow, bands, by_depth, by_own_range
 from dopafed_common.data.limits import NotReadable
 
 
@@ -35,7 +35,7 @@ def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindo
         grey = by_own_range(values, _not_padding(stored, dataset))
     # A MONOCHROME1 file that also says INVERSE says one thing twice.
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
-        return 1 - grey
+        return np.subtract(1, grey, out=grey)
     return grey
 
 
@@ -69,8 +69,11 @@ def _looked_up(values: NDArray[Any], table: Dataset, is_little: bool) -> tuple[N
     entries = np.atleast_1d(data).astype(np.uint16)[:count]
     if first >= 2**15 and values.min() < 0:  # Implicit encoding does not say that this number is signed.
         first -= 2**16
-    places = np.rint(np.subtract(values, first, dtype=np.float32)).clip(0, len(entries) - 1).astype(np.uint16)
-    return entries[places], max(bits, int(entries.max()).bit_length())
+    found = np.empty(values.shape, np.uint16)
+    for rows in bands(*values.shape):
+        places = np.rint(np.subtract(values[rows], first, dtype=np.float32)).clip(0, len(entries) - 1)
+        found[rows] = entries[places.astype(np.uint16)]
+    return found, max(bits, int(entries.max()).bit_length())
 
 
 def _windowed(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[np.float32]:
@@ -79,7 +82,9 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str) 
     grey = np.subtract(values, centre, dtype=np.float32)
     grey /= width
     if function == "SIGMOID":
-        grey = np.tanh(2 * grey) / 2
+        grey *= 2
+        np.tanh(grey, out=grey)
+        grey /= 2
     if np.isnan(grey).any():
         raise NotReadable("has pixels that are not finite.")
     grey += 0.5

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dopafed_common.data.limits import NotReadable
+from dopafed_common.data.memory import Allowance
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 
@@ -16,6 +17,7 @@ DICOM_MARK = 132
 """How many bytes `is_dicom` needs."""
 # Without its preamble, a file starts with an element of group 2 or, in either byte order, of group 8.
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
+_BAND_PIXELS = 2**18
 
 
 class CtWindow(Document):
@@ -46,15 +48,30 @@ def is_dicom(start: bytes) -> bool:
     return start[128:DICOM_MARK] == b"DICM" or start[:4] == b"DICM" or start[:2] in _FIRST_GROUPS
 
 
+def bands(height: int, width: int) -> list[slice]:
+    """A picture's rows in parts, so that a step which makes copies needs little memory."""
+    rows = _BAND_PIXELS // width or 1
+    return [slice(start, min(start + rows, height)) for start in range(0, height, rows)]
+
+
+def claim_picture(allowance: Allowance, height: int, width: int, bytes_per_pixel: int) -> None:
+    """With room for the copies of a band, and for resizing, whose first pass keeps up to 1,024 floats of each row."""
+    allowance.claim(height * width * bytes_per_pixel + 64 * _BAND_PIXELS + 4 * 1024 * height)
+
+
 def by_own_range(values: NDArray[np.generic], counted: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
     """The darkest of the `counted` values becomes 0, and the brightest 1."""
     inside = values if counted is None or not counted.any() else values[counted]
     low, high = float(inside.min()), float(inside.max())
     if not np.isfinite([low, high]).all():
         raise NotReadable("has pixels that are not finite.")
-    scaled = np.subtract(values, low, dtype=np.float32 if values.itemsize <= 2 else np.float64)
-    scaled /= high - low or 1
-    return scaled.clip(0, 1, out=scaled).astype(np.float32, copy=False)
+    del inside
+    scaled = np.empty(values.shape, np.float32)
+    for rows in bands(*values.shape[:2]):
+        part = np.subtract(values[rows], low, dtype=np.float32 if values.itemsize <= 2 else np.float64)
+        part /= high - low or 1
+        scaled[rows] = part.clip(0, 1, out=part)
+    return scaled
 
 
 def by_depth(values: NDArray[np.generic], bits: int) -> NDArray[np.float32]:

@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dopafed_common.data.archive import is_in_archive
-from dopafed_common.data.files import walk
+from dopafed_common.data.files import is_loop, walk
 
 # The last part of a DICOM UID is no extension, so an extension has a letter.
 _EXTENSION = re.compile(r"\.(?=[0-9]*[a-z])[a-z0-9]+$")
 _MOST_FOUND = 5
+_LONGEST_PATH = 4096
 _ABSOLUTE = re.compile("([a-z]:)?/")
 
 
@@ -22,9 +23,11 @@ class FileFinder:
 
     def matches(self, name: str) -> list[Path]:
         """The file at that path; or else those whose path ends so, whatever the case and with or without extension."""
+        if len(name) > _LONGEST_PATH:
+            return []
         name = name.replace("\\", "/")
         exact = os.path.abspath(os.path.join(self._folder, name))
-        if os.path.isfile(exact) or is_in_archive(Path(exact)):
+        if os.path.isfile(exact) or is_in_archive(Path(exact)) or is_loop(exact):
             return [Path(exact)]
         name = _folded(str(PurePosixPath(name)))
         if not _ABSOLUTE.match(name):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dopafed_common.data.files import TABLES, is_clutter, walk
+from dopafed_common.data.files import TABLES, is_clutter, refuse_loop, walk
 from dopafed_common.data.labels.entry import Entries, Entry
 from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
@@ -21,6 +21,7 @@ def from_folders(data: Path) -> Entries:
             if inside or split == "public":
                 entries.append(Entry(Path(path), "" if split == "public" else name, split))
             else:
+                refuse_loop(path)
                 loose.append(path)
     fix = hint or "Put each image in a folder named after its class, or add a labels.csv with 'file' and 'label'."
     if not entries:
@@ -41,4 +42,7 @@ def has_split_folders(data: Path) -> bool:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_clutter(path.name))
+    paths = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+    for path in paths:
+        refuse_loop(path)
+    return [path for path in paths if path.is_dir()]

@@ -1,11 +1,13 @@
 """The splits and labels of a MedMNIST file. Its classes are numbers, which aliases can name."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
 
 from dopafed_common.data.archive import IMAGES, archive_images, archive_labels
 from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.limits import MOST_COLUMNS
 from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
 
@@ -22,11 +24,13 @@ def from_archive(archive: Path) -> Entries:
         labels = archive_labels(archive, f"{part}_labels")
         if labels is None or labels.ndim not in (1, 2) or len(labels) != len(paths) or labels.dtype.kind not in "biufU":
             raise UserError(f"{archive} needs {part}_labels, with a row for each of the {len(paths):,} in {name}.")
+        if not 0 < labels.size // len(paths) <= MOST_COLUMNS:
+            raise UserError(f"{archive} needs from 1 to {MOST_COLUMNS:,} columns in {part}_labels.")
         rows = labels.reshape(len(paths), -1).astype(np.uint8 if labels.dtype.kind == "b" else labels.dtype)
         widths.add(rows.shape[1])
         for path, row in zip(paths, rows, strict=True):
             # In words, since the findings are numbers too, and an alias of one must not change the marks.
-            marks = tuple({0: "no", 1: "yes"}.get(cell) or str(cell) for cell in row.tolist())
+            marks = tuple({0: "no", 1: "yes"}.get(cell) or sys.intern(str(cell)) for cell in row.tolist())
             entries.append(Entry(path, str(row[0]) if len(row) == 1 else marks, split))
     if not entries or len(widths) > 1:
         raise UserError(

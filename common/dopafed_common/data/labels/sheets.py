@@ -4,12 +4,22 @@ import csv
 import datetime
 import itertools
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from dopafed_common.data.files import refuse_loop
+from dopafed_common.data.limits import (
+    MOST_CELL_LENGTH,
+    MOST_CELLS,
+    MOST_COLUMNS,
+    MOST_ROWS,
+    MOST_TABLE_BYTES,
+    NotReadable,
+)
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 
@@ -22,40 +32,72 @@ _ROWS_BEFORE_HEADER = 20
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A spreadsheet keeps this many digits of a number.
 _DIGITS = 15
+_MEND = "Keep only the rows and columns that label images."
 
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
 
 
 def read_rows(path: Path, fitness: Fitness, sheet: str | None) -> Rows:
     """No rows if none of the first will do as a header."""
+    refuse_loop(path)
     with path.open("rb") as file:
         start = file.read(4)
     if start == _OLD_EXCEL:
         raise UserError(f"{path} is an old or a password-protected Excel file. Save it as xlsx or CSV, unprotected.")
-    if start == _ZIP:
-        return _workbook_rows(path, fitness, sheet)
-    if sheet:
+    if start != _ZIP and sheet:
         raise UserError(f"{path} is not an xlsx file, so it has no sheets. Leave out --sheet.")
-    return _text_rows(path, fitness)
+    try:
+        yield from _workbook_rows(path, fitness, sheet) if start == _ZIP else _within_limits(_text_rows(path, fitness))
+    except NotReadable as reason:
+        raise UserError(f"{path} {reason}") from None
+
+
+def _within_limits(rows: Rows) -> Rows:
+    """A short row counts as wide as the header, and a workbook's shared string counts each time that it is used."""
+    width = cells = letters = 0
+    for line, row in rows:
+        width = width or len(row)
+        cells, length = cells + max(width, len(row)), sum(map(len, row))
+        letters += length
+        _check_size(line, cells)
+        if len(row) > MOST_COLUMNS:
+            raise NotReadable(f"has more than the limit of {MOST_COLUMNS:,} columns in line {line}. {_MEND}")
+        if length > MOST_CELL_LENGTH and max(map(len, row)) > MOST_CELL_LENGTH:
+            raise NotReadable(f"has a cell of more than the limit of {MOST_CELL_LENGTH:,} characters in line {line}.")
+        if letters > MOST_TABLE_BYTES:
+            raise NotReadable(f"has more than the limit of {MOST_TABLE_BYTES:,} characters. {_MEND}")
+        yield line, row
+
+
+def _check_size(rows: int, cells: int) -> None:
+    if rows > MOST_ROWS or cells > MOST_CELLS:
+        raise NotReadable(
+            f"has more than the limit of {MOST_ROWS:,} rows or {MOST_CELLS:,} cells, counting empty ones. {_MEND}"
+        )
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer("[^\n]*\n|[^\n]+", text))
 
 
 def _text_rows(path: Path, fitness: Fitness) -> Rows:
-    lines = read_text(path).split("\n")
+    text = read_text(path, MOST_TABLE_BYTES) or "\n"
     trials = [
         (
             number,
             delimiter,
-            next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)),
+            next(csv.reader([line[:MOST_CELL_LENGTH].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)),
         )
-        for number, line in enumerate(lines[:_ROWS_BEFORE_HEADER])
+        for number, line in enumerate(itertools.islice(_lines(text), _ROWS_BEFORE_HEADER))
         for delimiter in ",;\t|"
     ]
     before, delimiter, header = max(trials, key=lambda trial: fitness(trial[2]))
     if not fitness(header):
         return
+    _check_size(text.count("\n"), text.count(delimiter))
     yield before + 1, header
     # Strict, or a quote that is never closed would swallow the rest of the file.
-    body = (f"{line}\n" for line in itertools.islice(lines, before + 1, None))
+    body = itertools.islice(_lines(text), before + 1, None)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = before + 2
     try:
@@ -68,10 +110,10 @@ def _text_rows(path: Path, fitness: Fitness) -> Rows:
 
 
 def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
-    import openpyxl
+    from dopafed_common.data.labels.workbook import open_workbook  # openpyxl is slow to import.
 
     try:
-        with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+        with path.open("rb") as file, closing(open_workbook(file)) as book:
             if wanted and wanted not in book.sheetnames:
                 raise UserError(f"{path} has no sheet {wanted!r}. It has {', '.join(map(repr, book.sheetnames))}.")
             sheets = [book[wanted]] if wanted else [s for s in book.worksheets if s.sheet_state == "visible"]
@@ -82,10 +124,12 @@ def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
                 raise UserError(f"In {path}, the sheets {names} could each hold the labels. Choose one with --sheet.")
             for sheet in fitting:
                 yield from itertools.islice(_sheet_rows(sheet), headers[sheet][1], None)
-    except UserError:
+    except (UserError, NotReadable):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own.
-        raise UserError(f"{path} cannot be read as an xlsx file ({error}). Save it again, as xlsx or CSV.") from None
+        raise UserError(
+            f"{path} cannot be read as an xlsx file ({error!s:.300}). Save it again, as xlsx or CSV."
+        ) from None
 
 
 def _header(sheet: Any, fitness: Fitness) -> tuple[int, int]:
@@ -96,7 +140,7 @@ def _header(sheet: Any, fitness: Fitness) -> tuple[int, int]:
 
 def _sheet_rows(sheet: Any) -> Rows:
     sheet.reset_dimensions()  # Some programs write a wrong size, and rows beyond it would be lost.
-    return enumerate(([_as_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
+    return _within_limits(enumerate(([_as_shown(cell) for cell in row] for row in sheet.iter_rows()), 1))
 
 
 def _as_shown(cell: Any) -> str:
@@ -106,6 +150,8 @@ def _as_shown(cell: Any) -> str:
         return ""
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ")
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise NotReadable(f"has a number in the cell {cell.coordinate} that is too large for a spreadsheet. Mend it.")
     if isinstance(value, bool) or not isinstance(value, int | float) or value != int(value):
         return str(value)
     if abs(value) >= 10**_DIGITS:
