@@ -64,9 +64,14 @@ def test_the_report_shows_the_result_and_names_stay_text(page, run):
     expected = [[name, *map(str, row)] for name, row in zip(NAMES, result.test.confusion, strict=True)]
     assert rows(page, ".matrix") == [["", *NAMES], *expected]
     observers = result.privacy.observers
+    unknown = "The server has no record of the answers in training 5"
     stated = [observers.colluders_and_server, observers.server, observers.broken_masks]
     assert [float(row[1]) for row in rows(page, "#observers")[1:]] == stated
-    assert [row[2] for row in rows(page, "#attendance")[1:]] == [*["all"] * 3, "statistics 1 to 10; training 1 to 5"]
+    assert [row[2] for row in rows(page, "#attendance")[1:]] == [
+        *[f"statistics 1 to 10; training 1 to 4, 6 to 10. {unknown}"] * 3,
+        f"statistics 1 to 10; training 1 to 4. {unknown}",
+    ]
+    assert [row[2] for row in rows(page, "#releases")] == ["training", *["9 or 10"] * 3, "4 or 5"]
     low, high = result.test.recall_interval[NAMES[2]]
     for words in (
         "Not a medical device",
@@ -171,11 +176,13 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
         page.goto(url)
         assert not page.locator("meta[http-equiv=refresh]").count()
     assert (page.locator(".matrix").count(), page.locator("img").count()) == (4, 6)
-    # The server has never seen a hospital's image, so a hospital's page shows none if it is the same.
+    # The server has never seen a hospital's image, so a hospital's page shows none if only its own row differs.
     at_hospital = site.nodes["a"].run_folder(job.study)
-    assert (at_hospital / REPORT).read_bytes() == (job.folder / REPORT).read_bytes()
+    own = (at_hospital / REPORT).read_text()
+    others = own.replace(". This is from its own ledger", "").replace("its own ledger</td>", "the server</td>")
+    assert own != others == (job.folder / REPORT).read_text()
     dopafed("report", at_hospital, "--out", tmp_path / "again.html")
-    assert (tmp_path / "again.html").read_bytes() == (job.folder / REPORT).read_bytes()
+    assert (tmp_path / "again.html").read_text() == own
 
 
 def test_the_ledgers_page_has_the_spending_and_no_patient(page, site, cells, tmp_path):

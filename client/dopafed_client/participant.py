@@ -15,16 +15,18 @@ from dopafed_client.contributions.cohort import Contribution, DataAbsent
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.pool import PoolFolder
+from dopafed_client.own_releases import own_releases
 from dopafed_client.release import release
 from dopafed_client.roster import Agreement
 from dopafed_client.troubles import Troubles
+from dopafed_common.checksum import require_undamaged
 from dopafed_common.distillation.attention import SHOWN, looks_of
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import MODEL, RESULT, STUDENT, write_run
+from dopafed_common.results.folder import MODEL, STUDENT, read_classifiers, write_run
 from dopafed_common.results.looks import Looks
 from dopafed_common.results.result import result_of
 from dopafed_common.study.frozen import Study
@@ -125,10 +127,13 @@ class Participant:
             raise Refused(Refusal.NOT_APPROVED)
         study = self._home.proposal(request.digest)
         folder = self._home.run_folder(study)
-        if not (folder / RESULT).exists():
+        with suppress(Refused):  # The model is worth keeping even if the ledger takes no entry.
+            self._require_recording()
+        if not _is_whole(folder):
             with _from_server():
                 products = _products(study, weights, request.student_size, self._machine)
-            write_run(folder, study, products, result_of(study, request.outcome), self._looks(study, products))
+            own = own_releases(self._ledger, study.digest, self._home.membership.hospital)
+            write_run(folder, study, products, result_of(study, request.outcome), self._looks(study, products), own)
             log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
         if not account.closed:
             self._ledger.record(Closing(digest=study.digest, reason="finished"))
@@ -215,15 +220,26 @@ class Participant:
         return contributions
 
 
+def _is_whole(folder: Path) -> bool:
+    """Whether a run folder is complete and undamaged. Only one that is not is written again."""
+    try:
+        read_classifiers(folder)
+    except UserError:
+        return False
+    return True
+
+
 def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
     """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
     terms, products = study.terms, {}
     if student_size:
         if terms.distillation is None:
             raise UserError("The study has no student.")
-        products[STUDENT] = Classifier(terms.distillation.student, terms.classes, weights[-student_size:]).encoded()
+        student = require_undamaged(weights[-student_size:], "The student")
+        products[STUDENT] = Classifier(terms.distillation.student, terms.classes, student).encoded()
         weights = weights[:-student_size]
     if weights or not products:
+        require_undamaged(weights, "The model")
         products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
     return products
 

@@ -1,22 +1,20 @@
 """The Flower ServerApp: run a study's rounds, save the model and the student, and hand them to every hospital."""
 
 import logging
-from collections.abc import Iterable
 
-from flwr.app import Context, Message
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from dopafed_common.errors import RunError
 from dopafed_common.progress import ROUNDS, Progress
-from dopafed_common.results.folder import MODEL, RESULT, STUDENT, read_products, read_result
-from dopafed_common.results.result import Outcome
-from dopafed_common.wire.messages import FINISH, Finish, Refusal, pack
+from dopafed_common.results.folder import RESULT
 from dopafed_server.control import Desk
+from dopafed_server.hand_over import hand_over
 from dopafed_server.job import Job
 from dopafed_server.learning import Learning
 from dopafed_server.rounds.attendance import Attendance, Connected
 from dopafed_server.rounds.journal import Journal
-from dopafed_server.rounds.private_sum import private_sum
+from dopafed_server.rounds.private_sum import SpentBefore, private_sum
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +22,10 @@ _LOSSES_THAT_PAUSE = 3
 _PAUSE = 10.0
 # Longer than a node's longest wait between attempts to connect.
 _WAIT_AFTER_RESTART = 30.0
+_TEST_SET_WARNINGS = {
+    "changed": "The test set is not the one that the study began with. The model will be scored on it, and say so.",
+    "missing": "The study goes on without its test set. Score the model later with `dopafed evaluate`.",
+}
 
 
 def server_app(job: Job, connected: Connected, progress: Progress, desk: Desk) -> ServerApp:
@@ -38,15 +40,16 @@ def server_app(job: Job, connected: Connected, progress: Progress, desk: Desk) -
             log.info("This study is finished. Offering its model to the hospitals again.")
         else:
             journal = Journal(job.folder, job.study)
+            journal.start(job.test_pin)
+            if problem := job.test_set_problem(journal.test_pin):
+                log.warning(_TEST_SET_WARNINGS[problem])
             learning = Learning(job, journal, progress)
             _run_rounds(job, grid, attendance, journal, learning, progress, desk)
             desk.doing = "finishing"
             learning.conclude()
             journal.remove()
         desk.doing, desk.reasons = "handing over the model", dict
-        if is_restart:
-            attendance.wait_for_connections(_WAIT_AFTER_RESTART)
-        _hand_over(job, grid, attendance)
+        hand_over(job, grid, attendance, _WAIT_AFTER_RESTART if is_restart else 0)
 
     return app
 
@@ -60,7 +63,7 @@ def _run_rounds(
     if rounds:
         desk.doing = "waiting for every hospital"
         attendance.wait_for_everyone(_WAIT_AFTER_RESTART if journal.history else None)
-    losses, unexplained = 0, 0
+    losses, unexplained, is_behind = 0, 0, False
     for spent, (stage, number) in enumerate(rounds, planned - len(rounds)):
         if unexplained == _LOSSES_THAT_PAUSE:
             raise RunError(
@@ -81,9 +84,17 @@ def _run_rounds(
         if (ready := attendance.wait_for_quorum()) is None:
             break
         journal.begin(stage, number, [key.hospital for key in ready.values()])
-        total, failed = private_sum(grid, study, stage, number, query, ready, job.round_timeout)
+        try:
+            total, failed = private_sum(grid, study, stage, number, query, ready, job.round_timeout)
+        except SpentBefore:
+            if not is_behind:
+                log.warning("The journal is older than the hospitals' ledgers. The rounds that it lacks are skipped.")
+            is_behind = True
+            journal.skip(stage, number)
+            continue
         attendance.settle(ready, failed)
         if total is None:
+            journal.lose([key.hospital for node, key in ready.items() if node not in failed])
             losses, unexplained = losses + 1, unexplained + (not failed)
         else:
             losses, unexplained = 0, 0
@@ -92,28 +103,3 @@ def _run_rounds(
     else:
         progress(ROUNDS, planned, planned)
     journal.save()
-
-
-def _hand_over(job: Job, grid: Grid, attendance: Attendance) -> None:
-    result = read_result(job.folder)
-    products = read_products(job.folder)
-    model, student = products.get(MODEL, b""), products.get(STUDENT, b"")
-    outcome = Outcome(
-        history=result.history,
-        test=result.test,
-        evaluation=result.evaluation,
-        student=result.student if student else None,
-    )
-    nodes = attendance.nodes()
-
-    def send(outcome: Outcome, to: Iterable[int]) -> list[Message]:
-        finish = Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None)
-        content = pack(finish, model + student)
-        return list(grid.send_and_receive([Message(content, node, FINISH) for node in to], timeout=job.round_timeout))
-
-    replies = send(outcome, nodes)
-    if older := [r.metadata.src_node_id for r in replies if r.has_error() and r.error.code == Refusal.MALFORMED]:
-        replies += send(outcome.without_charts(), older)
-    served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
-    if missed := [name for name in job.study.terms.hospitals if name not in served]:
-        log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

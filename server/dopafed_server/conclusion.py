@@ -15,7 +15,7 @@ from dopafed_common.models.networks import weights_of
 from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
-from dopafed_common.results.result import Outcome, PrivateScores, Scores, Span, Student, result_of
+from dopafed_common.results.result import Outcome, PrivateScores, Scores, Span, Student, TestSetProblem, result_of
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_server.job import Job
 from dopafed_server.private_scoring import private_scores
@@ -53,10 +53,17 @@ def harvest(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress:
     return Harvest(classifiers, votes, images)
 
 
-def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray[np.float64], float] | None) -> None:
+def conclude(
+    job: Job,
+    history: list[Span],
+    crop: Harvest,
+    counts: tuple[NDArray[np.float64], float] | None,
+    test_set: TestSetProblem,
+) -> None:
     """`counts` is the evaluation stage's mean sum and its noise."""
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in crop.classifiers.items() if classifier}
+    source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
     private: dict[str, PrivateScores] = {}
     if counts:
         for name, total in zip(crop.classifiers, counts[0].reshape(len(crop.classifiers), -1), strict=True):
@@ -69,7 +76,7 @@ def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray
         if job.test_labels:
             chances = classifier.classify(inputs)
             return score(
-                chances, classifier.decide(chances), job.test_labels, terms.classes, job.test_source, terms.ordered
+                chances, classifier.decide(chances), job.test_labels, terms.classes, source, terms.ordered
             ), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
@@ -82,7 +89,7 @@ def conclude(job: Job, history: list[Span], crop: Harvest, counts: tuple[NDArray
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=crop.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
-    outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student)
+    outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student, test_set=test_set)
     write_run(job.folder, job.study, products, result_of(job.study, outcome), looks)
 
 

@@ -1,5 +1,6 @@
 """All that the ServerApp is given."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
+from dopafed_common.results.result import TestSetProblem
 from dopafed_common.study.frozen import Study
 from dopafed_server.checkpoint import Checkpoint
 from dopafed_server.voting_pool import VotingPool
+
+NO_TEST_SET = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,11 @@ class Job:
     distilling: Distilling | None = None
     checkpoint: Checkpoint | None = None
     device: str = "cpu"
+    test_pin: str | None = NO_TEST_SET
+    """The hash of the test images with their labels. None if they could not be read."""
+
+    def test_set_problem(self, first_pin: str | None) -> TestSetProblem:
+        """What has become of the test set that the study began with."""
+        if self.test_pin is not None and self.test_pin == first_pin:
+            return None
+        return "changed" if self.test_labels else "missing"

@@ -35,7 +35,8 @@ class Learning:
 
     def conclude(self) -> None:
         history = self._journal.history
-        conclude(self._job, history, self._harvest, self._evaluation.mean(history) if self._evaluation else None)
+        counts = self._evaluation.mean(history) if self._evaluation else None
+        conclude(self._job, history, self._harvest, counts, self._job.test_set_problem(self._journal.test_pin))
 
     @cached_property
     def _harvest(self) -> Harvest:

@@ -1,6 +1,7 @@
 """The server's own images: a public pool without labels, and a labelled test set."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dopafed_common.data.classes import Target, targets_of
@@ -29,7 +30,12 @@ class OwnImages:
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
-        classes, _ = require_complete(plan)
+        return cls.public(plan).with_test(plan)
+
+    @classmethod
+    def public(cls, plan: Plan) -> "OwnImages":
+        """Without the test set."""
+        require_complete(plan)
         if plan.distillation and not plan.data.public:
             raise UserError(
                 "Distillation needs public images for the teachers to vote on, and the study has none. "
@@ -41,14 +47,22 @@ class OwnImages:
         voting_pool = None
         if plan.distillation:
             voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model.ct_window)
-        test, labels = [], []
-        if plan.data.test is not None:
-            reading = plan.data.test_reading.without_patients()
-            listing = read_listing(Path(plan.data.test), reading, classes=classes, multi_label=plan.multi_label)
-            if not (records := listing.split("test")):
-                raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-            test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
-        return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, test, labels)
+        return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, [], [])
+
+    def with_test(self, plan: Plan) -> "OwnImages":
+        if plan.data.test is None:
+            return self
+        (classes, _), reading = require_complete(plan), plan.data.test_reading.without_patients()
+        listing = read_listing(Path(plan.data.test), reading, classes=classes, multi_label=plan.multi_label)
+        if not (records := listing.split("test")):
+            raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
+        test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
+        return replace(self, test=test, test_labels=labels)
+
+    def test_pin(self) -> str:
+        """A hash of the test images and their labels, in which names and order play no part."""
+        lines = [f"{content_hash(path)} {label}\n" for path, label in zip(self.test, self.test_labels, strict=True)]
+        return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
     def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:
         return distillation_terms(plan, model, self.voting_pool.pin) if self.voting_pool else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from dopafed_common.errors import UserError
 from dopafed_common.models.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import STUDY, read_study
+from dopafed_common.results.folder import RESULT, STUDY, read_result, read_study
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DataPlan, Plan
@@ -15,6 +15,7 @@ from dopafed_server.checkpoint import checkpoint_of
 from dopafed_server.job import Job
 from dopafed_server.own_images import OwnImages
 from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.rounds.journal_files import read_copies
 from dopafed_server.student.outlook import outlook
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,15 @@ class RunFolder:
     def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
         """`is_known` says whether a hospital has had an identity key."""
         self._folder = folder
-        self._images = OwnImages.of(plan)
+        self._public = OwnImages.public(plan)
         self._checkpoint = checkpoint_of(plan)
         self._plan = plan
         # Where the server's files lie may change between a stop and a resume.
         unplaced = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
         self._settings = plan.model_copy(update=unplaced)
         self._begun = self._study_so_far(is_known)
+        # A new study is refused for a bad test set, and before the server listens. One that has begun goes on.
+        self._images = self._public if self._begun else self._public.with_test(plan)
 
     def job(
         self,
@@ -49,7 +52,19 @@ class RunFolder:
         plan, images, study = self._plan, self._images, self._begun
         model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
         distillation = study.terms.distillation if study else images.distillation(plan, model)
-        inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+        test_pin: str | None
+        try:
+            if study and not (self._folder / RESULT).exists():
+                images = images.with_test(plan)
+            test_pin = images.test_pin()
+            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+        except (UserError, OSError) as error:
+            if study is None:
+                raise
+            images, test_pin = self._public, None
+            # If the fault was not the test set's, this raises it again.
+            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+            log.warning("The test set cannot be read. %s", error)
         if study is None:
             study = freeze(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
             if distillation and (warning := outlook(study.terms, patients).warning):
@@ -67,7 +82,14 @@ class RunFolder:
             distilling,
             self._checkpoint,
             machine.device,
+            test_pin,
         )
+
+    def _digest_so_far(self) -> str | None:
+        if (self._folder / RESULT).exists():
+            return read_result(self._folder).digest
+        saved, _ = read_copies(self._folder)
+        return saved.notes.digest if saved else None
 
     def _study_so_far(self, is_known: Callable[[str, str], bool]) -> Study | None:
         folder = self._folder
@@ -76,14 +98,15 @@ class RunFolder:
         if names <= {_PLAN}:
             sweep(folder)
             return None
-        if not names >= {_PLAN, STUDY}:
+        digest = self._digest_so_far() if _PLAN in names else None
+        if not (digest or names >= {_PLAN, STUDY}):
             raise UserError(f"{folder} already holds other files. Choose another --out.")
-        study = read_study(folder)
-        voting = self._images.voting_pool
+        study = read_study(folder, digest)
+        voting = self._public.voting_pool
         if (
             Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._settings
             or getattr(study.terms.model, "checkpoint", None) != (self._checkpoint and self._checkpoint.sha256)
-            or study.terms.public_pool != self._images.pool_hash
+            or study.terms.public_pool != self._public.pool_hash
             or (voting and study.terms.distillation and study.terms.distillation.pool != voting.pin)
             or not all(is_known(*hospital) for hospital in study.terms.hospitals.items())
         ):

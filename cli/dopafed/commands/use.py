@@ -119,12 +119,11 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report again, as for a run from before there were reports."""
-    from dopafed_common.pages import report as pages
-    from dopafed_common.results.folder import REPORT, read_looks, read_result, read_study
+    from dopafed_common.results.folder import REPORT, report_of
     from dopafed_common.storage import write_whole
 
-    result = read_result(run_dir)
+    page = report_of(run_dir)
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
-    write_whole(out or run_dir / REPORT, pages.report(read_study(run_dir), result, read_looks(run_dir)).encode())
+    write_whole(out or run_dir / REPORT, page.encode())
     typer.echo(f"Wrote {out or run_dir / REPORT}")

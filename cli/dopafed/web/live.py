@@ -8,9 +8,9 @@ from fastapi.responses import HTMLResponse
 from dopafed.web.hosting import bare_app
 from dopafed_common.pages.rendering import render
 from dopafed_common.pages.report import report
-from dopafed_common.results.folder import RESULT, STUDY, read_looks, read_result, read_study
+from dopafed_common.results.folder import RESULT, STUDY, read_study, report_of
 from dopafed_common.results.result import Outcome, result_of
-from dopafed_server.rounds.journal import history_in
+from dopafed_server.rounds.journal_files import history_in
 
 
 def live_app(folder: Path) -> FastAPI:
@@ -22,7 +22,8 @@ def live_app(folder: Path) -> FastAPI:
 def page_of(folder: Path) -> str:
     if not (folder / STUDY).exists():
         return render("dopafed.web", "waiting.html")
-    study, history = read_study(folder), history_in(folder)
+    history = history_in(folder)
     if (folder / RESULT).exists():  # Asked second, since the journal goes once the result is there.
-        return report(study, read_result(folder), read_looks(folder))
+        return report_of(folder)
+    study = read_study(folder)
     return report(study, result_of(study, Outcome(history=history, test=None)), live=True)

@@ -12,12 +12,13 @@ import safetensors
 import torch
 from numpy.typing import NDArray
 
+from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged, with_checksum
 from dopafed_common.errors import UserError
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import Model, build, load_weights, weights_of
-from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec, needs_latest_format
-from dopafed_common.schema import Document
+from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec
+from dopafed_common.schema import Document, Hex32
 from dopafed_common.study.plan import Classes
 
 _METADATA_KEY = "dopafed"
@@ -25,8 +26,9 @@ _BATCH, _LARGE_BATCH = 64, 8
 
 
 class _Description(Document):
-    format: Literal[1, 2, 3] = 1
-    """3 for a large network or mixed layers, and otherwise 2 unless the model `is_plain`."""
+    format: Literal[1, 2, 3, 4] = 4
+    checksum: Hex32 = BLANK
+    """Formats 1 to 3 have none."""
     classes: Classes
     model: NetworkSpec
 
@@ -54,20 +56,20 @@ class Classifier:
 
     @classmethod
     def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
+        content = require_undamaged(path.read_bytes(), str(path), RESTORE_MODEL)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
         except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}") from None
+            raise UserError(f"{path} is damaged: {error}. {RESTORE_MODEL}") from None
         if _METADATA_KEY not in metadata:
             raise UserError(f"{path} is not a dopafed model.")
         description = _Description.checked(metadata[_METADATA_KEY], str(path))
-        return cls(description.model, description.classes, path.read_bytes(), machine)
+        return cls(description.model, description.classes, content, machine)
 
     def encoded(self) -> bytes:
-        version: Literal[1, 2, 3] = 3 if needs_latest_format(self.spec) else 1 if self.spec.is_plain else 2
-        description = _Description(format=version, classes=self.classes, model=self.spec)
-        return weights_of(self.network, {_METADATA_KEY: description.model_dump_json()})
+        description = _Description(classes=self.classes, model=self.spec)
+        return with_checksum(weights_of(self.network, {_METADATA_KEY: description.model_dump_json()}))
 
     def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
         """A row of probabilities for each image, in the order of `classes`."""

@@ -1,39 +1,35 @@
-"""report.html. It is made of the study, the result and public images, so it holds nothing that a hospital kept."""
+"""report.html. It is made of the study, the result and public images. A hospital adds only which rounds it answered."""
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dopafed_common.errors import UserError
+from dopafed_common.pages.account import attendance, design_facts, stage_facts
 from dopafed_common.pages.charts import Chart, Line
 from dopafed_common.pages.rendering import render
 from dopafed_common.pages.scores import panels
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
 from dopafed_common.results.looks import Looks
-from dopafed_common.results.result import Result, Span
-from dopafed_common.study.describe import design, stage_words
+from dopafed_common.results.participation import participation
+from dopafed_common.results.releases import OwnReleases
+from dopafed_common.results.result import Result
+from dopafed_common.results.summary import words_on_test_set
 from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.guarantee import Guarantee, guarantee, unknown_noise
 
 _epsilon_over_rounds = functools.lru_cache(maxsize=8)(epsilon_over_rounds)
 
 
-@dataclass(frozen=True)
-class Attendance:
-    hospital: str
-    stretches: list[tuple[int, int, bool]]
-    """Among all the study's rounds: the one before, the length, and whether they were lost."""
-    words: str
-
-
-def report(study: Study, result: Result, looks: Looks | None = None, *, live: bool = False) -> str:
+def report(
+    study: Study, result: Result, looks: Looks | None = None, own: OwnReleases | None = None, *, live: bool = False
+) -> str:
     """A live report is of a study that is still running, and loads itself again."""
     if result.digest != study.digest:
         raise UserError("study.json and result.json are of different studies.")
     result = result.model_copy(update={"privacy": guarantee(study.terms)})
     terms, unit, student = study.terms, result.privacy.unit, result.student
-    has_model = any(span.stage == "training" and not span.lost for span in result.history)
+    has_model = result.has_completed("training")
+    rows = [participation(result, name, own) for name in terms.hospitals]
     scored = {
         **({"The model": panels(result.test, result.evaluation, unit)} if has_model else {}),
         **(
@@ -50,13 +46,15 @@ def report(study: Study, result: Result, looks: Looks | None = None, *, live: bo
         result=result,
         live=live,
         planned=sum(stage.rounds for stage in terms.stages),
-        design=[line.partition(": ")[::2] for line in design(terms)],
-        stages=[stage_words(terms, stage).partition(": ")[::2] for stage in terms.stages],
+        design=design_facts(terms, result, live),
+        stages=stage_facts(terms, rows),
+        participation=rows,
+        test_set=words_on_test_set(result),
         odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,
         observers=_observers(terms, result.privacy),
         spending=_spending(terms, result),
         scored={} if live else scored,
-        attendance=[_attendance(terms, result.history, name) for name in terms.hospitals],
+        attendance=[attendance(terms, row) for row in rows],
         looks=looks.images if looks else [],
     )
 
@@ -84,21 +82,3 @@ def _spending(terms: Terms, result: Result) -> Chart:
     planned, highest = lines[0].points[-1][0], max(line.points[-1][1] for line in lines)
     reached = result.rounds.done + result.rounds.lost if result.rounds.unused else None
     return Chart("ε over the rounds, by observer", "Round", "ε", planned, 1.05 * max(highest, 0.01), lines, reached)
-
-
-def _attendance(terms: Terms, history: Sequence[Span], hospital: str) -> Attendance:
-    stretches, words, before = [], [], 0
-    for stage in terms.stages:
-        runs: list[list[int]] = []
-        for span in history:
-            if span.stage == stage.name and hospital in span.hospitals:
-                stretches.append((before + span.first - 1, span.last - span.first + 1, span.lost))
-                if runs and runs[-1][1] + 1 == span.first:
-                    runs[-1][1] = span.last
-                else:
-                    runs.append([span.first, span.last])
-        if runs:
-            words.append(f"{stage.name} " + ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in runs))
-        before += stage.rounds
-    is_all = sum(length for _, length, _ in stretches) == before
-    return Attendance(hospital, stretches, "all" if is_all else "; ".join(words) or "none")

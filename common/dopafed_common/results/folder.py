@@ -1,11 +1,16 @@
 """The run folder, which is the same at the server and at every hospital."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import safetensors
+
+from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.pages.report import report
 from dopafed_common.results.looks import Looks
+from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import summary
 from dopafed_common.storage import write_whole
@@ -16,13 +21,19 @@ MODEL = "model.safetensors"
 STUDENT = "student.safetensors"
 VOTES = "votes.safetensors"
 LOOKS = "attention.json"
+RELEASES = "releases.json"
 REPORT = "report.html"
 SUMMARY = "summary.txt"
 RESULT = "result.json"
 
 
 def write_run(
-    folder: Path, study: Study, products: Mapping[str, bytes], result: Result, looks: Looks | None = None
+    folder: Path,
+    study: Study,
+    products: Mapping[str, bytes],
+    result: Result,
+    looks: Looks | None = None,
+    own: OwnReleases | None = None,
 ) -> None:
     """`products` are those of MODEL, STUDENT and VOTES that the run has."""
     write_whole(folder / STUDY, study.document)
@@ -30,21 +41,60 @@ def write_run(
         write_whole(folder / name, content)
     if looks:
         write_whole(folder / LOOKS, looks.encoded())
-    write_whole(folder / REPORT, report(study, result, looks).encode())
-    write_whole(folder / SUMMARY, summary(result).encode() + b"\n")
+    if own:
+        write_whole(folder / RELEASES, own.encoded())
+    write_whole(folder / REPORT, report(study, result, looks, own).encode())
+    write_whole(folder / SUMMARY, summary(result, own).encode() + b"\n")
     write_whole(folder / RESULT, result.encoded())  # Last, so that a folder with a result is complete.
 
 
-def read_products(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in (MODEL, STUDENT, VOTES) if (folder / name).exists()}
+def read_products(folder: Path, names: Iterable[str] = (MODEL, STUDENT, VOTES)) -> dict[str, bytes]:
+    """Those that the folder has, each checked against its hash."""
+    return {name: _read_product(folder / name) for name in names if (folder / name).exists()}
+
+
+def _read_product(path: Path) -> bytes:
+    content = require_undamaged(path.read_bytes(), str(path), "" if path.name == VOTES else RESTORE_MODEL)
+    try:  # Damage at the very start can take the hash with it.
+        with safetensors.safe_open(path, "np"):
+            return content
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}.") from None
+
+
+def read_classifiers(folder: Path) -> dict[str, bytes]:
+    """The model and the student of a finished run, as far as its result says that it has them."""
+    result = read_result(folder)
+    names = [MODEL] * result.has_completed("training") + [STUDENT] * bool(result.student.network)
+    for name in names:
+        if not (folder / name).exists():
+            raise UserError(f"{folder / name} is missing. {RESTORE_MODEL}")
+    return read_products(folder, names)
+
+
+def report_of(folder: Path) -> str:
+    """A finished run's report, written again."""
+    result, path = read_result(folder), folder / RELEASES
+    own = OwnReleases.checked(path.read_bytes(), str(path)) if path.exists() else None
+    return report(read_study(folder, result.digest), result, read_looks(folder), own)
 
 
 def read_looks(folder: Path) -> Looks | None:
     return Looks.checked((folder / LOOKS).read_bytes(), str(folder / LOOKS)) if (folder / LOOKS).exists() else None
 
 
-def read_study(folder: Path) -> Study:
-    return Study.read((folder / STUDY).read_bytes(), str(folder / STUDY))
+def read_study(folder: Path, digest: str | None = None) -> Study:
+    """`digest` is what the run's result or journal says that the study has."""
+    path = folder / STUDY
+    if digest and not (path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == digest):
+        state = (
+            "is damaged, or is another study's: it does not have this run's digest" if path.exists() else "is missing"
+        )
+        raise UserError(
+            f"{path} {state}. Put it back from a backup. Each hospital also has it, as node/proposals/{digest}.json "
+            "in its home."
+        )
+    return Study.read(path.read_bytes(), str(path))
 
 
 def read_result(folder: Path) -> Result:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from dopafed_common.models.spec import OnBackbone
-from dopafed_common.privacy.stage import Rounds, StageName
+from dopafed_common.privacy.stage import StageName
+from dopafed_common.results.releases import Stretch
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.study.frozen import Study
 from dopafed_common.study.guarantee import Guarantee, guarantee
@@ -89,17 +90,19 @@ def _values(estimates: dict[str, Estimate | None]) -> dict[str, float | None]:
     return {name: estimate.value if estimate else None for name, estimate in estimates.items()}
 
 
+TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_if=absent)]
+"""What became of the server's test set after the study began. One that cannot be read counts as missing."""
 Evaluated = Annotated[PrivateScores | None, Field(exclude_if=absent)]
 
 
-class Span(Document):
+class Span(Stretch):
     """Consecutive rounds of one stage with the same hospitals and the same fate."""
 
-    stage: StageName
-    first: Rounds
-    last: Rounds
     hospitals: list[Name]
+    """Those that were asked. Where the server has lost its record of that, all that may have been."""
     lost: bool
+    answered: Annotated[list[Name] | None, Field(exclude_if=absent)] = None
+    """In a lost round, those whose usable answer reached the server. None if the server has no record of that."""
 
 
 class Student(Document):
@@ -119,6 +122,12 @@ class Outcome(Document):
     test: Scores | None
     evaluation: Evaluated = None
     student: Annotated[Student | None, Field(exclude_if=absent)] = None
+    test_set: TestSetProblem = None
+
+    def in_format_1(self) -> "Outcome":
+        """For a node that knows only results of format 1, and refuses keys that it does not know."""
+        history = [span.model_copy(update={"answered": None}) for span in self.history]
+        return self.model_copy(update={"history": history, "test_set": None})
 
     def without_charts(self) -> "Outcome":
         """For a node of a release that has no report, and refuses keys that it does not know."""
@@ -142,7 +151,8 @@ class Seconds(Document):
 
 
 class Result(Document):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """2 if it has `answered` or `test_set`."""
     study: Name
     digest: Hex32
     model: Text
@@ -154,8 +164,13 @@ class Result(Document):
     test: Scores | None
     evaluation: Evaluated = None
     student: Student = Student()
+    test_set: TestSetProblem = None
     history: list[Span]
     seconds: Annotated[Seconds | None, Field(exclude_if=absent)] = None
+
+    def has_completed(self, stage: StageName) -> bool:
+        """Whether any round of the stage gave a sum."""
+        return any(span.stage == stage and not span.lost for span in self.history)
 
 
 def result_of(study: Study, outcome: Outcome) -> Result:
@@ -163,10 +178,11 @@ def result_of(study: Study, outcome: Outcome) -> Result:
     terms = study.terms
 
     def count(lost: bool) -> int:
-        return sum(span.last - span.first + 1 for span in outcome.history if span.lost == lost)
+        return sum(span.length for span in outcome.history if span.lost == lost)
 
     done, lost = count(lost=False), count(lost=True)
     return Result(
+        format=1 if outcome == outcome.in_format_1() else 2,
         study=terms.name,
         digest=study.digest,
         model=terms.model.backbone.name if isinstance(terms.model, OnBackbone) else terms.model.kind,
@@ -178,5 +194,6 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         test=outcome.test,
         evaluation=outcome.evaluation,
         student=outcome.student or Student(),
+        test_set=outcome.test_set,
         history=outcome.history,
     )

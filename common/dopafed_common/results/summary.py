@@ -1,18 +1,22 @@
 """A result in words."""
 
+from dopafed_common.results.participation import participation
+from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Result, Scores
 from dopafed_common.study.guarantee import in_words
 
 
-def summary(result: Result) -> str:
+def summary(result: Result, own: OwnReleases | None = None) -> str:
     rounds, student = result.rounds, result.student
     lines = [
         f"Study {result.study}: {result.model} at {result.hospitals} hospitals, "
         f"{rounds.done} rounds done and {rounds.lost} lost",
         *([f"It was finished early, with {rounds.unused} rounds unused."] if rounds.unused else []),
+        *_participation(result, own),
+        *([words] if (words := words_on_test_set(result)) else []),
         "",
     ]
-    if any(span.stage == "training" and not span.lost for span in result.history):
+    if result.has_completed("training"):
         lines += [*_all_scores(result, result.test, result.evaluation), ""]
     if student.network:
         lines += [f"Student: {student.network}, distilled on {student.images} public images"]
@@ -20,11 +24,37 @@ def summary(result: Result) -> str:
     return "\n".join(lines + in_words(result.privacy))
 
 
+def _participation(result: Result, own: OwnReleases | None) -> list[str]:
+    """Names the hospitals that may have missed a round. A hospital's own line is always there."""
+    spent = result.rounds.done + result.rounds.lost
+    names = {name for span in result.history for name in span.hospitals} | ({own.hospital} if own else set())
+    rows = [participation(result, name, own) for name in sorted(names)]
+    lines = [
+        f"{row.hospital} released a sum in {row.count_words()} of these rounds"
+        + (", by its own ledger." if row.is_from_ledger else ".")
+        for row in rows
+        if row.is_from_ledger or row.count()[0] != spent
+    ]
+    if any(row.unanswered or row.unrecorded for row in rows):
+        lines.append("Where the server has no answer on record, only the hospital's ledger says whether one was sent.")
+    if never := max(result.hospitals - len(names), 0):
+        lines.append(f"{never} of the hospitals took part in no round.")
+    return lines
+
+
+def words_on_test_set(result: Result) -> str | None:
+    if result.test_set == "changed":
+        return "The server's test set was changed after the study began. The scores are on the changed one."
+    if result.test_set == "missing":
+        return "The server's test set was missing or unreadable at the end, so nothing was scored on it."
+    return None
+
+
 def _all_scores(result: Result, test: Scores | None, evaluation: PrivateScores | None) -> list[str]:
     lines = _scores(test) if test and test.source != HELD_OUT else []
     if evaluation:
         lines += _private_scores(evaluation, result.privacy.unit)
-    return lines or ["Not scored: the server has no test images, and there was no evaluation at the hospitals."]
+    return lines or ["Not scored: the server had no test images, and no evaluation at the hospitals was completed."]
 
 
 def _scores(scores: Scores) -> list[str]:

@@ -8,11 +8,14 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.schema import Document, Hex32
 
 
 class _Notes(Document):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    checksum: Hex32 = BLANK
+    """Format 1 has none."""
     digest: Hex32
     noise: float
     images: list[Hex32]
@@ -27,10 +30,11 @@ class NoisyVotes:
 
     @classmethod
     def open(cls, path: Path) -> "NoisyVotes":
+        require_undamaged(path.read_bytes(), str(path))
         with safetensors.safe_open(path, "np") as file:
             notes = _Notes.checked((file.metadata() or {}).get("dopafed", ""), str(path))
             return cls(file.get_tensor("totals"), notes.noise)
 
     def encoded(self, digest: str, content_hashes: list[str]) -> bytes:
         notes = _Notes(digest=digest, noise=self.noise, images=content_hashes)
-        return safetensors.numpy.save({"totals": self.totals}, {"dopafed": notes.model_dump_json()})
+        return with_checksum(safetensors.numpy.save({"totals": self.totals}, {"dopafed": notes.model_dump_json()}))

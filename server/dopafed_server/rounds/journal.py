@@ -1,54 +1,52 @@
-"""The record from which a run resumes. A round is written here as lost before it is sent, so none is sent twice."""
+"""The record from which a run resumes. A round is written here as lost before it is sent, so none is sent twice.
 
+Each save begins at most one round. So if one of the two copies is damaged, the other lacks at most one, and that round
+is skipped.
+"""
+
+import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
-import numpy as np
-import safetensors.numpy
-from numpy.typing import NDArray
-
-from dopafed_common.errors import UserError
+from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.results.result import Span
-from dopafed_common.schema import Document, Hex32
 from dopafed_common.storage import write_whole
 from dopafed_common.study.frozen import Study
+from dopafed_server.rounds.journal_files import COPIES, Notes, State, read_copies, write_copy
 
-JOURNAL = "journal.safetensors"
+__all__ = ["Journal", "State"]
 
-State = dict[str, NDArray[np.float64]]
+log = logging.getLogger(__name__)
 
-
-class _Notes(Document):
-    format: Literal[1] = 1
-    digest: Hex32
-    history: list[Span]
-
-
-def history_in(folder: Path) -> list[Span]:
-    """For an onlooker. The last round is left out if it is not known to be done, since it may be under way."""
-    try:
-        history = _notes(folder / JOURNAL).history
-    except FileNotFoundError:
-        return []
-    return history[:-1] if history and history[-1].lost else history
-
-
-def _notes(path: Path) -> _Notes:
-    with safetensors.safe_open(path, "np") as file:
-        return _Notes.checked((file.metadata() or {}).get("dopafed", ""), str(path))
+# It holds the study's digest, and tells a journal that was deleted from one that was never written.
+_BEGUN = ".begun"
 
 
 class Journal:
     def __init__(self, folder: Path, study: Study) -> None:
-        self._path = folder / JOURNAL
+        """Read the journal if there is one. Nothing is written before `start`."""
+        self._folder = folder
         self._study = study
+        self._saves = 0
         self.history: list[Span] = []
         self.state: State = {}
         """What the stages have made of the sums so far."""
-        if self._path.exists():
-            self._read()
+        self.test_pin: str | None = None
+        """Of the server's test set when the study began."""
+        self._damage = self._read()
+
+    def start(self, test_pin: str | None) -> None:
+        """Write both copies, so that a damaged one is replaced."""
+        self.test_pin = self.test_pin or test_pin
+        if self._damage:
+            log.warning("%s The study resumes from the journal's other copy.", " ".join(self._damage))
+            if doubtful := next(self.rounds_left(), None):
+                log.warning("Round %d of %s may have been asked, so it is skipped.", doubtful[1], doubtful[0].name)
+                self.skip(*doubtful)
+        self.save()
+        self.save()
+        write_whole(self._folder / _BEGUN, self._study.digest.encode())
 
     def rounds_left(self) -> Iterator[tuple[Stage, int]]:
         spent = {span.stage: span.last for span in self.history}
@@ -62,25 +60,56 @@ class Journal:
 
     def complete(self) -> None:
         """Mark the round that was begun as done. That reaches the disk with the next save, as the new state does."""
-        span = self.history.pop().model_copy(update={"lost": False})
-        before = self.history[-1] if self.history else None
-        if before and (before.stage, before.hospitals, before.lost) == (span.stage, span.hospitals, False):
+        self._add(self.history.pop().model_copy(update={"lost": False}))
+
+    def lose(self, answered: list[str]) -> None:
+        """Say who answered the round that was begun. It is saved at once, since a long wait may follow."""
+        self.history[-1] = self.history[-1].model_copy(update={"answered": answered})
+        self.save()
+
+    def skip(self, stage: Stage, number: int) -> None:
+        """Count a round as lost that any hospital may have answered to a server whose record of it is gone."""
+        if self.history and (self.history[-1].stage, self.history[-1].first) == (stage.name, number):
+            self.history.pop()  # It was begun before that was known.
+        everyone = sorted(self._study.terms.hospitals)
+        self._add(Span(stage=stage.name, first=number, last=number, hospitals=everyone, lost=True))
+
+    def save(self) -> None:
+        notes = Notes(saves=self._saves, digest=self._study.digest, test_pin=self.test_pin, history=self.history)
+        write_copy(self._folder, notes, self.state)
+        self._saves += 1
+
+    def remove(self) -> None:
+        for name in COPIES:
+            (self._folder / name).unlink(missing_ok=True)
+
+    def _add(self, span: Span) -> None:
+        if self.history and self.history[-1].model_copy(update={"first": span.first, "last": span.last}) == span:
             span = self.history.pop().model_copy(update={"last": span.last})
         self.history.append(span)
 
-    def save(self) -> None:
-        notes = _Notes(digest=self._study.digest, history=self.history)
-        write_whole(self._path, safetensors.numpy.save(self.state, {"dopafed": notes.model_dump_json()}))
-
-    def remove(self) -> None:
-        self._path.unlink()
-
-    def _read(self) -> None:
-        try:
-            notes = _notes(self._path)
-            self.state = safetensors.numpy.load_file(self._path)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{self._path} is damaged: {error}") from None
+    def _read(self) -> list[str]:
+        """Returns what is wrong with the copy that is not used."""
+        saved, problems = read_copies(self._folder)
+        marker = self._folder / _BEGUN
+        has_begun = marker.exists() and marker.read_bytes() == self._study.digest.encode()
+        if saved is None:
+            if has_begun or any((self._folder / name).exists() for name in COPIES):
+                raise listed(
+                    "The study cannot go on, since no good copy of its journal is left. Put back the journal's files "
+                    "from a backup, even an old one: the rounds since then are skipped. Without a backup, propose a "
+                    "new study with another --out, and ask the hospitals to withdraw from this one. What they have "
+                    "released stays spent.",
+                    problems,
+                )
+            return []
+        notes = saved.notes
         if notes.digest != self._study.digest:
-            raise UserError(f"{self._path} belongs to another study.")
-        self.history = notes.history
+            raise UserError(f"The journal in {self._folder} belongs to another study.")
+        self.history, self.state, self.test_pin, self._saves = (
+            notes.history,
+            saved.state,
+            notes.test_pin,
+            notes.saves + 1,
+        )
+        return problems if has_begun or (notes.format > 1 and notes.history) else []

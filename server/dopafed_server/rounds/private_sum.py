@@ -12,10 +12,14 @@ from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.integers import decode
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import Study
-from dopafed_common.wire.messages import ROUND, Round, pack, unpack
+from dopafed_common.wire.messages import ROUND, Refusal, Round, pack, unpack
 from dopafed_server.rounds.attendance import why_not
 
 log = logging.getLogger(__name__)
+
+
+class SpentBefore(Exception):
+    """Most of the hospitals say that the round is past. A minority could say so only to use up the rounds."""
 
 
 def private_sum(
@@ -34,6 +38,8 @@ def private_sum(
             masked += np.frombuffer(payload, dtype="<u8")
         else:
             failed[node] = why_not(reply)
+    if 2 * list(failed.values()).count(Refusal.ROUND_NOT_OPEN.words) > len(ready):
+        raise SpentBefore
     total = None if failed else decode(masked, stage, len(ready), study.terms.privacy.colluders)
     if total is None:
         cause = ", ".join(f"{ready[node].hospital} ({reason})" for node, reason in failed.items())

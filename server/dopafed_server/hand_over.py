@@ -1,0 +1,50 @@
+"""Giving every connected hospital the finished model, the student and the outcome."""
+
+import logging
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from dopafed_common.errors import UserError
+from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_classifiers, read_products, read_result
+from dopafed_common.results.result import Outcome
+from dopafed_common.wire.messages import FINISH, Finish, Refusal, pack
+from dopafed_server.job import Job
+from dopafed_server.rounds.attendance import Attendance
+
+log = logging.getLogger(__name__)
+
+
+def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> None:
+    """`patience` is how many seconds the hospitals get to connect."""
+    result, classifiers = read_result(job.folder), read_classifiers(job.folder)
+    try:
+        read_products(job.folder, [VOTES])
+    except UserError as error:
+        log.warning("%s The student does not need it.", error)
+    model, student = classifiers.get(MODEL, b""), classifiers.get(STUDENT, b"")
+    outcome = Outcome(
+        history=result.history,
+        test=result.test,
+        evaluation=result.evaluation,
+        student=result.student if student else None,
+        test_set=result.test_set,
+    )
+    attendance.wait_for_connections(patience)
+    nodes = attendance.nodes()
+    waiting, served = list(nodes), set()
+    # A node of an earlier release refuses keys that it does not know, and is then offered fewer.
+    forms = outcome, outcome.in_format_1(), outcome.in_format_1().without_charts()
+    for form in (form for place, form in enumerate(forms) if form not in forms[:place]):
+        content = pack(
+            Finish(digest=job.study.digest, outcome=form, student_size=len(student) or None), model + student
+        )
+        replies = list(
+            grid.send_and_receive([Message(content, node, FINISH) for node in waiting], timeout=job.round_timeout)
+        )
+        served |= {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
+        waiting = [r.metadata.src_node_id for r in replies if r.has_error() and r.error.code == Refusal.MALFORMED]
+        if not waiting:
+            break
+    if missed := [name for name in job.study.terms.hospitals if name not in served]:
+        log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))
