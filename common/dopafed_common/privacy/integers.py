@@ -18,7 +18,7 @@ MOST_PATIENTS = 2**20
 """In one hospital. The bounds on rounding error and on overflow both rest on it."""
 
 # Adding n vectors of length at most C in float64, in any order, errs by at most n²·2⁻⁵³·C, which is 2¹¹ grid units.
-# Two neighbouring sums each err so. The last term covers the scaling, and a clipped length that passes C by d·2⁻⁵³.
+# Two neighbouring sums each err so. The last term covers the scaling.
 _FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
 _NUMBERS_IN_CACHE = 2**16
 
@@ -73,8 +73,13 @@ def _scales(
 
 
 def sensitivity(stage: Stage) -> int:
-    """How far one patient can move `clipped_sum`: the bound, widened by √d for rounding to the grid."""
-    return GRID + math.isqrt(stage.dimension) + 1 + _FLOAT_ERROR
+    """How far one patient can move `clipped_sum`: the bound, widened by √d for rounding to the grid.
+
+    A length's last bits may depend on its row's place in a block. That rescales a clipped row by under (d + 8)·2⁻⁵³,
+    which the third term allows for every row of both neighbouring sums.
+    """
+    clipping_error = (2 * MOST_PATIENTS * (stage.dimension + 8) * GRID >> 53) + 1
+    return GRID + math.isqrt(stage.dimension) + 1 + clipping_error + _FLOAT_ERROR
 
 
 def share_variance(stage: Stage, hospitals: int, colluders: int) -> int:
