@@ -58,7 +58,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     if step == "check":
         return lambda: check_data(data, AS_FOUND, Demands(), silent)
     from dopafed_client.consent.file_list import FileList, freeze_files
-    from dopafed_client.contributions.cohort import load_cohort
+    from dopafed_client.contributions.cohort import Presence, load_cohort
     from dopafed_common.models.machine import Machine
     from dopafed_common.study.plan import Plan
     from dopafed_server.proposal import freeze, model_spec
@@ -70,7 +70,12 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     kept, machine = scratch / f"{data.name}.json", Machine(scratch / f"{data.name}-cache")
     if step == "approve":
         return lambda: kept.write_bytes(freeze_files(read_listing(data), terms, bytes(32)).encoded())
-    return lambda: load_cohort(FileList.read(kept.read_bytes(), "The list"), model, "patient", machine, silent)
+
+    def load() -> object:
+        files = FileList.read(kept.read_bytes(), "The list")
+        return load_cohort(files, model, "patient", machine, silent, Presence(files))
+
+    return load
 
 
 def measure(step: str, data: Path, scratch: Path) -> None:

@@ -91,15 +91,15 @@ def test_the_cache_goes_by_content_and_image_size(tiny_backbone, paths, tmp_path
     machine, spec, larger = Machine(tmp_path / "cache"), spec_of(tiny_backbone), spec_of(tiny_backbone, 48)
     first = InputReader(spec, machine).read(paths[:9])
     embedded, embed = [], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(len(pixels)) or embed(self, pixels))
+    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(1) or embed(self, pixels))
 
     renamed = shutil.copy(paths[0], tmp_path / "renamed.png")
     assert np.array_equal(
         InputReader(spec, machine).read([*paths[:10], renamed])[[*range(9), 10]], first[[*range(9), 0]]
     )
-    assert embedded == [1]
+    assert len(embedded) == 2  # Loading the backbone takes a blank.
     InputReader(larger, machine).read(paths[:2])
-    assert embedded == [1, 1, 2]  # The new size is first tried on a blank.
+    assert len(embedded) == 6  # At a new size, so does counting its features.
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "preprocessor_config.json"])
@@ -158,9 +158,9 @@ def test_an_interrupted_embedding_goes_on_where_it_was(tiny_backbone, paths, tmp
     with pytest.raises(KeyboardInterrupt):
         InputReader(spec, machine).read(paths, progress=interrupt)
     embedded, embed = [], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(len(pixels)) or embed(self, pixels))
+    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(1) or embed(self, pixels))
     assert np.array_equal(InputReader(spec, machine).read(paths), expected)
-    assert sum(embedded) == 35
+    assert len(embedded) == 1 + 35
 
 
 def test_the_cache_tells_ct_windows_apart(tiny_backbone, tmp_path):
@@ -240,18 +240,6 @@ def test_a_backbone_that_mixes_images_gets_them_one_at_a_time(tiny_backbone, pat
     monkeypatch.setattr(Embedding, "states", lambda self, pixels: states(self, pixels / (0.5 + pixels.max())))
     reader = InputReader(spec_of(tiny_backbone), Machine())
     assert np.array_equal(reader.read(paths[:8])[5:], reader.read(paths[5:8]))
-    assert Backbone(find_backbone(str(tiny_backbone)), 32, "cpu").batch_size == 1
-
-
-def test_a_backbone_that_remembers_images_is_refused(tiny_backbone, monkeypatch):
-    states, brightest = Embedding.states, [0.0]
-    monkeypatch.setattr(
-        Embedding,
-        "states",
-        lambda self, pixels: brightest.append(pixels.max()) or states(self, pixels + max(brightest)),
-    )
-    with pytest.raises(UserError, match="depend on earlier images"):
-        spec_of(tiny_backbone)
 
 
 def test_an_image_on_which_the_backbone_fails_is_skipped_and_changes_no_other(tiny_backbone, paths, monkeypatch):

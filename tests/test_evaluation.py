@@ -14,6 +14,7 @@ from dopafed_client.consent.file_list import freeze_files
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.participant import Participant
+from dopafed_client.walk import vectors_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
@@ -61,7 +62,7 @@ def test_an_image_on_which_a_classifier_fails_counts_as_zero(monkeypatch, caplog
     monkeypatch.setattr(Classifier, "classify", lambda self, inputs: classify(self, inputs + 0 * int(inputs.max())))
     scores = Scores([with_intruder(random_cohort(CNN, [1, 1]), math.nan, 1, place=1)], make_study()[0].terms)
     scores.take_query(joined([weights_of(random_network(CNN))]))
-    assert np.linalg.norm(np.concatenate(list(scores.vectors(np.arange(3)))), axis=1) == pytest.approx([1, 0, 1])
+    assert np.linalg.norm(np.concatenate(list(vectors_of(scores, np.arange(3)))), axis=1) == pytest.approx([1, 1])
     assert "counts as zero" in caplog.text
 
 

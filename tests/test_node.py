@@ -11,7 +11,7 @@ import pytest
 from dopafed_client import participant
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
-from dopafed_client.contributions.cohort import DataAbsent, load_cohort
+from dopafed_client.contributions.cohort import DataAbsent, Presence, load_cohort
 from dopafed_common.data import inspection
 from dopafed_common.data.images import decode
 from dopafed_common.errors import UserError
@@ -214,7 +214,7 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
 
     node = site.nodes["a"]
     frozen = node.file_list(node.ledger().accounts()[study.digest].approval)
-    cohort = load_cohort(frozen, study.terms.model, "patient", Machine(), silent)
+    cohort = load_cohort(frozen, study.terms.model, "patient", Machine(), silent, Presence(frozen))
     assert [len(group) for group in cohort.groups] == [1] + [2] * 148
 
 

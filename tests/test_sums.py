@@ -14,10 +14,9 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.contributions.head_gradients import HeadGradients, _Factored
+from dopafed_client.contributions.head_gradients import HeadGradients
 from dopafed_client.contributions.preparation import gradients_for
 from dopafed_common.errors import UserError
-from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
@@ -129,16 +128,34 @@ def test_one_patient_changes_no_other_patients_vector(model, value, images):
     assert others_are_unchanged(model, value, images)
 
 
-def one_bit_off_in_one_row(layer, inputs):
-    outputs = (inputs[:, None] * layer.weight).sum(dim=2) + (0 if layer.bias is None else layer.bias)
-    return outputs * (1 + 2**-23 * (torch.arange(len(inputs)) == 6))[:, None]
+def one_bit_off_in_one_row(rows):
+    return torch.arange(len(rows)) == 6
+
+
+def one_bit_off_by_address(rows):
+    return torch.tensor([row.data_ptr() % 64 == 0 for row in rows])
+
+
+def one_bit_off_by_shape(rows):
+    return torch.full((len(rows),), len(rows) % 3 == 0)
+
+
+@pytest.fixture(params=[one_bit_off_in_one_row, one_bit_off_by_address, one_bit_off_by_shape])
+def uneven_kernels(request, monkeypatch):
+    def uneven(kernel):
+        def wrapped(rows, *arguments, **options):
+            results = kernel(rows, *arguments, **options)
+            return results * (1 + 2**-23 * request.param(rows))[:, None]
+
+        return wrapped
+
+    for name in ("linear", "normalize"):
+        monkeypatch.setattr(torch.nn.functional, name, uneven(getattr(torch.nn.functional, name)))
 
 
 @MODELS
-@pytest.mark.parametrize("kernel", [torch.nn.Linear.forward, one_bit_off_in_one_row])
-def test_nor_does_it_with_kernels_that_treat_rows_differently(model, kernel, monkeypatch):
-    monkeypatch.setattr(RowwiseLinear, "forward", kernel)
-    monkeypatch.setattr(_Factored, "forward", lambda layer, rows: kernel(layer, rows).detach().requires_grad_())
+@pytest.mark.usefixtures("uneven_kernels")
+def test_nor_does_it_with_kernels_that_treat_rows_differently(model):
     assert others_are_unchanged(model, 0.7, 1)
 
 
@@ -177,15 +194,9 @@ def test_nor_do_products_which_sum_like_their_rows(factors, bound):
     assert np.abs(total - clipped_sum([rows], planned)).max() <= 1
 
 
-def one_bit_off_by_address(layer, inputs):
-    aligned = torch.tensor([row.data_ptr() % 64 == 0 for row in inputs])
-    return (inputs[:, None] * layer.weight).sum(dim=2) * (1 + 2**-23 * aligned)[:, None]
-
-
 @pytest.mark.parametrize("model", [head(768), head(40, 8)], ids=["head", "projected"])
-@pytest.mark.parametrize("kernel", [_Factored.forward, one_bit_off_in_one_row, one_bit_off_by_address])
-def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(model, kernel, monkeypatch):
-    monkeypatch.setattr(_Factored, "forward", lambda layer, rows: kernel(layer, rows).detach().requires_grad_())
+@pytest.mark.usefixtures("uneven_kernels")
+def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(model):
     terms, cohort = make_study(model=model, unit="image")[0].terms, random_cohort(model, [1] * 600)
 
     def factors(gradients, seed, chosen):
@@ -201,13 +212,15 @@ def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("unit", ["image", "patient"])
-def test_weights_that_overflow_on_a_patient_raise_nothing(unit):
+def test_the_largest_weights_overflow_on_no_patient(unit):
     terms, network = make_study(model=(model := head(768)), unit=unit)[0].terms, random_network(model)
     network.direction.zero_()
-    network.linear.weight.data.fill_(3e38)
-    gradients = gradients_for(random_cohort(model, [1] * 3), terms, Machine())
-    gradients.take_query(weights_of(network))
-    assert not clipped_sum(gradients.vectors(np.arange(3)), terms.stage("training")).any()
+    gradients, sums = gradients_for(random_cohort(model, [1] * 3), terms, Machine()), []
+    for value in (3e38, 0):  # Either way, all classes are equally likely.
+        network.linear.weight.data.fill_(value)
+        gradients.take_query(weights_of(network))
+        sums.append(clipped_sum(gradients.vectors(np.arange(3)), terms.stage("training")))
+    assert np.array_equal(*sums)
 
 
 def test_a_release_that_cannot_be_recorded_is_not_returned(tmp_path):

@@ -7,6 +7,7 @@ from dopafed_client.consent.entries import Release
 from dopafed_client.consent.ledger import Ledger
 from dopafed_client.contributions.cohort import Contribution
 from dopafed_client.roster import Agreement
+from dopafed_client.walk import vectors_of
 from dopafed_common.privacy.integers import clipped_sum, share_variance
 from dopafed_common.privacy.noise import discrete_gaussian
 from dopafed_common.privacy.stream import fresh_stream, poisson_sample
@@ -16,7 +17,10 @@ from dopafed_common.wire.messages import Round
 def release(
     request: Round, query: bytes, agreement: Agreement, contributions: Mapping[str, Contribution], ledger: Ledger
 ) -> bytes:
-    """Answer one round with masked, noisy integers. Every refusal comes before any patient's data is touched."""
+    """Answer one round with masked, noisy integers.
+
+    Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
+    """
     study = agreement.study
     ledger.check_round(study.digest, request.stage, request.number)
     stage = study.terms.stage(request.stage)
@@ -24,17 +28,22 @@ def release(
     contribution = contributions[stage.name]
     contribution.take_query(query)
 
-    stream = fresh_stream()
-    chosen = poisson_sample(contribution.size, stage.sampling_rate, stream)
-    total = clipped_sum(contribution.vectors(chosen), stage)
-    variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
-    total += discrete_gaussian(variance, stage.dimension, stream)
-    reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()
+    ledger.begin_round(study.digest, stage.name, request.number)
+    try:
+        stream = fresh_stream()
+        chosen = poisson_sample(contribution.size, stage.sampling_rate, stream)
+        total = clipped_sum(vectors_of(contribution, chosen), stage)
+        variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
+        total += discrete_gaussian(variance, stage.dimension, stream)
+        reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()
 
-    sha256 = hashlib.sha256(reply).hexdigest()
-    ledger.record(
-        Release(digest=study.digest, stage=stage.name, round=request.number, hospitals=hospitals, sha256=sha256)
-    )
+        sha256 = hashlib.sha256(reply).hexdigest()
+        ledger.record(
+            Release(digest=study.digest, stage=stage.name, round=request.number, hospitals=hospitals, sha256=sha256)
+        )
+    except Exception:
+        ledger.record_failure()
+        raise
     return reply
 
 

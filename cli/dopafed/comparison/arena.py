@@ -67,7 +67,9 @@ class Arena:
         paths = [record.path for _, record in records]
         machine = Machine(cache / "hospitals", device)
         inputs = {
-            spec.kind: torch.from_numpy(InputReader(spec, machine, quick=True).read(paths, progress=progress))
+            spec.kind: torch.from_numpy(
+                InputReader(spec, machine, quick=True).read(paths, private=True, progress=progress)
+            )
             for spec in ([model, frozen(model)] if plan.model.tune else [model])
         }
         cohort = Cohort(

@@ -1,8 +1,11 @@
 """A hospital's approved images in memory, grouped by patient. In a study by image, each image is its own patient."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -11,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dopafed_client.consent.file_list import FileList
+from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError
-from dopafed_common.models.batches import padded
 from dopafed_common.models.inputs import InputReader
 from dopafed_common.models.machine import Machine
 from dopafed_common.models.spec import NetworkSpec
@@ -23,9 +26,34 @@ from dopafed_common.study.plan import Unit
 
 log = logging.getLogger(__name__)
 
+Places = NDArray[np.intp]
+"""Of images, in a cohort's `inputs`."""
+
 
 class DataAbsent(UserError):
     """None of the approved files is there. That is the machine's fault and no record's, so the node waits."""
+
+
+class Presence:
+    """Whether any of the approved files is there. It decodes nothing, so no setting of the server's bears on it."""
+
+    def __init__(self, approved: FileList) -> None:
+        self._files = approved.files
+        self._witness = 0
+        """The file that was there last time, which is asked first."""
+
+    def require(self) -> None:
+        if not self._files:
+            return
+        for place in itertools.chain([self._witness], range(len(self._files))):
+            with suppress(ImageError):
+                if content_hash(Path(self._files[place].path)) == self._files[place].sha256:
+                    self._witness = place
+                    return
+        raise DataAbsent(
+            f"None of the approved files is in its place, such as {self._files[0].path}. Mount or restore the data. "
+            "This node releases nothing for the study until it is back."
+        )
 
 
 class Contribution(Protocol):
@@ -39,7 +67,8 @@ class Contribution(Protocol):
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         """Blocks of rows, exactly one row for each one chosen. The release function clips them.
 
-        A block may be overwritten once the next is asked for.
+        A row is the same to the last bit whoever else is chosen, or is in the hospital at all. A block may be
+        overwritten once the next is asked for.
         """
 
 
@@ -61,48 +90,48 @@ class Cohort:
         return replace(self, groups=[group for group in kept if group], identities=identities)
 
     def means(
-        self, chosen: NDArray[np.intp], per_image: Callable[[Tensor, Tensor], Tensor], batch_size: int
+        self, chosen: NDArray[np.intp], rows_of: Callable[[Places], Iterable[NDArray[np.floating]]], at_once: int
     ) -> Iterator[NDArray[np.float64]]:
-        """Each chosen patient's mean of `per_image`, which always gets exactly `batch_size` inputs and labels.
+        """Each chosen patient's mean of their images' rows. `rows_of` is asked for at most `at_once` images at a time.
 
-        A patient's images are added one by one in their own order, wherever the batches cut them.
+        A patient's rows are added one by one in their own order, wherever the batches cut them.
         """
         groups = [self.groups[patient] for patient in chosen]
-        places = torch.tensor([place for group in groups for place in group], dtype=torch.long)
-        sizes = torch.tensor([len(group) for group in groups], dtype=torch.long)
-        owners = torch.repeat_interleave(sizes).tolist()
-        carried: Tensor | None = None
-        for start in range(0, len(places), batch_size):
-            batch = places[start : start + batch_size]
-            end = start + len(batch)
-            rows = per_image(padded(self.inputs[batch], batch_size), padded(self.labels[batch], batch_size))
-            rows = rows[: len(batch)].double()
-            first, last = owners[start], owners[end - 1]
-            if int(sizes[first : last + 1].max()) == 1:
-                yield rows.numpy()
-                continue
-            sums = rows.new_zeros(last - first + 1, rows.shape[1])
-            if carried is not None:
-                sums[0] = carried
-            sums.index_add_(0, torch.tensor(owners[start:end]) - first, rows)
-            carried = sums[-1] if end < len(owners) and owners[end] == last else None
-            whole = len(sums) - (carried is not None)
-            yield (sums[:whole] / sizes[first : first + whole, None]).numpy()
+        places = np.fromiter(itertools.chain.from_iterable(groups), np.intp)
+        rows = (row for start in range(0, len(places), at_once) for row in rows_of(places[start : start + at_once]))
+        for start in range(0, len(groups), at_once):
+            sums, sizes = [], [len(group) for group in groups[start : start + at_once]]
+            with np.errstate(all="ignore"):  # Where warnings are errors, an overflow would stop the others too.
+                for size in sizes:
+                    sums.append(total := next(rows).astype(np.float64))
+                    for _ in range(size - 1):
+                        total += next(rows)
+                means = np.stack(sums) / np.array(sizes)[:, None]
+            yield means
 
 
 def load_cohort(
-    frozen: FileList, spec: NetworkSpec, unit: Unit, machine: Machine, progress: Progress, *, quick: bool = False
+    frozen: FileList,
+    spec: NetworkSpec,
+    unit: Unit,
+    machine: Machine,
+    progress: Progress,
+    presence: Presence,
+    *,
+    quick: bool = False,
 ) -> Cohort:
     """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
     skipped = set()
 
     def skip(place: int, error: ImageError) -> None:
+        presence.require()
         log.warning("Skipped an image. %s", error)
         skipped.add(place)
 
     inputs = InputReader(spec, machine, quick=quick).read(
         [file.path for file in frozen.files],
         hashes=[file.sha256 for file in frozen.files],
+        private=True,
         skip=skip,
         progress=progress,
     )

@@ -1,11 +1,9 @@
-"""The training stage for a head.
+"""The training stage for a head, in exact arithmetic.
 
-An image's gradient is the outer product of its error and its input. Opacus gives the error. By image, the two are
-clipped and summed without the product ever being written out.
+An image's gradient is the outer product of its error and its input. By image, the two are clipped and summed without
+the product ever being written out.
 """
 
-import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,31 +14,32 @@ from opacus import GradSampleModule
 from opacus.grad_sample import register_grad_sampler
 from torch import Tensor, nn
 
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.gradients import even_for, loss
+from dopafed_client.contributions.cohort import Cohort, Places
+from dopafed_client.contributions.exact import exact_input, exact_softmax, exact_weights
+from dopafed_common.data.classes import UNKNOWN
 from dopafed_common.errors import UserError
-from dopafed_common.models.batches import padded
 from dopafed_common.models.networks import Head, weights_like
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.privacy.integers import Block, Products
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
-_NUMBERS_IN_A_BATCH = 2**19
-_ALIGNMENT = 64
+_NUMBERS_IN_A_BATCH = 2**18
+_TRAINED = "linear.weight"
 
 
-class _Factored(nn.Linear):
+class _ExactLinear(nn.Linear):
+    rounded: NDArray[np.float64]
+    """The weights on their grid."""
+
     def forward(self, input: Tensor) -> Tensor:
-        """NumPy adds up each row on its own. Backpropagation stops here: a whole batch's gradient is of no use."""
-        with np.errstate(all="ignore"):  # Where warnings are errors, an overflow would tell of a patient.
-            scores = np.vecdot(input.numpy()[:, None], self.weight.detach().numpy())
-        return torch.from_numpy(scores).requires_grad_()
+        """Backpropagation stops here, since a whole batch's gradient is of no use."""
+        return torch.from_numpy(input.numpy().astype(np.float64) @ self.rounded.T).requires_grad_()
 
 
-@register_grad_sampler(_Factored)
-def _errors(layer: _Factored, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
-    return {layer.weight: backprops}
+@register_grad_sampler(_ExactLinear)
+def _first_factor(layer: _ExactLinear, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
+    return {layer.weight: backprops.float()}
 
 
 class HeadGradients:
@@ -49,13 +48,16 @@ class HeadGradients:
         self._cohort = cohort
         self._by_image = terms.privacy.unit == "image"
         self._head = head = Head(spec, len(terms.classes))
-        head.linear = _Factored(head.linear.in_features, head.linear.out_features, bias=False)
+        head.linear = self._linear = _ExactLinear(head.linear.in_features, head.linear.out_features, bias=False)
         self._opacus = GradSampleModule(head.linear, loss_reduction="sum")
-        numbers = spec.features + (len(terms.classes) if self._by_image else spec.parameters(len(terms.classes)))
-        self._batch_size = even_for(head, self._factors, terms, _NUMBERS_IN_A_BATCH // numbers)
+        numbers = head.linear.in_features if self._by_image else spec.parameters(len(terms.classes))
+        self._batch_size = max(1, _NUMBERS_IN_A_BATCH // numbers)
         self._weights = {name: tensor.numpy() for name, tensor in head.state_dict().items()}
         """They share the head's memory. Loading it through torch would take a tenth of a release's time."""
-        self._prepared: Cohort | None = None
+        self._firsts = np.array([group[0] for group in cohort.groups], np.intp)
+        self._inputs = np.zeros((len(cohort.inputs), head.linear.in_features), np.float32)
+        """What the fixed layers give, where `_is_prepared`. It is kept until a query changes those layers."""
+        self._is_prepared = np.zeros(len(cohort.inputs), bool)
 
     def take_query(self, query: bytes) -> None:
         try:
@@ -63,46 +65,37 @@ class HeadGradients:
         except UserError:
             raise Refused(Refusal.MALFORMED) from None
         for name, values in given.items():
-            if name != "linear.weight" and values.tobytes() != self._weights[name].tobytes():
-                self._prepared = None
+            if name != _TRAINED and values.tobytes() != self._weights[name].tobytes():
+                self._is_prepared[:] = False
             self._weights[name][...] = values
+        self._linear.rounded = exact_weights(given[_TRAINED])
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
-        self._prepared = cohort = self._prepared or self._through_the_fixed_layers()
         if not self._by_image:
-            yield from cohort.means(chosen, self._products, self._batch_size)
-            return
-        size = self._batch_size
-        # A slice must be aligned in memory like the new tensors on which the batch size was tried.
-        in_place = len(chosen) == self.size and size * cohort.inputs.element_size() % _ALIGNMENT == 0
-        for start in range(0, len(chosen), size):
-            batch = chosen[start : start + size]
-            inputs, labels = (
-                rows[start : start + size] if in_place else padded(rows[batch], size)
-                for rows in (cohort.inputs, cohort.labels)
-            )
-            yield Products(self._errors(inputs, labels).numpy()[: len(batch)], inputs.numpy()[: len(batch)])
+            return self._cohort.means(chosen, self._gradients, self._batch_size)
+        starts = range(0, len(chosen), self._batch_size)
+        return (self._factors(self._firsts[chosen[start : start + self._batch_size]]) for start in starts)
 
-    def _through_the_fixed_layers(self) -> Cohort:
-        """They give the same in every round. The images are put in the patients' order, and padded to whole batches."""
-        cohort, size = self._cohort, self._batch_size
-        places = [place for group in cohort.groups for place in group]
-        inputs = torch.empty(size * math.ceil(len(places) / size), self._head.linear.in_features)
-        for start in range(0, len(places), size):
-            inputs[start : start + size] = self._head.inputs(padded(cohort.inputs[places[start : start + size]], size))
-        new_places = itertools.count()
-        groups = [[next(new_places) for _ in group] for group in cohort.groups]
-        return Cohort(inputs, padded(cohort.labels[places], len(inputs)), groups, cohort.identities, paths=[])
+    def _gradients(self, places: Places) -> NDArray[np.float32]:
+        errors, inputs = self._factors(places)
+        return (errors[:, :, None] * inputs[:, None]).reshape(len(places), -1)
 
-    def _errors(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        loss(self._head.with_prior(self._opacus(inputs)), labels, self._head.emphasis).backward()
-        weight: Any = self._head.linear.weight
+    def _factors(self, places: Places) -> Products:
+        for place in places[~self._is_prepared[places]]:  # The fixed layers are not exact, so images go singly.
+            self._inputs[place] = exact_input(self._head.inputs(self._cohort.inputs[place, None].clone())[0].numpy())
+            self._is_prepared[place] = True
+        inputs = self._inputs[places]
+        logits = self._opacus(torch.from_numpy(inputs))
+        logits.backward(torch.from_numpy(self._errors(logits.detach().numpy(), self._cohort.labels.numpy()[places])))
+        weight: Any = self._linear.weight
         errors, weight.grad_sample = weight.grad_sample, None
-        return errors
+        return Products(errors.numpy(), inputs)
 
-    def _products(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return (self._errors(inputs, labels)[:, :, None] * inputs[:, None]).flatten(1)
-
-    def _factors(self, features: Tensor, labels: Tensor) -> Tensor:
-        inputs = self._head.inputs(features)
-        return torch.cat([self._errors(inputs, labels), inputs], dim=1)
+    def _errors(self, logits: NDArray[np.float64], labels: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The slope of `gradients.loss` in each logit."""
+        logits = logits + self._weights.get("prior", 0)
+        if labels.ndim == 2:
+            return (exact_softmax(np.stack([np.zeros_like(logits), logits]))[1] - labels) * (labels != UNKNOWN)
+        errors = exact_softmax(logits.T.copy()).T
+        errors[np.arange(len(labels)), labels] -= 1
+        return errors * self._weights["emphasis"][labels, None] if "emphasis" in self._weights else errors

@@ -6,7 +6,6 @@ Memory therefore depends neither on how many patients are sampled nor on how man
 
 import hashlib
 import itertools
-import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,8 +19,6 @@ from dopafed_client.contributions.views import views
 from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import fit_network
 from dopafed_common.study.frozen import Terms
-
-log = logging.getLogger(__name__)
 
 _PIXELS_AT_ONCE = {"cpu": 4 * 224**2, "cuda": 16 * 224**2}
 
@@ -43,11 +40,7 @@ class PatientGradients:
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
         for patient in chosen:
-            try:
-                self._fill_row(patient)
-            except Exception as error:  # Whether this hospital answers must not depend on its data.
-                log.warning("A patient's gradient could not be computed, and counts as zero: %r", error)
-                self._row[:] = 0
+            self._fill_row(patient)
             yield self._row[None]
 
     def _fill_row(self, patient: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dopafed_client.consent.file_list import FileList
-from dopafed_client.contributions.cohort import Cohort, Contribution, load_cohort
+from dopafed_client.contributions.cohort import Cohort, Contribution, Presence, load_cohort
 from dopafed_client.contributions.gradients import Gradients
 from dopafed_client.contributions.head_gradients import HeadGradients
 from dopafed_client.contributions.patient_gradients import PatientGradients
@@ -26,12 +26,14 @@ def prepare(
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
 
+    presence = Presence(files)
+    presence.require()
     loaded: dict[bytes, Cohort] = {}
 
     def training(spec: NetworkSpec) -> Cohort:
         if spec.encoded() not in loaded:
             loaded[spec.encoded()] = load_cohort(
-                files.part(held_out=False), spec, terms.privacy.unit, machine, progress, quick=True
+                files.part(held_out=False), spec, terms.privacy.unit, machine, progress, presence, quick=True
             )
         return loaded[spec.encoded()]
 
@@ -46,7 +48,7 @@ def prepare(
         contributions["voting"] = Votes(training(spec), pool, terms, key, progress)
     if terms.evaluation:
         held_out, unit = files.part(held_out=True), terms.privacy.unit
-        cohorts = [load_cohort(held_out, spec, unit, machine, under(HELD_OUT)) for spec in terms.classifiers]
+        cohorts = [load_cohort(held_out, spec, unit, machine, under(HELD_OUT), presence) for spec in terms.classifiers]
         # A file can vanish between two readings, and every classifier must see the same images.
         read = [{place for group in cohort.groups for place in group} for cohort in cohorts]
         contributions["evaluation"] = Scores(

@@ -1,23 +1,18 @@
 """The evaluation stage: how the finished classifiers do on one held-out patient, as the mean over their images."""
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.contributions.cohort import Cohort, Places
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.machine import Machine
 from dopafed_common.study.evaluation import parted
 from dopafed_common.study.frozen import Terms
 from dopafed_common.wire.messages import Refusal, Refused
-
-log = logging.getLogger(__name__)
 
 
 class Scores:
@@ -41,17 +36,13 @@ class Scores:
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
         # One image at a time: a last bit that depended on the batch could move another patient to the next bin.
         pairs = zip(self._cohorts, self._classifiers, strict=True)
-        parts = [cohort.means(chosen, partial(self._of_image, classifier), 1) for cohort, classifier in pairs]
+        parts = [cohort.means(chosen, partial(self._of_image, cohort, classifier), 1) for cohort, classifier in pairs]
         return (np.concatenate(blocks, axis=1) for blocks in zip(*parts, strict=True))
 
-    def _of_image(self, classifier: Classifier | None, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _of_image(self, cohort: Cohort, classifier: Classifier | None, place: Places) -> NDArray[np.float64]:
         tally = self._terms.tally
         if classifier is None:
-            return torch.zeros(1, tally.size)
-        try:
-            chances = classifier.classify(inputs.numpy())
-        except Exception as error:  # Whether this hospital answers must not depend on its data.
-            log.warning("An image could not be scored, and counts as zero: %r", error)
-            return torch.zeros(1, tally.size)
-        cells = tally.of_image(chances[0], classifier.decide(chances)[0], classifier.guess, labels[0].numpy())
-        return torch.from_numpy(cells)[None]
+            return np.zeros((1, tally.size))
+        chances = classifier.classify(cohort.inputs[place].numpy())
+        (label,) = cohort.labels[place].numpy()
+        return tally.of_image(chances[0], classifier.decide(chances)[0], classifier.guess, np.asarray(label))[None]

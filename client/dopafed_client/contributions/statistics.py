@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.contributions.cohort import Cohort, Places
 from dopafed_common.data.classes import PRESENT
 from dopafed_common.study.frozen import STATISTICS_SCALES, Terms, finding_scales
 from dopafed_common.wire.messages import Refusal, Refused
@@ -25,15 +24,17 @@ class Statistics:
             raise Refused(Refusal.MALFORMED)
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
-        return self._cohort.means(chosen, self._per_image, 64)
+        return self._cohort.means(chosen, self._rows, 64)
 
-    def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _rows(self, places: Places) -> NDArray[np.float32]:
+        """Each number is a single product, so no kernel can round it by its place in the batch."""
+        labels = self._cohort.labels[places]
         if self._terms.model.multi_label:
             count_scale, finding_scale = finding_scales(len(self._terms.classes))
             classes = pad(finding_scale * (labels == PRESENT), (1, 0), value=count_scale)
         else:
             classes = one_hot(labels, len(self._terms.classes)).float()
         if not self._terms.sums_features:
-            return classes
+            return classes.numpy()
         class_scale, feature_scale = STATISTICS_SCALES
-        return torch.cat([class_scale * classes, feature_scale * inputs], dim=1)
+        return torch.cat([class_scale * classes, feature_scale * self._cohort.inputs[places]], dim=1).numpy()

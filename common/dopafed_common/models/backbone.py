@@ -12,14 +12,10 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.backbone_files import BackboneFiles
-from dopafed_common.models.batches import even_batch_size, padded
 from dopafed_common.models.loading import load_backbone
 from dopafed_common.models.machine import device_named, has_bfloat16
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
 
-_BATCH = {"cpu": 8, "cuda": 64}
-# On a CPU, a batch that outgrows the processor's cache is slower.
-_PIXELS_IN_A_BATCH = 4 * 224**2
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
 _LARGEST_FOR_PLAIN_ATTENTION = 448
 # Of the depth. docs/training.md says how these were chosen.
@@ -93,52 +89,40 @@ def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
 
 
 class Backbone:
+    """It takes one image at a time, in memory of its own, so no image's features can depend on another image.
+
+    In a batch, an image's place would decide the rounding of its last bits, which chosen weights can magnify at will.
+    """
+
     def __init__(
         self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last", bfloat16: bool = False
     ) -> None:
-        """`bfloat16` rounds each number on its own: no scale is shared by a batch."""
         self._device = device = device_named(device)
-        fitting = _PIXELS_IN_A_BATCH // image_size**2 or 1
-        wanted = min(_BATCH[device], fitting) if device == "cpu" else _BATCH[device]
         try:
             self._embedding = Embedding(files, layers=layers).to(device)
             if bfloat16:
                 self._embedding.model.bfloat16()
                 if image_size <= _LARGEST_FOR_PLAIN_ATTENTION:
                     self._embedding.model.set_attn_implementation("eager")
-            shape = (3, image_size, image_size)
-            blank = torch.zeros(1, *shape)
-            before = self._features(blank)
-            self.batch_size = even_batch_size(self._features, shape, wanted, trials=1)
-            if self.batch_size > 1 and self._mixes_images(shape):
-                self.batch_size = 1
-            if not torch.equal(before, self._features(blank)):
-                raise ValueError("its features are random, or depend on earlier images")
+            self.embed(np.zeros((3, image_size, image_size), np.float32))
         except Exception as error:  # An unsuitable model can fail anywhere in transformers.
             raise UserError(
                 f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
             ) from None
 
-    def embed(self, pixels: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-        """The features of at most `batch_size` resized images."""
-        return self._features(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))[: len(pixels)].numpy()
-
-    def embed_with_tokens(
-        self, pixels: list[NDArray[np.float32]], grid: int
-    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Those features, and their tokens from the same pass."""
-        states = self._states(padded(torch.from_numpy(np.stack(pixels)), self.batch_size))
-        features, tokens = self._embedding.pooled(states).cpu(), self._embedding.tokens(states, grid).cpu()
-        return features[: len(pixels)].numpy(), tokens[: len(pixels)].numpy()
-
-    def _mixes_images(self, shape: tuple[int, ...]) -> bool:
-        pixels = torch.rand((self.batch_size, *shape), generator=torch.Generator().manual_seed(0))
-        return not torch.equal(self._features(pixels)[0], self._features(padded(pixels[:1], self.batch_size))[0])
-
     @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
-    def _features(self, pixels: Tensor) -> Tensor:
-        return self._embedding(pixels.to(self._device)).cpu()
+    def embed(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The features of a resized image."""
+        return self._embedding(self._alone(pixels))[0].cpu().numpy()
 
     @torch.no_grad()
-    def _states(self, pixels: Tensor) -> Tensor:
-        return self._embedding.states(pixels.to(self._device))
+    def embed_with_tokens(
+        self, pixels: NDArray[np.float32], grid: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Those features, and the image's tokens from the same pass."""
+        states = self._embedding.states(self._alone(pixels))
+        return self._embedding.pooled(states)[0].cpu().numpy(), self._embedding.tokens(states, grid)[0].cpu().numpy()
+
+    def _alone(self, pixels: NDArray[np.float32]) -> Tensor:
+        """A copy, since torch aligns its own tensors alike in memory, and NumPy does not."""
+        return torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)

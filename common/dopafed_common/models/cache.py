@@ -1,44 +1,88 @@
-"""Features by image content, so that each image is embedded once."""
+"""Features on disk, so that each image is embedded once. Whatever is damaged is computed again."""
 
+import logging
 import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from dopafed_common.errors import UserError
 from dopafed_common.storage import private_folder
 
-# Raise this when decoding, resizing or pooling changes. Older files are then left alone and not read.
-_FORMAT = 2
+log = logging.getLogger(__name__)
+
+# Raise this when decoding, resizing, embedding or pooling changes. The files of earlier formats are then deleted.
+_FORMAT = 3
+# Python's sqlite3 raises the last two for a damaged table name and a damaged length.
+_FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
+_NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY)
 
 
 class FeatureCache:
     """Features of one kind: a backbone, an image size and the layers. Several processes may share it."""
 
     def __init__(self, folder: Path, kind: str) -> None:
-        path = private_folder(folder) / f"features-{_FORMAT}-{kind}.sqlite"
-        if not path.exists():
-            path.touch(mode=0o600)
-        self._database = sqlite3.connect(path, timeout=120)
-        try:
-            with FileLock(path.with_suffix(".lock")):  # SQLite does not wait its turn to change the journal mode.
-                self._database.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                    "CREATE TABLE IF NOT EXISTS features (content TEXT PRIMARY KEY, vector BLOB NOT NULL);"
-                )
-        except sqlite3.DatabaseError as error:
-            raise UserError(f"The feature cache {path} cannot be used ({error}). It is safe to delete.") from None
+        self._path = private_folder(folder) / f"features-{_FORMAT}-{kind}.sqlite"
+        self._lock = FileLock(self._path.with_suffix(".lock"))
+        self._database: sqlite3.Connection | None = None
+        self._was_replaced = False
+        for earlier in range(1, _FORMAT):
+            for path in folder.glob(f"features-{earlier}-*"):
+                path.unlink(missing_ok=True)
+        with self._replacing_if_damaged():
+            self._open()
 
-    def get(self, content_hash: str) -> NDArray[np.float32] | None:
-        row = self._database.execute("SELECT vector FROM features WHERE content = ?", (content_hash,)).fetchone()
-        return None if row is None else np.frombuffer(row[0], dtype="<f4")
+    def get(self, key: str) -> NDArray[np.float32] | None:
+        with self._replacing_if_damaged():
+            query = "SELECT vector, checksum FROM features WHERE key = ?"
+            row = self._database and self._database.execute(query, (key,)).fetchone()
+            if row and isinstance(row[0], bytes) and row[1] == _checksum(key, row[0]):
+                return np.frombuffer(row[0], dtype="<f4")
+        return None
 
-    def put(self, features: dict[str, NDArray[np.float32]]) -> None:
-        rows = [(content, vector.astype("<f4").tobytes()) for content, vector in features.items()]
-        with self._database:
-            self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
+    def put(self, features: Mapping[str, NDArray[np.float32]]) -> None:
+        vectors = {key: vector.astype("<f4").tobytes() for key, vector in features.items()}
+        rows = [(key, _checksum(key, vector), vector) for key, vector in vectors.items()]
+        with self._replacing_if_damaged():
+            if self._database:
+                with self._database:
+                    self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:
-        self._database.close()
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _open(self) -> None:
+        with self._lock:  # SQLite does not wait its turn to change the journal mode.
+            if not self._path.exists():
+                self._path.touch(mode=0o600)
+            self._database = sqlite3.connect(self._path, timeout=120)
+            self._database.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE IF NOT EXISTS features "
+                "(key TEXT PRIMARY KEY, checksum INTEGER NOT NULL, vector BLOB NOT NULL);"
+            )
+
+    @contextmanager
+    def _replacing_if_damaged(self) -> Iterator[None]:
+        """A cache only saves time, so none of its faults stops the work. After a second one, it is done without."""
+        try:
+            yield
+        except _FAULTS as error:
+            log.warning("The feature cache %s cannot be used (%s), so features are computed again.", self._path, error)
+            self.close()
+            if not self._was_replaced and getattr(error, "sqlite_errorcode", None) not in _NO_DAMAGE:
+                self._was_replaced = True
+                with self._replacing_if_damaged(), self._lock:
+                    for ending in ("", "-wal", "-shm"):
+                        Path(f"{self._path}{ending}").unlink(missing_ok=True)
+                    self._open()
+
+
+def _checksum(key: str, vector: bytes) -> int:
+    """It covers the key, since a damaged index could lead to another image's entry."""
+    return zlib.crc32(vector, zlib.crc32(key.encode()))

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
@@ -68,7 +69,6 @@ class Embedder:
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
         kind += "" if self._layers == "last" else f"-{self._layers}"
-        # In one cache, a patient's features would change if another patient's copy of the image were held out.
         kind += "-bfloat16" if self._bfloat16 else ""
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
@@ -76,7 +76,7 @@ class Embedder:
         """The first time, finding this out also shows that the backbone works at this size."""
         with self.cache() as cache:
             if cache is None or (blank := cache.get("blank")) is None:
-                blank = self.backbone.embed([np.zeros((3, self._image_size, self._image_size), dtype=np.float32)])[0]
+                blank = self.backbone.embed(np.zeros((3, self._image_size, self._image_size), dtype=np.float32))
                 if cache:
                     cache.put({"blank": blank})
         return len(blank)
@@ -87,7 +87,6 @@ class _BackboneError(UserError):
 
 
 class _Loaded(NamedTuple):
-    place: int
     key: str | None
     """In the cache, if `values` are pixels that are still to be embedded."""
     values: NDArray[np.float32]
@@ -115,6 +114,7 @@ class InputReader:
         paths: Sequence[Path | str],
         *,
         hashes: Sequence[str] | None = None,
+        private: bool = False,
         skip: Callable[[int, ImageError], None] | None = None,
         progress: Progress = silent,
     ) -> NDArray[np.float32]:
@@ -122,36 +122,34 @@ class InputReader:
 
         A file that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
         index goes there instead and its input is zero.
+
+        With `private`, a cache entry belongs to one path. Two patients' copies of an image must not share one, since
+        the entry may be from another device or library, which rounds differently.
         """
         embedder = self._embedder
         inputs = _room((len(paths), *input_shape(self._spec)), self._cache)
         job = EMBEDDING if embedder else READING
         with embedder.cache() if embedder else nullcontext() as cache:
-            waiting: list[_Loaded] = []
-            for index, loaded in enumerate(in_parallel(self._jobs(paths, hashes, cache))):
-                progress(job, index - len(waiting), len(paths))
-                if isinstance(loaded, ImageError):
-                    if skip is None:
-                        raise loaded
-                    skip(index, loaded)
-                elif loaded.key is None:
-                    inputs[index] = loaded.values.reshape(inputs.shape[1:])
+            for index, loaded in enumerate(in_parallel(self._jobs(paths, hashes, private, cache))):
+                progress(job, index, len(paths))
+                found = loaded if isinstance(loaded, ImageError) else self._input(loaded, paths[index], cache)
+                if not isinstance(found, ImageError):
+                    inputs[index] = found.reshape(inputs.shape[1:])
+                elif skip:
+                    skip(index, found)
                 else:
-                    waiting.append(loaded)
-                if embedder and waiting and (len(waiting) == embedder.backbone.batch_size or index == len(paths) - 1):
-                    self._fill(inputs, embedder.backbone, waiting, cache, skip, paths)
-                    waiting.clear()
+                    raise found
         progress(job, len(paths), len(paths))
         return inputs
 
     def of_resized(self, pixels: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-        """The inputs of pictures that are in memory, one at a time. Nothing of them is cached."""
+        """The inputs of pictures that are in memory. Nothing of them is cached."""
         if self._embedder is None:
             return np.stack(pixels)
-        return np.concatenate([self._embed(self._embedder.backbone, [one], [""], None) for one in pixels])
+        return np.stack([self._embed(self._embedder.backbone, one, "", None) for one in pixels])
 
     def _jobs(
-        self, paths: Sequence[Path | str], hashes: Sequence[str] | None, cache: FeatureCache | None
+        self, paths: Sequence[Path | str], hashes: Sequence[str] | None, private: bool, cache: FeatureCache | None
     ) -> Iterator[tuple[int, Callable[[], _Loaded | ImageError]]]:
         window = self._spec.ct_window
         for index, path in enumerate(paths):
@@ -164,41 +162,28 @@ class InputReader:
                 yield 0, partial(ImageError, str(error))
                 continue
             key += f"@{window.centre},{window.width}" if window and is_dicom(content) else ""
+            key += f" {hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}" if private else ""
             if cache and (known := cache.get(self._key(key))) is not None:
-                yield 0, partial(_Loaded, index, None, known)
+                yield 0, partial(_Loaded, None, known)
             else:
                 # What a job holds is first the file and then the resized picture.
                 size = max(len(content), 12 * self._spec.image_size**2)
-                yield size, partial(self._decoded, index, key if self._embedder else None, content, str(path))
+                yield size, partial(self._decoded, key if self._embedder else None, content, str(path))
 
-    def _decoded(self, index: int, key: str | None, content: bytes, name: str) -> _Loaded | ImageError:
+    def _decoded(self, key: str | None, content: bytes, name: str) -> _Loaded | ImageError:
         try:
-            return _Loaded(index, key, decode_resized(content, name, self._spec.ct_window, self._spec.image_size))
+            return _Loaded(key, decode_resized(content, name, self._spec.ct_window, self._spec.image_size))
         except ImageError as error:
             return ImageError(str(error))  # Without the traceback, which holds the file.
 
-    def _fill(
-        self,
-        inputs: NDArray[np.float32],
-        backbone: Backbone,
-        batch: list[_Loaded],
-        cache: FeatureCache | None,
-        skip: Callable[[int, ImageError], None] | None,
-        paths: Sequence[Path | str],
-    ) -> None:
+    def _input(self, loaded: _Loaded, path: Path | str, cache: FeatureCache | None) -> NDArray[np.float32] | ImageError:
         """The server chose the backbone. One that fails on a certain image must not tell it that the image is here."""
-        places, keys, pixels = zip(*batch, strict=True)
+        if loaded.key is None or self._embedder is None:
+            return loaded.values
         try:
-            inputs[list(places)] = self._embed(backbone, list(pixels), keys, cache)
+            return self._embed(self._embedder.backbone, loaded.values, loaded.key, cache)
         except _BackboneError as error:
-            if len(batch) > 1:
-                for one in batch:
-                    self._fill(inputs, backbone, [one], cache, skip, paths)
-                return
-            failure = ImageError(f"The backbone fails on {paths[places[0]]}: {error}")
-            if skip is None:
-                raise failure from None
-            skip(places[0], failure)
+            return ImageError(f"The backbone fails on {path}: {error}")
 
     def _try_tokens(self, embedder: Embedder) -> None:
         """Likewise on a blank: a backbone can give features and still fail to give a grid."""
@@ -206,7 +191,7 @@ class InputReader:
         with embedder.cache() as cache:
             if cache is None or cache.get(self._key("blank")) is None:
                 try:
-                    self._embed(embedder.backbone, [blank], ["blank"], cache)
+                    self._embed(embedder.backbone, blank, "blank", cache)
                 except _BackboneError as error:
                     raise UserError(f"The backbone gives no grid of tokens: {error}") from None
 
@@ -214,7 +199,7 @@ class InputReader:
         return f"{content_hash}/{self._grid}" if self._grid else content_hash
 
     def _embed(
-        self, backbone: Backbone, pixels: list[NDArray[np.float32]], contents: Sequence[str], cache: FeatureCache | None
+        self, backbone: Backbone, pixels: NDArray[np.float32], key: str, cache: FeatureCache | None
     ) -> NDArray[np.float32]:
         """Tokens bring the features with them, so both are cached."""
         try:
@@ -225,6 +210,5 @@ class InputReader:
         except Exception as error:  # It can fail anywhere in transformers.
             raise _BackboneError(f"{error!r:.300}") from None
         if cache:
-            keys = [*contents, *map(self._key, contents)]
-            cache.put(dict(zip(keys, [*features, *inputs], strict=True)))
+            cache.put({key: features, self._key(key): inputs})
         return inputs

@@ -13,7 +13,6 @@ from torch.nn import functional
 from dopafed_common.errors import UserError
 from dopafed_common.models.adapted import adapted
 from dopafed_common.models.backbone import Embedding
-from dopafed_common.models.batches import RowwiseLinear
 from dopafed_common.models.fitness import require_fit
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
@@ -59,7 +58,7 @@ class Head(Model):
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
         self.register_buffer("projection", torch.zeros(spec.components, spec.features) if spec.components else None)
-        self.linear: nn.Linear = RowwiseLinear((spec.components or spec.features) + 1, classes, bias=False)
+        self.linear = nn.Linear((spec.components or spec.features) + 1, classes, bias=False)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -111,7 +110,7 @@ class Cnn(Model):
         super().__init__(spec, classes)
         self.first = nn.Conv2d(3, spec.width, 3, padding=1)
         self.second = nn.Conv2d(spec.width, 2 * spec.width, 3, padding=1)
-        self.linear = RowwiseLinear(4 * spec.width, classes)
+        self.linear = nn.Linear(4 * spec.width, classes)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, pixels: Tensor) -> Tensor:

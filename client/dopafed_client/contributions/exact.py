@@ -1,0 +1,47 @@
+"""A linear layer and a softmax that give a row the same bits in any batch, on any kernel.
+
+Libraries choose their order of addition, and their approximation of exp, by a batch's shape and a row's place in it.
+Here every sum is of whole multiples of one power of two, and stays below 2⁵³ of them, so float64 holds it exactly in
+any order. Every other step is a maximum or a single +, −, × or ÷, for which IEEE 754 allows only one result.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+# An input is at most 2²⁵ of its steps long, and a row of weights little over 2²⁷ of theirs. By the Cauchy-Schwarz
+# inequality, no part of their product's sum reaches 2⁵³.
+_INPUT_STEP, _LONGEST_INPUT, _WEIGHT_BITS = 2.0**-24, 2.0, 27
+# Each term of a softmax is at most 1, so up to 2¹³ classes sum exactly.
+_TERM_STEP = 2.0**-40
+_LEAST_EXPONENT, _SQUARINGS, _TAYLOR_TERMS = -32.0, 6, 7
+
+
+def exact_input(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """One image's input on its grid. One that is too long or not finite becomes zero, and so does its gradient."""
+    rounded = _on_grid(values.astype(np.float64).clip(-1, 1), _INPUT_STEP)
+    return (rounded if rounded @ rounded <= _LONGEST_INPUT**2 else np.zeros_like(rounded)).astype(np.float32)
+
+
+def exact_weights(weights: NDArray[np.float32]) -> NDArray[np.float64]:
+    """The weights on a grid that follows from the query alone."""
+    wide = weights.astype(np.float64)
+    _, exponent = math.frexp(float(np.linalg.norm(wide, axis=1).max()))
+    return _on_grid(wide, 2.0 ** (exponent - _WEIGHT_BITS))
+
+
+def exact_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along the first axis, and within 1e-9 of the true one."""
+    small = np.maximum(logits - logits.max(axis=0), _LEAST_EXPONENT) / 2**_SQUARINGS
+    terms = np.ones_like(small)
+    for power in range(_TAYLOR_TERMS, 0, -1):
+        terms = 1 + terms * small / power
+    for _ in range(_SQUARINGS):
+        terms *= terms
+    terms = _on_grid(terms, _TERM_STEP)
+    return terms / terms.sum(axis=0)
+
+
+def _on_grid(values: NDArray[np.float64], step: float) -> NDArray[np.float64]:
+    return np.rint(values / step) * step
