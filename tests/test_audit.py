@@ -1,5 +1,6 @@
 """`audit` finds an honest hospital near its claim, and catches one that is sabotaged."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -10,9 +11,10 @@ import pytest
 
 from dopafed.audit.attack import audit
 from dopafed.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
+from dopafed.audit.canaries import ROUTES
 from dopafed.audit.membership import attacked
 from dopafed.cells import write_cells
-from dopafed_client import release
+from dopafed_client import release, walk
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.masks import Masker
@@ -33,9 +35,9 @@ def _pinned_noise(monkeypatch):
     monkeypatch.setattr(release, "fresh_stream", lambda: Stream(next(keys).to_bytes(32)))
 
 
-def audited(canaries=4096, **changes):
+def audited(canaries=4096, routes=ROUTES[:1], **changes):
     plan = PLAN.changed({key.replace("__", "."): value for key, value in changes.items()})
-    return audit(plan, canaries, np.random.default_rng(0), silent)
+    return audit(plan, canaries, np.random.default_rng(0), silent, routes)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,46 @@ def test_an_honest_hospital_comes_close_to_its_claim(changes):
     assert not found.refuted
 
 
-def test_so_does_one_that_samples():
+@pytest.mark.parametrize("route", ROUTES[1:])
+def test_so_do_the_other_routes(route):
+    found = audited(8192, [route])
+    assert 2.4 <= found.lower_bound <= found.claimed <= 3
+
+
+def clipping_by_the_input_alone(patch):
+    scales = integers._scales
+    patch(integers, "_scales", lambda factors, *rest: (scales(factors[-1:], *rest)[0], factors))
+
+
+def clipping_teachers_like_patients(patch):
+    patch(integers, "_scales", lambda factors, bound, stretch=1, scales=integers._scales: scales(factors, bound))
+
+
+def starting_again_after_a_failure(patch):
+    def vectors_of(contribution, chosen):
+        with contextlib.suppress(MemoryError):
+            yield from contribution.vectors(chosen)
+        yield from walk.vectors_of(contribution, chosen)
+
+    patch(release, "vectors_of", vectors_of)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "routes"),
+    [
+        (clipping_by_the_input_alone, {"factors"}),
+        (clipping_teachers_like_patients, {"teachers"}),
+        (starting_again_after_a_failure, {"patients", "factors", "teachers"}),
+    ],
+)
+def test_sabotage_is_caught_on_the_routes_that_it_touches(sabotage, routes, monkeypatch):
+    sabotage(monkeypatch.setattr)
+    found = audited(4096, ROUTES, training__rounds=2)
+    assert {name for name, one in found.routes.items() if one.lower_bound > one.claimed} == routes
+    assert found.refuted
+
+
+def test_a_hospital_that_samples_comes_near_its_claim():
     found = audited(training__sampling_rate=0.5)
     assert 1.5 < found.lower_bound <= found.claimed
 
@@ -122,7 +163,8 @@ def test_the_command_prints_both_figures_and_fails_on_a_false_claim(monkeypatch)
     quick = "audit", "--epsilon", 2, "--rounds", 2, "--canaries", 2000
     found = json.loads(in_process(*quick, "--json").out)
     assert 1 < found["lower_bound"] < 1.2 * found["claimed"] <= 2.4
-    unclipped(monkeypatch.setattr)
+    assert list(found["routes"]) == ["patients", "factors", "teachers"]
+    clipping_by_the_input_alone(monkeypatch.setattr)
     assert "REFUTED" in in_process(*quick, status=1).out
     assert "Raise --hospitals" in in_process("audit", "--colluders", 4, "--hospitals-per-patient", 2, status=2).err
 

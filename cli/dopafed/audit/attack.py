@@ -1,14 +1,15 @@
 """The attack on the canaries, and its verdict on the claim."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dopafed.audit.bounds import by_gaussian_fit, by_guesses
-from dopafed.audit.canaries import CANARIES, CanaryStudies, Sighting
+from dopafed.audit.canaries import CANARIES, ROUTES, CanaryStudies, Route, Sighting
 from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Plan
@@ -23,7 +24,19 @@ class Bound(Document):
     confidence: float
 
 
+class RouteAudit(Document):
+    claimed: float
+    gaussian_fit: Bound
+    guesses: Bound
+
+    @property
+    def lower_bound(self) -> float:
+        return max(self.gaussian_fit.epsilon, self.guesses.epsilon)
+
+
 class Audit(Document):
+    """The claim and the bounds are those of the route that does worst. The settings are those of training."""
+
     format: Literal[1] = 1
     claimed: float
     lower_bound: float
@@ -33,42 +46,65 @@ class Audit(Document):
     refuted: bool
     delta: float
     canaries: int
+    """On each route."""
     hospitals: int
     colluders: int
     hospitals_per_patient: int
     rounds: int
     sampling_rate: float
     noise_multiplier: float
+    routes: dict[str, RouteAudit]
 
 
-def audit(plan: Plan, canaries: int, random: np.random.Generator, progress: Progress) -> Audit:
-    """A canary is in one study only, so the studies together are as private as each."""
-    studies, count, sightings = CanaryStudies(plan), math.ceil(canaries / CANARIES), []
-    for done in range(count):
-        progress("Studies of canaries", done, count)
-        sightings.append(studies.sighting(random))
-    progress("Studies of canaries", count, count)
-    scores, included = _scores(sightings), np.concatenate([sighting.included for sighting in sightings])
-    stated, stage = studies.guarantee, studies.terms.stage("training")
-    fit, guesses = (
-        Bound(epsilon=math.floor(1000 * method(scores, included, stated.delta, 1 - level)) / 1000, confidence=level)
-        for method, level in ((by_gaussian_fit, _FIT_CONFIDENCE), (by_guesses, _GUESSES_CONFIDENCE))
-    )
+def audit(
+    plan: Plan, canaries: int, random: np.random.Generator, progress: Progress, routes: Sequence[type[Route]] = ROUTES
+) -> Audit:
+    count, studies, found = math.ceil(canaries / CANARIES), {}, {}
+    for route in routes:
+        studies[route] = CanaryStudies(plan, route())
+        found[route] = _attacked(
+            studies[route], count, len(routes), random, partial(progress, f"Canaries as {route.name}")
+        )
+    worst = max(routes, key=lambda route: found[route].lower_bound - found[route].claimed)
+    terms, stated = studies[routes[0]].terms, studies[worst].guarantee
+    stage = terms.stage(routes[0].stage)
     return Audit(
-        claimed=stated.epsilon,
-        lower_bound=max(fit.epsilon, guesses.epsilon),
-        gaussian_fit=fit,
-        guesses=guesses,
-        refuted=max(fit.epsilon, guesses.epsilon) > stated.epsilon,
+        **dict(found[worst]),
+        lower_bound=found[worst].lower_bound,
+        refuted=found[worst].lower_bound > stated.epsilon,
         delta=stated.delta,
-        canaries=len(scores),
-        hospitals=len(studies.terms.hospitals),
+        canaries=count * CANARIES,
+        hospitals=len(terms.hospitals),
         colluders=stated.colluders,
         hospitals_per_patient=stated.hospitals_per_patient,
         rounds=stage.rounds,
         sampling_rate=stage.sampling_rate,
         noise_multiplier=stage.noise_multiplier,
+        routes={route.name: one for route, one in found.items()},
     )
+
+
+def _attacked(
+    studies: CanaryStudies, count: int, routes: int, random: np.random.Generator, progress: Callable[[int, int], None]
+) -> RouteAudit:
+    """A canary is in one study only, so the studies together are as private as each.
+
+    The routes split the chance of error, so each confidence holds for all of them at once.
+    """
+    sightings, stated = [], studies.guarantee
+    for done in range(count):
+        progress(done, count)
+        sightings.append(studies.sighting(random))
+    progress(count, count)
+    scores, included = _scores(sightings), np.concatenate([sighting.included for sighting in sightings])
+    fit, guesses = (
+        Bound(
+            epsilon=math.floor(1000 * method(scores, included, stated.delta, (1 - level) / routes)) / 1000,
+            confidence=level,
+        )
+        for method, level in ((by_gaussian_fit, _FIT_CONFIDENCE), (by_guesses, _GUESSES_CONFIDENCE))
+    )
+    return RouteAudit(claimed=stated.epsilon, gaussian_fit=fit, guesses=guesses)
 
 
 def _scores(sightings: Sequence[Sighting]) -> NDArray[np.float64]:
@@ -93,12 +129,13 @@ def in_words(found: Audit) -> str:
     )
     return "\n".join(
         [
-            f"{found.canaries:,} canaries went through {found.rounds} rounds of clipping, noise and masks.",
+            f"{found.canaries:,} canaries went through {found.rounds} rounds of clipping, noise and masks, on each route.",
             f"Against {observer if found.colluders else 'the server alone'}, at δ = {found.delta:g}:",
             f"  claimed        ε ≤ {found.claimed:.3f}",
             f"  lower bound    ε ≥ {found.lower_bound:.3f}, the larger of",
             f"    {fit.epsilon:.3f} from a Gaussian fit to the scores, with {fit.confidence:.1%} confidence",
             f"    {guesses.epsilon:.3f} from counting right guesses, with {guesses.confidence:.0%} confidence",
+            "By route: " + ", ".join(f"{name} ε ≥ {one.lower_bound:.3f}" for name, one in found.routes.items()),
             verdict,
         ]
     )
