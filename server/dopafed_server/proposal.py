@@ -186,8 +186,9 @@ def _training_stages(
         stages = with_noise(training.noise_multiplier)
         if (found := accounting.epsilon(stages, privacy.delta, copies=privacy.hospitals_per_patient)) > privacy.epsilon:
             raise UserError(
-                f"With training.noise_multiplier = {training.noise_multiplier:g} the study costs ε = {found:.4g}, "
-                f"more than its budget of {privacy.epsilon:g}. Remove that setting, raise it, or run fewer rounds."
+                f"With training.noise_multiplier = {training.noise_multiplier:g} the study costs "
+                f"ε = {accounting.round_up(found):.3f}, more than its budget of {privacy.epsilon:g}. "
+                "Remove that setting, raise it, or run fewer rounds."
             )
         return stages
     guess = max(rate * math.sqrt(rounds) / mu, 0.5)

@@ -1,84 +1,115 @@
-"""ε from stages and noise from ε, both with dp-accounting's PLD accountant and both rounded towards safety."""
+"""ε from stages and noise from ε, both rounded towards safety.
+
+Rounds without sampling add up to one Gaussian release, whose ε has a closed form. Sampling never raises ε, so that
+form bounds every study. With sampling, `losses` gives each round's privacy loss distribution and `composition` adds
+them up, which gives a second and usually far lower bound.
+"""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
 
 import dp_accounting
 import numpy as np
-from dp_accounting.pld import PLDAccountant, privacy_loss_distribution
 
+from dopafed_common.privacy.composition import GridTooFine, totals
+from dopafed_common.privacy.losses import NO_PATIENT, Losses, Mixture, losses
 from dopafed_common.privacy.stage import LEAST_NOISE, Stage
 
 # Calibration aims this far below the budget, so that a hospital with other numerical libraries still finds it met.
 _HEADROOM = 1e-3
 _PRECISION = 1e-4
+# The closed form is solved to 1e-12, and the noise that goes into it has been rounded a few times.
+_MARGIN = 1e-9
+# A table holds exp(step). A grid is this coarse only for losses in the millions.
+_LARGEST_STEP = 500
+_CHART_COARSENESS = 8
+
+
+class _Rounds(NamedTuple):
+    number: int
+    rate: float
+    noise: float
 
 
 def epsilon(
     stages: Sequence[Stage], delta: float, *, unknown_noise: float = 1.0, replace: bool = False, copies: int = 1
 ) -> float:
-    """The ε of all `stages` together.
+    """A finite upper bound on the ε of all `stages` together.
 
     `unknown_noise` scales the deviation to what a given observer cannot subtract. Neighbouring datasets add or remove
     one patient at up to `copies` hospitals, or with `replace`, change one patient's records at one.
     """
     if replace and copies > 1:
         raise ValueError("A change of records is accounted at one hospital.")
-    rounds = tuple((s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
-    return _epsilon(rounds, delta, replace, copies)
-
-
-@functools.lru_cache(maxsize=64)
-def _epsilon(stages: tuple[tuple[int, float, float], ...], delta: float, replace: bool, copies: int) -> float:
-    relation = dp_accounting.NeighboringRelation
-    events = [dp_accounting.SelfComposedDpEvent(_round(rate, noise, copies), rounds) for rounds, rate, noise in stages]
-    # Every step size gives an upper bound. This one keeps the bound close and the accountant's tables small.
-    step = max(_step(rounds, rate, noise / (2 if replace else 1), copies) for rounds, rate, noise in stages)
-    accountant = PLDAccountant(relation.REPLACE_ONE if replace else relation.ADD_OR_REMOVE_ONE, step)
-    return float(accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(delta))
-
-
-def _round(rate: float, noise: float, copies: int) -> dp_accounting.DpEvent:
-    if rate == 1:
-        return dp_accounting.GaussianDpEvent(noise / copies)
-    if copies == 1:
-        return dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-    return dp_accounting.dp_event.MixtureOfGaussiansDpEvent(noise, *_mixture(rate, copies))
-
-
-def _mixture(rate: float, copies: int) -> tuple[list[int], list[float]]:
-    """Each hospital samples the patient on its own, and at worst their vectors all point one way in the one sum."""
-    counts = list(range(copies + 1))
-    return counts, [math.comb(copies, count) * rate**count * (1 - rate) ** (copies - count) for count in counts]
+    rounds = tuple(_Rounds(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
+    return _epsilons(rounds, delta, replace, copies, chart=False)[-1]
 
 
 def epsilon_over_rounds(
     stages: Sequence[Stage], delta: float, unknown_noise: float, copies: int = 1, pieces: int = 10
 ) -> list[tuple[int, float]]:
     """An upper bound on ε after some numbers of rounds, for a chart. Its grid is coarser than `epsilon`'s."""
-    step = 8 * max(_step(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise, copies) for s in stages)
-    points, so_far = [(0, 0.0)], privacy_loss_distribution.identity(step)
+    parts = tuple(
+        _Rounds(min(length, stage.rounds - start), stage.sampling_rate, stage.noise_multiplier * unknown_noise)
+        for stage in stages
+        for length in [-(-stage.rounds // pieces)]
+        for start in range(0, stage.rounds, length)
+    )
+    ends = itertools.accumulate(part.number for part in parts)
+    return [(0, 0.0), *zip(ends, map(round_up, _epsilons(parts, delta, False, copies, chart=True)), strict=True)]
+
+
+@functools.lru_cache(maxsize=64)
+def _epsilons(parts: tuple[_Rounds, ...], delta: float, replace: bool, copies: int, *, chart: bool) -> list[float]:
+    """ε after the last of `parts`, or for a chart after each of them."""
+    ends = range(1, len(parts) + 1) if chart else [len(parts)]
+    sensitivity = 2 if replace else copies
+    bounds = [_without_sampling(parts[:end], delta, sensitivity) for end in ends]
+    if all(part.rate == 1 for part in parts):
+        return bounds
+    # Every step gives an upper bound. This one keeps the bound close, the tables small and their rounding slight.
+    rounds = sum(part.number for part in parts)
+    step = max(_step(part.number, part.rate, part.noise / (2 if replace else 1), copies) for part in parts)
+    step = max(step * (_CHART_COARSENESS if chart else 1), max(rounds, 1000) * 2.0**-37)
+    while step <= _LARGEST_STEP:
+        try:
+            found = [
+                [total.epsilon(delta) for end, total in enumerate(totals(tables, delta), 1) if end in ends]
+                for tables in _directions(parts, replace, copies, step)
+            ]
+        except GridTooFine:
+            step *= 2
+        else:
+            return [min(bound, max(both)) for bound, *both in zip(bounds, *found, strict=True)]
+    return bounds
+
+
+def _without_sampling(parts: Sequence[_Rounds], delta: float, sensitivity: int) -> float:
+    mu = sensitivity * math.sqrt(sum(part.number / part.noise**2 for part in parts))
+    with np.errstate(divide="ignore"):  # Far above the answer, δ rounds to zero.
+        return float(dp_accounting.get_epsilon_gaussian(1 / mu, delta)) * (1 + _MARGIN) + _MARGIN
+
+
+def _directions(parts: Sequence[_Rounds], replace: bool, copies: int, step: float) -> list[list[tuple[Losses, int]]]:
+    """Each part's table and rounds: for removing a patient and for adding one, or else for changing their records."""
 
     @functools.cache
-    def gaussian(noise: float, rate: float) -> privacy_loss_distribution.PrivacyLossDistribution:
-        if rate < 1 < copies:
-            return privacy_loss_distribution.from_mixture_gaussian_mechanism(
-                noise, *_mixture(rate, copies), value_discretization_interval=step
-            )
-        return privacy_loss_distribution.from_gaussian_mechanism(
-            noise / copies, value_discretization_interval=step, sampling_prob=rate
-        )
+    def table(rate: float, noise: float, has_upper: bool, has_lower: bool) -> Losses:
+        upper = Mixture.sampled(rate, 1 / noise, copies) if has_upper else NO_PATIENT
+        return losses(upper, Mixture.sampled(rate, -1 / noise, copies) if has_lower else NO_PATIENT, step)
 
-    for stage in stages:
-        noise, rate, length = stage.noise_multiplier * unknown_noise, stage.sampling_rate, -(-stage.rounds // pieces)
-        for start in range(0, stage.rounds, length):
-            rounds = min(length, stage.rounds - start)
-            piece = gaussian(noise / math.sqrt(rounds), 1) if rate == 1 else gaussian(noise, rate).self_compose(rounds)
-            so_far = so_far.compose(piece)
-            with np.errstate(over="ignore"):  # Beyond about 700, the bound comes out infinite.
-                points.append((points[-1][0] + rounds, float(so_far.get_epsilon_for_delta(delta))))
-    return points
+    @functools.cache
+    def repeated(part: _Rounds, *sides: bool) -> tuple[Losses, int]:
+        if part.rate == 1:
+            return table(1.0, part.noise / math.sqrt(part.number), *sides), 1
+        return table(part.rate, part.noise, *sides), part.number
+
+    directions = [(True, True)] if replace else [(True, False), (False, True)]
+    return [[repeated(part, *sides) for part in parts] for sides in directions]
 
 
 def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
@@ -86,7 +117,7 @@ def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
     if rate == 1:
         mu = copies * math.sqrt(rounds) / noise
         return (20 * mu + mu**2) / 4_000
-    if copies > 1:  # A mixture's table is a hundred times slower to fill, so its grid is coarser.
+    if copies > 1:  # A mixture's table is slower to fill, so its grid is coarser.
         return 8 * _step(rounds, rate, noise / copies, 1)
     unsampled = 10 / noise + 0.5 / noise**2
     one_round = max(math.log1p(rate * math.expm1(min(unsampled, 50))), unsampled + math.log(rate))
@@ -119,4 +150,5 @@ def calibrate(
 
 
 def round_up(value: float, places: int = 3) -> float:
-    return math.ceil(value * 10**places) / 10**places
+    """Never below `value`, and the same if that has no more places."""
+    return math.ceil(Fraction(str(value)) * 10**places) / 10**places

@@ -51,9 +51,15 @@ def guarantee(terms: Terms) -> Guarantee:
     found = epsilon_against(terms, privacy.colluders)
     if not found <= privacy.epsilon:
         raise UserError(
-            f"The study claims ε = {privacy.epsilon:g}, but its noise gives ε = {accounting.round_up(found):g}. "
+            f"The study claims ε = {privacy.epsilon:g}, but its noise gives ε = {accounting.round_up(found):.3f}. "
             "Do not take part in it, and tell the researcher."
         )
+    return accounted(terms)
+
+
+def accounted(terms: Terms) -> Guarantee:
+    """What the stages give, whatever the study claims. A study that has run must keep its result and its report."""
+    privacy = terms.privacy
 
     def stated(colluders: int) -> float:
         exact = epsilon_against(terms, colluders)
@@ -77,11 +83,15 @@ def guarantee(terms: Terms) -> Guarantee:
 
 def in_words(stated: Guarantee) -> list[str]:
     hospitals = f"{stated.colluders} hospital{'' if stated.colluders == 1 else 's'}"
+    together, server, broken = (
+        accounting.round_up(epsilon)  # One that is held at the budget may have more than three places.
+        for epsilon in (stated.observers.colluders_and_server, stated.observers.server, stated.observers.broken_masks)
+    )
     lines = [
         f"Privacy by {stated.unit}, at δ = {stated.delta:g}",
-        f"  ε = {stated.observers.colluders_and_server:<7.3f} against the server together with {hospitals}",
-        f"  ε = {stated.observers.server:<7.3f} against the server alone",
-        f"  ε = {stated.observers.broken_masks:<7.3f} against someone who breaks the masks",
+        f"  ε = {together:<7.3f} against the server together with {hospitals}",
+        f"  ε = {server:<7.3f} against the server alone",
+        f"  ε = {broken:<7.3f} against someone who breaks the masks",
     ]
     if stated.colluders == 0:
         del lines[1]

@@ -1,0 +1,135 @@
+"""An upper bound on the ε of many rounds, which holds in spite of the rounding in their convolution.
+
+An FFT errs by a fixed amount, which can exceed a δ of 1e-12. So each round's chances p(l) are first tilted to
+p(l)·exp(λl)/M, where M makes them sum to 1. Tilting commutes with convolution, so with t for the tilted total,
+
+    δ(ε) = ΠM · exp(−λε) · Σ t(l)·w(l − ε),   where w(x) = exp(−λx)·(1 − exp(−x)) for x > 0, and 0 otherwise.
+
+The sum is at most the peak of w, and putting that in its place gives the Rényi bound of order λ + 1. We take the λ with
+the best such bound, and then use the computed sum, plus the peak of w times the most that t can be wrong by. The error
+is then a small share of the Rényi bound's δ, however tiny. Where even that is too much, the Rényi bound remains.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from dp_accounting.pld import common
+from scipy import optimize, signal
+
+from dopafed_common.privacy.losses import Floats, Losses
+
+_MOST_POINTS = 2**22
+_ROUNDING = 2.0**-53
+# Of the tilted chances, a convolution's window may leave out this much.
+_TRUNCATION = 1e-15
+# A table's δ and its losses come from logarithms and Gaussian tails, and are right to some hundred roundings. Each
+# round is allowed this relative error in both.
+_TABLE_ERROR = 2.0**-38
+
+
+class GridTooFine(Exception):
+    """The convolution would take too much memory."""
+
+
+@dataclass(frozen=True)
+class Total:
+    """The loss of some rounds together."""
+
+    tilt: float
+    tilted: Losses
+    """Its chance of an infinite loss is not tilted."""
+    log_scale: float
+    """log ΠM."""
+    parts: int
+    rounds: int
+    reach: float
+    """The sum over the rounds of 1 plus the round's largest loss."""
+
+    def epsilon(self, delta: float) -> float:
+        tilt, values, probabilities = self.tilt, self.tilted.values, self.tilted.probabilities.clip(0)
+        # Connecting the dots divides by the step, which magnifies its rounding.
+        allowed = delta * (1 - self.rounds * (_TABLE_ERROR + 8 * _ROUNDING / self.tilted.step)) - self.tilted.infinite
+        log_excess, peak = self.log_scale - math.log(allowed), math.exp(_log_peak(tilt))
+        # An FFT of n points errs by under 7·log₂n roundings in length (Higham, Accuracy and Stability of Numerical
+        # Algorithms, theorem 24.2), and 8 covers the products and the truncation too. A power multiplies its FFT's
+        # error by the rounds, and each part has four more FFTs. The sum of n errors is at most √n times their length.
+        transform = 8 * math.log2(2 * _MOST_POINTS) * _ROUNDING * math.sqrt(2 * len(values))
+        error = (self.rounds + 4 * self.parts) * transform
+
+        def excess(epsilon: float) -> float:
+            start = np.searchsorted(values, epsilon)
+            above = values[start:] - epsilon
+            weighted = (probabilities[start:] * np.exp(-tilt * above) * -np.expm1(-above)).sum()
+            return log_excess - tilt * epsilon + math.log(weighted + error * peak)
+
+        best = max(0.0, (log_excess + _log_peak(tilt)) / tilt)
+        if excess(0) <= 0:
+            best = 0.0
+        elif excess(best) < 0:
+            found = optimize.brentq(excess, 0, best, xtol=1e-10, rtol=1e-10, disp=False) * (1 + 1e-9) + 1e-9
+            best = found if excess(found) <= 0 else best
+        return best + _TABLE_ERROR * self.reach
+
+
+def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]:
+    """The total after each of `parts`, which are a round's losses and a number of such rounds, all on one grid."""
+    tilt = _best_tilt(parts, delta)
+    total = Total(tilt, Losses(parts[0][0].step, 0, np.ones(1), 0.0), 0.0, 0, 0, 0.0)
+    last, power = None, total.tilted
+    for part in parts:
+        table, rounds = part
+        tilted, log_scale = _tilted(table, tilt)
+        if part is not last:  # A chart repeats one part many times.
+            last, power = part, _power(table._replace(probabilities=tilted), rounds)
+        before = total.tilted
+        if len(before.probabilities) + len(power.probabilities) > _MOST_POINTS:
+            raise GridTooFine
+        together = signal.fftconvolve(before.probabilities, power.probabilities)
+        total = Total(
+            tilt,
+            Losses(table.step, before.first + power.first, together, before.infinite + power.infinite),
+            total.log_scale + rounds * log_scale,
+            total.parts + 1,
+            total.rounds + rounds,
+            total.reach + rounds * (1 + float(np.abs(table.values).max())),
+        )
+        yield total
+
+
+def _power(table: Losses, rounds: int) -> Losses:
+    """The result is never shorter than the table, so that its length is that of the FFT."""
+    if rounds == 1:
+        return table
+    if rounds * len(table.probabilities) > _MOST_POINTS:
+        low, high = common.compute_self_convolve_bounds(table.probabilities, rounds, _TRUNCATION)
+        if high - low > _MOST_POINTS:
+            raise GridTooFine
+    offset, power = common.self_convolve(table.probabilities, rounds, _TRUNCATION)
+    power = np.pad(power, (0, max(0, len(table.probabilities) - len(power))))
+    return Losses(table.step, rounds * table.first + offset, power, rounds * table.infinite)
+
+
+def _tilted(table: Losses, tilt: float) -> tuple[Floats, float]:
+    """The tilted chances, and log M."""
+    with np.errstate(divide="ignore"):
+        logs = np.log(table.probabilities) + tilt * table.values
+    scaled = np.exp(logs - logs.max())
+    scaled[scaled < 1e-100] = 0  # These are far within the allowance, and would overflow the search for a window.
+    return scaled / scaled.sum(), float(logs.max() + math.log(scaled.sum()))
+
+
+def _log_peak(tilt: float) -> float:
+    return -tilt * math.log1p(1 / tilt) - math.log1p(tilt)
+
+
+def _best_tilt(parts: Sequence[tuple[Losses, int]], delta: float) -> float:
+    """Every tilt gives an upper bound, so this search need not be exact."""
+
+    def renyi_bound(log_tilt: float) -> float:
+        tilt = math.exp(log_tilt)
+        log_scale = sum(rounds * _tilted(table, tilt)[1] for table, rounds in parts)
+        return (log_scale + _log_peak(tilt) - math.log(delta)) / tilt
+
+    return math.exp(optimize.minimize_scalar(renyi_bound, bounds=(-20, 14), options={"xatol": 0.02}).x)
