@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_MOST_LISTED = 20
+MOST_LISTED = 20
 
 
 class DopafedError(Exception):
@@ -18,7 +18,7 @@ class RunError(DopafedError):
 
 
 def listed(heading: str, problems: Sequence[str]) -> UserError:
-    lines = [f"  - {problem}" for problem in problems[:_MOST_LISTED]]
-    if len(problems) > _MOST_LISTED:
-        lines.append(f"  ... and {len(problems) - _MOST_LISTED} more")
+    lines = [f"  - {problem}" for problem in problems[:MOST_LISTED]]
+    if len(problems) > MOST_LISTED:
+        lines.append(f"  ... and {len(problems) - MOST_LISTED} more")
     return UserError("\n".join([heading, *lines]))

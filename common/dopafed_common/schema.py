@@ -2,12 +2,23 @@
 
 import difflib
 import json
+import re
+from contextlib import suppress
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, from_json
 
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import MOST_LISTED, UserError, listed
+
+# No document has a use for more, and the longest, a certificate's serial number, has 48.
+_MOST_DIGITS = 100
+_LONG_NUMBER = rf"[:,\[]\s*-?[0-9]{{{_MOST_DIGITS}}}"
+_MOST_LEVELS = 50
+_JSON_CAUSES = {
+    "recursion limit exceeded": "it is nested too deeply",
+    "number out of range": "it has a number with too many digits",
+}
 
 
 def _printable(text: str) -> str:
@@ -53,6 +64,8 @@ class Document(BaseModel):
     @classmethod
     def checked(cls, source: bytes | str | dict[str, Any], what: str) -> Self:
         """Validate JSON text or a dictionary, reporting every problem at once."""
+        if flaw := _too_large(source):
+            raise listed(f"{what} is not valid:", [flaw])
         try:
             return cls.model_validate(source) if isinstance(source, dict) else cls.model_validate_json(source)
         except ValidationError as error:
@@ -63,21 +76,50 @@ class Document(BaseModel):
                     f"{what} has format {detail['input']!r}, which this version of dopafed does not know. "
                     "Upgrade dopafed."
                 )
-        raise listed(f"{what} is not valid:", [_describe(cls, detail) for detail in details])
+        described = [_describe(cls, detail) for detail in details[:MOST_LISTED]]
+        raise listed(f"{what} is not valid:", described + [""] * (len(details) - len(described)))
 
     def encoded(self) -> bytes:
         return json.dumps(self.model_dump(mode="json"), indent=2).encode() + b"\n"
 
 
+def _too_large(source: bytes | str | dict[str, Any]) -> str | None:
+    """Names a number or a nesting that would overflow in what reads it later, even in the message that refuses it."""
+    values: object = source
+    if not isinstance(source, dict):
+        text = source.encode(errors="replace") if isinstance(source, str) else source
+        with suppress(ValueError):  # Validation says what is wrong with the JSON.
+            values = re.search(_LONG_NUMBER.encode(), text) and from_json(text)
+    waiting: list[tuple[tuple[int | str, ...], object]] = [((), values)]
+    while waiting:
+        place, value = waiting.pop()
+        if len(place) > _MOST_LEVELS:
+            return f"{_dotted(place[:1])}: is nested too deeply"
+        if isinstance(value, int) and abs(value) >= 10**_MOST_DIGITS:
+            return f"{_dotted(place)}: has too many digits"
+        if isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += [((*place, key), inner) for key, inner in items if not isinstance(inner, str | float)]
+    return None
+
+
+def _dotted(place: tuple[int | str, ...]) -> str:
+    return ".".join(f"{part if isinstance(part, str) and part.isprintable() else repr(part):.80}" for part in place)
+
+
 def _describe(model: type[BaseModel], detail: ErrorDetails) -> str:
-    field = ".".join(part if isinstance(part, str) and part.isprintable() else repr(part) for part in detail["loc"])
+    field = _dotted(detail["loc"])
     if detail["type"] == "extra_forbidden":
         known = _keys(model)
-        close = difflib.get_close_matches(str(detail["loc"][-1]).lower(), known, n=1)
+        close = difflib.get_close_matches(str(detail["loc"][-1])[:80].lower(), known, n=1)
         return f"{field}: unknown key" + (f"; did you mean {known[close[0]]}?" if close else "")
     if detail["type"] == "missing":
         return f"{field}: is required"
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if detail["type"] == "json_invalid":
+        message = next((cause for words, cause in _JSON_CAUSES.items() if words in message), message)
+    # Some of pydantic's messages quote the input as it is.
+    message = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message[:1000])
     if not field:
         return message
     found = "" if isinstance(detail["input"], dict) else f" (found {detail['input']!r:.60})"

@@ -1,5 +1,6 @@
 """`dopafed`: the commands for one machine, and how every command ends."""
 
+import errno
 import io
 import os
 import shlex
@@ -12,8 +13,10 @@ import click
 import typer
 
 from dopafed.commands import audit, compare, data, node, options, server, study, trial, use
+from dopafed.commands.arguments import with_checked_arguments
 from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, command_group
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
+from dopafed_common.data.links import LOOP
 from dopafed_common.errors import RunError, UserError
 
 app = command_group("Private federated learning on medical images. Start with: dopafed demo")
@@ -123,7 +126,7 @@ def main() -> None:
 
 
 def _status(arguments: list[str]) -> int:
-    command = typer.main.get_command(app)
+    command = with_checked_arguments(typer.main.get_command(app))
     try:
         with command.make_context("dopafed", arguments) as context:
             command.invoke(context)
@@ -136,10 +139,18 @@ def _status(arguments: list[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UserError, RunError, OSError) as error:
+    except (UserError, RunError, OSError, RuntimeError) as error:
+        # Path.resolve turns the system's error for a loop into a RuntimeError.
+        cause = error.__context__ if type(error) is RuntimeError else error
+        if isinstance(cause, OSError) and cause.errno == errno.ELOOP:
+            typer.echo(f"Error: {cause.filename} {LOOP}", err=True)
+            return 2
+        if isinstance(error, RuntimeError):
+            raise
         typer.echo(f"Error: {error}", err=True)
         wrong_path = PermissionError | FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError
-        return 2 if isinstance(error, UserError | wrong_path) else 1
+        is_too_long = isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG
+        return 2 if isinstance(error, UserError | wrong_path) or is_too_long else 1
     except KeyboardInterrupt:
         typer.echo("Interrupted. Everything that this command started has stopped.", err=True)
         return 130

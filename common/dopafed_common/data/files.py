@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dopafed_common.data.archive import is_in_archive, read_archived
 from dopafed_common.data.limits import MOST_BYTES, ImageError
+from dopafed_common.data.links import LOOP
 from dopafed_common.errors import UserError
 
-LOOP = "leads into a loop of symbolic links. Remove the link, or point it at a real file or folder."
 TABLES = {".csv", ".tsv", ".xlsx"}
 _NOT_IMAGES = {*TABLES, ".txt", ".md", ".json", ".toml", ".xml", ".ini", ".db", ".identifier"}
 _CLUTTER = {"__macosx", "@eadir", "dicomdir"}
@@ -44,20 +44,6 @@ def walk(folder: Path) -> Iterator[str]:
 
 def _refuse_folder(error: OSError) -> None:
     raise UserError(f"The folder {error.filename} cannot be read: {error.strerror}.")
-
-
-def is_loop(path: Path | str) -> bool:
-    """Python's own tests of a path take a loop of symbolic links for nothing at all."""
-    try:
-        os.stat(path)
-    except (OSError, ValueError) as error:
-        return getattr(error, "errno", None) == errno.ELOOP
-    return False
-
-
-def refuse_loop(path: Path | str) -> None:
-    if is_loop(path):
-        raise UserError(f"{path} {LOOP}")
 
 
 def read_file(path: Path | str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.files import refuse_loop
+from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan

@@ -1,5 +1,6 @@
 """The gRPC service, and messages of any size cut into frames for it."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 
 SERVICE = "dopafed.Federation"
@@ -43,15 +44,12 @@ def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: LAR
         length = int.from_bytes(first[:8])
         if len(first) < 8 or length > largest():
             raise FrameError("a message has no length, or is too long")
-        parts = [first[8:]]
-        missing = length - len(parts[0])
+        parts = io.BytesIO()  # A list would take many times the message's size if a peer sent tiny frames.
+        missing = length - parts.write(first[8:])
         while missing > 0:
             if not (part := next(source, b"")):
                 raise FrameError("a message was cut short")
-            parts.append(part)
-            missing -= len(part)
+            missing -= parts.write(part)
         if missing:
             raise FrameError("a message is longer than it said")
-        whole = b"".join(parts)
-        parts.clear()
-        yield whole
+        yield parts.getvalue()

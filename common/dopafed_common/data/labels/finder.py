@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dopafed_common.data.archive import is_in_archive
-from dopafed_common.data.files import is_loop, walk
+from dopafed_common.data.files import walk
+from dopafed_common.data.links import is_loop
 
 # The last part of a DICOM UID is no extension, so an extension has a letter.
 _EXTENSION = re.compile(r"\.(?=[0-9]*[a-z])[a-z0-9]+$")

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from dopafed_common.data.files import TABLES, is_clutter, refuse_loop, walk
+from dopafed_common.data.files import TABLES, is_clutter, walk
 from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
 

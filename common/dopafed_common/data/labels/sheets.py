@@ -11,7 +11,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.files import refuse_loop
 from dopafed_common.data.limits import (
     MOST_CELL_LENGTH,
     MOST_CELLS,
@@ -20,6 +19,7 @@ from dopafed_common.data.limits import (
     MOST_TABLE_BYTES,
     NotReadable,
 )
+from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 
@@ -32,6 +32,7 @@ _ROWS_BEFORE_HEADER = 20
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A spreadsheet keeps this many digits of a number.
 _DIGITS = 15
+_MOST_SHEET_ROWS = 2**20  # Excel's own limit.
 _MEND = "Keep only the rows and columns that label images."
 
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
@@ -52,14 +53,14 @@ def read_rows(path: Path, fitness: Fitness, sheet: str | None) -> Rows:
         raise UserError(f"{path} {reason}") from None
 
 
-def _within_limits(rows: Rows) -> Rows:
+def _within_limits(rows: Rows, most_rows: int = MOST_ROWS) -> Rows:
     """A short row counts as wide as the header, and a workbook's shared string counts each time that it is used."""
     width = cells = letters = 0
     for line, row in rows:
         width = width or len(row)
         cells, length = cells + max(width, len(row)), sum(map(len, row))
         letters += length
-        _check_size(line, cells)
+        _check_size(line, cells, most_rows)
         if len(row) > MOST_COLUMNS:
             raise NotReadable(f"has more than the limit of {MOST_COLUMNS:,} columns in line {line}. {_MEND}")
         if length > MOST_CELL_LENGTH and max(map(len, row)) > MOST_CELL_LENGTH:
@@ -69,10 +70,10 @@ def _within_limits(rows: Rows) -> Rows:
         yield line, row
 
 
-def _check_size(rows: int, cells: int) -> None:
-    if rows > MOST_ROWS or cells > MOST_CELLS:
+def _check_size(rows: int, cells: int, most_rows: int = MOST_ROWS) -> None:
+    if rows > most_rows or cells > MOST_CELLS:
         raise NotReadable(
-            f"has more than the limit of {MOST_ROWS:,} rows or {MOST_CELLS:,} cells, counting empty ones. {_MEND}"
+            f"has more than the limit of {most_rows:,} rows or {MOST_CELLS:,} cells, counting empty ones. {_MEND}"
         )
 
 
@@ -140,7 +141,8 @@ def _header(sheet: Any, fitness: Fitness) -> tuple[int, int]:
 
 def _sheet_rows(sheet: Any) -> Rows:
     sheet.reset_dimensions()  # Some programs write a wrong size, and rows beyond it would be lost.
-    return _within_limits(enumerate(([_as_shown(cell) for cell in row] for row in sheet.iter_rows()), 1))
+    rows = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
+    return _within_limits(enumerate(rows, 1), _MOST_SHEET_ROWS)
 
 
 def _as_shown(cell: Any) -> str:
