@@ -1,6 +1,14 @@
 """A study in words, the same for the researcher who plans it and the hospital that reviews it."""
 
-from dopafed_common.models.spec import HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.spec import (
+    PUBLISHED_BACKBONES,
+    BackbonePin,
+    HeadSpec,
+    ModelSpec,
+    OnBackbone,
+    SqueezeNetSpec,
+    TunedSpec,
+)
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.distillation import Distillation, NetworkTeachers
@@ -20,6 +28,7 @@ def design(terms: Terms) -> list[str]:
         ),
         *([f"CT window: centre {window.centre:g}, width {window.width:g}"] if (window := model.ct_window) else []),
         *([f"Model: {_network(model)}, on images of {model.image_size} pixels"] if terms.trains else []),
+        *([f"Backbone: {_provenance(model.backbone)}"] if isinstance(model, OnBackbone) else []),
         *([f"Augmentation: {aug.views} shifted{' or mirrored' * aug.flips} views of each image"] if aug else []),
         *(_distillation(terms, terms.distillation) if terms.distillation else []),
         *(_evaluation(terms, terms.evaluation.held_out) if terms.evaluation else []),
@@ -50,6 +59,14 @@ def _network(model: ModelSpec) -> str:
             return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if model.checkpoint else 'random weights'}"
         case _:
             return "cnn, trained whole"
+
+
+def _provenance(pin: BackbonePin) -> str:
+    if pin.is_verified:
+        return f"its name is verified, since its files have the hash of the published ones, {pin.sha256}"
+    if pin.name in PUBLISHED_BACKBONES:
+        return f"its name is NOT verified. Its files DIFFER from those published under it, with the hash {pin.sha256}"
+    return f"its name is NOT verified, and any weights can carry it. Its files have the hash {pin.sha256}"
 
 
 def _distillation(terms: Terms, distillation: Distillation) -> list[str]:
