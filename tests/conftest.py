@@ -68,7 +68,7 @@ def backbones(tiny_backbone, tmp_path_factory):
         },
         "ViT": vit | {"image_size": 32, "patch_size": 8},
         "ViTMAE": vit | {"image_size": 32, "patch_size": 8},
-        "Levit": {"image_size": 32, "hidden_sizes": [32] * 3, "num_attention_heads": [2] * 3, "depths": [1] * 3},
+        "Levit": {"image_size": 96, "hidden_sizes": [32] * 3, "num_attention_heads": [2] * 3, "depths": [1] * 3},
     }
 
     @functools.cache

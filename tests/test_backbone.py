@@ -114,8 +114,8 @@ def test_a_changed_backbone_is_refused(tiny_backbone, tmp_path, file):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"auto_map": {"AutoModel": "own.Model"}}, "could load code"),
-        ({"_attn_implementation_internal": "eager"}, "could load code"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map: unknown key"),
+        ({"_attn_implementation_internal": "eager"}, "_attn_implementation_internal: unknown key"),
         ({"num_hidden_layers": 2}, "weights lack"),
         ({"model_type": "unheard-of"}, "cannot serve as a backbone"),
     ],
@@ -139,10 +139,11 @@ def test_pickled_weights_are_never_read(tiny_backbone, tmp_path):
         find_backbone(str(folder))
 
 
-def test_a_backbone_whose_tokens_fail_is_refused_even_by_a_hospital_without_images(tiny_backbone, tmp_path):
-    config = shutil.copytree(tiny_backbone, tmp_path / "odd") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_register_tokens": -20}))
-    head, machine = spec_of(config.parent), Machine(tmp_path / "cache")
+def test_a_backbone_whose_tokens_fail_is_refused_even_by_a_hospital_without_images(
+    tiny_backbone, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(Embedding, "tokens")
+    head, machine = spec_of(tiny_backbone), Machine(tmp_path / "cache")
     InputReader(head, machine)
     with pytest.raises(UserError, match="gives no grid of tokens"):
         InputReader(tokens_of(head, 2), machine)

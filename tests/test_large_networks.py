@@ -16,9 +16,7 @@ from dopafed_client.contributions.views import views
 from dopafed_client.walk import vectors_of
 from dopafed_common.errors import UserError
 from dopafed_common.models import inputs
-from dopafed_common.models.adapted import LowRank, loaded
-from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.fitness import require_fit
+from dopafed_common.models.adapted import LowRank
 from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import SqueezeNet, Tuned, build, weights_of
 from dopafed_common.models.spec import SqueezeNetSpec
@@ -173,23 +171,11 @@ def test_a_patient_on_whom_the_network_fails_counts_as_zero(backbones, monkeypat
 
 @pytest.mark.parametrize(
     ("architecture", "words"),
-    [("ViTMAE", r"embeddings \(ViTMAEEmbeddings\) gives random"), ("Levit", r"\(LevitAttention\) keeps results")],
+    [("ViTMAE", "'vit_mae' is not one that dopafed allows"), ("Levit", r"\(levit\) cannot be tuned: it keeps")],
 )
-def test_a_backbone_that_cannot_be_trained_privately_is_refused_by_its_layer(backbones, architecture, words):
+def test_a_backbone_that_cannot_be_trained_privately_is_refused_by_name(backbones, architecture, words):
     with pytest.raises(UserError, match=words):
         tuned(backbones(architecture), "whole")
-
-
-@pytest.mark.parametrize(("flaw", "words"), [("no statistics", "mixes the images"), ("learning", "remembers")])
-def test_batch_normalisation_that_is_not_fixed_is_named(backbones, flaw, words):
-    embedding = loaded(find_backbone(str(backbones("ResNet"))), "last")
-    layer = embedding.model.get_submodule(name := "encoder.stages.1.layers.0.layer.1.normalization")
-    if flaw == "learning":
-        layer.train()
-    else:
-        layer.running_mean = layer.running_var = None
-    with pytest.raises(UserError, match=rf"{name} \(BatchNorm2d\) {words}"):
-        require_fit(embedding, "it", 32)
 
 
 def test_many_pictures_are_kept_in_a_file_that_has_no_name(cells, tmp_path, monkeypatch):

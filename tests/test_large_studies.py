@@ -147,9 +147,9 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, cells, backbon
 def test_a_hospital_refuses_an_unfit_network_before_anything_is_reserved(site, cells, backbones, monkeypatch):
     site.enrol("abc", cells)
     monkeypatch.setattr("dopafed_server.tuning.require_fit", lambda *_: None)
-    study = site.study(model__name=str(backbones("ViTMAE")), model__tune="lora", model__image_size=32)
+    study = site.study(model__name=str(backbones("Levit")), model__tune="lora", model__image_size=96)
     (node := site.nodes["a"]).keep_proposal(study)
-    with pytest.raises(UserError, match=r"cannot be trained privately: its layer embeddings"):
+    with pytest.raises(UserError, match="cannot be tuned"):
         approve(node, study.digest, None)
     with closing(node.ledger()) as ledger:
         assert not ledger.accounts()

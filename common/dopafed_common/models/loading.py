@@ -1,5 +1,6 @@
-"""Building a backbone from its settings and its weights."""
+"""Building a backbone from its checked settings and its weights."""
 
+import copy
 import threading
 from typing import Any
 
@@ -8,8 +9,9 @@ from safetensors.torch import load_file
 
 from dopafed_common.models.backbone_files import BackboneFiles
 
-# Through these settings, transformers would fetch or run code that the backbone's hash does not cover.
-_LOADS_CODE = ("auto_map", "implementation", "quantization", "kernel", "transformers_weights", "backbone")
+_MOST_NUMBERS = 2 * 10**9
+# A file need not hold the pooling layer, which is not used, nor the tables of positions that the network computes.
+_MOST_UNSAVED = 2**26
 # transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
 _LOADING = threading.Lock()
 
@@ -24,12 +26,13 @@ def _load(files: BackboneFiles) -> Any:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    _refuse_code(files.config)
     config = transformers.AutoConfig.for_model(**files.config)
     # Given the tensors and not a folder, transformers reads no file of its own choosing.
     architecture: Any = transformers.MODEL_MAPPING[type(config)]
+    weights = load_file(files.weights)
+    _refuse_oversized(architecture, config, weights)
     model, report = architecture.from_pretrained(
-        None, config=config, state_dict=load_file(files.weights), dtype=torch.float32, output_loading_info=True
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"its weights lack {missing[0]}")
@@ -37,10 +40,11 @@ def _load(files: BackboneFiles) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _refuse_code(config: dict[str, Any]) -> None:
-    for key, value in config.items():
-        is_text = isinstance(value, str | dict) and key != "label2id"
-        if (is_text and any(word in key for word in _LOADS_CODE)) or (key == "model_type" and "timm" in str(value)):
-            raise ValueError(f"its setting {key} could load code from outside")
-        if isinstance(value, dict) and key != "label2id":
-            _refuse_code(value)
+def _refuse_oversized(architecture: Any, config: Any, weights: dict[str, torch.Tensor]) -> None:
+    """transformers makes room for what the settings ask before it says what the weights lack."""
+    with torch.device("meta"):  # Tensors on this device have a shape and take no memory.
+        outline = architecture(copy.deepcopy(config))
+    asked = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
+    most = min(sum(tensor.numel() for tensor in weights.values()) + _MOST_UNSAVED, _MOST_NUMBERS)
+    if asked > most:
+        raise ValueError(f"its settings ask for {asked:,} numbers, and its weights allow at most {most:,}")
