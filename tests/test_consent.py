@@ -112,7 +112,7 @@ def test_the_same_images_under_a_new_name_do_not_get_a_new_budget(node, propose,
         add(node, "mixed", mixed)
     for path in (tmp_path / "early" / "images").iterdir():  # Other bytes, and the same pictures.
         Image.open(path).convert("RGBA").save(path)
-    with pytest.raises(UserError, match="300 of these images"):
+    with pytest.raises(UserError, match=r"(?s)No patient .* is left.*part of the dataset 'data'.*280 more"):
         approve(node, propose(), "early-copy")
     withdraw(node, digest)
     approve(node, propose(), "early-copy")

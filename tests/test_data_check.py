@@ -21,7 +21,7 @@ def export(tmp_path):
 def test_sound_data_is_counted_and_drawn_as_the_model_sees_it(export, tmp_path):
     write_dicom(export / "ct", np.full((4, 4), 100, np.int16), Modality="CT", RescaleSlope=1, RescaleIntercept=0)
     (export / "labels.tsv").write_text("Bild\tlabel\tpatient\nct\ta\t007\n1\tB\t7\n2\tb \t7\n3\tunsure\t8\n")
-    flags = "--file-column", "Bild", "--alias", "unsure=ignore", "--ct-window", "-100,800"
+    flags = "--file-column", "Bild", "--alias", "unsure=ignore", "--ct-window", "-100,800", "--accept-ids", "Two"
     report = json.loads(
         dopafed("data", "check", export, "--json", "--contact-sheet", tmp_path / "s.png", *flags).stdout
     )

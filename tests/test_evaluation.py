@@ -10,7 +10,7 @@ from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from dopafed.cells import write_cells
-from dopafed_client.consent.file_list import freeze_files
+from dopafed_client.consent.freezing import freeze
 from dopafed_client.contributions.preparation import prepare
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.participant import Participant
@@ -99,7 +99,7 @@ def test_a_keyed_hash_holds_out_whole_patients_whoever_else_is_there(site, cells
     terms, listing = site.study(**EVALUATED).terms, read_listing(cells)
 
     def held_out(records, key):
-        files = freeze_files(replace(listing, records=records), terms, key).files
+        files = freeze(replace(listing, records=records), terms, key, {}).files.files
         assert len({(file.patient, file.held_out) for file in files}) == len(records) / 2
         return {file.patient for file in files if file.held_out}
 

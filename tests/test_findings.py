@@ -133,8 +133,6 @@ def test_hospitals_train_on_dicom_with_findings_aliases_and_one_window(site, tmp
     )
     for name, node in site.nodes.items():
         node.keep_proposal(job.study)
-        with pytest.raises(UserError, match="no column for the finding 'bright'"):
-            approve(node, job.study.digest, None)
         approve(node, job.study.digest, None, aliases={"Hell": "bright"})
         site.connect(name)
 

@@ -85,6 +85,16 @@ def test_of_several_writers_only_one_gets_a_round(path):
         assert sorted(number for won in pool.map(rounds_won, range(4)) for number in won) == list(range(1, 31))
 
 
+def test_every_connection_that_records_syncs_its_commits(path):
+    ledger, (study, _) = new_ledger(path), make_study()
+    for step in (lambda: ledger.record(approval_of(study)), ledger.require_writable):
+        step()
+        names = "synchronous", "fullfsync", "journal_mode"
+        settings = [ledger._chain._database.execute(f"PRAGMA {name}").fetchone()[0] for name in names]
+        assert settings == [3, 1, "persist"]  # 3 is EXTRA.
+        assert not ledger._chain._database.in_transaction
+
+
 def test_a_release_is_in_the_file_when_it_is_returned_and_not_returned_otherwise(tmp_path):
     study, identities = make_study()
     hospitals = make_hospitals(tmp_path, study, identities)

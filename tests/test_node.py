@@ -196,8 +196,6 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
     images = sorted((data / "images").iterdir())
     whole = images[0].read_bytes()
     images[0].write_bytes(whole[:200])
-    with pytest.raises(UserError, match="cannot be decoded"):
-        site.approve(study)
     # As if it had been approved by a release that read only headers.
     monkeypatch.setattr(
         inspection, "decode", lambda content, *rest: decode(whole if whole.startswith(content) else content, *rest)
@@ -233,16 +231,3 @@ def test_duplicates_across_patients_are_reported_and_kept(site, study, data, cap
     assert f"{images[0].name} = {images[2].name}" in caplog.text
     node = site.nodes["a"]
     assert len(node.file_list(node.ledger().accounts()[study.digest].approval).files) == len(images)
-
-
-def test_a_file_that_is_no_image_is_named_before_anything_is_reserved(site, study, data):
-    (data / "images" / "synthetic-0003-1.png").write_bytes(b"a report")
-    with pytest.raises(UserError, match=r"synthetic-0003-1\.png is not a PNG"):
-        site.approve(study)
-    assert site.nodes["a"].ledger().accounts() == {}
-
-
-def test_an_unknown_label_is_refused_by_name_before_anything_is_reserved(site, study):
-    with pytest.raises(UserError, match="'synthetic-infected'"):
-        site.approve(site.study(classes=["synthetic-clear", "other"], training__sampling_rate=1.0))
-    assert site.nodes["a"].ledger().remaining("data")[0] == 10

@@ -188,6 +188,7 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
 def test_the_ledgers_page_has_the_spending_and_no_patient(page, site, cells, tmp_path):
     site.enrol("abc", cells)
     node, odd = site.nodes["a"], write_cells(tmp_path / '<b id="planted">', 2, 1, seed=7)
+    (odd / "labels.csv").write_text((odd / "labels.csv").read_text().replace(",synthetic-0", ",synthetic-0x"))
     add_dataset(node, "odd", read_listing(odd), epsilon_cap=5.0, delta_cap=1e-4, unit="image", colluders=1)
     node.keep_proposal(study := site.study(classes=[*site.classes, NAMES[0]], training__sampling_rate=1.0))
     approve(node, study.digest, "data")

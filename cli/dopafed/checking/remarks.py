@@ -1,7 +1,5 @@
 """What may be right or wrong about a dataset, so that only its owner can tell."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -28,11 +26,6 @@ def remarks_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
         yield "All images have one patient id, so they would count as one patient. Was it replaced in the export?"
     elif len(patients) == images > 1:
         yield "No patient has two images. If the export gave each image a new id, only images are protected."
-    spellings = defaultdict(list)
-    for patient in sorted(patients):
-        spellings[re.sub(r"(?<![0-9])0+(?=[0-9])|\.0$|\s", "", patient.casefold())].append(patient)
-    if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
-        yield f"These count as different patients. If they are one, write them alike: {some(alike)}."
 
 
 def remarks_on_files(listing: Listing, marked: Mapping[str, list[Path]], window: CtWindow | None) -> Iterator[str]:

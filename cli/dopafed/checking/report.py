@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 from dopafed.checking.verdict import Verdict
+from dopafed_common.terminal import harmless
 
 
 def as_json(verdict: Verdict) -> str:
@@ -30,13 +31,8 @@ def in_words(verdict: Verdict) -> str:
     for heading, texts in (("Notes", verdict.notes), ("Problems", verdict.problems)):
         if texts:
             lines += ["", heading, *(f"  - {text}" for text in texts)]
-    return "\n".join(map(_harmless, lines + ["", "No problems."] * (not verdict.problems)))
+    return "\n".join(map(harmless, lines + ["", "No problems."] * (not verdict.problems)))
 
 
 def _splits(verdict: Verdict) -> dict[str, int]:
     return dict(Counter(record.split for record in verdict.records if record.split))
-
-
-def _harmless(line: str) -> str:
-    """A file's name must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

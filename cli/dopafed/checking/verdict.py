@@ -8,6 +8,7 @@ from pathlib import Path
 from dopafed.checking.remarks import remarks_on_files, remarks_on_patients, some
 from dopafed_common.data.classes import classes_of, unknown_classes
 from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
+from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import inspect
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import survey
@@ -51,7 +52,8 @@ class Verdict:
     multi_label: bool = False
 
 
-def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress) -> Verdict:
+def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
+    """With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
         listing = survey(data, reading, classes=demands.classes, multi_label=demands.multi_label)
     except UserError as error:
@@ -75,8 +77,12 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     problems += [f"{_names(same)} are the same picture, {harm}" for same, harm in zip(sets, harms, strict=True) if harm]
     repeats = [_names(same) for same, harm in zip(sets, harms, strict=True) if not harm]
     patients = {record.patient for record in records if record.patient}
+    doubts = [doubt.words for doubt in doubts_about(listing.owners)]
+    if not accept_ids:
+        problems += [f"{words}, or overrule this with --accept-ids REASON" for words in doubts]
     notes = [
         *listing.notes,
+        *[f"Overruled: {words}." for words in doubts if accept_ids],
         *remarks_on_patients(listing, patients),
         *remarks_on_files(listing, marked, demands.ct_window),
         *[f"Pictures that one patient has more than once, which does no harm: {some(repeats)}."] * bool(repeats),

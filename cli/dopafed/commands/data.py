@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dopafed.commands.options import Data, command_group
+from dopafed.commands.overruling import AcceptIds
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import UserError
 
@@ -25,6 +26,7 @@ def check(
     ] = None,
     multi_label: MultiLabel = None,
     ct_window: CtWindowOption = None,
+    accept_ids: AcceptIds = None,
     *,
     reading: ReadingFlags,
 ) -> None:
@@ -39,7 +41,7 @@ def check(
     if contact_sheet:
         refuse_place(contact_sheet, data)
     with showing() as progress:
-        verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress)
+        verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
     typer.echo(as_json(verdict) if json else in_words(verdict))
     if contact_sheet and verdict.records:
         write_sheet(verdict.records, demands, contact_sheet)

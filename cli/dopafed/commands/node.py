@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit, command_group
+from dopafed.commands.overruling import AcceptIds, OtherNumbering, parsed_overruling
 from dopafed.commands.reading import Aliases, ReadingFlags, parsed_aliases, with_reading
 from dopafed.places import home_folder
 from dopafed_common.errors import UserError
@@ -58,29 +59,37 @@ def add(
     delta_cap: Annotated[float, typer.Option(help="Likewise for delta.")] = 1e-4,
     unit: Annotated[Unit | None, typer.Option(help="The cap's unit. Default: patient, if the data has ids.")] = None,
     colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
+    accept_ids: AcceptIds = None,
+    other_numbering: OtherNumbering = None,
     home: Home = None,
     *,
     reading: ReadingFlags,
 ) -> None:
-    """Register a dataset, with its lifetime privacy cap."""
+    """Register a dataset, with its lifetime privacy cap. Every image is decoded, and the ids are checked."""
+    from dopafed.display import showing
     from dopafed_client.consent.approval import add_dataset
+    from dopafed_common.data.inspection import inspect_or_refuse
     from dopafed_common.data.listing import read_listing
     from dopafed_common.data.reading import Reading
 
     node, how = _node(home), Reading.checked(reading, "The command")
+    overruling = parsed_overruling(accept_ids, other_numbering)
     listing = read_listing(data, how)
     if not (images := len(listing.split("train"))):
         raise UserError(f"{listing.source} has no images to train on.")
-    dataset = add_dataset(
-        node,
-        name,
-        listing,
-        epsilon_cap=epsilon_cap,
-        delta_cap=delta_cap,
-        unit=unit and unit.value,
-        colluders=colluders,
-        reading=how,
-    )
+    with showing() as progress:
+        dataset = add_dataset(
+            node,
+            name,
+            listing,
+            epsilon_cap=epsilon_cap,
+            delta_cap=delta_cap,
+            unit=unit and unit.value,
+            colluders=colluders,
+            reading=how,
+            overruling=overruling,
+            inspected=inspect_or_refuse([record.path for record in listing.records], progress=progress),
+        )
     patients = f" of {len({r.patient for r in listing.split('train')}):,} patients" if listing.has_patients else ""
     typer.echo(" ".join(listing.notes), err=True)
     typer.echo(
@@ -117,6 +126,11 @@ def approve(
         bool, typer.Option("--changed-keys", help="Accept fingerprints that have changed, once you know why.")
     ] = False,
     alias: Aliases = None,
+    even_if_empty: Annotated[
+        bool, typer.Option("--even-if-empty", help="Take part even if no patient is left to train.")
+    ] = False,
+    accept_ids: AcceptIds = None,
+    other_numbering: OtherNumbering = None,
     home: Home = None,
 ) -> None:
     """Take part in a study: reserve its budget and freeze its files."""
@@ -125,7 +139,14 @@ def approve(
 
     with showing() as progress:
         entry = approval.approve(
-            _node(home), digest, dataset, changed_keys=changed_keys, aliases=parsed_aliases(alias), progress=progress
+            _node(home),
+            digest,
+            dataset,
+            changed_keys=changed_keys,
+            aliases=parsed_aliases(alias),
+            overruling=parsed_overruling(accept_ids, other_numbering),
+            even_if_empty=even_if_empty,
+            progress=progress,
         )
     typer.echo(f"Approved {entry.study} on {entry.dataset}, and reserved ε = {entry.epsilon:g} of its cap.")
 
@@ -138,6 +159,8 @@ def withdraw(digest: Digest, home: Home = None) -> None:
     account = approval.withdraw(_node(home), digest)
     if account.releases:
         outcome = f"The {account.releases} releases already sent cannot be recalled, so its budget stays spent."
+    elif account.failures:
+        outcome = "Nothing was released, but a round was begun on the patients' data, so its budget stays spent."
     else:
         outcome = "Nothing was released, so its budget is returned."
     typer.echo(f"Withdrew from {account.approval.study}. {outcome}")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dopafed.commands.options import Home, command_group
+from dopafed.commands.overruling import AcceptIds
 from dopafed.places import home_folder
 
 app = command_group("A deployment for trying out, in which no person approves the study.")
@@ -18,13 +19,14 @@ def setup(
     address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the hospitals reach the server.")],
     data: Annotated[Path | None, typer.Option(envvar="DOPAFED_TRIAL_DATA", help="Default: generated cells.")] = None,
     model: Annotated[str | None, typer.Option(envvar="DOPAFED_TRIAL_MODEL", help="As for simulate.")] = None,
+    accept_ids: AcceptIds = None,
 ) -> None:
     """Make a server and a study, and give each hospital an invitation and a share of the data."""
     from dopafed.display import showing
     from dopafed.trial.setup import set_up
 
     with showing():
-        set_up(server, hospitals, address, data, model)
+        set_up(server, hospitals, address, data, model, accept_ids)
 
 
 @app.command()

@@ -23,6 +23,7 @@ from dopafed.simulation.events import Reporter
 from dopafed.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
 from dopafed.simulation.shares import share_reading
 from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.census import Overruling
 from dopafed_client.node.home import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
@@ -70,6 +71,7 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
         unit=unit_of(setup.plan),
         colluders=privacy.colluders,
         reading=reading,
+        overruling=Overruling(setup.accept_ids),
     )
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
@@ -81,7 +83,7 @@ def _operator(home: NodeHome) -> None:
     """Stand in for the person who reviews the study."""
     while not (proposals := home.proposals()):
         time.sleep(0.05)
-    approve(home, proposals[0].digest, None)
+    approve(home, proposals[0].digest, None, even_if_empty=True, may_skip=False)
 
 
 def _reporting(reporter: Reporter, work: Callable[[], None]) -> None:

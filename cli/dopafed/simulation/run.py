@@ -15,7 +15,7 @@ from typing import IO, Any
 from dopafed.display import showing
 from dopafed.places import cache_folder
 from dopafed.simulation.events import Receiver
-from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, deal, lay_out, make_room
+from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, checked_reason, deal, lay_out, make_room
 from dopafed.simulation.watch import LOG, Watch
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.reading import Reading
@@ -59,6 +59,7 @@ def simulate(
     multi_label: bool | None = None,
     ct_window: tuple[float, float] | None = None,
     reading: Mapping[str, Any] | None = None,
+    accept_ids: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
@@ -66,6 +67,7 @@ def simulate(
     A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
     and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
     says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
+    `accept_ids` overrules the identity check, by saying why each id is one person.
     """
     started = time.monotonic()
     changes = {
@@ -86,7 +88,8 @@ def simulate(
         "distillation.student": student,
     }
     how = Reading.checked(dict(reading or {}), "The reading of the data")
-    dealt = deal(Path(data), Path(study) if study else None, hospitals, partition, changes, distill, how)
+    reason, study = checked_reason(accept_ids), Path(study) if study else None
+    dealt = deal(Path(data), study, hospitals, partition, changes, distill, how, refuse_doubts=reason is None)
     folder = Path(out).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE
@@ -96,7 +99,7 @@ def simulate(
     ):
         make_room(folder)
         source = "the study's test set" if dealt.plan.data.test else "the held-out split"
-        setup = lay_out(workspace, dealt, cache_folder(), device, source)
+        setup = lay_out(workspace, dealt, cache_folder(), device, source, reason)
         images = sum(map(len, dealt.shares.values()))
         log.info("Starting a server and %d hospitals, which share %s images.", len(dealt.shares), f"{images:,}")
         watch = Watch(workspace, setup, images, show, started)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from dopafed.simulation.shares import Partition, by_chance, by_column, with_splits, write_share
+from dopafed_client.consent.entries import IdsAccepted
 from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.identity import doubts_about, refusal
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.errors import UserError
-from dopafed_common.schema import Document
+from dopafed_common.schema import Document, Text
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, EvaluationPlan, Plan
@@ -38,6 +40,7 @@ class Setup(Document):
     test_source: str
     patients: int
     """Or images, if they are the unit."""
+    accept_ids: Text | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,13 @@ def deal(
     changes: Mapping[str, Any],
     distill: bool = False,
     reading: Reading = AS_FOUND,
+    *,
+    refuse_doubts: bool = False,
 ) -> Dealt:
-    """Complete the plan from the data, which a simulation may read, and share the data out."""
+    """Complete the plan from the data, which a simulation may read, and share the data out.
+
+    What the identity check finds is a warning, or with `refuse_doubts` an error.
+    """
     method = Partition.parse(partition)
     plan = read_plan(study) if study else Plan(name="simulation")
     names = plan.hospitals
@@ -90,6 +98,10 @@ def deal(
             f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
             "or protect single images with --unit image."
         )
+    if unit == "patient" and (doubts := doubts_about(listing.owners)):
+        if refuse_doubts:
+            raise refusal(doubts, listing.source, " Or protect single images, with --unit image.")
+        log.warning("The stated ε holds only if each id is one person, and %s (1 of %d).", doubts[0].words, len(doubts))
     if plan.ordered and not plan.classes:
         raise UserError("ordered needs the classes in their order. List them in the study file.")
     labelled = training + listing.split("test")
@@ -109,6 +121,13 @@ def deal(
     return Dealt(plan, listing, dict(zip(names, shares, strict=True)))
 
 
+def checked_reason(accept_ids: str | None) -> str | None:
+    """Refuse a reason now that each hospital's ledger would refuse later."""
+    if accept_ids is None:
+        return None
+    return IdsAccepted.checked({"dataset": "share", "doubts": {}, "reason": accept_ids.strip()}, "--accept-ids").reason
+
+
 def make_room(out: Path) -> None:
     """Refuse a folder that holds anything but unfinished simulations, and keep the last of those under a new name."""
     if any(not path.name.startswith((".", WORKSPACE)) for path in out.iterdir()):
@@ -123,7 +142,9 @@ def hospital_home(workspace: Path, name: str) -> Path:
     return workspace / "hospitals" / name
 
 
-def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source: str) -> Setup:
+def lay_out(
+    workspace: Path, dealt: Dealt, cache: Path, device: str, test_source: str, accept_ids: str | None = None
+) -> Setup:
     """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
     listing = dealt.listing
     server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{free_port()}", None)
@@ -144,6 +165,7 @@ def lay_out(workspace: Path, dealt: Dealt, cache: Path, device: str, test_source
         device=device,
         test_source=test_source,
         patients=len({record.patient for record in training} if dealt.plan.privacy.unit == "patient" else training),
+        accept_ids=accept_ids,
     )
     write_whole(workspace / SETUP, setup.encoded())
     return setup

@@ -7,16 +7,18 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from dopafed.demo import write_demo_study
-from dopafed.simulation.setup import Dealt, deal
+from dopafed.simulation.setup import Dealt, checked_reason, deal
 from dopafed.simulation.shares import write_share
 from dopafed_common.data.files import read_file
 from dopafed_common.data.listing import LABEL_FILE
 from dopafed_common.data.records import Record
 from dopafed_common.errors import UserError
-from dopafed_common.schema import Document, Name
+from dopafed_common.schema import Document, Name, Text, absent
 from dopafed_common.storage import write_whole
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan, PrivacyPlan
@@ -35,25 +37,37 @@ class Ticket(Document):
     format: Literal[1] = 1
     hospital: Name
     privacy: PrivacyPlan
+    findings: Annotated[list[str] | None, Field(exclude_if=absent)] = None
+    """The columns of a multi-label share. An empty share has no cells from which to tell them."""
+    accept_ids: Annotated[Text | None, Field(exclude_if=absent)] = None
 
 
-def set_up(server: Path, homes: Sequence[Path], address: str, data: Path | None, model: str | None) -> None:
+def set_up(
+    server: Path,
+    homes: Sequence[Path],
+    address: str,
+    data: Path | None,
+    model: str | None,
+    accept_ids: str | None = None,
+) -> None:
     if (server / _STUDY).exists():
         log.info("This trial is set up already, and goes on as it was. For a new one, remove its volumes.")
         return
     if used := [str(home) for home in (server, *homes) if home.exists() and any(home.iterdir())]:
         raise UserError(f"A trial needs empty homes, and {', '.join(used)} are not. Remove the trial's volumes.")
     with tempfile.TemporaryDirectory() as scratch:
-        study = None
+        study, reason = None, checked_reason(accept_ids)
         if data is None:
             data, study = write_demo_study(Path(scratch))
-        dealt = deal(data, study, len(homes), "iid", {"model.name": model})
+        dealt = deal(data, study, len(homes), "iid", {"model.name": model}, refuse_doubts=reason is None)
         plan = dealt.plan.changed({"hospitals": [home.name for home in homes]})
+        findings = plan.classes if plan.multi_label else None
         hub = ServerHome.create(server, address, None)
         for home, records in zip(homes, dealt.shares.values(), strict=True):
             _copy(records, home / DATA, dealt.listing.has_patients, plan)
             hub.invite(home.name, home)
-            write_whole(home / TICKET, Ticket(hospital=home.name, privacy=plan.privacy).encoded())
+            ticket = Ticket(hospital=home.name, privacy=plan.privacy, findings=findings, accept_ids=reason)
+            write_whole(home / TICKET, ticket.encoded())
         plan = plan.changed(_give_the_server_its_images(server, dealt))
     write_whole(server / _STUDY, _toml(plan.model_copy(update={"evaluation": None})).encode())
     log.info("Set up a server and %d hospitals for the study %s.", len(homes), read_plan(server / _STUDY).name)

@@ -1,30 +1,33 @@
 """The operator's decisions: adding a dataset, approving a study and withdrawing from one."""
 
 import hashlib
+import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from dopafed_client.consent.census import NO_OVERRULING, Overruling, take_census
+from dopafed_client.consent.charges import charge, record_conversions
 from dopafed_client.consent.entries import Approval, Closing, Dataset
-from dopafed_client.consent.file_list import freeze_files
+from dopafed_client.consent.freezing import Frozen, freeze
 from dopafed_client.consent.ledger import Account, Ledger
 from dopafed_client.consent.peers import CHANGED, fingerprints
-from dopafed_client.consent.reuse import refuse_reuse
+from dopafed_client.consent.reuse import refuse_reuse, spent_images
 from dopafed_client.node.home import NodeHome
-from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import read_listing
+from dopafed_common.data.inspection import MEND, Inspected
+from dopafed_common.data.listing import survey_by_row
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
-from dopafed_common.errors import UserError
+from dopafed_common.errors import UserError, listed
 from dopafed_common.models.backbone_files import pinned_backbone
 from dopafed_common.models.spec import HeadSpec, TunedSpec
-from dopafed_common.privacy.accounting import round_up
 from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
-from dopafed_common.study.frozen import Terms
-from dopafed_common.study.guarantee import epsilon_against, guarantee
+from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
+
+log = logging.getLogger(__name__)
 
 
 def add_dataset(
@@ -37,7 +40,10 @@ def add_dataset(
     unit: str | None,
     colluders: int,
     reading: Reading = AS_FOUND,
+    overruling: Overruling = NO_OVERRULING,
+    inspected: Sequence[Inspected] | None = None,
 ) -> Dataset:
+    """`inspected` is what decoding found for each record, if the caller has decoded them."""
     if unit == "patient" and not listing.has_patients:
         raise UserError(
             f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "
@@ -53,28 +59,20 @@ def add_dataset(
         "reading": reading,
     }
     dataset = Dataset.checked(values, "The dataset")
-    with closing(home.ledger()) as ledger:
+    with home.approving, closing(home.ledger()) as ledger:
         if ledger.policy().patient_ids and dataset.unit != "patient":
             raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
         ledger.check(dataset)
-        refuse_reuse(home, ledger, name, lambda: ((str(r.path), content_hash(r.path)) for r in listing.records))
-        ledger.record(dataset)
+        refuse_reuse(spent_images(home, ledger, name), listing.records, inspected)
+        take_census(home, ledger, dataset, listing, overruling)
+        if ledger.is_blocked(name):
+            log.warning(
+                "This node was restored from a backup, so %s is blocked until its spending is entered, even if that is "
+                "0: dopafed node ledger --dataset %s --spent EPSILON --spent-delta DELTA",
+                name,
+                name,
+            )
     return dataset
-
-
-def charge(terms: Terms, dataset: Dataset) -> float:
-    """A study's ε in the cap's terms: at the cap's unit, and against the cap's number of colluders."""
-    stated = guarantee(terms)
-    if (dataset.unit, stated.unit) == ("patient", "image"):
-        raise UserError(
-            f"The cap of {dataset.name!r} is by patient, and this study protects only single images. "
-            'Ask the researcher for a study with unit = "patient".'
-        )
-    if (dataset.unit, dataset.colluders) == (stated.unit, stated.colluders):
-        return stated.epsilon
-    # Taking away one image changes its patient's vector, which can move a sum twice as far as removing the patient.
-    changed = epsilon_against(terms, dataset.colluders, replace=True) if dataset.unit != stated.unit else 0
-    return round_up(max(changed, epsilon_against(terms, dataset.colluders)))
 
 
 def approve(
@@ -84,9 +82,16 @@ def approve(
     *,
     changed_keys: bool = False,
     aliases: Mapping[str, str] | None = None,
+    overruling: Overruling = NO_OVERRULING,
+    even_if_empty: bool = False,
+    may_skip: bool = True,
     progress: Progress = silent,
 ) -> Approval:
-    """`aliases` come on top of the dataset's, for this study alone."""
+    """Reserve a study's budget, and freeze its files. `aliases` come on top of the dataset's, for this study alone.
+
+    The server sees whether a hospital approves, so a record that does not fit the study is skipped and stops nothing.
+    Only a simulation or a trial, whose server has all the data, may turn `may_skip` off.
+    """
     with home.approving, closing(home.ledger()) as ledger:
         study = home.proposal(digest)
         terms = study.terms
@@ -98,13 +103,16 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         cost = charge(terms, dataset)
-        reading, multi_label = dataset.reading.with_aliases(aliases or {}), terms.model.multi_label
-        listing = read_listing(Path(dataset.path), reading, classes=terms.classes, multi_label=multi_label)
-        frozen = freeze_files(listing, terms, home.patient_key(), progress)
-        refuse_reuse(
-            home, ledger, dataset.name, lambda: ((f.path, h) for f in frozen.files for h in (f.sha256, f.pixels) if h)
+        listing = survey_by_row(
+            Path(dataset.path),
+            dataset.reading.with_aliases(aliases or {}),
+            terms.classes,
+            multi_label=terms.model.multi_label,
+            by_patient=terms.privacy.unit == "patient",
         )
-        files = frozen.encoded()
+        take_census(home, ledger, dataset, listing, overruling)
+        frozen = freeze(listing, terms, home.patient_key(), spent_images(home, ledger, dataset.name), progress)
+        files = frozen.files.encoded()
         approval = Approval(
             digest=study.digest,
             study=terms.name,
@@ -115,6 +123,9 @@ def approve(
             hospitals=len(terms.hospitals),
             stages=terms.stages,
         )
+        caps = ledger.caps()
+        group = [caps.datasets[name] for name in caps.group(dataset.name)]
+        record_conversions(home, ledger, group, {study.digest: dataset.name})
         ledger.check(approval)
         if isinstance(terms.model, HeadSpec):
             pinned_backbone(terms.model.backbone, home.backbones)
@@ -122,9 +133,34 @@ def approve(
             from dopafed_common.models.networks import fit_network  # The other commands need no torch.
 
             fit_network(terms.model, len(terms.classes), home.backbones)
+        if frozen.problems and not may_skip:
+            raise listed(MEND, frozen.problems)
+        if not even_if_empty and not frozen.files.part(held_out=False).files:
+            raise _nobody_left(dataset, frozen)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
+    if frozen.problems:
+        log.warning("%s", _skipped(approval, frozen))
     return approval
+
+
+def _nobody_left(dataset: Dataset, frozen: Frozen) -> UserError:
+    return listed(
+        f"No patient of {dataset.name!r} is left to train this study, so it would spend budget and add only noise. "
+        "Nothing has been reserved. Mend the data or give aliases, and approve again. The server sees whether you "
+        "approve, so staying out for this reason can tell it that no patient here has the classes that it asked for. "
+        "To take part all the same, add --even-if-empty.",
+        [harmless(problem) for problem in frozen.problems],
+    )
+
+
+def _skipped(approval: Approval, frozen: Frozen) -> UserError:
+    return listed(
+        f"The study uses {len(frozen.files.files):,} images, and skips {frozen.skipped:,} and any rows without a file. "
+        "The server is not told. To mend this before the first round, which is free, run `dopafed node withdraw "
+        f"{approval.digest}`, mend the data or give aliases, and approve again.",
+        [harmless(problem) for problem in frozen.problems],
+    )
 
 
 def withdraw(home: NodeHome, digest: str) -> Account:

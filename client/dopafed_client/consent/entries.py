@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.privacy.stage import Stage, StageName
-from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.schema import Document, Hex32, Name, Text
 from dopafed_common.study.frozen import Privacy
 from dopafed_common.study.plan import Colluders, Quorum, Unit
 
@@ -23,6 +24,11 @@ class Dataset(Document):
     colluders: Colluders
     reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     """Fixed with the cap, since it says who is a patient."""
+
+    @property
+    def measure(self) -> tuple[Unit, int]:
+        """Charges to caps with the same measure can be added as they are."""
+        return self.unit, self.colluders
 
 
 class Approval(Document):
@@ -101,5 +107,44 @@ class Spent(Document):
     delta: Annotated[float, Field(ge=0)]
 
 
-Entry = Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent
+class IdsAccepted(Document):
+    """The operator overruled the identity check. It holds no id."""
+
+    kind: Literal["ids_accepted"] = "ids_accepted"
+    dataset: Name
+    doubts: dict[Kind, int]
+    """How many of each kind were overruled."""
+    reason: Text
+
+
+class Overlap(Document):
+    """Two datasets have a patient id in common, so the studies on each count against the caps of both."""
+
+    kind: Literal["overlap"] = "overlap"
+    dataset: Name
+    other: Name
+
+
+class OtherNumbering(Document):
+    """The operator says that an id means different people in two datasets. This undoes their overlap for good."""
+
+    kind: Literal["other_numbering"] = "other_numbering"
+    dataset: Name
+    other: Name
+    reason: Text
+
+
+class Conversion(Document):
+    """A study's charge for a shared cap whose unit or colluders differ from those of the study's own dataset."""
+
+    kind: Literal["conversion"] = "conversion"
+    digest: Hex32
+    unit: Unit
+    colluders: Colluders
+    epsilon: Annotated[float, Field(ge=0)]
+
+
+Entry = (Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent) | (
+    IdsAccepted | Overlap | OtherNumbering | Conversion
+)
 ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])

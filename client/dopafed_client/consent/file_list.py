@@ -1,25 +1,14 @@
 """The files that an approval covers, frozen with their content, labels and patients."""
 
 import io
-import logging
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from dopafed_common.data.chance import draw
-from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, targets_of
-from dopafed_common.data.inspection import inspect_or_refuse
-from dopafed_common.data.records import Listing
-from dopafed_common.errors import UserError
-from dopafed_common.privacy.integers import MOST_PATIENTS
-from dopafed_common.progress import Progress, silent
+from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
 from dopafed_common.schema import Document, Hex32, absent, unset
-from dopafed_common.study.frozen import Terms
-
-log = logging.getLogger(__name__)
 
 _LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
 _MARKS = {letter: mark for mark, letter in _LETTERS.items()}
@@ -32,7 +21,7 @@ class FrozenFile:
     path: str
     sha256: Hex32
     pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
-    """The hash of its picture. Format 1 has none."""
+    """The hash of its picture, as it is shown without a study's CT window. Format 1 has none."""
     label: int | Annotated[str, Field(pattern="^[01?]+$")]
     """A place among the classes, or a letter for each finding."""
     patient: str | None
@@ -41,6 +30,10 @@ class FrozenFile:
     @property
     def target(self) -> int | list[int]:
         return self.label if isinstance(self.label, int) else [_MARKS[letter] for letter in self.label]
+
+
+def stored_label(target: Target) -> int | str:
+    return target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target)
 
 
 _FILE = TypeAdapter(FrozenFile)
@@ -76,56 +69,3 @@ class FileList(Document):
         for place, file in enumerate(self.files):
             groups[file.patient if unit == "patient" else place].append(place)
         return list(groups.values())
-
-
-def freeze_files(listing: Listing, terms: Terms, key: bytes, progress: Progress = silent) -> FileList:
-    """Every image is decoded here, so that a bad one is found while the operator can still mend it."""
-    if terms.privacy.unit == "patient" and not listing.has_patients:
-        raise UserError(
-            f"The study protects by patient, but {listing.source} has no patient ids. Add a 'patient' column to it."
-        )
-    records = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
-    targets = targets_of(records, terms.classes, listing.source)
-    inspected = inspect_or_refuse([record.path for record in records], terms.model.ct_window, progress)
-    files = []
-    for record, target, found in zip(records, targets, inspected, strict=True):
-        held_out = record.split == "test"
-        if terms.evaluation and not listing.has_splits:
-            held_out = draw(key, f"split {record.patient or found.pixels}") < terms.evaluation.held_out
-        files.append(
-            FrozenFile(
-                path=str(record.path),
-                sha256=found.sha256,
-                pixels=found.pixels,
-                label=target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target),
-                patient=record.patient,
-                held_out=held_out,
-            )
-        )
-    frozen = FileList(files=files)
-    groups = frozen.groups(terms.privacy.unit)
-    if len(groups) > MOST_PATIENTS:
-        raise UserError(f"One hospital can bring at most {MOST_PATIENTS:,} {terms.privacy.unit}s to a study.")
-    _report_duplicates(frozen, groups, terms.privacy.unit)
-    if terms.evaluation and not any(file.held_out for file in files):
-        cause = "The data has no split 'test'" if listing.has_splits else "By chance, no patient is held out"
-        log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
-    return frozen
-
-
-def _report_duplicates(frozen: FileList, groups: list[list[int]], unit: str) -> None:
-    # They are kept: dropping one would let one patient's records decide whether another's are used.
-    first: dict[str | None, int] = {}
-    holders: dict[str | None, dict[int, str]] = defaultdict(dict)
-    for group, places in enumerate(groups):
-        for file in (frozen.files[place] for place in places):
-            if (other := first.setdefault(file.pixels, group)) != group:
-                twin = next(frozen.files[p].path for p in groups[other] if frozen.files[p].pixels == file.pixels)
-                holders[file.pixels] |= {other: twin, group: file.path}
-    if shared := [list(paths.values()) for paths in holders.values()]:
-        log.warning(
-            "Identical pictures count as different %ss, which protects them less: %s (%d such sets). All are kept.",
-            unit,
-            " = ".join(Path(path).name for path in shared[0][:3]),
-            len(shared),
-        )

@@ -1,12 +1,12 @@
 """The ledger's rules: which entry may follow which. Its state is whatever the verified chain adds up to."""
 
-from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
 from dopafed_client.consent.begun import BegunRound
+from dopafed_client.consent.caps import Caps
 from dopafed_client.consent.chain import Chain, Link
 from dopafed_client.consent.entries import (
     ENTRY,
@@ -55,13 +55,10 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self._chain = Chain(path)
         self._begun = BegunRound(path)
-        self._datasets: dict[str, Dataset] = {}
         self._accounts: dict[str, Account] = {}
         self._path = path
         self._policy = Policy()
-        self._blocked: set[str] = set()
-        self._unlisted: dict[str, tuple[Fraction, Fraction]] = defaultdict(lambda: (Fraction(0), Fraction(0)))
-        """Spending that the operator entered, beyond that of the studies here."""
+        self._caps = Caps(lambda: [account.approval for account in self._accounts.values() if account.is_charged])
 
     def entries(self) -> list[tuple[Link, Entry]]:
         with closing(Chain(self._path)) as chain:
@@ -72,12 +69,10 @@ class Ledger:
         return self._policy
 
     def is_blocked(self, name: str) -> bool:
-        self._catch_up()
-        return name in self._blocked
+        return name in self.caps().blocked
 
     def datasets(self) -> dict[str, Dataset]:
-        self._catch_up()
-        return self._datasets
+        return self.caps().datasets
 
     def accounts(self) -> dict[str, Account]:
         self._catch_up()
@@ -87,27 +82,18 @@ class Ledger:
         self._catch_up()
         return self._chain.length, self._chain.head
 
+    def caps(self) -> Caps:
+        self._catch_up()
+        return self._caps
+
     def remaining(self, name: str) -> tuple[Fraction, Fraction]:
-        """ε and δ left under a dataset's cap. Plain sums stay valid when each study is chosen in view of the last."""
-        dataset = self.datasets()[name]
-        epsilon, delta = self._spent(name)
-        return _decimal(dataset.epsilon_cap) - epsilon, _decimal(dataset.delta_cap) - delta
+        """ε and δ left under a dataset's own cap, after the studies on it and on all that share patients with it."""
+        caps = self.caps()
+        return caps.left(caps.datasets[name], caps.group(name))
 
     def left_after(self, name: str, epsilon: float, delta: float) -> tuple[float, float]:
-        """What a study would leave of a dataset's cap, if the cap allows it."""
-        if self.is_blocked(name):
-            raise UserError(
-                f"This node was restored from a backup. First enter what {name!r} has spent: "
-                f"dopafed node ledger --dataset {name} --spent EPSILON --spent-delta DELTA"
-            )
-        left = self.remaining(name)
-        if _decimal(epsilon) > left[0] or _decimal(delta) > left[1]:
-            raise UserError(
-                f"The study costs ε = {epsilon:g} and δ = {delta:g}, but the cap of {name!r} has only "
-                f"ε = {float(left[0]):g} and δ = {float(left[1]):g} left. "
-                "Ask the researcher for a study with a smaller budget."
-            )
-        return float(left[0] - _decimal(epsilon)), float(left[1] - _decimal(delta))
+        """What a study would leave of the tightest cap that it counts against, if they all allow it."""
+        return self.caps().left_after(name, epsilon, delta)
 
     def open_account(self, digest: str) -> Account:
         account = self.accounts().get(digest)
@@ -159,29 +145,13 @@ class Ledger:
             case Closing():
                 self.open_account(entry.digest)
             case Spent():
-                self._check_spent(entry)
+                self._caps.check_spent(entry)
 
     def close(self) -> None:
         self._chain.close()
 
-    def _spent(self, name: str) -> tuple[Fraction, Fraction]:
-        charged = [a.approval for a in self._accounts.values() if a.approval.dataset == name and a.is_charged]
-        epsilon, delta = self._unlisted[name]
-        return (
-            epsilon + sum(_decimal(approval.epsilon) for approval in charged),
-            delta + sum(_decimal(approval.privacy.delta) for approval in charged),
-        )
-
-    def _check_spent(self, spent: Spent) -> None:
-        epsilon, delta = self._spent(spent.dataset)
-        if _decimal(spent.epsilon) < epsilon or _decimal(spent.delta) < delta:
-            raise UserError(
-                f"The ledger already shows ε = {float(epsilon)} and δ = {float(delta)} spent on {spent.dataset!r}. "
-                "Enter the whole spending, that included."
-            )
-
     def _check_dataset(self, dataset: Dataset) -> None:
-        for known in self._datasets.values():
+        for known in self._caps.datasets.values():
             if known.name == dataset.name or known.path == dataset.path:
                 raise UserError(
                     f"This node already has the dataset {known.name!r} at {known.path}. A cap lasts for the life of "
@@ -193,13 +163,11 @@ class Ledger:
             raise UserError(f"The study {approval.study!r} is already {known.state}.")
         if objections := self._policy.objections(approval.privacy):
             raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
-        self.left_after(approval.dataset, approval.epsilon, approval.privacy.delta)
+        self._caps.left_after(approval.dataset, approval.epsilon, approval.privacy.delta, approval.digest)
 
     def _catch_up(self) -> None:
         for link in self._chain.unread():
             match entry := ENTRY.validate_json(link.body):
-                case Dataset():
-                    self._datasets[entry.name] = entry
                 case Approval():
                     self._accounts[entry.digest] = Account(entry)
                 case Release() | Failure():
@@ -212,16 +180,6 @@ class Ledger:
                 case Policy():
                     self._policy = entry
                 case Restored():
-                    self._blocked = set(self._datasets)
                     for account in self._accounts.values():
                         account.closed = account.closed or "restored"
-                case Spent():
-                    (epsilon, delta), before = self._spent(entry.dataset), self._unlisted[entry.dataset]
-                    more = _decimal(entry.epsilon) - epsilon, _decimal(entry.delta) - delta
-                    self._unlisted[entry.dataset] = before[0] + more[0], before[1] + more[1]
-                    self._blocked.discard(entry.dataset)
-
-
-def _decimal(value: float) -> Fraction:
-    """The number as it was typed, so that ten studies at 1e-5 fit a cap of 1e-4."""
-    return Fraction(repr(value))
+            self._caps.take(entry)

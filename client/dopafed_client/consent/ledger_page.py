@@ -3,9 +3,20 @@
 from contextlib import closing
 from datetime import UTC, datetime
 
-from dopafed_client.consent.entries import Approval, Closing, Dataset, Entry, Policy, Restored, Spent
+from dopafed_client.consent.entries import (
+    Approval,
+    Closing,
+    Dataset,
+    Entry,
+    IdsAccepted,
+    OtherNumbering,
+    Overlap,
+    Policy,
+    Restored,
+    Spent,
+)
 from dopafed_client.consent.ledger import Account
-from dopafed_client.consent.statement import release_times, state_of
+from dopafed_client.consent.statement import failed_rounds, notices, overruling_in_words, release_times, state_of
 from dopafed_client.node.home import NodeHome
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.pages.rendering import render
@@ -18,12 +29,15 @@ def ledger_page(home: NodeHome) -> str:
         entries, accounts = ledger.entries(), ledger.accounts()
         times = release_times(entries)
         datasets = [
-            (dataset, *map(float, ledger.remaining(name)), ledger.is_blocked(name))
+            (dataset, *map(float, ledger.remaining(name)), ledger.is_blocked(name), notices(ledger, entries, name))
             for name, dataset in ledger.datasets().items()
         ]
         length, head = ledger.head()
     studies = [
-        {"approval": account.approval, "facts": _facts(account, home.proposal(digest).terms, times[digest])}
+        {
+            "approval": account.approval,
+            "facts": _facts(account, home.proposal(digest).terms, times[digest], failed_rounds(entries, digest)),
+        }
         for digest, account in accounts.items()
     ]
     names = {digest: account.approval.study for digest, account in accounts.items()}
@@ -41,7 +55,7 @@ def ledger_page(home: NodeHome) -> str:
     )
 
 
-def _facts(account: Account, terms: Terms, times: dict[str, list[str]]) -> list[tuple[str, str]]:
+def _facts(account: Account, terms: Terms, times: dict[str, list[str]], failed: str) -> list[tuple[str, str]]:
     approval, privacy = account.approval, account.approval.privacy
     charge = f"ε = {approval.epsilon:g} and δ = {privacy.delta:g}"
     claim = f"ε = {privacy.epsilon:g} by {privacy.unit}, against the server with {privacy.colluders} of the hospitals"
@@ -53,6 +67,7 @@ def _facts(account: Account, terms: Terms, times: dict[str, list[str]]) -> list[
         *(line.partition(": ")[::2] for line in design(terms)),
         ("Shared with", f"the server, and {', '.join(terms.hospitals)}"),
         *((f"Releases of {stage}", f"{len(at):,}, from {at[0]} to {at[-1]}") for stage, at in times.items()),
+        *[("Rounds spent with no release", failed)] * bool(failed),
         ("Digest", approval.digest),
     ]
 
@@ -73,4 +88,8 @@ def _decision(entry: Entry, studies: dict[str, str]) -> str | None:
             return "Marked the node as restored from a backup, which closed all open studies."
         case Spent():
             return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
+        case IdsAccepted() | OtherNumbering():
+            return overruling_in_words(entry)
+        case Overlap():
+            return f"Found patient ids that {entry.dataset} and {entry.other} have in common."
     return None

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from dopafed_client.consent.chain import Link
-from dopafed_client.consent.entries import Entry, Release
-from dopafed_client.consent.ledger import Account
+from dopafed_client.consent.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
+from dopafed_client.consent.ledger import Account, Ledger
 from dopafed_client.node.home import NodeHome
+from dopafed_common.data.identity import KINDS
 
 
 def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, list[str]]]:
@@ -20,15 +21,42 @@ def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, 
     return times
 
 
+def failed_rounds(entries: Iterable[tuple[Link, Entry]], digest: str) -> str:
+    failures = [entry for _, entry in entries if isinstance(entry, Failure) and entry.digest == digest]
+    return ", ".join(f"{failure.stage} {failure.round}" for failure in failures)
+
+
+def overruling_in_words(entry: IdsAccepted | OtherNumbering) -> str:
+    if isinstance(entry, OtherNumbering):
+        return f"Recorded that {entry.dataset} and {entry.other} number their patients differently: {entry.reason}"
+    doubts = ", ".join(f"{KINDS[kind]}: {count:,}" for kind, count in entry.doubts.items())
+    return f"Overruled the identity check of {entry.dataset} ({doubts}): {entry.reason}"
+
+
+def notices(ledger: Ledger, entries: Iterable[tuple[Link, Entry]], name: str) -> list[str]:
+    """With whom a dataset shares its cap, and what its operator has overruled."""
+    lines = [
+        overruling_in_words(entry)
+        for _, entry in entries
+        if (isinstance(entry, IdsAccepted) and name == entry.dataset)
+        or (isinstance(entry, OtherNumbering) and name in (entry.dataset, entry.other))
+    ]
+    if others := ledger.caps().group(name)[1:]:
+        lines.append(f"Shares patients with {', '.join(others)}. A study on any of them counts against all their caps.")
+    return lines
+
+
 def spending(home: NodeHome) -> str:
     with closing(home.ledger()) as ledger:
-        times = release_times(ledger.entries())
+        entries = ledger.entries()
+        times = release_times(entries)
         lines = []
         for dataset in ledger.datasets().values():
             epsilon, delta = map(float, ledger.remaining(dataset.name))
             lines += [
                 f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}",
                 f"  Left: ε = {epsilon:g} of {dataset.epsilon_cap:g}, δ = {delta:g} of {dataset.delta_cap:g}",
+                *(f"  {notice}" for notice in notices(ledger, entries, dataset.name)),
             ]
             if ledger.is_blocked(dataset.name):
                 lines.append("  Blocked since a restore, until its spending is entered with --spent.")
@@ -39,6 +67,8 @@ def spending(home: NodeHome) -> str:
                     lines += [
                         f"    {stage}: {len(at)}, from {at[0]} to {at[-1]}" for stage, at in times[digest].items()
                     ]
+                    if account.failures:
+                        lines.append(f"    Spent with no release: {failed_rounds(entries, digest)}")
         length, head = ledger.head()
     return "\n".join([*lines, f"The chain of {length} entries is intact. Its last hash is {head}"])
 
@@ -66,12 +96,13 @@ def as_json(home: NodeHome) -> str:
         datasets = [
             dataset.model_dump(exclude={"kind"})
             | dict(zip(("epsilon_left", "delta_left"), map(float, ledger.remaining(name)), strict=True))
-            | {"blocked": ledger.is_blocked(name)}
+            | {"blocked": ledger.is_blocked(name), "shares_cap_with": ledger.caps().group(name)[1:]}
             for name, dataset in ledger.datasets().items()
         ]
         studies = [
             account.approval.model_dump(include={"study", "digest", "dataset", "epsilon"})
             | {"charged": account.is_charged, "releases": account.releases, "state": account.state}
+            | {"failures": account.failures}
             for account in ledger.accounts().values()
         ]
     return json.dumps({"format": 1, "datasets": datasets, "studies": studies, "entries": entries}, indent=2)
@@ -79,4 +110,5 @@ def as_json(home: NodeHome) -> str:
 
 def state_of(account: Account) -> str:
     planned = sum(stage.rounds for stage in account.approval.stages)
-    return f"{account.state}, {account.releases} of {planned} releases sent"
+    failed = f", {account.failures} round{'s' * (account.failures > 1)} failed and spent" if account.failures else ""
+    return f"{account.state}, {account.releases} of {planned} releases sent{failed}"

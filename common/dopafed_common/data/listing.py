@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dopafed_common.data.archive import is_archive
@@ -14,6 +15,7 @@ from dopafed_common.data.labels.folders import from_folders, has_split_folders
 from dopafed_common.data.labels.meanings import Meanings, Unclear, says_no
 from dopafed_common.data.labels.medmnist import from_archive
 from dopafed_common.data.labels.table import from_table
+from dopafed_common.data.labels.tangles import tangled_rows
 from dopafed_common.data.reading import AS_FOUND, NONE, Reading
 from dopafed_common.data.records import Findings, Listing, Record
 from dopafed_common.errors import UserError, listed
@@ -51,12 +53,55 @@ def survey(
     data, meanings = Path(os.path.abspath(data)), Meanings(reading.aliases, classes, multi_label)
     found = _entries(data, reading, meanings, extra_column)
     multi_label = _seems_multi_label(found, meanings) if multi_label is None else multi_label
-    label_of = functools.cache(_labeller(found, meanings, multi_label))
+    return _listing(found, reading, meanings, multi_label, _writes_absence(found), needs_ids=True)
+
+
+def survey_by_row(
+    data: Path, reading: Reading, classes: Sequence[str], *, multi_label: bool, by_patient: bool
+) -> Listing:
+    """As `survey`, for a hospital's approval: one patient's records never decide whether or how another's are used.
+
+    It raises only for faults that no study's choices can bring about or hide. The other problems are in the listing.
+    """
+    data, meanings = Path(os.path.abspath(data)), Meanings(reading.aliases, classes, multi_label)
+    try:
+        found = _entries(data, reading, meanings, None)
+    except UserError as error:
+        # If the data can be listed without the study, then the study's classes fit none of its columns.
+        found = _entries(data, reading, Meanings(reading.aliases, None, None), None)
+        found = replace(found, entries=[replace(e, is_faulty=True) for e in found.entries], problems=[str(error)])
+    if found.problems and (tangled := tangled_rows(found, reading)):
+        heading = f"In {found.source}, these rows change how other patients' rows are read. Mend them for any study:"
+        raise listed(heading, tangled)
+    listing = _listing(found, reading, meanings, multi_label, writes_absence=False, needs_ids=by_patient)
+    empty = sum(not any(entry.cells) and entry.split != "public" for entry in found.entries)
+    if multi_label and empty and _writes_absence(found) and "" not in reading.aliases:
+        words = f"{empty:,} rows have only empty cells, and count as no finding; --alias =ignore makes them unknown"
+        listing = replace(listing, problems=[*listing.problems, words])
+    if by_patient:
+        torn = patients.in_two_splits(listing.records)
+        kept = [record for record in listing.records if record.patient and record.patient not in torn]
+        others = [record.path for record in listing.records if not record.patient or record.patient in torn]
+        no_ids = [f"{found.source} has no patient ids; add a 'patient' column to it"] * (not listing.has_patients)
+        listing = replace(
+            listing, records=kept, faulty=[*listing.faulty, *others], problems=[*no_ids, *listing.problems]
+        )
+    return listing
+
+
+def _listing(
+    found: Entries, reading: Reading, meanings: Meanings, multi_label: bool, writes_absence: bool, *, needs_ids: bool
+) -> Listing:
+    """With `needs_ids`, an image without an id is faulty where others have one."""
+    label_of = functools.cache(_labeller(found, meanings, multi_label, writes_absence))
     ids, origin = patients.patients_of(found, reading) or (None, "")
     problems = found.problems + (_unrecorded(found, meanings) if multi_label else [])
-    records, faulty, ignored = [], [], []
+    records, faulty, ignored, owners = [], [], [], []
     for place, entry in enumerate(found.entries):
-        patient, flaws = ids[place] if ids else None, []
+        patient, flaws = ids[place].patient if ids else None, []
+        flaw = None if patient is None else patients.flaw(patient, origin)
+        if ids and not flaw and entry.split != "public":
+            owners.append(ids[place])
         try:
             label = "" if entry.split == "public" else label_of(entry.cells)
         except Unclear as unclear:
@@ -64,8 +109,8 @@ def survey(
         if label is None:
             ignored.append(entry.path)
             continue
-        if patient is not None and (flaw := patients.flaw(patient, origin)):
-            patient, flaws = None, flaws + [flaw] * (entry.split != "public")
+        if flaw:
+            patient, flaws = None, flaws + [flaw] * (needs_ids and entry.split != "public")
         # Python gives the bytes of a name in another encoding as surrogates, which JSON and CSV cannot hold.
         if re.search("[\ud800-\udfff]", str(entry.path)):
             flaws.append("has a name that is not in this system's encoding. Rename it")
@@ -82,10 +127,11 @@ def survey(
         has_splits=found.has_splits,
         multi_label=multi_label,
         columns=[name for name in meanings.findings_of(found.finding_columns, multi_label) if name],
-        problems=sorted(problems, key=_line) + patients.in_two_splits(records),
+        problems=[*sorted(problems, key=_line), *patients.in_two_splits(records).values()],
         faulty=faulty,
         ignored=ignored,
         notes=[*found.notes, *[f"Patients come from {origin}."] * bool(origin)],
+        owners=owners,
     )
 
 
@@ -122,9 +168,12 @@ def _entries(data: Path, reading: Reading, meanings: Meanings, extra_column: str
     return from_archive(data) if is_archive(data) else from_folders(data)
 
 
-def _labeller(found: Entries, meanings: Meanings, multi_label: bool) -> Label:
+def _writes_absence(found: Entries) -> bool:
+    return bool(found.finding_columns) and any(says_no(cell) for entry in found.entries for cell in entry.cells)
+
+
+def _labeller(found: Entries, meanings: Meanings, multi_label: bool, writes_absence: bool) -> Label:
     columns = found.finding_columns
-    writes_absence = bool(columns) and any(says_no(cell) for entry in found.entries for cell in entry.cells)
 
     def label(cells: str | tuple[str, ...]) -> str | Findings | None:
         if isinstance(cells, str):

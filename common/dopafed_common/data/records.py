@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dopafed_common.data.labels.headers import Header
+
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate"), "val"),
@@ -41,6 +43,16 @@ class Record:
         return self.label.present if isinstance(self.label, Findings) else (self.label,) * bool(self.label)
 
 
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """An image's file, and the id of its patient."""
+
+    path: Path
+    patient: str
+    header: Header | None = None
+    """The file's DICOM header, if it has been read already."""
+
+
 @dataclass(frozen=True)
 class Listing:
     source: Path
@@ -57,6 +69,8 @@ class Listing:
     """Files that an alias keeps out."""
     notes: Sequence[str] = ()
     """Where the labels and the patients were taken from."""
+    owners: Sequence[Owner] = ()
+    """Every image that has an id and is not public, whatever its label. No study's choices change this list."""
 
     def split(self, name: str) -> list[Record]:
         """The records of one split, or all of them if the data has no splits."""

@@ -7,31 +7,33 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from dopafed_common.data.decoding.picture import DICOM_MARK, is_dicom
 from dopafed_common.data.labels.entry import Entries
+from dopafed_common.data.labels.headers import read_header
 from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Record
+from dopafed_common.data.records import Owner, Record
 
 # Taken as an id, such a word would part these images from their patients' others.
 _PLACEHOLDERS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "#ref!", "#value!"}
 _MANGLED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+|[0-9]{4}-[0-9]{2}-[0-9]{2} 00:00:00")
 
 
-def patients_of(found: Entries, reading: Reading) -> tuple[list[str], str] | None:
-    """Each entry's id, which may be empty, and where they come from. None if the data has no ids."""
+def patients_of(found: Entries, reading: Reading) -> tuple[list[Owner], str] | None:
+    """Each entry with its id, which may be empty, and where the ids come from. None if the data has no ids."""
     if reading.patient_pattern:
         pattern, root = (
             re.compile(reading.patient_pattern),
             found.source if found.source.is_dir() else found.source.parent,
         )
-        return [_from_name(entry.path, pattern, root) for entry in found.entries], f"the pattern {pattern.pattern}"
+        owners = [Owner(entry.path, _from_name(entry.path, pattern, root)) for entry in found.entries]
+        return owners, f"the pattern {pattern.pattern}"
     if found.patient_column:
-        ids = [unicodedata.normalize("NFC", entry.patient or "") for entry in found.entries]
-        return ids, f"the column {found.patient_column!r}"
+        owners = [Owner(entry.path, unicodedata.normalize("NFC", entry.patient or "")) for entry in found.entries]
+        return owners, f"the column {found.patient_column!r}"
     if reading.patient_column == NONE:
         return None
-    ids = ["" if entry.split == "public" else _from_header(entry.path) for entry in found.entries]
-    return (ids, "DICOM's PatientID") if any(name.casefold() not in _PLACEHOLDERS for name in ids) else None
+    owners = [Owner(entry.path, "") if entry.split == "public" else _from_header(entry.path) for entry in found.entries]
+    has_ids = any(owner.patient.casefold() not in _PLACEHOLDERS for owner in owners)
+    return (owners, "DICOM's PatientID") if has_ids else None
 
 
 def flaw(patient: str, origin: str) -> str | None:
@@ -42,16 +44,17 @@ def flaw(patient: str, origin: str) -> str | None:
     return None
 
 
-def in_two_splits(records: Sequence[Record]) -> list[str]:
+def in_two_splits(records: Sequence[Record]) -> dict[str, str]:
+    """Each such patient, with the problem in words."""
     first: dict[str, str] = {}
     several: dict[str, set[str]] = defaultdict(set)
     for record in records:
         if record.patient and record.split and first.setdefault(record.patient, record.split) != record.split:
             several[record.patient] |= {first[record.patient], record.split}
-    return [
-        f"patient {patient!r} is in the splits {' and '.join(sorted(names))}; keep each patient in one"
+    return {
+        patient: f"patient {patient!r} is in the splits {' and '.join(sorted(names))}; keep each patient in one"
         for patient, names in several.items()
-    ]
+    }
 
 
 def _from_name(path: Path, pattern: re.Pattern[str], root: Path) -> str:
@@ -60,15 +63,6 @@ def _from_name(path: Path, pattern: re.Pattern[str], root: Path) -> str:
     return (match[pattern.groups] or "") if match else ""
 
 
-def _from_header(path: Path) -> str:
-    try:
-        if not os.path.isfile(path):
-            return ""
-        with open(path, "rb") as file:
-            if not is_dicom(file.read(DICOM_MARK)):
-                return ""
-    except OSError:
-        return ""
-    from dopafed_common.data.decoding.dicom_file import patient_id  # pydicom is slow to import.
-
-    return patient_id(path)
+def _from_header(path: Path) -> Owner:
+    header = read_header(path)
+    return Owner(path, header.patient, header)
