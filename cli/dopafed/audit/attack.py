@@ -129,7 +129,7 @@ def in_words(found: Audit) -> str:
     )
     return "\n".join(
         [
-            f"{found.canaries:,} canaries went through {found.rounds} rounds of clipping, noise and masks, on each route.",
+            f"On each route, {found.canaries:,} canaries took {found.rounds} rounds of clipping, noise and masks.",
             f"Against {observer if found.colluders else 'the server alone'}, at δ = {found.delta:g}:",
             f"  claimed        ε ≤ {found.claimed:.3f}",
             f"  lower bound    ε ≥ {found.lower_bound:.3f}, the larger of",

@@ -1,4 +1,4 @@
-"""Studies whose patients are canaries: made-up gradients and votes that go through a hospital's own release function."""
+"""Studies whose patients are canaries: made-up gradients and votes that go through a hospital's own release."""
 
 import secrets
 import tempfile

@@ -85,7 +85,7 @@ class Embedding(nn.Module):
 
 def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
     """Only for this backbone is it measured that so few digits cost no accuracy."""
-    return files.pin.name == DEFAULT_BACKBONE and has_bfloat16(device)
+    return files.pin.name == DEFAULT_BACKBONE and files.pin.is_verified and has_bfloat16(device)
 
 
 class Backbone:

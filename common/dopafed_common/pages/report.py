@@ -15,7 +15,7 @@ from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import words_on_test_set
 from dopafed_common.study.frozen import Study, Terms
-from dopafed_common.study.guarantee import Guarantee, guarantee, unknown_noise
+from dopafed_common.study.guarantee import Guarantee, accounted, unknown_noise
 
 _epsilon_over_rounds = functools.lru_cache(maxsize=8)(epsilon_over_rounds)
 
@@ -26,7 +26,7 @@ def report(
     """A live report is of a study that is still running, and loads itself again."""
     if result.digest != study.digest:
         raise UserError("study.json and result.json are of different studies.")
-    result = result.model_copy(update={"privacy": guarantee(study.terms)})
+    result = result.model_copy(update={"privacy": accounted(study.terms)})
     terms, unit, student = study.terms, result.privacy.unit, result.student
     has_model = result.has_completed("training")
     rows = [participation(result, name, own) for name in terms.hospitals]

@@ -9,7 +9,7 @@ from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.releases import Stretch
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.study.frozen import Study
-from dopafed_common.study.guarantee import Guarantee, guarantee
+from dopafed_common.study.guarantee import Guarantee, accounted
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Curves = Annotated[
@@ -189,7 +189,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         hospitals=len(terms.hospitals),
         classes=terms.classes,
         multi_label=terms.model.multi_label,
-        privacy=guarantee(terms),
+        privacy=accounted(terms),
         rounds=RoundCounts(done=done, lost=lost, unused=sum(stage.rounds for stage in terms.stages) - done - lost),
         test=outcome.test,
         evaluation=outcome.evaluation,
