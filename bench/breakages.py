@@ -1,0 +1,228 @@
+"""Break the privacy code in one way after another, and show that the tests catch each.
+
+    python bench/breakages.py [WORD]
+
+Each breakage is made in a copy of the project. With WORD, only those whose name contains it are made. The status is 1
+if any goes unnoticed, or if its tests fail without it.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGES = ("common", "client", "server", "cli")
+CLIENT, COMMON = "client/dopafed_client", "common/dopafed_common"
+
+
+class Breakage(NamedTuple):
+    name: str
+    file: str
+    sound: str
+    broken: str
+    tests: str
+    """A test file, and after a space, pytest's expression for the tests in it that should notice."""
+
+
+BREAKAGES = (
+    Breakage(
+        "approval records the study's ε and not the charge",
+        f"{CLIENT}/consent/approval.py",
+        "epsilon=cost,",
+        "epsilon=terms.privacy.epsilon,",
+        "test_approval.py records_the_charge",
+    ),
+    Breakage(
+        "positions serve as patients' identities",
+        f"{CLIENT}/contributions/cohort.py",
+        """[str(file.patient) if unit == "patient" else file.pixels or file.sha256 for file in firsts]""",
+        "[str(place) for place in range(len(firsts))]",
+        "test_neighbours.py teachers and pixels",
+    ),
+    Breakage(
+        "the patient key is all zeros",
+        f"{CLIENT}/node/home.py",
+        "return read_patient_key(self.folder / PATIENT_KEY, self._has_used_patient_key)",
+        "return bytes(32)",
+        "test_neighbours.py own_split",
+    ),
+    Breakage(
+        "an empty patient key is accepted",
+        f"{CLIENT}/node/key_files.py",
+        "if not looks_random(secret):",
+        "if False:",
+        "test_damaged_homes.py patient_key",
+    ),
+    Breakage(
+        "noise is scaled to the grid and not the sensitivity",
+        f"{COMMON}/privacy/integers.py",
+        "Fraction(stage.noise_multiplier) * sensitivity(stage)",
+        "Fraction(stage.noise_multiplier) * GRID",
+        "test_neighbours.py squeezenet",
+    ),
+    Breakage(
+        "noise ignores the colluders",
+        f"{CLIENT}/release.py",
+        "share_variance(stage, hospitals, study.terms.privacy.colluders)",
+        "share_variance(stage, hospitals, 0)",
+        "test_release_noise.py planned_variance",
+    ),
+    Breakage(
+        "every patient is sampled",
+        f"{CLIENT}/release.py",
+        "poisson_sample(contribution.size, stage.sampling_rate, stream)",
+        "poisson_sample(contribution.size, 1.0, stream)",
+        "test_sums.py sampling_rate",
+    ),
+    Breakage(
+        "the ledger does not sync",
+        f"{CLIENT}/consent/chain.py",
+        "PRAGMA synchronous = EXTRA",
+        "PRAGMA synchronous = OFF",
+        "test_ledger.py syncs",
+    ),
+    Breakage(
+        "the last round can be asked again",
+        f"{CLIENT}/consent/ledger.py",
+        "if account.place(stage, number) <= account.last:",
+        "if account.place(stage, number) < account.last:",
+        "test_masks.py later_round",
+    ),
+    Breakage(
+        "a round that fails is not spent",
+        f"{CLIENT}/release.py",
+        "ledger.begin_round(study.digest, stage.name, request.number)",
+        "pass",
+        "test_failures.py spent",
+    ),
+    Breakage(
+        "one patient's failure fails the round",
+        f"{CLIENT}/release.py",
+        "vectors_of(contribution, chosen)",
+        "contribution.vectors(chosen)",
+        "test_failures.py gives_zeros",
+    ),
+    Breakage(
+        "the last check for withdrawal is gone",
+        f"{CLIENT}/participant.py",
+        "return self._ready(request.digest).last_reply[1]",
+        "return engagement.last_reply[1]",
+        "test_node.py withdrawal",
+    ),
+    Breakage(
+        "masks are not bound to the query",
+        f"{CLIENT}/release.py",
+        " + hashlib.sha256(query).digest()",
+        "",
+        "test_masks.py told_different_things",
+    ),
+    Breakage(
+        "a roster's keys need no signature",
+        f"{CLIENT}/roster.py",
+        "or not all(key.is_genuine(self.study) for key in roster)",
+        "",
+        "test_masks.py bad_roster",
+    ),
+    Breakage(
+        "only one factor of a product is clipped",
+        f"{COMMON}/privacy/integers.py",
+        "for rows in factors], axis=0)",
+        "for rows in factors[-1:]], axis=0)",
+        "test_sums.py products",
+    ),
+    Breakage(
+        "a teacher's negative votes are kept",
+        f"{COMMON}/privacy/integers.py",
+        "np.maximum(block, 0, dtype=np.float64) if stage.sums_teachers else ",
+        "",
+        "test_votes.py negative_votes",
+    ),
+    Breakage(
+        "each image counts as a patient",
+        f"{CLIENT}/consent/file_list.py",
+        'file.patient if unit == "patient" else place',
+        "place",
+        "test_neighbours.py own_split or squeezenet",
+    ),
+    Breakage(
+        "a head's weights are not rounded",
+        f"{CLIENT}/contributions/exact.py",
+        "return _on_grid(wide, 2.0 ** (exponent - _WEIGHT_BITS))",
+        "return wide",
+        "test_exact.py true_sum",
+    ),
+    Breakage(
+        "an image's slot comes from its position",
+        f"{CLIENT}/contributions/slots.py",
+        "first = int.from_bytes(hashlib.sha256(identity.encode()).digest()) % batch_size",
+        "first = group[0]",
+        "test_sums.py other_patients_vector or kernels",
+    ),
+    Breakage(
+        "two patients share an entry of the cache",
+        f"{CLIENT}/contributions/cohort.py",
+        "private=True,",
+        "private=False,",
+        "test_failures.py another_patients_copy",
+    ),
+    Breakage(
+        "the same patients get a fresh cap",
+        f"{CLIENT}/consent/census.py",
+        "overlaps = [other for other, count in common.items() if count]",
+        "overlaps = []",
+        "test_shared_caps.py new_pictures",
+    ),
+    Breakage(
+        "a backbone's settings are not checked",
+        f"{COMMON}/models/backbone_settings.py",
+        """_check(given, allowed, f"The config.json of {name}")""",
+        "pass",
+        "test_architectures.py refused",
+    ),
+)
+
+
+def status_of(project: Path, tests: Iterable[str]) -> int:
+    """pytest's status: 0 if the tests pass, 1 if one fails, and more if they could not run."""
+    files, expressions = zip(*(test.split(" ", 1) for test in tests), strict=True)
+    paths = sorted(str(path) for file in set(files) for path in (project / "tests").rglob(file))
+    chosen = " or ".join(f"({file} and ({expression}))" for file, expression in zip(files, expressions, strict=True))
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(project / package) for package in PACKAGES),
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    command = [sys.executable, "-m", "pytest", "--exitfirst", "--numprocesses=0", "-k", chosen, *paths]
+    return subprocess.run(command, cwd=project, env=environment, capture_output=True).returncode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("word", nargs="?", default="")
+    word = parser.parse_args().word
+    chosen, missed = [breakage for breakage in BREAKAGES if word in breakage.name], 0
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder)
+        shutil.copy(ROOT / "pyproject.toml", project)
+        for part in (*PACKAGES, "tests", "bench"):
+            shutil.copytree(ROOT / part, project / part)
+        if not chosen or status_of(project, [breakage.tests for breakage in chosen]):
+            sys.exit("There are no such breakages, or their tests fail without them.")
+        for breakage in chosen:
+            path = project / breakage.file
+            sound = path.read_text()
+            path.write_text(sound.replace(breakage.sound, breakage.broken))
+            is_caught = status_of(project, [breakage.tests]) == 1
+            path.write_text(sound)
+            missed += not is_caught
+            print(f"{'caught' if is_caught else 'MISSED'}  {breakage.name}", flush=True)
+    sys.exit(missed > 0)
+
+
+if __name__ == "__main__":
+    main()
