@@ -169,7 +169,7 @@ BREAKAGES = (
         f"{CLIENT}/contributions/cohort.py",
         "private=True,",
         "private=False,",
-        "test_failures.py another_patients_copy",
+        "test_failures.py entries_of_their_own",
     ),
     Breakage(
         "the same patients get a fresh cap",

@@ -57,7 +57,8 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     """The step, with its libraries loaded."""
     if step == "check":
         return lambda: check_data(data, AS_FOUND, Demands(), silent)
-    from dopafed_client.consent.file_list import FileList, freeze_files
+    from dopafed_client.consent import freezing
+    from dopafed_client.consent.file_list import FileList
     from dopafed_client.contributions.cohort import Presence, load_cohort
     from dopafed_common.models.machine import Machine
     from dopafed_common.study.plan import Plan
@@ -69,7 +70,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     terms = freeze(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
     kept, machine = scratch / f"{data.name}.json", Machine(scratch / f"{data.name}-cache")
     if step == "approve":
-        return lambda: kept.write_bytes(freeze_files(read_listing(data), terms, bytes(32)).encoded())
+        return lambda: kept.write_bytes(freezing.freeze(read_listing(data), terms, bytes(32)).files.encoded())
 
     def load() -> object:
         files = FileList.read(kept.read_bytes(), "The list")

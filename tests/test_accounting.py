@@ -5,7 +5,7 @@ import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import optimize, special, stats
 
-from dopafed_client.consent.approval import charge
+from dopafed_client.consent.charges import charge
 from dopafed_client.consent.entries import Dataset
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon, epsilon_over_rounds

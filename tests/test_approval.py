@@ -126,7 +126,30 @@ def test_a_row_that_would_change_another_patients_stops_every_study_alike(node, 
     assert words in node.approve(data, "--even-if-empty", classes=classes, status=2).err
 
 
-def test_an_image_of_another_dataset_is_skipped_in_any_window_and_no_window_makes_others_equal_it(node, data, tmp_path):
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        (b'3.png,x,r,"left\n1.png,x,p,\n4.png,x,r,right"\n', "a quote in line 3 runs on into the row of '1.png'"),
+        (b"3.png,x,r,gro\xdf\n", "line 3 is not"),
+    ],
+)
+def test_a_note_cannot_swallow_other_rows_or_change_their_encoding(node, data, rows, words):
+    header = "file,label,patient,note"
+    write_table(data, "1.png,x,p", "3.png,x,r", "4.png,x,r")
+    node.add(write_table(data, ["2.png", "y", "q", "Ödem,\n1 cm, left, old"], header=header))
+    (data / "labels.csv").write_bytes(f"{header}\n2.png,y,q,Ödem\n".encode() + rows)
+    assert words in node.approve(data, status=2).err
+
+
+def test_a_new_file_cannot_take_the_row_of_a_patient_whose_id_is_in_the_file(node, data):
+    write_ct(data / "a" / "IM1", 0, PatientID="p")
+    node.add(write_table(data, "IM1,x", header="file,label"))
+    write_ct(data / "IM1", 1, PatientID="r")
+    write_table(data, "IM1,x", "IM1,y", header="file,label")
+    assert "lines 2 and 3 are both about 'IM1'" in node.approve(data, "--even-if-empty", status=2).err
+
+
+def test_another_datasets_image_stops_every_study_alike_and_no_window_makes_others_equal_it(node, data, tmp_path):
     units = {"RescaleSlope": 1, "RescaleIntercept": 0}
     other = tmp_path / "other"
     for path, seed in ((other / "ct.dcm", 0), (data / "same.dcm", 0), (data / "own.dcm", 1)):
@@ -134,9 +157,10 @@ def test_an_image_of_another_dataset_is_skipped_in_any_window_and_no_window_make
     node.add(write_table(other, "ct.dcm,x,o"))
     node.add(write_table(data, "same.dcm,x,p", "own.dcm,x,q"))
     node.approve(other, **WINDOW)
-    for study in (WINDOW, {}):
-        assert "same.dcm has been in a study as part of the dataset 'other'" in node.approve(data, **study).err
-        assert set(node.frozen()) == {"own.dcm"}
+    for study in (WINDOW, {}, {"classes": ["v", "w"]}):
+        assert "such as same.dcm, have been in a study" in node.approve(data, "--even-if-empty", status=2, **study).err
+    node.approve(write_table(data, "own.dcm,x,q"), **WINDOW)
+    assert set(node.frozen()) == {"own.dcm"}
 
 
 def test_adding_knows_a_spent_picture_in_another_file(node, data, tmp_path):

@@ -8,11 +8,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 
-from dopafed_client.consent.entries import Closing
+from dopafed_client.consent.entries import Closing, Release
+from dopafed_client.consent.file_list import FileList, FrozenFile
 from dopafed_client.consent.ledger import Ledger
 from dopafed_client.contributions.cohort import Cohort, DataAbsent
 from dopafed_client.contributions.preparation import prepare
+from dopafed_common.data.files import content_hash
 from dopafed_common.models.backbone import Backbone
 from dopafed_common.models.backbone_files import find_backbone
 from dopafed_common.models.inputs import InputReader
@@ -23,9 +26,11 @@ from dopafed_common.progress import silent
 from dopafed_common.wire.messages import Refused
 from hand_made import (
     CNN,
+    approval_of,
     head,
     make_hospitals,
     make_study,
+    new_ledger,
     random_cohort,
     random_network,
     roster_of,
@@ -56,6 +61,34 @@ def test_a_patient_who_fails_gives_zeros_and_so_many_patients_at_once_fail_nobod
 
     monkeypatch.setattr(Cohort, "means", short_of_memory)
     assert np.abs(total(cohort) - without).max() <= 3
+
+
+@pytest.mark.parametrize("model", [CNN, head()], ids=["cnn", "head"])
+def test_a_failure_in_the_middle_of_a_batch_leaves_nothing_behind(model, tmp_path, monkeypatch):
+    take_noise_out(monkeypatch)
+    study, identities = make_study(model=model)
+    hospitals = make_hospitals(tmp_path, study, identities, [random_cohort(model, [1] * 12)] * 3)
+    query, backward = weights_of(random_network(model)), torch.Tensor.backward
+    expected = run_round(hospitals, 1, query)
+
+    def failing_once(*arguments, **options):
+        monkeypatch.setattr(torch.Tensor, "backward", backward)
+        raise MemoryError
+
+    monkeypatch.setattr(torch.Tensor, "backward", failing_once)
+    for number in (2, 3):
+        assert np.abs(run_round(hospitals, number, query) - expected).max() <= 1
+    assert torch.Tensor.backward is backward
+
+
+def test_withdrawing_from_one_study_loses_no_round_of_another(tmp_path):
+    ledger, (running, other) = new_ledger(tmp_path / "ledger"), (make_study()[0] for _ in range(2))
+    for study in (running, other):
+        ledger.record(approval_of(study))
+    ledger.begin_round(running.digest, "training", 1)
+    ledger.record(Closing(digest=other.digest, reason="withdrawn"))
+    ledger.record(Release(digest=running.digest, stage="training", round=1, hospitals=3, sha256="0" * 64))
+    assert (ledger.accounts()[running.digest].releases, ledger.accounts()[running.digest].failures) == (1, 0)
 
 
 def test_a_round_that_fails_is_spent_and_charged(tmp_path, monkeypatch):
@@ -184,3 +217,13 @@ def test_a_patient_never_gets_the_cache_entry_of_another_patients_copy(reading, 
     embed = Backbone.embed
     monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embed(self, pixels) + 2**-20)  # Another device.
     assert np.array_equal(reading([first, second]), [expected[0], expected[0] + 2**-20])
+
+
+def test_a_hospital_reads_its_patients_with_entries_of_their_own(tiny_backbone, cells, tmp_path):
+    first = next((cells / "images").iterdir())
+    paths = [first, shutil.copy(first, tmp_path / "copy.png")]
+    files = [FrozenFile(path=str(path), sha256=content_hash(path), label=0, patient=path.name) for path in paths]
+    spec = HeadSpec(image_size=32, backbone=find_backbone(str(tiny_backbone)).pin, features=48, components=0, bias=0.2)
+    prepare(FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent)
+    with closing(sqlite3.connect(next((tmp_path / "cache").glob("*.sqlite")))) as cache:
+        assert cache.execute("SELECT count(*) FROM features WHERE key != 'blank'").fetchone() == (2,)

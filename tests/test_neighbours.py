@@ -53,6 +53,9 @@ CASES = {
     "teachers on pixels by image, and gat-lite": CNN | BY_IMAGE | VOTES,
     "cnn teachers": CNN | VOTES | {"distillation.teacher": "cnn", "distillation.teacher_epochs": 2, "patients": 30},
     "squeezenet": {"model.name": "squeezenet", "model.image_size": 32, "patients": FEW},
+    "gat teachers": CNN | VOTES | {"distillation.teacher": "gat", "distillation.teacher_epochs": 1, "patients": FEW},
+    "blocks": HEAD | {"model.tune": "blocks", "model.blocks": 1, "patients": FEW},
+    "whole": HEAD | {"model.tune": "whole", "patients": FEW},
     "lora": HEAD | {"model.tune": "lora", "patients": FEW},
 }
 
@@ -212,7 +215,7 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
         assert np.linalg.norm(moved) <= sensitivity(stage), (name, number)
         if not stage.sums_teachers:  # Only rounding to the grid is left once the patient's own vector is taken off.
             assert np.abs(moved - alone[name, number]).max() <= 2, (name, number)
-        assert number == 2 or moved.any() or case == "cnn teachers"
+        assert number == 2 or moved.any() or "distillation.teacher" in settings
 
 
 def test_each_node_has_its_own_split_and_teachers(files, variances, tmp_path):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dopafed_client.consent.approval import charge
+from dopafed_client.consent.charges import charge
 from dopafed_client.consent.review import review
 from lone_node import LoneNode, write_patients
 from programs import in_process

@@ -17,7 +17,7 @@ from dopafed_common.models.networks import Model
 from dopafed_common.privacy.stage import LEAST_NOISE, Stage
 from dopafed_common.study.frozen import Terms
 from dopafed_server.checkpoint import Checkpoint
-from dopafed_server.rounds.journal import State
+from dopafed_server.rounds.journal_files import State
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
 

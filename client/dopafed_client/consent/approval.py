@@ -63,7 +63,7 @@ def add_dataset(
         if ledger.policy().patient_ids and dataset.unit != "patient":
             raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
         ledger.check(dataset)
-        refuse_reuse(spent_images(home, ledger, name), listing.records, inspected)
+        refuse_reuse(spent_images(home, ledger, name), [record.path for record in listing.records], inspected)
         take_census(home, ledger, dataset, listing, overruling)
         if ledger.is_blocked(name):
             log.warning(
@@ -111,7 +111,9 @@ def approve(
             by_patient=terms.privacy.unit == "patient",
         )
         take_census(home, ledger, dataset, listing, overruling)
-        frozen = freeze(listing, terms, home.patient_key(), spent_images(home, ledger, dataset.name), progress)
+        every_image = [*(record.path for record in listing.records), *listing.faulty, *listing.ignored]
+        refuse_reuse(spent_images(home, ledger, dataset.name), every_image)
+        frozen = freeze(listing, terms, home.patient_key(), progress)
         files = frozen.files.encoded()
         approval = Approval(
             digest=study.digest,

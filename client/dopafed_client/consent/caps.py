@@ -91,7 +91,8 @@ class Caps:
             if cap.name in self.blocked:
                 raise UserError(
                     f"This node was restored from a backup. First enter what {cap.name!r} has spent, even if that is "
-                    f"0: dopafed node ledger --dataset {cap.name} --spent EPSILON --spent-delta DELTA"
+                    f"0: dopafed node ledger --dataset {cap.name} --spent EPSILON --spent-delta DELTA\n"
+                    "Count in what was spent on any dataset with patients in common that this node has forgotten."
                 )
             if (cost := self._cost(name, epsilon, digest, cap) if digest else epsilon) is None:
                 raise UserError(

@@ -6,12 +6,15 @@ from dopafed_client.node.home import NodeHome
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import round_up
 from dopafed_common.study.frozen import Terms
-from dopafed_common.study.guarantee import epsilon_against, guarantee
+from dopafed_common.study.guarantee import Guarantee, accounted, epsilon_against, guarantee
 
 
 def charge(terms: Terms, dataset: Dataset) -> float:
     """A study's ε in the cap's terms: at the cap's unit, and against the cap's number of colluders."""
-    stated = guarantee(terms)
+    return _in_terms_of(dataset, terms, guarantee(terms))
+
+
+def _in_terms_of(dataset: Dataset, terms: Terms, stated: Guarantee) -> float:
     if (dataset.unit, stated.unit) == ("patient", "image"):
         raise UserError(
             f"The cap of {dataset.name!r} is by patient, and this study protects only single images. "
@@ -39,5 +42,5 @@ def record_conversions(
             if cap.measure != measures[name] and not ledger.caps().has_conversion(digest, cap):
                 terms = home.proposal(digest).terms
                 if (cap.unit, terms.privacy.unit) != ("patient", "image"):
-                    epsilon = charge(terms, cap)
+                    epsilon = _in_terms_of(cap, terms, accounted(terms))  # One that has run can no longer be refused.
                     ledger.record(Conversion(digest=digest, unit=cap.unit, colluders=cap.colluders, epsilon=epsilon))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,8 +28,7 @@ class Frozen:
     """For the operator alone."""
 
 
-def freeze(listing: Listing, terms: Terms, key: bytes, spent: Mapping[str, str], progress: Progress = silent) -> Frozen:
-    """`spent` gives the dataset under which a file or a picture has been in a study, by its hash."""
+def freeze(listing: Listing, terms: Terms, key: bytes, progress: Progress = silent) -> Frozen:
     wanted = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
     records, problems = _of_the_classes(wanted, terms)
     problems += listing.problems
@@ -39,11 +38,6 @@ def freeze(listing: Listing, terms: Terms, key: bytes, spent: Mapping[str, str],
     for record, target, (found, plain) in zip(records, targets, inspected, strict=True):
         if isinstance(found, ImageError) or isinstance(plain, ImageError):
             problems.append(str(found if isinstance(found, ImageError) else plain))
-            continue
-        # Many patients can have the same blank picture, and a narrow window can make any picture blank.
-        hashes = [known for view in (found, plain) if not view.is_blank for known in (view.sha256, view.pixels)]
-        if owner := next((spent[known] for known in hashes if known in spent), None):
-            problems.append(f"{record.path} has been in a study as part of the dataset {owner!r}; use that dataset")
             continue
         held_out = record.split == "test"
         if terms.evaluation and not listing.has_splits:

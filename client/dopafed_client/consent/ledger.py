@@ -127,7 +127,7 @@ class Ledger:
 
     def record(self, entry: Entry) -> None:
         """Add an entry if the rules allow it. It is on the disk when this returns."""
-        if isinstance(entry, Closing):
+        if isinstance(entry, Closing) and (begun := self._begun.read()) and begun.digest == entry.digest:
             self.record_failure()
         with self._chain.appending(entry.model_dump_json()):
             self.check(entry)

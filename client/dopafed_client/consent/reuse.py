@@ -1,11 +1,11 @@
 """Keeping images that have spent one dataset's cap from starting afresh under another."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from dopafed_client.consent.ledger import Ledger
 from dopafed_client.node.home import NodeHome
-from dopafed_common.data.inspection import Inspected, inspect_or_refuse
-from dopafed_common.data.records import Record
+from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.errors import UserError
 
 
@@ -22,15 +22,18 @@ def spent_images(home: NodeHome, ledger: Ledger, dataset: str) -> dict[str, str]
     }
 
 
-def refuse_reuse(spent: dict[str, str], records: Sequence[Record], inspected: Sequence[Inspected] | None) -> None:
-    """The images are decoded here if that is needed and `inspected` is None."""
+def refuse_reuse(spent: dict[str, str], paths: Sequence[Path], inspected: Sequence[Inspected] | None = None) -> None:
+    """The images are decoded here if that is needed and `inspected` is None.
+
+    To skip them instead would let a patient of another dataset decide which images of many patients are used here.
+    """
     if not spent:
         return
-    found = inspect_or_refuse([record.path for record in records]) if inspected is None else inspected
     reused = [
-        (record.path, owner)
-        for record, one in zip(records, found, strict=True)
-        if not one.is_blank and (owner := spent.get(one.sha256) or spent.get(one.pixels))
+        (path, owner)
+        for path, one in zip(paths, inspect(paths) if inspected is None else inspected, strict=True)
+        # Many patients can have the same blank picture.
+        if isinstance(one, Inspected) and not one.is_blank and (owner := spent.get(one.sha256) or spent.get(one.pixels))
     ]
     if reused:
         path, owner = reused[0]

@@ -4,7 +4,7 @@ import textwrap
 from contextlib import closing
 from importlib.resources import files
 
-from dopafed_client.consent.approval import charge
+from dopafed_client.consent.charges import charge
 from dopafed_client.consent.ledger import Account, Ledger
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.statement import state_of

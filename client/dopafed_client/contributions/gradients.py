@@ -31,9 +31,11 @@ class Gradients:
     def __init__(self, cohort: Cohort, spec: CnnSpec, terms: Terms) -> None:
         self.size = len(cohort.groups)
         self._cohort = cohort
-        self._network = Cnn(spec, len(terms.classes))
+        self._new_network = partial(Cnn, spec, len(terms.classes))
+        self._network = self._new_network()
         ModuleValidator.validate(self._network, strict=True)
-        self._opacus = GradSampleModule(self._network, loss_reduction="sum")
+        self._opacus: GradSampleModule | None = None
+        """None after a failure, which leaves Opacus' hooks with a part of that batch."""
         numbers = spec.parameters(len(terms.classes)) + spec.width * spec.image_size**2 // 2
         self._slots = Slots(cohort, 1 << max(0, (_NUMBERS_IN_A_BATCH // numbers).bit_length() - 1))
         self._at_once = max(1, _NUMBERS_AT_ONCE // spec.parameters(len(terms.classes)))
@@ -46,11 +48,19 @@ class Gradients:
         return self._cohort.means(chosen, partial(self._slots.rows, self._per_image), self._at_once)
 
     def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        opacus, self._opacus = self._opacus or self._with_new_hooks(), None
         # The way back to the first bias passes all of Opacus' hooks, and skips the whole batch's other gradients.
-        loss(self._opacus(inputs), labels, self._network.emphasis).backward(inputs=[self._network.first.bias])
-        gradients = [parameter.grad_sample.flatten(1) for parameter in self._opacus.parameters()]
-        self._opacus.zero_grad(set_to_none=True)
+        loss(opacus(inputs), labels, self._network.emphasis).backward(inputs=[self._network.first.bias])
+        gradients = [parameter.grad_sample.flatten(1) for parameter in opacus.parameters()]
+        opacus.zero_grad(set_to_none=True)
+        self._opacus = opacus
         return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
+
+    def _with_new_hooks(self) -> GradSampleModule:
+        network = self._new_network()
+        network.load_state_dict(self._network.state_dict())
+        self._network = network
+        return GradSampleModule(network, loss_reduction="sum")
 
 
 def take_weights(network: Model, query: bytes) -> None:

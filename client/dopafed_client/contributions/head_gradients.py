@@ -5,7 +5,6 @@ the product ever being written out.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,8 +28,10 @@ _TRAINED = "linear.weight"
 
 
 class _ExactLinear(nn.Linear):
-    rounded: NDArray[np.float64]
-    """The weights on their grid."""
+    def __init__(self, rounded: NDArray[np.float64]) -> None:
+        super().__init__(rounded.shape[1], rounded.shape[0], bias=False)
+        self.rounded = rounded
+        """The weights on their grid."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Backpropagation stops here, since a whole batch's gradient is of no use."""
@@ -48,8 +49,9 @@ class HeadGradients:
         self._cohort = cohort
         self._by_image = terms.privacy.unit == "image"
         self._head = head = Head(spec, len(terms.classes))
-        head.linear = self._linear = _ExactLinear(head.linear.in_features, head.linear.out_features, bias=False)
-        self._opacus = GradSampleModule(head.linear, loss_reduction="sum")
+        self._rounded = np.zeros(head.linear.weight.shape)
+        self._opacus: GradSampleModule | None = None
+        """None after a failure, which leaves Opacus' hooks with a part of that batch."""
         numbers = head.linear.in_features if self._by_image else spec.parameters(len(terms.classes))
         self._batch_size = max(1, _NUMBERS_IN_A_BATCH // numbers)
         self._weights = {name: tensor.numpy() for name, tensor in head.state_dict().items()}
@@ -68,7 +70,7 @@ class HeadGradients:
             if name != _TRAINED and values.tobytes() != self._weights[name].tobytes():
                 self._is_prepared[:] = False
             self._weights[name][...] = values
-        self._linear.rounded = exact_weights(given[_TRAINED])
+        self._rounded[...] = exact_weights(given[_TRAINED])
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         if not self._by_image:
@@ -85,10 +87,11 @@ class HeadGradients:
             self._inputs[place] = exact_input(self._head.inputs(self._cohort.inputs[place, None].clone())[0].numpy())
             self._is_prepared[place] = True
         inputs = self._inputs[places]
-        logits = self._opacus(torch.from_numpy(inputs))
+        opacus, self._opacus = self._opacus or GradSampleModule(_ExactLinear(self._rounded), loss_reduction="sum"), None
+        logits = opacus(torch.from_numpy(inputs))
         logits.backward(torch.from_numpy(self._errors(logits.detach().numpy(), self._cohort.labels.numpy()[places])))
-        weight: Any = self._linear.weight
-        errors, weight.grad_sample = weight.grad_sample, None
+        weight = next(opacus.parameters())
+        errors, weight.grad_sample, self._opacus = weight.grad_sample, None, opacus
         return Products(errors.numpy(), inputs)
 
     def _errors(self, logits: NDArray[np.float64], labels: NDArray[np.int64]) -> NDArray[np.float64]:

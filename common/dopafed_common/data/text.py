@@ -22,11 +22,19 @@ def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
         try:
             text = content.decode(encoding)
-        except UnicodeDecodeError:
+        except UnicodeDecodeError as error:
+            if encoding == "utf-8-sig" and any(map(_is_utf_8, content.splitlines())):
+                # Otherwise one patient's row would decide how all the others are read.
+                line = error.object.count(b"\n", 0, error.start) + 1
+                raise UserError(f"{path} is UTF-8 in part, but line {line} is not. Save all of it as UTF-8.") from None
             continue
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def _is_utf_8(line: bytes) -> bool:
+    return not line.isascii() and line.decode(errors="ignore").encode() == line
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import STATISTICS_SCALES, Terms, finding_scales
-from dopafed_server.rounds.journal import State
+from dopafed_server.rounds.journal_files import State
 
 
 class Statistics:

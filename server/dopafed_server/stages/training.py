@@ -12,7 +12,7 @@ from dopafed_common.models.spec import TunedSpec
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.frozen import Terms
 from dopafed_server.checkpoint import Checkpoint
-from dopafed_server.rounds.journal import State
+from dopafed_server.rounds.journal_files import State
 from dopafed_server.stages.balance import for_training, for_use
 from dopafed_server.stages.features import fit_inputs
 from dopafed_server.stages.statistics import Statistics

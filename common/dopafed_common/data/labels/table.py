@@ -47,6 +47,10 @@ def from_table(path: Path, reading: Reading, meanings: Meanings, extra_column: s
     for line, cells in itertools.islice(rows(), 1, None):
         if not "".join(cells).strip():
             continue
+        if "\n" in "".join(cells) and (name := _swallowed(cells, places["file"], finder)):
+            raise UserError(
+                f"In {path}, a quote in line {line} runs on into the row of {name!r}. Remove that quote, or close it."
+            )
         overflows = bool("".join(cells[len(header) :]).strip())
         cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
         row = {role: cells[place] for role, place in places.items()}
@@ -74,6 +78,18 @@ def from_table(path: Path, reading: Reading, meanings: Meanings, extra_column: s
         header[places["patient"]] if "patient" in places else None,
         [header[place] for place in findings],
     )
+
+
+def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | None:
+    """The file of a row that two stray quotes have made a part of this one. A note of several lines names none."""
+    own = cells[file_place : file_place + 1] if "\n" in cells[0] else []
+    for separator in ",;\t|":
+        for line in separator.join(cells).split("\n")[1:]:
+            parts = [part.strip(' "') for part in line.split(separator)]
+            name = parts[file_place] if len(parts) > max(file_place, 1) else ""
+            if name and name not in own and finder.matches(name):
+                return name
+    return None
 
 
 def _places(path: Path, header: list[str], reading: Reading, cells_of: Columns) -> dict[str, int]:

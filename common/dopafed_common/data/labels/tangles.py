@@ -36,7 +36,9 @@ def tangled_rows(found: Entries, reading: Reading) -> list[str]:
         matches = finder.matches(name)
         if len(matches) > 1:
             tangles.append(f"line {line}: {name!r} could mean several files; give its path")
-        elif matches and patient_place is not None and (first := entries.get(matches[0])):
-            ids = {unicodedata.normalize("NFC", patient or "") for patient in (first.patient, cells[patient_place])}
-            tangles += [f"lines {first.line} and {line} give {name!r} to different patients; keep one"] * (len(ids) > 1)
+        elif matches and (first := entries.get(matches[0])):
+            if patient_place is None:  # The ids come from the files, so nothing says whom the two rows meant.
+                tangles.append(f"lines {first.line} and {line} are both about {name!r}; keep one, or give their paths")
+            elif len({unicodedata.normalize("NFC", id_ or "") for id_ in (first.patient, cells[patient_place])}) > 1:
+                tangles.append(f"lines {first.line} and {line} give {name!r} to different patients; keep one")
     return tangles
