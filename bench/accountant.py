@@ -2,8 +2,8 @@
 
     python bench/accountant.py [--cases N] [--seed N]
 
-Any event E gives ε ≥ log((P(E) − δ) / Q(E)), where P and Q are its chances for two neighbouring datasets. The bounds
-here use neither dp-accounting nor an FFT. It exits with status 1 if the accountant or its chart is ever below one.
+Any event E gives ε ≥ log((P(E) − δ) / Q(E)), where P and Q are its probabilities for two neighbouring datasets. The
+bounds here use neither dp-accounting nor an FFT. The status is 1 if the accountant or its chart is ever below one.
 """
 
 import argparse
@@ -94,7 +94,7 @@ class Score(NamedTuple):
         return Score(2 * self.step, np.logaddexp(padded[:, ::2], padded[:, 1::2]))
 
     def plus(self, other: "Score", cells: int) -> "Score":
-        """Only positive numbers are added, so small chances stay exact. The attacker gives up on the rarest scores."""
+        """Only positive numbers are added, so small probabilities stay exact. The rarest scores are given up."""
         finer, coarser = sorted((self, other), key=lambda score: score.step)
         while finer.step < coarser.step:
             finer = finer.halved()

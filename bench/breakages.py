@@ -112,7 +112,7 @@ BREAKAGES = (
         "the last check for withdrawal is gone",
         f"{CLIENT}/participant.py",
         "return self._ready(request.digest).last_reply[1]",
-        "return engagement.last_reply[1]",
+        "return opened.last_reply[1]",
         "test_node.py withdrawal",
     ),
     Breakage(

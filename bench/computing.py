@@ -18,20 +18,20 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed.audit.canaries import approved_ledger
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.preparation import gradients_for
-from dopafed_client.release import release
-from dopafed_client.roster import Agreement
+from dopafed.tools.audit.canaries import approved_ledger
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.preparation import gradients_for
+from dopafed_client.boundary.release import release
+from dopafed_client.boundary.roster import Agreement
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan
 from dopafed_common.wire.messages import Round
-from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.planning.proposal import model_spec, propose
 
 IMAGES = 100
 BY_IMAGE = Plan().changed({"classes": list("abcde"), "hospitals": list("abcdefghij"), "privacy.unit": "image"})
@@ -73,7 +73,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
     """The paper's batch at one hospital of ten: a whole release, against Opacus' step at its best micro-batch."""
     settings = {"model.name": "squeezenet", "training.sampling_rate": 1.0, "evaluation.share": 0.0}
     plan, keys = BY_IMAGE.changed(settings), {name: Ed25519PrivateKey.generate() for name in BY_IMAGE.hospitals or ()}
-    study = freeze(
+    study = propose(
         plan, {name: public_identity(key) for name, key in keys.items()}, model_spec(plan, 0, Machine()), None
     )
     agreements, names = [Agreement(study, *hospital) for hospital in keys.items()], list(map(str, paths))

@@ -15,16 +15,16 @@ from typing import Any
 
 import dopafed
 from dopafed.places import cache_folder
-from dopafed.simulation.setup import SETUP, WORKSPACE, Setup
-from dopafed_common.models.machine import Machine
+from dopafed.tools.simulation.setup import SETUP, WORKSPACE, Setup
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import VOTES, read_study
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.study.frozen import Study
-from dopafed_server.conclusion import distil
+from dopafed_common.study.terms import Study
+from dopafed_common.tasks.scoring import score
 from dopafed_server.job import Job
-from dopafed_server.own_images import OwnImages
-from dopafed_server.scoring import score
+from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.stages.conclusion import distil
 
 
 @dataclass(frozen=True)

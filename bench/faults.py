@@ -25,24 +25,24 @@ from pathlib import Path
 import safetensors.numpy
 from flwr.app import Message
 
-from dopafed.cells import CLASSES, write_cells
 from dopafed.commands import main as command
+from dopafed.tools.cells import CLASSES, write_cells
+from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.consent.entries import Release
 from dopafed_client.consent.statement import verification
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.privacy import accounting
 from dopafed_common.results.folder import RESULT, read_products, read_result, read_study
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, unpack
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.grid import Link, StreamGrid
 
 SERVER, HOSPITALS, EPSILON = "server", ["a", "b", "c", "d"], 3.0
 _KILLS_IN_A_RUN, _LONGEST_CALM = 10, 2.0
-_LIBRARIES = ["dopafed_server.service", "dopafed_client.node.service", "dopafed_common.distillation.fitting"]
+_LIBRARIES = ["dopafed_server.service", "dopafed_client.node.service", "dopafed_common.models.students.fitting"]
 _PLAN = f"""
 classes = {list(CLASSES)}
 hospitals = {HOSPITALS}

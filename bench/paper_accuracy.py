@@ -22,13 +22,12 @@ from torch.nn.functional import one_hot
 from dopafed_common.data.classes import classes_of, targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.records import Record
-from dopafed_common.distillation.fitting import fitted, probabilities
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import PixelsSpec
+from dopafed_common.models.students.fitting import fitted, probabilities
 from dopafed_common.results.result import Scores
-from dopafed_common.study.distillation import vote_bound
-from dopafed_server.scoring import score
+from dopafed_common.stages.voting import vote_bound
 
 NOISE, DELTA = 1.0, 1e-5
 SPECS = {"cnn": PixelsSpec(network="cnn", image_size=32), "gat": PixelsSpec(network="gat", image_size=32)}
@@ -86,8 +85,8 @@ def table(folder: Path, paper: Published, runs: int, epochs: int, most: int) -> 
                 if count in paper.gat:
                     noisy = totals + torch.from_numpy(random.normal(0, NOISE, totals.shape))
                     student = fitted(spec, pool, one_hot(noisy.argmax(dim=1), len(classes)).float(), epochs, seed=run)
-                    chances = probabilities(student, test_pixels).numpy()
-                    scores[name, count].append(score(chances, test_labels, classes, "test"))
+                    answers = probabilities(student, test_pixels).numpy()
+                    scores[name, count].append(SINGLE_LABEL.score(answers, test_labels, classes, "test"))
 
     def ours(name: str, count: int) -> str:
         accuracies = [100 * one.accuracy for one in scores[name, count]]

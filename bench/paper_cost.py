@@ -20,12 +20,12 @@ from torch.nn.functional import one_hot
 
 from dopafed_common.data.classes import classes_of, targets_of
 from dopafed_common.data.listing import read_listing
-from dopafed_common.distillation import networks
-from dopafed_common.distillation.fitting import fitted, probabilities
-from dopafed_common.distillation.grid import attend
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import PixelsSpec
+from dopafed_common.models.students import networks
+from dopafed_common.models.students.fitting import fitted, probabilities
+from dopafed_common.models.students.grid import attend
 
 STOCK = "gat, with GATConv's own forward"
 # Seconds to train and to test, and megabytes for each.

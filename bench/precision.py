@@ -14,22 +14,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dopafed.comparison.arena import Arena
-from dopafed.comparison.methods import METHODS, Setting
-from dopafed.comparison.training import Trainer
 from dopafed.places import cache_folder
-from dopafed.simulation.setup import deal
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import has_bfloat16
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.methods import METHODS, Setting
+from dopafed.tools.comparison.training import Trainer
+from dopafed.tools.simulation.setup import share_out
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_common.inputs.machine import has_bfloat16
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
 
 RUNS = 20
 
 
-def accuracy(arena: Arena, cohort: Cohort, epsilon: float) -> float:
-    terms, test, right = arena.terms(epsilon), arena.test, []
-    trainer = Trainer(cohort, terms, arena.pool)
+def accuracy(compared: ComparisonData, cohort: Cohort, epsilon: float) -> float:
+    terms, test, right = compared.terms(epsilon), compared.test, []
+    trainer = Trainer(cohort, terms, compared.pool)
     for run in range(RUNS):
         (model,) = trainer.models(terms, METHODS[0], Setting(), test.shares, np.random.default_rng(run))
         right.append(model.classify(test.inputs).argmax(axis=1) == test.targets)
@@ -43,15 +43,15 @@ def main() -> None:
     arguments = parser.parse_args()
     if not has_bfloat16("cpu"):
         sys.exit("This processor has no instructions for bfloat16, so dopafed embeds in float32 on it.")
-    dealt = deal(arguments.data, None, None, "iid", {"model.image_size": arguments.image_size})
-    arena = Arena.of(dealt, cache_folder(), "cpu", silent)
-    quick = arena.cohort
-    exact = replace(quick, inputs=torch.from_numpy(InputReader(arena.model, arena.machine).read(quick.paths)))
+    shared = share_out(arguments.data, None, None, "iid", {"model.image_size": arguments.image_size})
+    compared = ComparisonData.of(shared, cache_folder(), "cpu", silent)
+    quick = compared.cohort
+    exact = replace(quick, inputs=torch.from_numpy(InputReader(compared.model, compared.machine).read(quick.paths)))
     moved, spread = ((exact.inputs - other).norm(dim=1).mean() for other in (quick.inputs, exact.inputs.mean(dim=0)))
     print(f"Features move by {moved / spread:.1%} of their spread between images.\n\n| ε | float32 | bfloat16 |")
     print("|---" * 3 + "|")
     for epsilon in (1, 3):
-        print(f"| {epsilon} | {accuracy(arena, exact, epsilon):.2%} | {accuracy(arena, quick, epsilon):.2%} |")
+        print(f"| {epsilon} | {accuracy(compared, exact, epsilon):.2%} | {accuracy(compared, quick, epsilon):.2%} |")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dopafed.checking.verdict import Demands, check_data
+from dopafed.tools.checking.verdict import Demands, check_data
 from dopafed_common.data import parallel
 from dopafed_common.data.files import files_under
 from dopafed_common.data.inspection import inspect
@@ -57,20 +57,20 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     """The step, with its libraries loaded."""
     if step == "check":
         return lambda: check_data(data, AS_FOUND, Demands(), silent)
-    from dopafed_client.consent import freezing
-    from dopafed_client.consent.file_list import FileList
-    from dopafed_client.contributions.cohort import Presence, load_cohort
-    from dopafed_common.models.machine import Machine
+    from dopafed_client.boundary.cohort import Presence, load_cohort
+    from dopafed_client.boundary.file_list import FileList
+    from dopafed_client.consent import selection
+    from dopafed_common.inputs.machine import Machine
     from dopafed_common.study.plan import Plan
-    from dopafed_server.proposal import freeze, model_spec
+    from dopafed_server.planning.proposal import model_spec, propose
 
     values = {"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "model.name": str(scratch / "backbone")}
     plan = Plan().changed(values | {"model.image_size": 32})
     model = model_spec(plan, 0, Machine())
-    terms = freeze(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
+    terms = propose(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
     kept, machine = scratch / f"{data.name}.json", Machine(scratch / f"{data.name}-cache")
     if step == "approve":
-        return lambda: kept.write_bytes(freezing.freeze(read_listing(data), terms, bytes(32)).files.encoded())
+        return lambda: kept.write_bytes(selection.select_files(read_listing(data), terms, bytes(32)).files.encoded())
 
     def load() -> object:
         files = FileList.read(kept.read_bytes(), "The list")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dopafed.cells import write_cells
+from dopafed.tools.cells import write_cells
 
 # Test files run side by side, so torch's threads must not spin while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -7,8 +7,8 @@ from dopafed_common.models.classifier import Classifier, _build
 from dopafed_common.models.networks import weights_of
 from dopafed_common.results.folder import MODEL, write_run
 from dopafed_common.results.result import Outcome, Span, result_of
-from dopafed_common.study.frozen import Study, Terms
-from dopafed_server.scoring import score
+from dopafed_common.study.terms import Study, Terms
+from dopafed_common.tasks.scoring import score
 from hand_made import CNN, make_study
 
 # Each would change a page that did not escape it.
@@ -36,8 +36,15 @@ def write_finished(folder, model=CNN):
         Span(stage="training", first=5, last=5, hospitals=everyone, lost=True),
         Span(stage="training", first=6, last=10, hospitals=everyone[:3], lost=False),
     ]
-    chances = np.random.default_rng(0).dirichlet([1, 1, 1], 60)
-    test = score(chances, chances == chances.max(axis=1, keepdims=True), [0, 1, 2] * 20, NAMES, NAMES[0], ordered=True)
+    probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], 60)
+    test = score(
+        probabilities,
+        probabilities == probabilities.max(axis=1, keepdims=True),
+        [0, 1, 2] * 20,
+        NAMES,
+        NAMES[0],
+        ordered=True,
+    )
     result = result_of(study, Outcome(history=history, test=test))
     write_run(folder, study, {MODEL: random_classifier(model).encoded()}, result)
     return folder

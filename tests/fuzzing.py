@@ -34,7 +34,7 @@ from dopafed_common.data.listing import survey
 from dopafed_common.errors import UserError
 from dopafed_common.study.describe import design, stage_words
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire import flower, messages
 from dopafed_common.wire.frames import FrameError, frames
 from dopafed_common.wire.frames import messages as unframed

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dopafed_client.consent.chain import Chain
-from dopafed_client.consent.entries import Approval, Dataset
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.preparation import gradients_for
+from dopafed_client.boundary.chain import Chain
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.entries import Approval, Dataset
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.preparation import gradients_for
+from dopafed_client.boundary.release import release
+from dopafed_client.boundary.roster import Agreement
 from dopafed_client.contributions.statistics import Statistics
-from dopafed_client.release import release
-from dopafed_client.roster import Agreement
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.inputs import input_shape
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import input_shape
 from dopafed_common.models.networks import build
 from dopafed_common.models.spec import BackbonePin, CnnSpec, HeadSpec
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.study.distillation import PoolPin, vote_bound
-from dopafed_common.study.frozen import Privacy, Study, Terms, dimensions, format_of
+from dopafed_common.stages.voting import PoolPin, vote_bound
 from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Privacy, Study, Terms, dimensions, format_of
 from dopafed_common.wire.messages import Round
 from dopafed_server.student.settings import distillation_terms
 
@@ -211,4 +211,6 @@ class Constant:
 
 
 def take_noise_out(monkeypatch):
-    monkeypatch.setattr("dopafed_client.release.discrete_gaussian", lambda _, count, __: np.zeros(count, np.int64))
+    monkeypatch.setattr(
+        "dopafed_client.boundary.release.discrete_gaussian", lambda _, count, __: np.zeros(count, np.int64)
+    )

@@ -6,26 +6,26 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 from flwr.app import Context, Message, RecordDict
 
-from dopafed_client.app import client_app
 from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
+from dopafed_client.node.participant import Participant
 from dopafed_client.node.service import _session
-from dopafed_client.participant import Participant
 from dopafed_common.data.classes import classes_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
 from dopafed_server.app import server_app
-from dopafed_server.control import Desk
+from dopafed_server.control import LiveRun
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.job import Job
-from dopafed_server.own_images import OwnImages
-from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.planning.proposal import model_spec, propose
 from dopafed_server.transport.endpoint import listening
 from programs import eventually, free_address
 
@@ -56,13 +56,13 @@ class Site:
         images = OwnImages.of(plan)
         model = model_spec(plan, len(images.pool), Machine())
         distillation = images.distillation(plan, model)
-        study = freeze(plan, identities, model, images.pool_hash, distillation)
+        study = propose(plan, identities, model, images.pool_hash, distillation)
         inputs, distilling = images.inputs(model, distillation, plan.trains, Machine(), silent)
         return Job(study, self.folder / "run", inputs, images.test_labels, "test", 120.0, distilling)
 
-    def run(self, job, desk=None):
+    def run(self, job, live=None):
         self.grid.expect(max(stage.dimension for stage in job.study.terms.stages))
-        server_app(job, self.grid.connected, silent, desk or Desk(revoked=self.server.revoked))(
+        server_app(job, self.grid.connected, silent, live or LiveRun(revoked=self.server.revoked))(
             self.grid, Context(0, 1, {}, RecordDict(), {})
         )
         return read_result(job.folder)

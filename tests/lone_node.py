@@ -7,12 +7,12 @@ from contextlib import closing
 import numpy as np
 from PIL import Image
 
-from dopafed_client.consent.entries import Release
+from dopafed_client.boundary.entries import Release
 from dopafed_client.node.join import init
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.plan import Plan
-from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.planning.proposal import model_spec, propose
 from programs import in_process
 
 
@@ -51,7 +51,7 @@ class LoneNode:
         values |= {"evaluation.share": 0.0, "training.sampling_rate": 1.0, "training.rounds": 2}
         plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
         identities = {"a": public_identity(self.home.identity), "b": "b" * 64, "c": "c" * 64}
-        self.home.keep_proposal(study := freeze(plan, identities, model_spec(plan, 0, Machine()), None))
+        self.home.keep_proposal(study := propose(plan, identities, model_spec(plan, 0, Machine()), None))
         self.digest = study.digest
         return study
 

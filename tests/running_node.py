@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node import service
-from dopafed_client.node.home import NodeHome
 from dopafed_common.errors import UserError
 from dopafed_common.progress import silent
 from programs import eventually

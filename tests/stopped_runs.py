@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from dopafed_client.consent.entries import Release
+from dopafed_client.boundary.entries import Release
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.study.plan import Plan
 from dopafed_server import app
@@ -34,7 +34,7 @@ class Run:
         identities = {name: public_identity(node.identity) for name, node in self.site.nodes.items()}
         return RunFolder(self.folder, self.plan, lambda *_: True).job(lambda: identities, Machine(), silent, 120)
 
-    def go(self, desk=None, after=lambda stage, number: None):
+    def go(self, live=None, after=lambda stage, number: None):
         """`after` is called when the hospitals have answered a round, before the server has done anything more."""
         private_sum = app.private_sum
 
@@ -46,7 +46,7 @@ class Run:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(app, "private_sum", watched)
-            return self.site.run(self.job(), desk)
+            return self.site.run(self.job(), live)
 
     def stop_in(self, *place):
         def stop(*reached):

@@ -5,13 +5,13 @@ import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import optimize, special, stats
 
+from dopafed_client.boundary.entries import Dataset
 from dopafed_client.consent.charges import charge
-from dopafed_client.consent.entries import Dataset
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon, epsilon_over_rounds
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
-from dopafed_server.proposal import freeze
+from dopafed_server.planning.proposal import propose
 from hand_made import CNN, head, make_study, stage
 
 
@@ -64,7 +64,7 @@ def test_a_study_that_claims_too_little_is_refused():
 @pytest.mark.parametrize("budget", [0.01, 0.25, 3.0, 1000.0])
 def test_calibration_spends_nearly_all_of_the_budget_and_no_more(model, budget):
     plan = Plan().changed({"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "privacy.epsilon": budget})
-    terms = freeze(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
+    terms = propose(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
     assert 0.99 * budget < epsilon(terms.stages, 1e-5) <= guarantee(terms).epsilon <= budget
 
 
@@ -132,7 +132,7 @@ def test_calibration_and_the_charge_cover_every_hospital_of_a_patient():
         plan = Plan().changed(
             {"classes": ["a", "b"], "hospitals": list("abc"), "privacy.hospitals_per_patient": copies}
         )
-        return freeze(plan, {name: name * 64 for name in "abc"}, head(), None).terms
+        return propose(plan, {name: name * 64 for name in "abc"}, head(), None).terms
 
     one, three = study(1), study(3)
     assert [s.noise_multiplier for s in three.stages] == pytest.approx(

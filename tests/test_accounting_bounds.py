@@ -9,13 +9,13 @@ import pytest
 
 from accountant import Case, by_attack, by_closed_form, charted, gaussian_epsilon, lower_bound, random_case
 from dopafed_common.errors import UserError
-from dopafed_common.pages.report import report
 from dopafed_common.privacy import accounting, composition
+from dopafed_common.results.pages.report import report
 from dopafed_common.results.result import Outcome, Result, result_of
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import accounted, guarantee, in_words
 from dopafed_common.study.plan import Plan
-from dopafed_server.proposal import freeze
+from dopafed_server.planning.proposal import propose
 from hand_made import CNN, head, make_study, stage
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -29,7 +29,7 @@ def frozen(model, hospitals, **changes):
     identities = {f"h{number}": f"{number:064x}" for number in range(hospitals)}
     values = {key.replace("__", "."): value for key, value in changes.items()}
     plan = Plan().changed({"classes": ["a", "b"], "hospitals": list(identities)} | values)
-    return freeze(plan, identities, model, None)
+    return propose(plan, identities, model, None)
 
 
 @pytest.mark.parametrize("noise", [447.0, 461.0])

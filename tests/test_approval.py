@@ -9,8 +9,8 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.trial.hospital import add_share
-from dopafed.trial.setup import set_up
+from dopafed.tools.trial.hospital import add_share
+from dopafed.tools.trial.setup import set_up
 from dopafed_client.node.join import init
 from lone_node import LoneNode, write_table
 

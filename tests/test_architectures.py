@@ -13,12 +13,12 @@ import transformers
 
 from dopafed_client.consent.approval import approve
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
+from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone
+from dopafed_common.inputs.backbones.settings import checked_config, checked_preprocessing
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.adapted import loaded
-from dopafed_common.models.architectures import ARCHITECTURES
-from dopafed_common.models.backbone_files import find_backbone, keep_backbone
-from dopafed_common.models.backbone_settings import checked_config, checked_preprocessing
-from dopafed_common.models.fitness import require_fit
-from dopafed_common.models.inputs import InputReader
+from dopafed_common.models.fitness import require_tunable
 from programs import in_process
 from tiny_backbones import SIZE, write_backbone
 
@@ -125,10 +125,10 @@ def test_settings_cannot_ask_for_much_more_memory_than_the_weights_fill(changed)
 def test_a_tuned_backbone_must_give_features_at_the_studys_size(tiny_backbone):
     embedding = loaded(find_backbone(str(tiny_backbone)), "last")
     with pytest.raises(UserError, match="cannot be trained on images of 4 pixels"):
-        require_fit(embedding, "it", 4)
+        require_tunable(embedding, "it", 4)
     embedding.model.layernorm.bias[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        require_fit(embedding, "it", 32)
+        require_tunable(embedding, "it", 32)
 
 
 @pytest.mark.parametrize(("settings", "words"), [(ROUNDABOUT, "attribute_map"), ({"model_type": "vit_mae"}, "vit_mae")])
@@ -141,7 +141,7 @@ def test_a_hospital_checks_for_itself(site, cells, tiny_backbone, changed, monke
         site.study(**asked)
     with monkeypatch.context() as dishonest:
         sound = find_backbone(str(tiny_backbone)).config
-        dishonest.setattr("dopafed_common.models.backbone_files.checked_config", lambda *_: sound)
+        dishonest.setattr("dopafed_common.inputs.backbones.files.checked_config", lambda *_: sound)
         node.keep_proposal(study := site.study(**asked))
     with pytest.raises(UserError, match=words):
         approve(node, study.digest, None)
@@ -155,7 +155,7 @@ def test_a_backbone_that_an_earlier_version_kept_and_cached_is_checked_again(sit
     site.enrol("abc", cells)
     folder, node = changed({"note": "eager"}), site.nodes["a"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("dopafed_common.models.backbone_files.checked_config", lambda config, _: config)
+        earlier.setattr("dopafed_common.inputs.backbones.files.checked_config", lambda config, _: config)
         model = site.study(model__name=str(folder), model__image_size=32).terms.model
         keep_backbone(folder, node.backbones)
         InputReader(model, node.machine("cpu"))
@@ -166,7 +166,7 @@ def test_a_backbone_that_an_earlier_version_kept_and_cached_is_checked_again(sit
 
 def test_the_check_needs_no_torch(tiny_backbone):
     program = (
-        "import sys; from dopafed_common.models.backbone_files import find_backbone; find_backbone(sys.argv[1]); "
+        "import sys; from dopafed_common.inputs.backbones.files import find_backbone; find_backbone(sys.argv[1]); "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tiny_backbone], check=True)

@@ -9,12 +9,12 @@ import math
 import numpy as np
 import pytest
 
-from dopafed.audit.attack import audit
-from dopafed.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
-from dopafed.audit.canaries import ROUTES
-from dopafed.audit.membership import attacked
-from dopafed.cells import write_cells
-from dopafed_client import release, walk
+from dopafed.tools.audit.attack import audit
+from dopafed.tools.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
+from dopafed.tools.audit.canaries import ROUTES
+from dopafed.tools.audit.membership import attacked
+from dopafed.tools.cells import write_cells
+from dopafed_client.boundary import release, walk
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.masks import Masker

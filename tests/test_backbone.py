@@ -9,14 +9,14 @@ import transformers
 from torch.nn.functional import normalize
 
 from dicoms import write_dicom
-from dopafed_client.contributions.preparation import prepare
+from dopafed_client.boundary.preparation import prepare
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
-from dopafed_common.models.backbone import Backbone, Embedding
-from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import Embedder, InputReader
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
+from dopafed_common.inputs.backbones.files import find_backbone
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import Embedder, InputReader
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
 from dopafed_common.progress import silent
 
@@ -202,8 +202,8 @@ def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_
 @pytest.fixture
 def with_bfloat16(tiny_backbone, monkeypatch):
     """A processor without the instructions gives the same kind of result, only slowly."""
-    monkeypatch.setattr("dopafed_common.models.backbone.DEFAULT_BACKBONE", str(tiny_backbone))
-    monkeypatch.setattr("dopafed_common.models.backbone.has_bfloat16", lambda device: True)
+    monkeypatch.setattr("dopafed_common.inputs.backbones.embedding.DEFAULT_BACKBONE", str(tiny_backbone))
+    monkeypatch.setattr("dopafed_common.inputs.backbones.embedding.has_bfloat16", lambda device: True)
 
 
 @pytest.mark.usefixtures("with_bfloat16")

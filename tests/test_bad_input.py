@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from dopafed_common.errors import UserError
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from programs import in_process
 
 LOOP, DIGITS, DEEP = "loop of symbolic links", "too many digits", "nested too deeply"

@@ -5,19 +5,19 @@ import pytest
 import torch
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.preparation import gradients_for
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.preparation import gradients_for
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import GRID, clipped_sum
-from dopafed_common.study.evaluation import Tally
-from dopafed_common.study.frozen import Terms
+from dopafed_common.stages.evaluation import Tally
 from dopafed_common.study.plan import Plan
-from dopafed_server.private_scoring import private_scores
-from dopafed_server.scoring import score
+from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.private_scoring import private_scores
+from dopafed_common.tasks.scoring import score
 from dopafed_server.stages.statistics import Statistics as Counts
 from dopafed_server.stages.training import Training
 from hand_made import CLASSES, head, make_study, random_cohort, random_network, with_intruder
@@ -47,8 +47,8 @@ def recalls(balance):
     for number in range(1, 61):
         training.absorb(number, clipped_sum(rows(gradients, training.query()), terms.stages[1]) / GRID)
     model = Classifier(terms.model, CLASSES, training.final_weights())
-    chances = model.classify(unseen.inputs.numpy())
-    return score(chances, model.decide(chances), unseen.labels.tolist(), CLASSES, "test").recall
+    probabilities = model.classify(unseen.inputs.numpy())
+    return score(probabilities, model.decide(probabilities), unseen.labels.tolist(), CLASSES, "test").recall
 
 
 @pytest.mark.parametrize("balance", ["weights", "thresholds"])
@@ -94,18 +94,18 @@ def test_settings_that_would_do_nothing_are_refused(values, words):
 def test_kappa_is_sklearns_and_its_margin_covers_the_noise():
     random, names, tally = np.random.default_rng(0), list("abcd"), Tally(4, 1)
     labels = random.choice(4, 1500, p=[0.5, 0.3, 0.15, 0.05])
-    chances = np.exp(-((np.arange(4) - labels[:, None] - random.normal(size=(1500, 1))) ** 2))
-    chances /= chances.sum(axis=1, keepdims=True)
-    named = np.eye(4, dtype=bool)[chances.argmax(axis=1)]
-    exact = score(chances, named, labels.tolist(), names, "test", ordered=True)
-    assert exact.kappa == pytest.approx(cohen_kappa_score(labels, chances.argmax(axis=1), weights="quadratic"))
-    assert exact.confusion == confusion_matrix(labels, chances.argmax(axis=1)).tolist()
+    probabilities = np.exp(-((np.arange(4) - labels[:, None] - random.normal(size=(1500, 1))) ** 2))
+    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    named = np.eye(4, dtype=bool)[probabilities.argmax(axis=1)]
+    exact = score(probabilities, named, labels.tolist(), names, "test", ordered=True)
+    assert exact.kappa == pytest.approx(cohen_kappa_score(labels, probabilities.argmax(axis=1), weights="quadratic"))
+    assert exact.confusion == confusion_matrix(labels, probabilities.argmax(axis=1)).tolist()
     assert np.mean([np.trapezoid(*np.array(c).T[::-1]) for c in exact.roc.values()]) == pytest.approx(
         exact.auc, abs=0.003
     )
-    assert score(chances, named, labels.tolist(), names, "test").kappa is None
+    assert score(probabilities, named, labels.tolist(), names, "test").kappa is None
 
-    total = sum(map(tally.of_image, chances, named, [np.full(4, 0.25)] * 1500, labels))
+    total = sum(map(tally.of_image, probabilities, named, [np.full(4, 0.25)] * 1500, labels))
     noisy = [private_scores(total + random.normal(0, 3, tally.size), 3, tally, names, True) for _ in range(400)]
     assert 0.92 < np.mean([abs(one.kappa.value - exact.kappa) <= one.kappa.margin for one in noisy]) < 0.98
     clear = private_scores(total, 1e-9, tally, names)

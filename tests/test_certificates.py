@@ -10,7 +10,7 @@ import grpc
 import pytest
 from cryptography import x509
 
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join, read_invite, renew_if_due
 from dopafed_client.node.service import _session
 from dopafed_common.errors import UserError

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from dopafed_client.consent.approval import approve
+from dopafed_client.home.proxy import proxy_for
 from dopafed_client.node.check import check_connection, check_machine
 from dopafed_client.node.join import join, read_invite
-from dopafed_client.node.proxy import proxy_for
 from dopafed_common.errors import UserError
-from dopafed_common.models.backbone_files import keep_backbone
-from dopafed_common.wire.address import split_address
+from dopafed_common.identity.address import split_address
+from dopafed_common.inputs.backbones.files import keep_backbone
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.endpoint import listening
 from local_site import key_of

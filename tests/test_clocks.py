@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.check import check_connection
-from dopafed_client.node.home import NodeHome
 from dopafed_client.node.join import join, renew_if_due
 from dopafed_common.wire.frames import CHECK
 from dopafed_server.enrolment import authority
@@ -17,7 +17,7 @@ from programs import free_address
 from running_node import running_node
 
 READERS = {
-    "node": ["dopafed_client.node.channel", "dopafed_client.node.join"],
+    "node": ["dopafed_client.home.credentials", "dopafed_client.node.join"],
     "server": ["dopafed_server.enrolment.authority"],
 }
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from torch.nn.utils import parameters_to_vector
 
-from dopafed.comparison.arena import Arena
-from dopafed.comparison.contest import contest
-from dopafed.comparison.methods import METHODS, Setting
-from dopafed.comparison.sums import Sums, by_hospital
-from dopafed.comparison.training import Trainer
-from dopafed.simulation.setup import deal
-from dopafed_client.contributions.preparation import gradients_for
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.methods import METHODS, Setting
+from dopafed.tools.comparison.runs import run_methods
+from dopafed.tools.comparison.sums import Sums, by_hospital
+from dopafed.tools.comparison.training import Trainer
+from dopafed.tools.simulation.setup import share_out
+from dopafed_client.boundary.preparation import gradients_for
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
@@ -116,14 +116,14 @@ def test_averaging_after_every_step_is_central_training_and_local_steps_are_not(
 
 def test_the_test_split_has_no_say_in_the_settings(cells, tiny_backbone, tmp_path):
     changes = {"model.name": str(tiny_backbone), "model.image_size": 32, "training.rounds": 5}
-    arena = Arena.of(deal(cells, None, 3, "dirichlet:0.3", changes), tmp_path, "cpu", silent)
-    flipped = replace(arena, test=replace(arena.test, targets=[1 - target for target in arena.test.targets]))
-    first, second = (contest(one, [3.0], 1, True, 5, silent) for one in (arena, flipped))
+    compared = ComparisonData.of(share_out(cells, None, 3, "dirichlet:0.3", changes), tmp_path, "cpu", silent)
+    flipped = replace(compared, test=replace(compared.test, targets=[1 - target for target in compared.test.targets]))
+    first, second = (run_methods(one, [3.0], 1, True, 5, silent) for one in (compared, flipped))
     assert [row.setting for row in first] == [row.setting for row in second]
     assert len({(row.setting.step, row.setting.clip, row.setting.rounds) for row in first}) > 1
     assert [row.runs[0]["accuracy"] for row in first] == pytest.approx([1 - row.runs[0]["accuracy"] for row in second])
-    fold = arena.validation(0)
-    assert 2 * sum(map(len, fold.shares)) + len(fold.targets) == len(arena.cohort.inputs)
+    fold = compared.validation(0)
+    assert 2 * sum(map(len, fold.shares)) + len(fold.targets) == len(compared.cohort.inputs)
 
 
 def test_the_command_writes_a_table_and_a_plot(cells, tmp_path):

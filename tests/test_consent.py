@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 from PIL import Image
 
-from dopafed.cells import write_cells
+from dopafed.tools.cells import write_cells
+from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import add_dataset, approve, withdraw
-from dopafed_client.consent.entries import Release
 from dopafed_client.consent.review import review
 from dopafed_client.consent.settings import change_policy, enter_spending, mark_restored
 from dopafed_client.consent.statement import as_json, spending, verification

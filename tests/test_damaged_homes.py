@@ -8,8 +8,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.check import check_machine
-from dopafed_client.node.home import NodeHome
 from dopafed_client.node.join import init, join, read_invite, renew_if_due
 from dopafed_client.supernode import _ForOneMessage
 from dopafed_common.errors import UserError
@@ -230,7 +230,7 @@ def test_damaged_notes_of_a_run_are_named_or_written_again(site):
                 assert "Remove that file" in words
     (folder / "finish.request").write_bytes(b"\xff")
     with control.alone():
-        with control.desk(dict):
+        with control.live(dict):
             sound = eventually(control.status, 60).encoded()
             (folder / "status.json").write_text("{")
             eventually(lambda: (folder / "status.json").read_bytes() == sound, 60)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from dopafed.cells import CLASSES
-from dopafed_client.node.home import NodeHome
+from dopafed.tools.cells import CLASSES
+from dopafed_client.home.folder import NodeHome
 from machines import SERVER_IP, Machine, network
 from programs import eventually, free_address
 

@@ -13,19 +13,19 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import load_image
-from dopafed.cells import write_cells
+from dopafed.tools.cells import write_cells
 from dopafed_client.consent.approval import withdraw
 from dopafed_client.consent.review import review
-from dopafed_client.node.pool import PoolFolder
+from dopafed_client.home.pool import PoolFolder
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.images import decode
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_products, read_result
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.study.distillation import PoolPin, pool_hash
+from dopafed_common.stages.voting import PoolPin, pool_hash
 from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused, unpack
-from dopafed_server.conclusion import distil
+from dopafed_server.stages.conclusion import distil
 from local_site import ask, cut_short, faulty, key_of, open_site, story
 
 BOTH = {"distillation__share": 0.5, "training__rounds": 1, "training__sampling_rate": 1.0}
@@ -48,8 +48,8 @@ def prepare(site, data, pool, names="abc", faults=None, approved=True, **changes
 
 def test_a_hospital_lost_during_voting_does_not_lose_the_stage(site, cells, tmp_path, monkeypatch):
     pool = write_cells(tmp_path / "public", 150, 1, seed=5) / "images"
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 600)
-    monkeypatch.setattr("dopafed_server.voting_pool._PART", 20_000)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.planning.voting_pool._PART", 20_000)
     settings = {"model__image_size": 32, "privacy__epsilon": 10.0, "distillation__epochs": 40}
     job = prepare(site, cells, pool, "abcd", {"b": cut_short(("voting", 2))}, data__test=str(cells), **settings)
     assert len(job.distilling.pool.part(0)) < 75

@@ -4,8 +4,8 @@ import stat
 import grpc
 import pytest
 
-from dopafed_client.node.channel import Credentials
-from dopafed_client.node.home import TLS_KEY
+from dopafed_client.home.credentials import Credentials
+from dopafed_client.home.folder import TLS_KEY
 from dopafed_client.node.join import join
 from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite

@@ -9,23 +9,23 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
-from dopafed.cells import write_cells
-from dopafed_client.consent.freezing import freeze
-from dopafed_client.contributions.preparation import prepare
+from dopafed.tools.cells import write_cells
+from dopafed_client.boundary.preparation import prepare
+from dopafed_client.boundary.walk import vectors_of
 from dopafed_client.contributions.scores import Scores
-from dopafed_client.participant import Participant
-from dopafed_client.walk import vectors_of
+from dopafed_client.node.participant import Participant
 from dopafed_common.data.listing import read_listing
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_result
 from dopafed_common.results.result import HELD_OUT
-from dopafed_common.study.evaluation import Tally, joined
+from dopafed_common.stages.evaluation import Tally, joined
+from dopafed_common.tasks.private_scoring import private_scores
 from dopafed_common.wire.messages import Refusal, Refused
-from dopafed_server.private_scoring import private_scores
+from dopafed_server.planning.proposal import propose
 from hand_made import (
     CNN,
     Constant,
@@ -77,13 +77,15 @@ def test_the_scores_are_sklearns_and_the_margins_cover_the_noise_19_times_in_20(
     random, tally, names = np.random.default_rng(0), Tally(classes, 1), list("abcd"[:classes])
     labels = random.choice(classes, 1200, p=np.arange(2, classes + 2) / np.arange(2, classes + 2).sum())
     odds = np.exp(np.eye(classes)[labels] + random.normal(size=(1200, classes)))
-    chances = odds / odds.sum(axis=1, keepdims=True)
+    probabilities = odds / odds.sum(axis=1, keepdims=True)
     guess = np.full(classes, 1 / classes)
-    total = sum(tally.of_image(row, row == row.max(), guess, label) for row, label in zip(chances, labels, strict=True))
+    total = sum(
+        tally.of_image(row, row == row.max(), guess, label) for row, label in zip(probabilities, labels, strict=True)
+    )
 
     exact = private_scores(total, 1e-9, tally, names)
-    assert exact.confusion == confusion_matrix(labels, chances.argmax(axis=1)).tolist()
-    areas = [roc_auc_score(labels == label, chances[:, label]) for label in range(classes)]
+    assert exact.confusion == confusion_matrix(labels, probabilities.argmax(axis=1)).tolist()
+    areas = [roc_auc_score(labels == label, probabilities[:, label]) for label in range(classes)]
     assert exact.auc.value == pytest.approx(np.mean(areas), abs=0.012)
 
     noisy = [private_scores(random.normal(total, 2), 2, tally, names) for _ in range(1500)]
@@ -99,7 +101,7 @@ def test_a_keyed_hash_holds_out_whole_patients_whoever_else_is_there(site, cells
     terms, listing = site.study(**EVALUATED).terms, read_listing(cells)
 
     def held_out(records, key):
-        files = freeze(replace(listing, records=records), terms, key, {}).files.files
+        files = propose(replace(listing, records=records), terms, key, {}).files.files
         assert len({(file.patient, file.held_out) for file in files}) == len(records) / 2
         return {file.patient for file in files if file.held_out}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from dopafed_client.contributions.exact import exact_input, exact_softmax, exact_weights
+from dopafed_common.privacy.exact import exact_input, exact_softmax, exact_weights
 
 
 @pytest.mark.parametrize("size", [3, 385, 65_537])

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 import torch
 
-from dopafed_client.consent.entries import Closing, Release
-from dopafed_client.consent.file_list import FileList, FrozenFile
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.contributions.cohort import Cohort, DataAbsent
-from dopafed_client.contributions.preparation import prepare
+from dopafed_client.boundary.cohort import Cohort, DataAbsent
+from dopafed_client.boundary.entries import Closing, Release
+from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.preparation import prepare
 from dopafed_common.data.files import content_hash
-from dopafed_common.models.backbone import Backbone
-from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.backbones.embedding import Backbone
+from dopafed_common.inputs.backbones.files import find_backbone
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import weights_of
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.progress import silent
@@ -96,7 +96,7 @@ def test_a_round_that_fails_is_spent_and_charged(tmp_path, monkeypatch):
     hospitals = make_hospitals(tmp_path, study, identities)
     hospital, roster = hospitals[0], roster_of(hospitals)
     with monkeypatch.context() as patch:
-        patch.setattr("dopafed_client.release.clipped_sum", lambda *_: np.zeros(2**60, np.uint8))
+        patch.setattr("dopafed_client.boundary.release.clipped_sum", lambda *_: np.zeros(2**60, np.uint8))
         with pytest.raises(MemoryError):
             hospital.answer(roster, 1, stage="statistics")
     assert hospital.ledger.accounts()[study.digest].failures == 1
@@ -112,7 +112,7 @@ def test_so_is_one_in_which_the_node_is_killed(then, tmp_path):
     hospitals = make_hospitals(tmp_path, study, identities)
     path = tmp_path / f"{study.digest[:8]}-h0.sqlite"
     program = (
-        "import os, sys, pathlib; from dopafed_client.consent.ledger import Ledger;"
+        "import os, sys, pathlib; from dopafed_client.boundary.ledger import Ledger;"
         "Ledger(pathlib.Path(sys.argv[1])).begin_round(sys.argv[2], 'statistics', 1); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", program, path, study.digest]).returncode == -9
@@ -222,7 +222,7 @@ def test_a_patient_never_gets_the_cache_entry_of_another_patients_copy(reading, 
 def test_a_hospital_reads_its_patients_with_entries_of_their_own(tiny_backbone, cells, tmp_path):
     first = next((cells / "images").iterdir())
     paths = [first, shutil.copy(first, tmp_path / "copy.png")]
-    files = [FrozenFile(path=str(path), sha256=content_hash(path), label=0, patient=path.name) for path in paths]
+    files = [ApprovedFile(path=str(path), sha256=content_hash(path), label=0, patient=path.name) for path in paths]
     spec = HeadSpec(image_size=32, backbone=find_backbone(str(tiny_backbone)).pin, features=48, components=0, bias=0.2)
     prepare(FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent)
     with closing(sqlite3.connect(next((tmp_path / "cache").glob("*.sqlite")))) as cache:

@@ -14,9 +14,9 @@ from sklearn.metrics import roc_auc_score
 from dicoms import write_dicom
 from dopafed import load_model
 from dopafed.models import write_predictions
-from dopafed.simulation.setup import deal, lay_out
+from dopafed.tools.simulation.setup import lay_out, share_out
+from dopafed_client.boundary.preparation import gradients_for
 from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.scores import Scores
 from dopafed_client.contributions.statistics import Statistics
 from dopafed_client.node.join import join
@@ -24,14 +24,14 @@ from dopafed_common.data.classes import targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.results.summary import summary
-from dopafed_common.study.evaluation import Tally, joined
-from dopafed_common.study.frozen import Terms
-from dopafed_server.own_images import OwnImages
-from dopafed_server.private_scoring import private_scores
-from dopafed_server.scoring import score
+from dopafed_common.stages.evaluation import Tally, joined
+from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.private_scoring import private_scores
+from dopafed_common.tasks.scoring import score
+from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.stages.statistics import Statistics as Counts
 from hand_made import CNN, head, make_study, make_voting_study, random_cohort, random_network, with_intruder
 
@@ -80,11 +80,13 @@ def test_private_and_plain_scores_agree_and_leave_out_what_is_unknown():
     random, tally, names = np.random.default_rng(0), Tally(3, 1, multi_label=True), list("abc")
     guess = np.array([0.5, 0.2, 0.05])
     truth = (random.random((1500, 3)) < guess).astype(int)
-    chances = 1 / (1 + (1 / guess - 1) * np.exp(0.7 - 1.5 * truth - random.normal(size=truth.shape)))
-    truth[:500, 1], chances[:500, 1] = -1, 0.99
-    plain = score(chances, chances >= 0.5, truth.tolist(), names, "test")
-    assert plain.auc_by_finding["b"] == roc_auc_score(truth[500:, 1], chances[500:, 1])
-    rows = np.array([tally.of_image(row, row >= 0.5, guess, marks) for row, marks in zip(chances, truth, strict=True)])
+    probabilities = 1 / (1 + (1 / guess - 1) * np.exp(0.7 - 1.5 * truth - random.normal(size=truth.shape)))
+    truth[:500, 1], probabilities[:500, 1] = -1, 0.99
+    plain = score(probabilities, probabilities >= 0.5, truth.tolist(), names, "test")
+    assert plain.auc_by_finding["b"] == roc_auc_score(truth[500:, 1], probabilities[500:, 1])
+    rows = np.array(
+        [tally.of_image(row, row >= 0.5, guess, marks) for row, marks in zip(probabilities, truth, strict=True)]
+    )
     assert np.linalg.norm(rows, axis=1).max() == pytest.approx(1)
     private = private_scores(rows.sum(axis=0), 1e-9, tally, names).plainly()
     assert private.auc_by_finding == pytest.approx(plain.auc_by_finding, abs=0.02)
@@ -96,7 +98,7 @@ def test_distillation_refuses_findings_before_anything_starts(tmp_path):
     (tmp_path / "1").touch()
     (tmp_path / "labels.csv").write_text("file,a,b\n1,1,1\n")
     with pytest.raises(UserError, match="a multi-label study cannot distil"):
-        deal(tmp_path, None, 3, "iid", {}, distill=True)
+        share_out(tmp_path, None, 3, "iid", {}, distill=True)
     with pytest.raises(UserError, match="a multi-label study cannot distil"):
         Terms.checked(dict(make_voting_study(10)[0].terms) | {"format": 3, "model": SMALL}, "The study")
 
@@ -150,11 +152,11 @@ def test_hospitals_train_on_dicom_with_findings_aliases_and_one_window(site, tmp
 
 def test_a_simulation_deals_out_findings_as_they_were(tmp_path):
     reading = Reading(aliases={"-1": "ignore"})
-    dealt = deal(write_scans(tmp_path / "ct", 40, 0), None, 3, "iid", {"model.name": "cnn"}, reading=reading)
-    plan = lay_out(tmp_path / "run", dealt, tmp_path, "cpu", "test").plan
+    shared = share_out(write_scans(tmp_path / "ct", 40, 0), None, 3, "iid", {"model.name": "cnn"}, reading=reading)
+    plan = lay_out(tmp_path / "run", shared, tmp_path, "cpu", "test").plan
     assert (plan.multi_label, plan.classes, plan.privacy.unit) == (True, ["Hell", "stripes"], "patient")
-    assert OwnImages.of(plan).test_labels == targets_of(dealt.listing.split("test"), plan.classes, None)
-    for name, records in dealt.shares.items():
+    assert OwnImages.of(plan).test_labels == targets_of(shared.listing.split("test"), plan.classes, None)
+    for name, records in shared.shares.items():
         share = read_listing(
             tmp_path / "run" / "hospitals" / name / "share.csv", classes=plan.classes, multi_label=True
         )

@@ -7,7 +7,7 @@ import pytest
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.simulation.setup import deal
+from dopafed.tools.simulation.setup import share_out
 from dopafed_common.data.decoding import dicom_file
 from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.listing import read_listing
@@ -116,8 +116,8 @@ def test_a_simulation_or_a_trial_by_patient_does_not_pass_doubtful_ids(tmp_path,
     trial = "trial", "setup", *homes, "--address", "127.0.0.1:1", "--data", data, "--model", "cnn"
     assert "--accept-ids" in in_process(*trial, status=2).err
     in_process(*trial, "--accept-ids", "We count from 0")
-    deal(data, None, 3, "iid", {"privacy.unit": "image"}, refuse_doubts=True)
-    deal(data, None, 3, "iid", {})
+    share_out(data, None, 3, "iid", {"privacy.unit": "image"}, refuse_doubts=True)
+    share_out(data, None, 3, "iid", {})
     assert "holds only if each id is one person" in caplog.text
 
 

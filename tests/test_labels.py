@@ -20,8 +20,8 @@ def labels(votes, model=None, features=FEATURES, **settings):
     return labels_from(votes, distillation_of(len(features), **settings), features, model)
 
 
-def right(chances):
-    return np.mean(chances.argmax(axis=1) == CLEAN.argmax(axis=1))
+def right(probabilities):
+    return np.mean(probabilities.argmax(axis=1) == CLEAN.argmax(axis=1))
 
 
 def test_smoothing_recovers_labels_that_the_noise_has_buried():
@@ -46,9 +46,9 @@ def test_soft_labels_are_probabilities_and_hard_ones_the_largest_total():
 def test_a_threshold_keeps_the_images_whose_noisy_lead_reaches_it(caplog):
     votes = noisy(20)
     ordered = np.sort(votes.totals, axis=1)
-    places, chances = labels(votes, smoothing=False, threshold=25.0)
+    places, probabilities = labels(votes, smoothing=False, threshold=25.0)
     assert np.array_equal(places, np.flatnonzero(ordered[:, -1] - ordered[:, -2] >= 25))
-    assert np.array_equal(chances.argmax(axis=1), votes.totals[places].argmax(axis=1))
+    assert np.array_equal(probabilities.argmax(axis=1), votes.totals[places].argmax(axis=1))
     assert 0 < len(places) < IMAGES / 2
     assert not caplog.text
     assert len(labels(votes, threshold=1e6)[0]) == IMAGES
@@ -64,5 +64,5 @@ def test_a_trained_model_joins_the_teachers_with_its_weight():
 
 @pytest.mark.parametrize("shape", [(12, 100), (12, 3, 8, 8)])
 def test_public_images_that_all_look_alike_still_get_labels(shape):
-    _, chances = labels(noisy(20, CLEAN[:12]), features=np.ones(shape, dtype=np.float32))
-    assert chances.sum(axis=1) == pytest.approx(np.ones(12), abs=1e-5)
+    _, probabilities = labels(noisy(20, CLEAN[:12]), features=np.ones(shape, dtype=np.float32))
+    assert probabilities.sum(axis=1) == pytest.approx(np.ones(12), abs=1e-5)

@@ -10,20 +10,20 @@ import torch
 from opacus import GradSampleModule
 from torch.nn.functional import cross_entropy
 
+from dopafed_client.boundary.preparation import gradients_for
+from dopafed_client.boundary.walk import vectors_of
 from dopafed_client.contributions.gradients import Gradients
-from dopafed_client.contributions.preparation import gradients_for
 from dopafed_client.contributions.views import views
-from dopafed_client.walk import vectors_of
 from dopafed_common.errors import UserError
-from dopafed_common.models import inputs
+from dopafed_common.inputs import reader as inputs
+from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.models.adapted import LowRank
-from dopafed_common.models.machine import Machine, device_named
 from dopafed_common.models.networks import SqueezeNet, Tuned, build, weights_of
 from dopafed_common.models.spec import SqueezeNetSpec
 from dopafed_common.privacy.integers import GRID
-from dopafed_common.study.frozen import Augmentation
 from dopafed_common.study.plan import Plan
-from dopafed_server.proposal import model_spec
+from dopafed_common.study.terms import Augmentation
+from dopafed_server.planning.proposal import model_spec
 from hand_made import CLASSES, CNN, make_hospitals, make_study, random_cohort, run_round, take_noise_out, with_intruder
 
 SQUEEZENET = SqueezeNetSpec(image_size=32, checkpoint=None)

@@ -11,18 +11,18 @@ import safetensors.torch
 import torch
 
 from dopafed import load_model
-from dopafed.cells import write_cells
+from dopafed.tools.cells import write_cells
 from dopafed_client.consent.approval import approve
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.files import find_backbone
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.adapted import loaded
-from dopafed_common.models.backbone_files import find_backbone
-from dopafed_common.models.machine import Machine
 from dopafed_common.models.squeezenet import SqueezeFeatures
 from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
-from dopafed_server.checkpoint import checkpoint_of
+from dopafed_server.planning.checkpoint import checkpoint_of
 from dopafed_server.run_folder import RunFolder
 from programs import in_process
 
@@ -146,7 +146,7 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, cells, backbon
 
 def test_a_hospital_refuses_an_unfit_network_before_anything_is_reserved(site, cells, backbones, monkeypatch):
     site.enrol("abc", cells)
-    monkeypatch.setattr("dopafed_server.tuning.require_fit", lambda *_: None)
+    monkeypatch.setattr("dopafed_server.planning.tuning.require_tunable", lambda *_: None)
     study = site.study(model__name=str(backbones("Levit")), model__tune="lora", model__image_size=96)
     (node := site.nodes["a"]).keep_proposal(study)
     with pytest.raises(UserError, match="cannot be tuned"):

@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from dopafed_client.consent.entries import ENTRY, Closing, Dataset, Release
-from dopafed_client.consent.ledger import Ledger
+from dopafed_client.boundary.entries import ENTRY, Closing, Dataset, Release
+from dopafed_client.boundary.ledger import Ledger
 from dopafed_common.errors import UserError
 from dopafed_common.wire.messages import Refused
 from hand_made import approval_of, make_hospitals, make_study, new_ledger, roster_of

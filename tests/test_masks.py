@@ -5,13 +5,13 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from scipy import stats
 
-from dopafed_client.roster import Agreement
+from dopafed_client.boundary.roster import Agreement
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import decode
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused
 from hand_made import head, make_hospitals, make_study, random_cohort, random_network, roster_of, summed
 

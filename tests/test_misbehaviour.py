@@ -14,7 +14,7 @@ from dopafed_common.results.folder import MODEL, closing_words
 from dopafed_common.wire import flower
 from dopafed_common.wire.frames import LARGEST_HEADER, PROTOCOL, SERVICE, SESSION, frames
 from dopafed_common.wire.messages import OFFER, pack
-from dopafed_server.control import Desk
+from dopafed_server.control import LiveRun
 from local_site import faulty, story
 from programs import eventually
 
@@ -73,23 +73,23 @@ def test_one_hospital_cannot_take_all_the_servers_threads(site, cells):
 
 @pytest.mark.parametrize("spoil", [lambda reply: reply + bytes(8), lambda reply: bytes(2**21)], ids=["long", "huge"])
 def test_a_bad_reply_costs_one_round_and_the_others_go_on(site, cells, spoil, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
     result = site.run(prepare(site, cells, "abcd", {"d": lambda stage, number, reply: spoil(reply)}))
     assert story(result) == [("s", 1, 1, "abcd", True), ("s", 2, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
 def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_model(site, cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
     monkeypatch.setattr("dopafed_server.app._PAUSE", 0.1)
     faults = {"c": lambda stage, number, reply: b"" if stage == "training" and number > 2 else reply}
-    job, desk = prepare(site, cells, "abc", faults, rounds=100), Desk()
+    job, live = prepare(site, cells, "abc", faults, rounds=100), LiveRun()
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(site.run, job, desk)
+        running = threads.submit(site.run, job, live)
         try:
-            eventually(lambda: running.done() or desk.reasons().get("c") == "failed too often")
-            assert desk.reasons() == {"a": "ready", "b": "ready", "c": "failed too often"}
+            eventually(lambda: running.done() or live.reasons().get("c") == "failed too often")
+            assert live.reasons() == {"a": "ready", "b": "ready", "c": "failed too often"}
         finally:
-            desk.finish.set()
+            live.finish.set()
         result = running.result()
     assert result.rounds.model_dump() == {"done": 5, "lost": 5, "unused": 93}
     assert "finished early" in closing_words(job.folder)
@@ -100,7 +100,7 @@ def test_finishing_before_any_training_says_that_there_is_no_model(site, cells):
     finish = threading.Event()
     finish.set()
     with pytest.raises(RunError, match="no model"):
-        site.run(prepare(site, cells, "abc", {}), Desk(finish=finish))
+        site.run(prepare(site, cells, "abc", {}), LiveRun(finish=finish))
 
 
 def test_a_new_study_does_not_wait_for_a_hospital_that_was_revoked(site, cells):
@@ -111,7 +111,7 @@ def test_a_new_study_does_not_wait_for_a_hospital_that_was_revoked(site, cells):
 
 
 def test_no_patient_id_or_path_reaches_the_server_even_in_an_error(site, cells, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
     data, heard, deliver = shutil.copytree(cells, tmp_path / "ward-seven"), [], site.grid.deliver
     site.grid.deliver = lambda link, reply: (heard.append(flower.to_bytes(reply)), deliver(link, reply))
 

@@ -16,25 +16,25 @@ import torch
 import transformers
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dopafed.cells import CLASSES, write_cells
+from dopafed.tools.cells import CLASSES, write_cells
+from dopafed_client.boundary.release import round_context
+from dopafed_client.boundary.roster import Agreement
 from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.node.home import PATIENT_KEY, NodeHome
+from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init
-from dopafed_client.participant import Participant
-from dopafed_client.release import round_context
-from dopafed_client.roster import Agreement
+from dopafed_client.node.participant import Participant
 from dopafed_common.data.listing import read_listing
-from dopafed_common.distillation.networks import build_student
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.students.networks import build_student
 from dopafed_common.privacy.integers import GRID, sensitivity
 from dopafed_common.progress import silent
-from dopafed_common.study.evaluation import joined
+from dopafed_common.stages.evaluation import joined
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import PoolPart, Refusal, Refused, Round
-from dopafed_server.own_images import OwnImages
-from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.planning.proposal import model_spec, propose
 from programs import eventually
 
 BY_IMAGE, FINDINGS = {"privacy.unit": "image"}, {"multi_label": True}
@@ -98,7 +98,7 @@ class Hospital:
         self._images = OwnImages.of(plan := Plan().changed(plan))
         model = model_spec(plan, len(self._images.pool), Machine())
         keys = {name: public_identity(key) for name, key in ({"a": self.home.identity} | self._others).items()}
-        self.study = freeze(plan, keys, model, self._images.pool_hash, self._images.distillation(plan, model))
+        self.study = propose(plan, keys, model, self._images.pool_hash, self._images.distillation(plan, model))
         self.home.keep_proposal(self.study)
         self._queries = _queries(self.study.terms)
 
@@ -179,7 +179,7 @@ def variances(monkeypatch):
         asked.append(variance)
         return np.zeros(count, np.int64)
 
-    monkeypatch.setattr("dopafed_client.release.discrete_gaussian", no_noise)
+    monkeypatch.setattr("dopafed_client.boundary.release.discrete_gaussian", no_noise)
     return asked
 
 
@@ -189,7 +189,7 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
 ):
     settings = dict(CASES[case])
     if settings.pop("bfloat16", False):
-        monkeypatch.setattr("dopafed_common.models.inputs.suits_bfloat16", lambda *_: True)
+        monkeypatch.setattr("dopafed_common.inputs.reader.suits_bfloat16", lambda *_: True)
     rows = rows_of(files, settings.pop("patients", 70))
     hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
     terms, everyone = hospital.study.terms, hospital.releases(rows)

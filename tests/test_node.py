@@ -8,17 +8,17 @@ from contextlib import contextmanager
 
 import pytest
 
-from dopafed_client import participant
+from dopafed_client.boundary.cohort import DataAbsent, Presence, load_cohort
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
-from dopafed_client.contributions.cohort import DataAbsent, Presence, load_cohort
+from dopafed_client.node import participant
 from dopafed_common.data import inspection
 from dopafed_common.data.images import decode
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.result import Outcome
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round
 from local_site import ask, key_of
 from programs import eventually

@@ -12,10 +12,10 @@ from playwright.sync_api import sync_playwright
 
 from dicoms import write_dicom
 from dopafed import UserError, load_model
-from dopafed.cells import write_cells
-from dopafed.web.classifying import classifying_app
-from dopafed.web.hosting import hosting
-from dopafed.web.live import live_app
+from dopafed.tools.cells import write_cells
+from dopafed.tools.web.classifying import classifying_app
+from dopafed.tools.web.hosting import hosting
+from dopafed.tools.web.live import live_app
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.consent.settings import change_policy, mark_restored
 from dopafed_common.data.listing import read_listing
@@ -102,9 +102,9 @@ def test_the_command_serves_a_page_that_classifies_an_upload(page, run, tmp_path
             page.set_input_files("input", file)
             page.click("button")
             page.wait_for_selector(shown)
-        (chances,) = load_model(run).predict([scan])
-        assert page.inner_text("#label") == NAMES[chances.argmax()]
-        assert rows(page, "#probabilities") == [[n, "", f"{c:.1%}"] for n, c in zip(NAMES, chances, strict=True)]
+        (probabilities,) = load_model(run).predict([scan])
+        assert page.inner_text("#label") == NAMES[probabilities.argmax()]
+        assert rows(page, "#probabilities") == [[n, "", f"{c:.1%}"] for n, c in zip(NAMES, probabilities, strict=True)]
         assert "Not a medical device" in page.inner_text("main")
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 130

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dopafed_client.roster import Agreement
+from dopafed_client.boundary.roster import Agreement
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.privacy.stream import Stream
@@ -37,7 +37,7 @@ def planned_variance(hospitals, colluders):
 def test_zero_input_gives_the_planned_variance_in_every_coordinate(colluders, tmp_path, monkeypatch):
     """Two per cent in each coordinate takes 40,000 rounds, so the streams are pinned and the disk is left out."""
     keys = itertools.count()
-    monkeypatch.setattr("dopafed_client.release.fresh_stream", lambda: Stream(next(keys).to_bytes(32)))
+    monkeypatch.setattr("dopafed_client.boundary.release.fresh_stream", lambda: Stream(next(keys).to_bytes(32)))
     study, identities = make_study(2, colluders=colluders, quorum=2, rounds=40_000)
     hospitals = make_hospitals(tmp_path, study, identities)
     for hospital in hospitals:

@@ -8,19 +8,19 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from dopafed.trial.setup import Ticket
-from dopafed_client.consent.entries import ENTRY
-from dopafed_client.consent.file_list import FileList
-from dopafed_client.node.home import NodeHome
+from dopafed.tools.trial.setup import Ticket
+from dopafed_client.boundary.entries import ENTRY
+from dopafed_client.boundary.file_list import FileList
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.results.folder import read_looks, read_result, read_study
+from dopafed_common.results.folder import read_pictures, read_result, read_study
 from dopafed_common.results.result import Outcome, Result, result_of
 from dopafed_common.results.summary import summary
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.study.file import read_plan, read_toml
-from dopafed_common.study.frozen import Study, Terms
 from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Study, Terms
 from dopafed_server import app
 from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
@@ -96,7 +96,7 @@ def test_votes_and_attention_open_whole():
     votes = NoisyVotes.open(run / "votes.safetensors")
     assert votes.totals.shape == (10, 2)
     assert votes.noise > 0
-    assert read_looks(run).encoded() == (run / "attention.json").read_bytes()
+    assert read_pictures(run).encoded() == (run / "attention.json").read_bytes()
 
 
 def test_a_ledger_keeps_its_entries_and_its_balance(homes):

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from dopafed.cells import write_cells
-from dopafed_client.participant import Participant
+from dopafed.tools.cells import write_cells
+from dopafed_client.node.participant import Participant
 from dopafed_common.results.folder import RELEASES, REPORT, RESULT, SUMMARY, read_result, report_of
 from dopafed_common.wire.messages import Refusal, Refused
-from dopafed_server.control import Desk
+from dopafed_server.control import LiveRun
 from stopped_runs import Run
 
 
@@ -26,8 +26,8 @@ def table(folder, name):
 
 
 def test_a_study_that_was_finished_early_lists_only_what_left(site, few_cells):
-    run, desk = Run(site, few_cells, changes={"training.rounds": 400, "evaluation.share": 0.1}), Desk()
-    run.go(desk, after=lambda *place: place == ("training", 5) and desk.finish.set())
+    run, live = Run(site, few_cells, changes={"training.rounds": 400, "evaluation.share": 0.1}), LiveRun()
+    run.go(live, after=lambda *place: place == ("training", 5) and live.finish.set())
     assert Counter(stage for stage, _ in run.released("a")) == {"statistics": 3, "training": 5}
     for folder in (run.folder, site.nodes["a"].run_folder(run.study)):
         page = (folder / REPORT).read_text()
@@ -39,7 +39,7 @@ def test_a_study_that_was_finished_early_lists_only_what_left(site, few_cells):
 
 def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the_server(site, few_cells, monkeypatch):
     """In the second round of training, d fails before it has released anything, and e after."""
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
     answer = Participant.answer
 
     def failing(self, header, query):
@@ -78,7 +78,7 @@ def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the
 
 
 def test_a_node_that_knows_only_results_of_format_1_still_gets_the_model(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.standing._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
     finish = Participant.finish
 
     def released_finish(self, header, weights):

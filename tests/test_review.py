@@ -11,8 +11,8 @@ from dopafed_client.consent.approval import approve
 from dopafed_client.consent.ledger_page import ledger_page
 from dopafed_client.consent.review import review
 from dopafed_common.models.spec import PUBLISHED_BACKBONES
-from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DEFAULT_BACKBONE
+from dopafed_common.study.terms import Study
 
 PUBLISHED = PUBLISHED_BACKBONES[DEFAULT_BACKBONE]
 
@@ -40,7 +40,7 @@ def test_the_review_says_whether_the_name_is_verified(
     terms["model"]["backbone"] = {"name": name, "revision": revision, "sha256": sha256}
     node.keep_proposal(Study.read(json.dumps(terms).encode()))
     fetched = []
-    monkeypatch.setattr("dopafed_common.models.backbone_files._fetch", lambda *asked: fetched.append(asked))
+    monkeypatch.setattr("dopafed_common.inputs.backbones.files._fetch", lambda *asked: fetched.append(asked))
     assert re.search(f"^Backbone: its name is {words}.* {sha256}$", review(node), re.MULTILINE)
     assert not fetched
 

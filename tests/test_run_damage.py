@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dopafed import UserError, load_model
-from dopafed.cells import write_cells
+from dopafed.tools.cells import write_cells
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.folder import MODEL, REPORT, STUDENT, STUDY, SUMMARY, VOTES, read_products, read_result
 from dopafed_common.results.result import Outcome

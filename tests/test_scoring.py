@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dopafed_server.scoring import score
+from dopafed_common.tasks.scoring import score
 
 
 def test_scores_with_a_class_missing_from_the_test_set():

@@ -8,15 +8,15 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from dopafed.cells import CLASSES
-from dopafed_client.app import client_app
+from dopafed.tools.cells import CLASSES
 from dopafed_client.consent.approval import add_dataset, approve, withdraw
+from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
+from dopafed_client.node.participant import Participant
 from dopafed_client.node.service import _session
-from dopafed_client.participant import Participant
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from dopafed_server.enrolment.home import ServerHome

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed.simulation.setup import deal
-from dopafed.simulation.shares import by_chance, by_column, with_splits
+from dopafed.tools.simulation.setup import share_out
+from dopafed.tools.simulation.shares import by_chance, by_column, with_splits
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
@@ -65,8 +65,8 @@ def test_a_column_may_not_put_one_patient_at_two_hospitals():
 def test_flags_override_the_study_file(cells, tmp_path):
     study = tmp_path / "study.toml"
     study.write_text('hospitals = ["x", "y", "z"]\n[privacy]\nepsilon = 1\ndelta = 1e-6')
-    assert list(deal(cells, study, None, "iid", {}).shares) == ["x", "y", "z"]
-    plan = deal(cells, study, 6, "iid", {"privacy.epsilon": 2.0, "privacy.colluders": 4}).plan
+    assert list(share_out(cells, study, None, "iid", {}).shares) == ["x", "y", "z"]
+    plan = share_out(cells, study, 6, "iid", {"privacy.epsilon": 2.0, "privacy.colluders": 4}).plan
     assert (plan.privacy.epsilon, plan.privacy.delta, plan.privacy.quorum, len(plan.hospitals)) == (2, 1e-6, 5, 6)
 
 
@@ -74,5 +74,5 @@ def test_an_export_with_one_id_for_everyone_is_not_shared_out_as_one_patient(tmp
     for number in range(6):
         write_dicom(tmp_path / "ab"[number % 2] / str(number), np.full((2, 2), number, np.uint8), PatientID="ANON")
     with pytest.raises(UserError, match="have one patient id"):
-        deal(tmp_path, None, 3, "iid", {})
-    assert deal(tmp_path, None, 3, "iid", {}, reading=Reading(patient_column="none")).plan.privacy.unit == "image"
+        share_out(tmp_path, None, 3, "iid", {})
+    assert share_out(tmp_path, None, 3, "iid", {}, reading=Reading(patient_column="none")).plan.privacy.unit == "image"

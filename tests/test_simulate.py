@@ -15,8 +15,8 @@ import pytest
 from PIL import Image
 
 import dopafed as api
-from dopafed.attention import AttentionPictures
-from dopafed_client.node.home import NodeHome
+from dopafed.tools.attention import PictureFolder
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from programs import dopafed, eventually, running
 
@@ -79,8 +79,11 @@ def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_pat
     out, _ = demo
     records = read_listing(cells).records
     model = api.load_model(out)
-    chances = model.predict([record.path for record in records])
-    assert np.mean([model.classes[place] == r.label for place, r in zip(chances.argmax(1), records, strict=True)]) > 0.8
+    probabilities = model.predict([record.path for record in records])
+    assert (
+        np.mean([model.classes[place] == r.label for place, r in zip(probabilities.argmax(1), records, strict=True)])
+        > 0.8
+    )
 
     shutil.copy(records[0].path, tmp_path / "=1+1.png")
     (tmp_path / "bad.png").write_bytes(b"no picture")
@@ -88,7 +91,7 @@ def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_pat
     header, *rows = csv.reader(io.StringIO(done.stdout))
     assert header == ["file", "label", *model.classes]
     assert rows[0][0] == "'=1+1.png"
-    assert np.allclose([[float(cell) for cell in row[2:]] for row in rows[1:]], chances, atol=1e-5)
+    assert np.allclose([[float(cell) for cell in row[2:]] for row in rows[1:]], probabilities, atol=1e-5)
     assert "bad.png is not" in done.stderr
 
 
@@ -96,15 +99,15 @@ def test_predict_asks_the_student_and_draws_its_attention(demo, tmp_path):
     out, _ = demo
     images = sorted((out / "synthetic-cells" / "images").iterdir())
     done = dopafed("predict", out, images[0].parent, images[0], "--attention", tmp_path / "looks")
-    chances = [[float(cell) for cell in row[2:]] for row in list(csv.reader(io.StringIO(done.stdout)))[1:]]
+    probabilities = [[float(cell) for cell in row[2:]] for row in list(csv.reader(io.StringIO(done.stdout)))[1:]]
     student = api.load_model(out, student=True)
-    assert np.allclose(chances, student.predict([*images, images[0]]), atol=1e-5)
-    assert not np.allclose(chances[:-1], api.load_model(out).predict(images), atol=1e-5)
+    assert np.allclose(probabilities, student.predict([*images, images[0]]), atol=1e-5)
+    assert not np.allclose(probabilities[:-1], api.load_model(out).predict(images), atol=1e-5)
     names = sorted(path.name for path in (tmp_path / "looks").iterdir())
     assert names == [f"{number:04}-{image.name}" for number, image in enumerate([*images, images[0]], 1)]
     assert Image.open(tmp_path / "looks" / names[0]).size == (768, 384)
     with pytest.raises(api.UserError, match="not an empty folder"):
-        AttentionPictures(student, tmp_path / "looks")
+        PictureFolder(student, tmp_path / "looks")
 
 
 def test_a_finished_run_is_not_overwritten(demo, cells):

@@ -6,16 +6,16 @@ import torch
 from torch.nn import functional
 from torch_geometric.nn import GATConv, global_mean_pool
 
-from dopafed.attention import AttentionPictures
-from dopafed_common.distillation.attention import picture
-from dopafed_common.distillation.fitting import fitted
-from dopafed_common.distillation.grid import GridGATConv, attend, attend_quickly
-from dopafed_common.distillation.networks import build_student
+from dopafed.tools.attention import PictureFolder
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.reader import input_shape
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.inputs import input_shape
 from dopafed_common.models.networks import weights_of
 from dopafed_common.models.spec import PatchGatSpec, PixelsSpec
+from dopafed_common.models.students.fitting import fitted
+from dopafed_common.models.students.grid import GridGATConv, attend, attend_quickly
+from dopafed_common.models.students.networks import build_student
+from dopafed_common.results.attention import picture
 from hand_made import CLASSES, head
 
 PATCH_GAT = PatchGatSpec(image_size=8, backbone=head().backbone, features=10, grid=4)
@@ -88,14 +88,14 @@ def trained(spec, size):
 def test_a_student_learns_three_classes_and_is_the_same_after_saving(spec, tmp_path):
     size = 1 if spec is PATCH_GAT else 3
     student, (inputs, labels, _) = trained(spec, size), findings(spec, 90, 1, size)
-    chances = student.classify(inputs.numpy())
-    assert np.mean(chances.argmax(axis=1) == labels.numpy()) > 0.9
+    probabilities = student.classify(inputs.numpy())
+    assert np.mean(probabilities.argmax(axis=1) == labels.numpy()) > 0.9
     (tmp_path / "student").write_bytes(student.encoded())
-    assert np.array_equal(Classifier.open(tmp_path / "student").classify(inputs.numpy()), chances)
-    assert np.allclose(student.classify(inputs[5:6].numpy()), chances[5:6], atol=1e-5)
+    assert np.array_equal(Classifier.open(tmp_path / "student").classify(inputs.numpy()), probabilities)
+    assert np.allclose(student.classify(inputs[5:6].numpy()), probabilities[5:6], atol=1e-5)
     if spec.network == "cnn":
         with pytest.raises(UserError, match="no attention"):
-            AttentionPictures(student, tmp_path / "pictures")
+            PictureFolder(student, tmp_path / "pictures")
     else:
         assert student.attention(inputs.numpy()).sum(axis=(1, 2)) == pytest.approx(np.ones(90), abs=1e-4)
 

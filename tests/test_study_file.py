@@ -7,10 +7,10 @@ import pytest
 from dp_accounting import get_sigma_gaussian
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.file import read_plan, template
 from dopafed_common.study.plan import Plan
-from dopafed_server.forecast import forecast
+from dopafed_server.planning.forecast import forecast
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.contributions.head_gradients import HeadGradients
-from dopafed_client.contributions.preparation import gradients_for
+from dopafed_client.boundary.head_batches import HeadGradients
+from dopafed_client.boundary.preparation import gradients_for
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, Products, clipped_sum, decode, sensitivity
@@ -89,7 +89,7 @@ def test_thirty_hospitals_at_their_worst_do_not_overflow(sign, tmp_path, monkeyp
     study, identities = make_study(30, noise_multiplier=1e4)
     statistics = study.terms.stages[0]
     monkeypatch.setattr(
-        "dopafed_client.release.discrete_gaussian",
+        "dopafed_client.boundary.release.discrete_gaussian",
         lambda variance, count, _: np.full(count, sign * largest_sample(variance)),
     )
     hospitals = make_hospitals(tmp_path, study, identities)

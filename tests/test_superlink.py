@@ -4,10 +4,10 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from dopafed.cells import CLASSES
+from dopafed.tools.cells import CLASSES
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.consent.review import review
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from programs import dopafed, eventually
 from superlink import federation, submit

@@ -12,12 +12,12 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import RunError, UserError, load_image, load_model
-from dopafed import export as exporting
-from dopafed.evaluation import evaluate
 from dopafed.models import as_text, write_predictions
+from dopafed.tools import export as exporting
+from dopafed.tools.evaluation import evaluate
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.reading import AS_FOUND
-from dopafed_common.models.backbone_files import find_backbone
+from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result

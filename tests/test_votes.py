@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dopafed_client.contributions.heads import Heads
+from dopafed_client.contributions.head_teachers import Heads
 from dopafed_client.contributions.votes import Votes, teacher_of
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.integers import GRID, clipped_sum, decode, sensitivity
 from dopafed_common.results.result import Span
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
-from dopafed_server.proposal import freeze
+from dopafed_server.planning.proposal import propose
 from dopafed_server.stages.repeated import Repeated
 from hand_made import (
     CNN,
@@ -160,7 +160,7 @@ def test_training_and_votes_share_one_budget(share, epsilon):
     values = {"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "privacy.epsilon": epsilon}
     plan = Plan().changed(values | {"distillation.share": share, "evaluation.share": 0.0})
     identities = {name: str(place) * 64 for place, name in enumerate(plan.hospitals)}
-    terms = freeze(plan, identities, head(), "0" * 64, distillation_of(IMAGES, head())).terms
+    terms = propose(plan, identities, head(), "0" * 64, distillation_of(IMAGES, head())).terms
     squares = {stage.name: stage.rounds / stage.noise_multiplier**2 for stage in terms.stages}
     assert list(squares) == (["voting"] if share == 1 else ["statistics", "training", "voting"])
     assert squares["voting"] / sum(squares.values()) == pytest.approx(share, rel=0.01)

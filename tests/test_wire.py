@@ -48,7 +48,7 @@ def test_one_hospital_cannot_answer_for_another():
     assert grid.pull_messages(ids) == [reply]
 
 
-@pytest.mark.parametrize("module", ["dopafed_client.app", "dopafed_server.rounds.attendance"])
+@pytest.mark.parametrize("module", ["dopafed_client.node.app", "dopafed_server.rounds.attendance"])
 def test_flowers_telemetry_is_off_even_if_the_environment_turns_it_on(module):
     code = f"import {module}; from flwr.supercore import telemetry; print(telemetry.FLWR_TELEMETRY_ENABLED)"
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "1"}

@@ -7,7 +7,7 @@ from dopafed_common.errors import DopafedError, RunError, UserError
 
 if TYPE_CHECKING:
     from dopafed.models import load_model
-    from dopafed.simulation.run import simulate
+    from dopafed.tools.simulation.run import simulate
     from dopafed_common.data.images import load_image
 
 __all__ = ["DopafedError", "RunError", "UserError", "load_image", "load_model", "simulate"]
@@ -16,7 +16,7 @@ __all__ = ["DopafedError", "RunError", "UserError", "load_image", "load_model", 
 _HOMES = {
     "load_image": "dopafed_common.data.images",
     "load_model": "dopafed.models",
-    "simulate": "dopafed.simulation.run",
+    "simulate": "dopafed.tools.simulation.run",
 }
 
 

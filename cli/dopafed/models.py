@@ -11,14 +11,14 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed.attention import AttentionPictures
+from dopafed.tools.attention import PictureFolder
 from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
 from dopafed_common.data.files import walk
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
-from dopafed_common.models.backbone_files import BACKBONES
+from dopafed_common.inputs.backbones.files import BACKBONES
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.machine import Machine
 from dopafed_common.results.folder import MODEL, STUDENT
 
 _ROWS_AT_ONCE = 64
@@ -42,7 +42,7 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
 
 class Answer(NamedTuple):
     label: str
-    chances: NDArray[np.float32]
+    probabilities: NDArray[np.float32]
     inputs: NDArray[np.float32]
 
 
@@ -52,14 +52,14 @@ def classified(model: Classifier, files: Iterable[Path]) -> Iterator[tuple[Path,
     while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
         unreadable: dict[int, ImageError] = {}
         inputs = model.reader.read(batch, skip=unreadable.__setitem__)
-        chances = model.classify(inputs)
-        for place, answer in enumerate(map(Answer, model.labels(chances), chances, inputs)):
+        probabilities = model.classify(inputs)
+        for place, answer in enumerate(map(Answer, model.labels(probabilities), probabilities, inputs)):
             yield batch[place], unreadable.get(place, answer)
 
 
 def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:
     """Write a CSV row for every readable image, and a picture in `attention`. Then name those that were not."""
-    pictures = attention and AttentionPictures(model, attention)
+    pictures = attention and PictureFolder(model, attention)
     if missing := [str(path) for path in paths if not path.exists() and not is_in_archive(path)]:
         raise listed("There is nothing at:", missing)
     files = (file for path in paths for file in _images_at(path))
@@ -74,7 +74,7 @@ def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, 
         if isinstance(found, ImageError):
             problems.append(str(found))
             continue
-        rows.writerow([as_text(str(path)), as_text(found.label), *(f"{chance:.6f}" for chance in found.chances)])
+        rows.writerow([as_text(str(path)), as_text(found.label), *(f"{chance:.6f}" for chance in found.probabilities)])
         output.flush()
         if pictures:
             pictures.add(path, found.inputs)

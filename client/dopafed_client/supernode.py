@@ -8,16 +8,16 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
-from dopafed_client.app import client_app
-from dopafed_client.node.home import NodeHome
-from dopafed_client.node.key_files import looks_random
-from dopafed_client.participant import Engagement, Participant
-from dopafed_client.roster import Agreement
+from dopafed_client.boundary.roster import Agreement
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.key_files import looks_random
+from dopafed_client.node.app import client_app
+from dopafed_client.node.participant import OpenStudy, Participant
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.progress import silent
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused
 
 
@@ -42,11 +42,11 @@ class _ForOneMessage(Participant):
         masker = Masker(self._keys[study.digest])
         return Agreement(study, self._home.membership.hospital, self._home.identity, masker)
 
-    def _ready(self, digest: str) -> Engagement:
-        if digest in self._keys and digest not in self._engagements:
-            self._engage(self._home.proposal(digest))
-        if engagement := self._engagements.get(digest):
-            engagement.contributions.result()
+    def _ready(self, digest: str) -> OpenStudy:
+        if digest in self._keys and digest not in self._open_studies:
+            self._open(self._home.proposal(digest))
+        if opened := self._open_studies.get(digest):
+            opened.contributions.result()
         return super()._ready(digest)
 
 

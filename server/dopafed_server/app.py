@@ -8,13 +8,13 @@ from flwr.serverapp import Grid, ServerApp
 from dopafed_common.errors import RunError
 from dopafed_common.progress import ROUNDS, Progress
 from dopafed_common.results.folder import RESULT
-from dopafed_server.control import Desk
+from dopafed_server.control import LiveRun
 from dopafed_server.hand_over import hand_over
 from dopafed_server.job import Job
-from dopafed_server.learning import Learning
 from dopafed_server.rounds.attendance import Attendance, Connected
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.rounds.private_sum import SpentBefore, private_sum
+from dopafed_server.stages.aggregation import Aggregation
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ _TEST_SET_WARNINGS = {
 }
 
 
-def server_app(job: Job, connected: Connected, progress: Progress, desk: Desk) -> ServerApp:
+def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        attendance = Attendance(grid, connected, job.study, job.distilling.pool if job.distilling else None, desk)
-        desk.reasons = attendance.reasons
-        is_restart = (job.folder / RESULT).exists() or desk.finish.is_set()
+        attendance = Attendance(grid, connected, job.study, job.distilling.pool if job.distilling else None, live)
+        live.reasons = attendance.reasons
+        is_restart = (job.folder / RESULT).exists() or live.finish.is_set()
         if (job.folder / RESULT).exists():
             log.info("This study is finished. Offering its model to the hospitals again.")
         else:
@@ -43,25 +43,31 @@ def server_app(job: Job, connected: Connected, progress: Progress, desk: Desk) -
             journal.start(job.test_pin)
             if problem := job.test_set_problem(journal.test_pin):
                 log.warning(_TEST_SET_WARNINGS[problem])
-            learning = Learning(job, journal, progress)
-            _run_rounds(job, grid, attendance, journal, learning, progress, desk)
-            desk.doing = "finishing"
-            learning.conclude()
+            aggregation = Aggregation(job, journal, progress)
+            _run_rounds(job, grid, attendance, journal, aggregation, progress, live)
+            live.doing = "finishing"
+            aggregation.conclude()
             journal.remove()
-        desk.doing, desk.reasons = "handing over the model", dict
+        live.doing, live.reasons = "handing over the model", dict
         hand_over(job, grid, attendance, _WAIT_AFTER_RESTART if is_restart else 0)
 
     return app
 
 
 def _run_rounds(
-    job: Job, grid: Grid, attendance: Attendance, journal: Journal, learning: Learning, progress: Progress, desk: Desk
+    job: Job,
+    grid: Grid,
+    attendance: Attendance,
+    journal: Journal,
+    aggregation: Aggregation,
+    progress: Progress,
+    live: LiveRun,
 ) -> None:
     study = job.study
     rounds, planned = list(journal.rounds_left()), sum(stage.rounds for stage in study.terms.stages)
     # A new study waits for everyone, or the first few to approve would use up its rounds.
     if rounds:
-        desk.doing = "waiting for every hospital"
+        live.doing = "waiting for every hospital"
         attendance.wait_for_everyone(_WAIT_AFTER_RESTART if journal.history else None)
     losses, unexplained, is_behind = 0, 0, False
     for spent, (stage, number) in enumerate(rounds, planned - len(rounds)):
@@ -72,15 +78,15 @@ def _run_rounds(
             )
         if losses == _LOSSES_THAT_PAUSE:  # The hospitals that failed are left out, so the run can go on by itself.
             log.warning("Pausing for %g seconds after %d lost rounds in a row.", _PAUSE, losses)
-            desk.doing, losses = "paused after lost rounds", 0
-            desk.finish.wait(_PAUSE)
-        if desk.finish.is_set():
+            live.doing, losses = "paused after lost rounds", 0
+            live.finish.wait(_PAUSE)
+        if live.finish.is_set():
             break
         progress(ROUNDS, spent, planned)
-        learner = learning.learners[stage.name]
+        learner = aggregation.learners[stage.name]
         query = learner.query()
-        desk.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
-        attendance.standing.enter(stage)
+        live.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
+        attendance.backoff.enter(stage)
         if (ready := attendance.wait_for_quorum()) is None:
             break
         journal.begin(stage, number, [key.hospital for key in ready.values()])

@@ -34,7 +34,7 @@ class LastRun(Document):
 
 
 @dataclass
-class Desk:
+class LiveRun:
     """What the ServerApp tells the researcher, and hears from them."""
 
     doing: str = "starting"
@@ -67,13 +67,13 @@ class Control:
             return True
 
     @contextmanager
-    def desk(self, connected: Callable[[], dict[int, str]]) -> Iterator[Desk]:
-        desk, stop = Desk(revoked=self._home.revoked), threading.Event()
+    def live(self, connected: Callable[[], dict[int, str]]) -> Iterator[LiveRun]:
+        live, stop = LiveRun(revoked=self._home.revoked), threading.Event()
 
         def keep_up() -> None:
             while not stop.wait(_INTERVAL):
-                self.hear(desk)
-                status = Status(connected=sorted(connected().values()), doing=desk.doing, reasons=desk.reasons())
+                self.hear(live)
+                status = Status(connected=sorted(connected().values()), doing=live.doing, reasons=live.reasons())
                 with suppress(OSError):  # A full disk is for the run itself to report.
                     if not self._status.exists() or self._status.read_bytes() != status.encoded():
                         write_whole(self._status, status.encoded())
@@ -81,17 +81,17 @@ class Control:
         thread = threading.Thread(target=keep_up, daemon=True)
         thread.start()
         try:
-            yield desk
+            yield live
         finally:
             stop.set()
             thread.join()
-            if desk.finish.is_set():
+            if live.finish.is_set():
                 self.take_back()
 
-    def hear(self, desk: Desk) -> None:
+    def hear(self, live: LiveRun) -> None:
         with suppress(FileNotFoundError):
-            if self._finish.read_text(errors="replace") == desk.digest:
-                desk.finish.set()
+            if self._finish.read_text(errors="replace") == live.digest:
+                live.finish.set()
 
     def status(self) -> Status | None:
         mend = "The running server writes that file again within a second, so try again."

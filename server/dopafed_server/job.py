@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
 from dopafed_common.results.result import TestSetProblem
-from dopafed_common.study.frozen import Study
-from dopafed_server.checkpoint import Checkpoint
-from dopafed_server.voting_pool import VotingPool
+from dopafed_common.study.terms import Study
+from dopafed_server.planning.checkpoint import Checkpoint
+from dopafed_server.planning.voting_pool import VotingPool
 
 NO_TEST_SET = hashlib.sha256().hexdigest()
 

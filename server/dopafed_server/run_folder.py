@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import RESULT, STUDY, read_result, read_study
 from dopafed_common.storage import sweep, write_whole
-from dopafed_common.study.frozen import Study
 from dopafed_common.study.plan import DataPlan, Plan
-from dopafed_server.checkpoint import checkpoint_of
+from dopafed_common.study.terms import Study
 from dopafed_server.job import Job
-from dopafed_server.own_images import OwnImages
-from dopafed_server.proposal import freeze, model_spec
+from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.planning.proposal import model_spec, propose
 from dopafed_server.rounds.journal_files import read_copies
 from dopafed_server.student.outlook import outlook
 
@@ -66,7 +66,7 @@ class RunFolder:
             inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
             log.warning("The test set cannot be read. %s", error)
         if study is None:
-            study = freeze(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
+            study = propose(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
             if distillation and (warning := outlook(study.terms, patients).warning):
                 log.warning(warning)
             write_whole(self._folder / _PLAN, self._settings.encoded())

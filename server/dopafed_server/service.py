@@ -8,16 +8,16 @@ from typing import NoReturn
 from flwr.app import Context, RecordDict
 
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import RESULT, read_result
 from dopafed_common.results.result import Result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
-from dopafed_server.control import Control, Desk
+from dopafed_server.control import Control, LiveRun
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.proposal import require_complete
+from dopafed_server.planning.proposal import require_complete
 from dopafed_server.run_folder import RunFolder
 from dopafed_server.transport.endpoint import listening
 
@@ -28,8 +28,8 @@ ROUND_TIMEOUT = 300.0
 
 def serve_enrolment(home: ServerHome) -> NoReturn:
     control = Control(home)
-    with control.alone(), listening(home) as grid, control.desk(grid.connected) as desk:
-        desk.doing = "serving enrolment only"
+    with control.alone(), listening(home) as grid, control.live(grid.connected) as live:
+        live.doing = "serving enrolment only"
         log.info("Serving enrolment only. Stop with Ctrl-C.")
         while True:
             time.sleep(3600)
@@ -51,22 +51,22 @@ def run_study(
     control = Control(home)
     with control.alone():
         run = RunFolder(folder, plan, home.has_known)
-        with listening(home) as grid, control.desk(grid.connected) as desk:
-            desk.doing = "reading its own images"
+        with listening(home) as grid, control.live(grid.connected) as live:
+            live.doing = "reading its own images"
             job = run.job(
-                lambda: _wait_to_join(home, hospitals, desk),
+                lambda: _wait_to_join(home, hospitals, live),
                 machine,
                 progress,
                 round_timeout,
                 test_source=test_source,
                 patients=patients,
             )
-            desk.digest = job.study.digest
+            live.digest = job.study.digest
             control.keep_run(plan, folder, job.study.digest)
-            control.hear(desk)
+            control.hear(live)
             grid.expect(max(stage.dimension for stage in job.study.terms.stages))
             context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
-            server_app(job, grid.connected, progress, desk)(grid, context)
+            server_app(job, grid.connected, progress, live)(grid, context)
     return read_result(folder)
 
 
@@ -93,11 +93,11 @@ def finish_study(home: ServerHome, progress: Progress) -> Path:
     return folder
 
 
-def _wait_to_join(home: ServerHome, hospitals: list[str], desk: Desk) -> dict[str, str]:
+def _wait_to_join(home: ServerHome, hospitals: list[str], live: LiveRun) -> dict[str, str]:
     reported = None
     while missing := [name for name in hospitals if name not in home.identities()]:
         if missing != reported:
-            desk.doing = f"waiting for {', '.join(missing)} to join"
+            live.doing = f"waiting for {', '.join(missing)} to join"
             log.info("Waiting for %s to join, with a file from `dopafed server invite NAME`.", ", ".join(missing))
         reported = missing
         time.sleep(0.1)

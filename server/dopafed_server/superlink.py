@@ -10,7 +10,7 @@ from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import closing_words
 from dopafed_common.schema import Document, Hex32, Name
@@ -18,8 +18,8 @@ from dopafed_common.storage import sole_use
 from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.wire.messages import NAME, Introduction, pack, unpack
 from dopafed_server.app import server_app
-from dopafed_server.control import Desk
-from dopafed_server.proposal import require_complete
+from dopafed_server.control import LiveRun
+from dopafed_server.planning.proposal import require_complete
 from dopafed_server.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def main(grid: Grid, context: Context) -> None:
         run = RunFolder(folder, plan, lambda name, identity: identities.get(name) == identity)
         timeout = float(context.run_config["round-timeout"])
         job = run.job(lambda: identities, Machine(), silent, timeout, superlink=True)
-        server_app(job, _Names(grid).connected, silent, Desk())(grid, context)
+        server_app(job, _Names(grid).connected, silent, LiveRun())(grid, context)
     log.info("%s", closing_words(folder))
 
 

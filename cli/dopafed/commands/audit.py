@@ -74,8 +74,8 @@ def _of_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> tupl
 
     import numpy as np
 
-    from dopafed.audit import attack
     from dopafed.display import showing
+    from dopafed.tools.audit import attack
 
     with showing() as progress:
         found = attack.audit(plan, canaries, np.random.default_rng(), progress)
@@ -91,19 +91,19 @@ def _of_members(
     models: int,
     device: str,
 ) -> tuple["Document", str]:
-    from dopafed.simulation.setup import deal
+    from dopafed.tools.simulation.setup import share_out
     from dopafed_common.data.reading import Reading
 
-    dealt = deal(data, study, hospitals, "iid", changes, reading=Reading.checked(reading, "The command"))
-    if dealt.plan.distillation:
+    shared = share_out(data, study, hospitals, "iid", changes, reading=Reading.checked(reading, "The command"))
+    if shared.plan.distillation:
         raise UserError("--membership attacks trained models. Take [distillation] out of the study file.")
 
-    from dopafed.audit.membership import in_words, membership
-    from dopafed.comparison.arena import Arena
     from dopafed.display import showing
     from dopafed.places import cache_folder
+    from dopafed.tools.audit.membership import in_words, membership
+    from dopafed.tools.comparison.data import ComparisonData
 
     with showing() as progress:
-        found = membership(Arena.of(dealt, cache_folder(), device, progress), models, progress)
+        found = membership(ComparisonData.of(shared, cache_folder(), device, progress), models, progress)
     typer.echo("No ε covers these figures: they come from all the data, many times.", err=True)
     return found, in_words(found)

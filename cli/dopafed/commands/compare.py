@@ -36,7 +36,7 @@ def compare(
     reading: ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
-    from dopafed.simulation.setup import deal
+    from dopafed.tools.simulation.setup import share_out
     from dopafed_common.data.reading import Reading
 
     try:
@@ -54,26 +54,26 @@ def compare(
         "training.seed": seed,
         "evaluation.share": 0.0,
     }
-    dealt = deal(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
-    if dealt.plan.distillation:
+    shared = share_out(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
+    if shared.plan.distillation:
         raise UserError("compare is of trained models. Take [distillation] out of the study file.")
     for budget in epsilons:
-        dealt.plan.changed({"privacy.epsilon": budget})
+        shared.plan.changed({"privacy.epsilon": budget})
 
-    from dopafed.comparison.arena import Arena
-    from dopafed.comparison.contest import contest
-    from dopafed.comparison.outputs import FILES, table, write_comparison
     from dopafed.display import showing
     from dopafed.places import cache_folder
+    from dopafed.tools.comparison.data import ComparisonData
+    from dopafed.tools.comparison.outputs import FILES, table, write_comparison
+    from dopafed.tools.comparison.runs import run_methods
 
     if any((out / name).exists() for name in FILES):
         raise UserError(f"{out} already holds a comparison. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     with showing() as progress:
-        arena = Arena.of(dealt, cache_folder(), device.value, progress)
-        rows = contest(arena, epsilons, runs, tuning, local_steps, progress)
-    typer.echo(table(rows, arena))
-    write_comparison(rows, arena, partition, out)
+        compared = ComparisonData.of(shared, cache_folder(), device.value, progress)
+        rows = run_methods(compared, epsilons, runs, tuning, local_steps, progress)
+    typer.echo(table(rows, compared))
+    write_comparison(rows, compared, partition, out)
     typer.echo(
         f"Wrote {', '.join(FILES)} in {out}. No ε covers them: they come from all the data, many times.", err=True
     )

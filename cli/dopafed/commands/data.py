@@ -10,7 +10,7 @@ from dopafed.commands.overruling import AcceptIds
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import UserError
 
-app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
+app = command_group("AttentionPicture at a dataset before any study does. Nothing leaves this machine.")
 
 
 @app.command()
@@ -31,10 +31,10 @@ def check(
     reading: ReadingFlags,
 ) -> None:
     """Count a dataset, decode every image and list every problem. The status is 2 if there are any."""
-    from dopafed.checking.report import as_json, in_words
-    from dopafed.checking.sheet import refuse_place, write_sheet
-    from dopafed.checking.verdict import Demands, check_data
     from dopafed.display import showing
+    from dopafed.tools.checking.report import as_json, in_words
+    from dopafed.tools.checking.sheet import refuse_place, write_sheet
+    from dopafed.tools.checking.verdict import Demands, check_data
     from dopafed_common.data.reading import Reading
 
     demands = Demands.of(study, multi_label, parsed_window(ct_window))

@@ -32,7 +32,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/demo.")] = None,
 ) -> None:
     """Train and distil on generated cell images, with no download."""
-    from dopafed.demo import free_folder, run_demo
+    from dopafed.tools.demo import free_folder, run_demo
 
     out = out or free_folder()
     typer.echo("The demo's images are synthetic. Its scores say nothing about real patients.", err=True)
@@ -76,7 +76,7 @@ def simulate(
     reading: ReadingFlags,
 ) -> None:
     """Run a real server and hospital processes on this machine."""
-    from dopafed.simulation import run
+    from dopafed.tools.simulation import run
 
     run.simulate(
         data,

@@ -13,7 +13,7 @@ from dopafed.places import home_folder
 from dopafed_common.errors import UserError
 
 if TYPE_CHECKING:
-    from dopafed_client.node.home import NodeHome
+    from dopafed_client.home.folder import NodeHome
 
 app = command_group("A hospital's side: join a server, approve studies and take part.")
 
@@ -22,7 +22,7 @@ DatasetName = Annotated[str | None, typer.Option(metavar="NAME", help="Needed if
 
 
 def _node(home: Path | None) -> "NodeHome":
-    from dopafed_client.node.home import NodeHome
+    from dopafed_client.home.folder import NodeHome
 
     return NodeHome(home_folder(home))
 
@@ -250,7 +250,7 @@ def backbone(
     home: Home = None,
 ) -> None:
     """Keep a copy of a backbone, for a node without internet."""
-    from dopafed_common.models.backbone_files import keep_backbone
+    from dopafed_common.inputs.backbones.files import keep_backbone
 
     sha256 = keep_backbone(folder, _node(home).backbones)
     typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")

@@ -69,7 +69,7 @@ def run(
     if (page or page_listen) and not plan:
         raise UserError("The page shows a study. Give a study file too.")
 
-    from dopafed_common.models.machine import Machine
+    from dopafed_common.inputs.machine import Machine
     from dopafed_server.service import run_study, serve_enrolment
 
     with showing() as progress, ExitStack() as pages:
@@ -78,8 +78,8 @@ def run(
         folder = out or server.folder / "runs" / plan.name
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         if page or page_listen:
-            from dopafed.web.hosting import hosting
-            from dopafed.web.live import live_app
+            from dopafed.tools.web.hosting import hosting
+            from dopafed.tools.web.live import live_app
 
             url = pages.enter_context(hosting(live_app(folder), page_listen or _PAGE))
             typer.echo(f"While this runs, its report is at {url}", err=True)

@@ -45,7 +45,7 @@ def plan(
     planned = read_plan(file)
 
     from dopafed.places import cache_folder
-    from dopafed_common.models.machine import Machine
-    from dopafed_server.forecast import forecast
+    from dopafed_common.inputs.machine import Machine
+    from dopafed_server.planning.forecast import forecast
 
     typer.echo(forecast(planned, patients, Machine(cache_folder() / "server")))

@@ -23,7 +23,7 @@ def setup(
 ) -> None:
     """Make a server and a study, and give each hospital an invitation and a share of the data."""
     from dopafed.display import showing
-    from dopafed.trial.setup import set_up
+    from dopafed.tools.trial.setup import set_up
 
     with showing():
         set_up(server, hospitals, address, data, model, accept_ids)
@@ -33,7 +33,7 @@ def setup(
 def hospital(home: Home = None) -> None:
     """Join, add the share, approve the study, and stop when it is finished."""
     from dopafed.display import showing
-    from dopafed.trial.hospital import take_part
+    from dopafed.tools.trial.hospital import take_part
 
     with showing() as progress:
         typer.echo(take_part(home_folder(home), progress))

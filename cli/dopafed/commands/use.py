@@ -51,9 +51,9 @@ def evaluate(
     reading: ReadingFlags,
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
-    from dopafed import evaluation
     from dopafed.display import showing
     from dopafed.models import load_model
+    from dopafed.tools import evaluation
     from dopafed_common.data.reading import Reading
     from dopafed_common.results.folder import STUDY, read_study
     from dopafed_common.results.summary import in_lines
@@ -77,8 +77,8 @@ def export(
     student: AsStudent = False,
 ) -> None:
     """Write the model as ONNX, with its preprocessing described beside it."""
-    from dopafed import export as onnx
     from dopafed.models import load_model
+    from dopafed.tools import export as onnx
     from dopafed_common.results.folder import MODEL, read_result
 
     model, result = load_model(run_dir, student=student), read_result(run_dir)
@@ -102,9 +102,9 @@ def serve(
 
     from dopafed.display import showing
     from dopafed.models import load_model
-    from dopafed.web.classifying import classifying_app
-    from dopafed.web.hosting import hosting
-    from dopafed.web.live import page_of
+    from dopafed.tools.web.classifying import classifying_app
+    from dopafed.tools.web.hosting import hosting
+    from dopafed.tools.web.live import page_of
     from dopafed_common.results.folder import read_result
 
     model, result = load_model(run_dir, student=student, device=device.value), read_result(run_dir)

@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from dopafed_client.boundary.entries import Approval, Closing, Dataset
+from dopafed_client.boundary.ledger import Account, Ledger
 from dopafed_client.consent.census import NO_OVERRULING, Overruling, take_census
 from dopafed_client.consent.charges import charge, record_conversions
-from dopafed_client.consent.entries import Approval, Closing, Dataset
-from dopafed_client.consent.freezing import Frozen, freeze
-from dopafed_client.consent.ledger import Account, Ledger
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.reuse import refuse_reuse, spent_images
-from dopafed_client.node.home import NodeHome
+from dopafed_client.consent.selection import Selection, select_files
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.inspection import MEND, Inspected
 from dopafed_common.data.listing import survey_by_row
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError, listed
-from dopafed_common.models.backbone_files import pinned_backbone
+from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.models.spec import HeadSpec, TunedSpec
 from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
@@ -87,7 +87,7 @@ def approve(
     may_skip: bool = True,
     progress: Progress = silent,
 ) -> Approval:
-    """Reserve a study's budget, and freeze its files. `aliases` come on top of the dataset's, for this study alone.
+    """Reserve a study's budget, and fix its list of files. `aliases` add to the dataset's, for this study alone.
 
     The server sees whether a hospital approves, so a record that does not fit the study is skipped and stops nothing.
     Only a simulation or a trial, whose server has all the data, may turn `may_skip` off.
@@ -113,8 +113,8 @@ def approve(
         take_census(home, ledger, dataset, listing, overruling)
         every_image = [*(record.path for record in listing.records), *listing.faulty, *listing.ignored]
         refuse_reuse(spent_images(home, ledger, dataset.name), every_image)
-        frozen = freeze(listing, terms, home.patient_key(), progress)
-        files = frozen.files.encoded()
+        selection = select_files(listing, terms, home.patient_key(), progress)
+        files = selection.files.encoded()
         approval = Approval(
             digest=study.digest,
             study=terms.name,
@@ -132,36 +132,36 @@ def approve(
         if isinstance(terms.model, HeadSpec):
             pinned_backbone(terms.model.backbone, home.backbones)
         elif isinstance(terms.model, TunedSpec):
-            from dopafed_common.models.networks import fit_network  # The other commands need no torch.
+            from dopafed_common.models.networks import checked_network  # The other commands need no torch.
 
-            fit_network(terms.model, len(terms.classes), home.backbones)
-        if frozen.problems and not may_skip:
-            raise listed(MEND, frozen.problems)
-        if not even_if_empty and not frozen.files.part(held_out=False).files:
-            raise _nobody_left(dataset, frozen)
+            checked_network(terms.model, len(terms.classes), home.backbones)
+        if selection.problems and not may_skip:
+            raise listed(MEND, selection.problems)
+        if not even_if_empty and not selection.files.part(held_out=False).files:
+            raise _nobody_left(dataset, selection)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
-    if frozen.problems:
-        log.warning("%s", _skipped(approval, frozen))
+    if selection.problems:
+        log.warning("%s", _skipped(approval, selection))
     return approval
 
 
-def _nobody_left(dataset: Dataset, frozen: Frozen) -> UserError:
+def _nobody_left(dataset: Dataset, selection: Selection) -> UserError:
     return listed(
         f"No patient of {dataset.name!r} is left to train this study, so it would spend budget and add only noise. "
         "Nothing has been reserved. Mend the data or give aliases, and approve again. The server sees whether you "
         "approve, so staying out for this reason can tell it that no patient here has the classes that it asked for. "
         "To take part all the same, add --even-if-empty.",
-        [harmless(problem) for problem in frozen.problems],
+        [harmless(problem) for problem in selection.problems],
     )
 
 
-def _skipped(approval: Approval, frozen: Frozen) -> UserError:
+def _skipped(approval: Approval, selection: Selection) -> UserError:
     return listed(
-        f"The study uses {len(frozen.files.files):,} images, and skips {frozen.skipped:,} and any rows without a file. "
-        "The server is not told. To mend this before the first round, which is free, run `dopafed node withdraw "
+        f"The study uses {len(selection.files.files):,} images, and skips {selection.skipped:,} and any rows without a "
+        "file. The server is not told. To mend this before the first round, which is free, run `dopafed node withdraw "
         f"{approval.digest}`, mend the data or give aliases, and approve again.",
-        [harmless(problem) for problem in frozen.problems],
+        [harmless(problem) for problem in selection.problems],
     )
 
 

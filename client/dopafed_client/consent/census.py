@@ -15,10 +15,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from dopafed_client.boundary.entries import Dataset, IdsAccepted, OtherNumbering, Overlap
+from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.consent.charges import record_conversions
-from dopafed_client.consent.entries import Dataset, IdsAccepted, OtherNumbering, Overlap
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.identity import Doubt, doubts_about, normalised, refusal
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError

@@ -1,12 +1,12 @@
 """What a study costs a cap."""
 
-from dopafed_client.consent.entries import Conversion, Dataset
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.node.home import NodeHome
+from dopafed_client.boundary.entries import Conversion, Dataset
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import round_up
-from dopafed_common.study.frozen import Terms
 from dopafed_common.study.guarantee import Guarantee, accounted, epsilon_against, guarantee
+from dopafed_common.study.terms import Terms
 
 
 def charge(terms: Terms, dataset: Dataset) -> float:

@@ -3,7 +3,7 @@
 from contextlib import closing
 from datetime import UTC, datetime
 
-from dopafed_client.consent.entries import (
+from dopafed_client.boundary.entries import (
     Approval,
     Closing,
     Dataset,
@@ -15,13 +15,13 @@ from dopafed_client.consent.entries import (
     Restored,
     Spent,
 )
-from dopafed_client.consent.ledger import Account
+from dopafed_client.boundary.ledger import Account
 from dopafed_client.consent.statement import failed_rounds, notices, overruling_in_words, release_times, state_of
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.pages.rendering import render
+from dopafed_common.results.pages.rendering import render
 from dopafed_common.study.describe import design
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.terms import Terms
 
 
 def ledger_page(home: NodeHome) -> str:

@@ -1,8 +1,8 @@
 """Other hospitals' fingerprints. To approve a study is to confirm them, so the approved studies remember them."""
 
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.node.home import NodeHome
-from dopafed_common.study.frozen import Terms
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.folder import NodeHome
+from dopafed_common.study.terms import Terms
 
 CHANGED = "CHANGED"
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dopafed_client.consent.ledger import Ledger
-from dopafed_client.node.home import NodeHome
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.errors import UserError
 

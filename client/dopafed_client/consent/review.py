@@ -4,14 +4,14 @@ import textwrap
 from contextlib import closing
 from importlib.resources import files
 
+from dopafed_client.boundary.ledger import Account, Ledger
 from dopafed_client.consent.charges import charge
-from dopafed_client.consent.ledger import Account, Ledger
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.statement import state_of
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
 from dopafed_common.study.describe import describe
-from dopafed_common.study.frozen import Study, Terms
+from dopafed_common.study.terms import Study, Terms
 
 
 def review(home: NodeHome) -> str:
@@ -84,7 +84,7 @@ def _who_sees_what(terms: Terms) -> list[str]:
 
 def _limits() -> list[str]:
     """The report and the ledger's page show the same file."""
-    text = (files("dopafed_common.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
+    text = (files("dopafed_common.results.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
     return [textwrap.fill(limit, 110, initial_indent="  - ", subsequent_indent="    ") for limit in text.split("\n\n")]
 
 

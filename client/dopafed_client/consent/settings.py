@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from contextlib import closing
 
+from dopafed_client.boundary.entries import Policy, Restored, Spent
 from dopafed_client.consent.approval import chosen_dataset
-from dopafed_client.consent.entries import Policy, Restored, Spent
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.folder import NodeHome
 
 
 def change_policy(home: NodeHome, changes: Mapping[str, int | bool | None]) -> Policy:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 
-from dopafed_client.consent.chain import Link
-from dopafed_client.consent.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
-from dopafed_client.consent.ledger import Account, Ledger
-from dopafed_client.node.home import NodeHome
+from dopafed_client.boundary.chain import Link
+from dopafed_client.boundary.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
+from dopafed_client.boundary.ledger import Account, Ledger
+from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.identity import KINDS
 
 

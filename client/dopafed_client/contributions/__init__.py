@@ -1,1 +1,6 @@
-"""One vector for each patient or teacher, computed from its own records and from what is public."""
+"""What each stage computes for one patient, or for one teacher's patients.
+
+A `contribution` gets the query and one patient's examples from the boundary, and returns one vector, which the boundary
+clips. It keeps nothing of a patient, and cannot import the ledger, the keys or the wire. `table` lists one for each
+stage.
+"""

@@ -12,13 +12,13 @@ from opacus.validators import ModuleValidator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.slots import Slots
+from dopafed_client.boundary.cnn_batches import Slots
+from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.data.classes import UNKNOWN
 from dopafed_common.errors import UserError
 from dopafed_common.models.networks import Cnn, Model, load_weights
 from dopafed_common.models.spec import CnnSpec
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.terms import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
 # torch warns of how Opacus hooks the first layer, whose input needs no gradient.

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.boundary.cohort import Cohort
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dopafed_client.contributions.cohort import Cohort
+from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.contributions.gradients import loss, take_weights
 from dopafed_client.contributions.views import views
-from dopafed_common.models.machine import Machine, device_named
-from dopafed_common.models.networks import fit_network
-from dopafed_common.study.frozen import Terms
+from dopafed_common.inputs.machine import Machine, device_named
+from dopafed_common.models.networks import checked_network
+from dopafed_common.study.terms import Terms
 
 _PIXELS_AT_ONCE = {"cpu": 4 * 224**2, "cuda": 16 * 224**2}
 
@@ -31,7 +31,7 @@ class PatientGradients:
         self._row = np.zeros(terms.stage("training").dimension)
         self._device = device_named(machine.device)
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
-        self._network = fit_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
+        self._network = checked_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
         self._query_hash = b""
 
     def take_query(self, query: bytes) -> None:

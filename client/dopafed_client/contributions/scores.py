@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_client.contributions.cohort import Cohort, Places
+from dopafed_client.boundary.cohort import Cohort, Places
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.machine import Machine
-from dopafed_common.study.evaluation import parted
-from dopafed_common.study.frozen import Terms
+from dopafed_common.stages.evaluation import parted
+from dopafed_common.study.terms import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
 
@@ -43,6 +43,8 @@ class Scores:
         tally = self._terms.tally
         if classifier is None:
             return np.zeros((1, tally.size))
-        chances = classifier.classify(cohort.inputs[place].numpy())
+        probabilities = classifier.classify(cohort.inputs[place].numpy())
         (label,) = cohort.labels[place].numpy()
-        return tally.of_image(chances[0], classifier.decide(chances)[0], classifier.guess, np.asarray(label))[None]
+        return tally.of_image(
+            probabilities[0], classifier.decide(probabilities)[0], classifier.guess, np.asarray(label)
+        )[None]

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import one_hot, pad
 
-from dopafed_client.contributions.cohort import Cohort, Places
+from dopafed_client.boundary.cohort import Cohort, Places
 from dopafed_common.data.classes import PRESENT
-from dopafed_common.study.frozen import STATISTICS_SCALES, Terms, finding_scales
+from dopafed_common.study.terms import STATISTICS_SCALES, Terms, finding_scales
 from dopafed_common.wire.messages import Refusal, Refused
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_client.contributions.cohort import Cohort
-from dopafed_client.contributions.heads import Ballot, Heads
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.contributions.head_teachers import Ballot, Heads
 from dopafed_client.contributions.overlap import report_own_images
 from dopafed_common.progress import TEACHERS, Progress, silent
-from dopafed_common.study.distillation import NetworkTeachers
-from dopafed_common.study.frozen import Terms
+from dopafed_common.stages.voting import NetworkTeachers
+from dopafed_common.study.terms import Terms
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)

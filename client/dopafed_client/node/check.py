@@ -11,18 +11,18 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from dopafed_client.consent.entries import Dataset
-from dopafed_client.node.channel import REJOIN, Credentials, is_refusal, reason
-from dopafed_client.node.home import PATIENT_KEY, NodeHome
-from dopafed_client.node.proxy import proxy_for
+from dopafed_client.boundary.entries import Dataset
+from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, reason
+from dopafed_client.home.folder import PATIENT_KEY, NodeHome
+from dopafed_client.home.proxy import proxy_for
 from dopafed_common.data.files import walk
 from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.listing import label_file, survey
 from dopafed_common.data.records import Record
 from dopafed_common.errors import UserError, listed
-from dopafed_common.models.backbone_files import kept_backbones, pinned_backbone
+from dopafed_common.identity.address import ip_of, split_address
+from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
 from dopafed_common.models.spec import OnBackbone
-from dopafed_common.wire.address import ip_of, split_address
 from dopafed_common.wire.frames import CHECK
 
 _PATIENCE = 10

@@ -11,11 +11,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from dopafed_client.consent.chain import Chain
-from dopafed_client.node import home as layout
-from dopafed_client.node.channel import Credentials, Origin, reason
-from dopafed_client.node.home import Membership, NodeHome
-from dopafed_client.node.key_files import read_identity_key
+from dopafed_client.boundary.chain import Chain
+from dopafed_client.home import folder as layout
+from dopafed_client.home.credentials import Credentials, Origin, reason
+from dopafed_client.home.folder import Membership, NodeHome
+from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.identity.invite import Invite

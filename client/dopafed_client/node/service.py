@@ -17,13 +17,13 @@ import grpc
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from dopafed_client.app import client_app
-from dopafed_client.node.channel import REJOIN, is_refusal, reason
-from dopafed_client.node.home import NodeHome
+from dopafed_client.home.credentials import REJOIN, is_refusal, reason
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.node.app import client_app
 from dopafed_client.node.join import renew_if_due
-from dopafed_client.participant import Participant
+from dopafed_client.node.participant import Participant
 from dopafed_common.errors import UserError
-from dopafed_common.models.machine import Machine
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.storage import StoredFileError, sweep
 from dopafed_common.wire import flower

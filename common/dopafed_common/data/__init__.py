@@ -1,1 +1,6 @@
-"""Reading images and their labels from disk."""
+"""A dataset on disk, as a list of labelled records and as decoded pictures.
+
+`listing` makes `records` from a label file, class folders or an archive, with the help of `labels` and the operator's
+`reading`. `classes` matches the labels to a study's, and `identity` checks that each id means one person. `images`
+decodes a file through `decoding`, within the `limits` and one budget of `memory`.
+"""

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from dopafed_common.identity.address import Address
 from dopafed_common.schema import Document, Name
-from dopafed_common.wire.address import Address
 
 
 class Invite(Document):

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from pydantic import Field
 
 from dopafed_common.schema import Document, Hex32, Name
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 
 Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.backbone import Embedding
-from dopafed_common.models.backbone_files import BackboneFiles, pinned_backbone
+from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.backbones.files import BackboneFiles, pinned_backbone
 from dopafed_common.models.spec import TunedSpec
 from dopafed_common.study.plan import Layers
 

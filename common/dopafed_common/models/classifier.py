@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged, with_checksum
 from dopafed_common.errors import UserError
-from dopafed_common.models.inputs import InputReader
-from dopafed_common.models.machine import Machine, device_named
+from dopafed_common.inputs.machine import Machine, device_named
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import Model, build, load_weights, weights_of
 from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.schema import Document, Hex32
@@ -36,7 +36,7 @@ class _Description(Document):
 def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> torch.nn.Module:
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
         return build(spec, classes, store)
-    from dopafed_common.distillation.networks import build_student  # torch-geometric is slow to import.
+    from dopafed_common.models.students.networks import build_student  # torch-geometric is slow to import.
 
     return build_student(spec, classes)
 
@@ -88,13 +88,17 @@ class Classifier:
     def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
         return scores.sigmoid() if self.multi_label else scores.softmax(1)
 
-    def decide(self, chances: NDArray[np.float32]) -> NDArray[np.bool_]:
+    def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
         """For each row of probabilities, the class or the findings that the model names."""
-        return chances >= 0.5 if self.multi_label else np.eye(len(self.classes), dtype=bool)[chances.argmax(axis=1)]
+        return (
+            probabilities >= 0.5
+            if self.multi_label
+            else np.eye(len(self.classes), dtype=bool)[probabilities.argmax(axis=1)]
+        )
 
-    def labels(self, chances: NDArray[np.float32]) -> list[str]:
+    def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
         """That in words. Findings are joined by a bar."""
-        return ["|".join(itertools.compress(self.classes, row)) for row in self.decide(chances)]
+        return ["|".join(itertools.compress(self.classes, row)) for row in self.decide(probabilities)]
 
     @property
     def guess(self) -> NDArray[np.float32]:

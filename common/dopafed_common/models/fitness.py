@@ -3,11 +3,11 @@
 import torch
 
 from dopafed_common.errors import UserError
-from dopafed_common.models.architectures import ARCHITECTURES
-from dopafed_common.models.backbone import Embedding
+from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
+from dopafed_common.inputs.backbones.embedding import Embedding
 
 
-def require_fit(embedding: Embedding, name: str, image_size: int) -> None:
+def require_tunable(embedding: Embedding, name: str, image_size: int) -> None:
     """The size is tried on a blank, or a study would spend its budget on gradients that all fail and count as zero."""
     kind = embedding.model.config.model_type
     if reason := ARCHITECTURES[kind].why_frozen:

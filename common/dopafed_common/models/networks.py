@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.models.adapted import adapted
-from dopafed_common.models.backbone import Embedding
-from dopafed_common.models.fitness import require_fit
+from dopafed_common.models.fitness import require_tunable
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
 
@@ -133,11 +133,11 @@ def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
             return Tuned(spec, classes, store)
 
 
-def fit_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
+def checked_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
     """The network, unless it has a layer that cannot be trained privately. Only a backbone's layers are not ours."""
     network = build(spec, classes, store)
     if isinstance(network, Tuned) and isinstance(spec, TunedSpec):
-        require_fit(network.embedding, spec.backbone.name, spec.image_size)
+        require_tunable(network.embedding, spec.backbone.name, spec.image_size)
     return network
 
 

@@ -1,6 +1,6 @@
 """An upper bound on the ε of many rounds, which holds in spite of the rounding in their convolution.
 
-An FFT errs by a fixed amount, which can exceed a δ of 1e-12. So each round's chances p(l) are first tilted to
+An FFT errs by a fixed amount, which can exceed a δ of 1e-12. So each round's probabilities p(l) are first tilted to
 p(l)·exp(λl)/M, where M makes them sum to 1. Tilting commutes with convolution, so with t for the tilted total,
 
     δ(ε) = ΠM · exp(−λε) · Σ t(l)·w(l − ε),   where w(x) = exp(−λx)·(1 − exp(−x)) for x > 0, and 0 otherwise.
@@ -22,7 +22,7 @@ from dopafed_common.privacy.losses import Floats, Losses
 
 _MOST_POINTS = 2**22
 _ROUNDING = 2.0**-53
-# Of the tilted chances, a convolution's window may leave out this much.
+# Of the tilted probabilities, a convolution's window may leave out this much.
 _TRUNCATION = 1e-15
 # A table's δ and its losses come from logarithms and Gaussian tails, and are right to some hundred roundings. Each
 # round is allowed this relative error in both.
@@ -112,7 +112,7 @@ def _power(table: Losses, rounds: int) -> Losses:
 
 
 def _tilted(table: Losses, tilt: float) -> tuple[Floats, float]:
-    """The tilted chances, and log M."""
+    """The tilted probabilities, and log M."""
     with np.errstate(divide="ignore"):
         logs = np.log(table.probabilities) + tilt * table.values
     scaled = np.exp(logs - logs.max())

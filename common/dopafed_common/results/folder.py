@@ -8,19 +8,19 @@ import safetensors
 
 from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
-from dopafed_common.pages.report import report
-from dopafed_common.results.looks import Looks
+from dopafed_common.results.pages.report import report
+from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import summary
 from dopafed_common.storage import write_whole
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 
 STUDY = "study.json"
 MODEL = "model.safetensors"
 STUDENT = "student.safetensors"
 VOTES = "votes.safetensors"
-LOOKS = "attention.json"
+PICTURES = "attention.json"
 RELEASES = "releases.json"
 REPORT = "report.html"
 SUMMARY = "summary.txt"
@@ -32,18 +32,18 @@ def write_run(
     study: Study,
     products: Mapping[str, bytes],
     result: Result,
-    looks: Looks | None = None,
+    pictures: AttentionPictures | None = None,
     own: OwnReleases | None = None,
 ) -> None:
     """`products` are those of MODEL, STUDENT and VOTES that the run has."""
     write_whole(folder / STUDY, study.document)
     for name, content in products.items():
         write_whole(folder / name, content)
-    if looks:
-        write_whole(folder / LOOKS, looks.encoded())
+    if pictures:
+        write_whole(folder / PICTURES, pictures.encoded())
     if own:
         write_whole(folder / RELEASES, own.encoded())
-    write_whole(folder / REPORT, report(study, result, looks, own).encode())
+    write_whole(folder / REPORT, report(study, result, pictures, own).encode())
     write_whole(folder / SUMMARY, summary(result, own).encode() + b"\n")
     write_whole(folder / RESULT, result.encoded())  # Last, so that a folder with a result is complete.
 
@@ -76,11 +76,15 @@ def report_of(folder: Path) -> str:
     """A finished run's report, written again."""
     result, path = read_result(folder), folder / RELEASES
     own = OwnReleases.checked(path.read_bytes(), str(path)) if path.exists() else None
-    return report(read_study(folder, result.digest), result, read_looks(folder), own)
+    return report(read_study(folder, result.digest), result, read_pictures(folder), own)
 
 
-def read_looks(folder: Path) -> Looks | None:
-    return Looks.checked((folder / LOOKS).read_bytes(), str(folder / LOOKS)) if (folder / LOOKS).exists() else None
+def read_pictures(folder: Path) -> AttentionPictures | None:
+    return (
+        AttentionPictures.checked((folder / PICTURES).read_bytes(), str(folder / PICTURES))
+        if (folder / PICTURES).exists()
+        else None
+    )
 
 
 def read_study(folder: Path, digest: str | None = None) -> Study:

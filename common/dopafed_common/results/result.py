@@ -8,8 +8,8 @@ from dopafed_common.models.spec import OnBackbone
 from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.releases import Stretch
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
-from dopafed_common.study.frozen import Study
 from dopafed_common.study.guarantee import Guarantee, accounted
+from dopafed_common.study.terms import Study
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Curves = Annotated[

@@ -11,9 +11,9 @@ from dopafed_common.models.spec import (
 )
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.study.distillation import Distillation, NetworkTeachers
-from dopafed_common.study.frozen import Terms
+from dopafed_common.stages.voting import Distillation, NetworkTeachers
 from dopafed_common.study.guarantee import guarantee, in_words
+from dopafed_common.study.terms import Terms
 
 
 def design(terms: Terms) -> list[str]:

@@ -1,1 +1,5 @@
-"""The server's folder, its certificate authority and who has joined."""
+"""Which hospitals may connect.
+
+`home` is the server's folder. Its `authority` signs invitations and certificates, and its `registry` records who is
+invited, enrolled or revoked.
+"""

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from dopafed_common.wire.address import ip_of
+from dopafed_common.identity.address import ip_of
 
 
 class Role(StrEnum):

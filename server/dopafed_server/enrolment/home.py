@@ -8,12 +8,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from dopafed_common.errors import UserError
+from dopafed_common.identity.address import Address, is_loopback, split_address
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
 from dopafed_common.identity.loading import load_certificate, load_tls_key, require_pair
 from dopafed_common.schema import NAME_RULE, Document, is_name
 from dopafed_common.storage import RESTORE, private_folder, read_document, read_stored, sweep, write_whole
-from dopafed_common.wire.address import Address, is_loopback, split_address
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
 from dopafed_server.enrolment.registry import REGISTRY, Member, Objection, RegistryFile
 

@@ -1,1 +1,5 @@
-"""Getting private sums from hospitals that come and go."""
+"""One round after another, with none asked twice.
+
+`attendance` finds the hospitals that are ready, and `backoff` leaves out those that keep failing. The `journal` records
+a round before `private_sum` sends it and adds up the answers.
+"""

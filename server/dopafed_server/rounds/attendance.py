@@ -14,11 +14,11 @@ from flwr.serverapp import Grid
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import OFFER, POOL, PoolHeld, PoolPart, Refusal, pack, unpack
-from dopafed_server.control import Desk
-from dopafed_server.rounds.standing import Standing
-from dopafed_server.voting_pool import VotingPool
+from dopafed_server.control import LiveRun
+from dopafed_server.planning.voting_pool import VotingPool
+from dopafed_server.rounds.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ def why_not(reply: Message | None) -> str:
 
 
 class Attendance:
-    def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None, desk: Desk) -> None:
-        self.standing = Standing()
+    def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None, live: LiveRun) -> None:
+        self.backoff = Backoff()
         self._grid = grid
         self._connected = connected
         self._study = study
         self._pool = pool
-        self._desk = desk
+        self._live = live
         self._ready: dict[int, SignedKey] = {}
         self._open_offers: dict[int, str] = {}
         self._next_offer: dict[str, float] = {}
@@ -67,7 +67,7 @@ class Attendance:
     def wait_for_quorum(self) -> dict[int, SignedKey] | None:
         """The ready hospitals, or None if the researcher finishes the study first."""
         self._wait(lambda: len(self._ready) >= self._study.terms.privacy.min_hospitals)
-        if self._desk.finish.is_set():
+        if self._live.finish.is_set():
             return None
         return dict(sorted(self._ready.items(), key=lambda item: item[1].hospital))
 
@@ -81,20 +81,20 @@ class Attendance:
         for node, key in asked.items():
             if node in failed:
                 del self._ready[node]
-                self.standing.failed(key.hospital)
+                self.backoff.failed(key.hospital)
                 self._reasons[key.hospital] = failed[node]
             else:
-                self.standing.answered(key.hospital)
+                self.backoff.answered(key.hospital)
 
     def reasons(self) -> dict[str, str]:
         """For each hospital: ready, or why not. Another thread may ask."""
-        connected, revoked = set(self._nodes.values()), self._desk.revoked()
+        connected, revoked = set(self._nodes.values()), self._live.revoked()
         ready = {key.hospital for key in self._ready.copy().values()}
 
         def reason(name: str) -> str:
             if name in revoked:
                 return "revoked"
-            if self.standing.is_barred(name) or self._has_had_the_pool_enough(name):
+            if self.backoff.is_barred(name) or self._has_had_the_pool_enough(name):
                 return "failed too often"
             if name not in connected:
                 return "not connected"
@@ -103,13 +103,13 @@ class Attendance:
         return {name: reason(name) for name in self._study.terms.hospitals}
 
     def _expected(self) -> int:
-        return len(self._study.terms.hospitals.keys() - self._desk.revoked())
+        return len(self._study.terms.hospitals.keys() - self._live.revoked())
 
     def _wait(self, enough: Callable[[], bool]) -> None:
         reported, reported_at = "", time.monotonic()
         while True:
             self._poll()
-            if enough() or self._desk.finish.is_set():
+            if enough() or self._live.finish.is_set():
                 return
             if time.monotonic() > reported_at + _REPORT_INTERVAL:
                 awaited = ", ".join(f"{name} ({why})" for name, why in self.reasons().items() if why != "ready")
@@ -132,7 +132,7 @@ class Attendance:
         now = time.monotonic()
         for node, name in nodes.items():
             is_idle = node not in self._ready and node not in self._open_offers
-            if is_idle and now >= self._next_offer.get(name, now) and self.standing.may_ask(name):
+            if is_idle and now >= self._next_offer.get(name, now) and self.backoff.may_ask(name):
                 self._ask(node, Message(pack(payload=self._study.document), node, OFFER))
                 self._next_offer[name] = now + _OFFER_INTERVAL
 

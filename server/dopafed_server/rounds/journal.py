@@ -12,7 +12,7 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.results.result import Span
 from dopafed_common.storage import write_whole
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_server.rounds.journal_files import COPIES, Notes, State, read_copies, write_copy
 
 __all__ = ["Journal", "State"]

@@ -11,7 +11,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.integers import decode
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.study.frozen import Study
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, Refusal, Round, pack, unpack
 from dopafed_server.rounds.attendance import why_not
 

@@ -1,1 +1,6 @@
-"""What the server asks in each stage, and what it makes of the sums."""
+"""What the server asks in each stage, and what it makes of the sums.
+
+`aggregation` has the table of aggregators and feeds each from the earlier ones. `repeated` averages a sum that is asked
+several times, `statistics` reads counts from such a mean, and `training` takes a step for each sum. `conclusion` turns
+the outcome into a run folder.
+"""

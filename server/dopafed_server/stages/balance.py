@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.terms import Terms
 
 _WEIGHT_POWER = 0.5
 # Above 1 in all, since clipping favours the common classes beyond their share.
@@ -12,7 +12,7 @@ _SHIFT = 1.25
 
 def for_training(terms: Terms, shares: Tensor) -> dict[str, Tensor]:
     """The model's buffers while it trains."""
-    if terms.model.multi_label:  # Learning that a finding is rare would use up the clipped gradients.
+    if terms.model.multi_label:  # Aggregation that a finding is rare would use up the clipped gradients.
         return {"prior": shares.logit()}
     if terms.optimiser.balance != "weights":
         return {}

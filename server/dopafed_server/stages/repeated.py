@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.result import Span
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.terms import Terms
 from dopafed_server.rounds.journal_files import State
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.study.frozen import STATISTICS_SCALES, Terms, finding_scales
+from dopafed_common.study.terms import STATISTICS_SCALES, Terms, finding_scales
 from dopafed_server.rounds.journal_files import State
 
 

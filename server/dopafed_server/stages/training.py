@@ -10,8 +10,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from dopafed_common.models.networks import Head, build, weights_of
 from dopafed_common.models.spec import TunedSpec
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.study.frozen import Terms
-from dopafed_server.checkpoint import Checkpoint
+from dopafed_common.study.terms import Terms
+from dopafed_server.planning.checkpoint import Checkpoint
 from dopafed_server.rounds.journal_files import State
 from dopafed_server.stages.balance import for_training, for_use
 from dopafed_server.stages.features import fit_inputs

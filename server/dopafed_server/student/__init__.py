@@ -1,1 +1,5 @@
-"""From noisy votes to a student. Nothing here touches a hospital, so none of it costs privacy."""
+"""From noisy votes to a student's labels.
+
+`settings` fills in the defaults, and `outlook` says beforehand how many labels will be right. After the votes,
+`smoothing` takes noise out of the totals and `labels` turns them into what the student learns from.
+"""

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from dopafed_common.distillation.features import Components
+from dopafed_common.inputs.components import Components
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.study.distillation import Distillation
+from dopafed_common.stages.voting import Distillation
 from dopafed_server.student.smoothing import leads, smoothed_leads
 
 log = logging.getLogger(__name__)
@@ -29,13 +29,13 @@ def labels_from(
         values = smoothed_leads(votes, Components.fitted(model_inputs, distillation.components))
     else:
         values = leads(votes)
-    chances = softmax(_SHARPNESS * values / max(float(values.std()), 1e-12), axis=1)
+    probabilities = softmax(_SHARPNESS * values / max(float(values.std()), 1e-12), axis=1)
     if model is not None:
-        chances += lessons.model_weight * (model - chances)
+        probabilities += lessons.model_weight * (model - probabilities)
     if lessons.labels == "hard":
-        chances = np.eye(chances.shape[1])[chances.argmax(axis=1)]
+        probabilities = np.eye(probabilities.shape[1])[probabilities.argmax(axis=1)]
     places = _above(values, lessons.threshold or 0)
-    return places, chances[places].astype(np.float32)
+    return places, probabilities[places].astype(np.float32)
 
 
 def _above(values: NDArray[np.float64], threshold: float) -> NDArray[np.intp]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from dopafed_common.study.frozen import Terms
+from dopafed_common.study.terms import Terms
 from dopafed_server.stages.repeated import noise_of_mean
 
 # The right class's lead, in votes for each teacher, when they barely agree, typically, and when they are unanimous.

@@ -3,7 +3,7 @@
 import math
 
 from dopafed_common.models.spec import HeadSpec, ModelSpec, PatchGatSpec, PixelsSpec, StudentSpec
-from dopafed_common.study.distillation import Distillation, HeadTeachers, Lessons, NetworkTeachers, PoolPin
+from dopafed_common.stages.voting import Distillation, HeadTeachers, NetworkTeachers, PoolPin, StudentTraining
 from dopafed_common.study.plan import Plan
 
 _HEADS_IN_ALL = 3000
@@ -44,7 +44,7 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
 
     showings, fewest, most = _SHOWINGS[student.network]
     default_weight = _MODEL_WEIGHT if plan.trains else 0.0
-    lessons = Lessons(
+    lessons = StudentTraining(
         labels=asked.labels,
         smoothing=asked.smoothing,
         threshold=asked.threshold,

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.distillation.features import Components
+from dopafed_common.inputs.components import Components
 from dopafed_common.results.votes import NoisyVotes
 
 _DECAYS = (0, 0.5, 1, 1.5, 2, 3)

@@ -1,1 +1,4 @@
-"""A Flower Grid over one mutual-TLS gRPC stream for each hospital."""
+"""The server's side of the connections.
+
+`endpoint` serves gRPC over mutual TLS, and `grid` presents the hospitals' streams to the ServerApp as a Flower Grid.
+"""

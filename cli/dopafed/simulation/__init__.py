@@ -1,1 +1,0 @@
-"""A deployment on one machine."""

@@ -1,0 +1,38 @@
+"""A verdict in words, and as JSON."""
+
+import json
+from collections import Counter
+
+from dopafed.tools.checking.verdict import Verdict
+from dopafed_common.terminal import harmless
+
+
+def as_json(verdict: Verdict) -> str:
+    report = {
+        "format": 1,
+        "images": len(verdict.records),
+        "patients": verdict.patients,
+        "classes": verdict.classes,
+        "multi_label": verdict.multi_label,
+        "splits": _splits(verdict),
+        "problems": verdict.problems,
+        "notes": verdict.notes,
+    }
+    return json.dumps(report, indent=2, ensure_ascii=False)
+
+
+def in_words(verdict: Verdict) -> str:
+    patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
+    lines = [f"{len(verdict.records):,} usable images{patients}"]
+    tables = {"Findings" if verdict.multi_label else "Classes": verdict.classes, "Splits": _splits(verdict)}
+    for heading, counts in tables.items():
+        if counts:
+            lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]
+    for heading, texts in (("Notes", verdict.notes), ("Problems", verdict.problems)):
+        if texts:
+            lines += ["", heading, *(f"  - {text}" for text in texts)]
+    return "\n".join(map(harmless, lines + ["", "No problems."] * (not verdict.problems)))
+
+
+def _splits(verdict: Verdict) -> dict[str, int]:
+    return dict(Counter(record.split for record in verdict.records if record.split))

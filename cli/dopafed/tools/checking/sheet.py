@@ -1,0 +1,74 @@
+"""A contact sheet: some images of each class, decoded and resized as for the model."""
+
+import io
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dopafed.tools.checking.verdict import Demands
+from dopafed_common.data.files import read_file
+from dopafed_common.data.images import decode, resized
+from dopafed_common.data.records import Record
+from dopafed_common.data.text import class_key
+from dopafed_common.errors import UserError
+from dopafed_common.storage import write_whole
+
+_COLUMNS, _ROWS, _MOST_CLASSES = 8, 8, 40
+_TILE, _GAP, _LINE = 224, 6, 20
+
+
+def refuse_place(sheet: Path, data: Path) -> None:
+    if sheet.suffix.lower() != ".png" or sheet.exists():
+        raise UserError(f"--contact-sheet needs the name of a new .png file (found {sheet}).")
+    if data.is_dir() and sheet.resolve().is_relative_to(data.resolve()):
+        raise UserError("Put the contact sheet outside the dataset, or it would be read as one of its images.")
+
+
+def write_sheet(records: Sequence[Record], demands: Demands, path: Path) -> None:
+    groups: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        for name in record.names or ["public" if record.split == "public" else "no finding"]:
+            groups[class_key(name)].append(record)
+    most = _COLUMNS * max(1, _ROWS // len(groups))
+    # Spread over the list, since an export's first images often come from one device.
+    samples = {
+        f"{name}: {len(group):,}": [
+            group[n * len(group) // min(most, len(group))] for n in range(min(most, len(group)))
+        ]
+        for name, group in sorted(groups.items())[:_MOST_CLASSES]
+    }
+    across, down = _TILE + _GAP, _TILE + _LINE + _GAP
+    height = sum(_LINE + _GAP + math.ceil(len(sample) / _COLUMNS) * down for sample in samples.values())
+    sheet = Image.new("RGB", (_GAP + min(_COLUMNS, max(map(len, samples.values()))) * across, _GAP + height), "white")
+    pen, top = ImageDraw.Draw(sheet), _GAP
+    for heading, sample in samples.items():
+        pen.text((_GAP, top), _drawable(heading), "black", ImageFont.load_default(18))
+        top += _LINE + _GAP
+        for place, record in enumerate(sample):
+            left, upper = _GAP + place % _COLUMNS * across, top + place // _COLUMNS * down
+            sheet.paste(_tile(record.path, demands), (left, upper))
+            name = f"{record.path.parent.name}/{record.path.name}"[-32:]
+            pen.text((left, upper + _TILE + 2), _drawable(name), "#444", ImageFont.load_default(12))
+        top += math.ceil(len(sample) / _COLUMNS) * down
+    content = io.BytesIO()
+    sheet.save(content, "PNG")
+    write_whole(path, content.getvalue(), private=True)
+
+
+def _tile(path: Path, demands: Demands) -> Image.Image:
+    seen = resized(decode(read_file(path), str(path), demands.ct_window).pixels, demands.image_size)
+    image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
+    return image.resize(
+        (_TILE, _TILE), Image.Resampling.NEAREST if demands.image_size < _TILE else Image.Resampling.BOX
+    )
+
+
+def _drawable(text: str) -> str:
+    """Pillow's own font has no accents."""
+    letters = (letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
+    return "".join(letter if letter.isascii() and letter.isprintable() else "?" for letter in letters)

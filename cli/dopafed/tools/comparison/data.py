@@ -1,0 +1,103 @@
+"""The data that every method gets: the same patients at the same hospitals, as the same inputs."""
+
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dopafed.tools.comparison.sums import Patients
+from dopafed.tools.simulation.setup import SharedData
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.files import content_hash
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.spec import ModelSpec, frozen
+from dopafed_common.privacy.assignment import draw
+from dopafed_common.progress import Progress
+from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Terms
+from dopafed_server.planning.own_images import OwnImages, read_inputs
+from dopafed_server.planning.proposal import model_spec, propose, require_complete
+
+_FIFTHS = 5
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Who trains, and what is scored."""
+
+    shares: list[Patients]
+    inputs: NDArray[np.float32]
+    targets: list[Target]
+
+
+@dataclass(frozen=True)
+class ComparisonData:
+    plan: Plan
+    model: ModelSpec
+    cohort: Cohort
+    counted: Cohort
+    """The same patients, as the statistics take them."""
+    pool: NDArray[np.float32]
+    test: Experiment
+    machine: Machine
+
+    @classmethod
+    def of(cls, shared: SharedData, cache: Path, device: str, progress: Progress) -> "ComparisonData":
+        plan, listing, own = shared.plan, shared.listing, OwnImages.of(shared.plan)
+        classes, _ = require_complete(plan)
+        pool = own.pool or ([record.path for record in listing.split("public")] if plan.model.is_backbone else [])
+        test = own.test or [record.path for record in listing.split("test")]
+        if not test:
+            raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
+        records = [(hospital, record) for hospital, share in enumerate(shared.shares.values()) for record in share]
+        groups: dict[str | int | None, list[int]] = defaultdict(list)
+        for place, (_, record) in enumerate(records):
+            groups[record.patient if plan.privacy.unit == "patient" else place].append(place)
+        hospitals, firsts = zip(*(records[group[0]] for group in groups.values()), strict=True)
+
+        model = model_spec(plan, len(pool), server := Machine(cache / "server", device))
+        at_server = read_inputs(model, pool, test, server, progress)
+        paths = [record.path for _, record in records]
+        machine = Machine(cache / "hospitals", device)
+        inputs = {
+            spec.kind: torch.from_numpy(
+                InputReader(spec, machine, quick=True).read(paths, private=True, progress=progress)
+            )
+            for spec in ([model, frozen(model)] if plan.model.tune else [model])
+        }
+        cohort = Cohort(
+            inputs[model.kind],
+            torch.tensor(targets_of([record for _, record in records], classes, listing.source)),
+            list(groups.values()),
+            [record.patient or content_hash(record.path) for record in firsts],
+            list(map(str, paths)),
+        )
+        shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(shared.shares))]
+        targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
+        counted = replace(cohort, inputs=inputs[frozen(model).kind])
+        return cls(plan, model, cohort, counted, at_server.pool, Experiment(shares, at_server.test, targets), machine)
+
+    def terms(self, epsilon: float) -> Terms:
+        """The study that `simulate` would propose, with the noise that spends `epsilon`."""
+        training = self.plan.training.model_copy(update={"noise_multiplier": None})
+        plan = self.plan.model_copy(update={"training": training}).changed({"privacy.epsilon": epsilon})
+        stand_ins = {name: secrets.token_hex(32) for name in require_complete(self.plan)[1]}
+        pool_hash = secrets.token_hex(32) if len(self.pool) else None
+        return propose(plan, stand_ins, self.model, pool_hash).terms
+
+    def validation(self, fold: int) -> Experiment:
+        """A fifth of the training patients is scored, and the others train. The test split has no part in it."""
+        key, cohort = f"{self.plan.training.seed} fold".encode(), self.cohort
+        is_held = np.array([int(_FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
+        if is_held.all() or not is_held.any():
+            raise UserError("There are too few patients to choose settings on a fifth of them. Use --no-tuning.")
+        places = [place for patient in np.flatnonzero(is_held) for place in cohort.groups[patient]]
+        shares = [share[~is_held[share]] for share in self.test.shares]
+        return Experiment(shares, cohort.inputs[places].numpy(), cohort.labels[places].tolist())

@@ -1,0 +1,82 @@
+"""Choosing each method's setting on validation patients, and then scoring it on the test split."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import mean
+
+import numpy as np
+
+from dopafed.tools.comparison.data import ComparisonData, Experiment
+from dopafed.tools.comparison.methods import METHODS, Method, Setting
+from dopafed.tools.comparison.training import Trainer
+from dopafed_common.progress import Progress
+from dopafed_common.study.guarantee import guarantee
+from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.scoring import score
+from dopafed_server.planning.checkpoint import checkpoint_of
+
+MEASURES = ("accuracy", "balanced_accuracy", "auc")
+_FOLDS = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    method: Method
+    epsilon: float | None
+    setting: Setting
+    runs: list[dict[str, float | None]]
+
+    def values(self, measure: str) -> list[float]:
+        return [value for run in self.runs if (value := run[measure]) is not None]
+
+
+def measure_of(compared: ComparisonData) -> str:
+    """What settings are chosen by, and what the plot shows."""
+    return "auc" if compared.plan.multi_label else "balanced_accuracy" if compared.plan.training.balance else "accuracy"
+
+
+def run_methods(
+    compared: ComparisonData,
+    epsilons: Sequence[float],
+    runs: int,
+    tuning: bool,
+    local_steps: int | None,
+    progress: Progress,
+) -> list[Row]:
+    studies = {epsilon: compared.terms(epsilon) for epsilon in epsilons}
+    for terms in studies.values():
+        guarantee(terms)
+    trainer = Trainer(
+        compared.cohort, terms, compared.pool, compared.counted, checkpoint_of(compared.plan), compared.machine
+    )
+    measure = measure_of(compared)
+    folds = [compared.validation(fold) for fold in range(_FOLDS if tuning else 0)]
+    cases = [(m, epsilon) for m in METHODS for epsilon in ([None] if m.noise == "none" else epsilons)]
+    # Nothing here is released, so the noise may have a seed, and a comparison can be repeated.
+    random, done = np.random.default_rng(compared.plan.training.seed), itertools.count(1)
+    total = sum(len(folds) * len(method.settings(local_steps)) + runs for method, _ in cases)
+
+    def scored(
+        terms: Terms, method: Method, setting: Setting, experiment: Experiment, run: int
+    ) -> dict[str, float | None]:
+        optimiser = terms.optimiser.model_copy(update={"seed": terms.optimiser.seed + run})
+        found = []
+        for model in trainer.models(
+            terms.model_copy(update={"optimiser": optimiser}), method, setting, experiment.shares, random
+        ):
+            probabilities = np.nan_to_num(model.classify(experiment.inputs))
+            found.append(score(probabilities, model.decide(probabilities), experiment.targets, terms.classes, "test"))
+        progress("Training", next(done), total)
+        values = {name: [getattr(one, name) for one in found] for name in MEASURES}
+        return {name: None if None in each else mean(each) for name, each in values.items()}
+
+    rows = []
+    for method, epsilon in cases:
+        terms, settings = studies[epsilon or epsilons[0]], method.settings(local_steps)
+        merits = [sum(scored(terms, method, one, fold, 0)[measure] or 0 for fold in folds) for one in settings]
+        setting = settings[int(np.argmax(merits))]
+        rows.append(
+            Row(method, epsilon, setting, [scored(terms, method, setting, compared.test, n) for n in range(runs)])
+        )
+    return rows

@@ -1,0 +1,120 @@
+"""`export`: a classifier as one ONNX file, backbone included."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dopafed_common.errors import RunError, UserError
+from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.backbones.files import pinned_backbone
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.networks import Tuned
+from dopafed_common.models.spec import HeadSpec, OnBackbone, PatchGatSpec
+from dopafed_common.results.result import Result
+from dopafed_common.storage import write_whole
+
+INPUT, OUTPUT = "pixels", "probabilities"
+_TOLERANCE = 1e-3
+
+
+class _Whole(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        spec, self.network, self._probabilities = classifier.spec, classifier.network, classifier.probabilities
+        self._options = {"plainly": True} if classifier.has_attention else {}
+        self.embedding: nn.Module = nn.Identity()
+        if isinstance(self.network, Tuned):
+            self.backbone = self.network.embedding  # The exporter looks for weights in submodules.
+        if isinstance(spec, HeadSpec | PatchGatSpec):
+            files = pinned_backbone(spec.backbone, classifier.machine.backbones)
+            self.embedding = (
+                Embedding(files, layers=spec.layers) if isinstance(spec, HeadSpec) else Embedding(files, spec.grid)
+            )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self._probabilities(self.network(self.embedding(pixels), **self._options))
+
+
+def notes_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.json")
+
+
+def export(classifier: Classifier, result: Result, out: Path) -> float:
+    """Write `out` and its notes. Returns how far onnxruntime's probabilities are from ours on trial images."""
+    if taken := [path for path in (out, notes_path(out)) if path.exists()]:
+        raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
+    notes = json.dumps(_notes(classifier, result), indent=2, ensure_ascii=False)
+    content = _onnx(_Whole(classifier).eval(), classifier.spec.image_size, notes)
+    if not (difference := _difference(content, classifier)) <= _TOLERANCE:
+        raise RunError(
+            f"The exported model's probabilities differ from dopafed's by {difference:.2g}. Nothing was written."
+        )
+    write_whole(out, content)
+    write_whole(notes_path(out), notes.encode() + b"\n")
+    return difference
+
+
+def _onnx(whole: _Whole, size: int, notes: str) -> bytes:
+    example = torch.zeros(2, 3, size, size)
+    whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            names: dict[str, Any] = {
+                "input_names": [INPUT],
+                "output_names": [OUTPUT],
+                "dynamic_shapes": [{0: "images"}],
+            }
+            program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
+        assert program is not None
+        model = program.model_proto
+        for part in (*model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info, model.graph):
+            part.ClearField("metadata_props")  # The exporter's traces, with this machine's paths.
+        model.metadata_props.add(key="dopafed", value=notes)
+        return bytes(model.SerializeToString())
+    except Exception as error:  # A backbone can use what ONNX lacks, or pass its 2 GB.
+        raise RunError(f"This model cannot be written as ONNX: {error!r:.500}") from None
+
+
+def _difference(content: bytes, classifier: Classifier) -> float:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    size, random = classifier.spec.image_size, np.random.default_rng(0)
+    pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
+    (theirs,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
+    return float(np.abs(theirs - classifier.classify(classifier.reader.of_resized(list(pixels)))).max())
+
+
+def _notes(classifier: Classifier, result: Result) -> dict[str, Any]:
+    spec, size = classifier.spec, classifier.spec.image_size
+    window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
+    return {
+        "format": 1,
+        "warning": "A research model, and not a medical device.",
+        "study": result.study,
+        "digest": result.digest,
+        "privacy": result.privacy.model_dump(),
+        "backbone": Path(spec.backbone.name).name if isinstance(spec, OnBackbone | PatchGatSpec) else None,
+        "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
+        "image_size": size,
+        "ct_window": spec.ct_window and spec.ct_window.model_dump(),
+        "preprocessing": [
+            f"Decode to upright RGB in [0, 1], as dopafed.load_image(path{window}) does. Eight bits are divided by "
+            "255, grey is repeated three times, and DICOM goes through its rescale and window.",
+            f"Resize the whole image to {size} by {size}, without cropping. Resize each channel as float32 with "
+            "Pillow's bicubic filter, which is antialiased.",
+            "Clip to [0, 1], and put the channels first. All further normalisation is inside the model.",
+        ],
+        "output": {"name": OUTPUT, "type": "float32", "shape": ["images", len(classifier.classes)]},
+        "classes": classifier.classes,
+        "multi_label": classifier.multi_label,
+        "balanced": spec.balanced,
+        "decision": "Each finding from 0.5." if classifier.multi_label else "The class with the largest probability.",
+    }

@@ -1,0 +1,147 @@
+"""The simulation's server and hospital processes.
+
+This program imports the slow libraries once and then forks, so that eleven processes start in the time of one. It
+reads no images and makes no keys: each process does that for itself, with the code of a deployment.
+"""
+
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from dopafed.display import logging_to
+from dopafed.tools.simulation.events import Reporter
+from dopafed.tools.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
+from dopafed.tools.simulation.shares import share_reading
+from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.census import Overruling
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.node.join import join
+from dopafed_client.node.service import run_node
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.parallel import CORES
+from dopafed_common.errors import DopafedError, UserError
+from dopafed_common.inputs.machine import Machine
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.planning.proposal import unit_of
+from dopafed_server.service import ROUND_TIMEOUT, run_study
+
+_STDOUT = 1
+# The hospitals share one machine, so a large network's round can be slow. One that ends is noticed at once.
+_LONG_ROUND = 86_400.0
+
+
+def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
+    torch.set_num_threads(CORES)
+    home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
+    folder = home.folder / SERVER_RUN
+    run_study(
+        home,
+        setup.plan,
+        folder,
+        machine,
+        reporter.progress,
+        round_timeout=_LONG_ROUND if setup.plan.model.is_large else ROUND_TIMEOUT,
+        test_source=setup.test_source,
+        patients=setup.patients,
+    )
+    gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
+
+
+def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
+    torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
+    home = join(folder, folder / f"{folder.name}.invite", patience=600)
+    plan, privacy = setup.plan, setup.plan.privacy
+    reading = share_reading(unit_of(plan) == "patient")
+    add_dataset(
+        home,
+        "share",
+        read_listing(folder / SHARE, reading, classes=plan.classes, multi_label=plan.multi_label),
+        epsilon_cap=privacy.epsilon,
+        delta_cap=privacy.delta,
+        unit=unit_of(setup.plan),
+        colluders=privacy.colluders,
+        reading=reading,
+        overruling=Overruling(setup.accept_ids),
+    )
+    threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
+    # The server has embedded the public images already, so the hospitals find them in its cache.
+    cache = Path(setup.cache)
+    run_node(home, Machine(cache / "hospitals", setup.device, public_cache=cache / "server"), reporter.progress)
+
+
+def _operator(home: NodeHome) -> None:
+    """Stand in for the person who reviews the study."""
+    while not (proposals := home.proposals()):
+        time.sleep(0.05)
+    approve(home, proposals[0].digest, None, even_if_empty=True, may_skip=False)
+
+
+def _reporting(reporter: Reporter, work: Callable[[], None]) -> None:
+    try:
+        work()
+    except (DopafedError, OSError) as error:
+        reporter.send("mistake" if isinstance(error, UserError) else "failure", str(error))
+        os._exit(1)
+    except Exception:
+        reporter.send("failure", traceback.format_exc())
+        os._exit(1)
+
+
+def _process(workspace: Path, setup: Setup, hospital: str | None) -> None:
+    # Events keep standard output to themselves; what a library prints goes to the log.
+    reporter = Reporter(hospital or SERVER, os.dup(_STDOUT))
+    os.dup2(sys.stderr.fileno(), _STDOUT)
+    threading.Thread(target=_end_with_the_command, daemon=True).start()
+    reporter.send("started", "", os.getpid())
+    with logging_to(reporter):
+        if hospital:
+            _reporting(reporter, lambda: _hospital(hospital_home(workspace, hospital), setup, reporter))
+        else:
+            _reporting(reporter, lambda: _server(workspace, setup, reporter))
+
+
+def _end_with_the_command() -> None:
+    """The command holds our standard input open, so it closes however the command ends, even by SIGKILL."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main(workspace: Path) -> None:
+    setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
+    if setup.plan.distillation:
+        importlib.import_module("dopafed_common.models.students.fitting")
+    if setup.plan.model.is_backbone:
+        importlib.import_module("huggingface_hub.file_download")
+    if setup.plan.model.tune:
+        importlib.import_module("transformers.modeling_utils")
+    gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
+    # macOS's system libraries do not survive a fork, and Windows has none.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    running = {}
+    for hospital in (None, *setup.hospitals):
+        process = context.Process(target=_process, args=(workspace, setup, hospital))  # type: ignore[attr-defined]
+        process.start()
+        running[process.sentinel] = hospital or SERVER, process
+    while running:
+        for sentinel in multiprocessing.connection.wait(list(running)):
+            name, process = running.pop(sentinel)
+            process.join()
+            try:
+                Reporter(name, _STDOUT).send("ended", "", process.exitcode)
+            except BrokenPipeError:
+                continue
+    os._exit(0)  # Unloading torch would take a second.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,177 @@
+"""What a simulation's processes are given, and the folder in which they work."""
+
+import itertools
+import logging
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dopafed.tools.simulation.shares import Partition, by_chance, by_column, with_splits, write_share
+from dopafed_client.boundary.entries import IdsAccepted
+from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.identity import doubts_about, refusal
+from dopafed_common.data.listing import read_listing
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.records import Listing, Record
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document, Text
+from dopafed_common.storage import private_folder, write_whole
+from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, EvaluationPlan, Plan
+from dopafed_server.enrolment.home import ServerHome
+
+log = logging.getLogger(__name__)
+
+WORKSPACE = "simulation"
+SERVER = "the server"  # No hospital's name has a space.
+SETUP = "setup.json"
+SHARE = "share.csv"
+SERVER_RUN = "run"
+_HOSPITALS = 10
+
+
+class Setup(Document):
+    plan: Plan
+    hospitals: list[str]
+    cache: str
+    device: str
+    test_source: str
+    patients: int
+    """Or images, if they are the unit."""
+    accept_ids: Text | None = None
+
+
+@dataclass(frozen=True)
+class SharedData:
+    plan: Plan
+    listing: Listing
+    shares: dict[str, list[Record]]
+
+
+def share_out(
+    data: Path,
+    study: Path | None,
+    count: int | None,
+    partition: str,
+    changes: Mapping[str, Any],
+    distill: bool = False,
+    reading: Reading = AS_FOUND,
+    *,
+    refuse_doubts: bool = False,
+) -> SharedData:
+    """Complete the plan from the data, which a simulation may read, and share the data out.
+
+    What the identity check finds is a warning, or with `refuse_doubts` an error.
+    """
+    method = Partition.parse(partition)
+    plan = read_plan(study) if study else Plan(name="simulation")
+    names = plan.hospitals
+    distillation = plan.distillation or (DistillationPlan() if distill else None)
+    evaluation = plan.evaluation or EvaluationPlan(share=0.0)  # The server has a test set, which costs nothing.
+    plan = plan.model_copy(update={"hospitals": None, "distillation": distillation, "evaluation": evaluation})
+    plan = plan.changed(changes)
+    if count is not None and not 1 <= count <= MOST_HOSPITALS:
+        raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
+
+    is_said = plan.classes or plan.multi_label or changes.get("multi_label") is not None
+    multi_label = plan.multi_label if is_said else None
+    listing = read_listing(data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column)
+    plan = plan.changed({"multi_label": listing.multi_label})
+    if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):
+        raise UserError(
+            f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
+            "the ids, give the real ones in a column, or protect single images with --patient-column none."
+        )
+    listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
+    if not (training := listing.split("train")):
+        raise UserError(f"{listing.source} has no images to train on.")
+    if plan.distillation and not plan.data.public and not listing.split("public"):
+        raise UserError(
+            f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
+            "images the split 'public', or name a folder of unlabelled images as data.public in a study file."
+        )
+    unit = plan.privacy.unit or ("patient" if listing.has_patients else "image")
+    if unit == "patient" and not listing.has_patients:
+        raise UserError(
+            f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
+            "or protect single images with --unit image."
+        )
+    if unit == "patient" and (doubts := doubts_about(listing.owners)):
+        if refuse_doubts:
+            raise refusal(doubts, listing.source, " Or protect single images, with --unit image.")
+        log.warning("The stated ε holds only if each id is one person, and %s (1 of %d).", doubts[0].words, len(doubts))
+    if plan.ordered and not plan.classes:
+        raise UserError("ordered needs the classes in their order. List them in the study file.")
+    labelled = training + listing.split("test")
+    classes = plan.classes or classes_of(labelled, listing.columns)
+    targets_of(labelled, classes, listing.source)
+
+    if method.column:
+        by_value = by_column(training, method.column, unit)
+        if count not in (None, len(by_value)):
+            raise UserError(f"The column {method.column!r} makes {len(by_value)} hospitals. Leave out --hospitals.")
+        shares = list(by_value.values())
+    else:
+        shares = by_chance(training, count or len(names or ()) or _HOSPITALS, method.concentration, plan.training.seed)
+    if names is None or len(names) != len(shares):
+        names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
+    plan = plan.changed({"classes": classes, "hospitals": names, "privacy.unit": unit})
+    return SharedData(plan, listing, dict(zip(names, shares, strict=True)))
+
+
+def checked_reason(accept_ids: str | None) -> str | None:
+    """Refuse a reason now that each hospital's ledger would refuse later."""
+    if accept_ids is None:
+        return None
+    return IdsAccepted.checked({"dataset": "share", "doubts": {}, "reason": accept_ids.strip()}, "--accept-ids").reason
+
+
+def make_room(out: Path) -> None:
+    """Refuse a folder that holds anything but unfinished simulations, and keep the last of those under a new name."""
+    if any(not path.name.startswith((".", WORKSPACE)) for path in out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose another --out.")
+    if (out / WORKSPACE).exists():
+        names = (out / f"{WORKSPACE}-unfinished-{number}" for number in itertools.count(1))
+        kept = (out / WORKSPACE).rename(next(name for name in names if not name.exists()))
+        log.info("Starting afresh. The unfinished run is kept in %s", kept)
+
+
+def hospital_home(workspace: Path, name: str) -> Path:
+    return workspace / "hospitals" / name
+
+
+def lay_out(
+    workspace: Path, shared: SharedData, cache: Path, device: str, test_source: str, accept_ids: str | None = None
+) -> Setup:
+    """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
+    listing = shared.listing
+    server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{free_port()}", None)
+    for name, records in shared.shares.items():
+        home = private_folder(hospital_home(workspace, name))
+        server.invite(name, home)
+        write_share(home / SHARE, records, listing.has_patients, shared.plan)
+    own: dict[str, Any] = {}
+    for split in ("public", "test"):
+        if (records := listing.split(split)) and getattr(shared.plan.data, split) is None:
+            own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", records, False, shared.plan))
+            own |= {"data.test_reading": AS_FOUND} if split == "test" else {}
+    training = listing.split("train")
+    setup = Setup(
+        plan=shared.plan.changed(own),
+        hospitals=list(shared.shares),
+        cache=str(cache),
+        device=device,
+        test_source=test_source,
+        patients=len({record.patient for record in training} if shared.plan.privacy.unit == "patient" else training),
+        accept_ids=accept_ids,
+    )
+    write_whole(workspace / SETUP, setup.encoded())
+    return setup
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,122 @@
+"""Dealing one dataset out to the server and the hospitals.
+
+Where a patient goes depends only on their own records and the seed, so one patient more moves nobody else.
+"""
+
+import csv
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dopafed_common.data.classes import UNKNOWN, targets_of
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.inspection import inspect_or_refuse
+from dopafed_common.data.reading import AS_FOUND, IGNORE, Reading
+from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.text import class_key
+from dopafed_common.errors import UserError
+from dopafed_common.privacy.assignment import draw
+from dopafed_common.study.plan import Plan
+
+_TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Partition:
+    concentration: float | None = None
+    column: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Partition":
+        kind, _, value = text.partition(":")
+        if text == "iid":
+            return cls()
+        if kind == "column" and value:
+            return cls(column=value)
+        try:
+            if kind == "dirichlet" and 0 < float(value) < math.inf:
+                return cls(concentration=float(value))
+        except ValueError:
+            pass
+        raise UserError(f"partition should be iid, dirichlet:A with A above 0, or column:NAME (found {text!r}).")
+
+
+def _draw(seed: int, purpose: str, identity: str) -> float:
+    """A number in [0, 1) that is fixed for one patient."""
+    return draw(f"{seed} {purpose}".encode(), identity)
+
+
+def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) -> Listing:
+    """The data's own splits, or else a fifth of the patients held out. Without ids, equal pictures stay together."""
+    if listing.has_splits:
+        return listing
+    identities = [str(record.patient) for record in listing.records]
+    if not listing.has_patients:
+        identities = [one.pixels for one in inspect_or_refuse([r.path for r in listing.records], ct_window)]
+    records = [
+        replace(record, split="test" if _draw(seed, "split", identity) < _TEST_SHARE else "train")
+        for record, identity in zip(listing.records, identities, strict=True)
+    ]
+    return replace(listing, records=records, has_splits=True)
+
+
+def by_chance(records: Sequence[Record], hospitals: int, concentration: float | None, seed: int) -> list[list[Record]]:
+    """Even shares; or with `concentration`, shares of each class drawn from a Dirichlet distribution."""
+    identities = [record.patient or content_hash(record.path) for record in records]
+    labels = defaultdict(list)
+    for identity, record in zip(identities, records, strict=True):
+        labels[identity].append(class_key(str(record.label)))
+    places = {}
+    for identity, own in labels.items():
+        weights = np.full(hospitals, 1 / hospitals)
+        if concentration is not None:
+            random = np.random.default_rng(int(_draw(seed, "class", Counter(own).most_common(1)[0][0]) * 2**48))
+            weights = random.dirichlet(np.full(hospitals, concentration))
+        places[identity] = int(np.searchsorted(weights.cumsum()[:-1], _draw(seed, "hospital", identity), side="right"))
+    shares: list[list[Record]] = [[] for _ in range(hospitals)]
+    for identity, record in zip(identities, records, strict=True):
+        shares[places[identity]].append(record)
+    return shares
+
+
+def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, list[Record]]:
+    """A share for each value of a column."""
+    shares: dict[str, list[Record]] = defaultdict(list)
+    places: dict[str | None, str] = {}
+    for record in records:
+        if not (value := record.extra):
+            raise UserError(f"partition: {record.path} has no value in the column {column!r}.")
+        if unit == "patient" and places.setdefault(record.patient, value) != value:
+            raise UserError(
+                f"partition: patient {record.patient!r} has the {column} {places[record.patient]!r} and {value!r}. "
+                "A patient at two hospitals would not get the stated ε, so give each patient one value."
+            )
+        shares[value].append(record)
+    return dict(sorted(shares.items()))
+
+
+def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
+    """A label file that lists these images where they are. `share_reading` reads it."""
+    classes = plan.classes or []
+    if records and records[0].split == "public":
+        header, labels = ["label"], [["unlabelled"]] * len(records)
+    elif plan.multi_label:
+        targets = np.reshape(targets_of(records, classes, path), (len(records), len(classes)))
+        header, labels = classes, np.where(targets == UNKNOWN, IGNORE, targets.astype(str)).tolist()
+    else:
+        header, labels = ["label"], [[str(record.label)] for record in records]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = csv.writer(file)
+        rows.writerow(["file", *["patient"] * has_patients, *header])
+        for record, cells in zip(records, labels, strict=True):
+            rows.writerow([record.path, *[record.patient] * has_patients, *cells])
+    return path
+
+
+def share_reading(by_patient: bool) -> Reading:
+    return AS_FOUND if by_patient else AS_FOUND.without_patients()

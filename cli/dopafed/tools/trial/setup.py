@@ -1,0 +1,103 @@
+"""What a researcher and three hospitals would do by hand before a study."""
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dopafed.tools.demo import write_demo_study
+from dopafed.tools.simulation.setup import SharedData, checked_reason, share_out
+from dopafed.tools.simulation.shares import write_share
+from dopafed_common.data.files import read_file
+from dopafed_common.data.listing import LABEL_FILE
+from dopafed_common.data.records import Record
+from dopafed_common.errors import UserError
+from dopafed_common.schema import Document, Name, Text, absent
+from dopafed_common.storage import write_whole
+from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import Plan, PrivacyPlan
+from dopafed_server.enrolment.home import ServerHome
+
+log = logging.getLogger(__name__)
+
+TICKET = "trial.json"
+DATA = "data"
+_STUDY = "study.toml"
+
+
+class Ticket(Document):
+    """Marks a home as a trial's. Only there is a study approved without a person."""
+
+    format: Literal[1] = 1
+    hospital: Name
+    privacy: PrivacyPlan
+    findings: Annotated[list[str] | None, Field(exclude_if=absent)] = None
+    """The columns of a multi-label share. An empty share has no cells from which to tell them."""
+    accept_ids: Annotated[Text | None, Field(exclude_if=absent)] = None
+
+
+def set_up(
+    server: Path,
+    homes: Sequence[Path],
+    address: str,
+    data: Path | None,
+    model: str | None,
+    accept_ids: str | None = None,
+) -> None:
+    if (server / _STUDY).exists():
+        log.info("This trial is set up already, and goes on as it was. For a new one, remove its volumes.")
+        return
+    if used := [str(home) for home in (server, *homes) if home.exists() and any(home.iterdir())]:
+        raise UserError(f"A trial needs empty homes, and {', '.join(used)} are not. Remove the trial's volumes.")
+    with tempfile.TemporaryDirectory() as scratch:
+        study, reason = None, checked_reason(accept_ids)
+        if data is None:
+            data, study = write_demo_study(Path(scratch))
+        shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_doubts=reason is None)
+        plan = shared.plan.changed({"hospitals": [home.name for home in homes]})
+        findings = plan.classes if plan.multi_label else None
+        hub = ServerHome.create(server, address, None)
+        for home, records in zip(homes, shared.shares.values(), strict=True):
+            _copy(records, home / DATA, shared.listing.has_patients, plan)
+            hub.invite(home.name, home)
+            ticket = Ticket(hospital=home.name, privacy=plan.privacy, findings=findings, accept_ids=reason)
+            write_whole(home / TICKET, ticket.encoded())
+        plan = plan.changed(_give_the_server_its_images(server, shared))
+    write_whole(server / _STUDY, _toml(plan.model_copy(update={"evaluation": None})).encode())
+    log.info("Set up a server and %d hospitals for the study %s.", len(homes), read_plan(server / _STUDY).name)
+
+
+def _give_the_server_its_images(server: Path, shared: SharedData) -> dict[str, str]:
+    """Returns where they are, as the study file says it."""
+    if pool := shared.plan.data.public:
+        shutil.copytree(pool, server / "public")
+    elif records := shared.listing.split("public"):
+        _copy(records, server / "public", False, shared.plan)
+    if records := shared.listing.split("test"):
+        _copy(records, server / "test", False, shared.plan)
+    return {f"data.{split}": split for split in ("public", "test") if (server / split).exists()}
+
+
+def _copy(records: Sequence[Record], folder: Path, has_patients: bool, plan: Plan) -> None:
+    folder.mkdir(parents=True)
+    copies = [replace(record, path=Path(f"{number}{record.path.suffix}")) for number, record in enumerate(records)]
+    for record, copy in zip(records, copies, strict=True):
+        (folder / copy.path).write_bytes(read_file(record.path))
+    write_share(folder / LABEL_FILE, copies, has_patients, plan)
+
+
+def _toml(plan: Plan) -> str:
+    """Dotted keys, with values in the JSON that is also TOML."""
+    lines = []
+    for section, value in plan.model_dump(exclude_defaults=True).items():
+        pairs = (
+            {f"{section}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {section: value}
+        )
+        lines += [f"{key} = {json.dumps(item, ensure_ascii=False)}\n" for key, item in pairs.items()]
+    return "".join(lines)

@@ -1,1 +1,0 @@
-"""A deployment for trying out, with stand-ins for its people."""

@@ -1,1 +1,0 @@
-"""Local web pages: `serve`, and the live report."""

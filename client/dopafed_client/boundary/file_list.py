@@ -1,0 +1,71 @@
+"""The files that an approval covers, frozen with their content, labels and patients."""
+
+import io
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
+from dopafed_common.schema import Document, Hex32, absent, unset
+
+_LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
+_MARKS = {letter: mark for mark, letter in _LETTERS.items()}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApprovedFile:
+    """Not a Document, which would take three times the memory."""
+
+    path: str
+    sha256: Hex32
+    pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of its picture, as it is shown without a study's CT window. Format 1 has none."""
+    label: int | Annotated[str, Field(pattern="^[01?]+$")]
+    """A place among the classes, or a letter for each finding."""
+    patient: str | None
+    held_out: Annotated[bool, Field(exclude_if=unset)] = False
+
+    @property
+    def target(self) -> int | list[int]:
+        return self.label if isinstance(self.label, int) else [_MARKS[letter] for letter in self.label]
+
+
+def stored_label(target: Target) -> int | str:
+    return target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target)
+
+
+_FILE = TypeAdapter(ApprovedFile)
+_START, _END = b'{"format": 2, "files": [\n', b"]}\n"
+
+
+class FileList(Document):
+    format: Literal[1, 2] = 2
+    files: list[ApprovedFile]
+
+    @classmethod
+    def read(cls, content: bytes, what: str) -> "FileList":
+        if not content.startswith(_START):
+            return cls.checked(content, what)
+        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (_START, _END, b"\n"))
+        return cls(files=list(map(_FILE.validate_json, lines)))
+
+    def encoded(self) -> bytes:
+        """JSON with a line for each file, so that it is written and read without a tree of it in memory."""
+        content = io.BytesIO()
+        content.write(_START)
+        for place, file in enumerate(self.files):
+            content.write(b",\n" * bool(place) + _FILE.dump_json(file))
+        content.write(b"\n" + _END)
+        return content.getvalue()
+
+    def part(self, *, held_out: bool) -> "FileList":
+        return FileList(files=[file for file in self.files if file.held_out == held_out])
+
+    def groups(self, unit: str) -> list[list[int]]:
+        """The places of each protected unit's files."""
+        groups: dict[str | int | None, list[int]] = defaultdict(list)
+        for place, file in enumerate(self.files):
+            groups[file.patient if unit == "patient" else place].append(place)
+        return list(groups.values())

@@ -1,0 +1,52 @@
+"""The one way in which anything that depends on patients leaves a hospital."""
+
+import hashlib
+from collections.abc import Mapping
+
+from dopafed_client.boundary.cohort import Contribution
+from dopafed_client.boundary.entries import Release
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.walk import vectors_of
+from dopafed_common.privacy.integers import clipped_sum, share_variance
+from dopafed_common.privacy.noise import discrete_gaussian
+from dopafed_common.privacy.stream import fresh_stream, poisson_sample
+from dopafed_common.wire.messages import Round
+
+
+def release(
+    request: Round, query: bytes, agreement: Agreement, contributions: Mapping[str, Contribution], ledger: Ledger
+) -> bytes:
+    """Answer one round with masked, noisy integers.
+
+    Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
+    """
+    study = agreement.study
+    ledger.check_round(study.digest, request.stage, request.number)
+    stage = study.terms.stage(request.stage)
+    hospitals = agreement.accept(request.roster)
+    contribution = contributions[stage.name]
+    contribution.take_query(query)
+
+    ledger.begin_round(study.digest, stage.name, request.number)
+    try:
+        stream = fresh_stream()
+        chosen = poisson_sample(contribution.size, stage.sampling_rate, stream)
+        total = clipped_sum(vectors_of(contribution, chosen), stage)
+        variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
+        total += discrete_gaussian(variance, stage.dimension, stream)
+        reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()
+
+        sha256 = hashlib.sha256(reply).hexdigest()
+        ledger.record(
+            Release(digest=study.digest, stage=stage.name, round=request.number, hospitals=hospitals, sha256=sha256)
+        )
+    except Exception:
+        ledger.record_failure()
+        raise
+    return reply
+
+
+def round_context(request: Round, query: bytes) -> bytes:
+    """All that a hospital was told: the study, the stage, the round, the hospitals with their keys, and the query."""
+    return hashlib.sha256(request.model_dump_json().encode()).digest() + hashlib.sha256(query).digest()

@@ -1,0 +1,35 @@
+"""Key agreement: whether a round's list of hospitals is one that this hospital may add only a share of noise for."""
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dopafed_common.identity.keys import SignedKey
+from dopafed_common.privacy.masks import Masker
+from dopafed_common.study.terms import Study
+from dopafed_common.wire.messages import Refusal, Refused
+
+
+class Agreement:
+    """This hospital's part in one study's masks. A restart makes a new one."""
+
+    def __init__(self, study: Study, hospital: str, identity: Ed25519PrivateKey, masker: Masker | None = None) -> None:
+        self.study = study
+        self.masker = masker or Masker()
+        self.own_key = SignedKey.sign(hospital, identity, self.masker.public_key, study)
+        self._accepted: list[SignedKey] | None = None
+
+    def accept(self, roster: list[SignedKey]) -> int:
+        """Agree keys with the roster's other hospitals and return K, or refuse."""
+        if roster != self._accepted:
+            if (
+                len(roster) not in self.study.terms.round_sizes
+                or len({key.hospital for key in roster}) < len(roster)
+                or self.own_key not in roster
+                or not all(key.is_genuine(self.study) for key in roster)
+            ):
+                raise Refused(Refusal.BAD_ROSTER)
+            try:
+                self.masker.agree([bytes.fromhex(key.key) for key in roster if key != self.own_key])
+            except ValueError:
+                raise Refused(Refusal.BAD_ROSTER) from None
+            self._accepted = list(roster)
+        return len(roster)

@@ -1,0 +1,105 @@
+"""Choosing the files of a study. Whether an image is left out follows from that image alone, and stops nothing."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dopafed_client.boundary.file_list import ApprovedFile, FileList, stored_label
+from dopafed_common.data.classes import targets_of, unknown_classes
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.inspection import Inspected, inspect
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.records import Listing, Record
+from dopafed_common.privacy.assignment import draw
+from dopafed_common.progress import Progress, silent
+from dopafed_common.study.terms import Terms
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Selection:
+    files: FileList
+    skipped: int
+    """How many images were left out."""
+    problems: list[str]
+    """For the operator alone."""
+
+
+def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress = silent) -> Selection:
+    wanted = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
+    records, problems = _of_the_classes(wanted, terms)
+    problems += listing.problems
+    targets = targets_of(records, terms.classes, listing.source)
+    inspected = _inspected([record.path for record in records], terms.model.ct_window, progress)
+    files = []
+    for record, target, (found, plain) in zip(records, targets, inspected, strict=True):
+        if isinstance(found, ImageError) or isinstance(plain, ImageError):
+            problems.append(str(found if isinstance(found, ImageError) else plain))
+            continue
+        held_out = record.split == "test"
+        if terms.evaluation and not listing.has_splits:
+            held_out = draw(key, f"split {record.patient or plain.pixels}") < terms.evaluation.held_out
+        files.append(
+            ApprovedFile(
+                path=str(record.path),
+                sha256=found.sha256,
+                pixels=plain.pixels,
+                label=stored_label(target),
+                patient=record.patient,
+                held_out=held_out,
+            )
+        )
+    chosen = FileList(files=files)
+    _report_duplicates(chosen, chosen.groups(terms.privacy.unit), terms.privacy.unit)
+    if terms.evaluation and not any(file.held_out for file in files):
+        cause = "No image of the split 'test' is used" if listing.has_splits else "By chance, no patient is held out"
+        log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
+    return Selection(chosen, len(wanted) - len(files) + len(listing.faulty), problems)
+
+
+def _of_the_classes(records: Sequence[Record], terms: Terms) -> tuple[list[Record], list[str]]:
+    """The records whose labels the study has, and a problem for each other label."""
+    examples = {record.label: record for record in records}
+    unknown = {label: unknown_classes([record], terms.classes) for label, record in examples.items()}
+    counts = Counter(name for record in records for name in unknown[record.label])
+    nothing = "none" if terms.model.multi_label else "ignore"
+    problems = [
+        f"the label {name!r}, on {count:,} of the images, is not among the study's classes; give it a meaning with "
+        f"--alias '{name}=CLASS', or pass over it with --alias '{name}={nothing}'"
+        for name, count in counts.most_common()
+    ]
+    return [record for record in records if not unknown[record.label]], problems
+
+
+def _inspected(
+    paths: Sequence[Path], window: CtWindow | None, progress: Progress
+) -> Iterator[tuple[Inspected | ImageError, Inspected | ImageError]]:
+    """Each image in the study's window, and without it.
+
+    A picture is known by the second, since the server could choose a window in which two patients' pictures are equal.
+    """
+    found = list(inspect(paths, window, progress))
+    changed = [place for place, one in enumerate(found) if window and isinstance(one, Inspected) and one.is_ct]
+    plain = dict(zip(changed, inspect([paths[place] for place in changed]), strict=True))
+    return ((one, plain.get(place, one)) for place, one in enumerate(found))
+
+
+def _report_duplicates(chosen: FileList, groups: list[list[int]], unit: str) -> None:
+    # They are kept: dropping one would let one patient's records decide whether another's are used.
+    first: dict[str | None, int] = {}
+    holders: dict[str | None, dict[int, str]] = defaultdict(dict)
+    for group, places in enumerate(groups):
+        for file in (chosen.files[place] for place in places):
+            if (other := first.setdefault(file.pixels, group)) != group:
+                twin = next(chosen.files[p].path for p in groups[other] if chosen.files[p].pixels == file.pixels)
+                holders[file.pixels] |= {other: twin, group: file.path}
+    if shared := [list(paths.values()) for paths in holders.values()]:
+        log.warning(
+            "Identical pictures count as different %ss, which protects them less: %s (%d such sets). All are kept.",
+            unit,
+            " = ".join(Path(path).name for path in shared[0][:3]),
+            len(shared),
+        )

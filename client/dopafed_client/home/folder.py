@@ -1,0 +1,162 @@
+"""A node's folder."""
+
+import hashlib
+import logging
+import re
+from contextlib import AbstractContextManager, closing, suppress
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from dopafed_client.boundary.entries import Approval
+from dopafed_client.boundary.file_list import FileList
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.credentials import Credentials, Origin
+from dopafed_client.home.key_files import read_identity_key, read_patient_key
+from dopafed_common.errors import UserError
+from dopafed_common.identity.address import Address
+from dopafed_common.inputs.backbones.files import BACKBONES
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.schema import Document, Name
+from dopafed_common.storage import RESTORE, read_document, read_stored, sole_use, write_whole
+from dopafed_common.study.terms import Study
+
+log = logging.getLogger(__name__)
+
+FOLDER = "node"
+MEMBERSHIP = "node.json"
+IDENTITY_KEY = "identity.key"
+TLS_KEY = "tls.key"
+PATIENT_KEY = "patients-1.key"
+LEDGER = "ledger.sqlite"
+_MEND_MEMBERSHIP = (
+    f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
+    "init` for a SuperNode. That keeps the fingerprint and the ledger."
+)
+_MEND_CREDENTIALS = (
+    f"Restore {MEMBERSHIP} and {TLS_KEY} from a backup. If there is none, ask the researcher to revoke this node and "
+    "send a new invitation, and give that to `dopafed node join`."
+)
+_MOST_WAITING = 20
+_DIGEST = re.compile("[0-9a-f]{64}")
+
+
+class Membership(Document):
+    format: Literal[1] = 1
+    hospital: Name
+    address: Address | None = None
+    """None, like the two below, for a node that works only under a Flower SuperNode."""
+    authority: str | None = None
+    certificate: str | None = None
+
+
+class NodeHome:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / FOLDER
+        if not (self.folder / MEMBERSHIP).exists() and not (self.folder / LEDGER).exists():
+            raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
+        self.membership = self.stored_membership()
+        self.identity = read_identity_key(self.folder / IDENTITY_KEY)
+        self.backbones = self.folder / BACKBONES
+        self.approving = FileLock(self.folder / "approving.lock")
+
+    def stored_membership(self) -> Membership:
+        return read_document(Membership, self.folder / MEMBERSHIP, _MEND_MEMBERSHIP)
+
+    def machine(self, device: str) -> Machine:
+        cache = self.folder / "cache"
+        return Machine(cache, device, cache / "public", self.backbones)
+
+    def alone(self, patience: float = 1) -> AbstractContextManager[None]:
+        return sole_use(self.folder / "running.lock", f"A node is already running in {self.folder.parent}.", patience)
+
+    def credentials(self) -> Credentials:
+        member, key = self.membership, self.folder / TLS_KEY
+        if member.address is None:
+            raise UserError("This node has joined no dopafed server. Run `dopafed node join NAME.invite`.")
+        content = read_stored(key, _MEND_CREDENTIALS) if key.exists() else b""
+        origin = Origin(member.hospital, str(self.folder / MEMBERSHIP), f"The key {key}", _MEND_CREDENTIALS)
+        return Credentials(member.address, member.authority or "", member.certificate or "", content, origin)
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder / LEDGER)
+
+    def patient_key(self) -> bytes:
+        """The key of the hash that gives each patient their split and their teacher. It is made at its first use."""
+        with FileLock(self.folder / "patients.lock"):
+            return read_patient_key(self.folder / PATIENT_KEY, self._has_used_patient_key)
+
+    def _has_used_patient_key(self) -> bool:
+        with closing(self.ledger()) as ledger:
+            return bool(ledger.accounts())
+
+    def pool_folder(self, digest: str) -> Path:
+        return self.folder / "public-images" / digest
+
+    def keep_proposal(self, study: Study) -> bool:
+        """Store a proposed study for review, in place of a damaged copy too. Returns whether it was written."""
+        path = self._proposal_path(study.digest)
+        with suppress(OSError):
+            if path.is_file() and path.read_bytes() == study.document:
+                return False
+        write_whole(path, study.document)
+        self._drop_old_proposals(study.digest)
+        return True
+
+    def _drop_old_proposals(self, newest: str) -> None:
+        """So that a server cannot fill the disk. Any that has ever been approved stays."""
+        with suppress(Timeout), self.approving.acquire(timeout=0), closing(self.ledger()) as ledger:
+            # The newest is named because files that were written under a wrong clock can look newer still.
+            kept = {newest, *ledger.accounts()}
+            waiting = [digest for digest in self.proposal_digests() if digest not in kept]
+            for digest in waiting[: 1 - _MOST_WAITING]:
+                self._proposal_path(digest).unlink()
+
+    def _proposal_path(self, digest: str) -> Path:
+        return self.folder / "proposals" / f"{digest}.json"
+
+    def proposal_digests(self) -> list[str]:
+        """The stored proposals, oldest first, sound or not. Anything else in their folder is passed over."""
+        times = {}
+        for path in self.folder.glob("proposals/*.json"):
+            with suppress(FileNotFoundError):  # A running node may drop it meanwhile.
+                if _DIGEST.fullmatch(path.stem) and path.is_file():
+                    times[path.stem] = path.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__)
+
+    def proposals(self) -> list[Study]:
+        """The stored proposals that can be read, oldest first. The others are named in the log."""
+        studies = []
+        for digest in self.proposal_digests():
+            try:
+                studies.append(self.proposal(digest))
+            except UserError as error:
+                log.warning("%s", error)
+        return studies
+
+    def proposal(self, digest: str) -> Study:
+        # No abbreviations: a server could search for two studies whose digests start alike.
+        digest = digest.strip().lower()
+        path = self._proposal_path(digest)
+        if not _DIGEST.fullmatch(digest) or not path.is_file():
+            raise UserError("No proposed study has that digest. Copy all 64 characters from `dopafed node review`.")
+        mend = f"A running node replaces it when the server offers that study again. Otherwise: {RESTORE}"
+        return Study.read(_unaltered(path, digest, mend), str(path))
+
+    def file_list_path(self, sha256: str) -> Path:
+        return self.folder / "file-lists" / f"{sha256}.json"
+
+    def file_list(self, approval: Approval) -> FileList:
+        path = self.file_list_path(approval.files)
+        return FileList.read(_unaltered(path, approval.files, RESTORE), str(path))
+
+    def run_folder(self, study: Study) -> Path:
+        return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"
+
+
+def _unaltered(path: Path, sha256: str, mend: str) -> bytes:
+    content = read_stored(path, mend)
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise UserError(f"{path} has been altered: it no longer has the hash that it is named after. {mend}")
+    return content

@@ -1,0 +1,62 @@
+"""The public images that the server sends for an approved study. Nothing here depends on a patient."""
+
+import hashlib
+import itertools
+import logging
+import shutil
+from pathlib import Path
+
+from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.files import read_file
+from dopafed_common.errors import UserError
+from dopafed_common.stages.voting import PoolPin, pool_hash
+from dopafed_common.wire.messages import Refusal, Refused
+
+log = logging.getLogger(__name__)
+
+
+class PoolFolder:
+    """Files named by their place in the pool. They are kept across restarts, and checked before every use."""
+
+    def __init__(self, folder: Path, pin: PoolPin) -> None:
+        self._folder = folder
+        self._pin = pin
+
+    def held(self) -> list[Path]:
+        return list(itertools.takewhile(Path.exists, (self._folder / str(place) for place in range(self._pin.images))))
+
+    def add(self, first: int, sizes: list[int], content: bytes) -> int:
+        """Keep these files if they are the next ones, and return how many there are then."""
+        held = self.held()
+        if first != len(held):
+            return len(held)
+        room = self._pin.size - sum(path.stat().st_size for path in held)
+        if sum(sizes) != len(content) or len(content) > room or first + len(sizes) > self._pin.images:
+            self.clear()
+            raise UserError("The public images are more, or larger, than the study says.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for place, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0)), first):
+            # Not synced, which thousands of files would make slow: after a power cut, `verified` finds the damage.
+            (self._folder / ".next").write_bytes(content[start:end])
+            (self._folder / ".next").replace(self._folder / str(place))
+        return first + len(sizes)
+
+    def verified(self) -> list[Path] | None:
+        """The files, once they are all here and are the ones that the study pins."""
+        held = self.held()
+        if len(held) < self._pin.images:
+            return None
+        hashes = []
+        for content in map(read_file, held):
+            if is_dicom(content):  # Its many decoders are for the hospital's own files.
+                log.warning("The server sent DICOM files as public images. Ask the researcher to upgrade dopafed.")
+                raise Refused(Refusal.MALFORMED)
+            hashes.append(hashlib.sha256(content).hexdigest())
+        if pool_hash(hashes) != self._pin.sha256:
+            log.warning("The public images are not the ones that the study pins. Asking for them again.")
+            self.clear()
+            return None
+        return held
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,1 +1,0 @@
-"""What teachers and students are made of."""

@@ -1,0 +1,128 @@
+"""A frozen Hugging Face vision model as a function from pixels to features, and to a grid of tokens."""
+
+import inspect
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
+
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.files import BackboneFiles
+from dopafed_common.inputs.backbones.loading import load_backbone
+from dopafed_common.inputs.machine import device_named, has_bfloat16
+from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
+
+# In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
+_LARGEST_FOR_PLAIN_ATTENTION = 448
+# Of the depth. docs/training.md says how these were chosen.
+_TWELFTHS = {"middle": (6, 9), "mixed": (6, 8, 10)}
+# Of those three in a mix, and of the last class token.
+_MIX = (1.0, 1.0, 0.5, 0.6)
+
+
+class Embedding(nn.Module):
+    """From resized images in [0, 1] to their features, or with `grid` to their tokens."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
+        super().__init__()
+        self.model, self._grid, self._layers = load_backbone(files), grid, layers
+        self._registers = getattr(self.model.config, "num_register_tokens", 0)
+        accepted = inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+        normalises = files.preprocessing.get("do_normalize", True)
+        for name, key, plain in (("mean", "image_mean", 0.0), ("deviation", "image_std", 1.0)):
+            self.register_buffer(
+                name, torch.tensor(files.preprocessing[key] if normalises else plain).reshape(-1, 1, 1)
+            )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if self._layers != "last":
+            return self._with_the_middle(pixels)
+        return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
+
+    def states(self, pixels: Tensor) -> Tensor:
+        return self._output(pixels).last_hidden_state.float()
+
+    def _output(self, pixels: Tensor, **options: bool) -> Any:
+        scaled = (pixels - self.mean) / self.deviation
+        return self.model(pixel_values=scaled.to(self.model.dtype), **self._options, **options)
+
+    def _with_the_middle(self, pixels: Tensor) -> Tensor:
+        """The mean patch tokens of inner layers, which hold more texture than the last. Like all features, √2 long."""
+        output = self._output(pixels, output_hidden_states=True)
+        layers, parts = output.hidden_states, []
+        for states in (layers[math.ceil((len(layers) - 1) * twelfths / 12)] for twelfths in _TWELFTHS[self._layers]):
+            patches = states.flatten(2).transpose(1, 2) if states.dim() == 4 else states[:, 1 + self._registers :]
+            parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
+        if self._layers == "middle":
+            return torch.cat(parts, dim=1)
+        parts.append(self.pooled(output.last_hidden_state.float()).chunk(2, dim=1)[0])
+        width = max(part.shape[1] for part in parts)  # A convolutional network widens as it goes.
+        weighted = [weight * pad(part, (0, width - part.shape[1])) for weight, part in zip(_MIX, parts, strict=True)]
+        return math.sqrt(2) * normalize(sum(weighted[1:], weighted[0]), dim=1)
+
+    def pooled(self, states: Tensor) -> Tensor:
+        if states.dim() == 4:
+            halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
+        else:
+            halves = states[:, 0], states[:, 1 + self._registers :].mean(dim=1)
+        return torch.cat([normalize(half, dim=1) for half in halves], dim=1)
+
+    def tokens(self, states: Tensor, grid: int) -> Tensor:
+        """The mean patch token in each cell of a grid, row by row."""
+        if states.dim() == 3:
+            side = math.isqrt(states.shape[1] - self._registers)
+            states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        return normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2)
+
+
+def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
+    """Only for this backbone is it measured that so few digits cost no accuracy."""
+    return files.pin.name == DEFAULT_BACKBONE and files.pin.is_verified and has_bfloat16(device)
+
+
+class Backbone:
+    """It takes one image at a time, in memory of its own, so no image's features can depend on another image.
+
+    In a batch, an image's place would decide the rounding of its last bits, which chosen weights can magnify at will.
+    """
+
+    def __init__(
+        self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last", bfloat16: bool = False
+    ) -> None:
+        self._device = device = device_named(device)
+        try:
+            self._embedding = Embedding(files, layers=layers).to(device)
+            if bfloat16:
+                self._embedding.model.bfloat16()
+                if image_size <= _LARGEST_FOR_PLAIN_ATTENTION:
+                    self._embedding.model.set_attn_implementation("eager")
+            self.embed(np.zeros((3, image_size, image_size), np.float32))
+        except Exception as error:  # An unsuitable model can fail anywhere in transformers.
+            raise UserError(
+                f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
+            ) from None
+
+    @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
+    def embed(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The features of a resized image."""
+        return self._embedding(self._alone(pixels))[0].cpu().numpy()
+
+    @torch.no_grad()
+    def embed_with_tokens(
+        self, pixels: NDArray[np.float32], grid: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Those features, and the image's tokens from the same pass."""
+        states = self._embedding.states(self._alone(pixels))
+        return self._embedding.pooled(states)[0].cpu().numpy(), self._embedding.tokens(states, grid)[0].cpu().numpy()
+
+    def _alone(self, pixels: NDArray[np.float32]) -> Tensor:
+        """A copy, since torch aligns its own tensors alike in memory, and NumPy does not."""
+        return torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)

@@ -1,0 +1,47 @@
+"""Ordinary training, for a student on public images and for a teacher that never leaves its hospital."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from dopafed_common.models.spec import StudentSpec
+from dopafed_common.models.students.networks import PatchGat, build_student
+from dopafed_common.progress import Progress, silent
+
+_BATCH = 32
+_LEARNING_RATES = {"patch-gat": 1e-3, "gat-lite": 1e-2, "gat": 1e-2, "cnn": 1e-3}
+
+
+def fitted(
+    spec: StudentSpec,
+    inputs: Tensor,
+    targets: Tensor,
+    epochs: int,
+    seed: int,
+    job: str = "",
+    progress: Progress = silent,
+) -> nn.Module:
+    """A network trained on `targets`, which have a row of class probabilities for each input."""
+    network = build_student(spec, targets.shape[1], seed).train()
+    if isinstance(network, PatchGat):
+        network.standardise(inputs)
+    rate, steps = _LEARNING_RATES[spec.network], epochs * math.ceil(len(inputs) / _BATCH)
+    optimiser = torch.optim.AdamW(network.parameters(), rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 10, 1) * (1 - step / steps))
+    order = torch.Generator().manual_seed(seed)
+    for epoch in range(epochs):
+        progress(job, epoch, epochs)
+        for batch in torch.randperm(len(inputs), generator=order).split(_BATCH):
+            optimiser.zero_grad()
+            cross_entropy(network(inputs[batch]), targets[batch]).backward()
+            optimiser.step()
+            schedule.step()
+    progress(job, epochs, epochs)
+    return network.eval()
+
+
+@torch.inference_mode()
+def probabilities(network: nn.Module, inputs: Tensor) -> Tensor:
+    return torch.cat([network(part) for part in inputs.split(_BATCH)]).softmax(dim=1)

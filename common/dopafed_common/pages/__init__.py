@@ -1,1 +1,0 @@
-"""HTML pages. Each is one file with no script, and loads nothing."""

@@ -1,0 +1,89 @@
+"""report.html. It is made of the study, the result and public images. A hospital adds only which rounds it answered."""
+
+import functools
+import math
+
+from dopafed_common.errors import UserError
+from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
+from dopafed_common.results.pages.account import attendance, design_facts, stage_facts
+from dopafed_common.results.pages.charts import Chart, Line
+from dopafed_common.results.pages.rendering import render
+from dopafed_common.results.pages.scores import panels
+from dopafed_common.results.participation import participation
+from dopafed_common.results.pictures import AttentionPictures
+from dopafed_common.results.releases import OwnReleases
+from dopafed_common.results.result import Result
+from dopafed_common.results.summary import words_on_test_set
+from dopafed_common.study.guarantee import Guarantee, accounted, unknown_noise
+from dopafed_common.study.terms import Study, Terms
+
+_epsilon_over_rounds = functools.lru_cache(maxsize=8)(epsilon_over_rounds)
+
+
+def report(
+    study: Study,
+    result: Result,
+    pictures: AttentionPictures | None = None,
+    own: OwnReleases | None = None,
+    *,
+    live: bool = False,
+) -> str:
+    """A live report is of a study that is still running, and loads itself again."""
+    if result.digest != study.digest:
+        raise UserError("study.json and result.json are of different studies.")
+    result = result.model_copy(update={"privacy": accounted(study.terms)})
+    terms, unit, student = study.terms, result.privacy.unit, result.student
+    has_model = result.has_completed("training")
+    rows = [participation(result, name, own) for name in terms.hospitals]
+    scored = {
+        **({"The model": panels(result.test, result.evaluation, unit)} if has_model else {}),
+        **(
+            {f"The student, {student.network}": panels(student.test, student.evaluation, unit)}
+            if student.network
+            else {}
+        ),
+    }
+    return render(
+        "dopafed_common.results.pages",
+        "report.html",
+        study=study,
+        terms=terms,
+        result=result,
+        live=live,
+        planned=sum(stage.rounds for stage in terms.stages),
+        design=design_facts(terms, result, live),
+        stages=stage_facts(terms, rows),
+        participation=rows,
+        test_set=words_on_test_set(result),
+        odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,
+        observers=_observers(terms, result.privacy),
+        spending=_spending(terms, result),
+        scored={} if live else scored,
+        attendance=[attendance(terms, row) for row in rows],
+        pictures=pictures.images if pictures else [],
+    )
+
+
+def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:
+    """Each one's name, how many hospitals' noise they know, and their ε."""
+    count, observers = stated.colluders, stated.observers
+    together = f"the server together with {count} hospital{'s' * (count != 1)}", count, observers.colluders_and_server
+    return [
+        *[together] * bool(count),
+        ("the server alone", 0, observers.server),
+        ("someone who breaks the masks", len(terms.hospitals) - 1, observers.broken_masks),
+    ]
+
+
+def _spending(terms: Terms, result: Result) -> Chart:
+    lines = []
+    for name, colluders, stated in _observers(terms, result.privacy):
+        unknown, copies = unknown_noise(terms, colluders), terms.privacy.hospitals_per_patient
+        points = _epsilon_over_rounds(tuple(terms.stages), terms.privacy.delta, unknown, copies)
+        # A part of the study never costs more than the whole, whose figure is the finer one.
+        lines.append(
+            Line(name, [*((rounds, min(bound, stated)) for rounds, bound in points[:-1]), (points[-1][0], stated)])
+        )
+    planned, highest = lines[0].points[-1][0], max(line.points[-1][1] for line in lines)
+    reached = result.rounds.done + result.rounds.lost if result.rounds.unused else None
+    return Chart("ε over the rounds, by observer", "Round", "ε", planned, 1.05 * max(highest, 0.01), lines, reached)

@@ -1,0 +1,84 @@
+"""Scores as a report shows them, whether they are exact or noisy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dopafed_common.results.pages.charts import Chart, Line
+from dopafed_common.results.result import HELD_OUT, PrivateScores, Scores
+from dopafed_common.results.summary import estimated, headline, private_headline, recall_words
+
+_CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
+# A larger matrix could not be read, and result.json has it.
+_LARGEST_MATRIX = 40
+
+
+@dataclass(frozen=True)
+class Recall:
+    name: str
+    words: str
+    value: float | None = None
+    interval: Sequence[float] | None = None
+    auc: str = ""
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    caveat: str
+    headline: Mapping[str, str]
+    recalls: list[Recall]
+    confusion: list[list[tuple[int, float]]]
+    """Each cell's count, and its share of its row."""
+    charts: list[Chart]
+
+
+def panels(test: Scores | None, evaluation: PrivateScores | None, unit: str) -> list[Panel]:
+    exact = [_exact(test)] if test and test.source != HELD_OUT else []
+    return exact + ([_noisy(evaluation, unit)] if evaluation else [])
+
+
+def _exact(scores: Scores) -> Panel:
+    recalls = []
+    for name, value in scores.recall.items():
+        interval, area = (scores.recall_interval or {}).get(name), (scores.auc_by_finding or {}).get(name)
+        words = recall_words(scores, name)
+        recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
+    return Panel(
+        f"On {scores.images:,} test images: {scores.source}",
+        "These scores are exact, and the guarantee does not cover the test images. The intervals are Wilson's at 95%. "
+        "They take the images as independent, so they are too narrow if a patient has several.",
+        headline(scores),
+        recalls,
+        _shaded(scores.confusion or []),
+        _charts(scores.roc or {}),
+    )
+
+
+def _noisy(scores: PrivateScores, unit: str) -> Panel:
+    recalls = []
+    for name, recall in scores.recall.items():
+        area = estimated(scores.auc_by_finding.get(name), unit, ".3f") if scores.auc_by_finding else ""
+        interval = (max(recall.value - recall.margin, 0), min(recall.value + recall.margin, 1)) if recall else None
+        recalls.append(Recall(name, estimated(recall, unit), recall.value if recall else None, interval, area))
+    return Panel(
+        f"On about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals",
+        "These counts left the hospitals with noise, within the study's budget. ± is that noise at 95%, and leaves out "
+        f"the chance of who was held out. For a count it is ± {scores.confusion_margin:,.0f}, so some are negative.",
+        private_headline(scores, unit),
+        recalls,
+        _shaded(scores.confusion),
+        _charts(scores.roc or {}),
+    )
+
+
+def _shaded(confusion: Sequence[Sequence[float]]) -> list[list[tuple[int, float]]]:
+    rows = confusion if len(confusion) <= _LARGEST_MATRIX else []
+    totals = [sum(max(count, 0) for count in row) or 1 for row in rows]
+    return [[(round(n), max(n, 0) / total) for n in row] for row, total in zip(rows, totals, strict=True)]
+
+
+def _charts(curves: Mapping[str, list[list[float]]]) -> list[Chart]:
+    lines, guess = [Line(name, points) for name, points in curves.items()], Line("a guess", [(0, 0), (1, 1)], True)
+    groups = [lines[start : start + _CURVES_IN_A_CHART] for start in range(0, len(lines), _CURVES_IN_A_CHART)]
+    names = "ROC curves, each against the rest", "False positive rate", "Recall"
+    return [Chart(*names, 1, 1, [*group, guess]) for group in groups[:_MOST_CHARTS]]

@@ -1,0 +1,86 @@
+"""The server's own images: a public pool without labels, and a labelled test set."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.listing import read_listing, read_pool
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.spec import ModelSpec, frozen
+from dopafed_common.progress import Progress
+from dopafed_common.stages.voting import Distillation, pool_hash
+from dopafed_common.study.plan import Plan
+from dopafed_server.job import Distilling, Inputs
+from dopafed_server.planning.proposal import require_complete
+from dopafed_server.planning.voting_pool import VotingPool
+from dopafed_server.student.settings import distillation_terms
+
+
+@dataclass(frozen=True)
+class OwnImages:
+    pool: list[Path]
+    pool_hash: str | None
+    voting_pool: VotingPool | None
+    test: list[Path]
+    test_labels: list[Target]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "OwnImages":
+        return cls.public(plan).with_test(plan)
+
+    @classmethod
+    def public(cls, plan: Plan) -> "OwnImages":
+        """Without the test set."""
+        require_complete(plan)
+        if plan.distillation and not plan.data.public:
+            raise UserError(
+                "Distillation needs public images for the teachers to vote on, and the study has none. "
+                'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
+            )
+        uses_pool = plan.distillation or plan.model.is_backbone
+        pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
+        hashes = [content_hash(path) for path in pool]
+        voting_pool = None
+        if plan.distillation:
+            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model.ct_window)
+        return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, [], [])
+
+    def with_test(self, plan: Plan) -> "OwnImages":
+        if plan.data.test is None:
+            return self
+        (classes, _), reading = require_complete(plan), plan.data.test_reading.without_patients()
+        listing = read_listing(Path(plan.data.test), reading, classes=classes, multi_label=plan.multi_label)
+        if not (records := listing.split("test")):
+            raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
+        test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
+        return replace(self, test=test, test_labels=labels)
+
+    def test_pin(self) -> str:
+        """A hash of the test images and their labels, in which names and order play no part."""
+        lines = [f"{content_hash(path)} {label}\n" for path, label in zip(self.test, self.test_labels, strict=True)]
+        return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
+
+    def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:
+        return distillation_terms(plan, model, self.voting_pool.pin) if self.voting_pool else None
+
+    def inputs(
+        self, model: ModelSpec, distillation: Distillation | None, trains: bool, machine: Machine, progress: Progress
+    ) -> tuple[Inputs, Distilling | None]:
+        distilling = None
+        if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
+            voted = self.voting_pool.paths
+            inputs = InputReader(distillation.student, machine).read(voted + self.test, progress=progress)
+            distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
+        return read_inputs(model, self.pool, self.test if trains else [], machine, progress), distilling
+
+
+def read_inputs(model: ModelSpec, pool: list[Path], test: list[Path], machine: Machine, progress: Progress) -> Inputs:
+    if (before := frozen(model)) != model:
+        public = InputReader(before, machine).read(pool, progress=progress)
+        return Inputs(public, InputReader(model, machine).read(test, progress=progress))
+    inputs = InputReader(model, machine).read(pool + test, progress=progress)
+    return Inputs(inputs[: len(pool)], inputs[len(pool) :])

@@ -1,0 +1,108 @@
+"""What the sums come to: the model, the student, their scores, and the run folder."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dopafed_common.errors import RunError
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.networks import weights_of
+from dopafed_common.progress import STUDENT as TRAINING_STUDENT
+from dopafed_common.progress import Progress
+from dopafed_common.results.attention import SHOWN, pictures_of
+from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
+from dopafed_common.results.result import Outcome, PrivateScores, Scores, Span, Student, TestSetProblem, result_of
+from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.tasks.private_scoring import private_scores
+from dopafed_common.tasks.scoring import score
+from dopafed_server.job import Job
+from dopafed_server.student.labels import labels_from
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    classifiers: dict[str, Classifier | None]
+    """MODEL and STUDENT, as far as the study has them. None for one that it has lost."""
+    votes: NoisyVotes | None
+    student_images: int | None
+
+    def weights(self) -> list[bytes]:
+        return [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
+
+
+def trained_from(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress: Progress) -> Trained:
+    """A study that both trains and distils keeps what it can when one of the two has no complete round."""
+    terms = job.study.terms
+    missing = [
+        *(["No round of training is complete, so there is no model."] if terms.trains and not weights else []),
+        *(["No round of voting is complete, so there is no student."] if terms.distillation and not votes else []),
+    ]
+    if not weights and not votes:
+        raise RunError(" ".join(missing))
+    for words in missing:
+        log.warning(words)
+    model = Classifier(terms.model, terms.classes, weights, Machine(device=job.device)) if weights else None
+    student, images = distil(job, votes, model, progress) if votes else (None, None)
+    classifiers = ({MODEL: model} if terms.trains else {}) | ({STUDENT: student} if terms.distillation else {})
+    return Trained(classifiers, votes, images)
+
+
+def conclude(
+    job: Job,
+    history: list[Span],
+    trained: Trained,
+    counts: tuple[NDArray[np.float64], float] | None,
+    test_set: TestSetProblem,
+) -> None:
+    """`counts` is the evaluation stage's mean sum and its noise."""
+    terms = job.study.terms
+    products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
+    source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
+    private: dict[str, PrivateScores] = {}
+    if counts:
+        for name, total in zip(trained.classifiers, counts[0].reshape(len(trained.classifiers), -1), strict=True):
+            private[name] = private_scores(total, counts[1], terms.tally, terms.classes, terms.ordered)
+
+    def scores(name: str, inputs: NDArray[np.float32]) -> tuple[Scores | None, PrivateScores | None]:
+        if (classifier := trained.classifiers.get(name)) is None:
+            return None, None
+        evaluation = private.get(name)
+        if job.test_labels:
+            probabilities = classifier.classify(inputs)
+            return score(
+                probabilities, classifier.decide(probabilities), job.test_labels, terms.classes, source, terms.ordered
+            ), evaluation
+        return evaluation.plainly() if evaluation else None, evaluation
+
+    student = pictures = None
+    if trained.votes and job.distilling and terms.distillation:
+        products[VOTES] = trained.votes.encoded(job.study.digest, job.distilling.pool.originals)
+        test, evaluation = scores(STUDENT, job.distilling.inputs.test)
+        if learner := trained.classifiers[STUDENT]:
+            pictures = pictures_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
+        network = terms.distillation.student.network
+        student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
+    test, evaluation = scores(MODEL, job.inputs.test)
+    outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student, test_set=test_set)
+    write_run(job.folder, job.study, products, result_of(job.study, outcome), pictures)
+
+
+def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Progress) -> tuple[Classifier, int]:
+    """The student, and how many images it learned from."""
+    from dopafed_common.models.students.fitting import fitted  # torch-geometric is slow to import.
+
+    terms, distillation = job.study.terms, job.study.terms.distillation
+    assert job.distilling is not None
+    assert distillation is not None
+    model_inputs = job.inputs.pool[job.distilling.pool.places]
+    places, labels = labels_from(votes, distillation, model_inputs, model.classify(model_inputs) if model else None)
+    inputs, targets = torch.from_numpy(job.distilling.inputs.pool[places]), torch.from_numpy(labels)
+    spec, epochs = distillation.student, distillation.lessons.epochs
+    network = fitted(spec, inputs, targets, epochs, terms.optimiser.seed, TRAINING_STUDENT, progress)
+    return Classifier(spec, terms.classes, weights_of(network)), len(places)
