@@ -20,18 +20,20 @@ from torch.nn.functional import cross_entropy
 
 from dopafed.tools.audit.canaries import approved_ledger
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_client.boundary.preparation import gradients_for
+from dopafed_client.boundary.preparation import over_patients
 from dopafed_client.boundary.release import release
 from dopafed_client.boundary.roster import Agreement
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import public_identity
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import build, weights_of
-from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan
+from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Round
-from dopafed_server.planning.proposal import model_spec, propose
+from dopafed_server.planning.models import model_spec
+from dopafed_server.planning.proposal import propose
 
 IMAGES = 100
 BY_IMAGE = Plan().changed({"classes": list("abcde"), "hospitals": list("abcdefghij"), "privacy.unit": "image"})
@@ -55,7 +57,7 @@ def embedding(paths: list[Path]) -> tuple[float, float]:
     import transformers
 
     paths = paths[:64]
-    reader = InputReader(model_spec(BY_IMAGE, 0, Machine()), Machine(), quick=True)
+    reader = InputReader(model_spec(BY_IMAGE, 0, Machine()).input, Machine(), quick=True)
     plain = transformers.AutoModel.from_pretrained(DEFAULT_BACKBONE).eval()
 
     @torch.inference_mode()
@@ -79,7 +81,8 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
     agreements, names = [Agreement(study, *hospital) for hospital in keys.items()], list(map(str, paths))
     pixels, labels = pixels_of(paths), torch.arange(len(paths)) % 5
     cohort = Cohort(pixels, labels, [[place] for place in range(len(paths))], names, names)
-    contributions, network = {"training": gradients_for(cohort, study.terms, Machine())}, build(study.terms.model, 5)
+    walks = {"training": over_patients(study.terms.stage("training"), [cohort], study.terms, Machine())}
+    network = build(study.terms.model, 5)
     network.linear.reset_parameters()
     query, numbers = weights_of(network), iter(range(1, 100))
 
@@ -104,7 +107,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
         def ours() -> None:
             roster = [agreement.own_key for agreement in agreements]
             request = Round(digest=study.digest, stage="training", number=next(numbers), roster=roster)
-            release(request, query, agreements[0], contributions, ledger)
+            release(request, query, agreements[0], walks, ledger)
 
         seconds, *theirs = least_seconds(ours, *(lambda size=size: by_opacus(size) for size in (4, 10, 25)))
     return seconds, min(theirs)

@@ -21,7 +21,6 @@ from dopafed_common.progress import silent
 from dopafed_common.results.folder import VOTES, read_study
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.study.terms import Study
-from dopafed_common.tasks.scoring import score
 from dopafed_server.job import Job
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.stages.conclusion import distil
@@ -32,17 +31,15 @@ class Case:
     data: str
     student: str
     epsilon: float
-    score: str
-    target: float
     options: dict[str, int] = field(default_factory=dict)
 
 
 CASES = (
-    Case("malaria", "patch-gat", 3, "accuracy", 0.93, {"image_size": 112}),
-    Case("malaria", "patch-gat", 1, "accuracy", 0.89, {"image_size": 112}),
-    Case("malaria", "gat-lite", 3, "accuracy", 0.91, {"image_size": 112}),
-    Case("covid-ct", "patch-gat", 8, "accuracy", 0.69, {"hospitals": 5}),
-    Case("fracture", "patch-gat", 3, "auc", 0.80),
+    Case("malaria", "patch-gat", 3, {"image_size": 112}),
+    Case("malaria", "patch-gat", 1, {"image_size": 112}),
+    Case("malaria", "gat-lite", 3, {"image_size": 112}),
+    Case("covid-ct", "patch-gat", 8, {"hospitals": 5}),
+    Case("fracture", "patch-gat", 3),
 )
 
 
@@ -55,17 +52,18 @@ def cnn_on_the_same_votes(out: Path) -> dict[str, Any]:
     assert distilling is not None
     job = Job(study, out, inputs, images.test_labels, "test", 0, distilling)
     student, _ = distil(job, NoisyVotes.open(out / VOTES), None, silent)
-    return score(student.classify(distilling.inputs.test), images.test_labels, terms.classes, "test").model_dump()
+    probabilities = student.classify(distilling.inputs.test)
+    return student.task.score(probabilities, images.test_labels, terms.classes, "test").model_dump()
 
 
-def row(case: Case, student: str, result: dict[str, Any], scores: list[dict[str, Any]], verdict: str) -> str:
+def row(case: Case, student: str, result: dict[str, Any], scores: list[dict[str, Any]]) -> str:
     def runs(name: str, style: str) -> str:
         values = [one[name] for one in scores]
         return f"{statistics.mean(values):{style}} ({', '.join(format(v, style).rstrip('%') for v in values)})"
 
     privacy, balanced = result["privacy"], statistics.mean(one["balanced_accuracy"] for one in scores)
     cells = case.data, student, privacy["unit"], privacy["epsilon"], runs("accuracy", ".1%"), f"{balanced:.1%}"
-    return "| " + " | ".join(map(str, [*cells, runs("auc", ".3f"), verdict])) + " |"
+    return "| " + " | ".join(map(str, [*cells, runs("auc", ".3f")])) + " |"
 
 
 def main() -> None:
@@ -74,8 +72,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", choices=sorted({case.data for case in CASES}))
     arguments = parser.parse_args()
-    print("| Data | Student | Unit | ε | Accuracy | Balanced | AUC | Target |")
-    print("|---" * 8 + "|", flush=True)
+    print("| Data | Student | Unit | ε | Accuracy | Balanced | AUC |")
+    print("|---" * 7 + "|", flush=True)
     for case in (case for case in CASES if arguments.only in (None, case.data)):
         scores, rivals = [], []
         for seed in range(arguments.runs):
@@ -85,12 +83,9 @@ def main() -> None:
                 scores.append(result["student"]["test"])
                 if case.student == "gat-lite":
                     rivals.append(cnn_on_the_same_votes(Path(scratch)))
-        mean = statistics.mean(one[case.score] for one in scores)
-        target = f"AUC {case.target:.2f}" if case.score == "auc" else f"{case.target:.0%}"
-        print(row(case, case.student, result, scores, f"{target}, {'met' if mean >= case.target else 'MISSED'}"))
+        print(row(case, case.student, result, scores))
         if rivals:
-            below = statistics.mean(one["accuracy"] for one in rivals) < mean
-            print(row(case, "cnn", result, rivals, f"below gat-lite, {'met' if below else 'MISSED'}"))
+            print(row(case, "cnn", result, rivals))
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import PixelsSpec
 from dopafed_common.models.students.fitting import fitted, probabilities
-from dopafed_common.results.result import Scores
 from dopafed_common.stages.voting import vote_bound
+from dopafed_common.tasks.scores import Scores
+from dopafed_common.tasks.table import SINGLE_LABEL
 
 NOISE, DELTA = 1.0, 1e-5
 SPECS = {"cnn": PixelsSpec(network="cnn", image_size=32), "gat": PixelsSpec(network="gat", image_size=32)}
@@ -50,7 +51,7 @@ PAPER = {
 
 
 def pixels(records: list[Record]) -> Tensor:
-    return torch.from_numpy(InputReader(SPECS["cnn"], Machine()).read([record.path for record in records]))
+    return torch.from_numpy(InputReader(SPECS["cnn"].input, Machine()).read([record.path for record in records]))
 
 
 def sample(records: list[Record], most: int, random: np.random.Generator) -> list[Record]:

@@ -57,12 +57,14 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     """The step, with its libraries loaded."""
     if step == "check":
         return lambda: check_data(data, AS_FOUND, Demands(), silent)
-    from dopafed_client.boundary.cohort import Presence, load_cohort
+    from dopafed_client.boundary.cohort import load_cohort
     from dopafed_client.boundary.file_list import FileList
+    from dopafed_client.boundary.presence import Presence
     from dopafed_client.consent import selection
     from dopafed_common.inputs.machine import Machine
     from dopafed_common.study.plan import Plan
-    from dopafed_server.planning.proposal import model_spec, propose
+    from dopafed_server.planning.models import model_spec
+    from dopafed_server.planning.proposal import propose
 
     values = {"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "model.name": str(scratch / "backbone")}
     plan = Plan().changed(values | {"model.image_size": 32})
@@ -74,7 +76,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
 
     def load() -> object:
         files = FileList.read(kept.read_bytes(), "The list")
-        return load_cohort(files, model, "patient", machine, silent, Presence(files))
+        return load_cohort(files, model.input, "patient", machine, silent, Presence(files))
 
     return load
 

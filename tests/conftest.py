@@ -11,18 +11,23 @@ from dopafed.tools.cells import write_cells
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+# These go first, so that no worker is left with one at the end.
+SLOWEST = ["deployment", "superlink", "simulate", "tutorial", "rounds", "compose", "faults", "large_studies"]
+QUICK = {
+    *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
+    *("study_file", "approval", "ledger", "masks", "shared_caps", "stored_proposals", "votes", "balance", "tables"),
+    *("breakages", "links"),
+}
+
+
 def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that no worker is left with one at the end."""
-    slow = [
-        "test_superlink",
-        "test_simulate",
-        "test_deployment",
-        "test_rounds",
-        "test_compose",
-        "test_faults",
-        "test_large_studies",
-    ]
-    items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
+    def subject(item):
+        return item.path.stem.removeprefix("test_")
+
+    for item in items:
+        if subject(item) in QUICK:
+            item.add_marker(pytest.mark.quick)
+    items.sort(key=lambda item: SLOWEST.index(subject(item)) if subject(item) in SLOWEST else len(SLOWEST))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dopafed_common.errors import DopafedError, RunError, UserError
 
 if TYPE_CHECKING:
-    from dopafed.models import load_model
+    from dopafed.tools.prediction import load_model
     from dopafed.tools.simulation.run import simulate
     from dopafed_common.data.images import load_image
 
@@ -15,7 +15,7 @@ __all__ = ["DopafedError", "RunError", "UserError", "load_image", "load_model", 
 # Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
 _HOMES = {
     "load_image": "dopafed_common.data.images",
-    "load_model": "dopafed.models",
+    "load_model": "dopafed.tools.prediction",
     "simulate": "dopafed.tools.simulation.run",
 }
 

@@ -46,7 +46,7 @@ class _ForOneMessage(Participant):
         if digest in self._keys and digest not in self._open_studies:
             self._open(self._home.proposal(digest))
         if opened := self._open_studies.get(digest):
-            opened.contributions.result()
+            opened.walks.result()
         return super()._ready(digest)
 
 

@@ -7,7 +7,7 @@ EMBEDDING = "Embedding"
 READING = "Reading images"
 ROUNDS = "Rounds"
 PUBLIC = "Reading public images"
-HELD_OUT = "Reading held-out images"
+READING_HELD_OUT = "Reading held-out images"
 TEACHERS = "Training teachers"
 STUDENT = "Training the student"
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Annotated, Any, Self, get_args
 
@@ -48,6 +49,18 @@ Name = Annotated[str, AfterValidator(_name)]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
+def one_of(names: Collection[str]) -> AfterValidator:
+    """For a name that must be in a table."""
+
+    def listed_name(name: str) -> str:
+        if name not in names:
+            *others, last = map(repr, names)
+            raise ValueError(f"should be {', '.join(others)} or {last}")
+        return name
+
+    return AfterValidator(listed_name)
+
+
 def absent(value: object) -> bool:
     """For `exclude_if`: a document that does not use an optional part is written without it."""
     return value is None
@@ -59,7 +72,7 @@ def unset(value: object) -> bool:
 
 
 class Document(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, serialize_by_alias=True)
 
     @classmethod
     def checked(cls, source: bytes | str | dict[str, Any], what: str) -> Self:
@@ -133,5 +146,5 @@ def _keys(model: type[BaseModel], prefix: str = "") -> dict[str, str]:
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 keys |= _keys(kind, f"{prefix}{name}.")
-        keys[name] = prefix + name
+        keys[field.alias or name] = prefix + (field.alias or name)
     return keys

@@ -14,7 +14,7 @@ from dopafed_server.job import Job
 from dopafed_server.rounds.attendance import Attendance, Connected
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.rounds.private_sum import SpentBefore, private_sum
-from dopafed_server.stages.aggregation import Aggregation
+from dopafed_server.stages.aggregation import Aggregation, Aggregator
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,8 @@ def _run_rounds(
         if live.finish.is_set():
             break
         progress(ROUNDS, spent, planned)
-        learner = aggregation.learners[stage.name]
-        query = learner.query()
+        aggregator: Aggregator = aggregation.aggregators[stage.name]
+        query = aggregator.query()
         live.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
         attendance.backoff.enter(stage)
         if (ready := attendance.wait_for_quorum()) is None:
@@ -104,7 +104,7 @@ def _run_rounds(
             losses, unexplained = losses + 1, unexplained + (not failed)
         else:
             losses, unexplained = 0, 0
-            learner.absorb(number, total)
+            aggregator.absorb(number, total)
             journal.complete()
     else:
         progress(ROUNDS, planned, planned)

@@ -4,31 +4,13 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dopafed_common.data.classes import Target
 from dopafed_common.results.result import TestSetProblem
 from dopafed_common.study.terms import Study
 from dopafed_server.planning.checkpoint import Checkpoint
-from dopafed_server.planning.voting_pool import VotingPool
+from dopafed_server.planning.own_images import Distilling, Inputs
 
 NO_TEST_SET = hashlib.sha256().hexdigest()
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The server's own images, as one network takes them."""
-
-    pool: NDArray[np.float32]
-    test: NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Distilling:
-    pool: VotingPool
-    inputs: Inputs
-    """The student's. Its pool is the images that are voted on."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.study.terms import Study
 from dopafed_server.job import Job
 from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
-from dopafed_server.planning.proposal import model_spec, propose
+from dopafed_server.planning.proposal import propose
 from dopafed_server.rounds.journal_files import read_copies
 from dopafed_server.student.outlook import outlook
 

@@ -12,7 +12,7 @@ from dopafed_common.errors import UserError
 if TYPE_CHECKING:
     from dopafed_common.schema import Document
 
-_HOSPITALS, _ROUNDS, _CANARIES = 5, 20, 40_000
+_HOSPITALS, _CANARIES = 5, 40_000
 _MODELS = 32
 
 
@@ -63,14 +63,9 @@ def audit(
 
 
 def _of_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> tuple["Document", str]:
-    from dopafed_common.study.plan import Plan
+    from dopafed.tools.audit.plan import canary_plan
 
-    plan = Plan().changed({"training.rounds": _ROUNDS, "classes": ["a", "b"]}).changed(changes)
-    plan = plan.changed(
-        {"hospitals": [f"h{number}" for number in range(hospitals)], "privacy.min_hospitals": hospitals}
-    )
-    if plan.privacy.hospitals_per_patient + plan.privacy.colluders > hospitals:
-        raise UserError("The canaries' hospitals and the colluders are more than there are. Raise --hospitals.")
+    plan = canary_plan(hospitals, changes)
 
     import numpy as np
 

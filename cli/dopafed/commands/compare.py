@@ -36,6 +36,7 @@ def compare(
     reading: ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
+    from dopafed.tools.comparison.request import FILES, require_comparable
     from dopafed.tools.simulation.setup import share_out
     from dopafed_common.data.reading import Reading
 
@@ -50,25 +51,19 @@ def compare(
         "model.name": model,
         "model.image_size": image_size,
         "model.checkpoint": checkpoint and str(checkpoint),
-        "model.tune": tune and tune.value,
+        "model.tune": tune,
         "training.seed": seed,
         "evaluation.share": 0.0,
     }
     shared = share_out(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
-    if shared.plan.distillation:
-        raise UserError("compare is of trained models. Take [distillation] out of the study file.")
-    for budget in epsilons:
-        shared.plan.changed({"privacy.epsilon": budget})
+    require_comparable(shared.plan, epsilons, out)
 
     from dopafed.display import showing
     from dopafed.places import cache_folder
     from dopafed.tools.comparison.data import ComparisonData
-    from dopafed.tools.comparison.outputs import FILES, table, write_comparison
+    from dopafed.tools.comparison.outputs import table, write_comparison
     from dopafed.tools.comparison.runs import run_methods
 
-    if any((out / name).exists() for name in FILES):
-        raise UserError(f"{out} already holds a comparison. Choose another --out.")
-    out.mkdir(parents=True, exist_ok=True)
     with showing() as progress:
         compared = ComparisonData.of(shared, cache_folder(), device.value, progress)
         rows = run_methods(compared, epsilons, runs, tuning, local_steps, progress)

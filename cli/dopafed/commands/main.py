@@ -61,9 +61,7 @@ def simulate(
     distill: Annotated[
         bool, typer.Option("--distill", help="Spend the budget on teachers' votes, which train a student.")
     ] = False,
-    student: Annotated[
-        Student | None, typer.Option(help="Implies --distill. Default: patch-gat, or gat-lite with --model cnn.")
-    ] = None,
+    student: Student = None,
     seed: Annotated[int | None, typer.Option(help="Fixes splits and first weights, never noise. Default: 0.")] = None,
     device: DeviceOption = Device.cpu,
     balance: Annotated[Balance | None, typer.Option(help="Find more of the rare classes.")] = None,
@@ -90,10 +88,10 @@ def simulate(
         model=model,
         image_size=image_size,
         checkpoint=checkpoint,
-        tune=tune and tune.value,
+        tune=tune,
         partition=partition,
         distill=distill,
-        student=student and student.value,
+        student=student,
         seed=seed,
         device=device.value,
         balance=balance and balance.value,

@@ -67,17 +67,13 @@ def add(
 ) -> None:
     """Register a dataset, with its lifetime privacy cap. Every image is decoded, and the ids are checked."""
     from dopafed.display import showing
-    from dopafed_client.consent.approval import add_dataset
-    from dopafed_common.data.inspection import inspect_or_refuse
-    from dopafed_common.data.listing import read_listing
+    from dopafed_client.consent.approval import add_dataset, checked_listing
     from dopafed_common.data.reading import Reading
 
     node, how = _node(home), Reading.checked(reading, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
-    listing = read_listing(data, how)
-    if not (images := len(listing.split("train"))):
-        raise UserError(f"{listing.source} has no images to train on.")
     with showing() as progress:
+        listing, inspected = checked_listing(data, how, progress)
         dataset = add_dataset(
             node,
             name,
@@ -88,12 +84,12 @@ def add(
             colluders=colluders,
             reading=how,
             overruling=overruling,
-            inspected=inspect_or_refuse([record.path for record in listing.records], progress=progress),
+            inspected=inspected,
         )
     patients = f" of {len({r.patient for r in listing.split('train')}):,} patients" if listing.has_patients else ""
     typer.echo(" ".join(listing.notes), err=True)
     typer.echo(
-        f"Added {name}: {images:,} images{patients}, "
+        f"Added {name}: {len(listing.split('train')):,} images{patients}, "
         f"capped at ε = {epsilon_cap:g} and δ = {delta_cap:g} by {dataset.unit}."
     )
 

@@ -4,7 +4,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+import click
 import typer
+
+from dopafed_common.models.families import BY_MODEL_NAME, TUNINGS
+from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 
 
 class Unit(StrEnum):
@@ -12,22 +16,9 @@ class Unit(StrEnum):
     image = "image"
 
 
-class Student(StrEnum):
-    patch_gat = "patch-gat"
-    gat_lite = "gat-lite"
-    gat = "gat"
-    cnn = "cnn"
-
-
 class Balance(StrEnum):
     weights = "weights"
     thresholds = "thresholds"
-
-
-class Tune(StrEnum):
-    whole = "whole"
-    blocks = "blocks"
-    lora = "lora"
 
 
 class Device(StrEnum):
@@ -36,6 +27,13 @@ class Device(StrEnum):
     auto = "auto"
 
 
+Student = Annotated[
+    str | None,
+    typer.Option(
+        click_type=click.Choice(list(STUDENTS)),
+        help=f"Implies --distill. Default: {ON_TOKENS}, or {ON_PIXELS} with --model cnn.",
+    ),
+]
 Home = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where state is kept. Default: DOPAFED_HOME, else your user data folder."),
@@ -52,11 +50,15 @@ UnitOption = Annotated[Unit | None, typer.Option(help="What is protected. Defaul
 Model = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="cnn, squeezenet, or a Hugging Face backbone or its folder. Default: DINOv2 small."
+        metavar="NAME",
+        help=f"{', '.join(BY_MODEL_NAME)}, or a Hugging Face backbone or its folder. Default: DINOv2 small.",
     ),
 ]
 Checkpoint = Annotated[Path | None, typer.Option(metavar="FILE", help="The first weights of squeezenet.")]
-TuneOption = Annotated[Tune | None, typer.Option(help="Train the backbone too. Default: only a head on it.")]
+TuneOption = Annotated[
+    str | None,
+    typer.Option(click_type=click.Choice(TUNINGS), help="Train the backbone too. Default: only a head on it."),
+]
 ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")]
 Partition = Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")]
 

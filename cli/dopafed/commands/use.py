@@ -33,7 +33,7 @@ def predict(
     device: DeviceOption = Device.cpu,
 ) -> None:
     """Classify images, and print CSV."""
-    from dopafed.models import load_model, write_predictions
+    from dopafed.tools.prediction import load_model, write_predictions
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
     write_predictions(model, paths, sys.stdout, attention)
@@ -52,8 +52,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
     from dopafed.display import showing
-    from dopafed.models import load_model
     from dopafed.tools import evaluation
+    from dopafed.tools.prediction import load_model
     from dopafed_common.data.reading import Reading
     from dopafed_common.results.folder import STUDY, read_study
     from dopafed_common.results.summary import in_lines
@@ -77,14 +77,9 @@ def export(
     student: AsStudent = False,
 ) -> None:
     """Write the model as ONNX, with its preprocessing described beside it."""
-    from dopafed.models import load_model
     from dopafed.tools import export as onnx
-    from dopafed_common.results.folder import MODEL, read_result
 
-    model, result = load_model(run_dir, student=student), read_result(run_dir)
-    name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
-    out = (out or run_dir) / name if out is None or out.is_dir() else out
-    difference = onnx.export(model, result, out)
+    out, difference = onnx.export_run(run_dir, out, student)
     typer.echo(f"Wrote {out}. {onnx.notes_path(out).name} beside it says how to prepare images.")
     typer.echo(f"On trial images, onnxruntime's probabilities differ from dopafed's by at most {difference:.1g}.")
 
@@ -101,7 +96,7 @@ def serve(
         raise UserError("--max-upload should be above 0 and at most 1000 MB.")
 
     from dopafed.display import showing
-    from dopafed.models import load_model
+    from dopafed.tools.prediction import load_model
     from dopafed.tools.web.classifying import classifying_app
     from dopafed.tools.web.hosting import hosting
     from dopafed.tools.web.live import page_of

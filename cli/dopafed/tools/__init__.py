@@ -2,5 +2,6 @@
 
 `simulation` and `trial` set up a whole study, with an `operator` who stands in for a person, and `demo` runs one on
 generated `cells`. `checking` looks at a dataset. `comparison` and `audit` measure what privacy costs and whether the
-claim holds. `evaluation`, `export`, `attention` and `web` use a finished model.
+claim holds. `prediction`,
+`evaluation`, `export`, `attention` and `web` use a finished model.
 """

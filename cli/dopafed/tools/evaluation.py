@@ -4,24 +4,22 @@ from pathlib import Path
 
 import numpy as np
 
-from dopafed.models import classified
+from dopafed.tools.prediction import classified
 from dopafed_common.data.classes import targets_of
 from dopafed_common.data.inspection import MEND
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import Progress
-from dopafed_common.results.result import Scores
-from dopafed_common.tasks.scoring import score
+from dopafed_common.tasks.scores import Scores
 
 
 def evaluate(
     model: Classifier, data: Path, reading: Reading, split: str | None, ordered: bool, progress: Progress
 ) -> Scores:
     """`split` may be "all". By default it is the test split if the data has splits."""
-    listing = read_listing(data, reading.without_patients(), classes=model.classes, multi_label=model.multi_label)
+    listing = model.task.listing(data, reading.without_patients(), model.classes)
     split = split or ("test" if listing.has_splits else "all")
     records = [record for record in listing.records if record.split != "public" and split in ("all", record.split)]
     if not records:
@@ -36,4 +34,4 @@ def evaluate(
     if problems:  # Scores without them would look better or worse than they are.
         raise listed(MEND, problems)
     probabilities, source = np.stack(rows), "all labelled images" if split == "all" else f"the split {split!r}"
-    return score(probabilities, model.decide(probabilities), targets, model.classes, source, ordered)
+    return model.task.score(probabilities, targets, model.classes, source, ordered)

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dopafed.tools.prediction import load_model
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.inputs.backbones.embedding import Embedding
-from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import Tuned
-from dopafed_common.models.spec import HeadSpec, OnBackbone, PatchGatSpec
+from dopafed_common.results.folder import MODEL, read_result
 from dopafed_common.results.result import Result
 from dopafed_common.storage import write_whole
 
@@ -26,19 +24,21 @@ _TOLERANCE = 1e-3
 class _Whole(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        spec, self.network, self._probabilities = classifier.spec, classifier.network, classifier.probabilities
+        self.network, self._probabilities = classifier.network, classifier.task.probabilities
         self._options = {"plainly": True} if classifier.has_attention else {}
-        self.embedding: nn.Module = nn.Identity()
-        if isinstance(self.network, Tuned):
-            self.backbone = self.network.embedding  # The exporter looks for weights in submodules.
-        if isinstance(spec, HeadSpec | PatchGatSpec):
-            files = pinned_backbone(spec.backbone, classifier.machine.backbones)
-            self.embedding = (
-                Embedding(files, layers=spec.layers) if isinstance(spec, HeadSpec) else Embedding(files, spec.grid)
-            )
+        self.backbone = getattr(self.network, "embedding", None)  # The exporter looks for weights in submodules.
+        self.embedding = classifier.spec.input.layer(classifier.machine)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self._probabilities(self.network(self.embedding(pixels), **self._options))
+
+
+def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float]:
+    """Returns the file, and how far onnxruntime's probabilities are from ours."""
+    model, result = load_model(run_dir, student=student), read_result(run_dir)
+    name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
+    out = (out or run_dir) / name if out is None or out.is_dir() else out
+    return out, export(model, result, out)
 
 
 def notes_path(out: Path) -> Path:
@@ -101,7 +101,7 @@ def _notes(classifier: Classifier, result: Result) -> dict[str, Any]:
         "study": result.study,
         "digest": result.digest,
         "privacy": result.privacy.model_dump(),
-        "backbone": Path(spec.backbone.name).name if isinstance(spec, OnBackbone | PatchGatSpec) else None,
+        "backbone": spec.pin and Path(spec.pin.name).name,
         "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
         "image_size": size,
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
@@ -114,7 +114,7 @@ def _notes(classifier: Classifier, result: Result) -> dict[str, Any]:
         ],
         "output": {"name": OUTPUT, "type": "float32", "shape": ["images", len(classifier.classes)]},
         "classes": classifier.classes,
-        "multi_label": classifier.multi_label,
+        "multi_label": classifier.task.multi_label,
         "balanced": spec.balanced,
-        "decision": "Each finding from 0.5." if classifier.multi_label else "The class with the largest probability.",
+        "decision": classifier.task.words.decision,
     }

@@ -3,10 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,80 +11,43 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dopafed_client.boundary.file_list import FileList
-from dopafed_common.data.files import content_hash
+from dopafed_client.boundary.presence import Presence
 from dopafed_common.data.limits import ImageError
-from dopafed_common.errors import UserError
+from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.spec import NetworkSpec
-from dopafed_common.privacy.integers import Block
+from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress
-from dopafed_common.study.plan import Unit
+from dopafed_common.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 Places = NDArray[np.intp]
-"""Of images, in a cohort's `inputs`."""
-
-
-class DataAbsent(UserError):
-    """None of the approved files is there. That is the machine's fault and no record's, so the node waits."""
-
-
-class Presence:
-    """Whether any of the approved files is there. It decodes nothing, so no setting of the server's bears on it."""
-
-    def __init__(self, approved: FileList) -> None:
-        self._files = approved.files
-        self._witness = 0
-        """The file that was there last time, which is asked first."""
-
-    def require(self) -> None:
-        if not self._files:
-            return
-        for place in itertools.chain([self._witness], range(len(self._files))):
-            with suppress(ImageError):
-                if content_hash(Path(self._files[place].path)) == self._files[place].sha256:
-                    self._witness = place
-                    return
-        raise DataAbsent(
-            f"None of the approved files is in its place, such as {self._files[0].path}. Mount or restore the data. "
-            "This node releases nothing for the study until it is back."
-        )
-
-
-class Contribution(Protocol):
-    @property
-    def size(self) -> int:
-        """How many patients there are, or teachers."""
-
-    def take_query(self, query: bytes) -> None:
-        """Accept the round's query or refuse it, without looking at any patient."""
-
-    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
-        """Blocks of rows, exactly one row for each one chosen. The release function clips them.
-
-        A row is the same to the last bit whoever else is chosen, or is in the hospital at all. A block may be
-        overwritten once the next is asked for.
-        """
+"""The places of some images in a cohort's `inputs`."""
 
 
 @dataclass(frozen=True)
 class Cohort:
     inputs: Tensor
     labels: Tensor
-    """For each input its class, or a row of marks for the findings."""
+    """Each input's target, as the study's task has it."""
     groups: list[list[int]]
     """Each patient's places in `inputs`."""
     identities: list[str]
     """Each patient's id, or the hash of each image's pixels."""
     paths: list[str]
-    """Of `inputs`, for the local log."""
+    """Each input's file, for the local log."""
 
     def only(self, places: set[int]) -> "Cohort":
         kept = [[place for place in group if place in places] for group in self.groups]
         identities = [identity for identity, group in zip(self.identities, kept, strict=True) if group]
         return replace(self, groups=[group for group in kept if group], identities=identities)
+
+    def wanted(self, task: Task, classes: int) -> Callable[[Places], NDArray[np.float64]]:
+        """Gives the right answers for some images. The task sees one label at a time."""
+        labels, places_of_labels = np.unique(self.labels.numpy(), axis=0, return_inverse=True)
+        answers = np.reshape([task.wanted(label, classes) for label in labels], (len(labels), classes))
+        return lambda places: answers[places_of_labels[places]]
 
     def means(
         self, chosen: NDArray[np.intp], rows_of: Callable[[Places], Iterable[NDArray[np.floating]]], at_once: int
@@ -112,7 +72,7 @@ class Cohort:
 
 def load_cohort(
     approved: FileList,
-    spec: NetworkSpec,
+    kind: Input,
     unit: Unit,
     machine: Machine,
     progress: Progress,
@@ -128,7 +88,7 @@ def load_cohort(
         log.warning("Skipped an image. %s", error)
         skipped.add(place)
 
-    inputs = InputReader(spec, machine, quick=quick).read(
+    inputs = InputReader(kind, machine, quick=quick).read(
         [file.path for file in approved.files],
         hashes=[file.sha256 for file in approved.files],
         private=True,

@@ -6,9 +6,10 @@ from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.privacy.stage import Stage, StageName
+from dopafed_common.privacy.stage import Stage, Unit
 from dopafed_common.schema import Document, Hex32, Name, Text
-from dopafed_common.study.plan import Colluders, Quorum, Unit
+from dopafed_common.stages.table import StageName
+from dopafed_common.study.plan import Colluders, Quorum
 from dopafed_common.study.terms import Privacy
 
 
@@ -39,7 +40,7 @@ class Approval(Document):
     study: Name
     dataset: Name
     files: Hex32
-    """The hash of the frozen file list."""
+    """The hash of the list of approved files."""
     epsilon: Annotated[float, Field(ge=0)]
     """The charge, at the cap's unit and colluders."""
     privacy: Privacy

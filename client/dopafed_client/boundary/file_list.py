@@ -1,13 +1,14 @@
-"""The files that an approval covers, frozen with their content, labels and patients."""
+"""The files that an approval covers, with the hashes of their content, their labels and their patients."""
 
 import io
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
+from dopafed_common.privacy.assignment import grouped
+from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
 
 _LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
@@ -63,9 +64,5 @@ class FileList(Document):
     def part(self, *, held_out: bool) -> "FileList":
         return FileList(files=[file for file in self.files if file.held_out == held_out])
 
-    def groups(self, unit: str) -> list[list[int]]:
-        """The places of each protected unit's files."""
-        groups: dict[str | int | None, list[int]] = defaultdict(list)
-        for place, file in enumerate(self.files):
-            groups[file.patient if unit == "patient" else place].append(place)
-        return list(groups.values())
+    def groups(self, unit: Unit) -> list[list[int]]:
+        return grouped((file.patient for file in self.files), unit)

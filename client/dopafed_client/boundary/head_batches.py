@@ -1,4 +1,4 @@
-"""The training stage for a head, in exact arithmetic.
+"""The walk that trains a head. Patients share batches, and cannot affect each other because the arithmetic is exact.
 
 An image's gradient is the outer product of its error and its input. By image, the two are clipped and summed without
 the product ever being written out.
@@ -14,14 +14,12 @@ from opacus.grad_sample import register_grad_sampler
 from torch import Tensor, nn
 
 from dopafed_client.boundary.cohort import Cohort, Places
-from dopafed_common.data.classes import UNKNOWN
-from dopafed_common.errors import UserError
 from dopafed_common.models.networks import Head, weights_like
 from dopafed_common.models.spec import HeadSpec
-from dopafed_common.privacy.exact import exact_input, exact_softmax, exact_weights
+from dopafed_common.privacy.exact import exact_errors, exact_input, exact_weights
 from dopafed_common.privacy.integers import Block, Products
 from dopafed_common.study.terms import Terms
-from dopafed_common.wire.messages import Refusal, Refused
+from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
 _NUMBERS_IN_A_BATCH = 2**18
 _TRAINED = "linear.weight"
@@ -43,8 +41,11 @@ def _first_factor(layer: _ExactLinear, activations: list[Tensor], backprops: Ten
     return {layer.weight: backprops.float()}
 
 
-class HeadGradients:
-    def __init__(self, cohort: Cohort, spec: HeadSpec, terms: Terms) -> None:
+class HeadWalk:
+    def __init__(self, cohort: Cohort, terms: Terms) -> None:
+        spec = terms.model
+        assert isinstance(spec, HeadSpec)
+        self._link, self._wanted = spec.task.link, cohort.wanted(spec.task, len(terms.classes))
         self.size = len(cohort.groups)
         self._cohort = cohort
         self._by_image = terms.privacy.unit == "image"
@@ -62,10 +63,7 @@ class HeadGradients:
         self._is_prepared = np.zeros(len(cohort.inputs), bool)
 
     def take_query(self, query: bytes) -> None:
-        try:
-            given = weights_like(self._weights, query)
-        except UserError:
-            raise Refused(Refusal.MALFORMED) from None
+        given = weights_like(self._weights, query)
         for name, values in given.items():
             if name != _TRAINED and values.tobytes() != self._weights[name].tobytes():
                 self._is_prepared[:] = False
@@ -89,16 +87,9 @@ class HeadGradients:
         inputs = self._inputs[places]
         opacus, self._opacus = self._opacus or GradSampleModule(_ExactLinear(self._rounded), loss_reduction="sum"), None
         logits = opacus(torch.from_numpy(inputs))
-        logits.backward(torch.from_numpy(self._errors(logits.detach().numpy(), self._cohort.labels.numpy()[places])))
+        shifted = logits.detach().numpy() + self._weights.get(PRIOR, 0)
+        slopes = exact_errors(self._link, shifted, self._wanted(places), self._weights.get(CLASS_WEIGHTS))
+        logits.backward(torch.from_numpy(slopes))
         weight = next(opacus.parameters())
         errors, weight.grad_sample, self._opacus = weight.grad_sample, None, opacus
         return Products(errors.numpy(), inputs)
-
-    def _errors(self, logits: NDArray[np.float64], labels: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The slope of `gradients.loss` in each logit."""
-        logits = logits + self._weights.get("prior", 0)
-        if labels.ndim == 2:
-            return (exact_softmax(np.stack([np.zeros_like(logits), logits]))[1] - labels) * (labels != UNKNOWN)
-        errors = exact_softmax(logits.T.copy()).T
-        errors[np.arange(len(labels)), labels] -= 1
-        return errors * self._weights["emphasis"][labels, None] if "emphasis" in self._weights else errors

@@ -1,66 +1,76 @@
-"""From a hospital's approved files to a contribution for each of a study's stages."""
+"""From a hospital's approved files to a walk for each of a study's stages."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dopafed_client.boundary.cohort import Cohort, Contribution, Presence, load_cohort
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_client.boundary.cnn_batches import CnnWalk
+from dopafed_client.boundary.cohort import Cohort, load_cohort
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.head_batches import HeadGradients
-from dopafed_client.contributions.gradients import Gradients
-from dopafed_client.contributions.patient_gradients import PatientGradients
-from dopafed_client.contributions.scores import Scores
-from dopafed_client.contributions.statistics import Statistics
-from dopafed_client.contributions.votes import Votes
+from dopafed_client.boundary.head_batches import HeadWalk
+from dopafed_client.boundary.overlap import report_own_images
+from dopafed_client.boundary.presence import Presence
+from dopafed_client.boundary.walk import PatientWalk, TeacherWalk, Walk
+from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
+from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.spec import HeadSpec, LargeSpec, NetworkSpec, frozen
-from dopafed_common.progress import HELD_OUT, PUBLIC, Progress
-from dopafed_common.stages.voting import NetworkTeachers
+from dopafed_common.privacy.stage import Neighbours, Stage
+from dopafed_common.progress import PUBLIC, READING_HELD_OUT, Progress, silent
+from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
+
+# By stage and model family, the only walks in which patients share a batch.
+_IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], Walk]] = {
+    ("training", "head"): HeadWalk,
+    ("training", "cnn"): CnnWalk,
+}
 
 
 def prepare(
     files: FileList, public: Sequence[Path], terms: Terms, key: bytes, machine: Machine, progress: Progress
-) -> dict[str, Contribution]:
+) -> dict[str, Walk]:
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
 
-    presence = Presence(files)
+    @functools.cache
+    def cohort_of(kind: Input, held_out: bool) -> Cohort:
+        part, shown = files.part(held_out=held_out), under(READING_HELD_OUT) if held_out else progress
+        return load_cohort(part, kind, terms.privacy.unit, machine, shown, presence, quick=not held_out)
+
+    presence, walks = Presence(files), dict[str, Walk]()
     presence.require()
-    loaded: dict[bytes, Cohort] = {}
-
-    def training(spec: NetworkSpec) -> Cohort:
-        if spec.encoded() not in loaded:
-            loaded[spec.encoded()] = load_cohort(
-                files.part(held_out=False), spec, terms.privacy.unit, machine, progress, presence, quick=True
-            )
-        return loaded[spec.encoded()]
-
-    contributions: dict[str, Contribution] = {}
-    if terms.trains:
-        contributions["statistics"] = Statistics(training(frozen(terms.model)), terms)
-        contributions["training"] = gradients_for(training(terms.model), terms, machine)
-    if terms.distillation:
-        teachers = terms.distillation.teachers
-        spec = teachers.spec if isinstance(teachers, NetworkTeachers) else terms.model
-        pool = InputReader(spec, replace(machine, cache=machine.public_cache)).read(public, progress=under(PUBLIC))
-        contributions["voting"] = Votes(training(spec), pool, terms, key, progress)
-    if terms.evaluation:
-        held_out, unit = files.part(held_out=True), terms.privacy.unit
-        cohorts = [load_cohort(held_out, spec, unit, machine, under(HELD_OUT), presence) for spec in terms.classifiers]
-        # A file can vanish between two readings, and every classifier must see the same images.
-        read = [{place for group in cohort.groups for place in group} for cohort in cohorts]
-        contributions["evaluation"] = Scores(
-            [cohort.only(set.intersection(*read)) for cohort in cohorts], terms, machine
-        )
-    return contributions
+    for stage in terms.stages:
+        kind = STAGES[stage.name]
+        inputs = kind.inputs(terms.design)
+        cohorts = [cohort_of(one, kind.reads_held_out) for one in inputs]
+        # A file can vanish between two readings, and every input must have the same images.
+        read = set.intersection(*({place for group in cohort.groups for place in group} for cohort in cohorts))
+        cohorts = [cohort.only(read) for cohort in cohorts] if len(cohorts) > 1 else cohorts
+        if kind.neighbours is Neighbours.ADDS:
+            walks[stage.name] = over_patients(stage, cohorts, terms, machine)
+            continue
+        reader = InputReader(inputs[0], replace(machine, cache=machine.public_cache))
+        pool = reader.read(public, progress=under(PUBLIC))
+        walks[stage.name] = over_teachers(stage, cohorts[0], pool, terms, key, progress)
+    return walks
 
 
-def gradients_for(cohort: Cohort, terms: Terms, machine: Machine) -> Contribution:
+def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> Walk:
     """The choice follows from the study alone, since each way rounds differently."""
-    if isinstance(terms.model, LargeSpec) or terms.augmentation:
-        return PatientGradients(cohort, terms, machine)
-    if isinstance(terms.model, HeadSpec):
-        return HeadGradients(cohort, terms.model, terms)
-    return Gradients(cohort, terms.model, terms)
+    if not terms.augmentation and (in_batches := _IN_BATCHES.get((stage.name, terms.model.kind))):
+        return in_batches(cohorts[0], terms)
+    return PatientWalk(cohorts, OF_PATIENTS[stage.name](terms, machine), stage.dimension)
+
+
+def over_teachers(
+    stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes, progress: Progress = silent
+) -> Walk:
+    assert terms.distillation is not None
+    report_own_images(cohort, pool)
+    teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count
+    return TeacherWalk(cohort, teach, count, key, stage.dimension, progress)

@@ -3,20 +3,19 @@
 import hashlib
 from collections.abc import Mapping
 
-from dopafed_client.boundary.cohort import Contribution
 from dopafed_client.boundary.entries import Release
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.roster import Agreement
-from dopafed_client.boundary.walk import vectors_of
+from dopafed_client.boundary.walk import Walk, vectors_of
+from dopafed_common.errors import UserError
 from dopafed_common.privacy.integers import clipped_sum, share_variance
 from dopafed_common.privacy.noise import discrete_gaussian
 from dopafed_common.privacy.stream import fresh_stream, poisson_sample
-from dopafed_common.wire.messages import Round
+from dopafed_common.stages.table import STAGES
+from dopafed_common.wire.messages import Refusal, Refused, Round
 
 
-def release(
-    request: Round, query: bytes, agreement: Agreement, contributions: Mapping[str, Contribution], ledger: Ledger
-) -> bytes:
+def release(request: Round, query: bytes, agreement: Agreement, walks: Mapping[str, Walk], ledger: Ledger) -> bytes:
     """Answer one round with masked, noisy integers.
 
     Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
@@ -25,14 +24,17 @@ def release(
     ledger.check_round(study.digest, request.stage, request.number)
     stage = study.terms.stage(request.stage)
     hospitals = agreement.accept(request.roster)
-    contribution = contributions[stage.name]
-    contribution.take_query(query)
+    walk = walks[stage.name]
+    try:
+        walk.take_query(query)
+    except (UserError, ValueError):
+        raise Refused(Refusal.MALFORMED) from None
 
     ledger.begin_round(study.digest, stage.name, request.number)
     try:
         stream = fresh_stream()
-        chosen = poisson_sample(contribution.size, stage.sampling_rate, stream)
-        total = clipped_sum(vectors_of(contribution, chosen), stage)
+        chosen = poisson_sample(walk.size, stage.sampling_rate, stream)
+        total = clipped_sum(vectors_of(walk, chosen), stage, STAGES[stage.name].neighbours)
         variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
         total += discrete_gaussian(variance, stage.dimension, stream)
         reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()

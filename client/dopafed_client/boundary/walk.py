@@ -1,32 +1,108 @@
-"""The walk over a round's patients, in which a patient who fails counts as zero and changes nobody else."""
+"""The walk over a round's patients or teachers. Each gives one vector, and one who fails counts as zero."""
 
 import logging
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_client.boundary.cohort import Contribution
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.contributions.contribution import Ballot, Contribution, Example, Patient, Teach, require_no_query
+from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import Block, Products
+from dopafed_common.progress import TEACHERS, Progress, silent
 
 log = logging.getLogger(__name__)
 
 
-def vectors_of(contribution: Contribution, chosen: NDArray[np.intp]) -> Iterator[Block]:
+class Walk(Protocol):
+    @property
+    def size(self) -> int:
+        """How many patients there are, or teachers."""
+
+    def take_query(self, query: bytes) -> None:
+        """Accept the round's query, or raise UserError or ValueError, without looking at any patient."""
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
+        """Blocks of rows, exactly one row for each one chosen. The release function clips them.
+
+        A row is the same to the last bit whoever else is chosen, or is in the hospital at all. A block may be
+        overwritten once the next is asked for.
+        """
+
+
+def vectors_of(walk: Walk, chosen: NDArray[np.intp]) -> Iterator[Block]:
     """After a failure, the remaining patients are taken one at a time. A vector is the same alone as in company."""
     done = 0
     try:
-        for block in contribution.vectors(chosen):
+        for block in walk.vectors(chosen):
             done += len(block.left if isinstance(block, Products) else block)
             yield block
     except Exception:
         for place in range(done, len(chosen)):
-            yield from _alone(contribution, chosen[place : place + 1])
+            yield from _alone(walk, chosen[place : place + 1])
 
 
-def _alone(contribution: Contribution, patient: NDArray[np.intp]) -> list[Block]:
+def _alone(walk: Walk, patient: NDArray[np.intp]) -> list[Block]:
     try:
-        return list(contribution.vectors(patient))
+        return list(walk.vectors(patient))
     except Exception as error:  # Whether this hospital answers must not depend on its data.
         log.warning("One patient's or teacher's vector could not be computed, and counts as zero: %r", error)
         return []
+
+
+class PatientWalk:
+    """The contribution sees one patient at a time. Each of `cohorts` has the same patients, as another input."""
+
+    def __init__(self, cohorts: Sequence[Cohort], contribution: Contribution, dimension: int) -> None:
+        self.size = len(cohorts[0].groups)
+        self._cohorts = cohorts
+        self._contribution = contribution
+        self._dimension = dimension
+
+    def take_query(self, query: bytes) -> None:
+        self._vector_of = self._contribution(query)
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
+        for patient in chosen:
+            places, identity = self._cohorts[0].groups[patient], self._cohorts[0].identities[patient]
+            vector = self._vector_of(Patient(identity, len(places), map(self._example, places)))
+            yield np.asarray(vector, np.float64).reshape(1, self._dimension)
+
+    def _example(self, place: int) -> Example:
+        """It has copies. A kernel may round by where a tensor lies in memory, and torch aligns new ones alike."""
+        inputs = [cohort.inputs[place].clone() for cohort in self._cohorts]
+        return Example(inputs, self._cohorts[0].labels[place].clone())
+
+
+class TeacherWalk:
+    """A keyed hash gives each patient to one teacher, and no other teacher sees their images."""
+
+    def __init__(
+        self, cohort: Cohort, teach: Teach, teachers: int, key: bytes, dimension: int, progress: Progress = silent
+    ) -> None:
+        self.size = teachers
+        self._dimension = dimension
+        places: dict[int, list[int]] = defaultdict(list)
+        for identity, group in zip(cohort.identities, cohort.groups, strict=True):
+            places[teacher_of(identity, key, teachers)] += group
+        self._ballots: dict[int, Ballot] = {}
+        for teacher in range(teachers):
+            progress(TEACHERS, teacher, teachers)
+            if own := places[teacher]:
+                try:
+                    self._ballots[teacher] = teach(cohort.inputs[own], cohort.labels[own], teacher)
+                except Exception as error:  # Whether this hospital answers must not depend on its data.
+                    log.warning("A teacher could not be trained, and abstains: %r", error)
+        progress(TEACHERS, teachers, teachers)
+
+    def take_query(self, query: bytes) -> None:
+        require_no_query(query)
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
+        """A teacher without patients abstains."""
+        for teacher in chosen:
+            ballot = self._ballots.get(int(teacher))
+            yield np.asarray(ballot() if ballot else np.zeros(self._dimension), np.float64).reshape(1, self._dimension)

@@ -15,19 +15,27 @@ from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.reuse import refuse_reuse, spent_images
 from dopafed_client.consent.selection import Selection, select_files
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.data.inspection import MEND, Inspected
-from dopafed_common.data.listing import survey_by_row
+from dopafed_common.data.inspection import MEND, Inspected, inspect_or_refuse
+from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
-from dopafed_common.models.spec import HeadSpec, TunedSpec
 from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
+from dopafed_common.study.terms import Terms
 from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
+
+
+def checked_listing(data: Path, reading: Reading, progress: Progress) -> tuple[Listing, Sequence[Inspected]]:
+    """A new dataset's records and what decoding found for each. Any problem is refused now, since approval may not."""
+    listing = read_listing(data, reading)
+    if not listing.split("train"):
+        raise UserError(f"{listing.source} has no images to train on.")
+    return listing, inspect_or_refuse([record.path for record in listing.records], progress=progress)
 
 
 def add_dataset(
@@ -103,13 +111,8 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         cost = charge(terms, dataset)
-        listing = survey_by_row(
-            Path(dataset.path),
-            dataset.reading.with_aliases(aliases or {}),
-            terms.classes,
-            multi_label=terms.model.multi_label,
-            by_patient=terms.privacy.unit == "patient",
-        )
+        reading, by_patient = dataset.reading.with_aliases(aliases or {}), terms.privacy.unit == "patient"
+        listing = terms.model.task.listing_by_row(Path(dataset.path), reading, terms.classes, by_patient=by_patient)
         take_census(home, ledger, dataset, listing, overruling)
         every_image = [*(record.path for record in listing.records), *listing.faulty, *listing.ignored]
         refuse_reuse(spent_images(home, ledger, dataset.name), every_image)
@@ -129,12 +132,7 @@ def approve(
         group = [caps.datasets[name] for name in caps.group(dataset.name)]
         record_conversions(home, ledger, group, {study.digest: dataset.name})
         ledger.check(approval)
-        if isinstance(terms.model, HeadSpec):
-            pinned_backbone(terms.model.backbone, home.backbones)
-        elif isinstance(terms.model, TunedSpec):
-            from dopafed_common.models.networks import checked_network  # The other commands need no torch.
-
-            checked_network(terms.model, len(terms.classes), home.backbones)
+        _require_usable(terms, home)
         if selection.problems and not may_skip:
             raise listed(MEND, selection.problems)
         if not even_if_empty and not selection.files.part(held_out=False).files:
@@ -144,6 +142,16 @@ def approve(
     if selection.problems:
         log.warning("%s", _skipped(approval, selection))
     return approval
+
+
+def _require_usable(terms: Terms, home: NodeHome) -> None:
+    """A backbone comes from outside, so it is fetched and checked now, and tried if the study would train it."""
+    if pin := terms.model.pin:
+        pinned_backbone(pin, home.backbones)
+        if terms.model.is_large:
+            from dopafed_common.models.networks import checked_network  # The other commands need no torch.
+
+            checked_network(terms.model, len(terms.classes), home.backbones)
 
 
 def _nobody_left(dataset: Dataset, selection: Selection) -> UserError:

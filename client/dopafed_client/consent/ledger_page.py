@@ -20,7 +20,7 @@ from dopafed_client.consent.statement import failed_rounds, notices, overruling_
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.results.pages.rendering import render
-from dopafed_common.study.describe import design
+from dopafed_common.study.describe import facts
 from dopafed_common.study.terms import Terms
 
 
@@ -64,7 +64,7 @@ def _facts(account: Account, terms: Terms, times: dict[str, list[str]], failed: 
         ("State", state_of(account)),
         ("Charged", charge if account.is_charged else "nothing, since nothing was released"),
         ("Its claim", claim + trust),
-        *(line.partition(": ")[::2] for line in design(terms)),
+        *facts(terms).items(),
         ("Shared with", f"the server, and {', '.join(terms.hospitals)}"),
         *((f"Releases of {stage}", f"{len(at):,}, from {at[0]} to {at[-1]}") for stage, at in times.items()),
         *[("Rounds spent with no release", failed)] * bool(failed),

@@ -12,7 +12,7 @@ from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Listing, Record
-from dopafed_common.privacy.assignment import draw
+from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.progress import Progress, silent
 from dopafed_common.study.terms import Terms
 
@@ -41,7 +41,7 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
             continue
         held_out = record.split == "test"
         if terms.evaluation and not listing.has_splits:
-            held_out = draw(key, f"split {record.patient or plain.pixels}") < terms.evaluation.held_out
+            held_out = is_held_out(record.patient or plain.pixels, key, terms.evaluation.held_out)
         files.append(
             ApprovedFile(
                 path=str(record.path),
@@ -65,7 +65,7 @@ def _of_the_classes(records: Sequence[Record], terms: Terms) -> tuple[list[Recor
     examples = {record.label: record for record in records}
     unknown = {label: unknown_classes([record], terms.classes) for label, record in examples.items()}
     counts = Counter(name for record in records for name in unknown[record.label])
-    nothing = "none" if terms.model.multi_label else "ignore"
+    nothing = terms.model.task.words.pass_over
     problems = [
         f"the label {name!r}, on {count:,} of the images, is not among the study's classes; give it a meaning with "
         f"--alias '{name}=CLASS', or pass over it with --alias '{name}={nothing}'"

@@ -1,79 +1,58 @@
-"""The training stage for `cnn`: the mean of a patient's gradients, which Opacus computes image by image."""
+"""Training: the mean of a patient's gradients, by ordinary backpropagation.
 
-import warnings
+A few of the patient's images go through the network at once, so memory does not depend on how many they have.
+"""
+
+import hashlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from opacus import GradSampleModule
-from opacus.validators import ModuleValidator
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from dopafed_client.boundary.cnn_batches import Slots
-from dopafed_client.boundary.cohort import Cohort
-from dopafed_common.data.classes import UNKNOWN
-from dopafed_common.errors import UserError
-from dopafed_common.models.networks import Cnn, Model, load_weights
-from dopafed_common.models.spec import CnnSpec
+from dopafed_client.contributions.contribution import Patient, VectorOf
+from dopafed_client.contributions.views import views
+from dopafed_common.inputs.machine import Machine, device_named
+from dopafed_common.models.networks import checked_network, load_weights
+from dopafed_common.privacy.exact import exact_errors
 from dopafed_common.study.terms import Terms
-from dopafed_common.wire.messages import Refusal, Refused
 
-# torch warns of how Opacus hooks the first layer, whose input needs no gradient.
-warnings.filterwarnings("ignore", message="Full backward hook is firing")
-
-_NUMBERS_IN_A_BATCH, _NUMBERS_AT_ONCE = 2**17, 2**22
+_PIXELS_AT_ONCE = {"cpu": 4 * 224**2, "cuda": 16 * 224**2}
 
 
 class Gradients:
-    def __init__(self, cohort: Cohort, spec: CnnSpec, terms: Terms) -> None:
-        self.size = len(cohort.groups)
-        self._cohort = cohort
-        self._new_network = partial(Cnn, spec, len(terms.classes))
-        self._network = self._new_network()
-        ModuleValidator.validate(self._network, strict=True)
-        self._opacus: GradSampleModule | None = None
-        """None after a failure, which leaves Opacus' hooks with a part of that batch."""
-        numbers = spec.parameters(len(terms.classes)) + spec.width * spec.image_size**2 // 2
-        self._slots = Slots(cohort, 1 << max(0, (_NUMBERS_IN_A_BATCH // numbers).bit_length() - 1))
-        self._at_once = max(1, _NUMBERS_AT_ONCE // spec.parameters(len(terms.classes)))
-        """The more images share out their slots, the fewer blanks there are."""
+    def __init__(self, terms: Terms, machine: Machine) -> None:
+        self._terms = terms
+        self._row = np.zeros(terms.stage("training").dimension)
+        self._device = device_named(machine.device)
+        self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
+        self._network = checked_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
 
-    def take_query(self, query: bytes) -> None:
-        take_weights(self._network, query)
+    def __call__(self, query: bytes) -> VectorOf:
+        load_weights(self._network, query)
+        return partial(self._gradient, hashlib.sha256(query).digest() if self._terms.augmentation else b"")
 
-    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
-        return self._cohort.means(chosen, partial(self._slots.rows, self._per_image), self._at_once)
+    def _gradient(self, query_hash: bytes, patient: Patient) -> NDArray[np.float64]:
+        """Every number of the one row is overwritten, since fresh memory would cost more than the network."""
+        network, shown, augmentation = self._network, self._shown(query_hash, patient), self._terms.augmentation
+        task, count = self._terms.model.task, patient.size * (augmentation.views if augmentation else 1)
+        network.zero_grad(set_to_none=True)
+        while batch := list(itertools.islice(shown, self._micro_batch)):
+            logits = network(torch.stack([image for image, _ in batch]).to(self._device))
+            wanted = np.stack([task.wanted(target.numpy(), logits.shape[1]) for _, target in batch])
+            errors = exact_errors(task.link, logits.numpy(force=True), wanted, network.class_weights)
+            logits.backward(torch.from_numpy(errors / count).to(logits))
+        row, weights = torch.from_numpy(self._row), list(network.parameters())
+        for part, weight in zip(row.split([weight.numel() for weight in weights]), weights, strict=True):
+            part.view(weight.shape).copy_(0 if weight.grad is None else weight.grad)
+        return self._row
 
-    def _per_image(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        opacus, self._opacus = self._opacus or self._with_new_hooks(), None
-        # The way back to the first bias passes all of Opacus' hooks, and skips the whole batch's other gradients.
-        loss(opacus(inputs), labels, self._network.emphasis).backward(inputs=[self._network.first.bias])
-        gradients = [parameter.grad_sample.flatten(1) for parameter in opacus.parameters()]
-        opacus.zero_grad(set_to_none=True)
-        self._opacus = opacus
-        return torch.cat(gradients, dim=1) if len(gradients) > 1 else gradients[0]
-
-    def _with_new_hooks(self) -> GradSampleModule:
-        network = self._new_network()
-        network.load_state_dict(self._network.state_dict())
-        self._network = network
-        return GradSampleModule(network, loss_reduction="sum")
-
-
-def take_weights(network: Model, query: bytes) -> None:
-    try:
-        load_weights(network, query)
-    except UserError:
-        raise Refused(Refusal.MALFORMED) from None
-
-
-def loss(scores: Tensor, labels: Tensor, emphasis: Tensor | None) -> Tensor:
-    """The server chooses `emphasis`. It comes before the clipping, so no choice can raise a patient's effect."""
-    if labels.dim() == 1:
-        return cross_entropy(scores, labels, emphasis, reduction="sum")
-    # Each finding is a choice of two, so that an unknown one can be ignored.
-    pairs = torch.stack([torch.zeros_like(scores), scores], dim=2)
-    return cross_entropy(pairs.flatten(0, 1), labels.flatten(), ignore_index=UNKNOWN, reduction="sum")
+    def _shown(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
+        """The views follow from the query and the patient's own identity."""
+        random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
+        for (image,), target in patient.examples:
+            for view in views(image, self._terms.augmentation, random) if self._terms.augmentation else [image]:
+                yield view, target

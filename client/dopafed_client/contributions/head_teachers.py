@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,10 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from dopafed_client.contributions.contribution import Ballot
 from dopafed_common.inputs.components import Components, fixed_features
-
-Ballot = Callable[[], NDArray[np.float64]]
-"""Gives a trained teacher's votes: a row for each public image, and a column for each of the study's classes."""
 
 # docs/distillation.md says how these were chosen.
 _WHITENING = 0.75

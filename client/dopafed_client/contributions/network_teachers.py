@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from dopafed_client.contributions.head_teachers import Ballot
+from dopafed_client.contributions.contribution import Ballot
 from dopafed_common.models.students.fitting import fitted, probabilities
-from dopafed_common.stages.voting import NetworkTeachers
+from dopafed_common.stages.design import NetworkTeachers
 
 
 class Networks:

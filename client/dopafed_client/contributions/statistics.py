@@ -1,40 +1,24 @@
-"""The statistics stage: a patient's shares of the classes and, if the study needs it, their mean feature."""
-
-from collections.abc import Iterator
+"""The statistics: a patient's shares of the classes and, if the study needs it, their mean feature."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn.functional import one_hot, pad
 
-from dopafed_client.boundary.cohort import Cohort, Places
-from dopafed_common.data.classes import PRESENT
-from dopafed_common.study.terms import STATISTICS_SCALES, Terms, finding_scales
-from dopafed_common.wire.messages import Refusal, Refused
+from dopafed_client.contributions.contribution import Contribution, Example, VectorOf, require_no_query
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.stages.table import STATISTICS
+from dopafed_common.study.terms import Terms
 
 
-class Statistics:
-    def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        self.size = len(cohort.groups)
-        self._cohort = cohort
-        self._terms = terms
+def statistics(terms: Terms, machine: Machine) -> Contribution:
+    task, classes = terms.model.task, len(terms.classes)
+    count_scale, feature_scale = STATISTICS.scales(terms.design)
 
-    def take_query(self, query: bytes) -> None:
-        if query:
-            raise Refused(Refusal.MALFORMED)
+    def row_of(example: Example) -> NDArray[np.float64]:
+        counts = count_scale * task.counts(example.target.numpy(), classes)
+        return np.concatenate([counts, feature_scale * example.inputs[0].numpy()]) if feature_scale else counts
 
-    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[NDArray[np.float64]]:
-        return self._cohort.means(chosen, self._rows, 64)
+    def answering(query: bytes) -> VectorOf:
+        require_no_query(query)
+        return lambda patient: patient.mean(row_of)
 
-    def _rows(self, places: Places) -> NDArray[np.float32]:
-        """Each number is a single product, so no kernel can round it by its place in the batch."""
-        labels = self._cohort.labels[places]
-        if self._terms.model.multi_label:
-            count_scale, finding_scale = finding_scales(len(self._terms.classes))
-            classes = pad(finding_scale * (labels == PRESENT), (1, 0), value=count_scale)
-        else:
-            classes = one_hot(labels, len(self._terms.classes)).float()
-        if not self._terms.sums_features:
-            return classes.numpy()
-        class_scale, feature_scale = STATISTICS_SCALES
-        return torch.cat([class_scale * classes, feature_scale * self._cohort.inputs[places]], dim=1).numpy()
+    return answering

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dopafed_common.study.terms import Augmentation
+from dopafed_common.stages.design import Augmentation
 
 
 def views(image: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from dopafed_common.data.decoding.picture import is_dicom
 from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
-from dopafed_common.stages.voting import PoolPin, pool_hash
+from dopafed_common.stages.design import PoolPin, pool_hash
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,6 @@ from dopafed_common.data.records import Record
 from dopafed_common.errors import UserError, listed
 from dopafed_common.identity.address import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
-from dopafed_common.models.spec import OnBackbone
 from dopafed_common.wire.frames import CHECK
 
 _PATIENCE = 10
@@ -165,14 +164,14 @@ def _backbones(home: NodeHome) -> str:
         accounts = ledger.accounts()
     words, kept = set(), kept_backbones(home.backbones)
     for study in home.proposals():
-        account, model = accounts.get(study.digest), study.terms.model
-        if not isinstance(model, OnBackbone) or (account and account.closed):
+        account, pin = accounts.get(study.digest), study.terms.model.pin
+        if pin is None or (account and account.closed):
             continue
-        if account or model.backbone.sha256 in kept:
-            pinned_backbone(model.backbone, home.backbones)
-            words.add(f"{model.backbone.name} is here.")
+        if account or pin.sha256 in kept:
+            pinned_backbone(pin, home.backbones)
+            words.add(f"{pin.name} is here.")
         else:
-            words.add(f"Approval will fetch {model.backbone.name}; without internet, see `dopafed node backbone`.")
+            words.add(f"Approval will fetch {pin.name}; without internet, see `dopafed node backbone`.")
     return " ".join(sorted(words)) or "No open study needs one."
 
 

@@ -10,11 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dopafed_client.boundary.cohort import Contribution, DataAbsent
 from dopafed_client.boundary.entries import Approval, Closing
 from dopafed_client.boundary.preparation import prepare
+from dopafed_client.boundary.presence import DataAbsent
 from dopafed_client.boundary.release import release
 from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.walk import Walk
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.own_releases import own_releases
@@ -43,7 +44,7 @@ _LEAST_ROOM = 2**24
 class OpenStudy:
     approval: Approval
     agreement: Agreement
-    contributions: Future[dict[str, Contribution]]
+    walks: Future[dict[str, Walk]]
     since: float = field(default_factory=time.monotonic)
     last_reply: tuple[tuple[Round, bytes] | None, bytes] = (None, b"")
     """With the round and the query that it answered."""
@@ -82,7 +83,7 @@ class Participant:
         self._require_recording()
 
         opened = self._open_studies.get(study.digest)
-        if opened and opened.contributions.done() and (error := opened.contributions.exception()):
+        if opened and opened.walks.done() and (error := opened.walks.exception()):
             wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING
             if time.monotonic() < opened.since + wait:
                 raise Refused(Refusal.LOCAL_FAULT)
@@ -106,9 +107,9 @@ class Participant:
         opened = self._ready(request.digest)
         if opened.last_reply[0] != (request, query):
             self._require_room()
-            contributions = opened.contributions.result()
+            walks = opened.walks.result()
             try:
-                reply = release(request, query, opened.agreement, contributions, self._ledger)
+                reply = release(request, query, opened.agreement, walks, self._ledger)
             except UserError:
                 self._require_recording()  # This is too slow to ask before every round.
                 raise
@@ -163,8 +164,8 @@ class Participant:
         public = self._pool(study).verified() if study.terms.distillation else []
         if public is None:
             raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
-        contributions = self._preparer.submit(self._prepare, study, approval, public)
-        self._open_studies[study.digest] = OpenStudy(approval, self._agreement(study), contributions)
+        walks = self._preparer.submit(self._prepare, study, approval, public)
+        self._open_studies[study.digest] = OpenStudy(approval, self._agreement(study), walks)
 
     def _agreement(self, study: Study) -> Agreement:
         return Agreement(study, self._home.membership.hospital, self._home.identity)
@@ -198,11 +199,11 @@ class Participant:
         if opened and opened.approval != approval:  # Withdrawn, then approved with other files.
             del self._open_studies[digest]
             opened = None
-        if opened is None or not opened.contributions.done() or opened.contributions.exception():
+        if opened is None or not opened.walks.done() or opened.walks.exception():
             raise Refused(Refusal.PREPARING)
         return opened
 
-    def _prepare(self, study: Study, approval: Approval, public: list[Path]) -> dict[str, Contribution]:
+    def _prepare(self, study: Study, approval: Approval, public: list[Path]) -> dict[str, Walk]:
         def progress(job: str, done: int, total: int) -> None:
             if self._closing.is_set():
                 raise CancelledError
@@ -210,14 +211,14 @@ class Participant:
 
         try:
             files, key = self._home.file_list(approval), self._home.patient_key()
-            contributions = prepare(files, public, study.terms, key, self._machine, progress)
+            walks = prepare(files, public, study.terms, key, self._machine, progress)
         except Exception as error:
             if not self._closing.is_set():
                 words = f"Could not prepare for {study.terms.name}, and will keep trying: {error}"
                 self._troubles.report(study.digest, words, traceback=not isinstance(error, DopafedError | OSError))
             raise
         self._troubles.end(study.digest, f"This node is now ready for {study.terms.name}.")
-        return contributions
+        return walks
 
 
 def _is_whole(folder: Path) -> bool:

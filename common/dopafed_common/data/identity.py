@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dopafed_common.data.labels.headers import read_header
+from dopafed_common.data.headers import read_header
 from dopafed_common.data.records import Owner
 from dopafed_common.errors import UserError, listed
 

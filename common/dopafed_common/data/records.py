@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dopafed_common.data.labels.headers import Header
+from dopafed_common.data.headers import Header
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -1,4 +1,4 @@
-"""What small teachers see of an image: a few principal components of fixed features, fitted to public images alone."""
+"""Principal components of fixed features, fitted to public images alone. Small teachers see an image only so."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,12 @@ def _of_pixels(image: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.concatenate([maps.mean(axis=1)[:3], maps.std(axis=1), maps.min(axis=1), maps.max(axis=1), *quarters])
 
 
+def principal_axes(rows: NDArray[np.float64], most: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The root mean square of `rows` along their strongest directions, largest first, and a row for each direction."""
+    _, singular, axes = np.linalg.svd(rows, full_matrices=False)
+    return singular[:most] / np.sqrt(len(rows)), axes[:most]
+
+
 @dataclass(frozen=True)
 class Components:
     centre: NDArray[np.float64]
@@ -46,8 +52,7 @@ class Components:
         centre = features.mean(axis=0)
         # Pixel features have no common unit. A backbone's do.
         units = np.maximum(features.std(axis=0), 1e-3) if pool_inputs.ndim > 2 else np.ones_like(centre)
-        _, singular, axes = np.linalg.svd((features - centre) / units, full_matrices=False)
-        deviations = singular[:most] / np.sqrt(len(features))
+        deviations, axes = principal_axes((features - centre) / units, most)
         deviations = deviations[deviations > max(1e-4 * deviations[0], 1e-9)]
         axes = (axes[: len(deviations)] / units).T / deviations
         return cls(centre, axes, deviations**2, (features - centre) @ axes)

@@ -16,10 +16,11 @@ from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged, wit
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.networks import Model, build, load_weights, weights_of
-from dopafed_common.models.spec import LargeSpec, NetworkSpec, PatchGatSpec, PixelsSpec
+from dopafed_common.models.networks import build, load_weights, weights_of
+from dopafed_common.models.spec import NetworkSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.schema import Document, Hex32
-from dopafed_common.study.plan import Classes
+from dopafed_common.tasks.classes import Classes
+from dopafed_common.tasks.task import PRIOR
 
 _METADATA_KEY = "dopafed"
 _BATCH, _LARGE_BATCH = 64, 8
@@ -33,7 +34,7 @@ class _Description(Document):
     model: NetworkSpec
 
 
-def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> torch.nn.Module:
+def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> Any:
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
         return build(spec, classes, store)
     from dopafed_common.models.students.networks import build_student  # torch-geometric is slow to import.
@@ -44,13 +45,13 @@ def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> torch.
 class Classifier:
     def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
-        self.multi_label = spec.multi_label
+        self.task = spec.task
         self.spec = spec
         self.machine = machine or Machine()
         self.network = _build(spec, len(classes), self.machine.backbones).eval()
         load_weights(self.network, weights)
         self._device, self._batch = "cpu", _BATCH
-        if isinstance(spec, LargeSpec) and isinstance(self.network, Model):
+        if spec.is_large:
             self._device, self._batch = device_named(self.machine.device), _LARGE_BATCH
             self.network.placed(self._device)
 
@@ -82,31 +83,18 @@ class Classifier:
         if not len(inputs):
             return np.zeros((0, len(self.classes)), np.float32)
         parts = torch.from_numpy(inputs).split(self._batch)
-        scores = torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
-        return self.probabilities(scores).numpy()
-
-    def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
-        return scores.sigmoid() if self.multi_label else scores.softmax(1)
-
-    def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """For each row of probabilities, the class or the findings that the model names."""
-        return (
-            probabilities >= 0.5
-            if self.multi_label
-            else np.eye(len(self.classes), dtype=bool)[probabilities.argmax(axis=1)]
-        )
+        logits = torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
+        return self.task.probabilities(logits).numpy()
 
     def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
-        """That in words. Findings are joined by a bar."""
-        return ["|".join(itertools.compress(self.classes, row)) for row in self.decide(probabilities)]
+        """For each row of probabilities, the classes that the model names, joined by a bar."""
+        return ["|".join(itertools.compress(self.classes, row)) for row in self.task.decide(probabilities)]
 
     @property
     def guess(self) -> NDArray[np.float32]:
         """The probabilities that it gives when an image tells it nothing."""
-        prior = getattr(self.network, "prior", None) if self.multi_label else None
-        return (
-            np.full(len(self.classes), 1 / len(self.classes), np.float32) if prior is None else prior.sigmoid().numpy()
-        )
+        prior = getattr(self.network, PRIOR, None)
+        return self.task.guess(None if prior is None else prior.numpy(force=True), len(self.classes))
 
     @property
     def has_attention(self) -> bool:
@@ -114,9 +102,8 @@ class Classifier:
 
     def attention(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         """Where a graph attention student looks: for each input, a square grid of shares that sum to 1."""
-        network: Any = self.network
-        return torch.cat([network.attention(part) for part in torch.from_numpy(inputs).split(8)]).numpy()
+        return torch.cat([self.network.attention(part) for part in torch.from_numpy(inputs).split(8)]).numpy()
 
     @cached_property
     def reader(self) -> InputReader:
-        return InputReader(self.spec, self.machine)
+        return InputReader(self.spec.input, self.machine)

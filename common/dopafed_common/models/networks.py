@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,6 +17,7 @@ from dopafed_common.models.adapted import adapted
 from dopafed_common.models.fitness import require_tunable
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
+from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
 Weights = dict[str, np.ndarray]
 
@@ -33,17 +35,27 @@ class Model(nn.Module):
     """What the hospitals train."""
 
     prior: Tensor | None
-    """Added to the scores. The server sets it from the noisy counts, like `emphasis`."""
-    emphasis: Tensor | None
-    """Each class's weight in the loss."""
+    """It is added to the logits. The server sets it from the noisy counts, like `class_weights`."""
+    embedding: Embedding | None = None
+    """A backbone that is part of the network, but of no query and no saved model."""
 
     def __init__(self, spec: ModelSpec, classes: int) -> None:
         super().__init__()
-        self.register_buffer("prior", torch.zeros(classes) if spec.multi_label or spec.balanced else None)
-        self.register_buffer("emphasis", torch.ones(classes) if spec.balanced and not spec.multi_label else None)
+        has_weights = spec.balanced and "class_weights" not in spec.task.conflicts
+        self.register_buffer(PRIOR, torch.zeros(classes) if spec.task.starts_from_shares or spec.balanced else None)
+        self.register_buffer(CLASS_WEIGHTS, torch.ones(classes) if has_weights else None)
 
-    def with_prior(self, scores: Tensor) -> Tensor:
-        return scores if self.prior is None else scores + self.prior
+    @property
+    def class_weights(self) -> NDArray[np.float32] | None:
+        """Each class's weight in the loss."""
+        weights = self._buffers[CLASS_WEIGHTS]
+        return None if weights is None else weights.numpy(force=True)
+
+    def require_trainable(self) -> None:
+        """Refuse a layer that cannot be trained privately. Only a backbone's layers are not ours."""
+
+    def with_prior(self, logits: Tensor) -> Tensor:
+        return logits if self.prior is None else logits + self.prior
 
     def placed(self, device: str) -> Self:
         return self.to(device)
@@ -79,13 +91,16 @@ class Tuned(Head):
 
     def __init__(self, spec: TunedSpec, classes: int, store: Path | None) -> None:
         super().__init__(spec, classes)
-        self._gain = spec.gain
+        self._spec = spec
         embedding, self.backbone = adapted(spec, store)
         # As no submodule, it is in no query and no saved model, and `train()` cannot wake its batch normalisation.
         vars(self)["embedding"] = embedding
 
     def inputs(self, features: Tensor) -> Tensor:
-        return self._gain * super().inputs(self.embedding(features))
+        return self._spec.gain * super().inputs(self.embedding(features))
+
+    def require_trainable(self) -> None:
+        require_tunable(self.embedding, self._spec.backbone.name, self._spec.image_size)
 
     def placed(self, device: str) -> Self:
         self.embedding.to(device)
@@ -134,10 +149,9 @@ def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
 
 
 def checked_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
-    """The network, unless it has a layer that cannot be trained privately. Only a backbone's layers are not ours."""
+    """The network, unless it cannot be trained privately."""
     network = build(spec, classes, store)
-    if isinstance(network, Tuned) and isinstance(spec, TunedSpec):
-        require_tunable(network.embedding, spec.backbone.name, spec.image_size)
+    network.require_trainable()
     return network
 
 

@@ -1,85 +1,138 @@
 """Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
 
-from typing import Annotated, Literal
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.schema import Document, Hex32, Text, absent, unset
-from dopafed_common.study.plan import (
-    LEAST_SQUEEZENET_SIZE,
-    MOST_RANK,
-    Components,
-    Gain,
-    Grid,
-    ImageSize,
-    Layers,
-    PixelImageSize,
-    PixelNetwork,
-    Width,
-)
+from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
+from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
+from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
+from dopafed_common.models.student_kinds import STUDENTS
+from dopafed_common.schema import Document, Hex32, Text, absent, one_of, unset
+from dopafed_common.tasks.table import NamesTask
 
-# The hashes of the files that these names had on Hugging Face, at the revisions ed25f3a, 3f49326 and 34c2154.
-PUBLISHED_BACKBONES = {
-    "facebook/dinov2-small": "25d6758d37475b3b3cc4e63992b15153ea90a6b0fc417edc9ce89ce972661618",
-    "google/vit-base-patch16-224": "2b332ccb74322acf20bae191095d9c2770ab7a4f36bab0db03e252cf40dc6b1a",
-    "microsoft/resnet-50": "fdd6640a62329bffbcc7332da744f59048f8a4920bbcc8aedbd0ba57eb80f84f",
-}
+MOST_RANK = 256
+Width = Annotated[int, Field(ge=1, le=2048)]
+ComponentCount = Annotated[int, Field(ge=0, le=4096)]
+Gain = Annotated[float, Field(ge=1, le=1e5)]
+PixelNetwork = Annotated[str, one_of([name for name, student in STUDENTS.items() if not student.takes_tokens])]
+PixelImageSize = Annotated[int, Field(ge=8, le=128, multiple_of=8)]
+Grid = Annotated[int, Field(ge=2, le=16)]
 
 
-class BackbonePin(Document):
-    name: Text
-    """A Hugging Face name, or an absolute folder. It is the server's word, unless `is_verified`."""
-    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
-    sha256: Hex32
-    """Of the weights, the configuration and the preprocessing together."""
+class _Opening(Document):
+    """The key that is written before the task's."""
 
-    @property
-    def is_verified(self) -> bool:
-        """Whether the files are known to be those that were published under the name.
-
-        A download would not show it: a revision can be anybody's unmerged pull request in a trusted repository. Nor
-        need there be one, since a pin is also satisfied by a folder or by the node's own store.
-        """
-        return PUBLISHED_BACKBONES.get(self.name) == self.sha256
-
-
-class _Spec(Document):
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
-    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether each output is a finding's own log-odds, and not one class's among the others."""
+
+
+class _Spec(NamesTask, _Opening):
+    """Unless a subclass says otherwise, the network takes pixels and has no backbone."""
+
     balanced: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the server sets a weight and a shift for each class."""
+    if TYPE_CHECKING:  # Each subclass declares these, at its own place in the order of the keys.
+        kind: str
+        image_size: int
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a format without these settings can hold it."""
-        return not (self.ct_window or self.multi_label or self.balanced)
+    def input(self) -> Input:
+        return Pixels(self.image_size, self.ct_window)
+
+    @property
+    def pin(self) -> BackbonePin | None:
+        return None
+
+    @property
+    def is_large(self) -> bool:
+        return False
 
 
-class OnBackbone(_Spec):
+class _Trained(_Spec, ABC):
+    """A model that the hospitals train together."""
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.kind]
+
+    @property
+    def is_large(self) -> bool:
+        return self.family.is_large
+
+    @property
+    def title(self) -> str:
+        return self.pin.name if self.pin else self.kind
+
+    @property
+    @abstractmethod
+    def words(self) -> str:
+        """What a review says of it."""
+
+    @abstractmethod
+    def parameters(self, classes: int) -> int: ...
+
+    @property
+    def fixed_input(self) -> Input:
+        """What the statistics and the public images are read as, before anything is trained."""
+        return self.input
+
+    @property
+    def centred_features(self) -> int:
+        """How many features it needs the mean of."""
+        return 0
+
+    @property
+    def gradient_scale(self) -> float:
+        """How many times longer its gradients are than its family's default bounds assume."""
+        return 1.0
+
+    @property
+    def study_format(self) -> int:
+        """The first version of a study that can describe it."""
+        return max(4 if self.is_large else 3 if self.ct_window or self.balanced else 1, self.task.study_format)
+
+
+class OnBackbone(_Trained):
     """A linear head on a backbone's features."""
 
     kind: str
     image_size: ImageSize
     backbone: BackbonePin
     features: Annotated[int, Field(ge=1, le=65536)]
-    components: Components
+    components: ComponentCount
     """How many principal components of the public pool the head sees, or 0 for all features."""
     bias: Annotated[float, Field(ge=0, le=1)]
     """The bias is a constant feature of this size, so that it takes only a small part of each clipped gradient."""
     middle: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the features come from the backbone's middle layers, and not from its last."""
     mixed: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether they come from both."""
+    """Whether the features mix inner layers with the last one."""
 
     @property
     def layers(self) -> Layers:
         return "mixed" if self.mixed else "middle" if self.middle else "last"
 
     @property
-    def is_plain(self) -> bool:
-        return super().is_plain and not self.middle
+    def pin(self) -> BackbonePin:
+        return self.backbone
+
+    @property
+    def words(self) -> str:
+        return f"a linear head on {self.backbone.name}"
+
+    @property
+    def fixed_input(self) -> Input:
+        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features)
+
+    @property
+    def centred_features(self) -> int:
+        return self.features
+
+    @property
+    def study_format(self) -> int:
+        return max(super().study_format, 4 if self.mixed else 3 if self.middle else 1)
 
     def parameters(self, classes: int) -> int:
         return classes * ((self.components or self.features) + 1)
@@ -89,6 +142,10 @@ class HeadSpec(OnBackbone):
     """The backbone is frozen."""
 
     kind: Literal["head"] = "head"
+
+    @property
+    def input(self) -> Input:
+        return self.fixed_input
 
 
 class TunedSpec(OnBackbone):
@@ -107,28 +164,46 @@ class TunedSpec(OnBackbone):
     transformers: Text
     """The version that gave those names."""
 
+    @property
+    def words(self) -> str:
+        part = f"its last {self.blocks} block{'s' * (self.blocks > 1)}" if self.blocks else "all of it"
+        how = f" through LoRA of rank {self.rank}" if self.rank else ""
+        return f"{super().words}, training {part}{how}"
+
+    @property
+    def gradient_scale(self) -> float:
+        return self.gain
+
     def parameters(self, classes: int) -> int:
         return super().parameters(classes) + self.trained_numbers
 
 
-class SqueezeNetSpec(_Spec):
+class SqueezeNetSpec(_Trained):
     """SqueezeNet 1.1, trained whole."""
 
     kind: Literal["squeezenet"] = "squeezenet"
-    image_size: Annotated[ImageSize, Field(ge=LEAST_SQUEEZENET_SIZE)]
+    image_size: Annotated[ImageSize, Field(ge=SQUEEZENET.least_image_size)]
     checkpoint: Hex32 | None
     """The hash of the server's file of first weights, or None if they are random."""
+
+    @property
+    def words(self) -> str:
+        return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if self.checkpoint else 'random weights'}"
 
     def parameters(self, classes: int) -> int:
         return 722_496 + classes * 513
 
 
-class CnnSpec(_Spec):
+class CnnSpec(_Trained):
     """A small convolutional network, trained whole."""
 
     kind: Literal["cnn"] = "cnn"
     image_size: ImageSize
     width: Width
+
+    @property
+    def words(self) -> str:
+        return "cnn, trained whole"
 
     def parameters(self, classes: int) -> int:
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
@@ -136,19 +211,6 @@ class CnnSpec(_Spec):
 
 ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
-LargeSpec = TunedSpec | SqueezeNetSpec
-
-
-def needs_latest_format(spec: _Spec) -> bool:
-    """Whether it needs version 4 of a study, and version 3 of a saved model."""
-    return isinstance(spec, LargeSpec) or (isinstance(spec, OnBackbone) and spec.mixed)
-
-
-def frozen(model: ModelSpec) -> ModelSpec:
-    """What reads the images for the statistics and for the public pool: a tuned backbone as it is before training."""
-    if isinstance(model, TunedSpec):
-        return HeadSpec(**{key: value for key, value in model if key in HeadSpec.model_fields and key != "kind"})
-    return model
 
 
 class PixelsSpec(_Spec):
@@ -172,6 +234,14 @@ class PatchGatSpec(_Spec):
     @property
     def network(self) -> str:
         return self.kind
+
+    @property
+    def input(self) -> Input:
+        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features)
+
+    @property
+    def pin(self) -> BackbonePin:
+        return self.backbone
 
 
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]

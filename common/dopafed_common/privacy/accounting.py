@@ -14,14 +14,17 @@ from typing import NamedTuple
 
 import dp_accounting
 import numpy as np
+from scipy import optimize
+from scipy.optimize import elementwise
 
+from dopafed_common.errors import UserError
 from dopafed_common.privacy.composition import GridTooFine, totals
 from dopafed_common.privacy.losses import NO_PATIENT, Losses, Mixture, losses
-from dopafed_common.privacy.stage import LEAST_NOISE, Stage
+from dopafed_common.privacy.stage import LEAST_NOISE, MOST_NOISE, Stage
 
 # Calibration aims this far below the budget, so that a hospital with other numerical libraries still finds it met.
 _HEADROOM = 1e-3
-_PRECISION = 1e-4
+_PRECISION, _MOST_DOUBLINGS = 1e-4, 6
 # The closed form is solved to 1e-12, and the noise that goes into it has been rounded a few times.
 _MARGIN = 1e-9
 # A table holds exp(step). A grid is this coarse only for losses in the millions.
@@ -135,18 +138,22 @@ def calibrate(
 ) -> list[Stage]:
     """The stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one."""
 
-    def within(noise: float) -> bool:
-        return epsilon(stages_for(noise), delta, copies=copies) <= target * (1 - _HEADROOM)
+    @functools.cache
+    def excess(log_noise: float) -> float:
+        return epsilon(stages_for(noise_of(log_noise)), delta, copies=copies) - target * (1 - _HEADROOM)
 
-    high = max(guess, LEAST_NOISE)
-    while not within(high):
-        high *= 1.5
-    while (low := max(high / 1.5, LEAST_NOISE)) < high and within(low):
-        high = low
-    while high / low > 1 + _PRECISION:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if within(middle) else (middle, high)
-    return list(stages_for(high))
+    def noise_of(log_noise: float) -> float:
+        return min(max(math.exp(log_noise), LEAST_NOISE), MOST_NOISE)
+
+    start, least = math.log(max(guess, LEAST_NOISE)), math.log(LEAST_NOISE)
+    # Below the least noise the excess stays the same, so a budget that even this meets has no root.
+    search = elementwise.bracket_root(np.vectorize(excess), start, start + 0.4, xmin=least - 1, maxiter=_MOST_DOUBLINGS)
+    log_noise = optimize.brentq(excess, *map(float, search.bracket), xtol=_PRECISION) if search.success else least - 1
+    while search.success and excess(log_noise) > 0:  # The solver's answer may lie on either side.
+        log_noise += _PRECISION
+    if excess(log_noise) > 0:
+        raise UserError("No noise is enough for this budget. Raise privacy.epsilon, or run fewer rounds.")
+    return list(stages_for(noise_of(log_noise)))
 
 
 def round_up(value: float, places: int = 3) -> float:

@@ -1,4 +1,4 @@
-"""A linear layer and a softmax that give a row the same bits in any batch, on any kernel.
+"""A linear layer and the slope of a loss that give a row the same bits in any batch, on any kernel.
 
 Libraries choose their order of addition, and their approximation of exp, by a batch's shape and a row's place in it.
 Here every sum is of whole multiples of one power of two, and stays below 2⁵³ of them, so float64 holds it exactly in
@@ -6,6 +6,7 @@ any order. Every other step is a maximum or a single +, −, × or ÷, for which
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,9 @@ _INPUT_STEP, _LONGEST_INPUT, _WEIGHT_BITS = 2.0**-24, 2.0, 27
 # Each term of a softmax is at most 1, so up to 2¹³ classes sum exactly.
 _TERM_STEP = 2.0**-40
 _LEAST_EXPONENT, _SQUARINGS, _TAYLOR_TERMS = -32.0, 6, 7
+
+Link = Literal["softmax", "sigmoid"]
+"""What turns logits into probabilities: a softmax over the classes, or a sigmoid for each."""
 
 
 def exact_input(values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -41,6 +45,23 @@ def exact_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
         terms *= terms
     terms = _on_grid(terms, _TERM_STEP)
     return terms / terms.sum(axis=0)
+
+
+def exact_errors(
+    link: Link, logits: NDArray[np.floating], wanted: NDArray[np.float64], class_weights: NDArray[np.float32] | None
+) -> NDArray[np.float64]:
+    """The slope of each row's cross-entropy in its logits. Where `wanted` is NaN, the label is unknown and adds none.
+
+    The server chooses `class_weights`. They come before the clipping, so no choice can raise a patient's effect.
+    """
+    with np.errstate(all="ignore"):  # Where warnings are errors, one row's overflow would stop the others too.
+        wide = logits.astype(np.float64)
+        if link == "softmax":
+            probabilities = exact_softmax(wide.T.copy()).T
+        else:
+            probabilities = exact_softmax(np.stack([np.zeros_like(wide), wide]))[1]
+        errors = np.where(np.isnan(wanted), 0, probabilities - wanted)
+        return errors if class_weights is None else errors * class_weights[wanted.argmax(axis=1), None]
 
 
 def _on_grid(values: NDArray[np.float64], step: float) -> NDArray[np.float64]:

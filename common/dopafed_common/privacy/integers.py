@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.privacy.noise import LARGEST_DEVIATION, largest_sample
-from dopafed_common.privacy.stage import Stage
+from dopafed_common.privacy.stage import Neighbours, Stage
 
 GRID = 2**24
 """Grid units in one clipping bound."""
@@ -33,21 +33,31 @@ class Products(NamedTuple):
 Block = NDArray[np.float64] | Products
 
 
-def clipped_sum(blocks: Iterable[Block], stage: Stage) -> NDArray[np.int64]:
-    """Sum the rows of `blocks` in grid units. A row that is not finite counts as zero.
+def clipped_sum(blocks: Iterable[Block], stage: Stage, neighbours: Neighbours) -> NDArray[np.int64]:
+    """The stage's sum, in grid units."""
+    return np.rint(GRID * in_bounds(blocks, stage.dimension, stage.bound, neighbours)).astype(np.int64)
+
+
+def in_bounds(blocks: Iterable[Block], dimension: int, bound: float, neighbours: Neighbours) -> NDArray[np.float64]:
+    """Clip and sum the rows of `blocks`, in units of the bound. A row that is not finite counts as zero.
 
     A patient's row is clipped to the bound. A teacher's row loses its negative entries and is clipped to the bound over
     √2. Two such rows are at most a right angle apart, so changing one for another moves the sum by at most the bound.
     """
-    total, part = np.zeros(stage.dimension), np.empty(stage.dimension)
+    total, part, are_teachers = np.zeros(dimension), np.empty(dimension), neighbours is Neighbours.CHANGES
     for block in blocks:
-        if isinstance(block, Products) and not stage.sums_teachers:
-            total += _sum_of_products(block, stage.bound).ravel()
+        if isinstance(block, Products) and not are_teachers:
+            total += _sum_of_products(block, bound).ravel()
             continue
-        rows = np.maximum(block, 0, dtype=np.float64) if stage.sums_teachers else np.asarray(block, np.float64)
-        scales, (rows,) = _scales([rows], stage.bound, math.sqrt(2) if stage.sums_teachers else 1.0)
+        rows = np.maximum(block, 0, dtype=np.float64) if are_teachers else np.asarray(block, np.float64)
+        scales, (rows,) = _scales([rows], bound, math.sqrt(2) if are_teachers else 1.0)
         total += np.einsum("i,ij->j", scales, rows, out=part)  # BLAS would leave threads spinning against torch's.
-    return np.rint(total).astype(np.int64)
+    return total
+
+
+def clipping(lengths: NDArray[np.float64], bound: float) -> NDArray[np.float64]:
+    """The factors that clip rows of these lengths, and put them in units of the bound."""
+    return 1 / np.maximum(lengths, bound)
 
 
 def _sum_of_products(block: Products, bound: float) -> NDArray[np.float64]:
@@ -63,13 +73,13 @@ def _sum_of_products(block: Products, bound: float) -> NDArray[np.float64]:
 def _scales(
     factors: list[NDArray[np.float64]], bound: float, stretch: float = 1.0
 ) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
-    """What clips each finite row and puts it in grid units, and those rows."""
+    """The factor that clips each finite row, and those rows."""
     with np.errstate(over="ignore", invalid="ignore"):
         lengths = stretch * np.prod([np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in factors], axis=0)
     finite = np.isfinite(lengths)
     if not finite.all():
         factors, lengths = [rows[finite] for rows in factors], lengths[finite]
-    return GRID / np.maximum(lengths, bound), factors
+    return clipping(lengths, bound), factors
 
 
 def sensitivity(stage: Stage) -> int:

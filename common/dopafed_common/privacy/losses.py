@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from dp_accounting.pld import pld_pmf
 from numpy.typing import NDArray
-from scipy import special
+from scipy import special, stats
 
 Floats = NDArray[np.float64]
 
@@ -38,8 +38,7 @@ class Mixture(NamedTuple):
     def sampled(cls, rate: float, shift: float, copies: int) -> "Mixture":
         """Each hospital samples the patient on its own, and at worst their vectors all point one way in the one sum."""
         counts = np.arange(copies + 1) if rate < 1 else np.array([copies])
-        ways = np.log([float(math.comb(copies, count)) for count in counts])
-        return cls(counts * shift, ways + counts * math.log(rate) + special.xlog1py(copies - counts, -rate))
+        return cls(counts.astype(np.float64) * shift, stats.binom.logpmf(counts, copies, rate))
 
     def log_density(self, points: Floats) -> Floats:
         """Relative to the unit Gaussian at zero."""

@@ -1,26 +1,36 @@
 """A stage: the one description that a hospital both runs and accounts."""
 
-from typing import Annotated, Literal, Self
+from enum import Enum
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from dopafed_common.schema import Document
+from dopafed_common.schema import Document, Name
 
 MOST_ROUNDS = 100_000
 MOST_DIMENSIONS = 100_000_000
-LEAST_NOISE = 0.01
+LEAST_NOISE, MOST_NOISE = 0.01, 1e8
 
 Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 SamplingRate = Annotated[float, Field(ge=1e-5, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
-NoiseMultiplier = Annotated[float, Field(ge=LEAST_NOISE, le=1e8)]
-StageName = Literal["statistics", "training", "voting", "evaluation"]
+NoiseMultiplier = Annotated[float, Field(ge=LEAST_NOISE, le=MOST_NOISE)]
+Unit = Literal["patient", "image"]
+
+
+class Neighbours(Enum):
+    """What one more patient does to the vectors of a stage's sum."""
+
+    ADDS = "adds a vector"
+    """The vectors are patients'."""
+    CHANGES = "changes a vector"
+    """The vectors are teachers', each of which has many patients. Such a stage must not be sampled."""
 
 
 class Stage(Document):
     """A fixed number of identical private sums."""
 
-    name: StageName
+    name: Name
     rounds: Rounds
     dimension: Annotated[int, Field(ge=1, le=MOST_DIMENSIONS)]
     sampling_rate: SamplingRate
@@ -29,15 +39,3 @@ class Stage(Document):
     """C: how far one patient can move the sum."""
     noise_multiplier: NoiseMultiplier
     """σ: the deviation of the noise that the declared colluders do not know, in units of the sensitivity."""
-
-    @property
-    def sums_teachers(self) -> bool:
-        """Whether the vectors are teachers'. A patient then changes one vector, instead of adding one."""
-        return self.name == "voting"
-
-    @model_validator(mode="after")
-    def _only_patients_are_sampled(self) -> Self:
-        # The accountant credits sampling for adding a vector. For changing one, that would understate ε.
-        if self.sums_teachers and self.sampling_rate != 1:
-            raise ValueError("should have a sampling_rate of 1, since teachers are not sampled")
-        return self

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from dopafed_common.privacy.stage import Rounds, StageName
+from dopafed_common.privacy.stage import Rounds
 from dopafed_common.schema import Document, Name
+from dopafed_common.stages.table import StageName
 
 
 class Stretch(Document):

@@ -2,8 +2,9 @@
 
 from dopafed_common.results.participation import participation
 from dopafed_common.results.releases import OwnReleases
-from dopafed_common.results.result import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Result, Scores
+from dopafed_common.results.result import Result
 from dopafed_common.study.guarantee import in_words
+from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
 
 
 def summary(result: Result, own: OwnReleases | None = None) -> str:

@@ -1,64 +1,63 @@
-"""The part of a frozen study that says how teachers vote and how the student learns."""
+"""Voting: the teachers' votes on the server's public images."""
 
-import hashlib
 import math
-from collections.abc import Iterable
-from typing import Annotated, Literal
 
-from pydantic import Field
-
-from dopafed_common.models.spec import PixelsSpec, StudentSpec
-from dopafed_common.schema import Document, Hex32
-from dopafed_common.study import plan
+from dopafed_common.inputs.kinds import Input
+from dopafed_common.privacy.stage import Neighbours, Stage
+from dopafed_common.stages.design import Design, Distillation
+from dopafed_common.stages.kind import Recipe, StageKind
+from dopafed_common.stages.settings import StageSettings
 
 
-class PoolPin(Document):
-    """The public images that are voted on, in the order of their content hashes."""
+class VotingStage(StageKind):
+    name = "voting"
+    neighbours = Neighbours.CHANGES
 
-    images: plan.PoolSize
-    size: Annotated[int, Field(ge=1)]
-    """In bytes, all together."""
-    sha256: Hex32
+    def is_in(self, design: Design) -> bool:
+        return design.distillation is not None
 
+    def parts(self, design: Design) -> dict[str, int]:
+        return {"votes": _distillation(design).pool.images * len(design.classes)}
 
-class HeadTeachers(Document):
-    """Ridge regressions on the model's features."""
+    def inputs(self, design: Design) -> list[Input]:
+        return [_distillation(design).teachers.network(design.model).input]
 
-    kind: Literal["head"] = "head"
-    count: plan.TeacherCount
-    """In each hospital."""
+    def recipe(self, design: Design, asked: StageSettings) -> Recipe:
+        share = asked.distillation.share if design.trains else None
+        return Recipe(asked.distillation.rounds, vote_bound(_distillation(design).pool.images), share)
 
+    def problem(self, design: Design, stage: Stage) -> str | None:
+        distillation, model = _distillation(design), design.model
+        student = distillation.student
+        specs = student, distillation.teachers.network(model)
+        if any((spec.task, spec.ct_window) != (model.task, model.ct_window) for spec in specs):
+            return "distillation: the student and the teachers should have the model's task and CT window"
+        if stage.bound != vote_bound(distillation.pool.images):
+            return "stages: the bound of voting does not match the number of public images"
+        from_student = student.pin, student.image_size, 2 * student.input.shape[-1]
+        if student.pin and from_student != (model.pin, model.image_size, model.centred_features):
+            return f"distillation.student: {student.network} should have the model's backbone and image size"
+        return None
 
-class NetworkTeachers(Document):
-    kind: Literal["network"] = "network"
-    count: plan.TeacherCount
-    spec: PixelsSpec
-    epochs: plan.Epochs
+    def contents(self, design: Design) -> str:
+        return "teachers' votes on the public images"
 
-
-class StudentTraining(Document):
-    """How the server turns noisy totals into a student. None of it bears on privacy."""
-
-    labels: plan.Labels
-    smoothing: bool
-    threshold: plan.Threshold | None
-    model_weight: plan.ModelWeight
-    epochs: plan.Epochs
-
-
-class Distillation(Document):
-    pool: PoolPin
-    teachers: Annotated[HeadTeachers | NetworkTeachers, Field(discriminator="kind")]
-    components: Annotated[int, Field(ge=1, le=4096)]
-    """The most principal components of the pool that heads see, and that smooth the totals."""
-    student: StudentSpec
-    lessons: StudentTraining
-
-
-def pool_hash(content_hashes: Iterable[str]) -> str:
-    return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
+    def facts(self, design: Design, share: float) -> dict[str, str]:
+        distillation, model = _distillation(design), design.model
+        teachers, pool = distillation.teachers, distillation.pool
+        return {
+            "Student": f"{distillation.student.network}, trained by the server on its public images",
+            "Teachers": f"{teachers.count:,} in each hospital, which they never leave; {teachers.words(model)}, "
+            f"on images of {teachers.network(model).image_size} pixels",
+            "Public images": f"{pool.images:,} ({pool.size / 1e6:,.1f} MB), which the server sends after approval",
+        }
 
 
 def vote_bound(images: int) -> float:
     """How far one teacher can move the totals: as far as changing its vote on every image."""
     return math.sqrt(2 * images)
+
+
+def _distillation(design: Design) -> Distillation:
+    assert design.distillation is not None
+    return design.distillation

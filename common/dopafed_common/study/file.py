@@ -11,7 +11,8 @@ from typing import Any
 from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
-from dopafed_common.study.plan import DEFAULT_BACKBONE, Plan
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.study.plan import Plan
 
 # A key with dozens of dotted parts. tomllib takes memory and time by the square of their number.
 _DEEP_KEY = re.compile(
@@ -124,7 +125,7 @@ def read_plan(path: Path) -> Plan:
         refuse_loop(place := path.parent / os.path.expanduser(name))
         return os.path.realpath(place)
 
-    backbone = beside(plan.model.name) if plan.model.is_backbone else None
+    backbone = beside(plan.model.name) if plan.model.family.has_backbone else None
     return plan.changed(
         {
             "data.public": beside(plan.data.public),

@@ -7,8 +7,9 @@ from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
+from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, unset
-from dopafed_common.study.plan import HospitalsPerPatient, Unit
+from dopafed_common.study.plan import HospitalsPerPatient
 from dopafed_common.study.terms import Terms
 
 

@@ -19,9 +19,9 @@ from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
-from dopafed_common.privacy.stage import StageName
 from dopafed_common.results.result import Outcome
 from dopafed_common.schema import Document, Hex32, Name, absent
+from dopafed_common.stages.table import StageName
 from dopafed_common.study.plan import MOST_HOSPITALS
 
 NAME = "query.name"

@@ -7,21 +7,18 @@ import numpy as np
 
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
-from dopafed_common.models.spec import LargeSpec
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.private_scoring import private_scores
+from dopafed_server.averaging import noise_of_mean
+from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
-from dopafed_server.planning.proposal import model_spec, propose, require_complete
-from dopafed_server.stages.repeated import noise_of_mean
+from dopafed_server.planning.proposal import propose, require_complete
 from dopafed_server.student.outlook import outlook
 
 _WEAK_EPSILON = 10
 _WIDEST_MARGIN = 0.1
-# Of the most signal that the patients could give to the noise, both over all rounds. A rule of thumb.
-_HOPELESS_AND_AMPLE = {"head": (1.0, 3.0), "cnn": (4.0, 30.0)}
 
 
 def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
@@ -61,13 +58,12 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
     stage, privacy, hospitals = terms.stage("training"), terms.privacy, len(terms.hospitals)
     noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
     ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
-    hopeless, ample = _HOPELESS_AND_AMPLE.get(terms.model.kind, (0, math.inf))
-    if isinstance(terms.model, LargeSpec):
+    if (limits := terms.model.family.hopeless_and_ample) is None:
         verdict = "No rule of thumb is known for so large a network. Try it with `simulate` on public data first."
-    elif ratio < hopeless:
+    elif ratio < limits[0]:
         verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
     else:
-        verdict = "Expect noise to cost some accuracy." if ratio < ample else "That is usually enough."
+        verdict = "Expect noise to cost some accuracy." if ratio < limits[1] else "That is usually enough."
     return [
         f"Feasibility: training on {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
         verdict,
@@ -76,13 +72,13 @@ def _feasibility(terms: Terms, patients: int) -> list[str]:
 
 def _evaluation(terms: Terms, patients: int) -> str:
     """The margins for even classes, four in five of them answered rightly."""
-    tally, classes, unit = terms.tally, terms.classes, terms.privacy.unit
-    noise = noise_of_mean(terms, "evaluation", [len(terms.hospitals)] * terms.stage("evaluation").rounds)
+    tally, classes, unit = terms.design.tally, terms.classes, terms.privacy.unit
+    noise = noise_of_mean(terms, terms.stage("evaluation"), [len(terms.hospitals)] * terms.stage("evaluation").rounds)
     answers = tally.confusion_shape[-1]
     right = np.broadcast_to(np.eye(answers), tally.confusion_shape)
     confusion = (0.8 * right + 0.2 * (1 - right) / (answers - 1)) * patients / answers
     total = np.pad(confusion.ravel() * tally.scales[0], (0, tally.size - confusion.size))
-    accuracy = private_scores(total, noise, tally, classes).accuracy
+    accuracy = tally.scores(total, noise, classes).accuracy
     if accuracy and accuracy.margin <= _WIDEST_MARGIN:
         return f"Evaluation: on {patients:,} held-out {unit}s, the noise moves accuracy by ± {accuracy.margin:.1%}."
     found = f"give accuracy only to ± {accuracy.margin:.0%}" if accuracy else "are too few to score"

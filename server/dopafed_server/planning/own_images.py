@@ -4,20 +4,37 @@ import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import read_listing, read_pool
+from dopafed_common.data.listing import read_pool
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.spec import ModelSpec, frozen
+from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
-from dopafed_common.stages.voting import Distillation, pool_hash
+from dopafed_common.stages.design import Distillation, pool_hash
 from dopafed_common.study.plan import Plan
-from dopafed_server.job import Distilling, Inputs
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.planning.voting_pool import VotingPool
 from dopafed_server.student.settings import distillation_terms
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The server's own images, as one network takes them."""
+
+    pool: NDArray[np.float32]
+    test: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Distilling:
+    pool: VotingPool
+    inputs: Inputs
+    """The student's. Its pool is the images that are voted on."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ class OwnImages:
                 "Distillation needs public images for the teachers to vote on, and the study has none. "
                 'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
             )
-        uses_pool = plan.distillation or plan.model.is_backbone
+        uses_pool = plan.distillation or plan.model.family.has_backbone
         pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
         hashes = [content_hash(path) for path in pool]
         voting_pool = None
@@ -53,7 +70,7 @@ class OwnImages:
         if plan.data.test is None:
             return self
         (classes, _), reading = require_complete(plan), plan.data.test_reading.without_patients()
-        listing = read_listing(Path(plan.data.test), reading, classes=classes, multi_label=plan.multi_label)
+        listing = plan.task.listing(Path(plan.data.test), reading, classes)
         if not (records := listing.split("test")):
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
         test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
@@ -73,14 +90,14 @@ class OwnImages:
         distilling = None
         if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
             voted = self.voting_pool.paths
-            inputs = InputReader(distillation.student, machine).read(voted + self.test, progress=progress)
+            inputs = InputReader(distillation.student.input, machine).read(voted + self.test, progress=progress)
             distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
         return read_inputs(model, self.pool, self.test if trains else [], machine, progress), distilling
 
 
 def read_inputs(model: ModelSpec, pool: list[Path], test: list[Path], machine: Machine, progress: Progress) -> Inputs:
-    if (before := frozen(model)) != model:
-        public = InputReader(before, machine).read(pool, progress=progress)
-        return Inputs(public, InputReader(model, machine).read(test, progress=progress))
-    inputs = InputReader(model, machine).read(pool + test, progress=progress)
+    if model.fixed_input != model.input:
+        public = InputReader(model.fixed_input, machine).read(pool, progress=progress)
+        return Inputs(public, InputReader(model.input, machine).read(test, progress=progress))
+    inputs = InputReader(model.input, machine).read(pool + test, progress=progress)
     return Inputs(inputs[: len(pool)], inputs[len(pool) :])

@@ -11,13 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles
+from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.models.adapted import LowRank, loaded
+from dopafed_common.models.families import TUNED
 from dopafed_common.models.fitness import require_tunable
-from dopafed_common.study.plan import Layers, ModelPlan
-
-_BLOCKS, _RANK = 2, 4
-# docs/networks.md says how these were chosen.
-_GAIN_IN_LAST_BLOCKS, _GAIN_OF_LORA, _GAIN_OF_ALL = 64.0, 1024.0, 8192.0
+from dopafed_common.models.plan import ModelPlan
 
 
 def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:
@@ -25,7 +23,7 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> 
     embedding = loaded(files, features_from).requires_grad_()
     require_tunable(embedding, files.pin.name, asked.size)
     layers = _layers_in_use(embedding, asked.size)
-    blocks = asked.blocks or (_BLOCKS if asked.tune == "blocks" else 0)
+    blocks = asked.blocks or (TUNED.blocks if asked.tune == "blocks" else 0)
     if blocks:
         found = {name for name in _blocks(embedding.model) if name in layers}
         if blocks > len(found):
@@ -36,7 +34,7 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> 
         starts = [place for place, name in enumerate(layers) if name in found]
         layers = dict(list(layers.items())[starts[-blocks] :])
 
-    rank = (asked.rank or _RANK) if asked.tune == "lora" else 0
+    rank = (asked.rank or TUNED.rank) if asked.tune == "lora" else 0
     sizes = {}
     for name, layer in layers.items():
         if rank and LowRank.suits(layer):
@@ -48,7 +46,8 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> 
     return {
         "blocks": blocks,
         "rank": rank,
-        "gain": asked.gain or (_GAIN_IN_LAST_BLOCKS if blocks else _GAIN_OF_LORA if rank else _GAIN_OF_ALL),
+        "gain": asked.gain
+        or (TUNED.gain_in_last_blocks if blocks else TUNED.gain_of_lora if rank else TUNED.gain_of_all),
         "trained": list(sizes),
         "trained_numbers": sum(sizes.values()),
         "transformers": version("transformers"),

@@ -14,8 +14,8 @@ from dopafed_common.data.files import read_file
 from dopafed_common.data.images import as_png, decode
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.stages.voting import PoolPin, pool_hash
-from dopafed_common.study.plan import LEAST_POOL
+from dopafed_common.stages.design import PoolPin, pool_hash
+from dopafed_common.stages.settings import LEAST_POOL
 
 _PART = 8 * 2**20
 

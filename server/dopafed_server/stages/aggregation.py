@@ -1,7 +1,13 @@
 """A study's stages at the server, and how each feeds the next."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import Progress
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.stages.evaluation import joined
@@ -13,36 +19,55 @@ from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
 
 
+class Aggregator(Protocol):
+    def query(self) -> bytes: ...
+
+    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+        """Take in a complete round's sum. What must outlast a restart goes in the journal's state."""
+
+
 class Aggregation:
     def __init__(self, job: Job, journal: Journal, progress: Progress) -> None:
-        self._job = job
-        self._journal = journal
+        self.job = job
+        self.journal = journal
         self._progress = progress
-        terms, state = job.study.terms, journal.state
-        self.learners: dict[str, Statistics | Training | Repeated] = {}
-        self._training = self._voting = self._evaluation = None
-        if terms.trains:
-            self.learners["statistics"] = statistics = Statistics(terms, terms.stage("statistics"), state)
-            self._training = Training(
-                terms, terms.stage("training"), state, statistics, job.inputs.pool, job.checkpoint
-            )
-            self.learners["training"] = self._training
-        if terms.distillation:
-            self.learners["voting"] = self._voting = Repeated(terms, "voting", state)
-        if terms.evaluation:
-            self._evaluation = Repeated(terms, "evaluation", state, lambda: joined(self._trained.weights()))
-            self.learners["evaluation"] = self._evaluation
+        self.aggregators: dict[str, Any] = {}
+        for stage in job.study.terms.stages:
+            self.aggregators[stage.name] = AGGREGATORS[stage.name](self, stage)
+
+    def repeated(self, stage: Stage, query: Callable[[], bytes] = bytes) -> Repeated:
+        return Repeated(self.job.study.terms, stage, self.journal.state, self.journal.history, query)
 
     def conclude(self) -> None:
-        history = self._journal.history
-        counts = self._evaluation.mean(history) if self._evaluation else None
-        conclude(self._job, history, self._trained, counts, self._job.test_set_problem(self._journal.test_pin))
+        counts = evaluation.mean() if (evaluation := self.aggregators.get("evaluation")) else None
+        conclude(self.job, self.journal.history, self.trained, counts, self.job.test_set_problem(self.journal.test_pin))
 
     @cached_property
-    def _trained(self) -> Trained:
-        self._journal.save()  # Training the student takes a while, and the last sum must not be lost meanwhile.
-        weights = self._training.final_weights() if self._training else None
-        totals = self._voting.mean(self._journal.history) if self._voting else None
-        classes = len(self._job.study.terms.classes)
+    def trained(self) -> Trained:
+        self.journal.save()  # Training the student takes a while, and the last sum must not be lost meanwhile.
+        weights = training.final_weights() if (training := self.aggregators.get("training")) else None
+        totals = voting.mean() if (voting := self.aggregators.get("voting")) else None
+        classes = len(self.job.study.terms.classes)
         votes = NoisyVotes(totals[0].reshape(-1, classes), totals[1]) if totals else None
-        return trained_from(self._job, weights, votes, self._progress)
+        return trained_from(self.job, weights, votes, self._progress)
+
+
+def _statistics(run: Aggregation, stage: Stage) -> Statistics:
+    return Statistics(run.job.study.terms, stage, run.journal.state, run.journal.history)
+
+
+def _training(run: Aggregation, stage: Stage) -> Training:
+    job, statistics = run.job, run.aggregators["statistics"]
+    return Training(job.study.terms, stage, run.journal.state, statistics, job.inputs.pool, job.checkpoint)
+
+
+def _evaluation(run: Aggregation, stage: Stage) -> Repeated:
+    return run.repeated(stage, lambda: joined(run.trained.weights()))
+
+
+AGGREGATORS: dict[str, Callable[[Aggregation, Stage], Aggregator]] = {
+    "statistics": _statistics,
+    "training": _training,
+    "voting": Aggregation.repeated,
+    "evaluation": _evaluation,
+}

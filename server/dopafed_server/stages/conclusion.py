@@ -15,10 +15,9 @@ from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
 from dopafed_common.results.attention import SHOWN, pictures_of
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
-from dopafed_common.results.result import Outcome, PrivateScores, Scores, Span, Student, TestSetProblem, result_of
+from dopafed_common.results.result import Outcome, Span, Student, TestSetProblem, result_of
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.tasks.private_scoring import private_scores
-from dopafed_common.tasks.scoring import score
+from dopafed_common.tasks.scores import PrivateScores, Scores
 from dopafed_server.job import Job
 from dopafed_server.student.labels import labels_from
 
@@ -67,17 +66,15 @@ def conclude(
     private: dict[str, PrivateScores] = {}
     if counts:
         for name, total in zip(trained.classifiers, counts[0].reshape(len(trained.classifiers), -1), strict=True):
-            private[name] = private_scores(total, counts[1], terms.tally, terms.classes, terms.ordered)
+            private[name] = terms.design.tally.scores(total, counts[1], terms.classes, terms.ordered)
 
     def scores(name: str, inputs: NDArray[np.float32]) -> tuple[Scores | None, PrivateScores | None]:
         if (classifier := trained.classifiers.get(name)) is None:
             return None, None
         evaluation = private.get(name)
         if job.test_labels:
-            probabilities = classifier.classify(inputs)
-            return score(
-                probabilities, classifier.decide(probabilities), job.test_labels, terms.classes, source, terms.ordered
-            ), evaluation
+            answers = classifier.classify(inputs)
+            return classifier.task.score(answers, job.test_labels, terms.classes, source, terms.ordered), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
     student = pictures = None
@@ -103,6 +100,6 @@ def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Prog
     model_inputs = job.inputs.pool[job.distilling.pool.places]
     places, labels = labels_from(votes, distillation, model_inputs, model.classify(model_inputs) if model else None)
     inputs, targets = torch.from_numpy(job.distilling.inputs.pool[places]), torch.from_numpy(labels)
-    spec, epochs = distillation.student, distillation.lessons.epochs
+    spec, epochs = distillation.student, distillation.student_training.epochs
     network = fitted(spec, inputs, targets, epochs, terms.optimiser.seed, TRAINING_STUDENT, progress)
     return Classifier(spec, terms.classes, weights_of(network)), len(places)

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
+from dopafed_common.inputs.components import principal_axes
 from dopafed_common.models.networks import Head, centred
 
 
@@ -14,9 +15,7 @@ def fit_inputs(head: Head, pool: NDArray[np.float32], noisy_sum: NDArray[np.floa
     head.direction.copy_(direction)
     if head.projection is None:
         return
-    inputs, count = centred(features, direction), head.projection.shape[0]
-    variances, axes = torch.linalg.eigh(inputs.T @ inputs)
-    variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
-    # Half of a whitening: all of it would raise the noise in the weak components too far.
-    scales = (variances / variances[0].clamp(min=1e-12)).clamp(min=1e-6) ** -0.25
-    head.projection.copy_((axes * scales).T)
+    deviations, axes = principal_axes(centred(features, direction).numpy(), len(head.projection))
+    # This is half of a whitening. All of it would raise the noise in the weak components too far.
+    scales = (deviations / max(deviations[0], 1e-9)).clip(1e-3) ** -0.5
+    head.projection.copy_(torch.from_numpy(axes * scales[:, None]))

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from dopafed_common.inputs.components import Components
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.stages.voting import Distillation
+from dopafed_common.stages.design import Distillation
 from dopafed_server.student.smoothing import leads, smoothed_leads
 
 log = logging.getLogger(__name__)
@@ -24,17 +24,17 @@ def labels_from(
 
     `model` has the trained model's probabilities, if the study has one. It is private already, so it teaches for free.
     """
-    lessons = distillation.lessons
-    if lessons.smoothing:
+    training = distillation.student_training
+    if training.smoothing:
         values = smoothed_leads(votes, Components.fitted(model_inputs, distillation.components))
     else:
         values = leads(votes)
     probabilities = softmax(_SHARPNESS * values / max(float(values.std()), 1e-12), axis=1)
     if model is not None:
-        probabilities += lessons.model_weight * (model - probabilities)
-    if lessons.labels == "hard":
+        probabilities += training.model_weight * (model - probabilities)
+    if training.labels == "hard":
         probabilities = np.eye(probabilities.shape[1])[probabilities.argmax(axis=1)]
-    places = _above(values, lessons.threshold or 0)
+    places = _above(values, training.threshold or 0)
     return places, probabilities[places].astype(np.float32)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from dopafed_common.study.terms import Terms
-from dopafed_server.stages.repeated import noise_of_mean
+from dopafed_server.averaging import noise_of_mean
 
 # The right class's lead, in votes for each teacher, when they barely agree, typically, and when they are unanimous.
 # docs/distillation.md says where real tasks lie.
@@ -33,8 +33,8 @@ def outlook(terms: Terms, patients: int | None) -> Outlook:
     assert distillation is not None
     planned = hospitals * distillation.teachers.count
     teachers = planned if patients is None else planned * (1 - (1 - 1 / planned) ** patients)
-    noise = left = noise_of_mean(terms, "voting", [hospitals] * terms.stage("voting").rounds)
-    if distillation.lessons.smoothing:
+    noise = left = noise_of_mean(terms, terms.stage("voting"), [hospitals] * terms.stage("voting").rounds)
+    if distillation.student_training.smoothing:
         left *= math.sqrt(min(1, (distillation.components + 1) / distillation.pool.images))
     least, typical, most = (_chance_of_winning(teachers * agreement / left, classes) for agreement in _AGREEMENTS)
     warning = None

@@ -18,10 +18,11 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.release import release, round_context
 from dopafed_client.boundary.roster import Agreement
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.models.spec import BackbonePin, HeadSpec
+from dopafed_common.inputs.backbones.pin import BackbonePin
+from dopafed_common.models.spec import HeadSpec
 from dopafed_common.privacy.integers import Block, Products
-from dopafed_common.privacy.stage import StageName
-from dopafed_common.stages.voting import PoolPin
+from dopafed_common.stages.design import PoolPin
+from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study
@@ -77,7 +78,7 @@ class _ByFactors(Route):
     def block(self, rows: NDArray[np.float64]) -> Block:
         """A canary lies in one class's half of the weights. Both factors are long, so both lengths must count."""
         halves = rows.reshape(len(rows), 2, -1)
-        return Products(4 * halves.any(axis=2).astype(np.float32), halves.sum(axis=1).astype(np.float32) / 4)
+        return Products(np.asarray(4 * halves.any(axis=2), np.float32), halves.sum(axis=1).astype(np.float32) / 4)
 
 
 class _ByTeachers(Route):
@@ -104,7 +105,7 @@ ROUTES: tuple[type[Route], ...] = (Route, _ByFactors, _ByTeachers)
 
 
 class _Canaries:
-    """A contribution. The query turns every canary round, as the weights may turn a patient's gradient."""
+    """A walk. The query turns every canary round, as the weights may turn a patient's gradient."""
 
     def __init__(self, rows: NDArray[np.float64], route: Route) -> None:
         self.size = len(rows)

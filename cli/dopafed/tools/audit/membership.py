@@ -14,14 +14,12 @@ from sklearn.metrics import auc, roc_curve
 from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.methods import METHODS, Setting
 from dopafed.tools.comparison.training import Trainer
-from dopafed_common.data.classes import PRESENT, UNKNOWN
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
-from dopafed_common.study.plan import Unit
-from dopafed_common.tasks.scoring import score
 from dopafed_server.planning.checkpoint import checkpoint_of
 
 _FALSE_ALARMS = 0.01
@@ -60,16 +58,14 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
     random, exposures = np.random.default_rng(compared.plan.training.seed), {}
     members = random.random((models, len(cohort.groups))) < 0.5
     for method in (method for method in METHODS if method.key in _CASES):
-        sureness, accuracies = [], []
+        confidence, accuracies = [], []
         for done, chosen in enumerate(members, 1):
             (model,) = trainer.models(terms, method, _CASES[method.key], [np.flatnonzero(chosen)], random)
-            sureness.append(_sureness(model, compared))
+            confidence.append(_confidence(model, compared))
             probabilities = np.nan_to_num(model.classify(test.inputs))
-            accuracies.append(
-                score(probabilities, model.decide(probabilities), test.targets, terms.classes, "test").accuracy
-            )
+            accuracies.append(model.task.score(probabilities, test.targets, terms.classes, "test").accuracy)
             progress(f"Training: {method.name}", done, models)
-        area, found = attacked(np.array(sureness), members)
+        area, found = attacked(np.array(confidence), members)
         exposures[method.key] = Exposure(accuracy=float(np.mean(accuracies)), auc=area, found=found)
     stated = guarantee(terms)
     return Membership(
@@ -85,25 +81,19 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
     )
 
 
-def _sureness(model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
+def _confidence(model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
     """For each patient, the mean log-odds that the model gives their true labels."""
     cohort = compared.cohort
     probabilities = np.nan_to_num(model.classify(cohort.inputs.numpy())).astype(np.float64).clip(1e-30)
-    labels = cohort.labels.numpy()
-    if model.multi_label:
-        odds = np.log(probabilities / (1 - probabilities).clip(1e-7))
-        images = (np.where(labels == PRESENT, odds, -odds) * (labels != UNKNOWN)).mean(axis=1)
-    else:
-        is_true = np.eye(probabilities.shape[1], dtype=bool)[labels]
-        images = np.log(probabilities[is_true] / (probabilities * ~is_true).sum(axis=1))
+    images = model.task.confidence(probabilities, cohort.labels.numpy())
     return np.array([images[group].mean() for group in cohort.groups])
 
 
-def attacked(sureness: NDArray[np.float64], members: NDArray[np.bool_]) -> tuple[float, float]:
+def attacked(confidence: NDArray[np.float64], members: NDArray[np.bool_]) -> tuple[float, float]:
     """The attack's AUC, and the share of members that it finds. Both arrays are models × patients."""
     ratios = []
-    for target, seen in enumerate(sureness):
-        others, knew = np.delete(sureness, target, axis=0), np.delete(members, target, axis=0)
+    for target, seen in enumerate(confidence):
+        others, knew = np.delete(confidence, target, axis=0), np.delete(members, target, axis=0)
         inside, outside = (np.ma.array(others, mask=mask).mean(axis=0).filled(np.nan) for mask in (~knew, knew))
         variance = np.square(others - np.where(knew, inside, outside)).mean(axis=0) + 1e-12
         ratios.append(np.nan_to_num((seen - (inside + outside) / 2) * (inside - outside) / variance))

@@ -13,7 +13,7 @@ def as_json(verdict: Verdict) -> str:
         "images": len(verdict.records),
         "patients": verdict.patients,
         "classes": verdict.classes,
-        "multi_label": verdict.multi_label,
+        "multi_label": verdict.task.multi_label,
         "splits": _splits(verdict),
         "problems": verdict.problems,
         "notes": verdict.notes,
@@ -24,7 +24,7 @@ def as_json(verdict: Verdict) -> str:
 def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
     lines = [f"{len(verdict.records):,} usable images{patients}"]
-    tables = {"Findings" if verdict.multi_label else "Classes": verdict.classes, "Splits": _splits(verdict)}
+    tables = {verdict.task.words.classes: verdict.classes, "Splits": _splits(verdict)}
     for heading, counts in tables.items():
         if counts:
             lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]

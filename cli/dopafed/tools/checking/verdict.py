@@ -16,9 +16,11 @@ from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
+from dopafed_common.models.plan import ModelPlan
 from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import ModelPlan
+from dopafed_common.tasks.table import SINGLE_LABEL, task_of
+from dopafed_common.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Demands:
         if study is None:
             return cls(multi_label=multi_label, ct_window=ct_window_of(window))
         plan = read_plan(study)
-        multi_label = plan.multi_label if multi_label is None else multi_label
+        multi_label = plan.task.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         return cls(plan.classes, multi_label, ct_window, plan.model.size, plan.privacy.unit != "image")
 
@@ -49,7 +51,7 @@ class Verdict:
     """Those with a sound label and a readable image."""
     patients: int | None = None
     classes: dict[str, int] = field(default_factory=dict)
-    multi_label: bool = False
+    task: Task = SINGLE_LABEL
 
 
 def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
@@ -90,9 +92,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     counts = Counter(class_key(name) for record in records for name in record.names)
     spellings = {class_key(n): n for n in [*classes_of(listing.records, listing.columns), *(demands.classes or ())]}
     classes = {name: counts[key] for key, name in spellings.items()}
-    return Verdict(
-        problems, notes, records, len(patients) if listing.has_patients else None, classes, listing.multi_label
-    )
+    return Verdict(problems, notes, records, len(patients) if listing.has_patients else None, classes, task_of(listing))
 
 
 def _unmet(listing: Listing, demands: Demands) -> Iterator[str]:

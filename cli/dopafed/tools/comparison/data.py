@@ -1,7 +1,6 @@
 """The data that every method gets: the same patients at the same hospitals, as the same inputs."""
 
 import secrets
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,13 +16,14 @@ from dopafed_common.data.files import content_hash
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.spec import ModelSpec, frozen
-from dopafed_common.privacy.assignment import draw
+from dopafed_common.models.spec import ModelSpec
+from dopafed_common.privacy.assignment import draw, grouped
 from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
+from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages, read_inputs
-from dopafed_server.planning.proposal import model_spec, propose, require_complete
+from dopafed_server.planning.proposal import propose, require_complete
 
 _FIFTHS = 5
 
@@ -52,36 +52,34 @@ class ComparisonData:
     def of(cls, shared: SharedData, cache: Path, device: str, progress: Progress) -> "ComparisonData":
         plan, listing, own = shared.plan, shared.listing, OwnImages.of(shared.plan)
         classes, _ = require_complete(plan)
-        pool = own.pool or ([record.path for record in listing.split("public")] if plan.model.is_backbone else [])
+        pool = own.pool or (
+            [record.path for record in listing.split("public")] if plan.model.family.has_backbone else []
+        )
         test = own.test or [record.path for record in listing.split("test")]
         if not test:
             raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
         records = [(hospital, record) for hospital, share in enumerate(shared.shares.values()) for record in share]
-        groups: dict[str | int | None, list[int]] = defaultdict(list)
-        for place, (_, record) in enumerate(records):
-            groups[record.patient if plan.privacy.unit == "patient" else place].append(place)
-        hospitals, firsts = zip(*(records[group[0]] for group in groups.values()), strict=True)
+        groups = grouped((record.patient for _, record in records), plan.unit)
+        hospitals, firsts = zip(*(records[group[0]] for group in groups), strict=True)
 
         model = model_spec(plan, len(pool), server := Machine(cache / "server", device))
         at_server = read_inputs(model, pool, test, server, progress)
         paths = [record.path for _, record in records]
         machine = Machine(cache / "hospitals", device)
         inputs = {
-            spec.kind: torch.from_numpy(
-                InputReader(spec, machine, quick=True).read(paths, private=True, progress=progress)
-            )
-            for spec in ([model, frozen(model)] if plan.model.tune else [model])
+            kind: torch.from_numpy(InputReader(kind, machine, quick=True).read(paths, private=True, progress=progress))
+            for kind in dict.fromkeys([model.input, model.fixed_input])
         }
         cohort = Cohort(
-            inputs[model.kind],
+            inputs[model.input],
             torch.tensor(targets_of([record for _, record in records], classes, listing.source)),
-            list(groups.values()),
+            groups,
             [record.patient or content_hash(record.path) for record in firsts],
             list(map(str, paths)),
         )
         shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(shared.shares))]
         targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
-        counted = replace(cohort, inputs=inputs[frozen(model).kind])
+        counted = replace(cohort, inputs=inputs[model.fixed_input])
         return cls(plan, model, cohort, counted, at_server.pool, Experiment(shares, at_server.test, targets), machine)
 
     def terms(self, epsilon: float) -> Terms:

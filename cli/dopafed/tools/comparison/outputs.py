@@ -10,11 +10,12 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.request import FILES
 from dopafed.tools.comparison.runs import MEASURES, Row, measure_of
+from dopafed_common.results.pages.charts import Axis
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.storage import write_whole
 
-FILES = ("comparison.csv", "comparison.json", "comparison.svg")
 _NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _WIDTH, _HEIGHT, _MARGIN = 440, 300, 30
 
@@ -66,16 +67,11 @@ def _title(compared: ComparisonData) -> str:
 def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
     every = [100 * value for row in rows for value in row.values(measure)] or [0.0]
-    step = next(step for step in (1, 2, 5, 10, 20) if max(every) - min(every) <= 7 * step)
-    low = step * math.floor(min(every) / step)
-    high = max(step * math.ceil(max(every) / step), low + step)
+    y_axis = Axis(math.floor(min(every)), math.floor(max(every)) + 1, _HEIGHT, is_upright=True)
+    x_axis, y = Axis(math.log(epsilons[0]), math.log(epsilons[-1]), _WIDTH - 2 * _MARGIN), y_axis.place
 
     def x(epsilon: float) -> float:
-        span = math.log(epsilons[-1] / epsilons[0])
-        return round(_MARGIN + (_WIDTH - 2 * _MARGIN) * (math.log(epsilon / epsilons[0]) / span if span else 0.5), 1)
-
-    def y(percent: float) -> float:
-        return round(_HEIGHT * (high - percent) / (high - low), 1)
+        return _MARGIN + x_axis.place(math.log(epsilon))
 
     lines: dict[str, list[tuple[float | None, float, float, float]]] = {}
     for row in rows:
@@ -90,5 +86,5 @@ def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
         height=_HEIGHT,
         lines=lines,
         x_ticks=[(x(epsilon), f"{epsilon:g}") for epsilon in epsilons],
-        y_ticks=[(y(percent), f"{percent}%") for percent in range(low, high + 1, step)],
+        y_ticks=[(place, f"{words}%") for place, words in y_axis.ticks()],
     )

@@ -13,7 +13,6 @@ from dopafed.tools.comparison.training import Trainer
 from dopafed_common.progress import Progress
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.scoring import score
 from dopafed_server.planning.checkpoint import checkpoint_of
 
 MEASURES = ("accuracy", "balanced_accuracy", "auc")
@@ -33,7 +32,7 @@ class Row:
 
 def measure_of(compared: ComparisonData) -> str:
     """What settings are chosen by, and what the plot shows."""
-    return "auc" if compared.plan.multi_label else "balanced_accuracy" if compared.plan.training.balance else "accuracy"
+    return compared.plan.task.main_measure(compared.plan.training.balance)
 
 
 def run_methods(
@@ -66,7 +65,7 @@ def run_methods(
             terms.model_copy(update={"optimiser": optimiser}), method, setting, experiment.shares, random
         ):
             probabilities = np.nan_to_num(model.classify(experiment.inputs))
-            found.append(score(probabilities, model.decide(probabilities), experiment.targets, terms.classes, "test"))
+            found.append(model.task.score(probabilities, experiment.targets, terms.classes, "test"))
         progress("Training", next(done), total)
         values = {name: [getattr(one, name) for one in found] for name in MEASURES}
         return {name: None if None in each else mean(each) for name, each in values.items()}

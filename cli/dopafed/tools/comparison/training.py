@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed.tools.comparison.methods import Method, Setting
-from dopafed.tools.comparison.sums import Patients, Sums, Vector
+from dopafed.tools.comparison.sums import NO_CLIPPING, Patients, Sums, Vector
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_client.contributions.statistics import Statistics as StatisticsRows
+from dopafed_client.boundary.preparation import over_patients
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import Model
-from dopafed_common.privacy.stage import LEAST_NOISE, Stage
+from dopafed_common.privacy.integers import in_bounds
+from dopafed_common.privacy.stage import LEAST_NOISE, Neighbours, Stage
+from dopafed_common.results.result import Span
 from dopafed_common.study.terms import Terms
 from dopafed_server.planning.checkpoint import Checkpoint
 from dopafed_server.rounds.journal_files import State
@@ -40,9 +42,9 @@ class Trainer:
         self._checkpoint = checkpoint
         self._machine = machine or Machine()
         self._sums = Sums(cohort, terms, self._machine)
-        rows = np.concatenate(list(StatisticsRows(counted or cohort, terms).vectors(np.arange(len(cohort.groups)))))
-        bound = terms.stage("statistics").bound
-        self._statistics = rows * (bound / np.linalg.norm(rows, axis=1, keepdims=True).clip(bound))
+        walk = over_patients(terms.stage("statistics"), [counted or cohort], terms, self._machine)
+        walk.take_query(b"")
+        self._statistics = np.concatenate(list(walk.vectors(np.arange(walk.size))))
 
     def models(
         self, terms: Terms, method: Method, setting: Setting, shares: Sequence[Patients], random: np.random.Generator
@@ -66,9 +68,11 @@ class Trainer:
             )
 
         state: State = {}
-        statistics = Statistics(terms, counting, state)
+        everyone = Span(stage=counting.name, first=1, last=counting.rounds, hospitals=list(terms.hospitals), lost=False)
+        statistics, bound = Statistics(terms, counting, state, [everyone]), counting.bound
+        counts = [bound * in_bounds([self._statistics[p]], counting.dimension, bound, Neighbours.ADDS) for p in parts]
         for number in range(1, counting.rounds + 1):
-            statistics.absorb(number, np.sum([noisy(self._statistics[p].sum(axis=0), counting) for p in parts], axis=0))
+            statistics.absorb(number, np.sum([noisy(own, counting) for own in counts], axis=0))
         # The step follows the noise in the mean of the hospitals' updates.
         felt = stage.model_copy(update={"noise_multiplier": stage.noise_multiplier * math.sqrt(len(parts))})
         network = Classifier(
@@ -77,7 +81,7 @@ class Trainer:
         assert isinstance(network, Model)
         states = [copy.deepcopy(state) for _ in parts]
         optimisers = [Training(terms, felt, own, statistics, self._pool, self._checkpoint) for own in states]
-        summers, bound = [self._sums.of(network, part) for part in parts], stage.bound if share else math.inf
+        summers, bound = [self._sums.of(network, part) for part in parts], stage.bound if share else NO_CLIPPING
         for number in range(1, stage.rounds + 1):
             for part, summed, own, optimiser in zip(parts, summers, states, optimisers, strict=True):
                 chosen = np.flatnonzero(random.random(len(part)) < stage.sampling_rate)
@@ -97,7 +101,7 @@ def _stages(terms: Terms, method: Method, setting: Setting) -> tuple[Stage, Stag
     if method.noise != "none":
         return counting, stage.model_copy(update={"bound": stage.bound * setting.clip})
     quiet = {"noise_multiplier": LEAST_NOISE}
-    longer = {"rounds": stage.rounds * setting.rounds, "bound": _UNCLIPPED * getattr(terms.model, "gain", 1)}
+    longer = {"rounds": stage.rounds * setting.rounds, "bound": _UNCLIPPED * terms.model.gradient_scale}
     return counting.model_copy(update=quiet), stage.model_copy(update=quiet | longer)
 
 

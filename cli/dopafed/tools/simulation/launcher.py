@@ -19,20 +19,17 @@ from pathlib import Path
 import torch
 
 from dopafed.display import logging_to
+from dopafed.tools.operator import add_share, approve_unreviewed
 from dopafed.tools.simulation.events import Reporter
 from dopafed.tools.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
 from dopafed.tools.simulation.shares import share_reading
-from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.consent.census import Overruling
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
-from dopafed_common.data.listing import read_listing
 from dopafed_common.data.parallel import CORES
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.planning.proposal import unit_of
 from dopafed_server.service import ROUND_TIMEOUT, run_study
 
 _STDOUT = 1
@@ -50,7 +47,7 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
         folder,
         machine,
         reporter.progress,
-        round_timeout=_LONG_ROUND if setup.plan.model.is_large else ROUND_TIMEOUT,
+        round_timeout=_LONG_ROUND if setup.plan.model.family.is_large else ROUND_TIMEOUT,
         test_source=setup.test_source,
         patients=setup.patients,
     )
@@ -60,19 +57,8 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
-    plan, privacy = setup.plan, setup.plan.privacy
-    reading = share_reading(unit_of(plan) == "patient")
-    add_dataset(
-        home,
-        "share",
-        read_listing(folder / SHARE, reading, classes=plan.classes, multi_label=plan.multi_label),
-        epsilon_cap=privacy.epsilon,
-        delta_cap=privacy.delta,
-        unit=unit_of(setup.plan),
-        colluders=privacy.colluders,
-        reading=reading,
-        overruling=Overruling(setup.accept_ids),
-    )
+    plan, reading = setup.plan, share_reading(setup.plan.unit == "patient")
+    add_share(home, plan.task.listing(folder / SHARE, reading, plan.classes), plan.privacy, setup.accept_ids, reading)
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
@@ -80,10 +66,8 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
 
 
 def _operator(home: NodeHome) -> None:
-    """Stand in for the person who reviews the study."""
-    while not (proposals := home.proposals()):
+    while not approve_unreviewed(home):
         time.sleep(0.05)
-    approve(home, proposals[0].digest, None, even_if_empty=True, may_skip=False)
 
 
 def _reporting(reporter: Reporter, work: Callable[[], None]) -> None:
@@ -120,7 +104,7 @@ def main(workspace: Path) -> None:
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
         importlib.import_module("dopafed_common.models.students.fitting")
-    if setup.plan.model.is_backbone:
+    if setup.plan.model.family.has_backbone:
         importlib.import_module("huggingface_hub.file_download")
     if setup.plan.model.tune:
         importlib.import_module("transformers.modeling_utils")

@@ -17,9 +17,10 @@ from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Text
+from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import MOST_HOSPITALS, DistillationPlan, EvaluationPlan, Plan
+from dopafed_common.study.plan import MOST_HOSPITALS, Plan
 from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -75,8 +76,8 @@ def share_out(
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
-    is_said = plan.classes or plan.multi_label or changes.get("multi_label") is not None
-    multi_label = plan.multi_label if is_said else None
+    is_said = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
+    multi_label = plan.task.multi_label if is_said else None
     listing = read_listing(data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column)
     plan = plan.changed({"multi_label": listing.multi_label})
     if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dopafed_common.data.classes import UNKNOWN, targets_of
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.inspection import inspect_or_refuse
-from dopafed_common.data.reading import AS_FOUND, IGNORE, Reading
+from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
@@ -103,13 +102,11 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
     """A label file that lists these images where they are. `share_reading` reads it."""
     classes = plan.classes or []
+    header: Sequence[str]
     if records and records[0].split == "public":
         header, labels = ["label"], [["unlabelled"]] * len(records)
-    elif plan.multi_label:
-        targets = np.reshape(targets_of(records, classes, path), (len(records), len(classes)))
-        header, labels = classes, np.where(targets == UNKNOWN, IGNORE, targets.astype(str)).tolist()
     else:
-        header, labels = ["label"], [[str(record.label)] for record in records]
+        header, labels = plan.task.label_columns(records, classes, path)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(["file", *["patient"] * has_patients, *header])

@@ -6,21 +6,21 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from pathlib import Path
 
+from dopafed.tools.operator import add_share, approve_unreviewed
 from dopafed.tools.trial.setup import DATA, TICKET, Ticket
-from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.consent.census import Overruling
 from dopafed_client.consent.statement import spending
 from dopafed_client.home import folder as layout
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.listing import read_listing
+from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.errors import UserError
 from dopafed_common.progress import Progress
+from dopafed_common.tasks.table import FINDINGS
 
 log = logging.getLogger(__name__)
 
-_DATASET = "share"
 _PATIENCE = 600
 # The server may be waiting for the reply that closed the study, or, after a restart, to offer its model again.
 _LINGER = 2.0
@@ -35,30 +35,21 @@ def take_part(folder: Path, progress: Progress) -> str:
     home = NodeHome(folder) if has_joined else join(folder, folder / f"{ticket.hospital}.invite", _PATIENCE)
     with closing(home.ledger()) as ledger:
         if not ledger.datasets():
-            add_share(home, folder)
+            add_own_share(home, folder)
         node = _started(home, progress)
         while not any(account.closed for account in ledger.accounts().values()):
             if wait([node], timeout=0.2).done:
                 node.result()
-            if not ledger.accounts() and (proposals := home.proposals()):
-                log.info("Approving %s without a review, as only a trial does.", proposals[-1].terms.name)
-                approve(home, proposals[-1].digest, _DATASET, even_if_empty=True, may_skip=False)
+            if not ledger.accounts() and (name := approve_unreviewed(home)):
+                log.info("Approved %s without a review, as only a trial does.", name)
     wait([node], timeout=_LINGER)
     return spending(home)
 
 
-def add_share(home: NodeHome, folder: Path) -> None:
-    ticket = _ticket(folder)
-    add_dataset(
-        home,
-        _DATASET,
-        read_listing(folder / DATA, classes=ticket.findings, multi_label=bool(ticket.findings) or None),
-        epsilon_cap=ticket.privacy.epsilon,
-        delta_cap=ticket.privacy.delta,
-        unit=ticket.privacy.unit,
-        colluders=ticket.privacy.colluders,
-        overruling=Overruling(ticket.accept_ids),
-    )
+def add_own_share(home: NodeHome, folder: Path) -> None:
+    ticket, data = _ticket(folder), folder / DATA
+    listing = FINDINGS.listing(data, AS_FOUND, ticket.findings) if ticket.findings else read_listing(data)
+    add_share(home, listing, ticket.privacy, ticket.accept_ids)
 
 
 def _ticket(folder: Path) -> Ticket:

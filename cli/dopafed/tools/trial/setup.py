@@ -1,6 +1,5 @@
 """What a researcher and three hospitals would do by hand before a study."""
 
-import json
 import logging
 import shutil
 import tempfile
@@ -9,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
+import tomli_w
 from pydantic import Field
 
 from dopafed.tools.demo import write_demo_study
@@ -22,6 +22,7 @@ from dopafed_common.schema import Document, Name, Text, absent
 from dopafed_common.storage import write_whole
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan, PrivacyPlan
+from dopafed_common.tasks.table import FINDINGS
 from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def set_up(
             data, study = write_demo_study(Path(scratch))
         shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_doubts=reason is None)
         plan = shared.plan.changed({"hospitals": [home.name for home in homes]})
-        findings = plan.classes if plan.multi_label else None
+        findings = plan.classes if plan.task is FINDINGS else None
         hub = ServerHome.create(server, address, None)
         for home, records in zip(homes, shared.shares.values(), strict=True):
             _copy(records, home / DATA, shared.listing.has_patients, plan)
@@ -69,7 +70,8 @@ def set_up(
             ticket = Ticket(hospital=home.name, privacy=plan.privacy, findings=findings, accept_ids=reason)
             write_whole(home / TICKET, ticket.encoded())
         plan = plan.changed(_give_the_server_its_images(server, shared))
-    write_whole(server / _STUDY, _toml(plan.model_copy(update={"evaluation": None})).encode())
+    settings = plan.model_dump(exclude={"evaluation"}, exclude_defaults=True)
+    write_whole(server / _STUDY, tomli_w.dumps(settings).encode())
     log.info("Set up a server and %d hospitals for the study %s.", len(homes), read_plan(server / _STUDY).name)
 
 
@@ -90,14 +92,3 @@ def _copy(records: Sequence[Record], folder: Path, has_patients: bool, plan: Pla
     for record, copy in zip(records, copies, strict=True):
         (folder / copy.path).write_bytes(read_file(record.path))
     write_share(folder / LABEL_FILE, copies, has_patients, plan)
-
-
-def _toml(plan: Plan) -> str:
-    """Dotted keys, with values in the JSON that is also TOML."""
-    lines = []
-    for section, value in plan.model_dump(exclude_defaults=True).items():
-        pairs = (
-            {f"{section}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {section: value}
-        )
-        lines += [f"{key} = {json.dumps(item, ensure_ascii=False)}\n" for key, item in pairs.items()]
-    return "".join(lines)

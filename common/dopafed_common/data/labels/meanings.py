@@ -21,12 +21,16 @@ class Meanings:
     def __init__(self, aliases: Mapping[str, str], classes: Sequence[str] | None, multi_label: bool | None) -> None:
         """`classes` and `multi_label` are the study's, or None if there is no study to ask."""
         self.classes = classes
-        self.multi_label = multi_label
+        self._multi_label = multi_label
         self._aliases = {class_key(name): meaning for name, meaning in aliases.items()}
         self._keys = set(map(class_key, classes or ()))
 
     def is_class(self, column: str) -> bool:
         return class_key(self._aliased(column)) in self._keys
+
+    def are_findings(self, class_columns: Sequence[int]) -> bool:
+        """Whether the columns that are named after classes hold the labels, even though there is a label column."""
+        return bool(self._multi_label) and len(class_columns) > 1
 
     def are_marks(self, cells: Iterable[str]) -> bool:
         """Whether most of a column says yes or no. Its other cells are then problems, and do not hide it."""

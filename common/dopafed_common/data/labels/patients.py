@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from dopafed_common.data.headers import read_header
 from dopafed_common.data.labels.entry import Entries
-from dopafed_common.data.labels.headers import read_header
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import Owner, Record
 

@@ -115,7 +115,7 @@ def _finding_columns(
     others = [place for place, name in enumerate(header) if name and place not in taken]
     by_name = [place for place in others if meanings.is_class(header[place])]
     if "label" in places:
-        return by_name if meanings.multi_label and len(by_name) > 1 and not reading.label_column else []
+        return by_name if meanings.are_findings(by_name) and not reading.label_column else []
     if meanings.classes is None:
         by_name = [p for p, cells in zip(others, cells_of(others), strict=True) if meanings.are_marks(cells)]
     if len(by_name) < 2 and not (by_name and meanings.classes):

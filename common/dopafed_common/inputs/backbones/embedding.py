@@ -13,8 +13,8 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.loading import load_backbone
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.inputs.machine import device_named, has_bfloat16
-from dopafed_common.study.plan import DEFAULT_BACKBONE, Layers
 
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
 _LARGEST_FOR_PLAIN_ATTENTION = 448

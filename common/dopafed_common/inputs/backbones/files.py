@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.backbones.settings import checked_config, checked_preprocessing
-from dopafed_common.models.spec import BackbonePin
 from dopafed_common.storage import write_whole
 
 BACKBONES = "backbones"

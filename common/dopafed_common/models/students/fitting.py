@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from dopafed_common.models.spec import StudentSpec
-from dopafed_common.models.students.networks import PatchGat, build_student
+from dopafed_common.models.student_kinds import STUDENTS
+from dopafed_common.models.students.networks import build_student
 from dopafed_common.progress import Progress, silent
 
 _BATCH = 32
-_LEARNING_RATES = {"patch-gat": 1e-3, "gat-lite": 1e-2, "gat": 1e-2, "cnn": 1e-3}
 
 
 def fitted(
@@ -25,9 +25,8 @@ def fitted(
 ) -> nn.Module:
     """A network trained on `targets`, which have a row of class probabilities for each input."""
     network = build_student(spec, targets.shape[1], seed).train()
-    if isinstance(network, PatchGat):
-        network.standardise(inputs)
-    rate, steps = _LEARNING_RATES[spec.network], epochs * math.ceil(len(inputs) / _BATCH)
+    network.standardise(inputs)
+    rate, steps = STUDENTS[spec.network].learning_rate, epochs * math.ceil(len(inputs) / _BATCH)
     optimiser = torch.optim.AdamW(network.parameters(), rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 10, 1) * (1 - step / steps))
     order = torch.Generator().manual_seed(seed)

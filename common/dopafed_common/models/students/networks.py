@@ -14,7 +14,12 @@ from dopafed_common.models.students.grid import GridGATConv, attend, attend_plai
 _LITE_SIDE = 8
 
 
-class PaperCnn(nn.Module):
+class StudentNetwork(nn.Module):
+    def standardise(self, inputs: Tensor) -> None:
+        """Fit a fixed first layer to the training inputs, if there is one."""
+
+
+class PaperCnn(StudentNetwork):
     def __init__(self, image_size: int, classes: int) -> None:
         super().__init__()
         self.convolution = nn.Conv2d(3, 32, 3, padding=1)
@@ -24,7 +29,7 @@ class PaperCnn(nn.Module):
         return self.linear(functional.max_pool2d(self.convolution(_centred(pixels)).relu(), 2).flatten(1))
 
 
-class Gat(nn.Module):
+class Gat(StudentNetwork):
     """Attention layers on a grid of nodes, then the mean and the maximum over the image, and a linear layer."""
 
     def __init__(self, side: int, layers: list[GATConv], linear: nn.Linear) -> None:
@@ -138,10 +143,9 @@ class PatchGat(Gat):
         self.register_buffer("scale", torch.ones(()))
         self.entry = nn.Linear(spec.features, width)
 
-    def standardise(self, tokens: Tensor) -> None:
-        """Fit the fixed first layer to public images."""
-        self.centre.copy_(tokens.mean(dim=0))
-        self.scale.copy_(tokens.var(dim=0, correction=0).mean().clamp(min=1e-12).rsqrt())
+    def standardise(self, inputs: Tensor) -> None:
+        self.centre.copy_(inputs.mean(dim=0))
+        self.scale.copy_(inputs.var(dim=0, correction=0).mean().clamp(min=1e-12).rsqrt())
 
     def _nodes(self, inputs: Tensor) -> Tensor:
         return self.entry(((inputs - self.centre) * self.scale).transpose(0, 1))

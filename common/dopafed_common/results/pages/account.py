@@ -7,19 +7,12 @@ from dataclasses import dataclass
 from dopafed_common.results.participation import Participation
 from dopafed_common.results.releases import Stretch
 from dopafed_common.results.result import Result
-from dopafed_common.study.describe import design, stage_words
+from dopafed_common.study import describe
 from dopafed_common.study.terms import Terms
-
-# The subjects in a study's design that are only true once a stage has had a complete round.
-_SUBJECTS = {
-    "training": ("Model", "Rare classes", "Augmentation"),
-    "voting": ("Student", "Teachers", "Public images"),
-    "evaluation": ("Evaluation",),
-}
 
 
 @dataclass(frozen=True)
-class Attendance:
+class Timeline:
     hospital: str
     bars: list[tuple[int, int, bool]]
     """Among all the study's rounds: the one before, the length, and whether a release in them is certain."""
@@ -27,13 +20,8 @@ class Attendance:
 
 
 def design_facts(terms: Terms, result: Result, live: bool) -> list[tuple[str, str]]:
-    facts = dict(line.partition(": ")[::2] for line in design(terms))
-    for stage in terms.stages:
-        if not live and stage.name in _SUBJECTS and not result.has_completed(stage.name):
-            first, *others = _SUBJECTS[stage.name]
-            facts = {subject: words for subject, words in facts.items() if subject not in others}
-            facts[first] = f"none; it was planned, but no round of {stage.name} was completed"
-    return list(facts.items())
+    missed = [] if live else [stage.name for stage in terms.stages if not result.has_completed(stage.name)]
+    return list(describe.facts(terms, missed).items())
 
 
 def stage_facts(terms: Terms, rows: Sequence[Participation]) -> list[tuple[str, str]]:
@@ -41,7 +29,7 @@ def stage_facts(terms: Terms, rows: Sequence[Participation]) -> list[tuple[str, 
     for stage in terms.stages:
         counts = {count for row in rows for count in row.count(stage.name)}
         if most := max(counts):
-            words = stage_words(terms, stage.model_copy(update={"rounds": most})).partition(": ")[2]
+            words = describe.stage_words(terms, stage.model_copy(update={"rounds": most})).partition(": ")[2]
             words = f"at most {words}" if len(counts) > 1 else words
         else:
             words = "nothing"
@@ -49,7 +37,7 @@ def stage_facts(terms: Terms, rows: Sequence[Participation]) -> list[tuple[str, 
     return facts
 
 
-def attendance(terms: Terms, row: Participation) -> Attendance:
+def timeline(terms: Terms, row: Participation) -> Timeline:
     *starts, planned = itertools.accumulate((stage.rounds for stage in terms.stages), initial=0)
     before = {stage.name: start for stage, start in zip(terms.stages, starts, strict=True)}
     others = {
@@ -65,7 +53,7 @@ def attendance(terms: Terms, row: Participation) -> Attendance:
     ]
     parts = ["all" if row.count()[0] == planned else rounds_words(row.released) or "none"]
     parts += [f"{opening} {rounds_words(stretches)}" for opening, stretches in others.items() if stretches]
-    return Attendance(row.hospital, bars, ". ".join(parts + ["This is from its own ledger"] * row.is_from_ledger))
+    return Timeline(row.hospital, bars, ". ".join(parts + ["This is from its own ledger"] * row.is_from_ledger))
 
 
 def rounds_words(stretches: Sequence[Stretch]) -> str:

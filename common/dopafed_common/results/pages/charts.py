@@ -15,6 +15,31 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    length: float
+    """In the picture's units."""
+    is_upright: bool = False
+
+    def place(self, value: float) -> float:
+        share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+        return round(self.length * (1 - share if self.is_upright else share), 1)
+
+    @property
+    def step(self) -> float:
+        """A round distance between ticks, of which the axis has at most six."""
+        span = self.high - self.low
+        power = 10 ** math.floor(math.log10(span / 5))
+        return next(factor * power for factor in (1, 2, 5, 10) if span / (factor * power) <= 6)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """The place and the label of each."""
+        counts = range(math.ceil(self.low / self.step - 1e-9), int(self.high / self.step + 1e-9) + 1)
+        return [(self.place(count * self.step), f"{count * self.step:,g}") for count in counts]
+
+
+@dataclass(frozen=True)
 class Chart:
     title: str
     x_name: str
@@ -27,17 +52,13 @@ class Chart:
     width: int = WIDTH
     height: int = HEIGHT
 
-    def x(self, value: float) -> float:
-        return round(self.width * value / self.x_end, 1)
+    @property
+    def x(self) -> Axis:
+        return Axis(0, self.x_end, self.width)
 
-    def y(self, value: float) -> float:
-        return round(self.height * (1 - value / self.y_end), 1)
+    @property
+    def y(self) -> Axis:
+        return Axis(0, self.y_end, self.height, is_upright=True)
 
     def path(self, line: Line) -> str:
-        return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in line.points)
-
-    @staticmethod
-    def ticks(end: float) -> list[tuple[float, str]]:
-        power = 10 ** math.floor(math.log10(end / 5))
-        step = next(factor * power for factor in (1, 2, 5, 10) if end / (factor * power) <= 6)
-        return [(count * step, f"{count * step:,g}") for count in range(int(end / step + 1e-9) + 1)]
+        return " ".join(f"{self.x.place(x)},{self.y.place(y)}" for x, y in line.points)

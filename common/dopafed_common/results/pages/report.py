@@ -5,7 +5,7 @@ import math
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
-from dopafed_common.results.pages.account import attendance, design_facts, stage_facts
+from dopafed_common.results.pages.account import design_facts, stage_facts, timeline
 from dopafed_common.results.pages.charts import Chart, Line
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.pages.scores import panels
@@ -59,7 +59,7 @@ def report(
         observers=_observers(terms, result.privacy),
         spending=_spending(terms, result),
         scored={} if live else scored,
-        attendance=[attendance(terms, row) for row in rows],
+        attendance=[timeline(terms, row) for row in rows],
         pictures=pictures.images if pictures else [],
     )
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dopafed_common.results.pages.charts import Chart, Line
-from dopafed_common.results.result import HELD_OUT, PrivateScores, Scores
 from dopafed_common.results.summary import estimated, headline, private_headline, recall_words
+from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
 
 _CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
 # A larger matrix could not be read, and result.json has it.

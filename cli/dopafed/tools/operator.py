@@ -1,0 +1,35 @@
+"""A stand-in for a hospital's operator. Only a simulation and a trial have one, and their server has all the data."""
+
+from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.census import Overruling
+from dopafed_client.home.folder import NodeHome
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.records import Listing
+from dopafed_common.study.plan import PrivacyPlan
+
+_DATASET = "share"
+
+
+def add_share(
+    home: NodeHome, listing: Listing, privacy: PrivacyPlan, accept_ids: str | None, reading: Reading = AS_FOUND
+) -> None:
+    """The cap is just enough for the one study."""
+    add_dataset(
+        home,
+        _DATASET,
+        listing,
+        epsilon_cap=privacy.epsilon,
+        delta_cap=privacy.delta,
+        unit=privacy.unit,
+        colluders=privacy.colluders,
+        reading=reading,
+        overruling=Overruling(accept_ids),
+    )
+
+
+def approve_unreviewed(home: NodeHome) -> str | None:
+    """Approve the newest proposal, if there is one, and return its name."""
+    if not (proposals := home.proposals()):
+        return None
+    approve(home, proposals[-1].digest, _DATASET, even_if_empty=True, may_skip=False)
+    return proposals[-1].terms.name

@@ -1,0 +1,35 @@
+"""How a study names a backbone."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dopafed_common.schema import Document, Hex32, Text
+
+Layers = Literal["last", "middle", "mixed"]
+"""The layers of a backbone that its features come from."""
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+# The hashes of the files that these names had on Hugging Face, at the revisions ed25f3a, 3f49326 and 34c2154.
+PUBLISHED_BACKBONES = {
+    DEFAULT_BACKBONE: "25d6758d37475b3b3cc4e63992b15153ea90a6b0fc417edc9ce89ce972661618",
+    "google/vit-base-patch16-224": "2b332ccb74322acf20bae191095d9c2770ab7a4f36bab0db03e252cf40dc6b1a",
+    "microsoft/resnet-50": "fdd6640a62329bffbcc7332da744f59048f8a4920bbcc8aedbd0ba57eb80f84f",
+}
+
+
+class BackbonePin(Document):
+    name: Text
+    """A Hugging Face name, or an absolute folder. It is the server's word, unless `is_verified`."""
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
+    sha256: Hex32
+    """Of the weights, the configuration and the preprocessing together."""
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether the files are known to be those that were published under the name.
+
+        A download would not show it: a revision can be anybody's unmerged pull request in a trusted repository. Nor
+        need there be one, since a pin is also satisfied by a folder or by the node's own store.
+        """
+        return PUBLISHED_BACKBONES.get(self.name) == self.sha256

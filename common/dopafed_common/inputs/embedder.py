@@ -1,0 +1,104 @@
+"""From one resized image to a backbone's features or tokens, through the cache."""
+
+from contextlib import closing, nullcontext
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.embedding import Backbone, suits_bfloat16
+from dopafed_common.inputs.backbones.files import BackboneFiles
+from dopafed_common.inputs.backbones.pin import Layers
+from dopafed_common.inputs.cache import FeatureCache
+from dopafed_common.inputs.machine import Machine
+
+_BLANK = "blank"
+_Entries = dict[str, NDArray[np.float32]]
+
+
+class BackboneError(UserError):
+    """The backbone raised an error."""
+
+
+class Embedder:
+    """A backbone at one image size. It is loaded only when the cache lacks something."""
+
+    def __init__(
+        self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last", quick: bool = False
+    ) -> None:
+        self._bfloat16 = quick and suits_bfloat16(files, machine.device)
+        self._files = files
+        self._layers = layers
+        self._image_size = image_size
+        self._machine = machine
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        return Backbone(self._files, self._image_size, self._machine.device, self._layers, self._bfloat16)
+
+    def cache(self) -> closing[FeatureCache] | nullcontext[None]:
+        folder = self._machine.cache
+        kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
+        kind += "" if self._layers == "last" else f"-{self._layers}"
+        kind += "-bfloat16" if self._bfloat16 else ""
+        return closing(FeatureCache(folder, kind)) if folder else nullcontext()
+
+    def feature_count(self) -> int:
+        """The first time, finding this out also shows that the backbone works at this size."""
+        return len(self._of_blank(_BLANK))
+
+    def require_width(self, width: int) -> None:
+        """This is tried on a blank, or an unfit backbone would stop only those hospitals that have an image."""
+        if self._width() != width:
+            raise UserError(f"{self._files.pin.name} does not give the {width} features that the study says.")
+
+    def key(self, image_key: str) -> str:
+        """Where the cache keeps this input of an image."""
+        return image_key
+
+    def embed(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
+        return self._filled(pixels, image_key, cache)[self.key(image_key)]
+
+    def _width(self) -> float:
+        return self.feature_count()
+
+    def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
+        return {image_key: backbone.embed(pixels)}
+
+    def _filled(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> _Entries:
+        backbone = self.backbone  # One that cannot be loaded is no single image's fault.
+        try:
+            entries = self._entries(backbone, pixels, image_key)
+        except Exception as error:  # It can fail anywhere in transformers.
+            raise BackboneError(f"{error!r:.300}") from None
+        if cache:
+            cache.put(entries)
+        return entries
+
+    def _of_blank(self, key: str) -> NDArray[np.float32]:
+        with self.cache() as cache:
+            if cache and (known := cache.get(key)) is not None:
+                return known
+            return self._filled(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)[key]
+
+
+class TokenEmbedder(Embedder):
+    """Tokens bring the last layer's features with them, so both are cached."""
+
+    def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, grid: int, quick: bool) -> None:
+        super().__init__(files, image_size, machine, "last", quick)
+        self._grid = grid
+
+    def key(self, image_key: str) -> str:
+        return f"{image_key}/{self._grid}"
+
+    def _width(self) -> float:
+        try:
+            return self._of_blank(self.key(_BLANK)).size / self._grid**2
+        except BackboneError as error:
+            raise UserError(f"The backbone gives no grid of tokens: {error}") from None
+
+    def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
+        features, tokens = backbone.embed_with_tokens(pixels, self._grid)
+        return {image_key: features, self.key(image_key): tokens}

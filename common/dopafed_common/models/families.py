@@ -1,0 +1,125 @@
+"""The table of model families. docs/training.md and docs/networks.md say how their defaults were chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+TUNINGS = ("whole", "blocks", "lora")
+"""How much of a backbone `model.tune` trains."""
+
+_TOO_LARGE_TO_DISTIL = {"distillation": "distillation: needs cnn or a frozen backbone; run it as a study of its own"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    kind: str
+    """Its name in a study. Without a backbone, it is also the model's name in a study file."""
+    has_backbone: bool = False
+    is_large: bool = False
+    """A large network goes to the GPU if there is one, and takes one patient at a time."""
+    settings: tuple[str, ...]
+    """The keys under [model] that it takes, among those that only some families do."""
+    conflicts: Mapping[str, str] = field(default_factory=dict)
+    """By the name of each setting that it cannot be combined with, the message that says so."""
+    image_size: int = 224
+    least_image_size: int = 8
+
+    rounds: int
+    sampling_rate: float
+    clip_by_patient: float
+    clip_by_image: float
+    clip_with_class_weights: float
+    """This replaces `clip_by_image`."""
+    noise_drift: float
+    """The step is set so that the noise of all rounds moves a weight by about this much, before momentum."""
+    longest_step: float
+    """In a study so large that noise is no limit, the step on the mean gradient, in clipping bounds."""
+    hopeless_and_ample: tuple[float, float] | None = None
+    """Two ratios of signal to noise, as a rule of thumb for `study plan`."""
+
+    def clip(self, unit: str, balance: str | None) -> float:
+        if unit == "patient":
+            return self.clip_by_patient
+        return self.clip_with_class_weights if balance == "weights" else self.clip_by_image
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Head(Family):
+    components: int = 32
+    least_pool_for_components: int = 1000
+    """A smaller pool's components miss too much of what tells the classes apart."""
+    bias_by_patient: float = 0.1
+    bias_by_image: float = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tuned(Family):
+    blocks: int = 2
+    rank: int = 4
+    gain_in_last_blocks: float = 64.0
+    gain_of_lora: float = 1024.0
+    gain_of_all: float = 8192.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Cnn(Family):
+    width: int = 8
+
+
+HEAD = _Head(
+    kind="head",
+    has_backbone=True,
+    settings=("components", "layers"),
+    conflicts={"augmentation": "training.augmentations: needs a network that is trained; remove it, or set model.tune"},
+    rounds=100,
+    sampling_rate=1.0,
+    clip_by_patient=0.05,
+    clip_by_image=0.5,
+    clip_with_class_weights=0.7,
+    noise_drift=0.125,
+    longest_step=8.0,
+    hopeless_and_ample=(1.0, 3.0),
+)
+TUNED = _Tuned(
+    kind="tuned",
+    has_backbone=True,
+    is_large=True,
+    settings=(*HEAD.settings, "tune"),
+    conflicts=_TOO_LARGE_TO_DISTIL,
+    rounds=HEAD.rounds,
+    sampling_rate=0.1,
+    clip_by_patient=HEAD.clip_by_patient,
+    clip_by_image=HEAD.clip_by_image,
+    clip_with_class_weights=HEAD.clip_with_class_weights,
+    noise_drift=HEAD.noise_drift,
+    longest_step=HEAD.longest_step,
+)
+CNN = _Cnn(
+    kind="cnn",
+    settings=("width",),
+    image_size=32,
+    rounds=150,
+    sampling_rate=0.1,
+    clip_by_patient=0.5,
+    clip_by_image=0.5,
+    clip_with_class_weights=0.5,
+    noise_drift=0.04,
+    longest_step=0.5,
+    hopeless_and_ample=(4.0, 30.0),
+)
+SQUEEZENET = Family(
+    kind="squeezenet",
+    is_large=True,
+    settings=("checkpoint",),
+    conflicts=_TOO_LARGE_TO_DISTIL,
+    least_image_size=32,
+    rounds=150,
+    sampling_rate=0.1,
+    clip_by_patient=2.0,
+    clip_by_image=2.0,
+    clip_with_class_weights=2.0,
+    noise_drift=0.001,
+    longest_step=0.02,
+)
+FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET)}
+BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family.has_backbone}
+"""Any other name is a backbone's."""

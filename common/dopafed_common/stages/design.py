@@ -1,0 +1,134 @@
+"""What a study learns, and the parts of a study that say so. The stages follow from it."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dopafed_common.models.spec import ModelSpec, NetworkSpec, PixelsSpec, StudentSpec
+from dopafed_common.privacy.stage import Unit
+from dopafed_common.schema import Document, Hex32, absent
+from dopafed_common.stages.settings import (
+    Epochs,
+    HeldOut,
+    Labels,
+    LearningRate,
+    ModelWeight,
+    Momentum,
+    PoolSize,
+    Seed,
+    TeacherCount,
+    Threshold,
+    Views,
+)
+from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.task import Balance, Task
+
+
+class Optimiser(Document):
+    """How the server turns noisy sums into a model. None of it bears on privacy."""
+
+    learning_rate: LearningRate | None
+    momentum: Momentum
+    seed: Seed
+    balance: Annotated[Balance | None, Field(exclude_if=absent)] = None
+
+
+class Augmentation(Document):
+    views: Views
+    """Of each image in each round, in its place."""
+    flips: bool
+
+
+class PoolPin(Document):
+    """The public images that are voted on, in the order of their content hashes."""
+
+    images: PoolSize
+    size: Annotated[int, Field(ge=1)]
+    """In bytes, all together."""
+    sha256: Hex32
+
+
+class HeadTeachers(Document):
+    """Ridge regressions on the model's features."""
+
+    kind: Literal["head"] = "head"
+    count: TeacherCount
+    """In each hospital."""
+
+    def network(self, model: ModelSpec) -> NetworkSpec:
+        """The network whose input the teachers take."""
+        return model
+
+    def words(self, model: ModelSpec) -> str:
+        return f"linear heads on {model.pin.name if model.pin else 'fixed pixel features'}"
+
+
+class NetworkTeachers(Document):
+    kind: Literal["network"] = "network"
+    count: TeacherCount
+    spec: PixelsSpec
+    epochs: Epochs
+
+    def network(self, model: ModelSpec) -> NetworkSpec:
+        return self.spec
+
+    def words(self, model: ModelSpec) -> str:
+        return f"{self.spec.network}, trained for {self.epochs} epochs"
+
+
+class StudentTraining(Document):
+    """How the server turns noisy totals into a student. None of it bears on privacy."""
+
+    labels: Labels
+    smoothing: bool
+    threshold: Threshold | None
+    model_weight: ModelWeight
+    epochs: Epochs
+
+
+class Distillation(Document):
+    pool: PoolPin
+    teachers: Annotated[HeadTeachers | NetworkTeachers, Field(discriminator="kind")]
+    components: Annotated[int, Field(ge=1, le=4096)]
+    """The most principal components of the pool that heads see, and that smooth the totals."""
+    student: StudentSpec
+    student_training: StudentTraining = Field(alias="lessons")
+
+
+def pool_hash(content_hashes: Iterable[str]) -> str:
+    return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
+
+
+class Evaluation(Document):
+    held_out: HeldOut
+    """The chance that a patient is held out, where the data has no splits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    model: ModelSpec
+    classes: Sequence[str]
+    unit: Unit
+    has_pool: bool
+    """Whether the server has public images."""
+    trains: bool = True
+    balance: Balance | None = None
+    augmentation: Augmentation | None = None
+    distillation: Distillation | None = None
+    evaluation: Evaluation | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @property
+    def classifiers(self) -> list[NetworkSpec]:
+        """The model and then the student, as far as the study makes them."""
+        return [*([self.model] if self.trains else []), *([self.distillation.student] if self.distillation else [])]
+
+    @property
+    def tally(self) -> Tally:
+        return self.task.tally(len(self.classes), len(self.classifiers))

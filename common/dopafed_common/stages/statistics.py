@@ -1,0 +1,35 @@
+"""The statistics: how many patients have each class and, if no public images tell it, where their features lie."""
+
+from dopafed_common.inputs.kinds import Input
+from dopafed_common.stages.design import Design
+from dopafed_common.stages.kind import REPEATS, Recipe, StageKind
+from dopafed_common.stages.settings import StageSettings
+
+_COUNTS_SHARE, _COUNTS_AND_MEAN_SHARE = 0.01, 0.09
+
+
+class StatisticsStage(StageKind):
+    name = "statistics"
+
+    def is_in(self, design: Design) -> bool:
+        return design.trains
+
+    def parts(self, design: Design) -> dict[str, int]:
+        features = 0 if design.has_pool else design.model.centred_features
+        return {"counts": design.task.counted(len(design.classes)), "features": features}
+
+    def scales(self, design: Design) -> tuple[float, float]:
+        """The scale of each part. Features are √2 long, so an image's whole vector is at most 1 long."""
+        return (1 / 3, 2 / 3) if self._has_features(design) else (1, 0)
+
+    def inputs(self, design: Design) -> list[Input]:
+        return [design.model.fixed_input]
+
+    def recipe(self, design: Design, asked: StageSettings) -> Recipe:
+        return Recipe(REPEATS, 1.0, _COUNTS_AND_MEAN_SHARE if self._has_features(design) else _COUNTS_SHARE)
+
+    def contents(self, design: Design) -> str:
+        return "class counts and the mean feature" if self._has_features(design) else "class counts"
+
+    def _has_features(self, design: Design) -> bool:
+        return self.parts(design)["features"] > 0

@@ -1,0 +1,163 @@
+"""An image has any number of the classes, which are then called findings. Of some it may be unknown."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit
+
+from dopafed_common.data.classes import PRESENT, UNKNOWN, Target, targets_of
+from dopafed_common.data.reading import IGNORE
+from dopafed_common.data.records import Record
+from dopafed_common.privacy.exact import Link
+from dopafed_common.tasks.private_scoring import NINETY_FIVE, Ratio, estimate_of, noisy_share
+from dopafed_common.tasks.scores import PrivateScores, Scores
+from dopafed_common.tasks.scoring import ByClass, mean_of_known
+from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.task import PRIOR, Balance, Buffers, Task, TaskWords
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The scale of the count of patients. The findings' counts share as much again, so an image's are never longer than 1.
+_COUNT_SCALE = math.sqrt(0.5)
+
+
+class MultiLabel(Task):
+    name = "findings"
+    spelling = MappingProxyType({"multi_label": True})
+    study_format = 3
+    conflicts = MappingProxyType(
+        {
+            "ordered": "ordered: findings have no order; remove it",
+            "class_weights": 'training.balance: a multi-label study takes only "thresholds"',
+            "distillation": (
+                "distillation: teachers vote for one class of each image, so a multi-label study cannot distil"
+            ),
+        }
+    )
+    multi_label = True
+    link: Link = "sigmoid"
+    starts_from_shares = True  # Learning that a finding is rare would use up the clipped gradients.
+    words = TaskWords(
+        classes="Findings",
+        in_review="Findings, any number to an image",
+        decision="Each finding from 0.5.",
+        pass_over="none",
+        confusion="Answers for each finding",
+        confusion_columns=("rightly absent", "false alarms", "missed", "found"),
+        about_scores=" The headline scores are means over the findings.",
+    )
+
+    def label_columns(
+        self, records: Sequence[Record], classes: Sequence[str], source: Path
+    ) -> tuple[Sequence[str], list[list[str]]]:
+        targets = np.reshape(targets_of(records, classes, source), (len(records), len(classes)))
+        return classes, np.where(targets == UNKNOWN, IGNORE, targets.astype(str)).tolist()
+
+    def wanted(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return np.where(target == UNKNOWN, np.nan, target)
+
+    def probabilities(self, logits: "Tensor") -> "Tensor":
+        return logits.sigmoid()
+
+    def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return probabilities >= 0.5
+
+    def guess(self, prior: NDArray[np.float32] | None, classes: int) -> NDArray[np.float32]:
+        return super().guess(prior, classes) if prior is None else expit(prior)
+
+    def counts(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return _COUNT_SCALE * np.append(1, (target == PRESENT) / math.sqrt(classes))
+
+    def counted(self, classes: int) -> int:
+        return 1 + classes
+
+    def patients(self, counts: NDArray[np.float64], noise: float) -> float:
+        return max(float(counts[0]), noise) / _COUNT_SCALE
+
+    def shares(self, counts: NDArray[np.float64], noise: float) -> NDArray[np.float64]:
+        scale = _COUNT_SCALE / math.sqrt(len(counts) - 1)
+        having = np.maximum(counts[1:], noise) / scale
+        return having / (having + np.maximum(self.patients(counts, noise) - having, noise / scale))
+
+    def buffers_in_training(self, shares: NDArray[np.float64], balance: Balance | None) -> Buffers:
+        return {PRIOR: logit(shares)}
+
+    def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
+        return {PRIOR: np.zeros_like(shares)}
+
+    def tally(self, classes: int, classifiers: int) -> Tally:
+        return _FindingTally(classes, classifiers)
+
+    def score(
+        self,
+        probabilities: NDArray[np.float32],
+        targets: Sequence[Target],
+        classes: Sequence[str],
+        source: str,
+        ordered: bool = False,
+    ) -> Scores:
+        by_class = ByClass(np.asarray(targets), probabilities, self.decide(probabilities), classes)
+        return by_class.scores(
+            source=source,
+            images=len(targets),
+            accuracy=mean_of_known(by_class.accuracy) or 0.0,
+            balanced_accuracy=mean_of_known([*by_class.recall.values(), *by_class.specificity]),
+            auc_by_finding=by_class.areas,
+            confusion=by_class.tables,
+        )
+
+    def main_measure(self, balance: Balance | None) -> str:
+        return "auc"
+
+    def confidence(self, probabilities: NDArray[np.float64], targets: NDArray[np.int64]) -> NDArray[np.float64]:
+        odds = np.log(probabilities / (1 - probabilities).clip(1e-7))
+        return (np.where(targets == PRESENT, odds, -odds) * (targets != UNKNOWN)).mean(axis=1)
+
+
+class _FindingTally(Tally):
+    """Each finding has a table of its own. A finding that is unknown adds nothing."""
+
+    @property
+    def ranked(self) -> int:
+        return self.classes
+
+    @property
+    def confusion_shape(self) -> tuple[int, ...]:
+        return self.classes, 2, 2
+
+    def cells(self, named: NDArray[np.bool_], target: NDArray[np.int64]) -> tuple[Any, ...]:
+        known, has = self.marks(target)
+        return known, has, named[known].astype(int)
+
+    def marks(self, target: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        known = np.flatnonzero(target != UNKNOWN)
+        return known, target[known]
+
+    def of_confusion(
+        self,
+        confusion: NDArray[np.float64],
+        noise: float,
+        areas: Sequence[Ratio | None],
+        classes: Sequence[str],
+        ordered: bool,
+    ) -> PrivateScores:
+        right = np.eye(2)
+        recalls = [
+            [noisy_share(row, hits, noise) for row, hits in zip(table, right, strict=True)] for table in confusion
+        ]
+        return PrivateScores(
+            patients=float(confusion.sum()) / len(classes),
+            confusion=confusion.reshape(-1, 4).round(1).tolist(),
+            confusion_margin=NINETY_FIVE * noise,
+            accuracy=estimate_of([noisy_share(table, right, noise) for table in confusion]),
+            balanced_accuracy=estimate_of([recall for pair in recalls for recall in pair]),
+            auc=estimate_of(areas),
+            recall={name: estimate_of(pair[1:]) for name, pair in zip(classes, recalls, strict=True)},
+            auc_by_finding={name: estimate_of([area]) for name, area in zip(classes, areas, strict=True)},
+        )

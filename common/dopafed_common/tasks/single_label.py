@@ -1,0 +1,146 @@
+"""Each image has exactly one of the classes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.classes import Target
+from dopafed_common.data.records import Record
+from dopafed_common.privacy.exact import Link
+from dopafed_common.tasks.measures import quadratic_kappa
+from dopafed_common.tasks.private_scoring import NINETY_FIVE, Ratio, estimate_of, noisy_kappa, noisy_share
+from dopafed_common.tasks.scores import PrivateScores, Scores
+from dopafed_common.tasks.scoring import ByClass, mean_of_known
+from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR, Balance, Buffers, Task, TaskWords
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# docs/training.md says how these were chosen.
+_WEIGHT_POWER = 0.5
+# It is above 1, since clipping favours the common classes beyond their share.
+_SHIFT = 1.25
+
+
+class SingleLabel(Task):
+    name = "single label"
+    spelling: Mapping[str, Any] = MappingProxyType({})
+    study_format = 1
+    link: Link = "softmax"
+    words = TaskWords(
+        classes="Classes",
+        in_review="Classes",
+        decision="The class with the largest probability.",
+        pass_over="ignore",
+        confusion="Confusion matrix: the true class, by the answer",
+    )
+
+    def label_columns(
+        self, records: Sequence[Record], classes: Sequence[str], source: Path
+    ) -> tuple[Sequence[str], list[list[str]]]:
+        return ["label"], [[str(record.label)] for record in records]
+
+    def wanted(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return (np.arange(classes) == target).astype(np.float64)
+
+    def probabilities(self, logits: "Tensor") -> "Tensor":
+        return logits.softmax(1)
+
+    def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return np.eye(probabilities.shape[1], dtype=bool)[probabilities.argmax(axis=1)]
+
+    def counts(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return self.wanted(target, classes)
+
+    def counted(self, classes: int) -> int:
+        return classes
+
+    def patients(self, counts: NDArray[np.float64], noise: float) -> float:
+        return max(float(counts.sum()), noise * math.sqrt(len(counts)))
+
+    def shares(self, counts: NDArray[np.float64], noise: float) -> NDArray[np.float64]:
+        return np.maximum(counts, noise) / np.maximum(counts, noise).sum()
+
+    def buffers_in_training(self, shares: NDArray[np.float64], balance: Balance | None) -> Buffers:
+        if balance != "weights":
+            return {}
+        weights = shares**-_WEIGHT_POWER
+        return {PRIOR: np.log(shares), CLASS_WEIGHTS: weights / (weights * shares).sum()}
+
+    def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
+        return {PRIOR: ((balance == "weights") - _SHIFT) * np.log(shares)}
+
+    def tally(self, classes: int, classifiers: int) -> Tally:
+        return _ClassTally(classes, classifiers)
+
+    def score(
+        self,
+        probabilities: NDArray[np.float32],
+        targets: Sequence[Target],
+        classes: Sequence[str],
+        source: str,
+        ordered: bool = False,
+    ) -> Scores:
+        marks, named = np.eye(len(classes), dtype=int)[np.asarray(targets)], self.decide(probabilities)
+        by_class, confusion = ByClass(marks, probabilities, named, classes), marks.T @ named
+        kappa = quadratic_kappa(confusion.astype(float)) if ordered else None
+        return by_class.scores(
+            source=source,
+            images=len(marks),
+            accuracy=float(confusion.trace() / len(marks)),
+            balanced_accuracy=mean_of_known(list(by_class.recall.values())),
+            kappa=kappa[0] if kappa else None,
+            confusion=confusion.tolist(),
+        )
+
+    def main_measure(self, balance: Balance | None) -> str:
+        return "balanced_accuracy" if balance else "accuracy"
+
+    def confidence(self, probabilities: NDArray[np.float64], targets: NDArray[np.int64]) -> NDArray[np.float64]:
+        is_true = np.eye(probabilities.shape[1], dtype=bool)[targets]
+        return np.log(probabilities[is_true] / (probabilities * ~is_true).sum(axis=1))
+
+
+class _ClassTally(Tally):
+    @property
+    def ranked(self) -> int:
+        """With two classes, the second mirrors the first."""
+        return 1 if self.classes == 2 else self.classes
+
+    @property
+    def confusion_shape(self) -> tuple[int, ...]:
+        return self.classes, self.classes
+
+    def cells(self, named: NDArray[np.bool_], target: NDArray[np.int64]) -> tuple[Any, ...]:
+        return target, named.argmax()
+
+    def marks(self, target: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        ranked = np.arange(self.ranked)
+        return ranked, (ranked == target).astype(int)
+
+    def of_confusion(
+        self,
+        confusion: NDArray[np.float64],
+        noise: float,
+        areas: Sequence[Ratio | None],
+        classes: Sequence[str],
+        ordered: bool,
+    ) -> PrivateScores:
+        right = np.eye(len(classes))
+        recalls = [noisy_share(row, hits, noise) for row, hits in zip(confusion, right, strict=True)]
+        return PrivateScores(
+            patients=float(confusion.sum()),
+            confusion=confusion.round(1).tolist(),
+            confusion_margin=NINETY_FIVE * noise,
+            accuracy=estimate_of([noisy_share(confusion, right, noise)]),
+            balanced_accuracy=estimate_of(recalls),
+            auc=estimate_of(areas),
+            recall={name: estimate_of([recall]) for name, recall in zip(classes, recalls, strict=True)},
+            kappa=noisy_kappa(confusion, noise) if ordered else None,
+        )

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+
+from programs import dopafed
+
+
+@pytest.mark.parametrize("command", [[], ["simulate"], ["node", "run"], ["server"], ["study", "plan"]])
+def test_help_imports_nothing_slow(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "dopafed", *command, "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, done.stdout[:6]) == (0, "Usage:")
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "flwr", "grpc", "pydantic"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--epsilon", "0"], "privacy.epsilon"),
+        (["--epsilon", "nan"], "'--epsilon': it has too many digits, or is not a finite number"),
+        (["--delta", "inf"], "'--delta': it has too many digits, or is not a finite number"),
+        (["--colluders", "-1"], "privacy.colluders"),
+        (["--colluders", "10"], "privacy.colluders"),
+        (["--hospitals", "2"], "min_hospitals"),
+        (["--hospitals", "0"], "hospitals should be"),
+        (["--partition", "dirichlet:0"], "partition should be"),
+        (["--partition", "column:ward"], "no column 'ward'"),
+        (["--study", "absent.toml"], "no study file"),
+        (["--unit", "ward"], "--unit"),
+        (["--distill"], "needs public images"),
+        (["--model", "cnn", "--student", "patch-gat"], "use gat-lite"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cells, tmp_path, flags, words):
+    assert words in dopafed("simulate", cells, "--out", "run", *flags, cwd=tmp_path, status=2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["node", "review"], "node join"),
+        (["server", "invite", "a"], "server init"),
+        (["node", "join", "absent.invite"], "no invitation"),
+        (["predict", ".", "image.png"], "finished run"),
+    ],
+)
+def test_a_missing_step_is_named(tmp_path, command, words):
+    assert words in dopafed(*command, cwd=tmp_path, status=2).stderr
+
+
+def test_study_new_never_overwrites(tmp_path):
+    dopafed("study", "new", "study.toml", cwd=tmp_path)
+    assert (tmp_path / "study.toml").read_text() == dopafed("study", "new").stdout
+    assert "already exists" in dopafed("study", "new", "study.toml", cwd=tmp_path, status=2).stderr
+
+
+def test_a_locale_without_greek_letters_still_gets_its_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    (tmp_path / "study.toml").write_text('classes = ["a", "b"]\nhospitals = ["x", "y", "z"]\nmodel.name = "cnn"')
+    assert "ε = 2.99" in dopafed("study", "plan", cwd=tmp_path).stdout

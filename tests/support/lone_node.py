@@ -1,0 +1,76 @@
+"""A node with no server, and small datasets for it, for tests of what its operator decides."""
+
+import csv
+import json
+from contextlib import closing
+
+import numpy as np
+from PIL import Image
+
+from dopafed_client.boundary.entries import Release
+from dopafed_client.node.join import init
+from dopafed_common.identity.keys import public_identity
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.study.plan import Plan
+from dopafed_server.planning.models import model_spec
+from dopafed_server.planning.proposal import propose
+from programs import in_process
+
+
+def write_table(folder, *rows, header="file,label,patient"):
+    """Each row is a list or a line of CSV. A picture of its own is drawn for each PNG that is not there yet."""
+    folder.mkdir(exist_ok=True)
+    rows = [row.split(",") if isinstance(row, str) else row for row in rows]
+    for path in (folder / row[0] for row in rows):
+        if path.suffix == ".png" and not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            random = np.random.default_rng(list(f"{folder.name}/{path.name}".encode()))
+            Image.fromarray(random.integers(256, size=(8, 8), dtype=np.uint8)).save(path)
+    with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header.split(","), *rows])
+    return folder
+
+
+def write_patients(folder, *ids):
+    return write_table(folder, *([f"{number}.png", "xy"[number % 2], patient] for number, patient in enumerate(ids)))
+
+
+class LoneNode:
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = init(folder, "a")
+
+    def command(self, *arguments, status=0):
+        return in_process("node", *arguments, "--home", self.folder, status=status)
+
+    def add(self, data, *flags, cap=10, status=0):
+        return self.command("add", data.name, data, "--epsilon-cap", cap, *flags, status=status)
+
+    def propose(self, **changes):
+        """Keys of `changes` have __ for a dot. The study costs a little less than ε = 3."""
+        values = {"classes": ["x", "y"], "hospitals": ["a", "b", "c"], "model.name": "cnn", "model.image_size": 8}
+        values |= {"evaluation.share": 0.0, "training.sampling_rate": 1.0, "training.rounds": 2}
+        plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
+        identities = {"a": public_identity(self.home.identity), "b": "b" * 64, "c": "c" * 64}
+        self.home.keep_proposal(study := propose(plan, identities, model_spec(plan, 0, Machine()), None))
+        self.digest = study.digest
+        return study
+
+    def approve(self, data, *flags, status=0, **changes):
+        return self.command("approve", self.propose(**changes).digest, "--dataset", data.name, *flags, status=status)
+
+    def release(self):
+        with closing(self.home.ledger()) as ledger:
+            ledger.record(Release(digest=self.digest, stage="training", round=1, hospitals=3, sha256="0" * 64))
+
+    def frozen(self):
+        """The files of the last study, by name."""
+        with closing(self.home.ledger()) as ledger:
+            files = self.home.file_list(ledger.accounts()[self.digest].approval).files
+        return {file.path.rpartition("/")[2]: file for file in files}
+
+    def statement(self):
+        return json.loads(self.command("ledger", "--json").out)
+
+    def left(self):
+        return {dataset["name"]: round(dataset["epsilon_left"], 1) for dataset in self.statement()["datasets"]}
