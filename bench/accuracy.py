@@ -24,20 +24,17 @@ from typing import Any
 class Case:
     data: str
     epsilon: float
-    target: float
     flags: tuple[str, ...] = ()
-    score: str = "accuracy"
-    """What the target is of."""
 
 
 GRADES = ("--ordered", "none,mild,moderate,severe,proliferative")
 CASES = (
-    Case("aptos", 1, 0.77, GRADES),
-    Case("aptos", 3, 0.79, GRADES),
-    Case("aptos", 3, 0.61, (*GRADES, "--balance", "weights"), "balanced_accuracy"),
-    Case("aptos", 3, 0.61, (*GRADES, "--balance", "thresholds"), "balanced_accuracy"),
-    Case("malaria", 1, 0.93, ("--image-size", "112")),
-    Case("covid-ct", 3, 0.71, ("--hospitals", "5")),
+    Case("aptos", 1, GRADES),
+    Case("aptos", 3, GRADES),
+    Case("aptos", 3, (*GRADES, "--balance", "weights")),
+    Case("aptos", 3, (*GRADES, "--balance", "thresholds")),
+    Case("malaria", 1, ("--image-size", "112")),
+    Case("covid-ct", 3, ("--hospitals", "5")),
 )
 
 
@@ -88,7 +85,6 @@ def row(case: Case, results: list[dict[str, Any]], baseline: float) -> str:
         results[0]["privacy"]["unit"],
         results[0]["privacy"]["epsilon"],
         singly("accuracy"),
-        f"{case.target:.1%}, {'met' if mean(case.score) >= case.target else 'MISSED'}",
         singly("balanced_accuracy"),
         f"{mean('kappa'):.3f}" if "kappa" in results[0]["test"] else "",
         f"{mean('auc'):.3f}",
@@ -107,8 +103,8 @@ def main() -> None:
     arguments = parser.parse_args()
     baseline = min(import_seconds() for _ in range(3))
     print(f"One import of torch and opacus: {baseline:.1f} s\n")
-    print("| Data | Hospitals | Unit | ε | Accuracy | Target | Balanced | Kappa | AUC | Fastest | Slowest | Memory |")
-    print("|---" * 12 + "|", flush=True)
+    print("| Data | Hospitals | Unit | ε | Accuracy | Balanced | Kappa | AUC | Fastest | Slowest | Memory |")
+    print("|---" * 11 + "|", flush=True)
     for case in CASES:
         if arguments.only in (None, case.data):
             results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]

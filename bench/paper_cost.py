@@ -38,7 +38,7 @@ def measure(data: Path, name: str, job: Literal["train", "test"], epochs: int) -
     spec = PixelsSpec.checked({"network": "gat" if name == STOCK else name, "image_size": 32}, name)
     listing = read_listing(data)
     classes, records = classes_of(listing.records), listing.split("train")[::8][: 2204 if job == "train" else 551]
-    inputs = torch.from_numpy(InputReader(spec, Machine()).read([record.path for record in records]))
+    inputs = torch.from_numpy(InputReader(spec.input, Machine()).read([record.path for record in records]))
     targets = one_hot(torch.tensor(targets_of(records, classes, data)), len(classes)).float()
     layer = (lambda *arguments: attend(*arguments)[0]) if name == STOCK else networks.attend_quickly
     with mock.patch.object(networks, "attend_quickly", layer):

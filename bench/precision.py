@@ -46,7 +46,9 @@ def main() -> None:
     shared = share_out(arguments.data, None, None, "iid", {"model.image_size": arguments.image_size})
     compared = ComparisonData.of(shared, cache_folder(), "cpu", silent)
     quick = compared.cohort
-    exact = replace(quick, inputs=torch.from_numpy(InputReader(compared.model, compared.machine).read(quick.paths)))
+    exact = replace(
+        quick, inputs=torch.from_numpy(InputReader(compared.model.input, compared.machine).read(quick.paths))
+    )
     moved, spread = ((exact.inputs - other).norm(dim=1).mean() for other in (quick.inputs, exact.inputs.mean(dim=0)))
     print(f"Features move by {moved / spread:.1%} of their spread between images.\n\n| ε | float32 | bfloat16 |")
     print("|---" * 3 + "|")

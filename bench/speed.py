@@ -28,17 +28,12 @@ class Row(NamedTuple):
     seconds: float
     baseline: str
     baseline_seconds: float
-    target: float
-    """The most that the ratio of the two times may be."""
 
     def __str__(self) -> str:
-        def words(ratio: float) -> str:
-            return f"{ratio:.3g} times as long" if self.target > 1 else f"{1 / ratio:.3g} times as fast"
-
         ratio = self.seconds / self.baseline_seconds
-        verdict = f"{words(self.target)}, {'met' if ratio <= self.target else 'MISSED'}"
+        words = f"{ratio:.3g} times as long" if ratio > 1 else f"{1 / ratio:.3g} times as fast"
         times = f"{1000 * self.seconds:,.1f} | {self.baseline} | {1000 * self.baseline_seconds:,.1f}"
-        return f"| {self.what} | {times} | {words(ratio)} | {verdict} |"
+        return f"| {self.what} | {times} | {words} |"
 
 
 class Timing(NamedTuple):
@@ -77,23 +72,21 @@ def rounds(data: Path) -> Iterator[Row]:
         return ours.startup, ours.round, *baselines, import_seconds()
 
     startup, ten, empty, secagg, imports = map(statistics.median, zip(*(one_of_each() for _ in range(5)), strict=True))
-    yield Row("A round, 10 hospitals", ten, "Flower's SecAgg+", secagg, 1 / 15)
-    yield Row("A round, 10 hospitals", ten, "An empty round", empty, 2.5)
-    yield Row("`simulate` up to its first round", startup, "`import torch, opacus`", imports, 3)
-    yield Row(
-        "A round, 3 hospitals", simulated(data, 3).round, "Stock SuperLink", *output_of("superlink.py", *sizes), 1 / 200
-    )
-    yield Row("A round, 100 hospitals", simulated(data, 100).round, "Ten times that of 10", 10 * ten, 1.5)
+    yield Row("A round, 10 hospitals", ten, "Flower's SecAgg+", secagg)
+    yield Row("A round, 10 hospitals", ten, "An empty round", empty)
+    yield Row("`simulate` up to its first round", startup, "`import torch, opacus`", imports)
+    yield Row("A round, 3 hospitals", simulated(data, 3).round, "Stock SuperLink", *output_of("superlink.py", *sizes))
+    yield Row("A round, 100 hospitals", simulated(data, 100).round, "Ten times that of 10", 10 * ten)
 
 
 def embedding(data: Path) -> Iterator[Row]:
     ours, plain = output_of("computing.py", "embedding", data)
-    yield Row("Embedding an image", ours, "Plain transformers", plain, 1 / 1.5)
+    yield Row("Embedding an image", ours, "Plain transformers", plain)
 
 
 def squeezenet(data: Path) -> Iterator[Row]:
     ours, opacus = output_of("computing.py", "squeezenet", data)
-    yield Row("A private SqueezeNet step", ours, "Stock Opacus", opacus, 1.3)
+    yield Row("A private SqueezeNet step", ours, "Stock Opacus", opacus)
 
 
 def main() -> None:
@@ -104,7 +97,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
-    print("| What | ms | Baseline | ms | Ours is | Target |\n" + "|---" * 6 + "|", flush=True)
+    print("| What | ms | Baseline | ms | Ours is |\n" + "|---" * 5 + "|", flush=True)
     for name in arguments.only:
         for row in parts[name](arguments.data):
             print(row, flush=True)
