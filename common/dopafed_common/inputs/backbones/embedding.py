@@ -104,6 +104,10 @@ class Backbone:
                 self._embedding.model.bfloat16()
                 if image_size <= _LARGEST_FOR_PLAIN_ATTENTION:
                     self._embedding.model.set_attn_implementation("eager")
+            elif device == "cpu":  # With one small image at a time, weights that are stored by column multiply faster.
+                for layer in self._embedding.modules():
+                    if type(layer) is nn.Linear:
+                        layer.weight.data = layer.weight.data.T.contiguous().T
             self.embed(np.zeros((3, image_size, image_size), np.float32))
         except Exception as error:  # An unsuitable model can fail anywhere in transformers.
             raise UserError(
