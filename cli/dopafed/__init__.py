@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Any
 from dopafed_common.errors import DopafedError, RunError, UserError
 
 if TYPE_CHECKING:
+    from dopafed.tools.adaptation.run import adapt
+    from dopafed.tools.planning import plan_study
     from dopafed.tools.prediction import load_model
     from dopafed.tools.simulation.run import simulate
     from dopafed_common.data.images import load_image
 
-__all__ = ["DopafedError", "RunError", "UserError", "load_image", "load_model", "simulate"]
+__all__ = ["DopafedError", "RunError", "UserError", "adapt", "load_image", "load_model", "plan_study", "simulate"]
 
 # Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
 _HOMES = {
+    "adapt": "dopafed.tools.adaptation.run",
     "load_image": "dopafed_common.data.images",
     "load_model": "dopafed.tools.prediction",
+    "plan_study": "dopafed.tools.planning",
     "simulate": "dopafed.tools.simulation.run",
 }
 

@@ -9,6 +9,7 @@ ROUNDS = "Rounds"
 PUBLIC = "Reading public images"
 READING_HELD_OUT = "Reading held-out images"
 TEACHERS = "Training teachers"
+OWN_MODELS = "Adapting at each hospital"
 STUDENT = "Training the student"
 
 Progress = Callable[[str, int, int], None]

@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.results.folder import RESULT, STUDY, read_result, read_study
+from dopafed_common.stages.settings import EvaluationPlan
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.study.terms import Study
 from dopafed_server.job import Job
 from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
@@ -22,17 +25,19 @@ from dopafed_server.student.outlook import outlook
 log = logging.getLogger(__name__)
 
 _PLAN = "plan.json"
+_OLDER_SHARE = 0.1
 
 
 class RunFolder:
     def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
         """`is_known` says whether a hospital has had an identity key."""
-        self._folder = folder
+        self._folder, plan = folder, continued(plan)
         self._public = OwnImages.public(plan)
         self._checkpoint = checkpoint_of(plan)
         self._plan = plan
         # Where the server's files lie may change between a stop and a resume.
-        unplaced = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
+        unplaced: dict[str, Any] = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
+        unplaced["training"] = plan.training.model_copy(update={"start_from": None})
         self._settings = plan.model_copy(update=unplaced)
         self._begun = self._study_so_far(is_known)
         # A new study is refused for a bad test set, and before the server listens. One that has begun goes on.
@@ -92,6 +97,13 @@ class RunFolder:
         saved, _ = read_copies(self._folder)
         return saved.notes.digest if saved else None
 
+    def _as_stored(self, study: Study) -> Plan:
+        """A study of format 4 or less stored another default for evaluation.share, which its file may leave out."""
+        asked, is_older = self._settings.evaluation, study.terms.evaluation and not study.terms.evaluation.parallel
+        if not (is_older and asked and asked.share == EvaluationPlan().share):
+            return self._settings
+        return self._settings.model_copy(update={"evaluation": asked.model_copy(update={"share": _OLDER_SHARE})})
+
     def _study_so_far(self, is_known: Callable[[str, str], bool]) -> Study | None:
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -104,9 +116,10 @@ class RunFolder:
             raise UserError(f"{folder} already holds other files. Choose another --out.")
         study = read_study(folder, digest)
         voting = self._public.voting_pool
+        first_weights = study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
         if (
-            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._settings
-            or getattr(study.terms.model, "checkpoint", None) != (self._checkpoint and self._checkpoint.sha256)
+            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._as_stored(study)
+            or first_weights != (self._checkpoint and self._checkpoint.sha256)
             or study.terms.public_pool != self._public.pool_hash
             or (voting and study.terms.distillation and study.terms.distillation.pool != voting.pin)
             or not all(is_known(*hospital) for hospital in study.terms.hospitals.items())

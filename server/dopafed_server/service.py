@@ -17,6 +17,7 @@ from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
 from dopafed_server.control import Control, LiveRun
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.run_folder import RunFolder
 from dopafed_server.transport.endpoint import listening
@@ -47,7 +48,7 @@ def run_study(
     patients: int | None = None,
 ) -> Result:
     """`patients` is how many there are over all hospitals, which only a simulation knows. It serves only to warn."""
-    _, hospitals = require_complete(plan)
+    _, hospitals = require_complete(continued(plan))
     control = Control(home)
     with control.alone():
         run = RunFolder(folder, plan, home.has_known)

@@ -19,6 +19,7 @@ from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.wire.messages import NAME, Introduction, pack, unpack
 from dopafed_server.app import server_app
 from dopafed_server.control import LiveRun
+from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.run_folder import RunFolder
 
@@ -39,7 +40,7 @@ def main(grid: Grid, context: Context) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dopafed_server").setLevel(logging.INFO)
     study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))
-    plan = read_plan(study)
+    plan = continued(read_plan(study))
     identities = _Fingerprints.checked(read_toml(fingerprints), str(fingerprints)).hospitals
     if missing := [name for name in require_complete(plan)[1] if name not in identities]:
         raise UserError(f"{fingerprints} lacks {', '.join(missing)}. `dopafed node init` prints a hospital's line.")

@@ -10,7 +10,8 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed.tools.simulation.setup import share_out
-from dopafed.tools.simulation.shares import by_chance, by_column, with_splits
+from dopafed.tools.simulation.shares import by_chance, by_column
+from dopafed.tools.splits import with_splits
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record

@@ -16,9 +16,9 @@ from dopafed_client.contributions.views import views
 from dopafed_common.errors import UserError
 from dopafed_common.inputs import reader as inputs
 from dopafed_common.inputs.machine import Machine, device_named
-from dopafed_common.models.adapted import LowRank
 from dopafed_common.models.networks import SqueezeNet, Tuned, build, weights_of
 from dopafed_common.models.spec import SqueezeNetSpec
+from dopafed_common.models.tunable import LowRank
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.stages.design import Augmentation
 from dopafed_common.study.plan import Plan

@@ -69,12 +69,12 @@ def test_no_bad_proposal_hides_another(site, node, monkeypatch):
         expected[digest := hashlib.sha256(content).hexdigest()] = words
         (node.folder / "proposals" / f"{digest}.json").write_bytes(content)
 
-    def charge(terms, dataset, honest=reviewing.charge):
+    def quotes(terms, *others, honest=reviewing.quotes):
         if terms.name == "failing":
             raise OverflowError("\x1b[2J")
-        return honest(terms, dataset)
+        return honest(terms, *others)
 
-    monkeypatch.setattr(reviewing, "charge", charge)
+    monkeypatch.setattr(reviewing, "quotes", quotes)
     shown = review(node)
     for digest, words in expected.items():
         assert re.search(f"Digest {digest}\n.*{words}", shown)

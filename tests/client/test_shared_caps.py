@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from dopafed_client.boundary.caps import Measure
 from dopafed_client.consent.charges import charge
 from dopafed_client.consent.review import review
 from lone_node import LoneNode, write_patients
@@ -13,7 +14,8 @@ from released_homes import copy_release
 
 @pytest.fixture
 def node(tmp_path):
-    return LoneNode(tmp_path / "home")
+    """Its caps have plain sums, so that each figure can be followed. test_cap_rules.py shares caps with the filter."""
+    return LoneNode(tmp_path / "home", "--plain-sums")
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_each_cap_is_charged_at_its_own_colluders_and_unit(node, dataset):
     node.add(images := dataset("images", "b d"), "--unit", "image", cap=100)
     node.approve(images)
     caps = node.home.ledger().datasets()
-    costs = {name: charge(terms, cap) for name, cap in caps.items()}
+    costs = {name: float(charge(terms, Measure(cap.unit, cap.colluders, False)).epsilon) for name, cap in caps.items()}
     assert costs["first"] + 1 < costs["wary"] < costs["images"] - 1
     assert node.left() == {name: round(cap.epsilon_cap - 2 * costs[name], 1) for name, cap in caps.items()}
     assert "protects only single images" in node.approve(images, privacy__unit="image", status=2).err

@@ -1,14 +1,15 @@
 import math
 
+import dp_accounting
 import numpy as np
 import pytest
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import optimize, special, stats
 
-from dopafed_client.boundary.entries import Dataset
+from dopafed_client.boundary.caps import Measure
 from dopafed_client.consent.charges import charge
 from dopafed_common.errors import UserError
-from dopafed_common.privacy.accounting import epsilon, epsilon_over_rounds
+from dopafed_common.privacy.accounting import cases, epsilon, epsilon_over_rounds
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.proposal import propose
@@ -65,11 +66,12 @@ def test_a_study_that_claims_too_little_is_refused():
 def test_calibration_spends_nearly_all_of_the_budget_and_no_more(model, budget):
     plan = Plan().changed({"classes": ["a", "b"], "hospitals": ["x", "y", "z"], "privacy.epsilon": budget})
     terms = propose(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
-    assert 0.99 * budget < epsilon(terms.stages, 1e-5) <= guarantee(terms).epsilon <= budget
+    for side in terms.sides:
+        assert 0.99 * budget < epsilon(side, 1e-5) <= guarantee(terms).epsilon <= budget
 
 
 def cap(unit="patient", colluders=1):
-    return Dataset(name="data", path="/data", epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=colluders)
+    return Measure(unit, colluders, covered=False)
 
 
 @pytest.mark.parametrize(
@@ -84,12 +86,12 @@ def cap(unit="patient", colluders=1):
 )
 def test_a_study_is_charged_in_the_terms_of_the_cap(study_colluders, dataset, mu):
     study, _ = make_study(10, colluders=study_colluders, rounds=8, noise_multiplier=4.0)
-    assert_just_above(charge(study.terms, dataset), exact_epsilon(mu))
+    for covered in (False, True):
+        assert_just_above(charge(study.terms, dataset._replace(covered=covered)).epsilon, exact_epsilon(mu))
 
 
-def test_a_cap_by_patient_refuses_a_study_by_image():
-    with pytest.raises(UserError, match="by patient"):
-        charge(make_study(unit="image")[0].terms, cap())
+def test_a_study_by_image_has_no_charge_by_patient():
+    assert charge(make_study(unit="image")[0].terms, cap()) is None
 
 
 @pytest.mark.parametrize("rate", [1.0, 0.1])
@@ -138,7 +140,37 @@ def test_calibration_and_the_charge_cover_every_hospital_of_a_patient():
     assert [s.noise_multiplier for s in three.stages] == pytest.approx(
         [3 * s.noise_multiplier for s in one.stages], 1e-3
     )
-    by_image = Dataset(name="d", path="/d", epsilon_cap=9.0, delta_cap=1e-3, unit="image", colluders=1)
-    assert 2.99 < charge(three, by_image) <= 3 < charge(one, by_image)
+    assert 2.99 < charge(three, cap("image")).epsilon <= 3 < charge(one, cap("image")).epsilon
     with pytest.raises(UserError, match="at most the number of hospitals"):
         study(4)
+
+
+@pytest.mark.parametrize(("training", "scoring"), [(4.0, 8.0), (8.0, 4.0)])
+@pytest.mark.parametrize(("copies", "replace", "mu"), [(1, False, 1), (3, False, 3), (1, True, 2)])
+def test_a_patient_pays_for_the_dearer_side_alone(training, scoring, copies, replace, mu):
+    sides = [[stage(rounds=16, noise_multiplier=noise)] for noise in (training, scoring)]
+    assert_just_above(epsilon(sides[0], 1e-5, held_out=sides[1], copies=copies, replace=replace), exact_epsilon(mu))
+
+
+def test_a_patient_who_trains_at_one_hospital_and_is_held_out_at_another_can_be_the_dearest_case():
+    """A rare draw tells nearly as much at one hospital as at two. The reference is dp-accounting's own accountant."""
+    training, scoring = (
+        stage(rounds=200, sampling_rate=1e-4, noise_multiplier=0.45),
+        stage(rounds=1, noise_multiplier=3.0),
+    )
+    both_train, both_held_out = (epsilon([one], 1e-5, copies=2) for one in (training, scoring))
+    reference = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    reference.compose(dp_accounting.PoissonSampledDpEvent(1e-4, dp_accounting.GaussianDpEvent(0.45)), 200)
+    split = reference.compose(dp_accounting.GaussianDpEvent(3.0)).get_epsilon(1e-5)
+    found = epsilon([training], 1e-5, held_out=[scoring], copies=2)
+    assert found == pytest.approx(max(both_train, both_held_out, split), rel=0.005)
+    assert [[part.copies for part in case] for case in cases([training], [scoring], 1, False, 2)] == [[2], [1, 1], [2]]
+
+
+def test_a_study_of_format_4_keeps_adding_its_evaluation_to_its_training():
+    plan = Plan().changed({"classes": ["a", "b"], "hospitals": list("abc")})
+    terms = propose(plan, {name: name * 64 for name in "abc"}, head(), None).terms
+    older = terms.model_copy(update={"evaluation": terms.evaluation.model_copy(update={"parallel": False})})
+    assert (terms.format, guarantee(terms).epsilon) == (5, 2.997)
+    with pytest.raises(UserError, match=r"its noise gives ε = 4\.4"):
+        guarantee(older)

@@ -10,7 +10,13 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.file import read_plan, template
 from dopafed_common.study.plan import Plan
-from dopafed_server.planning.forecast import forecast
+from dopafed_server.planning import forecast as forecasting
+from dopafed_server.planning.forecast_words import in_words
+
+
+def forecast(plan, patients, machine):
+    terms = forecasting.planned_terms(plan, machine)
+    return in_words(terms, forecasting.forecast(terms, patients))
 
 
 @pytest.fixture
@@ -115,7 +121,7 @@ def test_the_forecast_warns_of_too_few_teachers(distilling):
 def test_the_forecast_matches_a_count_of_noisy_labels(distilling):
     plan = distilling("distillation = { teachers = 12, smoothing = false }").changed({"classes": ["a", "b", "c"]})
     text = forecast(plan, None, Machine())
-    noise = get_sigma_gaussian(3, 1e-5) * math.sqrt(2 * 300 * 5 / 4 / 0.9)  # Evaluation takes a tenth.
+    noise = get_sigma_gaussian(3, 1e-5) * math.sqrt(2 * 300 * 5 / 4)
     totals = np.random.default_rng(0).normal((60, 0, 0), noise, (200_000, 3))
     assert float(re.search(r"noise of ([\d.]+) votes", text)[1]) == pytest.approx(noise, rel=0.005)
     stated = int(re.search(r"(\d+)% if they are unanimous", text)[1])

@@ -10,6 +10,7 @@ from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from dopafed.tools.cells import write_cells
+from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_client.boundary.walk import vectors_of
 from dopafed_client.consent.selection import select_files
@@ -138,7 +139,7 @@ def test_without_noise_the_scores_are_those_of_each_hospitals_test_split(site, c
     assert read_result(site.nodes["b"].run_folder(job.study)) == result
 
     squares = {stage.name: stage.rounds / stage.noise_multiplier**2 for stage in job.study.terms.stages}
-    assert squares["evaluation"] / sum(squares.values()) == pytest.approx(0.5, rel=0.01)
+    assert squares.pop("evaluation") / sum(squares.values()) == pytest.approx(0.5, rel=0.01)
     assert 9.9 < get_epsilon_gaussian(sum(squares.values()) ** -0.5, 1e-5) <= result.privacy.epsilon <= 10
 
 
@@ -152,6 +153,26 @@ def test_held_out_patients_train_nothing(site, cells):
     sizes = {name: contribution.size for name, contribution in walks.items()}
     assert sizes == {"statistics": 150 - held_out, "training": 150 - held_out, "evaluation": held_out}
     assert held_out
+
+
+@pytest.mark.parametrize("unit", ["patient", "image"])
+def test_one_image_more_or_less_changes_only_one_side_whatever_the_list_of_files_says(unit):
+    marks = [("a", False), ("b", False), ("a", True), ("c", True), ("a", False), ("c", True), ("d", True), ("d", False)]
+    files = [
+        ApprovedFile(path=str(place), sha256="0" * 64, label=0, patient=patient, held_out=held_out)
+        for place, (patient, held_out) in enumerate(marks)
+    ]
+
+    def sides(files):
+        return [FileList(files=files).part(unit, held_out=side).files for side in (False, True)]
+
+    for gone in files:
+        without = sides([file for file in files if file is not gone])
+        assert sum(before != after for before, after in zip(sides(files), without, strict=True)) <= 1
+    training, held_out = ({file.patient if unit == "patient" else file.path for file in side} for side in sides(files))
+    assert training
+    assert held_out
+    assert not training & held_out
 
 
 @pytest.mark.parametrize("name", ["voting", "evaluation"])

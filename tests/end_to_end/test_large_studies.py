@@ -16,8 +16,8 @@ from dopafed_client.consent.approval import approve
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.adapted import loaded
 from dopafed_common.models.squeezenet import SqueezeFeatures
+from dopafed_common.models.tunable import loaded
 from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.guarantee import guarantee

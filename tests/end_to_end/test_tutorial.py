@@ -46,6 +46,7 @@ class Reader:
 
     def enter(self, command):
         program, *arguments = (self.placeholders.get(word, word) for word in shlex.split(command))
+        arguments = [str(next(self.folder.glob(word))) if "*" in word else word for word in arguments]
         if program == "python":
             subprocess.run([sys.executable, *arguments], cwd=self.folder, check=True, timeout=120)
             return ""
@@ -84,10 +85,19 @@ def test_the_tutorial_leads_from_a_simulation_to_a_finished_study(tmp_path, monk
             reader.follow(language, block)
 
     assert not any("Traceback" in log.read_text() for log in reader.logs)
-    for made in ("sheet.png", "runs/pilot/report.html", "runs/spots/report.html", "runs/spots/model.safetensors"):
+    for made in (
+        "sheet.png",
+        "runs/pilot/report.html",
+        "runs/north-own/report.html",
+        "runs/spots/report.html",
+        "runs/spots/model.safetensors",
+    ):
         assert (tmp_path / made).is_file()
     result = json.loads((tmp_path / "runs/spots/result.json").read_bytes())
     assert result["digest"] == reader.placeholders["DIGEST"]
-    assert result["evaluation"]["accuracy"]
+    assert result["evaluation"]["accuracy"]["interval"]
+    own = json.loads((tmp_path / "runs/pilot/own-models.json").read_bytes())["hospitals"]
+    assert list(own) == ["north", "east", "south"]
+    assert f"{own['south']['adapted']:.1%}" in (tmp_path / "runs/pilot/report.html").read_text().split("own-models")[1]
     copies = [json.loads(path.read_bytes()) for path in tmp_path.glob("homes/*/node/runs/*/result.json")]
     assert copies == [result] * 3

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier, _build
 from dopafed_common.models.networks import weights_of
 from dopafed_common.results.folder import MODEL, write_run
@@ -20,7 +21,7 @@ NAMES = [
 
 
 def random_classifier(spec, classes=NAMES):
-    network, generator = _build(spec, len(classes)), torch.Generator().manual_seed(0)
+    network, generator = _build(spec, len(classes), Machine()), torch.Generator().manual_seed(0)
     for tensor in network.state_dict().values():
         tensor.normal_(std=0.15, generator=generator)
     return Classifier(spec, classes, weights_of(network))

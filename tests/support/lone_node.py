@@ -36,15 +36,15 @@ def write_patients(folder, *ids):
 
 
 class LoneNode:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, *cap_flags):
+        self.folder, self.cap_flags = folder, cap_flags
         self.home = init(folder, "a")
 
     def command(self, *arguments, status=0):
         return in_process("node", *arguments, "--home", self.folder, status=status)
 
     def add(self, data, *flags, cap=10, status=0):
-        return self.command("add", data.name, data, "--epsilon-cap", cap, *flags, status=status)
+        return self.command("add", data.name, data, "--epsilon-cap", cap, *self.cap_flags, *flags, status=status)
 
     def propose(self, **changes):
         """Keys of `changes` have __ for a dot. The study costs a little less than ε = 3."""

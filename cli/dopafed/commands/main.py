@@ -57,6 +57,9 @@ def simulate(
     image_size: options.ImageSize = None,
     checkpoint: options.Checkpoint = None,
     tune: options.TuneOption = None,
+    start_from: Annotated[
+        Path | None, typer.Option(metavar="RUN_DIR", help="Begin from an earlier study's model.")
+    ] = None,
     partition: options.Partition = "iid",
     distill: Annotated[
         bool, typer.Option("--distill", help="Spend the budget on teachers' votes, which train a student.")
@@ -70,6 +73,7 @@ def simulate(
     ] = None,
     multi_label: MultiLabel = None,
     ct_window: CtWindowOption = None,
+    adapt: Annotated[bool, typer.Option(help="Score each hospital's own model, alone and adapted.")] = True,
     *,
     reading: ReadingFlags,
 ) -> None:
@@ -89,6 +93,7 @@ def simulate(
         image_size=image_size,
         checkpoint=checkpoint,
         tune=tune,
+        start_from=start_from,
         partition=partition,
         distill=distill,
         student=student,
@@ -99,11 +104,12 @@ def simulate(
         multi_label=multi_label,
         ct_window=parsed_window(ct_window),
         reading=reading,
+        adapt=adapt,
     )
     _report(out)
 
 
-for _command in (compare.compare, audit.audit, use.predict, use.evaluate, use.export, use.serve, use.report):
+for _command in (compare.compare, audit.audit, use.adapt, use.predict, use.evaluate, use.export, use.serve, use.report):
     app.command()(_command)
 
 

@@ -59,6 +59,9 @@ def add(
     delta_cap: Annotated[float, typer.Option(help="Likewise for delta.")] = 1e-4,
     unit: Annotated[Unit | None, typer.Option(help="The cap's unit. Default: patient, if the data has ids.")] = None,
     colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
+    plain_sums: Annotated[
+        bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
+    ] = False,
     accept_ids: AcceptIds = None,
     other_numbering: OtherNumbering = None,
     home: Home = None,
@@ -82,6 +85,7 @@ def add(
             delta_cap=delta_cap,
             unit=unit and unit.value,
             colluders=colluders,
+            plain_sums=plain_sums,
             reading=how,
             overruling=overruling,
             inspected=inspected,

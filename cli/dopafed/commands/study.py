@@ -38,14 +38,10 @@ def plan(
     patients: Annotated[
         int | None, typer.Option(min=1, help="Expected over all hospitals. In a study by image, the images.")
     ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the forecast as JSON.")] = False,
 ) -> None:
-    """Show a study's noise, epsilon, traffic and feasibility."""
-    from dopafed_common.study.file import read_plan
+    """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
+    from dopafed.tools.planning import planned
 
-    planned = read_plan(file)
-
-    from dopafed.places import cache_folder
-    from dopafed_common.inputs.machine import Machine
-    from dopafed_server.planning.forecast import forecast
-
-    typer.echo(forecast(planned, patients, Machine(cache_folder() / "server")))
+    forecast, words = planned(file, patients)
+    typer.echo(forecast.model_dump_json(indent=2) if json else words)

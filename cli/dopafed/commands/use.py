@@ -23,6 +23,29 @@ class Split(StrEnum):
     all = "all"
 
 
+@with_reading
+def adapt(
+    run_dir: RunDir,
+    data: Annotated[
+        Path | None, typer.Argument(help="The hospital's labelled images. Default, on a node: those of the study.")
+    ] = None,
+    *,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    student: AsStudent = False,
+    alone: Annotated[bool, typer.Option("--alone", help="Save the model that owes nothing to the study.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    device: DeviceOption = Device.cpu,
+    reading: ReadingFlags,
+) -> None:
+    """Make this hospital's own model from the shared one. It costs no epsilon, is not private, and is not sent."""
+    from dopafed.tools.adaptation import run
+    from dopafed_common.results.folder import ADAPTATION, REPORT, SUMMARY
+
+    found = run.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device.value)
+    typer.echo((out / (ADAPTATION if json else SUMMARY)).read_text(encoding="utf-8"), nl=False)
+    typer.echo(f"{found['warning']} " * json + f"The model, {ADAPTATION} and {REPORT} are in {out}", err=True)
+
+
 def predict(
     run_dir: RunDir,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
@@ -36,6 +59,7 @@ def predict(
     from dopafed.tools.prediction import load_model, write_predictions
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
+    _warn(model.warning)
     write_predictions(model, paths, sys.stdout, attention)
 
 
@@ -55,11 +79,12 @@ def evaluate(
     from dopafed.tools import evaluation
     from dopafed.tools.prediction import load_model
     from dopafed_common.data.reading import Reading
-    from dopafed_common.results.folder import STUDY, read_study
+    from dopafed_common.results.folder import is_ordered
     from dopafed_common.results.summary import in_lines
 
     how, model = Reading.checked(reading, "The command"), load_model(run_dir, student=student, device=device.value)
-    ordered = (run_dir / STUDY).exists() and read_study(run_dir).terms.ordered
+    ordered = is_ordered(run_dir)
+    _warn(model.warning)
     with showing() as progress:
         scores = evaluation.evaluate(model, data, how, split and split.value, ordered, progress)
     title = f"Scores on {scores.images:,} images: {scores.source}"
@@ -79,7 +104,8 @@ def export(
     """Write the model as ONNX, with its preprocessing described beside it."""
     from dopafed.tools import export as onnx
 
-    out, difference = onnx.export_run(run_dir, out, student)
+    out, difference, warning = onnx.export_run(run_dir, out, student)
+    _warn(warning)
     typer.echo(f"Wrote {out}. {onnx.notes_path(out).name} beside it says how to prepare images.")
     typer.echo(f"On trial images, onnxruntime's probabilities differ from dopafed's by at most {difference:.1g}.")
 
@@ -100,9 +126,10 @@ def serve(
     from dopafed.tools.web.classifying import classifying_app
     from dopafed.tools.web.hosting import hosting
     from dopafed.tools.web.live import page_of
-    from dopafed_common.results.folder import read_result
+    from dopafed_common.results.folder import read_origin
 
-    model, result = load_model(run_dir, student=student, device=device.value), read_result(run_dir)
+    model, result = load_model(run_dir, student=student, device=device.value), read_origin(run_dir)
+    _warn(model.warning)
     with showing(), hosting(classifying_app(model, result, page_of(run_dir), int(max_upload * 1e6)), listen) as url:
         typer.echo(f"Serving {result.study} at {url}\nThis is not a medical device. Stop with Ctrl-C.")
         while True:
@@ -114,11 +141,16 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report again, as for a run from before there were reports."""
-    from dopafed_common.results.folder import REPORT, report_of
+    from dopafed_common.results.folder import ADAPTATION, REPORT, report_of
     from dopafed_common.storage import write_whole
 
     page = report_of(run_dir)
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
-    write_whole(out or run_dir / REPORT, page.encode())
+    write_whole(out or run_dir / REPORT, page.encode(), private=(run_dir / ADAPTATION).exists())
     typer.echo(f"Wrote {out or run_dir / REPORT}")
+
+
+def _warn(warning: str | None) -> None:
+    if warning:
+        typer.echo(warning, err=True)

@@ -15,7 +15,7 @@ from dopafed_common.storage import write_whole
 class PictureFolder:
     def __init__(self, student: Classifier, folder: Path) -> None:
         if not student.has_attention:
-            raise UserError("This student is a cnn, which has no attention. Leave out --attention.")
+            raise UserError("This model is a cnn or an adapted one, which has no attention. Leave out --attention.")
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} is not an empty folder. Choose another --attention.")
         self._student = student

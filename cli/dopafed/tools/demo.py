@@ -33,5 +33,5 @@ def run_demo(out: Path) -> Path:
     """Train and distil on synthetic cells, and return a folder of new ones to classify."""
     with tempfile.TemporaryDirectory() as scratch:
         cells, study = write_demo_study(Path(scratch))
-        simulate(cells, out, study=study, hospitals=_HOSPITALS)
+        simulate(cells, out, study=study, hospitals=_HOSPITALS, adapt=False)
     return write_cells(out / "synthetic-cells", 5, _IMAGES_EACH, seed=1) / "images"

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from dopafed.tools.prediction import load_model
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.results.folder import MODEL, read_result
+from dopafed_common.results.adaptation import Adaptation
+from dopafed_common.results.folder import MODEL, read_origin
 from dopafed_common.results.result import Result
 from dopafed_common.storage import write_whole
 
@@ -25,27 +26,28 @@ class _Whole(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.network, self._probabilities = classifier.network, classifier.task.probabilities
-        self._options = {"plainly": True} if classifier.has_attention else {}
-        self.backbone = getattr(self.network, "embedding", None)  # The exporter looks for weights in submodules.
+        self._options = {"plainly": True} if hasattr(getattr(self.network, "shared", self.network), "attention") else {}
+        # The exporter looks for weights in submodules.
+        self.backbones = nn.ModuleList(filter(None, (vars(part).get("embedding") for part in self.network.modules())))
         self.embedding = classifier.spec.input.layer(classifier.machine)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self._probabilities(self.network(self.embedding(pixels), **self._options))
 
 
-def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float]:
-    """Returns the file, and how far onnxruntime's probabilities are from ours."""
-    model, result = load_model(run_dir, student=student), read_result(run_dir)
+def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
+    """Returns the file, how far onnxruntime's probabilities are from ours, and the model's warning."""
+    model, result = load_model(run_dir, student=student), read_origin(run_dir)
     name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
     out = (out or run_dir) / name if out is None or out.is_dir() else out
-    return out, export(model, result, out)
+    return out, export(model, result, out), model.warning
 
 
 def notes_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.json")
 
 
-def export(classifier: Classifier, result: Result, out: Path) -> float:
+def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> float:
     """Write `out` and its notes. Returns how far onnxruntime's probabilities are from ours on trial images."""
     if taken := [path for path in (out, notes_path(out)) if path.exists()]:
         raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
@@ -55,8 +57,8 @@ def export(classifier: Classifier, result: Result, out: Path) -> float:
         raise RunError(
             f"The exported model's probabilities differ from dopafed's by {difference:.2g}. Nothing was written."
         )
-    write_whole(out, content)
-    write_whole(notes_path(out), notes.encode() + b"\n")
+    write_whole(out, content, private=not classifier.spec.is_private)
+    write_whole(notes_path(out), notes.encode() + b"\n", private=not classifier.spec.is_private)
     return difference
 
 
@@ -92,15 +94,16 @@ def _difference(content: bytes, classifier: Classifier) -> float:
     return float(np.abs(theirs - classifier.classify(classifier.reader.of_resized(list(pixels)))).max())
 
 
-def _notes(classifier: Classifier, result: Result) -> dict[str, Any]:
+def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any]:
     spec, size = classifier.spec, classifier.spec.image_size
     window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
     return {
         "format": 1,
-        "warning": "A research model, and not a medical device.",
+        "warning": f"A research model, and not a medical device. {classifier.warning or ''}".strip(),
+        "private": spec.is_private,
         "study": result.study,
         "digest": result.digest,
-        "privacy": result.privacy.model_dump(),
+        "privacy": result.privacy.model_dump() if spec.is_private and isinstance(result, Result) else None,
         "backbone": spec.pin and Path(spec.pin.name).name,
         "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
         "image_size": size,

@@ -11,7 +11,9 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed.places import home_folder
 from dopafed.tools.attention import PictureFolder
+from dopafed_client.home.folder import FOLDER
 from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
 from dopafed_common.data.files import walk
 from dopafed_common.data.limits import ImageError
@@ -30,14 +32,19 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
 
     With `student`, or if the run has nothing else, it is the distilled student.
     """
-    found = [path for name in (MODEL, STUDENT) if (path := Path(run_dir) / name).is_file()]
+    # A node keeps the backbones that it cannot fetch beside its runs.
+    stores = Path(run_dir).resolve().parent.parent / BACKBONES, home_folder(None) / FOLDER / BACKBONES
+    machine = Machine(device=device, backbones=next((store for store in stores if store.is_dir()), None))
+    return Classifier.open(model_path(Path(run_dir), student), machine)
+
+
+def model_path(run_dir: Path, student: bool = False) -> Path:
+    found = [path for name in (MODEL, STUDENT) if (path := run_dir / name).is_file()]
     if not found:
         raise UserError(f"{run_dir} has no {MODEL} and no {STUDENT}. Give the folder of a finished run.")
     if student and found[-1].name != STUDENT:
         raise UserError(f"{run_dir} has no student. Use its model, or make a run with --distill.")
-    kept = Path(run_dir).resolve().parent.parent / BACKBONES  # Beside a node's runs.
-    machine = Machine(device=device, backbones=kept if kept.is_dir() else None)
-    return Classifier.open(found[-1] if student else found[0], machine)
+    return found[-1] if student else found[0]
 
 
 class Answer(NamedTuple):

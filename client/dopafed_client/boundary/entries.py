@@ -6,8 +6,9 @@ from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.privacy.rules import RuleName
 from dopafed_common.privacy.stage import Stage, Unit
-from dopafed_common.schema import Document, Hex32, Name, Text
+from dopafed_common.schema import Document, Hex32, Name, Text, unset
 from dopafed_common.stages.table import StageName
 from dopafed_common.study.plan import Colluders, Quorum
 from dopafed_common.study.terms import Privacy
@@ -25,11 +26,16 @@ class Dataset(Document):
     colluders: Colluders
     reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     """Fixed with the cap, since it says who is a patient."""
+    plain_sums: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the operator has ruled out the filter."""
 
-    @property
-    def measure(self) -> tuple[Unit, int]:
-        """Charges to caps with the same measure can be added as they are."""
-        return self.unit, self.colluders
+
+class CapRule(Document):
+    """How a dataset's cap adds up its studies."""
+
+    kind: Literal["rule"] = "rule"
+    dataset: Name
+    rule: RuleName
 
 
 class Approval(Document):
@@ -42,7 +48,7 @@ class Approval(Document):
     files: Hex32
     """The hash of the list of approved files."""
     epsilon: Annotated[float, Field(ge=0)]
-    """The charge, at the cap's unit and colluders."""
+    """The charge, in the cap's measure."""
     privacy: Privacy
     hospitals: int
     stages: list[Stage]
@@ -136,16 +142,17 @@ class OtherNumbering(Document):
 
 
 class Conversion(Document):
-    """A study's charge for a shared cap whose unit or colluders differ from those of the study's own dataset."""
+    """A study's charge for a shared cap whose measure differs from that of the study's own dataset."""
 
     kind: Literal["conversion"] = "conversion"
     digest: Hex32
     unit: Unit
     colluders: Colluders
+    covered: Annotated[bool, Field(exclude_if=unset)] = False
     epsilon: Annotated[float, Field(ge=0)]
 
 
 Entry = (Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent) | (
-    IdsAccepted | Overlap | OtherNumbering | Conversion
+    IdsAccepted | Overlap | OtherNumbering | Conversion | CapRule
 )
 ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])

@@ -1,6 +1,7 @@
 """The files that an approval covers, with the hashes of their content, their labels and their patients."""
 
 import io
+import itertools
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -61,8 +62,13 @@ class FileList(Document):
         content.write(b"\n" + _END)
         return content.getvalue()
 
-    def part(self, *, held_out: bool) -> "FileList":
-        return FileList(files=[file for file in self.files if file.held_out == held_out])
+    def part(self, unit: Unit, *, held_out: bool) -> "FileList":
+        """The files on one side. A patient with files on both sides is on neither.
+
+        So one patient more or less changes only one side, and so does one image more or less of any patient.
+        """
+        whole = (group for group in self.groups(unit) if all(self.files[place].held_out == held_out for place in group))
+        return FileList(files=[self.files[place] for place in sorted(itertools.chain.from_iterable(whole))])
 
     def groups(self, unit: Unit) -> list[list[int]]:
         return grouped((file.patient for file in self.files), unit)

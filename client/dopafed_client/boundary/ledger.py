@@ -2,7 +2,6 @@
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 
 from dopafed_client.boundary.begun import BegunRound
@@ -11,6 +10,7 @@ from dopafed_client.boundary.chain import Chain, Link
 from dopafed_client.boundary.entries import (
     ENTRY,
     Approval,
+    CapRule,
     Closing,
     Dataset,
     Entry,
@@ -21,6 +21,8 @@ from dopafed_client.boundary.entries import (
     Spent,
 )
 from dopafed_common.errors import UserError, listed
+from dopafed_common.privacy.rules import Budget
+from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
 
 
@@ -86,14 +88,9 @@ class Ledger:
         self._catch_up()
         return self._caps
 
-    def remaining(self, name: str) -> tuple[Fraction, Fraction]:
+    def remaining(self, name: str) -> Budget:
         """ε and δ left under a dataset's own cap, after the studies on it and on all that share patients with it."""
-        caps = self.caps()
-        return caps.left(caps.datasets[name], caps.group(name))
-
-    def left_after(self, name: str, epsilon: float, delta: float) -> tuple[float, float]:
-        """What a study would leave of the tightest cap that it counts against, if they all allow it."""
-        return self.caps().left_after(name, epsilon, delta)
+        return self.caps().balance(self.datasets()[name]).left
 
     def open_account(self, digest: str) -> Account:
         account = self.accounts().get(digest)
@@ -139,13 +136,23 @@ class Ledger:
             case Dataset():
                 self._check_dataset(entry)
             case Approval():
-                self._check_approval(entry)
+                self.check_study(entry.digest, entry.privacy)
+                self._caps.check_approval(entry)
             case Release() | Failure():
                 self.check_round(entry.digest, entry.stage, entry.round)
             case Closing():
                 self.open_account(entry.digest)
+            case CapRule():
+                self._caps.check_rule(entry)
             case Spent():
                 self._caps.check_spent(entry)
+
+    def check_study(self, digest: str, privacy: Privacy) -> None:
+        """Refuse a study that is charged already, or that the policy does not allow."""
+        if (known := self.accounts().get(digest)) and known.is_charged:
+            raise UserError(f"The study {known.approval.study!r} is already {known.state}.")
+        if objections := self._policy.objections(privacy):
+            raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
 
     def close(self) -> None:
         self._chain.close()
@@ -157,13 +164,6 @@ class Ledger:
                     f"This node already has the dataset {known.name!r} at {known.path}. A cap lasts for the life of "
                     "a dataset, so it cannot be added again."
                 )
-
-    def _check_approval(self, approval: Approval) -> None:
-        if (known := self._accounts.get(approval.digest)) and known.is_charged:
-            raise UserError(f"The study {approval.study!r} is already {known.state}.")
-        if objections := self._policy.objections(approval.privacy):
-            raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
-        self._caps.left_after(approval.dataset, approval.epsilon, approval.privacy.delta, approval.digest)
 
     def _catch_up(self) -> None:
         for link in self._chain.unread():

@@ -39,8 +39,10 @@ def prepare(
 
     @functools.cache
     def cohort_of(kind: Input, held_out: bool) -> Cohort:
-        part, shown = files.part(held_out=held_out), under(READING_HELD_OUT) if held_out else progress
-        return load_cohort(part, kind, terms.privacy.unit, machine, shown, presence, quick=not held_out)
+        unit, shown = terms.privacy.unit, under(READING_HELD_OUT) if held_out else progress
+        return load_cohort(
+            files.part(unit, held_out=held_out), kind, unit, machine, shown, presence, quick=not held_out
+        )
 
     presence, walks = Presence(files), dict[str, Walk]()
     presence.require()

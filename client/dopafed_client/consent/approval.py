@@ -10,7 +10,7 @@ from pathlib import Path
 from dopafed_client.boundary.entries import Approval, Closing, Dataset
 from dopafed_client.boundary.ledger import Account, Ledger
 from dopafed_client.consent.census import NO_OVERRULING, Overruling, take_census
-from dopafed_client.consent.charges import charge, record_conversions
+from dopafed_client.consent.charges import quotes, record_quotes
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.reuse import refuse_reuse, spent_images
 from dopafed_client.consent.selection import Selection, select_files
@@ -23,6 +23,7 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
+from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
 from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
@@ -47,6 +48,7 @@ def add_dataset(
     delta_cap: float,
     unit: str | None,
     colluders: int,
+    plain_sums: bool = False,
     reading: Reading = AS_FOUND,
     overruling: Overruling = NO_OVERRULING,
     inspected: Sequence[Inspected] | None = None,
@@ -65,6 +67,7 @@ def add_dataset(
         "unit": unit or ("patient" if listing.has_patients else "image"),
         "colluders": colluders,
         "reading": reading,
+        "plain_sums": plain_sums,
     }
     dataset = Dataset.checked(values, "The dataset")
     with home.approving, closing(home.ledger()) as ledger:
@@ -110,7 +113,7 @@ def approve(
                 "not the server, why. If it confirms this study's digest, approve again with --changed-keys."
             )
         dataset = chosen_dataset(ledger, dataset_name)
-        cost = charge(terms, dataset)
+        guarantee(terms)
         reading, by_patient = dataset.reading.with_aliases(aliases or {}), terms.privacy.unit == "patient"
         listing = terms.model.task.listing_by_row(Path(dataset.path), reading, terms.classes, by_patient=by_patient)
         take_census(home, ledger, dataset, listing, overruling)
@@ -118,24 +121,24 @@ def approve(
         refuse_reuse(spent_images(home, ledger, dataset.name), every_image)
         selection = select_files(listing, terms, home.patient_key(), progress)
         files = selection.files.encoded()
+        ledger.check_study(study.digest, terms.privacy)
+        costs = quotes(terms, ledger.caps(), dataset.name)
         approval = Approval(
             digest=study.digest,
             study=terms.name,
             dataset=dataset.name,
             files=hashlib.sha256(files).hexdigest(),
-            epsilon=cost,
+            epsilon=float(costs[0].charge.epsilon),
             privacy=terms.privacy,
             hospitals=len(terms.hospitals),
             stages=terms.stages,
         )
-        caps = ledger.caps()
-        group = [caps.datasets[name] for name in caps.group(dataset.name)]
-        record_conversions(home, ledger, group, {study.digest: dataset.name})
+        record_quotes(ledger, study, costs)
         ledger.check(approval)
         _require_usable(terms, home)
         if selection.problems and not may_skip:
             raise listed(MEND, selection.problems)
-        if not even_if_empty and not selection.files.part(held_out=False).files:
+        if not even_if_empty and not selection.files.part(terms.privacy.unit, held_out=False).files:
             raise _nobody_left(dataset, selection)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)

@@ -84,7 +84,7 @@ def take_census(
         ledger.record(dataset)
     for entry in (*decisions, *(Overlap(dataset=name, other=other) for other in overlaps)):
         ledger.record(entry)
-    record_conversions(home, ledger, [caps.datasets[member] for member in caps.group(name)])
+    record_conversions(home, ledger, caps.group(name))
     accepted |= {_doubt_hash(key, doubt) for doubt in doubts}
     now = PatientHashes(patients=sorted(patients), accepted=sorted(accepted))
     if now != before or is_new:
@@ -123,8 +123,8 @@ def _refuse_spent_cap(home: NodeHome, ledger: Ledger, dataset: Dataset, overlaps
     """A cap lasts for life, and one that is spent from the start would stop the studies on the whole group."""
     caps = ledger.caps()
     group = caps.group(*overlaps)
-    record_conversions(home, ledger, [dataset, *(caps.datasets[name] for name in group)])
-    if min(caps.left(dataset, group)) <= 0:
+    record_conversions(home, ledger, group, dataset)
+    if min(caps.balance(dataset, group).left) <= 0:
         raise UserError(
             f"This data has patient ids in common with {overlaps[0]!r}, whose studies would leave nothing of its cap. "
             f"A new name does not renew the patients' budget. {_way_apart(overlaps[0])}"

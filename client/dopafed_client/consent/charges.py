@@ -1,46 +1,89 @@
-"""What a study costs a cap."""
+"""What a study costs a cap, and which rule a cap takes with its first study."""
 
-from dopafed_client.boundary.entries import Conversion, Dataset
+from typing import NamedTuple
+
+from dopafed_client.boundary.caps import Balance, Caps, Measure
+from dopafed_client.boundary.entries import CapRule, Conversion, Dataset
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import round_up
-from dopafed_common.study.guarantee import Guarantee, accounted, epsilon_against, guarantee
-from dopafed_common.study.terms import Terms
+from dopafed_common.privacy.rules import Charge
+from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_against, guarantee
+from dopafed_common.study.terms import Study, Terms
 
 
-def charge(terms: Terms, dataset: Dataset) -> float:
-    """A study's ε in the cap's terms: at the cap's unit, and against the cap's number of colluders."""
-    return _in_terms_of(dataset, terms, guarantee(terms))
+class Quote(NamedTuple):
+    """What a proposed study would mean for one cap."""
+
+    before: Balance
+    charge: Charge
+
+    @property
+    def after(self) -> Balance:
+        return self.before._replace(charges=[*self.before.charges, self.charge])
+
+    @property
+    def further(self) -> int:
+        """How many more studies like it would fit."""
+        return self.after.room_for(self.charge)
 
 
-def _in_terms_of(dataset: Dataset, terms: Terms, stated: Guarantee) -> float:
-    if (dataset.unit, stated.unit) == ("patient", "image"):
-        raise UserError(
-            f"The cap of {dataset.name!r} is by patient, and this study protects only single images. "
-            'Ask the researcher for a study with unit = "patient".'
-        )
-    if (dataset.unit, dataset.colluders) == (stated.unit, stated.colluders):
-        return stated.epsilon
+def charge(terms: Terms, measure: Measure) -> Charge | None:
+    """A study's cost at a cap's unit and against its colluders. A study by image has no bound by patient."""
+    privacy = terms.privacy
+    if (measure.unit, privacy.unit) == ("patient", "image"):
+        return None
     # Taking away one image changes its patient's vector, which can move a sum twice as far as removing the patient.
-    changed = epsilon_against(terms, dataset.colluders, replace=True) if dataset.unit != stated.unit else 0
-    return round_up(max(changed, epsilon_against(terms, dataset.colluders)))
+    neighbours = (False, True) if measure.unit != privacy.unit else (False,)
+    if (measure.unit, measure.colluders) == (privacy.unit, privacy.colluders):
+        epsilon = accounted(terms).epsilon
+    else:
+        epsilon = round_up(max(epsilon_against(terms, measure.colluders, replace=one) for one in neighbours))
+    # Without sampling, a study is its own cover.
+    if measure.covered and Charge.of(epsilon, privacy.delta, terms.stages).is_sampled:
+        epsilon = max(
+            epsilon, *(round_up(covering_epsilon(terms, measure.colluders, replace=one)) for one in neighbours)
+        )
+    return Charge.of(epsilon, privacy.delta, terms.stages)
 
 
-def record_conversions(
-    home: NodeHome, ledger: Ledger, caps: list[Dataset], proposed: dict[str, str] | None = None
-) -> None:
-    """Account the studies on these datasets again for each cap that has another unit or other colluders.
+def quotes(terms: Terms, caps: Caps, name: str) -> list[Quote]:
+    """For each cap that a study on this dataset counts against, its own first. It raises unless they all have room.
 
-    `proposed` gives the dataset of a further study by its digest. A study by image has no bound by patient, so it gets
-    no conversion, and the ledger takes that as a cost without limit.
+    A cap that has a choice takes the filter, unless plain sums hold more studies like this one.
     """
-    measures = {cap.name: cap.measure for cap in caps}
-    studies = [(approval.digest, approval.dataset) for approval in ledger.caps().studies(measures)]
-    for digest, name in [*studies, *(proposed or {}).items()]:
-        for cap in caps:
-            if cap.measure != measures[name] and not ledger.caps().has_conversion(digest, cap):
-                terms = home.proposal(digest).terms
-                if (cap.unit, terms.privacy.unit) != ("patient", "image"):
-                    epsilon = _in_terms_of(cap, terms, accounted(terms))  # One that has run can no longer be refused.
-                    ledger.record(Conversion(digest=digest, unit=cap.unit, colluders=cap.colluders, epsilon=epsilon))
+    guarantee(terms)
+    group, found = caps.group(name), []
+    for cap in (caps.datasets[member] for member in group):
+        balances = [caps.balance(cap, group, rule) for rule in caps.open_rules(cap, group)]
+        offers = [(balance, charge(terms, balance.measure)) for balance in balances]
+        rooms = [balance.room_for(cost) if cost else 0 for balance, cost in offers]
+        balance, cost = offers[rooms.index(max(rooms)) if any(rooms) else -1]
+        caps.require_room(name, balance, cost)
+        assert cost is not None
+        found.append(Quote(balance, cost))
+    return found
+
+
+def record_quotes(ledger: Ledger, study: Study, found: list[Quote]) -> None:
+    """Record what the ledger needs before it can check the study's approval: each cap's rule, and each charge."""
+    for quote in found:
+        cap, rule = quote.before.cap, quote.before.rule
+        if ledger.caps().rules.get(cap.name, "sums" if ledger.caps().studies([cap.name]) else None) != rule:
+            ledger.record(CapRule(dataset=cap.name, rule=rule))
+    for measure, cost in {quote.before.measure: quote.charge for quote in found}.items():
+        if measure != found[0].before.measure:
+            ledger.record(Conversion(digest=study.digest, epsilon=float(cost.epsilon), **measure._asdict()))
+
+
+def record_conversions(home: NodeHome, ledger: Ledger, group: list[str], *new: Dataset) -> None:
+    """Account the studies of a group again for each of its caps, and any `new` one, that has another measure.
+
+    A study that has no bound in a measure gets no conversion, and the ledger takes that as a cost without limit.
+    """
+    caps = ledger.caps()
+    measures = {caps.balance(cap, group).measure for cap in (*new, *(caps.datasets[name] for name in group))}
+    for approval in caps.studies(group):
+        for measure in sorted(measures):
+            if not caps.charge(approval, measure) and (cost := charge(home.proposal(approval.digest).terms, measure)):
+                ledger.record(Conversion(digest=approval.digest, epsilon=float(cost.epsilon), **measure._asdict()))

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from dopafed_client.boundary.entries import (
     Approval,
+    CapRule,
     Closing,
     Dataset,
     Entry,
@@ -16,6 +17,7 @@ from dopafed_client.boundary.entries import (
     Spent,
 )
 from dopafed_client.boundary.ledger import Account
+from dopafed_client.consent.allowance import RULES_IN_WORDS, allowance
 from dopafed_client.consent.statement import failed_rounds, notices, overruling_in_words, release_times, state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
@@ -32,6 +34,7 @@ def ledger_page(home: NodeHome) -> str:
             (dataset, *map(float, ledger.remaining(name)), ledger.is_blocked(name), notices(ledger, entries, name))
             for name, dataset in ledger.datasets().items()
         ]
+        allowances = {name: allowance(ledger.caps(), name) for name in ledger.datasets()}
         length, head = ledger.head()
     studies = [
         {
@@ -48,6 +51,7 @@ def ledger_page(home: NodeHome) -> str:
         fingerprint=public_identity(home.identity),
         now=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         datasets=datasets,
+        allowances=allowances,
         studies=studies,
         decisions=[(link.time, words) for link, entry in entries if (words := _decision(entry, names))],
         length=length,
@@ -76,6 +80,8 @@ def _decision(entry: Entry, studies: dict[str, str]) -> str | None:
     match entry:
         case Dataset():
             return f"Added {entry.name}, capped at ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
+        case CapRule():
+            return f"Charged the cap of {entry.dataset} from now on by {RULES_IN_WORDS[entry.rule]}."
         case Approval():
             return f"Approved {entry.study} on {entry.dataset}."
         case Closing():

@@ -5,7 +5,8 @@ from contextlib import closing
 from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Account, Ledger
-from dopafed_client.consent.charges import charge
+from dopafed_client.consent.allowance import quoted
+from dopafed_client.consent.charges import quotes
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.statement import state_of
 from dopafed_client.home.folder import NodeHome
@@ -92,13 +93,7 @@ def _costs(terms: Terms, ledger: Ledger) -> list[str]:
     lines = []
     for dataset in ledger.datasets().values():
         try:
-            cost = charge(terms, dataset)
-            epsilon, delta = ledger.left_after(dataset.name, cost, terms.privacy.delta)
+            lines.append(f"  {dataset.name}: {quoted(quotes(terms, ledger.caps(), dataset.name))}")
         except UserError as error:
             lines.append(f"  {dataset.name}: {error}")
-        else:
-            lines.append(
-                f"  {dataset.name}: ε = {cost:g} and δ = {terms.privacy.delta:g}, which would leave ε = {epsilon:g} "
-                f"and δ = {delta:g} of its cap"
-            )
     return lines or ["  There are none. Add one with: dopafed node add NAME DATA --epsilon-cap E"]

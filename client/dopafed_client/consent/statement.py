@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 
+from dopafed_client.boundary.caps import Caps
 from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
 from dopafed_client.boundary.ledger import Account, Ledger
+from dopafed_client.consent.allowance import allowance, further_studies
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.identity import KINDS
 
@@ -56,6 +58,7 @@ def spending(home: NodeHome) -> str:
             lines += [
                 f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}",
                 f"  Left: ε = {epsilon:g} of {dataset.epsilon_cap:g}, δ = {delta:g} of {dataset.delta_cap:g}",
+                *(f"  {words}" for words in allowance(ledger.caps(), dataset.name)),
                 *(f"  {notice}" for notice in notices(ledger, entries, dataset.name)),
             ]
             if ledger.is_blocked(dataset.name):
@@ -97,6 +100,7 @@ def as_json(home: NodeHome) -> str:
             dataset.model_dump(exclude={"kind"})
             | dict(zip(("epsilon_left", "delta_left"), map(float, ledger.remaining(name)), strict=True))
             | {"blocked": ledger.is_blocked(name), "shares_cap_with": ledger.caps().group(name)[1:]}
+            | _charging(ledger.caps(), name)
             for name, dataset in ledger.datasets().items()
         ]
         studies = [
@@ -106,6 +110,15 @@ def as_json(home: NodeHome) -> str:
             for account in ledger.accounts().values()
         ]
     return json.dumps({"format": 1, "datasets": datasets, "studies": studies, "entries": entries}, indent=2)
+
+
+def _charging(caps: Caps, name: str) -> dict[str, object]:
+    balance, further = caps.balance(caps.datasets[name]), further_studies(caps, name)
+    return {
+        "rule": balance.rule if balance.charges else None,
+        "share_spent": float(balance.used),
+        "further_studies": further and further[0],
+    } | dict(zip(("epsilon_charged", "delta_charged"), map(float, caps.own_spending(name)), strict=True))
 
 
 def state_of(account: Account) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from dopafed_common.inputs.embedder import Embedder
+    from dopafed_common.inputs.summaries import Summary
 
 ImageSize = Annotated[int, Field(ge=8, le=1024)]
 
@@ -41,6 +42,14 @@ class Input(ABC):
     def layer(self, machine: Machine) -> "nn.Module":
         """The same step for a batch, as the first layer of an exported model."""
 
+    @abstractmethod
+    def summary(self) -> "Summary":
+        """What makes one vector of it, for a hospital's own head."""
+
+    @property
+    @abstractmethod
+    def summary_words(self) -> str: ...
+
 
 @dataclass(frozen=True)
 class Pixels(Input):
@@ -55,6 +64,15 @@ class Pixels(Input):
         from torch import nn
 
         return nn.Identity()
+
+    def summary(self) -> "Summary":
+        from dopafed_common.inputs.summaries import PixelSummary
+
+        return PixelSummary(self.image_size)
+
+    @property
+    def summary_words(self) -> str:
+        return "random filters of the pixels"
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,15 @@ class Features(Input):
 
         return Embedding(pinned_backbone(self.backbone, machine.backbones), layers=self.layers)
 
+    def summary(self) -> "Summary":
+        from dopafed_common.inputs.summaries import Summary
+
+        return Summary(self.width)
+
+    @property
+    def summary_words(self) -> str:
+        return f"the features of {self.backbone.name}"
+
 
 @dataclass(frozen=True)
 class Tokens(Input):
@@ -107,3 +134,12 @@ class Tokens(Input):
         from dopafed_common.inputs.backbones.embedding import Embedding
 
         return Embedding(pinned_backbone(self.backbone, machine.backbones), self.grid)
+
+    def summary(self) -> "Summary":
+        from dopafed_common.inputs.summaries import TokenSummary
+
+        return TokenSummary(self.width)
+
+    @property
+    def summary_words(self) -> str:
+        return f"the pooled tokens of {self.backbone.name}"

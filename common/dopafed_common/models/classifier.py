@@ -5,50 +5,41 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 from numpy.typing import NDArray
 
-from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged, with_checksum
-from dopafed_common.errors import UserError
+from dopafed_common.checksum import with_checksum
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.adapted import Adapted
+from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, read_model
 from dopafed_common.models.networks import build, load_weights, weights_of
-from dopafed_common.models.spec import NetworkSpec, PatchGatSpec, PixelsSpec
-from dopafed_common.schema import Document, Hex32
-from dopafed_common.tasks.classes import Classes
+from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
 from dopafed_common.tasks.task import PRIOR
 
-_METADATA_KEY = "dopafed"
 _BATCH, _LARGE_BATCH = 64, 8
 
 
-class _Description(Document):
-    format: Literal[1, 2, 3, 4] = 4
-    checksum: Hex32 = BLANK
-    """Formats 1 to 3 have none."""
-    classes: Classes
-    model: NetworkSpec
-
-
-def _build(spec: NetworkSpec, classes: int, store: Path | None = None) -> Any:
+def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
+    if isinstance(spec, AdaptedSpec):
+        return Adapted(spec, classes, _build(spec.shared, classes, machine), machine)
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
-        return build(spec, classes, store)
+        return build(spec, classes, machine.backbones)
     from dopafed_common.models.students.networks import build_student  # torch-geometric is slow to import.
 
     return build_student(spec, classes)
 
 
 class Classifier:
-    def __init__(self, spec: NetworkSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
+    def __init__(self, spec: SavedSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
         self.task = spec.task
         self.spec = spec
         self.machine = machine or Machine()
-        self.network = _build(spec, len(classes), self.machine.backbones).eval()
+        self.network = _build(spec, len(classes), self.machine).eval()
         load_weights(self.network, weights)
         self._device, self._batch = "cpu", _BATCH
         if spec.is_large:
@@ -57,20 +48,12 @@ class Classifier:
 
     @classmethod
     def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
-        content = require_undamaged(path.read_bytes(), str(path), RESTORE_MODEL)
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}. {RESTORE_MODEL}") from None
-        if _METADATA_KEY not in metadata:
-            raise UserError(f"{path} is not a dopafed model.")
-        description = _Description.checked(metadata[_METADATA_KEY], str(path))
+        description, content = read_model(path)
         return cls(description.model, description.classes, content, machine)
 
     def encoded(self) -> bytes:
-        description = _Description(classes=self.classes, model=self.spec)
-        return with_checksum(weights_of(self.network, {_METADATA_KEY: description.model_dump_json()}))
+        description = Description(warning=self.warning, classes=self.classes, model=self.spec)
+        return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
     def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
         """A row of probabilities for each image, in the order of `classes`."""
@@ -78,17 +61,24 @@ class Classifier:
         starts = range(0, max(len(files), 1), _BATCH)
         return np.concatenate([self.classify(self.reader.read(files[start : start + _BATCH])) for start in starts])
 
-    @torch.no_grad()
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self.task.probabilities(self.logits(inputs)).numpy()
+
+    @torch.no_grad()
+    def logits(self, inputs: NDArray[np.float32]) -> torch.Tensor:
         if not len(inputs):
-            return np.zeros((0, len(self.classes)), np.float32)
+            return torch.zeros(0, len(self.classes))
         parts = torch.from_numpy(inputs).split(self._batch)
-        logits = torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
-        return self.task.probabilities(logits).numpy()
+        return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
 
     def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
         """For each row of probabilities, the classes that the model names, joined by a bar."""
         return ["|".join(itertools.compress(self.classes, row)) for row in self.task.decide(probabilities)]
+
+    @property
+    def warning(self) -> str | None:
+        """What must be shown wherever the model is saved or used, if it is not private."""
+        return None if self.spec.is_private else NOT_PRIVATE
 
     @property
     def guess(self) -> NDArray[np.float32]:

@@ -9,6 +9,28 @@ TUNINGS = ("whole", "blocks", "lora")
 _TOO_LARGE_TO_DISTIL = {"distillation": "distillation: needs cnn or a frozen backbone; run it as a study of its own"}
 
 
+@dataclass(frozen=True)
+class NoiseCost:
+    """The accuracy that noise costs, by the ratio of signal to noise. bench/forecast.py fits it."""
+
+    ceiling: float
+    halfway: float
+    """The ratio at which the cost is half of the ceiling."""
+    power: float
+    spread: float
+    """An easy task loses this many times less, and a hard one this many times more."""
+
+    def likely(self, ratio: float) -> float:
+        return self.ceiling / (1 + (ratio / self.halfway) ** self.power)
+
+    def range(self, ratio: float) -> tuple[float, float]:
+        """A measured accuracy is itself uncertain by a point or so."""
+        return self.likely(ratio) / self.spread - 0.01, min(self.likely(ratio) * self.spread + 0.01, 2 * self.ceiling)
+
+    def ratio_for(self, cost: float) -> float:
+        return self.halfway * (self.ceiling / cost - 1) ** (1 / self.power)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     kind: str
@@ -33,8 +55,9 @@ class Family:
     """The step is set so that the noise of all rounds moves a weight by about this much, before momentum."""
     longest_step: float
     """In a study so large that noise is no limit, the step on the mean gradient, in clipping bounds."""
+    noise_cost: NoiseCost | None = None
     hopeless_and_ample: tuple[float, float] | None = None
-    """Two ratios of signal to noise, as a rule of thumb for `study plan`."""
+    """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
     def clip(self, unit: str, balance: str | None) -> float:
         if unit == "patient":
@@ -77,7 +100,7 @@ HEAD = _Head(
     clip_with_class_weights=0.7,
     noise_drift=0.125,
     longest_step=8.0,
-    hopeless_and_ample=(1.0, 3.0),
+    noise_cost=NoiseCost(ceiling=0.3, halfway=1.5, power=1.0, spread=2.0),
 )
 TUNED = _Tuned(
     kind="tuned",

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
-from dopafed_common.models.adapted import adapted
 from dopafed_common.models.fitness import require_tunable
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
+from dopafed_common.models.tunable import tunable
 from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
 Weights = dict[str, np.ndarray]
@@ -92,7 +92,7 @@ class Tuned(Head):
     def __init__(self, spec: TunedSpec, classes: int, store: Path | None) -> None:
         super().__init__(spec, classes)
         self._spec = spec
-        embedding, self.backbone = adapted(spec, store)
+        embedding, self.backbone = tunable(spec, store)
         # As no submodule, it is in no query and no saved model, and `train()` cannot wake its batch normalisation.
         vars(self)["embedding"] = embedding
 

@@ -1,7 +1,7 @@
 """Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -42,8 +42,18 @@ class _Spec(NamesTask, _Opening):
         return Pixels(self.image_size, self.ct_window)
 
     @property
+    def fixed_input(self) -> Input:
+        """What an image is read as before anything is trained: for statistics, the pool and a hospital's head."""
+        return self.input
+
+    @property
     def pin(self) -> BackbonePin | None:
         return None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it was made of private sums alone."""
+        return True
 
     @property
     def is_large(self) -> bool:
@@ -74,9 +84,10 @@ class _Trained(_Spec, ABC):
     def parameters(self, classes: int) -> int: ...
 
     @property
-    def fixed_input(self) -> Input:
-        """What the statistics and the public images are read as, before anything is trained."""
-        return self.input
+    def settings(self) -> dict[str, Any]:
+        """The keys under [model] with which a study file asks for it."""
+        name, window = self.pin.name if self.pin else self.kind, self.ct_window and self.ct_window.model_dump()
+        return {"name": name, "image_size": self.image_size, "ct_window": window}
 
     @property
     def centred_features(self) -> int:
@@ -134,6 +145,10 @@ class OnBackbone(_Trained):
     def study_format(self) -> int:
         return max(super().study_format, 4 if self.mixed else 3 if self.middle else 1)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"layers": self.layers, "components": self.components}
+
     def parameters(self, classes: int) -> int:
         return classes * ((self.components or self.features) + 1)
 
@@ -174,6 +189,16 @@ class TunedSpec(OnBackbone):
     def gradient_scale(self) -> float:
         return self.gain
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        tune = "lora" if self.rank else "blocks" if self.blocks else "whole"
+        return super().settings | {
+            "tune": tune,
+            "blocks": self.blocks or None,
+            "rank": self.rank or None,
+            "gain": self.gain,
+        }
+
     def parameters(self, classes: int) -> int:
         return super().parameters(classes) + self.trained_numbers
 
@@ -204,6 +229,10 @@ class CnnSpec(_Trained):
     @property
     def words(self) -> str:
         return "cnn, trained whole"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"width": self.width}
 
     def parameters(self, classes: int) -> int:
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
@@ -247,4 +276,44 @@ class PatchGatSpec(_Spec):
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
 NetworkSpec = Annotated[
     HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | PixelsSpec | PatchGatSpec, Field(discriminator="kind")
+]
+"""What a study can make."""
+
+
+class AdaptedSpec(_Spec):
+    """A hospital's own head, added to a multiple of a study's logits. No study can name it."""
+
+    kind: Literal["adapted"] = "adapted"
+    image_size: ImageSize
+    shared: NetworkSpec
+
+    @classmethod
+    def on(cls, shared: NetworkSpec) -> "AdaptedSpec":
+        same = shared.model_dump(include={"ct_window", "balanced", "image_size"})
+        return cls.model_validate({**same, **shared.task.spelling, "shared": shared})
+
+    @property
+    def input(self) -> Input:
+        return self.shared.input
+
+    @property
+    def fixed_input(self) -> Input:
+        return self.shared.fixed_input
+
+    @property
+    def pin(self) -> BackbonePin | None:
+        return self.shared.pin
+
+    @property
+    def is_large(self) -> bool:
+        return self.shared.is_large
+
+    @property
+    def is_private(self) -> bool:
+        return False
+
+
+SavedSpec = Annotated[
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
+    Field(discriminator="kind"),
 ]

@@ -4,4 +4,5 @@ A `stage` describes some identical private sums. For one of them, `integers` cli
 `noise` draws a hospital's share of the noise from a cipher `stream`, and `masks` hides the result from the server.
 `assignment` groups records into patients and gives each patient a split and a teacher. `exact` is arithmetic whose
 result does not depend on a batch. `accounting` turns stages into ε, with the help of `losses` and `composition`.
+`rules` adds up the studies under a lifetime cap, for which `gaussian_cover` bounds a sampled study by a Gaussian one.
 """

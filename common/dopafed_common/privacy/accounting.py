@@ -3,6 +3,9 @@
 Rounds without sampling add up to one Gaussian release, whose ε has a closed form. Sampling never raises ε, so that
 form bounds every study. With sampling, `losses` gives each round's privacy loss distribution and `composition` adds
 them up, which gives a second and usually far lower bound.
+
+A patient whom a hospital holds out is in none of its other sums. A study's ε is therefore that of its dearest case:
+the patient trains, is held out, or if they are at several hospitals, is held out at some and trains at the others.
 """
 
 import functools
@@ -10,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import dp_accounting
 import numpy as np
@@ -23,7 +26,7 @@ from dopafed_common.privacy.losses import NO_PATIENT, Losses, Mixture, losses
 from dopafed_common.privacy.stage import LEAST_NOISE, MOST_NOISE, Stage
 
 # Calibration aims this far below the budget, so that a hospital with other numerical libraries still finds it met.
-_HEADROOM = 1e-3
+HEADROOM = 1e-3
 _PRECISION, _MOST_DOUBLINGS = 1e-4, 6
 # The closed form is solved to 1e-12, and the noise that goes into it has been rounded a few times.
 _MARGIN = 1e-9
@@ -31,25 +34,55 @@ _MARGIN = 1e-9
 _LARGEST_STEP = 500
 _CHART_COARSENESS = 8
 
+Tables = list[tuple[Losses, int]]
+_Found = TypeVar("_Found")
+
 
 class _Rounds(NamedTuple):
     number: int
     rate: float
     noise: float
+    copies: int
+    """At how many hospitals these rounds read the patient."""
+
+
+Case = tuple[_Rounds, ...]
+"""All the rounds that read one patient."""
 
 
 def epsilon(
-    stages: Sequence[Stage], delta: float, *, unknown_noise: float = 1.0, replace: bool = False, copies: int = 1
+    stages: Sequence[Stage],
+    delta: float,
+    *,
+    held_out: Sequence[Stage] = (),
+    unknown_noise: float = 1.0,
+    replace: bool = False,
+    copies: int = 1,
 ) -> float:
-    """A finite upper bound on the ε of all `stages` together.
+    """A finite upper bound on the ε of `stages` and `held_out` together, where no hospital has a patient in both.
 
     `unknown_noise` scales the deviation to what a given observer cannot subtract. Neighbouring datasets add or remove
     one patient at up to `copies` hospitals, or with `replace`, change one patient's records at one.
     """
+    found = cases(stages, held_out, unknown_noise, replace, copies)
+    return max(_epsilons(case, delta, replace, chart=False)[-1] for case in found)
+
+
+def cases(
+    stages: Sequence[Stage], held_out: Sequence[Stage], unknown_noise: float, replace: bool, copies: int
+) -> list[Case]:
+    """One for each number of the patient's hospitals that hold them out, from none to all."""
     if replace and copies > 1:
         raise ValueError("A change of records is accounted at one hospital.")
-    rounds = tuple(_Rounds(s.rounds, s.sampling_rate, s.noise_multiplier * unknown_noise) for s in stages)
-    return _epsilons(rounds, delta, replace, copies, chart=False)[-1]
+    return [
+        tuple(
+            _Rounds(stage.rounds, stage.sampling_rate, stage.noise_multiplier * unknown_noise, hospitals)
+            for group, hospitals in ((stages, copies - holding), (held_out, holding))
+            for stage in group
+            if hospitals
+        )
+        for holding in range(copies + 1 if held_out else 1)
+    ]
 
 
 def epsilon_over_rounds(
@@ -57,59 +90,66 @@ def epsilon_over_rounds(
 ) -> list[tuple[int, float]]:
     """An upper bound on ε after some numbers of rounds, for a chart. Its grid is coarser than `epsilon`'s."""
     parts = tuple(
-        _Rounds(min(length, stage.rounds - start), stage.sampling_rate, stage.noise_multiplier * unknown_noise)
+        _Rounds(min(length, stage.rounds - start), stage.sampling_rate, stage.noise_multiplier * unknown_noise, copies)
         for stage in stages
         for length in [-(-stage.rounds // pieces)]
         for start in range(0, stage.rounds, length)
     )
     ends = itertools.accumulate(part.number for part in parts)
-    return [(0, 0.0), *zip(ends, map(round_up, _epsilons(parts, delta, False, copies, chart=True)), strict=True)]
+    return [(0, 0.0), *zip(ends, map(round_up, _epsilons(parts, delta, False, chart=True)), strict=True)]
 
 
-@functools.lru_cache(maxsize=64)
-def _epsilons(parts: tuple[_Rounds, ...], delta: float, replace: bool, copies: int, *, chart: bool) -> list[float]:
+@functools.lru_cache(maxsize=256)
+def _epsilons(parts: Case, delta: float, replace: bool, *, chart: bool) -> list[float]:
     """ε after the last of `parts`, or for a chart after each of them."""
     ends = range(1, len(parts) + 1) if chart else [len(parts)]
-    sensitivity = 2 if replace else copies
-    bounds = [_without_sampling(parts[:end], delta, sensitivity) for end in ends]
+    bounds = [gaussian_epsilon(mu_without_sampling(parts[:end], replace), delta) for end in ends]
+
+    def of_direction(tables: Tables) -> list[float]:
+        return [total.epsilon(delta) for end, total in enumerate(totals(tables, delta), 1) if end in ends]
+
+    found = with_sampling(parts, replace, of_direction, _CHART_COARSENESS if chart else 1)
+    return [min(bound, max(both)) for bound, *both in zip(bounds, *found, strict=True)] if found else bounds
+
+
+def with_sampling(parts: Case, replace: bool, work: Callable[[Tables], _Found], coarseness: int = 1) -> list[_Found]:
+    """What `work` makes of each direction's tables. It is empty if nothing is sampled, or if no grid will do."""
     if all(part.rate == 1 for part in parts):
-        return bounds
+        return []
     # Every step gives an upper bound. This one keeps the bound close, the tables small and their rounding slight.
     rounds = sum(part.number for part in parts)
-    step = max(_step(part.number, part.rate, part.noise / (2 if replace else 1), copies) for part in parts)
-    step = max(step * (_CHART_COARSENESS if chart else 1), max(rounds, 1000) * 2.0**-37)
+    step = max(_step(part.number, part.rate, part.noise / (2 if replace else 1), part.copies) for part in parts)
+    step = max(step * coarseness, max(rounds, 1000) * 2.0**-37)
     while step <= _LARGEST_STEP:
         try:
-            found = [
-                [total.epsilon(delta) for end, total in enumerate(totals(tables, delta), 1) if end in ends]
-                for tables in _directions(parts, replace, copies, step)
-            ]
+            return [work(tables) for tables in _directions(parts, replace, step)]
         except GridTooFine:
             step *= 2
-        else:
-            return [min(bound, max(both)) for bound, *both in zip(bounds, *found, strict=True)]
-    return bounds
+    return []
 
 
-def _without_sampling(parts: Sequence[_Rounds], delta: float, sensitivity: int) -> float:
-    mu = sensitivity * math.sqrt(sum(part.number / part.noise**2 for part in parts))
+def mu_without_sampling(parts: Case, replace: bool) -> float:
+    return (2 if replace else 1) * math.sqrt(sum(part.number * (part.copies / part.noise) ** 2 for part in parts))
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
     with np.errstate(divide="ignore"):  # Far above the answer, δ rounds to zero.
         return float(dp_accounting.get_epsilon_gaussian(1 / mu, delta)) * (1 + _MARGIN) + _MARGIN
 
 
-def _directions(parts: Sequence[_Rounds], replace: bool, copies: int, step: float) -> list[list[tuple[Losses, int]]]:
+def _directions(parts: Case, replace: bool, step: float) -> list[Tables]:
     """Each part's table and rounds: for removing a patient and for adding one, or else for changing their records."""
 
     @functools.cache
-    def table(rate: float, noise: float, has_upper: bool, has_lower: bool) -> Losses:
+    def table(rate: float, noise: float, copies: int, has_upper: bool, has_lower: bool) -> Losses:
         upper = Mixture.sampled(rate, 1 / noise, copies) if has_upper else NO_PATIENT
         return losses(upper, Mixture.sampled(rate, -1 / noise, copies) if has_lower else NO_PATIENT, step)
 
     @functools.cache
     def repeated(part: _Rounds, *sides: bool) -> tuple[Losses, int]:
         if part.rate == 1:
-            return table(1.0, part.noise / math.sqrt(part.number), *sides), 1
-        return table(part.rate, part.noise, *sides), part.number
+            return table(1.0, part.noise / math.sqrt(part.number), part.copies, *sides), 1
+        return table(part.rate, part.noise, part.copies, *sides), part.number
 
     directions = [(True, True)] if replace else [(True, False), (False, True)]
     return [[repeated(part, *sides) for part in parts] for sides in directions]
@@ -128,19 +168,29 @@ def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
     return max(one_round / 10_000, min(20 * mu + mu**2, rounds * rate * one_round + one_round) / 200_000)
 
 
+@functools.lru_cache(maxsize=1024)
 def gaussian_mu(target: float, delta: float) -> float:
     """μ of the single Gaussian release that spends the whole budget. Squares of μ add up, so they can be shared out."""
     return 1 / float(dp_accounting.get_sigma_gaussian(target, delta))
 
 
 def calibrate(
-    stages_for: Callable[[float], Sequence[Stage]], target: float, delta: float, guess: float, copies: int = 1
+    stages_for: Callable[[float], Sequence[Stage]],
+    target: float,
+    delta: float,
+    guess: float,
+    copies: int = 1,
+    held_out: Sequence[Stage] = (),
 ) -> list[Stage]:
-    """The stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one."""
+    """The stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one.
+
+    `held_out` must be within the target by itself, since their noise is not changed.
+    """
 
     @functools.cache
     def excess(log_noise: float) -> float:
-        return epsilon(stages_for(noise_of(log_noise)), delta, copies=copies) - target * (1 - _HEADROOM)
+        training = cases(stages_for(noise_of(log_noise)), held_out, 1.0, False, copies)[:copies]
+        return max(_epsilons(case, delta, False, chart=False)[-1] for case in training) - target * (1 - HEADROOM)
 
     def noise_of(log_noise: float) -> float:
         return min(max(math.exp(log_noise), LEAST_NOISE), MOST_NOISE)

@@ -27,6 +27,8 @@ _TRUNCATION = 1e-15
 # A table's δ and its losses come from logarithms and Gaussian tails, and are right to some hundred roundings. Each
 # round is allowed this relative error in both.
 _TABLE_ERROR = 2.0**-38
+# A running sum of up to 2²² terms is rounded once for each, and is kept as a logarithm of up to some thousands.
+_TAIL_ERROR = 2.0**-17
 
 
 class GridTooFine(Exception):
@@ -49,20 +51,14 @@ class Total:
 
     def epsilon(self, delta: float) -> float:
         tilt, values, probabilities = self.tilt, self.tilted.values, self.tilted.probabilities.clip(0)
-        # Connecting the dots divides by the step, which magnifies its rounding.
-        allowed = delta * (1 - self.rounds * (_TABLE_ERROR + 8 * _ROUNDING / self.tilted.step)) - self.tilted.infinite
+        allowed = delta * self._shrinkage - self.tilted.infinite
         log_excess, peak = self.log_scale - math.log(allowed), math.exp(_log_peak(tilt))
-        # An FFT of n points errs by under 7·log₂n roundings in length (Higham, Accuracy and Stability of Numerical
-        # Algorithms, theorem 24.2), and 8 covers the products and the truncation too. A power multiplies its FFT's
-        # error by the rounds, and each part has four more FFTs. The sum of n errors is at most √n times their length.
-        transform = 8 * math.log2(2 * _MOST_POINTS) * _ROUNDING * math.sqrt(2 * len(values))
-        error = (self.rounds + 4 * self.parts) * transform
 
         def excess(epsilon: float) -> float:
             start = np.searchsorted(values, epsilon)
             above = values[start:] - epsilon
             weighted = (probabilities[start:] * np.exp(-tilt * above) * -np.expm1(-above)).sum()
-            return log_excess - tilt * epsilon + math.log(weighted + error * peak)
+            return log_excess - tilt * epsilon + math.log(weighted + self._error * peak)
 
         best = max(0.0, (log_excess + _log_peak(tilt)) / tilt)
         if excess(0) <= 0:
@@ -71,6 +67,34 @@ class Total:
             found = optimize.brentq(excess, 0, best, xtol=1e-10, rtol=1e-10, disp=False) * (1 + 1e-9) + 1e-9
             best = found if excess(found) <= 0 else best
         return best + _TABLE_ERROR * self.reach
+
+    def deltas(self, epsilons: Floats) -> Floats:
+        """An upper bound on δ at each ε, by the same formula. It is close only near the δ that chose the tilt."""
+        values, epsilons = self.tilted.values, epsilons - _TABLE_ERROR * self.reach
+        starts = np.searchsorted(values, epsilons)
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            logs = self.log_scale + np.log(self.tilted.probabilities.clip(0)) - self.tilt * values
+            chance, other = (
+                np.append(np.logaddexp.accumulate(terms[::-1])[::-1], -np.inf)[starts]
+                for terms in (logs, logs - values)
+            )
+            wrong = self._error * np.exp(self.log_scale + _log_peak(self.tilt) - self.tilt * epsilons)
+            bounds = np.exp(chance) * (1 + _TAIL_ERROR) - np.exp(other + epsilons) + wrong
+        return np.fmin((bounds + self.tilted.infinite) / self._shrinkage, 1)
+
+    @property
+    def _shrinkage(self) -> float:
+        """How far the tables may understate δ. Connecting the dots divides by the step, which magnifies rounding."""
+        return 1 - self.rounds * (_TABLE_ERROR + 8 * _ROUNDING / self.tilted.step)
+
+    @property
+    def _error(self) -> float:
+        """The most that the tilted probabilities can be wrong by, all together."""
+        # An FFT of n points errs by under 7·log₂n roundings in length (Higham, Accuracy and Stability of Numerical
+        # Algorithms, theorem 24.2), and 8 covers the products and the truncation too. A power multiplies its FFT's
+        # error by the rounds, and each part has four more FFTs. The sum of n errors is at most √n times their length.
+        transform = 8 * math.log2(2 * _MOST_POINTS) * _ROUNDING * math.sqrt(2 * len(self.tilted.probabilities))
+        return (self.rounds + 4 * self.parts) * transform
 
 
 def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]:

@@ -3,16 +3,21 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors
 
 from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
+from dopafed_common.models.description import read_private_model
+from dopafed_common.results.adaptation import Adaptation, OwnModels
+from dopafed_common.results.pages.own_models import adaptation_page, adaptation_summary, as_table, by_hospital
 from dopafed_common.results.pages.report import report
 from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import summary
+from dopafed_common.schema import Document
 from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
 
@@ -25,6 +30,10 @@ RELEASES = "releases.json"
 REPORT = "report.html"
 SUMMARY = "summary.txt"
 RESULT = "result.json"
+ADAPTATION = "adaptation.json"
+OWN_MODELS = "own-models.json"
+
+_Kind = TypeVar("_Kind", bound=Document)
 
 
 def write_run(
@@ -54,7 +63,9 @@ def read_products(folder: Path, names: Iterable[str] = (MODEL, STUDENT, VOTES)) 
 
 
 def _read_product(path: Path) -> bytes:
-    content = require_undamaged(path.read_bytes(), str(path), "" if path.name == VOTES else RESTORE_MODEL)
+    if path.name != VOTES:
+        return read_private_model(path)[1]
+    content = require_undamaged(path.read_bytes(), str(path))
     try:  # Damage at the very start can take the hash with it.
         with safetensors.safe_open(path, "np"):
             return content
@@ -74,17 +85,51 @@ def read_classifiers(folder: Path) -> dict[str, bytes]:
 
 def report_of(folder: Path) -> str:
     """A finished run's report, written again."""
-    result, path = read_result(folder), folder / RELEASES
-    own = OwnReleases.checked(path.read_bytes(), str(path)) if path.exists() else None
-    return report(read_study(folder, result.digest), result, read_pictures(folder), own)
+    if adaptation := read_adaptation(folder):
+        return adaptation_page(adaptation)
+    result, own, own_models = read_result(folder), _if_there(OwnReleases, folder / RELEASES), read_own_models(folder)
+    return report(read_study(folder, result.digest), result, read_pictures(folder), own, own_models=own_models)
+
+
+def write_adaptation(folder: Path, adaptation: Adaptation, model: bytes) -> None:
+    """Only the owner can read the files, since none of them is private."""
+    write_whole(folder / MODEL, model, private=True)
+    write_whole(folder / REPORT, adaptation_page(adaptation).encode(), private=True)
+    write_whole(folder / SUMMARY, adaptation_summary(adaptation).encode() + b"\n", private=True)
+    write_whole(folder / ADAPTATION, adaptation.encoded(), private=True)
+
+
+def add_own_models(folder: Path, own_models: OwnModels) -> None:
+    write_whole(folder / OWN_MODELS, own_models.encoded())
+    write_whole(folder / REPORT, report_of(folder).encode())
+
+
+def read_adaptation(folder: Path) -> Adaptation | None:
+    return _if_there(Adaptation, folder / ADAPTATION)
+
+
+def read_own_models(folder: Path) -> OwnModels | None:
+    return _if_there(OwnModels, folder / OWN_MODELS)
+
+
+def read_origin(folder: Path) -> Result | Adaptation:
+    """Where the folder's model comes from."""
+    return read_adaptation(folder) or read_result(folder)
+
+
+def is_ordered(folder: Path) -> bool:
+    """Whether the classes of the folder's model are grades."""
+    if adaptation := read_adaptation(folder):
+        return adaptation.ordered
+    return (folder / STUDY).exists() and read_study(folder).terms.ordered
 
 
 def read_pictures(folder: Path) -> AttentionPictures | None:
-    return (
-        AttentionPictures.checked((folder / PICTURES).read_bytes(), str(folder / PICTURES))
-        if (folder / PICTURES).exists()
-        else None
-    )
+    return _if_there(AttentionPictures, folder / PICTURES)
+
+
+def _if_there(kind: type[_Kind], path: Path) -> _Kind | None:
+    return kind.checked(path.read_bytes(), str(path)) if path.exists() else None
 
 
 def read_study(folder: Path, digest: str | None = None) -> Study:
@@ -102,6 +147,10 @@ def read_study(folder: Path, digest: str | None = None) -> Study:
 
 
 def read_result(folder: Path) -> Result:
+    if (folder / ADAPTATION).is_file():
+        raise UserError(
+            f"{folder} holds a hospital's own model, which is not private. Give the folder of a study's run."
+        )
     if not (folder / RESULT).is_file():
         raise UserError(f"{folder} has no {RESULT}. Give the folder of a finished run.")
     return Result.checked((folder / RESULT).read_bytes(), str(folder / RESULT))
@@ -109,4 +158,8 @@ def read_result(folder: Path) -> Result:
 
 def closing_words(folder: Path) -> str:
     kept = ", the ".join(Path(name).stem for name in (MODEL, STUDENT) if (folder / name).exists())
-    return f"{summary(read_result(folder))}\n\nThe {kept}, {RESULT} and {REPORT} are in {folder}"
+    own = ""
+    if own_models := read_own_models(folder):
+        caption, rows = by_hospital(own_models)
+        own = "\n".join([f"{caption}. This is not private.", *as_table(rows), "", ""])
+    return f"{summary(read_result(folder))}\n\n{own}The {kept}, {RESULT} and {REPORT} are in {folder}"

@@ -49,13 +49,24 @@ class Outcome(Document):
     def in_format_1(self) -> "Outcome":
         """For a node that knows only results of format 1, and refuses keys that it does not know."""
         history = [span.model_copy(update={"answered": None}) for span in self.history]
-        return self.model_copy(update={"history": history, "test_set": None})
+        older: dict[str, Any] = {
+            "history": history,
+            "test_set": None,
+            "evaluation": _without_intervals(self.evaluation),
+        }
+        if student := self.student:
+            older["student"] = student.model_copy(update={"evaluation": _without_intervals(student.evaluation)})
+        return self.model_copy(update=older)
 
     def without_charts(self) -> "Outcome":
         """For a node of a release that has no report, and refuses keys that it does not know."""
         charts = {"test": {"confusion", "recall_interval", "roc"}, "evaluation": {"roc"}}
         left_out: dict[str, Any] = {**charts, "student": charts}
         return Outcome.model_validate(self.model_dump(exclude=left_out))
+
+
+def _without_intervals(scores: PrivateScores | None) -> PrivateScores | None:
+    return scores and scores.without_intervals()
 
 
 class RoundCounts(Document):
@@ -76,7 +87,7 @@ class _Opening(Document):
     """The keys that are written before the task's."""
 
     format: Literal[1, 2] = 1
-    """2 if it has `answered` or `test_set`."""
+    """2 if it has `answered`, `test_set`, `start_from` or a private score's `interval`."""
     study: Name
     digest: Hex32
     model: Text
@@ -108,7 +119,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
 
     done, lost = count(lost=False), count(lost=True)
     return Result(
-        format=1 if outcome == outcome.in_format_1() else 2,
+        format=1 if outcome == outcome.in_format_1() and not terms.start_from else 2,
         study=terms.name,
         digest=study.digest,
         model=terms.model.title,

@@ -6,6 +6,8 @@ from dopafed_common.results.result import Result
 from dopafed_common.study.guarantee import in_words
 from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
 
+MEASURE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
+
 
 def summary(result: Result, own: OwnReleases | None = None) -> str:
     rounds, student = result.rounds, result.student
@@ -94,7 +96,27 @@ def private_headline(scores: PrivateScores, unit: str) -> dict[str, str]:
 
 
 def estimated(estimate: Estimate | KappaEstimate | None, unit: str, style: str = ".1%") -> str:
-    return f"{estimate.value:{style}} ± {estimate.margin:{style}}" if estimate else f"too few {unit}s to tell"
+    if estimate is None:
+        return f"too few {unit}s to tell"
+    low, high = ends_of(estimate)
+    return f"{estimate.value:{style}} ({low:{style}} to {high:{style}})"
+
+
+def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
+    """A result of format 1 has only the margin from noise."""
+    least = -1 if isinstance(estimate, KappaEstimate) else 0
+    return estimate.interval or [max(estimate.value - estimate.margin, least), min(estimate.value + estimate.margin, 1)]
+
+
+def words_on_intervals(scores: PrivateScores) -> str:
+    if scores == scores.without_intervals():
+        return "The intervals are at 95%. They allow for the noise, and not for the chance of who was held out."
+    noise = (
+        f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."
+        if scores.accuracy
+        else ""
+    )
+    return f"The intervals are at 95%, and allow for the noise and for the chance of who was held out.{noise}"
 
 
 def _percent(value: float | None) -> str:
@@ -109,8 +131,8 @@ def _private_scores(scores: PrivateScores, unit: str) -> list[str]:
     areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}
     recalls = {f"Recall, {name}": estimated(recall, unit) for name, recall in scores.recall.items()}
     count = max(round(scores.patients), 0)
-    title = f"Scores on about {count:,} {unit}s held out at the hospitals (± is the noise, at 95%)"
-    return _table(title, private_headline(scores, unit) | areas | recalls)
+    title = f"Scores on about {count:,} {unit}s held out at the hospitals"
+    return [*_table(title, private_headline(scores, unit) | areas | recalls), f"  {words_on_intervals(scores)}"]
 
 
 def _table(title: str, rows: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from dopafed_common.models.spec import ModelSpec, NetworkSpec, PixelsSpec, StudentSpec
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Hex32, absent
+from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.stages.settings import (
     Epochs,
     HeldOut,
@@ -105,6 +105,8 @@ def pool_hash(content_hashes: Iterable[str]) -> str:
 class Evaluation(Document):
     held_out: HeldOut
     """The chance that a patient is held out, where the data has no splits."""
+    parallel: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether it is accounted beside the other stages. In a study of format 4 or less, it is added to them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +121,8 @@ class Design:
     augmentation: Augmentation | None = None
     distillation: Distillation | None = None
     evaluation: Evaluation | None = None
+    is_continued: bool = False
+    """Whether training begins from an earlier study's model, whose fixed layers it keeps."""
 
     @property
     def task(self) -> Task:
@@ -131,4 +135,5 @@ class Design:
 
     @property
     def tally(self) -> Tally:
-        return self.task.tally(len(self.classes), len(self.classifiers))
+        is_of_format_4 = self.evaluation is not None and not self.evaluation.parallel
+        return self.task.tally(len(self.classes), len(self.classifiers), counts_answers=not is_of_format_4)

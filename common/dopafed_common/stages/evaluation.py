@@ -28,7 +28,10 @@ class EvaluationStage(StageKind):
     def facts(self, design: Design, share: float) -> dict[str, str]:
         assert design.evaluation is not None
         otherwise = f"on {design.evaluation.held_out:.0%} of its patients if it has no splits"
-        return {"Evaluation": f"{share:.0%} of the budget, on each hospital's test split, or {otherwise}"}
+        words = f"{share:.0%} of the budget, on each hospital's test split, or {otherwise}"
+        if design.evaluation.parallel:
+            words += f". Each {design.unit} is either held out or trains, and so pays for only one of the two"
+        return {"Evaluation": words}
 
 
 def joined(weights: list[bytes]) -> bytes:

@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
     rounds: int
     bound: float
     share: float | None
-    """Its share of the budget that the later stages leave, in μ². None takes all that the other stages leave."""
+    """Its share, in μ², of what the later stages on the same patients leave. None takes all that the others leave."""
     sampling_rate: float = 1.0
 
 

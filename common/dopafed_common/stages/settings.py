@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from dopafed_common.models.spec import Grid, PixelImageSize
 from dopafed_common.models.student_kinds import STUDENTS
 from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate
-from dopafed_common.schema import Document, absent, one_of
+from dopafed_common.schema import Document, Text, absent, one_of
 from dopafed_common.tasks.task import Balance
 
 LEAST_POOL = 10
@@ -35,11 +35,13 @@ class TrainingPlan(Document):
     noise_multiplier: Annotated[NoiseMultiplier | None, Field(exclude_if=absent)] = None
     augmentations: Annotated[Views | None, Field(exclude_if=absent)] = None
     flips: Annotated[bool | None, Field(exclude_if=absent)] = None
+    start_from: Annotated[Text | None, Field(exclude_if=absent)] = None
+    """The folder of a finished run. The path stays on the server."""
 
 
 class DistillationPlan(Document):
     share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
-    """Of the budget that evaluation leaves, for the votes. Training gets the rest."""
+    """Of the budget, for the votes. Training gets the rest."""
     student: Annotated[str, one_of(STUDENTS)] | None = None
     teacher: Literal["head", "cnn", "gat"] = "head"
     teachers: TeacherCount | None = None
@@ -66,8 +68,8 @@ class DistillationPlan(Document):
 
 
 class EvaluationPlan(Document):
-    share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """Of the budget. 0 turns evaluation off."""
+    share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """Of a held-out patient's budget, which takes nothing from training. 0 turns evaluation off."""
     held_out: HeldOut = 0.2
 
     @model_validator(mode="after")

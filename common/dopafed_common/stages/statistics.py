@@ -15,7 +15,7 @@ class StatisticsStage(StageKind):
         return design.trains
 
     def parts(self, design: Design) -> dict[str, int]:
-        features = 0 if design.has_pool else design.model.centred_features
+        features = 0 if design.has_pool or design.is_continued else design.model.centred_features
         return {"counts": design.task.counted(len(design.classes)), "features": features}
 
     def scales(self, design: Design) -> tuple[float, float]:

@@ -22,6 +22,8 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
         if own and stage.name in missed:
             own = {next(iter(own)): f"none; it was planned, but no round of {stage.name} was completed"}
         found |= own
+    if terms.start_from:
+        found["Starts from"] = f"an earlier study's model, whose file has the SHA-256 {terms.start_from}"
     if model.pin:
         found["Backbone"] = _provenance(model.pin)
     return found | {"Hospitals": f"{len(terms.hospitals)}, and at least {terms.privacy.min_hospitals} in every round"}

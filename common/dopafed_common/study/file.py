@@ -63,6 +63,8 @@ name = "{backbone}"
 # sampling_rate = 1.0
 # Find more of the rare classes, at some cost to the common ones: "weights" or "thresholds".
 # balance = "weights"
+# Begin from the model of an earlier study, given as its run folder. The settings under [model] then come from there.
+# start_from = "runs/first"
 
 # To distil a student from teachers' noisy votes on data.public, uncomment this table.
 # [distillation]
@@ -73,8 +75,8 @@ name = "{backbone}"
 
 # The finished model is scored on patients whom each hospital holds out. These are the defaults.
 # [evaluation]
-# Its part of the budget; 0 turns it off.
-# share = 0.1
+# Its part of those patients' budget. They train nothing, so it takes nothing from training. 0 turns it off.
+# share = 1.0
 # held_out = 0.2
 
 [data]
@@ -131,6 +133,7 @@ def read_plan(path: Path) -> Plan:
             "data.public": beside(plan.data.public),
             "data.test": beside(plan.data.test),
             "model.checkpoint": beside(plan.model.checkpoint),
+            "training.start_from": beside(plan.training.start_from),
             "model.name": backbone if backbone and os.path.isdir(backbone) else None,
         }
     )

@@ -7,8 +7,9 @@ from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
+from dopafed_common.privacy.gaussian_cover import covering_mu
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, unset
+from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.plan import HospitalsPerPatient
 from dopafed_common.study.terms import Terms
 
@@ -29,6 +30,8 @@ class Guarantee(Document):
     observers: Observers
     trusts_superlink: Annotated[bool, Field(exclude_if=unset)] = False
     hospitals_per_patient: HospitalsPerPatient = 1
+    start_from: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of an earlier model that training began from, and that this ε does not cover."""
 
 
 def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
@@ -39,7 +42,17 @@ def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> f
     hospital. Otherwise the patient comes or goes at as many as the study declares.
     """
     unknown, copies = unknown_noise(terms, colluders), 1 if replace else terms.privacy.hospitals_per_patient
-    return accounting.epsilon(terms.stages, terms.privacy.delta, unknown_noise=unknown, replace=replace, copies=copies)
+    stages, held_out = terms.sides
+    return accounting.epsilon(
+        stages, terms.privacy.delta, held_out=held_out, unknown_noise=unknown, replace=replace, copies=copies
+    )
+
+
+def covering_epsilon(terms: Terms, colluders: int, *, replace: bool = False) -> float:
+    """Likewise, the ε of the Gaussian release that a cap's filter takes the study for."""
+    unknown, copies = unknown_noise(terms, colluders), 1 if replace else terms.privacy.hospitals_per_patient
+    cases, delta = accounting.cases(*terms.sides, unknown, replace, copies), terms.privacy.delta
+    return accounting.gaussian_epsilon(max(covering_mu(case, delta, replace) for case in cases), delta)
 
 
 def unknown_noise(terms: Terms, colluders: int) -> float:
@@ -79,6 +92,7 @@ def accounted(terms: Terms) -> Guarantee:
         ),
         trusts_superlink=terms.superlink,
         hospitals_per_patient=privacy.hospitals_per_patient,
+        start_from=terms.start_from,
     )
 
 
@@ -101,6 +115,10 @@ def in_words(stated: Guarantee) -> list[str]:
         lines.append("  This protects each image. A patient with several images is protected less.")
     if stated.hospitals_per_patient > 1:
         lines.append(f"  This holds for one {stated.unit} at up to {stated.hospitals_per_patient} of the hospitals.")
+    if stated.start_from:
+        lines.append(
+            "  This is what the study adds. The model also holds the earlier one, which has its own guarantee."
+        )
     if stated.trusts_superlink:
         lines.append("  A Flower SuperLink ships the hospitals' code: ε holds only if its operator ships dopafed's.")
     return lines

@@ -105,12 +105,13 @@ class Plan(NamesTask, _Opening):
             self.model.family,
             ordered=self.ordered,
             class_weights=training.balance == "weights",
-            augmentation=training.augmentations,
+            # The earlier model decides the family, and the plan is checked again once that is filled in.
+            augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
         if training.flips is not None and not training.augmentations:
             raise ValueError("training.flips is for training.augmentations; remove it")
-        if (training.augmentations or training.noise_multiplier) and not self.trains:
+        if (training.augmentations or training.noise_multiplier or training.start_from) and not self.trains:
             raise ValueError("training: no model is trained; remove its settings, or lower distillation.share")
         if training.balance and not self.trains:
             raise ValueError("training.balance is for the trained model; remove it, or lower distillation.share")

@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.models.spec import (
-    ModelSpec,
-)
+from dopafed_common.models.spec import ModelSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Neighbours, Stage, Unit
 from dopafed_common.schema import Document, Hex32, Name, absent, unset
@@ -30,7 +28,7 @@ class Privacy(Document):
 
 
 class Terms(Document):
-    format: Literal[1, 2, 3, 4] = 1
+    format: Literal[1, 2, 3, 4, 5] = 1
     """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
     name: Name
     nonce: Hex32
@@ -49,6 +47,8 @@ class Terms(Document):
     superlink: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether it runs on a Flower SuperLink, which ships the code that the hospitals run."""
     augmentation: Annotated[Augmentation | None, Field(exclude_if=absent)] = None
+    start_from: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The SHA-256 of the earlier study's model file that training begins from."""
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -69,7 +69,15 @@ class Terms(Document):
             augmentation=self.augmentation,
             distillation=self.distillation,
             evaluation=self.evaluation,
+            is_continued=self.start_from is not None,
         )
+
+    @property
+    def sides(self) -> tuple[list[Stage], list[Stage]]:
+        """The stages that are accounted one after another, and those that are accounted beside them."""
+        is_parallel = self.evaluation is not None and self.evaluation.parallel
+        held_out = [stage for stage in self.stages if is_parallel and STAGES[stage.name].reads_held_out]
+        return [stage for stage in self.stages if stage not in held_out], held_out
 
     @property
     def round_sizes(self) -> range:
@@ -98,6 +106,8 @@ class Terms(Document):
     def _settings_go_together(self) -> Self:
         if self.format != (needed := format_of(dict(self))):
             raise ValueError(f"format: should be {needed} for this study")
+        if self.start_from and not self.trains:
+            raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance):
             raise ValueError("optimiser.balance: should be set for a balanced model, and only then")
         require_compatible(
@@ -115,6 +125,8 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
+    if terms.get("start_from") or (terms.get("evaluation") and terms["evaluation"].parallel):
+        return 5
     if terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
         return 4
     extended = any(map(terms.get, ("distillation", "evaluation", "superlink")))

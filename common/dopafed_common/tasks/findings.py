@@ -14,11 +14,12 @@ from dopafed_common.data.classes import PRESENT, UNKNOWN, Target, targets_of
 from dopafed_common.data.reading import IGNORE
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
-from dopafed_common.tasks.private_scoring import NINETY_FIVE, Ratio, estimate_of, noisy_share
+from dopafed_common.tasks.private_scoring import NINETY_FIVE, Counts, Share, estimate_of, nearest_counts, share_of
 from dopafed_common.tasks.scores import PrivateScores, Scores
 from dopafed_common.tasks.scoring import ByClass, mean_of_known
 from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import PRIOR, Balance, Buffers, Task, TaskWords
+from dopafed_common.tasks.weighted import Weighted, known_mean, ratio
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,8 +92,8 @@ class MultiLabel(Task):
     def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
         return {PRIOR: np.zeros_like(shares)}
 
-    def tally(self, classes: int, classifiers: int) -> Tally:
-        return _FindingTally(classes, classifiers)
+    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
+        return _FindingTally(classes, classifiers)  # Its tables are too small to gain from a count of the answers.
 
     def score(
         self,
@@ -111,6 +112,17 @@ class MultiLabel(Task):
             auc_by_finding=by_class.areas,
             confusion=by_class.tables,
         )
+
+    def weighted_scores(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
+        found, absent = ratio(weighted.hits, weighted.having), ratio(weighted.rightly_absent, weighted.without)
+        return {
+            "accuracy": known_mean(ratio(weighted.hits + weighted.rightly_absent, weighted.having + weighted.without)),
+            "balanced_accuracy": known_mean(found, absent),
+            "auc": known_mean(weighted.areas),
+        }
+
+    def usual_logits(self, wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.log(((wanted == 1).sum(axis=0) + 0.5) / ((wanted == 0).sum(axis=0) + 0.5))
 
     def main_measure(self, balance: Balance | None) -> str:
         return "auc"
@@ -139,25 +151,26 @@ class _FindingTally(Tally):
         known = np.flatnonzero(target != UNKNOWN)
         return known, target[known]
 
+    def fitted(self, confusion: Counts, answers: Counts | None) -> Counts:
+        return np.array([nearest_counts(table, table.sum()) for table in confusion])
+
+    def class_sizes(self, confusion: Counts) -> Counts:
+        return confusion.sum(axis=2)
+
     def of_confusion(
-        self,
-        confusion: NDArray[np.float64],
-        noise: float,
-        areas: Sequence[Ratio | None],
-        classes: Sequence[str],
-        ordered: bool,
+        self, confusion: Counts, noise: float, areas: Sequence[Share | None], classes: Sequence[str], ordered: bool
     ) -> PrivateScores:
-        right = np.eye(2)
-        recalls = [
-            [noisy_share(row, hits, noise) for row, hits in zip(table, right, strict=True)] for table in confusion
-        ]
+        def share(hits: float, count: float, rows: int) -> Share | None:
+            return share_of(hits, count, rows * noise**2, rows * noise**2)
+
+        recalls = [[share(row[has], row.sum(), 1) for has, row in enumerate(table)] for table in confusion]
         return PrivateScores(
             patients=float(confusion.sum()) / len(classes),
-            confusion=confusion.reshape(-1, 4).round(1).tolist(),
+            confusion=confusion.reshape(-1, 4).round(2).tolist(),
             confusion_margin=NINETY_FIVE * noise,
-            accuracy=estimate_of([noisy_share(table, right, noise) for table in confusion]),
-            balanced_accuracy=estimate_of([recall for pair in recalls for recall in pair]),
-            auc=estimate_of(areas),
+            accuracy=estimate_of([share(table.trace(), table.sum(), 2) for table in confusion], same_patients=True),
+            balanced_accuracy=estimate_of([recall for pair in recalls for recall in pair], same_patients=True),
+            auc=estimate_of(areas, same_patients=True),
             recall={name: estimate_of(pair[1:]) for name, pair in zip(classes, recalls, strict=True)},
             auc_by_finding={name: estimate_of([area]) for name, area in zip(classes, areas, strict=True)},
         )

@@ -1,52 +1,124 @@
-"""Scores from the evaluation stage's noisy counts, with margins for that noise by the delta method."""
+"""Scores from the evaluation's noisy counts: making the counts consistent, and saying how far a score can be off."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import optimize
 
 from dopafed_common.tasks.measures import curve, quadratic_kappa
 from dopafed_common.tasks.scores import Estimate, KappaEstimate
 
+Counts = NDArray[np.float64]
+
 NINETY_FIVE = 1.96
-# A ratio means little, and the delta method fails, unless its denominator is this many deviations above zero.
-_CLEAR = 4
-
-Ratio = tuple[float, float]
-"""A value, and the variance of its noise."""
+# A share means little unless the count behind it is this many deviations of its noise above zero.
+_CLEAR = 3
+_CANDIDATES = np.linspace(0, 1, 10_001)
 
 
-def noisy_curve(without: NDArray[np.float64], having: NDArray[np.float64]) -> list[list[float]]:
-    return curve(*(np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having)))
+class Share(NamedTuple):
+    """A score between 0 and 1, with how far below and above it the truth may lie at 95%."""
+
+    value: float
+    noise: tuple[float, float]
+    in_all: tuple[float, float]
+    """With the chance of who was held out."""
 
 
-def noisy_kappa(confusion: NDArray[np.float64], noise: float) -> KappaEstimate | None:
-    if confusion.sum() < _CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
+def nearest_counts(noisy: Counts, total: float) -> Counts:
+    """The nearest counts that are not negative and add up to `total`: all are moved alike, and stop at zero."""
+    if total <= 0:
+        return np.zeros_like(noisy)
+    falling = np.sort(noisy, axis=None)[::-1]
+    return np.maximum(noisy - np.max((falling.cumsum() - total) / np.arange(1, noisy.size + 1)), 0)
+
+
+def nearest_histogram(noisy: Counts, total: float) -> Counts:
+    """Likewise for bins in their order. It is the running sums that are kept near, since an AUC is made of them.
+
+    Stopping each bin at zero would leave some noise in all the empty ones, and so pull every AUC towards a guess.
+    """
+    running = (noisy + (total - noisy.sum()) / len(noisy)).cumsum()[:-1]
+    return np.diff(optimize.isotonic_regression(running).x.clip(0, total), prepend=0, append=total)
+
+
+def share_of(hits: float, count: float, hits_variance: float, misses_variance: float) -> Share | None:
+    """The share of hits in `count`, given the variance of the noise in the hits and in the misses.
+
+    A share p is plausible if (1 − p)·hits − p·misses is within 1.96 deviations of zero. With noise alone that is
+    Fieller's interval, and with sampling alone it is Wilson's. Neither passes 0 or 1.
+    """
+    if count <= 0 or count < _CLEAR * math.sqrt(hits_variance + misses_variance):
         return None
-    return KappaEstimate(value=found[0], margin=NINETY_FIVE * noise * float(np.linalg.norm(found[1])))
+    noise = ((1 - _CANDIDATES) ** 2 * hits_variance + _CANDIDATES**2 * misses_variance) / count**2
+    return _share(min(float(hits / count), 1.0), noise, count)
 
 
-def noisy_share(counts: NDArray[np.float64], worth: NDArray[np.float64], noise: float) -> Ratio | None:
-    """The mean of `worth`, weighted by the noisy counts."""
-    if (total := float(counts.sum())) < _CLEAR * noise * math.sqrt(counts.size):
-        return None
-    value = float((counts * worth).sum()) / total
-    return value, float(((worth - value) ** 2).sum()) * (noise / total) ** 2
+def _share(value: float, noise: Counts, count: float) -> Share:
+    """`noise` is the variance of the value, if each of the candidates is the truth."""
+
+    def reach(variance: Counts) -> tuple[float, float]:
+        plausible = np.append(_CANDIDATES[(_CANDIDATES - value) ** 2 <= NINETY_FIVE**2 * variance], value)
+        return value - float(plausible.min()), float(plausible.max()) - value
+
+    return Share(value, reach(noise), reach(noise + _CANDIDATES * (1 - _CANDIDATES) / count))
 
 
-def noisy_area(without: NDArray[np.float64], having: NDArray[np.float64], noise: float) -> Ratio | None:
-    """The chance that a patient with the class scores above one without. The same bin counts half."""
-    if min(without.sum(), having.sum()) <= 0:
+def area_of(without: Counts, having: Counts, noise: float) -> Share | None:
+    """The chance that a patient with the class scores above one without. The same bin counts half.
+
+    The sampling variance of that chance is taken as that of a share among so many patients that it is right for a
+    classifier which only guesses (Mann and Whitney). For a better one, that errs on the wide side.
+    """
+    fewest = float(min(without.sum(), having.sum()))
+    if fewest <= 0 or fewest < _CLEAR * noise * math.sqrt(len(having)) / 2:
         return None
     below, above = (without.cumsum() - without / 2) / without.sum(), 1 - (having.cumsum() - having / 2) / having.sum()
-    first, second = noisy_share(having, below, noise), noisy_share(without, above, noise)
-    return (first[0], first[1] + second[1]) if first and second else None
+    pairs = without.sum() * having.sum()
+    value = float(np.clip(having @ below / having.sum(), 0, 1))
+    variance = sum(
+        ((worth - value) ** 2).sum() / counts.sum() ** 2 for worth, counts in ((below, having), (above, without))
+    )
+    return _share(
+        value, np.full_like(_CANDIDATES, variance * noise**2), float(3 * pairs / (without.sum() + having.sum() + 1))
+    )
 
 
-def estimate_of(ratios: Sequence[Ratio | None]) -> Estimate | None:
-    """The mean of ratios whose noise is independent, or None unless all are known."""
-    if None in ratios:
+def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False) -> Estimate | None:
+    """The mean of shares whose noise is independent, or None unless all are known.
+
+    Errors cancel in a mean only if they can go either way. Near 0 or 1 the noise can push a share only inwards, and
+    shares of the same patients may rise and fall together by the chance of who was held out.
+    """
+    if None in shares:
         return None
-    value, variance = np.sum([ratio for ratio in ratios if ratio], axis=0) / (len(ratios), len(ratios) ** 2)
-    return Estimate(value=float(np.clip(value, 0, 1)), margin=NINETY_FIVE * math.sqrt(variance))
+    values = np.array([share.value for share in shares if share])
+    noise, in_all = np.moveaxis(np.array([share[1:] for share in shares if share]), 1, 0)
+    is_at_an_end = np.stack([values, 1 - values], axis=1) <= noise.max(axis=1, keepdims=True)
+
+    def together(reaches: Counts, is_one_way: NDArray[np.bool_]) -> Counts:
+        return (reaches * is_one_way).sum(axis=0) + np.linalg.norm(reaches * ~is_one_way, axis=0)
+
+    sampling = together(np.sqrt(np.maximum(in_all**2 - noise**2, 0)), is_at_an_end | same_patients)
+    from_noise, value = together(noise, is_at_an_end), float(values.mean())
+    below, above = map(float, np.hypot(from_noise, sampling) / len(shares))
+    interval = [max(value - below, 0.0), min(value + above, 1.0)]
+    return Estimate(value=value, margin=float(from_noise.max()) / len(shares), interval=interval)
+
+
+def kappa_of(confusion: Counts, noise: float) -> KappaEstimate | None:
+    """By the delta method."""
+    if confusion.sum() < _CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
+        return None
+    value, slopes = found
+    from_noise = noise * float(np.linalg.norm(slopes))
+    reach = NINETY_FIVE * math.sqrt(from_noise**2 + float((confusion * slopes**2).sum()))
+    interval = [max(value - reach, -1.0), min(value + reach, 1.0)]
+    return KappaEstimate(value=value, margin=NINETY_FIVE * from_noise, interval=interval)
+
+
+def curve_of(without: Counts, having: Counts) -> list[list[float]]:
+    return curve(*(np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having)))

@@ -1,6 +1,6 @@
 """Scores as result.json keeps them: exact ones on a test set, and noisy ones on the hospitals' held-out patients."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -42,11 +42,14 @@ class Estimate(Document):
     value: Fraction
     margin: Annotated[float, Field(ge=0)]
     """The noise stays within this 19 times in 20. The chance of who was held out is not in it."""
+    interval: Annotated[list[Fraction] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
+    """At 95%, for the noise and that chance together. Results of format 1 have none."""
 
 
 class KappaEstimate(Document):
     value: Kappa
     margin: Annotated[float, Field(ge=0)]
+    interval: Annotated[list[Kappa] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
 
 
 class PrivateScores(Document):
@@ -64,6 +67,13 @@ class PrivateScores(Document):
     auc_by_finding: Annotated[dict[Text, Estimate | None] | None, Field(exclude_if=absent)] = None
     kappa: Annotated[KappaEstimate | None, Field(exclude_if=absent)] = None
     roc: Curves = None
+
+    def without_intervals(self) -> "PrivateScores":
+        """As a result of format 1 has them."""
+        each = {"interval": True}
+        left_out: dict[str, Any] = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "kappa"), each)
+        left_out |= {name: {"__all__": each} for name in ("recall", "auc_by_finding")}
+        return PrivateScores.model_validate(self.model_dump(exclude=left_out))
 
     def plainly(self) -> Scores | None:
         """In the form of a test set's scores, if enough is known."""

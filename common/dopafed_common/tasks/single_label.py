@@ -13,11 +13,20 @@ from dopafed_common.data.classes import Target
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.measures import quadratic_kappa
-from dopafed_common.tasks.private_scoring import NINETY_FIVE, Ratio, estimate_of, noisy_kappa, noisy_share
+from dopafed_common.tasks.private_scoring import (
+    NINETY_FIVE,
+    Counts,
+    Share,
+    estimate_of,
+    kappa_of,
+    nearest_counts,
+    share_of,
+)
 from dopafed_common.tasks.scores import PrivateScores, Scores
 from dopafed_common.tasks.scoring import ByClass, mean_of_known
 from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR, Balance, Buffers, Task, TaskWords
+from dopafed_common.tasks.weighted import Weighted, known_mean, ratio
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +48,7 @@ class SingleLabel(Task):
         decision="The class with the largest probability.",
         pass_over="ignore",
         confusion="Confusion matrix: the true class, by the answer",
+        reweighted=", weighted to its own mix of classes",
     )
 
     def label_columns(
@@ -76,8 +86,8 @@ class SingleLabel(Task):
     def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
         return {PRIOR: ((balance == "weights") - _SHIFT) * np.log(shares)}
 
-    def tally(self, classes: int, classifiers: int) -> Tally:
-        return _ClassTally(classes, classifiers)
+    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
+        return _ClassTally(classes, classifiers, counts_answers)
 
     def score(
         self,
@@ -98,6 +108,20 @@ class SingleLabel(Task):
             kappa=kappa[0] if kappa else None,
             confusion=confusion.tolist(),
         )
+
+    def weighted_scores(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
+        return {
+            "accuracy": ratio(weighted.hits.sum(axis=1), weighted.having.sum(axis=1)),
+            "balanced_accuracy": known_mean(ratio(weighted.hits, weighted.having)),
+            "auc": known_mean(weighted.areas),
+        }
+
+    def mix_weights(self, wanted: NDArray[np.float64], like: NDArray[np.float64]) -> NDArray[np.float64]:
+        return wanted @ (like.sum(axis=0) / np.maximum(wanted.sum(axis=0), 1))
+
+    def usual_logits(self, wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+        counts = wanted.sum(axis=0) + 0.5
+        return np.log(counts / counts.sum())
 
     def main_measure(self, balance: Balance | None) -> str:
         return "balanced_accuracy" if balance else "accuracy"
@@ -124,23 +148,38 @@ class _ClassTally(Tally):
         ranked = np.arange(self.ranked)
         return ranked, (ranked == target).astype(int)
 
+    def fitted(self, confusion: Counts, answers: Counts | None) -> Counts:
+        """The right and the wrong answers are each estimated from all that tells of them, and then shared out."""
+        fitted, is_right = np.zeros_like(confusion), np.eye(self.classes, dtype=bool)
+        for place, cells in enumerate((is_right, ~is_right)):
+            total, count = confusion[cells].sum(), cells.sum()
+            total = total if answers is None else (total + count * answers[place]) / (1 + count)
+            fitted[cells] = nearest_counts(confusion[cells], total)
+        return fitted
+
+    def class_sizes(self, confusion: Counts) -> Counts:
+        having = confusion.sum(axis=1)[: self.ranked]
+        return np.stack([confusion.sum() - having, having], axis=1)
+
     def of_confusion(
-        self,
-        confusion: NDArray[np.float64],
-        noise: float,
-        areas: Sequence[Ratio | None],
-        classes: Sequence[str],
-        ordered: bool,
+        self, confusion: Counts, noise: float, areas: Sequence[Share | None], classes: Sequence[str], ordered: bool
     ) -> PrivateScores:
-        right = np.eye(len(classes))
-        recalls = [noisy_share(row, hits, noise) for row, hits in zip(confusion, right, strict=True)]
+        def share(hits: float, count: float, rows: int) -> Share | None:
+            right, wrong = (self._variance(rows * each, self.classes * each) for each in (1, self.classes - 1))
+            return share_of(hits, count, right * noise**2, wrong * noise**2)
+
+        recalls = [share(row[place], row.sum(), 1) for place, row in enumerate(confusion)]
         return PrivateScores(
             patients=float(confusion.sum()),
-            confusion=confusion.round(1).tolist(),
+            confusion=confusion.round(2).tolist(),
             confusion_margin=NINETY_FIVE * noise,
-            accuracy=estimate_of([noisy_share(confusion, right, noise)]),
+            accuracy=estimate_of([share(confusion.trace(), confusion.sum(), self.classes)]),
             balanced_accuracy=estimate_of(recalls),
-            auc=estimate_of(areas),
+            auc=estimate_of(areas, same_patients=True),
             recall={name: estimate_of([recall]) for name, recall in zip(classes, recalls, strict=True)},
-            kappa=noisy_kappa(confusion, noise) if ordered else None,
+            kappa=kappa_of(confusion, noise) if ordered else None,
         )
+
+    def _variance(self, cells: int, among: int) -> float:
+        """Of the sum of some cells, in units of one cell's. Counting the sum of all `among` by itself lowers it."""
+        return cells - self.counts_answers * cells**2 / (1 + among)

@@ -17,6 +17,7 @@ from dopafed_common.data.records import Listing, Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.weighted import Weighted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,7 +98,8 @@ class Task(ABC):
         """What changes when a balanced model is finished, so that it answers as if all classes were equally common."""
 
     @abstractmethod
-    def tally(self, classes: int, classifiers: int) -> Tally: ...
+    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
+        """A study of format 4 or less cannot count the right and the wrong answers by themselves."""
 
     @abstractmethod
     def score(
@@ -109,6 +111,18 @@ class Task(ABC):
         ordered: bool = False,
     ) -> Scores:
         """Exact scores on labelled images."""
+
+    @abstractmethod
+    def weighted_scores(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
+        """The headline scores of `score`, with a value for each weighting."""
+
+    def mix_weights(self, wanted: NDArray[np.float64], like: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Weights that give some images the mix of classes of others. Each image is a row of `wanted`."""
+        return np.ones(len(wanted))
+
+    @abstractmethod
+    def usual_logits(self, wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The logits that say only how common each class is among these images. None is infinite."""
 
     @abstractmethod
     def main_measure(self, balance: Balance | None) -> str:
@@ -131,3 +145,5 @@ class TaskWords:
     confusion_columns: tuple[str, ...] = ()
     """If they are not the classes."""
     about_scores: str = ""
+    reweighted: str = ""
+    """What `mix_weights` does to some images, to follow their name."""

@@ -1,4 +1,4 @@
-"""The researcher's file of SqueezeNet's first weights. Hospitals never see it: they get the weights in each query."""
+"""A study's first weights: an earlier study's model, or a file for SqueezeNet. Hospitals get them in each query."""
 
 import hashlib
 import io
@@ -12,6 +12,8 @@ from torch import Tensor
 from dopafed_common.errors import UserError
 from dopafed_common.models.squeezenet import SqueezeFeatures
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
+from dopafed_server.planning.earlier import earlier_model
 
 _WHERE = "The standard one is https://download.pytorch.org/models/squeezenet1_1-b8a52dc0.pth"
 _LARGEST = 2**26
@@ -21,10 +23,13 @@ _LARGEST = 2**26
 class Checkpoint:
     sha256: str
     weights: dict[str, Tensor]
-    """Without the classifier, which is ImageNet's."""
+    """Without ImageNet's classifier, and without what a study sets from its own class counts."""
 
 
 def checkpoint_of(plan: Plan) -> Checkpoint | None:
+    if earlier := earlier_model(plan):
+        saved = safetensors.torch.load(earlier.content)
+        return Checkpoint(earlier.sha256, {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}})
     if plan.model.checkpoint is None:
         return None
     path = Path(plan.model.checkpoint)

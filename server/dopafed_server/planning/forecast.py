@@ -1,98 +1,195 @@
-"""`study plan`: what a plan would cost and whether it can work, before anything is proposed."""
+"""`study plan`: what a plan would cost and whether it is worth doing, before anything is proposed."""
 
+import bisect
 import math
 import secrets
-
-import numpy as np
+from typing import Literal
 
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
-from dopafed_common.study.describe import describe
-from dopafed_common.study.guarantee import guarantee
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.schema import Document
+from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
 from dopafed_server.averaging import noise_of_mean
+from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.models import model_spec
+from dopafed_server.planning.noise_cost import signal_per_patient
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose, require_complete
-from dopafed_server.student.outlook import outlook
+from dopafed_server.student.outlook import Outlook, outlook
 
+SMALL_COST, LARGE_COST = 0.02, 0.06
+NARROW, _WIDE = 0.05, 0.1
+"""Half the length of accuracy's interval."""
 _WEAK_EPSILON = 10
-_WIDEST_MARGIN = 0.1
+_MOST_PATIENTS = 10**9
 
 
-def forecast(plan: Plan, patients: int | None, machine: Machine) -> str:
-    _, hospitals = require_complete(plan)
-    images = OwnImages.of(plan)
-    stand_ins = {name: secrets.token_hex(32) for name in hospitals}
+class Training(Document):
+    patients: int
+    signal_to_noise: float
+    verdict: Literal["enough", "costly", "too few", "unknown"]
+    cost: float | None = None
+    """The accuracy that noise is likely to cost, against the same study without noise."""
+    cost_range: list[float] | None = None
+    is_measured: bool = False
+    """Whether the forecast was checked on studies of this kind."""
+
+
+class Uncertainty(Document):
+    margin: float
+    """From the noise."""
+    with_sampling: float
+    """Half the length of the interval."""
+
+
+class Evaluation(Document):
+    patients: int
+    scores: dict[str, Uncertainty | None]
+    """None for a score that the noise would drown."""
+
+
+class Enough(Document):
+    """Patients over all hospitals, the held-out ones included."""
+
+    training: int | None
+    evaluation: int | None
+
+
+class Forecast(Document):
+    format: Literal[1] = 1
+    study: str
+    privacy: Guarantee
+    stages: list[Stage]
+    bytes_sent: int
+    bytes_received: int
+    patients: int | None
+    training: Training | None
+    votes: Outlook | None
+    evaluation: Evaluation | None
+    enough_patients: Enough
+    warnings: list[str]
+
+
+def planned_terms(plan: Plan, machine: Machine) -> Terms:
+    """The study that the plan would become, with stand-ins for the hospitals' keys."""
+    plan = continued(plan)
+    images, stand_ins = OwnImages.of(plan), {name: secrets.token_hex(32) for name in require_complete(plan)[1]}
     model = model_spec(plan, len(images.pool), machine)
-    terms = propose(plan, stand_ins, model, images.pool_hash, images.distillation(plan, model)).terms
-    lines = [f"Study {terms.name}", *describe(terms), "", _traffic(terms)]
-    if patients is None:
-        lines.append(f"To see whether there are enough {terms.privacy.unit}s, give their number with --patients.")
-    held_out = round(patients * terms.evaluation.held_out) if patients and terms.evaluation else 0
-    if patients and terms.trains:
-        lines += _feasibility(terms, patients - held_out)
-    if terms.distillation:
-        lines += _votes(terms, patients and patients - held_out)
-    if held_out:
-        lines.append(_evaluation(terms, held_out))
-    if patients and terms.privacy.delta * patients >= 1:
-        lines.append(f"Warning: δ should be well below one in {patients:,}.")
-    if guarantee(terms).epsilon > _WEAK_EPSILON:
-        lines.append(f"Warning: an ε above {_WEAK_EPSILON} promises little.")
-    if len(hospitals) == terms.privacy.min_hospitals:
-        lines.append("Warning: every hospital is needed for every round, so the study waits whenever one is absent.")
-    return "\n".join(lines)
+    return propose(plan, stand_ins, model, images.pool_hash, images.distillation(plan, model)).terms
 
 
-def _traffic(terms: Terms) -> str:
-    sent = sum(8 * stage.dimension * stage.rounds for stage in terms.stages)
+def forecast(terms: Terms, patients: int | None) -> Forecast:
+    share = terms.evaluation.held_out if terms.evaluation else 0
+    training = patients and patients - round(patients * share)
     received = terms.distillation.pool.size if terms.distillation else 0
     if terms.trains:
         received += len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stage("training").rounds + 1)
-    return f"Traffic: each hospital sends about {sent / 1e6:,.2f} MB and receives about {received / 1e6:,.2f} MB."
+    found = Forecast(
+        study=terms.name,
+        privacy=guarantee(terms),
+        stages=terms.stages,
+        bytes_sent=sum(8 * stage.dimension * stage.rounds for stage in terms.stages),
+        bytes_received=received,
+        patients=patients,
+        training=_training(terms, training) if training and terms.trains else None,
+        votes=outlook(terms, training) if terms.distillation else None,
+        evaluation=_evaluation(terms, round(patients * share)) if patients and share else None,
+        enough_patients=Enough(
+            training=_rounded(_enough_to_train(terms), 1 - share) if terms.trains else None,
+            evaluation=_rounded(_enough_to_score(terms), share) if share else None,
+        ),
+        warnings=[],
+    )
+    return found.model_copy(update={"warnings": _warnings(terms, found)})
 
 
-def _feasibility(terms: Terms, patients: int) -> list[str]:
-    stage, privacy, hospitals = terms.stage("training"), terms.privacy, len(terms.hospitals)
-    noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - privacy.colluders))
-    ratio = patients * stage.sampling_rate * math.sqrt(stage.rounds) / noise
-    if (limits := terms.model.family.hopeless_and_ample) is None:
-        verdict = "No rule of thumb is known for so large a network. Try it with `simulate` on public data first."
-    elif ratio < limits[0]:
-        verdict = "Warning: expect noise to dominate. Find more patients or public images, or raise epsilon."
-    else:
-        verdict = "Expect noise to cost some accuracy." if ratio < limits[1] else "That is usually enough."
-    return [
-        f"Feasibility: training on {patients:,} {privacy.unit}s, the signal is at most {ratio:.1f} times the noise.",
-        verdict,
-    ]
+def _training(terms: Terms, patients: int) -> Training:
+    family, ratio = terms.model.family, patients * signal_per_patient(terms)
+    if curve := family.noise_cost:
+        cost = curve.likely(ratio)
+        return Training(
+            patients=patients,
+            signal_to_noise=ratio,
+            verdict="enough" if cost <= SMALL_COST else "costly" if cost <= LARGE_COST else "too few",
+            cost=cost,
+            cost_range=[max(end, 0.0) for end in curve.range(ratio)],
+            is_measured=terms.model.task.main_measure(terms.optimiser.balance) == "accuracy" and not terms.start_from,
+        )
+    if (limits := family.hopeless_and_ample) is None:
+        return Training(patients=patients, signal_to_noise=ratio, verdict="unknown")
+    verdict = "enough" if ratio >= limits[1] else "costly" if ratio >= limits[0] else "too few"
+    return Training.model_validate({"patients": patients, "signal_to_noise": ratio, "verdict": verdict})
 
 
-def _evaluation(terms: Terms, patients: int) -> str:
-    """The margins for even classes, four in five of them answered rightly."""
-    tally, classes, unit = terms.design.tally, terms.classes, terms.privacy.unit
-    noise = noise_of_mean(terms, terms.stage("evaluation"), [len(terms.hospitals)] * terms.stage("evaluation").rounds)
-    answers = tally.confusion_shape[-1]
-    right = np.broadcast_to(np.eye(answers), tally.confusion_shape)
-    confusion = (0.8 * right + 0.2 * (1 - right) / (answers - 1)) * patients / answers
-    total = np.pad(confusion.ravel() * tally.scales[0], (0, tally.size - confusion.size))
-    accuracy = tally.scores(total, noise, classes).accuracy
-    if accuracy and accuracy.margin <= _WIDEST_MARGIN:
-        return f"Evaluation: on {patients:,} held-out {unit}s, the noise moves accuracy by ± {accuracy.margin:.1%}."
-    found = f"give accuracy only to ± {accuracy.margin:.0%}" if accuracy else "are too few to score"
-    return f"Warning: {patients:,} held-out {unit}s {found}. Raise evaluation.share, or set it to 0 to train on them."
+def _enough_to_train(terms: Terms) -> float | None:
+    curve, limits = terms.model.family.noise_cost, terms.model.family.hopeless_and_ample
+    ratio = curve.ratio_for(SMALL_COST) if curve else limits[1] if limits else None
+    return ratio and ratio / signal_per_patient(terms)
 
 
-def _votes(terms: Terms, patients: int | None) -> list[str]:
-    expected, unit = outlook(terms, patients), terms.privacy.unit
-    least, typical, most = (f"{min(share, 0.99):.0%}" for share in (expected.least, expected.typical, expected.most))
-    return [
-        f"Votes: {'about' if patients else 'assuming that all'} {expected.teachers:,.0f} teachers have {unit}s, "
-        f"{'and ' if patients else ''}each total gets noise of {expected.noise:,.1f} votes.",
-        f"Expected share of correct labels: {typical}; from {least} if the teachers barely "
-        f"agree, to {most} if they are unanimous.",
-        "That counts the noise alone. Images on which most teachers are wrong come on top.",
-        *([f"Warning: {expected.warning}"] if expected.warning else []),
-    ]
+def _typical_scores(terms: Terms, patients: int) -> PrivateScores:
+    stage, tally = terms.stage("evaluation"), terms.design.tally
+    noise = noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
+    return tally.scores(tally.typical(patients), noise, terms.classes, terms.ordered)
+
+
+def _evaluation(terms: Terms, patients: int) -> Evaluation:
+    scores = _typical_scores(terms, patients)
+    estimates: dict[str, Estimate | KappaEstimate | None] = {
+        "accuracy": scores.accuracy,
+        "balanced_accuracy": scores.balanced_accuracy,
+        **({"kappa": scores.kappa} if terms.ordered else {}),
+        "auc": scores.auc,
+        "recall": scores.recall[terms.classes[0]],
+    }
+    return Evaluation(patients=patients, scores={name: _uncertainty(one) for name, one in estimates.items()})
+
+
+def _uncertainty(estimate: Estimate | KappaEstimate | None) -> Uncertainty | None:
+    if estimate is None or estimate.interval is None:
+        return None
+    return Uncertainty(margin=estimate.margin, with_sampling=(estimate.interval[1] - estimate.interval[0]) / 2)
+
+
+def _enough_to_score(terms: Terms) -> int:
+    def is_enough(patients: int) -> bool:
+        accuracy = _uncertainty(_typical_scores(terms, patients).accuracy)
+        return accuracy is not None and accuracy.with_sampling <= NARROW
+
+    counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MOST_PATIENTS, 1.02)))]
+    return counts[min(bisect.bisect(counts, False, key=is_enough), len(counts) - 1)]
+
+
+def _rounded(patients: float | None, share: float) -> int | None:
+    """How many are needed for this share of them to be so many, rounded up to two digits."""
+    if patients is None:
+        return None
+    unit = 10 ** max(math.floor(math.log10(patients / share)) - 1, 0)
+    return unit * math.ceil(patients / share / unit)
+
+
+def _warnings(terms: Terms, found: Forecast) -> list[str]:
+    unit, warnings = terms.privacy.unit, []
+    if found.training and found.training.verdict == "too few":
+        warnings.append("expect noise to dominate. Find more patients or public images, or raise epsilon.")
+    if found.votes and found.votes.warning:
+        warnings.append(found.votes.warning)
+    if scoring := found.evaluation:
+        accuracy = scoring.scores["accuracy"]
+        if accuracy is None or accuracy.with_sampling > _WIDE:
+            words = f"give accuracy only to ± {accuracy.with_sampling:.0%}" if accuracy else "are too few to score"
+            warnings.append(
+                f"{scoring.patients:,} held-out {unit}s {words}. Raise evaluation.held_out, or set evaluation.share "
+                "to 0 to train on them."
+            )
+    if found.patients and terms.privacy.delta * found.patients >= 1:
+        warnings.append(f"δ should be well below one in {found.patients:,}.")
+    if found.privacy.epsilon > _WEAK_EPSILON:
+        warnings.append(f"an ε above {_WEAK_EPSILON} promises little.")
+    if len(terms.hospitals) == terms.privacy.min_hospitals:
+        warnings.append("every hospital is needed for every round, so the study waits whenever one is absent.")
+    return warnings

@@ -12,12 +12,15 @@ from dopafed_common.models.families import CNN, HEAD
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.earlier import earlier_model
 from dopafed_server.planning.tuning import tuning_of
 
 log = logging.getLogger(__name__)
 
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
+    if earlier := earlier_model(plan):
+        return earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
     common = {
         "image_size": plan.model.size,
         "ct_window": plan.model.ct_window,

@@ -9,6 +9,7 @@ from dopafed_common.stages.design import Augmentation, Design, Distillation, Eva
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Privacy, Study, Terms, format_of
 from dopafed_server.planning.budget import stages_for
+from dopafed_server.planning.earlier import earlier_model
 
 
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
@@ -28,6 +29,7 @@ def propose(
     *,
     superlink: bool = False,
 ) -> Study:
+    earlier = earlier_model(plan)
     classes, hospitals = require_complete(plan)
     privacy, training, asked = plan.privacy, plan.training, plan.stage_settings.evaluation
     views = training.augmentations
@@ -40,7 +42,8 @@ def propose(
         balance=training.balance,
         augmentation=Augmentation(views=views, flips=training.flips is not False) if views else None,
         distillation=distillation,
-        evaluation=Evaluation(held_out=asked.held_out) if asked.share else None,
+        evaluation=Evaluation(held_out=asked.held_out, parallel=True) if asked.share else None,
+        is_continued=earlier is not None,
     )
     terms = {
         "name": plan.name,
@@ -57,5 +60,6 @@ def propose(
         "evaluation": design.evaluation,
         "superlink": superlink,
         "augmentation": design.augmentation,
+        "start_from": earlier and earlier.sha256,
     }
     return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())

@@ -12,10 +12,10 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.pin import Layers
-from dopafed_common.models.adapted import LowRank, loaded
 from dopafed_common.models.families import TUNED
 from dopafed_common.models.fitness import require_tunable
 from dopafed_common.models.plan import ModelPlan
+from dopafed_common.models.tunable import LowRank, loaded
 
 
 def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:

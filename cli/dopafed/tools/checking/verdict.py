@@ -21,6 +21,7 @@ from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
 from dopafed_common.tasks.table import SINGLE_LABEL, task_of
 from dopafed_common.tasks.task import Task
+from dopafed_server.planning.earlier import continued
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Demands:
     def of(cls, study: Path | None, multi_label: bool | None, window: tuple[float, float] | None) -> "Demands":
         if study is None:
             return cls(multi_label=multi_label, ct_window=ct_window_of(window))
-        plan = read_plan(study)
+        plan = continued(read_plan(study))
         multi_label = plan.task.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         return cls(plan.classes, multi_label, ct_window, plan.model.size, plan.privacy.unit != "image")

@@ -35,6 +35,10 @@ class Experiment:
     shares: list[Patients]
     inputs: NDArray[np.float32]
     targets: list[Target]
+    fixed_inputs: NDArray[np.float32]
+    """The scored images, as a hospital's own head takes them."""
+    owners: NDArray[np.intp] | None
+    """Each scored image's hospital, or −1, if a column makes the hospitals."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,13 @@ class ComparisonData:
         shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(shared.shares))]
         targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
         counted = replace(cohort, inputs=inputs[model.fixed_input])
-        return cls(plan, model, cohort, counted, at_server.pool, Experiment(shares, at_server.test, targets), machine)
+        fixed = (
+            at_server.test if len(inputs) == 1 else InputReader(model.fixed_input, server).read(test, progress=progress)
+        )
+        numbers, named = {name: number for number, name in enumerate(shared.shares)}, shared.test_owners
+        owners = np.array([numbers.get(named.get(str(path), ""), -1) for path in test])
+        experiment = Experiment(shares, at_server.test, targets, fixed, owners if owners.max() >= 0 else None)
+        return cls(plan, model, cohort, counted, at_server.pool, experiment, machine)
 
     def terms(self, epsilon: float) -> Terms:
         """The study that `simulate` would propose, with the noise that spends `epsilon`."""
@@ -96,6 +106,14 @@ class ComparisonData:
         is_held = np.array([int(_FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
         if is_held.all() or not is_held.any():
             raise UserError("There are too few patients to choose settings on a fifth of them. Use --no-tuning.")
-        places = [place for patient in np.flatnonzero(is_held) for place in cohort.groups[patient]]
+        places = self.images_of(np.flatnonzero(is_held))
         shares = [share[~is_held[share]] for share in self.test.shares]
-        return Experiment(shares, cohort.inputs[places].numpy(), cohort.labels[places].tolist())
+        owners = np.zeros(len(cohort.inputs), np.intp)
+        for number, share in enumerate(self.test.shares):
+            owners[self.images_of(share)] = number
+        inputs, fixed = (one.inputs[places].numpy() for one in (cohort, self.counted))
+        owned = None if self.test.owners is None else owners[places]
+        return Experiment(shares, inputs, cohort.labels[places].tolist(), fixed, owned)
+
+    def images_of(self, patients: Patients) -> list[int]:
+        return [place for patient in patients for place in self.cohort.groups[patient]]

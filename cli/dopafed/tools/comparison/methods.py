@@ -37,8 +37,9 @@ class Method:
         ]
 
 
+DOPAFED = Method("dopafed", "dopafed", "shared", "one")
 METHODS = (
-    Method("dopafed", "dopafed", "shared", "one"),
+    DOPAFED,
     Method("central-dp", "Central DP-SGD", "once", "one"),
     Method("parallel-dp", "Parallel DP", "each", "averaged"),
     Method("central", "Central, not private", "none", "one"),

@@ -13,15 +13,15 @@ from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.request import FILES
 from dopafed.tools.comparison.runs import MEASURES, Row, measure_of
 from dopafed_common.results.pages.charts import Axis
+from dopafed_common.results.pages.own_models import as_table, by_hospital
 from dopafed_common.results.pages.rendering import render
+from dopafed_common.results.summary import MEASURE_NAMES
 from dopafed_common.storage import write_whole
 
-_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _WIDTH, _HEIGHT, _MARGIN = 440, 300, 30
 
 
 def table(rows: Sequence[Row], compared: ComparisonData) -> str:
-    """Markdown, which also reads well as it is."""
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
     cells = {row.method.name: [row.method.name] for row in rows}
     for row in rows:
@@ -29,10 +29,12 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
         words = f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "") if values else "none"
         cells[row.method.name] += [words] * (1 if row.epsilon else len(epsilons))
     lines = [["Method", *(f"ε = {epsilon:g}" for epsilon in epsilons)], *cells.values()]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    body = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
-    return "\n".join([f"{_title(compared)}; in %, the mean and deviation of {len(rows[0].runs)} runs", "", *body])
+    parts = [f"{_title(compared)}; in %, the mean and deviation of {len(rows[0].runs)} runs", "", *as_table(lines)]
+    for row in rows:
+        if row.own_models:
+            caption, hospitals = by_hospital(row.own_models)
+            parts += ["", f"{caption}, with dopafed at ε = {row.epsilon:g}", "", *as_table(hospitals)]
+    return "\n".join(parts)
 
 
 def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: str, out: Path) -> None:
@@ -49,6 +51,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         "results": [
             {"method": row.method.key, "epsilon": row.epsilon, "setting": asdict(row.setting), "runs": row.runs}
             | {name: mean(values) if (values := row.values(name)) else None for name in MEASURES}
+            | ({"hospitals": row.own_models.model_dump()["hospitals"]} if row.own_models else {})
             for row in rows
         ],
     }
@@ -60,7 +63,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
 
 def _title(compared: ComparisonData) -> str:
     privacy = compared.plan.privacy
-    name = _NAMES[measure_of(compared)]
+    name = MEASURE_NAMES[measure_of(compared)]
     return f"{name} with {len(compared.test.shares)} hospitals, by {privacy.unit}, at δ = {privacy.delta:g}"
 
 

@@ -8,9 +8,11 @@ from statistics import mean
 import numpy as np
 
 from dopafed.tools.comparison.data import ComparisonData, Experiment
-from dopafed.tools.comparison.methods import METHODS, Method, Setting
+from dopafed.tools.comparison.joining import averaged, joining
+from dopafed.tools.comparison.methods import DOPAFED, METHODS, Method, Setting
 from dopafed.tools.comparison.training import Trainer
 from dopafed_common.progress import Progress
+from dopafed_common.results.adaptation import OwnModels
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
 from dopafed_server.planning.checkpoint import checkpoint_of
@@ -25,6 +27,7 @@ class Row:
     epsilon: float | None
     setting: Setting
     runs: list[dict[str, float | None]]
+    own_models: OwnModels | None = None
 
     def values(self, measure: str) -> list[float]:
         return [value for run in self.runs if (value := run[measure]) is not None]
@@ -57,13 +60,20 @@ def run_methods(
     total = sum(len(folds) * len(method.settings(local_steps)) + runs for method, _ in cases)
 
     def scored(
-        terms: Terms, method: Method, setting: Setting, experiment: Experiment, run: int
+        terms: Terms,
+        method: Method,
+        setting: Setting,
+        experiment: Experiment,
+        run: int,
+        own: list[OwnModels] | None = None,
     ) -> dict[str, float | None]:
         optimiser = terms.optimiser.model_copy(update={"seed": terms.optimiser.seed + run})
         found = []
         for model in trainer.models(
             terms.model_copy(update={"optimiser": optimiser}), method, setting, experiment.shares, random
         ):
+            if own is not None and (at_hospitals := joining(compared, experiment, model)):
+                own.append(at_hospitals)
             probabilities = np.nan_to_num(model.classify(experiment.inputs))
             found.append(model.task.score(probabilities, experiment.targets, terms.classes, "test"))
         progress("Training", next(done), total)
@@ -75,7 +85,7 @@ def run_methods(
         terms, settings = studies[epsilon or epsilons[0]], method.settings(local_steps)
         merits = [sum(scored(terms, method, one, fold, 0)[measure] or 0 for fold in folds) for one in settings]
         setting = settings[int(np.argmax(merits))]
-        rows.append(
-            Row(method, epsilon, setting, [scored(terms, method, setting, compared.test, n) for n in range(runs)])
-        )
+        own: list[OwnModels] | None = [] if method is DOPAFED else None
+        scores = [scored(terms, method, setting, compared.test, run, own) for run in range(runs)]
+        rows.append(Row(method, epsilon, setting, scores, averaged(own) if own else None))
     return rows

@@ -21,6 +21,7 @@ import torch
 from dopafed.display import logging_to
 from dopafed.tools.operator import add_share, approve_unreviewed
 from dopafed.tools.simulation.events import Reporter
+from dopafed.tools.simulation.own_models import of_simulation
 from dopafed.tools.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
 from dopafed.tools.simulation.shares import share_reading
 from dopafed_client.home.folder import NodeHome
@@ -29,6 +30,8 @@ from dopafed_client.node.service import run_node
 from dopafed_common.data.parallel import CORES
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.results.folder import OWN_MODELS
+from dopafed_common.storage import write_whole
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.service import ROUND_TIMEOUT, run_study
 
@@ -51,6 +54,8 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
         test_source=setup.test_source,
         patients=setup.patients,
     )
+    if setup.adapt and (found := of_simulation(workspace, setup, folder, reporter.progress)):
+        write_whole(workspace / OWN_MODELS, found.encoded())
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
 
 

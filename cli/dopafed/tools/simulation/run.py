@@ -21,7 +21,15 @@ from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_pictures, read_products, read_result, read_study, write_run
+from dopafed_common.results.folder import (
+    add_own_models,
+    read_own_models,
+    read_pictures,
+    read_products,
+    read_result,
+    read_study,
+    write_run,
+)
 from dopafed_common.storage import sole_use
 from dopafed_server.enrolment.home import ServerHome
 
@@ -49,6 +57,7 @@ def simulate(
     image_size: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     tune: str | None = None,
+    start_from: str | os.PathLike[str] | None = None,
     partition: str = "iid",
     distill: bool = False,
     student: str | None = None,
@@ -60,6 +69,7 @@ def simulate(
     ct_window: tuple[float, float] | None = None,
     reading: Mapping[str, Any] | None = None,
     accept_ids: str | None = None,
+    adapt: bool = True,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
@@ -67,7 +77,8 @@ def simulate(
     A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
     and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
     says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
-    `accept_ids` overrules the identity check, by saying why each id is one person.
+    `accept_ids` overrules the identity check, by saying why each id is one person. With `adapt`, the report
+    also shows each hospital's score alone, with the shared model and with an adapted one, which is not private.
     """
     started = time.monotonic()
     changes = {
@@ -85,6 +96,7 @@ def simulate(
         "ordered": None if ordered is None else True,
         "training.balance": balance,
         "training.seed": seed,
+        "training.start_from": start_from and str(Path(start_from).absolute()),
         "distillation.student": student,
     }
     how = Reading.checked(dict(reading or {}), "The reading of the data")
@@ -99,7 +111,7 @@ def simulate(
     ):
         make_room(folder)
         source = "the study's test set" if shared.plan.data.test else "the held-out split"
-        setup = lay_out(workspace, shared, cache_folder(), device, source, reason)
+        setup = lay_out(workspace, shared, cache_folder(), device, source, reason, adapt)
         images = sum(map(len, shared.shares.values()))
         log.info("Starting a server and %d hospitals, which share %s images.", len(shared.shares), f"{images:,}")
         watch = Watch(workspace, setup, images, show, started)
@@ -108,6 +120,8 @@ def simulate(
         served = ServerHome(workspace).folder / SERVER_RUN
         result = read_result(served).model_copy(update={"seconds": watch.seconds()})
         write_run(folder, read_study(served), read_products(served), result, read_pictures(served))
+        if own_models := read_own_models(workspace):
+            add_own_models(folder, own_models)
     return json.loads(result.encoded())
 
 

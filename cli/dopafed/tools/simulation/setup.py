@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dopafed.tools.simulation.shares import Partition, by_chance, by_column, with_splits, write_share
+from pydantic import Field
+
+from dopafed.tools.simulation.shares import Partition, by_chance, by_column, write_share
+from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
 from dopafed_common.data.classes import classes_of, targets_of
 from dopafed_common.data.identity import doubts_about, refusal
@@ -22,6 +25,7 @@ from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import MOST_HOSPITALS, Plan
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.planning.earlier import continued
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,8 @@ class Setup(Document):
     patients: int
     """Or images, if they are the unit."""
     accept_ids: Text | None = None
+    adapt: bool = False
+    test_owners: dict[str, str] = Field(default={})
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,12 @@ class SharedData:
     plan: Plan
     listing: Listing
     shares: dict[str, list[Record]]
+
+    @property
+    def test_owners(self) -> dict[str, str]:
+        """By its path, each test image's hospital, if a column makes the hospitals."""
+        names = {records[0].extra: name for name, records in self.shares.items() if records and records[0].extra}
+        return {str(record.path): names[record.extra] for record in self.listing.split("test") if record.extra in names}
 
 
 def share_out(
@@ -72,7 +84,7 @@ def share_out(
     distillation = plan.distillation or (DistillationPlan() if distill else None)
     evaluation = plan.evaluation or EvaluationPlan(share=0.0)  # The server has a test set, which costs nothing.
     plan = plan.model_copy(update={"hospitals": None, "distillation": distillation, "evaluation": evaluation})
-    plan = plan.changed(changes)
+    plan = continued(plan.changed(changes))
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
@@ -144,7 +156,13 @@ def hospital_home(workspace: Path, name: str) -> Path:
 
 
 def lay_out(
-    workspace: Path, shared: SharedData, cache: Path, device: str, test_source: str, accept_ids: str | None = None
+    workspace: Path,
+    shared: SharedData,
+    cache: Path,
+    device: str,
+    test_source: str,
+    accept_ids: str | None = None,
+    adapt: bool = False,
 ) -> Setup:
     """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
     listing = shared.listing
@@ -167,6 +185,8 @@ def lay_out(
         test_source=test_source,
         patients=len({record.patient for record in training} if shared.plan.privacy.unit == "patient" else training),
         accept_ids=accept_ids,
+        adapt=adapt,
+        test_owners=shared.test_owners if adapt else {},
     )
     write_whole(workspace / SETUP, setup.encoded())
     return setup

@@ -7,22 +7,18 @@ import csv
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed.tools.splits import seeded_draw
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
-from dopafed_common.privacy.assignment import draw
 from dopafed_common.study.plan import Plan
-
-_TEST_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -45,25 +41,6 @@ class Partition:
         raise UserError(f"partition should be iid, dirichlet:A with A above 0, or column:NAME (found {text!r}).")
 
 
-def _draw(seed: int, purpose: str, identity: str) -> float:
-    """A number in [0, 1) that is fixed for one patient."""
-    return draw(f"{seed} {purpose}".encode(), identity)
-
-
-def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) -> Listing:
-    """The data's own splits, or else a fifth of the patients held out. Without ids, equal pictures stay together."""
-    if listing.has_splits:
-        return listing
-    identities = [str(record.patient) for record in listing.records]
-    if not listing.has_patients:
-        identities = [one.pixels for one in inspect_or_refuse([r.path for r in listing.records], ct_window)]
-    records = [
-        replace(record, split="test" if _draw(seed, "split", identity) < _TEST_SHARE else "train")
-        for record, identity in zip(listing.records, identities, strict=True)
-    ]
-    return replace(listing, records=records, has_splits=True)
-
-
 def by_chance(records: Sequence[Record], hospitals: int, concentration: float | None, seed: int) -> list[list[Record]]:
     """Even shares; or with `concentration`, shares of each class drawn from a Dirichlet distribution."""
     identities = [record.patient or content_hash(record.path) for record in records]
@@ -74,9 +51,11 @@ def by_chance(records: Sequence[Record], hospitals: int, concentration: float | 
     for identity, own in labels.items():
         weights = np.full(hospitals, 1 / hospitals)
         if concentration is not None:
-            random = np.random.default_rng(int(_draw(seed, "class", Counter(own).most_common(1)[0][0]) * 2**48))
+            random = np.random.default_rng(int(seeded_draw(seed, "class", Counter(own).most_common(1)[0][0]) * 2**48))
             weights = random.dirichlet(np.full(hospitals, concentration))
-        places[identity] = int(np.searchsorted(weights.cumsum()[:-1], _draw(seed, "hospital", identity), side="right"))
+        places[identity] = int(
+            np.searchsorted(weights.cumsum()[:-1], seeded_draw(seed, "hospital", identity), side="right")
+        )
     shares: list[list[Record]] = [[] for _ in range(hospitals)]
     for identity, record in zip(identities, records, strict=True):
         shares[places[identity]].append(record)

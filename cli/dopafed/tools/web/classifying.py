@@ -13,14 +13,16 @@ from dopafed.tools.web.uploads import BadUpload, uploaded
 from dopafed_common.data.images import as_png, decode, resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.results.adaptation import Adaptation
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.result import Result
 
 _WARNING = "A research model, and not a medical device."
 
 
-def classifying_app(model: Classifier, result: Result, report: str, limit: int) -> FastAPI:
+def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
     app, reader = bare_app(), model.reader
+    warning = f"{_WARNING} {model.warning or ''}".strip()
     # A small file can be a very large picture, so only one is in memory at a time.
     turn = asyncio.Lock()
 
@@ -28,7 +30,7 @@ def classifying_app(model: Classifier, result: Result, report: str, limit: int) 
         seen = resized(decode(content, name or "The upload", model.spec.ct_window).pixels, model.spec.image_size)
         rows = model.classify(reader.of_resized([seen]))
         probabilities = dict(zip(model.classes, rows[0].tolist(), strict=True))
-        answer = {"label": model.labels(rows)[0], "probabilities": probabilities, "warning": _WARNING}
+        answer = {"label": model.labels(rows)[0], "probabilities": probabilities, "warning": warning}
         return answer, base64.b64encode(as_png(seen.transpose(1, 2, 0))).decode()
 
     async def answered(request: Request) -> tuple[int, dict[str, Any], dict[str, str]]:

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
 from dopafed.tools.web.hosting import bare_app
-from dopafed_common.results.folder import RESULT, STUDY, read_study, report_of
+from dopafed_common.results.folder import ADAPTATION, RESULT, STUDY, read_study, report_of
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.pages.report import report
 from dopafed_common.results.result import Outcome, result_of
@@ -20,6 +20,8 @@ def live_app(folder: Path) -> FastAPI:
 
 
 def page_of(folder: Path) -> str:
+    if (folder / ADAPTATION).exists():
+        return report_of(folder)
     if not (folder / STUDY).exists():
         return render("dopafed.tools.web", "waiting.html")
     history = history_in(folder)

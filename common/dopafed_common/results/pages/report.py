@@ -5,8 +5,10 @@ import math
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
+from dopafed_common.results.adaptation import OwnModels
 from dopafed_common.results.pages.account import design_facts, stage_facts, timeline
 from dopafed_common.results.pages.charts import Chart, Line
+from dopafed_common.results.pages.own_models import by_hospital
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.pages.scores import panels
 from dopafed_common.results.participation import participation
@@ -27,6 +29,7 @@ def report(
     own: OwnReleases | None = None,
     *,
     live: bool = False,
+    own_models: OwnModels | None = None,
 ) -> str:
     """A live report is of a study that is still running, and loads itself again."""
     if result.digest != study.digest:
@@ -60,6 +63,7 @@ def report(
         spending=_spending(terms, result),
         scored={} if live else scored,
         attendance=[timeline(terms, row) for row in rows],
+        own_models=own_models and by_hospital(own_models),
         pictures=pictures.images if pictures else [],
     )
 
@@ -76,14 +80,13 @@ def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:
 
 
 def _spending(terms: Terms, result: Result) -> Chart:
-    lines = []
+    lines, planned = [], sum(stage.rounds for stage in terms.stages)
     for name, colluders, stated in _observers(terms, result.privacy):
         unknown, copies = unknown_noise(terms, colluders), terms.privacy.hospitals_per_patient
-        points = _epsilon_over_rounds(tuple(terms.stages), terms.privacy.delta, unknown, copies)
+        points = _epsilon_over_rounds(tuple(terms.sides[0]), terms.privacy.delta, unknown, copies)
         # A part of the study never costs more than the whole, whose figure is the finer one.
-        lines.append(
-            Line(name, [*((rounds, min(bound, stated)) for rounds, bound in points[:-1]), (points[-1][0], stated)])
-        )
-    planned, highest = lines[0].points[-1][0], max(line.points[-1][1] for line in lines)
+        earlier = [(rounds, min(bound, stated)) for rounds, bound in points if rounds < planned]
+        lines.append(Line(name, [*earlier, (planned, stated)]))
+    highest = max(line.points[-1][1] for line in lines)
     reached = result.rounds.done + result.rounds.lost if result.rounds.unused else None
     return Chart("ε over the rounds, by observer", "Round", "ε", planned, 1.05 * max(highest, 0.01), lines, reached)

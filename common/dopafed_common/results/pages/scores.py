@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dopafed_common.results.pages.charts import Chart, Line
-from dopafed_common.results.summary import estimated, headline, private_headline, recall_words
+from dopafed_common.results.summary import (
+    ends_of,
+    estimated,
+    headline,
+    private_headline,
+    recall_words,
+    words_on_intervals,
+)
 from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
 
 _CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
@@ -58,12 +65,12 @@ def _noisy(scores: PrivateScores, unit: str) -> Panel:
     recalls = []
     for name, recall in scores.recall.items():
         area = estimated(scores.auc_by_finding.get(name), unit, ".3f") if scores.auc_by_finding else ""
-        interval = (max(recall.value - recall.margin, 0), min(recall.value + recall.margin, 1)) if recall else None
+        interval = ends_of(recall) if recall else None
         recalls.append(Recall(name, estimated(recall, unit), recall.value if recall else None, interval, area))
     return Panel(
         f"On about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals",
-        "These counts left the hospitals with noise, within the study's budget. ± is that noise at 95%, and leaves out "
-        f"the chance of who was held out. For a count it is ± {scores.confusion_margin:,.0f}, so some are negative.",
+        "These counts left the hospitals with noise, within the study's budget, and each can be off by about "
+        f"{scores.confusion_margin:,.0f}. {words_on_intervals(scores)}",
         private_headline(scores, unit),
         recalls,
         _shaded(scores.confusion),

@@ -1,0 +1,35 @@
+"""Alone, shared and adapted for every simulated hospital, each scored on its own mix of cases."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed.tools.adaptation.examples import Examples
+from dopafed.tools.adaptation.fitting import DEFAULT_RECIPE, LEAST_PATIENTS, Recipe, fit_heads
+from dopafed.tools.adaptation.verdict import scored
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.results.adaptation import HospitalScores, OwnModels
+
+
+def own_models(
+    shared: Classifier,
+    hospitals: Iterable[tuple[str, Examples]],
+    test: Examples,
+    owners: Mapping[str, NDArray[np.bool_]] | None,
+    recipe: Recipe = DEFAULT_RECIPE,
+) -> OwnModels | None:
+    """`owners` marks each hospital's own test images, if the data says whose they are."""
+    task, found = shared.task, {}
+    measure = task.main_measure("thresholds" if shared.spec.balanced else None)
+    for name, training in hospitals:
+        if len(np.unique(training.patients)) < LEAST_PATIENTS:
+            continue
+        alone, adapted = fit_heads(task, training, shared.spec.balanced, recipe)
+        weights = owners[name].astype(float) if owners else task.mix_weights(test.wanted, training.wanted)
+        logits = {"alone": alone.logits(test), "shared": test.logits, "adapted": adapted.logits(test)}
+        values = {model: float(scored(task, test, one, weights[None])[measure][0]) for model, one in logits.items()}
+        if np.isfinite(list(values.values())).all():
+            found[name] = HospitalScores(images=len(training), **{k: round(v, 6) for k, v in values.items()})
+    source = "its own test images" if owners else f"the test images{task.words.reweighted}"
+    return OwnModels(measure=measure, scored_on=source, hospitals=found) if found else None

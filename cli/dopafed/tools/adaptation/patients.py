@@ -1,0 +1,115 @@
+"""Which of a hospital's images a fit may use, and which no model has trained on, so that they can score all three."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dopafed.tools.splits import TEST_SHARE, with_splits
+from dopafed_client.boundary.file_list import FileList
+from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
+from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.reading import Reading
+from dopafed_common.errors import UserError
+from dopafed_common.privacy.assignment import is_held_out
+from dopafed_common.study.terms import Study, Terms
+
+
+@dataclass(frozen=True)
+class Image:
+    path: str
+    target: Target | list[int]
+    patient: str | None
+
+
+@dataclass(frozen=True)
+class LocalImages:
+    training: list[Image]
+    scored: list[Image]
+    source: str
+    """In words, who is scored."""
+    notes: list[str] = field(default_factory=list)
+
+
+def node_of(run_dir: Path) -> NodeHome | None:
+    """The node in whose home this run folder lies."""
+    folder = run_dir.resolve().parent.parent
+    return NodeHome(folder.parent) if folder.name == FOLDER and (folder / LEDGER).is_file() else None
+
+
+def approved_files(node: NodeHome, study: Study) -> FileList | None:
+    with closing(node.ledger()) as ledger:
+        account = ledger.accounts().get(study.digest)
+    return node.file_list(account.approval) if account else None
+
+
+def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
+    """The files that the study had at this node, as far as they are still there and unchanged."""
+    present = [file for file in files.files if _is_unchanged(file.path, file.sha256)]
+    notes = (
+        [f"{gone:,} of the study's images have gone or changed, and are left out."]
+        if (gone := len(files.files) - len(present))
+        else []
+    )
+    # A study by image can hold out one of a patient's images and train on another.
+    trained = {file.patient for file in files.files if not file.held_out} - {None}
+    is_scored = [file.held_out and file.patient not in trained for file in present]
+    source = "those whom the study held out"
+    if not any(file.held_out for file in files.files):
+        is_scored = [is_held_out(file.patient or file.pixels or file.sha256, key, TEST_SHARE) for file in present]
+        source = "a fifth of those who were in the study"
+        notes.append(
+            "The study held nobody out here, so the shared model has trained on the scored patients. Its score and the "
+            "adapted one lean high. For a fair comparison, give DATA that has a split 'test' of other patients."
+        )
+    images = [Image(file.path, file.target, file.patient) for file in present]
+    training, scored = (
+        [one for one, mark in zip(images, is_scored, strict=True) if mark == side] for side in (False, True)
+    )
+    return LocalImages(training, scored, source, notes)
+
+
+def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | None) -> LocalImages:
+    """`approved` are the files that the study had at this hospital, if that is known."""
+    listing, notes = terms.model.task.listing(data, reading, terms.classes), []
+    trained = [file for file in approved.files if not file.held_out] if approved else []
+    seen = {file.sha256 for file in trained} | {file.patient for file in trained if file.patient}
+    unseen = {r for r in listing.records if not seen or (r.patient not in seen and content_hash(r.path) not in seen)}
+    if listing.has_splits or len(unseen) == len(listing.records):
+        source = "the split 'test'" if listing.has_splits else "a fifth of the data"
+        if not listing.has_splits and approved is None:
+            notes.append(
+                "The data has no splits. If the study trained on the scored patients, the shared and the adapted "
+                "scores lean high. `simulate` holds out the same fifth, and a node's run folder knows who was held out."
+            )
+        records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window).records
+        training, test = ([r for r in records if r.split in splits] for splits in (("train", "val"), ("test",)))
+        scored = [record for record in test if record in unseen or not listing.has_splits]
+        if len(scored) < len(test):
+            notes.append(
+                f"{len(test) - len(scored):,} images are not scored, since the study trained on their patients."
+            )
+    else:
+        source = "the part of the data that the study did not train on"
+        training, scored = ([r for r in listing.records if (r in unseen) == side] for side in (False, True))
+    if not scored:
+        raise UserError(
+            f"{listing.source} has no images in {source} that no model trains on, so nothing could be scored. "
+            "Give some patients who were not in the study the split 'test'."
+        )
+    sides = (
+        [
+            Image(str(r.path), target, r.patient)
+            for r, target in zip(side, targets_of(side, terms.classes, listing.source), strict=True)
+        ]
+        for side in (training, scored)
+    )
+    return LocalImages(next(sides), next(sides), source, notes)
+
+
+def _is_unchanged(path: str, sha256: str) -> bool:
+    try:
+        return content_hash(Path(path)) == sha256
+    except ImageError:
+        return False

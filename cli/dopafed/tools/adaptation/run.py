@@ -1,0 +1,146 @@
+"""`adapt`: from a finished study and a hospital's own patients to a run folder with its own model."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dopafed.display import showing
+from dopafed.places import cache_folder
+from dopafed.tools.adaptation.examples import Examples, numbered, read_examples
+from dopafed.tools.adaptation.fitting import LEAST_PATIENTS, OwnHead, fit_heads
+from dopafed.tools.adaptation.patients import Image, LocalImages, approved_files, node_of, of_approval, of_data
+from dopafed.tools.adaptation.verdict import intervals, resampled, verdict
+from dopafed.tools.prediction import model_path
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.models.adapted import Adapted
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.description import read_private_model
+from dopafed_common.models.networks import weights_of
+from dopafed_common.models.spec import AdaptedSpec
+from dopafed_common.progress import Progress, silent
+from dopafed_common.results.adaptation import Adaptation, LocalScores
+from dopafed_common.results.folder import read_result, read_study, write_adaptation
+from dopafed_common.study.terms import Study
+
+
+def adapt(
+    run_dir: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    student: bool = False,
+    alone: bool = False,
+    reading: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Fit a hospital's own model, write the run folder `out`, and return its adaptation.json. It is not private.
+
+    `data` may be left out if `run_dir` lies in a node's home, which knows the study's files and who was held out. With
+    `alone`, the folder gets the model that owes nothing to the study. `reading` is as for `simulate`.
+    """
+    run, folder, how = Path(run_dir), Path(out), Reading.checked(dict(reading or {}), "The reading of the data")
+    study, node = read_study(run, read_result(run).digest), node_of(run)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose another --out.")
+    approved = approved_files(node, study) if node else None
+    if data is not None:
+        images = of_data(Path(data), how, study.terms, approved)
+    elif node is None or approved is None:
+        raise UserError(f"{run} is not a study that was approved in a node's home. Give the hospital's DATA after it.")
+    elif how != AS_FOUND:
+        raise UserError("The options for reading data need DATA. Without it, the study's own labels are used.")
+    else:
+        images = of_approval(approved, study.terms, node.patient_key())
+    _require_enough(images)
+    machine = node.machine(device) if node else Machine(cache_folder() / "hospitals", device)
+    description, content = read_private_model(model_path(run, student))
+    shared = Classifier(description.model, description.classes, content, machine)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with showing() if progress else nullcontext(silent) as show:
+        adaptation, model = _adapted(study, shared, images, "alone" if alone else "adapted", show)
+    write_adaptation(folder, adaptation, model.encoded())
+    return json.loads(adaptation.encoded())
+
+
+def _require_enough(images: LocalImages) -> None:
+    if (count := _count(images.training)) < LEAST_PATIENTS or not images.scored:
+        raise UserError(
+            f"Adapting needs at least {LEAST_PATIENTS} patients to train on and one to score, and there are {count} "
+            f"and {_count(images.scored)}. {' '.join(images.notes)}".strip()
+        )
+
+
+def _count(images: Sequence[Image]) -> int:
+    return len({image.patient or image.path for image in images})
+
+
+def _adapted(
+    study: Study, shared: Classifier, images: LocalImages, saved: str, progress: Progress
+) -> tuple[Adaptation, Classifier]:
+    def examples(side: Sequence[Image], quick: bool) -> Examples:
+        paths, targets = [image.path for image in side], [image.target for image in side]
+        patients = numbered([image.patient or image.path for image in side])
+        return read_examples(shared, paths, targets, patients, quick=quick, progress=progress)
+
+    task, terms, patients = shared.task, study.terms, _count(images.scored)
+    training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
+    heads = dict(zip(("alone", "adapted"), fit_heads(task, training, shared.spec.balanced), strict=True))
+    logits = {
+        "alone": heads["alone"].logits(scored),
+        "shared": scored.logits,
+        "adapted": heads["adapted"].logits(scored),
+    }
+    draws, scores = resampled(task, scored, logits), {}
+    for name, values in logits.items():
+        probabilities = task.probabilities(values).numpy()
+        plain = task.score(probabilities, scored.targets.tolist(), terms.classes, images.source, terms.ordered)
+        scores[name] = LocalScores(**dict(plain), intervals=intervals(draws[name], patients))
+    notes = list(images.notes)
+    if lacking := [
+        name for name, has in zip(terms.classes, (training.wanted == 1).any(axis=0), strict=True) if not has
+    ]:
+        notes.append(
+            f"No training image here has {', '.join(lacking)}. The adapted model learns that this is rare, and may "
+            "miss it where the shared model finds it."
+        )
+    if terms.start_from:
+        notes.append(
+            "The study began from an earlier model. If that trained on the scored patients, two scores lean high."
+        )
+    adaptation = Adaptation(
+        study=terms.name,
+        digest=study.digest,
+        classes=terms.classes,
+        ordered=terms.ordered,
+        saved=saved,
+        head=shared.spec.fixed_input.summary_words,
+        weight_of_shared=round(heads["adapted"].weight_of_shared, 4),
+        unit="patient" if images.scored[0].patient else "image",
+        trained_on=_count(images.training),
+        scored_on=patients,
+        verdict=verdict(draws, task.main_measure(terms.optimiser.balance if shared.spec.balanced else None), patients),
+        notes=notes,
+        alone=scores["alone"],
+        shared=scores["shared"],
+        adapted=scores["adapted"],
+    )
+    return adaptation, _with_head(shared, heads[saved])
+
+
+@torch.no_grad()
+def _with_head(shared: Classifier, head: OwnHead) -> Classifier:
+    assert not isinstance(shared.spec, AdaptedSpec)
+    spec = AdaptedSpec.on(shared.spec)
+    network = Adapted(spec, len(shared.classes), shared.network, shared.machine)
+    network.weight_of_shared.fill_(head.weight_of_shared)
+    network.linear.weight.copy_(head.weight)
+    network.linear.bias.copy_(head.bias)
+    return Classifier(spec, shared.classes, weights_of(network), shared.machine)

@@ -1,0 +1,59 @@
+"""The notes that a saved model carries. Reading them needs no torch."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import safetensors
+from pydantic import Field, model_validator
+
+from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged
+from dopafed_common.errors import UserError
+from dopafed_common.models.spec import SavedSpec
+from dopafed_common.schema import Document, Hex32, Text, absent
+from dopafed_common.tasks.classes import Classes
+
+METADATA_KEY = "dopafed"
+NOT_PRIVATE = (
+    "NOT PRIVATE. A hospital fitted this model to its own patients without noise, so no ε covers it, and it can reveal "
+    "them. Keep it like their records."
+)
+
+
+class Description(Document):
+    format: Literal[1, 2, 3, 4] = 4
+    checksum: Hex32 = BLANK
+    """Formats 1 to 3 have none."""
+    warning: Annotated[Text | None, Field(exclude_if=absent)] = None
+    """It says in words that the model is not private."""
+    classes: Classes
+    model: SavedSpec
+
+    @model_validator(mode="after")
+    def _is_marked(self) -> Self:
+        if self.model.is_private == bool(self.warning):
+            raise ValueError("warning: should be there if the model is not private, and only then")
+        return self
+
+
+def read_model(path: Path) -> tuple[Description, bytes]:
+    """A saved model's notes, and the whole file."""
+    content = require_undamaged(path.read_bytes(), str(path), RESTORE_MODEL)
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}. {RESTORE_MODEL}") from None
+    if METADATA_KEY not in metadata:
+        raise UserError(f"{path} is not a dopafed model.")
+    return Description.checked(metadata[METADATA_KEY], str(path)), content
+
+
+def read_private_model(path: Path) -> tuple[Description, bytes]:
+    """For any model that is to be sent to others."""
+    description, content = read_model(path)
+    if not description.model.is_private:
+        raise UserError(
+            f"{path} is not private: a hospital fitted it to its own patients without noise. dopafed sends no such "
+            "model to anyone. Use the model of the study itself."
+        )
+    return description, content

@@ -1,0 +1,71 @@
+"""A backbone of which a study trains some weights, or low-rank additions to some layers (LoRA, arXiv:2106.09685)."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.backbones.files import BackboneFiles, pinned_backbone
+from dopafed_common.inputs.backbones.pin import Layers
+from dopafed_common.models.spec import TunedSpec
+
+
+class LowRank(nn.Module):
+    """What is added to one layer's output. It starts at zero."""
+
+    def __init__(self, layer: nn.Linear | nn.Conv2d, rank: int) -> None:
+        super().__init__()
+        outputs, *inputs = layer.weight.shape
+        self.down = nn.Parameter(torch.randn(rank, *inputs) / layer.weight[0].numel() ** 0.5)
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        """A subclass may use its weight in a way of its own."""
+        if type(layer) is nn.Conv2d:
+            return layer.groups == 1 and layer.padding_mode == "zeros"
+        return type(layer) is nn.Linear
+
+    def added(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not isinstance(layer, nn.Conv2d):
+            return output + functional.linear(functional.linear(inputs[0], self.down), self.up)
+        narrow = functional.conv2d(inputs[0], self.down, None, layer.stride, layer.padding, layer.dilation)
+        return output + functional.conv2d(narrow, self.up[:, :, None, None])
+
+
+def loaded(files: BackboneFiles, layers: Layers) -> Embedding:
+    try:
+        return Embedding(files, layers=layers)
+    except Exception as error:  # An unsuitable model can fail anywhere in transformers.
+        raise UserError(f"{files.pin.name} cannot serve as a backbone: {error!r:.300}") from None
+
+
+def tunable(spec: TunedSpec, store: Path | None) -> tuple[Embedding, nn.Module]:
+    """The whole backbone, and a module that holds only what the study trains, under the backbone's own names."""
+    embedding, trained = loaded(pinned_backbone(spec.backbone, store), spec.layers), nn.Module()
+    weights, layers = dict(embedding.model.named_parameters()), dict(embedding.model.named_modules())
+    for name in spec.trained:
+        *path, last = name.split(".")
+        if not spec.rank and name in weights:
+            _holder(trained, path).register_parameter(last, weights[name].requires_grad_())
+        elif spec.rank and name in layers and LowRank.suits(layers[name]):
+            _holder(trained, path).add_module(last, addition := LowRank(layers[name], spec.rank))
+            layers[name].register_forward_hook(addition.added)
+    if sum(weight.numel() for weight in trained.parameters()) != spec.trained_numbers:
+        raise UserError(
+            f"{spec.backbone.name} lacks layers that the study trains. They were named by transformers "
+            f"{spec.transformers}, and this is {version('transformers')}. Install that version."
+        )
+    return embedding, trained
+
+
+def _holder(module: nn.Module, path: list[str]) -> nn.Module:
+    for name in path:
+        if not hasattr(module, name):
+            module.add_module(name, nn.Module())
+        module = module.get_submodule(name)
+    return module

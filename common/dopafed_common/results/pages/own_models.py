@@ -1,0 +1,62 @@
+"""Hospitals' own models in words, and the page of one that `adapt` made."""
+
+from dopafed_common.results.adaptation import MODELS, Adaptation, LocalScores, OwnModels
+from dopafed_common.results.pages.rendering import render
+from dopafed_common.results.summary import MEASURE_NAMES
+
+Rows = list[list[str]]
+"""The first is the header."""
+
+
+def adaptation_page(found: Adaptation) -> str:
+    values = {"found": found, "rows": _three_models(found), "facts": _facts(found), "models": MODELS}
+    return render("dopafed_common.results.pages", "adaptation.html", **values)
+
+
+def adaptation_summary(found: Adaptation) -> str:
+    table = as_table(_three_models(found))
+    return "\n".join([*_facts(found), "", *table, "", found.verdict.words, *found.notes, "", found.warning])
+
+
+def by_hospital(own: OwnModels) -> tuple[str, Rows]:
+    """A caption and a table."""
+    rows = [
+        [name, f"{scores.images:,}", *(_figure(own.measure, getattr(scores, model)) for model in MODELS)]
+        for name, scores in own.hospitals.items()
+    ]
+    means = ["Mean", "", *(_figure(own.measure, own.mean_of(model)) for model in MODELS)]
+    caption = f"{MEASURE_NAMES[own.measure]} at each hospital, on {own.scored_on}"
+    return caption, [["Hospital", "Training images", *map(str.capitalize, MODELS)], *rows, means]
+
+
+def as_table(rows: Rows) -> list[str]:
+    """Markdown, which also reads well as it is."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
+
+
+def _facts(found: Adaptation) -> list[str]:
+    return [
+        f"The study {found.study} was adapted with a linear head on {found.head}, fitted to {found.trained_on:,} "
+        f"{found.unit}s. The shared model's answers count {found.weight_of_shared:.2f} times in it. Alone is the same "
+        "kind of head without them.",
+        f"All three are scored on {found.scored_on:,} other {found.unit}s: {found.adapted.source}. The intervals are "
+        f"at 95%, from a bootstrap over {found.unit}s.",
+    ]
+
+
+def _three_models(found: Adaptation) -> Rows:
+    def cell(scores: LocalScores, measure: str) -> str:
+        low, high = (_figure(measure, end) for end in scores.intervals[measure])
+        return f"{_figure(measure, getattr(scores, measure))} ({low} to {high})"
+
+    measures = list(found.adapted.intervals)
+    rows = [
+        [name.capitalize(), *(cell(scores, measure) for measure in measures)] for name, scores in found.scores.items()
+    ]
+    return [["Model", *(MEASURE_NAMES[measure] for measure in measures)], *rows]
+
+
+def _figure(measure: str, value: float) -> str:
+    return f"{value:.3f}" if measure == "auc" else f"{value:.1%}"

@@ -1,0 +1,57 @@
+"""The earlier study's model that a plan begins from. It decides the classes, the task and the network."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from dopafed_common.errors import UserError, listed
+from dopafed_common.models.description import read_private_model
+from dopafed_common.models.families import FAMILIES
+from dopafed_common.models.spec import ModelSpec
+from dopafed_common.results.folder import MODEL, STUDENT
+from dopafed_common.study.plan import Plan
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    spec: ModelSpec
+    classes: list[str]
+    content: bytes
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+def earlier_model(plan: Plan) -> EarlierModel | None:
+    if plan.training.start_from is None:
+        return None
+    folder = Path(plan.training.start_from)
+    if not (folder / MODEL).is_file():
+        cause = "has only a student, which hospitals cannot train" if (folder / STUDENT).exists() else f"has no {MODEL}"
+        raise UserError(f"training.start_from: {folder} {cause}. Give the folder of a finished run with a model.")
+    description, content = read_private_model(folder / MODEL)
+    if description.model.kind not in FAMILIES:
+        raise UserError(f"training.start_from: {folder / MODEL} is a student, which hospitals cannot train.")
+    return EarlierModel(cast(ModelSpec, description.model), description.classes, content)
+
+
+def continued(plan: Plan) -> Plan:
+    """The plan with what the earlier model decides filled in. A setting that contradicts the model is refused."""
+    if (earlier := earlier_model(plan)) is None:
+        return plan
+    asked, settings = plan.model.model_dump(exclude_defaults=True), earlier.spec.settings
+    problems = [
+        f"model.{key} is {value!r}, and the earlier model has {settings.get(key)!r}; remove it"
+        for key, value in asked.items()
+        if value != settings.get(key)
+    ]
+    if plan.classes not in (None, earlier.classes):
+        problems.append(f"classes should be the earlier model's, in its order: {', '.join(earlier.classes)}")
+    if plan.task.spelling and plan.task is not earlier.spec.task:
+        problems.append(f"the study's task is {plan.task.name}, and the earlier model's is {earlier.spec.task.name}")
+    if problems:
+        raise listed(f"The study does not fit the model in {plan.training.start_from}:", problems)
+    changes = {f"model.{key}": value for key, value in settings.items()}
+    return plan.changed({**changes, **earlier.spec.task.spelling, "classes": earlier.classes})
