@@ -19,7 +19,7 @@ from dopafed.tools.splits import with_splits
 from dopafed.tools.web.classifying import classifying_app
 from dopafed.tools.web.hosting import hosting
 from dopafed.tools.web.live import page_of
-from dopafed_common.data.images import decode_resized
+from dopafed_common.data.images import as_png, decode_resized
 from dopafed_common.data.listing import read_listing
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
@@ -234,4 +234,14 @@ def test_on_a_node_it_scores_those_whom_the_study_held_out_and_spends_nothing(si
     assert found["notes"] == ["1 of the study's images have gone or changed, and are left out."]
     again = adapt(node.run_folder(job.study), data, out=tmp_path / "again", progress=False)
     assert again["scored_on"] == len(held_out)
+    trained = next(file for file in files if not file.held_out)
+    rows = [
+        f"{r.path},{r.label},{r.patient.upper()}" for r in read_listing(data).records if r.patient != trained.patient
+    ]
+    (new := tmp_path / "new.png").write_bytes(as_png(np.eye(8, dtype=np.float32)[..., None].repeat(3, 2)))
+    rows.append(f"{new},{job.study.terms.classes[0]},{trained.patient.upper()}")
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
+    command = "adapt", node.run_folder(job.study), tmp_path / "labels.csv", "--json", "--out", tmp_path / "respelt"
+    assert "same options as at `node add`" in in_process(*command, "--patient-column", "none", status=2).err
+    assert json.loads(in_process(*command).out)["scored_on"] == len(held_out)
     assert node.ledger().head() == head

@@ -142,7 +142,7 @@ def test_the_command_writes_a_table_and_a_plot(cells, tmp_path):
     assert f"{100 * results[1]['accuracy']:.1f} ±" in done.out.splitlines()[4].split("|")[3]
     words = [element.text for element in ElementTree.parse(tmp_path / "comparison.svg").iter()]
     assert {method.name for method in METHODS} <= set(words)
-    assert [len(row.get("hospitals", ())) for row in results[:3]] == [3, 3, 0]
-    assert f"| {results[1]['hospitals']['hospital-03']['adapted']:.1%}" in done.out.splitlines()[-2]
+    assert ["own_models" in row for row in results[:3]] == [True, True, False]
+    assert f"| {results[1]['own_models']['hospitals']['hospital-03']['adapted']:.1%}" in done.out.splitlines()[-2]
     assert "No ε covers them" in done.err
     assert "already holds" in in_process(*command, status=2).err

@@ -72,7 +72,7 @@ def test_the_operator_mends_it_with_an_alias_for_nothing(node, data):
     assert "skips 1 " in node.approve(data).err
     assert "budget is returned" in node.command("withdraw", node.digest).out
     assert "skips" not in node.command("approve", node.digest, "--alias", "z=y").err
-    assert (node.frozen()["3.png"].label, node.left()) == (1, {"scans": 7})
+    assert (node.frozen()["3.png"].label, node.charged()) == (1, {"scans": 3})
 
 
 @pytest.mark.parametrize(("unit", "kept"), [("patient", "1"), ("image", "1345")])
@@ -224,7 +224,7 @@ def test_approval_records_the_charge_to_the_cap_and_not_the_studys_epsilon(node,
     node.approve(data)
     # Against two of three hospitals, half of the noise's variance is left, so ε = 3 becomes about 4.46.
     assert node.statement()["studies"][0]["epsilon"] == pytest.approx(4.46, abs=0.03)
-    assert node.left() == {"scans": 5.5}
+    assert node.charged() == {"scans": 4.5}
 
 
 def test_a_failed_round_is_shown_as_spent(node, data):
@@ -235,7 +235,7 @@ def test_a_failed_round_is_shown_as_spent(node, data):
     assert "a round was begun on the patients' data, so its budget stays" in node.command("withdraw", node.digest).out
     words, (study,) = node.command("ledger").out, node.statement()["studies"]
     assert "releases sent, 1 round failed and spent\n    Spent with no release: training 2" in words
-    assert (study["charged"], study["releases"], study["failures"], node.left()) == (True, 0, 1, {"scans": 7})
+    assert (study["charged"], study["releases"], study["failures"], node.charged()) == (True, 0, 1, {"scans": 3})
     page = node.command("ledger", "--html").out
     assert "Rounds spent with no release" in page
     assert "nothing was released" not in page

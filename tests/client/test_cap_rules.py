@@ -1,6 +1,7 @@
 """Which rule a cap takes, and what its operator is told."""
 
 import json
+import shutil
 from contextlib import closing
 
 import pytest
@@ -106,6 +107,7 @@ def test_caps_with_different_rules_are_each_charged_in_their_own_measure(node, d
 def test_after_a_restore_forgotten_spending_counts_in_the_filter(node, data):
     node.add(data, cap=8)
     node.approve(data)
+    node.release()
     node.command("ledger", "--restored", "--spent", 8.997, "--spent-delta", 3e-5)
     assert (caps(node, "rule"), caps(node, "further_studies")) == (["filter"], [1])
 
@@ -118,3 +120,49 @@ def test_a_cap_that_has_forgotten_its_rule_keeps_to_both(node, data):
     node.approve(data)
     assert caps(node, "rule") == ["both"]
     assert "has only ε = 2.003" in node.approve(data, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("cap", "delta", "earlier", "reserved", "run"), [(8, 1e-4, 1, 3.0, 6.0), (3, 1e-5, 0, 1.0, 3.0)]
+)
+def test_a_restore_gives_no_room_back_when_another_study_ran_in_place_of_a_reserved_one(
+    node, data, tmp_path, cap, delta, earlier, reserved, run
+):
+    node.add(data, "--delta-cap", delta, cap=cap)
+    for _ in range(earlier):
+        node.approve(data, privacy__epsilon=0.5)
+        node.release()
+    node.approve(data, privacy__epsilon=reserved)
+    backup = shutil.copytree(node.folder, tmp_path / "backup")
+    node.command("withdraw", node.digest)
+    node.approve(data, privacy__epsilon=run)
+    node.release()
+    (truth,), node.folder = node.statement()["datasets"], backup
+    node.command("ledger", "--restored", "--spent", truth["epsilon_charged"], "--spent-delta", truth["delta_charged"])
+    assert caps(node, "share_spent")[0] >= truth["share_spent"] * (1 - 1e-9)
+    assert caps(node, "rule") == ["filter" if earlier else "both"]
+
+
+def test_a_filter_keeps_to_both_rules_once_it_shares_forgotten_spending_of_unknown_kind(node, data, tmp_path):
+    node.add(data, cap=8)
+    node.add(write_patients(tmp_path / "second", "y", "z"), cap=8)
+    node.approve(data)
+    node.release()
+    node.command("ledger", "--restored", "--dataset", "data", "--spent", 2.997, "--spent-delta", 1e-5)
+    node.command("ledger", "--dataset", "second", "--spent", 1, "--spent-delta", 1e-5)
+    assert caps(node, "rule") == ["filter", "both"]
+    node.approve(write_patients(tmp_path / "second", "y", "z", "a"))
+    assert caps(node, "rule") == ["both", "both"]
+
+
+def test_a_tiny_delta_is_not_taken_for_a_larger_one(node, data):
+    node.add(data, "--delta-cap", 1e-20, cap=8)
+    assert "has only" in node.approve(data, privacy__epsilon=1.0, status=2).err
+
+
+def test_a_cap_with_nothing_left_is_not_called_unspent(node, data, tmp_path):
+    node.add(data, "--unit", "image")
+    node.approve(data, privacy__unit="image")
+    node.add(write_patients(tmp_path / "later", "y", "z"))
+    node.approve(write_patients(tmp_path / "later", "y", "z", "a"), status=2)
+    assert "Nothing of the cap is left" in node.command("ledger").out

@@ -56,7 +56,7 @@ def test_the_review_says_what_leaves_who_sees_it_and_what_would_remain(site, nod
         "The server sees the noisy totals",
         "cannot be recalled",
         "at most 1 of the other hospitals",
-        "which would leave ε = 7.003 and δ = 9e-05",
+        "room for seven more studies like this one",
         f"{site.server.identities()['b']}  b (new)",
         "Confirm the digest with every listed hospital, outside dopafed",
     ):
@@ -133,7 +133,7 @@ def test_a_restore_closes_open_studies_and_blocks_new_ones_until_the_spending_is
     with pytest.raises(UserError, match="already closed"):
         approve(node, before, None)
     approve(node, digest, None)
-    assert "Left: ε = 1.003 of 10, δ = 7e-05" in spending(node)
+    assert "Left: ε = 1.003 of 10, δ = 5e-05" in spending(node)
     with pytest.raises(UserError, match=r"has only ε = 1\.003"):
         approve(node, propose(), None)
 
@@ -146,6 +146,7 @@ def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node
     done = dopafed("node", "ledger", "--restored", "--spent", 4, "--spent-delta", 1e-5, "--json", "--verify", *home)
     statement, head = json.loads(done.stdout), "0" * 64
     assert [entry["kind"] for entry in statement["entries"]][1:] == [
+        "rule",
         "approval",
         "release",
         "release",
@@ -156,7 +157,7 @@ def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node
         head = hashlib.sha256(f"{head}\n{entry['time']}\n{entry['body']}".encode()).hexdigest()
         assert entry["hash"] == head
     assert head in done.stderr
-    assert (statement["datasets"][0]["epsilon_left"], statement["studies"][0]["releases"]) == (6, 2)
+    assert (statement["datasets"][0]["epsilon_charged"], statement["studies"][0]["releases"]) == (4, 2)
     assert "training: 2, from " in spending(node)
 
 

@@ -58,7 +58,7 @@ def test_a_hospital_lost_during_voting_does_not_lose_the_stage(site, cells, tmp_
     assert result.student.test.auc > 0.8
     node = site.nodes["a"]
     assert node.ledger().accounts()[job.study.digest].releases == 5
-    assert node.ledger().remaining("data")[0] == pytest.approx(10 - result.privacy.epsilon)
+    assert node.ledger().caps().own_spending("data")[0] == pytest.approx(result.privacy.epsilon)
     assert read_result(node.run_folder(job.study)) == result
     assert read_products(node.run_folder(job.study)) == {STUDENT: (job.folder / STUDENT).read_bytes()}
     assert not node.pool_folder(job.study.digest).exists()

@@ -51,7 +51,7 @@ def test_the_first_query_is_the_earlier_model_and_its_hash_is_in_the_study(study
     assert terms.stage("statistics").dimension == 3
     words = "\n".join(describe(terms))
     assert terms.start_from in words
-    assert "has its own guarantee" in words
+    assert "which this ε does not cover" in words
 
     training = Training(
         terms, terms.stage("training"), {}, server_statistics(terms, {}), job.inputs.pool, job.checkpoint

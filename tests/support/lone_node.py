@@ -74,3 +74,6 @@ class LoneNode:
 
     def left(self):
         return {dataset["name"]: round(dataset["epsilon_left"], 1) for dataset in self.statement()["datasets"]}
+
+    def charged(self):
+        return {dataset["name"]: round(dataset["epsilon_charged"], 1) for dataset in self.statement()["datasets"]}

@@ -16,14 +16,19 @@ from dopafed_client.boundary.entries import (
     Conversion,
     Dataset,
     Entry,
+    Failure,
     OtherNumbering,
     Overlap,
+    Release,
     Restored,
     Spent,
 )
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.rules import RULES, Budget, Charge, RuleName, decimal, room_for
 from dopafed_common.privacy.stage import Unit
+
+# No study has a smaller δ, and the closed forms are not checked below it.
+_LEAST_DELTA = 1e-12
 
 
 class Measure(NamedTuple):
@@ -73,7 +78,12 @@ class Caps:
         self.other_numberings: dict[str, set[str]] = defaultdict(set)
         self.rules: dict[str, RuleName] = {}
         """Those on record. A dataset that has studies and no rule keeps plain sums."""
-        self._conversions: dict[tuple[str, Measure], float] = {}
+        self._epsilons: dict[tuple[str, Measure], float] = {}
+        """Each study's charge, in each measure that it has been accounted in."""
+        self._begun: set[str] = set()
+        self._unsure: set[str] = set()
+        """Studies that a backup had only reserved. Others may have run in their place."""
+        self._added_since_restore: set[str] = set()
         self._is_restored = False
         self._unlisted: dict[str, Budget] = defaultdict(lambda: (Fraction(0), Fraction(0)))
         """Spending that the operator entered, beyond that of the studies here."""
@@ -84,10 +94,16 @@ class Caps:
                 self.datasets[entry.name] = entry
                 if self._is_restored:  # It may have been added, and have spent, since the backup.
                     self.blocked.add(entry.name)
+                    self._added_since_restore.add(entry.name)
+            case Approval():
+                self._epsilons[entry.digest, self._measure_on_record(entry.dataset)] = entry.epsilon
+            case Release() | Failure():
+                self._begun.add(entry.digest)
             case CapRule():
                 self.rules[entry.dataset] = entry.rule
             case Restored():
                 self._is_restored, self.blocked = True, set(self.datasets)
+                self._unsure |= {approval.digest for approval in self._charged()} - self._begun
             case Spent():
                 (epsilon, delta), before = self.own_spending(entry.dataset), self._unlisted[entry.dataset]
                 more = decimal(entry.epsilon) - epsilon, decimal(entry.delta) - delta
@@ -98,7 +114,7 @@ class Caps:
                 pairs[entry.dataset].add(entry.other)
                 pairs[entry.other].add(entry.dataset)
             case Conversion():
-                self._conversions[entry.digest, Measure(entry.unit, entry.colluders, entry.covered)] = entry.epsilon
+                self._epsilons[entry.digest, Measure(entry.unit, entry.colluders, entry.covered)] = entry.epsilon
 
     def group(self, *names: str) -> list[str]:
         """These datasets first, and then all that share a cap with them."""
@@ -112,44 +128,52 @@ class Caps:
 
     def open_rules(self, cap: Dataset, group: Collection[str]) -> list[RuleName]:
         """The rules that `cap` may have. There is a choice only while its group has spent and reserved nothing."""
-        studies = self.studies(group)
-        if cap.plain_sums:
+        studies, rule = self.studies(group), None
+        if cap.plain_sums or cap.delta_cap < _LEAST_DELTA:
             return ["sums"]
-        if not studies:
-            return ["both"] if any(any(self._unlisted[name]) for name in group) else ["filter", "sums"]
-        if cap.name in self.rules or self.studies([cap.name]):
-            return [self.rules.get(cap.name, "sums")]
-        return [self.rules.get(studies[0].dataset, "sums")]  # It is new to patients whose rule was chosen already.
+        if studies:  # A dataset that is new to patients who have been in a study takes the rule that they have.
+            is_new = cap.name not in self.rules and not self.studies([cap.name])
+            rule = self.rules.get(studies[0].dataset if is_new else cap.name, "sums")
+        # Forgotten spending is known to be in covers only if its own dataset is known to have had the filter.
+        forgotten = [self.rules.get(name) for name in group if any(self._forgotten(name))]
+        if rule != "sums" and forgotten and {rule, *forgotten} != {"filter"}:
+            return ["both"]
+        return [rule] if rule else ["filter", "sums"]
+
+    def may_have_changed_rule(self, name: str) -> bool:
+        """Whether a history that this ledger has forgotten could have given the cap another rule than it has here."""
+        has_rule = name in self.rules or bool(self.studies([name]))
+        is_fixed = has_rule and any(approval.digest in self._begun for approval in self.studies(self.group(name)))
+        return not self.datasets[name].plain_sums and (name in self._added_since_restore or not is_fixed)
 
     def balance(self, cap: Dataset, group: Collection[str] | None = None, rule: RuleName | None = None) -> Balance:
         """What the spending of its group comes to for `cap`. A cap with a choice of rules is shown with plain sums."""
         group = self.group(cap.name) if group is None else group
         balance = Balance(cap, rule or self.open_rules(cap, group)[-1], [])
-        found = [self.charge(approval, balance.measure) for approval in self.studies(group)]
+        # The filter charges two small studies less than one of their sum, so what is uncertain is taken as one study.
+        lumped = self._unsure if balance.measure.covered else set()
+        found = [self.charge(one, balance.measure) for one in self.studies(group) if one.digest not in lumped]
         charges, is_known = [charge for charge in found if charge], None not in found
         for name in group:
-            if any(unlisted := self._unlisted[name]):
-                charges.append(Charge(*unlisted, is_sampled=True))
-                # An ε that holds against more colluders holds against fewer, and a cover's ε holds without the filter.
-                own, wanted = self._measure_of(name), balance.measure
-                suits = own.unit == wanted.unit and own.colluders >= wanted.colluders and own.covered >= wanted.covered
-                is_known &= suits or not unlisted[0]
+            if any(lump := self._forgotten(name) if lumped else self._unlisted[name]):
+                charges.append(Charge(*lump, is_sampled=True))
+                # An ε that holds against more colluders holds against fewer.
+                own = self.datasets[name]
+                is_known &= not lump[0] or (own.unit == cap.unit and own.colluders >= cap.colluders)
         return balance._replace(charges=charges, is_known=is_known)
 
     def charge(self, approval: Approval, measure: Measure) -> Charge | None:
         """None if the ledger has no bound for the study in that measure."""
-        is_own = self._measure_of(approval.dataset) == measure
-        epsilon = approval.epsilon if is_own else self._conversions.get((approval.digest, measure))
+        epsilon = self._epsilons.get((approval.digest, measure))
         return None if epsilon is None else Charge.of(epsilon, approval.privacy.delta, approval.stages)
 
     def own_spending(self, name: str) -> Budget:
         """The plain sums of a dataset's own charges, whatever its rule."""
-        studies, (epsilon, delta) = self.studies([name]), self._unlisted[name]
-        epsilon += sum(decimal(approval.epsilon) for approval in studies)
-        return epsilon, delta + sum(decimal(approval.privacy.delta) for approval in studies)
+        return _added(self._unlisted[name], self.studies([name]))
 
     def check_rule(self, entry: CapRule) -> None:
-        if entry.rule not in self.open_rules(self.datasets[entry.dataset], self.group(entry.dataset)):
+        rules = self.open_rules(self.datasets[entry.dataset], self.group(entry.dataset))
+        if entry.rule not in rules and not (entry.rule == "both" and self.may_have_changed_rule(entry.dataset)):
             raise UserError(f"The cap of {entry.dataset!r} has been charged, so its rule can no longer change.")
 
     def check_approval(self, approval: Approval) -> None:
@@ -158,13 +182,10 @@ class Caps:
         for cap in (self.datasets[name] for name in group):
             self.check_rule(entry := CapRule(dataset=cap.name, rule=self.rules.get(cap.name, "sums")))
             balance = self.balance(cap, group, entry.rule)
-            cost = (
-                approval.epsilon
-                if balance.measure == own
-                else self._conversions.get((approval.digest, balance.measure))
+            stated = Charge.of(approval.epsilon, approval.privacy.delta, approval.stages)
+            self.require_room(
+                approval.dataset, balance, stated if balance.measure == own else self.charge(approval, balance.measure)
             )
-            charge = None if cost is None else Charge.of(cost, approval.privacy.delta, approval.stages)
-            self.require_room(approval.dataset, balance, charge)
 
     def require_room(self, name: str, balance: Balance, charge: Charge | None) -> None:
         """For a study on the dataset `name`."""
@@ -174,7 +195,7 @@ class Caps:
             raise UserError(
                 f"This node was restored from a backup. First enter what {cap.name!r} has spent, even if that is "
                 f"0: dopafed node ledger --dataset {cap.name} --spent EPSILON --spent-delta DELTA\n"
-                "Count in what was spent on any dataset with patients in common that this node has forgotten."
+                "If this node has forgotten a dataset with patients in common, add it again, or count its spending in."
             )
         if charge is None:
             raise UserError(
@@ -199,9 +220,14 @@ class Caps:
                 "Enter the whole spending, that included."
             )
 
-    def _measure_of(self, name: str) -> Measure:
-        cap = self.datasets[name]
-        return Balance(cap, self.open_rules(cap, self.group(name))[-1], []).measure
+    def _forgotten(self, name: str) -> Budget:
+        """The entered spending that no release here accounts for."""
+        return _added(self._unlisted[name], [one for one in self.studies([name]) if one.digest in self._unsure])
 
     def _measure_on_record(self, name: str) -> Measure:
         return Balance(self.datasets[name], self.rules.get(name, "sums"), []).measure
+
+
+def _added(budget: Budget, studies: Collection[Approval]) -> Budget:
+    epsilon, delta = sum(decimal(one.epsilon) for one in studies), sum(decimal(one.privacy.delta) for one in studies)
+    return budget[0] + epsilon, budget[1] + delta

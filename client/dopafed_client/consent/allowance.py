@@ -27,7 +27,7 @@ def further_studies(caps: Caps, name: str) -> tuple[int, str] | None:
 
 def allowance(caps: Caps, name: str) -> list[str]:
     balance, (epsilon, delta) = caps.balance(caps.datasets[name]), caps.own_spending(name)
-    if not balance.charges:
+    if not balance.used:
         return ["Nothing of the cap is spent."]
     further = further_studies(caps, name)
     return [

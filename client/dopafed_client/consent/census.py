@@ -17,7 +17,7 @@ from pydantic import Field
 
 from dopafed_client.boundary.entries import Dataset, IdsAccepted, OtherNumbering, Overlap
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.consent.charges import record_conversions
+from dopafed_client.consent.charges import record_conversions, record_rules
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.identity import Doubt, doubts_about, normalised, refusal
 from dopafed_common.data.records import Listing
@@ -84,6 +84,7 @@ def take_census(
         ledger.record(dataset)
     for entry in (*decisions, *(Overlap(dataset=name, other=other) for other in overlaps)):
         ledger.record(entry)
+    record_rules(ledger, caps.group(name))
     record_conversions(home, ledger, caps.group(name))
     accepted |= {_doubt_hash(key, doubt) for doubt in doubts}
     now = PatientHashes(patients=sorted(patients), accepted=sorted(accepted))

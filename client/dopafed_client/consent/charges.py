@@ -68,12 +68,23 @@ def quotes(terms: Terms, caps: Caps, name: str) -> list[Quote]:
 def record_quotes(ledger: Ledger, study: Study, found: list[Quote]) -> None:
     """Record what the ledger needs before it can check the study's approval: each cap's rule, and each charge."""
     for quote in found:
-        cap, rule = quote.before.cap, quote.before.rule
-        if ledger.caps().rules.get(cap.name, "sums" if ledger.caps().studies([cap.name]) else None) != rule:
-            ledger.record(CapRule(dataset=cap.name, rule=rule))
+        _record_rule(ledger, quote.before)
     for measure, cost in {quote.before.measure: quote.charge for quote in found}.items():
         if measure != found[0].before.measure:
             ledger.record(Conversion(digest=study.digest, epsilon=float(cost.epsilon), **measure._asdict()))
+
+
+def record_rules(ledger: Ledger, group: list[str]) -> None:
+    """Record the rule of each cap that has come to share patients who have been in a study."""
+    if (caps := ledger.caps()).studies(group):
+        for name in group:
+            _record_rule(ledger, caps.balance(caps.datasets[name], group))
+
+
+def _record_rule(ledger: Ledger, balance: Balance) -> None:
+    name, caps = balance.cap.name, ledger.caps()
+    if caps.rules.get(name, "sums" if caps.studies([name]) else None) != balance.rule:
+        ledger.record(CapRule(dataset=name, rule=balance.rule))
 
 
 def record_conversions(home: NodeHome, ledger: Ledger, group: list[str], *new: Dataset) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 
-from dopafed_client.boundary.entries import Policy, Restored, Spent
+from dopafed_client.boundary.entries import CapRule, Policy, Restored, Spent
 from dopafed_client.consent.approval import chosen_dataset
 from dopafed_client.home.folder import NodeHome
 
@@ -25,4 +25,7 @@ def mark_restored(home: NodeHome) -> None:
 def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:
     with closing(home.ledger()) as ledger:
         values = {"dataset": chosen_dataset(ledger, dataset).name, "epsilon": epsilon, "delta": delta}
-        ledger.record(Spent.checked(values, "The spending"))
+        ledger.check(spent := Spent.checked(values, "The spending"))
+        if (spent.epsilon or spent.delta) and ledger.caps().may_have_changed_rule(spent.dataset):
+            ledger.record(CapRule(dataset=spent.dataset, rule="both"))
+        ledger.record(spent)

@@ -115,7 +115,7 @@ def as_json(home: NodeHome) -> str:
 def _charging(caps: Caps, name: str) -> dict[str, object]:
     balance, further = caps.balance(caps.datasets[name]), further_studies(caps, name)
     return {
-        "rule": balance.rule if balance.charges else None,
+        "rule": balance.rule if balance.used else None,
         "share_spent": float(balance.used),
         "further_studies": further and further[0],
     } | dict(zip(("epsilon_charged", "delta_charged"), map(float, caps.own_spending(name)), strict=True))

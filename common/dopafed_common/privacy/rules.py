@@ -53,7 +53,9 @@ class _GaussianFilter:
     """The squares of the covers' μ add up. Half of the cap's δ gives their limit, and half pays for their tails."""
 
     def used(self, cap: Budget, charges: Sequence[Charge]) -> tuple[Fraction, ...]:
-        squares = sum(Fraction(_mu(one.epsilon, one.delta) * (1 + _MARGIN)) ** 2 for one in charges if one.epsilon)
+        # Spending that an operator entered may lack its δ. The largest that the cap allows gives the largest μ.
+        mus = (_mu(one.epsilon, one.delta or cap[1]) for one in charges if one.epsilon)
+        squares = sum(Fraction(mu * (1 + _MARGIN)) ** 2 for mu in mus)
         tails = sum(one.delta for one in charges if one.is_sampled) * decimal(TAIL_SHARE)
         return squares / Fraction(_mu(cap[0], cap[1] / 2)) ** 2, tails / (cap[1] / 2)
 
@@ -94,5 +96,5 @@ def decimal(value: float) -> Fraction:
 
 
 def _mu(epsilon: Fraction, delta: Fraction) -> float:
-    # An operator can enter a δ of 0. No study has one below 1e-12, so its ε was stated at no smaller one.
+    """An operator can enter a δ that no study has, and that the closed form cannot take."""
     return gaussian_mu(float(epsilon), min(max(float(delta), 1e-13), 0.999))

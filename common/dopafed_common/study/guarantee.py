@@ -116,9 +116,7 @@ def in_words(stated: Guarantee) -> list[str]:
     if stated.hospitals_per_patient > 1:
         lines.append(f"  This holds for one {stated.unit} at up to {stated.hospitals_per_patient} of the hospitals.")
     if stated.start_from:
-        lines.append(
-            "  This is what the study adds. The model also holds the earlier one, which has its own guarantee."
-        )
+        lines.append("  This is what the study adds. The model also holds an earlier one, which this ε does not cover.")
     if stated.trusts_superlink:
         lines.append("  A Flower SuperLink ships the hospitals' code: ε holds only if its operator ships dopafed's.")
     return lines

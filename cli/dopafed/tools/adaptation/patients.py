@@ -9,8 +9,11 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
 from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
+from dopafed_common.data.identity import normalised
+from dopafed_common.data.inspection import inspect_or_refuse
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.reading import Reading
+from dopafed_common.data.records import Listing, Record
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Study, Terms
@@ -73,16 +76,14 @@ def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
 def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | None) -> LocalImages:
     """`approved` are the files that the study had at this hospital, if that is known."""
     listing, notes = terms.model.task.listing(data, reading, terms.classes), []
-    trained = [file for file in approved.files if not file.held_out] if approved else []
-    seen = {file.sha256 for file in trained} | {file.patient for file in trained if file.patient}
-    unseen = {r for r in listing.records if not seen or (r.patient not in seen and content_hash(r.path) not in seen)}
+    unseen = _unseen(listing, approved) if approved else set(listing.records)
+    if approved is None:
+        notes.append(
+            "Only a run folder in a node's home knows who trained the study. If any of the scored patients did, the "
+            "shared and the adapted scores lean high."
+        )
     if listing.has_splits or len(unseen) == len(listing.records):
         source = "the split 'test'" if listing.has_splits else "a fifth of the data"
-        if not listing.has_splits and approved is None:
-            notes.append(
-                "The data has no splits. If the study trained on the scored patients, the shared and the adapted "
-                "scores lean high. `simulate` holds out the same fifth, and a node's run folder knows who was held out."
-            )
         records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window).records
         training, test = ([r for r in records if r.split in splits] for splits in (("train", "val"), ("test",)))
         scored = [record for record in test if record in unseen or not listing.has_splits]
@@ -106,6 +107,22 @@ def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | Non
         for side in (training, scored)
     )
     return LocalImages(next(sides), next(sides), source, notes)
+
+
+def _unseen(listing: Listing, approved: FileList) -> set[Record]:
+    """The records of the patients who did not train the study: none has its id or any of its pictures."""
+    trained = [file for file in approved.files if not file.held_out]
+    ids = {normalised(file.patient) for file in trained if file.patient}
+    if ids and not listing.has_patients:
+        raise UserError(
+            f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
+            "being scored. Give the same options as at `node add`, such as --patient-column, or leave out DATA."
+        )
+    pictures = {file.sha256 for file in trained} | {file.pixels for file in trained}
+    found = zip(listing.records, inspect_or_refuse([record.path for record in listing.records]), strict=True)
+    seen = [record for record, one in found if one.sha256 in pictures or one.pixels in pictures]
+    ids |= {normalised(record.patient) for record in seen if record.patient}
+    return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - set(seen)
 
 
 def _is_unchanged(path: str, sha256: str) -> bool:

@@ -115,6 +115,8 @@ def _adapted(
         notes.append(
             "The study began from an earlier model. If that trained on the scored patients, two scores lean high."
         )
+    if terms.privacy.hospitals_per_patient > 1:
+        notes.append("A patient who is scored here may have trained the study at another hospital.")
     adaptation = Adaptation(
         study=terms.name,
         digest=study.digest,

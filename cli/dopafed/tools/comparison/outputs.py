@@ -33,7 +33,12 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
     for row in rows:
         if row.own_models:
             caption, hospitals = by_hospital(row.own_models)
-            parts += ["", f"{caption}, with dopafed at ε = {row.epsilon:g}", "", *as_table(hospitals)]
+            parts += [
+                "",
+                f"{caption}, with dopafed at ε = {row.epsilon:g}. Alone and Adapted are not private.",
+                "",
+                *as_table(hospitals),
+            ]
     return "\n".join(parts)
 
 
@@ -51,7 +56,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         "results": [
             {"method": row.method.key, "epsilon": row.epsilon, "setting": asdict(row.setting), "runs": row.runs}
             | {name: mean(values) if (values := row.values(name)) else None for name in MEASURES}
-            | ({"hospitals": row.own_models.model_dump()["hospitals"]} if row.own_models else {})
+            | ({"own_models": row.own_models.model_dump()} if row.own_models else {})
             for row in rows
         ],
     }

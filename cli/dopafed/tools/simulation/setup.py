@@ -97,6 +97,8 @@ def share_out(
             f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
             "the ids, give the real ones in a column, or protect single images with --patient-column none."
         )
+    if plan.training.start_from and not listing.has_splits:
+        log.warning("The data has no splits. Use the earlier run's seed, or its model has trained on the test images.")
     listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
     if not (training := listing.split("train")):
         raise UserError(f"{listing.source} has no images to train on.")
