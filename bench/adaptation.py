@@ -48,7 +48,14 @@ CASES = {
     "aptos-600": Case("aptos", 3, 3, images=600),
     "covid-ct": Case("covid-ct", 3, 3),
 }
-NEIGHBOURS: list[dict[str, Any]] = []
+NEIGHBOURS: list[dict[str, Any]] = [
+    {"caution": 0.0},
+    {"caution": 4.0},
+    {"temperature": 1.0},
+    {"temperature": 4.0},
+    {"whitening": 0.0},
+    {"whitening": 0.5},
+]
 
 
 def data_of(folder: Path, case: Case, seed: int) -> ComparisonData:

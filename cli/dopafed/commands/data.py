@@ -10,7 +10,7 @@ from dopafed.commands.overruling import AcceptIds
 from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
 from dopafed_common.errors import UserError
 
-app = command_group("AttentionPicture at a dataset before any study does. Nothing leaves this machine.")
+app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
 
 
 @app.command()

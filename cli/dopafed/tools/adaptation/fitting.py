@@ -29,9 +29,10 @@ class Recipe:
     whitening: float = 0.25
     """The power of its deviation by which each principal component is divided."""
     bias: float = 1.0
-    temperature: float = 1.0
+    temperature: float = 2.0
     """A setting whose squared error over all patients is larger by this much weighs e times less."""
-    caution: float = 0.0
+    caution: float = 1.5
+    """The squared error that each unit of weight on the shared logits must save, since validation overrates them."""
 
 
 DEFAULT_RECIPE = Recipe()
