@@ -33,7 +33,6 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "covid-ct, by image": ("covid-ct", {"privacy.unit": "image"}, {}),
     "fracture": ("fracture", {}, {}),
     "fracture, body parts": ("fracture", {}, {"label_column": "body_part"}),
-    "malaria, by patient": ("malaria", {"model.image_size": 112}, {}),
 }
 PATIENTS, EPSILONS, NO_NOISE = (60, 180, 600, 2000), (0.5, 1, 3, 8), 1000
 

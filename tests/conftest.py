@@ -16,7 +16,7 @@ SLOWEST = ["deployment", "superlink", "simulate", "tutorial", "rounds", "compose
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
     *("study_file", "approval", "ledger", "masks", "shared_caps", "stored_proposals", "votes", "balance", "tables"),
-    *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores"),
+    *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores", "volumes", "layouts"),
 }
 
 

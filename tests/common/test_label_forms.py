@@ -193,7 +193,7 @@ def test_an_archived_images_hash_never_changes(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
-        ({"train_images": np.zeros((2, 8, 8, 8), np.uint8)}, "Volumes are not read"),
+        ({"train_images": np.zeros((2, 8, 8, 4), np.uint8)}, "1 or 3 channels"),
         ({"train_images": np.zeros((2, 8, 8))}, "should be uint8"),
         ({"train_images": np.zeros((2, 8, 8), np.uint8), "train_labels": np.zeros(3)}, "a row for each of the 2"),
         ({"train_images": np.zeros((1, 8, 8), np.uint8), "train_labels": np.array([{}])}, "allow_pickle"),

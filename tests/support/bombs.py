@@ -19,7 +19,7 @@ from pydicom import uid
 from capped import GIB, cap, peak_memory
 from dicoms import write_dicom
 from dopafed_common.data import parallel
-from dopafed_common.data.inspection import inspect, inspect_or_refuse
+from dopafed_common.data.inspection import all_readable, inspect
 from dopafed_common.data.listing import survey
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
@@ -133,7 +133,7 @@ def _read(path):
         return read_plan(path).name
     if path.suffix in (".csv", ".xlsx", ".npz"):
         return len(survey(path).records)
-    return inspect_or_refuse([path])[0].pixels
+    return all_readable(inspect([path]))[0].pixels
 
 
 if __name__ == "__main__":

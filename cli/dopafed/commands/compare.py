@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dopafed.commands import options
-from dopafed.commands.reading import ReadingFlags, with_reading
+from dopafed.commands.reading import PerOption, ReadingFlags, with_reading
 from dopafed_common.errors import UserError
 
 
@@ -29,6 +29,7 @@ def compare(
     image_size: options.ImageSize = None,
     checkpoint: options.Checkpoint = None,
     tune: options.TuneOption = None,
+    per: PerOption = None,
     partition: options.Partition = "iid",
     seed: Annotated[int | None, typer.Option(help="Fixes everything, the simulated noise too. Default: 0.")] = None,
     device: options.DeviceOption = options.Device.cpu,
@@ -52,6 +53,7 @@ def compare(
         "model.image_size": image_size,
         "model.checkpoint": checkpoint and str(checkpoint),
         "model.tune": tune,
+        "model.per": per,
         "training.seed": seed,
         "evaluation.share": 0.0,
     }

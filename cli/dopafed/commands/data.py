@@ -7,7 +7,18 @@ import typer
 
 from dopafed.commands.options import Data, command_group
 from dopafed.commands.overruling import AcceptIds
-from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
+from dopafed.commands.reading import (
+    BodyPart,
+    CtWindowOption,
+    Description,
+    Modality,
+    MultiLabel,
+    PerOption,
+    ReadingFlags,
+    parsed_series,
+    parsed_window,
+    with_reading,
+)
 from dopafed_common.errors import UserError
 
 app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
@@ -26,6 +37,10 @@ def check(
     ] = None,
     multi_label: MultiLabel = None,
     ct_window: CtWindowOption = None,
+    per: PerOption = None,
+    modality: Modality = None,
+    body_part: BodyPart = None,
+    series: Description = None,
     accept_ids: AcceptIds = None,
     *,
     reading: ReadingFlags,
@@ -37,14 +52,14 @@ def check(
     from dopafed.tools.checking.verdict import Demands, check_data
     from dopafed_common.data.reading import Reading
 
-    demands = Demands.of(study, multi_label, parsed_window(ct_window))
+    demands = Demands.of(study, multi_label, parsed_window(ct_window), per, parsed_series(modality, body_part, series))
     if contact_sheet:
         refuse_place(contact_sheet, data)
     with showing() as progress:
         verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
     typer.echo(as_json(verdict) if json else in_words(verdict))
     if contact_sheet and verdict.records:
-        write_sheet(verdict.records, demands, contact_sheet)
+        write_sheet(verdict, demands, contact_sheet)
         typer.echo(f"Wrote {contact_sheet}. It shows patients' images, so keep it with them.", err=True)
     if count := len(verdict.problems):
         raise UserError(f"The data has {count:,} problem{'s' * (count > 1)}.")

@@ -15,7 +15,18 @@ import typer
 from dopafed.commands import audit, compare, data, node, options, server, study, trial, use
 from dopafed.commands.arguments import with_checked_arguments
 from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, command_group
-from dopafed.commands.reading import CtWindowOption, MultiLabel, ReadingFlags, parsed_window, with_reading
+from dopafed.commands.reading import (
+    BodyPart,
+    CtWindowOption,
+    Description,
+    Modality,
+    MultiLabel,
+    PerOption,
+    ReadingFlags,
+    parsed_series,
+    parsed_window,
+    with_reading,
+)
 from dopafed_common.data.links import LOOP
 from dopafed_common.errors import RunError, UserError
 
@@ -73,6 +84,10 @@ def simulate(
     ] = None,
     multi_label: MultiLabel = None,
     ct_window: CtWindowOption = None,
+    per: PerOption = None,
+    modality: Modality = None,
+    body_part: BodyPart = None,
+    series: Description = None,
     adapt: Annotated[bool, typer.Option(help="Score each hospital's own model, alone and adapted.")] = True,
     *,
     reading: ReadingFlags,
@@ -103,6 +118,8 @@ def simulate(
         ordered=None if ordered is None else [name.strip() for name in ordered.split(",")],
         multi_label=multi_label,
         ct_window=parsed_window(ct_window),
+        per=per,
+        series=parsed_series(modality, body_part, series),
         reading=reading,
         adapt=adapt,
     )

@@ -8,7 +8,7 @@ import typer
 
 from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit, command_group
 from dopafed.commands.overruling import AcceptIds, OtherNumbering, parsed_overruling
-from dopafed.commands.reading import Aliases, ReadingFlags, parsed_aliases, with_reading
+from dopafed.commands.reading import Aliases, PerOption, ReadingFlags, SeriesAliases, parsed_aliases, with_reading
 from dopafed.places import home_folder
 from dopafed_common.errors import UserError
 
@@ -62,6 +62,10 @@ def add(
     plain_sums: Annotated[
         bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
     ] = False,
+    per: PerOption = None,
+    multi_label: Annotated[
+        bool, typer.Option("--multi-label", help="An image can have several findings, such as one in each row.")
+    ] = False,
     accept_ids: AcceptIds = None,
     other_numbering: OtherNumbering = None,
     home: Home = None,
@@ -71,12 +75,13 @@ def add(
     """Register a dataset, with its lifetime privacy cap. Every image is decoded, and the ids are checked."""
     from dopafed.display import showing
     from dopafed_client.consent.approval import add_dataset, checked_listing
+    from dopafed_common.data.per import Scope, per_named
     from dopafed_common.data.reading import Reading
 
-    node, how = _node(home), Reading.checked(reading, "The command")
+    node, how = _node(home), Reading.checked(reading | {"multi_label": multi_label}, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
     with showing() as progress:
-        listing, inspected = checked_listing(data, how, progress)
+        listing, inspected = checked_listing(data, how, progress, Scope(per_named(per)))
         dataset = add_dataset(
             node,
             name,
@@ -93,7 +98,7 @@ def add(
     patients = f" of {len({r.patient for r in listing.split('train')}):,} patients" if listing.has_patients else ""
     typer.echo(" ".join(listing.notes), err=True)
     typer.echo(
-        f"Added {name}: {len(listing.split('train')):,} images{patients}, "
+        f"Added {name}: {len(listing.split('train')):,} {listing.per}s{patients}, "
         f"capped at ε = {epsilon_cap:g} and δ = {delta_cap:g} by {dataset.unit}."
     )
 
@@ -126,6 +131,7 @@ def approve(
         bool, typer.Option("--changed-keys", help="Accept fingerprints that have changed, once you know why.")
     ] = False,
     alias: Aliases = None,
+    series_alias: SeriesAliases = None,
     even_if_empty: Annotated[
         bool, typer.Option("--even-if-empty", help="Take part even if no patient is left to train.")
     ] = False,
@@ -144,6 +150,7 @@ def approve(
             dataset,
             changed_keys=changed_keys,
             aliases=parsed_aliases(alias),
+            series_aliases=parsed_aliases(series_alias, "--series-alias"),
             overruling=parsed_overruling(accept_ids, other_numbering),
             even_if_empty=even_if_empty,
             progress=progress,

@@ -13,6 +13,7 @@ from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 
 class Unit(StrEnum):
     patient = "patient"
+    exam = "exam"
     image = "image"
 
 
@@ -59,7 +60,7 @@ TuneOption = Annotated[
     str | None,
     typer.Option(click_type=click.Choice(TUNINGS), help="Train the backbone too. Default: only a head on it."),
 ]
-ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, or 32 for cnn.")]
+ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, 112 for volumes, or 32 for cnn.")]
 Partition = Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")]
 
 

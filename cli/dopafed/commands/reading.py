@@ -28,15 +28,31 @@ MultiLabel = Annotated[
     bool | None,
     typer.Option("--multi-label/--single-label", help="Whether an image can have several findings. Default: as found."),
 ]
+SeriesAliases = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=MEANING", help="What a series description or a body part of yours means. Repeatable."),
+]
+# Importing the table would slow down every command's start. A study's plan checks the name.
+PerOption = Annotated[
+    str | None, typer.Option(metavar="image|exam|volume", help="What has one label. Default: image, if it can be.")
+]
+Modality = Annotated[str | None, typer.Option(metavar="NAME", help="Use only DICOM series of this modality.")]
+BodyPart = Annotated[str | None, typer.Option(metavar="NAME", help="Use only DICOM series of this body part.")]
+Description = Annotated[
+    str | None, typer.Option(metavar="PATTERN", help="Use only DICOM series with this description, such as '*lung*'.")
+]
 _FLAGS = {
-    "file_column": _text("NAME", "The column that names the images."),
+    "file_column": _text("NAME", "The column that names the images, folders or DICOM exams; or several, as A,B."),
     "label_column": _text("NAME", "The column with the class, or with the findings."),
     "finding_columns": _text("A,B,...", "Or a column for each finding."),
     "patient_column": _text("NAME", "The column with the patient; 'none' for no ids, not even DICOM's."),
     "patient_pattern": _text("REGEX", "Or find the patient in the file's name, such as '^([0-9]+)_'."),
+    "patient_field": _text("NAME", "Or take the patient from DICOM's PatientID, PatientName or OtherPatientIDs."),
+    "exam_column": _text("NAME", "The column that says which images make an exam, or 'none'."),
     "split_column": _text("NAME", "The column with the split, or 'none'."),
     "sheet": _text("NAME", "The sheet of an xlsx file."),
     "alias": Aliases,
+    "series_alias": SeriesAliases,
 }
 
 
@@ -48,6 +64,8 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
         if "alias" in given:
             given["aliases"] = parsed_aliases(given.pop("alias"))
+        if "series_alias" in given:
+            given["series_aliases"] = parsed_aliases(given.pop("series_alias"), "--series-alias")
         if "finding_columns" in given:
             given["finding_columns"] = [name.strip() for name in given["finding_columns"].split(",")]
         command(**arguments, reading=given)
@@ -60,16 +78,21 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def parsed_aliases(texts: list[str] | None) -> dict[str, str]:
+def parsed_aliases(texts: list[str] | None, flag: str = "--alias") -> dict[str, str]:
     aliases: dict[str, str] = {}
     for text in texts or ():
         # In a label such as >=5, the sign is part of the name.
         name, meaning = (part.strip() for part in [*re.split("(?<![<>])=", text, maxsplit=1), ""][:2])
         if not meaning:
-            raise UserError(f"--alias should be NAME=CLASS, such as --alias ödem=oedema (found {text!r}).")
+            raise UserError(f"{flag} should be NAME=CLASS, such as {flag} ödem=oedema (found {text!r}).")
         if aliases.setdefault(name, meaning) != meaning:
-            raise UserError(f"--alias gives {name!r} two meanings.")
+            raise UserError(f"{flag} gives {name!r} two meanings.")
     return aliases
+
+
+def parsed_series(modality: str | None, body_part: str | None, description: str | None) -> dict[str, str] | None:
+    given = {"modality": modality, "body_part": body_part, "description": description}
+    return {key: value.strip() for key, value in given.items() if value is not None} or None
 
 
 def parsed_window(text: str | None) -> tuple[float, float] | None:

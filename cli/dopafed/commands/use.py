@@ -46,21 +46,27 @@ def adapt(
     typer.echo(f"{found['warning']} " * json + f"The model, {ADAPTATION} and {REPORT} are in {out}", err=True)
 
 
+@with_reading
 def predict(
     run_dir: RunDir,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images or folders, or for exams a label file.")
+    ],
     student: AsStudent = False,
     attention: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
     ] = None,
     device: DeviceOption = Device.cpu,
+    *,
+    reading: ReadingFlags,
 ) -> None:
-    """Classify images, and print CSV."""
+    """Classify images or exams, and print CSV."""
     from dopafed.tools.prediction import load_model, write_predictions
+    from dopafed_common.data.reading import Reading
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
     _warn(model.warning)
-    write_predictions(model, paths, sys.stdout, attention)
+    write_predictions(model, paths, sys.stdout, attention, Reading.checked(reading, "The command"))
 
 
 @with_reading
@@ -87,7 +93,7 @@ def evaluate(
     _warn(model.warning)
     with showing() as progress:
         scores = evaluation.evaluate(model, data, how, split and split.value, ordered, progress)
-    title = f"Scores on {scores.images:,} images: {scores.source}"
+    title = f"Scores on {scores.images:,} {model.spec.per}s: {scores.source}"
     typer.echo(scores.model_dump_json() if json else "\n".join(in_lines(title, scores)))
     typer.echo("These scores have no noise, so ε does not cover them if you pass them on.", err=True)
     if scores.source != "the split 'test'":
@@ -113,7 +119,7 @@ def export(
 def serve(
     run_dir: RunDir,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The page has no login.")] = "127.0.0.1:8000",
-    max_upload: Annotated[float, typer.Option(metavar="MB", help="The largest image file.")] = 100,
+    max_upload: Annotated[float, typer.Option(metavar="MB", help="The largest upload.")] = 100,
     student: AsStudent = False,
     device: DeviceOption = Device.cpu,
 ) -> None:

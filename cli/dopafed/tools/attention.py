@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.sources import Source, place_of
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.attention import attention_picture
@@ -22,9 +23,9 @@ class PictureFolder:
         self._folder = folder
         self._count = 0
 
-    def add(self, path: Path, inputs: NDArray[np.float32]) -> None:
+    def add(self, source: Source, inputs: NDArray[np.float32]) -> None:
         """Write the next picture. Its name starts with its number, since images in two folders can share a name."""
         self._count += 1
         content = io.BytesIO()
-        attention_picture(self._student, path, inputs).save(content, "PNG")
-        write_whole(self._folder / f"{self._count:04}-{path.stem[:50]}.png", content.getvalue())
+        attention_picture(self._student, source, inputs).save(content, "PNG")
+        write_whole(self._folder / f"{self._count:04}-{place_of(source).stem[:50]}.png", content.getvalue())

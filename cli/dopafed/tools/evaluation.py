@@ -19,7 +19,7 @@ def evaluate(
     model: Classifier, data: Path, reading: Reading, split: str | None, ordered: bool, progress: Progress
 ) -> Scores:
     """`split` may be "all". By default it is the test split if the data has splits."""
-    listing = model.task.listing(data, reading.without_patients(), model.classes)
+    listing = model.task.listing(data, model.spec.input.per.for_scoring(reading), model.classes, model.spec.scope)
     split = split or ("test" if listing.has_splits else "all")
     records = [record for record in listing.records if record.split != "public" and split in ("all", record.split)]
     if not records:
@@ -33,5 +33,8 @@ def evaluate(
         progress("Classifying", done, len(records))
     if problems:  # Scores without them would look better or worse than they are.
         raise listed(MEND, problems)
-    probabilities, source = np.stack(rows), "all labelled images" if split == "all" else f"the split {split!r}"
+    probabilities, source = (
+        np.stack(rows),
+        f"all labelled {model.spec.per}s" if split == "all" else f"the split {split!r}",
+    )
     return model.task.score(probabilities, targets, model.classes, source, ordered)

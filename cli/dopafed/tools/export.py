@@ -20,6 +20,11 @@ from dopafed_common.storage import write_whole
 
 INPUT, OUTPUT = "pixels", "probabilities"
 _TOLERANCE = 1e-3
+_FOR_AN_EXAM = [
+    "Give all the pictures of one exam at once. The model joins them, and answers with one row.",
+    "dopafed.load_model(RUN_DIR).pictures(EXAM) makes them from a file, a folder or a list of files. The page on exams "
+    "and volumes in dopafed's docs gives the method.",
+]
 
 
 class _Whole(nn.Module):
@@ -30,9 +35,12 @@ class _Whole(nn.Module):
         # The exporter looks for weights in submodules.
         self.backbones = nn.ModuleList(filter(None, (vars(part).get("embedding") for part in self.network.modules())))
         self.embedding = classifier.spec.input.layer(classifier.machine)
+        self._is_one_exam = classifier.spec.input.per.has_several_views
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self._probabilities(self.network(self.embedding(pixels), **self._options))
+        inputs = self.embedding(pixels)
+        inputs = inputs.mean(dim=0, keepdim=True) if self._is_one_exam else inputs
+        return self._probabilities(self.network(inputs, **self._options))
 
 
 def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
@@ -90,12 +98,16 @@ def _difference(content: bytes, classifier: Classifier) -> float:
     onnxruntime.disable_telemetry_events()
     size, random = classifier.spec.image_size, np.random.default_rng(0)
     pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
+    kind, inputs = classifier.spec.input, classifier.reader.of_resized(list(pixels))
+    if kind.per.has_several_views:
+        pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
     (theirs,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
-    return float(np.abs(theirs - classifier.classify(classifier.reader.of_resized(list(pixels)))).max())
+    return float(np.abs(theirs - classifier.classify(inputs)).max())
 
 
 def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any]:
     spec, size = classifier.spec, classifier.spec.image_size
+    is_of_exam = spec.input.per.has_several_views
     window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
     return {
         "format": 1,
@@ -108,14 +120,22 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
         "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
         "image_size": size,
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
-        "preprocessing": [
+        "per": spec.per,
+        "series": spec.series and spec.series.model_dump(),
+        "preprocessing": _FOR_AN_EXAM
+        if is_of_exam
+        else [
             f"Decode to upright RGB in [0, 1], as dopafed.load_image(path{window}) does. Eight bits are divided by "
             "255, grey is repeated three times, and DICOM goes through its rescale and window.",
             f"Resize the whole image to {size} by {size}, without cropping. Resize each channel as float32 with "
             "Pillow's bicubic filter, which is antialiased.",
             "Clip to [0, 1], and put the channels first. All further normalisation is inside the model.",
         ],
-        "output": {"name": OUTPUT, "type": "float32", "shape": ["images", len(classifier.classes)]},
+        "output": {
+            "name": OUTPUT,
+            "type": "float32",
+            "shape": [1 if is_of_exam else "images", len(classifier.classes)],
+        },
         "classes": classifier.classes,
         "multi_label": classifier.task.multi_label,
         "balanced": spec.balanced,

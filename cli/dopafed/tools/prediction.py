@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -13,15 +14,24 @@ from numpy.typing import NDArray
 
 from dopafed.places import home_folder
 from dopafed.tools.attention import PictureFolder
+from dopafed.tools.importance import answer_for
 from dopafed_client.home.folder import FOLDER
 from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
 from dopafed_common.data.files import walk
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import left_out_words
+from dopafed_common.data.per import IMAGES, Scope
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.sources import Source, files_of, place_of
+from dopafed_common.data.unlabelled import unlabelled
+from dopafed_common.data.views import View
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.folder import MODEL, STUDENT
+from dopafed_common.terminal import harmless
 
 _ROWS_AT_ONCE = 64
 _FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])""")
@@ -51,11 +61,13 @@ class Answer(NamedTuple):
     label: str
     probabilities: NDArray[np.float32]
     inputs: NDArray[np.float32]
+    view: View | None = None
+    """The image or slice that mattered most, if that was asked."""
 
 
-def classified(model: Classifier, files: Iterable[Path]) -> Iterator[tuple[Path, Answer | ImageError]]:
+def classified(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
     """A few at a time, so that memory does not grow with their number."""
-    waiting = iter(files)
+    waiting = iter(sources)
     while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
         unreadable: dict[int, ImageError] = {}
         inputs = model.reader.read(batch, skip=unreadable.__setitem__)
@@ -64,29 +76,59 @@ def classified(model: Classifier, files: Iterable[Path]) -> Iterator[tuple[Path,
             yield batch[place], unreadable.get(place, answer)
 
 
-def write_predictions(model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None) -> None:
-    """Write a CSV row for every readable image, and a picture in `attention`. Then name those that were not."""
-    pictures = attention and PictureFolder(model, attention)
+def explained(model: Classifier, files: Files) -> Answer:
+    inputs, view = answer_for(model, model.reader.views(files))
+    probabilities = model.classify(inputs[None])
+    return Answer(model.labels(probabilities)[0], probabilities[0], inputs, view)
+
+
+def _each_explained(model: Classifier, exams: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
+    for exam in exams:
+        try:
+            yield exam, explained(model, Files(exam))
+        except ImageError as error:
+            yield exam, ImageError(str(error))
+
+
+def write_predictions(
+    model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None, reading: Reading = AS_FOUND
+) -> None:
+    """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not."""
+    pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.has_several_views
     if missing := [str(path) for path in paths if not path.exists() and not is_in_archive(path)]:
         raise listed("There is nothing at:", missing)
-    files = (file for path in paths for file in _images_at(path))
-    if attention:  # The pictures may lie in a folder that is still to be read.
-        files = (file for file in files if file.parent.resolve() != attention.resolve())
-    if (first := next(files, None)) is None:
-        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
-    rows = csv.writer(output, lineterminator="\n")
-    rows.writerow(["file", "label", *map(as_text, model.classes)])
     problems: list[str] = []
-    for path, found in classified(model, itertools.chain([first], files)):
+    sources = _sources(paths, reading, model.spec.scope, problems)
+    if attention:  # The pictures may lie in a folder that is still to be read.
+        sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
+    if (first := next(sources, None)) is None:
+        raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
+    rows = csv.writer(output, lineterminator="\n")
+    rows.writerow(["file", "label", *map(as_text, model.classes), *["exam", "most_important"] * by_exam])
+    for source, found in (_each_explained if by_exam else classified)(model, itertools.chain([first], sources)):
         if isinstance(found, ImageError):
             problems.append(str(found))
             continue
-        rows.writerow([as_text(str(path)), as_text(found.label), *(f"{chance:.6f}" for chance in found.probabilities)])
+        more = [source.name, found.view.name] if found.view else []
+        probabilities = (f"{probability:.6f}" for probability in found.probabilities)
+        rows.writerow([as_text(str(place_of(source))), as_text(found.label), *probabilities, *map(as_text, more)])
         output.flush()
         if pictures:
-            pictures.add(path, found.inputs)
+            pictures.add(source, found.inputs)
     if problems:
         raise listed("These files got no prediction:", problems)
+
+
+def _sources(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
+    """Plain images need no list, so their rows begin at once."""
+    if scope == IMAGES:
+        yield from (file for path in paths for file in _images_at(path))
+        return
+    for listing in unlabelled(paths, reading, scope):
+        for words in left_out_words(listing):
+            print(harmless(words), file=sys.stderr)
+        problems += listing.problems
+        yield from (record.path for record in listing.records)
 
 
 def _images_at(path: Path) -> Iterable[Path]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.data.inspection import inspect_or_refuse
+from dopafed_common.data.inspection import all_readable, inspect
+from dopafed_common.data.per import PER
 from dopafed_common.data.records import Listing
 from dopafed_common.privacy.assignment import draw
 
@@ -21,7 +22,8 @@ def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) 
         return listing
     identities = [str(record.patient) for record in listing.records]
     if not listing.has_patients:
-        identities = [one.pixels for one in inspect_or_refuse([r.path for r in listing.records], ct_window)]
+        sources = [record.path for record in listing.records]
+        identities = [one.pixels for one in all_readable(inspect(sources, ct_window, per=PER[listing.per]))]
     records = [
         replace(record, split="test" if seeded_draw(seed, "split", identity) < TEST_SHARE else "train")
         for record, identity in zip(listing.records, identities, strict=True)

@@ -199,8 +199,8 @@ class Caps:
             )
         if charge is None:
             raise UserError(
-                f"The cap of {cap.name!r}{shared} is by patient, and this study protects only single images. "
-                'Ask the researcher for a study with unit = "patient".'
+                f"The cap of {cap.name!r}{shared} is by {cap.unit}, and this study has no bound in that unit. "
+                f'Ask the researcher for a study with unit = "{cap.unit}".'
             )
         if not balance.room_for(charge):
             epsilon, delta = balance.left

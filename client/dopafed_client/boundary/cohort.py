@@ -1,4 +1,4 @@
-"""A hospital's approved images in memory, grouped by patient. In a study by image, each image is its own patient."""
+"""A hospital's approved examples in memory, by patient. In a study by image or exam, each is its own patient."""
 
 import itertools
 import logging
@@ -89,7 +89,7 @@ def load_cohort(
         skipped.add(place)
 
     inputs = InputReader(kind, machine, quick=quick).read(
-        [file.path for file in approved.files],
+        [file.source for file in approved.files],
         hashes=[file.sha256 for file in approved.files],
         private=True,
         skip=skip,

@@ -3,11 +3,13 @@
 import io
 import itertools
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
+from dopafed_common.data.sources import Exam, Source
 from dopafed_common.privacy.assignment import grouped
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
@@ -16,9 +18,15 @@ _LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
 _MARKS = {letter: mark for mark, letter in _LETTERS.items()}
 
 
+class Part(NamedTuple):
+    path: str
+    sha256: Hex32
+    pixels: Hex32
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ApprovedFile:
-    """Not a Document, which would take three times the memory."""
+    """One example. It is not a Document, which would take three times the memory."""
 
     path: str
     sha256: Hex32
@@ -28,6 +36,12 @@ class ApprovedFile:
     """A place among the classes, or a letter for each finding."""
     patient: str | None
     held_out: Annotated[bool, Field(exclude_if=unset)] = False
+    parts: Annotated[tuple[Part, ...], Field(exclude_if=unset)] = ()
+    """The files of an exam that has several. `path` then names the exam, and the hashes are of them all."""
+
+    @property
+    def source(self) -> Source:
+        return Exam(self.path, tuple(Path(part.path) for part in self.parts)) if self.parts else Path(self.path)
 
     @property
     def target(self) -> int | list[int]:
@@ -39,24 +53,27 @@ def stored_label(target: Target) -> int | str:
 
 
 _FILE = TypeAdapter(ApprovedFile)
-_START, _END = b'{"format": 2, "files": [\n', b"]}\n"
+_STARTS, _END = tuple(b'{"format": %d, "files": [\n' % version for version in (2, 3)), b"]}\n"
 
 
 class FileList(Document):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     files: list[ApprovedFile]
 
     @classmethod
     def read(cls, content: bytes, what: str) -> "FileList":
-        if not content.startswith(_START):
+        if not content.startswith(_STARTS):
             return cls.checked(content, what)
-        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (_START, _END, b"\n"))
+        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (*_STARTS, _END, b"\n"))
         return cls(files=list(map(_FILE.validate_json, lines)))
 
     def encoded(self) -> bytes:
-        """JSON with a line for each file, so that it is written and read without a tree of it in memory."""
+        """JSON with a line for each file, so that it is written and read without a tree of it in memory.
+
+        Only a list with exams of several files needs format 3.
+        """
         content = io.BytesIO()
-        content.write(_START)
+        content.write(_STARTS[any(file.parts for file in self.files)])
         for place, file in enumerate(self.files):
             content.write(b",\n" * bool(place) + _FILE.dump_json(file))
         content.write(b"\n" + _END)

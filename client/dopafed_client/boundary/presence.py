@@ -2,7 +2,6 @@
 
 import itertools
 from contextlib import suppress
-from pathlib import Path
 
 from dopafed_client.boundary.file_list import FileList
 from dopafed_common.data.files import content_hash
@@ -27,7 +26,7 @@ class Presence:
             return
         for place in itertools.chain([self._witness], range(len(self._files))):
             with suppress(ImageError):
-                if content_hash(Path(self._files[place].path)) == self._files[place].sha256:
+                if content_hash(self._files[place].source) == self._files[place].sha256:
                     self._witness = place
                     return
         raise DataAbsent(

@@ -15,8 +15,9 @@ from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.reuse import refuse_reuse, spent_images
 from dopafed_client.consent.selection import Selection, select_files
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.data.inspection import MEND, Inspected, inspect_or_refuse
-from dopafed_common.data.listing import read_listing
+from dopafed_common.data.inspection import MEND, Inspected, all_readable, inspect_files
+from dopafed_common.data.listing import read_listing, warn_of_guesses
+from dopafed_common.data.per import ANY, PER, Scope
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError, listed
@@ -31,12 +32,18 @@ from dopafed_common.wire.messages import Refused
 log = logging.getLogger(__name__)
 
 
-def checked_listing(data: Path, reading: Reading, progress: Progress) -> tuple[Listing, Sequence[Inspected]]:
-    """A new dataset's records and what decoding found for each. Any problem is refused now, since approval may not."""
-    listing = read_listing(data, reading)
+def checked_listing(
+    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY
+) -> tuple[Listing, Sequence[Inspected]]:
+    """A new dataset's records and what decoding found in each file. A problem is refused now, since approval may not.
+
+    Whether a series makes a volume is not asked yet. A PACS export has many that no study will want.
+    """
+    listing = read_listing(data, reading, scope=scope)
+    warn_of_guesses(listing)
     if not listing.split("train"):
         raise UserError(f"{listing.source} has no images to train on.")
-    return listing, inspect_or_refuse([record.path for record in listing.records], progress=progress)
+    return listing, all_readable(inspect_files(listing.files, progress))
 
 
 def add_dataset(
@@ -53,7 +60,7 @@ def add_dataset(
     overruling: Overruling = NO_OVERRULING,
     inspected: Sequence[Inspected] | None = None,
 ) -> Dataset:
-    """`inspected` is what decoding found for each record, if the caller has decoded them."""
+    """`inspected` is what decoding found for each file, if the caller has decoded them."""
     if unit == "patient" and not listing.has_patients:
         raise UserError(
             f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "
@@ -64,7 +71,7 @@ def add_dataset(
         "path": str(listing.source.parent.resolve() / listing.source.name),
         "epsilon_cap": epsilon_cap,
         "delta_cap": delta_cap,
-        "unit": unit or ("patient" if listing.has_patients else "image"),
+        "unit": unit or ("patient" if listing.has_patients else PER[listing.per].unit),
         "colluders": colluders,
         "reading": reading,
         "plain_sums": plain_sums,
@@ -74,7 +81,7 @@ def add_dataset(
         if ledger.policy().patient_ids and dataset.unit != "patient":
             raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
         ledger.check(dataset)
-        refuse_reuse(spent_images(home, ledger, name), [record.path for record in listing.records], inspected)
+        refuse_reuse(spent_images(home, ledger, name), listing.files, inspected)
         take_census(home, ledger, dataset, listing, overruling)
         if ledger.is_blocked(name):
             log.warning(
@@ -93,12 +100,13 @@ def approve(
     *,
     changed_keys: bool = False,
     aliases: Mapping[str, str] | None = None,
+    series_aliases: Mapping[str, str] | None = None,
     overruling: Overruling = NO_OVERRULING,
     even_if_empty: bool = False,
     may_skip: bool = True,
     progress: Progress = silent,
 ) -> Approval:
-    """Reserve a study's budget, and fix its list of files. `aliases` add to the dataset's, for this study alone.
+    """Reserve a study's budget, and fix its list of files. Both aliases add to the dataset's, for this study alone.
 
     The server sees whether a hospital approves, so a record that does not fit the study is skipped and stops nothing.
     Only a simulation or a trial, whose server has all the data, may turn `may_skip` off.
@@ -114,11 +122,15 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         guarantee(terms)
-        reading, by_patient = dataset.reading.with_aliases(aliases or {}), terms.privacy.unit == "patient"
-        listing = terms.model.task.listing_by_row(Path(dataset.path), reading, terms.classes, by_patient=by_patient)
+        reading, by_patient = (
+            dataset.reading.with_aliases(aliases or {}, series_aliases),
+            terms.privacy.unit == "patient",
+        )
+        listing = terms.model.task.listing_by_row(
+            Path(dataset.path), reading, terms.classes, terms.model.scope, by_patient=by_patient
+        )
         take_census(home, ledger, dataset, listing, overruling)
-        every_image = [*(record.path for record in listing.records), *listing.faulty, *listing.ignored]
-        refuse_reuse(spent_images(home, ledger, dataset.name), every_image)
+        refuse_reuse(spent_images(home, ledger, dataset.name), listing.every_file)
         selection = select_files(listing, terms, home.patient_key(), progress)
         files = selection.files.encoded()
         ledger.check_study(study.digest, terms.privacy)
@@ -142,8 +154,12 @@ def approve(
             raise _nobody_left(dataset, selection)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
+    if listing.unwanted:
+        log.warning(
+            "%s files are not of the series that the study asks for, and are left out.", f"{len(listing.unwanted):,}"
+        )
     if selection.problems:
-        log.warning("%s", _skipped(approval, selection))
+        log.warning("%s", _skipped(approval, selection, f"{terms.model.per}s"))
     return approval
 
 
@@ -161,17 +177,17 @@ def _nobody_left(dataset: Dataset, selection: Selection) -> UserError:
     return listed(
         f"No patient of {dataset.name!r} is left to train this study, so it would spend budget and add only noise. "
         "Nothing has been reserved. Mend the data or give aliases, and approve again. The server sees whether you "
-        "approve, so staying out for this reason can tell it that no patient here has the classes that it asked for. "
-        "To take part all the same, add --even-if-empty.",
+        "approve, so staying out for this reason can tell it that no patient here has the classes or the series that "
+        "it asked for. To take part all the same, add --even-if-empty.",
         [harmless(problem) for problem in selection.problems],
     )
 
 
-def _skipped(approval: Approval, selection: Selection) -> UserError:
+def _skipped(approval: Approval, selection: Selection, things: str) -> UserError:
     return listed(
-        f"The study uses {len(selection.files.files):,} images, and skips {selection.skipped:,} and any rows without a "
-        "file. The server is not told. To mend this before the first round, which is free, run `dopafed node withdraw "
-        f"{approval.digest}`, mend the data or give aliases, and approve again.",
+        f"The study uses {len(selection.files.files):,} {things}, and skips {selection.skipped:,} and any rows without "
+        "a file. The server is not told. To mend this before the first round, which is free, run `dopafed node "
+        f"withdraw {approval.digest}`, mend the data or give aliases, and approve again.",
         [harmless(problem) for problem in selection.problems],
     )
 

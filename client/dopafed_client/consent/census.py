@@ -57,7 +57,7 @@ def take_census(
     """Record what has changed, or raise if the operator must act first. A new dataset is recorded too."""
     name, caps, key = dataset.name, ledger.caps(), home.patient_key()
     is_new, ids = name not in caps.datasets, {owner.patient for owner in listing.owners}
-    images = len(listing.records) + len(listing.faulty) + len(listing.ignored)
+    images = len(listing.every_file)
     if (len(ids) if dataset.unit == "patient" else images) > MOST_PATIENTS:
         raise UserError(f"A dataset can have at most {MOST_PATIENTS:,} {dataset.unit}s, and {name!r} has more.")
 

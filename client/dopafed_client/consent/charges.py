@@ -29,11 +29,14 @@ class Quote(NamedTuple):
 
 
 def charge(terms: Terms, measure: Measure) -> Charge | None:
-    """A study's cost at a cap's unit and against its colluders. A study by image has no bound by patient."""
+    """A study's cost at a cap's unit and against its colluders. Only a study by patient has a bound in other units.
+
+    A study by exam has none by image: one image less can move its exam to the held-out side, or to another teacher.
+    """
     privacy = terms.privacy
-    if (measure.unit, privacy.unit) == ("patient", "image"):
+    if privacy.unit not in ("patient", measure.unit):
         return None
-    # Taking away one image changes its patient's vector, which can move a sum twice as far as removing the patient.
+    # One image or exam less changes its patient's vector, which can move a sum twice as far as removing the patient.
     neighbours = (False, True) if measure.unit != privacy.unit else (False,)
     if (measure.unit, measure.colluders) == (privacy.unit, privacy.colluders):
         epsilon = accounted(terms).epsilon

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.data.inspection import Inspected, inspect
+from dopafed_common.data.inspection import Inspected, inspect_files
 from dopafed_common.errors import UserError
 
 
@@ -17,7 +17,8 @@ def spent_images(home: NodeHome, ledger: Ledger, dataset: str) -> dict[str, str]
         known: approval.dataset
         for approval in others.values()
         for file in home.file_list(approval).files
-        for known in (file.sha256, file.pixels)
+        for part in file.parts or [file]
+        for known in (part.sha256, part.pixels)
         if known
     }
 
@@ -31,7 +32,7 @@ def refuse_reuse(spent: dict[str, str], paths: Sequence[Path], inspected: Sequen
         return
     reused = [
         (path, owner)
-        for path, one in zip(paths, inspect(paths) if inspected is None else inspected, strict=True)
+        for path, one in zip(paths, inspect_files(paths) if inspected is None else inspected, strict=True)
         # Many patients can have the same blank picture.
         if isinstance(one, Inspected) and not one.is_blank and (owner := spent.get(one.sha256) or spent.get(one.pixels))
     ]

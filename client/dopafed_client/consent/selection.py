@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dopafed_client.boundary.file_list import ApprovedFile, FileList, stored_label
+from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
 from dopafed_common.data.classes import targets_of, unknown_classes
-from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.sources import Source, files_of, place_of
+from dopafed_common.inputs.kinds import Input
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.progress import Progress, silent
 from dopafed_common.study.terms import Terms
@@ -33,7 +34,7 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
     records, problems = _of_the_classes(wanted, terms)
     problems += listing.problems
     targets = targets_of(records, terms.classes, listing.source)
-    inspected = _inspected([record.path for record in records], terms.model.ct_window, progress)
+    inspected = _inspected([record.path for record in records], terms.model.input, progress)
     files = []
     for record, target, (found, plain) in zip(records, targets, inspected, strict=True):
         if isinstance(found, ImageError) or isinstance(plain, ImageError):
@@ -44,12 +45,13 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
             held_out = is_held_out(record.patient or plain.pixels, key, terms.evaluation.held_out)
         files.append(
             ApprovedFile(
-                path=str(record.path),
+                path=str(place_of(record.path)),
                 sha256=found.sha256,
                 pixels=plain.pixels,
                 label=stored_label(target),
                 patient=record.patient,
                 held_out=held_out,
+                parts=_parts(record.path, plain),
             )
         )
     chosen = FileList(files=files)
@@ -58,6 +60,11 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
         cause = "No image of the split 'test' is used" if listing.has_splits else "By chance, no patient is held out"
         log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
     return Selection(chosen, len(wanted) - len(files) + len(listing.faulty), problems)
+
+
+def _parts(source: Source, found: Inspected) -> tuple[Part, ...]:
+    files = zip(files_of(source), found.files, strict=True) if len(found.files) > 1 else ()
+    return tuple(Part(str(path), one.sha256, one.pixels) for path, one in files)
 
 
 def _of_the_classes(records: Sequence[Record], terms: Terms) -> tuple[list[Record], list[str]]:
@@ -75,14 +82,18 @@ def _of_the_classes(records: Sequence[Record], terms: Terms) -> tuple[list[Recor
 
 
 def _inspected(
-    paths: Sequence[Path], window: CtWindow | None, progress: Progress
+    paths: Sequence[Source], kind: Input, progress: Progress
 ) -> Iterator[tuple[Inspected | ImageError, Inspected | ImageError]]:
     """Each image in the study's window, and without it.
 
     A picture is known by the second, since the server could choose a window in which two patients' pictures are equal.
     """
-    found = list(inspect(paths, window, progress))
-    changed = [place for place, one in enumerate(found) if window and isinstance(one, Inspected) and one.is_ct]
+    found = list(inspect(paths, kind.ct_window, progress, kind.per))
+    changed = [
+        place
+        for place, one in enumerate(found)
+        if kind.ct_window and isinstance(one, Inspected) and one.is_ct and not one.files  # An exam's is plain already.
+    ]
     plain = dict(zip(changed, inspect([paths[place] for place in changed]), strict=True))
     return ((one, plain.get(place, one)) for place, one in enumerate(found))
 

@@ -6,7 +6,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.decoding.picture import is_dicom, is_nifti
 from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
 from dopafed_common.stages.design import PoolPin, pool_hash
@@ -48,8 +48,10 @@ class PoolFolder:
             return None
         hashes = []
         for content in map(read_file, held):
-            if is_dicom(content):  # Its many decoders are for the hospital's own files.
-                log.warning("The server sent DICOM files as public images. Ask the researcher to upgrade dopafed.")
+            if is_dicom(content) or is_nifti(content):  # Their many decoders are for the hospital's own files.
+                log.warning(
+                    "The server sent DICOM or NIfTI files as public images. Ask the researcher to upgrade dopafed."
+                )
                 raise Refused(Refusal.MALFORMED)
             hashes.append(hashlib.sha256(content).hexdigest())
         if pool_hash(hashes) != self._pin.sha256:

@@ -16,10 +16,9 @@ from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, rea
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.home.proxy import proxy_for
 from dopafed_common.data.files import walk
-from dopafed_common.data.inspection import inspect_or_refuse
-from dopafed_common.data.listing import label_file, survey
-from dopafed_common.data.records import Record
-from dopafed_common.errors import UserError, listed
+from dopafed_common.data.inspection import all_readable, inspect_files
+from dopafed_common.data.listing import label_file, sound, survey
+from dopafed_common.errors import UserError
 from dopafed_common.identity.address import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
 from dopafed_common.wire.frames import CHECK
@@ -182,14 +181,14 @@ def _data(home: NodeHome) -> str:
         raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
     words = []
     for dataset in datasets.values():
-        records = _records(dataset)
+        files = _files(dataset)
         heading = f"Mend these files of {dataset.name}, or take them out of it:"
-        inspect_or_refuse([record.path for record in records], heading=heading)
-        words.append(f"{dataset.name} has {len(records):,} readable images.")
+        all_readable(inspect_files(files), heading)
+        words.append(f"{dataset.name} has {len(files):,} readable images.")
     return " ".join(words)
 
 
-def _records(dataset: Dataset) -> list[Record]:
+def _files(dataset: Dataset) -> list[Path]:
     path = Path(dataset.path)
     mend = f"Mount its disk, or put the files back. Studies on {dataset.name} wait until then."
     if not path.exists():
@@ -200,6 +199,4 @@ def _records(dataset: Dataset) -> list[Record]:
     listing = survey(path, dataset.reading)
     if not listing.records and not any(image.exists() for image in listing.faulty):
         raise emptied
-    if listing.problems:
-        raise listed(f"{listing.source} has problems. `dopafed data check` lists them all:", listing.problems)
-    return listing.records
+    return sound(listing).files

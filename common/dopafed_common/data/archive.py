@@ -1,4 +1,4 @@
-"""MedMNIST's .npz files. An image in one has the path FILE.npz/train_images/NUMBER, and reads as a BMP file."""
+"""MedMNIST's .npz files. An example has the path FILE.npz/train_images/NUMBER, and reads as a BMP or NIfTI file."""
 
 import functools
 import io
@@ -24,6 +24,7 @@ from dopafed_common.data.limits import (
     ImageError,
     NotReadable,
     check_pixels,
+    check_voxels,
     in_units,
 )
 from dopafed_common.data.memory import Allowance, within_budget
@@ -68,17 +69,30 @@ def archive_labels(archive: Path, name: str) -> NDArray[np.generic] | None:
         return npy.read_array(stream, allow_pickle=False)
 
 
+def is_archived_volume(path: Path) -> bool:
+    if not is_in_archive(path):
+        return False
+    try:
+        return _images(path.parent).are_volumes
+    except Exception:  # Reading it will say what is wrong.
+        return False
+
+
 def read_archived(path: Path) -> bytes:
     """Quick when an array's images are read in their order. A step back starts from its beginning again."""
 
-    def as_bmp(allowance: Allowance) -> bytes:
+    def as_file(allowance: Allowance) -> bytes:
         images, content = _images(path.parent), io.BytesIO()
         allowance.claim(4 * images.size)
+        if images.are_volumes:
+            from dopafed_common.data.decoding.nifti import as_nifti  # nibabel is slow to import.
+
+            return as_nifti(images.at(int(path.name)))
         Image.fromarray(images.at(int(path.name))).save(content, "BMP", dpi=(96, 96))
         return content.getvalue()
 
     with _explained(path):
-        return within_budget(as_bmp)
+        return within_budget(as_file)
 
 
 def _array(zipped: zipfile.ZipFile, name: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype[np.generic]]:
@@ -112,14 +126,21 @@ class _Images:
         self._lock = threading.Lock()
         with zipfile.ZipFile(array.parent) as zipped:
             self._stream, shape, is_fortran, dtype = _array(zipped, array.name)
-        if len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or dtype != np.uint8 or is_fortran:
+        if len(shape) not in (3, 4) or dtype != np.uint8 or is_fortran:
             raise NotReadable(
                 f"has {array.name} of {dtype} with the shape {shape}. They should be uint8 in C order, and "
-                "images × height × width, or that × 3. Volumes are not read."
+                "images × height × width, or that × 3, or volumes × slices × height × width."
             )
-        check_pixels(*shape[1:3])
+        # Four channels are a picture with transparency, far more often than a volume that is four voxels wide.
+        self.are_volumes = shape[3:] > (4,)
+        if self.are_volumes:
+            check_voxels(*shape[1:])
+        elif shape[3:] in ((), (1,), (3,)):
+            check_pixels(*shape[1:3])
+        else:
+            raise NotReadable(f"has {array.name} with the shape {shape}. A picture should have 1 or 3 channels.")
         self.count = shape[0]
-        self._shape = shape[1:] if shape[3:] == (3,) else shape[1:3]
+        self._shape = shape[1:3] if shape[3:] == (1,) else shape[1:]
         self.size = math.prod(self._shape)
         self._start = self._stream.tell()
 

@@ -7,9 +7,10 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from dopafed_common.data.archive import is_in_archive, read_archived
+from dopafed_common.data.archive import is_archived_volume, is_in_archive, read_archived
 from dopafed_common.data.limits import MOST_BYTES, ImageError
 from dopafed_common.data.links import LOOP
+from dopafed_common.data.sources import Source, files_of, joint_hash
 from dopafed_common.errors import UserError
 
 TABLES = {".csv", ".tsv", ".xlsx"}
@@ -52,7 +53,7 @@ def read_file(path: Path | str) -> bytes:
         if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
             raise ImageError(f"{path} is not an ordinary file.")
         if status.st_size > MOST_BYTES:
-            raise ImageError(f"{path} is larger than the limit of {MOST_BYTES // 2**30} GiB. Export one picture of it.")
+            raise ImageError(f"{path} is larger than the limit of {MOST_BYTES // 2**30} GiB. Export less of it.")
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
@@ -63,5 +64,10 @@ def read_file(path: Path | str) -> bytes:
         raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def content_hash(path: Path) -> str:
-    return hashlib.sha256(read_file(path)).hexdigest()
+def content_hash(source: Source) -> str:
+    return joint_hash(hashlib.sha256(read_file(path)).hexdigest() for path in files_of(source))
+
+
+def is_volume_file(path: Path) -> bool:
+    """By its name alone: NIfTI, or a volume in a MedMNIST file."""
+    return path.name.lower().endswith((".nii", ".nii.gz")) or is_archived_volume(path)

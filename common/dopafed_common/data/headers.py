@@ -1,8 +1,11 @@
-"""What a DICOM file's header says about whose image it is."""
+"""What a DICOM file's header says about whose image it is, which exam and series it is of, and what it shows."""
 
+import io
 import os
+import re
+import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from dopafed_common.data.decoding.picture import DICOM_MARK, is_dicom
 
@@ -12,24 +15,101 @@ class Header(NamedTuple):
     birth_date: str = ""
     sex: str = ""
     study: str = ""
+    series: str = ""
+    accession: str = ""
+    modality: str = ""
+    body_part: str = ""
+    description: str = ""
+    patient_name: str = ""
+    other_id: str = ""
+    is_slice: bool = False
+    """Whether it is a volume, or says where it lies in one."""
+    no_example: str = ""
+    """What such files are called, if it is no picture to learn from."""
+
+    @property
+    def series_words(self) -> str:
+        return " ".join(filter(None, (self.modality, self.body_part, repr(self.description))))
 
 
-_KEYWORDS = ("PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID")
-_EMPTY = Header()
+NOT_DICOM = Header()
+PATIENT_FIELDS = {"PatientID": "patient", "PatientName": "patient_name", "OtherPatientIDs": "other_id"}
+_KEYWORDS = (
+    *("PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "SeriesInstanceUID", "AccessionNumber"),
+    *("Modality", "BodyPartExamined", "SeriesDescription", "PatientName", "OtherPatientIDs"),
+)
+_BY_MODALITY = {
+    **dict.fromkeys(("SR", "DOC", "KO"), "reports"),
+    **dict.fromkeys(("SEG", "RTSTRUCT"), "segmentations"),
+    "RTDOSE": "dose maps",
+}
+# Many real pictures are secondary captures, so that class of file says nothing.
+_BY_TYPE_OR_DESCRIPTION = {
+    "dose screens": re.compile(r"dose[ _]?(report|info|record|summary)|patient protocol|ct_som[0-9] prot"),
+    "localizers": re.compile(r"locali[sz]er|(?<![a-z])(scout|topogram|surview|scanogram)"),
+    "screen saves": re.compile(r"screen[ _]?(save|shot|capture)"),
+}
+
+
+class Headers:
+    """Reads each DICOM file's header once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, Header] = {}
+
+    def __call__(self, path: Path) -> Header:
+        if (header := self._known.get(path) or read_header(path)) is not NOT_DICOM:
+            self._known[path] = header
+        return header
+
+    def if_read(self, path: Path) -> Header | None:
+        return self._known.get(path)
 
 
 def read_header(path: Path) -> Header:
-    """The header is empty for any other kind of file, and for a damaged one, which decoding reports."""
+    """It is NOT_DICOM for any other kind of file, and for a damaged one, which decoding reports."""
+    if not os.path.isfile(path):
+        return NOT_DICOM
     try:
-        if not os.path.isfile(path):
-            return _EMPTY
         with open(path, "rb") as file:
-            if not is_dicom(file.read(DICOM_MARK)):
-                return _EMPTY
-            from dopafed_common.data.decoding.dicom_file import open_dicom  # pydicom is slow to import.
+            return _from(file)
+    except OSError:
+        return NOT_DICOM
 
-            file.seek(0)
-            dataset = open_dicom(file, header_only=True)
-            return Header(*(str(dataset.get(keyword) or "").strip() for keyword in _KEYWORDS))
+
+def header_in(content: bytes) -> Header:
+    return _from(io.BytesIO(content))
+
+
+def _from(file: BinaryIO) -> Header:
+    if not is_dicom(file.read(DICOM_MARK)):
+        return NOT_DICOM
+    from dopafed_common.data.decoding.dicom_file import open_dicom  # pydicom is slow to import.
+
+    try:
+        return _header_of(open_dicom(file, header_only=True))
     except Exception:  # pydicom raises all kinds.
-        return _EMPTY
+        return NOT_DICOM
+
+
+def _header_of(dataset: Any) -> Header:
+    texts: list[Any] = [sys.intern(_text(dataset, keyword)) for keyword in _KEYWORDS]
+    is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
+    return Header(*texts)._replace(is_slice=is_slice, no_example=_no_example(dataset))
+
+
+def _text(dataset: Any, keyword: str) -> str:
+    try:
+        return str(dataset.get(keyword) or "").strip()
+    except Exception:  # One odd field must not hide the patient's id.
+        return ""
+
+
+def _no_example(dataset: Any) -> str:
+    if kind := _BY_MODALITY.get(_text(dataset, "Modality")):
+        return kind
+    sop_class = getattr(dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID"), "name", "")
+    if sop_class and "Image" not in sop_class and "Rows" not in dataset:
+        return "DICOM files that hold no picture"
+    words = f"{_text(dataset, 'ImageType')} {_text(dataset, 'SeriesDescription')}".casefold()
+    return next((kind for kind, pattern in _BY_TYPE_OR_DESCRIPTION.items() if pattern.search(words)), "")

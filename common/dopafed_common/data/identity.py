@@ -15,12 +15,13 @@ from dopafed_common.data.headers import read_header
 from dopafed_common.data.records import Owner
 from dopafed_common.errors import UserError, listed
 
-Kind = Literal["placeholder", "birth_dates", "sexes", "study", "near_equal"]
+Kind = Literal["placeholder", "birth_dates", "sexes", "study", "header_id", "near_equal"]
 KINDS: dict[Kind, str] = {
     "placeholder": "ids that look like placeholders",
     "birth_dates": "ids with several birth dates",
     "sexes": "ids with several sexes",
     "study": "DICOM studies with several ids",
+    "header_id": "DICOM PatientIDs with several ids",
     "near_equal": "sets of near-equal ids",
 }
 _WORDS = (
@@ -85,6 +86,7 @@ def _in_headers(owners: Sequence[Owner]) -> Iterator[Doubt]:
     births: dict[str, dict[str, str]] = defaultdict(dict)
     sexes: dict[str, dict[str, str]] = defaultdict(dict)
     studies: dict[str, dict[str, str]] = defaultdict(dict)
+    header_ids: dict[str, dict[str, str]] = defaultdict(dict)
     for owner in owners:
         header = read_header(owner.path) if owner.header is None else owner.header
         if (birth := re.sub("[^0-9]", "", header.birth_date)).strip("0"):
@@ -93,6 +95,8 @@ def _in_headers(owners: Sequence[Owner]) -> Iterator[Doubt]:
             sexes[owner.patient].setdefault(sex, owner.path.name)
         if header.study:
             studies[header.study].setdefault(owner.patient, owner.path.name)
+        if not _PLACEHOLDER.fullmatch(normalised(header.patient)):
+            header_ids[header.patient].setdefault(owner.patient, owner.path.name)
     conflicts: tuple[tuple[Kind, dict[str, dict[str, str]]], ...] = (("birth_dates", births), ("sexes", sexes))
     for kind, values in conflicts:
         for patient, files in values.items():
@@ -103,6 +107,11 @@ def _in_headers(owners: Sequence[Owner]) -> Iterator[Doubt]:
         if len(ids := sorted(files)) > 1:
             words = f"the ids {_some(ids)} share a StudyInstanceUID, in {_some([files[patient] for patient in ids])}"
             yield Doubt("study", tuple(ids), f"{words}; a study is of one person, so give its images one id")
+    # An export that gives all its files one PatientID has replaced the real ones.
+    for files in header_ids.values() if len(header_ids) > 1 else ():
+        if len(ids := sorted(files)) > 1:
+            words = f"the ids {_some(ids)} have one DICOM PatientID, in {_some([files[patient] for patient in ids])}"
+            yield Doubt("header_id", tuple(ids), f"{words}; give one person one id, as --patient-field PatientID does")
 
 
 def _some(names: Sequence[str]) -> str:

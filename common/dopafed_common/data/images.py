@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dopafed_common.data.decoding import rasters
-from dopafed_common.data.decoding.picture import CtWindow, Picture, bands, ct_window_of, is_dicom
+from dopafed_common.data.decoding.picture import CtWindow, Picture, bands, ct_window_of, is_dicom, is_nifti
 from dopafed_common.data.files import read_file
-from dopafed_common.data.limits import ImageError, NotReadable
+from dopafed_common.data.limits import NotReadable, explained
 from dopafed_common.data.memory import Allowance, within_budget
 
 T = TypeVar("T")
@@ -39,20 +39,15 @@ def decode_to(reduce: Callable[[Picture], T], content: bytes, name: str, ct_wind
 
     def picture(allowance: Allowance) -> Picture:
         if not is_dicom(content):
+            if is_nifti(content):
+                raise NotReadable('is a volume. It needs a study with per = "volume" or "exam" (--per).')
             return rasters.picture(content, allowance)
         from dopafed_common.data.decoding import dicom  # pydicom is slow to import.
 
         return dicom.picture(content, ct_window, allowance)
 
-    try:
+    with explained(name):
         return within_budget(lambda allowance: reduce(picture(allowance)))
-    except NotReadable as reason:
-        raise ImageError(f"{name} {reason}") from None
-    except MemoryError:
-        raise ImageError(f"{name} cannot be decoded in the memory that is free. Free some, or scale it down.") from None
-    except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.
-        reason_words = " ".join(str(error).split()) or type(error).__name__
-        raise ImageError(f"{name} cannot be decoded ({reason_words:.300}). Export it again.") from None
 
 
 def in_colour(pixels: NDArray[np.float32]) -> NDArray[np.float32]:

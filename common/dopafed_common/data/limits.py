@@ -1,5 +1,9 @@
 """How large a file may be. docs/images.md states these limits, and each is tried before the memory is taken."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from dopafed_common.errors import UserError
 
 # Pillow's own limit. The largest mammograms have about 40 million.
@@ -15,6 +19,13 @@ MOST_INFLATED = 2**29
 MOST_ARCHIVED = 2**20
 """Images in an .npz file. MedMNIST's largest has 236,386."""
 MOST_ARCHIVED_LABELS = 2**24
+
+MOST_SLICES = 2**13
+"""Along each axis of a volume. A whole-body CT in the thinnest slices has about 3,500."""
+MOST_VOXELS = 2**31
+MOST_EXAM_FILES = 2**15
+MOST_EXAM_PIECES = 2**10
+"""Pictures and volumes in one exam."""
 
 MOST_TABLE_BYTES = 2**28
 MOST_ROWS = 2**22
@@ -34,6 +45,22 @@ class NotReadable(Exception):
     """Why, in words that follow the file's name."""
 
 
+@contextmanager
+def explained(name: object) -> Iterator[None]:
+    """Whatever goes wrong in decoding becomes an ImageError that names the file."""
+    try:
+        yield
+    except ImageError:
+        raise
+    except NotReadable as reason:
+        raise ImageError(f"{name} {reason}") from None
+    except MemoryError:
+        raise ImageError(f"{name} cannot be decoded in the memory that is free. Free some, or scale it down.") from None
+    except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.
+        reason_words = " ".join(str(error).split()) or type(error).__name__
+        raise ImageError(f"{name} cannot be decoded ({reason_words:.300}). Export it again.") from None
+
+
 def in_units(size: int) -> str:
     return f"{size / 2**30:g} GiB" if size >= 2**30 else f"{size / 2**20:g} MiB"
 
@@ -49,3 +76,13 @@ def check_pixels(height: int, width: int) -> None:
         raise NotReadable(f"has a side of more than the limit of {MOST_SIDE:,} pixels. Cut it into tiles.")
     if min(height, width) < 1:
         raise NotReadable("has a picture with no rows or no columns. Export it again.")
+
+
+def check_voxels(*shape: int) -> None:
+    if max(shape) > MOST_SLICES or math.prod(shape) > MOST_VOXELS:
+        raise NotReadable(
+            f"has {' × '.join(map(str, shape))} voxels, and the limits are {MOST_SLICES:,} along an axis and "
+            f"{MOST_VOXELS:,} in all. Scale it down, or crop it."
+        )
+    if min(shape) < 2:
+        raise NotReadable(f"has {' × '.join(map(str, shape))} voxels, which is no volume. Export it as a picture.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -40,27 +40,38 @@ class Reading(Document):
     label_column: Option = None
     patient_column: Option = None
     split_column: Option = None
+    exam_column: Option = None
     finding_columns: Annotated[list[Text], Field(exclude_if=unset)] = Field(default=[])
     patient_pattern: Annotated[Annotated[Text, AfterValidator(_compiles)] | None, Field(exclude_if=unset)] = None
+    patient_field: Annotated[Literal["PatientID", "PatientName", "OtherPatientIDs"] | None, Field(exclude_if=unset)] = (
+        None
+    )
     sheet: Option = None
+    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether an image can have several findings, and so several rows with different labels."""
+    series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
     aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
 
     @model_validator(mode="after")
     def _one_source_each(self) -> Self:
         if self.patient_column and self.patient_pattern:
             raise ValueError("give a patient column or a patient pattern, not both")
+        if self.patient_field and (self.patient_column or self.patient_pattern):
+            raise ValueError("give a patient field alone, without a patient column or pattern")
         if self.label_column and self.finding_columns:
             raise ValueError("give a label column or finding columns, not both")
         return self
 
-    def with_aliases(self, aliases: Mapping[str, str]) -> "Reading":
+    def with_aliases(self, aliases: Mapping[str, str], series: Mapping[str, str] | None = None) -> "Reading":
         replaced = set(map(class_key, aliases))
         kept = {name: meaning for name, meaning in self.aliases.items() if class_key(name) not in replaced}
-        return Reading.checked(self.model_dump() | {"aliases": kept | dict(aliases)}, "The aliases")
+        first = dict(series or {})  # The first that fits a name counts.
+        changes = {"aliases": kept | dict(aliases), "series_aliases": first | self.series_aliases | first}
+        return Reading.checked(self.model_dump() | changes, "The aliases")
 
     def without_patients(self) -> "Reading":
         """For images that the guarantee does not cover."""
-        return self.model_copy(update={"patient_column": NONE, "patient_pattern": None})
+        return self.model_copy(update={"patient_column": NONE, "patient_pattern": None, "patient_field": None})
 
 
 AS_FOUND = Reading()

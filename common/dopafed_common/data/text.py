@@ -37,8 +37,12 @@ def _is_utf_8(line: bytes) -> bool:
     return not line.isascii() and line.decode(errors="ignore").encode() == line
 
 
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
 @functools.lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
     """What two spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
-    key = " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    key = " ".join(composed(name).casefold().split())
     return key.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", key) else key

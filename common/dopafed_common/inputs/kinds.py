@@ -1,12 +1,17 @@
 """The inputs that a network can take. A model's description says which is its own."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.per import IMAGE, Per
+from dopafed_common.data.views import mosaic
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.machine import Machine
@@ -22,10 +27,11 @@ ImageSize = Annotated[int, Field(ge=8, le=1024)]
 
 @dataclass(frozen=True)
 class Input(ABC):
-    """Every input starts from an image that is decoded in this window and resized to this square."""
+    """Every input starts from an example's views, which are decoded in this window and resized to this square."""
 
     image_size: int
     ct_window: CtWindow | None
+    per: Per = field(default=IMAGE, kw_only=True)
 
     @property
     @abstractmethod
@@ -38,9 +44,17 @@ class Input(ABC):
         `quick` allows fewer digits. It is not for images that are scored, since a score is of the model as it is used.
         """
 
+    def joined(self, views: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """One example's input, from those of its views. bench/exams.py found no better way than their mean."""
+        return views[0] if len(views) == 1 else np.asarray(np.mean(views, axis=0, dtype=np.float64), np.float32)
+
     @abstractmethod
     def layer(self, machine: Machine) -> "nn.Module":
-        """The same step for a batch, as the first layer of an exported model."""
+        """What the embedder does, for a batch, as the first layer of an exported model."""
+
+    def for_export(self, views: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The pictures that an exported model takes of one example, and whose inputs it averages."""
+        return np.stack(views)
 
     @abstractmethod
     def summary(self) -> "Summary":
@@ -59,6 +73,12 @@ class Pixels(Input):
 
     def embedder(self, machine: Machine, quick: bool) -> None:
         return None
+
+    def joined(self, views: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        return mosaic(views)
+
+    def for_export(self, views: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        return mosaic(views)[None]
 
     def layer(self, machine: Machine) -> "nn.Module":
         from torch import nn

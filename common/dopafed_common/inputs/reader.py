@@ -1,10 +1,11 @@
-"""From image files to what a network takes: a backbone's features or tokens, or pixels."""
+"""From an example's files to what a network takes: a backbone's features or tokens, or pixels."""
 
 import hashlib
+import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import is_dicom
-from dopafed_common.data.files import read_file
-from dopafed_common.data.images import decode_resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
+from dopafed_common.data.pieces import Files, Piece
+from dopafed_common.data.sources import Source, joint_hash
+from dopafed_common.data.views import View
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.embedder import BackboneError
 from dopafed_common.inputs.kinds import Input
@@ -41,13 +42,19 @@ def _room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
 
 
 class _Loaded(NamedTuple):
-    key: str | None
+    """One piece of an example."""
+
+    example: int
+    keys: Sequence[str] | None
     """In the cache, if `values` are pixels that are still to be embedded."""
-    values: NDArray[np.float32]
+    values: Sequence[NDArray[np.float32]] | ImageError
+
+
+_Job = tuple[int, Callable[[], _Loaded]]
 
 
 class InputReader:
-    """Each image is decoded and embedded on its own, so its input is the same whatever else is read."""
+    """Each view is decoded and embedded on its own, so an example's input is the same whatever else is read."""
 
     def __init__(self, kind: Input, machine: Machine, *, quick: bool = False) -> None:
         self._kind = kind
@@ -56,76 +63,92 @@ class InputReader:
 
     def read(
         self,
-        paths: Sequence[Path | str],
+        sources: Sequence[Source | str],
         *,
         hashes: Sequence[str] | None = None,
         private: bool = False,
         skip: Callable[[int, ImageError], None] | None = None,
         progress: Progress = silent,
     ) -> NDArray[np.float32]:
-        """One input for each path.
+        """One input for each example.
 
-        A file that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
+        An example that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
         index goes there instead and its input is zero.
 
         With `private`, a cache entry belongs to one path. Two patients' copies of an image must not share one, since
         the entry may be from another device or library, which rounds differently.
         """
         embedder = self._embedder
-        inputs = _room((len(paths), *self._kind.shape), self._cache)
+        inputs = _room((len(sources), *self._kind.shape), self._cache)
         job = EMBEDDING if embedder else READING
         with embedder.cache() if embedder else nullcontext() as cache:
-            for index, loaded in enumerate(in_parallel(self._jobs(paths, hashes, private, cache))):
-                progress(job, index, len(paths))
-                found = loaded if isinstance(loaded, ImageError) else self._input(loaded, paths[index], cache)
+            jobs = (
+                one
+                for index, source in enumerate(sources)
+                for one in self._jobs(index, source, None if hashes is None else hashes[index], private, cache)
+            )
+            for index, pieces in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.example):
+                progress(job, index, len(sources))
+                found = self._input(pieces, sources[index], cache)
                 if not isinstance(found, ImageError):
-                    inputs[index] = found.reshape(inputs.shape[1:])
+                    inputs[index] = found
                 elif skip:
                     skip(index, found)
                 else:
                     raise found
-        progress(job, len(paths), len(paths))
+        progress(job, len(sources), len(sources))
         return inputs
 
-    def of_resized(self, pixels: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-        """The inputs of pictures that are in memory. Nothing of them is cached."""
+    def views(self, files: Files) -> list[View]:
+        return self._kind.per.views(files, self._kind.ct_window, self._kind.image_size)
+
+    def of_resized(self, pixels: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The input of each of some pictures that are in memory. Nothing of them is cached."""
         if self._embedder is None:
             return np.stack(pixels)
         return np.stack([self._embedder.embed(one, "", None) for one in pixels])
 
     def _jobs(
-        self, paths: Sequence[Path | str], hashes: Sequence[str] | None, private: bool, cache: FeatureCache | None
-    ) -> Iterator[tuple[int, Callable[[], _Loaded | ImageError]]]:
-        window = self._kind.ct_window
-        for index, path in enumerate(paths):
-            try:
-                content = read_file(path)
-                key = hashlib.sha256(content).hexdigest()
-                if hashes is not None and key != hashes[index]:
-                    raise ImageError(f"{path} has changed since the study was approved.")
-            except ImageError as error:
-                yield 0, partial(ImageError, str(error))
-                continue
-            key += f"@{window.centre},{window.width}" if window and is_dicom(content) else ""
-            key += f" {hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}" if private else ""
-            if self._embedder and cache and (known := cache.get(self._embedder.key(key))) is not None:
-                yield 0, partial(_Loaded, None, known)
-            else:
-                # What a job holds is first the file and then the resized picture.
-                size = max(len(content), 12 * self._kind.image_size**2)
-                yield size, partial(self._decoded, key if self._embedder else None, content, str(path))
-
-    def _decoded(self, key: str | None, content: bytes, name: str) -> _Loaded | ImageError:
+        self, index: int, source: Source | str, expected: str | None, private: bool, cache: FeatureCache | None
+    ) -> Iterator[_Job]:
         try:
-            return _Loaded(key, decode_resized(content, name, self._kind.ct_window, self._kind.image_size))
+            pieces = self._kind.per.pieces(files := Files(Path(source) if isinstance(source, str) else source))
+            if expected is not None and joint_hash(files.hashes.values()) != expected:
+                raise ImageError(f"{source} has changed since the study was approved.")
         except ImageError as error:
-            return ImageError(str(error))  # Without the traceback, which holds the file.
+            yield 0, partial(_Loaded, index, None, ImageError(str(error)))
+            return
+        for piece in pieces:
+            owner = f" {hashlib.sha256(os.fsencode(piece.paths[0])).hexdigest()[:32]}" if private else ""
+            keys = [key + owner for key in piece.keys(self._kind.ct_window)]
+            known = [cache.get(self._embedder.key(key)) for key in keys] if self._embedder and cache else [None]
+            if len(found := [one for one in known if one is not None]) == len(known):
+                yield 0, partial(_Loaded, index, None, found)
+            elif piece.is_large:
+                loaded = self._decoded(index, keys, piece)
+                yield 12 * piece.count * self._kind.image_size**2, partial(_Loaded, *loaded)
+            else:  # What a job holds is first the file and then the resized picture.
+                yield max(piece.size, 12 * self._kind.image_size**2), partial(self._decoded, index, keys, piece)
 
-    def _input(self, loaded: _Loaded, path: Path | str, cache: FeatureCache | None) -> NDArray[np.float32] | ImageError:
-        """The server chose the backbone. One that fails on a certain image must not tell it that the image is here."""
-        if loaded.key is None or self._embedder is None:
-            return loaded.values
+    def _decoded(self, index: int, keys: list[str], piece: Piece) -> _Loaded:
         try:
-            return self._embedder.embed(loaded.values, loaded.key, cache)
-        except BackboneError as error:
-            return ImageError(f"The backbone fails on {path}: {error}")
+            views = piece.views(self._kind.ct_window, self._kind.image_size)
+        except ImageError as error:
+            return _Loaded(index, None, ImageError(str(error)))  # Without the traceback, which holds the file.
+        return _Loaded(index, keys, [view.pixels for view in views])
+
+    def _input(
+        self, pieces: Iterable[_Loaded], source: Source | str, cache: FeatureCache | None
+    ) -> NDArray[np.float32] | ImageError:
+        """The server chose the backbone. One that fails on a certain image must not tell it that the image is here."""
+        rows: list[NDArray[np.float32]] = []
+        for _, keys, values in pieces:
+            if isinstance(values, ImageError):
+                return values
+            if keys and self._embedder:
+                try:
+                    values = [self._embedder.embed(one, key, cache) for one, key in zip(values, keys, strict=True)]
+                except BackboneError as error:
+                    return ImageError(f"The backbone fails on {source}: {error}")
+            rows += [one.reshape(self._kind.shape) for one in values]
+        return self._kind.joined(rows)

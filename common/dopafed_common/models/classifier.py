@@ -1,4 +1,4 @@
-"""A trained model with all that it needs to classify image files."""
+"""A trained model with all that it needs to classify files."""
 
 import itertools
 import os
@@ -12,6 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed_common.checksum import with_checksum
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Source
+from dopafed_common.data.unlabelled import one_exam
+from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.adapted import Adapted
@@ -21,6 +25,7 @@ from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, Sa
 from dopafed_common.tasks.task import PRIOR
 
 _BATCH, _LARGE_BATCH = 64, 8
+Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
@@ -55,11 +60,26 @@ class Classifier:
         description = Description(warning=self.warning, classes=self.classes, model=self.spec)
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
-    def predict(self, paths: Iterable[str | os.PathLike[str]]) -> NDArray[np.float32]:
-        """A row of probabilities for each image, in the order of `classes`."""
-        files = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
-        starts = range(0, max(len(files), 1), _BATCH)
-        return np.concatenate([self.classify(self.reader.read(files[start : start + _BATCH])) for start in starts])
+    def predict(self, paths: Iterable[Given]) -> NDArray[np.float32]:
+        """A row of probabilities for each example, in the order of `classes`.
+
+        An example is a file. For a model of exams or volumes, it may also be a folder or a list of files.
+        """
+        sources = [self._source(one) for one in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        starts = range(0, max(len(sources), 1), _BATCH)
+        return np.concatenate([self.classify(self.reader.read(sources[start : start + _BATCH])) for start in starts])
+
+    def pictures(self, example: Given) -> NDArray[np.float32]:
+        """What an exported model takes of one example: pictures × 3 × size × size."""
+        return self.spec.input.for_export([view.pixels for view in self.reader.views(Files(self._source(example)))])
+
+    def _source(self, given: Given) -> Source:
+        paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+        if self.spec.input.per.has_several_views:
+            return one_exam(paths, self.spec.scope)
+        if len(paths) != 1:
+            raise UserError("This model takes single images, so give one file for each row.")
+        return paths[0]
 
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         return self.task.probabilities(self.logits(inputs)).numpy()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dopafed_common.data.per import Per
+
 TUNINGS = ("whole", "blocks", "lora")
 """How much of a backbone `model.tune` trains."""
 
@@ -59,7 +61,9 @@ class Family:
     hopeless_and_ample: tuple[float, float] | None = None
     """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
-    def clip(self, unit: str, balance: str | None) -> float:
+    def clip(self, unit: str, balance: str | None, per: Per) -> float:
+        if self.has_backbone and per.clip:
+            return per.clip
         if unit == "patient":
             return self.clip_by_patient
         return self.clip_with_class_weights if balance == "weights" else self.clip_by_image

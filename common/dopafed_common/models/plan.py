@@ -5,6 +5,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.per import IMAGE, PER, Per, PerName, Scope
+from dopafed_common.data.series import Series
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models.families import BY_MODEL_NAME, FAMILIES, HEAD, TUNED, TUNINGS, Family
@@ -21,6 +23,8 @@ class ModelPlan(Document):
     width: Width | None = None
     layers: Annotated[Layers | None, Field(exclude_if=absent)] = None
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
+    per: Annotated[PerName | None, Field(exclude_if=absent)] = None
+    series: Annotated[Series | None, Field(exclude_if=absent)] = None
     checkpoint: Annotated[Text | None, Field(exclude_if=absent)] = None
     tune: Annotated[Tuning | None, Field(exclude_if=absent)] = None
     blocks: Annotated[int | None, Field(ge=1, exclude_if=absent)] = None
@@ -33,7 +37,15 @@ class ModelPlan(Document):
 
     @property
     def size(self) -> int:
-        return self.image_size or self.family.image_size
+        return self.image_size or (self.family.has_backbone and self.example.image_size) or self.family.image_size
+
+    @property
+    def example(self) -> Per:
+        return PER[self.per] if self.per else IMAGE
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.example, self.series)
 
     @model_validator(mode="after")
     def _settings_suit_the_family(self) -> Self:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.per import IMAGE, PER, PerName, Scope
+from dopafed_common.data.series import Series
 from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
 from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
@@ -23,9 +25,19 @@ Grid = Annotated[int, Field(ge=2, le=16)]
 
 
 class _Opening(Document):
-    """The key that is written before the task's."""
+    """The keys that are written before the task's. They say what is read, which is the same for all of a study."""
 
     ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
+    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
+    series: Annotated[Series | None, Field(exclude_if=absent)] = None
+
+    @property
+    def what_is_read(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _Opening.model_fields}
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(PER[self.per], self.series)
 
 
 class _Spec(NamesTask, _Opening):
@@ -39,7 +51,7 @@ class _Spec(NamesTask, _Opening):
 
     @property
     def input(self) -> Input:
-        return Pixels(self.image_size, self.ct_window)
+        return Pixels(self.image_size, self.ct_window, per=PER[self.per])
 
     @property
     def fixed_input(self) -> Input:
@@ -86,8 +98,8 @@ class _Trained(_Spec, ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """The keys under [model] with which a study file asks for it."""
-        name, window = self.pin.name if self.pin else self.kind, self.ct_window and self.ct_window.model_dump()
-        return {"name": name, "image_size": self.image_size, "ct_window": window}
+        read = dict.fromkeys(self.what_is_read) | self.model_dump(include=set(self.what_is_read)) | {"per": self.per}
+        return {"name": self.title, "image_size": self.image_size, **read}
 
     @property
     def centred_features(self) -> int:
@@ -102,7 +114,8 @@ class _Trained(_Spec, ABC):
     @property
     def study_format(self) -> int:
         """The first version of a study that can describe it."""
-        return max(4 if self.is_large else 3 if self.ct_window or self.balanced else 1, self.task.study_format)
+        own = 5 if self.series else 4 if self.is_large else 3 if self.ct_window or self.balanced else 1
+        return max(own, self.task.study_format, PER[self.per].study_format)
 
 
 class OnBackbone(_Trained):
@@ -135,7 +148,7 @@ class OnBackbone(_Trained):
 
     @property
     def fixed_input(self) -> Input:
-        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features)
+        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=PER[self.per])
 
     @property
     def centred_features(self) -> int:
@@ -266,7 +279,7 @@ class PatchGatSpec(_Spec):
 
     @property
     def input(self) -> Input:
-        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features)
+        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=PER[self.per])
 
     @property
     def pin(self) -> BackbonePin:
@@ -289,7 +302,7 @@ class AdaptedSpec(_Spec):
 
     @classmethod
     def on(cls, shared: NetworkSpec) -> "AdaptedSpec":
-        same = shared.model_dump(include={"ct_window", "balanced", "image_size"})
+        same = shared.model_dump(include={"balanced", "image_size"}) | shared.what_is_read
         return cls.model_validate({**same, **shared.task.spelling, "shared": shared})
 
     @property

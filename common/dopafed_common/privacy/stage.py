@@ -15,7 +15,7 @@ Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 SamplingRate = Annotated[float, Field(ge=1e-5, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
 NoiseMultiplier = Annotated[float, Field(ge=LEAST_NOISE, le=MOST_NOISE)]
-Unit = Literal["patient", "image"]
+Unit = Literal["patient", "exam", "image"]
 
 
 class Neighbours(Enum):

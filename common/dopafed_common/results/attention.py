@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,8 @@ from PIL import Image
 
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, in_colour
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Source, place_of
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.pictures import AttentionPicture, AttentionPictures
 
@@ -22,7 +23,7 @@ _HEAT = np.array([1.0, 0.85, 0.0], dtype=np.float32)
 _FULL_HEAT = 2.0
 
 
-def pictures_of(student: Classifier, public: Sequence[Path], inputs: NDArray[np.float32]) -> AttentionPictures | None:
+def pictures_of(student: Classifier, public: Sequence[Source], inputs: NDArray[np.float32]) -> AttentionPictures | None:
     if not student.has_attention:
         return None
     probabilities, pictures = student.classify(inputs), []
@@ -36,8 +37,13 @@ def pictures_of(student: Classifier, public: Sequence[Path], inputs: NDArray[np.
     return AttentionPictures(images=pictures)
 
 
-def attention_picture(student: Classifier, path: Path, inputs: NDArray[np.float32]) -> Image.Image:
-    image = in_colour(decode(read_file(path), str(path), student.spec.ct_window).pixels)
+def attention_picture(student: Classifier, source: Source, inputs: NDArray[np.float32]) -> Image.Image:
+    """A student sees each cell of its grid in all of an exam's views at once, so they are shown one over another."""
+    if student.spec.input.per.has_several_views:
+        views = [view.pixels for view in student.reader.views(Files(source))]
+        image = student.spec.input.for_export(views).mean(axis=0).transpose(1, 2, 0)
+    else:
+        image = in_colour(decode(read_file(place_of(source)), str(source), student.spec.ct_window).pixels)
     return picture(image, student.attention(inputs[None])[0])
 
 

@@ -25,8 +25,8 @@ class TrainingStage(StageKind):
             raise UserError(
                 f"The model has {size:,} parameters, and the most is {MOST_DIMENSIONS:,}. Train fewer of them."
             )
-        family, training = design.model.family, asked.training
-        clip = training.clip or family.clip(design.unit, design.balance) * design.model.gradient_scale
+        family, per, training = design.model.family, design.model.input.per, asked.training
+        clip = training.clip or family.clip(design.unit, design.balance, per) * design.model.gradient_scale
         return Recipe(training.rounds or family.rounds, clip, None, training.sampling_rate or family.sampling_rate)
 
     def contents(self, design: Design) -> str:

@@ -30,8 +30,8 @@ class VotingStage(StageKind):
         distillation, model = _distillation(design), design.model
         student = distillation.student
         specs = student, distillation.teachers.network(model)
-        if any((spec.task, spec.ct_window) != (model.task, model.ct_window) for spec in specs):
-            return "distillation: the student and the teachers should have the model's task and CT window"
+        if any((spec.task, spec.what_is_read) != (model.task, model.what_is_read) for spec in specs):
+            return "distillation: the student and the teachers should have the model's task, CT window, per and series"
         if stage.bound != vote_bound(distillation.pool.images):
             return "stages: the bound of voting does not match the number of public images"
         from_student = student.pin, student.image_size, 2 * student.input.shape[-1]

@@ -15,6 +15,10 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
     found = {model.task.words.in_review: ", ".join(terms.classes)}
+    if (per := model.input.per).has_several_views:
+        found["Examples"] = per.words
+    if model.series:
+        found["DICOM series"] = model.series.words
     if window := model.ct_window:
         found["CT window"] = f"centre {window.centre:g}, width {window.width:g}"
     for stage in terms.stages:

@@ -38,7 +38,7 @@ hospitals = {hospitals}
 # The budget of the whole study. Smaller is more private.
 epsilon = 3.0
 delta = 1e-5
-# "patient" protects all of a patient's images together, and needs patient ids. "image" protects one image.
+# "patient" protects all of a patient's images together, and needs patient ids. "image" or "exam" protects one.
 unit = "patient"
 # The budget holds even if this many hospitals share all they know with the server.
 colluders = 1
@@ -51,8 +51,12 @@ colluders = 1
 # A Hugging Face vision backbone, by name or folder, or a network that is trained whole: "cnn" or "squeezenet".
 name = "{backbone}"
 # Only a head on the backbone is trained, unless you add tune = "whole", "blocks" or "lora". Those cannot distil.
-# Images are resized to a square of this many pixels. The default is 224, or 32 for cnn.
+# Images are resized to a square of this many pixels. The default is 224, 112 for volumes, or 32 for cnn.
 # image_size = 224
+# What has one label: each "image", each "exam" with all its pictures and volumes, or each exam's "volume".
+# per = "image"
+# Use only these DICOM series. A * stands for any text, and each hospital can map its own names to them.
+# series = {{ modality = "CT", body_part = "chest", description = "*lung*" }}
 # Show every hospital's DICOM CT images through one window, in Hounsfield units, and not through each file's own.
 # ct_window = {{ centre = 40, width = 400 }}
 

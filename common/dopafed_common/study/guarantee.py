@@ -111,8 +111,8 @@ def in_words(stated: Guarantee) -> list[str]:
     if stated.colluders == 0:
         del lines[1]
         lines.append("  With colluders = 0 the first ε does not hold against a hospital, which knows its own noise.")
-    if stated.unit == "image":
-        lines.append("  This protects each image. A patient with several images is protected less.")
+    if stated.unit != "patient":
+        lines.append(f"  This protects each {stated.unit}. A patient with several {stated.unit}s is protected less.")
     if stated.hospitals_per_patient > 1:
         lines.append(f"  This holds for one {stated.unit} at up to {stated.hospitals_per_patient} of the hospitals.")
     if stated.start_from:

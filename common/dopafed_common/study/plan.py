@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dopafed_common.data.per import Per
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.models.plan import ModelPlan
@@ -49,6 +50,13 @@ class PrivacyPlan(Document):
         return self
 
 
+def unit_problem(unit: Unit, per: Per) -> str | None:
+    """A record is clipped as one, so a study that does not protect patients protects exactly its records."""
+    if unit in ("patient", per.unit):
+        return None
+    return f'privacy.unit: should be "patient" or "{per.unit}" with model.per = "{per.name}" (found "{unit}")'
+
+
 class DataPlan(Document):
     """The server's own images. These paths stay on the server."""
 
@@ -89,6 +97,8 @@ class Plan(NamesTask, _Opening):
         """Inner layers are the default only where they have been tried, and did better."""
         if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
             return self.model.layers or "last"
+        if own := self.model.example.layers:
+            return own
         return "middle" if self.training.balance else "mixed" if self.privacy.unit == "image" else "last"
 
     @property
@@ -109,6 +119,9 @@ class Plan(NamesTask, _Opening):
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
+        # A simulation may still find that the data is of exams.
+        if self.model.per and (problem := unit_problem(self.unit, self.model.example)):
+            raise ValueError(problem)
         if training.flips is not None and not training.augmentations:
             raise ValueError("training.flips is for training.augmentations; remove it")
         if (training.augmentations or training.noise_multiplier or training.start_from) and not self.trains:

@@ -106,6 +106,8 @@ class Terms(Document):
     def _settings_go_together(self) -> Self:
         if self.format != (needed := format_of(dict(self))):
             raise ValueError(f"format: should be {needed} for this study")
+        if problem := plan.unit_problem(self.privacy.unit, self.model.input.per):
+            raise ValueError(problem)
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
 from dopafed_common.data.listing import read_listing, survey_by_row
+from dopafed_common.data.per import IMAGES, Scope
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
 from dopafed_common.privacy.exact import Link
@@ -44,11 +45,13 @@ class Task(ABC):
     """Whether the server shifts the logits by the noisy class shares even in a study without balance."""
     words: "TaskWords"
 
-    def listing(self, data: Path, reading: Reading, classes: Sequence[str] | None) -> Listing:
-        return read_listing(data, reading, classes=classes, multi_label=self.multi_label)
+    def listing(self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope = IMAGES) -> Listing:
+        return read_listing(data, reading, classes=classes, multi_label=self.multi_label, scope=scope)
 
-    def listing_by_row(self, data: Path, reading: Reading, classes: Sequence[str], *, by_patient: bool) -> Listing:
-        return survey_by_row(data, reading, classes, multi_label=self.multi_label, by_patient=by_patient)
+    def listing_by_row(
+        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
+    ) -> Listing:
+        return survey_by_row(data, reading, classes, scope, multi_label=self.multi_label, by_patient=by_patient)
 
     @abstractmethod
     def label_columns(

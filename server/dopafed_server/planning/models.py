@@ -24,6 +24,8 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     common = {
         "image_size": plan.model.size,
         "ct_window": plan.model.ct_window,
+        "per": plan.model.example.name,
+        "series": plan.model.series,
         "balanced": bool(plan.training.balance),
         **plan.task.spelling,
     }

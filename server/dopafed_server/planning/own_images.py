@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import read_pool
+from dopafed_common.data.sources import Source
+from dopafed_common.data.unlabelled import read_pool
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
@@ -39,10 +40,10 @@ class Distilling:
 
 @dataclass(frozen=True)
 class OwnImages:
-    pool: list[Path]
+    pool: list[Source]
     pool_hash: str | None
     voting_pool: VotingPool | None
-    test: list[Path]
+    test: list[Source]
     test_labels: list[Target]
 
     @classmethod
@@ -59,18 +60,18 @@ class OwnImages:
                 'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
             )
         uses_pool = plan.distillation or plan.model.family.has_backbone
-        pool = read_pool(Path(plan.data.public)) if plan.data.public and uses_pool else []
+        pool = read_pool(Path(plan.data.public), plan.model.scope) if plan.data.public and uses_pool else []
         hashes = [content_hash(path) for path in pool]
         voting_pool = None
         if plan.distillation:
-            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model.ct_window)
+            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model)
         return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, [], [])
 
     def with_test(self, plan: Plan) -> "OwnImages":
         if plan.data.test is None:
             return self
-        (classes, _), reading = require_complete(plan), plan.data.test_reading.without_patients()
-        listing = plan.task.listing(Path(plan.data.test), reading, classes)
+        (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
+        listing = plan.task.listing(Path(plan.data.test), reading, classes, plan.model.scope)
         if not (records := listing.split("test")):
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
         test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
@@ -90,12 +91,14 @@ class OwnImages:
         distilling = None
         if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
             voted = self.voting_pool.paths
-            inputs = InputReader(distillation.student.input, machine).read(voted + self.test, progress=progress)
+            inputs = InputReader(distillation.student.input, machine).read([*voted, *self.test], progress=progress)
             distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
         return read_inputs(model, self.pool, self.test if trains else [], machine, progress), distilling
 
 
-def read_inputs(model: ModelSpec, pool: list[Path], test: list[Path], machine: Machine, progress: Progress) -> Inputs:
+def read_inputs(
+    model: ModelSpec, pool: list[Source], test: list[Source], machine: Machine, progress: Progress
+) -> Inputs:
     if model.fixed_input != model.input:
         public = InputReader(model.fixed_input, machine).read(pool, progress=progress)
         return Inputs(public, InputReader(model.input, machine).read(test, progress=progress))

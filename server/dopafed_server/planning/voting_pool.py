@@ -8,12 +8,18 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dopafed_common.data.archive import is_in_archive
-from dopafed_common.data.decoding.picture import CtWindow, is_dicom
+from dopafed_common.data.decoding.picture import is_dicom
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import as_png, decode
 from dopafed_common.data.parallel import in_parallel
+from dopafed_common.data.pieces import Files, as_strip
+from dopafed_common.data.sources import Source, place_of
 from dopafed_common.errors import RunError, UserError
+from dopafed_common.models.plan import ModelPlan
 from dopafed_common.stages.design import PoolPin, pool_hash
 from dopafed_common.stages.settings import LEAST_POOL
 
@@ -33,12 +39,10 @@ class VotingPool:
     hashes: list[str]
     pin: PoolPin
     copies: TemporaryDirectory[str] | None
-    """DICOM goes as PNG, so its header stays here, and hospitals run no DICOM decoder on a file from outside."""
+    """DICOM goes as PNG, and so do an exam's views. Headers stay here, and hospitals run no other decoder on them."""
 
     @classmethod
-    def chosen(
-        cls, paths: Sequence[Path], hashes: Sequence[str], most: int, ct_window: CtWindow | None
-    ) -> "VotingPool":
+    def chosen(cls, paths: Sequence[Source], hashes: Sequence[str], most: int, model: ModelPlan) -> "VotingPool":
         by_hash = dict(sorted({content: place for place, content in enumerate(hashes)}.items())[:most])
         if len(by_hash) < LEAST_POOL:
             raise UserError(
@@ -46,8 +50,8 @@ class VotingPool:
                 "A hundred or more work better."
             )
         places = list(by_hash.values())
-        sent, copies = {place: (paths[place], hashes[place]) for place in places}, None
-        for place, copy in in_parallel(_conversions(paths, sorted(places), ct_window)):
+        sent, copies = {place: (place_of(paths[place]), hashes[place]) for place in places}, None
+        for place, copy in in_parallel(_conversions(paths, sorted(places), model)):
             copies = copies or TemporaryDirectory(prefix="dopafed-public-")
             sent[place] = Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
             sent[place][0].write_bytes(copy)
@@ -68,11 +72,17 @@ class VotingPool:
 
 
 def _conversions(
-    paths: Sequence[Path], places: Sequence[int], ct_window: CtWindow | None
+    sources: Sequence[Source], places: Sequence[int], model: ModelPlan
 ) -> Iterator[tuple[int, Callable[[], tuple[int, bytes]]]]:
     def converted(place: int, content: bytes) -> tuple[int, bytes]:
-        return place, as_png(decode(content, str(paths[place]), ct_window).pixels)
+        return place, as_png(decode(content, str(sources[place]), model.ct_window).pixels)
+
+    def packed(place: int, views: list[NDArray[np.float32]]) -> tuple[int, bytes]:
+        return place, as_strip(views)
 
     for place in places:
-        if is_dicom(content := read_file(paths[place])) or is_in_archive(paths[place]):
+        if model.example.has_several_views:
+            views = [view.pixels for view in model.example.views(Files(sources[place]), model.ct_window, model.size)]
+            yield sum(view.nbytes for view in views), partial(packed, place, views)
+        elif is_dicom(content := read_file(path := place_of(sources[place]))) or is_in_archive(path):
             yield len(content), partial(converted, place, content)

@@ -23,20 +23,18 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
             backbone=model.pin,
             features=model.centred_features // 2,
             grid=asked.grid,
-            ct_window=model.ct_window,
+            **model.what_is_read,
             **model.task.spelling,
         )
     else:
         network = asked.student or ON_PIXELS
-        student = PixelsSpec(
-            network=network, image_size=asked.image_size, ct_window=model.ct_window, **model.task.spelling
-        )
+        student = PixelsSpec(network=network, image_size=asked.image_size, **model.what_is_read, **model.task.spelling)
 
     teachers: HeadTeachers | NetworkTeachers
     if asked.teacher == "head":
         teachers = HeadTeachers(count=asked.teachers or math.ceil(_HEADS_IN_ALL / len(plan.hospitals or [""])))
     else:
-        spec = PixelsSpec(network=asked.teacher, image_size=asked.image_size, ct_window=model.ct_window)
+        spec = PixelsSpec(network=asked.teacher, image_size=asked.image_size, **model.what_is_read)
         teachers = NetworkTeachers(count=asked.teachers or 1, spec=spec, epochs=asked.teacher_epochs or _TEACHER_EPOCHS)
 
     default_weight = _MODEL_WEIGHT if plan.trains else 0.0

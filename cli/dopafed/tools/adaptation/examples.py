@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dopafed_common.data.classes import Target
+from dopafed_common.data.sources import Source
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import EMBEDDING, Progress, silent
@@ -52,7 +52,7 @@ def examples_of(
 
 def read_examples(
     model: Classifier,
-    paths: Sequence[Path | str],
+    paths: Sequence[Source],
     targets: Sequence[Target | list[int]],
     patients: NDArray[np.intp],
     *,

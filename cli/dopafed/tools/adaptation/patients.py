@@ -10,10 +10,12 @@ from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
 from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import normalised
-from dopafed_common.data.inspection import inspect_or_refuse
+from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import warn_of_guesses
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.sources import Source, files_of
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Study, Terms
@@ -21,7 +23,7 @@ from dopafed_common.study.terms import Study, Terms
 
 @dataclass(frozen=True)
 class Image:
-    path: str
+    path: Source
     target: Target | list[int]
     patient: str | None
 
@@ -49,7 +51,7 @@ def approved_files(node: NodeHome, study: Study) -> FileList | None:
 
 def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
     """The files that the study had at this node, as far as they are still there and unchanged."""
-    present = [file for file in files.files if _is_unchanged(file.path, file.sha256)]
+    present = [file for file in files.files if _is_unchanged(file.source, file.sha256)]
     notes = (
         [f"{gone:,} of the study's images have gone or changed, and are left out."]
         if (gone := len(files.files) - len(present))
@@ -66,7 +68,7 @@ def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
             "The study held nobody out here, so the shared model has trained on the scored patients. Its score and the "
             "adapted one lean high. For a fair comparison, give DATA that has a split 'test' of other patients."
         )
-    images = [Image(file.path, file.target, file.patient) for file in present]
+    images = [Image(file.source, file.target, file.patient) for file in present]
     training, scored = (
         [one for one, mark in zip(images, is_scored, strict=True) if mark == side] for side in (False, True)
     )
@@ -75,7 +77,8 @@ def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
 
 def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | None) -> LocalImages:
     """`approved` are the files that the study had at this hospital, if that is known."""
-    listing, notes = terms.model.task.listing(data, reading, terms.classes), []
+    listing, notes = terms.model.task.listing(data, reading, terms.classes, terms.model.scope), []
+    warn_of_guesses(listing)
     unseen = _unseen(listing, approved) if approved else set(listing.records)
     if approved is None:
         notes.append(
@@ -101,7 +104,7 @@ def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | Non
         )
     sides = (
         [
-            Image(str(r.path), target, r.patient)
+            Image(r.path, target, r.patient)
             for r, target in zip(side, targets_of(side, terms.classes, listing.source), strict=True)
         ]
         for side in (training, scored)
@@ -118,15 +121,17 @@ def _unseen(listing: Listing, approved: FileList) -> set[Record]:
             f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
             "being scored. Give the same options as at `node add`, such as --patient-column, or leave out DATA."
         )
-    pictures = {file.sha256 for file in trained} | {file.pixels for file in trained}
-    found = zip(listing.records, inspect_or_refuse([record.path for record in listing.records]), strict=True)
-    seen = [record for record, one in found if one.sha256 in pictures or one.pixels in pictures]
+    pictures = {known for file in trained for part in file.parts or [file] for known in (part.sha256, part.pixels)}
+    found = zip(listing.files, all_readable(inspect_files(listing.files)), strict=True)
+    # Many volumes have the same blank slice.
+    used = {path for path, one in found if one.sha256 in pictures or (one.pixels in pictures and not one.is_blank)}
+    seen = [record for record in listing.records if not used.isdisjoint(files_of(record.path))]
     ids |= {normalised(record.patient) for record in seen if record.patient}
     return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - set(seen)
 
 
-def _is_unchanged(path: str, sha256: str) -> bool:
+def _is_unchanged(source: Source, sha256: str) -> bool:
     try:
-        return content_hash(Path(path)) == sha256
+        return content_hash(source) == sha256
     except ImageError:
         return False

@@ -125,7 +125,7 @@ def _adapted(
         saved=saved,
         head=shared.spec.fixed_input.summary_words,
         weight_of_shared=round(heads["adapted"].weight_of_shared, 4),
-        unit="patient" if images.scored[0].patient else "image",
+        unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
         trained_on=_count(images.training),
         scored_on=patients,
         verdict=verdict(draws, task.main_measure(terms.optimiser.balance if shared.spec.balanced else None), patients),

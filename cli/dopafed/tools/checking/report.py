@@ -4,17 +4,21 @@ import json
 from collections import Counter
 
 from dopafed.tools.checking.verdict import Verdict
+from dopafed_common.data.sources import files_of
 from dopafed_common.terminal import harmless
 
 
 def as_json(verdict: Verdict) -> str:
     report = {
         "format": 1,
-        "images": len(verdict.records),
+        "images": _images(verdict),
+        "exams": len(verdict.records) if verdict.per.has_several_views else None,
+        "per": verdict.per.name,
         "patients": verdict.patients,
         "classes": verdict.classes,
         "multi_label": verdict.task.multi_label,
         "splits": _splits(verdict),
+        "left_out": verdict.left_out,
         "problems": verdict.problems,
         "notes": verdict.notes,
     }
@@ -23,7 +27,8 @@ def as_json(verdict: Verdict) -> str:
 
 def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
-    lines = [f"{len(verdict.records):,} usable images{patients}"]
+    exams = f" in {len(verdict.records):,} exams" if verdict.per.has_several_views else ""
+    lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
     tables = {verdict.task.words.classes: verdict.classes, "Splits": _splits(verdict)}
     for heading, counts in tables.items():
         if counts:
@@ -32,6 +37,10 @@ def in_words(verdict: Verdict) -> str:
         if texts:
             lines += ["", heading, *(f"  - {text}" for text in texts)]
     return "\n".join(map(harmless, lines + ["", "No problems."] * (not verdict.problems)))
+
+
+def _images(verdict: Verdict) -> int:
+    return sum(len(files_of(record.path)) for record in verdict.records)
 
 
 def _splits(verdict: Verdict) -> dict[str, int]:

@@ -4,18 +4,20 @@ import io
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dopafed.tools.checking.verdict import Demands
-from dopafed_common.data.files import read_file
-from dopafed_common.data.images import decode, resized
+from dopafed.tools.checking.verdict import Demands, Verdict
+from dopafed_common.data.per import Per
+from dopafed_common.data.pieces import Files
 from dopafed_common.data.records import Record
+from dopafed_common.data.sources import Source, files_of
 from dopafed_common.data.text import class_key
+from dopafed_common.data.views import mosaic
 from dopafed_common.errors import UserError
+from dopafed_common.models.plan import ModelPlan
 from dopafed_common.storage import write_whole
 
 _COLUMNS, _ROWS, _MOST_CLASSES = 8, 8, 40
@@ -29,9 +31,9 @@ def refuse_place(sheet: Path, data: Path) -> None:
         raise UserError("Put the contact sheet outside the dataset, or it would be read as one of its images.")
 
 
-def write_sheet(records: Sequence[Record], demands: Demands, path: Path) -> None:
+def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
     groups: dict[str, list[Record]] = defaultdict(list)
-    for record in records:
+    for record in verdict.records:
         for name in record.names or ["public" if record.split == "public" else "no finding"]:
             groups[class_key(name)].append(record)
     most = _COLUMNS * max(1, _ROWS // len(groups))
@@ -51,8 +53,8 @@ def write_sheet(records: Sequence[Record], demands: Demands, path: Path) -> None
         top += _LINE + _GAP
         for place, record in enumerate(sample):
             left, upper = _GAP + place % _COLUMNS * across, top + place // _COLUMNS * down
-            sheet.paste(_tile(record.path, demands), (left, upper))
-            name = f"{record.path.parent.name}/{record.path.name}"[-32:]
+            sheet.paste(_tile(record.path, verdict.per, demands), (left, upper))
+            name = "/".join(files_of(record.path)[0].parts[-2:])[-32:]
             pen.text((left, upper + _TILE + 2), _drawable(name), "#444", ImageFont.load_default(12))
         top += math.ceil(len(sample) / _COLUMNS) * down
     content = io.BytesIO()
@@ -60,12 +62,13 @@ def write_sheet(records: Sequence[Record], demands: Demands, path: Path) -> None
     write_whole(path, content.getvalue(), private=True)
 
 
-def _tile(path: Path, demands: Demands) -> Image.Image:
-    seen = resized(decode(read_file(path), str(path), demands.ct_window).pixels, demands.image_size)
+def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+    """An exam's views share its tile."""
+    size = demands.image_size or ModelPlan(per=per.name).size
+    views = [view.pixels for view in per.views(Files(source), demands.ct_window, size)]
+    seen = mosaic(views, size if len(views) == 1 else min(2 * size, _TILE))
     image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
-    return image.resize(
-        (_TILE, _TILE), Image.Resampling.NEAREST if demands.image_size < _TILE else Image.Resampling.BOX
-    )
+    return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)
 
 
 def _drawable(text: str) -> str:

@@ -13,6 +13,7 @@ from dopafed.tools.simulation.setup import SharedData
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.data.classes import Target, targets_of
 from dopafed_common.data.files import content_hash
+from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
@@ -88,7 +89,7 @@ class ComparisonData:
             at_server.test if len(inputs) == 1 else InputReader(model.fixed_input, server).read(test, progress=progress)
         )
         numbers, named = {name: number for number, name in enumerate(shared.shares)}, shared.test_owners
-        owners = np.array([numbers.get(named.get(str(path), ""), -1) for path in test])
+        owners = np.array([numbers.get(named.get(str(files_of(path)[0]), ""), -1) for path in test])
         experiment = Experiment(shares, at_server.test, targets, fixed, owners if owners.max() >= 0 else None)
         return cls(plan, model, cohort, counted, at_server.pool, experiment, machine)
 

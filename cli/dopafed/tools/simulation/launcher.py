@@ -23,7 +23,6 @@ from dopafed.tools.operator import add_share, approve_unreviewed
 from dopafed.tools.simulation.events import Reporter
 from dopafed.tools.simulation.own_models import of_simulation
 from dopafed.tools.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
-from dopafed.tools.simulation.shares import share_reading
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
@@ -62,8 +61,9 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
-    plan, reading = setup.plan, share_reading(setup.plan.unit == "patient")
-    add_share(home, plan.task.listing(folder / SHARE, reading, plan.classes), plan.privacy, setup.accept_ids, reading)
+    plan, reading = setup.plan, setup.reading
+    listing = plan.task.listing(folder / SHARE, reading, plan.classes, plan.model.scope)
+    add_share(home, listing, plan.privacy, setup.accept_ids, reading)
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)

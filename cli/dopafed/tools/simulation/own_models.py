@@ -9,8 +9,8 @@ from dopafed.tools.adaptation.examples import Examples, numbered, read_examples
 from dopafed.tools.adaptation.hospitals import own_models
 from dopafed.tools.prediction import model_path
 from dopafed.tools.simulation.setup import SHARE, Setup, hospital_home
-from dopafed.tools.simulation.shares import share_reading
 from dopafed_common.data.classes import targets_of
+from dopafed_common.data.sources import files_of
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import OWN_MODELS, Progress
@@ -32,7 +32,7 @@ def of_simulation(workspace: Path, setup: Setup, run: Path, progress: Progress) 
         for done, name in enumerate(setup.hospitals):
             progress(OWN_MODELS, done, len(setup.hospitals))
             path = hospital_home(workspace, name) / SHARE
-            if records := plan.task.listing(path, share_reading(plan.unit == "patient"), shared.classes).records:
+            if records := plan.task.listing(path, setup.reading, shared.classes, plan.model.scope).records:
                 paths, patients = [r.path for r in records], numbered([r.patient or r.path for r in records])
                 yield (
                     name,
@@ -40,7 +40,7 @@ def of_simulation(workspace: Path, setup: Setup, run: Path, progress: Progress) 
                 )
         progress(OWN_MODELS, len(setup.hospitals), len(setup.hospitals))
 
-    places = np.array([setup.test_owners.get(str(path), "") for path in images.test])
+    places = np.array([setup.test_owners.get(str(files_of(path)[0]), "") for path in images.test])
     return own_models(
         shared, shares(), test, {name: places == name for name in setup.hospitals} if any(places) else None
     )

@@ -67,6 +67,8 @@ def simulate(
     ordered: Sequence[str] | None = None,
     multi_label: bool | None = None,
     ct_window: tuple[float, float] | None = None,
+    per: str | None = None,
+    series: Mapping[str, str] | None = None,
     reading: Mapping[str, Any] | None = None,
     accept_ids: str | None = None,
     adapt: bool = True,
@@ -77,6 +79,7 @@ def simulate(
     A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
     and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
     says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
+    `per` is "image", "exam" or "volume", and `series` has a DICOM modality, body_part or description to keep to.
     `accept_ids` overrules the identity check, by saying why each id is one person. With `adapt`, the report
     also shows each hospital's score alone, with the shared model and with an adapted one, which is not private.
     """
@@ -91,6 +94,8 @@ def simulate(
         "model.checkpoint": checkpoint and str(Path(checkpoint).absolute()),
         "model.tune": tune,
         "model.ct_window": ct_window_of(ct_window),
+        "model.per": per,
+        "model.series": None if series is None else dict(series),
         "multi_label": multi_label,
         "classes": None if ordered is None else list(ordered),
         "ordered": None if ordered is None else True,
@@ -113,7 +118,11 @@ def simulate(
         source = "the study's test set" if shared.plan.data.test else "the held-out split"
         setup = lay_out(workspace, shared, cache_folder(), device, source, reason, adapt)
         images = sum(map(len, shared.shares.values()))
-        log.info("Starting a server and %d hospitals, which share %s images.", len(shared.shares), f"{images:,}")
+        log.info(
+            "Starting a server and %d hospitals, which share %s.",
+            len(shared.shares),
+            f"{images:,} {shared.listing.per}s",
+        )
         watch = Watch(workspace, setup, images, show, started)
         _follow(workspace, watch)
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,17 @@ from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
 from dopafed_common.data.classes import classes_of, targets_of
 from dopafed_common.data.identity import doubts_about, refusal
-from dopafed_common.data.listing import read_listing
+from dopafed_common.data.listing import read_listing, warn_of_guesses
+from dopafed_common.data.per import IMAGE, PER, Scope, per_named
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Text
 from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import MOST_HOSPITALS, Plan
+from dopafed_common.study.plan import MOST_HOSPITALS, Plan, unit_problem
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.earlier import continued
 
@@ -48,6 +50,8 @@ class Setup(Document):
     accept_ids: Text | None = None
     adapt: bool = False
     test_owners: dict[str, str] = Field(default={})
+    reading: Reading = AS_FOUND
+    """Of the hospitals' shares."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,13 @@ class SharedData:
     plan: Plan
     listing: Listing
     shares: dict[str, list[Record]]
+    series_aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def test_owners(self) -> dict[str, str]:
-        """By its path, each test image's hospital, if a column makes the hospitals."""
+        """By its first file, each test example's hospital, if a column makes the hospitals."""
         names = {records[0].extra: name for name, records in self.shares.items() if records and records[0].extra}
-        return {str(record.path): names[record.extra] for record in self.listing.split("test") if record.extra in names}
+        return {str(files_of(r.path)[0]): names[r.extra] for r in self.listing.split("test") if r.extra in names}
 
 
 def share_out(
@@ -90,8 +95,15 @@ def share_out(
 
     is_said = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
     multi_label = plan.task.multi_label if is_said else None
-    listing = read_listing(data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column)
-    plan = plan.changed({"multi_label": listing.multi_label})
+    scope = Scope(per_named(plan.model.per), plan.model.series)
+    listing = read_listing(
+        data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column, scope=scope
+    )
+    warn_of_guesses(listing)
+    per = PER[listing.per]
+    plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
+    if problem := unit_problem(plan.unit, per):
+        raise UserError(problem)
     if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):
         raise UserError(
             f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
@@ -107,15 +119,15 @@ def share_out(
             f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
             "images the split 'public', or name a folder of unlabelled images as data.public in a study file."
         )
-    unit = plan.privacy.unit or ("patient" if listing.has_patients else "image")
+    unit = plan.privacy.unit or ("patient" if listing.has_patients else per.unit)
     if unit == "patient" and not listing.has_patients:
         raise UserError(
             f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
-            "or protect single images with --unit image."
+            f"or protect single {per.unit}s with --unit {per.unit}."
         )
     if unit == "patient" and (doubts := doubts_about(listing.owners)):
         if refuse_doubts:
-            raise refusal(doubts, listing.source, " Or protect single images, with --unit image.")
+            raise refusal(doubts, listing.source, f" Or protect single {per.unit}s, with --unit {per.unit}.")
         log.warning("The stated ε holds only if each id is one person, and %s (1 of %d).", doubts[0].words, len(doubts))
     if plan.ordered and not plan.classes:
         raise UserError("ordered needs the classes in their order. List them in the study file.")
@@ -133,7 +145,7 @@ def share_out(
     if names is None or len(names) != len(shares):
         names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
     plan = plan.changed({"classes": classes, "hospitals": names, "privacy.unit": unit})
-    return SharedData(plan, listing, dict(zip(names, shares, strict=True)))
+    return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
 
 
 def checked_reason(accept_ids: str | None) -> str | None:
@@ -174,10 +186,11 @@ def lay_out(
         server.invite(name, home)
         write_share(home / SHARE, records, listing.has_patients, shared.plan)
     own: dict[str, Any] = {}
+    aliased = Reading(series_aliases=shared.series_aliases)
     for split in ("public", "test"):
         if (records := listing.split(split)) and getattr(shared.plan.data, split) is None:
             own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", records, False, shared.plan))
-            own |= {"data.test_reading": AS_FOUND} if split == "test" else {}
+            own |= {"data.test_reading": aliased} if split == "test" else {}
     training = listing.split("train")
     setup = Setup(
         plan=shared.plan.changed(own),
@@ -188,6 +201,7 @@ def lay_out(
         patients=len({record.patient for record in training} if shared.plan.privacy.unit == "patient" else training),
         accept_ids=accept_ids,
         adapt=adapt,
+        reading=aliased if shared.plan.unit == "patient" else aliased.without_patients(),
         test_owners=shared.test_owners if adapt else {},
     )
     write_whole(workspace / SETUP, setup.encoded())

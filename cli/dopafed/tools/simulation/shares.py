@@ -14,8 +14,8 @@ import numpy as np
 
 from dopafed.tools.splits import seeded_draw
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Record
+from dopafed_common.data.sources import files_of
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 from dopafed_common.study.plan import Plan
@@ -79,8 +79,8 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
 
 
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
-    """A label file that lists these images where they are. `share_reading` reads it."""
-    classes = plan.classes or []
+    """A label file that lists these examples' files where they are."""
+    classes, has_exams = plan.classes or [], plan.model.example.has_several_views
     header: Sequence[str]
     if records and records[0].split == "public":
         header, labels = ["label"], [["unlabelled"]] * len(records)
@@ -88,11 +88,8 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
         header, labels = plan.task.label_columns(records, classes, path)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
-        rows.writerow(["file", *["patient"] * has_patients, *header])
-        for record, cells in zip(records, labels, strict=True):
-            rows.writerow([record.path, *[record.patient] * has_patients, *cells])
+        rows.writerow(["file", *["patient"] * has_patients, *["exam"] * has_exams, *header])
+        for number, (record, cells) in enumerate(zip(records, labels, strict=True), 1):
+            others = [*[record.patient] * has_patients, *[f"exam {number}"] * has_exams, *cells]
+            rows.writerows([image, *others] for image in files_of(record.path))
     return path
-
-
-def share_reading(by_patient: bool) -> Reading:
-    return AS_FOUND if by_patient else AS_FOUND.without_patients()

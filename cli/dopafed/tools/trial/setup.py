@@ -1,5 +1,6 @@
 """What a researcher and three hospitals would do by hand before a study."""
 
+import itertools
 import logging
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from dopafed.tools.simulation.shares import write_share
 from dopafed_common.data.files import read_file
 from dopafed_common.data.listing import LABEL_FILE
 from dopafed_common.data.records import Record
+from dopafed_common.data.sources import Exam, files_of
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Name, Text, absent
 from dopafed_common.storage import write_whole
@@ -88,7 +90,10 @@ def _give_the_server_its_images(server: Path, shared: SharedData) -> dict[str, s
 
 def _copy(records: Sequence[Record], folder: Path, has_patients: bool, plan: Plan) -> None:
     folder.mkdir(parents=True)
-    copies = [replace(record, path=Path(f"{number}{record.path.suffix}")) for number, record in enumerate(records)]
-    for record, copy in zip(records, copies, strict=True):
-        (folder / copy.path).write_bytes(read_file(record.path))
+    copies, numbers = [], itertools.count()
+    for record in records:
+        names = tuple(Path(f"{next(numbers)}{path.suffix}") for path in files_of(record.path))
+        for path, name in zip(files_of(record.path), names, strict=True):
+            (folder / name).write_bytes(read_file(path))
+        copies.append(replace(record, path=Exam("", names)))
     write_share(folder / LABEL_FILE, copies, has_patients, plan)

@@ -1,4 +1,4 @@
-"""`serve`: a page and a JSON route that classify an uploaded image. Nothing of it is kept."""
+"""`serve`: a page and a JSON route that classify an uploaded image or exam. Nothing of it is kept."""
 
 import asyncio
 import base64
@@ -8,10 +8,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse
 
+from dopafed.tools.prediction import explained
+from dopafed.tools.web.exams import exam_of, one_file
 from dopafed.tools.web.hosting import bare_app
 from dopafed.tools.web.uploads import BadUpload, uploaded
-from dopafed_common.data.images import as_png, decode, resized
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.images import as_png
+from dopafed_common.data.limits import MOST_SLICES, ImageError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.adaptation import Adaptation
 from dopafed_common.results.pages.rendering import render
@@ -21,31 +23,33 @@ _WARNING = "A research model, and not a medical device."
 
 
 def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
-    app, reader = bare_app(), model.reader
+    app, by_exam, _ = bare_app(), model.spec.input.per.has_several_views, model.reader  # The backbone loads now.
     warning = f"{_WARNING} {model.warning or ''}".strip()
     # A small file can be a very large picture, so only one is in memory at a time.
     turn = asyncio.Lock()
 
-    def classify(name: str, content: bytes) -> tuple[dict[str, Any], str]:
-        seen = resized(decode(content, name or "The upload", model.spec.ct_window).pixels, model.spec.image_size)
-        rows = model.classify(reader.of_resized([seen]))
-        probabilities = dict(zip(model.classes, rows[0].tolist(), strict=True))
-        answer = {"label": model.labels(rows)[0], "probabilities": probabilities, "warning": warning}
-        return answer, base64.b64encode(as_png(seen.transpose(1, 2, 0))).decode()
+    def classify(uploads: list[tuple[str, bytes]]) -> tuple[dict[str, Any], dict[str, str]]:
+        files, left_out = exam_of(uploads, model.spec.scope) if by_exam else (one_file(*uploads[0]), {})
+        found = explained(model, files)
+        assert found.view is not None
+        probabilities = dict(zip(model.classes, found.probabilities.tolist(), strict=True))
+        answer = {"label": found.label, "probabilities": probabilities, "warning": warning}
+        answer |= {"most_important": found.view.name, "left_out": left_out} if by_exam else {}
+        picture = base64.b64encode(as_png(found.view.pixels.transpose(1, 2, 0))).decode()
+        return answer, {"name": found.view.name if by_exam else uploads[0][0], "picture": picture}
 
     async def answered(request: Request) -> tuple[int, dict[str, Any], dict[str, str]]:
         """The status, the JSON, and what only the page shows."""
         try:
-            name, content = await uploaded(request, limit)
+            uploads = await uploaded(request, limit, MOST_SLICES if by_exam else 1)
             async with turn:
-                answer, picture = await run_in_threadpool(classify, name, content)
+                return 200, *await run_in_threadpool(classify, uploads)
         except (BadUpload, ImageError) as error:
             return error.status if isinstance(error, BadUpload) else 422, {"error": str(error)}, {}
-        return 200, answer, {"name": name, "picture": picture}
 
     def page(answer: dict[str, Any], upload: dict[str, str]) -> str:
         values = {"model": model, "result": result, "limit": limit, "answer": answer, "upload": upload}
-        return render("dopafed.tools.web", "classify.html", **values)
+        return render("dopafed.tools.web", "classify.html", by_exam=by_exam, **values)
 
     app.get("/", response_class=HTMLResponse)(lambda: page({}, {}))
     app.get("/report", response_class=HTMLResponse)(lambda: report)

@@ -1,4 +1,4 @@
-"""Taking one file from a request, up to a limit, without it touching the disk."""
+"""Taking files from a request, up to a limit, without them touching the disk."""
 
 from collections.abc import AsyncGenerator
 
@@ -8,7 +8,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 # Room for a form's boundaries and the file's name.
-_ENVELOPE = 4096
+_ENVELOPE, _FURTHER_ENVELOPE = 4096, 512
 
 
 class BadUpload(Exception):
@@ -17,36 +17,36 @@ class BadUpload(Exception):
         self.status = status
 
 
-async def uploaded(request: Request, limit: int) -> tuple[str, bytes]:
-    """The name and the content of a form's file, or else of the whole body."""
+async def uploaded(request: Request, limit: int, most_files: int = 1) -> list[tuple[str, bytes]]:
+    """The name and the content of each of a form's files, or else of the whole body. The limit is for them all."""
     too_large = BadUpload(413, f"The upload is larger than the limit of {limit / 1e6:g} MB. See --max-upload.")
-    if int(request.headers.get("content-length", 0)) > limit + _ENVELOPE:
+    room = limit + _ENVELOPE + (most_files - 1) * _FURTHER_ENVELOPE
+    if int(request.headers.get("content-length", 0)) > room:
         raise too_large
 
     async def body() -> AsyncGenerator[bytes, None]:
         size = 0
         async for part in request.stream():
-            if (size := size + len(part)) > limit + _ENVELOPE:
+            if (size := size + len(part)) > room:
                 raise too_large
             yield part
 
     try:
         if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            name, content = await _from_form(MultiPartParser(request.headers, body(), max_files=1, max_fields=8), limit)
+            files = await _from_form(MultiPartParser(request.headers, body(), max_files=most_files, max_fields=8), room)
         else:
-            name, content = "", b"".join([part async for part in body()])
+            files = [("", b"".join([part async for part in body()]))]
     except (MultiPartException, ValueError, ClientDisconnect) as error:
-        raise BadUpload(400, f"The upload cannot be read. Send one image. ({error})") from None
-    if len(content) > limit:
+        wanted = "one image" if most_files == 1 else "the files of one exam"
+        raise BadUpload(400, f"The upload cannot be read. Send {wanted}. ({error})") from None
+    if (size := sum(len(content) for _, content in files)) > limit:
         raise too_large
-    if not content:
+    if not size:
         raise BadUpload(400, "There is no image. Send one as the body, or as a form's file.")
-    return name, content
+    return files
 
 
-async def _from_form(parser: MultiPartParser, limit: int) -> tuple[str, bytes]:
-    parser.spool_max_size = limit + _ENVELOPE
-    for _, value in (await parser.parse()).multi_items():
-        if isinstance(value, UploadFile):
-            return value.filename or "", await value.read()
-    return "", b""
+async def _from_form(parser: MultiPartParser, room: int) -> list[tuple[str, bytes]]:
+    parser.spool_max_size = room
+    values = [value for _, value in (await parser.parse()).multi_items()]
+    return [(value.filename or "", await value.read()) for value in values if isinstance(value, UploadFile)]

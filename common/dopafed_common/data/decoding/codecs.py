@@ -5,6 +5,7 @@ JPEG-LS and JPEG 2000 hold Python's lock, so that only one thread could decode.
 """
 
 import itertools
+import re
 import struct
 
 import imagecodecs
@@ -20,7 +21,8 @@ _LABEL = "dopafed"
 _JPEG = [uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1]
 _JPEG_LS = [uid.JPEGLSLossless, uid.JPEGLSNearLossless]
 _JPEG_2000 = [uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K]
-_END_OF_IMAGE = b"\xff\xd9"
+_END_OF_IMAGE, _START_OF_SCAN = b"\xff\xd9", b"\xff\xda"
+_ADOBE_YCBCR = re.compile(rb"\xff\xee\x00\x0eAdobe.{6}\x01", re.DOTALL)
 _START_OF_FRAME = {0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB, 0xF7}
 # A fill byte, a stuffed zero, the restarts, and the second start of image with which a SPIFF header ends.
 _WITHOUT_LENGTH = {0xFF, 0x00, 0x01, *range(0xD0, 0xD9)}
@@ -44,6 +46,11 @@ def working_memory(frame: bytes, syntax: str, shape: tuple[int, int, int]) -> in
         return 2 * pixels
     # A stream of another size than `shape` is never decoded.
     return jpeg2000.working_memory(frame) if syntax in _JPEG_2000 and jpeg2000.claimed_size(frame) == shape else 0
+
+
+def says_ycbcr(frame: bytes, syntax: str) -> bool:
+    """Whether Adobe's marker says so of a JPEG stream. Viewers believe it over the header, as pydicom does JFIF's."""
+    return syntax in _JPEG and bool(_ADOBE_YCBCR.search(frame.partition(_START_OF_SCAN)[0]))
 
 
 def _check_runs(frame: bytes, pixels: int) -> None:

@@ -3,14 +3,17 @@
 import io
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import as_pixel_options, get_decoder
 
-from dopafed_common.data.decoding.codecs import plug_in_for, working_memory
+from dopafed_common.data.decoding.codecs import plug_in_for, says_ycbcr, working_memory
 from dopafed_common.data.decoding.dicom_file import read_dicom
-from dopafed_common.data.decoding.dicom_greys import shown
+from dopafed_common.data.decoding.dicom_greys import measured, shown
 from dopafed_common.data.decoding.dicom_palette import from_palette
+from dopafed_common.data.decoding.dicom_series import frame_count
 from dopafed_common.data.decoding.picture import CtWindow, Picture, by_depth, claim_picture
 from dopafed_common.data.limits import NotReadable, check_pixels
 from dopafed_common.data.memory import Allowance, MeteredFile
@@ -20,10 +23,39 @@ _OVERLAYS = {uid.SegmentationStorage: "a segmentation", uid.RTDoseStorage: "a do
 _OVERLAY_MODALITIES = {"SEG": "a segmentation", "RTDOSE": "a dose map"}
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _SIZES = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated")
+_GREYS = ("MONOCHROME1", "MONOCHROME2")
+_PICTURE_GROUP = 0x0028
 
 
 def picture(content: bytes, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
     dataset = read_dicom(io.BytesIO(content), allowance)
+    # The ends of a volume or a loop often show nothing.
+    return frame_picture(dataset, (frame_count(dataset) - 1) // 2, ct_window, allowance)
+
+
+def frame_picture(dataset: Dataset, frame: int, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
+    (values, colours), frames = _stored(dataset, frame, allowance), frame_count(dataset)
+    if colours in _GREYS and values.ndim == 2:
+        is_ct = dataset.get("Modality") == "CT"
+        return Picture(shown(values, dataset, frame, ct_window if is_ct else None)[..., None], frames, is_ct)
+    if colours == "PALETTE COLOR":
+        return Picture(from_palette(values, dataset), frames)
+    if colours == "RGB" and values.shape[2:] == (3,):
+        return Picture(by_depth(values, min(dataset.BitsStored, 8 * values.itemsize)), frames)
+    raise NotReadable(f"has the colour space {str(colours)!r}, which is not read. Export it as RGB.")
+
+
+def frame_values(dataset: Dataset, frame: int, needs_hounsfield: bool, allowance: Allowance) -> NDArray[Any]:
+    """A slice of a volume. No window of the file's is applied, since each slice may have its own."""
+    if dataset.get("PhotometricInterpretation") not in _GREYS:
+        return frame_picture(dataset, frame, None, allowance).pixels.mean(axis=2)
+    values = measured(_stored(dataset, frame, allowance)[0], dataset, frame, needs_hounsfield)
+    is_inverted = dataset.PhotometricInterpretation == "MONOCHROME1" and not needs_hounsfield
+    return np.negative(values, dtype=np.float32) if is_inverted else values
+
+
+def _stored(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
+    """A frame's stored values, and their colour space."""
     _refuse_other_kinds(dataset)
     if missing := [name for name in _SIZES if not isinstance(dataset.get(name), int)]:
         raise NotReadable(f"does not give the size of its picture: {missing[0]} is not a number. Export it again.")
@@ -33,26 +65,15 @@ def picture(content: bytes, ct_window: CtWindow | None, allowance: Allowance) ->
         decoder = get_decoder(syntax)
     except NotImplementedError:
         raise NotReadable(f"is stored as {syntax.name}, which is not read. Export it uncompressed.") from None
-    frames = int(dataset.get("NumberOfFrames") or 1)
-    # The ends of a volume or a loop often show nothing.
-    frame = (frames - 1) // 2
-    if syntax.is_encapsulated:
-        _keep_only(frame, dataset, allowance)
-    claim_picture(allowance, dataset.Rows, dataset.Columns, _bytes_per_pixel(dataset, syntax))
+    source, index = (_only(frame, dataset, allowance), 0) if syntax.is_encapsulated else (dataset, frame)
+    claim_picture(allowance, dataset.Rows, dataset.Columns, _bytes_per_pixel(source, syntax))
     options: Any = {"decoding_plugin": plug_in_for(syntax), "correct_unused_bits": True}
-    values, kind = decoder.as_array(dataset, index=0 if syntax.is_encapsulated else frame, **options)
-    is_ct, colours = dataset.get("Modality") == "CT", kind["photometric_interpretation"]
-    if colours in ("MONOCHROME1", "MONOCHROME2") and values.ndim == 2:
-        return Picture(shown(values, dataset, frame, ct_window if is_ct else None)[..., None], frames, is_ct)
-    if colours == "PALETTE COLOR":
-        return Picture(from_palette(values, dataset), frames)
-    if colours == "RGB" and values.shape[2:] == (3,):
-        return Picture(by_depth(values, min(dataset.BitsStored, 8 * values.itemsize)), frames)
-    raise NotReadable(f"has the colour space {str(colours)!r}, which is not read. Export it as RGB.")
+    values, kind = decoder.as_array(source, index=index, **options)
+    return values, str(kind["photometric_interpretation"])
 
 
-def _keep_only(frame: int, dataset: Dataset, allowance: Allowance) -> None:
-    """Leave one compressed frame in the dataset, so that it can be measured before it is decoded."""
+def _only(frame: int, dataset: Dataset, allowance: Allowance) -> Dataset:
+    """One compressed frame with its description, so that it can be measured before it is decoded."""
     options = as_pixel_options(dataset)
     allowance.claim_read(min(int.from_bytes(dataset.PixelData[4:8], "little"), len(dataset.PixelData)), is_parsed=True)
     packed = get_frame(
@@ -64,8 +85,13 @@ def _keep_only(frame: int, dataset: Dataset, allowance: Allowance) -> None:
     syntax, shape = dataset.file_meta.TransferSyntaxUID, (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
     allowance.claim(2 * len(packed))
     allowance.claim(working_memory(packed, syntax, shape))
-    dataset.PixelData, dataset.NumberOfFrames = encapsulate([packed]), 1
-    dataset.pop("ExtendedOffsetTable", None)
+    alone = dataset.group_dataset(_PICTURE_GROUP)
+    alone.file_meta = dataset.file_meta
+    alone.add_new("NumberOfFrames", "IS", 1)
+    alone.add_new("PixelData", "OB", encapsulate([packed]))
+    if dataset.get("PhotometricInterpretation") == "RGB" and says_ycbcr(packed, syntax):
+        alone.add_new("PhotometricInterpretation", "CS", "YBR_FULL")
+    return alone
 
 
 def _bytes_per_pixel(dataset: Dataset, syntax: uid.UID) -> int:

@@ -2,9 +2,10 @@
 
 import io
 import logging
+import math
 import warnings
 import zlib
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, BinaryIO, cast
 
 import pydicom
@@ -25,8 +26,8 @@ _SYNTAXES = {
     (False, False): uid.ExplicitVRBigEndian,
 }
 _PIXELS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
-# The groups in which we look: meta information, the study, the patient, the picture, its shape and its frames.
-_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0020, 0x0028, 0x2050, 0x5200, 0x7FE0}
+# The groups in which we look: meta information, the study, the patient, the scan, the picture and its frames.
+_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x2050, 0x5200, 0x7FE0}
 _NEVER_PARSED = {*_PIXELS, 0x00282000}  # The last is the colour profile.
 _NOTHING_DEFLATED = b"\x03\x00"
 _PART = 2**14
@@ -49,13 +50,25 @@ def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = Fals
     return dataset
 
 
-def patient_id(path: Path) -> str:
-    """Empty if there is none, or if the file is damaged, which decoding reports."""
+def of_frame(dataset: pydicom.Dataset, frame: int, macro: str) -> pydicom.Dataset:
+    """An enhanced file keeps its settings with each frame, or with all of them, in place of the top level."""
+    groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or ())[frame : frame + 1]]
+    groups += dataset.get("SharedFunctionalGroupsSequence") or ()
+    return next((items[0] for group in groups if (items := group.get(macro))), dataset)
+
+
+def numbers(dataset: pydicom.Dataset, keyword: str) -> tuple[float, ...]:
+    """Some machines write a decimal comma, which can mean nothing else, since a backslash separates values."""
+    value = dataset.get(keyword)
+    values = value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
+    texts = [str(one).strip() for one in values if one is not None]
     try:
-        with path.open("rb") as file:
-            return str(open_dicom(file, header_only=True).get("PatientID") or "").strip()
-    except Exception:
-        return ""
+        found = tuple(float(text.replace(",", ".")) for text in texts if text)
+    except ValueError:
+        found = (math.nan,)
+    if not all(map(math.isfinite, found)):
+        raise NotReadable(f"has {' '.join(texts)!r:.60} as its {keyword}, which is not a number. Export it again.")
+    return found
 
 
 class _Reader:

@@ -3,30 +3,25 @@
 pydicom's functions for these leave the range of their result open, and a picture needs black and white fixed.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
 
+from dopafed_common.data.decoding.dicom_file import numbers, of_frame
 from dopafed_common.data.decoding.picture import CtWindow, bands, by_depth, by_own_range
 from dopafed_common.data.limits import NotReadable
 
 
 def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindow | None) -> NDArray[np.float32]:
-    scaling = _of_frame(dataset, frame, "PixelValueTransformationSequence")
-    viewing = _of_frame(dataset, frame, "FrameVOILUTSequence")
-    is_little = dataset.file_meta.TransferSyntaxUID.is_little_endian
-    values = _measured(stored, scaling, is_little)
-    centre, width = _first(viewing, "WindowCenter"), _first(viewing, "WindowWidth")
-    if ct_window:
-        if _first(scaling, "RescaleIntercept") is None and not scaling.get("ModalityLUTSequence"):
-            raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
-        # One look for all: a file's own inversion goes with its own window.
+    values = measured(stored, dataset, frame, needs_hounsfield=ct_window is not None)
+    if ct_window:  # One look for all: a file's own inversion goes with its own window.
         return _windowed(values, ct_window.centre, ct_window.width, "LINEAR")
+    viewing = of_frame(dataset, frame, "FrameVOILUTSequence")
+    centre, width = _first(viewing, "WindowCenter"), _first(viewing, "WindowWidth")
     if tables := viewing.get("VOILUTSequence"):
-        grey = by_depth(*_looked_up(values, tables[0], is_little))
+        grey = by_depth(*_looked_up(values, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian))
     elif centre is not None and width is not None and width > 0:
         grey = _windowed(values, centre, width, str(viewing.get("VOILUTFunction") or "LINEAR"))
     elif values is stored and stored.dtype.kind == "u" and dataset.BitsStored <= 8:
@@ -39,25 +34,19 @@ def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindo
     return grey
 
 
-def _of_frame(dataset: Dataset, frame: int, macro: str) -> Dataset:
-    """An enhanced file keeps its settings with each frame, or with all of them, in place of the top level."""
-    groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or ())][frame : frame + 1]
-    groups += dataset.get("SharedFunctionalGroupsSequence") or ()
-    return next((items[0] for group in groups if (items := group.get(macro))), dataset)
+def measured(stored: NDArray[Any], dataset: Dataset, frame: int, needs_hounsfield: bool) -> NDArray[Any]:
+    """The values in the scanner's own units."""
+    scaling = of_frame(dataset, frame, "PixelValueTransformationSequence")
+    if tables := scaling.get("ModalityLUTSequence"):
+        return _looked_up(stored, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian)[0]
+    if needs_hounsfield and _first(scaling, "RescaleIntercept") is None:
+        raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
+    slope, intercept = _first(scaling, "RescaleSlope") or 1, _first(scaling, "RescaleIntercept") or 0
+    return stored if (slope, intercept) == (1, 0) else stored * np.float32(slope) + np.float32(intercept)
 
 
 def _first(dataset: Dataset, keyword: str) -> float | None:
-    value = dataset.get(keyword)
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        value = value[0] if value else None
-    return None if value is None or value == "" else float(value)
-
-
-def _measured(stored: NDArray[Any], scaling: Dataset, is_little: bool) -> NDArray[Any]:
-    if tables := scaling.get("ModalityLUTSequence"):
-        return _looked_up(stored, tables[0], is_little)[0]
-    slope, intercept = _first(scaling, "RescaleSlope") or 1, _first(scaling, "RescaleIntercept") or 0
-    return stored if (slope, intercept) == (1, 0) else stored * np.float32(slope) + np.float32(intercept)
+    return next(iter(numbers(dataset, keyword)), None)
 
 
 def _looked_up(values: NDArray[Any], table: Dataset, is_little: bool) -> tuple[NDArray[np.uint16], int]:
@@ -73,7 +62,9 @@ def _looked_up(values: NDArray[Any], table: Dataset, is_little: bool) -> tuple[N
     for rows in bands(*values.shape):
         places = np.rint(np.subtract(values[rows], first, dtype=np.float32)).clip(0, len(entries) - 1)
         found[rows] = entries[places.astype(np.uint16)]
-    return found, max(bits, int(entries.max()).bit_length())
+    used = int(entries.max()).bit_length()
+    # Many tables declare the 16 bits that an entry is stored in, and use 10, 12 or 14 of them.
+    return found, used if bits == 16 and 8 <= used <= 14 else max(bits, used)
 
 
 def _windowed(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """What every decoder gives, and the one setting that it takes."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -17,6 +18,8 @@ DICOM_MARK = 132
 """How many bytes `is_dicom` needs."""
 # Without its preamble, a file starts with an element of group 2 or, in either byte order, of group 8.
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
+_NIFTI_MARK = 348
+GZIP = b"\x1f\x8b"
 _BAND_PIXELS = 2**18
 
 
@@ -46,6 +49,17 @@ def ct_window_of(numbers: Sequence[float] | None) -> CtWindow | None:
 
 def is_dicom(start: bytes) -> bool:
     return start[128:DICOM_MARK] == b"DICM" or start[:4] == b"DICM" or start[:2] in _FIRST_GROUPS
+
+
+def is_nifti(content: bytes) -> bool:
+    """Of version 1 or 2, in one file, which may be packed with gzip."""
+    start = content[:_NIFTI_MARK]
+    if content.startswith(GZIP):
+        try:
+            start = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(content[: 2**17], _NIFTI_MARK)
+        except zlib.error:
+            return False
+    return start[344:] == b"n+1\0" or start[4:8] == b"n+2\0"
 
 
 def bands(height: int, width: int) -> list[slice]:

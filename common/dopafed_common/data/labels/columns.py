@@ -1,5 +1,6 @@
 """Which of a label file's columns is which."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +24,25 @@ _USUAL = {
         "mrn pid patid patientno patientnr patientnumber participant participantid",
     ),
     "split": ("split", "set subset partition phase dataset"),
+    "exam": (
+        "exam examid examination",
+        "accession accessionnumber accessionno accno",
+        "studyinstanceuid studyuid",
+        "studyid",
+    ),
 }
+# What names an exam's files where no column names single ones.
+_FOR_FILES = (
+    "folder directory dir volume scan",
+    "seriesinstanceuid seriesuid seriesid",
+    *_USUAL["exam"][1:3],
+    _USUAL["exam"][0],
+    "studyid study",
+    *_USUAL["patient"],
+)
+_SIDE = "(left|right|od|os|frontal|lateral|[lr]?cc|[lr]?mlo)"
+_IMAGE = "(file|image|img|path|fundus)(file|name|path)?"
+_ONE_OF_SEVERAL = re.compile(f"{_SIDE}(eye)?{_IMAGE}|{_IMAGE}({_SIDE}|[0-9])")
 LOOSE_SPLITS = _USUAL["split"][1].split()
 """Names that often mean something else, so the column's cells decide."""
 
@@ -33,10 +52,32 @@ def bare(name: str) -> str:
 
 
 def fitness(header: Sequence[str], reading: Reading) -> int:
-    """2 for a row that names the files and the labels, and 1 for one that may have a column for each finding."""
-    if not candidates(header, "file", reading):
+    """More for a row that names the labels than for one that may have a column for each finding."""
+    if not _file_candidates(header, reading)[0] or sum(bool(name.strip()) for name in header) < 2:
         return 0
-    return 2 if candidates(header, "label", reading) else int(sum(bool(name.strip()) for name in header) > 1)
+    return 1 + bool(candidates(header, "label", reading)) + 2 * bool(candidates(header, "file", reading))
+
+
+def file_places(header: Sequence[str], reading: Reading, path: Path) -> list[int]:
+    found, are_together = _file_candidates(header, reading)
+    return found if are_together else [_the_one(header, found, "file", path)]
+
+
+def _file_candidates(header: Sequence[str], reading: Reading) -> tuple[list[int], bool]:
+    """And whether each of them names a file of the row's exam. Only the header decides, and no patient's row."""
+    usual = candidates(header, "file", reading)
+    if reading.file_column:
+        parts = [named(header, name.strip()) for name in reading.file_column.split(",")]
+        return (usual, False) if usual or not all(parts) else ([places[0] for places in parts], True)
+    names = list(map(bare, header))
+    if usual and names[usual[0]] != "id":
+        return usual, False
+    if len(several := [place for place, name in enumerate(names) if _ONE_OF_SEVERAL.fullmatch(name)]) > 1:
+        return several, True
+    if not usual and len(sides := [place for place, name in enumerate(names) if re.fullmatch(_SIDE, name)]) > 1:
+        return sides, True
+    others = ([place for place, name in enumerate(names) if name in group.split()] for group in _FOR_FILES)
+    return usual or next(filter(None, others), []), False
 
 
 def candidates(header: Sequence[str], role: str, reading: Reading) -> list[int]:
@@ -58,10 +99,14 @@ def named(header: Sequence[str], name: str) -> list[int]:
 def place_of(header: Sequence[str], role: str, reading: Reading, path: Path) -> int | None:
     if (asked := getattr(reading, f"{role}_column")) not in (None, NONE):
         return required(header, asked, path)
-    if len(found := candidates(header, role, reading)) > 1:
+    return _the_one(header, found, role, path) if (found := candidates(header, role, reading)) else None
+
+
+def _the_one(header: Sequence[str], found: list[int], role: str, path: Path) -> int:
+    if len(found) > 1:
         names = " and ".join(repr(header[place]) for place in found)
         raise UserError(f"In {path}, the columns {names} could each be the {role}. Choose one with --{role}-column.")
-    return found[0] if found else None
+    return found[0]
 
 
 def required(header: Sequence[str], name: str, path: Path) -> int:

@@ -11,6 +11,8 @@ _NO_FINDING = {NONE, "no finding", "no findings", "no_finding", "normal"}
 _YES = {"1", "yes", "y", "true", "x", "present", "positive"}
 _NO = {"0", "no", "n", "false", "", "absent", "negative"}
 _UNCERTAIN = {"-1", "?", "uncertain"}
+# What programs write for an empty cell. "None" and "unknown" are real classes too often to be among them.
+_MISSING = {"", "-", "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "null", "missing", "#ref!", "#value!"}
 
 
 class Unclear(Exception):
@@ -56,6 +58,7 @@ class Meanings:
             return None
         if not (name := self._aliased(cell)):
             raise Unclear("has no label; give it one, or leave such images out with --alias =ignore")
+        self._refuse_missing(cell)
         return name
 
     def class_in_columns(self, columns: Sequence[str], cells: Sequence[str]) -> str | None:
@@ -72,6 +75,7 @@ class Meanings:
             raise Unclear("has no label; write 'none' for no finding, or say so for all with --alias =none")
         present, unknown, others_unknown = [], [], False
         for part in self.parts(cell):
+            self._refuse_missing(part)
             meaning = self._aliased(part)
             word, _, finding = meaning.partition(":")
             if class_key(word) == IGNORE:
@@ -99,6 +103,13 @@ class Meanings:
             return [name for part in parts if (name := part.strip("[]'\" "))]
         return [part for part in parts if part] or [cell]
 
+    def _refuse_missing(self, name: str) -> None:
+        if is_missing(name) and not self._is_known(name):
+            raise Unclear(
+                f"has no label, only {name!r}; give it one, leave such images out with --alias '{name}=ignore', or "
+                "name a class with an alias"
+            )
+
     def _aliased(self, name: str) -> str:
         return self._aliases.get(class_key(name), name)
 
@@ -117,6 +128,24 @@ class Meanings:
             f"has {cell!r} for {column!r}, which is neither 1 nor 0; say what it means with --alias={cell}=ignore, "
             "or =1 or =0"
         )
+
+
+def all_findings(several: Sequence[Findings]) -> Findings:
+    """What several rows or images say together."""
+    present = _each_once(name for one in several for name in one.present)
+    known = set(map(class_key, present))
+    unknown = _each_once(name for one in several for name in one.unknown if class_key(name) not in known)
+    return Findings(present, unknown, any(one.others_unknown for one in several))
+
+
+def is_missing(cell: str) -> bool:
+    return class_key(cell) in _MISSING
+
+
+def marks_among(cells: Sequence[str]) -> tuple[tuple[int, bool], ...]:
+    """The places of the cells that say yes or that they are uncertain, each with which it is."""
+    keys = enumerate(map(class_key, cells))
+    return tuple((place, key in _YES) for place, key in keys if key in _YES or key in _UNCERTAIN)
 
 
 def says_no(cell: str) -> bool:

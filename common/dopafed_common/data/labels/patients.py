@@ -2,15 +2,15 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dopafed_common.data.headers import read_header
+from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS
 from dopafed_common.data.labels.entry import Entries
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import Owner, Record
+from dopafed_common.data.text import composed
 
 # Taken as an id, such a word would part these images from their patients' others.
 _PLACEHOLDERS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "#ref!", "#value!"}
@@ -19,21 +19,26 @@ _MANGLED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+|[0-9]{4}-[0-9]{2}-[0-9]{2} 0
 
 def patients_of(found: Entries, reading: Reading) -> tuple[list[Owner], str] | None:
     """Each entry with its id, which may be empty, and where the ids come from. None if the data has no ids."""
+
+    def owners(ids: Iterable[str]) -> list[Owner]:
+        paths = (entry.path for entry in found.entries)
+        return [Owner(path, patient, found.header.if_read(path)) for patient, path in zip(ids, paths, strict=True)]
+
     if reading.patient_pattern:
-        pattern, root = (
-            re.compile(reading.patient_pattern),
-            found.source if found.source.is_dir() else found.source.parent,
-        )
-        owners = [Owner(entry.path, _from_name(entry.path, pattern, root)) for entry in found.entries]
-        return owners, f"the pattern {pattern.pattern}"
+        pattern, root = re.compile(reading.patient_pattern), found.root
+        return owners(
+            _from_name(entry.path, pattern, root) for entry in found.entries
+        ), f"the pattern {pattern.pattern}"
     if found.patient_column:
-        owners = [Owner(entry.path, unicodedata.normalize("NFC", entry.patient or "")) for entry in found.entries]
-        return owners, f"the column {found.patient_column!r}"
+        return owners(composed(entry.patient or "") for entry in found.entries), f"the column {found.patient_column!r}"
     if reading.patient_column == NONE:
         return None
-    owners = [Owner(entry.path, "") if entry.split == "public" else _from_header(entry.path) for entry in found.entries]
-    has_ids = any(owner.patient.casefold() not in _PLACEHOLDERS for owner in owners)
-    return (owners, "DICOM's PatientID") if has_ids else None
+    keyword, named = reading.patient_field or "PatientID", []
+    for entry in found.entries:
+        header = NOT_DICOM if entry.split == "public" else found.header(entry.path)
+        named.append(Owner(entry.path, getattr(header, PATIENT_FIELDS[keyword]), header))
+    has_ids = reading.patient_field or any(owner.patient.casefold() not in _PLACEHOLDERS for owner in named)
+    return (named, f"DICOM's {keyword}") if has_ids else None
 
 
 def flaw(patient: str, origin: str) -> str | None:
@@ -61,8 +66,3 @@ def _from_name(path: Path, pattern: re.Pattern[str], root: Path) -> str:
     text = os.path.relpath(path, root).replace(os.sep, "/") if "/" in pattern.pattern else path.name
     match = pattern.search(text)
     return (match[pattern.groups] or "") if match else ""
-
-
-def _from_header(path: Path) -> Owner:
-    header = read_header(path)
-    return Owner(path, header.patient, header)

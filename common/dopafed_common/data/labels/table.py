@@ -2,24 +2,28 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import columns
-from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.labels.entry import Cells, Entries, Entry
 from dopafed_common.data.labels.finder import FileFinder
-from dopafed_common.data.labels.meanings import Meanings
+from dopafed_common.data.labels.meanings import Meanings, is_missing, marks_among
+from dopafed_common.data.labels.references import References
+from dopafed_common.data.labels.roles import Roles, roles_of
 from dopafed_common.data.labels.sheets import Rows, read_rows
+from dopafed_common.data.labels.unused import SAMPLE, unused_columns
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import SPLITS
+from dopafed_common.data.text import class_key, composed
 from dopafed_common.errors import UserError
 
-_ROLES = ("file", "label", "patient", "split")
-Columns = Callable[[Sequence[int]], list[list[str]]]
 
+def from_table(path: Path, reading: Reading, meanings: Meanings | None, extra_column: str | None = None) -> Entries:
+    """Without `meanings`, the file needs no labels."""
 
-def from_table(path: Path, reading: Reading, meanings: Meanings, extra_column: str | None) -> Entries:
     def rows() -> Rows:
         return read_rows(path, lambda header: columns.fitness(header, reading), reading.sheet)
 
@@ -32,52 +36,132 @@ def from_table(path: Path, reading: Reading, meanings: Meanings, extra_column: s
     header = [name.strip() for name in first[1]]
 
     def cells_of(places: Sequence[int]) -> list[list[str]]:
-        """Whole columns, for a decision that the header alone cannot make."""
         found: list[list[str]] = [[] for _ in places]
         for _, cells in itertools.islice(rows(), 1, None) if places else ():
             for column, place in zip(found, places, strict=True):
                 column += [sys.intern(cell.strip()) for cell in cells[place : place + 1]]
         return found
 
-    places = _places(path, header, reading, cells_of)
-    findings = _finding_columns(path, header, places, reading, meanings, cells_of)
-    extra = columns.required(header, extra_column, path) if extra_column else None
-    finder, problems = FileFinder(path.parent), []
-    entries: dict[Path, Entry] = {}
+    roles = roles_of(path, header, reading, meanings, cells_of)
+    table = _Table(path, roles, reading, columns.required(header, extra_column, path) if extra_column else None)
     for line, cells in itertools.islice(rows(), 1, None):
-        if not "".join(cells).strip():
-            continue
-        if "\n" in "".join(cells) and (name := _swallowed(cells, places["file"], finder)):
+        if "".join(cells).strip():
+            table.add(line, cells)
+    return table.finished()
+
+
+class _Table:
+    def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None) -> None:
+        self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
+        self._headers = Headers()
+        self._references = References(path.parent, self._headers)
+        self._entries: dict[Path, Entry] = {}
+        self._problems: list[str] = []
+        self._tangles: list[str] = []
+        self._sample: list[list[str]] = []
+        self._labels_exams = len(roles.files) > 1
+        self._said: dict[int, int] = {}
+        """By its line, a hash of what a row says of its label. It is the same whatever columns a study reads."""
+
+    def add(self, line: int, cells: list[str]) -> None:
+        roles, places = self._roles, self._roles.places
+        if "\n" in "".join(cells) and (name := _swallowed(cells, roles.files[0], self._references.finder)):
             raise UserError(
-                f"In {path}, a quote in line {line} runs on into the row of {name!r}. Remove that quote, or close it."
+                f"In {self._path}, a quote in line {line} runs on into the row of {name!r}. Remove that quote, or "
+                "close it."
             )
-        overflows = bool("".join(cells[len(header) :]).strip())
-        cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
+        overflows = bool("".join(cells[len(roles.header) :]).strip())
+        cells = [cell.strip() for cell in cells] + [""] * (len(roles.header) - len(cells))
+        if len(self._sample) < SAMPLE:
+            self._sample.append(cells)
         row = {role: cells[place] for role, place in places.items()}
-        matches = finder.matches(row["file"]) if row["file"] else []
-        found = _problems(row, matches, overflows)
-        problems += [f"line {line}: {problem}" for problem in found]
-        if len(matches) != 1:
-            continue
-        label = tuple(sys.intern(cells[place]) for place in findings) if findings else sys.intern(row["label"])
-        split = SPLITS.get(row.get("split", "").casefold())
-        entry = Entry(
-            matches[0], label, split, row.get("patient"), line, None if extra is None else cells[extra], bool(found)
+        exam, names = row.pop("exam", ""), [cells[place] for place in roles.files]
+        problems = list(_problems(row, names, overflows))
+        files, own_exam = self._files(line, names, problems)
+        self._problems += [f"line {line}: {problem}" for problem in problems]
+        label: Cells = sys.intern(row.get("label", ""))
+        if "patient" not in places:
+            self._said[line] = hash(class_key(row["label"]) if "label" in row else marks_among(cells))
+        if roles.findings:
+            label = tuple(sys.intern(cells[place]) for place in roles.findings)
+        split, extra = SPLITS.get(row.get("split", "").casefold()), None if self._extra is None else cells[self._extra]
+        own_exam = own_exam if is_missing(exam) else exam
+        for path in files:
+            entry = Entry(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam)
+            if (earlier := self._entries.setdefault(path, entry)) is not entry:
+                self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
+
+    def _files(self, line: int, names: list[str], problems: list[str]) -> tuple[list[Path], str | None]:
+        """The files that a row names, and the name of their exam if it names several at once."""
+        files, exams = [], []
+        given = [(name, self._roles.header[p]) for name, p in zip(names, self._roles.files, strict=True) if name]
+        for name, column in given:
+            found = self._references.of(name, column)
+            if len(found) > 1:
+                problems.append(f"{name!r} could mean {' or '.join(one.words for one in found)}; give its path")
+                self._tangles.append(f"line {line}: {name!r} could mean several files; give its path")
+            elif not found:
+                kinds = "file" if columns.bare(column).startswith(("file", "im")) else "file, folder or DICOM exam"
+                problems.append(f"there is no {kinds} {name!r}")
+            elif own := found[0].files():
+                files += own
+                exams.append(found[0].exam)
+            else:
+                problems.append(f"{name!r} holds no images")
+        if not given:
+            problems.append("there is no file ''")
+        self._labels_exams |= any(exams)
+        return files, " + ".join(name for name, _ in given) if len(names) > 1 else next(iter(exams), None)
+
+    def _merged(self, earlier: Entry, entry: Entry, name: str) -> Entry:
+        """Rows that agree are one row. What rows with different labels mean depends on the task."""
+        assert earlier.line
+        assert entry.line
+        lines = f"lines {earlier.line} and {entry.line}"
+        others = {
+            "patient": composed(earlier.patient or "") != composed(entry.patient or ""),
+            "split": earlier.split != entry.split,
+            "exam": earlier.exam != entry.exam,
+        }
+        if differing := [role for role, differs in others.items() if differs]:
+            self._problems.append(f"{lines}: both are about {name!r}, and give it another {differing[0]}; keep one")
+        if others["patient"]:
+            self._tangles.append(f"{lines} give {name!r} to different patients; keep one")
+        elif self._said and (differing or self._contradict(earlier.line, entry.line)):
+            # The ids come from the files, so nothing says whom the two rows meant.
+            self._tangles.append(f"{lines} are both about {name!r}; keep one, or give their paths")
+        is_new = entry.cells not in (earlier.cells, *(cells for _, cells in earlier.repeats))
+        return replace(
+            earlier,
+            is_faulty=earlier.is_faulty or entry.is_faulty or bool(differing),
+            repeats=(*earlier.repeats, (entry.line, entry.cells)) if is_new else earlier.repeats,
         )
-        if (earlier := entries.setdefault(entry.path, entry)) is not entry:
-            labels = f", as {earlier.cells!r} and as {label!r}" if not findings and earlier.cells != label else ""
-            problems.append(f"lines {earlier.line} and {line}: both are about {row['file']!r}{labels}; keep one")
-            entries[entry.path] = replace(earlier, is_faulty=True)
-    used = [f"{role} is {header[place]!r}" for role, place in places.items() if role != "label" or not findings]
-    return Entries(
-        path,
-        list(entries.values()),
-        "split" in places,
-        problems,
-        [f"Columns: {', '.join(used + ['one for each finding'] * bool(findings))}."],
-        header[places["patient"]] if "patient" in places else None,
-        [header[place] for place in findings],
-    )
+
+    def _contradict(self, first: int, second: int) -> bool:
+        return self._said[first] != self._said[second] and not self._reading.multi_label
+
+    def finished(self) -> Entries:
+        header, places, entries = self._roles.header, self._roles.places, list(self._entries.values())
+        name = header[places["split"]] if "split" in places and not self._reading.split_column else ""
+        if columns.bare(name) in columns.LOOSE_SPLITS and any(entry.split is None for entry in entries):
+            self._tangles.append(
+                f"only some cells of a column such as {name!r} name a split, so single rows decide whether there are "
+                "splits; give every row a split, or call the column 'split' or something that is no word for one"
+            )
+        return Entries(
+            self._path,
+            entries,
+            "split" in places,
+            self._problems,
+            [self._roles.words],
+            header[places["patient"]] if "patient" in places else None,
+            [header[place] for place in self._roles.findings],
+            cautions=list(unused_columns(self._roles, self._sample, self._reading)),
+            tangles=self._tangles,
+            left_out=self._references.sieve.left_out,
+            labels_exams=self._labels_exams,
+            header=self._headers,
+        )
 
 
 def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | None:
@@ -92,50 +176,10 @@ def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | N
     return None
 
 
-def _places(path: Path, header: list[str], reading: Reading, cells_of: Columns) -> dict[str, int]:
-    roles = [
-        role
-        for role in _ROLES
-        if not (role == "patient" and reading.patient_pattern) and not (role == "label" and reading.finding_columns)
-    ]
-    loose = [] if reading.split_column else columns.candidates(header, "split", reading)
-    if loose and columns.bare(header[loose[0]]) in columns.LOOSE_SPLITS:
-        are_splits = [any(cell.casefold() in SPLITS for cell in cells) for cells in cells_of(loose)]
-        header = ["" if place in loose and not are_splits[loose.index(place)] else n for place, n in enumerate(header)]
-    found = {role: columns.place_of(header, role, reading, path) for role in roles}
-    return {role: place for role, place in found.items() if place is not None}
-
-
-def _finding_columns(
-    path: Path, header: list[str], places: dict[str, int], reading: Reading, meanings: Meanings, cells_of: Columns
-) -> list[int]:
-    if reading.finding_columns:
-        return list(dict.fromkeys(columns.required(header, name, path) for name in reading.finding_columns))
-    taken = {place for role, place in places.items() if role != "label"}
-    others = [place for place, name in enumerate(header) if name and place not in taken]
-    by_name = [place for place in others if meanings.is_class(header[place])]
-    if "label" in places:
-        return by_name if meanings.are_findings(by_name) and not reading.label_column else []
-    if meanings.classes is None:
-        by_name = [p for p, cells in zip(others, cells_of(others), strict=True) if meanings.are_marks(cells)]
-    if len(by_name) < 2 and not (by_name and meanings.classes):
-        raise UserError(
-            f"{path} has no column 'label', and no column for each class or finding. It has "
-            f"{', '.join(map(repr, filter(None, header)))}. Name yours with --label-column or --finding-columns."
-        )
-    return by_name
-
-
-def _problems(row: dict[str, str], matches: list[Path], overflows: bool) -> list[str]:
-    name, split, problems = row["file"], row.get("split"), []
+def _problems(row: dict[str, str], names: list[str], overflows: bool) -> Iterator[str]:
     if overflows:
-        problems.append("more cells than the header has; put quotes around a cell that holds the separator")
-    if any("\n" in cell for cell in row.values()):
-        problems.append("a cell runs over several lines; check the quotes there")
-    if not matches:
-        problems.append(f"there is no file {name!r}")
-    if len(matches) > 1:
-        problems.append(f"{name!r} could mean {' or '.join(map(str, matches))}; give its path")
-    if split is not None and split.casefold() not in SPLITS:
-        problems.append(f"the split {split!r} is none of train, val, test and public")
-    return problems
+        yield "more cells than the header has; put quotes around a cell that holds the separator"
+    if any("\n" in cell for cell in (*names, *row.values())):
+        yield "a cell runs over several lines; check the quotes there"
+    if (split := row.get("split")) is not None and split.casefold() not in SPLITS:
+        yield f"the split {split!r} is none of train, val, test and public"

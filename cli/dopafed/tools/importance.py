@@ -1,0 +1,33 @@
+"""Which image or slice of an exam mattered most to a model's answer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.views import View
+from dopafed_common.models.classifier import Classifier
+
+
+def answer_for(model: Classifier, views: Sequence[View]) -> tuple[NDArray[np.float32], View]:
+    """The example's input, and the view that speaks most for the likeliest class.
+
+    That is the view without which the class's probability falls furthest. In a volume, the half of its slices that
+    keeps it higher is then taken in its place, again and again, until one slice is left.
+    """
+    kind, rows = model.spec.input, list(model.reader.of_resized([view.pixels for view in views]))
+    if len(views) == 1:
+        return rows[0], views[0]
+    whole = kind.joined(rows)
+    likeliest = int(model.logits(whole[None]).argmax())
+
+    def support(others: Sequence[NDArray[np.float32]]) -> float:
+        return float(model.task.probabilities(model.logits(kind.joined(others)[None]).double())[0, likeliest])
+
+    taken = [place for place, view in enumerate(views) if view.is_as_taken]
+    place = min(taken, key=lambda place: support(rows[:place] + rows[place + 1 :]))
+    view = views[place]
+    while halves := view.halves():
+        own = model.reader.of_resized([half.pixels for half in halves])
+        view = halves[int(np.argmax([support([*rows[:place], row, *rows[place + 1 :]]) for row in own]))]
+    return whole, view

@@ -1,0 +1,57 @@
+"""NIfTI files, read through nibabel one slice at a time."""
+
+import gzip
+import io
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from nibabel.arrayproxy import ArrayProxy
+from nibabel.nifti1 import Nifti1Header, Nifti1Image
+from nibabel.nifti2 import Nifti2Header
+from numpy.typing import NDArray
+
+from dopafed_common.data.decoding.picture import GZIP, CtWindow
+from dopafed_common.data.decoding.volume import Geometry, Volume, assembled
+from dopafed_common.data.limits import MOST_HEADER, NotReadable, check_voxels, in_units
+
+# nibabel mends small faults of a header, and would tell of each.
+logging.getLogger("nibabel.global").disabled = True
+# NIfTI's first two axes point to the right and the front, and DICOM's the other way.
+_TO_DICOM = np.diag([-1.0, -1.0, 1.0])
+
+
+def volume(content: bytes, window: CtWindow | None) -> Volume:
+    """NIfTI names no modality, so the window applies to any file whose type of voxel can hold Hounsfield units."""
+    stream: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(GZIP) else io.BytesIO(content)
+    start = stream.read(Nifti2Header.sizeof_hdr)
+    kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
+    header: Any = kind(start[: kind.sizeof_hdr])
+    shape, voxel = (*map(int, header.get_data_shape()), 1, 1), header.get_data_dtype()
+    if set(shape[3:]) - {1}:
+        raise NotReadable(f"is a 4-D series of {np.prod(shape[3:]):,} volumes. Export the one to use.")
+    check_voxels(*shape[:3])
+    if voxel.kind not in "iuf":
+        raise NotReadable("has colour or complex voxels, which are not read. Export it as grey values.")
+    if header.get_data_offset() > MOST_HEADER:
+        raise NotReadable(f"has a header of more than the limit of {in_units(MOST_HEADER)}. Export it again.")
+    header.set_data_offset(max(header.get_data_offset(), kind.single_vox_offset))
+    stored = ArrayProxy(stream, header, mmap=False).reshape(shape[:3])
+
+    def slices() -> Iterator[NDArray[Any]]:
+        try:
+            for number in range(shape[2]):
+                # Programs for brain imaging write NaN outside the head.
+                yield np.nan_to_num(stored[:, :, number].T, posinf=np.inf, neginf=-np.inf)
+            stream.read(2**16)  # gzip compares its checksum at the end.
+        except (EOFError, ValueError):
+            raise NotReadable("is cut short. Export it again.") from None
+
+    steps = (_TO_DICOM @ header.get_best_affine()[:3, :3])[:, ::-1]
+    return assembled(slices(), Geometry((shape[2], shape[1], shape[0]), steps), window if voxel.itemsize > 1 else None)
+
+
+def as_nifti(slices: NDArray[np.uint8]) -> bytes:
+    """An array of slices, rows and columns that says no more of itself is taken as axial, with cubes for voxels."""
+    return bytes(Nifti1Image(slices.T, np.diag([-1.0, -1.0, -1.0, 1.0])).to_bytes())

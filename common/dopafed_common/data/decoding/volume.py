@@ -1,0 +1,102 @@
+"""A volume in one orientation and on one intensity scale, whatever format it came in.
+
+Slices are reduced as they are decoded, so a large scan is never in memory whole. The reduction takes the mean over each
+new voxel's box, which gives the same result in whichever order and direction a file stores its axes.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from nibabel.orientations import apply_orientation, io_orientation
+from numpy.typing import NDArray
+from scipy import sparse
+
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.limits import NotReadable
+
+SIDE = 256
+"""The most voxels that are kept along an axis."""
+_TAIL = 0.5
+"""In per cent. So many voxels at each end lie outside a robust range."""
+_MOST_RANKED = 2**21
+# From DICOM's patient axes (to the left, the back and the head) to ours (to the feet, the back and the left).
+_TO_OURS = np.array([[0, 0, -1], [0, 1, 0], [1, 0, 0]])
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a stack of slices lies in the patient."""
+
+    shape: tuple[int, int, int]
+    """Slices, rows and columns."""
+    steps: NDArray[np.float64]
+    """A column for each of those axes: the step from a voxel to the next, along DICOM's patient axes."""
+    edges: NDArray[np.float64] | None = None
+    """Where the slices begin and end, in steps, if they are not evenly spaced."""
+    files: Sequence[str] = ()
+    """Each slice's file, if it has one of its own."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    length: float
+    edges: NDArray[np.float64]
+    """Where the file's own slices begin and end, from 0 to 1."""
+    files: Sequence[str]
+    is_stacked: bool
+    """Whether the file stores its slices along it."""
+
+
+@dataclass(frozen=True)
+class Volume:
+    voxels: NDArray[np.float32]
+    """In [0, 1]. The axes run from head to feet, from front to back, and from the patient's right to their left."""
+    axes: list[Axis]
+
+
+def assembled(slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWindow | None) -> Volume:
+    """With a window, the slices are in Hounsfield units. Without one, the volume's own robust range is used."""
+    spacings = np.linalg.norm(geometry.steps, axis=0)
+    if not np.isfinite(spacings).all() or spacings.min() <= 0 or abs(np.linalg.det(geometry.steps / spacings)) < 0.1:
+        raise NotReadable("does not give a usable size and direction for its voxels. Export it again.")
+    edges = [np.arange(count + 1.0) for count in geometry.shape]
+    edges[0] = edges[0] if geometry.edges is None else geometry.edges
+    through, down, across = map(_reduction, edges)
+    voxels = np.zeros((through.shape[0], down.shape[0], across.shape[0]), np.float32)
+    for number, values in enumerate(slices):
+        values = np.asarray(values, np.float32)
+        if not np.isfinite(values).all():
+            raise NotReadable("has voxels that are not finite.")
+        if window:
+            values = ((values - (window.centre - 0.5)) / (window.width - 1) + 0.5).clip(0, 1)
+        reduced, column = (across @ (down @ values).T).T, slice(*through.indptr[number : number + 2])
+        voxels[through.indices[column]] += through.data[column, None, None] * reduced
+
+    turns, axes = io_orientation(np.block([[_TO_OURS @ geometry.steps, np.zeros((3, 1))], [0, 0, 0, 1]])), []
+    for stored in np.argsort(turns[:, 0]):
+        own, direction = edges[stored] / edges[stored][-1], int(turns[stored, 1])
+        files = geometry.files[::direction] if stored == 0 else ()
+        length = float(spacings[stored] * edges[stored][-1])
+        axes.append(Axis(length, own if direction > 0 else 1 - own[::-1], files, bool(stored == 0)))
+    voxels = np.ascontiguousarray(apply_orientation(voxels, turns))
+    return Volume(voxels.clip(0, 1, out=voxels) if window else _in_robust_range(voxels), axes)
+
+
+def _reduction(edges: NDArray[np.float64]) -> Any:
+    """A sparse matrix with the share that each old voxel has in each of at most `SIDE` even new ones."""
+    new = np.linspace(0, edges[-1], min(round(edges[-1]), SIDE) + 1)
+    overlaps = np.minimum(new[1:, None], edges[1:]) - np.maximum(new[:-1, None], edges[:-1])
+    return sparse.csc_array((overlaps.clip(0) / new[1]).astype(np.float32))
+
+
+def _in_robust_range(voxels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """White is found among the voxels that are not black, since a thin structure may be all that there is."""
+    ranked = voxels.ravel()[:: voxels.size // _MOST_RANKED | 1]
+    low = float(np.percentile(ranked, _TAIL))
+    brighter = ranked[ranked > low + 1e-4 * (ranked.max() - low)]
+    low, high = (low, np.percentile(brighter, 100 - _TAIL)) if brighter.size else (voxels.min(), voxels.max())
+    voxels -= low
+    voxels /= high - low or 1
+    return voxels.clip(0, 1, out=voxels)

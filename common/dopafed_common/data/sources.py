@@ -1,0 +1,37 @@
+"""Where one example comes from: a file, or the files of an exam."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Exam:
+    name: str
+    files: tuple[Path, ...]
+    """In the order of their paths."""
+
+    def __str__(self) -> str:
+        place = str(place_of(self))
+        return place if place.endswith(self.name) else f"the exam {self.name!r}" + f" in {place}" * (place != ".")
+
+
+Source = Path | Exam
+
+
+def files_of(source: Source | str) -> tuple[Path, ...]:
+    return source.files if isinstance(source, Exam) else (Path(source),)
+
+
+def place_of(source: Source) -> Path:
+    """Its one file, or the folder that holds them all."""
+    files = files_of(source)
+    return files[0] if len(files) == 1 else Path(os.path.commonpath(files) or ".")
+
+
+def joint_hash(hashes: Iterable[str]) -> str:
+    """One hash for several, in whatever order they come. One alone stands for itself."""
+    found = sorted(hashes)
+    return found[0] if len(found) == 1 else hashlib.sha256(" ".join(found).encode()).hexdigest()
