@@ -54,7 +54,7 @@ def simulate(data: Path, case: Case, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
         command = [sys.executable, "-m", "dopafed", "simulate", str(data / case.data), "--out", str(out)]
-        command += ["--epsilon", str(case.epsilon), "--seed", str(seed), *case.flags]
+        command += ["--epsilon", str(case.epsilon), "--seed", str(seed), "--no-adapt", *case.flags]
         started, peak = time.monotonic(), 0
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None:

@@ -50,7 +50,7 @@ def test_a_row_means_the_image_and_not_its_mask_unless_it_says_so(tmp_path):
     pictures(tmp_path, "images/1.png", "masks/1.png", "masks/2.png")
     report = check(write_table(tmp_path, "1,a", "masks/2,b", header="file,label"))
     assert report["images"] == 2
-    assert "Line 3 names '2.png', which looks like a mask" in report["notes"]
+    assert "Line 3 names '2.png', so it is used, though it looks like one of the masks" in report["notes"]
 
 
 @pytest.mark.parametrize(

@@ -37,4 +37,4 @@ def evaluate(
         np.stack(rows),
         f"all labelled {model.spec.per}s" if split == "all" else f"the split {split!r}",
     )
-    return model.task.score(probabilities, targets, model.classes, source, ordered)
+    return model.score(probabilities, targets, source, ordered)

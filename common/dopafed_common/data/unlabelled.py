@@ -39,7 +39,7 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
 
 
 def unlabelled(paths: Sequence[Path], reading: Reading, scope: Scope) -> list[Listing]:
-    """Files, folders and archives, and label files for their rows alone. Files that are named together stay together."""
+    """Files, folders and archives, and label files for their rows alone. Files of one folder stay together."""
     listings, plain = [], []
     for path in (Path(os.path.abspath(path)) for path in paths):
         if is_archive(path):

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed_common.checksum import with_checksum
+from dopafed_common.data.classes import Target
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Source
 from dopafed_common.data.unlabelled import one_exam
@@ -22,6 +23,7 @@ from dopafed_common.models.adapted import Adapted
 from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, read_model
 from dopafed_common.models.networks import build, load_weights, weights_of
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
+from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.task import PRIOR
 
 _BATCH, _LARGE_BATCH = 64, 8
@@ -90,6 +92,12 @@ class Classifier:
             return torch.zeros(0, len(self.classes))
         parts = torch.from_numpy(inputs).split(self._batch)
         return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
+
+    def score(
+        self, probabilities: NDArray[np.float32], targets: Sequence[Target], source: str, ordered: bool
+    ) -> Scores:
+        scores = self.task.score(probabilities, targets, self.classes, source, ordered)
+        return scores.model_copy(update={"per": self.spec.per})
 
     def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
         """For each row of probabilities, the classes that the model names, joined by a bar."""

@@ -62,7 +62,7 @@ def _all_scores(result: Result, test: Scores | None, evaluation: PrivateScores |
 
 def _scores(scores: Scores) -> list[str]:
     return in_lines(
-        f"Scores on {scores.images:,} test images ({scores.source}; the guarantee does not cover them)", scores
+        f"Scores on {scores.images:,} test {scores.per}s ({scores.source}; the guarantee does not cover them)", scores
     )
 
 

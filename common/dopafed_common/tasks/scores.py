@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from dopafed_common.data.per import IMAGE, PerName
 from dopafed_common.schema import Document, Text, absent
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -18,6 +19,8 @@ HELD_OUT = "the hospitals' held-out patients, with noise"
 class Scores(Document):
     source: Text
     images: int
+    """How many examples were scored."""
+    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     accuracy: Fraction
     balanced_accuracy: Fraction | None
     """None if noise drowns a class's recall."""

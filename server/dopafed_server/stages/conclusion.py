@@ -74,7 +74,7 @@ def conclude(
         evaluation = private.get(name)
         if job.test_labels:
             answers = classifier.classify(inputs)
-            return classifier.task.score(answers, job.test_labels, terms.classes, source, terms.ordered), evaluation
+            return classifier.score(answers, job.test_labels, source, terms.ordered), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
     student = pictures = None

@@ -101,7 +101,7 @@ def _adapted(
     draws, scores = resampled(task, scored, logits), {}
     for name, values in logits.items():
         probabilities = task.probabilities(values).numpy()
-        plain = task.score(probabilities, scored.targets.tolist(), terms.classes, images.source, terms.ordered)
+        plain = shared.score(probabilities, scored.targets.tolist(), images.source, terms.ordered)
         scores[name] = LocalScores(**dict(plain), intervals=intervals(draws[name], patients))
     notes = list(images.notes)
     if lacking := [

@@ -9,7 +9,7 @@ from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.labels.columns import bare
 from dopafed_common.data.labels.entry import Entries
 from dopafed_common.data.labels.roles import Roles
-from dopafed_common.data.labels.strays import is_mask
+from dopafed_common.data.labels.strays import is_mask, kind_by_name
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import SPLITS, Owner
 
@@ -52,8 +52,9 @@ def unused_in_files(found: Entries, owners: Sequence[Owner] | None, reading: Rea
     """`owners` are None if the data has no ids."""
     entries = found.entries[:: len(found.entries) // SAMPLE + 1]
     names = [os.path.relpath(entry.path, found.root).replace(os.sep, "/") for entry in entries]
-    if masks := [entry for entry in entries if entry.line and is_mask(entry.path, found.root)]:
-        yield f"Line {masks[0].line} names {masks[0].path.name!r}, which looks like a mask and is used as an image."
+    kinds = ((entry, kind_by_name(entry.path, found.root) or found.header(entry.path).no_example) for entry in entries)
+    for kind, entry in {kind: entry for entry, kind in kinds if kind}.items() if found.source.is_file() else ():
+        yield f"Line {entry.line} names {entry.path.name!r}, so it is used, though it looks like one of the {kind}."
     if not found.has_splits and reading.split_column != NONE and found.source.is_file():
         folders = {SPLITS[part] for name in names for part in name.casefold().split("/")[:-1] if part in SPLITS}
         if len(folders) > 1:

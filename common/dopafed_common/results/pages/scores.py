@@ -51,9 +51,9 @@ def _exact(scores: Scores) -> Panel:
         words = recall_words(scores, name)
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
     return Panel(
-        f"On {scores.images:,} test images: {scores.source}",
+        f"On {scores.images:,} test {scores.per}s: {scores.source}",
         "These scores are exact, and the guarantee does not cover the test images. The intervals are Wilson's at 95%. "
-        "They take the images as independent, so they are too narrow if a patient has several.",
+        f"They take the {scores.per}s as independent, so they are too narrow if a patient has several.",
         headline(scores),
         recalls,
         _shaded(scores.confusion or []),

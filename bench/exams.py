@@ -1,0 +1,103 @@
+"""Studies by exam and by volume.
+
+    python bench/exams.py DATA_FOLDER [--runs 5] [--only odir]
+    python bench/exams.py DATA_FOLDER --choose
+
+The first command runs `dopafed simulate` with its defaults, and scores the test split. With --choose, the test split
+plays no part: each fifth of the training patients is scored in turn, as `dopafed compare` trains, for the default
+recipe and for its neighbours. That chose the bound, the layers and the pooling.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from accuracy import Case, simulate
+from dopafed.places import cache_folder
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.methods import DOPAFED, Setting
+from dopafed.tools.comparison.training import Trainer
+from dopafed.tools.simulation.setup import SharedData, share_out
+from dopafed_common.data.per import IMAGE
+from dopafed_common.data.sources import files_of
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.progress import silent
+
+DATA = {"odir": ("odir", "exam"), "vessels": ("vessels/vesselmnist3d_64.npz", "volume")}
+EPSILONS = (1, 3)
+NEIGHBOURS: list[dict[str, Any]] = [
+    {},
+    {"model.layers": "mixed"},
+    {"model.layers": "middle"},
+    {"training.clip": 0.1},
+    {"training.clip": 0.25},
+    {"training.clip": 1.0},
+]
+POOLINGS: dict[str, Callable[[NDArray], NDArray]] = {
+    "each feature's maximum": lambda rows: rows.max(axis=0),
+    "each feature's value furthest from 0": lambda rows: np.take_along_axis(rows, abs(rows).argmax(axis=0)[None], 0)[0],
+    "the mean beside the deviation": lambda rows: np.concatenate([rows.mean(axis=0), rows.std(axis=0)]),
+}
+
+
+def pooled(compared: ComparisonData, shared: SharedData, pooling: Callable[[NDArray], NDArray]) -> ComparisonData:
+    exams = [files_of(record.path) for share in shared.shares.values() for record in share]
+    reader = InputReader(replace(compared.model.input, per=IMAGE), compared.machine, quick=True)
+    rows = reader.read([path for exam in exams for path in exam], private=True)
+    inputs = np.stack([pooling(own) for own in np.split(rows, np.cumsum(list(map(len, exams)))[:-1])])
+    cohort = replace(compared.cohort, inputs=torch.from_numpy(inputs))
+    model = compared.model.model_copy(update={"features": inputs.shape[1]})
+    return replace(compared, cohort=cohort, counted=cohort, model=model)
+
+
+def validated(compared: ComparisonData, epsilon: float) -> float:
+    terms, random, areas = compared.terms(epsilon), np.random.default_rng(0), []
+    trainer = Trainer(compared.cohort, terms, compared.pool)
+    for fold in map(compared.validation, range(5)):
+        (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
+        areas.append(model.task.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc)
+    return mean(areas)
+
+
+def choose(data: Path, per: str) -> None:
+    def show(recipe: object, compared: ComparisonData) -> None:
+        areas = " | ".join(f"{validated(compared, epsilon):.3f}" for epsilon in EPSILONS)
+        print(f"| {data.name} | {recipe or 'default'} | {areas} |", flush=True)
+
+    for changes in NEIGHBOURS:
+        shared = share_out(data, None, 10, "iid", {"model.per": per, **changes})
+        show(changes, compared := ComparisonData.of(shared, cache_folder(), "cpu", silent))
+        for name, pooling in POOLINGS.items() if per == "exam" and not changes else ():
+            show(name, pooled(compared, shared, pooling))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--only", choices=DATA)
+    parser.add_argument("--choose", action="store_true")
+    arguments = parser.parse_args()
+    for name, (place, per) in DATA.items():
+        if arguments.only not in (None, name):
+            continue
+        if arguments.choose:
+            choose(arguments.data / place, per)
+            continue
+        for epsilon in EPSILONS:
+            case = Case(place, epsilon, ("--per", per))
+            results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]
+            areas = [result["test"]["auc"] for result in results]
+            unit, singly = results[0]["privacy"]["unit"], ", ".join(f"{area:.3f}" for area in areas)
+            print(f"| {name} | by {unit} | ε = {epsilon} | AUC {mean(areas):.3f} ({singly}) |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
