@@ -14,12 +14,13 @@ from PIL import Image
 import dopafed as api
 from dopafed.tools.web.classifying import classifying_app
 from dopafed.tools.web.hosting import hosting
+from dopafed_common.data.pieces import Files
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec
 from dopafed_common.results.folder import read_result
 from finished import write_finished
 from hand_made import CNN
-from programs import in_process
+from programs import free_address, in_process
 from scans import phantom, write_export, write_nifti, write_series
 
 
@@ -99,7 +100,7 @@ def test_an_export_joins_an_exams_pictures_as_we_do(by_exam, eyes, tmp_path, fla
         assert np.abs(session.run(None, {"pixels": model.pictures(exam)})[0] - model.predict([exam])).max() < 1e-4
 
 
-def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path):
+def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path, caplog):
     export = write_export(tmp_path / "export", exams=16)
     flags = (
         "--model",
@@ -114,8 +115,8 @@ def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path):
         "40,400",
     )
     (tmp_path / "study.toml").write_text("[training]\nrounds = 3")
-    done = in_process("simulate", export, "--out", tmp_path / "run", "--study", tmp_path / "study.toml", *flags)
-    assert "Left out: 16 localizers" in done.err
+    in_process("simulate", export, "--out", tmp_path / "run", "--study", tmp_path / "study.toml", *flags)
+    assert "Left out: 16 localizers" in caplog.text
     lists = [
         json.loads(path.read_text())["files"] for path in tmp_path.glob("run/simulation/hospitals/*/node/file-lists/*")
     ]
@@ -144,12 +145,13 @@ def test_the_slice_that_mattered_is_the_one_with_the_finding(tiny_backbone, tmp_
     lump[8, 2:10, 2:10] = 300
     paths = write_series(tmp_path / "lump", lump)
     model = api.load_model(run)
-    inputs = model.reader.read([write_nifti(tmp_path / f"{n}.nii", scan) for n, scan in enumerate([clear, lump])])
+    scans = [Files(write_nifti(tmp_path / f"{number}.nii", scan)) for number, scan in enumerate([clear, lump])]
+    axial = model.reader.of_resized([model.reader.views(files)[0].pixels for files in scans])
     model.network.direction.zero_()
-    model.network.linear.weight.data.zero_()[0, :-1] = model.network.inputs(torch.from_numpy(inputs)).diff(dim=0)[
-        0, :-1
-    ]
-    model.network.linear.weight.data[0, -1] = 5
+    without, with_lump = model.network.inputs(torch.from_numpy(axial))[:, :-1]
+    weights = model.network.linear.weight.data.zero_()  # The first class answers to a lump that is seen from above.
+    weights[0, :-1] = 0.1 * (with_lump - without) / (with_lump - without).square().sum()
+    weights[0, -1] = (3 - weights[0, :-1] @ without) / spec.bias
     (run / "model.safetensors").write_bytes(model.encoded())
     (row,) = rows_of(run, tmp_path / "lump")
     assert row["most_important"] == f"lump: axial slice 4 ({paths[8].name}) of 12 from the head"
@@ -173,7 +175,7 @@ def test_serve_takes_all_the_files_of_one_exam(tmp_path):
         except urllib.error.HTTPError as error:
             return error.read().decode()
 
-    with hosting(classifying_app(model, read_result(run), "", 10**6), "127.0.0.1:0") as url:
+    with hosting(classifying_app(model, read_result(run), "", 10**6), free_address()) as url:
         answer = json.loads(post(f"{url.rstrip('/')}/predict", export / "DICOM" / "PA1"))
         assert "What mattered most: " in post(url, export / "DICOM" / "PA1")
         assert "2 DICOM studies" in post(url, export / "DICOM")
