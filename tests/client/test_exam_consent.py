@@ -1,16 +1,29 @@
 """What a node's operator and its cap make of exams."""
 
+import hashlib
+import os
 import shutil
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from dicoms import write_dicom
 from dopafed_client.boundary.cohort import load_cohort
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.presence import Presence
+from dopafed_client.home.pool import PoolFolder
+from dopafed_common.data.per import EXAM
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Exam
+from dopafed_common.data.views import mosaic
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
+from dopafed_common.stages.design import PoolPin, pool_hash
 from lone_node import LoneNode, write_table
 from scans import phantom, write_export, write_nifti
 
@@ -43,7 +56,8 @@ def test_a_cap_by_exam_or_image_takes_only_studies_that_have_a_bound_in_its_unit
 
 def test_a_cap_by_exam_charges_a_study_by_patient_for_changing_the_patient(node, tmp_path):
     data = write_table(tmp_path / "data", "1.png,x,p", "2.png,y,q")
-    node.add(data, "--unit", "exam")
+    assert "which images make an exam" in node.add(data, "--unit", "exam", status=2).err
+    node.add(data, "--unit", "exam", "--exam-column", "none")
     assert float(node.approve(data).out.partition("ε = ")[2].split()[0]) > 6
 
 
@@ -102,3 +116,98 @@ def test_findings_in_rows_need_the_operators_word_where_ids_come_from_the_files(
     node.add(data, "--multi-label")
     node.approve(data, multi_label=True, privacy__unit="image")
     assert [file.label for file in approved(node).files] == ["11", "01"]
+
+
+def write_pictures(folder, table=None, **files):
+    """`files` has the DICOM tags of each path."""
+    for path, tags in files.items():
+        write_dicom(
+            folder / path, np.random.default_rng([*path.encode()]).integers(256, size=(8, 8), dtype="u1"), **tags
+        )
+    if table:
+        (folder / "labels.csv").write_text(table)
+    return folder
+
+
+def tags(patient, study, accession=""):
+    return {"PatientID": patient, "StudyInstanceUID": f"1.2.{study}", "AccessionNumber": accession}
+
+
+def groups(node, data):
+    files = approved(node).files
+    return sorted([os.path.relpath(part.path, data) for part in file.parts or [file]] for file in files)
+
+
+@pytest.mark.parametrize("table", ["accession,label\n100,x", "accession,label,patient\n100,x,A", "folder,label\nall,x"])
+def test_no_row_takes_the_files_of_several_patients(node, tmp_path, table):
+    data = write_pictures(tmp_path / "data", table, **{"all/a": tags("A", 1, "100")})
+    node.add(data)
+    write_pictures(data, **{"all/b": tags("B", 2, "100")})
+    assert "change how other patients' rows are read" in node.approve(data, status=2, model__per="exam").err
+    assert "line 2: " in LoneNode(tmp_path / "other").add(data, status=2).err
+
+
+def test_a_columns_name_says_which_dicom_number_it_holds(node, tmp_path):
+    files = {"11/a": tags("11", 1, "12"), "12/a": tags("12", 2, "11")}
+    data = write_pictures(tmp_path / "data", "PatientID,label\n11,x\n12,y", **files)
+    node.add(data)
+    node.approve(data, model__per="exam")
+    assert [(Path(file.path).parent.name, file.label) for file in approved(node).files] == [("11", 0), ("12", 1)]
+    write_pictures(data, "exam,label\n11,x\n12,y")
+    assert "could mean several" in node.approve(data, status=2, model__per="exam").err
+
+
+def test_one_exam_with_an_id_changes_no_exam_without_one(node, tmp_path):
+    data = write_pictures(tmp_path / "data", **{"x/1": tags("", 1), "y/2": tags("", 2)})
+    node.add(data, "--per", "exam")
+    node.approve(write_pictures(data, **{"x/3": tags("K7", 3)}), **BY_EXAM)
+    assert groups(node, data) == [["x/1"], ["x/3"], ["y/2"]]
+    write_pictures(data, **{"x/4": tags("", 3)})
+    assert "only some images of these exams" in node.approve(data, status=2, **BY_EXAM).err
+
+
+def test_all_that_lies_below_an_exams_folder_is_one_unit(node, tmp_path):
+    data = write_pictures(tmp_path / "data", **{"x/e1/left/1": {}, "x/e1/right/1": {}})
+    for seed, name in enumerate(("t1", "t2")):
+        write_nifti(data / "y" / "e2" / f"{name}.nii", phantom(seed))
+    node.add(data)
+    node.approve(data, **BY_EXAM)
+    assert groups(node, data) == [["x/e1/left/1", "x/e1/right/1"], ["y/e2/t1.nii", "y/e2/t2.nii"]]
+
+
+def test_an_exams_rows_stay_together_or_are_skipped_together(node, tmp_path):
+    rows, header = ("1.png,x,e1", "2.png,x,E1", "3.png,y,e2", "4.png,y,e2"), "file,label,exam"
+    node.add(data := write_table(tmp_path / "data", *rows, header=header), "--per", "exam")
+    write_table(data, *rows, "5.png,x,", header=header)
+    (data / "4.png").unlink()
+    assert "5.png has no exam" in node.approve(data, **BY_EXAM).err
+    assert groups(node, data) == [["1.png", "2.png"]]
+    write_table(data, "1.png,x,e1,p", "1.png,x,e2,p", header=f"{header},patient")
+    assert "to different exams" in node.approve(data, status=2, **BY_EXAM).err
+
+
+def test_a_picture_in_two_patients_exams_is_reported(node, tmp_path):
+    rows = "1.png,x,p,e1", "2.png,x,p,e1", "3.png,y,q,e2", "4.png,y,q,e2"
+    data = write_table(tmp_path / "data", *rows, header="file,label,patient,exam")
+    shutil.copy(data / "1.png", data / "3.png")
+    node.add(data)
+    assert "Identical pictures count as different patients" in node.approve(data, model__per="exam").err
+
+
+def test_a_large_exam_is_held_only_as_far_as_it_is_used(tmp_path):
+    data = write_table(tmp_path, *(f"{number}.png,x,p" for number in range(64)))
+    exam, reader = Exam("e", tuple(sorted(data.glob("*.png")))), InputReader(Pixels(512, None, per=EXAM), Machine())
+    tracemalloc.start()
+    (whole,) = reader.read([exam])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 * whole.nbytes
+    assert np.array_equal(whole, mosaic([view.pixels for view in EXAM.views(Files(exam), None, 512)]))
+
+
+def test_the_server_cannot_replace_public_images_that_are_complete(tmp_path):
+    contents = [bytes([number]) * 4 for number in range(65, 95)]
+    pin = PoolPin(images=30, size=120, sha256=pool_hash(hashlib.sha256(one).hexdigest() for one in contents))
+    pool = PoolFolder(tmp_path / "pool", pin)
+    assert pool.add(0, [4] * 30, b"".join(contents)) == pool.add(30, [1], b"x") == pool.add(0, [1], b"x") == 30
+    assert [path.read_bytes() for path in pool.verified()] == contents

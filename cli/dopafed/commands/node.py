@@ -81,7 +81,8 @@ def add(
     node, how = _node(home), Reading.checked(reading | {"multi_label": multi_label}, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
     with showing() as progress:
-        listing, inspected = checked_listing(data, how, progress, Scope(per_named(per)))
+        scope = Scope(per_named(per or ("exam" if unit == "exam" else None)))
+        listing, inspected = checked_listing(data, how, progress, scope)
         dataset = add_dataset(
             node,
             name,
@@ -213,7 +214,8 @@ def policy(
     min_hospitals: Annotated[int | None, typer.Option(help="The fewest hospitals that a round may have.")] = None,
     min_colluders: Annotated[int | None, typer.Option(help="The fewest colluders that a study must allow for.")] = None,
     patient_ids: Annotated[
-        bool | None, typer.Option("--require-patient-ids/--allow-images", help="Refuse studies by image, or not.")
+        bool | None,
+        typer.Option("--require-patient-ids/--allow-images", help="Refuse studies by image or exam, or not."),
     ] = None,
     home: Home = None,
 ) -> None:

@@ -94,7 +94,8 @@ class Policy(Document):
             f"It needs ε to hold against {self.min_colluders} colluding hospitals, not {privacy.colluders}.": (
                 privacy.colluders >= self.min_colluders
             ),
-            "It needs protection by patient, not by image.": privacy.unit == "patient" or not self.patient_ids,
+            f"It needs protection by patient, not by {privacy.unit}.": privacy.unit == "patient"
+            or not self.patient_ids,
         }
         return [words for words, is_met in tests.items() if not is_met]
 

@@ -154,10 +154,7 @@ def approve(
             raise _nobody_left(dataset, selection)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
-    if listing.unwanted:
-        log.warning(
-            "%s files are not of the series that the study asks for, and are left out.", f"{len(listing.unwanted):,}"
-        )
+    warn_of_guesses(listing)
     if selection.problems:
         log.warning("%s", _skipped(approval, selection, f"{terms.model.per}s"))
     return approval

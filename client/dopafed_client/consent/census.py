@@ -20,6 +20,7 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.consent.charges import record_conversions, record_rules
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.identity import Doubt, doubts_about, normalised, refusal
+from dopafed_common.data.per import PER
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.integers import MOST_PATIENTS
@@ -57,7 +58,7 @@ def take_census(
     """Record what has changed, or raise if the operator must act first. A new dataset is recorded too."""
     name, caps, key = dataset.name, ledger.caps(), home.patient_key()
     is_new, ids = name not in caps.datasets, {owner.patient for owner in listing.owners}
-    images = len(listing.every_file)
+    images = len(listing.records if PER[listing.per].has_several_views else listing.every_file)
     if (len(ids) if dataset.unit == "patient" else images) > MOST_PATIENTS:
         raise UserError(f"A dataset can have at most {MOST_PATIENTS:,} {dataset.unit}s, and {name!r} has more.")
 

@@ -14,6 +14,7 @@ from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.sources import Source, files_of, place_of
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.privacy.assignment import is_held_out
+from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress, silent
 from dopafed_common.study.terms import Terms
 
@@ -35,11 +36,12 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
     problems += listing.problems
     targets = targets_of(records, terms.classes, listing.source)
     inspected = _inspected([record.path for record in records], terms.model.input, progress)
-    files = []
+    files, pictures = [], []
     for record, target, (found, plain) in zip(records, targets, inspected, strict=True):
         if isinstance(found, ImageError) or isinstance(plain, ImageError):
             problems.append(str(found if isinstance(found, ImageError) else plain))
             continue
+        pictures.append(plain.pieces if plain.files else (plain.pixels,))
         held_out = record.split == "test"
         if terms.evaluation and not listing.has_splits:
             held_out = is_held_out(record.patient or plain.pixels, key, terms.evaluation.held_out)
@@ -55,7 +57,7 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
             )
         )
     chosen = FileList(files=files)
-    _report_duplicates(chosen, chosen.groups(terms.privacy.unit), terms.privacy.unit)
+    _report_duplicates(chosen, pictures, terms.privacy.unit)
     if terms.evaluation and not any(file.held_out for file in files):
         cause = "No image of the split 'test' is used" if listing.has_splits else "By chance, no patient is held out"
         log.warning("%s, so this hospital adds only noise to the study's scores.", cause)
@@ -98,15 +100,15 @@ def _inspected(
     return ((one, plain.get(place, one)) for place, one in enumerate(found))
 
 
-def _report_duplicates(chosen: FileList, groups: list[list[int]], unit: str) -> None:
+def _report_duplicates(chosen: FileList, pictures: Sequence[Sequence[str]], unit: Unit) -> None:
     # They are kept: dropping one would let one patient's records decide whether another's are used.
-    first: dict[str | None, int] = {}
-    holders: dict[str | None, dict[int, str]] = defaultdict(dict)
-    for group, places in enumerate(groups):
-        for file in (chosen.files[place] for place in places):
-            if (other := first.setdefault(file.pixels, group)) != group:
-                twin = next(chosen.files[p].path for p in groups[other] if chosen.files[p].pixels == file.pixels)
-                holders[file.pixels] |= {other: twin, group: file.path}
+    first: dict[str, tuple[int, str]] = {}
+    holders: dict[str, dict[int, str]] = defaultdict(dict)
+    for group, places in enumerate(chosen.groups(unit)):
+        for path, picture in ((chosen.files[place].path, one) for place in places for one in pictures[place]):
+            other, twin = first.setdefault(picture, (group, path))
+            if other != group:
+                holders[picture] |= {other: twin, group: path}
     if shared := [list(paths.values()) for paths in holders.values()]:
         log.warning(
             "Identical pictures count as different %ss, which protects them less: %s (%d such sets). All are kept.",

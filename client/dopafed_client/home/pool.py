@@ -28,7 +28,7 @@ class PoolFolder:
     def add(self, first: int, sizes: list[int], content: bytes) -> int:
         """Keep these files if they are the next ones, and return how many there are then."""
         held = self.held()
-        if first != len(held):
+        if first != len(held) or first == self._pin.images:  # A whole pool may be in use, and must stay as verified.
             return len(held)
         room = self._pin.size - sum(path.stat().st_size for path in held)
         if sum(sizes) != len(content) or len(content) > room or first + len(sizes) > self._pin.images:

@@ -43,28 +43,48 @@ def _exams_passed_over(images: Sequence[Image], found: Entries) -> Iterator[str]
 def as_exams(listing: Listing, images: Sequence[Image], found: Entries, reading: Reading) -> Listing:
     """One image with a problem keeps its whole exam out."""
     exams: dict[tuple[str | None, str], list[Image]] = defaultdict(list)
-    are_apart = True
+    names, unplaced, pictures = dict[tuple[str | None, str], str](), [], 0
     for image in images:
         entry = image.entry
-        name = entry.exam or found.header(entry.path).study or entry.folder
-        are_apart &= not name and not is_volume_file(entry.path)
-        exams[image.patient, name or str(entry.path)].append(image)
+        name, is_picture = entry.exam or found.header(entry.path).study or entry.folder, not is_volume_file(entry.path)
+        pictures += is_picture
+        if not name and (is_picture or found.has_exam_column) and reading.exam_column != NONE:
+            unplaced.append(entry.path)
+            if found.has_exam_column:
+                continue
+        key = image.patient, class_key(entry.exam) if entry.exam else name or str(entry.path)
+        names.setdefault(key, name or str(entry.path))
+        exams[key].append(image)
+    # Where ids come from the files, a row without a file could be any patient's.
+    incomplete = {
+        (patient, class_key(name)) for patient, name in found.incomplete if patient or not listing.has_patients
+    }
     records, faulty, problems = [], list[Path](), list(listing.problems)
-    for (patient, name), own in exams.items():
-        exam = Exam(name, tuple(sorted(image.entry.path for image in own)))
+    for key, own in exams.items():
+        exam = Exam(names[key], tuple(sorted(image.entry.path for image in own)))
         labels = [image.label for image in own if image.label is not None]
         problems += (conflicts := list(_conflicts(exam, own, labels)))
-        if conflicts or len(labels) < len(own):
+        if conflicts or len(labels) < len(own) or key in incomplete:
             faulty += exam.files
         else:
-            records.append(Record(exam, _joined(labels), patient, own[0].entry.split, own[0].entry.extra))
-    if are_apart and len(images) > 1 and reading.exam_column != NONE:
+            records.append(Record(exam, _joined(labels), key[0], own[0].entry.split, own[0].entry.extra))
+    if found.has_exam_column:
+        problems += [f"{path} has no exam; give it one in the label file" for path in unplaced]
+        faulty += unplaced
+    elif len(unplaced) == pictures > 1:
         problems.append(
             "nothing says which images make an exam; add a column 'exam', name yours with --exam-column, or if each "
             "image is a whole exam, say so with --exam-column none"
         )
-    cautions = [*listing.cautions, *(() if listing.has_patients else _parted_studies(records, found))]
+    cautions = [*listing.cautions, *_parted_studies(records, found)]
     return replace(listing, records=records, faulty=faulty, problems=problems, cautions=cautions)
+
+
+def with_and_without_id(records: Sequence[Record]) -> list[str]:
+    """The exams that would count twice, since some of their images have a patient and others none."""
+    exams = [(record.path.name, bool(record.patient)) for record in records if isinstance(record.path, Exam)]
+    having, without = ({class_key(name) for name, has in exams if has == side} for side in (True, False))
+    return sorted(map(repr, having & without))
 
 
 def _conflicts(exam: Exam, images: Sequence[Image], labels: Sequence[str | Findings]) -> Iterator[str]:
@@ -91,5 +111,5 @@ def _parted_studies(records: Sequence[Record], found: Entries) -> Iterator[str]:
     if parted := [exams for study, exams in studies.items() if study and len(exams) > 1]:
         yield (
             f"{parted[0][0].name!r} and {parted[0][1].name!r} count as two exams, but are one DICOM study "
-            f"({len(parted):,} such), which protects it less. Give them one name in a column 'exam'."
+            f"({len(parted):,} such), so a study by exam protects it less. Give them one name in a column 'exam'."
         )

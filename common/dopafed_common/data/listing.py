@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dopafed_common.data.archive import is_archive
-from dopafed_common.data.exams import Image
+from dopafed_common.data.exams import Image, with_and_without_id
 from dopafed_common.data.labels import guesses, patients
 from dopafed_common.data.labels.entry import Entries
 from dopafed_common.data.labels.folders import from_folders
@@ -107,9 +107,9 @@ def survey_by_row(
     if found.tangles:
         heading = f"In {found.source}, these rows change how other patients' rows are read. Mend them for any study:"
         raise listed(heading, found.tangles)
-    # An exam whose images had an id only in part would count twice.
-    needs_ids = by_patient or scope.per.has_several_views
-    listing = listing_of(found, reading, scope, meanings, multi_label, writes_absence=False, needs_ids=needs_ids)
+    listing = listing_of(found, reading, scope, meanings, multi_label, writes_absence=False, needs_ids=by_patient)
+    if not by_patient and (halves := with_and_without_id(listing.records)):
+        raise listed(f"In {found.source}, only some images of these exams have a patient id. Give it to all:", halves)
     empty = sum(not any(entry.cells) and entry.split != "public" for entry in found.entries)
     if multi_label and empty and writes_out_absence(found) and "" not in reading.aliases:
         words = f"{empty:,} rows have only empty cells, and count as no finding; --alias =ignore makes them unknown"
@@ -202,7 +202,9 @@ def _entries(data: Path, reading: Reading, meanings: Meanings, extra_column: str
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
     if (table := label_file(data)) and not is_archive(data):
-        return from_table(table, reading, meanings, extra_column)
+        found = from_table(table, reading, meanings, extra_column)
+        across = list(patients.rows_across_patients(found, reading))
+        return replace(found, problems=found.problems + across, tangles=[*found.tangles, *across])
     names = [reading.file_column, reading.label_column, reading.split_column, reading.patient_column, extra_column]
     names += [reading.exam_column, *reading.finding_columns, reading.sheet]
     if asked := [name for name in names if name and name != NONE]:

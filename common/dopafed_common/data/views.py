@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _PLANES = (("axial", "head"), ("coronal", "front"), ("sagittal", "right"))
 VIEWS_OF_A_VOLUME = 3
-_MOST_TILES = 16
+MOST_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def spread(count: int, most: int) -> list[int]:
 
 def mosaic(views: Sequence[NDArray[np.float32]], size: int | None = None) -> NDArray[np.float32]:
     """One square picture of several, row by row. They are repeated to fill it, so a blank never stands for a count."""
-    kept, size = [views[place] for place in spread(len(views), _MOST_TILES)], size or views[0].shape[-1]
+    kept, size = [views[place] for place in spread(len(views), MOST_TILES)], size or views[0].shape[-1]
     if (across := math.ceil(math.sqrt(len(kept)))) == 1 and size == kept[0].shape[-1]:
         return kept[0]
     rows = [[kept[(row * across + column) % len(kept)] for column in range(across)] for row in range(across)]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.per import IMAGE, Per
-from dopafed_common.data.views import mosaic
+from dopafed_common.data.views import MOST_TILES, mosaic
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.machine import Machine
@@ -32,6 +32,8 @@ class Input(ABC):
     image_size: int
     ct_window: CtWindow | None
     per: Per = field(default=IMAGE, kw_only=True)
+    most_views: ClassVar[int] = 256
+    """Of a larger exam, so many are taken evenly. One patient must not be able to fill a hospital's memory."""
 
     @property
     @abstractmethod
@@ -67,6 +69,8 @@ class Input(ABC):
 
 @dataclass(frozen=True)
 class Pixels(Input):
+    most_views = MOST_TILES
+
     @property
     def shape(self) -> tuple[int, ...]:
         return 3, self.image_size, self.image_size

@@ -18,7 +18,7 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.pieces import Files, Piece
 from dopafed_common.data.sources import Source, joint_hash
-from dopafed_common.data.views import View
+from dopafed_common.data.views import View, spread
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.embedder import BackboneError
 from dopafed_common.inputs.kinds import Input
@@ -100,7 +100,19 @@ class InputReader:
         return inputs
 
     def views(self, files: Files) -> list[View]:
-        return self._kind.per.views(files, self._kind.ct_window, self._kind.image_size)
+        kind = self._kind
+        pieces = self._with_places(kind.per.pieces(files))
+        return [
+            views[n] for piece, used in pieces for views in [piece.views(kind.ct_window, kind.image_size)] for n in used
+        ]
+
+    def _with_places(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, list[int]]]:
+        """The pieces that are used, each with the places of its views that are."""
+        *starts, total = itertools.accumulate((piece.count for piece in pieces), initial=0)
+        kept = set(spread(total, self._kind.most_views))
+        for piece, start in zip(pieces, starts, strict=True):
+            if used := [place for place in range(piece.count) if start + place in kept]:
+                yield piece, used
 
     def of_resized(self, pixels: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
         """The input of each of some pictures that are in memory. Nothing of them is cached."""
@@ -118,10 +130,12 @@ class InputReader:
         except ImageError as error:
             yield 0, partial(_Loaded, index, None, ImageError(str(error)))
             return
-        for piece in pieces:
+        for piece, used in self._with_places(pieces):
             owner = f" {hashlib.sha256(os.fsencode(piece.paths[0])).hexdigest()[:32]}" if private else ""
-            keys = [key + owner for key in piece.keys(self._kind.ct_window)]
-            known = [cache.get(self._embedder.key(key)) for key in keys] if self._embedder and cache else [None]
+            keys = {place: key + owner for place, key in enumerate(piece.keys(self._kind.ct_window)) if place in used}
+            known = (
+                [cache.get(self._embedder.key(key)) for key in keys.values()] if self._embedder and cache else [None]
+            )
             if len(found := [one for one in known if one is not None]) == len(known):
                 yield 0, partial(_Loaded, index, None, found)
             elif piece.is_large:
@@ -130,12 +144,12 @@ class InputReader:
             else:  # What a job holds is first the file and then the resized picture.
                 yield max(piece.size, 12 * self._kind.image_size**2), partial(self._decoded, index, keys, piece)
 
-    def _decoded(self, index: int, keys: list[str], piece: Piece) -> _Loaded:
+    def _decoded(self, index: int, keys: dict[int, str], piece: Piece) -> _Loaded:
         try:
             views = piece.views(self._kind.ct_window, self._kind.image_size)
         except ImageError as error:
             return _Loaded(index, None, ImageError(str(error)))  # Without the traceback, which holds the file.
-        return _Loaded(index, keys, [view.pixels for view in views])
+        return _Loaded(index, list(keys.values()), [views[place].pixels for place in keys])
 
     def _input(
         self, pieces: Iterable[_Loaded], source: Source | str, cache: FeatureCache | None

@@ -21,6 +21,7 @@ SIDE = 256
 _TAIL = 0.5
 """In per cent. So many voxels at each end lie outside a robust range."""
 _MOST_RANKED = 2**21
+_LARGEST = 1e30
 # From DICOM's patient axes (to the left, the back and the head) to ours (to the feet, the back and the left).
 _TO_OURS = np.array([[0, 0, -1], [0, 1, 0], [1, 0, 0]])
 
@@ -67,8 +68,8 @@ def assembled(slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWind
     voxels = np.zeros((through.shape[0], down.shape[0], across.shape[0]), np.float32)
     for number, values in enumerate(slices):
         values = np.asarray(values, np.float32)
-        if not np.isfinite(values).all():
-            raise NotReadable("has voxels that are not finite.")
+        if not np.abs(values).max() <= _LARGEST:
+            raise NotReadable("has voxels that are not finite, or are too large to be measurements.")
         if window:
             values = ((values - (window.centre - 0.5)) / (window.width - 1) + 0.5).clip(0, 1)
         reduced, column = (across @ (down @ values).T).T, slice(*through.indptr[number : number + 2])

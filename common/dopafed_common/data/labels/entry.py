@@ -1,6 +1,6 @@
 """What each form of dataset gives, before patients, aliases and exams."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,6 +47,9 @@ class Entries:
     """Why the folders may not be the classes that they are read as."""
     labels_exams: bool = False
     """Whether a row names several files at once."""
+    has_exam_column: bool = False
+    incomplete: Collection[tuple[str | None, str]] = ()
+    """The exams of rows whose file is missing, each after its patient if a column names that."""
     header: Headers = field(default_factory=Headers)
 
     @property

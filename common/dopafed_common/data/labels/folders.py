@@ -43,8 +43,9 @@ def from_folders(data: Path, reading: Reading) -> Entries:
         for path in sieve.examples(walk(folder)):
             name, *inside = str(path)[start:].split(os.sep)
             if inside or split == "public":
-                is_deep = len(inside) > (split != "public")
-                entries.append(Entry(path, "" if split == "public" else name, split, folder=_exam(path, data, is_deep)))
+                below = [name, *inside][: 1 if split == "public" else 2]
+                exam = folder.joinpath(*below).relative_to(data).as_posix() if len(inside) >= len(below) else None
+                entries.append(Entry(path, "" if split == "public" else name, split, folder=exam))
             else:
                 refuse_loop(path)
                 loose.append(path)
@@ -84,10 +85,6 @@ def without_labels(paths: Sequence[Path]) -> Entries:
     return Entries(
         paths[0] if len(paths) == 1 else root, [*entries.values()], True, [], left_out=left_out, header=headers
     )
-
-
-def _exam(path: Path, data: Path, is_in_own_folder: bool) -> str | None:
-    return path.parent.relative_to(data).as_posix() if is_in_own_folder and not is_volume_file(path) else None
 
 
 def _contradicted(data: Path, tables: Sequence[str], entries: Sequence[Entry]) -> Iterator[str]:

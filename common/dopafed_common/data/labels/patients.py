@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS
@@ -66,3 +66,14 @@ def _from_name(path: Path, pattern: re.Pattern[str], root: Path) -> str:
     text = os.path.relpath(path, root).replace(os.sep, "/") if "/" in pattern.pattern else path.name
     match = pattern.search(text)
     return (match[pattern.groups] or "") if match else ""
+
+
+def rows_across_patients(found: Entries, reading: Reading) -> Iterator[str]:
+    """Rows that name several files, whose own names or headers give them to several patients."""
+    ids: dict[int | None, set[str]] = defaultdict(set)
+    if found.labels_exams and (patients := patients_of(found, reading)):
+        for entry, owner in zip(found.entries, patients[0], strict=True):
+            ids[entry.line] |= {owner.patient} - {""}
+    for line, own in ids.items():
+        if len(own) > 1:
+            yield f"line {line}: it names files of {len(own):,} patients; give each patient's files a row of their own"

@@ -31,10 +31,15 @@ class Sieve:
     def __init__(self, root: Path, headers: Headers) -> None:
         self._root, self._headers = root, headers
         self.left_out: dict[str, list[Path]] = defaultdict(list)
+        self._counted: set[Path] = set()
 
     def examples(self, paths: Iterable[Path | str]) -> list[Path]:
         kept: list[Path] = []
         for path in map(Path, paths):
             kind = kind_by_name(path, self._root) or self._headers(path).no_example
-            (self.left_out[kind] if kind else kept).append(path)
+            if not kind:
+                kept.append(path)
+            elif path not in self._counted:
+                self._counted.add(path)
+                self.left_out[kind].append(path)
         return kept

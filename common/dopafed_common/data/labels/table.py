@@ -59,6 +59,7 @@ class _Table:
         self._problems: list[str] = []
         self._tangles: list[str] = []
         self._sample: list[list[str]] = []
+        self._incomplete: set[tuple[str | None, str]] = set()
         self._labels_exams = len(roles.files) > 1
         self._said: dict[int, int] = {}
         """By its line, a hash of what a row says of its label. It is the same whatever columns a study reads."""
@@ -86,6 +87,8 @@ class _Table:
             label = tuple(sys.intern(cells[place]) for place in roles.findings)
         split, extra = SPLITS.get(row.get("split", "").casefold()), None if self._extra is None else cells[self._extra]
         own_exam = own_exam if is_missing(exam) else exam
+        if not files and own_exam:
+            self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
         for path in files:
             entry = Entry(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam)
             if (earlier := self._entries.setdefault(path, entry)) is not entry:
@@ -104,6 +107,8 @@ class _Table:
                 kinds = "file" if columns.bare(column).startswith(("file", "im")) else "file, folder or DICOM exam"
                 problems.append(f"there is no {kinds} {name!r}")
             elif own := found[0].files():
+                if found[0].is_keyed and self._are_of_several_people(own):
+                    self._tangle(f"line {line}: {name!r} is in DICOM studies that are not one patient's; name each")
                 files += own
                 exams.append(found[0].exam)
             else:
@@ -112,6 +117,15 @@ class _Table:
             problems.append("there is no file ''")
         self._labels_exams |= any(exams)
         return files, " + ".join(name for name, _ in given) if len(names) > 1 else next(iter(exams), None)
+
+    def _are_of_several_people(self, files: list[Path]) -> bool:
+        headers = list(map(self._headers, files))
+        patients = {header.patient for header in headers}
+        return len({header.study for header in headers}) > 1 and (len(patients) > 1 or patients == {""})
+
+    def _tangle(self, words: str) -> None:
+        self._problems.append(words)
+        self._tangles.append(words)
 
     def _merged(self, earlier: Entry, entry: Entry, name: str) -> Entry:
         """Rows that agree are one row. What rows with different labels mean depends on the task."""
@@ -127,6 +141,8 @@ class _Table:
             self._problems.append(f"{lines}: both are about {name!r}, and give it another {differing[0]}; keep one")
         if others["patient"]:
             self._tangles.append(f"{lines} give {name!r} to different patients; keep one")
+        elif others["exam"]:
+            self._tangles.append(f"{lines} give {name!r} to different exams; keep one")
         elif self._said and (differing or self._contradict(earlier.line, entry.line)):
             # The ids come from the files, so nothing says whom the two rows meant.
             self._tangles.append(f"{lines} are both about {name!r}; keep one, or give their paths")
@@ -156,7 +172,9 @@ class _Table:
             [self._roles.words],
             header[places["patient"]] if "patient" in places else None,
             [header[place] for place in self._roles.findings],
-            cautions=list(unused_columns(self._roles, self._sample, self._reading)),
+            cautions=[*unused_columns(self._roles, self._sample, self._reading), *self._references.cautions()],
+            has_exam_column="exam" in places,
+            incomplete=self._incomplete,
             tangles=self._tangles,
             left_out=self._references.sieve.left_out,
             labels_exams=self._labels_exams,
