@@ -14,7 +14,7 @@ import torch
 from dopafed import UserError, adapt, load_model
 from dopafed.tools.adaptation.examples import Examples
 from dopafed.tools.adaptation.fitting import fit_heads
-from dopafed.tools.adaptation.verdict import intervals, resampled, scored, verdict
+from dopafed.tools.adaptation.verdict import intervals, resampled, verdict
 from dopafed.tools.splits import with_splits
 from dopafed.tools.web.classifying import classifying_app
 from dopafed.tools.web.hosting import hosting
@@ -45,6 +45,10 @@ def examples(task, size, *, knows, signal=1.0, images_each=1, seed=0, classes=3)
     logits = max(knows, 1) * (knows * centred + random.normal(size=wanted.shape))
     whole = Examples(torch.tensor(features).float(), torch.tensor(logits).float(), targets, wanted, np.arange(size))
     return whole.only(np.repeat(np.arange(size), images_each))
+
+
+def scored(task, some, logits, weights):
+    return task.weighted_scores(task.probabilities(logits).numpy(), some.wanted, weights)
 
 
 def three_scores(task, training, test, balanced=False):
@@ -87,7 +91,11 @@ def test_ten_images_of_one_patient_narrow_no_interval():
     found = []
     for each in (1, 10):
         some = examples(SINGLE_LABEL, 100, knows=1, images_each=each)
-        found.append(intervals(resampled(SINGLE_LABEL, some, {"shared": some.logits})["shared"], 100)["accuracy"])
+        found.append(
+            intervals(resampled(SINGLE_LABEL, some, {"shared": some.logits.softmax(1).numpy()})["shared"], 100)[
+                "accuracy"
+            ]
+        )
     assert found[0] == found[1]
     assert found[0][1] - found[0][0] == pytest.approx(2 * 1.96 * 0.048, abs=0.02)
 
@@ -107,7 +115,7 @@ def test_the_verdict(right, patients, use, words):
     some = examples(SINGLE_LABEL, patients, knows=0)
     truth = torch.tensor(some.wanted)
     logits = {
-        name: torch.where(torch.arange(patients)[:, None] < share * patients, truth, -truth).float()
+        name: torch.where(torch.arange(patients)[:, None] < share * patients, truth, -truth).float().softmax(1).numpy()
         for name, share in zip(("alone", "shared", "adapted"), right, strict=True)
     }
     found = verdict(resampled(SINGLE_LABEL, some, logits), "accuracy", patients)

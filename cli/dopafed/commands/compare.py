@@ -6,7 +6,16 @@ from typing import Annotated
 import typer
 
 from dopafed.commands import options
-from dopafed.commands.reading import PerOption, ReadingFlags, with_reading
+from dopafed.commands.reading import (
+    MeasuredIn,
+    PerOption,
+    Range,
+    ReadingFlags,
+    StructuresOption,
+    TaskOption,
+    parsed_task,
+    with_reading,
+)
 from dopafed_common.errors import UserError
 
 
@@ -30,6 +39,10 @@ def compare(
     checkpoint: options.Checkpoint = None,
     tune: options.TuneOption = None,
     per: PerOption = None,
+    task: TaskOption = None,
+    bounds: Range = None,
+    measured_in: MeasuredIn = None,
+    structures: StructuresOption = None,
     partition: options.Partition = "iid",
     seed: Annotated[int | None, typer.Option(help="Fixes everything, the simulated noise too. Default: 0.")] = None,
     device: options.DeviceOption = options.Device.cpu,
@@ -56,6 +69,7 @@ def compare(
         "model.per": per,
         "training.seed": seed,
         "evaluation.share": 0.0,
+        **parsed_task(task, bounds, measured_in, structures),
     }
     shared = share_out(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
     require_comparable(shared.plan, epsilons, out)

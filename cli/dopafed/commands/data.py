@@ -11,11 +11,16 @@ from dopafed.commands.reading import (
     BodyPart,
     CtWindowOption,
     Description,
+    MeasuredIn,
     Modality,
     MultiLabel,
     PerOption,
+    Range,
     ReadingFlags,
+    StructuresOption,
+    TaskOption,
     parsed_series,
+    parsed_task,
     parsed_window,
     with_reading,
 )
@@ -41,6 +46,10 @@ def check(
     modality: Modality = None,
     body_part: BodyPart = None,
     series: Description = None,
+    task: TaskOption = None,
+    bounds: Range = None,
+    measured_in: MeasuredIn = None,
+    structures: StructuresOption = None,
     accept_ids: AcceptIds = None,
     *,
     reading: ReadingFlags,
@@ -52,7 +61,8 @@ def check(
     from dopafed.tools.checking.verdict import Demands, check_data
     from dopafed_common.data.reading import Reading
 
-    demands = Demands.of(study, multi_label, parsed_window(ct_window), per, parsed_series(modality, body_part, series))
+    wanted, declared = parsed_series(modality, body_part, series), parsed_task(task, bounds, measured_in, structures)
+    demands = Demands.of(study, multi_label, parsed_window(ct_window), per, wanted, declared)
     if contact_sheet:
         refuse_place(contact_sheet, data)
     with showing() as progress:

@@ -8,7 +8,15 @@ import typer
 
 from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit, command_group
 from dopafed.commands.overruling import AcceptIds, OtherNumbering, parsed_overruling
-from dopafed.commands.reading import Aliases, PerOption, ReadingFlags, SeriesAliases, parsed_aliases, with_reading
+from dopafed.commands.reading import (
+    Aliases,
+    PerOption,
+    ReadingFlags,
+    SeriesAliases,
+    TaskOption,
+    parsed_aliases,
+    with_reading,
+)
 from dopafed.places import home_folder
 from dopafed_common.errors import UserError
 
@@ -63,6 +71,7 @@ def add(
         bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
     ] = False,
     per: PerOption = None,
+    task: TaskOption = None,
     multi_label: Annotated[
         bool, typer.Option("--multi-label", help="An image can have several findings, such as one in each row.")
     ] = False,
@@ -77,12 +86,14 @@ def add(
     from dopafed_client.consent.approval import add_dataset, checked_listing
     from dopafed_common.data.per import Scope, per_named
     from dopafed_common.data.reading import Reading
+    from dopafed_common.tasks.table import named_task
 
-    node, how = _node(home), Reading.checked(reading | {"multi_label": multi_label}, "The command")
+    labels = {"multi_label": multi_label, "task": task if (named := named_task(task)) else None}
+    node, how = _node(home), Reading.checked(reading | labels, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
     with showing() as progress:
         scope = Scope(per_named(per or ("exam" if unit == "exam" else None)))
-        listing, inspected = checked_listing(data, how, progress, scope)
+        listing, inspected = checked_listing(data, how, progress, scope, named)
         dataset = add_dataset(
             node,
             name,

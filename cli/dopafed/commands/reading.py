@@ -41,9 +41,26 @@ BodyPart = Annotated[str | None, typer.Option(metavar="NAME", help="Use only DIC
 Description = Annotated[
     str | None, typer.Option(metavar="PATTERN", help="Use only DICOM series with this description, such as '*lung*'.")
 ]
+TaskOption = Annotated[
+    str | None,
+    typer.Option(metavar="classification|regression|segmentation", help="What is predicted. Default: classes."),
+]
+Range = Annotated[
+    str | None,
+    typer.Option("--range", metavar="LOW,HIGH", help="For regression. A simulation takes it from the data otherwise."),
+]
+MeasuredIn = Annotated[
+    str | None, typer.Option(metavar="UNIT", help="For regression: the number's unit, such as years.")
+]
+StructuresOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME=VALUE,...", help="For segmentation: each structure, with its value or #colour in the masks."
+    ),
+]
 _FLAGS = {
     "file_column": _text("NAME", "The column that names the images, folders or DICOM exams; or several, as A,B."),
-    "label_column": _text("NAME", "The column with the class, or with the findings."),
+    "label_column": _text("NAME", "The column with the class, the findings, the number or the mask."),
     "finding_columns": _text("A,B,...", "Or a column for each finding."),
     "patient_column": _text("NAME", "The column with the patient; 'none' for no ids, not even DICOM's."),
     "patient_pattern": _text("REGEX", "Or find the patient in the file's name, such as '^([0-9]+)_'."),
@@ -51,6 +68,7 @@ _FLAGS = {
     "exam_column": _text("NAME", "The column that says which images make an exam, or 'none'."),
     "split_column": _text("NAME", "The column with the split, or 'none'."),
     "sheet": _text("NAME", "The sheet of an xlsx file."),
+    "decimal": _text("point|comma", "The decimal mark, for numbers such as 1,234 that could be read either way."),
     "alias": Aliases,
     "series_alias": SeriesAliases,
 }
@@ -103,3 +121,22 @@ def parsed_window(text: str | None) -> tuple[float, float] | None:
     except ValueError:
         raise UserError(f"--ct-window should be a centre and a width, such as 40,400 (found {text!r}).") from None
     return centre, width
+
+
+def parsed_task(task: str | None, bounds: str | None, unit: str | None, structures: str | None) -> dict[str, Any]:
+    """The keys of a study that these flags set."""
+    keys: dict[str, Any] = {"task": task, "measured_in": unit}
+    if bounds is not None:
+        try:
+            low, high = map(float, bounds.replace("−", "-").split(","))
+        except ValueError:
+            raise UserError(
+                f"--range should be the lowest and the highest value, such as 0,100 (found {bounds!r})."
+            ) from None
+        keys["range"] = [low, high]
+    if structures is not None:
+        values: dict[str, list[int | str]] = {}
+        for name, _, value in (map(str.strip, part.partition("=")) for part in structures.split(",")):
+            values.setdefault(name, []).extend([int(value) if value.isdecimal() else value] * bool(value))
+        keys |= {"mask_values": values} if any(values.values()) else {"classes": list(values)}
+    return {key: value for key, value in keys.items() if value is not None}

@@ -56,17 +56,29 @@ def predict(
     attention: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
     ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the masks of a model that outlines. Default: predicted-masks."),
+    ] = None,
     device: DeviceOption = Device.cpu,
     *,
     reading: ReadingFlags,
 ) -> None:
-    """Classify images or exams, and print CSV."""
+    """Classify, measure or outline images or exams, and print CSV."""
     from dopafed.tools.prediction import load_model, write_predictions
     from dopafed_common.data.reading import Reading
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
     _warn(model.warning)
-    write_predictions(model, paths, sys.stdout, attention, Reading.checked(reading, "The command"))
+    how = Reading.checked(reading, "The command")
+    if model.spec.outlines:
+        from dopafed.tools.outlining.predicting import write_outlines
+
+        write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how)
+    elif out:
+        raise UserError("--out is for the masks of a model that outlines. This model's answers go to standard output.")
+    else:
+        write_predictions(model, paths, sys.stdout, attention, how)
 
 
 @with_reading

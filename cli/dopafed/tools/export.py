@@ -18,19 +18,23 @@ from dopafed_common.results.folder import MODEL, read_origin
 from dopafed_common.results.result import Result
 from dopafed_common.storage import write_whole
 
-INPUT, OUTPUT = "pixels", "probabilities"
+INPUT = "pixels"
 _TOLERANCE = 1e-3
 _FOR_AN_EXAM = [
     "Give all the pictures of one exam at once. The model joins them, and answers with one row.",
     "dopafed.load_model(RUN_DIR).pictures(EXAM) makes them from a file, a folder or a list of files. The page on exams "
     "and volumes in dopafed's docs gives the method.",
 ]
+_FOR_SLICES = [
+    "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
+    _FOR_AN_EXAM[1],
+]
 
 
 class _Whole(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.network, self._probabilities = classifier.network, classifier.task.probabilities
+        self.network, self._task, self._outlines = classifier.network, classifier.task, bool(classifier.spec.outlines)
         self._options = {"plainly": True} if hasattr(getattr(self.network, "shared", self.network), "attention") else {}
         # The exporter looks for weights in submodules.
         self.backbones = nn.ModuleList(filter(None, (vars(part).get("embedding") for part in self.network.modules())))
@@ -39,8 +43,10 @@ class _Whole(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = self.embedding(pixels)
+        if self._outlines:
+            return self.network.maps(inputs, pixels)
         inputs = inputs.mean(dim=0, keepdim=True) if self._is_one_exam else inputs
-        return self._probabilities(self.network(inputs, **self._options))
+        return self._task.answers(self._task.probabilities(self.network(inputs, **self._options)))
 
 
 def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
@@ -60,7 +66,7 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     if taken := [path for path in (out, notes_path(out)) if path.exists()]:
         raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
     notes = json.dumps(_notes(classifier, result), indent=2, ensure_ascii=False)
-    content = _onnx(_Whole(classifier).eval(), classifier.spec.image_size, notes)
+    content = _onnx(_Whole(classifier).eval(), classifier.spec.image_size, classifier.task.words.answers, notes)
     if not (difference := _difference(content, classifier)) <= _TOLERANCE:
         raise RunError(
             f"The exported model's probabilities differ from dopafed's by {difference:.2g}. Nothing was written."
@@ -70,7 +76,7 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     return difference
 
 
-def _onnx(whole: _Whole, size: int, notes: str) -> bytes:
+def _onnx(whole: _Whole, size: int, output: str, notes: str) -> bytes:
     example = torch.zeros(2, 3, size, size)
     whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -78,7 +84,7 @@ def _onnx(whole: _Whole, size: int, notes: str) -> bytes:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             names: dict[str, Any] = {
                 "input_names": [INPUT],
-                "output_names": [OUTPUT],
+                "output_names": [output],
                 "dynamic_shapes": [{0: "images"}],
             }
             program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
@@ -98,11 +104,20 @@ def _difference(content: bytes, classifier: Classifier) -> float:
     onnxruntime.disable_telemetry_events()
     size, random = classifier.spec.image_size, np.random.default_rng(0)
     pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
+    pixels, ours = _answers(classifier, pixels)
+    (theirs,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
+    return float(np.abs(theirs - ours).max() / np.ptp(classifier.task.answers(np.array([0.0, 1.0]))))
+
+
+@torch.no_grad()
+def _answers(classifier: Classifier, pixels: Any) -> tuple[Any, Any]:
+    """What an export takes of these pictures, and what dopafed answers for them."""
     kind, inputs = classifier.spec.input, classifier.reader.of_resized(list(pixels))
+    if classifier.spec.outlines:
+        return pixels, classifier.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
     if kind.per.has_several_views:
         pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
-    (theirs,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
-    return float(np.abs(theirs - classifier.classify(inputs)).max())
+    return pixels, classifier.task.answers(classifier.classify(inputs))
 
 
 def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any]:
@@ -122,7 +137,7 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,
         "series": spec.series and spec.series.model_dump(),
-        "preprocessing": _FOR_AN_EXAM
+        "preprocessing": (_FOR_SLICES if spec.outlines else _FOR_AN_EXAM)
         if is_of_exam
         else [
             f"Decode to upright RGB in [0, 1], as dopafed.load_image(path{window}) does. Eight bits are divided by "
@@ -132,11 +147,16 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
             "Clip to [0, 1], and put the channels first. All further normalisation is inside the model.",
         ],
         "output": {
-            "name": OUTPUT,
+            "name": classifier.task.words.answers,
             "type": "float32",
-            "shape": [1 if is_of_exam else "images", len(classifier.classes)],
+            "shape": [
+                1 if is_of_exam and not spec.outlines else "images",
+                len(classifier.classes),
+                *[size, size] * bool(spec.outlines),
+            ],
         },
         "classes": classifier.classes,
+        **{key: value for key, value in classifier.task.spelling.items() if key != "multi_label"},
         "multi_label": classifier.task.multi_label,
         "balanced": spec.balanced,
         "decision": classifier.task.words.decision,

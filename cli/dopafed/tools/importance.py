@@ -19,11 +19,14 @@ def answer_for(model: Classifier, views: Sequence[View]) -> tuple[NDArray[np.flo
     if len(views) == 1:
         return rows[0], views[0]
     whole = kind.joined(rows)
-    likeliest = int(model.logits(whole[None]).argmax())
+
+    def probabilities(inputs: NDArray[np.float32]) -> NDArray[np.float64]:
+        return model.task.probabilities(model.logits(inputs[None]).double())[0].numpy()
 
     def support(others: Sequence[NDArray[np.float32]]) -> float:
-        return float(model.task.probabilities(model.logits(kind.joined(others)[None]).double())[0, likeliest])
+        return model.task.support(probabilities(kind.joined(others)), answer)
 
+    answer = probabilities(whole)
     taken = [place for place, view in enumerate(views) if view.is_as_taken]
     place = min(taken, key=lambda place: support(rows[:place] + rows[place + 1 :]))
     view = views[place]

@@ -95,10 +95,8 @@ def write_predictions(
 ) -> None:
     """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not."""
     pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.has_several_views
-    if missing := [str(path) for path in paths if not path.exists() and not is_in_archive(path)]:
-        raise listed("There is nothing at:", missing)
     problems: list[str] = []
-    sources = _sources(paths, reading, model.spec.scope, problems)
+    sources = sources_at(paths, reading, model.spec.scope, problems)
     if attention:  # The pictures may lie in a folder that is still to be read.
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
     if (first := next(sources, None)) is None:
@@ -110,8 +108,9 @@ def write_predictions(
             problems.append(str(found))
             continue
         more = [source.name, found.view.name] if found.view else []
-        probabilities = (f"{probability:.6f}" for probability in found.probabilities)
-        rows.writerow([as_text(str(place_of(source))), as_text(found.label), *probabilities, *map(as_text, more)])
+        answers = map(model.task.written, model.task.answers(found.probabilities.astype(float)))
+        label = found.label if re.fullmatch(r"-[0-9.]+", found.label) else as_text(found.label)
+        rows.writerow([as_text(str(place_of(source))), label, *answers, *map(as_text, more)])
         output.flush()
         if pictures:
             pictures.add(source, found.inputs)
@@ -119,8 +118,10 @@ def write_predictions(
         raise listed("These files got no prediction:", problems)
 
 
-def _sources(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
+def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
     """Plain images need no list, so their rows begin at once."""
+    if missing := [str(path) for path in paths if not path.exists() and not is_in_archive(path)]:
+        raise listed("There is nothing at:", missing)
     if scope == IMAGES:
         yield from (file for path in paths for file in _images_at(path))
         return

@@ -100,4 +100,4 @@ def load_cohort(
     firsts = [approved.files[group[0]] for group in groups]
     identities = [str(file.patient) if unit == "patient" else file.pixels or file.sha256 for file in firsts]
     labels = torch.tensor([file.target for file in approved.files], dtype=torch.long)
-    return Cohort(torch.from_numpy(inputs), labels, groups, identities, [file.path for file in approved.files])
+    return Cohort(kind.held(inputs), labels, groups, identities, [file.path for file in approved.files])

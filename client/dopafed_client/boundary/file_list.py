@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
-from dopafed_common.data.sources import Exam, Source
+from dopafed_common.data.sources import Exam, Mask, Source
 from dopafed_common.privacy.assignment import grouped
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
@@ -38,10 +38,12 @@ class ApprovedFile:
     held_out: Annotated[bool, Field(exclude_if=unset)] = False
     parts: Annotated[tuple[Part, ...], Field(exclude_if=unset)] = ()
     """The files of an exam that has several. `path` then names the exam, and the hashes are of them all."""
+    masks: Annotated[tuple[Mask, ...], Field(exclude_if=unset)] = ()
 
     @property
     def source(self) -> Source:
-        return Exam(self.path, tuple(Path(part.path) for part in self.parts)) if self.parts else Path(self.path)
+        files = tuple(Path(part.path) for part in self.parts or [self])
+        return Exam(self.path, files, self.masks) if self.parts or self.masks else files[0]
 
     @property
     def target(self) -> int | list[int]:
@@ -70,10 +72,10 @@ class FileList(Document):
     def encoded(self) -> bytes:
         """JSON with a line for each file, so that it is written and read without a tree of it in memory.
 
-        Only a list with exams of several files needs format 3.
+        Only a list with exams of several files, or with masks, needs format 3.
         """
         content = io.BytesIO()
-        content.write(_STARTS[any(file.parts for file in self.files)])
+        content.write(_STARTS[any(file.parts or file.masks for file in self.files)])
         for place, file in enumerate(self.files):
             content.write(b",\n" * bool(place) + _FILE.dump_json(file))
         content.write(b"\n" + _END)

@@ -26,6 +26,7 @@ from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.task import Task
 from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
 
@@ -33,13 +34,13 @@ log = logging.getLogger(__name__)
 
 
 def checked_listing(
-    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY
+    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY, task: Task | None = None
 ) -> tuple[Listing, Sequence[Inspected]]:
     """A new dataset's records and what decoding found in each file. A problem is refused now, since approval may not.
 
     Whether a series makes a volume is not asked yet. A PACS export has many that no study will want.
     """
-    listing = read_listing(data, reading, scope=scope)
+    listing = task.listing(data, reading, None, scope) if task else read_listing(data, reading, scope=scope)
     warn_of_guesses(listing)
     if not listing.split("train"):
         raise UserError(f"{listing.source} has no images to train on.")

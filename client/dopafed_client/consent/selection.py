@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
-from dopafed_common.data.classes import targets_of, unknown_classes
 from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Listing, Record
-from dopafed_common.data.sources import Source, files_of, place_of
+from dopafed_common.data.sources import Source, files_of, masks_of, place_of
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.privacy.stage import Unit
@@ -34,12 +33,17 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
     wanted = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
     records, problems = _of_the_classes(wanted, terms)
     problems += listing.problems
-    targets = targets_of(records, terms.classes, listing.source)
+    targets = terms.model.task.targets(records, terms.classes, listing.source)
     inspected = _inspected([record.path for record in records], terms.model.input, progress)
     files, pictures = [], []
     for record, target, (found, plain) in zip(records, targets, inspected, strict=True):
         if isinstance(found, ImageError) or isinstance(plain, ImageError):
             problems.append(str(found if isinstance(found, ImageError) else plain))
+            continue
+        try:
+            masks = masks_of(terms.model.task.examined(record, terms.classes, terms.model.input.per).path)
+        except ImageError as error:
+            problems.append(str(error))
             continue
         pictures.append(plain.pieces if plain.files else (plain.pixels,))
         held_out = record.split == "test"
@@ -54,6 +58,7 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
                 patient=record.patient,
                 held_out=held_out,
                 parts=_parts(record.path, plain),
+                masks=masks,
             )
         )
     chosen = FileList(files=files)
@@ -72,7 +77,7 @@ def _parts(source: Source, found: Inspected) -> tuple[Part, ...]:
 def _of_the_classes(records: Sequence[Record], terms: Terms) -> tuple[list[Record], list[str]]:
     """The records whose labels the study has, and a problem for each other label."""
     examples = {record.label: record for record in records}
-    unknown = {label: unknown_classes([record], terms.classes) for label, record in examples.items()}
+    unknown = {label: terms.model.task.unknown([record], terms.classes) for label, record in examples.items()}
     counts = Counter(name for record in records for name in unknown[record.label])
     nothing = terms.model.task.words.pass_over
     problems = [

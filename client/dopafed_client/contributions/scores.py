@@ -12,13 +12,12 @@ from dopafed_common.study.terms import Terms
 
 
 def scores(terms: Terms, machine: Machine) -> Contribution:
-    specs, tally, task = terms.design.classifiers, terms.design.tally, terms.model.task
+    specs, tally = terms.design.classifiers, terms.design.tally
 
     def part_of(classifier: Classifier | None, image: Tensor, target: Tensor) -> NDArray[np.float64]:
         if classifier is None:  # The study has lost it.
             return np.zeros(tally.size)
-        probabilities = classifier.classify(image.numpy()[None])
-        return tally.of_image(probabilities[0], task.decide(probabilities)[0], classifier.guess, target.numpy())
+        return classifier.tallied(tally, image, target.numpy())
 
     def answering(query: bytes) -> VectorOf:
         pairs = zip(specs, parted(query), strict=True)
@@ -28,6 +27,6 @@ def scores(terms: Terms, machine: Machine) -> Contribution:
             images = zip(classifiers, example.inputs, strict=True)
             return np.concatenate([part_of(classifier, image, example.target) for classifier, image in images])
 
-        return lambda patient: patient.mean(row_of)
+        return lambda patient: tally.of_patient(patient.mean(row_of))
 
     return answering

@@ -10,12 +10,14 @@ from dopafed_common.study.terms import Terms
 
 
 def statistics(terms: Terms, machine: Machine) -> Contribution:
-    task, classes = terms.model.task, len(terms.classes)
+    task, classes, kind = terms.model.task, len(terms.classes), terms.model.fixed_input
     count_scale, feature_scale = STATISTICS.scales(terms.design)
 
     def row_of(example: Example) -> NDArray[np.float64]:
         counts = count_scale * task.counts(example.target.numpy(), classes)
-        return np.concatenate([counts, feature_scale * example.inputs[0].numpy()]) if feature_scale else counts
+        if not feature_scale:
+            return counts
+        return np.concatenate([counts, feature_scale * kind.mean_features(example.inputs[0].numpy())])
 
     def answering(query: bytes) -> VectorOf:
         require_no_query(query)

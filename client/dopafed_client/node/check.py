@@ -18,9 +18,11 @@ from dopafed_client.home.proxy import proxy_for
 from dopafed_common.data.files import walk
 from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.listing import label_file, sound, survey
+from dopafed_common.data.per import ANY
 from dopafed_common.errors import UserError
 from dopafed_common.identity.address import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
+from dopafed_common.tasks.table import named_task
 from dopafed_common.wire.frames import CHECK
 
 _PATIENCE = 10
@@ -196,7 +198,8 @@ def _files(dataset: Dataset) -> list[Path]:
     emptied = UserError(f"The dataset {dataset.name} has been emptied: no image of {path} is there. {mend}")
     if path.is_dir() and not label_file(path) and not any(walk(path)):
         raise emptied
-    listing = survey(path, dataset.reading)
+    task = named_task(dataset.reading.task)
+    listing = task.survey(path, dataset.reading, None, ANY) if task else survey(path, dataset.reading)
     if not listing.records and not any(image.exists() for image in listing.faulty):
         raise emptied
     return sound(listing).files

@@ -72,10 +72,14 @@ def survey(
     multi_label: bool | None = None,
     extra_column: str | None = None,
     scope: Scope = ANY,
+    meanings: Meanings | None = None,
 ) -> Listing:
-    """The sound records and the problems. The data decides what the study's settings leave open."""
+    """The sound records and the problems. The data decides what the study's settings leave open.
+
+    `meanings` is for labels that are not classes.
+    """
     multi_label = (reading.multi_label or None) if multi_label is None else multi_label
-    data, meanings = Path(os.path.abspath(data)), Meanings(reading.aliases, classes, multi_label)
+    data, meanings = Path(os.path.abspath(data)), meanings or Meanings(reading.aliases, classes, multi_label)
     found = _entries(data, reading, meanings, extra_column)
     if found.doubt:
         raise UserError(found.doubt)
@@ -90,20 +94,33 @@ def survey(
 
 
 def survey_by_row(
-    data: Path, reading: Reading, classes: Sequence[str], scope: Scope, *, multi_label: bool, by_patient: bool
+    data: Path,
+    reading: Reading,
+    classes: Sequence[str],
+    scope: Scope,
+    *,
+    multi_label: bool,
+    by_patient: bool,
+    meanings: Meanings | None = None,
 ) -> Listing:
     """As `survey`, for a hospital's approval: one patient's records never decide whether or how another's are used.
 
     It raises only for faults that no study's choices can bring about or hide. The other problems are in the listing.
     """
     assert scope.per is not None
-    data, meanings = Path(os.path.abspath(data)), Meanings(reading.aliases, classes, multi_label)
+    data, meanings = Path(os.path.abspath(data)), meanings or Meanings(reading.aliases, classes, multi_label)
     try:
         found = _entries(data, reading, meanings, None)
     except UserError as error:
         # If the data can be listed without the study, then the study's classes fit none of its columns.
         found = _entries(data, reading, Meanings(reading.aliases, None, None), None)
         found = replace(found, entries=[replace(e, is_faulty=True) for e in found.entries], problems=[str(error)])
+    return listing_by_row(found, reading, scope, meanings, multi_label=multi_label, by_patient=by_patient)
+
+
+def listing_by_row(
+    found: Entries, reading: Reading, scope: Scope, meanings: Meanings, *, multi_label: bool, by_patient: bool
+) -> Listing:
     if found.tangles:
         heading = f"In {found.source}, these rows change how other patients' rows are read. Mend them for any study:"
         raise listed(heading, found.tangles)
@@ -202,14 +219,18 @@ def _entries(data: Path, reading: Reading, meanings: Meanings, extra_column: str
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
     if (table := label_file(data)) and not is_archive(data):
-        found = from_table(table, reading, meanings, extra_column)
-        across = list(patients.rows_across_patients(found, reading))
-        return replace(found, problems=found.problems + across, tangles=[*found.tangles, *across])
+        return table_entries(table, reading, meanings, extra_column)
     names = [reading.file_column, reading.label_column, reading.split_column, reading.patient_column, extra_column]
     names += [reading.exam_column, *reading.finding_columns, reading.sheet]
     if asked := [name for name in names if name and name != NONE]:
         raise UserError(f"{data} has no label file, and so no column or sheet {asked[0]!r}. Give that file's path.")
     return from_archive(data) if is_archive(data) else from_folders(data, reading)
+
+
+def table_entries(table: Path, reading: Reading, meanings: Meanings, extra_column: str | None) -> Entries:
+    found = from_table(table, reading, meanings, extra_column)
+    across = list(patients.rows_across_patients(found, reading))
+    return replace(found, problems=found.problems + across, tangles=[*found.tangles, *across])
 
 
 def _line(problem: str) -> int:

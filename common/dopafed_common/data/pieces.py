@@ -23,7 +23,7 @@ from dopafed_common.data.views import VIEWS_OF_A_VOLUME, View, spread, views_of
 
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.dicom_series import SeriesKey, Slice
-    from dopafed_common.data.decoding.volume import Volume
+    from dopafed_common.data.decoding.volume import Geometry, Volume
 
 _STRIP = b"dopafed views 1\n"
 _MOST_IN_A_STRIP, _FRAMES_OF_A_LOOP = 32, 8
@@ -130,6 +130,10 @@ class VolumePiece(Piece):
     @abstractmethod
     def volume(self, window: CtWindow | None) -> "Volume": ...
 
+    @abstractmethod
+    def geometry(self) -> "Geometry":
+        """From the headers alone."""
+
 
 class _Nifti(VolumePiece):
     def __init__(self, files: Files, path: Path) -> None:
@@ -141,6 +145,12 @@ class _Nifti(VolumePiece):
 
         with explained(self.paths[0]):
             return nifti.volume(self._files.content(self.paths[0]), window)
+
+    def geometry(self) -> "Geometry":
+        from dopafed_common.data.decoding import nifti
+
+        with explained(self.paths[0]):
+            return nifti.opened(self._files.content(self.paths[0]))[1]
 
 
 class _Series(VolumePiece):
@@ -165,12 +175,21 @@ class _Series(VolumePiece):
                     with_frames[one.path] = dataset
                 return within_budget(lambda room: frame_values(dataset, one.frame or 0, window is not None, room))
 
-        name = self.paths[0] if len(self.paths) == 1 else f"The series {self.title!r} of {self._files.source}"
-        with explained(name):
+        with explained(self._name):
             ordered, geometry = stacked(self._slices)
             # Frames share one parsed file, which pydicom does not promise to be safe on several threads.
             jobs = ((4 * one.size[0] * one.size[1], partial(values, one)) for one in ordered)
             return assembled(in_parallel(jobs, 1 if ordered[0].frame is not None else None), geometry, window)
+
+    def geometry(self) -> "Geometry":
+        from dopafed_common.data.decoding.dicom_series import stacked
+
+        with explained(self._name):
+            return stacked(self._slices)[1]
+
+    @property
+    def _name(self) -> object:
+        return self.paths[0] if len(self.paths) == 1 else f"The series {self.title!r} of {self._files.source}"
 
 
 def one_picture(files: Files) -> list[Piece]:

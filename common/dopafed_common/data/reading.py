@@ -47,6 +47,9 @@ class Reading(Document):
         None
     )
     sheet: Option = None
+    task: Option = None
+    """The task whose labels a node's dataset has, unless they are classes."""
+    decimal: Annotated[Literal["point", "comma"] | None, Field(exclude_if=unset)] = None
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether an image can have several findings, and so several rows with different labels."""
     series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})

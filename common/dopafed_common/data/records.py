@@ -70,6 +70,7 @@ class Listing:
     """Files of other series than the study's."""
     left_out: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     """By what they are called, the files that are no examples for any study, such as masks and localizers."""
+    masks: Sequence[Path] = ()
     series: Mapping[str, int] = field(default_factory=dict)
     """By modality, body part and description, how many of the DICOM files that have been looked at are of each."""
     per: str = "image"

@@ -1,10 +1,17 @@
-"""Where one example comes from: a file, or the files of an exam."""
+"""Where one example comes from: a file, or the files of an exam, with any masks."""
 
 import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Mask(NamedTuple):
+    path: str
+    sha256: str = ""
+    """Once it is known, any other content is refused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +19,8 @@ class Exam:
     name: str
     files: tuple[Path, ...]
     """In the order of their paths."""
+    masks: tuple[Mask, ...] = ()
+    """The files that outline it. They are its label, and no part of what it is known by."""
 
     def __str__(self) -> str:
         place = str(place_of(self))
@@ -23,6 +32,10 @@ Source = Path | Exam
 
 def files_of(source: Source | str) -> tuple[Path, ...]:
     return source.files if isinstance(source, Exam) else (Path(source),)
+
+
+def masks_of(source: Source | str) -> tuple[Mask, ...]:
+    return source.masks if isinstance(source, Exam) else ()
 
 
 def place_of(source: Source) -> Path:

@@ -102,3 +102,19 @@ class TokenEmbedder(Embedder):
     def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
         features, tokens = backbone.embed_with_tokens(pixels, self._grid)
         return {image_key: features, self.key(image_key): tokens}
+
+
+class PatchEmbedder(TokenEmbedder):
+    """Every token of the backbone's own grid, with inner layers mixed in."""
+
+    def key(self, image_key: str) -> str:
+        return f"{image_key}/patches"
+
+    def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
+        return {self.key(image_key): backbone.patches(pixels)}
+
+    def grid_and_width(self) -> tuple[int, ...]:
+        try:
+            return self.backbone.patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape[1:]
+        except RuntimeError as error:
+            raise UserError(f"The backbone gives no grid of tokens: {error}") from None

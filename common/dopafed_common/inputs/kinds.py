@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,9 +58,25 @@ class Input(ABC):
         """The pictures that an exported model takes of one example, and whose inputs it averages."""
         return np.stack(views)
 
-    @abstractmethod
+    def own_reader(self) -> Any:
+        """The subclass of `InputReader` that reads it, if it is not made of views."""
+        return None
+
+    def held(self, inputs: Any) -> Any:
+        """What a reader has read, as a hospital holds it."""
+        import torch
+
+        return torch.from_numpy(inputs)
+
+    def mean_features(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Of one input or of several: the vector whose mean a head projects out. It is at most √2 long."""
+        return inputs
+
     def summary(self) -> "Summary":
         """What makes one vector of it, for a hospital's own head."""
+        from dopafed_common.inputs.summaries import Summary
+
+        return Summary(self.shape[-1])
 
     @property
     @abstractmethod
@@ -123,11 +139,6 @@ class Features(Input):
         from dopafed_common.inputs.backbones.embedding import Embedding
 
         return Embedding(pinned_backbone(self.backbone, machine.backbones), layers=self.layers)
-
-    def summary(self) -> "Summary":
-        from dopafed_common.inputs.summaries import Summary
-
-        return Summary(self.width)
 
     @property
     def summary_words(self) -> str:

@@ -29,10 +29,10 @@ from dopafed_common.storage import private_folder
 _MOST_IN_MEMORY = 2**29
 
 
-def _room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
-    """Zeros. Many pictures go to a file without a name in the cache's folder, which ends with the process."""
+def room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
+    """Zeros. Many pictures or tokens go to a file without a name in the cache's folder, which ends with the process."""
     size = 4 * math.prod(shape)
-    if cache is None or len(shape) < 4 or size <= _MOST_IN_MEMORY:
+    if cache is None or len(shape) < 3 or size <= _MOST_IN_MEMORY:
         return np.zeros(shape, dtype=np.float32)
     with tempfile.TemporaryFile(dir=private_folder(cache)) as file:
         for _ in range(shape[0]):  # Written out, so that a full disk is an error here and not a crash later.
@@ -55,6 +55,9 @@ _Job = tuple[int, Callable[[], _Loaded]]
 
 class InputReader:
     """Each view is decoded and embedded on its own, so an example's input is the same whatever else is read."""
+
+    def __new__(cls, kind: Input, machine: Machine, *, quick: bool = False) -> "InputReader":
+        return super().__new__(kind.own_reader() or cls)
 
     def __init__(self, kind: Input, machine: Machine, *, quick: bool = False) -> None:
         self._kind = kind
@@ -79,7 +82,7 @@ class InputReader:
         the entry may be from another device or library, which rounds differently.
         """
         embedder = self._embedder
-        inputs = _room((len(sources), *self._kind.shape), self._cache)
+        inputs = room((len(sources), *self._kind.shape), self._cache)
         job = EMBEDDING if embedder else READING
         with embedder.cache() if embedder else nullcontext() as cache:
             jobs = (
@@ -105,6 +108,10 @@ class InputReader:
         return [
             views[n] for piece, used in pieces for views in [piece.views(kind.ct_window, kind.image_size)] for n in used
         ]
+
+    def pictures(self, files: Files) -> NDArray[np.float32]:
+        """What an exported model takes of one example."""
+        return self._kind.for_export([view.pixels for view in self.views(files)])
 
     def _with_places(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, list[int]]]:
         """The pieces that are used, each with the places of its views that are."""

@@ -1,6 +1,5 @@
 """A trained model with all that it needs to classify files."""
 
-import itertools
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -23,14 +22,17 @@ from dopafed_common.models.adapted import Adapted
 from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, read_model
 from dopafed_common.models.networks import build, load_weights, weights_of
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
-from dopafed_common.tasks.scores import Scores
-from dopafed_common.tasks.task import PRIOR
+from dopafed_common.tasks.figures import AnyScores
+from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes
 
 _BATCH, _LARGE_BATCH = 64, 8
 Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
+    if spec.outlines:  # A hospital's own is the same network, with other weights.
+        return build(spec.outlines, classes)
     if isinstance(spec, AdaptedSpec):
         return Adapted(spec, classes, _build(spec.shared, classes, machine), machine)
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
@@ -62,18 +64,26 @@ class Classifier:
         description = Description(warning=self.warning, classes=self.classes, model=self.spec)
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
-    def predict(self, paths: Iterable[Given]) -> NDArray[np.float32]:
-        """A row of probabilities for each example, in the order of `classes`.
+    def predict(self, paths: Iterable[Given]) -> Any:
+        """A row of probabilities for each example, in the order of `classes`, or in regression a row with its number.
+
+        In segmentation it is a list, with each example's masks as booleans: structures × its own slices, rows and
+        columns.
 
         An example is a file. For a model of exams or volumes, it may also be a folder or a list of files.
         """
         sources = [self._source(one) for one in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        if self.spec.outlines:
+            scans = (scan for source in sources for scan in self.reader.read([source]))
+            outlines = (scan.canvas.as_stored(self.network.outline(scan)) for scan in scans)
+            return [np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]) for flags in outlines]
         starts = range(0, max(len(sources), 1), _BATCH)
-        return np.concatenate([self.classify(self.reader.read(sources[start : start + _BATCH])) for start in starts])
+        found = [self.classify(self.reader.read(sources[start : start + _BATCH])) for start in starts]
+        return self.task.answers(np.concatenate(found))
 
     def pictures(self, example: Given) -> NDArray[np.float32]:
         """What an exported model takes of one example: pictures × 3 × size × size."""
-        return self.spec.input.for_export([view.pixels for view in self.reader.views(Files(self._source(example)))])
+        return self.reader.pictures(Files(self._source(example)))
 
     def _source(self, given: Given) -> Source:
         paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
@@ -86,6 +96,25 @@ class Classifier:
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         return self.task.probabilities(self.logits(inputs)).numpy()
 
+    def outcomes(self, inputs: Any) -> Outcomes:
+        """What the task needs to score these examples."""
+        return self.network.outcomes(inputs) if self.spec.outlines else np.nan_to_num(self.classify(inputs))
+
+    def tallied(self, tally: Tally, example: Any, target: NDArray[np.int64]) -> NDArray[np.float64]:
+        """One example's row for the private evaluation."""
+        outcomes = (
+            self.network.outcomes([example], False) if self.spec.outlines else self.classify(example.numpy()[None])
+        )
+        return self.task.tallied(self.tally(tally), outcomes[0], target, self._fixed)
+
+    def tally(self, planned: Tally) -> Tally:
+        return self.task.tally_for(planned, self._fixed)
+
+    @cached_property
+    def _fixed(self) -> Buffers:
+        buffers = {name: getattr(self.network, name, None) for name in (PRIOR, *self.task.own_buffers)}
+        return {name: buffer.numpy(force=True) for name, buffer in buffers.items() if buffer is not None}
+
     @torch.no_grad()
     def logits(self, inputs: NDArray[np.float32]) -> torch.Tensor:
         if not len(inputs):
@@ -93,26 +122,18 @@ class Classifier:
         parts = torch.from_numpy(inputs).split(self._batch)
         return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
 
-    def score(
-        self, probabilities: NDArray[np.float32], targets: Sequence[Target], source: str, ordered: bool
-    ) -> Scores:
-        scores = self.task.score(probabilities, targets, self.classes, source, ordered)
+    def score(self, outcomes: Outcomes, targets: Sequence[Target], source: str, ordered: bool) -> AnyScores:
+        scores = self.task.score(outcomes, targets, self.classes, source, ordered)
         return scores.model_copy(update={"per": self.spec.per})
 
     def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
-        """For each row of probabilities, the classes that the model names, joined by a bar."""
-        return ["|".join(itertools.compress(self.classes, row)) for row in self.task.decide(probabilities)]
+        """For each row of probabilities, the classes that the model names, joined by a bar, or its number."""
+        return self.task.labels(probabilities, self.classes)
 
     @property
     def warning(self) -> str | None:
         """What must be shown wherever the model is saved or used, if it is not private."""
         return None if self.spec.is_private else NOT_PRIVATE
-
-    @property
-    def guess(self) -> NDArray[np.float32]:
-        """The probabilities that it gives when an image tells it nothing."""
-        prior = getattr(self.network, PRIOR, None)
-        return self.task.guess(None if prior is None else prior.numpy(force=True), len(self.classes))
 
     @property
     def has_attention(self) -> bool:
@@ -124,4 +145,4 @@ class Classifier:
 
     @cached_property
     def reader(self) -> InputReader:
-        return InputReader(self.spec.input, self.machine)
+        return InputReader(self.spec.scored_input, self.machine)

@@ -92,6 +92,16 @@ class _Cnn(Family):
     width: int = 8
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Outline(Family):
+    """bench/segmentation.py chose these."""
+
+    bias: float = 0.2
+    points_of_a_picture: int = 128
+    points_of_a_volume: int = 512
+    colour: float = 0.15
+
+
 HEAD = _Head(
     kind="head",
     has_backbone=True,
@@ -147,6 +157,19 @@ SQUEEZENET = Family(
     noise_drift=0.001,
     longest_step=0.02,
 )
-FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET)}
+OUTLINE = _Outline(
+    kind="outline",
+    has_backbone=True,
+    settings=(),
+    conflicts=HEAD.conflicts,
+    rounds=100,
+    sampling_rate=1.0,
+    clip_by_patient=0.005,
+    clip_by_image=0.005,
+    clip_with_class_weights=0.005,
+    noise_drift=0.18,
+    longest_step=8.0,
+)
+FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET, OUTLINE)}
 BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family.has_backbone}
 """Any other name is a backbone's."""

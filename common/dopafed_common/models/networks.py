@@ -7,17 +7,17 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.models.fitness import require_tunable
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.model import Model
+from dopafed_common.models.outliner import Outliner
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OutlineSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
 from dopafed_common.models.tunable import tunable
-from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
 Weights = dict[str, np.ndarray]
 
@@ -29,36 +29,6 @@ def centred(features: Tensor, direction: Tensor) -> Tensor:
     when the mean is mostly noise.
     """
     return functional.normalize(features - (features * direction).sum(dim=1, keepdim=True) * direction, dim=1)
-
-
-class Model(nn.Module):
-    """What the hospitals train."""
-
-    prior: Tensor | None
-    """It is added to the logits. The server sets it from the noisy counts, like `class_weights`."""
-    embedding: Embedding | None = None
-    """A backbone that is part of the network, but of no query and no saved model."""
-
-    def __init__(self, spec: ModelSpec, classes: int) -> None:
-        super().__init__()
-        has_weights = spec.balanced and "class_weights" not in spec.task.conflicts
-        self.register_buffer(PRIOR, torch.zeros(classes) if spec.task.starts_from_shares or spec.balanced else None)
-        self.register_buffer(CLASS_WEIGHTS, torch.ones(classes) if has_weights else None)
-
-    @property
-    def class_weights(self) -> NDArray[np.float32] | None:
-        """Each class's weight in the loss."""
-        weights = self._buffers[CLASS_WEIGHTS]
-        return None if weights is None else weights.numpy(force=True)
-
-    def require_trainable(self) -> None:
-        """Refuse a layer that cannot be trained privately. Only a backbone's layers are not ours."""
-
-    def with_prior(self, logits: Tensor) -> Tensor:
-        return logits if self.prior is None else logits + self.prior
-
-    def placed(self, device: str) -> Self:
-        return self.to(device)
 
 
 class Head(Model):
@@ -144,6 +114,8 @@ def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
             return Cnn(spec, classes)
         case SqueezeNetSpec():
             return SqueezeNet(spec, classes)
+        case OutlineSpec():
+            return Outliner(spec)
         case TunedSpec():
             return Tuned(spec, classes, store)
 

@@ -1,15 +1,18 @@
 """Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.outlines.structures import MOST_STRUCTURES
 from dopafed_common.data.per import IMAGE, PER, PerName, Scope
 from dopafed_common.data.series import Series
 from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
+from dopafed_common.inputs.outlined import COLOURS, Points, Slices
+from dopafed_common.inputs.points import MOST_SLICES
 from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
 from dopafed_common.models.student_kinds import STUDENTS
 from dopafed_common.schema import Document, Hex32, Text, absent, one_of, unset
@@ -59,7 +62,17 @@ class _Spec(NamesTask, _Opening):
         return self.input
 
     @property
+    def scored_input(self) -> Input:
+        """What an image is read as when a finished model answers."""
+        return self.input
+
+    @property
     def pin(self) -> BackbonePin | None:
+        return None
+
+    @property
+    def outlines(self) -> "OutlineSpec | None":
+        """Its network's description, if that answers for each pixel."""
         return None
 
     @property
@@ -74,6 +87,17 @@ class _Spec(NamesTask, _Opening):
 
 class _Trained(_Spec, ABC):
     """A model that the hospitals train together."""
+
+    @model_validator(mode="after")
+    def _suits_its_task(self) -> Self:
+        if self.task.family != (self.outlines and self.kind):
+            raise ValueError(f"a model of the kind {self.kind} is not for the task {self.task.name}")
+        return self
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What else a review says of it, by subject."""
+        return {}
 
     @property
     def family(self) -> Family:
@@ -251,7 +275,81 @@ class CnnSpec(_Trained):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
 
 
-ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec, Field(discriminator="kind")]
+class OutlineSpec(_Trained):
+    """A linear head on each pixel's token and colour."""
+
+    kind: Literal["outline"] = "outline"
+    image_size: ImageSize
+    backbone: BackbonePin
+    structures: Annotated[list[Text], Field(min_length=1, max_length=MOST_STRUCTURES)]
+    """The study's classes, by which its masks are read."""
+    features: Annotated[int, Field(ge=1, le=8192)]
+    grid: Annotated[int, Field(ge=1, le=256)]
+    points: Annotated[int, Field(ge=2 * MOST_STRUCTURES, le=4096)]
+    """How many of an example's pixels it trains on."""
+    colour: Annotated[float, Field(ge=0, le=1)]
+    bias: Annotated[float, Field(ge=0, le=1)]
+    """Like `colour`, the size of that input beside a token."""
+
+    @model_validator(mode="after")
+    def _a_volume_fits_in_memory(self) -> Self:
+        """The server chooses these, and one patient's volume must not be able to stop a hospital."""
+        if max(self.grid**2 * self.features, 4 * self.image_size**2) > (2**20 if self.is_of_volumes else 2**24):
+            raise ValueError("image_size: a slice and its tokens would be too large; lower it")
+        return self
+
+    @property
+    def outlines(self) -> "OutlineSpec":
+        return self
+
+    @property
+    def input(self) -> Points:
+        return Points(*self._read, self.points, per=PER[self.per])
+
+    @property
+    def scored_input(self) -> Slices:
+        return Slices(*self._read, per=PER[self.per])
+
+    @property
+    def _read(self) -> tuple[int, CtWindow | None, BackbonePin, int, int, tuple[str, ...], Any]:
+        values = tuple((name, tuple(own)) for name, own in (self.mask_values or {}).items())
+        return self.image_size, self.ct_window, self.backbone, self.grid, self.features, (*self.structures,), values
+
+    @property
+    def is_of_volumes(self) -> bool:
+        return PER[self.per].has_several_views
+
+    @property
+    def pin(self) -> BackbonePin:
+        return self.backbone
+
+    @property
+    def words(self) -> str:
+        return f"a linear head on each pixel's token from {self.backbone.name}"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        tokens, sample = 4e-6 * self.grid**2 * self.features, 4e-6 * self.points * (self.features + 20)
+        scored = 2 * tokens + 4e-6 * (1 if self.is_of_volumes else 3) * self.image_size**2
+        if not self.is_of_volumes:
+            return {
+                "Disk": f"{tokens + sample:.1f} MB for each image that trains, and {scored:.1f} MB for each held out"
+            }
+        return {
+            "Examples": "each volume with its masks, slice by slice",
+            "Disk": f"at most {MOST_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
+            f"{scored:.1f} MB for each slice of one that is held out, which is at most {256 * scored:,.0f} MB",
+        }
+
+    @property
+    def centred_features(self) -> int:
+        return 0 if self.is_of_volumes else self.features
+
+    def parameters(self, classes: int) -> int:
+        return classes * (self.features + COLOURS + 1)
+
+
+ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
 
 
@@ -288,7 +386,8 @@ class PatchGatSpec(_Spec):
 
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
 NetworkSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | PixelsSpec | PatchGatSpec, Field(discriminator="kind")
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec | PixelsSpec | PatchGatSpec,
+    Field(discriminator="kind"),
 ]
 """What a study can make."""
 
@@ -314,6 +413,14 @@ class AdaptedSpec(_Spec):
         return self.shared.fixed_input
 
     @property
+    def scored_input(self) -> Input:
+        return self.shared.scored_input
+
+    @property
+    def outlines(self) -> OutlineSpec | None:
+        return self.shared.outlines
+
+    @property
     def pin(self) -> BackbonePin | None:
         return self.shared.pin
 
@@ -327,6 +434,6 @@ class AdaptedSpec(_Spec):
 
 
 SavedSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
     Field(discriminator="kind"),
 ]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from dopafed_common.models.description import NOT_PRIVATE
 from dopafed_common.schema import Document, Hex32, Name, Text
+from dopafed_common.tasks.figures import AnyScores, Figures
 from dopafed_common.tasks.scores import Fraction, Scores
 
 MODELS = {"alone": "the model trained alone", "shared": "the shared model", "adapted": "the adapted model"}
@@ -13,6 +14,17 @@ MODELS = {"alone": "the model trained alone", "shared": "the shared model", "ada
 class LocalScores(Scores):
     intervals: dict[str, list[Fraction]]
     """For the headline scores, at 95%, from a bootstrap over patients."""
+
+
+class LocalFigures(Figures):
+    intervals: dict[str, list[float]]
+
+
+Local = LocalScores | LocalFigures
+
+
+def with_intervals(scores: AnyScores, intervals: dict[str, list[float]]) -> Local:
+    return (LocalScores if isinstance(scores, Scores) else LocalFigures)(**dict(scores), intervals=intervals)
 
 
 class Difference(Document):
@@ -27,7 +39,7 @@ class Verdict(Document):
     words: Text
     measure: str
     gains: dict[str, Difference]
-    """The adapted model's score less that of each other model."""
+    """By how much the adapted model's score is better than that of each other model."""
 
 
 class Adaptation(Document):
@@ -47,22 +59,22 @@ class Adaptation(Document):
     trained_on: int
     scored_on: int
     """Like `trained_on`, in patients, or in images if the data has no ids."""
-    alone: LocalScores
-    shared: LocalScores
-    adapted: LocalScores
+    alone: Local
+    shared: Local
+    adapted: Local
     verdict: Verdict
     notes: list[str]
 
     @property
-    def scores(self) -> dict[str, LocalScores]:
+    def scores(self) -> dict[str, Local]:
         return {"alone": self.alone, "shared": self.shared, "adapted": self.adapted}
 
 
 class HospitalScores(Document):
     images: int
-    alone: Fraction
-    shared: Fraction
-    adapted: Fraction
+    alone: float
+    shared: float
+    adapted: float
 
 
 class OwnModels(Document):

@@ -1,4 +1,7 @@
-"""attention.json: where a student looks in a few public images, kept so that the report can be written again."""
+"""attention.json: where a student looks in a few public images, or a model's outlines on test images.
+
+They are kept so that the report can be written again.
+"""
 
 from typing import Annotated, Literal
 
@@ -10,6 +13,7 @@ from dopafed_common.schema import Document, Text
 class AttentionPicture(Document):
     label: Text
     probability: Annotated[float, Field(ge=0, le=1)]
+    """Or an outline's Dice."""
     jpeg: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]+$")]
     """In base 64."""
 

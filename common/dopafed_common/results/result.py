@@ -9,12 +9,12 @@ from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
-from dopafed_common.tasks.scores import PrivateScores, Scores
+from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from dopafed_common.tasks.table import NamesTask
 
 TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_if=absent)]
 """What became of the server's test set after the study began. One that cannot be read counts as missing."""
-Evaluated = Annotated[PrivateScores | None, Field(exclude_if=absent)]
+Evaluated = Annotated[AnyPrivateScores | None, Field(exclude_if=absent)]
 
 
 class Span(Stretch):
@@ -30,7 +30,7 @@ class Span(Stretch):
 class Student(Document):
     """In a run without a student, there is only `test`, which is None."""
 
-    test: Scores | None = None
+    test: AnyScores | None = None
     evaluation: Evaluated = None
     network: Annotated[Text | None, Field(exclude_if=absent)] = None
     images: Annotated[int | None, Field(exclude_if=absent)] = None
@@ -41,7 +41,7 @@ class Outcome(Document):
     """The part of a result that only the server knows."""
 
     history: list[Span]
-    test: Scores | None
+    test: AnyScores | None
     evaluation: Evaluated = None
     student: Annotated[Student | None, Field(exclude_if=absent)] = None
     test_set: TestSetProblem = None
@@ -65,7 +65,7 @@ class Outcome(Document):
         return Outcome.model_validate(self.model_dump(exclude=left_out))
 
 
-def _without_intervals(scores: PrivateScores | None) -> PrivateScores | None:
+def _without_intervals(scores: AnyPrivateScores | None) -> AnyPrivateScores | None:
     return scores and scores.without_intervals()
 
 
@@ -87,7 +87,7 @@ class _Opening(Document):
     """The keys that are written before the task's."""
 
     format: Literal[1, 2] = 1
-    """2 if it has `answered`, `test_set`, `start_from` or a private score's `interval`."""
+    """2 if it has `answered`, `test_set`, `start_from`, an `interval`, exams, or a task without classes."""
     study: Name
     digest: Hex32
     model: Text
@@ -98,7 +98,7 @@ class _Opening(Document):
 class Result(NamesTask, _Opening):
     privacy: Guarantee
     rounds: RoundCounts
-    test: Scores | None
+    test: AnyScores | None
     evaluation: Evaluated = None
     student: Student = Student()
     test_set: TestSetProblem = None
@@ -119,7 +119,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
 
     done, lost = count(lost=False), count(lost=True)
     return Result(
-        format=1 if outcome == outcome.in_format_1() and not terms.start_from else 2,
+        format=1 if outcome == outcome.in_format_1() and not terms.start_from and terms.model.study_format < 5 else 2,
         study=terms.name,
         digest=study.digest,
         model=terms.model.title,

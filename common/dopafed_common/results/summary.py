@@ -1,12 +1,12 @@
 """A result in words."""
 
+from dopafed_common.results import figures
 from dopafed_common.results.participation import participation
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.study.guarantee import in_words
+from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
 from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
-
-MEASURE_NAMES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 
 
 def summary(result: Result, own: OwnReleases | None = None) -> str:
@@ -53,20 +53,22 @@ def words_on_test_set(result: Result) -> str | None:
     return None
 
 
-def _all_scores(result: Result, test: Scores | None, evaluation: PrivateScores | None) -> list[str]:
+def _all_scores(result: Result, test: AnyScores | None, evaluation: AnyPrivateScores | None) -> list[str]:
     lines = _scores(test) if test and test.source != HELD_OUT else []
     if evaluation:
         lines += _private_scores(evaluation, result.privacy.unit)
     return lines or ["Not scored: the server had no test images, and no evaluation at the hospitals was completed."]
 
 
-def _scores(scores: Scores) -> list[str]:
+def _scores(scores: AnyScores) -> list[str]:
     return in_lines(
         f"Scores on {scores.images:,} test {scores.per}s ({scores.source}; the guarantee does not cover them)", scores
     )
 
 
-def in_lines(title: str, scores: Scores) -> list[str]:
+def in_lines(title: str, scores: AnyScores) -> list[str]:
+    if isinstance(scores, Figures):
+        return _figures(title, scores)
     recalls = {f"Recall, {name}": recall_words(scores, name) for name in scores.recall}
     areas = {f"AUC, {name}": _area(value) for name, value in (scores.auc_by_finding or {}).items()}
     return _table(title, headline(scores) | areas | recalls)
@@ -127,14 +129,19 @@ def _area(value: float | None) -> str:
     return "needs images with and without" if value is None else f"{value:.3f}"
 
 
-def _private_scores(scores: PrivateScores, unit: str) -> list[str]:
+def _private_scores(scores: AnyPrivateScores, unit: str) -> list[str]:
+    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals"
+    if isinstance(scores, PrivateFigures):
+        return _figures(title, scores)
     areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}
     recalls = {f"Recall, {name}": estimated(recall, unit) for name, recall in scores.recall.items()}
-    count = max(round(scores.patients), 0)
-    title = f"Scores on about {count:,} {unit}s held out at the hospitals"
     return [*_table(title, private_headline(scores, unit) | areas | recalls), f"  {words_on_intervals(scores)}"]
 
 
+def _figures(title: str, scores: Figures | PrivateFigures) -> list[str]:
+    return [*_table(title, figures.headline(scores) | figures.details(scores)), f"  {figures.remarks(scores)}"]
+
+
 def _table(title: str, rows: dict[str, str]) -> list[str]:
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     return [title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())]

@@ -17,13 +17,13 @@ class EvaluationStage(StageKind):
         return {spec.kind: design.tally.size for spec in design.classifiers}
 
     def inputs(self, design: Design) -> list[Input]:
-        return [spec.input for spec in design.classifiers]
+        return [spec.scored_input for spec in design.classifiers]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         return Recipe(REPEATS, 1.0, asked.evaluation.share)
 
     def contents(self, design: Design) -> str:
-        return f"counts of right and wrong answers on held-out {design.unit}s"
+        return f"{design.task.words.tallied} on held-out {design.unit}s"
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         assert design.evaluation is not None

@@ -29,7 +29,7 @@ class StatisticsStage(StageKind):
         return Recipe(REPEATS, 1.0, _COUNTS_AND_MEAN_SHARE if self._has_features(design) else _COUNTS_SHARE)
 
     def contents(self, design: Design) -> str:
-        return "class counts and the mean feature" if self._has_features(design) else "class counts"
+        return design.task.words.counted + " and the mean feature" * self._has_features(design)
 
     def _has_features(self, design: Design) -> bool:
         return self.parts(design)["features"] > 0

@@ -27,5 +27,5 @@ def stages_of(design: Design) -> list[StageKind]:
 def require_compatible(task: Task, family: Family, **used: object) -> None:
     """`used` says of each setting that a task or a family may conflict with whether the study has it."""
     for setting, message in {**task.conflicts, **family.conflicts}.items():
-        if used[setting]:
+        if used.get(setting):
             raise ValueError(message)

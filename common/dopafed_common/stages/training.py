@@ -26,7 +26,8 @@ class TrainingStage(StageKind):
                 f"The model has {size:,} parameters, and the most is {MOST_DIMENSIONS:,}. Train fewer of them."
             )
         family, per, training = design.model.family, design.model.input.per, asked.training
-        clip = training.clip or family.clip(design.unit, design.balance, per) * design.model.gradient_scale
+        usual = design.task.clip or family.clip(design.unit, design.balance, per)
+        clip = training.clip or usual * design.model.gradient_scale
         return Recipe(training.rounds or family.rounds, clip, None, training.sampling_rate or family.sampling_rate)
 
     def contents(self, design: Design) -> str:

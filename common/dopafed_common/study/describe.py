@@ -14,7 +14,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     """What a study says of each subject. The `missed` stages had no complete round, and so made nothing."""
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
-    found = {model.task.words.in_review: ", ".join(terms.classes)}
+    found = model.task.facts(terms.classes)
     if (per := model.input.per).has_several_views:
         found["Examples"] = per.words
     if model.series:
@@ -26,6 +26,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
         if own and stage.name in missed:
             own = {next(iter(own)): f"none; it was planned, but no round of {stage.name} was completed"}
         found |= own
+    found |= model.facts
     if terms.start_from:
         found["Starts from"] = f"an earlier study's model, whose file has the SHA-256 {terms.start_from}"
     if model.pin:

@@ -30,6 +30,13 @@ classes = {classes}
 # multi_label = false
 # Whether they are grades, listed in their order. The scores then include quadratic kappa.
 # ordered = false
+# To predict a number, name it as the one class, and declare its range.
+# task = "regression"
+# range = [0, 100]
+# measured_in = "years"
+# To outline structures, name them as the classes. A mask of several needs their values or colours.
+# task = "segmentation"
+# mask_values = {{ liver = [1, 2], tumour = 2 }}
 
 # The names given to `dopafed server invite`.
 hospitals = {hospitals}

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dopafed_common.data.per import Per
+from dopafed_common.data.per import EXAM, Per
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
+from dopafed_common.models.families import FAMILIES, HEAD, Family
 from dopafed_common.models.plan import ModelPlan
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 from dopafed_common.privacy.stage import Unit
@@ -89,6 +90,14 @@ class Plan(NamesTask, _Opening):
         return self.privacy.unit or "patient"
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.task.family] if self.task.family else self.model.family
+
+    @property
+    def image_size(self) -> int:
+        return (self.model.image_size or self.family.image_size) if self.task.family else self.model.size
+
+    @property
     def trains(self) -> bool:
         return self.distillation is None or self.distillation.share < 1
 
@@ -115,10 +124,15 @@ class Plan(NamesTask, _Opening):
             self.model.family,
             ordered=self.ordered,
             class_weights=training.balance == "weights",
+            balance=training.balance,
+            other_network=self.model.family is not HEAD or self.model.layers or self.model.components,
+            per_exam=self.model.example is EXAM,
             # The earlier model decides the family, and the plan is checked again once that is filled in.
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
+        if self.classes and (problem := self.task.problem(self.classes)):
+            raise ValueError(problem)
         # A simulation may still find that the data is of exams.
         if self.model.per and (problem := unit_problem(self.unit, self.model.example)):
             raise ValueError(problem)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dopafed_common.data.per import EXAM
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Neighbours, Stage, Unit
@@ -117,9 +118,17 @@ class Terms(Document):
             self.model.family,
             ordered=self.ordered,
             class_weights=self.optimiser.balance == "weights",
+            balance=self.optimiser.balance,
+            per_exam=self.model.per == EXAM.name,
             augmentation=self.augmentation,
             distillation=self.distillation,
         )
+        if problem := self.model.task.problem(self.classes):
+            raise ValueError(problem)
+        if key := self.model.task.undeclared:
+            raise ValueError(f"model: lacks a key such as {key}")
+        if self.model.outlines and self.model.outlines.structures != self.classes:
+            raise ValueError("model.structures: should be the classes")
         for stage in self.stages:
             if problem := STAGES[stage.name].problem(self.design, stage):
                 raise ValueError(problem)

@@ -16,4 +16,4 @@ def distinct(names: list[str]) -> list[str]:
     return names
 
 
-Classes = Annotated[list[Text], Field(min_length=2, max_length=1000), AfterValidator(distinct)]
+Classes = Annotated[list[Text], Field(min_length=1, max_length=1000), AfterValidator(distinct)]

@@ -14,11 +14,12 @@ from dopafed_common.data.classes import PRESENT, UNKNOWN, Target, targets_of
 from dopafed_common.data.reading import IGNORE
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
+from dopafed_common.tasks.confusion import ConfusionTally
+from dopafed_common.tasks.of_classes import OfClasses
 from dopafed_common.tasks.private_scoring import NINETY_FIVE, Counts, Share, estimate_of, nearest_counts, share_of
 from dopafed_common.tasks.scores import PrivateScores, Scores
 from dopafed_common.tasks.scoring import ByClass, mean_of_known
-from dopafed_common.tasks.tally import Tally
-from dopafed_common.tasks.task import PRIOR, Balance, Buffers, Task, TaskWords
+from dopafed_common.tasks.task import PRIOR, Balance, Buffers, TaskWords
 from dopafed_common.tasks.weighted import Weighted, known_mean, ratio
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _COUNT_SCALE = math.sqrt(0.5)
 
 
-class MultiLabel(Task):
+class MultiLabel(OfClasses):
     name = "findings"
     spelling = MappingProxyType({"multi_label": True})
     study_format = 3
@@ -69,7 +70,7 @@ class MultiLabel(Task):
     def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
         return probabilities >= 0.5
 
-    def guess(self, prior: NDArray[np.float32] | None, classes: int) -> NDArray[np.float32]:
+    def guess(self, prior: NDArray[np.floating] | None, classes: int) -> NDArray[np.float32]:
         return super().guess(prior, classes) if prior is None else expit(prior)
 
     def counts(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
@@ -92,7 +93,7 @@ class MultiLabel(Task):
     def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
         return {PRIOR: np.zeros_like(shares)}
 
-    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
+    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> ConfusionTally:
         return _FindingTally(classes, classifiers)  # Its tables are too small to gain from a count of the answers.
 
     def score(
@@ -113,7 +114,7 @@ class MultiLabel(Task):
             confusion=by_class.tables,
         )
 
-    def weighted_scores(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
+    def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
         found, absent = ratio(weighted.hits, weighted.having), ratio(weighted.rightly_absent, weighted.without)
         return {
             "accuracy": known_mean(ratio(weighted.hits + weighted.rightly_absent, weighted.having + weighted.without)),
@@ -132,7 +133,7 @@ class MultiLabel(Task):
         return (np.where(targets == PRESENT, odds, -odds) * (targets != UNKNOWN)).mean(axis=1)
 
 
-class _FindingTally(Tally):
+class _FindingTally(ConfusionTally):
     """Each finding has a table of its own. A finding that is unknown adds nothing."""
 
     @property

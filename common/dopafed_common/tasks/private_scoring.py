@@ -15,7 +15,7 @@ Counts = NDArray[np.float64]
 
 NINETY_FIVE = 1.96
 # A share means little unless the count behind it is this many deviations of its noise above zero.
-_CLEAR = 3
+CLEAR = 3
 _CANDIDATES = np.linspace(0, 1, 10_001)
 
 
@@ -51,7 +51,7 @@ def share_of(hits: float, count: float, hits_variance: float, misses_variance: f
     A share p is plausible if (1 − p)·hits − p·misses is within 1.96 deviations of zero. With noise alone that is
     Fieller's interval, and with sampling alone it is Wilson's. Neither passes 0 or 1.
     """
-    if count <= 0 or count < _CLEAR * math.sqrt(hits_variance + misses_variance):
+    if count <= 0 or count < CLEAR * math.sqrt(hits_variance + misses_variance):
         return None
     noise = ((1 - _CANDIDATES) ** 2 * hits_variance + _CANDIDATES**2 * misses_variance) / count**2
     return _share(min(float(hits / count), 1.0), noise, count)
@@ -74,7 +74,7 @@ def area_of(without: Counts, having: Counts, noise: float) -> Share | None:
     classifier which only guesses (Mann and Whitney). For a better one, that errs on the wide side.
     """
     fewest = float(min(without.sum(), having.sum()))
-    if fewest <= 0 or fewest < _CLEAR * noise * math.sqrt(len(having)) / 2:
+    if fewest <= 0 or fewest < CLEAR * noise * math.sqrt(len(having)) / 2:
         return None
     below, above = (without.cumsum() - without / 2) / without.sum(), 1 - (having.cumsum() - having / 2) / having.sum()
     pairs = without.sum() * having.sum()
@@ -111,7 +111,7 @@ def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False) 
 
 def kappa_of(confusion: Counts, noise: float) -> KappaEstimate | None:
     """By the delta method."""
-    if confusion.sum() < _CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
+    if confusion.sum() < CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
         return None
     value, slopes = found
     from_noise = noise * float(np.linalg.norm(slopes))

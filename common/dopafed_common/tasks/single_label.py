@@ -1,6 +1,5 @@
 """Each image has exactly one of the classes."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -12,7 +11,9 @@ from numpy.typing import NDArray
 from dopafed_common.data.classes import Target
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
+from dopafed_common.tasks.confusion import ConfusionTally
 from dopafed_common.tasks.measures import quadratic_kappa
+from dopafed_common.tasks.of_classes import OfClasses
 from dopafed_common.tasks.private_scoring import (
     NINETY_FIVE,
     Counts,
@@ -24,8 +25,7 @@ from dopafed_common.tasks.private_scoring import (
 )
 from dopafed_common.tasks.scores import PrivateScores, Scores
 from dopafed_common.tasks.scoring import ByClass, mean_of_known
-from dopafed_common.tasks.tally import Tally
-from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR, Balance, Buffers, Task, TaskWords
+from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR, Balance, Buffers, TaskWords
 from dopafed_common.tasks.weighted import Weighted, known_mean, ratio
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _WEIGHT_POWER = 0.5
 _SHIFT = 1.25
 
 
-class SingleLabel(Task):
+class SingleLabel(OfClasses):
     name = "single label"
     spelling: Mapping[str, Any] = MappingProxyType({})
     study_format = 1
@@ -71,9 +71,6 @@ class SingleLabel(Task):
     def counted(self, classes: int) -> int:
         return classes
 
-    def patients(self, counts: NDArray[np.float64], noise: float) -> float:
-        return max(float(counts.sum()), noise * math.sqrt(len(counts)))
-
     def shares(self, counts: NDArray[np.float64], noise: float) -> NDArray[np.float64]:
         return np.maximum(counts, noise) / np.maximum(counts, noise).sum()
 
@@ -86,7 +83,7 @@ class SingleLabel(Task):
     def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
         return {PRIOR: ((balance == "weights") - _SHIFT) * np.log(shares)}
 
-    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
+    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> ConfusionTally:
         return _ClassTally(classes, classifiers, counts_answers)
 
     def score(
@@ -109,7 +106,7 @@ class SingleLabel(Task):
             confusion=confusion.tolist(),
         )
 
-    def weighted_scores(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
+    def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
         return {
             "accuracy": ratio(weighted.hits.sum(axis=1), weighted.having.sum(axis=1)),
             "balanced_accuracy": known_mean(ratio(weighted.hits, weighted.having)),
@@ -131,7 +128,7 @@ class SingleLabel(Task):
         return np.log(probabilities[is_true] / (probabilities * ~is_true).sum(axis=1))
 
 
-class _ClassTally(Tally):
+class _ClassTally(ConfusionTally):
     @property
     def ranked(self) -> int:
         """With two classes, the second mirrors the first."""

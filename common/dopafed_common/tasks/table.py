@@ -2,20 +2,25 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from dopafed_common.data.outlines.structures import MaskValues
 from dopafed_common.data.records import Listing
 from dopafed_common.schema import Document, Text, absent, unset
 from dopafed_common.tasks.findings import MultiLabel
+from dopafed_common.tasks.regression import Regression
+from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.single_label import SingleLabel
 from dopafed_common.tasks.task import Task
 
 SINGLE_LABEL, FINDINGS = SingleLabel(), MultiLabel()
-TASKS: list[Task] = [SINGLE_LABEL, FINDINGS]
+TASKS: list[Task] = [SINGLE_LABEL, FINDINGS, Regression(), Segmentation()]
+_CLASSIFICATION = "classification"
+_End = Annotated[float, Field(ge=-1e15, le=1e15)]
 
 
 def task_of(listing: Listing) -> Task:
-    """The task that a dataset's labels suggest."""
+    """The task that a dataset's classes suggest."""
     return FINDINGS if listing.multi_label else SINGLE_LABEL
 
 
@@ -23,8 +28,15 @@ class NamesTask(Document):
     """A document with the keys of a task's `spelling`."""
 
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
-    task_name: Annotated[Text | None, Field(alias="task", exclude_if=absent)] = None
+    task_name: Annotated[
+        Text | None,
+        BeforeValidator(lambda name: None if name == _CLASSIFICATION else name),
+        Field(alias="task", exclude_if=absent),
+    ] = None
     """This names any task other than the two that `multi_label` tells apart."""
+    range: Annotated[list[_End] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
+    measured_in: Annotated[Text | None, Field(exclude_if=absent)] = None
+    mask_values: Annotated[MaskValues | None, Field(exclude_if=absent)] = None
 
     @property
     def task(self) -> Task:
@@ -32,12 +44,23 @@ class NamesTask(Document):
 
     def _found_task(self) -> Task:
         given = {key: value for key, value in (("multi_label", self.multi_label), ("task", self.task_name)) if value}
+        declared = {key: value for key in ("range", "measured_in", "mask_values") if (value := getattr(self, key))}
         for task in TASKS:
             if task.spelling == given:
-                return task
-        raise ValueError(f"task: this version of dopafed has no task {self.task_name!r}; remove it, or upgrade")
+                return task.declared(declared)
+        if self.task_name in (names := [task.spelling["task"] for task in TASKS if "task" in task.spelling]):
+            raise ValueError(f"multi_label: is not for the task {self.task_name}; remove it")
+        raise ValueError(
+            f"task: this version of dopafed has no task {self.task_name!r}, only {', '.join([_CLASSIFICATION, *names])}"
+        )
 
     @model_validator(mode="after")
     def _task_is_known(self) -> Self:
         self._found_task()
         return self
+
+
+def named_task(name: str | None) -> Task | None:
+    """None for classes, of which the data says whether they are findings."""
+    named = NamesTask.checked({"task": name}, "--task")
+    return named.task if named.task_name else None

@@ -49,8 +49,15 @@ def continued(plan: Plan) -> Plan:
     ]
     if plan.classes not in (None, earlier.classes):
         problems.append(f"classes should be the earlier model's, in its order: {', '.join(earlier.classes)}")
-    if plan.task.spelling and plan.task is not earlier.spec.task:
-        problems.append(f"the study's task is {plan.task.name}, and the earlier model's is {earlier.spec.task.name}")
+    theirs = earlier.spec.task
+    if plan.task.spelling and plan.task.name != theirs.name:
+        problems.append(f"the study's task is {plan.task.name}, and the earlier model's is {theirs.name}")
+    else:
+        problems += [
+            f"{key} is {value!r}, and the earlier model has {theirs.spelling.get(key)!r}; remove it"
+            for key, value in plan.task.spelling.items()
+            if value != theirs.spelling.get(key)
+        ]
     if problems:
         raise listed(f"The study does not fit the model in {plan.training.start_from}:", problems)
     changes = {f"model.{key}": value for key, value in settings.items()}

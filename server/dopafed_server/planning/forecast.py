@@ -6,12 +6,14 @@ import secrets
 from typing import Literal
 
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.models.families import NoiseCost
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure
 from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.earlier import continued
@@ -107,9 +109,13 @@ def forecast(terms: Terms, patients: int | None) -> Forecast:
     return found.model_copy(update={"warnings": _warnings(terms, found)})
 
 
+def noise_curve(terms: Terms) -> NoiseCost | None:
+    return terms.model.family.noise_cost if "accuracy" in terms.model.task.measures else None
+
+
 def _training(terms: Terms, patients: int) -> Training:
     family, ratio = terms.model.family, patients * signal_per_patient(terms)
-    if curve := family.noise_cost:
+    if curve := noise_curve(terms):
         cost = curve.likely(ratio)
         return Training(
             patients=patients,
@@ -126,12 +132,12 @@ def _training(terms: Terms, patients: int) -> Training:
 
 
 def _enough_to_train(terms: Terms) -> float | None:
-    curve, limits = terms.model.family.noise_cost, terms.model.family.hopeless_and_ample
+    curve, limits = noise_curve(terms), terms.model.family.hopeless_and_ample
     ratio = curve.ratio_for(SMALL_COST) if curve else limits[1] if limits else None
     return ratio and ratio / signal_per_patient(terms)
 
 
-def _typical_scores(terms: Terms, patients: int) -> PrivateScores:
+def _typical_scores(terms: Terms, patients: int) -> AnyPrivateScores:
     stage, tally = terms.stage("evaluation"), terms.design.tally
     noise = noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
     return tally.scores(tally.typical(patients), noise, terms.classes, terms.ordered)
@@ -139,26 +145,31 @@ def _typical_scores(terms: Terms, patients: int) -> PrivateScores:
 
 def _evaluation(terms: Terms, patients: int) -> Evaluation:
     scores = _typical_scores(terms, patients)
-    estimates: dict[str, Estimate | KappaEstimate | None] = {
-        "accuracy": scores.accuracy,
-        "balanced_accuracy": scores.balanced_accuracy,
-        **({"kappa": scores.kappa} if terms.ordered else {}),
-        "auc": scores.auc,
-        "recall": scores.recall[terms.classes[0]],
-    }
+    estimates = {key: getattr(scores, key) for key in terms.model.task.measures if key in type(scores).model_fields}
+    if isinstance(scores, PrivateScores):
+        estimates |= {"kappa": scores.kappa} if terms.ordered else {}
+        estimates["recall"] = scores.recall[terms.classes[0]]
     return Evaluation(patients=patients, scores={name: _uncertainty(one) for name, one in estimates.items()})
 
 
-def _uncertainty(estimate: Estimate | KappaEstimate | None) -> Uncertainty | None:
+def _uncertainty(estimate: Estimate | KappaEstimate | Figure | None) -> Uncertainty | None:
     if estimate is None or estimate.interval is None:
         return None
     return Uncertainty(margin=estimate.margin, with_sampling=(estimate.interval[1] - estimate.interval[0]) / 2)
 
 
+def _reach(terms: Terms, patients: int) -> float | None:
+    """Half the length of the first score's interval. Unless that score is a share, it is as a share of the score."""
+    key = terms.model.task.measures[0]
+    if (found := _uncertainty(estimate := getattr(_typical_scores(terms, patients), key))) is None:
+        return None
+    return found.with_sampling / (1 if MEASURES[key].is_share else estimate.value)
+
+
 def _enough_to_score(terms: Terms) -> int:
     def is_enough(patients: int) -> bool:
-        accuracy = _uncertainty(_typical_scores(terms, patients).accuracy)
-        return accuracy is not None and accuracy.with_sampling <= NARROW
+        reach = _reach(terms, patients)
+        return reach is not None and reach <= NARROW
 
     counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MOST_PATIENTS, 1.02)))]
     return counts[min(bisect.bisect(counts, False, key=is_enough), len(counts) - 1)]
@@ -179,9 +190,9 @@ def _warnings(terms: Terms, found: Forecast) -> list[str]:
     if found.votes and found.votes.warning:
         warnings.append(found.votes.warning)
     if scoring := found.evaluation:
-        accuracy = scoring.scores["accuracy"]
-        if accuracy is None or accuracy.with_sampling > _WIDE:
-            words = f"give accuracy only to ± {accuracy.with_sampling:.0%}" if accuracy else "are too few to score"
+        reach, name = _reach(terms, scoring.patients), MEASURES[terms.model.task.measures[0]].in_a_sentence
+        if reach is None or reach > _WIDE:
+            words = f"give {name} only to ± {reach:.0%}" if reach else "are too few to score"
             warnings.append(
                 f"{scoring.patients:,} held-out {unit}s {words}. Raise evaluation.held_out, or set evaluation.share "
                 "to 0 to train on them."

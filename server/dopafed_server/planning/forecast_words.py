@@ -1,22 +1,24 @@
 """A forecast in words."""
 
-from dopafed_common.results.summary import MEASURE_NAMES
 from dopafed_common.study.describe import describe
 from dopafed_common.study.terms import Terms
-from dopafed_server.planning.forecast import NARROW, SMALL_COST, Enough, Evaluation, Forecast, Training
+from dopafed_common.tasks.figures import MEASURES, Measure
+from dopafed_common.tasks.task import Task
+from dopafed_server.planning.forecast import NARROW, SMALL_COST, Enough, Evaluation, Forecast, Training, noise_curve
 from dopafed_server.student.outlook import Outlook
 
-_NAMES = MEASURE_NAMES | {"kappa": "Quadratic kappa", "recall": "Recall of one class"}
+_MEASURES = MEASURES | {"kappa": Measure("Quadratic kappa", ".3f"), "recall": Measure("Recall of one class", ".1%")}
 _VERDICTS = {
     "enough": "That is usually enough.",
     "costly": "Expect noise to cost some accuracy.",
     "too few": "That is too few for this budget.",
-    "unknown": "No forecast is known for so large a network. Try it with `simulate` on public data first.",
+    "unknown": "No forecast is known for this network and task. Try it with `simulate` on public data first.",
 }
 
 
 def in_words(terms: Terms, found: Forecast) -> str:
     unit, sent, received = terms.privacy.unit, found.bytes_sent / 1e6, found.bytes_received / 1e6
+    task = terms.model.task
     lines = [f"Study {terms.name}", *describe(terms), ""]
     lines.append(f"Traffic: each hospital sends about {sent:,.2f} MB and receives about {received:,.2f} MB.")
     if found.patients is None:
@@ -26,8 +28,10 @@ def in_words(terms: Terms, found: Forecast) -> str:
     if found.votes:
         lines += _votes(found.votes, unit, found.patients is not None)
     if found.evaluation:
-        lines += _evaluation(found.evaluation, unit)
-    lines += _enough(found.enough_patients, unit, terms.model.family.noise_cost is not None)
+        lines += _evaluation(found.evaluation, unit, task)
+    lines += _enough(found.enough_patients, unit, noise_curve(terms) is not None, task)
+    if reason := task.conflicts.get("distillation"):
+        lines.append(f"No student: {reason.partition(': ')[2]}.")
     return "\n".join(lines + [f"Warning: {warning}" for warning in found.warnings])
 
 
@@ -47,20 +51,24 @@ def _training(training: Training, unit: str) -> list[str]:
     return lines
 
 
-def _evaluation(evaluation: Evaluation, unit: str) -> list[str]:
-    lines = [f"Evaluation: on {evaluation.patients:,} held-out {unit}s, if the classes are even and accuracy is 80%"]
+def _evaluation(evaluation: Evaluation, unit: str, task: Task) -> list[str]:
+    lines = [f"Evaluation: on {evaluation.patients:,} held-out {unit}s, if {task.words.typical}"]
     for name, one in evaluation.scores.items():
-        style = ".3f" if name in ("auc", "kappa") else ".1%"
+        style = _MEASURES[name].style
         words = one and f"± {one.margin:{style}} from noise, ± {one.with_sampling:{style}} with sampling"
-        lines.append(f"  {_NAMES[name]:<20} {words or f'too few {unit}s to tell'}")
+        lines.append(f"  {_MEASURES[name].name:<20} {words or f'too few {unit}s to tell'}")
     return lines
 
 
-def _enough(enough: Enough, unit: str, has_curve: bool) -> list[str]:
+def _enough(enough: Enough, unit: str, has_curve: bool, task: Task) -> list[str]:
     aim = f"for noise to cost at most {100 * SMALL_COST:g} points" if has_curve else "to train, as a rule of thumb"
     parts = [
         *([f"{enough.training:,} {aim}"] if enough.training else []),
-        *([f"{enough.evaluation:,} to know accuracy to ± {NARROW:.0%}"] if enough.evaluation else []),
+        *(
+            [f"{enough.evaluation:,} to know {MEASURES[task.measures[0]].in_a_sentence} to ± {NARROW:.0%}"]
+            if enough.evaluation
+            else []
+        ),
     ]
     return [f"Enough {unit}s, over all hospitals: about {', and '.join(parts)}."] if parts else []
 

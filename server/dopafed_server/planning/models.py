@@ -6,13 +6,14 @@ from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
-from dopafed_common.inputs.embedder import Embedder
+from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.families import CNN, HEAD
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.families import CNN, HEAD, OUTLINE
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OutlineSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.checkpoint import checkpoint_of
 from dopafed_server.planning.earlier import earlier_model
+from dopafed_server.planning.proposal import require_complete
 from dopafed_server.planning.tuning import tuning_of
 
 log = logging.getLogger(__name__)
@@ -22,14 +23,14 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     if earlier := earlier_model(plan):
         return earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
     common = {
-        "image_size": plan.model.size,
+        "image_size": plan.image_size,
         "ct_window": plan.model.ct_window,
         "per": plan.model.example.name,
         "series": plan.model.series,
         "balanced": bool(plan.training.balance),
         **plan.task.spelling,
     }
-    return _DESCRIBERS[plan.model.family.kind](plan, pool_size, machine, common)
+    return _DESCRIBERS[plan.family.kind](plan, pool_size, machine, common)
 
 
 def _cnn(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> CnnSpec:
@@ -50,6 +51,21 @@ def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any])
     files = find_backbone(plan.model.name)
     tuning = tuning_of(plan.model, files, plan.layers)
     return TunedSpec(**_on_backbone(files, plan, pool_size, machine), **tuning, **common)
+
+
+def _outline(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> OutlineSpec:
+    files, is_of_volumes = find_backbone(plan.model.name), plan.model.example.has_several_views
+    grid, features = PatchEmbedder(files, plan.image_size, machine, 1, quick=False).grid_and_width()
+    own = {
+        "backbone": files.pin,
+        "structures": require_complete(plan)[0],
+        "features": features,
+        "grid": grid,
+        "points": OUTLINE.points_of_a_volume if is_of_volumes else OUTLINE.points_of_a_picture,
+        "colour": OUTLINE.colour,
+        "bias": OUTLINE.bias,
+    }
+    return OutlineSpec.checked(own | common, "The model")
 
 
 def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Machine) -> dict[str, Any]:
@@ -76,6 +92,7 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
 _DESCRIBERS: dict[str, Callable[[Plan, int, Machine, dict[str, Any]], ModelSpec]] = {
     "head": _head,
     "tuned": _tuned,
+    "outline": _outline,
     "cnn": _cnn,
     "squeezenet": _squeezenet,
 }

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.classes import Target
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.sources import Source
+from dopafed_common.data.sources import Source, masks_of
 from dopafed_common.data.unlabelled import read_pool
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
@@ -74,12 +74,15 @@ class OwnImages:
         listing = plan.task.listing(Path(plan.data.test), reading, classes, plan.model.scope)
         if not (records := listing.split("test")):
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-        test, labels = [record.path for record in records], targets_of(records, classes, listing.source)
+        test, labels = [record.path for record in records], plan.task.targets(records, classes, listing.source)
         return replace(self, test=test, test_labels=labels)
 
     def test_pin(self) -> str:
         """A hash of the test images and their labels, in which names and order play no part."""
-        lines = [f"{content_hash(path)} {label}\n" for path, label in zip(self.test, self.test_labels, strict=True)]
+        lines = [
+            f"{content_hash(path)} {label}{''.join(sorted(content_hash(Path(mask.path)) for mask in masks_of(path)))}\n"
+            for path, label in zip(self.test, self.test_labels, strict=True)
+        ]
         return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
     def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:
@@ -99,8 +102,8 @@ class OwnImages:
 def read_inputs(
     model: ModelSpec, pool: list[Source], test: list[Source], machine: Machine, progress: Progress
 ) -> Inputs:
-    if model.fixed_input != model.input:
+    if model.fixed_input != model.scored_input:
         public = InputReader(model.fixed_input, machine).read(pool, progress=progress)
-        return Inputs(public, InputReader(model.input, machine).read(test, progress=progress))
+        return Inputs(public, InputReader(model.scored_input, machine).read(test, progress=progress))
     inputs = InputReader(model.input, machine).read(pool + test, progress=progress)
     return Inputs(inputs[: len(pool)], inputs[len(pool) :])

@@ -14,10 +14,13 @@ from dopafed_server.planning.earlier import earlier_model
 
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
     """The classes and the hospitals, which only a simulation may leave out."""
-    if plan.classes is None or plan.hospitals is None:
-        field = "classes" if plan.classes is None else "hospitals"
+    classes = plan.classes or plan.task.default_classes
+    if key := plan.task.undeclared:
+        raise UserError(f"The study file lacks what {plan.task.name} needs. Add a line such as: {key}")
+    if classes is None or plan.hospitals is None:
+        field = "classes" if classes is None else "hospitals"
         raise UserError(f'The study file lacks {field}. Add a line such as: {field} = ["first", "second", "third"]')
-    return plan.classes, plan.hospitals
+    return list(classes), plan.hospitals
 
 
 def propose(

@@ -15,9 +15,10 @@ from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
 from dopafed_common.results.attention import SHOWN, pictures_of
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
+from dopafed_common.results.overlays import outline_pictures
 from dopafed_common.results.result import Outcome, Span, Student, TestSetProblem, result_of
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.tasks.scores import PrivateScores, Scores
+from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from dopafed_server.job import Job
 from dopafed_server.student.labels import labels_from
 
@@ -63,17 +64,21 @@ def conclude(
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
     source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
-    private: dict[str, PrivateScores] = {}
+    private: dict[str, AnyPrivateScores] = {}
     if counts:
-        for name, total in zip(trained.classifiers, counts[0].reshape(len(trained.classifiers), -1), strict=True):
-            private[name] = terms.design.tally.scores(total, counts[1], terms.classes, terms.ordered)
+        totals = counts[0].reshape(len(trained.classifiers), -1)
+        for (name, classifier), total in zip(trained.classifiers.items(), totals, strict=True):
+            if classifier:
+                private[name] = classifier.tally(terms.design.tally).scores(
+                    total, counts[1], terms.classes, terms.ordered
+                )
 
-    def scores(name: str, inputs: NDArray[np.float32]) -> tuple[Scores | None, PrivateScores | None]:
+    def scores(name: str, inputs: NDArray[np.float32]) -> tuple[AnyScores | None, AnyPrivateScores | None]:
         if (classifier := trained.classifiers.get(name)) is None:
             return None, None
         evaluation = private.get(name)
         if job.test_labels:
-            answers = classifier.classify(inputs)
+            answers = classifier.outcomes(inputs)
             return classifier.score(answers, job.test_labels, source, terms.ordered), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
@@ -86,6 +91,8 @@ def conclude(
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
+    if terms.model.outlines and (model := trained.classifiers[MODEL]):
+        pictures = outline_pictures(model, job.inputs.test)
     outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student, test_set=test_set)
     write_run(job.folder, job.study, products, result_of(job.study, outcome), pictures)
 

@@ -1,15 +1,17 @@
 """The fixed layers before a head, fitted to the public pool or to the noisy sum of features."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
 from dopafed_common.inputs.components import principal_axes
-from dopafed_common.models.networks import Head, centred
+from dopafed_common.models.networks import centred
 
 
-def fit_inputs(head: Head, pool: NDArray[np.float32], noisy_sum: NDArray[np.float64]) -> None:
+def fit_inputs(head: Any, pool: NDArray[np.float32], noisy_sum: NDArray[np.float64]) -> None:
     features = torch.from_numpy(pool).double()
     direction = normalize(features.sum(dim=0) if len(pool) else torch.from_numpy(noisy_sum), dim=0)
     head.direction.copy_(direction)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dopafed_common.models.networks import Head, build, weights_of
+from dopafed_common.models.networks import build, weights_of
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Buffers
@@ -67,8 +67,8 @@ class Training:
         return self._encoded(weights, task.buffers_in_use(self._statistics.shares(), balance) if balance else {})
 
     def _start(self) -> None:
-        if isinstance(self._network, Head) and not self._terms.start_from:
-            fit_inputs(self._network, self._pool, self._statistics.feature_sum())
+        if (model := self._terms.model).centred_features and not self._terms.start_from:
+            fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
         self._set(self._terms.model.task.buffers_in_training(self._statistics.shares(), self._terms.optimiser.balance))
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
@@ -88,7 +88,8 @@ class Training:
         if self._terms.optimiser.learning_rate is not None:
             return self._terms.optimiser.learning_rate / batch
         for_noise = model.family.noise_drift / (stage.noise_multiplier * math.sqrt(stage.rounds))
-        return min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
+        scale = model.task.step_scale(self._statistics.shares())
+        return scale * min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
 
     def _encoded(self, weights: NDArray[np.float64], changes: Buffers | None = None) -> bytes:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())

@@ -76,7 +76,10 @@ def fit_heads(
         errors.append(error)
         heads.append(head)
     images_each = len(examples) / len(np.unique(examples.patients))
-    merits = -(torch.cat(errors) / images_each + recipe.caution * settings[:, 0]) / recipe.temperature
+    merits = (
+        -(task.error_weight(examples.wanted) * torch.cat(errors) / images_each + recipe.caution * settings[:, 0])
+        / recipe.temperature
+    )
 
     def averaged(merits: Tensor) -> OwnHead:
         shares = merits.softmax(0)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed.tools.adaptation.examples import Examples
-from dopafed.tools.adaptation.fitting import DEFAULT_RECIPE, LEAST_PATIENTS, Recipe, fit_heads
-from dopafed.tools.adaptation.verdict import scored
+from dopafed.tools.adaptation.fitting import DEFAULT_RECIPE, LEAST_PATIENTS, Recipe
+from dopafed.tools.adaptation.methods import method_for
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.adaptation import HospitalScores, OwnModels
 
@@ -20,15 +20,19 @@ def own_models(
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> OwnModels | None:
     """`owners` marks each hospital's own test images, if the data says whose they are."""
-    task, found = shared.task, {}
+    task, found, of_shared = shared.task, {}, None
     measure = task.main_measure("thresholds" if shared.spec.balanced else None)
     for name, training in hospitals:
         if len(np.unique(training.patients)) < LEAST_PATIENTS:
             continue
-        alone, adapted = fit_heads(task, training, shared.spec.balanced, recipe)
+        models = method_for(shared).fit(shared, training, recipe)
         weights = owners[name].astype(float) if owners else task.mix_weights(test.wanted, training.wanted)
-        logits = {"alone": alone.logits(test), "shared": test.logits, "adapted": adapted.logits(test)}
-        values = {model: float(scored(task, test, one, weights[None])[measure][0]) for model, one in logits.items()}
+        of_shared = models["shared"].outcomes(test) if of_shared is None else of_shared
+        outcomes = {key: of_shared if key == "shared" else one.outcomes(test) for key, one in models.items()}
+        values = {
+            key: float(task.weighted_scores(one, test.wanted, weights[None])[measure][0])
+            for key, one in outcomes.items()
+        }
         if np.isfinite(list(values.values())).all():
             found[name] = HospitalScores(images=len(training), **{k: round(v, 6) for k, v in values.items()})
     source = "its own test images" if owners else f"the test images{task.words.reweighted}"

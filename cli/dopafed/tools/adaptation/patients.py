@@ -7,7 +7,7 @@ from pathlib import Path
 from dopafed.tools.splits import TEST_SHARE, with_splits
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
-from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.classes import Target
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.inspection import all_readable, inspect_files
@@ -15,7 +15,7 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import warn_of_guesses
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
-from dopafed_common.data.sources import Source, files_of
+from dopafed_common.data.sources import Source, files_of, masks_of
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Study, Terms
@@ -105,7 +105,7 @@ def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | Non
     sides = (
         [
             Image(r.path, target, r.patient)
-            for r, target in zip(side, targets_of(side, terms.classes, listing.source), strict=True)
+            for r, target in zip(side, terms.model.task.targets(side, terms.classes, listing.source), strict=True)
         ]
         for side in (training, scored)
     )
@@ -132,6 +132,6 @@ def _unseen(listing: Listing, approved: FileList) -> set[Record]:
 
 def _is_unchanged(source: Source, sha256: str) -> bool:
     try:
-        return content_hash(source) == sha256
+        return content_hash(source) == sha256 and all(content_hash(Path(path)) == own for path, own in masks_of(source))
     except ImageError:
         return False

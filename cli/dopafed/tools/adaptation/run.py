@@ -7,25 +7,21 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dopafed.display import showing
 from dopafed.places import cache_folder
-from dopafed.tools.adaptation.examples import Examples, numbered, read_examples
-from dopafed.tools.adaptation.fitting import LEAST_PATIENTS, OwnHead, fit_heads
+from dopafed.tools.adaptation.examples import Examples, numbered
+from dopafed.tools.adaptation.fitting import LEAST_PATIENTS
+from dopafed.tools.adaptation.methods import method_for
 from dopafed.tools.adaptation.patients import Image, LocalImages, approved_files, node_of, of_approval, of_data
 from dopafed.tools.adaptation.verdict import intervals, resampled, verdict
 from dopafed.tools.prediction import model_path
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.adapted import Adapted
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
-from dopafed_common.models.networks import weights_of
-from dopafed_common.models.spec import AdaptedSpec
 from dopafed_common.progress import Progress, silent
-from dopafed_common.results.adaptation import Adaptation, LocalScores
+from dopafed_common.results.adaptation import Adaptation, with_intervals
 from dopafed_common.results.folder import read_result, read_study, write_adaptation
 from dopafed_common.study.terms import Study
 
@@ -88,25 +84,18 @@ def _adapted(
     def examples(side: Sequence[Image], quick: bool) -> Examples:
         paths, targets = [image.path for image in side], [image.target for image in side]
         patients = numbered([image.patient or image.path for image in side])
-        return read_examples(shared, paths, targets, patients, quick=quick, progress=progress)
+        return method_for(shared).read(shared, paths, targets, patients, quick=quick, progress=progress)
 
     task, terms, patients = shared.task, study.terms, _count(images.scored)
     training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
-    heads = dict(zip(("alone", "adapted"), fit_heads(task, training, shared.spec.balanced), strict=True))
-    logits = {
-        "alone": heads["alone"].logits(scored),
-        "shared": scored.logits,
-        "adapted": heads["adapted"].logits(scored),
-    }
-    draws, scores = resampled(task, scored, logits), {}
-    for name, values in logits.items():
-        probabilities = task.probabilities(values).numpy()
-        plain = shared.score(probabilities, scored.targets.tolist(), images.source, terms.ordered)
-        scores[name] = LocalScores(**dict(plain), intervals=intervals(draws[name], patients))
+    models = method_for(shared).fit(shared, training)
+    outcomes = {name: model.outcomes(scored) for name, model in models.items()}
+    draws, scores = resampled(task, scored, outcomes), {}
+    for name, own in outcomes.items():
+        plain = shared.score(own, scored.targets.tolist(), images.source, terms.ordered)
+        scores[name] = with_intervals(plain, intervals(draws[name], patients))
     notes = list(images.notes)
-    if lacking := [
-        name for name, has in zip(terms.classes, (training.wanted == 1).any(axis=0), strict=True) if not has
-    ]:
+    if lacking := task.lacking(training.wanted, terms.classes):
         notes.append(
             f"No training image here has {', '.join(lacking)}. The adapted model learns that this is rare, and may "
             "miss it where the shared model finds it."
@@ -124,7 +113,7 @@ def _adapted(
         ordered=terms.ordered,
         saved=saved,
         head=shared.spec.fixed_input.summary_words,
-        weight_of_shared=round(heads["adapted"].weight_of_shared, 4),
+        weight_of_shared=round(models["adapted"].weight_of_shared, 4),
         unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
         trained_on=_count(images.training),
         scored_on=patients,
@@ -134,15 +123,4 @@ def _adapted(
         shared=scores["shared"],
         adapted=scores["adapted"],
     )
-    return adaptation, _with_head(shared, heads[saved])
-
-
-@torch.no_grad()
-def _with_head(shared: Classifier, head: OwnHead) -> Classifier:
-    assert not isinstance(shared.spec, AdaptedSpec)
-    spec = AdaptedSpec.on(shared.spec)
-    network = Adapted(spec, len(shared.classes), shared.network, shared.machine)
-    network.weight_of_shared.fill_(head.weight_of_shared)
-    network.linear.weight.copy_(head.weight)
-    network.linear.bias.copy_(head.bias)
-    return Classifier(spec, shared.classes, weights_of(network), shared.machine)
+    return adaptation, models[saved].saved()

@@ -20,6 +20,7 @@ from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
+from dopafed_common.tasks.of_classes import OfClasses
 from dopafed_server.planning.checkpoint import checkpoint_of
 
 _FALSE_ALARMS = 0.01
@@ -52,6 +53,8 @@ class Membership(Document):
 
 def membership(compared: ComparisonData, models: int, progress: Progress) -> Membership:
     terms, cohort, test = compared.terms(compared.plan.privacy.epsilon), compared.cohort, compared.test
+    if not isinstance(task := terms.model.task, OfClasses):
+        raise UserError(f"Membership inference is for classes, and not for {task.name}. The canaries test any task.")
     if len(cohort.groups) < _LEAST_PATIENTS:
         raise UserError(f"Membership inference needs at least {_LEAST_PATIENTS} training {terms.privacy.unit}s.")
     trainer = Trainer(cohort, terms, compared.pool, compared.counted, checkpoint_of(compared.plan), compared.machine)
@@ -61,9 +64,10 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
         confidence, accuracies = [], []
         for done, chosen in enumerate(members, 1):
             (model,) = trainer.models(terms, method, _CASES[method.key], [np.flatnonzero(chosen)], random)
-            confidence.append(_confidence(model, compared))
-            probabilities = np.nan_to_num(model.classify(test.inputs))
-            accuracies.append(model.task.score(probabilities, test.targets, terms.classes, "test").accuracy)
+            confidence.append(_confidence(task, model, compared))
+            accuracies.append(
+                dict(task.score(model.outcomes(test.inputs), test.targets, terms.classes, "test"))["accuracy"]
+            )
             progress(f"Training: {method.name}", done, models)
         area, found = attacked(np.array(confidence), members)
         exposures[method.key] = Exposure(accuracy=float(np.mean(accuracies)), auc=area, found=found)
@@ -81,11 +85,11 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
     )
 
 
-def _confidence(model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
+def _confidence(task: OfClasses, model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
     """For each patient, the mean log-odds that the model gives their true labels."""
     cohort = compared.cohort
     probabilities = np.nan_to_num(model.classify(cohort.inputs.numpy())).astype(np.float64).clip(1e-30)
-    images = model.task.confidence(probabilities, cohort.labels.numpy())
+    images = task.confidence(probabilities, cohort.labels.numpy())
     return np.array([images[group].mean() for group in cohort.groups])
 
 

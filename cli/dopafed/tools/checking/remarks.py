@@ -60,7 +60,7 @@ def remarks_on_files(listing: Listing, marked: Mapping[str, list[Source]], windo
     if listing.ignored:
         yield f"Left out by an alias: {some(listing.ignored)}."
     if listing.source.is_file() and not is_archive(listing.source):
-        listed = {str(path) for path in chain(listing.every_file, *listing.left_out.values())}
+        listed = {str(path) for path in chain(listing.every_file, listing.masks, *listing.left_out.values())}
         try:
             # A label file may lie in a home folder, which is not worth searching whole.
             unlisted = list(

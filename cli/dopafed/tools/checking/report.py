@@ -15,7 +15,7 @@ def as_json(verdict: Verdict) -> str:
         "exams": len(verdict.records) if verdict.per.has_several_views else None,
         "per": verdict.per.name,
         "patients": verdict.patients,
-        "classes": verdict.classes,
+        "classes": _classes(verdict),
         "multi_label": verdict.task.multi_label,
         "splits": _splits(verdict),
         "left_out": verdict.left_out,
@@ -29,7 +29,7 @@ def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
     exams = f" in {len(verdict.records):,} exams" if verdict.per.has_several_views else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
-    tables = {verdict.task.words.classes: verdict.classes, "Splits": _splits(verdict)}
+    tables = {verdict.task.words.classes: _classes(verdict), "Splits": _splits(verdict)}
     for heading, counts in tables.items():
         if counts:
             lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]
@@ -41,6 +41,10 @@ def in_words(verdict: Verdict) -> str:
 
 def _images(verdict: Verdict) -> int:
     return sum(len(files_of(record.path)) for record in verdict.records)
+
+
+def _classes(verdict: Verdict) -> dict[str, int]:
+    return {name: len(records) for name, records in verdict.classes.items()}
 
 
 def _splits(verdict: Verdict) -> dict[str, int]:

@@ -3,18 +3,18 @@
 import io
 import math
 import unicodedata
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.tools.checking.verdict import Demands, Verdict
+from dopafed_common.data.outlines.canvas import slices_of, the_piece
+from dopafed_common.data.outlines.masks import read_masks
+from dopafed_common.data.outlines.structures import Structures
 from dopafed_common.data.per import Per
 from dopafed_common.data.pieces import Files
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import Source, files_of
-from dopafed_common.data.text import class_key
+from dopafed_common.data.sources import Source, files_of, masks_of
 from dopafed_common.data.views import mosaic
 from dopafed_common.errors import UserError
 from dopafed_common.models.plan import ModelPlan
@@ -32,17 +32,18 @@ def refuse_place(sheet: Path, data: Path) -> None:
 
 
 def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
-    groups: dict[str, list[Record]] = defaultdict(list)
+    groups = {name: records for name, records in verdict.classes.items() if records}
+    shown = {id(record) for records in groups.values() for record in records}
     for record in verdict.records:
-        for name in record.names or ["public" if record.split == "public" else "no finding"]:
-            groups[class_key(name)].append(record)
+        if id(record) not in shown:
+            groups.setdefault("public" if record.split == "public" else "no finding", []).append(record)
     most = _COLUMNS * max(1, _ROWS // len(groups))
     # Spread over the list, since an export's first images often come from one device.
     samples = {
         f"{name}: {len(group):,}": [
             group[n * len(group) // min(most, len(group))] for n in range(min(most, len(group)))
         ]
-        for name, group in sorted(groups.items())[:_MOST_CLASSES]
+        for name, group in list(groups.items())[:_MOST_CLASSES]
     }
     across, down = _TILE + _GAP, _TILE + _LINE + _GAP
     height = sum(_LINE + _GAP + math.ceil(len(sample) / _COLUMNS) * down for sample in samples.values())
@@ -53,7 +54,8 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
         top += _LINE + _GAP
         for place, record in enumerate(sample):
             left, upper = _GAP + place % _COLUMNS * across, top + place // _COLUMNS * down
-            sheet.paste(_tile(record.path, verdict.per, demands), (left, upper))
+            tile = _outlined if masks_of(record.path) else _tile
+            sheet.paste(tile(record.path, verdict.per, demands), (left, upper))
             name = "/".join(files_of(record.path)[0].parts[-2:])[-32:]
             pen.text((left, upper + _TILE + 2), _drawable(name), "#444", ImageFont.load_default(12))
         top += math.ceil(len(sample) / _COLUMNS) * down
@@ -69,6 +71,16 @@ def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
     seen = mosaic(views, size if len(views) == 1 else min(2 * size, _TILE))
     image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)
+
+
+def _outlined(source: Source, per: Per, demands: Demands) -> Image.Image:
+    """The slice with most of the structures."""
+    from dopafed_common.results.overlays import fullest, overlay  # It imports torch.
+
+    files, values = Files(source), demands.task.spelling.get("mask_values") if demands.task else None
+    canvas, pixels = slices_of(files, the_piece(files, per), demands.ct_window, demands.image_size or _TILE)
+    flags, _ = read_masks(masks_of(source), files, canvas, Structures(demands.classes or (), values))
+    return overlay(canvas, pixels, flags, fullest(flags), _TILE)
 
 
 def _drawable(text: str) -> str:

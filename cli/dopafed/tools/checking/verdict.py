@@ -1,12 +1,12 @@
 """Everything that is wrong with a dataset, found in one pass."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dopafed.tools.checking.remarks import marks_of, remarks_on_files, remarks_on_patients, some
-from dopafed_common.data.classes import classes_of, unknown_classes
 from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
 from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import inspect, inspect_files
@@ -21,6 +21,7 @@ from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import SINGLE_LABEL, task_of
 from dopafed_common.tasks.task import Task
 from dopafed_server.planning.earlier import continued
@@ -36,6 +37,8 @@ class Demands:
     image_size: int | None = None
     needs_patients: bool = False
     scope: Scope = ANY
+    task: Task | None = None
+    """Unless the labels are classes."""
 
     @classmethod
     def of(
@@ -45,15 +48,18 @@ class Demands:
         window: tuple[float, float] | None,
         per: str | None = None,
         series: dict[str, str] | None = None,
+        declared: Mapping[str, Any] | None = None,
     ) -> "Demands":
         asked = Scope(per_named(per), None if series is None else Series.checked(series, "The series"))
+        plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
+        task, classes = plan.task if plan.task_name else None, plan.classes or plan.task.default_classes
         if study is None:
-            return cls(multi_label=multi_label, ct_window=ct_window_of(window), scope=asked)
-        plan = continued(read_plan(study))
+            size = plan.image_size if plan.task.family else None
+            return cls(classes, multi_label, ct_window_of(window), size, scope=asked, task=task)
         multi_label = plan.task.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         scope = Scope(asked.per or plan.model.example, asked.series or plan.model.series)
-        return cls(plan.classes, multi_label, ct_window, plan.model.size, plan.unit == "patient", scope)
+        return cls(classes, multi_label, ct_window, plan.image_size, plan.unit == "patient", scope, task)
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Verdict:
     records: list[Record] = field(default_factory=list)
     """Those with a sound label and a readable image."""
     patients: int | None = None
-    classes: dict[str, int] = field(default_factory=dict)
+    classes: dict[str, list[Record]] = field(default_factory=dict)
     task: Task = SINGLE_LABEL
     per: Per = IMAGE
     left_out: dict[str, int] = field(default_factory=dict)
@@ -72,10 +78,15 @@ class Verdict:
 def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
     """With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
-        listing = survey(data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope)
+        listing = (
+            demands.task.survey(data, reading, demands.classes, demands.scope)
+            if demands.task
+            else survey(data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope)
+        )
     except UserError as error:
         return Verdict([str(error)])
-    problems, records, per = [*listing.problems, *_unmet(listing, demands)], [], PER[listing.per]
+    task, per = demands.task or task_of(listing), PER[listing.per]
+    problems, records = [*listing.problems, *_unmet(listing, demands, task)], []
     first: dict[bytes, Record] = {}
     twins: dict[bytes, list[Record]] = defaultdict(list)
     marked: dict[str, list[Source]] = defaultdict(list)
@@ -84,7 +95,11 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
         if isinstance(found, ImageError):
             problems.append(str(found))
             continue
-        records.append(record)
+        try:
+            records.append(record := task.examined(record, demands.classes or (), per))
+        except ImageError as error:
+            problems.append(str(error))
+            continue
         for picture in map(bytes.fromhex, found.pieces if found.files else [found.pixels]):
             if first.setdefault(picture, record) is not record:
                 twins[picture].append(record)
@@ -108,20 +123,18 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
         *remarks_on_files(listing, marked, demands.ct_window),
         *[f"Pictures that one patient has more than once, which does no harm: {some(repeats)}."] * bool(repeats),
     ]
-    counts = Counter(class_key(name) for record in records for name in record.names)
-    spellings = {class_key(n): n for n in [*classes_of(listing.records, listing.columns), *(demands.classes or ())]}
-    classes = {name: counts[key] for key, name in spellings.items()}
+    classes = task.grouped(records, listing, demands.classes or ())
     left_out = {
         kind: len(paths) for kind, paths in {**listing.left_out, "other series": listing.unwanted}.items() if paths
     }
     count = len(patients) if listing.has_patients else None
-    return Verdict(problems, notes, records, count, classes, task_of(listing), per, left_out)
+    return Verdict(problems, notes, records, count, classes, task, per, left_out)
 
 
-def _unmet(listing: Listing, demands: Demands) -> Iterator[str]:
+def _unmet(listing: Listing, demands: Demands, task: Task) -> Iterator[str]:
     if not listing.records and not listing.problems:
         yield f"{listing.source} lists no images"
-    for name in unknown_classes(listing.records, demands.classes) if demands.classes else ():
+    for name in task.unknown(listing.records, demands.classes) if demands.classes else ():
         yield f"the label {name!r} is not among the study's classes; give it a meaning with --alias '{name}=CLASS'"
     if demands.needs_patients and not listing.has_patients:
         yield "the study protects by patient, and there are no ids; add a 'patient' column, or use --patient-pattern"

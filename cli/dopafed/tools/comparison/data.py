@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dopafed.tools.comparison.sums import Patients
 from dopafed.tools.simulation.setup import SharedData
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_common.data.classes import Target, targets_of
+from dopafed_common.data.classes import Target
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
@@ -77,13 +77,13 @@ class ComparisonData:
         }
         cohort = Cohort(
             inputs[model.input],
-            torch.tensor(targets_of([record for _, record in records], classes, listing.source)),
+            torch.tensor(plan.task.targets([record for _, record in records], classes, listing.source)),
             groups,
             [record.patient or content_hash(record.path) for record in firsts],
             list(map(str, paths)),
         )
         shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(shared.shares))]
-        targets = own.test_labels or targets_of(listing.split("test"), classes, listing.source)
+        targets = own.test_labels or plan.task.targets(listing.split("test"), classes, listing.source)
         counted = replace(cohort, inputs=inputs[model.fixed_input])
         fixed = (
             at_server.test if len(inputs) == 1 else InputReader(model.fixed_input, server).read(test, progress=progress)

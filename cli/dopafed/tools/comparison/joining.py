@@ -5,9 +5,10 @@ from statistics import mean
 
 import numpy as np
 
-from dopafed.tools.adaptation.examples import Examples, examples_of, numbered
+from dopafed.tools.adaptation.examples import Examples, numbered
 from dopafed.tools.adaptation.fitting import DEFAULT_RECIPE, Recipe
 from dopafed.tools.adaptation.hospitals import own_models
+from dopafed.tools.adaptation.methods import method_for
 from dopafed.tools.comparison.data import ComparisonData, Experiment
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.adaptation import MODELS, OwnModels
@@ -24,9 +25,12 @@ def joining(
             if places := compared.images_of(share):
                 inputs, fixed = (one.inputs[places].numpy() for one in (cohort, compared.counted))
                 patients = numbered([patient for patient in share for _ in cohort.groups[patient]])
-                yield name, examples_of(shared, inputs, fixed, cohort.labels[places].tolist(), patients)
+                yield (
+                    name,
+                    method_for(shared).of_inputs(shared, inputs, fixed, cohort.labels[places].tolist(), patients),
+                )
 
-    test = examples_of(
+    test = method_for(shared).of_inputs(
         shared, experiment.inputs, experiment.fixed_inputs, experiment.targets, np.arange(len(experiment.targets))
     )
     owners = None if experiment.owners is None else {name: experiment.owners == n for n, name in enumerate(names)}

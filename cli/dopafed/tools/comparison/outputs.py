@@ -11,25 +11,32 @@ from statistics import mean, stdev
 
 from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.request import FILES
-from dopafed.tools.comparison.runs import MEASURES, Row, measure_of
+from dopafed.tools.comparison.runs import Row, measure_of
 from dopafed_common.results.pages.charts import Axis
 from dopafed_common.results.pages.own_models import as_table, by_hospital
 from dopafed_common.results.pages.rendering import render
-from dopafed_common.results.summary import MEASURE_NAMES
 from dopafed_common.storage import write_whole
+from dopafed_common.tasks.figures import MEASURES
 
 _WIDTH, _HEIGHT, _MARGIN = 440, 300, 30
 
 
 def table(rows: Sequence[Row], compared: ComparisonData) -> str:
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
+    scale, style, sign = _scale(measure)
     cells = {row.method.name: [row.method.name] for row in rows}
     for row in rows:
-        values = [100 * value for value in row.values(measure)]
-        words = f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "") if values else "none"
+        values = [scale * value for value in row.values(measure)]
+        words = (
+            f"{mean(values):{style}}" + (f" ± {stdev(values):{style}}" if len(values) > 1 else "") if values else "none"
+        )
         cells[row.method.name] += [words] * (1 if row.epsilon else len(epsilons))
     lines = [["Method", *(f"ε = {epsilon:g}" for epsilon in epsilons)], *cells.values()]
-    parts = [f"{_title(compared)}; in %, the mean and deviation of {len(rows[0].runs)} runs", "", *as_table(lines)]
+    parts = [
+        f"{_title(compared)}; {'in %, ' * bool(sign)}the mean and deviation of {len(rows[0].runs)} runs",
+        "",
+        *as_table(lines),
+    ]
     for row in rows:
         if row.own_models:
             caption, hospitals = by_hospital(row.own_models)
@@ -43,8 +50,9 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
 
 
 def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: str, out: Path) -> None:
+    measures = compared.plan.task.measures
     lines = csv.writer(text := io.StringIO(), lineterminator="\n")
-    lines.writerow(["method", "epsilon", "run", *MEASURES, *asdict(rows[0].setting)])
+    lines.writerow(["method", "epsilon", "run", *measures, *asdict(rows[0].setting)])
     for row in rows:
         for number, run in enumerate(row.runs, 1):
             lines.writerow([row.method.key, row.epsilon, number, *run.values(), *asdict(row.setting).values()])
@@ -55,7 +63,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         "measure": measure_of(compared),
         "results": [
             {"method": row.method.key, "epsilon": row.epsilon, "setting": asdict(row.setting), "runs": row.runs}
-            | {name: mean(values) if (values := row.values(name)) else None for name in MEASURES}
+            | {name: mean(values) if (values := row.values(name)) else None for name in measures}
             | ({"own_models": row.own_models.model_dump()} if row.own_models else {})
             for row in rows
         ],
@@ -66,16 +74,23 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         write_whole(out / name, content.encode())
 
 
+def _scale(measure: str) -> tuple[int, str, str]:
+    """The factor, the style and the sign with which it is shown."""
+    return (100, ".1f", "%") if MEASURES[measure].is_share else (1, MEASURES[measure].style, "")
+
+
 def _title(compared: ComparisonData) -> str:
     privacy = compared.plan.privacy
-    name = MEASURE_NAMES[measure_of(compared)]
+    name = MEASURES[measure_of(compared)].name
     return f"{name} with {len(compared.test.shares)} hospitals, by {privacy.unit}, at δ = {privacy.delta:g}"
 
 
 def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
-    every = [100 * value for row in rows for value in row.values(measure)] or [0.0]
-    y_axis = Axis(math.floor(min(every)), math.floor(max(every)) + 1, _HEIGHT, is_upright=True)
+    scale, _, sign = _scale(measure)
+    every = [scale * value for row in rows for value in row.values(measure)] or [0.0]
+    step = 1 if sign else 10 ** math.floor(math.log10(max(every) or 1) - 1)
+    y_axis = Axis(min(every) // step * step, (max(every) // step + 1) * step, _HEIGHT, is_upright=True)
     x_axis, y = Axis(math.log(epsilons[0]), math.log(epsilons[-1]), _WIDTH - 2 * _MARGIN), y_axis.place
 
     def x(epsilon: float) -> float:
@@ -83,7 +98,7 @@ def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
 
     lines: dict[str, list[tuple[float | None, float, float, float]]] = {}
     for row in rows:
-        if values := [100 * value for value in row.values(measure)]:
+        if values := [scale * value for value in row.values(measure)]:
             point = x(row.epsilon) if row.epsilon else None, y(mean(values)), y(min(values)), y(max(values))
             lines.setdefault(row.method.name, []).append(point)
     return render(
@@ -94,5 +109,5 @@ def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
         height=_HEIGHT,
         lines=lines,
         x_ticks=[(x(epsilon), f"{epsilon:g}") for epsilon in epsilons],
-        y_ticks=[(place, f"{words}%") for place, words in y_axis.ticks()],
+        y_ticks=[(place, f"{words}{sign}") for place, words in y_axis.ticks()],
     )

@@ -15,9 +15,9 @@ from dopafed_common.progress import Progress
 from dopafed_common.results.adaptation import OwnModels
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.figures import MEASURES
 from dopafed_server.planning.checkpoint import checkpoint_of
 
-MEASURES = ("accuracy", "balanced_accuracy", "auc")
 _FOLDS = 2
 
 
@@ -74,17 +74,16 @@ def run_methods(
         ):
             if own is not None and (at_hospitals := joining(compared, experiment, model)):
                 own.append(at_hospitals)
-            probabilities = np.nan_to_num(model.classify(experiment.inputs))
-            found.append(model.task.score(probabilities, experiment.targets, terms.classes, "test"))
+            found.append(model.task.score(model.outcomes(experiment.inputs), experiment.targets, terms.classes, "test"))
         progress("Training", next(done), total)
-        values = {name: [getattr(one, name) for one in found] for name in MEASURES}
+        values = {name: [getattr(one, name) for one in found] for name in terms.model.task.measures}
         return {name: None if None in each else mean(each) for name, each in values.items()}
 
     rows = []
     for method, epsilon in cases:
         terms, settings = studies[epsilon or epsilons[0]], method.settings(local_steps)
         merits = [sum(scored(terms, method, one, fold, 0)[measure] or 0 for fold in folds) for one in settings]
-        setting = settings[int(np.argmax(merits))]
+        setting = settings[int(np.argmax(np.multiply(merits, MEASURES[measure].sign)))]
         own: list[OwnModels] | None = [] if method is DOPAFED else None
         scores = [scored(terms, method, setting, compared.test, run, own) for run in range(runs)]
         rows.append(Row(method, epsilon, setting, scores, averaged(own) if own else None))

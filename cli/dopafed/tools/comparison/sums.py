@@ -1,6 +1,6 @@
 """Sums of patients' gradients, as a hospital computes them before any noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from dopafed_client.boundary.preparation import over_patients
 from dopafed_client.boundary.walk import Walk
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import Head, Model, weights_of
+from dopafed_common.models.outliner import Outliner
 from dopafed_common.privacy.exact import exact_errors
 from dopafed_common.privacy.integers import clipping, in_bounds
 from dopafed_common.privacy.stage import Neighbours
@@ -36,6 +37,8 @@ class Sums:
         """For `network` with its fixed layers as they are now. The chosen are places in `patients`."""
         if isinstance(self._walk, HeadWalk) and isinstance(network, Head):
             return _of_a_head(network, self._cohort, self._terms.model.task, patients)
+        if isinstance(network, Outliner):
+            return of_an_outliner(network, self._cohort.inputs, [self._cohort.groups[patient] for patient in patients])
         return by_hospital(network, self._walk, patients)
 
 
@@ -44,6 +47,21 @@ def by_hospital(network: Model, walk: Walk, patients: Patients) -> Summer:
         vector_to_parameters(torch.from_numpy(weights).float(), network.parameters())
         walk.take_query(weights_of(network))
         return bound * in_bounds(walk.vectors(patients[chosen]), len(weights), bound, Neighbours.ADDS)
+
+    return summed
+
+
+def of_an_outliner(network: Outliner, samples: torch.Tensor, groups: Sequence[Sequence[int]]) -> Summer:
+    """The same sum as a hospital's, with all patients in one batch. `groups` has each one's places in `samples`."""
+    own = samples[[place for group in groups for place in group]]
+    sizes = torch.tensor(list(map(len, groups)), dtype=torch.long)
+    owners = torch.repeat_interleave(sizes)
+
+    def summed(weights: Vector, chosen: Patients, bound: float) -> Vector:
+        vector_to_parameters(torch.from_numpy(weights).float(), network.parameters())
+        totals = torch.zeros(len(groups), len(weights)).index_add(0, owners, network.gradients(own))
+        means = (totals / sizes[:, None]).double().numpy()[chosen]
+        return bound * clipping(np.linalg.norm(means, axis=1), bound) @ means
 
     return summed
 

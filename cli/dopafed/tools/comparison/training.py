@@ -81,7 +81,10 @@ class Trainer:
         assert isinstance(network, Model)
         states = [copy.deepcopy(state) for _ in parts]
         optimisers = [Training(terms, felt, own, statistics, self._pool, self._checkpoint) for own in states]
-        summers, bound = [self._sums.of(network, part) for part in parts], stage.bound if share else NO_CLIPPING
+        summers, bound = (
+            [self._sums.of(network, part) for part in parts],
+            stage.bound if share or terms.model.task.clip else NO_CLIPPING,
+        )
         for number in range(1, stage.rounds + 1):
             for part, summed, own, optimiser in zip(parts, summers, states, optimisers, strict=True):
                 chosen = np.flatnonzero(random.random(len(part)) < stage.sampling_rate)
@@ -101,7 +104,9 @@ def _stages(terms: Terms, method: Method, setting: Setting) -> tuple[Stage, Stag
     if method.noise != "none":
         return counting, stage.model_copy(update={"bound": stage.bound * setting.clip})
     quiet = {"noise_multiplier": LEAST_NOISE}
-    longer = {"rounds": stage.rounds * setting.rounds, "bound": _UNCLIPPED * terms.model.gradient_scale}
+    # A task with a bound of its own is clipped even without noise, since that is how it weighs its examples.
+    bound = stage.bound if terms.model.task.clip else _UNCLIPPED * terms.model.gradient_scale
+    longer = {"rounds": stage.rounds * setting.rounds, "bound": bound}
     return counting.model_copy(update=quiet), stage.model_copy(update=quiet | longer)
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dopafed.tools.adaptation.examples import Examples, numbered, read_examples
+from dopafed.tools.adaptation.examples import Examples, numbered
 from dopafed.tools.adaptation.hospitals import own_models
+from dopafed.tools.adaptation.methods import method_for
 from dopafed.tools.prediction import model_path
 from dopafed.tools.simulation.setup import SHARE, Setup, hospital_home
-from dopafed_common.data.classes import targets_of
 from dopafed_common.data.sources import files_of
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
@@ -26,7 +26,9 @@ def of_simulation(workspace: Path, setup: Setup, run: Path, progress: Progress) 
     at_server, shared = (
         Classifier.open(model_path(run), Machine(cache / side, setup.device)) for side in ("server", "hospitals")
     )
-    test = read_examples(at_server, images.test, images.test_labels, numbered(images.test), quick=False, private=False)
+    test = method_for(shared).read(
+        at_server, images.test, images.test_labels, numbered(images.test), quick=False, private=False
+    )
 
     def shares() -> Iterable[tuple[str, Examples]]:
         for done, name in enumerate(setup.hospitals):
@@ -36,7 +38,9 @@ def of_simulation(workspace: Path, setup: Setup, run: Path, progress: Progress) 
                 paths, patients = [r.path for r in records], numbered([r.patient or r.path for r in records])
                 yield (
                     name,
-                    read_examples(shared, paths, targets_of(records, shared.classes, path), patients, quick=True),
+                    method_for(shared).read(
+                        shared, paths, plan.task.targets(records, shared.classes, path), patients, quick=True
+                    ),
                 )
         progress(OWN_MODELS, len(setup.hospitals), len(setup.hospitals))
 

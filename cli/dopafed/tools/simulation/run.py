@@ -69,6 +69,11 @@ def simulate(
     ct_window: tuple[float, float] | None = None,
     per: str | None = None,
     series: Mapping[str, str] | None = None,
+    task: str | None = None,
+    classes: Sequence[str] | None = None,
+    range: Sequence[float] | None = None,
+    measured_in: str | None = None,
+    mask_values: Mapping[str, Any] | None = None,
     reading: Mapping[str, Any] | None = None,
     accept_ids: str | None = None,
     adapt: bool = True,
@@ -80,6 +85,7 @@ def simulate(
     and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
     says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
     `per` is "image", "exam" or "volume", and `series` has a DICOM modality, body_part or description to keep to.
+    `task`, `classes`, `range`, `measured_in` and `mask_values` are the study file's keys of those names.
     `accept_ids` overrules the identity check, by saying why each id is one person. With `adapt`, the report
     also shows each hospital's score alone, with the shared model and with an adapted one, which is not private.
     """
@@ -97,7 +103,11 @@ def simulate(
         "model.per": per,
         "model.series": None if series is None else dict(series),
         "multi_label": multi_label,
-        "classes": None if ordered is None else list(ordered),
+        "task": task,
+        "range": None if range is None else list(range),
+        "measured_in": measured_in,
+        "mask_values": None if mask_values is None else dict(mask_values),
+        "classes": None if (names := classes if ordered is None else ordered) is None else list(names),
         "ordered": None if ordered is None else True,
         "training.balance": balance,
         "training.seed": seed,

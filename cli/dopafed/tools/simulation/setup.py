@@ -13,9 +13,8 @@ from pydantic import Field
 from dopafed.tools.simulation.shares import Partition, by_chance, by_column, write_share
 from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
-from dopafed_common.data.classes import classes_of, targets_of
 from dopafed_common.data.identity import doubts_about, refusal
-from dopafed_common.data.listing import read_listing, warn_of_guesses
+from dopafed_common.data.listing import sound, survey, warn_of_guesses
 from dopafed_common.data.per import IMAGE, PER, Scope, per_named
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
@@ -94,10 +93,11 @@ def share_out(
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
     is_said = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
-    multi_label = plan.task.multi_label if is_said else None
     scope = Scope(per_named(plan.model.per), plan.model.series)
-    listing = read_listing(
-        data, reading, classes=plan.classes, multi_label=multi_label, extra_column=method.column, scope=scope
+    listing = sound(
+        plan.task.survey(data, reading, plan.classes, scope, method.column)
+        if is_said
+        else survey(data, reading, extra_column=method.column, scope=scope)
     )
     warn_of_guesses(listing)
     per = PER[listing.per]
@@ -132,8 +132,9 @@ def share_out(
     if plan.ordered and not plan.classes:
         raise UserError("ordered needs the classes in their order. List them in the study file.")
     labelled = training + listing.split("test")
-    classes = plan.classes or classes_of(labelled, listing.columns)
-    targets_of(labelled, classes, listing.source)
+    found, declared = plan.task.read_from(labelled, listing, reading), plan.model_dump()
+    plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
+    plan.task.targets(labelled, plan.classes or [], listing.source)
 
     if method.column:
         by_value = by_column(training, method.column, unit)
@@ -144,7 +145,7 @@ def share_out(
         shares = by_chance(training, count or len(names or ()) or _HOSPITALS, method.concentration, plan.training.seed)
     if names is None or len(names) != len(shares):
         names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
-    plan = plan.changed({"classes": classes, "hospitals": names, "privacy.unit": unit})
+    plan = plan.changed({"hospitals": names, "privacy.unit": unit})
     return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
 
 

@@ -8,11 +8,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse
 
-from dopafed.tools.prediction import explained
+from dopafed.tools.web.answers import reply_to
 from dopafed.tools.web.exams import exam_of, one_file
 from dopafed.tools.web.hosting import bare_app
 from dopafed.tools.web.uploads import BadUpload, uploaded
-from dopafed_common.data.images import as_png
 from dopafed_common.data.limits import MOST_SLICES, ImageError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.adaptation import Adaptation
@@ -30,13 +29,9 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
 
     def classify(uploads: list[tuple[str, bytes]]) -> tuple[dict[str, Any], dict[str, str]]:
         files, left_out = exam_of(uploads, model.spec.scope) if by_exam else (one_file(*uploads[0]), {})
-        found = explained(model, files)
-        assert found.view is not None
-        probabilities = dict(zip(model.classes, found.probabilities.tolist(), strict=True))
-        answer = {"label": found.label, "probabilities": probabilities, "warning": warning}
-        answer |= {"most_important": found.view.name, "left_out": left_out} if by_exam else {}
-        picture = base64.b64encode(as_png(found.view.pixels.transpose(1, 2, 0))).decode()
-        return answer, {"name": found.view.name if by_exam else uploads[0][0], "picture": picture}
+        answer, png, caption = reply_to(model, files)
+        answer |= {"warning": warning} | ({"left_out": left_out} if by_exam else {})
+        return answer, {"name": caption or uploads[0][0], "picture": base64.b64encode(png).decode()}
 
     async def answered(request: Request) -> tuple[int, dict[str, Any], dict[str, str]]:
         """The status, the JSON, and what only the page shows."""

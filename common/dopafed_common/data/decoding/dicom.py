@@ -55,8 +55,12 @@ def frame_values(dataset: Dataset, frame: int, needs_hounsfield: bool, allowance
 
 
 def _stored(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
-    """A frame's stored values, and their colour space."""
     _refuse_other_kinds(dataset)
+    return stored_values(dataset, frame, allowance)
+
+
+def stored_values(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
+    """A frame's stored values, and their colour space."""
     if missing := [name for name in _SIZES if not isinstance(dataset.get(name), int)]:
         raise NotReadable(f"does not give the size of its picture: {missing[0]} is not a number. Export it again.")
     check_pixels(dataset.Rows, dataset.Columns)

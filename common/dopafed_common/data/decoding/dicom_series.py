@@ -104,7 +104,8 @@ def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:
         step = float(steps.min())
         edges = np.cumsum([0, steps[0], *(steps[:-1] + steps[1:]) / 2, steps[-1]]) / step
     directions = np.column_stack([step * normal, first.spacing[0] * down, first.spacing[1] * across])
-    return ordered, Geometry((len(slices), *first.size), directions, edges, list(map(str, ordered)))
+    ends = np.array([ordered[0].position, ordered[-1].position])
+    return ordered, Geometry((len(slices), *first.size), directions, ends, edges, list(map(str, ordered)))
 
 
 def _refuse_repeats(ordered: list[Slice], steps: NDArray[np.float64]) -> None:

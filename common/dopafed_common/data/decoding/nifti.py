@@ -20,10 +20,18 @@ from dopafed_common.data.limits import MOST_HEADER, NotReadable, check_voxels, i
 logging.getLogger("nibabel.global").disabled = True
 # NIfTI's first two axes point to the right and the front, and DICOM's the other way.
 _TO_DICOM = np.diag([-1.0, -1.0, 1.0])
+_MILLIMETRES = {1: 1000, 3: 0.001}
+"""In a metre and a micron, by their codes. A file that names no unit is taken in millimetres."""
 
 
 def volume(content: bytes, window: CtWindow | None) -> Volume:
     """NIfTI names no modality, so the window applies to any file whose type of voxel can hold Hounsfield units."""
+    header, geometry, slices = opened(content)
+    return assembled(slices, geometry, window if header.get_data_dtype().itemsize > 1 else None)
+
+
+def opened(content: bytes) -> tuple[Any, Geometry, Iterator[NDArray[Any]]]:
+    """The header, and the slices with how they lie."""
     stream: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(GZIP) else io.BytesIO(content)
     start = stream.read(Nifti2Header.sizeof_hdr)
     kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
@@ -48,8 +56,9 @@ def volume(content: bytes, window: CtWindow | None) -> Volume:
         except (EOFError, ValueError):
             raise NotReadable("is cut short. Export it again.") from None
 
-    steps = (_TO_DICOM @ header.get_best_affine()[:3, :3])[:, ::-1]
-    return assembled(slices(), Geometry((shape[2], shape[1], shape[0]), steps), window if voxel.itemsize > 1 else None)
+    affine = _TO_DICOM @ header.get_best_affine()[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
+    ends = affine[:, 3] + np.outer([0, shape[2] - 1], affine[:, 2])
+    return header, Geometry((shape[2], shape[1], shape[0]), affine[:, 2::-1], ends), slices()
 
 
 def as_nifti(slices: NDArray[np.uint8]) -> bytes:

@@ -34,10 +34,42 @@ class Geometry:
     """Slices, rows and columns."""
     steps: NDArray[np.float64]
     """A column for each of those axes: the step from a voxel to the next, along DICOM's patient axes."""
+    ends: NDArray[np.float64]
+    """The middle of the first voxel of the first slice, and of the last slice."""
     edges: NDArray[np.float64] | None = None
     """Where the slices begin and end, in steps, if they are not evenly spaced."""
     files: Sequence[str] = ()
     """Each slice's file, if it has one of its own."""
+
+    @property
+    def turns(self) -> Any:
+        """How nibabel brings the stored axes to ours."""
+        return io_orientation(np.block([[_TO_OURS @ self.steps, np.zeros((3, 1))], [0, 0, 0, 1]]))
+
+    @property
+    def all_edges(self) -> list[NDArray[np.float64]]:
+        even = [np.arange(count + 1.0) for count in self.shape]
+        return even if self.edges is None else [self.edges, *even[1:]]
+
+    @property
+    def axes(self) -> list["Axis"]:
+        """In our order."""
+        spacings = np.linalg.norm(self.steps, axis=0)
+        if not np.isfinite(spacings).all() or spacings.min() <= 0 or abs(np.linalg.det(self.steps / spacings)) < 0.1:
+            raise NotReadable("does not give a usable size and direction for its voxels. Export it again.")
+        turns, edges, axes = self.turns, self.all_edges, []
+        for stored in np.argsort(turns[:, 0]):
+            own, direction = edges[stored] / edges[stored][-1], int(turns[stored, 1])
+            files = self.files[::direction] if stored == 0 else ()
+            length = float(spacings[stored] * edges[stored][-1])
+            axes.append(Axis(length, own if direction > 0 else 1 - own[::-1], files, bool(stored == 0)))
+        return axes
+
+    @property
+    def corners(self) -> NDArray[np.float64]:
+        """Where the eight corner voxels lie, on our axes."""
+        down, across = (np.outer([0, self.shape[axis] - 1], self.steps[:, axis]) for axis in (1, 2))
+        return apply_orientation(self.ends[:, None, None] + down[:, None] + across, self.turns)
 
 
 @dataclass(frozen=True)
@@ -55,16 +87,13 @@ class Volume:
     voxels: NDArray[np.float32]
     """In [0, 1]. The axes run from head to feet, from front to back, and from the patient's right to their left."""
     axes: list[Axis]
+    geometry: Geometry
 
 
 def assembled(slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWindow | None) -> Volume:
     """With a window, the slices are in Hounsfield units. Without one, the volume's own robust range is used."""
-    spacings = np.linalg.norm(geometry.steps, axis=0)
-    if not np.isfinite(spacings).all() or spacings.min() <= 0 or abs(np.linalg.det(geometry.steps / spacings)) < 0.1:
-        raise NotReadable("does not give a usable size and direction for its voxels. Export it again.")
-    edges = [np.arange(count + 1.0) for count in geometry.shape]
-    edges[0] = edges[0] if geometry.edges is None else geometry.edges
-    through, down, across = map(_reduction, edges)
+    axes = geometry.axes
+    through, down, across = map(_reduction, geometry.all_edges)
     voxels = np.zeros((through.shape[0], down.shape[0], across.shape[0]), np.float32)
     for number, values in enumerate(slices):
         values = np.asarray(values, np.float32)
@@ -75,14 +104,8 @@ def assembled(slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWind
         reduced, column = (across @ (down @ values).T).T, slice(*through.indptr[number : number + 2])
         voxels[through.indices[column]] += through.data[column, None, None] * reduced
 
-    turns, axes = io_orientation(np.block([[_TO_OURS @ geometry.steps, np.zeros((3, 1))], [0, 0, 0, 1]])), []
-    for stored in np.argsort(turns[:, 0]):
-        own, direction = edges[stored] / edges[stored][-1], int(turns[stored, 1])
-        files = geometry.files[::direction] if stored == 0 else ()
-        length = float(spacings[stored] * edges[stored][-1])
-        axes.append(Axis(length, own if direction > 0 else 1 - own[::-1], files, bool(stored == 0)))
-    voxels = np.ascontiguousarray(apply_orientation(voxels, turns))
-    return Volume(voxels.clip(0, 1, out=voxels) if window else _in_robust_range(voxels), axes)
+    voxels = np.ascontiguousarray(apply_orientation(voxels, geometry.turns))
+    return Volume(voxels.clip(0, 1, out=voxels) if window else _in_robust_range(voxels), axes, geometry)
 
 
 def _reduction(edges: NDArray[np.float64]) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from dopafed_common.data.reading import IGNORE, NONE
 from dopafed_common.data.records import Findings
@@ -26,6 +27,10 @@ class Meanings:
         self._multi_label = multi_label
         self._aliases = {class_key(name): meaning for name, meaning in aliases.items()}
         self._keys = set(map(class_key, classes or ()))
+
+    def own_columns(self, header: Sequence[str], path: Path) -> list[int] | None:
+        """The columns that hold labels of another kind than classes, if these meanings are of such a kind."""
+        return None
 
     def is_class(self, column: str) -> bool:
         return class_key(self._aliased(column)) in self._keys

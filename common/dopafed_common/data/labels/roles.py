@@ -33,7 +33,8 @@ class Roles:
         others = [
             f"{role} is {self.header[p]!r}" for role, p in self.places.items() if role != "label" or not self.findings
         ]
-        return f"Columns: {', '.join([f'file is {files}', *others, *['one for each finding'] * bool(self.findings)])}."
+        labels = f"label is {self.header[self.findings[0]]!r}" if len(self.findings) == 1 else "one for each finding"
+        return f"Columns: {', '.join([f'file is {files}', *others, *[labels] * bool(self.findings)])}."
 
 
 def roles_of(path: Path, header: list[str], reading: Reading, meanings: Meanings | None, cells_of: Columns) -> Roles:
@@ -41,6 +42,8 @@ def roles_of(path: Path, header: list[str], reading: Reading, meanings: Meanings
     files, places = columns.file_places(header, reading, path), _places(path, header, reading, cells_of)
     if meanings is None:
         return Roles(header, files, {role: place for role, place in places.items() if role in ("patient", "exam")}, [])
+    if (own := meanings.own_columns(header, path)) is not None:
+        return Roles(header, files, {role: place for role, place in places.items() if role != "label"}, own)
     return Roles(header, files, places, _findings(path, Roles(header, files, places, []), reading, meanings, cells_of))
 
 

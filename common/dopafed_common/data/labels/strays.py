@@ -20,6 +20,13 @@ def is_mask(path: Path | str, root: Path | str) -> bool:
     return bool(_MASK_FILE.search(name)) or any(map(_MASK_FOLDER.fullmatch, folders))
 
 
+def without_mask_words(name: str, is_folder: bool = False) -> str:
+    """What is left of a mask's name in lower case and without its extension, or of its folder's."""
+    if is_folder:
+        return (match[1] or "") if (match := _MASK_FOLDER.fullmatch(name)) else name
+    return re.sub(rf"^{_MASK}([_. -]|(?=[0-9])|$)|[_. -]{_MASK}([_ -]?[0-9]+)?$", "", name, count=1)
+
+
 def kind_by_name(path: Path, root: Path | str) -> str:
     """What such files are called, or nothing for one that may be an example."""
     return "documents and programs" if path.name.lower().endswith(_DOCUMENTS) else "masks" * is_mask(path, root)

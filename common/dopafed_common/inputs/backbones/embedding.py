@@ -22,6 +22,8 @@ _LARGEST_FOR_PLAIN_ATTENTION = 448
 _TWELFTHS = {"middle": (6, 9), "mixed": (6, 8, 10)}
 # Of those three in a mix, and of the last class token.
 _MIX = (1.0, 1.0, 0.5, 0.6)
+# By twelfths of the depth, the weights of the layers that are added to the last in a patch's token.
+_IN_A_PATCH = {8: 0.5, 10: 1.0}
 
 
 class Embedding(nn.Module):
@@ -77,10 +79,29 @@ class Embedding(nn.Module):
 
     def tokens(self, states: Tensor, grid: int) -> Tensor:
         """The mean patch token in each cell of a grid, row by row."""
-        if states.dim() == 3:
-            side = math.isqrt(states.shape[1] - self._registers)
-            states = states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        return normalize(adaptive_avg_pool2d(states, grid).flatten(2).transpose(1, 2), dim=2)
+        return normalize(adaptive_avg_pool2d(self._as_map(states), grid).flatten(2).transpose(1, 2), dim=2)
+
+    def patches(self, pixels: Tensor) -> Tensor:
+        """Images × grid × grid × width, each token of unit length. An inner layer counts if it has the last's shape."""
+        output = self._output(pixels, output_hidden_states=True)
+        layers, last = output.hidden_states, output.last_hidden_state
+        total = normalize(self._as_map(last.float()), dim=1)
+        for twelfths, weight in _IN_A_PATCH.items():
+            if (states := layers[math.ceil((len(layers) - 1) * twelfths / 12)]).shape[1:] == last.shape[1:]:
+                maps = self._as_map(states.float())
+                total = total + weight * normalize(maps - maps.mean(dim=1, keepdim=True), dim=1)
+        return normalize(total, dim=1).permute(0, 2, 3, 1)
+
+    def _as_map(self, states: Tensor) -> Tensor:
+        if states.dim() == 4:
+            return states
+        side = math.isqrt(states.shape[1] - self._registers)
+        return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+
+class PatchEmbedding(Embedding):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.patches(pixels)
 
 
 def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
@@ -126,6 +147,10 @@ class Backbone:
         """Those features, and the image's tokens from the same pass."""
         states = self._embedding.states(self._alone(pixels))
         return self._embedding.pooled(states)[0].cpu().numpy(), self._embedding.tokens(states, grid)[0].cpu().numpy()
+
+    @torch.no_grad()
+    def patches(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self._embedding.patches(self._alone(pixels))[0].contiguous().cpu().numpy()
 
     def _alone(self, pixels: NDArray[np.float32]) -> Tensor:
         """A copy, since torch aligns its own tensors alike in memory, and NumPy does not."""

@@ -51,14 +51,16 @@ class Chart:
     """Where to mark the x axis."""
     width: int = WIDTH
     height: int = HEIGHT
+    start: float = 0
+    """Of both axes."""
 
     @property
     def x(self) -> Axis:
-        return Axis(0, self.x_end, self.width)
+        return Axis(self.start, self.x_end, self.width)
 
     @property
     def y(self) -> Axis:
-        return Axis(0, self.y_end, self.height, is_upright=True)
+        return Axis(self.start, self.y_end, self.height, is_upright=True)
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x.place(x)},{self.y.place(y)}" for x, y in line.points)

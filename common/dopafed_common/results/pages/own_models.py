@@ -1,8 +1,9 @@
 """Hospitals' own models in words, and the page of one that `adapt` made."""
 
-from dopafed_common.results.adaptation import MODELS, Adaptation, LocalScores, OwnModels
+from dopafed_common.results.adaptation import MODELS, Adaptation, Local, OwnModels
+from dopafed_common.results.figures import in_words
 from dopafed_common.results.pages.rendering import render
-from dopafed_common.results.summary import MEASURE_NAMES
+from dopafed_common.tasks.figures import MEASURES
 
 Rows = list[list[str]]
 """The first is the header."""
@@ -21,11 +22,11 @@ def adaptation_summary(found: Adaptation) -> str:
 def by_hospital(own: OwnModels) -> tuple[str, Rows]:
     """A caption and a table."""
     rows = [
-        [name, f"{scores.images:,}", *(_figure(own.measure, getattr(scores, model)) for model in MODELS)]
+        [name, f"{scores.images:,}", *(in_words(own.measure, getattr(scores, model)) for model in MODELS)]
         for name, scores in own.hospitals.items()
     ]
-    means = ["Mean", "", *(_figure(own.measure, own.mean_of(model)) for model in MODELS)]
-    caption = f"{MEASURE_NAMES[own.measure]} at each hospital, on {own.scored_on}"
+    means = ["Mean", "", *(in_words(own.measure, own.mean_of(model)) for model in MODELS)]
+    caption = f"{MEASURES[own.measure].name} at each hospital, on {own.scored_on}"
     return caption, [["Hospital", "Training images", *map(str.capitalize, MODELS)], *rows, means]
 
 
@@ -47,16 +48,12 @@ def _facts(found: Adaptation) -> list[str]:
 
 
 def _three_models(found: Adaptation) -> Rows:
-    def cell(scores: LocalScores, measure: str) -> str:
-        low, high = (_figure(measure, end) for end in scores.intervals[measure])
-        return f"{_figure(measure, getattr(scores, measure))} ({low} to {high})"
+    def cell(scores: Local, measure: str) -> str:
+        low, high = (in_words(measure, end) for end in scores.intervals[measure])
+        return f"{in_words(measure, getattr(scores, measure), getattr(scores, 'measured_in', None))} ({low} to {high})"
 
-    measures = list(found.adapted.intervals)
+    measures = [key for key in found.adapted.intervals if all(key in one.intervals for one in found.scores.values())]
     rows = [
         [name.capitalize(), *(cell(scores, measure) for measure in measures)] for name, scores in found.scores.items()
     ]
-    return [["Model", *(MEASURE_NAMES[measure] for measure in measures)], *rows]
-
-
-def _figure(measure: str, value: float) -> str:
-    return f"{value:.3f}" if measure == "auc" else f"{value:.1%}"
+    return [["Model", *(MEASURES[measure].name for measure in measures)], *rows]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dopafed_common.results import figures
 from dopafed_common.results.pages.charts import Chart, Line
 from dopafed_common.results.summary import (
     ends_of,
@@ -12,7 +13,8 @@ from dopafed_common.results.summary import (
     recall_words,
     words_on_intervals,
 )
-from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
+from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
+from dopafed_common.tasks.scores import HELD_OUT
 
 _CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
 # A larger matrix could not be read, and result.json has it.
@@ -37,21 +39,25 @@ class Panel:
     confusion: list[list[tuple[int, float]]]
     """Each cell's count, and its share of its row."""
     charts: list[Chart]
+    details: Mapping[str, str] | None = None
 
 
-def panels(test: Scores | None, evaluation: PrivateScores | None, unit: str) -> list[Panel]:
+def panels(test: AnyScores | None, evaluation: AnyPrivateScores | None, unit: str) -> list[Panel]:
     exact = [_exact(test)] if test and test.source != HELD_OUT else []
     return exact + ([_noisy(evaluation, unit)] if evaluation else [])
 
 
-def _exact(scores: Scores) -> Panel:
+def _exact(scores: AnyScores) -> Panel:
+    title = f"On {scores.images:,} test {scores.per}s: {scores.source}"
+    if isinstance(scores, Figures):
+        return _of_figures(title, "These scores are exact, and the guarantee does not cover the test images.", scores)
     recalls = []
     for name, value in scores.recall.items():
         interval, area = (scores.recall_interval or {}).get(name), (scores.auc_by_finding or {}).get(name)
         words = recall_words(scores, name)
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
     return Panel(
-        f"On {scores.images:,} test {scores.per}s: {scores.source}",
+        title,
         "These scores are exact, and the guarantee does not cover the test images. The intervals are Wilson's at 95%. "
         f"They take the {scores.per}s as independent, so they are too narrow if a patient has several.",
         headline(scores),
@@ -61,14 +67,17 @@ def _exact(scores: Scores) -> Panel:
     )
 
 
-def _noisy(scores: PrivateScores, unit: str) -> Panel:
+def _noisy(scores: AnyPrivateScores, unit: str) -> Panel:
+    title = f"On about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals"
+    if isinstance(scores, PrivateFigures):
+        return _of_figures(title, "These sums left the hospitals with noise, within the study's budget.", scores)
     recalls = []
     for name, recall in scores.recall.items():
         area = estimated(scores.auc_by_finding.get(name), unit, ".3f") if scores.auc_by_finding else ""
         interval = ends_of(recall) if recall else None
         recalls.append(Recall(name, estimated(recall, unit), recall.value if recall else None, interval, area))
     return Panel(
-        f"On about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals",
+        title,
         "These counts left the hospitals with noise, within the study's budget, and each can be off by about "
         f"{scores.confusion_margin:,.0f}. {words_on_intervals(scores)}",
         private_headline(scores, unit),
@@ -76,6 +85,23 @@ def _noisy(scores: PrivateScores, unit: str) -> Panel:
         _shaded(scores.confusion),
         _charts(scores.roc or {}),
     )
+
+
+def _of_figures(title: str, caveat: str, scores: Figures | PrivateFigures) -> Panel:
+    charts = [_plot(scores.plot, scores.measured_in)] if len(scores.plot) > 1 else []
+    return Panel(
+        title, f"{caveat} {figures.remarks(scores)}", figures.headline(scores), [], [], charts, figures.details(scores)
+    )
+
+
+def _plot(groups: Sequence[Sequence[float]], unit: str | None) -> Chart:
+    names = ("the mean prediction", "one in ten is lower", "one in ten is higher")[: min(map(len, groups)) - 1]
+    lines = [Line(name, [(group[0], group[place]) for group in groups]) for place, name in enumerate(names, 1)]
+    low, high = min(map(min, groups)), max(map(max, groups))
+    ending, high = f", in {unit}" if unit else "", high if high > low else low + max(abs(low), 1)
+    lines.append(Line("without error", [(low, low), (high, high)], True))
+    title = "Predicted against true values, in groups by the true value"
+    return Chart(title, f"True{ending}", f"Predicted{ending}", high, high, lines, start=low)
 
 
 def _shaded(confusion: Sequence[Sequence[float]]) -> list[list[tuple[int, float]]]:

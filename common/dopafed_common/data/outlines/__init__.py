@@ -1,0 +1,6 @@
+"""Masks, which outline structures in a picture or a volume.
+
+`finding` lists a dataset's examples with their masks. A `canvas` is an example as a stack of slices, in its own size.
+`masks` reads a mask onto that canvas, or says why it does not fit, with `dicom_seg` for DICOM's own format.
+`structures` says which structure each value or colour of a mask means.
+"""

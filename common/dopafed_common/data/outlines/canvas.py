@@ -1,0 +1,118 @@
+"""An example as a stack of slices, in its own size. A picture is a stack of one."""
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.decoding.picture import CtWindow, is_dicom
+from dopafed_common.data.images import decode_to, resized
+from dopafed_common.data.limits import ImageError, explained
+from dopafed_common.data.per import Per
+from dopafed_common.data.pieces import Files, Piece, VolumePiece
+
+if TYPE_CHECKING:
+    from dopafed_common.data.decoding.volume import Geometry
+
+_THICK = 1.5
+"""A volume is cut into axial slices, unless its voxels are this many times longer along another axis."""
+
+
+@dataclass(frozen=True)
+class Canvas:
+    shape: tuple[int, ...]
+    """Slices, rows and columns, as many as the files have."""
+    edges: NDArray[np.float64]
+    """Where those slices begin and end, from 0 to 1."""
+    spacing: tuple[float, ...] | None
+    """Along each axis in millimetres, if the files say."""
+    geometry: "Geometry | None" = None
+    """Of a volume."""
+    axis: int = 0
+    """The one of a volume's axes along which the slices follow each other."""
+
+    @classmethod
+    def of_volume(cls, geometry: "Geometry") -> "Canvas":
+        axes = geometry.axes
+        spacing = [axis.length / (len(axis.edges) - 1) for axis in axes]
+        first = int(np.argmax(spacing)) if max(spacing) > _THICK * spacing[0] else 0
+        order = [first, *(axis for axis in range(3) if axis != first)]
+        shape = tuple(len(axes[axis].edges) - 1 for axis in order)
+        return cls(shape, axes[first].edges, tuple(spacing[axis] for axis in order), geometry, first)
+
+    def from_stored(self, voxels: NDArray[Any], geometry: "Geometry") -> NDArray[Any]:
+        """Turns a volume that is stored as `geometry` says."""
+        from nibabel.orientations import apply_orientation
+
+        return np.moveaxis(apply_orientation(voxels, geometry.turns), self.axis, 0)
+
+    def as_stored(self, slices: NDArray[Any]) -> NDArray[Any]:
+        """In the files' own order of slices, rows and columns. A picture has only the last two."""
+        from nibabel.orientations import apply_orientation, ornt_transform
+
+        if self.geometry is None:
+            return slices[0]
+        back = ornt_transform(np.array([[0, 1], [1, 1], [2, 1]]), self.geometry.turns)
+        return apply_orientation(np.moveaxis(slices, 0, self.axis), back)
+
+    def nearest(self, values: NDArray[Any], slices: int, size: int) -> NDArray[Any]:
+        """Values on this canvas, at the middle of each pixel of so many even slices of this size."""
+        through = np.searchsorted(self.edges, (np.arange(slices) + 0.5) / slices) - 1
+        rows, columns = ((2 * np.arange(size) + 1) * length // (2 * size) for length in self.shape[1:])
+        return values[np.ix_(through, rows, columns)]
+
+    def size_of(self, inside: NDArray[np.bool_]) -> tuple[float, str]:
+        """A structure's volume or area, and its unit."""
+        counts = np.array([np.count_nonzero(one) for one in inside])
+        if self.spacing is None:
+            return float(counts.sum()), "pixels"
+        areas = counts * self.spacing[1] * self.spacing[2]
+        if self.geometry is None:
+            return float(areas.sum()), "mm²"
+        return float(areas @ np.diff(self.edges) * self.spacing[0] * self.shape[0] / 1000), "mL"
+
+
+def the_piece(files: Files, per: Per) -> Piece:
+    pieces = per.pieces(files)
+    if len(pieces) > 1:
+        raise ImageError(
+            f"{files.source} has {len(pieces)} volumes, and a mask outlines one. Choose a series, or give each a row."
+        )
+    return pieces[0]
+
+
+def canvas_of(files: Files, piece: Piece) -> Canvas:
+    if isinstance(piece, VolumePiece):
+        geometry = piece.geometry()
+        with explained(files.source):
+            return Canvas.of_volume(geometry)
+    content, name = files.content(piece.paths[0]), str(piece.paths[0])
+    return _of_picture(content, name, decode_to(lambda picture: picture.pixels.shape[:2], content, name, None))
+
+
+def slices_of(files: Files, piece: Piece, window: CtWindow | None, size: int) -> tuple[Canvas, NDArray[np.float32]]:
+    """Also the slices as a network sees them: slices × 1 or 3 × size × size. A large volume has fewer."""
+    if isinstance(piece, VolumePiece):
+        volume = piece.volume(window)
+        canvas = Canvas.of_volume(volume.geometry)
+        return canvas, np.stack(
+            [resized(one[..., None], size)[:1] for one in np.moveaxis(volume.voxels, canvas.axis, 0)]
+        )
+    content, name = files.content(piece.paths[0]), str(piece.paths[0])
+    shape, pixels = decode_to(lambda one: (one.pixels.shape[:2], resized(one.pixels, size)), content, name, window)
+    return _of_picture(content, name, shape), pixels[None]
+
+
+def _of_picture(content: bytes, name: str, shape: tuple[int, ...]) -> Canvas:
+    """Only DICOM says how large a pixel is in the patient."""
+    spacing = None
+    if is_dicom(content):
+        from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom
+
+        with explained(name):
+            header = open_dicom(io.BytesIO(content), header_only=True)
+            found = numbers(of_frame(header, 0, "PixelMeasuresSequence"), "PixelSpacing")
+        spacing = (1.0, *found) if len(found) == 2 and min(found) > 0 else None
+    return Canvas((1, *shape), np.array([0.0, 1.0]), spacing)

@@ -1,0 +1,178 @@
+"""Listing a dataset whose labels are masks: from a column, from a parallel folder, by a suffix or as DICOM SEG."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from dopafed_common.data.files import is_volume_file, walk
+from dopafed_common.data.labels.columns import bare, required
+from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.labels.finder import FileFinder
+from dopafed_common.data.labels.folders import without_labels
+from dopafed_common.data.labels.meanings import Meanings
+from dopafed_common.data.labels.strays import is_mask, without_mask_words
+from dopafed_common.data.listing import label_file, listing_by_row, listing_of, table_entries
+from dopafed_common.data.per import EXAM, Scope
+from dopafed_common.data.reading import IGNORE, NONE, Reading
+from dopafed_common.data.records import SPLITS, Listing, Record
+from dopafed_common.data.sources import Exam, Mask, files_of
+from dopafed_common.data.text import class_key
+from dopafed_common.errors import UserError
+
+_OUTLINED = "outlined"
+_HOLDER = re.compile("(.*[_ -])?(images?|imgs?|scans?|volumes?|dicoms?)(tr|ts)?")
+_EXTENSION = re.compile(r"(\.nii\.gz|\.[a-z][a-z0-9]+)$")
+_SPLIT_FOLDER = re.compile(rf"(.*[_ -])?({'|'.join(SPLITS)})([_ -].*)?")
+_Key = tuple[str, ...]
+
+
+class _MaskColumns(Meanings):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__({}, None, multi_label=False)
+        self._asked = reading.finding_columns or [name for name in [reading.label_column] if name and name != NONE]
+
+    def own_columns(self, header: Sequence[str], path: Path) -> list[int]:
+        if self._asked:
+            return [required(header, name, path) for name in self._asked]
+        return [place for place, name in enumerate(header) if bare(name).startswith("mask") or is_mask(name, "")]
+
+
+def outlined(
+    data: Path, reading: Reading, scope: Scope, extra_column: str | None = None, by_patient: bool | None = None
+) -> Listing:
+    """`by_patient` is given at an approval, for which this lists as `survey_by_row` does."""
+    data, meanings = Path(os.path.abspath(data)), Meanings({}, None, multi_label=False)
+    found, masks = _with_masks(_entries(data, reading, extra_column), reading)
+    if by_patient is None:
+        listing = listing_of(found, reading, scope, meanings)
+    else:
+        listing = listing_by_row(found, reading, scope, meanings, multi_label=False, by_patient=by_patient)
+    if listing.per == EXAM.name:
+        raise UserError(
+            f"{data} has exams of several pictures, and a mask outlines one. Use --per image or --per volume."
+        )
+
+    def with_masks(record: Record) -> Record:
+        own = tuple(map(Mask, sorted({mask for path in files_of(record.path) for mask in masks.get(path, ())})))
+        return replace(record, path=Exam(record.path.name, files_of(record.path), own))
+
+    used = {Path(mask) for own in masks.values() for mask in own}
+    left_out = {kind: [path for path in paths if path not in used] for kind, paths in listing.left_out.items()}
+    return replace(listing, records=list(map(with_masks, listing.records)), left_out=left_out, masks=sorted(used))
+
+
+def _entries(data: Path, reading: Reading, extra_column: str | None) -> Entries:
+    if not data.exists():
+        raise UserError(f"There is nothing at {data}. Give a folder of images and masks, or one with a labels.csv.")
+    if table := label_file(data):  # Rows that repeat an image each give it a mask.
+        several = reading.model_copy(update={"multi_label": True})
+        return table_entries(table, several, _MaskColumns(reading), extra_column)
+    if extra_column:
+        raise UserError(f"{data} has no label file, and so no column {extra_column!r}.")
+    found = without_labels([data])
+    splits = {entry.path: _split(entry.path, data) for entry in found.entries}
+    has_splits = "train" in splits.values()
+    problems = [f"{path} is in no split's folder" for path, split in splits.items() if has_splits and not split]
+    entries = [
+        replace(entry, split=split if has_splits else None, is_faulty=has_splits and not split, folder=None)
+        for entry, split in zip(found.entries, splits.values(), strict=True)
+    ]
+    return replace(found, entries=entries, has_splits=has_splits, problems=problems)
+
+
+def _split(path: Path, root: Path) -> str | None:
+    matches = (_SPLIT_FOLDER.fullmatch(part.casefold()) for part in path.parent.relative_to(root).parts)
+    return next((SPLITS[match[2]] for match in matches if match), None)
+
+
+def _with_masks(found: Entries, reading: Reading) -> tuple[Entries, dict[Path, list[str]]]:
+    """An image's masks follow from its own row, path and header."""
+    finder, masks, entries, problems = _MaskFinder(found), {}, [], list(found.problems)
+    meaning_of_none = class_key(reading.aliases.get("", ""))
+    for entry in found.entries:
+        where = f"line {entry.line}: {entry.path.name!r}" if entry.line else str(entry.path)
+        cells = [cell for row in (entry.cells, *(row for _, row in entry.repeats)) for cell in row if cell]
+        try:
+            named = [mask for cell in cells if class_key(cell) != NONE for mask in finder.named(cell)]
+            masks[entry.path] = named if found.finding_columns else list(finder.beside(entry))
+        except UserError as error:
+            problems.append(f"{where} {error}")
+            entry = replace(entry, is_faulty=True)
+        if not (
+            masks.get(entry.path) or cells or entry.is_faulty or entry.split == "public" or meaning_of_none == NONE
+        ):
+            if meaning_of_none != IGNORE:
+                problems.append(
+                    f"{where} has no mask; name it in a column 'mask', say that such images are healthy with "
+                    "--alias =none, or leave them out with --alias =ignore"
+                )
+            entry = replace(entry, is_faulty=True)
+        entries.append(replace(entry, cells=_OUTLINED, repeats=()))
+    tangles = list(finder.tangles())
+    origin = "the label file" if found.finding_columns else "their names, folders and headers"
+    notes = [*found.notes, f"Masks are matched to images by {origin}."]
+    changed = replace(found, entries=entries, problems=problems + tangles, tangles=[*found.tangles, *tangles])
+    return replace(changed, finding_columns=(), notes=notes), masks
+
+
+class _MaskFinder:
+    def __init__(self, found: Entries) -> None:
+        self._root, self._header, self._files = found.root, found.header, FileFinder(found.root)
+        self._takers: dict[str, dict[object, Path]] = defaultdict(dict)
+        self._unclear: dict[str, None] = {}
+
+    def named(self, cell: str) -> list[str]:
+        """A file, a folder of masks, or several of them with a bar or a semicolon between."""
+        found = self._files.matches(cell)
+        found = found if len(found) == 1 else [path for path in found if is_mask(path, self._root)] or found
+        if len(found := found or self._files.folders(cell)) > 1:
+            self._unclear[f"the mask {cell!r} could mean {found[0]} or {found[1]}; give its path"] = None
+            raise UserError(f"has a mask {cell!r} that could mean several files")
+        if found and (masks := list(walk(found[0])) if found[0].is_dir() else [str(found[0])]):
+            return masks
+        if len(parts := [part.strip() for part in re.split("[|;]", cell) if part.strip()]) < 2:
+            raise UserError(f"has the mask {cell!r}, and there is no such file")
+        return [mask for part in parts for mask in self.named(part)]
+
+    def beside(self, entry: Entry) -> Iterator[str]:
+        *folders, name = self._key(entry.path)
+        header = self._header(entry.path)
+        # A mask that has no name of its own, such as mask.png, is of the image in its folder. nnU-Net numbers channels.
+        keys = [(*folders, name), (*folders, ""), (*folders, name.removesuffix("_0000")), ("", header.study)]
+        is_sliced = header.is_slice and not is_volume_file(entry.path)
+        for mask in dict.fromkeys(mask for key in keys for mask in self._by_key.get(key, ())):
+            self._takers[mask].setdefault(header.study if is_sliced or mask in self._segs else entry.path, entry.path)
+            yield mask
+
+    def tangles(self) -> Iterator[str]:
+        yield from self._unclear
+        for mask, takers in self._takers.items():
+            if len(images := list(takers.values())) > 1:
+                yield f"the mask {mask} fits both {images[0]} and {images[1]}; name each image's in a column 'mask'"
+
+    @cached_property
+    def _segs(self) -> set[str]:
+        return {path for path in self._files.files if self._header(Path(path)).no_example == "segmentations"}
+
+    @cached_property
+    def _by_key(self) -> dict[_Key, list[str]]:
+        found: dict[_Key, list[str]] = defaultdict(list)
+        for path in self._files.files:
+            if path in self._segs and (study := self._header(Path(path)).study):
+                found["", study].append(path)
+            elif is_mask(path, self._root):
+                found[self._key(Path(path))].append(path)
+        return dict(found)
+
+    def _key(self, path: Path) -> _Key:
+        """A path without the words that tell an image from its mask."""
+        *folders, name = os.path.relpath(path, self._root).casefold().split(os.sep)
+        kept = (
+            (match[1] or "") if (match := _HOLDER.fullmatch(folder)) else without_mask_words(folder, is_folder=True)
+            for folder in folders
+        )
+        return *filter(None, (folder.strip("_ -") for folder in kept)), without_mask_words(_EXTENSION.sub("", name))

@@ -1,0 +1,88 @@
+"""What the tasks share whose labels are the names of classes."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.classes import Target, classes_of, targets_of, unknown_classes
+from dopafed_common.data.listing import survey, survey_by_row
+from dopafed_common.data.per import IMAGES, Scope
+from dopafed_common.data.reading import Reading
+from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.text import class_key
+from dopafed_common.tasks.confusion import ConfusionTally
+from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes, Task
+from dopafed_common.tasks.weighted import Weighted
+
+
+class OfClasses(Task):
+    measures = "accuracy", "balanced_accuracy", "auc"
+
+    def problem(self, classes: Sequence[str]) -> str | None:
+        return "classes: should have at least 2 items" if len(classes) < 2 else None
+
+    def survey(
+        self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
+    ) -> Listing:
+        multi_label = self.multi_label
+        return survey(data, reading, classes=classes, multi_label=multi_label, extra_column=extra_column, scope=scope)
+
+    def listing_by_row(
+        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
+    ) -> Listing:
+        return survey_by_row(data, reading, classes, scope, multi_label=self.multi_label, by_patient=by_patient)
+
+    def unknown(self, records: Sequence[Record], classes: Sequence[str]) -> list[str]:
+        return unknown_classes(records, classes)
+
+    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+        return {"classes": classes_of(records, listing.columns)}
+
+    def grouped(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:
+        spellings = {class_key(name): name for name in [*classes_of(listing.records, listing.columns), *classes]}
+        groups: dict[str, list[Record]] = {name: [] for name in spellings.values()}
+        for record in records:
+            for name in record.names:
+                groups[spellings[class_key(name)]].append(record)
+        return groups
+
+    def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
+        return targets_of(records, classes, source)
+
+    @abstractmethod
+    def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """For each row of probabilities, the classes that the model names."""
+
+    def labels(self, outcomes: Outcomes, classes: Sequence[str]) -> list[str]:
+        return ["|".join(itertools.compress(classes, row)) for row in self.decide(outcomes)]
+
+    def guess(self, prior: NDArray[np.floating] | None, classes: int) -> NDArray[np.float32]:
+        """The probabilities that a model gives when an image tells it nothing."""
+        return np.full(classes, 1 / classes, np.float32)
+
+    def tallied(
+        self, tally: ConfusionTally, outcome: Outcomes, target: NDArray[np.int64], fixed: Buffers
+    ) -> NDArray[np.float64]:
+        return tally.of_image(
+            outcome, self.decide(outcome[None])[0], self.guess(fixed.get(PRIOR), len(outcome)), target
+        )
+
+    def weighted_scores(
+        self, outcomes: Outcomes, wanted: NDArray[np.float64], weights: NDArray[np.float64]
+    ) -> dict[str, NDArray[np.float64]]:
+        return self.of_weighted(Weighted(wanted, outcomes, self.decide(outcomes), weights))
+
+    @abstractmethod
+    def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]: ...
+
+    def lacking(self, wanted: NDArray[np.float64], classes: Sequence[str]) -> list[str]:
+        return list(itertools.compress(classes, ~(wanted == 1).any(axis=0)))
+
+    @abstractmethod
+    def confidence(self, probabilities: NDArray[np.float64], targets: NDArray[np.int64]) -> NDArray[np.float64]:
+        """For each image, the log-odds that a model gives its true labels."""
