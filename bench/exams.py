@@ -34,7 +34,7 @@ DATA = {"odir": ("odir", "exam"), "vessels": ("vessels/vesselmnist3d_64.npz", "v
 EPSILONS = (1, 3)
 NEIGHBOURS: list[dict[str, Any]] = [
     {},
-    {"model.layers": "mixed"},
+    {"model.layers": "last"},
     {"model.layers": "middle"},
     {"training.clip": 0.1},
     {"training.clip": 0.25},

@@ -57,7 +57,7 @@ def choose(data: Path) -> None:
     show("default", ages)
     show("a range of 0 to 400", relabelled(ages.cohort.labels // 4))
     show("a skewed target", relabelled(2**30 * 2 ** (15 * (ages.cohort.labels / 2**30 - 1))))
-    for Regression.knee, Regression.step in product((0.1, 0.5, 1.0), (0.2, 0.4, 0.8)):
+    for Regression.knee, Regression.step in product((0.1, 0.5, 1.0), (0.1, 0.2, 0.4)):
         show(f"knee {Regression.knee}, step {Regression.step}", ages)
 
 

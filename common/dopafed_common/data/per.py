@@ -61,7 +61,7 @@ EXAM = Per(
     words="each exam's pictures and volumes together, with one label",
     study_format=5,
     clip=0.5,
-    layers="last",
+    layers="mixed",
 )
 VOLUME = Per(
     name="volume",
@@ -73,7 +73,7 @@ VOLUME = Per(
     study_format=5,
     image_size=112,
     clip=0.5,
-    layers="last",
+    layers="mixed",
 )
 PER = {per.name: per for per in (IMAGE, EXAM, VOLUME)}
 PerName = Annotated[str, one_of(PER)]

@@ -61,6 +61,9 @@ class Family:
     hopeless_and_ample: tuple[float, float] | None = None
     """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
+    def size(self, per: Per) -> int:
+        return (self.has_backbone and per.image_size) or self.image_size
+
     def clip(self, unit: str, balance: str | None, per: Per) -> float:
         if self.has_backbone and per.clip:
             return per.clip
@@ -96,10 +99,15 @@ class _Cnn(Family):
 class _Outline(Family):
     """bench/segmentation.py chose these."""
 
+    volume_size: int = 224
+    """In place of `image_size`, since a volume has many slices to embed."""
     bias: float = 0.2
     points_of_a_picture: int = 128
     points_of_a_volume: int = 512
     colour: float = 0.15
+
+    def size(self, per: Per) -> int:
+        return self.volume_size if per.has_several_views else self.image_size
 
 
 HEAD = _Head(
@@ -162,6 +170,7 @@ OUTLINE = _Outline(
     has_backbone=True,
     settings=(),
     conflicts=HEAD.conflicts,
+    image_size=336,
     rounds=100,
     sampling_rate=1.0,
     clip_by_patient=0.005,

@@ -28,7 +28,7 @@ _GAIN = 1.5
 _LEAST_WEIGHT, _LEAST_AREA = 0.05, 1e-4
 _NEIGHBOURS = 0.25
 """The share that the slice before, and the one after, each have in a slice's logits."""
-_RADIUS_IN_A_PICTURE, _RADIUS_IN_A_VOLUME, _FLAT = 0.04, 0.025, 3e-3
+_RADIUS, _FLAT = 0.027, 3e-3
 """Of the filter, as a share of the side; and the variance of greys below which it only smooths."""
 _SLICES_AT_ONCE = 16
 
@@ -117,8 +117,7 @@ class Outliner(Model):
         return self.refined((logits + bias[..., None]).sigmoid(), pixels.mean(dim=1, keepdim=True))
 
     def refined(self, probabilities: Tensor, greys: Tensor) -> Tensor:
-        share = _RADIUS_IN_A_VOLUME if self._spec.is_of_volumes else _RADIUS_IN_A_PICTURE
-        radius = max(1, round(share * self._spec.image_size))
+        radius = round(_RADIUS * self._spec.image_size)
 
         def near(maps: Tensor) -> Tensor:
             down = avg_pool2d(maps, (2 * radius + 1, 1), 1, (radius, 0), count_include_pad=False)

@@ -37,7 +37,7 @@ class ModelPlan(Document):
 
     @property
     def size(self) -> int:
-        return self.image_size or (self.family.has_backbone and self.example.image_size) or self.family.image_size
+        return self.image_size or self.family.size(self.example)
 
     @property
     def example(self) -> Per:

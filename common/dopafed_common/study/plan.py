@@ -95,7 +95,7 @@ class Plan(NamesTask, _Opening):
 
     @property
     def image_size(self) -> int:
-        return (self.model.image_size or self.family.image_size) if self.task.family else self.model.size
+        return self.model.image_size or self.family.size(self.model.example)
 
     @property
     def trains(self) -> bool:

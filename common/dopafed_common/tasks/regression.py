@@ -58,7 +58,7 @@ class Regression(Task):
     clip = 0.5
     knee = 0.5
     """The error at which a gradient reaches the bound, in spreads."""
-    step = 0.4
+    step = 0.2
     """For each spread of the targets' logits."""
     starts_from_shares = True
     own_buffers = _SPREAD, CLASS_WEIGHTS

@@ -68,7 +68,7 @@ def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, fol
         stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
         names = (folder / f"{stem}{f'-{n}' * (n > 1)}_mask{extension}" for n in itertools.count(1))
         write_whole(mask := next(name for name in names if not name.exists()), content, private=True)
-        sizes = (f"{size:.9g}" for size in found.sizes.values())
+        sizes = (f"{size:.7g}" for size in found.sizes.values())
         rows.writerow([as_text(str(place_of(source))), as_text(found.label), *sizes, found.unit, as_text(str(mask))])
         output.flush()
     if problems:

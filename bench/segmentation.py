@@ -1,0 +1,111 @@
+"""Outlining polyps in pictures and gliomas in volumes.
+
+    python bench/segmentation.py DATA_FOLDER [--runs 5] [--only polyps]
+    python bench/segmentation.py DATA_FOLDER --sites
+    python bench/segmentation.py DATA_FOLDER --choose [--only polyps] [--image-size 224]
+
+The first command runs `dopafed simulate` with its defaults, and scores the test split. --sites makes a hospital of each
+of glioma's real sites, and scores each on its own test patients. With --choose, the test split plays no part: fifths of
+the training patients are scored in turn, as `dopafed compare` trains, for the default recipe and for its neighbours.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from accuracy import Case, simulate
+from dopafed.places import cache_folder
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.joining import averaged, joining
+from dopafed.tools.comparison.methods import DOPAFED, Setting
+from dopafed.tools.comparison.training import Trainer
+from dopafed.tools.simulation.setup import share_out
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models import outliner
+from dopafed_common.progress import silent
+from dopafed_common.results.pages.own_models import as_table, by_hospital
+
+DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (3, 8), 3)}
+"""The hospitals, the budgets, and how many fifths are scored in choosing."""
+IN_USE: dict[str, dict[str, float]] = {
+    "no filter": {"_RADIUS": 0.0},
+    "a filter twice as wide": {"_RADIUS": 2 * outliner._RADIUS},
+    "no neighbouring slices": {"_NEIGHBOURS": 0.0},
+}
+
+
+def data_of(folder: Path, hospitals: int | None, partition: str, changes: dict[str, Any]) -> ComparisonData:
+    shared = share_out(folder, None, hospitals, partition, {"task": "segmentation", "evaluation.share": 0.0, **changes})
+    return ComparisonData.of(shared, cache_folder(), "cpu", silent)
+
+
+def choose(folder: Path, image_size: int | None) -> None:
+    hospitals, budgets, fifths = DATA[folder.name]
+    compared = data_of(folder, hospitals, "iid", {"model.image_size": image_size})
+    records = share_out(folder, None, hospitals, "iid", {"task": "segmentation"}).shares.values()
+    sources, folds = [record.path for share in records for record in share], []
+    for fold in map(compared.validation, range(fifths)):
+        held = sorted(set(range(len(sources))) - set(compared.images_of(np.concatenate(fold.shares))))
+        reader = InputReader(compared.model.scored_input, compared.machine, quick=True)
+        folds.append((fold.shares, reader.read([sources[place] for place in held], private=True)))
+
+    def show(name: str, setting: Setting, in_use: dict[str, dict[str, float]], **changes: float) -> None:
+        terms = replace(compared, model=compared.model.model_copy(update=changes)).terms(budgets[-1])
+        trainer, random = Trainer(compared.cohort, terms, compared.pool), np.random.default_rng(0)
+        models = [trainer.models(terms, DOPAFED, setting, shares, random)[0] for shares, _ in folds]
+        for title, constants in {name: {"_FLAT": outliner._FLAT}, **in_use}.items():
+            with patch.multiple(outliner, **constants):
+                found = [model.network.outcomes(scans, False) for model, (_, scans) in zip(models, folds, strict=True)]
+            dice = dict(models[0].score(np.concatenate(found), [], "validation", False))["dice"]
+            print(f"| {folder.name} | {title} | {dice:.3f} |", flush=True)
+
+    show("default", Setting(), IN_USE)
+    show("half the step", Setting(step=0.5), {})
+    show("twice the step", Setting(step=2), {})
+    show("no colour", Setting(), {}, colour=0.0)
+
+
+def sites(folder: Path, runs: int) -> None:
+    compared, random = data_of(folder, None, "column:site", {}), np.random.default_rng(0)
+    terms = compared.terms(8)
+    trainer, test = Trainer(compared.cohort, terms, compared.pool), compared.test
+    models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
+    caption, rows = by_hospital(averaged([own for model in models if (own := joining(compared, test, model))]))
+    print(caption, *as_table(rows), f"Test patients by hospital: {np.bincount(test.owners)}", sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--only", choices=DATA)
+    parser.add_argument("--image-size", type=int)
+    parser.add_argument("--choose", action="store_true")
+    parser.add_argument("--sites", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.sites:
+        return sites(arguments.data / "glioma", arguments.runs)
+    for name, (hospitals, budgets, _) in DATA.items():
+        if arguments.only not in (None, name):
+            continue
+        if arguments.choose:
+            choose(arguments.data / name, arguments.image_size)
+            continue
+        for epsilon in budgets:
+            case = Case(name, epsilon, ("--task", "segmentation", "--hospitals", str(hospitals)))
+            results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]
+            tests, peak = [result["test"] for result in results], max(result["peak"] for result in results)
+            means = ", ".join(
+                f"{key} {mean(one[key] for one in tests):.3f}" for key in ("dice", "iou", "surface_distance")
+            )
+            singly = ", ".join(f"{one['dice']:.3f}" for one in tests)
+            print(f"| {name} | ε = {epsilon} | {means} ({singly}) | {peak / 1e6:.0f} MB |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
