@@ -25,18 +25,18 @@ from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.methods import DOPAFED, Setting
 from dopafed.tools.comparison.training import Trainer
 from dopafed.tools.simulation.setup import SharedData, share_out
-from dopafed_common.data.per import IMAGE
+from dopafed_common.data.per import IMAGE, PER
 from dopafed_common.data.sources import files_of
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
 
 DATA = {"odir": ("odir", "exam"), "vessels": ("vessels/vesselmnist3d_64.npz", "volume")}
-EPSILONS = (1, 3)
+EPSILONS, _DRAWS = (1, 3), 4
 NEIGHBOURS: list[dict[str, Any]] = [
     {},
     {"model.layers": "last"},
+    {"model.layers": "mixed"},
     {"model.layers": "middle"},
-    {"training.clip": 0.1},
     {"training.clip": 0.25},
     {"training.clip": 1.0},
 ]
@@ -60,7 +60,7 @@ def pooled(compared: ComparisonData, shared: SharedData, pooling: Callable[[NDAr
 def validated(compared: ComparisonData, epsilon: float) -> float:
     terms, random, areas = compared.terms(epsilon), np.random.default_rng(0), []
     trainer = Trainer(compared.cohort, terms, compared.pool)
-    for fold in map(compared.validation, range(5)):
+    for fold in [*map(compared.validation, range(5))] * _DRAWS:
         (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
         areas.append(model.task.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc)
     return mean(areas)
@@ -72,6 +72,8 @@ def choose(data: Path, per: str) -> None:
         print(f"| {data.name} | {recipe or 'default'} | {areas} |", flush=True)
 
     for changes in NEIGHBOURS:
+        if changes.get("model.layers") == PER[per].layers:
+            continue
         shared = share_out(data, None, 10, "iid", {"model.per": per, **changes})
         show(changes, compared := ComparisonData.of(shared, cache_folder(), "cpu", silent))
         for name, pooling in POOLINGS.items() if per == "exam" and not changes else ():
