@@ -1,6 +1,6 @@
 """What a second study gains by starting from the first one's model.
 
-    python bench/continuing.py DATA_FOLDER [--runs 10]
+    python bench/continuing.py DATA_FOLDER [--runs 6]
 
 The data is shared among ten hospitals. Some of them run a first study, and all ten then run a second, with the default
 settings and the same ε, as `dopafed compare` trains them. The figures are accuracy on the test split.
@@ -36,7 +36,7 @@ def trained(compared: ComparisonData, epsilon: float, random: np.random.Generato
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--runs", type=int, default=6)
     arguments = parser.parse_args()
     print(
         "| Data | ε | First hospitals | First study | Second, afresh | Second, from the first | Gain |\n"

@@ -1,5 +1,8 @@
 """Finding masks, and reading them in each of their forms."""
 
+import io
+from types import SimpleNamespace
+
 import highdicom
 import nibabel
 import numpy as np
@@ -7,12 +10,15 @@ import pydicom
 import pytest
 from PIL import Image
 from pydicom.sr.codedict import codes
+from scipy import ndimage
 
+from dopafed import UserError
+from dopafed.tools.outlining.mask_files import mask_file
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.outlines.canvas import canvas_of, the_piece
 from dopafed_common.data.outlines.masks import read_masks
 from dopafed_common.data.outlines.structures import Structures
-from dopafed_common.data.per import ANY, IMAGE, VOLUME
+from dopafed_common.data.per import ANY, IMAGE, VOLUME, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.sources import Exam, Mask
@@ -178,3 +184,55 @@ def test_the_surface_distance_is_in_millimetres():
     first, second = np.zeros((2, 1, 60, 60), bool)
     first[0, 10:40, 10:40] = second[0, 13:43, 10:40] = True
     assert surface_distance(first, second, (1, 0.5, 2)) == 1.5
+
+
+@pytest.mark.parametrize("second", ["m/1.png", "1.png"])
+def test_no_patient_s_file_is_another_s_mask(tmp_path, second):
+    table = f"file,patient,mask,has_mask\n1.png,p,m/1.png,1\n2.png,q,{second},1"
+    assert len(masks_found(tmp_path, "1.png", "2.png", "m/1.png", table=table)[1]) == 1
+    with pytest.raises(UserError, match="change how other patients' rows are read"):
+        Segmentation().listing_by_row(tmp_path, Reading(), ["lesion"], by_patient=True)
+
+
+def test_each_series_has_the_seg_that_refers_to_it(tmp_path):
+    for name in "AB":  # An anonymiser gave both one StudyInstanceUID.
+        slices = write_series(tmp_path / name, phantom(), PatientID=name, FrameOfReferenceUID="1.2.7", SliceThickness=1)
+        write_seg(tmp_path / f"{name}.dcm", slices, lump(), ["Liver", "Mass"])
+    listing = Segmentation().survey(tmp_path, Reading(), None, Scope(VOLUME))
+    assert {r.patient: [mask.path[-5:] for mask in r.path.masks] for r in listing.records} == {
+        "A": ["A.dcm"],
+        "B": ["B.dcm"],
+    }
+    canvas, flags = read(slices, [tmp_path / "B.dcm"], TWO)
+    assert np.array_equal(canvas.as_stored(flags), np.array([0, 1, 3])[lump()])
+    with pytest.raises(ImageError, match="2 'Mass'"):
+        read(slices, [tmp_path / "B.dcm"], Structures(["liver", "tumour"]))
+
+
+def test_what_could_be_misread_in_silence_is_not(tmp_path):
+    image, organs = save(tmp_path / "i.png"), [save(tmp_path / "liver.png"), save(tmp_path / "spleen.png", BOX)]
+    assert np.array_equal(read([image], organs, Structures(["liver"]))[1][0], DISC)
+    blurred = ndimage.gaussian_filter(255.0 * DISC, 0.8).round()
+    assert np.sum(read([image], [save(tmp_path / "m.png", blurred)])[1][0] != DISC) < 9
+    with pytest.raises(ImageError, match="has the value 1 "):
+        read([image], [save(tmp_path / "m.png", 255 * DISC + (ROWS == 38))])
+    (exif := Image.Exif())[274] = 3
+    with pytest.raises(ImageError, match="another EXIF rotation"):
+        read([save(tmp_path / "turned.png", exif=exif)], organs[:1])
+    problems = masks_found(tmp_path / "data", "1.png", "1_liver_mask.png", aliases={"": "none"})[1]
+    assert "may pass for healthy" in problems[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "written"),
+    [
+        ({"tumour": [2], "liver": [1, 2]}, [0, 2, 1, 2]),
+        ({"tumour": [0], "liver": [9], "background": [255]}, [255, 0, 9, 9]),
+        (None, [0, 1, 2, 2]),
+    ],
+)
+def test_a_written_mask_means_what_the_study_declares(tmp_path, values, written):
+    model = SimpleNamespace(classes=["tumour", "liver"], spec=SimpleNamespace(mask_values=values))
+    files = Files(save(tmp_path / "i.png", np.zeros((1, 4))))
+    _, content = mask_file(model, files, canvas_of(files, the_piece(files, IMAGE)), np.uint16([[[0, 1, 2, 3]]]))
+    assert np.asarray(Image.open(io.BytesIO(content))).tolist() == [written]

@@ -1,6 +1,7 @@
 """Labels that are numbers, and the private scores of a predicted one."""
 
 import numpy as np
+import openpyxl
 import pytest
 
 from dopafed_common.data.per import IMAGES
@@ -40,7 +41,7 @@ def test_a_number_is_read_as_it_is_meant(tmp_path, cell, decimal, value):
         (["1,234"], "--decimal comma"),
         (["1.234", "980"], "suggest thousands"),
         (["1.234", "12,5"], "suggest thousands"),
-        *(([cell], "not a number") for cell in ("inf", "1e999", ">90", "5 cm", "1_0", "12,34,5", "40%")),
+        *(([cell], "not a number") for cell in ("inf", "1e999", ">90", "5 cm", "1_0", "12,34,5", "40%", "10³")),
         (["NaN"], "has no label"),
         (["2001"], "has 2001, which is outside the study's range of 0 to 2000"),
     ],
@@ -75,3 +76,13 @@ def test_the_private_intervals_hold_the_truth():
     assert np.mean(held, axis=0).min() >= 0.9
     assert scores.mae.margin < 0.2 * truth["mae"]
     assert tally.scores(rows[:3].sum(axis=0), 1.5, ["age"]).plainly() is None
+
+
+def test_a_workbook_s_own_numbers_are_never_thousands(tmp_path):
+    (write_table(tmp_path, "1.png,0,p", "2.png,0,q") / "labels.csv").unlink()
+    book = openpyxl.Workbook()
+    for row in ("file", "label"), ("1.png", 1.125), ("2.png", "3,500"):
+        book.active.append(row)
+    book.save(tmp_path / "labels.xlsx")
+    listing = Regression().listing(tmp_path, Reading(decimal="comma"), None)
+    assert [float(record.label) for record in listing.records] == [1.125, 3.5]

@@ -141,7 +141,8 @@ def test_data_check_counts_masks_and_draws_them(tmp_path):
 
 def test_a_patient_s_vectors_depend_on_nobody_else_and_a_changed_mask_is_skipped(tiny_backbone, tmp_path):
     node, data = LoneNode(tmp_path / "home"), write_spots(tmp_path / "data", 28)
-    node.add(data, "--task", "segmentation")
+    assert "add --task segmentation" in in_process("data", "check", data, status=2).out
+    node.add(data)
     settings = {"task": "segmentation", "classes": ["spot"], "model__name": str(tiny_backbone), "model__image_size": 32}
     terms = node.propose(**settings, evaluation__share=1.0).terms
     node.approve(data, **settings, evaluation__share=1.0)

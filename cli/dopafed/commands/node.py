@@ -83,17 +83,16 @@ def add(
 ) -> None:
     """Register a dataset, with its lifetime privacy cap. Every image is decoded, and the ids are checked."""
     from dopafed.display import showing
-    from dopafed_client.consent.approval import add_dataset, checked_listing
+    from dopafed_client.consent.approval import add_dataset, checked_listing, with_its_task
     from dopafed_common.data.per import Scope, per_named
     from dopafed_common.data.reading import Reading
-    from dopafed_common.tasks.table import named_task
 
-    labels = {"multi_label": multi_label, "task": task if (named := named_task(task)) else None}
-    node, how = _node(home), Reading.checked(reading | labels, "The command")
+    node, how = _node(home), Reading.checked(reading | {"multi_label": multi_label}, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
     with showing() as progress:
         scope = Scope(per_named(per or ("exam" if unit == "exam" else None)))
-        listing, inspected = checked_listing(data, how, progress, scope, named)
+        how = with_its_task(data, how, scope, task)
+        listing, inspected = checked_listing(data, how, progress, scope)
         dataset = add_dataset(
             node,
             name,

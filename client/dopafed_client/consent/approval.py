@@ -16,7 +16,8 @@ from dopafed_client.consent.reuse import refuse_reuse, spent_images
 from dopafed_client.consent.selection import Selection, select_files
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.inspection import MEND, Inspected, all_readable, inspect_files
-from dopafed_common.data.listing import read_listing, warn_of_guesses
+from dopafed_common.data.listing import read_listing, survey, warn_of_guesses
+from dopafed_common.data.outlines.finding import has_masks
 from dopafed_common.data.per import ANY, PER, Scope
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
@@ -26,20 +27,34 @@ from dopafed_common.progress import Progress, silent
 from dopafed_common.storage import write_whole
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.task import Task
+from dopafed_common.tasks.segmentation import Segmentation
+from dopafed_common.tasks.table import named_task
 from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
 
 
+def with_its_task(data: Path, reading: Reading, scope: Scope, task: str | None) -> Reading:
+    """Data that cannot be read as classes and has masks is for segmentation, even if the operator does not say so."""
+    if task is not None:
+        return reading.model_copy(update={"task": task if named_task(task) else None})
+    try:
+        survey(data, reading, scope=scope)
+    except UserError:
+        if has_masks(data, reading, scope):
+            return reading.model_copy(update={"task": Segmentation.name})
+    return reading
+
+
 def checked_listing(
-    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY, task: Task | None = None
+    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY
 ) -> tuple[Listing, Sequence[Inspected]]:
     """A new dataset's records and what decoding found in each file. A problem is refused now, since approval may not.
 
     Whether a series makes a volume is not asked yet. A PACS export has many that no study will want.
     """
+    task = named_task(reading.task)
     listing = task.listing(data, reading, None, scope) if task else read_listing(data, reading, scope=scope)
     warn_of_guesses(listing)
     if not listing.split("train"):

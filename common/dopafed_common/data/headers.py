@@ -26,6 +26,8 @@ class Header(NamedTuple):
     """Whether it is a volume, or says where it lies in one."""
     no_example: str = ""
     """What such files are called, if it is no picture to learn from."""
+    outlined_series: str = ""
+    """That of a segmentation's images."""
 
     @property
     def series_words(self) -> str:
@@ -95,7 +97,9 @@ def _from(file: BinaryIO) -> Header:
 def _header_of(dataset: Any) -> Header:
     texts: list[Any] = [sys.intern(_text(dataset, keyword)) for keyword in _KEYWORDS]
     is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
-    return Header(*texts)._replace(is_slice=is_slice, no_example=_no_example(dataset))
+    sources = dataset.get("ReferencedSeriesSequence") if _text(dataset, "Modality") == "SEG" else None
+    outlined = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
+    return Header(*texts)._replace(is_slice=is_slice, no_example=_no_example(dataset), outlined_series=outlined)
 
 
 def _text(dataset: Any, keyword: str) -> str:

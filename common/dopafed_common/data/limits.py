@@ -23,6 +23,7 @@ MOST_ARCHIVED_LABELS = 2**24
 MOST_SLICES = 2**13
 """Along each axis of a volume. A whole-body CT in the thinnest slices has about 3,500."""
 MOST_VOXELS = 2**31
+MOST_OUTLINED_PIXELS, MOST_OUTLINED_VOXELS = 2**26, 2**29
 MOST_EXAM_FILES = 2**15
 MOST_EXAM_PIECES = 2**10
 """Pictures and volumes in one exam."""

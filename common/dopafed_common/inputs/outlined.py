@@ -158,4 +158,7 @@ class OutlineReader(InputReader):
                     raise ImageError(f"The backbone fails on {files.source}: {error}") from None
             return known.reshape(kind.shape)
 
-        return kind.example(Scan(canvas, pixels, np.zeros(0, np.float32), truth), tokens_of)
+        try:
+            return kind.example(Scan(canvas, pixels, np.zeros(0, np.float32), truth), tokens_of)
+        except MemoryError:
+            raise ImageError(f"{files.source} does not fit in the memory that is free.") from None

@@ -122,7 +122,7 @@ HEAD = _Head(
     clip_with_class_weights=0.7,
     noise_drift=0.125,
     longest_step=8.0,
-    noise_cost=NoiseCost(ceiling=0.3, halfway=1.5, power=1.0, spread=2.0),
+    noise_cost=NoiseCost(ceiling=0.32, halfway=1.02, power=1.0, spread=1.7),
 )
 TUNED = _Tuned(
     kind="tuned",

@@ -140,9 +140,9 @@ class Outliner(Model):
             for number in np.flatnonzero(places // _SLICES_AT_ONCE == start // _SLICES_AT_ONCE):
                 before, share = divmod(places[number] - start, 1)
                 own = maps[int(before)].lerp(maps[min(int(before) + 1, len(maps) - 1)], share)
-                inside = interpolate(own[None], flags.shape[1:], mode="bilinear")[0].numpy() >= 0.5
-                for place, one in enumerate(inside):
-                    flags[number] |= one.astype(np.uint16) << place
+                for place, one in enumerate(own):
+                    inside = interpolate(one[None, None], flags.shape[1:], mode="bilinear")[0, 0].numpy() >= 0.5
+                    flags[number][inside] |= 1 << place
         return flags
 
     @torch.no_grad()

@@ -19,7 +19,7 @@ from scipy.special import expit, logit
 
 from dopafed_common.data.classes import Target
 from dopafed_common.data.labels.numbers import Numbers
-from dopafed_common.data.listing import survey, survey_by_row
+from dopafed_common.data.listing import label_file, survey, survey_by_row
 from dopafed_common.data.per import IMAGES, Scope
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import Listing, Record
@@ -99,7 +99,7 @@ class Regression(Task):
     def survey(
         self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
     ) -> Listing:
-        numbers = Numbers(reading, self._bounds, self._unit)
+        numbers = self._numbers(data, reading)
         found = survey(data, reading, multi_label=False, extra_column=extra_column, scope=scope, meanings=numbers)
         values, cautions = _values(found.records), list(found.cautions)
         if self._bounds and len(values) > 1 and _LOOSE * np.ptp(values) < self._span:
@@ -112,9 +112,13 @@ class Regression(Task):
     def listing_by_row(
         self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
     ) -> Listing:
-        numbers = Numbers(reading, self._bounds, self._unit)
+        numbers = self._numbers(data, reading)
         found = survey_by_row(data, reading, classes, scope, multi_label=False, by_patient=by_patient, meanings=numbers)
         return replace(found, problems=[*found.problems, *numbers.doubts()])
+
+    def _numbers(self, data: Path, reading: Reading) -> Numbers:
+        table = label_file(data)
+        return Numbers(reading, self._bounds, self._unit, table is not None and table.suffix.lower() == ".xlsx")
 
     def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
         name = reading.label_column if reading.label_column != NONE else None

@@ -12,6 +12,7 @@ from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import inspect, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import left_out_words, survey
+from dopafed_common.data.outlines.finding import naming_masks
 from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Listing, Record
@@ -78,11 +79,13 @@ class Verdict:
 def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
     """With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
-        listing = (
-            demands.task.survey(data, reading, demands.classes, demands.scope)
-            if demands.task
-            else survey(data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope)
-        )
+        if demands.task:
+            listing = demands.task.survey(data, reading, demands.classes, demands.scope)
+        else:
+            with naming_masks(data, reading, demands.scope):
+                listing = survey(
+                    data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope
+                )
     except UserError as error:
         return Verdict([str(error)])
     task, per = demands.task or task_of(listing), PER[listing.per]

@@ -15,7 +15,7 @@ from dopafed_common.data.decoding.dicom_series import slices_of, stacked
 from dopafed_common.data.decoding.picture import is_dicom
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.outlines.canvas import Canvas, the_piece
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.outlines.structures import Flags, Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.models.classifier import Classifier
 
@@ -43,25 +43,20 @@ def mask_file(model: Classifier, files: Files, canvas: Canvas, flags: Flags) -> 
 
 
 def _values(model: Classifier, flags: Flags, alone: int) -> NDArray[Any]:
-    """A structure has a value that the study declares for it, or else its place. A later one covers an earlier."""
-    declared = model.spec.mask_values or {}
-    values: list[Any] = [alone] if len(model.classes) == 1 else list(range(1, len(model.classes) + 1))
-    if declared:
-        lists = [
-            next(own for key, own in declared.items() if key.casefold() == name.casefold()) for name in model.classes
-        ]
-        later = [[value for own in lists[place + 1 :] for value in own] for place in range(len(lists))]
-        found = [
-            next((one for one in own if one not in taken), own[0]) for own, taken in zip(lists, later, strict=True)
-        ]
-        if all(isinstance(value, int) for value in found):
-            values = found
-        elif flags.ndim == 2:
-            values = [list(bytes.fromhex(one[1:])) if isinstance(one, str) else [min(one, 255)] * 3 for one in found]
-    result = np.zeros(flags.shape + np.shape(values)[1:], np.uint8 if np.max(values) < 256 else np.uint16)
-    for place, value in enumerate(values):
-        result[flags >> place & 1 == 1] = value
-    return result
+    """The declared value that best says each pixel's structures. If none is declared, the last one's place."""
+    structures = Structures(model.classes, model.spec.mask_values)
+    table = structures.table()
+    if not structures.values or (structures.has_colours and flags.ndim == 3):
+        table = {(0, 0, 0): 0} | {
+            (alone if len(model.classes) == 1 else n + 1,) * 3: 1 << n for n in range(len(model.classes))
+        }
+    has_colours = any(len(set(value)) > 1 for value in table)
+    chosen = np.zeros((int(flags.max()) + 1, 3), np.uint8 if max(map(max, table)) < 256 else np.uint16)
+    for own in {int(one) for row in flags for one in np.unique(row)}:
+        chosen[own] = max(
+            table, key=lambda value: ((table[value] & own).bit_count(), -(table[value] & ~own), table[value])
+        )
+    return (chosen if has_colours else chosen[:, 0])[flags]
 
 
 def _nifti(original: bytes, values: NDArray[Any]) -> bytes:

@@ -15,6 +15,7 @@ from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
 from dopafed_common.data.identity import doubts_about, refusal
 from dopafed_common.data.listing import sound, survey, warn_of_guesses
+from dopafed_common.data.outlines.finding import naming_masks
 from dopafed_common.data.per import IMAGE, PER, Scope, per_named
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing, Record
@@ -94,11 +95,11 @@ def share_out(
 
     is_said = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
     scope = Scope(per_named(plan.model.per), plan.model.series)
-    listing = sound(
-        plan.task.survey(data, reading, plan.classes, scope, method.column)
-        if is_said
-        else survey(data, reading, extra_column=method.column, scope=scope)
-    )
+    if is_said:
+        listing = sound(plan.task.survey(data, reading, plan.classes, scope, method.column))
+    else:
+        with naming_masks(data, reading, scope):
+            listing = sound(survey(data, reading, extra_column=method.column, scope=scope))
     warn_of_guesses(listing)
     per = PER[listing.per]
     plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
@@ -134,6 +135,8 @@ def share_out(
     labelled = training + listing.split("test")
     found, declared = plan.task.read_from(labelled, listing, reading), plan.model_dump()
     plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
+    if found.get("range") and not declared.get("range"):
+        log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
     plan.task.targets(labelled, plan.classes or [], listing.source)
 
     if method.column:

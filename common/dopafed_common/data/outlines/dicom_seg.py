@@ -56,11 +56,11 @@ def _flags_of_segments(seg: Any, structures: Structures) -> dict[int, int]:
     """By its label, or else by its number among the declared values. Segments of one kind are the only structure."""
     labels = {int(one.SegmentNumber): str(one.get("SegmentLabel") or "") for one in seg.SegmentSequence}
     kinds = {number: re.sub(r"[ _#-]*[0-9]+$", "", label) for number, label in labels.items() if number}
-    found = {number: structures.flag_of(labels[number]) or structures.flag_of(kind) for number, kind in kinds.items()}
-    if any(found.values()):
-        return found
-    if structures.values and all((number,) * 3 in structures.table() for number in kinds):
-        return {number: structures.table()[number, number, number] for number in kinds}
+    named = {number: structures.flag_of(labels[number]) or structures.flag_of(kind) for number, kind in kinds.items()}
+    table = structures.table()
+    found = {n: structures.with_overlaps(flag) if flag else table.get((n, n, n)) for n, flag in named.items()}
+    if None not in found.values() or len(set(named.values()) - {0}) == len(structures.names):
+        return {number: flags or 0 for number, flags in found.items()}
     if not structures.values and len(structures.names) == 1 == len(set(map(class_key, kinds.values()))):
         return dict.fromkeys(kinds, 1)
     raise NotReadable(

@@ -4,11 +4,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from dopafed_common.data.files import is_volume_file, walk
+from dopafed_common.data.files import walk
 from dopafed_common.data.labels.columns import bare, required
 from dopafed_common.data.labels.entry import Entries, Entry
 from dopafed_common.data.labels.finder import FileFinder
@@ -23,10 +24,11 @@ from dopafed_common.data.sources import Exam, Mask, files_of
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 
-_OUTLINED = "outlined"
+_OUTLINED, _SEGS = "outlined", "segmentations"
 _HOLDER = re.compile("(.*[_ -])?(images?|imgs?|scans?|volumes?|dicoms?)(tr|ts)?")
 _EXTENSION = re.compile(r"(\.nii\.gz|\.[a-z][a-z0-9]+)$")
 _SPLIT_FOLDER = re.compile(rf"(.*[_ -])?({'|'.join(SPLITS)})([_ -].*)?")
+_ABOUT_MASKS = re.compile("^(has|is|n|num)[_ -]|(count|area|size|volume)$")
 _Key = tuple[str, ...]
 
 
@@ -38,7 +40,11 @@ class _MaskColumns(Meanings):
     def own_columns(self, header: Sequence[str], path: Path) -> list[int]:
         if self._asked:
             return [required(header, name, path) for name in self._asked]
-        return [place for place, name in enumerate(header) if bare(name).startswith("mask") or is_mask(name, "")]
+        return [place for place, name in enumerate(header) if _is_of_masks(name)]
+
+
+def _is_of_masks(column: str) -> bool:
+    return (bare(column).startswith("mask") or is_mask(column, "")) and not _ABOUT_MASKS.search(column.casefold())
 
 
 def outlined(
@@ -46,7 +52,7 @@ def outlined(
 ) -> Listing:
     """`by_patient` is given at an approval, for which this lists as `survey_by_row` does."""
     data, meanings = Path(os.path.abspath(data)), Meanings({}, None, multi_label=False)
-    found, masks = _with_masks(_entries(data, reading, extra_column), reading)
+    found, masks = _with_masks(_entries(data, reading, extra_column), reading, scope)
     if by_patient is None:
         listing = listing_of(found, reading, scope, meanings)
     else:
@@ -62,7 +68,31 @@ def outlined(
 
     used = {Path(mask) for own in masks.values() for mask in own}
     left_out = {kind: [path for path in paths if path not in used] for kind, paths in listing.left_out.items()}
-    return replace(listing, records=list(map(with_masks, listing.records)), left_out=left_out, masks=sorted(used))
+    problems = list(listing.problems)
+    if (lost := left_out.get("masks")) and class_key(reading.aliases.get("", "")) == NONE:
+        problems.append(f"{lost[0]} is no image's mask, so its image may pass for healthy; name it in a column 'mask'")
+    records = list(map(with_masks, listing.records))
+    return replace(listing, records=records, problems=problems, left_out=left_out, masks=sorted(used))
+
+
+def has_masks(data: Path, reading: Reading, scope: Scope) -> bool:
+    try:
+        return bool(outlined(data, reading, scope).masks)
+    except UserError:
+        return False
+
+
+@contextmanager
+def naming_masks(data: Path, reading: Reading, scope: Scope) -> Iterator[None]:
+    """For reading data as classes. If that fails and the data has masks, the error says how to use them."""
+    try:
+        yield
+    except UserError as error:
+        if has_masks(data, reading, scope):
+            raise UserError(
+                f"{error}\nThe data has masks. To learn to outline them, add --task segmentation."
+            ) from None
+        raise
 
 
 def _entries(data: Path, reading: Reading, extra_column: str | None) -> Entries:
@@ -81,7 +111,7 @@ def _entries(data: Path, reading: Reading, extra_column: str | None) -> Entries:
         replace(entry, split=split if has_splits else None, is_faulty=has_splits and not split, folder=None)
         for entry, split in zip(found.entries, splits.values(), strict=True)
     ]
-    return replace(found, entries=entries, has_splits=has_splits, problems=problems)
+    return replace(found, entries=entries, has_splits=has_splits, problems=problems, tangles=problems)
 
 
 def _split(path: Path, root: Path) -> str | None:
@@ -89,7 +119,7 @@ def _split(path: Path, root: Path) -> str | None:
     return next((SPLITS[match[2]] for match in matches if match), None)
 
 
-def _with_masks(found: Entries, reading: Reading) -> tuple[Entries, dict[Path, list[str]]]:
+def _with_masks(found: Entries, reading: Reading, scope: Scope) -> tuple[Entries, dict[Path, list[str]]]:
     """An image's masks follow from its own row, path and header."""
     finder, masks, entries, problems = _MaskFinder(found), {}, [], list(found.problems)
     meaning_of_none = class_key(reading.aliases.get("", ""))
@@ -98,14 +128,16 @@ def _with_masks(found: Entries, reading: Reading) -> tuple[Entries, dict[Path, l
         cells = [cell for row in (entry.cells, *(row for _, row in entry.repeats)) for cell in row if cell]
         try:
             named = [mask for cell in cells if class_key(cell) != NONE for mask in finder.named(cell)]
-            masks[entry.path] = named if found.finding_columns else list(finder.beside(entry))
+            finder.take(named, entry)
+            masks[entry.path] = named if found.finding_columns else finder.beside(entry)
         except UserError as error:
             problems.append(f"{where} {error}")
             entry = replace(entry, is_faulty=True)
         if not (
             masks.get(entry.path) or cells or entry.is_faulty or entry.split == "public" or meaning_of_none == NONE
         ):
-            if meaning_of_none != IGNORE:
+            is_wanted = not scope.series or scope.series.includes(found.header(entry.path), reading.series_aliases)
+            if meaning_of_none != IGNORE and is_wanted:
                 problems.append(
                     f"{where} has no mask; name it in a column 'mask', say that such images are healthy with "
                     "--alias =none, or leave them out with --alias =ignore"
@@ -123,6 +155,7 @@ class _MaskFinder:
     def __init__(self, found: Entries) -> None:
         self._root, self._header, self._files = found.root, found.header, FileFinder(found.root)
         self._takers: dict[str, dict[object, Path]] = defaultdict(dict)
+        self._images = {str(entry.path) for entry in found.entries}
         self._unclear: dict[str, None] = {}
 
     def named(self, cell: str) -> list[str]:
@@ -138,32 +171,40 @@ class _MaskFinder:
             raise UserError(f"has the mask {cell!r}, and there is no such file")
         return [mask for part in parts for mask in self.named(part)]
 
-    def beside(self, entry: Entry) -> Iterator[str]:
+    def beside(self, entry: Entry) -> list[str]:
         *folders, name = self._key(entry.path)
         header = self._header(entry.path)
         # A mask that has no name of its own, such as mask.png, is of the image in its folder. nnU-Net numbers channels.
-        keys = [(*folders, name), (*folders, ""), (*folders, name.removesuffix("_0000")), ("", header.study)]
-        is_sliced = header.is_slice and not is_volume_file(entry.path)
-        for mask in dict.fromkeys(mask for key in keys for mask in self._by_key.get(key, ())):
-            self._takers[mask].setdefault(header.study if is_sliced or mask in self._segs else entry.path, entry.path)
-            yield mask
+        keys = [(*folders, name), (*folders, ""), (*folders, name.removesuffix("_0000"))]
+        keys += [("", header.patient, header.study, series) for series in (header.series, "")]
+        self.take(masks := list(dict.fromkeys(mask for key in keys for mask in self._by_key.get(key, ()))), entry)
+        return masks
+
+    def take(self, masks: Sequence[str], entry: Entry) -> None:
+        """Only the slices of one scan, and the pictures that one SEG outlines, can have a mask in common."""
+        header = self._header(entry.path)
+        for mask in masks:
+            is_shared = header.is_slice or self._header(Path(mask)).no_example == _SEGS
+            scan = (header.patient, header.study, entry.exam) if is_shared else entry.path
+            self._takers[mask].setdefault((entry.patient, scan), entry.path)
 
     def tangles(self) -> Iterator[str]:
         yield from self._unclear
         for mask, takers in self._takers.items():
             if len(images := list(takers.values())) > 1:
-                yield f"the mask {mask} fits both {images[0]} and {images[1]}; name each image's in a column 'mask'"
-
-    @cached_property
-    def _segs(self) -> set[str]:
-        return {path for path in self._files.files if self._header(Path(path)).no_example == "segmentations"}
+                yield (
+                    f"the mask {mask} fits both {images[0]} and {images[1]}; name each image's own in a column 'mask', "
+                    "or write 'none' there"
+                )
+            elif mask in self._images:
+                yield f"{mask} is an image, and also the mask of {images[0]}; name the mask by its path"
 
     @cached_property
     def _by_key(self) -> dict[_Key, list[str]]:
         found: dict[_Key, list[str]] = defaultdict(list)
         for path in self._files.files:
-            if path in self._segs and (study := self._header(Path(path)).study):
-                found["", study].append(path)
+            if (header := self._header(Path(path))).no_example == _SEGS and header.study:
+                found["", header.patient, header.study, header.outlined_series].append(path)
             elif is_mask(path, self._root):
                 found[self._key(Path(path))].append(path)
         return dict(found)

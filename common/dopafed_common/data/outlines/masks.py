@@ -2,15 +2,16 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from dopafed_common.data.decoding.picture import is_dicom, is_nifti
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to
-from dopafed_common.data.limits import ImageError, NotReadable, explained
+from dopafed_common.data.limits import MOST_OUTLINED_PIXELS, MOST_OUTLINED_VOXELS, ImageError, NotReadable, explained
 from dopafed_common.data.outlines.canvas import Canvas
 from dopafed_common.data.outlines.structures import Flags, Structures, binary_table, blur_of, flags_by_table
 from dopafed_common.data.pieces import Files
@@ -18,11 +19,20 @@ from dopafed_common.data.sources import Mask
 
 _TOLERANCE = 0.5
 """A mask's corners may lie this share of the finest spacing from the image's."""
+_LAST_WITHOUT_SWAP = 4
 
 
 def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
     """All that any of them marks, and each with its hash."""
-    flags, hashed = np.zeros(canvas.shape, np.uint16), []
+    with explained(files.source):
+        if math.prod(canvas.shape) > MOST_OUTLINED_VOXELS or math.prod(canvas.shape[1:]) > MOST_OUTLINED_PIXELS:
+            raise NotReadable(
+                f"is too large to outline. The limits are {MOST_OUTLINED_PIXELS:,} pixels in a slice, and "
+                f"{MOST_OUTLINED_VOXELS:,} in all. Scale it down, or crop it."
+            )
+        flags, hashed = np.zeros(canvas.shape, np.uint16), []
+    # A folder may have a mask for each of many organs, of which the study wants some.
+    named = [] if structures.values else [path for path, _ in masks if structures.named_by(path)]
     for path, expected in masks:
         content = read_file(path)
         hashed.append(Mask(path, hashlib.sha256(content).hexdigest()))
@@ -33,8 +43,13 @@ def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: 
                 from dopafed_common.data.outlines.dicom_seg import seg_flags  # pydicom is slow to import.
 
                 flags |= seg_flags(content, files, canvas, structures)
+            elif named and path not in named:
+                continue
+            elif is_nifti(content):
+                flags |= _nifti(content, path, canvas, structures)
             else:
-                flags |= (_nifti if is_nifti(content) else _raster)(content, path, canvas, structures)
+                flags |= _raster(content, path, canvas, structures)
+                _require_one_way_up(content, files.content(files.paths[0]), canvas)
     return flags, hashed
 
 
@@ -85,3 +100,13 @@ def _raster(content: bytes, path: str, canvas: Canvas, structures: Structures) -
         blur = blur_of(image.format in ("JPEG", "MPO"))
     table = structures.table() if structures.values else binary_table(pixels, structures.of_file(path), blur)
     return flags_by_table(pixels, table, blur)[None]
+
+
+def _require_one_way_up(mask: bytes, image: bytes, canvas: Canvas) -> None:
+    """Some drawing tools turn a picture upright, and others do not. Only the mask's size can tell which it was."""
+
+    def turn(content: bytes) -> int:
+        return 1 if is_dicom(content) else Image.open(io.BytesIO(content)).getexif().get(ExifTags.Base.Orientation) or 1
+
+    if (own := turn(image)) != turn(mask) and (own <= _LAST_WITHOUT_SWAP or canvas.shape[1] == canvas.shape[2]):
+        raise NotReadable("has another EXIF rotation than its image, so it may be turned. Save both upright.")

@@ -1,5 +1,6 @@
 """Which structure each value or colour of a mask means."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,9 @@ from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from dopafed_common.data.decoding.picture import bands
 from dopafed_common.data.limits import NotReadable
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Text
@@ -22,12 +24,23 @@ _Value = Annotated[int, Field(ge=0, lt=2**16)] | Annotated[str, Field(pattern="^
 _Values = Annotated[
     list[_Value],
     BeforeValidator(lambda one: one if isinstance(one, list) else [one]),
-    Field(min_length=1, max_length=256),
+    Field(min_length=1),
 ]
-MaskValues = Annotated[dict[Text, _Values], Field(max_length=MOST_STRUCTURES + 1)]
+_MOST_VALUES = 256
+
+
+def _few(values: dict[str, list[int | str]]) -> dict[str, list[int | str]]:
+    if sum(map(len, values.values())) > _MOST_VALUES:
+        raise ValueError(f"should have at most {_MOST_VALUES} values in all")
+    return values
+
+
+MaskValues = Annotated[dict[Text, _Values], Field(max_length=MOST_STRUCTURES + 1), AfterValidator(_few)]
 _APART, _JPEG_NOISE = 64, 32
 """Values that are this far apart can be told from a blurred edge, and JPEG moves them by less than the second."""
-_PLATEAU = np.ones((5, 5), bool)
+_EDGE, _PLATEAU = 11, 5
+"""Sides of squares. The first, around a blurred pixel, holds a clean one of a structure. No blur fills the second."""
+_NO_WORD, _ENDINGS = r"[\W_]+", "( (masks?|seg|[0-9]+|png|jpe?g|tiff?|bmp|nii|gz))*$"
 _DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
 
 
@@ -52,16 +65,23 @@ class Structures:
                 found[colour] = found.get(colour, 0) | self.flag_of(name)
         return found
 
+    def with_overlaps(self, flag: int) -> int:
+        """Also the structures that the declared values say this one always lies in."""
+        own = [flags for flags in self.table().values() if flags & flag]
+        return int(np.bitwise_and.reduce(own)) if own else flag
+
+    def named_by(self, path: str) -> int:
+        """The flag of the structure whose name ends a file's or its folder's, or 0."""
+        words = [re.sub(_NO_WORD, " ", part).casefold() for part in (os.path.basename(path), os.path.dirname(path))]
+        for text, name in itertools.product(words, sorted(self.names, key=len, reverse=True)):
+            if re.search(rf"\b{re.sub(_NO_WORD, ' ', name).casefold()}{_ENDINGS}", text):
+                return self.flag_of(name)
+        return 0
+
     def of_file(self, path: str) -> int:
         """The flag of a mask that has only one structure: the study's only one, or the one that its path names."""
-        words = [re.sub(r"[\W_]+", " ", part).casefold() for part in (os.path.dirname(path), os.path.basename(path))]
-        endings = {name: re.sub(r"[\W_]+", " ", name).casefold() for name in sorted(self.names, key=len, reverse=True)}
-        for text in reversed(words):
-            for name, ending in endings.items():
-                if len(self.names) == 1 or re.search(
-                    rf"\b{ending}( (masks?|seg|[0-9]+|png|jpe?g|tiff?|bmp|nii|gz))*$", text
-                ):
-                    return self.flag_of(name)
+        if flag := 1 if len(self.names) == 1 else self.named_by(path):
+            return flag
         raise NotReadable(
             f"is not named after one of {', '.join(self.names)}, and the study declares no values. {_DECLARE}"
         )
@@ -72,23 +92,25 @@ def flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], 
     from scipy import ndimage
 
     known, flags = np.array(list(table), np.float32), np.array(list(table.values()), np.uint16)
-    inside = pixels.any(axis=2)
-    values = pixels[inside].astype(np.float32)
-    nearest, distance = np.zeros(len(values), np.intp), np.full(len(values), np.inf, np.float32)
-    for place, colour in enumerate(known):
-        own = np.abs(values - colour).max(axis=1, initial=0)
-        nearest[own < distance], distance = place, np.minimum(own, distance)
     gaps = np.abs(known[:, None] - known).max(axis=2)[flags[:, None] != flags]
     is_blurred = blur is not None and gaps.min(initial=_APART) >= _APART
     if blur and not is_blurred:
         raise NotReadable("is a JPEG, which cannot keep values apart that lie so close. Save it as PNG.")
-    stray = np.zeros(inside.shape, bool)
-    stray[inside] = distance > (blur or 1e-3)
-    if (stray := ndimage.binary_erosion(stray, _PLATEAU) if is_blurred and stray.any() else stray).any():
+    found, stray = np.full(pixels.shape[:2], flags[0]), np.zeros(pixels.shape[:2], bool)
+    for rows in bands(len(found), found.shape[1]):
+        inside = pixels[rows].any(axis=2)
+        values = pixels[rows][inside].astype(np.float32)
+        nearest, distance = np.zeros(len(values), np.intp), np.full(len(values), np.inf, np.float32)
+        for place, colour in enumerate(known):
+            own = np.abs(values - colour).max(axis=1, initial=0)
+            nearest[own < distance], distance = place, np.minimum(own, distance)
+        found[rows][inside], stray[rows][inside] = flags[nearest], distance > (blur or 1e-3)
+    if is_blurred and stray.any():
+        at_an_edge = ndimage.maximum_filter(~stray & (found != flags[0]), _EDGE)
+        stray = ndimage.minimum_filter(stray, _PLATEAU) | (stray & ~at_an_edge)
+    if stray.any():
         beside = ", ".join(_words(colour) for colour in known)
-        raise NotReadable(f"has the value {_words(pixels[stray][0])} beside {beside}. {_DECLARE}")
-    found = np.full(inside.shape, flags[0])
-    found[inside] = flags[nearest]
+        raise NotReadable(f"has the value {_words(pixels[stray][0])} beside {beside:.200}. {_DECLARE}")
     return found
 
 
