@@ -1,9 +1,9 @@
 """Studies by exam and by volume.
 
-    python bench/exams.py DATA_FOLDER [--runs 5] [--only odir]
+    python bench/exams.py DATA_FOLDER [--runs 5] [--only odir] [--layers last]
     python bench/exams.py DATA_FOLDER --choose
 
-The first command runs `dopafed simulate` with its defaults, and scores the test split. With --choose, the test split
+The first command trains the default study several times, and scores the test split. With --choose, the test split
 plays no part: each fifth of the training patients is scored in turn, as `dopafed compare` trains, for the default
 recipe and for its neighbours. That chose the bound, the layers and the pooling.
 """
@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from accuracy import Case, simulate
 from dopafed.places import cache_folder
 from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.methods import DOPAFED, Setting
@@ -29,6 +28,7 @@ from dopafed_common.data.per import IMAGE, PER
 from dopafed_common.data.sources import files_of
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
+from in_process import in_words, scores_on_the_test_split
 
 DATA = {"odir": ("odir", "exam"), "vessels": ("vessels/vesselmnist3d_64.npz", "volume")}
 EPSILONS, _DRAWS = (1, 3), 4
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--only", choices=DATA)
+    parser.add_argument("--layers")
     parser.add_argument("--choose", action="store_true")
     arguments = parser.parse_args()
     for name, (place, per) in DATA.items():
@@ -93,12 +94,12 @@ def main() -> None:
         if arguments.choose:
             choose(arguments.data / place, per)
             continue
+        changes = {"model.per": per, "model.layers": arguments.layers}
+        shared = share_out(arguments.data / place, None, 10, "iid", changes)
+        compared = ComparisonData.of(shared, cache_folder(), "cpu", silent)
         for epsilon in EPSILONS:
-            case = Case(place, epsilon, ("--per", per))
-            results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]
-            areas = [result["test"]["auc"] for result in results]
-            unit, singly = results[0]["privacy"]["unit"], ", ".join(f"{area:.3f}" for area in areas)
-            print(f"| {name} | by {unit} | ε = {epsilon} | AUC {mean(areas):.3f} ({singly}) |", flush=True)
+            scores = scores_on_the_test_split(compared, epsilon, arguments.runs)
+            print(f"| {name} | by {shared.plan.unit} | ε = {epsilon} | {in_words(scores, 'auc')} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python bench/regression.py DATA_FOLDER [--runs 5]
     python bench/regression.py DATA_FOLDER --choose
 
-The first command runs `dopafed simulate` with its defaults, and scores the test split. With --choose, the test split
+The first command trains the default study several times, and scores the test split. With --choose, the test split
 plays no part: each fifth of the training patients is scored in turn, as `dopafed compare` trains. That chose the knee
 and the step. It also tries a range that is too wide, and a skewed target on another scale, which doubles with every 6.7
 years.
@@ -18,7 +18,6 @@ from statistics import mean
 import numpy as np
 import torch
 
-from accuracy import Case, simulate
 from dopafed.places import cache_folder
 from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.methods import DOPAFED, Setting
@@ -27,9 +26,9 @@ from dopafed.tools.simulation.setup import share_out
 from dopafed_common.data.reading import Reading
 from dopafed_common.progress import silent
 from dopafed_common.tasks.regression import Regression
+from in_process import in_words, scores_on_the_test_split
 
 EPSILONS = (1, 3, 30)
-FLAGS = ("--task", "regression", "--per", "exam", "--label-column", "age", "--range", "0,100")
 
 
 def validated(compared: ComparisonData, epsilon: float) -> float:
@@ -43,10 +42,14 @@ def validated(compared: ComparisonData, epsilon: float) -> float:
     return mean(shares)
 
 
-def choose(data: Path) -> None:
+def ages_in(data: Path) -> ComparisonData:
     changes = {"task": "regression", "range": [0, 100], "model.per": "exam"}
     shared = share_out(data / "odir", None, 10, "iid", changes, reading=Reading(label_column="age"))
-    ages = ComparisonData.of(shared, cache_folder(), "cpu", silent)
+    return ComparisonData.of(shared, cache_folder(), "cpu", silent)
+
+
+def choose(data: Path) -> None:
+    ages = ages_in(data)
 
     def relabelled(labels: torch.Tensor) -> ComparisonData:
         return replace(ages, cohort=replace(ages.cohort, labels=labels.long()))
@@ -69,11 +72,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.choose:
         return choose(arguments.data)
+    ages = ages_in(arguments.data)
     for epsilon in EPSILONS[:2]:
-        tests = [simulate(arguments.data, Case("odir", epsilon, FLAGS), seed)["test"] for seed in range(arguments.runs)]
-        means = ", ".join(f"{key} {mean(test[key] for test in tests):.3f}" for key in ("mae", "rmse", "r2"))
-        singly = ", ".join(f"{test['mae']:.2f}" for test in tests)
-        print(f"| odir, age | ε = {epsilon} | {means} ({singly}) | {tests[0]['constant_guess']} |", flush=True)
+        scores = scores_on_the_test_split(ages, epsilon, arguments.runs)
+        print(
+            f"| ε = {epsilon} | {in_words(scores, 'mae', 'rmse', 'r2')} | {scores[0]['constant_guess']} |", flush=True
+        )
 
 
 if __name__ == "__main__":

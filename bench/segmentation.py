@@ -4,7 +4,7 @@
     python bench/segmentation.py DATA_FOLDER --sites
     python bench/segmentation.py DATA_FOLDER --choose [--only polyps] [--image-size 224]
 
-The first command runs `dopafed simulate` with its defaults, and scores the test split. --sites makes a hospital of each
+The first command trains the default study several times, and scores the test split. --sites makes a hospital of each
 of glioma's real sites, and scores each on its own test patients. With --choose, the test split plays no part: fifths of
 the training patients are scored in turn, as `dopafed compare` trains, for the default recipe and for its neighbours.
 """
@@ -12,13 +12,11 @@ the training patients are scored in turn, as `dopafed compare` trains, for the d
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from statistics import mean
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
-from accuracy import Case, simulate
 from dopafed.places import cache_folder
 from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.joining import averaged, joining
@@ -29,8 +27,9 @@ from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models import outliner
 from dopafed_common.progress import silent
 from dopafed_common.results.pages.own_models import as_table, by_hospital
+from in_process import in_words, scores_on_the_test_split
 
-DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (3, 8), 3)}
+DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (8,), 3)}
 """The hospitals, the budgets, and how many fifths are scored in choosing."""
 IN_USE: dict[str, dict[str, float]] = {
     "no filter": {"_RADIUS": 0.0},
@@ -96,15 +95,10 @@ def main() -> None:
         if arguments.choose:
             choose(arguments.data / name, arguments.image_size)
             continue
+        compared = data_of(arguments.data / name, hospitals, "iid", {"model.image_size": arguments.image_size})
         for epsilon in budgets:
-            case = Case(name, epsilon, ("--task", "segmentation", "--hospitals", str(hospitals)))
-            results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]
-            tests, peak = [result["test"] for result in results], max(result["peak"] for result in results)
-            means = ", ".join(
-                f"{key} {mean(one[key] for one in tests):.3f}" for key in ("dice", "iou", "surface_distance")
-            )
-            singly = ", ".join(f"{one['dice']:.3f}" for one in tests)
-            print(f"| {name} | ε = {epsilon} | {means} ({singly}) | {peak / 1e6:.0f} MB |", flush=True)
+            scores = scores_on_the_test_split(compared, epsilon, arguments.runs)
+            print(f"| {name} | ε = {epsilon} | {in_words(scores, 'dice', 'iou', 'surface_distance')} |", flush=True)
 
 
 if __name__ == "__main__":

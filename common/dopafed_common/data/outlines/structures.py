@@ -97,7 +97,7 @@ def flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], 
     if blur and not is_blurred:
         raise NotReadable("is a JPEG, which cannot keep values apart that lie so close. Save it as PNG.")
     found, stray = np.full(pixels.shape[:2], flags[0]), np.zeros(pixels.shape[:2], bool)
-    for rows in bands(len(found), found.shape[1]):
+    for rows in bands(len(pixels), len(pixels[0])):
         inside = pixels[rows].any(axis=2)
         values = pixels[rows][inside].astype(np.float32)
         nearest, distance = np.zeros(len(values), np.intp), np.full(len(values), np.inf, np.float32)

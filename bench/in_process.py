@@ -1,0 +1,22 @@
+"""The default study, trained as `dopafed compare` trains it: with the same sums and noise, and without the processes."""
+
+from typing import Any
+
+import numpy as np
+
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.methods import DOPAFED, Setting
+from dopafed.tools.comparison.training import Trainer
+
+
+def scores_on_the_test_split(compared: ComparisonData, epsilon: float, runs: int) -> list[dict[str, Any]]:
+    terms, test, random = compared.terms(epsilon), compared.test, np.random.default_rng()
+    trainer = Trainer(compared.cohort, terms, compared.pool)
+    models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
+    return [model.score(model.outcomes(test.inputs), test.targets, "test", False).model_dump() for model in models]
+
+
+def in_words(scores: list[dict[str, Any]], *keys: str) -> str:
+    """The means, and the single runs of the first score."""
+    means = ", ".join(f"{key} {np.mean([one[key] for one in scores]):.4g}" for key in keys)
+    return f"{means} ({', '.join(format(one[keys[0]], '.4g') for one in scores)})"
