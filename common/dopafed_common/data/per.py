@@ -73,7 +73,7 @@ VOLUME = Per(
     study_format=5,
     image_size=112,
     clip=0.5,
-    layers="mixed",
+    layers="last",
 )
 PER = {per.name: per for per in (IMAGE, EXAM, VOLUME)}
 PerName = Annotated[str, one_of(PER)]
