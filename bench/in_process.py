@@ -1,4 +1,4 @@
-"""The default study, trained as `dopafed compare` trains it: with the same sums and noise, and without the processes."""
+"""The default study, trained as `dopafed compare` trains it: with the same sums and noise, in one process."""
 
 from typing import Any
 
