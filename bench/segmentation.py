@@ -26,7 +26,8 @@ from dopafed.tools.simulation.setup import share_out
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models import outliner
 from dopafed_common.progress import silent
-from dopafed_common.results.pages.own_models import as_table, by_hospital
+from dopafed_common.results.pages.own_models import by_hospital
+from dopafed_common.results.tables import as_table
 from in_process import in_words, scores_on_the_test_split
 
 DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (8,), 3)}

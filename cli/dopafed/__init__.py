@@ -1,4 +1,4 @@
-"""Private federated learning on medical images. docs/simulation.md describes the public names, which are all here."""
+"""Private federated learning on medical images. docs/python.md describes the public names, which are all here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,16 +7,53 @@ from dopafed_common.errors import DopafedError, RunError, UserError
 
 if TYPE_CHECKING:
     from dopafed.tools.adaptation.run import adapt
+    from dopafed.tools.calibration import calibrate
+    from dopafed.tools.evaluation import evaluate
+    from dopafed.tools.notebook import (
+        check_data,
+        compare,
+        export,
+        run_study,
+        server_status,
+        survey,
+        validate,
+        write_paper,
+    )
     from dopafed.tools.planning import plan_study
     from dopafed.tools.prediction import load_model
     from dopafed.tools.simulation.run import simulate
     from dopafed_common.data.images import load_image
 
-__all__ = ["DopafedError", "RunError", "UserError", "adapt", "load_image", "load_model", "plan_study", "simulate"]
+__all__ = [
+    "DopafedError",
+    "RunError",
+    "UserError",
+    "adapt",
+    "calibrate",
+    "check_data",
+    "compare",
+    "evaluate",
+    "export",
+    "load_image",
+    "load_model",
+    "plan_study",
+    "run_study",
+    "server_status",
+    "simulate",
+    "survey",
+    "validate",
+    "write_paper",
+]
 
 # Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
 _HOMES = {
     "adapt": "dopafed.tools.adaptation.run",
+    "calibrate": "dopafed.tools.calibration",
+    "evaluate": "dopafed.tools.evaluation",
+    **dict.fromkeys(
+        ("check_data", "compare", "export", "run_study", "server_status", "survey", "validate", "write_paper"),
+        "dopafed.tools.notebook",
+    ),
     "load_image": "dopafed_common.data.images",
     "load_model": "dopafed.tools.prediction",
     "plan_study": "dopafed.tools.planning",

@@ -29,6 +29,8 @@ def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> 
         evaluation=result.evaluation,
         student=result.student if student else None,
         test_set=result.test_set,
+        survey=result.survey,
+        versions=result.versions,
     )
     attendance.wait_for_connections(patience)
     nodes = attendance.nodes()

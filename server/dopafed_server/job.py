@@ -1,12 +1,13 @@
 """All that the ServerApp is given."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_common.data.classes import Target
 from dopafed_common.results.result import TestSetProblem
 from dopafed_common.study.terms import Study
+from dopafed_common.tasks.exact_report import Who
 from dopafed_server.planning.checkpoint import Checkpoint
 from dopafed_server.planning.own_images import Distilling, Inputs
 
@@ -26,6 +27,7 @@ class Job:
     device: str = "cpu"
     test_pin: str | None = NO_TEST_SET
     """The hash of the test images with their labels. None if they could not be read."""
+    who: Who = field(default_factory=Who)
 
     def test_set_problem(self, first_pin: str | None) -> TestSetProblem:
         """What has become of the test set that the study began with."""

@@ -38,6 +38,8 @@ class RunFolder:
         # Where the server's files lie may change between a stop and a resume.
         unplaced: dict[str, Any] = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
         unplaced["training"] = plan.training.model_copy(update={"start_from": None})
+        if plan.evaluation:
+            unplaced["evaluation"] = plan.evaluation.model_copy(update={"validate_model": None})
         self._settings = plan.model_copy(update=unplaced)
         self._begun = self._study_so_far(is_known)
         # A new study is refused for a bad test set, and before the server listens. One that has begun goes on.
@@ -59,17 +61,18 @@ class RunFolder:
         model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
         distillation = study.terms.distillation if study else images.distillation(plan, model)
         test_pin: str | None
+        scores_a_model = plan.trains or bool(plan.validates)
         try:
             if study and not (self._folder / RESULT).exists():
                 images = images.with_test(plan)
             test_pin = images.test_pin()
-            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+            inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
         except (UserError, OSError) as error:
             if study is None:
                 raise
             images, test_pin = self._public, None
             # If the fault was not the test set's, this raises it again.
-            inputs, distilling = images.inputs(model, distillation, plan.trains, machine, progress)
+            inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
             log.warning("The test set cannot be read. %s", error)
         if study is None:
             study = propose(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
@@ -89,6 +92,7 @@ class RunFolder:
             self._checkpoint,
             machine.device,
             test_pin,
+            images.who,
         )
 
     def _digest_so_far(self) -> str | None:
@@ -116,7 +120,8 @@ class RunFolder:
             raise UserError(f"{folder} already holds other files. Choose another --out.")
         study = read_study(folder, digest)
         voting = self._public.voting_pool
-        first_weights = study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
+        pinned = study.terms.validation and study.terms.validation.sha256
+        first_weights = pinned or study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
         if (
             Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._as_stored(study)
             or first_weights != (self._checkpoint and self._checkpoint.sha256)

@@ -1,10 +1,33 @@
 """`server status`."""
 
 from pathlib import Path
+from typing import Any
 
 from dopafed_common.results.folder import RESULT
 from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
+
+
+def status_of(home: ServerHome) -> dict[str, Any]:
+    control = Control(home)
+    status, last, standing = control.status(), control.last_run(), home.standing()
+    connected, reasons = (status.connected, status.reasons) if status else ([], {})
+    is_finished = last and (Path(last.folder) / RESULT).exists()
+    return {
+        "format": 1,
+        "running": control.is_running(),
+        "doing": status and status.doing,
+        "study": last
+        and {"name": last.plan.name, "digest": last.digest, "folder": last.folder, "finished": is_finished},
+        "hospitals": {
+            name: {
+                "enrolment": standing.get(name, "not invited"),
+                "connected": name in connected,
+                "in_study": reasons.get(name),
+            }
+            for name in sorted(standing.keys() | reasons.keys())
+        },
+    }
 
 
 def status_words(home: ServerHome) -> str:

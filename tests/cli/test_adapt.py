@@ -14,7 +14,7 @@ import torch
 from dopafed import UserError, adapt, load_model
 from dopafed.tools.adaptation.examples import Examples
 from dopafed.tools.adaptation.fitting import fit_heads
-from dopafed.tools.adaptation.verdict import intervals, resampled, verdict
+from dopafed.tools.adaptation.verdict import verdict
 from dopafed.tools.splits import with_splits
 from dopafed.tools.web.classifying import classifying_app
 from dopafed.tools.web.hosting import hosting
@@ -28,6 +28,7 @@ from dopafed_common.results.folder import MODEL, STUDENT, read_origin, read_prod
 from dopafed_common.results.result import Outcome, Span, result_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study, Terms
+from dopafed_common.tasks.bootstrap import intervals, resampled
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
 from dopafed_server.planning.models import model_spec
 from finished import random_classifier
@@ -92,9 +93,12 @@ def test_ten_images_of_one_patient_narrow_no_interval():
     for each in (1, 10):
         some = examples(SINGLE_LABEL, 100, knows=1, images_each=each)
         found.append(
-            intervals(resampled(SINGLE_LABEL, some, {"shared": some.logits.softmax(1).numpy()})["shared"], 100)[
-                "accuracy"
-            ]
+            intervals(
+                resampled(SINGLE_LABEL, some.wanted, some.patients, {"shared": some.logits.softmax(1).numpy()})[
+                    "shared"
+                ],
+                100,
+            )["accuracy"]
         )
     assert found[0] == found[1]
     assert found[0][1] - found[0][0] == pytest.approx(2 * 1.96 * 0.048, abs=0.02)
@@ -118,7 +122,7 @@ def test_the_verdict(right, patients, use, words):
         name: torch.where(torch.arange(patients)[:, None] < share * patients, truth, -truth).float().softmax(1).numpy()
         for name, share in zip(("alone", "shared", "adapted"), right, strict=True)
     }
-    found = verdict(resampled(SINGLE_LABEL, some, logits), "accuracy", patients)
+    found = verdict(resampled(SINGLE_LABEL, some.wanted, some.patients, logits), "accuracy", patients)
     assert (found.use, found.is_clear) == (use, "cannot" not in words)
     assert words in found.words
 

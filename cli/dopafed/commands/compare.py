@@ -1,7 +1,7 @@
 """`dopafed compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -50,9 +50,8 @@ def compare(
     reading: ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
-    from dopafed.tools.comparison.request import FILES, require_comparable
-    from dopafed.tools.simulation.setup import share_out
-    from dopafed_common.data.reading import Reading
+    from dopafed.tools import notebook
+    from dopafed.tools.comparison.request import FILES
 
     try:
         epsilons = sorted(set(map(float, epsilon.split(","))))
@@ -68,23 +67,23 @@ def compare(
         "model.tune": tune,
         "model.per": per,
         "training.seed": seed,
-        "evaluation.share": 0.0,
         **parsed_task(task, bounds, measured_in, structures),
     }
-    shared = share_out(data, study, hospitals, partition, changes, reading=Reading.checked(reading, "The command"))
-    require_comparable(shared.plan, epsilons, out)
-
-    from dopafed.display import showing
-    from dopafed.places import cache_folder
-    from dopafed.tools.comparison.data import ComparisonData
-    from dopafed.tools.comparison.outputs import table, write_comparison
-    from dopafed.tools.comparison.runs import run_methods
-
-    with showing() as progress:
-        compared = ComparisonData.of(shared, cache_folder(), device.value, progress)
-        rows = run_methods(compared, epsilons, runs, tuning, local_steps, progress)
-    typer.echo(table(rows, compared))
-    write_comparison(rows, compared, partition, out)
+    found: Any = notebook.compare(
+        data,
+        out,
+        epsilons=epsilons,
+        runs=runs,
+        tuning=tuning,
+        local_steps=local_steps,
+        study=study,
+        hospitals=hospitals,
+        partition=partition,
+        settings=changes,
+        reading=reading,
+        device=device.value,
+    )
+    typer.echo(found.words)
     typer.echo(
         f"Wrote {', '.join(FILES)} in {out}. No ε covers them: they come from all the data, many times.", err=True
     )

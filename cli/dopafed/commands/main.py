@@ -97,6 +97,14 @@ def simulate(
     bounds: Range = None,
     measured_in: MeasuredIn = None,
     structures: StructuresOption = None,
+    survey: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN,...", help="Count patients by label and by these columns, and train nothing."),
+    ] = None,
+    validate: Annotated[
+        Path | None, typer.Option(metavar="RUN_DIR", help="Score a finished model at the hospitals, and train nothing.")
+    ] = None,
+    by: use.By = None,
     adapt: Annotated[bool, typer.Option(help="Score each hospital's own model, alone and adapted.")] = True,
     *,
     reading: ReadingFlags,
@@ -129,6 +137,9 @@ def simulate(
         ct_window=parsed_window(ct_window),
         per=per,
         series=parsed_series(modality, body_part, series),
+        survey=None if survey is None else [name.strip() for name in survey.split(",") if name.strip()],
+        validate=validate,
+        by=by,
         reading=reading,
         **parsed_task(task, bounds, measured_in, structures),
         adapt=adapt,
@@ -136,7 +147,17 @@ def simulate(
     _report(out)
 
 
-for _command in (compare.compare, audit.audit, use.adapt, use.predict, use.evaluate, use.export, use.serve, use.report):
+for _command in (
+    compare.compare,
+    audit.audit,
+    use.adapt,
+    use.predict,
+    use.evaluate,
+    use.calibrate,
+    use.export,
+    use.serve,
+    use.report,
+):
     app.command()(_command)
 
 

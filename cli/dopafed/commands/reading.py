@@ -69,6 +69,11 @@ _FLAGS = {
     "split_column": _text("NAME", "The column with the split, or 'none'."),
     "sheet": _text("NAME", "The sheet of an xlsx file."),
     "decimal": _text("point|comma", "The decimal mark, for numbers such as 1,234 that could be read either way."),
+    "columns": _text("A,B=OURS,...", "The columns that a study may count or score by, with your header after a =."),
+    "column_alias": Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN:VALUE=MEANING", help="What a value of yours in such a column means. Repeatable."),
+    ],
     "alias": Aliases,
     "series_alias": SeriesAliases,
 }
@@ -84,6 +89,11 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
             given["aliases"] = parsed_aliases(given.pop("alias"))
         if "series_alias" in given:
             given["series_aliases"] = parsed_aliases(given.pop("series_alias"), "--series-alias")
+        if "column_alias" in given:
+            given["column_aliases"] = parsed_aliases(given.pop("column_alias"), "--column-alias")
+        if "columns" in given:
+            pairs = ([side.strip() for side in part.split("=", 1)] for part in given["columns"].split(","))
+            given["columns"] = {pair[0]: pair[-1] for pair in pairs}
         if "finding_columns" in given:
             given["finding_columns"] = [name.strip() for name in given["finding_columns"].split(",")]
         command(**arguments, reading=given)

@@ -1,6 +1,7 @@
 """`dopafed server`."""
 
 from contextlib import ExitStack
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -78,22 +79,22 @@ def run(
         folder = out or server.folder / "runs" / plan.name
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         if page or page_listen:
-            from dopafed.tools.web.hosting import hosting
-            from dopafed.tools.web.live import live_app
+            from dopafed.tools.web.live import live_page
 
-            url = pages.enter_context(hosting(live_app(folder), page_listen or _PAGE))
+            url = pages.enter_context(live_page(folder, server, page_listen or _PAGE))
             typer.echo(f"While this runs, its report is at {url}", err=True)
         run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
     typer.echo(closing_words(folder))
 
 
 @app.command()
-def status(home: Home = None) -> None:
+def status(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False, home: Home = None) -> None:
     """Show who is enrolled and connected, and who is awaited and why."""
     from dopafed_server.enrolment.home import ServerHome
-    from dopafed_server.status import status_words
+    from dopafed_server.status import status_of, status_words
 
-    typer.echo(status_words(ServerHome(home_folder(home))))
+    server = ServerHome(home_folder(home))
+    typer.echo(dumps(status_of(server), indent=2) if json else status_words(server))
 
 
 @app.command()

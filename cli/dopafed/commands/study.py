@@ -38,10 +38,11 @@ def plan(
     patients: Annotated[
         int | None, typer.Option(min=1, help="Expected over all hospitals. In a study by image, the images.")
     ] = None,
+    survey: Annotated[Path | None, typer.Option(metavar="RUN_DIR", help="Or take that number from a survey.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the forecast as JSON.")] = False,
 ) -> None:
     """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
     from dopafed.tools.planning import planned
 
-    forecast, words = planned(file, patients)
+    forecast, words = planned(file, patients, survey)
     typer.echo(forecast.model_dump_json(indent=2) if json else words)

@@ -3,16 +3,18 @@
 import sys
 import time
 from enum import StrEnum
+from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from dopafed.commands.options import Data, Device, DeviceOption
+from dopafed.commands.options import Device, DeviceOption
 from dopafed.commands.reading import ReadingFlags, with_reading
 from dopafed_common.errors import UserError
 
 RunDir = Annotated[Path, typer.Argument(help="A finished run's folder.")]
+By = Annotated[str | None, typer.Option(metavar="COLUMN", help="Also score each group of this column.")]
 AsStudent = Annotated[bool, typer.Option("--student", help="Use the distilled student, not the model.")]
 
 
@@ -84,32 +86,55 @@ def predict(
 @with_reading
 def evaluate(
     run_dir: RunDir,
-    data: Data,
+    data: Annotated[
+        Path | None, typer.Argument(help="Labelled images. Default, on a node: those that the study held out.")
+    ] = None,
     student: AsStudent = False,
     split: Annotated[Split | None, typer.Option(help="Default: test if the data has splits, else all.")] = None,
+    by: By = None,
+    specificity: Annotated[float | None, typer.Option(help="Read the sensitivity at this. Default: 0.9.")] = None,
+    sensitivity: Annotated[float | None, typer.Option(help="Read the specificity at this. Default: 0.9.")] = None,
+    prevalence: Annotated[float | None, typer.Option(help="For predictive values. Default: the data's own.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
     device: DeviceOption = Device.cpu,
     *,
     reading: ReadingFlags,
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
-    from dopafed.display import showing
     from dopafed.tools import evaluation
-    from dopafed.tools.prediction import load_model
-    from dopafed_common.data.reading import Reading
-    from dopafed_common.results.folder import is_ordered
-    from dopafed_common.results.summary import in_lines
 
-    how, model = Reading.checked(reading, "The command"), load_model(run_dir, student=student, device=device.value)
-    ordered = is_ordered(run_dir)
-    _warn(model.warning)
-    with showing() as progress:
-        scores = evaluation.evaluate(model, data, how, split and split.value, ordered, progress)
-    title = f"Scores on {scores.images:,} {model.spec.per}s: {scores.source}"
-    typer.echo(scores.model_dump_json() if json else "\n".join(in_lines(title, scores)))
-    typer.echo("These scores have no noise, so ε does not cover them if you pass them on.", err=True)
-    if scores.source != "the split 'test'":
-        typer.echo("They are too high if the model was trained on some of these images.", err=True)
+    levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
+    found: Any = evaluation.evaluate(
+        run_dir,
+        data,
+        student=student,
+        split=split and split.value,
+        by=by,
+        reading=reading,
+        device=device.value,
+        **levels,
+    )
+    typer.echo(dumps(found, ensure_ascii=False) if json else found.table)
+    typer.echo("\n".join(found.cautions), err=True)
+
+
+def calibrate(
+    run_dir: RunDir,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    of: Annotated[
+        str | None, typer.Option("--class", metavar="NAME", help="The class to find. Default, with findings: each.")
+    ] = None,
+    specificity: Annotated[float | None, typer.Option(help="Set the threshold for this specificity.")] = None,
+    sensitivity: Annotated[float | None, typer.Option(help="Or for this sensitivity.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="Or at this probability.")] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Recalibrate the probabilities.")] = False,
+) -> None:
+    """Save a model with a chosen threshold, or recalibrated, from the counts that its study released."""
+    from dopafed.tools import calibration
+
+    levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "threshold": threshold}
+    found = calibration.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
+    typer.echo(f"Saved in {out}: {found['decision']}. predict, evaluate, serve and export now use that.")
 
 
 def export(
@@ -157,11 +182,17 @@ def serve(
 def report(
     run_dir: RunDir,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")] = None,
+    files: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the tables, figures, methods and model card there instead."),
+    ] = None,
 ) -> None:
-    """Write a run's report again, as for a run from before there were reports."""
-    from dopafed_common.results.folder import ADAPTATION, REPORT, report_of
+    """Write a run's report again, or its parts for a paper."""
+    from dopafed_common.results.folder import ADAPTATION, REPORT, report_of, write_for_a_paper
     from dopafed_common.storage import write_whole
 
+    if files:
+        return typer.echo(f"Wrote {', '.join(write_for_a_paper(run_dir, files))} in {files}")
     page = report_of(run_dir)
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")

@@ -17,6 +17,7 @@ from dopafed_common.results.adaptation import Adaptation
 from dopafed_common.results.folder import MODEL, read_origin
 from dopafed_common.results.result import Result
 from dopafed_common.storage import write_whole
+from dopafed_common.tasks.of_classes import OfClasses
 
 INPUT = "pixels"
 _TOLERANCE = 1e-3
@@ -25,6 +26,7 @@ _FOR_AN_EXAM = [
     "dopafed.load_model(RUN_DIR).pictures(EXAM) makes them from a file, a folder or a list of files. The page on exams "
     "and volumes in dopafed's docs gives the method.",
 ]
+_BY_THRESHOLDS = "The second output, `named`, is true for each class that the model names under its thresholds."
 _FOR_SLICES = [
     "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
     _FOR_AN_EXAM[1],
@@ -41,12 +43,17 @@ class _Whole(nn.Module):
         self.embedding = classifier.spec.input.layer(classifier.machine)
         self._is_one_exam = classifier.spec.input.per.has_several_views
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> Any:
         inputs = self.embedding(pixels)
         if self._outlines:
             return self.network.maps(inputs, pixels)
         inputs = inputs.mean(dim=0, keepdim=True) if self._is_one_exam else inputs
-        return self._task.answers(self._task.probabilities(self.network(inputs, **self._options)))
+        answers = self._task.answers(self._task.probabilities(self.network(inputs, **self._options)))
+        return (
+            (answers, self._task.named(answers))
+            if isinstance(self._task, OfClasses) and self._task.thresholds
+            else answers
+        )
 
 
 def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
@@ -66,7 +73,12 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     if taken := [path for path in (out, notes_path(out)) if path.exists()]:
         raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
     notes = json.dumps(_notes(classifier, result), indent=2, ensure_ascii=False)
-    content = _onnx(_Whole(classifier).eval(), classifier.spec.image_size, classifier.task.words.answers, notes)
+    content = _onnx(
+        _Whole(classifier).eval(),
+        classifier.spec.image_size,
+        [classifier.task.words.answers, *["named"] * bool(classifier.spec.thresholds)],
+        notes,
+    )
     if not (difference := _difference(content, classifier)) <= _TOLERANCE:
         raise RunError(
             f"The exported model's probabilities differ from dopafed's by {difference:.2g}. Nothing was written."
@@ -76,7 +88,7 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     return difference
 
 
-def _onnx(whole: _Whole, size: int, output: str, notes: str) -> bytes:
+def _onnx(whole: _Whole, size: int, outputs: list[str], notes: str) -> bytes:
     example = torch.zeros(2, 3, size, size)
     whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -84,7 +96,7 @@ def _onnx(whole: _Whole, size: int, output: str, notes: str) -> bytes:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             names: dict[str, Any] = {
                 "input_names": [INPUT],
-                "output_names": [output],
+                "output_names": outputs,
                 "dynamic_shapes": [{0: "images"}],
             }
             program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
@@ -105,7 +117,7 @@ def _difference(content: bytes, classifier: Classifier) -> float:
     size, random = classifier.spec.image_size, np.random.default_rng(0)
     pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
     pixels, ours = _answers(classifier, pixels)
-    (theirs,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
+    theirs, *_ = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
     return float(np.abs(theirs - ours).max() / np.ptp(classifier.task.answers(np.array([0.0, 1.0]))))
 
 
@@ -159,5 +171,5 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
         **{key: value for key, value in classifier.task.spelling.items() if key != "multi_label"},
         "multi_label": classifier.task.multi_label,
         "balanced": spec.balanced,
-        "decision": classifier.task.words.decision,
+        "decision": _BY_THRESHOLDS if spec.thresholds else classifier.task.words.decision,
     }

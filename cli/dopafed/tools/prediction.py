@@ -31,10 +31,9 @@ from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.folder import MODEL, STUDENT
-from dopafed_common.terminal import harmless
+from dopafed_common.terminal import as_text, harmless
 
 _ROWS_AT_ONCE = 64
-_FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])""")
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
@@ -136,8 +135,3 @@ def _images_at(path: Path) -> Iterable[Path]:
     if is_archive(path):
         return itertools.chain(*archive_images(path).values())
     return map(Path, walk(path)) if path.is_dir() else [path]
-
-
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula, even one that cuts its rows at semicolons or tabs."""
-    return _FORMULA.sub("'", cell)

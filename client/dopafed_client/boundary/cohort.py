@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,6 +37,8 @@ class Cohort:
     """Each patient's id, or the hash of each image's pixels."""
     paths: list[str]
     """Each input's file, for the local log."""
+    subgroups: Sequence[tuple[int, ...]] = ()
+    """Each input's group in each of the study's columns."""
 
     def only(self, places: set[int]) -> "Cohort":
         kept = [[place for place in group if place in places] for group in self.groups]
@@ -100,4 +102,5 @@ def load_cohort(
     firsts = [approved.files[group[0]] for group in groups]
     identities = [str(file.patient) if unit == "patient" else file.pixels or file.sha256 for file in firsts]
     labels = torch.tensor([file.target for file in approved.files], dtype=torch.long)
-    return Cohort(kind.held(inputs), labels, groups, identities, [file.path for file in approved.files])
+    paths, subgroups = [file.path for file in approved.files], [file.groups for file in approved.files]
+    return Cohort(kind.held(inputs), labels, groups, identities, paths, subgroups)

@@ -39,6 +39,8 @@ class ApprovedFile:
     parts: Annotated[tuple[Part, ...], Field(exclude_if=unset)] = ()
     """The files of an exam that has several. `path` then names the exam, and the hashes are of them all."""
     masks: Annotated[tuple[Mask, ...], Field(exclude_if=unset)] = ()
+    groups: Annotated[tuple[int, ...], Field(exclude_if=unset)] = ()
+    """Its group in each of the study's columns."""
 
     @property
     def source(self) -> Source:
@@ -72,10 +74,10 @@ class FileList(Document):
     def encoded(self) -> bytes:
         """JSON with a line for each file, so that it is written and read without a tree of it in memory.
 
-        Only a list with exams of several files, or with masks, needs format 3.
+        Only a list with exams of several files, or with masks or groups, needs format 3.
         """
         content = io.BytesIO()
-        content.write(_STARTS[any(file.parts or file.masks for file in self.files)])
+        content.write(_STARTS[any(file.parts or file.masks or file.groups for file in self.files)])
         for place, file in enumerate(self.files):
             content.write(b",\n" * bool(place) + _FILE.dump_json(file))
         content.write(b"\n" + _END)

@@ -74,7 +74,8 @@ class PatientWalk:
     def _example(self, place: int) -> Example:
         """It has copies. A kernel may round by where a tensor lies in memory, and torch aligns new ones alike."""
         inputs = [cohort.inputs[place].clone() for cohort in self._cohorts]
-        return Example(inputs, self._cohorts[0].labels[place].clone())
+        first = self._cohorts[0]
+        return Example(inputs, first.labels[place].clone(), first.subgroups[place] if first.subgroups else ())
 
 
 class TeacherWalk:

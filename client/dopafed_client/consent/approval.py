@@ -21,6 +21,7 @@ from dopafed_common.data.outlines.finding import has_masks
 from dopafed_common.data.per import ANY, PER, Scope
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Listing
+from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.progress import Progress, silent
@@ -33,6 +34,8 @@ from dopafed_common.terminal import harmless
 from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
+
+OFFERING = "A dataset offers columns when it is added, with `dopafed node add --columns`."
 
 
 def with_its_task(data: Path, reading: Reading, scope: Scope, task: str | None) -> Reading:
@@ -138,6 +141,8 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         guarantee(terms)
+        if lacking := not_offered(terms, dataset):
+            raise UserError(f"The study asks for {lacking}, which {dataset.name!r} does not offer. {OFFERING}")
         reading, by_patient = (
             dataset.reading.with_aliases(aliases or {}, series_aliases),
             terms.privacy.unit == "patient",
@@ -166,7 +171,7 @@ def approve(
         _require_usable(terms, home)
         if selection.problems and not may_skip:
             raise listed(MEND, selection.problems)
-        if not even_if_empty and not selection.files.part(terms.privacy.unit, held_out=False).files:
+        if not even_if_empty and not selection.files.part(terms.privacy.unit, held_out=bool(terms.validation)).files:
             raise _nobody_left(dataset, selection)
         write_whole(home.file_list_path(approval.files), files, private=True)
         ledger.record(approval)
@@ -174,6 +179,11 @@ def approve(
     if selection.problems:
         log.warning("%s", _skipped(approval, selection, f"{terms.model.per}s"))
     return approval
+
+
+def not_offered(terms: Terms, dataset: Dataset) -> str:
+    offered = set(map(class_key, dataset.reading.columns))
+    return ", ".join(f"the column {name!r}" for name in terms.columns if class_key(name) not in offered)
 
 
 def _require_usable(terms: Terms, home: NodeHome) -> None:

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Account, Ledger
 from dopafed_client.consent.allowance import quoted
+from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.charges import quotes
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.statement import state_of
@@ -96,4 +97,9 @@ def _costs(terms: Terms, ledger: Ledger) -> list[str]:
             lines.append(f"  {dataset.name}: {quoted(quotes(terms, ledger.caps(), dataset.name))}")
         except UserError as error:
             lines.append(f"  {dataset.name}: {error}")
+        if terms.columns:
+            lacking, offered = not_offered(terms, dataset), ", ".join(dataset.reading.columns) or "no columns"
+            lines.append(
+                f"    It offers {offered}" + (f", and not {lacking}, so it cannot take part." if lacking else ".")
+            )
     return lines or ["  There are none. Add one with: dopafed node add NAME DATA --epsilon-cap E"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
+from dopafed_common.data.groups import group_names, groups_of
 from dopafed_common.data.inspection import Inspected, inspect
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Listing, Record
@@ -30,7 +31,8 @@ class Selection:
 
 
 def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress = silent) -> Selection:
-    wanted = listing.split("train") + (listing.split("test") if terms.evaluation and listing.has_splits else [])
+    uses_all = terms.evaluation or not (terms.trains or terms.distillation)
+    wanted = listing.split("train") + (listing.split("test") if uses_all and listing.has_splits else [])
     records, problems = _of_the_classes(wanted, terms)
     problems += listing.problems
     targets = terms.model.task.targets(records, terms.classes, listing.source)
@@ -46,8 +48,8 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
             problems.append(str(error))
             continue
         pictures.append(plain.pieces if plain.files else (plain.pixels,))
-        held_out = record.split == "test"
-        if terms.evaluation and not listing.has_splits:
+        held_out = bool(terms.validation or (terms.evaluation and record.split == "test"))
+        if terms.evaluation and not (listing.has_splits or terms.validation):
             held_out = is_held_out(record.patient or plain.pixels, key, terms.evaluation.held_out)
         files.append(
             ApprovedFile(
@@ -59,9 +61,17 @@ def select_files(listing: Listing, terms: Terms, key: bytes, progress: Progress 
                 held_out=held_out,
                 parts=_parts(record.path, plain),
                 masks=masks,
+                groups=groups_of(record, terms.columns),
             )
         )
     chosen = FileList(files=files)
+    for place, (name, column) in enumerate(terms.columns.items()):
+        if others := sum(file.groups[place] == len(group_names(column)) - 1 for file in files):
+            log.warning(
+                "In the column %s, %d examples fall under 'other'. The server is told only by the noisy sums.",
+                name,
+                others,
+            )
     _report_duplicates(chosen, pictures, terms.privacy.unit)
     if terms.evaluation and not any(file.held_out for file in files):
         cause = "No image of the split 'test' is used" if listing.has_splits else "By chance, no patient is held out"

@@ -13,6 +13,8 @@ class Example(NamedTuple):
     inputs: list[Tensor]
     """One image, in each of the forms that the stage asks for."""
     target: Tensor
+    groups: tuple[int, ...] = ()
+    """Its group in each of the study's columns."""
 
 
 class Patient(NamedTuple):

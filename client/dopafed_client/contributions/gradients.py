@@ -53,6 +53,6 @@ class Gradients:
     def _shown(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
         """The views follow from the query and the patient's own identity."""
         random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
-        for (image,), target in patient.examples:
+        for (image,), target, _ in patient.examples:
             for view in views(image, self._terms.augmentation, random) if self._terms.augmentation else [image]:
                 yield view, target

@@ -10,6 +10,7 @@ from dopafed_client.contributions.gradients import Gradients
 from dopafed_client.contributions.outlines import outline_gradients
 from dopafed_client.contributions.scores import scores
 from dopafed_client.contributions.statistics import statistics
+from dopafed_client.contributions.survey import survey
 from dopafed_client.contributions.votes import teaching
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.terms import Terms
@@ -20,6 +21,7 @@ def _gradients(terms: Terms, machine: Machine) -> Contribution:
 
 
 OF_PATIENTS: dict[str, Callable[[Terms, Machine], Contribution]] = {
+    "survey": survey,
     "statistics": statistics,
     "training": _gradients,
     "evaluation": scores,

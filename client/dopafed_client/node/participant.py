@@ -239,7 +239,7 @@ def _products(study: Study, weights: bytes, student_size: int | None, machine: M
         student = require_undamaged(weights[-student_size:], "The student")
         products[STUDENT] = Classifier(terms.distillation.student, terms.classes, student).encoded()
         weights = weights[:-student_size]
-    if weights or not products:
+    if weights or (not products and terms.design.classifiers):
         require_undamaged(weights, "The model")
         products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
     return products

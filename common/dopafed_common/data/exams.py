@@ -24,7 +24,7 @@ class Image(NamedTuple):
 
 def as_images(listing: Listing, images: Sequence[Image], found: Entries, reading: Reading) -> Listing:
     records = [
-        Record(entry.path, label, patient, entry.split, entry.extra)
+        Record(entry.path, label, patient, entry.split, entry.extra, entry.details)
         for entry, patient, label in images
         if label is not None
     ]
@@ -63,11 +63,12 @@ def as_exams(listing: Listing, images: Sequence[Image], found: Entries, reading:
     for key, own in exams.items():
         exam = Exam(names[key], tuple(sorted(image.entry.path for image in own)))
         labels = [image.label for image in own if image.label is not None]
+        first = own[0].entry
         problems += (conflicts := list(_conflicts(exam, own, labels)))
         if conflicts or len(labels) < len(own) or key in incomplete:
             faulty += exam.files
         else:
-            records.append(Record(exam, _joined(labels), key[0], own[0].entry.split, own[0].entry.extra))
+            records.append(Record(exam, _joined(labels), key[0], first.split, first.extra, first.details))
     if found.has_exam_column:
         problems += [f"{path} has no exam; give it one in the label file" for path in unplaced]
         faulty += unplaced

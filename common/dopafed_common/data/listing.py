@@ -221,7 +221,7 @@ def _entries(data: Path, reading: Reading, meanings: Meanings, extra_column: str
     if (table := label_file(data)) and not is_archive(data):
         return table_entries(table, reading, meanings, extra_column)
     names = [reading.file_column, reading.label_column, reading.split_column, reading.patient_column, extra_column]
-    names += [reading.exam_column, *reading.finding_columns, reading.sheet]
+    names += [reading.exam_column, *reading.finding_columns, reading.sheet, *reading.columns.values()]
     if asked := [name for name in names if name and name != NONE]:
         raise UserError(f"{data} has no label file, and so no column or sheet {asked[0]!r}. Give that file's path.")
     return from_archive(data) if is_archive(data) else from_folders(data, reading)

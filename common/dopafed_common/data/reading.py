@@ -1,7 +1,7 @@
 """How a dataset's owner says that its labels are to be read. None of it leaves the hospital."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -50,6 +50,10 @@ class Reading(Document):
     task: Option = None
     """The task whose labels a node's dataset has, unless they are classes."""
     decimal: Annotated[Literal["point", "comma"] | None, Field(exclude_if=unset)] = None
+    columns: Annotated[dict[Text, Text], Field(exclude_if=unset)] = Field(default={})
+    """The columns that a study may ask for, each by the study's name for it and with its header here."""
+    column_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
+    """What a value means, by COLUMN:VALUE."""
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether an image can have several findings, and so several rows with different labels."""
     series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
@@ -71,6 +75,10 @@ class Reading(Document):
         first = dict(series or {})  # The first that fits a name counts.
         changes = {"aliases": kept | dict(aliases), "series_aliases": first | self.series_aliases | first}
         return Reading.checked(self.model_dump() | changes, "The aliases")
+
+    def offering(self, names: Iterable[str]) -> "Reading":
+        """With these columns too, under their own names unless it has others for them."""
+        return self.model_copy(update={"columns": {name: name for name in names} | self.columns})
 
     def without_patients(self) -> "Reading":
         """For images that the guarantee does not cover."""

@@ -13,6 +13,8 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
     "public": "public",
 }
+Details = tuple[tuple[str, str], ...]
+"""The name of each column that a study may ask for, with an example's value in it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,7 @@ class Record:
     split: str | None = None
     extra: str | None = field(default=None, compare=False)
     """Its cell in the one further column that was asked for."""
+    details: Details = field(default=(), compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:

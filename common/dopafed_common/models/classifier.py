@@ -101,11 +101,11 @@ class Classifier:
         return self.network.outcomes(inputs) if self.spec.outlines else np.nan_to_num(self.classify(inputs))
 
     def tallied(self, tally: Tally, example: Any, target: NDArray[np.int64]) -> NDArray[np.float64]:
-        """One example's row for the private evaluation."""
+        """One example's row for the private evaluation, in this model's own `tally`."""
         outcomes = (
             self.network.outcomes([example], False) if self.spec.outlines else self.classify(example.numpy()[None])
         )
-        return self.task.tallied(self.tally(tally), outcomes[0], target, self._fixed)
+        return self.task.tallied(tally, outcomes[0], target, self._fixed)
 
     def tally(self, planned: Tally) -> Tally:
         return self.task.tally_for(planned, self._fixed)

@@ -84,6 +84,10 @@ class _Spec(NamesTask, _Opening):
     def is_large(self) -> bool:
         return False
 
+    @property
+    def is_student(self) -> bool:
+        return self.is_private and self.kind not in FAMILIES
+
 
 class _Trained(_Spec, ABC):
     """A model that the hospitals train together."""

@@ -5,26 +5,9 @@ from typing import Literal
 
 from dopafed_common.models.description import NOT_PRIVATE
 from dopafed_common.schema import Document, Hex32, Name, Text
-from dopafed_common.tasks.figures import AnyScores, Figures
-from dopafed_common.tasks.scores import Fraction, Scores
+from dopafed_common.tasks.figures import AnyScores
 
 MODELS = {"alone": "the model trained alone", "shared": "the shared model", "adapted": "the adapted model"}
-
-
-class LocalScores(Scores):
-    intervals: dict[str, list[Fraction]]
-    """For the headline scores, at 95%, from a bootstrap over patients."""
-
-
-class LocalFigures(Figures):
-    intervals: dict[str, list[float]]
-
-
-Local = LocalScores | LocalFigures
-
-
-def with_intervals(scores: AnyScores, intervals: dict[str, list[float]]) -> Local:
-    return (LocalScores if isinstance(scores, Scores) else LocalFigures)(**dict(scores), intervals=intervals)
 
 
 class Difference(Document):
@@ -59,14 +42,14 @@ class Adaptation(Document):
     trained_on: int
     scored_on: int
     """Like `trained_on`, in patients, or in images if the data has no ids."""
-    alone: Local
-    shared: Local
-    adapted: Local
+    alone: AnyScores
+    shared: AnyScores
+    adapted: AnyScores
     verdict: Verdict
     notes: list[str]
 
     @property
-    def scores(self) -> dict[str, Local]:
+    def scores(self) -> dict[str, AnyScores]:
         return {"alone": self.alone, "shared": self.shared, "adapted": self.adapted}
 
 

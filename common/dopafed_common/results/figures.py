@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
-from dopafed_common.tasks.figures import MEASURES, Figure, Figures, PrivateFigures
+from dopafed_common.tasks.figures import MEASURES, Figures, PrivateFigures
+from dopafed_common.tasks.readings import Figure
+from dopafed_common.tasks.subgroups import figures_of
 
 
 def in_words(key: str, value: float | Figure, unit: str | None = None) -> str:
@@ -15,7 +17,7 @@ def in_words(key: str, value: float | Figure, unit: str | None = None) -> str:
 
 
 def headline(scores: Figures | PrivateFigures) -> dict[str, str]:
-    known = {key: value for key, value in scores if key in MEASURES and value is not None}
+    known = {key: value for key, value in scores if key in MEASURES and value is not None} | figures_of(scores)
     return {MEASURES[key].name: in_words(key, value, scores.measured_in) for key, value in known.items()}
 
 

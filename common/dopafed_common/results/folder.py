@@ -11,12 +11,13 @@ from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.models.description import read_private_model
 from dopafed_common.results.adaptation import Adaptation, OwnModels
-from dopafed_common.results.pages.own_models import adaptation_page, adaptation_summary, as_table, by_hospital
-from dopafed_common.results.pages.report import report
+from dopafed_common.results.pages.own_models import adaptation_page, adaptation_summary, by_hospital
+from dopafed_common.results.pages.report import files_for_a_paper, report
 from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import summary
+from dopafed_common.results.tables import as_table
 from dopafed_common.schema import Document
 from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
@@ -76,7 +77,7 @@ def _read_product(path: Path) -> bytes:
 def read_classifiers(folder: Path) -> dict[str, bytes]:
     """The model and the student of a finished run, as far as its result says that it has them."""
     result = read_result(folder)
-    names = [MODEL] * result.has_completed("training") + [STUDENT] * bool(result.student.network)
+    names = [MODEL] * result.has_model + [STUDENT] * bool(result.student.network)
     for name in names:
         if not (folder / name).exists():
             raise UserError(f"{folder / name} is missing. {RESTORE_MODEL}")
@@ -89,6 +90,17 @@ def report_of(folder: Path) -> str:
         return adaptation_page(adaptation)
     result, own, own_models = read_result(folder), _if_there(OwnReleases, folder / RELEASES), read_own_models(folder)
     return report(read_study(folder, result.digest), result, read_pictures(folder), own, own_models=own_models)
+
+
+def write_for_a_paper(folder: Path, out: Path) -> list[str]:
+    """Returns the files' names."""
+    result = read_result(folder)
+    found = files_for_a_paper(read_study(folder, result.digest), result)
+    if taken := [name for name in found if (out / name).exists()]:
+        raise UserError(f"{out / taken[0]} already exists. Choose another folder.")
+    for name, text in found.items():  # Excel needs the mark to read UTF-8.
+        write_whole(out / name, text.encode("utf-8-sig" if name.endswith(".csv") else "utf-8"))
+    return list(found)
 
 
 def write_adaptation(folder: Path, adaptation: Adaptation, model: bytes) -> None:
@@ -162,4 +174,4 @@ def closing_words(folder: Path) -> str:
     if own_models := read_own_models(folder):
         caption, rows = by_hospital(own_models)
         own = "\n".join([f"{caption}. This is not private.", *as_table(rows), "", ""])
-    return f"{summary(read_result(folder))}\n\n{own}The {kept}, {RESULT} and {REPORT} are in {folder}"
+    return f"{summary(read_result(folder))}\n\n{own}{f'The {kept}, ' * bool(kept)}{RESULT} and {REPORT} are in {folder}"

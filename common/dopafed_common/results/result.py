@@ -1,20 +1,28 @@
 """result.json."""
 
+import platform
+from importlib import metadata
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from dopafed_common.results.releases import Stretch
+from dopafed_common.results.survey import Survey
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
+from dopafed_common.stages.design import Validation
 from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
+from dopafed_common.tasks.readings import ExactReadings
 from dopafed_common.tasks.table import NamesTask
 
 TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_if=absent)]
 """What became of the server's test set after the study began. One that cannot be read counts as missing."""
 Evaluated = Annotated[AnyPrivateScores | None, Field(exclude_if=absent)]
+Versions = Annotated[dict[Name, Text], Field(max_length=50, exclude_if=unset)]
+"""Of the server's software."""
+_NAMED = "dopafed", "torch", "opacus", "flwr", "dp-accounting", "transformers"
 
 
 class Span(Stretch):
@@ -45,6 +53,8 @@ class Outcome(Document):
     evaluation: Evaluated = None
     student: Annotated[Student | None, Field(exclude_if=absent)] = None
     test_set: TestSetProblem = None
+    survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
+    versions: Versions = Field(default={})
 
     def in_format_1(self) -> "Outcome":
         """For a node that knows only results of format 1, and refuses keys that it does not know."""
@@ -52,10 +62,14 @@ class Outcome(Document):
         older: dict[str, Any] = {
             "history": history,
             "test_set": None,
+            "versions": {},
+            "test": _without_readings(self.test),
             "evaluation": _without_intervals(self.evaluation),
         }
         if student := self.student:
-            older["student"] = student.model_copy(update={"evaluation": _without_intervals(student.evaluation)})
+            older["student"] = student.model_copy(
+                update={"evaluation": _without_intervals(student.evaluation), "test": _without_readings(student.test)}
+            )
         return self.model_copy(update=older)
 
     def without_charts(self) -> "Outcome":
@@ -63,6 +77,19 @@ class Outcome(Document):
         charts = {"test": {"confusion", "recall_interval", "roc"}, "evaluation": {"roc"}}
         left_out: dict[str, Any] = {**charts, "student": charts}
         return Outcome.model_validate(self.model_dump(exclude=left_out))
+
+
+def _without_readings(scores: AnyScores | None) -> AnyScores | None:
+    if scores is None:
+        return None
+    plain = scores.model_dump(exclude={"by", *ExactReadings.model_fields})
+    return scores.model_validate(
+        plain | {"images": round(scores.patients or 0) if scores.images is None else scores.images}
+    )
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: metadata.version(name) for name in _NAMED}}
 
 
 def _without_intervals(scores: AnyPrivateScores | None) -> AnyPrivateScores | None:
@@ -87,7 +114,7 @@ class _Opening(Document):
     """The keys that are written before the task's."""
 
     format: Literal[1, 2] = 1
-    """2 if it has `answered`, `test_set`, `start_from`, an `interval`, exams, or a task without classes."""
+    """2 if it has any key that a result of format 1 lacks, such as `versions`."""
     study: Name
     digest: Hex32
     model: Text
@@ -102,8 +129,17 @@ class Result(NamesTask, _Opening):
     evaluation: Evaluated = None
     student: Student = Student()
     test_set: TestSetProblem = None
+    survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
+    validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
+    was_changed: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the model got its thresholds or its calibration after it was scored."""
+    versions: Versions = Field(default={})
     history: list[Span]
     seconds: Annotated[Seconds | None, Field(exclude_if=absent)] = None
+
+    @property
+    def has_model(self) -> bool:
+        return self.validation is not None or self.has_completed("training")
 
     def has_completed(self, stage: StageName) -> bool:
         """Whether any round of the stage gave a sum."""
@@ -119,10 +155,14 @@ def result_of(study: Study, outcome: Outcome) -> Result:
 
     done, lost = count(lost=False), count(lost=True)
     return Result(
-        format=1 if outcome == outcome.in_format_1() and not terms.start_from and terms.model.study_format < 5 else 2,
+        format=1
+        if outcome == outcome.in_format_1()
+        and not (terms.start_from or terms.surveys or terms.validation)
+        and terms.model.study_format < 5
+        else 2,
         study=terms.name,
         digest=study.digest,
-        model=terms.model.title,
+        model=terms.model.title if terms.design.classifiers else "a survey",
         hospitals=len(terms.hospitals),
         classes=terms.classes,
         **terms.model.task.spelling,
@@ -132,5 +172,8 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         evaluation=outcome.evaluation,
         student=outcome.student or Student(),
         test_set=outcome.test_set,
+        survey=outcome.survey,
+        validation=terms.validation,
+        versions=outcome.versions,
         history=outcome.history,
     )

@@ -4,9 +4,11 @@ from dopafed_common.results import figures
 from dopafed_common.results.participation import participation
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
+from dopafed_common.results.tables import as_table, tables_of
 from dopafed_common.study.guarantee import in_words
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
 from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
+from dopafed_common.tasks.subgroups import figures_of
 
 
 def summary(result: Result, own: OwnReleases | None = None) -> str:
@@ -19,7 +21,13 @@ def summary(result: Result, own: OwnReleases | None = None) -> str:
         *([words] if (words := words_on_test_set(result)) else []),
         "",
     ]
-    if result.has_completed("training"):
+    if result.survey:
+        lines += [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%.", ""]
+    if words := words_on_validation(result):
+        lines += [words]
+    if words := words_on_decision(result):
+        lines += [words]
+    if result.has_model:
         lines += [*_all_scores(result, result.test, result.evaluation), ""]
     if student.network:
         lines += [f"Student: {student.network}, distilled on {student.images} public images"]
@@ -53,10 +61,25 @@ def words_on_test_set(result: Result) -> str | None:
     return None
 
 
+def words_on_validation(result: Result) -> str | None:
+    if not result.validation:
+        return None
+    if both := result.validation.trained_at:
+        return f"This study trained nothing. {', '.join(both)} also trained the model, so its scores lean high."
+    return "This study trained nothing. None of its hospitals was in the study that trained the model."
+
+
+def words_on_decision(result: Result) -> str | None:
+    if result.was_changed:
+        return f"This model was changed after it was scored: {result.task.facts(result.classes)['Decision']}."
+    return None
+
+
 def _all_scores(result: Result, test: AnyScores | None, evaluation: AnyPrivateScores | None) -> list[str]:
     lines = _scores(test) if test and test.source != HELD_OUT else []
     if evaluation:
-        lines += _private_scores(evaluation, result.privacy.unit)
+        lines += _private_scores(evaluation, result.privacy.unit, "held out " * (not result.validation))
+        lines += _tables(evaluation, result.privacy.unit)
     return lines or ["Not scored: the server had no test images, and no evaluation at the hospitals was completed."]
 
 
@@ -68,10 +91,19 @@ def _scores(scores: AnyScores) -> list[str]:
 
 def in_lines(title: str, scores: AnyScores) -> list[str]:
     if isinstance(scores, Figures):
-        return _figures(title, scores)
+        return _figures(title, scores) + _tables(scores)
     recalls = {f"Recall, {name}": recall_words(scores, name) for name in scores.recall}
     areas = {f"AUC, {name}": _area(value) for name, value in (scores.auc_by_finding or {}).items()}
-    return _table(title, headline(scores) | areas | recalls)
+    return _table(title, headline(scores) | areas | recalls) + _tables(scores)
+
+
+def _tables(scores: AnyScores | AnyPrivateScores, unit: str = "") -> list[str]:
+    """Operating points are many, so they are left to the report unless the labels are yes and no."""
+    tables = tables_of(scores, unit)
+    shown = [caption for caption in tables if caption.startswith("By ") or len(scores.clinical) <= 2]
+    return [
+        line for caption in shown for line in ("", f"  {caption}", *(f"  {row}" for row in as_table(tables[caption])))
+    ]
 
 
 def recall_words(scores: Scores, name: str) -> str:
@@ -80,11 +112,12 @@ def recall_words(scores: Scores, name: str) -> str:
 
 
 def headline(scores: Scores) -> dict[str, str]:
+    known = {key: figures.in_words(key, one) for key, one in figures_of(scores).items()}
     return {
-        "Accuracy": _percent(scores.accuracy),
-        "Balanced accuracy": _percent(scores.balanced_accuracy),
+        "Accuracy": known.get("accuracy") or _percent(scores.accuracy),
+        "Balanced accuracy": known.get("balanced_accuracy") or _percent(scores.balanced_accuracy),
         **({} if scores.kappa is None else {"Quadratic kappa": f"{scores.kappa:.3f}"}),
-        "AUC": _area(scores.auc),
+        "AUC": known.get("auc") or _area(scores.auc),
     }
 
 
@@ -111,7 +144,7 @@ def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
 
 
 def words_on_intervals(scores: PrivateScores) -> str:
-    if scores == scores.without_intervals():
+    if not figures_of(scores) and scores == scores.without_intervals():
         return "The intervals are at 95%. They allow for the noise, and not for the chance of who was held out."
     noise = (
         f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."
@@ -129,8 +162,8 @@ def _area(value: float | None) -> str:
     return "needs images with and without" if value is None else f"{value:.3f}"
 
 
-def _private_scores(scores: AnyPrivateScores, unit: str) -> list[str]:
-    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals"
+def _private_scores(scores: AnyPrivateScores, unit: str, whom: str) -> list[str]:
+    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s {whom}at the hospitals"
     if isinstance(scores, PrivateFigures):
         return _figures(title, scores)
     areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}

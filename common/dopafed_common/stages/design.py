@@ -1,15 +1,16 @@
 """What a study learns, and the parts of a study that say so. The stages follow from it."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dopafed_common.data.groups import group_names
 from dopafed_common.models.spec import ModelSpec, NetworkSpec, PixelsSpec, StudentSpec
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Hex32, absent, unset
+from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.settings import (
     Epochs,
     HeldOut,
@@ -23,6 +24,7 @@ from dopafed_common.stages.settings import (
     Threshold,
     Views,
 )
+from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import Balance, Task
 
@@ -102,11 +104,21 @@ def pool_hash(content_hashes: Iterable[str]) -> str:
     return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
 
 
-class Evaluation(Document):
+class Evaluation(Asked):
     held_out: HeldOut
     """The chance that a patient is held out, where the data has no splits."""
     parallel: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether it is accounted beside the other stages. In a study of format 4 or less, it is added to them."""
+    by: Annotated[Text | None, Field(exclude_if=absent)] = None
+    """The column whose groups are each scored."""
+
+
+class Validation(Document):
+    """A finished model, which the study scores and does not train."""
+
+    sha256: Hex32
+    trained_at: Annotated[list[Name], Field(max_length=500)]
+    """Those of this study's hospitals that the model's own study had too, by the server's word."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +135,9 @@ class Design:
     evaluation: Evaluation | None = None
     is_continued: bool = False
     """Whether training begins from an earlier study's model, whose fixed layers it keeps."""
+    columns: Mapping[str, Sequence[str] | Sequence[float]] = field(default_factory=dict)
+    surveys: bool = False
+    validation: Validation | None = None
 
     @property
     def task(self) -> Task:
@@ -131,7 +146,15 @@ class Design:
     @property
     def classifiers(self) -> list[NetworkSpec]:
         """The model and then the student, as far as the study makes them."""
-        return [*([self.model] if self.trains else []), *([self.distillation.student] if self.distillation else [])]
+        return [
+            *([self.model] if self.trains or self.validation else []),
+            *([self.distillation.student] if self.distillation else []),
+        ]
+
+    @property
+    def groups(self) -> list[str]:
+        """Those that are each scored. Without a column to score by, everyone is in one."""
+        return group_names(self.columns[by]) if self.evaluation and (by := self.evaluation.by) else [""]
 
     @property
     def tally(self) -> Tally:

@@ -8,6 +8,7 @@ from dopafed_common.models.spec import Grid, PixelImageSize
 from dopafed_common.models.student_kinds import STUDENTS
 from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate
 from dopafed_common.schema import Document, Text, absent, one_of
+from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.task import Balance
 
 LEAST_POOL = 10
@@ -67,10 +68,14 @@ class DistillationPlan(Document):
         return self
 
 
-class EvaluationPlan(Document):
+class EvaluationPlan(Asked):
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
     """Of a held-out patient's budget, which takes nothing from training. 0 turns evaluation off."""
     held_out: HeldOut = 0.2
+    by: Annotated[Text | None, Field(exclude_if=absent)] = None
+    """A column, whose groups are each scored."""
+    validate_model: Annotated[Text | None, Field(alias="validate", exclude_if=absent)] = None
+    """The folder of a finished run, whose model is scored on all patients. The path stays on the server."""
 
     @model_validator(mode="after")
     def _share_is_of_use(self) -> Self:
@@ -79,7 +84,19 @@ class EvaluationPlan(Document):
         return self
 
 
+class SurveyPlan(Document):
+    share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """Of what the later stages leave. With 1, the study only counts."""
+
+    @model_validator(mode="after")
+    def _leaves_enough(self) -> Self:
+        if 0.5 < self.share < 1:
+            raise ValueError("share should be at most 0.5 to leave training enough, or 1 for no training")
+        return self
+
+
 class StageSettings(NamedTuple):
     training: TrainingPlan
     distillation: DistillationPlan
     evaluation: EvaluationPlan
+    survey: SurveyPlan = SurveyPlan()

@@ -8,13 +8,14 @@ from dopafed_common.stages.design import Design
 from dopafed_common.stages.evaluation import EvaluationStage
 from dopafed_common.stages.kind import StageKind
 from dopafed_common.stages.statistics import StatisticsStage
+from dopafed_common.stages.survey import SurveyStage
 from dopafed_common.stages.training import TrainingStage
 from dopafed_common.stages.voting import VotingStage
 from dopafed_common.tasks.task import Task
 
-STATISTICS = StatisticsStage()
+SURVEY, STATISTICS = SurveyStage(), StatisticsStage()
 STAGES: dict[str, StageKind] = {
-    kind.name: kind for kind in (STATISTICS, TrainingStage(), VotingStage(), EvaluationStage())
+    kind.name: kind for kind in (SURVEY, STATISTICS, TrainingStage(), VotingStage(), EvaluationStage())
 }
 
 StageName = Annotated[str, one_of(STAGES)]

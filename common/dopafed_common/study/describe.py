@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from dopafed_common.data.groups import group_names
 from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES, BackbonePin
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Neighbours, Stage
@@ -21,6 +22,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
         found["DICOM series"] = model.series.words
     if window := model.ct_window:
         found["CT window"] = f"centre {window.centre:g}, width {window.width:g}"
+    found |= {f"Column {name}": ", ".join(group_names(column)) for name, column in terms.columns.items()}
     for stage in terms.stages:
         own = STAGES[stage.name].facts(design, stage.rounds / (stage.noise_multiplier * mu) ** 2)
         if own and stage.name in missed:

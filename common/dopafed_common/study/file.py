@@ -89,6 +89,19 @@ name = "{backbone}"
 # Its part of those patients' budget. They train nothing, so it takes nothing from training. 0 turns it off.
 # share = 1.0
 # held_out = 0.2
+# Score each group of one of the columns below.
+# by = "sex"
+# Train nothing, and score this finished run's model on all patients instead.
+# validate = "runs/first"
+
+# To count patients by class and by the columns below. With a share of 1.0, nothing is trained.
+# [survey]
+# share = 1.0
+
+# The values of each column, or the edges of its bins. Each hospital must have offered the column.
+# [columns]
+# sex = ["female", "male"]
+# age = [40, 60, 80]
 
 [data]
 # The server's own images, relative to this file. The privacy guarantee does not cover them.
@@ -145,6 +158,7 @@ def read_plan(path: Path) -> Plan:
             "data.test": beside(plan.data.test),
             "model.checkpoint": beside(plan.model.checkpoint),
             "training.start_from": beside(plan.training.start_from),
+            "evaluation.validate": beside(plan.validates),
             "model.name": backbone if backbone and os.path.isdir(backbone) else None,
         }
     )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dopafed_common.data.groups import Columns
 from dopafed_common.data.per import EXAM, Per
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
@@ -13,7 +14,7 @@ from dopafed_common.models.plan import ModelPlan
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Name, Text, absent, unset
-from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, StageSettings, TrainingPlan
+from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
 from dopafed_common.stages.table import require_compatible
 from dopafed_common.tasks.classes import Classes, distinct
 from dopafed_common.tasks.table import NamesTask
@@ -83,6 +84,8 @@ class Plan(NamesTask, _Opening):
     distillation: Annotated[DistillationPlan | None, Field(exclude_if=absent)] = None
     evaluation: Annotated[EvaluationPlan | None, Field(exclude_if=absent)] = None
     """None is the default in a deployment, and off in a simulation."""
+    survey: Annotated[SurveyPlan | None, Field(exclude_if=absent)] = None
+    columns: Annotated[Columns, Field(exclude_if=unset)] = Field(default={})
     data: DataPlan = DataPlan()
 
     @property
@@ -99,7 +102,20 @@ class Plan(NamesTask, _Opening):
 
     @property
     def trains(self) -> bool:
-        return self.distillation is None or self.distillation.share < 1
+        return self.learns and (self.distillation is None or self.distillation.share < 1)
+
+    @property
+    def validates(self) -> str | None:
+        return self.evaluation.validate_model if self.evaluation else None
+
+    @property
+    def only_surveys(self) -> bool:
+        return self.survey is not None and self.survey.share == 1
+
+    @property
+    def learns(self) -> bool:
+        """Whether it makes a model or a student."""
+        return not (self.validates or self.only_surveys)
 
     @property
     def layers(self) -> Layers:
@@ -113,12 +129,21 @@ class Plan(NamesTask, _Opening):
     @property
     def stage_settings(self) -> StageSettings:
         return StageSettings(
-            self.training, self.distillation or DistillationPlan(), self.evaluation or EvaluationPlan()
+            self.training,
+            self.distillation or DistillationPlan(),
+            self.evaluation or EvaluationPlan(),
+            self.survey or SurveyPlan(),
         )
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
         training = self.training
+        if not self.learns and (self.distillation or training.model_copy(update={"seed": 0}) != TrainingPlan()):
+            raise ValueError("a survey or a validation trains nothing; remove [training] and [distillation]")
+        if self.survey and self.validates:
+            raise ValueError("a validation has the whole budget; run the survey as a study of its own")
+        if self.evaluation and self.evaluation.by and (self.only_surveys or not self.evaluation.share):
+            raise ValueError("evaluation.by: the study scores nothing at the hospitals; remove it")
         require_compatible(
             self.task,
             self.model.family,

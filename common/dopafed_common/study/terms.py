@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dopafed_common.data.groups import Columns
 from dopafed_common.data.per import EXAM
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Neighbours, Stage, Unit
 from dopafed_common.schema import Document, Hex32, Name, absent, unset
-from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation, Optimiser
+from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation, Optimiser, Validation
 from dopafed_common.stages.table import STAGES, require_compatible, stages_of
 from dopafed_common.study import plan
 from dopafed_common.tasks.classes import Classes
@@ -50,13 +51,17 @@ class Terms(Document):
     augmentation: Annotated[Augmentation | None, Field(exclude_if=absent)] = None
     start_from: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
     """The SHA-256 of the earlier study's model file that training begins from."""
+    columns: Annotated[Columns, Field(exclude_if=unset)] = Field(default={})
+    surveys: Annotated[bool, Field(exclude_if=unset)] = False
+    validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
 
     @property
     def trains(self) -> bool:
-        return self.distillation is None or any(stage.name == "training" for stage in self.stages)
+        is_all_it_can_do = not (self.distillation or self.surveys or self.validation)
+        return is_all_it_can_do or any(stage.name == "training" for stage in self.stages)
 
     @property
     def design(self) -> Design:
@@ -71,12 +76,15 @@ class Terms(Document):
             distillation=self.distillation,
             evaluation=self.evaluation,
             is_continued=self.start_from is not None,
+            columns=self.columns,
+            surveys=self.surveys,
+            validation=self.validation,
         )
 
     @property
     def sides(self) -> tuple[list[Stage], list[Stage]]:
         """The stages that are accounted one after another, and those that are accounted beside them."""
-        is_parallel = self.evaluation is not None and self.evaluation.parallel
+        is_parallel = self.evaluation is not None and self.evaluation.parallel and not self.validation
         held_out = [stage for stage in self.stages if is_parallel and STAGES[stage.name].reads_held_out]
         return [stage for stage in self.stages if stage not in held_out], held_out
 
@@ -91,6 +99,14 @@ class Terms(Document):
             raise ValueError("hospitals: two have the same identity key")
         if not self.privacy.colluders < self.privacy.min_hospitals <= len(self.hospitals):
             raise ValueError("privacy.min_hospitals: should be more than colluders, and at most the hospitals")
+        if self.evaluation and self.evaluation.by not in (None, *self.columns):
+            raise ValueError(f"evaluation.by: declare the values of {self.evaluation.by} under [columns]")
+        if unused := [
+            name for name in self.columns if not (self.surveys or (self.evaluation and self.evaluation.by == name))
+        ]:
+            raise ValueError(f"columns: nothing uses {unused[0]}; add [survey] or evaluation.by, or remove it")
+        if self.validation and [stage.name for stage in self.stages] != ["evaluation"]:
+            raise ValueError("validation: its only stage should be the evaluation")
         design = self.design
         expected = [(kind.name, kind.dimension(design)) for kind in stages_of(design)]
         if [(stage.name, stage.dimension) for stage in self.stages] != expected:
@@ -111,7 +127,7 @@ class Terms(Document):
             raise ValueError(problem)
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
-        if self.model.balanced != bool(self.optimiser.balance):
+        if self.model.balanced != bool(self.optimiser.balance) and not self.validation:
             raise ValueError("optimiser.balance: should be set for a balanced model, and only then")
         require_compatible(
             self.model.task,
@@ -136,7 +152,9 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
-    if terms.get("start_from") or (terms.get("evaluation") and terms["evaluation"].parallel):
+    if any(map(terms.get, ("start_from", "columns", "surveys", "validation"))) or (
+        terms.get("evaluation") and terms["evaluation"].parallel
+    ):
         return 5
     if terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
         return 4

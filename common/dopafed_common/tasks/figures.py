@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from dopafed_common.data.per import IMAGE, PerName
-from dopafed_common.schema import Document, Text, absent, unset
+from dopafed_common.schema import Text, absent, unset
+from dopafed_common.tasks.readings import ExactReadings, Figure, Readings
 from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
 
 
@@ -42,9 +43,8 @@ Plot = Annotated[
 """For groups of examples: the mean true value, the mean prediction and, if they are known, its deciles 1 and 9."""
 
 
-class Figures(Document):
+class Figures(ExactReadings):
     source: Text
-    images: int
     per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     dice: Exact = None
     iou: Exact = None
@@ -56,20 +56,13 @@ class Figures(Document):
     constant_guess: Annotated[dict[MeasureKey, float], Field(exclude_if=unset)] = Field(default={})
     by_structure: Annotated[dict[Text, dict[MeasureKey, float]], Field(exclude_if=unset)] = Field(default={})
     plot: Plot = Field(default=[])
-
-
-class Figure(Document):
-    """Like an `Estimate`, on any scale."""
-
-    value: float
-    margin: Annotated[float, Field(ge=0)]
-    interval: Annotated[list[float], Field(min_length=2, max_length=2)]
+    by: Annotated[dict[Text, dict[Text, "Figures"]], Field(exclude_if=unset)] = Field(default={})
 
 
 Noisy = Annotated[Figure | None, Field(exclude_if=absent)]
 
 
-class PrivateFigures(Document):
+class PrivateFigures(Readings):
     """On the hospitals' held-out patients, who each count once. A score that the noise drowns is absent."""
 
     patients: float
@@ -83,6 +76,7 @@ class PrivateFigures(Document):
     constant_guess: Annotated[dict[MeasureKey, Figure], Field(exclude_if=unset)] = Field(default={})
     by_structure: Annotated[dict[Text, dict[MeasureKey, Figure]], Field(exclude_if=unset)] = Field(default={})
     plot: Plot = Field(default=[])
+    by: Annotated[dict[Text, dict[Text, "PrivateFigures"]], Field(exclude_if=unset)] = Field(default={})
 
     def without_intervals(self) -> "PrivateFigures":
         """No result of format 1 has these."""
@@ -93,7 +87,17 @@ class PrivateFigures(Document):
         values: dict[str, Any] = {key: one.value for key, one in self if isinstance(one, Figure)}
         if not values:
             return None
-        return Figures(source=HELD_OUT, images=round(self.patients), measured_in=self.measured_in, **values)
+        intervals, margins = (
+            {key: getattr(getattr(self, key), part) for key in values} for part in ("interval", "margin")
+        )
+        return Figures(
+            source=HELD_OUT,
+            patients=self.patients,
+            measured_in=self.measured_in,
+            intervals=intervals,
+            margins=margins,
+            **values,
+        )
 
 
 AnyScores = Scores | Figures

@@ -65,10 +65,13 @@ class MultiLabel(OfClasses):
         return np.where(target == UNKNOWN, np.nan, target)
 
     def probabilities(self, logits: "Tensor") -> "Tensor":
-        return logits.sigmoid()
+        return self.recalibrated(logits).sigmoid()
 
     def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
-        return probabilities >= 0.5
+        return probabilities >= np.array([one or 0.5 for one in self.thresholds or [None]], np.float32)
+
+    def named(self, probabilities: "Tensor") -> "Tensor":
+        return probabilities >= probabilities.new_tensor([one or 0.5 for one in self.thresholds or [None]])
 
     def guess(self, prior: NDArray[np.floating] | None, classes: int) -> NDArray[np.float32]:
         return super().guess(prior, classes) if prior is None else expit(prior)
@@ -94,7 +97,7 @@ class MultiLabel(OfClasses):
         return {PRIOR: np.zeros_like(shares)}
 
     def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> ConfusionTally:
-        return _FindingTally(classes, classifiers)  # Its tables are too small to gain from a count of the answers.
+        return _FindingTally(classes, classifiers, moves_edges=counts_answers)  # Its small tables count no answers.
 
     def score(
         self,

@@ -1,10 +1,12 @@
 """What the tasks share whose labels are the names of classes."""
 
+import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +21,49 @@ from dopafed_common.tasks.confusion import ConfusionTally
 from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes, Task
 from dopafed_common.tasks.weighted import Weighted
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DECISION = "thresholds", "calibration"
+
 
 class OfClasses(Task):
     measures = "accuracy", "balanced_accuracy", "auc"
 
+    thresholds: Sequence[float | None] | None = None
+    """For each class, the probability from which a model names it, if one has been chosen."""
+    calibration: Sequence[Sequence[float]] | None = None
+    """For each class, a slope and an intercept for its log-odds."""
+
+    def declared(self, keys: Mapping[str, Any]) -> Task:
+        super().declared({key: value for key, value in keys.items() if key not in DECISION})
+        if not keys:
+            return self
+        vars(own := copy.copy(self)).update(keys, spelling={**self.spelling, **keys})
+        return own
+
     def problem(self, classes: Sequence[str]) -> str | None:
+        if any(own and len(own) != len(classes) for own in (self.thresholds, self.calibration)):
+            return "thresholds and calibration: should have an item for each class"
         return "classes: should have at least 2 items" if len(classes) < 2 else None
+
+    def facts(self, classes: Sequence[str]) -> dict[str, str]:
+        limits = [f"{name} from {one:.4g}" for name, one in zip(classes, self.thresholds or (), strict=False) if one]
+        words = limits + ["the probabilities are recalibrated"] * bool(self.calibration)
+        return super().facts(classes) | ({"Decision": "; ".join(words)} if words else {})
+
+    def recalibrated(self, log_odds: "Tensor") -> "Tensor":
+        if not self.calibration:
+            return log_odds
+        slopes, intercepts = log_odds.new_tensor(self.calibration).T
+        return slopes * log_odds + intercepts
+
+    @abstractmethod
+    def named(self, probabilities: "Tensor") -> "Tensor":
+        """`decide`, as the last layer of an export."""
+
+    def tally_for(self, tally: ConfusionTally, fixed: Buffers) -> ConfusionTally:
+        return replace(tally, guess=tuple(self.guess(fixed.get(PRIOR), tally.classes).tolist()))
 
     def survey(
         self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize
+from scipy import optimize, special
 
 from dopafed_common.tasks.measures import curve, quadratic_kappa
 from dopafed_common.tasks.scores import Estimate, KappaEstimate
@@ -67,8 +67,8 @@ def _share(value: float, noise: Counts, count: float) -> Share:
     return Share(value, reach(noise), reach(noise + _CANDIDATES * (1 - _CANDIDATES) / count))
 
 
-def area_of(without: Counts, having: Counts, noise: float) -> Share | None:
-    """The chance that a patient with the class scores above one without. The same bin counts half.
+def area_of(without: Counts, having: Counts, noise: float, is_smooth: bool = False) -> Share | None:
+    """The chance that a patient with the class scores above one without. Unless `is_smooth`, the same bin counts half.
 
     The sampling variance of that chance is taken as that of a share among so many patients that it is right for a
     classifier which only guesses (Mann and Whitney). For a better one, that errs on the wide side.
@@ -82,9 +82,25 @@ def area_of(without: Counts, having: Counts, noise: float) -> Share | None:
     variance = sum(
         ((worth - value) ** 2).sum() / counts.sum() ** 2 for worth, counts in ((below, having), (above, without))
     )
+    value = _smooth_area(without, having) if is_smooth else value
     return _share(
         value, np.full_like(_CANDIDATES, variance * noise**2), float(3 * pairs / (without.sum() + having.sum() + 1))
     )
+
+
+def _smooth_area(without: Counts, having: Counts) -> float:
+    """Within a bin, the curve is taken as that of two normal scores: straight on the scale of their quantiles."""
+    x, y = (np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having))
+    across, up = (special.ndtri(one.clip(1e-9, 1 - 1e-9)) for one in (x, y))
+    is_inside = (np.maximum(x, y) > 1e-9) & (np.minimum(x, y) < 1 - 1e-9)
+    if not is_inside.any():
+        return 0.5
+    first, last = np.flatnonzero(is_inside)[[0, -1]]
+    places = special.ndtri(x[:-1, None] + np.diff(x)[:, None] * (np.arange(16) + 0.5) / 16).clip(-6, 6)
+    slopes = np.diff(up) / np.diff(across).clip(1e-9)
+    lines = up[:-1, None] + slopes[:, None] * (places - across[:-1, None])
+    lines[:first], lines[last:] = up[first] + places[:first] - across[first], up[last] + places[last:] - across[last]
+    return float(np.clip(np.diff(x) @ special.ndtr(lines).clip(y[:-1, None], y[1:, None]).mean(axis=1), 0, 1))
 
 
 def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False) -> Estimate | None:

@@ -143,6 +143,13 @@ class Regression(Task):
     ) -> tuple[Sequence[str], list[list[str]]]:
         return ["label"], [[f"{value:.17e}"] for value in _values(records)]
 
+    def surveyed(self, classes: Sequence[str]) -> Sequence[str]:
+        edges = self._low + self._span * np.linspace(0, 1, _PLOTTED + 1)
+        return [f"{classes[0][:400]} {low:.10g} to {high:.10g}" for low, high in itertools.pairwise(edges)]
+
+    def survey_row(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return np.eye(_PLOTTED)[min((int(target) + 1) * _PLOTTED // _STEPS, _PLOTTED - 1)]
+
     def wanted(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
         return np.full(classes, _inside(np.clip(np.sum(target) / _STEPS, 0, 1)))
 

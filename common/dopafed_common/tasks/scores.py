@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from dopafed_common.data.per import IMAGE, PerName
-from dopafed_common.schema import Document, Text, absent
+from dopafed_common.schema import Document, Text, absent, unset
+from dopafed_common.tasks.readings import ExactReadings, Readings, ScoreBins
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Curves = Annotated[
@@ -16,10 +17,8 @@ Kappa = Annotated[float, Field(ge=-1, le=1)]
 HELD_OUT = "the hospitals' held-out patients, with noise"
 
 
-class Scores(Document):
+class Scores(ExactReadings):
     source: Text
-    images: int
-    """How many examples were scored."""
     per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     accuracy: Fraction
     balanced_accuracy: Fraction | None
@@ -39,6 +38,7 @@ class Scores(Document):
     ] = None
     """Wilson's, at 95%, as if each image were drawn on its own."""
     roc: Curves = None
+    by: Annotated[dict[Text, dict[Text, "Scores"]], Field(exclude_if=unset)] = Field(default={})
 
 
 class Estimate(Document):
@@ -55,7 +55,7 @@ class KappaEstimate(Document):
     interval: Annotated[list[Kappa] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
 
 
-class PrivateScores(Document):
+class PrivateScores(Readings):
     """Scores on the hospitals' held-out patients, who each count once. None where the noise drowns a score."""
 
     patients: float
@@ -70,21 +70,29 @@ class PrivateScores(Document):
     auc_by_finding: Annotated[dict[Text, Estimate | None] | None, Field(exclude_if=absent)] = None
     kappa: Annotated[KappaEstimate | None, Field(exclude_if=absent)] = None
     roc: Curves = None
+    bins: Annotated[dict[Text, ScoreBins], Field(exclude_if=unset)] = Field(default={})
+    by: Annotated[dict[Text, dict[Text, "PrivateScores"]], Field(exclude_if=unset)] = Field(default={})
 
     def without_intervals(self) -> "PrivateScores":
         """As a result of format 1 has them."""
         each = {"interval": True}
         left_out: dict[str, Any] = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "kappa"), each)
         left_out |= {name: {"__all__": each} for name in ("recall", "auc_by_finding")}
+        left_out |= dict.fromkeys(("bins", "by", *Readings.model_fields), True)
         return PrivateScores.model_validate(self.model_dump(exclude=left_out))
 
     def plainly(self) -> Scores | None:
         """In the form of a test set's scores, if enough is known."""
         if self.accuracy is None:
             return None
+        estimates = {name: one for name, one in self if isinstance(one, Estimate | KappaEstimate)}
+        for key in ("recall", "auc_by_finding"):
+            estimates |= {f"{key}.{name}"[:500]: one for name, one in (getattr(self, key) or {}).items() if one}
         return Scores(
             source=HELD_OUT,
-            images=round(self.patients),
+            patients=self.patients,
+            intervals={name: one.interval for name, one in estimates.items() if one.interval},
+            margins={name: one.margin for name, one in estimates.items()},
             accuracy=self.accuracy.value,
             balanced_accuracy=self.balanced_accuracy.value if self.balanced_accuracy else None,
             auc=self.auc.value if self.auc else None,

@@ -119,6 +119,12 @@ class Segmentation(Task):
         width = max(map(len, rows), default=1)
         return [f"mask {number}" for number in range(width)], [row + [""] * (width - len(row)) for row in rows]
 
+    def surveyed(self, classes: Sequence[str]) -> Sequence[str]:
+        return ()
+
+    def survey_row(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return np.zeros(0)
+
     def wanted(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
         return np.full(classes, np.nan)
 

@@ -1,6 +1,6 @@
 """Each image has exactly one of the classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -60,10 +60,27 @@ class SingleLabel(OfClasses):
         return (np.arange(classes) == target).astype(np.float64)
 
     def probabilities(self, logits: "Tensor") -> "Tensor":
-        return logits.softmax(1)
+        if not self.calibration:
+            return logits.softmax(1)
+        each = self.recalibrated(logits.softmax(1).clamp(1e-7, 1 - 1e-7).logit()).sigmoid()
+        return each / each.sum(dim=1, keepdim=True)
 
     def decide(self, probabilities: NDArray[np.float32]) -> NDArray[np.bool_]:
-        return np.eye(probabilities.shape[1], dtype=bool)[probabilities.argmax(axis=1)]
+        return np.eye(probabilities.shape[1], dtype=bool)[self.ranking(probabilities, np.float32).argmax(axis=1)]
+
+    def ranking(self, probabilities: Any, array: Callable[..., Any]) -> Any:
+        """A class with a threshold comes before the others from there on, and after them below it."""
+        if not self.thresholds:
+            return probabilities
+        limits, has = (
+            array([one or 0.0 for one in self.thresholds]),
+            array([1.0 * bool(one) for one in self.thresholds]),
+        )
+        return probabilities + has * (4 * (probabilities >= limits) - 2)
+
+    def named(self, probabilities: "Tensor") -> "Tensor":
+        ranks = self.ranking(probabilities, probabilities.new_tensor)
+        return ranks == ranks.amax(dim=1, keepdim=True)
 
     def counts(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
         return self.wanted(target, classes)
@@ -84,7 +101,7 @@ class SingleLabel(OfClasses):
         return {PRIOR: ((balance == "weights") - _SHIFT) * np.log(shares)}
 
     def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> ConfusionTally:
-        return _ClassTally(classes, classifiers, counts_answers)
+        return _ClassTally(classes, classifiers, counts_answers, moves_edges=counts_answers)
 
     def score(
         self,

@@ -8,6 +8,7 @@ from dopafed_common.data.outlines.structures import MaskValues
 from dopafed_common.data.records import Listing
 from dopafed_common.schema import Document, Text, absent, unset
 from dopafed_common.tasks.findings import MultiLabel
+from dopafed_common.tasks.of_classes import DECISION
 from dopafed_common.tasks.regression import Regression
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.single_label import SingleLabel
@@ -16,6 +17,8 @@ from dopafed_common.tasks.task import Task
 SINGLE_LABEL, FINDINGS = SingleLabel(), MultiLabel()
 TASKS: list[Task] = [SINGLE_LABEL, FINDINGS, Regression(), Segmentation()]
 _CLASSIFICATION = "classification"
+_Threshold = Annotated[float, Field(gt=0, le=1)]
+_Line = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=2, max_length=2)]
 _End = Annotated[float, Field(ge=-1e15, le=1e15)]
 
 
@@ -37,6 +40,8 @@ class NamesTask(Document):
     range: Annotated[list[_End] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
     measured_in: Annotated[Text | None, Field(exclude_if=absent)] = None
     mask_values: Annotated[MaskValues | None, Field(exclude_if=absent)] = None
+    thresholds: Annotated[list[_Threshold | None] | None, Field(max_length=1000, exclude_if=absent)] = None
+    calibration: Annotated[list[_Line] | None, Field(max_length=1000, exclude_if=absent)] = None
 
     @property
     def task(self) -> Task:
@@ -44,7 +49,9 @@ class NamesTask(Document):
 
     def _found_task(self) -> Task:
         given = {key: value for key, value in (("multi_label", self.multi_label), ("task", self.task_name)) if value}
-        declared = {key: value for key in ("range", "measured_in", "mask_values") if (value := getattr(self, key))}
+        declared = {
+            key: value for key in ("range", "measured_in", "mask_values", *DECISION) if (value := getattr(self, key))
+        }
         for task in TASKS:
             if task.spelling == given:
                 return task.declared(declared)

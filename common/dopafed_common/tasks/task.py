@@ -116,6 +116,17 @@ class Task(ABC):
     ) -> tuple[Sequence[str], list[list[str]]]:
         """The header and the rows with which a label file gives these records their labels."""
 
+    def surveyed(self, classes: Sequence[str]) -> Sequence[str]:
+        """The names of what a survey counts of the labels."""
+        return classes
+
+    def survey_row(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
+        return np.nan_to_num(self.wanted(target, classes))
+
+    def survey_scale(self, classes: Sequence[str]) -> float:
+        """What makes any such row at most 1 long."""
+        return len(classes) ** -0.5 if self.multi_label else 1
+
     # Training
 
     @abstractmethod

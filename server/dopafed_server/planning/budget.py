@@ -21,6 +21,7 @@ def stages_for(plan: Plan, design: Design) -> list[Stage]:
     privacy, copies, kinds = plan.privacy, plan.privacy.hospitals_per_patient, stages_of(design)
     recipes = {kind.name: kind.recipe(design, plan.stage_settings) for kind in kinds}
     training, holding = ([kind for kind in kinds if kind.reads_held_out == side] for side in (False, True))
+    training, holding = (training, holding) if training else (holding, [])
     noises, guess = {}, None
     # Nothing is calibrated for the held-out patients, so their stages leave the headroom themselves.
     for side, target in ((training, privacy.epsilon), (holding, privacy.epsilon * (1 - 1.01 * accounting.HEADROOM))):

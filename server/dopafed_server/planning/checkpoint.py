@@ -24,12 +24,16 @@ class Checkpoint:
     sha256: str
     weights: dict[str, Tensor]
     """Without ImageNet's classifier, and without what a study sets from its own class counts."""
+    content: bytes = b""
+    """An earlier model's whole file."""
 
 
 def checkpoint_of(plan: Plan) -> Checkpoint | None:
     if earlier := earlier_model(plan):
         saved = safetensors.torch.load(earlier.content)
-        return Checkpoint(earlier.sha256, {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}})
+        return Checkpoint(
+            earlier.sha256, {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}}, earlier.content
+        )
     if plan.model.checkpoint is None:
         return None
     path = Path(plan.model.checkpoint)

@@ -1,6 +1,7 @@
-"""The earlier study's model that a plan begins from. It decides the classes, the task and the network."""
+"""The earlier study's model that a plan begins from, or validates. It decides the classes, the task and the network."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -9,7 +10,8 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.models.description import read_private_model
 from dopafed_common.models.families import FAMILIES
 from dopafed_common.models.spec import ModelSpec
-from dopafed_common.results.folder import MODEL, STUDENT
+from dopafed_common.results.folder import MODEL, STUDENT, STUDY, read_study
+from dopafed_common.stages.design import Validation
 from dopafed_common.study.plan import Plan
 
 
@@ -25,16 +27,33 @@ class EarlierModel:
 
 
 def earlier_model(plan: Plan) -> EarlierModel | None:
-    if plan.training.start_from is None:
+    if (given := plan.validates or plan.training.start_from) is None:
         return None
-    folder = Path(plan.training.start_from)
+    folder, key = Path(given), "evaluation.validate" if plan.validates else "training.start_from"
     if not (folder / MODEL).is_file():
-        cause = "has only a student, which hospitals cannot train" if (folder / STUDENT).exists() else f"has no {MODEL}"
-        raise UserError(f"training.start_from: {folder} {cause}. Give the folder of a finished run with a model.")
+        cause = (
+            "has only a student, which hospitals cannot train or validate"
+            if (folder / STUDENT).exists()
+            else f"has no {MODEL}"
+        )
+        raise UserError(f"{key}: {folder} {cause}. Give the folder of a finished run with a model.")
     description, content = read_private_model(folder / MODEL)
     if description.model.kind not in FAMILIES:
-        raise UserError(f"training.start_from: {folder / MODEL} is a student, which hospitals cannot train.")
+        raise UserError(f"{key}: {folder / MODEL} is a student, which no study can take.")
+    if not plan.validates and (description.model.thresholds or description.model.calibration):
+        raise UserError(f"{key}: this model has thresholds or a calibration of its own. Give the run that it is from.")
     return EarlierModel(cast(ModelSpec, description.model), description.classes, content)
+
+
+def validation_of(plan: Plan, model: EarlierModel | None, identities: Mapping[str, str]) -> Validation | None:
+    """A hospital counts as one that trained the model if that study had its key or its name."""
+    if not (model and plan.validates):
+        return None
+    theirs = read_study(Path(plan.validates)).terms
+    before = theirs.validation.trained_at if theirs.validation else [*theirs.hospitals, *theirs.hospitals.values()]
+    return Validation(
+        sha256=model.sha256, trained_at=[name for name, key in identities.items() if {name, key} & set(before)]
+    )
 
 
 def continued(plan: Plan) -> Plan:
@@ -59,6 +78,8 @@ def continued(plan: Plan) -> Plan:
             if value != theirs.spelling.get(key)
         ]
     if problems:
-        raise listed(f"The study does not fit the model in {plan.training.start_from}:", problems)
+        raise listed(f"The study does not fit the model in {plan.validates or plan.training.start_from}:", problems)
     changes = {f"model.{key}": value for key, value in settings.items()}
+    if plan.validates and (Path(plan.validates) / STUDY).exists():
+        changes["ordered"] = read_study(Path(plan.validates)).terms.ordered or None
     return plan.changed({**changes, **earlier.spec.task.spelling, "classes": earlier.classes})

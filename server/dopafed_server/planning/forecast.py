@@ -3,17 +3,21 @@
 import bisect
 import math
 import secrets
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.families import NoiseCost
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.schema import Document
+from dopafed_common.schema import Document, unset
+from dopafed_common.stages.table import SURVEY
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure
+from dopafed_common.tasks.private_scoring import NINETY_FIVE
 from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.earlier import continued
@@ -74,6 +78,8 @@ class Forecast(Document):
     evaluation: Evaluation | None
     enough_patients: Enough
     warnings: list[str]
+    survey: Annotated[dict[str, float], Field(exclude_if=unset)] = Field(default={})
+    """The margin of a count in each table."""
 
 
 def planned_terms(plan: Plan, machine: Machine) -> Terms:
@@ -85,7 +91,7 @@ def planned_terms(plan: Plan, machine: Machine) -> Terms:
 
 
 def forecast(terms: Terms, patients: int | None) -> Forecast:
-    share = terms.evaluation.held_out if terms.evaluation else 0
+    share = 1 if terms.validation else terms.evaluation.held_out if terms.evaluation else 0
     training = patients and patients - round(patients * share)
     received = terms.distillation.pool.size if terms.distillation else 0
     if terms.trains:
@@ -105,8 +111,16 @@ def forecast(terms: Terms, patients: int | None) -> Forecast:
             evaluation=_rounded(_enough_to_score(terms), share) if share else None,
         ),
         warnings=[],
+        survey=_survey(terms) if terms.surveys else {},
     )
     return found.model_copy(update={"warnings": _warnings(terms, found)})
+
+
+def _survey(terms: Terms) -> dict[str, float]:
+    stage = terms.stage("survey")
+    margin = NINETY_FIVE * noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
+    parts = zip(SURVEY.parts(terms.design).items(), SURVEY.scales(terms.design), strict=True)
+    return {name: margin / scale for (name, size), scale in parts if size}
 
 
 def noise_curve(terms: Terms) -> NoiseCost | None:
@@ -139,7 +153,7 @@ def _enough_to_train(terms: Terms) -> float | None:
 
 def _typical_scores(terms: Terms, patients: int) -> AnyPrivateScores:
     stage, tally = terms.stage("evaluation"), terms.design.tally
-    noise = noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
+    noise = noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds) * len(terms.design.groups) ** 0.5
     return tally.scores(tally.typical(patients), noise, terms.classes, terms.ordered)
 
 

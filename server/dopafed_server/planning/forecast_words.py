@@ -23,6 +23,10 @@ def in_words(terms: Terms, found: Forecast) -> str:
     lines.append(f"Traffic: each hospital sends about {sent:,.2f} MB and receives about {received:,.2f} MB.")
     if found.patients is None:
         lines.append(f"To see whether there are enough {unit}s, give their number with --patients.")
+    if found.survey:
+        lines.append(
+            f"Survey: a count is good to {', '.join(f'± {one:,.0f} for {name}' for name, one in found.survey.items())}."
+        )
     if found.training:
         lines += _training(found.training, unit)
     if found.votes:
@@ -30,7 +34,7 @@ def in_words(terms: Terms, found: Forecast) -> str:
     if found.evaluation:
         lines += _evaluation(found.evaluation, unit, task)
     lines += _enough(found.enough_patients, unit, noise_curve(terms) is not None, task)
-    if reason := task.conflicts.get("distillation"):
+    if terms.trains and (reason := task.conflicts.get("distillation")):
         lines.append(f"No student: {reason.partition(': ')[2]}.")
     return "\n".join(lines + [f"Warning: {warning}" for warning in found.warnings])
 

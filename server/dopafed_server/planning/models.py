@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     if earlier := earlier_model(plan):
-        return earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
+        return (
+            earlier.spec
+            if plan.validates
+            else earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
+        )
     common = {
         "image_size": plan.image_size,
         "ct_window": plan.model.ct_window,
@@ -30,6 +34,8 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         "balanced": bool(plan.training.balance),
         **plan.task.spelling,
     }
+    if plan.only_surveys and not plan.task.family:  # Nothing is trained, so nobody needs to fetch a backbone.
+        return _cnn(plan, pool_size, machine, common | {"image_size": 8})
     return _DESCRIBERS[plan.family.kind](plan, pool_size, machine, common)
 
 

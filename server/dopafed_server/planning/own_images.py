@@ -1,7 +1,7 @@
 """The server's own images: a public pool without labels, and a labelled test set."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
 from dopafed_common.stages.design import Distillation, pool_hash
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.exact_report import Who, who_of
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.planning.voting_pool import VotingPool
 from dopafed_server.student.settings import distillation_terms
@@ -45,6 +46,7 @@ class OwnImages:
     voting_pool: VotingPool | None
     test: list[Source]
     test_labels: list[Target]
+    who: Who = field(default_factory=Who)
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
@@ -59,7 +61,7 @@ class OwnImages:
                 "Distillation needs public images for the teachers to vote on, and the study has none. "
                 'In the study file, name a folder of unlabelled images under [data]: public = "FOLDER"'
             )
-        uses_pool = plan.distillation or plan.model.family.has_backbone
+        uses_pool = plan.distillation or (plan.model.family.has_backbone and plan.learns)
         pool = read_pool(Path(plan.data.public), plan.model.scope) if plan.data.public and uses_pool else []
         hashes = [content_hash(path) for path in pool]
         voting_pool = None
@@ -68,14 +70,16 @@ class OwnImages:
         return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, [], [])
 
     def with_test(self, plan: Plan) -> "OwnImages":
-        if plan.data.test is None:
+        if plan.data.test is None or plan.only_surveys:
             return self
         (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
         listing = plan.task.listing(Path(plan.data.test), reading, classes, plan.model.scope)
         if not (records := listing.split("test")):
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
         test, labels = [record.path for record in records], plan.task.targets(records, classes, listing.source)
-        return replace(self, test=test, test_labels=labels)
+        by = plan.evaluation.by if plan.evaluation else None
+        who = who_of(plan.task, listing, records, plan.data.test_reading, classes, plan.model.scope, by, plan.columns)
+        return replace(self, test=test, test_labels=labels, who=who)
 
     def test_pin(self) -> str:
         """A hash of the test images and their labels, in which names and order play no part."""

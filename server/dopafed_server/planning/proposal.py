@@ -9,7 +9,7 @@ from dopafed_common.stages.design import Augmentation, Design, Distillation, Eva
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Privacy, Study, Terms, format_of
 from dopafed_server.planning.budget import stages_for
-from dopafed_server.planning.earlier import earlier_model
+from dopafed_server.planning.earlier import earlier_model, validation_of
 
 
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
@@ -35,18 +35,23 @@ def propose(
     earlier = earlier_model(plan)
     classes, hospitals = require_complete(plan)
     privacy, training, asked = plan.privacy, plan.training, plan.stage_settings.evaluation
-    views = training.augmentations
+    views, evaluation = training.augmentations, asked.model_dump(exclude={"share", "validate_model"})
+    if asked.by and asked.by not in plan.columns:
+        raise UserError(f'evaluation.by: declare its groups under [columns], such as: {asked.by} = ["first", "second"]')
     design = Design(
         model=model,
         classes=classes,
         unit=plan.unit,
         has_pool=pool_hash is not None,
-        trains=plan.trains or distillation is None,
+        trains=plan.trains or (plan.learns and distillation is None),
         balance=training.balance,
         augmentation=Augmentation(views=views, flips=training.flips is not False) if views else None,
         distillation=distillation,
-        evaluation=Evaluation(held_out=asked.held_out, parallel=True) if asked.share else None,
-        is_continued=earlier is not None,
+        evaluation=Evaluation(**evaluation, parallel=True) if plan.validates or (asked.share and plan.learns) else None,
+        is_continued=earlier is not None and not plan.validates,
+        columns=plan.columns,
+        surveys=plan.survey is not None,
+        validation=validation_of(plan, earlier, {name: identities[name] for name in hospitals}),
     )
     terms = {
         "name": plan.name,
@@ -63,6 +68,9 @@ def propose(
         "evaluation": design.evaluation,
         "superlink": superlink,
         "augmentation": design.augmentation,
-        "start_from": earlier and earlier.sha256,
+        "start_from": earlier.sha256 if earlier and design.is_continued else None,
+        "columns": plan.columns,
+        "surveys": design.surveys,
+        "validation": design.validation,
     }
     return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import Progress
+from dopafed_common.results.survey import Survey
 from dopafed_common.results.votes import NoisyVotes
-from dopafed_common.stages.evaluation import joined
 from dopafed_server.job import Job
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.stages.conclusion import Trained, conclude, trained_from
+from dopafed_server.stages.evaluation import Evaluating
 from dopafed_server.stages.repeated import Repeated
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
@@ -39,8 +40,11 @@ class Aggregation:
         return Repeated(self.job.study.terms, stage, self.journal.state, self.journal.history, query)
 
     def conclude(self) -> None:
-        counts = evaluation.mean() if (evaluation := self.aggregators.get("evaluation")) else None
-        conclude(self.job, self.journal.history, self.trained, counts, self.job.test_set_problem(self.journal.test_pin))
+        job, trained = self.job, self.trained
+        private = evaluation.scores(trained.classifiers) if (evaluation := self.aggregators.get("evaluation")) else {}
+        counts = counting.mean() if (counting := self.aggregators.get("survey")) else None
+        survey = Survey.of(job.study.terms.design, *counts) if counts else None
+        conclude(job, self.journal.history, trained, private, job.test_set_problem(self.journal.test_pin), survey)
 
     @cached_property
     def trained(self) -> Trained:
@@ -61,11 +65,12 @@ def _training(run: Aggregation, stage: Stage) -> Training:
     return Training(job.study.terms, stage, run.journal.state, statistics, job.inputs.pool, job.checkpoint)
 
 
-def _evaluation(run: Aggregation, stage: Stage) -> Repeated:
-    return run.repeated(stage, lambda: joined(run.trained.weights()))
+def _evaluation(run: Aggregation, stage: Stage) -> Evaluating:
+    return Evaluating(run.job.study.terms, stage, run.journal.state, run.journal.history, lambda: run.trained.weights())
 
 
 AGGREGATORS: dict[str, Callable[[Aggregation, Stage], Aggregator]] = {
+    "survey": Aggregation.repeated,
     "statistics": _statistics,
     "training": _training,
     "voting": Aggregation.repeated,

@@ -16,9 +16,12 @@ from dopafed_common.progress import Progress
 from dopafed_common.results.attention import SHOWN, pictures_of
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
 from dopafed_common.results.overlays import outline_pictures
-from dopafed_common.results.result import Outcome, Span, Student, TestSetProblem, result_of
+from dopafed_common.results.result import Outcome, Span, Student, TestSetProblem, result_of, versions
+from dopafed_common.results.survey import Survey
 from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.tasks.exact_report import reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
+from dopafed_common.tasks.readings import Asked
 from dopafed_server.job import Job
 from dopafed_server.student.labels import labels_from
 
@@ -31,14 +34,25 @@ class Trained:
     """MODEL and STUDENT, as far as the study has them. None for one that it has lost."""
     votes: NoisyVotes | None
     student_images: int | None
+    pinned: bytes = b""
+    """The file of a model that is validated, which the hospitals know by its hash."""
 
     def weights(self) -> list[bytes]:
-        return [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
+        return (
+            [self.pinned]
+            if self.pinned
+            else [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
+        )
 
 
 def trained_from(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress: Progress) -> Trained:
     """A study that both trains and distils keeps what it can when one of the two has no complete round."""
     terms = job.study.terms
+    if terms.validation and job.checkpoint:
+        finished = Classifier(terms.model, terms.classes, job.checkpoint.content, Machine(device=job.device))
+        return Trained({MODEL: finished}, None, None, job.checkpoint.content)
+    if not terms.design.classifiers:
+        return Trained({}, None, None)
     missing = [
         *(["No round of training is complete, so there is no model."] if terms.trains and not weights else []),
         *(["No round of voting is complete, so there is no student."] if terms.distillation and not votes else []),
@@ -57,21 +71,13 @@ def conclude(
     job: Job,
     history: list[Span],
     trained: Trained,
-    counts: tuple[NDArray[np.float64], float] | None,
+    private: dict[str, AnyPrivateScores],
     test_set: TestSetProblem,
+    survey: Survey | None = None,
 ) -> None:
-    """`counts` is the evaluation stage's mean sum and its noise."""
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
     source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
-    private: dict[str, AnyPrivateScores] = {}
-    if counts:
-        totals = counts[0].reshape(len(trained.classifiers), -1)
-        for (name, classifier), total in zip(trained.classifiers.items(), totals, strict=True):
-            if classifier:
-                private[name] = classifier.tally(terms.design.tally).scores(
-                    total, counts[1], terms.classes, terms.ordered
-                )
 
     def scores(name: str, inputs: NDArray[np.float32]) -> tuple[AnyScores | None, AnyPrivateScores | None]:
         if (classifier := trained.classifiers.get(name)) is None:
@@ -79,7 +85,11 @@ def conclude(
         evaluation = private.get(name)
         if job.test_labels:
             answers = classifier.outcomes(inputs)
-            return classifier.score(answers, job.test_labels, source, terms.ordered), evaluation
+            plain, asked = (
+                classifier.score(answers, job.test_labels, source, terms.ordered),
+                terms.evaluation or Asked(),
+            )
+            return reported(classifier.task, plain, answers, job.test_labels, terms.classes, job.who, asked), evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
     student = pictures = None
@@ -91,9 +101,17 @@ def conclude(
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
-    if terms.model.outlines and (model := trained.classifiers[MODEL]):
+    if terms.model.outlines and (model := trained.classifiers.get(MODEL)):
         pictures = outline_pictures(model, job.inputs.test)
-    outcome = Outcome(history=history, test=test, evaluation=evaluation, student=student, test_set=test_set)
+    outcome = Outcome(
+        history=history,
+        test=test,
+        evaluation=evaluation,
+        student=student,
+        test_set=test_set,
+        survey=survey,
+        versions=versions(),
+    )
     write_run(job.folder, job.study, products, result_of(job.study, outcome), pictures)
 
 

@@ -51,7 +51,7 @@ def approved_files(node: NodeHome, study: Study) -> FileList | None:
 
 def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
     """The files that the study had at this node, as far as they are still there and unchanged."""
-    present = [file for file in files.files if _is_unchanged(file.source, file.sha256)]
+    present = [file for file in files.files if is_unchanged(file.source, file.sha256)]
     notes = (
         [f"{gone:,} of the study's images have gone or changed, and are left out."]
         if (gone := len(files.files) - len(present))
@@ -130,7 +130,7 @@ def _unseen(listing: Listing, approved: FileList) -> set[Record]:
     return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - set(seen)
 
 
-def _is_unchanged(source: Source, sha256: str) -> bool:
+def is_unchanged(source: Source, sha256: str) -> bool:
     try:
         return content_hash(source) == sha256 and all(content_hash(Path(path)) == own for path, own in masks_of(source))
     except ImageError:

@@ -13,17 +13,19 @@ from dopafed.tools.adaptation.examples import Examples, numbered
 from dopafed.tools.adaptation.fitting import LEAST_PATIENTS
 from dopafed.tools.adaptation.methods import method_for
 from dopafed.tools.adaptation.patients import Image, LocalImages, approved_files, node_of, of_approval, of_data
-from dopafed.tools.adaptation.verdict import intervals, resampled, verdict
+from dopafed.tools.adaptation.verdict import verdict
 from dopafed.tools.prediction import model_path
+from dopafed.tools.shown import Shown
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
 from dopafed_common.progress import Progress, silent
-from dopafed_common.results.adaptation import Adaptation, with_intervals
-from dopafed_common.results.folder import read_result, read_study, write_adaptation
+from dopafed_common.results.adaptation import Adaptation
+from dopafed_common.results.folder import read_result, read_study, report_of, write_adaptation
 from dopafed_common.study.terms import Study
+from dopafed_common.tasks.bootstrap import intervals, resampled
 
 
 def adapt(
@@ -58,12 +60,16 @@ def adapt(
     _require_enough(images)
     machine = node.machine(device) if node else Machine(cache_folder() / "hospitals", device)
     description, content = read_private_model(model_path(run, student))
+    if description.model.thresholds or description.model.calibration:
+        raise UserError(
+            f"The model in {run} has thresholds or a calibration of its own. Adapt the run that it is from."
+        )
     shared = Classifier(description.model, description.classes, content, machine)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with showing() if progress else nullcontext(silent) as show:
         adaptation, model = _adapted(study, shared, images, "alone" if alone else "adapted", show)
     write_adaptation(folder, adaptation, model.encoded())
-    return json.loads(adaptation.encoded())
+    return Shown(json.loads(adaptation.encoded()), page=report_of(folder))
 
 
 def _require_enough(images: LocalImages) -> None:
@@ -90,10 +96,10 @@ def _adapted(
     training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
     models = method_for(shared).fit(shared, training)
     outcomes = {name: model.outcomes(scored) for name, model in models.items()}
-    draws, scores = resampled(task, scored, outcomes), {}
+    draws, scores = resampled(task, scored.wanted, scored.patients, outcomes), {}
     for name, own in outcomes.items():
         plain = shared.score(own, scored.targets.tolist(), images.source, terms.ordered)
-        scores[name] = with_intervals(plain, intervals(draws[name], patients))
+        scores[name] = plain.model_copy(update={"intervals": intervals(draws[name], patients)})
     notes = list(images.notes)
     if lacking := task.lacking(training.wanted, terms.classes):
         notes.append(

@@ -1,51 +1,13 @@
-"""Scoring the three models on the same patients, and saying which to use."""
+"""Saying which of the three models to use, from their scores on the same patients."""
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.stats import binomtest
 
-from dopafed.tools.adaptation.examples import Examples
 from dopafed_common.results.adaptation import MODELS, Difference, Verdict
+from dopafed_common.tasks.bootstrap import Draws, rounded
 from dopafed_common.tasks.figures import MEASURES
-from dopafed_common.tasks.task import Outcomes, Task
 
-Draws = dict[str, dict[str, NDArray[np.float64]]]
-"""By model and by measure, a score for each weighting."""
-
-_RESAMPLES, _AT_ONCE = 2000, 100
 # With fewer patients, a bootstrap's intervals are too narrow to decide by.
 _LEAST_PATIENTS = 20
-
-
-def resampled(task: Task, examples: Examples, outcomes: dict[str, Outcomes]) -> Draws:
-    """The scores as they are, and then in a bootstrap that draws whole patients, the same ones for each model."""
-    known, owners = np.unique(examples.patients, return_inverse=True)
-    random, parts = np.random.default_rng(0), []
-    for size in [0, *[_AT_ONCE] * (_RESAMPLES // _AT_ONCE)]:
-        chances = np.full(len(known), 1 / len(known))
-        weights = random.multinomial(len(known), chances, size)[:, owners] if size else np.ones((1, len(owners)))
-        parts.append(
-            {name: task.weighted_scores(one, examples.wanted, weights.astype(float)) for name, one in outcomes.items()}
-        )
-    return {
-        name: {measure: np.concatenate([part[name][measure] for part in parts]) for measure in measures}
-        for name, measures in parts[0].items()
-    }
-
-
-def intervals(draws: dict[str, NDArray[np.float64]], patients: int) -> dict[str, list[float]]:
-    """A bootstrap sees no doubt in a perfect score, so an interval reaches at least as far as for a perfect one."""
-    found, perfect = {}, binomtest(patients, patients).proportion_ci(method="wilson").low
-    for measure, values in draws.items():
-        if np.isfinite(values[0]):
-            low, high = np.nanquantile(values, [0.025, 0.975])
-            low, high = (min(low, perfect), max(high, 1 - perfect)) if MEASURES[measure].is_share else (low, high)
-            found[measure] = [_rounded(min(low, values[0]), measure), _rounded(max(high, values[0]), measure)]
-    return found
-
-
-def _rounded(value: float, measure: str) -> float:
-    return round(float(value), 4) if MEASURES[measure].is_share else float(f"{value:.6g}")
 
 
 def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
@@ -58,7 +20,7 @@ def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
         values = about.sign * (draws["adapted"][measure] - draws[other][measure])
         # One patient's worth is added to each end, as a continuity correction.
         low, high = np.nanquantile(values, [0.025, 0.975]) + np.array([-worth, worth])
-        gains[other] = Difference(value=float(values[0]), interval=[_rounded(low, measure), _rounded(high, measure)])
+        gains[other] = Difference(value=float(values[0]), interval=[rounded(low, measure), rounded(high, measure)])
     decides = patients >= _LEAST_PATIENTS
     beaten = [other for other, gain in gains.items() if decides and gain.interval[0] > 0]
     better = [other for other, gain in gains.items() if decides and gain.interval[1] < 0]

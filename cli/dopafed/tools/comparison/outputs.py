@@ -13,8 +13,9 @@ from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.request import FILES
 from dopafed.tools.comparison.runs import Row, measure_of
 from dopafed_common.results.pages.charts import Axis
-from dopafed_common.results.pages.own_models import as_table, by_hospital
+from dopafed_common.results.pages.own_models import by_hospital
 from dopafed_common.results.pages.rendering import render
+from dopafed_common.results.tables import as_table
 from dopafed_common.storage import write_whole
 from dopafed_common.tasks.figures import MEASURES
 

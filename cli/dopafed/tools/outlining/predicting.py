@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO, cast
 
 from dopafed.tools.outlining.mask_files import mask_file
-from dopafed.tools.prediction import as_text, sources_at
+from dopafed.tools.prediction import sources_at
 from dopafed_common.data.labels.strays import is_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.outlines.structures import Flags
@@ -21,6 +21,7 @@ from dopafed_common.inputs.outlined import OutlineReader
 from dopafed_common.inputs.scans import Scan
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.storage import write_whole
+from dopafed_common.terminal import as_text
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from dopafed.display import showing
 from dopafed.places import cache_folder
+from dopafed.tools.shown import Shown
 from dopafed.tools.simulation.events import Receiver
 from dopafed.tools.simulation.setup import SERVER_RUN, WORKSPACE, checked_reason, lay_out, make_room, share_out
 from dopafed.tools.simulation.watch import LOG, Watch
@@ -22,6 +23,7 @@ from dopafed_common.data.reading import Reading
 from dopafed_common.errors import RunError
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import (
+    REPORT,
     add_own_models,
     read_own_models,
     read_pictures,
@@ -74,6 +76,9 @@ def simulate(
     range: Sequence[float] | None = None,
     measured_in: str | None = None,
     mask_values: Mapping[str, Any] | None = None,
+    survey: Sequence[str] | None = None,
+    validate: str | os.PathLike[str] | None = None,
+    by: str | None = None,
     reading: Mapping[str, Any] | None = None,
     accept_ids: str | None = None,
     adapt: bool = True,
@@ -86,6 +91,8 @@ def simulate(
     says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
     `per` is "image", "exam" or "volume", and `series` has a DICOM modality, body_part or description to keep to.
     `task`, `classes`, `range`, `measured_in` and `mask_values` are the study file's keys of those names.
+    With `survey`, it only counts patients, by label and by those columns. With `validate`, it only scores that run's
+    model. `by` is a column whose groups are each scored.
     `accept_ids` overrules the identity check, by saying why each id is one person. With `adapt`, the report
     also shows each hospital's score alone, with the shared model and with an adapted one, which is not private.
     """
@@ -104,6 +111,8 @@ def simulate(
         "model.series": None if series is None else dict(series),
         "multi_label": multi_label,
         "task": task,
+        "evaluation.validate": validate and str(Path(validate).absolute()),
+        "evaluation.by": by,
         "range": None if range is None else list(range),
         "measured_in": measured_in,
         "mask_values": None if mask_values is None else dict(mask_values),
@@ -116,7 +125,17 @@ def simulate(
     }
     how = Reading.checked(dict(reading or {}), "The reading of the data")
     reason, study = checked_reason(accept_ids), Path(study) if study else None
-    shared = share_out(Path(data), study, hospitals, partition, changes, distill, how, refuse_doubts=reason is None)
+    shared = share_out(
+        Path(data),
+        study,
+        hospitals,
+        partition,
+        changes,
+        distill,
+        how,
+        refuse_doubts=reason is None,
+        surveyed=None if survey is None else [survey] if isinstance(survey, str) else survey,
+    )
     folder = Path(out).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE
@@ -126,7 +145,7 @@ def simulate(
     ):
         make_room(folder)
         source = "the study's test set" if shared.plan.data.test else "the held-out split"
-        setup = lay_out(workspace, shared, cache_folder(), device, source, reason, adapt)
+        setup = lay_out(workspace, shared, cache_folder(), device, source, reason, adapt and shared.plan.learns)
         images = sum(map(len, shared.shares.values()))
         log.info(
             "Starting a server and %d hospitals, which share %s.",
@@ -141,7 +160,7 @@ def simulate(
         write_run(folder, read_study(served), read_products(served), result, read_pictures(served))
         if own_models := read_own_models(workspace):
             add_own_models(folder, own_models)
-    return json.loads(result.encoded())
+    return Shown(json.loads(result.encoded()), page=(folder / REPORT).read_text(encoding="utf-8"))
 
 
 def _follow(workspace: Path, watch: Watch) -> None:

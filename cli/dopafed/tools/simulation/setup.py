@@ -3,16 +3,17 @@
 import itertools
 import logging
 import socket
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from dopafed.tools.simulation.shares import Partition, by_chance, by_column, write_share
+from dopafed.tools.simulation.shares import Partition, by_chance, by_column, column_headers, write_share
 from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
+from dopafed_common.data.groups import columns_of
 from dopafed_common.data.identity import doubts_about, refusal
 from dopafed_common.data.listing import sound, survey, warn_of_guesses
 from dopafed_common.data.outlines.finding import naming_masks
@@ -22,7 +23,7 @@ from dopafed_common.data.records import Listing, Record
 from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Text
-from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan
+from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, SurveyPlan
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import MOST_HOSPITALS, Plan, unit_problem
@@ -78,6 +79,7 @@ def share_out(
     reading: Reading = AS_FOUND,
     *,
     refuse_doubts: bool = False,
+    surveyed: Sequence[str] | None = None,
 ) -> SharedData:
     """Complete the plan from the data, which a simulation may read, and share the data out.
 
@@ -87,9 +89,15 @@ def share_out(
     plan = read_plan(study) if study else Plan(name="simulation")
     names = plan.hospitals
     distillation = plan.distillation or (DistillationPlan() if distill else None)
-    evaluation = plan.evaluation or EvaluationPlan(share=0.0)  # The server has a test set, which costs nothing.
-    plan = plan.model_copy(update={"hospitals": None, "distillation": distillation, "evaluation": evaluation})
-    plan = continued(plan.changed(changes))
+    is_evaluated = changes.get("evaluation.by") or changes.get("evaluation.validate")
+    # Otherwise the server has a test set, which costs nothing.
+    evaluation = plan.evaluation or (EvaluationPlan() if is_evaluated else EvaluationPlan(share=0.0))
+    survey_plan = plan.survey or (None if surveyed is None else SurveyPlan())
+    stages = {"distillation": distillation, "evaluation": evaluation, "survey": survey_plan}
+    plan = continued(plan.model_copy(update={"hospitals": None, **stages}).changed(changes))
+    by = plan.stage_settings.evaluation.by
+    asked = list(dict.fromkeys([*plan.columns, *(surveyed or ()), *([by] if by else [])]))
+    reading = reading.offering(asked)
     if count is not None and not 1 <= count <= MOST_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MOST_HOSPITALS} (found {count}).")
 
@@ -112,7 +120,12 @@ def share_out(
         )
     if plan.training.start_from and not listing.has_splits:
         log.warning("The data has no splits. Use the earlier run's seed, or its model has trained on the test images.")
-    listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
+    if plan.learns:
+        listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
+    elif not listing.has_splits:
+        listing = replace(
+            listing, records=[replace(record, split="train") for record in listing.records], has_splits=True
+        )
     if not (training := listing.split("train")):
         raise UserError(f"{listing.source} has no images to train on.")
     if plan.distillation and not plan.data.public and not listing.split("public"):
@@ -137,6 +150,9 @@ def share_out(
     plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
     if found.get("range") and not declared.get("range"):
         log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
+    if undeclared := [name for name in asked if name not in plan.columns]:
+        log.warning("The groups of %s are read from the data, which ε does not cover.", ", ".join(undeclared))
+        plan = plan.changed({"columns": plan.columns | columns_of(training, undeclared)})
     plan.task.targets(labelled, plan.classes or [], listing.source)
 
     if method.column:
@@ -190,10 +206,14 @@ def lay_out(
         server.invite(name, home)
         write_share(home / SHARE, records, listing.has_patients, shared.plan)
     own: dict[str, Any] = {}
-    aliased = Reading(series_aliases=shared.series_aliases)
+    aliased = Reading(series_aliases=shared.series_aliases, columns=column_headers(shared.plan))
     for split in ("public", "test"):
         if (records := listing.split(split)) and getattr(shared.plan.data, split) is None:
-            own[f"data.{split}"] = str(write_share(server.folder / f"{split}.csv", records, False, shared.plan))
+            own[f"data.{split}"] = str(
+                write_share(
+                    server.folder / f"{split}.csv", records, listing.has_patients and split == "test", shared.plan
+                )
+            )
             own |= {"data.test_reading": aliased} if split == "test" else {}
     training = listing.split("train")
     setup = Setup(

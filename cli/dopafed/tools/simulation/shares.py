@@ -78,6 +78,11 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
     return dict(sorted(shares.items()))
 
 
+def column_headers(plan: Plan) -> dict[str, str]:
+    """In a share, these cannot be taken for any other column, whatever the study calls them."""
+    return {name: f"offered {number}" for number, name in enumerate(plan.columns, 1)}
+
+
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
     """A label file that lists these examples' files where they are."""
     classes, has_exams = plan.classes or [], plan.model.example.has_several_views
@@ -88,8 +93,11 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
         header, labels = plan.task.label_columns(records, classes, path)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
-        rows.writerow(["file", *["patient"] * has_patients, *["exam"] * has_exams, *header])
+        rows.writerow(
+            ["file", *["patient"] * has_patients, *["exam"] * has_exams, *header, *column_headers(plan).values()]
+        )
         for number, (record, cells) in enumerate(zip(records, labels, strict=True), 1):
             others = [*[record.patient] * has_patients, *[f"exam {number}"] * has_exams, *cells]
+            others += map(dict(record.details).get, plan.columns)
             rows.writerows([image, *others] for image in files_of(record.path))
     return path

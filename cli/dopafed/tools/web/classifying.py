@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import re
+import secrets
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from dopafed.tools.web.answers import reply_to
 from dopafed.tools.web.exams import exam_of, one_file
@@ -19,6 +21,12 @@ from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.result import Result
 
 _WARNING = "A research model, and not a medical device."
+_KEPT_FOR = 10
+"""Seconds, for which an answer waits in memory for the browser that is sent to it. It is given once."""
+_FOR_THE_PAGE = {400: "That file is empty, or did not arrive whole. Choose an image."}
+_ADVICE = re.compile(
+    r" (Take it out of the dataset|See --max-upload|It needs a study with .*|Pictures and loops need .*)\.$"
+)
 
 
 def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
@@ -26,6 +34,8 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
     warning = f"{_WARNING} {model.warning or ''}".strip()
     # A small file can be a very large picture, so only one is in memory at a time.
     turn = asyncio.Lock()
+    unread: dict[str, Response] = {}
+    who = "student" if model.spec.is_student else "model"
 
     def classify(uploads: list[tuple[str, bytes]]) -> tuple[dict[str, Any], dict[str, str]]:
         files, left_out = exam_of(uploads, model.spec.scope) if by_exam else (one_file(*uploads[0]), {})
@@ -44,15 +54,25 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
 
     def page(answer: dict[str, Any], upload: dict[str, str]) -> str:
         values = {"model": model, "result": result, "limit": limit, "answer": answer, "upload": upload}
-        return render("dopafed.tools.web", "classify.html", by_exam=by_exam, **values)
+        return render("dopafed.tools.web", "classify.html", by_exam=by_exam, who=who, **values)
 
-    app.get("/", response_class=HTMLResponse)(lambda: page({}, {}))
+    @app.get("/")
+    async def upload_page(answer: str = "") -> Response:
+        return unread.pop(answer, None) or HTMLResponse(page({}, {}))
+
     app.get("/report", response_class=HTMLResponse)(lambda: report)
 
     @app.post("/")
     async def as_page(request: Request) -> Response:
         status, answer, upload = await answered(request)
-        return HTMLResponse(page(answer, upload), status)
+        if "error" in answer:
+            answer = {"error": _FOR_THE_PAGE.get(status) or _ADVICE.sub("", answer["error"])}
+        if "form" not in request.query_params:
+            return HTMLResponse(page(answer, upload), status)
+        # A browser that went back to the answer of a POST would offer to send the upload again.
+        unread[token := secrets.token_urlsafe()] = HTMLResponse(page(answer, upload), status)
+        asyncio.get_running_loop().call_later(_KEPT_FOR, unread.pop, token, None)
+        return RedirectResponse(f"?answer={token}", 303)
 
     @app.post("/predict")
     async def as_json(request: Request) -> Response:

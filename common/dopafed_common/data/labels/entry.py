@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_common.data.headers import Headers
+from dopafed_common.data.records import Details
 
 Cells = str | tuple[str, ...]
 """A label as it is written, or the cell of each finding's column."""
@@ -25,6 +26,7 @@ class Entry:
     """The folder that is its exam if nothing else says so."""
     repeats: tuple[tuple[int, Cells], ...] = ()
     """Further rows about it that give another label, each with its line."""
+    details: Details = ()
 
 
 @dataclass(frozen=True)

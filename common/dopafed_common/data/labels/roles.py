@@ -69,7 +69,9 @@ def _findings(path: Path, roles: Roles, reading: Reading, meanings: Meanings, ce
     header, label = roles.header, roles.places.get("label")
     if reading.finding_columns:
         return list(dict.fromkeys(columns.required(header, name, path) for name in reading.finding_columns))
-    others = roles.unused if label is None else sorted([*roles.unused, label])
+    offered = {place for name in reading.columns.values() for place in columns.named(header, name)}
+    unused = [place for place in roles.unused if place not in offered]
+    others = unused if label is None else sorted([*unused, label])
     by_name = [place for place in others if meanings.is_class(header[place])]
     if label is not None:
         return by_name if meanings.are_findings(by_name) and not reading.label_column else []

@@ -54,6 +54,8 @@ class _Table:
     def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None) -> None:
         self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
         self._headers = Headers()
+        self._offered = {name: columns.required(roles.header, own, path) for name, own in reading.columns.items()}
+        self._meanings = {class_key(spelling): meaning for spelling, meaning in reading.column_aliases.items()}
         self._references = References(path.parent, self._headers)
         self._entries: dict[Path, Entry] = {}
         self._problems: list[str] = []
@@ -89,8 +91,14 @@ class _Table:
         own_exam = own_exam if is_missing(exam) else exam
         if not files and own_exam:
             self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
+        details = tuple(
+            (name, sys.intern(self._meanings.get(class_key(f"{name}:{cells[place]}"), cells[place])))
+            for name, place in self._offered.items()
+        )
         for path in files:
-            entry = Entry(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam)
+            entry = Entry(
+                path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details
+            )
             if (earlier := self._entries.setdefault(path, entry)) is not entry:
                 self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
 

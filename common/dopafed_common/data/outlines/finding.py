@@ -101,8 +101,8 @@ def _entries(data: Path, reading: Reading, extra_column: str | None) -> Entries:
     if table := label_file(data):  # Rows that repeat an image each give it a mask.
         several = reading.model_copy(update={"multi_label": True})
         return table_entries(table, several, _MaskColumns(reading), extra_column)
-    if extra_column:
-        raise UserError(f"{data} has no label file, and so no column {extra_column!r}.")
+    if asked := extra_column or next(iter(reading.columns.values()), None):
+        raise UserError(f"{data} has no label file, and so no column {asked!r}.")
     found = without_labels([data])
     splits = {entry.path: _split(entry.path, data) for entry in found.entries}
     has_splits = "train" in splits.values()

@@ -1,12 +1,10 @@
 """Hospitals' own models in words, and the page of one that `adapt` made."""
 
-from dopafed_common.results.adaptation import MODELS, Adaptation, Local, OwnModels
+from dopafed_common.results.adaptation import MODELS, Adaptation, OwnModels
 from dopafed_common.results.figures import in_words
 from dopafed_common.results.pages.rendering import render
-from dopafed_common.tasks.figures import MEASURES
-
-Rows = list[list[str]]
-"""The first is the header."""
+from dopafed_common.results.tables import Rows, as_table
+from dopafed_common.tasks.figures import MEASURES, AnyScores
 
 
 def adaptation_page(found: Adaptation) -> str:
@@ -30,13 +28,6 @@ def by_hospital(own: OwnModels) -> tuple[str, Rows]:
     return caption, [["Hospital", "Training images", *map(str.capitalize, MODELS)], *rows, means]
 
 
-def as_table(rows: Rows) -> list[str]:
-    """Markdown, which also reads well as it is."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
-
-
 def _facts(found: Adaptation) -> list[str]:
     return [
         f"The study {found.study} was adapted with a linear head on {found.head}, fitted to {found.trained_on:,} "
@@ -48,7 +39,7 @@ def _facts(found: Adaptation) -> list[str]:
 
 
 def _three_models(found: Adaptation) -> Rows:
-    def cell(scores: Local, measure: str) -> str:
+    def cell(scores: AnyScores, measure: str) -> str:
         low, high = (in_words(measure, end) for end in scores.intervals[measure])
         return f"{in_words(measure, getattr(scores, measure), getattr(scores, 'measured_in', None))} ({low} to {high})"
 

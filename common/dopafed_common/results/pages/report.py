@@ -1,7 +1,9 @@
 """report.html. It is made of the study, the result and public images. A hospital adds only which rounds it answered."""
 
+import base64
 import functools
 import math
+from collections.abc import Mapping
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
@@ -9,13 +11,14 @@ from dopafed_common.results.adaptation import OwnModels
 from dopafed_common.results.pages.account import design_facts, stage_facts, timeline
 from dopafed_common.results.pages.charts import Chart, Line
 from dopafed_common.results.pages.own_models import by_hospital
+from dopafed_common.results.pages.paper import FOR_THE_AUTHOR, methods, paper_files
 from dopafed_common.results.pages.rendering import render
-from dopafed_common.results.pages.scores import panels
+from dopafed_common.results.pages.scores import Panel, panels
 from dopafed_common.results.participation import participation
 from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
-from dopafed_common.results.summary import words_on_test_set
+from dopafed_common.results.summary import words_on_decision, words_on_test_set, words_on_validation
 from dopafed_common.study.guarantee import Guarantee, accounted, unknown_noise
 from dopafed_common.study.terms import Study, Terms
 
@@ -30,22 +33,14 @@ def report(
     *,
     live: bool = False,
     own_models: OwnModels | None = None,
+    status: Mapping[str, str] | None = None,
 ) -> str:
     """A live report is of a study that is still running, and loads itself again."""
     if result.digest != study.digest:
         raise UserError("study.json and result.json are of different studies.")
     result = result.model_copy(update={"privacy": accounted(study.terms)})
-    terms, unit, student = study.terms, result.privacy.unit, result.student
-    has_model = result.has_completed("training")
+    terms = study.terms
     rows = [participation(result, name, own) for name in terms.hospitals]
-    scored = {
-        **({"The model": panels(result.test, result.evaluation, unit)} if has_model else {}),
-        **(
-            {f"The student, {student.network}": panels(student.test, student.evaluation, unit)}
-            if student.network
-            else {}
-        ),
-    }
     return render(
         "dopafed_common.results.pages",
         "report.html",
@@ -61,10 +56,33 @@ def report(
         odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,
         observers=_observers(terms, result.privacy),
         spending=_spending(terms, result),
-        scored={} if live else scored,
+        scored={} if live else _scored(result),
+        status=status,
+        notices=[words for words in (words_on_validation(result), words_on_decision(result)) if words],
+        cohort=result.survey and result.survey.rows(result.privacy.unit),
+        methods=methods(terms, result),
+        downloads={}
+        if live
+        else {
+            name: base64.b64encode(text.encode()).decode() for name, text in files_for_a_paper(study, result).items()
+        },
+        for_the_author=FOR_THE_AUTHOR,
         attendance=[timeline(terms, row) for row in rows],
         own_models=own_models and by_hospital(own_models),
         pictures=pictures.images if pictures else [],
+    )
+
+
+def files_for_a_paper(study: Study, result: Result) -> dict[str, str]:
+    result = result.model_copy(update={"privacy": accounted(study.terms)})
+    return paper_files(study.terms, result, _scored(result), _spending(study.terms, result))
+
+
+def _scored(result: Result) -> dict[str, list[Panel]]:
+    unit, student, whom = result.privacy.unit, result.student, "held out " * (not result.validation)
+    scored = {"The model": panels(result.test, result.evaluation, unit, whom)} if result.has_model else {}
+    return scored | (
+        {f"The student, {student.network}": panels(student.test, student.evaluation, unit)} if student.network else {}
     )
 
 

@@ -1,7 +1,7 @@
 """Scores as a report shows them, whether they are exact or noisy."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dopafed_common.results import figures
 from dopafed_common.results.pages.charts import Chart, Line
@@ -13,12 +13,14 @@ from dopafed_common.results.summary import (
     recall_words,
     words_on_intervals,
 )
+from dopafed_common.results.tables import Rows, tables_of
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
-from dopafed_common.tasks.scores import HELD_OUT
+from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
 
 _CURVES_IN_A_CHART, _MOST_CHARTS = 7, 6
 # A larger matrix could not be read, and result.json has it.
 _LARGEST_MATRIX = 40
+_ROC = "ROC curves, each against the rest", "False positive rate", "Recall"
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,38 @@ class Panel:
     """Each cell's count, and its share of its row."""
     charts: list[Chart]
     details: Mapping[str, str] | None = None
+    tables: Mapping[str, Rows] | None = None
+    missing: str = ""
+    """Why some classes have no curve."""
 
 
-def panels(test: AnyScores | None, evaluation: AnyPrivateScores | None, unit: str) -> list[Panel]:
-    exact = [_exact(test)] if test and test.source != HELD_OUT else []
-    return exact + ([_noisy(evaluation, unit)] if evaluation else [])
+def panels(
+    test: AnyScores | None, evaluation: AnyPrivateScores | None, unit: str, whom: str = "held out "
+) -> list[Panel]:
+    exact = [_completed(_exact(test), test, unit)] if test and test.source != HELD_OUT else []
+    return exact + ([_completed(_noisy(evaluation, unit, whom), evaluation, unit)] if evaluation else [])
+
+
+def _completed(panel: Panel, scores: AnyScores | AnyPrivateScores, unit: str) -> Panel:
+    curves = {name: own.calibration for name, own in scores.clinical.items()}
+    calibration = _charts(curves, ("Calibration", "Predicted probability", "Share who have the class"), "without error")
+    missing = _missing(scores) if isinstance(scores, Scores | PrivateScores) else ""
+    return replace(panel, charts=panel.charts + calibration, tables=tables_of(scores, unit), missing=missing)
+
+
+def _missing(scores: Scores | PrivateScores) -> str:
+    if scores.roc is None:
+        return ""
+    drawn = list(scores.roc)[: _CURVES_IN_A_CHART * _MOST_CHARTS]
+    if isinstance(scores, Scores):
+        cause = "the test set lacks examples with it, or without it"
+    elif drawn and len(scores.recall) == 2 and scores.auc_by_finding is None:
+        cause = "it would mirror that of the other class"
+    else:
+        cause = "the noise drowns its counts"
+    reasons = {cause: [name for name in scores.recall if name not in scores.roc]}
+    reasons["the page has room for only so many, and result.json has the others"] = list(scores.roc)[len(drawn) :]
+    return " ".join(f"There is no ROC curve for {', '.join(names)}: {why}." for why, names in reasons.items() if names)
 
 
 def _exact(scores: AnyScores) -> Panel:
@@ -58,8 +87,12 @@ def _exact(scores: AnyScores) -> Panel:
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
     return Panel(
         title,
-        "These scores are exact, and the guarantee does not cover the test images. The intervals are Wilson's at 95%. "
-        f"They take the {scores.per}s as independent, so they are too narrow if a patient has several.",
+        "These scores are exact, and the guarantee does not cover the test images. The intervals are at 95%. "
+        + (
+            f"Those of recall take the {scores.per}s as independent, and the others respect patients."
+            if scores.patients
+            else f"They take the {scores.per}s as independent, so they are too narrow if a patient has several."
+        ),
         headline(scores),
         recalls,
         _shaded(scores.confusion or []),
@@ -67,8 +100,8 @@ def _exact(scores: AnyScores) -> Panel:
     )
 
 
-def _noisy(scores: AnyPrivateScores, unit: str) -> Panel:
-    title = f"On about {max(round(scores.patients), 0):,} {unit}s held out at the hospitals"
+def _noisy(scores: AnyPrivateScores, unit: str, whom: str) -> Panel:
+    title = f"On about {max(round(scores.patients), 0):,} {unit}s {whom}at the hospitals"
     if isinstance(scores, PrivateFigures):
         return _of_figures(title, "These sums left the hospitals with noise, within the study's budget.", scores)
     recalls = []
@@ -110,8 +143,9 @@ def _shaded(confusion: Sequence[Sequence[float]]) -> list[list[tuple[int, float]
     return [[(round(n), max(n, 0) / total) for n in row] for row, total in zip(rows, totals, strict=True)]
 
 
-def _charts(curves: Mapping[str, list[list[float]]]) -> list[Chart]:
-    lines, guess = [Line(name, points) for name, points in curves.items()], Line("a guess", [(0, 0), (1, 1)], True)
+def _charts(
+    curves: Mapping[str, list[list[float]]], names: tuple[str, str, str] = _ROC, diagonal: str = "a guess"
+) -> list[Chart]:
+    lines, guess = [Line(name, points) for name, points in curves.items()], Line(diagonal, [(0, 0), (1, 1)], True)
     groups = [lines[start : start + _CURVES_IN_A_CHART] for start in range(0, len(lines), _CURVES_IN_A_CHART)]
-    names = "ROC curves, each against the rest", "False positive rate", "Recall"
     return [Chart(*names, 1, 1, [*group, guess]) for group in groups[:_MOST_CHARTS]]

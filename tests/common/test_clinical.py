@@ -1,0 +1,78 @@
+"""Operating points, calibration and subgroups, against a model whose true figures are known."""
+
+import numpy as np
+import pytest
+from scipy.special import expit, ndtr, ndtri
+
+from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
+from dopafed_common.tasks.exact_report import Who, reported
+from dopafed_common.tasks.readings import Asked
+from dopafed_common.tasks.table import SINGLE_LABEL
+
+APART, ASKED, NAMES = 1.6, Asked(prevalence=0.1), ["ill", "well"]
+SENSITIVITY = ndtr(APART - ndtri(0.9))
+TRUTH = {"sensitivity": SENSITIVITY, "ppv": 0.1 * SENSITIVITY / (0.1 * SENSITIVITY + 0.09)}
+
+
+def drawn(random, size, scale=1.0, shift=0.0):
+    """Even classes. With the default scale and shift, the model is calibrated."""
+    targets = random.integers(2, size=size)
+    ill = expit(shift + scale * APART * (random.normal(size=size) + APART * (0.5 - targets)))
+    return np.stack([ill, 1 - ill], axis=1).astype(np.float32), targets
+
+
+def privately(random, probabilities, targets, noise):
+    """As the evaluation's four rounds go."""
+    planned = SINGLE_LABEL.tally_for(SINGLE_LABEL.tally(2, 1), {})
+
+    def released(tally, rounds):
+        total = sum(
+            SINGLE_LABEL.tallied(tally, row, target, {}) for row, target in zip(probabilities, targets, strict=True)
+        )
+        return rounds * total + random.normal(0, 2 * noise * rounds**0.5, tally.size)
+
+    moved = planned.laid_out(planned.refined(first := released(planned, 1)))
+    tally, mean = moved.with_first(first, released(moved, 3), 3)
+    return tally.scores(mean, noise, NAMES)
+
+
+def holds(clinical):
+    point = clinical.at_specificity
+    figures = [(getattr(point, key), truth) for key, truth in TRUTH.items()] + [(clinical.calibration_error, 0)]
+    assert all(0 <= figure.interval[0] <= figure.interval[1] <= 1 for figure, _ in figures)
+    return [figure.interval[0] <= truth <= figure.interval[1] for figure, truth in figures]
+
+
+def test_private_intervals_hold_the_truth():
+    random = np.random.default_rng(0)
+    held = [holds(of_noisy_bins(privately(random, *drawn(random, 400), 1.5).bins["ill"], ASKED)) for _ in range(40)]
+    assert np.mean(held, axis=0).min() >= 0.875
+
+
+def test_exact_intervals_hold_the_truth_though_each_patient_has_copies():
+    random, held = np.random.default_rng(0), []
+    for _ in range(40):
+        probabilities, targets = (np.repeat(one, 3, axis=0) for one in drawn(random, 200))
+        plain = SINGLE_LABEL.score(probabilities, targets, NAMES, "x")
+        who = Who(
+            [f"p{place // 3}" for place in range(600)], "half", {"a": list(range(300)), "b": list(range(300, 600))}
+        )
+        scores = reported(SINGLE_LABEL, plain, probabilities, targets, NAMES, who, ASKED)
+        (low, high), gap = scores.intervals["auc"], scores.gaps["half"]["b"]["accuracy"].interval
+        held.append([*holds(scores.clinical["ill"]), low <= ndtr(APART / 2**0.5) <= high, gap[0] <= 0 <= gap[1]])
+    assert np.mean(held, axis=0).min() >= 0.875
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (0.02, 0), (0.05, 1.2), (4, 0)])
+def test_the_bins_cost_little_auc_however_unsure_the_model_is(scale, shift):
+    random = np.random.default_rng(0)
+    probabilities, targets = drawn(random, 3000, scale, shift)
+    exact = SINGLE_LABEL.score(probabilities, targets, NAMES, "x").auc
+    assert privately(random, probabilities, targets, 1e-3).auc.value == pytest.approx(exact, abs=0.005)
+
+
+def test_recalibration_undoes_a_distortion():
+    random = np.random.default_rng(0)
+    bins = privately(random, *drawn(random, 6000, 0.5, 0.6), 1.5).bins["ill"]
+    assert recalibration(bins) == pytest.approx([2, -1.2], rel=0.15)
+    assert of_noisy_bins(bins, ASKED).calibration_error.interval[0] > 0.05
