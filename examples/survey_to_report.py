@@ -32,7 +32,7 @@ def generated(folder: Path, patients: int, seed: int) -> Path:
         for number in range(patients):
             is_spotted, is_new = random.random(2) < 0.5
             pixels, (top, left) = random.normal(90, 20, (16, 16, 3)), random.integers(12, size=2)
-            pixels[top : top + 4, left : left + 4, 0] += is_spotted * (110 if is_new else 50)
+            pixels[top : top + 4, left : left + 4, 0] += is_spotted * (30 if is_new else 15)
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
             label, scanner = "spotted" if is_spotted else "clear", "new" if is_new else "old"
             rows.writerow([f"{number}.png", label, f"p{seed}-{number}", scanner, random.integers(20, 90)])

@@ -2,25 +2,30 @@
 
 import http.client
 import json
+import re
 import shutil
 import signal
 import threading
+import time
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Error, sync_playwright
 
 from dicoms import write_dicom
 from dopafed import UserError, load_model
-from dopafed.tools.cells import write_cells
+from dopafed.tools.cells import CLASSES, write_cells
 from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
-from dopafed.tools.web.live import live_app
+from dopafed.tools.web.hosting import bare_app, hosting
+from dopafed.tools.web.live import live_page
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.consent.settings import change_policy, mark_restored
+from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.results.folder import REPORT, STUDY, read_result
 from dopafed_common.storage import write_whole
+from dopafed_server.enrolment.home import ServerHome
 from finished import NAMES, write_finished
 from local_site import faulty
 from programs import dopafed, eventually, free_address, running
@@ -62,7 +67,7 @@ def test_the_report_shows_the_result_and_names_stay_text(page, run):
     page.goto((run / REPORT).as_uri())
     result, text = read_result(run), page.inner_text("main")
     expected = [[name, *map(str, row)] for name, row in zip(NAMES, result.test.confusion, strict=True)]
-    assert rows(page, ".matrix") == [["", *NAMES], *expected]
+    assert rows(page, ".matrix") == [["True ↓ Answer →", *NAMES], *expected]
     observers = result.privacy.observers
     unknown = "The server has no record of the answers in training 5"
     stated = [observers.colluders_and_server, observers.server, observers.broken_masks]
@@ -92,20 +97,31 @@ def test_the_report_shows_the_result_and_names_stay_text(page, run):
 def test_the_command_serves_a_page_that_classifies_an_upload(page, run, tmp_path):
     scan = write_dicom(tmp_path / '<img id="planted">', np.arange(64, dtype=np.uint16).reshape(8, 8))
     (tmp_path / "note").write_text("no picture")
+    (tmp_path / "empty").touch()
     with running("serve", run, "--listen", address := free_address(), log=tmp_path / "log") as process:
         eventually(lambda: "Serving" in (tmp_path / "log").read_text())
         page.goto(f"http://{address}/")
         page.click("text=Its report")
         assert page.locator(".matrix").count() == 1
         page.go_back()
-        for file, shown in ((tmp_path / "note", "[role=alert]:has-text('note is not a PNG')"), (scan, "#label")):
+        for file, shown in (
+            (tmp_path / "empty", ".error:has-text('That file is empty')"),
+            (tmp_path / "note", ".error:has-text('note is not a PNG')"),
+            (scan, "#label"),
+        ):
             page.set_input_files("input", file)
             page.click("button")
             page.wait_for_selector(shown)
+            assert "dataset" not in page.inner_text("main")
         (probabilities,) = load_model(run).predict([scan])
         assert page.inner_text("#label") == NAMES[probabilities.argmax()]
         assert rows(page, "#probabilities") == [[n, "", f"{c:.1%}"] for n, c in zip(NAMES, probabilities, strict=True)]
         assert "Not a medical device" in page.inner_text("main")
+        assert "The model says" in page.inner_text("h2")
+        page.click("text=Its report")
+        with page.expect_request(lambda request: request.is_navigation_request()) as back:
+            page.go_back()
+        assert (back.value.method, page.inner_text("h1")) == ("GET", "Classify an image")
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 130
     assert "Traceback" not in (tmp_path / "log").read_text()
@@ -134,7 +150,7 @@ def test_the_json_route_answers_limits_uploads_and_knows_its_own_name(run, cells
         assert [call(address, b"")[0], call(address, b"x", **form)[0], call(address, image[:90])[0]] == [400, 400, 422]
         assert call(address, image, host="rebound.test")[0] == 421
         assert call(address, None, "GET", "/docs")[0] == 404
-        with pytest.raises(UserError, match="Cannot listen"), hosting(live_app(run), address):
+        with pytest.raises(UserError, match="Cannot listen"), hosting(bare_app(), address):
             pass
 
 
@@ -159,7 +175,7 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
     site.approve(job.study)
     for name in "abc":
         site.connect(name, faulty(hold))
-    with hosting(live_app(job.folder), address := free_address()) as url:
+    with live_page(job.folder, site.server, address := free_address()) as url:
         page.goto(url)
         assert "No study has been proposed" in page.inner_text("h1")
         write_whole(job.folder / STUDY, job.study.document)
@@ -173,8 +189,8 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
         finally:
             go_on.set()
             server.join()
-        page.goto(url)
-        assert not page.locator("meta[http-equiv=refresh]").count()
+    # The study is over and its page is down, but the browser that watched has had the scores.
+    assert not page.locator("meta[http-equiv=refresh]").count()
     assert (page.locator(".matrix").count(), page.locator("img").count()) == (4, 6)
     # The server has never seen a hospital's image, so a hospital's page shows none if only its own row differs.
     at_hospital = site.nodes["a"].run_folder(job.study)
@@ -183,6 +199,48 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
     assert own != others == (job.folder / REPORT).read_text()
     dopafed("report", at_hospital, "--out", tmp_path / "again.html")
     assert (tmp_path / "again.html").read_text() == own
+    assert "There is no ROC curve for" in page.inner_text(".missing")
+    student = classifying_app(load_model(job.folder, student=True), read_result(job.folder), "", 10**6)
+    with hosting(student, free_address()) as url:
+        page.goto(url)
+        page.set_input_files("input", next(pool.iterdir()))
+        page.click("button")
+        assert "The student says" in page.inner_text("h2")
+
+
+def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, cells, tmp_path):
+    server, address = ServerHome.create(tmp_path, free_address(), None), free_address()
+    study = f'classes = {list(CLASSES)}\nhospitals = ["a", "b", "c"]\nmodel = {{ name = "cnn", image_size = 8 }}\n'
+    (tmp_path / "study.toml").write_text(study + "training = { rounds = 100000, sampling_rate = 1.0 }")
+
+    def shows(selector, pattern):
+        def look():
+            time.sleep(0.3)
+            with suppress(Error):
+                page.goto(f"http://{address}/")
+                return re.search(pattern, " ".join(page.locator(selector).all_inner_texts()))
+
+        return eventually(look, seconds=180)
+
+    with ExitStack() as stack:
+        command = "server", "run", tmp_path / "study.toml", "--home", tmp_path, "--page-listen", address
+        stack.enter_context(running(*command, log=tmp_path / "log"))
+        shows("main", "waiting for a, b, c to join")
+        nodes, processes = [join(tmp_path / name, server.invite(name, tmp_path)) for name in "abc"], []
+        for name, node in zip("abc", nodes, strict=True):
+            add_dataset(node, "data", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
+            command = "node", "run", "--home", tmp_path / name
+            processes.append(stack.enter_context(running(*command, log=tmp_path / f"{name}.log")))
+        shows("#status", r"\bb\s+not approved")
+        assert "Running" not in page.inner_text("main")
+        for node in nodes:
+            approve(node, eventually(node.proposals)[0].digest, None)
+        shows("#attendance", "training 1 to")
+        processes[1].send_signal(signal.SIGSTOP)
+        time.sleep(1)  # The next round has been asked of it by now.
+        processes[1].kill()
+        shows("#status", r"\bb\s+not connected")
+        shows("main", r"Lost: training \d")
 
 
 def test_the_ledgers_page_has_the_spending_and_no_patient(page, site, cells, tmp_path):

@@ -6,6 +6,7 @@ from scipy.special import expit, ndtr, ndtri
 
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
 from dopafed_common.tasks.exact_report import Who, reported
+from dopafed_common.tasks.private_scoring import _smooth_area
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.table import SINGLE_LABEL
 
@@ -76,3 +77,10 @@ def test_recalibration_undoes_a_distortion():
     bins = privately(random, *drawn(random, 6000, 0.5, 0.6), 1.5).bins["ill"]
     assert recalibration(bins) == pytest.approx([2, -1.2], rel=0.15)
     assert of_noisy_bins(bins, ASKED).calibration_error.interval[0] > 0.05
+
+
+def test_an_auc_is_a_number_whatever_bins_are_empty():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        without, having = random.random((2, 12)) * (random.random((2, 12)) < 0.7) * 50 + np.eye(12)[5]
+        assert 0 <= _smooth_area(without, having) <= 1

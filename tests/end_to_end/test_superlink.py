@@ -4,11 +4,12 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from dopafed.tools.cells import CLASSES
+from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
+from dopafed_common.results.folder import read_study
 from programs import dopafed, eventually
 from superlink import federation, submit
 
@@ -22,14 +23,17 @@ privacy.min_hospitals = 2
 model.name = "cnn"
 training.rounds = 1
 training.sampling_rate = 1.0
-evaluation.share = 0.0
+survey.share = 0.05
+distillation = {{ share = 0.4, epochs = 1 }}
+data.public = "public/images"
 """
 
 
-def test_a_private_study_completes_and_says_whom_it_trusts(cells, tmp_path):
+def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_path):
     lines = [dopafed("node", "init", name, "--home", tmp_path / name).stdout for name in NAMES]
     (tmp_path / "fingerprints.toml").write_text("".join(lines))
     (tmp_path / "study.toml").write_text(STUDY)
+    write_cells(tmp_path / "public", 6, 1, seed=5)
     homes, out = [NodeHome(tmp_path / name) for name in NAMES], tmp_path / "out"
     for home in homes:
         add_dataset(home, "cells", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
@@ -41,14 +45,18 @@ def test_a_private_study_completes_and_says_whom_it_trusts(cells, tmp_path):
             (study,) = eventually(home.proposals)
             assert WARNING in review(home)
             approve(home, study.digest, None)
-        eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), seconds=400)
+        eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), seconds=600)
 
     result = json.loads((out / "result.json").read_text())
-    assert result["rounds"] == {"done": 4, "lost": 0}
+    stages = read_study(out).terms.stages
+    assert [stage.name for stage in stages] == ["survey", "statistics", "training", "votes", "evaluation"]
+    assert result["rounds"] == {"done": (rounds := sum(stage.rounds for stage in stages)), "lost": 0}
+    assert all([result["survey"], result["evaluation"], result["student"]["evaluation"]])
     assert result["privacy"]["trusts_superlink"] is True
     assert 2.99 < result["privacy"]["epsilon"] <= 3
     for home in homes:
         assert WARNING in (home.run_folder(study) / "summary.txt").read_text()
-        assert (home.run_folder(study) / "model.safetensors").read_bytes() == (out / "model.safetensors").read_bytes()
+        for name in "model.safetensors", "student.safetensors":
+            assert (home.run_folder(study) / name).read_bytes() == (out / name).read_bytes()
         with closing(home.ledger()) as ledger:
-            assert ledger.accounts()[study.digest].releases == 4
+            assert ledger.accounts()[study.digest].releases == rounds

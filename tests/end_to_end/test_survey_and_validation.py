@@ -135,7 +135,39 @@ def test_the_files_for_a_paper(out):
 def test_a_report_says_when_the_hospitals_also_trained_the_model(out, tmp_path):
     shutil.copytree(out / "training", tmp_path / "run")
     (tmp_path / "s.toml").write_text('hospitals = ["north", "west", "east"]\nevaluation.validate = "run"')
-    assert "north, east also trained it" in in_process("study", "plan", tmp_path / "s.toml").out
+    assert "north, east also trained the model" in in_process("study", "plan", tmp_path / "s.toml").out
+
+
+def test_a_validation_does_not_pass_for_the_models_own_study(out, tmp_path):
+    for text in (out / "paper" / "model-card.md", out / "validation" / "summary.txt", out / "final" / "report.html"):
+        assert "This ε covers only the scores" in text.read_text()
+    assert "was simulated" in (out / "paper" / "methods.txt").read_text()
+    notes = onnxruntime.InferenceSession(api.export(out / "final")).get_modelmeta().custom_metadata_map
+    assert json.loads(next(iter(notes.values())))["privacy"] is None
+    (tmp_path / "s.toml").write_text(f'hospitals = ["north", "west", "east"]\nevaluation.validate = "{out / "final"}"')
+    assert "it is not known whether" in " ".join(in_process("study", "plan", tmp_path / "s.toml").out.split())
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags", "group"),
+    [
+        (["045Y"], [], 1),
+        ([">89"], [], 2),
+        (["90+"], [], 2),
+        (["1.234"], ["--decimal", "comma"], 2),
+        (["1.234"], [], 0),
+        (["1.0"], ["--column-alias", "Age: 1=70"], 2),
+        (["50", ""], [], 1),
+        (["50", "70"], [], 3),
+    ],
+)
+def test_a_column_is_read_as_it_is_written(tmp_path, cells, flags, group):
+    rows = [f"1.png,x,p,{cell}" for cell in cells]
+    node, data = LoneNode(tmp_path / "home"), write_table(tmp_path / "data", *rows, header="file,label,patient,age")
+    node.add(data, *flags * ("--decimal" in flags))
+    flags = ["--columns", "age", *flags * ("--decimal" not in flags)]
+    node.approve(data, *flags, survey={"share": 0.1}, columns={"age": [40.0, 60.0]})
+    assert node.frozen()["1.png"].groups == (group,)
 
 
 def test_a_hospital_offers_columns_and_maps_its_spellings(tmp_path):
@@ -145,7 +177,10 @@ def test_a_hospital_offers_columns_and_maps_its_spellings(tmp_path):
         write_table(tmp_path / "data", *rows, header="file,label,patient,Geschlecht,age"),
     )
     node.add(data, "--columns", "sex=Geschlecht,age", "--column-alias", "sex:w=female", "--column-alias", "sex:m=male")
-    assert "which 'data' does not offer" in node.approve(data, status=2, survey={"share": 0.1}, columns={"patient": ["p"]}).err
+    assert (
+        "which 'data' does not offer"
+        in node.approve(data, status=2, survey={"share": 0.1}, columns={"patient": ["p"]}).err
+    )
     assert "It offers sex, age, and not the column 'patient'" in node.command("review").out
     settings = {"survey": {"share": 0.1}, "columns": {"sex": ["female", "male"], "age": [40.0]}}
     terms = node.propose(**settings).terms

@@ -10,11 +10,14 @@ from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit, com
 from dopafed.commands.overruling import AcceptIds, OtherNumbering, parsed_overruling
 from dopafed.commands.reading import (
     Aliases,
+    ColumnAliases,
+    Columns,
     PerOption,
     ReadingFlags,
     SeriesAliases,
     TaskOption,
     parsed_aliases,
+    parsed_columns,
     with_reading,
 )
 from dopafed.places import home_folder
@@ -143,6 +146,8 @@ def approve(
     ] = False,
     alias: Aliases = None,
     series_alias: SeriesAliases = None,
+    columns: Columns = None,
+    column_alias: ColumnAliases = None,
     even_if_empty: Annotated[
         bool, typer.Option("--even-if-empty", help="Take part even if no patient is left to train.")
     ] = False,
@@ -162,6 +167,8 @@ def approve(
             changed_keys=changed_keys,
             aliases=parsed_aliases(alias),
             series_aliases=parsed_aliases(series_alias, "--series-alias"),
+            columns=parsed_columns(columns),
+            column_aliases=parsed_aliases(column_alias, "--column-alias"),
             overruling=parsed_overruling(accept_ids, other_numbering),
             even_if_empty=even_if_empty,
             progress=progress,

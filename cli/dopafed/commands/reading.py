@@ -28,6 +28,16 @@ MultiLabel = Annotated[
     bool | None,
     typer.Option("--multi-label/--single-label", help="Whether an image can have several findings. Default: as found."),
 ]
+Columns = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B=OURS,...", help="The columns that a study may count or score by, with your header after a =."
+    ),
+]
+ColumnAliases = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN:VALUE=MEANING", help="What a value of yours in such a column means. Repeatable."),
+]
 SeriesAliases = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=MEANING", help="What a series description or a body part of yours means. Repeatable."),
@@ -69,11 +79,8 @@ _FLAGS = {
     "split_column": _text("NAME", "The column with the split, or 'none'."),
     "sheet": _text("NAME", "The sheet of an xlsx file."),
     "decimal": _text("point|comma", "The decimal mark, for numbers such as 1,234 that could be read either way."),
-    "columns": _text("A,B=OURS,...", "The columns that a study may count or score by, with your header after a =."),
-    "column_alias": Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN:VALUE=MEANING", help="What a value of yours in such a column means. Repeatable."),
-    ],
+    "columns": Columns,
+    "column_alias": ColumnAliases,
     "alias": Aliases,
     "series_alias": SeriesAliases,
 }
@@ -92,8 +99,7 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
         if "column_alias" in given:
             given["column_aliases"] = parsed_aliases(given.pop("column_alias"), "--column-alias")
         if "columns" in given:
-            pairs = ([side.strip() for side in part.split("=", 1)] for part in given["columns"].split(","))
-            given["columns"] = {pair[0]: pair[-1] for pair in pairs}
+            given["columns"] = parsed_columns(given["columns"])
         if "finding_columns" in given:
             given["finding_columns"] = [name.strip() for name in given["finding_columns"].split(",")]
         command(**arguments, reading=given)
@@ -150,3 +156,8 @@ def parsed_task(task: str | None, bounds: str | None, unit: str | None, structur
             values.setdefault(name, []).extend([int(value) if value.isdecimal() else value] * bool(value))
         keys |= {"mask_values": values} if any(values.values()) else {"classes": list(values)}
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def parsed_columns(given: str | None) -> dict[str, str]:
+    pairs = ([side.strip() for side in part.split("=", 1)] for part in (given or "").split(",") if part.strip())
+    return {pair[0]: pair[-1] for pair in pairs}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
+from dopafed.tools.prediction import machine_beside
 from dopafed.tools.shown import Shown
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
@@ -57,7 +58,7 @@ def calibrate(
     keys = {"thresholds": list(thresholds.values()) if chosen else None, "calibration": list(lines.values()) or None}
     description, content = read_private_model(run / MODEL)
     spec = description.model.checked(description.model.model_dump() | keys, "The threshold")
-    model = Classifier(spec, description.classes, content)
+    model = Classifier(spec, description.classes, content, machine_beside(run))
     write_run(
         folder,
         read_study(run, result.digest),

@@ -136,13 +136,16 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
     spec, size = classifier.spec, classifier.spec.image_size
     is_of_exam = spec.input.per.has_several_views
     window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
+    privacy, warning = result.privacy if spec.is_private and isinstance(result, Result) else None, classifier.warning
+    if privacy and privacy.validated:
+        privacy, warning = None, "The study named here only scored it. Its ε is that of the study that trained it."
     return {
         "format": 1,
-        "warning": f"A research model, and not a medical device. {classifier.warning or ''}".strip(),
+        "warning": f"A research model, and not a medical device. {warning or ''}".strip(),
         "private": spec.is_private,
         "study": result.study,
         "digest": result.digest,
-        "privacy": result.privacy.model_dump() if spec.is_private and isinstance(result, Result) else None,
+        "privacy": privacy and privacy.model_dump(),
         "backbone": spec.pin and Path(spec.pin.name).name,
         "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
         "image_size": size,

@@ -41,10 +41,13 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
 
     With `student`, or if the run has nothing else, it is the distilled student.
     """
-    # A node keeps the backbones that it cannot fetch beside its runs.
-    stores = Path(run_dir).resolve().parent.parent / BACKBONES, home_folder(None) / FOLDER / BACKBONES
-    machine = Machine(device=device, backbones=next((store for store in stores if store.is_dir()), None))
-    return Classifier.open(model_path(Path(run_dir), student), machine)
+    return Classifier.open(model_path(Path(run_dir), student), machine_beside(Path(run_dir), device))
+
+
+def machine_beside(run_dir: Path, device: str = "cpu") -> Machine:
+    """A node keeps the backbones that it cannot fetch beside its runs."""
+    stores = run_dir.resolve().parent.parent / BACKBONES, home_folder(None) / FOLDER / BACKBONES
+    return Machine(device=device, backbones=next((store for store in stores if store.is_dir()), None))
 
 
 def model_path(run_dir: Path, student: bool = False) -> Path:

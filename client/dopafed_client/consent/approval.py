@@ -35,7 +35,7 @@ from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
 
-OFFERING = "A dataset offers columns when it is added, with `dopafed node add --columns`."
+OFFERING = "To offer a column to this study, approve it with --columns."
 
 
 def with_its_task(data: Path, reading: Reading, scope: Scope, task: str | None) -> Reading:
@@ -120,12 +120,14 @@ def approve(
     changed_keys: bool = False,
     aliases: Mapping[str, str] | None = None,
     series_aliases: Mapping[str, str] | None = None,
+    columns: Mapping[str, str] | None = None,
+    column_aliases: Mapping[str, str] | None = None,
     overruling: Overruling = NO_OVERRULING,
     even_if_empty: bool = False,
     may_skip: bool = True,
     progress: Progress = silent,
 ) -> Approval:
-    """Reserve a study's budget, and fix its list of files. Both aliases add to the dataset's, for this study alone.
+    """Reserve a study's budget, and fix its list of files. Aliases and columns add to the dataset's, for it alone.
 
     The server sees whether a hospital approves, so a record that does not fit the study is skipped and stops nothing.
     Only a simulation or a trial, whose server has all the data, may turn `may_skip` off.
@@ -141,12 +143,10 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         guarantee(terms)
-        if lacking := not_offered(terms, dataset):
+        reading = dataset.reading.with_aliases(aliases or {}, series_aliases)
+        reading, by_patient = reading.with_columns(columns or {}, column_aliases or {}), terms.privacy.unit == "patient"
+        if lacking := not_offered(terms, reading):
             raise UserError(f"The study asks for {lacking}, which {dataset.name!r} does not offer. {OFFERING}")
-        reading, by_patient = (
-            dataset.reading.with_aliases(aliases or {}, series_aliases),
-            terms.privacy.unit == "patient",
-        )
         listing = terms.model.task.listing_by_row(
             Path(dataset.path), reading, terms.classes, terms.model.scope, by_patient=by_patient
         )
@@ -181,8 +181,8 @@ def approve(
     return approval
 
 
-def not_offered(terms: Terms, dataset: Dataset) -> str:
-    offered = set(map(class_key, dataset.reading.columns))
+def not_offered(terms: Terms, reading: Reading) -> str:
+    offered = set(map(class_key, reading.columns))
     return ", ".join(f"the column {name!r}" for name in terms.columns if class_key(name) not in offered)
 
 

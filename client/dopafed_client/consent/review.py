@@ -98,8 +98,9 @@ def _costs(terms: Terms, ledger: Ledger) -> list[str]:
         except UserError as error:
             lines.append(f"  {dataset.name}: {error}")
         if terms.columns:
-            lacking, offered = not_offered(terms, dataset), ", ".join(dataset.reading.columns) or "no columns"
+            lacking, offered = not_offered(terms, dataset.reading), ", ".join(dataset.reading.columns) or "no columns"
             lines.append(
-                f"    It offers {offered}" + (f", and not {lacking}, so it cannot take part." if lacking else ".")
+                f"    It offers {offered}"
+                + (f", and not {lacking}, unless you approve with --columns." if lacking else ".")
             )
     return lines or ["  There are none. Add one with: dopafed node add NAME DATA --epsilon-cap E"]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dopafed_common.data.files import is_volume_file
+from dopafed_common.data.labels.details import agreed
 from dopafed_common.data.labels.entry import Entries, Entry
 from dopafed_common.data.labels.meanings import all_findings
 from dopafed_common.data.reading import NONE, Reading
@@ -63,12 +64,12 @@ def as_exams(listing: Listing, images: Sequence[Image], found: Entries, reading:
     for key, own in exams.items():
         exam = Exam(names[key], tuple(sorted(image.entry.path for image in own)))
         labels = [image.label for image in own if image.label is not None]
-        first = own[0].entry
+        first, details = own[0].entry, agreed([image.entry.details for image in own])
         problems += (conflicts := list(_conflicts(exam, own, labels)))
         if conflicts or len(labels) < len(own) or key in incomplete:
             faulty += exam.files
         else:
-            records.append(Record(exam, _joined(labels), key[0], first.split, first.extra, first.details))
+            records.append(Record(exam, _joined(labels), key[0], first.split, first.extra, details))
     if found.has_exam_column:
         problems += [f"{path} has no exam; give it one in the label file" for path in unplaced]
         faulty += unplaced

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, cast
 
@@ -15,10 +16,13 @@ from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Text
+from dopafed_common.terminal import harmless
 
 OTHER = "other"
 MOST_VALUES = 50
 _FEW_NUMBERS = 8
+_AGE = re.compile(r"(?:>=?|≥)? *([0-9]+) *[+Yy]?")
+"""As DICOM writes years, and as de-identification writes the oldest: 045Y, >89 and 90+."""
 
 
 def _sound(column: list[str] | list[float]) -> list[str] | list[float]:
@@ -63,7 +67,7 @@ def columns_of(records: Sequence[Record], names: Iterable[str]) -> dict[str, lis
 
 
 def _column(cells: Sequence[str]) -> list[str] | list[float]:
-    spellings = {class_key(cell): " ".join(cell.split())[:500] for cell in cells if not is_missing(cell)}
+    spellings = {class_key(cell): harmless(" ".join(cell.split()))[:500] for cell in cells if not is_missing(cell)}
     spellings.pop(OTHER, None)
     numbers = [number for cell in cells if not math.isnan(number := _number(cell))]
     if len(set(numbers)) > _FEW_NUMBERS and 2 * len(numbers) > len(cells):
@@ -75,6 +79,8 @@ def _column(cells: Sequence[str]) -> list[str] | list[float]:
 
 
 def _number(cell: str) -> float:
+    if age := _AGE.fullmatch(cell):
+        return float(age[1])
     try:
         return float(Numbers(AS_FOUND, None, None, is_workbook=False).class_of(cell) or "nan")
     except Unclear:

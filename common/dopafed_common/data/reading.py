@@ -67,6 +67,9 @@ class Reading(Document):
             raise ValueError("give a patient field alone, without a patient column or pattern")
         if self.label_column and self.finding_columns:
             raise ValueError("give a label column or finding columns, not both")
+        for spelling in self.column_aliases:
+            if ":" not in spelling:
+                raise ValueError(f"write the column alias {spelling!r} as COLUMN:VALUE=MEANING")
         return self
 
     def with_aliases(self, aliases: Mapping[str, str], series: Mapping[str, str] | None = None) -> "Reading":
@@ -75,6 +78,10 @@ class Reading(Document):
         first = dict(series or {})  # The first that fits a name counts.
         changes = {"aliases": kept | dict(aliases), "series_aliases": first | self.series_aliases | first}
         return Reading.checked(self.model_dump() | changes, "The aliases")
+
+    def with_columns(self, columns: Mapping[str, str], aliases: Mapping[str, str]) -> "Reading":
+        changes = {"columns": self.columns | dict(columns), "column_aliases": self.column_aliases | dict(aliases)}
+        return Reading.checked(self.model_dump() | changes, "The columns")
 
     def offering(self, names: Iterable[str]) -> "Reading":
         """With these columns too, under their own names unless it has others for them."""

@@ -62,11 +62,7 @@ def words_on_test_set(result: Result) -> str | None:
 
 
 def words_on_validation(result: Result) -> str | None:
-    if not result.validation:
-        return None
-    if both := result.validation.trained_at:
-        return f"This study trained nothing. {', '.join(both)} also trained the model, so its scores lean high."
-    return "This study trained nothing. None of its hospitals was in the study that trained the model."
+    return f"This study trained nothing. {result.validation.trainers}" if result.validation else None
 
 
 def words_on_decision(result: Result) -> str | None:

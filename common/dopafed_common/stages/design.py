@@ -119,6 +119,18 @@ class Validation(Document):
     sha256: Hex32
     trained_at: Annotated[list[Name], Field(max_length=500)]
     """Those of this study's hospitals that the model's own study had too, by the server's word."""
+    has_earlier_studies: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the model goes back further than that study, to hospitals that are not known."""
+
+    @property
+    def trainers(self) -> str:
+        unknown = "The model goes back to an earlier study, and it is not known whether"
+        if self.trained_at:
+            known = f"{', '.join(self.trained_at)} also trained the model, so its scores lean high."
+            return f"{known} {unknown} the others were in that one." if self.has_earlier_studies else known
+        if self.has_earlier_studies:
+            return f"{unknown} these hospitals were in that one. If so, its scores lean high."
+        return "None of these hospitals was in the study that trained the model."
 
 
 @dataclass(frozen=True, kw_only=True)

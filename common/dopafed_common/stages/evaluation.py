@@ -30,11 +30,10 @@ class EvaluationStage(StageKind):
         assert design.evaluation is not None
         by = {"Subgroups": f"each group of {design.evaluation.by} is scored"} if design.evaluation.by else {}
         if pinned := design.validation:
-            seen = f"{', '.join(pinned.trained_at)} also trained it, so its scores there lean high"
             return by | {
                 "Validation": f"nothing is trained. All {design.unit}s score a finished model, {design.model.words}",
-                "That model": f"its file has the SHA-256 {pinned.sha256}. By the server's word, "
-                + (seen if pinned.trained_at else "none of these hospitals trained it"),
+                "That model": f"its file has the SHA-256 {pinned.sha256}",
+                "By the server's word": pinned.trainers,
             }
         otherwise = f"on {design.evaluation.held_out:.0%} of its patients if it has no splits"
         words = f"{share:.0%} of the budget, on each hospital's test split, or {otherwise}"

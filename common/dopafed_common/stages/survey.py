@@ -40,5 +40,6 @@ class SurveyStage(StageKind):
         return f"counts of {design.unit}s" + "".join(f", by {name}" for name in ["class", *design.columns])
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
-        whom = "who train" if design.evaluation else "in the data"
-        return {"Survey": f"{min(share, 1):.0%} of the budget, on counts of the {design.unit}s {whom}"}
+        whom = "who train" if design.trains or design.distillation else "in the data"
+        counted = f"the {design.unit}s {whom}, if they have one of the study's labels"
+        return {"Survey": f"{min(share, 1):.0%} of the budget, on counts of {counted}"}

@@ -99,6 +99,7 @@ name = "{backbone}"
 # share = 1.0
 
 # The values of each column, or the edges of its bins. Each hospital must have offered the column.
+# Values that are codes need quotes: ["1", "2"].
 # [columns]
 # sex = ["female", "male"]
 # age = [40, 60, 80]

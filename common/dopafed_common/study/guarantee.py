@@ -13,6 +13,8 @@ from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.plan import HospitalsPerPatient
 from dopafed_common.study.terms import Terms
 
+ONLY_SCORES = "This ε covers only the scores. The model was trained by another study, whose ε is not included."
+
 
 class Observers(Document):
     server: float
@@ -32,6 +34,8 @@ class Guarantee(Document):
     hospitals_per_patient: HospitalsPerPatient = 1
     start_from: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
     """The hash of an earlier model that training began from, and that this ε does not cover."""
+    validated: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of a finished model that the study only scored, and that this ε does not cover."""
 
 
 def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
@@ -93,6 +97,7 @@ def accounted(terms: Terms) -> Guarantee:
         trusts_superlink=terms.superlink,
         hospitals_per_patient=privacy.hospitals_per_patient,
         start_from=terms.start_from,
+        validated=terms.validation.sha256 if terms.validation else None,
     )
 
 
@@ -117,6 +122,8 @@ def in_words(stated: Guarantee) -> list[str]:
         lines.append(f"  This holds for one {stated.unit} at up to {stated.hospitals_per_patient} of the hospitals.")
     if stated.start_from:
         lines.append("  This is what the study adds. The model also holds an earlier one, which this ε does not cover.")
+    if stated.validated:
+        lines.append(f"  {ONLY_SCORES}")
     if stated.trusts_superlink:
         lines.append("  A Flower SuperLink ships the hospitals' code: ε holds only if its operator ships dopafed's.")
     return lines

@@ -125,6 +125,8 @@ class Terms(Document):
             raise ValueError(f"format: should be {needed} for this study")
         if problem := plan.unit_problem(self.privacy.unit, self.model.input.per):
             raise ValueError(problem)
+        if (self.model.thresholds or self.model.calibration) and not self.validation:
+            raise ValueError("thresholds and calibration are not for a study to set; see `dopafed calibrate`")
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance) and not self.validation:

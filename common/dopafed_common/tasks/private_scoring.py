@@ -96,7 +96,7 @@ def _smooth_area(without: Counts, having: Counts) -> float:
     if not is_inside.any():
         return 0.5
     first, last = np.flatnonzero(is_inside)[[0, -1]]
-    places = special.ndtri(x[:-1, None] + np.diff(x)[:, None] * (np.arange(16) + 0.5) / 16).clip(-6, 6)
+    places = special.ndtri((x[:-1, None] + np.diff(x)[:, None] * (np.arange(16) + 0.5) / 16).clip(1e-9, 1 - 1e-9))
     slopes = np.diff(up) / np.diff(across).clip(1e-9)
     lines = up[:-1, None] + slopes[:, None] * (places - across[:-1, None])
     lines[:first], lines[last:] = up[first] + places[:first] - across[first], up[last] + places[last:] - across[last]

@@ -52,7 +52,9 @@ def validation_of(plan: Plan, model: EarlierModel | None, identities: Mapping[st
     theirs = read_study(Path(plan.validates)).terms
     before = theirs.validation.trained_at if theirs.validation else [*theirs.hospitals, *theirs.hospitals.values()]
     return Validation(
-        sha256=model.sha256, trained_at=[name for name, key in identities.items() if {name, key} & set(before)]
+        sha256=model.sha256,
+        trained_at=[name for name, key in identities.items() if {name, key} & set(before)],
+        has_earlier_studies=bool(theirs.validation or theirs.start_from),
     )
 
 

@@ -10,7 +10,7 @@ from dopafed_common.data.reading import Reading
 _MARKS = {"point": ".", "comma": ","}
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([., '\u2019])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
-_EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WAY_OUT = "say which mark is the decimal one, with --decimal comma or --decimal point"
 
 
@@ -41,7 +41,7 @@ class Numbers(Meanings):
     def doubts(self) -> Iterator[str]:
         """Whether the points of the labels that have been read may group thousands."""
         pointed = sorted(text for text in self._seen if "." in text and "," not in text)
-        either = [text for text in pointed if _EITHER.fullmatch(text)]
+        either = [text for text in pointed if EITHER.fullmatch(text)]
         has_commas = any(re.search(r",[0-9]+$|\..*\.", text) for text in self._seen)
         has_hundreds = any(re.fullmatch("[0-9]{3}", text) for text in self._seen)
         if either and not self._decimal and (has_commas or (has_hundreds and either == pointed)):
@@ -54,7 +54,7 @@ class Numbers(Meanings):
         if self._is_workbook and _NUMBER.fullmatch(text):
             return float(text)
         self._seen.add(text)
-        if _EITHER.fullmatch(text):
+        if EITHER.fullmatch(text):
             if "," in text and not self._decimal:
                 raise Unclear(f"has {written}, whose comma may group thousands; {_WAY_OUT}")
             text = text if (self._decimal or ".") in text else re.sub("[.,]", "", text)

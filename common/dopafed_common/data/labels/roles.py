@@ -70,7 +70,7 @@ def _findings(path: Path, roles: Roles, reading: Reading, meanings: Meanings, ce
     if reading.finding_columns:
         return list(dict.fromkeys(columns.required(header, name, path) for name in reading.finding_columns))
     offered = {place for name in reading.columns.values() for place in columns.named(header, name)}
-    unused = [place for place in roles.unused if place not in offered]
+    unused = [place for place in roles.unused if place not in offered or meanings.classes is not None]
     others = unused if label is None else sorted([*unused, label])
     by_name = [place for place in others if meanings.is_class(header[place])]
     if label is not None:

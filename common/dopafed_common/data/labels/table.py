@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import columns
+from dopafed_common.data.labels.details import agreed, detail_reader
 from dopafed_common.data.labels.entry import Cells, Entries, Entry
 from dopafed_common.data.labels.finder import FileFinder
 from dopafed_common.data.labels.meanings import Meanings, is_missing, marks_among
@@ -55,7 +56,7 @@ class _Table:
         self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
         self._headers = Headers()
         self._offered = {name: columns.required(roles.header, own, path) for name, own in reading.columns.items()}
-        self._meanings = {class_key(spelling): meaning for spelling, meaning in reading.column_aliases.items()}
+        self._detail = detail_reader(reading, path.suffix.lower() == ".xlsx")
         self._references = References(path.parent, self._headers)
         self._entries: dict[Path, Entry] = {}
         self._problems: list[str] = []
@@ -91,10 +92,7 @@ class _Table:
         own_exam = own_exam if is_missing(exam) else exam
         if not files and own_exam:
             self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
-        details = tuple(
-            (name, sys.intern(self._meanings.get(class_key(f"{name}:{cells[place]}"), cells[place])))
-            for name, place in self._offered.items()
-        )
+        details = tuple((name, sys.intern(self._detail(name, cells[place]))) for name, place in self._offered.items())
         for path in files:
             entry = Entry(
                 path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details
@@ -158,6 +156,7 @@ class _Table:
         return replace(
             earlier,
             is_faulty=earlier.is_faulty or entry.is_faulty or bool(differing),
+            details=agreed([earlier.details, entry.details]),
             repeats=(*earlier.repeats, (entry.line, entry.cells)) if is_new else earlier.repeats,
         )
 

@@ -12,6 +12,7 @@ from dopafed_common.results.pages.scores import Panel
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import words_on_decision, words_on_validation
 from dopafed_common.study.describe import facts
+from dopafed_common.study.guarantee import ONLY_SCORES
 from dopafed_common.study.terms import Terms
 from dopafed_common.terminal import as_text
 
@@ -31,7 +32,10 @@ FOR_THE_AUTHOR = (
 def methods(terms: Terms, result: Result) -> str:
     privacy, unit, design = result.privacy, result.privacy.unit, terms.design
     sentences = [
-        f"{result.hospitals} hospitals took part in a federated study, in which no image or label left a hospital."
+        f"A federated study of {result.hospitals} hospitals was simulated on one machine. Classes, ranges and groups "
+        "that its study file did not declare were read from the data, which the guarantee does not cover."
+        if result.seconds  # Only a simulation times itself.
+        else f"{result.hospitals} hospitals took part in a federated study, in which no image or label left a hospital."
     ]
     if terms.surveys:
         sentences.append(f"They counted their {unit}s by {' and '.join(['label', *terms.columns])}.")
@@ -65,6 +69,7 @@ def methods(terms: Terms, result: Result) -> str:
         f"removing one {unit}, by a privacy loss distribution accountant, against the server{others}.",
         *[f"A patient with several {unit}s is protected less."] * (unit != "patient"),
         *["It does not cover the earlier model that training began from."] * bool(privacy.start_from),
+        *[ONLY_SCORES] * bool(privacy.validated),
         *["It assumes that the operator of the Flower SuperLink shipped dopafed's code."] * privacy.trusts_superlink,
         f"The guarantee does not cover more colluders, a patient at more than {privacy.hospitals_per_patient} of the "
         "hospitals or under two ids, response times, the server's own images, or settings that were chosen by looking "
@@ -87,7 +92,8 @@ def paper_files(terms: Terms, result: Result, scored: Mapping[str, Sequence[Pane
             scores = [["Score", "Value"], *map(list, {**panel.headline, **(panel.details or {}), **recalls}.items())]
             tables = {"scores": scores, **(panel.tables or {})}
             if panel.confusion:
-                header = ["True, by answer", *(terms.model.task.words.confusion_columns or terms.classes)]
+                corner = f"True, by answer; each count ± {panel.margin:,.0f}" if panel.margin else "True, by answer"
+                header = [corner, *(terms.model.task.words.confusion_columns or terms.classes)]
                 rows = zip(terms.classes, panel.confusion, strict=False)
                 tables["confusion"] = [header, *([name, *(str(count) for count, _ in row)] for name, row in rows)]
             found |= {f"{start}-{_slug(caption)}.csv": _csv(rows) for caption, rows in tables.items()}

@@ -19,7 +19,7 @@ from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
 from dopafed_common.results.summary import words_on_decision, words_on_test_set, words_on_validation
-from dopafed_common.study.guarantee import Guarantee, accounted, unknown_noise
+from dopafed_common.study.guarantee import ONLY_SCORES, Guarantee, accounted, unknown_noise
 from dopafed_common.study.terms import Study, Terms
 
 _epsilon_over_rounds = functools.lru_cache(maxsize=8)(epsilon_over_rounds)
@@ -58,6 +58,7 @@ def report(
         spending=_spending(terms, result),
         scored={} if live else _scored(result),
         status=status,
+        only_scores=ONLY_SCORES,
         notices=[words for words in (words_on_validation(result), words_on_decision(result)) if words],
         cohort=result.survey and result.survey.rows(result.privacy.unit),
         methods=methods(terms, result),

@@ -44,6 +44,8 @@ class Panel:
     details: Mapping[str, str] | None = None
     tables: Mapping[str, Rows] | None = None
     missing: str = ""
+    margin: float = 0
+    """Of each count in the matrix."""
     """Why some classes have no curve."""
 
 
@@ -58,7 +60,8 @@ def _completed(panel: Panel, scores: AnyScores | AnyPrivateScores, unit: str) ->
     curves = {name: own.calibration for name, own in scores.clinical.items()}
     calibration = _charts(curves, ("Calibration", "Predicted probability", "Share who have the class"), "without error")
     missing = _missing(scores) if isinstance(scores, Scores | PrivateScores) else ""
-    return replace(panel, charts=panel.charts + calibration, tables=tables_of(scores, unit), missing=missing)
+    charts, margin = panel.charts + calibration, scores.confusion_margin if isinstance(scores, PrivateScores) else 0
+    return replace(panel, charts=charts, tables=tables_of(scores, unit), missing=missing, margin=margin)
 
 
 def _missing(scores: Scores | PrivateScores) -> str:
