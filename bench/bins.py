@@ -1,0 +1,53 @@
+"""How far the private evaluation's bins move the AUC, apart from its noise.
+
+    python bench/bins.py DATA_FOLDER
+
+The default model of each set is scored on the test split, exactly and through the bins. It is scored again with its
+log-probabilities divided by 30, which makes it unsure of every image.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from dopafed.places import cache_folder
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.methods import DOPAFED, Setting
+from dopafed.tools.comparison.training import Trainer
+from dopafed.tools.simulation.setup import share_out
+from dopafed_common.progress import silent
+from dopafed_common.tasks.table import SINGLE_LABEL
+
+
+def binned_auc(probabilities: np.ndarray, targets: np.ndarray, classes: list[str]) -> float:
+    planned = SINGLE_LABEL.tally_for(SINGLE_LABEL.tally(len(classes), 1), {})
+
+    def total(tally):
+        return sum(SINGLE_LABEL.tallied(tally, *pair, {}) for pair in zip(probabilities, targets, strict=True))
+
+    moved = planned.laid_out(planned.refined(first := total(planned)))
+    tally, mean = moved.with_first(first, total(moved), 1)
+    return tally.scores(mean, 1e-3, classes).auc.value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    folder = parser.parse_args().data
+    for name in "aptos", "covid-ct", "fracture":
+        compared = ComparisonData.of(share_out(folder / name, None, 5, "iid", {}), cache_folder(), "cpu", silent)
+        terms, test = compared.terms(3), compared.test
+        trainer = Trainer(compared.cohort, terms, compared.pool)
+        model = trainer.models(terms, DOPAFED, Setting(), test.shares, np.random.default_rng(0))[0]
+        cells, targets = [], np.asarray(test.targets)
+        for scale in 1, 30:
+            found = softmax(np.log(model.classify(test.inputs).clip(1e-30)) / scale, axis=1)
+            exact = SINGLE_LABEL.score(found, targets, model.classes, "test").auc
+            cells += [f"{exact:.4f}", f"{binned_auc(found, targets, model.classes) - exact:+.4f}"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
