@@ -112,7 +112,7 @@ def test_across_machines_with_a_partition_and_a_relay_that_cuts_idle_connections
         assert releases(north) > stalled_at
         result = finished(hub, hospitals)
     assert result["rounds"]["lost"] >= 1
-    assert result["rounds"]["done"] + result["rounds"]["lost"] == 206
+    assert result["rounds"]["done"] + result["rounds"]["lost"] == 207
     assert result["history"][-1]["stage"] == "evaluation"
     assert len(result["evaluation"]["confusion"]) == 2
 
@@ -125,7 +125,7 @@ def test_on_one_machine(scans, tmp_path):
         for hospital in hospitals:
             approve(hospital)
         assert server.wait(250) == 0
-    assert finished(hub, hospitals)["rounds"] == {"done": 206, "lost": 0}
+    assert finished(hub, hospitals)["rounds"] == {"done": 207, "lost": 0}
 
 
 def test_two_nodes_cannot_run_on_one_folder_and_sigterm_stops_one_cleanly(site, cells, tmp_path):

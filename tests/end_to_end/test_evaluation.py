@@ -133,7 +133,7 @@ def test_without_noise_the_scores_are_those_of_each_hospitals_test_split(site, c
     for name, found in ((MODEL, result), (STUDENT, result.student)):
         guesses = Classifier.open(job.folder / name).predict([record.path for record in records]).argmax(axis=1)
         assert found.evaluation.confusion == (confusion_matrix(labels, guesses) * 3 / 2).tolist()
-        assert (found.test.source, found.test.images) == (HELD_OUT, 120)
+        assert (found.test.source, found.test.patients, found.test.images) == (HELD_OUT, 120, None)
         assert found.test.accuracy == pytest.approx(np.mean(guesses == labels))
     assert closing_words(job.folder).count("about 120 patients held out") == 2
     assert read_result(site.nodes["b"].run_folder(job.study)) == result
