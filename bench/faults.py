@@ -163,8 +163,11 @@ def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter
         sent = [sha256 for hospital, sha256 in received if hospital == name]
         assert sent, "nothing was released"
         assert set(sent) <= {release.sha256 for release in releases}, "a release is not in the ledger"
-        spent = [s.model_copy(update={"rounds": rounds[s.name]}) for s in study.terms.stages if rounds[s.name]]
-        assert accounting.epsilon(spent, study.terms.privacy.delta) <= EPSILON
+        spent, held_out = (
+            [s.model_copy(update={"rounds": rounds[s.name]}) for s in side if rounds[s.name]]
+            for side in study.terms.sides
+        )
+        assert accounting.epsilon(spent, study.terms.privacy.delta, held_out=held_out) <= EPSILON
         assert read_products(home.run_folder(study)).items() <= products.items()
         assert read_result(home.run_folder(study)) == result
     assert not any("Traceback" in log.read_text() for log in folder.glob("*.log"))

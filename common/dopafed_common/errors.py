@@ -22,3 +22,7 @@ def listed(heading: str, problems: Sequence[str]) -> UserError:
     if len(problems) > MOST_LISTED:
         lines.append(f"  ... and {len(problems) - MOST_LISTED} more")
     return UserError("\n".join([heading, *lines]))
+
+
+class BackboneError(UserError):
+    """The backbone raised an error."""

@@ -79,8 +79,8 @@ def test_a_study_with_too_little_noise_cannot_be_approved(site, study):
 
 def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
     site.approve(study)
-    greedy = site.study(privacy__epsilon=8.0, training__sampling_rate=1.0)
-    with pytest.raises(UserError, match=r"has only ε = 7\.00"):
+    greedy = site.study(privacy__epsilon=9.5, training__sampling_rate=1.0)
+    with pytest.raises(UserError, match=r"has only ε = 9\.[0-4]"):
         site.approve(greedy)
     assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.NOT_APPROVED
 

@@ -73,7 +73,7 @@ def test_each_cap_is_charged_at_its_own_colluders_and_unit(node, dataset):
     costs = {name: float(charge(terms, Measure(cap.unit, cap.colluders, False)).epsilon) for name, cap in caps.items()}
     assert costs["first"] + 1 < costs["wary"] < costs["images"] - 1
     assert node.left() == {name: round(cap.epsilon_cap - 2 * costs[name], 1) for name, cap in caps.items()}
-    assert "protects only single images" in node.approve(images, privacy__unit="image", status=2).err
+    assert "no bound in that unit" in node.approve(images, privacy__unit="image", status=2).err
     # The study's own ε would fit what the wary cap has left, and its charge against two colluders does not.
     epsilon = node.left()["wary"] - 0.1
     assert "the cap of 'wary'" in node.approve(first, privacy__epsilon=epsilon, status=2).err

@@ -98,7 +98,9 @@ def test_an_enormous_epsilon_is_printed_stored_and_charted(model, hospitals, bud
     study = proposed(model, hospitals, privacy__epsilon=budget)
     result = result_of(study, Outcome(history=[], test=None))
     broken = result.privacy.observers.broken_masks
-    assert lower_bound(Case(study.terms.stages, 1e-5, (hospitals - 1) ** -0.5), 128) <= broken < 1e6
+    assert (
+        max(lower_bound(Case(side, 1e-5, (hospitals - 1) ** -0.5), 128) for side in study.terms.sides) <= broken < 1e6
+    )
     assert f"ε = {broken:.3f} against someone who breaks the masks" in "\n".join(describe(study.terms))
     assert json.loads(result.encoded())["privacy"]["observers"]["broken_masks"] == broken
     assert Result.checked(result.encoded(), "The result") == result

@@ -89,9 +89,22 @@ def test_the_template_reads_back_however_it_is_saved(read, encoding):
 
 
 def test_the_templates_commented_settings_are_valid_and_paths_are_beside_the_file(read, tmp_path):
-    plan = read(re.sub(r"(?m)^# (\w+ = |\[)", r"\1", template("s", ["a", "b"], ["x", "y", "z"])))
+    def uncommented(keys, classes='["a", "b"]'):
+        return read(
+            re.sub(rf"(?m)^# (?={keys})", "", template("s", ["a", "b"], ["x", "y", "z"]).replace('["a", "b"]', classes))
+        )
+
+    number, outline = 'task = "reg|range =|measured_in =', 'task = "seg|mask_values ='
+    plan = uncommented(
+        rf"(?!{number}|{outline}|validate|start_from|series|\[survey|share = 1.0\n\n# The val)(\w+ = |\[)"
+    )
     assert (plan.training.rounds, plan.data.test) == (100, str(tmp_path.resolve() / "test-images"))
-    assert plan.distillation.student == "patch-gat"
+    assert (plan.distillation.student, plan.evaluation.by) == ("patch-gat", "sex")
+    assert uncommented(number, '["age"]').range == [0, 100]
+    assert uncommented(outline, '["liver", "tumour"]').task.name == "segmentation"
+    assert uncommented("start_from|series").training.start_from == str(tmp_path.resolve() / "runs" / "first")
+    assert uncommented(r"\[evaluation|validate").validates == str(tmp_path.resolve() / "runs" / "first")
+    assert not uncommented(r"\[survey|share = 1.0\n\n# The val").trains
 
 
 def test_the_forecast_warns_of_too_few_patients(read):

@@ -77,7 +77,7 @@ def finished(hub, hospitals):
     for hospital in hospitals:
         (folder,) = (hospital.folder / "home" / "node" / "runs").iterdir()
         assert json.loads((folder / "result.json").read_text()) == result
-    assert "Left: ε = 5.00" in hospitals[0].run("dopafed node ledger")
+    assert "Left: ε = 7.17" in hospitals[0].run("dopafed node ledger")
     assert not any(said(machine, "Traceback") for machine in (hub, *hospitals))
     return result
 

@@ -68,7 +68,9 @@ def test_an_image_on_which_a_classifier_fails_counts_as_zero(monkeypatch, caplog
     assert "counts as zero" in caplog.text
 
 
-@pytest.mark.parametrize("query", [b"", b"short", joined([b"no weights"]), joined([b"", b""])])
+@pytest.mark.parametrize(
+    "query", [b"", b"short", joined([b"no weights"]), joined([b"", b"no edges"]), joined([b""] * 3)]
+)
 def test_a_query_that_is_not_the_studys_classifiers_is_refused(query):
     with pytest.raises((UserError, ValueError)):
         scores_for(random_cohort(CNN, [1]), make_study()[0].terms).take_query(query)
@@ -133,7 +135,7 @@ def test_without_noise_the_scores_are_those_of_each_hospitals_test_split(site, c
     for name, found in ((MODEL, result), (STUDENT, result.student)):
         guesses = Classifier.open(job.folder / name).predict([record.path for record in records]).argmax(axis=1)
         assert found.evaluation.confusion == (confusion_matrix(labels, guesses) * 3 / 2).tolist()
-        assert (found.test.source, found.test.patients, found.test.images) == (HELD_OUT, 120, None)
+        assert (found.test.source, found.test.patients, found.test.images) == (HELD_OUT, pytest.approx(120), None)
         assert found.test.accuracy == pytest.approx(np.mean(guesses == labels))
     assert closing_words(job.folder).count("about 120 patients held out") == 2
     assert read_result(site.nodes["b"].run_folder(job.study)) == result

@@ -34,7 +34,7 @@ def tints(tmp_path_factory):
 @pytest.fixture(scope="module")
 def study(tints, tiny_backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("regression")
-    (folder / "study.toml").write_text("[training]\nrounds = 40\n[evaluation]\nheld_out = 0.4")
+    (folder / "study.toml").write_text("[training]\nrounds = 100\n[evaluation]\nheld_out = 0.4")
     flags = "--task", "regression", "--label-column", "depth", "--measured-in", "µm", "--per", "exam", "--hospitals", 3
     flags += "--epsilon", 30, "--model", tiny_backbone, "--image-size", 32, "--study", folder / "study.toml"
     return folder / "run", in_process("simulate", tints, "--out", folder / "run", *flags).out

@@ -1,5 +1,7 @@
 """Rare classes, and grades."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -97,7 +99,7 @@ def test_settings_that_would_do_nothing_are_refused(values, words):
 
 
 def test_kappa_is_sklearns_and_its_margin_covers_the_noise():
-    random, names, tally = np.random.default_rng(0), list("abcd"), SINGLE_LABEL.tally(4, 1)
+    random, names, tally = np.random.default_rng(0), list("abcd"), replace(SINGLE_LABEL.tally(4, 1), moves_edges=False)
     labels = random.choice(4, 1500, p=[0.5, 0.3, 0.15, 0.05])
     probabilities = np.exp(-((np.arange(4) - labels[:, None] - random.normal(size=(1500, 1))) ** 2))
     probabilities /= probabilities.sum(axis=1, keepdims=True)

@@ -198,7 +198,7 @@ def listing_of(
         cautions=[*found.cautions, *unused_in_files(found, ids, reading)],
         ignored=ignored,
         notes=[*found.notes, *[f"Patients come from {origin}."] * bool(origin)],
-        owners=owners,
+        owners=[replace(owner, header=owner.header or found.header.if_read(owner.path)) for owner in owners],
     )
     listing = per.records(listing, images, found, reading)
     return replace(listing, problems=[*listing.problems, *patients.in_two_splits(listing.records).values()])

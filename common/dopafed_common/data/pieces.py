@@ -217,19 +217,20 @@ def as_strip(views: Sequence[NDArray[np.float32]]) -> bytes:
 
 
 def _pieces(files: Files, least_slices: int) -> list[Piece]:
-    """In the order of their first files."""
+    """In the order of their files. DICOM series come last, by description and UID, since uploads lose their folders."""
     _check_count(files, len(files.paths), MOST_EXAM_FILES, "files")
     series: dict[SeriesKey, list[Slice]] = defaultdict(list)
     pieces = [piece for path in files.paths for piece in _of_file(files, path, series)]
-    for key, slices in series.items():
+    volumes: list[Piece] = []
+    for key, slices in sorted(series.items(), key=lambda item: (item[0].description, item[0].series)):
         if len(slices) >= least_slices:
-            pieces.append(_Series(files, slices, key))
+            volumes.append(_Series(files, slices, key))
         elif slices[0].frame is None:
             pieces += [_Picture(files, [one.path], takes_window=True) for one in slices]
         else:
             pieces.append(_Loop(files, slices[0].path, len(slices)))
-    _check_count(files, len(pieces), MOST_EXAM_PIECES, "pictures")
-    return sorted(pieces, key=lambda piece: min(piece.paths))
+    _check_count(files, len(pieces) + len(volumes), MOST_EXAM_PIECES, "pictures")
+    return sorted(pieces, key=lambda piece: min(piece.paths)) + volumes
 
 
 def _check_count(files: Files, count: int, most: int, things: str) -> None:

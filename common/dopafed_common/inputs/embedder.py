@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.errors import UserError
+from dopafed_common.errors import BackboneError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, suits_bfloat16
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.pin import Layers
@@ -15,10 +15,6 @@ from dopafed_common.inputs.machine import Machine
 
 _BLANK = "blank"
 _Entries = dict[str, NDArray[np.float32]]
-
-
-class BackboneError(UserError):
-    """The backbone raised an error."""
 
 
 class Embedder:

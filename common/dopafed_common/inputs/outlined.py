@@ -15,6 +15,7 @@ from dopafed_common.data.outlines.masks import read_masks
 from dopafed_common.data.outlines.structures import Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Source, joint_hash, masks_of
+from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.cache import FeatureCache
@@ -136,8 +137,6 @@ class OutlineReader(InputReader):
     def example(
         self, files: Files, expected: str | None = None, private: bool = False, cache: FeatureCache | None = None
     ) -> Any:
-        from dopafed_common.inputs.embedder import BackboneError
-
         kind, embedder = self._kind, self._embedder
         assert embedder is not None
         piece = the_piece(files, kind.per)

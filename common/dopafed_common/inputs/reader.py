@@ -19,8 +19,8 @@ from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.pieces import Files, Piece
 from dopafed_common.data.sources import Source, joint_hash
 from dopafed_common.data.views import View, spread
+from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.cache import FeatureCache
-from dopafed_common.inputs.embedder import BackboneError
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent

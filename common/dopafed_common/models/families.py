@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from dopafed_common.data.per import Per
+if TYPE_CHECKING:  # `--help` reads this table, and should not wait for numpy.
+    from dopafed_common.data.per import Per
 
 TUNINGS = ("whole", "blocks", "lora")
 """How much of a backbone `model.tune` trains."""
@@ -61,10 +63,10 @@ class Family:
     hopeless_and_ample: tuple[float, float] | None = None
     """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
-    def size(self, per: Per) -> int:
+    def size(self, per: "Per") -> int:
         return (self.has_backbone and per.image_size) or self.image_size
 
-    def clip(self, unit: str, balance: str | None, per: Per) -> float:
+    def clip(self, unit: str, balance: str | None, per: "Per") -> float:
         if self.has_backbone and per.clip:
             return per.clip
         if unit == "patient":
@@ -106,7 +108,7 @@ class _Outline(Family):
     points_of_a_volume: int = 512
     colour: float = 0.15
 
-    def size(self, per: Per) -> int:
+    def size(self, per: "Per") -> int:
         return self.volume_size if per.has_several_views else self.image_size
 
 

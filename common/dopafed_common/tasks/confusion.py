@@ -165,7 +165,8 @@ class ConfusionTally(Tally):
         """`noise` is the deviation of each number in `total`."""
         confusion, bins = self.counts(total)
         cell_noise, bin_noise = noise / self.scales[0], self.bin_noise * noise / self.scales[1]
-        areas = [area_of(without, having, bin_noise, self.moves_edges) for without, having in bins]
+        size_noise = cell_noise * math.sqrt(self.confusion_shape[-1])
+        areas = [area_of(without, having, bin_noise, size_noise, self.moves_edges) for without, having in bins]
         curves = {name: curve_of(*pair) for name, pair, area in zip(classes, bins, areas, strict=False) if area}
         edges = expit(logit(np.asarray(self.guess or [0.5] * self.ranked)[: self.ranked, None]) + self.edges)
         kept = {

@@ -1,7 +1,7 @@
 """Scores from the evaluation's noisy counts: making the counts consistent, and saying how far a score can be off."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,8 +67,10 @@ def _share(value: float, noise: Counts, count: float) -> Share:
     return Share(value, reach(noise), reach(noise + _CANDIDATES * (1 - _CANDIDATES) / count))
 
 
-def area_of(without: Counts, having: Counts, noise: float, is_smooth: bool = False) -> Share | None:
+def area_of(without: Counts, having: Counts, noise: float, size_noise: float, is_smooth: bool) -> Share | None:
     """The chance that a patient with the class scores above one without. Unless `is_smooth`, the same bin counts half.
+
+    The bins have been moved to add up to each side's size, whose deviation is `size_noise`.
 
     The sampling variance of that chance is taken as that of a share among so many patients that it is right for a
     classifier which only guesses (Mann and Whitney). For a better one, that errs on the wide side.
@@ -80,12 +82,11 @@ def area_of(without: Counts, having: Counts, noise: float, is_smooth: bool = Fal
     pairs = without.sum() * having.sum()
     value = float(np.clip(having @ below / having.sum(), 0, 1))
     variance = sum(
-        ((worth - value) ** 2).sum() / counts.sum() ** 2 for worth, counts in ((below, having), (above, without))
+        (noise**2 * len(worth) * worth.var() + (size_noise * (worth.mean() - value)) ** 2) / counts.sum() ** 2
+        for worth, counts in ((below, having), (above, without))
     )
     value = _smooth_area(without, having) if is_smooth else value
-    return _share(
-        value, np.full_like(_CANDIDATES, variance * noise**2), float(3 * pairs / (without.sum() + having.sum() + 1))
-    )
+    return _share(value, np.full_like(_CANDIDATES, variance), float(3 * pairs / (without.sum() + having.sum() + 1)))
 
 
 def _smooth_area(without: Counts, having: Counts) -> float:
@@ -103,8 +104,8 @@ def _smooth_area(without: Counts, having: Counts) -> float:
     return float(np.clip(np.diff(x) @ special.ndtr(lines).clip(y[:-1, None], y[1:, None]).mean(axis=1), 0, 1))
 
 
-def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False) -> Estimate | None:
-    """The mean of shares whose noise is independent, or None unless all are known.
+def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False, left: float = 1) -> Estimate | None:
+    """The mean of shares, or None unless all are known. `left` is its noise, as a part of that of independent ones.
 
     Errors cancel in a mean only if they can go either way. Near 0 or 1 the noise can push a share only inwards, and
     shares of the same patients may rise and fall together by the chance of who was held out.
@@ -119,18 +120,18 @@ def estimate_of(shares: Sequence[Share | None], *, same_patients: bool = False) 
         return (reaches * is_one_way).sum(axis=0) + np.linalg.norm(reaches * ~is_one_way, axis=0)
 
     sampling = together(np.sqrt(np.maximum(in_all**2 - noise**2, 0)), is_at_an_end | same_patients)
-    from_noise, value = together(noise, is_at_an_end), float(values.mean())
+    from_noise, value = together(noise, is_at_an_end) * (1 if is_at_an_end.any() else left), float(values.mean())
     below, above = map(float, np.hypot(from_noise, sampling) / len(shares))
     interval = [max(value - below, 0.0), min(value + above, 1.0)]
     return Estimate(value=value, margin=float(from_noise.max()) / len(shares), interval=interval)
 
 
-def kappa_of(confusion: Counts, noise: float) -> KappaEstimate | None:
-    """By the delta method."""
+def kappa_of(confusion: Counts, noise: float, deviation: Callable[[Counts], float]) -> KappaEstimate | None:
+    """By the delta method. `deviation` is that of a weighted sum of the cells, in units of `noise`."""
     if confusion.sum() < CLEAR * noise * len(confusion) or (found := quadratic_kappa(confusion)) is None:
         return None
     value, slopes = found
-    from_noise = noise * float(np.linalg.norm(slopes))
+    from_noise = noise * deviation(slopes)
     reach = NINETY_FIVE * math.sqrt(from_noise**2 + float((confusion * slopes**2).sum()))
     interval = [max(value - reach, -1.0), min(value + reach, 1.0)]
     return KappaEstimate(value=value, margin=NINETY_FIVE * from_noise, interval=interval)

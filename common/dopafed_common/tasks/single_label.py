@@ -188,11 +188,25 @@ class _ClassTally(ConfusionTally):
             confusion=confusion.round(2).tolist(),
             confusion_margin=NINETY_FIVE * noise,
             accuracy=estimate_of([share(confusion.trace(), confusion.sum(), self.classes)]),
-            balanced_accuracy=estimate_of(recalls),
+            balanced_accuracy=estimate_of(recalls, left=self._left_in_the_mean(confusion) if all(recalls) else 1),
             auc=estimate_of(areas, same_patients=True),
             recall={name: estimate_of([recall]) for name, recall in zip(classes, recalls, strict=True)},
-            kappa=kappa_of(confusion, noise) if ordered else None,
+            kappa=kappa_of(confusion, noise, self._deviation) if ordered else None,
         )
+
+    def _deviation(self, weights: Counts) -> float:
+        """Of a weighted sum of the fitted cells, in units of one noisy cell's."""
+        is_right = np.eye(self.classes, dtype=bool)
+        known = sum(weights[cells].sum() ** 2 / (1 + cells.sum()) for cells in (is_right, ~is_right))
+        return float(np.sqrt((weights**2).sum() - self.counts_answers * known))
+
+    def _left_in_the_mean(self, confusion: Counts) -> float:
+        """The recalls share the right and the wrong answers out among them, so their errors partly cancel."""
+        sizes = confusion.sum(axis=1)
+        slopes = (np.eye(self.classes) - (confusion.diagonal() / sizes)[:, None]) / sizes[:, None]
+        right = slopes.diagonal()
+        known = right**2 / (1 + self.classes) + (slopes.sum(axis=1) - right) ** 2 / (1 + slopes.size - self.classes)
+        return self._deviation(slopes) / float(np.sqrt((slopes**2).sum() - self.counts_answers * known.sum()))
 
     def _variance(self, cells: int, among: int) -> float:
         """Of the sum of some cells, in units of one cell's. Counting the sum of all `among` by itself lowers it."""

@@ -162,6 +162,7 @@ def _evaluation(terms: Terms, patients: int) -> Evaluation:
     estimates = {key: getattr(scores, key) for key in terms.model.task.measures if key in type(scores).model_fields}
     if isinstance(scores, PrivateScores):
         estimates |= {"kappa": scores.kappa} if terms.ordered else {}
+        estimates["auc"] = estimates.pop("auc")  # In the order of a result's summary.
         estimates["recall"] = scores.recall[terms.classes[0]]
     return Evaluation(patients=patients, scores={name: _uncertainty(one) for name, one in estimates.items()})
 
