@@ -216,8 +216,8 @@ BREAKAGES = (
     Breakage(
         "a backbone's settings are not checked",
         f"{COMMON}/inputs/backbones/settings.py",
-        """_check(given, allowed, f"The config.json of {name}")""",
-        "pass",
+        """require_allowed(given, allowed, f"The config.json of {name}")\n    return {""",
+        "return {",
         "test_architectures.py refused",
     ),
 )

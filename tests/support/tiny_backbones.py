@@ -38,12 +38,13 @@ def write_backbone(kind, folder, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings | _OWN.get(kind, {}) | changes)
     model = transformers.AutoModel.from_config(config)
-    with torch.no_grad():  # With their first weights, some networks give the same features for every image.
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
-                layer.reset_parameters()
-                layer.momentum = 1.0
-        model(4 * torch.rand(16, 3, SIZE, SIZE) - 2)
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
+    for layer in norms:  # With their first weights, some networks give the same features for every image.
+        layer.reset_parameters()
+        layer.momentum = 1.0
+    if norms:
+        with torch.no_grad():
+            model(4 * torch.rand(16, 3, SIZE, SIZE) - 2)
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}))
     return folder

@@ -36,6 +36,7 @@ class Embedder:
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
+        kind += f"-{self._files.pin.kind_name}" if self._files.pin.kind_name else ""
         kind += "" if self._layers == "last" else f"-{self._layers}"
         kind += "-bfloat16" if self._bfloat16 else ""
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()

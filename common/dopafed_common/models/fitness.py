@@ -1,16 +1,15 @@
-"""Whether a backbone can be tuned. That its layers treat images apart follows from `architectures`."""
+"""Whether a backbone can be tuned. That its layers treat images apart follows from the table of its kind."""
 
 import torch
 
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.embedding import Embedding
 
 
 def require_tunable(embedding: Embedding, name: str, image_size: int) -> None:
     """The size is tried on a blank, or a study would spend its budget on gradients that all fail and count as zero."""
-    kind = embedding.model.config.model_type
-    if reason := ARCHITECTURES[kind].why_frozen:
+    if embedding.why_frozen:
+        kind, reason = embedding.why_frozen
         raise UserError(f"{name} ({kind}) cannot be tuned: {reason}. Leave out model.tune, or choose another backbone.")
     try:
         with torch.no_grad():

@@ -101,7 +101,7 @@ class _Trained(_Spec, ABC):
     @property
     def facts(self) -> dict[str, str]:
         """What else a review says of it, by subject."""
-        return {}
+        return {"Kind of backbone": self.pin.kind.words} if self.pin and self.pin.kind.words else {}
 
     @property
     def family(self) -> Family:
@@ -143,7 +143,9 @@ class _Trained(_Spec, ABC):
     def study_format(self) -> int:
         """The first version of a study that can describe it."""
         own = 5 if self.series else 4 if self.is_large else 3 if self.ct_window or self.balanced else 1
-        return max(own, self.task.study_format, PER[self.per].study_format)
+        return max(
+            own, self.task.study_format, PER[self.per].study_format, self.pin.kind.study_format if self.pin else 1
+        )
 
 
 class OnBackbone(_Trained):
@@ -336,10 +338,10 @@ class OutlineSpec(_Trained):
         tokens, sample = 4e-6 * self.grid**2 * self.features, 4e-6 * self.points * (self.features + 20)
         scored = 2 * tokens + 4e-6 * (1 if self.is_of_volumes else 3) * self.image_size**2
         if not self.is_of_volumes:
-            return {
+            return super().facts | {
                 "Disk": f"{tokens + sample:.1f} MB for each image that trains, and {scored:.1f} MB for each held out"
             }
-        return {
+        return super().facts | {
             "Examples": "each volume with its masks, slice by slice",
             "Disk": f"at most {MOST_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
             f"{scored:.1f} MB for each slice of one that is held out, which is at most {256 * scored:,.0f} MB",

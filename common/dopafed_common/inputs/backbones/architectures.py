@@ -14,11 +14,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from dopafed_common.inputs.backbones import readouts
+
 
 @dataclass(frozen=True)
 class Architecture:
     settings: dict[str, Any]
     """The type of each. One that a backbone leaves out has transformers' default."""
+    readout: readouts.Readout = readouts.plain
+    """Saved models rely on it, so another readout for an architecture needs another kind of backbone."""
+    last_norm: readouts.LastNorm | None = None
     why_frozen: str | None = None
     """The reason, if it cannot be tuned."""
 
@@ -99,29 +104,31 @@ _MOBILEVIT = _NORMALISED | {
 # By transformers' `model_type`.
 ARCHITECTURES = {
     "aimv2_vision_model": Architecture(
-        _TRANSFORMER | {"rms_norm_eps": _EPSILON} | _all(bool, "mlp_bias use_head is_native")
+        _TRANSFORMER | {"rms_norm_eps": _EPSILON} | _all(bool, "mlp_bias use_head is_native"), readouts.attention_pool
     ),
-    "beit": Architecture(_BEIT),
+    "beit": Architecture(_BEIT, readouts.beit, readouts.BEIT_NORM),
     "bit": Architecture(
         _RESNET
         | {"layer_type": Literal["preactivation", "bottleneck"], "embedding_dynamic_padding": bool}
         | {"global_padding": Literal["same", "valid", "SAME", "VALID"] | None, "num_groups": _whole(1, 256)}
         | {"output_stride": _OUTPUT_STRIDE, "width_factor": _whole(1, 16)}
     ),
-    "chinese_clip_vision_model": Architecture(_TRANSFORMER),
-    "clip_vision_model": Architecture(_TRANSFORMER),
-    "convnext": Architecture(_CONVNEXT),
-    "convnextv2": Architecture(_CONVNEXT),
+    "chinese_clip_vision_model": Architecture(_TRANSFORMER, readouts.clip),
+    "clip_vision_model": Architecture(_TRANSFORMER, readouts.clip),
+    "convnext": Architecture(_CONVNEXT, readouts.convnext),
+    "convnextv2": Architecture(_CONVNEXT, readouts.convnext),
     "cvt": Architecture(
         _NORMALISED
         | {"embed_dim": _each(_WIDTH), "num_heads": _each(_HEADS), "depth": _each(_DEPTH), "mlp_ratio": _each(_RATIO)}
         | {"qkv_projection_method": _each(Literal["dw_bn"]), "num_stages": _STAGES}
         | _all(_each(_KERNEL), "patch_sizes patch_stride kernel_qkv stride_kv stride_q")
         | _all(_each(_PADDING), "patch_padding padding_kv padding_q")
-        | _all(_each(bool), "qkv_bias cls_token pos_embed")
+        | _all(_each(bool), "qkv_bias cls_token pos_embed"),
+        readouts.cvt,
+        readouts.CVT_NORM,
     ),
-    "data2vec-vision": Architecture(_BEIT),
-    "deit": Architecture(_VIT),
+    "data2vec-vision": Architecture(_BEIT, readouts.beit, readouts.BEIT_NORM),
+    "deit": Architecture(_VIT, readouts.deit),
     "dinov2": Architecture(_DINOV2),
     "dinov2_with_registers": Architecture(_DINOV2 | _REGISTERS),
     "dinov3_convnext": Architecture(_CONVNEXT),
@@ -131,7 +138,7 @@ ARCHITECTURES = {
         | {"rope_theta": _real(1e7)}
         | _all(bool, "query_bias key_bias value_bias proj_bias mlp_bias use_gated_mlp")
     ),
-    "donut-swin": Architecture(_SWIN),
+    "donut-swin": Architecture(_SWIN, readouts.no_class_token),
     "dpt": Architecture(_VIT | {"is_hybrid": Literal[False], "backbone_config": None}),  # A hybrid names another model.
     "efficientnet": Architecture(
         _ANY
@@ -147,16 +154,19 @@ ARCHITECTURES = {
         | {"patch_size": _PATCH, "hidden_sizes": _each(_WIDTH)}
         | {"focal_levels": _each(_STAGES), "focal_windows": _each(_KERNEL)}
         | _all(bool, "use_conv_embed use_layerscale normalize_modulator")
-        | _all(bool, "use_post_layernorm use_post_layernorm_in_modulation")
+        | _all(bool, "use_post_layernorm use_post_layernorm_in_modulation"),
+        readouts.no_class_token,
     ),
     "glpn": Architecture(_PVT | _REDUCTIONS),
     "hiera": Architecture(
         _HIERARCHICAL
         | {"num_heads": _each(_HEADS), "embed_dim_multiplier": _real(4), "num_query_pool": _whole(0, 8)}
         | {"patch_padding": _square(_PADDING), "masked_unit_attention": _each(bool), "num_layers": _STAGES}
-        | _all(_square(_KERNEL), "patch_size patch_stride query_stride masked_unit_size")
+        | _all(_square(_KERNEL), "patch_size patch_stride query_stride masked_unit_size"),
+        readouts.hiera,
+        readouts.HIERA_NORM,
     ),
-    "ijepa": Architecture(_VIT),
+    "ijepa": Architecture(_VIT, readouts.no_class_token),
     "internvl_vision": Architecture(
         _BEIT | {"norm_type": Literal["layer_norm", "rms_norm"]} | _all(bool, "attention_bias use_qk_norm")
     ),
@@ -167,9 +177,10 @@ ARCHITECTURES = {
         | {"down_ops": _each(_each(Literal["Subsample", ""] | _whole(1, 256)))}
         | _all(_KERNEL, "kernel_size stride")
         | _all(_each(_HEADS), "num_attention_heads key_dim mlp_ratio attention_ratio"),
+        readouts.no_class_token,
         why_frozen="it keeps its attention biases from the first image on, so it would not follow its weights",
     ),
-    "maskformer-swin": Architecture(_SWIN),
+    "maskformer-swin": Architecture(_SWIN, readouts.no_class_token),
     "mobilenet_v1": Architecture(_MOBILENET),
     "mobilenet_v2": Architecture(
         _MOBILENET
@@ -186,27 +197,33 @@ ARCHITECTURES = {
         | {"n_attn_blocks": _each(_DEPTH), "base_attn_unit_dims": _each(_WIDTH)}
         | _all(_RATIO, "width_multiplier ffn_multiplier")
     ),
-    "pixio": Architecture(_DINOV2 | {"n_cls_tokens": _whole(1, 64)}),
+    "pixio": Architecture(_DINOV2 | {"n_cls_tokens": _whole(1, 64)}, readouts.pixio),
     "poolformer": Architecture(
         _PYRAMID
         | {"padding": _each(_PADDING), "mlp_ratio": _RATIO}
         | {"use_layer_scale": bool, "layer_scale_init_value": _LAYER_SCALE}
-        | _all(_KERNEL, "patch_size stride pool_size")
+        | _all(_KERNEL, "patch_size stride pool_size"),
+        readouts.normalised_map,
+        readouts.POOLFORMER_NORM,
     ),
-    "pvt": Architecture(_PVT | {"sequence_reduction_ratios": _each(_KERNEL)}),
+    "pvt": Architecture(_PVT | {"sequence_reduction_ratios": _each(_KERNEL)}, readouts.pvt),
     "pvt_v2": Architecture(_PVT | _REDUCTIONS | {"linear_attention": bool}),
     "regnet": Architecture(_RESNET | {"layer_type": Literal["x", "y"], "groups_width": _WIDTH}),
     "resnet": Architecture(_RESNET | {"layer_type": Literal["basic", "bottleneck"], "downsample_in_bottleneck": bool}),
-    "segformer": Architecture(_PVT | _REDUCTIONS | {"reshape_last_stage": bool, "downsampling_rates": _each(_KERNEL)}),
-    "siglip_vision_model": Architecture(_TRANSFORMER | {"vision_use_head": bool}),
+    "segformer": Architecture(
+        _PVT | _REDUCTIONS | {"reshape_last_stage": bool, "downsampling_rates": _each(_KERNEL)}, readouts.no_class_token
+    ),
+    "siglip_vision_model": Architecture(_TRANSFORMER | {"vision_use_head": bool}, readouts.attention_pool),
     "swiftformer": Architecture(
         _ANY
         | {"depths": _each(_DEPTH), "embed_dims": _each(_WIDTH), "downsamples": _each(bool), "mlp_ratio": _RATIO}
         | {"down_patch_size": _KERNEL, "down_stride": _KERNEL, "down_pad": _PADDING, "batch_norm_eps": _EPSILON}
-        | {"use_layer_scale": bool, "layer_scale_init_value": _LAYER_SCALE}
+        | {"use_layer_scale": bool, "layer_scale_init_value": _LAYER_SCALE},
+        readouts.normalised_map,
+        readouts.SWIFTFORMER_NORM,
     ),
-    "swin": Architecture(_SWIN),
-    "swinv2": Architecture(_SWIN | {"pretrained_window_sizes": _each(_whole(0, 32))}),
+    "swin": Architecture(_SWIN, readouts.no_class_token),
+    "swinv2": Architecture(_SWIN | {"pretrained_window_sizes": _each(_whole(0, 32))}, readouts.no_class_token),
     "tipsv2_vision_model": Architecture(_DINOV2 | _REGISTERS),
     "vit": Architecture(_VIT),
     "vit_msn": Architecture(_TRANSFORMER),
@@ -217,6 +234,6 @@ ARCHITECTURES = {
         | _all(bool, "use_absolute_position_embeddings use_relative_position_embeddings")
     ),
     "yolos": Architecture(
-        _TRANSFORMER | {"num_detection_tokens": _whole(1, 1000), "use_mid_position_embeddings": bool}
+        _TRANSFORMER | {"num_detection_tokens": _whole(1, 1000), "use_mid_position_embeddings": bool}, readouts.yolos
     ),
 }

@@ -1,8 +1,7 @@
-"""A frozen Hugging Face vision model as a function from pixels to features, and to a grid of tokens."""
+"""A frozen backbone of any kind as a function from pixels to features, and to a grid of tokens."""
 
-import inspect
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.loading import load_backbone
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
+from dopafed_common.inputs.backbones.states import States
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
@@ -34,69 +33,65 @@ class Embedding(nn.Module):
 
     def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
         super().__init__()
-        self.model, self._grid, self._layers = load_backbone(files), grid, layers
-        self._registers = getattr(self.model.config, "num_register_tokens", 0)
-        accepted = inspect.signature(self.model.forward).parameters
-        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
-        normalises = files.preprocessing.get("do_normalize", True)
-        for name, key, plain in (("mean", "image_mean", 0.0), ("deviation", "image_std", 1.0)):
-            self.register_buffer(
-                name, torch.tensor(files.preprocessing[key] if normalises else plain).reshape(-1, 1, 1)
-            )
+        self._network = files.pin.kind.network(files.config, files.weights)
+        self.model, self._grid, self._layers = self._network.model, grid, layers
+        self.why_frozen, self._is_bgr = files.pin.kind.why_frozen(files.config), files.scaling.is_bgr
+        for name, values in (("mean", files.scaling.mean), ("deviation", files.scaling.deviation)):
+            self.register_buffer(name, torch.tensor(values).reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         if self._layers != "last":
             return self._with_the_middle(pixels)
         return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
 
-    def states(self, pixels: Tensor) -> Tensor:
-        return self._output(pixels).last_hidden_state.float()
-
-    def _output(self, pixels: Tensor, **options: bool) -> Any:
+    def states(self, pixels: Tensor, with_inner: bool = False) -> States:
         scaled = (pixels - self.mean) / self.deviation
-        return self.model(pixel_values=scaled.to(self.model.dtype), **self._options, **options)
+        return self._network.states(scaled.flip(1) if self._is_bgr else scaled, with_inner)
 
     def _with_the_middle(self, pixels: Tensor) -> Tensor:
         """The mean patch tokens of inner layers, which hold more texture than the last. Like all features, √2 long."""
-        output = self._output(pixels, output_hidden_states=True)
-        layers, parts = output.hidden_states, []
-        for states in (layers[math.ceil((len(layers) - 1) * twelfths / 12)] for twelfths in _TWELFTHS[self._layers]):
-            patches = states.flatten(2).transpose(1, 2) if states.dim() == 4 else states[:, 1 + self._registers :]
+        states, parts = self.states(pixels, with_inner=True), []
+        if not states.inner:
+            raise ValueError('it gives no inner layers, so model.layers should be "last"')
+        for twelfths in _TWELFTHS[self._layers]:
+            patches = states.layout.patches(_at(states.inner, twelfths))
             parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
         if self._layers == "middle":
             return torch.cat(parts, dim=1)
-        parts.append(self.pooled(output.last_hidden_state.float()).chunk(2, dim=1)[0])
+        parts.append(normalize(states.pooled[0], dim=1))
         width = max(part.shape[1] for part in parts)  # A convolutional network widens as it goes.
         weighted = [weight * pad(part, (0, width - part.shape[1])) for weight, part in zip(_MIX, parts, strict=True)]
         return math.sqrt(2) * normalize(sum(weighted[1:], weighted[0]), dim=1)
 
-    def pooled(self, states: Tensor) -> Tensor:
-        if states.dim() == 4:
-            halves = states.amax(dim=(2, 3)), states.mean(dim=(2, 3))
-        else:
-            halves = states[:, 0], states[:, 1 + self._registers :].mean(dim=1)
-        return torch.cat([normalize(half, dim=1) for half in halves], dim=1)
+    def pooled(self, states: States) -> Tensor:
+        """The parts side by side, equally long, and together √2 long."""
+        parts = [normalize(part, dim=1) for part in states.pooled]
+        return math.sqrt(2 / len(parts)) * torch.cat(parts, dim=1)
 
-    def tokens(self, states: Tensor, grid: int) -> Tensor:
+    def tokens(self, states: States, grid: int) -> Tensor:
         """The mean patch token in each cell of a grid, row by row."""
-        return normalize(adaptive_avg_pool2d(self._as_map(states), grid).flatten(2).transpose(1, 2), dim=2)
+        cells = adaptive_avg_pool2d(states.layout.as_map(_last(states)), grid)
+        return normalize(cells.flatten(2).transpose(1, 2), dim=2)
 
     def patches(self, pixels: Tensor) -> Tensor:
         """Images × grid × grid × width, each token of unit length. An inner layer counts if it has the last's shape."""
-        output = self._output(pixels, output_hidden_states=True)
-        layers, last = output.hidden_states, output.last_hidden_state
-        total = normalize(self._as_map(last.float()), dim=1)
+        states = self.states(pixels, with_inner=True)
+        total = normalize(states.layout.as_map(last := _last(states)), dim=1)
         for twelfths, weight in _IN_A_PATCH.items():
-            if (states := layers[math.ceil((len(layers) - 1) * twelfths / 12)]).shape[1:] == last.shape[1:]:
-                maps = self._as_map(states.float())
+            if states.inner and (layer := _at(states.inner, twelfths)).shape[1:] == last.shape[1:]:
+                maps = states.layout.as_map(layer.float())
                 total = total + weight * normalize(maps - maps.mean(dim=1, keepdim=True), dim=1)
         return normalize(total, dim=1).permute(0, 2, 3, 1)
 
-    def _as_map(self, states: Tensor) -> Tensor:
-        if states.dim() == 4:
-            return states
-        side = math.isqrt(states.shape[1] - self._registers)
-        return states[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+def _at(layers: Sequence[Tensor], twelfths: int) -> Tensor:
+    return layers[math.ceil((len(layers) - 1) * twelfths / 12)]
+
+
+def _last(states: States) -> Tensor:
+    if states.last is None:
+        raise RuntimeError("it gives one vector for an image, and not a map")
+    return states.last
 
 
 class PatchEmbedding(Embedding):

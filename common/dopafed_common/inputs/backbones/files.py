@@ -1,20 +1,17 @@
 """Finding a backbone's files and pinning them by hash. Only weights and settings are read, never code or a pickle."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.kinds import CONFIG, KINDS, BackboneKind, bounded, kind_of
 from dopafed_common.inputs.backbones.pin import BackbonePin
-from dopafed_common.inputs.backbones.settings import checked_config, checked_preprocessing
+from dopafed_common.inputs.backbones.scaling import Scaling
 from dopafed_common.storage import write_whole
 
 BACKBONES = "backbones"
-_CONFIG, _PREPROCESSING, _WEIGHTS = _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
-# A config.json that names the 21,843 classes of ImageNet-21k has about 2 MB.
-_MOST_MB = {_CONFIG: 8, _PREPROCESSING: 1, _WEIGHTS: 8_000}
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class BackboneFiles:
 
     pin: BackbonePin
     config: dict[str, Any]
-    preprocessing: dict[str, Any]
+    scaling: Scaling
     weights: Path
 
 
@@ -34,21 +31,23 @@ class _AbsentError(UserError):
 def find_backbone(name: str) -> BackboneFiles:
     """The backbone that a researcher names: a folder, or a Hugging Face model, downloaded if it is not here yet."""
     if Path(name).is_dir():
-        return _read(Path(name).resolve(), str(Path(name).resolve()), None)
+        return _in_folder(Path(name).resolve())
     folder = _from_hub(name, None)
-    return _read(folder, name, folder.name)
+    return _read(folder, kind_of(folder), name, folder.name)
 
 
 def keep_backbone(source: Path, store: Path) -> str:
     """Copy a backbone's files into `store`, under their hash. Returns that."""
-    sha256 = _read(source, str(source.resolve()), None).pin.sha256
-    for file in _FILES:
-        write_whole(store / sha256 / file, (source / file).read_bytes())
-    return sha256
+    pin = _in_folder(source.resolve()).pin
+    for file in pin.kind.files:
+        write_whole(store / pin.sha256 / file, (source / file).read_bytes())
+    return pin.sha256
 
 
 def kept_backbones(store: Path | None) -> set[str]:
-    return {weights.parent.name for weights in store.glob(f"*/{_WEIGHTS}")} if store else set()
+    """The weights are copied last, so a folder that has them is complete."""
+    weights = {kind.files[-1] for kind in KINDS.values()}
+    return {path.parent.name for name in weights for path in store.glob(f"*/{name}")} if store else set()
 
 
 def pinned_backbone(pin: BackbonePin, store: Path | None = None) -> BackboneFiles:
@@ -58,17 +57,22 @@ def pinned_backbone(pin: BackbonePin, store: Path | None = None) -> BackboneFile
             folder = store / pin.sha256
         else:
             folder = _from_hub(pin.name, pin.revision) if pin.revision else Path(pin.name)
-        return _read(folder, pin.name, pin.revision, pin.sha256)
+        return _read(folder, pin.kind, pin.name, pin.revision, pin.sha256)
     except _AbsentError as error:
         if store is None:
             raise
         raise UserError(f"{error} If you have them in a folder, run: dopafed node backbone FOLDER") from None
 
 
+def _in_folder(folder: Path) -> BackboneFiles:
+    return _read(folder, kind_of(folder), str(folder), None)
+
+
 def _from_hub(name: str, revision: str | None) -> Path:
-    folder = _fetch(name, _CONFIG, revision).parent
-    checked_config(_json(folder / _CONFIG), name)  # A backbone that will be refused is not worth its download.
-    for file in (_PREPROCESSING, _WEIGHTS):
+    folder = _fetch(name, CONFIG, revision).parent
+    kind = next(kind for kind in KINDS.values() if CONFIG in kind.files and kind.claims(folder))
+    kind.config(folder, name)  # A backbone that will be refused is not worth its download.
+    for file in kind.files[1:]:
         _fetch(name, file, folder.name)
     return folder
 
@@ -83,38 +87,25 @@ def _fetch(name: str, file: str, revision: str | None) -> Path:
         reason = str(error).strip().partition("\n")[0]
         raise _AbsentError(
             f"The model {name!r} is not 'cnn', is not a folder, and could not be fetched from Hugging Face ({reason}). "
-            f"Check the name and the connection. A backbone needs {', '.join(_FILES)}."
+            f"Check the name and the connection. A backbone needs {file}."
         ) from None
 
 
-def _read(folder: Path, name: str, revision: str | None, pinned: str | None = None) -> BackboneFiles:
-    if missing := [file for file in _FILES if not (folder / file).is_file()]:
+def _read(
+    folder: Path, kind: BackboneKind, name: str, revision: str | None, pinned: str | None = None
+) -> BackboneFiles:
+    if missing := [file for file in kind.files if not (folder / file).is_file()]:
         raise _AbsentError(f"The backbone folder {folder} lacks {', '.join(missing)}.")
     whole = hashlib.sha256()
-    for file in _FILES:
-        with _bounded(folder / file).open("rb") as content:
+    for file in kind.files:
+        with bounded(folder / file).open("rb") as content:
             whole.update(hashlib.file_digest(content, "sha256").digest())
     if pinned not in (None, whole.hexdigest()):
         raise UserError(f"The backbone in {folder} is not the one that the study pins. Restore the original files.")
+    pin = {"name": name, "revision": revision, "sha256": whole.hexdigest(), "kind": kind.name}
     return BackboneFiles(
-        BackbonePin.checked({"name": name, "revision": revision, "sha256": whole.hexdigest()}, "The backbone"),
-        checked_config(_json(folder / _CONFIG), name),
-        checked_preprocessing(_json(folder / _PREPROCESSING), name),
-        folder / _WEIGHTS,
+        BackbonePin.checked(pin, "The backbone"),
+        kind.config(folder, name),
+        kind.scaling(folder, name),
+        folder / kind.files[-1],
     )
-
-
-def _bounded(path: Path) -> Path:
-    if path.stat().st_size > (most := _MOST_MB[path.name]) * 10**6:
-        raise UserError(f"{path} is larger than the {most:,} MB that are allowed. Choose another backbone.")
-    return path
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(_bounded(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"The backbone's settings in {path} are not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise UserError(f"The backbone's settings in {path} should be a JSON object. Restore the original file.")
-    return settings

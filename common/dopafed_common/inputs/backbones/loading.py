@@ -1,43 +1,64 @@
-"""Building a backbone from its checked settings and its weights."""
+"""Building one of transformers' architectures from its checked settings and its weights."""
 
 import copy
+import inspect
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from dopafed_common.inputs.backbones.files import BackboneFiles
+from dopafed_common.inputs.backbones.readouts import LastNorm, Readout
+from dopafed_common.inputs.backbones.states import MOST_NUMBERS, States
 
-_MOST_NUMBERS = 2 * 10**9
 # A file need not hold the pooling layer, which is not used, nor the tables of positions that the network computes.
 _MOST_UNSAVED = 2**26
 # transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
 _LOADING = threading.Lock()
 
 
-def load_backbone(files: BackboneFiles) -> Any:
-    with _LOADING:
-        return _load(files)
+class TransformersNetwork:
+    def __init__(self, config: dict[str, Any], path: Path, readout: Readout, last_norm: LastNorm | None = None) -> None:
+        with _LOADING:
+            weights = load_file(path)
+            self.model, self._readout = _load(config, weights), readout
+            if last_norm:
+                self.model.last_norm = _filled(last_norm, self.model, weights)
+        # In evaluation mode, batch normalisation is a fixed affine layer.
+        self.model.eval().requires_grad_(False)
+        accepted = inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+
+    def states(self, scaled: torch.Tensor, with_inner: bool) -> States:
+        options = self._options | ({"output_hidden_states": True} if with_inner else {})
+        output = self.model(pixel_values=scaled.to(self.model.dtype), **options)
+        return self._readout(self.model, output)._replace(inner=output.hidden_states)
 
 
-def _load(files: BackboneFiles) -> Any:
+def _filled(last_norm: LastNorm, model: Any, weights: dict[str, torch.Tensor]) -> torch.nn.Module:
+    norm = last_norm.build(torch.nn, model)
+    for prefix in (f"{last_norm.name}.", f"{model.base_model_prefix}.{last_norm.name}."):
+        if own := {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}:
+            norm.load_state_dict(own)
+    return norm
+
+
+def _load(settings: dict[str, Any], weights: dict[str, torch.Tensor]) -> Any:
     import transformers  # Slow, and not needed when every feature is cached.
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(**files.config)
+    config = transformers.AutoConfig.for_model(**settings)
     # Given the tensors and not a folder, transformers reads no file of its own choosing.
     architecture: Any = transformers.MODEL_MAPPING[type(config)]
-    weights = load_file(files.weights)
     _refuse_oversized(architecture, config, weights)
     model, report = architecture.from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"its weights lack {missing[0]}")
-    # In evaluation mode, batch normalisation is a fixed affine layer.
-    return model.eval().requires_grad_(False)
+    return model
 
 
 def _refuse_oversized(architecture: Any, config: Any, weights: dict[str, torch.Tensor]) -> None:
@@ -45,6 +66,6 @@ def _refuse_oversized(architecture: Any, config: Any, weights: dict[str, torch.T
     with torch.device("meta"):  # Tensors on this device have a shape and take no memory.
         outline = architecture(copy.deepcopy(config))
     asked = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
-    most = min(sum(tensor.numel() for tensor in weights.values()) + _MOST_UNSAVED, _MOST_NUMBERS)
+    most = min(sum(tensor.numel() for tensor in weights.values()) + _MOST_UNSAVED, MOST_NUMBERS)
     if asked > most:
         raise ValueError(f"its settings ask for {asked:,} numbers, and its weights allow at most {most:,}")

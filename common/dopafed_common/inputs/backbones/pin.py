@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dopafed_common.schema import Document, Hex32, Text
+from dopafed_common.inputs.backbones.kinds import KINDS, BackboneKind
+from dopafed_common.schema import Document, Hex32, Text, absent, one_of
 
 Layers = Literal["last", "middle", "mixed"]
 """The layers of a backbone that its features come from."""
+KindName = Annotated[str, one_of([name for name in KINDS if name])]
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 # The hashes of the files that these names had on Hugging Face, at the revisions ed25f3a, 3f49326 and 34c2154.
@@ -24,6 +26,12 @@ class BackbonePin(Document):
     revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
     sha256: Hex32
     """Of the weights, the configuration and the preprocessing together."""
+    kind_name: Annotated[KindName | None, Field(alias="kind", exclude_if=absent)] = None
+
+    @property
+    def kind(self) -> BackboneKind:
+        """How the files become features. The same files give other features under another kind."""
+        return KINDS[self.kind_name]
 
     @property
     def is_verified(self) -> bool:

@@ -32,7 +32,22 @@ _NO_LONGER_READ = "interpolate_antialias interpolate_offset patch_norm path_norm
 # Published backbones carry these. Unless an architecture lists one, it changes no feature and is left out.
 _DROPPED = frozenset(f"{_NOTES} {_FOR_TRAINING} {_FOR_OTHER_HEADS} {_NO_LONGER_READ}".split())
 
-# dopafed decodes and resizes images in its own way, and takes only the normalisation from a backbone.
+# Models of images and text, by `model_type`. Only the vision tower is built.
+_WITH_TEXT = ("chinese_clip", "clip", "siglip")
+_FOR_THE_TEXT = "logit_scale_init_value text_config text_config_dict"
+# Earlier versions of transformers wrote these into the settings of every tower.
+_FOR_ANY_MODEL = """
+    add_cross_attention bad_words_ids begin_suppress_tokens bos_token_id chunk_size_feed_forward
+    cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample early_stopping
+    encoder_no_repeat_ngram_size eos_token_id exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id
+    is_decoder is_encoder_decoder length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams
+    num_return_sequences output_attentions output_hidden_states output_scores pad_token_id prefix pruned_heads
+    remove_invalid_values repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens
+    task_specific_params temperature tf_legacy_loss tie_encoder_decoder tie_word_embeddings tokenizer_class top_k top_p
+    torchscript typical_p use_bfloat16
+"""
+
+# These are for resizing, or are checked in `scaling`, which uses them.
 _OTHER_PREPROCESSING = """
     _valid_processor_keys crop_pct crop_size data_format default_to_square device disable_grouping do_align_long_axis
     do_center_crop do_convert_annotations do_convert_rgb do_flip_channel_order do_flip_channels do_pad
@@ -50,32 +65,46 @@ def _by_channel(least: float) -> Any:
 _NORMALISATION = {"do_normalize": bool, "image_mean": _by_channel(-1000), "image_std": _by_channel(0.001)}
 
 
+def vision_tower(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """The vision tower's settings if the model also has one for text, and otherwise all of them."""
+    if (kind := config.get("model_type")) not in _WITH_TEXT:
+        return config
+    dropped = {"model_type", *_DROPPED, *_FOR_THE_TEXT.split()}
+    given = {key: value for key, value in config.items() if key not in dropped}
+    allowed = dict.fromkeys(("vision_config", "vision_config_dict"), dict[str, Any] | None)
+    require_allowed(given, allowed, f"The config.json of {name}")
+    # In transformers, the older of the two keys replaces the newer one as a whole.
+    tower = given.get("vision_config") if given.get("vision_config_dict") is None else given["vision_config_dict"]
+    own = {key: value for key, value in (tower or {}).items() if key not in _FOR_ANY_MODEL.split()}
+    return own | {"model_type": f"{kind}_vision_model"}
+
+
 def checked_config(config: dict[str, Any], name: str) -> dict[str, Any]:
     """The part of the config.json of the backbone `name` that may reach transformers."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise UserError(
             f"{name} cannot serve as a backbone: its architecture {kind!r:.60} is not one that dopafed allows. "
-            f"Choose a backbone whose model_type is one of these: {', '.join(ARCHITECTURES)}."
+            f"Choose a backbone whose model_type is one of these: {', '.join(sorted([*ARCHITECTURES, *_WITH_TEXT]))}."
         )
     allowed = ARCHITECTURES[kind].settings
     dropped = {"model_type", *_DROPPED} - allowed.keys()
     given = {key: value for key, value in config.items() if key not in dropped}
-    _check(given, allowed, f"The config.json of {name}")
+    require_allowed(given, allowed, f"The config.json of {name}")
     return {"model_type": kind} | given
 
 
 def checked_preprocessing(preprocessing: dict[str, Any], name: str) -> dict[str, Any]:
     what, dropped = f"The preprocessor_config.json of {name}", _OTHER_PREPROCESSING.split()
     given = {key: value for key, value in preprocessing.items() if key not in dropped}
-    _check(given, _NORMALISATION, what)
+    require_allowed(given, _NORMALISATION, what)
     for key in ("image_mean", "image_std") if given.get("do_normalize", True) else ():
         if (value := given.get(key)) is None or (isinstance(value, list) and len(value) == 2):
             raise UserError(f"{what} should give one or three numbers as {key}, or set do_normalize to false.")
     return given
 
 
-def _check(given: dict[str, Any], allowed: dict[str, Any], what: str) -> None:
+def require_allowed(given: dict[str, Any], allowed: dict[str, Any], what: str) -> None:
     optional: dict[str, Any] = {key: (kind, None) for key, kind in allowed.items()}
     try:
         create_model("Settings", __base__=Document, **optional).checked(given, what)

@@ -1,0 +1,124 @@
+"""The closed table of the kinds of backbone. A kind says which files a backbone has, checks them and builds it."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
+from dopafed_common.inputs.backbones.readouts import plain
+from dopafed_common.inputs.backbones.scaling import Scaling, authors_scaling, normalisation
+from dopafed_common.inputs.backbones.settings import checked_config, vision_tower
+from dopafed_common.inputs.backbones.states import Network
+
+CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+# A config.json that names the 21,843 classes of ImageNet-21k has about 2 MB.
+_MOST_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000}
+
+
+class BackboneKind(ABC):
+    name: str | None
+    """In a pin."""
+    files: tuple[str, ...]
+    """In the order in which they are hashed. The last has the weights."""
+    study_format = 5
+    words: str | None = None
+    """What a review says of it, beyond its name and hash."""
+
+    @abstractmethod
+    def claims(self, folder: Path) -> bool:
+        """Whether a new study reads this folder so, unless a kind that is earlier in the table does."""
+
+    @abstractmethod
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        """The settings of the backbone `name` that passed their checks. One that is not allowed is refused."""
+
+    @abstractmethod
+    def scaling(self, folder: Path, name: str) -> Scaling: ...
+
+    @abstractmethod
+    def network(self, config: dict[str, Any], weights: Path) -> Network: ...
+
+    def why_frozen(self, config: dict[str, Any]) -> tuple[str, str] | None:
+        """If it cannot be tuned: its architecture, and the reason."""
+        return None
+
+
+class _Transformers(BackboneKind):
+    """One of transformers' architectures, with its authors' preprocessing and readout."""
+
+    name: str | None = "transformers"
+    files = (CONFIG, PREPROCESSING, WEIGHTS)
+
+    def claims(self, folder: Path) -> bool:
+        return True
+
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        return checked_config(vision_tower(_json(folder / CONFIG), name), name)
+
+    def scaling(self, folder: Path, name: str) -> Scaling:
+        return authors_scaling(_json(folder / PREPROCESSING), str(_json(folder / CONFIG).get("model_type")), name)
+
+    def network(self, config: dict[str, Any], weights: Path) -> Network:
+        from dopafed_common.inputs.backbones.loading import TransformersNetwork
+
+        architecture = ARCHITECTURES[config["model_type"]]
+        return TransformersNetwork(config, weights, architecture.readout, architecture.last_norm)
+
+    def why_frozen(self, config: dict[str, Any]) -> tuple[str, str] | None:
+        reason = ARCHITECTURES[config["model_type"]].why_frozen
+        return (config["model_type"], reason) if reason else None
+
+
+class _Plain(_Transformers):
+    """The same files, with the plain readout and no preprocessing but the mean and the deviation.
+
+    This is what a pin without a kind means, and saved models rely on every bit of it. A new study has it only where it
+    is also the authors' way, so that such a study needs no newer format and no new cache.
+    """
+
+    name = None
+    study_format = 1
+
+    def claims(self, folder: Path) -> bool:
+        try:
+            architecture = ARCHITECTURES.get(str(_json(folder / CONFIG).get("model_type")))
+            has_same_scaling = self.scaling(folder, "") == super().scaling(folder, "")
+        except (UserError, OSError):  # The next kind says what is wrong.
+            return False
+        return architecture is not None and architecture.readout is plain and has_same_scaling
+
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        return checked_config(_json(folder / CONFIG), name)
+
+    def scaling(self, folder: Path, name: str) -> Scaling:
+        return normalisation(_json(folder / PREPROCESSING), name)
+
+    def network(self, config: dict[str, Any], weights: Path) -> Network:
+        from dopafed_common.inputs.backbones.loading import TransformersNetwork
+
+        return TransformersNetwork(config, weights, plain)
+
+
+KINDS = {kind.name: kind for kind in (_Plain(), _Transformers())}
+
+
+def kind_of(folder: Path) -> BackboneKind:
+    return next(kind for kind in KINDS.values() if kind.claims(folder))
+
+
+def bounded(path: Path) -> Path:
+    if path.stat().st_size > (most := _MOST_MB[path.name]) * 10**6:
+        raise UserError(f"{path} is larger than the {most:,} MB that are allowed. Choose another backbone.")
+    return path
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(bounded(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The backbone's settings in {path} are not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"The backbone's settings in {path} should be a JSON object. Restore the original file.")
+    return settings
