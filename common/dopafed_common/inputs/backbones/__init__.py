@@ -5,5 +5,5 @@ kind checks them against what it allows. Only then does the kind build a network
 makes features or tokens of those, for one image at a time.
 
 For transformers' own networks, `settings` holds the files to the table of `architectures`, `scaling` and `readouts`
-follow each family's authors, and `loading` builds the network.
+follow each family's authors, and `loading` builds the network. Each other kind has a package of its own.
 """

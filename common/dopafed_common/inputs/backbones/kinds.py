@@ -7,6 +7,7 @@ from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
+from dopafed_common.inputs.backbones.from_timm.settings import checked_timm_config, timm_scaling
 from dopafed_common.inputs.backbones.readouts import plain
 from dopafed_common.inputs.backbones.scaling import Scaling, authors_scaling, normalisation
 from dopafed_common.inputs.backbones.settings import checked_config, vision_tower
@@ -15,6 +16,8 @@ from dopafed_common.inputs.backbones.states import Network
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 # A config.json that names the 21,843 classes of ImageNet-21k has about 2 MB.
 _MOST_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000}
+# With these keys of config.json, timm and transformers name an architecture.
+_NAMING_KEYS = {"architecture", "model_type"}
 
 
 class BackboneKind(ABC):
@@ -101,7 +104,27 @@ class _Plain(_Transformers):
         return TransformersNetwork(config, weights, plain)
 
 
-KINDS = {kind.name: kind for kind in (_Plain(), _Transformers())}
+class _Timm(BackboneKind):
+    name = "timm"
+    files = (CONFIG, WEIGHTS)
+    words = "weights in timm's layout, which dopafed runs with its own code"
+
+    def claims(self, folder: Path) -> bool:
+        return (folder / CONFIG).is_file() and _json(folder / CONFIG).keys() & _NAMING_KEYS == {"architecture"}
+
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        return checked_timm_config(_json(folder / CONFIG), name)
+
+    def scaling(self, folder: Path, name: str) -> Scaling:
+        return timm_scaling(_json(folder / CONFIG), name)
+
+    def network(self, config: dict[str, Any], weights: Path) -> Network:
+        from dopafed_common.inputs.backbones.from_timm.loading import TimmNetwork
+
+        return TimmNetwork(config, weights)
+
+
+KINDS = {kind.name: kind for kind in (_Timm(), _Plain(), _Transformers())}
 
 
 def kind_of(folder: Path) -> BackboneKind:

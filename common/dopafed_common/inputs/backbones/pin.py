@@ -12,11 +12,14 @@ Layers = Literal["last", "middle", "mixed"]
 KindName = Annotated[str, one_of([name for name in KINDS if name])]
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
-# The hashes of the files that these names had on Hugging Face, at the revisions ed25f3a, 3f49326 and 34c2154.
+# The hashes of the files that these names had on Hugging Face, at the revisions ed25f3a, 3f49326, 34c2154,
+# 491b427 and 7672686.
 PUBLISHED_BACKBONES = {
     DEFAULT_BACKBONE: "25d6758d37475b3b3cc4e63992b15153ea90a6b0fc417edc9ce89ce972661618",
     "google/vit-base-patch16-224": "2b332ccb74322acf20bae191095d9c2770ab7a4f36bab0db03e252cf40dc6b1a",
     "microsoft/resnet-50": "fdd6640a62329bffbcc7332da744f59048f8a4920bbcc8aedbd0ba57eb80f84f",
+    "timm/resnet18.a1_in1k": "0ebf2e3bffb04f48961707027cde6f997b999fb7c7fdaf5cc19b7064493b0819",
+    "timm/resnet50.a1_in1k": "6b4912dae7b6f6923b99012c6f33e43d84dcfa3a3980f7268134c3b6a136888e",
 }
 
 
