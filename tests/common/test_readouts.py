@@ -155,7 +155,7 @@ def test_a_pin_without_a_kind_keeps_its_features_and_its_cache(kind, cells, tmp_
 
 def test_only_a_study_whose_features_are_new_needs_the_new_format(site, cells, tiny_backbone, tmp_path):
     site.enrol("abc", cells)
-    asked = {"model__image_size": SIZE, "evaluation__share": 0.0}
+    asked = {"model__image_size": SIZE}
     usual, new = (
         site.study(model__name=str(folder), **asked) for folder in (tiny_backbone, write_backbone("swin", tmp_path))
     )

@@ -135,14 +135,15 @@ def test_every_tensor_must_fit(vit, name, tensor, words):
 
 def test_a_study_pins_it_and_can_tune_it(site, cells, vit, tmp_path):
     site.enrol("abc", cells)
-    asked = {"model__image_size": 32, "model__tune": "blocks", "model__blocks": 1, "evaluation__share": 0.0}
+    asked = {"model__image_size": 32, "model__tune": "blocks", "model__blocks": 1}
     terms = site.study(model__name=str(vit), **asked).terms
     assert (terms.format, terms.model.pin.kind_name) == (5, "timm")
     assert "timm" in facts(terms)["Kind of backbone"]
     assert {name.rsplit(".", 2)[0] for name in terms.model.trained} >= {"blocks.1", "blocks.1.attn", "norm"}
     assert not any(name.startswith("blocks.0") for name in terms.model.trained)
 
-    assert {keep_backbone(vit, store := tmp_path / "store")} == kept_backbones(store)
+    store = tmp_path / "store"
+    assert {keep_backbone(vit, store)} == kept_backbones(store)
     (vit / "model.safetensors").write_bytes(b"")
     with pytest.raises(UserError, match="not the one that the study pins"):
         pinned_backbone(terms.model.pin)

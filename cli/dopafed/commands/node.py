@@ -272,7 +272,7 @@ def check(
 
 @app.command()
 def backbone(
-    folder: Annotated[Path, typer.Argument(help="With config.json, preprocessor_config.json and model.safetensors.")],
+    folder: Annotated[Path, typer.Argument(help="With the backbone's weights and settings.")],
     home: Home = None,
 ) -> None:
     """Keep a copy of a backbone, for a node without internet."""

@@ -32,6 +32,8 @@ def find_backbone(name: str) -> BackboneFiles:
     """The backbone that a researcher names: a folder, or a Hugging Face model, downloaded if it is not here yet."""
     if Path(name).is_dir():
         return _in_folder(Path(name).resolve())
+    if Path(name).is_file() or name.endswith(".onnx"):
+        raise UserError(f"{name} names a file, and a backbone is a folder. docs/backbones.md says what it should hold.")
     folder = _from_hub(name, None)
     return _read(folder, kind_of(folder), name, folder.name)
 

@@ -14,8 +14,9 @@ from dopafed_common.inputs.backbones.settings import checked_config, vision_towe
 from dopafed_common.inputs.backbones.states import Network
 
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+GRAPH = "model.onnx"
 # A config.json that names the 21,843 classes of ImageNet-21k has about 2 MB.
-_MOST_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000}
+_MOST_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000, GRAPH: 2_000}
 # With these keys of config.json, timm and transformers name an architecture.
 _NAMING_KEYS = {"architecture", "model_type"}
 
@@ -124,7 +125,33 @@ class _Timm(BackboneKind):
         return TimmNetwork(config, weights)
 
 
-KINDS = {kind.name: kind for kind in (_Timm(), _Plain(), _Transformers())}
+class _Onnx(BackboneKind):
+    name = "onnx"
+    files = (PREPROCESSING, GRAPH)
+    words = "an ONNX graph of allowed operators, which dopafed runs with its own code on one image at a time"
+
+    def claims(self, folder: Path) -> bool:
+        return (folder / GRAPH).is_file() and not (folder / WEIGHTS).exists()
+
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        from dopafed_common.inputs.backbones.from_onnx.graph import read_graph
+
+        read_graph(folder / GRAPH, name)
+        return {}
+
+    def scaling(self, folder: Path, name: str) -> Scaling:
+        return authors_scaling(_json(folder / PREPROCESSING), "onnx", name)
+
+    def network(self, config: dict[str, Any], weights: Path) -> Network:
+        from dopafed_common.inputs.backbones.from_onnx.running import OnnxNetwork
+
+        return OnnxNetwork(weights)
+
+    def why_frozen(self, config: dict[str, Any]) -> tuple[str, str]:
+        return "ONNX", "a graph's weights are constants"
+
+
+KINDS = {kind.name: kind for kind in (_Onnx(), _Timm(), _Plain(), _Transformers())}
 
 
 def kind_of(folder: Path) -> BackboneKind:
