@@ -29,6 +29,9 @@ def compare(
     local_steps: Annotated[
         int | None, typer.Option(min=1, help="Between two averages. Default: 5, and for parallel DP also 1.")
     ] = None,
+    backbones: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Rank these backbones, in place of the methods.")
+    ] = None,
     study: options.StudyFile = None,
     hospitals: options.Hospitals = None,
     delta: options.Delta = None,
@@ -51,12 +54,17 @@ def compare(
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
     from dopafed.tools import notebook
-    from dopafed.tools.comparison.request import FILES
+    from dopafed.tools.comparison.request import FILES, RANKING_FILES
 
     try:
         epsilons = sorted(set(map(float, epsilon.split(","))))
     except ValueError:
         raise UserError(f"--epsilon should be numbers with commas between, such as 1,3 (found {epsilon!r}).") from None
+    if backbones is not None and (model or local_steps):
+        raise UserError(
+            "--backbones tries each backbone with dopafed's own method. Leave out --model and --local-steps."
+        )
+    ranked = [] if backbones is None else [name.strip() for name in backbones.split(",")]
     changes = {
         "privacy.delta": delta,
         "privacy.colluders": colluders,
@@ -76,6 +84,7 @@ def compare(
         runs=runs,
         tuning=tuning,
         local_steps=local_steps,
+        backbones=ranked,
         study=study,
         hospitals=hospitals,
         partition=partition,
@@ -84,6 +93,5 @@ def compare(
         device=device.value,
     )
     typer.echo(found.words)
-    typer.echo(
-        f"Wrote {', '.join(FILES)} in {out}. No ε covers them: they come from all the data, many times.", err=True
-    )
+    files = ", ".join(RANKING_FILES if ranked else FILES)
+    typer.echo(f"Wrote {files} in {out}. No ε covers them: they come from all the data, many times.", err=True)

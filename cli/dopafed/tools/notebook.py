@@ -56,6 +56,7 @@ def compare(
     runs: int = 5,
     tuning: bool = True,
     local_steps: int | None = None,
+    backbones: Sequence[str] = (),
     study: Place | None = None,
     hospitals: int | None = None,
     partition: str = "iid",
@@ -66,9 +67,10 @@ def compare(
 ) -> dict[str, Any]:
     """Write a comparison in `out`, and return its comparison.json. It is not private.
 
-    `settings` are dotted keys of a study file, such as "model.name".
+    `settings` are dotted keys of a study file, such as "model.name". With `backbones`, those are ranked in place of the
+    methods, and it returns backbones.json.
     """
-    from dopafed.tools.comparison.request import FILES, require_comparable
+    from dopafed.tools.comparison.request import FILES, RANKING_FILES, plans_by_backbone, require_comparable
     from dopafed.tools.simulation.setup import share_out
 
     budgets, folder, changes = (
@@ -79,7 +81,17 @@ def compare(
     shared = share_out(
         Path(data), Path(study) if study else None, hospitals, partition, changes, reading=_reading(reading)
     )
-    require_comparable(shared.plan, budgets, runs, folder)
+    require_comparable(shared.plan, budgets, runs, folder, RANKING_FILES if backbones else FILES)
+    if backbones:
+        plans = plans_by_backbone(shared.plan, backbones)
+
+        from dopafed.tools.comparison.ranking import rank_backbones
+        from dopafed.tools.comparison.ranking_outputs import ranking_table, write_ranking
+
+        with showing() if progress else nullcontext(silent) as show:
+            ranked = rank_backbones(shared, plans, budgets, runs, cache_folder(), device, show)
+        write_ranking(ranked, folder)
+        return Shown(json.loads((folder / RANKING_FILES[1]).read_bytes()), words=ranking_table(ranked))
 
     from dopafed.tools.comparison.data import ComparisonData  # A mistake is told before torch is imported.
     from dopafed.tools.comparison.outputs import table, write_comparison

@@ -26,7 +26,7 @@ from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages, read_inputs
 from dopafed_server.planning.proposal import propose, require_complete
 
-_FIFTHS = 5
+FIFTHS = 5
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,18 @@ class ComparisonData:
     machine: Machine
 
     @classmethod
-    def of(cls, shared: SharedData, cache: Path, device: str, progress: Progress) -> "ComparisonData":
+    def of(
+        cls, shared: SharedData, cache: Path, device: str, progress: Progress, *, reads_test: bool = True
+    ) -> "ComparisonData":
         plan, listing, own = shared.plan, shared.listing, OwnImages.of(shared.plan)
         classes, _ = require_complete(plan)
         pool = own.pool or (
             [record.path for record in listing.split("public")] if plan.model.family.has_backbone else []
         )
         test = own.test or [record.path for record in listing.split("test")]
-        if not test:
+        if not reads_test:
+            test = []
+        elif not test:
             raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
         records = [(hospital, record) for hospital, share in enumerate(shared.shares.values()) for record in share]
         groups = grouped((record.patient for _, record in records), plan.unit)
@@ -90,7 +94,9 @@ class ComparisonData:
         )
         numbers, named = {name: number for number, name in enumerate(shared.shares)}, shared.test_owners
         owners = np.array([numbers.get(named.get(str(files_of(path)[0]), ""), -1) for path in test])
-        experiment = Experiment(shares, at_server.test, targets, fixed, owners if owners.max() >= 0 else None)
+        experiment = Experiment(
+            shares, at_server.test, targets if test else [], fixed, owners if (owners >= 0).any() else None
+        )
         return cls(plan, model, cohort, counted, at_server.pool, experiment, machine)
 
     def terms(self, epsilon: float) -> Terms:
@@ -101,12 +107,12 @@ class ComparisonData:
         pool_hash = secrets.token_hex(32) if len(self.pool) else None
         return propose(plan, stand_ins, self.model, pool_hash).terms
 
-    def validation(self, fold: int) -> Experiment:
+    def validation(self, fold: int, remedy: str = "Use --no-tuning.") -> Experiment:
         """A fifth of the training patients is scored, and the others train. The test split has no part in it."""
         key, cohort = f"{self.plan.training.seed} fold".encode(), self.cohort
-        is_held = np.array([int(_FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
+        is_held = np.array([int(FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
         if is_held.all() or not is_held.any():
-            raise UserError("There are too few patients to choose settings on a fifth of them. Use --no-tuning.")
+            raise UserError(f"There are too few patients to choose settings on a fifth of them. {remedy}")
         places = self.images_of(np.flatnonzero(is_held))
         shares = [share[~is_held[share]] for share in self.test.shares]
         owners = np.zeros(len(cohort.inputs), np.intp)

@@ -24,7 +24,7 @@ _WIDTH, _HEIGHT, _MARGIN = 440, 300, 30
 
 def table(rows: Sequence[Row], compared: ComparisonData) -> str:
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
-    scale, style, sign = _scale(measure)
+    scale, style, sign = shown_as(measure)
     cells = {row.method.name: [row.method.name] for row in rows}
     for row in rows:
         values = [scale * value for value in row.values(measure)]
@@ -75,7 +75,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         write_whole(out / name, content.encode())
 
 
-def _scale(measure: str) -> tuple[int, str, str]:
+def shown_as(measure: str) -> tuple[int, str, str]:
     """The factor, the style and the sign with which it is shown."""
     return (100, ".1f", "%") if MEASURES[measure].is_share else (1, MEASURES[measure].style, "")
 
@@ -88,7 +88,7 @@ def _title(compared: ComparisonData) -> str:
 
 def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
     measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
-    scale, _, sign = _scale(measure)
+    scale, _, sign = shown_as(measure)
     every = [scale * value for row in rows for value in row.values(measure)] or [0.0]
     step = 1 if sign else 10 ** math.floor(math.log10(max(every) or 1) - 1)
     y_axis = Axis(min(every) // step * step, (max(every) // step + 1) * step, _HEIGHT, is_upright=True)

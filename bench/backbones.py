@@ -1,0 +1,109 @@
+"""Each backbone's score against its time, by validation on the training patients of every dataset.
+
+    python bench/backbones.py DATA_FOLDER [--backbones A,B@middle,...] [--pairs] [--only NAME] [--epsilon 1,3]
+
+DATA_FOLDER holds the datasets that docs/benchmarks.md describes. The scores are those of `dopafed compare --backbones`,
+so no test image is read. With --pairs, the features of each two backbones are also tried side by side, which a study
+cannot ask for. Features stay in dopafed's cache, so an interrupted run loses little.
+"""
+
+import argparse
+import itertools
+import math
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+
+from dopafed.places import cache_folder
+from dopafed.tools.comparison.data import ComparisonData
+from dopafed.tools.comparison.ranking import Candidate, candidate, seconds_for_a_picture
+from dopafed.tools.comparison.ranking_outputs import ranking_table
+from dopafed.tools.comparison.request import plans_by_backbone
+from dopafed.tools.simulation.setup import share_out
+from dopafed_common.progress import silent
+from dopafed_common.results.tables import as_table
+from dopafed_common.tasks.figures import MEASURES
+
+BACKBONES = (
+    "facebook/dinov2-small",
+    "facebook/dinov2-small@last",
+    "google/siglip-base-patch16-224",
+    "google/vit-base-patch16-224",
+    "microsoft/resnet-50",
+    "microsoft/swin-tiny-patch4-window7-224",
+    "timm/resnet18.a1_in1k",
+    "timm/resnet50.a1_in1k",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+)
+# The number of hospitals, and the settings.
+CASES: dict[str, tuple[int, dict[str, Any]]] = {
+    "aptos": (10, {}),
+    "malaria": (10, {"model.image_size": 112}),
+    "fracture": (10, {}),
+    "covid-ct": (5, {}),
+    "odir": (10, {}),
+    "vessels": (10, {}),
+    "polyps": (10, {"task": "segmentation"}),
+    "glioma": (4, {"task": "segmentation"}),
+}
+FILES = {"vessels": "vessels/vesselmnist3d_64.npz"}
+# Most of their examples are healthy, so accuracy would say little.
+BY_AUC = ("fracture", "vessels")
+
+
+def side_by_side(first: ComparisonData, second: ComparisonData) -> ComparisonData:
+    """Like one backbone's features, the two together are √2 long."""
+    inputs = torch.cat([first.cohort.inputs, second.cohort.inputs], dim=1) / math.sqrt(2)
+    cohort = replace(first.cohort, inputs=inputs)
+    pool = np.concatenate([first.pool, second.pool], axis=1) / math.sqrt(2)
+    model = first.model.model_copy(update={"features": inputs.shape[1]})
+    return replace(first, model=model, cohort=cohort, counted=cohort, pool=pool)
+
+
+def measured(dataset: str, arguments: argparse.Namespace) -> list[Candidate]:
+    hospitals, settings = CASES[dataset]
+    source = arguments.data / FILES.get(dataset, dataset)
+    shared = share_out(source, None, hospitals, "iid", settings | {"evaluation.share": 0.0})
+    names, epsilons = arguments.backbones.split(","), sorted(map(float, arguments.epsilon.split(",")))
+    if shared.plan.task.family:  # Segmentation has no choice of layers.
+        names = [name for name in names if "@" not in name]
+    data = {
+        name: ComparisonData.of(replace(shared, plan=plan), cache_folder(), arguments.device, silent, reads_test=False)
+        for name, plan in plans_by_backbone(shared.plan, names).items()
+    }
+    seconds = {name: seconds_for_a_picture(one) for name, one in data.items()}
+    for first, second in itertools.combinations(names, 2) if arguments.pairs and not shared.plan.task.family else ():
+        data[f"{first} + {second}"] = side_by_side(data[first], data[second])
+        seconds[f"{first} + {second}"] = seconds[first] + seconds[second]
+    found = [candidate(name, one, seconds[name], epsilons, arguments.runs, silent) for name, one in data.items()]
+    found = [replace(one, measure="auc") if dataset in BY_AUC else one for one in found]
+    return sorted(found, key=lambda one: -MEASURES[one.measure].sign * mean(one.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--backbones", default=",".join(BACKBONES))
+    parser.add_argument("--pairs", action="store_true")
+    parser.add_argument("--only", choices=CASES, action="append", help="It may be given several times.")
+    parser.add_argument("--epsilon", default="1,3")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    datasets, rows = arguments.only or list(CASES), {}
+    for dataset in datasets:
+        ranked = measured(dataset, arguments)
+        print(f"{dataset}: {ranking_table(ranked)}\n", flush=True)
+        for one in ranked:
+            rows.setdefault(one.name, {"ms": f"{1000 * one.seconds:.0f}"})[dataset] = f"{100 * mean(one.values()):.1f}"
+    print(f"The mean score over all budgets, in %. The time is for a picture of {datasets[0]}.\n")
+    lines = [[name, *(row.get(key, "") for key in ("ms", *datasets))] for name, row in rows.items()]
+    print("\n".join(as_table([["Backbone", "ms", *datasets], *lines])))
+
+
+if __name__ == "__main__":
+    main()
