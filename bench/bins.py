@@ -19,12 +19,13 @@ from dopafed.tools.comparison.training import Trainer
 from dopafed.tools.simulation.setup import share_out
 from dopafed_common.progress import silent
 from dopafed_common.tasks.table import SINGLE_LABEL
+from dopafed_common.tasks.tally import Tally
 
 
 def binned_auc(probabilities: np.ndarray, targets: np.ndarray, classes: list[str]) -> float:
     planned = SINGLE_LABEL.tally_for(SINGLE_LABEL.tally(len(classes), 1), {})
 
-    def total(tally):
+    def total(tally: Tally) -> np.ndarray:
         return sum(SINGLE_LABEL.tallied(tally, *pair, {}) for pair in zip(probabilities, targets, strict=True))
 
     moved = planned.laid_out(planned.refined(first := total(planned)))

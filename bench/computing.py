@@ -78,7 +78,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
     study = propose(
         plan, {name: public_identity(key) for name, key in keys.items()}, model_spec(plan, 0, Machine()), None
     )
-    agreements, names = [Agreement(study, *hospital) for hospital in keys.items()], list(map(str, paths))
+    agreements, names = [Agreement.new(study, *hospital) for hospital in keys.items()], list(map(str, paths))
     pixels, labels = pixels_of(paths), torch.arange(len(paths)) % 5
     cohort = Cohort(pixels, labels, [[place] for place in range(len(paths))], names, names)
     walks = {"training": over_patients(study.terms.stage("training"), [cohort], study.terms, Machine())}

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from rich import progress as bars
 from rich.console import Console
@@ -16,8 +16,9 @@ _LINE_INTERVAL = 10.0
 
 
 class _Display(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, with_times: bool) -> None:
         super().__init__()
+        self._with_times = with_times
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
@@ -33,7 +34,7 @@ class _Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        self._console.print(prefix + self.format(record), soft_wrap=True)
+        self._print(prefix + self.format(record))
 
     def advance(self, job: str, done: int, total: int) -> None:
         if job not in self._tasks:
@@ -45,10 +46,15 @@ class _Display(logging.Handler):
         self.bars.update(self._tasks[job], completed=done, total=total)
         if self.bars.disable and (done == total or time.monotonic() > self._last_line[job] + _LINE_INTERVAL):
             left = next(task.time_remaining for task in self.bars.tasks if task.id == self._tasks[job])
-            self._console.print(f"{job}: {done}/{total}" + (f", {timedelta(seconds=left)} left" if left else ""))
+            self._print(f"{job}: {done}/{total}" + (f", {timedelta(seconds=left)} left" if left else ""))
             self._last_line[job] = time.monotonic()
         if done == total:
             del self._tasks[job]
+
+    def _print(self, words: str) -> None:
+        self._console.print(
+            f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {words}" if self._with_times else words, soft_wrap=True
+        )
 
 
 @contextmanager
@@ -69,8 +75,9 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def showing() -> Iterator[Progress]:
-    display = _Display()
+def showing(*, with_times: bool = False) -> Iterator[Progress]:
+    """A command that keeps running puts the time before each line."""
+    display = _Display(with_times)
     try:
         with logging_to(display):
             yield display.advance

@@ -8,24 +8,26 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
-from dopafed_client.boundary.roster import Agreement
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.key_files import looks_random
 from dopafed_client.node.app import client_app
-from dopafed_client.node.participant import OpenStudy, Participant
+from dopafed_client.node.participant import Participant
+from dopafed_client.node.requests import from_server
+from dopafed_client.node.worker import Worker
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.progress import silent
 from dopafed_common.study.terms import Study
-from dopafed_common.wire.messages import Refusal, Refused
+from dopafed_common.wire.messages import Refusal, Refused, Round
 
 
 class _ForOneMessage(Participant):
     """It keeps agreement keys in the run's state, which a SuperNode holds in memory, and prepares anew each time."""
 
     def __init__(self, home: NodeHome, device: str, keys: MutableMapping[str, Any]) -> None:
-        super().__init__(home, home.machine(device), silent)
+        self._worker = Worker(home, home.machine(device), silent)
+        super().__init__(home, self._worker)
         self._keys = keys
 
     def offer(self, document: bytes) -> SignedKey:
@@ -34,20 +36,28 @@ class _ForOneMessage(Participant):
             raise Refused(Refusal.MALFORMED)
         return super().offer(document)
 
-    def _agreement(self, study: Study) -> Agreement:
-        if not looks_random(self._keys.setdefault(study.digest, Masker.new_secret())):
+    def answer(self, header: str, query: bytes) -> bytes:
+        with from_server():
+            digest = Round.checked(header, "The round").digest
+        if digest in self._keys:
+            self._open(self._home.proposal(digest))
+        return super().answer(header, query)
+
+    def _open(self, study: Study) -> SignedKey:
+        try:
+            return super()._open(study)
+        except Refused as refused:
+            if refused.refusal is not Refusal.PREPARING:
+                raise
+        self._worker.wait_until_prepared(study.digest)
+        return super()._open(study)
+
+    def _secret(self, digest: str) -> bytes:
+        if not looks_random(self._keys.setdefault(digest, Masker.new_secret())):
             # A new key is always safe, as after a restart: the server learns it with its next offer.
             logging.getLogger(__name__).warning("The agreement key in the run's state is damaged. Making a new one.")
-            self._keys[study.digest] = Masker.new_secret()
-        masker = Masker(self._keys[study.digest])
-        return Agreement(study, self._home.membership.hospital, self._home.identity, masker)
-
-    def _ready(self, digest: str) -> OpenStudy:
-        if digest in self._keys and digest not in self._open_studies:
-            self._open(self._home.proposal(digest))
-        if opened := self._open_studies.get(digest):
-            opened.walks.result()
-        return super()._ready(digest)
+            self._keys[digest] = Masker.new_secret()
+        return self._keys[digest]
 
 
 @contextmanager

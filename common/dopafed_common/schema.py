@@ -45,6 +45,7 @@ def _name(text: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(_printable)]
+LongText = Annotated[str, Field(min_length=1, max_length=2000), AfterValidator(_printable)]
 Name = Annotated[str, AfterValidator(_name)]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 

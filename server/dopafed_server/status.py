@@ -4,8 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.results.folder import RESULT
+from dopafed_common.wire.messages import Refusal
 from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
+
+_NEED_A_PERSON = {"failed too often"} | {
+    refusal.words
+    for refusal in (
+        Refusal.DECLINED,
+        Refusal.OVER_THE_CAP,
+        Refusal.CLOSED,
+        Refusal.LOCAL_FAULT,
+        Refusal.NOT_LISTED,
+        Refusal.MALFORMED,
+    )
+}
 
 
 def status_of(home: ServerHome) -> dict[str, Any]:
@@ -13,9 +26,15 @@ def status_of(home: ServerHome) -> dict[str, Any]:
     status, last, standing = control.status(), control.last_run(), home.standing()
     connected, reasons = (status.connected, status.reasons) if status else ([], {})
     is_finished = last and (Path(last.folder) / RESULT).exists()
+    is_running = control.is_running()
+    problems = [f"{name}: {why}" for name, why in reasons.items() if why in _NEED_A_PERSON]
+    if last and not is_finished and not is_running:
+        problems.append(f"The study {last.plan.name} is not finished, and the server is not running.")
     return {
         "format": 1,
-        "running": control.is_running(),
+        "healthy": not problems,
+        "problems": problems,
+        "running": is_running,
         "doing": status and status.doing,
         "study": last
         and {"name": last.plan.name, "digest": last.digest, "folder": last.folder, "finished": is_finished},

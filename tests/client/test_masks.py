@@ -98,7 +98,7 @@ def bad_roster(kind, study, identities, roster):
         "another's key": [*roster[:2], signed("h2", identities["h2"], bytes.fromhex(roster[1].key))],
         "this hospital's key": [*roster[:2], signed("h2", identities["h2"], bytes.fromhex(roster[0].key))],
         "key of low order": [*roster[:2], signed("h2", identities["h2"], bytes(32))],
-        "this hospital's old key": [Agreement(study, "h0", identities["h0"]).own_key, *roster[1:]],
+        "this hospital's old key": [Agreement.new(study, "h0", identities["h0"]).own_key, *roster[1:]],
         "without this hospital": roster[1:],
         "too few": roster[:2],
         "nobody": [],

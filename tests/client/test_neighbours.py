@@ -22,20 +22,19 @@ from dopafed_client.boundary.roster import Agreement
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init
-from dopafed_client.node.participant import Participant
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.models.students.networks import build_student
 from dopafed_common.privacy.integers import GRID, sensitivity
-from dopafed_common.progress import silent
 from dopafed_common.stages.evaluation import joined
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import PoolPart, Refusal, Refused, Round
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
+from local_site import participant_of
 from programs import eventually
 
 BY_IMAGE, FINDINGS = {"privacy.unit": "image"}, {"multi_label": True}
@@ -113,8 +112,8 @@ class Hospital:
         caps = {"epsilon_cap": 100.0, "delta_cap": 0.01, "unit": study.terms.privacy.unit, "colluders": 1}
         add_dataset(home, "data", read_listing(folder / "labels.csv"), **caps)
         approve(home, study.digest, None)
-        others = [Agreement(study, *hospital) for hospital in self._others.items()]
-        with closing(Participant(home, Machine(self._folder / "cache"), silent)) as node:
+        others = [Agreement.new(study, *hospital) for hospital in self._others.items()]
+        with closing(participant_of(home, Machine(self._folder / "cache"))) as node:
             if pool := self._images.voting_pool:
                 part = PoolPart(digest=study.digest, first=0, sizes=list(map(len, pool.part(0))))
                 node.take_pool(part.model_dump_json(), b"".join(pool.part(0)))

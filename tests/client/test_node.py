@@ -8,11 +8,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from dopafed_client.boundary import preparation
+from dopafed_client.boundary import release as releasing
 from dopafed_client.boundary.cohort import load_cohort
 from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.review import review
-from dopafed_client.node import participant
+from dopafed_client.node import worker
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
@@ -47,7 +49,7 @@ def releases(site, study):
 
 
 def test_nothing_is_answered_before_approval(site, study):
-    assert ask(site, "a", OFFER, payload=study.document) == Refusal.NOT_APPROVED
+    assert ask(site, "a", OFFER, payload=study.document) == Refusal.UNREAD
     assert (
         ask(site, "a", ROUND, Round(digest=study.digest, stage="statistics", number=1, roster=[]))
         == Refusal.NOT_APPROVED
@@ -57,13 +59,14 @@ def test_nothing_is_answered_before_approval(site, study):
         == Refusal.NOT_APPROVED
     )
     assert f"dopafed node approve {study.digest}" in review(site.nodes["a"])
+    assert ask(site, "a", OFFER, payload=study.document) == Refusal.NOT_APPROVED
 
 
 def test_approval_covers_only_the_exact_study(site, study):
     site.approve(study)
     changed = study.document.replace(b'"colluders": 1', b'"colluders": 0')
     assert changed != study.document
-    assert ask(site, "a", OFFER, payload=changed) == Refusal.NOT_APPROVED
+    assert ask(site, "a", OFFER, payload=changed) == Refusal.UNREAD
     with pytest.raises(UserError, match="all 64 characters"):
         approve(site.nodes["a"], Study.read(changed).digest[:32], None)
 
@@ -79,10 +82,10 @@ def test_a_study_with_too_little_noise_cannot_be_approved(site, study):
 
 def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
     site.approve(study)
-    greedy = site.study(privacy__epsilon=9.5, training__sampling_rate=1.0)
-    with pytest.raises(UserError, match=r"has only ε = 9\.[0-4]"):
+    greedy = site.study(privacy__epsilon=9.9, training__sampling_rate=1.0)
+    with pytest.raises(UserError, match=r"has only ε = 9\.[0-8]"):
         site.approve(greedy)
-    assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.NOT_APPROVED
+    assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.OVER_THE_CAP
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,7 @@ def test_withdrawal_stops_even_a_resend(site, study):
 
 
 def test_a_withdrawal_while_a_round_is_computed_keeps_its_reply_back(site, study, monkeypatch):
-    release = participant.release
+    release = releasing.release
 
     def then_withdraw(*arguments):
         reply = release(*arguments)
@@ -131,7 +134,7 @@ def test_a_withdrawal_while_a_round_is_computed_keeps_its_reply_back(site, study
 
     site.approve(study)
     request = first_round(site, study)
-    monkeypatch.setattr(participant, "release", then_withdraw)
+    monkeypatch.setattr(releasing, "release", then_withdraw)
     assert ask(site, "a", ROUND, request) == Refusal.CLOSED
     assert releases(site, study) == 1
 
@@ -175,7 +178,7 @@ def test_a_node_records_the_round_that_it_was_killed_in_as_soon_as_it_can(site, 
 
 
 def test_a_node_whose_data_is_absent_says_so_once_and_goes_on_when_it_is_back(site, study, caplog, monkeypatch):
-    prepare, tries = participant.prepare, []
+    prepare, tries = preparation.prepare, []
 
     def absent_at_first(*arguments):
         tries.append(arguments)
@@ -184,9 +187,9 @@ def test_a_node_whose_data_is_absent_says_so_once_and_goes_on_when_it_is_back(si
         return prepare(*arguments)
 
     site.approve(study)
-    monkeypatch.setattr(participant, "prepare", absent_at_first)
-    monkeypatch.setattr(participant, "_RETRY_ABSENT_DATA", 0.05)
-    monkeypatch.setattr(participant, "_RETRY_PREPARING", 10**6)
+    monkeypatch.setattr(preparation, "prepare", absent_at_first)
+    monkeypatch.setattr(worker, "_RETRY_ABSENT_DATA", 0.05)
+    monkeypatch.setattr(worker, "_RETRY_PREPARING", 10**6)
     eventually(lambda: not isinstance(ask(site, "a", OFFER, payload=study.document), Refusal), seconds=60)
     assert (len(tries), caplog.text.count("not mounted")) == (4, 1)
 

@@ -89,7 +89,7 @@ def test_noise_is_fresh_across_seeds_rounds_restarts_and_hospitals(tmp_path, mon
 
     shares = [*noise_of(hospitals, 1), *noise_of(hospitals, 2), *noise_of(twins, 1)]
     for hospital, (name, identity) in zip(hospitals, identities.items(), strict=True):
-        hospital.agreement = Agreement(study, name, identity)
+        hospital.agreement = Agreement.new(study, name, identity)
     shares += noise_of(hospitals, 3)
 
     assert max(itertools.starmap(correlation, itertools.combinations(shares, 2))) < 0.015

@@ -14,6 +14,7 @@ from dopafed_client.node.join import init, join, read_invite, renew_if_due
 from dopafed_client.supernode import _ForOneMessage
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import private_pem
+from dopafed_common.privacy.masks import Masker
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.frames import CHECK
 from dopafed_server.control import Control
@@ -242,10 +243,10 @@ def test_a_supernode_replaces_a_damaged_agreement_key(site, cells, caplog):
     site.enrol("abc", cells)
     study, keys = site.study(), {}
     with closing(_ForOneMessage(site.nodes["a"], "cpu", keys)) as participant:
-        seen = {participant._agreement(study).own_key.key for _ in range(2)}
+        seen = {Masker(participant._secret(study.digest)).public_key for _ in range(2)}
         assert len(seen) == 1
         for damaged in (b"", bytes(32), bytes(32), keys[study.digest][:16], "text"):
             keys[study.digest] = damaged
-            seen |= {participant._agreement(study).own_key.key for _ in range(2)}
+            seen |= {Masker(participant._secret(study.digest)).public_key for _ in range(2)}
     assert len(seen) == 6
     assert "agreement key in the run's state is damaged" in caplog.text

@@ -33,7 +33,7 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
     lines = [dopafed("node", "init", name, "--home", tmp_path / name).stdout for name in NAMES]
     (tmp_path / "fingerprints.toml").write_text("".join(lines))
     (tmp_path / "study.toml").write_text(STUDY)
-    write_cells(tmp_path / "public", 6, 1, seed=5)
+    write_cells(tmp_path / "public", 12, 1, seed=5)
     homes, out = [NodeHome(tmp_path / name) for name in NAMES], tmp_path / "out"
     for home in homes:
         add_dataset(home, "cells", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
@@ -49,7 +49,7 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
 
     result = json.loads((out / "result.json").read_text())
     stages = read_study(out).terms.stages
-    assert [stage.name for stage in stages] == ["survey", "statistics", "training", "votes", "evaluation"]
+    assert [stage.name for stage in stages] == ["survey", "statistics", "training", "voting", "evaluation"]
     assert result["rounds"] == {"done": (rounds := sum(stage.rounds for stage in stages)), "lost": 0}
     assert all([result["survey"], result["evaluation"], result["student"]["evaluation"]])
     assert result["privacy"]["trusts_superlink"] is True

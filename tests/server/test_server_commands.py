@@ -12,7 +12,6 @@ from dopafed.tools.cells import CLASSES
 from dopafed_client.consent.approval import add_dataset, approve, withdraw
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
-from dopafed_client.node.participant import Participant
 from dopafed_client.node.service import _session
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
@@ -22,6 +21,7 @@ from dopafed_common.study.file import read_plan
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.service import finish_study, run_study
 from dopafed_server.status import status_words
+from local_site import participant_of
 from programs import dopafed, eventually, free_address, running
 
 STUDY = f"""
@@ -33,7 +33,7 @@ training = {{ rounds = 100000, sampling_rate = 1.0 }}
 
 
 def serve(node, stop):
-    with closing(Participant(node, Machine(), silent)) as participant, suppress(UserError):
+    with closing(participant_of(node, Machine())) as participant, suppress(UserError):
         while not stop.wait(0.2):
             _session(node, client_app(lambda _: nullcontext(participant)))
 

@@ -185,7 +185,7 @@ def make_hospitals(folder, study, identities, cohorts=None):
                 "statistics": statistics_for(cohort, study.terms),
                 "training": gradients_for(cohort, study.terms, Machine()),
             }
-        hospitals.append(Hospital(Agreement(study, name, identity), walks, ledger))
+        hospitals.append(Hospital(Agreement.new(study, name, identity), walks, ledger))
     return hospitals
 
 

@@ -11,6 +11,7 @@ from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.service import _session
+from dopafed_client.node.worker import Worker
 from dopafed_common.data.classes import classes_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
@@ -29,6 +30,11 @@ from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
 from dopafed_server.transport.endpoint import listening
 from programs import eventually, free_address
+
+
+def participant_of(home, machine=None):
+    """Its worker is in this process too."""
+    return Participant(home, Worker(home, machine or home.machine("cpu"), silent))
 
 
 class Site:
@@ -77,7 +83,7 @@ class Site:
         """`tamper` wraps the hospital's answer to a round."""
 
         def serve():
-            with closing(Participant(self.nodes[name], self.nodes[name].machine("cpu"), silent)) as participant:
+            with closing(participant_of(self.nodes[name])) as participant:
                 if tamper:
                     participant.answer = tamper(participant.answer)
                 with suppress(UserError):

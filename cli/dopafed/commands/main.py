@@ -1,6 +1,7 @@
 """`dopafed`: the commands for one machine, and how every command ends."""
 
 import errno
+import importlib.metadata
 import io
 import os
 import shlex
@@ -41,6 +42,21 @@ app.add_typer(study.app, name="study")
 app.add_typer(server.app, name="server")
 app.add_typer(node.app, name="node")
 app.add_typer(trial.app, name="trial")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"dopafed {importlib.metadata.version('dopafed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

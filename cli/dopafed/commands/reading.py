@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from dopafed.tools.typed_values import parsed_aliases, parsed_columns
 from dopafed_common.errors import UserError
 
 ReadingFlags = dict[str, Any]
@@ -112,18 +112,6 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def parsed_aliases(texts: list[str] | None, flag: str = "--alias") -> dict[str, str]:
-    aliases: dict[str, str] = {}
-    for text in texts or ():
-        # In a label such as >=5, the sign is part of the name.
-        name, meaning = (part.strip() for part in [*re.split("(?<![<>])=", text, maxsplit=1), ""][:2])
-        if not meaning:
-            raise UserError(f"{flag} should be NAME=CLASS, such as {flag} ödem=oedema (found {text!r}).")
-        if aliases.setdefault(name, meaning) != meaning:
-            raise UserError(f"{flag} gives {name!r} two meanings.")
-    return aliases
-
-
 def parsed_series(modality: str | None, body_part: str | None, description: str | None) -> dict[str, str] | None:
     given = {"modality": modality, "body_part": body_part, "description": description}
     return {key: value.strip() for key, value in given.items() if value is not None} or None
@@ -156,8 +144,3 @@ def parsed_task(task: str | None, bounds: str | None, unit: str | None, structur
             values.setdefault(name, []).extend([int(value) if value.isdecimal() else value] * bool(value))
         keys |= {"mask_values": values} if any(values.values()) else {"classes": list(values)}
     return {key: value for key, value in keys.items() if value is not None}
-
-
-def parsed_columns(given: str | None) -> dict[str, str]:
-    pairs = ([side.strip() for side in part.split("=", 1)] for part in (given or "").split(",") if part.strip())
-    return {pair[0]: pair[-1] for pair in pairs}

@@ -50,6 +50,10 @@ def invite(
 def run(
     study: Annotated[Path | None, typer.Argument(help="A study file. Without one, only enrolment is served.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: in the home.")] = None,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Propose the study anew, without this hospital. Repeatable."),
+    ] = None,
     round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 300,
     page: Annotated[bool, typer.Option("--page", help=f"Show the report live, at {_PAGE}.")] = False,
     page_listen: Annotated[
@@ -67,16 +71,18 @@ def run(
     server, plan = ServerHome(home_folder(home)), study and read_plan(study)
     if not 0 < round_timeout <= 86_400:
         raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
-    if (page or page_listen) and not plan:
-        raise UserError("The page shows a study. Give a study file too.")
+    if (page or page_listen or without) and not plan:
+        raise UserError("The page and --without are for a study. Give a study file too.")
+    absent = sorted(set(without or ()))
+    plan = plan and plan.without(absent)
 
     from dopafed_common.inputs.machine import Machine
     from dopafed_server.service import run_study, serve_enrolment
 
-    with showing() as progress, ExitStack() as pages:
+    with showing(with_times=True) as progress, ExitStack() as pages:
         if not plan:
             serve_enrolment(server)
-        folder = out or server.folder / "runs" / plan.name
+        folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         if page or page_listen:
             from dopafed.tools.web.live import live_page
@@ -88,13 +94,22 @@ def run(
 
 
 @app.command()
-def status(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False, home: Home = None) -> None:
+def status(
+    json: Annotated[
+        bool, typer.Option("--json", help="Print it as JSON, and exit with 1 if a person is needed.")
+    ] = False,
+    home: Home = None,
+) -> None:
     """Show who is enrolled and connected, and who is awaited and why."""
     from dopafed_server.enrolment.home import ServerHome
     from dopafed_server.status import status_of, status_words
 
     server = ServerHome(home_folder(home))
-    typer.echo(dumps(status_of(server), indent=2) if json else status_words(server))
+    if not json:
+        typer.echo(status_words(server))
+        return
+    typer.echo(dumps(found := status_of(server), indent=2))
+    raise typer.Exit(0 if found["healthy"] else 1)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from dopafed_client.boundary.entries import (
     Dataset,
     Entry,
     Failure,
+    Move,
     OtherNumbering,
     Overlap,
     Release,
@@ -95,6 +96,8 @@ class Caps:
                 if self._is_restored:  # It may have been added, and have spent, since the backup.
                     self.blocked.add(entry.name)
                     self._added_since_restore.add(entry.name)
+            case Move():
+                self.datasets[entry.dataset] = self.datasets[entry.dataset].model_copy(update={"path": entry.path})
             case Approval():
                 self._epsilons[entry.digest, self._measure_on_record(entry.dataset)] = entry.epsilon
             case Release() | Failure():

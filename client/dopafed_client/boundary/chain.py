@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from dopafed_common.errors import UserError
 
 # Format 2 has more kinds of entry. A ledger of format 1 is read as it is, and becomes format 2 with its next entry.
 _FORMAT = 2
+START = "0" * 64
 
 
 class Link(NamedTuple):
@@ -21,13 +22,17 @@ class Link(NamedTuple):
     hash: str
 
 
+def next_hash(head: str, time: str, body: str) -> str:
+    return hashlib.sha256(f"{head}\n{time}\n{body}".encode()).hexdigest()
+
+
 class Chain:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise _missing(path)
         self._path = path
         self.length = 0
-        self.head = "0" * 64
+        self.head = START
         self._connect()
 
     def _connect(self) -> None:
@@ -68,7 +73,7 @@ class Chain:
                 raise self._altered(self.length)
             del rows[0]
         for number, time, body, stored in rows:
-            if number != self.length + 1 or stored != self._next_hash(time, body):
+            if number != self.length + 1 or stored != next_hash(self.head, time, body):
                 raise self._altered(self.length + 1)
             yield Link(number, time, body, stored)
             self.length, self.head = number, stored
@@ -81,7 +86,7 @@ class Chain:
             try:
                 yield
                 time = datetime.now(UTC).isoformat(timespec="seconds")
-                row = (self.length + 1, time, body, self._next_hash(time, body))
+                row = (self.length + 1, time, body, next_hash(self.head, time, body))
                 self._database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
                 if self._format != _FORMAT:
                     self._database.execute(f"PRAGMA user_version = {_FORMAT}")
@@ -103,11 +108,14 @@ class Chain:
             finally:
                 self._database.rollback()
 
+    def copy_to(self, path: Path) -> None:
+        """The chain as it is at one moment, whoever is adding to it."""
+        path.touch(mode=0o600)
+        with self._as_user_error(), closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
+
     def close(self) -> None:
         self._database.close()
-
-    def _next_hash(self, time: str, body: str) -> str:
-        return hashlib.sha256(f"{self.head}\n{time}\n{body}".encode()).hexdigest()
 
     def _altered(self, number: int) -> UserError:
         return UserError(f"The ledger {self._path} has been altered at entry {number}. This node will release nothing.")

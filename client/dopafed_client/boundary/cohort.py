@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.presence import Presence
+from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_common.data.limits import ImageError
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
@@ -39,6 +40,17 @@ class Cohort:
     """Each input's file, for the local log."""
     subgroups: Sequence[tuple[int, ...]] = ()
     """Each input's group in each of the study's columns."""
+    pseudonyms: Sequence[str | None] = ()
+    """Of each input's patient, if it has one."""
+    kind: Input | None = None
+
+    def erase(self, excluded: Set[str]) -> set[int]:
+        """Overwrite these patients' inputs, and return their places."""
+        places = {place for place, patient in enumerate(self.pseudonyms) if patient in excluded}
+        for place in places:
+            assert self.kind is not None
+            self.kind.erase(self.inputs, place)
+        return places
 
     def only(self, places: set[int]) -> "Cohort":
         kept = [[place for place in group if place in places] for group in self.groups]
@@ -80,6 +92,7 @@ def load_cohort(
     progress: Progress,
     presence: Presence,
     *,
+    key: bytes = b"",
     quick: bool = False,
 ) -> Cohort:
     """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
@@ -103,4 +116,5 @@ def load_cohort(
     identities = [str(file.patient) if unit == "patient" else file.pixels or file.sha256 for file in firsts]
     labels = torch.tensor([file.target for file in approved.files], dtype=torch.long)
     paths, subgroups = [file.path for file in approved.files], [file.groups for file in approved.files]
-    return Cohort(kind.held(inputs), labels, groups, identities, paths, subgroups)
+    pseudonyms = [file.patient and pseudonym(key, file.patient) for file in approved.files]
+    return Cohort(kind.held(inputs), labels, groups, identities, paths, subgroups, pseudonyms, kind)

@@ -8,13 +8,32 @@ from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.privacy.rules import RuleName
 from dopafed_common.privacy.stage import Stage, Unit
-from dopafed_common.schema import Document, Hex32, Name, Text, unset
+from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.table import StageName
+from dopafed_common.study.about import UNSTATED, About, Subject
 from dopafed_common.study.plan import Colluders, Quorum
 from dopafed_common.study.terms import Privacy
 
 
-class Dataset(Document):
+class Decider(Document):
+    by: Text
+    """The person, as the console's login or the command's own word has them."""
+    login: Text
+    """How they reached the node: the console, or an account on its machine."""
+    note: Annotated[Text | None, Field(exclude_if=absent)] = None
+
+    @classmethod
+    def of(cls, by: str, login: str, note: str | None) -> "Decider":
+        values = {"by": " ".join(by.split()), "login": login, "note": " ".join((note or "").split()) or None}
+        return cls.checked(values, "The decision")
+
+
+class Decision(Document):
+    decided: Annotated[Decider | None, Field(exclude_if=absent)] = None
+    """None if the node itself made the entry, or an earlier dopafed."""
+
+
+class Dataset(Decision):
     """A dataset and its lifetime cap."""
 
     kind: Literal["dataset"] = "dataset"
@@ -38,7 +57,7 @@ class CapRule(Document):
     rule: RuleName
 
 
-class Approval(Document):
+class Approval(Decision):
     """A study's reserved budget, with all that is needed to account it again."""
 
     kind: Literal["approval"] = "approval"
@@ -52,6 +71,13 @@ class Approval(Document):
     privacy: Privacy
     hospitals: int
     stages: list[Stage]
+    about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
+
+
+class Decline(Decision):
+    kind: Literal["decline"] = "decline"
+    digest: Hex32
+    study: Name
 
 
 class Release(Document):
@@ -61,6 +87,8 @@ class Release(Document):
     round: int
     hospitals: int
     sha256: Hex32
+    exclusions: Annotated[int, Field(exclude_if=unset)] = 0
+    """How many of the ledger's exclusions had been made when its round began, and so held in it."""
 
 
 class Failure(Document):
@@ -72,21 +100,23 @@ class Failure(Document):
     round: int
 
 
-class Closing(Document):
+class Closing(Decision):
     kind: Literal["closing"] = "closing"
     digest: Hex32
     reason: Literal["finished", "withdrawn"]
 
 
-class Policy(Document):
+class Policy(Decision):
     """What a study must offer before it can be approved here. The latest one counts."""
 
     kind: Literal["policy"] = "policy"
     min_hospitals: Quorum = 2
     min_colluders: Colluders = 0
     patient_ids: bool = False
+    stated: Annotated[list[Subject], Field(exclude_if=unset)] = Field(default=[])
+    """What a study must say about itself."""
 
-    def objections(self, privacy: Privacy) -> list[str]:
+    def objections(self, privacy: Privacy, about: About) -> list[str]:
         tests = {
             f"It needs at least {self.min_hospitals} hospitals in every round, not {privacy.min_hospitals}.": (
                 privacy.min_hospitals >= self.min_hospitals
@@ -96,17 +126,18 @@ class Policy(Document):
             ),
             f"It needs protection by patient, not by {privacy.unit}.": privacy.unit == "patient"
             or not self.patient_ids,
+            **{f"It needs the study to state about.{subject}.": getattr(about, subject) for subject in self.stated},
         }
         return [words for words, is_met in tests.items() if not is_met]
 
 
-class Restored(Document):
+class Restored(Decision):
     """The folder is an older copy, so the entries before this one may not be all that happened."""
 
     kind: Literal["restored"] = "restored"
 
 
-class Spent(Document):
+class Spent(Decision):
     """All that a dataset has spent up to now, as the operator knows it."""
 
     kind: Literal["spent"] = "spent"
@@ -115,7 +146,7 @@ class Spent(Document):
     delta: Annotated[float, Field(ge=0)]
 
 
-class IdsAccepted(Document):
+class IdsAccepted(Decision):
     """The operator overruled the identity check. It holds no id."""
 
     kind: Literal["ids_accepted"] = "ids_accepted"
@@ -133,7 +164,7 @@ class Overlap(Document):
     other: Name
 
 
-class OtherNumbering(Document):
+class OtherNumbering(Decision):
     """The operator says that an id means different people in two datasets. This undoes their overlap for good."""
 
     kind: Literal["other_numbering"] = "other_numbering"
@@ -153,7 +184,31 @@ class Conversion(Document):
     epsilon: Annotated[float, Field(ge=0)]
 
 
+class Exclusion(Decision):
+    """Patients who are used no more. It holds no id, and no hash of one."""
+
+    kind: Literal["exclusion"] = "exclusion"
+    patients: int
+    """How many are newly excluded."""
+    register_hash: Hex32
+    """The hash of the node's register of all its excluded patients."""
+    file_lists: dict[Hex32, Hex32]
+    """For the hash of each list of approved files that had any of them, the hash of that list without them."""
+    anew: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the earlier register was lost, so that the operator entered all the patients again."""
+
+
+class Move(Decision):
+    """A dataset is at another path. Its cap goes with it."""
+
+    kind: Literal["move"] = "move"
+    dataset: Name
+    path: str
+    file_lists: dict[Hex32, Hex32]
+    """For the hash of each list of its approved files, the hash of that list with the new paths."""
+
+
 Entry = (Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent) | (
-    IdsAccepted | Overlap | OtherNumbering | Conversion | CapRule
+    IdsAccepted | Overlap | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move
 )
 ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])

@@ -14,7 +14,7 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.head_batches import HeadWalk
 from dopafed_client.boundary.overlap import report_own_images
 from dopafed_client.boundary.presence import Presence
-from dopafed_client.boundary.walk import PatientWalk, TeacherWalk, Walk
+from dopafed_client.boundary.walk import ExcludingWalk, PatientWalk, RemainingWalk, TeacherWalk, Walk
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
@@ -33,7 +33,7 @@ _IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], Walk]] = {
 
 def prepare(
     files: FileList, public: Sequence[Path], terms: Terms, key: bytes, machine: Machine, progress: Progress
-) -> dict[str, Walk]:
+) -> dict[str, ExcludingWalk]:
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
 
@@ -41,10 +41,10 @@ def prepare(
     def cohort_of(kind: Input, held_out: bool) -> Cohort:
         unit, shown = terms.privacy.unit, under(READING_HELD_OUT) if held_out else progress
         return load_cohort(
-            files.part(unit, held_out=held_out), kind, unit, machine, shown, presence, quick=not held_out
+            files.part(unit, held_out=held_out), kind, unit, machine, shown, presence, key=key, quick=not held_out
         )
 
-    presence, walks = Presence(files), dict[str, Walk]()
+    presence, walks = Presence(files), dict[str, ExcludingWalk]()
     presence.require()
     for stage in terms.stages:
         kind = STAGES[stage.name]
@@ -54,7 +54,7 @@ def prepare(
         read = set.intersection(*({place for group in cohort.groups for place in group} for cohort in cohorts))
         cohorts = [cohort.only(read) for cohort in cohorts] if len(cohorts) > 1 else cohorts
         if kind.neighbours is Neighbours.ADDS:
-            walks[stage.name] = over_patients(stage, cohorts, terms, machine)
+            walks[stage.name] = RemainingWalk(over_patients(stage, cohorts, terms, machine), cohorts)
             continue
         reader = InputReader(inputs[0], replace(machine, cache=machine.public_cache))
         pool = reader.read(public, progress=under(PUBLIC))
@@ -71,7 +71,7 @@ def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine
 
 def over_teachers(
     stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes, progress: Progress = silent
-) -> Walk:
+) -> TeacherWalk:
     assert terms.distillation is not None
     report_own_images(cohort, pool)
     teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count

@@ -15,8 +15,10 @@ from dopafed_common.stages.table import STAGES
 from dopafed_common.wire.messages import Refusal, Refused, Round
 
 
-def release(request: Round, query: bytes, agreement: Agreement, walks: Mapping[str, Walk], ledger: Ledger) -> bytes:
-    """Answer one round with masked, noisy integers.
+def release(
+    request: Round, query: bytes, agreement: Agreement, walks: Mapping[str, Walk], ledger: Ledger, exclusions: int = 0
+) -> bytes:
+    """Answer one round with masked, noisy integers. `exclusions` is how many of the ledger's the walks have obeyed.
 
     Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
     """
@@ -41,7 +43,14 @@ def release(request: Round, query: bytes, agreement: Agreement, walks: Mapping[s
 
         sha256 = hashlib.sha256(reply).hexdigest()
         ledger.record(
-            Release(digest=study.digest, stage=stage.name, round=request.number, hospitals=hospitals, sha256=sha256)
+            Release(
+                digest=study.digest,
+                stage=stage.name,
+                round=request.number,
+                hospitals=hospitals,
+                sha256=sha256,
+                exclusions=exclusions,
+            )
         )
     except Exception:
         ledger.record_failure()

@@ -11,11 +11,16 @@ from dopafed_common.wire.messages import Refusal, Refused
 class Agreement:
     """This hospital's part in one study's masks. A restart makes a new one."""
 
-    def __init__(self, study: Study, hospital: str, identity: Ed25519PrivateKey, masker: Masker | None = None) -> None:
+    def __init__(self, study: Study, own_key: SignedKey, masker: Masker) -> None:
         self.study = study
-        self.masker = masker or Masker()
-        self.own_key = SignedKey.sign(hospital, identity, self.masker.public_key, study)
+        self.own_key = own_key
+        self.masker = masker
         self._accepted: list[SignedKey] | None = None
+
+    @classmethod
+    def new(cls, study: Study, hospital: str, identity: Ed25519PrivateKey) -> "Agreement":
+        masker = Masker()
+        return cls(study, SignedKey.sign(hospital, identity, masker.public_key, study), masker)
 
     def accept(self, roster: list[SignedKey]) -> int:
         """Agree keys with the roster's other hospitals and return K, or refuse."""

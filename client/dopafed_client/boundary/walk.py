@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +31,11 @@ class Walk(Protocol):
         A row is the same to the last bit whoever else is chosen, or is in the hospital at all. A block may be
         overwritten once the next is asked for.
         """
+
+
+class ExcludingWalk(Walk, Protocol):
+    def leave_out(self, excluded: Set[str]) -> None:
+        """From now on, give what the walk would give without the patients who have these pseudonyms."""
 
 
 def vectors_of(walk: Walk, chosen: NDArray[np.intp]) -> Iterator[Block]:
@@ -78,6 +83,29 @@ class PatientWalk:
         return Example(inputs, first.labels[place].clone(), first.subgroups[place] if first.subgroups else ())
 
 
+class RemainingWalk:
+    """Another walk's patients, but for the excluded. Nothing is prepared again, so the next round is not late."""
+
+    def __init__(self, walk: Walk, cohorts: Sequence[Cohort]) -> None:
+        self._walk = walk
+        self._cohorts = cohorts
+        self._remaining = np.arange(walk.size)
+
+    @property
+    def size(self) -> int:
+        return len(self._remaining)
+
+    def leave_out(self, excluded: Set[str]) -> None:
+        gone, groups = set().union(*(cohort.erase(excluded) for cohort in self._cohorts)), self._cohorts[0].groups
+        self._remaining = np.array([one for one in self._remaining if gone.isdisjoint(groups[one])], np.intp)
+
+    def take_query(self, query: bytes) -> None:
+        self._walk.take_query(query)
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
+        return self._walk.vectors(self._remaining[chosen])
+
+
 class TeacherWalk:
     """A keyed hash gives each patient to one teacher, and no other teacher sees their images."""
 
@@ -86,18 +114,32 @@ class TeacherWalk:
     ) -> None:
         self.size = teachers
         self._dimension = dimension
-        places: dict[int, list[int]] = defaultdict(list)
+        self._cohort = cohort
+        self._teach = teach
+        self._places: dict[int, list[int]] = defaultdict(list)
         for identity, group in zip(cohort.identities, cohort.groups, strict=True):
-            places[teacher_of(identity, key, teachers)] += group
+            self._places[teacher_of(identity, key, teachers)] += group
         self._ballots: dict[int, Ballot] = {}
         for teacher in range(teachers):
             progress(TEACHERS, teacher, teachers)
-            if own := places[teacher]:
-                try:
-                    self._ballots[teacher] = teach(cohort.inputs[own], cohort.labels[own], teacher)
-                except Exception as error:  # Whether this hospital answers must not depend on its data.
-                    log.warning("A teacher could not be trained, and abstains: %r", error)
+            self._train(teacher)
         progress(TEACHERS, teachers, teachers)
+
+    def leave_out(self, excluded: Set[str]) -> None:
+        """A teacher that has learned from any of them is trained again."""
+        gone = self._cohort.erase(excluded)
+        for teacher, own in self._places.items():
+            if not gone.isdisjoint(own):
+                own[:] = [place for place in own if place not in gone]
+                self._train(teacher)
+
+    def _train(self, teacher: int) -> None:
+        self._ballots.pop(teacher, None)
+        if own := self._places[teacher]:
+            try:
+                self._ballots[teacher] = self._teach(self._cohort.inputs[own], self._cohort.labels[own], teacher)
+            except Exception as error:  # Whether this hospital answers must not depend on its data.
+                log.warning("A teacher could not be trained, and abstains: %r", error)
 
     def take_query(self, query: bytes) -> None:
         require_no_query(query)

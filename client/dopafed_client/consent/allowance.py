@@ -1,6 +1,7 @@
 """What a cap has left, in words for a data-protection officer."""
 
 import math
+from fractions import Fraction
 
 from dopafed_client.boundary.caps import Balance, Caps
 from dopafed_client.consent.charges import Quote
@@ -38,23 +39,35 @@ def allowance(caps: Caps, name: str) -> list[str]:
     ]
 
 
+def over_the_cap(caps: Caps, name: str) -> str | None:
+    """No approval can cause it, but spending that comes to light later can."""
+    balance = caps.balance(caps.datasets[name])
+    if balance.used <= 1:
+        return None
+    return (
+        f"OVER THE CAP: {percent(balance.used)} of it is spent, so the patients of {name} are protected less than "
+        "the cap promises. That follows from spending that was entered after a restore, or from patients in common "
+        "with another dataset. No further study can be approved on it."
+    )
+
+
 def quoted(quotes: list[Quote]) -> str:
     """The study's charge to its dataset, and what it would leave of the tightest cap that it counts against."""
     cost, tightest = quotes[0].charge, max(quotes, key=lambda quote: quote.after.used)
     epsilon, delta = (min(float(quote.after.left[place]) for quote in quotes) for place in (0, 1))
     return (
-        f"ε = {float(cost.epsilon):g} and δ = {float(cost.delta):g}. With it, {_percent(tightest.after)} of the cap "
-        f"would be spent, which leaves room for {_more(min(quote.further for quote in quotes))} like this one. "
+        f"ε = {float(cost.epsilon):g} and δ = {float(cost.delta):g}. With it, {percent(tightest.after.used)} of the "
+        f"cap would be spent, which leaves room for {_more(min(quote.further for quote in quotes))} like this one. "
         f"One study by itself could then cost ε = {epsilon:g} and δ = {delta:g}."
     )
 
 
 def _used(balance: Balance) -> str:
-    return f"{_percent(balance)} of the cap is spent." if balance.is_known else "Nothing of the cap is left."
+    return f"{percent(balance.used)} of the cap is spent." if balance.is_known else "Nothing of the cap is left."
 
 
-def _percent(balance: Balance) -> str:
-    return f"{math.ceil(100 * balance.used)}%"
+def percent(share: Fraction | float) -> str:
+    return f"{math.ceil(100 * share)}%"
 
 
 def _more(count: int) -> str:

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from dopafed_client.boundary.entries import Approval, Closing, Dataset
-from dopafed_client.boundary.ledger import Account, Ledger
+from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.standing import Account
 from dopafed_client.consent.census import NO_OVERRULING, Overruling, take_census
 from dopafed_client.consent.charges import quotes, record_quotes
+from dopafed_client.consent.exclusion import without_excluded
 from dopafed_client.consent.peers import CHANGED, fingerprints
-from dopafed_client.consent.reuse import refuse_reuse, spent_images
+from dopafed_client.consent.reuse import refuse_reuse
 from dopafed_client.consent.selection import Selection, select_files
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.inspection import MEND, Inspected, all_readable, inspect_files
@@ -87,7 +89,7 @@ def add_dataset(
         )
     values = {
         "name": name,
-        "path": str(listing.source.parent.resolve() / listing.source.name),
+        "path": path_of(listing),
         "epsilon_cap": epsilon_cap,
         "delta_cap": delta_cap,
         "unit": unit or ("patient" if listing.has_patients else PER[listing.per].unit),
@@ -100,7 +102,7 @@ def add_dataset(
         if ledger.policy().patient_ids and dataset.unit != "patient":
             raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
         ledger.check(dataset)
-        refuse_reuse(spent_images(home, ledger, name), listing.files, inspected)
+        refuse_reuse(home, ledger, name, listing, inspected)
         take_census(home, ledger, dataset, listing, overruling)
         if ledger.is_blocked(name):
             log.warning(
@@ -110,6 +112,10 @@ def add_dataset(
                 name,
             )
     return dataset
+
+
+def path_of(listing: Listing) -> str:
+    return str(listing.source.parent.resolve() / listing.source.name)
 
 
 def approve(
@@ -151,10 +157,12 @@ def approve(
             Path(dataset.path), reading, terms.classes, terms.model.scope, by_patient=by_patient
         )
         take_census(home, ledger, dataset, listing, overruling)
-        refuse_reuse(spent_images(home, ledger, dataset.name), listing.every_file)
-        selection = select_files(listing, terms, home.patient_key(), progress)
+        refuse_reuse(home, ledger, dataset.name, listing)
+        selection = select_files(
+            without_excluded(home, ledger, dataset.name, listing), terms, home.patient_key(), progress
+        )
         files = selection.files.encoded()
-        ledger.check_study(study.digest, terms.privacy)
+        ledger.check_study(study.digest, terms.privacy, terms.about)
         costs = quotes(terms, ledger.caps(), dataset.name)
         approval = Approval(
             digest=study.digest,
@@ -165,6 +173,7 @@ def approve(
             privacy=terms.privacy,
             hospitals=len(terms.hospitals),
             stages=terms.stages,
+            about=terms.about,
         )
         record_quotes(ledger, study, costs)
         ledger.check(approval)
@@ -224,6 +233,13 @@ def withdraw(home: NodeHome, digest: str) -> Account:
             raise UserError(f"There is nothing to withdraw from: that study is {refused}.") from None
         shutil.rmtree(home.pool_folder(study.digest), ignore_errors=True)
         return ledger.accounts()[study.digest]
+
+
+def decline(home: NodeHome, digest: str) -> Decline:
+    study = home.proposal(digest)
+    with home.approving, closing(home.ledger()) as ledger:
+        ledger.record(entry := Decline(digest=study.digest, study=study.terms.name))
+    return entry
 
 
 def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:

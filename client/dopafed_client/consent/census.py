@@ -4,7 +4,6 @@ A census is taken when a dataset is added, and again before each approval, since
 every id in the dataset and nothing of a study, so the server has no say in its outcome.
 """
 
-import hmac
 import logging
 import re
 from collections import Counter
@@ -17,8 +16,10 @@ from pydantic import Field
 
 from dopafed_client.boundary.entries import Dataset, IdsAccepted, OtherNumbering, Overlap
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pseudonyms import keyed_hash, pseudonym
 from dopafed_client.consent.charges import record_conversions, record_rules
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.register import read_register
 from dopafed_common.data.identity import Doubt, doubts_about, normalised, refusal
 from dopafed_common.data.per import PER
 from dopafed_common.data.records import Listing
@@ -71,7 +72,7 @@ def take_census(
         raise refusal(doubts, listing.source, same)
     decisions = _decisions(name, overruling, found, doubts, caps.datasets)
 
-    patients = _patient_hashes(key, ids)
+    patients = _patient_hashes(key, ids) - read_register(home, ledger.exclusions()).pseudonyms(name, caps)
     apart = caps.other_numberings[name] | set(overruling.numberings)
     others = [other for other in caps.datasets if other not in {name, *apart, *caps.overlaps[name]}]
     own = patients | _studied(home, ledger, name, key) if others else set()
@@ -100,6 +101,17 @@ def take_census(
             "%d patient ids of %s are in %s too, so the studies on each now count against the caps of both. %s",
             *(common[other], name, other, _way_apart(other)),
         )
+
+
+def counted_patients(home: NodeHome, name: str) -> set[str]:
+    """The pseudonyms that the dataset's last census found."""
+    return set(_stored(home, name).patients)
+
+
+def drop_from_census(home: NodeHome, name: str, excluded: set[str]) -> None:
+    before = _stored(home, name)
+    if len(kept := sorted(set(before.patients) - excluded)) < len(before.patients):
+        write_whole(_path(home, name), before.model_copy(update={"patients": kept}).encoded(), private=True)
 
 
 def _decisions(
@@ -162,13 +174,8 @@ def _studied(home: NodeHome, ledger: Ledger, name: str, key: bytes) -> set[str]:
 
 
 def _patient_hashes(key: bytes, ids: Iterable[str]) -> set[str]:
-    return {_hash(key, "patient", normalised(patient)) for patient in ids}
+    return {pseudonym(key, patient) for patient in ids}
 
 
 def _doubt_hash(key: bytes, doubt: Doubt) -> str:
-    return _hash(key, "doubt", ascii((doubt.kind, doubt.ids)))
-
-
-def _hash(key: bytes, domain: str, text: str) -> str:
-    """The byte 0xFF starts no UTF-8 text, so no other use of the key can give one of these hashes."""
-    return hmac.digest(key, b"\xffcensus " + f"{domain} {text}".encode(), "sha256")[:16].hex()
+    return keyed_hash(key, "doubt", ascii((doubt.kind, doubt.ids)))

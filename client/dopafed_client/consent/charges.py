@@ -7,7 +7,7 @@ from dopafed_client.boundary.entries import CapRule, Conversion, Dataset
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.privacy.accounting import round_up
-from dopafed_common.privacy.rules import Charge
+from dopafed_common.privacy.rules import Charge, RuleName
 from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_against, guarantee
 from dopafed_common.study.terms import Study, Terms
 
@@ -66,6 +66,21 @@ def quotes(terms: Terms, caps: Caps, name: str) -> list[Quote]:
         assert cost is not None
         found.append(Quote(balance, cost))
     return found
+
+
+def is_over_own_caps(terms: Terms, caps: Caps) -> bool:
+    """Whether no dataset could pay for the study, even if it shared its cap with no other.
+
+    The server is told this without a person's say. Shared caps are left out because one patient in common can make two
+    datasets share, and the server could find that out by trying budgets.
+    """
+
+    def has_room(cap: Dataset, rule: RuleName) -> bool:
+        balance = caps.balance(cap, [cap.name], rule)
+        return (cost := charge(terms, balance.measure)) is not None and balance.room_for(cost) > 0
+
+    choices = [(cap, rule) for cap in caps.datasets.values() for rule in caps.open_rules(cap, [cap.name])]
+    return bool(choices) and not any(has_room(cap, rule) for cap, rule in choices)
 
 
 def record_quotes(ledger: Ledger, study: Study, found: list[Quote]) -> None:

@@ -1,106 +1,209 @@
-"""`node review`: what a proposed study would mean for this hospital, in plain words."""
+"""`node review`: what a proposed study would mean for this hospital, in plain words first."""
 
 import textwrap
 from contextlib import closing
+from dataclasses import dataclass, field
 from importlib.resources import files
 
-from dopafed_client.boundary.ledger import Account, Ledger
+from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.consent.allowance import quoted
 from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.charges import quotes
+from dopafed_client.consent.decisions import study_label
 from dopafed_client.consent.peers import CHANGED, fingerprints
 from dopafed_client.consent.statement import state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
+from dopafed_common.stages.table import STAGES
 from dopafed_common.study.describe import describe
-from dopafed_common.study.terms import Study, Terms
+from dopafed_common.study.terms import Terms
+
+_WAITING, _DECLINED = "waiting for approval", "declined"
+CONFIRM = (
+    "Confirm the digest with every listed hospital, outside dopafed. One that has not confirmed it may be the server's "
+    "invention, and counts as a colluder."
+)
+_UNSTATED = "not stated"
+_WIDTH = 110
 
 
-def review(home: NodeHome) -> str:
-    with closing(home.ledger()) as ledger:
-        accounts = ledger.accounts()
-        sections = [_section(home, digest, ledger, accounts.get(digest)) for digest in home.proposal_digests()]
+@dataclass
+class Review:
+    digest: str
+    heading: str = "A proposal that cannot be reviewed"
+    obstacles: list[str] = field(default_factory=list)
+    """Why it cannot be approved. They come before all else."""
+    plain: dict[str, list[str]] = field(default_factory=dict)
+    """Sentences, by the question that they answer."""
+    details: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+    hospitals: list[str] = field(default_factory=list)
+    has_changed_keys: bool = False
+    is_waiting: bool = False
+    is_declined: bool = False
+
+    @property
+    def can_be_approved(self) -> bool:
+        return (self.is_waiting or self.is_declined) and not self.obstacles
+
+
+def state_in_review(ledger: Ledger, digest: str) -> str:
+    """A study that was withdrawn before its first round can be approved again."""
+    if (account := ledger.accounts().get(digest)) and account.is_charged:
+        return state_of(account)
+    return _DECLINED if digest in ledger.declined() else _WAITING
+
+
+def review(home: NodeHome, digest: str | None = None) -> str:
+    """Of all proposals, or of one. Only one that is asked for by its digest is shown in full once it is decided."""
+    digests = [home.proposal(digest).digest] if digest else home.proposal_digests()
+    sections = [_as_text(review_of(home, one, in_full=bool(digest))) for one in digests]
     return "\n\n".join(sections) or "No study has been proposed. Proposals arrive while `dopafed node run` is running."
 
 
-def _section(home: NodeHome, digest: str, ledger: Ledger, account: Account | None) -> str:
+def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
     """The server wrote the proposal, and whatever is wrong with it must not hide the others."""
-    charged = account is not None and account.is_charged
-    heading = "A proposal that cannot be reviewed"
-    if account and charged:
-        heading = f"Study {account.approval.study}: {state_of(account)}"
-    lines = [heading, f"Digest {digest}"]
-    try:
-        study = home.proposal(digest)
-        if not charged:
-            return _waiting(home, study, ledger)
-    except UserError as error:
-        lines.append(str(error))
-    except Exception as error:
-        lines.append(f"dopafed failed on it ({error!r:.200}). Do not approve it, and tell the researcher.")
-    return "\n".join(lines)
+    found = Review(digest)
+    with closing(home.ledger()) as ledger:
+        state, account = state_in_review(ledger, digest), ledger.accounts().get(digest)
+        if account and account.is_charged:
+            found.heading = f"Study {account.approval.study}: {state}"
+        try:
+            terms = home.proposal(digest).terms
+            found.heading = f"Study {terms.name}: {state}"
+            found.is_waiting, found.is_declined = state == _WAITING, state == _DECLINED
+            if found.is_waiting or in_full:
+                _fill(found, home, ledger, terms, is_charged=not (found.is_waiting or found.is_declined))
+        except UserError as error:
+            found.obstacles.append(str(error))
+        except Exception as error:
+            found.heading = Review.heading
+            found.obstacles.append(
+                f"dopafed failed on it ({error!r:.200}). Do not approve it, and tell the researcher."
+            )
+    home.mark_read(digest)
+    return found
 
 
-def _waiting(home: NodeHome, study: Study, ledger: Ledger) -> str:
-    terms = study.terms
-    lines = [f"Study {terms.name}: waiting for approval", f"Digest {study.digest}", ""]
+def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charged: bool) -> None:
+    details, about, unit = describe(terms), terms.about, terms.privacy.unit
+    costs, can_pay = ([], True) if is_charged else _costs(terms, ledger)
+    if not can_pay:
+        found.obstacles += [
+            "No dataset's cap can pay for this study, so it cannot be approved.",
+            *costs,
+            *_reserved(ledger),
+        ]
+    if not is_charged and (objections := ledger.policy().objections(terms.privacy, about)):
+        found.obstacles += ["This node's policy does not allow the study:", *objections]
     try:
-        lines += describe(terms)
-    except UserError as error:
-        return "\n".join([*lines, str(error)])
-    lines += ["", *_who_sees_what(terms), "", "What ε does not cover", *_limits()]
-    try:
-        marks, damage = fingerprints(home, ledger, terms), None
+        marks = fingerprints(home, ledger, terms)
     except UserError as error:  # The confirmed fingerprints are read from the approved studies, which may be damaged.
-        marks, damage = dict.fromkeys(terms.hospitals, "not compared"), str(error)
-    lines += ["", "Hospitals and their fingerprints"]
-    lines += [f"  {key}  {name} ({marks[name]})" for name, key in terms.hospitals.items()]
-    lines += ["", "Cost to this node's datasets", *_costs(terms, ledger), ""]
-    if objections := ledger.policy().objections(terms.privacy):
-        return "\n".join([*lines, "This node's policy does not allow the study:", *(f"  {o}" for o in objections)])
-    if damage:
-        return "\n".join([*lines, f"It cannot be approved until an earlier study's file is mended. {damage}"])
-    flag = ""
-    if CHANGED in marks.values():
-        flag = " --changed-keys"
-        lines.append("A fingerprint has CHANGED since you confirmed it. Ask that hospital, and not the server, why.")
-    lines += [
-        "Confirm the digest with every listed hospital, outside dopafed. One that has not confirmed it may be the",
-        "server's invention, and counts as a colluder. Nothing leaves until you run:",
-        f"  dopafed node approve {study.digest}{flag}",
-    ]
-    return "\n".join(lines)
+        marks = dict.fromkeys(terms.hospitals, "not compared")
+        found.obstacles.append(f"It cannot be approved until an earlier study's file is mended. {error}")
+    weaker = f" A patient with several {unit}s is protected less." * (unit != "patient")
+    found.plain = {
+        "Who asks": [
+            f"Institution: {about.institution or _UNSTATED}",
+            f"Contact: {about.contact or _UNSTATED}",
+            f"Ethics reference: {about.ethics or _UNSTATED}",
+        ],
+        "Why": [
+            f"Purpose: {about.purpose or _UNSTATED}",
+            "Who asks and why are the researcher's own words. dopafed cannot check them.",
+        ],
+        "What leaves": _what_leaves(terms),
+        "What it costs": [
+            f"The study claims ε = {terms.privacy.epsilon:g} for each {unit}, and this node has checked that. The "
+            f"smaller ε is, the less can be learned of one {unit}.{weaker} It is charged to a dataset's cap for life.",
+            *(costs if can_pay else ["No cap can pay that."]),
+        ],
+        "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
+    }
+    # The report and the ledger's page show the same file.
+    limits = (files("dopafed_common.results.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
+    found.limits = [" ".join(limit.split()) for limit in limits.split("\n\n")]
+    found.details = details[len(about.facts) :]
+    found.hospitals = [f"{key}  {name} ({marks[name]})" for name, key in terms.hospitals.items()]
+    found.has_changed_keys = CHANGED in marks.values()
 
 
-def _who_sees_what(terms: Terms) -> list[str]:
+def _what_leaves(terms: Terms) -> list[str]:
     colluders = terms.privacy.colluders
     assumed = (
         f"at most {colluders} of the other hospitals share{'s' * (colluders == 1)}" if colluders else "none shares"
     )
+    contents = "; ".join(STAGES[stage.name].plain_contents(terms.design) for stage in terms.stages)
     return [
-        "No image, label, patient id or file name leaves. The server sees the noisy totals. It and every hospital get",
-        "what is made from them, the model and its scores, and may pass that on. What has left cannot be recalled.",
+        "No image, label, patient id or file name leaves.",
+        f"What leaves is {sum(stage.rounds for stage in terms.stages):,} sums over this hospital's patients, each with "
+        f"noise added and under a mask. They are of: {contents}.",
+        f"The server sees the noisy totals over at least {terms.privacy.min_hospitals} hospitals. It and every "
+        "hospital get what is made from them, and may pass that on. What has left cannot be recalled.",
         f"The stated ε assumes that {assumed} what it knows with the server.",
     ]
 
 
-def _limits() -> list[str]:
-    """The report and the ledger's page show the same file."""
-    text = (files("dopafed_common.results.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
-    return [textwrap.fill(limit, 110, initial_indent="  - ", subsequent_indent="    ") for limit in text.split("\n\n")]
+def _products(terms: Terms) -> str:
+    products = [product for stage in terms.stages if (product := STAGES[stage.name].product)]
+    return f"{', '.join(products)} and a report"
 
 
-def _costs(terms: Terms, ledger: Ledger) -> list[str]:
-    lines = []
+def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
+    """A line or two for each dataset, and whether any can pay. With no dataset, no cap stands in the way yet."""
+    lines, can_pay = [], not ledger.datasets()
     for dataset in ledger.datasets().values():
         try:
-            lines.append(f"  {dataset.name}: {quoted(quotes(terms, ledger.caps(), dataset.name))}")
+            lines.append(f"{dataset.name}: {quoted(quotes(terms, ledger.caps(), dataset.name))}")
+            can_pay = True
         except UserError as error:
-            lines.append(f"  {dataset.name}: {error}")
+            lines.append(f"{dataset.name}: {error}")
         if terms.columns:
             lacking, offered = not_offered(terms, dataset.reading), ", ".join(dataset.reading.columns) or "no columns"
             lines.append(
-                f"    It offers {offered}"
+                f"It offers {offered}"
                 + (f", and not {lacking}, unless you approve with --columns." if lacking else ".")
             )
-    return lines or ["  There are none. Add one with: dopafed node add NAME DATA --epsilon-cap E"]
+    return lines or ["This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E"], can_pay
+
+
+def _reserved(ledger: Ledger) -> list[str]:
+    return [
+        f"The study {study_label(account.approval.study, digest)} has reserved budget and has not begun. To withdraw "
+        "from it would give that back."
+        for digest, account in ledger.accounts().items()
+        if not (account.closed or account.releases or account.failures)
+    ]
+
+
+def _as_text(found: Review) -> str:
+    lines = [found.heading, *found.obstacles, f"Digest {found.digest}"]
+    if not found.plain:
+        return "\n".join(lines)
+    for question, sentences in found.plain.items():
+        # A line that is wrapped is indented further, so that the researcher's words cannot pass for the node's.
+        lines += ["", question, *(_wrapped(sentence, "  ") for sentence in sentences)]
+    lines += ["", "The study in detail", *found.details]
+    lines += ["", "What ε does not cover", *(_wrapped(limit, "  - ") for limit in found.limits)]
+    lines += ["", "Hospitals and their fingerprints", *(f"  {line}" for line in found.hospitals), ""]
+    if found.can_be_approved:
+        if found.has_changed_keys:
+            lines.append(
+                "A fingerprint has CHANGED since you confirmed it. Ask that hospital, and not the server, why."
+            )
+        lines.append(textwrap.fill(f"{CONFIRM} Nothing leaves until you run:", _WIDTH))
+        lines.append(f"  dopafed node approve {found.digest}{' --changed-keys' * found.has_changed_keys}")
+    if found.is_waiting:
+        lines += ["To tell the researcher that you will not take part:", f"  dopafed node decline {found.digest}"]
+    return "\n".join(lines).rstrip()
+
+
+def _wrapped(sentence: str, indent: str) -> str:
+    return textwrap.fill(
+        sentence,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -8,11 +8,12 @@ from dopafed_client.consent.approval import chosen_dataset
 from dopafed_client.home.folder import NodeHome
 
 
-def change_policy(home: NodeHome, changes: Mapping[str, int | bool | None]) -> Policy:
+def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
     """None changes nothing."""
     with closing(home.ledger()) as ledger:
-        values = ledger.policy().model_dump() | {key: value for key, value in changes.items() if value is not None}
-        if (policy := Policy.checked(values, "The policy")) != ledger.policy():
+        before = ledger.policy().model_copy(update={"decided": None})
+        values = before.model_dump() | {key: value for key, value in changes.items() if value is not None}
+        if (policy := Policy.checked(values, "The policy")) != before:
             ledger.record(policy)
     return policy
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from dopafed_client.boundary.entries import Approval
+from dopafed_client.boundary.entries import Approval, Decider
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.credentials import Credentials, Origin
@@ -30,6 +30,9 @@ IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
 PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
+CACHE = "cache"
+POOLS = "public-images"
+STATUS = "status.json"
 _MEND_MEMBERSHIP = (
     f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
     "init` for a SuperNode. That keeps the fingerprint and the ledger."
@@ -51,13 +54,16 @@ class Membership(Document):
     certificate: str | None = None
 
 
-class NodeHome:
-    def __init__(self, home: Path) -> None:
+class NodeFolder:
+    """All of a home but its identity key, which the process that does a study's work never reads."""
+
+    def __init__(self, home: Path, decider: Decider | None = None) -> None:
         self.folder = home / FOLDER
         if not (self.folder / MEMBERSHIP).exists() and not (self.folder / LEDGER).exists():
             raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
         self.membership = self.stored_membership()
-        self.identity = read_identity_key(self.folder / IDENTITY_KEY)
+        self.decider = decider
+        self.cache = self.folder / CACHE
         self.backbones = self.folder / BACKBONES
         self.approving = FileLock(self.folder / "approving.lock")
 
@@ -65,11 +71,17 @@ class NodeHome:
         return read_document(Membership, self.folder / MEMBERSHIP, _MEND_MEMBERSHIP)
 
     def machine(self, device: str) -> Machine:
-        cache = self.folder / "cache"
-        return Machine(cache, device, cache / "public", self.backbones)
+        return Machine(self.cache, device, self.cache / "public", self.backbones)
 
     def alone(self, patience: float = 1) -> AbstractContextManager[None]:
         return sole_use(self.folder / "running.lock", f"A node is already running in {self.folder.parent}.", patience)
+
+    def is_running(self) -> bool:
+        try:
+            with self.alone(patience=0):
+                return False
+        except UserError:
+            return True
 
     def credentials(self) -> Credentials:
         member, key = self.membership, self.folder / TLS_KEY
@@ -80,7 +92,7 @@ class NodeHome:
         return Credentials(member.address, member.authority or "", member.certificate or "", content, origin)
 
     def ledger(self) -> Ledger:
-        return Ledger(self.folder / LEDGER)
+        return Ledger(self.folder / LEDGER, self.decider)
 
     def patient_key(self) -> bytes:
         """The key of the hash that gives each patient their split and their teacher. It is made at its first use."""
@@ -92,7 +104,7 @@ class NodeHome:
             return bool(ledger.accounts())
 
     def pool_folder(self, digest: str) -> Path:
-        return self.folder / "public-images" / digest
+        return self.folder / POOLS / digest
 
     def keep_proposal(self, study: Study) -> bool:
         """Store a proposed study for review, in place of a damaged copy too. Returns whether it was written."""
@@ -112,6 +124,17 @@ class NodeHome:
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
             for digest in waiting[: 1 - _MOST_WAITING]:
                 self._proposal_path(digest).unlink()
+                self._read_mark(digest).unlink(missing_ok=True)
+
+    def mark_read(self, digest: str) -> None:
+        with suppress(OSError):  # A home that cannot be written can still be reviewed.
+            self._read_mark(digest).touch()
+
+    def is_read(self, digest: str) -> bool:
+        return self._read_mark(digest).exists()
+
+    def _read_mark(self, digest: str) -> Path:
+        return self._proposal_path(digest).with_suffix(".read")
 
     def _proposal_path(self, digest: str) -> Path:
         return self.folder / "proposals" / f"{digest}.json"
@@ -142,20 +165,33 @@ class NodeHome:
         if not _DIGEST.fullmatch(digest) or not path.is_file():
             raise UserError("No proposed study has that digest. Copy all 64 characters from `dopafed node review`.")
         mend = f"A running node replaces it when the server offers that study again. Otherwise: {RESTORE}"
-        return Study.read(_unaltered(path, digest, mend), str(path))
+        return Study.read(unaltered(path, digest, mend), str(path))
 
     def file_list_path(self, sha256: str) -> Path:
         return self.folder / "file-lists" / f"{sha256}.json"
 
     def file_list(self, approval: Approval) -> FileList:
         path = self.file_list_path(approval.files)
-        return FileList.read(_unaltered(path, approval.files, RESTORE), str(path))
+        return FileList.read(unaltered(path, approval.files, RESTORE), str(path))
+
+    def keep_file_list(self, files: FileList) -> str:
+        """Returns its hash."""
+        sha256 = hashlib.sha256(content := files.encoded()).hexdigest()
+        write_whole(self.file_list_path(sha256), content, private=True)
+        return sha256
 
     def run_folder(self, study: Study) -> Path:
         return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"
 
 
-def _unaltered(path: Path, sha256: str, mend: str) -> bytes:
+class NodeHome(NodeFolder):
+    def __init__(self, home: Path, decider: Decider | None = None) -> None:
+        """The decisions that are made through this object carry the name of `decider`."""
+        super().__init__(home, decider)
+        self.identity = read_identity_key(self.folder / IDENTITY_KEY)
+
+
+def unaltered(path: Path, sha256: str, mend: str) -> bytes:
     content = read_stored(path, mend)
     if hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{path} has been altered: it no longer has the hash that it is named after. {mend}")

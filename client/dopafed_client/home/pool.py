@@ -6,10 +6,12 @@ import logging
 import shutil
 from pathlib import Path
 
+from dopafed_client.home.folder import NodeFolder
 from dopafed_common.data.decoding.picture import is_dicom, is_nifti
 from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
 from dopafed_common.stages.design import PoolPin, pool_hash
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,12 @@ class PoolFolder:
     def __init__(self, folder: Path, pin: PoolPin) -> None:
         self._folder = folder
         self._pin = pin
+
+    @classmethod
+    def of(cls, home: NodeFolder, study: Study) -> "PoolFolder":
+        if study.terms.distillation is None:
+            raise Refused(Refusal.MALFORMED)
+        return cls(home.pool_folder(study.digest), study.terms.distillation.pool)
 
     def held(self) -> list[Path]:
         return list(itertools.takewhile(Path.exists, (self._folder / str(place) for place in range(self._pin.images))))

@@ -21,8 +21,10 @@ _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
 }
 
 
-def client_app(participant_for: Callable[[Context], AbstractContextManager[Participant]]) -> ClientApp:
-    troubles = Troubles()
+def client_app(
+    participant_for: Callable[[Context], AbstractContextManager[Participant]], troubles: Troubles | None = None
+) -> ClientApp:
+    troubles = troubles or Troubles()
 
     def handle(message: Message, context: Context) -> Message:
         kind = message.metadata.message_type

@@ -4,8 +4,9 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,8 +14,11 @@ import grpc
 
 from dopafed_client.boundary.entries import Dataset
 from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, reason
+from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.register import read_register
+from dopafed_client.node.line import is_no_answer
 from dopafed_common.data.files import walk
 from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.listing import label_file, sound, survey
@@ -38,12 +42,23 @@ class Finding:
     words: str
 
 
-def check_connection(credentials: Credentials) -> Iterator[Finding]:
-    """Each step needs the one before it, so only the first failure is tried."""
-    line, passed = _Line(credentials), True
+class _NoAnswer(UserError):
+    pass
+
+
+def is_between_studies(home: NodeHome) -> bool:
+    with suppress(UserError), closing(home.ledger()) as ledger:
+        return all(account.closed for account in ledger.accounts().values())
+    return False
+
+
+def check_connection(credentials: Credentials, *, between_studies: bool = False) -> Iterator[Finding]:
+    """Each step needs the one before it, so only the first failure is tried. Between studies, no server need run."""
+    line, why_not = _Line(credentials, between_studies), None
     for subject, step in (("DNS", line.dns), ("Proxy", line.proxy), ("TLS", line.tls), ("Clock", line.clock)):
-        finding = _tried(subject, step) if passed else Finding(subject, None, "Mend the failure above first.")
-        passed = bool(finding.passed)
+        finding = Finding(subject, None, why_not) if why_not else _tried(subject, step)
+        if not (why_not or finding.passed):
+            why_not = "It needs the server." if finding.passed is None else "Mend the failure above first."
         yield finding
 
 
@@ -58,15 +73,21 @@ def check_machine(home: NodeHome) -> Iterator[Finding]:
 def _tried(subject: str, step: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, True, step())
+    except _NoAnswer as error:
+        return Finding(subject, None, str(error))
     except (UserError, OSError) as error:
         return Finding(subject, False, str(error))
 
 
 class _Line:
-    def __init__(self, credentials: Credentials) -> None:
+    def __init__(self, credentials: Credentials, between_studies: bool) -> None:
         self._credentials = credentials
-        self._proxy = proxy_for(credentials.address)
+        self._between_studies = between_studies
         self._ahead = 0.0
+
+    @cached_property
+    def _proxy(self) -> str | None:
+        return proxy_for(self._credentials.address)
 
     def _first_hop(self) -> tuple[str, int]:
         if self._proxy is None:
@@ -116,6 +137,10 @@ class _Line:
             if out_of_date:
                 raise UserError(f"No connection. {out_of_date} ({reason(error)})") from None
             way = "the proxy allows CONNECT to" if self._proxy else "the firewall allows outbound TCP to"
+            if self._between_studies and is_no_answer(error):
+                raise _NoAnswer(
+                    f"No server answers, which is usual between studies. If it should, check that {way} {address}."
+                ) from None
             raise UserError(
                 f"No connection. Check that the server is running, and that {way} {address}. ({reason(error)})"
             ) from None
@@ -132,6 +157,8 @@ class _Line:
 
 
 def _disk(home: NodeHome) -> str:
+    if problem := network_disk(home.folder):
+        raise UserError(problem)
     free = shutil.disk_usage(home.folder).free
     if free < _ROOM:
         raise UserError(f"Only {free / 1e6:,.0f} MB are free in {home.folder}. Make room for {_ROOM / 1e6:,.0f} MB.")
@@ -150,6 +177,8 @@ def _ledger(home: NodeHome) -> str:
         for account in ledger.accounts().values():
             if not account.closed:
                 home.file_list(account.approval)
+        if exclusions := ledger.exclusions():
+            read_register(home, exclusions)
     return f"Its {length:,} entries are intact, and it can be written."
 
 
@@ -192,7 +221,7 @@ def _data(home: NodeHome) -> str:
 
 def _files(dataset: Dataset) -> list[Path]:
     path = Path(dataset.path)
-    mend = f"Mount its disk, or put the files back. Studies on {dataset.name} wait until then."
+    mend = "Mount its disk, put the files back, or follow them with `dopafed node move`. Its studies wait until then."
     if not path.exists():
         raise UserError(f"The dataset {dataset.name} is absent: there is nothing at {path}. {mend}")
     emptied = UserError(f"The dataset {dataset.name} has been emptied: no image of {path} is there. {mend}")

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from dopafed_client.boundary.chain import Chain
 from dopafed_client.home import folder as layout
 from dopafed_client.home.credentials import Credentials, Origin, reason
+from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import Membership, NodeHome
 from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.text import read_text
@@ -50,7 +51,7 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     invite, credentials = read_invite(invite_file)
     if flaw := credentials.flaw():
         raise UserError(f"The invitation {invite_file} cannot be used. {flaw}")
-    folder = private_folder(home / layout.FOLDER)
+    folder = _local_folder(home)
     key_file = folder / layout.TLS_KEY
     if (folder / layout.MEMBERSHIP).exists():
         before = NodeHome(home).membership
@@ -117,13 +118,21 @@ def renew_if_due(home: NodeHome) -> None:
 def init(home: Path, hospital: str) -> NodeHome:
     """Make a node that has no server of ours, for use under a Flower SuperNode."""
     membership = Membership.checked({"hospital": hospital}, "The node")
-    folder = private_folder(home / layout.FOLDER)
+    folder = _local_folder(home)
     if (folder / layout.MEMBERSHIP).exists():
         raise UserError(f"There is already a node in {home}. It can serve a SuperNode as it is.")
     read_identity_key(folder / layout.IDENTITY_KEY, may_make=True)
     Chain.create(folder / layout.LEDGER)
     write_whole(folder / layout.MEMBERSHIP, membership.encoded(), private=True)
     return NodeHome(home)
+
+
+def _local_folder(home: Path) -> Path:
+    """A node that is on a network disk already may still join again, since a new home would forget its spending."""
+    folder = home / layout.FOLDER
+    if not (folder / layout.LEDGER).exists() and (problem := network_disk(folder)):
+        raise UserError(problem)
+    return private_folder(folder)
 
 
 def _tls_key(path: Path) -> ec.EllipticCurvePrivateKey:

@@ -9,13 +9,14 @@ class Troubles:
     """Each trouble is logged when it begins, when its cause changes, and when it ends."""
 
     def __init__(self) -> None:
-        self._logged: dict[str, str] = {}
+        self.current: dict[str, str] = {}
+        """By subject."""
 
     def report(self, subject: str, words: str, level: int = logging.ERROR, *, traceback: bool = False) -> None:
-        if self._logged.get(subject) != words:
-            self._logged[subject] = words
+        if self.current.get(subject) != words:
+            self.current[subject] = words
             log.log(level, "%s", words, exc_info=traceback)
 
     def end(self, subject: str, words: str | None = None) -> None:
-        if self._logged.pop(subject, None) and words:
+        if self.current.pop(subject, None) and words:
             log.info("%s", words)

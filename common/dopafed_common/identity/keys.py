@@ -1,4 +1,4 @@
-"""A hospital's signatures: on its agreement key for a study, and on its request to enrol."""
+"""A hospital's signatures: on its agreement key for a study, on its request to enrol, and on its exported ledger."""
 
 from typing import Annotated
 
@@ -8,13 +8,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from pydantic import Field
 
-from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.schema import Document, Hex32, Name, Text
 from dopafed_common.study.terms import Study
 
 Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 
 _AGREEMENT = b"dopafed agreement key 1\0"
 _ENROLMENT = b"dopafed enrolment 1\0"
+_LEDGER = b"dopafed ledger 1\0"
 
 
 def public_identity(identity: Ed25519PrivateKey) -> str:
@@ -67,3 +68,25 @@ class Enrolment(Document):
 
     def is_genuine(self) -> bool:
         return _signed_by(self.identity, self.signature, _ENROLMENT + self.request.encode())
+
+
+class Seal(Document):
+    """A hospital's word that its ledger ended with this hash at this time."""
+
+    hospital: Name
+    fingerprint: Hex32
+    head: Hex32
+    time: Text
+    signature: Signature
+
+    @classmethod
+    def sign(cls, hospital: str, identity: Ed25519PrivateKey, head: str, time: str) -> "Seal":
+        signature = identity.sign(_sealed(hospital, head, time)).hex()
+        return cls(hospital=hospital, fingerprint=public_identity(identity), head=head, time=time, signature=signature)
+
+    def is_genuine(self) -> bool:
+        return _signed_by(self.fingerprint, self.signature, _sealed(self.hospital, self.head, self.time))
+
+
+def _sealed(hospital: str, head: str, time: str) -> bytes:
+    return _LEDGER + f"{hospital}\n{head}\n{time}".encode()

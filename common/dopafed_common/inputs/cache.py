@@ -1,10 +1,13 @@
 """Features on disk, so that each image is embedded once. Whatever is damaged is computed again."""
 
+import hashlib
 import logging
+import os
+import re
 import sqlite3
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Set
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,38 @@ _FORMAT = 3
 # Python's sqlite3 raises the last two for a damaged table name and a damaged length.
 _FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 _NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY)
+_OWNER_TAG = re.compile(r" ([0-9a-f]{32})\b")
+
+
+def owner_tag(path: Path | str) -> str:
+    """The key of a patient's entry has this for its file, after a space."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+def keep_only(folder: Path, owner_tags: Set[str]) -> None:
+    """Erase the features of all other patients' files. A cache that cannot be edited is deleted whole."""
+    for path in folder.glob("features-*.sqlite"):
+        if not path.name.startswith(f"features-{_FORMAT}-") or not _erased(path, owner_tags):
+            _delete(path)
+
+
+def _erased(path: Path, kept: Set[str]) -> bool:
+    try:
+        with closing(sqlite3.connect(path, timeout=120)) as database:
+            database.execute("PRAGMA secure_delete = ON")
+            rows = database.execute("SELECT key FROM features")
+            if others := [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and tag[1] not in kept]:
+                with database:
+                    database.executemany("DELETE FROM features WHERE key = ?", others)
+                database.execute("VACUUM")  # Pages that SQLite rearranged earlier may hold copies.
+            return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    except _FAULTS:
+        return False
+
+
+def _delete(path: Path) -> None:
+    for ending in ("", "-wal", "-shm"):
+        Path(f"{path}{ending}").unlink(missing_ok=True)
 
 
 class FeatureCache:
@@ -78,8 +113,7 @@ class FeatureCache:
             if not self._was_replaced and getattr(error, "sqlite_errorcode", None) not in _NO_DAMAGE:
                 self._was_replaced = True
                 with self._replacing_if_damaged(), self._lock:
-                    for ending in ("", "-wal", "-shm"):
-                        Path(f"{self._path}{ending}").unlink(missing_ok=True)
+                    _delete(self._path)
                     self._open()
 
 

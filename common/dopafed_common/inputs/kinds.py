@@ -62,6 +62,10 @@ class Input(ABC):
         """The subclass of `InputReader` that reads it, if it is not made of views."""
         return None
 
+    def erase(self, held: Any, place: int) -> None:
+        """Overwrite one example's input, which may lie in a file."""
+        held[place] = 0
+
     def held(self, inputs: Any) -> Any:
         """What a reader has read, as a hospital holds it."""
         import torch

@@ -1,7 +1,5 @@
 """The inputs of segmentation, and how they are read. Each slice is embedded alone, and cached."""
 
-import hashlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +16,7 @@ from dopafed_common.data.sources import Source, joint_hash, masks_of
 from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.inputs.backbones.pin import BackbonePin
-from dopafed_common.inputs.cache import FeatureCache
+from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.points import Floats, sampled
@@ -73,6 +71,9 @@ class Slices(Input):
     def held(self, inputs: Any) -> Any:
         return inputs
 
+    def erase(self, held: Any, place: int) -> None:
+        held.erase(place)
+
     def room(self, count: int, cache: Path | None) -> Any:
         return Scans(count, cache)
 
@@ -89,6 +90,9 @@ class Points(Slices):
 
     def held(self, inputs: Any) -> Any:
         return Input.held(self, inputs)
+
+    def erase(self, held: Any, place: int) -> None:
+        Input.erase(self, held, place)
 
     def room(self, count: int, cache: Path | None) -> Any:
         return room((count, self.count, self.width + COLOURS + len(self.structures) + 1), cache)
@@ -144,7 +148,7 @@ class OutlineReader(InputReader):
             raise ImageError(f"{files.source} has changed since the study was approved.")
         canvas, pixels = slices_of(files, piece, kind.ct_window, kind.image_size)
         truth, _ = read_masks(masks_of(files.source), files, canvas, Structures(kind.structures, dict(kind.values)))
-        owner = f" {hashlib.sha256(os.fsencode(piece.paths[0])).hexdigest()[:32]}" if private else ""
+        owner = f" {owner_tag(piece.paths[0])}" if private else ""
         whole = piece.keys(kind.ct_window)[0] + owner
 
         def tokens_of(number: int) -> Floats:

@@ -1,9 +1,7 @@
 """From an example's files to what a network takes: a backbone's features or tokens, or pixels."""
 
-import hashlib
 import itertools
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -20,7 +18,7 @@ from dopafed_common.data.pieces import Files, Piece
 from dopafed_common.data.sources import Source, joint_hash
 from dopafed_common.data.views import View, spread
 from dopafed_common.errors import BackboneError
-from dopafed_common.inputs.cache import FeatureCache
+from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
@@ -138,7 +136,7 @@ class InputReader:
             yield 0, partial(_Loaded, index, None, ImageError(str(error)))
             return
         for piece, used in self._with_places(pieces):
-            owner = f" {hashlib.sha256(os.fsencode(piece.paths[0])).hexdigest()[:32]}" if private else ""
+            owner = f" {owner_tag(piece.paths[0])}" if private else ""
             keys = {place: key + owner for place, key in enumerate(piece.keys(self._kind.ct_window)) if place in used}
             known = (
                 [cache.get(self._embedder.key(key)) for key in keys.values()] if self._embedder and cache else [None]

@@ -64,5 +64,13 @@ class Scans:
         pixels, tokens, (values, lengths) = (np.load(content) for _ in range(3))
         return Scan(canvas, pixels, tokens, np.repeat(values.astype(np.uint16), lengths).reshape(canvas.shape))
 
+    def erase(self, place: int) -> None:
+        with self._turn:
+            if kept := self._kept[place]:
+                self._file.seek(kept[1])
+                self._file.write(bytes(kept[2]))
+                self._file.flush()
+            self._kept[place] = None
+
     def __del__(self) -> None:
         self._file.close()

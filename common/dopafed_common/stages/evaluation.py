@@ -8,6 +8,7 @@ from dopafed_common.stages.settings import StageSettings
 
 class EvaluationStage(StageKind):
     name = "evaluation"
+    product = "scores over all hospitals"
     reads_held_out = True
 
     def is_in(self, design: Design) -> bool:

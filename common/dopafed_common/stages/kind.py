@@ -28,6 +28,8 @@ class StageKind(ABC):
     """A hospital takes this from its own table, and never from the server."""
     reads_held_out = False
     """Whether it reads the held-out patients, and not those who train."""
+    product: str | None = None
+    """What a hospital gets back from it, as a review says."""
 
     @abstractmethod
     def is_in(self, design: Design) -> bool: ...
@@ -53,6 +55,10 @@ class StageKind(ABC):
     @abstractmethod
     def contents(self, design: Design) -> str:
         """What a review says that its sums are of."""
+
+    def plain_contents(self, design: Design) -> str:
+        """The same for a reader who does not know the field."""
+        return self.contents(design)
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         """What else a review says, by subject. The first subject is what the stage makes."""

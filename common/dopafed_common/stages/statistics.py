@@ -31,5 +31,8 @@ class StatisticsStage(StageKind):
     def contents(self, design: Design) -> str:
         return design.task.words.counted + " and the mean feature" * self._has_features(design)
 
+    def plain_contents(self, design: Design) -> str:
+        return design.task.words.counted + " and an average of what the images show" * self._has_features(design)
+
     def _has_features(self, design: Design) -> bool:
         return self.parts(design)["features"] > 0

@@ -11,6 +11,7 @@ _COUNT_SHARE = 0.25
 
 class SurveyStage(StageKind):
     name = "survey"
+    product = "the noisy counts over all hospitals"
 
     def is_in(self, design: Design) -> bool:
         return design.surveys

@@ -10,6 +10,7 @@ from dopafed_common.stages.settings import StageSettings
 
 class TrainingStage(StageKind):
     name = "training"
+    product = "the trained model"
 
     def is_in(self, design: Design) -> bool:
         return design.trains
@@ -32,6 +33,9 @@ class TrainingStage(StageKind):
 
     def contents(self, design: Design) -> str:
         return "gradients"
+
+    def plain_contents(self, design: Design) -> str:
+        return "corrections to the model"
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         facts = {"Model": f"{design.model.words}, on images of {design.model.image_size} pixels"}

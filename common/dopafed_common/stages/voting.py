@@ -11,6 +11,7 @@ from dopafed_common.stages.settings import StageSettings
 
 class VotingStage(StageKind):
     name = "voting"
+    product = "a model that has learned from all hospitals' votes"
     neighbours = Neighbours.CHANGES
 
     def is_in(self, design: Design) -> bool:

@@ -15,7 +15,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     """What a study says of each subject. The `missed` stages had no complete round, and so made nothing."""
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
-    found = model.task.facts(terms.classes)
+    found = terms.about.facts | model.task.facts(terms.classes)
     if (per := model.input.per).has_several_views:
         found["Examples"] = per.words
     if model.series:

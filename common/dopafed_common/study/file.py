@@ -41,6 +41,14 @@ classes = {classes}
 # The names given to `dopafed server invite`.
 hospitals = {hospitals}
 
+# What each hospital's officer reads first. A hospital's policy can require any of these.
+[about]
+purpose = ""
+institution = ""
+contact = ""
+# The reference of the ethics committee's approval.
+ethics = ""
+
 [privacy]
 # The budget of the whole study. Smaller is more private.
 epsilon = 3.0

@@ -1,6 +1,6 @@
 """The plan: what a researcher may write in a study file. What is left out gets a default when it becomes a study."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dopafed_common.data.groups import Columns
 from dopafed_common.data.per import EXAM, Per
 from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.models.families import FAMILIES, HEAD, Family
 from dopafed_common.models.plan import ModelPlan
@@ -16,6 +17,7 @@ from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Name, Text, absent, unset
 from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
 from dopafed_common.stages.table import require_compatible
+from dopafed_common.study.about import UNSTATED, About
 from dopafed_common.tasks.classes import Classes, distinct
 from dopafed_common.tasks.table import NamesTask
 
@@ -78,6 +80,7 @@ class _Opening(Document):
 class Plan(NamesTask, _Opening):
     ordered: Annotated[bool, Field(exclude_if=unset)] = False
     hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(distinct)] | None = None
+    about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
     training: TrainingPlan = TrainingPlan()
@@ -198,6 +201,12 @@ class Plan(NamesTask, _Opening):
         if self.hospitals is not None and self.privacy.hospitals_per_patient > len(self.hospitals):
             raise ValueError("privacy.hospitals_per_patient: should be at most the number of hospitals")
         return self
+
+    def without(self, hospitals: Collection[str]) -> "Plan":
+        if unknown := [name for name in hospitals if name not in (self.hospitals or ())]:
+            raise UserError(f"The study has no hospital {unknown[0]!r} to leave out.")
+        kept = [name for name in self.hospitals or () if name not in hospitals]
+        return self.changed({"hospitals": kept}) if hospitals else self
 
     def changed(self, changes: Mapping[str, Any]) -> "Plan":
         """This plan with other values for some dotted keys, such as `privacy.epsilon`. None changes nothing."""

@@ -16,6 +16,7 @@ from dopafed_common.schema import Document, Hex32, Name, absent, unset
 from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation, Optimiser, Validation
 from dopafed_common.stages.table import STAGES, require_compatible, stages_of
 from dopafed_common.study import plan
+from dopafed_common.study.about import UNSTATED, About
 from dopafed_common.tasks.classes import Classes
 
 
@@ -33,6 +34,7 @@ class Terms(Document):
     format: Literal[1, 2, 3, 4, 5] = 1
     """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
     name: Name
+    about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
     nonce: Hex32
     classes: Classes
     ordered: Annotated[bool, Field(exclude_if=unset)] = False
@@ -154,7 +156,7 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
-    if any(map(terms.get, ("start_from", "columns", "surveys", "validation"))) or (
+    if any(map(terms.get, ("about", "start_from", "columns", "surveys", "validation"))) or (
         terms.get("evaluation") and terms["evaluation"].parallel
     ):
         return 5

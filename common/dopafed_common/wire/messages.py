@@ -43,6 +43,9 @@ class Refusal(IntEnum):
     ROUND_NOT_OPEN = 107
     LOCAL_FAULT = 108
     NEEDS_PUBLIC_IMAGES = 109
+    UNREAD = 110
+    DECLINED = 111
+    OVER_THE_CAP = 112
 
     @property
     def words(self) -> str:

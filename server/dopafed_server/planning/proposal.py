@@ -55,6 +55,7 @@ def propose(
     )
     terms = {
         "name": plan.name,
+        "about": plan.about,
         "nonce": secrets.token_hex(32),
         "classes": classes,
         "ordered": plan.ordered,

@@ -137,8 +137,13 @@ class Attendance:
                 self._next_offer[name] = now + _OFFER_INTERVAL
 
     def _take(self, node: int, name: str, reply: Message) -> None:
-        self._reasons[name] = why_not(reply)
+        before, self._reasons[name] = self._reasons.get(name), why_not(reply)
         if reply.has_error():
+            if reply.error.code in (Refusal.DECLINED, Refusal.OVER_THE_CAP) and before != self._reasons[name]:
+                log.warning(
+                    "%s answers: %s. To propose the study again without it, stop the server and add --without %s.",
+                    *(name, self._reasons[name], name),
+                )
             if reply.error.code == Refusal.NEEDS_PUBLIC_IMAGES:
                 self._send_images(node, 0, [])
             return

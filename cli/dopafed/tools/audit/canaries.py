@@ -144,7 +144,7 @@ class CanaryStudies:
         included = random.random(CANARIES) < 0.5
         # In the Thue-Morse order, which has no period for repeated noise to hide in.
         signs = np.array([(-1.0) ** number.bit_count() for number in range(stage.rounds)])
-        agreements = [Agreement(study, name, key) for name, key in self._identities.items()]
+        agreements = [Agreement.new(study, name, key) for name, key in self._identities.items()]
         present = _Canaries(_LENGTH * stage.bound * self._route.rows(included), self._route)
         absent, homes = _Canaries(np.zeros((0, stage.dimension)), self._route), privacy.hospitals_per_patient
         roster, rounds = [agreement.own_key for agreement in agreements], []

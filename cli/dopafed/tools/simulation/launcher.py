@@ -67,7 +67,8 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
-    run_node(home, Machine(cache / "hospitals", setup.device, public_cache=cache / "server"), reporter.progress)
+    machine = Machine(cache / "hospitals", setup.device, public_cache=cache / "server")
+    run_node(home, machine, reporter.progress, in_one_process=True)
 
 
 def _operator(home: NodeHome) -> None:

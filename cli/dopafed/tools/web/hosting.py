@@ -1,4 +1,4 @@
-"""Serving pages without a login: on loopback unless told otherwise, and only to those who ask for this machine."""
+"""Serving pages: on loopback unless told otherwise, and only to those who ask for this machine."""
 
 import logging
 import socket
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
 _MOST_CONNECTIONS = 32
@@ -31,8 +32,8 @@ def bare_app() -> FastAPI:
 
 
 @contextmanager
-def hosting(app: FastAPI, address: str) -> Iterator[str]:
-    """Serve on another thread while the block runs. Gives the URL."""
+def hosting(app: FastAPI, address: str, proxy_name: str | None = None) -> Iterator[str]:
+    """Serve on another thread while the block runs. Gives the URL. A proxy may ask for the page as `proxy_name`."""
     with _listening(address) as listener:
         is_local = _is_local(listener.getsockname()[0])
         if not is_local:
@@ -41,7 +42,7 @@ def hosting(app: FastAPI, address: str) -> Iterator[str]:
         @app.middleware("http")
         async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
             # A web site can point its own name at 127.0.0.1, and a visitor's browser would then let it read the page.
-            if is_local and not _is_local(_host_of(request)):
+            if is_local and not _is_local(host := _host_of(request)) and host != proxy_name:
                 return JSONResponse({"error": "Ask for this page as localhost or by its address."}, 421)
             response = await answer(request)
             response.headers.update(_HEADERS)

@@ -44,9 +44,14 @@ def patients_of(found: Entries, reading: Reading) -> tuple[list[Owner], str] | N
 def flaw(patient: str, origin: str) -> str | None:
     if patient.casefold() in _PLACEHOLDERS:
         return f"has no patient in {origin}, so it could not be protected by patient"
-    if _MANGLED.fullmatch(patient):
+    if is_mangled(patient):
         return f"has the patient {patient!r}, which a spreadsheet made of an id; export the ids again, as text"
     return None
+
+
+def is_mangled(patient: str) -> bool:
+    """Whether it is a rounded number or a date, which a spreadsheet has made of an id."""
+    return bool(_MANGLED.fullmatch(patient))
 
 
 def in_two_splits(records: Sequence[Record]) -> dict[str, str]:

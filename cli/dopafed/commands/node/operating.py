@@ -1,0 +1,159 @@
+"""The commands that set a node up and keep it running."""
+
+import itertools
+import sys
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands.node.home import node_in
+from dopafed.commands.options import Device, DeviceOption, Home
+from dopafed.places import home_folder
+from dopafed_common.errors import UserError
+
+_NOT_RUNNING = 3
+
+
+def join(invite: Annotated[Path, typer.Argument(help="The NAME.invite file.")], home: Home = None) -> None:
+    """Make this hospital's keys, and enrol with the server."""
+    from dopafed_client.node import join as enrolment
+    from dopafed_common.identity.keys import public_identity
+
+    node = enrolment.join(home_folder(home), invite)
+    typer.echo(f"Joined {node.membership.address} as {node.membership.hospital}.")
+    typer.echo(f"This hospital's fingerprint is {public_identity(node.identity)}")
+    typer.echo("Next: dopafed node add NAME DATA --epsilon-cap E")
+
+
+def init(name: Annotated[str, typer.Argument(help="The hospital's name in studies.")], home: Home = None) -> None:
+    """Instead of join, for a Flower SuperNode: make this hospital's keys."""
+    from dopafed_client.node import join as enrolment
+    from dopafed_common.identity.keys import public_identity
+
+    node = enrolment.init(home_folder(home), name)
+    typer.echo("Send the researcher this line, which has the hospital's fingerprint:", err=True)
+    typer.echo(f'hospitals."{name}" = "{public_identity(node.identity)}"')
+
+
+def run(
+    device: DeviceOption = Device.cpu,
+    on_request: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", envvar="DOPAFED_ON_REQUEST", help="Run this whenever a study is proposed."),
+    ] = None,
+    home: Home = None,
+) -> None:
+    """Stay connected, and work on approved studies."""
+    node = node_in(home)
+
+    from dopafed.display import showing
+    from dopafed_client.node.notifying import Notifier
+    from dopafed_client.node.service import run_node
+
+    notifier = Notifier(on_request) if on_request else None
+    with showing(with_times=True) as progress:
+        run_node(node, node.machine(device.value), progress, on_request=notifier)
+
+
+def status(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False, home: Home = None) -> None:
+    """Say whether all is well. The exit status is 0 if so, 1 for a problem, and 3 if the node is not running."""
+    from dopafed_client.node.status import status_of, status_words
+
+    found = status_of(node_in(home))
+    typer.echo(dumps(found, indent=2) if json else status_words(found))
+    raise typer.Exit(0 if found["healthy"] else _NOT_RUNNING if found["server"] and not found["running"] else 1)
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="The .tar.gz file to make, or - for standard output.")], home: Home = None
+) -> None:
+    """Save the node's keys, ledger and models, even while it runs."""
+    from dopafed_client.home.backup import write_backup
+    from dopafed_common.storage import writing_whole
+
+    node = node_in(home)
+    if str(file) == "-":
+        if sys.stdout.isatty():
+            raise UserError("A backup holds keys, and is not text. Send it to a file or a pipe.")
+        entries = write_backup(node, sys.stdout.buffer)
+    elif file.exists():
+        raise UserError(f"{file} exists already. Give each backup a name of its own.")
+    elif file.resolve().is_relative_to(node.folder.resolve()):
+        raise UserError(f"A backup inside {node.folder} would be lost with it. Choose another place.")
+    else:
+        with writing_whole(file, private=True) as output:
+            entries = write_backup(node, output)
+    typer.echo(f"Saved the node with its {entries:,} ledger entries. The backup holds keys and patient ids.", err=True)
+
+
+def console(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="It listens there, on loopback only.")] = 8002,
+    url: Annotated[
+        str | None, typer.Option(metavar="https://HOST", help="Where the hospital's own proxy shows the console.")
+    ] = None,
+    add_user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Instead of serving, ask for this person's new password.")
+    ] = None,
+    remove_user: Annotated[str | None, typer.Option(metavar="NAME", help="Instead, end this person's login.")] = None,
+    home: Home = None,
+) -> None:
+    """Serve a page on which the data-protection officer reviews, decides and excludes."""
+    from dopafed.tools.console.users import Users
+
+    node = node_in(home)
+    users = Users(node)
+    if add_user is not None:
+        is_typed = sys.stdin.isatty()
+        password = (
+            typer.prompt("Password", hide_input=True, confirmation_prompt=True) if is_typed else sys.stdin.readline()
+        )
+        name = users.add(add_user, password.rstrip("\r\n"))
+        typer.echo(f"{name} can now log in to the console.")
+    elif remove_user is not None:
+        typer.echo(f"{users.remove(remove_user)} can no longer log in, and is logged out.")
+    else:
+        from dopafed.display import showing
+        from dopafed.tools.console.serving import serve_console
+
+        with showing(with_times=True):
+            serve_console(node, port, url)
+
+
+def check(
+    invite: Annotated[Path | None, typer.Argument(help="An invitation, to try the connection before joining.")] = None,
+    home: Home = None,
+) -> None:
+    """Try DNS, proxy, TLS, clock, disk, backbone and data, and say how to mend what fails."""
+    from dopafed_client.node.check import check_connection, check_machine, is_between_studies
+    from dopafed_client.node.join import read_invite
+
+    if invite:
+        findings = check_connection(read_invite(invite)[1])
+    else:
+        node = node_in(home)
+        connection = (
+            check_connection(node.credentials(), between_studies=is_between_studies(node))
+            if node.membership.address
+            else ()
+        )
+        findings = itertools.chain(connection, check_machine(node))
+    failed = []
+    for finding in findings:
+        verdict = "not tried" if finding.passed is None else "ok" if finding.passed else "FAILED"
+        typer.echo(f"{finding.subject:<9} {verdict:<10} {finding.words}")
+        failed += [finding.subject] * (finding.passed is False)
+    if failed:
+        raise UserError(f"These checks failed: {', '.join(failed)}.")
+
+
+def backbone(
+    folder: Annotated[Path, typer.Argument(help="With config.json, preprocessor_config.json and model.safetensors.")],
+    home: Home = None,
+) -> None:
+    """Keep a copy of a backbone, for a node without internet."""
+    from dopafed_common.inputs.backbones.files import keep_backbone
+
+    sha256 = keep_backbone(folder, node_in(home).backbones)
+    typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")

@@ -1,0 +1,188 @@
+"""The ledger's rules: what its entries add up to, and which entry may follow. There is no file in sight."""
+
+from dataclasses import dataclass
+
+from dopafed_client.boundary.caps import Caps
+from dopafed_client.boundary.entries import (
+    Approval,
+    CapRule,
+    Closing,
+    Dataset,
+    Decline,
+    Entry,
+    Exclusion,
+    Failure,
+    Move,
+    Policy,
+    Release,
+    Restored,
+    Spent,
+)
+from dopafed_common.errors import UserError, listed
+from dopafed_common.privacy.rules import Budget
+from dopafed_common.study.about import About
+from dopafed_common.study.terms import Privacy
+from dopafed_common.wire.messages import Refusal, Refused
+
+
+@dataclass
+class Account:
+    approval: Approval
+    """With the hash that its list of files has now, after any exclusions and moves."""
+    number: int
+    """The approval's place in the ledger. A study that was withdrawn in time can be approved again."""
+    releases: int = 0
+    failures: int = 0
+    last: tuple[int, int] = (0, 0)
+    """The stage's place and the round of the last release or failure."""
+    closed: str | None = None
+
+    @property
+    def is_charged(self) -> bool:
+        """A study's budget comes back only if it closed with no round spent. After a restore, nobody knows."""
+        return self.releases + self.failures > 0 or self.closed in (None, "restored")
+
+    @property
+    def state(self) -> str:
+        return "closed by a restore" if self.closed == "restored" else self.closed or "approved"
+
+    def place(self, stage: str, number: int) -> tuple[int, int]:
+        for index, planned in enumerate(self.approval.stages):
+            if planned.name == stage and 1 <= number <= planned.rounds:
+                return index, number
+        raise Refused(Refusal.ROUND_NOT_OPEN)
+
+
+class Standing:
+    def __init__(self) -> None:
+        self._length = 0
+        self._accounts: dict[str, Account] = {}
+        self._declined: dict[str, Decline] = {}
+        self._exclusions: list[Exclusion] = []
+        self._policy = Policy()
+        self._caps = Caps(lambda: [account.approval for account in self._accounts.values() if account.is_charged])
+
+    def policy(self) -> Policy:
+        self._catch_up()
+        return self._policy
+
+    def is_blocked(self, name: str) -> bool:
+        return name in self.caps().blocked
+
+    def datasets(self) -> dict[str, Dataset]:
+        return self.caps().datasets
+
+    def accounts(self) -> dict[str, Account]:
+        self._catch_up()
+        return self._accounts
+
+    def declined(self) -> dict[str, Decline]:
+        self._catch_up()
+        return self._declined
+
+    def exclusions(self) -> list[Exclusion]:
+        self._catch_up()
+        return list(self._exclusions)
+
+    def caps(self) -> Caps:
+        self._catch_up()
+        return self._caps
+
+    def remaining(self, name: str) -> Budget:
+        """ε and δ left under a dataset's own cap, after the studies on it and on all that share patients with it."""
+        return self.caps().balance(self.datasets()[name]).left
+
+    def open_account(self, digest: str) -> Account:
+        account = self.accounts().get(digest)
+        if account is None or account.closed:
+            raise Refused(Refusal.CLOSED if account else Refusal.NOT_APPROVED)
+        return account
+
+    def check_round(self, digest: str, stage: str, number: int) -> None:
+        """Refuse a round that is not in an open study's plan, or is not later than the last release."""
+        account = self.open_account(digest)
+        if account.place(stage, number) <= account.last:
+            raise Refused(Refusal.ROUND_NOT_OPEN)
+
+    def check(self, entry: Entry) -> None:
+        self._catch_up()
+        match entry:
+            case Dataset():
+                self._check_dataset(entry)
+            case Move():
+                self._check_move(entry)
+            case Approval():
+                self.check_study(entry.digest, entry.privacy, entry.about)
+                self._caps.check_approval(entry)
+            case Decline():
+                self._check_decline(entry)
+            case Release() | Failure():
+                self.check_round(entry.digest, entry.stage, entry.round)
+            case Closing():
+                self.open_account(entry.digest)
+            case CapRule():
+                self._caps.check_rule(entry)
+            case Spent():
+                self._caps.check_spent(entry)
+
+    def check_study(self, digest: str, privacy: Privacy, about: About) -> None:
+        """Refuse a study that is charged already, or that the policy does not allow."""
+        if (known := self.accounts().get(digest)) and known.is_charged:
+            raise UserError(f"The study {known.approval.study!r} is already {known.state}.")
+        if objections := self._policy.objections(privacy, about):
+            raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
+
+    def take(self, entry: Entry) -> None:
+        self._length += 1
+        match entry:
+            case Approval():
+                self._accounts[entry.digest] = Account(entry, self._length)
+                self._declined.pop(entry.digest, None)
+            case Decline():
+                self._declined[entry.digest] = entry
+            case Release() | Failure():
+                account = self._accounts[entry.digest]
+                account.last = account.place(entry.stage, entry.round)
+                account.releases += isinstance(entry, Release)
+                account.failures += isinstance(entry, Failure)
+            case Closing():
+                self._accounts[entry.digest].closed = entry.reason
+            case Policy():
+                self._policy = entry
+            case Restored():
+                for account in self._accounts.values():
+                    account.closed = account.closed or "restored"
+            case Exclusion():
+                self._exclusions.append(entry)
+                self._relist(entry.file_lists)
+            case Move():
+                self._relist(entry.file_lists)
+        self._caps.take(entry)
+
+    def _catch_up(self) -> None:
+        """A ledger takes the entries that other processes have added."""
+
+    def _relist(self, file_lists: dict[str, str]) -> None:
+        for account in self._accounts.values():
+            if files := file_lists.get(account.approval.files):
+                account.approval = account.approval.model_copy(update={"files": files})
+
+    def _check_decline(self, entry: Decline) -> None:
+        if entry.digest in self._declined:
+            raise UserError(f"The study {entry.study!r} is already declined.")
+        if (known := self._accounts.get(entry.digest)) and known.is_charged:
+            way = "" if known.closed else " To stop taking part, withdraw from it."
+            raise UserError(f"The study {entry.study!r} is already {known.state}.{way}")
+
+    def _check_move(self, entry: Move) -> None:
+        for known in self._caps.datasets.values():
+            if known.path == entry.path:
+                raise UserError(f"The dataset {known.name!r} is already at {known.path}.")
+
+    def _check_dataset(self, dataset: Dataset) -> None:
+        for known in self._caps.datasets.values():
+            if known.name == dataset.name or known.path == dataset.path:
+                raise UserError(
+                    f"This node already has the dataset {known.name!r} at {known.path}. A cap lasts for the life of "
+                    "a dataset, so it cannot be added again. `dopafed node move` follows one to another path."
+                )

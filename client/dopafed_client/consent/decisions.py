@@ -1,0 +1,89 @@
+"""The ledger's entries in words, but for its rounds and its conversions."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dopafed_client.boundary.chain import Link
+from dopafed_client.boundary.entries import (
+    Approval,
+    CapRule,
+    Closing,
+    Dataset,
+    Decision,
+    Decline,
+    Entry,
+    Exclusion,
+    IdsAccepted,
+    Move,
+    OtherNumbering,
+    Overlap,
+    Policy,
+    Restored,
+    Spent,
+)
+from dopafed_client.consent.allowance import RULES_IN_WORDS
+from dopafed_common.data.identity import KINDS
+
+
+class Told(NamedTuple):
+    time: str
+    what: str
+    who: str
+    note: str
+
+
+def study_label(name: str, digest: str) -> str:
+    """Two studies can have one name."""
+    return f"{name} ({digest[:12]})"
+
+
+def decisions(entries: Iterable[tuple[Link, Entry]]) -> list[Told]:
+    told, studies = [], {}
+    for link, entry in entries:
+        if isinstance(entry, Approval | Decline):
+            studies[entry.digest] = study_label(entry.study, entry.digest)
+        if words := _in_words(entry, studies):
+            decider = entry.decided if isinstance(entry, Decision) else None
+            who = f"{decider.by} ({decider.login})" if decider else ""
+            told.append(Told(link.time, words, who, (decider and decider.note) or ""))
+    return told
+
+
+def overruling_in_words(entry: IdsAccepted | OtherNumbering) -> str:
+    if isinstance(entry, OtherNumbering):
+        return f"Recorded that {entry.dataset} and {entry.other} number their patients differently: {entry.reason}"
+    doubts = ", ".join(f"{KINDS[kind]}: {count:,}" for kind, count in entry.doubts.items())
+    return f"Overruled the identity check of {entry.dataset} ({doubts}): {entry.reason}"
+
+
+def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
+    match entry:
+        case Dataset():
+            return f"Added {entry.name}, capped at ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
+        case CapRule():
+            return f"Charged the cap of {entry.dataset} from now on by {RULES_IN_WORDS[entry.rule]}."
+        case Approval():
+            return f"Approved {studies[entry.digest]} on {entry.dataset}."
+        case Decline():
+            return f"Declined {studies[entry.digest]}."
+        case Exclusion():
+            again = ", which were all entered again after their register was lost" * entry.anew
+            return f"Excluded {entry.patients:,} patient{'s' * (entry.patients != 1)}{again}."
+        case Move():
+            return f"Moved {entry.dataset} to {entry.path}."
+        case Closing():
+            return f"Closed {studies.get(entry.digest)} as {entry.reason}."
+        case Policy():
+            ids = "required" if entry.patient_ids else "optional"
+            stated = f" A study must state: {', '.join(entry.stated)}." * bool(entry.stated)
+            least = f"{entry.min_hospitals} hospitals and {entry.min_colluders} colluders"
+            return f"Set the policy to at least {least}, with patient ids {ids}.{stated}"
+        case Restored():
+            return "Marked the node as restored from a backup, which closed all open studies."
+        case Spent():
+            return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
+        case IdsAccepted() | OtherNumbering():
+            return overruling_in_words(entry)
+        case Overlap():
+            return f"Found patient ids that {entry.dataset} and {entry.other} have in common."
+    return None

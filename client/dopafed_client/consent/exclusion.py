@@ -1,0 +1,125 @@
+"""Excluding patients: recording it, and purging what the home has of them.
+
+The ledger's entry is the one step that decides. The new register and the new lists of files are written before it, and
+the old ones are removed after it. A running node obeys the register from its next round.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from dopafed_client.boundary.entries import Approval, Exclusion
+from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pseudonyms import pseudonym
+from dopafed_client.consent.census import counted_patients, drop_from_census
+from dopafed_client.consent.reuse import hashes_of, picture_hash
+from dopafed_client.consent.uses import Patients, files_by_patient, use_of
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.purge import purge
+from dopafed_client.home.register import Excluded, Register, keep_register, read_register
+from dopafed_common.data.identity import normalised
+from dopafed_common.data.records import Listing
+from dopafed_common.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_MOST_WORDS_IN_AN_ID = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    new: int
+    already: int
+    unknown: list[str]
+    """The ids that no dataset had when it was last read. They are excluded all the same."""
+    without_ids: list[str]
+    """The datasets that have examples with no id, which no exclusion reaches."""
+
+
+def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, anew: bool = False) -> Outcome:
+    """`dataset` says in whose numbering the ids are. With `anew`, they are all those of a lost register."""
+    with home.approving, closing(home.ledger()) as ledger:
+        patients, caps = Patients.of(home, ledger, ids, dataset), ledger.caps()
+        _refuse_id_in_note(home, ids)
+        before = _register(home, ledger, anew)
+        already = {one.pseudonym for one in before.patients if one.dataset in (None, dataset)} & patients.ids.keys()
+        number = len(ledger.exclusions()) + 1
+        new = {
+            one: Excluded(pseudonym=one, dataset=dataset, exclusion=number, studies={}, pictures=[])
+            for one in sorted(patients.ids.keys() - already)
+        }
+        register = Register.of(patients.key, [*before.patients, *new.values()])
+        counted = {name: counted_patients(home, name) for name in patients.datasets}
+        known, without_ids = set().union(already, *counted.values()), {name for name in counted if not counted[name]}
+        file_lists = {}
+        for approval in (account.approval for account in ledger.accounts().values()):
+            found = _readable(home, approval, patients.key)
+            excluded = register.pseudonyms(approval.dataset, caps) & found.keys()
+            known |= excluded
+            if approval.dataset in patients.datasets:
+                without_ids -= {approval.dataset} if found else set()
+                for one in excluded & new.keys():
+                    new[one].studies[approval.digest] = use_of(found[one])
+                    new[one].pictures[:] = sorted({*new[one].pictures, *_pictures(patients.key, found[one])})
+                without_ids |= {approval.dataset} if None in found else set()
+            if excluded and approval.files not in file_lists:
+                gone = {file.patient for one in excluded for file in found[one]}
+                kept = [file for file in home.file_list(approval).files if file.patient not in gone]
+                file_lists[approval.files] = home.keep_file_list(FileList(files=kept))
+        if new or file_lists:
+            sha256 = keep_register(home, register)
+            ledger.record(Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, anew=anew))
+        for name in ledger.datasets():
+            drop_from_census(home, name, register.pseudonyms(name, caps))
+        purge(home, ledger)
+    unknown = [patient for one, patient in patients.ids.items() if one not in known]
+    return Outcome(len(new), len(already), unknown, sorted(without_ids))
+
+
+def without_excluded(home: NodeHome, ledger: Ledger, dataset: str, listing: Listing) -> Listing:
+    key, excluded = home.patient_key(), read_register(home, ledger.exclusions()).pseudonyms(dataset, ledger.caps())
+    if not excluded:
+        return listing
+    kept = [
+        record for record in listing.records if not record.patient or pseudonym(key, record.patient) not in excluded
+    ]
+    if left_out := len(listing.records) - len(kept):
+        log.info("%s still has %d examples of excluded patients. They are left out.", dataset, left_out)
+    return replace(listing, records=kept)
+
+
+def _register(home: NodeHome, ledger: Ledger, anew: bool) -> Register:
+    try:
+        register = read_register(home, ledger.exclusions())
+    except UserError:
+        if anew:
+            return Register.of(home.patient_key(), [])
+        raise
+    if anew:
+        raise UserError("The node's register of excluded patients is sound. Leave out --anew, which would empty it.")
+    return register
+
+
+def _readable(home: NodeHome, approval: Approval, key: bytes) -> dict[str | None, list[ApprovedFile]]:
+    """A damaged list must not stand in the way of a patient who withdraws."""
+    try:
+        return files_by_patient(home.file_list(approval), key)
+    except UserError as error:
+        log.warning("%s Then run this command again, to purge that list. The exclusion holds meanwhile.", error)
+        return {}
+
+
+def _pictures(key: bytes, files: Sequence[ApprovedFile]) -> set[str]:
+    return {picture_hash(key, known) for file in files for known in hashes_of(file)}
+
+
+def _refuse_id_in_note(home: NodeHome, ids: Sequence[str]) -> None:
+    note, spellings = (home.decider and home.decider.note) or "", set(map(normalised, ids))
+    words = list(re.finditer(r"[^\W_]+", note))
+    for place, first in enumerate(words):
+        for last in words[place : place + _MOST_WORDS_IN_AN_ID]:
+            if normalised(phrase := note[first.start() : last.end()]) in spellings:
+                raise UserError(f"The ledger must hold no patient id, so give the note without {phrase!r}.")

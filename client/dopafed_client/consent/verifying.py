@@ -1,0 +1,163 @@
+"""`node verify`: checking an exported ledger away from the node. It trusts nothing but the entries' own bodies."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from dopafed_client.boundary.caps import Balance, Measure
+from dopafed_client.boundary.chain import START, Link, next_hash
+from dopafed_client.boundary.entries import ENTRY, Approval, Conversion, Entry, Release
+from dopafed_client.boundary.standing import Standing
+from dopafed_client.consent.allowance import allowance, over_the_cap
+from dopafed_client.consent.charges import charge
+from dopafed_client.consent.decisions import study_label
+from dopafed_client.consent.export import shown, totals
+from dopafed_client.consent.statement import state_of
+from dopafed_common.data.text import read_text
+from dopafed_common.errors import UserError
+from dopafed_common.identity.keys import Seal
+from dopafed_common.schema import Document, Hex32
+from dopafed_common.study.terms import Study
+from dopafed_common.wire.messages import Refused
+
+_LARGEST = 2**29
+# Two versions of the accountant can differ in the last place of a charge.
+_ROUNDING = 0.0011
+
+
+class Export(Document):
+    format: Literal[1]
+    datasets: list[dict[str, Any]]
+    studies: list[dict[str, Any]]
+    entries: list[dict[str, Any]]
+    study_files: dict[Hex32, str] = Field(default={})
+    seal: Seal | None = None
+
+
+class _Wrong(Exception):
+    pass
+
+
+def verify(path: Path, fingerprint: str | None = None, earlier_hash: str | None = None) -> str:
+    """What was found, in words. It raises UserError at the first thing that is wrong."""
+    if not path.is_file():
+        raise UserError(f"There is no file at {path}. The node makes one with `dopafed node ledger --json`.")
+    export = Export.checked(read_text(path, _LARGEST), f"The exported ledger {path}")
+    try:
+        entries = _chain(export)
+        hashes = [START, *(link.hash for link, _ in entries)]
+        lines = [_signer(export, hashes[-1], fingerprint and fingerprint.strip().lower())]
+        if earlier_hash is not None:
+            if (earlier_hash := earlier_hash.strip().lower()) not in hashes:
+                raise _Wrong("No entry has the earlier hash. The ledger was cut, rewritten or restored since.")
+            lines.append(f"It goes on from the earlier hash, which is that of entry {hashes.index(earlier_hash):,}.")
+        standing, unaccounted = _replayed(export, entries)
+        _check_totals(export, standing)
+    except _Wrong as wrong:
+        raise UserError(f"{path} does NOT verify. {wrong}") from None
+    lines += [
+        f"The chain of {len(entries):,} entries is intact. Its last hash is {hashes[-1]}",
+        "Every approval kept to the policy and the caps, and every release was an unanswered round of an open study.",
+        f"These studies' own files are missing, so their charges were not accounted again: {', '.join(unaccounted)}."
+        if unaccounted
+        else "Every study's charge has been accounted again from its own file.",
+    ]
+    for name in standing.datasets():
+        words = [*filter(None, [over_the_cap(standing.caps(), name)]), allowance(standing.caps(), name)[0]]
+        lines.append(f"Dataset {name}: {' '.join(words)}")
+        lines += [
+            f"  Study {study_label(account.approval.study, digest)}: {state_of(account)}"
+            for digest, account in standing.accounts().items()
+            if account.approval.dataset == name
+        ]
+    if earlier_hash is None:
+        lines.append(
+            "Only a hash that you kept from before can show that no history was rewritten. Give it with --after."
+        )
+    return "\n".join(lines)
+
+
+def _chain(export: Export) -> list[tuple[Link, Entry]]:
+    entries, head = [], START
+    for number, given in enumerate(export.entries, 1):
+        time, body = str(given.get("time")), str(given.get("body"))
+        try:
+            link, entry = Link(number, time, body, head := next_hash(head, time, body)), ENTRY.validate_json(body)
+        except (ValidationError, UnicodeError):
+            raise _Wrong(f"Entry {number} has been altered, or is of a kind that needs a newer dopafed.") from None
+        if given.get("hash") != head or not _agrees(given, shown(link, entry)):
+            raise _Wrong(f"Entry {number} has been altered, or one before it was removed.")
+        entries.append((link, entry))
+    return entries
+
+
+def _signer(export: Export, head: str, fingerprint: str | None) -> str:
+    if (seal := export.seal) is None:
+        if fingerprint is not None:
+            raise _Wrong("It has no signature.")
+        return "It is NOT signed, so anyone could have made it. An earlier dopafed did not sign its exports."
+    if not seal.is_genuine():
+        raise _Wrong("Its signature is false.")
+    if seal.head != head:
+        raise _Wrong("It does not end with the entry that was signed. Entries were cut off, or added.")
+    if fingerprint not in (None, seal.fingerprint):
+        raise _Wrong(f"It is signed with another key than the one given, {seal.fingerprint}.")
+    whose = "That is the one given." if fingerprint else "Compare that with the hospital's own, or give --fingerprint."
+    return f"It was signed as {seal.hospital} at {seal.time}, with the fingerprint {seal.fingerprint}. {whose}"
+
+
+def _replayed(export: Export, entries: list[tuple[Link, Entry]]) -> tuple[Standing, list[str]]:
+    """The standing, and the studies whose charge could not be checked."""
+    standing, unaccounted = Standing(), []
+    for link, entry in entries:
+        try:
+            standing.check(entry)
+            if isinstance(entry, Approval | Conversion) and entry.digest in export.study_files:
+                _check_charge(entry, Study.read(export.study_files[entry.digest].encode(errors="replace")), standing)
+            elif isinstance(entry, Approval):
+                unaccounted.append(study_label(entry.study, entry.digest))
+            elif isinstance(entry, Release):
+                _check_release(entry, standing)
+            standing.take(entry)
+        except (UserError, Refused, KeyError) as error:
+            raise _Wrong(f"Entry {link.number} breaks the ledger's rules: {error}") from None
+    return standing, unaccounted
+
+
+def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing) -> None:
+    terms, caps = study.terms, standing.caps()
+    if study.digest != entry.digest:
+        raise UserError("its study's file has been altered.")
+    if isinstance(entry, Conversion):
+        measure = Measure(entry.unit, entry.colluders, entry.covered)
+    elif (entry.privacy, entry.stages, entry.about) == (terms.privacy, terms.stages, terms.about):
+        measure = Balance(caps.datasets[entry.dataset], caps.rules.get(entry.dataset, "sums"), []).measure
+    else:
+        raise UserError("it does not say what its study's file says.")
+    if (cost := charge(terms, measure)) is None or cost.epsilon > entry.epsilon + _ROUNDING:
+        due = f"ε = {float(cost.epsilon):g}" if cost else "no bound in that unit"
+        raise UserError(f"it charges ε = {entry.epsilon:g}, and the study has {due}.")
+
+
+def _check_release(entry: Release, standing: Standing) -> None:
+    approval = standing.accounts()[entry.digest].approval
+    if not approval.privacy.min_hospitals <= entry.hospitals <= approval.hospitals:
+        raise UserError(f"its round had {entry.hospitals} hospitals, which the study does not allow.")
+
+
+def _check_totals(export: Export, standing: Standing) -> None:
+    if not _agrees({"datasets": export.datasets, "studies": export.studies}, totals(standing)):
+        raise _Wrong("Its totals under `datasets` or `studies` are not what its entries add up to.")
+
+
+def _agrees(given: object, due: object) -> bool:
+    """Whether all that is given is so. An earlier dopafed gave fewer keys."""
+    if isinstance(given, dict) and isinstance(due, dict):
+        return all(key in due and _agrees(value, due[key]) for key, value in given.items())
+    if isinstance(given, list) and isinstance(due, list):
+        return len(given) == len(due) and all(map(_agrees, given, due))
+    if isinstance(given, float) and isinstance(due, float):
+        return math.isclose(given, due, rel_tol=1e-6, abs_tol=1e-15)
+    return given == due

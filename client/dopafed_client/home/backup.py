@@ -1,0 +1,56 @@
+"""`node backup`: a home as one tar file, consistent even while the node runs."""
+
+import tarfile
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from dopafed_client.boundary.chain import Chain
+from dopafed_client.boundary.entries import Restored
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.folder import CACHE, FOLDER, LEDGER, POOLS, STATUS, NodeHome
+from dopafed_client.home.register import read_register
+
+
+def write_backup(home: NodeHome, output: BinaryIO) -> int:
+    """Returns how many entries the ledger had.
+
+    The copy of the ledger ends with the entry that says that it was restored. So whoever restores it cannot forget to
+    say so, which would let the same budget be spent twice.
+    """
+    with home.approving, tempfile.TemporaryDirectory(dir=home.folder, prefix=".backup") as scratch:
+        with closing(Chain(home.folder / LEDGER)) as chain:
+            chain.copy_to(copy := Path(scratch) / LEDGER)
+        with closing(Ledger(copy)) as ledger:
+            length, _ = ledger.head()
+            _require_whole(home, ledger)
+            ledger.record(Restored())
+        with tarfile.open(fileobj=output, mode="w|gz", dereference=True) as archive:
+            archive.add(home.folder, FOLDER, recursive=False)
+            archive.add(copy, f"{FOLDER}/{LEDGER}")
+            for path in sorted(home.folder.iterdir()):
+                if path.name not in (CACHE, POOLS, STATUS) and not path.name.startswith(LEDGER):
+                    _add(archive, path, f"{FOLDER}/{path.name}")
+    return length
+
+
+def _require_whole(home: NodeHome, ledger: Ledger) -> None:
+    """A backup of a damaged home could displace the last sound one."""
+    read_register(home, ledger.exclusions())
+    for digest, account in ledger.accounts().items():
+        home.proposal(digest)
+        home.file_list(account.approval)
+
+
+def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
+    if path.name.startswith(".") or path.suffix == ".lock":
+        return
+    with suppress(FileNotFoundError):  # A running node drops old proposals.
+        if path.is_dir():
+            archive.add(path, name, recursive=False)
+            for inner in sorted(path.iterdir()):
+                _add(archive, inner, f"{name}/{inner.name}")
+        else:
+            with path.open("rb") as file:  # The size comes from the open file, which a running node may replace.
+                archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)

@@ -1,0 +1,75 @@
+"""The register of excluded patients. It has keyed hashes and no ids, and the ledger names it by its own hash."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+from dopafed_client.boundary.caps import Caps
+from dopafed_client.boundary.entries import Exclusion
+from dopafed_client.boundary.pseudonyms import keyed_hash
+from dopafed_client.home.folder import PATIENT_KEY, NodeFolder, unaltered
+from dopafed_common.schema import Document, Hex32, Name
+from dopafed_common.storage import StoredFileError, write_whole
+
+FOLDER = "exclusions"
+_MEND = (
+    "This node works on no study until it knows who is excluded. Restore that file from a backup, or give all "
+    "excluded patients again, from your own records, to `dopafed node exclude --anew`."
+)
+
+
+class Use(Document):
+    """A patient's examples in one study's approved files."""
+
+    training: int = 0
+    held_out: int = 0
+
+
+class Excluded(Document):
+    pseudonym: str
+    dataset: Name | None
+    """The dataset in whose numbering the id was given, if the node has several numberings."""
+    exclusion: int
+    """Which of the ledger's exclusions it was, counted from 1."""
+    studies: dict[Hex32, Use]
+    pictures: list[str]
+    """Keyed hashes of the patient's approved files and their pixels, which show if they return under another id."""
+
+    def holds_for(self, dataset: str | None, caps: Caps) -> bool:
+        return self.dataset is None or dataset not in caps.other_numberings[self.dataset]
+
+
+class Register(Document):
+    format: Literal[1] = 1
+    key_check: str
+    patients: list[Excluded]
+
+    @classmethod
+    def of(cls, key: bytes, patients: list[Excluded]) -> "Register":
+        return cls(key_check=keyed_hash(key, "register", ""), patients=patients)
+
+    def pseudonyms(self, dataset: str | None, caps: Caps) -> set[str]:
+        return {one.pseudonym for one in self.patients if one.holds_for(dataset, caps)}
+
+
+def read_register(home: NodeFolder, exclusions: list[Exclusion]) -> Register:
+    """As the last of `exclusions` left it."""
+    empty = Register.of(home.patient_key(), [])
+    if not exclusions:
+        return empty
+    path = register_path(home, sha256 := exclusions[-1].register_hash)
+    register = Register.checked(unaltered(path, sha256, _MEND), str(path))
+    if register.key_check != empty.key_check:  # Under another key, no excluded patient would be recognised.
+        raise StoredFileError(f"{home.folder / PATIENT_KEY} is not the key under which patients were excluded. {_MEND}")
+    return register
+
+
+def keep_register(home: NodeFolder, register: Register) -> str:
+    """Returns its hash."""
+    sha256 = hashlib.sha256(content := register.encoded()).hexdigest()
+    write_whole(register_path(home, sha256), content, private=True)
+    return sha256
+
+
+def register_path(home: NodeFolder, sha256: str) -> Path:
+    return home.folder / FOLDER / f"{sha256}.json"

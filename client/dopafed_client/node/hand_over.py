@@ -1,0 +1,74 @@
+"""Keeping what a finished study hands over: its model, its student and its report."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.home.folder import NodeFolder
+from dopafed_client.home.pool import PoolFolder
+from dopafed_client.node.own_releases import own_releases
+from dopafed_client.node.requests import from_server
+from dopafed_common.checksum import require_undamaged
+from dopafed_common.errors import UserError
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.results.attention import SHOWN, pictures_of
+from dopafed_common.results.folder import MODEL, STUDENT, read_classifiers, write_run
+from dopafed_common.results.pictures import AttentionPictures
+from dopafed_common.results.result import result_of
+from dopafed_common.study.terms import Study
+from dopafed_common.wire.messages import Finish, Refused
+
+log = logging.getLogger(__name__)
+
+
+def keep_run(home: NodeFolder, ledger: Ledger, request: Finish, weights: bytes, machine: Machine) -> None:
+    study = home.proposal(request.digest)
+    if _is_whole(folder := home.run_folder(study)):
+        return
+    with from_server():
+        products = _products(study, weights, request.student_size, machine)
+    own, pictures = (
+        own_releases(ledger, study.digest, home.membership.hospital),
+        _pictures(home, study, products, machine),
+    )
+    write_run(folder, study, products, result_of(study, request.outcome), pictures, own)
+    log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether a run folder is complete and undamaged. Only one that is not is written again."""
+    try:
+        read_classifiers(folder)
+    except UserError:
+        return False
+    return True
+
+
+def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
+    """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
+    terms, products = study.terms, {}
+    if student_size:
+        if terms.distillation is None:
+            raise UserError("The study has no student.")
+        student = require_undamaged(weights[-student_size:], "The student")
+        products[STUDENT] = Classifier(terms.distillation.student, terms.classes, student).encoded()
+        weights = weights[:-student_size]
+    if weights or (not products and terms.design.classifiers):
+        require_undamaged(weights, "The model")
+        products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
+    return products
+
+
+def _pictures(home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine) -> AttentionPictures | None:
+    """For the report: the student on the server's public images, and never on a patient's."""
+    distillation, machine = study.terms.distillation, replace(machine, cache=machine.public_cache)
+    try:
+        if not distillation or STUDENT not in products or not (public := PoolFolder.of(home, study).verified()):
+            return None
+        student = Classifier(distillation.student, study.terms.classes, products[STUDENT], machine)
+        return pictures_of(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
+    except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
+        log.warning("The report has no pictures of the student's attention. %s", error)
+        return None

@@ -1,0 +1,167 @@
+"""The worker in a process of its own, which lives only while it has work. Its memory goes back when it ends.
+
+Both ways, a message is a line of JSON and then a payload. Nothing is pickled, so no reply can run code here.
+"""
+
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from dopafed_client.home.folder import NodeFolder
+from dopafed_client.node.worker import Job, Worker, in_words
+from dopafed_common.errors import DopafedError, RunError
+from dopafed_common.progress import Progress
+from dopafed_common.wire.messages import Refusal, Refused
+
+log = logging.getLogger(__name__)
+
+_TIDY_INTERVAL = 1.0
+_PAUSE_AFTER_A_CRASH = 10.0
+_Message = tuple[list[Any], bytes]
+
+
+class WorkerProcess:
+    def __init__(self, home: NodeFolder, device: str, progress: Progress, is_server_gone: Callable[[], bool]) -> None:
+        # With -P, no file in the current folder is imported.
+        self._command = [sys.executable, "-P", "-m", __name__, str(home.folder.parent), device]
+        self._progress = progress
+        self._is_server_gone = is_server_gone
+        self._turn = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._replies: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
+        self._crash = 0.0, ""
+        """Until when it is reported, and in which words."""
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_tidy, daemon=True).start()
+
+    def do(self, job: Job, header: str = "", payload: bytes = b"") -> bytes:
+        with self._turn:
+            if job is not Job.FINISH and time.monotonic() < self._crash[0]:
+                raise RunError(self._crash[1])
+            process = self._process or self._start()
+            assert process.stdin is not None
+            with suppress(OSError):  # It has ended, and the reader says so.
+                _send(process.stdin, [job, header], payload)
+            match self._replies.get():
+                case ["reply"], bytes(reply):
+                    return reply
+                case ["refusal", int(code)], _:
+                    raise Refused(Refusal(code))
+                case ["error", str(words)], _:
+                    raise RunError(words)
+            words = f"The study's process ended with status {self._stop()}. If that is -9, it may have lacked memory."
+            self._crash = time.monotonic() + _PAUSE_AFTER_A_CRASH, words
+            raise RunError(words)
+
+    def close(self) -> None:
+        self._closed.set()
+        if process := self._process:
+            process.kill()
+        with self._turn:
+            self._stop()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # In a session of its own, Ctrl-C does not reach it. It ends when its input closes, however this process ends.
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
+        self._replies = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(self._process.stdout, self._replies), daemon=True).start()
+        return self._process
+
+    def _stop(self) -> int | None:
+        process, self._process = self._process, None
+        if process is None or process.stdin is None:
+            return None
+        with suppress(OSError):
+            process.stdin.close()
+        process.kill()
+        return process.wait()
+
+    def _listen(self, stream: IO[bytes], replies: "queue.SimpleQueue[_Message | None]") -> None:
+        try:
+            with stream:
+                for message in _messages(stream):
+                    match message[0]:
+                        case ["log", int(level), str(words)]:
+                            log.log(level, "%s", words)
+                        case ["progress", str(job), int(done), int(total)]:
+                            self._progress(job, done, total)
+                        case _:
+                            replies.put(message)
+        finally:
+            replies.put(None)
+
+    def _keep_tidy(self) -> None:
+        while not self._closed.wait(_TIDY_INTERVAL):
+            with self._turn, suppress(DopafedError):  # The server's next request meets the fault too, and reports it.
+                if self._process and not self.do(Job.TIDY, "gone" * self._is_server_gone()):
+                    self._stop()
+
+
+def _send(stream: IO[bytes], head: list[Any], payload: bytes = b"") -> None:
+    stream.write(json.dumps([len(payload), *head]).encode() + b"\n")
+    stream.write(payload)
+    stream.flush()
+
+
+def _messages(stream: IO[bytes]) -> Iterator[_Message]:
+    while (line := stream.readline()).endswith(b"\n"):
+        size, *head = json.loads(line)
+        if len(payload := stream.read(size)) < size:
+            return
+        yield head, payload
+
+
+class _Parent(logging.Handler):
+    """The node, as the worker's process sees it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints goes to the log.
+        self.requests: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, *head: object, payload: bytes = b"") -> None:
+        with self.lock:  # type: ignore[union-attr]
+            _send(self._stream, list(head), payload)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("log", record.levelno, self.format(record))
+
+    def _listen(self) -> None:
+        try:
+            for request in _messages(sys.stdin.buffer):
+                self.requests.put(request)
+        finally:
+            os._exit(0)
+
+
+def _serve(folder: Path, device: str) -> None:
+    parent, home = _Parent(), NodeFolder(folder)
+    for logger in map(logging.getLogger, ("dopafed_client", "dopafed_common")):
+        logger.addHandler(parent)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    worker = Worker(home, home.machine(device), lambda *step: parent.send("progress", *step))
+    while True:
+        (job, header), payload = parent.requests.get()
+        try:
+            parent.send("reply", payload=worker.do(Job(job), header, payload))
+        except Refused as refused:
+            parent.send("refusal", refused.refusal)
+        except Exception as error:
+            parent.send("error", in_words(error))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), sys.argv[2])
