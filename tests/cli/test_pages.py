@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import shutil
 import signal
 import threading
 import time
@@ -11,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
-from playwright.sync_api import Error, sync_playwright
+from playwright.sync_api import Error
 
 from dicoms import write_dicom
 from dopafed import UserError, load_model
@@ -29,29 +28,6 @@ from dopafed_server.enrolment.home import ServerHome
 from finished import NAMES, write_finished
 from local_site import faulty
 from programs import dopafed, eventually, free_address, running
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-NO_LOOKUPS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, NO_LOOKUPS])
-
-
-@pytest.fixture
-def page(browser):
-    """Its content policy is off, so that only the escaping stands between a name and the page."""
-    context, loads = browser.new_context(bypass_csp=True), []
-    context.on("request", lambda request: request.is_navigation_request() or loads.append(request.url))
-    yield (opened := context.new_page())
-    assert not opened.locator("script, #planted").count()
-    assert opened.evaluate("[...document.images].every(image => image.naturalWidth)")
-    assert not [url for url in loads if not url.startswith("data:")]
-    context.close()
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +207,7 @@ def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, cells, tmp_
             add_dataset(node, "data", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
             command = "node", "run", "--home", tmp_path / name
             processes.append(stack.enter_context(running(*command, log=tmp_path / f"{name}.log")))
-        shows("#status", r"\bb\s+not approved")
+        shows("#status", r"\bb\s+unread")
         assert "Running" not in page.inner_text("main")
         for node in nodes:
             approve(node, eventually(node.proposals)[0].digest, None)

@@ -20,6 +20,7 @@ from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.release import round_context
 from dopafed_client.boundary.roster import Agreement
 from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init
 from dopafed_common.data.listing import read_listing
@@ -102,8 +103,11 @@ class Hospital:
         self.home.keep_proposal(self.study)
         self._queries = _queries(self.study.terms)
 
-    def releases(self, rows):
-        """For each stage and query, what a node with these rows of a label file adds to the sum."""
+    def releases(self, rows, excluded=()):
+        """For each stage and query, what a node with these rows of a label file adds to the sum.
+
+        The `excluded` withdraw once the node is prepared.
+        """
         self._copies += 1
         folder = shutil.copytree(self._folder / "home", self._folder / str(self._copies))
         with (folder / "labels.csv").open("w", newline="") as file:
@@ -118,6 +122,8 @@ class Hospital:
                 part = PoolPart(digest=study.digest, first=0, sizes=list(map(len, pool.part(0))))
                 node.take_pool(part.model_dump_json(), b"".join(pool.part(0)))
             roster, totals = [eventually(lambda: _key(node, study)), *(other.own_key for other in others)], {}
+            if excluded:
+                exclude(home, excluded)
             for (stage, number), query in self._queries.items():
                 request = Round(digest=study.digest, stage=stage, number=number, roster=roster)
                 total = np.frombuffer(node.answer(request.model_dump_json(), query), "<u8")
@@ -216,6 +222,28 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
         if name != "voting":  # Only rounding to the grid is left once the patient's own vector is taken off.
             assert np.abs(moved - alone[name, number]).max() <= 2, (name, number)
         assert number == 2 or moved.any() or "distillation.teacher" in settings
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "head by image",
+        "teachers on features, and patch-gat",
+        "teachers on pixels by image, and gat-lite",
+        "cnn teachers",
+    ],
+)
+def test_an_excluded_patient_is_in_no_stage_to_the_last_bit(case, files, variances, tmp_path):
+    settings = CASES[case] | {"distillation.teachers": 2} if "teachers" in case else dict(CASES[case])
+    settings.pop("patients", None)
+    rows = rows_of(files, 16)
+    hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
+    gone = sorted({patient for *_, patient in rows})[:8]
+    everyone, after = hospital.releases(rows), hospital.releases(rows, gone)
+    never = hospital.releases([row for row in rows if row[2] not in gone])
+    for key, total in after.items():
+        assert np.array_equal(total, never[key]), key
+        assert key[1] == 2 or not np.array_equal(total, everyone[key]) or "distillation.teacher" in settings, key
 
 
 def test_each_node_has_its_own_split_and_teachers(files, variances, tmp_path):

@@ -135,7 +135,7 @@ def test_a_hospital_takes_only_the_pinned_images_of_an_approved_study(site, cell
     def offer():
         return ask(site, "a", OFFER, payload=job.study.document)
 
-    assert offer() == send(site, job, files) == Refusal.NOT_APPROVED
+    assert (offer(), send(site, job, files)) == (Refusal.UNREAD, Refusal.NOT_APPROVED)
     assert "Public images: 40 " in review(site.nodes["a"])
     site.approve(job.study)
     assert offer() == Refusal.NEEDS_PUBLIC_IMAGES

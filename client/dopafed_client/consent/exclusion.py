@@ -44,31 +44,29 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
     with home.approving, closing(home.ledger()) as ledger:
         patients, caps = Patients.of(home, ledger, ids, dataset), ledger.caps()
         _refuse_id_in_note(home, ids)
-        before = _register(home, ledger, anew)
-        already = {one.pseudonym for one in before.patients if one.dataset in (None, dataset)} & patients.ids.keys()
-        number = len(ledger.exclusions()) + 1
-        new = {
-            one: Excluded(pseudonym=one, dataset=dataset, exclusion=number, studies={}, pictures=[])
-            for one in sorted(patients.ids.keys() - already)
-        }
-        register = Register.of(patients.key, [*before.patients, *new.values()])
+        before, number = _register(home, ledger, anew).patients, len(ledger.exclusions()) + 1
+        already = {one.pseudonym for one in before if one.dataset in (None, dataset)} & patients.ids.keys()
+        new = [
+            Excluded(pseudonym=one, dataset=dataset, exclusion=number) for one in sorted(patients.ids.keys() - already)
+        ]
+        excluded, file_lists = [*before, *new], {}
         counted = {name: counted_patients(home, name) for name in patients.datasets}
-        known, without_ids = set().union(already, *counted.values()), {name for name in counted if not counted[name]}
-        file_lists = {}
+        known = already.union(*counted.values())
+        without_ids = {name for name in counted if not counted[name] and caps.datasets[name].unit != "patient"}
         for approval in (account.approval for account in ledger.accounts().values()):
-            found = _readable(home, approval, patients.key)
-            excluded = register.pseudonyms(approval.dataset, caps) & found.keys()
-            known |= excluded
-            if approval.dataset in patients.datasets:
-                without_ids -= {approval.dataset} if found else set()
-                for one in excluded & new.keys():
-                    new[one].studies[approval.digest] = use_of(found[one])
-                    new[one].pictures[:] = sorted({*new[one].pictures, *_pictures(patients.key, found[one])})
-                without_ids |= {approval.dataset} if None in found else set()
-            if excluded and approval.files not in file_lists:
-                gone = {file.patient for one in excluded for file in found[one]}
-                kept = [file for file in home.file_list(approval).files if file.patient not in gone]
+            files = _readable(home, approval)
+            found, gone = files_by_patient(files, patients.key), set[str | None]()
+            for place, one in enumerate(excluded):
+                if (own := found.get(one.pseudonym)) and one.holds_for(approval.dataset, caps):
+                    excluded[place] = _with_study(one, approval.digest, own, patients.key)
+                    gone |= {file.patient for file in own}
+            if gone:
+                kept = [file for file in files.files if file.patient not in gone]
                 file_lists[approval.files] = home.keep_file_list(FileList(files=kept))
+            if approval.dataset in patients.datasets:
+                known |= patients.ids.keys() & found.keys()
+                without_ids |= {approval.dataset} if None in found else set()
+        register = Register.of(patients.key, excluded)
         if new or file_lists:
             sha256 = keep_register(home, register)
             ledger.record(Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, anew=anew))
@@ -103,17 +101,20 @@ def _register(home: NodeHome, ledger: Ledger, anew: bool) -> Register:
     return register
 
 
-def _readable(home: NodeHome, approval: Approval, key: bytes) -> dict[str | None, list[ApprovedFile]]:
+def _readable(home: NodeHome, approval: Approval) -> FileList:
     """A damaged list must not stand in the way of a patient who withdraws."""
     try:
-        return files_by_patient(home.file_list(approval), key)
+        return home.file_list(approval)
     except UserError as error:
         log.warning("%s Then run this command again, to purge that list. The exclusion holds meanwhile.", error)
-        return {}
+        return FileList(files=[])
 
 
-def _pictures(key: bytes, files: Sequence[ApprovedFile]) -> set[str]:
-    return {picture_hash(key, known) for file in files for known in hashes_of(file)}
+def _with_study(patient: Excluded, digest: str, files: Sequence[ApprovedFile], key: bytes) -> Excluded:
+    pictures = {*patient.pictures, *(picture_hash(key, known) for file in files for known in hashes_of(file))}
+    return patient.model_copy(
+        update={"studies": patient.studies | {digest: use_of(files)}, "pictures": sorted(pictures)}
+    )
 
 
 def _refuse_id_in_note(home: NodeHome, ids: Sequence[str]) -> None:

@@ -17,20 +17,16 @@ def read_ids(path: Path) -> list[str]:
     """One id on each line, or a table with a column of patients."""
     if not path.is_file():
         raise UserError(f"There is no file at {path}.")
-    rows = [(line, cells) for line, cells in read_rows(path, _fitness, None) if any(map(str.strip, cells))]
-    places = candidates(header := rows[0][1], "patient", AS_FOUND) if rows else []
-    if len(places) > 1:
+    rows = list(read_rows(path, _fitness, None))
+    header = rows.pop(0)[1] if rows else []
+    if len(places := candidates(header, "patient", AS_FOUND)) > 1:
         raise UserError(f"In {path}, several columns could hold the patients. Keep only one of them.")
-    if places and sum(bool(name.strip()) for name in header) > 1:
-        ids = [cells[places[0]] for _, cells in rows[1:] if len(cells) > places[0]]
+    if sum(bool(name.strip()) for name in header) > 1:
+        ids = [cells[places[0]] for _, cells in rows if len(cells) > places[0]]
     else:
-        # Any line may have the most cells, so `read_rows` may have taken the lines before it for a title.
-        rows = list(read_rows(path, lambda _: 1, None))
+        rows = rows if header else list(read_rows(path, lambda _: 1, None))
         ids = [_only_id(path, line, cells) for line, cells in rows if any(map(str.strip, cells))]
-        names = [
-            place for place, name in enumerate(ids) if candidates([name], "patient", AS_FOUND) or bare(name) in _ALONE
-        ]
-        ids = ids[names[0] + 1 :] if names[:1] == [0] else ids
+        ids = ids[1:] if ids and bare(ids[0]) in _ALONE else ids
     if not (ids := checked_ids(ids)):
         raise UserError(f"{path} has no patient ids. Write one on each line.")
     return ids

@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from dopafed_client.boundary.caps import Caps
 from dopafed_client.boundary.entries import Exclusion
 from dopafed_client.boundary.pseudonyms import keyed_hash
@@ -31,8 +33,8 @@ class Excluded(Document):
     """The dataset in whose numbering the id was given, if the node has several numberings."""
     exclusion: int
     """Which of the ledger's exclusions it was, counted from 1."""
-    studies: dict[Hex32, Use]
-    pictures: list[str]
+    studies: dict[Hex32, Use] = Field(default={})
+    pictures: list[str] = Field(default=[])
     """Keyed hashes of the patient's approved files and their pixels, which show if they return under another id."""
 
     def holds_for(self, dataset: str | None, caps: Caps) -> bool:

@@ -8,6 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.consent.allowance import percent
 from dopafed_client.home.disk import network_disk
@@ -28,7 +30,7 @@ class Report(Document):
     trouble: str | None = "it is starting"
     """Why there is no connection, or None if there is one."""
     is_fault: bool = False
-    faults: dict[str, str] = {}  # noqa: RUF012  Pydantic copies it.
+    faults: dict[str, str] = Field(default={})
     """By subject, which for a study is its digest."""
 
 

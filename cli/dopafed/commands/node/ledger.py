@@ -38,6 +38,8 @@ def ledger(
         settings.mark_restored(node)
     if spent is not None and spent_delta is not None:
         settings.enter_spending(node, dataset, spent, spent_delta)
+    if restored or spent is not None:
+        typer.echo("A restored node has also forgotten every exclusion since its backup. Repeat those.", err=True)
     if verify:
         typer.echo(statement.verification(node), err=json or html)
     if html:

@@ -1,0 +1,231 @@
+"""The officer's console, in headless Chromium and over plain HTTP."""
+
+import http.client
+import io
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlencode
+
+import psutil
+import pytest
+
+from dopafed.tools.console import sessions
+from dopafed.tools.console.serving import console
+from dopafed.tools.console.users import Users
+from dopafed_common.errors import UserError
+from dopafed_common.results.folder import read_study
+from finished import write_finished
+from lone_node import LoneNode, write_patients
+from programs import free_address
+
+OFFICER, PASSWORD = "The Officer", "a long pass phrase"
+PLANTED = '<img id="planted" src=x onerror=alert(1)></p><script>alert(1)</script>'
+PROXY = "console.example.org"
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    node = LoneNode(tmp_path / "home")
+    node.add(write_patients(tmp_path / "scans", "Mrn-417", "Mrn-526", "Mrn-635"))
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{PASSWORD}\r\n"))
+    node.command("console", "--add-user", OFFICER)
+    return node
+
+
+@pytest.fixture
+def url(node):
+    with console(node.home, int(free_address().rpartition(":")[2]), f"https://{PROXY}/") as local:
+        yield local
+
+
+def kinds(node):
+    return [entry["kind"] for entry in node.statement()["entries"] if entry["kind"] != "rule"]
+
+
+def tab_to(page, words):
+    """Presses Tab until the focus is on the control with that label or text."""
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        name = "e => e == document.body ? '' : (e.labels?.[0] ?? e).innerText"
+        if words in page.evaluate(f"({name})(document.activeElement)"):
+            return
+    raise AssertionError(f"the keyboard does not reach {words!r}")
+
+
+def press(page, words):
+    tab_to(page, words)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    while "Still working" in page.inner_text("h1"):
+        page.reload()
+    assert not page.locator("script, #planted").count()
+    return page.inner_text("main")
+
+
+def fill(page, words, text):
+    tab_to(page, words)
+    page.keyboard.type(text)
+
+
+def log_in(page, url):
+    page.goto(url)
+    page.wait_for_function("document.activeElement.name == 'name'")
+    page.keyboard.type(OFFICER.lower())
+    fill(page, "Password", PASSWORD)
+    return press(page, "Log in")
+
+
+def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, node, url, tmp_path):
+    words = dict.fromkeys(("about__purpose", "about__institution", "about__contact"), PLANTED)
+    unwanted, wanted = node.propose(name="unwanted"), node.propose(name="wanted", classes=["x", "y", PLANTED], **words)
+    assert PLANTED in log_in(page, url)
+    assert not node.home.is_read(wanted.digest)
+
+    press(page, "unwanted")
+    assert "Declined unwanted" in press(page, "Decline the study")
+    for typed, said in ((unwanted.digest, "Nothing was approved"), (wanted.digest, "Approved wanted on scans")):
+        press(page, "Requests")
+        assert press(page, f"wanted ({wanted.digest[:12]})").count(PLANTED) == 4
+        fill(page, "The digest", typed)
+        fill(page, "Every listed hospital", " ")
+        fill(page, "A note", PLANTED)
+        assert said in press(page, "Approve the study")
+    assert re.search(r"Spent of the cap\s+[1-9]\d*%", press(page, "Budgets"))
+
+    node.release()
+    press(page, "Patients")
+    tab_to(page, "Look up")
+    fill(page, "Patient ids", "mrn-417\nMrn-999")
+    fill(page, "I have checked", " ")
+    said = press(page, "Exclude")
+    assert "Excluded 2 patients" in said
+    assert "No dataset had 'Mrn-999'" in said
+    press(page, "Patients")
+    fill(page, "Patient ids", "Mrn-417")
+    assert "could be in 1 release," in press(page, "Look up")
+    assert "417" not in page.url
+
+    press(page, "Requests")
+    press(page, f"wanted ({wanted.digest[:12]})")
+    fill(page, "Release nothing more", " ")
+    assert "cannot be recalled" in press(page, "Withdraw from")
+    assert press(page, "Ledger").count(f"{OFFICER} (console)") == 4
+    assert kinds(node) == ["dataset", "decline", "approval", "release", "exclusion", "closing"]
+    assert page.request.get(f"{url}ledger.json").json()["seal"]["hospital"] == "a"
+    assert PLANTED in press(page, "the whole ledger")
+
+    (run := tmp_path / "run").mkdir()
+    node.home.keep_proposal(finished := read_study(write_finished(run)))
+    node.home.run_folder(finished).parent.mkdir()
+    run.rename(node.home.run_folder(finished))
+    page.go_back()
+    press(page, "Results")
+    assert finished.digest in press(page, "The report of")
+    page.go_back()
+    assert "Log in" in press(page, "Log out")
+    page.goto(f"{url}ledger.html")
+    assert page.url == f"{url}login"
+
+
+@contextmanager
+def other_site(content):
+    class Page(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(content.encode())
+
+    with HTTPServer(("127.0.0.1", 0), Page) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_a_form_on_another_port_decides_nothing_even_with_the_token(page, node, url):
+    log_in(page, url)
+    fields = {"token": page.get_attribute("[name=token]", "value"), "patients": "Mrn-417"}
+    inputs = "".join(f'<input name="{name}" value="{value}">' for name, value in fields.items())
+    with other_site(f'<form method="post" action="{url}do/exclude">{inputs}<button>Win</button></form>') as other:
+        page.goto(other)
+        assert "came from another site" in press(page, "Win")
+    assert kinds(node) == ["dataset"]
+
+
+class Client:
+    def __init__(self, url, **headers):
+        self._address = url.removeprefix("http://").strip("/")
+        self.headers = {"Origin": url.rstrip("/"), "Content-Type": "application/x-www-form-urlencoded"} | headers
+
+    def ask(self, path, **fields):
+        connection = http.client.HTTPConnection(self._address, timeout=100)
+        connection.request("POST" if fields else "GET", path, urlencode(fields) if fields else None, self.headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        connection.close()
+        return response
+
+    def log_in(self, password=PASSWORD):
+        response = self.ask("/login", name=OFFICER, password=password)
+        self.headers["Cookie"] = response.getheader("Set-Cookie", "").partition(";")[0]
+        return response
+
+
+def test_nothing_is_shown_or_done_without_a_login(node, url):
+    digest, client = node.propose().digest, Client(url)
+    for path in (
+        "/",
+        f"/studies/{digest}",
+        "/budgets",
+        "/patients",
+        "/ledger",
+        "/ledger.html",
+        "/ledger.json",
+        "/results",
+    ):
+        assert client.ask(path).getheader("Location") == "/login"
+    assert client.ask("/do/decline", digest=digest).status == 401
+    client.log_in()
+    assert client.ask("/do/decline", digest=digest, token="another").status == 403
+    assert kinds(node) == ["dataset"]
+    port = int(url.strip("/").rpartition(":")[2])
+    sockets = [one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+    assert [address.ip for address in sockets if address.port == port] == ["127.0.0.1"]
+
+
+def test_only_its_own_names_are_served(url):
+    assert Client(url, Host="other.example.org", Origin="http://other.example.org").log_in().status == 421
+    assert Client(url, Origin="null").log_in().status == 403
+    behind = Client(url, Host=PROXY, Origin=f"https://{PROXY}")
+    assert {"HttpOnly", "SameSite=strict", "Secure"} <= set(behind.log_in().getheader("Set-Cookie").split("; "))
+    assert "frame-ancestors 'none'" in behind.ask("/").getheader("Content-Security-Policy")
+
+
+def test_a_login_ends_with_its_password_its_user_or_its_time(node, url, monkeypatch):
+    users, client = Users(node.home), Client(url)
+    for end in (
+        lambda: users.add(OFFICER, PASSWORD),
+        lambda: monkeypatch.setattr(sessions, "_LONGEST_IDLE", -1),
+        lambda: users.remove(OFFICER),
+    ):
+        monkeypatch.undo()
+        client.log_in()
+        assert client.ask("/budgets").status == 200
+        end()
+        assert client.ask("/budgets").status == 303
+    assert PASSWORD.encode() not in (node.home.folder / "console-users.json").read_bytes()
+
+
+def test_guessing_is_stopped(url):
+    assert [Client(url).log_in("a wrong guess").status for _ in range(5)] == [401] * 5
+    assert "too many wrong passwords" in Client(url).log_in().text
+
+
+def test_a_console_that_could_not_be_used_safely_does_not_start(node):
+    assert "https://HOST" in node.command("console", "--url", f"http://{PROXY}", status=2).err
+    with pytest.raises(UserError, match="at least 12"):
+        Users(node.home).add("Another", "short")
+    node.command("console", "--remove-user", OFFICER)
+    assert "Nobody could log in" in node.command("console", status=2).err
