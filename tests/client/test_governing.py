@@ -67,8 +67,8 @@ def test_a_cap_that_cannot_pay_comes_first(node, data):
     node.approve(data)
     digest = node.propose().digest
     lines = node.command("review", digest).out.splitlines()
-    assert "No dataset's cap can pay" in lines[1]
-    assert "has reserved budget and has not begun" in lines[3]
+    assert "No dataset's cap can pay" in lines[2]
+    assert "has reserved budget and has not begun" in lines[4]
     assert not [line for line in lines if "node approve" in line]
 
 

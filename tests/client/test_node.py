@@ -82,8 +82,8 @@ def test_a_study_with_too_little_noise_cannot_be_approved(site, study):
 
 def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
     site.approve(study)
-    greedy = site.study(privacy__epsilon=9.9, training__sampling_rate=1.0)
-    with pytest.raises(UserError, match=r"has only ε = 9\.[0-8]"):
+    greedy = site.study(privacy__epsilon=10.5, training__sampling_rate=1.0)
+    with pytest.raises(UserError, match=r"has only ε = 9\.[0-4]"):
         site.approve(greedy)
     assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.OVER_THE_CAP
 

@@ -23,7 +23,7 @@ CONFIRM = (
     "Confirm the digest with every listed hospital, outside dopafed. One that has not confirmed it may be the server's "
     "invention, and counts as a colluder."
 )
-_UNSTATED = "not stated"
+_COSTS, _UNSTATED = "What it costs", "not stated"
 _WIDTH = 110
 
 
@@ -113,7 +113,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
             "Who asks and why are the researcher's own words. dopafed cannot check them.",
         ],
         "What leaves": _what_leaves(terms),
-        "What it costs": [
+        _COSTS: [
             f"The study claims ε = {terms.privacy.epsilon:g} for each {unit}, and this node has checked that. The "
             f"smaller ε is, the less can be learned of one {unit}.{weaker} It is charged to a dataset's cap for life.",
             *(costs if can_pay else ["No cap can pay that."]),
@@ -177,12 +177,12 @@ def _reserved(ledger: Ledger) -> list[str]:
 
 
 def _as_text(found: Review) -> str:
-    lines = [found.heading, *found.obstacles, f"Digest {found.digest}"]
+    lines = [found.heading, f"Digest {found.digest}", *found.obstacles]
     if not found.plain:
         return "\n".join(lines)
     for question, sentences in found.plain.items():
         # A line that is wrapped is indented further, so that the researcher's words cannot pass for the node's.
-        lines += ["", question, *(_wrapped(sentence, "  ") for sentence in sentences)]
+        lines += ["", question, *(f"  {one}" if question == _COSTS else _wrapped(one, "  ") for one in sentences)]
     lines += ["", "The study in detail", *found.details]
     lines += ["", "What ε does not cover", *(_wrapped(limit, "  - ") for limit in found.limits)]
     lines += ["", "Hospitals and their fingerprints", *(f"  {line}" for line in found.hospitals), ""]
