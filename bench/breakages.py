@@ -89,7 +89,7 @@ BREAKAGES = (
     ),
     Breakage(
         "the last round can be asked again",
-        f"{CLIENT}/boundary/ledger.py",
+        f"{CLIENT}/boundary/standing.py",
         "if account.place(stage, number) <= account.last:",
         "if account.place(stage, number) < account.last:",
         "test_masks.py later_round",
@@ -110,7 +110,7 @@ BREAKAGES = (
     ),
     Breakage(
         "the last check for withdrawal is gone",
-        f"{CLIENT}/node/participant.py",
+        f"{CLIENT}/node/worker.py",
         "return self._ready(request.digest).last_reply[1]",
         "return opened.last_reply[1]",
         "test_node.py withdrawal",
@@ -200,8 +200,22 @@ BREAKAGES = (
         "test_cap_rules.py its_cover",
     ),
     Breakage(
+        "an excluded patient stays in a prepared study",
+        f"{CLIENT}/boundary/walk.py",
+        "if gone.isdisjoint(groups[one])",
+        "if groups[one]",
+        "test_neighbours.py an_excluded_patient",
+    ),
+    Breakage(
+        "a teacher keeps what it learned from an excluded patient",
+        f"{CLIENT}/boundary/walk.py",
+        "if not gone.isdisjoint(own):",
+        "if False:",
+        "test_neighbours.py an_excluded_patient",
+    ),
+    Breakage(
         "a cap can change its rule after a study",
-        f"{CLIENT}/boundary/ledger.py",
+        f"{CLIENT}/boundary/standing.py",
         "self._caps.check_rule(entry)",
         "pass",
         "test_cap_rules.py cannot_change",
