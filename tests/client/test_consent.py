@@ -12,9 +12,9 @@ from PIL import Image
 from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import add_dataset, approve, withdraw
+from dopafed_client.consent.export import as_json
 from dopafed_client.consent.review import review
 from dopafed_client.consent.settings import change_policy, enter_spending, mark_restored
-from dopafed_client.consent.export import as_json
 from dopafed_client.consent.statement import spending, verification
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing

@@ -19,7 +19,7 @@ from dopafed_client.consent.uses import histories
 from dopafed_client.home.folder import PATIENT_KEY
 from dopafed_client.home.register import FOLDER
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.cache import owner_tag
+from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.scans import Scan, Scans
 from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round
 from local_site import ask, key_of
@@ -144,7 +144,14 @@ def test_a_workbook_is_read(tmp_path, rows):
     assert read_ids(path) == ["A-1", "7"]
 
 
-@pytest.mark.parametrize("content", ["", "patient\n", "A-1,B-2\n", "A-1\nB-2;C-3\n", "patient,subject\nA-1,B-2\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        *("", "patient\n", "A-1,B-2\n", "A-1\nB-2;C-3\n", "patient,subject\nA-1,B-2\n", "A-1\npatient\nC-3\n"),
+        *("date,MRN\nMay,A-1\nB-2\n", "date,MRN\nMay,A-1\nMay;B-2\n", "name,MRN\nDoe, J,417\n"),
+        *("patient\nA-1\ndate,patient\nMay,C-3\n", 'MRN,note\nA-1,"called\nB-2,wrote"\n'),
+    ],
+)
 def test_a_list_that_is_empty_or_ambiguous_is_refused(tmp_path, content):
     (path := tmp_path / "ids.csv").write_text(content)
     with pytest.raises(UserError):
@@ -162,6 +169,7 @@ def test_a_node_that_cannot_tell_who_is_excluded_approves_nothing(node, data, lo
     assert "--anew" in node.approve(data, status=2).err
     assert "--anew" in node.command("status", status=1).out
     node.command("exclude", IDS[0], "--anew")
+    assert "register was lost" in node.command("lookup", IDS[0]).out
     node.approve(data)
     assert patients_of(node) == IDS[1:]
 
@@ -262,3 +270,43 @@ def test_an_erased_scan_is_overwritten_in_its_file():
     scans._file.seek(0)
     content = scans._file.read()
     assert (pixels.tobytes() in content, (pixels + 1).tobytes() in content) == (False, True)
+
+
+def test_a_workbook_with_two_sheets_needs_a_choice(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["when", "patient"], ["May", "A-1"]):
+        book.active.append(row)
+    book.create_sheet("later").append(["B-2"])
+    book.save(path := tmp_path / "ids.xlsx")
+    with pytest.raises(UserError, match="--sheet"):
+        read_ids(path)
+    assert read_ids(path, "later") == ["B-2"]
+
+
+def test_an_id_that_changed_after_approval_is_pointed_out(node, data):
+    node.approve(data)
+    write_patients(data, "New-1", "New-2", *IDS[2:])
+    node.approve(data)
+    assert f"same pictures under '{IDS[0]}', who are NOT excluded" in node.command("exclude", "New-1").err
+    assert "has ids that scans no longer has" in node.command("exclude", "New-9").err
+
+
+def test_features_go_even_if_a_later_export_has_reused_the_files_name(node, data):
+    node.approve(data)
+    shutil.move(data / "3.png", data / "0.png")
+    write_patients(data, IDS[3], *IDS[1:3])
+    node.approve(data)
+    keys = [f"{'a' * 64} {owner_tag(data / name)}" for name in ("0.png", "1.png")]
+    with closing(FeatureCache(node.home.cache, "kind")) as cache:
+        cache.put(dict.fromkeys(keys, np.ones(4)))
+    node.command("exclude", IDS[0])
+    assert list(features(node.home)) == keys[1:]
+
+
+def test_a_study_that_was_prepared_under_another_key_is_prepared_again(site, running_study):
+    (study, patient, _), home = running_study, site.nodes["a"]
+    request = Round(digest=study.digest, stage="statistics", number=1, roster=[key_of(site, n, study) for n in "abc"])
+    (home.folder / PATIENT_KEY).with_suffix(".checksum").unlink()
+    (home.folder / PATIENT_KEY).write_bytes(bytes(range(32)))
+    exclude(home, [patient])
+    assert ask(site, "a", ROUND, request) == Refusal.PREPARING

@@ -5,11 +5,14 @@ import re
 from contextlib import closing
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dopafed_client.boundary.chain import START, next_hash
 from dopafed_client.consent.approval import decline
 from dopafed_client.consent.charges import is_over_own_caps
+from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.node import worker
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import Seal, public_identity
 from dopafed_common.study.file import read_plan, template
@@ -72,7 +75,7 @@ def test_a_cap_that_cannot_pay_comes_first(node, data):
     assert not [line for line in lines if "node approve" in line]
 
 
-def test_the_server_hears_fixed_codes(site, cells):
+def test_the_server_hears_fixed_codes(site, cells, monkeypatch):
     site.enrol("abc", cells)
     site.connect("a")
     home, study = site.nodes["a"], site.study(training__sampling_rate=1.0)
@@ -84,7 +87,14 @@ def test_the_server_hears_fixed_codes(site, cells):
     decline(home, study.digest)
     assert answer(study) == Refusal.DECLINED
     greedy = site.study(privacy__epsilon=11.0, training__sampling_rate=1.0)
-    assert (answer(greedy), answer(greedy)) == (Refusal.UNREAD, Refusal.OVER_THE_CAP)
+    assert answer(greedy) == Refusal.OVER_THE_CAP
+
+    # Neither the answer nor the work behind it may show an exclusion.
+    monkeypatch.setattr(worker, "is_over_own_caps", lambda *_: False)
+    with home.approving:
+        exclude(home, ["Someone-1"])
+        assert answer(greedy) == Refusal.OVER_THE_CAP
+
     site.approve(study)
     assert key_of(site, "a", study).hospital == "a"
     with pytest.raises(UserError, match="withdraw"):
@@ -97,7 +107,7 @@ def test_the_code_for_the_cap_does_not_tell_of_a_patient_in_two_datasets(node, d
     node.approve(data)
     terms = node.propose().terms
     with closing(node.home.ledger()) as ledger:
-        assert not is_over_own_caps(terms, ledger.caps())
+        assert not is_over_own_caps(node.home, terms, ledger.caps())
     assert ("can pay" in node.command("review", node.digest).out) == (shared == "p1")
 
 
@@ -141,7 +151,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     node = LoneNode(folder / "home")
     node.add(data := write_patients(folder / "scans", "p1", "p2", "p3"), cap=4)
-    node.approve(data, **ABOUT)
+    node.approve(data, training__rounds=3, **ABOUT)
     node.release()
     node.command("exclude", "p1")
     return node, node.command("ledger", "--json").out
@@ -167,7 +177,7 @@ def test_an_auditor_verifies_an_export_with_no_home(exported, tmp_path):
     node, export = exported
     earlier, fingerprint = json.loads(export)["entries"][1]["hash"], public_identity(node.home.identity)
     words = verified(tmp_path, export, "--fingerprint", fingerprint.upper(), "--after", earlier)
-    for part in ("the one given", "that of entry 2", "accounted again from its own file", "1 of 5 releases"):
+    for part in ("the one given", "that of entry 2", "accounted again from its own file", "1 of 6 releases"):
         assert part in words
     assert "another key" in verified(tmp_path, export, "--fingerprint", "b" * 64, status=2)
     assert "cut, rewritten or restored" in verified(tmp_path, export, "--after", "b" * 64, status=2)
@@ -187,6 +197,20 @@ def test_an_auditor_verifies_an_export_with_no_home(exported, tmp_path):
             "file has been altered",
             lambda _, e: e["study_files"].update({k: f"{v} " for k, v in e["study_files"].items()}),
         ),
+        ("file is missing", lambda _, e: e["study_files"].clear()),
+        (
+            "another key for the hospital",
+            lambda _, e: e.update(
+                seal=Seal.sign("a", Ed25519PrivateKey.generate(), e["seal"]["head"], "2026").model_dump()
+            ),
+        ),
+        (
+            "did not obey",
+            lambda node, e: rewritten(
+                node, e, lambda bodies: bodies.extend(bodies[3] | {"stage": "training", "round": n} for n in (2, 3))
+            ),
+        ),
+        ("did not obey", lambda node, e: rewritten(node, e, lambda bodies: bodies[3].update(exclusions=1))),
         ("round not open", lambda node, e: rewritten(node, e, lambda bodies: bodies.append(bodies[3]))),
         ("it charges ε = 1,", lambda node, e: rewritten(node, e, lambda bodies: bodies[2].update(epsilon=1.0))),
         ("has only ε", lambda node, e: rewritten(node, e, lambda bodies: bodies[0].update(epsilon_cap=2.0))),
@@ -203,7 +227,8 @@ def test_the_last_releases_ledger_verifies_and_is_said_to_be_unsigned_without_it
     export = json.loads(in_process("node", "ledger", "--json", "--home", home).out)
     assert "signed as north" in verified(tmp_path, export, "--fingerprint", public_identity(NodeHome(home).identity))
     del export["seal"], export["study_files"]
-    words = verified(tmp_path, export)
+    assert "no signature" in verified(tmp_path, export, status=2)
+    words = verified(tmp_path, export, "--unsigned")
     assert "NOT signed" in words
     assert "were not accounted again" in words
-    assert "no signature" in verified(tmp_path, export, "--fingerprint", "b" * 64, status=2)
+    assert "no signature" in verified(tmp_path, export, "--unsigned", "--fingerprint", "b" * 64, status=2)

@@ -24,7 +24,7 @@ model.name = "cnn"
 training.rounds = 1
 training.sampling_rate = 1.0
 survey.share = 0.05
-distillation = {{ share = 0.4, epochs = 1 }}
+distillation = {{ share = 0.4, epochs = 1, rounds = 1 }}
 data.public = "public/images"
 """
 

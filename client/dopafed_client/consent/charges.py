@@ -1,13 +1,14 @@
 """What a study costs a cap, and which rule a cap takes with its first study."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from dopafed_client.boundary.caps import Balance, Caps, Measure
 from dopafed_client.boundary.entries import CapRule, Conversion, Dataset
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.folder import NodeFolder, NodeHome
 from dopafed_common.privacy.accounting import round_up
-from dopafed_common.privacy.rules import Charge, RuleName
+from dopafed_common.privacy.rules import Charge
 from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_against, guarantee
 from dopafed_common.study.terms import Study, Terms
 
@@ -68,19 +69,25 @@ def quotes(terms: Terms, caps: Caps, name: str) -> list[Quote]:
     return found
 
 
-def is_over_own_caps(terms: Terms, caps: Caps) -> bool:
+def is_over_own_caps(home: NodeFolder, terms: Terms, caps: Caps) -> bool:
     """Whether no dataset could pay for the study, even if it shared its cap with no other.
 
-    The server is told this without a person's say. Shared caps are left out because one patient in common can make two
-    datasets share, and the server could find that out by trying budgets.
+    The server is told this without a person's say, and can try one budget after another. One patient in common can make
+    two datasets share their caps and their rule. So where there are several, each is tried alone and under either rule.
     """
 
-    def has_room(cap: Dataset, rule: RuleName) -> bool:
-        balance = caps.balance(cap, [cap.name], rule)
+    def balances(cap: Dataset) -> Iterator[Balance]:
+        if len(caps.datasets) == 1:
+            yield from (caps.balance(cap, rule=rule) for rule in caps.open_rules(cap, [cap.name]))
+            return
+        studies = [home.proposal(approval.digest).terms for approval in caps.studies([cap.name])]
+        for empty in [Balance(cap, "sums", []), Balance(cap, "filter", [])][: 2 - cap.plain_sums]:
+            yield empty._replace(charges=[cost for study in studies if (cost := charge(study, empty.measure))])
+
+    def has_room(balance: Balance) -> bool:
         return (cost := charge(terms, balance.measure)) is not None and balance.room_for(cost) > 0
 
-    choices = [(cap, rule) for cap in caps.datasets.values() for rule in caps.open_rules(cap, [cap.name])]
-    return bool(choices) and not any(has_room(cap, rule) for cap, rule in choices)
+    return bool(caps.datasets) and not any(has_room(one) for cap in caps.datasets.values() for one in balances(cap))
 
 
 def record_quotes(ledger: Ledger, study: Study, found: list[Quote]) -> None:

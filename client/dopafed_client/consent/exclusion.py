@@ -7,15 +7,18 @@ the old ones are removed after it. A running node obeys the register from its ne
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+
+from filelock import Timeout
 
 from dopafed_client.boundary.entries import Approval, Exclusion
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import pseudonym
+from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
 from dopafed_client.consent.census import counted_patients, drop_from_census
-from dopafed_client.consent.reuse import hashes_of, picture_hash
+from dopafed_client.consent.other_ids import out_of_reach
+from dopafed_client.consent.reuse import hashes_of
 from dopafed_client.consent.uses import Patients, files_by_patient, use_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import purge
@@ -23,6 +26,7 @@ from dopafed_client.home.register import Excluded, Register, keep_register, read
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.records import Listing
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.cache import owner_tag
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +39,13 @@ class Outcome:
     already: int
     unknown: list[str]
     """The ids that no dataset had when it was last read. They are excluded all the same."""
-    without_ids: list[str]
-    """The datasets that have examples with no id, which no exclusion reaches."""
+    cautions: list[str]
+    """Where the patients may still be, under another id or none."""
 
 
 def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, anew: bool = False) -> Outcome:
     """`dataset` says in whose numbering the ids are. With `anew`, they are all those of a lost register."""
-    with home.approving, closing(home.ledger()) as ledger:
+    with _turn(home), closing(home.ledger()) as ledger:
         patients, caps = Patients.of(home, ledger, ids, dataset), ledger.caps()
         _refuse_id_in_note(home, ids)
         before, number = _register(home, ledger, anew).patients, len(ledger.exclusions()) + 1
@@ -50,9 +54,6 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
             Excluded(pseudonym=one, dataset=dataset, exclusion=number) for one in sorted(patients.ids.keys() - already)
         ]
         excluded, file_lists = [*before, *new], {}
-        counted = {name: counted_patients(home, name) for name in patients.datasets}
-        known = already.union(*counted.values())
-        without_ids = {name for name in counted if not counted[name] and caps.datasets[name].unit != "patient"}
         for approval in (account.approval for account in ledger.accounts().values()):
             files = _readable(home, approval)
             found, gone = files_by_patient(files, patients.key), set[str | None]()
@@ -63,18 +64,28 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
             if gone:
                 kept = [file for file in files.files if file.patient not in gone]
                 file_lists[approval.files] = home.keep_file_list(FileList(files=kept))
-            if approval.dataset in patients.datasets:
-                known |= patients.ids.keys() & found.keys()
-                without_ids |= {approval.dataset} if None in found else set()
         register = Register.of(patients.key, excluded)
         if new or file_lists:
             sha256 = keep_register(home, register)
             ledger.record(Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, anew=anew))
+        named = [one for one in excluded if one.pseudonym in patients.ids]
+        known = already.union(*(counted_patients(home, name) for name in patients.datasets))
+        known |= {one.pseudonym for one in named if one.studies}
+        cautions = list(out_of_reach(home, ledger, patients, named))
         for name in ledger.datasets():
             drop_from_census(home, name, register.pseudonyms(name, caps))
         purge(home, ledger)
-    unknown = [patient for one, patient in patients.ids.items() if one not in known]
-    return Outcome(len(new), len(already), unknown, sorted(without_ids))
+    return Outcome(len(new), len(already), [given for one, given in patients.ids.items() if one not in known], cautions)
+
+
+def _turn(home: NodeHome) -> AbstractContextManager[object]:
+    try:
+        return home.approving.acquire(timeout=1)
+    except Timeout:
+        log.warning(
+            "Waiting for an approval, a move or a backup. The patients are NOT excluded until this has finished."
+        )
+        return home.approving.acquire()
 
 
 def without_excluded(home: NodeHome, ledger: Ledger, dataset: str, listing: Listing) -> Listing:
@@ -86,6 +97,8 @@ def without_excluded(home: NodeHome, ledger: Ledger, dataset: str, listing: List
     ]
     if left_out := len(listing.records) - len(kept):
         log.info("%s still has %d examples of excluded patients. They are left out.", dataset, left_out)
+    if nameless := sum(not record.patient for record in kept):
+        log.warning("%s has %d examples with no patient id, which no exclusion reaches.", dataset, nameless)
     return replace(listing, records=kept)
 
 
@@ -111,7 +124,10 @@ def _readable(home: NodeHome, approval: Approval) -> FileList:
 
 
 def _with_study(patient: Excluded, digest: str, files: Sequence[ApprovedFile], key: bytes) -> Excluded:
-    pictures = {*patient.pictures, *(picture_hash(key, known) for file in files for known in hashes_of(file))}
+    known = [
+        one for file in files for one in (*hashes_of(file), *(owner_tag(part.path) for part in file.parts or [file]))
+    ]
+    pictures = {*patient.pictures, *(picture_hash(key, one) for one in known)}
     return patient.model_copy(
         update={"studies": patient.studies | {digest: use_of(files)}, "pictures": sorted(pictures)}
     )

@@ -1,31 +1,33 @@
 """Lists of patient ids, as an officer types or saves them."""
 
+import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from dopafed_common.data.labels.columns import bare, candidates
 from dopafed_common.data.labels.patients import is_mangled
-from dopafed_common.data.labels.sheets import read_rows
+from dopafed_common.data.labels.sheets import Rows, read_rows
 from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_Row = tuple[int, list[str]]
 _ALONE = {"id", "ids", "patients", "patientids"}
 """Further names for the only column."""
 
 
-def read_ids(path: Path) -> list[str]:
-    """One id on each line, or a table with a column of patients."""
+def read_ids(path: Path, sheet: str | None = None) -> list[str]:
+    """One id on each line, or a table with a column of patients. No line is passed over in silence."""
     if not path.is_file():
         raise UserError(f"There is no file at {path}.")
-    rows = list(read_rows(path, _fitness, None))
-    header = rows.pop(0)[1] if rows else []
-    if len(places := candidates(header, "patient", AS_FOUND)) > 1:
-        raise UserError(f"In {path}, several columns could hold the patients. Keep only one of them.")
-    if sum(bool(name.strip()) for name in header) > 1:
-        ids = [cells[places[0]] for _, cells in rows if len(cells) > places[0]]
+    lines = _filled(read_rows(path, lambda cells: any(map(str.strip, cells)), sheet))
+    if table := _filled(read_rows(path, _fitness, sheet)):
+        _pass_over_title(path, [(line, cells) for line, cells in lines if line < table[0][0]])
+        ids = _column(path, table[0][1], table[1:])
     else:
-        rows = rows if header else list(read_rows(path, lambda _: 1, None))
-        ids = [_only_id(path, line, cells) for line, cells in rows if any(map(str.strip, cells))]
+        ids = [_only_id(path, line, cells) for line, cells in lines]
         ids = ids[1:] if ids and bare(ids[0]) in _ALONE else ids
     if not (ids := checked_ids(ids)):
         raise UserError(f"{path} has no patient ids. Write one on each line.")
@@ -42,6 +44,33 @@ def checked_ids(ids: Iterable[str]) -> list[str]:
             "the comma or other mark."
         )
     return found
+
+
+def _filled(rows: Rows) -> list[_Row]:
+    return [(line, cells) for line, cells in rows if any(map(str.strip, cells))]
+
+
+def _pass_over_title(path: Path, rows: list[_Row]) -> None:
+    for line, cells in rows:
+        if any(re.fullmatch(r"\S*\d\S*", cell.strip()) for cell in cells):
+            raise UserError(
+                f"Line {line} of {path} may hold an id, and comes before the header. Keep one header, on top."
+            )
+        log.warning("Passed over line %d of %s, before the header: %r", line, path, " ".join(cells).strip()[:80])
+
+
+def _column(path: Path, header: list[str], rows: list[_Row]) -> list[str]:
+    place, *others = candidates(header, "patient", AS_FOUND)
+    if others:
+        raise UserError(f"In {path}, several columns could hold the patients. Keep only one of them.")
+    width = max(number for number, name in enumerate(header, 1) if name.strip())
+    for line, cells in rows:
+        runs_on = path.suffix.lower() != ".xlsx" and any("\n" in cell for cell in cells)
+        if runs_on or any(map(str.strip, cells[width:])):
+            raise UserError(f"Line {line} of {path} has more cells than the header, or a quote that runs on. Mend it.")
+        if not "".join(cells[place : place + 1]).strip():
+            raise UserError(f"Line {line} of {path} has no id in the column {header[place]!r}. Mend it or remove it.")
+    return [cells[place] for _, cells in rows if cells != header]
 
 
 def _fitness(header: list[str]) -> int:

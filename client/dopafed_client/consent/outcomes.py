@@ -36,17 +36,13 @@ def excluded(outcome: Outcome) -> list[str]:
     )
     return [
         f"Excluded {outcome.new:,} patient{'s' * (outcome.new != 1)}.{already} No round that begins from now on uses "
-        "them, and their ids and features are purged from the node. The server is not told.",
+        "the examples that have these ids, and those are purged from the node. The server is not told.",
         NOT_RECALLED,
     ]
 
 
 def exclusion_warnings(outcome: Outcome) -> list[str]:
-    warnings = [
-        f"{name} has examples with no patient id, which no exclusion reaches. If any are these patients', delete those "
-        "files and restart the node."
-        for name in outcome.without_ids
-    ]
+    warnings = list(outcome.cautions)
     if unknown := outcome.unknown:
         more = f" and {len(unknown) - MOST_LISTED:,} more" * (len(unknown) > MOST_LISTED)
         warnings.append(

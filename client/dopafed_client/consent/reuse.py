@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dopafed_client.boundary.file_list import ApprovedFile
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import keyed_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.register import read_register
 from dopafed_common.data.inspection import Inspected, inspect_files
@@ -20,10 +20,6 @@ def hashes_of(file: ApprovedFile) -> list[str]:
     return [known for part in file.parts or [file] for known in (part.sha256, part.pixels) if known]
 
 
-def picture_hash(key: bytes, known: str) -> str:
-    return keyed_hash(key, "picture", known)
-
-
 def refuse_reuse(
     home: NodeHome, ledger: Ledger, dataset: str, listing: Listing, inspected: Sequence[Inspected] | None = None
 ) -> None:
@@ -32,7 +28,7 @@ def refuse_reuse(
     To skip them instead would let another patient's records decide which images of a patient are used here.
     """
     key, register = home.patient_key(), read_register(home, ledger.exclusions())
-    spent, barred = _spent(home, ledger, dataset), {picture for one in register.patients for picture in one.pictures}
+    spent, barred = _spent(home, ledger, dataset), register.pictures
     if not spent and not barred:
         return
     excluded = register.pseudonyms(dataset, ledger.caps())

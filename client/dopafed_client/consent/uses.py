@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from dopafed_client.boundary.entries import Exclusion, Release
+from dopafed_client.boundary.entries import Exclusion, Release, Restored
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import pseudonym
@@ -63,6 +63,8 @@ class History:
     """Those that had the id when they were last read. An excluded patient is in none."""
     excluded_at: str | None
     studies: list[StudyUse]
+    gaps: list[str]
+    """Why there may have been more."""
 
 
 def files_by_patient(files: FileList, key: bytes) -> dict[str | None, list[ApprovedFile]]:
@@ -106,12 +108,21 @@ def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) ->
                     add(one.pseudonym, digest, use, one.exclusion)
                 if one.holds_for(dataset, ledger.caps()):
                     excluded_at.setdefault(one.pseudonym, times[one.exclusion - 1])
+        gaps = ["The node was restored from a backup, and has forgotten any study or release since."] * any(
+            isinstance(entry, Restored) for _, entry in entries
+        )
+        if any(exclusion.anew for exclusion in ledger.exclusions()):
+            gaps.append("The register was lost once, and with it the studies of those who were excluded before.")
         for digest, account in accounts.items():
             for patient, files in files_by_patient(home.file_list(account.approval), patients.key).items():
+                if patient is None and account.approval.dataset in patients.datasets:
+                    gaps.append(
+                        f"Study {account.approval.study} ({digest[:12]}) has examples with no id, which may be theirs."
+                    )
                 if patient in patients.ids:
                     add(patient, digest, use_of(files), float("inf"))
     return [
-        History(patient, [name for name in counted if one in counted[name]], excluded_at.get(one), uses[one])
+        History(patient, [name for name in counted if one in counted[name]], excluded_at.get(one), uses[one], gaps)
         for one, patient in patients.ids.items()
     ]
 
@@ -127,10 +138,11 @@ def history_in_words(history: History) -> list[str]:
     return [
         f"Patient {history.patient!r} {heading}",
         *(map(_study, history.studies) if history.studies else [_NO_STUDY]),
+        *history.gaps,
     ]
 
 
-_NO_STUDY = "No study has been approved with this patient."
+_NO_STUDY = "The node knows of no study with this id."
 
 
 def _study(found: StudyUse) -> str:
@@ -142,8 +154,6 @@ def _study(found: StudyUse) -> str:
         outcome = f"They could be in {found.releases:,} release{'s' * (found.releases > 1)}, which cannot be recalled."
     else:
         outcome = "No release has used them."
-    if found.account.closed == "restored":
-        outcome += " The node was restored from a backup, and has forgotten any later releases."
     return (
         f"Study {approval.study} ({approval.digest[:12]}) on {approval.dataset}, {found.account.state}. "
         f"Examples: {' and '.join(parts)}. {outcome}"

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 
 from dopafed_client.boundary.caps import Balance, Measure
 from dopafed_client.boundary.chain import START, Link, next_hash
-from dopafed_client.boundary.entries import ENTRY, Approval, Conversion, Entry, Release
+from dopafed_client.boundary.entries import ENTRY, Approval, Conversion, Entry, Failure, Release
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.consent.allowance import allowance, over_the_cap
 from dopafed_client.consent.charges import charge
@@ -40,7 +40,9 @@ class _Wrong(Exception):
     pass
 
 
-def verify(path: Path, fingerprint: str | None = None, earlier_hash: str | None = None) -> str:
+def verify(
+    path: Path, fingerprint: str | None = None, earlier_hash: str | None = None, *, unsigned: bool = False
+) -> str:
     """What was found, in words. It raises UserError at the first thing that is wrong."""
     if not path.is_file():
         raise UserError(f"There is no file at {path}. The node makes one with `dopafed node ledger --json`.")
@@ -48,7 +50,7 @@ def verify(path: Path, fingerprint: str | None = None, earlier_hash: str | None 
     try:
         entries = _chain(export)
         hashes = [START, *(link.hash for link, _ in entries)]
-        lines = [_signer(export, hashes[-1], fingerprint and fingerprint.strip().lower())]
+        lines = [_signer(export, hashes[-1], fingerprint and fingerprint.strip().lower(), unsigned)]
         if earlier_hash is not None:
             if (earlier_hash := earlier_hash.strip().lower()) not in hashes:
                 raise _Wrong("No entry has the earlier hash. The ledger was cut, rewritten or restored since.")
@@ -59,7 +61,8 @@ def verify(path: Path, fingerprint: str | None = None, earlier_hash: str | None 
         raise UserError(f"{path} does NOT verify. {wrong}") from None
     lines += [
         f"The chain of {len(entries):,} entries is intact. Its last hash is {hashes[-1]}",
-        "Every approval kept to the policy and the caps, and every release was an unanswered round of an open study.",
+        "Every approval kept to the policy and the caps, and every release was an unanswered round of an open study "
+        "that obeyed the exclusions.",
         f"These studies' own files are missing, so their charges were not accounted again: {', '.join(unaccounted)}."
         if unaccounted
         else "Every study's charge has been accounted again from its own file.",
@@ -93,17 +96,25 @@ def _chain(export: Export) -> list[tuple[Link, Entry]]:
     return entries
 
 
-def _signer(export: Export, head: str, fingerprint: str | None) -> str:
+def _signer(export: Export, head: str, fingerprint: str | None, unsigned: bool) -> str:
     if (seal := export.seal) is None:
-        if fingerprint is not None:
-            raise _Wrong("It has no signature.")
-        return "It is NOT signed, so anyone could have made it. An earlier dopafed did not sign its exports."
+        if fingerprint is not None or not unsigned:
+            raise _Wrong(
+                "It has no signature. For the export of an earlier dopafed, give --unsigned and no fingerprint."
+            )
+        return "It is NOT signed, so anyone could have made it, or cut it short."
     if not seal.is_genuine():
         raise _Wrong("Its signature is false.")
     if seal.head != head:
         raise _Wrong("It does not end with the entry that was signed. Entries were cut off, or added.")
     if fingerprint not in (None, seal.fingerprint):
         raise _Wrong(f"It is signed with another key than the one given, {seal.fingerprint}.")
+    listed = {_study(document).terms.hospitals.get(seal.hospital) for document in export.study_files.values()}
+    if listed and fingerprint is None and seal.fingerprint not in listed:
+        raise _Wrong(
+            "Its studies list another key for the hospital than the one that signed it. "
+            "If that key was replaced, give the new one with --fingerprint."
+        )
     whose = "That is the one given." if fingerprint else "Compare that with the hospital's own, or give --fingerprint."
     return f"It was signed as {seal.hospital} at {seal.time}, with the fingerprint {seal.fingerprint}. {whose}"
 
@@ -111,19 +122,28 @@ def _signer(export: Export, head: str, fingerprint: str | None) -> str:
 def _replayed(export: Export, entries: list[tuple[Link, Entry]]) -> tuple[Standing, list[str]]:
     """The standing, and the studies whose charge could not be checked."""
     standing, unaccounted = Standing(), []
+    due: dict[str, int] = {}  # For each study, how many exclusions were made before its next round could begin.
     for link, entry in entries:
         try:
             standing.check(entry)
             if isinstance(entry, Approval | Conversion) and entry.digest in export.study_files:
-                _check_charge(entry, Study.read(export.study_files[entry.digest].encode(errors="replace")), standing)
+                _check_charge(entry, _study(export.study_files[entry.digest]), standing)
             elif isinstance(entry, Approval):
+                if export.seal:
+                    raise UserError("its study's file is missing, so its charge cannot be checked.")
                 unaccounted.append(study_label(entry.study, entry.digest))
             elif isinstance(entry, Release):
-                _check_release(entry, standing)
+                _check_release(entry, standing, due.get(entry.digest, 0))
+            if isinstance(entry, Approval | Release | Failure):
+                due[entry.digest] = len(standing.exclusions())
             standing.take(entry)
         except (UserError, Refused, KeyError) as error:
             raise _Wrong(f"Entry {link.number} breaks the ledger's rules: {error}") from None
     return standing, unaccounted
+
+
+def _study(document: str) -> Study:
+    return Study.read(document.encode(errors="replace"), "A study's file in the export")
 
 
 def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing) -> None:
@@ -141,7 +161,9 @@ def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing
         raise UserError(f"it charges ε = {entry.epsilon:g}, and the study has {due}.")
 
 
-def _check_release(entry: Release, standing: Standing) -> None:
+def _check_release(entry: Release, standing: Standing, due: int) -> None:
+    if not due <= entry.exclusions <= len(standing.exclusions()):
+        raise UserError("its round did not obey the exclusions that had been made.")
     approval = standing.accounts()[entry.digest].approval
     if not approval.privacy.min_hospitals <= entry.hospitals <= approval.hospitals:
         raise UserError(f"its round had {entry.hospitals} hospitals, which the study does not allow.")

@@ -3,8 +3,9 @@
 from contextlib import suppress
 
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pseudonyms import picture_hash
 from dopafed_client.home.folder import NodeFolder
-from dopafed_client.home.register import register_path
+from dopafed_client.home.register import read_register, register_path
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.cache import keep_only, owner_tag
 from dopafed_common.storage import sweep
@@ -26,4 +27,7 @@ def purge_features(home: NodeFolder, ledger: Ledger) -> None:
     for approval in {account.approval.files: account.approval for account in ledger.accounts().values()}.values():
         with suppress(UserError):  # The features of a damaged list's files go too.
             tags |= {owner_tag(part.path) for file in home.file_list(approval).files for part in file.parts or [file]}
+    with suppress(UserError):  # A later export may have given an excluded patient's file name to another's image.
+        key, barred = home.patient_key(), read_register(home, ledger.exclusions()).pictures
+        tags = {tag for tag in tags if picture_hash(key, tag) not in barred}
     keep_only(home.cache, tags)

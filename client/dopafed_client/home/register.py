@@ -35,7 +35,7 @@ class Excluded(Document):
     """Which of the ledger's exclusions it was, counted from 1."""
     studies: dict[Hex32, Use] = Field(default={})
     pictures: list[str] = Field(default=[])
-    """Keyed hashes of the patient's approved files and their pixels, which show if they return under another id."""
+    """Keyed hashes of the patient's approved files, pixels and paths, which show if they return under another id."""
 
     def holds_for(self, dataset: str | None, caps: Caps) -> bool:
         return self.dataset is None or dataset not in caps.other_numberings[self.dataset]
@@ -49,6 +49,10 @@ class Register(Document):
     @classmethod
     def of(cls, key: bytes, patients: list[Excluded]) -> "Register":
         return cls(key_check=keyed_hash(key, "register", ""), patients=patients)
+
+    @property
+    def pictures(self) -> set[str]:
+        return {picture for one in self.patients for picture in one.pictures}
 
     def pseudonyms(self, dataset: str | None, caps: Caps) -> set[str]:
         return {one.pseudonym for one in self.patients if one.holds_for(dataset, caps)}

@@ -5,8 +5,6 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
-from filelock import Timeout
-
 from dopafed_client.boundary.entries import Closing
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
@@ -26,7 +24,11 @@ LEAST_ROOM = 2**24
 
 
 class Participant:
-    def __init__(self, home: NodeHome, work: Work, on_request: Callable[[Study], None] | None = None) -> None:
+    def __init__(
+        self, home: NodeHome, work: Work, on_request: Callable[[Study], None] | None = None, *, prices: bool = True
+    ) -> None:
+        """With `prices`, it tells the server if an undecided study is over the cap."""
+        self._prices = prices
         self.troubles = Troubles()
         self._home = home
         self._work = work
@@ -35,7 +37,7 @@ class Participant:
         self._ledger.head()  # An altered ledger is found at the start, and not at the first request.
         self._secrets: dict[str, bytes] = {}
         self._priced: tuple[object, bool] = None, False
-        """The study and the ledger's head that were priced last, and whether the study was over the cap."""
+        """The study and the spending that were priced last, and whether the study was over the cap."""
         with suppress(Refused):  # The node starts all the same, and is ready once the ledger is mended.
             self._require_recording()
 
@@ -55,7 +57,9 @@ class Participant:
         if study.digest in self._ledger.declined():
             raise Refused(Refusal.DECLINED)
         if study.digest not in self._ledger.accounts():
-            raise Refused(self._announced(study) if is_new else self._why_undecided(study.digest))
+            if is_new:
+                self._announce(study)
+            raise Refused(self._why_undecided(study.digest))
         self._ledger.open_account(study.digest)
         self._require_room()
         self._require_recording()
@@ -106,21 +110,18 @@ class Participant:
         self._work.close()
         self._ledger.close()
 
-    def _announced(self, study: Study) -> Refusal:
+    def _announce(self, study: Study) -> None:
         log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
         if self._on_request:
             self._on_request(study)
-        return Refusal.UNREAD
 
     def _why_undecided(self, digest: str) -> Refusal:
-        if (asked := (digest, self._ledger.head())) != self._priced[0]:
+        """Pricing takes seconds, which the server can see. So only a change in the spending has it done again."""
+        caps = self._ledger.caps()
+        if self._prices and (asked := (digest, list(map(caps.own_spending, caps.datasets)))) != self._priced[0]:
+            self._priced = asked, False
             try:
-                with self._home.approving.acquire(timeout=0):
-                    pass
-                self._priced = asked, False
                 self._work.do(Job.PRICE, digest)
-            except Timeout:  # Someone is deciding just now.
-                self._priced = None, False
             except Refused:
                 self._priced = asked, True
             except DopafedError:  # The review says what is wrong with the study.

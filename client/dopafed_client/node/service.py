@@ -56,7 +56,7 @@ def run_node(
     on_request: Callable[[Study], None] | None = None,
     in_one_process: bool = False,
 ) -> NoReturn:
-    """`in_one_process` is for a simulation, whose hospitals share the libraries that it has loaded once."""
+    """`in_one_process` is for a simulation, whose hospitals share its loaded libraries and approve at once."""
     home.credentials().require_sound()
     if warning := network_disk(home.folder):
         log.warning("%s", warning)
@@ -68,7 +68,7 @@ def run_node(
             else WorkerProcess(home, machine.device, progress, lambda: line.down_for() > _LONGEST_ABSENCE)
         )
         stack.callback(work.close)
-        participant = stack.enter_context(closing(Participant(home, work, on_request)))
+        participant = stack.enter_context(closing(Participant(home, work, on_request, prices=not in_one_process)))
         with suppress(OSError):
             (home.folder / STATUS).unlink()
         _clear_up(home, work)

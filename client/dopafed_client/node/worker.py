@@ -69,6 +69,8 @@ class OpenStudy:
     approval: int
     """Its place in the ledger."""
     agreement: Agreement
+    key: bytes
+    """The patient key that the walks' pseudonyms are under."""
     walks: "Future[dict[str, ExcludingWalk]]"
     exclusions: int = 0
     """How many of the ledger's the walks have obeyed."""
@@ -122,8 +124,8 @@ class Worker:
             if public is None:
                 raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
             agreement = Agreement(study, opening.own_key, Masker(secret))
-            walks = self._preparer.submit(self._prepare, study, public)
-            self._open_studies[study.digest] = OpenStudy(account.number, agreement, walks)
+            walks = self._preparer.submit(self._prepare, study, public, key := self._home.patient_key())
+            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks)
         self._obey_exclusions(self._ready(opening.digest))
 
     def _answer(self, request: Round, query: bytes) -> bytes:
@@ -147,7 +149,11 @@ class Worker:
                 if self._ledger.exclusions() == exclusions:
                     raise
                 continue  # A further exclusion has just replaced the register.
-            dataset = self._ledger.accounts()[opened.agreement.study.digest].approval.dataset
+            digest = opened.agreement.study.digest
+            if self._home.patient_key() != opened.key:  # Then the walks would recognise nobody in the register.
+                del self._open_studies[digest]
+                raise Refused(Refusal.PREPARING)
+            dataset = self._ledger.accounts()[digest].approval.dataset
             for walk in opened.walks.result().values():
                 walk.leave_out(register.pseudonyms(dataset, self._ledger.caps()))
             opened.exclusions = len(exclusions)
@@ -159,7 +165,7 @@ class Worker:
         self._open_studies.pop(request.digest, None)
 
     def _price(self, digest: str) -> None:
-        if is_over_own_caps(self._home.proposal(digest).terms, self._ledger.caps()):
+        if is_over_own_caps(self._home, self._home.proposal(digest).terms, self._ledger.caps()):
             raise Refused(Refusal.OVER_THE_CAP)
 
     def _purge(self) -> None:
@@ -182,7 +188,7 @@ class Worker:
             raise Refused(Refusal.PREPARING)
         return opened
 
-    def _prepare(self, study: Study, public: list[Path]) -> "dict[str, ExcludingWalk]":
+    def _prepare(self, study: Study, public: list[Path], key: bytes) -> "dict[str, ExcludingWalk]":
         from dopafed_client.boundary.preparation import prepare
 
         with closing(self._home.ledger()) as ledger:
@@ -194,18 +200,18 @@ class Worker:
                     raise CancelledError
                 self._progress(job, done, total)
 
-            sha256, files = self._file_list(ledger, study.digest)
+            files = self._file_list(ledger, study.digest)
             try:
-                return prepare(files, public, study.terms, self._home.patient_key(), self._machine, progress)
+                return prepare(files, public, study.terms, key, self._machine, progress)
             finally:
-                if ledger.accounts()[study.digest].approval.files != sha256:  # A patient was excluded meanwhile.
+                if ledger.exclusions():  # One may have come while this was embedding, or a worker that was killed.
                     purge_features(self._home, ledger)
 
-    def _file_list(self, ledger: Ledger, digest: str) -> tuple[str, FileList]:
+    def _file_list(self, ledger: Ledger, digest: str) -> FileList:
         while True:
             approval = ledger.accounts()[digest].approval
             try:
-                return approval.files, self._home.file_list(approval)
+                return self._home.file_list(approval)
             except UserError:
                 if ledger.accounts()[digest].approval == approval:  # Otherwise an exclusion has just replaced it.
                     raise

@@ -54,8 +54,11 @@ def verify(
     after: Annotated[
         str | None, typer.Option(metavar="HASH", help="A last hash that you kept, which the ledger must go on from.")
     ] = None,
+    unsigned: Annotated[
+        bool, typer.Option("--unsigned", help="Accept an earlier dopafed's export, which has no signature.")
+    ] = False,
 ) -> None:
     """For an auditor: check an exported ledger, on any machine."""
     from dopafed_client.consent import verifying
 
-    typer.echo(verifying.verify(file, fingerprint, after))
+    typer.echo(verifying.verify(file, fingerprint, after, unsigned=unsigned))

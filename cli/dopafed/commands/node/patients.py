@@ -13,6 +13,7 @@ Ids = Annotated[list[str] | None, typer.Argument(metavar="[PATIENT]...", help="I
 IdFile = Annotated[
     Path | None, typer.Option(help="A file with one id on each line, or a CSV or xlsx file with a column patient.")
 ]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Which sheet, if the xlsx file has several.")]
 Numbering = Annotated[
     str | None, typer.Option(metavar="NAME", help="Whose ids they are, if the datasets number patients differently.")
 ]
@@ -21,6 +22,7 @@ Numbering = Annotated[
 def exclude(
     patients: Ids = None,
     file: IdFile = None,
+    sheet: Sheet = None,
     dataset: Numbering = None,
     anew: Annotated[
         bool, typer.Option("--anew", help="The node's register is lost, and these are all excluded patients.")
@@ -34,23 +36,25 @@ def exclude(
     from dopafed_client.consent import exclusion, outcomes
 
     with showing():
-        outcome = exclusion.exclude(deciding_in(home, by, note), _ids(patients, file), dataset, anew=anew)
+        outcome = exclusion.exclude(deciding_in(home, by, note), _ids(patients, file, sheet), dataset, anew=anew)
     typer.echo("\n".join([*outcomes.excluded(outcome), "`dopafed node lookup` says which studies have used them."]))
     for warning in outcomes.exclusion_warnings(outcome):
         typer.echo(f"Warning: {warning}", err=True)
 
 
-def lookup(patients: Ids = None, file: IdFile = None, dataset: Numbering = None, home: Home = None) -> None:
+def lookup(
+    patients: Ids = None, file: IdFile = None, sheet: Sheet = None, dataset: Numbering = None, home: Home = None
+) -> None:
     """Say which studies have used these patients."""
     from dopafed_client.consent.uses import histories, history_in_words
 
-    for history in histories(node_in(home), _ids(patients, file), dataset):
+    for history in histories(node_in(home), _ids(patients, file, sheet), dataset):
         typer.echo("\n  ".join(history_in_words(history)))
 
 
-def _ids(patients: list[str] | None, file: Path | None) -> list[str]:
+def _ids(patients: list[str] | None, file: Path | None, sheet: str | None) -> list[str]:
     from dopafed_client.consent.id_lists import checked_ids, read_ids
 
     if lists := [one for one in patients or () if one.lower().endswith((".csv", ".tsv", ".txt", ".xlsx"))]:
         raise UserError(f"{lists[0]} looks like a file. Give it with --file.")
-    return [*checked_ids(patients or ()), *(read_ids(file) if file else ())]
+    return [*checked_ids(patients or ()), *(read_ids(file, sheet) if file else ())]
