@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import grpc
 from cryptography import x509
 
-from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.proxy import route_to
 from dopafed_common.identity.loading import holder_name, load_certificate, load_tls_key, require_pair
 from dopafed_common.storage import StoredFileError
 from dopafed_common.wire.frames import CHANNEL_OPTIONS, PROTOCOL, SERVICE
@@ -38,15 +38,15 @@ class Credentials:
 
     def dial(self) -> grpc.Channel:
         credentials = grpc.ssl_channel_credentials(self.authority.encode(), self.key, self.certificate.encode())
-        proxy = proxy_for(self.address)
+        target, route = route_to(self.address)
         options = [
             *CHANNEL_OPTIONS,
-            ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
+            *route,
             # Each attempt makes a new channel, which must not inherit the last one's wait before reconnecting.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.max_reconnect_backoff_ms", 2_000),
         ]
-        return grpc.secure_channel(f"dns:///{self.address}", credentials, options)
+        return grpc.secure_channel(f"dns:///{target}", credentials, options)
 
     def call(self, method: str, request: bytes, patience: float, *, wait: bool = False) -> bytes:
         with self.dial() as channel:
