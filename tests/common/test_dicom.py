@@ -125,6 +125,27 @@ def test_a_studys_window_replaces_the_files_for_ct_alone(shown):
         shown(TWELVE, ct_window=(40, 400), Modality="CT")
 
 
+@pytest.mark.parametrize("units", ["HU", "", "hu", "Hounsfield Units", "Houndsfield Unit"])
+def test_hounsfield_units_have_several_spellings(shown, units):
+    named = shown(TWELVE, ct_window=(40, 400), RescaleType=units, **CT)
+    assert np.array_equal(named, shown(TWELVE, ct_window=(40, 400), **CT))
+
+
+@pytest.mark.parametrize("units", ["US", "MGML", "Z_EFF", "HU_MOD"])
+@pytest.mark.parametrize("place", ["top", "frame", "table"])
+def test_ct_in_other_units_takes_no_ct_window(shown, place, units):
+    scaling, lookup = {"RescaleSlope": 1, "RescaleIntercept": 0, "RescaleType": units}, table(np.arange(4096))
+    lookup[0].ModalityLUTType = units
+    tags = {
+        "top": scaling,
+        "frame": {"SharedFunctionalGroupsSequence": [item(PixelValueTransformationSequence=[item(**scaling)])]},
+        "table": {"ModalityLUTSequence": lookup},
+    }[place]
+    assert_shows(shown(TWELVE, Modality="CT", **tags), RAMP)
+    with pytest.raises(UserError, match=f"Type is '{units}', and not Hounsfield units"):
+        shown(TWELVE, ct_window=(40, 400), Modality="CT", **tags)
+
+
 @pytest.mark.parametrize("start", [128, 132, None])
 def test_a_file_needs_no_preamble_and_no_meta_information(tmp_path, start):
     content = write_dicom(tmp_path / "a.png", TWELVE, uid.ImplicitVRLittleEndian).read_bytes()

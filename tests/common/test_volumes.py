@@ -190,3 +190,10 @@ def test_a_long_series_is_never_in_memory_whole(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < scan.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_a_series_in_other_units_takes_no_ct_window(tmp_path):
+    iodine = series(tmp_path, RescaleType="MGML")
+    assert seen(iodine).any()
+    with pytest.raises(ImageError, match="not Hounsfield units"):
+        seen(iodine, WINDOW)

@@ -3,6 +3,7 @@
 pydicom's functions for these leave the range of their result open, and a picture needs black and white fixed.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from pydicom import Dataset
 from dopafed_common.data.decoding.dicom_file import numbers, of_frame
 from dopafed_common.data.decoding.picture import CtWindow, bands, by_depth, by_own_range
 from dopafed_common.data.limits import NotReadable
+
+# The standard's term is HU. Some machines spell it out, and not always correctly.
+_HOUNSFIELD = re.compile(r"H\.?U\.?|HOUND?SFIELD[ _]?(UNITS?)?", re.IGNORECASE)
 
 
 def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindow | None) -> NDArray[np.float32]:
@@ -37,12 +41,27 @@ def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindo
 def measured(stored: NDArray[Any], dataset: Dataset, frame: int, needs_hounsfield: bool) -> NDArray[Any]:
     """The values in the scanner's own units."""
     scaling = of_frame(dataset, frame, "PixelValueTransformationSequence")
+    if needs_hounsfield:
+        _require_hounsfield(scaling)
     if tables := scaling.get("ModalityLUTSequence"):
         return _looked_up(stored, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian)[0]
-    if needs_hounsfield and _first(scaling, "RescaleIntercept") is None:
-        raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
     slope, intercept = _first(scaling, "RescaleSlope") or 1, _first(scaling, "RescaleIntercept") or 0
     return stored if (slope, intercept) == (1, 0) else stored * np.float32(slope) + np.float32(intercept)
+
+
+def _require_hounsfield(scaling: Dataset) -> None:
+    """A CT file need name its units only if they are others, as in an iodine map: PS3.3, C.8.2.1."""
+    if tables := scaling.get("ModalityLUTSequence"):
+        field, units = "Modality LUT Type", tables[0].get("ModalityLUTType")
+    elif _first(scaling, "RescaleIntercept") is None:
+        raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
+    else:
+        field, units = "Rescale Type", scaling.get("RescaleType")
+    if (name := str(units or "").strip()) and not _HOUNSFIELD.fullmatch(name):
+        raise NotReadable(
+            f"is a CT image whose {field} is {name!r:.40}, and not Hounsfield units (HU), so no CT window fits it. "
+            "Export it in Hounsfield units, or leave it out."
+        )
 
 
 def _first(dataset: Dataset, keyword: str) -> float | None:
