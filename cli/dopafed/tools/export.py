@@ -113,6 +113,7 @@ def _onnx(whole: _Whole, size: int, outputs: list[str], notes: str) -> bytes:
 def _difference(content: bytes, classifier: Classifier) -> float:
     import onnxruntime
 
+    # dopafed_common has set ORT_DISABLE_TELEMETRY, but a notebook may have imported onnxruntime before that.
     onnxruntime.disable_telemetry_events()
     size, random = classifier.spec.image_size, np.random.default_rng(0)
     pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
