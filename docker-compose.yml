@@ -7,13 +7,15 @@
 name: dopafed-trial
 
 x-service: &service
-  image: dopafed
+  image: dopafed-trial
   pull_policy: never
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   environment:
     DOPAFED_HOME: /state
+    # A proxy from Docker's settings does not know this name. no_proxy stays as Docker sets it, for downloads.
+    no_grpc_proxy: server
 
 x-party: &party
   <<: *service
@@ -28,6 +30,8 @@ services:
     build:
       context: .
       dockerfile: deploy/Dockerfile
+    # Otherwise `up` would keep the image that it built before the clone was updated.
+    pull_policy: build
     command: [trial, setup, --address, "server:8443", /homes/server, /homes/north, /homes/east, /homes/south]
     environment:
       DOPAFED_TRIAL_DATA: ${DOPAFED_DATA:+/data}

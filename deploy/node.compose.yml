@@ -1,4 +1,4 @@
-# One hospital's node. docs/operating.md has the commands.
+# One hospital's node. docs/installing.md has the commands.
 name: dopafed-node
 
 services:
@@ -6,13 +6,17 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    image: dopafed
-    pull_policy: never
+    image: dopafed-node
+    # Otherwise `up` would keep the image that it built before the clone was updated.
+    pull_policy: build
+    entrypoint: [hold-node]
     command: [node, run]
     environment:
       DOPAFED_HOME: /state
-      https_proxy: ${https_proxy:-${HTTPS_PROXY:-}}
-      no_proxy: ${no_proxy:-${NO_PROXY:-}}
+    # No proxy variable is named above, because even one without a value would override Docker's own settings.
+    env_file:
+      - path: /etc/dopafed.env
+        required: false
     volumes:
       - state:/state
       - type: bind
@@ -22,6 +26,10 @@ services:
         bind:
           create_host_path: false
     restart: unless-stopped
+    healthcheck:
+      test: [CMD, dopafed, node, status]
+      interval: 1m
+      start_period: 1m
     init: true
     read_only: true
     tmpfs: [/tmp]
