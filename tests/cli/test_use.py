@@ -16,10 +16,8 @@ from dopafed.tools import export as exporting
 from dopafed.tools.evaluation import evaluate
 from dopafed.tools.prediction import write_predictions
 from dopafed_common.data.decoding.picture import ct_window_of
-from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec, PixelsSpec
-from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result
 from dopafed_common.terminal import as_text
 from finished import NAMES, random_classifier, write_finished
@@ -97,7 +95,7 @@ def test_evaluate_scores_the_test_split_by_name_and_refuses_to_skip_an_image(run
     assert sorted(run.iterdir()) == before
     images[0].write_text("no picture")
     with pytest.raises(UserError, match="ct is not a PNG"):
-        evaluate(load_model(run), tmp_path, AS_FOUND.with_aliases({"c": NAMES[1]}), "all", False, silent)
+        evaluate(run, tmp_path, split="all", reading={"aliases": {"c": NAMES[1]}}, progress=False)
 
 
 def test_predict_writes_rows_before_it_has_listed_everything_and_reads_archives(run, cells, tmp_path):

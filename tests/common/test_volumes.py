@@ -154,8 +154,8 @@ def test_an_exam_has_its_pictures_loops_and_volumes(tmp_path):
     )
     write_dicom(tmp_path / "xray", SCAN[0])
     names = [view.name for view in EXAM.views(files_at(tmp_path), None, 16)]
-    assert names[0] == "ct: axial slices 1 to 12 of 12 from the head"
-    assert names[3:] == [*(f"loop: frame {number}" for number in (2, 4, 7, 9, 12, 14, 17, 19)), "xray"]
+    assert names[-3] == "ct: axial slices 1 to 12 of 12 from the head"
+    assert names[:-3] == [*(f"loop: frame {number}" for number in (2, 4, 7, 9, 12, 14, 17, 19)), "xray"]
     assert np.array_equal(seen(tmp_path), seen(tmp_path / "ct"))
     with pytest.raises(ImageError, match="holds no volume"):
         seen(tmp_path / "loop")
