@@ -12,7 +12,17 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 # These go first, so that no worker is left with one at the end.
-SLOWEST = ["superlink", "deployment", "running_node", "simulate", "tutorial", "rounds", "compose", "faults", "large_studies"]
+SLOWEST = [
+    "superlink",
+    "deployment",
+    "running_node",
+    "simulate",
+    "tutorial",
+    "rounds",
+    "compose",
+    "faults",
+    "large_studies",
+]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
     *("study_file", "approval", "ledger", "masks", "shared_caps", "stored_proposals", "votes", "balance", "tables"),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dopafed.tools.adaptation.run import adapt
     from dopafed.tools.calibration import calibrate
     from dopafed.tools.evaluation import evaluate
+    from dopafed.tools.node import Node
     from dopafed.tools.notebook import (
         check_data,
         compare,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DopafedError",
+    "Node",
     "RunError",
     "UserError",
     "adapt",
@@ -47,6 +49,7 @@ __all__ = [
 
 # Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
 _HOMES = {
+    "Node": "dopafed.tools.node",
     "adapt": "dopafed.tools.adaptation.run",
     "calibrate": "dopafed.tools.calibration",
     "evaluate": "dopafed.tools.evaluation",

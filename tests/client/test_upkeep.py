@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import dopafed
 from dopafed_client.boundary.entries import Release
 from dopafed_client.boundary.presence import Presence
 from dopafed_client.home.folder import NodeHome
@@ -159,3 +160,17 @@ def test_a_home_on_a_network_disk_is_refused_or_named(node, data, tmp_path, monk
     assert "network file system (nfs4)" in node.command("status", status=1).out
     mounts.append(SimpleNamespace(mountpoint=str(node.folder.resolve()), fstype="ext4"))
     node.command("status")
+
+
+def test_python_can_do_the_same(node, data, tmp_path):
+    hospital = dopafed.Node(node.folder, by="The consent system")
+    hospital.decline(node.propose().digest, note="No time")
+    assert hospital.exclude("p1")["new"] == 1
+    assert hospital.exclude(["p1", 77])["unknown"] == ["77"]
+    hospital.move("scans", data.rename(tmp_path / "elsewhere"))
+    hospital.backup(tmp_path / "node.tar.gz")
+    assert (hospital.status()["healthy"], hospital.status()["excluded"]) == (True, 2)
+    node.folder = restored(tmp_path / "node.tar.gz", tmp_path / "restored")
+    assert node.command("ledger").out.count("By The consent system") == 4
+    with pytest.raises(dopafed.UserError, match="Nobody could log in"), hospital.console():
+        pass

@@ -43,7 +43,8 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
         submit(tmp_path, APP, "--run-config", paths)
         for home in homes:
             (study,) = eventually(home.proposals)
-            assert WARNING in review(home)
+            assert WARNING in (words := review(home))
+            assert words.index("runs on a Flower SuperLink") < words.index("No image")
             approve(home, study.digest, None)
         eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), seconds=600)
 

@@ -134,7 +134,12 @@ def _what_leaves(terms: Terms) -> list[str]:
         f"at most {colluders} of the other hospitals share{'s' * (colluders == 1)}" if colluders else "none shares"
     )
     contents = "; ".join(STAGES[stage.name].plain_contents(terms.design) for stage in terms.stages)
+    superlink = (
+        "This study runs on a Flower SuperLink, whose operator supplies the code that runs here. Other code could read "
+        "the images, so all that follows holds only if they ship dopafed's."
+    )
     return [
+        *[superlink] * terms.superlink,
         "No image, label, patient id or file name leaves.",
         f"What leaves is {sum(stage.rounds for stage in terms.stages):,} sums over this hospital's patients, each with "
         f"noise added and under a mask. They are of: {contents}.",

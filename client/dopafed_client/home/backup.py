@@ -11,6 +11,17 @@ from dopafed_client.boundary.entries import Restored
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import CACHE, FOLDER, LEDGER, POOLS, STATUS, NodeHome
 from dopafed_client.home.register import read_register
+from dopafed_common.errors import UserError
+from dopafed_common.storage import writing_whole
+
+
+def save_backup(home: NodeHome, file: Path) -> int:
+    if file.exists():
+        raise UserError(f"{file} exists already. Give each backup a name of its own.")
+    if file.resolve().is_relative_to(home.folder.resolve()):
+        raise UserError(f"A backup inside {home.folder} would be lost with it. Choose another place.")
+    with writing_whole(file, private=True) as output:
+        return write_backup(home, output)
 
 
 def write_backup(home: NodeHome, output: BinaryIO) -> int:

@@ -1,7 +1,5 @@
 """The node that a command works on, and who is giving the command."""
 
-import getpass
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,15 +22,6 @@ def node_in(home: Path | None) -> "NodeHome":
 
 
 def deciding_in(home: Path | None, by: str | None, note: str | None) -> "NodeHome":
-    from dopafed_client.boundary.entries import Decider
-    from dopafed_client.home.folder import NodeHome
+    from dopafed.tools.node import deciding_home
 
-    account = _account()
-    return NodeHome(home_folder(home), Decider.of(by or account, f"account {account}", note))
-
-
-def _account() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # A container can run as a user who has only a number.
-        return str(os.getuid())
+    return deciding_home(home_folder(home), by, note)

@@ -70,21 +70,15 @@ def backup(
     file: Annotated[Path, typer.Argument(help="The .tar.gz file to make, or - for standard output.")], home: Home = None
 ) -> None:
     """Save the node's keys, ledger and models, even while it runs."""
-    from dopafed_client.home.backup import write_backup
-    from dopafed_common.storage import writing_whole
+    from dopafed_client.home.backup import save_backup, write_backup
 
     node = node_in(home)
     if str(file) == "-":
         if sys.stdout.isatty():
             raise UserError("A backup holds keys, and is not text. Send it to a file or a pipe.")
         entries = write_backup(node, sys.stdout.buffer)
-    elif file.exists():
-        raise UserError(f"{file} exists already. Give each backup a name of its own.")
-    elif file.resolve().is_relative_to(node.folder.resolve()):
-        raise UserError(f"A backup inside {node.folder} would be lost with it. Choose another place.")
     else:
-        with writing_whole(file, private=True) as output:
-            entries = write_backup(node, output)
+        entries = save_backup(node, file)
     typer.echo(f"Saved the node with its {entries:,} ledger entries. The backup holds keys and patient ids.", err=True)
 
 
