@@ -98,7 +98,7 @@ def test_across_machines_with_a_partition_and_a_relay_that_cuts_idle_connections
 
         approve(south)
         eventually(lambda: said(south, "Cut an idle connection"))
-        assert re.search(r"north +until \S+ +connected +not approved", hub.run("dopafed server status"))
+        assert re.search(r"north +until \S+ +connected +unread", hub.run("dopafed server status"))
         approve(north)
         approve(east)
 

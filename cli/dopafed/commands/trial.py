@@ -35,5 +35,5 @@ def hospital(home: Home = None) -> None:
     from dopafed.display import showing
     from dopafed.tools.trial.hospital import take_part
 
-    with showing() as progress:
+    with showing(with_times=True) as progress:
         typer.echo(take_part(home_folder(home), progress))
