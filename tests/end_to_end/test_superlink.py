@@ -24,7 +24,7 @@ model.name = "cnn"
 training.rounds = 1
 training.sampling_rate = 1.0
 survey.share = 0.05
-distillation = {{ share = 0.4, epochs = 1 }}
+distillation = {{ share = 0.4, epochs = 1, rounds = 1 }}
 data.public = "public/images"
 """
 
@@ -33,7 +33,7 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
     lines = [dopafed("node", "init", name, "--home", tmp_path / name).stdout for name in NAMES]
     (tmp_path / "fingerprints.toml").write_text("".join(lines))
     (tmp_path / "study.toml").write_text(STUDY)
-    write_cells(tmp_path / "public", 6, 1, seed=5)
+    write_cells(tmp_path / "public", 12, 1, seed=5)
     homes, out = [NodeHome(tmp_path / name) for name in NAMES], tmp_path / "out"
     for home in homes:
         add_dataset(home, "cells", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
@@ -43,13 +43,14 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
         submit(tmp_path, APP, "--run-config", paths)
         for home in homes:
             (study,) = eventually(home.proposals)
-            assert WARNING in review(home)
+            assert WARNING in (words := review(home))
+            assert words.index("runs on a Flower SuperLink") < words.index("No image")
             approve(home, study.digest, None)
         eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), seconds=600)
 
     result = json.loads((out / "result.json").read_text())
     stages = read_study(out).terms.stages
-    assert [stage.name for stage in stages] == ["survey", "statistics", "training", "votes", "evaluation"]
+    assert [stage.name for stage in stages] == ["survey", "statistics", "training", "voting", "evaluation"]
     assert result["rounds"] == {"done": (rounds := sum(stage.rounds for stage in stages)), "lost": 0}
     assert all([result["survey"], result["evaluation"], result["student"]["evaluation"]])
     assert result["privacy"]["trusts_superlink"] is True
