@@ -132,7 +132,7 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, cells, backbon
     for name in "abc":
         site.connect(name)
     result = site.run(job)
-    assert (result.rounds.done, result.rounds.lost) == (8, 0)
+    assert (result.rounds.done, result.rounds.lost) == (9, 0)
     assert result.evaluation.patients > 30
 
     model = load_model(site.nodes["a"].run_folder(job.study))

@@ -106,7 +106,7 @@ def test_a_toy_task_and_a_toy_stage_run_through_a_study(site, tiny_backbone, agg
         site.connect(name)
     result = site.run(job)
 
-    assert (result.task.name, result.rounds.done, result.test.source) == (OneAgainstRest.name, 38, "test, by question")
+    assert (result.task.name, result.rounds.done, result.test.source) == (OneAgainstRest.name, 39, "test, by question")
     assert 9.9 < result.privacy.epsilon <= 10
     assert result.test.auc > 0.9
     assert result.evaluation.patients > 30

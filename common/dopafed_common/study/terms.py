@@ -161,7 +161,7 @@ def format_of(terms: Mapping[str, Any]) -> int:
     ):
         return 5
     if terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
-        return 4
+        return max(4, terms["model"].study_format)
     extended = any(map(terms.get, ("distillation", "evaluation", "superlink")))
     return max(terms["model"].study_format, 3 if terms.get("ordered") else 2 if extended else 1)
 

@@ -44,7 +44,6 @@ Plot = Annotated[
 
 
 class Figures(ExactReadings):
-    source: Text
     per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     dice: Exact = None
     iou: Exact = None

@@ -65,6 +65,7 @@ class Readings(Document):
 
 
 class ExactReadings(Readings):
+    source: Text
     images: Annotated[int | None, Field(exclude_if=absent)] = None
     """How many examples were scored. It is absent where these repeat the private scores."""
     patients: Annotated[float | None, Field(exclude_if=absent)] = None

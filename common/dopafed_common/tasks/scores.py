@@ -18,7 +18,6 @@ HELD_OUT = "the hospitals' held-out patients, with noise"
 
 
 class Scores(ExactReadings):
-    source: Text
     per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     accuracy: Fraction
     balanced_accuracy: Fraction | None
