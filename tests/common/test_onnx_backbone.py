@@ -154,6 +154,11 @@ def test_a_graph_is_refused_when_it_is_read(nodes, words, tmp_path):
         ("b = Less(x, half) n = Where(b, i1, i0) d = Div(i1, n) y = Cast <to = 1> (d)", "should be float32 or bool"),
         ("s = Constant <value_ints = [9999999, 1, 1, 1]> () y = Expand(x, s)", "would hold more than"),
         ("s = Constant <value_ints = [99999, 99999]> () c = ConstantOfShape(s) y = Relu(x)", "would hold more than"),
+        ("y = Conv <pads = [0, 0, 60000, 60000], strides = [60000, 60000]> (x, kernel)", "should be at most 16"),
+        (
+            "s = Constant <value_ints = [600000]> () z = Expand(v0, s) a = Gather(x, z) b = Gather(x, z) y = Relu(x)",
+            "more than 1,048,576 indices",
+        ),
         ("e = Slice(x, v0, v0, v1) y = ReduceSum(e, v1)", "an input is empty"),
         (f"n = Constant <value_int = {-(2**63)}> () d = Div(n, vm1) y = Relu(x)", "divisor should be above zero"),
         ("y = Gather(x, v99)", "out of range"),
@@ -163,6 +168,13 @@ def test_a_graph_is_refused_when_it_is_read(nodes, words, tmp_path):
 def test_a_graph_is_refused_before_it_sees_an_image(nodes, words, tmp_path):
     with pytest.raises(UserError, match=words):
         Backbone(find_backbone(saved(model_of(nodes), tmp_path)), 8, "cpu")
+
+
+def test_a_small_part_of_a_large_constant_does_not_keep_the_whole(tmp_path):
+    nodes = "s = Constant <value_ints = [99999]> () c = ConstantOfShape(s) p = Slice(c, v0, v1) y = Add(x, p)"
+    saved(model_of(nodes), tmp_path)
+    program = Program(read_graph(next(tmp_path.rglob("*.onnx")), "It"), (1, 3, 8, 8), torch.device("cpu"))
+    assert [tensor.untyped_storage().nbytes() for tensor in program.constants.values()] == [4]
 
 
 def test_no_value_of_an_image_makes_a_graph_fail(tmp_path):

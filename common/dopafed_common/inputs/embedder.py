@@ -112,6 +112,9 @@ class PatchEmbedder(TokenEmbedder):
 
     def grid_and_width(self) -> tuple[int, ...]:
         try:
-            return self.backbone.patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape[1:]
+            shape = self.backbone.patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape
         except RuntimeError as error:
             raise UserError(f"The backbone gives no grid of tokens: {error}") from None
+        if shape[0] != shape[1]:
+            raise UserError(f"The backbone's grid of tokens should be square, and is {shape[0]} × {shape[1]}.")
+        return shape[1:]

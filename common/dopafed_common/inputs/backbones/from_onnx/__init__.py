@@ -5,7 +5,7 @@ The server chooses the graph, so no ONNX runtime sees it. `graph` reads it as da
 
 - An image's features depend on that image alone. No operator draws a number or writes to its input, and a run starts
   from nothing but the graph's constants and the image.
-- No image decides how much work is done, or whether it fails. There is no branch or loop. Shapes, indices and sizes
-  never come from pixels, and neither does any integer, so every image takes the steps that a blank took.
+- No image decides which steps are taken, or whether one fails. There is no branch or loop. Shapes, indices and sizes
+  never come from pixels, and neither does any integer. The time of a step can still depend on the image's values.
 - No file is opened. All tensors are in the graph's own bytes, which the study's hash covers.
 """

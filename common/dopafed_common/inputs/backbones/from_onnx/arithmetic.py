@@ -13,6 +13,7 @@ from dopafed_common.inputs.backbones.from_onnx.operators import TYPES
 
 Integers = list[int]
 _MOST_SLICES = 8
+_WIDEST_UNEVEN_PADDING = 16
 
 
 def _divide(first: Tensor, second: Tensor) -> Tensor:
@@ -58,6 +59,8 @@ def _window(maps: Tensor, given: dict[str, Any], filling: float | None) -> tuple
     if pads[:2] != pads[2:]:
         if filling is None or given.get("ceil_mode"):
             raise ValueError("its padding should be the same on both sides")
+        if max(pads) > _WIDEST_UNEVEN_PADDING:  # The padded maps are no result, so the rehearsal does not count them.
+            raise ValueError(f"padding that differs between the sides should be at most {_WIDEST_UNEVEN_PADDING}")
         maps, pads = _pad(maps, pads, filling, [2, 3]), [0] * 4
     return maps, strides, pads[:2], dilations
 

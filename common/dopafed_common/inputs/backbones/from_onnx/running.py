@@ -1,7 +1,7 @@
 """Running a checked graph on one image.
 
-Before the first image, a rehearsal takes every step on tensors that have a shape and no memory. It refuses a graph that
-would take too much, and computes whatever does not depend on the image. What is left is the same for every image.
+Before the first image, a rehearsal takes every step on tensors that have a shape and no memory. It refuses results that
+are too large, and computes whatever does not depend on the image. What is left is the same for every image.
 """
 
 from collections import Counter
@@ -19,7 +19,8 @@ from dopafed_common.inputs.backbones.states import Layout, States, maximum_and_m
 
 _MOST_HELD = 2**29
 """Numbers at one time, besides those in the file."""
-_MOST_IN_A_LIST = 2**20
+_MOST_LISTED = 2**20
+"""Indices and sizes, in one input and in all the steps that follow the image."""
 
 
 class Program:
@@ -36,8 +37,13 @@ class Program:
         kept: dict[str, Tensor] = {}
         values[graph.input] = torch.empty(shape, device="meta")
         uses, held = Counter([graph.output, *(name for step in graph.steps for name in step.inputs)]), Counter[str]()
+        listed = 0
         for step in graph.steps:
             try:
+                if step.follows_the_image:
+                    listed += sum(values[name].numel() for name in step.inputs[OPERATORS[step.operator].data :] if name)
+                if listed > _MOST_LISTED:
+                    raise ValueError(f"the graph has more than {_MOST_LISTED:,} indices or sizes")
                 arguments = _arguments(step, values)
                 results = _rehearsed(step, arguments)
                 held.update({name: result.numel() for name, result in zip(step.outputs, results, strict=True)})
@@ -76,8 +82,8 @@ class Program:
 
 def _arguments(step: Step, values: dict[str, Tensor]) -> list[Any]:
     given, data = [values[name] if name else None for name in step.inputs], OPERATORS[step.operator].data
-    if any(one is not None and one.numel() > _MOST_IN_A_LIST for one in given[data:]):
-        raise ValueError(f"it has more than {_MOST_IN_A_LIST:,} indices or sizes")
+    if any(one is not None and one.numel() > _MOST_LISTED for one in given[data:]):
+        raise ValueError(f"it has more than {_MOST_LISTED:,} indices or sizes")
     # With nothing to compute from, a function might leave its result as it found the memory.
     if any(one is not None and one.is_floating_point() and not one.numel() for one in given[:data]):
         raise ValueError("an input is empty")
@@ -95,7 +101,14 @@ def _rehearsed(step: Step, arguments: list[Any]) -> Sequence[Tensor]:
 
 def _taken(step: Step, arguments: list[Any]) -> Sequence[Tensor]:
     results = FUNCTIONS[step.operator](*arguments, **step.attributes)
-    return [results] if isinstance(results, Tensor) else results
+    return [_apart(result) for result in ([results] if isinstance(results, Tensor) else results)]
+
+
+def _apart(result: Tensor) -> Tensor:
+    """A small view would keep all of a large tensor in memory, where the rehearsal counts only the view."""
+    if result.is_meta or torch.compiler.is_exporting():
+        return result
+    return result.clone() if result.untyped_storage().nbytes() > 2 * result.nbytes else result
 
 
 def _as_a_loop(program: Program, images: Tensor) -> Tensor:
