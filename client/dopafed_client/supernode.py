@@ -38,9 +38,10 @@ class _ForOneMessage(Participant):
 
     def answer(self, header: str, query: bytes) -> bytes:
         with from_server():
-            digest = Round.checked(header, "The round").digest
-        if digest in self._keys:
-            self._open(self._home.proposal(digest))
+            request = Round.checked(header, "The round")
+        if request.digest in self._keys:
+            self._worker.only_stage = request.stage
+            self._open(self._home.proposal(request.digest))
         return super().answer(header, query)
 
     def _open(self, study: Study) -> SignedKey:

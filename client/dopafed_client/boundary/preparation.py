@@ -32,8 +32,16 @@ _IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], Walk]] = {
 
 
 def prepare(
-    files: FileList, public: Sequence[Path], terms: Terms, key: bytes, machine: Machine, progress: Progress
+    files: FileList,
+    public: Sequence[Path],
+    terms: Terms,
+    key: bytes,
+    machine: Machine,
+    progress: Progress,
+    only: str | None = None,
 ) -> dict[str, ExcludingWalk]:
+    """With `only`, for that one stage. Its walk is the same as among the others."""
+
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
 
@@ -46,7 +54,7 @@ def prepare(
 
     presence, walks = Presence(files), dict[str, ExcludingWalk]()
     presence.require()
-    for stage in terms.stages:
+    for stage in (stage for stage in terms.stages if only in (None, stage.name)):
         kind = STAGES[stage.name]
         inputs = kind.inputs(terms.design)
         cohorts = [cohort_of(one, kind.reads_held_out) for one in inputs]

@@ -83,6 +83,8 @@ class Worker:
     """Torch is imported by the jobs that need it, so that the others are quick."""
 
     def __init__(self, home: NodeFolder, machine: Machine, progress: Progress) -> None:
+        self.only_stage: str | None = None
+        """For a worker that will answer one round and end."""
         self._home = home
         self._machine = machine
         self._progress = progress
@@ -202,7 +204,7 @@ class Worker:
 
             files = self._file_list(ledger, study.digest)
             try:
-                return prepare(files, public, study.terms, key, self._machine, progress)
+                return prepare(files, public, study.terms, key, self._machine, progress, self.only_stage)
             finally:
                 if ledger.exclusions():  # One may have come while this was embedding, or a worker that was killed.
                     purge_features(self._home, ledger)
