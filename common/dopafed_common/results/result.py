@@ -82,7 +82,7 @@ class Outcome(Document):
 def _without_readings(scores: AnyScores | None) -> AnyScores | None:
     if scores is None:
         return None
-    plain = scores.model_dump(exclude={"by", *ExactReadings.model_fields})
+    plain = scores.model_dump(exclude={"by", *ExactReadings.model_fields} - {"source"})
     return scores.model_validate(
         plain | {"images": round(scores.patients or 0) if scores.images is None else scores.images}
     )
