@@ -17,7 +17,8 @@ def noisy(noise, clean=CLEAN):
 
 
 def labels(votes, model=None, features=FEATURES, **settings):
-    return labels_from(votes, distillation_of(len(features), **settings), features, model)
+    """These totals are leads, as those of networks are, and those of heads in a study from before votes by likeness."""
+    return labels_from(votes, distillation_of(len(features), teacher="cnn", **settings), features, model)
 
 
 def right(probabilities):

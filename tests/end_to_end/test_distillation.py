@@ -20,6 +20,7 @@ from dopafed_client.home.pool import PoolFolder
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.images import decode
 from dopafed_common.errors import RunError
+from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_products, read_result
 from dopafed_common.results.votes import NoisyVotes
@@ -75,6 +76,12 @@ def test_the_student_depends_on_private_data_only_through_the_noisy_totals(site,
     assert distil(unrun, votes, None, silent)[0].encoded() == (job.folder / STUDENT).read_bytes()
     swapped = replace(votes, totals=votes.totals[:, ::-1])
     assert distil(unrun, swapped, None, silent)[0].encoded() != (job.folder / STUDENT).read_bytes()
+
+
+def test_a_study_that_only_distils_can_balance_its_student(site, cells, pool):
+    job = prepare(site, cells, pool, training__balance="thresholds", distillation__rounds=1)
+    assert story(site.run(job)) == [("v", 1, 1, "abc", False)]
+    assert Classifier.open(site.nodes["a"].run_folder(job.study) / STUDENT).spec.balanced
 
 
 def test_the_public_images_labels_and_names_reach_nothing(site, cells, pool):

@@ -89,7 +89,6 @@ def test_class_weights_scale_a_gradient_and_no_weight_lifts_it_past_the_bound():
     ("values", "words"),
     [
         ({"training": {"balance": "weights"}, "multi_label": True}, 'only "thresholds"'),
-        ({"training": {"balance": "thresholds"}, "distillation": {}}, "is for the trained model"),
         ({"ordered": True, "multi_label": True}, "findings have no order"),
     ],
 )

@@ -101,11 +101,10 @@ def make_voting_study(images, model=CNN, hospitals=3, *, colluders=1, changes=No
     study, identities = make_study(hospitals, model, colluders=colluders)
     voting = {"name": "voting", "dimension": images * len(CLASSES), "bound": vote_bound(images)}
     terms = dict(study.terms) | {
-        "format": 2,
         "stages": [stage().model_dump() | voting | (changes or {})],
         "distillation": distillation_of(images, model, **settings),
     }
-    return Study.read(Terms.checked(terms, "The study").encoded()), identities
+    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded()), identities
 
 
 def random_cohort(model, sizes, seed=0):

@@ -16,4 +16,4 @@ def teaching(terms: Terms, pool: NDArray[np.float32]) -> Teach:
         from dopafed_client.contributions.network_teachers import Networks  # torch-geometric is slow to import.
 
         return Networks(pool, teachers, classes).teach
-    return Heads(pool, terms.distillation.components, classes).teach
+    return Heads(pool, terms.distillation.components, classes, teachers.by_likeness).teach

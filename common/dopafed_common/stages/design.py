@@ -59,13 +59,20 @@ class HeadTeachers(Document):
     kind: Literal["head"] = "head"
     count: TeacherCount
     """In each hospital."""
+    by_likeness: Annotated[Annotated[int, Field(ge=1, le=256)] | None, Field(exclude_if=absent)] = None
+    """A head with at most this many images fits nothing. Each of them votes for its class on the images like it."""
+
+    @property
+    def votes_by_likeness(self) -> bool:
+        return self.by_likeness is not None
 
     def network(self, model: ModelSpec) -> NetworkSpec:
         """The network whose input the teachers take."""
         return model
 
     def words(self, model: ModelSpec) -> str:
-        return f"linear heads on {model.pin.name if model.pin else 'fixed pixel features'}"
+        heads = f"linear heads on {model.pin.name if model.pin else 'fixed pixel features'}"
+        return f"{heads}, which vote by likeness with up to {self.by_likeness} images" if self.by_likeness else heads
 
 
 class NetworkTeachers(Document):
@@ -73,6 +80,10 @@ class NetworkTeachers(Document):
     count: TeacherCount
     spec: PixelsSpec
     epochs: Epochs
+
+    @property
+    def votes_by_likeness(self) -> bool:
+        return False
 
     def network(self, model: ModelSpec) -> NetworkSpec:
         return self.spec
@@ -98,6 +109,11 @@ class Distillation(Document):
     """The most principal components of the pool that heads see, and that smooth the totals."""
     student: StudentSpec
     student_training: StudentTraining = Field(alias="lessons")
+
+    @property
+    def study_format(self) -> int:
+        """The first version of a study that can describe it."""
+        return 5 if self.teachers.votes_by_likeness or self.student.balanced else 2
 
 
 def pool_hash(content_hashes: Iterable[str]) -> str:

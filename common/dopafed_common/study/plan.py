@@ -165,8 +165,6 @@ class Plan(NamesTask, _Opening):
             raise ValueError("training.flips is for training.augmentations; remove it")
         if (training.augmentations or training.noise_multiplier or training.start_from) and not self.trains:
             raise ValueError("training: no model is trained; remove its settings, or lower distillation.share")
-        if training.balance and not self.trains:
-            raise ValueError("training.balance is for the trained model; remove it, or lower distillation.share")
         return self
 
     @property

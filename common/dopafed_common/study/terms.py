@@ -158,6 +158,8 @@ def format_of(terms: Mapping[str, Any]) -> int:
         terms.get("evaluation") and terms["evaluation"].parallel
     ):
         return 5
+    if terms.get("distillation") and terms["distillation"].study_format == 5:
+        return 5
     if terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
         return 4
     extended = any(map(terms.get, ("distillation", "evaluation", "superlink")))

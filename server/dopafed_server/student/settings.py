@@ -8,6 +8,7 @@ from dopafed_common.stages.design import Distillation, HeadTeachers, NetworkTeac
 from dopafed_common.study.plan import Plan
 
 _HEADS_IN_ALL = 3000
+_BY_LIKENESS = 16
 _COMPONENTS = 64
 _TEACHER_EPOCHS = 20
 _MODEL_WEIGHT = 0.5
@@ -17,22 +18,24 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
     asked = plan.distillation
     assert asked is not None
     student: StudentSpec
+    common = {**model.what_is_read, **model.task.spelling, "balanced": model.balanced}
     if model.pin and (asked.student is None or STUDENTS[asked.student].takes_tokens):
         student = PatchGatSpec(
             image_size=model.image_size,
             backbone=model.pin,
             features=model.centred_features // 2,
             grid=asked.grid,
-            **model.what_is_read,
-            **model.task.spelling,
+            **common,
         )
     else:
         network = asked.student or ON_PIXELS
-        student = PixelsSpec(network=network, image_size=asked.image_size, **model.what_is_read, **model.task.spelling)
+        student = PixelsSpec(network=network, image_size=asked.image_size, **common)
 
     teachers: HeadTeachers | NetworkTeachers
     if asked.teacher == "head":
-        teachers = HeadTeachers(count=asked.teachers or math.ceil(_HEADS_IN_ALL / len(plan.hospitals or [""])))
+        count = asked.teachers or math.ceil(_HEADS_IN_ALL / len(plan.hospitals or [""]))
+        # Without smoothing the largest total wins, and by likeness that is nearly always the commonest class's.
+        teachers = HeadTeachers(count=count, by_likeness=_BY_LIKENESS if asked.smoothing else None)
     else:
         spec = PixelsSpec(network=asked.teacher, image_size=asked.image_size, **model.what_is_read)
         teachers = NetworkTeachers(count=asked.teachers or 1, spec=spec, epochs=asked.teacher_epochs or _TEACHER_EPOCHS)

@@ -23,11 +23,11 @@ def smoothed_leads(votes: NoisyVotes, components: Components) -> NDArray[np.floa
     images, classes = values.shape
     mean, slopes = values.mean(axis=0), components.pool.T @ values / images
     noise = votes.noise**2 * (classes - 1) / images
-    kept = _signal_shares((slopes**2).sum(axis=1) / noise, components.variances)
+    kept = signal_shares((slopes**2).sum(axis=1) / noise, components.variances)
     return mean * max(0, 1 - noise / max(float(mean @ mean), noise)) + components.pool @ (kept[:, None] * slopes)
 
 
-def _signal_shares(energies: NDArray[np.float64], variances: NDArray[np.float64]) -> NDArray[np.float64]:
+def signal_shares(energies: NDArray[np.float64], variances: NDArray[np.float64]) -> NDArray[np.float64]:
     """Empirical Bayes, for energies in units of the noise's, and a signal that is a power of a component's variance."""
     relative = variances / variances[:1]
     signals = [strength * relative**decay for strength, decay in itertools.product(_STRENGTHS, _DECAYS)]
