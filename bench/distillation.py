@@ -31,7 +31,7 @@ class Case:
     data: str
     student: str
     epsilon: float
-    options: dict[str, int] = field(default_factory=dict)
+    options: dict[str, int | str] = field(default_factory=dict)
 
 
 CASES = (
@@ -40,6 +40,7 @@ CASES = (
     Case("malaria", "gat-lite", 3, {"image_size": 112}),
     Case("covid-ct", "patch-gat", 8, {"hospitals": 5}),
     Case("fracture", "patch-gat", 3),
+    Case("fracture", "patch-gat", 3, {"balance": "thresholds"}),
 )
 
 
@@ -62,7 +63,8 @@ def row(case: Case, student: str, result: dict[str, Any], scores: list[dict[str,
         return f"{statistics.mean(values):{style}} ({', '.join(format(v, style).rstrip('%') for v in values)})"
 
     privacy, balanced = result["privacy"], statistics.mean(one["balanced_accuracy"] for one in scores)
-    cells = case.data, student, privacy["unit"], privacy["epsilon"], runs("accuracy", ".1%"), f"{balanced:.1%}"
+    data = case.data + ", balanced" * ("balance" in case.options)
+    cells = data, student, privacy["unit"], privacy["epsilon"], runs("accuracy", ".1%"), f"{balanced:.1%}"
     return "| " + " | ".join(map(str, [*cells, runs("auc", ".3f")])) + " |"
 
 
@@ -79,7 +81,7 @@ def main() -> None:
         for seed in range(arguments.runs):
             with tempfile.TemporaryDirectory() as scratch:
                 options: dict[str, Any] = {"student": case.student, "epsilon": case.epsilon, "seed": seed}
-                result = dopafed.simulate(arguments.data / case.data, scratch, **options, **case.options)
+                result = dopafed.simulate(arguments.data / case.data, scratch, adapt=False, **options, **case.options)
                 scores.append(result["student"]["test"])
                 if case.student == "gat-lite":
                     rivals.append(cnn_on_the_same_votes(Path(scratch)))
