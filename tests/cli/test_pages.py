@@ -232,7 +232,7 @@ def test_the_ledgers_page_has_the_spending_and_no_patient(page, site, cells, tmp
     page.goto((tmp_path / "ledger.html").as_uri())
     text, head = page.inner_text("main"), node.ledger().head()[1]
     for words in (
-        "ε left\n9.33",
+        "ε left\n9.269 of 10",
         "ε = 2.997",
         study.digest,
         head,

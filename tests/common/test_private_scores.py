@@ -38,7 +38,7 @@ def test_250_patients_at_epsilon_3_give_accuracy_to_two_and_a_half_points(classe
     keys = {name: f"{number:064}" for number, name in enumerate(sites)}
     terms = propose(Plan().changed({"classes": names, "hospitals": sites}), keys, head(), None).terms
     tally, rows = population(SINGLE_LABEL, classes, lead, 250)
-    noise = noise_of_mean(terms, terms.stage("evaluation"), [hospitals] * 3)
+    noise = noise_of_mean(terms, stage := terms.stage("evaluation"), [hospitals] * stage.rounds)
     assert tally == terms.design.tally
     assert tally.scores(rows.sum(axis=0), noise, names).accuracy.margin <= 0.025
 

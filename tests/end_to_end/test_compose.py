@@ -69,12 +69,12 @@ def test_up_runs_a_study_on_the_users_folder_and_every_service_ends(cells, tmp_p
             assert process.wait(280) == 0, (tmp_path / f"{name}.log").read_text()
 
     result = json.loads((tmp_path / "server" / "run" / "result.json").read_text())
-    assert (result["hospitals"], result["rounds"]) == (3, {"done": 156, "lost": 0})
+    assert (result["hospitals"], result["rounds"]) == (3, {"done": 157, "lost": 0})
     assert "evaluation" in result
     images = [len(list((tmp_path / name / "data").glob("*.png"))) for name in HOSPITALS]
     assert sum(images) + result["test"]["images"] == 300
     for name in HOSPITALS:
-        assert "finished, 156 of 156" in (tmp_path / f"{name}.log").read_text()
+        assert "finished, 157 of 157" in (tmp_path / f"{name}.log").read_text()
 
 
 def test_without_a_folder_it_sets_up_the_demo(tmp_path):

@@ -107,7 +107,7 @@ def test_distillation_refuses_findings_before_anything_starts(tmp_path):
     with pytest.raises(UserError, match="a multi-label study cannot distil"):
         share_out(tmp_path, None, 3, "iid", {}, distill=True)
     with pytest.raises(UserError, match="a multi-label study cannot distil"):
-        Terms.checked(dict(make_voting_study(10)[0].terms) | {"format": 3, "model": SMALL}, "The study")
+        Terms.checked(dict(make_voting_study(10)[0].terms) | {"model": SMALL}, "The study")
 
 
 def write_scans(folder, count, seed):

@@ -116,7 +116,7 @@ def test_a_toy_task_and_a_toy_stage_run_through_a_study(site, tiny_backbone, agg
 
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
-        assert ledger.accounts()[job.study.digest].releases == 38
+        assert ledger.accounts()[job.study.digest].releases == 39
     folder = node.run_folder(job.study)
     model = load_model(folder)
     logits = model.network(torch.from_numpy(model.reader.read(images[:8])))

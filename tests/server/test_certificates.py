@@ -140,8 +140,8 @@ def test_a_revoked_certificate_cannot_be_renewed(site, cells):
 
 def test_another_version_of_the_protocol_is_refused_in_words(node, monkeypatch, caplog):
     monkeypatch.setattr("dopafed_client.node.service.PROTOCOL", (PROTOCOL[0], "99"))
-    connected, trouble = _session(node, None)
-    assert not connected
+    connected, trouble, needs_mending = _session(node, None)
+    assert (connected, needs_mending) == (False, True)
     assert "speaks protocol version 1. Install the same dopafed" in trouble
     assert "Refused a, which speaks another version" in caplog.text
 

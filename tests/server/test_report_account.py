@@ -91,5 +91,6 @@ def test_a_node_that_knows_only_results_of_format_1_still_gets_the_model(site, f
     run = Run(site, few_cells, faults=faults, changes={"data.test": str(few_cells)})
     result = run.go()
     kept = read_result(site.nodes["a"].run_folder(run.study))
-    assert (result.format, kept.format, kept.rounds, kept.test) == (2, 1, result.rounds, result.test)
+    assert (result.format, kept.format, kept.rounds) == (2, 1, result.rounds)
+    assert kept.test == result.test.model_copy(update={"clinical": {}, "intervals": {}, "patients": None})
     assert [cells[0] == "all" for cells in table(run.folder, "attendance").values()] == [True, False, True]
