@@ -48,9 +48,8 @@ def begin(services, hub, hospitals, scans, address):
     """Everything up to the approvals. Returns the server's process, and the nodes'."""
     hub.run(documented("study new"))
     study = hub.folder / "study.toml"
-    study.write_text(
-        study.read_text().replace("facebook/dinov2-small", "cnn").replace("# rounds = 100", "rounds = 200")
-    )
+    small = study.read_text().replace("facebook/dinov2-small", "cnn").replace("# image_size = 224", "image_size = 8")
+    study.write_text(small.replace("# rounds = 100", "rounds = 200"))
     assert "ε = 2.99" in hub.run(documented("study plan"))
     hub.run(documented("server init").replace(f"{HOST}:8443", address))
     server, nodes = services.enter_context(hub.service(documented("server run"))), []

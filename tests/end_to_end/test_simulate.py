@@ -179,7 +179,8 @@ def test_votes_alone_teach_a_patch_gat_even_when_each_hospital_has_one_class(tin
 def under_way(cells, tmp_path, hospitals, rounds):
     """A simulation that has done some rounds of training."""
     study, out, log = tmp_path / "study.toml", tmp_path / "run", tmp_path / "log"
-    study.write_text(f"model.name = 'cnn'\ntraining.rounds = {rounds}\ntraining.sampling_rate = 1.0")
+    training = f"training = {{ rounds = {rounds}, sampling_rate = 1.0 }}"
+    study.write_text("model = { name = 'cnn', image_size = 8 }\n" + training)
     with running("simulate", cells, "--study", study, "--hospitals", hospitals, "--out", out, log=log) as command:
         joined = out / "simulation" / "hospitals" / "hospital-02" / "node" / "node.json"
         eventually(lambda: joined.exists() and (spent := account(out, "hospital-02")) and spent.releases > 5)
