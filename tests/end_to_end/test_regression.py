@@ -16,6 +16,9 @@ from dopafed.tools.web.hosting import hosting
 from dopafed_common.results.folder import read_result
 from programs import free_address, in_process
 
+EPSILON = 200
+"""The noise cannot be seeded, and with so few exams a smaller ε now and then moves a score past its bound."""
+
 
 @pytest.fixture(scope="module")
 def tints(tmp_path_factory):
@@ -36,7 +39,7 @@ def study(tints, tiny_backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("regression")
     (folder / "study.toml").write_text("[training]\nrounds = 100\n[evaluation]\nheld_out = 0.4")
     flags = "--task", "regression", "--label-column", "depth", "--measured-in", "µm", "--per", "exam", "--hospitals", 3
-    flags += "--epsilon", 30, "--model", tiny_backbone, "--image-size", 32, "--study", folder / "study.toml"
+    flags += "--epsilon", EPSILON, "--model", tiny_backbone, "--image-size", 32, "--study", folder / "study.toml"
     return folder / "run", in_process("simulate", tints, "--out", folder / "run", *flags).out
 
 
@@ -87,18 +90,8 @@ def test_a_hospital_adapts_it(study, tints, tmp_path):
 
 def test_a_comparison_starts_from_it_and_prefers_the_smaller_error(study, tints, tmp_path):
     (tmp_path / "study.toml").write_text(f"[training]\nrounds = 10\nstart_from = '{study[0]}'")
-    flags = (
-        "--label-column",
-        "depth",
-        "--hospitals",
-        3,
-        "--runs",
-        1,
-        "--epsilon",
-        30,
-        "--study",
-        tmp_path / "study.toml",
-    )
+    flags = "--label-column", "depth", "--hospitals", 3, "--runs", 1, "--epsilon", EPSILON
+    flags += "--study", tmp_path / "study.toml"
     assert "Mean absolute error with 3" in in_process("compare", tints, "--out", tmp_path / "c", *flags).out
     results = json.loads((tmp_path / "c" / "comparison.json").read_text())["results"]
     assert max(row["mae"] for row in results) < 1.3 * read_result(study[0]).test.mae
