@@ -13,7 +13,7 @@ from dopafed.tools.trial.hospital import take_part
 from dopafed_common.errors import UserError
 from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
-from programs import COMMAND, free_address
+from programs import COMMAND, HUNG, free_address
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -66,7 +66,7 @@ def test_up_runs_a_study_on_the_users_folder_and_every_service_ends(cells, tmp_p
             processes[name] = stack.enter_context(subprocess.Popen(**compose.launch(name), stdout=log, stderr=log))
             stack.callback(processes[name].kill)
         for name, process in processes.items():
-            assert process.wait(280) == 0, (tmp_path / f"{name}.log").read_text()
+            assert process.wait(HUNG) == 0, (tmp_path / f"{name}.log").read_text()
 
     result = json.loads((tmp_path / "server" / "run" / "result.json").read_text())
     assert (result["hospitals"], result["rounds"]) == (3, {"done": 157, "lost": 0})

@@ -15,7 +15,7 @@ import relay
 from dopafed.tools.cells import CLASSES
 from dopafed_client.home.folder import NodeHome
 from machines import SERVER_IP, Machine, network
-from programs import eventually, free_address
+from programs import HUNG, eventually, free_address
 
 NAMES = ["north", "east", "south"]
 HOST = "fl.example.org"
@@ -107,7 +107,7 @@ def test_across_machines_with_a_partition_and_a_relay_that_cuts_idle_connections
         assert re.search(r"north .* not connected +not connected", hub.run("dopafed server status"))
         stalled_at = releases(north)
         north.plug()
-        assert server.wait(250) == 0
+        assert server.wait(HUNG) == 0
         assert releases(north) > stalled_at
         result = finished(hub, hospitals)
     assert result["rounds"]["lost"] >= 1
@@ -123,7 +123,7 @@ def test_on_one_machine(scans, tmp_path):
         server, _ = begin(services, hub, hospitals, scans, free_address().replace("127.0.0.1", "localhost"))
         for hospital in hospitals:
             approve(hospital)
-        assert server.wait(250) == 0
+        assert server.wait(HUNG) == 0
     assert finished(hub, hospitals)["rounds"] == {"done": 207, "lost": 0}
 
 

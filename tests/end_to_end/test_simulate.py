@@ -18,7 +18,7 @@ import dopafed as api
 from dopafed.tools.attention import PictureFolder
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
-from programs import dopafed, eventually, running
+from programs import HUNG, dopafed, eventually, running
 
 
 def account(out, hospital):
@@ -196,7 +196,7 @@ def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp
         with pytest.raises(psutil.TimeoutExpired):
             psutil.Process(command.pid).wait(2)
         os.kill(victim, signal.SIGKILL)
-        assert command.wait(200) == 0
+        assert command.wait(HUNG) == 0
     result = json.loads((out / "result.json").read_text())
     assert result["rounds"] == {"done": 302, "lost": 1}
     assert result["history"][-1]["hospitals"] == ["hospital-01", "hospital-03", "hospital-04"]

@@ -10,7 +10,7 @@ from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from dopafed_common.results.folder import read_study
-from programs import dopafed, eventually
+from programs import HUNG, dopafed, eventually
 from superlink import federation, submit
 
 APP = Path(__file__).parents[2] / "deploy" / "flower-app"
@@ -46,7 +46,7 @@ def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_p
             assert WARNING in (words := review(home))
             assert words.index("runs on a Flower SuperLink") < words.index("No image")
             approve(home, study.digest, None)
-        eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), seconds=600)
+        eventually(lambda: all((home.run_folder(study) / "result.json").exists() for home in homes), 2 * HUNG)
 
     result = json.loads((out / "result.json").read_text())
     stages = read_study(out).terms.stages

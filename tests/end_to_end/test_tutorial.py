@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 
-from programs import dopafed, eventually, free_address, running
+from programs import HUNG, dopafed, eventually, free_address, running
 
 PAGE = Path(__file__).parents[2] / "docs" / "tutorial.md"
 ADDRESS = "localhost:8443"
@@ -30,7 +30,7 @@ class Reader:
         if language == "sh":
             self.printed = "".join(self.enter_all(block.splitlines()))
             if "node approve" in block:
-                assert self.server.wait(180) == 0, self.logs[0].read_text()
+                assert self.server.wait(HUNG) == 0, self.logs[0].read_text()
         elif language == "text":
             assert block.strip() in self.printed
         else:
@@ -48,7 +48,7 @@ class Reader:
         program, *arguments = (self.placeholders.get(word, word) for word in shlex.split(command))
         arguments = [str(next(self.folder.glob(word))) if "*" in word else word for word in arguments]
         if program == "python":
-            subprocess.run([sys.executable, *arguments], cwd=self.folder, check=True, timeout=120)
+            subprocess.run([sys.executable, *arguments], cwd=self.folder, check=True, timeout=HUNG)
             return ""
         assert program == "dopafed"
         match arguments:

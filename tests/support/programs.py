@@ -11,10 +11,12 @@ from types import SimpleNamespace
 from dopafed.commands.main import _status
 
 COMMAND = [sys.executable, "-m", "dopafed"]
+HUNG = 900
+"""Seconds after which a study is taken to hang. On a slow and busy machine, the demo takes a third of that."""
 
 
 def dopafed(*arguments, status=0, cwd=None):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=300)
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=HUNG)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -38,7 +40,7 @@ def running(*arguments, log, cwd=None):
         process.wait()
 
 
-def eventually(condition, seconds=180):
+def eventually(condition, seconds=HUNG // 2):
     """The first true value of `condition`. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
