@@ -11,7 +11,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import weights_of
 from dopafed_common.models.spec import PatchGatSpec, PixelsSpec
-from dopafed_common.models.students.fitting import fitted
+from dopafed_common.models.students.fitting import fitted, probabilities
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_quickly
 from dopafed_common.models.students.networks import build_student
 from dopafed_common.results.attention import picture
@@ -22,6 +22,10 @@ PATCH_GAT = PatchGatSpec(image_size=8, backbone=head().backbone, features=10, gr
 
 def pixels(network, size=8):
     return PixelsSpec(network=network, image_size=size)
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
 
 
 def grid_edges(side):
@@ -59,6 +63,21 @@ def test_the_papers_gat_drops_half_of_its_values_in_training():
     assert (first == second).float().mean() == pytest.approx(0.5, abs=0.01)
 
 
+def test_the_papers_gat_draws_its_line_between_classes_that_differ_faintly():
+    """Dropout shifts the mean over the pixels by more than this difference."""
+    labels = torch.arange(192) % 2
+    images = 0.9 + 0.004 * labels.reshape(-1, 1, 1, 1) + 0.004 * torch.randn(192, 3, 8, 8, generator=seeded(0))
+    network = fitted(pixels("gat"), images[:96], torch.eye(2)[labels[:96]], 2, seed=0)
+    assert (probabilities(network, images[96:]).argmax(dim=1) == labels[96:]).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_the_papers_gat_answers_with_the_only_class_that_it_saw(count):
+    images = torch.rand(count + 4, 3, 8, 8, generator=seeded(0))
+    network = fitted(pixels("gat"), images[:count], torch.eye(3)[[1] * count], 1, seed=0)
+    assert probabilities(network, images)[:, 1].min() > 0.9
+
+
 def test_the_papers_cnn_has_its_shapes():
     shapes = [tuple(parameter.shape) for parameter in build_student(pixels("cnn", 32), 2).parameters()]
     assert shapes == [(32, 3, 3, 3), (32,), (2, 8192), (2,)]
@@ -87,11 +106,11 @@ def trained(spec, size):
 def test_a_student_learns_three_classes_and_is_the_same_after_saving(spec, tmp_path):
     size = 1 if spec is PATCH_GAT else 3
     student, (inputs, labels, _) = trained(spec, size), findings(spec, 90, 1, size)
-    probabilities = student.classify(inputs.numpy())
-    assert np.mean(probabilities.argmax(axis=1) == labels.numpy()) > 0.9
+    answers = student.classify(inputs.numpy())
+    assert np.mean(answers.argmax(axis=1) == labels.numpy()) > 0.9
     (tmp_path / "student").write_bytes(student.encoded())
-    assert np.array_equal(Classifier.open(tmp_path / "student").classify(inputs.numpy()), probabilities)
-    assert np.allclose(student.classify(inputs[5:6].numpy()), probabilities[5:6], atol=1e-5)
+    assert np.array_equal(Classifier.open(tmp_path / "student").classify(inputs.numpy()), answers)
+    assert np.allclose(student.classify(inputs[5:6].numpy()), answers[5:6], atol=1e-5)
     if spec.network == "cnn":
         with pytest.raises(UserError, match="no attention"):
             PictureFolder(student, tmp_path / "pictures")

@@ -10,13 +10,18 @@ from torch_geometric.nn import GATConv
 
 from dopafed_common.models.spec import PatchGatSpec, StudentSpec
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_plainly, attend_quickly
+from dopafed_common.models.students.last_layer import refit
 
+BATCH = 32
 _LITE_SIDE = 8
 
 
 class StudentNetwork(nn.Module):
     def standardise(self, inputs: Tensor) -> None:
         """Fit a fixed first layer to the training inputs, if there is one."""
+
+    def settle(self, inputs: Tensor, targets: Tensor) -> None:
+        """Finish a trained network, if it answers otherwise in use than in training."""
 
 
 class PaperCnn(StudentNetwork):
@@ -39,11 +44,14 @@ class Gat(StudentNetwork):
         self.linear = linear
 
     def forward(self, inputs: Tensor, plainly: bool = False) -> Tensor:
+        return self.linear(self.features(inputs, plainly))
+
+    def features(self, inputs: Tensor, plainly: bool = False) -> Tensor:
         nodes = self._nodes(inputs)
         for layer in self.layers:
             output = attend_plainly(layer, nodes, self.side) if plainly else self._attend(layer, nodes)
             nodes = self._activated(layer, nodes, output)
-        return self.linear(self._pooled(nodes))
+        return self._pooled(nodes)
 
     @torch.inference_mode()
     def attention(self, inputs: Tensor) -> Tensor:
@@ -88,6 +96,12 @@ class PaperGat(Gat):
             image_size, [GridGATConv(3, 32, 3), GridGATConv(96, 32), GridGATConv(32, 32)], nn.Linear(32, classes)
         )
         self._generator = generator
+
+    def settle(self, inputs: Tensor, targets: Tensor) -> None:
+        """Without dropout's noise before each ELU, the mean over the pixels shifts by more than classes differ."""
+        with torch.no_grad():
+            features = torch.cat([self.features(part) for part in inputs.split(BATCH)])
+        refit(self.linear, features, targets)
 
     def _nodes(self, inputs: Tensor) -> Tensor:
         return _centred(inputs).flatten(2).permute(2, 0, 1).contiguous()
