@@ -63,6 +63,27 @@ def test_an_architecture_keeps_its_features_and_has_no_randomness_and_no_memory(
     checked_config(json.loads(transformers.AutoConfig.for_model(kind).to_json_string()), "the full size")
 
 
+@pytest.mark.parametrize("kind", [kind for kind, row in ARCHITECTURES.items() if row.class_tokens is not None])
+@torch.no_grad()
+def test_merging_takes_the_mean_of_four_patches_and_keeps_the_other_tokens(kind, tmp_path):
+    files, pixels = find_backbone(str(write_backbone(kind, tmp_path))), torch.rand(1, 3, SIZE, SIZE)
+    whole, merged = (loaded(files, layers) for layers in ("mixed", "merged"))
+    blocks, given = whole._network.plain_blocks().blocks, []
+    first = len(blocks) // 2
+    merged._network.plain_blocks().blocks[first].register_forward_pre_hook(lambda _, own: given.append(own[0]))
+    states = whole.states(pixels, with_inner=True)
+    assert merged(pixels).shape == whole(pixels).shape
+    grid, special = states.layout.as_map(states.inner[first]), states.inner[first][:, : states.layout.before]
+    means = [cell.mean(dim=(2, 3))[:, None] for rows in grid.split(2, dim=2) for cell in rows.split(2, dim=3)]
+    assert torch.allclose(given[0], torch.cat([special, *means], dim=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "swin", "beit", "dinov3_vit"])
+def test_patches_are_not_merged_where_the_blocks_know_their_places(kind, tmp_path):
+    with pytest.raises(UserError, match='should be "mixed"'):
+        loaded(find_backbone(str(write_backbone(kind, tmp_path))), "merged")
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

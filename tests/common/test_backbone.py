@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from contextlib import closing
@@ -15,6 +16,7 @@ from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
+from dopafed_common.inputs.backbones.layers import LAYERS
 from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
@@ -28,7 +30,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 def spec_of(folder, size=32, layers="last"):
     files = find_backbone(str(folder))
     features = Embedder(files, size, Machine(), layers).feature_count()
-    which = {"middle": layers == "middle", "mixed": layers == "mixed"}
+    which = HeadSpec.spelling_of(layers)
     return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, **which)
 
 
@@ -55,8 +57,10 @@ def test_features_are_the_class_token_and_the_mean_patch(tiny_backbone, paths, d
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("backbone", ["tiny_backbone", "resnet"])
-@pytest.mark.parametrize("layers", ["last", "middle", "mixed"])
+@pytest.mark.parametrize(
+    ("backbone", "layers"),
+    [*itertools.product(["tiny_backbone", "resnet"], ["last", "middle", "mixed"]), ("tiny_backbone", "merged")],
+)
 def test_an_images_features_do_not_depend_on_its_batch(backbone, layers, paths, device, request):
     reader = InputReader(spec_of(request.getfixturevalue(backbone), layers=layers).input, Machine(device=device))
     together = reader.read(paths)
@@ -212,7 +216,7 @@ def with_bfloat16(tiny_backbone, monkeypatch):
 
 
 @pytest.mark.usefixtures("with_bfloat16")
-@pytest.mark.parametrize("layers", ["last", "middle", "mixed"])
+@pytest.mark.parametrize("layers", LAYERS)
 def test_quick_features_are_close_and_depend_on_no_batch_and_no_earlier_reading(layers, tiny_backbone, paths, tmp_path):
     spec, machine = spec_of(tiny_backbone, layers=layers), Machine(tmp_path / "cache")
     exact, uncached = InputReader(spec.input, machine).read(paths), InputReader(spec.input, Machine(), quick=True)

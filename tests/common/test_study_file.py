@@ -154,7 +154,7 @@ def test_distillation_needs_a_public_pool_of_some_size(read, distilling, cells, 
 @pytest.mark.parametrize(
     ("changes", "layers"),
     [
-        ({}, "mixed"),
+        ({}, "merged"),
         ({"privacy.unit": "patient"}, "last"),
         ({"training.balance": "weights"}, "middle"),
         ({"distillation.share": 0.5}, "last"),

@@ -86,7 +86,8 @@ def vit(tmp_path):
 def test_features_and_tokens_are_those_of_the_same_network_in_transformers(architecture, tmp_path):
     both = [find_backbone(str(folder)) for folder in write_twins(architecture, tmp_path)]
     first, second = torch.rand(2, 1, 3, *[TWINS[architecture][2]] * 2)
-    for options in ({}, {"grid": 2}, {"layers": "mixed"}):
+    merged = [] if "resnet" in architecture else [{"layers": "merged"}]
+    for options in ({}, {"grid": 2}, {"layers": "mixed"}, *merged):
         ours, theirs = (Embedding(files, **options) for files in both)
         found = ours(first)
         assert torch.allclose(found, theirs(first), atol=1e-5)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dopafed_common.errors import BackboneError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, suits_bfloat16
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.pin import Layers
+from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.machine import Machine
 

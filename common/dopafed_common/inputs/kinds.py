@@ -13,7 +13,8 @@ from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.per import IMAGE, Per
 from dopafed_common.data.views import MOST_TILES, mosaic
 from dopafed_common.inputs.backbones.files import pinned_backbone
-from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
+from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.machine import Machine
 
 if TYPE_CHECKING:

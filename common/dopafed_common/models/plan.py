@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.per import IMAGE, PER, Per, PerName, Scope
 from dopafed_common.data.series import Series
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
+from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models.families import BY_MODEL_NAME, FAMILIES, HEAD, TUNED, TUNINGS, Family
 from dopafed_common.models.spec import MOST_RANK, ComponentCount, Gain, Width

@@ -9,7 +9,8 @@ from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.outlines.structures import MOST_STRUCTURES
 from dopafed_common.data.per import IMAGE, PER, PerName, Scope
 from dopafed_common.data.series import Series
-from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
+from dopafed_common.inputs.backbones.layers import LAYERS, Layers
+from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
 from dopafed_common.inputs.outlined import COLOURS, Points, Slices
 from dopafed_common.inputs.points import MOST_SLICES
@@ -163,10 +164,17 @@ class OnBackbone(_Trained):
     """Whether the features come from the backbone's middle layers, and not from its last."""
     mixed: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the features mix inner layers with the last one."""
+    merged: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether they do so, and the backbone's later blocks work on merged patches."""
+
+    @staticmethod
+    def spelling_of(layers: Layers) -> dict[str, bool]:
+        """The keys that say so. The digests of earlier studies rely on a key for each choice."""
+        return {name: name == layers for name in LAYERS if name in OnBackbone.model_fields}
 
     @property
     def layers(self) -> Layers:
-        return "mixed" if self.mixed else "middle" if self.middle else "last"
+        return next((name for name in reversed(LAYERS) if getattr(self, name, False)), "last")
 
     @property
     def pin(self) -> BackbonePin:
@@ -186,7 +194,7 @@ class OnBackbone(_Trained):
 
     @property
     def study_format(self) -> int:
-        return max(super().study_format, 4 if self.mixed else 3 if self.middle else 1)
+        return max(super().study_format, LAYERS[self.layers].study_format)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from dopafed_common.data.groups import Columns
 from dopafed_common.data.per import EXAM, Per
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
+from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.models.families import FAMILIES, HEAD, Family
 from dopafed_common.models.plan import ModelPlan
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
@@ -127,7 +128,7 @@ class Plan(NamesTask, _Opening):
             return self.model.layers or "last"
         if own := self.model.example.layers:
             return own
-        return "middle" if self.training.balance else "mixed" if self.privacy.unit == "image" else "last"
+        return "middle" if self.training.balance else "merged" if self.privacy.unit == "image" else "last"
 
     @property
     def stage_settings(self) -> StageSettings:

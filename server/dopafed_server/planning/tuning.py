@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.pin import Layers
+from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.models.families import TUNED
 from dopafed_common.models.fitness import require_tunable
 from dopafed_common.models.plan import ModelPlan

@@ -28,6 +28,7 @@ from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.parallel import CORES
 from dopafed_common.errors import DopafedError, UserError
+from dopafed_common.inputs.backbones.loading import import_transformers
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.results.folder import OWN_MODELS
 from dopafed_common.storage import write_whole
@@ -112,8 +113,10 @@ def main(workspace: Path) -> None:
         importlib.import_module("dopafed_common.models.students.fitting")
     if setup.plan.model.family.has_backbone:
         importlib.import_module("huggingface_hub.file_download")
-    if setup.plan.model.tune:
-        importlib.import_module("transformers.modeling_utils")
+    # With a warm cache, a head loads no backbone, and these imports would only delay its start.
+    is_first_run = setup.plan.model.family.has_backbone and not any(Path(setup.cache, "hospitals").glob("*"))
+    if setup.plan.model.tune or is_first_run:
+        import_transformers()
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
     # macOS's system libraries do not survive a fork, and Windows has none.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

@@ -26,6 +26,8 @@ class Architecture:
     last_norm: readouts.LastNorm | None = None
     why_frozen: str | None = None
     """The reason, if it cannot be tuned."""
+    class_tokens: int | None = None
+    """How many it has, if its blocks are known to take any number of tokens. Only then can its patches be merged."""
 
 
 def _whole(least: int, most: int) -> Any:
@@ -114,7 +116,7 @@ ARCHITECTURES = {
         | {"output_stride": _OUTPUT_STRIDE, "width_factor": _whole(1, 16)}
     ),
     "chinese_clip_vision_model": Architecture(_TRANSFORMER, readouts.clip),
-    "clip_vision_model": Architecture(_TRANSFORMER, readouts.clip),
+    "clip_vision_model": Architecture(_TRANSFORMER, readouts.clip, class_tokens=1),
     "convnext": Architecture(_CONVNEXT, readouts.convnext),
     "convnextv2": Architecture(_CONVNEXT, readouts.convnext),
     "cvt": Architecture(
@@ -128,9 +130,9 @@ ARCHITECTURES = {
         readouts.CVT_NORM,
     ),
     "data2vec-vision": Architecture(_BEIT, readouts.beit, readouts.BEIT_NORM),
-    "deit": Architecture(_VIT, readouts.deit),
-    "dinov2": Architecture(_DINOV2),
-    "dinov2_with_registers": Architecture(_DINOV2 | _REGISTERS),
+    "deit": Architecture(_VIT, readouts.deit, class_tokens=2),
+    "dinov2": Architecture(_DINOV2, class_tokens=1),
+    "dinov2_with_registers": Architecture(_DINOV2 | _REGISTERS, class_tokens=1),
     "dinov3_convnext": Architecture(_CONVNEXT),
     "dinov3_vit": Architecture(
         _TRANSFORMER
@@ -213,7 +215,9 @@ ARCHITECTURES = {
     "segformer": Architecture(
         _PVT | _REDUCTIONS | {"reshape_last_stage": bool, "downsampling_rates": _each(_KERNEL)}, readouts.no_class_token
     ),
-    "siglip_vision_model": Architecture(_TRANSFORMER | {"vision_use_head": bool}, readouts.attention_pool),
+    "siglip_vision_model": Architecture(
+        _TRANSFORMER | {"vision_use_head": bool}, readouts.attention_pool, class_tokens=0
+    ),
     "swiftformer": Architecture(
         _ANY
         | {"depths": _each(_DEPTH), "embed_dims": _each(_WIDTH), "downsamples": _each(bool), "mlp_ratio": _RATIO}
@@ -225,7 +229,7 @@ ARCHITECTURES = {
     "swin": Architecture(_SWIN, readouts.no_class_token),
     "swinv2": Architecture(_SWIN | {"pretrained_window_sizes": _each(_whole(0, 32))}, readouts.no_class_token),
     "tipsv2_vision_model": Architecture(_DINOV2 | _REGISTERS),
-    "vit": Architecture(_VIT),
+    "vit": Architecture(_VIT, class_tokens=1),
     "vit_msn": Architecture(_TRANSFORMER),
     "vitdet": Architecture(
         _TRANSFORMER

@@ -11,16 +11,14 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
+from dopafed_common.inputs.backbones.layers import LAYERS, Layers
+from dopafed_common.inputs.backbones.merging import merge_patches
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.backbones.states import States
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
 _LARGEST_FOR_PLAIN_ATTENTION = 448
-# Of the depth. docs/training.md says how these were chosen.
-_TWELFTHS = {"middle": (6, 9), "mixed": (6, 8, 10)}
-# Of those three in a mix, and of the last class token.
-_MIX = (1.0, 1.0, 0.5, 0.6)
 # By twelfths of the depth, the weights of the layers that are added to the last in a patch's token.
 _IN_A_PATCH = {8: 0.5, 10: 1.0}
 
@@ -34,13 +32,15 @@ class Embedding(nn.Module):
     def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
         super().__init__()
         self._network = files.pin.kind.network(files.config, files.weights)
-        self.model, self._grid, self._layers = self._network.model, grid, layers
+        self.model, self._grid, self._layers = self._network.model, grid, LAYERS[layers]
+        if self._layers.merges_after:
+            merge_patches(self._network, self._layers.merges_after)
         self.why_frozen, self._is_bgr = files.pin.kind.why_frozen(files.config), files.scaling.is_bgr
         for name, values in (("mean", files.scaling.mean), ("deviation", files.scaling.deviation)):
             self.register_buffer(name, torch.tensor(values).reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if self._layers != "last":
+        if self._layers.inner:
             return self._with_the_middle(pixels)
         return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
 
@@ -53,14 +53,14 @@ class Embedding(nn.Module):
         states, parts = self.states(pixels, with_inner=True), []
         if not states.inner:
             raise ValueError('it gives no inner layers, so model.layers should be "last"')
-        for twelfths in _TWELFTHS[self._layers]:
+        for twelfths in self._layers.inner:
             patches = states.layout.patches(_at(states.inner, twelfths))
             parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
-        if self._layers == "middle":
+        if not (mix := self._layers.mix):
             return torch.cat(parts, dim=1)
         parts.append(normalize(states.pooled[0], dim=1))
         width = max(part.shape[1] for part in parts)  # A convolutional network widens as it goes.
-        weighted = [weight * pad(part, (0, width - part.shape[1])) for weight, part in zip(_MIX, parts, strict=True)]
+        weighted = [weight * pad(part, (0, width - part.shape[1])) for weight, part in zip(mix, parts, strict=True)]
         return math.sqrt(2) * normalize(sum(weighted[1:], weighted[0]), dim=1)
 
     def pooled(self, states: States) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.readouts import LastNorm, Readout
-from dopafed_common.inputs.backbones.states import MOST_NUMBERS, States
+from dopafed_common.inputs.backbones.states import MOST_NUMBERS, Layout, PlainBlocks, States
 
 # A file need not hold the pooling layer, which is not used, nor the tables of positions that the network computes.
 _MOST_UNSAVED = 2**26
@@ -34,6 +35,21 @@ class TransformersNetwork:
         options = self._options | ({"output_hidden_states": True} if with_inner else {})
         output = self.model(pixel_values=scaled.to(self.model.dtype), **options)
         return self._readout(self.model, output)._replace(inner=output.hidden_states)
+
+    def plain_blocks(self) -> PlainBlocks | None:
+        config = self.model.config
+        if (class_tokens := ARCHITECTURES[config.model_type].class_tokens) is None:
+            return None
+        # Its name differs between architectures, and between versions of transformers.
+        (blocks,) = (part for part in self.model.modules() if isinstance(part, torch.nn.ModuleList))
+        return PlainBlocks(blocks, Layout(class_tokens + getattr(config, "num_register_tokens", 0)))
+
+
+def import_transformers() -> None:
+    """Import now what building the default backbone would, for a process that is about to fork."""
+    import transformers
+
+    transformers.MODEL_MAPPING[type(transformers.AutoConfig.for_model("dinov2"))]
 
 
 def _filled(last_norm: LastNorm, model: Any, weights: dict[str, torch.Tensor]) -> torch.nn.Module:

@@ -1,14 +1,12 @@
 """How a study names a backbone."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from dopafed_common.inputs.backbones.kinds import KINDS, BackboneKind
 from dopafed_common.schema import Document, Hex32, Text, absent, one_of
 
-Layers = Literal["last", "middle", "mixed"]
-"""The layers of a backbone that its features come from."""
 KindName = Annotated[str, one_of([name for name in KINDS if name])]
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"

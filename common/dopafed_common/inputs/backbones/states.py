@@ -57,8 +57,17 @@ def maximum_and_mean(last: "Tensor", inner: Sequence["Tensor"] | None = None) ->
     return States((layout.maximum(last), layout.mean(last)), last, layout, inner)
 
 
+class PlainBlocks(NamedTuple):
+    """Transformer blocks that take any number of tokens, since the positions were added before the first of them."""
+
+    blocks: Any
+    layout: Layout
+
+
 class Network(Protocol):
     model: Any
     """The torch module. A study that tunes it lists weights by their names in this."""
 
     def states(self, scaled: "Tensor", with_inner: bool) -> States: ...
+
+    def plain_blocks(self) -> PlainBlocks | None: ...

@@ -135,6 +135,9 @@ class OnnxNetwork:
             return maximum_and_mean(output)
         return States([output.flatten(1)], None, Layout())
 
+    def plain_blocks(self) -> None:
+        return None
+
     def _program(self, shape: tuple[int, ...], device: torch.device) -> Program:
         if (shape, device) not in self._programs:
             result = (program := Program(self._graph, shape, device)).result

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from dopafed_common.inputs.backbones.from_timm.layers import Saved
 from dopafed_common.inputs.backbones.from_timm.resnet import ResNet
 from dopafed_common.inputs.backbones.from_timm.vit import VisionTransformer
-from dopafed_common.inputs.backbones.states import MOST_NUMBERS, States
+from dopafed_common.inputs.backbones.states import MOST_NUMBERS, PlainBlocks, States
 
 _NETWORKS = {"resnet": ResNet, "vit": VisionTransformer}
 _FOR_OTHER_HEADS = ("fc.", "head.", "mask_token")
@@ -44,3 +44,6 @@ class TimmNetwork:
 
     def states(self, scaled: torch.Tensor, with_inner: bool) -> States:
         return self.model(scaled, with_inner)
+
+    def plain_blocks(self) -> PlainBlocks | None:
+        return self.model.plain_blocks

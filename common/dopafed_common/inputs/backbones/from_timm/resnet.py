@@ -53,6 +53,8 @@ def _stem(saved: Saved) -> nn.Module:
 
 
 class ResNet(nn.Module):
+    plain_blocks = None
+
     def __init__(self, saved: Saved, config: dict[str, Any]) -> None:
         super().__init__()
         self.conv1, self.bn1 = _stem(saved), saved.batch_norm("bn1")

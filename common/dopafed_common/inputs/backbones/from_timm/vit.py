@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from dopafed_common.inputs.backbones.from_timm.layers import Saved
 from dopafed_common.inputs.backbones.readouts import normalised_after_pooling
-from dopafed_common.inputs.backbones.states import Layout, States
+from dopafed_common.inputs.backbones.states import Layout, PlainBlocks, States
 
 _LEAST_PATCH, _MOST_REGISTERS = 4, 64
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -102,6 +102,10 @@ class VisionTransformer(nn.Module):
             nn.LayerNorm(width, config["epsilon"]) if f"{name}.weight" in saved else nn.Identity()
             for name in ("norm_pre", "norm", "fc_norm")
         )
+
+    @property
+    def plain_blocks(self) -> PlainBlocks:
+        return PlainBlocks(self.blocks, self._layout)
 
     def forward(self, scaled: Tensor, with_inner: bool) -> States:
         patches = self.patch_embed["proj"](scaled)

@@ -1,0 +1,23 @@
+"""Less work for a vision transformer: its later blocks get the mean of each 2 × 2 patches in place of the four.
+
+Which patches are merged follows from the image's size alone, so every image takes the same steps.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d
+
+from dopafed_common.inputs.backbones.states import Network
+
+
+def merge_patches(network: Network, twelfths: int) -> None:
+    """From now on, the network merges its patches after so much of its depth."""
+    if (plain := network.plain_blocks()) is None:
+        raise ValueError('its patches cannot be merged, so model.layers should be "mixed" and not "merged"')
+
+    def merged(block: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        tokens, *others = arguments
+        patches = avg_pool2d(plain.layout.as_map(tokens), 2, ceil_mode=True).flatten(2).transpose(1, 2)
+        return torch.cat([tokens[:, : plain.layout.before], patches], dim=1), *others
+
+    plain.blocks[len(plain.blocks) * twelfths // 12].register_forward_pre_hook(merged)
