@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 Connected = Callable[[], dict[int, str]]
 """Gives the hospital behind each connected node."""
 
-_OFFER_INTERVAL = 0.25
+# The offers to a hospital that is not ready grow rarer, since each takes time from its embedding.
+_FIRST_OFFER_INTERVAL, _LONGEST_OFFER_INTERVAL, _OFFER_GROWTH = 0.25, 1.0, 1.05
 _REPORT_INTERVAL = 2.0
 _MOST_POOL_COPIES = 3
 
@@ -50,6 +51,7 @@ class Attendance:
         self._ready: dict[int, SignedKey] = {}
         self._open_offers: dict[int, str] = {}
         self._next_offer: dict[str, float] = {}
+        self._intervals: dict[str, float] = {}
         self._reasons: dict[str, str] = {}
         self._pool_sent: Counter[str] = Counter()
         self._nodes: dict[int, str] = {}
@@ -134,7 +136,9 @@ class Attendance:
             is_idle = node not in self._ready and node not in self._open_offers
             if is_idle and now >= self._next_offer.get(name, now) and self.backoff.may_ask(name):
                 self._ask(node, Message(pack(payload=self._study.document), node, OFFER))
-                self._next_offer[name] = now + _OFFER_INTERVAL
+                interval = self._intervals.get(name, _FIRST_OFFER_INTERVAL)
+                self._next_offer[name] = now + interval
+                self._intervals[name] = min(_OFFER_GROWTH * interval, _LONGEST_OFFER_INTERVAL)
 
     def _take(self, node: int, name: str, reply: Message) -> None:
         before, self._reasons[name] = self._reasons.get(name), why_not(reply)
@@ -162,6 +166,7 @@ class Attendance:
             if key.hospital == name and is_new and key.is_genuine(self._study):
                 self._ready[node] = key
                 del self._reasons[name]
+                self._intervals.pop(name, None)
 
     def _has_had_the_pool_enough(self, name: str) -> bool:
         return self._pool is not None and self._pool_sent[name] > _MOST_POOL_COPIES * self._pool.pin.size
