@@ -51,12 +51,13 @@ def onnx_answers(path, images):
 @pytest.mark.parametrize(
     "network", ["head", "middle", "mixed", "merged", "findings", "patch-gat", "gat-lite", "gat", "cnn"]
 )
-def test_onnxruntime_gives_our_probabilities(network, run, tiny_backbone, images, tmp_path):
+def test_onnxruntime_gives_our_probabilities(network, run, tiny_backbone, backbones, images, tmp_path):
     backbone = {"backbone": find_backbone(str(tiny_backbone)).pin, "image_size": 40}
+    deeper = backbone | {"backbone": find_backbone(str(backbones("ViT"))).pin}
     spec = {
         "head": HeadSpec(features=48, components=0, bias=0.2, **backbone),
         "mixed": HeadSpec(features=24, components=0, bias=0.2, mixed=True, **backbone),
-        "merged": HeadSpec(features=24, components=0, bias=0.2, merged=True, **backbone),
+        "merged": HeadSpec(features=24, components=0, bias=0.2, merged=True, **deeper),
         "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, middle=True, **backbone),
         "findings": CNN.model_copy(update={"multi_label": True}),
         "patch-gat": PatchGatSpec(features=24, grid=3, **backbone),

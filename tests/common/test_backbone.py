@@ -268,3 +268,11 @@ def test_an_image_on_which_the_backbone_fails_is_skipped_and_changes_no_other(ti
     assert list(skipped) == [2]
     with pytest.raises(UserError, match=f"fails on {paths[2]}"):
         reader.read(paths[:10])
+
+
+def test_a_review_names_the_layers_and_a_model_has_one_choice_of_them(tiny_backbone):
+    said = {layers: spec_of(tiny_backbone, layers=layers).facts.get("Features") for layers in LAYERS}
+    assert len(set(said.values())) == len(LAYERS)
+    assert "merged patches" in said["merged"]
+    with pytest.raises(ValueError, match="at most one"):
+        HeadSpec.model_validate(spec_of(tiny_backbone, layers="mixed").model_dump() | {"merged": True})

@@ -167,6 +167,12 @@ class OnBackbone(_Trained):
     merged: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether they do so, and the backbone's later blocks work on merged patches."""
 
+    @model_validator(mode="after")
+    def _has_one_choice_of_layers(self) -> Self:
+        if self.middle + self.mixed + self.merged > 1:
+            raise ValueError("at most one of middle, mixed and merged can be set")
+        return self
+
     @staticmethod
     def spelling_of(layers: Layers) -> dict[str, bool]:
         """The keys that say so. The digests of earlier studies rely on a key for each choice."""
@@ -174,7 +180,11 @@ class OnBackbone(_Trained):
 
     @property
     def layers(self) -> Layers:
-        return next((name for name in reversed(LAYERS) if getattr(self, name, False)), "last")
+        return next((name for name in LAYERS if getattr(self, name, False)), "last")
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return super().facts | ({"Features": words} if (words := LAYERS[self.layers].words) else {})
 
     @property
     def pin(self) -> BackbonePin:

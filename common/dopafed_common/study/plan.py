@@ -123,7 +123,7 @@ class Plan(NamesTask, _Opening):
 
     @property
     def layers(self) -> Layers:
-        """Inner layers are the default only where they have been tried, and did better."""
+        """Inner layers are the default only where they have been tried, and did better than the last."""
         if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
             return self.model.layers or "last"
         if own := self.model.example.layers:

@@ -20,4 +20,12 @@ def merge_patches(network: Network, twelfths: int) -> None:
         patches = avg_pool2d(plain.layout.as_map(tokens), 2, ceil_mode=True).flatten(2).transpose(1, 2)
         return torch.cat([tokens[:, : plain.layout.before], patches], dim=1), *others
 
-    plain.blocks[len(plain.blocks) * twelfths // 12].register_forward_pre_hook(merged)
+    later = plain.blocks[len(plain.blocks) * twelfths // 12 :]
+    later[0].register_forward_pre_hook(merged)
+    for block in later:
+        block.register_forward_pre_hook(_without_a_mask)
+
+
+def _without_a_mask(block: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    """During an export, transformers gives each block an attention mask that hides nothing, sized for all patches."""
+    return arguments[0], *[None] * (len(arguments) - 1)
