@@ -1,19 +1,24 @@
 """Each backbone's score against its time, by validation on the training patients of every dataset.
 
-    python bench/backbones.py DATA_FOLDER [--backbones A,B@middle,...] [--pairs] [--only NAME] [--epsilon 1,3]
+    python bench/backbones.py DATA_FOLDER [--backbones A,B@middle,C@merged:448,...] [--pairs] [--only NAME] [--most N]
+        [--bfloat16]
 
 DATA_FOLDER holds the datasets that docs/benchmarks.md describes. The scores are those of `dopafed compare --backbones`,
 so no test image is read. With --pairs, the features of each two backbones are also tried side by side, which a study
-cannot ask for. Features stay in dopafed's cache, so an interrupted run loses little.
+cannot ask for. A number after a colon is an image size. --most keeps that many examples of each dataset, drawn by
+patient. With --bfloat16, every DINOv2 and SigLIP is scored in that precision, to save hours; the time is still that of
+a hospital. Features stay in dopafed's cache, so an interrupted run loses little.
 """
 
 import argparse
 import itertools
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,28 +28,30 @@ from dopafed.tools.comparison.data import ComparisonData
 from dopafed.tools.comparison.ranking import Candidate, candidate, seconds_for_a_picture
 from dopafed.tools.comparison.ranking_outputs import ranking_table
 from dopafed.tools.comparison.request import plans_by_backbone
-from dopafed.tools.simulation.setup import share_out
+from dopafed.tools.simulation.setup import SharedData, share_out
+from dopafed_common.data.sources import files_of
+from dopafed_common.inputs import embedder
+from dopafed_common.privacy.assignment import draw
 from dopafed_common.progress import silent
 from dopafed_common.results.tables import as_table
+from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.figures import MEASURES
 
 BACKBONES = (
-    "facebook/dinov2-small",
-    "facebook/dinov2-small@last",
-    "google/siglip-base-patch16-224",
-    "google/vit-base-patch16-224",
-    "microsoft/resnet-50",
-    "microsoft/swin-tiny-patch4-window7-224",
-    "timm/resnet18.a1_in1k",
-    "timm/resnet50.a1_in1k",
-    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "facebook/dinov2-small@merged",
+    "facebook/dinov2-small@mixed",
+    "facebook/dinov2-base@merged",
+    "google/siglip-base-patch16-224@merged",
+    "microsoft/resnet-50@mixed",
+    "timm/resnet18.a1_in1k@mixed",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k@merged",
 )
 # The number of hospitals, and the settings.
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "aptos": (10, {}),
-    "malaria": (10, {"model.image_size": 112}),
+    "malaria": (10, {"model.image_size": 112, "privacy.unit": "image"}),
     "fracture": (10, {}),
-    "covid-ct": (5, {}),
+    "covid-ct": (5, {"privacy.unit": "image"}),
     "odir": (10, {}),
     "vessels": (10, {}),
     "polyps": (10, {"task": "segmentation"}),
@@ -64,17 +71,33 @@ def side_by_side(first: ComparisonData, second: ComparisonData) -> ComparisonDat
     return replace(first, model=model, cohort=cohort, counted=cohort, pool=pool)
 
 
+def thinned(shared: SharedData, most: int | None) -> SharedData:
+    """Without the public images, and with the same examples for every backbone. A larger `most` only adds to them."""
+    records = [record for share in shared.shares.values() for record in share]
+    by_patient = shared.plan.unit == "patient"
+    records.sort(key=lambda one: draw(b"most", (by_patient and one.patient) or files_of(one.path)[0].name))
+    kept = set(map(id, records[:most]))
+    shares = {name: [record for record in share if id(record) in kept] for name, share in shared.shares.items()}
+    return replace(shared, shares=shares, listing=replace(shared.listing, records=records))
+
+
+def plan_of(plan: Plan, name: str) -> Plan:
+    backbone, _, size = name.partition(":")
+    (own,) = plans_by_backbone(plan, [backbone.split("@")[0] if plan.task.family else backbone]).values()
+    return own.changed({"model.image_size": int(size) if size else None})
+
+
 def measured(dataset: str, arguments: argparse.Namespace) -> list[Candidate]:
     hospitals, settings = CASES[dataset]
     source = arguments.data / FILES.get(dataset, dataset)
-    shared = share_out(source, None, hospitals, "iid", settings | {"evaluation.share": 0.0})
+    shared = thinned(share_out(source, None, hospitals, "iid", settings | {"evaluation.share": 0.0}), arguments.most)
     names, epsilons = arguments.backbones.split(","), sorted(map(float, arguments.epsilon.split(",")))
-    if shared.plan.task.family:  # Segmentation has no choice of layers.
-        names = [name for name in names if "@" not in name]
-    data = {
-        name: ComparisonData.of(replace(shared, plan=plan), cache_folder(), arguments.device, silent, reads_test=False)
-        for name, plan in plans_by_backbone(shared.plan, names).items()
-    }
+    plans = {name: plan_of(shared.plan, name) for name in names}
+    data, place = {}, (cache_folder(), arguments.device)
+    for name, plan in plans.items():
+        is_quick = arguments.bfloat16 and any(family in name for family in ("dinov2", "siglip"))
+        with patch.object(embedder, "suits_bfloat16", return_value=True) if is_quick else nullcontext():
+            data[name] = ComparisonData.of(replace(shared, plan=plan), *place, silent, reads_test=False)
     seconds = {name: seconds_for_a_picture(one) for name, one in data.items()}
     for first, second in itertools.combinations(names, 2) if arguments.pairs and not shared.plan.task.family else ():
         data[f"{first} + {second}"] = side_by_side(data[first], data[second])
@@ -90,6 +113,8 @@ def main() -> None:
     parser.add_argument("--backbones", default=",".join(BACKBONES))
     parser.add_argument("--pairs", action="store_true")
     parser.add_argument("--only", choices=CASES, action="append", help="It may be given several times.")
+    parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--most", type=int)
     parser.add_argument("--epsilon", default="1,3")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--device", default="cpu")

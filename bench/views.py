@@ -65,10 +65,10 @@ MIXES = [
 ]
 
 
-def vessels(folder: Path) -> Iterator[Case]:
+def vessels(folder: Path, healthy: int = HEALTHY_VESSELS) -> Iterator[Case]:
     arrays = np.load(folder / "vessels" / "vesselmnist3d_64.npz")
     volumes, labels = arrays["train_images"], arrays["train_labels"][:, 0]
-    for number in [*np.flatnonzero(labels), *np.flatnonzero(labels == 0)[:HEALTHY_VESSELS]]:
+    for number in [*np.flatnonzero(labels), *np.flatnonzero(labels == 0)[:healthy]]:
         yield nifti.volume(nifti.as_nifti(volumes[number]), None), labels[number], number
 
 

@@ -163,3 +163,8 @@ def test_compare_takes_a_tuned_backbone(backbones, tmp_path):
         "compare", cells, *model, "--hospitals", 3, "--epsilon", 8, "--runs", 1, "--no-tuning", "--out", tmp_path
     )
     assert len(json.loads((tmp_path / "comparison.json").read_text())["results"]) == 6
+
+
+def test_the_shorter_example_has_the_papers_hospitals_and_budget():
+    paper, shorter = read_plan(EXAMPLE), read_plan(EXAMPLE.with_stem("dopamine-resnet"))
+    assert (shorter.hospitals, shorter.privacy, shorter.model.tune) == (paper.hospitals, paper.privacy, "whole")
