@@ -1,10 +1,10 @@
 """Accuracy, time and memory of `dopafed simulate` with its defaults.
 
-    python bench/accuracy.py DATA_FOLDER [--runs 5] [--only aptos]
+    python bench/accuracy.py DATA_FOLDER [--runs 5] [--only aptos] [--larger]
 
 DATA_FOLDER holds aptos, malaria and covid-ct, as docs/benchmarks.md describes. A dataset's first run fills the feature
 cache. Time is reported for the fastest run, beside one `import torch, opacus` on the same machine. Memory is read from
-/proc, so this needs Linux.
+/proc, so this needs Linux. With --larger, the rows are those of aptos on DINOv2 base, which validation ranks first there.
 """
 
 import argparse
@@ -35,6 +35,12 @@ CASES = (
     Case("aptos", 3, (*GRADES, "--balance", "thresholds")),
     Case("malaria", 1, ("--image-size", "112")),
     Case("covid-ct", 3, ("--hospitals", "5")),
+)
+ON_THE_LARGER = (*GRADES, "--study", str(Path(__file__).parents[1] / "examples" / "larger-backbone.toml"))
+LARGER = (
+    Case("aptos", 1, ON_THE_LARGER),
+    Case("aptos", 3, ON_THE_LARGER),
+    Case("aptos", 3, (*ON_THE_LARGER, "--balance", "weights")),
 )
 
 
@@ -100,12 +106,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--only", choices=sorted({case.data for case in CASES}))
+    parser.add_argument("--larger", dest="cases", action="store_const", const=LARGER, default=CASES)
     arguments = parser.parse_args()
     baseline = min(import_seconds() for _ in range(3))
     print(f"One import of torch and opacus: {baseline:.1f} s\n")
     print("| Data | Hospitals | Unit | ε | Accuracy | Balanced | Kappa | AUC | Fastest | Slowest | Memory |")
     print("|---" * 11 + "|", flush=True)
-    for case in CASES:
+    for case in arguments.cases:
         if arguments.only in (None, case.data):
             results = [simulate(arguments.data, case, seed) for seed in range(arguments.runs)]
             print(row(case, results, baseline), flush=True)
