@@ -4,7 +4,7 @@
 
 DATA_FOLDER holds aptos, malaria and covid-ct, as docs/benchmarks.md describes. A dataset's first run fills the feature
 cache. Time is reported for the fastest run, beside one `import torch, opacus` on the same machine. Memory is read from
-/proc, so this needs Linux. With --larger, the rows are those of aptos on DINOv2 base, which validation ranks first there.
+/proc, so this needs Linux. With --larger, the rows are those of aptos on DINOv2 base.
 """
 
 import argparse
