@@ -11,7 +11,7 @@ from dopafed_common.inputs.backbones.from_timm.resnet import ResNet
 from dopafed_common.inputs.backbones.from_timm.vit import VisionTransformer
 from dopafed_common.inputs.backbones.states import MOST_NUMBERS, PlainBlocks, States
 
-_NETWORKS = {"resnet": ResNet, "vit": VisionTransformer}
+_NETWORKS: dict[str, type[ResNet | VisionTransformer]] = {"resnet": ResNet, "vit": VisionTransformer}
 _FOR_OTHER_HEADS = ("fc.", "head.", "mask_token")
 _FOR_TRAINING = ".num_batches_tracked"
 
