@@ -90,6 +90,7 @@ def cohort_places(cohort: Cohort, patients: Patients) -> list[int]:
 
 
 def check(theirs: Sums, ours: Sums, network: Model, bound: float) -> None:
+    torch.manual_seed(0)  # Some heads are so sure of an image that rounding decides its gradient.
     network.linear.reset_parameters()  # Behind a head of zeros, the backbone has no gradient.
     weights, some = parameters_to_vector(network.parameters()).detach().double().numpy(), np.arange(6)
     wanted, found = (sums.of(network, some)(weights, some, bound) for sums in (theirs, ours))
