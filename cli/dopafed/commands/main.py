@@ -35,6 +35,7 @@ from dopafed.commands.reading import (
 )
 from dopafed_common.data.links import LOOP
 from dopafed_common.errors import RunError, UserError
+from dopafed_common.startup import tune_garbage_collector
 
 app = command_group("Private federated learning on medical images. Start with: dopafed demo")
 app.add_typer(data.app, name="data")
@@ -184,6 +185,7 @@ def _report(out: Path) -> None:
 
 
 def main() -> None:
+    tune_garbage_collector()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Threads that spin while they wait make torch several times slower on a machine that has other work.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

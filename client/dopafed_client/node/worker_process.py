@@ -20,6 +20,7 @@ from dopafed_client.home.folder import NodeFolder
 from dopafed_client.node.worker import Job, Worker, in_words
 from dopafed_common.errors import DopafedError, RunError
 from dopafed_common.progress import Progress
+from dopafed_common.startup import tune_garbage_collector
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)
@@ -164,4 +165,5 @@ def _serve(folder: Path, device: str) -> None:
 
 
 if __name__ == "__main__":
+    tune_garbage_collector()
     _serve(Path(sys.argv[1]), sys.argv[2])
