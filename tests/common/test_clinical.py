@@ -7,7 +7,7 @@ from scipy.special import expit, ndtr, ndtri
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
 from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.private_scoring import _smooth_area
-from dopafed_common.tasks.readings import Asked
+from dopafed_common.tasks.readings import Asked, ScoreBins
 from dopafed_common.tasks.table import SINGLE_LABEL
 
 APART, ASKED, NAMES = 1.6, Asked(prevalence=0.1), ["ill", "well"]
@@ -77,6 +77,18 @@ def test_recalibration_undoes_a_distortion():
     bins = privately(random, *drawn(random, 6000, 0.5, 0.6), 1.5).bins["ill"]
     assert recalibration(bins) == pytest.approx([2, -1.2], rel=0.15)
     assert of_noisy_bins(bins, ASKED).calibration_error.interval[0] > 0.05
+
+
+def test_recalibration_finds_the_same_line_from_either_end_when_the_scores_lie_close_together():
+    edges = [0.815, 0.831, 0.846, 0.86, 0.872, 0.884, 0.895, 0.905, 0.914, 0.922, 0.967]
+    without = [0.0, 0.0, 3.0, 0.0, 0.0, 8.0, 31.0, 64.0, 90.0, 61.0, 37.0, 4.0]
+    having = [2.0, 0.0, 12.0, 0.0, 3.0, 1.0, 9.0, 45.0, 109.0, 86.0, 32.0, 2.0]
+    bins = ScoreBins(edges=edges, without=without, having=having, noise=6.0)
+    mirrored = ScoreBins(
+        edges=[1 - edge for edge in edges[::-1]], without=having[::-1], having=without[::-1], noise=6.0
+    )
+    assert recalibration(bins) == pytest.approx([0.01, -0.014], abs=0.002)
+    assert recalibration(mirrored) == pytest.approx([0.01, 0.014], abs=0.002)
 
 
 def test_an_auc_is_a_number_whatever_bins_are_empty():

@@ -46,7 +46,7 @@ def calibrate(
         raise UserError("With more than two classes, recalibrating moves a threshold's rates. Do one of the two.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out.")
-    lines = {name: recalibration(_bins(result, name)) for name in result.classes if probabilities}
+    lines = _recalibrations(result) if probabilities else {}
     thresholds: dict[str, float | None] = dict.fromkeys(result.classes)
     for name in _classes(result, of) if chosen else ():
         if levels:
@@ -67,6 +67,17 @@ def calibrate(
     )
     decision = model.task.facts(model.classes)["Decision"]
     return Shown({**keys, "decision": decision}, words=decision)
+
+
+def _recalibrations(result: Result) -> dict[str, list[float]]:
+    """Fit a slope and an intercept for each class's log-odds."""
+    if result.multi_label or len(result.classes) > 2:
+        return {name: recalibration(_bins(result, name)) for name in result.classes}
+    # The model divides the two probabilities by their sum. Only if one line mirrors the other is that sum 1, so that a
+    # threshold which is carried along its class's line keeps its rates.
+    first, second = result.classes
+    slope, intercept = recalibration(_bins(result, first))
+    return {first: [slope, intercept], second: [slope, -intercept]}
 
 
 def _classes(result: Result, name: str | None) -> list[str]:

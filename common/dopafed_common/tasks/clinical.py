@@ -100,12 +100,18 @@ def recalibration(bins: ScoreBins) -> list[float]:
     wrongly = without / (without.sum() + 2) - having / (having.sum() + 2)
     without, having = without - wrongly, having + wrongly
 
-    def loss(line: NDArray[np.float64]) -> float:
-        log_odds = line[0] * inputs + line[1]
+    def loss(slope: float, intercept: float) -> float:
+        log_odds = slope * inputs + intercept
         surprise = having @ np.logaddexp(0, -log_odds) + without @ np.logaddexp(0, log_odds)
-        return float(surprise + 0.01 * ((line[0] - 1) ** 2 + line[1] ** 2))
+        return float(surprise + 0.01 * ((slope - 1) ** 2 + intercept**2))
 
-    return optimize.minimize(loss, [1, 0], bounds=[(0.01, 1000), (-1000, 1000)]).x.tolist()
+    def best_intercept(slope: float) -> float:
+        return float(optimize.minimize_scalar(lambda intercept: loss(slope, intercept)).x)
+
+    # The loss is convex, so two nested searches find its minimum. Scores that lie close together make a long, narrow
+    # valley, in which a search over both numbers at once can stop early.
+    slope = optimize.minimize_scalar(lambda slope: loss(slope, best_intercept(slope)), bounds=(0.01, 1000)).x
+    return [float(slope), best_intercept(slope)]
 
 
 def _below(draws: Counts) -> Counts:
