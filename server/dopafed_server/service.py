@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +24,7 @@ from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.run_folder import RunFolder
 from dopafed_server.transport.endpoint import listening
+from dopafed_server.transport.grid import StreamGrid
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,60 @@ def serve_enrolment(home: ServerHome) -> NoReturn:
             time.sleep(3600)
 
 
+@dataclass(frozen=True)
+class StudyServer:
+    """A server that is listening, and has a study to run."""
+
+    home: ServerHome
+    plan: Plan
+    hospitals: list[str]
+    folder: Path
+    run_folder: RunFolder
+    grid: StreamGrid
+    live: LiveRun
+
+    def run(
+        self,
+        machine: Machine,
+        progress: Progress,
+        round_timeout: float,
+        *,
+        test_source: str = "the server's test set",
+        patients: int | None = None,
+    ) -> None:
+        """Take the study to its end.
+
+        `patients` is how many there are over all hospitals, which only a simulation knows. It serves only to warn.
+        """
+        grid, live, control = self.grid, self.live, Control(self.home)
+        live.doing = "reading its own images"
+        job = self.run_folder.job(
+            lambda: _wait_to_join(self.home, self.hospitals, live),
+            machine,
+            progress,
+            round_timeout,
+            test_source=test_source,
+            patients=patients,
+        )
+        live.digest = job.study.digest
+        control.keep_run(self.plan, self.folder, job.study.digest)
+        control.hear(live)
+        grid.expect(max(stage.dimension for stage in job.study.terms.stages))
+        context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
+        server_app(job, grid.connected, progress, live)(grid, context)
+
+
+@contextmanager
+def study_server(home: ServerHome, plan: Plan, folder: Path) -> Iterator[StudyServer]:
+    """Check the plan and the run folder, and serve the hospitals until the block is left."""
+    _, hospitals = require_complete(continued(plan))
+    control = Control(home)
+    with control.alone():
+        run_folder = RunFolder(folder, plan, home.has_known)
+        with listening(home) as grid, control.live(grid.connected) as live:
+            yield StudyServer(home, plan, hospitals, folder, run_folder, grid, live)
+
+
 def run_study(
     home: ServerHome,
     plan: Plan,
@@ -44,30 +102,10 @@ def run_study(
     progress: Progress,
     *,
     round_timeout: float = ROUND_TIMEOUT,
-    test_source: str = "the server's test set",
-    patients: int | None = None,
 ) -> Result:
-    """`patients` is how many there are over all hospitals, which only a simulation knows. It serves only to warn."""
-    _, hospitals = require_complete(continued(plan))
-    control = Control(home)
-    with control.alone():
-        run = RunFolder(folder, plan, home.has_known)
-        with listening(home) as grid, control.live(grid.connected) as live:
-            live.doing = "reading its own images"
-            job = run.job(
-                lambda: _wait_to_join(home, hospitals, live),
-                machine,
-                progress,
-                round_timeout,
-                test_source=test_source,
-                patients=patients,
-            )
-            live.digest = job.study.digest
-            control.keep_run(plan, folder, job.study.digest)
-            control.hear(live)
-            grid.expect(max(stage.dimension for stage in job.study.terms.stages))
-            context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
-            server_app(job, grid.connected, progress, live)(grid, context)
+    """Serve one study from where it stands to its end, and return its result."""
+    with study_server(home, plan, folder) as server:
+        server.run(machine, progress, round_timeout)
     return read_result(folder)
 
 

@@ -13,7 +13,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -33,7 +34,7 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.results.folder import OWN_MODELS
 from dopafed_common.storage import write_whole
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.service import ROUND_TIMEOUT, run_study
+from dopafed_server.service import ROUND_TIMEOUT, study_server
 
 _STDOUT = 1
 # The hospitals share one machine, so a large network's round can be slow. One that ends is noticed at once.
@@ -44,16 +45,11 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(CORES)
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
     folder = home.folder / SERVER_RUN
-    run_study(
-        home,
-        setup.plan,
-        folder,
-        machine,
-        reporter.progress,
-        round_timeout=_LONG_ROUND if setup.plan.model.family.is_large else ROUND_TIMEOUT,
-        test_source=setup.test_source,
-        patients=setup.patients,
-    )
+    round_timeout = _LONG_ROUND if setup.plan.model.family.is_large else ROUND_TIMEOUT
+    # The command shows the first error that reaches it. The server reports its own while it is still listening, so
+    # that report is ahead of any from a hospital that then loses its connection.
+    with study_server(home, setup.plan, folder) as server, _reporting_errors(reporter):
+        server.run(machine, reporter.progress, round_timeout, test_source=setup.test_source, patients=setup.patients)
     if setup.adapt and (found := of_simulation(workspace, setup, folder, reporter.progress)):
         write_whole(workspace / OWN_MODELS, found.encoded())
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
@@ -65,21 +61,24 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     plan, reading = setup.plan, setup.reading
     listing = plan.task.listing(folder / SHARE, reading, plan.classes, plan.model.scope)
     add_share(home, listing, plan.privacy, setup.accept_ids, reading)
-    threading.Thread(target=_reporting, args=(reporter, lambda: _operator(home)), daemon=True).start()
+    threading.Thread(target=_operator, args=(home, reporter), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
     machine = Machine(cache / "hospitals", setup.device, public_cache=cache / "server")
     run_node(home, machine, reporter.progress, in_one_process=True)
 
 
-def _operator(home: NodeHome) -> None:
-    while not approve_unreviewed(home):
-        time.sleep(0.05)
+def _operator(home: NodeHome, reporter: Reporter) -> None:
+    with _reporting_errors(reporter):
+        while not approve_unreviewed(home):
+            time.sleep(0.05)
 
 
-def _reporting(reporter: Reporter, work: Callable[[], None]) -> None:
+@contextmanager
+def _reporting_errors(reporter: Reporter) -> Iterator[None]:
+    """Tell the command of an error in the block, and end the process."""
     try:
-        work()
+        yield
     except (DopafedError, OSError) as error:
         reporter.send("mistake" if isinstance(error, UserError) else "failure", str(error))
         os._exit(1)
@@ -94,11 +93,11 @@ def _process(workspace: Path, setup: Setup, hospital: str | None) -> None:
     os.dup2(sys.stderr.fileno(), _STDOUT)
     threading.Thread(target=_end_with_the_command, daemon=True).start()
     reporter.send("started", "", os.getpid())
-    with logging_to(reporter):
+    with logging_to(reporter), _reporting_errors(reporter):
         if hospital:
-            _reporting(reporter, lambda: _hospital(hospital_home(workspace, hospital), setup, reporter))
+            _hospital(hospital_home(workspace, hospital), setup, reporter)
         else:
-            _reporting(reporter, lambda: _server(workspace, setup, reporter))
+            _server(workspace, setup, reporter)
 
 
 def _end_with_the_command() -> None:
