@@ -9,23 +9,21 @@ forked from one that has imported the libraries, so that a restart takes a momen
 import argparse
 import hashlib
 import json
-import multiprocessing
 import os
 import random
 import socket
-import sys
+import subprocess
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
-from multiprocessing.process import BaseProcess
+from functools import partial
 from pathlib import Path
 
 import safetensors.numpy
 from flwr.app import Message
 
-from dopafed.commands import main as command
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import add_dataset, approve
@@ -39,10 +37,10 @@ from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, unpack
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.grid import Link, StreamGrid
+from warm_start import forking
 
 SERVER, HOSPITALS, EPSILON = "server", ["a", "b", "c", "d"], 3.0
 _KILLS_IN_A_RUN, _LONGEST_CALM = 10, 2.0
-_LIBRARIES = ["dopafed_server.service", "dopafed_client.node.service", "dopafed_common.models.students.fitting"]
 _PLAN = f"""
 classes = {list(CLASSES)}
 hospitals = {HOSPITALS}
@@ -52,17 +50,6 @@ training = {{ rounds = 220, sampling_rate = 1.0 }}
 distillation = {{ share = 0.3, rounds = 40, epochs = 1, teachers = 20 }}
 data.public = "public/images"
 """
-
-
-def _process(folder: Path, name: str) -> None:
-    log = os.open(folder / f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    for descriptor in (1, 2):
-        os.dup2(log, descriptor)
-    sys.argv = ["dopafed", "node", "run", "--home", str(folder / name)]
-    if name == SERVER:
-        _tap(folder / "received")
-        sys.argv[1:3] = ["server", "run", str(folder / "study.toml"), "--out", str(folder / "out")]
-    command.main()
 
 
 def _tap(path: Path) -> None:
@@ -80,17 +67,25 @@ def _tap(path: Path) -> None:
 class _Processes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(_LIBRARIES)
-        self.running: dict[str, BaseProcess] = {}
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str) -> None:
-        self.running[name] = self._context.Process(target=_process, args=(self._folder, name))
-        self.running[name].start()
+        folder, arguments, tap = self._folder, ["node", "run"], None
+        if name == SERVER:
+            arguments = ["server", "run", str(folder / "study.toml"), "--out", str(folder / "out")]
+            tap = partial(_tap, folder / "received")
+        with (folder / f"{name}.log").open("a") as log:
+            # A forked program keeps what `preexec_fn` has changed.
+            self.running[name] = subprocess.Popen(
+                ["dopafed", *arguments, "--home", folder / name], stdout=log, stderr=log, preexec_fn=tap
+            )
+
+    def is_running(self, name: str) -> bool:
+        return self.running[name].poll() is None
 
     def kill(self, name: str) -> None:
         self.running[name].kill()
-        self.running[name].join()
+        self.running[name].wait()
 
     def close(self) -> None:
         for name in self.running:
@@ -124,19 +119,19 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
             approve(home, home.proposals()[0].digest, None)
         while tally["kills"] < most_kills:
             time.sleep(chance.uniform(0, _LONGEST_CALM))
-            if not processes.running[SERVER].is_alive():
+            if not processes.is_running(SERVER):
                 break
             victim = SERVER if chance.random() < 0.4 else chance.choice(HOSPITALS)
             processes.kill(victim)
             tally.update(["kills", "of the server" if victim == SERVER else "of a hospital"])
             _check_files(folder, victim)
             processes.start(victim)
-        _until(lambda: not processes.running[SERVER].is_alive(), "the study to finish")
-        assert processes.running[SERVER].exitcode == 0, (folder / f"{SERVER}.log").read_text()
+        _until(lambda: not processes.is_running(SERVER), "the study to finish")
+        assert processes.running[SERVER].returncode == 0, (folder / f"{SERVER}.log").read_text()
         study = read_study(out)
         if not all((home.run_folder(study) / RESULT).exists() for home in homes):
             processes.start(SERVER)  # As the manual says for a hospital that missed the model.
-            _until(lambda: not processes.running[SERVER].is_alive(), "the model to be offered again")
+            _until(lambda: not processes.is_running(SERVER), "the model to be offered again")
     return tally + _check_outcome(folder, study, homes)
 
 
@@ -187,4 +182,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    import faults  # A forked server finds `_tap` by its module's name, which therefore cannot be __main__.
+
+    with forking():
+        faults.main()

@@ -1,14 +1,18 @@
 import functools
+import gc
 import json
 import os
 import shutil
 
 import pytest
 
-from dopafed.tools.cells import write_cells
+import warm_start
+from dopafed_common.startup import tune_garbage_collector
 
-# Test files run side by side, so torch's threads must not spin while they wait.
+# Test files run side by side, so threads must not spin while they wait. NumPy and torch read these when imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+tune_garbage_collector()
 
 
 # These go first, so that no worker is left with one at the end.
@@ -30,6 +34,14 @@ QUICK = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--noise-seed", type=int, default=0, help="for the tests that use the seeded_noise fixture")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries stay to the end, so no collection need look at them again.
+
+
 def pytest_collection_modifyitems(items):
     def subject(item):
         return item.path.stem.removeprefix("test_")
@@ -47,8 +59,25 @@ def _own_folders(tmp_path_factory):
     os.environ["DOPAFED_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _warm_start(_own_folders):
+    with warm_start.forking():
+        yield
+
+
+@pytest.fixture(scope="module")
+def seeded_noise(request):
+    """Make the hospitals' noise repeatable, for a module that bounds the scores of a study."""
+    from seeded_noise import seeded
+
+    with seeded(request.config.getoption("noise_seed")):
+        yield
+
+
 @pytest.fixture(scope="session")
 def cells(tmp_path_factory):
+    from dopafed.tools.cells import write_cells
+
     return write_cells(tmp_path_factory.mktemp("data") / "cells", patients=150, images_each=2)
 
 

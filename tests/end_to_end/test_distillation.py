@@ -29,6 +29,8 @@ from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused
 from dopafed_server.stages.conclusion import distil
 from local_site import ask, cut_short, faulty, key_of, open_site, story
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 BOTH = {"distillation__share": 0.5, "training__rounds": 1, "training__sampling_rate": 1.0}
 
 

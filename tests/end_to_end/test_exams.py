@@ -23,6 +23,8 @@ from hand_made import CNN
 from programs import free_address, in_process
 from scans import phantom, write_export, write_nifti, write_series
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 def rows_of(*arguments, status=0):
     return list(csv.DictReader(io.StringIO(in_process("predict", *arguments, status=status).out)))

@@ -42,6 +42,8 @@ from hand_made import (
     with_intruder,
 )
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 HEAD, SMALL = (model.model_copy(update={"multi_label": True}) for model in (head(40), CNN))
 
 

@@ -26,6 +26,8 @@ from dopafed_server.planning.checkpoint import checkpoint_of
 from dopafed_server.run_folder import RunFolder
 from programs import in_process
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dopamine.toml"
 FIRST = "features.0.weight"
 

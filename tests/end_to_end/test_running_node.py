@@ -17,7 +17,7 @@ from dopafed_client.node.status import status_of
 from dopafed_common.data.listing import read_listing
 from dopafed_server import status as server_status
 from dopafed_server.enrolment.home import ServerHome
-from programs import dopafed, eventually, free_address, in_process, running
+from programs import COLD_COMMAND, COMMAND, dopafed, eventually, free_address, in_process, running
 
 PURPOSE = "$(touch planted); `touch planted`"
 STUDY = f"""
@@ -32,7 +32,7 @@ TELL = "import os, sys; open(os.environ['DOPAFED_DIGEST'] + '.told', 'w').write(
 
 
 def test_a_node_is_light_between_studies_and_says_how_it_is(tmp_path):
-    assert dopafed("--version").stdout == f"dopafed {version('dopafed')}\n"
+    assert dopafed("--version", command=COLD_COMMAND).stdout == f"dopafed {version('dopafed')}\n"
     data, server = write_cells(tmp_path / "data", 8, 1), ServerHome.create(tmp_path, free_address(), None)
     (tmp_path / "study.toml").write_text(STUDY)
     serve, log = ("server", "run", tmp_path / "study.toml", "--home", tmp_path), tmp_path / "server.log"
@@ -54,8 +54,9 @@ def test_a_node_is_light_between_studies_and_says_how_it_is(tmp_path):
             for name, home in homes.items():
                 add_dataset(home, "data", read_listing(data), epsilon_cap=9.0, delta_cap=1e-4, unit=None, colluders=1)
                 flags = "--home", tmp_path / name, "--on-request", shlex.join([sys.executable, "-c", TELL])
+                program = COLD_COMMAND if name == "a" else COMMAND  # The test watches what this one loads.
                 process = stack.enter_context(
-                    running("node", "run", *flags, log=tmp_path / f"{name}.log", cwd=tmp_path / name)
+                    running("node", "run", *flags, log=tmp_path / f"{name}.log", cwd=tmp_path / name, command=program)
                 )
                 if name == "a":
                     node = psutil.Process(process.pid)
@@ -74,7 +75,7 @@ def test_a_node_is_light_between_studies_and_says_how_it_is(tmp_path):
         assert "All is well" in command("a", "status")
         assert re.search(r"TLS +not tried +No server answers", command("a", "check"))
 
-        with running(*serve, "--without", "c", log=log) as serving:
+        with running(*serve, "--without", "c", log=log, command=COLD_COMMAND) as serving:
             for name in "ab":
                 (study,) = eventually(lambda name=name: homes[name].proposals()[1:])
                 approve(homes[name], study.digest, None)

@@ -28,6 +28,8 @@ from lone_node import LoneNode
 from programs import free_address, in_process
 from scans import write_enhanced, write_nifti, write_series
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 def ball(random, shape):
     places = np.moveaxis(np.indices(shape), 0, -1) / shape

@@ -7,7 +7,10 @@ import json
 import os
 import shutil
 import signal
+import socket
+import sys
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,9 +19,16 @@ from PIL import Image
 
 import dopafed as api
 from dopafed.tools.attention import PictureFolder
+from dopafed.tools.simulation import launcher
+from dopafed.tools.simulation.setup import lay_out, share_out
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
-from programs import HUNG, dopafed, eventually, running
+from dopafed_common.progress import silent
+from dopafed_server.enrolment.home import ServerHome
+from programs import COLD_COMMAND, COMMAND, HUNG, dopafed, eventually, running
+from warm_start import PROCESS_NAME
+
+pytestmark = pytest.mark.usefixtures("seeded_noise")
 
 
 def account(out, hospital):
@@ -176,12 +186,13 @@ def test_votes_alone_teach_a_patch_gat_even_when_each_hospital_has_one_class(tin
 
 
 @contextmanager
-def under_way(cells, tmp_path, hospitals, rounds):
+def under_way(cells, tmp_path, hospitals, rounds, program=COMMAND):
     """A simulation that has done some rounds of training."""
     study, out, log = tmp_path / "study.toml", tmp_path / "run", tmp_path / "log"
     training = f"training = {{ rounds = {rounds}, sampling_rate = 1.0 }}"
     study.write_text("model = { name = 'cnn', image_size = 8 }\n" + training)
-    with running("simulate", cells, "--study", study, "--hospitals", hospitals, "--out", out, log=log) as command:
+    flags = "--study", study, "--hospitals", hospitals, "--out", out
+    with running("simulate", cells, *flags, log=log, command=program) as command:
         joined = out / "simulation" / "hospitals" / "hospital-02" / "node" / "node.json"
         eventually(lambda: joined.exists() and (spent := account(out, "hospital-02")) and spent.releases > 5)
         yield command, out, log
@@ -189,7 +200,7 @@ def under_way(cells, tmp_path, hospitals, rounds):
 
 
 def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp_path):
-    with under_way(cells, tmp_path, 4, 300) as (command, out, log):
+    with under_way(cells, tmp_path, 4, 300, COLD_COMMAND) as (command, out, log):
         victim = process_ids(out)["hospital-02"]
         # Stopped first, so that the kill surely falls within a round and not between two.
         os.kill(victim, signal.SIGSTOP)
@@ -217,7 +228,8 @@ def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp
 )
 def test_a_run_that_is_cut_short_leaves_no_process_and_says_why(cells, tmp_path, target, sent, status, words):
     with under_way(cells, tmp_path, 3, 100_000) as (command, out, log):
-        family = [process.pid for process in psutil.Process(command.pid).children(recursive=True)]
+        descendants = psutil.Process(command.pid).children(recursive=True)
+        family = [process.pid for process in descendants if process.name() != PROCESS_NAME]
         assert set(process_ids(out).values()) < set(family)
         os.kill(process_ids(out).get(target, command.pid), sent)
         assert command.wait(60) == status
@@ -232,3 +244,20 @@ def test_a_mistake_found_by_the_server_is_told_and_the_command_can_be_repeated(c
         done = dopafed("simulate", cells, "--model", "empty", "--hospitals", 3, "--out", "run", cwd=tmp_path, status=2)
         assert "lacks config.json" in done.stderr
     assert (tmp_path / "run" / "simulation-unfinished-1" / "processes.log").exists()
+
+
+def test_the_server_reports_its_mistake_before_any_hospital_can_lose_its_connection(cells, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    shared = share_out(cells, None, 3, "iid", {"model.name": str(tmp_path / "empty")})
+    setup = lay_out(tmp_path / "run", shared, tmp_path, "cpu", "test")
+    host, _, port = ServerHome(tmp_path / "run").settings.listen.rpartition(":")
+    reports = []
+
+    def send(kind, text):
+        with socket.create_connection((host, port)):
+            reports.append((kind, "lacks config.json" in text))
+
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    with pytest.raises(SystemExit):
+        launcher._server(tmp_path / "run", setup, SimpleNamespace(send=send, progress=silent))
+    assert reports == [("mistake", True)]

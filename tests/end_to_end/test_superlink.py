@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import warm_start
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.consent.approval import add_dataset, approve
 from dopafed_client.consent.review import review
@@ -11,6 +12,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from dopafed_common.results.folder import read_study
 from programs import HUNG, dopafed, eventually
+from short_sleeps import shorten_sleeps
 from superlink import federation, submit
 
 APP = Path(__file__).parents[2] / "deploy" / "flower-app"
@@ -29,7 +31,8 @@ data.public = "public/images"
 """
 
 
-def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_path):
+def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_path, monkeypatch):
+    monkeypatch.setattr(warm_start, "preparations", [shorten_sleeps])
     lines = [dopafed("node", "init", name, "--home", tmp_path / name).stdout for name in NAMES]
     (tmp_path / "fingerprints.toml").write_text("".join(lines))
     (tmp_path / "study.toml").write_text(STUDY)

@@ -25,6 +25,8 @@ from dopafed_common.stages.evaluation import joined
 from lone_node import LoneNode, write_table
 from programs import in_process
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
@@ -110,6 +112,9 @@ def test_a_chosen_threshold_is_used_everywhere(out, tmp_path):
     )
     rows = list(csv.DictReader(io.StringIO(in_process("predict", tmp_path / "run", *images).out)))
     named = [row["label"] == "spotted" for row in rows]
+    api.calibrate(out / "validation", tmp_path / "plain", of="Spotted", specificity=0.5)
+    without_recalibration = csv.DictReader(io.StringIO(in_process("predict", tmp_path / "plain", *images).out))
+    assert np.sum([row["label"] == "spotted" for row in without_recalibration] != np.array(named)) <= 1
     assert named == (api.load_model(tmp_path / "run").predict(images)[:, 1] >= limit).tolist()
     assert named != [float(row["spotted"]) > 0.5 for row in rows]
     pixels = np.concatenate([api.load_model(tmp_path / "run").pictures(image) for image in images])

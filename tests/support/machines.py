@@ -1,17 +1,31 @@
 """Machines of the tests' own, as network namespaces that reach only each other."""
 
+import ctypes
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 SERVER_IP = "10.44.0.1"
+_CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
 
 
 def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+def enter(namespace):
+    """Move a new process into the namespace, as `ip netns exec` does, with its folder's file as /etc/hosts."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open(f"/run/netns/{namespace}") as handle:
+        if libc.setns(handle.fileno(), _CLONE_NEWNET) or libc.unshare(_CLONE_NEWNS):
+            raise OSError(ctypes.get_errno(), f"Cannot enter {namespace}")
+    subprocess.run(["mount", "--make-rslave", "/"], check=True)
+    subprocess.run(["mount", "--bind", "hosts", "/etc/hosts"], check=True)
 
 
 class Machine:
@@ -30,10 +44,10 @@ class Machine:
         environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
         environment["DOPAFED_HOME"] = str(self.folder / "home")
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        words = ["sh", "-c", f"exec {command}"]
-        if self.namespace:  # `ip netns exec` also makes the mounts private.
-            words = ["ip", "netns", "exec", self.namespace, "sh", "-c", f"mount --bind hosts /etc/hosts && {words[2]}"]
-        return {"args": words, "env": environment, "cwd": self.folder}
+        settings = {"args": shlex.split(command), "env": environment, "cwd": self.folder}
+        if self.namespace:
+            settings["preexec_fn"] = partial(enter, self.namespace)
+        return settings
 
     def run(self, command, status=0):
         done = subprocess.run(**self._launch(command), capture_output=True, text=True, timeout=300)
