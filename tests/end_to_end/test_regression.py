@@ -16,17 +16,23 @@ from dopafed.tools.web.hosting import hosting
 from dopafed_common.results.folder import read_result
 from programs import free_address, in_process
 
-EPSILON = 200
-"""The noise cannot be seeded, and with so few exams a smaller ε now and then moves a score past its bound."""
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
+EPSILON = 30
 
 
 @pytest.fixture(scope="module")
 def tints(tmp_path_factory):
-    """Exams of two pictures, which are the redder the larger their number is. It lies from −5,000 to −3,000."""
+    """Exams of two pictures, which are the redder the larger their number is. It lies from −5,000 to −3,000.
+
+    Every second exam is also green, which says nothing of its number. Like real images, these then differ in more than
+    one way. A head scales centred features to unit length, so of a single direction it would keep only the sign.
+    """
     folder, random, rows = tmp_path_factory.mktemp("tints"), np.random.default_rng(0), ["file;exam;depth;split"]
     for exam, share in enumerate(random.random(360)):
         for side in range(2):
-            pixels = random.integers(60, size=(16, 16, 3)) + np.array([150 * share, 60, 150 * (1 - share)])
+            colour = np.array([150 * share, 190 * (exam % 2), 150 * (1 - share)])
+            pixels = random.integers(60, size=(16, 16, 3)) + colour
             Image.fromarray(pixels.astype(np.uint8)).save(folder / f"e{exam}-{side}.png")
             number = f"{2000 * share - 5000:.1f}".replace(".", ",")
             rows.append(f"e{exam}-{side}.png;e{exam};{number};{'test' if exam < 60 else 'train'}")
