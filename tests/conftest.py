@@ -82,6 +82,14 @@ def cells(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def few_cells(tmp_path_factory):
+    """For a study that need not learn anything."""
+    from dopafed.tools.cells import write_cells
+
+    return write_cells(tmp_path_factory.mktemp("few") / "cells", patients=12, images_each=2)
+
+
+@pytest.fixture(scope="session")
 def tiny_backbone(tmp_path_factory):
     """A real DINOv2 with random weights, small enough to make on the spot."""
     import torch
@@ -137,7 +145,12 @@ def backbones(tiny_backbone, tmp_path_factory):
 
 @pytest.fixture
 def site(tmp_path):
+    import torch
+
     from local_site import open_site
 
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The hospitals share the cores, as they do in a simulation.
     with open_site(tmp_path / "site") as opened:
         yield opened
+    torch.set_num_threads(threads)

@@ -35,6 +35,8 @@ from finished import random_classifier
 from hand_made import CNN, make_study
 from programs import free_address, in_process
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 def examples(task, size, *, knows, signal=1.0, images_each=1, seed=0, classes=3):
     """The features hold `signal` of the label. The shared logits hold `knows` of it, with noise of their own."""

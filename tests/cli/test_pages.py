@@ -29,6 +29,8 @@ from finished import NAMES, write_finished
 from local_site import faulty
 from programs import dopafed, eventually, free_address, running
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

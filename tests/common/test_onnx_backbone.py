@@ -242,8 +242,8 @@ def test_a_map_gives_tokens_and_a_vector_gives_only_features(tmp_path):
         Backbone(files, 8, "cpu", "middle")
 
 
-def test_a_study_trains_on_it_and_its_model_is_exported(site, cells, tmp_path):
-    site.enrol("abc", cells)
+def test_a_study_trains_on_it_and_its_model_is_exported(site, few_cells, tmp_path):
+    site.enrol("abc", few_cells)
     nodes = "c = Conv(x, kernel, four) s = Constant <value_ints = [1, 4, -1]> () r = Reshape(c, s) "
     folder = tmp_path / "own"
     saved(model_of(nodes + "y = ReduceMax <keepdims = 0> (r, v2)"), folder)

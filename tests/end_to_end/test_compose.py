@@ -15,6 +15,8 @@ from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from programs import COMMAND, HUNG, free_address
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 HOSPITALS = [name for name in SERVICES if name not in ("setup", "server")]

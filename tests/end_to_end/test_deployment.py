@@ -17,6 +17,8 @@ from dopafed_client.home.folder import NodeHome
 from machines import SERVER_IP, Machine, network
 from programs import HUNG, eventually, free_address
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 NAMES = ["north", "east", "south"]
 HOST = "fl.example.org"
 PAGE = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()

@@ -67,8 +67,8 @@ def test_a_hospital_lost_during_voting_does_not_lose_the_stage(site, cells, tmp_
     assert not node.pool_folder(job.study.digest).exists()
 
 
-def test_the_student_depends_on_private_data_only_through_the_noisy_totals(site, cells, pool, tmp_path):
-    job = prepare(site, cells, pool)
+def test_the_student_depends_on_private_data_only_through_the_noisy_totals(site, few_cells, pool, tmp_path):
+    job = prepare(site, few_cells, pool)
     site.run(job)
     votes = NoisyVotes.open(job.folder / VOTES)
 
@@ -80,14 +80,14 @@ def test_the_student_depends_on_private_data_only_through_the_noisy_totals(site,
     assert distil(unrun, swapped, None, silent)[0].encoded() != (job.folder / STUDENT).read_bytes()
 
 
-def test_a_study_that_only_distils_can_balance_its_student(site, cells, pool):
-    job = prepare(site, cells, pool, training__balance="thresholds", distillation__rounds=1)
+def test_a_study_that_only_distils_can_balance_its_student(site, few_cells, pool):
+    job = prepare(site, few_cells, pool, training__balance="thresholds", distillation__rounds=1)
     assert story(site.run(job)) == [("v", 1, 1, "abc", False)]
     assert Classifier.open(site.nodes["a"].run_folder(job.study) / STUDENT).spec.balanced
 
 
-def test_the_public_images_labels_and_names_reach_nothing(site, cells, pool):
-    site.enrol("abc", cells)
+def test_the_public_images_labels_and_names_reach_nothing(site, few_cells, pool):
+    site.enrol("abc", few_cells)
     plain = site.job(data__public=str(pool), distillation__epochs=2)
     for number, image in enumerate(sorted(pool.iterdir())):
         (folder := pool.parent / "sorted" / ("clear", "infected")[number % 2]).mkdir(parents=True, exist_ok=True)
@@ -137,8 +137,8 @@ def send(site, job, files, first=0):
     return ask(site, "a", POOL, part, b"".join(files))
 
 
-def test_a_hospital_takes_only_the_pinned_images_of_an_approved_study(site, cells, pool):
-    job = prepare(site, cells, pool, approved=False)
+def test_a_hospital_takes_only_the_pinned_images_of_an_approved_study(site, few_cells, pool):
+    job = prepare(site, few_cells, pool, approved=False)
     files, folder = job.distilling.pool.part(0), site.nodes["a"].pool_folder(job.study.digest)
 
     def offer():
@@ -162,8 +162,8 @@ def test_a_hospital_takes_only_the_pinned_images_of_an_approved_study(site, cell
     assert not folder.exists()
 
 
-def test_a_public_image_that_changes_at_the_server_stops_it_before_anything_is_spent(site, cells, pool):
-    job = prepare(site, cells, pool)
+def test_a_public_image_that_changes_at_the_server_stops_it_before_anything_is_spent(site, few_cells, pool):
+    job = prepare(site, few_cells, pool)
     next(pool.iterdir()).write_bytes(b"other")
     with pytest.raises(RunError, match="has changed"):
         site.run(job)
@@ -175,17 +175,17 @@ def rubbish(*rounds):
 
 
 @pytest.mark.parametrize(("lost", "kept"), [("voting", {MODEL}), ("training", {STUDENT, VOTES})])
-def test_a_study_that_does_both_keeps_one_when_the_other_is_lost(site, cells, pool, lost, kept, caplog):
-    job = prepare(site, cells, pool, faults=rubbish((lost, 1)), distillation__rounds=1, **BOTH)
+def test_a_study_that_does_both_keeps_one_when_the_other_is_lost(site, few_cells, pool, lost, kept, caplog):
+    job = prepare(site, few_cells, pool, faults=rubbish((lost, 1)), distillation__rounds=1, **BOTH)
     site.run(job)
     assert set(read_products(job.folder)) == kept
     assert set(read_products(site.nodes["b"].run_folder(job.study))) == kept - {VOTES}
     assert f"No round of {lost} is complete" in caplog.text
 
 
-def test_there_is_no_student_without_a_complete_round_of_voting(site, cells, pool):
+def test_there_is_no_student_without_a_complete_round_of_voting(site, few_cells, pool):
     with pytest.raises(RunError, match="no student"):
-        site.run(prepare(site, cells, pool, faults=rubbish(("voting", 1)), distillation__rounds=1))
+        site.run(prepare(site, few_cells, pool, faults=rubbish(("voting", 1)), distillation__rounds=1))
 
 
 def test_a_paused_vote_resumes_with_the_sums_that_it_had(site, cells, pool):
@@ -197,20 +197,20 @@ def test_a_paused_vote_resumes_with_the_sums_that_it_had(site, cells, pool):
 
 
 @pytest.mark.parametrize("network", ["cnn", "gat"])
-def test_the_papers_teachers_vote_beside_a_trained_model(site, cells, pool, network):
+def test_the_papers_teachers_vote_beside_a_trained_model(site, few_cells, pool, network):
     names = {"distillation__teacher": network, "distillation__student": network, "distillation__image_size": 16}
-    job = prepare(site, cells, pool, distillation__teacher_epochs=1, distillation__labels="hard", **names, **BOTH)
+    job = prepare(site, few_cells, pool, distillation__teacher_epochs=1, distillation__labels="hard", **names, **BOTH)
     result = site.run(job)
     assert (job.study.terms.distillation.teachers.count, result.student.network) == (1, network)
     assert (result.rounds.done, result.rounds.lost) == (9, 0)
     assert set(read_products(site.nodes["c"].run_folder(job.study))) == {MODEL, STUDENT}
 
 
-def test_public_dicom_reaches_hospitals_as_png_in_the_studys_window_and_never_as_dicom(site, cells, tmp_path):
+def test_public_dicom_reaches_hospitals_as_png_in_the_studys_window_and_never_as_dicom(site, few_cells, tmp_path):
     for number in range(10):
         units = np.random.default_rng(number).integers(-500, 500, (8, 8), dtype=np.int16)
         write_dicom(tmp_path / "ct" / str(number), units, Modality="CT", RescaleIntercept=0, PatientName="SECRET")
-    site.enrol("abc", cells)
+    site.enrol("abc", few_cells)
     job = site.job(
         data__public=str(tmp_path / "ct"), distillation__epochs=2, model__ct_window={"centre": 0, "width": 99}
     )

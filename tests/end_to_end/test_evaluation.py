@@ -41,6 +41,8 @@ from hand_made import (
     with_intruder,
 )
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 EVALUATED = {"evaluation__share": 0.1, "training__rounds": 3, "training__sampling_rate": 1.0}
 
 

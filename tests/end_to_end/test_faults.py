@@ -26,8 +26,8 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_full_disk_stops_a_node_before_it_releases_anything(small_disk, site, cells, caplog):
-    site.enrol("abc", cells)
+def test_a_full_disk_stops_a_node_before_it_releases_anything(small_disk, site, few_cells, caplog):
+    site.enrol("abc", few_cells)
     site.approve(study := site.study())
     for name in "abc":
         site.connect(name)

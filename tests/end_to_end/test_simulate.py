@@ -199,8 +199,8 @@ def under_way(cells, tmp_path, hospitals, rounds, program=COMMAND):
     assert "Traceback" not in log.read_text()
 
 
-def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp_path):
-    with under_way(cells, tmp_path, 4, 300, COLD_COMMAND) as (command, out, log):
+def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(few_cells, tmp_path):
+    with under_way(few_cells, tmp_path, 4, 300, COLD_COMMAND) as (command, out, log):
         victim = process_ids(out)["hospital-02"]
         # Stopped first, so that the kill surely falls within a round and not between two.
         os.kill(victim, signal.SIGSTOP)
@@ -226,8 +226,8 @@ def test_a_hospital_killed_in_a_round_costs_that_round_and_no_privacy(cells, tmp
         ("hospital-01", signal.SIGKILL, 1, "fewer than the 3 hospitals"),
     ],
 )
-def test_a_run_that_is_cut_short_leaves_no_process_and_says_why(cells, tmp_path, target, sent, status, words):
-    with under_way(cells, tmp_path, 3, 100_000) as (command, out, log):
+def test_a_run_that_is_cut_short_leaves_no_process_and_says_why(few_cells, tmp_path, target, sent, status, words):
+    with under_way(few_cells, tmp_path, 3, 100_000) as (command, out, log):
         descendants = psutil.Process(command.pid).children(recursive=True)
         family = [process.pid for process in descendants if process.name() != PROCESS_NAME]
         assert set(process_ids(out).values()) < set(family)
@@ -238,17 +238,19 @@ def test_a_run_that_is_cut_short_leaves_no_process_and_says_why(cells, tmp_path,
     assert not (out / "result.json").exists()
 
 
-def test_a_mistake_found_by_the_server_is_told_and_the_command_can_be_repeated(cells, tmp_path):
+def test_a_mistake_found_by_the_server_is_told_and_the_command_can_be_repeated(few_cells, tmp_path):
     (tmp_path / "empty").mkdir()
     for _ in range(2):
-        done = dopafed("simulate", cells, "--model", "empty", "--hospitals", 3, "--out", "run", cwd=tmp_path, status=2)
+        done = dopafed(
+            "simulate", few_cells, "--model", "empty", "--hospitals", 3, "--out", "run", cwd=tmp_path, status=2
+        )
         assert "lacks config.json" in done.stderr
     assert (tmp_path / "run" / "simulation-unfinished-1" / "processes.log").exists()
 
 
-def test_the_server_reports_its_mistake_before_any_hospital_can_lose_its_connection(cells, tmp_path, monkeypatch):
+def test_the_server_reports_its_mistake_before_any_hospital_can_lose_its_connection(few_cells, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
-    shared = share_out(cells, None, 3, "iid", {"model.name": str(tmp_path / "empty")})
+    shared = share_out(few_cells, None, 3, "iid", {"model.name": str(tmp_path / "empty")})
     setup = lay_out(tmp_path / "run", shared, tmp_path, "cpu", "test")
     host, _, port = ServerHome(tmp_path / "run").settings.listen.rpartition(":")
     reports = []

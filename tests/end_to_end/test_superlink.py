@@ -4,6 +4,8 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 import warm_start
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.consent.approval import add_dataset, approve
@@ -14,6 +16,8 @@ from dopafed_common.results.folder import read_study
 from programs import HUNG, dopafed, eventually
 from short_sleeps import shorten_sleeps
 from superlink import federation, submit
+
+pytestmark = pytest.mark.usefixtures("seeded_noise")
 
 APP = Path(__file__).parents[2] / "deploy" / "flower-app"
 NAMES = ["north", "south"]
@@ -32,7 +36,7 @@ data.public = "public/images"
 
 
 def test_a_study_with_every_stage_completes_and_says_whom_it_trusts(cells, tmp_path, monkeypatch):
-    monkeypatch.setattr(warm_start, "preparations", [shorten_sleeps])
+    monkeypatch.setattr(warm_start, "preparations", [*warm_start.preparations, shorten_sleeps])
     lines = [dopafed("node", "init", name, "--home", tmp_path / name).stdout for name in NAMES]
     (tmp_path / "fingerprints.toml").write_text("".join(lines))
     (tmp_path / "study.toml").write_text(STUDY)

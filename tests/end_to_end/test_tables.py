@@ -25,6 +25,8 @@ from dopafed_server.stages.aggregation import AGGREGATORS
 from hand_made import make_study
 from lone_node import write_table
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 class OneAgainstRest(SingleLabel):
     """An image has one class, and each class is learned as a question of its own."""

@@ -10,7 +10,11 @@ from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 
+import pytest
+
 from programs import HUNG, dopafed, eventually, free_address, running
+
+pytestmark = pytest.mark.usefixtures("seeded_noise")
 
 PAGE = Path(__file__).parents[2] / "docs" / "tutorial.md"
 ADDRESS = "localhost:8443"

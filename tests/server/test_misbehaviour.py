@@ -41,8 +41,8 @@ def a_reply():
     ],
     ids=["oversized", "malformed", "unasked"],
 )
-def test_a_connection_that_breaks_the_rules_is_dropped(site, cells, sent, asked, words, caplog):
-    site.enrol("a", cells)
+def test_a_connection_that_breaks_the_rules_is_dropped(site, few_cells, sent, asked, words, caplog):
+    site.enrol("a", few_cells)
     outgoing = queue.SimpleQueue()
     with site.nodes["a"].credentials().dial() as channel:
         call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(iter(outgoing.get, None), metadata=[PROTOCOL])
@@ -58,8 +58,8 @@ def test_a_connection_that_breaks_the_rules_is_dropped(site, cells, sent, asked,
     site.connect("a")
 
 
-def test_one_hospital_cannot_take_all_the_servers_threads(site, cells):
-    site.enrol("ab", cells)
+def test_one_hospital_cannot_take_all_the_servers_threads(site, few_cells):
+    site.enrol("ab", few_cells)
     silence = queue.SimpleQueue()
     channels = [site.nodes["a"].credentials().dial() for _ in range(12)]
     calls = [c.stream_stream(f"/{SERVICE}/Check")(iter(silence.get, None), metadata=[PROTOCOL]) for c in channels]
@@ -72,17 +72,17 @@ def test_one_hospital_cannot_take_all_the_servers_threads(site, cells):
 
 
 @pytest.mark.parametrize("spoil", [lambda reply: reply + bytes(8), lambda reply: bytes(2**21)], ids=["long", "huge"])
-def test_a_bad_reply_costs_one_round_and_the_others_go_on(site, cells, spoil, monkeypatch):
+def test_a_bad_reply_costs_one_round_and_the_others_go_on(site, few_cells, spoil, monkeypatch):
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
-    result = site.run(prepare(site, cells, "abcd", {"d": lambda stage, number, reply: spoil(reply)}))
+    result = site.run(prepare(site, few_cells, "abcd", {"d": lambda stage, number, reply: spoil(reply)}))
     assert story(result) == [("s", 1, 1, "abcd", True), ("s", 2, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
-def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_model(site, cells, monkeypatch):
+def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_model(site, few_cells, monkeypatch):
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
     monkeypatch.setattr("dopafed_server.app._PAUSE", 0.1)
     faults = {"c": lambda stage, number, reply: b"" if stage == "training" and number > 2 else reply}
-    job, live = prepare(site, cells, "abc", faults, rounds=100), LiveRun()
+    job, live = prepare(site, few_cells, "abc", faults, rounds=100), LiveRun()
     with ThreadPoolExecutor() as threads:
         running = threads.submit(site.run, job, live)
         try:
@@ -96,23 +96,23 @@ def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_mod
     assert (site.nodes["a"].run_folder(job.study) / MODEL).read_bytes() == (job.folder / MODEL).read_bytes()
 
 
-def test_finishing_before_any_training_says_that_there_is_no_model(site, cells):
+def test_finishing_before_any_training_says_that_there_is_no_model(site, few_cells):
     finish = threading.Event()
     finish.set()
     with pytest.raises(RunError, match="no model"):
-        site.run(prepare(site, cells, "abc", {}), LiveRun(finish=finish))
+        site.run(prepare(site, few_cells, "abc", {}), LiveRun(finish=finish))
 
 
-def test_a_new_study_does_not_wait_for_a_hospital_that_was_revoked(site, cells):
-    job = prepare(site, cells, "abcd", {})
+def test_a_new_study_does_not_wait_for_a_hospital_that_was_revoked(site, few_cells):
+    job = prepare(site, few_cells, "abcd", {})
     site.server.revoke("d")
     eventually(lambda: "d" not in site.grid.connected().values())
     assert {"".join(span.hospitals) for span in site.run(job).history} == {"abc"}
 
 
-def test_no_patient_id_or_path_reaches_the_server_even_in_an_error(site, cells, tmp_path, monkeypatch, caplog):
+def test_no_patient_id_or_path_reaches_the_server_even_in_an_error(site, few_cells, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
-    data, heard, deliver = shutil.copytree(cells, tmp_path / "ward-seven"), [], site.grid.deliver
+    data, heard, deliver = shutil.copytree(few_cells, tmp_path / "ward-seven"), [], site.grid.deliver
     site.grid.deliver = lambda link, reply: (heard.append(flower.to_bytes(reply)), deliver(link, reply))
 
     def fail(stage, number, reply):

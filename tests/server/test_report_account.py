@@ -13,6 +13,8 @@ from dopafed_common.wire.messages import Refusal, Refused
 from dopafed_server.control import LiveRun
 from stopped_runs import Run
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 
 @pytest.fixture(scope="module")
 def few_cells(tmp_path_factory):

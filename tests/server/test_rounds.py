@@ -31,9 +31,9 @@ def prepare(site, cells, names, faults, **changes):
     return study
 
 
-def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, cells, monkeypatch):
+def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, few_cells, monkeypatch):
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
-    study = prepare(site, cells, "abcd", {"b": cut_short(("training", 3))})
+    study = prepare(site, few_cells, "abcd", {"b": cut_short(("training", 3))})
     result = run(site, study)
     assert story(result)[1:] == [("t", 1, 2, "abcd", False), ("t", 3, 3, "abcd", True), ("t", 4, 6, "acd", False)]
     assert (result.rounds.done, result.rounds.lost) == (8, 1)
@@ -41,19 +41,19 @@ def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, cells, mon
     assert read_result(site.nodes["b"].run_folder(study)) == result
 
 
-def test_below_the_quorum_the_run_waits_for_the_hospital_to_return(site, cells):
-    result = run(site, prepare(site, cells, "abc", {"b": cut_short(("statistics", 1))}))
+def test_below_the_quorum_the_run_waits_for_the_hospital_to_return(site, few_cells):
+    result = run(site, prepare(site, few_cells, "abc", {"b": cut_short(("statistics", 1))}))
     assert story(result) == [("s", 1, 1, "abc", True), ("s", 2, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
-def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, cells, monkeypatch):
+def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, few_cells, monkeypatch):
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BAR", 0.2)
-    result = run(site, prepare(site, cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
+    result = run(site, prepare(site, few_cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
     assert story(result)[-1] == ("t", 3, 6, "abc", False)
 
 
-def test_a_silent_hospital_costs_one_round(site, cells):
+def test_a_silent_hospital_costs_one_round(site, few_cells):
     wake = threading.Event()
 
     def hang(stage, number, reply):
@@ -61,7 +61,7 @@ def test_a_silent_hospital_costs_one_round(site, cells):
             wake.wait()
         return reply
 
-    study = prepare(site, cells, "abcd", {"d": hang})
+    study = prepare(site, few_cells, "abcd", {"d": hang})
     try:
         result = run(site, study, timeout=5)
     finally:
@@ -69,34 +69,34 @@ def test_a_silent_hospital_costs_one_round(site, cells):
     assert story(result)[2:] == [("t", 2, 2, "abcd", True), ("t", 3, 6, "abc", False)]
 
 
-def test_three_sums_of_rubbish_pause_the_run_and_it_resumes_after_them(site, cells):
+def test_three_sums_of_rubbish_pause_the_run_and_it_resumes_after_them(site, few_cells):
     def rubbish(stage, number, reply):
         return os.urandom(len(reply)) if stage == "training" and number <= 3 else reply
 
-    study = prepare(site, cells, "abc", {"a": rubbish})
+    study = prepare(site, few_cells, "abc", {"a": rubbish})
     with pytest.raises(RunError, match="paused"):
         run(site, study)
     assert site.nodes["b"].ledger().accounts()[study.digest].releases == 6
     assert story(run(site, study))[-2:] == [("t", 3, 3, "abc", True), ("t", 4, 6, "abc", False)]
 
 
-def test_training_goes_on_without_any_statistics(site, cells):
+def test_training_goes_on_without_any_statistics(site, few_cells):
     def rubbish(stage, number, reply):
         return os.urandom(len(reply)) if stage == "statistics" else reply
 
-    study = prepare(site, cells, "abc", {"a": rubbish})
+    study = prepare(site, few_cells, "abc", {"a": rubbish})
     with pytest.raises(RunError, match="paused"):
         run(site, study)
     assert run(site, study).rounds.done == 6
 
 
-def test_there_is_no_model_without_a_complete_round_of_training(site, cells):
-    study = prepare(site, cells, "abc", {"a": cut_short(("training", 1))}, training__rounds=1)
+def test_there_is_no_model_without_a_complete_round_of_training(site, few_cells):
+    study = prepare(site, few_cells, "abc", {"a": cut_short(("training", 1))}, training__rounds=1)
     with pytest.raises(RunError, match="no model"):
         run(site, study)
 
 
-def test_a_round_is_on_the_servers_disk_before_a_hospital_sees_it(site, cells):
+def test_a_round_is_on_the_servers_disk_before_a_hospital_sees_it(site, few_cells):
     seen = []
 
     def look(stage, number, reply):
@@ -104,13 +104,13 @@ def test_a_round_is_on_the_servers_disk_before_a_hospital_sees_it(site, cells):
         seen.append((last.stage, last.last, last.lost) == (stage, number, True))
         return reply
 
-    study = prepare(site, cells, "abc", {"a": look})
+    study = prepare(site, few_cells, "abc", {"a": look})
     run(site, study)
     assert seen == [True] * 9
 
 
-def test_a_new_study_waits_for_every_hospital(site, cells):
-    site.enrol("abcd", cells)
+def test_a_new_study_waits_for_every_hospital(site, few_cells):
+    site.enrol("abcd", few_cells)
     study = site.study(training__rounds=2, training__sampling_rate=1.0)
     site.approve(study)
     for name in "abc":
@@ -121,8 +121,8 @@ def test_a_new_study_waits_for_every_hospital(site, cells):
     latecomer.join()
 
 
-def test_an_update_of_eleven_million_parameters_passes(site, cells):
-    study = prepare(site, cells, "abc", {}, model__width=784, training__rounds=1, training__sampling_rate=0.02)
+def test_an_update_of_eleven_million_parameters_passes(site, few_cells):
+    study = prepare(site, few_cells, "abc", {}, model__width=784, training__rounds=1, training__sampling_rate=0.1)
     assert study.terms.stages[1].dimension > 11_000_000
     assert run(site, study, timeout=280).rounds.lost == 0
     model = (site.folder / "run" / MODEL).read_bytes()

@@ -21,11 +21,6 @@ from programs import free_address, in_process
 from stopped_runs import Run
 
 
-@pytest.fixture(scope="module")
-def few_cells(tmp_path_factory):
-    return write_cells(tmp_path_factory.mktemp("few") / "cells", patients=12, images_each=1)
-
-
 def flipped(content, place, bit=0):
     changed = bytearray(content)
     changed[place] ^= 1 << bit

@@ -38,6 +38,11 @@ def serve(node, stop):
             _session(node, client_app(lambda _: nullcontext(participant)))
 
 
+@pytest.fixture
+def cells(few_cells):
+    return few_cells
+
+
 @pytest.mark.parametrize("server_is", ["running", "stopped"])
 def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path, server_is):
     server, stop, out = ServerHome.create(tmp_path, free_address(), None), threading.Event(), tmp_path / "out"

@@ -22,6 +22,8 @@ from finished import random_classifier
 from hand_made import CNN, server_statistics
 from programs import in_process
 
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+
 KEYS = {name: name * 64 for name in "abc"}
 
 

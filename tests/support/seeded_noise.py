@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import warm_start
-from dopafed_common.privacy.stream import Stream
+from dopafed_common.privacy.stream import Stream, fresh_stream
 
 
 @contextmanager
@@ -37,14 +37,19 @@ def _seed(seed, patch=None):
         return hashlib.sha256(repr((seed, *purpose)).encode()).digest()
 
     def seeded_release(request, query, agreement, *others):
-        current.key = key_for(agreement.own_key.hospital, request.stage, request.number)
+        current.streams = [Stream(key_for(agreement.own_key.hospital, request.stage, request.number))]
         return real_release(request, query, agreement, *others)
+
+    def stream():
+        """A test that calls `release` itself, and not through a node's worker, gets the real noise."""
+        seeded_streams = getattr(current, "streams", None)
+        return seeded_streams.pop() if seeded_streams else fresh_stream()
 
     def seeded_patient_key(home):
         current.key = key_for(home.folder.parent.name)
         return real_patient_key(home)
 
     patch.setattr(release, "release", seeded_release)
-    patch.setattr(release, "fresh_stream", lambda: Stream(current.key))
+    patch.setattr(release, "fresh_stream", stream)
     patch.setattr(folder.NodeFolder, "patient_key", seeded_patient_key)
     patch.setattr(key_files, "secrets", SimpleNamespace(token_bytes=lambda _: current.key))
