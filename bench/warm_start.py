@@ -28,6 +28,7 @@ import sys
 import sysconfig
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -210,6 +211,8 @@ def _import_everything() -> None:
                 importlib.import_module(module.name)
     for library in _LIBRARIES:
         importlib.import_module(library)
+    for finalizer in list(weakref.finalize._registry):  # torch would unregister all its operators at every exit.
+        finalizer.atexit = False
     gc.freeze()
     gc.enable()
 

@@ -17,25 +17,29 @@ tune_garbage_collector()
 
 # These go first, so that no worker is left with one at the end.
 SLOWEST = [
-    "superlink",
-    "deployment",
-    "running_node",
-    "simulate",
-    "tutorial",
-    "rounds",
-    "compose",
-    "faults",
-    "large_studies",
+    *("simulate", "deployment", "superlink", "running_node", "tutorial", "faults", "compose", "rounds", "limits"),
+    *("large_studies", "segmentation", "survey_and_validation", "exams", "regression", "distillation"),
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
     *("study_file", "approval", "ledger", "masks", "shared_caps", "stored_proposals", "votes", "balance", "tables"),
     *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores", "volumes", "layouts"),
 }
+# In those files, the tests with these words in their names take seconds each.
+NOT_QUICK = ["a_simulation_", "through_a_study", "a_long_series", "-gat]"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--noise-seed", type=int, default=0, help="for the tests that use the seeded_noise fixture")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """For `-m quick`, do not even import the files that have no quick test."""
+    if config.getoption("markexpr") == "quick" and collection_path.match("test_*.py"):
+        is_quick = collection_path.stem.removeprefix("test_") in QUICK
+        if not is_quick and "pytest.mark.quick" not in collection_path.read_text(encoding="utf-8"):
+            return True
+    return None
 
 
 def pytest_collection_finish():
@@ -47,7 +51,7 @@ def pytest_collection_modifyitems(items):
         return item.path.stem.removeprefix("test_")
 
     for item in items:
-        if subject(item) in QUICK:
+        if subject(item) in QUICK and not any(words in item.name for words in NOT_QUICK):
             item.add_marker(pytest.mark.quick)
     items.sort(key=lambda item: SLOWEST.index(subject(item)) if subject(item) in SLOWEST else len(SLOWEST))
 

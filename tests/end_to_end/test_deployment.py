@@ -39,8 +39,8 @@ def said(machine, words):
 
 
 @pytest.fixture
-def scans(cells, tmp_path):
-    folder = shutil.copytree(cells, tmp_path / "scans")
+def scans(few_cells, tmp_path):
+    folder = shutil.copytree(few_cells, tmp_path / "scans")
     labels = (folder / "labels.csv").read_text()
     (folder / "labels.csv").write_text(labels.replace(CLASSES[0], "normal").replace(CLASSES[1], "abnormal"))
     return folder

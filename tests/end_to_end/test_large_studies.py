@@ -124,11 +124,11 @@ def test_settings_that_do_not_go_together_are_refused(changes, words):
 
 
 @pytest.mark.parametrize(("architecture", "tune"), [("ResNet", "lora"), ("ViT", "blocks")])
-def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, cells, backbones, architecture, tune, tmp_path):
-    site.enrol("abc", cells)
+def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, few_cells, backbones, architecture, tune, tmp_path):
+    site.enrol("abc", write_cells(tmp_path / "cells", patients=120, images_each=1))
     settings = {"model__name": str(backbones(architecture)), "model__tune": tune, "model__image_size": 32}
     job = site.job(
-        **settings, training__rounds=2, training__augmentations=2, evaluation__share=0.3, data__test=str(cells)
+        **settings, training__rounds=2, training__augmentations=2, evaluation__share=0.3, data__test=str(few_cells)
     )
     site.approve(job.study)
     for name in "abc":
