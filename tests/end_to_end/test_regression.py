@@ -86,7 +86,15 @@ def test_every_way_to_use_it_gives_the_same_number(study, tints, tmp_path):
 
 
 def test_a_hospital_adapts_it(study, tints, tmp_path):
-    own = api.adapt(study[0], tints, out=tmp_path / "own", reading={"label_column": "depth"}, progress=False)
+    """This hospital's numbers reach only half as far above −5,000, so it gains whatever the noise did."""
+    with (tints / "labels.csv").open() as theirs, (tmp_path / "labels.csv").open("w", newline="") as ours:
+        header, *rows = csv.reader(theirs, delimiter=";")
+        csv.writer(ours).writerow(header)
+        for file, exam, depth, split in rows:
+            halved = (float(depth.replace(",", ".")) - 5000) / 2
+            csv.writer(ours).writerow([tints / file, exam, f"{halved:.1f}", split])
+    data = tmp_path / "labels.csv"
+    own = api.adapt(study[0], data, out=tmp_path / "own", reading={"label_column": "depth"}, progress=False)
     low, high = own["adapted"]["intervals"]["mae"]
     assert 1 < low < own["adapted"]["mae"] < high < own["shared"]["mae"]
     assert "clearly lower" in own["verdict"]["words"]
