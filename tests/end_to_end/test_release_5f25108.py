@@ -1,0 +1,235 @@
+"""Files that release 5f25108 wrote. tests/released/README.md says what they hold."""
+
+import csv
+import hashlib
+import io
+import json
+import tarfile
+from contextlib import closing
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dopafed.tools.console.users import Users
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.node.join import read_invite
+from dopafed_client.node.status import Report
+from dopafed_common.identity.keys import public_identity
+from dopafed_common.inputs.cache import FeatureCache, owner_tag
+from dopafed_common.results.adaptation import Adaptation, OwnModels
+from dopafed_common.results.folder import read_products, read_result, read_study
+from dopafed_common.results.pictures import AttentionPictures
+from dopafed_common.results.releases import OwnReleases
+from dopafed_common.results.result import Outcome, Result, result_of
+from dopafed_common.results.summary import summary
+from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Terms
+from dopafed_server import app
+from dopafed_server.control import Control
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.rounds.journal import Journal
+from programs import free_address, in_process
+from released_homes import RELEASES, copy_release
+
+RELEASE = RELEASES / "5f25108"
+RUNS = RELEASE / "hub/server/runs"
+FINISHED = ["survey", "subgroups", "validation", "distilled", "exams", "regression", "segmentation"]
+
+
+@pytest.fixture
+def homes(tmp_path, monkeypatch):
+    """A model finds its backbone in the home of north."""
+    folder = copy_release(tmp_path / "release", RELEASE.name)
+    monkeypatch.setenv("DOPAFED_HOME", str(folder / "north"))
+    return folder
+
+
+def stored(pattern):
+    (path,) = RELEASE.glob(pattern)
+    return path
+
+
+def printed(name):
+    return json.loads((RELEASE / "printed" / f"{name}.json").read_bytes())
+
+
+def kept(now, before):
+    """`now` without the keys that have been added since `before`."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: kept(now[key], before[key]) for key in now.keys() & before.keys()}
+    return now
+
+
+def answers(text):
+    """The cells of a CSV but its paths, with numbers as numbers."""
+    rows = csv.DictReader(io.StringIO(text))
+    cells = [cell for row in rows for key, cell in row.items() if key not in ("file", "mask")]
+    return [float(cell) if cell.replace(".", "").isdigit() else cell for cell in cells]
+
+
+def assert_same_answers(name, run, data, *flags):
+    now = answers(in_process("predict", run, RELEASE / "data/test" / data, *flags).out)
+    assert now == pytest.approx(answers((RELEASE / f"printed/answers/{name}.csv").read_text()), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("study.json", Terms, 18),
+        ("plan.json", Plan, 9),
+        ("result.json", Result, 16),
+        ("releases.json", OwnReleases, 7),
+        ("attention.json", AttentionPictures, 1),
+        ("adaptation.json", Adaptation, 1),
+        ("own-models.json", OwnModels, 1),
+        ("node/status.json", Report, 1),
+    ],
+)
+def test_a_file_opens_whole_and_is_written_back_the_same(name, kind, count):
+    paths = list(RELEASE.rglob(name))
+    assert len(paths) == count
+    for path in paths:
+        assert kind.checked(path.read_bytes(), str(path)).encoded() == path.read_bytes()
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_study_keeps_its_digest_and_its_guarantee(name):
+    before = read_result(RUNS / name)
+    outcome = Outcome(**{key: getattr(before, key) for key in Outcome.model_fields})
+    assert result_of(read_study(RUNS / name, before.digest), outcome) == before
+    assert f"ε = {before.privacy.epsilon:.3f}" in summary(before)
+
+
+@pytest.mark.parametrize("name", [name for name in FINISHED if name != "validation"])
+def test_a_study_file_means_what_it_meant(name):
+    """The plan of a validation also has what its model decided."""
+    now = json.loads(read_plan(RELEASE / f"studies/{name}.toml").encoded())
+    before = json.loads((RUNS / name / "plan.json").read_bytes())
+    assert now | {"data": None} == before | {"data": None}
+
+
+@pytest.mark.parametrize(
+    "run", ["hub/server/runs/segmentation", *(f"north/node/runs/{name}-*" for name in FINISHED), "simulated", "adapted"]
+)
+def test_a_run_gets_a_report(run, tmp_path):
+    in_process("report", stored(run), "--out", tmp_path / "report.html")
+    assert "</html>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "data"),
+    [
+        *((name, f"hub/server/runs/{name}", "cells/images") for name in ("subgroups", "validation", "distilled")),
+        *((name, name, "cells/images") for name in ("simulated", "calibrated", "adapted")),
+        ("exams", "hub/server/runs/exams", "cells/labels.csv"),
+        ("regression", "hub/server/runs/regression", "sizes/images"),
+    ],
+)
+def test_a_model_gives_the_answers_that_it_gave(homes, name, run, data):
+    assert_same_answers(name, homes / run, data)
+
+
+def test_a_student_gives_the_answers_that_it_gave(homes):
+    assert_same_answers("student", homes / "hub/server/runs/distilled", "cells/images", "--student")
+
+
+def test_a_model_outlines_what_it_outlined(homes):
+    run, out = homes / "hub/server/runs/segmentation", homes / "masks"
+    assert_same_answers("segmentation", run, "outlines/images", "--out", out)
+    for name in ("1_mask.png", "2_mask.png"):
+        with Image.open(out / name) as now, Image.open(RELEASE / "printed/answers/masks" / name) as before:
+            np.testing.assert_array_equal(now, before)
+
+
+def test_an_own_model_still_says_that_it_is_not_private(homes):
+    assert "NOT PRIVATE" in in_process("predict", homes / "adapted", RELEASE / "data/test/cells/images").err
+
+
+def test_votes_open_whole():
+    assert read_products(RUNS / "distilled").keys() == {f"{name}.safetensors" for name in ("model", "student", "votes")}
+    votes = NoisyVotes.open(RUNS / "distilled/votes.safetensors")
+    assert votes.totals.shape == (10, 2)
+    assert votes.noise > 0
+
+
+def test_a_journal_keeps_its_history_and_asks_no_round_twice(homes):
+    run = homes / "hub/server/runs/unfinished"
+    journal = Journal(run, read_study(run))
+    history = [(span.stage, span.first, span.last, span.lost) for span in journal.history]
+    assert history == [("statistics", 1, 3, False), ("training", 1, 2, False), ("training", 3, 3, True)]
+    assert [(stage.name, number) for stage, number in journal.rounds_left()] == [("training", 4)]
+
+
+def test_a_journal_gives_the_model_that_it_gave(homes, monkeypatch):
+    monkeypatch.setattr(app, "_WAIT_AFTER_RESTART", 0)
+    settings = homes / "hub/server/server.json"
+    settings.write_text(settings.read_text().replace(printed("north-status")["server"], free_address()))
+    in_process("server", "finish", "--home", homes / "hub")
+    assert_same_answers("unfinished", homes / "hub/server/runs/unfinished", "cells/images")
+
+
+def test_a_server_keeps_its_hospitals_and_its_status(homes):
+    server, before = ServerHome(homes / "hub"), printed("server-status")
+    assert server.identities() == read_study(RUNS / "survey").terms.hospitals
+    with Control(server).alone():
+        (server.folder / "status.json").write_bytes((RELEASE / "hub/server/status.json").read_bytes())
+        words = " ".join(in_process("server", "status", "--home", homes / "hub").out.split())
+    for part in (before["doing"], "unfinished", "west invited", "2027-12-31"):
+        assert part in words
+
+
+def test_an_invitation_opens_whole(homes):
+    invite, _ = read_invite(homes / "west.invite")
+    assert invite.encoded() == (RELEASE / "west.invite").read_bytes()
+
+
+def test_a_node_keeps_its_keys_and_its_console_users(homes):
+    node = NodeHome(homes / "north")
+    assert public_identity(node.identity) == read_study(RUNS / "survey").terms.hospitals["north"]
+    assert node.patient_key() == (RELEASE / "north/node/patients-1.key").read_bytes()
+    assert node.credentials().authority == ServerHome(homes / "hub").settings.authority
+    assert Users(node).verified("officer", "throw-away password")
+
+
+def test_a_node_keeps_its_proposals_and_which_were_read(homes):
+    node = NodeHome(homes / "north")
+    is_read = {study.terms.name: node.is_read(study.digest) for study in node.proposals()}
+    assert is_read == dict.fromkeys([*FINISHED, "unfinished"], True) | {"waiting": False}
+
+
+def test_the_status_of_a_node_keeps_its_keys(homes):
+    before = printed("north-status")
+    now = json.loads(in_process("node", "status", "--json", "--home", homes / "north", status=3).out)
+    assert before.keys() <= now.keys()
+    for key in ("hospital", "server", "certificate_expires", "requests", "excluded"):
+        assert now[key] == before[key]
+    assert list(map(kept, now["studies"], before["studies"])) == before["studies"]
+
+
+def test_a_backup_unpacks_to_the_same_node(homes):
+    with tarfile.open(RELEASE / "north-backup.tar.gz") as archive:
+        archive.extractall(homes / "unpacked", filter="data")
+    node, original = NodeHome(homes / "unpacked"), NodeHome(homes / "north")
+    assert public_identity(node.identity) == public_identity(original.identity)
+    assert node.patient_key() == original.patient_key()
+    assert set(node.proposal_digests()) == set(original.proposal_digests())
+
+
+def test_a_cache_keeps_its_features_but_not_an_excluded_patients(homes):
+    def features(name):
+        content = hashlib.sha256((RELEASE / "data/north/cells/images" / name).read_bytes()).hexdigest()
+        return cache.get(f"{content} {owner_tag(f'/srv/example/data/north/cells/images/{name}')}")
+
+    kind = f"{stored('north/node/backbones/*').name[:32]}-16"
+    with closing(FeatureCache(homes / "north/node/cache", kind)) as cache:
+        assert features("N1a.png").shape == (16,)
+        assert features("N3a.png") is None
+
+
+def test_the_check_of_a_dataset_keeps_its_keys():
+    before = printed("data-check")
+    now = json.loads(in_process("data", "check", RELEASE / "data/north/cells", "--json").out)
+    assert kept(now, before) | {"notes": None} == before | {"notes": None}
