@@ -26,7 +26,8 @@ from flwr.app import Message
 
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.statement import verification
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join

@@ -28,7 +28,7 @@ from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.progress import silent
 
-STEPS = ("check", "approve", "embed")
+STEPS = ("check", "select", "embed")
 
 
 def write_images(folder: Path, count: int) -> None:
@@ -60,7 +60,8 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     from dopafed_client.boundary.cohort import load_cohort
     from dopafed_client.boundary.file_list import FileList
     from dopafed_client.boundary.presence import Presence
-    from dopafed_client.consent import selection
+    from dopafed_client.catalogue.reading import KnownFiles, catalogued
+    from dopafed_client.catalogue.selection import select
     from dopafed_common.inputs.machine import Machine
     from dopafed_common.study.plan import Plan
     from dopafed_server.planning.models import model_spec
@@ -71,8 +72,14 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     model = model_spec(plan, 0, Machine())
     terms = propose(plan, {name: str(place) * 64 for place, name in enumerate("xyz")}, model, None).terms
     kept, machine = scratch / f"{data.name}.json", Machine(scratch / f"{data.name}-cache")
-    if step == "approve":
-        return lambda: kept.write_bytes(selection.select_files(read_listing(data), terms, bytes(32)).files.encoded())
+
+    def add_and_select() -> object:
+        listing = read_listing(data)
+        images = catalogued(listing, KnownFiles([], AS_FOUND, bytes(32)), silent)
+        return kept.write_bytes(select(images, set(), listing.layout, AS_FOUND, terms, bytes(32)).file_list.encoded())
+
+    if step == "select":
+        return add_and_select
 
     def load() -> object:
         files = FileList.read(kept.read_bytes(), "The list")

@@ -71,7 +71,8 @@ FORMS = {
 def work(data: Path, model: str) -> None:
     from dopafed_client.boundary.cohort import load_cohort
     from dopafed_client.boundary.presence import Presence
-    from dopafed_client.consent.selection import select_files
+    from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset
+    from dopafed_client.catalogue.selection import select
     from dopafed_common.data.reading import AS_FOUND
     from dopafed_common.inputs.machine import Machine
     from dopafed_common.progress import silent
@@ -81,8 +82,9 @@ def work(data: Path, model: str) -> None:
     changes = {"model.name": model, "model.per": "volume", "model.ct_window": {"centre": 40.0, "width": 400.0}}
     plan = Plan().changed({"classes": ["a", "b"], "hospitals": list("xyz"), "privacy.unit": "exam", **changes})
     terms, started = planned_terms(plan, Machine()), time.monotonic()
-    listing = terms.model.task.listing_by_row(data, AS_FOUND, terms.classes, terms.model.scope, by_patient=False)
-    files = select_files(listing, terms, bytes(32)).files
+    listing = read_dataset(data, AS_FOUND, "volume", "exam")
+    images = catalogued(listing, KnownFiles([], AS_FOUND, bytes(32)), silent)
+    files = select(images, set(), listing.layout, AS_FOUND, terms, bytes(32)).file_list
     cohort = load_cohort(files, terms.model.input, "exam", Machine(), silent, Presence(files))
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     print(json.dumps([len(cohort.groups), time.monotonic() - started, int(peak) * 1024 / 1e6]))

@@ -237,9 +237,10 @@ def test_on_a_node_it_scores_those_whom_the_study_held_out_and_spends_nothing(si
     site.approve((job := site.job(evaluation__share=1.0, training__rounds=2)).study)
     for name in "abc":
         site.connect(name)
-    site.run(job)
     node = site.nodes["a"]
-    files, head = node.file_list(node.ledger().accounts()[job.study.digest].approval).files, node.ledger().head()
+    files = node.file_list(node.ledger().accounts()[job.study.digest].approval).files
+    site.run(job)
+    head = node.ledger().head()
     held_out = {file.patient for file in files if file.held_out}
     with open(next(file.path for file in files if not file.held_out), "ab") as changed:
         changed.write(b"\0")

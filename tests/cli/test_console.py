@@ -92,7 +92,7 @@ def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, n
         fill(page, "Every listed hospital", " ")
         fill(page, "A note", PLANTED)
         assert said in press(page, "Approve the study")
-    assert re.search(r"Spent of the cap\s+[1-9]\d*%", press(page, "Budgets"))
+    assert re.search(r"Most spent of a budget\s+[1-9]\d\.\d%", press(page, "Budgets"))
 
     node.release()
     press(page, "Patients")
@@ -151,7 +151,7 @@ def test_a_form_on_another_port_decides_nothing_even_with_the_token(page, node, 
     with other_site(f'<form method="post" action="{url}do/exclude">{inputs}<button>Win</button></form>') as other:
         page.goto(other)
         assert "came from another site" in press(page, "Win")
-    assert kinds(node) == ["dataset"]
+    assert kinds(node) == ["dataset", "version"]
 
 
 class Client:
@@ -189,7 +189,7 @@ def test_nothing_is_shown_or_done_without_a_login(node, url):
     assert client.ask("/do/decline", digest=digest).status == 401
     client.log_in()
     assert client.ask("/do/decline", digest=digest, token="another").status == 403
-    assert kinds(node) == ["dataset"]
+    assert kinds(node) == ["dataset", "version"]
     port = int(url.strip("/").rpartition(":")[2])
     sockets = [one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"]
     assert [address.ip for address in sockets if address.port == port] == ["127.0.0.1"]

@@ -18,7 +18,8 @@ from dopafed.tools.cells import CLASSES, write_cells
 from dopafed.tools.web.classifying import classifying_app
 from dopafed.tools.web.hosting import bare_app, hosting
 from dopafed.tools.web.live import live_page
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.settings import change_policy, mark_restored
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
@@ -234,8 +235,8 @@ def test_the_ledgers_page_has_the_spending_and_no_patient(page, site, cells, tmp
     page.goto((tmp_path / "ledger.html").as_uri())
     text, head = page.inner_text("main"), node.ledger().head()[1]
     for words in (
-        "ε left\n9.269 of 10",
-        "ε = 2.997",
+        "Most spent of a budget\n11.4%",
+        "11.4% of the budget of 150 patients",
         study.digest,
         head,
         NAMES[0],

@@ -12,16 +12,17 @@ from dicoms import write_dicom
 from dopafed.tools.simulation.setup import share_out
 from dopafed.tools.simulation.shares import by_chance, by_column
 from dopafed.tools.splits import with_splits
-from dopafed_common.data.listing import read_listing
+from dopafed_common.data.listing import Listing, read_listing
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
+from dopafed_common.data.rows import Layout
 from dopafed_common.errors import UserError
 
 RECORDS = [Record(Path(f"{p}-{i}.png"), "ab"[p % 2], f"p{p}") for p in range(2000) for i in range(2)]
 
 
 def places(records, concentration=None, seed=0):
-    listing = with_splits(Listing(Path(), records, has_patients=True, has_splits=False), seed)
+    listing = with_splits(Listing(Path(), records, Layout(has_patients=True)), seed)
     shares = [listing.split("test"), *by_chance(listing.split("train"), 4, concentration, seed)]
     return {(record.patient, place) for place, share in enumerate(shares) for record in share}
 

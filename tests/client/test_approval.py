@@ -1,21 +1,26 @@
-"""Whether a hospital approves, and what it freezes of one patient, never depend on another patient's records."""
+"""Whether a hospital approves, and what it uses of one patient, never depend on another patient's records."""
 
+import re
 import shutil
 from contextlib import closing
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
 from dopafed.tools.trial.hospital import add_own_share
 from dopafed.tools.trial.setup import set_up
 from dopafed_client.node.join import init
+from dopafed_common.tasks.single_label import SingleLabel
+from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round
+from local_site import ask, key_of
 from lone_node import LoneNode, write_table
+from programs import eventually
 
 ROWS = "1.png,x,p", "2.png,y,q"
 WINDOW = {"model__ct_window": {"centre": 5000, "width": 2}}
+SURVEY = {"survey__share": 0.1}
 
 
 @pytest.fixture
@@ -34,172 +39,147 @@ def write_ct(path, seed, **tags):
     write_dicom(path, pixels, Modality="CT", **tags)
 
 
-def test_adding_decodes_every_image(node, data):
-    (write_table(data, *ROWS) / "2.png").write_text("a report")
-    assert "2.png is not a PNG" in node.add(data, status=2).err
-    assert node.statement()["entries"] == []
+@pytest.mark.parametrize(
+    ("label", "study"),
+    [
+        ("61.3", {"task": "regression", "range": [61.29, 61.31], "classes": ["weight"]}),
+        ("99", {"classes": ["99", "0"]}),
+    ],
+    ids=["narrow range", "rare class"],
+)
+def test_a_study_that_singles_out_one_patient_is_approved_and_charged_with_or_without_them(tmp_path, label, study):
+    outcomes = []
+    for name, target in (("with", [f"3.png,{label},r"]), ("without", [])):
+        node, data = LoneNode(tmp_path / name), tmp_path / f"scans-{name}"
+        node.add(write_table(data, "1.png,70,p", "2.png,80,q", *target))
+        told = node.approve(data, **study).err
+        assert ("sends only noise" in told) == (not target)
+        outcomes.append((node.patients(), node.totals("share_spent")[data.name]))
+    assert (outcomes[0][0], outcomes[1][0]) == (["r"], [])
+    assert outcomes[0][1] == outcomes[1][1] > 0.1
+
+
+def test_a_study_that_selects_nobody_gets_a_release_like_any_other(site, cells):
+    site.enrol("abc", cells)
+    site.approve(study := site.study(classes=["v", "w"]))
+    for name in "abc":
+        site.connect(name)
+    request = Round(digest=study.digest, stage="statistics", number=1, roster=[key_of(site, n, study) for n in "abc"])
+    assert len(ask(site, "a", ROUND, request)[1]) == 8 * study.terms.stage("statistics").dimension
+
+
+@pytest.mark.parametrize(("lost", "is_ready"), [(["3.png"], True), (["1.png", "2.png", "3.png"], False)])
+@pytest.mark.parametrize("classes", [["z", "w"], ["v", "w"]], ids="".join)
+def test_whether_the_data_is_there_does_not_depend_on_whom_a_study_selects(site, data, classes, lost, is_ready):
+    site.enrol("abc", write_table(data, *ROWS, "3.png,z,r"))
+    for name in lost:
+        (data / name).unlink()
+    site.approve(study := site.study(classes=classes))
+    site.connect("a")
+    eventually(lambda: ask(site, "a", OFFER, payload=study.document) != Refusal.PREPARING)
+    assert (ask(site, "a", OFFER, payload=study.document) != Refusal.LOCAL_FAULT) == is_ready
+
+
+@pytest.mark.parametrize("change", [["3.png,x,r"], ["3.png,x,"], ["1.png,y,q"], ['3.png,"x,r'], ["gone.jpg,x,r"]])
+def test_approval_does_not_look_at_the_label_file(node, data, change):
+    node.add(write_table(data, *ROWS))
+    write_table(data, *ROWS, *change)
+    assert "Warning" not in node.approve(data).err
+    assert node.patients() == ["p", "q"]
+
+
+def test_a_study_cannot_read_columns_that_the_dataset_does_not_offer(node, data):
+    header = "file,label,patient,hiv,pregnant,ward"
+    node.add(write_table(data, "1.png,x,p,1,0,Secret-ward", "2.png,y,q,0,1,Secret-ward", header=header))
+    node.approve(data, classes=["hiv", "pregnant"], multi_label=True, **SURVEY)
+    assert node.frozen() == {}
+    told = node.approve(data, columns={"ward": ["Secret"]}, status=2, **SURVEY).err
+    assert "node update scans --columns" in told
+    assert not [path for path in node.folder.rglob("*.*") if b"Secret-ward" in path.read_bytes()]
+    node.update(data, "--columns", "ward")
+    node.command("approve", node.digest, "--column-alias", "ward:Secret-ward=Secret")
+    assert [file.groups for file in node.frozen().values()] == [(0,), (0,)]
 
 
 @pytest.mark.parametrize(
     ("rows", "study", "words"),
     [
-        (["3.png,z,r"], {}, "the label 'z', on 1 of the images"),
+        (["3.png,z,r"], {}, "the label 'z' is not among"),
         (["3.png,x|z,r"], {"multi_label": True}, "--alias 'z=none'"),
         (["3.png,x|y,r"], {}, "the label 'x|y'"),
-        (["3.png,,r"], {}, "has no label"),
-        (["3.png,x,"], {}, "has no patient"),
-        (["3.png,x,r,more"], {}, "more cells"),
-        (["3.png,x,r", "3.png,y,r"], {}, "both are about"),
-        (["gone.jpg,x,r"], {}, "there is no file 'gone.jpg'"),
-        (["report\x1b[2J,x,r"], {}, "report\\x1b[2J is not a PNG"),
-        (["ct.dcm,x,r"], WINDOW, "does not give its Hounsfield units"),
+        (["3.png,x,r", "3.png,y,r"], {}, "is in lines 4 and 5"),
+        ([["3.png", "z\x1b[2J", "r"]], {}, "'z\\x1b[2J'"),
     ],
     ids=ascii,
 )
 def test_a_record_that_does_not_fit_is_skipped_and_the_operator_is_told(node, data, rows, study, words):
-    node.add(write_table(data, *ROWS))
-    (data / "report\x1b[2J").write_text("a report")
-    write_ct(data / "ct.dcm", 0)
-    told = node.approve(write_table(data, *ROWS, *rows), **study).err
+    node.add(write_table(data, *ROWS, *rows), "--multi-label")
+    told = node.approve(data, **study).err
     assert set(node.frozen()) == {"1.png", "2.png"}
     assert words in told
-    assert "The study uses 2 images" in told
+    assert "selects 2 examples. It skips these images: 1 whose label does not fit" in told
     assert f"dopafed node withdraw {node.digest}" in told
+
+
+def test_the_review_keeps_what_was_skipped_and_names_no_file_once_the_study_is_closed(node, data):
+    write_ct(data / "ct.dcm", 0)
+    node.add(write_table(data, *ROWS, "ct.dcm,x,r", "3.png,z,s"))
+    (data / "2.png").write_text("a report")
+    assert "does not give its Hounsfield units" in node.approve(data, **WINDOW).err
+    review = " ".join(node.command("review", node.digest).out.split())
+    for words in ("the label 'z'", "ct.dcm", "2.png has changed", "2 that cannot be read"):
+        assert words in review
+    node.close()
+    review = " ".join(node.command("review", node.digest).out.split())
+    assert ("1 whose label does not fit" in review, "ct.dcm" in review) == (True, False)
+    assert "1 whose label does not fit" in node.command("ledger", "--html").out
+
+
+def test_a_record_on_which_the_selection_fails_stops_nothing(node, data, monkeypatch):
+    def targets(task, records, *others, real=SingleLabel.targets):
+        return real(task, records, *others) if records[0].patient == "p" else 1 / 0
+
+    node.add(write_table(data, *ROWS))
+    monkeypatch.setattr(SingleLabel, "targets", targets)
+    assert "ZeroDivisionError" in node.approve(data).err
+    assert node.patients() == ["p"]
 
 
 def test_the_operator_mends_it_with_an_alias_for_nothing(node, data):
     node.add(write_table(data, *ROWS, "3.png,z,r"))
-    assert "skips 1 " in node.approve(data).err
+    assert "It skips" in node.approve(data).err
     assert "budget is returned" in node.command("withdraw", node.digest).out
     assert "skips" not in node.command("approve", node.digest, "--alias", "z=y").err
     assert (node.frozen()["3.png"].label, node.charged()) == (1, {"scans": 3})
 
 
-@pytest.mark.parametrize(("unit", "kept"), [("patient", "1"), ("image", "1345")])
-def test_splits_and_missing_ids_are_judged_by_the_units_own_records(node, data, unit, kept):
-    rows, header = ["1.png,x,p,train"], "file,label,patient,split"
-    node.add(write_table(data, *rows, header=header), "--unit", "image")
-    rows += ["2.png,x,p,nowhere", "3.png,x,r,train", "4.png,x,r,test", "5.png,x,,train"]
-    node.approve(write_table(data, *rows, header=header), privacy__unit=unit, evaluation__share=0.1)
-    assert set(node.frozen()) == {f"{number}.png" for number in kept}
-
-
-def test_one_file_with_an_id_does_not_put_out_those_without(node, data):
-    node.add(write_table(data, "1.png,x", header="file,label"))
-    write_ct(data / "ct.dcm", 0, PatientID="p")
-    node.approve(write_table(data, "1.png,x", "ct.dcm,y", header="file,label"), privacy__unit="image")
-    assert set(node.frozen()) == {"1.png", "ct.dcm"}
-
-
-def test_one_written_absence_does_not_change_the_empty_rows_of_others(node, data):
-    rows, header = ["1.png,p,1,", "2.png,q,,", "3.png,r,,1"], "file,patient,x,y"
-    node.add(write_table(data, *rows, header=header))
-    told = node.approve(write_table(data, *rows, "4.png,s,0,1", header=header), multi_label=True).err
-    assert [file.label for file in node.frozen().values()] == ["10", "00", "01", "01"]
-    assert "1 rows have only empty cells" in told
-
-
-def test_columns_that_the_study_lacks_or_adds_refuse_nothing(node, data):
+def test_a_study_reads_its_own_columns_of_findings(node, data):
     node.add(write_table(data, "1.png,p,1,0,0", "2.png,q,0,1,0", "3.png,r,0,0,1", header="file,patient,x,y,z"))
     node.approve(data)
     assert set(node.frozen()) == {"1.png", "2.png"}
     assert "no column for the finding 'w'" in node.approve(data, classes=["x", "w"], multi_label=True).err
     assert [file.label for file in node.frozen().values()] == ["1?", "0?", "0?"]
-    assert "no column for each class" in node.approve(data, "--even-if-empty", classes=["v", "w"]).err
+    assert "no column that is one of the study's" in node.approve(data, classes=["v", "w"]).err
     assert node.frozen() == {}
 
 
-@pytest.mark.parametrize("classes", [["x", "y"], ["v", "w"]], ids="".join)
-@pytest.mark.parametrize(
-    ("row", "words"),
-    [
-        ("a/1.png,z,r,kaggle", "to different patients"),
-        ("b/1.png,z,r,kaggle", "could mean several files"),
-        ("3.png,z,r,train", "single rows decide whether there are splits"),
-    ],
-)
-def test_a_row_that_would_change_another_patients_stops_every_study_alike(node, data, row, words, classes):
-    header = "file,label,patient,dataset"
-    write_table(data, "a/1.png,x,p,kaggle", header=header)
-    node.add(write_table(data, "1,x,p,kaggle", header=header))
-    write_table(data, "1,x,p,kaggle", row, header=header)
-    assert words in node.approve(data, "--even-if-empty", classes=classes, status=2).err
-
-
-@pytest.mark.parametrize(
-    ("rows", "words"),
-    [
-        (b'3.png,x,r,"left\n1.png,x,p,\n4.png,x,r,right"\n', "a quote in line 3 runs on into the row of '1.png'"),
-        (b"3.png,x,r,gro\xdf\n", "line 3 is not"),
-    ],
-)
-def test_a_note_cannot_swallow_other_rows_or_change_their_encoding(node, data, rows, words):
-    header = "file,label,patient,note"
-    write_table(data, "1.png,x,p", "3.png,x,r", "4.png,x,r")
-    node.add(write_table(data, ["2.png", "y", "q", "Ödem,\n1 cm, left, old"], header=header))
-    (data / "labels.csv").write_bytes(f"{header}\n2.png,y,q,Ödem\n".encode() + rows)
-    assert words in node.approve(data, status=2).err
-
-
-def test_a_new_file_cannot_take_the_row_of_a_patient_whose_id_is_in_the_file(node, data):
-    write_ct(data / "a" / "IM1", 0, PatientID="p")
-    node.add(write_table(data, "IM1,x", header="file,label"))
-    write_ct(data / "IM1", 1, PatientID="r")
-    write_table(data, "IM1,x", "IM1,y", header="file,label")
-    assert "lines 2 and 3 are both about 'IM1'" in node.approve(data, "--even-if-empty", status=2).err
-
-
-def test_another_datasets_image_stops_every_study_alike_and_no_window_makes_others_equal_it(node, data, tmp_path):
-    units = {"RescaleSlope": 1, "RescaleIntercept": 0}
-    other = tmp_path / "other"
-    for path, seed in ((other / "ct.dcm", 0), (data / "same.dcm", 0), (data / "own.dcm", 1)):
-        write_ct(path, seed, **units)
-    node.add(write_table(other, "ct.dcm,x,o"))
-    node.add(write_table(data, "same.dcm,x,p", "own.dcm,x,q"))
-    node.approve(other, **WINDOW)
-    for study in (WINDOW, {}, {"classes": ["v", "w"]}):
-        assert "such as same.dcm, have been in a study" in node.approve(data, "--even-if-empty", status=2, **study).err
-    node.approve(write_table(data, "own.dcm,x,q"), **WINDOW)
-    assert set(node.frozen()) == {"own.dcm"}
-
-
-def test_adding_knows_a_spent_picture_in_another_file(node, data, tmp_path):
-    node.add(write_table(data, *ROWS))
-    node.approve(data)
-    copy = write_table(tmp_path / "copy", "1.png,x,r")
-    Image.open(data / "1.png").convert("RGB").save(copy / "1.png")
-    assert "does not renew their budget" in node.add(copy, status=2).err
-
-
-@pytest.mark.parametrize("header", ["file,label,patient", "file,label,note"])
-def test_with_nobody_left_the_operator_is_told_before_anything_is_reserved(node, data, header):
-    node.add(write_table(data, *ROWS, header=header), "--unit", "image")
-    told = node.approve(data, classes=["x", "w"] if "note" in header else ["v", "w"], status=2).err
-    assert ("has no patient ids" if "note" in header else "the label 'x'") in told
-    assert "The server sees whether you approve" in told
-    assert node.statement()["studies"] == []
-    node.command("approve", node.digest, "--even-if-empty")
-    assert (node.frozen(), node.left()["scans"] < 8) == ({}, True)
+def test_a_study_by_patient_uses_nothing_of_a_dataset_without_ids_and_the_review_says_so(node, data):
+    node.add(write_table(data, "1.png,x", "2.png,y", header="file,label"), "--unit", "image", cap=30)
+    assert "would use nothing of it, since the study is by patient" in node.command("review", node.propose().digest).out
+    assert "2 without a patient id" in node.command("approve", node.digest).err
+    assert node.frozen() == {}
 
 
 def test_patients_who_are_only_held_out_train_nothing(node, data):
     node.add(write_table(data, "1.png,z,p,train", "2.png,x,q,test", header="file,label,patient,split"))
-    assert "No patient of 'scans' is left to train" in node.approve(data, evaluation__share=0.1, status=2).err
+    assert "adds only noise to the study's training" in node.approve(data, evaluation__share=0.1).err
 
 
-def test_absent_data_is_an_error(node, data):
+def test_absent_data_is_told_and_changes_no_selection(node, data):
     node.add(write_table(data, *ROWS))
     shutil.rmtree(data)
-    assert "There is nothing at" in node.approve(data, "--even-if-empty", status=2).err
-    assert node.left() == {"scans": 10}
-
-
-def test_the_limit_on_size_counts_images_of_every_class(node, data, monkeypatch):
-    node.add(write_table(data, *ROWS))
-    monkeypatch.setattr("dopafed_client.consent.census.MOST_PATIENTS", 2)
-    write_table(data, *ROWS, "3.png,z,r")
-    for classes in (["x", "y"], ["x", "y", "z"]):
-        assert "at most 2 patients" in node.approve(data, classes=classes, status=2).err
+    assert "2 that cannot be read" in node.approve(data).err
+    assert node.patients() == ["p", "q"]
 
 
 def test_a_simulation_still_names_an_unreadable_file(data, tmp_path):
@@ -234,7 +214,7 @@ def test_a_failed_round_is_shown_as_spent(node, data):
         ledger.begin_round(node.digest, "training", 2)
     assert "a round was begun on the patients' data, so its budget stays" in node.command("withdraw", node.digest).out
     words, (study,) = node.command("ledger").out, node.statement()["studies"]
-    assert "releases sent, 1 round failed and spent\n    Spent with no release: training 2" in words
+    assert re.search("releases sent, 1 round failed and spent\n.*\n    Spent with no release: training 2", words)
     assert (study["charged"], study["releases"], study["failures"], node.charged()) == (True, 0, 1, {"scans": 3})
     page = node.command("ledger", "--html").out
     assert "Rounds spent with no release" in page

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from dopafed_client.boundary.entries import CapRule
+from dopafed_client.boundary.entries import CapRule, Restored, Spent
 from dopafed_client.consent.review import review
 from dopafed_common.errors import UserError
 from hand_made import approval_of, make_study, new_ledger
@@ -41,7 +41,7 @@ def test_a_cap_of_8_holds_six_studies_of_3_as_the_review_and_the_ledger_say(node
         assert caps(node, "further_studies") == [left]
     assert "has only" in node.approve(data, status=2, **settings).err
     for flags in ([], ["--html"]):
-        assert "room for no more studies like study" in node.command("ledger", *flags).out
+        assert "6 have no budget left for it. There is room for no more studies" in node.command("ledger", *flags).out
     assert (caps(node, "rule"), caps(node, "share_spent")[0] <= 1) == (["filter"], True)
 
 
@@ -51,13 +51,17 @@ def test_a_sampled_study_is_charged_its_cover(node, data):
     assert node.statement()["studies"][0]["epsilon"] > 1.1
 
 
-def test_a_study_that_takes_the_whole_cap_gets_plain_sums_until_it_is_withdrawn_unused(node, data):
+@pytest.mark.parametrize("settings", [{}, {"training__sampling_rate": 0.1, "training__rounds": 150}])
+def test_one_study_may_take_the_whole_cap_and_then_leaves_nothing(node, data, settings):
     node.add(data, "--delta-cap", 1e-5, cap=3)
-    node.approve(data)
-    assert caps(node, "rule") == ["sums"]
-    node.command("withdraw", node.digest)
+    node.approve(data, **settings)
+    whole = node.digest
+    assert (caps(node, "share_spent"), len(node.patients())) == ([1], 6)
+    assert "has only 0.0% left" in node.approve(data, privacy__epsilon=0.01, privacy__delta=1e-9, status=2).err
+    node.command("withdraw", whole)
     node.approve(data, privacy__epsilon=1.0)
     assert (caps(node, "rule"), caps(node, "further_studies")) == (["filter"], [5])
+    assert "over the cap" in node.approve(data, status=2, **settings).err
 
 
 def test_a_rule_cannot_change_once_a_study_is_charged(tmp_path):
@@ -79,6 +83,17 @@ def test_the_ledger_itself_holds_a_filter_to_its_cap(tmp_path):
         ledger.record(approval_of(make_study()[0], 3.0))
 
 
+def test_an_approval_without_a_catalogue_answers_only_for_its_own_dataset_after_a_restore(tmp_path):
+    ledger = new_ledger(tmp_path / "ledger.sqlite", 4.0)
+    ledger.record(ledger.datasets()["data"].model_copy(update={"name": "other", "path": "/other"}))
+    for entry in (Restored(), Spent(dataset="data", epsilon=0.0, delta=0.0), approval_of(make_study()[0])):
+        ledger.record(entry)
+    ledger.record(Spent(dataset="other", epsilon=3.0, delta=1e-5))
+    ledger.record(approval_of(make_study()[0], 3.0))
+    with pytest.raises(UserError, match="over the cap"):
+        ledger.record(approval_of(make_study()[0]))
+
+
 def test_a_ledger_with_releases_keeps_its_plain_sums(tmp_path):
     home = "--home", copy_release(tmp_path / "release") / "north"
     (before,) = json.loads(in_process("node", "ledger", "--json", *home).out)["datasets"]
@@ -86,14 +101,16 @@ def test_a_ledger_with_releases_keeps_its_plain_sums(tmp_path):
     assert before["epsilon_left"] == pytest.approx(before["epsilon_cap"] - before["epsilon_charged"])
 
 
-def test_a_dataset_with_the_same_patients_joins_their_filter(node, data, tmp_path):
+def test_a_patient_in_two_datasets_has_one_filter(node, data, tmp_path):
     node.add(data, cap=8)
-    for _ in range(4):
+    for _ in range(5):
         node.approve(data)
     node.add(second := write_patients(tmp_path / "second", "a", "z"), cap=8)
-    node.approve(second)
-    assert (caps(node, "rule"), caps(node, "further_studies")) == (["filter"] * 2, [1, 1])
-    assert "would leave nothing" in node.add(write_patients(tmp_path / "third", "z", "y"), cap=6, status=2).err
+    for expected in (["a", "z"], ["z"]):
+        node.approve(second)
+        assert node.patients() == expected
+    assert caps(node, "patients_with_budget") == [5, 1]
+    assert "OVER THE CAP" in node.add(write_patients(tmp_path / "third", "a", "y"), cap=6).out
 
 
 def test_caps_with_different_rules_are_each_charged_in_their_own_measure(node, data, tmp_path):
@@ -112,14 +129,15 @@ def test_after_a_restore_forgotten_spending_counts_in_the_filter(node, data):
     assert (caps(node, "rule"), caps(node, "further_studies")) == (["filter"], [1])
 
 
-def test_a_cap_that_has_forgotten_its_rule_keeps_to_both(node, data):
+def test_a_dataset_that_may_have_had_another_rule_keeps_to_both(node, data):
+    node.command("ledger", "--restored")
     node.add(data, cap=8)
-    node.command("ledger", "--restored", "--spent", 3, "--spent-delta", 1e-5)
+    node.command("ledger", "--spent", 3, "--spent-delta", 1e-5)
+    node.approve(data)
     with closing(node.home.ledger()) as ledger, pytest.raises(UserError, match="can no longer change"):
         ledger.record(CapRule(dataset="data", rule="filter"))
-    node.approve(data)
     assert caps(node, "rule") == ["both"]
-    assert "has only ε = 2.003" in node.approve(data, status=2).err
+    assert "has only 25.0% left" in node.approve(data, status=2).err
 
 
 @pytest.mark.parametrize(
@@ -140,29 +158,24 @@ def test_a_restore_gives_no_room_back_when_another_study_ran_in_place_of_a_reser
     (truth,), node.folder = node.statement()["datasets"], backup
     node.command("ledger", "--restored", "--spent", truth["epsilon_charged"], "--spent-delta", truth["delta_charged"])
     assert caps(node, "share_spent")[0] >= truth["share_spent"] * (1 - 1e-9)
-    assert caps(node, "rule") == ["filter" if earlier else "both"]
 
 
-def test_a_filter_keeps_to_both_rules_once_it_shares_forgotten_spending_of_unknown_kind(node, data, tmp_path):
+def test_forgotten_plain_sums_leave_nothing_of_a_filter_since_their_covers_are_unknown(node, data, tmp_path):
     node.add(data, cap=8)
-    node.add(write_patients(tmp_path / "second", "y", "z"), cap=8)
-    node.approve(data)
-    node.release()
-    node.command("ledger", "--restored", "--dataset", "data", "--spent", 2.997, "--spent-delta", 1e-5)
+    node.add(second := write_patients(tmp_path / "second", "a", "z"), "--plain-sums", cap=8)
+    node.command("ledger", "--restored", "--dataset", "data", "--spent", 0, "--spent-delta", 0)
     node.command("ledger", "--dataset", "second", "--spent", 1, "--spent-delta", 1e-5)
-    assert caps(node, "rule") == ["filter", "both"]
-    node.approve(write_patients(tmp_path / "second", "y", "z", "a"))
-    assert caps(node, "rule") == ["both", "both"]
+    node.update(second)
+    node.approve(data)
+    assert node.patients() == list("bcdef")
 
 
 def test_a_tiny_delta_is_not_taken_for_a_larger_one(node, data):
     node.add(data, "--delta-cap", 1e-20, cap=8)
-    assert "has only" in node.approve(data, privacy__epsilon=1.0, status=2).err
+    assert "whole budget" in node.approve(data, privacy__epsilon=1.0, status=2).err
 
 
 def test_a_cap_with_nothing_left_is_not_called_unspent(node, data, tmp_path):
     node.add(data, "--unit", "image")
     node.approve(data, privacy__unit="image")
-    node.add(write_patients(tmp_path / "later", "y", "z"))
-    node.approve(write_patients(tmp_path / "later", "y", "z", "a"), status=2)
-    assert "Nothing of the cap is left" in node.command("ledger").out
+    assert "100.0% by 1 patient, 0.0% by 1 patient" in node.add(write_patients(tmp_path / "later", "z", "a")).out

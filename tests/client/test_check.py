@@ -64,7 +64,7 @@ def test_faults_of_the_disk_and_the_data_are_named(site, cells, tmp_path, monkey
     (data / "images" / "synthetic-0003-0.png").write_text("no picture")
     monkeypatch.setattr("dopafed_client.node.check._ROOM", 2**60)
     found = failures(check_machine(site.nodes["a"]))
-    assert "synthetic-0003-0.png is not" in found["Data"]
+    assert "synthetic-0003-0.png has changed" in found["Data"]
     assert "Make room" in found["Disk"]
 
 
@@ -109,7 +109,7 @@ def test_data_that_is_emptied_or_absent_is_named_as_that(site, cells, tmp_path, 
         for place, image in enumerate(sorted(cells.glob("images/*"))[:40]):
             (folder := data / "xy"[place % 2]).mkdir(parents=True, exist_ok=True)
             shutil.copy(image, folder)
-    site.enrol("a", data)
+    site.enrol("a", data, "image")
     for image in list(data.rglob("*.png")):
         image.unlink()
     assert "has been emptied" in failures(check_machine(site.nodes["a"]))["Data"]

@@ -11,7 +11,8 @@ from PIL import Image
 
 from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.entries import Release
-from dopafed_client.consent.approval import add_dataset, approve, withdraw
+from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.datasets import add_dataset, update_dataset
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.review import review
 from dopafed_client.consent.settings import change_policy, enter_spending, mark_restored
@@ -106,17 +107,17 @@ def test_the_policy_can_require_patient_ids(node, propose, tmp_path):
 
 def test_the_same_images_under_a_new_name_do_not_get_a_new_budget(node, propose, cells, tmp_path):
     add(node, "early-copy", shutil.copytree(cells, tmp_path / "early"))
-    approve(node, digest := propose(), "data")
-    mixed = write_cells(tmp_path / "mixed", 5, 1, seed=3)
-    shutil.copy(cells / "images" / "synthetic-0077-1.png", mixed / "images" / "synthetic-0002-0.png")
-    with pytest.raises(UserError, match=r"1 of these images, such as synthetic-0002-0.png.* 'data'"):
-        add(node, "mixed", mixed)
-    for path in (tmp_path / "early" / "images").iterdir():  # Other bytes, and the same pictures.
+    approve(node, digest := propose(privacy__epsilon=9.0), "data")
+    labels = tmp_path / "early" / "labels.csv"
+    labels.write_text(labels.read_text().replace(",synthetic-0", ",other-0"))
+    for path in (tmp_path / "early" / "images").iterdir():  # Other ids and other bytes, and the same pictures.
         Image.open(path).convert("RGBA").save(path)
-    with pytest.raises(UserError, match=r"300 of these images, .* part of the dataset 'data'"):
-        approve(node, propose(), "early-copy")
+    assert update_dataset(node, "early-copy").version.added == 150
+    second = propose(privacy__epsilon=9.0)
+    assert approve(node, second, "early-copy").examples == 0
     withdraw(node, digest)
-    approve(node, propose(), "early-copy")
+    withdraw(node, second)
+    assert approve(node, propose(privacy__epsilon=9.0), "early-copy").examples == 300
 
 
 def test_a_restore_closes_open_studies_and_blocks_new_ones_until_the_spending_is_entered(node, propose):
@@ -134,9 +135,9 @@ def test_a_restore_closes_open_studies_and_blocks_new_ones_until_the_spending_is
     with pytest.raises(UserError, match="already closed"):
         approve(node, before, None)
     approve(node, digest, None)
-    assert "Left: ε = 1.003 of 10, δ = 5e-05" in spending(node)
-    with pytest.raises(UserError, match=r"has only ε = 1\.003"):
-        approve(node, propose(), None)
+    assert "Budget spent: 51.5% by 150 patients" in spending(node)
+    with pytest.raises(UserError, match=r"has only 48\.5% left"):
+        approve(node, propose(privacy__epsilon=7.0), None)
 
 
 def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node, propose):
@@ -148,6 +149,7 @@ def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node
     statement, head = json.loads(done.stdout), "0" * 64
     assert [entry["kind"] for entry in statement["entries"]][1:] == [
         "rule",
+        "version",
         "approval",
         "release",
         "release",
@@ -165,7 +167,7 @@ def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node
 def test_verification_finds_an_altered_file_list_or_entry(node, propose):
     approval = approve(node, propose(), None)
     assert "intact" in verification(node)
-    node.file_list_path(approval.files).write_text("{}")
+    node.stored_path("file-lists", approval.files).write_text("{}")
     with pytest.raises(UserError, match="altered"):
         verification(node)
     with closing(sqlite3.connect(node.folder / "ledger.sqlite")) as database, database:

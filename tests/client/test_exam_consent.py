@@ -44,8 +44,9 @@ def approved(node):
 
 def test_a_cap_by_exam_or_image_takes_only_studies_that_have_a_bound_in_its_unit(node, tmp_path):
     exams, images = (write_table(tmp_path / name, *ROWS, header="file,label,exam") for name in ("exams", "images"))
-    assert "2 exams, capped at ε = 10 and δ = 0.0001 by exam" in node.add(exams, "--per", "exam").out
-    node.add(images)
+    assert "--unit exam" in node.add(exams, "--per", "exam", status=2).err
+    assert "Each exam has a budget of ε = 10" in node.add(exams, "--unit", "exam").out
+    node.add(images, "--unit", "image")
     assert "is by exam, and this study has no bound" in node.approve(exams, status=2, privacy__unit="image").err
     assert "is by image, and this study has no bound" in node.approve(images, status=2, **BY_EXAM).err
     node.approve(exams, **BY_EXAM)
@@ -58,22 +59,21 @@ def test_a_cap_by_exam_charges_a_study_by_patient_for_changing_the_patient(node,
     data = write_table(tmp_path / "data", "1.png,x,p", "2.png,y,q")
     assert "which images make an exam" in node.add(data, "--unit", "exam", status=2).err
     node.add(data, "--unit", "exam", "--exam-column", "none")
-    assert float(node.approve(data).out.partition("ε = ")[2].split()[0]) > 6
+    node.approve(data)
+    assert node.charged()["data"] > 6
 
 
 def test_the_images_of_an_exam_do_not_start_afresh_under_another_name(node, tmp_path):
     exams = write_table(tmp_path / "exams", *ROWS, header="file,label,exam")
     write_nifti(exams / "scan.nii", phantom())
-    node.add(write_table(exams, *ROWS, "scan.nii,y,e3", header="file,label,exam"))
+    node.add(write_table(exams, *ROWS, "scan.nii,y,e3", header="file,label,exam"), "--unit", "exam")
     node.approve(exams, **BY_EXAM)
     (tmp_path / "one").mkdir()
     shutil.copy(exams / "2.png", tmp_path / "one")
-    assert (
-        "have been in a study" in node.add(write_table(tmp_path / "one", "2.png,x", header="file,label"), status=2).err
-    )
     write_nifti(tmp_path / "turned" / "scan.nii.gz", phantom(), "RAS")
-    turned = write_table(tmp_path / "turned", "scan.nii.gz,x", header="file,label")
-    assert "have been in a study" in node.add(turned, status=2).err
+    for name, file in (("one", "2.png"), ("turned", "scan.nii.gz")):
+        data = write_table(tmp_path / name, f"{file},x", header="file,label")
+        assert "It shares 1 exam with exams" in node.add(data, "--unit", "exam").out
 
 
 def test_a_broken_exam_is_skipped_whole_and_changes_no_other(node, tmp_path):
@@ -96,10 +96,14 @@ def test_a_broken_exam_is_skipped_whole_and_changes_no_other(node, tmp_path):
     assert (list(before), list(after)) == (["K0", "K1", "K2"], ["K0", "K2"])
     assert all(np.array_equal(after[name], before[name]) for name in after)
 
-    told = node.approve(export, **LUMPS).err
-    assert (told.count("has repeated slices"), [file.patient for file in approved(node).files]) == (2, ["K2"])
+    node.update(export)
+    assert node.approve(export, **LUMPS).err.count("has repeated slices") == 2
+    files = approved(node)
+    assert list(inputs()) == ["K2"]
     node.approve(export, "--series-alias", "Lunge*=lung", **LUMPS, model__series={"description": "lung"})
-    assert [(file.patient, len(file.parts)) for file in approved(node).files] == [("K1", 6), ("K2", 6)]
+    files = approved(node)
+    assert [len(file.parts) for file in files.files] == [7, 6, 6]
+    assert list(inputs()) == ["K1", "K2"]
 
 
 def test_the_review_says_what_is_read(node, tmp_path):
@@ -113,7 +117,7 @@ def test_the_review_says_what_is_read(node, tmp_path):
 def test_findings_in_rows_need_the_operators_word_where_ids_come_from_the_files(node, tmp_path):
     data = write_table(tmp_path / "data", "1.png,x", "1.png,y", "2.png,y", header="file,label")
     assert "--multi-label" in node.add(data, status=2).err
-    node.add(data, "--multi-label")
+    node.add(data, "--multi-label", "--unit", "image")
     node.approve(data, multi_label=True, privacy__unit="image")
     assert [file.label for file in approved(node).files] == ["11", "01"]
 
@@ -143,7 +147,7 @@ def test_no_row_takes_the_files_of_several_patients(node, tmp_path, table):
     data = write_pictures(tmp_path / "data", table, **{"all/a": tags("A", 1, "100")})
     node.add(data)
     write_pictures(data, **{"all/b": tags("B", 2, "100")})
-    assert "change how other patients' rows are read" in node.approve(data, status=2, model__per="exam").err
+    assert "line 2: " in node.update(data, status=2).err
     assert "line 2: " in LoneNode(tmp_path / "other").add(data, status=2).err
 
 
@@ -154,44 +158,44 @@ def test_a_columns_name_says_which_dicom_number_it_holds(node, tmp_path):
     node.approve(data, model__per="exam")
     assert [(Path(file.path).parent.name, file.label) for file in approved(node).files] == [("11", 0), ("12", 1)]
     write_pictures(data, "exam,label\n11,x\n12,y")
-    assert "could mean several" in node.approve(data, status=2, model__per="exam").err
+    assert "or the accession number; give its path" in node.update(data, "--new-layout", status=2).err
 
 
 def test_one_exam_with_an_id_changes_no_exam_without_one(node, tmp_path):
     data = write_pictures(tmp_path / "data", **{"x/1": tags("", 1), "y/2": tags("", 2)})
-    node.add(data, "--per", "exam")
-    node.approve(write_pictures(data, **{"x/3": tags("K7", 3)}), **BY_EXAM)
-    assert groups(node, data) == [["x/1"], ["x/3"], ["y/2"]]
-    write_pictures(data, **{"x/4": tags("", 3)})
-    assert "only some images of these exams" in node.approve(data, status=2, **BY_EXAM).err
+    node.add(data, "--unit", "exam")
+    write_pictures(data, **{"x/3": tags("K7", 3), "x/4": tags("", 3)})
+    assert "--patient-column none" in node.update(data, status=2).err
+    node.update(data, "--patient-column", "none")
+    node.approve(data, **BY_EXAM)
+    assert groups(node, data) == [["x/1"], ["x/3", "x/4"], ["y/2"]]
 
 
 def test_all_that_lies_below_an_exams_folder_is_one_unit(node, tmp_path):
     data = write_pictures(tmp_path / "data", **{"x/e1/left/1": {}, "x/e1/right/1": {}})
     for seed, name in enumerate(("t1", "t2")):
         write_nifti(data / "y" / "e2" / f"{name}.nii", phantom(seed))
-    node.add(data)
+    node.add(data, "--unit", "exam")
     node.approve(data, **BY_EXAM)
     assert groups(node, data) == [["x/e1/left/1", "x/e1/right/1"], ["y/e2/t1.nii", "y/e2/t2.nii"]]
 
 
 def test_an_exams_rows_stay_together_or_are_skipped_together(node, tmp_path):
-    rows, header = ("1.png,x,e1", "2.png,x,E1", "3.png,y,e2", "4.png,y,e2"), "file,label,exam"
-    node.add(data := write_table(tmp_path / "data", *rows, header=header), "--per", "exam")
-    write_table(data, *rows, "5.png,x,", header=header)
-    (data / "4.png").unlink()
-    assert "5.png has no exam" in node.approve(data, **BY_EXAM).err
+    rows, header = ("1.png,x,e1", "2.png,x,E1", "3.png,y,e2", "4.png,z,e2"), "file,label,exam"
+    node.add(
+        data := write_table(tmp_path / "data", *(f"{row},p" for row in rows), "5.png,x,,q", header=f"{header},patient")
+    )
+    told = node.approve(data, model__per="exam").err
+    assert ("5.png has no exam" in told, "the labels 'y' and 'z'" in told) == (True, True)
     assert groups(node, data) == [["1.png", "2.png"]]
     write_table(data, "1.png,x,e1,p", "1.png,x,e2,p", header=f"{header},patient")
-    assert "to different exams" in node.approve(data, status=2, **BY_EXAM).err
+    assert "give it another exam" in node.update(data, status=2).err
 
 
-def test_a_picture_in_two_patients_exams_is_reported(node, tmp_path):
-    rows = "1.png,x,p,e1", "2.png,x,p,e1", "3.png,y,q,e2", "4.png,y,q,e2"
-    data = write_table(tmp_path / "data", *rows, header="file,label,patient,exam")
+def test_a_picture_in_two_exams_stops_a_cap_by_exam(node, tmp_path):
+    data = write_table(tmp_path / "data", *ROWS, "4.png,y,e2", header="file,label,exam")
     shutil.copy(data / "1.png", data / "3.png")
-    node.add(data)
-    assert "Identical pictures count as different patients" in node.approve(data, model__per="exam").err
+    assert "have the same image, in '1.png' and '3.png'" in node.add(data, "--unit", "exam", status=2).err
 
 
 def test_a_large_exam_is_held_only_as_far_as_it_is_used(tmp_path):

@@ -63,20 +63,40 @@ def test_the_id_leaves_the_home_and_stays_out_of_a_new_export(node, data):
 
     write_table(data, "new.png,x,MRN417", *(f"{n}.png,{'xy'[n % 2]},{IDS[n]}" for n in (1, 2, 3)))
     (data / "0.png").unlink()
+    node.update(data)
+    assert not holders(node.folder, b"MRN417")
     node.approve(data)
     assert patients_of(node) == IDS[1:]
     assert "1 was excluded already" in node.command("exclude", IDS[0]).out
 
 
-def test_an_excluded_patients_pictures_under_a_new_id_stop_an_approval(node, data):
+def test_an_excluded_patients_pictures_under_a_new_id_stop_an_update(node, data):
     node.approve(data)
     node.command("exclude", IDS[0])
     node.approve(data, privacy__epsilon=1.0)
     write_patients(data, "Other-1", *IDS[1:])
-    assert "those of an excluded patient" in node.approve(data, status=2).err
+    assert "those of an excluded patient" in node.update(data, status=2).err
     node.command("exclude", "Other-1")
+    node.update(data)
     node.approve(data)
     assert patients_of(node) == IDS[1:]
+
+
+def test_an_excluded_patients_picture_in_another_dataset_is_named_and_used_no_more(node, data, tmp_path):
+    shutil.copy(data / "0.png", write_patients(other := tmp_path / "other", "Other-1", "Other-2"))
+    node.add(other)
+    assert "same pictures under 'Other-1'" in node.command("exclude", IDS[0]).err
+    assert "1 of excluded patients" in node.approve(other).err
+    assert patients_of(node) == ["Other-2"]
+
+
+def test_what_a_study_skipped_of_an_excluded_patient_is_purged(node, tmp_path):
+    node.add(data := write_table(tmp_path / "scans", "Visit-1.png,x,p", "Visit-2.png,x,q"))
+    (data / "Visit-1.png").unlink()
+    node.approve(data)
+    assert "Visit-1" in node.command("review", node.digest).out
+    node.command("exclude", "p")
+    assert not holders(node.folder, b"Visit-1")
 
 
 def test_an_unknown_id_is_named_and_holds_for_a_later_dataset(node, data, tmp_path):
@@ -98,7 +118,7 @@ def test_another_numbering_keeps_its_own_patient(node, data, tmp_path):
 
 
 def test_a_dataset_without_ids_is_said_to_be_out_of_reach(node, data, tmp_path):
-    node.add(write_table(tmp_path / "bare", "a.png,x", "b.png,y", header="file,label"))
+    node.add(write_table(tmp_path / "bare", "a.png,x", "b.png,y", header="file,label"), "--unit", "image")
     assert re.search(r"^Warning: bare has examples with no patient id", node.command("exclude", IDS[0]).err)
 
 
@@ -169,6 +189,8 @@ def test_a_node_that_cannot_tell_who_is_excluded_approves_nothing(node, data, lo
     assert "--anew" in node.approve(data, status=2).err
     assert "--anew" in node.command("status", status=1).out
     node.command("exclude", IDS[0], "--anew")
+    if loss == "key":
+        node.update(data, "--anew")
     assert "register was lost" in node.command("lookup", IDS[0]).out
     node.approve(data)
     assert patients_of(node) == IDS[1:]
@@ -285,7 +307,7 @@ def test_a_workbook_with_two_sheets_needs_a_choice(tmp_path):
 
 def test_an_id_that_changed_after_approval_is_pointed_out(node, data):
     node.approve(data)
-    write_patients(data, "New-1", "New-2", *IDS[2:])
+    node.update(write_patients(data, "New-1", "New-2", *IDS[2:]))
     node.approve(data)
     assert f"same pictures under '{IDS[0]}', who are NOT excluded" in node.command("exclude", "New-1").err
     assert "has ids that scans no longer has" in node.command("exclude", "New-9").err
@@ -294,11 +316,13 @@ def test_an_id_that_changed_after_approval_is_pointed_out(node, data):
 def test_features_go_even_if_a_later_export_has_reused_the_files_name(node, data):
     node.approve(data)
     shutil.move(data / "3.png", data / "0.png")
-    write_patients(data, IDS[3], *IDS[1:3])
+    node.update(write_patients(data, IDS[3], *IDS[1:3]))
     node.approve(data)
     keys = [f"{'a' * 64} {owner_tag(data / name)}" for name in ("0.png", "1.png")]
-    with closing(FeatureCache(node.home.cache, "kind")) as cache:
+    with closing(FeatureCache(node.home.cache, "b" * 32)) as cache:  # The studies' files have that text.
         cache.put(dict.fromkeys(keys, np.ones(4)))
+    with closing(FeatureCache(node.home.cache, "d" * 32)) as of_a_closed_study:
+        of_a_closed_study.put(dict.fromkeys(keys, np.ones(4)))
     node.command("exclude", IDS[0])
     assert list(features(node.home)) == keys[1:]
 

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dopafed_client.boundary.chain import START, next_hash
 from dopafed_client.consent.approval import decline
-from dopafed_client.consent.charges import is_over_own_caps
+from dopafed_client.consent.charges import is_over_the_caps
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node import worker
@@ -90,7 +90,7 @@ def test_the_server_hears_fixed_codes(site, cells, monkeypatch):
     assert answer(greedy) == Refusal.OVER_THE_CAP
 
     # Neither the answer nor the work behind it may show an exclusion.
-    monkeypatch.setattr(worker, "is_over_own_caps", lambda *_: False)
+    monkeypatch.setattr(worker, "is_over_the_caps", lambda *_: False)
     with home.approving:
         exclude(home, ["Someone-1"])
         assert answer(greedy) == Refusal.OVER_THE_CAP
@@ -107,8 +107,8 @@ def test_the_code_for_the_cap_does_not_tell_of_a_patient_in_two_datasets(node, d
     node.approve(data)
     terms = node.propose().terms
     with closing(node.home.ledger()) as ledger:
-        assert not is_over_own_caps(node.home, terms, ledger.caps())
-    assert ("can pay" in node.command("review", node.digest).out) == (shared == "p1")
+        assert not is_over_the_caps(terms, ledger.caps())
+    assert ("1 have no budget left" in node.command("review", node.digest).out) == (shared == "p1")
 
 
 def test_every_decision_names_who_made_it(node, tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_every_decision_names_who_made_it(node, tmp_path, monkeypatch):
     node.command("policy", "--min-hospitals", 3)
     node.command("ledger", "--restored", *who)
     decided = {entry["kind"]: entry.get("decided") for entry in node.statement()["entries"]}
-    assert decided.pop("dataset") == {"by": "it-desk", "login": "account it-desk"}
+    assert decided.pop("dataset") == decided.pop("version") == {"by": "it-desk", "login": "account it-desk"}
     assert decided.pop("rule") is None
     officer = {"by": "The officer", "login": "account it-desk", "note": "Minute 4"}
     assert decided == dict.fromkeys(["decline", "approval", "closing", "policy", "restored"], officer)
@@ -140,7 +140,13 @@ def test_the_page_tells_studies_apart_and_warns_of_a_cap_that_is_exceeded(node, 
     node.command("ledger", "--restored")
     node.command("ledger", "--spent", 9, "--spent-delta", 2e-5)
     page = node.command("ledger", "--html").out
-    for words in (f"study ({first[:12]})", f"study ({node.digest[:12]})", "OVER THE CAP", "ε = 9, δ = 2e-05", "0 of 4"):
+    for words in (
+        f"study ({first[:12]})",
+        f"study ({node.digest[:12]})",
+        "OVER THE CAP",
+        "--spent 9.0 --spent-delta 2e-05",
+        "3 have no budget left",
+    ):
         assert words in page
     assert page.count("Shared with") == 1
     assert not re.search(r"-[\d.]+ of 4", page + node.command("ledger").out)
@@ -186,12 +192,14 @@ def test_an_auditor_verifies_an_export_with_no_home(exported, tmp_path):
 @pytest.mark.parametrize(
     ("words", "change"),
     [
-        ("Entry 3 has been altered", lambda _, e: e["entries"][2].update(epsilon=1.0)),
+        ("Entry 4 has been altered", lambda _, e: e["entries"][3].update(epsilon=1.0)),
         ("Entry 1 has been altered", lambda _, e: e["entries"][0].update(body=e["entries"][0]["body"] + " ")),
         ("Entry 4 has been altered", lambda _, e: e["entries"].pop(3)),
         ("cut off", lambda _, e: e["entries"].pop()),
         ("signature is false", lambda _, e: e["seal"].update(time="2030")),
         ("totals", lambda _, e: e["datasets"][0].update(epsilon_left=4.0)),
+        ("totals", lambda _, e: e["datasets"][0].update(patients_with_budget=2)),
+        ("totals", lambda _, e: e.update(format=1) or e["datasets"][0].update(shares_cap_with=["x"], share_spent=0.0)),
         ("totals", lambda _, e: e["studies"].clear()),
         (
             "file has been altered",
@@ -207,18 +215,51 @@ def test_an_auditor_verifies_an_export_with_no_home(exported, tmp_path):
         (
             "did not obey",
             lambda node, e: rewritten(
-                node, e, lambda bodies: bodies.extend(bodies[3] | {"stage": "training", "round": n} for n in (2, 3))
+                node, e, lambda bodies: bodies.extend(bodies[4] | {"stage": "training", "round": n} for n in (2, 3))
             ),
         ),
-        ("did not obey", lambda node, e: rewritten(node, e, lambda bodies: bodies[3].update(exclusions=1))),
-        ("round not open", lambda node, e: rewritten(node, e, lambda bodies: bodies.append(bodies[3]))),
-        ("it charges ε = 1,", lambda node, e: rewritten(node, e, lambda bodies: bodies[2].update(epsilon=1.0))),
-        ("has only ε", lambda node, e: rewritten(node, e, lambda bodies: bodies[0].update(epsilon_cap=2.0))),
-        ("had 2 hospitals", lambda node, e: rewritten(node, e, lambda bodies: bodies[3].update(hospitals=2))),
+        ("did not obey", lambda node, e: rewritten(node, e, lambda bodies: bodies[4].update(exclusions=1))),
+        ("round not open", lambda node, e: rewritten(node, e, lambda bodies: bodies.append(bodies[4]))),
+        ("it charges ε = 1,", lambda node, e: rewritten(node, e, lambda bodies: bodies[3].update(epsilon=1.0))),
+        ("whole budget", lambda node, e: rewritten(node, e, lambda bodies: bodies[0].update(epsilon_cap=2.0))),
+        ("had 2 hospitals", lambda node, e: rewritten(node, e, lambda bodies: bodies[4].update(hospitals=2))),
     ],
 )
 def test_an_export_that_was_changed_does_not_verify(exported, tmp_path, words, change):
     change(exported[0], export := json.loads(exported[1]))
+    assert words in verified(tmp_path, export, status=2)
+
+
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory):
+    """A cap that holds one study. The first has two patients, and the second only the third, who has come since."""
+    folder = tmp_path_factory.mktemp("retrained")
+    node = LoneNode(folder / "home")
+    node.add(data := write_patients(folder / "scans", "p1", "p2"), cap=4)
+    node.approve(data)
+    node.update(write_patients(data, "p1", "p2", "p3"))
+    node.approve(data)
+    return node, node.command("ledger", "--json").out
+
+
+@pytest.mark.parametrize(
+    ("words", "place", "studies"),
+    [
+        ("2 patients who cannot pay", -1, [1, 2]),
+        ("more patients who were not in study", -1, [2]),
+        ("more patients who were not in study", -2, []),
+    ],
+)
+def test_an_auditor_finds_patients_who_were_charged_too_much_or_whose_spending_vanished(
+    retrained, tmp_path, words, place, studies
+):
+    def change(bodies):
+        (group,) = (group for group in bodies[place]["budgets"]["scans"] if group["patients"] == 2)
+        group["studies"] = studies
+
+    assert not re.search(r"p[123]\b|\.png", retrained[1])
+    verified(tmp_path, retrained[1])
+    rewritten(retrained[0], export := json.loads(retrained[1]), change)
     assert words in verified(tmp_path, export, status=2)
 
 

@@ -21,7 +21,8 @@ def node(tmp_path):
 
 
 def kinds(data):
-    return [doubt.kind for doubt in doubts_about(read_listing(data).owners)]
+    listing = read_listing(data)
+    return [doubt.kind for doubt in doubts_about(listing.identified, listing.header)]
 
 
 @pytest.mark.parametrize(
@@ -85,23 +86,20 @@ def test_data_check_and_node_add_find_the_same_and_the_operator_overrules_on_the
     words, page = node.command("ledger").out, node.command("ledger", "--html").out
     assert "(ids that look like placeholders: 1, sets of near-equal ids: 1): <b>Checked</b> with" in words
     assert "&lt;b&gt;Checked&lt;/b&gt; with the archive" in page
-    stored = [
-        path.read_bytes() for path in (node.home.folder / "ledger.sqlite", *node.home.folder.glob("patient-h*/*"))
-    ]
-    assert len(stored) == 2
+    stored = [path.read_bytes() for path in (node.home.folder / "ledger.sqlite", *node.home.folder.glob("patients/*"))]
+    assert len(stored) == 3
     assert not any(b"zq9" in content.lower() or b"REMOVED" in content for content in stored)
 
 
-@pytest.mark.parametrize("study", [{}, {"classes": ["x", "y", "z"]}, {"privacy__unit": "image"}], ids=str)
-def test_a_doubt_that_appears_later_stops_every_study_alike(node, tmp_path, study):
+def test_a_doubt_that_appears_later_stops_the_update_and_no_study(node, tmp_path):
     rows = "1.png,x,0", "2.png,y,P9"
-    node.add(data := write_table(tmp_path / "scans", *rows), "--unit", "image", "--accept-ids", "We count from 0")
+    node.add(data := write_table(tmp_path / "scans", *rows), "--accept-ids", "We count from 0")
     write_table(data, *rows, "3.png,z,p9")
-    refusal = node.approve(data, status=2, **study).err
+    refusal = node.update(data, status=2).err
     assert "'P9' and 'p9'" in refusal
     assert "placeholder" not in refusal
-    assert node.left() == {"scans": 10}
-    node.approve(data, "--accept-ids", "Two people", **study)
+    node.approve(data)
+    node.update(data, "--accept-ids", "Two people")
     assert [entry["doubts"] for entry in node.statement()["entries"] if "doubts" in entry] == [
         {"placeholder": 1},
         {"near_equal": 1},

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from dopafed_client.boundary.entries import ENTRY, Closing, Dataset, Release
+from dopafed_client.boundary.entries import Closing, Dataset, Release, read_entry
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_common.errors import UserError
 from dopafed_common.wire.messages import Refused
@@ -14,6 +14,11 @@ from hand_made import approval_of, make_hospitals, make_study, new_ledger, roste
 
 def release_of(study, number=1):
     return Release(digest=study.digest, stage="training", round=number, hospitals=3, sha256="0" * 64)
+
+
+def epsilon_left(ledger):
+    (balance,) = ledger.caps().balances(ledger.caps().newcomer("data"))
+    return balance.left[0]
 
 
 def sql(path, statement):
@@ -42,11 +47,11 @@ def test_the_cap_takes_exactly_what_fits(path, epsilon_cap, delta_cap):
 def test_a_budget_comes_back_only_if_nothing_was_released(path, released, left):
     ledger, (study, _) = new_ledger(path, 5.0), make_study()
     ledger.record(approval_of(study, 3.0))
-    assert ledger.remaining("data")[0] == 2
+    assert epsilon_left(ledger) == 2
     if released:
         ledger.record(release_of(study))
     ledger.record(Closing(digest=study.digest, reason="withdrawn"))
-    assert Ledger(path).remaining("data")[0] == left
+    assert epsilon_left(Ledger(path)) == left
     with pytest.raises(Refused, match="closed"):
         ledger.record(release_of(study, 2))
 
@@ -100,7 +105,7 @@ def test_a_release_is_in_the_file_when_it_is_returned_and_not_returned_otherwise
     hospitals = make_hospitals(tmp_path, study, identities)
     (path,) = tmp_path.glob("*-h0.sqlite")
     reply = hospitals[0].answer(roster_of(hospitals), 1, stage="statistics")
-    assert ENTRY.validate_json(sql(path, "SELECT body FROM entries")[-1][0]).sha256 == hashlib.sha256(reply).hexdigest()
+    assert read_entry(sql(path, "SELECT body FROM entries")[-1][0]).sha256 == hashlib.sha256(reply).hexdigest()
 
     sql(path, "CREATE TRIGGER full BEFORE INSERT ON entries BEGIN SELECT RAISE(FAIL, 'disk is full'); END")
     with pytest.raises(UserError, match="disk is full"):
@@ -138,8 +143,8 @@ def test_a_missing_damaged_or_newer_ledger_is_never_replaced(path):
     with pytest.raises(UserError, match="missing"):
         Ledger(path)
     new_ledger(path).close()
-    sql(path, "PRAGMA user_version = 3")
-    with pytest.raises(UserError, match="format 3"):
+    sql(path, "PRAGMA user_version = 4")
+    with pytest.raises(UserError, match="format 4"):
         Ledger(path)
     path.write_bytes(b"not a database" * 100)
     with pytest.raises(UserError, match="cannot be used"):

@@ -19,7 +19,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.release import round_context
 from dopafed_client.boundary.roster import Agreement
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init

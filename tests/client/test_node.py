@@ -13,6 +13,8 @@ from dopafed_client.boundary import release as releasing
 from dopafed_client.boundary.cohort import load_cohort
 from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.datasets import update_dataset
+from dopafed_client.consent.identity import Overruling
 from dopafed_client.consent.review import review
 from dopafed_client.node import worker
 from dopafed_common.errors import UserError
@@ -83,7 +85,7 @@ def test_a_study_with_too_little_noise_cannot_be_approved(site, study):
 def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
     site.approve(study)
     greedy = site.study(privacy__epsilon=10.5, training__sampling_rate=1.0)
-    with pytest.raises(UserError, match=r"has only ε = 9\.[0-4]"):
+    with pytest.raises(UserError, match=r"has only 88\.6% left"):
         site.approve(greedy)
     assert ask(site, "a", OFFER, payload=greedy.document) == Refusal.OVER_THE_CAP
 
@@ -222,10 +224,12 @@ def test_a_fault_in_the_node_is_only_a_code_to_the_server(site, study, caplog):
     assert "has been altered" in caplog.text
 
 
-def test_duplicates_across_patients_are_reported_and_kept(site, study, data, caplog):
+def test_duplicates_across_patients_are_refused_until_they_are_overruled_and_then_kept(site, study, data):
     images = sorted((data / "images").iterdir())
     shutil.copy(images[0], images[2])
+    with pytest.raises(UserError, match=f"the same image, in '{images[0].name}' and '{images[2].name}'"):
+        update_dataset(site.nodes["a"], "data")
+    update_dataset(site.nodes["a"], "data", overruling=Overruling("A test pattern"))
     site.approve(study)
-    assert f"{images[0].name} = {images[2].name}" in caplog.text
     node = site.nodes["a"]
     assert len(node.file_list(node.ledger().accounts()[study.digest].approval).files) == len(images)

@@ -69,12 +69,12 @@ def test_no_bad_proposal_hides_another(site, node, monkeypatch):
         expected[digest := hashlib.sha256(content).hexdigest()] = words
         (node.folder / "proposals" / f"{digest}.json").write_bytes(content)
 
-    def quotes(terms, *others, honest=reviewing.quotes):
+    def quote(terms, honest=reviewing.Quote):
         if terms.name == "failing":
             raise OverflowError("\x1b[2J")
-        return honest(terms, *others)
+        return honest(terms)
 
-    monkeypatch.setattr(reviewing, "quotes", quotes)
+    monkeypatch.setattr(reviewing, "Quote", quote)
     shown = review(node)
     for digest, words in expected.items():
         assert re.search(f"Digest {digest}\n.*{words}", shown)

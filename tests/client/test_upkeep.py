@@ -41,7 +41,7 @@ def restored(backup, folder):
 
 def approved_files(home):
     with closing(home.ledger()) as ledger:
-        return [home.file_list(account.approval) for account in ledger.accounts().values()]
+        return [home.file_list(account.approval) for account in ledger.accounts().values() if not account.closed]
 
 
 def test_a_dataset_moves_with_its_cap_its_study_and_its_exclusions(node, data, tmp_path):
@@ -50,7 +50,6 @@ def test_a_dataset_moves_with_its_cap_its_study_and_its_exclusions(node, data, t
     node.command("exclude", "p1")
     left, new = node.left(), data.rename(tmp_path / "elsewhere")
     assert "node move" in node.command("status", status=1).out
-    assert "node move scans" in node.add(new, status=2).err
     node.command("move", "scans", new)
     assert node.left() == left
     assert [file.path for file in node.frozen().values()] == [str(new / "1.png"), str(new / "2.png")]
@@ -64,10 +63,10 @@ def test_a_dataset_moves_with_its_cap_its_study_and_its_exclusions(node, data, t
 
 def test_a_move_to_other_data_is_refused(node, data, tmp_path):
     other = write_patients(tmp_path / "other", "q1", "q2")
-    assert "none of the patients" in node.command("move", "scans", other, status=2).err
+    assert "None of the files" in node.command("move", "scans", other, status=2).err
     node.approve(data)
     again = write_patients(tmp_path / "again", "p1", "p2")
-    assert "None of the files that were approved" in node.command("move", "scans", again, status=2).err
+    assert "None of the files" in node.command("move", "scans", again, status=2).err
     assert "Choose one" in node.command("move", "eyes", again, status=2).err
     assert node.statement()["datasets"][0]["path"] == str(data / "labels.csv")
 
@@ -106,13 +105,15 @@ def test_a_backup_during_releases_restores_to_a_node_that_knows_it(node, data, t
     assert (study["state"], study["releases"] > 0) == ("closed by a restore", True)
     assert "restored from a backup" in node.approve(data, status=2).err
     assert "exclusion" in node.command("ledger", "--spent", 3, "--spent-delta", 1e-5).err
+    assert "node update scans" in node.approve(data, status=2).err
+    assert "0 added, 0 changed, 0 gone" in node.update(data).out
     node.approve(data)
     assert list(node.frozen()) == ["1.png", "2.png"]
 
 
 def test_a_damaged_home_makes_no_backup(node, data, tmp_path):
     node.approve(data)
-    shutil.rmtree(node.home.folder / "file-lists")
+    shutil.rmtree(node.home.folder / "patients")
     assert "is missing" in node.command("backup", tmp_path / "node.tar.gz", status=2).err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "scans"]
 

@@ -190,8 +190,8 @@ def test_the_surface_distance_is_in_millimetres():
 def test_no_patient_s_file_is_another_s_mask(tmp_path, second):
     table = f"file,patient,mask,has_mask\n1.png,p,m/1.png,1\n2.png,q,{second},1"
     assert len(masks_found(tmp_path, "1.png", "2.png", "m/1.png", table=table)[1]) == 1
-    with pytest.raises(UserError, match="change how other patients' rows are read"):
-        Segmentation().listing_by_row(tmp_path, Reading(), ["lesion"], by_patient=True)
+    with pytest.raises(UserError, match="has problems"):
+        Segmentation().listing(tmp_path, Reading(), ["lesion"])
 
 
 def test_each_series_has_the_seg_that_refers_to_it(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from dopafed_client.consent.selection import select_files
 from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
@@ -13,7 +14,6 @@ from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_client.boundary.walk import vectors_of
-from dopafed_client.consent.selection import select_files
 from dopafed_client.node.participant import Participant
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError

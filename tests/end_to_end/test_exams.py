@@ -20,6 +20,7 @@ from dopafed_common.models.spec import HeadSpec
 from dopafed_common.results.folder import read_result
 from finished import write_finished
 from hand_made import CNN
+from lone_node import examples_at
 from programs import free_address, in_process
 from scans import phantom, write_export, write_nifti, write_series
 
@@ -64,8 +65,7 @@ def test_a_study_by_exam_trains_votes_and_scores_and_says_what_it_protects(by_ex
     home = next((run / "simulation" / "hospitals").iterdir())
     assert "by exam" in in_process("node", "ledger", "--home", home).out
     assert "This cap is by exam" in in_process("node", "ledger", "--html", "--home", home).out
-    files = json.loads(next(home.glob("node/file-lists/*")).read_text())["files"]
-    assert {len(file["parts"]) for file in files} == {2}
+    assert {len(file.parts) for file in examples_at(home)} == {2}
 
 
 def test_predict_gives_a_row_for_each_exam_with_the_picture_that_mattered(by_exam, eyes, tmp_path):
@@ -119,10 +119,8 @@ def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path, caplo
     (tmp_path / "study.toml").write_text("[training]\nrounds = 3")
     in_process("simulate", export, "--out", tmp_path / "run", "--study", tmp_path / "study.toml", *flags)
     assert "Left out: 16 localizers" in caplog.text
-    lists = [
-        json.loads(path.read_text())["files"] for path in tmp_path.glob("run/simulation/hospitals/*/node/file-lists/*")
-    ]
-    assert {part[0].split("/")[-2] for files in lists for file in files for part in file["parts"]} == {"SE1"}
+    lists = [examples_at(home) for home in tmp_path.glob("run/simulation/hospitals/*")]
+    assert {part.path.split("/")[-2] for files in lists for file in files for part in file.parts} == {"SE1"}
     assert sum(map(len, lists)) + read_result(tmp_path / "run").test.images == 16
     assert "description &#39;lung&#39;" in (tmp_path / "run" / "report.html").read_text()
 

@@ -15,7 +15,8 @@ from dicoms import write_dicom
 from dopafed import load_model
 from dopafed.tools.prediction import write_predictions
 from dopafed.tools.simulation.setup import lay_out, share_out
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join
 from dopafed_common.data.classes import targets_of
 from dopafed_common.data.listing import read_listing

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dopafed.tools.trial.setup import Ticket
-from dopafed_client.boundary.entries import ENTRY
+from dopafed_client.boundary.entries import read_entry
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
@@ -134,7 +134,7 @@ def test_a_node_keeps_its_keys_and_its_file_lists(homes):
     assert node.credentials().authority == ServerHome(homes / "hub").settings.authority
     with closing(node.ledger()) as ledger:
         for account in ledger.accounts().values():
-            stored = json.loads(node.file_list_path(account.approval.files).read_bytes())["files"]
+            stored = json.loads(node.stored_path("file-lists", account.approval.files).read_bytes())["files"]
             assert kept(node.file_list(account.approval).model_dump()["files"], stored) == stored
             assert len(stored) == 8
 
@@ -203,4 +203,4 @@ def test_a_file_list_and_a_dataset_open_whole():
     entry = (
         '{"kind":"dataset","name":"d","path":"/d","epsilon_cap":8.0,"delta_cap":0.0001,"unit":"image","colluders":1}'
     )
-    assert ENTRY.validate_json(entry).model_dump_json() == entry
+    assert read_entry(entry).model_dump_json() == entry

@@ -11,7 +11,8 @@ import psutil
 
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join
 from dopafed_client.node.status import status_of
 from dopafed_common.data.listing import read_listing

@@ -25,6 +25,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from dopafed_common.progress import silent
 from dopafed_server.enrolment.home import ServerHome
+from lone_node import examples_at
 from programs import COLD_COMMAND, COMMAND, HUNG, dopafed, eventually, running
 from warm_start import PROCESS_NAME
 
@@ -74,9 +75,8 @@ def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_mod
     homes = sorted((out / "simulation" / "hospitals").iterdir())
     assert len(set(process_ids(out).values())) == len(homes) + 1 == 6
     assert not any(map(is_running, process_ids(out).values()))
-    patients = [
-        {file["patient"] for file in json.loads(next(h.glob("node/file-lists/*")).read_text())["files"]} for h in homes
-    ]
+    patients = [{file.patient for file in examples_at(home)} for home in homes]
+    assert not list(out.glob("simulation/hospitals/*/node/file-lists/*"))
     assert sum(map(len, patients)) == len(set.union(*patients)) > 1000
     for home in homes:
         assert (account(out, home.name).releases, account(out, home.name).closed) == (158, "finished")

@@ -8,7 +8,8 @@ import pytest
 
 import warm_start
 from dopafed.tools.cells import CLASSES, write_cells
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing

@@ -22,7 +22,7 @@ from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result, read_study
 from dopafed_common.results.result import Outcome
 from dopafed_common.stages.evaluation import joined
-from lone_node import LoneNode, write_table
+from lone_node import LoneNode, examples_at, write_table
 from programs import in_process
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -94,7 +94,7 @@ def test_an_older_node_is_offered_a_result_without_the_new_keys(out):
 
 def test_a_hospital_scores_only_the_pinned_model_and_its_own_patients_locally(out):
     run = next((out / "validation").glob("simulation/hospitals/*/node/runs/*"))
-    files = FileList.read(next(run.parent.parent.glob("file-lists/*")).read_bytes(), "The list")
+    files = FileList(files=examples_at(run.parents[2]))
     (walk,) = prepare(files, [], read_study(run).terms, bytes(32), Machine(), silent).values()
     walk.take_query(joined([(out / "training" / "model.safetensors").read_bytes()]))
     assert max(np.linalg.norm(row) for row in walk.vectors(np.arange(walk.size))) <= 1 + 1e-9
@@ -169,9 +169,8 @@ def test_a_validation_does_not_pass_for_the_models_own_study(out, tmp_path):
 def test_a_column_is_read_as_it_is_written(tmp_path, cells, flags, group):
     rows = [f"1.png,x,p,{cell}" for cell in cells]
     node, data = LoneNode(tmp_path / "home"), write_table(tmp_path / "data", *rows, header="file,label,patient,age")
-    node.add(data, *flags * ("--decimal" in flags))
-    flags = ["--columns", "age", *flags * ("--decimal" not in flags)]
-    node.approve(data, *flags, survey={"share": 0.1}, columns={"age": [40.0, 60.0]})
+    node.add(data, "--columns", "age", *flags * ("--decimal" in flags))
+    node.approve(data, *flags * ("--decimal" not in flags), survey={"share": 0.1}, columns={"age": [40.0, 60.0]})
     assert node.frozen()["1.png"].groups == (group,)
 
 
@@ -186,7 +185,7 @@ def test_a_hospital_offers_columns_and_maps_its_spellings(tmp_path):
         "which 'data' does not offer"
         in node.approve(data, status=2, survey={"share": 0.1}, columns={"patient": ["p"]}).err
     )
-    assert "It offers sex, age, and not the column 'patient'" in node.command("review").out
+    assert "It offers sex, age.\n  The study asks for the column 'patient'" in node.command("review").out
     settings = {"survey": {"share": 0.1}, "columns": {"sex": ["female", "male"], "age": [40.0]}}
     terms = node.propose(**settings).terms
     node.approve(data, **settings)

@@ -9,7 +9,8 @@ from contextlib import closing, nullcontext, suppress
 import pytest
 
 from dopafed.tools.cells import CLASSES
-from dopafed_client.consent.approval import add_dataset, approve, withdraw
+from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
 from dopafed_client.node.service import _session

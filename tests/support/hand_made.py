@@ -152,6 +152,7 @@ def approval_of(study, epsilon=1.0):
         digest=study.digest,
         study=terms.name,
         dataset="data",
+        version=0,
         files="0" * 64,
         epsilon=epsilon,
         privacy=terms.privacy,

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 from flwr.app import Context, Message, RecordDict
 
-from dopafed_client.consent.approval import add_dataset, approve
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import Participant
@@ -45,11 +46,11 @@ class Site:
         self.nodes = {}
         self._threads = threads
 
-    def enrol(self, names, data):
+    def enrol(self, names, data, unit=None):
         self.classes = classes_of(read_listing(data).records)
         for name in names:
             self.nodes[name] = node = join(self.folder / name, self.server.invite(name, self.folder))
-            add_dataset(node, "data", read_listing(data), epsilon_cap=10.0, delta_cap=1e-4, unit=None, colluders=1)
+            add_dataset(node, "data", read_listing(data), epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=1)
 
     def study(self, **changes):
         return self.job(**changes).study

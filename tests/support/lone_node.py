@@ -8,6 +8,8 @@ import numpy as np
 from PIL import Image
 
 from dopafed_client.boundary.entries import Release
+from dopafed_client.catalogue.past_studies import examples_of
+from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import init
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
@@ -35,10 +37,17 @@ def write_patients(folder, *ids):
     return write_table(folder, *([f"{number}.png", "xy"[number % 2], patient] for number, patient in enumerate(ids)))
 
 
+def examples_at(home):
+    """The examples that a node's one study had."""
+    node = NodeHome(home)
+    with closing(node.ledger()) as ledger:
+        return examples_of(node, ledger, node.proposal(*ledger.accounts()))
+
+
 class LoneNode:
     def __init__(self, folder, *cap_flags):
         self.folder, self.cap_flags = folder, cap_flags
-        self.home = init(folder, "a")
+        self.home = NodeHome(folder) if folder.exists() else init(folder, "a")
 
     def command(self, *arguments, status=0):
         return in_process("node", *arguments, "--home", self.folder, status=status)
@@ -46,12 +55,20 @@ class LoneNode:
     def add(self, data, *flags, cap=10, status=0):
         return self.command("add", data.name, data, "--epsilon-cap", cap, *self.cap_flags, *flags, status=status)
 
+    def update(self, data, *flags, status=0):
+        return self.command("update", data.name, *flags, status=status)
+
     def propose(self, **changes):
         """Keys of `changes` have __ for a dot. The study costs a little less than ε = 3."""
-        values = {"classes": ["x", "y"], "hospitals": ["a", "b", "c"], "model.name": "cnn", "model.image_size": 8}
+        values = {
+            "classes": ["x", "y"],
+            "hospitals": [self.home.membership.hospital, "b", "c"],
+            "model.name": "cnn",
+            "model.image_size": 8,
+        }
         values |= {"evaluation.share": 0.0, "training.sampling_rate": 1.0, "training.rounds": 2}
         plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
-        identities = {"a": public_identity(self.home.identity), "b": "b" * 64, "c": "c" * 64}
+        identities = {self.home.membership.hospital: public_identity(self.home.identity), "b": "b" * 64, "c": "c" * 64}
         self.home.keep_proposal(study := propose(plan, identities, model_spec(plan, 0, Machine()), None))
         self.digest = study.digest
         return study
@@ -68,6 +85,17 @@ class LoneNode:
         with closing(self.home.ledger()) as ledger:
             files = self.home.file_list(ledger.accounts()[self.digest].approval).files
         return {file.path.rpartition("/")[2]: file for file in files}
+
+    def patients(self):
+        return sorted({file.patient for file in self.frozen().values()})
+
+    def close(self):
+        """Spend the last study, and withdraw from it."""
+        self.release()
+        self.command("withdraw", self.digest)
+
+    def totals(self, key):
+        return {dataset["name"]: dataset[key] for dataset in self.statement()["datasets"]}
 
     def statement(self):
         return json.loads(self.command("ledger", "--json").out)

@@ -3,16 +3,17 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dopafed.display import showing
-from dopafed.tools.adaptation.patients import approved_files, is_unchanged, node_of
+from dopafed.tools.adaptation.patients import is_unchanged, node_of, was_approved
 from dopafed.tools.prediction import load_model
 from dopafed.tools.shown import Shown
+from dopafed_client.catalogue.past_studies import examples_of
 from dopafed_common.data.groups import group_names
 from dopafed_common.data.inspection import MEND
 from dopafed_common.data.reading import Reading
@@ -94,11 +95,13 @@ def _of_data(run: Path, model: Classifier, data: Path, reading: Reading, split: 
 
 def _held_out(run: Path, by: str | None) -> _Scored:
     study, node = read_study(run, read_origin(run).digest), node_of(run)
-    if node is None or (approved := approved_files(node, study)) is None:
+    if node is None or not was_approved(node, study):
         raise UserError(f"{run} is not a study that was approved in a node's home. Give the DATA to score after it.")
+    with closing(node.ledger()) as ledger:
+        approved = examples_of(node, ledger, study)
     terms, groups = study.terms, {}
-    trained = {file.patient for file in approved.files if not file.held_out} - {None}
-    if not (files := [file for file in approved.files if file.held_out and file.patient not in trained]):
+    trained = {file.patient for file in approved if not file.held_out} - {None}
+    if not (files := [file for file in approved if file.held_out and file.patient not in trained]):
         raise UserError("The study held out nobody here. Give DATA with other patients.")
     if by and by not in terms.columns:
         raise UserError(f"The study has no column {by!r}. Give DATA that has it.")
@@ -107,7 +110,7 @@ def _held_out(run: Path, by: str | None) -> _Scored:
             place for place, file in enumerate(files) if file.groups[list(terms.columns).index(by or "")] == number
         ]
     if changed := [file.path for file in files if not is_unchanged(file.source, file.sha256)]:
-        raise listed("These files have gone or changed since the study was approved:", changed)
+        raise listed("These files have gone or changed since the dataset was read:", changed)
     who = Who([file.patient for file in files], by, groups)
     source = "those whom the study held out here"
     return _Scored([one.source for one in files], [one.target for one in files], who, source, not terms.validation)

@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
@@ -12,9 +12,10 @@ from dopafed.places import home_folder
 from dopafed.tools.shown import Shown
 from dopafed_client.boundary.entries import Decider
 from dopafed_client.consent import approval, exclusion, outcomes
+from dopafed_client.consent.backup import save_backup
+from dopafed_client.consent.datasets import move_dataset, update_dataset
 from dopafed_client.consent.id_lists import checked_ids
-from dopafed_client.consent.moving import move_dataset
-from dopafed_client.home.backup import save_backup
+from dopafed_client.consent.identity import Overruling
 from dopafed_client.home.folder import NodeHome
 
 Place = str | os.PathLike[str]
@@ -43,6 +44,20 @@ class Node:
         return Shown(
             asdict(outcome), words="\n".join([*outcomes.excluded(outcome), *outcomes.exclusion_warnings(outcome)])
         )
+
+    def update(
+        self,
+        name: str,
+        *,
+        reading: Mapping[str, Any] | None = None,
+        accept_ids: str | None = None,
+        note: str | None = None,
+    ) -> dict[str, Any]:
+        home = deciding_home(self._folder, self._by, note)
+        updated = update_dataset(home, name, reading, overruling=Overruling(accept_ids))
+        counts = updated.version.model_dump(include={"added", "changed", "gone"})
+        found = {"version": updated.version.number, **counts, "renamed": updated.renamed}
+        return Shown(found, words="\n".join(outcomes.read(home, updated)))
 
     def move(self, name: str, data: Place, *, note: str | None = None) -> None:
         move_dataset(deciding_home(self._folder, self._by, note), name, Path(data))

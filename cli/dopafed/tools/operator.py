@@ -1,10 +1,11 @@
 """A stand-in for a hospital's operator. Only a simulation and a trial have one, and their server has all the data."""
 
-from dopafed_client.consent.approval import add_dataset, approve
-from dopafed_client.consent.census import Overruling
+from dopafed_client.consent.approval import approve
+from dopafed_client.consent.datasets import add_dataset
+from dopafed_client.consent.identity import Overruling
 from dopafed_client.home.folder import NodeHome
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Listing
 from dopafed_common.study.plan import PrivacyPlan
 
 _DATASET = "share"
@@ -22,6 +23,7 @@ def add_share(
         delta_cap=privacy.delta,
         unit=privacy.unit,
         colluders=privacy.colluders,
+        plain_sums=True,
         reading=reading,
         overruling=Overruling(accept_ids),
     )
@@ -31,5 +33,5 @@ def approve_unreviewed(home: NodeHome) -> str | None:
     """Approve the newest proposal, if there is one, and return its name."""
     if not (proposals := home.proposals()):
         return None
-    approve(home, proposals[-1].digest, _DATASET, even_if_empty=True, may_skip=False)
+    approve(home, proposals[-1].digest, _DATASET, may_skip=False)
     return proposals[-1].terms.name

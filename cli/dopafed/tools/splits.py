@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.inspection import all_readable, inspect
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.per import PER
-from dopafed_common.data.records import Listing
 from dopafed_common.privacy.assignment import draw
 
 TEST_SHARE = 0.2
@@ -28,4 +28,4 @@ def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) 
         replace(record, split="test" if seeded_draw(seed, "split", identity) < TEST_SHARE else "train")
         for record, identity in zip(listing.records, identities, strict=True)
     ]
-    return replace(listing, records=records, has_splits=True)
+    return listing.with_own_splits(records)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from dopafed_common.errors import UserError
 
 if TYPE_CHECKING:
-    from dopafed_client.consent.census import Overruling
+    from dopafed_client.consent.identity import Overruling
 
 
 def parsed_aliases(texts: list[str] | None, flag: str = "--alias") -> dict[str, str]:
@@ -27,7 +27,7 @@ def parsed_columns(given: str | None) -> dict[str, str]:
 
 
 def parsed_overruling(accept_ids: str | None, other_numbering: list[str] | None) -> "Overruling":
-    from dopafed_client.consent.census import Overruling
+    from dopafed_client.consent.identity import Overruling
 
     numberings = {}
     for text in other_numbering or ():

@@ -1,35 +1,42 @@
-"""What each dataset's cap has left.
+"""What patients have left under their caps, as far as the ledger's entries say.
 
-Datasets that have a patient in common form a group, directly or through others. Every study on a group counts against
-the cap of each dataset in it, in that cap's own measure. So no patient spends more than any cap that covers them. A cap
-adds its studies up by one rule, which can change only while it is charged with none.
+Each patient has one budget for life. It must stay within the cap of every dataset that they have ever been in, each in
+that cap's own measure and by its rule. The ledger knows patients only as groups that have spent alike. Who is in which
+group is worked out by `catalogue.budgets`.
+
+Whether a study can be approved does not depend on those groups. It must fit the budget of a newcomer: a patient who
+first appears in the dataset's latest version, whether or not there is one.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
 from dopafed_client.boundary.entries import (
     Approval,
+    Budgets,
     CapRule,
     Conversion,
     Dataset,
     Entry,
+    Exclusion,
     Failure,
+    Lost,
     Move,
     OtherNumbering,
-    Overlap,
+    PatientGroup,
     Release,
     Restored,
     Spent,
+    Version,
 )
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.rules import RULES, Budget, Charge, RuleName, decimal, room_for
 from dopafed_common.privacy.stage import Unit
 
 # No study has a smaller δ, and the closed forms are not checked below it.
-_LEAST_DELTA = 1e-12
+_MIN_DELTA = 1e-12
 
 
 class Measure(NamedTuple):
@@ -41,29 +48,58 @@ class Measure(NamedTuple):
     """Whether it is the ε of the study's Gaussian cover, as the filter needs."""
 
 
+Price = Callable[[Measure], Charge | None]
+"""Gives a study's charge in a measure, or None if it has no bound there."""
+
+
 class Balance(NamedTuple):
+    """One patient's spending under one cap."""
+
     cap: Dataset
     rule: RuleName
-    charges: list[Charge]
-    is_known: bool = True
-    """Spending that cannot be said in the cap's measure leaves no ε."""
+    spending: list[Price]
 
     @property
     def measure(self) -> Measure:
         return Measure(self.cap.unit, self.cap.colluders, self.rule != "sums")
 
     @property
-    def left(self) -> Budget:
-        epsilon, delta = RULES[self.rule].left(self._whole, self.charges)
-        return epsilon if self.is_known else min(epsilon, Fraction(0)), delta
+    def used(self) -> Fraction:
+        """The share of the cap that is spent. Spending that has no bound in the cap's measure takes all of it."""
+        charges = self._charges()
+        if charges is None:
+            return Fraction(1)
+        used = max(RULES[self.rule].used(self._whole, charges))
+        if used > 1 and len(charges) == 1 and self._fits_alone(self.spending[0]):
+            return Fraction(1)
+        return used
 
     @property
-    def used(self) -> Fraction:
-        """The share of the cap that is spent."""
-        return max(*RULES[self.rule].used(self._whole, self.charges), Fraction(not self.is_known))
+    def left(self) -> Budget:
+        """What one more study, without sampling, could cost."""
+        charges = self._charges()
+        return (Fraction(0), Fraction(0)) if charges is None else RULES[self.rule].left(self._whole, charges)
 
-    def room_for(self, study: Charge) -> int:
-        return room_for(self.rule, self._whole, self.charges, study) if self.is_known else 0
+    def room_for(self, study: Price) -> int:
+        """Return how many such studies still fit."""
+        charges, charge = self._charges(), study(self.measure)
+        if charges is None or charge is None:
+            return 0
+        room = room_for(self.rule, self._whole, charges, charge)
+        # A first study that the filter would refuse may take the whole cap. The filter then admits no other.
+        return room or int(not charges and self._fits_alone(study))
+
+    def after(self, study: Price) -> "Balance":
+        return self._replace(spending=[*self.spending, study])
+
+    def _fits_alone(self, study: Price) -> bool:
+        charge = study(self.measure._replace(covered=False)) or study(self.measure)
+        return charge is not None and room_for("sums", self._whole, [], charge) > 0
+
+    def _charges(self) -> list[Charge] | None:
+        charges = [price(self.measure) for price in self.spending]
+        known = [charge for charge in charges if charge]
+        return known if len(known) == len(charges) else None
 
     @property
     def _whole(self) -> Budget:
@@ -71,149 +107,207 @@ class Balance(NamedTuple):
 
 
 class Caps:
-    def __init__(self, charged: Callable[[], list[Approval]]) -> None:
-        self._charged = charged
+    def __init__(self, charged: Callable[[], dict[int, Approval]]) -> None:
+        """`charged` gives the approvals whose budget has not come back, by their serial numbers."""
+        self.charged = charged
         self.datasets: dict[str, Dataset] = {}
+        self.versions: dict[str, Version] = {}
         self.blocked: set[str] = set()
-        self.overlaps: dict[str, set[str]] = defaultdict(set)
         self.other_numberings: dict[str, set[str]] = defaultdict(set)
-        self.rules: dict[str, RuleName] = {}
-        """Those on record. A dataset that has studies and no rule keeps plain sums."""
+        self.budgets: Budgets = {}
+        self._rules: dict[str, RuleName] = {}
         self._epsilons: dict[tuple[str, Measure], float] = {}
         """Each study's charge, in each measure that it has been accounted in."""
         self._begun: set[str] = set()
-        self._unsure: set[str] = set()
+        self._unsure: set[int] = set()
         """Studies that a backup had only reserved. Others may have run in their place."""
-        self._added_since_restore: set[str] = set()
-        self._is_restored = False
         self._unlisted: dict[str, Budget] = defaultdict(lambda: (Fraction(0), Fraction(0)))
         """Spending that the operator entered, beyond that of the studies here."""
+        self.lost: set[int] = set()
+        """Studies that count for everybody who is ever in their dataset, since its index was lost."""
+        self._unread: set[str] = set()
+        """Datasets that have not been read since a restore or a loss, and so may have had any patient."""
+        self._has_sure_rule: set[str] | None = None
+        """After a restore, the datasets whose rule no forgotten entry can have changed."""
 
     def take(self, entry: Entry) -> None:
         match entry:
             case Dataset():
                 self.datasets[entry.name] = entry
-                if self._is_restored:  # It may have been added, and have spent, since the backup.
+                if self._has_sure_rule is not None:  # It may have been added, and have spent, since the backup.
                     self.blocked.add(entry.name)
-                    self._added_since_restore.add(entry.name)
+            case Version():
+                self.versions[entry.dataset], self.budgets = entry, entry.budgets
+                self._change(entry.dataset, reading=entry.reading)
+                self._unread.discard(entry.dataset)
             case Move():
-                self.datasets[entry.dataset] = self.datasets[entry.dataset].model_copy(update={"path": entry.path})
+                self._change(entry.dataset, path=entry.path)
             case Approval():
-                self._epsilons[entry.digest, self._measure_on_record(entry.dataset)] = entry.epsilon
+                self._epsilons[entry.digest, self.empty(entry.dataset).measure] = entry.epsilon
+                self.budgets = entry.budgets or self.budgets
+            case Exclusion():
+                self.budgets = entry.budgets or self.budgets
+            case Conversion():
+                self._epsilons[entry.digest, Measure(entry.unit, entry.colluders, entry.covered)] = entry.epsilon
             case Release() | Failure():
                 self._begun.add(entry.digest)
             case CapRule():
-                self.rules[entry.dataset] = entry.rule
+                self._rules[entry.dataset] = entry.rule
+            case OtherNumbering():
+                self.other_numberings[entry.dataset].add(entry.other)
+                self.other_numberings[entry.other].add(entry.dataset)
+            case Lost() if entry.index:
+                self.lost |= self.studies(entry.dataset).keys()
+                self._unread.add(entry.dataset)
             case Restored():
-                self._is_restored, self.blocked = True, set(self.datasets)
-                self._unsure |= {approval.digest for approval in self._charged()} - self._begun
+                self._restore()
             case Spent():
                 (epsilon, delta), before = self.own_spending(entry.dataset), self._unlisted[entry.dataset]
                 more = decimal(entry.epsilon) - epsilon, decimal(entry.delta) - delta
                 self._unlisted[entry.dataset] = before[0] + more[0], before[1] + more[1]
                 self.blocked.discard(entry.dataset)
-            case Overlap() | OtherNumbering():
-                pairs = self.overlaps if isinstance(entry, Overlap) else self.other_numberings
-                pairs[entry.dataset].add(entry.other)
-                pairs[entry.other].add(entry.dataset)
-            case Conversion():
-                self._epsilons[entry.digest, Measure(entry.unit, entry.colluders, entry.covered)] = entry.epsilon
 
-    def group(self, *names: str) -> list[str]:
-        """These datasets first, and then all that share a cap with them."""
-        group = list(names)
-        for name in group:
-            group += sorted(self.overlaps[name] - self.other_numberings[name] - set(group))
-        return group
+    def _change(self, name: str, **fields: object) -> None:
+        self.datasets[name] = self.datasets[name].model_copy(update=fields)
 
-    def studies(self, group: Collection[str]) -> list[Approval]:
-        return [approval for approval in self._charged() if approval.dataset in group]
+    def _restore(self) -> None:
+        charged = self.charged()
+        self._unsure |= {number for number, approval in charged.items() if approval.digest not in self._begun}
+        begun = {approval.dataset for approval in charged.values() if approval.digest in self._begun}
+        self._has_sure_rule = (self.versions.keys() - self.blocked) | begun
+        self.blocked, self._unread = set(self.datasets), set(self.datasets)
 
-    def open_rules(self, cap: Dataset, group: Collection[str]) -> list[RuleName]:
-        """The rules that `cap` may have. There is a choice only while its group has spent and reserved nothing."""
-        studies, rule = self.studies(group), None
-        if cap.plain_sums or cap.delta_cap < _LEAST_DELTA:
-            return ["sums"]
-        if studies:  # A dataset that is new to patients who have been in a study takes the rule that they have.
-            is_new = cap.name not in self.rules and not self.studies([cap.name])
-            rule = self.rules.get(studies[0].dataset if is_new else cap.name, "sums")
-        # Forgotten spending is known to be in covers only if its own dataset is known to have had the filter.
-        forgotten = [self.rules.get(name) for name in group if any(self._forgotten(name))]
-        if rule != "sums" and forgotten and {rule, *forgotten} != {"filter"}:
-            return ["both"]
-        return [rule] if rule else ["filter", "sums"]
+    def version_of(self, name: str) -> int:
+        """Return the number of a dataset's latest version, which is 0 if it has no catalogue yet."""
+        return self.versions[name].number if name in self.versions else 0
 
-    def may_have_changed_rule(self, name: str) -> bool:
-        """Whether a history that this ledger has forgotten could have given the cap another rule than it has here."""
-        has_rule = name in self.rules or bool(self.studies([name]))
-        is_fixed = has_rule and any(approval.digest in self._begun for approval in self.studies(self.group(name)))
-        return not self.datasets[name].plain_sums and (name in self._added_since_restore or not is_fixed)
+    def studies(self, name: str) -> dict[int, Approval]:
+        return {number: approval for number, approval in self.charged().items() if approval.dataset == name}
 
-    def balance(self, cap: Dataset, group: Collection[str] | None = None, rule: RuleName | None = None) -> Balance:
-        """What the spending of its group comes to for `cap`. A cap with a choice of rules is shown with plain sums."""
-        group = self.group(cap.name) if group is None else group
-        balance = Balance(cap, rule or self.open_rules(cap, group)[-1], [])
-        # The filter charges two small studies less than one of their sum, so what is uncertain is taken as one study.
-        lumped = self._unsure if balance.measure.covered else set()
-        found = [self.charge(one, balance.measure) for one in self.studies(group) if one.digest not in lumped]
-        charges, is_known = [charge for charge in found if charge], None not in found
-        for name in group:
-            if any(lump := self._forgotten(name) if lumped else self._unlisted[name]):
-                charges.append(Charge(*lump, is_sampled=True))
-                # An ε that holds against more colluders holds against fewer.
-                own = self.datasets[name]
-                is_known &= not lump[0] or (own.unit == cap.unit and own.colluders >= cap.colluders)
-        return balance._replace(charges=charges, is_known=is_known)
+    def newcomer(self, name: str) -> PatientGroup:
+        """Return the most that is known of a patient who first appears in the latest version, and nowhere else."""
+        # Everybody in a dataset's first version inherits the studies that are older than its catalogue.
+        latest = max(1, self.version_of(name))
+        studies = [number for number, approval in self.studies(name).items() if max(1, approval.version) == latest]
+        return PatientGroup(datasets=[name], caps=[name], studies=studies, patients=0)
 
-    def charge(self, approval: Approval, measure: Measure) -> Charge | None:
-        """None if the ledger has no bound for the study in that measure."""
-        epsilon = self._epsilons.get((approval.digest, measure))
-        return None if epsilon is None else Charge.of(epsilon, approval.privacy.delta, approval.stages)
+    def first_rule(self, name: str) -> RuleName | None:
+        """Return the rule that a cap should take now, or None if it has one or has been charged by plain sums."""
+        cap = self.datasets[name]
+        if name in self._rules or self.studies(name) or any(self._unlisted[name]):
+            return None
+        return "sums" if cap.plain_sums or cap.delta_cap < _MIN_DELTA else "filter"
+
+    def empty(self, name: str) -> Balance:
+        """Return a dataset's cap with nothing spent."""
+        cap = self.datasets[name]
+        return Balance(cap, self._rules.get(name, "sums"), [])
+
+    def studies_of(self, group: PatientGroup) -> dict[int, Approval]:
+        """Return the studies that count for a group one by one."""
+        datasets, own = {*group.datasets, *self._unread}, set(group.studies)
+        return {
+            number: approval
+            for number, approval in self.charged().items()
+            if number not in self._unsure and (number in own or (number in self.lost and approval.dataset in datasets))
+        }
+
+    def balances(self, group: PatientGroup, *, is_alone: bool = False) -> list[Balance]:
+        """Return what a group has spent under each of its caps. `is_alone` leaves out what others have forgotten."""
+        spending = [self.price_of(approval) for approval in self.studies_of(group).values()]
+        for name in sorted(group.datasets if is_alone else {*group.datasets, *self._unread}):
+            if any(self.forgotten(name)):
+                spending.append(self._price_of_forgotten(name))
+        return [self.empty(name)._replace(spending=spending) for name in group.caps]
+
+    def room_for(self, group: PatientGroup, study: Price) -> int:
+        """Return how many such studies each patient of a group can still pay for."""
+        return min((balance.room_for(study) for balance in self.balances(group)), default=1)
+
+    def price_of(self, approval: Approval) -> Price:
+        def price(measure: Measure) -> Charge | None:
+            epsilon = self._epsilons.get((approval.digest, measure))
+            return None if epsilon is None else Charge.of(epsilon, approval.privacy.delta, approval.stages)
+
+        return price
 
     def own_spending(self, name: str) -> Budget:
-        """The plain sums of a dataset's own charges, whatever its rule."""
-        return _added(self._unlisted[name], self.studies([name]))
+        """Return the plain sums of all charges on a dataset, which an operator enters after a restore."""
+        return _added(self._unlisted[name], self.studies(name).values())
+
+    def forgotten(self, name: str) -> Budget:
+        """Return the spending that no release here accounts for. It counts for everybody who is ever in the dataset."""
+        unsure = [approval for number, approval in self.studies(name).items() if number in self._unsure]
+        return _added(self._unlisted[name], unsure)
+
+    def _price_of_forgotten(self, name: str) -> Price:
+        """The filter charges two small studies less than one of their sum, so all is taken as one study."""
+        own, charge = self.empty(name).measure, Charge(*self.forgotten(name), is_sampled=True)
+
+        def price(measure: Measure) -> Charge | None:
+            # An ε that holds against more colluders holds against fewer, and a cover's ε is at least the study's.
+            holds = own.unit == measure.unit and own.colluders >= measure.colluders and own.covered >= measure.covered
+            return charge if holds or not charge.epsilon else None
+
+        return price
+
+    def may_have_had_another_rule(self, name: str) -> bool:
+        """Return whether entries that this ledger has forgotten could have given the cap another rule."""
+        is_sure = self._has_sure_rule is None or name in self._has_sure_rule
+        return not (is_sure or self.datasets[name].plain_sums or self.empty(name).rule == "both")
 
     def check_rule(self, entry: CapRule) -> None:
-        rules = self.open_rules(self.datasets[entry.dataset], self.group(entry.dataset))
-        if entry.rule not in rules and not (entry.rule == "both" and self.may_have_changed_rule(entry.dataset)):
+        if entry.rule not in ("both", self.empty(entry.dataset).rule) and self.studies(entry.dataset):
             raise UserError(f"The cap of {entry.dataset!r} has been charged, so its rule can no longer change.")
 
-    def check_approval(self, approval: Approval) -> None:
-        """The rules on record are those that will count once the study is charged."""
-        group, own = self.group(approval.dataset), self._measure_on_record(approval.dataset)
-        for cap in (self.datasets[name] for name in group):
-            self.check_rule(entry := CapRule(dataset=cap.name, rule=self.rules.get(cap.name, "sums")))
-            balance = self.balance(cap, group, entry.rule)
-            stated = Charge.of(approval.epsilon, approval.privacy.delta, approval.stages)
-            self.require_room(
-                approval.dataset, balance, stated if balance.measure == own else self.charge(approval, balance.measure)
-            )
+    def check_approval(self, approval: Approval, number: int) -> None:
+        """Refuse an approval that a newcomer could not pay for, or that is charged to a group which cannot."""
+        name = approval.dataset
+        if approval.version != self.version_of(name):
+            raise UserError(f"The catalogue of {name!r} is at version {self.version_of(name)}. Approve again.")
+        own, recorded = self.empty(name).measure, self.price_of(approval)
 
-    def require_room(self, name: str, balance: Balance, charge: Charge | None) -> None:
-        """For a study on the dataset `name`."""
-        cap = balance.cap
-        shared = f", which {name!r} shares since they have patients in common," * (cap.name != name)
-        if cap.name in self.blocked:
+        def price(measure: Measure) -> Charge | None:
+            if measure == own:
+                return Charge.of(approval.epsilon, approval.privacy.delta, approval.stages)
+            return recorded(measure)
+
+        self.require_room(name, price, is_alone=not approval.version)
+        for group in (group for groups in approval.budgets.values() for group in groups):
+            if number in group.studies and not self.room_for(group, price):
+                raise UserError(f"The study is charged to {group.patients:,} patients who cannot pay for it.")
+
+    def require_room(self, name: str, study: Price, *, is_alone: bool = False) -> None:
+        """Refuse a study on a dataset for a reason that follows from the ledger's versions and studies alone.
+
+        `is_alone` is for an approval without a catalogue, which answered only for its own dataset.
+        """
+        for blocked in sorted(self.blocked & {name} if is_alone else self.blocked):
             raise UserError(
-                f"This node was restored from a backup. First enter what {cap.name!r} has spent, even if that is "
-                f"0: dopafed node ledger --dataset {cap.name} --spent EPSILON --spent-delta DELTA\n"
+                f"This node was restored from a backup. First enter what {blocked!r} has spent, even if that is "
+                f"0: dopafed node ledger --dataset {blocked} --spent EPSILON --spent-delta DELTA\n"
                 "If this node has forgotten a dataset with patients in common, add it again, or count its spending in."
             )
-        if charge is None:
+        (balance,) = self.balances(self.newcomer(name), is_alone=is_alone)
+        if study(balance.measure) is None:
             raise UserError(
-                f"The cap of {cap.name!r}{shared} is by {cap.unit}, and this study has no bound in that unit. "
-                f'Ask the researcher for a study with unit = "{cap.unit}".'
+                f"The cap of {name!r} is by {balance.cap.unit}, and this study has no bound in that unit. "
+                f'Ask the researcher for a study with unit = "{balance.cap.unit}".'
             )
-        if not balance.room_for(charge):
-            epsilon, delta = balance.left
-            is_for_tail = charge.epsilon <= epsilon and charge.delta <= delta
+        if balance.room_for(study):
+            return
+        cap, share = balance.cap, self.empty(name).after(study).used
+        if share > 1:
             raise UserError(
-                f"The study costs ε = {float(charge.epsilon):g} and δ = {float(charge.delta):g}, but the cap of "
-                f"{cap.name!r}{shared} has only ε = {float(epsilon):g} and δ = {float(delta):g} left"
-                f"{', for a study that does not sample its patients' * is_for_tail}. "
-                "Ask the researcher for a study with a smaller budget."
+                f"The study is over the cap of {name!r}. It needs more than a {cap.unit}'s whole budget, which is "
+                f"ε = {cap.epsilon_cap:g} and δ = {cap.delta_cap:g}. Ask the researcher for a smaller study."
             )
+        left = 1 - min(balance.used, Fraction(1))
+        raise UserError(
+            f"The study is over the cap of {name!r}. It takes {percent(share)} of a budget, and each {cap.unit} there "
+            f"has only {percent(left)} left, or less. Ask the researcher for a smaller study, or bring in new "
+            f"{cap.unit}s with `dopafed node update {name}`."
+        )
 
     def check_spent(self, spent: Spent) -> None:
         epsilon, delta = self.own_spending(spent.dataset)
@@ -223,14 +317,14 @@ class Caps:
                 "Enter the whole spending, that included."
             )
 
-    def _forgotten(self, name: str) -> Budget:
-        """The entered spending that no release here accounts for."""
-        return _added(self._unlisted[name], [one for one in self.studies([name]) if one.digest in self._unsure])
 
-    def _measure_on_record(self, name: str) -> Measure:
-        return Balance(self.datasets[name], self.rules.get(name, "sums"), []).measure
+def percent(share: Fraction | float) -> str:
+    """Write a share of a budget, which is the one measure that operators are shown."""
+    return f"{float(share):.1%}"
 
 
-def _added(budget: Budget, studies: Collection[Approval]) -> Budget:
-    epsilon, delta = sum(decimal(one.epsilon) for one in studies), sum(decimal(one.privacy.delta) for one in studies)
-    return budget[0] + epsilon, budget[1] + delta
+def _added(budget: Budget, studies: Iterable[Approval]) -> Budget:
+    epsilon, delta = budget
+    for approval in studies:
+        epsilon, delta = epsilon + decimal(approval.epsilon), delta + decimal(approval.privacy.delta)
+    return epsilon, delta

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dopafed_common.errors import UserError
+from dopafed_common.formats.ledger import FORMAT
 
-# Format 2 has more kinds of entry. A ledger of format 1 is read as it is, and becomes format 2 with its next entry.
-_FORMAT = 2
 START = "0" * 64
 
 
@@ -44,7 +43,7 @@ class Chain:
                 "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;"
             )
             (self._format,) = self._database.execute("PRAGMA user_version").fetchone()
-        if self._format not in range(1, _FORMAT + 1):
+        if self._format not in range(1, FORMAT + 1):
             raise UserError(
                 f"The ledger {self._path} has format {self._format}, which this version of dopafed does not know."
             )
@@ -56,7 +55,7 @@ class Chain:
         if path.stat().st_size == 0:
             database = sqlite3.connect(path)
             database.executescript(
-                f"BEGIN; PRAGMA user_version = {_FORMAT};"
+                f"BEGIN; PRAGMA user_version = {FORMAT};"
                 "CREATE TABLE entries (number INTEGER PRIMARY KEY, time TEXT NOT NULL, body TEXT NOT NULL,"
                 " hash TEXT NOT NULL); COMMIT;"
             )
@@ -88,10 +87,10 @@ class Chain:
                 time = datetime.now(UTC).isoformat(timespec="seconds")
                 row = (self.length + 1, time, body, next_hash(self.head, time, body))
                 self._database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
-                if self._format != _FORMAT:
-                    self._database.execute(f"PRAGMA user_version = {_FORMAT}")
+                if self._format != FORMAT:
+                    self._database.execute(f"PRAGMA user_version = {FORMAT}")
                 self._database.execute("COMMIT")
-                self._format = _FORMAT
+                self._format = FORMAT
             finally:
                 self._database.rollback()
 

@@ -3,9 +3,12 @@
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
+from pydantic_core import from_json
 
 from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.rows import Layout
+from dopafed_common.formats.ledger import upgraded_entry
 from dopafed_common.privacy.rules import RuleName
 from dopafed_common.privacy.stage import Stage, Unit
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
@@ -34,7 +37,7 @@ class Decision(Document):
 
 
 class Dataset(Decision):
-    """A dataset and its lifetime cap."""
+    """A dataset, and the lifetime cap of each patient who is ever in it."""
 
     kind: Literal["dataset"] = "dataset"
     name: Name
@@ -44,17 +47,78 @@ class Dataset(Decision):
     unit: Unit
     colluders: Colluders
     reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
-    """Fixed with the cap, since it says who is a patient."""
     plain_sums: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the operator has ruled out the filter."""
 
 
 class CapRule(Document):
-    """How a dataset's cap adds up its studies."""
+    """How a dataset's cap adds up its studies. Without such an entry, it takes plain sums."""
 
     kind: Literal["rule"] = "rule"
     dataset: Name
     rule: RuleName
+
+
+class PatientGroup(Document):
+    """Some patients of a dataset's current catalogue who have spent alike. Under a cap by image they are images."""
+
+    datasets: list[Name]
+    """Those that they have ever been in."""
+    caps: list[Name]
+    """Those of the datasets whose caps hold for them."""
+    studies: list[int]
+    """The approvals that were charged to them, each by its serial number among the ledger's approvals."""
+    patients: Annotated[int, Field(ge=0)]
+
+
+Budgets = dict[Name, list[PatientGroup]]
+"""The patients of every dataset, as they stand after an entry. It holds counts, and no id or hash of one."""
+
+
+class Version(Decision):
+    """A dataset has been read into a new version of its catalogue."""
+
+    kind: Literal["version"] = "version"
+    dataset: Name
+    number: Annotated[int, Field(ge=1)]
+    reading: Reading
+    layout: Layout
+    per: str
+    """Whether its images, exams or volumes were checked to have one label each."""
+    catalogue: Hex32
+    index: Hex32
+    """The hash of the index of all who have ever been in the dataset."""
+    indexed: int
+    """How many patients that index has."""
+    added: int
+    changed: int
+    gone: int
+    budgets: Budgets
+    file_lists: dict[Hex32, Hex32]
+    """For the hash of each open study's list of files, the hash of that list with the files' new names."""
+
+
+class Upgrade(Document):
+    """The patients of studies that are older than the catalogue have been put into an index."""
+
+    kind: Literal["upgrade"] = "upgrade"
+    dataset: Name
+    index: Hex32
+    participants: dict[Hex32, Hex32]
+    """By each study's digest."""
+
+
+class Lost(Decision):
+    """It is no longer known whom some studies were charged to, so they count for all who may have been in them."""
+
+    kind: Literal["lost"] = "lost"
+    dataset: Name
+    studies: list[Hex32]
+    index: bool
+    """Whether the dataset's index is lost too. Then anybody who is ever in the dataset may have been."""
+
+
+SkipReason = Literal["label", "series", "no_id", "excluded", "unreadable"]
 
 
 class Approval(Decision):
@@ -64,8 +128,18 @@ class Approval(Decision):
     digest: Hex32
     study: Name
     dataset: Name
+    version: Annotated[int, Field(ge=0)]
+    """Of the dataset's catalogue. It is 0 for a study that was approved without one."""
     files: Hex32
-    """The hash of the list of approved files."""
+    """The hash of the list of approved files, which is kept while the study is open."""
+    participants: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of the list of those who were charged."""
+    budgets: Annotated[Budgets, Field(exclude_if=unset)] = Field(default={})
+    reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
+    """The dataset's options, with the aliases that were given for this study."""
+    examples: Annotated[int | None, Field(exclude_if=absent)] = None
+    skipped: Annotated[dict[SkipReason, int], Field(exclude_if=unset)] = Field(default={})
+    """How many images of the charged patients the study does not use, for each reason."""
     epsilon: Annotated[float, Field(ge=0)]
     """The charge, in the cap's measure."""
     privacy: Privacy
@@ -156,16 +230,15 @@ class IdsAccepted(Decision):
     reason: Text
 
 
-class Overlap(Document):
-    """Two datasets have a patient id in common, so the studies on each count against the caps of both."""
+class Retired(Document):
+    """An entry of an earlier release that no longer has any effect."""
 
-    kind: Literal["overlap"] = "overlap"
-    dataset: Name
-    other: Name
+    kind: Literal["retired"] = "retired"
+    words: str
 
 
 class OtherNumbering(Decision):
-    """The operator says that an id means different people in two datasets. This undoes their overlap for good."""
+    """The operator says that an id means different people in two datasets."""
 
     kind: Literal["other_numbering"] = "other_numbering"
     dataset: Name
@@ -174,7 +247,7 @@ class OtherNumbering(Decision):
 
 
 class Conversion(Document):
-    """A study's charge for a shared cap whose measure differs from that of the study's own dataset."""
+    """A study's charge in another measure than that of its own dataset's cap."""
 
     kind: Literal["conversion"] = "conversion"
     digest: Hex32
@@ -193,7 +266,8 @@ class Exclusion(Decision):
     register_hash: Hex32
     """The hash of the node's register of all its excluded patients."""
     file_lists: dict[Hex32, Hex32]
-    """For the hash of each list of approved files that had any of them, the hash of that list without them."""
+    """For the hash of each catalogue or list of approved files that had any of them, its hash without them."""
+    budgets: Annotated[Budgets, Field(exclude_if=unset)] = Field(default={})
     anew: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the earlier register was lost, so that the operator entered all the patients again."""
 
@@ -205,10 +279,15 @@ class Move(Decision):
     dataset: Name
     path: str
     file_lists: dict[Hex32, Hex32]
-    """For the hash of each list of its approved files, the hash of that list with the new paths."""
+    """For the hash of its catalogue and of each list of its approved files, the hash with the new paths."""
 
 
-Entry = (Dataset | Approval | Release | Failure | Closing | Policy | Restored | Spent) | (
-    IdsAccepted | Overlap | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move
+Entry = (Dataset | Version | Approval | Release | Failure | Closing | Policy | Restored | Spent | Lost) | (
+    IdsAccepted | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move | Upgrade | Retired
 )
-ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
+_ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
+
+
+def read_entry(body: str) -> Entry:
+    """Parse the stored text of an entry of any release. It raises ValueError if that is none."""
+    return _ENTRY.validate_python(upgraded_entry(from_json(body)))

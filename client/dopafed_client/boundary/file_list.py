@@ -43,6 +43,11 @@ class ApprovedFile:
     """Its group in each of the study's columns."""
 
     @property
+    def files(self) -> tuple[Part, ...]:
+        """Its one file, or its exam's."""
+        return self.parts or (Part(self.path, self.sha256, self.pixels or ""),)
+
+    @property
     def source(self) -> Source:
         files = tuple(Path(part.path) for part in self.parts or [self])
         return Exam(self.path, files, self.masks) if self.parts or self.masks else files[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dopafed_client.boundary.begun import BegunRound
 from dopafed_client.boundary.chain import Chain, Link
-from dopafed_client.boundary.entries import ENTRY, Closing, Decider, Decision, Entry, Failure
+from dopafed_client.boundary.entries import Closing, Decider, Decision, Entry, Failure, read_entry
 from dopafed_client.boundary.standing import Standing
 from dopafed_common.wire.messages import Refused
 
@@ -23,7 +23,7 @@ class Ledger(Standing):
 
     def entries(self) -> list[tuple[Link, Entry]]:
         with closing(Chain(self._path)) as chain:
-            return [(link, ENTRY.validate_json(link.body)) for link in chain.unread()]
+            return [(link, read_entry(link.body)) for link in chain.unread()]
 
     def head(self) -> tuple[int, str]:
         self._catch_up()
@@ -69,4 +69,4 @@ class Ledger(Standing):
 
     def _catch_up(self) -> None:
         for link in self._chain.unread():
-            self.take(ENTRY.validate_json(link.body))
+            self.take(read_entry(link.body))

@@ -1,7 +1,7 @@
 """From a hospital's approved files to a walk for each of a study's stages."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from dopafed_client.boundary.cohort import Cohort, load_cohort
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.head_batches import HeadWalk
 from dopafed_client.boundary.overlap import report_own_images
-from dopafed_client.boundary.presence import Presence
+from dopafed_client.boundary.presence import Hashed, Presence
 from dopafed_client.boundary.walk import ExcludingWalk, PatientWalk, RemainingWalk, TeacherWalk, Walk
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
 from dopafed_common.inputs.kinds import Input
@@ -39,8 +39,12 @@ def prepare(
     machine: Machine,
     progress: Progress,
     only: str | None = None,
+    catalogued: Callable[[], Iterable[Hashed]] = tuple,
 ) -> dict[str, ExcludingWalk]:
-    """With `only`, for that one stage. Its walk is the same as among the others."""
+    """With `only`, for that one stage. Its walk is the same as among the others.
+
+    `catalogued` gives all the dataset's files, of which one must be there.
+    """
 
     def under(job: str) -> Progress:
         return lambda _, done, total: progress(job, done, total)
@@ -52,7 +56,7 @@ def prepare(
             files.part(unit, held_out=held_out), kind, unit, machine, shown, presence, key=key, quick=not held_out
         )
 
-    presence, walks = Presence(files), dict[str, ExcludingWalk]()
+    presence, walks = Presence(files, catalogued), dict[str, ExcludingWalk]()
     presence.require()
     for stage in (stage for stage in terms.stages if only in (None, stage.name)):
         kind = STAGES[stage.name]

@@ -12,14 +12,16 @@ from dopafed_client.boundary.entries import (
     Entry,
     Exclusion,
     Failure,
+    Lost,
     Move,
     Policy,
     Release,
     Restored,
     Spent,
+    Upgrade,
+    Version,
 )
 from dopafed_common.errors import UserError, listed
-from dopafed_common.privacy.rules import Budget
 from dopafed_common.study.about import About
 from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
@@ -30,17 +32,31 @@ class Account:
     approval: Approval
     """With the hash that its list of files has now, after any exclusions and moves."""
     number: int
-    """The approval's place in the ledger. A study that was withdrawn in time can be approved again."""
+    """Its serial number among the approvals. A study that was withdrawn in time can be approved again."""
+    participants: str | None
+    """The hash of the list of those who were charged, once there is one."""
     releases: int = 0
     failures: int = 0
     last: tuple[int, int] = (0, 0)
     """The stage's place and the round of the last release or failure."""
     closed: str | None = None
+    is_lost: bool = False
+    """Whether the list of those who were charged has been lost."""
 
     @property
     def is_charged(self) -> bool:
         """A study's budget comes back only if it closed with no round spent. After a restore, nobody knows."""
         return self.releases + self.failures > 0 or self.closed in (None, "restored")
+
+    @property
+    def needs_upgrade(self) -> bool:
+        """Whether only its list of files says who was in it, as for a study that is older than the catalogue."""
+        return self.participants is None and not self.is_lost
+
+    @property
+    def has_file_list(self) -> bool:
+        """A list of files has ids and paths, so it is kept no longer than it is needed."""
+        return not self.closed or self.needs_upgrade
 
     @property
     def state(self) -> str:
@@ -55,12 +71,14 @@ class Account:
 
 class Standing:
     def __init__(self) -> None:
-        self._length = 0
+        self._approvals = 0
+        self._catalogues: dict[str, str] = {}
+        self._indexes: dict[str, str] = {}
         self._accounts: dict[str, Account] = {}
         self._declined: dict[str, Decline] = {}
         self._exclusions: list[Exclusion] = []
         self._policy = Policy()
-        self._caps = Caps(lambda: [account.approval for account in self._accounts.values() if account.is_charged])
+        self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
     def policy(self) -> Policy:
         self._catch_up()
@@ -88,9 +106,20 @@ class Standing:
         self._catch_up()
         return self._caps
 
-    def remaining(self, name: str) -> Budget:
-        """ε and δ left under a dataset's own cap, after the studies on it and on all that share patients with it."""
-        return self.caps().balance(self.datasets()[name]).left
+    def catalogues(self) -> dict[str, str]:
+        """Return the hash of each dataset's current catalogue."""
+        self._catch_up()
+        return self._catalogues
+
+    def indexes(self) -> dict[str, str]:
+        """Return the hash of each dataset's index of patients."""
+        self._catch_up()
+        return self._indexes
+
+    def next_approval(self) -> int:
+        """Return the serial number that the next approval will have."""
+        self._catch_up()
+        return self._approvals + 1
 
     def open_account(self, digest: str) -> Account:
         account = self.accounts().get(digest)
@@ -109,11 +138,13 @@ class Standing:
         match entry:
             case Dataset():
                 self._check_dataset(entry)
+            case Version():
+                self._check_version(entry)
             case Move():
                 self._check_move(entry)
             case Approval():
                 self.check_study(entry.digest, entry.privacy, entry.about)
-                self._caps.check_approval(entry)
+                self._caps.check_approval(entry, self._approvals + 1)
             case Decline():
                 self._check_decline(entry)
             case Release() | Failure():
@@ -133,10 +164,23 @@ class Standing:
             raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
 
     def take(self, entry: Entry) -> None:
-        self._length += 1
         match entry:
+            case Version():
+                self._catalogues[entry.dataset], self._indexes[entry.dataset] = entry.catalogue, entry.index
+                self._relist(entry.file_lists)
+            case Upgrade():
+                self._indexes[entry.dataset] = entry.index
+                for digest, participants in entry.participants.items():
+                    self._accounts[digest].participants = participants
+            case Lost():
+                for digest in entry.studies:
+                    self._accounts[digest].participants, self._accounts[digest].is_lost = None, True
+                if entry.index:
+                    self._catalogues.pop(entry.dataset, None)
+                    self._indexes.pop(entry.dataset, None)
             case Approval():
-                self._accounts[entry.digest] = Account(entry, self._length)
+                self._approvals += 1
+                self._accounts[entry.digest] = Account(entry, self._approvals, entry.participants)
                 self._declined.pop(entry.digest, None)
             case Decline():
                 self._declined[entry.digest] = entry
@@ -163,6 +207,7 @@ class Standing:
         """A ledger takes the entries that other processes have added."""
 
     def _relist(self, file_lists: dict[str, str]) -> None:
+        self._catalogues = {name: file_lists.get(sha256, sha256) for name, sha256 in self._catalogues.items()}
         for account in self._accounts.values():
             if files := file_lists.get(account.approval.files):
                 account.approval = account.approval.model_copy(update={"files": files})
@@ -174,15 +219,19 @@ class Standing:
             way = "" if known.closed else " To stop taking part, withdraw from it."
             raise UserError(f"The study {entry.study!r} is already {known.state}.{way}")
 
+    def _check_version(self, entry: Version) -> None:
+        if entry.number != self._caps.version_of(entry.dataset) + 1:
+            raise UserError(f"Version {entry.number} does not follow the last one of {entry.dataset!r}.")
+
     def _check_move(self, entry: Move) -> None:
-        for known in self._caps.datasets.values():
-            if known.path == entry.path:
-                raise UserError(f"The dataset {known.name!r} is already at {known.path}.")
+        if self._caps.datasets[entry.dataset].path == entry.path:
+            raise UserError(f"The dataset {entry.dataset!r} is already at {entry.path}.")
 
     def _check_dataset(self, dataset: Dataset) -> None:
         for known in self._caps.datasets.values():
-            if known.name == dataset.name or known.path == dataset.path:
+            # The same files may serve another dataset with other labels, such as their masks.
+            if known.name == dataset.name or (known.path, known.reading) == (dataset.path, dataset.reading):
                 raise UserError(
-                    f"This node already has the dataset {known.name!r} at {known.path}. A cap lasts for the life of "
-                    "a dataset, so it cannot be added again. `dopafed node move` follows one to another path."
+                    f"This node already has the dataset {known.name!r} at {known.path}, and its cap lasts for life. "
+                    f"`dopafed node update {known.name}` reads it again, and `dopafed node move` follows it elsewhere."
                 )

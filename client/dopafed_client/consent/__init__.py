@@ -1,8 +1,8 @@
 """The operator's decisions, and what they are shown in order to make them.
 
-`review` describes a proposed study, and `peers` marks which hospitals are known. `approval` adds datasets, approves,
-declines and withdraws. On the way, `census` and `reuse` find patients and pictures that have a cap already, `charges`
-prices the study, and `selection` chooses its files. `exclusion` takes patients out, `uses` says which studies had them,
-`moving` follows a dataset, and `settings` changes the policy. `statement`, `ledger_page` and `export` show the ledger,
-and `verifying` checks an export. `outcomes` has the words that the commands and the console share.
+`datasets` adds, updates and moves a dataset, after `identity` has checked its ids. `review` describes a proposed study,
+`peers` marks which hospitals are known, and `charges` prices it. `approval` approves, declines and withdraws.
+`exclusion` takes patients out, `uses` says which studies had them, and `settings` changes the policy. `allowance`,
+`statement`, `ledger_page` and `export` show the ledger, `verifying` checks an export, and `backup` saves the home.
+`outcomes` has the words that the commands and the console share.
 """

@@ -1,121 +1,39 @@
-"""The operator's decisions: adding a dataset, approving a study and withdrawing from one."""
+"""The operator's decisions about a study: approving it, declining it and withdrawing from it."""
 
-import hashlib
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 
-from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline
+from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, SkipReason
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account
-from dopafed_client.consent.census import NO_OVERRULING, Overruling, take_census
-from dopafed_client.consent.charges import quotes, record_quotes
-from dopafed_client.consent.exclusion import without_excluded
+from dopafed_client.catalogue import patients
+from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.selection import Selection, Skipped, select
+from dopafed_client.catalogue.skipped import keep_skipped, skipped_in_words
+from dopafed_client.catalogue.stored import read_catalogue
+from dopafed_client.catalogue.trial import unreadable
+from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.charges import Quote, record_charge, record_conversions
+from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.peers import CHANGED, fingerprints
-from dopafed_client.consent.reuse import refuse_reuse
-from dopafed_client.consent.selection import Selection, select_files
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.data.inspection import MEND, Inspected, all_readable, inspect_files
-from dopafed_common.data.listing import read_listing, survey, warn_of_guesses
-from dopafed_common.data.outlines.finding import has_masks
-from dopafed_common.data.per import ANY, PER, Scope
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Listing
+from dopafed_client.home.purge import clear_up, locked
+from dopafed_client.home.register import read_register
+from dopafed_common.data.groups import group_names
+from dopafed_common.data.inspection import MEND
+from dopafed_common.data.reading import Reading
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.progress import Progress, silent
-from dopafed_common.storage import write_whole
 from dopafed_common.study.guarantee import guarantee
-from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.segmentation import Segmentation
-from dopafed_common.tasks.table import named_task
-from dopafed_common.terminal import harmless
+from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
-
-OFFERING = "To offer a column to this study, approve it with --columns."
-
-
-def with_its_task(data: Path, reading: Reading, scope: Scope, task: str | None) -> Reading:
-    """Data that cannot be read as classes and has masks is for segmentation, even if the operator does not say so."""
-    if task is not None:
-        return reading.model_copy(update={"task": task if named_task(task) else None})
-    try:
-        survey(data, reading, scope=scope)
-    except UserError:
-        if has_masks(data, reading, scope):
-            return reading.model_copy(update={"task": Segmentation.name})
-    return reading
-
-
-def checked_listing(
-    data: Path, reading: Reading, progress: Progress, scope: Scope = ANY
-) -> tuple[Listing, Sequence[Inspected]]:
-    """A new dataset's records and what decoding found in each file. A problem is refused now, since approval may not.
-
-    Whether a series makes a volume is not asked yet. A PACS export has many that no study will want.
-    """
-    task = named_task(reading.task)
-    listing = task.listing(data, reading, None, scope) if task else read_listing(data, reading, scope=scope)
-    warn_of_guesses(listing)
-    if not listing.split("train"):
-        raise UserError(f"{listing.source} has no images to train on.")
-    return listing, all_readable(inspect_files(listing.files, progress))
-
-
-def add_dataset(
-    home: NodeHome,
-    name: str,
-    listing: Listing,
-    *,
-    epsilon_cap: float,
-    delta_cap: float,
-    unit: str | None,
-    colluders: int,
-    plain_sums: bool = False,
-    reading: Reading = AS_FOUND,
-    overruling: Overruling = NO_OVERRULING,
-    inspected: Sequence[Inspected] | None = None,
-) -> Dataset:
-    """`inspected` is what decoding found for each file, if the caller has decoded them."""
-    if unit == "patient" and not listing.has_patients:
-        raise UserError(
-            f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "
-            "--patient-column or --patient-pattern."
-        )
-    values = {
-        "name": name,
-        "path": path_of(listing),
-        "epsilon_cap": epsilon_cap,
-        "delta_cap": delta_cap,
-        "unit": unit or ("patient" if listing.has_patients else PER[listing.per].unit),
-        "colluders": colluders,
-        "reading": reading,
-        "plain_sums": plain_sums,
-    }
-    dataset = Dataset.checked(values, "The dataset")
-    with home.approving, closing(home.ledger()) as ledger:
-        if ledger.policy().patient_ids and dataset.unit != "patient":
-            raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
-        ledger.check(dataset)
-        refuse_reuse(home, ledger, name, listing, inspected)
-        take_census(home, ledger, dataset, listing, overruling)
-        if ledger.is_blocked(name):
-            log.warning(
-                "This node was restored from a backup, so %s is blocked until its spending is entered, even if that is "
-                "0: dopafed node ledger --dataset %s --spent EPSILON --spent-delta DELTA",
-                name,
-                name,
-            )
-    return dataset
-
-
-def path_of(listing: Listing) -> str:
-    return str(listing.source.parent.resolve() / listing.source.name)
 
 
 def approve(
@@ -126,21 +44,19 @@ def approve(
     changed_keys: bool = False,
     aliases: Mapping[str, str] | None = None,
     series_aliases: Mapping[str, str] | None = None,
-    columns: Mapping[str, str] | None = None,
     column_aliases: Mapping[str, str] | None = None,
-    overruling: Overruling = NO_OVERRULING,
-    even_if_empty: bool = False,
     may_skip: bool = True,
     progress: Progress = silent,
 ) -> Approval:
-    """Reserve a study's budget, and fix its list of files. Aliases and columns add to the dataset's, for it alone.
+    """Charge a study to the patients of a dataset's latest version who can pay, and fix its list of files.
 
-    The server sees whether a hospital approves, so a record that does not fit the study is skipped and stops nothing.
-    Only a simulation or a trial, whose server has all the data, may turn `may_skip` off.
+    Aliases add to the dataset's, for this study alone. The server sees whether a hospital approves, so all that can
+    refuse a study follows from the study, the ledger and the machine. Only a simulation or a trial, whose server has
+    all the data, may turn `may_skip` off.
     """
-    with home.approving, closing(home.ledger()) as ledger:
+    with locked(home) as ledger:
         study = home.proposal(digest)
-        terms = study.terms
+        terms, quote = study.terms, Quote(study.terms)
         changed = [name for name, mark in fingerprints(home, ledger, terms).items() if mark == CHANGED]
         if changed and not changed_keys:
             raise UserError(
@@ -149,50 +65,104 @@ def approve(
             )
         dataset = chosen_dataset(ledger, dataset_name)
         guarantee(terms)
-        reading = dataset.reading.with_aliases(aliases or {}, series_aliases)
-        reading, by_patient = reading.with_columns(columns or {}, column_aliases or {}), terms.privacy.unit == "patient"
-        if lacking := not_offered(terms, reading):
-            raise UserError(f"The study asks for {lacking}, which {dataset.name!r} does not offer. {OFFERING}")
-        listing = terms.model.task.listing_by_row(
-            Path(dataset.path), reading, terms.classes, terms.model.scope, by_patient=by_patient
-        )
-        take_census(home, ledger, dataset, listing, overruling)
-        refuse_reuse(home, ledger, dataset.name, listing)
-        selection = select_files(
-            without_excluded(home, ledger, dataset.name, listing), terms, home.patient_key(), progress
-        )
-        files = selection.files.encoded()
+        reading = dataset.reading.with_aliases(aliases or {}, series_aliases).with_columns({}, column_aliases or {})
+        lacking = not_offered(terms, dataset)
+        if lacking:
+            raise UserError(f"The study asks for {lacking}")
         ledger.check_study(study.digest, terms.privacy, terms.about)
-        costs = quotes(terms, ledger.caps(), dataset.name)
-        approval = Approval(
-            digest=study.digest,
-            study=terms.name,
-            dataset=dataset.name,
-            files=hashlib.sha256(files).hexdigest(),
-            epsilon=float(costs[0].charge.epsilon),
-            privacy=terms.privacy,
-            hospitals=len(terms.hospitals),
-            stages=terms.stages,
-            about=terms.about,
-        )
-        record_quotes(ledger, study, costs)
-        ledger.check(approval)
+        upgrade_home(home, ledger)
+        ledger.caps().require_room(dataset.name, quote)
         _require_usable(terms, home)
-        if selection.problems and not may_skip:
-            raise listed(MEND, selection.problems)
-        if not even_if_empty and not selection.files.part(terms.privacy.unit, held_out=bool(terms.validation)).files:
-            raise _nobody_left(dataset, selection)
-        write_whole(home.file_list_path(approval.files), files, private=True)
-        ledger.record(approval)
-    warn_of_guesses(listing)
-    if selection.problems:
-        log.warning("%s", _skipped(approval, selection, f"{terms.model.per}s"))
+        approval, selection = _reserve(home, ledger, study, dataset, reading, quote, may_skip, progress)
+    for warning in _warnings(approval, selection, terms):
+        log.warning("%s", warning)
     return approval
 
 
-def not_offered(terms: Terms, reading: Reading) -> str:
-    offered = set(map(class_key, reading.columns))
-    return ", ".join(f"the column {name!r}" for name in terms.columns if class_key(name) not in offered)
+def _reserve(
+    home: NodeHome,
+    ledger: Ledger,
+    study: Study,
+    dataset: Dataset,
+    reading: Reading,
+    quote: Quote,
+    may_skip: bool,
+    progress: Progress,
+) -> tuple[Approval, Selection]:
+    name, terms, caps, key = dataset.name, study.terms, ledger.caps(), home.patient_key()
+    images, register = read_catalogue(home, ledger, name), read_register(home, ledger.exclusions())
+    histories = Histories(home, ledger)
+    record_conversions(home, ledger, histories.groups())
+
+    keys, can_pay = patients.keys_of(images, dataset.unit, key), histories.who_can_pay(name, quote)
+    excluded, barred = register.pseudonyms(name, caps), register.pictures
+    unpaid = {place for place, own in enumerate(keys) if own.patient in excluded or not all(map(can_pay, own.members))}
+    of_excluded = {place for place, image in enumerate(images) if patients.is_among(image, barred, key)} - unpaid
+    selection = select(images, unpaid | of_excluded, caps.versions[name].layout, reading, terms, key)
+    selection.skipped += [
+        Skipped("excluded", 1, images[place].patient, f"{images[place].path} is an excluded patient's image")
+        for place in sorted(of_excluded)
+    ]
+    selection.skipped += unreadable(selection, images, terms, progress)
+    problems = [one.words for one in selection.skipped if one.reason != "series"]
+    if problems and not may_skip:
+        raise listed(MEND, problems)
+
+    uses = _uses(selection, keys, [own for place, own in enumerate(keys) if place not in unpaid])
+    histories.charge(ledger.next_approval(), name, uses)
+    skipped: Counter[SkipReason] = Counter()
+    for one in selection.skipped:
+        skipped[one.reason] += one.images
+    own_measure = caps.empty(name).measure
+    cost = quote(own_measure)
+    assert cost is not None
+    for measure, other_cost in quote.charges.items():
+        if other_cost and measure != own_measure:
+            record_charge(ledger, study.digest, measure, other_cost.epsilon)
+    keep_skipped(home, study.digest, selection)
+    approval = Approval(
+        digest=study.digest,
+        study=terms.name,
+        dataset=name,
+        version=caps.version_of(name),
+        files=home.keep_file_list(selection.file_list),
+        participants=patients.keep(home, patients.Participants(key_check=patients.key_check(key), uses=uses)),
+        budgets=histories.counted(register),
+        reading=reading,
+        examples=len(selection.files),
+        skipped=dict(skipped),
+        epsilon=float(cost.epsilon),
+        privacy=terms.privacy,
+        hospitals=len(terms.hospitals),
+        stages=terms.stages,
+        about=terms.about,
+    )
+    ledger.record(approval)
+    return approval, selection
+
+
+def _uses(
+    selection: Selection, keys: Sequence[patients.Keys], charged: Sequence[patients.Keys]
+) -> dict[str, tuple[int, int]]:
+    """Everybody who can pay is charged, whether or not the study selects anything of theirs."""
+    uses = {member: (0, 0) for own in charged for member in own.members}
+    for file, places in zip(selection.files, selection.places, strict=True):
+        for member in {member for place in places for member in keys[place].members}:
+            training, held_out = uses[member]
+            uses[member] = training + (not file.held_out), held_out + file.held_out
+    return dict(sorted(uses.items()))
+
+
+def not_offered(terms: Terms, dataset: Dataset) -> str:
+    """Name the study's columns that a dataset does not offer, and say how to offer them."""
+    offered = set(map(class_key, dataset.reading.columns))
+    lacking = [name for name in terms.columns if class_key(name) not in offered]
+    if not lacking:
+        return ""
+    return (
+        f"{', '.join(f'the column {name!r}' for name in lacking)}, which {dataset.name!r} does not offer. To offer "
+        f"a column, run: dopafed node update {dataset.name} --columns NAME"
+    )
 
 
 def _require_usable(terms: Terms, home: NodeHome) -> None:
@@ -205,23 +175,24 @@ def _require_usable(terms: Terms, home: NodeHome) -> None:
             checked_network(terms.model, len(terms.classes), home.backbones)
 
 
-def _nobody_left(dataset: Dataset, selection: Selection) -> UserError:
-    return listed(
-        f"No patient of {dataset.name!r} is left to train this study, so it would spend budget and add only noise. "
-        "Nothing has been reserved. Mend the data or give aliases, and approve again. The server sees whether you "
-        "approve, so staying out for this reason can tell it that no patient here has the classes or the series that "
-        "it asked for. To take part all the same, add --even-if-empty.",
-        [harmless(problem) for problem in selection.problems],
-    )
-
-
-def _skipped(approval: Approval, selection: Selection, things: str) -> UserError:
-    return listed(
-        f"The study uses {len(selection.files.files):,} {things}, and skips {selection.skipped:,} and any rows without "
-        "a file. The server is not told. To mend this before the first round, which is free, run `dopafed node "
-        f"withdraw {approval.digest}`, mend the data or give aliases, and approve again.",
-        [harmless(problem) for problem in selection.problems],
-    )
+def _warnings(approval: Approval, selection: Selection, terms: Terms) -> Iterator[object]:
+    files = selection.files
+    if selection.skipped or selection.notes or not files:
+        heading, *details = skipped_in_words(approval, selection.skipped, selection.notes)
+        yield listed(
+            f"{heading} The server is not told. To mend this before the first round, which is free, run `dopafed node "
+            f"withdraw {approval.digest}`, update the dataset or give aliases, and approve again. To stay out for "
+            "this reason could tell the server what your patients lack.",
+            details,
+        )
+    for place, (name, column) in enumerate(terms.columns.items()):
+        others = sum(file.groups[place] == len(group_names(column)) - 1 for file in files)
+        if others:
+            yield f"In the column {name}, {others} examples fall under 'other'. Only the noisy sums tell the server."
+    if files and terms.evaluation and not any(file.held_out for file in files):
+        yield "No patient is held out, so this hospital adds only noise to the study's scores."
+    if files and not terms.validation and all(file.held_out for file in files):
+        yield "Every patient is held out, so this hospital adds only noise to the study's training."
 
 
 def withdraw(home: NodeHome, digest: str) -> Account:
@@ -232,22 +203,13 @@ def withdraw(home: NodeHome, digest: str) -> Account:
         except Refused as refused:
             raise UserError(f"There is nothing to withdraw from: that study is {refused}.") from None
         shutil.rmtree(home.pool_folder(study.digest), ignore_errors=True)
-        return ledger.accounts()[study.digest]
+        account = ledger.accounts()[study.digest]
+        clear_up(home, ledger)
+    return account
 
 
 def decline(home: NodeHome, digest: str) -> Decline:
     study = home.proposal(digest)
-    with home.approving, closing(home.ledger()) as ledger:
+    with locked(home) as ledger:
         ledger.record(entry := Decline(digest=study.digest, study=study.terms.name))
     return entry
-
-
-def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
-    datasets = ledger.datasets()
-    if not datasets:
-        raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
-    if name is None and len(datasets) == 1:
-        (name,) = datasets
-    if name not in datasets:
-        raise UserError(f"Choose one of this node's datasets with --dataset: {', '.join(datasets)}.")
-    return datasets[name]

@@ -1,32 +1,16 @@
-"""What a study costs a cap, and which rule a cap takes with its first study."""
+"""What a study costs, in the measure of each cap that it meets."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from fractions import Fraction
 
-from dopafed_client.boundary.caps import Balance, Caps, Measure
-from dopafed_client.boundary.entries import CapRule, Conversion, Dataset
+from dopafed_client.boundary.caps import Caps, Measure
+from dopafed_client.boundary.entries import Conversion, PatientGroup
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.home.folder import NodeFolder, NodeHome
+from dopafed_client.home.folder import NodeFolder
 from dopafed_common.privacy.accounting import round_up
 from dopafed_common.privacy.rules import Charge
-from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_against, guarantee
-from dopafed_common.study.terms import Study, Terms
-
-
-class Quote(NamedTuple):
-    """What a proposed study would mean for one cap."""
-
-    before: Balance
-    charge: Charge
-
-    @property
-    def after(self) -> Balance:
-        return self.before._replace(charges=[*self.before.charges, self.charge])
-
-    @property
-    def further(self) -> int:
-        """How many more studies like it would fit."""
-        return self.after.room_for(self.charge)
+from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_against
+from dopafed_common.study.terms import Terms
 
 
 def charge(terms: Terms, measure: Measure) -> Charge | None:
@@ -51,75 +35,43 @@ def charge(terms: Terms, measure: Measure) -> Charge | None:
     return Charge.of(epsilon, privacy.delta, terms.stages)
 
 
-def quotes(terms: Terms, caps: Caps, name: str) -> list[Quote]:
-    """For each cap that a study on this dataset counts against, its own first. It raises unless they all have room.
+class Quote:
+    """A proposed study's price. It remembers the measures that it was asked for, which an approval must record."""
 
-    A cap that has a choice takes the filter, unless plain sums hold more studies like this one.
-    """
-    guarantee(terms)
-    group, found = caps.group(name), []
-    for cap in (caps.datasets[member] for member in group):
-        balances = [caps.balance(cap, group, rule) for rule in caps.open_rules(cap, group)]
-        offers = [(balance, charge(terms, balance.measure)) for balance in balances]
-        rooms = [balance.room_for(cost) if cost else 0 for balance, cost in offers]
-        balance, cost = offers[rooms.index(max(rooms)) if any(rooms) else -1]
-        caps.require_room(name, balance, cost)
-        assert cost is not None
-        found.append(Quote(balance, cost))
-    return found
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self.charges: dict[Measure, Charge | None] = {}
+
+    def __call__(self, measure: Measure) -> Charge | None:
+        if measure not in self.charges:
+            self.charges[measure] = charge(self._terms, measure)
+        return self.charges[measure]
 
 
-def is_over_own_caps(home: NodeFolder, terms: Terms, caps: Caps) -> bool:
-    """Whether no dataset could pay for the study, even if it shared its cap with no other.
-
-    The server is told this without a person's say, and can try one budget after another. One patient in common can make
-    two datasets share their caps and their rule. So where there are several, each is tried alone and under either rule.
-    """
-
-    def balances(cap: Dataset) -> Iterator[Balance]:
-        if len(caps.datasets) == 1:
-            yield from (caps.balance(cap, rule=rule) for rule in caps.open_rules(cap, [cap.name]))
-            return
-        studies = [home.proposal(approval.digest).terms for approval in caps.studies([cap.name])]
-        for empty in [Balance(cap, "sums", []), Balance(cap, "filter", [])][: 2 - cap.plain_sums]:
-            yield empty._replace(charges=[cost for study in studies if (cost := charge(study, empty.measure))])
-
-    def has_room(balance: Balance) -> bool:
-        return (cost := charge(terms, balance.measure)) is not None and balance.room_for(cost) > 0
-
-    return bool(caps.datasets) and not any(has_room(one) for cap in caps.datasets.values() for one in balances(cap))
+def is_over_the_caps(terms: Terms, caps: Caps) -> bool:
+    """Return whether no dataset has room for the study. The server is told this, and it depends on no patient."""
+    quote = Quote(terms)
+    return bool(caps.datasets) and not any(caps.room_for(caps.newcomer(name), quote) for name in caps.datasets)
 
 
-def record_quotes(ledger: Ledger, study: Study, found: list[Quote]) -> None:
-    """Record what the ledger needs before it can check the study's approval: each cap's rule, and each charge."""
-    for quote in found:
-        _record_rule(ledger, quote.before)
-    for measure, cost in {quote.before.measure: quote.charge for quote in found}.items():
-        if measure != found[0].before.measure:
-            ledger.record(Conversion(digest=study.digest, epsilon=float(cost.epsilon), **measure._asdict()))
+def record_charge(ledger: Ledger, digest: str, measure: Measure, epsilon: Fraction) -> None:
+    ledger.record(Conversion(digest=digest, epsilon=float(epsilon), **measure._asdict()))
 
 
-def record_rules(ledger: Ledger, group: list[str]) -> None:
-    """Record the rule of each cap that has come to share patients who have been in a study."""
-    if (caps := ledger.caps()).studies(group):
-        for name in group:
-            _record_rule(ledger, caps.balance(caps.datasets[name], group))
+def record_conversions(home: NodeFolder, ledger: Ledger, groups: Iterable[PatientGroup]) -> None:
+    """Account each group's studies again for those of its caps that have another measure.
 
-
-def _record_rule(ledger: Ledger, balance: Balance) -> None:
-    name, caps = balance.cap.name, ledger.caps()
-    if caps.rules.get(name, "sums" if caps.studies([name]) else None) != balance.rule:
-        ledger.record(CapRule(dataset=name, rule=balance.rule))
-
-
-def record_conversions(home: NodeHome, ledger: Ledger, group: list[str], *new: Dataset) -> None:
-    """Account the studies of a group again for each of its caps, and any `new` one, that has another measure.
-
-    A study that has no bound in a measure gets no conversion, and the ledger takes that as a cost without limit.
+    A study that has no bound in a measure gets no entry, and the ledger takes that as a cost without limit.
     """
     caps = ledger.caps()
-    measures = {caps.balance(cap, group).measure for cap in (*new, *(caps.datasets[name] for name in group))}
-    for approval in caps.studies(group):
-        for measure in sorted(measures):
-            if not caps.charge(approval, measure) and (cost := charge(home.proposal(approval.digest).terms, measure)):
-                ledger.record(Conversion(digest=approval.digest, epsilon=float(cost.epsilon), **measure._asdict()))
+    needed = {
+        (approval.digest, caps.empty(name).measure): approval
+        for group in groups
+        for approval in caps.studies_of(group).values()
+        for name in group.caps
+    }
+    for (digest, measure), approval in sorted(needed.items(), key=lambda item: item[0]):
+        if caps.price_of(approval)(measure) is None:
+            cost = charge(home.proposal(digest).terms, measure)
+            if cost:
+                record_charge(ledger, digest, measure, cost.epsilon)

@@ -14,12 +14,14 @@ from dopafed_client.boundary.entries import (
     Entry,
     Exclusion,
     IdsAccepted,
+    Lost,
     Move,
     OtherNumbering,
-    Overlap,
     Policy,
     Restored,
+    Retired,
     Spent,
+    Version,
 )
 from dopafed_client.consent.allowance import RULES_IN_WORDS
 from dopafed_common.data.identity import KINDS
@@ -59,7 +61,7 @@ def overruling_in_words(entry: IdsAccepted | OtherNumbering) -> str:
 def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
     match entry:
         case Dataset():
-            return f"Added {entry.name}, capped at ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
+            return f"Added {entry.name}, with a cap of ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
         case CapRule():
             return f"Charged the cap of {entry.dataset} from now on by {RULES_IN_WORDS[entry.rule]}."
         case Approval():
@@ -84,6 +86,11 @@ def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
             return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
         case IdsAccepted() | OtherNumbering():
             return overruling_in_words(entry)
-        case Overlap():
-            return f"Found patient ids that {entry.dataset} and {entry.other} have in common."
+        case Version():
+            changes = f"{entry.added:,} added, {entry.changed:,} changed and {entry.gone:,} gone"
+            return f"Read {entry.dataset} into version {entry.number} of its catalogue: {changes}."
+        case Lost():
+            return f"Charged {len(entry.studies)} of the studies on {entry.dataset} to all who may have been in them."
+        case Retired():
+            return entry.words
     return None

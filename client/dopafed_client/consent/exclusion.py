@@ -1,31 +1,34 @@
 """Excluding patients: recording it, and purging what the home has of them.
 
-The ledger's entry is the one step that decides. The new register and the new lists of files are written before it, and
-the old ones are removed after it. A running node obeys the register from its next round.
+The ledger's entry is the one step that decides. The new register, catalogues and lists of files are written before it,
+and the old ones are removed after it. A running node obeys the register from its next round.
 """
 
+import functools
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 
 from filelock import Timeout
 
-from dopafed_client.boundary.entries import Approval, Exclusion
-from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.entries import Budgets, Exclusion
+from dopafed_client.boundary.file_list import FileList, Part
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
-from dopafed_client.consent.census import counted_patients, drop_from_census
-from dopafed_client.consent.other_ids import out_of_reach
-from dopafed_client.consent.reuse import hashes_of
-from dopafed_client.consent.uses import Patients, files_by_patient, use_of
+from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
+from dopafed_client.catalogue.skipped import forget_skipped
+from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
+from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.uses import Patients
 from dopafed_client.home.folder import NodeHome
-from dopafed_client.home.purge import purge
+from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
 from dopafed_common.data.identity import normalised
-from dopafed_common.data.records import Listing
-from dopafed_common.errors import UserError
+from dopafed_common.errors import MOST_LISTED, UserError
 from dopafed_common.inputs.cache import owner_tag
 
 log = logging.getLogger(__name__)
@@ -38,44 +41,150 @@ class Outcome:
     new: int
     already: int
     unknown: list[str]
-    """The ids that no dataset had when it was last read. They are excluded all the same."""
+    """The ids that no dataset has ever had. They are excluded all the same."""
     cautions: list[str]
     """Where the patients may still be, under another id or none."""
 
 
+class _Holdings:
+    """All that a home has of its patients, as far as it can be read. Damage must not stop a patient who withdraws."""
+
+    def __init__(self, home: NodeHome, ledger: Ledger) -> None:
+        self.indexes: dict[str, PatientIndex] = {}
+        self.catalogues: dict[str, list[CataloguedImage]] = {}
+        self.file_lists: dict[str, FileList] = {}
+        """By the digest of each study that still has one."""
+        for name in ledger.datasets():
+            with _despite_damage():
+                self.indexes[name] = read_index(home, ledger, name)
+            with _despite_damage():
+                self.catalogues[name] = read_catalogue(home, ledger, name) if has_catalogue(home, ledger, name) else []
+        for digest, account in ledger.accounts().items():
+            if account.has_file_list:
+                with _despite_damage():
+                    self.file_lists[digest] = home.file_list(account.approval)
+
+
+@contextmanager
+def _despite_damage() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        log.warning("%s Then run this command again, to purge that file. The exclusion holds meanwhile.", error)
+
+
 def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, anew: bool = False) -> Outcome:
     """`dataset` says in whose numbering the ids are. With `anew`, they are all those of a lost register."""
-    with _turn(home), closing(home.ledger()) as ledger:
-        patients, caps = Patients.of(home, ledger, ids, dataset), ledger.caps()
+    with _turn(home), locked(home) as ledger:
+        patients = Patients.of(home, ledger, ids, dataset)
         _refuse_id_in_note(home, ids)
         before, number = _register(home, ledger, anew).patients, len(ledger.exclusions()) + 1
         already = {one.pseudonym for one in before if one.dataset in (None, dataset)} & patients.ids.keys()
         new = [
             Excluded(pseudonym=one, dataset=dataset, exclusion=number) for one in sorted(patients.ids.keys() - already)
         ]
-        excluded, file_lists = [*before, *new], {}
-        for approval in (account.approval for account in ledger.accounts().values()):
-            files = _readable(home, approval)
-            found, gone = files_by_patient(files, patients.key), set[str | None]()
-            for place, one in enumerate(excluded):
-                if (own := found.get(one.pseudonym)) and one.holds_for(approval.dataset, caps):
-                    excluded[place] = _with_study(one, approval.digest, own, patients.key)
-                    gone |= {file.patient for file in own}
-            if gone:
-                kept = [file for file in files.files if file.patient not in gone]
-                file_lists[approval.files] = home.keep_file_list(FileList(files=kept))
-        register = Register.of(patients.key, excluded)
+        with suppress(UserError):  # What is damaged is named below.
+            upgrade_home(home, ledger)
+        holdings = _Holdings(home, ledger)
+        register, file_lists = _take_out(home, ledger, holdings, [*before, *new])
         if new or file_lists:
+            budgets: Budgets = {}
+            with suppress(UserError):
+                budgets = Histories(home, ledger, holdings.indexes).counted(register)
             sha256 = keep_register(home, register)
-            ledger.record(Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, anew=anew))
-        named = [one for one in excluded if one.pseudonym in patients.ids]
-        known = already.union(*(counted_patients(home, name) for name in patients.datasets))
-        known |= {one.pseudonym for one in named if one.studies}
-        cautions = list(out_of_reach(home, ledger, patients, named))
-        for name in ledger.datasets():
-            drop_from_census(home, name, register.pseudonyms(name, caps))
+            ledger.record(
+                Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, budgets=budgets, anew=anew)
+            )
+        for digest, account in ledger.accounts().items():
+            if not account.closed:
+                forget_skipped(home, digest, register.pseudonyms(account.approval.dataset, ledger.caps()))
         purge(home, ledger)
+        known = already.union(
+            *(holdings.indexes[name].members for name in patients.datasets if name in holdings.indexes)
+        )
+        cautions = list(_out_of_reach(ledger, holdings, patients, register))
     return Outcome(len(new), len(already), [given for one, given in patients.ids.items() if one not in known], cautions)
+
+
+def _take_out(
+    home: NodeHome, ledger: Ledger, holdings: _Holdings, excluded: list[Excluded]
+) -> tuple[Register, dict[str, str]]:
+    """Store each catalogue and list without the excluded. Return the register, and the new hashes by the old."""
+    key, caps, hashes = home.patient_key(), ledger.caps(), {}
+    pseudonym_of = functools.cache(functools.partial(pseudonym, key))
+    register = Register.of(key, excluded)
+    pictures: dict[tuple[str, str], set[str]] = defaultdict(set)  # By dataset and pseudonym.
+
+    def goes(name: str, barred: set[str], patient: str | None, files: Iterable[Part]) -> bool:
+        if not patient or pseudonym_of(patient) not in barred:
+            return False
+        known = (one for part in files for one in (part.sha256, part.pixels, owner_tag(part.path)) if one)
+        pictures[name, pseudonym_of(patient)].update(picture_hash(key, one) for one in known)
+        return True
+
+    for name, images in holdings.catalogues.items():
+        barred = register.pseudonyms(name, caps)
+        kept = [one for one in images if not goes(name, barred, one.patient, [Part(one.path, one.sha256, one.pixels)])]
+        if len(kept) < len(images):
+            holdings.catalogues[name], hashes[ledger.catalogues()[name]] = kept, keep_catalogue(home, kept)
+    for digest, files in holdings.file_lists.items():
+        approval = ledger.accounts()[digest].approval
+        barred = register.pseudonyms(approval.dataset, caps)
+        left = FileList(
+            files=[one for one in files.files if not goes(approval.dataset, barred, one.patient, one.files)]
+        )
+        if len(left.files) < len(files.files):
+            holdings.file_lists[digest], hashes[approval.files] = left, home.keep_file_list(left)
+
+    def with_pictures(one: Excluded) -> Excluded:
+        own = set(one.pictures)
+        for name in (name for name in ledger.datasets() if one.holds_for(name, caps)):
+            member = holdings.indexes[name].members.get(one.pseudonym) if name in holdings.indexes else None
+            own.update(pictures[name, one.pseudonym], member.images if member else ())
+        return one.model_copy(update={"pictures": sorted(own)})
+
+    return Register.of(key, list(map(with_pictures, excluded))), hashes
+
+
+def _out_of_reach(ledger: Ledger, holdings: _Holdings, patients: Patients, register: Register) -> Iterator[str]:
+    """Find signs that the patients are still there under another id, or under none."""
+    key = patients.key
+    pictures = {picture for one in register.patients if one.pseudonym in patients.ids for picture in one.pictures}
+    twins = {
+        image.patient
+        for images in holdings.catalogues.values()
+        for image in images
+        if image.patient and is_among(image, pictures, key)
+    }
+    renumbered = set()
+    for digest, files in holdings.file_lists.items():
+        name = ledger.accounts()[digest].approval.dataset
+        twins |= {
+            file.patient
+            for file in (files.files if pictures else ())
+            if file.patient and any(picture_hash(key, part.pixels or part.sha256) in pictures for part in file.files)
+        }
+        current = {image.patient for image in holdings.catalogues.get(name, ())}
+        if current and name in patients.datasets and any(file.patient not in current for file in files.files):
+            renumbered.add(name)
+    if twins:
+        yield (
+            f"This node has the same pictures under {', '.join(map(repr, sorted(twins)[:MOST_LISTED]))}, who are NOT "
+            "excluded. If those are the same patients, exclude those ids too."
+        )
+    for name in sorted(renumbered):
+        yield (
+            f"An open study has ids that {name} no longer has. If a patient had another id when it was approved, they "
+            "are still in it, so exclude that id too."
+        )
+    for name in patients.datasets:
+        version = ledger.caps().versions.get(name)
+        has_ids = version.layout.has_patients if version else ledger.datasets()[name].unit == "patient"
+        if not has_ids:
+            yield (
+                f"{name} has examples with no patient id, which no exclusion reaches. If any are these patients', "
+                f"delete those files, run `dopafed node update {name}`, and restart the node."
+            )
 
 
 def _turn(home: NodeHome) -> AbstractContextManager[object]:
@@ -88,20 +197,6 @@ def _turn(home: NodeHome) -> AbstractContextManager[object]:
         return home.approving.acquire()
 
 
-def without_excluded(home: NodeHome, ledger: Ledger, dataset: str, listing: Listing) -> Listing:
-    key, excluded = home.patient_key(), read_register(home, ledger.exclusions()).pseudonyms(dataset, ledger.caps())
-    if not excluded:
-        return listing
-    kept = [
-        record for record in listing.records if not record.patient or pseudonym(key, record.patient) not in excluded
-    ]
-    if left_out := len(listing.records) - len(kept):
-        log.info("%s still has %d examples of excluded patients. They are left out.", dataset, left_out)
-    if nameless := sum(not record.patient for record in kept):
-        log.warning("%s has %d examples with no patient id, which no exclusion reaches.", dataset, nameless)
-    return replace(listing, records=kept)
-
-
 def _register(home: NodeHome, ledger: Ledger, anew: bool) -> Register:
     try:
         register = read_register(home, ledger.exclusions())
@@ -112,25 +207,6 @@ def _register(home: NodeHome, ledger: Ledger, anew: bool) -> Register:
     if anew:
         raise UserError("The node's register of excluded patients is sound. Leave out --anew, which would empty it.")
     return register
-
-
-def _readable(home: NodeHome, approval: Approval) -> FileList:
-    """A damaged list must not stand in the way of a patient who withdraws."""
-    try:
-        return home.file_list(approval)
-    except UserError as error:
-        log.warning("%s Then run this command again, to purge that list. The exclusion holds meanwhile.", error)
-        return FileList(files=[])
-
-
-def _with_study(patient: Excluded, digest: str, files: Sequence[ApprovedFile], key: bytes) -> Excluded:
-    known = [
-        one for file in files for one in (*hashes_of(file), *(owner_tag(part.path) for part in file.parts or [file]))
-    ]
-    pictures = {*patient.pictures, *(picture_hash(key, one) for one in known)}
-    return patient.model_copy(
-        update={"studies": patient.studies | {digest: use_of(files)}, "pictures": sorted(pictures)}
-    )
 
 
 def _refuse_id_in_note(home: NodeHome, ids: Sequence[str]) -> None:

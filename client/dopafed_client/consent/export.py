@@ -9,9 +9,10 @@ from dopafed_client.boundary.caps import Caps
 from dopafed_client.boundary.chain import START, Link
 from dopafed_client.boundary.entries import Approval, Entry
 from dopafed_client.boundary.standing import Standing
-from dopafed_client.consent.allowance import further_studies
+from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
+from dopafed_common.formats.ledger import EXPORT_FORMAT
 from dopafed_common.identity.keys import Seal
 
 
@@ -26,7 +27,7 @@ def as_json(home: NodeHome) -> str:
                 study_files[entry.digest] = home.proposal(entry.digest).document.decode()
     now, head = datetime.now(UTC).isoformat(timespec="seconds"), entries[-1][0].hash if entries else START
     return json.dumps(
-        {"format": 1, **totals(standing), "entries": [shown(link, entry) for link, entry in entries]}
+        {"format": EXPORT_FORMAT, **totals(standing), "entries": [shown(link, entry) for link, entry in entries]}
         | {
             "study_files": study_files,
             "seal": Seal.sign(home.membership.hospital, home.identity, head, now).model_dump(),
@@ -36,21 +37,20 @@ def as_json(home: NodeHome) -> str:
 
 
 def shown(link: Link, entry: Entry) -> dict[str, Any]:
-    return {"number": link.number, "time": link.time, "hash": link.hash, "body": link.body} | entry.model_dump(
-        mode="json"
-    )
+    """Return an entry's place in the chain and its fields, which are as they were stored."""
+    fields = entry.model_dump(mode="json") | json.loads(link.body)
+    return {"number": link.number, "time": link.time, "hash": link.hash, "body": link.body} | fields
 
 
 def totals(standing: Standing) -> dict[str, list[dict[str, Any]]]:
     datasets = [
         dataset.model_dump(mode="json", exclude={"kind", "decided"})
-        | dict(zip(("epsilon_left", "delta_left"), map(float, standing.remaining(name)), strict=True))
-        | {"blocked": standing.is_blocked(name), "shares_cap_with": standing.caps().group(name)[1:]}
-        | _charging(standing.caps(), name)
+        | {"blocked": standing.is_blocked(name)}
+        | _budgets(standing.caps(), name)
         for name, dataset in standing.datasets().items()
     ]
     studies = [
-        account.approval.model_dump(include={"study", "digest", "dataset", "epsilon"})
+        account.approval.model_dump(include={"study", "digest", "dataset", "version", "epsilon"})
         | {"charged": account.is_charged, "releases": account.releases, "state": account.state}
         | {"failures": account.failures}
         for account in standing.accounts().values()
@@ -58,10 +58,19 @@ def totals(standing: Standing) -> dict[str, list[dict[str, Any]]]:
     return {"datasets": datasets, "studies": studies}
 
 
-def _charging(caps: Caps, name: str) -> dict[str, object]:
-    balance, further = caps.balance(caps.datasets[name]), further_studies(caps, name)
+def _budgets(caps: Caps, name: str) -> dict[str, object]:
+    allowance = Allowance(caps, name)
+    latest, (epsilon, delta) = allowance.latest_study, caps.own_spending(name)
+    left = [balance.left for group in allowance.groups for balance in caps.balances(group)]
     return {
-        "rule": balance.rule if balance.used else None,
-        "share_spent": float(balance.used),
-        "further_studies": further and further[0],
-    } | dict(zip(("epsilon_charged", "delta_charged"), map(float, caps.own_spending(name)), strict=True))
+        "version": caps.version_of(name),
+        "patients": allowance.patients,
+        "patients_with_budget": allowance.with_budget(),
+        "rule": caps.empty(name).rule if allowance.share_spent() else None,
+        "share_spent": float(allowance.share_spent()),
+        "further_studies": allowance.room_for(caps.price_of(latest)) if latest else None,
+        "epsilon_left": float(min(one[0] for one in left)),
+        "delta_left": float(min(one[1] for one in left)),
+        "epsilon_charged": float(epsilon),
+        "delta_charged": float(delta),
+    }

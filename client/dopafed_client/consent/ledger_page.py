@@ -4,12 +4,14 @@ from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
+from dopafed_client.boundary.caps import percent
 from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import Entry
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.consent.allowance import allowance, percent
+from dopafed_client.catalogue.skipped import skipped_in_words
+from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
 from dopafed_client.consent.decisions import decisions, study_label
-from dopafed_client.consent.statement import failed_rounds, notices, release_times, state_of
+from dopafed_client.consent.statement import charge_of, failed_rounds, notices, release_times, state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.results.pages.rendering import render
@@ -22,11 +24,15 @@ def ledger_page(home: NodeHome) -> str:
         entries, accounts = ledger.entries(), ledger.accounts()
         times, found = release_times(entries), budgets(ledger, entries)
         length, head = ledger.head()
+        charges = {digest: charge_of(ledger, account) for digest, account in accounts.items()}
+        spending = {name: tuple(map(float, ledger.caps().own_spending(name))) for name in ledger.datasets()}
     studies = [
         {
             "dataset": account.approval.dataset,
             "label": study_label(account.approval.study, digest),
-            "facts": _facts(account, home.proposal(digest).terms, times[digest], failed_rounds(entries, digest)),
+            "facts": _facts(
+                account, home.proposal(digest).terms, charges[digest], times[digest], failed_rounds(entries, digest)
+            ),
         }
         for digest, account in accounts.items()
     ]
@@ -38,6 +44,7 @@ def ledger_page(home: NodeHome) -> str:
         now=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         budgets=found,
         studies=studies,
+        spending=spending,
         decisions=[("Time", "Decision", "By", "Note"), *decisions(entries)],
         length=length,
         head=head,
@@ -48,8 +55,7 @@ def budgets(ledger: Standing, entries: list[tuple[Link, Entry]]) -> list[dict[st
     """For each dataset, its figures and what to say of them."""
     caps, found = ledger.caps(), []
     for name, dataset in caps.datasets.items():
-        balance, (epsilon, delta) = caps.balance(dataset), map(float, caps.own_spending(name))
-        left = [max(0.0, float(part)) for part in balance.left]
+        allowance = Allowance(caps, name)
         warnings = notices(ledger, entries, name)
         if dataset.unit != "patient":
             warnings.append(f"This cap is by {dataset.unit}. A patient with several {dataset.unit}s is protected less.")
@@ -58,26 +64,35 @@ def budgets(ledger: Standing, entries: list[tuple[Link, Entry]]) -> list[dict[st
                 "Blocked since a restore from backup, until its spending is entered. "
                 "More may have been spent than is shown."
             )
-        figures = {
-            "Spent of the cap": percent(balance.used),
-            "Total charged": f"ε = {epsilon:g}, δ = {delta:g}",
-            "ε left": f"{left[0]:g} of {dataset.epsilon_cap:g}",
-            "δ left": f"{left[1]:g} of {dataset.delta_cap:g}",
-            "Protected": f"each {dataset.unit}",
-            "Colluders allowed for": dataset.colluders,
-        }
-        found.append({"dataset": dataset, "figures": figures, "words": allowance(caps, name), "notices": warnings})
+        patients, able, units = allowance.patients, allowance.with_budget(), f"{dataset.unit.capitalize()}s"
+        figures: dict[str, object] = {"Most spent of a budget": percent(allowance.share_spent())}
+        if patients is not None and able is not None:
+            figures = {
+                units: f"{patients:,}",
+                "Can take part": f"{able:,}",
+                "No budget left": f"{patients - able:,}",
+            } | figures
+        cap = (
+            f"Each {dataset.unit}'s budget is ε = {dataset.epsilon_cap:g} and δ = {dataset.delta_cap:g} for life, "
+            f"against the server with {dataset.colluders} of the hospitals. It is charged by "
+            f"{RULES_IN_WORDS[caps.empty(name).rule]}."
+        )
+        found.append(
+            {"dataset": dataset, "figures": figures, "words": [cap, *allowance.in_words()], "notices": warnings}
+        )
     return found
 
 
-def _facts(account: Account, terms: Terms, times: dict[str, list[str]], failed: str) -> list[tuple[str, str]]:
+def _facts(
+    account: Account, terms: Terms, charge: str, times: dict[str, list[str]], failed: str
+) -> list[tuple[str, str]]:
     approval, privacy = account.approval, account.approval.privacy
-    charge = f"ε = {approval.epsilon:g} and δ = {privacy.delta:g}"
     claim = f"ε = {privacy.epsilon:g} by {privacy.unit}, against the server with {privacy.colluders} of the hospitals"
     trust = ", if the operator of its Flower SuperLink shipped dopafed's code" if terms.superlink else ""
     return [
         ("State", state_of(account)),
-        ("Charged", charge if account.is_charged else "nothing, since nothing was released"),
+        ("Charged", charge),
+        *(("Examples", words) for words in skipped_in_words(approval, [], [])),
         ("Its claim", claim + trust),
         *facts(terms).items(),
         _shared(account, f"the server, and {', '.join(terms.hospitals)}"),

@@ -1,9 +1,17 @@
 """What the officer is told after a decision, by a command and by the console alike."""
 
+from collections import Counter
+from contextlib import closing
+
 from dopafed_client.boundary.entries import Approval, Decline
 from dopafed_client.boundary.standing import Account
+from dopafed_client.consent.allowance import Allowance
+from dopafed_client.consent.datasets import NewVersion
 from dopafed_client.consent.exclusion import Outcome
+from dopafed_client.consent.statement import charge_of, notices
+from dopafed_client.home.folder import NodeFolder
 from dopafed_common.errors import MOST_LISTED
+from dopafed_common.terminal import harmless
 
 NOT_RECALLED = (
     "What has been released cannot be recalled: the patients stay in those noisy sums, and in the models and scores "
@@ -12,8 +20,48 @@ NOT_RECALLED = (
 )
 
 
-def approved(entry: Approval) -> str:
-    return f"Approved {entry.study} on {entry.dataset}, and reserved ε = {entry.epsilon:g} of its cap."
+def approved(home: NodeFolder, entry: Approval) -> str:
+    with closing(home.ledger()) as ledger:
+        charge = charge_of(ledger, ledger.accounts()[entry.digest])
+    return f"Approved {entry.study} on {entry.dataset}, and reserved {charge}."
+
+
+def read(home: NodeFolder, new: NewVersion) -> list[str]:
+    """Say what was read of a dataset, and what has changed."""
+    dataset, version, listing = new.dataset, new.version, new.listing
+    lines = [f"{subject.capitalize()} come from {origin}." for subject, origin in version.layout.origins.items()]
+    if version.layout.table_format:
+        lines.insert(0, f"{listing.source.name} is {version.layout.table_format}.")
+    lines.append(f"Offered columns: {', '.join(dataset.reading.columns) or 'none'}.")
+    if not (version.layout.has_masks or dataset.reading.task):
+        labels = Counter(name for record in listing.records if record.split != "public" for name in record.names)
+        lines.append(f"Labels: {_most_common(labels)}.")
+    if version.layout.has_splits:
+        lines.append(f"Images by split: {_most_common(Counter(str(image.split) for image in new.images))}.")
+    ids = {image.patient for image in new.images}
+    contents = f"{len(new.images):,} images" + f" of {len(ids):,} patients" * version.layout.has_patients
+    if version.number == 1 and not version.gone and version.added == version.indexed:
+        cap = f"ε = {dataset.epsilon_cap:g} and δ = {dataset.delta_cap:g}"
+        lines.append(f"Added {dataset.name}: {contents}. Each {dataset.unit} has a budget of {cap} for life.")
+    else:
+        lines += [
+            f"Version {version.number} of {dataset.name} has {contents}.",
+            f"{dataset.unit.capitalize()}s: {version.added:,} added, {version.changed:,} changed, "
+            f"{version.gone:,} gone.",
+        ]
+    if new.renamed:
+        lines.append(f"Files that were only renamed: {new.renamed:,}.")
+    with closing(home.ledger()) as ledger:
+        allowance = Allowance(ledger.caps(), dataset.name)
+        if allowance.share_spent():
+            lines += allowance.in_words()[1:]
+        lines += notices(ledger, [], dataset.name)
+    return list(map(harmless, lines))
+
+
+def _most_common(counts: Counter[str]) -> str:
+    shown = [f"{name} {count:,}" for name, count in counts.most_common(MOST_LISTED)]
+    return ", ".join(shown) + f", and {len(counts) - len(shown):,} more" * (len(counts) > len(shown))
 
 
 def declined(entry: Decline) -> str:
@@ -46,7 +94,7 @@ def exclusion_warnings(outcome: Outcome) -> list[str]:
     if unknown := outcome.unknown:
         more = f" and {len(unknown) - MOST_LISTED:,} more" * (len(unknown) > MOST_LISTED)
         warnings.append(
-            f"No dataset had {', '.join(map(repr, unknown[:MOST_LISTED]))}{more} when it was last read. Check that "
+            f"No dataset had {', '.join(map(repr, unknown[:MOST_LISTED]))}{more} when it was read. Check that "
             "these are the ids that the dataset uses. They stay excluded, in case a later export has them."
         )
     return warnings

@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.consent.allowance import quoted
+from dopafed_client.catalogue.selection import mismatch
+from dopafed_client.catalogue.skipped import skipped_of
+from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
-from dopafed_client.consent.charges import quotes
+from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.decisions import study_label
 from dopafed_client.consent.peers import CHANGED, fingerprints
-from dopafed_client.consent.statement import state_of
+from dopafed_client.consent.statement import charge_of, state_of
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.errors import UserError
+from dopafed_common.errors import MOST_LISTED, UserError
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.describe import describe
+from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
 
 _WAITING, _DECLINED = "waiting for approval", "declined"
@@ -23,7 +26,7 @@ CONFIRM = (
     "Confirm the digest with every listed hospital, outside dopafed. One that has not confirmed it may be the server's "
     "invention, and counts as a colluder."
 )
-_COSTS, _UNSTATED = "What it costs", "not stated"
+_COSTS, _USES, _UNSTATED = "What it costs", "What it uses here", "not stated"
 _WIDTH = 110
 
 
@@ -87,7 +90,11 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
 
 def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charged: bool) -> None:
     details, about, unit = describe(terms), terms.about, terms.privacy.unit
-    costs, can_pay = ([], True) if is_charged else _costs(terms, ledger)
+    account = ledger.accounts()[found.digest] if is_charged else None
+    if account:
+        costs, can_pay = [f"{account.approval.dataset}: It is charged {charge_of(ledger, account)}."], True
+    else:
+        costs, can_pay = _costs(terms, ledger)
     if not can_pay:
         found.obstacles += [
             "No dataset's cap can pay for this study, so it cannot be approved.",
@@ -115,11 +122,14 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         "What leaves": _what_leaves(terms),
         _COSTS: [
             f"The study claims ε = {terms.privacy.epsilon:g} for each {unit}, and this node has checked that. The "
-            f"smaller ε is, the less can be learned of one {unit}.{weaker} It is charged to a dataset's cap for life.",
+            f"smaller ε is, the less can be learned of one {unit}.{weaker} It is charged to their budget for life.",
             *(costs if can_pay else ["No cap can pay that."]),
         ],
         "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
     }
+    uses = skipped_of(home, account.approval) if account else []
+    if uses:
+        found.plain[_USES] = [*uses[: MOST_LISTED + 1], *["There are further causes."] * (len(uses) > MOST_LISTED + 1)]
     # The report and the ledger's page show the same file.
     limits = (files("dopafed_common.results.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
     found.limits = [" ".join(limit.split()) for limit in limits.split("\n\n")]
@@ -156,19 +166,22 @@ def _products(terms: Terms) -> str:
 
 def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
     """A line or two for each dataset, and whether any can pay. With no dataset, no cap stands in the way yet."""
-    lines, can_pay = [], not ledger.datasets()
-    for dataset in ledger.datasets().values():
+    lines, can_pay, caps, quote = [], not ledger.datasets(), ledger.caps(), Quote(terms)
+    for name, dataset in caps.datasets.items():
         try:
-            lines.append(f"{dataset.name}: {quoted(quotes(terms, ledger.caps(), dataset.name))}")
+            guarantee(terms)
+            caps.require_room(name, quote)
+            lines.append(f"{name}: {Allowance(caps, name).quoted(quote)}")
             can_pay = True
         except UserError as error:
-            lines.append(f"{dataset.name}: {error}")
+            lines.append(f"{name}: {error}")
+        unfit = mismatch(caps.versions[name].layout, terms) if name in caps.versions else None
+        if unfit:
+            lines.append(f"The study would use nothing of it, since {unfit[1]}.")
         if terms.columns:
-            lacking, offered = not_offered(terms, dataset.reading), ", ".join(dataset.reading.columns) or "no columns"
-            lines.append(
-                f"It offers {offered}"
-                + (f", and not {lacking}, unless you approve with --columns." if lacking else ".")
-            )
+            lines.append(f"It offers {', '.join(dataset.reading.columns) or 'no columns'}.")
+        if not_offered(terms, dataset):
+            lines.append(f"The study asks for {not_offered(terms, dataset)}")
     return lines or ["This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E"], can_pay
 
 

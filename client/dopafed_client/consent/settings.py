@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from dopafed_client.boundary.entries import CapRule, Policy, Restored, Spent
-from dopafed_client.consent.approval import chosen_dataset
+from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.purge import clear_up
 
 
 def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
@@ -21,12 +22,13 @@ def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
 def mark_restored(home: NodeHome) -> None:
     with closing(home.ledger()) as ledger:
         ledger.record(Restored())
+        clear_up(home, ledger)
 
 
 def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:
     with closing(home.ledger()) as ledger:
         values = {"dataset": chosen_dataset(ledger, dataset).name, "epsilon": epsilon, "delta": delta}
         ledger.check(spent := Spent.checked(values, "The spending"))
-        if (spent.epsilon or spent.delta) and ledger.caps().may_have_changed_rule(spent.dataset):
+        if (spent.epsilon or spent.delta) and ledger.caps().may_have_had_another_rule(spent.dataset):
             ledger.record(CapRule(dataset=spent.dataset, rule="both"))
         ledger.record(spent)

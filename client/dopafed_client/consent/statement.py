@@ -1,13 +1,15 @@
 """`node ledger`: the ledger in words."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 
 from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.consent.allowance import allowance, over_the_cap
+from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.stored import has_catalogue, read_catalogue
+from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.decisions import decisions, overruling_in_words, study_label
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.register import read_register
@@ -28,16 +30,22 @@ def failed_rounds(entries: Iterable[tuple[Link, Entry]], digest: str) -> str:
 
 
 def notices(ledger: Standing, entries: Iterable[tuple[Link, Entry]], name: str) -> list[str]:
-    """Whether a dataset is over its cap, what its operator has overruled, and with whom it shares the cap."""
-    lines = list(filter(None, [over_the_cap(ledger.caps(), name)]))
+    """Whether a dataset is over its cap, what its operator has overruled, and which other caps its patients have."""
+    allowance = Allowance(ledger.caps(), name)
+    lines = list(filter(None, [allowance.over_the_cap()]))
     lines += [
         overruling_in_words(entry)
         for _, entry in entries
         if (isinstance(entry, IdsAccepted) and name == entry.dataset)
         or (isinstance(entry, OtherNumbering) and name in (entry.dataset, entry.other))
     ]
-    if others := ledger.caps().group(name)[1:]:
-        lines.append(f"Shares patients with {', '.join(others)}. A study on any of them counts against all their caps.")
+    shared: Counter[str] = Counter()
+    for group in allowance.groups:
+        shared.update(dict.fromkeys(set(group.datasets) - {name}, group.patients))
+    lines += [
+        f"It shares {allowance.counted(count)} with {other}. Each has one budget, under the tighter cap."
+        for other, count in sorted(shared.items())
+    ]
     return lines
 
 
@@ -47,21 +55,18 @@ def spending(home: NodeHome) -> str:
         times = release_times(entries)
         lines = []
         for dataset in ledger.datasets().values():
-            epsilon, delta = (max(0.0, float(left)) for left in ledger.remaining(dataset.name))
+            allowance = Allowance(ledger.caps(), dataset.name)
             lines += [
                 f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}",
-                f"  Left: ε = {epsilon:g} of {dataset.epsilon_cap:g}, δ = {delta:g} of {dataset.delta_cap:g}",
-                *(f"  {words}" for words in allowance(ledger.caps(), dataset.name)),
+                *(f"  {words}" for words in allowance.in_words()),
                 *(f"  {notice}" for notice in notices(ledger, entries, dataset.name)),
             ]
             if ledger.is_blocked(dataset.name):
                 lines.append("  Blocked since a restore, until its spending is entered with --spent.")
             for digest, account in ledger.accounts().items():
                 if account.approval.dataset == dataset.name:
-                    cost = account.approval.epsilon if account.is_charged else 0
-                    lines.append(
-                        f"  Study {study_label(account.approval.study, digest)}: ε = {cost:g}, {state_of(account)}"
-                    )
+                    lines.append(f"  Study {study_label(account.approval.study, digest)}: {state_of(account)}")
+                    lines.append(f"    Charged: {charge_of(ledger, account)}")
                     lines += [
                         f"    {stage}: {len(at)}, from {at[0]} to {at[-1]}" for stage, at in times[digest].items()
                     ]
@@ -82,15 +87,27 @@ def verification(home: NodeHome) -> str:
     with home.approving, closing(home.ledger()) as ledger:
         for digest, account in ledger.accounts().items():
             home.proposal(digest)
-            home.file_list(account.approval)
+            if account.has_file_list:
+                home.file_list(account.approval)
+        for name in ledger.datasets():
+            read_index(home, ledger, name)
+            require_participants(home, ledger, name)
+            if has_catalogue(home, ledger, name):  # A backup has none.
+                read_catalogue(home, ledger, name)
         if exclusions := ledger.exclusions():
             read_register(home, exclusions)
         length, head = ledger.head()
     return (
-        f"The chain of {length} entries is intact, and so are the studies and file lists that it names.\n"
+        f"The chain of {length} entries is intact, and so are the files that it names.\n"
         f"Its last hash is {head}\n"
         "Keep that elsewhere: it is the only way to notice that entries were cut from the end."
     )
+
+
+def charge_of(ledger: Standing, account: Account) -> str:
+    if not account.is_charged:
+        return "nothing, since nothing was released"
+    return Allowance(ledger.caps(), account.approval.dataset).charged(account.approval, account.number)
 
 
 def state_of(account: Account) -> str:

@@ -1,17 +1,19 @@
 """`node lookup`: which studies used a patient."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dopafed_client.boundary.entries import Exclusion, Release, Restored
-from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.chain import Link
+from dopafed_client.boundary.entries import Entry, Exclusion, Release, Restored, Version
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.boundary.standing import Account
-from dopafed_client.consent.census import counted_patients
+from dopafed_client.catalogue.patients import read_index, read_participants
+from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.purge import locked
 from dopafed_client.home.register import Use, read_register
 from dopafed_common.data.identity import normalised
 from dopafed_common.errors import UserError
@@ -67,64 +69,60 @@ class History:
     """Why there may have been more."""
 
 
-def files_by_patient(files: FileList, key: bytes) -> dict[str | None, list[ApprovedFile]]:
-    """By pseudonym."""
-    found = defaultdict(list)
-    for file in files.files:
-        found[pseudonym(key, file.patient) if file.patient else None].append(file)
-    return found
-
-
-def use_of(files: Sequence[ApprovedFile]) -> Use:
-    held_out = sum(file.held_out for file in files)
-    return Use(training=len(files) - held_out, held_out=held_out)
-
-
 def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) -> list[History]:
-    with home.approving, closing(home.ledger()) as ledger:
-        patients, accounts = Patients.of(home, ledger, ids, dataset), ledger.accounts()
-        entries, register = ledger.entries(), read_register(home, ledger.exclusions())
-        counted = {name: counted_patients(home, name) for name in patients.datasets}
-        released: dict[str, Counter[tuple[bool, int]]] = defaultdict(Counter)
-        for _, entry in entries:
-            if isinstance(entry, Release):
-                released[entry.digest][STAGES[entry.stage].reads_held_out, entry.exclusions] += 1
-        uses: dict[str, list[StudyUse]] = defaultdict(list)
+    with locked(home) as ledger:
+        patients = Patients.of(home, ledger, ids, dataset)
+        upgrade_home(home, ledger)
+        caps, entries = ledger.caps(), ledger.entries()
+        register = read_register(home, ledger.exclusions())
+        members = {name: read_index(home, ledger, name).members for name in patients.datasets}
+        accounts = {
+            digest: account for digest, account in ledger.accounts().items() if account.approval.dataset in members
+        }
+        participants = {digest: read_participants(home, ledger, digest) for digest in accounts}
+        gaps = list(_gaps(ledger, entries, accounts))
+    released: dict[str, Counter[tuple[bool, int]]] = defaultdict(Counter)
+    for _, entry in entries:
+        if isinstance(entry, Release):
+            released[entry.digest][STAGES[entry.stage].reads_held_out, entry.exclusions] += 1
+    times = [link.time for link, entry in entries if isinstance(entry, Exclusion)]
 
-        def add(patient: str, digest: str, use: Use, until: float) -> None:
+    def history(key: str, patient: str) -> History:
+        records, studies = [one for one in register.patients if one.pseudonym == key], []
+        for digest, account in accounts.items():
+            own = [one for one in records if one.holds_for(account.approval.dataset, caps)]
+            training, held_out = participants[digest].get(key, (0, 0))
+            use = next((one.studies[digest] for one in own if digest in one.studies), None)
+            use = use or Use(training=training, held_out=held_out)
+            until = min((one.exclusion for one in own), default=math.inf)
             releases = sum(
                 count
-                for (held_out, exclusions), count in released[digest].items()
-                if exclusions < until and (use.held_out if held_out else use.training)
+                for (is_held_out, exclusions), count in released[digest].items()
+                if exclusions < until and (use.held_out if is_held_out else use.training)
             )
-            if accounts[digest].approval.dataset in patients.datasets:
-                uses[patient].append(StudyUse(accounts[digest], use, releases))
+            if use.training or use.held_out:
+                studies.append(StudyUse(account, use, releases))
+        excluded_at = next((times[one.exclusion - 1] for one in records if one.holds_for(dataset, caps)), None)
+        current = [
+            name for name, own in members.items() if key in own and own[key].last_version == caps.version_of(name)
+        ]
+        return History(patient, [] if excluded_at else current, excluded_at, studies, gaps)
 
-        times = [link.time for link, entry in entries if isinstance(entry, Exclusion)]
-        excluded_at: dict[str, str] = {}
-        for one in register.patients:
-            if one.pseudonym in patients.ids:
-                for digest, use in one.studies.items():
-                    add(one.pseudonym, digest, use, one.exclusion)
-                if one.holds_for(dataset, ledger.caps()):
-                    excluded_at.setdefault(one.pseudonym, times[one.exclusion - 1])
-        gaps = ["The node was restored from a backup, and has forgotten any study or release since."] * any(
-            isinstance(entry, Restored) for _, entry in entries
-        )
-        if any(exclusion.anew for exclusion in ledger.exclusions()):
-            gaps.append("The register was lost once, and with it the studies of those who were excluded before.")
-        for digest, account in accounts.items():
-            for patient, files in files_by_patient(home.file_list(account.approval), patients.key).items():
-                if patient is None and account.approval.dataset in patients.datasets:
-                    gaps.append(
-                        f"Study {account.approval.study} ({digest[:12]}) has examples with no id, which may be theirs."
-                    )
-                if patient in patients.ids:
-                    add(patient, digest, use_of(files), float("inf"))
-    return [
-        History(patient, [name for name in counted if one in counted[name]], excluded_at.get(one), uses[one], gaps)
-        for one, patient in patients.ids.items()
-    ]
+    return [history(key, patient) for key, patient in patients.ids.items()]
+
+
+def _gaps(ledger: Ledger, entries: Sequence[tuple[Link, Entry]], accounts: Mapping[str, Account]) -> Iterator[str]:
+    if any(isinstance(entry, Restored) for _, entry in entries):
+        yield "The node was restored from a backup, and has forgotten any study or release since."
+    if any(exclusion.anew for exclusion in ledger.exclusions()):
+        yield "The register was lost once, and with it the dates of earlier exclusions."
+    with_ids = {(one.dataset, one.number) for _, one in entries if isinstance(one, Version) and one.layout.has_patients}
+    for digest, account in accounts.items():
+        approval, study = account.approval, f"Study {account.approval.study} ({digest[:12]})"
+        if account.is_lost:
+            yield f"{study} has lost the list of its patients."
+        elif approval.privacy.unit != "patient" and (approval.dataset, approval.version) not in with_ids:
+            yield f"{study} may have examples with no id, which may be theirs."
 
 
 def history_in_words(history: History) -> list[str]:

@@ -1,22 +1,36 @@
 """`node verify`: checking an exported ledger away from the node. It trusts nothing but the entries' own bodies."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from dopafed_client.boundary.caps import Balance, Measure
+from dopafed_client.boundary.caps import Measure
 from dopafed_client.boundary.chain import START, Link, next_hash
-from dopafed_client.boundary.entries import ENTRY, Approval, Conversion, Entry, Failure, Release
+from dopafed_client.boundary.entries import (
+    Approval,
+    Budgets,
+    Conversion,
+    Entry,
+    Exclusion,
+    Failure,
+    Lost,
+    OtherNumbering,
+    Release,
+    Version,
+    read_entry,
+)
 from dopafed_client.boundary.standing import Standing
-from dopafed_client.consent.allowance import allowance, over_the_cap
+from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.charges import charge
 from dopafed_client.consent.decisions import study_label
 from dopafed_client.consent.export import shown, totals
 from dopafed_client.consent.statement import state_of
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
+from dopafed_common.formats.ledger import upgraded_export
 from dopafed_common.identity.keys import Seal
 from dopafed_common.schema import Document, Hex32
 from dopafed_common.study.terms import Study
@@ -28,7 +42,7 @@ _ROUNDING = 0.0011
 
 
 class Export(Document):
-    format: Literal[1]
+    format: Literal[1, 2]
     datasets: list[dict[str, Any]]
     studies: list[dict[str, Any]]
     entries: list[dict[str, Any]]
@@ -61,20 +75,23 @@ def verify(
         raise UserError(f"{path} does NOT verify. {wrong}") from None
     lines += [
         f"The chain of {len(entries):,} entries is intact. Its last hash is {hashes[-1]}",
-        "Every approval kept to the policy and the caps, and every release was an unanswered round of an open study "
-        "that obeyed the exclusions.",
+        "Every approval kept to the policy and to the caps of the patients whom it counts, and every release was an "
+        "unanswered round of an open study that obeyed the exclusions.",
         f"These studies' own files are missing, so their charges were not accounted again: {', '.join(unaccounted)}."
         if unaccounted
         else "Every study's charge has been accounted again from its own file.",
     ]
     for name in standing.datasets():
-        words = [*filter(None, [over_the_cap(standing.caps(), name)]), allowance(standing.caps(), name)[0]]
+        allowance = Allowance(standing.caps(), name)
+        words = [*filter(None, [allowance.over_the_cap()]), *allowance.in_words()]
         lines.append(f"Dataset {name}: {' '.join(words)}")
         lines += [
             f"  Study {study_label(account.approval.study, digest)}: {state_of(account)}"
             for digest, account in standing.accounts().items()
             if account.approval.dataset == name
         ]
+    if upgraded_export(dict(export))["datasets"] != export.datasets:
+        lines.append("It is from an earlier dopafed. What it says is left of shared or restored caps was not checked.")
     if earlier_hash is None:
         lines.append(
             "Only a hash that you kept from before can show that no history was rewritten. Give it with --after."
@@ -87,8 +104,8 @@ def _chain(export: Export) -> list[tuple[Link, Entry]]:
     for number, given in enumerate(export.entries, 1):
         time, body = str(given.get("time")), str(given.get("body"))
         try:
-            link, entry = Link(number, time, body, head := next_hash(head, time, body)), ENTRY.validate_json(body)
-        except (ValidationError, UnicodeError):
+            link, entry = Link(number, time, body, head := next_hash(head, time, body)), read_entry(body)
+        except ValueError:
             raise _Wrong(f"Entry {number} has been altered, or is of a kind that needs a newer dopafed.") from None
         if given.get("hash") != head or not _agrees(given, shown(link, entry)):
             raise _Wrong(f"Entry {number} has been altered, or one before it was removed.")
@@ -123,6 +140,7 @@ def _replayed(export: Export, entries: list[tuple[Link, Entry]]) -> tuple[Standi
     """The standing, and the studies whose charge could not be checked."""
     standing, unaccounted = Standing(), []
     due: dict[str, int] = {}  # For each study, how many exclusions were made before its next round could begin.
+    is_recount = False  # Whether an entry has changed who counts as whom since the patients were last counted.
     for link, entry in entries:
         try:
             standing.check(entry)
@@ -134,8 +152,14 @@ def _replayed(export: Export, entries: list[tuple[Link, Entry]]) -> tuple[Standi
                 unaccounted.append(study_label(entry.study, entry.digest))
             elif isinstance(entry, Release):
                 _check_release(entry, standing, due.get(entry.digest, 0))
+            if isinstance(entry, Version | Approval | Exclusion) and entry.budgets:
+                _check_budgets(entry, standing, is_recount or isinstance(entry, Version))
+                is_recount = False
+            elif isinstance(entry, Approval) and entry.version:
+                raise UserError("it does not say whom it is charged to.")
             if isinstance(entry, Approval | Release | Failure):
                 due[entry.digest] = len(standing.exclusions())
+            is_recount |= isinstance(entry, Lost | OtherNumbering)
             standing.take(entry)
         except (UserError, Refused, KeyError) as error:
             raise _Wrong(f"Entry {link.number} breaks the ledger's rules: {error}") from None
@@ -153,12 +177,44 @@ def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing
     if isinstance(entry, Conversion):
         measure = Measure(entry.unit, entry.colluders, entry.covered)
     elif (entry.privacy, entry.stages, entry.about) == (terms.privacy, terms.stages, terms.about):
-        measure = Balance(caps.datasets[entry.dataset], caps.rules.get(entry.dataset, "sums"), []).measure
+        measure = caps.empty(entry.dataset).measure
     else:
         raise UserError("it does not say what its study's file says.")
     if (cost := charge(terms, measure)) is None or cost.epsilon > entry.epsilon + _ROUNDING:
         due = f"ε = {float(cost.epsilon):g}" if cost else "no bound in that unit"
         raise UserError(f"it charges ε = {entry.epsilon:g}, and the study has {due}.")
+
+
+def _check_budgets(entry: Version | Approval | Exclusion, standing: Standing, is_recount: bool) -> None:
+    """The ledger has no ids, but its counts must add up: nobody's spending may vanish."""
+    caps = standing.caps()
+    charged = caps.charged()
+    for name, groups in entry.budgets.items():
+        if any(name not in group.caps for group in groups):
+            raise UserError(f"it counts patients of {name!r} without its cap.")
+    versions = caps.versions | ({entry.dataset: entry} if isinstance(entry, Version) else {})
+    if entry.budgets.keys() != versions.keys():
+        raise UserError("it does not count the patients of every dataset.")
+    for number, approval in charged.items():
+        if approval.version and number not in caps.lost:
+            name = approval.dataset
+            paid = sum(group.patients for group in approval.budgets[name] if number in group.studies)
+            fresh = sum(group.patients for group in entry.budgets[name] if number not in group.studies)
+            if paid + fresh > versions[name].indexed:
+                raise UserError(f"it has more patients who were not in {approval.study} than the dataset ever had.")
+    if is_recount:
+        return
+
+    def by_history(budgets: Budgets) -> Counter[object]:
+        counts: Counter[object] = Counter()
+        for name, groups in budgets.items():
+            for group in groups:
+                studies = tuple(sorted(charged.keys() & set(group.studies) - caps.lost))
+                counts[name, tuple(group.caps), studies] += group.patients
+        return counts
+
+    if by_history(entry.budgets) - by_history(caps.budgets):
+        raise UserError("its patients' earlier spending is not what the entry before it says.")
 
 
 def _check_release(entry: Release, standing: Standing, due: int) -> None:
@@ -170,7 +226,8 @@ def _check_release(entry: Release, standing: Standing, due: int) -> None:
 
 
 def _check_totals(export: Export, standing: Standing) -> None:
-    if not _agrees({"datasets": export.datasets, "studies": export.studies}, totals(standing)):
+    given = upgraded_export(dict(export))
+    if not _agrees({key: given[key] for key in ("datasets", "studies")}, totals(standing)):
         raise _Wrong("Its totals under `datasets` or `studies` are not what its entries add up to.")
 
 

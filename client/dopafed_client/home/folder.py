@@ -33,6 +33,7 @@ LEDGER = "ledger.sqlite"
 CACHE = "cache"
 POOLS = "public-images"
 STATUS = "status.json"
+CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED = "catalogues", "file-lists", "patients", "skipped"
 _MEND_MEMBERSHIP = (
     f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
     "init` for a SuperNode. That keeps the fingerprint and the ledger."
@@ -167,18 +168,25 @@ class NodeFolder:
         mend = f"A running node replaces it when the server offers that study again. Otherwise: {RESTORE}"
         return Study.read(unaltered(path, digest, mend), str(path))
 
-    def file_list_path(self, sha256: str) -> Path:
-        return self.folder / "file-lists" / f"{sha256}.json"
+    def stored_path(self, folder: str, sha256: str) -> Path:
+        return self.folder / folder / f"{sha256}.json"
+
+    def stored(self, folder: str, sha256: str, mend: str = RESTORE) -> bytes:
+        """Return the content of a file that the ledger names by its hash."""
+        return unaltered(self.stored_path(folder, sha256), sha256, mend)
+
+    def keep(self, folder: str, content: bytes) -> str:
+        """Store a file that the ledger is about to name, and return its hash."""
+        sha256 = hashlib.sha256(content).hexdigest()
+        write_whole(self.stored_path(folder, sha256), content, private=True)
+        return sha256
 
     def file_list(self, approval: Approval) -> FileList:
-        path = self.file_list_path(approval.files)
-        return FileList.read(unaltered(path, approval.files, RESTORE), str(path))
+        mend = "Restore that file from a copy of the home, or withdraw from its study."
+        return FileList.read(self.stored(FILE_LISTS, approval.files, mend), f"The list of files of {approval.study}")
 
     def keep_file_list(self, files: FileList) -> str:
-        """Returns its hash."""
-        sha256 = hashlib.sha256(content := files.encoded()).hexdigest()
-        write_whole(self.file_list_path(sha256), content, private=True)
-        return sha256
+        return self.keep(FILE_LISTS, files.encoded())
 
     def run_folder(self, study: Study) -> Path:
         return self.folder / "runs" / f"{study.terms.name}-{study.digest[:12]}"

@@ -1,33 +1,78 @@
-"""Removing what the ledger no longer names. It goes by what may stay, so it also ends a purge that was cut short."""
+"""Removing what the ledger no longer needs. It goes by what may stay, so it also ends a purge that was cut short."""
 
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Set
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from filelock import Timeout
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import picture_hash
-from dopafed_client.home.folder import NodeFolder
-from dopafed_client.home.register import read_register, register_path
+from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED, NodeFolder
+from dopafed_client.home.register import FOLDER as REGISTERS
+from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
+from dopafed_common.formats.patients import CENSUS_FOLDER, census_name
 from dopafed_common.inputs.cache import keep_only, owner_tag
 from dopafed_common.storage import sweep
 
 
+@contextmanager
+def locked(home: NodeFolder) -> Iterator[Ledger]:
+    """Open the ledger under the lock `approving`, and purge on any way out, since a study may have closed meanwhile."""
+    with home.approving, closing(home.ledger()) as ledger:
+        try:
+            yield ledger
+        finally:
+            with suppress(UserError, OSError):  # A home that cannot be written can still be read.
+                purge(home, ledger)
+
+
 def purge(home: NodeFolder, ledger: Ledger) -> None:
-    """The caller holds the lock `approving`, since a new list or register is written before the ledger names it."""
-    named = {home.file_list_path(account.approval.files) for account in ledger.accounts().values()}
-    named |= {register_path(home, exclusion.register_hash) for exclusion in ledger.exclusions()[-1:]}
-    for folder in (home.file_list_path("").parent, register_path(home, "").parent):
-        sweep(folder)
-        for path in set(folder.glob("*.json")) - named:
-            path.unlink()
+    """The caller holds the lock `approving`, since a new file is written before the ledger names it."""
+    for path in list(leftovers(home, ledger)):
+        path.unlink()
+    for folder in (CATALOGUES, FILE_LISTS, PATIENTS, REGISTERS, SKIPPED):
+        sweep(home.folder / folder)
     purge_features(home, ledger)
 
 
+def clear_up(home: NodeFolder, ledger: Ledger) -> None:
+    """Purge after a study has closed. If another command holds the lock, that one purges when it ends."""
+    with suppress(Timeout), home.approving.acquire(timeout=1):
+        purge(home, ledger)
+
+
+def leftovers(home: NodeFolder, ledger: Ledger) -> Iterator[Path]:
+    """Find the stored files that the ledger does not name, and those of closed studies that have ids or paths."""
+    accounts = ledger.accounts()
+    kept: dict[str, Set[str | None]] = {
+        CATALOGUES: set(ledger.catalogues().values()),
+        FILE_LISTS: {account.approval.files for account in accounts.values() if account.has_file_list},
+        PATIENTS: {*ledger.indexes().values(), *(account.participants for account in accounts.values())},
+        REGISTERS: {exclusion.register_hash for exclusion in ledger.exclusions()[-1:]},
+        SKIPPED: {digest for digest, account in accounts.items() if not account.closed},
+        CENSUS_FOLDER: {Path(census_name(name)).stem for name in ledger.datasets() if name not in ledger.indexes()},
+    }
+    for folder, names in kept.items():
+        yield from (path for path in (home.folder / folder).glob("*.json") if path.stem not in names)
+
+
 def purge_features(home: NodeFolder, ledger: Ledger) -> None:
-    tags: set[str] = set()
-    for approval in {account.approval.files: account.approval for account in ledger.accounts().values()}.values():
-        with suppress(UserError):  # The features of a damaged list's files go too.
-            tags |= {owner_tag(part.path) for file in home.file_list(approval).files for part in file.parts or [file]}
+    """Keep only the features that the open studies' backbones have made of their files."""
+    if not home.cache.exists():
+        return
+    approvals = [account.approval for account in ledger.accounts().values() if not account.closed]
+    if not approvals:
+        shutil.rmtree(home.cache, ignore_errors=True)
+        return
+    tags, documents = set[str](), b""
+    for approval in approvals:
+        with suppress(UserError):  # The features of a damaged study go too.
+            documents += home.proposal(approval.digest).document
+            tags |= {owner_tag(part.path) for file in home.file_list(approval).files for part in file.files}
     with suppress(UserError):  # A later export may have given an excluded patient's file name to another's image.
         key, barred = home.patient_key(), read_register(home, ledger.exclusions()).pictures
         tags = {tag for tag in tags if picture_hash(key, tag) not in barred}
-    keep_only(home.cache, tags)
+    keep_only(home.cache, tags, lambda backbone: backbone.encode() in documents)

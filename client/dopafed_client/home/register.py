@@ -1,7 +1,5 @@
 """The register of excluded patients. It has keyed hashes and no ids, and the ledger names it by its own hash."""
 
-import hashlib
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -9,9 +7,9 @@ from pydantic import Field
 from dopafed_client.boundary.caps import Caps
 from dopafed_client.boundary.entries import Exclusion
 from dopafed_client.boundary.pseudonyms import keyed_hash
-from dopafed_client.home.folder import PATIENT_KEY, NodeFolder, unaltered
+from dopafed_client.home.folder import PATIENT_KEY, NodeFolder
 from dopafed_common.schema import Document, Hex32, Name
-from dopafed_common.storage import StoredFileError, write_whole
+from dopafed_common.storage import StoredFileError
 
 FOLDER = "exclusions"
 _MEND = (
@@ -34,6 +32,7 @@ class Excluded(Document):
     exclusion: int
     """Which of the ledger's exclusions it was, counted from 1."""
     studies: dict[Hex32, Use] = Field(default={})
+    """Those from whose lists of files they were taken before the studies' participants were kept apart."""
     pictures: list[str] = Field(default=[])
     """Keyed hashes of the patient's approved files, pixels and paths, which show if they return under another id."""
 
@@ -63,8 +62,8 @@ def read_register(home: NodeFolder, exclusions: list[Exclusion]) -> Register:
     empty = Register.of(home.patient_key(), [])
     if not exclusions:
         return empty
-    path = register_path(home, sha256 := exclusions[-1].register_hash)
-    register = Register.checked(unaltered(path, sha256, _MEND), str(path))
+    sha256 = exclusions[-1].register_hash
+    register = Register.checked(home.stored(FOLDER, sha256, _MEND), str(home.stored_path(FOLDER, sha256)))
     if register.key_check != empty.key_check:  # Under another key, no excluded patient would be recognised.
         raise StoredFileError(f"{home.folder / PATIENT_KEY} is not the key under which patients were excluded. {_MEND}")
     return register
@@ -72,10 +71,4 @@ def read_register(home: NodeFolder, exclusions: list[Exclusion]) -> Register:
 
 def keep_register(home: NodeFolder, register: Register) -> str:
     """Returns its hash."""
-    sha256 = hashlib.sha256(content := register.encoded()).hexdigest()
-    write_whole(register_path(home, sha256), content, private=True)
-    return sha256
-
-
-def register_path(home: NodeFolder, sha256: str) -> Path:
-    return home.folder / FOLDER / f"{sha256}.json"
+    return home.keep(FOLDER, register.encoded())

@@ -1,5 +1,6 @@
 """`node check`: everything that a node needs, tried one by one. Only a request for the server's time leaves."""
 
+import os
 import shutil
 import socket
 import time
@@ -13,20 +14,20 @@ from urllib.parse import urlsplit
 import grpc
 
 from dopafed_client.boundary.entries import Dataset
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, reason
 from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.home.proxy import proxy_for
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import is_no_answer
-from dopafed_common.data.files import walk
-from dopafed_common.data.inspection import all_readable, inspect_files
-from dopafed_common.data.listing import label_file, sound, survey
-from dopafed_common.data.per import ANY
-from dopafed_common.errors import UserError
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.limits import ImageError
+from dopafed_common.errors import UserError, listed
 from dopafed_common.identity.address import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
-from dopafed_common.tasks.table import named_task
 from dopafed_common.wire.frames import CHECK
 
 _PATIENCE = 10
@@ -179,6 +180,9 @@ def _ledger(home: NodeHome) -> str:
                 home.file_list(account.approval)
         if exclusions := ledger.exclusions():
             read_register(home, exclusions)
+        for name in ledger.datasets():
+            read_index(home, ledger, name)
+            require_participants(home, ledger, name)
     return f"Its {length:,} entries are intact, and it can be written."
 
 
@@ -207,28 +211,28 @@ def _backbones(home: NodeHome) -> str:
 
 def _data(home: NodeHome) -> str:
     with closing(home.ledger()) as ledger:
-        datasets = ledger.datasets()
-    if not datasets:
-        raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
-    words = []
-    for dataset in datasets.values():
-        files = _files(dataset)
-        heading = f"Mend these files of {dataset.name}, or take them out of it:"
-        all_readable(inspect_files(files), heading)
-        words.append(f"{dataset.name} has {len(files):,} readable images.")
-    return " ".join(words)
+        if not ledger.datasets():
+            raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
+        return " ".join(_compared_with_catalogue(home, ledger, dataset) for dataset in ledger.datasets().values())
 
 
-def _files(dataset: Dataset) -> list[Path]:
-    path = Path(dataset.path)
+def _compared_with_catalogue(home: NodeHome, ledger: Ledger, dataset: Dataset) -> str:
+    name, path = dataset.name, Path(dataset.path)
     mend = "Mount its disk, put the files back, or follow them with `dopafed node move`. Its studies wait until then."
     if not path.exists():
-        raise UserError(f"The dataset {dataset.name} is absent: there is nothing at {path}. {mend}")
-    emptied = UserError(f"The dataset {dataset.name} has been emptied: no image of {path} is there. {mend}")
-    if path.is_dir() and not label_file(path) and not any(walk(path)):
-        raise emptied
-    task = named_task(dataset.reading.task)
-    listing = task.survey(path, dataset.reading, None, ANY) if task else survey(path, dataset.reading)
-    if not listing.records and not any(image.exists() for image in listing.faulty):
-        raise emptied
-    return sound(listing).files
+        raise UserError(f"The dataset {name} is absent: there is nothing at {path}. {mend}")
+    images = read_catalogue(home, ledger, name)
+    files = dict(file for image in images for file in ((image.path, image.sha256), *image.masks))
+    problems = []
+    for file, sha256 in files.items():
+        try:
+            if content_hash(Path(file)) != sha256:
+                problems.append(f"{file} has changed.")
+        except ImageError as error:
+            problems.append(str(error))
+    if problems and not any(map(os.path.exists, files)) and len(problems) == len(files):
+        raise UserError(f"The dataset {name} has been emptied: no image of {path} is there. {mend}")
+    if problems:
+        heading = f"Studies skip these files of {name}. Put them back, or run `dopafed node update {name}`:"
+        raise listed(heading, problems)
+    return f"{name} has {len(images):,} readable images."

@@ -104,6 +104,8 @@ class Participant:
             self._ledger.record(Closing(digest=request.digest, reason="finished"))
         self._secrets.pop(request.digest, None)
         shutil.rmtree(self._home.pool_folder(request.digest), ignore_errors=True)
+        with suppress(DopafedError, OSError):  # The next start of the node tries again.
+            self._work.do(Job.PURGE)
         return b""
 
     def close(self) -> None:
@@ -116,9 +118,10 @@ class Participant:
             self._on_request(study)
 
     def _why_undecided(self, digest: str) -> Refusal:
-        """Pricing takes seconds, which the server can see. So only a change in the spending has it done again."""
+        """Pricing takes seconds, which the server can see. So only a new version or new spending has it done again."""
         caps = self._ledger.caps()
-        if self._prices and (asked := (digest, list(map(caps.own_spending, caps.datasets)))) != self._priced[0]:
+        asked = digest, [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
+        if self._prices and asked != self._priced[0]:
             self._priced = asked, False
             try:
                 self._work.do(Job.PRICE, digest)

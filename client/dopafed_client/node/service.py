@@ -20,6 +20,7 @@ from flwr.clientapp import ClientApp
 from dopafed_client.home.credentials import REJOIN, is_refusal, reason
 from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import STATUS, NodeHome
+from dopafed_client.home.purge import leftovers
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import renew_if_due
 from dopafed_client.node.line import Line, is_no_answer
@@ -97,12 +98,12 @@ def _clear_up(home: NodeHome, work: Work) -> None:
     """After a process that was killed while it wrote, or before it had purged."""
     with home.approving, closing(home.ledger()) as ledger:
         sweep(home.folder)
-        has_excluded = bool(ledger.exclusions())
+        is_needed = bool(ledger.exclusions()) or any(leftovers(home, ledger))
     try:
-        if has_excluded:
+        if is_needed:
             work.do(Job.PURGE)
     except (DopafedError, OSError) as error:
-        log.warning("Could not make sure that the excluded patients are purged: %s", error)
+        log.warning("Could not purge the excluded patients and the closed studies: %s", error)
 
 
 def _keep_renewing(home: NodeHome) -> NoReturn:

@@ -10,8 +10,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from dopafed_client.boundary.caps import percent
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.consent.allowance import percent
+from dopafed_client.catalogue.stored import has_catalogue
+from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import STATUS, NodeHome
 from dopafed_client.home.register import read_register
@@ -75,7 +77,7 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     try:
         with closing(home.ledger()) as ledger:
             status |= _from_the_ledger(home, ledger)
-            problems += _of_the_work(ledger, report, is_running)
+            problems += _of_the_work(home, ledger, report, is_running)
             ledger.require_writable()
             if exclusions := ledger.exclusions():
                 status["excluded"] = len(read_register(home, exclusions).patients)
@@ -103,16 +105,21 @@ def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
             if not account.closed
         ],
         "datasets": [
-            {"name": name, "share_spent": float(caps.balance(dataset).used)} for name, dataset in caps.datasets.items()
+            {"name": name, "share_spent": float(own.share_spent())}
+            | {"patients": own.patients, "patients_with_budget": own.with_budget()}
+            for name in caps.datasets
+            for own in [Allowance(caps, name)]
         ],
     }
 
 
-def _of_the_work(ledger: Ledger, report: Report, is_running: bool) -> Iterator[str]:
+def _of_the_work(home: NodeHome, ledger: Ledger, report: Report, is_running: bool) -> Iterator[str]:
     accounts = ledger.accounts()
     for name, dataset in ledger.datasets().items():
         if not Path(dataset.path).exists():
             yield f"The dataset {name} is absent from {dataset.path}. Mount it, or run `dopafed node move`."
+        if not has_catalogue(home, ledger, name):
+            yield f"The dataset {name} has no catalogue, which approval needs. Run `dopafed node update {name}`."
         if ledger.is_blocked(name):
             yield f"The dataset {name} is blocked since a restore, until its spending is entered."
     for subject, words in report.faults.items():
@@ -136,6 +143,9 @@ def status_words(status: dict[str, Any]) -> str:
         lines.append(f"Requests that wait for a decision: {waiting}. Read them with `dopafed node review`.")
     lines += [f"Study {one['name']}: {one['releases']} of {one['planned']} releases sent." for one in status["studies"]]
     lines += [
-        f"Dataset {one['name']}: {percent(one['share_spent'])} of its cap is spent." for one in status["datasets"]
+        f"Dataset {one['name']}: {one['patients_with_budget']:,} of {one['patients']:,} have budget left, and the most "
+        f"that one has spent is {percent(one['share_spent'])}."
+        for one in status["datasets"]
+        if one["patients"] is not None
     ]
     return "\n".join([*lines, *([f"Problem: {words}" for words in status["problems"]] or ["All is well."])])

@@ -7,9 +7,9 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Protocol
 
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.presence import DataAbsent
+from dopafed_client.boundary.presence import DataAbsent, Hashed
 from dopafed_client.boundary.roster import Agreement
-from dopafed_client.consent.charges import is_over_own_caps
+from dopafed_client.catalogue.stored import hashed_files, read_catalogue
+from dopafed_client.consent.charges import is_over_the_caps
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
-from dopafed_client.home.purge import purge, purge_features
+from dopafed_client.home.purge import clear_up, purge_features
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import DopafedError, RunError, UserError
 from dopafed_common.identity.keys import SignedKey
@@ -167,12 +168,11 @@ class Worker:
         self._open_studies.pop(request.digest, None)
 
     def _price(self, digest: str) -> None:
-        if is_over_own_caps(self._home, self._home.proposal(digest).terms, self._ledger.caps()):
+        if is_over_the_caps(self._home.proposal(digest).terms, self._ledger.caps()):
             raise Refused(Refusal.OVER_THE_CAP)
 
     def _purge(self) -> None:
-        with self._home.approving:
-            purge(self._home, self._ledger)
+        clear_up(self._home, self._ledger)
 
     def _tidy(self, is_server_gone: bool) -> bytes:
         for digest, opened in list(self._open_studies.items()):
@@ -202,11 +202,16 @@ class Worker:
                     raise CancelledError
                 self._progress(job, done, total)
 
+            def catalogued() -> Iterator[Hashed]:
+                with suppress(UserError):  # A study that is older than the catalogue has only its own files.
+                    yield from hashed_files(read_catalogue(self._home, ledger, account.approval.dataset))
+
             files = self._file_list(ledger, study.digest)
             try:
-                return prepare(files, public, study.terms, key, self._machine, progress, self.only_stage)
+                return prepare(files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued)
             finally:
-                if ledger.exclusions():  # One may have come while this was embedding, or a worker that was killed.
+                # Either may have come while this was embedding, or an exclusion while an earlier worker was.
+                if ledger.exclusions() or account.closed:
                     purge_features(self._home, ledger)
 
     def _file_list(self, ledger: Ledger, digest: str) -> FileList:

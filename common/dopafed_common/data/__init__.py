@@ -1,8 +1,10 @@
-"""A dataset on disk, as a list of labelled records and as decoded pictures.
+"""A dataset on disk, as rows, as a study's examples and as decoded pictures.
 
-`listing` makes `records` from a label file, class folders or an archive, with the help of `labels` and the operator's
-`reading`. The table in `per` says whether a record is an image or one of the `exams`, and how its files fall into
-`pieces`, each of which gives the `views` that a network sees. `classes` matches the labels to a study's, and `identity`
-checks that each id means one person. `images` decodes a file through `decoding`, within the `limits` and one budget of
-`memory`.
+`listing` reads a label file, class folders or an archive into `rows`, with the help of `labels` and the operator's
+`reading`. `identity` checks that each id means one person. All of that looks at the whole dataset, and may stop.
+
+`examples` turns rows into `records` one patient at a time, reading their `cells`. The table in `per` says whether a
+record is an image or an exam, and how its files fall into `pieces`, each of which gives the `views` that a network
+sees. `classes` matches the labels to a study's. `images` decodes a file through `decoding`, within the `limits` and one
+budget of `memory`.
 """

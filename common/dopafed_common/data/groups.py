@@ -10,8 +10,8 @@ from typing import Annotated, cast
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from dopafed_common.data.labels.meanings import Unclear, is_missing
-from dopafed_common.data.labels.numbers import Numbers
+from dopafed_common.data.cells.meanings import Unclear, is_missing
+from dopafed_common.data.cells.numbers import Numbers
 from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,7 +14,9 @@ from dopafed_common.data.decoding.picture import DICOM_MARK, is_dicom
 class Header(NamedTuple):
     patient: str = ""
     birth_date: str = ""
+    """Its digits, or nothing if they are all zeros."""
     sex: str = ""
+    """M, F or nothing."""
     study: str = ""
     series: str = ""
     accession: str = ""
@@ -56,11 +59,13 @@ _BY_TYPE_OR_DESCRIPTION = {
 class Headers:
     """Reads each DICOM file's header once."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[Path], Header] | None = None) -> None:
+        self._read = read or read_header
         self._known: dict[Path, Header] = {}
 
     def __call__(self, path: Path) -> Header:
-        if (header := self._known.get(path) or read_header(path)) is not NOT_DICOM:
+        header = self._known.get(path) or self._read(path)
+        if header is not NOT_DICOM:
             self._known[path] = header
         return header
 
@@ -99,7 +104,15 @@ def _header_of(dataset: Any) -> Header:
     is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
     sources = dataset.get("ReferencedSeriesSequence") if _text(dataset, "Modality") == "SEG" else None
     outlined = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
-    return Header(*texts)._replace(is_slice=is_slice, no_example=_no_example(dataset), outlined_series=outlined)
+    header = Header(*texts)
+    birth_date, sex = re.sub("[^0-9]", "", header.birth_date), header.sex[:1].upper()
+    return header._replace(
+        birth_date=birth_date if birth_date.strip("0") else "",
+        sex=sex if sex in ("M", "F") else "",
+        is_slice=is_slice,
+        no_example=_no_example(dataset),
+        outlined_series=outlined,
+    )
 
 
 def _text(dataset: Any, keyword: str) -> str:

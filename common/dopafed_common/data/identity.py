@@ -7,15 +7,18 @@ a placeholder that they share with others, is protected less than the stated ε 
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from dopafed_common.data.headers import read_header
-from dopafed_common.data.records import Owner
+from dopafed_common.data.headers import NOT_DICOM, Header
+from dopafed_common.data.rows import Row
 from dopafed_common.errors import UserError, listed
 
-Kind = Literal["placeholder", "birth_dates", "sexes", "study", "header_id", "near_equal"]
+Kind = Literal[
+    "placeholder", "birth_dates", "sexes", "study", "header_id", "near_equal", "unused", "same_image", "one_person"
+]
 KINDS: dict[Kind, str] = {
     "placeholder": "ids that look like placeholders",
     "birth_dates": "ids with several birth dates",
@@ -23,6 +26,9 @@ KINDS: dict[Kind, str] = {
     "study": "DICOM studies with several ids",
     "header_id": "DICOM PatientIDs with several ids",
     "near_equal": "sets of near-equal ids",
+    "unused": "unused columns, paths or DICOM fields that look like ids",
+    "same_image": "images that several ids or exams have in common",
+    "one_person": "sets of ids whose images were once under one id",
 }
 _WORDS = (
     "anon|anonym|anonyme|anonymous|anonymi[sz]ed|anonymisiert|deidentified|deid|removed|redacted|deleted|hidden|masked|"
@@ -52,8 +58,13 @@ def normalised(patient: str) -> str:
     return re.sub(r"(?<![0-9])0+(?=[0-9])", "", text)
 
 
-def doubts_about(owners: Sequence[Owner]) -> list[Doubt]:
-    images = Counter(owner.patient for owner in owners)
+def is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(normalised(text))) or text == "-1"
+
+
+def doubts_about(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> list[Doubt]:
+    """Check the ids of rows that each have one."""
+    images = Counter(str(row.patient) for row in rows)
     doubts, spellings = [], defaultdict(list)
     for patient in sorted(images):
         if _PLACEHOLDER.fullmatch(key := normalised(patient)) or patient == "-1":
@@ -64,7 +75,25 @@ def doubts_about(owners: Sequence[Owner]) -> list[Doubt]:
         if len(ids) > 1:
             words = f"the ids {_some(ids)} count as different patients; if they are one person, write them alike"
             doubts.append(Doubt("near_equal", tuple(ids), words))
-    return [*doubts, *_in_headers(owners)]
+    return [*doubts, *_in_headers(rows, header_of)]
+
+
+def images_in_common(images: Iterable[tuple[str, str, Path]], *, are_ids: bool = True) -> list[Doubt]:
+    """Find the images that several owners have. Each of `images` is a hash of its content, its owner and its file."""
+    first: dict[str, tuple[str, Path]] = {}
+    shared: dict[str, dict[str, Path]] = defaultdict(dict)
+    for content, owner, path in images:
+        other, twin = first.setdefault(content, (owner, path))
+        if other != owner:
+            shared[content] |= {other: twin, owner: path}
+    # A scan that is there twice has hundreds of slices in common, and is one doubt.
+    by_owners = {tuple(sorted(files)): files for files in shared.values()}
+    doubts = []
+    for names, files in by_owners.items():
+        whose = f"the ids {_some(names)}" if are_ids else f"{len(names)} exams"
+        words = f"{whose} have the same image, in {_some(sorted(path.name for path in files.values()))}; keep one"
+        doubts.append(Doubt("same_image", names, words))
+    return doubts
 
 
 def refusal(doubts: Sequence[Doubt], what: object, way_on: str = "") -> UserError:
@@ -81,22 +110,25 @@ def _placeholder(patient: str, images: int) -> Doubt:
     return Doubt("placeholder", (patient,), words)
 
 
-def _in_headers(owners: Sequence[Owner]) -> Iterator[Doubt]:
+def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Iterator[Doubt]:
     """The messages name files, so that no birth date is printed."""
     births: dict[str, dict[str, str]] = defaultdict(dict)
     sexes: dict[str, dict[str, str]] = defaultdict(dict)
     studies: dict[str, dict[str, str]] = defaultdict(dict)
     header_ids: dict[str, dict[str, str]] = defaultdict(dict)
-    for owner in owners:
-        header = read_header(owner.path) if owner.header is None else owner.header
-        if (birth := re.sub("[^0-9]", "", header.birth_date)).strip("0"):
-            births[owner.patient].setdefault(birth, owner.path.name)
-        if (sex := header.sex[:1].upper()) in ("M", "F"):
-            sexes[owner.patient].setdefault(sex, owner.path.name)
+    for row in rows:
+        header = header_of(row.path)
+        if header is NOT_DICOM:
+            continue
+        patient, name = str(row.patient), row.path.name
+        if header.birth_date:
+            births[patient].setdefault(header.birth_date, name)
+        if header.sex:
+            sexes[patient].setdefault(header.sex, name)
         if header.study:
-            studies[header.study].setdefault(owner.patient, owner.path.name)
-        if not _PLACEHOLDER.fullmatch(normalised(header.patient)):
-            header_ids[header.patient].setdefault(owner.patient, owner.path.name)
+            studies[header.study].setdefault(patient, name)
+        header_ids[header.patient].setdefault(patient, name)
+    header_ids = {written: files for written, files in header_ids.items() if not is_placeholder(written)}
     conflicts: tuple[tuple[Kind, dict[str, dict[str, str]]], ...] = (("birth_dates", births), ("sexes", sexes))
     for kind, values in conflicts:
         for patient, files in values.items():

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.data.exams import Image, as_exams, as_images
-from dopafed_common.data.files import is_volume_file
-from dopafed_common.data.labels.entry import Entries
+from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, as_exams, as_images
 from dopafed_common.data.pieces import Files, Piece, one_picture, pictures_and_volumes, volumes
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing
+from dopafed_common.data.rows import Layout
 from dopafed_common.data.series import Series
 from dopafed_common.data.views import View
 from dopafed_common.errors import UserError
@@ -22,8 +20,8 @@ class Per:
     name: str
     unit: Literal["image", "exam"]
     """What a study protects if there are no patient ids."""
-    records: Callable[[Listing, Sequence[Image], Entries, Reading], Listing]
-    """Makes a dataset's records of its labelled files."""
+    examples: Callable[[Sequence[LabelledRow], Layout, HeaderOf], Examples]
+    """Makes the examples of some labelled rows."""
     pieces: Callable[[Files], list[Piece]]
     """The pictures and volumes in one record's files."""
     has_several_views: bool
@@ -46,7 +44,7 @@ class Per:
 IMAGE = Per(
     name="image",
     unit="image",
-    records=as_images,
+    examples=as_images,
     pieces=one_picture,
     has_several_views=False,
     words="each image by itself",
@@ -55,7 +53,7 @@ IMAGE = Per(
 EXAM = Per(
     name="exam",
     unit="exam",
-    records=as_exams,
+    examples=as_exams,
     pieces=pictures_and_volumes,
     has_several_views=True,
     words="each exam's pictures and volumes together, with one label",
@@ -66,7 +64,7 @@ EXAM = Per(
 VOLUME = Per(
     name="volume",
     unit="exam",
-    records=as_exams,
+    examples=as_exams,
     pieces=volumes,
     has_several_views=True,
     words="each exam's volumes together, seen along their three axes, with one label",
@@ -95,11 +93,3 @@ def per_named(name: str | None) -> Per | None:
     if name is not None and name not in PER:
         raise UserError(f"--per should be one of {', '.join(PER)} (found {name!r}).")
     return PER.get(name or "")
-
-
-def per_as_found(found: Entries, images: Sequence[Image]) -> Per:
-    """Images, unless the data cannot be meant so: its rows label several files at once, or its files are volumes."""
-    paths = [image.entry.path for image in images]
-    if not found.labels_exams and not any(map(is_volume_file, paths)):
-        return IMAGE
-    return VOLUME if all(is_volume_file(path) or found.header(path).is_slice for path in paths) else EXAM

@@ -7,11 +7,13 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dopafed_common.data.text import class_key
-from dopafed_common.schema import Document, Text, unset
+from dopafed_common.schema import Document, Text, absent, unset
 
 NONE = "none"
 """As a column: there is none. As a label in a multi-label study: no finding."""
 IGNORE = "ignore"
+PATIENT_OPTIONS = ("patient_column", "patient_pattern", "patient_field")
+LABEL_OPTIONS = ("label_column", "finding_columns")
 
 
 def _compiles(pattern: str) -> str:
@@ -54,8 +56,8 @@ class Reading(Document):
     """The columns that a study may ask for, each by the study's name for it and with its header here."""
     column_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
     """What a value means, by COLUMN:VALUE."""
-    multi_label: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether an image can have several findings, and so several rows with different labels."""
+    multi_label: Annotated[bool | None, Field(exclude_if=absent)] = None
+    """Whether an image can have several findings, and so several rows with different labels. None asks the data."""
     series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
     aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
 
@@ -82,6 +84,17 @@ class Reading(Document):
     def with_columns(self, columns: Mapping[str, str], aliases: Mapping[str, str]) -> "Reading":
         changes = {"columns": self.columns | dict(columns), "column_aliases": self.column_aliases | dict(aliases)}
         return Reading.checked(self.model_dump() | changes, "The columns")
+
+    def changed(self, changes: Mapping[str, object]) -> "Reading":
+        """Return these options with others in their place. Aliases and columns are added to those that are here."""
+        new = Reading.checked(dict(changes), "The options")
+        values = self.model_dump()
+        for alternatives in (PATIENT_OPTIONS, LABEL_OPTIONS):
+            if not changes.keys().isdisjoint(alternatives):
+                values = {key: value for key, value in values.items() if key not in alternatives}
+        values |= {key: value for key, value in changes.items() if not isinstance(value, dict)}
+        merged = Reading.checked(values, "The options").with_aliases(new.aliases, new.series_aliases)
+        return merged.with_columns(new.columns, new.column_aliases)
 
     def offering(self, names: Iterable[str]) -> "Reading":
         """With these columns too, under their own names unless it has others for them."""

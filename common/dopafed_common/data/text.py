@@ -9,9 +9,16 @@ from pathlib import Path
 from dopafed_common.data.limits import MOST_TEXT_BYTES, in_units
 from dopafed_common.errors import UserError
 
+_ENCODINGS = {"utf-8-sig": "UTF-8", "utf-16": "UTF-16", "cp1252": "Windows-1252"}
+
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     """UTF-8, UTF-16 with its mark, or else Windows-1252, with every kind of line end as a newline."""
+    return read_text_and_encoding(path, most_bytes)[0]
+
+
+def read_text_and_encoding(path: Path, most_bytes: int) -> tuple[str, str]:
+    """Return the text as `read_text` does, and the usual name of its encoding."""
     with path.open("rb") as file:
         content = b"" if (is_large := path.stat().st_size > most_bytes) else file.read(most_bytes + 1)
     if is_large or len(content) > most_bytes:  # A pipe or a device has no size.
@@ -29,7 +36,7 @@ def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
                 raise UserError(f"{path} is UTF-8 in part, but line {line} is not. Save all of it as UTF-8.") from None
             continue
         if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
+            return text.replace("\r\n", "\n").replace("\r", "\n"), _ENCODINGS[encoding]
     raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 

@@ -6,16 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from dopafed_common.data.archive import archive_images, is_archive
+from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.files import TABLES
-from dopafed_common.data.labels.entry import Entries
+from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.labels.folders import has_split_folders, without_labels
-from dopafed_common.data.labels.meanings import Meanings
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import label_file, listing_of, read_listing
+from dopafed_common.data.listing import Listing, label_file, listing_of, read_listing
 from dopafed_common.data.per import IMAGE, IMAGES, Scope
 from dopafed_common.data.reading import AS_FOUND, NONE, Reading
-from dopafed_common.data.records import Listing
 from dopafed_common.data.sources import Exam, Source
 from dopafed_common.errors import UserError
 
@@ -29,8 +28,8 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
     """
     if data.is_dir() and not label_file(data) and not has_split_folders(data):
         found = without_labels([data])
-        entries = [replace(entry, folder=None) if entry.path.parent == data else entry for entry in found.entries]
-        listing = _listing(replace(found, entries=entries), _EACH_BY_ITSELF, scope)
+        rows = [replace(row, folder=None) if row.path.parent == data else row for row in found.rows]
+        listing = _listing(replace(found, rows=rows), _EACH_BY_ITSELF, scope)
     else:
         listing = read_listing(data, (scope.per or IMAGE).for_scoring(AS_FOUND), scope=scope)
     if not (records := listing.split("public")):
@@ -61,6 +60,7 @@ def one_exam(paths: Sequence[Path], scope: Scope) -> Exam:
     return Exam(str(paths[0]), tuple(sorted(files)))
 
 
-def _listing(found: Entries, reading: Reading, scope: Scope) -> Listing:
-    public = replace(found, entries=[replace(entry, split="public") for entry in found.entries], has_splits=True)
+def _listing(found: FoundRows, reading: Reading, scope: Scope) -> Listing:
+    rows = [replace(row, split="public") for row in found.rows]
+    public = replace(found, rows=rows, layout=found.layout.model_copy(update={"has_splits": True}))
     return listing_of(public, reading, scope, Meanings({}, None, None))

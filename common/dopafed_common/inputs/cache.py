@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 import zlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -31,10 +31,14 @@ def owner_tag(path: Path | str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-def keep_only(folder: Path, owner_tags: Set[str]) -> None:
-    """Erase the features of all other patients' files. A cache that cannot be edited is deleted whole."""
+def keep_only(folder: Path, owner_tags: Set[str], is_in_use: Callable[[str], bool]) -> None:
+    """Erase the features of all other patients' files, and of each backbone that is not in use by its hash's start.
+
+    A cache that cannot be edited is deleted whole.
+    """
     for path in folder.glob("features-*.sqlite"):
-        if not path.name.startswith(f"features-{_FORMAT}-") or not _erased(path, owner_tags):
+        _, version, backbone, *_ = *path.stem.split("-"), ""
+        if version != str(_FORMAT) or not is_in_use(backbone) or not _erased(path, owner_tags):
             _delete(path)
 
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
 from dopafed_common.data.groups import columns_of, group_names, groups_of
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.per import Scope
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
 from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
 from dopafed_common.tasks.bootstrap import intervals, resampled, weightings
@@ -53,7 +54,7 @@ def who_of(
     for wanted in ([by] if by else [], []):
         with suppress(UserError):
             again = task.survey(listing.source, reading.offering(wanted), classes, scope)
-            owners = {owner.path: owner.patient for owner in again.owners}
+            owners = {row.path: row.patient for row in again.identified}
             patients = [owners.get(files_of(record.path)[0]) for record in records]
             if not (by and wanted):
                 return Who(patients)

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target, classes_of, targets_of, unknown_classes
-from dopafed_common.data.listing import survey, survey_by_row
-from dopafed_common.data.per import IMAGES, Scope
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.listing import Listing, survey
+from dopafed_common.data.per import Scope
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.tasks.confusion import ConfusionTally
 from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes, Task
@@ -66,15 +67,23 @@ class OfClasses(Task):
         return replace(tally, guess=tuple(self.guess(fixed.get(PRIOR), tally.classes).tolist()))
 
     def survey(
-        self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
+        self,
+        data: Path,
+        reading: Reading,
+        classes: Sequence[str] | None,
+        scope: Scope,
+        extra_column: str | None = None,
+        headers: Headers | None = None,
     ) -> Listing:
-        multi_label = self.multi_label
-        return survey(data, reading, classes=classes, multi_label=multi_label, extra_column=extra_column, scope=scope)
-
-    def listing_by_row(
-        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
-    ) -> Listing:
-        return survey_by_row(data, reading, classes, scope, multi_label=self.multi_label, by_patient=by_patient)
+        return survey(
+            data,
+            reading,
+            classes=classes,
+            multi_label=self.multi_label,
+            extra_column=extra_column,
+            scope=scope,
+            headers=headers,
+        )
 
     def unknown(self, records: Sequence[Record], classes: Sequence[str]) -> list[str]:
         return unknown_classes(records, classes)

@@ -17,12 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
+from dopafed_common.data.cells.meanings import Meanings
+from dopafed_common.data.cells.numbers import Numbers
 from dopafed_common.data.classes import Target
-from dopafed_common.data.labels.numbers import Numbers
-from dopafed_common.data.listing import label_file, survey, survey_by_row
-from dopafed_common.data.per import IMAGES, Scope
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.listing import Listing, label_file, survey
+from dopafed_common.data.per import Scope
 from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
+from dopafed_common.data.rows import Layout
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.errors import ErrorTally
 from dopafed_common.tasks.figures import Figures
@@ -97,10 +100,19 @@ class Regression(Task):
         return {"Number": f"{classes[0]}, from {self._low:g} to {self._low + self._span:g}{unit}"}
 
     def survey(
-        self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
+        self,
+        data: Path,
+        reading: Reading,
+        classes: Sequence[str] | None,
+        scope: Scope,
+        extra_column: str | None = None,
+        headers: Headers | None = None,
     ) -> Listing:
-        numbers = self._numbers(data, reading)
-        found = survey(data, reading, multi_label=False, extra_column=extra_column, scope=scope, meanings=numbers)
+        table = label_file(data)
+        numbers = Numbers(reading, self._bounds, self._unit, table is not None and table.suffix.lower() == ".xlsx")
+        found = survey(
+            data, reading, multi_label=False, extra_column=extra_column, scope=scope, meanings=numbers, headers=headers
+        )
         values, cautions = _values(found.records), list(found.cautions)
         if self._bounds and len(values) > 1 and _LOOSE * np.ptp(values) < self._span:
             cautions.append(
@@ -109,16 +121,8 @@ class Regression(Task):
             )
         return replace(found, problems=[*found.problems, *numbers.doubts()], cautions=cautions)
 
-    def listing_by_row(
-        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
-    ) -> Listing:
-        numbers = self._numbers(data, reading)
-        found = survey_by_row(data, reading, classes, scope, multi_label=False, by_patient=by_patient, meanings=numbers)
-        return replace(found, problems=[*found.problems, *numbers.doubts()])
-
-    def _numbers(self, data: Path, reading: Reading) -> Numbers:
-        table = label_file(data)
-        return Numbers(reading, self._bounds, self._unit, table is not None and table.suffix.lower() == ".xlsx")
+    def meanings(self, reading: Reading, classes: Sequence[str], layout: Layout) -> Meanings:
+        return Numbers(reading, self._bounds, self._unit, layout.is_workbook)
 
     def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
         name = reading.label_column if reading.label_column != NONE else None

@@ -15,14 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.classes import Target
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.outlines.canvas import canvas_of, the_piece
 from dopafed_common.data.outlines.finding import outlined
 from dopafed_common.data.outlines.masks import read_masks
 from dopafed_common.data.outlines.structures import BACKGROUND, MOST_STRUCTURES, Structures
-from dopafed_common.data.per import IMAGES, Per, Scope
+from dopafed_common.data.per import Per, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Findings, Listing, Record
+from dopafed_common.data.records import Findings, Record
 from dopafed_common.data.sources import Exam, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.privacy.exact import Link
@@ -51,6 +53,7 @@ class Segmentation(Task):
         }
     )
     family = "outline"
+    has_masks = True
     link: Link = "sigmoid"
     clip = 0.005
     measures = "dice", "iou", "surface_distance"
@@ -85,14 +88,15 @@ class Segmentation(Task):
         return super().facts(classes) | ({"Values in the masks": ", ".join(values)} if values else {})
 
     def survey(
-        self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
+        self,
+        data: Path,
+        reading: Reading,
+        classes: Sequence[str] | None,
+        scope: Scope,
+        extra_column: str | None = None,
+        headers: Headers | None = None,
     ) -> Listing:
-        return outlined(data, reading, scope, extra_column)
-
-    def listing_by_row(
-        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
-    ) -> Listing:
-        return outlined(data, reading, scope, by_patient=by_patient)
+        return outlined(data, reading, scope, extra_column, headers)
 
     def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
         assert isinstance(record.path, Exam)

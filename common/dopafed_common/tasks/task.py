@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.classes import Target
-from dopafed_common.data.listing import sound
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.listing import Listing, sound
 from dopafed_common.data.per import IMAGES, Per, Scope
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
+from dopafed_common.data.rows import Layout
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.tally import Tally
@@ -40,6 +43,8 @@ class Task(ABC):
     """By the name of each setting that it cannot be combined with, the message that says so."""
     multi_label: bool = False
     """Whether a label file gives an image any number of the classes, and not exactly one."""
+    has_masks: bool = False
+    """Whether its labels are masks."""
     default_classes: Sequence[str] | None = None
     family: str | None = None
     """The model family that it needs, if it needs one."""
@@ -78,18 +83,22 @@ class Task(ABC):
 
     @abstractmethod
     def survey(
-        self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope, extra_column: str | None = None
+        self,
+        data: Path,
+        reading: Reading,
+        classes: Sequence[str] | None,
+        scope: Scope,
+        extra_column: str | None = None,
+        headers: Headers | None = None,
     ) -> Listing:
         """A dataset's sound records and its problems."""
 
     def listing(self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope = IMAGES) -> Listing:
         return sound(self.survey(data, reading, classes, scope))
 
-    @abstractmethod
-    def listing_by_row(
-        self, data: Path, reading: Reading, classes: Sequence[str], scope: Scope = IMAGES, *, by_patient: bool
-    ) -> Listing:
-        """For an approval, at which one patient's records must not decide how another's are used."""
+    def meanings(self, reading: Reading, classes: Sequence[str], layout: Layout) -> Meanings:
+        """Return what reads the label in one row of a catalogue."""
+        return Meanings(reading.aliases, classes, self.multi_label)
 
     def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
         """The record, once any files that hold its label have been read. It raises ImageError for one that is unfit."""

@@ -6,7 +6,7 @@ from dopafed.commands.options import command_group
 app = command_group("A hospital's side: join a server, approve studies and take part.")
 
 for _command in (
-    *(operating.join, operating.init, datasets.add, datasets.move, operating.run),
+    *(operating.join, operating.init, datasets.add, datasets.update, datasets.move, operating.run),
     *(studies.review, studies.approve, studies.decline, studies.withdraw, studies.policy),
     *(patients.exclude, patients.lookup, ledger.ledger, ledger.verify, operating.console),
     *(operating.status, operating.check, operating.backup, operating.backbone),

@@ -7,7 +7,7 @@ import typer
 from dopafed.commands.node.home import By, Note, deciding_in
 from dopafed.commands.options import Data, Home, Unit
 from dopafed.commands.overruling import AcceptIds, OtherNumbering
-from dopafed.commands.reading import PerOption, ReadingFlags, TaskOption, with_reading
+from dopafed.commands.reading import MultiLabel, PerOption, ReadingFlags, TaskOption, with_reading
 from dopafed.tools.typed_values import parsed_overruling
 
 
@@ -15,17 +15,66 @@ from dopafed.tools.typed_values import parsed_overruling
 def add(
     name: Annotated[str, typer.Argument(help="A local name for the dataset.")],
     data: Data,
-    epsilon_cap: Annotated[float, typer.Option(help="The most that all studies on it may ever spend.")],
+    epsilon_cap: Annotated[
+        float, typer.Option(help="The most that all studies may ever spend of one patient's privacy.")
+    ],
     delta_cap: Annotated[float, typer.Option(help="Likewise for delta.")] = 1e-4,
-    unit: Annotated[Unit | None, typer.Option(help="The cap's unit. Default: patient, if the data has ids.")] = None,
+    unit: Annotated[
+        Unit | None, typer.Option(help="The cap's unit. Default: patient. Data without ids needs it.")
+    ] = None,
     colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
     plain_sums: Annotated[
         bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
     ] = False,
     per: PerOption = None,
     task: TaskOption = None,
-    multi_label: Annotated[
-        bool, typer.Option("--multi-label", help="An image can have several findings, such as one in each row.")
+    multi_label: MultiLabel = None,
+    accept_ids: AcceptIds = None,
+    other_numbering: OtherNumbering = None,
+    by: By = None,
+    note: Note = None,
+    home: Home = None,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """Read a dataset into a catalogue, and set each of its patients' lifetime cap. The ids are checked."""
+    from dopafed.display import showing
+    from dopafed_client.catalogue.reading import with_its_task
+    from dopafed_client.consent import datasets, outcomes
+    from dopafed_common.data.listing import sound
+    from dopafed_common.data.reading import Reading
+
+    node, how = deciding_in(home, by, note), Reading.checked(reading | {"multi_label": multi_label}, "The command")
+    overruling, cap_unit = parsed_overruling(accept_ids, other_numbering), unit and unit.value
+    with showing() as progress:
+        listing, how = with_its_task(data, how, task, per, cap_unit)
+        sound(listing).require_training_images()
+        added = datasets.add_dataset(
+            node,
+            name,
+            listing,
+            epsilon_cap=epsilon_cap,
+            delta_cap=delta_cap,
+            unit=cap_unit,
+            colluders=colluders,
+            plain_sums=plain_sums,
+            reading=how,
+            overruling=overruling,
+            progress=progress,
+        )
+    typer.echo("\n".join(outcomes.read(node, added)))
+
+
+@with_reading
+def update(
+    name: Annotated[str, typer.Argument(help="The dataset's name.")],
+    task: TaskOption = None,
+    multi_label: MultiLabel = None,
+    new_layout: Annotated[
+        bool, typer.Option("--new-layout", help="Accept that its labels, ids or splits now come from elsewhere.")
+    ] = False,
+    anew: Annotated[
+        bool, typer.Option("--anew", help="The record of who has spent what is lost. Count all studies for everybody.")
     ] = False,
     accept_ids: AcceptIds = None,
     other_numbering: OtherNumbering = None,
@@ -35,53 +84,30 @@ def add(
     *,
     reading: ReadingFlags,
 ) -> None:
-    """Register a dataset, with its lifetime privacy cap. Every image is decoded, and the ids are checked."""
+    """Read a dataset again: new, changed and gone patients. Options that you give are kept from now on."""
     from dopafed.display import showing
-    from dopafed_client.consent.approval import add_dataset, checked_listing, with_its_task
-    from dopafed_common.data.per import Scope, per_named
-    from dopafed_common.data.reading import Reading
+    from dopafed_client.consent import datasets, outcomes
 
-    node, how = deciding_in(home, by, note), Reading.checked(reading | {"multi_label": multi_label}, "The command")
-    overruling = parsed_overruling(accept_ids, other_numbering)
+    node, overruling = deciding_in(home, by, note), parsed_overruling(accept_ids, other_numbering)
+    options = reading | {
+        key: value for key, value in (("task", task), ("multi_label", multi_label)) if value is not None
+    }
     with showing() as progress:
-        scope = Scope(per_named(per or ("exam" if unit == "exam" else None)))
-        how = with_its_task(data, how, scope, task)
-        listing, inspected = checked_listing(data, how, progress, scope)
-        dataset = add_dataset(
-            node,
-            name,
-            listing,
-            epsilon_cap=epsilon_cap,
-            delta_cap=delta_cap,
-            unit=unit and unit.value,
-            colluders=colluders,
-            plain_sums=plain_sums,
-            reading=how,
-            overruling=overruling,
-            inspected=inspected,
+        updated = datasets.update_dataset(
+            node, name, options, overruling=overruling, new_layout=new_layout, anew=anew, progress=progress
         )
-    patients = f" of {len({r.patient for r in listing.split('train')}):,} patients" if listing.has_patients else ""
-    typer.echo(" ".join(listing.notes), err=True)
-    typer.echo(
-        f"Added {name}: {len(listing.split('train')):,} {listing.per}s{patients}, "
-        f"capped at ε = {epsilon_cap:g} and δ = {delta_cap:g} by {dataset.unit}."
-    )
+    typer.echo("\n".join(outcomes.read(node, updated)))
 
 
 def move(
     name: Annotated[str, typer.Argument(help="The dataset's name.")],
     data: Data,
-    accept_ids: AcceptIds = None,
-    other_numbering: OtherNumbering = None,
     by: By = None,
     note: Note = None,
     home: Home = None,
 ) -> None:
     """Follow a dataset to a new path, with its cap and its approved studies. Move the files yourself first."""
-    from dopafed.display import showing
-    from dopafed_client.consent.moving import move_dataset
+    from dopafed_client.consent.datasets import move_dataset
 
-    node, overruling = deciding_in(home, by, note), parsed_overruling(accept_ids, other_numbering)
-    with showing() as progress:
-        entry = move_dataset(node, name, data, overruling, progress)
+    entry = move_dataset(deciding_in(home, by, note), name, data)
     typer.echo(f"{name} is now at {entry.path}. It keeps its cap, its spending and its exclusions.")

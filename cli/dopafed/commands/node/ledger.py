@@ -26,7 +26,7 @@ def ledger(
     note: Note = None,
     home: Home = None,
 ) -> None:
-    """Show every study and its releases, and what each dataset has left."""
+    """Show every study and its releases, and what each dataset's patients have left."""
     from dopafed_client.consent import export, ledger_page, settings, statement
 
     node = deciding_in(home, by, note)

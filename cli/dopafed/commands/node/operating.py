@@ -70,7 +70,7 @@ def backup(
     file: Annotated[Path, typer.Argument(help="The .tar.gz file to make, or - for standard output.")], home: Home = None
 ) -> None:
     """Save the node's keys, ledger and models, even while it runs."""
-    from dopafed_client.home.backup import save_backup, write_backup
+    from dopafed_client.consent.backup import save_backup, write_backup
 
     node = node_in(home)
     if str(file) == "-":
@@ -79,7 +79,7 @@ def backup(
         entries = write_backup(node, sys.stdout.buffer)
     else:
         entries = save_backup(node, file)
-    typer.echo(f"Saved the node with its {entries:,} ledger entries. The backup holds keys and patient ids.", err=True)
+    typer.echo(f"Saved the node with its {entries:,} ledger entries. It holds the node's keys, so guard it.", err=True)
 
 
 def console(

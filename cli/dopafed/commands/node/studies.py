@@ -6,9 +6,8 @@ import typer
 
 from dopafed.commands.node.home import By, DatasetName, Note, deciding_in, node_in
 from dopafed.commands.options import Home
-from dopafed.commands.overruling import AcceptIds, OtherNumbering
-from dopafed.commands.reading import Aliases, ColumnAliases, Columns, SeriesAliases
-from dopafed.tools.typed_values import parsed_aliases, parsed_columns, parsed_overruling
+from dopafed.commands.reading import Aliases, ColumnAliases, SeriesAliases
+from dopafed.tools.typed_values import parsed_aliases
 from dopafed_common.errors import UserError
 
 Digest = Annotated[str, typer.Argument(help="The study's digest, from `dopafed node review`.")]
@@ -31,36 +30,28 @@ def approve(
     ] = False,
     alias: Aliases = None,
     series_alias: SeriesAliases = None,
-    columns: Columns = None,
     column_alias: ColumnAliases = None,
-    even_if_empty: Annotated[
-        bool, typer.Option("--even-if-empty", help="Take part even if no patient is left to train.")
-    ] = False,
-    accept_ids: AcceptIds = None,
-    other_numbering: OtherNumbering = None,
     by: By = None,
     note: Note = None,
     home: Home = None,
 ) -> None:
-    """Take part in a study: reserve its budget and freeze its files."""
+    """Take part in a study: charge it to the patients who can pay, and freeze its files."""
     from dopafed.display import showing
     from dopafed_client.consent import approval, outcomes
 
+    node = deciding_in(home, by, note)
     with showing() as progress:
         entry = approval.approve(
-            deciding_in(home, by, note),
+            node,
             digest,
             dataset,
             changed_keys=changed_keys,
             aliases=parsed_aliases(alias),
             series_aliases=parsed_aliases(series_alias, "--series-alias"),
-            columns=parsed_columns(columns),
             column_aliases=parsed_aliases(column_alias, "--column-alias"),
-            overruling=parsed_overruling(accept_ids, other_numbering),
-            even_if_empty=even_if_empty,
             progress=progress,
         )
-    typer.echo(outcomes.approved(entry))
+    typer.echo(outcomes.approved(node, entry))
 
 
 def decline(digest: Digest, by: By = None, note: Note = None, home: Home = None) -> None:

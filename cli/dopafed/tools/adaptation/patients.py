@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed.tools.splits import TEST_SHARE, with_splits
-from dopafed_client.boundary.file_list import FileList
+from dopafed_client.catalogue.past_studies import Trained, examples_of, trained_on
 from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
 from dopafed_common.data.classes import Target
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import warn_of_guesses
+from dopafed_common.data.listing import Listing, warn_of_guesses
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
 from dopafed_common.data.sources import Source, files_of, masks_of
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import is_held_out
-from dopafed_common.study.terms import Study, Terms
+from dopafed_common.study.terms import Study
 
 
 @dataclass(frozen=True)
@@ -43,25 +43,26 @@ def node_of(run_dir: Path) -> NodeHome | None:
     return NodeHome(folder.parent) if folder.name == FOLDER and (folder / LEDGER).is_file() else None
 
 
-def approved_files(node: NodeHome, study: Study) -> FileList | None:
+def was_approved(node: NodeHome, study: Study) -> bool:
     with closing(node.ledger()) as ledger:
-        account = ledger.accounts().get(study.digest)
-    return node.file_list(account.approval) if account else None
+        return study.digest in ledger.accounts()
 
 
-def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
-    """The files that the study had at this node, as far as they are still there and unchanged."""
-    present = [file for file in files.files if is_unchanged(file.source, file.sha256)]
+def of_approval(node: NodeHome, study: Study) -> LocalImages:
+    """The examples of the study's patients at this node, as far as they are still there and unchanged."""
+    with closing(node.ledger()) as ledger:
+        files, key = examples_of(node, ledger, study), node.patient_key()
+    present = [file for file in files if is_unchanged(file.source, file.sha256)]
     notes = (
         [f"{gone:,} of the study's images have gone or changed, and are left out."]
-        if (gone := len(files.files) - len(present))
+        if (gone := len(files) - len(present))
         else []
     )
     # A study by image can hold out one of a patient's images and train on another.
-    trained = {file.patient for file in files.files if not file.held_out} - {None}
+    trained = {file.patient for file in files if not file.held_out} - {None}
     is_scored = [file.held_out and file.patient not in trained for file in present]
     source = "those whom the study held out"
-    if not any(file.held_out for file in files.files):
+    if not any(file.held_out for file in files):
         is_scored = [is_held_out(file.patient or file.pixels or file.sha256, key, TEST_SHARE) for file in present]
         source = "a fifth of those who were in the study"
         notes.append(
@@ -75,12 +76,16 @@ def of_approval(files: FileList, terms: Terms, key: bytes) -> LocalImages:
     return LocalImages(training, scored, source, notes)
 
 
-def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | None) -> LocalImages:
-    """`approved` are the files that the study had at this hospital, if that is known."""
+def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -> LocalImages:
+    """`node` is the one that approved the study, if the run folder lies in its home."""
+    terms = study.terms
     listing, notes = terms.model.task.listing(data, reading, terms.classes, terms.model.scope), []
     warn_of_guesses(listing)
-    unseen = _unseen(listing, approved) if approved else set(listing.records)
-    if approved is None:
+    if node:
+        with closing(node.ledger()) as ledger:
+            unseen = _unseen(listing, trained_on(node, ledger, study))
+    else:
+        unseen = set(listing.records)
         notes.append(
             "Only a run folder in a node's home knows who trained the study. If any of the scored patients did, the "
             "shared and the adapted scores lean high."
@@ -112,22 +117,18 @@ def of_data(data: Path, reading: Reading, terms: Terms, approved: FileList | Non
     return LocalImages(next(sides), next(sides), source, notes)
 
 
-def _unseen(listing: Listing, approved: FileList) -> set[Record]:
+def _unseen(listing: Listing, trained: Trained) -> set[Record]:
     """The records of the patients who did not train the study: none has its id or any of its pictures."""
-    trained = [file for file in approved.files if not file.held_out]
-    ids = {normalised(file.patient) for file in trained if file.patient}
-    if ids and not listing.has_patients:
+    if trained.has_ids and not listing.has_patients:
         raise UserError(
             f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
             "being scored. Give the same options as at `node add`, such as --patient-column, or leave out DATA."
         )
-    pictures = {known for file in trained for part in file.parts or [file] for known in (part.sha256, part.pixels)}
     found = zip(listing.files, all_readable(inspect_files(listing.files)), strict=True)
-    # Many volumes have the same blank slice.
-    used = {path for path, one in found if one.sha256 in pictures or (one.pixels in pictures and not one.is_blank)}
-    seen = [record for record in listing.records if not used.isdisjoint(files_of(record.path))]
-    ids |= {normalised(record.patient) for record in seen if record.patient}
-    return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - set(seen)
+    used = {path for path, one in found if trained.has_image(one.sha256) or trained.has_image(one.pixels)}
+    seen = {r for r in listing.records if trained.has_patient(r.patient) or not used.isdisjoint(files_of(r.path))}
+    ids = {normalised(record.patient) for record in seen if record.patient}
+    return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - seen
 
 
 def is_unchanged(source: Source, sha256: str) -> bool:

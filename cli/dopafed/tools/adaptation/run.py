@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from dopafed.places import cache_folder
 from dopafed.tools.adaptation.examples import Examples, numbered
 from dopafed.tools.adaptation.fitting import LEAST_PATIENTS
 from dopafed.tools.adaptation.methods import method_for
-from dopafed.tools.adaptation.patients import Image, LocalImages, approved_files, node_of, of_approval, of_data
+from dopafed.tools.adaptation.patients import Image, LocalImages, node_of, of_approval, of_data, was_approved
 from dopafed.tools.adaptation.verdict import verdict
 from dopafed.tools.prediction import model_path
 from dopafed.tools.shown import Shown
@@ -48,17 +49,18 @@ def adapt(
     study, node = read_study(run, read_result(run).digest), node_of(run)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out.")
-    approved = approved_files(node, study) if node else None
+    approver = node if node and was_approved(node, study) else None
     if data is not None:
-        images = of_data(Path(data), how, study.terms, approved)
-    elif node is None or approved is None:
+        images = of_data(Path(data), how, study, approver)
+    elif approver is None:
         raise UserError(f"{run} is not a study that was approved in a node's home. Give the hospital's DATA after it.")
     elif how != AS_FOUND:
         raise UserError("The options for reading data need DATA. Without it, the study's own labels are used.")
     else:
-        images = of_approval(approved, study.terms, node.patient_key())
+        images = of_approval(approver, study)
     _require_enough(images)
-    machine = node.machine(device) if node else Machine(cache_folder() / "hospitals", device)
+    # A node's home keeps features only for open studies.
+    machine = replace(node.machine(device), cache=None) if node else Machine(cache_folder() / "hospitals", device)
     description, content = read_private_model(model_path(run, student))
     if description.model.thresholds or description.model.calibration:
         raise UserError(

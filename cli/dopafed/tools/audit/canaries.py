@@ -190,6 +190,7 @@ def approved_ledger(path: Path, study: Study) -> Ledger:
             digest=study.digest,
             study=terms.name,
             dataset="canaries",
+            version=0,
             files=_UNUSED,
             epsilon=cost,
             privacy=privacy,

@@ -7,8 +7,8 @@ from dopafed_common.data.archive import is_archive
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import walk
 from dopafed_common.data.inspection import Inspected
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.per import PER
-from dopafed_common.data.records import Listing
 from dopafed_common.data.sources import Source
 from dopafed_common.errors import UserError
 

@@ -11,11 +11,11 @@ from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
 from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import inspect, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import left_out_words, survey
+from dopafed_common.data.listing import Listing, left_out_words, survey
 from dopafed_common.data.outlines.finding import naming_masks
 from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
 from dopafed_common.data.series import Series
 from dopafed_common.data.sources import Source
 from dopafed_common.data.text import class_key
@@ -114,11 +114,13 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     problems += [f"{_names(same)} {same_as} the same picture, {h}" for same, h in zip(sets, harms, strict=True) if h]
     repeats = [_names(same) for same, harm in zip(sets, harms, strict=True) if not harm]
     patients = {record.patient for record in records if record.patient}
-    doubts = [doubt.words for doubt in doubts_about(listing.owners)]
+    doubts = [doubt.words for doubt in doubts_about(listing.identified, listing.header)]
     if not accept_ids:
         problems += [f"{words}, or overrule this with --accept-ids REASON" for words in doubts]
     notes = [
         *listing.notes,
+        *(f"{words} `node add` stops until then." for words in listing.ambiguities),
+        *(f"{doubt.words}, or `node add` and `simulate` stop." for doubt in listing.unused_ids),
         *listing.cautions,
         *left_out_words(listing),
         *[f"Overruled: {words}." for words in doubts if accept_ids],

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from dopafed.tools.console.jobs import Outcome, started
-from dopafed.tools.typed_values import parsed_aliases, parsed_columns, parsed_overruling
+from dopafed.tools.typed_values import parsed_aliases
 from dopafed_client.boundary.entries import Decider
 from dopafed_client.consent import approval, exclusion, outcomes
 from dopafed_client.consent.id_lists import checked_ids
@@ -44,12 +44,9 @@ def _approve(home: NodeHome, fields: Fields) -> Outcome:
         changed_keys="changed_keys" in fields,
         aliases=parsed_aliases(_lines(fields, "aliases")),
         series_aliases=parsed_aliases(_lines(fields, "series_aliases"), "--series-alias"),
-        columns=parsed_columns(fields.get("columns")),
         column_aliases=parsed_aliases(_lines(fields, "column_aliases"), "--column-alias"),
-        overruling=parsed_overruling(fields.get("accept_ids") or None, _lines(fields, "other_numbering")),
-        even_if_empty="even_if_empty" in fields,
     )
-    return Outcome([outcomes.approved(entry)])
+    return Outcome([outcomes.approved(home, entry)])
 
 
 def _decline(home: NodeHome, fields: Fields) -> Outcome:

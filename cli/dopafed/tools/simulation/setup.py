@@ -3,7 +3,9 @@
 import itertools
 import logging
 import socket
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,17 @@ from pydantic import Field
 from dopafed.tools.simulation.shares import Partition, by_chance, by_column, column_headers, write_share
 from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
+from dopafed_common.data.files import content_hash
 from dopafed_common.data.groups import columns_of
-from dopafed_common.data.identity import doubts_about, refusal
-from dopafed_common.data.listing import sound, survey, warn_of_guesses
+from dopafed_common.data.identity import Doubt, doubts_about, images_in_common, refusal
+from dopafed_common.data.inspection import Inspected, inspect_files
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import Listing, sound, survey, warn_of_guesses
 from dopafed_common.data.outlines.finding import naming_masks
 from dopafed_common.data.per import IMAGE, PER, Scope, per_named
 from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Listing, Record
+from dopafed_common.data.records import Record
+from dopafed_common.data.rows import Row
 from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Text
@@ -108,6 +114,8 @@ def share_out(
     else:
         with naming_masks(data, reading, scope):
             listing = sound(survey(data, reading, extra_column=method.column, scope=scope))
+    if listing.unused_ids and refuse_doubts:
+        raise refusal(listing.unused_ids, listing.source)
     warn_of_guesses(listing)
     per = PER[listing.per]
     plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
@@ -123,11 +131,9 @@ def share_out(
     if plan.learns:
         listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
     elif not listing.has_splits:
-        listing = replace(
-            listing, records=[replace(record, split="train") for record in listing.records], has_splits=True
-        )
-    if not (training := listing.split("train")):
-        raise UserError(f"{listing.source} has no images to train on.")
+        listing = listing.with_own_splits([replace(record, split="train") for record in listing.records])
+    listing.require_training_images()
+    training = listing.split("train")
     if plan.distillation and not plan.data.public and not listing.split("public"):
         raise UserError(
             f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
@@ -139,7 +145,8 @@ def share_out(
             f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
             f"or protect single {per.unit}s with --unit {per.unit}."
         )
-    if unit == "patient" and (doubts := doubts_about(listing.owners)):
+    doubts = _doubts(listing) if unit == "patient" else []
+    if doubts:
         if refuse_doubts:
             raise refusal(doubts, listing.source, f" Or protect single {per.unit}s, with --unit {per.unit}.")
         log.warning("The stated ε holds only if each id is one person, and %s (1 of %d).", doubts[0].words, len(doubts))
@@ -166,6 +173,25 @@ def share_out(
         names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
     plan = plan.changed({"hospitals": names, "privacy.unit": unit})
     return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
+
+
+def _doubts(listing: Listing) -> list[Doubt]:
+    """Each hospital checks its own share's images, but a file that two patients have may go to two hospitals."""
+    by_size: dict[int, list[Row]] = defaultdict(list)
+    for row in listing.identified:
+        with suppress(OSError):
+            by_size[row.path.stat().st_size].append(row)
+    by_content: dict[str, list[Row]] = defaultdict(list)
+    for row in (row for rows in by_size.values() if len(rows) > 1 for row in rows):
+        with suppress(ImageError):
+            by_content[content_hash(row.path)].append(row)
+    copies = [row for rows in by_content.values() if len(rows) > 1 for row in rows]
+    images = [
+        (found.pixels, str(row.patient), row.path)
+        for row, found in zip(copies, inspect_files([row.path for row in copies]), strict=True)
+        if isinstance(found, Inspected) and not found.is_blank
+    ]
+    return [*doubts_about(listing.identified, listing.header), *images_in_common(images)]
 
 
 def checked_reason(accept_ids: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """Which of a label file's columns is which."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,6 +48,7 @@ LOOSE_SPLITS = _USUAL["split"][1].split()
 """Names that often mean something else, so the column's cells decide."""
 
 
+@functools.lru_cache(maxsize=4096)
 def bare(name: str) -> str:
     return "".join(letter for letter in name.casefold() if letter.isalnum())
 

@@ -24,7 +24,7 @@ _Index = list[tuple[str, str]]
 
 class FileFinder:
     def __init__(self, folder: Path) -> None:
-        self._folder = str(folder)
+        self._folder = os.path.abspath(folder)
 
     def matches(self, name: str) -> list[Path]:
         """The file at that path; or else those whose path ends so, whatever the case and with or without extension."""
@@ -55,7 +55,7 @@ class FileFinder:
         if len(name) > _LONGEST_PATH:
             return []
         name = name.replace("\\", "/")
-        if exists(exact := os.path.abspath(os.path.join(self._folder, name))):
+        if exists(exact := os.path.normpath(os.path.join(self._folder, name))):
             return [Path(exact)]
         name = _folded(str(PurePosixPath(name)))
         if not _ABSOLUTE.match(name):

@@ -1,22 +1,25 @@
-"""Class folders, which may lie inside split folders."""
+"""Class folders, which may lie inside split folders, or inside a folder for each patient."""
 
 import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.files import TABLES, is_clutter, is_volume_file, walk
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.labels.entry import Cells, Entries, Entry
-from dopafed_common.data.labels.meanings import Meanings
+from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.labels.patients import id_in_path
 from dopafed_common.data.labels.strays import Sieve
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.reading import AS_FOUND, NONE, Reading
 from dopafed_common.data.records import SPLITS
+from dopafed_common.data.rows import Cells, Layout, Row
 from dopafed_common.errors import UserError
 
 _HOLDER = "(images?|imgs?|set|data|dicoms?|scans?|volumes?|files|pngs?|jpe?gs?|nifti)"
@@ -25,6 +28,10 @@ _NO_CLASS = {
     "a patient": re.compile("(patient|pat|pt|subject|subj|sub|case|person)[ _-]?[0-9]+"),
     "a place for images": re.compile(rf"{_HOLDER}([ _-]?[0-9]+)?"),
 }
+_LIKE_AN_ID = re.compile(r".*[0-9]{3}.*|(patient|pat|pt|subject|subj|sub|case|person|p|id)[ _-]?[0-9]+")
+_INSIDE_A_PATIENT = re.compile(
+    r"(st|se|ses|study|series|visit|exam|scan)[ _-]?[0-9]+|left|right|od|os|ct|mri?|pet|us|xr|t[12]\w*|flair|anat|func"
+)
 _BODY_PART = re.compile(
     "((xr|ct|mr|us)[ _-]?)?(head|brain|neck|chest|thorax|abdomen|pelvis|spine|shoulder|humerus|elbow|forearm|wrist|"
     "hand|finger|hip|leg|knee|ankle|foot|breast)"
@@ -33,78 +40,128 @@ _IF_CLASSES = "If the folders are the classes, say so with --label-column none."
 _MOST_TABLES, _MANY_CLASSES = 5, 50
 
 
-def from_folders(data: Path, reading: Reading) -> Entries:
-    has_splits, headers = has_split_folders(data), Headers()
+class _File(NamedTuple):
+    path: Path
+    split: str | None
+    prefix: tuple[str, ...]
+    """The name of its split's folder, if it has one."""
+    folders: tuple[str, ...]
+    """The folders below that, in which it lies."""
+
+
+def from_folders(data: Path, reading: Reading, headers: Headers) -> FoundRows:
+    has_splits, sieve = has_split_folders(data), Sieve(data, headers)
     tables = sorted(path.name for path in data.iterdir() if path.suffix.lower() in TABLES and not is_clutter(path.name))
     hint = f"If the labels are in {' or '.join(tables)}, give that file's path." if tables else ""
-    entries, loose, sieve = [], [], Sieve(data, headers)
+    files = []
     for folder, split in [(f, SPLITS[f.name.casefold()]) for f in _subfolders(data)] if has_splits else [(data, None)]:
-        start = len(os.path.join(folder, ""))
+        start, prefix = len(os.path.join(folder, "")), (folder.name,) * has_splits
         for path in sieve.examples(walk(folder)):
-            name, *inside = str(path)[start:].split(os.sep)
-            if inside or split == "public":
-                below = [name, *inside][: 1 if split == "public" else 2]
-                exam = folder.joinpath(*below).relative_to(data).as_posix() if len(inside) >= len(below) else None
-                entries.append(Entry(path, "" if split == "public" else name, split, folder=exam))
-            else:
-                refuse_loop(path)
-                loose.append(path)
+            files.append(_File(path, split, prefix, tuple(str(path)[start:].split(os.sep)[:-1])))
+    labelled = [file for file in files if file.split != "public"]
+    are_patients, doubt = _are_patients(labelled, data, reading)
+    has_ids = are_patients and not (reading.patient_column or reading.patient_field or reading.patient_pattern)
+
+    rows, loose = [], []
+    for file in files:
+        depth = 0 if file.split == "public" else 1 + are_patients
+        if len(file.folders) < depth:
+            refuse_loop(file.path)
+            loose.append(file.path)
+            continue
+        exam = "/".join(file.prefix + file.folders[: depth + 1]) if len(file.folders) > depth else None
+        label = file.folders[depth - 1] if depth else ""
+        patient = file.folders[0] if depth and has_ids else None
+        rows.append(Row(file.path, label, file.split, patient, folder=exam))
     fix = hint or "Put each image in a folder named after its class, or add a labels.csv with 'file' and 'label'."
-    if not entries:
+    if not rows:
         others = "".join(
             f" It has {kind} ({len(paths):,}), which are left out." for kind, paths in sieve.left_out.items()
         )
         raise UserError(f"{loose[0]} has no label. {fix}" if loose else f"{data} has no images.{others} {fix}")
-    found = Entries(
+    origins = {"labels": "the names of the folders inside the patients'" if are_patients else "the folders' names"}
+    found = FoundRows(
         data,
-        entries,
-        has_splits,
+        rows,
+        Layout(has_splits=has_splits, origins=origins | ({"splits": "the folders' names"} if has_splits else {})),
         [f"{path} has no label. {fix}" for path in loose],
-        ["Labels are the folders' names."],
+        [f"Labels are {origins['labels']}."],
+        patient_origin="the names of the outer folders" if has_ids else None,
         left_out=sieve.left_out,
         header=headers,
     )
     if reading.label_column == NONE:
         return found
-    if doubt := next(itertools.chain(_contradicted(data, tables, entries), _no_classes(entries, headers)), ""):
+    doubt = doubt or next(itertools.chain(_contradicted(data, tables, rows), _no_classes(rows, headers)), "")
+    if doubt:
         own = hint or "Add a labels.csv whose rows name the images, or their folders."
         return replace(found, doubt=f"In {data}, {doubt}. {own} {_IF_CLASSES}")
-    return replace(found, cautions=[*_cautions({str(entry.cells) for entry in entries} - {""}), *[hint] * bool(hint)])
+    return replace(found, cautions=[*_cautions({str(row.cells) for row in rows} - {""}), *[hint] * bool(hint)])
 
 
-def without_labels(paths: Sequence[Path]) -> Entries:
-    """Files, and all that is in folders, as public images."""
-    headers, entries = Headers(), {}
+def _are_patients(files: Sequence[_File], data: Path, reading: Reading) -> tuple[bool, str]:
+    """Return whether the outer folders are patients with class folders inside, or else why that is in doubt.
+
+    They are if the operator's pattern finds the patients there, or if they are all named like ids and hold the same
+    subfolders. Where the signs disagree, nothing is chosen.
+    """
+    inner: dict[str, set[str]] = defaultdict(set)
+    for file in files:
+        if file.folders:
+            inner[file.folders[0]].update(file.folders[1:2])
+    if reading.patient_pattern and any(inner.values()):
+        pattern, firsts = re.compile(reading.patient_pattern), {file.folders[:1]: file for file in files}
+        if all(id_in_path(firsts[name,].path, pattern, data) == name for name in inner):
+            return True, ""
+    counts = Counter(name for names in inner.values() for name in names)
+    common = sorted(name for name, count in counts.items() if count > 1)
+    like_ids = [name for name in inner if _LIKE_AN_ID.fullmatch(name.casefold())]
+    are_all_ids = bool(counts) and len(like_ids) == len(inner)
+    if reading.label_column == NONE or not (are_all_ids or len(common) > 1):
+        return False, ""
+    if are_all_ids and common and not any(_INSIDE_A_PATIENT.fullmatch(name.casefold()) for name in counts):
+        return True, ""
+    if like_ids or (len(inner) > len(counts) and min(counts.values()) * 2 > len(inner)):
+        first, pattern_text = min(like_ids or inner), "^[^/]+/([^/]+)/" if files[0].prefix else "^([^/]+)/"
+        return False, (
+            f"folders such as {first!r} each hold subfolders, such as {min(common or counts)!r}, so they "
+            f"may be patients. If they are, and the subfolders are classes, give --patient-pattern '{pattern_text}'"
+        )
+    return False, ""
+
+
+def without_labels(paths: Sequence[Path], headers: Headers | None = None) -> FoundRows:
+    """Read files, and all that is in folders, as public images."""
+    headers, rows = headers or Headers(), {}
     left_out: dict[str, list[Path]] = defaultdict(list)
     for given in paths:
         sieve, root = Sieve(given, headers), given.parent
         for path in sieve.examples(walk(given)) if given.is_dir() else [given]:
-            entries[path] = Entry(path, "", "public", folder=None if is_volume_file(path) else str(path.parent))
+            rows[path] = Row(path, "", "public", folder=None if is_volume_file(path) else str(path.parent))
         for kind, found in sieve.left_out.items():
             left_out[kind] += found
-    return Entries(
-        paths[0] if len(paths) == 1 else root, [*entries.values()], True, [], left_out=left_out, header=headers
-    )
+    source = paths[0] if len(paths) == 1 else root
+    return FoundRows(source, [*rows.values()], Layout(has_splits=True), [], left_out=left_out, header=headers)
 
 
-def _contradicted(data: Path, tables: Sequence[str], entries: Sequence[Entry]) -> Iterator[str]:
+def _contradicted(data: Path, tables: Sequence[str], rows: Sequence[Row]) -> Iterator[str]:
     """A table that only says again what the folders say does no harm."""
-    folders = {entry.path: entry.cells for entry in entries if entry.cells} if tables else {}
+    folders = {row.path: row.cells for row in rows if row.cells} if tables else {}
     for name in tables[:_MOST_TABLES]:
         labels: dict[Cells, set[Cells]] = defaultdict(set)
         try:
-            rows = from_table(data / name, AS_FOUND, Meanings({}, None, None)).entries
+            lines = from_table(data / name, AS_FOUND, Meanings({}, None, None)).rows
         except UserError:
             continue
-        for row in rows:
+        for row in lines:
             if row.path in folders and row.cells:
                 labels[folders[row.path]].add(row.cells)
         if mixed := [folder for folder, own in labels.items() if len(own) > 1]:
             yield f"{name} gives several labels to the images in the folder {mixed[0]!r}, so that may be no class"
 
 
-def _no_classes(entries: Sequence[Entry], headers: Headers) -> Iterator[str]:
-    for name, path in {str(entry.cells): entry.path for entry in entries if entry.cells}.items():
+def _no_classes(rows: Sequence[Row], headers: Headers) -> Iterator[str]:
+    for name, path in {str(row.cells): row.path for row in rows if row.cells}.items():
         kinds = [kind for kind, pattern in _NO_CLASS.items() if pattern.fullmatch(name.casefold())]
         if kinds := kinds + ["a patient"] * (len(name) > 1 and headers(path).patient == name):
             yield f"the folder {name!r} looks like {kinds[0]}, and not like a class"

@@ -54,7 +54,7 @@ class References:
             fields = ["patient"] if kind.startswith(("patient", "subject")) else _OF_AN_EXAM
             return _distinct(self._folders(name) + self._keyed(name, fields) + self._files(name))
         files = self._files(name)
-        if files and all(os.path.splitext(file.words)[1] or "/" in name for file in files):
+        if files and ("/" in name or all(os.path.splitext(file.words)[1] for file in files)):
             return files
         may_be_key = _UID.fullmatch(name) or not re.search("file|path|im", kind)
         keyed = self._keyed(name, _OF_AN_EXAM) if may_be_key else []

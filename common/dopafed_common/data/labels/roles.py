@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.labels import columns
-from dopafed_common.data.labels.meanings import Meanings
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
@@ -26,6 +26,17 @@ class Roles:
     def unused(self) -> list[int]:
         used = {*self.files, *self.places.values(), *self.findings}
         return [place for place, name in enumerate(self.header) if name and place not in used]
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The columns that the files, labels, patients, splits and exams come from, in words."""
+        places = {"files": self.files} | {f"{role}s": [place] for role, place in self.places.items()}
+        if self.findings:
+            places["labels"] = self.findings
+        return {
+            subject: f"the column{'s' * (len(own) > 1)} {', '.join(sorted(repr(self.header[place]) for place in own))}"
+            for subject, own in places.items()
+        }
 
     @property
     def words(self) -> str:

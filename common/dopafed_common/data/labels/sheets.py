@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from dopafed_common.data.limits import (
     NotReadable,
 )
 from dopafed_common.data.links import refuse_loop
-from dopafed_common.data.text import read_text
+from dopafed_common.data.text import read_text_and_encoding
 from dopafed_common.errors import UserError
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -29,6 +30,7 @@ Fitness = Callable[[list[str]], int]
 """How well a row would do as the header; 0 if not at all."""
 
 _ROWS_BEFORE_HEADER = 20
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A spreadsheet keeps this many digits of a number.
 _DIGITS = 15
@@ -38,8 +40,30 @@ _MEND = "Keep only the rows and columns that label images."
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
 
 
-def read_rows(path: Path, fitness: Fitness, sheet: str | None) -> Rows:
-    """No rows if none of the first will do as a header."""
+@dataclass
+class TableFormat:
+    """How a label file turned out to be written."""
+
+    words: str = ""
+    ambiguities: list[str] = field(default_factory=list)
+
+    def choose_header(self, first_rows: list[list[str]], fitness: Fitness, kind: str) -> int:
+        """Return how many of the first rows come before the header."""
+        fits = list(map(fitness, first_rows)) or [0]
+        best = fits.index(max(fits))
+        self.words = f"{kind}, with its header in line {best + 1}"
+        self.ambiguities = [
+            f"Lines {place + 1} and {best + 1} could each be the header. Remove one, or name the columns with "
+            "--file-column and --label-column."
+            for place in range(best)
+            if fits[place] and len(first_rows[place]) == len(first_rows[best])
+        ]
+        return best
+
+
+def read_rows(path: Path, fitness: Fitness, sheet: str | None, found: TableFormat | None = None) -> Rows:
+    """Give no rows if none of the first will do as a header. `found` is filled in once the header has been given."""
+    found = found or TableFormat()
     refuse_loop(path)
     with path.open("rb") as file:
         start = file.read(4)
@@ -48,7 +72,10 @@ def read_rows(path: Path, fitness: Fitness, sheet: str | None) -> Rows:
     if start != _ZIP and sheet:
         raise UserError(f"{path} is not an xlsx file, so it has no sheets. Leave out --sheet.")
     try:
-        yield from _workbook_rows(path, fitness, sheet) if start == _ZIP else _within_limits(_text_rows(path, fitness))
+        if start == _ZIP:
+            yield from _workbook_rows(path, fitness, sheet, found)
+        else:
+            yield from _within_limits(_text_rows(path, fitness, found))
     except NotReadable as reason:
         raise UserError(f"{path} {reason}") from None
 
@@ -81,18 +108,18 @@ def _lines(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer("[^\n]*\n|[^\n]+", text))
 
 
-def _text_rows(path: Path, fitness: Fitness) -> Rows:
-    text = read_text(path, MOST_TABLE_BYTES) or "\n"
-    trials = [
-        (
-            number,
-            delimiter,
-            next(csv.reader([line[:MOST_CELL_LENGTH].rstrip("\n")], delimiter=delimiter, skipinitialspace=True)),
-        )
-        for number, line in enumerate(itertools.islice(_lines(text), _ROWS_BEFORE_HEADER))
-        for delimiter in ",;\t|"
-    ]
-    before, delimiter, header = max(trials, key=lambda trial: fitness(trial[2]))
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _text_rows(path: Path, fitness: Fitness, found: TableFormat) -> Rows:
+    text, encoding = read_text_and_encoding(path, MOST_TABLE_BYTES)
+    first_lines = [line[:MOST_CELL_LENGTH].rstrip("\n") for line in itertools.islice(_lines(text), _ROWS_BEFORE_HEADER)]
+    trials = [(line, delimiter) for line in first_lines or [""] for delimiter in _SEPARATORS]
+    _, delimiter = max(trials, key=lambda trial: fitness(_cells(*trial)))
+    first_rows = [_cells(line, delimiter) for line in first_lines or [""]]
+    before = found.choose_header(first_rows, fitness, f"{encoding} text, separated by {_SEPARATORS[delimiter]}")
+    header = first_rows[before]
     if not fitness(header):
         return
     _check_size(text.count("\n"), text.count(delimiter))
@@ -110,7 +137,7 @@ def _text_rows(path: Path, fitness: Fitness) -> Rows:
         raise UserError(f"{path}, line {line}, cannot be read ({error}). Check the quotes there.") from None
 
 
-def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
+def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None, found: TableFormat) -> Rows:
     from dopafed_common.data.labels.workbook import open_workbook  # openpyxl is slow to import.
 
     try:
@@ -118,13 +145,15 @@ def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
             if wanted and wanted not in book.sheetnames:
                 raise UserError(f"{path} has no sheet {wanted!r}. It has {', '.join(map(repr, book.sheetnames))}.")
             sheets = [book[wanted]] if wanted else [s for s in book.worksheets if s.sheet_state == "visible"]
-            headers = {sheet: _header(sheet, fitness) for sheet in sheets}
-            best = max((fit for fit, _ in headers.values()), default=0)
-            if len(fitting := [sheet for sheet in sheets if best and headers[sheet][0] == best]) > 1:
+            first_rows = {sheet: _first_rows(sheet) for sheet in sheets}
+            fits = {sheet: max(map(fitness, rows), default=0) for sheet, rows in first_rows.items()}
+            fitting = [sheet for sheet in sheets if 0 < fits[sheet] == max(fits.values())]
+            if len(fitting) > 1:
                 names = " and ".join(repr(sheet.title) for sheet in fitting)
                 raise UserError(f"In {path}, the sheets {names} could each hold the labels. Choose one with --sheet.")
             for sheet in fitting:
-                yield from itertools.islice(_sheet_rows(sheet), headers[sheet][1], None)
+                before = found.choose_header(first_rows[sheet], fitness, f"the sheet {sheet.title!r} of a workbook")
+                yield from itertools.islice(_sheet_rows(sheet), before, None)
     except (UserError, NotReadable):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own.
@@ -133,10 +162,8 @@ def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None) -> Rows:
         ) from None
 
 
-def _header(sheet: Any, fitness: Fitness) -> tuple[int, int]:
-    """Its fitness, and how many rows come before it."""
-    fits = [fitness(cells) for _, cells in itertools.islice(_sheet_rows(sheet), _ROWS_BEFORE_HEADER)] or [0]
-    return max(fits), fits.index(max(fits))
+def _first_rows(sheet: Any) -> list[list[str]]:
+    return [cells for _, cells in itertools.islice(_sheet_rows(sheet), _ROWS_BEFORE_HEADER)]
 
 
 def _sheet_rows(sheet: Any) -> Rows:

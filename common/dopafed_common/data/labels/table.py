@@ -6,27 +6,35 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dopafed_common.data.cells.details import agreed, detail_reader
+from dopafed_common.data.cells.meanings import Meanings, is_missing
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import columns
-from dopafed_common.data.labels.details import agreed, detail_reader
-from dopafed_common.data.labels.entry import Cells, Entries, Entry
+from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.labels.finder import FileFinder
-from dopafed_common.data.labels.meanings import Meanings, is_missing, marks_among
 from dopafed_common.data.labels.references import References
 from dopafed_common.data.labels.roles import Roles, roles_of
-from dopafed_common.data.labels.sheets import Rows, read_rows
-from dopafed_common.data.labels.unused import SAMPLE, unused_columns
+from dopafed_common.data.labels.sheets import Rows, TableFormat, read_rows
+from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import SPLITS
-from dopafed_common.data.text import class_key, composed
+from dopafed_common.data.rows import Cells, Layout, Row
+from dopafed_common.data.text import composed
 from dopafed_common.errors import UserError
 
 
-def from_table(path: Path, reading: Reading, meanings: Meanings | None, extra_column: str | None = None) -> Entries:
+def from_table(
+    path: Path,
+    reading: Reading,
+    meanings: Meanings | None,
+    extra_column: str | None = None,
+    headers: Headers | None = None,
+) -> FoundRows:
     """Without `meanings`, the file needs no labels."""
+    table_format = TableFormat()
 
     def rows() -> Rows:
-        return read_rows(path, lambda header: columns.fitness(header, reading), reading.sheet)
+        return read_rows(path, lambda header: columns.fitness(header, reading), reading.sheet, table_format)
 
     if (first := next(rows(), None)) is None:
         wanted = reading.file_column or "file"
@@ -44,28 +52,27 @@ def from_table(path: Path, reading: Reading, meanings: Meanings | None, extra_co
         return found
 
     roles = roles_of(path, header, reading, meanings, cells_of)
-    table = _Table(path, roles, reading, columns.required(header, extra_column, path) if extra_column else None)
+    extra = columns.required(header, extra_column, path) if extra_column else None
+    table = _Table(path, roles, reading, extra, headers or Headers())
     for line, cells in itertools.islice(rows(), 1, None):
         if "".join(cells).strip():
             table.add(line, cells)
-    return table.finished()
+    return table.finished(table_format)
 
 
 class _Table:
-    def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None) -> None:
+    def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None, headers: Headers) -> None:
         self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
-        self._headers = Headers()
+        self._headers = headers
         self._offered = {name: columns.required(roles.header, own, path) for name, own in reading.columns.items()}
         self._detail = detail_reader(reading, path.suffix.lower() == ".xlsx")
         self._references = References(path.parent, self._headers)
-        self._entries: dict[Path, Entry] = {}
+        self._entries: dict[Path, Row] = {}
         self._problems: list[str] = []
-        self._tangles: list[str] = []
+        self._id_columns: dict[int, dict[int, str]] = {place: {} for place in id_columns(roles)}
         self._sample: list[list[str]] = []
         self._incomplete: set[tuple[str | None, str]] = set()
         self._labels_exams = len(roles.files) > 1
-        self._said: dict[int, int] = {}
-        """By its line, a hash of what a row says of its label. It is the same whatever columns a study reads."""
 
     def add(self, line: int, cells: list[str]) -> None:
         roles, places = self._roles, self._roles.places
@@ -84,8 +91,8 @@ class _Table:
         files, own_exam = self._files(line, names, problems)
         self._problems += [f"line {line}: {problem}" for problem in problems]
         label: Cells = sys.intern(row.get("label", ""))
-        if "patient" not in places:
-            self._said[line] = hash(class_key(row["label"]) if "label" in row else marks_among(cells))
+        for place, ids in self._id_columns.items():
+            ids[line] = cells[place]
         if roles.findings:
             label = tuple(sys.intern(cells[place]) for place in roles.findings)
         split, extra = SPLITS.get(row.get("split", "").casefold()), None if self._extra is None else cells[self._extra]
@@ -94,9 +101,7 @@ class _Table:
             self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
         details = tuple((name, sys.intern(self._detail(name, cells[place]))) for name, place in self._offered.items())
         for path in files:
-            entry = Entry(
-                path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details
-            )
+            entry = Row(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details)
             if (earlier := self._entries.setdefault(path, entry)) is not entry:
                 self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
 
@@ -108,13 +113,12 @@ class _Table:
             found = self._references.of(name, column)
             if len(found) > 1:
                 problems.append(f"{name!r} could mean {' or '.join(one.words for one in found)}; give its path")
-                self._tangles.append(f"line {line}: {name!r} could mean several files; give its path")
             elif not found:
                 kinds = "file" if columns.bare(column).startswith(("file", "im")) else "file, folder or DICOM exam"
                 problems.append(f"there is no {kinds} {name!r}")
             elif own := found[0].files():
                 if found[0].is_keyed and self._are_of_several_people(own):
-                    self._tangle(f"line {line}: {name!r} is in DICOM studies that are not one patient's; name each")
+                    problems.append(f"{name!r} is in DICOM studies that are not one patient's; name each")
                 files += own
                 exams.append(found[0].exam)
             else:
@@ -129,11 +133,7 @@ class _Table:
         patients = {header.patient for header in headers}
         return len({header.study for header in headers}) > 1 and (len(patients) > 1 or patients == {""})
 
-    def _tangle(self, words: str) -> None:
-        self._problems.append(words)
-        self._tangles.append(words)
-
-    def _merged(self, earlier: Entry, entry: Entry, name: str) -> Entry:
+    def _merged(self, earlier: Row, entry: Row, name: str) -> Row:
         """Rows that agree are one row. What rows with different labels mean depends on the task."""
         assert earlier.line
         assert entry.line
@@ -145,13 +145,6 @@ class _Table:
         }
         if differing := [role for role, differs in others.items() if differs]:
             self._problems.append(f"{lines}: both are about {name!r}, and give it another {differing[0]}; keep one")
-        if others["patient"]:
-            self._tangles.append(f"{lines} give {name!r} to different patients; keep one")
-        elif others["exam"]:
-            self._tangles.append(f"{lines} give {name!r} to different exams; keep one")
-        elif self._said and (differing or self._contradict(earlier.line, entry.line)):
-            # The ids come from the files, so nothing says whom the two rows meant.
-            self._tangles.append(f"{lines} are both about {name!r}; keep one, or give their paths")
         is_new = entry.cells not in (earlier.cells, *(cells for _, cells in earlier.repeats))
         return replace(
             earlier,
@@ -160,29 +153,27 @@ class _Table:
             repeats=(*earlier.repeats, (entry.line, entry.cells)) if is_new else earlier.repeats,
         )
 
-    def _contradict(self, first: int, second: int) -> bool:
-        return self._said[first] != self._said[second] and not self._reading.multi_label
-
-    def finished(self) -> Entries:
-        header, places, entries = self._roles.header, self._roles.places, list(self._entries.values())
-        name = header[places["split"]] if "split" in places and not self._reading.split_column else ""
-        if columns.bare(name) in columns.LOOSE_SPLITS and any(entry.split is None for entry in entries):
-            self._tangles.append(
-                f"only some cells of a column such as {name!r} name a split, so single rows decide whether there are "
-                "splits; give every row a split, or call the column 'split' or something that is no word for one"
-            )
-        return Entries(
+    def finished(self, table_format: TableFormat) -> FoundRows:
+        roles, header = self._roles, self._roles.header
+        layout = Layout(
+            has_splits="split" in roles.places,
+            has_exam_column="exam" in roles.places,
+            is_workbook=self._path.suffix.lower() == ".xlsx",
+            finding_columns=[header[place] for place in roles.findings],
+            origins=roles.origins,
+            table_format=table_format.words,
+        )
+        return FoundRows(
             self._path,
-            entries,
-            "split" in places,
+            list(self._entries.values()),
+            layout,
             self._problems,
-            [self._roles.words],
-            header[places["patient"]] if "patient" in places else None,
-            [header[place] for place in self._roles.findings],
-            cautions=[*unused_columns(self._roles, self._sample, self._reading), *self._references.cautions()],
-            has_exam_column="exam" in places,
+            [roles.words],
+            patient_origin=roles.origins.get("patients"),
+            cautions=[*unused_columns(roles, self._sample, self._reading), *self._references.cautions()],
+            ambiguities=table_format.ambiguities,
+            id_columns={header[place]: ids for place, ids in self._id_columns.items()},
             incomplete=self._incomplete,
-            tangles=self._tangles,
             left_out=self._references.sieve.left_out,
             labels_exams=self._labels_exams,
             header=self._headers,
@@ -207,4 +198,4 @@ def _problems(row: dict[str, str], names: list[str], overflows: bool) -> Iterato
     if any("\n" in cell for cell in (*names, *row.values())):
         yield "a cell runs over several lines; check the quotes there"
     if (split := row.get("split")) is not None and split.casefold() not in SPLITS:
-        yield f"the split {split!r} is none of train, val, test and public"
+        yield f"the split {split!r} is none of train, val, test and public; if there are none, give --split-column none"

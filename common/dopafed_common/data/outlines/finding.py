@@ -9,18 +9,21 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.files import walk
+from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels.columns import bare, required
-from dopafed_common.data.labels.entry import Entries, Entry
+from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.labels.finder import FileFinder
 from dopafed_common.data.labels.folders import without_labels
-from dopafed_common.data.labels.meanings import Meanings
 from dopafed_common.data.labels.strays import is_mask, without_mask_words
-from dopafed_common.data.listing import label_file, listing_by_row, listing_of, table_entries
+from dopafed_common.data.labels.table import from_table
+from dopafed_common.data.listing import Listing, label_file, listing_of
 from dopafed_common.data.per import EXAM, Scope
 from dopafed_common.data.reading import IGNORE, NONE, Reading
-from dopafed_common.data.records import SPLITS, Listing, Record
-from dopafed_common.data.sources import Exam, Mask, files_of
+from dopafed_common.data.records import SPLITS
+from dopafed_common.data.rows import Layout, Row
+from dopafed_common.data.sources import Mask
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 
@@ -48,31 +51,22 @@ def _is_of_masks(column: str) -> bool:
 
 
 def outlined(
-    data: Path, reading: Reading, scope: Scope, extra_column: str | None = None, by_patient: bool | None = None
+    data: Path, reading: Reading, scope: Scope, extra_column: str | None = None, headers: Headers | None = None
 ) -> Listing:
-    """`by_patient` is given at an approval, for which this lists as `survey_by_row` does."""
-    data, meanings = Path(os.path.abspath(data)), Meanings({}, None, multi_label=False)
-    found, masks = _with_masks(_entries(data, reading, extra_column), reading, scope)
-    if by_patient is None:
-        listing = listing_of(found, reading, scope, meanings)
-    else:
-        listing = listing_by_row(found, reading, scope, meanings, multi_label=False, by_patient=by_patient)
+    """List a dataset whose labels are masks."""
+    found = _found_rows(Path(os.path.abspath(data)), reading, extra_column, headers or Headers())
+    found = _with_masks(found, reading, scope)
+    listing = listing_of(found, reading, scope, Meanings({}, None, multi_label=False))
     if listing.per == EXAM.name:
         raise UserError(
             f"{data} has exams of several pictures, and a mask outlines one. Use --per image or --per volume."
         )
-
-    def with_masks(record: Record) -> Record:
-        own = tuple(map(Mask, sorted({mask for path in files_of(record.path) for mask in masks.get(path, ())})))
-        return replace(record, path=Exam(record.path.name, files_of(record.path), own))
-
-    used = {Path(mask) for own in masks.values() for mask in own}
+    used = {Path(mask.path) for row in found.rows for mask in row.masks}
     left_out = {kind: [path for path in paths if path not in used] for kind, paths in listing.left_out.items()}
     problems = list(listing.problems)
     if (lost := left_out.get("masks")) and class_key(reading.aliases.get("", "")) == NONE:
         problems.append(f"{lost[0]} is no image's mask, so its image may pass for healthy; name it in a column 'mask'")
-    records = list(map(with_masks, listing.records))
-    return replace(listing, records=records, problems=problems, left_out=left_out, masks=sorted(used))
+    return replace(listing, problems=problems, left_out=left_out, masks=sorted(used))
 
 
 def has_masks(data: Path, reading: Reading, scope: Scope) -> bool:
@@ -95,23 +89,28 @@ def naming_masks(data: Path, reading: Reading, scope: Scope) -> Iterator[None]:
         raise
 
 
-def _entries(data: Path, reading: Reading, extra_column: str | None) -> Entries:
+def _found_rows(data: Path, reading: Reading, extra_column: str | None, headers: Headers) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of images and masks, or one with a labels.csv.")
-    if table := label_file(data):  # Rows that repeat an image each give it a mask.
-        several = reading.model_copy(update={"multi_label": True})
-        return table_entries(table, several, _MaskColumns(reading), extra_column)
+    if table := label_file(data):
+        return from_table(table, reading, _MaskColumns(reading), extra_column, headers)
     if asked := extra_column or next(iter(reading.columns.values()), None):
         raise UserError(f"{data} has no label file, and so no column {asked!r}.")
-    found = without_labels([data])
-    splits = {entry.path: _split(entry.path, data) for entry in found.entries}
-    has_splits = "train" in splits.values()
-    problems = [f"{path} is in no split's folder" for path, split in splits.items() if has_splits and not split]
-    entries = [
-        replace(entry, split=split if has_splits else None, is_faulty=has_splits and not split, folder=None)
-        for entry, split in zip(found.entries, splits.values(), strict=True)
+    found = without_labels([data], headers)
+    splits = [None if reading.split_column == NONE else _split(row.path, data) for row in found.rows]
+    # Any folder that is named like a split is one. If that took a folder 'train', one file could move all the others.
+    has_splits = any(splits)
+    rows = [
+        replace(row, split=split, is_faulty=has_splits and not split, folder=None)
+        for row, split in zip(found.rows, splits, strict=True)
     ]
-    return replace(found, entries=entries, has_splits=has_splits, problems=problems, tangles=problems)
+    problems = [
+        f"{row.path} is in no split's folder; move it into one, or if the folders are none, give --split-column none"
+        for row in rows
+        if row.is_faulty
+    ]
+    layout = Layout(has_splits=has_splits, origins={"splits": "the folders' names"} if has_splits else {})
+    return replace(found, rows=rows, layout=layout, problems=problems)
 
 
 def _split(path: Path, root: Path) -> str | None:
@@ -119,43 +118,42 @@ def _split(path: Path, root: Path) -> str | None:
     return next((SPLITS[match[2]] for match in matches if match), None)
 
 
-def _with_masks(found: Entries, reading: Reading, scope: Scope) -> tuple[Entries, dict[Path, list[str]]]:
+def _with_masks(found: FoundRows, reading: Reading, scope: Scope) -> FoundRows:
     """An image's masks follow from its own row, path and header."""
-    finder, masks, entries, problems = _MaskFinder(found), {}, [], list(found.problems)
+    finder, masks, rows, problems = _MaskFinder(found), {}, [], list(found.problems)
     meaning_of_none = class_key(reading.aliases.get("", ""))
-    for entry in found.entries:
-        where = f"line {entry.line}: {entry.path.name!r}" if entry.line else str(entry.path)
-        cells = [cell for row in (entry.cells, *(row for _, row in entry.repeats)) for cell in row if cell]
+    for row in found.rows:
+        where = f"line {row.line}: {row.path.name!r}" if row.line else str(row.path)
+        cells = [cell for line in (row.cells, *(line for _, line in row.repeats)) for cell in line if cell]
         try:
             named = [mask for cell in cells if class_key(cell) != NONE for mask in finder.named(cell)]
-            finder.take(named, entry)
-            masks[entry.path] = named if found.finding_columns else finder.beside(entry)
+            finder.take(named, row)
+            masks[row.path] = named if found.layout.finding_columns else finder.beside(row)
         except UserError as error:
             problems.append(f"{where} {error}")
-            entry = replace(entry, is_faulty=True)
-        if not (
-            masks.get(entry.path) or cells or entry.is_faulty or entry.split == "public" or meaning_of_none == NONE
-        ):
-            is_wanted = not scope.series or scope.series.includes(found.header(entry.path), reading.series_aliases)
+            row = replace(row, is_faulty=True)
+        if not (masks.get(row.path) or cells or row.is_faulty or row.split == "public" or meaning_of_none == NONE):
+            is_wanted = not scope.series or scope.series.includes(found.header(row.path), reading.series_aliases)
             if meaning_of_none != IGNORE and is_wanted:
                 problems.append(
                     f"{where} has no mask; name it in a column 'mask', say that such images are healthy with "
                     "--alias =none, or leave them out with --alias =ignore"
                 )
-            entry = replace(entry, is_faulty=True)
-        entries.append(replace(entry, cells=_OUTLINED, repeats=()))
-    tangles = list(finder.tangles())
-    origin = "the label file" if found.finding_columns else "their names, folders and headers"
+            row = replace(row, is_faulty=True)
+        own = tuple(map(Mask, sorted(set(masks.get(row.path, ())))))
+        rows.append(replace(row, cells=_OUTLINED, repeats=(), masks=own))
+    origin = "the label file" if found.layout.finding_columns else "their names, folders and headers"
     notes = [*found.notes, f"Masks are matched to images by {origin}."]
-    changed = replace(found, entries=entries, problems=problems + tangles, tangles=[*found.tangles, *tangles])
-    return replace(changed, finding_columns=(), notes=notes), masks
+    origins = {"labels": "masks beside the images"} | found.layout.origins
+    layout = found.layout.model_copy(update={"has_masks": True, "finding_columns": [], "origins": origins})
+    return replace(found, rows=rows, layout=layout, problems=[*problems, *finder.conflicts()], notes=notes)
 
 
 class _MaskFinder:
-    def __init__(self, found: Entries) -> None:
+    def __init__(self, found: FoundRows) -> None:
         self._root, self._header, self._files = found.root, found.header, FileFinder(found.root)
         self._takers: dict[str, dict[object, Path]] = defaultdict(dict)
-        self._images = {str(entry.path) for entry in found.entries}
+        self._images = {str(row.path) for row in found.rows}
         self._unclear: dict[str, None] = {}
 
     def named(self, cell: str) -> list[str]:
@@ -171,24 +169,24 @@ class _MaskFinder:
             raise UserError(f"has the mask {cell!r}, and there is no such file")
         return [mask for part in parts for mask in self.named(part)]
 
-    def beside(self, entry: Entry) -> list[str]:
-        *folders, name = self._key(entry.path)
-        header = self._header(entry.path)
+    def beside(self, row: Row) -> list[str]:
+        *folders, name = self._key(row.path)
+        header = self._header(row.path)
         # A mask that has no name of its own, such as mask.png, is of the image in its folder. nnU-Net numbers channels.
         keys = [(*folders, name), (*folders, ""), (*folders, name.removesuffix("_0000"))]
         keys += [("", header.patient, header.study, series) for series in (header.series, "")]
-        self.take(masks := list(dict.fromkeys(mask for key in keys for mask in self._by_key.get(key, ()))), entry)
+        self.take(masks := list(dict.fromkeys(mask for key in keys for mask in self._by_key.get(key, ()))), row)
         return masks
 
-    def take(self, masks: Sequence[str], entry: Entry) -> None:
+    def take(self, masks: Sequence[str], row: Row) -> None:
         """Only the slices of one scan, and the pictures that one SEG outlines, can have a mask in common."""
-        header = self._header(entry.path)
+        header = self._header(row.path)
         for mask in masks:
             is_shared = header.is_slice or self._header(Path(mask)).no_example == _SEGS
-            scan = (header.patient, header.study, entry.exam) if is_shared else entry.path
-            self._takers[mask].setdefault((entry.patient, scan), entry.path)
+            scan = (header.patient, header.study, row.exam) if is_shared else row.path
+            self._takers[mask].setdefault((row.patient, scan), row.path)
 
-    def tangles(self) -> Iterator[str]:
+    def conflicts(self) -> Iterator[str]:
         yield from self._unclear
         for mask, takers in self._takers.items():
             if len(images := list(takers.values())) > 1:

@@ -1,4 +1,4 @@
-"""`node backup`: a home as one tar file, consistent even while the node runs."""
+"""`node backup`: a home as one tar file, consistent even while the node runs. It holds no id, file name or feature."""
 
 import tarfile
 import tempfile
@@ -9,10 +9,16 @@ from typing import BinaryIO
 from dopafed_client.boundary.chain import Chain
 from dopafed_client.boundary.entries import Restored
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.home.folder import CACHE, FOLDER, LEDGER, POOLS, STATUS, NodeHome
+from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.home.folder import CACHE, CATALOGUES, FILE_LISTS, FOLDER, LEDGER, POOLS, SKIPPED, STATUS, NodeHome
+from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
 from dopafed_common.storage import writing_whole
+
+# A restore closes the open studies, and `node update` makes the catalogues again.
+_LEFT_OUT = (CACHE, CATALOGUES, FILE_LISTS, POOLS, SKIPPED, STATUS)
 
 
 def save_backup(home: NodeHome, file: Path) -> int:
@@ -30,7 +36,9 @@ def write_backup(home: NodeHome, output: BinaryIO) -> int:
     The copy of the ledger ends with the entry that says that it was restored. So whoever restores it cannot forget to
     say so, which would let the same budget be spent twice.
     """
-    with home.approving, tempfile.TemporaryDirectory(dir=home.folder, prefix=".backup") as scratch:
+    with locked(home) as original, tempfile.TemporaryDirectory(dir=home.folder, prefix=".backup") as scratch:
+        upgrade_home(home, original)
+        purge(home, original)
         with closing(Chain(home.folder / LEDGER)) as chain:
             chain.copy_to(copy := Path(scratch) / LEDGER)
         with closing(Ledger(copy)) as ledger:
@@ -41,7 +49,7 @@ def write_backup(home: NodeHome, output: BinaryIO) -> int:
             archive.add(home.folder, FOLDER, recursive=False)
             archive.add(copy, f"{FOLDER}/{LEDGER}")
             for path in sorted(home.folder.iterdir()):
-                if path.name not in (CACHE, POOLS, STATUS) and not path.name.startswith(LEDGER):
+                if path.name not in _LEFT_OUT and not path.name.startswith(LEDGER):
                     _add(archive, path, f"{FOLDER}/{path.name}")
     return length
 
@@ -49,9 +57,11 @@ def write_backup(home: NodeHome, output: BinaryIO) -> int:
 def _require_whole(home: NodeHome, ledger: Ledger) -> None:
     """A backup of a damaged home could displace the last sound one."""
     read_register(home, ledger.exclusions())
-    for digest, account in ledger.accounts().items():
+    for digest in ledger.accounts():
         home.proposal(digest)
-        home.file_list(account.approval)
+    for name in ledger.datasets():
+        read_index(home, ledger, name)
+        require_participants(home, ledger, name)
 
 
 def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:

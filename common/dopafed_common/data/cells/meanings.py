@@ -1,7 +1,7 @@
 """What a label, as it is written, means: a class, or findings, after the owner's aliases."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dopafed_common.data.reading import IGNORE, NONE
@@ -31,6 +31,10 @@ class Meanings:
     def own_columns(self, header: Sequence[str], path: Path) -> list[int] | None:
         """The columns that hold labels of another kind than classes, if these meanings are of such a kind."""
         return None
+
+    def doubts(self) -> Iterator[str]:
+        """Say how the labels that have been read may have been misread, which only shows in all of them together."""
+        return iter(())
 
     def is_class(self, column: str) -> bool:
         return class_key(self._aliased(column)) in self._keys

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from dopafed_common.data.labels.meanings import Meanings, Unclear
+from dopafed_common.data.cells.meanings import Meanings, Unclear
 from dopafed_common.data.reading import Reading
 
 _MARKS = {"point": ".", "comma": ","}

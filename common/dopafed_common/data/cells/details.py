@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from dopafed_common.data.labels.meanings import is_missing
-from dopafed_common.data.labels.numbers import EITHER, Numbers
+from dopafed_common.data.cells.meanings import is_missing
+from dopafed_common.data.cells.numbers import EITHER, Numbers
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Details
 from dopafed_common.data.text import class_key

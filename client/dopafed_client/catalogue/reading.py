@@ -1,0 +1,148 @@
+"""Reading a dataset into a catalogue. This is strict: any problem stops it, since no study may be stopped later."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dopafed_client.boundary.pseudonyms import keyed_hash
+from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS, Header, Headers, read_header
+from dopafed_common.data.identity import is_placeholder
+from dopafed_common.data.inspection import MEND, inspect_files
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import Listing, sound, survey
+from dopafed_common.data.outlines.finding import has_masks
+from dopafed_common.data.per import EXAM, IMAGE, Scope, per_named
+from dopafed_common.data.reading import Reading
+from dopafed_common.data.sources import Mask
+from dopafed_common.errors import UserError, listed
+from dopafed_common.progress import Progress
+from dopafed_common.tasks.segmentation import Segmentation
+from dopafed_common.tasks.table import named_task
+
+# The identity check only compares these, so the catalogue keeps keyed hashes of them.
+_PERSONAL_FIELDS = ("birth_date", "sex", "patient_name", "other_id")
+_HASHED = "\0"
+
+
+class KnownFiles:
+    """What the last catalogue says of the files, as far as it still holds."""
+
+    def __init__(self, earlier: Sequence[CataloguedImage], reading: Reading, key: bytes) -> None:
+        self._by_path = {image.path: image for image in earlier}
+        self._by_content = {image.sha256: image for image in earlier}
+        self._key = key
+        id_field = PATIENT_FIELDS.get(reading.patient_field or "")
+        self._hashed_fields = [field for field in _PERSONAL_FIELDS if field != id_field]
+        # Each file's stamp is taken once, and before it is read, so a change meanwhile shows at the next update.
+        self.stamp = functools.cache(stamp_of)
+
+    def unchanged(self, path: str) -> CataloguedImage | None:
+        image = self._by_path.get(path)
+        return image if image and image.stamp == self.stamp(path) else None
+
+    def same_content(self, path: str) -> CataloguedImage | None:
+        """Return the earlier image that a file is, even if it has been renamed or copied since."""
+        try:
+            return self.unchanged(path) or (self._by_content.get(content_hash(Path(path))) if self._by_path else None)
+        except ImageError:
+            return None
+
+    def header(self, path: Path) -> Header:
+        image = self.unchanged(str(path))
+        if image:
+            return image.header or NOT_DICOM
+        return self.without_personal_fields(read_header(path))
+
+    def without_personal_fields(self, header: Header) -> Header:
+        if header is NOT_DICOM:
+            return header
+        hashed: dict[str, Any] = {field: self._hashed(getattr(header, field)) for field in self._hashed_fields}
+        return header._replace(**hashed)
+
+    def _hashed(self, value: str) -> str:
+        if value.startswith(_HASHED):
+            return value
+        return "" if is_placeholder(value) else _HASHED + keyed_hash(self._key, "header", value)
+
+
+def with_its_task(
+    data: Path, reading: Reading, task: str | None, per: str | None, unit: str | None
+) -> tuple[Listing, Reading]:
+    """Read a new dataset. Data that is no classes and has masks is for segmentation, even if nobody says so."""
+    reading = reading.model_copy(update={"task": task if named_task(task) else None})
+    try:
+        return read_dataset(data, reading, per, unit), reading
+    except UserError:
+        if task is not None or not has_masks(data, reading, Scope(per_named(per))):
+            raise
+    reading = reading.model_copy(update={"task": Segmentation.name})
+    return read_dataset(data, reading, per, unit), reading
+
+
+def read_dataset(
+    data: Path, reading: Reading, per: str | None, unit: str | None, known: KnownFiles | None = None
+) -> Listing:
+    """List a dataset with no study in view. The listing may have problems."""
+    task, scope, headers = named_task(reading.task), Scope(per_named(per)), Headers(known.header if known else None)
+    if task:
+        listing = task.survey(data, reading, None, scope, headers=headers)
+    else:
+        listing = survey(data, reading, scope=scope, headers=headers)
+    if unit == "exam" and listing.per == IMAGE.name:
+        return read_dataset(data, reading, EXAM.name, unit, known)
+    return listing
+
+
+def require_unambiguous(listing: Listing) -> None:
+    sound(listing)
+    if listing.ambiguities:
+        raise listed(
+            f"In {listing.source}, a few records would decide how all the others are read:", listing.ambiguities
+        )
+
+
+def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[CataloguedImage]:
+    """Decode each file that is not known yet, or name all that cannot be read. The public split is not kept."""
+    rows = [row for row in listing.rows if row.split != "public"]
+    paths = [str(row.path) for row in rows]
+    stamps = list(map(known.stamp, paths))
+    earlier = list(map(known.same_content, paths))
+    decoded = inspect_files([row.path for row, image in zip(rows, earlier, strict=True) if image is None], progress)
+    mask_hash = functools.cache(content_hash)
+    images, problems = [], []
+    for row, path, stamp, image in zip(rows, paths, stamps, earlier, strict=True):
+        found = image or next(decoded)
+        try:
+            if isinstance(found, ImageError):
+                raise found
+            masks = tuple(Mask(mask.path, mask_hash(Path(mask.path))) for mask in row.masks)
+        except ImageError as error:
+            problems.append(str(error))
+            continue
+        header = image.header if image else known.without_personal_fields(listing.header(row.path))
+        images.append(
+            CataloguedImage(
+                path,
+                stamp,
+                found.sha256,
+                found.pixels,
+                found.is_blank,
+                None if header is NOT_DICOM else header,
+                row.patient,
+                row.split,
+                row.cells,
+                row.repeats,
+                row.line,
+                row.exam,
+                row.folder,
+                row.details,
+                masks,
+            )
+        )
+    next(decoded, None)  # This lets it report that it has finished.
+    if problems:
+        raise listed(MEND, problems)
+    return images

@@ -1,0 +1,174 @@
+"""A study's view of the catalogue. It reads no file, takes one patient's rows at a time, and cannot fail.
+
+`select` groups the rows by the study's unit, and `_Selector.examples` sees one group. So no record can change how
+another patient is used, and none can stop an approval.
+"""
+
+import functools
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from dopafed_client.boundary.entries import SkipReason
+from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
+from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
+from dopafed_common.data.cells.details import detail_reader
+from dopafed_common.data.cells.meanings import Unclear
+from dopafed_common.data.examples import label_rows, labeller
+from dopafed_common.data.groups import groups_of
+from dopafed_common.data.reading import Reading
+from dopafed_common.data.records import Findings, Record
+from dopafed_common.data.rows import Cells, Layout
+from dopafed_common.data.sources import files_of, joint_hash, masks_of, place_of
+from dopafed_common.privacy.assignment import is_held_out
+from dopafed_common.study.terms import Terms
+
+
+class Skipped(NamedTuple):
+    """Some of one patient's images that the study does not use. Only the operator is told."""
+
+    reason: SkipReason
+    images: int
+    patient: str | None
+    words: str
+
+
+@dataclass
+class Selection:
+    files: list[ApprovedFile] = field(default_factory=list)
+    places: list[list[int]] = field(default_factory=list)
+    """For each of the files, the places of its images in the catalogue."""
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """For the operator, about the dataset as a whole."""
+
+    @property
+    def file_list(self) -> FileList:
+        return FileList(files=self.files)
+
+
+def select(
+    images: Sequence[CataloguedImage], barred: Set[int], layout: Layout, reading: Reading, terms: Terms, key: bytes
+) -> Selection:
+    """Choose a study's examples. An example with an image whose place is `barred` is left out."""
+    selector, selection = _Selector(layout, reading, terms, key), Selection()
+    for places in by_unit(images, terms.privacy.unit):
+        own = {place: images[place] for place in places if images[place].split in selector.splits}
+        if all(place in barred for place in own):
+            continue
+        try:
+            examples, skipped = selector.examples(own, barred)
+        except Exception as error:  # Whether a hospital approves must not depend on a record.
+            first = next(iter(own.values()))
+            examples, skipped = [], [Skipped("label", len(own), first.patient, f"{first.path} is unfit: {error!r}")]
+        selection.files += [file for file, _ in examples]
+        selection.places += [own_places for _, own_places in examples]
+        selection.skipped += skipped
+    selection.notes = selector.notes()
+    return selection
+
+
+def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
+    """Say why a study can use nothing of a dataset, where that follows from how the dataset was added."""
+    if terms.privacy.unit == "patient" and not layout.has_patients:
+        return "no_id", "the study is by patient, and the dataset has no patient ids"
+    if terms.model.task.has_masks and not layout.has_masks:
+        return "label", "the study needs masks, and the dataset was added without --task segmentation"
+    if layout.has_masks and not terms.model.task.has_masks:
+        return "label", "the dataset's labels are masks, and the study is no segmentation"
+    return None
+
+
+class _Selector:
+    """It knows the study, the layout and the options, and keeps nothing of a patient that bears on another."""
+
+    def __init__(self, layout: Layout, reading: Reading, terms: Terms, key: bytes) -> None:
+        self._layout, self._reading, self._terms, self._key = layout, reading, terms, key
+        uses_test = terms.evaluation or not (terms.trains or terms.distillation)
+        self.splits = {None, "train", "test"} if uses_test else {None, "train"}
+        self._mismatch = mismatch(layout, terms)
+        # A mask is no label that an alias could change.
+        aliased = reading.model_copy(update={"aliases": {}}) if layout.has_masks else reading
+        self._meanings = terms.model.task.meanings(aliased, terms.classes, layout)
+        self._used_columns = [p for p, name in enumerate(layout.finding_columns) if self._meanings.is_class(name)]
+        columns = [layout.finding_columns[place] for place in self._used_columns]
+        self._read_label = functools.cache(labeller(columns, self._meanings, terms.model.task.multi_label))
+        self._read_detail = detail_reader(reading.model_copy(update={"decimal": None}), layout.is_workbook)
+
+    def examples(
+        self, own: dict[int, CataloguedImage], barred: Set[int]
+    ) -> tuple[list[tuple[ApprovedFile, list[int]]], list[Skipped]]:
+        """Return one patient's examples, each with the places of its images, and what was skipped."""
+        patient, model = next(iter(own.values())).patient, self._terms.model
+        if self._mismatch:
+            return [], [Skipped(self._mismatch[0], len(own), patient, self._mismatch[1])]
+        rows = {place: image.row(is_faulty=place in barred) for place, image in own.items()}
+        header = headers_of(list(own.values()))
+        labelled = label_rows(rows.values(), self._label, model.scope.series, self._reading.series_aliases, header)
+        found = model.input.per.examples(labelled.rows, self._layout, header)
+        skipped = []
+        problems = [*labelled.problems, *found.problems]
+        if problems:
+            skipped.append(Skipped("label", len(found.faulty), patient, problems[0]))
+        if labelled.unwanted:
+            skipped.append(Skipped("series", len(labelled.unwanted), patient, "they are of other series"))
+        place_of_file, examples = {row.path: place for place, row in rows.items()}, []
+        for record in found.records:
+            places = [place_of_file[path] for path in files_of(record.path)]
+            unknown = model.task.unknown([record], self._terms.classes)
+            if unknown:
+                skipped.append(Skipped("label", len(places), patient, self._not_a_class(unknown[0])))
+            else:
+                examples.append((self._approved(record, [own[place] for place in places]), places))
+        return examples, skipped
+
+    def notes(self) -> list[str]:
+        columns = self._layout.finding_columns
+        lacking = self._meanings.unrecorded(columns) if columns and self._terms.model.task.multi_label else []
+        return [
+            *(
+                f"there is no column for the finding {name!r}, so it counts as unknown; see --alias COLUMN=FINDING"
+                for name in lacking
+                if not self._meanings.is_ignored(name)
+            ),
+            *self._meanings.doubts(),
+        ]
+
+    def _label(self, cells: Cells) -> str | Findings | None:
+        """Of the dataset's columns of findings, a study reads those that are named like its classes."""
+        if isinstance(cells, str):
+            return self._read_label(cells)
+        if not self._used_columns:
+            raise Unclear("has no column that is one of the study's classes; see --alias COLUMN=CLASS")
+        return self._read_label(tuple(cells[place] for place in self._used_columns))
+
+    def _not_a_class(self, name: str) -> str:
+        return (
+            f"the label {name!r} is not among the study's classes; give it a meaning with --alias '{name}=CLASS', or "
+            f"pass over it with --alias '{name}={self._terms.model.task.words.pass_over}'"
+        )
+
+    def _approved(self, record: Record, images: Sequence[CataloguedImage]) -> ApprovedFile:
+        terms, pixels = self._terms, joint_hash(image.pixels for image in images)
+        if terms.validation or not terms.evaluation:
+            held_out = bool(terms.validation)
+        elif self._layout.has_splits:
+            held_out = record.split == "test"
+        else:
+            held_out = is_held_out(record.patient or pixels, self._key, terms.evaluation.held_out)
+        if terms.columns:
+            details = tuple((name, self._read_detail(name, cell)) for name, cell in record.details)
+            record = replace(record, details=details)
+        (target,) = terms.model.task.targets([record], terms.classes, Path(images[0].path))
+        return ApprovedFile(
+            path=str(place_of(record.path)),
+            sha256=joint_hash(image.sha256 for image in images),
+            pixels=pixels,
+            label=stored_label(target),
+            patient=record.patient,
+            held_out=held_out,
+            parts=tuple(Part(image.path, image.sha256, image.pixels) for image in images) if len(images) > 1 else (),
+            masks=masks_of(record.path),
+            groups=groups_of(record, terms.columns),
+        )

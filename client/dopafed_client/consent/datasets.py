@@ -1,0 +1,320 @@
+"""The operator's decisions about a dataset: adding it, reading it again, and following it to another path."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dopafed_client.boundary.entries import Dataset, Lost, Move, Version
+from dopafed_client.boundary.file_list import FileList
+from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.presence import DataAbsent, Presence
+from dopafed_client.catalogue import changes, patients
+from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset, require_unambiguous
+from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, keep_catalogue, read_catalogue
+from dopafed_client.catalogue.upgrade import upgrade_dataset, upgrade_home
+from dopafed_client.consent import identity
+from dopafed_client.consent.charges import record_conversions
+from dopafed_client.consent.identity import NO_OVERRULING, Overruling
+from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.purge import locked
+from dopafed_client.home.register import read_register
+from dopafed_common.data.identity import doubts_about, refusal
+from dopafed_common.data.listing import Listing, label_file, warn_of_guesses
+from dopafed_common.data.per import PER
+from dopafed_common.data.reading import AS_FOUND, PATIENT_OPTIONS, Reading
+from dopafed_common.errors import UserError, listed
+from dopafed_common.privacy.integers import MOST_PATIENTS
+from dopafed_common.progress import Progress, silent
+from dopafed_common.tasks.table import named_task
+
+log = logging.getLogger(__name__)
+
+_LABEL_FILES = (".csv", ".tsv", ".txt", ".xlsx")
+
+
+@dataclass(frozen=True)
+class NewVersion:
+    """What the operator is shown of a dataset that has been read."""
+
+    dataset: Dataset
+    version: Version
+    listing: Listing
+    images: Sequence[CataloguedImage]
+    renamed: int
+
+
+def add_dataset(
+    home: NodeHome,
+    name: str,
+    listing: Listing,
+    *,
+    epsilon_cap: float,
+    delta_cap: float,
+    unit: str | None,
+    colluders: int,
+    plain_sums: bool = False,
+    reading: Reading = AS_FOUND,
+    overruling: Overruling = NO_OVERRULING,
+    progress: Progress = silent,
+) -> NewVersion:
+    """Register a dataset with its cap, and make the first version of its catalogue from `listing`."""
+    require_unambiguous(listing)
+    if listing.unused_ids and overruling.ids is None:
+        raise refusal(listing.unused_ids, listing.source)
+    if unit is None and not listing.has_patients:
+        own = PER[listing.per].unit
+        raise UserError(
+            f"{listing.source} has no patient ids. Add a 'patient' column, or use --patient-column or "
+            f"--patient-pattern. Or protect only single {own}s, with --unit {own}. A patient with several {own}s is "
+            "then protected less than ε says."
+        )
+    values = {
+        "name": name,
+        "path": _resolved(listing.source),
+        "epsilon_cap": epsilon_cap,
+        "delta_cap": delta_cap,
+        "unit": unit or "patient",
+        "colluders": colluders,
+        "reading": reading,
+        "plain_sums": plain_sums,
+    }
+    dataset = Dataset.checked(values, "The dataset")
+    with locked(home) as ledger:
+        if ledger.policy().patient_ids and dataset.unit != "patient":
+            raise UserError("This node's policy requires patient ids, and a cap by patient. Add a 'patient' column.")
+        ledger.check(dataset)
+        upgrade_home(home, ledger)
+        known = KnownFiles([], reading, home.patient_key())
+        added = _record_version(home, ledger, dataset, listing, [], known, overruling, progress)
+        if ledger.is_blocked(name):
+            log.warning(
+                "This node was restored from a backup, so %s is blocked until its spending is entered, even if that is "
+                "0: dopafed node ledger --dataset %s --spent EPSILON --spent-delta DELTA",
+                name,
+                name,
+            )
+    return added
+
+
+def update_dataset(
+    home: NodeHome,
+    name: str,
+    options: Mapping[str, object] | None = None,
+    *,
+    overruling: Overruling = NO_OVERRULING,
+    new_layout: bool = False,
+    anew: bool = False,
+    progress: Progress = silent,
+) -> NewVersion:
+    """Read a dataset again into a new version. `options` change how it is read from now on.
+
+    There is a new version even if nothing has changed. The server can see whether a cap has room again, and that must
+    not tell it whether a patient has arrived.
+    """
+    options = options or {}
+    with locked(home) as ledger:
+        before = chosen_dataset(ledger, name)
+        reading = before.reading.changed(options)
+        reading = reading if named_task(reading.task) else reading.model_copy(update={"task": None})
+        dataset, last = before.model_copy(update={"reading": reading}), ledger.caps().versions.get(name)
+        earlier: list[CataloguedImage] = []
+        with suppress(UserError):  # A catalogue that is lost only makes this slower.
+            earlier = [] if anew else read_catalogue(home, ledger, name)
+        has_same_ids = all(getattr(dataset.reading, key) == getattr(before.reading, key) for key in PATIENT_OPTIONS)
+        known = KnownFiles(earlier if has_same_ids else [], dataset.reading, home.patient_key())
+        per = last.per if last and "task" not in options else None
+        listing = read_dataset(Path(dataset.path), dataset.reading, per, dataset.unit, known)
+        differences = list(changes.changes_of_layout(last.layout, listing.layout, options)) if last else []
+        if differences and not new_layout:
+            raise listed(
+                f"{listing.source} would be read in another way than before. Mend it or give the option, or if the "
+                "change is meant, give --new-layout:",
+                differences,
+            )
+        require_unambiguous(listing)
+        listing.require_training_images()
+        if anew:
+            _record_losses(home, ledger)
+        upgrade_home(home, ledger)
+        updated = _record_version(home, ledger, dataset, listing, earlier, known, overruling, progress)
+        if (
+            ledger.exclusions()
+            and last
+            and last.layout.origins.get("patients") != listing.layout.origins.get("patients")
+        ):
+            log.warning("The ids now come from another source. Exclude the excluded patients under their new ids too.")
+    return updated
+
+
+def move_dataset(home: NodeHome, name: str, data: Path) -> Move:
+    """Follow a dataset's files to the same places in another folder. The dataset is not read again."""
+    if not data.exists():
+        raise UserError(f"There is nothing at {data}. Move or copy the files first.")
+    data = Path(os.path.abspath(data))
+    with locked(home) as ledger:
+        dataset = chosen_dataset(ledger, name)
+        move = Move(dataset=name, path=_resolved(label_file(data) or data), file_lists={})
+        ledger.check(move)
+        root, file_lists = _root(Path(move.path)), {}
+        new_path = changes.by_folder(_root(Path(dataset.path)), root)
+        images = []
+        with suppress(UserError):  # After a restore, there is no catalogue until the data has been found.
+            images = [changes.moved_image(image, new_path) for image in read_catalogue(home, ledger, name)]
+        lists = _moved_lists(home, ledger, name, new_path)
+        try:
+            approved = FileList(files=[file for files in lists.values() for file in files.files])
+            Presence(approved, lambda: hashed_files(images)).require()
+        except DataAbsent:
+            raise UserError(
+                f"None of the files of {name!r} is at its place under {root}. Check the path, and keep the data's "
+                "layout. Other patients are a dataset of their own, for `dopafed node add`."
+            ) from None
+        if images:
+            file_lists[ledger.catalogues()[name]] = keep_catalogue(home, images)
+        file_lists |= {sha256: home.keep_file_list(files) for sha256, files in lists.items()}
+        move = move.model_copy(update={"file_lists": file_lists})
+        ledger.record(move)
+    return move
+
+
+def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
+    datasets = ledger.datasets()
+    if not datasets:
+        raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
+    if name is None and len(datasets) == 1:
+        (name,) = datasets
+    if name not in datasets:
+        raise UserError(f"Choose one of this node's datasets with --dataset: {', '.join(datasets)}.")
+    return datasets[name]
+
+
+def _record_version(
+    home: NodeHome,
+    ledger: Ledger,
+    dataset: Dataset,
+    listing: Listing,
+    earlier: Sequence[CataloguedImage],
+    known: KnownFiles,
+    overruling: Overruling,
+    progress: Progress,
+) -> NewVersion:
+    """Record the dataset too, if it is new. All that can refuse it comes before the first entry."""
+    name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
+    if unit == "patient" and not listing.has_patients:
+        raise UserError(
+            f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "
+            "--patient-column or --patient-pattern."
+        )
+    indexes = {one: patients.read_index(home, ledger, one) for one in {name, *caps.datasets}}
+    for other in caps.datasets:
+        patients.require_participants(home, ledger, other)
+    index, register = indexes[name], read_register(home, ledger.exclusions())
+    numberings = identity.other_numberings(name, overruling, caps.datasets)
+
+    accepted = set(index.accepted)
+    doubts = [*listing.unused_ids, *doubts_about(listing.identified, listing.header)]
+    identity.new_doubts(doubts, accepted, key, overruling, listing)  # Decoding takes long, so this is asked first too.
+    apart = {one: set(caps.other_numberings[one]) for one in indexes}
+    for other in overruling.numberings:
+        apart[name].add(other)
+        apart[other].add(name)
+    excluded = {one.pseudonym for one in register.patients if one.dataset not in apart[name]}
+    images = identity.without_excluded(catalogued(listing, known, progress), register, excluded, key)
+    keys, number = patients.keys_of(images, unit, key), caps.version_of(name) + 1
+    current = {one.capped for one in keys}
+    if len(current) > MOST_PATIENTS:
+        raise UserError(f"A dataset can have at most {MOST_PATIENTS:,} {unit}s, and {name!r} has more.")
+
+    indexes[name] = patients.extended(indexes, name, number, images, keys, key)
+    versions = {one: caps.version_of(one) for one in caps.versions} | {name: number}
+    by_patient = {one: versions[one] for one in versions if caps.datasets.get(one, dataset).unit == "patient"}
+    ids = {own.capped: image.patient for own, image in zip(keys, images, strict=True)}
+    split = identity.split_persons(indexes, apart, by_patient, ids)
+    # Whichever dataset's update joined those ids, the operator is asked once.
+    accepted |= {identity.doubt_hash(key, one) for one in split} & {h for one in indexes.values() for h in one.accepted}
+    doubts += [*identity.shared_images(images, unit), *split]
+    overruled = identity.new_doubts(doubts, accepted, key, overruling, listing)
+    decisions = identity.acceptance(name, overruling, doubts, overruled)
+    accepted |= {identity.doubt_hash(key, doubt) for doubt in overruled}
+    indexes[name] = indexes[name].model_copy(update={"accepted": sorted(accepted)})
+    lists = _moved_lists(home, ledger, name, changes.by_content(images))
+    catalogue_hash, index_hash = keep_catalogue(home, images), patients.keep(home, indexes[name])
+    file_lists = {sha256: home.keep_file_list(files) for sha256, files in lists.items()}
+
+    last = caps.budgets.get(name)
+    previous = {one for one, member in index.members.items() if member.is_capped and member.last_version == number - 1}
+    if name not in caps.datasets:
+        ledger.record(dataset)
+        upgrade_dataset(home, ledger, name)
+    for acceptance in decisions:
+        ledger.record(acceptance)
+    for numbering in numberings:
+        ledger.record(numbering)
+    histories = Histories(home, ledger, indexes)
+    record_conversions(home, ledger, histories.groups())
+    changed, renamed = changes.changed_and_renamed(earlier, images, unit) if earlier else (0, 0)
+    stayed = len(current & previous)
+    version = Version(
+        dataset=name,
+        number=number,
+        reading=dataset.reading,
+        layout=listing.layout,
+        per=listing.per,
+        indexed=sum(member.is_capped for member in indexes[name].members.values()),
+        added=len(current) - stayed,
+        changed=changed,
+        gone=max(0, (len(previous) if last is None else sum(group.patients for group in last)) - stayed),
+        budgets=histories.counted(register, {name: number}),
+        file_lists={old: new for old, new in file_lists.items() if old != new},
+        catalogue=catalogue_hash,
+        index=index_hash,
+    )
+    ledger.record(version)
+    warn_of_guesses(replace(listing, unused_ids=()))
+    identity.warn_of_copies(images, unit)
+    return NewVersion(dataset, version, listing, images, renamed)
+
+
+def _record_losses(home: NodeHome, ledger: Ledger) -> None:
+    """Give up the indexes and the studies' participants that cannot be read, and no others."""
+
+    def is_lost(read: Callable[[NodeHome, Ledger, str], object], name: str) -> bool:
+        try:
+            read(home, ledger, name)
+        except UserError:
+            return True
+        return False
+
+    losses = []
+    for name in list(ledger.datasets()):
+        is_index_lost = is_lost(upgrade_dataset, name) or is_lost(patients.read_index, name)
+        own = [digest for digest, account in ledger.accounts().items() if account.approval.dataset == name]
+        studies = [digest for digest in own if is_index_lost or is_lost(patients.read_participants, digest)]
+        if is_index_lost or studies:
+            losses.append(Lost(dataset=name, index=is_index_lost, studies=studies))
+    if not losses:
+        raise UserError("The node's record of who has spent what is sound. Leave out --anew.")
+    for loss in losses:
+        ledger.record(loss)
+
+
+def _moved_lists(home: NodeHome, ledger: Ledger, name: str, new_path: changes.NewPath) -> dict[str, FileList]:
+    lists = {}
+    for account in ledger.accounts().values():
+        if account.has_file_list and account.approval.dataset == name:
+            with suppress(UserError):  # The study waits, and `node check` names its damaged list.
+                lists[account.approval.files] = changes.moved_list(home.file_list(account.approval), new_path)
+    return lists
+
+
+def _resolved(source: Path) -> str:
+    return str(source.parent.resolve() / source.name)
+
+
+def _root(source: Path) -> Path:
+    """Return what the paths of a dataset's files start from. The old source is usually gone, so its name tells."""
+    return source.parent if source.suffix.lower() in _LABEL_FILES and not source.is_dir() else source

@@ -1,0 +1,141 @@
+"""Whether each of a dataset's ids means one person, and what the operator has overruled."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dopafed_client.boundary.entries import Dataset, IdsAccepted, OtherNumbering
+from dopafed_client.boundary.pseudonyms import keyed_hash, pseudonym
+from dopafed_client.catalogue import patients
+from dopafed_client.catalogue.budgets import ids_of_one_person
+from dopafed_client.catalogue.stored import CataloguedImage, identities
+from dopafed_client.home.register import Register
+from dopafed_common.data.identity import Doubt, images_in_common, normalised, refusal
+from dopafed_common.data.listing import Listing
+from dopafed_common.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Overruling:
+    """The operator's reasons for going on."""
+
+    ids: str | None = None
+    """Why the ids are sound, in spite of the identity check."""
+    numberings: Mapping[str, str] = field(default_factory=dict)
+    """By the name of another dataset, why the same id means another person there."""
+
+
+NO_OVERRULING = Overruling()
+
+
+def without_excluded(
+    images: list[CataloguedImage], register: Register, excluded: set[str], key: bytes
+) -> list[CataloguedImage]:
+    if not register.patients:
+        return images
+    gone = {
+        patient for patient in {image.patient for image in images} if patient and pseudonym(key, patient) in excluded
+    }
+    kept, barred = [image for image in images if image.patient not in gone], register.pictures
+    back = [image for image in kept if patients.is_among(image, barred, key)]
+    if back:
+        raise UserError(
+            f"{len(back):,} of these images, such as {Path(back[0].path).name}, are those of an excluded patient, "
+            "under another id or none. Exclude that id too, or leave the images out."
+        )
+    if gone:
+        log.info("The dataset still has %d images of excluded patients. They are left out.", len(images) - len(kept))
+    if any(image.patient is None for image in kept):
+        log.warning("The dataset has no patient ids, so no exclusion reaches it.")
+    return kept
+
+
+def shared_images(images: Sequence[CataloguedImage], unit: str) -> list[Doubt]:
+    """Many scans have the same blank slice, which says nothing of who they are."""
+    filled = [image for image in images if not image.is_blank]
+    counts = Counter(image.pixels for image in filled)
+    if len(counts) == len(filled):
+        return []
+    doubts = images_in_common(
+        (image.pixels, image.patient, Path(image.path))
+        for image in filled
+        if image.patient and counts[image.pixels] > 1
+    )
+    if unit == "exam":
+        exams = zip(images, identities(images, "exam"), strict=True)
+        doubts += images_in_common(
+            ((image.pixels, exam, Path(image.path)) for image, exam in exams if not (image.is_blank or image.patient)),
+            are_ids=False,
+        )
+    return doubts
+
+
+def split_persons(
+    indexes: Mapping[str, patients.PatientIndex],
+    apart: Mapping[str, Set[str]],
+    versions: Mapping[str, int],
+    ids: Mapping[str, str | None],
+) -> list[Doubt]:
+    """Doubt the ids of a version whose images show them to be one person. `ids` has the known ones, by pseudonym."""
+    doubts = []
+    for name, keys in ids_of_one_person(indexes, apart, versions):
+        known = [repr(ids[key]) for key in keys if key in ids]
+        whose = f"the ids {', '.join(known[:3])}" if known else "some ids"
+        words = f"{whose} of {name} ({len(keys):,} in all) have images that are or were under one id; give them one"
+        doubts.append(Doubt("one_person", tuple(keys), words))
+    return doubts
+
+
+def warn_of_copies(images: Sequence[CataloguedImage], unit: str) -> None:
+    if unit == "patient":
+        return
+    first: dict[str, str] = {}
+    copies = [
+        (first[image.pixels], image.path)
+        for image in images
+        if not image.is_blank and first.setdefault(image.pixels, image.path) != image.path
+    ]
+    if copies:
+        names = " = ".join(Path(path).name for path in copies[0])
+        log.warning("Identical images count apart, which protects them less: %s (%d copies).", names, len(copies))
+
+
+def new_doubts(
+    doubts: Sequence[Doubt], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
+) -> list[Doubt]:
+    """Return the doubts that the operator has not overruled before, or raise if they give no reason now."""
+    new = [doubt for doubt in doubts if doubt_hash(key, doubt) not in accepted]
+    if new and overruling.ids is None:
+        raise refusal(new, listing.source)
+    return new
+
+
+def acceptance(name: str, overruling: Overruling, doubts: Sequence[Doubt], new: Sequence[Doubt]) -> list[IdsAccepted]:
+    of_ids = [doubt for doubt in doubts if doubt.kind != "unused"]
+    doubted = {normalised(patient) for doubt in of_ids for patient in doubt.ids}
+    doubted -= {normalised(patient) for doubt in of_ids if doubt.kind == "placeholder" for patient in doubt.ids}
+    for reason in (overruling.ids or "", *overruling.numberings.values()):
+        named = [word for word in re.split(r"[\s,;]+", reason) if normalised(word) in doubted]
+        if named:
+            raise UserError(f"The ledger must hold no patient id, so give the reason without {named[0]!r}.")
+    values = {"dataset": name, "doubts": dict(Counter(doubt.kind for doubt in new)), "reason": overruling.ids}
+    return [IdsAccepted.checked(values, "--accept-ids")] if new else []
+
+
+def other_numberings(name: str, overruling: Overruling, datasets: Mapping[str, Dataset]) -> list[OtherNumbering]:
+    for other in overruling.numberings:
+        if other == name or other not in datasets:
+            raise UserError(f"--other-numbering needs the name of another dataset of this node (found {other!r}).")
+    return [
+        OtherNumbering.checked({"dataset": name, "other": other, "reason": reason}, "The numbering")
+        for other, reason in overruling.numberings.items()
+    ]
+
+
+def doubt_hash(key: bytes, doubt: Doubt) -> str:
+    return keyed_hash(key, "doubt", ascii((doubt.kind, doubt.ids)))

@@ -1,0 +1,38 @@
+"""What each form of dataset gives, before its patients and labels are worked out."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.rows import Layout, Row
+
+
+@dataclass(frozen=True)
+class FoundRows:
+    source: Path
+    rows: list[Row]
+    layout: Layout
+    problems: list[str]
+    notes: Iterable[str] = ()
+    patient_origin: str | None = None
+    """Where the rows' ids come from, if they have any yet."""
+    mangled_ids: Mapping[Path, str] = field(default_factory=dict)
+    """What a spreadsheet has made of some files' ids."""
+    cautions: Sequence[str] = ()
+    ambiguities: Sequence[str] = ()
+    """Choices about the whole dataset that a few records tip, each with the option that settles it."""
+    id_columns: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """The unused columns that are named like a patient id, each with its cells by line."""
+    left_out: Mapping[str, list[Path]] = field(default_factory=dict)
+    doubt: str = ""
+    """Why the folders may not be the classes that they are read as."""
+    labels_exams: bool = False
+    """Whether a row names several files at once."""
+    incomplete: Collection[tuple[str | None, str]] = ()
+    """The exams of rows whose file is missing, each after its patient if a column names that."""
+    header: Headers = field(default_factory=Headers)
+
+    @property
+    def root(self) -> Path:
+        return self.source if self.source.is_dir() else self.source.parent

@@ -1,0 +1,63 @@
+"""What a whole dataset shows about its exams: whether it is meant by exam, and whether its exams are sound."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from dopafed_common.data.examples import LabelledRow, exam_key, exam_name
+from dopafed_common.data.files import is_volume_file
+from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.per import EXAM, IMAGE, VOLUME, Per
+from dopafed_common.data.reading import NONE, Reading
+from dopafed_common.data.records import Record
+from dopafed_common.data.sources import Exam
+from dopafed_common.data.text import class_key
+
+
+def per_as_found(found: FoundRows, rows: Sequence[LabelledRow]) -> Per:
+    """Return images, unless the data cannot be meant so: its rows label several files at once, or it has volumes."""
+    paths = [row.path for row, _ in rows]
+    if not found.labels_exams and not any(map(is_volume_file, paths)):
+        return IMAGE
+    return VOLUME if all(is_volume_file(path) or found.header(path).is_slice for path in paths) else EXAM
+
+
+def notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Iterator[str]:
+    """Say so if images that are read one by one belong to series or exams."""
+    headers = (found.header.if_read(row.path) for row, _ in rows)
+    if any(count > 3 for count in Counter(one.series for one in headers if one and one.is_slice).values()):
+        yield "Each slice is an example. To learn from whole series, use --per volume."
+    elif any(row.exam for row, _ in rows):
+        yield "Each image is an example. To learn from whole exams, use --per exam."
+
+
+def without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow], has_patients: bool) -> list[LabelledRow]:
+    """Mark the rows of each exam that has lost a file as faulty."""
+    # Where ids come from the files, a row without a file could be any patient's.
+    incomplete = {(patient, class_key(name)) for patient, name in found.incomplete if patient or not has_patients}
+    return [LabelledRow(row, None if exam_key(row, found.header) in incomplete else label) for row, label in rows]
+
+
+def problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], reading: Reading) -> Iterator[str]:
+    """Name the problem if nothing puts any of the images in an exam."""
+    images = [row for row, _ in rows if not is_volume_file(row.path)]
+    if reading.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
+        return
+    if not any(exam_name(row, found.header) for row in images):
+        yield (
+            "nothing says which images make an exam; add a column 'exam', name yours with --exam-column, or if each "
+            "image is a whole exam, say so with --exam-column none"
+        )
+
+
+def cautions_on_exams(found: FoundRows, records: Sequence[Record]) -> Iterator[str]:
+    """Warn of a DICOM study that counts as several exams."""
+    studies: dict[str, list[Exam]] = defaultdict(list)
+    for record in records:
+        if isinstance(record.path, Exam) and record.split != "public":
+            studies[found.header(record.path.files[0]).study].append(record.path)
+    parted = [exams for study, exams in studies.items() if study and len(exams) > 1]
+    if parted:
+        yield (
+            f"{parted[0][0].name!r} and {parted[0][1].name!r} count as two exams, but are one DICOM study "
+            f"({len(parted):,} such), so a study by exam protects it less. Give them one name in a column 'exam'."
+        )
