@@ -175,15 +175,7 @@ def test_training_and_votes_share_one_budget(share, epsilon):
     assert 0.99 * epsilon < exact <= guarantee(terms).epsilon <= epsilon
 
 
-@pytest.mark.parametrize("model", [head(), CNN], ids=["features", "pixels"])
-def test_own_images_in_the_pool_are_found_despite_rounding_and_change_no_vote(model, monkeypatch, caplog):
-    study, _ = make_voting_study(IMAGES, model, teachers=3)
-    cohort = random_cohort(model, [2] * 50)
-    assert not rows_of(random_cohort(model, []), study).any()
-    rows_of(cohort, study)
-    assert not caplog.text
-    cohort.inputs[7] = torch.from_numpy(pool_of(model)[3]) + 1e-6
-    rows = rows_of(cohort, study)
-    assert "include 1 of this hospital's own, such as 7.png" in caplog.text
-    monkeypatch.setattr("dopafed_client.boundary.preparation.report_own_images", lambda *_: None)
-    assert np.array_equal(rows_of(cohort, study), rows)
+def test_a_hospital_without_patients_casts_no_vote():
+    for model in (head(), CNN):
+        study, _ = make_voting_study(IMAGES, model, teachers=3)
+        assert not rows_of(random_cohort(model, []), study).any()

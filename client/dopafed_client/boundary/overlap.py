@@ -1,34 +1,93 @@
-"""Finding a hospital's own images among the server's public ones."""
+"""Finding a hospital's own images among the server's public ones.
+
+Both sides are decoded and compared as thumbnails. No network runs, so the backbone, its precision and the device play
+no part. A hash of the pixels would not do, because a server rounds DICOM images and an exam's views to a PNG's levels
+before it sends them.
+"""
 
 import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from scipy.spatial import KDTree
 
-from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.file_list import FileList
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.parallel import THREADS, in_parallel
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Source
+from dopafed_common.data.views import spread
+from dopafed_common.inputs.kinds import Input
+from dopafed_common.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_DIRECTIONS = 8
-# Above the rounding by which one image's features differ between devices, and far below two images' difference.
-_SAME = 3e-3
+_COMPARING = "Comparing with the public images"
+_THUMBNAIL_SIZE = 16
+# Rounding to 8 bits moves a pixel by at most half of this, and bicubic resizing less than doubles that.
+_TOLERANCE = 1 / 255
+# This bounds the memory that a server's exams can take.
+_MAX_PUBLIC_VIEWS = 3
+
+_Thumbnails = list[NDArray[np.float32]]
 
 
-def report_own_images(cohort: Cohort, pool: NDArray[np.float32]) -> None:
-    """Only to the local log, and nothing else changes: a refusal would tell the server that the patient is here.
+def report_own_images(files: FileList, public: Sequence[Path], kind: Input, progress: Progress) -> None:
+    """Log a warning if a public example shows an image or a view of an approved one.
 
-    Inputs are compared, and not files, so a copy in another lossless format is found too.
+    Nothing else changes, since a refusal would tell the server that the patient is here. Every file is decoded,
+    whatever is found. `kind` is the model's input, at whose size and CT window the server made its views.
     """
-    size = pool[0].size
-    directions = np.random.default_rng(0).standard_normal((size, _DIRECTIONS), dtype=np.float32)
-    with np.errstate(all="ignore"):
-        public, private = (np.nan_to_num(rows.reshape(-1, size) @ directions) for rows in (pool, cohort.inputs.numpy()))
-    distances, _ = KDTree(public).query(private, distance_upper_bound=_SAME)
-    if own := [place for group in cohort.groups for place in group if distances[place] <= _SAME]:
+    sources = [*public, *(file.source for file in files.files)]
+    examples = _read_thumbnails(sources, kind, progress)
+
+    rows = []
+    for _ in public:
+        thumbnails = next(examples)
+        rows += [thumbnails[place] for place in spread(len(thumbnails), _MAX_PUBLIC_VIEWS)]
+    tree = KDTree(_as_matrix(rows))
+
+    copied = []
+    for file, thumbnails in zip(files.files, examples, strict=True):
+        distances, _ = tree.query(_as_matrix(thumbnails), p=np.inf, distance_upper_bound=_TOLERANCE)
+        if np.isfinite(distances).any():
+            copied.append(file.path)
+    if copied:
         log.warning(
             "The server's public images include %d of this hospital's own, such as %s. The guarantee does not cover "
             "the server's copies. The server is not told, and this hospital votes as usual.",
-            len(own),
-            cohort.paths[own[0]],
+            len(copied),
+            copied[0],
         )
+
+
+def _read_thumbnails(sources: Sequence[Source], kind: Input, progress: Progress) -> Iterator[_Thumbnails]:
+    """Yield each example's thumbnails, in order."""
+    threads = THREADS
+    if kind.per.has_several_views:  # Two volumes at once could take too much memory.
+        threads = 1
+    jobs = ((0, partial(_thumbnails_of, source, kind)) for source in sources)
+    for done, thumbnails in enumerate(in_parallel(jobs, threads), 1):
+        progress(_COMPARING, done, len(sources))
+        yield thumbnails
+
+
+def _thumbnails_of(source: Source, kind: Input) -> _Thumbnails:
+    """Return a grey thumbnail of each view that is not blank, or none if the example cannot be read."""
+    thumbnails = []
+    try:
+        for piece in kind.per.pieces(Files(source)):
+            for view in piece.views(kind.ct_window, kind.image_size):
+                grey = Image.fromarray(view.pixels.mean(axis=0))
+                thumbnails.append(np.asarray(grey.resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BOX)))
+    except ImageError:  # The operator hears of it when the study reads the example.
+        return []
+    return [thumbnail for thumbnail in thumbnails if np.ptp(thumbnail) > _TOLERANCE]
+
+
+def _as_matrix(thumbnails: _Thumbnails) -> NDArray[np.float32]:
+    return np.reshape(thumbnails, (len(thumbnails), _THUMBNAIL_SIZE**2))

@@ -70,6 +70,7 @@ def prepare(
             continue
         reader = InputReader(inputs[0], replace(machine, cache=machine.public_cache))
         pool = reader.read(public, progress=under(PUBLIC))
+        report_own_images(files, public, terms.model.input, progress)
         walks[stage.name] = over_teachers(stage, cohorts[0], pool, terms, key, progress)
     return walks
 
@@ -85,6 +86,5 @@ def over_teachers(
     stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes, progress: Progress = silent
 ) -> TeacherWalk:
     assert terms.distillation is not None
-    report_own_images(cohort, pool)
     teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count
     return TeacherWalk(cohort, teach, count, key, stage.dimension, progress)
