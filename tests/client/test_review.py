@@ -39,7 +39,7 @@ def test_the_review_says_whether_the_name_is_verified(
     terms["model"]["backbone"] = {"name": name, "revision": revision, "sha256": sha256}
     node.keep_proposal(Study.read(json.dumps(terms).encode()))
     fetched = []
-    monkeypatch.setattr("dopafed_common.inputs.backbones.files._fetch", lambda *asked: fetched.append(asked))
+    monkeypatch.setattr("dopafed_common.inputs.backbones.files.fetch", lambda *asked: fetched.append(asked))
     assert re.search(f"^Backbone: its name is {words}.* {sha256}$", review(node), re.MULTILINE)
     assert not fetched
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.hub import AbsentError, fetch
 from dopafed_common.inputs.backbones.kinds import CONFIG, KINDS, BackboneKind, bounded, kind_of
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.backbones.scaling import Scaling
@@ -22,10 +23,6 @@ class BackboneFiles:
     config: dict[str, Any]
     scaling: Scaling
     weights: Path
-
-
-class _AbsentError(UserError):
-    """The files are not to be had."""
 
 
 def find_backbone(name: str) -> BackboneFiles:
@@ -60,7 +57,7 @@ def pinned_backbone(pin: BackbonePin, store: Path | None = None) -> BackboneFile
         else:
             folder = _from_hub(pin.name, pin.revision) if pin.revision else Path(pin.name)
         return _read(folder, pin.kind, pin.name, pin.revision, pin.sha256)
-    except _AbsentError as error:
+    except AbsentError as error:
         if store is None:
             raise
         raise UserError(f"{error} If you have them in a folder, run: dopafed node backbone FOLDER") from None
@@ -71,33 +68,19 @@ def _in_folder(folder: Path) -> BackboneFiles:
 
 
 def _from_hub(name: str, revision: str | None) -> Path:
-    folder = _fetch(name, CONFIG, revision).parent
+    folder = fetch(name, CONFIG, revision).parent
     kind = next(kind for kind in KINDS.values() if CONFIG in kind.files and kind.claims(folder))
     kind.config(folder, name)  # A backbone that will be refused is not worth its download.
     for file in kind.files[1:]:
-        _fetch(name, file, folder.name)
+        fetch(name, file, folder.name)
     return folder
-
-
-def _fetch(name: str, file: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(name, file, revision=revision)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file, revision=revision))
-    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise _AbsentError(
-            f"The model {name!r} is not 'cnn', is not a folder, and could not be fetched from Hugging Face ({reason}). "
-            f"Check the name and the connection. A backbone needs {file}."
-        ) from None
 
 
 def _read(
     folder: Path, kind: BackboneKind, name: str, revision: str | None, pinned: str | None = None
 ) -> BackboneFiles:
     if missing := [file for file in kind.files if not (folder / file).is_file()]:
-        raise _AbsentError(f"The backbone folder {folder} lacks {', '.join(missing)}.")
+        raise AbsentError(f"The backbone folder {folder} lacks {', '.join(missing)}.")
     whole = hashlib.sha256()
     for file in kind.files:
         with bounded(folder / file).open("rb") as content:

@@ -158,9 +158,21 @@ def kind_of(folder: Path) -> BackboneKind:
     return next(kind for kind in KINDS.values() if kind.claims(folder))
 
 
+def max_bytes(file: str) -> int:
+    """Return the largest size that a backbone's file of this name may have."""
+    return _MOST_MB[file] * 10**6
+
+
+def require_allowed_size(file: str, size: int, shown_as: str) -> None:
+    """Refuse a backbone's file that has more bytes than its name allows."""
+    if size > max_bytes(file):
+        raise UserError(
+            f"{shown_as} is larger than the {_MOST_MB[file]:,} MB that are allowed. Choose another backbone."
+        )
+
+
 def bounded(path: Path) -> Path:
-    if path.stat().st_size > (most := _MOST_MB[path.name]) * 10**6:
-        raise UserError(f"{path} is larger than the {most:,} MB that are allowed. Choose another backbone.")
+    require_allowed_size(path.name, path.stat().st_size, str(path))
     return path
 
 
