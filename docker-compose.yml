@@ -12,6 +12,9 @@ x-service: &service
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  # A core dump would hold images and keys.
+  ulimits:
+    core: 0
   environment:
     DOPAFED_HOME: /state
     # A proxy from Docker's settings does not know this name. no_proxy stays as Docker sets it, for downloads.

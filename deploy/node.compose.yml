@@ -35,6 +35,9 @@ services:
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    # A core dump would hold images and keys.
+    ulimits:
+      core: 0
 
 volumes:
   # The keys and the ledger. `docker compose down --volumes` would destroy them.

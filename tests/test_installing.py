@@ -76,6 +76,26 @@ def test_up_builds_afresh_and_a_trial_never_replaces_a_nodes_image():
     assert NODE["image"] not in {service["image"] for service in TRIAL.values()}
 
 
+def unit_settings(name):
+    lines = (DEPLOY / "systemd" / f"dopafed-{name}.service").read_text().splitlines()
+    return dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
+
+
+def test_the_server_and_the_node_share_no_user_folder_or_variables():
+    node, server = unit_settings("node"), unit_settings("server")
+    for setting in ("User", "StateDirectory", "EnvironmentFile"):
+        assert node[setting] != server[setting]
+    for unit in (node, server):
+        assert unit["StateDirectoryMode"] == "0700"
+        assert set(re.findall(r"/var/lib/([\w-]+)", " ".join(unit.values()))) == {unit["StateDirectory"]}
+
+
+def test_no_service_or_container_may_dump_core():
+    assert [unit_settings(name)["LimitCORE"] for name in ("node", "server")] == ["0", "0"]
+    for service in (NODE, *TRIAL.values()):
+        assert service["ulimits"]["core"] == 0
+
+
 @contextmanager
 def container(home, log, *command):
     """The node's entry point as a process."""
@@ -127,3 +147,10 @@ def test_the_hospital_command_has_the_services_settings_and_names_the_person(cal
     assert {"USER=nobody", f"SUDO_USER={named}", *re.search("(?m)^Environment=(.*)", unit)[1].split()} <= set(printed)
     proxies = sorted(line for line in printed if "_proxy=" in line)
     assert proxies == ["https_proxy=http://it:a$b@proxy.test:3128", "no_proxy=a.test, b.test"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can become another user.")
+def test_the_hospital_command_may_not_dump_core(tmp_path):
+    script = (DEPLOY / "systemd" / "hospital").read_text().replace("/etc/dopafed.env", str(tmp_path / "env"))
+    script = script.replace("-u dopafed", "-u nobody").replace("/opt/dopafed/bin/dopafed node", "cat /proc/self/limits")
+    assert re.search("Max core file size +0 +0 ", subprocess.check_output(["/bin/sh", "-c", script], text=True))
