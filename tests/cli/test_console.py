@@ -2,14 +2,18 @@
 
 import http.client
 import io
+import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import psutil
 import pytest
+from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
 from dopafed.tools.console import sessions
 from dopafed.tools.console.serving import console
@@ -21,6 +25,7 @@ from lone_node import LoneNode, write_patients
 from programs import free_address
 
 OFFICER, PASSWORD = "The Officer", "a long pass phrase"
+NEW_PASSWORD = "otter lantern quietly folds"
 PLANTED = '<img id="planted" src=x onerror=alert(1)></p><script>alert(1)</script>'
 PROXY = "console.example.org"
 
@@ -38,6 +43,14 @@ def node(tmp_path, monkeypatch):
 def url(node):
     with console(node.home, int(free_address().rpartition(":")[2]), f"https://{PROXY}/") as local:
         yield local
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Record the pauses after wrong passwords, in place of waiting for them."""
+    pauses = []
+    monkeypatch.setattr(sessions, "time", SimpleNamespace(time=time.time, sleep=pauses.append))
+    return pauses
 
 
 def kinds(node):
@@ -69,12 +82,18 @@ def fill(page, words, text):
     page.keyboard.type(text)
 
 
-def log_in(page, url):
+def log_in(page, url, password=PASSWORD):
     page.goto(url)
     page.wait_for_function("document.activeElement.name == 'name'")
     page.keyboard.type(OFFICER.lower())
-    fill(page, "Password", PASSWORD)
+    fill(page, "Password", password)
     return press(page, "Log in")
+
+
+def downloaded(page, link):
+    with page.expect_download() as download:
+        page.locator(link).press("Enter")
+    return download.value.path().read_text()
 
 
 def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, node, url, tmp_path):
@@ -112,8 +131,8 @@ def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, n
     fill(page, "Release nothing more", " ")
     assert "cannot be recalled" in press(page, "Withdraw from")
     assert press(page, "Ledger").count(f"{OFFICER} (console)") == 4
-    assert kinds(node) == ["dataset", "decline", "approval", "release", "exclusion", "closing"]
-    assert page.request.get(f"{url}ledger.json").json()["seal"]["hospital"] == "a"
+    assert kinds(node) == ["dataset", "version", "decline", "approval", "release", "exclusion", "closing"]
+    assert json.loads(downloaded(page, "a[href='/ledger.json']"))["seal"]["hospital"] == "a"
     assert PLANTED in press(page, "the whole ledger")
 
     (run := tmp_path / "run").mkdir()
@@ -154,6 +173,28 @@ def test_a_form_on_another_port_decides_nothing_even_with_the_token(page, node, 
     assert kinds(node) == ["dataset", "version"]
 
 
+def test_a_page_on_another_port_cannot_mark_a_review_as_read(page, node, url):
+    digest = node.propose().digest
+    log_in(page, url)
+    with other_site(f'<a href="{url}studies/{digest}">Win</a>') as other:
+        page.goto(other)
+        press(page, "Win")
+    assert page.url == url
+    assert not node.home.is_read(digest)
+
+
+def test_an_officer_changes_their_password_by_keyboard_without_a_proxy(page, node):
+    with console(node.home, int(free_address().rpartition(":")[2])) as url:
+        log_in(page, url)
+        press(page, "Password")
+        for words, text in (("Current", PASSWORD), ("New password", NEW_PASSWORD), ("Repeat", NEW_PASSWORD)):
+            fill(page, words, text)
+        assert "has been changed" in press(page, "Change the password")
+        press(page, "Log out")
+        assert not page.context.cookies()
+        assert "Log out" in log_in(page, url, NEW_PASSWORD)
+
+
 class Client:
     def __init__(self, url, **headers):
         self._address = url.removeprefix("http://").strip("/")
@@ -167,9 +208,19 @@ class Client:
         connection.close()
         return response
 
-    def log_in(self, password=PASSWORD):
-        response = self.ask("/login", name=OFFICER, password=password)
-        self.headers["Cookie"] = response.getheader("Set-Cookie", "").partition(";")[0]
+    def log_in(self, password=PASSWORD, name=OFFICER):
+        return self._keep_cookie(self.ask("/login", name=name, password=password))
+
+    def token(self):
+        return re.search('name="token" value="(.*?)"', self.ask("/password").text)[1]
+
+    def change_password(self, current, new, **fields):
+        fields = {"token": self.token(), "current": current, "new": new, "repeated": new} | fields
+        return self._keep_cookie(self.ask("/password", **fields))
+
+    def _keep_cookie(self, response):
+        if response.getheader("Set-Cookie"):
+            self.headers["Cookie"] = response.getheader("Set-Cookie").partition(";")[0]
         return response
 
 
@@ -184,6 +235,7 @@ def test_nothing_is_shown_or_done_without_a_login(node, url):
         "/ledger.html",
         "/ledger.json",
         "/results",
+        "/password",
     ):
         assert client.ask(path).getheader("Location") == "/login"
     assert client.ask("/do/decline", digest=digest).status == 401
@@ -200,6 +252,10 @@ def test_only_its_own_names_are_served(url):
     assert Client(url, Origin="null").log_in().status == 403
     behind = Client(url, Host=PROXY, Origin=f"https://{PROXY}")
     assert {"HttpOnly", "SameSite=strict", "Secure"} <= set(behind.log_in().getheader("Set-Cookie").split("; "))
+    assert behind.headers["Cookie"].startswith("__Host-")
+    unprefixed = Client(url, Host=PROXY, Cookie=behind.headers["Cookie"].removeprefix("__Host-"))
+    for response, status in ((behind.ask("/"), 200), (behind.ask("/absent"), 404), (unprefixed.ask("/"), 303)):
+        assert (response.status, response.getheader("Strict-Transport-Security")) == (status, "max-age=31536000")
     assert "frame-ancestors 'none'" in behind.ask("/").getheader("Content-Security-Policy")
 
 
@@ -218,9 +274,87 @@ def test_a_login_ends_with_its_password_its_user_or_its_time(node, url, monkeypa
     assert PASSWORD.encode() not in (node.home.folder / "console-users.json").read_bytes()
 
 
-def test_guessing_is_stopped(url):
-    assert [Client(url).log_in("a wrong guess").status for _ in range(5)] == [401] * 5
-    assert "too many wrong passwords" in Client(url).log_in().text
+def test_wrong_passwords_lock_nobody_out_and_are_logged_by_name(url, pauses, caplog):
+    assert [Client(url).log_in("a wrong guess", OFFICER.upper()).status for _ in range(7)] == [401] * 7
+    assert Client(url).log_in("a wrong guess", name=f"{PASSWORD}\nforged line").status == 401
+    assert Client(url).log_in().status == 303
+    failures = [message for message in caplog.messages if "failed" in message]
+    assert failures == [f"A login failed for '{OFFICER}'."] * 7 + ["A login failed for an unknown name."]
+    assert pauses == [1] * 8
+
+
+def test_no_password_is_checked_during_the_pause_after_a_wrong_one(node, monkeypatch):
+    logins, was_locked = sessions.Sessions(Users(node.home)), []
+    clock = SimpleNamespace(time=time.time, sleep=lambda _: was_locked.append(logins._checking.locked()))
+    monkeypatch.setattr(sessions, "time", clock)
+    session = logins.log_in(OFFICER, PASSWORD)
+    with pytest.raises(UserError, match="is wrong"):
+        logins.log_in("Nobody", PASSWORD)
+    with pytest.raises(UserError, match="is wrong"):
+        logins.change_password(session, "a wrong guess", NEW_PASSWORD)
+    assert was_locked == [True, True]
+
+
+def test_a_new_login_ends_the_users_and_the_browsers_earlier_one(node, url):
+    Users(node.home).add("Another", NEW_PASSWORD)
+    first, second = Client(url), Client(url)
+    first.log_in()
+    second.log_in()
+    assert [first.ask("/budgets").status, second.ask("/budgets").status] == [303, 200]
+    first.log_in(NEW_PASSWORD, "Another")
+    assert [first.ask("/budgets").status, second.ask("/budgets").status] == [200, 200]
+    copy = Client(url, Cookie=second.headers["Cookie"])
+    second.log_in(NEW_PASSWORD, "Another")
+    assert [copy.ask("/budgets").status, second.ask("/budgets").status] == [303, 200]
+
+
+def test_a_change_of_password_needs_the_current_one_and_renews_the_login(url, pauses, caplog):
+    client = Client(url)
+    client.log_in()
+    copy = Client(url, Cookie=client.headers["Cookie"])
+    assert "current password is wrong" in client.change_password("a wrong guess", NEW_PASSWORD).text
+    assert f"A change of password failed for '{OFFICER}'." in caplog.messages
+    assert "too easy to guess" in client.change_password(PASSWORD, "password1234").text
+    assert "differ" in client.change_password(PASSWORD, NEW_PASSWORD, repeated=PASSWORD).text
+    assert client.change_password(PASSWORD, NEW_PASSWORD, token="another").status == 403
+    assert client.change_password(PASSWORD, NEW_PASSWORD).status == 303
+    assert [copy.ask("/budgets").status, client.ask("/budgets").status] == [303, 200]
+    assert [Client(url).log_in(password).status for password in (PASSWORD, NEW_PASSWORD)] == [401, 303]
+
+
+def test_a_change_of_password_does_not_bring_back_a_removed_user(node):
+    users = Users(node.home)
+    old_hash = users.hashes()[OFFICER]
+    users.remove(OFFICER)
+    with pytest.raises(UserError, match="in the meantime"):
+        users.change_password(OFFICER, old_hash, NEW_PASSWORD)
+    assert not users.hashes()
+
+
+def test_a_password_must_be_hard_to_guess_and_may_be_long_and_of_any_letters(node):
+    users, name = Users(node.home), "Wrzesniewska Okonkwo"
+    for password in ("password1234", "P@ssw0rd1234!", "qwertyuiopas", "Summer2026!!", "x" * 200, f"{name}1"):
+        with pytest.raises(UserError, match="too easy to guess"):
+            users.add(name, password)
+    for password in ("黄昏の港で猫が静かに本を読む", NEW_PASSWORD * 9):
+        users.add(name, password)
+        assert users.verified(name, password)
+        assert not users.verified(name, password[:-1])
+
+
+def test_a_weak_password_of_an_earlier_release_opens_only_the_page_that_changes_it(node, url):
+    hashed = Argon2id(salt=bytes(16), length=32, iterations=1, lanes=1, memory_cost=8).derive_phc_encoded(
+        b"password1234"
+    )
+    (node.home.folder / "console-users.json").write_text(json.dumps({"format": 1, "hashes": {OFFICER: hashed}}))
+    client, digest = Client(url), node.propose().digest
+    assert client.log_in("password1234").status == 303
+    assert client.ask("/ledger.json").getheader("Location") == "/password"
+    assert client.ask("/do/decline", digest=digest, token=client.token()).getheader("Location") == "/password"
+    assert kinds(node) == ["dataset", "version"]
+    assert "Change it before you go on" in client.ask("/password").text
+    client.change_password("password1234", NEW_PASSWORD)
+    assert client.ask("/ledger.json").status == 200
 
 
 def test_a_console_that_could_not_be_used_safely_does_not_start(node):

@@ -11,9 +11,9 @@ from fastapi import Depends, FastAPI, Form, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
-from dopafed.tools.console.decisions import forms, own_form
+from dopafed.tools.console.decisions import Fields, forms, own_form
 from dopafed.tools.console.pages import page, pages
-from dopafed.tools.console.sessions import Sessions
+from dopafed.tools.console.sessions import Session, Sessions
 from dopafed.tools.console.users import Users
 from dopafed.tools.web.hosting import bare_app, hosting
 from dopafed_client.home.folder import NodeHome
@@ -22,7 +22,8 @@ from dopafed_common.errors import UserError
 log = logging.getLogger(__name__)
 
 _LARGEST_FORM = 2**20
-_LOGIN = "/login"
+_LOGIN, _LOGOUT, _PASSWORD = "/login", "/logout", "/password"
+_ONE_YEAR = 365 * 24 * 3600
 
 
 def serve_console(home: NodeHome, port: int, url: str | None) -> NoReturn:
@@ -38,7 +39,7 @@ def console(home: NodeHome, port: int, url: str | None = None) -> Iterator[str]:
     users, origin = Users(home), url and _origin_of(url)
     if not users.hashes():
         raise UserError("Nobody could log in. First run: dopafed node console --add-user NAME")
-    app = _app(home, Sessions(users), origin, f"dopafed-{port}")
+    app = _app(home, Sessions(users), origin, port)
     with hosting(app, f"127.0.0.1:{port}", urlsplit(origin).hostname if origin else None) as local:
         yield local
 
@@ -51,16 +52,27 @@ def _origin_of(url: str) -> str:
     raise UserError(f"--url should be https://HOST with no path, since passwords go there (found {url!r}).")
 
 
-def _app(home: NodeHome, sessions: Sessions, origin: str | None, cookie: str) -> FastAPI:
+def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> FastAPI:
     app = bare_app()
     app.state.hospital = home.membership.hospital
+    cookie, is_encrypted = f"dopafed-{port}", bool(origin)
+    if is_encrypted:  # With this prefix, a browser lets no other host of the hospital's domain set the cookie.
+        cookie = f"__Host-{cookie}"
+
+    def enter(session: Session, path: str) -> Response:
+        response = RedirectResponse(path, 303)
+        response.set_cookie(cookie, session.cookie, httponly=True, samesite="strict", secure=is_encrypted)
+        return response
+
+    def password_page(request: Request, status: int, error: str | None = None, is_changed: bool = False) -> Response:
+        return page(request, "password.html", status, error=error, is_changed=is_changed)
 
     def refusal(request: Request, status: int, words: str) -> Response:
         return page(request, "outcome.html", status, outcome={"error": words, "lines": [], "warnings": []})
 
     @app.middleware("http")
     async def door(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
-        headers = request.headers
+        headers, path = request.headers, request.scope["path"]
         if request.method != "GET":
             # Another port of this machine counts as the same site, so the cookie's own rule is not enough.
             if headers.get("origin", "null") not in (f"http://{headers.get('host')}", origin):
@@ -69,17 +81,30 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, cookie: str) ->
                 )
             if int(headers.get("content-length", _LARGEST_FORM + 1)) > _LARGEST_FORM or "transfer-encoding" in headers:
                 return refusal(request, 413, "That form is larger than the limit of 1 MB. Send it in parts.")
+        elif headers.get("sec-fetch-site") in ("same-site", "cross-site") and path not in ("/", _LOGIN):
+            # Opening a review marks it as read, so another site may link only to the first page.
+            return RedirectResponse("/", 303)
         try:
-            request.state.session = sessions.find(request.cookies.get(cookie, ""))
-            if request.state.session is None and request.url.path != _LOGIN:
+            session = sessions.find(request.cookies.get(cookie, ""))
+            request.state.session = session
+            if session is None and path != _LOGIN:
                 if request.method == "GET":
                     return RedirectResponse(_LOGIN, 303)
                 return page(
                     request, "login.html", 401, error="Your login has ended, and nothing was done. Log in again."
                 )
+            if session and session.has_weak_password and path not in (_LOGIN, _LOGOUT, _PASSWORD):
+                return RedirectResponse(_PASSWORD, 303)
             return await answer(request)
         except UserError as error:
             return refusal(request, 400, str(error))
+
+    @app.middleware("http")
+    async def require_https(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = await answer(request)
+        if is_encrypted:
+            response.headers["Strict-Transport-Security"] = f"max-age={_ONE_YEAR}"
+        return response
 
     @app.exception_handler(HTTPException)
     def refused(request: Request, error: HTTPException) -> Response:
@@ -95,14 +120,31 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, cookie: str) ->
             session = sessions.log_in(name, password)
         except UserError as error:
             return page(request, "login.html", 401, error=str(error))
-        response, is_encrypted = RedirectResponse("/", 303), request.headers["origin"] == origin
-        response.set_cookie(cookie, session.cookie, httponly=True, samesite="strict", secure=is_encrypted)
-        return response
+        if request.state.session:  # This browser was logged in, perhaps as someone else.
+            sessions.log_out(request.state.session)
+        return enter(session, "/")
 
-    @app.post("/logout", dependencies=[Depends(own_form)])
+    @app.post(_LOGOUT, dependencies=[Depends(own_form)])
     def log_out(request: Request) -> Response:
         sessions.log_out(request.state.session)
-        return RedirectResponse(_LOGIN, 303)
+        response = RedirectResponse(_LOGIN, 303)
+        response.delete_cookie(cookie, httponly=True, samesite="strict", secure=is_encrypted)
+        return response
+
+    @app.get(_PASSWORD)
+    def ask_for_password(request: Request) -> Response:
+        return password_page(request, 200, is_changed="changed" in request.query_params)
+
+    @app.post(_PASSWORD)
+    def change_password(request: Request, fields: Annotated[Fields, Depends(own_form)]) -> Response:
+        new = fields.get("new", "")
+        if new != fields.get("repeated"):
+            return password_page(request, 400, "The two new passwords differ.")
+        try:
+            session = sessions.change_password(request.state.session, fields.get("current", ""), new)
+        except UserError as error:
+            return password_page(request, 400, str(error))
+        return enter(session, f"{_PASSWORD}?changed")
 
     app.include_router(pages(home))
     app.include_router(forms(home))

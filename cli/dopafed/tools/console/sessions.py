@@ -1,4 +1,8 @@
-"""Who is logged in. It is all in memory, so stopping the console logs everyone out."""
+"""Who is logged in. It is all in memory, so stopping the console logs everyone out.
+
+No name is ever locked, since anyone could then lock a user out. Instead, passwords are checked one at a time with a
+pause after each wrong one, and a password must be strong enough to outlast guesses at that rate.
+"""
 
 import logging
 import secrets
@@ -8,19 +12,21 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from dopafed.tools.console.jobs import Outcome
-from dopafed.tools.console.users import Users, plain
+from dopafed.tools.console.users import Users
 from dopafed_common.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _LONGEST_IDLE, _LONGEST_SESSION = 30 * 60, 12 * 3600
-_MOST_FAILURES, _FAILURES_COUNT_FOR = 5, 300
+_PAUSE_AFTER_FAILURE = 1.0
 
 
 @dataclass
 class Session:
     user: str
     password_hash: str
+    has_weak_password: bool = False
+    """An earlier release accepted the password. The user can do nothing until they have changed it."""
     cookie: str = field(default_factory=secrets.token_urlsafe)
     form_token: str = field(default_factory=secrets.token_urlsafe)
     """Every form has it, and no other site can read it."""
@@ -33,23 +39,31 @@ class Sessions:
     def __init__(self, users: Users) -> None:
         self._users = users
         self._open: dict[str, Session] = {}
-        self._failures: list[tuple[float, str]] = []
-        self._logging_in = threading.Lock()
+        self._checking = threading.Lock()
 
     def log_in(self, name: str, password: str) -> Session:
-        with self._logging_in:
-            now, asked = time.monotonic(), plain(name[:500])
-            self._failures = [failure for failure in self._failures if failure[0] > now - _FAILURES_COUNT_FOR]
-            if sum(who == asked for _, who in self._failures) >= _MOST_FAILURES:
-                raise UserError("There have been too many wrong passwords for that name. Wait five minutes.")
-            if (found := self._users.verified(name, password)) is None:
-                self._failures.append((now, asked))
-                log.warning("A login failed.")  # What was typed as the name may be a password.
+        """Open a session, and end the user's earlier one."""
+        with self._checking:
+            found = self._users.verified(name, password)
+            if found is None:
+                self._fail("A login", name)
                 raise UserError("The name or the password is wrong.")
-            session = Session(*found)
-            self._open[session.cookie] = session
-        log.info("%s logged in.", session.user)
+            user, password_hash = found
+            is_weak = self._users.weakness(user, password) is not None
+            session = self._start(Session(user, password_hash, is_weak))
+        log.info("%r logged in.", user)
         return session
+
+    def change_password(self, session: Session, current: str, new: str) -> Session:
+        """Change the user's password, and return the session that replaces this one."""
+        with self._checking:
+            if self._users.verified(session.user, current) is None:
+                self._fail("A change of password", session.user)
+                raise UserError("The current password is wrong.")
+            password_hash = self._users.change_password(session.user, session.password_hash, new)
+            renewed = self._start(Session(session.user, password_hash, jobs=session.jobs))
+        log.info("%r changed their password.", session.user)
+        return renewed
 
     def find(self, cookie: str) -> Session | None:
         """A session also ends when its user is removed, or gets a new password."""
@@ -58,9 +72,26 @@ class Sessions:
             is_stale = now > min(session.seen + _LONGEST_IDLE, session.since + _LONGEST_SESSION)
             if is_stale or hashes.get(session.user) != session.password_hash:
                 self.log_out(session)
-        if found := self._open.get(cookie):
+        found = self._open.get(cookie)
+        if found:
             found.seen = now
         return found
 
     def log_out(self, session: Session) -> None:
         self._open.pop(session.cookie, None)
+
+    def _start(self, session: Session) -> Session:
+        for earlier in list(self._open.values()):
+            if earlier.user == session.user:
+                self.log_out(earlier)
+        self._open[session.cookie] = session
+        return session
+
+    def _fail(self, action: str, name: str) -> None:
+        """Log a wrong password, and pause while the caller holds the lock."""
+        user = self._users.stored_name(name)
+        if user is None:  # What was typed as the name may be a password.
+            log.warning("%s failed for an unknown name.", action)
+        else:
+            log.warning("%s failed for %r.", action, user)
+        time.sleep(_PAUSE_AFTER_FAILURE)
