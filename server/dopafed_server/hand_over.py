@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 from dopafed_common.errors import UserError
 from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_classifiers, read_products, read_result
 from dopafed_common.results.result import Outcome
-from dopafed_common.wire.messages import FINISH, Finish, Refusal, pack
+from dopafed_common.wire.messages import FINISH, Finish, pack
 from dopafed_server.job import Job
 from dopafed_server.rounds.attendance import Attendance
 
@@ -34,19 +34,8 @@ def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> 
     )
     attendance.wait_for_connections(patience)
     nodes = attendance.nodes()
-    waiting, served = list(nodes), set()
-    # A node of an earlier release refuses keys that it does not know, and is then offered fewer.
-    forms = outcome, outcome.in_format_1(), outcome.in_format_1().without_charts()
-    for form in (form for place, form in enumerate(forms) if form not in forms[:place]):
-        content = pack(
-            Finish(digest=job.study.digest, outcome=form, student_size=len(student) or None), model + student
-        )
-        replies = list(
-            grid.send_and_receive([Message(content, node, FINISH) for node in waiting], timeout=job.round_timeout)
-        )
-        served |= {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
-        waiting = [r.metadata.src_node_id for r in replies if r.has_error() and r.error.code == Refusal.MALFORMED]
-        if not waiting:
-            break
+    content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)
+    replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
+    served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
     if missed := [name for name in job.study.terms.hospitals if name not in served]:
         log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

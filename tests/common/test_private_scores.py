@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
-from dopafed_common.results.result import Outcome
 from dopafed_common.results.summary import estimated
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
@@ -102,9 +101,8 @@ def test_a_perfect_score_is_shown_with_an_interval_that_ends_at_100():
     tally, rows = population(SINGLE_LABEL, 2, 20, 60)
     scores = tally.scores(rows.sum(axis=0), 2, ["a", "b"])
     assert estimated(scores.accuracy, "patient").startswith("100.0% (8")
-    older = Outcome(history=[], test=None, evaluation=scores).in_format_1()
-    assert b"interval" not in older.encoded()
-    assert estimated(older.evaluation.accuracy, "patient").endswith("to 100.0%)")
+    stored_without_interval = scores.accuracy.model_copy(update={"interval": None})
+    assert estimated(stored_without_interval, "patient").endswith("to 100.0%)")
 
 
 def test_a_sum_that_is_all_noise_gives_no_scores():

@@ -11,7 +11,6 @@ from dopafed_client.node.join import join, renew_if_due
 from dopafed_common.wire.frames import CHECK
 from dopafed_server.enrolment import authority
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.enrolment.registry import Objection, Registry
 from dopafed_server.transport.endpoint import listening
 from programs import free_address
 from running_node import running_node
@@ -66,16 +65,6 @@ def test_a_node_waits_while_the_servers_clock_is_past_its_certificate(site, capl
         with clocks(server=800):
             node.waits_because("By the server's clock, this certificate expired")
             site.server.invite("a", site.folder)  # The researcher believes it, which must not cost the node its place.
-        node.connects()
-
-
-def test_a_node_waits_when_a_server_of_an_earlier_release_calls_it_expired(site, caplog):
-    joined(site)
-    with running_node(site, "a", caplog) as node:
-        node.connects()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Registry, "objection", lambda *_: Objection("This certificate has expired.", is_final=True))
-            node.waits_because("has expired")
         node.connects()
 
 

@@ -99,7 +99,7 @@ def test_a_file_opens_whole_and_is_written_back_the_same(name, kind, count):
 def test_a_study_keeps_its_digest_and_its_guarantee(name):
     before = read_result(RUNS / name)
     outcome = Outcome(**{key: getattr(before, key) for key in Outcome.model_fields})
-    assert result_of(read_study(RUNS / name, before.digest), outcome) == before
+    assert result_of(read_study(RUNS / name, before.digest), outcome) == before.model_copy(update={"format": 3})
     assert f"ε = {before.privacy.epsilon:.3f}" in summary(before)
 
 

@@ -19,8 +19,7 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_result, read_study
-from dopafed_common.results.result import Outcome
+from dopafed_common.results.folder import read_study
 from dopafed_common.stages.evaluation import joined
 from lone_node import LoneNode, examples_at, write_table
 from programs import in_process
@@ -83,13 +82,6 @@ def test_a_validation_agrees_with_exact_scores_by_group(out):
     assert ("images" in found["test"], found["test"]["margins"]["accuracy"]) == (False, private["accuracy"]["margin"])
     assert {"dopafed", "torch", "python"} < found["versions"].keys()
     assert html.escape("Scores on 600 images") in exact._repr_html_()
-
-
-def test_an_older_node_is_offered_a_result_without_the_new_keys(out):
-    found = read_result(out / "validation")
-    older = Outcome(history=found.history, test=found.test, evaluation=found.evaluation).in_format_1().model_dump()
-    assert not {"by", "gaps", "bins", "clinical", "margins", "intervals"} & {*older["test"], *older["evaluation"]}
-    assert older["test"]["images"] == round(found.evaluation.patients)
 
 
 def test_a_hospital_scores_only_the_pinned_model_and_its_own_patients_locally(out):

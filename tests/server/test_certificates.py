@@ -139,11 +139,11 @@ def test_a_revoked_certificate_cannot_be_renewed(site, cells):
 
 
 def test_another_version_of_the_protocol_is_refused_in_words(node, monkeypatch, caplog):
-    monkeypatch.setattr("dopafed_client.node.service.PROTOCOL", (PROTOCOL[0], "99"))
+    monkeypatch.setattr("dopafed_client.node.service.PROTOCOL", (PROTOCOL[0], "1"))
     connected, trouble, needs_mending = _session(node, None)
     assert (connected, needs_mending) == (False, True)
-    assert "speaks protocol version 1. Install the same dopafed" in trouble
-    assert "Refused a, which speaks another version" in caplog.text
+    assert "and protocol 2. Upgrade whichever is older" in trouble
+    assert "Refused a: The node speaks another protocol" in caplog.text
 
 
 def test_a_registry_from_before_revocation_opens(site, node):

@@ -61,7 +61,7 @@ def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the
     exact = {name: sum(stage == "training" for stage, _ in run.released(name)) for name in "abcde"}
     assert exact == {"a": 6, "b": 6, "c": 6, "d": 3, "e": 4}
     assert [span.answered for span in result.history if span.lost] == [["a", "b", "c"], None]
-    assert json.loads((run.folder / RESULT).read_text())["format"] == 2
+    assert json.loads((run.folder / RESULT).read_text())["format"] == 3
     at_server = {name: cells[1] for name, cells in table(run.folder, "releases").items()}
     assert at_server == dict.fromkeys("abc", "5 or 6") | dict.fromkeys("de", "3 or 4")
     assert table(run.folder, "attendance")["e"] == [

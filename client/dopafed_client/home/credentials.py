@@ -89,8 +89,8 @@ class Credentials:
 
 
 def is_refusal(error: grpc.RpcError) -> bool:
-    """Whether the server refuses the certificate for good. Older servers say so of expiry, which a clock can cause."""
-    return error.code() == grpc.StatusCode.PERMISSION_DENIED and error.details() != "This certificate has expired."
+    """Whether the server refuses the certificate for good."""
+    return error.code() == grpc.StatusCode.PERMISSION_DENIED
 
 
 def reason(error: grpc.RpcError) -> str:

@@ -13,8 +13,9 @@ from dopafed_common.study.terms import Study
 
 Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
 
-_AGREEMENT = b"dopafed agreement key 1\0"
-_ENROLMENT = b"dopafed enrolment 1\0"
+_AGREEMENT = b"dopafed agreement key 2\0"
+_ENROLMENT = b"dopafed enrolment 2\0"
+# The two above have the protocol's version. An exported ledger is stored, and outlives a protocol.
 _LEDGER = b"dopafed ledger 1\0"
 
 

@@ -42,7 +42,7 @@ class Masker:
         masked = values.astype(np.uint64)
         for peer, secret in self._secrets.items():
             low, high = sorted((self.public_key, peer))
-            stream = Stream(HKDF(SHA256(), 32, salt=None, info=b"dopafed mask 1" + low + high + context).derive(secret))
+            stream = Stream(HKDF(SHA256(), 32, salt=None, info=b"dopafed mask 2" + low + high + context).derive(secret))
             combine = np.add if self.public_key == low else np.subtract
             for start in range(0, len(masked), _BLOCK):
                 part = masked[start : start + _BLOCK]

@@ -2,7 +2,7 @@
 
 import platform
 from importlib import metadata
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,7 +14,6 @@ from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
-from dopafed_common.tasks.readings import ExactReadings
 from dopafed_common.tasks.table import NamesTask
 
 TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_if=absent)]
@@ -56,44 +55,9 @@ class Outcome(Document):
     survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
     versions: Versions = Field(default={})
 
-    def in_format_1(self) -> "Outcome":
-        """For a node that knows only results of format 1, and refuses keys that it does not know."""
-        history = [span.model_copy(update={"answered": None}) for span in self.history]
-        older: dict[str, Any] = {
-            "history": history,
-            "test_set": None,
-            "versions": {},
-            "test": _without_readings(self.test),
-            "evaluation": _without_intervals(self.evaluation),
-        }
-        if student := self.student:
-            older["student"] = student.model_copy(
-                update={"evaluation": _without_intervals(student.evaluation), "test": _without_readings(student.test)}
-            )
-        return self.model_copy(update=older)
-
-    def without_charts(self) -> "Outcome":
-        """For a node of a release that has no report, and refuses keys that it does not know."""
-        charts = {"test": {"confusion", "recall_interval", "roc"}, "evaluation": {"roc"}}
-        left_out: dict[str, Any] = {**charts, "student": charts}
-        return Outcome.model_validate(self.model_dump(exclude=left_out))
-
-
-def _without_readings(scores: AnyScores | None) -> AnyScores | None:
-    if scores is None:
-        return None
-    plain = scores.model_dump(exclude={"by", *ExactReadings.model_fields} - {"source"})
-    return scores.model_validate(
-        plain | {"images": round(scores.patients or 0) if scores.images is None else scores.images}
-    )
-
 
 def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: metadata.version(name) for name in _NAMED}}
-
-
-def _without_intervals(scores: AnyPrivateScores | None) -> AnyPrivateScores | None:
-    return scores and scores.without_intervals()
 
 
 class RoundCounts(Document):
@@ -113,8 +77,8 @@ class Seconds(Document):
 class _Opening(Document):
     """The keys that are written before the task's."""
 
-    format: Literal[1, 2] = 1
-    """2 if it has any key that a result of format 1 lacks, such as `versions`."""
+    format: Literal[1, 2, 3] = 3
+    """Each version has only added keys."""
     study: Name
     digest: Hex32
     model: Text
@@ -155,11 +119,6 @@ def result_of(study: Study, outcome: Outcome) -> Result:
 
     done, lost = count(lost=False), count(lost=True)
     return Result(
-        format=1
-        if outcome == outcome.in_format_1()
-        and not (terms.start_from or terms.surveys or terms.validation)
-        and terms.model.study_format < 5
-        else 2,
         study=terms.name,
         digest=study.digest,
         model=terms.model.title if terms.design.classifiers else "a survey",

@@ -140,7 +140,8 @@ def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
 
 
 def words_on_intervals(scores: PrivateScores) -> str:
-    if not figures_of(scores) and scores == scores.without_intervals():
+    estimates = [scores.accuracy, scores.balanced_accuracy, scores.auc, scores.kappa, *scores.recall.values()]
+    if not (figures_of(scores) or scores.bins or any(one and one.interval for one in estimates)):  # Result format 1.
         return "The intervals are at 95%. They allow for the noise, and not for the chance of who was held out."
     noise = (
         f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."

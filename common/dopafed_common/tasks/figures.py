@@ -77,10 +77,6 @@ class PrivateFigures(Readings):
     plot: Plot = Field(default=[])
     by: Annotated[dict[Text, dict[Text, "PrivateFigures"]], Field(exclude_if=unset)] = Field(default={})
 
-    def without_intervals(self) -> "PrivateFigures":
-        """No result of format 1 has these."""
-        return self
-
     def plainly(self) -> Figures | None:
         """In the form of a test set's scores, if any is known."""
         values: dict[str, Any] = {key: one.value for key, one in self if isinstance(one, Figure)}

@@ -1,6 +1,6 @@
 """Scores as result.json keeps them: exact ones on a test set, and noisy ones on the hospitals' held-out patients."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -71,14 +71,6 @@ class PrivateScores(Readings):
     roc: Curves = None
     bins: Annotated[dict[Text, ScoreBins], Field(exclude_if=unset)] = Field(default={})
     by: Annotated[dict[Text, dict[Text, "PrivateScores"]], Field(exclude_if=unset)] = Field(default={})
-
-    def without_intervals(self) -> "PrivateScores":
-        """As a result of format 1 has them."""
-        each = {"interval": True}
-        left_out: dict[str, Any] = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "kappa"), each)
-        left_out |= {name: {"__all__": each} for name in ("recall", "auc_by_finding")}
-        left_out |= dict.fromkeys(("bins", "by", *Readings.model_fields), True)
-        return PrivateScores.model_validate(self.model_dump(exclude=left_out))
 
     def plainly(self) -> Scores | None:
         """In the form of a test set's scores, if enough is known."""

@@ -8,7 +8,7 @@ ENROL = "Enrol"
 RENEW = "Renew"
 CHECK = "Check"
 SESSION = "Session"
-PROTOCOL = ("dopafed-protocol", "1")
+PROTOCOL = ("dopafed-protocol", "2")
 """Sent as metadata with every call."""
 
 LARGEST_MESSAGE = 2**30

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 
 import grpc
 
@@ -20,6 +21,7 @@ from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
 from dopafed_server.enrolment.authority import Holder, Role
 from dopafed_server.enrolment.home import ServerHome, UnwelcomeError
+from dopafed_server.enrolment.registry import Objection
 from dopafed_server.transport.grid import Link, StreamGrid
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,10 @@ _MEMBERSHIP_INTERVAL = 0.5
 # How long a stream that is over has to carry its last words.
 _GRACE = 2.0
 _REQUEST_DEADLINE = 20.0
+_OTHER_PROTOCOL = (
+    f"The node speaks another protocol than the server, which has dopafed {version('dopafed')} and protocol "
+    f"{PROTOCOL[1]}. Upgrade whichever is older. `dopafed --version` shows what is installed."
+)
 _OWN_FAULT = "The server cannot use its list of hospitals. Its log tells the researcher how to mend that."
 
 
@@ -177,11 +183,8 @@ class _Calls:
     def _admitted(self, context: grpc.ServicerContext) -> Holder:
         caller = Holder.of(context.auth_context()["x509_pem_cert"][0])
         if PROTOCOL not in context.invocation_metadata():
-            log.warning("Refused %s, which speaks another version of the protocol.", caller.name)
-            context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                f"The server speaks protocol version {PROTOCOL[1]}. Install the same dopafed as the researcher.",
-            )
+            with self._refusing(context, caller):
+                raise UnwelcomeError(Objection(_OTHER_PROTOCOL, is_final=False))
         slots = self._slots.setdefault(caller.name, threading.Semaphore(_MOST_CALLS_EACH))
         if not slots.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "This hospital has too many calls open.")
