@@ -102,7 +102,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
             optimiser.zero_grad()
 
     with tempfile.TemporaryDirectory() as scratch:
-        ledger = approved_ledger(Path(scratch, "ledger"), study)
+        ledger = approved_ledger(Path(scratch, "ledger"), study, keys)
 
         def ours() -> None:
             roster = [agreement.own_key for agreement in agreements]

@@ -22,7 +22,7 @@ SLOWEST = [
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
-    *("study_file", "approval", "ledger", "masks", "shared_caps", "stored_proposals", "votes", "balance", "tables"),
+    *("study_file", "approval", "ledger", "masks", "stored_proposals", "votes", "balance", "tables"),
     *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores", "volumes", "layouts"),
 }
 # In those files, the tests with these words in their names take seconds each.

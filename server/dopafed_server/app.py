@@ -73,8 +73,9 @@ def _run_rounds(
     for spent, (stage, number) in enumerate(rounds, planned - len(rounds)):
         if unexplained == _LOSSES_THAT_PAUSE:
             raise RunError(
-                f"The study is paused after {unexplained} rounds in a row whose masks did not cancel, so that the "
-                "fault cannot use up the rest. Mend the cause, then run the same command again."
+                f"The study is paused after {unexplained} rounds in a row whose masks did not cancel or whose sum "
+                "was too large, so that the fault cannot use up the rest. Mend the cause, then run the same command "
+                "again."
             )
         if losses == _LOSSES_THAT_PAUSE:  # The hospitals that failed are left out, so the run can go on by itself.
             log.warning("Pausing for %g seconds after %d lost rounds in a row.", _PAUSE, losses)
@@ -91,7 +92,9 @@ def _run_rounds(
             break
         journal.begin(stage, number, [key.hospital for key in ready.values()])
         try:
-            total, failed = private_sum(grid, study, stage, number, query, ready, job.round_timeout)
+            found, failed = private_sum(
+                grid, study, stage, number, query, ready, job.round_timeout, aggregator.most_patients
+            )
         except SpentBefore:
             if not is_behind:
                 log.warning("The journal is older than the hospitals' ledgers. The rounds that it lacks are skipped.")
@@ -99,13 +102,13 @@ def _run_rounds(
             journal.skip(stage, number)
             continue
         attendance.settle(ready, failed)
-        if total is None:
+        if found is None:
             journal.lose([key.hospital for node, key in ready.items() if node not in failed])
             losses, unexplained = losses + 1, unexplained + (not failed)
         else:
             losses, unexplained = 0, 0
-            aggregator.absorb(number, total)
-            journal.complete()
+            aggregator.absorb(number, found.total, found.noise_factor)
+            journal.complete(found.noise_factor)
     else:
         progress(ROUNDS, planned, planned)
     journal.save()

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.results.folder import RESULT
+from dopafed_common.study.plan import PrivacyPlan
 from dopafed_common.wire.messages import Refusal
 from dopafed_server.control import Control
+from dopafed_server.enrolment.cards import MissingCards, missing_cards
 from dopafed_server.enrolment.home import ServerHome
 
 _NEED_A_PERSON = {"failed too often"} | {
@@ -38,6 +40,7 @@ def status_of(home: ServerHome) -> dict[str, Any]:
         "doing": status and status.doing,
         "study": last
         and {"name": last.plan.name, "digest": last.digest, "folder": last.folder, "finished": is_finished},
+        "cards": _cards(home, control).model_dump(),
         "hospitals": {
             name: {
                 "enrolment": standing.get(name, "not invited"),
@@ -71,4 +74,13 @@ def status_words(home: ServerHome) -> str:
     rows.insert(0, ("Hospital", "Enrolment", "Connection", "In the study" if reasons else ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", *table])
+    cards = _cards(home, control).in_words()
+    return "\n".join([*lines, "", *table, *[""] * bool(cards), *cards])
+
+
+def _cards(home: ServerHome, control: Control) -> MissingCards:
+    """Among the hospitals of an unfinished study, or else among all that have joined."""
+    last = control.last_run()
+    if last and last.plan.hospitals and not (Path(last.folder) / RESULT).exists():
+        return missing_cards(home, last.plan.hospitals, last.plan.privacy.colluders)
+    return missing_cards(home, sorted(home.identities()), PrivacyPlan().colluders)

@@ -15,6 +15,7 @@ from dopafed.tools.audit.canaries import ROUTES
 from dopafed.tools.audit.membership import attacked
 from dopafed.tools.cells import write_cells
 from dopafed_client.boundary import release, walk
+from dopafed_client.boundary.roster import Agreement
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.masks import Masker
@@ -65,6 +66,11 @@ def clipping_teachers_like_patients(patch):
     patch(integers, "_scales", lambda factors, bound, stretch=1, scales=integers._scales: scales(factors, bound))
 
 
+def trusting_every_listed_hospital(patch):
+    accept = Agreement.accept
+    patch(Agreement, "accept", lambda own, roster, _: accept(own, roster, own.study.terms.hospitals.values()))
+
+
 def starting_again_after_a_failure(patch):
     def vectors_of(canaries, chosen):
         with contextlib.suppress(MemoryError):
@@ -79,7 +85,8 @@ def starting_again_after_a_failure(patch):
     [
         (clipping_by_the_input_alone, {"factors"}),
         (clipping_teachers_like_patients, {"teachers"}),
-        (starting_again_after_a_failure, {"patients", "factors", "teachers"}),
+        (starting_again_after_a_failure, {"patients", "factors", "teachers", "invented"}),
+        (trusting_every_listed_hospital, {"invented"}),
     ],
 )
 def test_sabotage_is_caught_on_the_routes_that_it_touches(sabotage, routes, monkeypatch):
@@ -164,7 +171,7 @@ def test_the_command_prints_both_figures_and_fails_on_a_false_claim(monkeypatch)
     quick = "audit", "--epsilon", 2, "--rounds", 2, "--canaries", 2000
     found = json.loads(in_process(*quick, "--json").out)
     assert 1 < found["lower_bound"] < 1.2 * found["claimed"] <= 2.4
-    assert list(found["routes"]) == ["patients", "factors", "teachers"]
+    assert list(found["routes"]) == ["patients", "factors", "teachers", "invented"]
     clipping_by_the_input_alone(monkeypatch.setattr)
     assert "REFUTED" in in_process(*quick, status=1).out
     assert "Raise --hospitals" in in_process("audit", "--colluders", 4, "--hospitals-per-patient", 2, status=2).err

@@ -98,19 +98,20 @@ def downloaded(page, link):
 
 def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, node, url, tmp_path):
     words = dict.fromkeys(("about__purpose", "about__institution", "about__contact"), PLANTED)
-    unwanted, wanted = node.propose(name="unwanted"), node.propose(name="wanted", classes=["x", "y", PLANTED], **words)
+    node.propose(name="unwanted")
+    wanted = node.propose(name="wanted", classes=["x", "y", PLANTED], **words)
     assert PLANTED in log_in(page, url)
     assert not node.home.is_read(wanted.digest)
 
     press(page, "unwanted")
     assert "Declined unwanted" in press(page, "Decline the study")
-    for typed, said in ((unwanted.digest, "Nothing was approved"), (wanted.digest, "Approved wanted on scans")):
-        press(page, "Requests")
-        assert press(page, f"wanted ({wanted.digest[:12]})").count(PLANTED) == 4
-        fill(page, "The digest", typed)
-        fill(page, "Every listed hospital", " ")
-        fill(page, "A note", PLANTED)
-        assert said in press(page, "Approve the study")
+    press(page, "Requests")
+    said = press(page, f"wanted ({wanted.digest[:12]})")
+    assert said.count(PLANTED) == 4
+    assert "This hospital has no card for" in said
+    fill(page, "I have read", " ")
+    fill(page, "A note", PLANTED)
+    assert "Approved wanted on scans" in press(page, "Approve the study")
     assert re.search(r"Most spent of a budget\s+[1-9]\d\.\d%", press(page, "Budgets"))
 
     node.release()

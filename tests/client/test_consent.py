@@ -12,6 +12,7 @@ from PIL import Image
 from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.cards import distrust, trust
 from dopafed_client.consent.datasets import add_dataset, update_dataset
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.review import review
@@ -21,6 +22,7 @@ from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.wire.messages import Refused
+from local_site import card_of
 from programs import dopafed
 
 
@@ -57,26 +59,33 @@ def test_the_review_says_what_leaves_who_sees_it_and_what_would_remain(site, nod
         "Evaluation: 10% of the budget",
         "The server sees the noisy totals",
         "cannot be recalled",
-        "at most 1 of the other hospitals",
+        "at most 1 of the hospitals whose cards you trust",
         "room for seven more studies like this one",
-        f"{site.server.identities()['b']}  b (new)",
-        "Confirm the digest with every listed hospital, outside dopafed",
+        f"{site.server.identities()['b']}  b (trusted)",
+        "This hospital has the card of every listed hospital.",
     ):
         assert expected in words
 
 
-def test_a_confirmed_fingerprint_is_remembered_and_a_changed_one_is_flagged(site, node, propose, tmp_path):
+def test_a_fingerprint_that_differs_from_its_card_is_flagged_until_the_new_card_is_trusted(
+    site, node, propose, tmp_path
+):
     approve(node, propose(), None)
     site.server.revoke("c")
     site.nodes["c"] = join(tmp_path / "impostor", site.server.invite("c", tmp_path))
     digest = propose()
-    assert "b (confirmed before)" in review(node)
+    assert "b (trusted)" in review(node)
     assert "c (CHANGED)" in review(node)
-    with pytest.raises(UserError, match="fingerprint of c has changed"):
+    with pytest.raises(UserError, match="fingerprint of c is not the one on its card"):
         approve(node, digest, None)
     approve(node, digest, None, changed_keys=True)
     propose()
-    assert "c (confirmed before)" in review(node)
+    assert "c (CHANGED)" in review(node)
+    with pytest.raises(UserError, match="run `dopafed node distrust c` first"):
+        trust(node, [card_of(site.nodes["c"])])
+    distrust(node, "c")
+    trust(node, [card_of(site.nodes["c"])])
+    assert "c (trusted)" in review(node)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +159,7 @@ def test_the_ledger_as_json_has_every_release_and_can_be_verified_elsewhere(node
     assert [entry["kind"] for entry in statement["entries"]][1:] == [
         "rule",
         "version",
+        "trust",
         "approval",
         "release",
         "release",

@@ -33,7 +33,7 @@ def looks_uniform(words):
 
 def assert_rubbish(total, study):
     assert looks_uniform(total)
-    assert decode(total, study.terms.stages[1], 4, 1) is None
+    assert np.abs(decode(total, study.terms.stages[1])).max() > 2**36
 
 
 def assert_refused(hospital, refusal, *request):
@@ -48,7 +48,7 @@ def test_only_the_complete_sum_can_be_read(consortium):
     study, _, hospitals = consortium
     replies = [hospital.answer(roster_of(hospitals), 1, QUERY) for hospital in hospitals]
     assert not looks_uniform(summed(replies))
-    assert decode(summed(replies), study.terms.stages[1], 4, 1) is not None
+    assert np.abs(decode(summed(replies), study.terms.stages[1])).max() < 100
     for place, reply in enumerate(replies):
         assert_rubbish(reply, study)
         assert_rubbish(summed(replies) - reply, study)

@@ -43,7 +43,10 @@ def test_zero_input_gives_the_planned_variance_in_every_coordinate(colluders, tm
     for hospital in hospitals:
         hospital.walks["statistics"] = Constant(np.zeros((4, 3)))
         hospital.ledger = SimpleNamespace(
-            check_round=lambda *_: None, begin_round=lambda *_: None, record=lambda _: None
+            trusted=hospital.ledger.trusted().copy,
+            check_round=lambda *_: None,
+            begin_round=lambda *_: None,
+            record=lambda _: None,
         )
 
     totals = np.array([run_round(hospitals, number, stage="statistics") for number in range(1, 40_001)], dtype=float)

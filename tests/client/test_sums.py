@@ -73,7 +73,7 @@ def test_the_unmasked_sum_is_central_opacus_clipped_sum(model, unit, tmp_path, m
     total = run_round(make_hospitals(tmp_path, study, identities, cohorts), query=weights_of(network))
 
     expected, _ = central_opacus(network, cohorts, bound)
-    found = decode(total.view(np.uint64), study.terms.stages[1], 3, 1)
+    found = decode(total.view(np.uint64), study.terms.stages[1])
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
@@ -93,15 +93,15 @@ def test_thirty_hospitals_at_their_worst_do_not_overflow(sign, tmp_path, monkeyp
         "dopafed_client.boundary.release.discrete_gaussian",
         lambda variance, count, _: np.full(count, sign * largest_sample(variance)),
     )
-    hospitals = make_hospitals(tmp_path, study, identities)
+    hospitals = make_hospitals(tmp_path, study, identities, trusted=[])
     for hospital in hospitals:
         hospital.walks["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MOST_PATIENTS, 3)))
 
     total = run_round(hospitals, stage="statistics")
 
-    worst = 30 * (MOST_PATIENTS * GRID + largest_sample(integers.share_variance(statistics, 30, 1)))
+    worst = 30 * (MOST_PATIENTS * GRID + largest_sample(integers.share_variance(statistics, 1, 1)))
     assert int(total[0]) == pytest.approx(sign * worst, abs=30 * 2**11)
-    assert decode(total.view(np.uint64), statistics, 30, 1)[0] == pytest.approx(sign * worst * statistics.bound / GRID)
+    assert decode(total.view(np.uint64), statistics)[0] == pytest.approx(sign * worst * statistics.bound / GRID)
 
 
 def test_a_study_that_could_overflow_is_refused_up_front():

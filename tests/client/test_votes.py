@@ -149,7 +149,7 @@ def test_the_totals_have_the_planned_noise_and_the_server_knows_how_much(collude
         hospital.walks["voting"] = Constant(np.tile([0.0, 1, 0], (20, images)))
     server = Repeated(study.terms, voting, {}, history := [])
     for number, size in enumerate(sizes, 1):
-        total = decode(run_round(hospitals[:size], number, stage="voting").view(np.uint64), voting, size, colluders)
+        total = decode(run_round(hospitals[:size], number, stage="voting").view(np.uint64), voting)
         noise = total.reshape(images, 3) - [0, 20 * size, 0]
         assert np.mean(noise**2) == pytest.approx(2.0**2 * 2 * images * size / (size - colluders), rel=0.02)
         server.absorb(number, total)

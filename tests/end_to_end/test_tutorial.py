@@ -63,6 +63,9 @@ class Reader:
             case ["node", "run", *_]:
                 self.nodes.append(self.open_terminal(arguments))
                 return ""
+            case [*before, ">", file]:
+                (self.folder / file).write_text(dopafed(*before, cwd=self.folder).stdout)
+                return ""
             case ["node", "review", *_]:
                 for node, log in self.nodes:
                     wait_until_it_says("is proposed", node, log)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dopafed_common.errors import RunError
+from dopafed_common.privacy.integers import GRID
 from dopafed_common.results.folder import MODEL, read_result
 from dopafed_server.job import Job
 from dopafed_server.planning.own_images import Inputs
@@ -51,6 +52,17 @@ def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, few_c
     monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BAR", 0.2)
     result = run(site, prepare(site, few_cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
     assert story(result)[-1] == ("t", 3, 6, "abc", False)
+
+
+@pytest.mark.parametrize(("stage", "bounds"), [("statistics", 3e6), ("training", 3e6), ("training", 300)])
+def test_a_total_that_the_count_and_the_noise_cannot_explain_is_lost(site, few_cells, stage, bounds, caplog):
+    def inflate(reached, number, reply):
+        extra = np.uint64(bounds * GRID * ((reached, number) == (stage, 2)))
+        return (np.frombuffer(reply, "<u8") + extra).tobytes()
+
+    result = run(site, prepare(site, few_cells, "abc", {"b": inflate}))
+    assert [(span.stage, span.first, span.last) for span in result.history if span.lost] == [(stage, 2, 2)]
+    assert "larger than the patients and the noise can explain" in caplog.text
 
 
 def test_a_silent_hospital_costs_one_round(site, few_cells):

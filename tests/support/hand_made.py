@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dopafed_client.boundary.chain import Chain
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_client.boundary.entries import Approval, Dataset
+from dopafed_client.boundary.entries import Approval, Dataset, Trust, TrustedCard
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.preparation import over_patients
 from dopafed_client.boundary.release import release
@@ -172,12 +172,20 @@ class Hospital:
         return np.frombuffer(release(request, query, self.agreement, self.walks, self.ledger), dtype="<u8")
 
 
-def make_hospitals(folder, study, identities, cohorts=None):
-    """Without `cohorts`, they have no patients."""
+def trust_in(study, names):
+    keys = study.terms.hospitals
+    return Trust(cards=[TrustedCard(hospital=name, fingerprint=keys[name], source="card") for name in names])
+
+
+def make_hospitals(folder, study, identities, cohorts=None, trusted=None):
+    """Without `cohorts`, they have no patients. Without `trusted`, each has the card of every other."""
     hospitals = []
     for place, (name, identity) in enumerate(identities.items()):
         cohort = cohorts[place] if cohorts else random_cohort(study.terms.model, [])
         ledger = new_ledger(folder / f"{study.digest[:8]}-{name}.sqlite")
+        ledger.record(
+            trust_in(study, [other for other in (identities if trusted is None else trusted) if other != name])
+        )
         ledger.record(approval_of(study))
         walks = {}
         if study.terms.trains:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from flwr.app import Context, Message, RecordDict
 
 from dopafed_client.consent.approval import approve
+from dopafed_client.consent.cards import own_card, trust
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import join
@@ -38,6 +39,17 @@ def participant_of(home, machine=None):
     return Participant(home, Worker(home, machine or home.machine("cpu"), silent))
 
 
+def card_of(home):
+    (path := home.folder.parent / "own.card").write_bytes(own_card(home).encoded())
+    return str(path)
+
+
+def exchange_cards(homes):
+    cards = [card_of(home) for home in homes]
+    for home in homes:
+        trust(home, cards)
+
+
 class Site:
     def __init__(self, folder, server, grid, threads):
         self.folder = folder
@@ -46,11 +58,13 @@ class Site:
         self.nodes = {}
         self._threads = threads
 
-    def enrol(self, names, data, unit=None):
+    def enrol(self, names, data, unit=None, cards=True):
         self.classes = classes_of(read_listing(data).records)
         for name in names:
             self.nodes[name] = node = join(self.folder / name, self.server.invite(name, self.folder))
             add_dataset(node, "data", read_listing(data), epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=1)
+        if cards:
+            exchange_cards(self.nodes.values())
 
     def study(self, **changes):
         return self.job(**changes).study

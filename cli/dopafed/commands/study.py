@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dopafed.commands.options import command_group
+from dopafed.commands.options import Home, command_group
 from dopafed_common.errors import UserError
 
 app = command_group("Write a study file, and see what it would cost.")
@@ -40,9 +40,10 @@ def plan(
     ] = None,
     survey: Annotated[Path | None, typer.Option(metavar="RUN_DIR", help="Or take that number from a survey.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the forecast as JSON.")] = False,
+    home: Home = None,
 ) -> None:
     """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
     from dopafed.tools.planning import planned
 
-    forecast, words = planned(file, patients, survey)
+    forecast, words = planned(file, patients, survey, home)
     typer.echo(forecast.model_dump_json(indent=2) if json else words)

@@ -11,7 +11,7 @@ from typing import Any
 from dopafed.places import home_folder
 from dopafed.tools.shown import Shown
 from dopafed_client.boundary.entries import Decider
-from dopafed_client.consent import approval, exclusion, outcomes
+from dopafed_client.consent import approval, cards, exclusion, outcomes
 from dopafed_client.consent.backup import save_backup
 from dopafed_client.consent.datasets import move_dataset, update_dataset
 from dopafed_client.consent.id_lists import checked_ids
@@ -32,6 +32,15 @@ class Node:
         from dopafed_client.node.status import status_of, status_words
 
         return Shown(found := status_of(NodeHome(self._folder)), words=status_words(found))
+
+    def card(self) -> str:
+        return cards.own_card(NodeHome(self._folder)).encoded().decode()
+
+    def trust(self, *sources: Place, note: str | None = None) -> None:
+        cards.trust(deciding_home(self._folder, self._by, note), [os.fspath(source) for source in sources])
+
+    def distrust(self, name: str, *, note: str | None = None) -> None:
+        cards.distrust(deciding_home(self._folder, self._by, note), name)
 
     def decline(self, digest: str, *, note: str | None = None) -> None:
         approval.decline(deciding_home(self._folder, self._by, note), digest)

@@ -5,24 +5,31 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dopafed.places import cache_folder
+from dopafed.places import cache_folder, home_folder
 from dopafed.tools.shown import Shown
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
 
 if TYPE_CHECKING:
+    from dopafed_server.enrolment.home import ServerHome
     from dopafed_server.planning.forecast import Forecast
 
 
 def plan_study(
-    study: str | os.PathLike[str], *, patients: int | None = None, survey: str | os.PathLike[str] | None = None
+    study: str | os.PathLike[str],
+    *,
+    patients: int | None = None,
+    survey: str | os.PathLike[str] | None = None,
+    home: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """What the study file would cost and whether it is worth doing, as `study plan --json` prints it."""
-    found, words = planned(Path(study), patients, Path(survey) if survey else None)
+    found, words = planned(Path(study), patients, Path(survey) if survey else None, Path(home) if home else None)
     return Shown(json.loads(found.encoded()), words=words)
 
 
-def planned(study: Path, patients: int | None, survey: Path | None = None) -> tuple["Forecast", str]:
+def planned(
+    study: Path, patients: int | None, survey: Path | None = None, home: Path | None = None
+) -> tuple["Forecast", str]:
     """The forecast, and the same in words."""
     if patients is not None and (type(patients) is not int or patients < 1):
         raise UserError(f"patients should be a whole number of at least 1 (found {patients!r}).")
@@ -35,8 +42,15 @@ def planned(study: Path, patients: int | None, survey: Path | None = None) -> tu
     from dopafed_server.planning.forecast_words import in_words
 
     terms = planned_terms(plan, Machine(cache_folder() / "server"))
-    found = forecast(terms, _counted(survey, terms.privacy.unit) if survey else patients)
+    found = forecast(terms, _counted(survey, terms.privacy.unit) if survey else patients, _server_in(home))
     return found, in_words(terms, found)
+
+
+def _server_in(home: Path | None) -> "ServerHome | None":
+    """A study can be planned before there is a server, unless a home is named."""
+    from dopafed_server.enrolment.home import FOLDER, ServerHome
+
+    return ServerHome(home_folder(home)) if home or (home_folder(None) / FOLDER).exists() else None
 
 
 def _counted(run: Path, unit: str) -> int:

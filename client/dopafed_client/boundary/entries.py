@@ -160,6 +160,8 @@ class Release(Document):
     stage: StageName
     round: int
     hospitals: int
+    trusted: Annotated[int | None, Field(exclude_if=absent)] = None
+    """How many of those shared the noise with this hospital, itself included. Without it, all did."""
     sha256: Hex32
     exclusions: Annotated[int, Field(exclude_if=unset)] = 0
     """How many of the ledger's exclusions had been made when its round began, and so held in it."""
@@ -203,6 +205,25 @@ class Policy(Decision):
             **{f"It needs the study to state about.{subject}.": getattr(about, subject) for subject in self.stated},
         }
         return [words for words, is_met in tests.items() if not is_met]
+
+
+class TrustedCard(Document):
+    hospital: Name
+    fingerprint: Hex32
+    source: str
+    """The file or the address that the operator gave."""
+
+
+class Trust(Decision):
+    """The operator has these cards from their owners."""
+
+    kind: Literal["trust"] = "trust"
+    cards: list[TrustedCard]
+
+
+class Distrust(Decision):
+    kind: Literal["distrust"] = "distrust"
+    hospital: Name
 
 
 class Restored(Decision):
@@ -282,8 +303,10 @@ class Move(Decision):
     """For the hash of its catalogue and of each list of its approved files, the hash with the new paths."""
 
 
-Entry = (Dataset | Version | Approval | Release | Failure | Closing | Policy | Restored | Spent | Lost) | (
-    IdsAccepted | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move | Upgrade | Retired
+Entry = (
+    (Dataset | Version | Approval | Release | Failure | Closing | Policy | Restored | Spent | Lost)
+    | (IdsAccepted | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move | Upgrade | Retired)
+    | (Trust | Distrust)
 )
 _ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
 

@@ -25,7 +25,7 @@ def release(
     study = agreement.study
     ledger.check_round(study.digest, request.stage, request.number)
     stage = study.terms.stage(request.stage)
-    hospitals = agreement.accept(request.roster)
+    trusted = agreement.accept(request.roster, ledger.trusted().values())
     walk = walks[stage.name]
     try:
         walk.take_query(query)
@@ -37,7 +37,7 @@ def release(
         stream = fresh_stream()
         chosen = poisson_sample(walk.size, stage.sampling_rate, stream)
         total = clipped_sum(vectors_of(walk, chosen), stage, STAGES[stage.name].neighbours)
-        variance = share_variance(stage, hospitals, study.terms.privacy.colluders)
+        variance = share_variance(stage, trusted, study.terms.privacy.colluders)
         total += discrete_gaussian(variance, stage.dimension, stream)
         reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()
 
@@ -47,7 +47,8 @@ def release(
                 digest=study.digest,
                 stage=stage.name,
                 round=request.number,
-                hospitals=hospitals,
+                hospitals=len(request.roster),
+                trusted=trusted,
                 sha256=sha256,
                 exclusions=exclusions,
             )

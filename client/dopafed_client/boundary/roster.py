@@ -1,4 +1,6 @@
-"""Key agreement: whether a round's list of hospitals is one that this hospital may add only a share of noise for."""
+"""A round's list of hospitals: agreeing keys with them, and counting those that share the noise."""
+
+from collections.abc import Iterable
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -22,8 +24,11 @@ class Agreement:
         masker = Masker()
         return cls(study, SignedKey.sign(hospital, identity, masker.public_key, study), masker)
 
-    def accept(self, roster: list[SignedKey]) -> int:
-        """Agree keys with the roster's other hospitals and return K, or refuse."""
+    def accept(self, roster: list[SignedKey], trusted: Iterable[str] = ()) -> int:
+        """Agree keys with the roster's other hospitals, or refuse.
+
+        Returns T: how many of the roster's keys are signed by this hospital's identity key or by a `trusted` one.
+        """
         if roster != self._accepted:
             if (
                 len(roster) not in self.study.terms.round_sizes
@@ -37,4 +42,5 @@ class Agreement:
             except ValueError:
                 raise Refused(Refusal.BAD_ROSTER) from None
             self._accepted = list(roster)
-        return len(roster)
+        identities = self.study.terms.hospitals
+        return len({identities[key.hospital] for key in roster} & {identities[self.own_key.hospital], *trusted})

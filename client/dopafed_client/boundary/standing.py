@@ -9,6 +9,7 @@ from dopafed_client.boundary.entries import (
     Closing,
     Dataset,
     Decline,
+    Distrust,
     Entry,
     Exclusion,
     Failure,
@@ -18,10 +19,12 @@ from dopafed_client.boundary.entries import (
     Release,
     Restored,
     Spent,
+    Trust,
     Upgrade,
     Version,
 )
 from dopafed_common.errors import UserError, listed
+from dopafed_common.identity.cards import MOST_CARDS
 from dopafed_common.study.about import About
 from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
@@ -39,6 +42,8 @@ class Account:
     failures: int = 0
     last: tuple[int, int] = (0, 0)
     """The stage's place and the round of the last release or failure."""
+    last_trusted: int = 1
+    """With how many hospitals the last release shared its noise, this one included."""
     closed: str | None = None
     is_lost: bool = False
     """Whether the list of those who were charged has been lost."""
@@ -78,11 +83,17 @@ class Standing:
         self._declined: dict[str, Decline] = {}
         self._exclusions: list[Exclusion] = []
         self._policy = Policy()
+        self._trusted: dict[str, str] = {}
         self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
     def policy(self) -> Policy:
         self._catch_up()
         return self._policy
+
+    def trusted(self) -> dict[str, str]:
+        """Return the other hospitals' identity keys that the operator trusts, by the names on their cards."""
+        self._catch_up()
+        return self._trusted
 
     def is_blocked(self, name: str) -> bool:
         return name in self.caps().blocked
@@ -155,6 +166,13 @@ class Standing:
                 self._caps.check_rule(entry)
             case Spent():
                 self._caps.check_spent(entry)
+            case Trust():
+                self._check_trust(entry)
+            case Distrust() if entry.hospital not in self._trusted:
+                raise UserError(
+                    f"This node trusts no hospital named {entry.hospital!r}. It trusts: "
+                    f"{', '.join(self._trusted) or 'none'}."
+                )
 
     def check_study(self, digest: str, privacy: Privacy, about: About) -> None:
         """Refuse a study that is charged already, or that the policy does not allow."""
@@ -189,11 +207,18 @@ class Standing:
                 account.last = account.place(entry.stage, entry.round)
                 account.releases += isinstance(entry, Release)
                 account.failures += isinstance(entry, Failure)
+                if isinstance(entry, Release):
+                    account.last_trusted = entry.trusted or entry.hospitals
             case Closing():
                 self._accounts[entry.digest].closed = entry.reason
             case Policy():
                 self._policy = entry
+            case Trust():
+                self._trusted |= {card.hospital: card.fingerprint for card in entry.cards}
+            case Distrust():
+                del self._trusted[entry.hospital]
             case Restored():
+                self._trusted = {}  # The copy may be older than a `Distrust`.
                 for account in self._accounts.values():
                     account.closed = account.closed or "restored"
             case Exclusion():
@@ -211,6 +236,21 @@ class Standing:
         for account in self._accounts.values():
             if files := file_lists.get(account.approval.files):
                 account.approval = account.approval.model_copy(update={"files": files})
+
+    def _check_trust(self, entry: Trust) -> None:
+        known = dict(self._trusted)
+        for card in entry.cards:
+            name = card.hospital
+            if name in known:
+                raise UserError(
+                    f"{card.source} has another key than the card of {name} before it. Ask that hospital why. To "
+                    f"replace a trusted card, run `dopafed node distrust {name}` first. No card was trusted."
+                )
+            if other := next((other for other, key in known.items() if key == card.fingerprint), None):
+                raise UserError(f"{card.source} gives {name} the key of {other}. No card was trusted.")
+            known[name] = card.fingerprint
+        if len(known) > MOST_CARDS:
+            raise UserError(f"A node can trust at most {MOST_CARDS:,} hospitals.")
 
     def _check_decline(self, entry: Decline) -> None:
         if entry.digest in self._declined:

@@ -18,7 +18,7 @@ from dopafed_client.catalogue.trial import unreadable
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
-from dopafed_client.consent.peers import CHANGED, fingerprints
+from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked
 from dopafed_client.home.register import read_register
@@ -57,11 +57,12 @@ def approve(
     with locked(home) as ledger:
         study = home.proposal(digest)
         terms, quote = study.terms, Quote(study.terms)
-        changed = [name for name, mark in fingerprints(home, ledger, terms).items() if mark == CHANGED]
+        marks = fingerprints(home, ledger, terms)
+        changed = [name for name, mark in marks.items() if mark == CHANGED]
         if changed and not changed_keys:
             raise UserError(
-                f"The fingerprint of {', '.join(changed)} has changed since you confirmed it. Ask that hospital, and "
-                "not the server, why. If it confirms this study's digest, approve again with --changed-keys."
+                f"The fingerprint of {', '.join(changed)} is not the one on its card. Ask that hospital, and not the "
+                "server, why. Then trust its new card, or approve with --changed-keys and add its noise yourself."
             )
         dataset = chosen_dataset(ledger, dataset_name)
         guarantee(terms)
@@ -74,7 +75,7 @@ def approve(
         ledger.caps().require_room(dataset.name, quote)
         _require_usable(terms, home)
         approval, selection = _reserve(home, ledger, study, dataset, reading, quote, may_skip, progress)
-    for warning in _warnings(approval, selection, terms):
+    for warning in filter(None, (*_warnings(approval, selection, terms), missing_cards(marks, terms))):
         log.warning("%s", warning)
     return approval
 

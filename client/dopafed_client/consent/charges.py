@@ -13,7 +13,7 @@ from dopafed_common.study.guarantee import accounted, covering_epsilon, epsilon_
 from dopafed_common.study.terms import Terms
 
 
-def charge(terms: Terms, measure: Measure) -> Charge | None:
+def charge(terms: Terms, measure: Measure, *, all_real: bool = False) -> Charge | None:
     """A study's cost at a cap's unit and against its colluders. Only a study by patient has a bound in other units.
 
     A study by exam has none by image: one image less can move its exam to the held-out side, or to another teacher.
@@ -26,11 +26,17 @@ def charge(terms: Terms, measure: Measure) -> Charge | None:
     if (measure.unit, measure.colluders) == (privacy.unit, privacy.colluders):
         epsilon = accounted(terms).epsilon
     else:
-        epsilon = round_up(max(epsilon_against(terms, measure.colluders, replace=one) for one in neighbours))
+        epsilon = round_up(
+            max(epsilon_against(terms, measure.colluders, replace=one, all_real=all_real) for one in neighbours)
+        )
     # Without sampling, a study is its own cover.
     if measure.covered and Charge.of(epsilon, privacy.delta, terms.stages).is_sampled:
         epsilon = max(
-            epsilon, *(round_up(covering_epsilon(terms, measure.colluders, replace=one)) for one in neighbours)
+            epsilon,
+            *(
+                round_up(covering_epsilon(terms, measure.colluders, replace=one, all_real=all_real))
+                for one in neighbours
+            ),
         )
     return Charge.of(epsilon, privacy.delta, terms.stages)
 

@@ -11,6 +11,7 @@ from dopafed_client.boundary.entries import (
     Dataset,
     Decision,
     Decline,
+    Distrust,
     Entry,
     Exclusion,
     IdsAccepted,
@@ -21,6 +22,7 @@ from dopafed_client.boundary.entries import (
     Restored,
     Retired,
     Spent,
+    Trust,
     Version,
 )
 from dopafed_client.consent.allowance import RULES_IN_WORDS
@@ -81,7 +83,12 @@ def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
             least = f"{entry.min_hospitals} hospitals and {entry.min_colluders} colluders"
             return f"Set the policy to at least {least}, with patient ids {ids}.{stated}"
         case Restored():
-            return "Marked the node as restored from a backup, which closed all open studies."
+            return "Marked the node as restored from a backup, which closed all open studies and ended all trust."
+        case Trust():
+            cards = (f"{card.hospital} ({card.fingerprint}, from {card.source})" for card in entry.cards)
+            return f"Trusted {', '.join(cards)}."
+        case Distrust():
+            return f"Stopped trusting {entry.hospital}."
         case Spent():
             return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
         case IdsAccepted() | OtherNumbering():

@@ -12,7 +12,7 @@ from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.decisions import study_label
-from dopafed_client.consent.peers import CHANGED, fingerprints
+from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.statement import charge_of, state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import MOST_LISTED, UserError
@@ -22,10 +22,6 @@ from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
 
 _WAITING, _DECLINED = "waiting for approval", "declined"
-CONFIRM = (
-    "Confirm the digest with every listed hospital, outside dopafed. One that has not confirmed it may be the server's "
-    "invention, and counts as a colluder."
-)
 _COSTS, _USES, _UNSTATED = "What it costs", "What it uses here", "not stated"
 _WIDTH = 110
 
@@ -103,11 +99,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         ]
     if not is_charged and (objections := ledger.policy().objections(terms.privacy, about)):
         found.obstacles += ["This node's policy does not allow the study:", *objections]
-    try:
-        marks = fingerprints(home, ledger, terms)
-    except UserError as error:  # The confirmed fingerprints are read from the approved studies, which may be damaged.
-        marks = dict.fromkeys(terms.hospitals, "not compared")
-        found.obstacles.append(f"It cannot be approved until an earlier study's file is mended. {error}")
+    marks = fingerprints(home, ledger, terms)
     weaker = f" A patient with several {unit}s is protected less." * (unit != "patient")
     found.plain = {
         "Who asks": [
@@ -125,6 +117,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
             f"smaller ε is, the less can be learned of one {unit}.{weaker} It is charged to their budget for life.",
             *(costs if can_pay else ["No cap can pay that."]),
         ],
+        "Who shares the noise": [missing_cards(marks, terms) or "This hospital has the card of every listed hospital."],
         "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
     }
     uses = skipped_of(home, account.approval) if account else []
@@ -141,7 +134,9 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
 def _what_leaves(terms: Terms) -> list[str]:
     colluders = terms.privacy.colluders
     assumed = (
-        f"at most {colluders} of the other hospitals share{'s' * (colluders == 1)}" if colluders else "none shares"
+        f"at most {colluders} of the hospitals whose cards you trust share{'s' * (colluders == 1)}"
+        if colluders
+        else "none shares"
     )
     contents = "; ".join(STAGES[stage.name].plain_contents(terms.design) for stage in terms.stages)
     superlink = (
@@ -153,7 +148,8 @@ def _what_leaves(terms: Terms) -> list[str]:
         "No image, label, patient id or file name leaves.",
         f"What leaves is {sum(stage.rounds for stage in terms.stages):,} sums over this hospital's patients, each with "
         f"noise added and under a mask. They are of: {contents}.",
-        f"The server sees the noisy totals over at least {terms.privacy.min_hospitals} hospitals. It and every "
+        f"The server sees the noisy totals over at least {terms.privacy.min_hospitals} listed hospitals. It may have "
+        "invented those that have no card here, and ε allows for that. It and every "
         "hospital get what is made from them, and may pass that on. What has left cannot be recalled.",
         f"The stated ε assumes that {assumed} what it knows with the server.",
     ]
@@ -206,10 +202,8 @@ def _as_text(found: Review) -> str:
     lines += ["", "Hospitals and their fingerprints", *(f"  {line}" for line in found.hospitals), ""]
     if found.can_be_approved:
         if found.has_changed_keys:
-            lines.append(
-                "A fingerprint has CHANGED since you confirmed it. Ask that hospital, and not the server, why."
-            )
-        lines.append(textwrap.fill(f"{CONFIRM} Nothing leaves until you run:", _WIDTH))
+            lines.append("A fingerprint has CHANGED from the one on its card. Ask that hospital, not the server, why.")
+        lines.append("Nothing leaves until you run:")
         lines.append(f"  dopafed node approve {found.digest}{' --changed-keys' * found.has_changed_keys}")
     if found.is_waiting:
         lines += ["To tell the researcher that you will not take part:", f"  dopafed node decline {found.digest}"]

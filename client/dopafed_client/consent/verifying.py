@@ -180,7 +180,8 @@ def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing
         measure = caps.empty(entry.dataset).measure
     else:
         raise UserError("it does not say what its study's file says.")
-    if (cost := charge(terms, measure)) is None or cost.epsilon > entry.epsilon + _ROUNDING:
+    # Charges from before the first catalogue are older than cards, and took every listed hospital for real.
+    if (cost := charge(terms, measure, all_real=not caps.versions)) is None or cost.epsilon > entry.epsilon + _ROUNDING:
         due = f"ε = {float(cost.epsilon):g}" if cost else "no bound in that unit"
         raise UserError(f"it charges ε = {entry.epsilon:g}, and the study has {due}.")
 

@@ -12,11 +12,17 @@ from dopafed_common.errors import DopafedError
 from dopafed_common.wire import messages
 from dopafed_common.wire.messages import Refusal, Refused, pack, unpack
 
+
+def _round(participant: Participant, header: str, query: bytes) -> RecordDict:
+    reply = participant.answer(header, query)
+    return pack(participant.share(header), reply)
+
+
 _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
     messages.NAME: lambda participant, _, __: pack(participant.introduce()),
     messages.OFFER: lambda participant, _, study: pack(participant.offer(study)),
     messages.POOL: lambda participant, header, images: pack(participant.take_pool(header, images)),
-    messages.ROUND: lambda participant, header, query: pack(payload=participant.answer(header, query)),
+    messages.ROUND: _round,
     messages.FINISH: lambda participant, header, model: pack(payload=participant.finish(header, model)),
 }
 

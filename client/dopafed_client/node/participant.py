@@ -15,7 +15,7 @@ from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.study.terms import Study
-from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round
+from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round, Share
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +90,10 @@ class Participant:
         except DopafedError:
             self._require_recording()  # This is too slow to ask before every round.
             raise
+
+    def share(self, header: str) -> Share:
+        """Of the round that has just been answered."""
+        return Share(trusted=self._ledger.accounts()[Round.checked(header, "The round").digest].last_trusted)
 
     def finish(self, header: str, weights: bytes) -> bytes:
         """Keep the finished model and student, and close the study."""

@@ -26,6 +26,7 @@ from dopafed_client.node.join import renew_if_due
 from dopafed_client.node.line import Line, is_no_answer
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.status import reporting
+from dopafed_client.node.telling_cards import telling_cards
 from dopafed_client.node.worker import Job, Work, Worker
 from dopafed_client.node.worker_process import WorkerProcess
 from dopafed_common.errors import DopafedError, UserError
@@ -138,11 +139,12 @@ def _session(home: NodeHome, app: ClientApp, line: Line | None = None) -> tuple[
 
     context = Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
     connected = False
-    with credentials.dial() as channel:
+    with credentials.dial() as channel, ExitStack() as stack:
         try:
             call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
             if connected := PROTOCOL in (call.initial_metadata() or ()):
                 log.info("Connected to %s as %s.", member.address, member.hospital)
+                stack.enter_context(telling_cards(home, channel))
                 if line:
                     line.up()
                 if out_of_date:

@@ -65,6 +65,7 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     status: dict[str, Any] = {"format": 1, "version": version("dopafed"), "hospital": member.hospital}
     status |= {"server": member.address, "running": is_running, "connected": report.trouble is None}
     status |= {"certificate_expires": None, "requests": [], "studies": [], "datasets": [], "excluded": 0}
+    status |= {"trusted": []}
     problems = list(_of_the_disk(home))
     if member.address:
         try:
@@ -98,6 +99,7 @@ def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
     decided = {*accounts, *ledger.declined()}
     return {
         "requests": [digest for digest in home.proposal_digests() if digest not in decided],
+        "trusted": sorted(ledger.trusted()),
         "studies": [
             {"name": account.approval.study, "digest": digest, "releases": account.releases}
             | {"planned": sum(stage.rounds for stage in account.approval.stages)}
@@ -139,6 +141,7 @@ def status_words(status: dict[str, Any]) -> str:
     else:
         state = f"is running, and waiting for {status['server']}" if status["running"] else "is not running"
     lines = [f"The node of {status['hospital']} {state}."]
+    lines.append(f"It holds the cards of: {', '.join(status['trusted']) or 'no other hospital'}.")
     if waiting := len(status["requests"]):
         lines.append(f"Requests that wait for a decision: {waiting}. Read them with `dopafed node review`.")
     lines += [f"Study {one['name']}: {one['releases']} of {one['planned']} releases sent." for one in status["studies"]]

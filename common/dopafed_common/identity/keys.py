@@ -29,7 +29,7 @@ def private_pem(key: PrivateKeyTypes) -> bytes:
     )
 
 
-def _signed_by(identity: str, signature: str, message: bytes) -> bool:
+def signed_by(identity: str, signature: str, message: bytes) -> bool:
     try:
         Ed25519PublicKey.from_public_bytes(bytes.fromhex(identity)).verify(bytes.fromhex(signature), message)
     except InvalidSignature:
@@ -52,7 +52,7 @@ class SignedKey(Document):
     def is_genuine(self, study: Study) -> bool:
         identity = study.terms.hospitals.get(self.hospital)
         message = _AGREEMENT + bytes.fromhex(study.digest + self.key)
-        return identity is not None and _signed_by(identity, self.signature, message)
+        return identity is not None and signed_by(identity, self.signature, message)
 
 
 class Enrolment(Document):
@@ -68,7 +68,7 @@ class Enrolment(Document):
         return cls(request=request, identity=public_identity(identity), signature=signature.hex())
 
     def is_genuine(self) -> bool:
-        return _signed_by(self.identity, self.signature, _ENROLMENT + self.request.encode())
+        return signed_by(self.identity, self.signature, _ENROLMENT + self.request.encode())
 
 
 class Seal(Document):
@@ -86,7 +86,7 @@ class Seal(Document):
         return cls(hospital=hospital, fingerprint=public_identity(identity), head=head, time=time, signature=signature)
 
     def is_genuine(self) -> bool:
-        return _signed_by(self.fingerprint, self.signature, _sealed(self.hospital, self.head, self.time))
+        return signed_by(self.fingerprint, self.signature, _sealed(self.hospital, self.head, self.time))
 
 
 def _sealed(hospital: str, head: str, time: str) -> bytes:

@@ -92,30 +92,26 @@ def sensitivity(stage: Stage) -> int:
     return GRID + math.isqrt(stage.dimension) + 1 + clipping_error + _FLOAT_ERROR
 
 
-def share_variance(stage: Stage, hospitals: int, colluders: int) -> int:
-    """One hospital's share of the noise, σ²C²/(K − c), in squared grid units and rounded up."""
-    if not 0 <= colluders < hospitals:
-        raise ValueError("A round needs more hospitals than colluders.")
-    return math.ceil((Fraction(stage.noise_multiplier) * sensitivity(stage)) ** 2 / (hospitals - colluders))
+def shares(trusted: int, colluders: int) -> int:
+    """Into how many shares a hospital divides the noise, if it trusts so many of a round's hospitals."""
+    return max(1, trusted - colluders)
 
 
-def largest_total(stage: Stage, hospitals: int, colluders: int) -> int:
-    """No coordinate of an honest round's sum has a greater magnitude."""
-    noise = largest_sample(share_variance(stage, hospitals, colluders))
-    return hospitals * (MOST_PATIENTS * GRID + _FLOAT_ERROR + noise)
+def share_variance(stage: Stage, trusted: int, colluders: int) -> int:
+    """One hospital's share of the noise, σ²C²/max(1, T − c), in squared grid units and rounded up."""
+    return math.ceil((Fraction(stage.noise_multiplier) * sensitivity(stage)) ** 2 / shares(trusted, colluders))
 
 
-def fits(stage: Stage, hospitals: int, colluders: int) -> bool:
-    """Whether a round stays within 64 bits, with room to tell an honest sum from masks that did not cancel."""
-    return (
-        share_variance(stage, hospitals, colluders) <= LARGEST_DEVIATION**2
-        and largest_total(stage, hospitals, colluders) < 2**58
-    )
+def fits(stage: Stage, hospitals: int) -> bool:
+    """Whether a round stays within 64 bits, with room to tell an honest sum from masks that did not cancel.
+
+    Each hospital may add the whole noise.
+    """
+    whole = share_variance(stage, 1, 0)
+    largest_reply = MOST_PATIENTS * GRID + _FLOAT_ERROR + largest_sample(whole)
+    return whole <= LARGEST_DEVIATION**2 and hospitals * largest_reply < 2**58
 
 
-def decode(total: NDArray[np.uint64], stage: Stage, hospitals: int, colluders: int) -> NDArray[np.float64] | None:
-    """A round's sum in the units of the patients' vectors, or None if it is out of range."""
-    signed, limit = total.view(np.int64), largest_total(stage, hospitals, colluders)
-    if signed.max() > limit or signed.min() < -limit:
-        return None
-    return signed.astype(np.float64) * (stage.bound / GRID)
+def decode(total: NDArray[np.uint64], stage: Stage) -> NDArray[np.float64]:
+    """A round's sum in the units of the patients' vectors."""
+    return total.view(np.int64).astype(np.float64) * (stage.bound / GRID)

@@ -32,6 +32,8 @@ class Span(Stretch):
     lost: bool
     answered: Annotated[list[Name] | None, Field(exclude_if=absent)] = None
     """In a lost round, those whose usable answer reached the server. None if the server has no record of that."""
+    noise_factor: Annotated[float, Field(ge=1, exclude_if=lambda factor: factor == 1)] = 1.0
+    """The noise that the hospitals added, as a multiple of what they add when each has the others' cards."""
 
 
 class Student(Document):

@@ -18,6 +18,7 @@ def summary(result: Result, own: OwnReleases | None = None) -> str:
         f"{rounds.done} rounds done and {rounds.lost} lost",
         *([f"It was finished early, with {rounds.unused} rounds unused."] if rounds.unused else []),
         *_participation(result, own),
+        *([words] if (words := words_on_cards(result)) else []),
         *([words] if (words := words_on_test_set(result)) else []),
         "",
     ]
@@ -33,6 +34,16 @@ def summary(result: Result, own: OwnReleases | None = None) -> str:
         lines += [f"Student: {student.network}, distilled on {student.images} public images"]
         lines += [*_all_scores(result, student.test, student.evaluation), ""]
     return "\n".join(lines + in_words(result.privacy))
+
+
+def words_on_cards(result: Result) -> str | None:
+    noisier = [span for span in result.history if span.noise_factor > 1]
+    if not noisier:
+        return None
+    return (
+        f"In {sum(span.length for span in noisier):,} rounds, hospitals lacked each other's cards, and the noise was "
+        f"up to {max(span.noise_factor for span in noisier):.2f} times as large. The intervals allow for that."
+    )
 
 
 def _participation(result: Result, own: OwnReleases | None) -> list[str]:

@@ -8,6 +8,7 @@ from pydantic import Field
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.gaussian_cover import covering_mu
+from dopafed_common.privacy.integers import shares
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.plan import HospitalsPerPatient
@@ -18,6 +19,7 @@ ONLY_SCORES = "This ε covers only the scores. The model was trained by another 
 
 class Observers(Document):
     server: float
+    """It holds only if every listed hospital is real. A server that invents some is not alone."""
     colluders_and_server: float
     broken_masks: float
     """Someone who sees one hospital's messages without their masks."""
@@ -38,29 +40,36 @@ class Guarantee(Document):
     """The hash of a finished model that the study only scored, and that this ε does not cover."""
 
 
-def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False) -> float:
+def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False, all_real: bool = False) -> float:
     """ε of the whole study, lost rounds included, against the server together with `colluders` hospitals.
 
-    In a round of K, they do not know K − colluders shares of the noise, and never the patient's own hospital's. The
-    server chooses K, so every round is accounted at the worst one. With `replace`, the patient's records change at one
-    hospital. Otherwise the patient comes or goes at as many as the study declares.
+    With `replace`, the patient's records change at one hospital. Otherwise the patient comes or goes at as many as the
+    study declares. `all_real` assumes that the server has invented no hospital.
     """
-    unknown, copies = unknown_noise(terms, colluders), 1 if replace else terms.privacy.hospitals_per_patient
+    unknown = unknown_noise(terms, colluders, all_real=all_real)
+    copies = 1 if replace else terms.privacy.hospitals_per_patient
     stages, held_out = terms.sides
     return accounting.epsilon(
         stages, terms.privacy.delta, held_out=held_out, unknown_noise=unknown, replace=replace, copies=copies
     )
 
 
-def covering_epsilon(terms: Terms, colluders: int, *, replace: bool = False) -> float:
+def covering_epsilon(terms: Terms, colluders: int, *, replace: bool = False, all_real: bool = False) -> float:
     """Likewise, the ε of the Gaussian release that a cap's filter takes the study for."""
-    unknown, copies = unknown_noise(terms, colluders), 1 if replace else terms.privacy.hospitals_per_patient
+    unknown = unknown_noise(terms, colluders, all_real=all_real)
+    copies = 1 if replace else terms.privacy.hospitals_per_patient
     cases, delta = accounting.cases(*terms.sides, unknown, replace, copies), terms.privacy.delta
     return accounting.gaussian_epsilon(max(covering_mu(case, delta, replace) for case in cases), delta)
 
 
-def unknown_noise(terms: Terms, colluders: int) -> float:
-    return math.sqrt(min(max(size - colluders, 1) / (size - terms.privacy.colluders) for size in terms.round_sizes))
+def unknown_noise(terms: Terms, colluders: int, *, all_real: bool = False) -> float:
+    """The least deviation of a round's noise that the observers do not know, in units of σC.
+
+    With R real hospitals in the round, they do not know R − colluders shares, and never the patient's own hospital's.
+    The server chooses R, and can fill the round up with invented hospitals.
+    """
+    real = terms.round_sizes if all_real else range(1, len(terms.hospitals) + 1)
+    return math.sqrt(min(shares(size, colluders) / shares(size, terms.privacy.colluders) for size in real))
 
 
 def guarantee(terms: Terms) -> Guarantee:
@@ -80,7 +89,7 @@ def accounted(terms: Terms) -> Guarantee:
     privacy = terms.privacy
 
     def stated(colluders: int) -> float:
-        exact = epsilon_against(terms, colluders)
+        exact = epsilon_against(terms, colluders, all_real=True)  # That matters only against the server alone.
         # Rounding up must not carry a figure that is within the budget past it.
         return min(accounting.round_up(exact), privacy.epsilon if exact <= privacy.epsilon else math.inf)
 
@@ -110,7 +119,8 @@ def in_words(stated: Guarantee) -> list[str]:
     lines = [
         f"Privacy by {stated.unit}, at δ = {stated.delta:g}",
         f"  ε = {together:<7.3f} against the server together with {hospitals}",
-        f"  ε = {server:<7.3f} against the server alone",
+        f"  ε = {server:<7.3f} against the server alone"
+        + ", if every listed hospital is real" * bool(stated.colluders),
         f"  ε = {broken:<7.3f} against someone who breaks the masks",
     ]
     if stated.colluders == 0:

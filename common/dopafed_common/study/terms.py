@@ -117,7 +117,7 @@ class Terms(Document):
             # The accountant credits sampling for adding a vector. For changing one, that would understate ε.
             if STAGES[stage.name].neighbours is Neighbours.CHANGES and stage.sampling_rate != 1:
                 raise ValueError(f"stages: {stage.name} should have a sampling_rate of 1; teachers are not sampled")
-            if not all(integers.fits(stage, size, self.privacy.colluders) for size in self.round_sizes):
+            if not integers.fits(stage, len(self.hospitals)):
                 raise ValueError(f"stages: the noise of {stage.name} would overflow; raise epsilon or lower rounds")
         return self
 

@@ -7,6 +7,7 @@ SERVICE = "dopafed.Federation"
 ENROL = "Enrol"
 RENEW = "Renew"
 CHECK = "Check"
+CARDS = "Cards"
 SESSION = "Session"
 PROTOCOL = ("dopafed-protocol", "2")
 """Sent as metadata with every call."""

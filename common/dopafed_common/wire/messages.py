@@ -5,7 +5,7 @@
 | name | none | `Introduction`; only a SuperLink, which has no certificates of ours, needs it |
 | offer | none, the study | a signed agreement key, which means "ready" |
 | pool | `PoolPart`, some public images | `PoolHeld` |
-| round | `Round`, the query | masked integers |
+| round | `Round`, the query | `Share`, masked integers |
 | finish | `Finish`, the model and then the student | empty |
 
 Any of them may get a `Refusal` instead, which is a fixed code.
@@ -79,6 +79,11 @@ class Round(Document):
     stage: StageName
     number: Annotated[int, Field(ge=1)]
     roster: Annotated[list[SignedKey], Field(max_length=MOST_HOSPITALS)]
+
+
+class Share(Document):
+    trusted: Annotated[int, Field(ge=1, le=MOST_HOSPITALS)]
+    """How many of the round's hospitals this one trusted, itself included. Its share of the noise follows from that."""
 
 
 class Finish(Document):

@@ -17,7 +17,7 @@ from dopafed_common.storage import RESTORE, private_folder, read_document, read_
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
 from dopafed_server.enrolment.registry import REGISTRY, Member, Objection, RegistryFile
 
-_FOLDER = "server"
+FOLDER = "server"
 _SETTINGS = "server.json"
 _AUTHORITY_KEY = "authority.key"
 _TLS_KEY = "tls.key"
@@ -45,7 +45,7 @@ class Settings(Document):
 
 class ServerHome:
     def __init__(self, home: Path) -> None:
-        self.folder = home / _FOLDER
+        self.folder = home / FOLDER
         path = self.folder / _SETTINGS
         if not path.exists() and not (self.folder / REGISTRY).exists():
             raise UserError(f"There is no server in {home}. Run `dopafed server init`, or give --home.")
@@ -60,7 +60,7 @@ class ServerHome:
     @classmethod
     def create(cls, home: Path, address: str, listen: str | None) -> "ServerHome":
         _Addresses.checked({"address": address, "listen": listen}, "The server's address")
-        folder = private_folder(home / _FOLDER)
+        folder = private_folder(home / FOLDER)
         if (folder / _SETTINGS).exists() or (folder / REGISTRY).exists():
             raise UserError(f"There is already a server in {home}. For another one, use another --home.")
         host, port = split_address(address)

@@ -20,6 +20,8 @@ from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure
 from dopafed_common.tasks.private_scoring import NINETY_FIVE
 from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
 from dopafed_server.averaging import noise_of_mean
+from dopafed_server.enrolment.cards import MissingCards, missing_cards
+from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.noise_cost import signal_per_patient
@@ -70,6 +72,7 @@ class Forecast(Document):
     study: str
     privacy: Guarantee
     stages: list[Stage]
+    cards: MissingCards
     bytes_sent: int
     bytes_received: int
     patients: int | None
@@ -90,7 +93,14 @@ def planned_terms(plan: Plan, machine: Machine) -> Terms:
     return propose(plan, stand_ins, model, images.pool_hash, images.distillation(plan, model)).terms
 
 
-def forecast(terms: Terms, patients: int | None) -> Forecast:
+def forecast(planned: Terms, patients: int | None, home: ServerHome | None = None) -> Forecast:
+    """`home` is the server's, which may know which cards the hospitals hold."""
+    cards = missing_cards(home, list(planned.hospitals), planned.privacy.colluders)
+    noisier = [
+        stage.model_copy(update={"noise_multiplier": stage.noise_multiplier * cards.noise_factor})
+        for stage in planned.stages
+    ]
+    terms = planned.model_copy(update={"stages": noisier})
     share = 1 if terms.validation else terms.evaluation.held_out if terms.evaluation else 0
     training = patients and patients - round(patients * share)
     received = terms.distillation.pool.size if terms.distillation else 0
@@ -98,8 +108,9 @@ def forecast(terms: Terms, patients: int | None) -> Forecast:
         received += len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stage("training").rounds + 1)
     found = Forecast(
         study=terms.name,
-        privacy=guarantee(terms),
-        stages=terms.stages,
+        privacy=guarantee(planned),
+        stages=planned.stages,
+        cards=cards,
         bytes_sent=sum(8 * stage.dimension * stage.rounds for stage in terms.stages),
         bytes_received=received,
         patients=patients,

@@ -21,6 +21,7 @@ def in_words(terms: Terms, found: Forecast) -> str:
     task = terms.model.task
     lines = [f"Study {terms.name}", *describe(terms), ""]
     lines.append(f"Traffic: each hospital sends about {sent:,.2f} MB and receives about {received:,.2f} MB.")
+    lines += found.cards.in_words()
     if found.patients is None:
         lines.append(f"To see whether there are enough {unit}s, give their number with --patients.")
     if found.survey:

@@ -58,9 +58,9 @@ class Journal:
         self.history.append(Span(stage=stage.name, first=number, last=number, hospitals=hospitals, lost=True))
         self.save()
 
-    def complete(self) -> None:
+    def complete(self, noise_factor: float = 1.0) -> None:
         """Mark the round that was begun as done. That reaches the disk with the next save, as the new state does."""
-        self._add(self.history.pop().model_copy(update={"lost": False}))
+        self._add(self.history.pop().model_copy(update={"lost": False, "noise_factor": noise_factor}))
 
     def lose(self, answered: list[str]) -> None:
         """Say who answered the round that was begun. It is saved at once, since a long wait may follow."""

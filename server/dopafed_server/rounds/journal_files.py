@@ -21,8 +21,8 @@ State = dict[str, NDArray[np.float64]]
 
 
 class Notes(Document):
-    format: Literal[1, 2] = 2
-    """Format 1 had one file, with only the digest and the history."""
+    format: Literal[1, 2, 3] = 3
+    """Format 1 had one file, with only the digest and the history. Format 2 had no `noise_factor` in its history."""
     checksum: Hex32 = BLANK
     saves: int = 0
     """How many saves came before this one."""

@@ -23,7 +23,10 @@ from dopafed_server.stages.training import Training
 class Aggregator(Protocol):
     def query(self) -> bytes: ...
 
-    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+        """How many patients or teachers can be behind a round's sum, as far as that is known."""
+
+    def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         """Take in a complete round's sum. What must outlast a restart goes in the journal's state."""
 
 

@@ -27,7 +27,7 @@ class Evaluating(Repeated):
         super().__init__(terms, stage, state, history, lambda: joined([*weights(), *filter(None, self._layouts())]))
         self._state, self._design = state, terms.design
 
-    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+    def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         super().absorb(number, total)
         self._state.setdefault(_FIRST, total.copy())
 
@@ -36,7 +36,7 @@ class Evaluating(Repeated):
         terms, design, found = self._terms, self._design, {}
         if (mean := self.mean()) is None or terms.evaluation is None:
             return {}
-        later = sum(span.length for span in self._history if span.stage == self._stage.name and not span.lost) - 1
+        later = sum(span.length for span in self._complete()) - 1
         totals, firsts = self._parts(self._total), self._parts(self._state.get(_FIRST, mean[0]))
         for place, ((name, classifier), layout) in enumerate(zip(classifiers.items(), self._layouts(), strict=True)):
             if classifier is None:

@@ -1,5 +1,6 @@
 """A one-shot release that is split into equal rounds: the same sum each time, with new noise."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,11 +24,19 @@ class Repeated:
         self._history = history
         self._total = state.setdefault(f"{stage.name}.total", np.zeros(stage.dimension))
 
-    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+        return math.inf
+
+    def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         self._total += total
 
     def mean(self) -> tuple[NDArray[np.float64], float] | None:
         """The mean of the complete sums and the deviation of its noise, if there are any."""
-        done = [span for span in self._history if span.stage == self._stage.name and not span.lost]
-        sizes = [len(span.hospitals) for span in done for _ in range(span.length)]
-        return (self._total / len(sizes), noise_of_mean(self._terms, self._stage, sizes)) if sizes else None
+        rounds = [span for span in self._complete() for _ in range(span.length)]
+        if not rounds:
+            return None
+        sizes, factors = [len(span.hospitals) for span in rounds], [span.noise_factor for span in rounds]
+        return self._total / len(rounds), noise_of_mean(self._terms, self._stage, sizes, factors)
+
+    def _complete(self) -> list[Span]:
+        return [span for span in self._history if span.stage == self._stage.name and not span.lost]

@@ -1,5 +1,7 @@
 """The statistics: roughly how many patients there are, and where their features lie."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,17 @@ class Statistics(Repeated):
     def patients(self) -> float:
         return self._terms.model.task.patients(*self._counts())
 
+    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+        """A sum of the statistics has its own count."""
+        return self._upper_count(*self._counts_in(total, noise))
+
+    def most_counted(self, hospitals: set[str]) -> float:
+        """How many patients these hospitals have at most. That is unknown if one of them missed a count."""
+        complete = self._complete()
+        if not complete or not all(hospitals <= set(span.hospitals) for span in complete):
+            return math.inf
+        return self._upper_count(*self._counts())
+
     def shares(self) -> NDArray[np.float64]:
         return self._terms.model.task.shares(*self._counts())
 
@@ -22,7 +35,15 @@ class Statistics(Repeated):
 
     def _counts(self) -> tuple[NDArray[np.float64], float]:
         """The first part of the mean sum, and the deviation of its noise."""
-        terms, design = self._terms, self._terms.design
-        mean, noise = self.mean() or (self._total, noise_of_mean(terms, self._stage, [len(terms.hospitals)]))
+        terms = self._terms
+        return self._counts_in(*self.mean() or (self._total, noise_of_mean(terms, self._stage, [len(terms.hospitals)])))
+
+    def _counts_in(self, total: NDArray[np.float64], noise: float) -> tuple[NDArray[np.float64], float]:
+        design = self._terms.design
         scale, _ = STATISTICS.scales(design)
-        return mean[: STATISTICS.parts(design)["counts"]] / scale, noise / scale
+        return total[: STATISTICS.parts(design)["counts"]] / scale, noise / scale
+
+    def _upper_count(self, counts: NDArray[np.float64], noise: float) -> float:
+        """Ten deviations above the count, and twice that for patients whose files were away when it was made."""
+        task = self._terms.model.task
+        return 2 * (task.patients(counts, noise) + 10 * task.patients(np.zeros_like(counts), noise))

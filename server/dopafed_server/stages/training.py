@@ -1,7 +1,6 @@
 """The training stage: one step of gradient descent with momentum for each noisy sum."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -44,10 +43,13 @@ class Training:
             self._start()
         return self._encoded(self._state["training.weights"])
 
-    def absorb(self, number: int, total: NDArray[np.float64]) -> None:
+    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+        return self._statistics.most_counted(hospitals)
+
+    def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         state = self._state
         state["training.velocity"] = self._terms.optimiser.momentum * state["training.velocity"] + total
-        state["training.weights"] -= self._step * state["training.velocity"]
+        state["training.weights"] -= self._step(noise_factor) * state["training.velocity"]
         state["training.steps"] += 1
         if number > self._stage.rounds // 2:
             state["training.late_total"] += state["training.weights"]
@@ -80,14 +82,13 @@ class Training:
             "training.late_steps": np.zeros(1),
         }
 
-    @cached_property
-    def _step(self) -> float:
+    def _step(self, noise_factor: float) -> float:
         """What multiplies a sum. The batch size in it is the expected one, from the noisy count."""
         stage, model = self._stage, self._terms.model
         batch = stage.sampling_rate * self._statistics.patients()
         if self._terms.optimiser.learning_rate is not None:
             return self._terms.optimiser.learning_rate / batch
-        for_noise = model.family.noise_drift / (stage.noise_multiplier * math.sqrt(stage.rounds))
+        for_noise = model.family.noise_drift / (noise_factor * stage.noise_multiplier * math.sqrt(stage.rounds))
         scale = model.task.step_scale(self._statistics.shares())
         return scale * min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
 

@@ -13,6 +13,7 @@ from importlib.metadata import version
 import grpc
 
 from dopafed_common.errors import UserError
+from dopafed_common.identity.cards import HeldCards
 from dopafed_common.identity.keys import Enrolment
 from dopafed_common.storage import StoredFileError
 from dopafed_common.study.plan import MOST_HOSPITALS
@@ -20,6 +21,7 @@ from dopafed_common.wire import flower
 from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
 from dopafed_server.enrolment.authority import Holder, Role
+from dopafed_server.enrolment.cards import keep_cards
 from dopafed_server.enrolment.home import ServerHome, UnwelcomeError
 from dopafed_server.enrolment.registry import Objection
 from dopafed_server.transport.grid import Link, StreamGrid
@@ -55,6 +57,7 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         wire.ENROL: partial(calls.once, calls.enrol),
         wire.RENEW: partial(calls.once, calls.renew),
         wire.CHECK: partial(calls.once, calls.check),
+        wire.CARDS: partial(calls.once, calls.cards),
         wire.SESSION: calls.session,
     }
     methods = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
@@ -133,6 +136,11 @@ class _Calls:
         else:
             self._home.require_welcome(caller)
         return int(time.time()).to_bytes(8)
+
+    def cards(self, caller: Holder, request: bytes) -> bytes:
+        self._home.require_welcome(caller)
+        keep_cards(self._home, caller.name, HeldCards.checked(request, "The list of cards"))
+        return b""
 
     def session(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         caller = self._admitted(context)

@@ -24,6 +24,7 @@ def join(invite: Annotated[Path, typer.Argument(help="The NAME.invite file.")], 
     node = enrolment.join(home_folder(home), invite)
     typer.echo(f"Joined {node.membership.address} as {node.membership.hospital}.")
     typer.echo(f"This hospital's fingerprint is {public_identity(node.identity)}")
+    typer.echo("Give the other hospitals what `dopafed node card` prints, and `dopafed node trust` theirs.")
     typer.echo("Next: dopafed node add NAME DATA --epsilon-cap E")
 
 

@@ -26,7 +26,7 @@ def approve(
     digest: Digest,
     dataset: DatasetName = None,
     changed_keys: Annotated[
-        bool, typer.Option("--changed-keys", help="Accept fingerprints that have changed, once you know why.")
+        bool, typer.Option("--changed-keys", help="Approve although a fingerprint differs from its card.")
     ] = False,
     alias: Aliases = None,
     series_alias: SeriesAliases = None,

@@ -2,7 +2,7 @@
 
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.linalg import block_diag, hadamard
 
 from dopafed_client.boundary.chain import Chain
-from dopafed_client.boundary.entries import Approval, Dataset
+from dopafed_client.boundary.entries import Approval, Dataset, Trust, TrustedCard
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.release import release, round_context
 from dopafed_client.boundary.roster import Agreement
@@ -54,6 +54,7 @@ class Route:
 
     name = "patients"
     stage: StageName = "training"
+    invents_hospitals = False
 
     def __init__(self) -> None:
         # At right angles, so that none hides another. Half lie along one coordinate, and half are spread over many.
@@ -100,8 +101,15 @@ class _ByTeachers(Route):
         return np.where(included, 1, -1)[:, None] * self.directions
 
 
-ROUTES: tuple[type[Route], ...] = (Route, _ByFactors, _ByTeachers)
-"""Every way in which `release` clips and sums."""
+class _AmongInvented(Route):
+    """The server holds the key of every hospital that has no canaries, and the real ones have no card for those."""
+
+    name = "invented"
+    invents_hospitals = True
+
+
+ROUTES: tuple[type[Route], ...] = (Route, _ByFactors, _ByTeachers, _AmongInvented)
+"""Every way in which `release` clips, sums and shares the noise."""
 
 
 class _Canaries:
@@ -148,8 +156,12 @@ class CanaryStudies:
         present = _Canaries(_LENGTH * stage.bound * self._route.rows(included), self._route)
         absent, homes = _Canaries(np.zeros((0, stage.dimension)), self._route), privacy.hospitals_per_patient
         roster, rounds = [agreement.own_key for agreement in agreements], []
+        invents = self._route.invents_hospitals
+        real, first_known = list(self._identities)[: homes if invents else None], len(roster) - privacy.colluders
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            ledgers = [stack.enter_context(closing(approved_ledger(Path(folder, k.hospital), study))) for k in roster]
+            ledgers = [
+                stack.enter_context(closing(approved_ledger(Path(folder, key.hospital), study, real))) for key in roster
+            ]
             for number, sign in enumerate(signs, 1):
                 request = Round(digest=study.digest, stage=stage.name, number=number, roster=roster)
                 query = _FORWARDS if sign > 0 else _BACKWARDS
@@ -158,9 +170,9 @@ class CanaryStudies:
                     for place, (agreement, ledger) in enumerate(zip(agreements, ledgers, strict=True))
                 ]
                 masked = np.array([np.frombuffer(reply, dtype="<u8") for reply in replies])
-                # The last hospitals collude. Each takes off its own masks, and is left with its noise.
+                # The last hospitals collude or are invented. Each takes off its own masks, and is left with its noise.
                 known = np.zeros(stage.dimension, np.uint64)
-                for place in range(len(roster) - privacy.colluders, len(roster)):
+                for place in range(min(len(real), first_known), len(roster)):
                     masks = agreements[place].masker.mask(np.zeros_like(known, np.int64), round_context(request, query))
                     known += masked[place] - masks
                 rounds.append((masked.sum(axis=0), known, masked[0]))
@@ -171,10 +183,12 @@ class CanaryStudies:
         return Observation(seen @ self._route.directions.T, signal, included)
 
 
-def approved_ledger(path: Path, study: Study) -> Ledger:
+def approved_ledger(path: Path, study: Study, trusted: Iterable[str]) -> Ledger:
     terms, cost = study.terms, guarantee(study.terms).epsilon
     Chain.create(path)
     ledger, privacy = Ledger(path), terms.privacy
+    cards = [TrustedCard(hospital=name, fingerprint=terms.hospitals[name], source="") for name in trusted]
+    ledger.record(Trust(cards=cards))
     ledger.record(
         Dataset(
             name="canaries",

@@ -15,7 +15,6 @@ from dopafed_client.consent import approval, exclusion, outcomes
 from dopafed_client.consent.id_lists import checked_ids
 from dopafed_client.consent.uses import histories, history_in_words
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.errors import UserError
 
 _PATIENCE = 15
 
@@ -32,11 +31,6 @@ async def own_form(request: Request) -> Fields:
 
 def _approve(home: NodeHome, fields: Fields) -> Outcome:
     digest = fields.get("digest", "")
-    if "".join(fields.get("confirmed", "").lower().split()) != digest or "all_confirmed" not in fields:
-        raise UserError(
-            "Nothing was approved. Enter all 64 characters of the digest that the other hospitals have confirmed, and "
-            "tick the box. If theirs differs from this study's, do not approve it."
-        )
     entry = approval.approve(
         home,
         digest,

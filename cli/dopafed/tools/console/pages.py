@@ -10,7 +10,7 @@ from dopafed_client.consent.decisions import decisions, study_label
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.ledger_page import budgets, ledger_page
 from dopafed_client.consent.outcomes import NOT_RECALLED
-from dopafed_client.consent.review import CONFIRM, review_of, state_in_review
+from dopafed_client.consent.review import review_of, state_in_review
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
@@ -44,7 +44,7 @@ def pages(home: NodeHome) -> APIRouter:
             raise UserError("No proposed study has that digest.")
         with closing(home.ledger()) as ledger:
             account, datasets = ledger.accounts().get(digest), list(ledger.datasets())
-        values = {"is_open": account and not account.closed, "datasets": datasets, "confirm": CONFIRM}
+        values = {"is_open": account and not account.closed, "datasets": datasets}
         return page(request, "study.html", review=review_of(home, digest), **values)
 
     @router.get("/budgets")

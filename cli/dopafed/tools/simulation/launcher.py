@@ -1,7 +1,7 @@
 """The simulation's server and hospital processes.
 
 This program imports the slow libraries once and then forks, so that eleven processes start in the time of one. It
-reads no images and makes no keys: each process does that for itself, with the code of a deployment.
+reads no images and makes no agreement keys: each process does that for itself, with the code of a deployment.
 """
 
 import gc
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from dopafed.display import logging_to
-from dopafed.tools.operator import add_share, approve_unreviewed
+from dopafed.tools.operator import add_share, approve_unreviewed, trust_cards
 from dopafed.tools.simulation.events import Reporter
 from dopafed.tools.simulation.own_models import of_simulation
 from dopafed.tools.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
@@ -58,6 +58,7 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
+    trust_cards(home)
     plan, reading = setup.plan, setup.reading
     listing = plan.task.listing(folder / SHARE, reading, plan.classes, plan.model.scope)
     add_share(home, listing, plan.privacy, setup.accept_ids, reading)

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
+from dopafed.tools.operator import hand_out_cards
 from dopafed.tools.simulation.shares import Partition, by_chance, by_column, column_headers, write_share
 from dopafed.tools.splits import with_splits
 from dopafed_client.boundary.entries import IdsAccepted
@@ -224,13 +225,14 @@ def lay_out(
     accept_ids: str | None = None,
     adapt: bool = False,
 ) -> Setup:
-    """Do what the researcher would before `server run`, and give each hospital its invitation and its share."""
+    """Do what the researcher would before `server run`, and give each hospital its invitation, share and cards."""
     listing = shared.listing
     server = ServerHome.create(private_folder(workspace), f"127.0.0.1:{free_port()}", None)
     for name, records in shared.shares.items():
         home = private_folder(hospital_home(workspace, name))
         server.invite(name, home)
         write_share(home / SHARE, records, listing.has_patients, shared.plan)
+    hand_out_cards([hospital_home(workspace, name) for name in shared.shares])
     own: dict[str, Any] = {}
     aliased = Reading(series_aliases=shared.series_aliases, columns=column_headers(shared.plan))
     for split in ("public", "test"):

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from pathlib import Path
 
-from dopafed.tools.operator import add_share, approve_unreviewed
+from dopafed.tools.operator import add_share, approve_unreviewed, trust_cards
 from dopafed.tools.trial.setup import DATA, TICKET, Ticket
 from dopafed_client.consent.statement import spending
 from dopafed_client.home import folder as layout
@@ -33,6 +33,7 @@ def take_part(folder: Path, progress: Progress) -> str:
     ticket = _ticket(folder)
     has_joined = (folder / layout.FOLDER / layout.MEMBERSHIP).exists()
     home = NodeHome(folder) if has_joined else join(folder, folder / f"{ticket.hospital}.invite", _PATIENCE)
+    trust_cards(home)
     with closing(home.ledger()) as ledger:
         if not ledger.datasets():
             add_own_share(home, folder)

@@ -13,6 +13,7 @@ import tomli_w
 from pydantic import Field
 
 from dopafed.tools.demo import write_demo_study
+from dopafed.tools.operator import hand_out_cards
 from dopafed.tools.simulation.setup import SharedData, checked_reason, share_out
 from dopafed.tools.simulation.shares import write_share
 from dopafed_common.data.files import read_file
@@ -71,6 +72,7 @@ def set_up(
             hub.invite(home.name, home)
             ticket = Ticket(hospital=home.name, privacy=plan.privacy, findings=findings, accept_ids=reason)
             write_whole(home / TICKET, ticket.encoded())
+        hand_out_cards(homes)
         plan = plan.changed(_give_the_server_its_images(server, shared))
     settings = plan.model_dump(exclude={"evaluation"}, exclude_defaults=True)
     write_whole(server / _STUDY, tomli_w.dumps(settings).encode())

@@ -18,7 +18,7 @@ from dopafed_common.results.participation import participation
 from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
-from dopafed_common.results.summary import words_on_decision, words_on_test_set, words_on_validation
+from dopafed_common.results.summary import words_on_cards, words_on_decision, words_on_test_set, words_on_validation
 from dopafed_common.study.guarantee import ONLY_SCORES, Guarantee, accounted, unknown_noise
 from dopafed_common.study.terms import Study, Terms
 
@@ -53,6 +53,7 @@ def report(
         stages=stage_facts(terms, rows),
         participation=rows,
         test_set=words_on_test_set(result),
+        cards=words_on_cards(result),
         odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,
         observers=_observers(terms, result.privacy),
         spending=_spending(terms, result),
@@ -93,7 +94,7 @@ def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:
     together = f"the server together with {count} hospital{'s' * (count != 1)}", count, observers.colluders_and_server
     return [
         *[together] * bool(count),
-        ("the server alone", 0, observers.server),
+        ("the server alone" + ", if all hospitals are real" * bool(count), 0, observers.server),
         ("someone who breaks the masks", len(terms.hospitals) - 1, observers.broken_masks),
     ]
 
@@ -101,7 +102,7 @@ def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:
 def _spending(terms: Terms, result: Result) -> Chart:
     lines, planned = [], sum(stage.rounds for stage in terms.stages)
     for name, colluders, stated in _observers(terms, result.privacy):
-        unknown, copies = unknown_noise(terms, colluders), terms.privacy.hospitals_per_patient
+        unknown, copies = unknown_noise(terms, colluders, all_real=True), terms.privacy.hospitals_per_patient
         points = _epsilon_over_rounds(tuple(terms.sides[0]), terms.privacy.delta, unknown, copies)
         # A part of the study never costs more than the whole, whose figure is the finer one.
         earlier = [(rounds, min(bound, stated)) for rounds, bound in points if rounds < planned]

@@ -1,0 +1,64 @@
+"""Which cards the hospitals say that they hold, and what the missing ones cost a study."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import Field
+
+from dopafed_common.errors import UserError
+from dopafed_common.identity.cards import HeldCards
+from dopafed_common.schema import Document, Name, unset
+from dopafed_common.storage import read_document, write_whole
+from dopafed_server.averaging import noise_factor
+from dopafed_server.enrolment.home import ServerHome
+
+_FOLDER = "cards"
+
+
+class MissingCards(Document):
+    missing: dict[Name, list[Name]]
+    """For each hospital that lacks some, whose."""
+    unknown: Annotated[list[Name], Field(exclude_if=unset)] = Field(default=[])
+    """The hospitals that have not told this server. They are taken to have every card."""
+    noise_factor: float
+    """The deviation of the noise in a sum of all hospitals, as a multiple of what it is with every card."""
+    without_any: float
+    """The same, if no hospital had any card."""
+
+    def in_words(self) -> list[str]:
+        lines = [f"{name} has no card for {', '.join(others)}." for name, others in self.missing.items()]
+        if self.noise_factor > 1:
+            lines.append(
+                f"The missing cards make the noise {self.noise_factor:.2f} times as large. The hospitals exchange them "
+                "directly, with `dopafed node card` and `dopafed node trust`."
+            )
+        elif lines:
+            lines.append("With so few hospitals, the missing cards cost nothing.")
+        if self.unknown and self.without_any > 1:
+            lines.append(
+                f"It is not known yet which cards {', '.join(self.unknown)} will hold. If no hospital has any, the "
+                f"noise is {self.without_any:.2f} times as large as with all of them."
+            )
+        return lines
+
+
+def keep_cards(home: ServerHome, hospital: str, held: HeldCards) -> None:
+    write_whole(home.folder / _FOLDER / f"{hospital}.json", held.encoded(), private=True)
+
+
+def missing_cards(home: ServerHome | None, hospitals: Sequence[str], colluders: int) -> MissingCards:
+    """Among these hospitals. Nobody can hold the card of one that has not joined, so that counts as unknown."""
+    identities = home.identities() if home else {}
+    keys, missing = {name: identities[name] for name in hospitals if name in identities}, {}
+    for name in keys:
+        assert home is not None
+        with suppress(UserError):  # The node writes a lost or damaged file again with its next connection.
+            held = read_document(HeldCards, home.folder / _FOLDER / f"{name}.json")
+            missing[name] = [other for other, key in keys.items() if other != name and not held.has(key)]
+    return MissingCards(
+        missing={name: others for name, others in missing.items() if others},
+        unknown=[name for name in hospitals if name not in missing],
+        noise_factor=noise_factor([len(hospitals) - len(missing.get(name, ())) for name in hospitals], colluders),
+        without_any=noise_factor([1] * len(hospitals), colluders),
+    )
