@@ -13,12 +13,14 @@ services:
     command: [node, run]
     environment:
       DOPAFED_HOME: /state
+      DOPAFED_MARKS: /marks
     # No proxy variable is named above, because even one without a value would override Docker's own settings.
     env_file:
       - path: /etc/dopafed.env
         required: false
     volumes:
       - state:/state
+      - marks:/marks
       - type: bind
         source: ${DOPAFED_DATA:?Set DOPAFED_DATA to the folder of images}
         target: /data
@@ -42,3 +44,5 @@ services:
 volumes:
   # The keys and the ledger. `docker compose down --volumes` would destroy them.
   state:
+  # It shows if an older copy of `state` is put back. Never restore it.
+  marks:

@@ -60,6 +60,7 @@ def pytest_collection_modifyitems(items):
 def _own_folders(tmp_path_factory):
     """Keep the tests out of the user's cache and home."""
     os.environ["DOPAFED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["DOPAFED_MARKS"] = str(tmp_path_factory.mktemp("marks"))
     os.environ["DOPAFED_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 

@@ -87,7 +87,7 @@ def test_the_server_and_the_node_share_no_user_folder_or_variables():
         assert node[setting] != server[setting]
     for unit in (node, server):
         assert unit["StateDirectoryMode"] == "0700"
-        assert set(re.findall(r"/var/lib/([\w-]+)", " ".join(unit.values()))) == {unit["StateDirectory"]}
+        assert set(re.findall(r"/var/lib/([\w-]+)", " ".join(unit.values()))) == set(unit["StateDirectory"].split())
 
 
 def test_no_service_or_container_may_dump_core():

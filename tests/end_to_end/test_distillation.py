@@ -110,8 +110,16 @@ def test_a_hospitals_own_images_in_the_pool_are_logged_there_and_the_server_sees
     site.connect("a")
     seen, deliver = {name: set() for name in "abc"}, site.grid.deliver
 
+    machine, caches = site.nodes["a"].machine("cpu"), []
+
+    def cached(folder):
+        with closing(sqlite3.connect(next(folder.glob("*.sqlite")))) as database:
+            return {key[:64] for (key,) in database.execute("SELECT key FROM features") if "blank" not in key}
+
     def watch(link, reply):
         kind = reply.metadata.message_type
+        if (link.hospital, kind) == ("a", "train.round") and not caches:  # They are deleted when the study closes.
+            caches.extend(map(cached, (machine.public_cache, machine.cache)))
         seen[link.hospital].add(reply.error.code if reply.has_error() else (kind, *map(len, unpack(reply.content))))
         deliver(link, reply)
 
@@ -124,12 +132,7 @@ def test_a_hospitals_own_images_in_the_pool_are_logged_there_and_the_server_sees
     assert str(data) in warning.message
     assert seen["a"] == seen["b"] == seen["c"]
 
-    def cached(folder):
-        with closing(sqlite3.connect(next(folder.glob("*.sqlite")))) as database:
-            return {key[:64] for (key,) in database.execute("SELECT key FROM features") if "blank" not in key}
-
-    assert cached(site.nodes["a"].machine("cpu").public_cache) == set(job.distilling.pool.hashes)
-    assert cached(site.nodes["a"].machine("cpu").cache) == set(map(content_hash, (data / "images").iterdir()))
+    assert caches == [set(job.distilling.pool.hashes), set(map(content_hash, (data / "images").iterdir()))]
 
 
 def send(site, job, files, first=0):

@@ -78,7 +78,10 @@ class LoneNode:
 
     def release(self):
         with closing(self.home.ledger()) as ledger:
-            ledger.record(Release(digest=self.digest, stage="training", round=1, hospitals=3, sha256="0" * 64))
+            obeyed = {"exclusions": len(ledger.exclusions())}
+            ledger.record(
+                Release(digest=self.digest, stage="training", round=1, hospitals=3, sha256="0" * 64, **obeyed)
+            )
 
     def frozen(self):
         """The files of the last study, by name."""

@@ -26,9 +26,12 @@ from dopafed_client.boundary.entries import (
     Move,
     OtherNumbering,
     PatientGroup,
+    Priced,
+    Recovered,
     Release,
     Restored,
     Spent,
+    StudyCharge,
     Version,
 )
 from dopafed_common.errors import UserError
@@ -46,6 +49,10 @@ class Measure(NamedTuple):
     colluders: int
     covered: bool
     """Whether it is the ε of the study's Gaussian cover, as the filter needs."""
+
+    def holds_for(self, other: "Measure") -> bool:
+        """An ε that holds against more colluders holds against fewer, and a cover's ε is at least the study's."""
+        return self.unit == other.unit and self.colluders >= other.colluders and self.covered >= other.covered
 
 
 Price = Callable[[Measure], Charge | None]
@@ -123,6 +130,8 @@ class Caps:
         """Studies that a backup had only reserved. Others may have run in their place."""
         self._unlisted: dict[str, Budget] = defaultdict(lambda: (Fraction(0), Fraction(0)))
         """Spending that the operator entered, beyond that of the studies here."""
+        self._recovered: dict[str, dict[str, StudyCharge]] = defaultdict(dict)
+        """By dataset and digest, the forgotten studies that an export has told of."""
         self.lost: set[int] = set()
         """Studies that count for everybody who is ever in their dataset, since its index was lost."""
         self._unread: set[str] = set()
@@ -161,6 +170,10 @@ class Caps:
                 self._unread.add(entry.dataset)
             case Restored():
                 self._restore()
+            case Recovered():
+                self._recovered[entry.dataset] |= {study.digest: study for study in entry.studies}
+                self._begun.update(entry.begun)
+                self._unsure -= {number for number, one in self.charged().items() if one.digest in entry.begun}
             case Spent():
                 (epsilon, delta), before = self.own_spending(entry.dataset), self._unlisted[entry.dataset]
                 more = decimal(entry.epsilon) - epsilon, decimal(entry.delta) - delta
@@ -194,7 +207,7 @@ class Caps:
     def first_rule(self, name: str) -> RuleName | None:
         """Return the rule that a cap should take now, or None if it has one or has been charged by plain sums."""
         cap = self.datasets[name]
-        if name in self._rules or self.studies(name) or any(self._unlisted[name]):
+        if name in self._rules or self.studies(name) or any(self.own_spending(name)):
             return None
         return "sums" if cap.plain_sums or cap.delta_cap < _MIN_DELTA else "filter"
 
@@ -216,6 +229,7 @@ class Caps:
         """Return what a group has spent under each of its caps. `is_alone` leaves out what others have forgotten."""
         spending = [self.price_of(approval) for approval in self.studies_of(group).values()]
         for name in sorted(group.datasets if is_alone else {*group.datasets, *self._unread}):
+            spending += map(_price_of_recovered, self._recovered[name].values())
             if any(self.forgotten(name)):
                 spending.append(self._price_of_forgotten(name))
         return [self.empty(name)._replace(spending=spending) for name in group.caps]
@@ -233,7 +247,24 @@ class Caps:
 
     def own_spending(self, name: str) -> Budget:
         """Return the plain sums of all charges on a dataset, which an operator enters after a restore."""
-        return _added(self._unlisted[name], self.studies(name).values())
+        epsilon, delta = _added(self._unlisted[name], self.studies(name).values())
+        for study in self._recovered[name].values():
+            epsilon, delta = epsilon + decimal(study.prices[0].epsilon), delta + decimal(study.delta)
+        return epsilon, delta
+
+    def study_charges(self, name: str) -> dict[str, StudyCharge]:
+        """Return each study on a dataset by its digest. The first price is the one in that dataset's own measure."""
+        found, own = dict(self._recovered[name]), self.empty(name).measure
+        for approval in self.studies(name).values():
+            digest = approval.digest
+            prices = {own: approval.epsilon} | {key[1]: one for key, one in self._epsilons.items() if key[0] == digest}
+            found[digest] = StudyCharge(
+                digest=digest,
+                delta=approval.privacy.delta,
+                stages=approval.stages,
+                prices=[Priced(**measure._asdict(), epsilon=epsilon) for measure, epsilon in prices.items()],
+            )
+        return found
 
     def forgotten(self, name: str) -> Budget:
         """Return the spending that no release here accounts for. It counts for everybody who is ever in the dataset."""
@@ -245,9 +276,7 @@ class Caps:
         own, charge = self.empty(name).measure, Charge(*self.forgotten(name), is_sampled=True)
 
         def price(measure: Measure) -> Charge | None:
-            # An ε that holds against more colluders holds against fewer, and a cover's ε is at least the study's.
-            holds = own.unit == measure.unit and own.colluders >= measure.colluders and own.covered >= measure.covered
-            return charge if holds or not charge.epsilon else None
+            return charge if own.holds_for(measure) or not charge.epsilon else None
 
         return price
 
@@ -286,6 +315,7 @@ class Caps:
             raise UserError(
                 f"This node was restored from a backup. First enter what {blocked!r} has spent, even if that is "
                 f"0: dopafed node ledger --dataset {blocked} --spent EPSILON --spent-delta DELTA\n"
+                "Or take it from a filed export: dopafed node ledger --from-export FILE\n"
                 "If this node has forgotten a dataset with patients in common, add it again, or count its spending in."
             )
         (balance,) = self.balances(self.newcomer(name), is_alone=is_alone)
@@ -316,6 +346,16 @@ class Caps:
                 f"The ledger already shows ε = {float(epsilon)} and δ = {float(delta)} spent on {spent.dataset!r}. "
                 "Enter the whole spending, that included."
             )
+
+
+def _price_of_recovered(study: StudyCharge) -> Price:
+    def price(measure: Measure) -> Charge | None:
+        bounds = [
+            one.epsilon for one in study.prices if Measure(one.unit, one.colluders, one.covered).holds_for(measure)
+        ]
+        return Charge.of(min(bounds), study.delta, study.stages) if bounds else None
+
+    return price
 
 
 def percent(share: Fraction | float) -> str:

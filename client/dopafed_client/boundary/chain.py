@@ -36,7 +36,8 @@ class Chain:
 
     def _connect(self) -> None:
         with self._as_user_error():
-            self._database = sqlite3.connect(self._path, timeout=60, isolation_level=None)
+            # A node's threads, one for each server, take turns with one ledger.
+            self._database = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
             # With these, a commit is on the disk when it returns, and the ledger is a single file to back up.
             # A write-ahead log would be faster, but whoever lost that file would forget the latest releases.
             self._database.executescript(
@@ -76,6 +77,11 @@ class Chain:
                 raise self._altered(self.length + 1)
             yield Link(number, time, body, stored)
             self.length, self.head = number, stored
+
+    def has(self, number: int, link_hash: str) -> bool:
+        with self._as_user_error():
+            row = self._database.execute("SELECT hash FROM entries WHERE number = ?", (number,)).fetchone()
+        return link_hash == (row[0] if row else START)
 
     @contextmanager
     def appending(self, body: str) -> Iterator[None]:

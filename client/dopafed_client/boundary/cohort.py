@@ -1,7 +1,6 @@
 """A hospital's approved examples in memory, by patient. In a study by image or exam, each is its own patient."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -10,18 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dopafed_client.boundary.faults import tell_operator, trying_the_machine
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.presence import Presence
+from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.boundary.pseudonyms import pseudonym
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.limits import ImageError, StorageError
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress
 from dopafed_common.tasks.task import Task
-
-log = logging.getLogger(__name__)
 
 Places = NDArray[np.intp]
 """The places of some images in a cohort's `inputs`."""
@@ -95,15 +93,21 @@ def load_cohort(
     key: bytes = b"",
     quick: bool = False,
 ) -> Cohort:
-    """A file that has gone, changed or cannot be decoded is left out. Only the local log tells of it."""
+    """A file that has gone, changed or cannot be decoded is left out. Only the operator is told of it."""
     skipped = set()
 
     def skip(place: int, error: ImageError) -> None:
+        if isinstance(error, StorageError):
+            raise DataAbsent(f"{error} That is a fault of the storage, so this node waits until it is mended.")
         presence.require()
-        log.warning("Skipped an image. %s", error)
+        tell_operator("image", str(error))
         skipped.add(place)
 
-    inputs = InputReader(kind, machine, quick=quick).read(
+    reader = InputReader(kind, machine, quick=quick)
+    if machine.device != "cpu":  # On a processor, a warm cache spares the backbone its loading.
+        with trying_the_machine():
+            reader.of_resized([np.zeros((3, kind.image_size, kind.image_size), np.float32)])
+    inputs = reader.read(
         [file.source for file in approved.files],
         hashes=[file.sha256 for file in approved.files],
         private=True,

@@ -230,6 +230,39 @@ class Restored(Decision):
     """The folder is an older copy, so the entries before this one may not be all that happened."""
 
     kind: Literal["restored"] = "restored"
+    forgotten: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """If the node noticed by itself, the epoch of the mark that showed it."""
+
+
+class ExclusionsConfirmed(Decision):
+    """After a restore, the operator says that everybody who should be excluded is."""
+
+    kind: Literal["exclusions_confirmed"] = "exclusions_confirmed"
+
+
+class Priced(Document):
+    unit: Unit
+    colluders: Colluders
+    covered: bool
+    epsilon: Annotated[float, Field(ge=0)]
+
+
+class StudyCharge(Document):
+    digest: Hex32
+    delta: float
+    stages: list[Stage]
+    prices: list[Priced]
+
+
+class Recovered(Decision):
+    """What a filed export says of the studies on a dataset, after a restore."""
+
+    kind: Literal["recovered"] = "recovered"
+    dataset: Name
+    studies: list[StudyCharge]
+    """Those that were forgotten. Each counts for everybody who is ever in the dataset."""
+    begun: list[Hex32]
+    """Those that this ledger has, and that did begin."""
 
 
 class Spent(Decision):
@@ -304,9 +337,22 @@ class Move(Decision):
 
 
 Entry = (
-    (Dataset | Version | Approval | Release | Failure | Closing | Policy | Restored | Spent | Lost)
-    | (IdsAccepted | OtherNumbering | Conversion | CapRule | Decline | Exclusion | Move | Upgrade | Retired)
-    | (Trust | Distrust)
+    (
+        Dataset
+        | Version
+        | Approval
+        | Release
+        | Failure
+        | Closing
+        | Policy
+        | Decline
+        | Exclusion
+        | Move
+        | Trust
+        | Distrust
+    )
+    | (IdsAccepted | OtherNumbering | Conversion | CapRule | Upgrade | Retired)
+    | (Restored | Spent | Recovered | ExclusionsConfirmed | Lost)
 )
 _ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
 

@@ -1,25 +1,52 @@
 """The ledger on the disk. Its standing is whatever the verified chain adds up to."""
 
+import logging
 from contextlib import closing, suppress
 from pathlib import Path
 
 from dopafed_client.boundary.begun import BegunRound
-from dopafed_client.boundary.chain import Chain, Link
-from dopafed_client.boundary.entries import Closing, Decider, Decision, Entry, Failure, read_entry
+from dopafed_client.boundary.chain import START, Chain, Link
+from dopafed_client.boundary.entries import Closing, Decider, Decision, Entry, Failure, Restored, read_entry
+from dopafed_client.boundary.marks import Mark, MarkFile
 from dopafed_client.boundary.standing import Standing
 from dopafed_common.wire.messages import Refused
+
+log = logging.getLogger(__name__)
 
 
 class Ledger(Standing):
     """Several processes may hold one open: every question first reads what the others have added."""
 
-    def __init__(self, path: Path, decider: Decider | None = None) -> None:
+    def __init__(self, path: Path, decider: Decider | None = None, mark_file: MarkFile | None = None) -> None:
         """The decisions that are recorded through this object carry the name of `decider`."""
         super().__init__()
         self._chain = Chain(path)
         self._begun = BegunRound(path)
         self._path = path
         self._decider = decider
+        self._epoch = START
+        self._past_epochs: set[str] = set()
+        """Those whose forgotten entries a restore has allowed for."""
+        self._mark_file: MarkFile | None = None
+        if mark_file:
+            if mark := mark_file.read():  # Before the chain is read, since a mark is written after its entry.
+                self.heed(mark)
+            self._mark_file = mark_file
+            mark_file.write(self.mark())
+
+    def mark(self) -> Mark:
+        return Mark(*self.head(), self._epoch)
+
+    def heed(self, mark: Mark) -> None:
+        """Record a restore if the ledger has lost the mark's entry, and no restore has allowed for that."""
+        self._catch_up()
+        if mark.epoch not in self._past_epochs and not self._chain.has(mark.length, mark.head):
+            log.warning(
+                "This node's ledger once had %d entries, some of which it now lacks. It is an older copy, and counts "
+                "as restored. `dopafed node status` says what to do.",
+                mark.length,
+            )
+            self._append(Restored(forgotten=mark.epoch))
 
     def entries(self) -> list[tuple[Link, Entry]]:
         with closing(Chain(self._path)) as chain:
@@ -60,13 +87,21 @@ class Ledger(Standing):
             self.record_failure()
         if isinstance(entry, Decision) and self._decider:
             entry = entry.model_copy(update={"decided": self._decider})
+        self._append(entry)
+
+    def _append(self, entry: Entry) -> None:
         with self._chain.appending(entry.model_dump_json()):
             self.check(entry)
-        self._catch_up()
+        mark = self.mark()
+        if self._mark_file:
+            self._mark_file.write(mark)
 
     def close(self) -> None:
         self._chain.close()
 
     def _catch_up(self) -> None:
         for link in self._chain.unread():
-            self.take(read_entry(link.body))
+            self.take(entry := read_entry(link.body))
+            if isinstance(entry, Restored):
+                self._past_epochs |= {self._epoch, entry.forgotten or self._epoch}
+                self._epoch = link.hash

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from dopafed_client.boundary.cnn_batches import CnnWalk
@@ -15,6 +16,7 @@ from dopafed_client.boundary.head_batches import HeadWalk
 from dopafed_client.boundary.overlap import report_own_images
 from dopafed_client.boundary.presence import Hashed, Presence
 from dopafed_client.boundary.walk import ExcludingWalk, PatientWalk, RemainingWalk, TeacherWalk, Walk
+from dopafed_client.contributions.contribution import Example
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
@@ -79,7 +81,16 @@ def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine
     """The choice follows from the study alone, since each way rounds differently."""
     if not terms.augmentation and (in_batches := _IN_BATCHES.get((stage.name, terms.model.kind))):
         return in_batches(cohorts[0], terms)
-    return PatientWalk(cohorts, OF_PATIENTS[stage.name](terms, machine), stage.dimension)
+    return PatientWalk(
+        cohorts, OF_PATIENTS[stage.name](terms, machine), stage.dimension, _blanks(stage, terms, machine)
+    )
+
+
+def _blanks(stage: Stage, terms: Terms, machine: Machine) -> list[Example]:
+    """They follow from the study alone. A GPU gets as many as go through it at once, since it may lack the memory."""
+    inputs = [torch.zeros(kind.shape) for kind in STAGES[stage.name].inputs(terms.design)]
+    target = torch.zeros((len(terms.classes),) if terms.model.multi_label else (), dtype=torch.long)
+    return [Example(inputs, target, (0,) * len(terms.columns))] * (1 if machine.device == "cpu" else 16)
 
 
 def over_teachers(

@@ -12,6 +12,7 @@ from dopafed_client.boundary.entries import (
     Distrust,
     Entry,
     Exclusion,
+    ExclusionsConfirmed,
     Failure,
     Lost,
     Move,
@@ -28,6 +29,11 @@ from dopafed_common.identity.cards import MOST_CARDS
 from dopafed_common.study.about import About
 from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
+
+CONFIRM_EXCLUSIONS = (
+    "This node was restored, and has forgotten any exclusion since its backup. Repeat those, or take them from a filed "
+    "export with --from-export. Nothing is approved until you then run: dopafed node ledger --exclusions-confirmed"
+)
 
 
 @dataclass
@@ -49,9 +55,13 @@ class Account:
     """Whether the list of those who were charged has been lost."""
 
     @property
+    def has_begun(self) -> bool:
+        return self.releases + self.failures > 0
+
+    @property
     def is_charged(self) -> bool:
         """A study's budget comes back only if it closed with no round spent. After a restore, nobody knows."""
-        return self.releases + self.failures > 0 or self.closed in (None, "restored")
+        return self.has_begun or self.closed in (None, "restored")
 
     @property
     def needs_upgrade(self) -> bool:
@@ -83,6 +93,7 @@ class Standing:
         self._declined: dict[str, Decline] = {}
         self._exclusions: list[Exclusion] = []
         self._policy = Policy()
+        self._doubts_exclusions = False
         self._trusted: dict[str, str] = {}
         self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
@@ -94,6 +105,11 @@ class Standing:
         """Return the other hospitals' identity keys that the operator trusts, by the names on their cards."""
         self._catch_up()
         return self._trusted
+
+    def doubts_exclusions(self) -> bool:
+        """Return whether a restore may have forgotten exclusions, and the operator has yet to confirm them."""
+        self._catch_up()
+        return self._doubts_exclusions
 
     def is_blocked(self, name: str) -> bool:
         return name in self.caps().blocked
@@ -156,6 +172,8 @@ class Standing:
             case Approval():
                 self.check_study(entry.digest, entry.privacy, entry.about)
                 self._caps.check_approval(entry, self._approvals + 1)
+                if entry.version:  # An approval without a catalogue is older than this rule.
+                    self.check_exclusions()
             case Decline():
                 self._check_decline(entry)
             case Release() | Failure():
@@ -173,6 +191,10 @@ class Standing:
                     f"This node trusts no hospital named {entry.hospital!r}. It trusts: "
                     f"{', '.join(self._trusted) or 'none'}."
                 )
+
+    def check_exclusions(self) -> None:
+        if self.doubts_exclusions():
+            raise UserError(CONFIRM_EXCLUSIONS)
 
     def check_study(self, digest: str, privacy: Privacy, about: About) -> None:
         """Refuse a study that is charged already, or that the policy does not allow."""
@@ -219,8 +241,11 @@ class Standing:
                 del self._trusted[entry.hospital]
             case Restored():
                 self._trusted = {}  # The copy may be older than a `Distrust`.
+                self._doubts_exclusions = True
                 for account in self._accounts.values():
                     account.closed = account.closed or "restored"
+            case ExclusionsConfirmed():
+                self._doubts_exclusions = False
             case Exclusion():
                 self._exclusions.append(entry)
                 self._relist(entry.file_lists)

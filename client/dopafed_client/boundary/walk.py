@@ -1,6 +1,5 @@
 """The walk over a round's patients or teachers. Each gives one vector, and one who fails counts as zero."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from typing import Protocol
@@ -9,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.faults import tell_operator, trying_the_machine
 from dopafed_client.contributions.contribution import Ballot, Contribution, Example, Patient, Teach, require_no_query
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import Block, Products
 from dopafed_common.progress import TEACHERS, Progress, silent
-
-log = logging.getLogger(__name__)
 
 
 class Walk(Protocol):
@@ -23,7 +21,10 @@ class Walk(Protocol):
         """How many patients there are, or teachers."""
 
     def take_query(self, query: bytes) -> None:
-        """Accept the round's query, or raise UserError or ValueError, without looking at any patient."""
+        """Accept the round's query, or raise UserError or ValueError, without looking at any patient.
+
+        It raises RunError if the machine cannot do the work.
+        """
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         """Blocks of rows, exactly one row for each one chosen. The release function clips them.
@@ -54,14 +55,18 @@ def _alone(walk: Walk, patient: NDArray[np.intp]) -> list[Block]:
     try:
         return list(walk.vectors(patient))
     except Exception as error:  # Whether this hospital answers must not depend on its data.
-        log.warning("One patient's or teacher's vector could not be computed, and counts as zero: %r", error)
+        tell_operator("vector", repr(error))
         return []
 
 
 class PatientWalk:
     """The contribution sees one patient at a time. Each of `cohorts` has the same patients, as another input."""
 
-    def __init__(self, cohorts: Sequence[Cohort], contribution: Contribution, dimension: int) -> None:
+    def __init__(
+        self, cohorts: Sequence[Cohort], contribution: Contribution, dimension: int, blanks: Sequence[Example] = ()
+    ) -> None:
+        """`blanks` are a made-up patient's examples, on which each query is tried first."""
+        self._blanks = blanks
         self.size = len(cohorts[0].groups)
         self._cohorts = cohorts
         self._contribution = contribution
@@ -69,6 +74,9 @@ class PatientWalk:
 
     def take_query(self, query: bytes) -> None:
         self._vector_of = self._contribution(query)
+        if self._blanks:
+            with trying_the_machine():
+                self._vector_of(Patient("", len(self._blanks), iter(self._blanks)))
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         for patient in chosen:
@@ -139,7 +147,7 @@ class TeacherWalk:
             try:
                 self._ballots[teacher] = self._teach(self._cohort.inputs[own], self._cohort.labels[own], teacher)
             except Exception as error:  # Whether this hospital answers must not depend on its data.
-                log.warning("A teacher could not be trained, and abstains: %r", error)
+                tell_operator("teacher", repr(error))
 
     def take_query(self, query: bytes) -> None:
         require_no_query(query)

@@ -73,6 +73,7 @@ def approve(
         ledger.check_study(study.digest, terms.privacy, terms.about)
         upgrade_home(home, ledger)
         ledger.caps().require_room(dataset.name, quote)
+        ledger.check_exclusions()
         _require_usable(terms, home)
         approval, selection = _reserve(home, ledger, study, dataset, reading, quote, may_skip, progress)
     for warning in filter(None, (*_warnings(approval, selection, terms), missing_cards(marks, terms))):

@@ -14,11 +14,13 @@ from dopafed_client.boundary.entries import (
     Distrust,
     Entry,
     Exclusion,
+    ExclusionsConfirmed,
     IdsAccepted,
     Lost,
     Move,
     OtherNumbering,
     Policy,
+    Recovered,
     Restored,
     Retired,
     Spent,
@@ -83,7 +85,16 @@ def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
             least = f"{entry.min_hospitals} hospitals and {entry.min_colluders} colluders"
             return f"Set the policy to at least {least}, with patient ids {ids}.{stated}"
         case Restored():
-            return "Marked the node as restored from a backup, which closed all open studies and ended all trust."
+            how = (
+                "Found that the home is an older copy"
+                if entry.forgotten
+                else "Marked the node as restored from a backup"
+            )
+            return f"{how}, which closed all open studies and ended all trust."
+        case ExclusionsConfirmed():
+            return "Confirmed that everybody who should be excluded is."
+        case Recovered():
+            return f"Took back {len(entry.studies):,} of the studies on {entry.dataset} from a filed export."
         case Trust():
             cards = (f"{card.hospital} ({card.fingerprint}, from {card.source})" for card in entry.cards)
             return f"Trusted {', '.join(cards)}."

@@ -17,14 +17,14 @@ from filelock import Timeout
 from dopafed_client.boundary.entries import Budgets, Exclusion
 from dopafed_client.boundary.file_list import FileList, Part
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import keyed_hash, picture_hash, pseudonym
 from dopafed_client.catalogue.budgets import Histories
 from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
 from dopafed_client.catalogue.skipped import forget_skipped
 from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.uses import Patients
-from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome
 from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
 from dopafed_common.data.identity import normalised
@@ -83,27 +83,70 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
         new = [
             Excluded(pseudonym=one, dataset=dataset, exclusion=number) for one in sorted(patients.ids.keys() - already)
         ]
-        with suppress(UserError):  # What is damaged is named below.
-            upgrade_home(home, ledger)
-        holdings = _Holdings(home, ledger)
-        register, file_lists = _take_out(home, ledger, holdings, [*before, *new])
-        if new or file_lists:
-            budgets: Budgets = {}
-            with suppress(UserError):
-                budgets = Histories(home, ledger, holdings.indexes).counted(register)
-            sha256 = keep_register(home, register)
-            ledger.record(
-                Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, budgets=budgets, anew=anew)
-            )
-        for digest, account in ledger.accounts().items():
-            if not account.closed:
-                forget_skipped(home, digest, register.pseudonyms(account.approval.dataset, ledger.caps()))
-        purge(home, ledger)
+        with _stopping_the_node_on_failure(home, patients):
+            register, holdings = _record(home, ledger, before, new, anew)
+        _purge(home, ledger, register)
         known = already.union(
             *(holdings.indexes[name].members for name in patients.datasets if name in holdings.indexes)
         )
         cautions = list(_out_of_reach(ledger, holdings, patients, register))
     return Outcome(len(new), len(already), [given for one, given in patients.ids.items() if one not in known], cautions)
+
+
+def exclude_again(home: NodeHome, ledger: Ledger, filed: Register) -> int:
+    """Exclude those of another copy's register who are not excluded here, and return how many they are."""
+    before, number = read_register(home, ledger.exclusions()).patients, len(ledger.exclusions()) + 1
+    known = {(one.pseudonym, one.dataset) for one in before}
+    new = [
+        one.model_copy(update={"exclusion": number})
+        for one in filed.patients
+        if (one.pseudonym, one.dataset) not in known
+    ]
+    _purge(home, ledger, _record(home, ledger, before, new, anew=False)[0])
+    return len(new)
+
+
+@contextmanager
+def _stopping_the_node_on_failure(home: NodeHome, patients: Patients) -> Iterator[None]:
+    name = keyed_hash(patients.key, "exclusion", " ".join(sorted(patients.ids)))
+    flag = home.folder / f"{name}{FAILED_EXCLUSION}"
+    try:
+        yield
+    except (OSError, UserError) as error:
+        meanwhile = "Until then, this node releases nothing."
+        try:
+            flag.touch()
+        except OSError:
+            meanwhile = "STOP THE NODE until then, since it could not be told."
+        raise UserError(
+            f"The patients are NOT excluded. {error}\nMend that, and run this command again. {meanwhile}"
+        ) from None
+    flag.unlink(missing_ok=True)
+
+
+def _record(
+    home: NodeHome, ledger: Ledger, before: list[Excluded], new: list[Excluded], anew: bool
+) -> tuple[Register, _Holdings]:
+    with suppress(UserError):  # What is damaged is named below.
+        upgrade_home(home, ledger)
+    holdings = _Holdings(home, ledger)
+    register, file_lists = _take_out(home, ledger, holdings, [*before, *new])
+    if new or file_lists:
+        budgets: Budgets = {}
+        with suppress(UserError):
+            budgets = Histories(home, ledger, holdings.indexes).counted(register)
+        sha256 = keep_register(home, register)
+        ledger.record(
+            Exclusion(patients=len(new), register_hash=sha256, file_lists=file_lists, budgets=budgets, anew=anew)
+        )
+    return register, holdings
+
+
+def _purge(home: NodeHome, ledger: Ledger, register: Register) -> None:
+    for digest, account in ledger.accounts().items():
+        if not account.closed:
+            forget_skipped(home, digest, register.pseudonyms(account.approval.dataset, ledger.caps()))
+    purge(home, ledger)
 
 
 def _take_out(

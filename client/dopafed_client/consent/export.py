@@ -11,6 +11,8 @@ from dopafed_client.boundary.entries import Approval, Entry
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.register import FOLDER as REGISTERS
+from dopafed_client.home.sealing import Sealer
 from dopafed_common.errors import UserError
 from dopafed_common.formats.ledger import EXPORT_FORMAT
 from dopafed_common.identity.keys import Seal
@@ -30,10 +32,23 @@ def as_json(home: NodeHome) -> str:
         {"format": EXPORT_FORMAT, **totals(standing), "entries": [shown(link, entry) for link, entry in entries]}
         | {
             "study_files": study_files,
+            **_sealed_register(home, standing),
             "seal": Seal.sign(home.membership.hospital, home.identity, head, now).model_dump(),
         },
         indent=2,
     )
+
+
+def register_sealer(home: NodeHome) -> Sealer:
+    return Sealer(home.patient_key(), "register")
+
+
+def _sealed_register(home: NodeHome, standing: Standing) -> dict[str, str]:
+    """The excluded patients, which only this node or a restored copy of it can read."""
+    with suppress(UserError):  # `node status` reports a damaged register.
+        for last in standing.exclusions()[-1:]:
+            return {"sealed_register": register_sealer(home).seal(home.stored(REGISTERS, last.register_hash))}
+    return {}
 
 
 def shown(link: Link, entry: Entry) -> dict[str, Any]:

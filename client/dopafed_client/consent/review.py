@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
 from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import skipped_of
 from dopafed_client.consent.allowance import Allowance
@@ -99,6 +100,8 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         ]
     if not is_charged and (objections := ledger.policy().objections(terms.privacy, about)):
         found.obstacles += ["This node's policy does not allow the study:", *objections]
+    if not is_charged and ledger.doubts_exclusions():
+        found.obstacles.append(CONFIRM_EXCLUSIONS)
     marks = fingerprints(home, ledger, terms)
     weaker = f" A patient with several {unit}s is protected less." * (unit != "patient")
     found.plain = {
@@ -186,7 +189,7 @@ def _reserved(ledger: Ledger) -> list[str]:
         f"The study {study_label(account.approval.study, digest)} has reserved budget and has not begun. To withdraw "
         "from it would give that back."
         for digest, account in ledger.accounts().items()
-        if not (account.closed or account.releases or account.failures)
+        if not (account.closed or account.has_begun)
     ]
 
 

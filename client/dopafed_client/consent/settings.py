@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 
-from dopafed_client.boundary.entries import CapRule, Policy, Restored, Spent
+from dopafed_client.boundary.entries import CapRule, ExclusionsConfirmed, Policy, Restored, Spent
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up
@@ -23,6 +23,13 @@ def mark_restored(home: NodeHome) -> None:
     with closing(home.ledger()) as ledger:
         ledger.record(Restored())
         clear_up(home, ledger)
+
+
+def confirm_exclusions(home: NodeHome) -> None:
+    with closing(home.ledger()) as ledger:
+        ledger.record(ExclusionsConfirmed())
+    for flag in home.failed_exclusions():
+        flag.unlink(missing_ok=True)
 
 
 def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:

@@ -47,6 +47,7 @@ class Export(Document):
     studies: list[dict[str, Any]]
     entries: list[dict[str, Any]]
     study_files: dict[Hex32, str] = Field(default={})
+    sealed_register: str | None = None
     seal: Seal | None = None
 
 
@@ -54,13 +55,22 @@ class _Wrong(Exception):
     pass
 
 
+def read_export(path: Path) -> Export:
+    if not path.is_file():
+        raise UserError(f"There is no file at {path}. The node makes one with `dopafed node ledger --json`.")
+    return Export.checked(read_text(path, _LARGEST), f"The exported ledger {path}")
+
+
 def verify(
     path: Path, fingerprint: str | None = None, earlier_hash: str | None = None, *, unsigned: bool = False
 ) -> str:
     """What was found, in words. It raises UserError at the first thing that is wrong."""
-    if not path.is_file():
-        raise UserError(f"There is no file at {path}. The node makes one with `dopafed node ledger --json`.")
-    export = Export.checked(read_text(path, _LARGEST), f"The exported ledger {path}")
+    return verified(read_export(path), path, fingerprint, earlier_hash, unsigned=unsigned)[1]
+
+
+def verified(
+    export: Export, path: Path, fingerprint: str | None, earlier_hash: str | None = None, *, unsigned: bool = False
+) -> tuple[Standing, str]:
     try:
         entries = _chain(export)
         hashes = [START, *(link.hash for link, _ in entries)]
@@ -96,7 +106,7 @@ def verify(
         lines.append(
             "Only a hash that you kept from before can show that no history was rewritten. Give it with --after."
         )
-    return "\n".join(lines)
+    return standing, "\n".join(lines)
 
 
 def _chain(export: Export) -> list[tuple[Link, Entry]]:

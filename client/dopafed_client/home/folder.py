@@ -1,17 +1,19 @@
 """A node's folder."""
 
+import copy
 import hashlib
 import logging
 import re
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from filelock import FileLock, Timeout
 
 from dopafed_client.boundary.entries import Approval, Decider
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.marks import MarkFile
 from dopafed_client.home.credentials import Credentials, Origin
 from dopafed_client.home.key_files import read_identity_key, read_patient_key
 from dopafed_common.errors import UserError
@@ -28,11 +30,14 @@ FOLDER = "node"
 MEMBERSHIP = "node.json"
 IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
+SERVERS = "servers"
 PATIENT_KEY = "patients-1.key"
 LEDGER = "ledger.sqlite"
 CACHE = "cache"
 POOLS = "public-images"
 STATUS = "status.json"
+PROBLEMS = "problems"
+FAILED_EXCLUSION = ".failed-exclusion"
 CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED = "catalogues", "file-lists", "patients", "skipped"
 _MEND_MEMBERSHIP = (
     f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
@@ -62,14 +67,31 @@ class NodeFolder:
         self.folder = home / FOLDER
         if not (self.folder / MEMBERSHIP).exists() and not (self.folder / LEDGER).exists():
             raise UserError(f"No node has joined in {home}. Run `dopafed node join NAME.invite`, or give --home.")
+        self.server_folder = self.folder
+        """Where the certificate and the TLS key for one server are. The first server's are in the node's own folder."""
         self.membership = self.stored_membership()
         self.decider = decider
         self.cache = self.folder / CACHE
         self.backbones = self.folder / BACKBONES
+        self.mark_file = MarkFile(self.folder / LEDGER)
         self.approving = FileLock(self.folder / "approving.lock")
 
     def stored_membership(self) -> Membership:
-        return read_document(Membership, self.folder / MEMBERSHIP, _MEND_MEMBERSHIP)
+        return read_document(Membership, self.server_folder / MEMBERSHIP, _MEND_MEMBERSHIP)
+
+    def server_folders(self) -> list[Path]:
+        return [self.folder, *sorted(path.parent for path in self.folder.glob(f"{SERVERS}/*/{MEMBERSHIP}"))]
+
+    def facing(self, server_folder: Path) -> Self:
+        """The same home, with the membership and the credentials for that server."""
+        view = copy.copy(self)
+        view.server_folder = server_folder
+        view.membership = view.stored_membership()
+        return view
+
+    def servers(self) -> list[Self]:
+        """The home as it faces each dopafed server that it has joined."""
+        return [view for view in map(self.facing, self.server_folders()) if view.membership.address]
 
     def machine(self, device: str) -> Machine:
         return Machine(self.cache, device, self.cache / "public", self.backbones)
@@ -85,15 +107,15 @@ class NodeFolder:
             return True
 
     def credentials(self) -> Credentials:
-        member, key = self.membership, self.folder / TLS_KEY
+        member, key = self.membership, self.server_folder / TLS_KEY
         if member.address is None:
             raise UserError("This node has joined no dopafed server. Run `dopafed node join NAME.invite`.")
         content = read_stored(key, _MEND_CREDENTIALS) if key.exists() else b""
-        origin = Origin(member.hospital, str(self.folder / MEMBERSHIP), f"The key {key}", _MEND_CREDENTIALS)
+        origin = Origin(member.hospital, str(self.server_folder / MEMBERSHIP), f"The key {key}", _MEND_CREDENTIALS)
         return Credentials(member.address, member.authority or "", member.certificate or "", content, origin)
 
     def ledger(self) -> Ledger:
-        return Ledger(self.folder / LEDGER, self.decider)
+        return Ledger(self.folder / LEDGER, self.decider, self.mark_file)
 
     def patient_key(self) -> bytes:
         """The key of the hash that gives each patient their split and their teacher. It is made at its first use."""
@@ -103,6 +125,10 @@ class NodeFolder:
     def _has_used_patient_key(self) -> bool:
         with closing(self.ledger()) as ledger:
             return bool(ledger.accounts())
+
+    def failed_exclusions(self) -> list[Path]:
+        """Empty files, which a full disk still takes. Each stands for an exclusion that could not be recorded."""
+        return list(self.folder.glob(f"*{FAILED_EXCLUSION}"))
 
     def pool_folder(self, digest: str) -> Path:
         return self.folder / POOLS / digest

@@ -133,8 +133,6 @@ class _Line:
                 raise UserError(f"The server refuses this node: {reason(error)} {REJOIN}") from None
             if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED):
                 raise UserError(f"The server answers, but cannot take this node now: {reason(error)}") from None
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                raise UserError("The server's dopafed is too old to be checked. Ask the researcher.") from None
             if out_of_date:
                 raise UserError(f"No connection. {out_of_date} ({reason(error)})") from None
             way = "the proxy allows CONNECT to" if self._proxy else "the firewall allows outbound TCP to"

@@ -23,14 +23,16 @@ from dopafed_common.wire.messages import Finish, Refused
 log = logging.getLogger(__name__)
 
 
-def keep_run(home: NodeFolder, ledger: Ledger, request: Finish, weights: bytes, machine: Machine) -> None:
+def keep_run(
+    home: NodeFolder, ledger: Ledger, hospital: str, request: Finish, weights: bytes, machine: Machine
+) -> None:
     study = home.proposal(request.digest)
     if _is_whole(folder := home.run_folder(study)):
         return
     with from_server():
         products = _products(study, weights, request.student_size, machine)
     own, pictures = (
-        own_releases(ledger, study.digest, home.membership.hospital),
+        own_releases(ledger, study.digest, hospital),
         _pictures(home, study, products, machine),
     )
     write_run(folder, study, products, result_of(study, request.outcome), pictures, own)

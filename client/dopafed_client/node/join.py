@@ -1,5 +1,6 @@
 """Enrolment: making this hospital's keys, trading an invitation for a certificate, and renewing that."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from dopafed_client.boundary.chain import Chain
+from dopafed_client.boundary.marks import MarkFile
 from dopafed_client.home import folder as layout
 from dopafed_client.home.credentials import Credentials, Origin, reason
 from dopafed_client.home.disk import network_disk
@@ -46,21 +48,16 @@ def read_invite(path: Path) -> tuple[Invite, Credentials]:
 def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     """Enrol, waiting up to `patience` seconds for the server. If it fails, it can be run again.
 
-    A node that was revoked or has lapsed joins again under its name, and keeps its identity key and its ledger.
+    A node that was revoked or has lapsed joins again under its name, and keeps its identity key and its ledger. It
+    joins a further server with those too.
     """
     invite, credentials = read_invite(invite_file)
     if flaw := credentials.flaw():
         raise UserError(f"The invitation {invite_file} cannot be used. {flaw}")
     folder = _local_folder(home)
-    key_file = folder / layout.TLS_KEY
-    if (folder / layout.MEMBERSHIP).exists():
-        before = NodeHome(home).membership
-        if before.hospital != invite.hospital or before.authority not in (None, invite.authority):
-            raise UserError(
-                f"The node in {home} has already joined, with another name or server than the invitation's. For "
-                f"another server, use another --home. If {folder / layout.MEMBERSHIP} is damaged, move it away."
-            )
-        key_file = folder / _NEXT_TLS_KEY
+    is_first = not (folder / layout.MEMBERSHIP).exists()
+    own = folder if is_first else _folder_for(NodeHome(home), invite)
+    key_file = own / (_NEXT_TLS_KEY if (own / layout.MEMBERSHIP).exists() else layout.TLS_KEY)
     # Keys from an attempt that failed are kept, because the server may have taken them before its answer was lost.
     identity, key = read_identity_key(folder / layout.IDENTITY_KEY, may_make=True), _tls_key(key_file)
     try:
@@ -83,14 +80,30 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
         raise UserError(
             f"The node in {home} has already joined with that invitation, or its keys have changed since."
         ) from None
-    key_file.replace(folder / layout.TLS_KEY)
-    if key_file.name == layout.TLS_KEY:
-        Chain.create(folder / layout.LEDGER)
+    key_file.replace(own / layout.TLS_KEY)
+    if is_first:
+        _make_ledger(folder / layout.LEDGER)
     membership = Membership(
         hospital=invite.hospital, address=invite.address, authority=invite.authority, certificate=given.certificate
     )
-    write_whole(folder / layout.MEMBERSHIP, membership.encoded(), private=True)
-    return NodeHome(home)
+    write_whole(own / layout.MEMBERSHIP, membership.encoded(), private=True)
+    return NodeHome(home).facing(own)
+
+
+def _folder_for(home: NodeHome, invite: Invite) -> Path:
+    """A server that was made anew at a known address takes the old one's place."""
+    for view in map(home.facing, home.server_folders()):
+        before = view.membership
+        if before.authority == invite.authority and before.hospital != invite.hospital:
+            raise UserError(
+                f"The node in {home.folder.parent} has already joined that server as {before.hospital}, and the "
+                f"invitation is for {invite.hospital}. If {view.server_folder / layout.MEMBERSHIP} is damaged, move it "
+                "away."
+            )
+        is_unused = before.address is None and before.hospital == invite.hospital
+        if is_unused or invite.authority == before.authority or invite.address == before.address:
+            return view.server_folder
+    return private_folder(home.folder / layout.SERVERS / hashlib.sha256(invite.authority.encode()).hexdigest()[:16])
 
 
 def renew_if_due(home: NodeHome) -> None:
@@ -110,7 +123,7 @@ def renew_if_due(home: NodeHome) -> None:
     new = replace(old, certificate=answer.decode(errors="replace"))
     if not new.flaw() and new.require_sound().not_valid_after_utc > end:
         membership = home.membership.model_copy(update={"certificate": new.certificate})
-        write_whole(home.folder / layout.MEMBERSHIP, membership.encoded(), private=True)
+        write_whole(home.server_folder / layout.MEMBERSHIP, membership.encoded(), private=True)
         home.membership = membership
         log.info("Renewed this hospital's certificate.")
 
@@ -122,9 +135,15 @@ def init(home: Path, hospital: str) -> NodeHome:
     if (folder / layout.MEMBERSHIP).exists():
         raise UserError(f"There is already a node in {home}. It can serve a SuperNode as it is.")
     read_identity_key(folder / layout.IDENTITY_KEY, may_make=True)
-    Chain.create(folder / layout.LEDGER)
+    _make_ledger(folder / layout.LEDGER)
     write_whole(folder / layout.MEMBERSHIP, membership.encoded(), private=True)
     return NodeHome(home)
+
+
+def _make_ledger(path: Path) -> None:
+    if not path.exists():
+        MarkFile(path).remove()  # It was another node's.
+    Chain.create(path)
 
 
 def _local_folder(home: Path) -> Path:

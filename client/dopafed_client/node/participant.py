@@ -10,7 +10,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.requests import from_server
 from dopafed_client.node.troubles import Troubles
-from dopafed_client.node.worker import Job, Opening, Work
+from dopafed_client.node.worker import Finishing, Job, Opening, Work
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.privacy.masks import Masker
@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 _LARGEST_STUDY = 2**20
 LEAST_ROOM = 2**24
+EXCLUSION_FAILED = (
+    "An exclusion has failed, and this node releases nothing until the same `dopafed node exclude` succeeds. If those "
+    "patients were excluded in another way, run `dopafed node ledger --exclusions-confirmed`."
+)
 
 
 class Participant:
@@ -50,9 +54,7 @@ class Participant:
             if len(document) > _LARGEST_STUDY:
                 raise UserError("The study is too long.")
             study = Study.read(document)
-        hospital = self._home.membership.hospital
-        if study.terms.hospitals.get(hospital) != public_identity(self._home.identity):
-            raise Refused(Refusal.NOT_LISTED)
+        self._name_in(study)
         is_new = self._home.keep_proposal(study)
         if study.digest in self._ledger.declined():
             raise Refused(Refusal.DECLINED)
@@ -62,6 +64,7 @@ class Participant:
             raise Refused(self._why_undecided(study.digest))
         self._ledger.open_account(study.digest)
         self._require_room()
+        self._require_exclusions()
         self._require_recording()
         try:
             own_key = self._open(study)
@@ -85,6 +88,7 @@ class Participant:
             request = Round.checked(header, "The round")
         self._ledger.open_account(request.digest)
         self._require_room()
+        self._require_exclusions()
         try:
             return self._work.do(Job.ANSWER, header, query)
         except DopafedError:
@@ -103,7 +107,8 @@ class Participant:
             raise Refused(Refusal.NOT_APPROVED)
         with suppress(Refused):  # The model is worth keeping even if the ledger takes no entry.
             self._require_recording()
-        self._work.do(Job.FINISH, header, weights)
+        finishing = Finishing(hospital=self._name_in(self._home.proposal(request.digest)), request=request)
+        self._work.do(Job.FINISH, finishing.model_dump_json(), weights)
         if not self._ledger.accounts()[request.digest].closed:
             self._ledger.record(Closing(digest=request.digest, reason="finished"))
         self._secrets.pop(request.digest, None)
@@ -115,6 +120,14 @@ class Participant:
     def close(self) -> None:
         self._work.close()
         self._ledger.close()
+
+    def _name_in(self, study: Study) -> str:
+        """Each server has its own name for this hospital, so a study lists it by its identity key."""
+        own = public_identity(self._home.identity)
+        for name, key in study.terms.hospitals.items():
+            if key == own:
+                return name
+        raise Refused(Refusal.NOT_LISTED)
 
     def _announce(self, study: Study) -> None:
         log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
@@ -139,7 +152,7 @@ class Participant:
 
     def _open(self, study: Study) -> SignedKey:
         secret = self._secret(study.digest)
-        own_key = SignedKey.sign(self._home.membership.hospital, self._home.identity, Masker(secret).public_key, study)
+        own_key = SignedKey.sign(self._name_in(study), self._home.identity, Masker(secret).public_key, study)
         self._work.do(Job.OPEN, Opening(digest=study.digest, own_key=own_key).model_dump_json(), secret)
         return own_key
 
@@ -156,6 +169,12 @@ class Participant:
             self.troubles.report("ledger", f"This node releases nothing until its ledger is mended. {error}")
             raise Refused(Refusal.LOCAL_FAULT) from None
         self.troubles.end("ledger", "The ledger can be written again.")
+
+    def _require_exclusions(self) -> None:
+        if self._home.failed_exclusions():
+            self.troubles.report("exclusion", EXCLUSION_FAILED)
+            raise Refused(Refusal.LOCAL_FAULT)
+        self.troubles.end("exclusion", "The exclusion that had failed is settled.")
 
     def _require_room(self) -> None:
         """A release that cannot be recorded is not sent, so to say "ready" with a full disk would only lose a round."""

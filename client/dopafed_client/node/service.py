@@ -1,6 +1,6 @@
-"""`node run`: dial the server, hand its messages to the ClientApp, and dial again when the line drops.
+"""`node run`: dial each server, hand its messages to the ClientApp, and dial again when the line drops.
 
-A node that has started stops only if the server says that it is revoked. Anything else may pass by itself: a clock is
+A node that has started stops only if every server says that it is revoked. Anything else may pass by itself: a clock is
 set right, or a file is restored. So the node says why it waits, and reads its files again for every attempt.
 """
 
@@ -10,7 +10,8 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import grpc
@@ -24,9 +25,10 @@ from dopafed_client.home.purge import leftovers
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import renew_if_due
 from dopafed_client.node.line import Line, is_no_answer
+from dopafed_client.node.notes import heed_mark, leaving_notes
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.status import reporting
-from dopafed_client.node.telling_cards import telling_cards
+from dopafed_client.node.troubles import Troubles
 from dopafed_client.node.worker import Job, Work, Worker
 from dopafed_client.node.worker_process import WorkerProcess
 from dopafed_common.errors import DopafedError, UserError
@@ -35,7 +37,7 @@ from dopafed_common.progress import Progress
 from dopafed_common.storage import sweep
 from dopafed_common.study.terms import Study
 from dopafed_common.wire import flower
-from dopafed_common.wire.frames import PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
+from dopafed_common.wire.frames import MARK, PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
 
 log = logging.getLogger(__name__)
 
@@ -59,40 +61,88 @@ def run_node(
     in_one_process: bool = False,
 ) -> NoReturn:
     """`in_one_process` is for a simulation, whose hospitals share its loaded libraries and approve at once."""
-    home.credentials().require_sound()
+    (home.servers() or [home])[0].credentials().require_sound()
     if warning := network_disk(home.folder):
         log.warning("%s", warning)
-    line = Line()
+    lines: dict[Path, Line] = {}
+
+    def is_alone() -> bool:
+        return all(line.down_for() > _LONGEST_ABSENCE for line in lines.copy().values())
+
     with home.alone(), ExitStack() as stack:
         work = (
             Worker(home, machine, progress)
             if in_one_process
-            else WorkerProcess(home, machine.device, progress, lambda: line.down_for() > _LONGEST_ABSENCE)
+            else WorkerProcess(home, machine.device, progress, is_alone)
         )
         stack.callback(work.close)
-        participant = stack.enter_context(closing(Participant(home, work, on_request, prices=not in_one_process)))
+        participant = Participant(home, work, on_request, prices=not in_one_process)
+        # The ledger allows one round at a time, so the servers' requests take turns.
+        turns = stack.enter_context(closing(_Turns(participant)))
         with suppress(OSError):
             (home.folder / STATUS).unlink()
         _clear_up(home, work)
-        stack.enter_context(reporting(home, line, participant.troubles))
-        app = client_app(lambda _: nullcontext(participant), participant.troubles)
-        threading.Thread(target=_keep_renewing, args=(home,), daemon=True).start()
-        wait, last_trouble = _FIRST_WAIT, None
-        while True:
+        stack.enter_context(reporting(home, lines, participant.troubles))
+        app = client_app(lambda _: turns.taken(), participant.troubles)
+        ends: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+        revoked = 0
+
+        def serve(folder: Path) -> None:
             try:
-                connected, trouble, is_fault = _session(home, app, line)
-            except _Revoked:
-                raise
-            except UserError as error:
-                connected, trouble, is_fault = False, str(error), True
-            line.down(trouble, is_fault=is_fault)
-            if connected:
-                wait, last_trouble = _FIRST_WAIT, None
-                participant.troubles.current.clear()  # Those that last are met again with the next connection.
-            if trouble != last_trouble:
-                log.info("No connection to %s; will keep trying. (%s)", home.membership.address, trouble)
-            time.sleep(wait * random.uniform(0.5, 1))
-            wait, last_trouble = min(2 * wait, _LONGEST_WAIT), trouble
+                _stay_connected(home, folder, app, lines[folder], participant.troubles)
+            except Exception as error:
+                ends.put(error)
+
+        while True:
+            for folder in home.server_folders():  # A further server may be joined while the node runs.
+                if folder not in lines and (folder != home.folder or home.membership.address):
+                    lines[folder] = Line()
+                    threading.Thread(target=serve, args=(folder,), daemon=True).start()
+            with suppress(queue.Empty):
+                error, revoked = ends.get(timeout=1), revoked + 1
+                if not isinstance(error, _Revoked) or revoked == len(lines):
+                    raise error
+                log.warning("%s The node goes on with its other servers.", error)
+
+
+class _Turns:
+    def __init__(self, participant: Participant) -> None:
+        self._participant, self._lock = participant, threading.Lock()
+
+    @contextmanager
+    def taken(self) -> Iterator[Participant]:
+        with self._lock:
+            yield self._participant
+
+    def close(self) -> None:
+        """A request that is under way keeps its ledger until the process ends. No other begins."""
+        if self._lock.acquire(blocking=False):
+            self._participant.close()
+
+
+def _stay_connected(node: NodeHome, folder: Path, app: ClientApp, line: Line, troubles: Troubles) -> NoReturn:
+    home, wait, last_trouble = None, _FIRST_WAIT, None
+    while True:
+        try:
+            if home is None:
+                home = node.facing(folder)
+                threading.Thread(target=_keep_renewing, args=(home,), daemon=True).start()
+            connected, trouble, is_fault = _session(home, app, line)
+        except _Revoked as error:
+            line.down(str(error), is_fault=True)
+            raise
+        except UserError as error:
+            connected, trouble, is_fault = False, str(error), True
+        line.down(trouble, is_fault=is_fault)
+        if connected:
+            wait, last_trouble = _FIRST_WAIT, None
+            troubles.current.clear()  # Those that last are met again with the next connection.
+        if trouble != last_trouble:
+            log.info(
+                "No connection to %s; will keep trying. (%s)", home.membership.address if home else folder, trouble
+            )
+        time.sleep(wait * random.uniform(0.5, 1))
+        wait, last_trouble = min(2 * wait, _LONGEST_WAIT), trouble
 
 
 def _clear_up(home: NodeHome, work: Work) -> None:
@@ -142,9 +192,10 @@ def _session(home: NodeHome, app: ClientApp, line: Line | None = None) -> tuple[
     with credentials.dial() as channel, ExitStack() as stack:
         try:
             call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
-            if connected := PROTOCOL in (call.initial_metadata() or ()):
+            if connected := PROTOCOL in (greeting := call.initial_metadata() or ()):
+                heed_mark(home, str(dict(greeting).get(MARK, "")))
                 log.info("Connected to %s as %s.", member.address, member.hospital)
-                stack.enter_context(telling_cards(home, channel))
+                stack.enter_context(leaving_notes(home, channel))
                 if line:
                     line.up()
                 if out_of_date:

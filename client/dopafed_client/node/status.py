@@ -12,13 +12,15 @@ from pydantic import Field
 
 from dopafed_client.boundary.caps import percent
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
 from dopafed_client.catalogue.stored import has_catalogue
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import STATUS, NodeHome
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import Line
-from dopafed_client.node.participant import LEAST_ROOM
+from dopafed_client.node.participant import EXCLUSION_FAILED, LEAST_ROOM
+from dopafed_client.node.problems import problems_of
 from dopafed_client.node.troubles import Troubles
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
@@ -27,23 +29,32 @@ from dopafed_common.storage import read_document, write_whole
 _INTERVAL = 0.5
 
 
-class Report(Document):
-    format: Literal[1] = 1
+class Connection(Document):
     trouble: str | None = "it is starting"
-    """Why there is no connection, or None if there is one."""
+    """Why there is none, or None if there is one."""
     is_fault: bool = False
+
+
+class Report(Document):
+    format: Literal[2] = 2
+    connections: dict[str, Connection] = Field(default={})
+    """By the name of each server's folder."""
     faults: dict[str, str] = Field(default={})
     """By subject, which for a study is its digest."""
 
 
 @contextmanager
-def reporting(home: NodeHome, line: Line, troubles: Troubles) -> Iterator[None]:
+def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles) -> Iterator[None]:
     path, stop = home.folder / STATUS, threading.Event()
 
     def keep_up() -> None:
         written = None
         while not stop.is_set():
-            report = Report(trouble=line.trouble, is_fault=line.is_fault, faults=troubles.current.copy())
+            connections = {
+                folder.name: Connection(trouble=line.trouble, is_fault=line.is_fault)
+                for folder, line in lines.copy().items()
+            }
+            report = Report(connections=connections, faults=troubles.current.copy())
             with suppress(OSError):  # `node status` looks at the disk itself.
                 if report != written:
                     write_whole(path, report.encoded(), private=True)
@@ -63,28 +74,32 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     is_running, member, path = home.is_running(), home.membership, home.folder / STATUS
     report = read_document(Report, path, "Restart the node.") if is_running and path.exists() else Report()
     status: dict[str, Any] = {"format": 1, "version": version("dopafed"), "hospital": member.hospital}
-    status |= {"server": member.address, "running": is_running, "connected": report.trouble is None}
-    status |= {"certificate_expires": None, "requests": [], "studies": [], "datasets": [], "excluded": 0}
-    status |= {"trusted": []}
-    problems = list(_of_the_disk(home))
-    if member.address:
+    status |= {"running": is_running, "requests": [], "studies": [], "datasets": [], "excluded": 0, "trusted": []}
+    problems, servers, lines = list(_of_the_disk(home)), [], {}
+    for view in home.servers():
+        address, expires = view.membership.address, None
+        lines[address] = line = report.connections.get(view.server_folder.name, Connection())
         try:
-            status["certificate_expires"] = home.credentials().require_sound().not_valid_after_utc.isoformat()
-            problems += filter(None, [home.credentials().out_of_date()])
+            expires = view.credentials().require_sound().not_valid_after_utc.isoformat()
+            problems += filter(None, [view.credentials().out_of_date()])
         except UserError as error:
             problems.append(str(error))
-        if not is_running:
-            problems.append("The node is not running. Start it with `dopafed node run`.")
+        servers.append({"server": address, "connected": line.trouble is None, "certificate_expires": expires})
+    status |= servers[0] if servers else {"server": None, "connected": False, "certificate_expires": None}
+    status |= {"servers": servers}
+    if servers and not is_running:
+        problems.append("The node is not running. Start it with `dopafed node run`.")
     try:
         with closing(home.ledger()) as ledger:
             status |= _from_the_ledger(home, ledger)
-            problems += _of_the_work(home, ledger, report, is_running)
+            problems += _of_the_work(home, ledger, report)
+            problems += _of_the_connections(ledger, lines) if is_running else ()
             ledger.require_writable()
             if exclusions := ledger.exclusions():
                 status["excluded"] = len(read_register(home, exclusions).patients)
     except UserError as error:
         problems.append(str(error))
-    return status | {"healthy": not problems, "problems": problems}
+    return status | {"healthy": not problems, "problems": list(dict.fromkeys(problems))}
 
 
 def _of_the_disk(home: NodeHome) -> Iterator[str]:
@@ -92,6 +107,8 @@ def _of_the_disk(home: NodeHome) -> Iterator[str]:
         yield f"The disk of {home.folder} is full."
     if problem := network_disk(home.folder):
         yield problem
+    if home.failed_exclusions():
+        yield EXCLUSION_FAILED
 
 
 def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
@@ -115,7 +132,7 @@ def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def _of_the_work(home: NodeHome, ledger: Ledger, report: Report, is_running: bool) -> Iterator[str]:
+def _of_the_work(home: NodeHome, ledger: Ledger, report: Report) -> Iterator[str]:
     accounts = ledger.accounts()
     for name, dataset in ledger.datasets().items():
         if not Path(dataset.path).exists():
@@ -124,13 +141,28 @@ def _of_the_work(home: NodeHome, ledger: Ledger, report: Report, is_running: boo
             yield f"The dataset {name} has no catalogue, which approval needs. Run `dopafed node update {name}`."
         if ledger.is_blocked(name):
             yield f"The dataset {name} is blocked since a restore, until its spending is entered."
+    for account in accounts.values():
+        yield from () if account.closed else problems_of(home, account.approval)
+    if ledger.doubts_exclusions():
+        yield CONFIRM_EXCLUSIONS
+    if home.mark_file.read() is None:
+        yield (
+            f"This node cannot write to {home.mark_file.path.parent}, so it may not notice if an older copy of its "
+            "home is put back. Set DOPAFED_MARKS to a folder outside the home that it can write."
+        )
     for subject, words in report.faults.items():
         if subject not in accounts or not accounts[subject].closed:
             yield words.partition("\n")[0]
-    waiting = [account.approval.study for account in accounts.values() if not account.closed]
-    if is_running and report.trouble and (report.is_fault or waiting):
-        during = f", although {waiting[0]} is approved and not finished" if waiting else ""
-        yield f"There is no connection to the server{during}: {report.trouble}"
+
+
+def _of_the_connections(ledger: Ledger, lines: dict[str | None, Connection]) -> Iterator[str]:
+    """A server that is silent between studies is no problem. An open study needs at least one to answer."""
+    waiting = [account.approval.study for account in ledger.accounts().values() if not account.closed]
+    is_stalled = waiting and all(line.trouble for line in lines.values())
+    during = f", although {waiting[0]} is approved and not finished" if is_stalled else ""
+    for address, line in lines.items():
+        if line.trouble and (line.is_fault or is_stalled):
+            yield f"There is no connection to the server{f' {address}' * (len(lines) > 1)}{during}: {line.trouble}"
 
 
 def status_words(status: dict[str, Any]) -> str:
@@ -141,6 +173,10 @@ def status_words(status: dict[str, Any]) -> str:
     else:
         state = f"is running, and waiting for {status['server']}" if status["running"] else "is not running"
     lines = [f"The node of {status['hospital']} {state}."]
+    lines += [
+        f"It has also joined {one['server']}, and is {'connected' if one['connected'] else 'not connected'} to it."
+        for one in status["servers"][1:]
+    ]
     lines.append(f"It holds the cards of: {', '.join(status['trusted']) or 'no other hospital'}.")
     if waiting := len(status["requests"]):
         lines.append(f"Requests that wait for a decision: {waiting}. Read them with `dopafed node review`.")

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from dopafed_client.boundary.faults import Problem, counting
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.presence import DataAbsent, Hashed
@@ -25,12 +27,13 @@ from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.home.purge import clear_up, purge_features
 from dopafed_client.home.register import read_register
+from dopafed_client.node.problems import keep_problems
 from dopafed_common.errors import DopafedError, RunError, UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.progress import Progress
-from dopafed_common.schema import Document, Hex32
+from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
 
@@ -59,6 +62,12 @@ class Opening(Document):
     own_key: SignedKey
 
 
+class Finishing(Document):
+    hospital: Name
+    """This one's name in the study."""
+    request: Finish
+
+
 class Work(Protocol):
     def do(self, job: Job, header: str = "", payload: bytes = b"") -> bytes: ...
 
@@ -73,6 +82,9 @@ class OpenStudy:
     key: bytes
     """The patient key that the walks' pseudonyms are under."""
     walks: "Future[dict[str, ExcludingWalk]]"
+    problems: Counter[Problem]
+    failed_query: tuple[str, bytes] | None = None
+    """A stage and a query for which the machine failed. The node is not ready until it can take them."""
     exclusions: int = 0
     """How many of the ledger's the walks have obeyed."""
     since: float = field(default_factory=time.monotonic)
@@ -98,7 +110,7 @@ class Worker:
         jobs: dict[Job, Callable[[], bytes | None]] = {
             Job.OPEN: lambda: self._open(Opening.checked(header, "The opening"), payload),
             Job.ANSWER: lambda: self._answer(Round.checked(header, "The round"), payload),
-            Job.FINISH: lambda: self._finish(Finish.checked(header, "The result"), payload),
+            Job.FINISH: lambda: self._finish(Finishing.checked(header, "The result"), payload),
             Job.PRICE: lambda: self._price(header),
             Job.PURGE: self._purge,
             Job.TIDY: lambda: self._tidy(bool(header)),
@@ -127,9 +139,13 @@ class Worker:
             if public is None:
                 raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
             agreement = Agreement(study, opening.own_key, Masker(secret))
-            walks = self._preparer.submit(self._prepare, study, public, key := self._home.patient_key())
-            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks)
-        self._obey_exclusions(self._ready(opening.digest))
+            key, problems = self._home.patient_key(), Counter[Problem]()
+            walks = self._preparer.submit(self._prepare, study, public, key, problems)
+            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, problems)
+        self._obey_exclusions(opened := self._ready(opening.digest))
+        if opened.failed_query:
+            opened.walks.result()[opened.failed_query[0]].take_query(opened.failed_query[1])
+            opened.failed_query = None
 
     def _answer(self, request: Round, query: bytes) -> bytes:
         from dopafed_client.boundary.release import release
@@ -137,7 +153,15 @@ class Worker:
         opened = self._ready(request.digest)
         if opened.last_reply[0] != (request, query):
             self._obey_exclusions(opened)
-            reply = release(request, query, opened.agreement, opened.walks.result(), self._ledger, opened.exclusions)
+            walks, known = opened.walks.result(), opened.problems.total()
+            try:
+                with counting(opened.problems):
+                    reply = release(request, query, opened.agreement, walks, self._ledger, opened.exclusions)
+            except RunError:
+                opened.failed_query = request.stage, query
+                raise
+            if opened.problems.total() > known:
+                keep_problems(self._home, request.digest, opened.problems)
             opened.last_reply = (request, query), reply
             planned = opened.agreement.study.terms.stage(request.stage).rounds
             self._progress(f"Rounds of {request.stage}", request.number, planned)
@@ -161,11 +185,11 @@ class Worker:
                 walk.leave_out(register.pseudonyms(dataset, self._ledger.caps()))
             opened.exclusions = len(exclusions)
 
-    def _finish(self, request: Finish, weights: bytes) -> None:
+    def _finish(self, finishing: Finishing, weights: bytes) -> None:
         from dopafed_client.node.hand_over import keep_run
 
-        keep_run(self._home, self._ledger, request, weights, self._machine)
-        self._open_studies.pop(request.digest, None)
+        keep_run(self._home, self._ledger, finishing.hospital, finishing.request, weights, self._machine)
+        self._open_studies.pop(finishing.request.digest, None)
 
     def _price(self, digest: str) -> None:
         if is_over_the_caps(self._home.proposal(digest).terms, self._ledger.caps()):
@@ -190,7 +214,9 @@ class Worker:
             raise Refused(Refusal.PREPARING)
         return opened
 
-    def _prepare(self, study: Study, public: list[Path], key: bytes) -> "dict[str, ExcludingWalk]":
+    def _prepare(
+        self, study: Study, public: list[Path], key: bytes, problems: Counter[Problem]
+    ) -> "dict[str, ExcludingWalk]":
         from dopafed_client.boundary.preparation import prepare
 
         with closing(self._home.ledger()) as ledger:
@@ -208,7 +234,12 @@ class Worker:
 
             files = self._file_list(ledger, study.digest)
             try:
-                return prepare(files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued)
+                with counting(problems):
+                    walks = prepare(
+                        files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued
+                    )
+                keep_problems(self._home, study.digest, problems)
+                return walks
             finally:
                 # Either may have come while this was embedding, or an exclusion while an earlier worker was.
                 if ledger.exclusions() or account.closed:

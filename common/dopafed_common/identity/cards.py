@@ -1,4 +1,4 @@
-"""A hospital's card, with which it gives its identity key to the other hospitals, and what a node tells of them."""
+"""A hospital's card, with which it gives its identity key to the other hospitals, and a node's note of them."""
 
 import hashlib
 from collections.abc import Iterable
@@ -31,15 +31,18 @@ class Card(Document):
         return signed_by(self.fingerprint, self.signature, _CARD + self.hospital.encode())
 
 
-class HeldCards(Document):
-    """The keys that a node trusts. They are hashed, so a server recognises only those that it knows already."""
+class NodeNote(Document):
+    """What a node leaves with its server."""
 
     format: Literal[1] = 1
     hashes: Annotated[list[Hex32], Field(max_length=MOST_CARDS)]
+    """Of the keys that it trusts. A server recognises only those that it knows already."""
+    mark: Annotated[str, Field(pattern=r"^[A-Za-z0-9_=-]{1,500}$")]
+    """How far its ledger has come, encrypted. The server shows it to the node at each connection."""
 
     @classmethod
-    def of(cls, fingerprints: Iterable[str]) -> "HeldCards":
-        return cls(hashes=sorted(map(_hashed, fingerprints)))
+    def of(cls, fingerprints: Iterable[str], mark: str) -> "NodeNote":
+        return cls(hashes=sorted(map(_hashed, fingerprints)), mark=mark)
 
     def has(self, fingerprint: str) -> bool:
         return _hashed(fingerprint) in self.hashes

@@ -7,10 +7,12 @@ SERVICE = "dopafed.Federation"
 ENROL = "Enrol"
 RENEW = "Renew"
 CHECK = "Check"
-CARDS = "Cards"
+NOTE = "Note"
 SESSION = "Session"
 PROTOCOL = ("dopafed-protocol", "2")
 """Sent as metadata with every call."""
+MARK = "dopafed-mark"
+"""The metadata in which a session begins with the mark that the node last left."""
 
 LARGEST_MESSAGE = 2**30
 LARGEST_HEADER = 2**16

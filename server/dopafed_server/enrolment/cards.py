@@ -1,19 +1,13 @@
 """Which cards the hospitals say that they hold, and what the missing ones cost a study."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field
 
-from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import HeldCards
 from dopafed_common.schema import Document, Name, unset
-from dopafed_common.storage import read_document, write_whole
 from dopafed_server.averaging import noise_factor
 from dopafed_server.enrolment.home import ServerHome
-
-_FOLDER = "cards"
 
 
 class MissingCards(Document):
@@ -43,19 +37,13 @@ class MissingCards(Document):
         return lines
 
 
-def keep_cards(home: ServerHome, hospital: str, held: HeldCards) -> None:
-    write_whole(home.folder / _FOLDER / f"{hospital}.json", held.encoded(), private=True)
-
-
 def missing_cards(home: ServerHome | None, hospitals: Sequence[str], colluders: int) -> MissingCards:
     """Among these hospitals. Nobody can hold the card of one that has not joined, so that counts as unknown."""
     identities = home.identities() if home else {}
     keys, missing = {name: identities[name] for name in hospitals if name in identities}, {}
     for name in keys:
-        assert home is not None
-        with suppress(UserError):  # The node writes a lost or damaged file again with its next connection.
-            held = read_document(HeldCards, home.folder / _FOLDER / f"{name}.json")
-            missing[name] = [other for other, key in keys.items() if other != name and not held.has(key)]
+        if note := home and home.note_of(name):
+            missing[name] = [other for other, key in keys.items() if other != name and not note.has(key)]
     return MissingCards(
         missing={name: others for name, others in missing.items() if others},
         unknown=[name for name in hospitals if name not in missing],

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.address import Address, is_loopback, split_address
+from dopafed_common.identity.cards import NodeNote
 from dopafed_common.identity.invite import Invite
 from dopafed_common.identity.keys import Enrolment, private_pem
 from dopafed_common.identity.loading import load_certificate, load_tls_key, require_pair
@@ -18,6 +19,7 @@ from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
 from dopafed_server.enrolment.registry import REGISTRY, Member, Objection, RegistryFile
 
 FOLDER = "server"
+_NOTES = "notes"
 _SETTINGS = "server.json"
 _AUTHORITY_KEY = "authority.key"
 _TLS_KEY = "tls.key"
@@ -158,6 +160,16 @@ class ServerHome:
 
     def identities(self) -> dict[str, str]:
         return {name: member.identity for name, member in self._registry.last_sound().members.items()}
+
+    def keep_note(self, hospital: str, note: NodeNote) -> None:
+        write_whole(self.folder / _NOTES / f"{hospital}.json", note.encoded(), private=True)
+
+    def note_of(self, hospital: str) -> NodeNote | None:
+        """A node replaces a lost or damaged one with its next connection."""
+        try:
+            return read_document(NodeNote, self.folder / _NOTES / f"{hospital}.json")
+        except UserError:
+            return None
 
     def has_known(self, name: str, identity: str) -> bool:
         return identity in (self.identities().get(name), *self._registry.last_sound().former.get(name, ()))

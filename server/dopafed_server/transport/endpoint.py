@@ -13,7 +13,7 @@ from importlib.metadata import version
 import grpc
 
 from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import HeldCards
+from dopafed_common.identity.cards import NodeNote
 from dopafed_common.identity.keys import Enrolment
 from dopafed_common.storage import StoredFileError
 from dopafed_common.study.plan import MOST_HOSPITALS
@@ -21,7 +21,6 @@ from dopafed_common.wire import flower
 from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
 from dopafed_server.enrolment.authority import Holder, Role
-from dopafed_server.enrolment.cards import keep_cards
 from dopafed_server.enrolment.home import ServerHome, UnwelcomeError
 from dopafed_server.enrolment.registry import Objection
 from dopafed_server.transport.grid import Link, StreamGrid
@@ -57,7 +56,7 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         wire.ENROL: partial(calls.once, calls.enrol),
         wire.RENEW: partial(calls.once, calls.renew),
         wire.CHECK: partial(calls.once, calls.check),
-        wire.CARDS: partial(calls.once, calls.cards),
+        wire.NOTE: partial(calls.once, calls.note),
         wire.SESSION: calls.session,
     }
     methods = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
@@ -137,9 +136,9 @@ class _Calls:
             self._home.require_welcome(caller)
         return int(time.time()).to_bytes(8)
 
-    def cards(self, caller: Holder, request: bytes) -> bytes:
+    def note(self, caller: Holder, request: bytes) -> bytes:
         self._home.require_welcome(caller)
-        keep_cards(self._home, caller.name, HeldCards.checked(request, "The list of cards"))
+        self._home.keep_note(caller.name, NodeNote.checked(request, "The note"))
         return b""
 
     def session(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -147,7 +146,8 @@ class _Calls:
         with self._refusing(context, caller):
             self._home.require_welcome(caller)
         self._last_refusal.pop(caller.name, None)
-        context.send_initial_metadata([PROTOCOL])
+        note = self._home.note_of(caller.name)
+        context.send_initial_metadata([PROTOCOL, *([(wire.MARK, note.mark)] if note else [])])
         # A peer that has stopped reading would hold this thread in `yield`, so an ended link also cancels the call.
         link = self._grid.attach(caller.name, on_end=lambda: _later(_GRACE, context.cancel))
         self._holders[link] = caller

@@ -21,13 +21,20 @@ def ledger(
         float | None, typer.Option(metavar="EPSILON", help="Enter all that a dataset has spent, which unblocks it.")
     ] = None,
     spent_delta: Annotated[float | None, typer.Option(metavar="DELTA", help="Likewise for delta.")] = None,
+    from_export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Or take the spending and the exclusions from a filed --json.")
+    ] = None,
+    exclusions_confirmed: Annotated[
+        bool,
+        typer.Option("--exclusions-confirmed", help="After a restore: say that every exclusion has been repeated."),
+    ] = False,
     dataset: DatasetName = None,
     by: By = None,
     note: Note = None,
     home: Home = None,
 ) -> None:
     """Show every study and its releases, and what each dataset's patients have left."""
-    from dopafed_client.consent import export, ledger_page, settings, statement
+    from dopafed_client.consent import export, ledger_page, recovery, settings, statement
 
     node = deciding_in(home, by, note)
     if (spent is None) != (spent_delta is None) or (dataset and spent is None):
@@ -36,10 +43,18 @@ def ledger(
         raise UserError("Choose one of --json and --html.")
     if restored:
         settings.mark_restored(node)
+    if from_export:
+        typer.echo("\n".join(recovery.take_back(node, from_export)), err=True)
     if spent is not None and spent_delta is not None:
         settings.enter_spending(node, dataset, spent, spent_delta)
-    if restored or spent is not None:
-        typer.echo("A restored node has also forgotten every exclusion since its backup. Repeat those.", err=True)
+    if exclusions_confirmed:
+        settings.confirm_exclusions(node)
+    elif restored or spent is not None:
+        typer.echo(
+            "A restored node has also forgotten every exclusion since its backup. Repeat those, and then run: dopafed "
+            "node ledger --exclusions-confirmed",
+            err=True,
+        )
     if verify:
         typer.echo(statement.verification(node), err=json or html)
     if html:

@@ -17,7 +17,7 @@ _NOT_RUNNING = 3
 
 
 def join(invite: Annotated[Path, typer.Argument(help="The NAME.invite file.")], home: Home = None) -> None:
-    """Make this hospital's keys, and enrol with the server."""
+    """Make this hospital's keys, and enrol with a server. One home serves any number of them."""
     from dopafed_client.node import join as enrolment
     from dopafed_common.identity.keys import public_identity
 
@@ -128,12 +128,10 @@ def check(
         findings = check_connection(read_invite(invite)[1])
     else:
         node = node_in(home)
-        connection = (
-            check_connection(node.credentials(), between_studies=is_between_studies(node))
-            if node.membership.address
-            else ()
+        connections = (
+            check_connection(one.credentials(), between_studies=is_between_studies(node)) for one in node.servers()
         )
-        findings = itertools.chain(connection, check_machine(node))
+        findings = itertools.chain(*connections, check_machine(node))
     failed = []
     for finding in findings:
         verdict = "not tried" if finding.passed is None else "ok" if finding.passed else "FAILED"

@@ -187,7 +187,7 @@ def _launched(workspace: Path, log_file: IO[str]) -> Iterator[IO[bytes]]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log_file,
-        env=os.environ | _ENVIRONMENT,
+        env=os.environ | _ENVIRONMENT | {"DOPAFED_MARKS": str(workspace / "marks")},
         start_new_session=True,  # Ctrl-C reaches only this process, which then ends the others.
     )
     assert launcher.stdin is not None

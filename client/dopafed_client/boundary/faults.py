@@ -1,0 +1,52 @@
+"""Telling a fault of the machine from a record's problem, and counting the latter for the operator.
+
+A failure on a patient must not stop a round, whatever its kind: the server could choose a network that runs out of
+memory on any image, and learn whether a study selects anybody. So the machine is tried on blank input before any
+patient is read. A failure there is the machine's. A later one counts as the record's, and the operator is told.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+from dopafed_common.errors import RunError
+
+log = logging.getLogger(__name__)
+
+Problem = Literal["image", "vector", "teacher"]
+_WORDS: dict[Problem, str] = {
+    "image": "Skipped an image.",
+    "vector": "One patient's or teacher's vector could not be computed, and counts as zero:",
+    "teacher": "A teacher could not be trained, and abstains:",
+}
+# torch reports these as plain RuntimeErrors, and a backbone's errors are wrapped in ours.
+_SIGNS = ("out of memory", "OutOfMemory", "MemoryError", "can't allocate memory", "CUDA error", "CUBLAS_", "CUDNN_")
+_COUNTS: ContextVar[Counter[Problem]] = ContextVar("problems")
+
+
+@contextmanager
+def counting(counts: Counter[Problem]) -> Iterator[None]:
+    """Add the problems that this thread meets in the block to `counts`."""
+    token = _COUNTS.set(counts)
+    try:
+        yield
+    finally:
+        _COUNTS.reset(token)
+
+
+def tell_operator(problem: Problem, cause: str) -> None:
+    log.warning("%s %s", _WORDS[problem], cause)
+    _COUNTS.get(Counter())[problem] += 1
+
+
+@contextmanager
+def trying_the_machine() -> Iterator[None]:
+    """For work on blank input. An error that is not of the memory or the device means that blanks do not suit it."""
+    try:
+        yield
+    except Exception as error:
+        if any(sign in repr(error) for sign in _SIGNS):
+            raise RunError(f"This machine cannot do the study's work now, so the node waits: {error!r:.300}") from None

@@ -1,0 +1,162 @@
+"""A home that is put back as it was earlier, and an exclusion that the disk does not take."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import tarfile
+from contextlib import closing, contextmanager
+
+import pytest
+
+from dopafed_client.node.status import status_of
+from dopafed_common.wire.messages import Refusal, Refused
+from local_site import participant_of
+from lone_node import LoneNode, write_patients
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_patients(tmp_path / "scans", "ann", "bob", "cem", "dua")
+
+
+@pytest.fixture
+def node(tmp_path, data):
+    node = LoneNode(tmp_path / "home")
+    node.add(data, cap=6)
+    return node
+
+
+def spend(node, data):
+    node.approve(data)
+    node.close()
+
+
+def copy_of(node):
+    return shutil.copytree(node.folder, node.folder.with_name("copy"))
+
+
+def put_back(copy, node):
+    shutil.rmtree(node.folder)
+    shutil.copytree(copy, node.folder)
+
+
+def restores(node):
+    return sum(entry["kind"] == "restored" for entry in node.statement()["entries"])
+
+
+def test_a_plain_copy_that_is_put_back_is_noticed_each_time(node, data):
+    copy = copy_of(node)
+    spend(node, data)
+    for _ in range(2):
+        put_back(copy, node)
+        assert "blocked since a restore" in node.command("status", status=1).out
+        assert "restored from a backup" in node.approve(data, status=2).err
+        node.command("ledger", "--spent", 3, "--spent-delta", 1e-5)
+        assert "--exclusions-confirmed" in node.approve(data, status=2).err
+        node.command("ledger", "--exclusions-confirmed")
+        node.update(data)
+        spend(node, data)
+        assert restores(node) == 1
+
+
+def test_a_copy_from_the_middle_of_a_study_answers_no_round_again(node, data):
+    node.approve(data)
+    copy = copy_of(node)
+    node.release()
+    put_back(copy, node)
+    with pytest.raises(Refused, match="closed"):
+        node.release()
+
+
+def test_a_copy_that_lacks_nothing_and_a_new_node_in_the_same_place_are_no_restores(node, data):
+    spend(node, data)
+    put_back(copy_of(node), node)
+    assert restores(node) == 0
+    shutil.rmtree(node.folder)
+    assert restores(LoneNode(node.folder)) == 0
+
+
+def test_a_node_that_cannot_keep_its_mark_says_so(node, monkeypatch):
+    assert status_of(node.home)["healthy"]
+    monkeypatch.setenv("DOPAFED_MARKS", os.devnull)
+    assert "Set DOPAFED_MARKS" in node.command("status", status=1).out
+
+
+def restore(backup, node):
+    shutil.rmtree(node.folder)
+    with tarfile.open(backup) as archive:
+        archive.extractall(node.folder, filter="data")
+
+
+def test_a_filed_export_gives_back_the_spending_and_the_exclusions(node, data, tmp_path):
+    node.approve(data)
+    (early := tmp_path / "early.json").write_text(node.command("ledger", "--json").out)
+    node.command("exclude", "ann")
+    node.command("backup", backup := tmp_path / "backup.tar.gz")
+    node.close()
+    spend(node, data)
+    node.command("exclude", "bob")
+    (export := tmp_path / "ledger.json").write_text(node.command("ledger", "--json").out)
+    assert "bob" not in json.dumps(json.loads(export.read_text()) | {"sealed_register": ""})
+    keys = "share_spent", "epsilon_charged", "delta_charged", "further_studies", "patients"
+    before = [node.totals(key) for key in keys]
+    assert "nothing to take back" in node.command("ledger", "--from-export", export, status=2).err
+
+    restore(backup, node)
+    assert "older than the copy" in node.command("ledger", "--from-export", early, status=2).err
+    said = node.command("ledger", "--from-export", export).err
+    assert "Excluded 1 patient again." in said
+    assert "took back 1 forgotten study." in said
+    node.command("ledger", "--from-export", export)
+    node.update(data)
+    assert [node.totals(key) for key in keys] == before
+    assert restores(node) == 1
+
+    assert "--exclusions-confirmed" in node.approve(data, status=2).err
+    node.command("ledger", "--exclusions-confirmed")
+    node.approve(data)
+    assert node.patients() == ["cem", "dua"]
+    node.close()
+    assert "over the cap" in node.approve(data, status=2).err
+    export.write_text(node.command("ledger", "--json").out)
+    assert "intact" in node.command("ledger", "--verify").out
+
+
+def test_another_hospitals_export_gives_back_nothing(node, tmp_path):
+    (export := tmp_path / "ledger.json").write_text(LoneNode(tmp_path / "other").command("ledger", "--json").out)
+    assert "another key" in node.command("ledger", "--restored", "--from-export", export, status=2).err
+
+
+@contextmanager
+def full_disk():
+    """No file may grow, and an empty one can still be made."""
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_after_an_exclusion_that_failed_nothing_is_released_until_it_is_made(node, data):
+    node.approve(data)
+    study = node.home.proposal(node.digest)
+
+    def refusal():
+        with closing(participant_of(node.home)) as participant, pytest.raises(Refused) as raised:
+            participant.offer(study.document)
+        return raised.value.refusal
+
+    with full_disk():
+        said = node.command("exclude", "bob", status=2).err
+    assert "The patients are NOT excluded" in said
+    assert refusal() == Refusal.LOCAL_FAULT
+    node.command("exclude", "ann")
+    assert "An exclusion has failed" in node.command("status", status=1).out
+    assert refusal() == Refusal.LOCAL_FAULT
+    node.command("exclude", "bob")
+    assert refusal() == Refusal.PREPARING
+    assert node.patients() == ["cem", "dua"]
