@@ -59,7 +59,7 @@ def test_the_review_says_what_leaves_who_sees_it_and_what_would_remain(site, nod
         "Evaluation: 10% of the budget",
         "The server sees the noisy totals",
         "cannot be recalled",
-        "at most 1 of the hospitals whose cards you trust",
+        "at most 1 of the hospitals that you trust",
         "room for seven more studies like this one",
         f"{site.server.identities()['b']}  b (trusted)",
         "This hospital has the card of every listed hospital.",

@@ -14,6 +14,7 @@ from dopafed_client.node.status import status_of
 from dopafed_common.wire.messages import Refusal, Refused
 from local_site import participant_of
 from lone_node import LoneNode, write_patients
+from programs import in_process
 
 
 @pytest.fixture
@@ -105,14 +106,15 @@ def test_a_filed_export_gives_back_the_spending_and_the_exclusions(node, data, t
     assert "nothing to take back" in node.command("ledger", "--from-export", export, status=2).err
 
     restore(backup, node)
-    assert "older than the copy" in node.command("ledger", "--from-export", early, status=2).err
+    assert "stay blocked: scans" in node.command("ledger", "--from-export", early).err
+    (own := tmp_path / "own.json").write_text(node.command("ledger", "--json").out)
+    assert "stay blocked: scans" in node.command("ledger", "--from-export", own).err
     said = node.command("ledger", "--from-export", export).err
     assert "Excluded 1 patient again." in said
     assert "took back 1 forgotten study." in said
     node.command("ledger", "--from-export", export)
     node.update(data)
     assert [node.totals(key) for key in keys] == before
-    assert restores(node) == 1
 
     assert "--exclusions-confirmed" in node.approve(data, status=2).err
     node.command("ledger", "--exclusions-confirmed")
@@ -121,7 +123,48 @@ def test_a_filed_export_gives_back_the_spending_and_the_exclusions(node, data, t
     node.close()
     assert "over the cap" in node.approve(data, status=2).err
     export.write_text(node.command("ledger", "--json").out)
-    assert "intact" in node.command("ledger", "--verify").out
+    assert "intact" in in_process("node", "verify", export).out
+
+
+@pytest.mark.parametrize("typed", [0, 2.997, 4])
+def test_an_export_adds_to_typed_spending_only_what_that_lacks(node, data, tmp_path, typed):
+    copy = copy_of(node)
+    spend(node, data)
+    (export := tmp_path / "ledger.json").write_text(node.command("ledger", "--json").out)
+    put_back(copy, node)
+    node.command("ledger", "--spent", typed, "--spent-delta", 1e-5 * bool(typed))
+    node.command("ledger", "--from-export", export)
+    assert node.charged() == {"scans": max(3, round(typed))}
+
+
+def test_a_study_that_was_approved_again_after_the_copy_counts_for_its_new_patients(tmp_path, data):
+    node = LoneNode(tmp_path / "home")
+    node.add(data, cap=3)
+    node.approve(data)
+    copy = copy_of(node)
+    node.command("withdraw", node.digest)
+    node.update(write_patients(data, "ann", "bob", "cem", "dua", "eve"))
+    node.command("approve", node.digest)
+    node.close()
+    (export := tmp_path / "ledger.json").write_text(node.command("ledger", "--json").out)
+    put_back(copy, node)
+    node.command("ledger", "--from-export", export, "--exclusions-confirmed")
+    node.update(data)
+    assert "over the cap" in node.approve(data, status=2).err
+
+
+def test_an_export_with_a_forgotten_dataset_unblocks_nothing_until_that_is_added_again(node, data, tmp_path):
+    copy = copy_of(node)
+    node.add(other := write_patients(tmp_path / "other", "ann", "zoe"), cap=6)
+    spend(node, other)
+    (export := tmp_path / "ledger.json").write_text(node.command("ledger", "--json").out)
+    put_back(copy, node)
+    assert "forgotten the dataset other" in node.command("ledger", "--from-export", export).err
+    assert node.totals("blocked") == {"scans": True}
+    node.add(other, cap=6)
+    node.command("ledger", "--from-export", export)
+    assert node.totals("blocked") == {"scans": False, "other": False}
+    assert node.charged() == {"scans": 0, "other": 3}
 
 
 def test_another_hospitals_export_gives_back_nothing(node, tmp_path):
@@ -160,3 +203,12 @@ def test_after_an_exclusion_that_failed_nothing_is_released_until_it_is_made(nod
     node.command("exclude", "bob")
     assert refusal() == Refusal.PREPARING
     assert node.patients() == ["cem", "dua"]
+
+
+def test_so_it_is_when_the_register_is_damaged(node):
+    node.command("exclude", "ann")
+    next(node.home.folder.glob("exclusions/*.json")).write_text("{}")
+    assert "NOT excluded" in node.command("exclude", "bob", status=2).err
+    assert node.home.failed_exclusions()
+    node.command("exclude", "ann", "bob", "--anew")
+    assert status_of(node.home)["healthy"]

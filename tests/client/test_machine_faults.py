@@ -56,18 +56,21 @@ def test_files_that_were_renamed_after_approval_show_in_the_status_and_the_check
     assert status_of(node.home)["healthy"]
 
 
-def test_storage_that_fails_on_one_file_makes_the_node_wait(node, data, monkeypatch):
+@pytest.mark.parametrize("ending", ["3.png", ".png"])
+def test_the_node_waits_only_if_the_storage_fails_for_every_file(node, data, monkeypatch, ending):
     node.approve(data)
 
     def failing(path, *, stat=os.stat, **options):
-        if str(path).endswith("3.png"):
+        if str(path).endswith(ending):
             raise OSError(errno.EIO, "Input/output error")
         return stat(path, **options)
 
     monkeypatch.setattr(os, "stat", failing)
     with closing(participant_of(node.home)) as participant:
-        assert answer_to_offer(participant, node.home.proposal(node.digest)) == Refusal.LOCAL_FAULT
-        assert "a fault of the storage" in participant.troubles.current[node.digest]
+        answer = answer_to_offer(participant, node.home.proposal(node.digest))
+    assert (answer == Refusal.LOCAL_FAULT) == (ending == ".png")
+    node.close()
+    assert len(status_of(node.home)["notes"]) == (ending == "3.png")
 
 
 @pytest.fixture

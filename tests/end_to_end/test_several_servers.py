@@ -7,12 +7,15 @@ from contextlib import closing
 import pytest
 
 from dopafed_client.consent.approval import approve
+from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.notes import _sealer, heed_mark
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
-from local_site import open_site
+from dopafed_common.results.result import Outcome
+from dopafed_common.wire.messages import FINISH, OFFER, Finish, Refusal
+from local_site import ask, open_site
 from programs import eventually
 from running_node import RunningNode
 
@@ -40,10 +43,18 @@ def test_two_servers_share_one_ledger_and_one_cap(site, few_cells, tmp_path, cap
         with pytest.raises(UserError, match="over the cap"):
             approve(home, third.digest, None)
 
+        assert ask(site, "a", OFFER, payload=job.study.document) == Refusal.NOT_LISTED
+        finish = Finish(digest=job.study.digest, outcome=Outcome(history=[], test=None))
+        assert ask(site, "a", FINISH, finish) == Refusal.NOT_LISTED
+        assert f"Server: {second.server.settings.address}" in review(home, job.study.digest)
+
         site.server.revoke("a")
         eventually(lambda: "goes on with its other servers" in caplog.text)
         assert "x" in second.grid.connected().values()
+        join(home.folder.parent, site.server.invite("a", tmp_path))
+        node.connects()
         second.server.revoke("x")
+        site.server.revoke("a")
         node.thread.join(60)
     assert "has revoked this certificate" in node.last_words
 
@@ -51,10 +62,12 @@ def test_two_servers_share_one_ledger_and_one_cap(site, few_cells, tmp_path, cap
 def test_a_snapshot_of_the_whole_machine_is_noticed_from_the_mark_that_the_server_keeps(site, few_cells, tmp_path):
     site.enrol("abc", few_cells)
     home = site.nodes["a"]
+    site.approve((job := site.job(training__rounds=2)).study)
     snapshot, own_mark = shutil.copytree(home.folder, tmp_path / "snapshot"), home.mark_file.path.read_bytes()
-    site.approve(site.study())
-    site.connect("a")
-    shown = eventually(lambda: site.server.note_of("a")).mark
+    for name in "abc":
+        site.connect(name)
+    site.run(job)
+    shown = site.server.note_of("a").mark
     assert _sealer(site.nodes["b"]).open(shown) is None
     for link in list(site.grid._links.values()):
         site.grid.detach(link)

@@ -171,9 +171,7 @@ class Caps:
             case Restored():
                 self._restore()
             case Recovered():
-                self._recovered[entry.dataset] |= {study.digest: study for study in entry.studies}
-                self._begun.update(entry.begun)
-                self._unsure -= {number for number, one in self.charged().items() if one.digest in entry.begun}
+                self._recover(entry)
             case Spent():
                 (epsilon, delta), before = self.own_spending(entry.dataset), self._unlisted[entry.dataset]
                 more = decimal(entry.epsilon) - epsilon, decimal(entry.delta) - delta
@@ -189,6 +187,25 @@ class Caps:
         begun = {approval.dataset for approval in charged.values() if approval.digest in self._begun}
         self._has_sure_rule = (self.versions.keys() - self.blocked) | begun
         self.blocked, self._unread = set(self.datasets), set(self.datasets)
+
+    def _recover(self, entry: Recovered) -> None:
+        """Spending that the operator has typed in was said to be all, so the studies take the place of some of it."""
+        name, before = entry.dataset, self.own_spending(entry.dataset)
+        self._recovered[name] |= {study.digest: study for study in entry.studies}
+        epsilon, delta = (
+            max(typed - (now - earlier), decimal(filed))
+            for typed, now, earlier, filed in zip(
+                self._unlisted[name], self.own_spending(name), before, entry.unlisted, strict=True
+            )
+        )
+        self._unlisted[name] = epsilon, delta
+        self._begun.update(entry.begun)
+        self._unsure -= {number for number, one in self.charged().items() if one.digest in entry.begun}
+        if entry.is_complete:
+            self.blocked.discard(name)
+
+    def unlisted(self, name: str) -> Budget:
+        return self._unlisted[name]
 
     def version_of(self, name: str) -> int:
         """Return the number of a dataset's latest version, which is 0 if it has no catalogue yet."""

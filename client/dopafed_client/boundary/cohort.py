@@ -11,9 +11,9 @@ from torch import Tensor
 
 from dopafed_client.boundary.faults import tell_operator, trying_the_machine
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.presence import DataAbsent, Presence
+from dopafed_client.boundary.presence import Presence
 from dopafed_client.boundary.pseudonyms import pseudonym
-from dopafed_common.data.limits import ImageError, StorageError
+from dopafed_common.data.limits import ImageError
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
@@ -97,8 +97,6 @@ def load_cohort(
     skipped = set()
 
     def skip(place: int, error: ImageError) -> None:
-        if isinstance(error, StorageError):
-            raise DataAbsent(f"{error} That is a fault of the storage, so this node waits until it is mended.")
         presence.require()
         tell_operator("image", str(error))
         skipped.add(place)

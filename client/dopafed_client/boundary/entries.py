@@ -232,6 +232,8 @@ class Restored(Decision):
     kind: Literal["restored"] = "restored"
     forgotten: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
     """If the node noticed by itself, the epoch of the mark that showed it."""
+    lost_entry: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """The hash of that mark's entry."""
 
 
 class ExclusionsConfirmed(Decision):
@@ -263,6 +265,10 @@ class Recovered(Decision):
     """Those that were forgotten. Each counts for everybody who is ever in the dataset."""
     begun: list[Hex32]
     """Those that this ledger has, and that did begin."""
+    unlisted: Annotated[list[float], Field(min_length=2, max_length=2)]
+    """The ε and δ that the export has beyond its studies."""
+    is_complete: bool
+    """Whether nothing shows that the export lacks some spending. Only then is the dataset unblocked."""
 
 
 class Spent(Decision):

@@ -27,6 +27,8 @@ class Ledger(Standing):
         self._epoch = START
         self._past_epochs: set[str] = set()
         """Those whose forgotten entries a restore has allowed for."""
+        self._is_fresh_backup = False
+        """Whether the last entry is a restore that does not say what was lost. A mark may still add that."""
         self._mark_file: MarkFile | None = None
         if mark_file:
             if mark := mark_file.read():  # Before the chain is read, since a mark is written after its entry.
@@ -40,13 +42,14 @@ class Ledger(Standing):
     def heed(self, mark: Mark) -> None:
         """Record a restore if the ledger has lost the mark's entry, and no restore has allowed for that."""
         self._catch_up()
-        if mark.epoch not in self._past_epochs and not self._chain.has(mark.length, mark.head):
+        is_allowed_for = mark.epoch in self._past_epochs and not self._is_fresh_backup
+        if not is_allowed_for and not self._chain.has(mark.length, mark.head):
             log.warning(
                 "This node's ledger once had %d entries, some of which it now lacks. It is an older copy, and counts "
                 "as restored. `dopafed node status` says what to do.",
                 mark.length,
             )
-            self._append(Restored(forgotten=mark.epoch))
+            self._append(Restored(forgotten=mark.epoch, lost_entry=mark.head))
 
     def entries(self) -> list[tuple[Link, Entry]]:
         with closing(Chain(self._path)) as chain:
@@ -102,6 +105,7 @@ class Ledger(Standing):
     def _catch_up(self) -> None:
         for link in self._chain.unread():
             self.take(entry := read_entry(link.body))
+            self._is_fresh_backup = isinstance(entry, Restored) and not entry.lost_entry
             if isinstance(entry, Restored):
                 self._past_epochs |= {self._epoch, entry.forgotten or self._epoch}
                 self._epoch = link.hash

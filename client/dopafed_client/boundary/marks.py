@@ -46,12 +46,14 @@ class MarkFile:
         except OSError:
             return None
 
-    def write(self, mark: Mark) -> None:
-        """It is not synced. After a power cut it may be behind the ledger, and it is never ahead."""
+    def write(self, mark: Mark) -> bool:
+        """Return whether it could be written. After a power cut it may be behind the ledger, and is never ahead."""
         with suppress(OSError):
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(mark.encoded())
+            return True
+        return False
 
     def remove(self) -> None:
         with suppress(OSError):

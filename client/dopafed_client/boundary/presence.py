@@ -15,7 +15,7 @@ Hashed = tuple[Source, str]
 
 
 class DataAbsent(UserError):
-    """The dataset's storage fails, or none of its files is there. That is no record's fault, so the node waits."""
+    """None of the dataset's files is there. That is the machine's fault and no record's, so the node waits."""
 
 
 class Presence:

@@ -78,13 +78,21 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
     with _turn(home), locked(home) as ledger:
         patients = Patients.of(home, ledger, ids, dataset)
         _refuse_id_in_note(home, ids)
-        before, number = _register(home, ledger, anew).patients, len(ledger.exclusions()) + 1
-        already = {one.pseudonym for one in before if one.dataset in (None, dataset)} & patients.ids.keys()
-        new = [
-            Excluded(pseudonym=one, dataset=dataset, exclusion=number) for one in sorted(patients.ids.keys() - already)
-        ]
+        if anew:
+            _require_lost(home, ledger)
         with _stopping_the_node_on_failure(home, patients):
+            before, number = (
+                [] if anew else read_register(home, ledger.exclusions()).patients,
+                len(ledger.exclusions()) + 1,
+            )
+            already = {one.pseudonym for one in before if one.dataset in (None, dataset)} & patients.ids.keys()
+            new = [
+                Excluded(pseudonym=one, dataset=dataset, exclusion=number)
+                for one in sorted(patients.ids.keys() - already)
+            ]
             register, holdings = _record(home, ledger, before, new, anew)
+        for flag in home.failed_exclusions() if anew else ():  # All the patients have just been given again.
+            flag.unlink()
         _purge(home, ledger, register)
         known = already.union(
             *(holdings.indexes[name].members for name in patients.datasets if name in holdings.indexes)
@@ -112,14 +120,15 @@ def _stopping_the_node_on_failure(home: NodeHome, patients: Patients) -> Iterato
     flag = home.folder / f"{name}{FAILED_EXCLUSION}"
     try:
         yield
-    except (OSError, UserError) as error:
+    except (Exception, KeyboardInterrupt) as error:
         meanwhile = "Until then, this node releases nothing."
         try:
             flag.touch()
         except OSError:
             meanwhile = "STOP THE NODE until then, since it could not be told."
         raise UserError(
-            f"The patients are NOT excluded. {error}\nMend that, and run this command again. {meanwhile}"
+            f"The patients are NOT excluded. {str(error) or repr(error)}\n"
+            f"Mend that, and run this command again. {meanwhile}"
         ) from None
     flag.unlink(missing_ok=True)
 
@@ -240,16 +249,12 @@ def _turn(home: NodeHome) -> AbstractContextManager[object]:
         return home.approving.acquire()
 
 
-def _register(home: NodeHome, ledger: Ledger, anew: bool) -> Register:
+def _require_lost(home: NodeHome, ledger: Ledger) -> None:
     try:
-        register = read_register(home, ledger.exclusions())
+        read_register(home, ledger.exclusions())
     except UserError:
-        if anew:
-            return Register.of(home.patient_key(), [])
-        raise
-    if anew:
-        raise UserError("The node's register of excluded patients is sound. Leave out --anew, which would empty it.")
-    return register
+        return
+    raise UserError("The node's register of excluded patients is sound. Leave out --anew, which would empty it.")
 
 
 def _refuse_id_in_note(home: NodeHome, ids: Sequence[str]) -> None:

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from dopafed_client.boundary.entries import CapRule, Recovered, Restored, Spent
+from dopafed_client.boundary.entries import CapRule, Recovered, Restored
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.standing import Standing
+from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.consent.exclusion import exclude_again
 from dopafed_client.consent.export import register_sealer
 from dopafed_client.consent.verifying import Export, read_export, verified
@@ -22,13 +22,15 @@ def take_back(home: NodeHome, path: Path) -> list[str]:
     filed, _ = verified(export, path, public_identity(home.identity))
     assert export.seal is not None
     with locked(home) as ledger:
-        _require_later(ledger, export, path)
+        doubt = _doubt(ledger, export, filed)
         lines = [_exclusions(home, ledger, export, filed)]
-        for name in filed.datasets():
-            if name not in ledger.datasets():
-                lines.append(f"This node has forgotten the dataset {name}. Add it again, then repeat this command.")
-            elif ledger.is_blocked(name):
-                lines.append(_spending(ledger, filed, name))
+        lines += [_spending(ledger, filed, name, not doubt) for name in filed.datasets() if name in ledger.datasets()]
+        blocked = [name for name in ledger.datasets() if ledger.is_blocked(name)]
+    if blocked:
+        lines.append(
+            f"{doubt or 'The export does not have every dataset.'} Give a later export, or enter all that has been "
+            f"spent with --spent. Until then these stay blocked: {', '.join(blocked)}."
+        )
     return [
         *lines,
         f"The export was made at {export.seal.time}. Enter any later spending with --spent, and repeat any later "
@@ -36,15 +38,22 @@ def take_back(home: NodeHome, path: Path) -> list[str]:
     ]
 
 
-def _require_later(ledger: Ledger, export: Export, path: Path) -> None:
-    """The export must have all that the ledger had when it was last restored."""
-    entries = ledger.entries()
-    restores = [place for place, (_, entry) in enumerate(entries) if isinstance(entry, Restored)]
+def _doubt(ledger: Ledger, export: Export, filed: Standing) -> str | None:
+    """Return why the export cannot be taken to have all the spending, if anything shows that."""
+    entries, hashes = ledger.entries(), {entry["hash"] for entry in export.entries}
+    restores = [(place, entry) for place, (_, entry) in enumerate(entries) if isinstance(entry, Restored)]
     if not restores:
         raise UserError("This node has not been restored, so it has nothing to take back.")
-    kept = [link.hash for link, entry in entries[: restores[-1]] if not isinstance(entry, Restored)]
-    if kept and kept[-1] not in {entry["hash"] for entry in export.entries}:
-        raise UserError(f"{path} is older than the copy that was restored. Give a later export, or use --spent.")
+    place, restore = restores[-1]
+    kept = [link.hash for link, entry in entries[:place] if not isinstance(entry, Restored)]
+    if (last := restore.lost_entry or next(reversed(kept), None)) and last not in hashes:
+        return "The export lacks entries that this node's ledger once had."
+    for name in filed.datasets():
+        if filed.is_blocked(name):
+            return "The export was made after a restore, before the spending was entered."
+        if name not in ledger.datasets() and any(filed.caps().own_spending(name)):
+            return f"This node has forgotten the dataset {name}, which has spending. Add it again, and repeat this."
+    return None
 
 
 def _exclusions(home: NodeHome, ledger: Ledger, export: Export, filed: Standing) -> str:
@@ -59,14 +68,23 @@ def _exclusions(home: NodeHome, ledger: Ledger, export: Export, filed: Standing)
     return f"Excluded {count:,} patient{'s' * (count != 1)} again."
 
 
-def _spending(ledger: Ledger, filed: Standing, name: str) -> str:
+def _spending(ledger: Ledger, filed: Standing, name: str, is_complete: bool) -> str:
     caps, theirs = ledger.caps(), filed.caps()
     known = caps.study_charges(name)
     studies = [study for digest, study in theirs.study_charges(name).items() if digest not in known]
-    begun = [digest for digest, account in filed.accounts().items() if digest in known and account.has_begun]
+    # A study that was withdrawn and approved again has the same digest, and may have read other patients.
+    own = {_identity(account) for account in ledger.accounts().values() if account.approval.dataset == name}
+    begun = [digest for digest, account in filed.accounts().items() if account.has_begun and _identity(account) in own]
     if theirs.empty(name).rule != caps.empty(name).rule and any(theirs.own_spending(name)):
         ledger.record(CapRule(dataset=name, rule="both"))
-    ledger.record(Recovered(dataset=name, studies=studies, begun=begun))
-    epsilon, delta = map(max, theirs.own_spending(name), ledger.caps().own_spending(name))
-    ledger.record(Spent(dataset=name, epsilon=float(epsilon), delta=float(delta)))
-    return f"{name}: took back {len(studies):,} forgotten stud{'y' if len(studies) == 1 else 'ies'}."
+    unlisted = list(map(float, theirs.unlisted(name)))
+    ledger.record(Recovered(dataset=name, studies=studies, begun=begun, unlisted=unlisted, is_complete=is_complete))
+    epsilon, delta = map(float, ledger.caps().own_spending(name))
+    return (
+        f"{name}: took back {len(studies):,} forgotten stud{'y' if len(studies) == 1 else 'ies'}. It has now spent "
+        f"ε = {epsilon} and δ = {delta}."
+    )
+
+
+def _identity(account: Account) -> tuple[str, int, str | None]:
+    return account.approval.digest, account.number, account.approval.participants

@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
+from dopafed_client.catalogue.problems import problems_of
 from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import skipped_of
 from dopafed_client.consent.allowance import Allowance
@@ -106,6 +107,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
     weaker = f" A patient with several {unit}s is protected less." * (unit != "patient")
     found.plain = {
         "Who asks": [
+            *_through(home, found.digest),
             f"Institution: {about.institution or _UNSTATED}",
             f"Contact: {about.contact or _UNSTATED}",
             f"Ethics reference: {about.ethics or _UNSTATED}",
@@ -123,7 +125,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         "Who shares the noise": [missing_cards(marks, terms) or "This hospital has the card of every listed hospital."],
         "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
     }
-    uses = skipped_of(home, account.approval) if account else []
+    uses = [*problems_of(home, account.approval), *skipped_of(home, account.approval)] if account else []
     if uses:
         found.plain[_USES] = [*uses[: MOST_LISTED + 1], *["There are further causes."] * (len(uses) > MOST_LISTED + 1)]
     # The report and the ledger's page show the same file.
@@ -134,10 +136,17 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
     found.has_changed_keys = CHANGED in marks.values()
 
 
+def _through(home: NodeHome, digest: str) -> list[str]:
+    """A node with several servers says which one has proposed the study."""
+    servers = {view.server_folder.name: view.membership.address for view in home.servers()}
+    proposer = home.proposer(digest)
+    return [f"Server: {servers[proposer]}"] if len(servers) > 1 and proposer in servers else []
+
+
 def _what_leaves(terms: Terms) -> list[str]:
     colluders = terms.privacy.colluders
     assumed = (
-        f"at most {colluders} of the hospitals whose cards you trust share{'s' * (colluders == 1)}"
+        f"at most {colluders} of the hospitals that you trust, or that they trust, share{'s' * (colluders == 1)}"
         if colluders
         else "none shares"
     )

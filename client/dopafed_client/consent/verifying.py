@@ -136,7 +136,11 @@ def _signer(export: Export, head: str, fingerprint: str | None, unsigned: bool) 
         raise _Wrong("It does not end with the entry that was signed. Entries were cut off, or added.")
     if fingerprint not in (None, seal.fingerprint):
         raise _Wrong(f"It is signed with another key than the one given, {seal.fingerprint}.")
-    listed = {_study(document).terms.hospitals.get(seal.hospital) for document in export.study_files.values()}
+    studies = [_study(document).terms.hospitals for document in export.study_files.values()]
+    # A further server may know the hospital by another name.
+    listed = {
+        key for keys in studies for name, key in keys.items() if name == seal.hospital or seal.hospital not in keys
+    }
     if listed and fingerprint is None and seal.fingerprint not in listed:
         raise _Wrong(
             "Its studies list another key for the hospital than the one that signed it. "

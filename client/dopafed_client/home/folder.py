@@ -152,6 +152,24 @@ class NodeFolder:
             for digest in waiting[: 1 - _MOST_WAITING]:
                 self._proposal_path(digest).unlink()
                 self._read_mark(digest).unlink(missing_ok=True)
+                self._proposer_path(digest).unlink(missing_ok=True)
+
+    def keep_proposer(self, digest: str, server: str) -> None:
+        """`server` is the name of that server's folder."""
+        if self.proposer(digest) is None:
+            with suppress(OSError):  # The next offer tries again.
+                write_whole(self._proposer_path(digest), server.encode())
+
+    def proposer(self, digest: str) -> str | None:
+        """It is None if that is not known, or the node has left that server."""
+        with suppress(OSError):
+            server = self._proposer_path(digest).read_text(errors="replace")
+            if any(folder.name == server for folder in self.server_folders()):
+                return server
+        return None
+
+    def _proposer_path(self, digest: str) -> Path:
+        return self._proposal_path(digest).with_suffix(".server")
 
     def mark_read(self, digest: str) -> None:
         with suppress(OSError):  # A home that cannot be written can still be reviewed.

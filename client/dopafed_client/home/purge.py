@@ -9,7 +9,7 @@ from filelock import Timeout
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import picture_hash
-from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, PROBLEMS, SKIPPED, NodeFolder
+from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED, NodeFolder
 from dopafed_client.home.register import FOLDER as REGISTERS
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
@@ -47,14 +47,12 @@ def clear_up(home: NodeFolder, ledger: Ledger) -> None:
 def leftovers(home: NodeFolder, ledger: Ledger) -> Iterator[Path]:
     """Find the stored files that the ledger does not name, and those of closed studies that have ids or paths."""
     accounts = ledger.accounts()
-    open_studies = {digest for digest, account in accounts.items() if not account.closed}
     kept: dict[str, Set[str | None]] = {
         CATALOGUES: set(ledger.catalogues().values()),
         FILE_LISTS: {account.approval.files for account in accounts.values() if account.has_file_list},
         PATIENTS: {*ledger.indexes().values(), *(account.participants for account in accounts.values())},
         REGISTERS: {exclusion.register_hash for exclusion in ledger.exclusions()[-1:]},
-        SKIPPED: open_studies,
-        PROBLEMS: open_studies,
+        SKIPPED: {digest for digest, account in accounts.items() if not account.closed},
         CENSUS_FOLDER: {Path(census_name(name)).stem for name in ledger.datasets() if name not in ledger.indexes()},
     }
     for folder, names in kept.items():

@@ -1,10 +1,8 @@
 """What a node leaves with a server beside its answers: the keys that it trusts, and a sealed mark of its ledger."""
 
-import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import grpc
 
@@ -14,8 +12,6 @@ from dopafed_client.home.sealing import Sealer
 from dopafed_common.errors import UserError
 from dopafed_common.identity.cards import NodeNote
 from dopafed_common.wire.frames import NOTE, PROTOCOL, SERVICE
-
-log = logging.getLogger(__name__)
 
 _INTERVAL, _PATIENCE = 0.5, 20.0
 # A mark that followed every entry would tell the server when a patient is excluded.
@@ -33,26 +29,35 @@ def heed_mark(home: NodeHome, sealed: str) -> None:
             ledger.heed(mark)
 
 
-@contextmanager
-def leaving_notes(home: NodeHome, channel: grpc.Channel) -> Iterator[None]:
-    """Leave a note at once, after each approval or change of trust, and once a minute. No round depends on it."""
-    stop, call, sealer = threading.Event(), channel.unary_unary(f"/{SERVICE}/{NOTE}"), _sealer(home)
+class Notes:
+    """A note is due at once, when a study is approved, begun or closed, when trust changes, and once a minute."""
 
-    def keep_up() -> None:
-        told, due = None, 0.0
-        # The session reports a damaged ledger. gRPC raises ValueError once the channel is closed.
-        with suppress(UserError, OSError, ValueError), closing(home.ledger()) as ledger:
-            while not stop.is_set():
-                news = sorted(ledger.trusted().values()), ledger.next_approval()
-                if news != told or time.monotonic() > due:
-                    with suppress(grpc.RpcError):
-                        note = NodeNote.of(news[0], sealer.seal(ledger.mark().encoded()))
-                        call(note.encoded(), timeout=_PATIENCE, metadata=[PROTOCOL])
-                        told, due = news, time.monotonic() + _MARK_INTERVAL
-                stop.wait(_INTERVAL)
+    def __init__(self, home: NodeHome, channel: grpc.Channel) -> None:
+        self._call, self._sealer = channel.unary_unary(f"/{SERVICE}/{NOTE}"), _sealer(home)
+        self._ledger = home.ledger()
+        self._lock, self._is_closed = threading.Lock(), threading.Event()
+        self._told: object = None
+        self._due = 0.0
+        threading.Thread(target=self._keep_up, daemon=True).start()
 
-    threading.Thread(target=keep_up, daemon=True).start()
-    try:
-        yield
-    finally:
-        stop.set()
+    def leave_if_due(self) -> None:
+        """No round depends on it. A request reports a damaged ledger, and a closed channel raises ValueError."""
+        with self._lock, suppress(UserError, OSError, ValueError, grpc.RpcError):
+            if self._is_closed.is_set():
+                return
+            trusted = sorted(self._ledger.trusted().values())
+            news = trusted, [(one.number, one.has_begun, one.closed) for one in self._ledger.accounts().values()]
+            if news != self._told or time.monotonic() > self._due:
+                note = NodeNote.of(trusted, self._sealer.seal(self._ledger.mark().encoded()))
+                self._call(note.encoded(), timeout=_PATIENCE, metadata=[PROTOCOL])
+                self._told, self._due = news, time.monotonic() + _MARK_INTERVAL
+
+    def close(self) -> None:
+        self._is_closed.set()
+        with self._lock:
+            self._ledger.close()
+
+    def _keep_up(self) -> None:
+        self.leave_if_due()
+        while not self._is_closed.wait(_INTERVAL):
+            self.leave_if_due()

@@ -34,14 +34,16 @@ class Participant:
         """With `prices`, it tells the server if an undecided study is over the cap."""
         self._prices = prices
         self.troubles = Troubles()
+        self.server = home.folder.name
+        """The name of the folder of the server whose request this is."""
         self._home = home
         self._work = work
         self._on_request = on_request
         self._ledger = home.ledger()
         self._ledger.head()  # An altered ledger is found at the start, and not at the first request.
         self._secrets: dict[str, bytes] = {}
-        self._priced: tuple[object, bool] = None, False
-        """The study and the spending that were priced last, and whether the study was over the cap."""
+        self._priced: dict[str, tuple[object, bool]] = {}
+        """For each undecided study, the spending that it was priced against, and whether it was over the cap."""
         with suppress(Refused):  # The node starts all the same, and is ready once the ledger is mended.
             self._require_recording()
 
@@ -55,7 +57,9 @@ class Participant:
                 raise UserError("The study is too long.")
             study = Study.read(document)
         self._name_in(study)
+        self._require_own(study.digest)
         is_new = self._home.keep_proposal(study)
+        self._home.keep_proposer(study.digest, self.server)
         if study.digest in self._ledger.declined():
             raise Refused(Refusal.DECLINED)
         if study.digest not in self._ledger.accounts():
@@ -78,6 +82,7 @@ class Participant:
         """Keep some of an approved study's public images."""
         with from_server():
             part = PoolPart.checked(header, "The public images")
+        self._require_own(part.digest)
         self._ledger.open_account(part.digest)
         pool = PoolFolder.of(self._home, self._home.proposal(part.digest))
         with from_server():
@@ -86,6 +91,7 @@ class Participant:
     def answer(self, header: str, query: bytes) -> bytes:
         with from_server():
             request = Round.checked(header, "The round")
+        self._require_own(request.digest)
         self._ledger.open_account(request.digest)
         self._require_room()
         self._require_exclusions()
@@ -103,6 +109,7 @@ class Participant:
         """Keep the finished model and student, and close the study."""
         with from_server():
             request = Finish.checked(header, "The result")
+        self._require_own(request.digest)
         if request.digest not in self._ledger.accounts():
             raise Refused(Refusal.NOT_APPROVED)
         with suppress(Refused):  # The model is worth keeping even if the ledger takes no entry.
@@ -129,6 +136,11 @@ class Participant:
                 return name
         raise Refused(Refusal.NOT_LISTED)
 
+    def _require_own(self, digest: str) -> None:
+        """A study belongs to the server that first offered it. No other may spend its rounds, or close it."""
+        if self._home.proposer(digest) not in (None, self.server):
+            raise Refused(Refusal.NOT_LISTED)
+
     def _announce(self, study: Study) -> None:
         log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
         if self._on_request:
@@ -137,16 +149,17 @@ class Participant:
     def _why_undecided(self, digest: str) -> Refusal:
         """Pricing takes seconds, which the server can see. So only a new version or new spending has it done again."""
         caps = self._ledger.caps()
-        asked = digest, [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
-        if self._prices and asked != self._priced[0]:
-            self._priced = asked, False
+        spending = [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
+        if self._prices and spending != self._priced.get(digest, (None,))[0]:
+            self._priced = {one: self._priced[one] for one in self._home.proposal_digests() if one in self._priced}
+            self._priced[digest] = spending, False
             try:
                 self._work.do(Job.PRICE, digest)
             except Refused:
-                self._priced = asked, True
+                self._priced[digest] = spending, True
             except DopafedError:  # The review says what is wrong with the study.
                 pass
-        if self._priced[1]:
+        if digest in self._priced and self._priced[digest][1]:
             return Refusal.OVER_THE_CAP
         return Refusal.NOT_APPROVED if self._home.is_read(digest) else Refusal.UNREAD
 

@@ -20,12 +20,12 @@ from flwr.clientapp import ClientApp
 
 from dopafed_client.home.credentials import REJOIN, is_refusal, reason
 from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import STATUS, NodeHome
+from dopafed_client.home.folder import MEMBERSHIP, STATUS, NodeHome
 from dopafed_client.home.purge import leftovers
 from dopafed_client.node.app import client_app
 from dopafed_client.node.join import renew_if_due
 from dopafed_client.node.line import Line, is_no_answer
-from dopafed_client.node.notes import heed_mark, leaving_notes
+from dopafed_client.node.notes import Notes, heed_mark
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.status import reporting
 from dopafed_client.node.troubles import Troubles
@@ -83,26 +83,35 @@ def run_node(
             (home.folder / STATUS).unlink()
         _clear_up(home, work)
         stack.enter_context(reporting(home, lines, participant.troubles))
-        app = client_app(lambda _: turns.taken(), participant.troubles)
-        ends: queue.SimpleQueue[Exception] = queue.SimpleQueue()
-        revoked = 0
+        ends: queue.SimpleQueue[tuple[Path, Exception]] = queue.SimpleQueue()
+        revoked: dict[Path, bytes] = {}  # Each with its membership then. A new one means that it has joined again.
 
         def serve(folder: Path) -> None:
+            app = client_app(lambda _: turns.taken(folder), participant.troubles)
             try:
                 _stay_connected(home, folder, app, lines[folder], participant.troubles)
             except Exception as error:
-                ends.put(error)
+                ends.put((folder, error))
 
         while True:
             for folder in home.server_folders():  # A further server may be joined while the node runs.
-                if folder not in lines and (folder != home.folder or home.membership.address):
-                    lines[folder] = Line()
+                is_new = folder not in lines and (folder != home.folder or home.membership.address)
+                if is_new or (folder in revoked and revoked[folder] != _membership_in(folder)):
+                    lines[folder], _ = Line(), revoked.pop(folder, None)
                     threading.Thread(target=serve, args=(folder,), daemon=True).start()
             with suppress(queue.Empty):
-                error, revoked = ends.get(timeout=1), revoked + 1
-                if not isinstance(error, _Revoked) or revoked == len(lines):
+                folder, error = ends.get(timeout=1)
+                revoked[folder] = _membership_in(folder)
+                if not isinstance(error, _Revoked) or len(revoked) == len(lines):
                     raise error
                 log.warning("%s The node goes on with its other servers.", error)
+
+
+def _membership_in(folder: Path) -> bytes:
+    try:
+        return (folder / MEMBERSHIP).read_bytes()
+    except OSError:
+        return b""
 
 
 class _Turns:
@@ -110,8 +119,9 @@ class _Turns:
         self._participant, self._lock = participant, threading.Lock()
 
     @contextmanager
-    def taken(self) -> Iterator[Participant]:
+    def taken(self, server: Path) -> Iterator[Participant]:
         with self._lock:
+            self._participant.server = server.name
             yield self._participant
 
     def close(self) -> None:
@@ -188,20 +198,23 @@ def _session(home: NodeHome, app: ClientApp, line: Line | None = None) -> tuple[
             yield from frames(reply)
 
     context = Context(run_id=0, node_id=0, node_config={}, state=RecordDict(), run_config={})
-    connected = False
-    with credentials.dial() as channel, ExitStack() as stack:
+    connected, notes = False, None
+    with ExitStack() as stack, credentials.dial() as channel:
         try:
             call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
             if connected := PROTOCOL in (greeting := call.initial_metadata() or ()):
                 heed_mark(home, str(dict(greeting).get(MARK, "")))
                 log.info("Connected to %s as %s.", member.address, member.hospital)
-                stack.enter_context(leaving_notes(home, channel))
+                notes = stack.enter_context(closing(Notes(home, channel)))
                 if line:
                     line.up()
                 if out_of_date:
                     log.warning("This machine's clock disagrees with the server's. The ledger's times depend on it.")
             for request in messages(call):
-                replies.put(flower.to_bytes(app(flower.from_bytes(request), context)))
+                reply = app(flower.from_bytes(request), context)
+                if notes:  # Before the reply, after which the server may be gone.
+                    notes.leave_if_due()
+                replies.put(flower.to_bytes(reply))
         except grpc.RpcError as error:
             # A stream can end with the certificate that opened it, after that was renewed.
             if is_refusal(error) and member == home.membership:

@@ -13,6 +13,7 @@ from pydantic import Field
 from dopafed_client.boundary.caps import percent
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
+from dopafed_client.catalogue.problems import problems_of
 from dopafed_client.catalogue.stored import has_catalogue
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.disk import network_disk
@@ -20,7 +21,6 @@ from dopafed_client.home.folder import STATUS, NodeHome
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import Line
 from dopafed_client.node.participant import EXCLUSION_FAILED, LEAST_ROOM
-from dopafed_client.node.problems import problems_of
 from dopafed_client.node.troubles import Troubles
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
@@ -74,7 +74,8 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     is_running, member, path = home.is_running(), home.membership, home.folder / STATUS
     report = read_document(Report, path, "Restart the node.") if is_running and path.exists() else Report()
     status: dict[str, Any] = {"format": 1, "version": version("dopafed"), "hospital": member.hospital}
-    status |= {"running": is_running, "requests": [], "studies": [], "datasets": [], "excluded": 0, "trusted": []}
+    status |= {"running": is_running, "requests": [], "studies": [], "datasets": [], "excluded": 0}
+    status |= {"trusted": [], "notes": []}
     problems, servers, lines = list(_of_the_disk(home)), [], {}
     for view in home.servers():
         address, expires = view.membership.address, None
@@ -116,6 +117,9 @@ def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
     decided = {*accounts, *ledger.declined()}
     return {
         "requests": [digest for digest in home.proposal_digests() if digest not in decided],
+        "notes": [
+            words for one in [*accounts.values()][-1:] if one.closed for words in problems_of(home, one.approval)
+        ],
         "trusted": sorted(ledger.trusted()),
         "studies": [
             {"name": account.approval.study, "digest": digest, "releases": account.releases}
@@ -145,7 +149,7 @@ def _of_the_work(home: NodeHome, ledger: Ledger, report: Report) -> Iterator[str
         yield from () if account.closed else problems_of(home, account.approval)
     if ledger.doubts_exclusions():
         yield CONFIRM_EXCLUSIONS
-    if home.mark_file.read() is None:
+    if not home.mark_file.write(ledger.mark()):
         yield (
             f"This node cannot write to {home.mark_file.path.parent}, so it may not notice if an older copy of its "
             "home is put back. Set DOPAFED_MARKS to a folder outside the home that it can write."
@@ -187,4 +191,5 @@ def status_words(status: dict[str, Any]) -> str:
         for one in status["datasets"]
         if one["patients"] is not None
     ]
+    lines += [f"Note: {words}" for words in status["notes"]]
     return "\n".join([*lines, *([f"Problem: {words}" for words in status["problems"]] or ["All is well."])])

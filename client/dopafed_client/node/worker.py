@@ -21,13 +21,13 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.presence import DataAbsent, Hashed
 from dopafed_client.boundary.roster import Agreement
+from dopafed_client.catalogue.problems import keep_problems, kept_problems
 from dopafed_client.catalogue.stored import hashed_files, read_catalogue
 from dopafed_client.consent.charges import is_over_the_caps
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.home.purge import clear_up, purge_features
 from dopafed_client.home.register import read_register
-from dopafed_client.node.problems import keep_problems
 from dopafed_common.errors import DopafedError, RunError, UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.inputs.machine import Machine
@@ -140,6 +140,7 @@ class Worker:
                 raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
             agreement = Agreement(study, opening.own_key, Masker(secret))
             key, problems = self._home.patient_key(), Counter[Problem]()
+            problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
             walks = self._preparer.submit(self._prepare, study, public, key, problems)
             self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, problems)
         self._obey_exclusions(opened := self._ready(opening.digest))

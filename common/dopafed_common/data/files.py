@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dopafed_common.data.archive import is_archived_volume, is_in_archive, read_archived
-from dopafed_common.data.limits import MOST_BYTES, ImageError, StorageError
+from dopafed_common.data.limits import MOST_BYTES, ImageError
 from dopafed_common.data.links import LOOP
 from dopafed_common.data.sources import Source, files_of, joint_hash
 from dopafed_common.errors import UserError
@@ -43,17 +43,6 @@ def walk(folder: Path) -> Iterator[str]:
                 yield os.path.join(parent, name)
 
 
-_STORAGE_FAULTS = (
-    errno.EIO,
-    errno.ESTALE,
-    errno.ETIMEDOUT,
-    errno.ENOTCONN,
-    errno.EHOSTDOWN,
-    errno.EMFILE,
-    errno.ENFILE,
-)
-
-
 def _refuse_folder(error: OSError) -> None:
     raise UserError(f"The folder {error.filename} cannot be read: {error.strerror}.")
 
@@ -72,8 +61,7 @@ def read_file(path: Path | str) -> bytes:
             return read_archived(Path(path))
         if error.errno == errno.ELOOP:
             raise ImageError(f"{path} {LOOP}") from None
-        kind = StorageError if error.errno in _STORAGE_FAULTS else ImageError
-        raise kind(f"{path} cannot be read: {error.strerror}.") from None
+        raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def content_hash(source: Source) -> str:

@@ -46,10 +46,6 @@ class NotReadable(Exception):
     """Why, in words that follow the file's name."""
 
 
-class StorageError(ImageError):
-    """The disk or the network fails, and the file itself may be sound."""
-
-
 @contextmanager
 def explained(name: object) -> Iterator[None]:
     """Whatever goes wrong in decoding becomes an ImageError that names the file."""

@@ -133,7 +133,7 @@ class InputReader:
             if expected is not None and joint_hash(files.hashes.values()) != expected:
                 raise ImageError(f"{source} has changed since the study was approved.")
         except ImageError as error:
-            yield 0, partial(_Loaded, index, None, type(error)(str(error)))
+            yield 0, partial(_Loaded, index, None, ImageError(str(error)))
             return
         for piece, used in self._with_places(pieces):
             owner = f" {owner_tag(piece.paths[0])}" if private else ""
@@ -153,7 +153,7 @@ class InputReader:
         try:
             views = piece.views(self._kind.ct_window, self._kind.image_size)
         except ImageError as error:
-            return _Loaded(index, None, type(error)(str(error)))  # Without the traceback, which holds the file.
+            return _Loaded(index, None, ImageError(str(error)))  # Without the traceback, which holds the file.
         return _Loaded(index, list(keys.values()), [views[place].pixels for place in keys])
 
     def _input(

@@ -17,8 +17,8 @@ class Statistics(Repeated):
         return self._terms.model.task.patients(*self._counts())
 
     def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
-        """A sum of the statistics has its own count."""
-        return self._upper_count(*self._counts_in(total, noise))
+        """A sum of the statistics has its own count, and must also fit the count of the rounds before it."""
+        return min(self._upper_count(*self._counts_in(total, noise)), self.most_counted(hospitals))
 
     def most_counted(self, hospitals: set[str]) -> float:
         """How many patients these hospitals have at most. That is unknown if one of them missed a count."""

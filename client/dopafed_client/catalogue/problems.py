@@ -1,4 +1,4 @@
-"""The records' problems that an open study has met since its approval. The worker counts them for `node status`."""
+"""The records' problems that a study has met since its approval. The worker counts them, and the counts are kept."""
 
 from collections import Counter
 from contextlib import suppress
@@ -22,16 +22,20 @@ def keep_problems(home: NodeFolder, digest: str, counts: Counter[Problem]) -> No
         write_whole(home.stored_path(PROBLEMS, digest), _Counts(counts=dict(counts)).encoded(), private=True)
 
 
-def problems_of(home: NodeFolder, approval: Approval) -> list[str]:
+def kept_problems(home: NodeFolder, digest: str) -> Counter[Problem]:
     try:
-        counts = read_document(_Counts, home.stored_path(PROBLEMS, approval.digest)).counts
+        return Counter(read_document(_Counts, home.stored_path(PROBLEMS, digest)).counts)
     except UserError:
-        return []
+        return Counter()
+
+
+def problems_of(home: NodeFolder, approval: Approval) -> list[str]:
+    counts = +kept_problems(home, approval.digest)
     study, name = approval.study, approval.dataset
     words: dict[Problem, str] = {
-        "image": f"{study} could not read {{:,}} of its approved examples, and goes on without them at the full "
-        f"charge. If files were renamed or have been put back, run `dopafed node update {name}` and restart the node.",
+        "image": f"{study} could not read {{:,}} of its approved examples, which does not lower its charge. "
+        f"If files were renamed or have been put back, run `dopafed node update {name}` and restart the node.",
         "vector": f"In {study}, {{:,}} of the patients' vectors could not be computed, and counted as zero.",
-        "teacher": f"In {study}, {{:,}} of the teachers could not be trained, and abstain.",
+        "teacher": f"In {study}, {{:,}} of the teachers could not be trained, and abstained.",
     }
     return [f"{words[problem].format(count)} The node's log has the causes." for problem, count in counts.items()]
