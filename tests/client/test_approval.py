@@ -84,7 +84,8 @@ def test_whether_the_data_is_there_does_not_depend_on_whom_a_study_selects(site,
 def test_approval_does_not_look_at_the_label_file(node, data, change):
     node.add(write_table(data, *ROWS))
     write_table(data, *ROWS, *change)
-    assert "Warning" not in node.approve(data).err
+    (warning,) = [line for line in node.approve(data).err.splitlines() if "Warning" in line]
+    assert "no card for b, c" in warning
     assert node.patients() == ["p", "q"]
 
 

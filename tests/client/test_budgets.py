@@ -293,7 +293,7 @@ def test_after_a_restore_forgotten_spending_counts_for_everybody_who_is_ever_in_
     assert "blocked until its spending is entered" in node.add(second, cap=4).err
     for data in (first, second):
         assert "First enter what 'second' has spent" in node.approve(data, status=2).err
-    node.command("ledger", "--dataset", "second", "--spent", 0, "--spent-delta", 0)
+    node.command("ledger", "--dataset", "second", "--spent", 0, "--spent-delta", 0, "--exclusions-confirmed")
     node.approve(second, status=2)  # The forgotten versions of the first may have had these patients.
     node.update(dataset("first", "a b c"))
     assert study(node, second) == "d"

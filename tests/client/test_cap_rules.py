@@ -132,7 +132,7 @@ def test_after_a_restore_forgotten_spending_counts_in_the_filter(node, data):
 def test_a_dataset_that_may_have_had_another_rule_keeps_to_both(node, data):
     node.command("ledger", "--restored")
     node.add(data, cap=8)
-    node.command("ledger", "--spent", 3, "--spent-delta", 1e-5)
+    node.command("ledger", "--spent", 3, "--spent-delta", 1e-5, "--exclusions-confirmed")
     node.approve(data)
     with closing(node.home.ledger()) as ledger, pytest.raises(UserError, match="can no longer change"):
         ledger.record(CapRule(dataset="data", rule="filter"))
@@ -164,7 +164,7 @@ def test_forgotten_plain_sums_leave_nothing_of_a_filter_since_their_covers_are_u
     node.add(data, cap=8)
     node.add(second := write_patients(tmp_path / "second", "a", "z"), "--plain-sums", cap=8)
     node.command("ledger", "--restored", "--dataset", "data", "--spent", 0, "--spent-delta", 0)
-    node.command("ledger", "--dataset", "second", "--spent", 1, "--spent-delta", 1e-5)
+    node.command("ledger", "--dataset", "second", "--spent", 1, "--spent-delta", 1e-5, "--exclusions-confirmed")
     node.update(second)
     node.approve(data)
     assert node.patients() == list("bcdef")

@@ -16,7 +16,7 @@ from dopafed_client.consent.cards import distrust, trust
 from dopafed_client.consent.datasets import add_dataset, update_dataset
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.review import review
-from dopafed_client.consent.settings import change_policy, enter_spending, mark_restored
+from dopafed_client.consent.settings import change_policy, confirm_exclusions, enter_spending, mark_restored
 from dopafed_client.consent.statement import spending, verification
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
@@ -141,6 +141,7 @@ def test_a_restore_closes_open_studies_and_blocks_new_ones_until_the_spending_is
     with pytest.raises(UserError, match=r"already shows ε = 2\.997"):
         enter_spending(node, None, 1.0, 1e-5)
     enter_spending(node, None, 6.0, 2e-5)
+    confirm_exclusions(node)
     with pytest.raises(UserError, match="already closed"):
         approve(node, before, None)
     approve(node, digest, None)

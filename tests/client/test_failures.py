@@ -148,7 +148,7 @@ def test_a_round_is_begun_before_any_patient_is_read_and_a_refused_one_is_not(tm
     with pytest.raises(SystemExit):
         hospital.answer(roster, 1, stage="statistics")
     hospital.ledger.record_failure()
-    assert [(entry.stage, entry.round) for _, entry in hospital.ledger.entries()[2:]] == [("statistics", 1)]
+    assert [(entry.stage, entry.round) for _, entry in hospital.ledger.entries()[3:]] == [("statistics", 1)]
 
 
 @pytest.fixture

@@ -121,7 +121,8 @@ def test_a_filed_export_gives_back_the_spending_and_the_exclusions(node, data, t
     node.approve(data)
     assert node.patients() == ["cem", "dua"]
     node.close()
-    assert "over the cap" in node.approve(data, status=2).err
+    node.approve(data)
+    assert node.patients() == []
     export.write_text(node.command("ledger", "--json").out)
     assert "intact" in in_process("node", "verify", export).out
 

@@ -93,12 +93,13 @@ def test_a_study_over_the_cap_is_refused_and_releases_nothing(site, study):
 @pytest.mark.parametrize(
     ("old", "new", "refusal"),
     [
-        (b'"a":', b'"z":', Refusal.NOT_LISTED),
+        (None, b"f" * 64, Refusal.NOT_LISTED),
         (b'"synthetic-clear"', b'"\\u001b[2Jclear"', Refusal.MALFORMED),
         (b'"name": "study"', b'"name": "../../study"', Refusal.MALFORMED),
     ],
 )
 def test_a_study_that_is_not_fit_to_review_is_not_kept(site, study, old, new, refusal):
+    old = old or study.terms.hospitals["a"].encode()
     assert ask(site, "a", OFFER, payload=study.document.replace(old, new)) == refusal
     assert site.nodes["a"].proposals() == []
 

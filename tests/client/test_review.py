@@ -88,6 +88,4 @@ def test_a_damaged_approved_study_hides_no_proposal(site, node):
     damage(node, earlier)
     shown = review(node)
     assert re.search(f"Study earlier: .*\nDigest {earlier.digest}\n.*has been altered", shown)
-    assert re.search(
-        r"Study later: waiting.*cannot be approved until.*What it costs.*b \(not compared\)", shown, re.DOTALL
-    )
+    assert re.search(r"Study later: waiting.*What it costs.*b \(trusted\).*dopafed node approve", shown, re.DOTALL)

@@ -106,7 +106,7 @@ def test_a_backup_restores_and_takes_studies_again(release, tmp_path):
     node = LoneNode(tmp_path / "restored")
     for dataset in node.statement()["datasets"]:
         spent = "--spent", dataset["epsilon_charged"], "--spent-delta", dataset["delta_charged"]
-        node.command("ledger", "--dataset", dataset["name"], *spent)
+        node.command("ledger", "--dataset", dataset["name"], *spent, "--exclusions-confirmed")
     read_again(node, "sizes", data := release / "data/north/sizes")
     node.approve(data, task="regression", range=[0.0, 1e3], classes=["size"])
     assert len(node.patients()) == 6

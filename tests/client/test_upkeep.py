@@ -105,6 +105,8 @@ def test_a_backup_during_releases_restores_to_a_node_that_knows_it(node, data, t
     assert (study["state"], study["releases"] > 0) == ("closed by a restore", True)
     assert "restored from a backup" in node.approve(data, status=2).err
     assert "exclusion" in node.command("ledger", "--spent", 3, "--spent-delta", 1e-5).err
+    assert "--exclusions-confirmed" in node.approve(data, status=2).err
+    node.command("ledger", "--exclusions-confirmed")
     assert "node update scans" in node.approve(data, status=2).err
     assert "0 added, 0 changed, 0 gone" in node.update(data).out
     node.approve(data)

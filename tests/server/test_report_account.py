@@ -8,7 +8,7 @@ import pytest
 
 from dopafed.tools.cells import write_cells
 from dopafed_client.node.participant import Participant
-from dopafed_common.results.folder import RELEASES, REPORT, RESULT, SUMMARY, read_result, report_of
+from dopafed_common.results.folder import RELEASES, REPORT, RESULT, SUMMARY, report_of
 from dopafed_common.wire.messages import Refusal, Refused
 from dopafed_server.control import LiveRun
 from stopped_runs import Run
@@ -77,22 +77,3 @@ def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the
     folder = site.nodes["d"].run_folder(run.study)
     assert "It failed, and sent nothing, in training 2" in table(folder, "attendance")["d"][0]
     assert json.loads((folder / RELEASES).read_text())["failed"] == [{"stage": "training", "first": 2, "last": 2}]
-
-
-def test_a_node_that_knows_only_results_of_format_1_still_gets_the_model(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
-    finish = Participant.finish
-
-    def released_finish(self, header, weights):
-        if '"answered"' in header:
-            raise Refused(Refusal.MALFORMED)
-        return finish(self, header, weights)
-
-    monkeypatch.setattr(Participant, "finish", released_finish)
-    faults = {"b": lambda *place: b"" if place[:2] == ("training", 6) else place[2]}
-    run = Run(site, few_cells, faults=faults, changes={"data.test": str(few_cells)})
-    result = run.go()
-    kept = read_result(site.nodes["a"].run_folder(run.study))
-    assert (result.format, kept.format, kept.rounds) == (2, 1, result.rounds)
-    assert kept.test == result.test.model_copy(update={"clinical": {}, "intervals": {}, "patients": None})
-    assert [cells[0] == "all" for cells in table(run.folder, "attendance").values()] == [True, False, True]

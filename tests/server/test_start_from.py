@@ -112,6 +112,6 @@ def test_a_simulation_goes_on_from_the_model(study, cells, tmp_path):
     result = simulate(cells, tmp_path / "second", start_from=tmp_path / "first", **flags)
     before, after = (safetensors.numpy.load_file(tmp_path / run / MODEL) for run in ("first", "second"))
     assert 0 < max(np.abs(before[name] - after[name]).max() for name in before) < 1e-4
-    assert (result["format"], result["model"]) == (2, "cnn")
+    assert (result["format"], result["model"]) == (3, "cnn")
     assert result["privacy"]["start_from"] == json.loads((tmp_path / "second/study.json").read_text())["start_from"]
     assert "Training began from an earlier study" in (tmp_path / "second/report.html").read_text()
