@@ -27,6 +27,7 @@ from flwr.app import Message
 from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve
+from dopafed_client.consent.cards import own_card, trust
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.statement import verification
 from dopafed_client.home.folder import NodeHome
@@ -111,7 +112,10 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
     with closing(_Processes(folder)) as processes:
         processes.start(SERVER)
         homes = [join(folder / name, server.invite(name, folder), patience=200) for name in HOSPITALS]
+        for name, home in zip(HOSPITALS, homes, strict=True):
+            (folder / f"{name}.card").write_bytes(own_card(home).encoded())
         for number, (name, home) in enumerate(zip(HOSPITALS, homes, strict=True)):
+            trust(home, list(map(str, folder.glob("*.card"))))
             listing = read_listing(write_cells(folder / f"{name}-cells", 20, 2, seed=number))
             add_dataset(home, "cells", listing, epsilon_cap=EPSILON, delta_cap=1e-5, unit=None, colluders=1)
             processes.start(name)
@@ -154,6 +158,7 @@ def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter
         verification(home)
         with closing(home.ledger()) as ledger:
             releases = [entry for _, entry in ledger.entries() if isinstance(entry, Release)]
+            assert not ledger.doubts_exclusions(), "a kill was taken for a restore"
         rounds = Counter(release.stage for release in releases)
         assert len({(release.stage, release.round) for release in releases}) == len(releases), "answered twice"
         sent = [sha256 for hospital, sha256 in received if hospital == name]

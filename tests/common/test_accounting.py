@@ -78,8 +78,8 @@ def cap(unit="patient", colluders=1):
     ("study_colluders", "dataset", "mu"),
     [
         (1, cap(), 1),
-        (0, cap(), math.sqrt(3 / 2)),  # The server may run every round with only three hospitals.
-        (2, cap(), math.sqrt(8 / 9)),
+        (0, cap(), math.sqrt(2)),  # A round may have two real hospitals, of which one colludes.
+        (2, cap(), 1),
         (1, cap(colluders=9), 3),
         (1, cap(unit="image"), 2),
     ],

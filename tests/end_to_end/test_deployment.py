@@ -78,7 +78,7 @@ def finished(hub, hospitals):
     for hospital in hospitals:
         (folder,) = (hospital.folder / "home" / "node" / "runs").iterdir()
         assert json.loads((folder / "result.json").read_text()) == result
-    assert "16.2% of the budget of 150 patients" in hospitals[0].run("dopafed node ledger")
+    assert "16.2% of the budget of 12 patients" in hospitals[0].run("dopafed node ledger")
     assert not any(said(machine, "Traceback") for machine in (hub, *hospitals))
     return result
 

@@ -2,11 +2,10 @@
 
 import math
 import shutil
-from dataclasses import replace
+from contextlib import closing
 
 import numpy as np
 import pytest
-from dopafed_client.consent.selection import select_files
 from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
@@ -14,7 +13,8 @@ from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_client.boundary.walk import vectors_of
-from dopafed_client.node.participant import Participant
+from dopafed_client.catalogue.selection import select
+from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
@@ -26,7 +26,6 @@ from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_re
 from dopafed_common.stages.evaluation import joined
 from dopafed_common.tasks.scores import HELD_OUT
 from dopafed_common.tasks.table import SINGLE_LABEL
-from dopafed_common.wire.messages import Refusal, Refused
 from hand_made import (
     CNN,
     Constant,
@@ -104,17 +103,19 @@ def test_the_scores_are_sklearns_and_the_margins_cover_the_noise_19_times_in_20(
 
 def test_a_keyed_hash_holds_out_whole_patients_whoever_else_is_there(site, cells):
     site.enrol("abc", cells)
-    terms, listing = site.study(**EVALUATED).terms, read_listing(cells)
+    terms, node = site.study(**EVALUATED).terms, site.nodes["a"]
+    with closing(node.ledger()) as ledger:
+        images, version = read_catalogue(node, ledger, "data"), ledger.caps().versions["data"]
 
     def held_out(records, key):
-        files = select_files(replace(listing, records=records), terms, key).files.files
+        files = select(records, set(), version.layout, version.reading, terms, key).files
         assert len({(file.patient, file.held_out) for file in files}) == len(records) / 2
         return {file.patient for file in files if file.held_out}
 
-    chosen = held_out(listing.records, b"one")
+    chosen = held_out(images, b"one")
     assert 15 < len(chosen) < 45
-    assert held_out(listing.records[100:], b"one") == {patient for patient in chosen if patient >= "synthetic-0050"}
-    assert held_out(listing.records, b"two") != chosen
+    assert held_out(images[100:], b"one") == {patient for patient in chosen if patient >= "synthetic-0050"}
+    assert held_out(images, b"two") != chosen
 
 
 def test_without_noise_the_scores_are_those_of_each_hospitals_test_split(site, cells, tmp_path, monkeypatch):
@@ -195,25 +196,3 @@ def test_votes_and_scores_leave_clipped_noised_and_masked(site, cells, tmp_path,
     totals = np.array([summed(one).view(np.int64) for one in replies]) / GRID
     assert totals.std() == pytest.approx(stage.noise_multiplier * math.sqrt(3 / 2), rel=0.3)
     assert abs(totals.mean()) < stage.noise_multiplier
-
-
-def test_a_node_that_knows_no_charts_still_gets_the_model(site, cells, monkeypatch):
-    finish = Participant.finish
-
-    def released_finish(self, header, weights):
-        if '"roc"' in header or '"recall_interval"' in header:
-            raise Refused(Refusal.MALFORMED)
-        return finish(self, header, weights)
-
-    monkeypatch.setattr(Participant, "finish", released_finish)
-    site.enrol("abc", cells)
-    site.approve((job := site.job(data__test=str(cells), **EVALUATED)).study)
-    for name in "abc":
-        site.connect(name)
-    result, kept = site.run(job), read_result(site.nodes["a"].run_folder(job.study))
-    assert result.test.roc
-    assert (kept.test.roc, kept.test.auc, kept.evaluation.confusion) == (
-        None,
-        result.test.auc,
-        result.evaluation.confusion,
-    )

@@ -53,7 +53,7 @@ def test_a_number_is_learned_and_scored_beside_the_constant_guess(study):
     run, said = study
     result, page = json.loads((run / "result.json").read_text()), (run / "report.html").read_text()
     test, private = result["test"], result["evaluation"]
-    assert (result["range"], result["classes"], result["format"]) == ([-5000, -3000], ["depth"], 2)
+    assert (result["range"], result["classes"], result["format"]) == ([-5000, -3000], ["depth"], 3)
     assert test["mae"] < test["constant_guess"]["mae"] / 2.5
     assert test["r2"] > 0.8
     assert private["mae"]["value"] == pytest.approx(test["mae"], abs=80)

@@ -60,7 +60,7 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     assert result["test"]["accuracy"] > 0.85
     assert result["student"]["test"]["accuracy"] > 0.85
     assert result["student"]["network"] == "gat-lite"
-    assert (result["format"], result["hospitals"], result["rounds"]) == (2, 5, {"done": 158, "lost": 0})
+    assert (result["format"], result["hospitals"], result["rounds"]) == (3, 5, {"done": 158, "lost": 0})
     assert 2.97 < result["privacy"]["epsilon"] <= 3
     assert result["privacy"]["unit"] == "patient"
     assert result["digest"] == hashlib.sha256((out / "study.json").read_bytes()).hexdigest()

@@ -220,6 +220,7 @@ class Standing:
                     self._indexes.pop(entry.dataset, None)
             case Approval():
                 self._approvals += 1
+                self._doubts_exclusions = False  # In an older ledger, the operator has gone on without confirming.
                 self._accounts[entry.digest] = Account(entry, self._approvals, entry.participants)
                 self._declined.pop(entry.digest, None)
             case Decline():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -23,7 +23,7 @@ from dopafed_client.node.line import Line
 from dopafed_client.node.participant import EXCLUSION_FAILED, LEAST_ROOM
 from dopafed_client.node.troubles import Troubles
 from dopafed_common.errors import UserError
-from dopafed_common.schema import Document
+from dopafed_common.schema import Document, unset
 from dopafed_common.storage import read_document, write_whole
 
 _INTERVAL = 0.5
@@ -35,10 +35,15 @@ class Connection(Document):
     is_fault: bool = False
 
 
-class Report(Document):
-    format: Literal[2] = 2
-    connections: dict[str, Connection] = Field(default={})
-    """By the name of each server's folder."""
+class _Versioned(Document):
+    format: Literal[1] = 1
+
+
+class Report(Connection, _Versioned):
+    """Its own connection is the one to the first server."""
+
+    further: Annotated[dict[str, Connection], Field(exclude_if=unset)] = Field(default={})
+    """By the name of each further server's folder."""
     faults: dict[str, str] = Field(default={})
     """By subject, which for a study is its digest."""
 
@@ -54,7 +59,8 @@ def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles) -> It
                 folder.name: Connection(trouble=line.trouble, is_fault=line.is_fault)
                 for folder, line in lines.copy().items()
             }
-            report = Report(connections=connections, faults=troubles.current.copy())
+            first = connections.pop(home.folder.name, Connection())
+            report = Report(**dict(first), further=connections, faults=troubles.current.copy())
             with suppress(OSError):  # `node status` looks at the disk itself.
                 if report != written:
                     write_whole(path, report.encoded(), private=True)
@@ -79,7 +85,8 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     problems, servers, lines = list(_of_the_disk(home)), [], {}
     for view in home.servers():
         address, expires = view.membership.address, None
-        lines[address] = line = report.connections.get(view.server_folder.name, Connection())
+        is_first = view.server_folder == home.folder
+        lines[address] = line = report if is_first else report.further.get(view.server_folder.name, Connection())
         try:
             expires = view.credentials().require_sound().not_valid_after_utc.isoformat()
             problems += filter(None, [view.credentials().out_of_date()])
