@@ -202,7 +202,8 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
     terms, everyone = hospital.study.terms, hospital.releases(rows)
     for (name, _), variance in zip(everyone, variances, strict=True):
         stage = terms.stage(name)
-        assert 2 * variance >= (stage.noise_multiplier * (GRID + math.sqrt(stage.dimension))) ** 2
+        # It has no cards, so it adds the whole noise.
+        assert variance >= (stage.noise_multiplier * (GRID + math.sqrt(stage.dimension))) ** 2
 
     # The earliest patient who trains and the earliest who is held out go, so everyone after them changes place.
     home = NodeHome(tmp_path / "1")
