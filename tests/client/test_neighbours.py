@@ -6,6 +6,7 @@ The test is a hostile server that also holds the other hospitals' keys. It takes
 import csv
 import hashlib
 import math
+import operator
 import shutil
 from contextlib import closing
 
@@ -209,11 +210,10 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
     home = NodeHome(tmp_path / "1")
     with closing(home.ledger()) as ledger:
         frozen = home.file_list(ledger.accounts()[hospital.study.digest].approval)
-    groups, gone = frozen.groups(terms.privacy.unit), set()
+    owner, gone = operator.attrgetter("patient" if terms.privacy.unit == "patient" else "path"), set()
     for held_out in (False, True):
-        gone |= next(
-            {frozen.files[p].path for p in group} for group in groups if frozen.files[group[0]].held_out == held_out
-        )
+        first = next(file for file in frozen.files if file.held_out == held_out)
+        gone |= {file.path for file in frozen.files if owner(file) == owner(first)}
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     others = hospital.releases([row for row in rows if str(row[0]) not in gone])
     alone = hospital.releases([row for row in rows if str(row[0]) in gone])

@@ -120,14 +120,14 @@ def random_cohort(model, sizes, seed=0):
 
 
 def with_intruder(cohort, value, images, place):
-    """The cohort with one more patient, whose inputs are all plus or minus `value`."""
+    """The cohort with one more patient, whose inputs are all plus or minus `value` and come before all others."""
     extra = torch.full((images, *cohort.inputs.shape[1:]), value)
     extra[:, 0] *= -1
-    groups, identities = list(cohort.groups), list(cohort.identities)
-    groups.insert(place, list(range(len(cohort.inputs), len(cohort.inputs) + images)))
+    groups, identities = [[one + images for one in group] for group in cohort.groups], list(cohort.identities)
+    groups.insert(place, list(range(images)))
     identities.insert(place, "intruder")
-    labels = torch.cat([cohort.labels, torch.ones(images, *cohort.labels.shape[1:]).long()])
-    return Cohort(torch.cat([cohort.inputs, extra]), labels, groups, identities, cohort.paths + ["x.png"] * images)
+    labels = torch.cat([torch.ones(images, *cohort.labels.shape[1:]).long(), cohort.labels])
+    return Cohort(torch.cat([extra, cohort.inputs]), labels, groups, identities, ["x.png"] * images + cohort.paths)
 
 
 def random_network(model, seed=0):
