@@ -137,6 +137,10 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
         if not all((home.run_folder(study) / RESULT).exists() for home in homes):
             processes.start(SERVER)  # As the manual says for a hospital that missed the model.
             _until(lambda: not processes.is_running(SERVER), "the model to be offered again")
+        # While the nodes live, since the last kills can cut a write short too, and no restart clears up after those.
+        being_written = set(folder.rglob("*.unfinished"))
+        time.sleep(3 * bool(being_written))
+        assert not (left := [path for path in being_written if path.exists()]), f"half-written files were left: {left}"
     return tally + _check_outcome(folder, study, homes)
 
 
@@ -152,7 +156,6 @@ def _check_files(folder: Path, name: str) -> None:
 def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter[str]:
     result, products = read_result(folder / "out"), read_products(folder / "out")
     assert result.rounds.done + result.rounds.lost == sum(stage.rounds for stage in study.terms.stages)
-    assert not list(folder.rglob("*.unfinished")), "a half-written file was left"
     received = [line.split() for line in (folder / "received").read_text().splitlines()]
     for name, home in zip(HOSPITALS, homes, strict=True):
         verification(home)
