@@ -174,7 +174,8 @@ def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter
         assert accounting.epsilon(spent, study.terms.privacy.delta, held_out=held_out) <= EPSILON
         assert read_products(home.run_folder(study)).items() <= products.items()
         assert read_result(home.run_folder(study)) == result
-    assert not any("Traceback" in log.read_text() for log in folder.glob("*.log"))
+    for log in folder.glob("*.log"):
+        assert "Traceback" not in log.read_text(), f"{log.name}:\n{log.read_text()}"
     return Counter({"rounds done": result.rounds.done, "rounds lost": result.rounds.lost, "releases": len(received)})
 
 
