@@ -25,15 +25,15 @@ class Ledger(Standing):
         self._path = path
         self._decider = decider
         self._epoch = START
+        """The hash of the latest entry that records a restore. It names the stretch of the ledger since then."""
         self._past_epochs: set[str] = set()
-        """Those whose forgotten entries a restore has allowed for."""
+        """The stretches that a restore has ended. A mark from one of them shows no new loss."""
         self._is_fresh_backup = False
         """Whether the last entry is a restore that does not say what was lost. A mark may still add that."""
-        self._mark_file: MarkFile | None = None
+        self._mark_file = mark_file
         if mark_file:
             if mark := mark_file.read():  # Before the chain is read, since a mark is written after its entry.
                 self.heed(mark)
-            self._mark_file = mark_file
             mark_file.write(self.mark())
 
     def mark(self) -> Mark:

@@ -102,7 +102,7 @@ class Participant:
             raise
 
     def share(self, header: str) -> Share:
-        """Of the round that has just been answered."""
+        """Return how many hospitals shared the noise in the round that has just been answered."""
         return Share(trusted=self._ledger.accounts()[Round.checked(header, "The round").digest].last_trusted)
 
     def finish(self, header: str, weights: bytes) -> bytes:

@@ -66,14 +66,14 @@ def run_node(
         log.warning("%s", warning)
     lines: dict[Path, Line] = {}
 
-    def is_alone() -> bool:
+    def has_no_server() -> bool:
         return all(line.down_for() > _LONGEST_ABSENCE for line in lines.copy().values())
 
     with home.alone(), ExitStack() as stack:
         work = (
             Worker(home, machine, progress)
             if in_one_process
-            else WorkerProcess(home, machine.device, progress, is_alone)
+            else WorkerProcess(home, machine.device, progress, has_no_server)
         )
         stack.callback(work.close)
         participant = Participant(home, work, on_request, prices=not in_one_process)
@@ -97,7 +97,8 @@ def run_node(
             for folder in home.server_folders():  # A further server may be joined while the node runs.
                 is_new = folder not in lines and (folder != home.folder or home.membership.address)
                 if is_new or (folder in revoked and revoked[folder] != _membership_in(folder)):
-                    lines[folder], _ = Line(), revoked.pop(folder, None)
+                    revoked.pop(folder, None)
+                    lines[folder] = Line()
                     threading.Thread(target=serve, args=(folder,), daemon=True).start()
             with suppress(queue.Empty):
                 folder, error = ends.get(timeout=1)
@@ -115,6 +116,8 @@ def _membership_in(folder: Path) -> bytes:
 
 
 class _Turns:
+    """It lets the servers' threads use the one participant, one at a time."""
+
     def __init__(self, participant: Participant) -> None:
         self._participant, self._lock = participant, threading.Lock()
 

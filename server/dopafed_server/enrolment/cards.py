@@ -12,7 +12,7 @@ from dopafed_server.enrolment.home import ServerHome
 
 class MissingCards(Document):
     missing: dict[Name, list[Name]]
-    """For each hospital that lacks some, whose."""
+    """For each hospital that lacks cards, the hospitals whose cards it lacks."""
     unknown: Annotated[list[Name], Field(exclude_if=unset)] = Field(default=[])
     """The hospitals that have not told this server. They are taken to have every card."""
     noise_factor: float

@@ -78,8 +78,9 @@ def private_sum(
 
 
 def _longest_sum(stage: Stage, patients: float, noise: float) -> float:
-    """An honest sum is longer with a chance below 1e-20, by Bernstein's inequality and the Gaussian's concentration.
+    """Return the largest L2 norm that the sampled patients and the noise can give a sum.
 
+    An honest sum exceeds it with a chance below 1e-20, by Bernstein's inequality and the Gaussian's concentration.
     The noise is scaled to a sensitivity that is wider than the bound, for rounding, and by less than a tenth.
     """
     expected = stage.sampling_rate * patients
