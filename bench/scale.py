@@ -63,6 +63,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     from dopafed_client.catalogue.reading import KnownFiles, catalogued
     from dopafed_client.catalogue.selection import select
     from dopafed_common.inputs.machine import Machine
+    from dopafed_common.inputs.reader import InputReader
     from dopafed_common.study.plan import Plan
     from dopafed_server.planning.models import model_spec
     from dopafed_server.planning.proposal import propose
@@ -83,7 +84,7 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
 
     def load() -> object:
         files = FileList.read(kept.read_bytes(), "The list")
-        return load_cohort(files, model.input, "patient", machine, silent, Presence(files))
+        return load_cohort(files, InputReader(model.input, machine), "patient", silent, Presence(files))
 
     return load
 

@@ -75,6 +75,7 @@ def work(data: Path, model: str) -> None:
     from dopafed_client.catalogue.selection import select
     from dopafed_common.data.reading import AS_FOUND
     from dopafed_common.inputs.machine import Machine
+    from dopafed_common.inputs.reader import InputReader
     from dopafed_common.progress import silent
     from dopafed_common.study.plan import Plan
     from dopafed_server.planning.forecast import planned_terms
@@ -85,7 +86,7 @@ def work(data: Path, model: str) -> None:
     listing = read_dataset(data, AS_FOUND, "volume", "exam")
     images = catalogued(listing, KnownFiles([], AS_FOUND, bytes(32)), silent)
     files = select(images, set(), listing.layout, AS_FOUND, terms, bytes(32)).file_list
-    cohort = load_cohort(files, terms.model.input, "exam", Machine(), silent, Presence(files))
+    cohort = load_cohort(files, InputReader(terms.model.input, Machine()), "exam", silent, Presence(files))
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     print(json.dumps([len(cohort.groups), time.monotonic() - started, int(peak) * 1024 / 1e6]))
 

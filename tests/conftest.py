@@ -70,6 +70,16 @@ def _warm_start(_own_folders):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting():
+    """Windows end at once in the tests' own process. In the programs that they start, windows are real."""
+    from dopafed_client.boundary import pacing
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pacing, "wait_until", lambda *_: None)
+        yield
+
+
 @pytest.fixture(scope="module")
 def seeded_noise(request):
     """Make the hospitals' noise repeatable, for a module that bounds the scores of a study."""

@@ -10,6 +10,7 @@ PUBLIC = "Reading public images"
 READING_HELD_OUT = "Reading held-out images"
 TEACHERS = "Training teachers"
 OWN_MODELS = "Adapting at each hospital"
+WAITING = "Waiting, so that the time tells nothing of the patients"
 STUDENT = "Training the student"
 
 Progress = Callable[[str, int, int], None]

@@ -84,7 +84,7 @@ def test_a_broken_exam_is_skipped_whole_and_changes_no_other(node, tmp_path):
     files = approved(node)
 
     def inputs():
-        cohort = load_cohort(files, terms.model.input, "patient", Machine(), silent, Presence(files))
+        cohort = load_cohort(files, InputReader(terms.model.input, Machine()), "patient", silent, Presence(files))
         return {
             name: cohort.inputs[group].numpy() for name, group in zip(cohort.identities, cohort.groups, strict=True)
         }

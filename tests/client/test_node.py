@@ -19,6 +19,7 @@ from dopafed_client.consent.review import review
 from dopafed_client.node import worker
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
 from dopafed_common.results.result import Outcome
 from dopafed_common.study.terms import Study
@@ -213,7 +214,7 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
 
     node = site.nodes["a"]
     frozen = node.file_list(node.ledger().accounts()[study.digest].approval)
-    cohort = load_cohort(frozen, study.terms.model.input, "patient", Machine(), silent, Presence(frozen))
+    cohort = load_cohort(frozen, InputReader(study.terms.model.input, Machine()), "patient", silent, Presence(frozen))
     assert [len(group) for group in cohort.groups] == [1] + [2] * 148
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from dicoms import write_dicom
 from dopafed.tools.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part
-from dopafed_client.boundary.overlap import report_own_images
+from dopafed_client.boundary.overlap import own_images_check
 from dopafed_client.boundary.preparation import prepare
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.sources import Exam
@@ -46,7 +46,7 @@ def sent(sources, **model):
 def warning(own, public, caplog, **model):
     spec, pool = sent(public, **model)
     caplog.clear()
-    report_own_images(approved(own), pool.paths, spec.input, silent)
+    own_images_check(pool.paths, spec.input, silent)(approved(own))
     return "".join(message for message in caplog.messages if "public images" in message)
 
 
@@ -74,7 +74,7 @@ def test_copies_are_found_in_either_precision_and_change_no_vote(
 
     warned = votes()
     assert f"include 4 of this hospital's own, such as {own[3]}." in caplog.text
-    monkeypatch.setattr("dopafed_client.boundary.preparation.report_own_images", lambda *_: None)
+    monkeypatch.setattr("dopafed_client.boundary.overlap._report_own_images", lambda *_: None)
     assert np.array_equal(votes(), warned)
 
 
@@ -109,5 +109,5 @@ def test_blank_and_unreadable_images_are_no_copies_and_stop_nothing(tmp_path, ca
     shutil.copy(own[0], public[0])
     assert not warning(own, public, caplog)
     assert not warning([], public, caplog)
-    report_own_images(approved(own), public[:1], sent(public)[0].input, silent)
+    own_images_check(public[:1], sent(public)[0].input, silent)(approved(own))
     assert "public images" not in caplog.text

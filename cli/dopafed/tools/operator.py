@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dopafed_client.consent.approval import approve
+from dopafed_client.consent.approval import approve_at_once
 from dopafed_client.consent.cards import trust
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.identity import Overruling
@@ -55,5 +55,5 @@ def approve_unreviewed(home: NodeHome) -> str | None:
     """Approve the newest proposal, if there is one, and return its name."""
     if not (proposals := home.proposals()):
         return None
-    approve(home, proposals[-1].digest, _DATASET, may_skip=False)
+    approve_at_once(home, proposals[-1].digest, _DATASET)
     return proposals[-1].terms.name

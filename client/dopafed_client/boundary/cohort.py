@@ -9,13 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dopafed_client.boundary.faults import tell_operator, trying_the_machine
+from dopafed_client.boundary.faults import tell_operator
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.presence import Presence
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_common.data.limits import ImageError
 from dopafed_common.inputs.kinds import Input
-from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.progress import Progress
@@ -83,15 +82,7 @@ class Cohort:
 
 
 def load_cohort(
-    approved: FileList,
-    kind: Input,
-    unit: Unit,
-    machine: Machine,
-    progress: Progress,
-    presence: Presence,
-    *,
-    key: bytes = b"",
-    quick: bool = False,
+    approved: FileList, reader: InputReader, unit: Unit, progress: Progress, presence: Presence, key: bytes = b""
 ) -> Cohort:
     """A file that has gone, changed or cannot be decoded is left out. Only the operator is told of it."""
     skipped = set()
@@ -101,10 +92,6 @@ def load_cohort(
         tell_operator("image", str(error))
         skipped.add(place)
 
-    reader = InputReader(kind, machine, quick=quick)
-    if machine.device != "cpu":  # On a processor, a warm cache spares the backbone its loading.
-        with trying_the_machine():
-            reader.of_resized([np.zeros((3, kind.image_size, kind.image_size), np.float32)])
     inputs = reader.read(
         [file.source for file in approved.files],
         hashes=[file.sha256 for file in approved.files],
@@ -119,4 +106,4 @@ def load_cohort(
     labels = torch.tensor([file.target for file in approved.files], dtype=torch.long)
     paths, subgroups = [file.path for file in approved.files], [file.groups for file in approved.files]
     pseudonyms = [file.patient and pseudonym(key, file.patient) for file in approved.files]
-    return Cohort(kind.held(inputs), labels, groups, identities, paths, subgroups, pseudonyms, kind)
+    return Cohort(reader.kind.held(inputs), labels, groups, identities, paths, subgroups, pseudonyms, reader.kind)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 from pydantic_core import from_json
 
+from dopafed_client.boundary.pacing import Capacity
 from dopafed_common.data.identity import Kind
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.rows import Layout
@@ -137,6 +138,8 @@ class Approval(Decision):
     budgets: Annotated[Budgets, Field(exclude_if=unset)] = Field(default={})
     reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     """The dataset's options, with the aliases that were given for this study."""
+    capacity: Annotated[Capacity, Field(exclude_if=lambda capacity: capacity == Capacity())] = Capacity()
+    """Of that version."""
     examples: Annotated[int | None, Field(exclude_if=absent)] = None
     skipped: Annotated[dict[SkipReason, int], Field(exclude_if=unset)] = Field(default={})
     """How many images of the charged patients the study does not use, for each reason."""

@@ -48,6 +48,11 @@ class ApprovedFile:
         return self.parts or (Part(self.path, self.sha256, self.pixels or ""),)
 
     @property
+    def place(self) -> str:
+        """The path of its first file, which no other example has."""
+        return self.files[0].path
+
+    @property
     def source(self) -> Source:
         files = tuple(Path(part.path) for part in self.parts or [self])
         return Exam(self.path, files, self.masks) if self.parts or self.masks else files[0]

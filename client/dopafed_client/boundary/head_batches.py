@@ -49,6 +49,7 @@ class HeadWalk:
         self.size = len(cohort.groups)
         self._cohort = cohort
         self._by_image = terms.privacy.unit == "image"
+        self._is_sampled = terms.stage("training").sampling_rate < 1
         self._head = head = Head(spec, len(terms.classes))
         self._rounded = np.zeros(head.linear.weight.shape)
         self._opacus: GradSampleModule | None = None
@@ -64,6 +65,8 @@ class HeadWalk:
 
     def take_query(self, query: bytes) -> None:
         given = weights_like(self._weights, query)
+        if self._is_sampled:  # Otherwise a round's time would depend on who was sampled before.
+            self._is_prepared[:] = False
         for name, values in given.items():
             if name != _TRAINED and values.tobytes() != self._weights[name].tobytes():
                 self._is_prepared[:] = False

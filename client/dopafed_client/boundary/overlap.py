@@ -6,7 +6,7 @@ before it sends them.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Source
 from dopafed_common.data.views import spread
 from dopafed_common.inputs.kinds import Input
-from dopafed_common.progress import Progress
+from dopafed_common.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +36,22 @@ _MAX_PUBLIC_VIEWS = 3
 _Thumbnails = list[NDArray[np.float32]]
 
 
-def report_own_images(files: FileList, public: Sequence[Path], kind: Input, progress: Progress) -> None:
-    """Log a warning if a public example shows an image or a view of an approved one.
+def own_images_check(public: Sequence[Path], kind: Input, progress: Progress) -> Callable[[FileList], None]:
+    """Read the public examples, and return a function that warns if one shows an image or a view of an approved one.
 
     Nothing else changes, since a refusal would tell the server that the patient is here. Every file is decoded,
     whatever is found. `kind` is the model's input, at whose size and CT window the server made its views.
     """
-    sources = [*public, *(file.source for file in files.files)]
-    examples = _read_thumbnails(sources, kind, progress)
-
     rows = []
-    for _ in public:
-        thumbnails = next(examples)
+    for thumbnails in _read_thumbnails(public, kind, silent):
         rows += [thumbnails[place] for place in spread(len(thumbnails), _MAX_PUBLIC_VIEWS)]
-    tree = KDTree(_as_matrix(rows))
+    return partial(_report_own_images, KDTree(_as_matrix(rows)), kind, progress)
 
-    copied = []
+
+def _report_own_images(public: KDTree, kind: Input, progress: Progress, files: FileList) -> None:
+    copied, examples = [], _read_thumbnails([file.source for file in files.files], kind, progress)
     for file, thumbnails in zip(files.files, examples, strict=True):
-        distances, _ = tree.query(_as_matrix(thumbnails), p=np.inf, distance_upper_bound=_TOLERANCE)
+        distances, _ = public.query(_as_matrix(thumbnails), p=np.inf, distance_upper_bound=_TOLERANCE)
         if np.isfinite(distances).any():
             copied.append(file.path)
     if copied:

@@ -1,28 +1,36 @@
-"""From a hospital's approved files to a walk for each of a study's stages."""
+"""From a hospital's approved files to a walk for each of a study's stages.
+
+All that needs no patient comes first: the networks, the public images and the trials on blank input. The patients are
+then read inside one window, whose length those trials have given.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from dopafed_client.boundary import blanks
+from dopafed_client.boundary.blanks import PacedWalk, RoundTrial
 from dopafed_client.boundary.cnn_batches import CnnWalk
 from dopafed_client.boundary.cohort import Cohort, load_cohort
+from dopafed_client.boundary.embedding import Readers, progress_as, progress_of_side
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.head_batches import HeadWalk
-from dopafed_client.boundary.overlap import report_own_images
+from dopafed_client.boundary.overlap import own_images_check
+from dopafed_client.boundary.pacing import Pacer, Unpaced
 from dopafed_client.boundary.presence import Hashed, Presence
-from dopafed_client.boundary.walk import ExcludingWalk, PatientWalk, RemainingWalk, TeacherWalk, Walk
-from dopafed_client.contributions.contribution import Example
+from dopafed_client.boundary.reserve import Reserve
+from dopafed_client.boundary.walk import PatientWalk, RemainingWalk, TeacherWalk, Walk
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.privacy.stage import Neighbours, Stage
-from dopafed_common.progress import PUBLIC, READING_HELD_OUT, Progress, silent
+from dopafed_common.progress import PUBLIC, Progress
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
 
@@ -31,6 +39,14 @@ _IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], Walk]] = {
     ("training", "head"): HeadWalk,
     ("training", "cnn"): CnnWalk,
 }
+
+
+class _StagePlan(NamedTuple):
+    """A stage with all done that needs no patient."""
+
+    seconds: float
+    """What `walk` may take at full capacity."""
+    walk: Callable[[FileList, Sequence[Cohort]], PacedWalk]
 
 
 def prepare(
@@ -42,60 +58,91 @@ def prepare(
     progress: Progress,
     only: str | None = None,
     catalogued: Callable[[], Iterable[Hashed]] = tuple,
-) -> dict[str, ExcludingWalk]:
+    pacer: Pacer | None = None,
+) -> dict[str, PacedWalk]:
     """With `only`, for that one stage. Its walk is the same as among the others.
 
     `catalogued` gives all the dataset's files, of which one must be there.
     """
-
-    def under(job: str) -> Progress:
-        return lambda _, done, total: progress(job, done, total)
+    pacer, unit = pacer or Unpaced(), terms.privacy.unit
+    stages = [stage for stage in terms.stages if only in (None, stage.name)]
+    readers, plans = Readers(stages, terms, machine, pacer), {}
+    for stage in stages:
+        if STAGES[stage.name].neighbours is Neighbours.ADDS:
+            plans[stage.name] = _plan_over_patients(stage, terms, machine, pacer)
+        else:
+            plans[stage.name] = _plan_over_teachers(stage, terms, machine, pacer, public, key, progress)
+    seconds = sum(plan.seconds for plan in plans.values())
+    if pacer.is_paced or machine.device != "cpu":  # A simulation needs no estimate, and its GPU needs the trial.
+        seconds += readers.seconds(embedding=not readers.are_cached())
+    pacer.held = reserve = Reserve(list({reader.kind: None for reader in readers}), pacer.capacity, machine.cache)
 
     @functools.cache
     def cohort_of(kind: Input, held_out: bool) -> Cohort:
-        unit, shown = terms.privacy.unit, under(READING_HELD_OUT) if held_out else progress
-        return load_cohort(
-            files.part(unit, held_out=held_out), kind, unit, machine, shown, presence, key=key, quick=not held_out
-        )
+        reader, shown = readers.sides[held_out][kind], progress_of_side(progress, held_out)
+        return load_cohort(files.part(unit, held_out=held_out), reader, unit, shown, presence, key)
 
-    presence, walks = Presence(files, catalogued), dict[str, ExcludingWalk]()
-    presence.require()
-    for stage in (stage for stage in terms.stages if only in (None, stage.name)):
-        kind = STAGES[stage.name]
-        inputs = kind.inputs(terms.design)
-        cohorts = [cohort_of(one, kind.reads_held_out) for one in inputs]
-        # A file can vanish between two readings, and every input must have the same images.
-        read = set.intersection(*({place for group in cohort.groups for place in group} for cohort in cohorts))
-        cohorts = [cohort.only(read) for cohort in cohorts] if len(cohorts) > 1 else cohorts
-        if kind.neighbours is Neighbours.ADDS:
-            walks[stage.name] = RemainingWalk(over_patients(stage, cohorts, terms, machine), cohorts)
-            continue
-        reader = InputReader(inputs[0], replace(machine, cache=machine.public_cache))
-        pool = reader.read(public, progress=under(PUBLIC))
-        report_own_images(files, public, terms.model.input, progress)
-        walks[stage.name] = over_teachers(stage, cohorts[0], pool, terms, key, progress)
+    with pacer.window(seconds, progress):
+        presence, walks = Presence(files, catalogued), {}
+        presence.require()
+        reserve.give_up(len(files.files) / max(1, pacer.capacity.examples(terms.model.input.per)))
+        for stage in stages:
+            kind = STAGES[stage.name]
+            cohorts = [cohort_of(one, kind.reads_held_out) for one in kind.inputs(terms.design)]
+            if len(cohorts) > 1:  # A file can vanish between two readings, and every input must have the same images.
+                read = set.intersection(*({place for group in one.groups for place in group} for one in cohorts))
+                cohorts = [cohort.only(read) for cohort in cohorts]
+            walks[stage.name] = plans[stage.name].walk(files, cohorts)
+        if pacer.is_paced:
+            readers.note_cached()
     return walks
 
 
 def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> Walk:
+    return _walk_maker(stage, terms, machine)(cohorts)
+
+
+def over_teachers(stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes) -> TeacherWalk:
+    assert terms.distillation is not None
+    teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count
+    return TeacherWalk(cohort, teach, count, key, stage.dimension)
+
+
+def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], Walk]:
     """The choice follows from the study alone, since each way rounds differently."""
-    if not terms.augmentation and (in_batches := _IN_BATCHES.get((stage.name, terms.model.kind))):
-        return in_batches(cohorts[0], terms)
-    return PatientWalk(
-        cohorts, OF_PATIENTS[stage.name](terms, machine), stage.dimension, _blanks(stage, terms, machine)
+    in_batches = _IN_BATCHES.get((stage.name, terms.model.kind))
+    if in_batches and not terms.augmentation:
+        return lambda cohorts: in_batches(cohorts[0], terms)
+    # The real patients and the blank ones share one network, which takes each query once.
+    contribution = functools.lru_cache(1)(OF_PATIENTS[stage.name](terms, machine))
+    return lambda cohorts: PatientWalk(cohorts, contribution, stage.dimension)
+
+
+def _plan_over_patients(stage: Stage, terms: Terms, machine: Machine, pacer: Pacer) -> _StagePlan:
+    walk_over, listing = _walk_maker(stage, terms, machine), pacer.capacity.listing_seconds
+    trial = RoundTrial(stage, terms, machine, pacer, walk_over)
+    return _StagePlan(
+        listing, lambda _, cohorts: PacedWalk(RemainingWalk(walk_over(cohorts), cohorts), trial, pacer, listing)
     )
 
 
-def _blanks(stage: Stage, terms: Terms, machine: Machine) -> list[Example]:
-    """They follow from the study alone. A GPU gets as many as go through it at once, since it may lack the memory."""
-    inputs = [torch.zeros(kind.shape) for kind in STAGES[stage.name].inputs(terms.design)]
-    target = torch.zeros((len(terms.classes),) if terms.model.multi_label else (), dtype=torch.long)
-    return [Example(inputs, target, (0,) * len(terms.columns))] * (1 if machine.device == "cpu" else 16)
-
-
-def over_teachers(
-    stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes, progress: Progress = silent
-) -> TeacherWalk:
+def _plan_over_teachers(
+    stage: Stage, terms: Terms, machine: Machine, pacer: Pacer, public: Sequence[Path], key: bytes, progress: Progress
+) -> _StagePlan:
     assert terms.distillation is not None
-    teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count
-    return TeacherWalk(cohort, teach, count, key, stage.dimension, progress)
+    (kind,), count = STAGES[stage.name].inputs(terms.design), terms.distillation.teachers.count
+    reader = InputReader(kind, replace(machine, cache=machine.public_cache))
+    teach = OF_TEACHERS[stage.name](terms, reader.read(public, progress=progress_as(PUBLIC, progress)))
+    report_own_images = own_images_check(public, terms.model.input, progress)
+    teaching = voting = comparing = 0.0
+    if pacer.is_paced:
+        teaching, voting = blanks.teaching_seconds(teach, kind, terms, pacer.capacity)
+        comparing = blanks.reading_seconds(terms.model.input, pacer.capacity)
+    teaching += pacer.capacity.listing_seconds
+
+    def walk(files: FileList, cohorts: Sequence[Cohort]) -> PacedWalk:
+        report_own_images(files)
+        teachers = TeacherWalk(cohorts[0], teach, count, key, stage.dimension, progress)
+        return PacedWalk(teachers, lambda _: voting, pacer, teaching)
+
+    return _StagePlan(teaching + comparing, walk)

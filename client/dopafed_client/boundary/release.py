@@ -1,7 +1,8 @@
 """The one way in which anything that depends on patients leaves a hospital."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from dopafed_client.boundary.entries import Release
 from dopafed_client.boundary.ledger import Ledger
@@ -16,11 +17,18 @@ from dopafed_common.wire.messages import Refusal, Refused, Round
 
 
 def release(
-    request: Round, query: bytes, agreement: Agreement, walks: Mapping[str, Walk], ledger: Ledger, exclusions: int = 0
+    request: Round,
+    query: bytes,
+    agreement: Agreement,
+    walks: Mapping[str, Walk],
+    ledger: Ledger,
+    exclusions: int = 0,
+    window: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> bytes:
     """Answer one round with masked, noisy integers. `exclusions` is how many of the ledger's the walks have obeyed.
 
     Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
+    All work on patients is done inside `window`, which hides how long it takes.
     """
     study = agreement.study
     ledger.check_round(study.digest, request.stage, request.number)
@@ -35,8 +43,9 @@ def release(
     ledger.begin_round(study.digest, stage.name, request.number)
     try:
         stream = fresh_stream()
-        chosen = poisson_sample(walk.size, stage.sampling_rate, stream)
-        total = clipped_sum(vectors_of(walk, chosen), stage, STAGES[stage.name].neighbours)
+        with window():
+            chosen = poisson_sample(walk.size, stage.sampling_rate, stream)
+            total = clipped_sum(vectors_of(walk, chosen), stage, STAGES[stage.name].neighbours)
         variance = share_variance(stage, trusted, study.terms.privacy.colluders)
         total += discrete_gaussian(variance, stage.dimension, stream)
         reply = agreement.masker.mask(total, round_context(request, query)).astype("<u8", copy=False).tobytes()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_client.boundary.faults import tell_operator, trying_the_machine
+from dopafed_client.boundary.faults import tell_operator
 from dopafed_client.contributions.contribution import Ballot, Contribution, Example, Patient, Teach, require_no_query
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import Block, Products
@@ -62,11 +62,7 @@ def _alone(walk: Walk, patient: NDArray[np.intp]) -> list[Block]:
 class PatientWalk:
     """The contribution sees one patient at a time. Each of `cohorts` has the same patients, as another input."""
 
-    def __init__(
-        self, cohorts: Sequence[Cohort], contribution: Contribution, dimension: int, blanks: Sequence[Example] = ()
-    ) -> None:
-        """`blanks` are a made-up patient's examples, on which each query is tried first."""
-        self._blanks = blanks
+    def __init__(self, cohorts: Sequence[Cohort], contribution: Contribution, dimension: int) -> None:
         self.size = len(cohorts[0].groups)
         self._cohorts = cohorts
         self._contribution = contribution
@@ -74,9 +70,6 @@ class PatientWalk:
 
     def take_query(self, query: bytes) -> None:
         self._vector_of = self._contribution(query)
-        if self._blanks:
-            with trying_the_machine():
-                self._vector_of(Patient("", len(self._blanks), iter(self._blanks)))
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
         for patient in chosen:

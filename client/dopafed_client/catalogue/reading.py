@@ -1,20 +1,23 @@
 """Reading a dataset into a catalogue. This is strict: any problem stops it, since no study may be stopped later."""
 
 import functools
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dopafed_client.boundary.pseudonyms import keyed_hash
 from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
-from dopafed_common.data.files import content_hash
+from dopafed_common.data.files import content_hash, is_volume_file
 from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS, Header, Headers, read_header
 from dopafed_common.data.identity import is_placeholder
-from dopafed_common.data.inspection import MEND, inspect_files
+from dopafed_common.data.inspection import MEND, Inspected, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, sound, survey
+from dopafed_common.data.outlines.canvas import canvas_of
 from dopafed_common.data.outlines.finding import has_masks
 from dopafed_common.data.per import EXAM, IMAGE, Scope, per_named
+from dopafed_common.data.pieces import Files, volumes
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.sources import Mask
 from dopafed_common.errors import UserError, listed
@@ -114,11 +117,14 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
     mask_hash = functools.cache(content_hash)
     images, problems = [], []
     for row, path, stamp, image in zip(rows, paths, stamps, earlier, strict=True):
+        start = time.monotonic()
         found = image or next(decoded)
+        seconds = image.seconds if image else round(time.monotonic() - start, 6)
         try:
             if isinstance(found, ImageError):
                 raise found
             masks = tuple(Mask(mask.path, mask_hash(Path(mask.path))) for mask in row.masks)
+            slices = found.slices if isinstance(found, CataloguedImage) else _slices(row.path, found)
         except ImageError as error:
             problems.append(str(error))
             continue
@@ -140,9 +146,18 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
                 row.folder,
                 row.details,
                 masks,
+                slices,
+                seconds,
             )
         )
     next(decoded, None)  # This lets it report that it has finished.
     if problems:
         raise listed(MEND, problems)
     return images
+
+
+def _slices(path: Path, inspected: Inspected) -> int:
+    if not is_volume_file(path):
+        return inspected.frames
+    files = Files(path)
+    return sum(canvas_of(files, volume).shape[0] for volume in volumes(files))

@@ -5,6 +5,7 @@ another patient is used, and none can stop an approval.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,6 +47,12 @@ class Selection:
     @property
     def file_list(self) -> FileList:
         return FileList(files=self.files)
+
+    def skipped_counts(self) -> dict[SkipReason, int]:
+        counts: Counter[SkipReason] = Counter()
+        for one in self.skipped:
+            counts[one.reason] += one.images
+        return dict(counts)
 
 
 def select(

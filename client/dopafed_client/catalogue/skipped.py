@@ -1,7 +1,7 @@
 """What a study skipped at this hospital. The ledger keeps the counts, and this keeps the details while it is open."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Literal
 
@@ -47,13 +47,22 @@ def skipped_of(home: NodeFolder, approval: Approval) -> list[str]:
 
 
 def skipped_in_words(approval: Approval, skipped: Sequence[Skipped], notes: Sequence[str]) -> list[str]:
-    """Return a summary, and then a line for each cause. A study that is older than the catalogue has neither."""
-    if approval.examples is None:
-        return []
-    summary = f"The study selects {approval.examples:,} example{'s' * (approval.examples != 1)}"
-    if not approval.examples:
+    """A study that is older than the catalogue has nothing to say."""
+    return [] if approval.examples is None else _in_words(approval.examples, approval.skipped, skipped, notes)
+
+
+def selection_in_words(selection: Selection) -> list[str]:
+    return _in_words(len(selection.files), selection.skipped_counts(), selection.skipped, selection.notes)
+
+
+def _in_words(
+    examples: int, images: Mapping[SkipReason, int], skipped: Sequence[Skipped], notes: Sequence[str]
+) -> list[str]:
+    """Return a summary, and then a line for each cause."""
+    summary = f"The study selects {examples:,} example{'s' * (examples != 1)}"
+    if not examples:
         summary += ", so this hospital sends only noise"
-    counts = [f"{count:,} {_REASONS[reason]}" for reason, count in approval.skipped.items()]
+    counts = [f"{count:,} {_REASONS[reason]}" for reason, count in images.items()]
     if counts:
         summary += f". It skips these images: {'; '.join(counts)}"
     causes: Counter[str] = Counter()

@@ -38,6 +38,10 @@ class CataloguedImage(NamedTuple):
     folder: str | None
     details: Details
     masks: tuple[Mask, ...]
+    slices: int = 1
+    """How many slices or frames the file has."""
+    seconds: float = 0.0
+    """Its part of the time that it took to decode the dataset."""
 
     def row(self, *, is_faulty: bool = False) -> Row:
         return Row(

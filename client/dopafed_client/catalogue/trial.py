@@ -1,38 +1,74 @@
-"""Telling the operator which of a study's files will not be readable. Nothing here changes the study or stops it."""
+"""Trying a study's examples before it is approved. A problem is told to the operator, and stops nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dopafed_client.boundary.file_list import ApprovedFile
+from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.catalogue.selection import Selection, Skipped
-from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
+from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, stamp_of
 from dopafed_common.data.files import content_hash, is_volume_file
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.pieces import Files, VolumePiece
 from dopafed_common.data.records import Record
-from dopafed_common.progress import CHECKING, Progress
+from dopafed_common.progress import CHECKING, Progress, silent
 from dopafed_common.study.terms import Terms
 
 _TRIAL_SIZE = 16
 
 
-def unreadable(
-    selection: Selection, images: Sequence[CataloguedImage], terms: Terms, progress: Progress
-) -> Iterator[Skipped]:
+Embed = Callable[[FileList], dict[str, str]]
+"""Embeds some examples into the cache. It returns why each of the others could not be, by its `place`."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each is in words, by the example's `place`."""
+
+    unreadable: dict[str, str]
+    """These stay in the study, since a file that has gone or changed may be put back."""
+    unembedded: dict[str, str]
+    """The backbone fails on these. They leave the study, or the server could time it failing again and again."""
+
+    def applied(self, selection: Selection) -> Selection:
+        found = Selection(skipped=list(selection.skipped), notes=selection.notes)
+        for file, places in zip(selection.files, selection.places, strict=True):
+            problem = self.unreadable.get(file.place) or self.unembedded.get(file.place)
+            if problem:
+                found.skipped.append(Skipped("unreadable", len(places), file.patient, problem))
+            if file.place not in self.unembedded:
+                found.files.append(file)
+                found.places.append(places)
+        return found
+
+
+def try_examples(
+    selection: Selection,
+    images: Sequence[CataloguedImage],
+    terms: Terms,
+    embed: Embed | None = None,
+    progress: Progress = silent,
+) -> Trial:
     """Try what the catalogue cannot know: whether files have changed, and whether they fit the study's settings."""
-    examples = [
-        (file, [images[place] for place in places])
+    jobs = (
+        (0, partial(_problem, file, [images[place] for place in places], terms))
         for file, places in zip(selection.files, selection.places, strict=True)
-    ]
-    jobs = ((0, partial(_problem, file, own, terms)) for file, own in examples)
+    )
     # Two volumes at once could take too much memory.
-    problems = in_parallel(jobs, 1 if terms.model.input.per.has_several_views else None)
-    for done, ((file, own), problem) in enumerate(zip(examples, problems, strict=True), 1):
-        progress(CHECKING, done, len(examples))
+    problems, unreadable = in_parallel(jobs, 1 if terms.model.input.per.has_several_views else None), {}
+    for done, (file, problem) in enumerate(zip(selection.files, problems, strict=True), 1):
+        progress(CHECKING, done, len(selection.files))
         if problem:
-            yield Skipped("unreadable", len(own), file.patient, problem)
+            unreadable[file.place] = problem
+    readable = FileList(files=[file for file in selection.files if file.place not in unreadable])
+    with suppress(DataAbsent):  # The node will wait for the data, and embed it then.
+        Presence(readable, lambda: hashed_files(images)).require()
+        return Trial(unreadable, embed(readable) if embed else {})
+    return Trial(unreadable, {})
 
 
 def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms) -> str | None:

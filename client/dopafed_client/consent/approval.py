@@ -2,26 +2,28 @@
 
 import logging
 import shutil
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 
-from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, SkipReason
+from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.capacity import capacity_of
 from dopafed_client.catalogue.selection import Selection, Skipped, select
-from dopafed_client.catalogue.skipped import keep_skipped, skipped_in_words
-from dopafed_client.catalogue.stored import read_catalogue
-from dopafed_client.catalogue.trial import unreadable
+from dopafed_client.catalogue.skipped import keep_skipped, selection_in_words
+from dopafed_client.catalogue.stored import CataloguedImage, read_catalogue
+from dopafed_client.catalogue.trial import Embed, try_examples
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked
-from dopafed_client.home.register import read_register
+from dopafed_client.home.register import Register, read_register
 from dopafed_common.data.groups import group_names
 from dopafed_common.data.inspection import MEND
 from dopafed_common.data.reading import Reading
@@ -35,6 +37,32 @@ from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
 
+_LISTS_IN_AN_APPROVAL = 4
+"""It goes through the catalogue, the patients' histories and the selection, and writes what it has found."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    """A study and a dataset that the ledger's rules allow together."""
+
+    study: Study
+    dataset: Dataset
+    reading: Reading
+    quote: Quote
+    fingerprints: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """What a study would use of a dataset's current catalogue."""
+
+    images: list[CataloguedImage]
+    selection: Selection
+    histories: Histories
+    register: Register
+    keys: list[patients.Keys]
+    charged: list[patients.Keys]
+
 
 def approve(
     home: NodeHome,
@@ -45,102 +73,169 @@ def approve(
     aliases: Mapping[str, str] | None = None,
     series_aliases: Mapping[str, str] | None = None,
     column_aliases: Mapping[str, str] | None = None,
-    may_skip: bool = True,
+    confirm: Callable[[list[str]], bool] = lambda _: True,
     progress: Progress = silent,
 ) -> Approval:
-    """Charge a study to the patients of a dataset's latest version who can pay, and fix its list of files.
+    """Embed a study's examples, and then charge it to the patients who can pay and fix its list of files.
 
-    Aliases add to the dataset's, for this study alone. The server sees whether a hospital approves, so all that can
-    refuse a study follows from the study, the ledger and the machine. Only a simulation or a trial, whose server has
-    all the data, may turn `may_skip` off.
+    Aliases add to the dataset's, for this study alone. `confirm` is told what the study will use, once the long work
+    is done. The server sees whether and when a hospital approves. So all that can refuse a study follows from the
+    study, the ledger and the machine, and all work on the patients is done in windows that the capacity sets.
     """
-    with locked(home) as ledger:
-        study = home.proposal(digest)
-        terms, quote = study.terms, Quote(study.terms)
-        marks = fingerprints(home, ledger, terms)
-        changed = [name for name, mark in marks.items() if mark == CHANGED]
-        if changed and not changed_keys:
-            raise UserError(
-                f"The fingerprint of {', '.join(changed)} is not the one on its card. Ask that hospital, and not the "
-                "server, why. Then trust its new card, or approve with --changed-keys and add its noise yourself."
-            )
-        dataset = chosen_dataset(ledger, dataset_name)
-        guarantee(terms)
-        reading = dataset.reading.with_aliases(aliases or {}, series_aliases).with_columns({}, column_aliases or {})
-        lacking = not_offered(terms, dataset)
-        if lacking:
-            raise UserError(f"The study asks for {lacking}")
-        ledger.check_study(study.digest, terms.privacy, terms.about)
-        upgrade_home(home, ledger)
-        ledger.caps().require_room(dataset.name, quote)
-        ledger.check_exclusions()
-        _require_usable(terms, home)
-        approval, selection = _reserve(home, ledger, study, dataset, reading, quote, may_skip, progress)
-    for warning in filter(None, (*_warnings(approval, selection, terms), missing_cards(marks, terms))):
+
+    def checked(ledger: Ledger) -> _Request:
+        request = _checked(home, ledger, digest, dataset_name, changed_keys)
+        reading = request.reading.with_aliases(aliases or {}, series_aliases).with_columns({}, column_aliases or {})
+        return replace(request, reading=reading)
+
+    try:
+        with home.embedding():
+            with locked(home) as ledger:
+                request = checked(ledger)
+                name, terms = request.dataset.name, request.study.terms
+                version = ledger.caps().version_of(name)
+                pacer = Pacer(capacity_of(read_catalogue(home, ledger, name), home.patient_key()))
+            _require_usable(terms, home)
+            with _embedding(home, terms, pacer, progress) as embed:
+                with locked(home) as ledger:
+                    draft = _draft(home, ledger, request)
+                trial = try_examples(draft.selection, draft.images, terms, embed, progress)
+                _purge(home)  # A patient may have been excluded meanwhile.
+            if not confirm(_what_it_uses(trial.applied(draft.selection), request)):
+                raise UserError("The study was not approved, and nothing was charged.")
+            with locked(home) as ledger:
+                request = checked(ledger)
+                if ledger.caps().version_of(name) != version:
+                    raise UserError(f"{name!r} was updated meanwhile, so nothing was approved. Approve again.")
+                with pacer.window(_LISTS_IN_AN_APPROVAL * pacer.capacity.listing_seconds, progress):
+                    draft = _draft(home, ledger, request)
+                    selection = trial.applied(draft.selection)
+                    approval = _entry(home, ledger, request, replace(draft, selection=selection), pacer.capacity)
+                _record(ledger, request, approval)
+    except Exception:
+        _purge(home)
+        raise
+    _purge(home)  # After an interruption the features stay until the next purge, so that another try is quicker.
+    for warning in _warnings(selection, request, approval.digest):
         log.warning("%s", warning)
     return approval
 
 
-def _reserve(
-    home: NodeHome,
-    ledger: Ledger,
-    study: Study,
-    dataset: Dataset,
-    reading: Reading,
-    quote: Quote,
-    may_skip: bool,
-    progress: Progress,
-) -> tuple[Approval, Selection]:
-    name, terms, caps, key = dataset.name, study.terms, ledger.caps(), home.patient_key()
-    images, register = read_catalogue(home, ledger, name), read_register(home, ledger.exclusions())
+def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
+    """Approve for a simulation or a trial, whose server has all the data. A record that does not fit is an error."""
+    with locked(home) as ledger:
+        request = _checked(home, ledger, digest, dataset_name, changed_keys=False)
+        _require_usable(request.study.terms, home)
+        draft = _draft(home, ledger, request)
+        selection = try_examples(draft.selection, draft.images, request.study.terms).applied(draft.selection)
+        problems = [one.words for one in selection.skipped if one.reason != "series"]
+        if problems:
+            raise listed(MEND, problems)
+        capacity = capacity_of(draft.images, home.patient_key())
+        approval = _entry(home, ledger, request, replace(draft, selection=selection), capacity)
+        _record(ledger, request, approval)
+    for warning in _warnings(selection, request, approval.digest):
+        log.warning("%s", warning)
+    return approval
+
+
+def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | None, changed_keys: bool) -> _Request:
+    study = home.proposal(digest)
+    terms, quote = study.terms, Quote(study.terms)
+    marks = fingerprints(home, ledger, terms)
+    changed = [name for name, mark in marks.items() if mark == CHANGED]
+    if changed and not changed_keys:
+        raise UserError(
+            f"The fingerprint of {', '.join(changed)} is not the one on its card. Ask that hospital, and not the "
+            "server, why. Then trust its new card, or approve with --changed-keys and add its noise yourself."
+        )
+    dataset = chosen_dataset(ledger, dataset_name)
+    guarantee(terms)
+    lacking = not_offered(terms, dataset)
+    if lacking:
+        raise UserError(f"The study asks for {lacking}")
+    ledger.check_study(study.digest, terms.privacy, terms.about)
+    upgrade_home(home, ledger)
+    ledger.caps().require_room(dataset.name, quote)
+    ledger.check_exclusions()
+    return _Request(study, dataset, dataset.reading, quote, marks)
+
+
+@contextmanager
+def _embedding(home: NodeHome, terms: Terms, pacer: Pacer, progress: Progress) -> Iterator[Embed | None]:
+    """Open the window for the first selection and the trial of its files. Only a backbone needs torch."""
+    capacity = pacer.capacity
+    with ExitStack() as stack:
+        seconds = _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.reading_seconds + capacity.purging_seconds
+        if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
+            from dopafed_client.boundary.embedding import embedding_ahead
+
+            yield stack.enter_context(embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress))
+        else:
+            stack.enter_context(pacer.window(seconds, progress))
+            yield None
+
+
+def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
+    dataset, caps, key = request.dataset, ledger.caps(), home.patient_key()
+    images, register = read_catalogue(home, ledger, dataset.name), read_register(home, ledger.exclusions())
     histories = Histories(home, ledger)
     record_conversions(home, ledger, histories.groups())
 
-    keys, can_pay = patients.keys_of(images, dataset.unit, key), histories.who_can_pay(name, quote)
-    excluded, barred = register.pseudonyms(name, caps), register.pictures
+    keys, can_pay = patients.keys_of(images, dataset.unit, key), histories.who_can_pay(dataset.name, request.quote)
+    excluded, barred = register.pseudonyms(dataset.name, caps), register.pictures
     unpaid = {place for place, own in enumerate(keys) if own.patient in excluded or not all(map(can_pay, own.members))}
     of_excluded = {place for place, image in enumerate(images) if patients.is_among(image, barred, key)} - unpaid
-    selection = select(images, unpaid | of_excluded, caps.versions[name].layout, reading, terms, key)
+    layout = caps.versions[dataset.name].layout
+    selection = select(images, unpaid | of_excluded, layout, request.reading, request.study.terms, key)
     selection.skipped += [
         Skipped("excluded", 1, images[place].patient, f"{images[place].path} is an excluded patient's image")
         for place in sorted(of_excluded)
     ]
-    selection.skipped += unreadable(selection, images, terms, progress)
-    problems = [one.words for one in selection.skipped if one.reason != "series"]
-    if problems and not may_skip:
-        raise listed(MEND, problems)
+    charged = [own for place, own in enumerate(keys) if place not in unpaid]
+    return _Draft(images, selection, histories, register, keys, charged)
 
-    uses = _uses(selection, keys, [own for place, own in enumerate(keys) if place not in unpaid])
-    histories.charge(ledger.next_approval(), name, uses)
-    skipped: Counter[SkipReason] = Counter()
-    for one in selection.skipped:
-        skipped[one.reason] += one.images
-    own_measure = caps.empty(name).measure
-    cost = quote(own_measure)
+
+def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft, capacity: Capacity) -> Approval:
+    """Store the files that the approval names, and return its entry."""
+    name, study, terms, selection = request.dataset.name, request.study, request.study.terms, draft.selection
+    uses = _uses(selection, draft.keys, draft.charged)
+    draft.histories.charge(ledger.next_approval(), name, uses)
+    cost = request.quote(ledger.caps().empty(name).measure)
     assert cost is not None
-    for measure, other_cost in quote.charges.items():
-        if other_cost and measure != own_measure:
-            record_charge(ledger, study.digest, measure, other_cost.epsilon)
     keep_skipped(home, study.digest, selection)
-    approval = Approval(
+    participants = patients.Participants(key_check=patients.key_check(home.patient_key()), uses=uses)
+    return Approval(
         digest=study.digest,
         study=terms.name,
         dataset=name,
-        version=caps.version_of(name),
+        version=ledger.caps().version_of(name),
         files=home.keep_file_list(selection.file_list),
-        participants=patients.keep(home, patients.Participants(key_check=patients.key_check(key), uses=uses)),
-        budgets=histories.counted(register),
-        reading=reading,
+        participants=patients.keep(home, participants),
+        budgets=draft.histories.counted(draft.register),
+        reading=request.reading,
+        capacity=capacity,
         examples=len(selection.files),
-        skipped=dict(skipped),
+        skipped=selection.skipped_counts(),
         epsilon=float(cost.epsilon),
         privacy=terms.privacy,
         hospitals=len(terms.hospitals),
         stages=terms.stages,
         about=terms.about,
     )
+
+
+def _record(ledger: Ledger, request: _Request, approval: Approval) -> None:
+    own_measure = ledger.caps().empty(approval.dataset).measure
+    for measure, other_cost in request.quote.charges.items():
+        if other_cost and measure != own_measure:
+            record_charge(ledger, approval.digest, measure, other_cost.epsilon)
     ledger.record(approval)
-    return approval, selection
+
+
+def _purge(home: NodeHome) -> None:
+    with suppress(UserError, OSError), closing(home.ledger()) as ledger:
+        clear_up(home, ledger)
 
 
 def _uses(
@@ -177,16 +272,24 @@ def _require_usable(terms: Terms, home: NodeHome) -> None:
             checked_network(terms.model, len(terms.classes), home.backbones)
 
 
-def _warnings(approval: Approval, selection: Selection, terms: Terms) -> Iterator[object]:
-    files = selection.files
-    if selection.skipped or selection.notes or not files:
-        heading, *details = skipped_in_words(approval, selection.skipped, selection.notes)
+def _what_it_uses(selection: Selection, request: _Request) -> list[str]:
+    return [*selection_in_words(selection), *_remarks(selection, request)]
+
+
+def _warnings(selection: Selection, request: _Request, digest: str) -> Iterator[object]:
+    if selection.skipped or selection.notes or not selection.files:
+        heading, *details = selection_in_words(selection)
         yield listed(
             f"{heading} The server is not told. To mend this before the first round, which is free, run `dopafed node "
-            f"withdraw {approval.digest}`, update the dataset or give aliases, and approve again. To stay out for "
+            f"withdraw {digest}`, update the dataset or give aliases, and approve again. To stay out for "
             "this reason could tell the server what your patients lack.",
             details,
         )
+    yield from _remarks(selection, request)
+
+
+def _remarks(selection: Selection, request: _Request) -> Iterator[str]:
+    files, terms = selection.files, request.study.terms
     for place, (name, column) in enumerate(terms.columns.items()):
         others = sum(file.groups[place] == len(group_names(column)) - 1 for file in files)
         if others:
@@ -195,6 +298,7 @@ def _warnings(approval: Approval, selection: Selection, terms: Terms) -> Iterato
         yield "No patient is held out, so this hospital adds only noise to the study's scores."
     if files and not terms.validation and all(file.held_out for file in files):
         yield "Every patient is held out, so this hospital adds only noise to the study's training."
+    yield from filter(None, [missing_cards(request.fingerprints, terms)])
 
 
 def withdraw(home: NodeHome, digest: str) -> Account:

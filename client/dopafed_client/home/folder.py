@@ -4,7 +4,9 @@ import copy
 import hashlib
 import logging
 import re
-from contextlib import AbstractContextManager, closing, suppress
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -47,6 +49,7 @@ _MEND_CREDENTIALS = (
     f"Restore {MEMBERSHIP} and {TLS_KEY} from a backup. If there is none, ask the researcher to revoke this node and "
     "send a new invitation, and give that to `dopafed node join`."
 )
+_USES_GPU, _EMBEDDING = "uses-gpu", ".embedding"
 _MOST_WAITING = 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 
@@ -95,6 +98,37 @@ class NodeFolder:
 
     def machine(self, device: str) -> Machine:
         return Machine(self.cache, device, self.cache / "public", self.backbones)
+
+    def note_device(self, device: str) -> None:
+        """Let approvals embed where the node will."""
+        with suppress(OSError):
+            if device == "cpu":
+                (self.folder / _USES_GPU).unlink(missing_ok=True)
+            else:
+                (self.folder / _USES_GPU).touch()
+
+    def usual_machine(self) -> Machine:
+        """Return the machine as the node last ran on it."""
+        return self.machine("auto" if (self.folder / _USES_GPU).exists() else "cpu")
+
+    @contextmanager
+    def embedding(self) -> Iterator[None]:
+        """Keep all features for the length of the block, since an approval is making some that no entry names yet."""
+        path = self.folder / f"{secrets.token_hex(8)}{_EMBEDDING}"
+        try:
+            with FileLock(path):
+                yield
+        finally:
+            path.unlink(missing_ok=True)
+
+    def is_embedding(self) -> bool:
+        for path in self.folder.glob(f"*{_EMBEDDING}"):
+            try:
+                with FileLock(path, timeout=0):  # Then its process was killed.
+                    path.unlink(missing_ok=True)
+            except Timeout:
+                return True
+        return False
 
     def alone(self, patience: float = 1) -> AbstractContextManager[None]:
         return sole_use(self.folder / "running.lock", f"A node is already running in {self.folder.parent}.", patience)

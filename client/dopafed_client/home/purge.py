@@ -60,11 +60,15 @@ def leftovers(home: NodeFolder, ledger: Ledger) -> Iterator[Path]:
 
 
 def purge_features(home: NodeFolder, ledger: Ledger) -> None:
-    """Keep only the features that the open studies' backbones have made of their files."""
+    """Keep only the features that the open studies' backbones have made of their files.
+
+    While an approval is embedding, only those of excluded patients go. That approval purges when it ends.
+    """
     if not home.cache.exists():
         return
     approvals = [account.approval for account in ledger.accounts().values() if not account.closed]
-    if not approvals:
+    is_embedding = home.is_embedding()
+    if not approvals and not is_embedding:
         shutil.rmtree(home.cache, ignore_errors=True)
         return
     tags, documents = set[str](), b""
@@ -72,7 +76,11 @@ def purge_features(home: NodeFolder, ledger: Ledger) -> None:
         with suppress(UserError):  # The features of a damaged study go too.
             documents += home.proposal(approval.digest).document
             tags |= {owner_tag(part.path) for file in home.file_list(approval).files for part in file.files}
+    key, barred = b"", set[str]()
     with suppress(UserError):  # A later export may have given an excluded patient's file name to another's image.
-        key, barred = home.patient_key(), read_register(home, ledger.exclusions()).pictures
-        tags = {tag for tag in tags if picture_hash(key, tag) not in barred}
-    keep_only(home.cache, tags, lambda backbone: backbone.encode() in documents)
+        key, barred = home.patient_key(), set(read_register(home, ledger.exclusions()).pictures)
+
+    def is_kept(tag: str) -> bool:
+        return (is_embedding or tag in tags) and not (barred and picture_hash(key, tag) in barred)
+
+    keep_only(home.cache, is_kept, lambda backbone: is_embedding or backbone.encode() in documents)

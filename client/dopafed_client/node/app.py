@@ -35,7 +35,7 @@ def client_app(
     def handle(message: Message, context: Context) -> Message:
         kind = message.metadata.message_type
         try:
-            with participant_for(context) as participant:
+            with participant_for(context) as participant, participant.window():
                 reply = _HANDLERS[kind](participant, *unpack(message.content))
             troubles.end(kind)
             return Message(reply, reply_to=message)

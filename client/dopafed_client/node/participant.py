@@ -3,9 +3,10 @@
 import logging
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from dopafed_client.boundary.entries import Closing
+from dopafed_client.boundary.pacing import lasting
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.requests import from_server
@@ -20,6 +21,7 @@ from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPar
 log = logging.getLogger(__name__)
 
 _LARGEST_STUDY = 2**20
+_BUSY_REPLY = 0.25
 LEAST_ROOM = 2**24
 EXCLUSION_FAILED = (
     "An exclusion has failed, and this node releases nothing until the same `dopafed node exclude` succeeds. If those "
@@ -29,10 +31,17 @@ EXCLUSION_FAILED = (
 
 class Participant:
     def __init__(
-        self, home: NodeHome, work: Work, on_request: Callable[[Study], None] | None = None, *, prices: bool = True
+        self,
+        home: NodeHome,
+        work: Work,
+        on_request: Callable[[Study], None] | None = None,
+        *,
+        is_simulated: bool = False,
     ) -> None:
-        """With `prices`, it tells the server if an undecided study is over the cap."""
-        self._prices = prices
+        """A simulation approves at once and has all the data, so its studies are neither priced nor paced."""
+        self._is_simulated = is_simulated
+        self._preparing: set[str] = set()
+        """The studies that the worker may be getting ready for."""
         self.troubles = Troubles()
         self.server = home.folder.name
         """The name of the folder of the server whose request this is."""
@@ -46,6 +55,12 @@ class Participant:
         """For each undecided study, the spending that it was priced against, and whether it was over the cap."""
         with suppress(Refused):  # The node starts all the same, and is ready once the ledger is mended.
             self._require_recording()
+
+    def window(self) -> AbstractContextManager[None]:
+        """Return the window for a whole request. While a study is prepared, a quick reply would show when that ends."""
+        if self._preparing:
+            self._preparing = {digest for digest in self._preparing if not self._ledger.accounts()[digest].closed}
+        return lasting(_BUSY_REPLY) if self._preparing and not self._is_simulated else nullcontext()
 
     def introduce(self) -> Introduction:
         return Introduction(hospital=self._home.membership.hospital)
@@ -150,7 +165,7 @@ class Participant:
         """Pricing takes seconds, which the server can see. So only a new version or new spending has it done again."""
         caps = self._ledger.caps()
         spending = [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
-        if self._prices and spending != self._priced.get(digest, (None,))[0]:
+        if not self._is_simulated and spending != self._priced.get(digest, (None,))[0]:
             self._priced = {one: self._priced[one] for one in self._home.proposal_digests() if one in self._priced}
             self._priced[digest] = spending, False
             try:
@@ -166,7 +181,13 @@ class Participant:
     def _open(self, study: Study) -> SignedKey:
         secret = self._secret(study.digest)
         own_key = SignedKey.sign(self._name_in(study), self._home.identity, Masker(secret).public_key, study)
-        self._work.do(Job.OPEN, Opening(digest=study.digest, own_key=own_key).model_dump_json(), secret)
+        try:
+            self._work.do(Job.OPEN, Opening(digest=study.digest, own_key=own_key).model_dump_json(), secret)
+        except Refused as refused:
+            if refused.refusal is Refusal.PREPARING:
+                self._preparing.add(study.digest)
+            raise
+        self._preparing.discard(study.digest)
         return own_key
 
     def _secret(self, digest: str) -> bytes:

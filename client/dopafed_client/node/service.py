@@ -58,9 +58,9 @@ def run_node(
     progress: Progress,
     *,
     on_request: Callable[[Study], None] | None = None,
-    in_one_process: bool = False,
+    is_simulated: bool = False,
 ) -> NoReturn:
-    """`in_one_process` is for a simulation, whose hospitals share its loaded libraries and approve at once."""
+    """A simulation's hospitals share its loaded libraries, approve at once, and do not hide their timing."""
     (home.servers() or [home])[0].credentials().require_sound()
     if warning := network_disk(home.folder):
         log.warning("%s", warning)
@@ -71,16 +71,17 @@ def run_node(
 
     with home.alone(), ExitStack() as stack:
         work = (
-            Worker(home, machine, progress)
-            if in_one_process
+            Worker(home, machine, progress, is_simulated=True)
+            if is_simulated
             else WorkerProcess(home, machine.device, progress, has_no_server)
         )
         stack.callback(work.close)
-        participant = Participant(home, work, on_request, prices=not in_one_process)
+        participant = Participant(home, work, on_request, is_simulated=is_simulated)
         # The ledger allows one round at a time, so the servers' requests take turns.
         turns = stack.enter_context(closing(_Turns(participant)))
         with suppress(OSError):
             (home.folder / STATUS).unlink()
+        home.note_device(machine.device)
         _clear_up(home, work)
         stack.enter_context(reporting(home, lines, participant.troubles))
         ends: queue.SimpleQueue[tuple[Path, Exception]] = queue.SimpleQueue()

@@ -10,7 +10,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Protocol
 from dopafed_client.boundary.faults import Problem, counting
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pacing import Capacity, Pacer, Unpaced
 from dopafed_client.boundary.presence import DataAbsent, Hashed
 from dopafed_client.boundary.roster import Agreement
 from dopafed_client.catalogue.problems import keep_problems, kept_problems
@@ -38,7 +39,7 @@ from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
 
 if TYPE_CHECKING:
-    from dopafed_client.boundary.walk import ExcludingWalk
+    from dopafed_client.boundary.blanks import PacedWalk
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,8 @@ class OpenStudy:
     agreement: Agreement
     key: bytes
     """The patient key that the walks' pseudonyms are under."""
-    walks: "Future[dict[str, ExcludingWalk]]"
+    walks: "Future[dict[str, PacedWalk]]"
+    pacer: Pacer
     problems: Counter[Problem]
     failed_query: tuple[str, bytes] | None = None
     """A stage and a query for which the machine failed. The node is not ready until it can take them."""
@@ -95,7 +97,9 @@ class OpenStudy:
 class Worker:
     """Torch is imported by the jobs that need it, so that the others are quick."""
 
-    def __init__(self, home: NodeFolder, machine: Machine, progress: Progress) -> None:
+    def __init__(self, home: NodeFolder, machine: Machine, progress: Progress, *, is_simulated: bool = False) -> None:
+        """A simulation's server has all the data, so nothing waits for it."""
+        self._is_simulated = is_simulated
         self.only_stage: str | None = None
         """For a worker that will answer one round and end."""
         self._home = home
@@ -141,8 +145,9 @@ class Worker:
             agreement = Agreement(study, opening.own_key, Masker(secret))
             key, problems = self._home.patient_key(), Counter[Problem]()
             problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
-            walks = self._preparer.submit(self._prepare, study, public, key, problems)
-            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, problems)
+            pacer = self._pacer(account.approval.capacity)
+            walks = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
+            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems)
         self._obey_exclusions(opened := self._ready(opening.digest))
         if opened.failed_query:
             opened.walks.result()[opened.failed_query[0]].take_query(opened.failed_query[1])
@@ -154,14 +159,18 @@ class Worker:
         opened = self._ready(request.digest)
         if opened.last_reply[0] != (request, query):
             self._obey_exclusions(opened)
-            walks, known = opened.walks.result(), opened.problems.total()
+            walks = opened.walks.result()
+
+            def window() -> AbstractContextManager[None]:
+                return walks[request.stage].window()
+
             try:
                 with counting(opened.problems):
-                    reply = release(request, query, opened.agreement, walks, self._ledger, opened.exclusions)
+                    reply = release(request, query, opened.agreement, walks, self._ledger, opened.exclusions, window)
             except RunError:
                 opened.failed_query = request.stage, query
                 raise
-            if opened.problems.total() > known:
+            if opened.pacer.is_paced or opened.problems.total():  # A write only after a problem would show in the time.
                 keep_problems(self._home, request.digest, opened.problems)
             opened.last_reply = (request, query), reply
             planned = opened.agreement.study.terms.stage(request.stage).rounds
@@ -182,8 +191,10 @@ class Worker:
                 del self._open_studies[digest]
                 raise Refused(Refusal.PREPARING)
             dataset = self._ledger.accounts()[digest].approval.dataset
-            for walk in opened.walks.result().values():
-                walk.leave_out(register.pseudonyms(dataset, self._ledger.caps()))
+            walks, excluded = opened.walks.result().values(), register.pseudonyms(dataset, self._ledger.caps())
+            with opened.pacer.window(sum(walk.leaving_seconds for walk in walks)):
+                for walk in walks:
+                    walk.leave_out(excluded)
             opened.exclusions = len(exclusions)
 
     def _finish(self, finishing: Finishing, weights: bytes) -> None:
@@ -197,7 +208,13 @@ class Worker:
             raise Refused(Refusal.OVER_THE_CAP)
 
     def _purge(self) -> None:
-        clear_up(self._home, self._ledger)
+        capacities = [account.approval.capacity for account in self._ledger.accounts().values()]
+        largest = max(capacities, key=lambda capacity: capacity.slices, default=Capacity())
+        with self._pacer(largest).window(largest.purging_seconds):
+            clear_up(self._home, self._ledger)
+
+    def _pacer(self, capacity: Capacity) -> Pacer:
+        return Unpaced() if self._is_simulated else Pacer(capacity)
 
     def _tidy(self, is_server_gone: bool) -> bytes:
         for digest, opened in list(self._open_studies.items()):
@@ -216,8 +233,8 @@ class Worker:
         return opened
 
     def _prepare(
-        self, study: Study, public: list[Path], key: bytes, problems: Counter[Problem]
-    ) -> "dict[str, ExcludingWalk]":
+        self, study: Study, public: list[Path], key: bytes, pacer: Pacer, problems: Counter[Problem]
+    ) -> "dict[str, PacedWalk]":
         from dopafed_client.boundary.preparation import prepare
 
         with closing(self._home.ledger()) as ledger:
@@ -233,18 +250,20 @@ class Worker:
                 with suppress(UserError):  # A study that is older than the catalogue has only its own files.
                     yield from hashed_files(read_catalogue(self._home, ledger, account.approval.dataset))
 
-            files = self._file_list(ledger, study.digest)
+            with pacer.window(pacer.capacity.listing_seconds):
+                files = self._file_list(ledger, study.digest)
             try:
                 with counting(problems):
                     walks = prepare(
-                        files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued
+                        files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued, pacer
                     )
                 keep_problems(self._home, study.digest, problems)
                 return walks
             finally:
                 # Either may have come while this was embedding, or an exclusion while an earlier worker was.
                 if ledger.exclusions() or account.closed:
-                    purge_features(self._home, ledger)
+                    with pacer.window(pacer.capacity.purging_seconds):
+                        purge_features(self._home, ledger)
 
     def _file_list(self, ledger: Ledger, digest: str) -> FileList:
         while True:

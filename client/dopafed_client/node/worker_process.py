@@ -157,11 +157,20 @@ def _serve(folder: Path, device: str) -> None:
     while True:
         (job, header), payload = parent.requests.get()
         try:
+            if job == Job.OPEN:
+                _flush_subnormals()
             parent.send("reply", payload=worker.do(Job(job), header, payload))
         except Refused as refused:
             parent.send("refusal", refused.refusal)
         except Exception as error:
             parent.send("error", in_words(error))
+
+
+def _flush_subnormals() -> None:
+    """This is `without_subnormals` for the rest of the process. It comes before any thread that computes is started."""
+    import torch
+
+    torch.set_flush_denormal(True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -31,23 +31,23 @@ def owner_tag(path: Path | str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-def keep_only(folder: Path, owner_tags: Set[str], is_in_use: Callable[[str], bool]) -> None:
-    """Erase the features of all other patients' files, and of each backbone that is not in use by its hash's start.
+def keep_only(folder: Path, is_kept: Callable[[str], bool], is_in_use: Callable[[str], bool]) -> None:
+    """Erase the features of each file and each backbone that is not kept, by its owner tag or by its hash's start.
 
     A cache that cannot be edited is deleted whole.
     """
     for path in folder.glob("features-*.sqlite"):
         _, version, backbone, *_ = *path.stem.split("-"), ""
-        if version != str(_FORMAT) or not is_in_use(backbone) or not _erased(path, owner_tags):
+        if version != str(_FORMAT) or not is_in_use(backbone) or not _erased(path, is_kept):
             _delete(path)
 
 
-def _erased(path: Path, kept: Set[str]) -> bool:
+def _erased(path: Path, is_kept: Callable[[str], bool]) -> bool:
     try:
         with closing(sqlite3.connect(path, timeout=120)) as database:
             database.execute("PRAGMA secure_delete = ON")
             rows = database.execute("SELECT key FROM features")
-            if others := [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and tag[1] not in kept]:
+            if others := [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and not is_kept(tag[1])]:
                 with database:
                     database.executemany("DELETE FROM features WHERE key = ?", others)
                 database.execute("VACUUM")  # Pages that SQLite rearranged earlier may hold copies.

@@ -24,13 +24,13 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 from dopafed_common.storage import private_folder
 
-_MOST_IN_MEMORY = 2**29
+MOST_IN_MEMORY = 2**29
 
 
 def room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
     """Zeros. Many pictures or tokens go to a file without a name in the cache's folder, which ends with the process."""
     size = 4 * math.prod(shape)
-    if cache is None or len(shape) < 3 or size <= _MOST_IN_MEMORY:
+    if cache is None or len(shape) < 3 or size <= MOST_IN_MEMORY:
         return np.zeros(shape, dtype=np.float32)
     with tempfile.TemporaryFile(dir=private_folder(cache)) as file:
         for _ in range(shape[0]):  # Written out, so that a full disk is an error here and not a crash later.
@@ -99,6 +99,24 @@ class InputReader:
                     raise found
         progress(job, len(sources), len(sources))
         return inputs
+
+    @property
+    def kind(self) -> Input:
+        return self._kind
+
+    @property
+    def embeds(self) -> bool:
+        return self._embedder is not None
+
+    def is_noted(self, note: str) -> bool:
+        """Return whether the cache has this note. It goes when the cache does, so it can stand for a full cache."""
+        with self._embedder.cache() if self._embedder else nullcontext() as cache:
+            return cache is not None and cache.get(f"note:{note}") is not None
+
+    def leave_note(self, note: str) -> None:
+        with self._embedder.cache() if self._embedder else nullcontext() as cache:
+            if cache:
+                cache.put({f"note:{note}": np.zeros(1, np.float32)})
 
     def views(self, files: Files) -> list[View]:
         kind = self._kind

@@ -1,5 +1,7 @@
 """The officer's commands about studies."""
 
+import sys
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -8,7 +10,7 @@ from dopafed.commands.node.home import By, DatasetName, Note, deciding_in, node_
 from dopafed.commands.options import Home
 from dopafed.commands.reading import Aliases, ColumnAliases, SeriesAliases
 from dopafed.tools.typed_values import parsed_aliases
-from dopafed_common.errors import UserError
+from dopafed_common.errors import MOST_LISTED, UserError
 
 Digest = Annotated[str, typer.Argument(help="The study's digest, from `dopafed node review`.")]
 
@@ -31,16 +33,25 @@ def approve(
     alias: Aliases = None,
     series_alias: SeriesAliases = None,
     column_alias: ColumnAliases = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation on a terminal.")] = False,
     by: By = None,
     note: Note = None,
     home: Home = None,
 ) -> None:
-    """Take part in a study: charge it to the patients who can pay, and freeze its files."""
+    """Take part in a study: embed its images, charge it to the patients who can pay, and freeze its files."""
     from dopafed.display import showing
     from dopafed_client.consent import approval, outcomes
 
     node = deciding_in(home, by, note)
-    with showing() as progress:
+    with ExitStack() as display:
+
+        def confirm(uses: list[str]) -> bool:
+            if yes or not sys.stdin.isatty():
+                return True
+            display.close()  # Its bars would draw over the question.
+            typer.echo("\n".join(uses[: MOST_LISTED + 1]), err=True)
+            return typer.confirm("Approve the study? The server has not been told of anything yet.", True, err=True)
+
         entry = approval.approve(
             node,
             digest,
@@ -49,7 +60,8 @@ def approve(
             aliases=parsed_aliases(alias),
             series_aliases=parsed_aliases(series_alias, "--series-alias"),
             column_aliases=parsed_aliases(column_alias, "--column-alias"),
-            progress=progress,
+            confirm=confirm,
+            progress=display.enter_context(showing()),
         )
     typer.echo(outcomes.approved(node, entry))
 

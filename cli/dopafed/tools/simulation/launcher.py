@@ -66,7 +66,7 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
     machine = Machine(cache / "hospitals", setup.device, public_cache=cache / "server")
-    run_node(home, machine, reporter.progress, in_one_process=True)
+    run_node(home, machine, reporter.progress, is_simulated=True)
 
 
 def _operator(home: NodeHome, reporter: Reporter) -> None:

@@ -27,6 +27,29 @@ def _divisor(values: Tensor) -> Tensor:
     return values
 
 
+# torch's own sqrt, exp, log, erf and tanh are up to 180 times slower on some numbers, and a graph could give them those
+# for one patient's image alone. These take about the same time on any number.
+
+
+def _sqrt(values: Tensor) -> Tensor:
+    return torch.pow(values, torch.full_like(values, 0.5))
+
+
+def _exp(values: Tensor) -> Tensor:
+    return torch.pow(torch.full_like(values, math.e), values)
+
+
+def _log(values: Tensor) -> Tensor:
+    ordinary = torch.log(values.nan_to_num(1.0).clamp(1e-37, 1e37))
+    outside = torch.where(values == 0, -math.inf, torch.where(values == math.inf, math.inf, math.nan))
+    return torch.where((values > 0) & (values < math.inf), ordinary, outside)
+
+
+def _saturating(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For a function that is zero at zero, and flat beyond ±20."""
+    return lambda values: function(torch.where(values.abs() < 1e-12, 0, values.clamp(-20, 20)))
+
+
 def _clip(values: Tensor, least: Tensor | None = None, most: Tensor | None = None) -> Tensor:
     values = values if least is None else torch.maximum(values, least)
     return values if most is None else torch.minimum(values, most)
@@ -90,7 +113,7 @@ def _by_channel(values: Tensor, like: Tensor) -> Tensor:
 def _batch_norm(
     maps: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, epsilon: float = 1e-5, **_: Any
 ) -> Tensor:
-    factor = scale / (variance + epsilon).sqrt()
+    factor = scale / _sqrt(variance + epsilon)
     return maps * _by_channel(factor, maps) + _by_channel(shift - mean * factor, maps)
 
 
@@ -180,8 +203,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Conv": _convolve,
     "Div": _divide,
     "Equal": torch.eq,
-    "Erf": torch.erf,
-    "Exp": torch.exp,
+    "Erf": _saturating(torch.erf),
+    "Exp": _exp,
     "Expand": lambda values, shape: values.expand(np.broadcast_shapes(tuple(values.shape), tuple(shape))),
     "Flatten": lambda values, axis=1: values.reshape(math.prod(values.shape[:axis]), -1),
     "Floor": torch.floor,
@@ -200,7 +223,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda values, alpha=0.01: functional.leaky_relu(values, alpha),
     "Less": torch.lt,
-    "Log": torch.log,
+    "Log": _log,
     "MatMul": torch.matmul,
     "Max": torch.maximum,
     "MaxPool": _max_pool,
@@ -226,10 +249,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Softmax": lambda values, axis=-1: values.softmax(axis),
     "Softplus": lambda values: functional.softplus(values),
     "Split": _split,
-    "Sqrt": torch.sqrt,
+    "Sqrt": _sqrt,
     "Squeeze": lambda values, axes=None: values.squeeze() if axes is None else values.squeeze(tuple(axes)),
     "Sub": torch.sub,
-    "Tanh": torch.tanh,
+    "Tanh": _saturating(torch.tanh),
     "Tile": lambda values, repeats: values.repeat(repeats),
     "Transpose": lambda values, perm=None: values.permute(perm or list(reversed(range(values.dim())))),
     "Unsqueeze": _unsqueeze,

@@ -1,0 +1,215 @@
+"""Trying a study's work on made-up patients, which shows whether this machine can do it and how long it may take.
+
+Nothing here sees a real patient, so every estimate follows from the study, the machine and the capacity.
+"""
+
+import importlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dopafed_client.boundary.cohort import Cohort
+from dopafed_client.boundary.faults import trying_the_machine
+from dopafed_client.boundary.pacing import Capacity, Pacer
+from dopafed_client.boundary.walk import ExcludingWalk, Walk
+from dopafed_client.contributions.contribution import Teach
+from dopafed_common.data.images import resized
+from dopafed_common.data.outlines.canvas import Canvas
+from dopafed_common.inputs.kinds import Input
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.outlined import Points, Slices
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.inputs.scans import Scan
+from dopafed_common.privacy.integers import Block, in_bounds
+from dopafed_common.privacy.stage import Stage
+from dopafed_common.stages.table import STAGES
+from dopafed_common.study.terms import Terms
+
+_MAX_GROUP = 64
+_TEACHER_GROUP = 32
+_EXAMPLES_ON_A_GPU = 16
+"""As many as go through it at once, since it may lack the memory."""
+_SECONDS_A_BYTE = 1e-8
+"""To fetch an input from the cache, and put it in its place."""
+
+
+@contextmanager
+def without_subnormals() -> Iterator[None]:
+    """Treat numbers too small for a normal float as zero, on this thread and on those that it starts.
+
+    A processor can be a hundred times slower on them, and a server could choose weights that give them for one image.
+    """
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def fastest(*trials: Callable[[], object]) -> float:
+    """Return the least processor time that one of some equal trials takes. The first may include a warm-up."""
+    seconds = []
+    for trial in trials:
+        start = time.thread_time()
+        with trying_the_machine():
+            trial()
+        seconds.append(time.thread_time() - start)
+    return min(seconds)
+
+
+def instances(kind: Input, capacity: Capacity) -> int:
+    """Return the most images that an input is made from, over all examples."""
+    if not kind.per.has_several_views:
+        return capacity.files
+    return capacity.slices if isinstance(kind, Slices) else capacity.views
+
+
+def is_whole_scan(kind: Input) -> bool:
+    """Return whether an input keeps all of an example's slices. Every other input has one size."""
+    return isinstance(kind, Slices) and not isinstance(kind, Points)
+
+
+def blank_image(kind: Input) -> NDArray[np.float32]:
+    return np.random.default_rng().random((3, kind.image_size, kind.image_size), np.float32)
+
+
+def blank_input(kind: Input) -> Any:
+    values = np.random.default_rng().random(kind.shape, np.float32)
+    if not isinstance(kind, Slices):
+        return values
+    canvas = Canvas((1, kind.image_size, kind.image_size), np.array([0.0, 1.0]), None)
+    scan = Scan(canvas, blank_image(kind)[None], np.zeros(0, np.float32), np.zeros(canvas.shape, np.uint16))
+    return kind.example(scan, lambda _: values)
+
+
+def blank_cohort(kind: Input, terms: Terms, patients: int, examples_each: int = 1) -> Cohort:
+    """Return made-up patients, who all share one input's memory."""
+    count, one = patients * examples_each, blank_input(kind)
+    inputs: Any = [one] * count if is_whole_scan(kind) else torch.from_numpy(one).expand(count, *one.shape)
+    labels = torch.zeros((count, len(terms.classes)) if terms.model.multi_label else (count,), dtype=torch.long)
+    groups = np.arange(count).reshape(patients, examples_each).tolist()
+    identities = [f"blank {number}" for number in range(patients)]
+    return Cohort(inputs, labels, groups, identities, [""] * count, [(0,) * len(terms.columns)] * count)
+
+
+def reading_seconds(kind: Input, capacity: Capacity) -> float:
+    """Return how long it may take to read a full dataset into one kind of input, apart from any embedding."""
+    for decoder in ("dicom", "dicom_series", "nifti"):  # Otherwise the first such file would pay for its import.
+        importlib.import_module(f"dopafed_common.data.decoding.{decoder}")
+    image = blank_image(kind).transpose(1, 2, 0)[1:]
+    resizing = fastest(*[lambda: resized(image, kind.image_size)] * 2)
+    an_instance = resizing + 4 * math.prod(kind.shape) * _SECONDS_A_BYTE
+    an_example = fastest(*[lambda: blank_input(kind)] * 2) if isinstance(kind, Slices) else 0
+    return (
+        capacity.reading_seconds
+        + capacity.listing_seconds
+        + instances(kind, capacity) * an_instance
+        + capacity.examples(kind.per) * an_example
+    )
+
+
+def embedding_seconds(kind: Input, reader: InputReader, capacity: Capacity) -> float:
+    """Return how long it may take to embed a full dataset. This loads the backbone."""
+    image = blank_image(kind)
+    return instances(kind, capacity) * fastest(*[lambda: reader.of_resized([image])] * 3)
+
+
+def teaching_seconds(teach: Teach, kind: Input, terms: Terms, capacity: Capacity) -> tuple[float, float]:
+    """Return how long a full dataset's teachers may take to train, and how long to vote."""
+    assert terms.distillation is not None
+    blanks, examples = blank_cohort(kind, terms, _TEACHER_GROUP), capacity.examples(kind.per)
+    teachers, ballots = terms.distillation.teachers.count, []
+
+    def seconds_for(count: int) -> float:
+        return fastest(*[lambda: ballots.append(teach(blanks.inputs[:count].clone(), blanks.labels[:count], 0))] * 2)
+
+    alone, in_a_group = seconds_for(1), seconds_for(_TEACHER_GROUP)
+    an_example = max(in_a_group - alone, alone / _TEACHER_GROUP) / _TEACHER_GROUP
+    stage = terms.stage("voting")
+
+    def voting_seconds(ballot: Callable[[], NDArray[np.float64]]) -> float:
+        return fastest(*[lambda: _sum(stage, iter([ballot().reshape(1, -1)]))] * 2)
+
+    voting = max(map(voting_seconds, ballots[::2]), default=0.0)
+    return min(teachers, examples) * alone + examples * an_example, teachers * voting
+
+
+class RoundTrial:
+    """Tries each query on two equal groups of made-up patients, in a walk like the one over the real patients."""
+
+    def __init__(
+        self, stage: Stage, terms: Terms, machine: Machine, pacer: Pacer, walk_over: Callable[[Sequence[Cohort]], Walk]
+    ) -> None:
+        kinds, capacity = STAGES[stage.name].inputs(terms.design), pacer.capacity
+        self._stage = stage
+        self._is_paced = pacer.is_paced
+        self._has_passed = False
+        self._count = capacity.examples(kinds[0].per) * _most_sampled(stage.sampling_rate)
+        self._other_seconds = 0.0
+        if is_whole_scan(kinds[0]):  # A blank has one slice, and real ones may be larger than it.
+            self._count, self._other_seconds = instances(kinds[0], capacity), capacity.reading_seconds
+        self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
+        examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
+        self._walk = walk_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
+
+    def __call__(self, query: bytes) -> float:
+        """Return how long a full dataset may take to answer the query. It raises RunError if the machine cannot."""
+        if self._has_passed and not self._is_paced:
+            return 0.0
+        self._walk.take_query(query)
+        first, second = np.arange(2 * self._group).reshape(2, -1)
+        seconds = fastest(
+            lambda: _sum(self._stage, self._walk.vectors(first)), lambda: _sum(self._stage, self._walk.vectors(second))
+        )
+        self._has_passed = True
+        return seconds * self._count / self._group + self._other_seconds
+
+
+class PacedWalk:
+    """A walk with the windows in which it is used."""
+
+    def __init__(
+        self, walk: ExcludingWalk, trial: Callable[[bytes], float], pacer: Pacer, leaving_seconds: float
+    ) -> None:
+        """`trial` gives the seconds that a query may take, and `leaving_seconds` is what an exclusion may take."""
+        self.leaving_seconds = leaving_seconds
+        self._walk, self._trial, self._pacer = walk, trial, pacer
+        self._seconds = 0.0
+
+    @property
+    def size(self) -> int:
+        return self._walk.size
+
+    def take_query(self, query: bytes) -> None:
+        self._walk.take_query(query)
+        # A query that was taken and not answered may have left work behind, such as a head's new fixed layers.
+        self._seconds = max(self._seconds, self._trial(query))
+
+    def window(self) -> AbstractContextManager[None]:
+        """Return the window for the query that was taken last."""
+        seconds, self._seconds = self._seconds, 0.0
+        return self._pacer.window(seconds)
+
+    def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
+        return self._walk.vectors(chosen)
+
+    def leave_out(self, excluded: Set[str]) -> None:
+        self._walk.leave_out(excluded)
+
+
+def _most_sampled(rate: float) -> float:
+    """Return a share of the capacity that a sample hardly ever exceeds, by Bernstein's inequality.
+
+    With the window's margin, that chance is below 1e-6 if no patient has more than 1/128 of the capacity.
+    """
+    return min(1.0, rate + math.sqrt(rate) / 2 + 1 / 32)
+
+
+def _sum(stage: Stage, blocks: Iterator[Block]) -> None:
+    in_bounds(blocks, stage.dimension, stage.bound, STAGES[stage.name].neighbours)

@@ -1,0 +1,158 @@
+"""Keeping the time that a node takes from telling of its patients. docs/privacy.md has the whole argument.
+
+All work whose length could depend on a patient is done inside a `window`. The window's length is chosen before the
+work begins, from the dataset's capacity and from how long this machine takes on blank input. If the work ends sooner,
+the node waits out the rest, so the server's clock shows the same whoever the patients are.
+
+If the work does not fit, the window is doubled until it does. Each length also has a secret random part, so no amount
+of work lies just at a window's edge.
+"""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Annotated
+
+from pydantic import Field
+
+from dopafed_common.data.per import Per
+from dopafed_common.progress import WAITING, Progress, silent
+from dopafed_common.schema import Document
+
+log = logging.getLogger(__name__)
+
+MIN_CAPACITY = 128
+_MARGIN = 1.5
+"""A window is this many times as long as the work that is expected at full capacity."""
+_RANDOM_PART = 0.25
+_MIN_WINDOW = 0.01
+"""In seconds. It absorbs the ordinary delays of a scheduler."""
+_SECONDS_A_RECORD = 2e-4
+"""To parse, select or delete one file's row in a list or a cache."""
+_LONGEST_SLEEP = 0.2
+
+Count = Annotated[int, Field(ge=0)]
+
+
+class Capacity(Document):
+    """Rough upper bounds on a dataset's size. They follow from its catalogue, and no study bears on them."""
+
+    files: Count = MIN_CAPACITY
+    exams: Count = MIN_CAPACITY
+    views: Count = MIN_CAPACITY
+    """The images that a network sees of all exams. A volume has three."""
+    slices: Count = MIN_CAPACITY
+    """With every slice and frame counted."""
+    milliseconds: Count = MIN_CAPACITY
+    """That this machine takes to read and decode every file once."""
+
+    def examples(self, per: Per) -> int:
+        return self.exams if per.has_several_views else self.files
+
+    @property
+    def reading_seconds(self) -> float:
+        return self.milliseconds / 1000
+
+    @property
+    def listing_seconds(self) -> float:
+        """Return how long it may take to go through a list of all the files."""
+        return self.files * _SECONDS_A_RECORD
+
+    @property
+    def purging_seconds(self) -> float:
+        """Return how long it may take to go through a cache with an entry for every slice."""
+        return self.listing_seconds + self.slices * _SECONDS_A_RECORD
+
+
+class Pacer:
+    """The windows of one study at one hospital."""
+
+    is_paced = True
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.held: object = None
+        """The memory and the disk that are reserved for as long as the study is prepared."""
+        self._has_been_late = False
+
+    def window(
+        self, seconds: float, progress: Progress = silent, fill: Callable[[], object] | None = None
+    ) -> AbstractContextManager[None]:
+        """Hide how long a block takes. `seconds` is what it should take at full capacity, and depends on no patient.
+
+        The rest of the window is spent on `fill` if that is given, so that the machine's load does not drop either.
+        """
+        return lasting(_MIN_WINDOW + _MARGIN * seconds, progress, fill, self._note_lateness)
+
+    def _note_lateness(self) -> None:
+        if not self._has_been_late:
+            log.info("Some work took longer than its time, which was doubled. This machine may be overloaded.")
+        self._has_been_late = True
+
+
+class Unpaced(Pacer):
+    """For a simulation, whose server has all the data already."""
+
+    is_paced = False
+
+    def __init__(self) -> None:
+        super().__init__(Capacity(files=0, exams=0, views=0, slices=0, milliseconds=0))
+
+    def window(
+        self, seconds: float, progress: Progress = silent, fill: Callable[[], object] | None = None
+    ) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@contextmanager
+def lasting(
+    seconds: float,
+    progress: Progress = silent,
+    fill: Callable[[], object] | None = None,
+    on_late: Callable[[], None] | None = None,
+) -> Iterator[None]:
+    """Make a block last a random part more than `seconds`, doubled as often as needed, even if it fails."""
+    start = time.monotonic()
+    length = seconds * random.SystemRandom().uniform(1, 1 + _RANDOM_PART)
+
+    def wait_out() -> None:
+        needed = long_enough(length, time.monotonic() - start)
+        if needed > length and on_late:
+            on_late()
+        wait_until(start + needed, progress, fill)
+
+    try:
+        yield
+    except Exception:
+        wait_out()
+        raise
+    wait_out()
+
+
+def long_enough(length: float, elapsed: float) -> float:
+    """Return a window's length, doubled until `elapsed` fits in it."""
+    while length < elapsed:
+        length *= 2
+    return length
+
+
+def wait_until(deadline: float, progress: Progress, fill: Callable[[], object] | None) -> None:
+    """Wait for a time on the monotonic clock. `fill` is repeated only while it is sure to end before then."""
+    start, longest_fill = time.monotonic(), 0.0
+    total = math.floor(deadline - start)
+    while True:
+        now = time.monotonic()
+        if now >= deadline:
+            break
+        if now - start < total:
+            progress(WAITING, math.floor(now - start), total)
+        if fill and deadline - now > max(_LONGEST_SLEEP, 3 * longest_fill):
+            fill()
+            longest_fill = max(longest_fill, time.monotonic() - now)
+        else:
+            time.sleep(min(deadline - now, _LONGEST_SLEEP))
+    if total > 0:
+        progress(WAITING, total, total)
