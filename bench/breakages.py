@@ -32,6 +32,55 @@ class Breakage(NamedTuple):
 
 BREAKAGES = (
     Breakage(
+        "time: a window ends as soon as its work does",
+        f"{CLIENT}/boundary/pacing.py",
+        "wait_until(start + needed, progress, fill)",
+        "wait_until(start, progress, fill)",
+        "test_pacing.py one_length",
+    ),
+    Breakage(
+        "time: a round is answered outside its window",
+        f"{CLIENT}/node/worker.py",
+        "self._ledger, opened.exclusions, window)",
+        "self._ledger, opened.exclusions)",
+        "test_pacing.py same_windows",
+    ),
+    Breakage(
+        "time: getting ready is paced by the files that the study selects",
+        f"{CLIENT}/boundary/preparation.py",
+        "with pacer.window(seconds, progress):",
+        "with pacer.window(seconds * len(files.files), progress):",
+        "test_pacing.py same_windows",
+    ),
+    Breakage(
+        "time: the node embeds after the confirmation",
+        f"{CLIENT}/catalogue/trial.py",
+        "embed(readable) if embed else {}",
+        "{}",
+        "test_pacing.py before_the_confirmation",
+    ),
+    Breakage(
+        "time: a lost cache is paced like a full one",
+        f"{CLIENT}/boundary/preparation.py",
+        "embedding=not readers.are_cached()",
+        "embedding=False",
+        "test_pacing.py empty_cache",
+    ),
+    Breakage(
+        "time: offers are answered at once while a study is prepared",
+        f"{CLIENT}/node/participant.py",
+        "self._preparing.add(study.digest)",
+        "pass",
+        "test_pacing.py every_reply",
+    ),
+    Breakage(
+        "time: the capacity is the dataset's exact size",
+        f"{CLIENT}/catalogue/capacity.py",
+        "            return bound",
+        "            return int(size)",
+        "test_pacing.py seldom",
+    ),
+    Breakage(
         "approval records the study's ε and not the charge",
         f"{CLIENT}/consent/approval.py",
         "epsilon=float(cost.epsilon),",

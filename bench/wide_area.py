@@ -1,4 +1,4 @@
-"""The rounds of a default study over slow lines, beside their number times the round trip.
+"""The rounds of a default study over slow lines, with a real node's pacing and without it.
 
     python bench/wide_area.py DATA [--hospitals 10] [--runs 5]
 
@@ -15,10 +15,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import warm_start
 from dopafed.places import cache_folder
 from dopafed.tools.simulation.run import _follow
 from dopafed.tools.simulation.setup import SERVER_RUN, SharedData, free_port, lay_out, share_out
 from dopafed.tools.simulation.watch import Watch
+from dopafed_client.boundary.pacing import Pacer
+from dopafed_client.node.worker import Worker
 from dopafed_common.identity.address import split_address
 from dopafed_common.progress import silent
 from dopafed_common.results.folder import read_result
@@ -50,6 +53,11 @@ def relay(dialled: str, served: str) -> None:
     asyncio.run(serve())
 
 
+def pace() -> None:
+    """Give a simulation's hospitals the windows of real ones."""
+    Worker._pacer = lambda _, capacity: Pacer(capacity)
+
+
 def rounds_and_seconds(shared: SharedData) -> tuple[int, float]:
     with tempfile.TemporaryDirectory() as scratch:
         setup = lay_out(workspace := Path(scratch), shared, cache_folder(), "cpu", "the held-out split")
@@ -74,13 +82,21 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     # As in a deployment, the study ends with a private evaluation.
-    shared, ratios = share_out(arguments.data, None, arguments.hospitals, "iid", {"evaluation.share": 1.0}), []
+    shared = share_out(arguments.data, None, arguments.hospitals, "iid", {"evaluation.share": 1.0})
+    seconds: dict[str, list[float]] = {"unpaced": [], "paced": []}
     for _ in range(arguments.runs):
-        rounds, seconds = rounds_and_seconds(shared)
-        ratios.append(seconds / (rounds * ROUND_TRIP))
-        print(f"{rounds} rounds took {seconds:.1f} s, or {ratios[-1]:.2f} round trips each.", flush=True)
-    print(f"The median is {statistics.median(ratios):.2f}.")
+        for name, found in seconds.items():
+            warm_start.preparations = [pace] if name == "paced" else []
+            rounds, taken = rounds_and_seconds(shared)
+            found.append(taken)
+            trips = taken / (rounds * ROUND_TRIP)
+            print(f"{name}: {rounds} rounds took {taken:.1f} s, or {trips:.2f} round trips each.", flush=True)
+    ratio = statistics.median(seconds["paced"]) / statistics.median(seconds["unpaced"])
+    print(f"By the medians, pacing makes the rounds {ratio:.2f} times as long.")
 
 
 if __name__ == "__main__":
-    main()
+    import wide_area  # A forked hospital finds `pace` by its module's name, which therefore cannot be __main__.
+
+    with warm_start.forking():
+        wide_area.main()

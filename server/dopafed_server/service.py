@@ -28,7 +28,8 @@ from dopafed_server.transport.grid import StreamGrid
 
 log = logging.getLogger(__name__)
 
-ROUND_TIMEOUT = 300.0
+ROUND_TIMEOUT = 1800.0
+"""A hospital takes as long as a full dataset would, which with a large network is minutes."""
 
 
 def serve_enrolment(home: ServerHome) -> NoReturn:

@@ -54,7 +54,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="NAME", help="Propose the study anew, without this hospital. Repeatable."),
     ] = None,
-    round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 300,
+    round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 1800,
     page: Annotated[bool, typer.Option("--page", help=f"Show the report live, at {_PAGE}.")] = False,
     page_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Show it there instead. It has no login.")
