@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Annotated, Any, Self, get_args
@@ -22,9 +23,38 @@ _JSON_CAUSES = {
 }
 
 
+# The joiner, the non-joiner, the word breaks of Thai or Khmer, and the vowel separator of Mongolian.
+_JOINERS = "\u200c\u200d\u200b\u2060\u180e"
+# Each acts like one invisible letter. Overrides, embeddings and isolates reorder whole runs, and are never safe.
+_DIRECTION_MARKS = "\u200e\u200f\u061c"
+INVISIBLE_MARKS = _JOINERS + _DIRECTION_MARKS + "\u00ad\ufeff"
+
+
+def unsafe_characters(text: str) -> set[str]:
+    """Return the characters of a text that could steer a terminal, or make the text look like another.
+
+    Joiners are safe in a script that may need them, and direction marks beside right-to-left letters. Among Latin
+    letters alone, they could only hide a difference or change the order of numbers.
+    """
+    if text.isprintable():
+        return set()
+    visible = {one for one in text if one.isprintable()}
+    unsafe = {one for one in set(text) - visible if unicodedata.category(one) != "Zs"}
+    if any(unicodedata.category(one) in ("Lo", "So") and one > "\u0590" for one in visible):
+        unsafe -= set(_JOINERS)
+    if any(unicodedata.bidirectional(one) in ("R", "AL", "AN") for one in visible):
+        unsafe -= set(_DIRECTION_MARKS)
+    return unsafe
+
+
 def _printable(text: str) -> str:
     # A peer's text reaches operators' terminals, where control characters could redraw what they review.
-    if not text.isprintable() or text != text.strip():
+    unsafe = unsafe_characters(text)
+    if unsafe:
+        place = min(map(text.index, unsafe))
+        name = f"U+{ord(text[place]):04X} {unicodedata.name(text[place], '')}".strip()
+        raise ValueError(f"should be printable text; delete the invisible {name}, which is character {place + 1}")
+    if text != text.strip():
         raise ValueError("should be printable text with no spaces at its ends")
     return text
 
@@ -91,7 +121,7 @@ class Document(BaseModel):
                     "Upgrade dopafed."
                 )
         described = [_describe(cls, detail) for detail in details[:MOST_LISTED]]
-        raise listed(f"{what} is not valid:", described + [""] * (len(details) - len(described)))
+        raise listed(f"{what} is not valid:", described, len(details) - len(described))
 
     def encoded(self) -> bytes:
         return json.dumps(self.model_dump(mode="json"), indent=2).encode() + b"\n"

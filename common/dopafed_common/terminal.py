@@ -2,12 +2,14 @@
 
 import re
 
+from dopafed_common.schema import unsafe_characters
+
 _FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])""")
 
 
 def harmless(line: str) -> str:
     """A file's name must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    return line.translate({ord(letter): ascii(letter)[1:-1] for letter in unsafe_characters(line)})
 
 
 def as_text(cell: str) -> str:

@@ -1,5 +1,6 @@
 """`dopafed data`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,7 @@ from dopafed.commands.reading import (
     parsed_window,
     with_reading,
 )
-from dopafed_common.errors import UserError
+from dopafed_common.errors import MOST_LISTED, UserError, grouped
 
 app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
 
@@ -67,9 +68,14 @@ def check(
         refuse_place(contact_sheet, data)
     with showing() as progress:
         verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
-    typer.echo(as_json(verdict) if json else in_words(verdict))
+    limit = None if json else MOST_LISTED
+    shown = replace(verdict, problems=grouped(verdict.problems, limit), notes=grouped(verdict.notes, limit))
+    typer.echo(as_json(shown) if json else in_words(shown))
     if contact_sheet and verdict.records:
         write_sheet(verdict, demands, contact_sheet)
         typer.echo(f"Wrote {contact_sheet}. It shows patients' images, so keep it with them.", err=True)
-    if count := len(verdict.problems):
-        raise UserError(f"The data has {count:,} problem{'s' * (count > 1)}.")
+    places, causes = len(verdict.problems), len(shown.problems)
+    if causes:
+        where = f", in {places:,} places" if places > causes else ""
+        hint = " With --json, all are named." if limit and places > limit and where else ""
+        raise UserError(f"The data has {causes:,} problem{'s' * (causes > 1)}{where}.{hint}")

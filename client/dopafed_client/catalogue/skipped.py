@@ -9,7 +9,7 @@ from dopafed_client.boundary.entries import Approval, SkipReason
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.catalogue.selection import Selection, Skipped
 from dopafed_client.home.folder import SKIPPED, NodeFolder
-from dopafed_common.errors import UserError
+from dopafed_common.errors import MOST_LISTED, UserError, by_cause, summary
 from dopafed_common.schema import Document
 from dopafed_common.storage import read_document, write_whole
 from dopafed_common.terminal import harmless
@@ -50,18 +50,19 @@ def skipped_in_words(approval: Approval, skipped: Sequence[Skipped], notes: Sequ
     """Return a summary, and then a line for each cause. A study that is older than the catalogue has neither."""
     if approval.examples is None:
         return []
-    summary = f"The study selects {approval.examples:,} example{'s' * (approval.examples != 1)}"
+    heading = f"The study selects {approval.examples:,} example{'s' * (approval.examples != 1)}"
     if not approval.examples:
-        summary += ", so this hospital sends only noise"
+        heading += ", so this hospital sends only noise"
     counts = [f"{count:,} {_REASONS[reason]}" for reason, count in approval.skipped.items()]
     if counts:
-        summary += f". It skips these images: {'; '.join(counts)}"
+        heading += f". It skips these images: {'; '.join(counts)}"
     causes: Counter[str] = Counter()
     for one in skipped:
         if one.reason != "series":
             causes[one.words] += one.images
-    lines = [f"{words} ({count:,} image{'s' * (count != 1)})" for words, count in causes.most_common()]
-    return [f"{summary}.", *map(harmless, [*notes, *lines])]
+    images = Counter({summary(group, MOST_LISTED): sum(causes[one] for one in group) for group in by_cause(causes)})
+    lines = [f"{words} ({count:,} image{'s' * (count != 1)})" for words, count in images.most_common()]
+    return [f"{heading}.", *map(harmless, [*notes, *lines])]
 
 
 def _read(home: NodeFolder, digest: str) -> _Details:

@@ -17,6 +17,7 @@ from dopafed_common.data.identity import Doubt
 from dopafed_common.data.labels import exams, guesses, patients
 from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.labels.folders import from_folders
+from dopafed_common.data.labels.joined import without_joined_labels
 from dopafed_common.data.labels.medmnist import from_archive
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.labels.unused import unused_files_and_splits, unused_ids
@@ -25,7 +26,7 @@ from dopafed_common.data.reading import AS_FOUND, NONE, Reading
 from dopafed_common.data.records import Record
 from dopafed_common.data.rows import Layout, Row
 from dopafed_common.data.sources import files_of
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import UserError, grouped, listed
 from dopafed_common.terminal import harmless
 
 log = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ def read_listing(
 
 def sound(listing: Listing) -> Listing:
     if listing.problems:
-        raise listed(f"{listing.source} has problems. `dopafed data check` lists them all:", listing.problems)
+        raise listed(f"{listing.source} has problems. `dopafed data check --json` lists them all:", listing.problems)
     return listing
 
 
@@ -170,6 +171,8 @@ def survey(
         ambiguities += guesses.task_tipped_by_few_rows(found, deciding)
         ambiguities += guesses.repeats_of_unknown_patients(found) if multi_label else ()
     found = replace(found, cautions=cautions, ambiguities=ambiguities)
+    if meanings.are_names and not classes:  # A study's classes leave no room for a further one.
+        found = without_joined_labels(found, meanings, multi_label)
     return listing_of(found, reading, scope, meanings, multi_label)
 
 
@@ -192,7 +195,9 @@ def listing_of(
         rows.append(LabelledRow(row, None if flaw else label))
 
     per = scope.per or exams.per_as_found(found, rows)
+    rows, mangled_exams = exams.without_mangled_exams(found, rows, per)
     if per.has_several_views:
+        problems += mangled_exams
         rows = exams.without_incomplete_exams(found, rows, layout.has_patients)
         problems += exams.problems_of_exams(found, rows, reading)
     examples = per.examples(rows, layout, found.header)
@@ -204,6 +209,7 @@ def listing_of(
         cautions += exams.cautions_on_exams(found, examples.records)
     else:
         notes += exams.notes_on_single_images(found, rows)
+        cautions += [f"A study by exam could not use this id: {words}." for words in grouped(mangled_exams, limit=3)]
     headers = (found.header.if_read(row.path) for row in found.rows)
     return Listing(
         found.source,

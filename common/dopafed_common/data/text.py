@@ -8,8 +8,10 @@ from pathlib import Path
 
 from dopafed_common.data.limits import MOST_TEXT_BYTES, in_units
 from dopafed_common.errors import UserError
+from dopafed_common.schema import INVISIBLE_MARKS
 
 _ENCODINGS = {"utf-8-sig": "UTF-8", "utf-16": "UTF-16", "cp1252": "Windows-1252"}
+_WITHOUT_MARKS = str.maketrans("", "", INVISIBLE_MARKS)
 
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
@@ -48,8 +50,13 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def without_marks(text: str) -> str:
+    """Return text without its joiners and direction marks, which people type in one place and not in the next."""
+    return text.translate(_WITHOUT_MARKS)
+
+
 @functools.lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
     """What two spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
-    key = " ".join(composed(name).casefold().split())
+    key = " ".join(composed(without_marks(name)).casefold().split())
     return key.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", key) else key

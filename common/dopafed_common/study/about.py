@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from dopafed_common.schema import Document, LongText, Text, absent
+from dopafed_common.schema import Document, LongText, Text, absent, unsafe_characters
 
 Subject = Literal["purpose", "institution", "contact", "ethics"]
 SUBJECTS: dict[Subject, str] = {
@@ -13,11 +13,17 @@ SUBJECTS: dict[Subject, str] = {
     "contact": "Contact",
     "ethics": "Ethics reference",
 }
+# The soft hyphen and the left-to-right mark come along from word processors and address books, and say nothing.
+_PASTED = {"\u00ad", "\u200e"}
 
 
 def _on_one_line(value: object) -> object:
     """A paragraph may be typed over several lines. A blank is no statement."""
-    return " ".join(value.split()) or None if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    for mark in unsafe_characters(value) & _PASTED:
+        value = value.replace(mark, "")
+    return " ".join(value.split()) or None
 
 
 _Line = Annotated[Text | None, BeforeValidator(_on_one_line), Field(exclude_if=absent)]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from dopafed_common.data.cells.mangled import is_error_value
 from dopafed_common.data.reading import IGNORE, NONE
 from dopafed_common.data.records import Findings
 from dopafed_common.data.text import class_key
@@ -13,7 +14,7 @@ _YES = {"1", "yes", "y", "true", "x", "present", "positive"}
 _NO = {"0", "no", "n", "false", "", "absent", "negative"}
 _UNCERTAIN = {"-1", "?", "uncertain"}
 # What programs write for an empty cell. "None" and "unknown" are real classes too often to be among them.
-_MISSING = {"", "-", "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "null", "missing", "#ref!", "#value!"}
+_MISSING = {"", "-", "na", "n/a", "<na>", "n.a.", "nan", "null", "missing"}
 
 
 class Unclear(Exception):
@@ -21,6 +22,9 @@ class Unclear(Exception):
 
 
 class Meanings:
+    are_names = True
+    """Whether a label names classes or findings."""
+
     def __init__(self, aliases: Mapping[str, str], classes: Sequence[str] | None, multi_label: bool | None) -> None:
         """`classes` and `multi_label` are the study's, or None if there is no study to ask."""
         self.classes = classes
@@ -36,8 +40,16 @@ class Meanings:
         """Say how the labels that have been read may have been misread, which only shows in all of them together."""
         return iter(())
 
+    def key_of(self, name: str) -> str:
+        """Return what all names with the same meaning have in common."""
+        return class_key(self._aliased(name))
+
+    def is_known(self, name: str) -> bool:
+        """Return whether the study or an alias has this very name."""
+        return class_key(name) in self._keys or class_key(name) in self._aliases
+
     def is_class(self, column: str) -> bool:
-        return class_key(self._aliased(column)) in self._keys
+        return self.key_of(column) in self._keys
 
     def are_findings(self, class_columns: Sequence[int]) -> bool:
         """Whether the columns that are named after classes hold the labels, even though there is a label column."""
@@ -45,7 +57,7 @@ class Meanings:
 
     def are_marks(self, cells: Iterable[str]) -> bool:
         """Whether most of a column says yes or no. Its other cells are then problems, and do not hide it."""
-        marks = [class_key(self._aliased(cell)) in _YES | _NO | _UNCERTAIN | {IGNORE} for cell in cells if cell]
+        marks = [self.key_of(cell) in _YES | _NO | _UNCERTAIN | {IGNORE} for cell in cells if cell]
         return 2 * sum(marks) > len(marks)
 
     def findings_of(self, columns: Sequence[str], multi_label: bool = True) -> list[str | None]:
@@ -107,13 +119,13 @@ class Meanings:
         """A cell's findings as they are written. A known name may itself hold a separator."""
         parts = [cell]
         for separator in "|;,":
-            parts = [p.strip() for part in parts for p in ([part] if self._is_known(part) else part.split(separator))]
+            parts = [p.strip() for part in parts for p in ([part] if self.is_known(part) else part.split(separator))]
         if re.fullmatch(r"\[.*\]", cell):  # A list as Python prints it.
             return [name for part in parts if (name := part.strip("[]'\" "))]
         return [part for part in parts if part] or [cell]
 
     def _refuse_missing(self, name: str) -> None:
-        if is_missing(name) and not self._is_known(name):
+        if is_missing(name) and not self.is_known(name):
             raise Unclear(
                 f"has no label, only {name!r}; give it one, leave such images out with --alias '{name}=ignore', or "
                 "name a class with an alias"
@@ -122,15 +134,12 @@ class Meanings:
     def _aliased(self, name: str) -> str:
         return self._aliases.get(class_key(name), name)
 
-    def _is_known(self, name: str) -> bool:
-        return class_key(name) in self._keys or class_key(name) in self._aliases
-
     def _is_nothing(self, name: str) -> bool:
         return class_key(name) in _NO_FINDING and class_key(name) not in self._keys
 
     def _mark(self, column: str, cell: str) -> bool | None:
         """None if it is to be ignored."""
-        for mark in class_key(self._aliased(cell)), class_key(cell):
+        for mark in self.key_of(cell), class_key(cell):
             if mark in _YES | _NO | {IGNORE}:
                 return None if mark == IGNORE else mark in _YES
         raise Unclear(
@@ -148,7 +157,7 @@ def all_findings(several: Sequence[Findings]) -> Findings:
 
 
 def is_missing(cell: str) -> bool:
-    return class_key(cell) in _MISSING
+    return class_key(cell) in _MISSING or is_error_value(cell)
 
 
 def marks_among(cells: Sequence[str]) -> tuple[tuple[int, bool], ...]:

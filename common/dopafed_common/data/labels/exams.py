@@ -2,9 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from dopafed_common.data.examples import LabelledRow, exam_key, exam_name
+from dopafed_common.data.cells.mangled import how_mangled, is_mangled
+from dopafed_common.data.examples import LabelledRow, exam_key, exam_name, place_in_words
 from dopafed_common.data.files import is_volume_file
+from dopafed_common.data.identity import normalised
 from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.per import EXAM, IMAGE, VOLUME, Per
 from dopafed_common.data.reading import NONE, Reading
@@ -30,6 +33,24 @@ def notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Ite
         yield "Each image is an example. To learn from whole exams, use --per exam."
 
 
+def without_mangled_exams(
+    found: FoundRows, rows: Sequence[LabelledRow], per: Per
+) -> tuple[list[LabelledRow], list[str]]:
+    """Return the rows, and what is wrong with their exams' ids.
+
+    A row with a mangled id is faulty if exams are the examples. Otherwise it only loses the id, since a node keeps it
+    for later studies.
+    """
+    kept, flaws = [], []
+    for row, label in rows:
+        if not (found.layout.has_exam_column and row.exam and is_mangled(row.exam)):
+            kept.append(LabelledRow(row, label))
+            continue
+        flaws.append(f"{place_in_words(row)} has the exam {how_mangled(row.exam)}")
+        kept.append(LabelledRow(row, None) if per.has_several_views else LabelledRow(replace(row, exam=None), label))
+    return kept, flaws
+
+
 def without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow], has_patients: bool) -> list[LabelledRow]:
     """Mark the rows of each exam that has lost a file as faulty."""
     # Where ids come from the files, a row without a file could be any patient's.
@@ -50,7 +71,14 @@ def problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], reading: Re
 
 
 def cautions_on_exams(found: FoundRows, records: Sequence[Record]) -> Iterator[str]:
-    """Warn of a DICOM study that counts as several exams."""
+    """Warn of a DICOM study, or of nearly equal ids, that count as several exams."""
+    spellings: dict[tuple[str | None, str], str] = {}
+    for record in records if found.layout.has_exam_column else ():
+        name = record.path.name
+        other = spellings.setdefault((record.patient, normalised(name)), name)
+        if other != name:
+            yield f"{other!r} and {name!r} count as two exams. If they are one, write them alike."
+            break
     studies: dict[str, list[Exam]] = defaultdict(list)
     for record in records:
         if isinstance(record.path, Exam) and record.split != "public":

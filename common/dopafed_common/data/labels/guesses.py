@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dopafed_common.data.cells.meanings import Meanings, Unclear, marks_among, says_no
 from dopafed_common.data.labels.columns import bare
 from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.labels.joined import lists_of_findings
 from dopafed_common.data.rows import Cells, Row
 
 _FEW = 0.05
@@ -15,15 +16,14 @@ _NO_FINDING = re.compile("(is)?(male|female|sex|gender|left|right|train|test|val
 
 
 def multi_label_rows(found: FoundRows, meanings: Meanings) -> list[Row]:
-    """Those with columns of which not just one is marked, or with several labels of which one also stands alone."""
+    """Those with columns of which not just one is marked, or with a list of findings in one cell."""
     labelled = [row for row in found.rows if row.split != "public"]
-    labels = {row.cells for row in labelled}
+    lists = lists_of_findings({row.cells for row in labelled if isinstance(row.cells, str)}, meanings)
 
     @functools.cache
     def has_several(label: Cells) -> bool:
         if isinstance(label, str):
-            is_list = bool(re.search(r"[|;]|^\[.*\]$", label))
-            return is_list and (label[0] == "[" or bool(labels & set(meanings.parts(label)) - {label}))
+            return label in lists
         try:
             return meanings.class_in_columns(found.layout.finding_columns, label) is None
         except Unclear:

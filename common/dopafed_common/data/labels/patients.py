@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dopafed_common.data.cells.mangled import how_mangled, is_mangled
+from dopafed_common.data.cells.meanings import is_missing
 from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import Record
 from dopafed_common.data.rows import Row
-from dopafed_common.data.text import composed
+from dopafed_common.data.text import class_key, composed
 
 # Taken as an id, such a word would part these images from their patients' others.
-_PLACEHOLDERS = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "#ref!", "#value!"}
-_MANGLED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+|[0-9]{4}-[0-9]{2}-[0-9]{2} 00:00:00")
+_PLACEHOLDERS = {"?", "none", "unknown"}
 
 
 def with_patients(found: FoundRows, reading: Reading) -> FoundRows:
@@ -57,8 +58,7 @@ def _written_ids(found: FoundRows, reading: Reading) -> tuple[list[str], str | N
 def why_no_id(row: Row, found: FoundRows) -> str:
     """Say why a row has no id in a dataset that has them, in words that follow the row's name."""
     if row.path in found.mangled_ids:
-        written = found.mangled_ids[row.path]
-        return f"has the patient {written!r}, which a spreadsheet made of an id; export the ids again, as text"
+        return f"has the patient {how_mangled(found.mangled_ids[row.path])}"
     return (
         f"has no patient in {found.patient_origin}, so it could not be protected by patient; give it one, or use no "
         "ids with --patient-column none"
@@ -66,12 +66,7 @@ def why_no_id(row: Row, found: FoundRows) -> str:
 
 
 def is_no_id(text: str) -> bool:
-    return text.casefold() in _PLACEHOLDERS
-
-
-def is_mangled(patient: str) -> bool:
-    """Return whether it is a rounded number or a date, which a spreadsheet has made of an id."""
-    return bool(_MANGLED.fullmatch(patient))
+    return class_key(text) in _PLACEHOLDERS or is_missing(text)
 
 
 def id_in_path(path: Path, pattern: re.Pattern[str], root: Path) -> str:

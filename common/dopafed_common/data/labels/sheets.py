@@ -34,10 +34,17 @@ _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A spreadsheet keeps this many digits of a number.
 _DIGITS = 15
+_FIRST_ROUNDED = 10**11  # From here on, it shows six digits, and writes no more to a CSV file.
 _MOST_SHEET_ROWS = 2**20  # Excel's own limit.
 _MEND = "Keep only the rows and columns that label images."
 
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
+
+
+class NumberCell(str):
+    """A cell that a workbook stores as a number. Its point is a decimal one, however the workbook shows it."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -181,8 +188,17 @@ def _as_shown(cell: Any) -> str:
         return value.isoformat(" ")
     if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
         raise NotReadable(f"has a number in the cell {cell.coordinate} that is too large for a spreadsheet. Mend it.")
-    if isinstance(value, bool) or not isinstance(value, int | float) or value != int(value):
+    if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
-    if abs(value) >= 10**_DIGITS:
-        return f"{value:.5E}"
-    return str(int(value)).zfill(len(cell.number_format) if re.fullmatch("0+", cell.number_format or "") else 0)
+    return NumberCell(_number_as_shown(value, cell.number_format or ""))
+
+
+def _number_as_shown(value: float, number_format: str) -> str:
+    if value != int(value):
+        return str(value)
+    rounded = f"{value:.5E}"
+    # This is what 2.02E+11 becomes when a CSV file is opened and saved as a workbook.
+    was_rounded = "E+" in number_format and abs(value) >= _FIRST_ROUNDED and float(rounded) == value
+    if was_rounded or abs(value) >= 10**_DIGITS:
+        return rounded
+    return str(int(value)).zfill(len(number_format) if re.fullmatch("0+", number_format) else 0)

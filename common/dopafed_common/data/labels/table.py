@@ -1,26 +1,34 @@
 """A label file's rows, matched to their image files."""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dopafed_common.data.cells.details import agreed, detail_reader
-from dopafed_common.data.cells.meanings import Meanings, is_missing
+from dopafed_common.data.cells.mangled import how_mangled, is_mangled
+from dopafed_common.data.cells.meanings import Meanings
+from dopafed_common.data.cells.numbers import EITHER, doubts_about_marks
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import columns
 from dopafed_common.data.labels.dataset import FoundRows
 from dopafed_common.data.labels.finder import FileFinder
+from dopafed_common.data.labels.patients import is_no_id
 from dopafed_common.data.labels.references import References
 from dopafed_common.data.labels.roles import Roles, roles_of
-from dopafed_common.data.labels.sheets import Rows, TableFormat, read_rows
+from dopafed_common.data.labels.sheets import NumberCell, Rows, TableFormat, read_rows
 from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import SPLITS
 from dopafed_common.data.rows import Cells, Layout, Row
-from dopafed_common.data.text import composed
+from dopafed_common.data.text import composed, without_marks
 from dopafed_common.errors import UserError
+
+_MAX_PADDED_DIGITS, _MAX_VAIN_SEARCHES = 12, 100
+_MEASURE = re.compile(r"([-+−]?[0-9][0-9.,]*)\s*(?:[^\s0-9.,]\S{0,9})?")
+"""A number, perhaps with a unit."""
 
 
 def from_table(
@@ -60,15 +68,40 @@ def from_table(
     return table.finished(table_format)
 
 
+class _Values:
+    """A column that may hold numbers. In a workbook, some of them may be text, whose marks mean what they do in CSV."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._texts: set[str] = set()
+        self._has_numbers = False
+
+    def read(self, cell: str) -> str:
+        """Return the cell, with the dataset's decimal mark if it is a workbook's number that needs it."""
+        if not isinstance(cell, NumberCell):
+            measure = _MEASURE.fullmatch(without_marks(cell).strip())
+            if measure:
+                self._texts.add(measure[1].replace("−", "-"))
+            return cell
+        self._has_numbers = True
+        return cell.replace(".", ",") if self._reading.decimal == "comma" and EITHER.fullmatch(cell) else cell
+
+    def doubts(self, what: str) -> Iterator[str]:
+        return doubts_about_marks(what, self._texts, self._reading, self._has_numbers)
+
+
 class _Table:
     def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None, headers: Headers) -> None:
         self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
         self._headers = headers
         self._offered = {name: columns.required(roles.header, own, path) for name, own in reading.columns.items()}
         self._detail = detail_reader(reading, path.suffix.lower() == ".xlsx")
+        label = [roles.places["label"]] if "label" in roles.places else []
+        self._values = {place: _Values(reading) for place in (*label, *self._offered.values())}
         self._references = References(path.parent, self._headers)
         self._entries: dict[Path, Row] = {}
         self._problems: list[str] = []
+        self._vain_searches = 0
         self._id_columns: dict[int, dict[int, str]] = {place: {} for place in id_columns(roles)}
         self._sample: list[list[str]] = []
         self._incomplete: set[tuple[str | None, str]] = set()
@@ -82,7 +115,10 @@ class _Table:
                 "close it."
             )
         overflows = bool("".join(cells[len(roles.header) :]).strip())
-        cells = [cell.strip() for cell in cells] + [""] * (len(roles.header) - len(cells))
+        cells = cells + [""] * (len(roles.header) - len(cells))
+        for place, values in self._values.items():
+            cells[place] = values.read(cells[place])
+        cells = [cell.strip() for cell in cells]
         if len(self._sample) < SAMPLE:
             self._sample.append(cells)
         row = {role: cells[place] for role, place in places.items()}
@@ -96,7 +132,8 @@ class _Table:
         if roles.findings:
             label = tuple(sys.intern(cells[place]) for place in roles.findings)
         split, extra = SPLITS.get(row.get("split", "").casefold()), None if self._extra is None else cells[self._extra]
-        own_exam = own_exam if is_missing(exam) else exam
+        if is_mangled(exam) or not is_no_id(exam):  # Whether a mangled one is a problem depends on the study.
+            own_exam = exam
         if not files and own_exam:
             self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
         details = tuple((name, sys.intern(self._detail(name, cells[place]))) for name, place in self._offered.items())
@@ -114,8 +151,7 @@ class _Table:
             if len(found) > 1:
                 problems.append(f"{name!r} could mean {' or '.join(one.words for one in found)}; give its path")
             elif not found:
-                kinds = "file" if columns.bare(column).startswith(("file", "im")) else "file, folder or DICOM exam"
-                problems.append(f"there is no {kinds} {name!r}")
+                problems.append(self._why_not_found(name, column))
             elif own := found[0].files():
                 if found[0].is_keyed and self._are_of_several_people(own):
                     problems.append(f"{name!r} is in DICOM studies that are not one patient's; name each")
@@ -127,6 +163,21 @@ class _Table:
             problems.append("there is no file ''")
         self._labels_exams |= any(exams)
         return files, " + ".join(name for name, _ in given) if len(names) > 1 else next(iter(exams), None)
+
+    def _why_not_found(self, name: str, column: str) -> str:
+        kinds = "file" if columns.bare(column).startswith(("file", "im")) else "file, folder or DICOM exam"
+        if is_mangled(name):
+            return f"there is no {kinds} {how_mangled(name)}"
+        if re.fullmatch(r"[0-9]+(\.0)?", name) and self._vain_searches < _MAX_VAIN_SEARCHES:
+            digits = name.removesuffix(".0")
+            for padded in map(digits.zfill, range(len(digits), _MAX_PADDED_DIGITS + 1)):
+                if self._references.of(padded, column):
+                    return (
+                        f"there is no {kinds} {name!r}, but there is {padded!r}; if a spreadsheet has made numbers of "
+                        "the names, export them again, as text"
+                    )
+            self._vain_searches += 1
+        return f"there is no {kinds} {name!r}"
 
     def _are_of_several_people(self, files: list[Path]) -> bool:
         headers = list(map(self._headers, files))
@@ -163,14 +214,20 @@ class _Table:
             origins=roles.origins,
             table_format=table_format.words,
         )
+        problems, cautions = self._problems, []
+        for place, values in self._values.items():
+            if place != roles.places.get("label"):
+                cautions += [f"In the column {header[place]!r}, {doubt}." for doubt in values.doubts("the value")]
+            elif layout.is_workbook:  # In other tables, only a study of numbers has such doubts.
+                problems += values.doubts("the label")
         return FoundRows(
             self._path,
             list(self._entries.values()),
             layout,
-            self._problems,
+            problems,
             [roles.words],
             patient_origin=roles.origins.get("patients"),
-            cautions=[*unused_columns(roles, self._sample, self._reading), *self._references.cautions()],
+            cautions=[*cautions, *unused_columns(roles, self._sample, self._reading), *self._references.cautions()],
             ambiguities=table_format.ambiguities,
             id_columns={header[place]: ids for place, ids in self._id_columns.items()},
             incomplete=self._incomplete,
