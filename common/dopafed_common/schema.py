@@ -47,12 +47,17 @@ def unsafe_characters(text: str) -> set[str]:
     return unsafe
 
 
+def named_character(character: str) -> str:
+    """Return a character's code and its name, such as U+00A0 NO-BREAK SPACE."""
+    return f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+
+
 def _printable(text: str) -> str:
     # A peer's text reaches operators' terminals, where control characters could redraw what they review.
     unsafe = unsafe_characters(text)
     if unsafe:
         place = min(map(text.index, unsafe))
-        name = f"U+{ord(text[place]):04X} {unicodedata.name(text[place], '')}".strip()
+        name = named_character(text[place])
         raise ValueError(f"should be printable text; delete the invisible {name}, which is character {place + 1}")
     if text != text.strip():
         raise ValueError("should be printable text with no spaces at its ends")

@@ -41,6 +41,12 @@ def test_marks_that_come_with_pasting_are_dropped():
     assert (about.contact, about.purpose) == ("+972 3 1", "Früherkennung")
 
 
+def test_a_mark_outside_the_quotes_is_named(tmp_path):
+    (tmp_path / "study.toml").write_text(f'[about]\npurpose = "{HEBREW}"\u200f\n', encoding="utf-8")
+    with pytest.raises(UserError, match=r"line 2.*RIGHT-TO-LEFT MARK"):
+        read_plan(tmp_path / "study.toml")
+
+
 def test_a_mark_makes_no_further_class():
     assert class_key(PERSIAN) == class_key(PERSIAN.replace("\u200c", "") + "\u200f")
     with pytest.raises(UserError, match="more than once"):

@@ -12,6 +12,7 @@ from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.schema import named_character
 from dopafed_common.study.plan import Plan
 
 # A key with dozens of dotted parts. tomllib takes memory and time by the square of their number.
@@ -140,11 +141,20 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error!s:.300}") from None
+        raise UserError(f"{path} is not valid TOML: {error!s:.300}{_invisible_cause(text, error)}") from None
     except RecursionError:
         raise too_deep from None
     except ValueError:  # Python refuses to read a whole number of thousands of digits.
         raise UserError(f"{path} has a number with too many digits. Correct it.") from None
+
+
+def _invisible_cause(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Name the character at which reading stopped, if an editor would not show it."""
+    place = re.search(r"at line ([0-9]+), column ([0-9]+)", str(error))
+    if not place:
+        return ""
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    return "" if character.isprintable() else f". Delete the invisible {named_character(character)} there."
 
 
 def read_plan(path: Path) -> Plan:

@@ -66,7 +66,7 @@ def _joined_and_doubtful(names: Set[str], meanings: Meanings) -> tuple[set[str],
                 doubtful.append(name)
         elif _DECIMAL.fullmatch(name):
             numbers[name] = all(stand_alone)
-        elif all(stand_alone) or (is_list and any(stand_alone)):
+        elif all(stand_alone):
             joined.add(name)
         elif is_list or any(stand_alone):
             doubtful.append(name)

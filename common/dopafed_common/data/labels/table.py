@@ -253,6 +253,6 @@ def _problems(row: dict[str, str], names: list[str], overflows: bool) -> Iterato
     if overflows:
         yield "more cells than the header has; put quotes around a cell that holds the separator"
     if any("\n" in cell for cell in (*names, *row.values())):
-        yield "a cell runs over several lines; check the quotes there"
+        yield "a cell runs over several lines; check the quotes there, and put a bar between several labels"
     if (split := row.get("split")) is not None and split.casefold() not in SPLITS:
         yield f"the split {split!r} is none of train, val, test and public; if there are none, give --split-column none"
