@@ -137,7 +137,7 @@ def test_micro_batches_bound_what_the_network_sees_and_change_no_gradient(monkey
     monkeypatch.setattr("dopafed_client.contributions.gradients._PIXELS_AT_ONCE", {"cpu": 4 * 32**2})
     monkeypatch.setattr(SqueezeNet, "forward", lambda self, pixels: seen.append(len(pixels)) or forward(self, pixels))
     assert_close(rows_of(cohort, network, SQUEEZENET, views=2), at_once)
-    assert seen == [2, 4, 4, 4, 2, 2]  # The first is the blank that tries the machine.
+    assert seen == [4, 4, 4, 2, 2]
 
 
 def test_views_are_averaged_and_then_clipped_once(tmp_path, monkeypatch):
@@ -151,7 +151,6 @@ def test_views_are_averaged_and_then_clipped_once(tmp_path, monkeypatch):
     cohorts = [cohort, random_cohort(CNN, []), random_cohort(CNN, [])]
     total = run_round(make_hospitals(tmp_path, study, identities, cohorts), query=weights_of(network))
 
-    del shown[:8], shown[8:]  # The others are of the blank with which each hospital tries its machine.
     assert len({view.numpy().tobytes() for view in shown}) > 2
     as_images = replace(cohort, inputs=torch.stack(shown), labels=cohort.labels.repeat(8), groups=[list(range(8))])
     assert isinstance(gradients_for(as_images, make_study()[0].terms, Machine()), CnnWalk)
@@ -191,7 +190,7 @@ def test_a_backbone_that_cannot_be_trained_privately_is_refused_by_name(backbone
 def test_many_pictures_are_kept_in_a_file_that_has_no_name(cells, tmp_path, monkeypatch):
     paths = sorted((cells / "images").iterdir())[:5]
     in_memory = inputs.InputReader(SQUEEZENET.input, Machine(tmp_path)).read(paths)
-    monkeypatch.setattr(inputs, "_MOST_IN_MEMORY", in_memory.nbytes - 1)
+    monkeypatch.setattr(inputs, "MOST_IN_MEMORY", in_memory.nbytes - 1)
     on_disk = inputs.InputReader(SQUEEZENET.input, Machine(tmp_path)).read(paths)
     assert (type(in_memory), type(on_disk), list(tmp_path.iterdir())) == (np.ndarray, np.memmap, [])
     assert np.array_equal(on_disk, in_memory)

@@ -102,11 +102,12 @@ def out_of_memory(monkeypatch, strikes):
 
 def test_a_device_without_memory_spends_no_round_and_is_not_ready_until_it_has_some(site, ready, monkeypatch):
     participant, study, ask = ready
-    with monkeypatch.context() as patch:
-        out_of_memory(patch, lambda _: True)
-        with pytest.raises(RunError, match="cannot do the study's work"):
-            ask(1)
-        assert answer_to_offer(participant, study) == Refusal.LOCAL_FAULT
+    is_full = True
+    out_of_memory(monkeypatch, lambda _: is_full)
+    with pytest.raises(RunError, match="cannot do the study's work"):
+        ask(1)
+    assert answer_to_offer(participant, study) == Refusal.LOCAL_FAULT
+    is_full = False
     with closing(site.nodes["a"].ledger()) as ledger:
         assert not ledger.accounts()[study.digest].has_begun
     assert answer_to_offer(participant, study).hospital == "a"
@@ -114,6 +115,6 @@ def test_a_device_without_memory_spends_no_round_and_is_not_ready_until_it_has_s
 
 
 def test_a_failure_that_only_patients_cause_stops_no_round_and_shows_in_the_status(site, ready, monkeypatch):
-    out_of_memory(monkeypatch, lambda patient: patient.identity)
+    out_of_memory(monkeypatch, lambda patient: not patient.identity.startswith("blank"))
     assert ready[2](1)
     assert any("vectors could not be computed" in words for words in status_of(site.nodes["a"])["problems"])
