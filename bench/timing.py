@@ -175,7 +175,7 @@ def run_attack(attack: str, is_protected: bool, trials: int) -> dict[str, list[f
         settings = {"model__name": write_slow_graph(folder / "graph")} if attack == "graph" else {}
         for hospital in hospitals:
             if settings:
-                keep_backbone(settings["model__name"], hospital.home.backbones)
+                keep_backbone(folder / "graph", hospital.home.backbones)
             # This study stays open, which keeps the cache warm and the node's worker running.
             hospital.get_ready(hospital.study(["a", "b"], **settings))
         timed = Hospital.time_rounds if attack == "rounds" else Hospital.time_getting_ready
