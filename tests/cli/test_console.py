@@ -1,13 +1,16 @@
 """The officer's console, in headless Chromium and over plain HTTP."""
 
+import ast
 import http.client
 import io
 import json
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
@@ -15,19 +18,23 @@ import psutil
 import pytest
 from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
+import dopafed_client
 from dopafed.tools.console import sessions
 from dopafed.tools.console.serving import console
 from dopafed.tools.console.users import Users
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_common.errors import UserError
 from dopafed_common.results.folder import read_study
 from finished import write_finished
 from lone_node import LoneNode, write_patients
-from programs import free_address
+from page_layout import lost_text
+from programs import eventually, free_address
 
 OFFICER, PASSWORD = "The Officer", "a long pass phrase"
 NEW_PASSWORD = "otter lantern quietly folds"
 PLANTED = '<img id="planted" src=x onerror=alert(1)></p><script>alert(1)</script>'
 PROXY = "console.example.org"
+SHELL_ADVICE = re.compile(r"`|dopafed node [a-z]+ --|[:`] ?dopafed node|\s--[a-z]")
 
 
 @pytest.fixture
@@ -71,8 +78,7 @@ def press(page, words):
     tab_to(page, words)
     with page.expect_navigation():
         page.keyboard.press("Enter")
-    while "Still working" in page.inner_text("h1"):
-        page.reload()
+    page.locator("h1:not(:text('Still working'))").wait_for(timeout=120_000)
     assert not page.locator("script, #planted").count()
     return page.inner_text("main")
 
@@ -119,9 +125,10 @@ def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, n
     tab_to(page, "Look up")
     fill(page, "Patient ids", "mrn-417\nMrn-999")
     fill(page, "I have checked", " ")
-    said = press(page, "Exclude")
-    assert "Excluded 2 patients" in said
-    assert "No dataset had 'Mrn-999'" in said
+    assert "Nobody is excluded yet" in press(page, "Exclude")
+    said = press(page, "Exclude them all")
+    assert "NO patient of this node (1):\n  'Mrn-999'" in said
+    assert "Excluded 1 patient." in said
     press(page, "Patients")
     fill(page, "Patient ids", "Mrn-417")
     assert "could be in 1 release," in press(page, "Look up")
@@ -147,6 +154,104 @@ def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, n
     assert "Log in" in press(page, "Log out")
     page.goto(f"{url}ledger.html")
     assert page.url == f"{url}login"
+
+
+def open_study(page, url, study):
+    page.goto(f"{url}studies/{study.digest}")
+    return page.inner_text("main")
+
+
+def test_a_mistyped_id_excludes_nobody_until_it_is_corrected(page, node, url):
+    log_in(page, url)
+    press(page, "Patients")
+    typed = "1. Mrn-417\nMrn-526 Mrn-635\n" + PLANTED.replace(";", "")
+    page.fill("#exclude textarea", typed)
+    page.fill("#exclude [name=note]", "Letter of 3 May")
+    page.check("#exclude [type=checkbox]")
+    said = press(page, "Exclude")
+    assert "Did you mean 'Mrn-526', 'Mrn-635'?" in said
+    assert "match a patient (1): 'Mrn-417'" in said
+    assert lost_text(page) == {}
+    assert "An exclusion of yours does not hold yet" in press(page, "Budgets")
+    press(page, "It needs your answer")
+    assert "Nobody was excluded" in press(page, "Correct the ids")
+    assert kinds(node) == ["dataset", "version"]
+    assert (page.input_value("textarea"), page.input_value("[name=note]")) == (typed, "Letter of 3 May")
+    page.fill("textarea", "1. Mrn-417\nMrn-526")
+    assert "Excluded 2 patients." in press(page, "Exclude")
+
+
+def test_a_refused_form_keeps_what_was_typed_even_over_a_new_login(page, node, url):
+    log_in(page, url)
+    open_study(page, url, node.propose())
+    page.click("summary")
+    typed = {"aliases": "\n</textarea>x", "note": '"For Mrn-417'}
+    for name, text in typed.items():
+        page.fill(f"#approve [name={name}]", text)
+    page.check("#approve [type=checkbox]")
+    assert "must hold no patient id" in press(page, "Approve the study")
+    assert {name: page.input_value(f"[name={name}]") for name in typed} == typed
+
+    page.fill("[name=note]", "Minute 4")
+    page.context.clear_cookies()
+    assert "nothing was done" in press(page, "Approve the study")
+    page.fill("[name=name]", OFFICER)
+    page.fill("[name=password]", PASSWORD)
+    assert "send it again" in press(page, "Log in")
+    assert {name: page.input_value(f"[name={name}]") for name in typed} == typed | {"note": "Minute 4"}
+    assert "An alias should be NAME=CLASS" in press(page, "Approve the study")
+    assert kinds(node) == ["dataset", "version"]
+
+
+def test_a_decided_studys_page_has_its_decision_charge_and_report(page, node, url, tmp_path):
+    study = node.propose()
+    node.command("approve", study.digest)
+    node.command("withdraw", study.digest, "--by", "The deputy", "--note", "Ethics vote is missing")
+    assert "withdrawn before its first round" in log_in(page, url)
+    said = open_study(page, url, study)
+    assert "waiting" not in said.lower()
+    assert re.search(r"\d\d:\d\d\S*\s+Withdrew from study .*\s+The deputy .*\s+Ethics vote is missing", said)
+    assert "Charged: nothing" in said
+    assert "No report" in said
+    node.command("approve", study.digest)
+    (folder := node.home.run_folder(study)).mkdir(parents=True)
+    (folder / "result.json").touch()
+    assert re.search(r"Charged: .*\d% of the budget of 3 patients", open_study(page, url, study))
+    assert page.get_attribute("text=the study's report", "href") == f"/results/{study.digest}"
+
+
+def test_no_page_gives_shell_advice_or_loses_text(page, node, url, tmp_path):
+    purpose = "We run `dopafed simulate` with --epsilon 3"
+    approved = node.propose(name="approved")
+    node.command("approve", approved.digest, "--note", "x" * 200)
+    waiting = node.propose(about__purpose=purpose, about__institution="I" * 100)
+    node.command("ledger", "--restored")
+    (tmp_path / "scans").rename(tmp_path / "unmounted")
+    log_in(page, url)
+    studies = [f"studies/{study.digest}" for study in (approved, waiting)]
+    for path in ("", "budgets", "patients", "ledger", "ledger.html", "results", "outcomes", "results/x", *studies):
+        page.goto(url + path)
+        text = page.inner_text("main")
+        assert not SHELL_ADVICE.findall(text.replace(purpose, "")), path
+        assert lost_text(page) == {}, path
+    assert purpose in text
+
+
+def test_every_message_of_a_node_can_be_worded_without_a_shell():
+    messages = []
+    for path in Path(dopafed_client.__file__).parent.rglob("*.py"):
+        for part in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(part, ast.JoinedStr) and path.stem != "page_wording":
+                messages.append(
+                    "".join(piece.value if isinstance(piece, ast.Constant) else "scans" for piece in part.values)
+                )
+    with_advice = [message for message in messages if re.search(r"[`:] ?dopafed node| --[a-z]{2}", message)]
+    assert len(with_advice) > 20
+    assert not [words for words in map(for_a_page, with_advice) if SHELL_ADVICE.search(words)]
+    assert (
+        for_a_page("It is lost. Read it with: dopafed node update Scans --anew The exclusion holds.")
+        == "It is lost. Read it, with the help of hospital IT. The exclusion holds."
+    )
 
 
 @contextmanager
@@ -219,10 +324,65 @@ class Client:
         fields = {"token": self.token(), "current": current, "new": new, "repeated": new} | fields
         return self._keep_cookie(self.ask("/password", **fields))
 
+    def form(self, path, action):
+        """Return the hidden fields of a page's form."""
+        text = self.ask(path).text.partition(f'id="{action}"')[2].partition("</form>")[0]
+        return dict(re.findall('type="hidden" name="(.*?)" value="(.*?)"', text))
+
+    def send(self, action, **fields):
+        return self.ask(f"/do/{action}", **fields).getheader("Location")
+
+    def outcome(self, path):
+        """Return a job's page, once it has stopped working."""
+        eventually(lambda: "<h1>Still working" not in self.ask(path).text)
+        return self.ask(path).text
+
     def _keep_cookie(self, response):
         if response.getheader("Set-Cookie"):
             self.headers["Cookie"] = response.getheader("Set-Cookie").partition(";")[0]
         return response
+
+
+def test_a_form_that_is_sent_twice_has_its_first_outcome_after_any_login(node, url):
+    client, digest = Client(url), node.propose().digest
+    client.log_in()
+    form = client.form(f"/studies/{digest}", "decline")
+    with ThreadPoolExecutor() as clicks:
+        first, second = clicks.map(lambda _: client.send("decline", **form), range(2))
+    assert "Declined study" in client.outcome(first)
+    assert first == second == client.send("decline", **form)
+
+    client.log_in()
+    other = client.send("lookup", patients="Mrn-417", **client.form("/patients", "lookup"))
+    assert "is in scans" in client.outcome(other)
+    assert "Declined study" in client.outcome(first)
+    assert client.send("decline", **form) == first
+    assert kinds(node) == ["dataset", "version", "decline"]
+
+    stranger = Client(url)
+    assert stranger.ask(first).getheader("Location") == f"/login?after={first}"
+    for after, landing in ((first, first), ("/absent", "/")):
+        assert stranger.ask("/login", name=OFFICER, password=PASSWORD, after=after).getheader("Location") == landing
+    Users(node.home).add("Another", NEW_PASSWORD)
+    stranger.log_in(NEW_PASSWORD, "Another")
+    assert "This outcome is not kept" in stranger.ask(other).text
+
+
+def test_an_exclusion_that_has_to_wait_has_one_state_at_a_time(node, url, monkeypatch, caplog):
+    monkeypatch.setattr("dopafed.tools.console.decisions._PATIENCE", 0)
+    caplog.set_level("INFO", "dopafed_client")
+    client = Client(url)
+    client.log_in()
+    with node.home.approving:
+        path = client.send("exclude", patients="Mrn-417", **client.form("/patients", "exclude"))
+        eventually(lambda: "Waiting for an approval" in caplog.text)
+        assert "<h1>Still working" in client.ask(path).text
+        assert "not excluded yet" in client.ask(path).text
+        assert path in client.ask("/budgets").text
+    said = client.outcome(path)
+    assert "<h1>Done" in said
+    assert "not excluded" not in said.lower()
+    assert path in client.ask("/outcomes").text
 
 
 def test_nothing_is_shown_or_done_without_a_login(node, url):
@@ -236,6 +396,7 @@ def test_nothing_is_shown_or_done_without_a_login(node, url):
         "/ledger.html",
         "/ledger.json",
         "/results",
+        "/outcomes",
         "/password",
     ):
         assert client.ask(path).getheader("Location") == "/login"

@@ -76,7 +76,7 @@ def test_an_excluded_patients_pictures_under_a_new_id_stop_an_update(node, data)
     node.approve(data, privacy__epsilon=1.0)
     write_patients(data, "Other-1", *IDS[1:])
     assert "those of an excluded patient" in node.update(data, status=2).err
-    node.command("exclude", "Other-1")
+    node.command("exclude", "Other-1", "--allow-unknown")
     node.update(data)
     node.approve(data)
     assert patients_of(node) == IDS[1:]
@@ -100,7 +100,7 @@ def test_what_a_study_skipped_of_an_excluded_patient_is_purged(node, tmp_path):
 
 
 def test_an_unknown_id_is_named_and_holds_for_a_later_dataset(node, data, tmp_path):
-    assert "No dataset had 'Late-9'" in node.command("exclude", "Late-9").err
+    assert "'Late-9'" in node.command("exclude", "Late-9", status=2).err
     node.add(later := write_patients(tmp_path / "later", "Late-8", "Late-9"))
     node.approve(later)
     assert patients_of(node) == ["Late-8"]
@@ -130,6 +130,7 @@ def test_a_dataset_without_ids_is_said_to_be_out_of_reach(node, data, tmp_path):
         ([",".join(IDS)], "could be several"),
         (["4.17E+11"], "spreadsheet"),
         (["list.csv"], "--file"),
+        (["1.", IDS[0], "2.", IDS[1]], "an item in a list"),
         ([IDS[0], "--note", "Letter from (MRN 417)"], "must hold no patient id"),
         ([IDS[0], "--anew"], "is sound"),
     ],
@@ -188,7 +189,8 @@ def test_a_node_that_cannot_tell_who_is_excluded_approves_nothing(node, data, lo
         (node.home.folder / PATIENT_KEY).write_bytes(bytes(range(32)))
     assert "--anew" in node.approve(data, status=2).err
     assert "--anew" in node.command("status", status=1).out
-    node.command("exclude", IDS[0], "--anew")
+    # Under another key, the node cannot tell that it once had the id.
+    node.command("exclude", IDS[0], "--anew", status=2 if loss == "key" else 0)
     if loss == "key":
         node.update(data, "--anew")
     assert "register was lost" in node.command("lookup", IDS[0]).out
@@ -310,7 +312,7 @@ def test_an_id_that_changed_after_approval_is_pointed_out(node, data):
     node.update(write_patients(data, "New-1", "New-2", *IDS[2:]))
     node.approve(data)
     assert f"same pictures under '{IDS[0]}', who are NOT excluded" in node.command("exclude", "New-1").err
-    assert "has ids that scans no longer has" in node.command("exclude", "New-9").err
+    assert "has ids that scans no longer has" in node.command("exclude", "New-9", "--allow-unknown").err
 
 
 def test_features_go_even_if_a_later_export_has_reused_the_files_name(node, data):

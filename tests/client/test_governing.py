@@ -144,7 +144,7 @@ def test_the_page_tells_studies_apart_and_warns_of_a_cap_that_is_exceeded(node, 
         f"study ({first[:12]})",
         f"study ({node.digest[:12]})",
         "OVER THE CAP",
-        "--spent 9.0 --spent-delta 2e-05",
+        "has spent ε = 9.0 and δ = 2e-05",
         "3 have no budget left",
     ):
         assert words in page

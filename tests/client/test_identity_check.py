@@ -77,7 +77,7 @@ def test_data_check_and_node_add_find_the_same_and_the_operator_overrules_on_the
     assert len(problems) == 2
     assert all(problem.partition(", or overrule")[0] in refusal for problem in problems)
     assert "Overruled: the id 'REMOVED'" in in_process("data", "check", data, "--accept-ids", "known").out
-    assert "without 'ZQ9.'" in node.add(data, "--accept-ids", "We asked about ZQ9.", status=2).err
+    assert "without 'ZQ9'" in node.add(data, "--accept-ids", "We asked about ZQ9.", status=2).err
     assert "reason" in node.add(data, "--accept-ids", " ", status=2).err
     assert node.statement()["entries"] == []
 

@@ -2,9 +2,9 @@
 
 import getpass
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from dopafed_client.consent import approval, cards, exclusion, outcomes
 from dopafed_client.consent.backup import save_backup
 from dopafed_client.consent.datasets import move_dataset, update_dataset
 from dopafed_client.consent.id_lists import checked_ids
+from dopafed_client.consent.id_matching import matches_in_words
 from dopafed_client.consent.identity import Overruling
+from dopafed_client.consent.notes import refuse_known_id
 from dopafed_client.home.folder import NodeHome
 
 Place = str | os.PathLike[str]
@@ -46,13 +48,24 @@ class Node:
         approval.decline(deciding_home(self._folder, self._by, note), digest)
 
     def exclude(
-        self, patients: str | Iterable[str], *, dataset: str | None = None, note: str | None = None
+        self,
+        patients: str | Iterable[str],
+        *,
+        dataset: str | None = None,
+        note: str | None = None,
+        confirm: Callable[[list[str]], bool] | None = None,
     ) -> dict[str, Any]:
-        ids = checked_ids([patients] if isinstance(patients, str) else map(str, patients))
-        outcome = exclusion.exclude(deciding_home(self._folder, self._by, note), ids, dataset)
-        return Shown(
-            asdict(outcome), words="\n".join([*outcomes.excluded(outcome), *outcomes.exclusion_warnings(outcome)])
-        )
+        """Exclude patients. `confirm` gets the ids that match no patient, if there are any, and may stop it all."""
+        ids = checked_ids(patients.splitlines() if isinstance(patients, str) else map(str, patients))
+        home = deciding_home(self._folder, self._by, note)
+        ask = None if confirm is None else lambda matches: confirm(list(matches.unknown))
+        outcome = exclusion.exclude(home, ids, dataset, confirm=ask)
+        unknown = list(outcome.matches.unknown)
+        if unknown and confirm is None:
+            warnings.warn(f"These ids match no patient, and took nobody out: {unknown}", stacklevel=2)
+        found = {"matched": outcome.matches.matched, "unknown": unknown, "new": outcome.new, "already": outcome.already}
+        lines = [*matches_in_words(outcome.matches), *outcomes.excluded(outcome), *outcome.cautions]
+        return Shown(found | {"cautions": outcome.cautions}, words="\n".join(lines))
 
     def update(
         self,
@@ -82,7 +95,9 @@ class Node:
 
 def deciding_home(folder: Path, by: str | None, note: str | None) -> NodeHome:
     account = _account()
-    return NodeHome(folder, Decider.of(by or account, f"account {account}", note))
+    home = NodeHome(folder, Decider.of(by or account, f"account {account}", note))
+    refuse_known_id(home)
+    return home
 
 
 def _account() -> str:

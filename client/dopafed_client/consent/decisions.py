@@ -30,6 +30,8 @@ from dopafed_client.boundary.entries import (
 from dopafed_client.consent.allowance import RULES_IN_WORDS
 from dopafed_common.data.identity import KINDS
 
+HEADER = ("Time", "Decision", "By", "Note")
+
 
 class Told(NamedTuple):
     time: str
@@ -74,9 +76,11 @@ def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
             return f"Declined {studies[entry.digest]}."
         case Exclusion():
             again = ", which were all entered again after their register was lost" * entry.anew
-            return f"Excluded {entry.patients:,} patient{'s' * (entry.patients != 1)}{again}."
+            return f"Excluded {entry.patients:,} patient id{'s' * (entry.patients != 1)}{again}."
         case Move():
             return f"Moved {entry.dataset} to {entry.path}."
+        case Closing(reason="withdrawn"):
+            return f"Withdrew from {studies.get(entry.digest)}."
         case Closing():
             return f"Closed {studies.get(entry.digest)} as {entry.reason}."
         case Policy():

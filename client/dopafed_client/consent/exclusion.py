@@ -6,9 +6,8 @@ and the old ones are removed after it. A running node obeys the register from it
 
 import functools
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -23,25 +22,27 @@ from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
 from dopafed_client.catalogue.skipped import forget_skipped
 from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.id_matching import Matches, known_pseudonyms, match_ids
+from dopafed_client.consent.notes import refuse_given_id
 from dopafed_client.consent.uses import Patients
 from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome
 from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
-from dopafed_common.data.identity import normalised
 from dopafed_common.errors import MOST_LISTED, UserError
 from dopafed_common.inputs.cache import owner_tag
 
 log = logging.getLogger(__name__)
 
-_MOST_WORDS_IN_AN_ID = 4
-
 
 @dataclass(frozen=True)
 class Outcome:
+    matches: Matches
     new: int
+    """How many ids were not excluded before, unknown ones included."""
     already: int
-    unknown: list[str]
-    """The ids that no dataset has ever had. They are excluded all the same."""
+    new_patients: int
+    """This and the next count only the ids that match a patient."""
+    already_patients: int
     cautions: list[str]
     """Where the patients may still be, under another id or none."""
 
@@ -70,14 +71,30 @@ def _despite_damage() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        log.warning("%s Then run this command again, to purge that file. The exclusion holds meanwhile.", error)
+        log.warning("%s Then repeat the exclusion, to purge that file. The exclusion holds meanwhile.", error)
 
 
-def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, anew: bool = False) -> Outcome:
-    """`dataset` says in whose numbering the ids are. With `anew`, they are all those of a lost register."""
+def exclude(
+    home: NodeHome,
+    ids: Sequence[str],
+    dataset: str | None = None,
+    *,
+    anew: bool = False,
+    confirm: Callable[[Matches], bool] | None = None,
+) -> Outcome:
+    """Exclude patients. `dataset` says in whose numbering the ids are. With `anew`, they are all of a lost register.
+
+    If some ids match no patient, `confirm` is asked first, while no lock is held. With nobody to ask, those ids are
+    excluded too, since a later export may have them.
+    """
+    if confirm:
+        with _turn(home), locked(home) as ledger:
+            matches = _matches(home, ledger, ids, dataset)
+        if matches.unknown and not confirm(matches):
+            raise UserError("Nobody was excluded, not even the patients whose ids match. Correct the ids.")
     with _turn(home), locked(home) as ledger:
-        patients = Patients.of(home, ledger, ids, dataset)
-        _refuse_id_in_note(home, ids)
+        matches = _matches(home, ledger, ids, dataset)
+        patients = Patients.of(home, ledger, matches.ids, dataset)
         if anew:
             _require_lost(home, ledger)
         with _stopping_the_node_on_failure(home, patients):
@@ -93,12 +110,27 @@ def exclude(home: NodeHome, ids: Sequence[str], dataset: str | None = None, *, a
             register, holdings = _record(home, ledger, before, new, anew)
         for flag in home.failed_exclusions() if anew else ():  # All the patients have just been given again.
             flag.unlink()
-        _purge(home, ledger, register)
-        known = already.union(
-            *(holdings.indexes[name].members for name in patients.datasets if name in holdings.indexes)
-        )
         cautions = list(_out_of_reach(ledger, holdings, patients, register))
-    return Outcome(len(new), len(already), [given for one, given in patients.ids.items() if one not in known], cautions)
+        try:
+            _purge(home, ledger, register)
+        except (UserError, OSError) as error:
+            cautions.append(f"The exclusion holds, but its purge failed. Repeat it when this is mended: {error}")
+    matched = {pseudonym(patients.key, patient) for patient in matches.matched}
+    return Outcome(matches, len(new), len(already), len(matched - already), len(matched & already), cautions)
+
+
+def _matches(home: NodeHome, ledger: Ledger, ids: Sequence[str], dataset: str | None) -> Matches:
+    patients = Patients.of(home, ledger, ids, dataset)
+    with suppress(UserError, OSError):  # Recording the exclusion says what is damaged.
+        upgrade_home(home, ledger)
+    known = known_pseudonyms(home, ledger, patients.datasets)
+    with suppress(UserError):
+        # An earlier release took an excluded patient out of its index. Their pictures show that it had them.
+        register = read_register(home, ledger.exclusions())
+        known.update(one.pseudonym for one in register.patients if one.pictures and one.dataset in (None, dataset))
+    matches = match_ids(ids, lambda patient: pseudonym(patients.key, patient) in known)
+    refuse_given_id(home, matches.ids)
+    return matches
 
 
 def exclude_again(home: NodeHome, ledger: Ledger, filed: Register) -> int:
@@ -128,7 +160,7 @@ def _stopping_the_node_on_failure(home: NodeHome, patients: Patients) -> Iterato
             meanwhile = "STOP THE NODE until then, since it could not be told."
         raise UserError(
             f"The patients are NOT excluded. {str(error) or repr(error)}\n"
-            f"Mend that, and run this command again. {meanwhile}"
+            f"Mend that, and repeat the exclusion. {meanwhile}"
         ) from None
     flag.unlink(missing_ok=True)
 
@@ -243,9 +275,7 @@ def _turn(home: NodeHome) -> AbstractContextManager[object]:
     try:
         return home.approving.acquire(timeout=1)
     except Timeout:
-        log.warning(
-            "Waiting for an approval, a move or a backup. The patients are NOT excluded until this has finished."
-        )
+        log.info("Waiting for an approval, an update, a move or a backup. The patients are not excluded yet.")
         return home.approving.acquire()
 
 
@@ -255,12 +285,3 @@ def _require_lost(home: NodeHome, ledger: Ledger) -> None:
     except UserError:
         return
     raise UserError("The node's register of excluded patients is sound. Leave out --anew, which would empty it.")
-
-
-def _refuse_id_in_note(home: NodeHome, ids: Sequence[str]) -> None:
-    note, spellings = (home.decider and home.decider.note) or "", set(map(normalised, ids))
-    words = list(re.finditer(r"[^\W_]+", note))
-    for place, first in enumerate(words):
-        for last in words[place : place + _MOST_WORDS_IN_AN_ID]:
-            if normalised(phrase := note[first.start() : last.end()]) in spellings:
-                raise UserError(f"The ledger must hold no patient id, so give the note without {phrase!r}.")

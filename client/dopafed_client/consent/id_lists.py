@@ -38,6 +38,9 @@ def checked_ids(ids: Iterable[str]) -> list[str]:
     found = [patient.strip() for patient in ids if patient.strip()]
     if mangled := list(filter(is_mangled, found)):
         raise UserError(f"{mangled[0]!r} is what a spreadsheet made of an id. Export the ids again, as text.")
+    list_numbers = [patient for patient in found if re.fullmatch(r"\(?\d{1,4}[.):]", patient)]
+    if list_numbers:
+        raise UserError(f"{list_numbers[0]!r} looks like the number of an item in a list. Give only the ids.")
     if several := [patient for patient in found if set(patient) & set(",;\t|")]:
         raise UserError(
             f"{several[0]!r} could be several ids. Give each by itself. If it is one id, write a space in place of "

@@ -1,7 +1,6 @@
 """Whether each of a dataset's ids means one person, and what the operator has overruled."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -12,8 +11,9 @@ from dopafed_client.boundary.pseudonyms import keyed_hash, pseudonym
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import ids_of_one_person
 from dopafed_client.catalogue.stored import CataloguedImage, identities
+from dopafed_client.consent.notes import refuse_id
 from dopafed_client.home.register import Register
-from dopafed_common.data.identity import Doubt, images_in_common, normalised, refusal
+from dopafed_common.data.identity import Doubt, images_in_common, is_placeholder, normalised, refusal
 from dopafed_common.data.listing import Listing
 from dopafed_common.errors import UserError
 
@@ -28,6 +28,10 @@ class Overruling:
     """Why the ids are sound, in spite of the identity check."""
     numberings: Mapping[str, str] = field(default_factory=dict)
     """By the name of another dataset, why the same id means another person there."""
+
+    @property
+    def reasons(self) -> list[str]:
+        return [self.ids or "", *self.numberings.values()]
 
 
 NO_OVERRULING = Overruling()
@@ -109,20 +113,28 @@ def new_doubts(
     doubts: Sequence[Doubt], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
 ) -> list[Doubt]:
     """Return the doubts that the operator has not overruled before, or raise if they give no reason now."""
+    refuse_listed_ids(overruling.reasons, listing)
     new = [doubt for doubt in doubts if doubt_hash(key, doubt) not in accepted]
     if new and overruling.ids is None:
         raise refusal(new, listing.source)
     return new
 
 
+def refuse_listed_ids(texts: Sequence[str], listing: Listing) -> None:
+    """Raise UserError if a text for the ledger has an id of the dataset. A reason may speak of a placeholder."""
+    if not any(texts):
+        return
+    written = {str(row.patient) for row in listing.identified}
+    ids = {normalised(patient) for patient in written if not is_placeholder(patient)}
+    for text in texts:
+        refuse_id(text, lambda phrase: normalised(phrase) in ids)
+
+
 def acceptance(name: str, overruling: Overruling, doubts: Sequence[Doubt], new: Sequence[Doubt]) -> list[IdsAccepted]:
     of_ids = [doubt for doubt in doubts if doubt.kind != "unused"]
-    doubted = {normalised(patient) for doubt in of_ids for patient in doubt.ids}
-    doubted -= {normalised(patient) for doubt in of_ids if doubt.kind == "placeholder" for patient in doubt.ids}
-    for reason in (overruling.ids or "", *overruling.numberings.values()):
-        named = [word for word in re.split(r"[\s,;]+", reason) if normalised(word) in doubted]
-        if named:
-            raise UserError(f"The ledger must hold no patient id, so give the reason without {named[0]!r}.")
+    doubted = {normalised(patient) for doubt in of_ids for patient in doubt.ids if not is_placeholder(patient)}
+    for reason in overruling.reasons:
+        refuse_id(reason, lambda phrase: normalised(phrase) in doubted, with_small_numbers=True)
     values = {"dataset": name, "doubts": dict(Counter(doubt.kind for doubt in new)), "reason": overruling.ids}
     return [IdsAccepted.checked(values, "--accept-ids")] if new else []
 

@@ -10,7 +10,8 @@ from dopafed_client.boundary.entries import Entry
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.skipped import skipped_in_words
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
-from dopafed_client.consent.decisions import decisions, study_label
+from dopafed_client.consent.decisions import HEADER, decisions, study_label
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.statement import charge_of, failed_rounds, notices, release_times, state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
@@ -45,7 +46,7 @@ def ledger_page(home: NodeHome) -> str:
         budgets=found,
         studies=studies,
         spending=spending,
-        decisions=[("Time", "Decision", "By", "Note"), *decisions(entries)],
+        decisions=[HEADER, *decisions(entries)],
         length=length,
         head=head,
     )
@@ -77,9 +78,8 @@ def budgets(ledger: Standing, entries: list[tuple[Link, Entry]]) -> list[dict[st
             f"against the server with {dataset.colluders} of the hospitals. It is charged by "
             f"{RULES_IN_WORDS[caps.empty(name).rule]}."
         )
-        found.append(
-            {"dataset": dataset, "figures": figures, "words": [cap, *allowance.in_words()], "notices": warnings}
-        )
+        words = [cap, *map(for_a_page, allowance.in_words())]
+        found.append({"dataset": dataset, "figures": figures, "words": words, "notices": warnings})
     return found
 
 

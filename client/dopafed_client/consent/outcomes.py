@@ -79,22 +79,22 @@ def withdrawn(account: Account) -> str:
 
 
 def excluded(outcome: Outcome) -> list[str]:
-    already = f" {outcome.already:,} {'was' if outcome.already == 1 else 'were'} excluded already." * bool(
-        outcome.already
-    )
-    return [
-        f"Excluded {outcome.new:,} patient{'s' * (outcome.new != 1)}.{already} No round that begins from now on uses "
-        "the examples that have these ids, and those are purged from the node. The server is not told.",
-        NOT_RECALLED,
-    ]
-
-
-def exclusion_warnings(outcome: Outcome) -> list[str]:
-    warnings = list(outcome.cautions)
-    if unknown := outcome.unknown:
-        more = f" and {len(unknown) - MOST_LISTED:,} more" * (len(unknown) > MOST_LISTED)
-        warnings.append(
-            f"No dataset had {', '.join(map(repr, unknown[:MOST_LISTED]))}{more} when it was read. Check that "
-            "these are the ids that the dataset uses. They stay excluded, in case a later export has them."
+    """Say what an exclusion did. `matches_in_words` lists the ids before this."""
+    lines = []
+    if outcome.matches.unknown:
+        lines.append(
+            "An id that matches no patient takes NOBODY out now. It is kept in case a later export has it. If it is "
+            "mistyped, the patient is still in every study, so exclude their right id."
         )
-    return warnings
+    if not outcome.matches.matched:
+        return [*lines, "No patient of this node was excluded."]
+    count = outcome.new_patients
+    sentences = [f"Excluded {count:,} patient{'s' * (count != 1)}."]
+    if outcome.already_patients:
+        verb = "was" if outcome.already_patients == 1 else "were"
+        sentences.append(f"{outcome.already_patients:,} {verb} excluded already.")
+    sentences.append(
+        "No round that begins from now on uses the examples that have these ids, and those are purged from the node. "
+        "The server is not told."
+    )
+    return [*lines, " ".join(sentences), NOT_RECALLED]

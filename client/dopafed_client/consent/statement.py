@@ -5,12 +5,22 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from dopafed_client.boundary.chain import Link
-from dopafed_client.boundary.entries import Entry, Failure, IdsAccepted, OtherNumbering, Release
+from dopafed_client.boundary.entries import (
+    Approval,
+    Closing,
+    Decline,
+    Entry,
+    Failure,
+    IdsAccepted,
+    OtherNumbering,
+    Release,
+)
+from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.patients import read_index, require_participants
 from dopafed_client.catalogue.stored import has_catalogue, read_catalogue
 from dopafed_client.consent.allowance import Allowance
-from dopafed_client.consent.decisions import decisions, overruling_in_words, study_label
+from dopafed_client.consent.decisions import Told, decisions, overruling_in_words, study_label
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.register import read_register
 
@@ -108,6 +118,27 @@ def charge_of(ledger: Standing, account: Account) -> str:
     if not account.is_charged:
         return "nothing, since nothing was released"
     return Allowance(ledger.caps(), account.approval.dataset).charged(account.approval, account.number)
+
+
+def decisions_on(ledger: Ledger, digest: str) -> list[Told]:
+    """Return every approval of a study, every refusal and every end, oldest first."""
+    return decisions(
+        (link, entry)
+        for link, entry in ledger.entries()
+        if isinstance(entry, Approval | Decline | Closing) and entry.digest == digest
+    )
+
+
+def study_state(ledger: Standing, digest: str) -> str:
+    """Say where a proposed study stands at this hospital."""
+    if digest in ledger.declined():
+        return "declined"
+    account = ledger.accounts().get(digest)
+    if account is None:
+        return "waiting for approval"
+    if not account.is_charged:
+        return f"{account.state} before its first round"
+    return state_of(account)
 
 
 def state_of(account: Account) -> str:

@@ -12,6 +12,7 @@ from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue.patients import read_index, read_participants
 from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.id_matching import match_ids, suggestion
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import Use, read_register
@@ -67,6 +68,8 @@ class History:
     studies: list[StudyUse]
     gaps: list[str]
     """Why there may have been more."""
+    possibly_meant: list[str]
+    """If no dataset has had the id, the known ids for which it may be a slip."""
 
 
 def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) -> list[History]:
@@ -79,6 +82,9 @@ def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) ->
         accounts = {
             digest: account for digest, account in ledger.accounts().items() if account.approval.dataset in members
         }
+        known = {one.pseudonym for one in register.patients if one.pictures}.union(*members.values())
+        matches = match_ids(ids, lambda patient: pseudonym(patients.key, patient) in known)
+        patients = Patients.of(home, ledger, matches.ids, dataset)
         participants = {digest: read_participants(home, ledger, digest) for digest in accounts}
         gaps = list(_gaps(ledger, entries, accounts))
     released: dict[str, Counter[tuple[bool, int]]] = defaultdict(Counter)
@@ -106,7 +112,8 @@ def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) ->
         current = [
             name for name, own in members.items() if key in own and own[key].last_version == caps.version_of(name)
         ]
-        return History(patient, [] if excluded_at else current, excluded_at, studies, gaps)
+        meant = matches.unknown.get(patient, [])
+        return History(patient, [] if excluded_at else current, excluded_at, studies, gaps, meant)
 
     return [history(key, patient) for key, patient in patients.ids.items()]
 
@@ -134,7 +141,7 @@ def history_in_words(history: History) -> list[str]:
     else:
         heading = "was in no dataset when those were last read."
     return [
-        f"Patient {history.patient!r} {heading}",
+        f"Patient {history.patient!r} {heading} {suggestion(history.possibly_meant)}".rstrip(),
         *(map(_study, history.studies) if history.studies else [_NO_STUDY]),
         *history.gaps,
     ]

@@ -1,13 +1,17 @@
 """The officer's commands about single patients."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dopafed.commands.node.home import By, Note, deciding_in, node_in
 from dopafed.commands.options import Home
-from dopafed_common.errors import UserError
+from dopafed_common.errors import UserError, listed
+
+if TYPE_CHECKING:
+    from dopafed_client.consent.id_matching import Matches
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[PATIENT]...", help="Ids, as the dataset has them.")]
 IdFile = Annotated[
@@ -27,6 +31,9 @@ def exclude(
     anew: Annotated[
         bool, typer.Option("--anew", help="The node's register is lost, and these are all excluded patients.")
     ] = False,
+    allow_unknown: Annotated[
+        bool, typer.Option("--allow-unknown", help="Confirm the ids that match no patient, for a later export.")
+    ] = False,
     by: By = None,
     note: Note = None,
     home: Home = None,
@@ -34,12 +41,34 @@ def exclude(
     """Use these patients no more, from the next round on and for good, and purge them from the node."""
     from dopafed.display import showing
     from dopafed_client.consent import exclusion, outcomes
+    from dopafed_client.consent.id_matching import matches_in_words
 
+    # With its output sent elsewhere, a command could wait on a question that nobody sees.
+    can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+    confirm = _confirm_unknown if can_ask and not allow_unknown else None
     with showing():
-        outcome = exclusion.exclude(deciding_in(home, by, note), _ids(patients, file, sheet), dataset, anew=anew)
-    typer.echo("\n".join([*outcomes.excluded(outcome), "`dopafed node lookup` says which studies have used them."]))
-    for warning in outcomes.exclusion_warnings(outcome):
-        typer.echo(f"Warning: {warning}", err=True)
+        ids = _ids(patients, file, sheet)
+        outcome = exclusion.exclude(deciding_in(home, by, note), ids, dataset, anew=anew, confirm=confirm)
+    typer.echo("\n".join([*matches_in_words(outcome.matches), *outcomes.excluded(outcome)]))
+    if outcome.matches.matched:
+        typer.echo("`dopafed node lookup` says which studies have used them.")
+    for caution in outcome.cautions:
+        typer.echo(f"Warning: {caution}", err=True)
+    if outcome.matches.unknown and not (can_ask or allow_unknown):
+        raise listed(
+            "These ids match no patient. Correct them, or confirm with --allow-unknown that they are meant:",
+            list(map(repr, outcome.matches.unknown)),
+        )
+
+
+def _confirm_unknown(matches: "Matches") -> bool:
+    from dopafed_client.consent.id_matching import matches_in_words
+
+    typer.echo("\n".join(matches_in_words(matches)), err=True)
+    try:
+        return typer.confirm("Exclude them all, with the unknown ids for a later export?", err=True)
+    except typer.Abort:
+        return False
 
 
 def lookup(

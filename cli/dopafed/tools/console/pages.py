@@ -1,16 +1,21 @@
 """The console's pages. None of them changes anything, except that to open a review marks it as read."""
 
+import secrets
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
-from dopafed_client.consent.decisions import decisions, study_label
+from dopafed_client.consent.decisions import HEADER, decisions, study_label
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.ledger_page import budgets, ledger_page
 from dopafed_client.consent.outcomes import NOT_RECALLED
-from dopafed_client.consent.review import review_of, state_in_review
+from dopafed_client.consent.page_wording import for_a_page
+from dopafed_client.consent.peers import CHANGED, fingerprints
+from dopafed_client.consent.review import review_of
+from dopafed_client.consent.statement import charge_of, decisions_on, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
@@ -19,8 +24,36 @@ from dopafed_common.results.pages.rendering import render
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-    session, hospital = getattr(request.state, "session", None), request.app.state.hospital
-    return HTMLResponse(render(__package__, template, session=session, hospital=hospital, **values), status)
+    session = getattr(request.state, "session", None)
+    own_jobs = request.app.state.jobs.of(session.user) if session else []
+    values |= {
+        "session": session,
+        "hospital": request.app.state.hospital,
+        "unfinished": [job for job in own_jobs if not job.state.is_final and job is not values.get("job")],
+        "form_number": secrets.token_hex(16),
+        "for_a_page": for_a_page,
+    }
+    return HTMLResponse(render(__package__, template, **values), status)
+
+
+def study_labels(home: NodeHome, digests: Iterable[str]) -> dict[str, str]:
+    """Return the label of each of these studies that can be read."""
+    labels = {}
+    for digest in set(digests):
+        with suppress(UserError):
+            labels[digest] = study_label(home.proposal(digest).terms.name, digest)
+    return labels
+
+
+def form_choices(home: NodeHome, digest: str = "") -> dict[str, Any]:
+    """Return what the forms offer, for one study if a digest is given."""
+    has_changed_keys = False
+    with closing(home.ledger()) as ledger:
+        datasets = list(ledger.datasets())
+        numberings = datasets if any(ledger.caps().other_numberings.values()) else []
+        with suppress(UserError):
+            has_changed_keys = CHANGED in fingerprints(home, ledger, home.proposal(digest).terms).values()
+    return {"digest": digest, "datasets": datasets, "numberings": numberings, "has_changed_keys": has_changed_keys}
 
 
 def pages(home: NodeHome) -> APIRouter:
@@ -35,17 +68,35 @@ def pages(home: NodeHome) -> APIRouter:
                 with suppress(UserError):
                     terms = home.proposal(digest).terms
                     name, institution = terms.name, terms.about.institution
-                rows.append((digest, study_label(name, digest), institution, state_in_review(ledger, digest)))
+                rows.append((digest, study_label(name, digest), institution, study_state(ledger, digest)))
         return page(request, "requests.html", rows=rows, problems=status_of(home)["problems"])
 
     @router.get("/studies/{digest}")
     def study(request: Request, digest: str) -> Response:
         if digest not in home.proposal_digests():
             raise UserError("No proposed study has that digest.")
+        review = review_of(home, digest)
+        heading, has_report = review.heading, False
         with closing(home.ledger()) as ledger:
-            account, datasets = ledger.accounts().get(digest), list(ledger.datasets())
-        values = {"is_open": account and not account.closed, "datasets": datasets}
-        return page(request, "study.html", review=review_of(home, digest), **values)
+            account = ledger.accounts().get(digest)
+            told = decisions_on(ledger, digest)
+            charge = charge_of(ledger, account) if account else "nothing"
+            with suppress(UserError):
+                proposal = home.proposal(digest)
+                has_report = (home.run_folder(proposal) / RESULT).exists()
+                if told:
+                    heading = f"Study {proposal.terms.name}: {study_state(ledger, digest)}"
+        return page(
+            request,
+            "study.html",
+            review=review,
+            heading=heading,
+            decisions=[HEADER, *told],
+            charge=charge,
+            has_report=has_report,
+            is_open=account and not account.closed,
+            choices=form_choices(home, digest),
+        )
 
     @router.get("/budgets")
     def caps(request: Request) -> Response:
@@ -54,15 +105,13 @@ def pages(home: NodeHome) -> APIRouter:
 
     @router.get("/patients")
     def patients(request: Request) -> Response:
-        with closing(home.ledger()) as ledger:
-            numberings = list(ledger.datasets()) if any(ledger.caps().other_numberings.values()) else []
-        values = {"excluded": status_of(home)["excluded"], "numberings": numberings, "not_recalled": NOT_RECALLED}
-        return page(request, "patients.html", **values)
+        excluded = status_of(home)["excluded"]
+        return page(request, "patients.html", excluded=excluded, choices=form_choices(home), not_recalled=NOT_RECALLED)
 
     @router.get("/ledger")
     def decided(request: Request) -> Response:
         with closing(home.ledger()) as ledger:
-            rows = [("Time", "Decision", "By", "Note"), *reversed(decisions(ledger.entries()))]
+            rows = [HEADER, *reversed(decisions(ledger.entries()))]
             return page(request, "decisions.html", rows=rows, head=ledger.head())
 
     @router.get("/ledger.html")
@@ -85,11 +134,5 @@ def pages(home: NodeHome) -> APIRouter:
     @router.get("/results/{digest}")
     def report(digest: str) -> Response:
         return HTMLResponse(report_of(home.run_folder(home.proposal(digest))))
-
-    @router.get("/outcomes/{number}")
-    def outcome(request: Request, number: int) -> Response:
-        if number not in range(len(jobs := request.state.session.jobs)):
-            raise UserError("That outcome is no longer kept. The ledger has every decision.")
-        return page(request, "outcome.html", outcome=jobs[number].result() if jobs[number].done() else None)
 
     return router

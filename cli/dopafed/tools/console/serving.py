@@ -1,21 +1,26 @@
 """The console's door: the login, and the checks that every request must pass."""
 
+import json
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Annotated, NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
-from fastapi import Depends, FastAPI, Form, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
+from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from dopafed.tools.console.decisions import Fields, forms, own_form
+from dopafed.tools.console.decisions import OUTCOMES, Fields, form_fields, forms, own_form, refused_form
+from dopafed.tools.console.jobs import Jobs
 from dopafed.tools.console.pages import page, pages
 from dopafed.tools.console.sessions import Session, Sessions
 from dopafed.tools.console.users import Users
 from dopafed.tools.web.hosting import bare_app, hosting
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
 
@@ -23,6 +28,9 @@ log = logging.getLogger(__name__)
 
 _LARGEST_FORM = 2**20
 _LOGIN, _LOGOUT, _PASSWORD = "/login", "/logout", "/password"
+_FORMS = "/do/"
+_UNSENT = TypeAdapter(tuple[str, dict[str, str]])
+_OUTCOME = re.compile(f"{OUTCOMES}/[0-9a-f]{{32}}")
 _ONE_YEAR = 365 * 24 * 3600
 
 
@@ -39,9 +47,11 @@ def console(home: NodeHome, port: int, url: str | None = None) -> Iterator[str]:
     users, origin = Users(home), url and _origin_of(url)
     if not users.hashes():
         raise UserError("Nobody could log in. First run: dopafed node console --add-user NAME")
-    app = _app(home, Sessions(users), origin, port)
-    with hosting(app, f"127.0.0.1:{port}", urlsplit(origin).hostname if origin else None) as local:
-        yield local
+    proxy_name = urlsplit(origin).hostname if origin else None
+    with closing(Jobs()) as jobs:
+        app = _app(home, Sessions(users), jobs, origin, port)
+        with hosting(app, f"127.0.0.1:{port}", proxy_name) as local:
+            yield local
 
 
 def _origin_of(url: str) -> str:
@@ -52,9 +62,10 @@ def _origin_of(url: str) -> str:
     raise UserError(f"--url should be https://HOST with no path, since passwords go there (found {url!r}).")
 
 
-def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> FastAPI:
+def _app(home: NodeHome, sessions: Sessions, jobs: Jobs, origin: str | None, port: int) -> FastAPI:
     app = bare_app()
     app.state.hospital = home.membership.hospital
+    app.state.jobs = jobs
     cookie, is_encrypted = f"dopafed-{port}", bool(origin)
     if is_encrypted:  # With this prefix, a browser lets no other host of the hospital's domain set the cookie.
         cookie = f"__Host-{cookie}"
@@ -68,7 +79,23 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> F
         return page(request, "password.html", status, error=error, is_changed=is_changed)
 
     def refusal(request: Request, status: int, words: str) -> Response:
-        return page(request, "outcome.html", status, outcome={"error": words, "lines": [], "warnings": []})
+        heading = "This page cannot be shown" if request.method == "GET" else "Not done"
+        return page(request, "refusal.html", status, heading=heading, error=for_a_page(words))
+
+    def login_page(request: Request, status: int, error: str = "", after: str = "", unsent: str = "") -> Response:
+        """The login leads on to the outcome at the address `after`, or to the form `unsent` as it was typed."""
+        return page(request, "login.html", status, error=error, after=after, unsent=unsent)
+
+    async def ask_to_log_in(request: Request) -> Response:
+        path = request.scope["path"]
+        after = path if _OUTCOME.fullmatch(path) else ""
+        if request.method == "GET":
+            return RedirectResponse(f"{_LOGIN}?after={after}" if after else _LOGIN, 303)
+        unsent = ""
+        if path.startswith(_FORMS):
+            typed = dict(parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True))
+            unsent = json.dumps([path.removeprefix(_FORMS), typed])
+        return login_page(request, 401, "Your login has ended, and nothing was done. Log in again.", after, unsent)
 
     @app.middleware("http")
     async def door(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -77,7 +104,9 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> F
             # Another port of this machine counts as the same site, so the cookie's own rule is not enough.
             if headers.get("origin", "null") not in (f"http://{headers.get('host')}", origin):
                 return refusal(
-                    request, 403, "That form came from another site. Behind a proxy, the console needs --url."
+                    request,
+                    403,
+                    "That form came from another site. Behind a proxy, hospital IT must give the console its address.",
                 )
             if int(headers.get("content-length", _LARGEST_FORM + 1)) > _LARGEST_FORM or "transfer-encoding" in headers:
                 return refusal(request, 413, "That form is larger than the limit of 1 MB. Send it in parts.")
@@ -88,11 +117,7 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> F
             session = sessions.find(request.cookies.get(cookie, ""))
             request.state.session = session
             if session is None and path != _LOGIN:
-                if request.method == "GET":
-                    return RedirectResponse(_LOGIN, 303)
-                return page(
-                    request, "login.html", 401, error="Your login has ended, and nothing was done. Log in again."
-                )
+                return await ask_to_log_in(request)
             if session and session.has_weak_password and path not in (_LOGIN, _LOGOUT, _PASSWORD):
                 return RedirectResponse(_PASSWORD, 303)
             return await answer(request)
@@ -111,18 +136,21 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> F
         return refusal(request, error.status_code, error.detail)
 
     @app.get(_LOGIN)
-    def ask(request: Request) -> Response:
-        return page(request, "login.html", error=None)
+    def ask(request: Request, after: str = "") -> Response:
+        return login_page(request, 200, after=after)
 
     @app.post(_LOGIN)
-    def log_in(request: Request, name: Annotated[str, Form()] = "", password: Annotated[str, Form()] = "") -> Response:
+    def log_in(request: Request, fields: Annotated[Fields, Depends(form_fields)]) -> Response:
+        after, unsent = fields.get("after", ""), fields.get("unsent", "")
         try:
-            session = sessions.log_in(name, password)
+            session = sessions.log_in(fields.get("name", ""), fields.get("password", ""))
         except UserError as error:
-            return page(request, "login.html", 401, error=str(error))
+            return login_page(request, 401, str(error), after, unsent)
         if request.state.session:  # This browser was logged in, perhaps as someone else.
             sessions.log_out(request.state.session)
-        return enter(session, "/")
+        with suppress(ValueError, HTTPException):
+            after = refused_form(jobs, session.user, *_UNSENT.validate_json(unsent))
+        return enter(session, after if _OUTCOME.fullmatch(after) else "/")
 
     @app.post(_LOGOUT, dependencies=[Depends(own_form)])
     def log_out(request: Request) -> Response:
@@ -147,5 +175,5 @@ def _app(home: NodeHome, sessions: Sessions, origin: str | None, port: int) -> F
         return enter(session, f"{_PASSWORD}?changed")
 
     app.include_router(pages(home))
-    app.include_router(forms(home))
+    app.include_router(forms(home, jobs))
     return app

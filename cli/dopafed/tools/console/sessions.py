@@ -8,10 +8,8 @@ import logging
 import secrets
 import threading
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from dopafed.tools.console.jobs import Outcome
 from dopafed.tools.console.users import Users
 from dopafed_common.errors import UserError
 
@@ -30,7 +28,6 @@ class Session:
     cookie: str = field(default_factory=secrets.token_urlsafe)
     form_token: str = field(default_factory=secrets.token_urlsafe)
     """Every form has it, and no other site can read it."""
-    jobs: list[Future[Outcome]] = field(default_factory=list)
     since: float = field(default_factory=time.time)
     seen: float = field(default_factory=time.time)
 
@@ -61,7 +58,7 @@ class Sessions:
                 self._fail("A change of password", session.user)
                 raise UserError("The current password is wrong.")
             password_hash = self._users.change_password(session.user, session.password_hash, new)
-            renewed = self._start(Session(session.user, password_hash, jobs=session.jobs))
+            renewed = self._start(Session(session.user, password_hash))
         log.info("%r changed their password.", session.user)
         return renewed
 
