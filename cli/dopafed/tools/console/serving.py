@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_FORM = 2**20
 _LOGIN, _LOGOUT, _PASSWORD = "/login", "/logout", "/password"
+_LOGIN_ENDED = "Your login has ended, and nothing was done. Log in again."
 _FORMS = "/do/"
 _UNSENT = TypeAdapter(tuple[str, dict[str, str]])
 _OUTCOME = re.compile(f"{OUTCOMES}/[0-9a-f]{{32}}")
@@ -82,9 +83,10 @@ def _app(home: NodeHome, sessions: Sessions, jobs: Jobs, origin: str | None, por
         heading = "This page cannot be shown" if request.method == "GET" else "Not done"
         return page(request, "refusal.html", status, heading=heading, error=for_a_page(words))
 
-    def login_page(request: Request, status: int, error: str = "", after: str = "", unsent: str = "") -> Response:
-        """The login leads on to the outcome at the address `after`, or to the form `unsent` as it was typed."""
-        return page(request, "login.html", status, error=error, after=after, unsent=unsent)
+    def login_page(request: Request, status: int, typed: Fields, error: str = "") -> Response:
+        """Show the login. It leads on to the outcome at the address `after`, or to the form `unsent`."""
+        kept = {name: typed.get(name, "") for name in ("name", "after", "unsent")}
+        return page(request, "login.html", status, error=error, **kept)
 
     async def ask_to_log_in(request: Request) -> Response:
         path = request.scope["path"]
@@ -95,7 +97,7 @@ def _app(home: NodeHome, sessions: Sessions, jobs: Jobs, origin: str | None, por
         if path.startswith(_FORMS):
             typed = dict(parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True))
             unsent = json.dumps([path.removeprefix(_FORMS), typed])
-        return login_page(request, 401, "Your login has ended, and nothing was done. Log in again.", after, unsent)
+        return login_page(request, 401, {"after": after, "unsent": unsent}, _LOGIN_ENDED)
 
     @app.middleware("http")
     async def door(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -137,19 +139,19 @@ def _app(home: NodeHome, sessions: Sessions, jobs: Jobs, origin: str | None, por
 
     @app.get(_LOGIN)
     def ask(request: Request, after: str = "") -> Response:
-        return login_page(request, 200, after=after)
+        return login_page(request, 200, {"after": after})
 
     @app.post(_LOGIN)
     def log_in(request: Request, fields: Annotated[Fields, Depends(form_fields)]) -> Response:
-        after, unsent = fields.get("after", ""), fields.get("unsent", "")
         try:
             session = sessions.log_in(fields.get("name", ""), fields.get("password", ""))
         except UserError as error:
-            return login_page(request, 401, str(error), after, unsent)
+            return login_page(request, 401, fields, str(error))
         if request.state.session:  # This browser was logged in, perhaps as someone else.
             sessions.log_out(request.state.session)
-        with suppress(ValueError, HTTPException):
-            after = refused_form(jobs, session.user, *_UNSENT.validate_json(unsent))
+        after = fields.get("after", "")
+        with suppress(ValueError, HTTPException):  # Most logins have no form to go back to.
+            after = refused_form(jobs, session.user, *_UNSENT.validate_json(fields.get("unsent", "")))
         return enter(session, after if _OUTCOME.fullmatch(after) else "/")
 
     @app.post(_LOGOUT, dependencies=[Depends(own_form)])
