@@ -169,7 +169,8 @@ def test_python_can_do_the_same(node, data, tmp_path):
     hospital = dopafed.Node(node.folder, by="The consent system")
     hospital.decline(node.propose().digest, note="No time")
     assert hospital.exclude("p1")["new"] == 1
-    assert hospital.exclude(["p1", 77])["unknown"] == ["77"]
+    with pytest.warns(UserWarning, match="77"):
+        assert hospital.exclude(["p1", 77])["unknown"] == ["77"]
     hospital.move("scans", data.rename(tmp_path / "elsewhere"))
     hospital.backup(tmp_path / "node.tar.gz")
     assert (hospital.status()["healthy"], hospital.status()["excluded"]) == (True, 2)
