@@ -117,7 +117,8 @@ def test_an_officer_does_it_all_by_keyboard_and_a_studys_words_stay_text(page, n
     assert "This hospital has no card for" in said
     fill(page, "I have read", " ")
     fill(page, "A note", PLANTED)
-    assert "Approved wanted on scans" in press(page, "Approve the study")
+    assert "The study selects 3 examples" in press(page, "Approve the study")
+    assert "Approved wanted on scans" in press(page, "Confirm the approval")
     assert re.search(r"Most spent of a budget\s+[1-9]\d\.\d%", press(page, "Budgets"))
 
     node.release()
@@ -366,6 +367,44 @@ def test_a_form_that_is_sent_twice_has_its_first_outcome_after_any_login(node, u
     Users(node.home).add("Another", NEW_PASSWORD)
     stranger.log_in(NEW_PASSWORD, "Another")
     assert "This outcome is not kept" in stranger.ask(other).text
+
+
+def test_an_approval_shows_its_progress_and_holds_only_once_it_is_confirmed(node, url, monkeypatch):
+    go_on = threading.Event()
+
+    def wait_until(deadline, progress, fill):
+        progress("Waiting", 2, 5)
+        assert go_on.wait(120)
+
+    monkeypatch.setattr("dopafed_client.boundary.pacing.wait_until", wait_until)
+    monkeypatch.setattr("dopafed.tools.console.decisions._PATIENCE", 0)
+    client, review = Client(url), f"/studies/{node.propose().digest}"
+    client.log_in()
+    path = client.send("approve", **client.form(review, "approve"))
+    eventually(lambda: "Waiting: 2 of 5" in client.ask(path).text)
+    assert client.send("approve", **client.form(review, "approve")) == path
+    client.ask(path, token=client.token(), answer="confirm")  # Nothing has been asked yet.
+    excluded = client.send("exclude", patients="Mrn-417", **client.form("/patients", "exclude"))
+    assert "<h1>Done" in client.outcome(excluded)
+    go_on.set()
+    assert "<h1>Your answer is needed" in client.outcome(path)
+    client.ask(path, token=client.token(), answer="cancel")
+    assert "nothing was charged" in client.outcome(path)
+
+    form = client.form(path, "approve")
+    path = client.send("approve", **form)
+    assert "The study selects 2 examples" in client.outcome(path)
+    client.log_in()
+    assert path in client.ask("/").text
+    client.ask(path, token=form["token"], answer="confirm")
+    assert "<h1>Your answer is needed" in client.outcome(path)
+    assert kinds(node) == ["dataset", "version", "exclusion"]
+    for answer in ("confirm", "confirm", "cancel"):
+        assert client.ask(path, token=client.token(), answer=answer).getheader("Location") == path
+        said = client.outcome(path)
+        assert "Approved study on scans" in said
+        assert "has no card for" in said
+    assert node.patients() == ["Mrn-526", "Mrn-635"]
 
 
 def test_an_exclusion_that_has_to_wait_has_one_state_at_a_time(node, url, monkeypatch, caplog):

@@ -18,12 +18,14 @@ from dopafed_client.consent import approval, exclusion, outcomes
 from dopafed_client.consent.id_lists import checked_ids
 from dopafed_client.consent.id_matching import matches_in_words
 from dopafed_client.consent.notes import refuse_known_id
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.uses import histories, history_in_words
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
 
 OUTCOMES = "/outcomes"
 _PATIENCE = 3
+_MAX_LINES = 50
 _OTHER_LOGIN = "That form is from an earlier login, so nothing was done. Check it, and send it again."
 
 Fields = Mapping[str, str]
@@ -55,9 +57,17 @@ def _approve(home: NodeHome, job: Job) -> list[str]:
         aliases=parsed_aliases(_lines(fields, "aliases")),
         series_aliases=parsed_aliases(_lines(fields, "series_aliases"), "--series-alias"),
         column_aliases=parsed_aliases(_lines(fields, "column_aliases"), "--column-alias"),
+        confirm=lambda uses: job.ask(_shortened(uses)),
         progress=job.advance,
     )
     return [outcomes.approved(home, entry)]
+
+
+def _shortened(uses: list[str]) -> list[str]:
+    lines = [for_a_page(line) for line in uses[:_MAX_LINES]]
+    if len(uses) > _MAX_LINES:
+        lines.append(f"There are {len(uses) - _MAX_LINES:,} more such lines.")
+    return lines
 
 
 def _decline(home: NodeHome, job: Job) -> list[str]:
