@@ -94,14 +94,8 @@ def test_ten_images_of_one_patient_narrow_no_interval():
     found = []
     for each in (1, 10):
         some = examples(SINGLE_LABEL, 100, knows=1, images_each=each)
-        found.append(
-            intervals(
-                resampled(SINGLE_LABEL, some.wanted, some.patients, {"shared": some.logits.softmax(1).numpy()})[
-                    "shared"
-                ],
-                100,
-            )["accuracy"]
-        )
+        draws = resampled(SINGLE_LABEL, some.wanted, some.patients, {"shared": some.logits.softmax(1).numpy()})
+        found.append(intervals(draws["shared"])["accuracy"])
     assert found[0] == found[1]
     assert found[0][1] - found[0][0] == pytest.approx(2 * 1.96 * 0.048, abs=0.02)
 

@@ -1,101 +1,166 @@
 """Operating points and calibration, from a class's scores in bins, whether those are noisy or exact.
 
 Each figure is worked out for the bins as they are, and for many draws of them. The draws give its interval.
+A *position* is a threshold, counted in bins from the lower end. Side 0 is without the class, and side 1 has it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 from scipy.special import expit, logit
 
+from dopafed_common.tasks.bootstrap import extra_patients
 from dopafed_common.tasks.private_scoring import Counts, nearest_histogram
 from dopafed_common.tasks.readings import Asked, Clinical, Figure, OperatingPoint, ScoreBins
+from dopafed_common.tasks.weighted import ratio
 
 _DRAWS, _CALIBRATION_GROUPS = 400, 6
 _LEAST = 1e-7
+# How unevenly the scores may lie within a bin: the standard deviation of the log-odds of the share below a threshold.
+_UNEVEN, _UNEVEN_AT_THE_ENDS = 0.5, 2.0
+
+
+@dataclass(frozen=True)
+class DrawnBins:
+    """A class's counts, as sides × bins, with draws of them."""
+
+    counts: Counts
+    noisy: Counts
+    """Draws with the noise alone."""
+    sampled: Counts
+    """Draws with the noise and the sampling."""
+    middles: Counts
+    """The mean probability in each bin."""
+    patient_sizes: Counts
+    """How much one patient counts, on each side."""
+    ends: Counts | None = None
+    """The probabilities at the bins' ends, if it is not known where the scores lie between them."""
+
+    def position(self, side: int, level: float) -> float:
+        """Return the position from which this side is rightly answered at this rate."""
+        return float(_positions(_below(self.counts[None]), side, level)[0])
+
+    def point(
+        self, threshold: float, position: float, prevalence: float | None, aim: tuple[int, float] | None = None
+    ) -> OperatingPoint:
+        """Return the rates that a threshold gives. `aim` is the side and the rate that it was chosen for.
+
+        Readers take the other side's rate both as that of this threshold and as that at the rate which was aimed for.
+        Its interval therefore holds for both.
+        """
+        with_extra = _below(self._with_extra_patients())
+        fixed = _at(with_extra, self._blurred(np.full(len(with_extra), position + 1)))
+        sampled = [fixed]
+        if aim:
+            chosen_again = _at(with_extra, self._blurred(_positions(_below(self.sampled), *aim) + 1))
+            chosen_again[:, aim[0]] = np.median(fixed[:, aim[0]])
+            sampled.append(chosen_again)
+        own, noisy = (
+            _at(_below(draws), np.full((len(draws), 2), position)) for draws in (self.counts[None], self.noisy)
+        )
+
+        def figure(score: Callable[[Counts, Counts], Counts]) -> Figure:
+            value = float(score(own, self.counts[None])[0])
+            ends = [np.nanquantile(np.append(score(one, self.sampled), value), [0.025, 0.975]) for one in sampled]
+            margin = np.nanquantile(np.abs(np.append(score(noisy, self.noisy), value) - value), 0.95)
+            return Figure(value=value, margin=margin, interval=[min(np.min(ends), value), max(np.max(ends), value)])
+
+        def predictive(is_positive: bool) -> Figure | None:
+            def score(below: Counts, draws: Counts) -> Counts:
+                share = prevalence or draws[:, 1].sum(axis=1) / draws.sum(axis=(1, 2))
+                answered = 1 - below if is_positive else below
+                without, having = (1 - share) * answered[:, 0], share * answered[:, 1]
+                return ratio(having if is_positive else without, without + having)
+
+            return figure(score) if np.isfinite(score(own, self.counts[None])[0]) else None
+
+        return OperatingPoint(
+            threshold=threshold,
+            sensitivity=figure(lambda below, _: 1 - below[:, 1]),
+            specificity=figure(lambda below, _: below[:, 0]),
+            ppv=predictive(True),
+            npv=predictive(False),
+            aim=aim[1] if aim else None,
+        )
+
+    def clinical(self, asked: Asked, place: Callable[[int, float], tuple[float, float]]) -> Clinical:
+        """`place` gives the threshold and the position for a side and its rate."""
+        at_specificity, at_sensitivity = (
+            self.point(*place(*aim), asked.prevalence, aim) for aim in enumerate([asked.specificity, asked.sensitivity])
+        )
+        sizes = self.counts.sum(axis=0)
+        groups = np.eye(_CALIBRATION_GROUPS)[_group(sizes)]
+        totals, expected, found = (values @ groups for values in (sizes, sizes * self.middles, self.counts[1]))
+        return Clinical(
+            at_specificity=at_specificity,
+            at_sensitivity=at_sensitivity,
+            prevalence=asked.prevalence or float(self.counts[1].sum() / self.counts.sum()),
+            calibration_error=self._calibration_error(groups),
+            calibration=(np.stack([expected, found], axis=1)[totals > 0] / totals[totals > 0, None]).round(4).tolist(),
+        )
+
+    def _calibration_error(self, groups: Counts) -> Figure:
+        def excess(draws: Counts, middles: Counts) -> Counts:
+            """In each group, how many more have the class than the model expects, as a share of everyone."""
+            return (draws[:, 1] - draws.sum(axis=1) * middles) @ groups / draws.sum(axis=(1, 2))[:, None]
+
+        def reach(differences: Counts) -> float:
+            return float(np.quantile(np.abs(differences).sum(axis=1), 0.95))
+
+        random, middles = np.random.default_rng(0), self.middles
+        if self.ends is not None:
+            shares = random.uniform(0.25, 0.75, (len(self.sampled), len(middles)))
+            middles = _between(self.ends, np.arange(len(middles)) + shares)
+        own = excess(self.counts[None], self.middles)
+        error = float(np.abs(own).sum())
+        # Chance alone makes some error, so the interval comes from the triangle inequality, and not from the draws'
+        # own. Draws see no chance in a group that is all of one side, so the chance that the model expects counts too.
+        variances = (self.counts.sum(axis=0) * self.middles * (1 - self.middles)) @ groups * self.patient_sizes.mean()
+        expected = random.normal(0, np.sqrt(variances) / self.counts.sum(), (_DRAWS, _CALIBRATION_GROUPS))
+        far = max(reach(excess(self.sampled, middles) - own), reach(expected))
+        margin = reach(excess(self.noisy, self.middles) - own)
+        return Figure(value=error, margin=margin, interval=[max(error - far, 0.0), min(error + far, 1.0)])
+
+    def _with_extra_patients(self) -> Counts:
+        """Return the draws with one more patient on each side, in a new bin below or above all others."""
+        extra = np.stack([extra_patients(len(self.sampled), seed) for seed in (1, 2)], axis=1) * self.patient_sizes
+        return np.concatenate([-extra.clip(max=0)[..., None], self.sampled, extra.clip(min=0)[..., None]], axis=2)
+
+    def _blurred(self, positions: Counts) -> Counts:
+        """Return each side's position among the bins with the extra patients, in doubt of where scores lie in a bin."""
+        both = np.stack([positions, positions], axis=1)
+        if self.ends is None:
+            return both
+        bins, within = np.divmod(both, 1)
+        is_outermost = (bins <= 1) | (bins >= len(self.middles))
+        shifts = np.random.default_rng(3).normal(0, np.where(is_outermost, _UNEVEN_AT_THE_ENDS, _UNEVEN))
+        return bins + expit(logit(within) + shifts)
 
 
 def of_noisy_bins(bins: ScoreBins, asked: Asked) -> Clinical:
-    counts, random = np.array([bins.without, bins.having]), np.random.default_rng(0)
-    noise = random.normal(0, bins.noise, (_DRAWS, *counts.shape))
-    noisy, sampled = (
-        np.array([[nearest_histogram(side, max(side.sum(), 1)) for side in draw] for draw in draws])
-        for draws in (counts + noise, random.poisson(counts + 0.5 / counts.shape[1], noise.shape) + noise)
-    )
-    return clinical(counts, noisy, sampled, ends_of(bins), middles_of(bins), asked)
+    drawn, ends = _drawn(bins), _ends(bins)
+
+    def place(side: int, level: float) -> tuple[float, float]:
+        position = drawn.position(side, level)
+        return float(_between(ends, np.array(position))), position
+
+    return drawn.clinical(asked, place)
 
 
-def ends_of(bins: ScoreBins) -> Counts:
-    """The outermost bins are taken as twice as wide as their neighbours, in log-odds."""
-    edges = logit(np.clip(bins.edges, _LEAST, 1 - _LEAST))
-    return expit(np.concatenate([[3 * edges[0] - 2 * edges[1]], edges, [3 * edges[-1] - 2 * edges[-2]]]))
-
-
-def middles_of(bins: ScoreBins) -> Counts:
-    ends = logit(ends_of(bins).clip(_LEAST, 1 - _LEAST))
-    return expit((ends[:-1] + ends[1:]) / 2)
-
-
-def clinical(counts: Counts, noisy: Counts, sampled: Counts, ends: Counts, middles: Counts, asked: Asked) -> Clinical:
-    """`counts` are (without, with) × bins. `noisy` and `sampled` are draws: with noise, and with sampling too."""
-
-    def figure(score: Callable[[Counts], Counts], cases: float | None = None) -> Figure:
-        """Draws see no doubt in a perfect score, so an interval reaches as far as for one among the `cases`."""
-        value, (low, high) = float(score(counts[None])[0]), np.quantile(score(sampled), [0.025, 0.975])
-        if cases is not None:
-            low, high = min(low, cases / (cases + 3.84)), max(high, 3.84 / (cases + 3.84))
-        margin = float(np.quantile(np.abs(score(noisy) - value), 0.95))
-        return Figure(value=value, margin=margin, interval=[float(min(low, value)), float(max(high, value))])
-
-    def point(side: int, level: float) -> OperatingPoint:
-        """Where that share of this side lies below the threshold."""
-
-        def below(draws: Counts, which: int) -> Counts:
-            shares = _below(draws)
-            return np.array([np.interp(level, one[side], one[which]) for one in shares])
-
-        def predictive(draws: Counts, positive: bool) -> Counts:
-            share = asked.prevalence or draws[:, 1].sum(axis=1) / draws.sum(axis=(1, 2))
-            missed, cleared = share * below(draws, 1), (1 - share) * below(draws, 0)
-            right, wrong = (share - missed, 1 - share - cleared) if positive else (cleared, missed)
-            return (right / np.maximum(right + wrong, _LEAST)).clip(0, 1)
-
-        return OperatingPoint(
-            threshold=float(np.interp(level, _below(counts[None])[0, side], ends)),
-            sensitivity=figure(lambda draws: 1 - below(draws, 1), None if side else counts[1].sum()),
-            specificity=figure(lambda draws: below(draws, 0), counts[0].sum() if side else None),
-            ppv=figure(lambda draws: predictive(draws, True)),
-            npv=figure(lambda draws: predictive(draws, False)),
-        )
-
-    sizes = counts.sum(axis=0)
-    groups = np.eye(_CALIBRATION_GROUPS)[_group(sizes)]
-
-    def excess(draws: Counts) -> Counts:
-        """In each group, how many more have the class than the model expects, as a share of everyone."""
-        return (draws[:, 1] - draws.sum(axis=1) * middles) @ groups / draws.sum(axis=(1, 2))[:, None]
-
-    own = excess(counts[None])
-    error = float(np.abs(own).sum())
-    # Chance alone makes some error, so the interval comes from the triangle inequality, and not from the draws' own.
-    margin, reach = (float(np.quantile(np.abs(excess(draws) - own).sum(axis=1), 0.95)) for draws in (noisy, sampled))
-    totals, expected, found = (values @ groups for values in (sizes, sizes * middles, counts[1]))
-    return Clinical(
-        at_specificity=point(0, asked.specificity),
-        at_sensitivity=point(1, 1 - asked.sensitivity),
-        prevalence=asked.prevalence or float(counts[1].sum() / counts.sum()),
-        calibration_error=Figure(
-            value=error, margin=margin, interval=[max(error - reach, 0.0), min(error + reach, 1.0)]
-        ),
-        calibration=(np.stack([expected, found], axis=1)[totals > 0] / totals[totals > 0, None]).round(4).tolist(),
-    )
+def at_threshold(bins: ScoreBins, threshold: float) -> OperatingPoint:
+    """Return the rates that these noisy counts give a threshold."""
+    ends = logit(_ends(bins).clip(_LEAST, 1 - _LEAST))
+    # The outermost bins have no true end, so even a threshold beyond the assumed one lies within them.
+    position = np.clip(np.interp(logit(threshold), ends, np.arange(len(ends))), 0.05, len(ends) - 1.05)
+    return _drawn(bins).point(threshold, float(position), None)
 
 
 def recalibration(bins: ScoreBins) -> list[float]:
     """The slope and the intercept on the log-odds under which these counts are likeliest, as Platt fits them."""
-    inputs, without, having = logit(middles_of(bins)), np.array(bins.without), np.array(bins.having)
+    inputs, without, having = logit(_middles(bins)), np.array(bins.without), np.array(bins.having)
     # As if one of each side were of the other, so that a model which parts them all gets no endless slope.
     wrongly = without / (without.sum() + 2) - having / (having.sum() + 2)
     without, having = without - wrongly, having + wrongly
@@ -114,9 +179,49 @@ def recalibration(bins: ScoreBins) -> list[float]:
     return [float(slope), best_intercept(slope)]
 
 
+def _drawn(bins: ScoreBins) -> DrawnBins:
+    counts, random = np.array([bins.without, bins.having]), np.random.default_rng(0)
+    noise = random.normal(0, bins.noise, (_DRAWS, *counts.shape))
+    noisy, sampled = (
+        np.array([[nearest_histogram(side, max(side.sum(), 1)) for side in draw] for draw in draws])
+        for draws in (counts + noise, random.poisson(counts, noise.shape) + noise)
+    )
+    return DrawnBins(counts, noisy, sampled, _middles(bins), np.ones(2), _ends(bins))
+
+
+def _ends(bins: ScoreBins) -> Counts:
+    """The outermost bins are taken as twice as wide as their neighbours, in log-odds."""
+    edges = logit(np.clip(bins.edges, _LEAST, 1 - _LEAST))
+    return expit(np.concatenate([[3 * edges[0] - 2 * edges[1]], edges, [3 * edges[-1] - 2 * edges[-2]]]))
+
+
+def _middles(bins: ScoreBins) -> Counts:
+    return _between(_ends(bins), np.arange(len(bins.having)) + 0.5)
+
+
+def _between(ends: Counts, positions: Counts) -> Counts:
+    """Return the probabilities at these positions, going straight in log-odds within a bin."""
+    return expit(np.interp(positions, np.arange(len(ends)), logit(ends.clip(_LEAST, 1 - _LEAST))))
+
+
 def _below(draws: Counts) -> Counts:
-    """For each side, the share below each end of the bins."""
-    return np.pad(draws.cumsum(axis=2), ((0, 0), (0, 0), (1, 0))) / draws.sum(axis=2, keepdims=True).clip(_LEAST)
+    """Return, for each draw and side, the share below each end of the bins."""
+    running = np.pad(draws.cumsum(axis=2), ((0, 0), (0, 0), (1, 0)))
+    return running / running[..., -1:].clip(_LEAST)
+
+
+def _positions(below: Counts, side: int, level: float) -> Counts:
+    """Return, for each draw, the position from which this side is rightly answered at this rate."""
+    share, own = 1 - level if side else level, below[:, side]
+    widths = np.diff(own, axis=1).clip(_LEAST)
+    return ((share - own[:, :-1]) / widths).clip(0, 1).sum(axis=1)
+
+
+def _at(below: Counts, positions: Counts) -> Counts:
+    """Return, for each draw and side, the share below its position."""
+    bins = positions.astype(np.intp).clip(0, below.shape[2] - 2)
+    lower, upper = (np.take_along_axis(below, bins[..., None] + step, axis=2)[..., 0] for step in (0, 1))
+    return (lower + (positions - bins) * (upper - lower)).clip(0, 1)
 
 
 def _group(sizes: Counts) -> NDArray[np.intp]:

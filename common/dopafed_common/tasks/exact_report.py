@@ -1,5 +1,6 @@
 """All that is reported of a model on labelled examples at hand: intervals, operating points and subgroups."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,15 +17,17 @@ from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Record
 from dopafed_common.data.sources import files_of
 from dopafed_common.errors import UserError
-from dopafed_common.tasks.bootstrap import intervals, resampled, weightings
-from dopafed_common.tasks.clinical import clinical
+from dopafed_common.tasks.bootstrap import Resampled, intervals, resampled, weightings
+from dopafed_common.tasks.clinical import DrawnBins
 from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.of_classes import OfClasses
 from dopafed_common.tasks.readings import Asked, Clinical
+from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.subgroups import with_groups
 from dopafed_common.tasks.task import Outcomes, Task
+from dopafed_common.tasks.weighted import effective_patients, ratio
 
-_RESAMPLES, _BINS, _MOST_CLASSES = 600, 200, 40
+_RESAMPLES, _BINS, _MOST_CLASSES = 1000, 200, 40
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,11 @@ def reported(
     def with_intervals(own: AnyScores, places: Sequence[int]) -> AnyScores:
         draws = resampled(task, wanted[places], patients[places], {"": outcomes[places]}, _RESAMPLES)[""]
         count = len(set(patients[places]))
-        return own.model_copy(
-            update={
-                "intervals": intervals(draws, count),
-                "patients": 1.0 * count if any(who.patients) else None,
-                "per": scores.per,
-            }
-        )
+        found = {"intervals": intervals(draws), "patients": 1.0 * count if any(who.patients) else None}
+        if isinstance(task, OfClasses) and isinstance(own, Scores) and count < len(places):
+            named = task.decide(outcomes[places])
+            found["recall_interval"] = _recall_intervals(named, wanted[places], patients[places], classes)
+        return own.model_copy(update=found | {"per": scores.per})
 
     whole = with_intervals(scores, list(range(len(targets))))
     if isinstance(task, OfClasses) and len(classes) <= _MOST_CLASSES:
@@ -108,6 +109,20 @@ def reported(
     return with_groups(whole, who.column, groups) if who.column else whole
 
 
+def _recall_intervals(
+    named: NDArray[np.bool_], wanted: NDArray[np.float64], patients: NDArray[np.intp], classes: Sequence[str]
+) -> dict[str, list[float]]:
+    """Return intervals that respect patients, where Wilson's would take all their examples as independent."""
+    has = 1.0 * (wanted == 1)
+    draws = np.concatenate([ratio(one @ (has * named), one @ has) for one in weightings(patients, _RESAMPLES)])
+    found = {}
+    for name, values, count in zip(classes, draws.T, effective_patients(has, patients), strict=True):
+        if np.isfinite(values[0]):
+            recall = Resampled(values[0], values[1:], values[0] / count, (1 - values[0]) / count)
+            found[name] = [round(float(end), 4) for end in recall.interval(is_share=True)]
+    return found
+
+
 def _clinical(
     scores: Outcomes, wanted: NDArray[np.float64], patients: NDArray[np.intp], asked: Asked
 ) -> Clinical | None:
@@ -116,14 +131,47 @@ def _clinical(
     if not ((wanted == 0).any() and (wanted == 1).any()):
         return None
     known = np.flatnonzero(~np.isnan(wanted))
-    values = np.unique(np.quantile(scores[known], np.linspace(0, 1, _BINS + 1), method="lower")).astype(float)
-    places = np.searchsorted(values, scores[known], side="right") - 1
+    scores, sides = scores[known].astype(np.float32), wanted[known].astype(int)
+    thresholds = _threshold(scores, sides, 0, asked.specificity), _threshold(scores, sides, 1, asked.sensitivity)
+    # Each threshold begins a bin, and is compared in float32 as the model compares it, so its rates are exact.
+    quantiles = np.quantile(scores, np.linspace(0, 1, _BINS + 1), method="lower")
+    starts = np.unique(np.append(quantiles, thresholds).astype(np.float32))
+    places = np.searchsorted(starts, scores, side="right") - 1
     cells = sparse.csr_array(
-        (np.ones(len(known)), (known, places + len(values) * wanted[known].astype(int))), (len(wanted), 2 * len(values))
+        (np.ones(len(known)), (known, places + len(starts) * sides)), (len(wanted), 2 * len(starts))
     )
-    counts = np.concatenate([weights @ cells for weights in weightings(patients, _RESAMPLES)]).reshape(
-        -1, 2, len(values)
+    counts = np.concatenate([weights @ cells for weights in weightings(patients, _RESAMPLES)])
+    counts = counts.reshape(-1, 2, len(starts))
+    drawn = DrawnBins(
+        counts=counts[0],
+        noisy=counts[:1],
+        sampled=counts[1:][counts[1:].sum(axis=2).all(axis=1)],
+        middles=np.bincount(places, scores, len(starts)) / counts[0].sum(axis=0).clip(1),
+        patient_sizes=counts[0].sum(axis=1) / effective_patients(np.eye(2)[sides], patients[known]),
     )
-    middles = np.bincount(places, scores[known]) / np.bincount(places)
-    ends = np.append(values, min(np.nextafter(np.float32(values[-1]), np.float32(2)), 1))
-    return clinical(counts[0], counts[:1], counts[1:][counts[1:].sum(axis=2).all(axis=1)], ends, middles, asked)
+
+    def place(side: int, level: float) -> tuple[float, float]:
+        return thresholds[side], float(np.searchsorted(starts, np.float32(thresholds[side])))
+
+    return drawn.clinical(asked, place)
+
+
+def _threshold(scores: Outcomes, sides: NDArray[np.intp], side: int, level: float) -> float:
+    """Return the threshold that just gives this side at least this rate, as far as one from 0 to 1 can.
+
+    It is a short decimal near the middle between two neighbouring scores, so it gives the same rates when it is typed.
+    """
+    own = np.sort(scores[sides == side])
+    needed = max(math.ceil(level * len(own) - 1e-9), 1)
+    if side:
+        high = float(own[-needed])
+        low = float(scores[scores < high].max(initial=0))
+    else:
+        low = float(own[needed - 1])
+        high = float(scores[scores > low].min(initial=1))
+    middle = (low + high) / 2
+    for digits in range(3, 10):
+        short = float(f"{middle:.{digits}g}")
+        if abs(short - middle) <= (high - low) / 4 and low < float(np.float32(short)) <= high:
+            return short
+    return high

@@ -111,17 +111,16 @@ class MultiLabel(OfClasses):
         return by_class.scores(
             source=source,
             images=len(targets),
-            accuracy=mean_of_known(by_class.accuracy) or 0.0,
-            balanced_accuracy=mean_of_known([*by_class.recall.values(), *by_class.specificity]),
+            accuracy=mean_of_known(by_class.accuracy),
+            balanced_accuracy=mean_of_known(list(by_class.balanced.values())),
             auc_by_finding=by_class.areas,
             confusion=by_class.tables,
         )
 
     def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
-        found, absent = ratio(weighted.hits, weighted.having), ratio(weighted.rightly_absent, weighted.without)
         return {
             "accuracy": known_mean(ratio(weighted.hits + weighted.rightly_absent, weighted.having + weighted.without)),
-            "balanced_accuracy": known_mean(found, absent),
+            "balanced_accuracy": known_mean(weighted.recalls, weighted.specificities),
             "auc": known_mean(weighted.areas),
         }
 

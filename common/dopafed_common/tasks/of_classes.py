@@ -20,7 +20,7 @@ from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.tasks.confusion import ConfusionTally
 from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes, Task
-from dopafed_common.tasks.weighted import Weighted
+from dopafed_common.tasks.weighted import Floats, Weighted, effective_patients
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -127,6 +127,30 @@ class OfClasses(Task):
 
     @abstractmethod
     def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]: ...
+
+    def leverage(
+        self, outcomes: Outcomes, wanted: NDArray[np.float64], patients: NDArray[np.intp]
+    ) -> dict[str, tuple[float, float]]:
+        own = Weighted(wanted, outcomes, self.decide(outcomes), np.ones((1, len(wanted))))
+        is_scored = np.isfinite(own.areas[0])
+        if not is_scored.any():
+            return {}
+        without, having = (effective_patients(1.0 * (wanted[:, is_scored] == side), patients) for side in (0, 1))
+        areas, rates, sizes = own.areas[0, is_scored], own.recalls[0, is_scored], having
+        if self.multi_label:
+            rates, sizes = np.append(rates, own.specificities[0, is_scored]), np.append(having, without)
+
+        def on_mean_rate(room: Floats) -> float:
+            return float((room / sizes).max()) / len(rates)
+
+        def on_mean_area(room: Floats) -> float:
+            """The patient has one class at most, and so counts among those without each of the others."""
+            return float((room / without).sum() + (room / having - room / without).max(initial=0)) / len(areas)
+
+        return {
+            "balanced_accuracy": (on_mean_rate(rates), on_mean_rate(1 - rates)),
+            "auc": (on_mean_area(areas), on_mean_area(1 - areas)),
+        }
 
     def lacking(self, wanted: NDArray[np.float64], classes: Sequence[str]) -> list[str]:
         return list(itertools.compress(classes, ~(wanted == 1).any(axis=0)))

@@ -41,8 +41,11 @@ class OperatingPoint(Document):
     threshold: float
     sensitivity: Figure
     specificity: Figure
-    ppv: Figure
-    npv: Figure
+    ppv: Figure | None
+    npv: Figure | None
+    """Each is None if nobody got that answer."""
+    aim: Annotated[Level | None, Field(exclude_if=absent)] = None
+    """The rate that the threshold was chosen for, which the one that it gives may differ from."""
 
 
 class Clinical(Document):

@@ -19,9 +19,10 @@ HELD_OUT = "the hospitals' held-out patients, with noise"
 
 class Scores(ExactReadings):
     per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
-    accuracy: Fraction
+    accuracy: Fraction | None
+    """None for a subgroup that is too small."""
     balanced_accuracy: Fraction | None
-    """None if noise drowns a class's recall."""
+    """Over the classes that have examples with and without them. None if noise drowns a class's recall."""
     auc: Fraction | None
     """Each class against the rest, averaged over the classes in the test set. None if there is only one."""
     recall: dict[Text, Fraction | None]
@@ -35,9 +36,14 @@ class Scores(ExactReadings):
     recall_interval: Annotated[
         dict[Text, Annotated[list[Fraction], Field(min_length=2, max_length=2)]] | None, Field(exclude_if=absent)
     ] = None
-    """Wilson's, at 95%, as if each image were drawn on its own."""
+    """At 95%. It is Wilson's, unless a patient is known to have several examples."""
     roc: Curves = None
     by: Annotated[dict[Text, dict[Text, "Scores"]], Field(exclude_if=unset)] = Field(default={})
+
+    @property
+    def unscored(self) -> list[str]:
+        """The classes that the means over classes leave out, because no example has them or every example does."""
+        return [name for name, value in (self.auc_by_finding or self.recall).items() if value is None]
 
 
 class Estimate(Document):

@@ -24,7 +24,8 @@ class ByClass:
         from sklearn.metrics import auc, roc_curve  # It is slow to import, and only a test set needs it.
 
         self.recall: dict[str, float | None] = {}
-        self.specificity: list[float | None] = []
+        self.balanced: dict[str, float] = {}
+        """The mean of recall and specificity, for each class that has examples with and without it."""
         self.accuracy: list[float | None] = []
         self.tables: list[list[int]] = []
         """True negatives, false positives, misses and hits."""
@@ -35,13 +36,13 @@ class ByClass:
             known = marks[:, place] != UNKNOWN
             has, says = marks[known, place] == PRESENT, named[known, place]
             self.recall[name] = mean_of_known(says[has])
-            self.specificity.append(mean_of_known(~says[~has]))
             self.accuracy.append(mean_of_known(says == has))
             self.tables.append(np.bincount(2 * has + says, minlength=4).tolist())
             if has.any():
                 interval = binomtest(int(says[has].sum()), int(has.sum())).proportion_ci(method="wilson")
                 self.intervals[name] = [round(float(end), 4) for end in interval]
             if has.any() and not has.all():
+                self.balanced[name] = float(says[has].mean() + 1 - says[~has].mean()) / 2
                 rates = roc_curve(has, probabilities[known, place])[:2]
                 self.areas[name], self.curves[name] = float(auc(*rates)), curve(*rates)
 

@@ -118,7 +118,7 @@ class SingleLabel(OfClasses):
             source=source,
             images=len(marks),
             accuracy=float(confusion.trace() / len(marks)),
-            balanced_accuracy=mean_of_known(list(by_class.recall.values())),
+            balanced_accuracy=mean_of_known([by_class.recall[name] for name in by_class.balanced]),
             kappa=kappa[0] if kappa else None,
             confusion=confusion.tolist(),
         )
@@ -126,7 +126,7 @@ class SingleLabel(OfClasses):
     def of_weighted(self, weighted: Weighted) -> dict[str, NDArray[np.float64]]:
         return {
             "accuracy": ratio(weighted.hits.sum(axis=1), weighted.having.sum(axis=1)),
-            "balanced_accuracy": known_mean(ratio(weighted.hits, weighted.having)),
+            "balanced_accuracy": known_mean(weighted.recalls),
             "auc": known_mean(weighted.areas),
         }
 

@@ -6,7 +6,11 @@ from typing import TypeVar
 
 from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, AnyScores
 from dopafed_common.tasks.readings import ExactReadings, Figure
+from dopafed_common.tasks.scores import Scores
 
+MIN_PATIENTS = 5
+"""A group with fewer gets no scores."""
+_NOT_SCORES = "source", "images", "patients", "per", "measured_in", "confusion", "confusion_margin"
 _Scores = TypeVar("_Scores", bound=AnyScores | AnyPrivateScores)
 
 
@@ -26,6 +30,8 @@ def figures_of(scores: AnyScores | AnyPrivateScores) -> dict[str, Figure]:
 
 
 def with_groups(whole: _Scores, column: str, groups: Mapping[str, _Scores]) -> _Scores:
+    """Return the scores of everyone, with those of each group that can be compared, and the gaps between them."""
+    groups = {name: _comparable(own, whole) for name, own in groups.items()}
     firsts: dict[str, Figure] = {}
     gaps: dict[str, dict[str, Figure]] = {}
     for name, scores in groups.items():
@@ -33,6 +39,27 @@ def with_groups(whole: _Scores, column: str, groups: Mapping[str, _Scores]) -> _
             if firsts.setdefault(key, own) is not own:
                 gaps.setdefault(name, {})[key] = _gap(own, firsts[key])
     return whole.model_copy(update={"by": {column: dict(groups)}, "gaps": {column: gaps}})  # type: ignore[return-value]
+
+
+def _comparable(group: _Scores, whole: _Scores) -> _Scores:
+    """Leave out all scores of a group that is too small, and the means over classes of one that lacks a class."""
+    size = group.patients if group.patients is not None else getattr(group, "images", 0)
+    if round(size) < MIN_PATIENTS:
+        hidden = [key for key in type(group).model_fields if key not in _NOT_SCORES]
+    elif isinstance(group, Scores) and isinstance(whole, Scores) and group.unscored != whole.unscored:
+        hidden = ["balanced_accuracy", "auc"]
+    else:
+        return group
+    changes = {key: _emptied(key, getattr(group, key)) for key in hidden}
+    if isinstance(group, ExactReadings):
+        changes["intervals"] = {key: ends for key, ends in group.intervals.items() if key not in hidden}
+    return group.model_copy(update=changes)  # type: ignore[return-value]
+
+
+def _emptied(key: str, value: object) -> object:
+    if isinstance(value, dict):
+        return dict.fromkeys(value) if key in ("recall", "auc_by_finding") else {}
+    return [] if isinstance(value, list) else None
 
 
 def _gap(own: Figure, first: Figure) -> Figure:

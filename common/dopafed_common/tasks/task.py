@@ -216,6 +216,12 @@ class Task(ABC):
     ) -> dict[str, NDArray[np.float64]]:
         """The headline scores of `score`, with a value for each row of weights."""
 
+    def leverage(
+        self, outcomes: Outcomes, wanted: NDArray[np.float64], patients: NDArray[np.intp]
+    ) -> dict[str, tuple[float, float]]:
+        """Return how far one more patient can lower and raise each score that is a mean over classes."""
+        return {}
+
     def main_measure(self, balance: Balance | None) -> str:
         """The score by which settings are compared."""
         return self.measures[0]

@@ -18,6 +18,10 @@ class Weighted:
         self.hits, self.rightly_absent = weights @ (has & named), weights @ (lacks & ~named)
         pairs = [_ordered_pairs(*columns, weights) for columns in zip(probabilities.T, has.T, lacks.T, strict=True)]
         self.areas = ratio(np.stack(pairs, axis=1), self.having * self.without)
+        # A class that nobody has, or that everybody has, cannot show whether a model tells it from the rest.
+        is_scored = np.isfinite(self.areas)
+        self.recalls = np.where(is_scored, ratio(self.hits, self.having), np.nan)
+        self.specificities = np.where(is_scored, ratio(self.rightly_absent, self.without), np.nan)
 
 
 def _ordered_pairs(
@@ -28,6 +32,13 @@ def _ordered_pairs(
     starts = np.unique(scores[order], return_index=True)[1]
     having, without = (np.add.reduceat((weights * side)[:, order], starts, axis=1) for side in (has, lacks))
     return (having * (without.cumsum(axis=1) - without / 2)).sum(axis=1)
+
+
+def effective_patients(members: Floats, patients: NDArray[np.intp]) -> Floats:
+    """Return, for each column of examples × groups, how many equal patients its examples are worth (Kish)."""
+    owners = np.unique(patients, return_inverse=True)[1]
+    sizes = np.array([np.bincount(owners, column) for column in members.T])
+    return ratio(sizes.sum(axis=1) ** 2, (sizes**2).sum(axis=1))
 
 
 def ratio(parts: Floats, wholes: Floats) -> Floats:

@@ -101,7 +101,7 @@ def _adapted(
     draws, scores = resampled(task, scored.wanted, scored.patients, outcomes), {}
     for name, own in outcomes.items():
         plain = shared.score(own, scored.targets.tolist(), images.source, terms.ordered)
-        scores[name] = plain.model_copy(update={"intervals": intervals(draws[name], patients)})
+        scores[name] = plain.model_copy(update={"intervals": intervals(draws[name])})
     notes = list(images.notes)
     if lacking := task.lacking(training.wanted, terms.classes):
         notes.append(

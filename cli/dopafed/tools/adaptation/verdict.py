@@ -1,9 +1,7 @@
 """Saying which of the three models to use, from their scores on the same patients."""
 
-import numpy as np
-
 from dopafed_common.results.adaptation import MODELS, Difference, Verdict
-from dopafed_common.tasks.bootstrap import Draws, rounded
+from dopafed_common.tasks.bootstrap import Draws, Resampled, rounded
 from dopafed_common.tasks.figures import MEASURES
 
 # With fewer patients, a bootstrap's intervals are too narrow to decide by.
@@ -12,15 +10,16 @@ _LEAST_PATIENTS = 20
 
 def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
     """The adapted model is advised unless another is clearly better, since it can become either of the others."""
-    if not np.isfinite(draws["adapted"][measure][0]):
+    if measure not in draws["adapted"]:
         measure = next(iter(draws["adapted"]))
-    gains, about = {}, MEASURES[measure]
-    worth = (1 if about.is_share else draws["adapted"][measure][0]) / patients
+    gains, about, adapted = {}, MEASURES[measure], draws["adapted"][measure]
     for other in ("alone", "shared"):
-        values = about.sign * (draws["adapted"][measure] - draws[other][measure])
-        # One patient's worth is added to each end, as a continuity correction.
-        low, high = np.nanquantile(values, [0.025, 0.975]) + np.array([-worth, worth])
-        gains[other] = Difference(value=float(values[0]), interval=[rounded(low, measure), rounded(high, measure)])
+        theirs = draws[other][measure]
+        # The one more patient of each draw is right with one of the two models, and wrong with the other.
+        worth = max(adapted.down + adapted.up, theirs.down + theirs.up)
+        value, differences = about.sign * (adapted.value - theirs.value), about.sign * (adapted.draws - theirs.draws)
+        ends = Resampled(value, differences, worth, worth).interval(is_share=False)
+        gains[other] = Difference(value=value, interval=[rounded(end, measure) for end in ends])
     decides = patients >= _LEAST_PATIENTS
     beaten = [other for other, gain in gains.items() if decides and gain.interval[0] > 0]
     better = [other for other, gain in gains.items() if decides and gain.interval[1] < 0]
