@@ -20,7 +20,6 @@ from scipy.special import expit, logit, softmax
 from dopafed.tools.adaptation.verdict import verdict
 from dopafed_common.tasks import bootstrap
 from dopafed_common.tasks.clinical import of_noisy_bins
-from dopafed_common.tasks.confusion import ConfusionTally
 from dopafed_common.tasks.errors import ErrorTally
 from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
@@ -30,9 +29,10 @@ from dopafed_common.tasks.regression import Regression
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.subgroups import figures_of, with_groups
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
+from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import Task
 
-POPULATION = 100_000
+POPULATION, SPREAD = 100_000, 0.09
 REGRESSION, SEGMENTATION = Regression([0, 1]), Segmentation()
 ASKED = Asked(prevalence=0.1)
 EPSILON_3, EPSILON_8 = 1.55, 0.67
@@ -95,6 +95,8 @@ class Population:
 
     def __init__(self, case: Case, random: np.random.Generator) -> None:
         self.case, self.random = case, random
+        self.rows: np.ndarray | None = None
+        """Each patient's vector in a private regression."""
         self.size = POPULATION // case.images
         self.outcomes, self.targets = self._answers()
         self.truth = case.task.score(self.outcomes, self.targets, case.classes, "all", ordered=True)
@@ -109,7 +111,9 @@ class Population:
         is_outlier = random.random(self.size) < case.outliers
         if case.task is REGRESSION:
             predicted = random.normal(0.5, 0.08, self.size)
-            true = predicted + random.normal(0, 0.04, self.size) * np.where(is_outlier, 4, 1)
+            errors = random.normal(0, 0.04, self.size) * np.where(is_outlier, 4, 1)
+            # A private score counts a larger error as four spreads, and says so. None is larger here.
+            true = predicted + errors.clip(-4 * SPREAD, 4 * SPREAD)
             return 0.05 + 0.9 * predicted[:, None], np.rint(true.clip(0, 1) * 2**30).astype(int)
         if case.task is SEGMENTATION:
             dice = random.beta(40, 7, self.size) * ~is_outlier
@@ -186,7 +190,7 @@ def private_run(population: Population) -> Iterator[Check]:
     is_tails = random.integers(2, size=len(places)) == 1
     groups = places[~is_tails], places[is_tails]
     if case.task is REGRESSION:
-        tally = ErrorTally(0, 1, None, 0.5, 0.09)
+        tally = ErrorTally(0, 1, None, 0.5, SPREAD)
     elif case.task is SEGMENTATION:
         tally = OverlapTally(1)
     else:
@@ -212,13 +216,13 @@ def private_run(population: Population) -> Iterator[Check]:
         yield from population.clinical_checks(of_noisy_bins(whole.bins[case.classes[0]], ASKED))
 
 
-def exact_sum(population: Population, tally: ConfusionTally | ErrorTally | OverlapTally, places: np.ndarray):
+def exact_sum(population: Population, tally: Tally, places: np.ndarray) -> np.ndarray:
     """Sum the patients' vectors. Patients who fall in the same cells have the same vector, which is made once."""
     task, outcomes, targets = population.case.task, population.outcomes[places], population.targets[places]
     if isinstance(tally, OverlapTally):
         return sum(tally.of_patient(outcome[0, :2]) for outcome in outcomes)
     if isinstance(tally, ErrorTally):
-        if not hasattr(population, "rows"):
+        if population.rows is None:
             pairs = zip(population.outcomes, population.targets, strict=True)
             population.rows = np.array([task.tallied(tally, *pair, {}) for pair in pairs])
         return population.rows[places].sum(axis=0)

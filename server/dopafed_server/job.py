@@ -8,6 +8,7 @@ from dopafed_common.data.classes import Target
 from dopafed_common.results.result import TestSetProblem
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.exact_report import Who
+from dopafed_common.tasks.readings import Asked
 from dopafed_server.planning.checkpoint import Checkpoint
 from dopafed_server.planning.own_images import Distilling, Inputs
 
@@ -28,6 +29,8 @@ class Job:
     test_pin: str | None = NO_TEST_SET
     """The hash of the test images with their labels. None if they could not be read."""
     who: Who = field(default_factory=Who)
+    asked: Asked = field(default_factory=Asked)
+    """The levels at which the test set is read. They come from the plan, since a study may have no evaluation."""
 
     def test_set_problem(self, first_pin: str | None) -> TestSetProblem:
         """What has become of the test set that the study began with."""

@@ -93,6 +93,7 @@ class RunFolder:
             machine.device,
             test_pin,
             images.who,
+            plan.stage_settings.evaluation,
         )
 
     def _digest_so_far(self) -> str | None:

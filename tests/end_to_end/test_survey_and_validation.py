@@ -1,10 +1,13 @@
 """From a survey to a paper: the example, and what it leaves."""
 
+import base64
+import codecs
 import csv
 import hashlib
 import html
 import io
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -15,11 +18,14 @@ import onnxruntime
 import pytest
 
 import dopafed as api
+from dopafed.tools.simulation.overlap import with_overlap
+from dopafed.tools.simulation.setup import share_out
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_study
+from dopafed_common.results.folder import read_result, read_study
+from dopafed_common.results.pages.report import files_for_a_paper
 from dopafed_common.stages.evaluation import joined
 from lone_node import LoneNode, examples_at, write_table
 from programs import in_process
@@ -126,6 +132,9 @@ def test_the_files_for_a_paper(out):
     groups = list(csv.reader((paper / "model-private-by-scanner.csv").open(encoding="utf-8-sig")))
     assert [row[0] for row in groups] == ["Group", "new", "old", "other"]
     assert len([ElementTree.parse(path) for path in paper.glob("*.svg")]) == 3
+    download = re.search(r'by-scanner.csv" href="[^,]*,([^"]*)', (out / "validation" / "report.html").read_text())[1]
+    assert base64.b64decode(download) == (paper / "model-private-by-scanner.csv").read_bytes()
+    assert base64.b64decode(download).startswith(codecs.BOM_UTF8)
     assert "For the author to add" in (paper / "model-card.md").read_text()
 
 
@@ -133,6 +142,44 @@ def test_a_report_says_when_the_hospitals_also_trained_the_model(out, tmp_path):
     shutil.copytree(out / "training", tmp_path / "run")
     (tmp_path / "s.toml").write_text('hospitals = ["north", "west", "east"]\nevaluation.validate = "run"')
     assert "north, east also trained the model" in in_process("study", "plan", tmp_path / "s.toml").out
+
+
+def test_a_simulated_validation_knows_the_trainers_by_their_files_and_not_by_their_names(out, tmp_path):
+    assert "None of the scored files was among those" in (out / "paper" / "methods.txt").read_text()
+    run, scored = tmp_path / "run", read_result(out / "validation")
+    shutil.copytree(out / "training", run)
+    named_alike = scored.validation.model_copy(update={"trained_at": ["north", "east", "south"]})
+
+    def said(data):
+        shared = share_out(data, None, 3, "iid", {"evaluation.validate": str(run)})
+        found = with_overlap(scored.model_copy(update={"validation": named_alike}), shared)
+        text = files_for_a_paper(read_study(out / "validation"), found)["model-card.md"]
+        assert "also trained" not in text
+        return len(found.validation.trained_at), text
+
+    trained_on = sum(len(path.read_text().splitlines()) - 1 for path in run.glob("simulation/hospitals/*/share.csv"))
+    count, text = said(out / "ours")
+    assert (count, f"{trained_on} scored files were also in the study that trained" in text) == (3, True)
+    count, text = said(out / "theirs")
+    assert (count, "lean high" in text) == (0, False)
+    shutil.rmtree(run / "simulation")
+    assert "not known whether the model was trained on the scored patients" in said(out / "theirs")[1]
+
+
+@pytest.mark.parametrize(
+    "asked", [{"specificity": 0.97}, {"threshold": 0.52}, {"threshold": 0.7, "probabilities": True}]
+)
+def test_calibrate_shows_the_rates_of_its_threshold(out, tmp_path, asked):
+    words = api.calibrate(out / "validation", tmp_path, of="spotted", **asked)["decision"]
+    exact = api.evaluate(tmp_path, out / "theirs", progress=False)["recall"]
+    for rate, name in ("sensitivity", "spotted"), ("specificity", "clear"):
+        low, high = re.search(rf"{rate} of [\d.]+% \(([\d.]+)% to ([\d.]+)%\)", words).groups()
+        assert float(low) <= round(100 * exact[name], 1) <= float(high) < float(low) + 40
+    assert words in (tmp_path / "summary.txt").read_text()
+
+
+def test_calibrate_says_so_when_no_counts_give_the_rates(out, tmp_path):
+    assert "are not known" in api.calibrate(out / "training", tmp_path, of="spotted", threshold=0.9)["decision"]
 
 
 def test_a_validation_does_not_pass_for_the_models_own_study(out, tmp_path):

@@ -6,11 +6,19 @@ from collections import Counter
 
 import pytest
 
-from dopafed.tools.cells import write_cells
+from dopafed.tools.cells import CLASSES, write_cells
 from dopafed_client.node.participant import Participant
-from dopafed_common.results.folder import RELEASES, REPORT, RESULT, SUMMARY, report_of
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.progress import silent
+from dopafed_common.results.folder import MODEL, RELEASES, REPORT, RESULT, SUMMARY, read_result, report_of
+from dopafed_common.results.pages.report import files_for_a_paper
+from dopafed_common.results.result import Span
+from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Refusal, Refused
 from dopafed_server.control import LiveRun
+from dopafed_server.run_folder import RunFolder
+from dopafed_server.stages.conclusion import Trained, conclude
+from finished import random_classifier
 from stopped_runs import Run
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -37,6 +45,32 @@ def test_a_study_that_was_finished_early_lists_only_what_left(site, few_cells):
         assert "no round of evaluation was completed" in page
         assert "of the budget, on each" not in page
         assert table(folder, "releases")["a"][:3] == ["3", "5", "0"]
+        files = files_for_a_paper(run.study, read_result(folder))
+        for text in page, files["methods.txt"], files["model-card.md"]:
+            assert "for 5 rounds of DP-SGD (400 were planned)" in text
+            assert "evaluation at the hospitals did not take place" in text
+            assert not re.search("400 rounds|measured performance|noisy sums, and|of the budget, on each", text)
+
+
+def test_the_chosen_levels_count_on_the_test_set_of_a_study_without_evaluation(tmp_path, few_cells):
+    levels = {"specificity": 0.6, "sensitivity": 0.7, "prevalence": 0.02}
+    plan = Plan.checked(
+        {
+            "classes": list(CLASSES),
+            "hospitals": list("abc"),
+            "model": {"name": "cnn"},
+            "evaluation": {"share": 0, **levels},
+            "data": {"test": str(few_cells)},
+        },
+        "The study",
+    )
+    keys = {name: f"{number:064}" for number, name in enumerate("abc")}
+    job = RunFolder(tmp_path, plan, lambda *_: True).job(lambda: keys, Machine(), silent, 1)
+    trained = Trained({MODEL: random_classifier(job.study.terms.model, CLASSES)}, None, None)
+    conclude(job, [Span(stage="training", first=1, last=1, hospitals=list("abc"), lost=False)], trained, {}, None)
+    assert job.study.terms.evaluation is None
+    found = next(iter(read_result(tmp_path).test.clinical.values()))
+    assert (found.at_specificity.aim, found.at_sensitivity.aim, found.prevalence) == (0.6, 0.7, 0.02)
 
 
 def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the_server(site, few_cells, monkeypatch):

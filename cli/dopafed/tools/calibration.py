@@ -14,6 +14,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
 from dopafed_common.results.folder import MODEL, read_result, read_study, write_run
+from dopafed_common.results.narrative import decision
 from dopafed_common.results.result import Result
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
 from dopafed_common.tasks.of_classes import OfClasses
@@ -32,7 +33,8 @@ def calibrate(
 ) -> dict[str, Any]:
     """Write the run folder `out`, and return the model's `thresholds` and `calibration`. It costs no ε.
 
-    `of` is the class that the threshold is for. With `probabilities`, they are recalibrated first.
+    `of` is the class that the threshold is for. With `probabilities`, they are recalibrated first. The result's
+    `decision` says in words what changed, with each threshold's sensitivity and specificity.
     """
     run, folder, result = Path(run_dir), Path(out), read_result(Path(run_dir))
     levels = {key: one for key, one in (("specificity", specificity), ("sensitivity", sensitivity)) if one is not None}
@@ -59,14 +61,10 @@ def calibrate(
     description, content = read_private_model(run / MODEL)
     spec = description.model.checked(description.model.model_dump() | keys, "The threshold")
     model = Classifier(spec, description.classes, content, machine_beside(run))
-    write_run(
-        folder,
-        read_study(run, result.digest),
-        {MODEL: model.encoded()},
-        result.model_copy(update={**keys, "was_changed": True, "student": type(result.student)()}),
-    )
-    decision = model.task.facts(model.classes)["Decision"]
-    return Shown({**keys, "decision": decision}, words=decision)
+    changed = result.model_copy(update={**keys, "was_changed": True, "student": type(result.student)()})
+    write_run(folder, read_study(run, result.digest), {MODEL: model.encoded()}, changed)
+    words = decision(changed)
+    return Shown({**keys, "decision": words}, words=words)
 
 
 def _recalibrations(result: Result) -> dict[str, list[float]]:

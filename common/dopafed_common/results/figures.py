@@ -42,7 +42,7 @@ def remarks(scores: Figures | PrivateFigures) -> str:
         return "They are too few to tell any score from the noise."
     margin = in_words(first[0], first[1].margin, scores.measured_in)
     words = (
-        "The intervals are at 95%, and allow for the noise and for the chance of who was held out. The noise "
+        "The intervals are at 95%, and allow for the noise and for the chance of who was scored. The noise "
         f"alone moves {MEASURES[first[0]].in_a_sentence} by up to {margin}."
     )
     if scores.largest_error is None:

@@ -98,8 +98,8 @@ def write_for_a_paper(folder: Path, out: Path) -> list[str]:
     found = files_for_a_paper(read_study(folder, result.digest), result)
     if taken := [name for name in found if (out / name).exists()]:
         raise UserError(f"{out / taken[0]} already exists. Choose another folder.")
-    for name, text in found.items():  # Excel needs the mark to read UTF-8.
-        write_whole(out / name, text.encode("utf-8-sig" if name.endswith(".csv") else "utf-8"))
+    for name, text in found.items():
+        write_whole(out / name, text.encode())
     return list(found)
 
 

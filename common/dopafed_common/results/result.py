@@ -10,7 +10,6 @@ from dopafed_common.results.releases import Stretch
 from dopafed_common.results.survey import Survey
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.design import Validation
-from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
@@ -97,6 +96,8 @@ class Result(NamesTask, _Opening):
     test_set: TestSetProblem = None
     survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
     validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
+    shared_files: Annotated[int | None, Field(ge=0, exclude_if=absent)] = None
+    """In a simulated validation, how many of the scored files the model's own study had too, if that is known."""
     was_changed: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the model got its thresholds or its calibration after it was scored."""
     versions: Versions = Field(default={})
@@ -107,9 +108,22 @@ class Result(NamesTask, _Opening):
     def has_model(self) -> bool:
         return self.validation is not None or self.has_completed("training")
 
-    def has_completed(self, stage: StageName) -> bool:
-        """Whether any round of the stage gave a sum."""
-        return any(span.stage == stage and not span.lost for span in self.history)
+    @property
+    def is_simulated(self) -> bool:
+        """Only a simulation times itself."""
+        return self.seconds is not None
+
+    def completed(self, stage: str) -> int:
+        """Return how many of the stage's rounds gave a sum."""
+        return sum(span.length for span in self.history if span.stage == stage and not span.lost)
+
+    def has_completed(self, stage: str) -> bool:
+        return self.completed(stage) > 0
+
+    def contributors(self, *stages: str) -> set[str]:
+        """Return the hospitals in any completed round of these stages, or of the whole study."""
+        spans = [span for span in self.history if not span.lost and (span.stage in stages or not stages)]
+        return {name for span in spans for name in span.hospitals}
 
 
 def result_of(study: Study, outcome: Outcome) -> Result:

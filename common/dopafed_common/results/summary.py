@@ -1,10 +1,10 @@
 """A result in words."""
 
-from dopafed_common.results import figures
+from dopafed_common.results import figures, narrative
 from dopafed_common.results.participation import participation
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
-from dopafed_common.results.tables import as_table, tables_of
+from dopafed_common.results.tables import ABOUT_GAPS, as_table, tables_of
 from dopafed_common.study.guarantee import in_words
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
 from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
@@ -16,34 +16,18 @@ def summary(result: Result, own: OwnReleases | None = None) -> str:
     lines = [
         f"Study {result.study}: {result.model} at {result.hospitals} hospitals, "
         f"{rounds.done} rounds done and {rounds.lost} lost",
-        *([f"It was finished early, with {rounds.unused} rounds unused."] if rounds.unused else []),
         *_participation(result, own),
-        *([words] if (words := words_on_cards(result)) else []),
-        *([words] if (words := words_on_test_set(result)) else []),
+        *narrative.notices(result),
         "",
     ]
     if result.survey:
         lines += [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%.", ""]
-    if words := words_on_validation(result):
-        lines += [words]
-    if words := words_on_decision(result):
-        lines += [words]
     if result.has_model:
         lines += [*_all_scores(result, result.test, result.evaluation), ""]
     if student.network:
         lines += [f"Student: {student.network}, distilled on {student.images} public images"]
         lines += [*_all_scores(result, student.test, student.evaluation), ""]
     return "\n".join(lines + in_words(result.privacy))
-
-
-def words_on_cards(result: Result) -> str | None:
-    noisier = [span for span in result.history if span.noise_factor > 1]
-    if not noisier:
-        return None
-    return (
-        f"In {sum(span.length for span in noisier):,} rounds, hospitals lacked each other's cards, and the noise was "
-        f"up to {max(span.noise_factor for span in noisier):.2f} times as large. The intervals allow for that."
-    )
 
 
 def _participation(result: Result, own: OwnReleases | None) -> list[str]:
@@ -64,30 +48,12 @@ def _participation(result: Result, own: OwnReleases | None) -> list[str]:
     return lines
 
 
-def words_on_test_set(result: Result) -> str | None:
-    if result.test_set == "changed":
-        return "The server's test set was changed after the study began. The scores are on the changed one."
-    if result.test_set == "missing":
-        return "The server's test set was missing or unreadable at the end, so nothing was scored on it."
-    return None
-
-
-def words_on_validation(result: Result) -> str | None:
-    return f"This study trained nothing. {result.validation.trainers}" if result.validation else None
-
-
-def words_on_decision(result: Result) -> str | None:
-    if result.was_changed:
-        return f"This model was changed after it was scored: {result.task.facts(result.classes)['Decision']}."
-    return None
-
-
 def _all_scores(result: Result, test: AnyScores | None, evaluation: AnyPrivateScores | None) -> list[str]:
     lines = _scores(test) if test and test.source != HELD_OUT else []
     if evaluation:
-        lines += _private_scores(evaluation, result.privacy.unit, "held out " * (not result.validation))
+        lines += _private_scores(evaluation, result.privacy.unit, narrative.whom_it_scored(result))
         lines += _tables(evaluation, result.privacy.unit)
-    return lines or ["Not scored: the server had no test images, and no evaluation at the hospitals was completed."]
+    return lines or [narrative.NOT_SCORED]
 
 
 def _scores(scores: AnyScores) -> list[str]:
@@ -100,17 +66,26 @@ def in_lines(title: str, scores: AnyScores) -> list[str]:
     if isinstance(scores, Figures):
         return _figures(title, scores) + _tables(scores)
     recalls = {f"Recall, {name}": recall_words(scores, name) for name in scores.recall}
-    areas = {f"AUC, {name}": _area(value) for name, value in (scores.auc_by_finding or {}).items()}
-    return _table(title, headline(scores) | areas | recalls) + _tables(scores)
+    areas = {f"AUC, {name}": _of_both_sides(value) for name, value in (scores.auc_by_finding or {}).items()}
+    remarks = [f"  {words}" for words in [words_on_means(scores)] if words]
+    return _table(title, headline(scores) | areas | recalls) + remarks + _tables(scores)
+
+
+def words_on_means(scores: Scores) -> str:
+    if not scores.unscored or scores.balanced_accuracy is None:
+        return ""
+    return f"Balanced accuracy and AUC leave out {', '.join(scores.unscored)}, for lack of examples with or without it."
 
 
 def _tables(scores: AnyScores | AnyPrivateScores, unit: str = "") -> list[str]:
     """Operating points are many, so they are left to the report unless the labels are yes and no."""
     tables = tables_of(scores, unit)
     shown = [caption for caption in tables if caption.startswith("By ") or len(scores.clinical) <= 2]
-    return [
-        line for caption in shown for line in ("", f"  {caption}", *(f"  {row}" for row in as_table(tables[caption])))
-    ]
+    lines = []
+    for caption in shown:
+        lines += ["", f"  {caption}", *(f"  {row}" for row in as_table(tables[caption]))]
+        lines += [f"  {ABOUT_GAPS}"] * caption.startswith("By ")
+    return lines
 
 
 def recall_words(scores: Scores, name: str) -> str:
@@ -122,9 +97,9 @@ def headline(scores: Scores) -> dict[str, str]:
     known = {key: figures.in_words(key, one) for key, one in figures_of(scores).items()}
     return {
         "Accuracy": known.get("accuracy") or _percent(scores.accuracy),
-        "Balanced accuracy": known.get("balanced_accuracy") or _percent(scores.balanced_accuracy),
+        "Balanced accuracy": known.get("balanced_accuracy") or _of_both_sides(scores.balanced_accuracy, ".1%"),
         **({} if scores.kappa is None else {"Quadratic kappa": f"{scores.kappa:.3f}"}),
-        "AUC": known.get("auc") or _area(scores.auc),
+        "AUC": known.get("auc") or _of_both_sides(scores.auc),
     }
 
 
@@ -153,25 +128,25 @@ def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
 def words_on_intervals(scores: PrivateScores) -> str:
     estimates = [scores.accuracy, scores.balanced_accuracy, scores.auc, scores.kappa, *scores.recall.values()]
     if not (figures_of(scores) or scores.bins or any(one and one.interval for one in estimates)):  # Result format 1.
-        return "The intervals are at 95%. They allow for the noise, and not for the chance of who was held out."
+        return "The intervals are at 95%. They allow for the noise, and not for the chance of who was scored."
     noise = (
         f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."
         if scores.accuracy
         else ""
     )
-    return f"The intervals are at 95%, and allow for the noise and for the chance of who was held out.{noise}"
+    return f"The intervals are at 95%, and allow for the noise and for the chance of who was scored.{noise}"
 
 
 def _percent(value: float | None) -> str:
     return "not in the test set" if value is None else f"{value:.1%}"
 
 
-def _area(value: float | None) -> str:
-    return "needs images with and without" if value is None else f"{value:.3f}"
+def _of_both_sides(value: float | None, style: str = ".3f") -> str:
+    return "needs images with and without" if value is None else f"{value:{style}}"
 
 
 def _private_scores(scores: AnyPrivateScores, unit: str, whom: str) -> list[str]:
-    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s {whom}at the hospitals"
+    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s {whom}"
     if isinstance(scores, PrivateFigures):
         return _figures(title, scores)
     areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}

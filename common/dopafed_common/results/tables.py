@@ -6,6 +6,7 @@ from dopafed_common.tasks.readings import ExactReadings, Figure
 from dopafed_common.tasks.subgroups import figures_of
 
 Rows = list[list[str]]
+ABOUT_GAPS = "Even between groups that do not differ, up to one gap in twenty has an interval that leaves out zero."
 
 
 def as_table(rows: Rows) -> list[str]:
@@ -47,13 +48,16 @@ def _by_group(scores: AnyScores | AnyPrivateScores, column: str, unit: str) -> R
 
 
 def _points(scores: AnyScores | AnyPrivateScores) -> Rows:
-    rows = [["Class", "Threshold", "Sensitivity", "Specificity", "At prevalence", "PPV", "NPV"]]
+    rows = [["Class", "Threshold", "Sensitivity", "Specificity", "At prevalence", "PPV", "NPV", "Chosen for"]]
     for name, own in scores.clinical.items():
-        for point in own.at_specificity, own.at_sensitivity:
+        for rate, point in ("specificity", own.at_specificity), ("sensitivity", own.at_sensitivity):
             rates, predictive = (
                 map(_share, pair) for pair in ((point.sensitivity, point.specificity), (point.ppv, point.npv))
             )
-            rows.append([name, f"{point.threshold:.3g}", *rates, f"{own.prevalence:.1%}", *predictive])
+            aim = f"{rate} {100 * point.aim:g}%" if point.aim else rate
+            # A threshold with an aim is already as short as it can be. Rounding it would change its rates.
+            threshold = f"{point.threshold:.9g}" if point.aim else f"{point.threshold:.3g}"
+            rows.append([name, threshold, *rates, f"{own.prevalence:.1%}", *predictive, aim])
     return rows
 
 
@@ -64,6 +68,8 @@ def _calibration(scores: AnyScores | AnyPrivateScores) -> Rows:
     ]
 
 
-def _share(figure: Figure) -> str:
-    is_chosen = figure.interval[1] - figure.interval[0] < 1e-6
-    return in_words("accuracy", figure.value if is_chosen else figure)
+def _share(figure: Figure | None) -> str:
+    if figure is None:
+        return "nobody gets this answer"
+    has_interval = figure.interval[1] - figure.interval[0] > 1e-6  # Older results have none for a chosen rate.
+    return in_words("accuracy", figure if has_interval else figure.value)

@@ -4,6 +4,7 @@ Each figure is worked out for the bins as they are, and for many draws of them. 
 A *position* is a threshold, counted in bins from the lower end. Side 0 is without the class, and side 1 has it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from scipy import optimize
 from scipy.special import expit, logit
 
 from dopafed_common.tasks.bootstrap import extra_patients
-from dopafed_common.tasks.private_scoring import Counts, nearest_histogram
+from dopafed_common.tasks.private_scoring import Counts, nearest_histograms
 from dopafed_common.tasks.readings import Asked, Clinical, Figure, OperatingPoint, ScoreBins
 from dopafed_common.tasks.weighted import ratio
 
@@ -145,7 +146,11 @@ def of_noisy_bins(bins: ScoreBins, asked: Asked) -> Clinical:
 
     def place(side: int, level: float) -> tuple[float, float]:
         position = drawn.position(side, level)
-        return float(_between(ends, np.array(position))), position
+        threshold = float(_between(ends, np.array(position)))
+        # It is known only roughly within its bin, so a hundredth of the bin's width is precise enough.
+        width = np.diff(ends)[min(int(position), len(ends) - 2)]
+        digits = 2 - math.floor(math.log10(max(width, _LEAST)))
+        return round(threshold, digits) or threshold, position
 
     return drawn.clinical(asked, place)
 
@@ -182,10 +187,7 @@ def recalibration(bins: ScoreBins) -> list[float]:
 def _drawn(bins: ScoreBins) -> DrawnBins:
     counts, random = np.array([bins.without, bins.having]), np.random.default_rng(0)
     noise = random.normal(0, bins.noise, (_DRAWS, *counts.shape))
-    noisy, sampled = (
-        np.array([[nearest_histogram(side, max(side.sum(), 1)) for side in draw] for draw in draws])
-        for draws in (counts + noise, random.poisson(counts, noise.shape) + noise)
-    )
+    noisy, sampled = nearest_histograms(np.stack([counts + noise, random.poisson(counts, noise.shape) + noise]))
     return DrawnBins(counts, noisy, sampled, _middles(bins), np.ones(2), _ends(bins))
 
 

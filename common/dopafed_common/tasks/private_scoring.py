@@ -45,6 +45,16 @@ def nearest_histogram(noisy: Counts, total: float) -> Counts:
     return np.diff(optimize.isotonic_regression(running).x.clip(0, total), prepend=0, append=total)
 
 
+def nearest_histograms(noisy: Counts) -> Counts:
+    """Do the same for many histograms along the last axis, each of which keeps its own total, or at least 1."""
+    totals = noisy.sum(axis=-1, keepdims=True).clip(1)
+    running = (noisy + (totals - noisy.sum(axis=-1, keepdims=True)) / noisy.shape[-1]).cumsum(axis=-1)[..., :-1]
+    # Each is lifted above the one before, so that one regression fits them all and none affects another.
+    lifts = (np.ptp(running) + 1) * np.arange(totals.size).reshape(totals.shape)
+    fitted = optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
+    return np.diff(fitted.clip(0, totals), prepend=0, append=totals).clip(0)
+
+
 def share_of(hits: float, count: float, hits_variance: float, misses_variance: float) -> Share | None:
     """The share of hits in `count`, given the variance of the noise in the hits and in the misses.
 

@@ -20,7 +20,6 @@ class ByClass:
         classes: Sequence[str],
     ) -> None:
         """The arrays are images × classes. `marks` is the truth, and `named` is what the classifier decides."""
-        from scipy.stats import binomtest
         from sklearn.metrics import auc, roc_curve  # It is slow to import, and only a test set needs it.
 
         self.recall: dict[str, float | None] = {}
@@ -39,8 +38,7 @@ class ByClass:
             self.accuracy.append(mean_of_known(says == has))
             self.tables.append(np.bincount(2 * has + says, minlength=4).tolist())
             if has.any():
-                interval = binomtest(int(says[has].sum()), int(has.sum())).proportion_ci(method="wilson")
-                self.intervals[name] = [round(float(end), 4) for end in interval]
+                self.intervals[name] = _wilson(int(says[has].sum()), int(has.sum()))
             if has.any() and not has.all():
                 self.balanced[name] = float(says[has].mean() + 1 - says[~has].mean()) / 2
                 rates = roc_curve(has, probabilities[known, place])[:2]
@@ -50,6 +48,12 @@ class ByClass:
         """`others` are the scores that a task works out in its own way."""
         area = mean_of_known(list(self.areas.values()))
         return Scores(auc=area, recall=self.recall, recall_interval=self.intervals, roc=self.curves, **others)
+
+
+def _wilson(hits: int, count: int) -> list[float]:
+    z = 1.959964
+    reach = z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
+    return [round(max(hits + z**2 / 2 + side * reach, 0) / (count + z**2), 4) for side in (-1, 1)]
 
 
 def mean_of_known(values: Sequence[float | None] | NDArray[np.bool_]) -> float | None:

@@ -10,7 +10,7 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.models.description import read_private_model
 from dopafed_common.models.families import FAMILIES
 from dopafed_common.models.spec import ModelSpec
-from dopafed_common.results.folder import MODEL, STUDENT, STUDY, read_study
+from dopafed_common.results.folder import MODEL, RESULT, STUDENT, STUDY, read_result, read_study
 from dopafed_common.stages.design import Validation
 from dopafed_common.study.plan import Plan
 
@@ -46,11 +46,17 @@ def earlier_model(plan: Plan) -> EarlierModel | None:
 
 
 def validation_of(plan: Plan, model: EarlierModel | None, identities: Mapping[str, str]) -> Validation | None:
-    """A hospital counts as one that trained the model if that study had its key or its name."""
+    """A hospital counts as one that trained the model if its key or its name was in a round that made the model."""
     if not (model and plan.validates):
         return None
-    theirs = read_study(Path(plan.validates)).terms
-    before = theirs.validation.trained_at if theirs.validation else [*theirs.hospitals, *theirs.hospitals.values()]
+    folder = Path(plan.validates)
+    theirs = read_study(folder).terms
+    result = read_result(folder) if (folder / RESULT).exists() else None
+    if theirs.validation:
+        before = ((result and result.validation) or theirs.validation).trained_at
+    else:
+        names = result.contributors("statistics", "training") if result else set(theirs.hospitals)
+        before = [one for name, key in theirs.hospitals.items() if name in names for one in (name, key)]
     return Validation(
         sha256=model.sha256,
         trained_at=[name for name, key in identities.items() if {name, key} & set(before)],

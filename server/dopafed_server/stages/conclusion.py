@@ -21,7 +21,6 @@ from dopafed_common.results.survey import Survey
 from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.tasks.exact_report import reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
-from dopafed_common.tasks.readings import Asked
 from dopafed_server.job import Job
 from dopafed_server.student.labels import labels_from
 
@@ -85,11 +84,9 @@ def conclude(
         evaluation = private.get(name)
         if job.test_labels:
             answers = classifier.outcomes(inputs)
-            plain, asked = (
-                classifier.score(answers, job.test_labels, source, terms.ordered),
-                terms.evaluation or Asked(),
-            )
-            return reported(classifier.task, plain, answers, job.test_labels, terms.classes, job.who, asked), evaluation
+            plain = classifier.score(answers, job.test_labels, source, terms.ordered)
+            exact = reported(classifier.task, plain, answers, job.test_labels, terms.classes, job.who, job.asked)
+            return exact, evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
     student = pictures = None

@@ -16,6 +16,7 @@ from dopafed.display import showing
 from dopafed.places import cache_folder
 from dopafed.tools.shown import Shown
 from dopafed.tools.simulation.events import Receiver
+from dopafed.tools.simulation.overlap import with_overlap
 from dopafed.tools.simulation.setup import SERVER_RUN, WORKSPACE, checked_reason, lay_out, make_room, share_out
 from dopafed.tools.simulation.watch import LOG, Watch
 from dopafed_common.data.decoding.picture import ct_window_of
@@ -156,7 +157,7 @@ def simulate(
         _follow(workspace, watch)
 
         served = ServerHome(workspace).folder / SERVER_RUN
-        result = read_result(served).model_copy(update={"seconds": watch.seconds()})
+        result = with_overlap(read_result(served), shared).model_copy(update={"seconds": watch.seconds()})
         write_run(folder, read_study(served), read_products(served), result, read_pictures(served))
         if own_models := read_own_models(workspace):
             add_own_models(folder, own_models)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from dopafed_common.results.participation import Participation
 from dopafed_common.results.releases import Stretch
-from dopafed_common.results.result import Result
 from dopafed_common.study import describe
 from dopafed_common.study.terms import Terms
 
@@ -17,11 +16,6 @@ class Timeline:
     bars: list[tuple[int, int, bool]]
     """Among all the study's rounds: the one before, the length, and whether a release in them is certain."""
     words: str
-
-
-def design_facts(terms: Terms, result: Result, live: bool) -> list[tuple[str, str]]:
-    missed = [] if live else [stage.name for stage in terms.stages if not result.has_completed(stage.name)]
-    return list(describe.facts(terms, missed).items())
 
 
 def stage_facts(terms: Terms, rows: Sequence[Participation]) -> list[tuple[str, str]]:

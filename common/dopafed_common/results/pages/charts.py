@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT = 400, 260
+_LETTER = 8
+"""The width that a letter is given."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,22 @@ class Chart:
     @property
     def y(self) -> Axis:
         return Axis(self.start, self.y_end, self.height, is_upright=True)
+
+    @property
+    def left(self) -> int:
+        """The room for the name and the labels of the y axis."""
+        return 28 + _LETTER * max((len(label) for _, label in self.y.ticks()), default=0)
+
+    @property
+    def right(self) -> int:
+        """The room for the half of the x axis's last label that stands out."""
+        return 8 + _LETTER * max((len(label) for _, label in self.x.ticks()), default=0) // 2
+
+    @property
+    def captioned_width(self) -> int:
+        """The width to the right of the y axis in a file that also holds the title and the legend."""
+        longest = max([len(self.title), *(3 + len(line.name) for line in self.lines)])
+        return max(self.width + self.right, _LETTER * longest)
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x.place(x)},{self.y.place(y)}" for x, y in line.points)

@@ -7,18 +7,20 @@ from collections.abc import Mapping
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
+from dopafed_common.results import narrative
 from dopafed_common.results.adaptation import OwnModels
-from dopafed_common.results.pages.account import design_facts, stage_facts, timeline
+from dopafed_common.results.pages.account import stage_facts, timeline
 from dopafed_common.results.pages.charts import Chart, Line
 from dopafed_common.results.pages.own_models import by_hospital
-from dopafed_common.results.pages.paper import FOR_THE_AUTHOR, methods, paper_files
+from dopafed_common.results.pages.paper import FOR_THE_AUTHOR, paper_files
 from dopafed_common.results.pages.rendering import render
 from dopafed_common.results.pages.scores import Panel, panels
 from dopafed_common.results.participation import participation
 from dopafed_common.results.pictures import AttentionPictures
 from dopafed_common.results.releases import OwnReleases
 from dopafed_common.results.result import Result
-from dopafed_common.results.summary import words_on_cards, words_on_decision, words_on_test_set, words_on_validation
+from dopafed_common.results.tables import ABOUT_GAPS
+from dopafed_common.study import describe
 from dopafed_common.study.guarantee import ONLY_SCORES, Guarantee, accounted, unknown_noise
 from dopafed_common.study.terms import Study, Terms
 
@@ -49,20 +51,21 @@ def report(
         result=result,
         live=live,
         planned=sum(stage.rounds for stage in terms.stages),
-        design=design_facts(terms, result, live),
+        design=list((describe.facts(terms) if live else narrative.facts(terms, result)).items()),
         stages=stage_facts(terms, rows),
         participation=rows,
-        test_set=words_on_test_set(result),
-        cards=words_on_cards(result),
+        probabilities=narrative.words_on_probabilities(terms, result),
+        not_scored=narrative.NOT_SCORED,
+        about_gaps=ABOUT_GAPS,
         odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,
         observers=_observers(terms, result.privacy),
         spending=_spending(terms, result),
         scored={} if live else _scored(result),
         status=status,
         only_scores=ONLY_SCORES,
-        notices=[words for words in (words_on_validation(result), words_on_decision(result)) if words],
+        notices=narrative.notices(result, live=live),
         cohort=result.survey and result.survey.rows(result.privacy.unit),
-        methods=methods(terms, result),
+        methods=narrative.methods(terms, result),
         downloads={}
         if live
         else {
@@ -81,11 +84,11 @@ def files_for_a_paper(study: Study, result: Result) -> dict[str, str]:
 
 
 def _scored(result: Result) -> dict[str, list[Panel]]:
-    unit, student, whom = result.privacy.unit, result.student, "held out " * (not result.validation)
+    unit, student, whom = result.privacy.unit, result.student, narrative.whom_it_scored(result)
     scored = {"The model": panels(result.test, result.evaluation, unit, whom)} if result.has_model else {}
-    return scored | (
-        {f"The student, {student.network}": panels(student.test, student.evaluation, unit)} if student.network else {}
-    )
+    if student.network:
+        scored[f"The student, {student.network}"] = panels(student.test, student.evaluation, unit, whom)
+    return scored
 
 
 def _observers(terms: Terms, stated: Guarantee) -> list[tuple[str, int, float]]:

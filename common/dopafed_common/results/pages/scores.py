@@ -12,6 +12,7 @@ from dopafed_common.results.summary import (
     private_headline,
     recall_words,
     words_on_intervals,
+    words_on_means,
 )
 from dopafed_common.results.tables import Rows, tables_of
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
@@ -44,14 +45,12 @@ class Panel:
     details: Mapping[str, str] | None = None
     tables: Mapping[str, Rows] | None = None
     missing: str = ""
+    """Why some classes have no curve."""
     margin: float = 0
     """Of each count in the matrix."""
-    """Why some classes have no curve."""
 
 
-def panels(
-    test: AnyScores | None, evaluation: AnyPrivateScores | None, unit: str, whom: str = "held out "
-) -> list[Panel]:
+def panels(test: AnyScores | None, evaluation: AnyPrivateScores | None, unit: str, whom: str) -> list[Panel]:
     exact = [_completed(_exact(test), test, unit)] if test and test.source != HELD_OUT else []
     return exact + ([_completed(_noisy(evaluation, unit, whom), evaluation, unit)] if evaluation else [])
 
@@ -88,14 +87,15 @@ def _exact(scores: AnyScores) -> Panel:
         interval, area = (scores.recall_interval or {}).get(name), (scores.auc_by_finding or {}).get(name)
         words = recall_words(scores, name)
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
+    drawn = "They take a patient's examples together."
+    if any(own.at_specificity.aim is None for own in scores.clinical.values()):  # A result of format 2 or less.
+        drawn = f"Those of recall take the {scores.per}s as independent, and the others respect patients."
+    if not scores.patients:
+        drawn = f"They take the {scores.per}s as independent, so they are too narrow if a patient has several."
     return Panel(
         title,
         "These scores are exact, and the guarantee does not cover the test images. The intervals are at 95%. "
-        + (
-            f"Those of recall take the {scores.per}s as independent, and the others respect patients."
-            if scores.patients
-            else f"They take the {scores.per}s as independent, so they are too narrow if a patient has several."
-        ),
+        f"{drawn} {words_on_means(scores)}".strip(),
         headline(scores),
         recalls,
         _shaded(scores.confusion or []),
@@ -104,7 +104,7 @@ def _exact(scores: AnyScores) -> Panel:
 
 
 def _noisy(scores: AnyPrivateScores, unit: str, whom: str) -> Panel:
-    title = f"On about {max(round(scores.patients), 0):,} {unit}s {whom}at the hospitals"
+    title = f"On about {max(round(scores.patients), 0):,} {unit}s {whom}"
     if isinstance(scores, PrivateFigures):
         return _of_figures(title, "These sums left the hospitals with noise, within the study's budget.", scores)
     recalls = []
