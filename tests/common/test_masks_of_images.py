@@ -1,7 +1,6 @@
 """Finding masks, and reading them in each of their forms."""
 
 import io
-from types import SimpleNamespace
 
 import highdicom
 import nibabel
@@ -13,7 +12,7 @@ from pydicom.sr.codedict import codes
 from scipy import ndimage
 
 from dopafed import UserError
-from dopafed.tools.outlining.mask_files import mask_file
+from dopafed.tools.outlining.mask_files import write_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.outlines.canvas import canvas_of, the_piece
 from dopafed_common.data.outlines.masks import read_masks
@@ -218,7 +217,7 @@ def test_what_could_be_misread_in_silence_is_not(tmp_path):
         read([image], [save(tmp_path / "m.png", 255 * DISC + (ROWS == 38))])
     (exif := Image.Exif())[274] = 3
     with pytest.raises(ImageError, match="another EXIF rotation"):
-        read([save(tmp_path / "turned.png", exif=exif)], organs[:1])
+        read([save(tmp_path / "turned.png", exif=exif)], organs[:1], Structures(["liver"]))
     problems = masks_found(tmp_path / "data", "1.png", "1_liver_mask.png", aliases={"": "none"})[1]
     assert "may pass for healthy" in problems[0]
 
@@ -232,9 +231,9 @@ def test_what_could_be_misread_in_silence_is_not(tmp_path):
     ],
 )
 def test_a_written_mask_means_what_the_study_declares(tmp_path, values, written):
-    model = SimpleNamespace(classes=["tumour", "liver"], spec=SimpleNamespace(mask_values=values))
     files = Files(save(tmp_path / "i.png", np.zeros((1, 4))))
-    _, content = mask_file(model, files, canvas_of(files, the_piece(files, IMAGE)), np.uint16([[[0, 1, 2, 3]]]))
+    canvas = canvas_of(files, the_piece(files, IMAGE))
+    content = write_mask(Structures(["tumour", "liver"], values), files, canvas, np.uint16([[[0, 1, 2, 3]]])).content
     assert np.asarray(Image.open(io.BytesIO(content))).tolist() == [written]
 
 

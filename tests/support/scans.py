@@ -1,5 +1,8 @@
 """One small scan, written in each of the forms that hospitals have."""
 
+import gzip
+import zlib
+
 import nibabel
 import numpy as np
 from pydicom import uid
@@ -89,3 +92,38 @@ def write_export(folder, exams=4, shape=(6, 20, 24)):
     (folder / "DICOMDIR").write_bytes(bytes(128) + b"DICM")
     (folder / "labels.csv").write_text("\n".join(rows))
     return folder
+
+
+def write_itk(path, scan, packed=False, order="<"):
+    """NRRD or MetaImage, by the name's ending. The rows are stored from back to front."""
+    voxels, top = scan[:, ::-1].astype(f"{order}i2").tobytes(), SPACING[1] * (scan.shape[1] - 1)
+    sizes = " ".join(map(str, scan.shape[::-1]))
+    if path.suffix == ".nrrd":
+        lines = ["NRRD0004", "# A comment", "type: short", "dimension: 3", f"sizes: {sizes}"]
+        lines += ["space: right-anterior-superior", "space directions: (-0.5,0,0) (0,0.8,0) (0,0,2.5)"]
+        lines += [f"space origin: (0,{-top},0)", f"endian: {'big' if order == '>' else 'little'}"]
+        lines += [f"encoding: {'gzip' if packed else 'raw'}", ""]
+        voxels = gzip.compress(voxels) if packed else voxels
+    else:
+        lines = ["ObjectType = Image", "NDims = 3", f"BinaryDataByteOrderMSB = {order == '>'}"]
+        lines += [f"CompressedData = {packed}", "TransformMatrix = 1 0 0 0 -1 0 0 0 1", f"Offset = 0 {top} 0"]
+        lines += ["ElementSpacing = 0.5 0.8 2.5", f"DimSize = {sizes}", "ElementType = MET_SHORT"]
+        lines += ["ElementDataFile = LOCAL"]
+        voxels = zlib.compress(voxels) if packed else voxels
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("\n".join([*lines, ""]).encode() + voxels)
+    return path
+
+
+def write_spect(path, scan, kind="RECON TOMO", **tags):
+    """The frames run from the head down, and the columns from left to right."""
+    corner = [SPACING[2] * (scan.shape[2] - 1), 0, SPACING[0] * (len(scan) - 1)]
+    usual = {
+        "Modality": "NM",
+        "SOPClassUID": uid.NuclearMedicineImageStorage,
+        "ImageType": ["ORIGINAL", "PRIMARY", kind, "EMISSION"],
+        "SpacingBetweenSlices": SPACING[0],
+        "PixelSpacing": [*SPACING[1:]],
+        "DetectorInformationSequence": [item(ImageOrientationPatient=[-1, 0, 0, 0, 1, 0], ImagePositionPatient=corner)],
+    }
+    return write_dicom(path, scan[::-1, :, ::-1], frames=True, **usual | tags)

@@ -69,5 +69,5 @@ def content_hash(source: Source) -> str:
 
 
 def is_volume_file(path: Path) -> bool:
-    """By its name alone: NIfTI, or a volume in a MedMNIST file."""
-    return path.name.lower().endswith((".nii", ".nii.gz")) or is_archived_volume(path)
+    """By its name alone: NIfTI, NRRD, MetaImage, or a volume in a MedMNIST file."""
+    return path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")) or is_archived_volume(path)

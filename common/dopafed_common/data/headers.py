@@ -102,6 +102,7 @@ def _from(file: BinaryIO) -> Header:
 def _header_of(dataset: Any) -> Header:
     texts: list[Any] = [sys.intern(_text(dataset, keyword)) for keyword in _KEYWORDS]
     is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
+    is_slice |= "RECON TOMO" in _text(dataset, "ImageType")
     sources = dataset.get("ReferencedSeriesSequence") if _text(dataset, "Modality") == "SEG" else None
     outlined = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
     header = Header(*texts)

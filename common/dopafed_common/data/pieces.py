@@ -144,7 +144,7 @@ class _Nifti(VolumePiece):
         from dopafed_common.data.decoding import nifti
 
         with explained(self.paths[0]):
-            return nifti.volume(self._files.content(self.paths[0]), window)
+            return nifti.volume(self._files.content(self.paths[0]), window, fills_padding=True)
 
     def geometry(self) -> "Geometry":
         from dopafed_common.data.decoding import nifti
@@ -175,11 +175,14 @@ class _Series(VolumePiece):
                     with_frames[one.path] = dataset
                 return within_budget(lambda room: frame_values(dataset, one.frame or 0, window is not None, room))
 
+        def slices() -> Iterator[NDArray[Any]]:
+            jobs = ((4 * one.size[0] * one.size[1], partial(values, one)) for one in ordered)
+            # Frames share one parsed file, which pydicom does not promise to be safe on several threads.
+            return in_parallel(jobs, 1 if ordered[0].frame is not None else None)
+
         with explained(self._name):
             ordered, geometry = stacked(self._slices)
-            # Frames share one parsed file, which pydicom does not promise to be safe on several threads.
-            jobs = ((4 * one.size[0] * one.size[1], partial(values, one)) for one in ordered)
-            return assembled(in_parallel(jobs, 1 if ordered[0].frame is not None else None), geometry, window)
+            return assembled(slices, geometry, window, fills_padding=True)
 
     def geometry(self) -> "Geometry":
         from dopafed_common.data.decoding.dicom_series import stacked
@@ -205,7 +208,7 @@ def pictures_and_volumes(files: Files) -> list[Piece]:
 def volumes(files: Files) -> list[Piece]:
     if not (found := [piece for piece in _pieces(files, 2) if isinstance(piece, VolumePiece | _Strip)]):
         raise ImageError(
-            f"{files.source} holds no volume: no NIfTI file, and no DICOM series whose slices give their "
+            f"{files.source} holds no volume: no NIfTI, NRRD or MHA file, and no DICOM series whose slices give their "
             'ImagePositionPatient and ImageOrientationPatient. Pictures and loops need per = "exam" (--per exam).'
         )
     return list(found)

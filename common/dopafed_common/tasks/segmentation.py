@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from dopafed_common.data.classes import Target
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.outlines.canvas import canvas_of, the_piece
+from dopafed_common.data.outlines.canvas import Size, canvas_of, the_piece
 from dopafed_common.data.outlines.finding import outlined
 from dopafed_common.data.outlines.masks import read_masks
-from dopafed_common.data.outlines.structures import BACKGROUND, MOST_STRUCTURES, Structures
+from dopafed_common.data.outlines.structures import BACKGROUND, DEFAULT_STRUCTURE, MOST_STRUCTURES, Structures
 from dopafed_common.data.per import Per, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import NONE, Reading
@@ -69,7 +69,7 @@ class Segmentation(Task):
     def __init__(self, values: Mapping[str, Sequence[int | str]] | None = None) -> None:
         self.mask_values = values
         self.spelling = {"task": self.name, **({"mask_values": values} if values else {})}
-        self.default_classes = [name for name in values or () if class_key(name) != BACKGROUND] or ["lesion"]
+        self.default_classes = [name for name in values or () if class_key(name) != BACKGROUND] or [DEFAULT_STRUCTURE]
 
     def declared(self, keys: Mapping[str, Any]) -> Task:
         super().declared({key: value for key, value in keys.items() if key != "mask_values"})
@@ -99,12 +99,17 @@ class Segmentation(Task):
         return outlined(data, reading, scope, extra_column, headers)
 
     def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
+        return self.measured(record, classes, per)[0]
+
+    def measured(self, record: Record, classes: Sequence[str], per: Per) -> tuple[Record, dict[str, Size]]:
+        """Return the record as `examined` does, and the size of each structure in its masks."""
         assert isinstance(record.path, Exam)
-        files, structures = Files(record.path), Structures(classes, self.mask_values)
-        flags, masks = read_masks(record.path.masks, files, canvas_of(files, the_piece(files, per)), structures)
-        found = int(np.bitwise_or.reduce(flags, axis=None))
-        present = Findings(tuple(name for place, name in enumerate(classes) if found >> place & 1))
-        return replace(record, path=replace(record.path, masks=tuple(masks)), label=record.label and present)
+        files = Files(record.path)
+        canvas = canvas_of(files, the_piece(files, per))
+        flags, masks = read_masks(record.path.masks, files, canvas, Structures(classes, self.mask_values))
+        sizes = canvas.sizes(flags, classes)
+        present = Findings(tuple(name for name, size in sizes.items() if size.pixels))
+        return replace(record, path=replace(record.path, masks=tuple(masks)), label=record.label and present), sizes
 
     def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
         return {"classes": self.default_classes}

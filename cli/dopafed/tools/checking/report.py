@@ -1,9 +1,12 @@
 """A verdict in words, and as JSON."""
 
 import json
+import statistics
 from collections import Counter
+from collections.abc import Sequence
 
 from dopafed.tools.checking.verdict import Verdict
+from dopafed_common.data.outlines.canvas import Size
 from dopafed_common.data.sources import files_of
 from dopafed_common.terminal import harmless
 
@@ -17,6 +20,7 @@ def as_json(verdict: Verdict) -> str:
         "patients": verdict.patients,
         "classes": _classes(verdict),
         "multi_label": verdict.task.multi_label,
+        "mask_pixels": {name: sum(size.pixels for size in sizes) for name, sizes in verdict.mask_sizes.items()},
         "splits": _splits(verdict),
         "left_out": verdict.left_out,
         "problems": verdict.problems,
@@ -33,10 +37,24 @@ def in_words(verdict: Verdict) -> str:
     for heading, counts in tables.items():
         if counts:
             lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]
+    if verdict.mask_sizes:
+        lines += ["", "Sizes in the masks"]
+        lines += [f"  {name}: {_size_words(sizes, verdict)}" for name, sizes in verdict.mask_sizes.items()]
     for heading, texts in (("Notes", verdict.notes), ("Problems", verdict.problems)):
         if texts:
             lines += ["", heading, *(f"  - {text}" for text in texts)]
     return "\n".join(map(harmless, lines + ["", "No problems."] * (not verdict.problems)))
+
+
+def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
+    """Give a structure's total, and for each unit its size in the examples that have it."""
+    words = f"{sum(size.pixels for size in sizes):,} {'voxels' if verdict.per.has_several_views else 'pixels'} in all"
+    for unit in sorted({size.unit for size in sizes if size.pixels}):
+        amounts = [size.amount for size in sizes if size.pixels and size.unit == unit]
+        least, median, most = (f"{amount:,.6g}" for amount in (min(amounts), statistics.median(amounts), max(amounts)))
+        spread = f"{least} {unit}" if least == most else f"{least} to {most} {unit}, with a median of {median},"
+        words += f"; {spread} in an example"
+    return words
 
 
 def _images(verdict: Verdict) -> int:

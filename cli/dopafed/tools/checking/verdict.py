@@ -12,6 +12,7 @@ from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import inspect, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, left_out_words, survey
+from dopafed_common.data.outlines.canvas import Size
 from dopafed_common.data.outlines.finding import naming_masks
 from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
 from dopafed_common.data.reading import Reading
@@ -23,6 +24,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.table import SINGLE_LABEL, task_of
 from dopafed_common.tasks.task import Task
 from dopafed_server.planning.earlier import continued
@@ -74,6 +76,8 @@ class Verdict:
     task: Task = SINGLE_LABEL
     per: Per = IMAGE
     left_out: dict[str, int] = field(default_factory=dict)
+    mask_sizes: dict[str, list[Size]] = field(default_factory=dict)
+    """Each structure's size in each of the records."""
 
 
 def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
@@ -93,16 +97,21 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     first: dict[bytes, Record] = {}
     twins: dict[bytes, list[Record]] = defaultdict(list)
     marked: dict[str, list[Source]] = defaultdict(list)
+    mask_sizes: dict[str, list[Size]] = {name: [] for name in demands.classes or () if task.has_masks}
     inspected = inspect([record.path for record in listing.records], demands.ct_window, progress, per)
     for record, found in zip(listing.records, inspected, strict=True):
         if isinstance(found, ImageError):
             problems.append(str(found))
             continue
         try:
-            records.append(record := task.examined(record, demands.classes or (), per))
+            if isinstance(task, Segmentation):
+                record, sizes = task.measured(record, demands.classes or (), per)
+                for name, size in sizes.items():
+                    mask_sizes[name].append(size)
         except ImageError as error:
             problems.append(str(error))
             continue
+        records.append(record)
         for picture in map(bytes.fromhex, found.pieces if found.files else [found.pixels]):
             if first.setdefault(picture, record) is not record:
                 twins[picture].append(record)
@@ -133,7 +142,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
         kind: len(paths) for kind, paths in {**listing.left_out, "other series": listing.unwanted}.items() if paths
     }
     count = len(patients) if listing.has_patients else None
-    return Verdict(problems, notes, records, count, classes, task, per, left_out)
+    return Verdict(problems, notes, records, count, classes, task, per, left_out, mask_sizes)
 
 
 def _unmet(listing: Listing, demands: Demands, task: Task) -> Iterator[str]:

@@ -1,67 +1,92 @@
-"""An outline as a file, in its input's own size and geometry: PNG, NIfTI or DICOM SEG."""
+"""A mask as a file, in its input's own size and geometry: PNG, NIfTI or DICOM SEG. Sizes are those of the file."""
 
 import gzip
 import io
-from importlib.metadata import version
+from dataclasses import dataclass
 from typing import Any
 
+import nibabel
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from dopafed.tools.outlining.seg_file import NoSeg, seg_file
 from dopafed_common.data.decoding import nifti
-from dopafed_common.data.decoding.dicom_file import open_dicom
-from dopafed_common.data.decoding.dicom_series import slices_of, stacked
 from dopafed_common.data.decoding.picture import is_dicom
-from dopafed_common.data.limits import ImageError
-from dopafed_common.data.outlines.canvas import Canvas, the_piece
+from dopafed_common.data.decoding.volume import Geometry
+from dopafed_common.data.outlines.canvas import Canvas, Size
 from dopafed_common.data.outlines.structures import Flags, Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.models.classifier import Classifier
 
-# An anonymiser may have removed these, and a SEG must have them, if only empty.
-_COPIED = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
-    *("StudyID", "StudyDate", "StudyTime", "AccessionNumber", "ReferringPhysicianName"),
-)
+
+@dataclass(frozen=True)
+class MaskFile:
+    extension: str
+    content: bytes
+    flags: Flags
+    """What the file says, on the canvas."""
+    sizes: dict[str, Size]
+    note: str = ""
+    """Why it is not in the format that its input would have."""
+
+
+def write_mask(structures: Structures, files: Files, canvas: Canvas, flags: Flags) -> MaskFile:
+    """Return the file for a model's answer. Structures overlap in it only where the format and the study let them."""
+    values, said = _as_values(structures, flags, is_volume=canvas.geometry is not None)
+    stored, sizes = canvas.as_stored(values), canvas.sizes(said, structures.names)
+    source = files.content(canvas.paths[0])
+    if canvas.geometry is None:
+        file = io.BytesIO()
+        Image.fromarray(stored).save(file, "PNG")
+        return MaskFile(".png", file.getvalue(), said, sizes)
+    if not is_dicom(source):
+        return MaskFile(".nii.gz", _like_nifti(source, stored), said, sizes)
+    in_seg = said if structures.values else flags
+    try:
+        content = seg_file(structures.names, files, canvas.paths, canvas.as_stored(in_seg))
+    except NoSeg as reason:
+        note = f"The mask is NIfTI and no DICOM SEG, because the series {reason}."
+    else:
+        return MaskFile(".dcm", content, in_seg, canvas.sizes(in_seg, structures.names))
+    geometry, kept = _evenly_spaced(canvas.geometry)
+    if canvas.geometry.edges is not None:
+        even = Canvas.of_volume(geometry)
+        sizes = even.sizes(even.from_stored(canvas.as_stored(said)[kept], geometry), structures.names)
+        note += " Its slices are evenly spaced, which those of the series are not."
+    return MaskFile(".nii.gz", _on_geometry(geometry, stored[kept]), said, sizes, note)
 
 
 def mask_file(model: Classifier, files: Files, canvas: Canvas, flags: Flags) -> tuple[str, bytes]:
-    """Its extension and its content."""
-    stored, content = canvas.as_stored(flags), files.content(files.paths[0])
-    if canvas.geometry is None:
-        Image.fromarray(_values(model, stored, 255)).save(file := io.BytesIO(), "PNG")
-        return ".png", file.getvalue()
-    if not is_dicom(content):
-        return ".nii.gz", _nifti(content, _values(model, stored, 1))
-    try:
-        return ".dcm", _seg(model, files, stored)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ImageError(
-            f"{files.source} lacks what a DICOM SEG must copy from it ({error!s:.200}). Export it again, or as NIfTI."
-        ) from None
+    """Return only the extension and the content of a model's mask."""
+    mask = write_mask(Structures(model.classes, model.spec.mask_values), files, canvas, flags)
+    return mask.extension, mask.content
 
 
-def _values(model: Classifier, flags: Flags, alone: int) -> NDArray[Any]:
-    """The declared value that best says each pixel's structures. If none is declared, the last one's place."""
-    structures = Structures(model.classes, model.spec.mask_values)
-    table = structures.table()
-    if not structures.values or (structures.has_colours and flags.ndim == 3):
-        table = {(0, 0, 0): 0} | {
-            (alone if len(model.classes) == 1 else n + 1,) * 3: 1 << n for n in range(len(model.classes))
-        }
-    has_colours = any(len(set(value)) > 1 for value in table)
+def _as_values(structures: Structures, flags: Flags, is_volume: bool) -> tuple[NDArray[Any], Flags]:
+    """Return the value that best says each pixel's structures, and the structures that those values mean.
+
+    If no value means all of a pixel's structures, the smallest covers the others, so that none is lost inside another.
+    """
+    count, table = len(structures.names), structures.table()
+    if not structures.values or (structures.has_colours and is_volume):
+        numbers = [255] if count == 1 and not is_volume else range(1, count + 1)
+        table = {(0, 0, 0): 0} | {(number,) * 3: 1 << place for place, number in enumerate(numbers)}
+    pixels = {meaning: int(np.count_nonzero(flags & meaning)) for meaning in set(table.values())}
     chosen = np.zeros((int(flags.max()) + 1, 3), np.uint8 if max(map(max, table)) < 256 else np.uint16)
-    for own in {int(one) for row in flags for one in np.unique(row)}:
-        chosen[own] = max(
-            table, key=lambda value: ((table[value] & own).bit_count(), -(table[value] & ~own), table[value])
-        )
-    return (chosen if has_colours else chosen[:, 0])[flags]
+    meant = np.zeros(len(chosen), np.uint16)
+    for own in {int(one) for part in flags for one in np.unique(part)}:
+        fits = {
+            value: ((meaning & own).bit_count(), -(meaning & ~own), -pixels[meaning], meaning)
+            for value, meaning in table.items()
+        }
+        best = max(fits, key=fits.__getitem__)
+        chosen[own], meant[own] = best, table[best]
+    has_colours = any(len(set(value)) > 1 for value in table)
+    return (chosen if has_colours else chosen[:, 0])[flags], meant[flags]
 
 
-def _nifti(original: bytes, values: NDArray[Any]) -> bytes:
-    import nibabel
-
+def _like_nifti(original: bytes, values: NDArray[Any]) -> bytes:
     theirs = nifti.opened(original)[0]
     image: Any = nibabel.Nifti1Image(values.T, theirs.get_best_affine())
     image.set_sform(*theirs.get_sform(coded=True))
@@ -70,41 +95,19 @@ def _nifti(original: bytes, values: NDArray[Any]) -> bytes:
     return gzip.compress(image.to_bytes(), 6, mtime=0)
 
 
-def _seg(model: Classifier, files: Files, flags: Flags) -> bytes:
-    import highdicom
-    from pydicom.sr.codedict import codes
+def _on_geometry(geometry: Geometry, values: NDArray[Any]) -> bytes:
+    affine = nifti.TO_DICOM @ np.column_stack([geometry.steps[:, ::-1], geometry.origins[0]])
+    image: Any = nibabel.Nifti1Image(values.T, np.vstack([affine, [0, 0, 0, 1]]))
+    image.header.set_xyzt_units("mm")
+    return gzip.compress(image.to_bytes(), 6, mtime=0)
 
-    paths = the_piece(files, model.spec.input.per).paths
-    headers: dict[Any, Any] = {path: open_dicom(io.BytesIO(files.content(path)), header_only=True) for path in paths}
-    ordered = stacked([one for path, header in headers.items() for one in slices_of(path, header)])[0]
-    for header in headers.values():
-        header.update({keyword: "" for keyword in _COPIED if keyword not in header})
-    sources = [headers[path] for path in dict.fromkeys(one.path for one in ordered)]
-    if ordered[0].frame is not None:
-        flags = flags[np.argsort([one.frame or 0 for one in ordered])]
-    algorithm = highdicom.AlgorithmIdentificationSequence(
-        "dopafed", codes.DCM.ArtificialIntelligence, version("dopafed")
-    )
-    tissue = codes.SCT.Tissue
-    segments = [
-        highdicom.seg.SegmentDescription(number, name[:64], tissue, tissue, "AUTOMATIC", algorithm)
-        for number, name in enumerate(model.classes, 1)
-    ]
-    seg = highdicom.seg.Segmentation(
-        source_images=sources,
-        pixel_array=np.stack([(flags >> place & 1).astype(np.uint8) for place in range(len(segments))], axis=-1),
-        segmentation_type="BINARY",
-        segment_descriptions=segments,
-        series_instance_uid=highdicom.UID(),
-        series_number=900,
-        sop_instance_uid=highdicom.UID(),
-        instance_number=1,
-        manufacturer="dopafed",
-        manufacturer_model_name="dopafed",
-        software_versions=version("dopafed"),
-        device_serial_number="0",
-        series_description="Research outline, not for diagnosis",
-        specific_character_set="ISO_IR 192",
-    )
-    seg.save_as(file := io.BytesIO())
-    return file.getvalue()
+
+def _evenly_spaced(geometry: Geometry) -> tuple[Geometry, NDArray[np.intp]]:
+    """Return a geometry that NIfTI can hold, and for each of its slices the one of `geometry` in which it lies."""
+    edges = geometry.all_edges[0]
+    count = round(edges[-1])
+    middles = (np.arange(count) + 0.5) * edges[-1] / count
+    origins = geometry.origins[0] + np.outer(middles - edges[1] / 2, geometry.steps[:, 0])
+    steps = geometry.steps * [edges[-1] / count, 1, 1]
+    even = Geometry((count, *geometry.shape[1:]), steps, origins)
+    return even, np.searchsorted(edges, middles) - 1

@@ -3,33 +3,48 @@
 import csv
 import itertools
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO, cast
 
-from dopafed.tools.outlining.mask_files import mask_file
+from dopafed.tools.outlining.mask_files import MaskFile, write_mask
 from dopafed.tools.prediction import sources_at
+from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder
+from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.labels.strays import is_mask
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.outlines.structures import Flags, Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import place_of
+from dopafed_common.data.sources import Source, place_of
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.outlined import OutlineReader
 from dopafed_common.inputs.scans import Scan
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.storage import write_whole
-from dopafed_common.terminal import as_text
+from dopafed_common.terminal import as_text, harmless
 
 
 @dataclass(frozen=True)
 class Outline:
+    """A model's answer for one example, as its mask file has it."""
+
     scan: Scan
-    flags: Flags
-    sizes: dict[str, float]
-    unit: str
+    mask: MaskFile
+
+    @property
+    def flags(self) -> Flags:
+        return self.mask.flags
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        return {name: size.amount for name, size in self.mask.sizes.items()}
+
+    @property
+    def unit(self) -> str:
+        return next(iter(self.mask.sizes.values())).unit
 
     @property
     def label(self) -> str:
@@ -38,9 +53,8 @@ class Outline:
 
 def outline_of(model: Classifier, files: Files) -> Outline:
     scan = cast(OutlineReader, model.reader).example(files)
-    flags = model.network.outline(scan)
-    sizes, units = zip(*(scan.canvas.size_of(flags >> n & 1 == 1) for n in range(len(model.classes))), strict=True)
-    return Outline(scan, flags, dict(zip(model.classes, sizes, strict=True)), units[0])
+    structures = Structures(model.classes, model.spec.mask_values)
+    return Outline(scan, write_mask(structures, files, scan.canvas, model.network.outline(scan)))
 
 
 def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, folder: Path, reading: Reading) -> None:
@@ -54,6 +68,7 @@ def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, fol
         for source in sources_at(paths, reading, model.spec.scope, problems)
         if not any(place_of(source).is_relative_to(root) and is_mask(place_of(source), root) for root in roots)
     ]
+    sources = _without_further_channels(sources)
     if not sources:
         raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,16 +76,36 @@ def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, fol
     rows.writerow(["file", "label", *map(as_text, model.classes), "measured_in", "mask"])
     for source in sources:
         try:
-            found = outline_of(model, files := Files(source))
-            extension, content = mask_file(model, files, found.scan.canvas, found.flags)
+            found = outline_of(model, Files(source))
         except ImageError as error:
             problems.append(str(error))
             continue
         stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
-        names = (folder / f"{stem}{f'-{n}' * (n > 1)}_mask{extension}" for n in itertools.count(1))
-        write_whole(mask := next(name for name in names if not name.exists()), content, private=True)
+        names = (folder / f"{stem}{f'-{n}' * (n > 1)}_mask{found.mask.extension}" for n in itertools.count(1))
+        mask = next(name for name in names if not name.exists())
+        write_whole(mask, found.mask.content, private=True)
+        if found.mask.note:
+            print(harmless(f"{place_of(source)}: {found.mask.note}"), file=sys.stderr)
         sizes = (f"{size:.7g}" for size in found.sizes.values())
         rows.writerow([as_text(str(place_of(source))), as_text(found.label), *sizes, found.unit, as_text(str(mask))])
         output.flush()
     if problems:
         raise listed("These files got no prediction:", problems)
+
+
+def _without_further_channels(sources: Sequence[Source]) -> list[Source]:
+    """Leave out CASE_0001 beside CASE_0000, and say so. A model learns from first channels alone."""
+    places = {place_of(source) for source in sources}
+    # Cases and slices are numbered in the same way, but go on past 9, or have no other number in their names.
+    long_runs = {path.with_name(path.name.replace("_0010.", "_0000.")) for path in places if "_0010." in path.name}
+    firsts = places - long_runs
+    further = {
+        path
+        for path in places
+        if first_channel(path) in firsts
+        and (in_nnunet_folder(path) or is_volume_file(path))
+        and re.search("[0-9]", case_of(path))
+    }
+    if further:
+        print(harmless(f"Left out: {len(further):,} further channels, such as {min(further)}."), file=sys.stderr)
+    return [source for source in sources if place_of(source) not in further]

@@ -11,10 +11,11 @@ from pydicom.pixels import as_pixel_options, get_decoder
 
 from dopafed_common.data.decoding.codecs import plug_in_for, says_ycbcr, working_memory
 from dopafed_common.data.decoding.dicom_file import read_dicom
-from dopafed_common.data.decoding.dicom_greys import measured, shown
+from dopafed_common.data.decoding.dicom_greys import measured, not_padding, shown
 from dopafed_common.data.decoding.dicom_palette import from_palette
 from dopafed_common.data.decoding.dicom_series import frame_count
 from dopafed_common.data.decoding.picture import CtWindow, Picture, by_depth, claim_picture
+from dopafed_common.data.decoding.volume import AIR
 from dopafed_common.data.limits import NotReadable, check_pixels
 from dopafed_common.data.memory import Allowance, MeteredFile
 
@@ -29,8 +30,12 @@ _PICTURE_GROUP = 0x0028
 
 def picture(content: bytes, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
     dataset = read_dicom(io.BytesIO(content), allowance)
-    # The ends of a volume or a loop often show nothing.
-    return frame_picture(dataset, (frame_count(dataset) - 1) // 2, ct_window, allowance)
+    return frame_picture(dataset, shown_frame(dataset), ct_window, allowance)
+
+
+def shown_frame(dataset: Dataset) -> int:
+    """Return the frame that stands for a file as one image. The ends of a volume or a loop often show nothing."""
+    return (frame_count(dataset) - 1) // 2
 
 
 def frame_picture(dataset: Dataset, frame: int, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
@@ -49,9 +54,20 @@ def frame_values(dataset: Dataset, frame: int, needs_hounsfield: bool, allowance
     """A slice of a volume. No window of the file's is applied, since each slice may have its own."""
     if dataset.get("PhotometricInterpretation") not in _GREYS:
         return frame_picture(dataset, frame, None, allowance).pixels.mean(axis=2)
-    values = measured(_stored(dataset, frame, allowance)[0], dataset, frame, needs_hounsfield)
+    stored = _stored(dataset, frame, allowance)[0]
+    values = measured(stored, dataset, frame, needs_hounsfield)
     is_inverted = dataset.PhotometricInterpretation == "MONOCHROME1" and not needs_hounsfield
-    return np.negative(values, dtype=np.float32) if is_inverted else values
+    if is_inverted:
+        values = np.negative(values, dtype=np.float32)
+    is_real = not_padding(stored, dataset)
+    # A padding of 0 is black already in MRI and PET. In CT it is water, which the patient has too.
+    if is_real is None or not values[~is_real].any():
+        return values
+    if dataset.get("Modality") == "CT" and not is_inverted:
+        outside = AIR
+    else:
+        outside = values[is_real].min() if is_real.any() else 0
+    return np.where(is_real, values, np.float32(outside))
 
 
 def _stored(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:

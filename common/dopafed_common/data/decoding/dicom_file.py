@@ -27,7 +27,7 @@ _SYNTAXES = {
 }
 _PIXELS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
 # The groups in which we look: meta information, the study, the patient, the scan, the picture and its parts.
-_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0062, 0x2050, 0x5200, 0x7FE0}
+_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0054, 0x0062, 0x2050, 0x5200, 0x7FE0}
 _NEVER_PARSED = {*_PIXELS, 0x00282000}  # The last is the colour profile.
 _NOTHING_DEFLATED = b"\x03\x00"
 _PART = 2**14

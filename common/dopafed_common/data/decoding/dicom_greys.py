@@ -31,7 +31,7 @@ def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindo
     elif values is stored and stored.dtype.kind == "u" and dataset.BitsStored <= 8:
         grey = by_depth(stored, dataset.BitsStored)
     else:
-        grey = by_own_range(values, _not_padding(stored, dataset))
+        grey = by_own_range(values, not_padding(stored, dataset))
     # A MONOCHROME1 file that also says INVERSE says one thing twice.
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         return np.subtract(1, grey, out=grey)
@@ -101,7 +101,7 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str) 
     return grey.clip(0, 1, out=grey)
 
 
-def _not_padding(stored: NDArray[Any], dataset: Dataset) -> NDArray[np.bool_] | None:
+def not_padding(stored: NDArray[Any], dataset: Dataset) -> NDArray[np.bool_] | None:
     """The corners of a round scan hold a value far outside the picture's."""
     marks = [dataset.get(name) for name in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
     if not isinstance(marks[0], int):

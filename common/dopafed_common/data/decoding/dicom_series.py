@@ -20,7 +20,14 @@ _SAME = 0.02
 """For direction cosines, and as a share of a spacing."""
 # A missing slice doubles a step or two. A head CT that changes its thickness keeps the new step for longer.
 _GAP, _SHORTEST_RUN = 1.75, 4
+_OVERLAP = 0.75
+"""Two slices overlap if they are closer together than this share of their thickness."""
+_PAIRED = 0.4
+"""Slices come in pairs if each second step is at most this share of the next. A missing slice would make it a half."""
+_MAX_DRIFT = 2
+"""In pixels. A slice may lie so far to the side of the line from the first slice to the last."""
 _OTHERS = "or leave this series out by its description"
+_SIEMENS_MOSAIC = 0x0019, 0x0A, "SIEMENS MR HEADER"
 
 
 class Slice(NamedTuple):
@@ -34,6 +41,9 @@ class Slice(NamedTuple):
     position: tuple[float, ...]
     instance: str
     """Its file's InstanceNumber, which may be empty."""
+    acquisition: str
+    thickness: float
+    """It is 0 if the file does not say."""
 
     @property
     def label(self) -> str:
@@ -69,24 +79,84 @@ def series_of(dataset: Dataset, slices: Sequence[Slice]) -> SeriesKey:
 def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
     """Empty for a file that does not say where its pictures lie, such as an X-ray or a loop in time."""
     count, size, found = frame_count(dataset), (int(dataset.get("Rows") or 0), int(dataset.get("Columns") or 0)), []
+    _refuse_tiles(dataset)
     if count > MOST_SLICES:
         raise NotReadable(f"has more than the limit of {MOST_SLICES:,} frames. Export a part of it.")
+    instance = _text(dataset, "InstanceNumber")
     for frame in range(count):
         measures = of_frame(dataset, frame, "PixelMeasuresSequence")
+        placing = of_frame(dataset, frame, "PlanePositionSequence")
         orientation = numbers(of_frame(dataset, frame, "PlaneOrientationSequence"), "ImageOrientationPatient")
-        position = numbers(placing := of_frame(dataset, frame, "PlanePositionSequence"), "ImagePositionPatient")
-        if count > 1 and placing is dataset:  # An older file gives only the step from each frame to the next.
-            step = numbers(measures, "SpacingBetweenSlices") or numbers(measures, "SliceThickness")
-            if not step or "FrameTime" in dataset or "FrameTimeVector" in dataset:
-                return []
-            orientation = orientation if len(orientation) == 6 else _AXIAL
-            position = tuple(frame * step[0] * np.cross(orientation[:3], orientation[3:]))
+        position = numbers(placing, "ImagePositionPatient")
+        if count > 1 and placing is dataset:
+            orientation, position = _by_steps(dataset, frame, orientation)
         if len(orientation) != 6 or len(position) != 3:
             return []
         spacing = (numbers(measures, "PixelSpacing") * 2)[:2] or (1.0, 1.0)
-        instance = "" if dataset.get("InstanceNumber") is None else str(dataset.InstanceNumber)
-        found.append(Slice(path, frame if count > 1 else None, size, spacing, orientation, position, instance))
+        acquisition = _text(of_frame(dataset, frame, "FrameContentSequence"), "FrameAcquisitionNumber")
+        acquisition = acquisition or _text(dataset, "AcquisitionNumber")
+        own = frame if count > 1 else None
+        found.append(
+            Slice(path, own, size, spacing, orientation, position, instance, acquisition, _thickness(measures))
+        )
     return found
+
+
+def _by_steps(dataset: Dataset, frame: int, orientation: tuple[float, ...]) -> tuple[tuple[float, ...], ...]:
+    """Return a frame's orientation and position in an older file, which gives only the step from each to the next.
+
+    Both are empty if the frames are no slices. SPECT has its orientation with the detector: PS3.3, C.8.4.11 and 15.
+    """
+    measures = of_frame(dataset, frame, "PixelMeasuresSequence")
+    step = numbers(measures, "SpacingBetweenSlices") or numbers(measures, "SliceThickness")
+    if not step or "FrameTime" in dataset or "FrameTimeVector" in dataset:
+        return (), ()
+    start = numbers(dataset, "ImagePositionPatient")
+    if dataset.get("Modality") == "NM":
+        kind = _image_type(dataset)
+        if kind & {"STATIC", "DYNAMIC", "GATED", "WHOLE BODY", "TOMO", "GATED TOMO"}:
+            return (), ()
+        detector = (dataset.get("DetectorInformationSequence") or [dataset])[0]
+        orientation = numbers(detector, "ImageOrientationPatient") or orientation
+        start = numbers(detector, "ImagePositionPatient") or start
+        if len(orientation) != 6:
+            raise NotReadable("is a SPECT volume without an ImageOrientationPatient. Export it again.")
+        places = dataset.get("SliceVector")
+        if isinstance(places, Sequence) and len(places) > frame:
+            frame = places[frame] - 1  # A gated scan has each slice several times, and is then refused as 4-D.
+    orientation = orientation if len(orientation) == 6 else _AXIAL
+    offset = frame * step[0] * np.cross(orientation[:3], orientation[3:])
+    return orientation, tuple(offset + start if len(start) == 3 else offset)
+
+
+def _refuse_tiles(dataset: Dataset) -> None:
+    """Siemens and UIH lay a volume's slices side by side in one image, and give their places in private fields."""
+    group, element, creator = _SIEMENS_MOSAIC
+    has_count = creator in dataset.private_creators(group) and element in dataset.private_block(group, creator)
+    if has_count or _image_type(dataset) & {"MOSAIC", "VFRAME"}:
+        raise NotReadable(
+            f"is a mosaic, which has a volume's slices as tiles of one image. Convert it to NIfTI, {_OTHERS}."
+        )
+    if "TotalPixelMatrixRows" in dataset and frame_count(dataset) > 1:
+        raise NotReadable("is a slide whose frames are tiles of one image. Export the region to use as a picture.")
+
+
+def _image_type(dataset: Dataset) -> set[str]:
+    values = dataset.get("ImageType") or ()
+    return {str(value).strip().upper() for value in ([values] if isinstance(values, str) else values)}
+
+
+def _text(dataset: Dataset, keyword: str) -> str:
+    value = dataset.get(keyword)
+    return "" if value is None else str(value)
+
+
+def _thickness(measures: Dataset) -> float:
+    """It only helps to tell faults apart, so a file that garbles it is still read."""
+    try:
+        return max([0.0, *numbers(measures, "SliceThickness")])
+    except NotReadable:
+        return 0.0
 
 
 def frame_count(dataset: Dataset) -> int:
@@ -94,7 +164,7 @@ def frame_count(dataset: Dataset) -> int:
 
 
 def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:
-    """The slices in the order of their positions along the normal. Names and instance numbers play no part."""
+    """The slices in the order of their positions along the normal. Names and instance numbers do not order them."""
     first = slices[0]
     check_voxels(len(slices), *first.size)
     for other in slices:
@@ -107,35 +177,97 @@ def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:
     heights = np.array([one.position for one in slices]) @ normal
     order = np.argsort(heights, kind="stable")
     ordered, steps = [slices[place] for place in order], np.diff(heights[order])
+    is_even = np.ptp(steps) <= _SAME * steps.mean() + 2 * _SAME_PLACE
+    _refuse_4d(ordered, steps)
+    _refuse_overlap(ordered, steps, is_even)
     _refuse_repeats(ordered, steps)
     _refuse_gaps(ordered, steps)
     step, edges = float(steps.mean()), None
-    if np.ptp(steps) > _SAME * step + 2 * _SAME_PLACE:
+    if not is_even:
         step = float(steps.min())
         edges = np.cumsum([0, steps[0], *(steps[:-1] + steps[1:]) / 2, steps[-1]]) / step
-    directions = np.column_stack([step * normal, first.spacing[0] * down, first.spacing[1] * across])
-    ends = np.array([ordered[0].position, ordered[-1].position])
+    origins = np.array([one.position for one in ordered])
+    # With a tilted gantry, the slices do not follow each other along their normal.
+    travel = (origins[-1] - origins[0]) / steps.sum()
+    drift = np.linalg.norm(origins - origins[0] - np.outer(np.cumsum([0, *steps]), travel), axis=1)
+    if drift.max() > _MAX_DRIFT * max(first.spacing):
+        raise NotReadable(
+            f"has slices that are shifted against each other: {ordered[drift.argmax()]} lies {drift.max():.3g} mm to "
+            f"the side. Keep one acquisition, {_OTHERS}."
+        )
+    directions = np.column_stack([step * travel, first.spacing[0] * down, first.spacing[1] * across])
     names, labels = list(map(str, ordered)), [one.label for one in ordered]
-    return ordered, Geometry((len(slices), *first.size), directions, ends, edges, names, labels)
+    return ordered, Geometry((len(slices), *first.size), directions, origins, edges, names, labels)
+
+
+def _refuse_4d(ordered: list[Slice], steps: NDArray[np.float64]) -> None:
+    times = np.diff([-1, *np.flatnonzero(steps >= _SAME_PLACE), len(steps)])
+    if times.min() > 1:
+        raise NotReadable(
+            f"is a 4-D series of several acquisitions, or has been exported twice: each position has {times.min()} "
+            f"slices, such as {ordered[0]} and {ordered[1]}. Keep one volume of it, {_OTHERS}."
+        )
+
+
+def _refuse_overlap(ordered: list[Slice], steps: NDArray[np.float64], is_even: bool) -> None:
+    """Refuse two passes over one region. MRI may take its even and its odd slices in turn, which is one volume."""
+    thickness = np.array([one.thickness for one in ordered])
+    is_close = steps < _OVERLAP * np.minimum(thickness[:-1], thickness[1:])
+    places = []
+    for passes in ([one.acquisition for one in ordered], _passes_by_number(ordered)):
+        last = {name: place for place, name in enumerate(passes)}
+        interrupted = [n for n, name in enumerate(passes[:-1]) if passes[n + 1] != name and last[name] > n]
+        places += [place for place in interrupted if is_close[place] or not is_even]
+    is_pair = steps[:-1] <= _PAIRED * steps[1:]
+    places += list(np.flatnonzero(is_pair[:-2] & is_pair[2:] & (steps[:-3] >= _SAME_PLACE)))
+    if places:
+        raise NotReadable(
+            f"has two acquisitions that overlap, as at {ordered[places[0]]} and {ordered[places[0] + 1]}. Keep one "
+            f"acquisition, {_OTHERS}."
+        )
+
+
+def _passes_by_number(ordered: list[Slice]) -> list[str]:
+    """Return each slice's pass, if the instance or frame numbers run through the positions in a few long sweeps."""
+    if not all(one.instance.isdecimal() or one.frame is not None for one in ordered):
+        return []
+    keys = [(int(one.instance) if one.instance.isdecimal() else 0, one.frame or 0) for one in ordered]
+    if len(set(keys)) < len(keys):
+        return []
+    places = np.array(sorted(range(len(keys)), key=keys.__getitem__))
+    moves = np.sign(np.diff(places))
+    sweeps = np.split(places, np.flatnonzero(moves != np.sign(moves.sum())) + 1)
+    if min(map(len, sweeps)) < _SHORTEST_RUN:
+        return []
+    passes = {place: str(number) for number, sweep in enumerate(sweeps) for place in sweep}
+    return [passes[place] for place in range(len(ordered))]
 
 
 def _refuse_repeats(ordered: list[Slice], steps: NDArray[np.float64]) -> None:
-    if not (repeats := np.flatnonzero(steps < _SAME_PLACE)).size:
-        return
-    times = np.diff([-1, *np.flatnonzero(steps >= _SAME_PLACE), len(steps)])
-    pair = f"{ordered[repeats[0]]} and {ordered[repeats[0] + 1]}"
-    if times.min() > 1:
-        raise NotReadable(
-            f"is a 4-D series, or has been exported twice: each position has {times.min()} slices, such as {pair}. "
-            f"Keep one volume of it, {_OTHERS}."
-        )
-    raise NotReadable(f"has repeated slices ({len(repeats):,}): {pair} have one position. Keep one of each.")
+    repeats = np.flatnonzero(steps < _SAME_PLACE)
+    if repeats.size:
+        pair = f"{ordered[repeats[0]]} and {ordered[repeats[0] + 1]}"
+        raise NotReadable(f"has repeated slices ({len(repeats):,}): {pair} have one position. Keep one of each.")
 
 
 def _refuse_gaps(ordered: list[Slice], steps: NDArray[np.float64]) -> None:
-    for size, places in itertools.groupby(range(len(steps)), lambda place: round(steps[place] / steps.min(), 1)):
-        if size >= _GAP and len(run := list(places)) < _SHORTEST_RUN:
+    """Refuse a few long steps, unless thicker slices explain them or they lead from one spacing to another."""
+    thickness = np.array([one.thickness or np.nan for one in ordered])
+    spanned = (thickness[:-1] + thickness[1:]) / 2
+    # Where the thickness changes, the step between the two slabs may be anything, so it is not the measure.
+    is_inside_slab = ~(np.abs(np.diff(thickness)) > _SAME_PLACE)
+    finest = int(np.where(is_inside_slab, steps, np.inf).argmin())
+    sizes = np.round(steps / steps[finest], 1)
+    for size, places in itertools.groupby(range(len(steps)), sizes.__getitem__):
+        run = list(places)
+        if size < _GAP or len(run) >= _SHORTEST_RUN:
+            continue
+        start, end = run[0], run[-1] + 1
+        is_thicker = size * spanned[finest] / spanned[start] < _GAP
+        beside = sizes[[start - 1, end]] if start > 0 and end < len(sizes) else sizes[[start]]
+        is_transition = len(run) == 1 and beside.min() < size < beside.max()
+        if not (is_thicker or is_transition):
             raise NotReadable(
-                f"has missing slices: {ordered[run[0]]} and {ordered[run[0] + 1]} are {steps[run[0]]:.3g} mm apart, "
-                f"and others {steps.min():.3g} mm. Export it again, whole."
+                f"has missing slices: {ordered[start]} and {ordered[start + 1]} are {steps[start]:.3g} mm apart, "
+                f"and others {steps[finest]:.3g} mm. Export it again, whole."
             )

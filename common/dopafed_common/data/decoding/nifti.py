@@ -1,4 +1,4 @@
-"""NIfTI files, read through nibabel one slice at a time."""
+"""NIfTI files, read through nibabel one slice at a time. NRRD and MetaImage files are read as if they were NIfTI."""
 
 import gzip
 import io
@@ -12,26 +12,40 @@ from nibabel.nifti1 import Nifti1Header, Nifti1Image
 from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import GZIP, CtWindow
+from dopafed_common.data.decoding import itk_formats
+from dopafed_common.data.decoding.picture import GZIP, CtWindow, is_itk_format
 from dopafed_common.data.decoding.volume import Geometry, Volume, assembled
 from dopafed_common.data.limits import MOST_HEADER, NotReadable, check_voxels, in_units
 
 # nibabel mends small faults of a header, and would tell of each.
 logging.getLogger("nibabel.global").disabled = True
 # NIfTI's first two axes point to the right and the front, and DICOM's the other way.
-_TO_DICOM = np.diag([-1.0, -1.0, 1.0])
+TO_DICOM = np.diag([-1.0, -1.0, 1.0])
 _MILLIMETRES = {1: 1000, 3: 0.001}
 """In a metre and a micron, by their codes. A file that names no unit is taken in millimetres."""
 
 
-def volume(content: bytes, window: CtWindow | None) -> Volume:
-    """NIfTI names no modality, so the window applies to any file whose type of voxel can hold Hounsfield units."""
-    header, geometry, slices = opened(content)
-    return assembled(slices, geometry, window if header.get_data_dtype().itemsize > 1 else None)
+def volume(content: bytes, window: CtWindow | None, *, fills_padding: bool = False) -> Volume:
+    """Return the file's volume. An exam without a patient id is known by these voxels, taken with their padding.
+
+    These formats name no modality, so the window applies to any file whose type of voxel can hold Hounsfield units.
+    """
+    header, geometry, _ = opened(content)
+    window = window if header.get_data_dtype().itemsize > 1 else None
+    return assembled(lambda: opened(content)[2], geometry, window, fills_padding=fills_padding)
 
 
 def opened(content: bytes) -> tuple[Any, Geometry, Iterator[NDArray[Any]]]:
-    """The header, and the slices with how they lie."""
+    """Return the header, how the slices lie, and the slices as rows × columns."""
+    header, slices = itk_formats.opened(content) if is_itk_format(content) else _opened(content)
+    columns, rows, count = map(int, header.get_data_shape()[:3])
+    _refuse_mirrored_forms(header)
+    affine = TO_DICOM @ header.get_best_affine()[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
+    origins = affine[:, 3] + np.outer(np.arange(count), affine[:, 2])
+    return header, Geometry((count, rows, columns), affine[:, 2::-1], origins), slices
+
+
+def _opened(content: bytes) -> tuple[Any, Iterator[NDArray[Any]]]:
     stream: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(GZIP) else io.BytesIO(content)
     start = stream.read(Nifti2Header.sizeof_hdr)
     kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
@@ -56,9 +70,20 @@ def opened(content: bytes) -> tuple[Any, Geometry, Iterator[NDArray[Any]]]:
         except (EOFError, ValueError):
             raise NotReadable("is cut short. Export it again.") from None
 
-    affine = _TO_DICOM @ header.get_best_affine()[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
-    ends = affine[:, 3] + np.outer([0, shape[2] - 1], affine[:, 2])
-    return header, Geometry((shape[2], shape[1], shape[0]), affine[:, 2::-1], ends), slices()
+    return header, slices()
+
+
+def _refuse_mirrored_forms(header: Any) -> None:
+    """Programs differ in which of the two affines they believe, so they would disagree on left and right."""
+    if not (header["qform_code"] and header["sform_code"]):
+        return
+    # A quaternion only rotates, so the qform's handedness is the sign in pixdim[0].
+    qform_sign = -1 if header["pixdim"][0] < 0 else 1
+    if qform_sign * np.linalg.det(header.get_sform()) < 0:
+        raise NotReadable(
+            "has a qform and an sform of opposite handedness, so its left and right are unknown. Convert it again, "
+            "or set the code of the wrong one to 0."
+        )
 
 
 def as_nifti(slices: NDArray[np.uint8]) -> bytes:

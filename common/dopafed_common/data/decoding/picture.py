@@ -1,5 +1,6 @@
 """What every decoder gives, and the one setting that it takes."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ DICOM_MARK = 132
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 _NIFTI_MARK = 348
 GZIP = b"\x1f\x8b"
+NRRD = b"NRRD000"
+_META_IMAGE = re.compile(rb"(Comment *=.*\n)*(ObjectType|NDims) *=")
 _BAND_PIXELS = 2**18
 
 
@@ -51,8 +54,15 @@ def is_dicom(start: bytes) -> bool:
     return start[128:DICOM_MARK] == b"DICM" or start[:4] == b"DICM" or start[:2] in _FIRST_GROUPS
 
 
+def is_itk_format(content: bytes) -> bool:
+    """Return whether it is NRRD or MetaImage."""
+    return content.startswith(NRRD) or bool(_META_IMAGE.match(content[:_NIFTI_MARK]))
+
+
 def is_nifti(content: bytes) -> bool:
-    """Of version 1 or 2, in one file, which may be packed with gzip."""
+    """Return whether the module `nifti` reads it: NIfTI 1 or 2, which may be packed with gzip, NRRD or MetaImage."""
+    if is_itk_format(content):
+        return True
     start = content[:_NIFTI_MARK]
     if content.startswith(GZIP):
         try:

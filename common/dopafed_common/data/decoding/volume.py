@@ -4,7 +4,7 @@ Slices are reduced as they are decoded, so a large scan is never in memory whole
 new voxel's box, which gives the same result in whichever order and direction a file stores its axes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,10 @@ _TAIL = 0.5
 """In per cent. So many voxels at each end lie outside a robust range."""
 _MOST_RANKED = 2**21
 _LARGEST = 1e30
+AIR = -1000
+"""In Hounsfield units."""
+_LOWEST_CT, _PADDING_GAP = -1024, 100
+"""A volume's lowest value is padding if it is below the first, and at least the second below all other values."""
 # From DICOM's patient axes (to the left, the back and the head) to ours (to the feet, the back and the left).
 _TO_OURS = np.array([[0, 0, -1], [0, 1, 0], [1, 0, 0]])
 
@@ -34,8 +38,8 @@ class Geometry:
     """Slices, rows and columns."""
     steps: NDArray[np.float64]
     """A column for each of those axes: the step from a voxel to the next, along DICOM's patient axes."""
-    ends: NDArray[np.float64]
-    """The middle of the first voxel of the first slice, and of the last slice."""
+    origins: NDArray[np.float64]
+    """A row for each slice: the middle of its first voxel."""
     edges: NDArray[np.float64] | None = None
     """Where the slices begin and end, in steps, if they are not evenly spaced."""
     files: Sequence[str] = ()
@@ -60,6 +64,8 @@ class Geometry:
         if not np.isfinite(spacings).all() or spacings.min() <= 0 or abs(np.linalg.det(self.steps / spacings)) < 0.1:
             raise NotReadable("does not give a usable size and direction for its voxels. Export it again.")
         turns, edges, axes = self.turns, self.all_edges, []
+        # A tilted gantry shears the voxels, so its slices are closer together than the table's steps.
+        spacings[np.argmin(turns[:, 0])] *= abs(np.linalg.det(self.steps / spacings))
         for stored in np.argsort(turns[:, 0]):
             own, direction = edges[stored] / edges[stored][-1], int(turns[stored, 1])
             files = self.files[::direction] if stored == 0 else ()
@@ -71,7 +77,7 @@ class Geometry:
     def corners(self) -> NDArray[np.float64]:
         """Where the eight corner voxels lie, on our axes."""
         down, across = (np.outer([0, self.shape[axis] - 1], self.steps[:, axis]) for axis in (1, 2))
-        return apply_orientation(self.ends[:, None, None] + down[:, None] + across, self.turns)
+        return apply_orientation(self.origins[[0, -1], None, None] + down[:, None] + across, self.turns)
 
 
 @dataclass(frozen=True)
@@ -92,22 +98,43 @@ class Volume:
     geometry: Geometry
 
 
-def assembled(slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWindow | None) -> Volume:
-    """With a window, the slices are in Hounsfield units. Without one, the volume's own robust range is used."""
+def assembled(
+    slices: Callable[[], Iterable[NDArray[Any]]], geometry: Geometry, window: CtWindow | None, *, fills_padding: bool
+) -> Volume:
+    """Put a volume together. A window takes slices in Hounsfield units. Without one, its robust range is used.
+
+    Converters keep the padding around a round CT scan, and drop the field that declares it. It shows only once all the
+    slices have been seen, and `slices` is then called again to read it as air.
+    """
     axes = geometry.axes
+    voxels, (lowest, next_lowest) = _reduced(slices(), geometry, window)
+    if fills_padding and lowest < _LOWEST_CT and _PADDING_GAP <= next_lowest - lowest < np.inf:
+        del voxels
+        outside = AIR if next_lowest < 0 else next_lowest  # Without negative values, it is not in Hounsfield units.
+        filled = (np.where(np.asarray(values, np.float32) == lowest, outside, values) for values in slices())
+        voxels, _ = _reduced(filled, geometry, window)
+    voxels = np.ascontiguousarray(apply_orientation(voxels, geometry.turns))
+    return Volume(voxels.clip(0, 1, out=voxels) if window else _in_robust_range(voxels), axes, geometry)
+
+
+def _reduced(
+    slices: Iterable[NDArray[Any]], geometry: Geometry, window: CtWindow | None
+) -> tuple[NDArray[np.float32], list[float]]:
+    """Return the reduced voxels on the stored axes, and the two lowest values that the slices had."""
     through, down, across = map(_reduction, geometry.all_edges)
     voxels = np.zeros((through.shape[0], down.shape[0], across.shape[0]), np.float32)
+    lowest = {np.inf}
     for number, values in enumerate(slices):
         values = np.asarray(values, np.float32)
         if not np.abs(values).max() <= _LARGEST:
             raise NotReadable("has voxels that are not finite, or are too large to be measurements.")
+        own = values.min()
+        lowest |= {float(own), float(values.min(where=values > own, initial=np.inf))}
         if window:
             values = ((values - (window.centre - 0.5)) / (window.width - 1) + 0.5).clip(0, 1)
         reduced, column = (across @ (down @ values).T).T, slice(*through.indptr[number : number + 2])
         voxels[through.indices[column]] += through.data[column, None, None] * reduced
-
-    voxels = np.ascontiguousarray(apply_orientation(voxels, geometry.turns))
-    return Volume(voxels.clip(0, 1, out=voxels) if window else _in_robust_range(voxels), axes, geometry)
+    return voxels, sorted(lowest)[:2]
 
 
 def _reduction(edges: NDArray[np.float64]) -> Any:

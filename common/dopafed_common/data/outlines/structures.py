@@ -1,8 +1,5 @@
 """Which structure each value or colour of a mask means."""
 
-import itertools
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -17,7 +14,7 @@ from dopafed_common.data.text import class_key
 from dopafed_common.schema import Text
 
 MOST_STRUCTURES = 16
-BACKGROUND = "background"
+BACKGROUND, DEFAULT_STRUCTURE = "background", "lesion"
 Flags = NDArray[np.uint16]
 """For each pixel, a bit for each structure that it lies in."""
 _Value = Annotated[int, Field(ge=0, lt=2**16)] | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]
@@ -40,8 +37,9 @@ _APART, _JPEG_NOISE = 64, 32
 """Values that are this far apart can be told from a blurred edge, and JPEG moves them by less than the second."""
 _EDGE, _PLATEAU = 11, 5
 """Sides of squares. The first, around a blurred pixel, holds a clean one of a structure. No blur fills the second."""
-_NO_WORD, _ENDINGS = r"[\W_]+", "( (masks?|seg|[0-9]+|png|jpe?g|tiff?|bmp|nii|gz))*$"
-_DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
+_MIN_BLURRED_VALUES = 3
+"""A blurred edge has at least so many values between the clean ones. Fewer are labels, such as a rim to be ignored."""
+DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
 
 
 @dataclass(frozen=True)
@@ -70,22 +68,6 @@ class Structures:
         own = [flags for flags in self.table().values() if flags & flag]
         return int(np.bitwise_and.reduce(own)) if own else flag
 
-    def named_by(self, path: str) -> int:
-        """The flag of the structure whose name ends a file's or its folder's, or 0."""
-        words = [re.sub(_NO_WORD, " ", part).casefold() for part in (os.path.basename(path), os.path.dirname(path))]
-        for text, name in itertools.product(words, sorted(self.names, key=len, reverse=True)):
-            if re.search(rf"\b{re.sub(_NO_WORD, ' ', name).casefold()}{_ENDINGS}", text):
-                return self.flag_of(name)
-        return 0
-
-    def of_file(self, path: str) -> int:
-        """The flag of a mask that has only one structure: the study's only one, or the one that its path names."""
-        if flag := 1 if len(self.names) == 1 else self.named_by(path):
-            return flag
-        raise NotReadable(
-            f"is not named after one of {', '.join(self.names)}, and the study declares no values. {_DECLARE}"
-        )
-
 
 def flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], int], blur: int | None) -> Flags:
     """`pixels` are rows × columns × 1 or 3. `blur` is how far a value may be off, or None if no edge can be blurred."""
@@ -105,13 +87,24 @@ def flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], 
             own = np.abs(values - colour).max(axis=1, initial=0)
             nearest[own < distance], distance = place, np.minimum(own, distance)
         found[rows][inside], stray[rows][inside] = flags[nearest], distance > (blur or 1e-3)
-    if is_blurred and stray.any():
+    if is_blurred and stray.any() and (blur or _could_be_blur(pixels[stray], known)):
         at_an_edge = ndimage.maximum_filter(~stray & (found != flags[0]), _EDGE)
         stray = ndimage.minimum_filter(stray, _PLATEAU) | (stray & ~at_an_edge)
     if stray.any():
         beside = ", ".join(_words(colour) for colour in known)
-        raise NotReadable(f"has the value {_words(pixels[stray][0])} beside {beside:.200}. {_DECLARE}")
+        raise NotReadable(f"has the value {_words(pixels[stray][0])} beside {beside:.200}. {DECLARE}")
     return found
+
+
+def _could_be_blur(values: NDArray[np.generic], known: NDArray[np.float32]) -> bool:
+    """Return whether undeclared values are many and spread out, as labels such as 1, 2 and 3 are not.
+
+    A palette may also have dithered a structure's colour into its nearest shades.
+    """
+    distinct = np.unique(values, axis=0).astype(np.float32)
+    if np.ptp(distinct, axis=1).all() and np.abs(distinct - known[-1]).max() < _APART:
+        return True
+    return len(distinct) >= _MIN_BLURRED_VALUES and bool(np.abs(distinct - known[0]).max() > _JPEG_NOISE)
 
 
 def binary_table(pixels: NDArray[np.generic], flag: int, blur: int | None) -> dict[tuple[int, ...], int]:

@@ -1,0 +1,39 @@
+"""Files whose names say that they are channels or sequences of one scan."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+_CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
+_NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
+_SEQUENCE = re.compile(
+    r"(?<![a-z])(t1(ce|c|n|gd|w)?|t2(w|f|star)?|flair|dwi|adc|hbv|swi|pdw?|pet|suv|ct|ctres|mri?)(?![a-z0-9])"
+)
+
+
+def first_channel(path: Path) -> Path | None:
+    """Return CASE_0000 for a file that nnU-Net would call a further channel of it, such as CASE_0001."""
+    match = _CHANNEL.fullmatch(path.name)
+    if match is None or match["number"] == "0":
+        return None
+    return path.with_name(f"{match['case']}_0000{match['extension']}")
+
+
+def case_of(path: Path) -> str:
+    """Return the name of a channel's case."""
+    return _CHANNEL.sub(r"\g<case>", path.name)
+
+
+def in_nnunet_folder(path: Path) -> bool:
+    return bool(_NNUNET_FOLDER.fullmatch(path.parent.name.casefold()))
+
+
+def are_channels(paths: Sequence[Path]) -> bool:
+    """Return whether all the paths after the first are further channels of that one."""
+    return len(paths) > 1 and all(first_channel(path) == paths[0] for path in paths[1:])
+
+
+def without_sequence(path: Path) -> str:
+    """Return a path without the words, such as T1 and FLAIR, in which a scan's sequences differ."""
+    return _SEQUENCE.sub("", os.fspath(path).casefold())
