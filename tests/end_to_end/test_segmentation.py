@@ -178,6 +178,8 @@ def on_volumes(tiny_backbone, tmp_path_factory):
     for number in range(60):
         scan, inside = scan_and_mask(number)
         write_nifti(folder / "data" / "imagesTr" / f"{number}_0000.nii.gz", scan, ("LPS", "RAS", "PIR")[number % 3])
+        if number < 6:
+            write_nifti(folder / "data" / "imagesTr" / f"{number}_0001.nii.gz", -scan)
         write_nifti(folder / "data" / "labelsTr" / f"{number}.nii.gz", 7 * inside.astype(np.uint8))
     return simulated(folder / "data", folder, tiny_backbone, mask_values={"ball": 7})
 
@@ -210,3 +212,17 @@ def test_a_volume_s_mask_comes_back_in_its_own_format_and_geometry(on_volumes, t
     enlarged = torch.nn.functional.interpolate(torch.from_numpy(maps), (20, 24), mode="bilinear")[::, 0].numpy() >= 0.5
     assert np.sum(enlarged[::-1] != model.predict([tmp_path / "in/series"])[0][0]) <= 2
     assert dice(enlarged[::-1], inside) > 0.7
+
+
+def test_a_case_has_one_answer_and_a_series_that_can_have_no_seg_has_nifti(on_volumes, tmp_path):
+    scan, inside = scan_and_mask(98)
+    for channel, values in enumerate([scan, -scan]):
+        write_nifti(tmp_path / "in" / f"case_7_000{channel}.nii", values)
+    write_series(tmp_path / "in" / "series", scan)
+    printed = in_process("predict", on_volumes[0], tmp_path / "in", "--out", tmp_path / "out")
+    assert ("1 further channels" in printed.err, "has no FrameOfReferenceUID" in printed.err) == (True, True)
+    masks = sorted((tmp_path / "out").iterdir())
+    assert [mask.name for mask in masks] == ["case_7_0000_mask.nii.gz", "series_mask.nii.gz"]
+    first, second = (nibabel.load(mask).get_fdata().T == 7 for mask in masks)
+    assert np.array_equal(first, second)
+    assert dice(first, inside) > 0.7

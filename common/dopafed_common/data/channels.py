@@ -8,7 +8,8 @@ from pathlib import Path
 _CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
 _NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
 _SEQUENCE = re.compile(
-    r"(?<![a-z])(t1(ce|c|n|gd|w)?|t2(w|f|star)?|flair|dwi|adc|hbv|swi|pdw?|pet|suv|ct|ctres|mri?)(?![a-z0-9])"
+    "(?<![a-z])(t1(ce|c|n|gd|w|pre|post)?|t2(w|f|star)?|flair|stir|dwi|adc|hbv|swi|pdw?|dce|mri?|pet|suv|ct|ctres|"
+    "native|arterial|venous|portal|delayed)(?![a-z0-9])"
 )
 
 

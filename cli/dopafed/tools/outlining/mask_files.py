@@ -19,6 +19,9 @@ from dopafed_common.data.outlines.structures import Flags, Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.models.classifier import Classifier
 
+_MAX_REFINEMENT = 8
+"""Uneven slices become at most so many times as many even ones, however short their shortest step is."""
+
 
 @dataclass(frozen=True)
 class MaskFile:
@@ -105,7 +108,7 @@ def _on_geometry(geometry: Geometry, values: NDArray[Any]) -> bytes:
 def _evenly_spaced(geometry: Geometry) -> tuple[Geometry, NDArray[np.intp]]:
     """Return a geometry that NIfTI can hold, and for each of its slices the one of `geometry` in which it lies."""
     edges = geometry.all_edges[0]
-    count = round(edges[-1])
+    count = min(round(edges[-1]), _MAX_REFINEMENT * geometry.shape[0])
     middles = (np.arange(count) + 0.5) * edges[-1] / count
     origins = geometry.origins[0] + np.outer(middles - edges[1] / 2, geometry.steps[:, 0])
     steps = geometry.steps * [edges[-1] / count, 1, 1]

@@ -4,8 +4,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from dopafed_common.data.cells.meanings import is_missing
+from dopafed_common.data.channels import first_channel
 from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.identity import Doubt, is_placeholder
 from dopafed_common.data.labels.columns import bare
@@ -134,6 +136,8 @@ def _pattern_in_paths(found: FoundRows, rows: Sequence[Row], has_ids: bool) -> s
         return f"(?:^|[/_ -])({words.most_common(1)[0][0]}[0-9]+)"
     if has_ids:
         return None
+    # A further channel repeats its case's number, and is in that case's exam already.
+    rows = [row for row in rows if not (row.folder and Path(row.folder) == first_channel(row.path))]
     names = [re.match(_NUMBER_FIRST, row.path.name) for row in rows]
     numbers = {match[1] for match in names if match}
     return _NUMBER_FIRST if all(names) and 1 < len(numbers) < len(rows) < 50 * len(numbers) else None
