@@ -32,6 +32,20 @@ class Breakage(NamedTuple):
 
 BREAKAGES = (
     Breakage(
+        "telling the node of a restore hides what a mark has shown",
+        f"{CLIENT}/consent/recovery.py",
+        "if standing.datasets() and not standing.caps().blocked:",
+        "if True:",
+        "test_forgetting.py stale_export_do",
+    ),
+    Breakage(
+        "a mark beyond the export is ignored",
+        f"{CLIENT}/boundary/ledger.py",
+        "self._is_fresh_backup or is_beyond_an_export",
+        "self._is_fresh_backup",
+        "test_forgetting.py beyond_the_export",
+    ),
+    Breakage(
         "time: a window ends as soon as its work does",
         f"{CLIENT}/boundary/pacing.py",
         "wait_until(start + needed, progress, fill)",
@@ -55,14 +69,14 @@ BREAKAGES = (
     Breakage(
         "time: the node embeds after the confirmation",
         f"{CLIENT}/catalogue/trial.py",
-        "embed(readable) if embed else {}",
-        "{}",
+        "failed = embed(readable, progress)",
+        "failed = {}",
         "test_pacing.py before_the_confirmation",
     ),
     Breakage(
         "time: a lost cache is paced like a full one",
         f"{CLIENT}/boundary/preparation.py",
-        "embedding=not readers.are_cached()",
+        "embedding=not is_cached",
         "embedding=False",
         "test_pacing.py empty_cache",
     ),
@@ -174,15 +188,15 @@ BREAKAGES = (
     Breakage(
         "a node goes on after an exclusion has failed",
         f"{CLIENT}/consent/exclusion.py",
-        "flag.touch()",
+        "locking.enter_context(raised_flag(own))",
         "pass",
         "test_forgetting.py failed",
     ),
     Breakage(
         "a device without memory counts as the patients' problem",
-        f"{CLIENT}/boundary/walk.py",
-        "if self._blanks:",
-        "if False:",
+        f"{CLIENT}/boundary/blanks.py",
+        "if self._has_passed and not self._is_paced:",
+        "if True:",
         "test_machine_faults.py device",
     ),
     Breakage(

@@ -25,7 +25,7 @@ COPY deploy/hold-node /usr/local/bin/
 RUN useradd --uid 10001 --home-dir /state --no-create-home dopafed \
     && chmod 755 /usr/local/bin/hold-node \
     && install -d -o dopafed -g dopafed -m 700 /state /marks /homes/server /homes/north /homes/east /homes/south
-ENV PATH=/opt/dopafed/bin:$PATH DOPAFED_HOME=/state HF_HOME=/state/huggingface
+ENV PATH=/opt/dopafed/bin:$PATH DOPAFED_HOME=/state DOPAFED_MARKS=/marks HF_HOME=/state/huggingface
 USER 10001
 WORKDIR /state
 ENTRYPOINT ["dopafed"]

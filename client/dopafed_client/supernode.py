@@ -13,7 +13,7 @@ from dopafed_client.home.key_files import looks_random
 from dopafed_client.node.app import client_app
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.requests import from_server
-from dopafed_client.node.worker import Worker
+from dopafed_client.node.worker import Worker, flush_subnormals
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.masks import Masker
@@ -45,6 +45,7 @@ class _ForOneMessage(Participant):
         return super().answer(header, query)
 
     def _open(self, study: Study) -> SignedKey:
+        flush_subnormals()
         try:
             return super()._open(study)
         except Refused as refused:

@@ -14,7 +14,7 @@ from dopafed_client.node.status import status_of
 from dopafed_common.wire.messages import Refusal, Refused
 from local_site import participant_of
 from lone_node import LoneNode, write_patients
-from programs import in_process
+from programs import eventually, in_process, running
 
 
 @pytest.fixture
@@ -213,3 +213,66 @@ def test_so_it_is_when_the_register_is_damaged(node):
     assert node.home.failed_exclusions()
     node.command("exclude", "ann", "bob", "--anew")
     assert status_of(node.home)["healthy"]
+
+
+def test_so_it_is_when_the_patient_key_is_damaged(node):
+    key = (node.home.folder / "patients-1.key").read_bytes()
+    (node.home.folder / "patients-1.key").write_bytes(b"damaged")
+    assert "NOT excluded" in node.command("exclude", "bob", status=2).err
+    (node.home.folder / "patients-1.key").write_bytes(key)
+    assert "An exclusion has failed" in node.command("status", status=1).out
+    node.command("exclude", "bob")
+    assert status_of(node.home)["healthy"]
+
+
+def test_so_it_is_when_the_command_is_killed_but_not_while_it_runs_or_after_a_mistake(node):
+    assert "Choose one of" in node.command("exclude", "bob", "--dataset", "absent", status=2).err
+    assert not node.home.failed_exclusions()
+    with node.home.approving, running("node", "exclude", "bob", "--home", node.folder, log=node.folder / "log"):
+        eventually(lambda: any(node.home.folder.glob("*.failed-exclusion")))
+        assert not node.home.failed_exclusions()
+    assert node.home.failed_exclusions()
+
+
+def filed(node, path):
+    path.write_text(node.command("ledger", "--json").out)
+    return path
+
+
+def test_to_tell_the_node_of_a_restore_that_it_has_noticed_does_not_make_a_stale_export_do(node, data, tmp_path):
+    copy, stale = copy_of(node), filed(node, tmp_path / "stale.json")
+    spend(node, data)
+    latest = filed(node, tmp_path / "latest.json")
+    put_back(copy, node)
+    node.command("ledger", "--restored")
+    assert "stay blocked: scans" in node.command("ledger", "--from-export", stale).err
+    assert "stay blocked" not in node.command("ledger", "--from-export", latest).err
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_mark_beyond_the_export_that_was_taken_blocks_the_dataset_again(node, data, tmp_path, is_stale):
+    copy, early = copy_of(node), filed(node, tmp_path / "early.json")
+    spend(node, data)
+    export = early if is_stale else filed(node, tmp_path / "latest.json")
+    with closing(node.home.ledger()) as ledger:
+        servers_mark = ledger.mark()
+    put_back(copy, node)
+    node.home.mark_file.path.unlink()  # The whole machine is put back.
+    node.command("ledger", "--restored")
+    assert "stay blocked" not in node.command("ledger", "--from-export", export).err
+    with closing(node.home.ledger()) as ledger:
+        ledger.heed(servers_mark)
+        assert ledger.is_blocked("scans") == is_stale
+
+
+def test_a_study_that_an_export_has_told_of_cannot_be_approved_again(node, data, tmp_path):
+    study = node.propose()
+    copy = copy_of(node)
+    node.command("approve", study.digest)
+    node.release()
+    export = filed(node, tmp_path / "ledger.json")
+    put_back(copy, node)
+    node.command("ledger", "--from-export", export)
+    node.command("ledger", "--exclusions-confirmed")
+    node.update(data)
+    assert "ran before this node was restored" in node.command("approve", study.digest, status=2).err

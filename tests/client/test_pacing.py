@@ -1,7 +1,7 @@
 """The time that a node takes follows from the study, the machine and the capacity. No test here reads a real clock."""
 
 import sys
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +12,9 @@ from dopafed_client.boundary import blanks, cohort, pacing, release, reserve
 from dopafed_client.boundary.pacing import Capacity, Pacer, wait_until
 from dopafed_client.boundary.roster import Agreement
 from dopafed_client.catalogue.capacity import rough_bound
-from dopafed_client.consent import approval
+from dopafed_client.consent import approval, datasets
 from dopafed_client.consent.exclusion import exclude
+from dopafed_client.home.purge import purging_seconds
 from dopafed_client.node.worker import Worker
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone
@@ -22,6 +23,7 @@ from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.privacy.masks import Masker
+from dopafed_common.progress import EMBEDDING
 from dopafed_common.wire.messages import Refusal, Refused, Round
 from local_site import participant_of
 from lone_node import LoneNode, write_table
@@ -165,7 +167,8 @@ def test_a_window_grows_with_the_capacity_and_with_an_empty_cache(tmp_path, head
     windows, node = Windows(monkeypatch), node_with(tmp_path)
 
     def getting_ready(capacity, is_cached):
-        monkeypatch.setattr(approval, "capacity_of", lambda *_: Capacity(files=capacity))
+        monkeypatch.setattr(datasets, "capacity_of", lambda *_: Capacity(files=capacity))
+        node.update(tmp_path / "scans")
         study = node.propose(**head)
         approval.approve(node.home, study.digest, None)
         for path in [] if is_cached else node.home.cache.glob("*.sqlite*"):
@@ -216,6 +219,49 @@ def test_the_images_are_embedded_before_the_confirmation_and_never_by_the_node(t
     assert not seen
 
 
+def test_a_patient_who_is_excluded_while_an_approval_embeds_is_embedded_no_more(tmp_path, head, monkeypatch):
+    node, seen = node_with(tmp_path), count_embeddings(monkeypatch)
+    (of_p5,) = InputReader(Pixels(32, None), node.home.machine("cpu")).read([tmp_path / "scans" / "5.png"])
+    monkeypatch.setattr("dopafed_client.boundary.embedding._IMAGES_AT_ONCE", 2)
+
+    def progress(job, done, total):
+        if (job, done, total) == (EMBEDDING, 2, 6):
+            exclude(node.home, ["p5"], None)
+
+    approval.approve(node.home, node.propose(**head).digest, None, progress=progress)
+    assert node.patients() == ["p0", "p1", "p2", "p3", "p4"]
+    assert not any(np.array_equal(pixels, of_p5) for pixels in seen)
+
+
+@pytest.mark.parametrize("fault", ["storage", "memory"])
+def test_a_fault_of_the_machine_while_embedding_takes_nobody_out_of_the_study(tmp_path, head, monkeypatch, fault):
+    node = node_with(tmp_path)
+
+    def without_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def progress(job, done, total):
+        if (job, done, fault) == (EMBEDDING, 0, "storage"):
+            (tmp_path / "scans").rename(tmp_path / "unmounted")
+        elif (job, done) == (EMBEDDING, 0):
+            monkeypatch.setattr(Backbone, "embed", without_memory)
+
+    with pytest.raises(RunError, match="cannot do") if fault == "memory" else nullcontext():
+        approval.approve(node.home, node.propose(**head).digest, None, progress=progress)
+    assert len(node.patients()) == 6 if fault == "storage" else node.charged() == {"scans": 0}
+
+
+def test_a_purge_has_time_to_rewrite_the_features_of_the_studies_that_stay_open(tmp_path, head):
+    node, seconds = node_with(tmp_path), []
+    for _ in range(2):
+        approval.approve(node.home, node.propose(**head).digest, None)
+        with closing(node.home.ledger()) as ledger:
+            seconds.append(purging_seconds(ledger))
+            size = ledger.accounts()[node.digest].approval.cache_bytes
+    assert size == 128 * 4 * node.home.proposal(node.digest).terms.model.features
+    assert seconds[1] - seconds[0] > size * 2e-8 + Capacity().listing_seconds
+
+
 def test_an_approval_that_is_not_confirmed_leaves_nothing(tmp_path, head, monkeypatch):
     node = node_with(tmp_path)
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True))
@@ -257,8 +303,8 @@ def test_every_reply_has_a_window_while_a_study_is_prepared(tmp_path, clock, mon
 
 
 def test_a_machine_without_room_for_the_capacity_waits_however_few_the_patients(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "capacity_of", lambda *_: Capacity(files=2**12))
     node = node_with(tmp_path)
-    monkeypatch.setattr(approval, "capacity_of", lambda *_: Capacity(files=2**12))
     study = node.propose(model__image_size=128)
     approval.approve(node.home, study.digest, None)
     asked = []
@@ -276,8 +322,8 @@ def test_a_machine_without_room_for_the_capacity_waits_however_few_the_patients(
 
 
 def test_an_approval_needs_disk_for_the_features_of_a_full_dataset(tmp_path, head, monkeypatch):
+    monkeypatch.setattr(datasets, "capacity_of", lambda *_: Capacity(files=2**45))
     node = node_with(tmp_path)
-    monkeypatch.setattr(approval, "capacity_of", lambda *_: Capacity(files=2**45))
     with pytest.raises(RunError, match="lacks that room"):
         approval.approve(node.home, node.propose(**head).digest, None)
 

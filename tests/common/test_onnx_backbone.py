@@ -177,8 +177,13 @@ def test_a_small_part_of_a_large_constant_does_not_keep_the_whole(tmp_path):
     assert [tensor.untyped_storage().nbytes() for tensor in program.constants.values()] == [4]
 
 
+def test_a_remainder_of_floats_is_refused(tmp_path):
+    with pytest.raises(UserError, match="it should be of integers"):
+        Backbone(find_backbone(saved(model_of("m = Mod(x, half) y = Flatten(m)"), tmp_path)), 8, "cpu")
+
+
 def test_no_value_of_an_image_makes_a_graph_fail(tmp_path):
-    nodes = "b = Less(x, half) d = Div(x, b) m = Mod(d, b) r = Log(m) p = Pow(r, x) y = Flatten(p)"
+    nodes = "b = Less(x, half) d = Div(x, b) r = Log(d) p = Pow(r, x) y = Flatten(p)"
     backbone = Backbone(find_backbone(saved(model_of(nodes), tmp_path)), 8, "cpu")
     for value in (0, 0.5, 1):
         assert backbone.embed(np.full((3, 8, 8), value, np.float32)).shape == (192,)

@@ -32,6 +32,7 @@ from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
 
 _MAX_GROUP = 64
+_MAX_EXAMPLES_OF_A_PATIENT = 256
 _TEACHER_GROUP = 32
 _EXAMPLES_ON_A_GPU = 16
 """As many as go through it at once, since it may lack the memory."""
@@ -61,13 +62,6 @@ def fastest(*trials: Callable[[], object]) -> float:
             trial()
         seconds.append(time.thread_time() - start)
     return min(seconds)
-
-
-def instances(kind: Input, capacity: Capacity) -> int:
-    """Return the most images that an input is made from, over all examples."""
-    if not kind.per.has_several_views:
-        return capacity.files
-    return capacity.slices if isinstance(kind, Slices) else capacity.views
 
 
 def is_whole_scan(kind: Input) -> bool:
@@ -107,9 +101,9 @@ def reading_seconds(kind: Input, capacity: Capacity) -> float:
     an_instance = resizing + 4 * math.prod(kind.shape) * _SECONDS_A_BYTE
     an_example = fastest(*[lambda: blank_input(kind)] * 2) if isinstance(kind, Slices) else 0
     return (
-        capacity.reading_seconds
+        capacity.decoding_seconds(kind)
         + capacity.listing_seconds
-        + instances(kind, capacity) * an_instance
+        + capacity.instances(kind) * an_instance
         + capacity.examples(kind.per) * an_example
     )
 
@@ -117,7 +111,8 @@ def reading_seconds(kind: Input, capacity: Capacity) -> float:
 def embedding_seconds(kind: Input, reader: InputReader, capacity: Capacity) -> float:
     """Return how long it may take to embed a full dataset. This loads the backbone."""
     image = blank_image(kind)
-    return instances(kind, capacity) * fastest(*[lambda: reader.of_resized([image])] * 3)
+    blanks_between = capacity.examples(kind.per) if kind.per.has_several_views else 0
+    return (capacity.embeddings(kind) + blanks_between) * fastest(*[lambda: reader.of_resized([image])] * 3)
 
 
 def teaching_seconds(teach: Teach, kind: Input, terms: Terms, capacity: Capacity) -> tuple[float, float]:
@@ -150,10 +145,10 @@ class RoundTrial:
         self._stage = stage
         self._is_paced = pacer.is_paced
         self._has_passed = False
-        self._count = capacity.examples(kinds[0].per) * _most_sampled(stage.sampling_rate)
+        self._count = _most_sampled(stage.sampling_rate, capacity.examples(kinds[0].per), terms)
         self._other_seconds = 0.0
         if is_whole_scan(kinds[0]):  # A blank has one slice, and real ones may be larger than it.
-            self._count, self._other_seconds = instances(kinds[0], capacity), capacity.reading_seconds
+            self._count, self._other_seconds = capacity.instances(kinds[0]), capacity.decoding_seconds(kinds[0])
         self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
         examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
         self._walk = walk_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
@@ -203,12 +198,15 @@ class PacedWalk:
         self._walk.leave_out(excluded)
 
 
-def _most_sampled(rate: float) -> float:
-    """Return a share of the capacity that a sample hardly ever exceeds, by Bernstein's inequality.
+def _most_sampled(rate: float, examples: int, terms: Terms) -> float:
+    """Return a number of examples that a sample hardly ever exceeds.
 
-    With the window's margin, that chance is below 1e-6 if no patient has more than 1/128 of the capacity.
+    With the window's margin, Bernstein's inequality puts that chance below 1e-6 if no patient has more than `largest`.
     """
-    return min(1.0, rate + math.sqrt(rate) / 2 + 1 / 32)
+    largest = min(examples / 128, _MAX_EXAMPLES_OF_A_PATIENT)
+    if terms.privacy.unit == terms.model.input.per.unit:
+        largest = 1
+    return min(examples, rate * examples + math.sqrt(32 * rate * examples * largest) + 8 * largest)
 
 
 def _sum(stage: Stage, blocks: Iterator[Block]) -> None:

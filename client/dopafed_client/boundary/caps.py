@@ -204,6 +204,10 @@ class Caps:
         if entry.is_complete:
             self.blocked.discard(name)
 
+    def is_recovered(self, digest: str) -> bool:
+        """Return whether an export has told of this study, which the ledger had forgotten."""
+        return any(digest in studies for studies in self._recovered.values())
+
     def unlisted(self, name: str) -> Budget:
         return self._unlisted[name]
 

@@ -86,6 +86,7 @@ class Version(Decision):
     layout: Layout
     per: str
     """Whether its images, exams or volumes were checked to have one label each."""
+    capacity: Capacity = Capacity()
     catalogue: Hex32
     index: Hex32
     """The hash of the index of all who have ever been in the dataset."""
@@ -140,6 +141,8 @@ class Approval(Decision):
     """The dataset's options, with the aliases that were given for this study."""
     capacity: Annotated[Capacity, Field(exclude_if=lambda capacity: capacity == Capacity())] = Capacity()
     """Of that version."""
+    cache_bytes: Annotated[int, Field(ge=0, exclude_if=unset)] = 0
+    """What the study's features would take at that capacity."""
     examples: Annotated[int | None, Field(exclude_if=absent)] = None
     skipped: Annotated[dict[SkipReason, int], Field(exclude_if=unset)] = Field(default={})
     """How many images of the charged patients the study does not use, for each reason."""
@@ -270,6 +273,9 @@ class Recovered(Decision):
     """Those that this ledger has, and that did begin."""
     unlisted: Annotated[list[float], Field(min_length=2, max_length=2)]
     """The ε and δ that the export has beyond its studies."""
+    export_length: int = 0
+    export_epoch: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    """With the length, how far the ledger had come when the export was made."""
     is_complete: bool
     """Whether nothing shows that the export lacks some spending. Only then is the dataset unblocked."""
 

@@ -6,7 +6,17 @@ from pathlib import Path
 
 from dopafed_client.boundary.begun import BegunRound
 from dopafed_client.boundary.chain import START, Chain, Link
-from dopafed_client.boundary.entries import Closing, Decider, Decision, Entry, Failure, Restored, read_entry
+from dopafed_client.boundary.entries import (
+    Closing,
+    Decider,
+    Decision,
+    Entry,
+    Failure,
+    Recovered,
+    Restored,
+    Spent,
+    read_entry,
+)
 from dopafed_client.boundary.marks import Mark, MarkFile
 from dopafed_client.boundary.standing import Standing
 from dopafed_common.wire.messages import Refused
@@ -30,6 +40,8 @@ class Ledger(Standing):
         """The stretches that a restore has ended. A mark from one of them shows no new loss."""
         self._is_fresh_backup = False
         """Whether the last entry is a restore that does not say what was lost. A mark may still add that."""
+        self._exports: dict[str, Recovered] = {}
+        """For each dataset that an export has unblocked, that entry. A later mark shows that the export was stale."""
         self._mark_file = mark_file
         if mark_file:
             if mark := mark_file.read():  # Before the chain is read, since a mark is written after its entry.
@@ -42,7 +54,11 @@ class Ledger(Standing):
     def heed(self, mark: Mark) -> None:
         """Record a restore if the ledger has lost the mark's entry, and no restore has allowed for that."""
         self._catch_up()
-        is_allowed_for = mark.epoch in self._past_epochs and not self._is_fresh_backup
+        is_beyond_an_export = any(
+            mark.epoch == export.export_epoch and mark.length > export.export_length
+            for export in self._exports.values()
+        )
+        is_allowed_for = mark.epoch in self._past_epochs and not (self._is_fresh_backup or is_beyond_an_export)
         if not is_allowed_for and not self._chain.has(mark.length, mark.head):
             log.warning(
                 "This node's ledger once had %d entries, some of which it now lacks. It is an older copy, and counts "
@@ -108,4 +124,8 @@ class Ledger(Standing):
             self._is_fresh_backup = isinstance(entry, Restored) and not entry.lost_entry
             if isinstance(entry, Restored):
                 self._past_epochs |= {self._epoch, entry.forgotten or self._epoch}
-                self._epoch = link.hash
+                self._epoch, self._exports = link.hash, {}
+            elif isinstance(entry, Recovered) and entry.is_complete:
+                self._exports[entry.dataset] = entry
+            elif isinstance(entry, Spent):
+                self._exports.pop(entry.dataset, None)

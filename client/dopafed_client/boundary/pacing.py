@@ -18,9 +18,15 @@ from typing import Annotated
 
 from pydantic import Field
 
+from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.per import Per
+from dopafed_common.inputs.kinds import Input, Pixels
+from dopafed_common.inputs.outlined import Points, Slices
+from dopafed_common.inputs.points import MOST_SLICES
 from dopafed_common.progress import WAITING, Progress, silent
 from dopafed_common.schema import Document
+from dopafed_common.stages.table import STAGES
+from dopafed_common.study.terms import Terms
 
 log = logging.getLogger(__name__)
 
@@ -52,19 +58,40 @@ class Capacity(Document):
     def examples(self, per: Per) -> int:
         return self.exams if per.has_several_views else self.files
 
-    @property
-    def reading_seconds(self) -> float:
-        return self.milliseconds / 1000
+    def instances(self, kind: Input) -> int:
+        """Return the most images that an input is made from, over all examples."""
+        if not kind.per.has_several_views:
+            return self.files
+        return self.slices if isinstance(kind, Slices) else self.views
+
+    def embeddings(self, kind: Input) -> int:
+        """Return the most images that a backbone is given for an input."""
+        if isinstance(kind, Pixels):
+            return 0
+        if isinstance(kind, Points):
+            return min(self.instances(kind), MOST_SLICES * self.examples(kind.per))
+        return self.instances(kind)
+
+    def cache_bytes(self, terms: Terms) -> int:
+        """Return the most that a study's features take. A patient is on one side only, so the larger side decides."""
+        sides: dict[bool, set[Input]] = {False: set(), True: set()}
+        for kind in (STAGES[stage.name] for stage in terms.stages):
+            sides[kind.reads_held_out].update(kind.inputs(terms.design))
+        return max(sum(4 * math.prod(kind.shape) * self.embeddings(kind) for kind in side) for side in sides.values())
+
+    def decoding_seconds(self, kind: Input) -> float:
+        """Return how long it may take to decode every file for an input."""
+        seconds = self.milliseconds / 1000
+        if isinstance(kind, Slices):  # The catalogue has not decoded the masks.
+            seconds *= 2
+        if isinstance(kind, Slices) or kind.per.has_several_views:  # These are read one at a time.
+            seconds *= THREADS
+        return seconds
 
     @property
     def listing_seconds(self) -> float:
         """Return how long it may take to go through a list of all the files."""
         return self.files * _SECONDS_A_RECORD
-
-    @property
-    def purging_seconds(self) -> float:
-        """Return how long it may take to go through a cache with an entry for every slice."""
-        return self.listing_seconds + self.slices * _SECONDS_A_RECORD
 
 
 class Pacer:

@@ -73,8 +73,9 @@ def prepare(
         else:
             plans[stage.name] = _plan_over_teachers(stage, terms, machine, pacer, public, key, progress)
     seconds = sum(plan.seconds for plan in plans.values())
+    is_cached = readers.are_cached()
     if pacer.is_paced or machine.device != "cpu":  # A simulation needs no estimate, and its GPU needs the trial.
-        seconds += readers.seconds(embedding=not readers.are_cached())
+        seconds += readers.seconds(embedding=not is_cached)
     pacer.held = reserve = Reserve(list({reader.kind: None for reader in readers}), pacer.capacity, machine.cache)
 
     @functools.cache
@@ -93,7 +94,7 @@ def prepare(
                 read = set.intersection(*({place for group in one.groups for place in group} for one in cohorts))
                 cohorts = [cohort.only(read) for cohort in cohorts]
             walks[stage.name] = plans[stage.name].walk(files, cohorts)
-        if pacer.is_paced:
+        if pacer.is_paced and not is_cached:
             readers.note_cached()
     return walks
 

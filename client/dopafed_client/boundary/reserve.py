@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dopafed_client.boundary.blanks import blank_input, instances, is_whole_scan
+from dopafed_client.boundary.blanks import blank_input, is_whole_scan
 from dopafed_client.boundary.pacing import Capacity
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.kinds import Input
-from dopafed_common.inputs.reader import MOST_IN_MEMORY, InputReader
+from dopafed_common.inputs.reader import MOST_IN_MEMORY
 from dopafed_common.storage import private_folder
 
 _BYTES_A_RECORD = 2048
@@ -54,11 +54,8 @@ class Reserve:
         self._file.close()
 
 
-def require_room_in_cache(readers: dict[Input, InputReader], capacity: Capacity, folder: Path) -> None:
+def require_room_in_cache(size: int, folder: Path) -> None:
     """Raise RunError unless the disk could take a full dataset's features."""
-    size = sum(
-        4 * math.prod(kind.shape) * instances(kind, capacity) for kind, reader in readers.items() if reader.embeds
-    )
     if shutil.disk_usage(private_folder(folder)).free < size:
         raise RunError(
             f"The study's features may take {size // _MEGABYTE:,} MB at the dataset's capacity, and the disk of "
@@ -68,7 +65,7 @@ def require_room_in_cache(readers: dict[Input, InputReader], capacity: Capacity,
 
 def _held_bytes(kind: Input, capacity: Capacity) -> int:
     if is_whole_scan(kind):
-        return 4 * (math.prod(kind.shape) + 3 * kind.image_size**2) * instances(kind, capacity)
+        return 4 * (math.prod(kind.shape) + 3 * kind.image_size**2) * capacity.instances(kind)
     return blank_input(kind).nbytes * capacity.examples(kind.per)
 
 

@@ -69,8 +69,8 @@ def _in_words(
     for one in skipped:
         if one.reason != "series":
             causes[one.words] += one.images
-    images = Counter({summary(group, MOST_LISTED): sum(causes[one] for one in group) for group in by_cause(causes)})
-    lines = [f"{words} ({count:,} image{'s' * (count != 1)})" for words, count in images.most_common()]
+    grouped = Counter({summary(group, MOST_LISTED): sum(causes[one] for one in group) for group in by_cause(causes)})
+    lines = [f"{words} ({count:,} image{'s' * (count != 1)})" for words, count in grouped.most_common()]
     return [f"{heading}.", *map(harmless, [*notes, *lines])]
 
 

@@ -80,12 +80,19 @@ def has_catalogue(home: NodeFolder, ledger: Standing, name: str) -> bool:
     return sha256 is not None and home.stored_path(CATALOGUES, sha256).exists()
 
 
+def require_catalogue(home: NodeFolder, ledger: Standing, name: str) -> None:
+    if not has_catalogue(home, ledger, name):
+        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {_mend(name)}")
+
+
+def _mend(name: str) -> str:
+    return f"Read the dataset with: dopafed node update {name}"
+
+
 def read_catalogue(home: NodeFolder, ledger: Standing, name: str) -> list[CataloguedImage]:
     """Return a dataset's current catalogue. It raises UserError if the node has none."""
-    mend = f"Read the dataset with: dopafed node update {name}"
-    if not has_catalogue(home, ledger, name):
-        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {mend}")
-    content = home.stored(CATALOGUES, ledger.catalogues()[name], mend)
+    require_catalogue(home, ledger, name)
+    content = home.stored(CATALOGUES, ledger.catalogues()[name], _mend(name))
     return Catalogue.checked(content, f"The catalogue of {name!r}").images
 
 

@@ -1,7 +1,6 @@
 """Trying a study's examples before it is approved. A problem is told to the operator, and stops nothing."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from dopafed_common.study.terms import Terms
 _TRIAL_SIZE = 16
 
 
-Embed = Callable[[FileList], dict[str, str]]
+Embed = Callable[[FileList, Progress], dict[str, str]]
 """Embeds some examples into the cache. It returns why each of the others could not be, by its `place`."""
 
 
@@ -54,21 +53,38 @@ def try_examples(
     progress: Progress = silent,
 ) -> Trial:
     """Try what the catalogue cannot know: whether files have changed, and whether they fit the study's settings."""
-    jobs = (
-        (0, partial(_problem, file, [images[place] for place in places], terms))
+    own = {
+        file.place: [images[place] for place in places]
         for file, places in zip(selection.files, selection.places, strict=True)
-    )
-    # Two volumes at once could take too much memory.
-    problems, unreadable = in_parallel(jobs, 1 if terms.model.input.per.has_several_views else None), {}
-    for done, (file, problem) in enumerate(zip(selection.files, problems, strict=True), 1):
-        progress(CHECKING, done, len(selection.files))
-        if problem:
-            unreadable[file.place] = problem
+    }
+
+    def unreadable_among(files: Sequence[ApprovedFile]) -> dict[str, str]:
+        jobs = ((0, partial(_problem, file, own[file.place], terms)) for file in files)
+        # Two volumes at once could take too much memory.
+        problems, found = in_parallel(jobs, 1 if terms.model.input.per.has_several_views else None), {}
+        for done, (file, problem) in enumerate(zip(files, problems, strict=True), 1):
+            progress(CHECKING, done, len(files))
+            if problem:
+                found[file.place] = problem
+        return found
+
+    unreadable = unreadable_among(selection.files)
     readable = FileList(files=[file for file in selection.files if file.place not in unreadable])
-    with suppress(DataAbsent):  # The node will wait for the data, and embed it then.
-        Presence(readable, lambda: hashed_files(images)).require()
-        return Trial(unreadable, embed(readable) if embed else {})
-    return Trial(unreadable, {})
+    if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.
+        return Trial(unreadable, {})
+    failed = embed(readable, progress)
+    unreadable |= unreadable_among(
+        [file for file in readable.files if file.place in failed]
+    )  # Some may have just gone.
+    return Trial(unreadable, {place: words for place, words in failed.items() if place not in unreadable})
+
+
+def _is_present(files: FileList, images: Sequence[CataloguedImage]) -> bool:
+    try:
+        Presence(files, lambda: hashed_files(images)).require()
+    except DataAbsent:
+        return False
+    return True
 
 
 def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms) -> str | None:

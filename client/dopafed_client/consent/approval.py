@@ -8,21 +8,20 @@ from dataclasses import dataclass, replace
 
 from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pacing import Capacity, Pacer
+from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import Histories
-from dopafed_client.catalogue.capacity import capacity_of
 from dopafed_client.catalogue.selection import Selection, Skipped, select
 from dopafed_client.catalogue.skipped import keep_skipped, selection_in_words
-from dopafed_client.catalogue.stored import CataloguedImage, read_catalogue
-from dopafed_client.catalogue.trial import Embed, try_examples
+from dopafed_client.catalogue.stored import CataloguedImage, read_catalogue, require_catalogue
+from dopafed_client.catalogue.trial import Embed, Trial, try_examples
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.home.folder import NodeHome
-from dopafed_client.home.purge import clear_up, locked
+from dopafed_client.home.purge import clear_up, locked, purging_seconds
 from dopafed_client.home.register import Register, read_register
 from dopafed_common.data.groups import group_names
 from dopafed_common.data.inspection import MEND
@@ -90,27 +89,23 @@ def approve(
 
     try:
         with home.embedding():
-            with locked(home) as ledger:
+            with home.approving, closing(home.ledger()) as ledger:  # No purge, which would be outside a window.
                 request = checked(ledger)
-                name, terms = request.dataset.name, request.study.terms
-                version = ledger.caps().version_of(name)
-                pacer = Pacer(capacity_of(read_catalogue(home, ledger, name), home.patient_key()))
+                version, purging = ledger.caps().versions[request.dataset.name], purging_seconds(ledger)
+            terms, pacer = request.study.terms, Pacer(version.capacity)
             _require_usable(terms, home)
-            with _embedding(home, terms, pacer, progress) as embed:
-                with locked(home) as ledger:
-                    draft = _draft(home, ledger, request)
-                trial = try_examples(draft.selection, draft.images, terms, embed, progress)
-                _purge(home)  # A patient may have been excluded meanwhile.
-            if not confirm(_what_it_uses(trial.applied(draft.selection), request)):
+            with _embedding(home, terms, pacer, purging, progress) as embed:
+                selection, trial = _tried(home, request, embed, progress)
+            if not confirm(_what_it_uses(trial.applied(selection), request)):
                 raise UserError("The study was not approved, and nothing was charged.")
-            with locked(home) as ledger:
+            with home.approving, closing(home.ledger()) as ledger:
                 request = checked(ledger)
-                if ledger.caps().version_of(name) != version:
-                    raise UserError(f"{name!r} was updated meanwhile, so nothing was approved. Approve again.")
+                if ledger.caps().version_of(version.dataset) != version.number:
+                    raise UserError(f"{version.dataset!r} was updated meanwhile, so nothing was approved. Try again.")
                 with pacer.window(_LISTS_IN_AN_APPROVAL * pacer.capacity.listing_seconds, progress):
                     draft = _draft(home, ledger, request)
                     selection = trial.applied(draft.selection)
-                    approval = _entry(home, ledger, request, replace(draft, selection=selection), pacer.capacity)
+                    approval = _entry(home, ledger, request, replace(draft, selection=selection))
                 _record(ledger, request, approval)
     except Exception:
         _purge(home)
@@ -131,8 +126,7 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
         problems = [one.words for one in selection.skipped if one.reason != "series"]
         if problems:
             raise listed(MEND, problems)
-        capacity = capacity_of(draft.images, home.patient_key())
-        approval = _entry(home, ledger, request, replace(draft, selection=selection), capacity)
+        approval = _entry(home, ledger, request, replace(draft, selection=selection))
         _record(ledger, request, approval)
     for warning in _warnings(selection, request, approval.digest):
         log.warning("%s", warning)
@@ -155,18 +149,25 @@ def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | No
     if lacking:
         raise UserError(f"The study asks for {lacking}")
     ledger.check_study(study.digest, terms.privacy, terms.about)
+    if ledger.caps().is_recovered(study.digest):
+        raise UserError(f"The study {terms.name!r} ran before this node was restored. Ask for it to be proposed anew.")
     upgrade_home(home, ledger)
     ledger.caps().require_room(dataset.name, quote)
     ledger.check_exclusions()
+    require_catalogue(home, ledger, dataset.name)
     return _Request(study, dataset, dataset.reading, quote, marks)
 
 
 @contextmanager
-def _embedding(home: NodeHome, terms: Terms, pacer: Pacer, progress: Progress) -> Iterator[Embed | None]:
+def _embedding(
+    home: NodeHome, terms: Terms, pacer: Pacer, purging: float, progress: Progress
+) -> Iterator[Embed | None]:
     """Open the window for the first selection and the trial of its files. Only a backbone needs torch."""
     capacity = pacer.capacity
     with ExitStack() as stack:
-        seconds = _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.reading_seconds + capacity.purging_seconds
+        seconds = (
+            _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.decoding_seconds(terms.model.input) + purging
+        )
         if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
             from dopafed_client.boundary.embedding import embedding_ahead
 
@@ -174,6 +175,32 @@ def _embedding(home: NodeHome, terms: Terms, pacer: Pacer, progress: Progress) -
         else:
             stack.enter_context(pacer.window(seconds, progress))
             yield None
+
+
+class _Excluded(Exception):
+    """A patient has been excluded since the examples were selected."""
+
+
+def _tried(home: NodeHome, request: _Request, embed: Embed | None, progress: Progress) -> tuple[Selection, Trial]:
+    """Select the examples and try them. After an exclusion this begins again, and the cache has the rest's features."""
+    with closing(home.ledger()) as ledger:
+
+        def watching(job: str, done: int, total: int) -> None:
+            if len(ledger.exclusions()) > exclusions:
+                raise _Excluded
+            progress(job, done, total)
+
+        while True:
+            with home.approving:
+                draft, exclusions = _draft(home, ledger, request), len(ledger.exclusions())
+            try:
+                with suppress(_Excluded):
+                    return draft.selection, try_examples(
+                        draft.selection, draft.images, request.study.terms, embed, watching
+                    )
+            finally:
+                if len(ledger.exclusions()) > exclusions:
+                    _purge(home)
 
 
 def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
@@ -196,9 +223,10 @@ def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
     return _Draft(images, selection, histories, register, keys, charged)
 
 
-def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft, capacity: Capacity) -> Approval:
+def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft) -> Approval:
     """Store the files that the approval names, and return its entry."""
     name, study, terms, selection = request.dataset.name, request.study, request.study.terms, draft.selection
+    capacity = ledger.caps().versions[name].capacity
     uses = _uses(selection, draft.keys, draft.charged)
     draft.histories.charge(ledger.next_approval(), name, uses)
     cost = request.quote(ledger.caps().empty(name).measure)
@@ -215,6 +243,7 @@ def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft, cap
         budgets=draft.histories.counted(draft.register),
         reading=request.reading,
         capacity=capacity,
+        cache_bytes=capacity.cache_bytes(terms),
         examples=len(selection.files),
         skipped=selection.skipped_counts(),
         epsilon=float(cost.epsilon),

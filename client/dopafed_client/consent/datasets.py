@@ -13,10 +13,11 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.catalogue import changes, patients
 from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.capacity import capacity_of
 from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset, require_unambiguous
 from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_dataset, upgrade_home
-from dopafed_client.consent import identity
+from dopafed_client.consent import identity, notes
 from dopafed_client.consent.charges import record_conversions
 from dopafed_client.consent.identity import NO_OVERRULING, Overruling
 from dopafed_client.home.folder import NodeHome
@@ -203,6 +204,7 @@ def _record_version(
     progress: Progress,
 ) -> NewVersion:
     """Record the dataset too, if it is new. All that can refuse it comes before the first entry."""
+    identity.refuse_listed_ids([notes.note_of(home)], listing)
     name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
     if unit == "patient" and not listing.has_patients:
         raise UserError(
@@ -264,6 +266,7 @@ def _record_version(
         reading=dataset.reading,
         layout=listing.layout,
         per=listing.per,
+        capacity=capacity_of(images, key),
         indexed=sum(member.is_capped for member in indexes[name].members.values()),
         added=len(current) - stayed,
         changed=changed,

@@ -6,9 +6,10 @@ and the old ones are removed after it. A running node obeys the register from it
 
 import functools
 import logging
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from filelock import Timeout
@@ -22,12 +23,15 @@ from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
 from dopafed_client.catalogue.skipped import forget_skipped
 from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.id_matching import Matches, known_pseudonyms, match_ids
 from dopafed_client.consent.notes import refuse_given_id
 from dopafed_client.consent.uses import Patients
+from dopafed_client.home.flags import raised_flag
 from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome
 from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
+from dopafed_common.data.identity import normalised
 from dopafed_common.errors import MOST_LISTED, UserError
 from dopafed_common.inputs.cache import owner_tag
 
@@ -88,23 +92,23 @@ def exclude(
     excluded too, since a later export may have them.
     """
     if confirm:
-        with _turn(home), locked(home) as ledger:
+        with _stopping_the_node_on_failure(home, ids, dataset, settles=False), _turn(home), locked(home) as ledger:
             matches = _matches(home, ledger, ids, dataset)
         if matches.unknown and not confirm(matches):
             raise UserError("Nobody was excluded, not even the patients whose ids match. Correct the ids.")
-    with _turn(home), locked(home) as ledger:
-        matches = _matches(home, ledger, ids, dataset)
-        patients = Patients.of(home, ledger, matches.ids, dataset)
-        if anew:
-            _require_lost(home, ledger)
-        with _stopping_the_node_on_failure(home, patients):
-            before, number = (
-                [] if anew else read_register(home, ledger.exclusions()).patients,
-                len(ledger.exclusions()) + 1,
-            )
+    with ExitStack() as held:
+        with _stopping_the_node_on_failure(home, ids, dataset, settles=True):
+            held.enter_context(_turn(home))
+            ledger = held.enter_context(locked(home))
+            matches = _matches(home, ledger, ids, dataset)
+            patients = Patients.of(home, ledger, matches.ids, dataset)
+            if anew:
+                with _as_mistake():
+                    _require_lost(home, ledger)
+            before = [] if anew else read_register(home, ledger.exclusions()).patients
             already = {one.pseudonym for one in before if one.dataset in (None, dataset)} & patients.ids.keys()
             new = [
-                Excluded(pseudonym=one, dataset=dataset, exclusion=number)
+                Excluded(pseudonym=one, dataset=dataset, exclusion=len(ledger.exclusions()) + 1)
                 for one in sorted(patients.ids.keys() - already)
             ]
             register, holdings = _record(home, ledger, before, new, anew)
@@ -120,6 +124,10 @@ def exclude(
 
 
 def _matches(home: NodeHome, ledger: Ledger, ids: Sequence[str], dataset: str | None) -> Matches:
+    if dataset is not None:
+        ledger.head()  # A damaged ledger is no mistake of the operator's.
+        with _as_mistake():
+            chosen_dataset(ledger, dataset)
     patients = Patients.of(home, ledger, ids, dataset)
     with suppress(UserError, OSError):  # Recording the exclusion says what is damaged.
         upgrade_home(home, ledger)
@@ -129,7 +137,8 @@ def _matches(home: NodeHome, ledger: Ledger, ids: Sequence[str], dataset: str | 
         register = read_register(home, ledger.exclusions())
         known.update(one.pseudonym for one in register.patients if one.pictures and one.dataset in (None, dataset))
     matches = match_ids(ids, lambda patient: pseudonym(patients.key, patient) in known)
-    refuse_given_id(home, matches.ids)
+    with _as_mistake():
+        refuse_given_id(home, matches.ids)
     return matches
 
 
@@ -146,23 +155,49 @@ def exclude_again(home: NodeHome, ledger: Ledger, filed: Register) -> int:
     return len(new)
 
 
+class _Mistake(UserError):
+    """The operator has asked for something that cannot be meant, so no exclusion is owed."""
+
+
 @contextmanager
-def _stopping_the_node_on_failure(home: NodeHome, patients: Patients) -> Iterator[None]:
-    name = keyed_hash(patients.key, "exclusion", " ".join(sorted(patients.ids)))
-    flag = home.folder / f"{name}{FAILED_EXCLUSION}"
+def _as_mistake() -> Iterator[None]:
     try:
         yield
-    except (Exception, KeyboardInterrupt) as error:
-        meanwhile = "Until then, this node releases nothing."
+    except UserError as error:
+        raise _Mistake(str(error)) from None
+
+
+@contextmanager
+def _stopping_the_node_on_failure(
+    home: NodeHome, ids: Sequence[str], dataset: str | None, *, settles: bool
+) -> Iterator[None]:
+    """Leave a flag unless the block succeeds, even if the process is killed. With `settles`, success ends an older one.
+
+    The flag is made first, and the node overlooks it for as long as it is locked.
+    """
+    asked = repr((dataset, sorted(set(map(normalised, ids)))))
+    name = keyed_hash(home.identity.private_bytes_raw(), "exclusion", asked)  # The patient key may be the fault.
+    own = home.folder / f"{name}.{secrets.token_hex(4)}{FAILED_EXCLUSION}"
+    meanwhile = "Until then, this node releases nothing."
+    with ExitStack() as locking:
         try:
-            flag.touch()
+            locking.enter_context(raised_flag(own))
         except OSError:
             meanwhile = "STOP THE NODE until then, since it could not be told."
-        raise UserError(
-            f"The patients are NOT excluded. {str(error) or repr(error)}\n"
-            f"Mend that, and repeat the exclusion. {meanwhile}"
-        ) from None
-    flag.unlink(missing_ok=True)
+        try:
+            yield
+        except _Mistake:
+            own.unlink(missing_ok=True)
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            raise UserError(
+                f"The patients are NOT excluded. {str(error) or repr(error)}\n"
+                f"Mend that, and repeat the exclusion. {meanwhile}"
+            ) from None
+        own.unlink(missing_ok=True)
+        for earlier in home.failed_exclusions() if settles else ():
+            if earlier.name.startswith(name):
+                earlier.unlink(missing_ok=True)
 
 
 def _record(

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from dopafed_common.data.cells.mangled import is_mangled
 from dopafed_common.data.labels.columns import bare, candidates
-from dopafed_common.data.labels.patients import is_mangled
 from dopafed_common.data.labels.sheets import Rows, read_rows
 from dopafed_common.data.reading import AS_FOUND
 from dopafed_common.errors import UserError

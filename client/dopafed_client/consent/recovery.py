@@ -1,9 +1,11 @@
 """After a restore: taking back the spending and the exclusions from a filed export of the ledger."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
-from dopafed_client.boundary.entries import CapRule, Recovered, Restored
+from dopafed_client.boundary.chain import START
+from dopafed_client.boundary.entries import CapRule, Entry, Recovered, Restored
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.consent.exclusion import exclude_again
@@ -24,7 +26,9 @@ def take_back(home: NodeHome, path: Path) -> list[str]:
     with locked(home) as ledger:
         doubt = _doubt(ledger, export, filed)
         lines = [_exclusions(home, ledger, export, filed)]
-        lines += [_spending(ledger, filed, name, not doubt) for name in filed.datasets() if name in ledger.datasets()]
+        lines += [
+            _spending(ledger, export, filed, name, not doubt) for name in filed.datasets() if name in ledger.datasets()
+        ]
         blocked = [name for name in ledger.datasets() if ledger.is_blocked(name)]
     if blocked:
         lines.append(
@@ -46,7 +50,8 @@ def _doubt(ledger: Ledger, export: Export, filed: Standing) -> str | None:
         raise UserError("This node has not been restored, so it has nothing to take back.")
     place, restore = restores[-1]
     kept = [link.hash for link, entry in entries[:place] if not isinstance(entry, Restored)]
-    if (last := restore.lost_entry or next(reversed(kept), None)) and last not in hashes:
+    needed = {*_lost_entries(entry for _, entry in entries), *([] if restore.lost_entry else kept[-1:])}
+    if not needed <= hashes:
         return "The export lacks entries that this node's ledger once had."
     for name in filed.datasets():
         if filed.is_blocked(name):
@@ -54,6 +59,19 @@ def _doubt(ledger: Ledger, export: Export, filed: Standing) -> str | None:
         if name not in ledger.datasets() and any(filed.caps().own_spending(name)):
             return f"This node has forgotten the dataset {name}, which has spending. Add it again, and repeat this."
     return None
+
+
+def _lost_entries(entries: Iterable[Entry]) -> set[str]:
+    """Return the entries that marks have shown to be lost, since the last time that every dataset was settled."""
+    standing, lost = Standing(), set[str]()
+    for entry in entries:
+        if isinstance(entry, Restored):
+            if standing.datasets() and not standing.caps().blocked:
+                lost.clear()
+            if entry.lost_entry:
+                lost.add(entry.lost_entry)
+        standing.take(entry)
+    return lost
 
 
 def _exclusions(home: NodeHome, ledger: Ledger, export: Export, filed: Standing) -> str:
@@ -68,7 +86,7 @@ def _exclusions(home: NodeHome, ledger: Ledger, export: Export, filed: Standing)
     return f"Excluded {count:,} patient{'s' * (count != 1)} again."
 
 
-def _spending(ledger: Ledger, filed: Standing, name: str, is_complete: bool) -> str:
+def _spending(ledger: Ledger, export: Export, filed: Standing, name: str, is_complete: bool) -> str:
     caps, theirs = ledger.caps(), filed.caps()
     known = caps.study_charges(name)
     studies = [study for digest, study in theirs.study_charges(name).items() if digest not in known]
@@ -78,7 +96,18 @@ def _spending(ledger: Ledger, filed: Standing, name: str, is_complete: bool) -> 
     if theirs.empty(name).rule != caps.empty(name).rule and any(theirs.own_spending(name)):
         ledger.record(CapRule(dataset=name, rule="both"))
     unlisted = list(map(float, theirs.unlisted(name)))
-    ledger.record(Recovered(dataset=name, studies=studies, begun=begun, unlisted=unlisted, is_complete=is_complete))
+    epochs = [START, *(entry["hash"] for entry in export.entries if entry["kind"] == "restored")]
+    ledger.record(
+        Recovered(
+            dataset=name,
+            studies=studies,
+            begun=begun,
+            unlisted=unlisted,
+            export_length=len(export.entries),
+            export_epoch=epochs[-1],
+            is_complete=is_complete,
+        )
+    )
     epsilon, delta = map(float, ledger.caps().own_spending(name))
     return (
         f"{name}: took back {len(studies):,} forgotten stud{'y' if len(studies) == 1 else 'ies'}. It has now spent "

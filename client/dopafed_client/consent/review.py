@@ -15,7 +15,7 @@ from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.decisions import study_label
 from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
-from dopafed_client.consent.statement import charge_of, state_of
+from dopafed_client.consent.statement import charge_of, state_of, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import MOST_LISTED, UserError
 from dopafed_common.stages.table import STAGES
@@ -71,7 +71,7 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
             found.heading = f"Study {account.approval.study}: {state}"
         try:
             terms = home.proposal(digest).terms
-            found.heading = f"Study {terms.name}: {state}"
+            found.heading = f"Study {terms.name}: {study_state(ledger, digest)}"
             found.is_waiting, found.is_declined = state == _WAITING, state == _DECLINED
             if found.is_waiting or in_full:
                 _fill(found, home, ledger, terms, is_charged=not (found.is_waiting or found.is_declined))

@@ -17,6 +17,7 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.marks import MarkFile
 from dopafed_client.home.credentials import Credentials, Origin
+from dopafed_client.home.flags import is_abandoned, raised_flag
 from dopafed_client.home.key_files import read_identity_key, read_patient_key
 from dopafed_common.errors import UserError
 from dopafed_common.identity.address import Address
@@ -115,20 +116,16 @@ class NodeFolder:
     def embedding(self) -> Iterator[None]:
         """Keep all features for the length of the block, since an approval is making some that no entry names yet."""
         path = self.folder / f"{secrets.token_hex(8)}{_EMBEDDING}"
-        try:
-            with FileLock(path):
+        with raised_flag(path):
+            try:
                 yield
-        finally:
-            path.unlink(missing_ok=True)
+            finally:
+                path.unlink(missing_ok=True)
 
     def is_embedding(self) -> bool:
-        for path in self.folder.glob(f"*{_EMBEDDING}"):
-            try:
-                with FileLock(path, timeout=0):  # Then its process was killed.
-                    path.unlink(missing_ok=True)
-            except Timeout:
-                return True
-        return False
+        for path in filter(is_abandoned, self.folder.glob(f"*{_EMBEDDING}")):
+            path.unlink(missing_ok=True)
+        return any(self.folder.glob(f"*{_EMBEDDING}"))
 
     def alone(self, patience: float = 1) -> AbstractContextManager[None]:
         return sole_use(self.folder / "running.lock", f"A node is already running in {self.folder.parent}.", patience)
@@ -161,28 +158,29 @@ class NodeFolder:
             return bool(ledger.accounts())
 
     def failed_exclusions(self) -> list[Path]:
-        """Empty files, which a full disk still takes. Each stands for an exclusion that could not be recorded."""
-        return list(self.folder.glob(f"*{FAILED_EXCLUSION}"))
+        """Return the flags of the exclusions that were begun and never recorded."""
+        return list(filter(is_abandoned, self.folder.glob(f"*{FAILED_EXCLUSION}")))
 
     def pool_folder(self, digest: str) -> Path:
         return self.folder / POOLS / digest
 
-    def keep_proposal(self, study: Study) -> bool:
+    def keep_proposal(self, study: Study, server: str | None = None) -> bool:
         """Store a proposed study for review, in place of a damaged copy too. Returns whether it was written."""
         path = self._proposal_path(study.digest)
         with suppress(OSError):
             if path.is_file() and path.read_bytes() == study.document:
                 return False
         write_whole(path, study.document)
-        self._drop_old_proposals(study.digest)
+        self._drop_old_proposals(study.digest, server)
         return True
 
-    def _drop_old_proposals(self, newest: str) -> None:
-        """So that a server cannot fill the disk. Any that has ever been approved stays."""
+    def _drop_old_proposals(self, newest: str, server: str | None) -> None:
+        """So that a server cannot fill the disk. Any that has ever been approved stays, and so do other servers'."""
         with suppress(Timeout), self.approving.acquire(timeout=0), closing(self.ledger()) as ledger:
             # The newest is named because files that were written under a wrong clock can look newer still.
             kept = {newest, *ledger.accounts()}
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
+            waiting = [digest for digest in waiting if self.proposer(digest) in (None, server)]
             for digest in waiting[: 1 - _MOST_WAITING]:
                 self._proposal_path(digest).unlink()
                 self._read_mark(digest).unlink(missing_ok=True)

@@ -17,6 +17,8 @@ from dopafed_common.formats.patients import CENSUS_FOLDER, census_name
 from dopafed_common.inputs.cache import keep_only, owner_tag
 from dopafed_common.storage import sweep
 
+_SECONDS_TO_DELETE_A_BYTE, _SECONDS_TO_REWRITE_A_BYTE = 1e-9, 4e-8
+
 
 @contextmanager
 def locked(home: NodeFolder) -> Iterator[Ledger]:
@@ -42,6 +44,18 @@ def clear_up(home: NodeFolder, ledger: Ledger) -> None:
     """Purge after a study has closed. If another command holds the lock, that one purges when it ends."""
     with suppress(Timeout), home.approving.acquire(timeout=1):
         purge(home, ledger)
+
+
+def purging_seconds(ledger: Ledger) -> float:
+    """Return how long a purge may take: to rewrite the open studies' features, and to erase one closed study's."""
+    accounts = ledger.accounts().values()
+    kept = [account.approval for account in accounts if not account.closed]
+    closed = max((account.approval.cache_bytes for account in accounts if account.closed), default=0)
+    listing = max((account.approval.capacity.listing_seconds for account in accounts), default=0)
+    if not kept:
+        return listing + closed * _SECONDS_TO_DELETE_A_BYTE
+    size = closed + sum(approval.cache_bytes for approval in kept)
+    return listing * (1 + len(kept)) + size * _SECONDS_TO_REWRITE_A_BYTE
 
 
 def leftovers(home: NodeFolder, ledger: Ledger) -> Iterator[Path]:

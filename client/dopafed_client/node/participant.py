@@ -73,7 +73,7 @@ class Participant:
             study = Study.read(document)
         self._name_in(study)
         self._require_own(study.digest)
-        is_new = self._home.keep_proposal(study)
+        is_new = self._home.keep_proposal(study, self.server)
         self._home.keep_proposer(study.digest, self.server)
         if study.digest in self._ledger.declined():
             raise Refused(Refusal.DECLINED)
@@ -163,9 +163,11 @@ class Participant:
 
     def _why_undecided(self, digest: str) -> Refusal:
         """Pricing takes seconds, which the server can see. So only a new version or new spending has it done again."""
+        # Otherwise a server could slow another study's preparation at will, and make it overrun its window.
+        may_price = not (self._is_simulated or self._preparing)
         caps = self._ledger.caps()
         spending = [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
-        if not self._is_simulated and spending != self._priced.get(digest, (None,))[0]:
+        if may_price and spending != self._priced.get(digest, (None,))[0]:
             self._priced = {one: self._priced[one] for one in self._home.proposal_digests() if one in self._priced}
             self._priced[digest] = spending, False
             try:

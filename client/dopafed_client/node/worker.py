@@ -27,7 +27,7 @@ from dopafed_client.catalogue.stored import hashed_files, read_catalogue
 from dopafed_client.consent.charges import is_over_the_caps
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
-from dopafed_client.home.purge import clear_up, purge_features
+from dopafed_client.home.purge import clear_up, purge_features, purging_seconds
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import DopafedError, RunError, UserError
 from dopafed_common.identity.keys import SignedKey
@@ -85,6 +85,8 @@ class OpenStudy:
     walks: "Future[dict[str, PacedWalk]]"
     pacer: Pacer
     problems: Counter[Problem]
+    listed_exclusions: int
+    """How many of the ledger's had been made before the list of files was read, which lacks their patients."""
     failed_query: tuple[str, bytes] | None = None
     """A stage and a query for which the machine failed. The node is not ready until it can take them."""
     exclusions: int = 0
@@ -146,8 +148,9 @@ class Worker:
             key, problems = self._home.patient_key(), Counter[Problem]()
             problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
             pacer = self._pacer(account.approval.capacity)
+            listed = len(self._ledger.exclusions())
             walks = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
-            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems)
+            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems, listed)
         self._obey_exclusions(opened := self._ready(opening.digest))
         if opened.failed_query:
             opened.walks.result()[opened.failed_query[0]].take_query(opened.failed_query[1])
@@ -192,7 +195,10 @@ class Worker:
                 raise Refused(Refusal.PREPARING)
             dataset = self._ledger.accounts()[digest].approval.dataset
             walks, excluded = opened.walks.result().values(), register.pseudonyms(dataset, self._ledger.caps())
-            with opened.pacer.window(sum(walk.leaving_seconds for walk in walks)):
+            seconds = opened.pacer.capacity.listing_seconds
+            if len(exclusions) > opened.listed_exclusions:
+                seconds = sum(walk.leaving_seconds for walk in walks)
+            with opened.pacer.window(seconds):
                 for walk in walks:
                     walk.leave_out(excluded)
             opened.exclusions = len(exclusions)
@@ -208,9 +214,7 @@ class Worker:
             raise Refused(Refusal.OVER_THE_CAP)
 
     def _purge(self) -> None:
-        capacities = [account.approval.capacity for account in self._ledger.accounts().values()]
-        largest = max(capacities, key=lambda capacity: capacity.slices, default=Capacity())
-        with self._pacer(largest).window(largest.purging_seconds):
+        with self._pacer(Capacity()).window(purging_seconds(self._ledger)):
             clear_up(self._home, self._ledger)
 
     def _pacer(self, capacity: Capacity) -> Pacer:
@@ -262,7 +266,7 @@ class Worker:
             finally:
                 # Either may have come while this was embedding, or an exclusion while an earlier worker was.
                 if ledger.exclusions() or account.closed:
-                    with pacer.window(pacer.capacity.purging_seconds):
+                    with pacer.window(purging_seconds(ledger)):
                         purge_features(self._home, ledger)
 
     def _file_list(self, ledger: Ledger, digest: str) -> FileList:
@@ -273,6 +277,13 @@ class Worker:
             except UserError:
                 if ledger.accounts()[digest].approval == approval:  # Otherwise an exclusion has just replaced it.
                     raise
+
+
+def flush_subnormals() -> None:
+    """Do as `without_subnormals` does, for the rest of a worker's process. Call it before any thread computes."""
+    import torch
+
+    torch.set_flush_denormal(True)
 
 
 def in_words(error: BaseException) -> str:

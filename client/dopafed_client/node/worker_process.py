@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dopafed_client.home.folder import NodeFolder
-from dopafed_client.node.worker import Job, Worker, in_words
+from dopafed_client.node.worker import Job, Worker, flush_subnormals, in_words
 from dopafed_common.errors import DopafedError, RunError
 from dopafed_common.progress import Progress
 from dopafed_common.startup import tune_garbage_collector
@@ -134,7 +134,10 @@ class _Parent(logging.Handler):
 
     def send(self, *head: object, payload: bytes = b"") -> None:
         with self.lock:  # type: ignore[union-attr]
-            _send(self._stream, list(head), payload)
+            try:
+                _send(self._stream, list(head), payload)
+            except OSError:  # The node has been killed.
+                os._exit(0)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("log", record.levelno, self.format(record))
@@ -158,19 +161,12 @@ def _serve(folder: Path, device: str) -> None:
         (job, header), payload = parent.requests.get()
         try:
             if job == Job.OPEN:
-                _flush_subnormals()
+                flush_subnormals()
             parent.send("reply", payload=worker.do(Job(job), header, payload))
         except Refused as refused:
             parent.send("refusal", refused.refusal)
         except Exception as error:
             parent.send("error", in_words(error))
-
-
-def _flush_subnormals() -> None:
-    """This is `without_subnormals` for the rest of the process. It comes before any thread that computes is started."""
-    import torch
-
-    torch.set_flush_denormal(True)
 
 
 if __name__ == "__main__":

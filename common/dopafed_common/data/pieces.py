@@ -121,7 +121,7 @@ class _Strip(Piece):
 
 
 class VolumePiece(Piece):
-    kind, count = "volume", VIEWS_OF_A_VOLUME
+    kind, count = "volume-2", VIEWS_OF_A_VOLUME
     title: str
 
     def views(self, window: CtWindow | None, size: int) -> list[View]:

@@ -20,6 +20,12 @@ def _divide(first: Tensor, second: Tensor) -> Tensor:
     return torch.div(first, _divisor(second), rounding_mode=None if first.is_floating_point() else "trunc")
 
 
+def _remainder(first: Tensor, second: Tensor, **_: Any) -> Tensor:
+    if first.is_floating_point():  # ONNX does not allow it, and it would be slow on large numbers.
+        raise ValueError("it should be of integers")
+    return torch.remainder(first, _divisor(second))
+
+
 def _divisor(values: Tensor) -> Tensor:
     """To divide the least integer by −1 would end the process. Integers never depend on the image."""
     if values.dtype in (torch.int32, torch.int64) and not values.is_meta and (values < 1).any():
@@ -228,7 +234,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Max": torch.maximum,
     "MaxPool": _max_pool,
     "Min": torch.minimum,
-    "Mod": lambda first, second, **_: torch.remainder(first, _divisor(second)),
+    "Mod": _remainder,
     "Mul": torch.mul,
     "Neg": torch.neg,
     "Not": torch.logical_not,
