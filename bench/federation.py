@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from dopafed.tools.simulation.setup import free_port
+from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
-from dopafed_client.node.service import _session
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_common.wire.messages import ROUND, pack
 from dopafed_server.enrolment.home import ServerHome
@@ -54,7 +54,7 @@ def hospital(folder: Path, kind: str, numbers: int) -> None:
         def answer(message: Message, context: Context) -> Message:
             return Message(pack(payload=bytes(8 * numbers)), reply_to=message)
 
-    _session(join(folder, folder.parent / f"{folder.name}.invite", patience=600), app)
+    session(join(folder, folder.parent / f"{folder.name}.invite", patience=600), app)
 
 
 def empty_rounds(grid: Grid, query: bytes) -> list[float]:

@@ -114,7 +114,9 @@ def test_a_hospitals_own_images_in_the_pool_are_logged_there_and_the_server_sees
 
     def cached(folder):
         with closing(sqlite3.connect(next(folder.glob("*.sqlite")))) as database:
-            return {key[:64] for (key,) in database.execute("SELECT key FROM features") if "blank" not in key}
+            return {
+                key[:64] for (key,) in database.execute("SELECT key FROM features") if key[:5] not in ("blank", "note:")
+            }
 
     def watch(link, reply):
         kind = reply.metadata.message_type

@@ -11,8 +11,8 @@ import pytest
 from cryptography import x509
 
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.node.connection import session
 from dopafed_client.node.join import join, read_invite, renew_if_due
-from dopafed_client.node.service import _session
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.wire.frames import CHECK, PROTOCOL
@@ -73,13 +73,13 @@ def test_a_missing_or_foreign_certificate_is_explained(site, node, tmp_path):
     foreign = read_invite(other.invite("a", tmp_path))[0].certificate
     for certificate, words in ((None, "missing or damaged"), (foreign, "another server's authority")):
         with pytest.raises(UserError, match=words):
-            _session(with_certificate(node, certificate), None)
+            session(with_certificate(node, certificate), None)
 
 
 def test_a_node_that_has_lapsed_is_told_and_joins_again_with_its_ledger(site, node, tmp_path):
     lapsed = lapse(site, node)
     assert status(lapsed.credentials()) == grpc.StatusCode.UNAVAILABLE
-    assert re.search(r"expired on .* new invitation", _session(lapsed, None)[1])
+    assert re.search(r"expired on .* new invitation", session(lapsed, None)[1])
     assert site.server.standing()["a"].startswith("expired on")
     again = join(node.folder.parent, site.server.invite("a", tmp_path))
     assert status(again.credentials()) == grpc.StatusCode.OK
@@ -109,7 +109,7 @@ def test_revocation_cuts_a_live_stream_and_nothing_brings_that_certificate_back(
 
     def serve():
         with pytest.raises(UserError) as caught:
-            _session(node, None)
+            session(node, None)
         told.append(str(caught.value))
 
     (thread := threading.Thread(target=serve)).start()
@@ -139,8 +139,8 @@ def test_a_revoked_certificate_cannot_be_renewed(site, cells):
 
 
 def test_another_version_of_the_protocol_is_refused_in_words(node, monkeypatch, caplog):
-    monkeypatch.setattr("dopafed_client.node.service.PROTOCOL", (PROTOCOL[0], "1"))
-    connected, trouble, needs_mending = _session(node, None)
+    monkeypatch.setattr("dopafed_client.node.connection.PROTOCOL", (PROTOCOL[0], "1"))
+    connected, trouble, needs_mending = session(node, None)
     assert (connected, needs_mending) == (False, True)
     assert "and protocol 2. Upgrade whichever is older" in trouble
     assert "Refused a: The node speaks another protocol" in caplog.text

@@ -12,8 +12,8 @@ from dopafed.tools.cells import CLASSES
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
+from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
-from dopafed_client.node.service import _session
 from dopafed_common.data.listing import read_listing
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
@@ -36,7 +36,7 @@ training = {{ rounds = 100000, sampling_rate = 1.0 }}
 def serve(node, stop):
     with closing(participant_of(node, Machine())) as participant, suppress(UserError):
         while not stop.wait(0.2):
-            _session(node, client_app(lambda _: nullcontext(participant)))
+            session(node, client_app(lambda _: nullcontext(participant)))
 
 
 @pytest.fixture

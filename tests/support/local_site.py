@@ -10,9 +10,9 @@ from dopafed_client.consent.approval import approve
 from dopafed_client.consent.cards import own_card, trust
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
+from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import Participant
-from dopafed_client.node.service import _session
 from dopafed_client.node.worker import Worker
 from dopafed_common.data.classes import classes_of
 from dopafed_common.data.listing import read_listing
@@ -102,7 +102,7 @@ class Site:
                 if tamper:
                     participant.answer = tamper(participant.answer)
                 with suppress(UserError):
-                    _session(self.nodes[name], client_app(lambda _: nullcontext(participant)))
+                    session(self.nodes[name], client_app(lambda _: nullcontext(participant)))
 
         before = set(self.grid.connected())
         thread = threading.Thread(target=serve)

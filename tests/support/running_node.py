@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from dopafed_client.home.folder import NodeHome
-from dopafed_client.node import service
+from dopafed_client.node import connection, service
 from dopafed_common.errors import UserError
 from dopafed_common.progress import silent
 from programs import eventually
@@ -45,7 +45,7 @@ def running_node(site, name, caplog):
     """It ends as a real one does: it is revoked, and must then stop and say so."""
     node = RunningNode(site, name, caplog)
     with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, "dopafed_client"):
-        patch.setattr(service, "_LONGEST_WAIT", 0.25)
+        patch.setattr(connection, "_LONGEST_WAIT", 0.25)
         node.thread.start()
         try:
             yield node
