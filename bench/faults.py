@@ -42,7 +42,7 @@ from dopafed_server.transport.grid import Link, StreamGrid
 from warm_start import forking
 
 SERVER, HOSPITALS, EPSILON = "server", ["a", "b", "c", "d"], 3.0
-_KILLS_IN_A_RUN, _LONGEST_CALM = 10, 2.0
+_KILLS_IN_A_RUN, _LONGEST_CALM = 25, 2.0
 _PLAN = f"""
 classes = {list(CLASSES)}
 hospitals = {HOSPITALS}
