@@ -36,7 +36,7 @@ POPULATION, SPREAD = 100_000, 0.09
 REGRESSION, SEGMENTATION = Regression([0, 1]), Segmentation()
 ASKED = Asked(prevalence=0.1)
 EPSILON_3, EPSILON_8 = 1.55, 0.67
-"""The noise in the mean of the evaluation's rounds, with ten hospitals and one colluder, rounded up."""
+"""The noise in the mean of the evaluation's rounds, roughly, at these budgets."""
 
 Check = tuple[str, list[float], float]
 """The name of a figure, its interval and its true value."""
@@ -169,19 +169,22 @@ def exact_run(population: Population) -> Iterator[Check]:
         yield "recall", interval, population.truth.recall[name]
     if case.classes[0] in scores.clinical:
         yield from population.clinical_checks(scores.clinical[case.classes[0]])
-    if case.task is SINGLE_LABEL:
+    if case.task in (SINGLE_LABEL, REGRESSION):
         yield adaptation_gain(population, places, patients)
 
 
 def adaptation_gain(population: Population, places: np.ndarray, patients: np.ndarray) -> Check:
-    """Compare the model, as `adapt` does, with one that gives the first class whatever it sees."""
-    case = population.case
-    wanted = np.eye(len(case.classes))[population.targets[places]]
-    constant = np.eye(len(case.classes), dtype=np.float32)[np.zeros(len(places), int)]
-    models = {"alone": constant, "shared": constant, "adapted": population.outcomes[places]}
+    """Compare the model, as `adapt` does, with one that gives the same answer whatever it sees."""
+    case, outcomes = population.case, population.outcomes[places]
+    wanted = np.array([case.task.wanted(target, len(case.classes)) for target in population.targets[places]])
+    constant = np.full_like(outcomes, 0.5)
+    models = {"alone": constant, "shared": constant, "adapted": outcomes}
+    if case.task is REGRESSION:
+        measure, truth = "mae", np.abs(population.targets / 2**30 - 0.5).mean() - population.truth.mae
+    else:
+        measure, truth = "balanced_accuracy", population.truth.balanced_accuracy - 1 / len(case.classes)
     draws = bootstrap.resampled(case.task, wanted, patients, models, 500)
-    gain = verdict(draws, "balanced_accuracy", case.patients).gains["shared"]
-    return "adapt's gain", gain.interval, population.truth.balanced_accuracy - 1 / len(case.classes)
+    return "adapt's gain", verdict(draws, measure, case.patients).gains["shared"].interval, truth
 
 
 def private_run(population: Population) -> Iterator[Check]:
@@ -217,7 +220,7 @@ def private_run(population: Population) -> Iterator[Check]:
 
 
 def exact_sum(population: Population, tally: Tally, places: np.ndarray) -> np.ndarray:
-    """Sum the patients' vectors. Patients who fall in the same cells have the same vector, which is made once."""
+    """Return the sum of these patients' vectors, without noise."""
     task, outcomes, targets = population.case.task, population.outcomes[places], population.targets[places]
     if isinstance(tally, OverlapTally):
         return sum(tally.of_patient(outcome[0, :2]) for outcome in outcomes)
@@ -226,11 +229,16 @@ def exact_sum(population: Population, tally: Tally, places: np.ndarray) -> np.nd
             pairs = zip(population.outcomes, population.targets, strict=True)
             population.rows = np.array([task.tallied(tally, *pair, {}) for pair in pairs])
         return population.rows[places].sum(axis=0)
-    edges = expit(logit(1 / tally.classes) + tally.edges)
-    bins = (outcomes[:, : tally.ranked, None] > edges).sum(axis=2)
-    cells = np.column_stack([bins, task.decide(outcomes), targets])
-    _, firsts, counts = np.unique(cells, axis=0, return_index=True, return_counts=True)
-    return counts @ np.array([task.tallied(tally, outcomes[place], targets[place], {}) for place in firsts])
+    marks = targets if task is FINDINGS else np.eye(tally.classes, dtype=int)[targets]
+    named = task.decide(outcomes).astype(int)
+    if task is FINDINGS:
+        confusion = np.array([np.bincount(cells, minlength=4) for cells in (2 * marks + named).T]).reshape(-1, 2, 2)
+    else:
+        confusion = marks.T @ named
+    bins, edges = np.zeros((tally.ranked, 2, tally.bins)), expit(logit(1 / tally.classes) + tally.edges)
+    for number in range(tally.ranked):
+        np.add.at(bins[number], (marks[:, number], np.searchsorted(edges[number], outcomes[:, number])), 1)
+    return tally.vector(confusion, bins)
 
 
 def coverage(case: Case, runs: int, seed: int = 0) -> dict[str, tuple[float, float, int]]:

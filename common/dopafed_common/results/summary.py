@@ -127,7 +127,7 @@ def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
 
 def words_on_intervals(scores: PrivateScores) -> str:
     estimates = [scores.accuracy, scores.balanced_accuracy, scores.auc, scores.kappa, *scores.recall.values()]
-    if not (figures_of(scores) or scores.bins or any(one and one.interval for one in estimates)):  # Result format 1.
+    if any(one and not one.interval for one in estimates):  # Result format 1.
         return "The intervals are at 95%. They allow for the noise, and not for the chance of who was scored."
     noise = (
         f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."

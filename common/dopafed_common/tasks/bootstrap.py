@@ -2,7 +2,8 @@
 
 A plain bootstrap sees no doubt in a class that was always right, and too little in a small one. So each draw gets one
 more patient, who by the toss of a coin is as wrong or as right as a patient can be. For a single proportion, that is
-the idea of the mid-p interval. A number that has no bounds takes its most extreme patient in that place.
+the idea of the mid-p interval. A score without bounds has no worst case. It takes two copies of its most extreme patient
+instead, since one who was not seen may be more extreme still.
 bench/intervals.py measures how often the intervals hold the truth.
 """
 
@@ -96,7 +97,7 @@ def _of_model(
 
     drawn = scored(weightings(patients, resamples))
     has_unbounded = not all(MEASURES[measure].is_share for measure in drawn)
-    doubled = scored(_each_doubled(patients)) if has_unbounded else {}
+    tripled = scored(_each_tripled(patients)) if has_unbounded else {}
     by_class = task.leverage(outcomes, wanted, patients)
     (count,) = effective_patients(np.ones((len(patients), 1)), patients)
     found = {}
@@ -109,13 +110,13 @@ def _of_model(
         elif MEASURES[measure].is_share:
             down, up = value / count, (1 - value) / count
         else:
-            down, up = value - np.nanmin(doubled[measure]), np.nanmax(doubled[measure]) - value
+            down, up = value - np.nanmin(tripled[measure]), np.nanmax(tripled[measure]) - value
         found[measure] = Resampled(value, values[1:], down, up)
     return found
 
 
-def _each_doubled(patients: NDArray[np.intp]) -> Iterator[Floats]:
-    """Yield weights in which one patient counts twice, or one block of them where they are many."""
+def _each_tripled(patients: NDArray[np.intp]) -> Iterator[Floats]:
+    """Yield weights in which one patient counts three times, or one block of them where they are many."""
     blocks = np.unique(patients, return_inverse=True)[1] % _MAX_BLOCKS
     for start in range(0, blocks.max() + 1, _AT_ONCE):
-        yield 1.0 + (blocks == np.arange(start, start + _AT_ONCE)[:, None])
+        yield 1.0 + 2 * (blocks == np.arange(start, start + _AT_ONCE)[:, None])

@@ -97,9 +97,17 @@ class ErrorTally(Tally):
 
 
 def _sampling(means: Counts, random: np.random.Generator) -> Counts:
-    """How one patient's errors may differ from the mean. The sums do not say, so they are taken as normal errors."""
+    """Draw how one patient's errors may differ from the mean.
+
+    The sums give the variance of an error, but not that of its square. That is taken from the log-normal distribution
+    with the same two moments, whose tail is heavy, as far as errors of at most 1 allow.
+    """
     draws = np.zeros((_DRAWS, len(means)))
     for error, square in ((_ERROR, _SQUARE), (_GUESS_ERROR, _GUESS_SQUARE)):
-        deviation = math.sqrt(max(means[square], math.pi / 2 * means[error] ** 2))
-        draws[:, [error, square]] = random.normal(size=(_DRAWS, 1)) * [0.7 * deviation, 2 * deviation**2]
+        first = float(np.clip(means[error], 1e-6, 1))
+        # The noise may hide the spread, so it is taken as at least that of normal errors.
+        second = max(means[square], math.pi / 2 * first**2)
+        fourth = min(second**2 * (second / first**2) ** 4, second)
+        variances = np.array([second - first**2, max(fourth - second**2, 0)])
+        draws[:, [error, square]] = random.normal(size=(_DRAWS, 1)) * np.sqrt(variances)
     return draws

@@ -17,6 +17,8 @@ def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
         theirs = draws[other][measure]
         # The one more patient of each draw is right with one of the two models, and wrong with the other.
         worth = max(adapted.down + adapted.up, theirs.down + theirs.up)
+        if not about.is_share:
+            worth /= 2  # Such a score's leverage is that of two patients.
         value, differences = about.sign * (adapted.value - theirs.value), about.sign * (adapted.draws - theirs.draws)
         ends = Resampled(value, differences, worth, worth).interval(is_share=False)
         gains[other] = Difference(value=value, interval=[rounded(end, measure) for end in ends])

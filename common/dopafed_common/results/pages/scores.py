@@ -88,10 +88,13 @@ def _exact(scores: AnyScores) -> Panel:
         words = recall_words(scores, name)
         recalls.append(Recall(name, words, value, interval, "" if area is None else f"{area:.3f}"))
     drawn = "They take a patient's examples together."
-    if any(own.at_specificity.aim is None for own in scores.clinical.values()):  # A result of format 2 or less.
-        drawn = f"Those of recall take the {scores.per}s as independent, and the others respect patients."
     if not scores.patients:
         drawn = f"They take the {scores.per}s as independent, so they are too narrow if a patient has several."
+    if any(own.at_specificity.aim is None for own in scores.clinical.values()):  # A result of format 2 or less.
+        drawn = (
+            "An earlier version of dopafed made them, and they can be too narrow. Its operating points show the rate "
+            "that was asked for, which the threshold may not give. Score the model again before you quote them."
+        )
     return Panel(
         title,
         "These scores are exact, and the guarantee does not cover the test images. The intervals are at 95%. "
