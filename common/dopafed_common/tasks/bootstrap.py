@@ -2,9 +2,9 @@
 
 A plain bootstrap sees no doubt in a class that was always right, and too little in a small one. So each draw gets one
 more patient, who by the toss of a coin is as wrong or as right as a patient can be. For a single proportion, that is
-the idea of the mid-p interval. A score without bounds has no worst case. It takes two copies of its most extreme patient
-instead, since one who was not seen may be more extreme still.
-bench/intervals.py measures how often the intervals hold the truth.
+the idea of the mid-p interval. A score without bounds has no worst case. It takes two copies of its most extreme
+patient instead, since one who was not seen may be more extreme still. bench/intervals.py measures how often the
+intervals hold the truth.
 """
 
 from collections.abc import Iterator, Mapping
