@@ -198,7 +198,7 @@ def _ends(bins: ScoreBins) -> Counts:
 
 
 def _middles(bins: ScoreBins) -> Counts:
-    return _between(_ends(bins), np.arange(len(bins.having)) + 0.5)
+    return _between(_ends(bins), np.arange(len(bins.having), dtype=np.float64) + 0.5)
 
 
 def _between(ends: Counts, positions: Counts) -> Counts:
