@@ -77,7 +77,8 @@ class ErrorTally(Tally):
                 "mae": figure(lambda means: reach * means[:, error].clip(0, 1)),
                 "rmse": figure(lambda means: reach * np.sqrt(means[:, square].clip(0, 1))),
             }
-            if count * variance(sums[None] / count)[0] > CLEAR * noises[_GUESS_SQUARE]:
+            # R² divides by the variance, so that must stand clear of both the noise and the sampling.
+            if count * variance(sums[None] / count)[0] > CLEAR * sampled[:, _GUESS_SQUARE].std():
                 found["r2"] = figure(lambda means: 1 - means[:, square].clip(0, 1) / variance(means))
             return found
 
