@@ -25,7 +25,7 @@ from dopafed_common.data.sources import Exam, Mask
 from dopafed_common.inputs.points import sampled
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.surfaces import surface_distance
-from scans import phantom, write_nifti, write_series
+from scans import phantom, write_enhanced, write_nifti, write_series
 
 ROWS, COLUMNS = np.indices((40, 48))
 DISC, BOX = np.hypot(ROWS - 14, COLUMNS - 16) < 10, (ROWS > 28) & (COLUMNS > 30)
@@ -236,3 +236,15 @@ def test_a_written_mask_means_what_the_study_declares(tmp_path, values, written)
     files = Files(save(tmp_path / "i.png", np.zeros((1, 4))))
     _, content = mask_file(model, files, canvas_of(files, the_piece(files, IMAGE)), np.uint16([[[0, 1, 2, 3]]]))
     assert np.asarray(Image.open(io.BytesIO(content))).tolist() == [written]
+
+
+def test_a_slice_is_named_as_a_viewer_of_its_files_names_it(tmp_path):
+    slices = write_series(tmp_path / "ct", phantom())
+    names = [f"Instance {pydicom.dcmread(path).InstanceNumber}" for path in reversed(slices)]
+    assert list(map(read(slices, [])[0].slice_name, range(12))) == names
+    frames = pydicom.dcmread(write_enhanced(tmp_path / "ct.dcm", phantom())).PerFrameFunctionalGroupsSequence
+    top = np.argmax([frame.PlanePositionSequence[0].ImagePositionPatient[2] for frame in frames])
+    assert read([tmp_path / "ct.dcm"], [])[0].slice_name(0) == f"Frame {top + 1}"
+    assert (
+        read([write_nifti(tmp_path / "a.nii", phantom())], [])[0].slice_name(2) == "Axial slice 3 of 12 from the head"
+    )

@@ -14,7 +14,7 @@ from dopafed_common.data.images import resized
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Volume
 
-_PLANES = (("axial", "head"), ("coronal", "front"), ("sagittal", "right"))
+PLANES = (("axial", "head"), ("coronal", "front"), ("sagittal", "right"))
 VIEWS_OF_A_VOLUME = 3
 MOST_TILES = 16
 
@@ -62,7 +62,7 @@ def views_of(volume: "Volume", title: str, size: int) -> list[View]:
 
 
 def _slab(volume: "Volume", title: str, axis: int, slices: range, gain: float, size: int) -> _Slab:
-    own, (plane, end) = volume.axes[axis], _PLANES[axis]
+    own, (plane, end) = volume.axes[axis], PLANES[axis]
     start, stop = own.edges[[slices.start, slices.stop]] * volume.voxels.shape[axis]
     voxels = np.moveaxis(volume.voxels, axis, 0)[math.floor(start + 1e-6) : math.ceil(stop - 1e-6)]
     picture = np.minimum(gain * voxels.mean(axis=0), 1)

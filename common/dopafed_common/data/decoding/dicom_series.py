@@ -32,6 +32,15 @@ class Slice(NamedTuple):
     """Between rows, and between columns."""
     orientation: tuple[float, ...]
     position: tuple[float, ...]
+    instance: str
+    """Its file's InstanceNumber, which may be empty."""
+
+    @property
+    def label(self) -> str:
+        """Return what a DICOM viewer calls this slice."""
+        if self.frame is not None:
+            return f"Frame {self.frame + 1}"
+        return f"Instance {self.instance}" if self.instance else f"File {self.path.name}"
 
     def __str__(self) -> str:
         return self.path.name if self.frame is None else f"frame {self.frame + 1}"
@@ -75,7 +84,8 @@ def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
         if len(orientation) != 6 or len(position) != 3:
             return []
         spacing = (numbers(measures, "PixelSpacing") * 2)[:2] or (1.0, 1.0)
-        found.append(Slice(path, frame if count > 1 else None, size, spacing, orientation, position))
+        instance = "" if dataset.get("InstanceNumber") is None else str(dataset.InstanceNumber)
+        found.append(Slice(path, frame if count > 1 else None, size, spacing, orientation, position, instance))
     return found
 
 
@@ -105,7 +115,8 @@ def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:
         edges = np.cumsum([0, steps[0], *(steps[:-1] + steps[1:]) / 2, steps[-1]]) / step
     directions = np.column_stack([step * normal, first.spacing[0] * down, first.spacing[1] * across])
     ends = np.array([ordered[0].position, ordered[-1].position])
-    return ordered, Geometry((len(slices), *first.size), directions, ends, edges, list(map(str, ordered)))
+    names, labels = list(map(str, ordered)), [one.label for one in ordered]
+    return ordered, Geometry((len(slices), *first.size), directions, ends, edges, names, labels)
 
 
 def _refuse_repeats(ordered: list[Slice], steps: NDArray[np.float64]) -> None:

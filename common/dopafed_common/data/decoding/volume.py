@@ -40,6 +40,8 @@ class Geometry:
     """Where the slices begin and end, in steps, if they are not evenly spaced."""
     files: Sequence[str] = ()
     """Each slice's file, if it has one of its own."""
+    labels: Sequence[str] = ()
+    """What a DICOM viewer calls each slice, such as "Instance 17" or "Frame 3"."""
 
     @property
     def turns(self) -> Any:

@@ -12,6 +12,7 @@ from dopafed_common.data.images import decode_to, resized
 from dopafed_common.data.limits import ImageError, explained
 from dopafed_common.data.per import Per
 from dopafed_common.data.pieces import Files, Piece, VolumePiece
+from dopafed_common.data.views import PLANES
 
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry
@@ -56,6 +57,19 @@ class Canvas:
             return slices[0]
         back = ornt_transform(np.array([[0, 1], [1, 1], [2, 1]]), self.geometry.turns)
         return apply_orientation(np.moveaxis(slices, 0, self.axis), back)
+
+    def slice_name(self, number: int) -> str:
+        """Return the name by which a viewer of the source files finds this canvas's slice, counted from 0.
+
+        A DICOM slice is "Instance 17" or "Frame 3". Any other is named by its place in the patient.
+        """
+        if self.geometry is None:
+            return "The image"
+        own_axis, direction = self.geometry.turns[0]
+        if own_axis == self.axis and self.geometry.labels:
+            return self.geometry.labels[:: int(direction)][number]
+        plane, end = PLANES[self.axis]
+        return f"{plane.capitalize()} slice {number + 1} of {self.shape[0]} from the {end}"
 
     def nearest(self, values: NDArray[Any], slices: int, size: int) -> NDArray[Any]:
         """Values on this canvas, at the middle of each pixel of so many even slices of this size."""
