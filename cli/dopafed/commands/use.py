@@ -62,6 +62,9 @@ def predict(
         Path | None,
         typer.Option(metavar="DIR", help="For the masks of a model that outlines. Default: predicted-masks."),
     ] = None,
+    always_answer: Annotated[
+        bool, typer.Option("--always-answer", help="Answer even for inputs that get a warning.")
+    ] = False,
     device: DeviceOption = Device.cpu,
     *,
     reading: ReadingFlags,
@@ -72,15 +75,20 @@ def predict(
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
     _warn(model.warning)
+    _warn(model.decision and f"This model's decision: {model.decision}.")
+    _warn(None if model.domain.appearance else model.domain.words)
     how = Reading.checked(reading, "The command")
     if model.spec.outlines:
         from dopafed.tools.outlining.predicting import write_outlines
 
-        write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how)
+        warned = write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how, always_answer)
     elif out:
         raise UserError("--out is for the masks of a model that outlines. This model's answers go to standard output.")
     else:
-        write_predictions(model, paths, sys.stdout, attention, how)
+        warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer)
+    if warned:
+        outcome = "Do not rely on their answers" if always_answer else "They got no answer"
+        _warn(f"Inputs that the model is not for: {warned:,}. {outcome}; the column `warning` says why.")
 
 
 @with_reading
@@ -160,7 +168,7 @@ def serve(
     student: AsStudent = False,
     device: DeviceOption = Device.cpu,
 ) -> None:
-    """Classify uploaded images, on a local page and at POST /predict."""
+    """Classify, measure or segment uploads, on a local page and at POST /predict."""
     if not 0 < max_upload <= 1000:
         raise UserError("--max-upload should be above 0 and at most 1000 MB.")
 

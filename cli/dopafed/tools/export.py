@@ -27,6 +27,11 @@ _FOR_AN_EXAM = [
     "and volumes in dopafed's docs gives the method.",
 ]
 _BY_THRESHOLDS = "The second output, `named`, is true for each class that the model names under its thresholds."
+_UNCHECKED = (
+    "This file answers for any input, even a blank one or one that is unlike those that it learned from. Such an "
+    "answer means nothing. Check each input first with dopafed.load_model(RUN_DIR).warnings([PATH]), and show the "
+    "warning in place of the answer. The key `domain` says what is checked."
+)
 _FOR_SLICES = [
     "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
     _FOR_AN_EXAM[1],
@@ -142,7 +147,11 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
         privacy, warning = None, "The study named here only scored it. Its ε is that of the study that trained it."
     return {
         "format": 1,
-        "warning": f"A research model, and not a medical device. {warning or ''}".strip(),
+        "warning": " ".join(filter(None, ("A research model, and not a medical device.", warning, _UNCHECKED))),
+        "domain": {
+            "words": classifier.domain.words,
+            **classifier.domain.model_dump(exclude={"appearance": {"centre"}}),
+        },
         "private": spec.is_private,
         "study": result.study,
         "digest": result.digest,

@@ -9,16 +9,15 @@ from dopafed_common.data.views import View
 from dopafed_common.models.classifier import Classifier
 
 
-def answer_for(model: Classifier, views: Sequence[View]) -> tuple[NDArray[np.float32], View]:
-    """The example's input, and the view that speaks most for the likeliest class.
+def most_important(model: Classifier, views: Sequence[View], rows: list[NDArray[np.float32]]) -> View:
+    """Return the view that speaks most for the likeliest class. `rows` are the views' inputs.
 
     That is the view without which the class's probability falls furthest. In a volume, the half of its slices that
     keeps it higher is then taken in its place, again and again, until one slice is left.
     """
-    kind, rows = model.spec.input, list(model.reader.of_resized([view.pixels for view in views]))
     if len(views) == 1:
-        return rows[0], views[0]
-    whole = kind.joined(rows)
+        return views[0]
+    kind = model.spec.input
 
     def probabilities(inputs: NDArray[np.float32]) -> NDArray[np.float64]:
         return model.task.probabilities(model.logits(inputs[None]).double())[0].numpy()
@@ -26,11 +25,11 @@ def answer_for(model: Classifier, views: Sequence[View]) -> tuple[NDArray[np.flo
     def support(others: Sequence[NDArray[np.float32]]) -> float:
         return model.task.support(probabilities(kind.joined(others)), answer)
 
-    answer = probabilities(whole)
+    answer = probabilities(kind.joined(rows))
     taken = [place for place, view in enumerate(views) if view.is_as_taken]
     place = min(taken, key=lambda place: support(rows[:place] + rows[place + 1 :]))
     view = views[place]
     while halves := view.halves():
-        own = model.reader.of_resized([half.pixels for half in halves])
+        own = model.inputs_of(halves)
         view = halves[int(np.argmax([support([*rows[:place], row, *rows[place + 1 :]]) for row in own]))]
-    return whole, view
+    return view

@@ -6,6 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -14,12 +16,13 @@ from numpy.typing import NDArray
 
 from dopafed.places import home_folder
 from dopafed.tools.attention import PictureFolder
-from dopafed.tools.importance import answer_for
+from dopafed.tools.importance import most_important
 from dopafed_client.home.folder import FOLDER
 from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
 from dopafed_common.data.files import walk
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import left_out_words
+from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.per import IMAGES, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import AS_FOUND, Reading
@@ -32,8 +35,6 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.results.folder import MODEL, STUDENT
 from dopafed_common.terminal import as_text, harmless
-
-_ROWS_AT_ONCE = 64
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
@@ -63,39 +64,58 @@ class Answer(NamedTuple):
     label: str
     probabilities: NDArray[np.float32]
     inputs: NDArray[np.float32]
-    view: View | None = None
-    """The image or slice that mattered most, if that was asked."""
+    view: View | None
+    """The image or slice of an exam that mattered most."""
+    warning: str
+    """Why the example is outside the model's domain, if it is. The rest is then not to be relied on."""
 
 
-def classified(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
-    """A few at a time, so that memory does not grow with their number."""
-    waiting = iter(sources)
-    while batch := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
-        unreadable: dict[int, ImageError] = {}
-        inputs = model.reader.read(batch, skip=unreadable.__setitem__)
-        probabilities = model.classify(inputs)
-        for place, answer in enumerate(map(Answer, model.labels(probabilities), probabilities, inputs)):
-            yield batch[place], unreadable.get(place, answer)
-
-
-def explained(model: Classifier, files: Files) -> Answer:
-    inputs, view = answer_for(model, model.reader.views(files))
+def answer_for(model: Classifier, files: Files, views: Sequence[View]) -> Answer:
+    rows = model.inputs_of(views)
+    inputs = model.spec.input.joined(rows)
     probabilities = model.classify(inputs[None])
-    return Answer(model.labels(probabilities)[0], probabilities[0], inputs, view)
+    view = most_important(model, views, rows) if model.spec.input.per.has_several_views else None
+    warning = model.warning_for(files, views, inputs)
+    return Answer(model.labels(probabilities)[0], probabilities[0], inputs, view, warning)
 
 
-def _each_explained(model: Classifier, exams: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
-    for exam in exams:
+def _answers(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
+    """Answer for one example after another. Images are decoded a little ahead, on several threads."""
+    reader = model.reader
+
+    def decoded(files: Files) -> tuple[Files, list[View] | ImageError]:
         try:
-            yield exam, explained(model, Files(exam))
+            return files, reader.views(files)
         except ImageError as error:
-            yield exam, ImageError(str(error))
+            return files, ImageError(str(error))  # Without the traceback, which holds the file.
+
+    jobs = ((_bytes_held(model, source), partial(decoded, Files(source))) for source in sources)
+    for files, views in in_parallel(jobs, 1 if model.spec.input.per.has_several_views else None):
+        try:
+            yield files.source, views if isinstance(views, ImageError) else answer_for(model, files, views)
+        except ImageError as error:
+            yield files.source, ImageError(str(error))
+
+
+def _bytes_held(model: Classifier, source: Source) -> int:
+    size = 12 * model.spec.image_size**2
+    with suppress(OSError):
+        size += files_of(source)[0].stat().st_size
+    return size
 
 
 def write_predictions(
-    model: Classifier, paths: Sequence[Path], output: TextIO, attention: Path | None = None, reading: Reading = AS_FOUND
-) -> None:
-    """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not."""
+    model: Classifier,
+    paths: Sequence[Path],
+    output: TextIO,
+    attention: Path | None = None,
+    reading: Reading = AS_FOUND,
+    always_answer: bool = False,
+) -> int:
+    """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not.
+
+    Return how many rows have a warning. Those have no answer, unless `always_answer` is set.
+    """
     pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.has_several_views
     problems: list[str] = []
     sources = sources_at(paths, reading, model.spec.scope, problems)
@@ -103,21 +123,26 @@ def write_predictions(
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
     if (first := next(sources, None)) is None:
         raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
-    rows = csv.writer(output, lineterminator="\n")
-    rows.writerow(["file", "label", *map(as_text, model.classes), *["exam", "most_important"] * by_exam])
-    for source, found in (_each_explained if by_exam else classified)(model, itertools.chain([first], sources)):
+    rows, warned = csv.writer(output, lineterminator="\n"), 0
+    rows.writerow(["file", "label", *map(as_text, model.classes), *["exam", "most_important"] * by_exam, "warning"])
+    for source, found in _answers(model, itertools.chain([first], sources)):
         if isinstance(found, ImageError):
             problems.append(str(found))
             continue
-        more = [source.name, found.view.name] if found.view else []
-        answers = map(model.task.written, model.task.answers(found.probabilities.astype(float)))
-        label = found.label if re.fullmatch(r"-[0-9.]+", found.label) else as_text(found.label)
-        rows.writerow([as_text(str(place_of(source))), label, *answers, *map(as_text, more)])
+        warned += bool(found.warning)
+        label, figures, view = "", [""] * len(model.classes), ""
+        if always_answer or not found.warning:
+            label = found.label if re.fullmatch(r"-[0-9.]+", found.label) else as_text(found.label)
+            figures = list(map(model.task.written, model.task.answers(found.probabilities.astype(float))))
+            view = found.view.name if found.view else ""
+            if pictures:
+                pictures.add(source, found.inputs)
+        texts = [*[source.name, view] * by_exam, found.warning]
+        rows.writerow([as_text(str(place_of(source))), label, *figures, *map(as_text, texts)])
         output.flush()
-        if pictures:
-            pictures.add(source, found.inputs)
     if problems:
         raise listed("These files got no prediction:", problems)
+    return warned
 
 
 def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:

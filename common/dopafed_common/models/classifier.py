@@ -1,7 +1,8 @@
 """A trained model with all that it needs to classify files."""
 
+import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,29 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dopafed_common.checksum import with_checksum
+from dopafed_common.checksum import RESTORE_MODEL, with_checksum
+from dopafed_common.data.acquisition import acquisition_of
 from dopafed_common.data.classes import Target
+from dopafed_common.data.limits import ImageError
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Source
 from dopafed_common.data.unlabelled import one_exam
-from dopafed_common.errors import UserError
+from dopafed_common.data.views import View
+from dopafed_common.errors import BackboneError, UserError
+from dopafed_common.inputs.descriptors import descriptor, is_blank
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
+from dopafed_common.inputs.scans import Scan
 from dopafed_common.models.adapted import Adapted
-from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, read_model
+from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, domain_in, read_model
+from dopafed_common.models.domain import BLANK_WARNING, UNKNOWN_DOMAIN
 from dopafed_common.models.networks import build, load_weights, weights_of
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
 from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes
+
+log = logging.getLogger(__name__)
 
 _BATCH, _LARGE_BATCH = 64, 8
 Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -50,6 +59,7 @@ class Classifier:
         self.machine = machine or Machine()
         self.network = _build(spec, len(classes), self.machine).eval()
         load_weights(self.network, weights)
+        self.domain = domain_in(weights)
         self._device, self._batch = "cpu", _BATCH
         if spec.is_large:
             self._device, self._batch = device_named(self.machine.device), _LARGE_BATCH
@@ -62,6 +72,8 @@ class Classifier:
 
     def encoded(self) -> bytes:
         description = Description(warning=self.warning, classes=self.classes, model=self.spec)
+        if self.domain != UNKNOWN_DOMAIN:
+            description = description.model_copy(update={"format": 5, "domain": self.domain})
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
     def predict(self, paths: Iterable[Given]) -> Any:
@@ -71,15 +83,67 @@ class Classifier:
         columns.
 
         An example is a file. For a model of exams or volumes, it may also be a folder or a list of files.
+
+        Every example gets its row. For one outside the model's domain a warning is logged, and `warnings` returns it.
         """
-        sources = [self._source(one) for one in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        rows = []
+        for source, inputs, warning in self._read(paths):
+            if warning:
+                log.warning("Do not rely on the answer for %s. %s", source, warning)
+            if self.spec.outlines:
+                flags = inputs.canvas.as_stored(self.network.outline(inputs))
+                rows.append(np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]))
+            else:
+                rows.append(self.classify(inputs[None])[0])
         if self.spec.outlines:
-            scans = (scan for source in sources for scan in self.reader.read([source]))
-            outlines = (scan.canvas.as_stored(self.network.outline(scan)) for scan in scans)
-            return [np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]) for flags in outlines]
-        starts = range(0, max(len(sources), 1), _BATCH)
-        found = [self.classify(self.reader.read(sources[start : start + _BATCH])) for start in starts]
-        return self.task.answers(np.concatenate(found))
+            return rows
+        return self.task.answers(np.array(rows, np.float32).reshape(-1, len(self.classes)))
+
+    def warnings(self, paths: Iterable[Given]) -> list[str]:
+        """Say for each example why the model has no answer for it. The string is empty if it has one."""
+        return [warning for _, _, warning in self._read(paths)]
+
+    def _read(self, paths: Iterable[Given]) -> Iterator[tuple[Source, Any, str]]:
+        """Yield each example's source, its input and its warning."""
+        for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+            files = Files(self._source(given))
+            if self.spec.outlines:
+                (scan,) = self.reader.read([files.source])
+                yield files.source, scan, self.warning_for_scan(files, scan)
+            else:
+                views = self.reader.views(files)
+                inputs = self.spec.input.joined(self.inputs_of(views))
+                yield files.source, inputs, self.warning_for(files, views, inputs)
+
+    def inputs_of(self, views: Sequence[View]) -> list[NDArray[np.float32]]:
+        """Return the network's input for each view. This raises ImageError if the backbone fails on one."""
+        try:
+            rows = self.reader.of_resized([view.pixels for view in views])
+        except BackboneError as error:
+            raise ImageError(f"The backbone fails on {views[0].name}: {error}") from None
+        return [row.reshape(self.spec.input.shape) for row in rows]
+
+    def warning_for(self, files: Files, views: Sequence[View], inputs: NDArray[np.float32]) -> str:
+        """Say why an example with these views and this input is outside the domain, or return an empty string."""
+        kind = self.spec.fixed_input
+        if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
+            inputs = kind.joined(list(self._fixed_reader.of_resized([view.pixels for view in views])))
+        return self._warning(files, [view.pixels for view in views if view.is_as_taken], descriptor(kind, inputs))
+
+    def warning_for_scan(self, files: Files, scan: Scan) -> str:
+        """Do the same for a model that segments."""
+        return self._warning(files, scan.pixels, descriptor(self.spec.scored_input, scan))
+
+    def _warning(self, files: Files, images: Iterable[NDArray[np.float32]], described: NDArray[np.float64]) -> str:
+        domain = self.domain
+        if all(map(is_blank, images)):
+            return BLANK_WARNING
+        if domain.appearance and len(domain.appearance.centre) != len(described):
+            raise UserError(f"The model's domain does not fit its network. {RESTORE_MODEL}")
+        warning = ""
+        if domain.modalities or domain.field_of_view:
+            warning = domain.acquisition_warning(acquisition_of(files, self.spec.input.per))
+        return warning or domain.appearance_warning(described)
 
     def pictures(self, example: Given) -> NDArray[np.float32]:
         """What an exported model takes of one example: pictures × 3 × size × size."""
@@ -136,6 +200,11 @@ class Classifier:
         return None if self.spec.is_private else NOT_PRIVATE
 
     @property
+    def decision(self) -> str | None:
+        """Its thresholds and its recalibration in words, if it has any."""
+        return self.task.facts(self.classes).get("Decision")
+
+    @property
     def has_attention(self) -> bool:
         return hasattr(self.network, "attention")
 
@@ -146,3 +215,7 @@ class Classifier:
     @cached_property
     def reader(self) -> InputReader:
         return InputReader(self.spec.scored_input, self.machine)
+
+    @cached_property
+    def _fixed_reader(self) -> InputReader:
+        return InputReader(self.spec.fixed_input, self.machine)

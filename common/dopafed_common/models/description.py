@@ -1,5 +1,6 @@
 """The notes that a saved model carries. Reading them needs no torch."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import Field, model_validator
 
 from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
+from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import SavedSpec
 from dopafed_common.schema import Document, Hex32, Text, absent
 from dopafed_common.tasks.classes import Classes
@@ -20,19 +22,30 @@ NOT_PRIVATE = (
 
 
 class Description(Document):
-    format: Literal[1, 2, 3, 4] = 4
+    format: Literal[1, 2, 3, 4, 5] = 4
+    """Format 5 has a domain. A model without one stays in format 4, so its file and its hash stay the same."""
     checksum: Hex32 = BLANK
     """Formats 1 to 3 have none."""
     warning: Annotated[Text | None, Field(exclude_if=absent)] = None
     """It says in words that the model is not private."""
     classes: Classes
     model: SavedSpec
+    domain: Annotated[Domain | None, Field(exclude_if=absent)] = None
 
     @model_validator(mode="after")
     def _is_marked(self) -> Self:
         if self.model.is_private == bool(self.warning):
             raise ValueError("warning: should be there if the model is not private, and only then")
         return self
+
+
+def domain_in(content: bytes) -> Domain:
+    """Return the domain in a sound safetensors file, which may be a saved model or bare weights."""
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    notes = (header.get("__metadata__") or {}).get(METADATA_KEY)
+    if notes is None:
+        return UNKNOWN_DOMAIN
+    return Description.checked(notes, "The model").domain or UNKNOWN_DOMAIN
 
 
 def read_model(path: Path) -> tuple[Description, bytes]:

@@ -11,6 +11,7 @@ from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.models.domain import FieldOfView
 from dopafed_common.models.families import FAMILIES, HEAD, Family
 from dopafed_common.models.plan import ModelPlan
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
@@ -80,6 +81,8 @@ class _Opening(Document):
 
 class Plan(NamesTask, _Opening):
     ordered: Annotated[bool, Field(exclude_if=unset)] = False
+    field_of_view: Annotated[FieldOfView | None, Field(exclude_if=absent)] = None
+    """It goes into the finished model's domain, and changes nothing that a hospital does."""
     hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(distinct)] | None = None
     about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
     privacy: PrivacyPlan = PrivacyPlan()

@@ -11,14 +11,17 @@ from dopafed_common.data.classes import Target
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.sources import Source, masks_of
 from dopafed_common.data.unlabelled import read_pool
+from dopafed_common.data.views import spread
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
 from dopafed_common.stages.design import Distillation, pool_hash
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.exact_report import Who, who_of
+from dopafed_server.planning.domain import MAX_EXAMPLES, Descriptors, acquisition_domain, descriptors_of
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.planning.voting_pool import VotingPool
 from dopafed_server.student.settings import distillation_terms
@@ -30,6 +33,9 @@ class Inputs:
 
     pool: NDArray[np.float32]
     test: NDArray[np.float32]
+    descriptors: Descriptors = field(default_factory=Descriptors)
+    domain: Domain = UNKNOWN_DOMAIN
+    """What the study and the images' headers say. The descriptors give the rest."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class OwnImages:
     test: list[Source]
     test_labels: list[Target]
     who: Who = field(default_factory=Who)
+    field_of_view: list[float] | None = None
+    """As the study declares it."""
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
@@ -67,7 +75,8 @@ class OwnImages:
         voting_pool = None
         if plan.distillation:
             voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model)
-        return cls(pool, pool_hash(sorted(hashes)) if pool else None, voting_pool, [], [])
+        pin = pool_hash(sorted(hashes)) if pool else None
+        return cls(pool, pin, voting_pool, [], [], field_of_view=plan.field_of_view)
 
     def with_test(self, plan: Plan) -> "OwnImages":
         if plan.data.test is None or plan.only_surveys:
@@ -95,12 +104,20 @@ class OwnImages:
     def inputs(
         self, model: ModelSpec, distillation: Distillation | None, trains: bool, machine: Machine, progress: Progress
     ) -> tuple[Inputs, Distilling | None]:
-        distilling = None
+        distilling, domain = None, acquisition_domain(model, self.field_of_view, self.pool + self.test)
         if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
-            voted = self.voting_pool.paths
-            inputs = InputReader(distillation.student.input, machine).read([*voted, *self.test], progress=progress)
-            distilling = Distilling(self.voting_pool, Inputs(inputs[: len(voted)], inputs[len(voted) :]))
-        return read_inputs(model, self.pool, self.test if trains else [], machine, progress), distilling
+            voted, kind = self.voting_pool.paths, distillation.student.input
+            inputs = InputReader(kind, machine).read([*voted, *self.test], progress=progress)
+            public, tested = inputs[: len(voted)], inputs[len(voted) :]
+            descriptors = Descriptors(descriptors_of(kind, public), descriptors_of(kind, tested))
+            distilling = Distilling(self.voting_pool, Inputs(public, tested, descriptors, domain))
+        test, kind = self.test if trains else [], model.fixed_input
+        found = read_inputs(model, self.pool, test, machine, progress)
+        tested = found.test
+        if kind != model.input:  # A backbone that is tuned takes pixels, and its domain is of the frozen one.
+            tested = InputReader(kind, machine).read([test[place] for place in spread(len(test), MAX_EXAMPLES)])
+        descriptors = Descriptors(descriptors_of(kind, found.pool), descriptors_of(kind, tested))
+        return replace(found, descriptors=descriptors, domain=domain), distilling
 
 
 def read_inputs(

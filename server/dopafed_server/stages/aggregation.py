@@ -14,6 +14,7 @@ from dopafed_common.results.votes import NoisyVotes
 from dopafed_server.job import Job
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.stages.conclusion import Trained, conclude, trained_from
+from dopafed_server.stages.domains import give_domains
 from dopafed_server.stages.evaluation import Evaluating
 from dopafed_server.stages.repeated import Repeated
 from dopafed_server.stages.statistics import Statistics
@@ -56,7 +57,10 @@ class Aggregation:
         totals = voting.mean() if (voting := self.aggregators.get("voting")) else None
         classes = len(self.job.study.terms.classes)
         votes = NoisyVotes(totals[0].reshape(-1, classes), totals[1]) if totals else None
-        return trained_from(self.job, weights, votes, self._progress)
+        trained = trained_from(self.job, weights, votes, self._progress)
+        if not trained.pinned:
+            give_domains(self.job, trained.classifiers, self.aggregators.get("statistics"))
+        return trained
 
 
 def _statistics(run: Aggregation, stage: Stage) -> Statistics:

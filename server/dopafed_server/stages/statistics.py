@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.stages.table import STATISTICS
 from dopafed_server.averaging import noise_of_mean
+from dopafed_server.planning.domain import NoisyMean
 from dopafed_server.stages.repeated import Repeated
 
 
@@ -32,6 +33,17 @@ class Statistics(Repeated):
 
     def feature_sum(self) -> NDArray[np.float64]:
         return self._total[STATISTICS.parts(self._terms.design)["counts"] :]
+
+    def mean_feature(self) -> NoisyMean | None:
+        """Return what the sums say of the patients' features, if they have any."""
+        design, mean = self._terms.design, self.mean()
+        parts = STATISTICS.parts(design)
+        if mean is None or not parts["features"]:
+            return None
+        (total, noise), (counts, count_noise) = mean, self._counts()
+        scale = math.sqrt(2) * STATISTICS.scales(design)[1]
+        patients_noise = design.task.patients(np.zeros_like(counts), count_noise)
+        return NoisyMean(total[parts["counts"] :] / scale, noise / scale, self.patients(), patients_noise)
 
     def _counts(self) -> tuple[NDArray[np.float64], float]:
         """The first part of the mean sum, and the deviation of its noise."""

@@ -35,7 +35,9 @@ class _WithHead:
         network.weight_of_shared.fill_(self.head.weight_of_shared)
         network.linear.weight.copy_(self.head.weight)
         network.linear.bias.copy_(self.head.bias)
-        return Classifier(spec, shared.classes, weights_of(network), shared.machine)
+        own = Classifier(spec, shared.classes, weights_of(network), shared.machine)
+        own.domain = shared.domain
+        return own
 
 
 def own_heads(shared: Classifier, training: Examples, recipe: Recipe = DEFAULT_RECIPE) -> dict[str, Any]:

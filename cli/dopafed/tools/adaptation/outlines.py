@@ -99,10 +99,9 @@ def own_outliners(shared: Classifier, training: Outlined, *_: object) -> dict[st
     def averaged(merits: Tensor) -> _Own:
         parts = (merits / _TEMPERATURE).softmax(0)
         weights = weights_of(_with(network, torch.tensordot(parts, candidates, 1)))
-        return _Own(
-            Classifier(AdaptedSpec.on(spec), shared.classes, weights, shared.machine),
-            float(parts[is_from_shared].sum()),
-        )
+        model = Classifier(AdaptedSpec.on(spec), shared.classes, weights, shared.machine)
+        model.domain = shared.domain
+        return _Own(model, float(parts[is_from_shared].sum()))
 
     alone = averaged(merits.masked_fill(is_from_shared, -torch.inf))
     return {"alone": alone, "shared": _Own(shared, 1.0), "adapted": averaged(merits)}

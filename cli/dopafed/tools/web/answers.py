@@ -1,49 +1,101 @@
-"""What `serve` answers for one upload: the JSON, and the picture that its page shows."""
+"""What `serve` answers for one upload: the JSON, and the images that its page steps through."""
 
 import base64
 import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dopafed.tools.outlining.mask_files import mask_file
 from dopafed.tools.outlining.predicting import outline_of
-from dopafed.tools.prediction import explained
+from dopafed.tools.prediction import answer_for
+from dopafed_common.data.csv_export import csv_for_excel
 from dopafed_common.data.images import as_png
 from dopafed_common.data.pieces import Files
+from dopafed_common.data.views import View
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.results.overlays import fullest, legend, overlay
+from dopafed_common.results.overlays import fullest, overlay
 
 
-class Reply(NamedTuple):
-    answer: dict[str, Any]
+class Frame(NamedTuple):
+    """An image or a slice, as the model sees it."""
+
+    name: str
     png: bytes
-    caption: str | None
-    """Unless the upload's name says enough."""
 
 
-def reply_to(model: Classifier, files: Files) -> Reply:
-    return (_outlined if model.spec.outlines else _classified)(model, files)
+@dataclass
+class Reply:
+    answer: dict[str, Any]
+    """Its `label` is None if there is a `warning` in place of an answer."""
+    warning: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    first: int = 0
+    """The place of the frame that the page opens with."""
 
 
-def _classified(model: Classifier, files: Files) -> Reply:
-    found, by_exam = explained(model, files), model.spec.input.per.has_several_views
-    assert found.view is not None
-    answers = dict(zip(model.classes, model.task.answers(found.probabilities.astype(float)).tolist(), strict=True))
-    answer = {"label": found.label, model.task.words.answers: answers}
-    answer |= {"measured_in": model.spec.measured_in} if model.spec.measured_in else {}
-    answer |= {"most_important": found.view.name} if by_exam else {}
-    return Reply(
-        answer,
-        as_png(found.view.pixels.transpose(1, 2, 0)),
-        f"What mattered most: {found.view.name}" if by_exam else None,
-    )
+def reply_to(model: Classifier, files: Files, with_frames: bool) -> Reply:
+    if model.spec.outlines:
+        return _segmented(model, files, with_frames)
+    return _classified(model, files, with_frames)
 
 
-def _outlined(model: Classifier, files: Files) -> Reply:
+def as_csv(model: Classifier, name: str, reply: Reply) -> bytes:
+    """Return the answer as one row under a header, for a spreadsheet."""
+    answer = reply.answer
+    figures = answer.get("sizes") or answer.get(model.task.words.answers) or dict.fromkeys(model.classes)
+    columns = [("file", name), ("label", answer["label"]), *figures.items()]
+    columns += [(key, answer[key]) for key in ("measured_in", "most_important", "decision") if key in answer]
+    return csv_for_excel(zip(*columns, ("warning", reply.warning), strict=True))
+
+
+def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
+    views = model.reader.views(files)
+    found = answer_for(model, files, views)
+    reply = Reply({"label": None}, found.warning)
+    if with_frames:
+        reply.frames = [
+            Frame(one.name, as_png(one.pixels.transpose(1, 2, 0)))
+            for view in views
+            if view.is_as_taken
+            for one in _slices(view)
+        ]
+        reply.first = len(reply.frames) // 2
+    if found.warning:
+        return reply
+    answers = model.task.answers(found.probabilities.astype(float)).tolist()
+    reply.answer = {"label": found.label, model.task.words.answers: dict(zip(model.classes, answers, strict=True))}
+    if model.spec.measured_in:
+        reply.answer["measured_in"] = model.spec.measured_in
+    if model.spec.thresholds:
+        reply.answer["thresholds"] = dict(zip(model.classes, model.spec.thresholds, strict=True))
+    if model.decision:
+        reply.answer["decision"] = model.decision
+    if found.view:
+        reply.answer["most_important"] = found.view.name
+        if with_frames:
+            reply.first = reply.frames.index(Frame(found.view.name, as_png(found.view.pixels.transpose(1, 2, 0))))
+    return reply
+
+
+def _slices(view: View) -> Iterator[View]:
+    """Yield a volume's slices in their order, or else the view itself."""
+    halves = view.halves()
+    if not halves:
+        yield view
+    for half in halves:
+        yield from _slices(half)
+
+
+def _segmented(model: Classifier, files: Files, with_frames: bool) -> Reply:
     found = outline_of(model, files)
-    canvas, number = found.scan.canvas, fullest(found.flags)
-    extension, content = mask_file(model, files, canvas, found.flags)
-    overlay(canvas, found.scan.pixels, found.flags, number).save(picture := io.BytesIO(), "PNG")
-    mask = {"name": f"mask{extension}", "base64": base64.b64encode(content).decode()}
-    where = f"Slice {number + 1} of {canvas.shape[0]}" if canvas.geometry else "The image"
-    answer = {"label": found.label, "sizes": found.sizes, "measured_in": found.unit, "mask": mask}
-    return Reply(answer, picture.getvalue(), f"{where}, with {legend(model.classes)}")
+    canvas = found.scan.canvas
+    reply = Reply({"label": None}, found.warning, first=fullest(found.flags))
+    for number in range(canvas.shape[0]) if with_frames else ():
+        overlay(canvas, found.scan.pixels, found.flags, number).save(image := io.BytesIO(), "PNG")
+        reply.frames.append(Frame(canvas.slice_name(number), image.getvalue()))
+    if not found.warning:
+        extension, content = mask_file(model, files, canvas, found.flags)
+        mask = {"name": f"mask{extension}", "base64": base64.b64encode(content).decode()}
+        reply.answer = {"label": found.label, "sizes": found.sizes, "measured_in": found.unit, "mask": mask}
+    return reply

@@ -1,0 +1,158 @@
+"""How often a model warns of other kinds of image, and of its own.
+
+    python bench/domain.py choose|measure FOLDER
+
+FOLDER holds the datasets by their names. `choose` reads train splits alone, and shows what the constants of
+dopafed_server.planning.domain rest on. `measure` builds each domain as a server would and asks it about test splits.
+Every other dataset that the model can read counts as another kind, even one with the same modality.
+"""
+
+import csv
+import random
+import secrets
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dopafed.places import cache_folder
+from dopafed_common.data.acquisition import Acquisition, acquisition_of
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Exam, Source
+from dopafed_common.inputs.descriptors import unit
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.domain import Domain
+from dopafed_common.models.spec import ModelSpec
+from dopafed_common.results.result import Span
+from dopafed_common.stages.table import STATISTICS
+from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Terms
+from dopafed_server.averaging import noise_of_mean
+from dopafed_server.planning import domain as rules
+from dopafed_server.planning.models import model_spec
+from dopafed_server.planning.proposal import propose
+from dopafed_server.stages.statistics import Statistics
+
+IMAGES = ("aptos", "fracture", "malaria", "covid-ct", "odir", "polyps")
+VOLUMES = ("nodules", "glioma", "hippocampus")
+SEGMENTS = {"task": "segmentation", "classes": ["lesion"]}
+BY_IMAGE = {"privacy": {"unit": "image"}}
+# The study's settings, the datasets that it can read, the sample of each that trains it, and the sample of the others.
+STUDIES: dict[str, tuple[dict[str, Any], tuple[str, ...], dict[str, int], int]] = {
+    "head by patient": ({}, IMAGES, {"malaria": 200, "covid-ct": 200}, 30),
+    "head by image": (BY_IMAGE, IMAGES, {"aptos": 200, "fracture": 200}, 30),
+    "balanced head": (BY_IMAGE | {"training": {"balance": "weights"}}, IMAGES, {"fracture": 100}, 20),
+    "head on exams": ({"model": {"per": "exam"}}, IMAGES, {"odir": 100}, 20),
+    "head on volumes": ({"model": {"per": "volume"}}, VOLUMES, {"nodules": 120}, 30),
+    "segments images": (SEGMENTS, IMAGES, {"polyps": 80}, 8),
+    "segments volumes": (SEGMENTS | {"model": {"per": "volume"}}, VOLUMES, {"hippocampus": 16, "glioma": 12}, 8),
+    "cnn": ({"model": {"name": "cnn"}}, IMAGES, dict.fromkeys(IMAGES[:4], 200), 200),
+}
+HOSPITALS = [f"h{number}" for number in range(10)]
+NOISE_DRAWS = 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    sources: list[Source]
+    descriptors: np.ndarray
+    mean_feature: np.ndarray
+    acquisitions: list[Acquisition]
+    patients: int
+    """Of the whole split."""
+
+
+def sample(folder: Path, split: str, count: int, model: ModelSpec, reader: InputReader) -> Sample:
+    with open(folder / "labels.csv", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["split"] == split]
+    by_exam, files = model.input.per.has_several_views, dict[str, list[Path]]()
+    for row in rows:
+        files.setdefault(row.get("exam", row["file"]) if by_exam else row["file"], []).append(folder / row["file"])
+    examples = list(files.items())
+    random.Random(0).shuffle(examples)
+    sources: list[Source] = [Exam(name, tuple(own)) if by_exam else own[0] for name, own in examples[:count]]
+    inputs: Any = reader.read(sources)
+    features = [2**0.5 * scan.tokens.mean(axis=(0, 1, 2)) for scan in inputs] if model.outlines else inputs
+    return Sample(
+        sources,
+        rules.descriptors_of(model.scored_input, inputs),
+        np.mean(features, axis=0),
+        [acquisition_of(Files(source), model.input.per) for source in sources],
+        len({row.get("patient", row["file"]) for row in rows}),
+    )
+
+
+def warned(domain: Domain, one: Sample) -> float:
+    pairs = zip(one.acquisitions, one.descriptors, strict=True)
+    return float(np.mean([bool(domain.acquisition_warning(a) or domain.appearance_warning(d)) for a, d in pairs]))
+
+
+def from_images(model: ModelSpec, own: Sample) -> Domain:
+    appearance = rules.appearance_of(model, rules.Descriptors(test=own.descriptors), None)
+    return rules.acquisition_domain(model, None, own.sources).model_copy(update={"appearance": appearance})
+
+
+def from_sums(terms: Terms, own: Sample, seed: int) -> Domain:
+    """Return the domain of a server without images. The sample stands for all patients, with the study's noise."""
+    model, patients = terms.model, own.patients
+    stage, (count_scale, feature_scale) = terms.stage("statistics"), STATISTICS.scales(terms.design)
+    row = list(count_scale * model.task.counts(np.array(0), len(terms.classes)))
+    row += list(feature_scale * own.mean_feature) if feature_scale else []
+    noise = np.random.default_rng(seed).normal(0, noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds), len(row))
+    history = [Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)]
+    statistics = Statistics(terms, stage, {}, history)
+    statistics.absorb(1, stage.rounds * (patients * np.array(row) + noise))
+    return Domain(appearance=rules.appearance_of(model, rules.Descriptors(), statistics.mean_feature()))
+
+
+def rates(domains: list[Domain], name: str, asked: dict[str, Sample]) -> str:
+    by_set = {other: np.mean([warned(domain, one) for domain in domains]) for other, one in asked.items()}
+    own = by_set.pop(name)
+    least = min(by_set, key=by_set.__getitem__)
+    return f"own {own:.1%}, others {np.mean(list(by_set.values())):.1%} ({least} {by_set[least]:.0%})"
+
+
+def choose(name: str, train: dict[str, Sample]) -> None:
+    """Let the first half of the sample stand for the server's images, and ask about the second."""
+    known, asked = np.array_split(train[name].descriptors, 2)
+    centre = unit(known.sum(axis=0))
+    own, others = 1 - asked @ centre, [1 - one.descriptors @ centre for key, one in train.items() if key != name]
+    for deviations in (2.5, 3, 3.5, 4):
+        limit = rules.limit_of(rules.distances_left_out(known), deviations)
+        found = np.mean([np.mean(one > limit) for one in others])
+        print(f"  {deviations} deviations: limit {limit:.3f}, own {np.mean(own > limit):.1%}, others {found:.1%}")
+    low, high = np.quantile(own, 0.98), np.quantile(np.concatenate(others), 0.05)
+    print(f"  mean distance {own.mean():.3f}; 98% of its own are within {low:.3f}, and 95% of others beyond {high:.3f}")
+
+
+def main(mode: str, root: Path) -> None:
+    machine = Machine(cache=cache_folder() / "domain")
+    for title, (settings, names, own_counts, other_count) in STUDIES.items():
+        plan = Plan.checked({"classes": ["a", "b"], "hospitals": HOSPITALS} | settings, title)
+        model = model_spec(plan, 0, machine)
+        reader = InputReader(model.scored_input, machine)
+
+        def samples(split: str, counts: dict[str, int], model: ModelSpec = model, reader: Any = reader) -> Any:
+            return {name: sample(root / name, split, count, model, reader) for name, count in counts.items()}
+
+        counts = dict.fromkeys(names, other_count) | own_counts
+        train = samples("train", counts)
+        asked = train if mode == "choose" else samples("test", counts)
+        for name in own_counts:
+            print(f"{title}, {name} ({len(asked[name].sources)} of its own, at least {other_count} of each other)")
+            if mode == "choose":
+                choose(name, train)
+            else:
+                print("  the server has other images:", rates([from_images(model, train[name])], name, asked))
+                print("  the server has these images:", rates([from_images(model, asked[name])], name, asked))
+            if model.centred_features:
+                terms = propose(plan, {one: secrets.token_hex(32) for one in HOSPITALS}, model, None).terms
+                domains = [from_sums(terms, train[name], seed) for seed in range(NOISE_DRAWS)]
+                print(f"  sums of {train[name].patients:,} patients alone:", rates(domains, name, asked), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

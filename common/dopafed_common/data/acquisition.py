@@ -1,0 +1,57 @@
+"""What an example's headers say about how it was taken: its modalities and its fields of view."""
+
+import io
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.limits import explained
+from dopafed_common.data.per import Per
+from dopafed_common.data.pieces import Files, VolumePiece
+
+_RADIOGRAPHY = frozenset({"CR", "DX", "RG"})
+# These say how a file was made, and not what took the image.
+_NO_MODALITY = frozenset({"", "OT", "SC"})
+
+
+class Acquisition(NamedTuple):
+    modalities: frozenset[str]
+    """DICOM's codes. Other formats have none."""
+    fields_of_view: tuple[float, ...]
+    """The longest side in millimetres, of each volume or image whose file gives its spacing."""
+
+
+def acquisition_of(files: Files, per: Per) -> Acquisition:
+    """Read an example's headers. This raises ImageError if they are damaged."""
+    modalities, lengths = set(), []
+    for piece in per.pieces(files):
+        content, length = files.content(piece.paths[0]), None
+        if is_dicom(content):
+            with explained(piece.paths[0]):
+                modality, length = _of_dicom(content)
+            modalities.add(modality)
+        if isinstance(piece, VolumePiece):
+            geometry = piece.geometry()
+            with explained(files.source):
+                length = max(axis.length for axis in geometry.axes)
+        if length:
+            lengths.append(length)
+    return Acquisition(frozenset(modalities - _NO_MODALITY), tuple(lengths))
+
+
+def with_equivalents(modalities: Iterable[str]) -> frozenset[str]:
+    """Add the codes that name the same kind of image. Plain X-rays have three."""
+    own = frozenset(modalities)
+    return own | _RADIOGRAPHY if own & _RADIOGRAPHY else own
+
+
+def _of_dicom(content: bytes) -> tuple[str, float | None]:
+    """Return the modality, and the longest side of one frame."""
+    from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom  # pydicom is slow to import.
+
+    header = open_dicom(io.BytesIO(content), header_only=True)
+    modality = str(header.get("Modality") or "").strip().upper()
+    spacing = numbers(of_frame(header, 0, "PixelMeasuresSequence"), "PixelSpacing")
+    if len(spacing) != 2 or min(spacing) <= 0:
+        return modality, None
+    return modality, max(spacing[0] * int(header.get("Rows") or 0), spacing[1] * int(header.get("Columns") or 0))

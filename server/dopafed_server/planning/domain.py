@@ -1,0 +1,174 @@
+"""Working out a model's domain from the study, the server's own images and the sums that are already charged.
+
+Nothing here reads a hospital's patients or spends ε. bench/domain.py chose the constants on train splits.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.acquisition import acquisition_of
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Source
+from dopafed_common.data.views import spread
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.inputs.descriptors import descriptor, unit
+from dopafed_common.inputs.kinds import Features, Input
+from dopafed_common.models.domain import MODALITY_PATTERN, Appearance, CentreSource, Domain
+from dopafed_common.models.spec import ModelSpec, NetworkSpec
+
+Vectors = NDArray[np.float64]
+
+MIN_EXAMPLES = 8
+"""Fewer of the server's examples say too little, and are not used."""
+MAX_EXAMPLES = 1000
+_MAX_HEADERS = 100
+_DEVIATIONS = 3.5
+"""The limit lies this many standard deviations above the examples' mean distance."""
+_MIN_INSIDE = 0.98
+_MIN_LIMIT = 1e-3
+_LIMIT_OVER_MEAN = 3.0
+"""The limit as a multiple of the mean distance, where only that is known."""
+_USUAL_LIMITS = {"last": 0.36, "middle": 0.12, "mixed": 0.14, "merged": 0.16, "volumes": 0.22, "tokens": 0.2}
+"""For the default backbone, the distance at which other kinds of image begin."""
+_PRECISE, _USABLE = 0.98, 0.5
+"""For the cosine between the noisy sum of features and the true one."""
+FIELD_OF_VIEW_MARGIN = 2.0
+"""The factor by which a range that was measured is widened at each end."""
+
+
+class NoisyMean(NamedTuple):
+    """What the statistics released of the patients' features, each of which is at most 1 long here."""
+
+    total: Vectors
+    noise: float
+    """The standard deviation of each number in `total`."""
+    patients: float
+    patients_noise: float
+
+    @property
+    def length(self) -> float:
+        """Estimate the length that the total has without its noise."""
+        return math.sqrt(max(self.total @ self.total - len(self.total) * self.noise**2, 0))
+
+    @property
+    def precision(self) -> float:
+        """Estimate the cosine between the total and what it is without its noise."""
+        return self.length / max(float(np.linalg.norm(self.total)), 1e-12)
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    """The server's own examples, as one network's input describes them. Each has a row."""
+
+    public: Vectors = field(default_factory=lambda: np.zeros((0, 0)))
+    test: Vectors = field(default_factory=lambda: np.zeros((0, 0)))
+
+
+def descriptors_of(kind: Input, inputs: Any) -> Vectors:
+    return np.array([descriptor(kind, inputs[place]) for place in spread(len(inputs), MAX_EXAMPLES)])
+
+
+def acquisition_domain(model: ModelSpec, declared: list[float] | None, sources: Sequence[Source]) -> Domain:
+    """Return the modalities and the field of view that the study declares, or else those of the server's examples."""
+    acquisitions = []
+    for place in spread(len(sources), _MAX_HEADERS):
+        with suppress(ImageError):
+            acquisitions.append(acquisition_of(Files(sources[place]), model.input.per))
+    needed = max(MIN_EXAMPLES, len(acquisitions) / 2)
+
+    modalities = set[str]()
+    if model.series and model.series.modality:
+        modalities = {code.strip().upper() for code in model.series.modality.split("|")}
+    elif sum(bool(one.modalities) for one in acquisitions) >= needed:
+        modalities = modalities.union(*(one.modalities for one in acquisitions))
+    if len(modalities) > 100 or not all(re.match(MODALITY_PATTERN, code) for code in modalities):
+        modalities = set()
+
+    field_of_view = declared
+    if not declared and sum(bool(one.fields_of_view) for one in acquisitions) >= needed:
+        lengths = [length for one in acquisitions for length in one.fields_of_view]
+        field_of_view = rounded_range(min(lengths) / FIELD_OF_VIEW_MARGIN, max(lengths) * FIELD_OF_VIEW_MARGIN)
+    return Domain(modalities=sorted(modalities), field_of_view=field_of_view)
+
+
+def rounded_range(low: float, high: float) -> list[float]:
+    """Keep two digits of a field of view, within what a domain can hold."""
+    return [float(f"{min(low, 1e8):.2g}"), float(f"{min(high, 1e9):.2g}")]
+
+
+def appearance_of(spec: NetworkSpec, own: Descriptors, noisy: NoisyMean | None) -> Appearance | None:
+    """Choose a centre and a limit.
+
+    The centre comes from the test images only if nothing else gives a good one, since ε does not cover them. The limit
+    comes from them if there are any, since they are the server's best sample of what the model will be asked about.
+    """
+    has_public, has_test = len(own.public) >= MIN_EXAMPLES, len(own.test) >= MIN_EXAMPLES
+    if has_public:
+        centre = unit(own.public.sum(axis=0))
+        # Public images may come from other scanners than the patients', so their own spread alone is too narrow.
+        others = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec) or 0
+        return _appearance("public images", centre, max(limit_of(distances_left_out(own.public)), others))
+    if has_test and noisy and noisy.precision >= _PRECISE:
+        centre = unit(noisy.total)
+        return _appearance("private sums", centre, limit_of(1 - own.test @ centre))
+    if has_test:
+        return _appearance("test images", unit(own.test.sum(axis=0)), limit_of(distances_left_out(own.test)))
+    if noisy and noisy.precision >= _USABLE:
+        return _appearance("private sums", unit(noisy.total), _limit_from_sums(spec, noisy))
+    return None
+
+
+def distances_left_out(rows: Vectors) -> Vectors:
+    """Return each row's distance from the mean of the others."""
+    return np.asarray(1 - (rows * unit(rows.sum(axis=0) - rows)).sum(axis=1))
+
+
+def limit_of(distances: Vectors, deviations: float = _DEVIATIONS) -> float:
+    """Return a limit for further examples like these. A small sample gets a wider one, as its spread is uncertain."""
+    width = deviations * (1 + 2 / math.sqrt(len(distances))) * distances.std(ddof=1)
+    return float(max(distances.mean() + width, np.quantile(distances, _MIN_INSIDE, method="higher")))
+
+
+def kind_of_descriptor(spec: NetworkSpec) -> str | None:
+    """Return its key among the usual limits, if it has one."""
+    kind = spec.fixed_input
+    if spec.outlines:
+        return "tokens"
+    if not isinstance(kind, Features):
+        return None
+    return "volumes" if spec.per == "volume" and kind.layers == "last" else kind.layers
+
+
+def usual_limit(spec: NetworkSpec) -> float | None:
+    if spec.pin is None or spec.pin.name != DEFAULT_BACKBONE:
+        return None
+    return _USUAL_LIMITS.get(kind_of_descriptor(spec) or "")
+
+
+def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
+    """Return the usual limit, kept within what the sums allow.
+
+    The mean of unit vectors is as long as their mean cosine with it. So the sum's length and the count say how far the
+    patients lie from their mean. The mean of several views or tokens is shorter than 1, and gives only an upper bound.
+    """
+    mean_distance = 1 - noisy.length / noisy.patients
+    error = 2 * math.hypot(noisy.patients_noise, noisy.noise / noisy.precision) / noisy.patients
+    high = _LIMIT_OVER_MEAN * max(mean_distance + error, error)
+    low = _LIMIT_OVER_MEAN * (mean_distance - error) if spec.per == "image" and not spec.outlines else 0
+    limit = min(max(usual_limit(spec) or high, low), high, 1)
+    # Noise has turned the centre away from every image. It is uncertain by how much.
+    margin = 2 * (1 - noisy.precision**2) / (noisy.precision * math.sqrt(len(noisy.total)))
+    return 1 - noisy.precision * (1 - limit) + margin
+
+
+def _appearance(source: CentreSource, centre: Vectors, limit: float) -> Appearance:
+    limit = min(max(limit, _MIN_LIMIT) + 1e-4, 2.0)  # The addition makes up for the rounding.
+    return Appearance(source=source, max_distance=round(limit, 5), centre=centre.round(6).tolist())
