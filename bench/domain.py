@@ -101,7 +101,9 @@ def from_sums(terms: Terms, own: Sample, seed: int) -> Domain:
     stage, (count_scale, feature_scale) = terms.stage("statistics"), STATISTICS.scales(terms.design)
     row = list(count_scale * model.task.counts(np.array(0), len(terms.classes)))
     row += list(feature_scale * own.mean_feature) if feature_scale else []
-    noise = np.random.default_rng(seed).normal(0, noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds), len(row))
+    noise = np.random.default_rng(seed).normal(
+        0, noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds), len(row)
+    )
     history = [Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)]
     statistics = Statistics(terms, stage, {}, history)
     statistics.absorb(1, stage.rounds * (patients * np.array(row) + noise))

@@ -114,7 +114,7 @@ def test_predict_writes_rows_before_it_has_listed_everything_and_reads_archives(
 
     write_predictions(load_model(run), [tmp_path / "all", tmp_path / "set.npz"], output := Output())
     header, *rows = csv.reader(output.getvalue().splitlines())
-    assert header[-1] == f"'{NAMES[2]}"
+    assert header[-2:] == [f"'{NAMES[2]}", "warning"]
     assert [row[0].removeprefix(str(tmp_path)) for row in rows[300:]] == [
         "/all/b/late",
         *(f"/set.npz/test_images/{n}" for n in (0, 1)),

@@ -66,7 +66,7 @@ def kept(now, before):
 def answers(text):
     """The cells of a CSV but its paths, with numbers as numbers."""
     rows = csv.DictReader(io.StringIO(text))
-    cells = [cell for row in rows for key, cell in row.items() if key not in ("file", "mask")]
+    cells = [cell for row in rows for key, cell in row.items() if key not in ("file", "mask", "warning")]
     return [float(cell) if cell.replace(".", "").isdigit() else cell for cell in cells]
 
 

@@ -58,7 +58,7 @@ def kept(now, before):
 
 def predicted(run, *flags):
     rows = list(csv.reader(io.StringIO(in_process("predict", run, RELEASE / "data/test/images", *flags).out)))
-    return np.array([row[2:] for row in sorted(rows[1:])], dtype=float)
+    return np.array([row[2:-1] for row in sorted(rows[1:])], dtype=float)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("study.json", Terms), ("plan.json", Plan), ("result.json", Result)])

@@ -1,4 +1,4 @@
-"""The statistics: a patient's shares of the classes and, if the study needs it, their mean feature."""
+"""The statistics: a patient's shares of the classes and, if the study needs it, their mean feature or field of view."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from dopafed_common.study.terms import Terms
 
 
 def statistics(terms: Terms, machine: Machine) -> Contribution:
-    task, classes, kind = terms.model.task, len(terms.classes), terms.model.fixed_input
+    task, classes, (kind,) = terms.model.task, len(terms.classes), STATISTICS.inputs(terms.design)
     count_scale, feature_scale = STATISTICS.scales(terms.design)
 
     def row_of(example: Example) -> NDArray[np.float64]:

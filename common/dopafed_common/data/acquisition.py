@@ -1,6 +1,7 @@
 """What an example's headers say about how it was taken: its modalities and its fields of view."""
 
 import io
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ def acquisition_of(files: Files, per: Per) -> Acquisition:
             geometry = piece.geometry()
             with explained(files.source):
                 length = max(axis.length for axis in geometry.axes)
-        if length:
+        if length and math.isfinite(length):
             lengths.append(length)
     return Acquisition(frozenset(modalities - _NO_MODALITY), tuple(lengths))
 

@@ -61,7 +61,7 @@ class Domain(Document):
         low, high = self.field_of_view or (0, np.inf)
         for length in acquisition.fields_of_view:
             if not low <= length <= high:
-                return f"The field of view is {length:,.4g} mm, and the model is for {low:,g} to {high:,g} mm."
+                return f"The field of view is {length:,.4g} mm, and the model is for {low:,.10g} to {high:,.10g} mm."
         return ""
 
     def appearance_warning(self, descriptor: NDArray[np.float64]) -> str:
@@ -83,13 +83,13 @@ class Domain(Document):
         if self.modalities:
             causes.append(f"is DICOM of another modality than {' or '.join(self.modalities)}")
         if self.field_of_view:
-            causes.append("has a field of view outside {:,g} to {:,g} mm".format(*self.field_of_view))
+            causes.append("has a field of view outside {:,.10g} to {:,.10g} mm".format(*self.field_of_view))
         if self.appearance:
             causes.append(f"lies far from the mean of {_SOURCES[self.appearance.source]}")
         words = f"dopafed gives a warning in place of an answer for an input that {', or '.join(causes)}."
         if self.appearance:
             return words
-        return f"{words} This model does not know what its images look like, so it answers for other kinds too."
+        return f"{words} This model does not know what its images look like, so it may answer for other kinds too."
 
 
 UNKNOWN_DOMAIN = Domain()

@@ -166,6 +166,8 @@ class Design:
     columns: Mapping[str, Sequence[str] | Sequence[float]] = field(default_factory=dict)
     surveys: bool = False
     validation: Validation | None = None
+    measures_field_of_view: bool = False
+    """Whether the statistics sum the volumes' fields of view, in the place of a mean feature."""
 
     @property
     def task(self) -> Task:

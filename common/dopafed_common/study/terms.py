@@ -31,7 +31,7 @@ class Privacy(Document):
 
 
 class Terms(Document):
-    format: Literal[1, 2, 3, 4, 5] = 1
+    format: Literal[1, 2, 3, 4, 5, 6] = 1
     """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
     name: Name
     about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
@@ -56,6 +56,7 @@ class Terms(Document):
     columns: Annotated[Columns, Field(exclude_if=unset)] = Field(default={})
     surveys: Annotated[bool, Field(exclude_if=unset)] = False
     validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
+    measures_field_of_view: Annotated[bool, Field(exclude_if=unset)] = False
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -81,6 +82,7 @@ class Terms(Document):
             columns=self.columns,
             surveys=self.surveys,
             validation=self.validation,
+            measures_field_of_view=self.measures_field_of_view,
         )
 
     @property
@@ -129,6 +131,9 @@ class Terms(Document):
             raise ValueError(problem)
         if (self.model.thresholds or self.model.calibration) and not self.validation:
             raise ValueError("thresholds and calibration are not for a study to set; see `dopafed calibrate`")
+        segments_volumes = self.model.outlines and self.model.outlines.is_of_volumes
+        if self.measures_field_of_view and not (segments_volumes and self.trains):
+            raise ValueError("measures_field_of_view: should be set only if a model is trained to segment volumes")
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance) and not self.validation:
@@ -156,6 +161,8 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
+    if terms.get("measures_field_of_view"):
+        return 6
     if any(map(terms.get, ("about", "start_from", "columns", "surveys", "validation"))) or (
         terms.get("evaluation") and terms["evaluation"].parallel
     ):

@@ -20,6 +20,7 @@ from dopafed_common.data.sources import Source
 from dopafed_common.data.views import spread
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.descriptors import descriptor, unit
+from dopafed_common.inputs.field_of_view import LONGEST, RADIANS_PER_LOG, SHORTEST, length_at
 from dopafed_common.inputs.kinds import Features, Input
 from dopafed_common.models.domain import MODALITY_PATTERN, Appearance, CentreSource, Domain
 from dopafed_common.models.spec import ModelSpec, NetworkSpec
@@ -27,25 +28,33 @@ from dopafed_common.models.spec import ModelSpec, NetworkSpec
 Vectors = NDArray[np.float64]
 
 MIN_EXAMPLES = 8
-"""Fewer of the server's examples say too little, and are not used."""
+"""Fewer of the server's examples say too little about their spread."""
 MAX_EXAMPLES = 1000
-_MAX_HEADERS = 100
-_DEVIATIONS = 3.5
+_MIN_HEADERS, _MAX_HEADERS = 3, 100
+_DEVIATIONS = 3.0
 """The limit lies this many standard deviations above the examples' mean distance."""
 _MIN_INSIDE = 0.98
 _MIN_LIMIT = 1e-3
 _LIMIT_OVER_MEAN = 3.0
 """The limit as a multiple of the mean distance, where only that is known."""
-_USUAL_LIMITS = {"last": 0.36, "middle": 0.12, "mixed": 0.14, "merged": 0.16, "volumes": 0.22, "tokens": 0.2}
-"""For the default backbone, the distance at which other kinds of image begin."""
+_USUAL_LIMITS = {
+    "last": 0.34,
+    "middle": 0.17,
+    "mixed": 0.12,
+    "merged": 0.17,
+    "volumes": 0.22,
+    "tokens": 0.23,
+    "pixels": 0.12,
+}
+"""For the default backbone's features and for pixels, the distance at which other kinds of image begin."""
 _PRECISE, _USABLE = 0.98, 0.5
 """For the cosine between the noisy sum of features and the true one."""
-FIELD_OF_VIEW_MARGIN = 2.0
+_FIELD_OF_VIEW_MARGIN = 2.0
 """The factor by which a range that was measured is widened at each end."""
 
 
 class NoisyMean(NamedTuple):
-    """What the statistics released of the patients' features, each of which is at most 1 long here."""
+    """What the statistics released of some vectors of the patients, scaled so that each is at most 1 long."""
 
     total: Vectors
     noise: float
@@ -56,7 +65,7 @@ class NoisyMean(NamedTuple):
     @property
     def length(self) -> float:
         """Estimate the length that the total has without its noise."""
-        return math.sqrt(max(self.total @ self.total - len(self.total) * self.noise**2, 0))
+        return math.sqrt(max(float(self.total @ self.total) - len(self.total) * self.noise**2, 0))
 
     @property
     def precision(self) -> float:
@@ -82,7 +91,7 @@ def acquisition_domain(model: ModelSpec, declared: list[float] | None, sources: 
     for place in spread(len(sources), _MAX_HEADERS):
         with suppress(ImageError):
             acquisitions.append(acquisition_of(Files(sources[place]), model.input.per))
-    needed = max(MIN_EXAMPLES, len(acquisitions) / 2)
+    needed = max(_MIN_HEADERS, len(acquisitions) / 2)
 
     modalities = set[str]()
     if model.series and model.series.modality:
@@ -95,13 +104,29 @@ def acquisition_domain(model: ModelSpec, declared: list[float] | None, sources: 
     field_of_view = declared
     if not declared and sum(bool(one.fields_of_view) for one in acquisitions) >= needed:
         lengths = [length for one in acquisitions for length in one.fields_of_view]
-        field_of_view = rounded_range(min(lengths) / FIELD_OF_VIEW_MARGIN, max(lengths) * FIELD_OF_VIEW_MARGIN)
+        margin = _FIELD_OF_VIEW_MARGIN * (1 + 1 / len(lengths))
+        field_of_view = _rounded_range(min(lengths) / margin, max(lengths) * margin)
     return Domain(modalities=sorted(modalities), field_of_view=field_of_view)
 
 
-def rounded_range(low: float, high: float) -> list[float]:
+def field_of_view_of(noisy: NoisyMean | None) -> list[float] | None:
+    """Return a range around the mean field of view, which is wider the more the noise and the volumes' spread are."""
+    if noisy is None or noisy.length < 4 * noisy.noise:
+        return None
+    error = 2 * noisy.noise / noisy.length
+    # The points' mean is the shorter the more they differ. Only as much of that counts as the noise cannot explain.
+    agreement = min((noisy.length + 3 * math.hypot(noisy.noise, noisy.patients_noise)) / noisy.patients, 1)
+    deviation = math.sqrt(-2 * math.log(agreement))
+    factor = _FIELD_OF_VIEW_MARGIN * math.exp((error + 2 * deviation) / RADIANS_PER_LOG)
+    middle = length_at(noisy.total)
+    # Every length beyond an end of the scale counted as that end, so a range that reaches one stays open there.
+    low, high = middle / factor, middle * factor
+    return _rounded_range(low if low > SHORTEST else 0, high if high < LONGEST else math.inf)
+
+
+def _rounded_range(low: float, high: float) -> list[float]:
     """Keep two digits of a field of view, within what a domain can hold."""
-    return [float(f"{min(low, 1e8):.2g}"), float(f"{min(high, 1e9):.2g}")]
+    return [float(f"{min(low, 1e4):.2g}"), float(f"{min(high, 1e5):.2g}")]
 
 
 def appearance_of(spec: NetworkSpec, own: Descriptors, noisy: NoisyMean | None) -> Appearance | None:
@@ -114,15 +139,15 @@ def appearance_of(spec: NetworkSpec, own: Descriptors, noisy: NoisyMean | None) 
     if has_public:
         centre = unit(own.public.sum(axis=0))
         # Public images may come from other scanners than the patients', so their own spread alone is too narrow.
-        others = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec) or 0
-        return _appearance("public images", centre, max(limit_of(distances_left_out(own.public)), others))
+        others = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec)
+        return _appearance(spec, "public images", centre, max(limit_of(distances_left_out(own.public)), others))
     if has_test and noisy and noisy.precision >= _PRECISE:
         centre = unit(noisy.total)
-        return _appearance("private sums", centre, limit_of(1 - own.test @ centre))
+        return _appearance(spec, "private sums", centre, limit_of(1 - own.test @ centre))
     if has_test:
-        return _appearance("test images", unit(own.test.sum(axis=0)), limit_of(distances_left_out(own.test)))
+        return _appearance(spec, "test images", unit(own.test.sum(axis=0)), limit_of(distances_left_out(own.test)))
     if noisy and noisy.precision >= _USABLE:
-        return _appearance("private sums", unit(noisy.total), _limit_from_sums(spec, noisy))
+        return _appearance(spec, "private sums", unit(noisy.total), _limit_from_sums(spec, noisy))
     return None
 
 
@@ -133,24 +158,20 @@ def distances_left_out(rows: Vectors) -> Vectors:
 
 def limit_of(distances: Vectors, deviations: float = _DEVIATIONS) -> float:
     """Return a limit for further examples like these. A small sample gets a wider one, as its spread is uncertain."""
-    width = deviations * (1 + 2 / math.sqrt(len(distances))) * distances.std(ddof=1)
+    width = deviations * (1 + 10 / len(distances)) * distances.std(ddof=1)
     return float(max(distances.mean() + width, np.quantile(distances, _MIN_INSIDE, method="higher")))
 
 
-def kind_of_descriptor(spec: NetworkSpec) -> str | None:
-    """Return its key among the usual limits, if it has one."""
+def usual_limit(spec: NetworkSpec) -> float:
+    """Return the distance at which other kinds of image begin for this network's descriptors, or 0 if it is unknown."""
     kind = spec.fixed_input
-    if spec.outlines:
-        return "tokens"
+    if spec.pin is None:
+        return _USUAL_LIMITS["pixels"]
+    if spec.pin.name != DEFAULT_BACKBONE:
+        return 0
     if not isinstance(kind, Features):
-        return None
-    return "volumes" if spec.per == "volume" and kind.layers == "last" else kind.layers
-
-
-def usual_limit(spec: NetworkSpec) -> float | None:
-    if spec.pin is None or spec.pin.name != DEFAULT_BACKBONE:
-        return None
-    return _USUAL_LIMITS.get(kind_of_descriptor(spec) or "")
+        return _USUAL_LIMITS["tokens"]
+    return _USUAL_LIMITS["volumes" if spec.per == "volume" and kind.layers == "last" else kind.layers]
 
 
 def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
@@ -169,6 +190,7 @@ def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
     return 1 - noisy.precision * (1 - limit) + margin
 
 
-def _appearance(source: CentreSource, centre: Vectors, limit: float) -> Appearance:
-    limit = min(max(limit, _MIN_LIMIT) + 1e-4, 2.0)  # The addition makes up for the rounding.
+def _appearance(spec: NetworkSpec, source: CentreSource, centre: Vectors, limit: float) -> Appearance:
+    """A sample from one scanner can be very even. So the limit reaches at least halfway to other kinds of image."""
+    limit = min(max(limit, usual_limit(spec) / 2, _MIN_LIMIT) + 1e-4, 2.0)  # The addition makes up for the rounding.
     return Appearance(source=source, max_distance=round(limit, 5), centre=centre.round(6).tolist())

@@ -38,12 +38,15 @@ def propose(
     views, evaluation = training.augmentations, asked.model_dump(exclude={"share", "validate_model"})
     if asked.by and asked.by not in plan.columns:
         raise UserError(f'evaluation.by: declare its groups under [columns], such as: {asked.by} = ["first", "second"]')
+    trains = plan.trains or (plan.learns and distillation is None)
+    segments_volumes = model.outlines is not None and model.outlines.is_of_volumes
+    knows_field_of_view = plan.field_of_view or plan.data.test or pool_hash
     design = Design(
         model=model,
         classes=classes,
         unit=plan.unit,
         has_pool=pool_hash is not None,
-        trains=plan.trains or (plan.learns and distillation is None),
+        trains=trains,
         balance=training.balance,
         augmentation=Augmentation(views=views, flips=training.flips is not False) if views else None,
         distillation=distillation,
@@ -52,6 +55,7 @@ def propose(
         columns=plan.columns,
         surveys=plan.survey is not None,
         validation=validation_of(plan, earlier, {name: identities[name] for name in hospitals}),
+        measures_field_of_view=trains and segments_volumes and not knows_field_of_view,
     )
     terms = {
         "name": plan.name,
@@ -73,5 +77,6 @@ def propose(
         "columns": plan.columns,
         "surveys": design.surveys,
         "validation": design.validation,
+        "measures_field_of_view": design.measures_field_of_view,
     }
     return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())

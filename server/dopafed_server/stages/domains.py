@@ -7,7 +7,7 @@ from dopafed_common.models.description import domain_in
 from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
 from dopafed_common.results.folder import MODEL, STUDENT
 from dopafed_server.job import Job
-from dopafed_server.planning.domain import appearance_of
+from dopafed_server.planning.domain import appearance_of, field_of_view_of
 from dopafed_server.stages.statistics import Statistics
 
 
@@ -20,7 +20,9 @@ def give_domains(job: Job, classifiers: Mapping[str, Classifier | None], statist
         appearance = appearance_of(terms.model, job.inputs.descriptors, statistics.mean_feature())
         model.domain = Domain(
             modalities=known.modalities or earlier.modalities,
-            field_of_view=known.field_of_view or earlier.field_of_view,
+            field_of_view=known.field_of_view
+            or field_of_view_of(statistics.mean_field_of_view())
+            or earlier.field_of_view,
             appearance=appearance or earlier.appearance,
         )
     if student and terms.distillation and job.distilling:

@@ -36,12 +36,19 @@ class Statistics(Repeated):
 
     def mean_feature(self) -> NoisyMean | None:
         """Return what the sums say of the patients' features, if they have any."""
+        return None if self._terms.measures_field_of_view else self._second_part(math.sqrt(2))
+
+    def mean_field_of_view(self) -> NoisyMean | None:
+        """Return what the sums say of the volumes' points on the circle, if they have any."""
+        return self._second_part(1) if self._terms.measures_field_of_view else None
+
+    def _second_part(self, longest: float) -> NoisyMean | None:
         design, mean = self._terms.design, self.mean()
         parts = STATISTICS.parts(design)
         if mean is None or not parts["features"]:
             return None
         (total, noise), (counts, count_noise) = mean, self._counts()
-        scale = math.sqrt(2) * STATISTICS.scales(design)[1]
+        scale = longest * STATISTICS.scales(design)[1]
         patients_noise = design.task.patients(np.zeros_like(counts), count_noise)
         return NoisyMean(total[parts["counts"] :] / scale, noise / scale, self.patients(), patients_noise)
 

@@ -103,6 +103,7 @@ class ComparisonData:
         """The study that `simulate` would propose, with the noise that spends `epsilon`."""
         training = self.plan.training.model_copy(update={"noise_multiplier": None})
         plan = self.plan.model_copy(update={"training": training}).changed({"privacy.epsilon": epsilon})
+        plan = plan.changed({"data.test": plan.data.test or "the test split"})  # A simulation's server has one.
         stand_ins = {name: secrets.token_hex(32) for name in require_complete(self.plan)[1]}
         pool_hash = secrets.token_hex(32) if len(self.pool) else None
         return propose(plan, stand_ins, self.model, pool_hash).terms

@@ -51,14 +51,29 @@ class Outline:
         return "|".join(name for name, size in self.sizes.items() if size)
 
 
-def outline_of(model: Classifier, files: Files) -> Outline:
+def scan_of(model: Classifier, files: Files) -> tuple[Scan, str]:
+    """Return an example as the model sees it, and the warning that it gets if it is outside the model's domain."""
     scan = cast(OutlineReader, model.reader).example(files)
+    return scan, model.warning_for_scan(files, scan)
+
+
+def outline_of(model: Classifier, files: Files, scan: Scan) -> Outline:
     structures = Structures(model.classes, model.spec.mask_values)
     return Outline(scan, write_mask(structures, files, scan.canvas, model.network.outline(scan)))
 
 
-def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, folder: Path, reading: Reading) -> None:
-    """Write a CSV row for every readable example, and its mask in `folder`. Then name those that were not."""
+def write_outlines(
+    model: Classifier,
+    paths: Sequence[Path],
+    output: TextIO,
+    folder: Path,
+    reading: Reading,
+    always_answer: bool = False,
+) -> int:
+    """Write a CSV row for every readable example, and its mask in `folder`. Then name those that were not.
+
+    Return how many rows have a warning. Those have no mask and no sizes, unless `always_answer` is set.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out for the masks.")
     problems: list[str] = []
@@ -72,25 +87,35 @@ def write_outlines(model: Classifier, paths: Sequence[Path], output: TextIO, fol
     if not sources:
         raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
     folder.mkdir(parents=True, exist_ok=True)
-    rows = csv.writer(output, lineterminator="\n")
-    rows.writerow(["file", "label", *map(as_text, model.classes), "measured_in", "mask"])
+    rows, warned = csv.writer(output, lineterminator="\n"), 0
+    rows.writerow(["file", "label", *map(as_text, model.classes), "measured_in", "mask", "warning"])
     for source in sources:
+        files, cells = Files(source), [""] * (len(model.classes) + 3)
         try:
-            found = outline_of(model, Files(source))
+            scan, warning = scan_of(model, files)
+            if always_answer or not warning:
+                cells = _saved(outline_of(model, files, scan), source, folder)
         except ImageError as error:
             problems.append(str(error))
             continue
-        stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
-        names = (folder / f"{stem}{f'-{n}' * (n > 1)}_mask{found.mask.extension}" for n in itertools.count(1))
-        mask = next(name for name in names if not name.exists())
-        write_whole(mask, found.mask.content, private=True)
-        if found.mask.note:
-            print(harmless(f"{place_of(source)}: {found.mask.note}"), file=sys.stderr)
-        sizes = (f"{size:.7g}" for size in found.sizes.values())
-        rows.writerow([as_text(str(place_of(source))), as_text(found.label), *sizes, found.unit, as_text(str(mask))])
+        warned += bool(warning)
+        rows.writerow([as_text(str(place_of(source))), *cells, as_text(warning)])
         output.flush()
     if problems:
         raise listed("These files got no prediction:", problems)
+    return warned
+
+
+def _saved(found: Outline, source: Source, folder: Path) -> list[str]:
+    """Write the mask, and return its row's cells from the label to the mask's path."""
+    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
+    names = (folder / f"{stem}{f'-{n}' * (n > 1)}_mask{found.mask.extension}" for n in itertools.count(1))
+    mask = next(name for name in names if not name.exists())
+    write_whole(mask, found.mask.content, private=True)
+    if found.mask.note:
+        print(harmless(f"{place_of(source)}: {found.mask.note}"), file=sys.stderr)
+    sizes = (f"{size:.7g}" for size in found.sizes.values())
+    return [as_text(found.label), *sizes, found.unit, as_text(str(mask))]
 
 
 def _without_further_channels(sources: Sequence[Source]) -> list[Source]:

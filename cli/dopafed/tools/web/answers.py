@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dopafed.tools.outlining.mask_files import mask_file
-from dopafed.tools.outlining.predicting import outline_of
+import numpy as np
+
+from dopafed.tools.outlining.predicting import outline_of, scan_of
 from dopafed.tools.prediction import answer_for
 from dopafed_common.data.csv_export import csv_for_excel
 from dopafed_common.data.images import as_png
@@ -88,14 +89,19 @@ def _slices(view: View) -> Iterator[View]:
 
 
 def _segmented(model: Classifier, files: Files, with_frames: bool) -> Reply:
-    found = outline_of(model, files)
-    canvas = found.scan.canvas
-    reply = Reply({"label": None}, found.warning, first=fullest(found.flags))
-    for number in range(canvas.shape[0]) if with_frames else ():
-        overlay(canvas, found.scan.pixels, found.flags, number).save(image := io.BytesIO(), "PNG")
-        reply.frames.append(Frame(canvas.slice_name(number), image.getvalue()))
-    if not found.warning:
-        extension, content = mask_file(model, files, canvas, found.flags)
-        mask = {"name": f"mask{extension}", "base64": base64.b64encode(content).decode()}
+    scan, warning = scan_of(model, files)
+    reply, flags = Reply({"label": None}, warning), np.zeros(scan.canvas.shape, np.uint16)
+    if not warning:
+        found = outline_of(model, files, scan)
+        mask = {"name": f"mask{found.mask.extension}", "base64": base64.b64encode(found.mask.content).decode()}
+        if found.mask.note:
+            mask["note"] = found.mask.note
         reply.answer = {"label": found.label, "sizes": found.sizes, "measured_in": found.unit, "mask": mask}
+        flags = found.flags
+    if with_frames:
+        reply.first = fullest(flags)
+        for number in range(len(flags)):
+            image = io.BytesIO()
+            overlay(scan.canvas, scan.pixels, flags, number).save(image, "PNG")
+            reply.frames.append(Frame(scan.canvas.slice_name(number), image.getvalue()))
     return reply

@@ -89,7 +89,12 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
         if submission is None:
             return page(404, error=_GONE)
         status, reply = await answering.reply(submission, series)
-        shown = {"token": token, "name": submission.name, "series": submission.upload.series, "chosen": series}
+        shown: dict[str, Any] = {
+            "token": token,
+            "name": submission.name,
+            "series": submission.upload.series,
+            "chosen": series,
+        }
         if status != 200:
             return page(status, error=_FOR_THE_PAGE.get(status) or _ADVICE.sub("", reply.answer["error"]), **shown)
         place = reply.first if frame is None else min(max(frame, 0), len(reply.frames) - 1)
