@@ -26,7 +26,8 @@ def most_important(model: Classifier, views: Sequence[View], rows: list[NDArray[
         return model.task.support(probabilities(kind.joined(others)), answer)
 
     answer = probabilities(kind.joined(rows))
-    taken = [place for place, view in enumerate(views) if view.is_as_taken]
+    # Of very many volumes, the views that are kept may all be reformatted ones.
+    taken = [place for place, view in enumerate(views) if view.is_as_taken] or range(len(views))
     place = min(taken, key=lambda place: support(rows[:place] + rows[place + 1 :]))
     view = views[place]
     while halves := view.halves():

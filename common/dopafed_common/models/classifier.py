@@ -128,7 +128,8 @@ class Classifier:
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
             inputs = kind.joined(list(self._fixed_reader.of_resized([view.pixels for view in views])))
-        return self._warning(files, [view.pixels for view in views if view.is_as_taken], descriptor(kind, inputs))
+        taken = [view for view in views if view.is_as_taken] or views
+        return self._warning(files, [view.pixels for view in taken], descriptor(kind, inputs))
 
     def warning_for_scan(self, files: Files, scan: Scan) -> str:
         """Do the same for a model that segments."""

@@ -17,7 +17,6 @@ from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.outlines.canvas import Canvas, Size
 from dopafed_common.data.outlines.structures import Flags, Structures
 from dopafed_common.data.pieces import Files
-from dopafed_common.models.classifier import Classifier
 
 _MAX_REFINEMENT = 8
 """Uneven slices become at most so many times as many even ones, however short their shortest step is."""
@@ -58,12 +57,6 @@ def write_mask(structures: Structures, files: Files, canvas: Canvas, flags: Flag
         sizes = even.sizes(even.from_stored(canvas.as_stored(said)[kept], geometry), structures.names)
         note += " Its slices are evenly spaced, which those of the series are not."
     return MaskFile(".nii.gz", _on_geometry(geometry, stored[kept]), said, sizes, note)
-
-
-def mask_file(model: Classifier, files: Files, canvas: Canvas, flags: Flags) -> tuple[str, bytes]:
-    """Return only the extension and the content of a model's mask."""
-    mask = write_mask(Structures(model.classes, model.spec.mask_values), files, canvas, flags)
-    return mask.extension, mask.content
 
 
 def _as_values(structures: Structures, flags: Flags, is_volume: bool) -> tuple[NDArray[Any], Flags]:

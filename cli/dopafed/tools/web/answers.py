@@ -55,12 +55,8 @@ def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
     found = answer_for(model, files, views)
     reply = Reply({"label": None}, found.warning)
     if with_frames:
-        reply.frames = [
-            Frame(one.name, as_png(one.pixels.transpose(1, 2, 0)))
-            for view in views
-            if view.is_as_taken
-            for one in _slices(view)
-        ]
+        taken = [view for view in views if view.is_as_taken] or views
+        reply.frames = [_frame(one) for view in taken for one in _slices(view)]
         reply.first = len(reply.frames) // 2
     if found.warning:
         return reply
@@ -75,8 +71,12 @@ def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
     if found.view:
         reply.answer["most_important"] = found.view.name
         if with_frames:
-            reply.first = reply.frames.index(Frame(found.view.name, as_png(found.view.pixels.transpose(1, 2, 0))))
+            reply.first = reply.frames.index(_frame(found.view))
     return reply
+
+
+def _frame(view: View) -> Frame:
+    return Frame(view.name, as_png(view.pixels.transpose(1, 2, 0)))
 
 
 def _slices(view: View) -> Iterator[View]:
