@@ -27,6 +27,7 @@ from dopafed_common.results.votes import NoisyVotes
 from dopafed_common.stages.design import PoolPin, pool_hash
 from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused, unpack
 from dopafed_server.stages.conclusion import distil
+from dopafed_server.stages.domains import give_domains
 from local_site import ask, cut_short, faulty, key_of, open_site, story
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -75,9 +76,15 @@ def test_the_student_depends_on_private_data_only_through_the_noisy_totals(site,
     with open_site(tmp_path / "elsewhere") as other:
         other.enrol("xyz", write_cells(tmp_path / "other-patients", 4, 2, seed=7))
         unrun = other.job(data__public=str(pool), distillation__epochs=2)
-    assert distil(unrun, votes, None, silent)[0].encoded() == (job.folder / STUDENT).read_bytes()
+
+    def student_from(totals):
+        student, _ = distil(unrun, totals, None, silent)
+        give_domains(unrun, {STUDENT: student}, None)
+        return student.encoded()
+
+    assert student_from(votes) == (job.folder / STUDENT).read_bytes()
     swapped = replace(votes, totals=votes.totals[:, ::-1])
-    assert distil(unrun, swapped, None, silent)[0].encoded() != (job.folder / STUDENT).read_bytes()
+    assert student_from(swapped) != (job.folder / STUDENT).read_bytes()
 
 
 def test_a_study_that_only_distils_can_balance_its_student(site, few_cells, pool):

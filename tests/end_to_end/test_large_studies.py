@@ -141,6 +141,8 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, few_cells, bac
     assert (model.classify(job.inputs.test) == load_model(job.folder).classify(job.inputs.test)).all()
     pixels, untrained = torch.from_numpy(job.inputs.test[:2]), loaded(find_backbone(settings["model__name"]), "last")
     assert not torch.equal(model.network.embedding(pixels), untrained(pixels))
+    assert model.domain.appearance is not None
+    assert model.warnings(sorted((few_cells / "images").iterdir())[:4]) == [""] * 4
     assert "Augmentation" in (job.folder / "report.html").read_text()
     if tune == "lora":
         in_process("export", job.folder, "--out", tmp_path / "model.onnx")
