@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.stages.table import STATISTICS
 from dopafed_server.averaging import noise_of_mean
+from dopafed_server.planning.domain import NoisyMean
 from dopafed_server.stages.repeated import Repeated
 
 
@@ -32,6 +33,24 @@ class Statistics(Repeated):
 
     def feature_sum(self) -> NDArray[np.float64]:
         return self._total[STATISTICS.parts(self._terms.design)["counts"] :]
+
+    def mean_feature(self) -> NoisyMean | None:
+        """Return what the sums say of the patients' features, if they have any."""
+        return None if self._terms.measures_field_of_view else self._second_part(math.sqrt(2))
+
+    def mean_field_of_view(self) -> NoisyMean | None:
+        """Return what the sums say of the volumes' points on the circle, if they have any."""
+        return self._second_part(1) if self._terms.measures_field_of_view else None
+
+    def _second_part(self, longest: float) -> NoisyMean | None:
+        design, mean = self._terms.design, self.mean()
+        parts = STATISTICS.parts(design)
+        if mean is None or not parts["features"]:
+            return None
+        (total, noise), (counts, count_noise) = mean, self._counts()
+        scale = longest * STATISTICS.scales(design)[1]
+        patients_noise = design.task.patients(np.zeros_like(counts), count_noise)
+        return NoisyMean(total[parts["counts"] :] / scale, noise / scale, self.patients(), patients_noise)
 
     def _counts(self) -> tuple[NDArray[np.float64], float]:
         """The first part of the mean sum, and the deviation of its noise."""
