@@ -20,7 +20,7 @@ from pydantic import Field
 
 from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.per import Per
-from dopafed_common.inputs.kinds import Input, Pixels
+from dopafed_common.inputs.kinds import Features, Input, Tokens
 from dopafed_common.inputs.outlined import Points, Slices
 from dopafed_common.inputs.points import MOST_SLICES
 from dopafed_common.progress import WAITING, Progress, silent
@@ -66,7 +66,7 @@ class Capacity(Document):
 
     def embeddings(self, kind: Input) -> int:
         """Return the most images that a backbone is given for an input."""
-        if isinstance(kind, Pixels):
+        if not isinstance(kind, Features | Tokens | Slices):
             return 0
         if isinstance(kind, Points):
             return min(self.instances(kind), MOST_SLICES * self.examples(kind.per))

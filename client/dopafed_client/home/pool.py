@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from dopafed_client.home.folder import NodeFolder
-from dopafed_common.data.decoding.picture import is_dicom, is_nifti
+from dopafed_common.data.decoding.picture import is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
 from dopafed_common.stages.design import PoolPin, pool_hash
@@ -56,7 +56,7 @@ class PoolFolder:
             return None
         hashes = []
         for content in map(read_file, held):
-            if is_dicom(content) or is_nifti(content):  # Their many decoders are for the hospital's own files.
+            if is_dicom(content) or is_volume_content(content):  # Their many decoders are for the hospital's own files.
                 log.warning(
                     "The server sent DICOM or NIfTI files as public images. Ask the researcher to upgrade dopafed."
                 )

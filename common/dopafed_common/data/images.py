@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dopafed_common.data.decoding import rasters
-from dopafed_common.data.decoding.picture import CtWindow, Picture, bands, ct_window_of, is_dicom, is_nifti
+from dopafed_common.data.decoding.picture import CtWindow, Picture, bands, ct_window_of, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.limits import NotReadable, explained
 from dopafed_common.data.memory import Allowance, within_budget
@@ -39,7 +39,7 @@ def decode_to(reduce: Callable[[Picture], T], content: bytes, name: str, ct_wind
 
     def picture(allowance: Allowance) -> Picture:
         if not is_dicom(content):
-            if is_nifti(content):
+            if is_volume_content(content):
                 raise NotReadable('is a volume. It needs a study with per = "volume" or "exam" (--per).')
             return rasters.picture(content, allowance)
         from dopafed_common.data.decoding import dicom  # pydicom is slow to import.

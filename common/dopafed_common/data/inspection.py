@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import CtWindow, Picture, is_dicom, is_nifti
+from dopafed_common.data.decoding.picture import CtWindow, Picture, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
 from dopafed_common.data.limits import ImageError, explained
@@ -82,7 +82,7 @@ def _files(
             content = read_file(path)
         except ImageError as error:
             return 0, partial(ImageError, str(error))
-        is_volume = takes_volumes and not is_dicom(content) and is_nifti(content)
+        is_volume = takes_volumes and not is_dicom(content) and is_volume_content(content)
         work = partial(_inspected, content, str(path), window, is_volume)
         if takes_volumes and (is_volume or len(content) > _LARGE_FILE):  # Two at once could take too much memory.
             done = work()

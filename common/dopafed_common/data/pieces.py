@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import CtWindow, is_dicom, is_nifti
+from dopafed_common.data.decoding.picture import CtWindow, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import as_png, decode_resized, decode_to, resized
 from dopafed_common.data.limits import MOST_EXAM_FILES, MOST_EXAM_PIECES, ImageError, explained
@@ -247,7 +247,7 @@ def _of_file(files: Files, path: Path, series: dict["SeriesKey", list["Slice"]])
     if content.startswith(_STRIP):
         yield _Strip(files, path, int.from_bytes(content[len(_STRIP) : len(_STRIP) + 1]))
     elif not is_dicom(content):
-        yield _Nifti(files, path) if is_nifti(content) else _Picture(files, [path], False, len(content))
+        yield _Nifti(files, path) if is_volume_content(content) else _Picture(files, [path], False, len(content))
     else:
         from dopafed_common.data.decoding.dicom_series import frame_count, series_of, slices_of
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
-from dopafed_common.data.decoding.picture import is_nifti
+from dopafed_common.data.decoding.picture import is_volume_content
 from dopafed_common.data.headers import NOT_DICOM, Header, header_in
 from dopafed_common.data.labels.strays import kind_by_name
 from dopafed_common.data.limits import ImageError
@@ -85,6 +85,6 @@ def _series_of(path: Path, header: Header, content: bytes) -> tuple[str, str]:
     """Return what the files of one series have in common, and its description."""
     if header is not NOT_DICOM:
         return header.series, f"{header.modality} {header.description}".strip() or "DICOM"
-    if is_nifti(content):
+    if is_volume_content(content):
         return f"file {path}", path.name
     return "images", "Images that are not DICOM"

@@ -59,7 +59,7 @@ def is_itk_format(content: bytes) -> bool:
     return content.startswith(NRRD) or bool(_META_IMAGE.match(content[:_NIFTI_MARK]))
 
 
-def is_nifti(content: bytes) -> bool:
+def is_volume_content(content: bytes) -> bool:
     """Return whether the module `nifti` reads it: NIfTI 1 or 2, which may be packed with gzip, NRRD or MetaImage."""
     if is_itk_format(content):
         return True

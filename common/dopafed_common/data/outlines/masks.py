@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from dopafed_common.data.decoding.picture import is_dicom, is_itk_format, is_nifti
+from dopafed_common.data.decoding.picture import is_dicom, is_itk_format, is_volume_content
 from dopafed_common.data.images import decode_to
 from dopafed_common.data.limits import MOST_OUTLINED_PIXELS, MOST_OUTLINED_VOXELS, ImageError, NotReadable, explained
 from dopafed_common.data.outlines.canvas import Canvas
@@ -82,7 +82,7 @@ def _flags(
 
         return seg_flags(content, files, canvas, of_segment)
     segment, match = next(iter(matches.items()))
-    if is_nifti(content):
+    if is_volume_content(content):
         return _volume(content, match, of_segment, canvas, structures)
     flags = _raster(content, segment.path, match, canvas, structures)
     _require_one_way_up(content, files.content(canvas.paths[0]), canvas)
