@@ -6,6 +6,7 @@ import pydicom
 import pytest
 
 from dicoms import write_dicom
+from dopafed import load_image
 from dopafed_common.data.decoding import nifti
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import files_under
@@ -173,3 +174,5 @@ def test_a_mosaic_is_named(tmp_path, kind):
         dataset.save_as(path)
     with pytest.raises(ImageError, match="is a mosaic"):
         volume(path)
+    with pytest.raises(ImageError, match="is a mosaic"):
+        load_image(path)

@@ -13,7 +13,7 @@ from dopafed_common.data.decoding.codecs import plug_in_for, says_ycbcr, working
 from dopafed_common.data.decoding.dicom_file import read_dicom
 from dopafed_common.data.decoding.dicom_greys import measured, not_padding, shown
 from dopafed_common.data.decoding.dicom_palette import from_palette
-from dopafed_common.data.decoding.dicom_series import frame_count
+from dopafed_common.data.decoding.dicom_series import frame_count, refuse_tiles
 from dopafed_common.data.decoding.picture import CtWindow, Picture, by_depth, claim_picture
 from dopafed_common.data.decoding.volume import AIR
 from dopafed_common.data.limits import NotReadable, check_pixels
@@ -30,6 +30,7 @@ _PICTURE_GROUP = 0x0028
 
 def picture(content: bytes, ct_window: CtWindow | None, allowance: Allowance) -> Picture:
     dataset = read_dicom(io.BytesIO(content), allowance)
+    refuse_tiles(dataset)
     return frame_picture(dataset, shown_frame(dataset), ct_window, allowance)
 
 

@@ -79,7 +79,7 @@ def series_of(dataset: Dataset, slices: Sequence[Slice]) -> SeriesKey:
 def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
     """Empty for a file that does not say where its pictures lie, such as an X-ray or a loop in time."""
     count, size, found = frame_count(dataset), (int(dataset.get("Rows") or 0), int(dataset.get("Columns") or 0)), []
-    _refuse_tiles(dataset)
+    refuse_tiles(dataset)
     if count > MOST_SLICES:
         raise NotReadable(f"has more than the limit of {MOST_SLICES:,} frames. Export a part of it.")
     instance = _text(dataset, "InstanceNumber")
@@ -129,7 +129,7 @@ def _by_steps(dataset: Dataset, frame: int, orientation: tuple[float, ...]) -> t
     return orientation, tuple(offset + start if len(start) == 3 else offset)
 
 
-def _refuse_tiles(dataset: Dataset) -> None:
+def refuse_tiles(dataset: Dataset) -> None:
     """Siemens and UIH lay a volume's slices side by side in one image, and give their places in private fields."""
     group, element, creator = _SIEMENS_MOSAIC
     has_count = creator in dataset.private_creators(group) and element in dataset.private_block(group, creator)
