@@ -63,3 +63,9 @@ def test_a_locale_without_greek_letters_still_gets_its_output(tmp_path, monkeypa
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     (tmp_path / "study.toml").write_text('classes = ["a", "b"]\nhospitals = ["x", "y", "z"]\nmodel.name = "cnn"')
     assert "ε = 2.99" in dopafed("study", "plan", cwd=tmp_path).stdout
+
+
+def test_the_help_of_simulate_groups_its_flags():
+    sections = dict(part.split(":\n", 1) for part in dopafed("simulate", "--help").stdout.split("\n\n")[2:])
+    assert "--epsilon" in sections["Privacy"]
+    assert sections["The run"].count("\n  --") <= 6  # A new flag belongs in a section.

@@ -15,6 +15,7 @@ import typer
 
 from dopafed.commands import audit, compare, data, node, options, server, study, trial, use
 from dopafed.commands.arguments import with_checked_arguments
+from dopafed.commands.grouped_help import GroupedHelp
 from dopafed.commands.options import Balance, Data, Device, DeviceOption, Student, command_group
 from dopafed.commands.reading import (
     BodyPart,
@@ -75,7 +76,7 @@ def demo(
     typer.echo("Add --student to ask the student, and --attention DIR to see where it looks.")
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_reading
 def simulate(
     data: Data,
