@@ -1,6 +1,6 @@
 """A server times two real nodes, whose datasets differ in one patient, and tries to tell which is which.
 
-    python bench/timing.py [--trials 12] [--attacks class,graph,rounds]
+    python bench/timing.py [--pairs 4] [--trials 3] [--attacks class,graph,rounds]
 
 | Attack | What the server does | What it times |
 |---|---|---|
@@ -10,7 +10,8 @@
 
 A script approves each proposal the moment that it arrives, so no person's delay hides anything. The first two studies
 lapse and cost nothing, and the third has ε = 0.1, so the best allowed AUC is 0.5 or barely more. Each attack is also
-run on nodes whose protection is taken out, to show that it works. It needs Linux, and the default backbone.
+run on nodes whose protection is taken out, to show that it works. Each of several new pairs of nodes gives some
+trials, so that no quirk of one process passes for the target. It needs Linux, and the default backbone.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from PIL import Image
 from scipy.stats import mannwhitneyu
 
 import warm_start
+from dopafed import load_image
 from dopafed.tools.simulation.setup import free_port
 from dopafed_client.boundary import pacing
 from dopafed_client.consent.approval import withdraw
@@ -52,7 +54,7 @@ from dopafed_server.transport.endpoint import listening
 from dopafed_server.transport.grid import StreamGrid
 
 WITH, WITHOUT = "with", "without"
-_OTHERS, _TARGET_IMAGES, _ROUNDS, _SLOW_LAYERS = 20, 4, 50, 10
+_OTHERS, _TARGET_IMAGES, _ROUNDS, _SLOW_LAYERS = 20, 8, 50, 5
 _INVENTED = {name: Ed25519PrivateKey.generate() for name in ("second", "third")}
 
 
@@ -104,6 +106,7 @@ class Hospital:
         self.name, self._grid = name, grid
         self.home = join(folder / name, server.invite(name, folder))
         listing = read_listing(write_dataset(folder / f"{name}-images", has_target=name == WITH))
+        load_image(listing.rows[0].path)  # Otherwise the first hospital's capacity would count the decoder's import.
         add_dataset(self.home, "images", listing, epsilon_cap=50.0, delta_cap=1e-2, unit=None, colluders=1)
         node = stack.enter_context(self._start("run"))
         stack.callback(node.kill)
@@ -188,15 +191,17 @@ def run_attack(attack: str, is_protected: bool, trials: int) -> dict[str, list[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--pairs", type=int, default=4)
+    parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--attacks", default="class,graph,rounds")
     arguments = parser.parse_args()
     print("| Attack | Node | Time with the target, over that without | AUC | p |\n|---|---|---|---|---|")
     for attack in arguments.attacks.split(","):
         for is_protected in (False, True):
-            times = run_attack(attack, is_protected, arguments.trials)
+            runs = [run_attack(attack, is_protected, arguments.trials) for _ in range(arguments.pairs)]
+            times = {name: [seconds for run in runs for seconds in run[name]] for name in (WITH, WITHOUT)}
             test = mannwhitneyu(times[WITH], times[WITHOUT])
-            ratio, auc = np.median(times[WITH]) / np.median(times[WITHOUT]), test.statistic / arguments.trials**2
+            ratio, auc = np.median(times[WITH]) / np.median(times[WITHOUT]), test.statistic / len(times[WITH]) ** 2
             node = "as it is" if is_protected else "unprotected"
             print(f"| {attack} | {node} | {ratio:.3f} | {auc:.2f} | {test.pvalue:.2g} |", flush=True)
 
