@@ -1,6 +1,6 @@
 """How often a model warns of other kinds of image, and of its own.
 
-    python bench/domain.py choose|measure FOLDER
+    python bench/domain.py choose|measure FOLDER [STUDY ...]
 
 FOLDER holds the datasets by their names. `choose` reads train splits alone, and shows what the constants of
 dopafed_server.planning.domain rest on. `measure` builds each domain as a server would and asks it about test splits.
@@ -8,6 +8,7 @@ Every other dataset that the model can read counts as another kind, even one wit
 """
 
 import csv
+import math
 import random
 import secrets
 import sys
@@ -59,7 +60,8 @@ NOISE_DRAWS = 20
 class Sample:
     sources: list[Source]
     descriptors: np.ndarray
-    mean_feature: np.ndarray
+    mean: np.ndarray
+    """Of the features or the descriptors, whichever the statistics sum."""
     acquisitions: list[Acquisition]
     patients: int
     """Of the whole split."""
@@ -75,11 +77,13 @@ def sample(folder: Path, split: str, count: int, model: ModelSpec, reader: Input
     random.Random(0).shuffle(examples)
     sources: list[Source] = [Exam(name, tuple(own)) if by_exam else own[0] for name, own in examples[:count]]
     inputs: Any = reader.read(sources)
-    features = [2**0.5 * scan.tokens.mean(axis=(0, 1, 2)) for scan in inputs] if model.outlines else inputs
+    descriptors = summed = rules.descriptors_of(model.scored_input, inputs)
+    if model.centred_features:
+        summed = [2**0.5 * scan.tokens.mean(axis=(0, 1, 2)) for scan in inputs] if model.outlines else inputs
     return Sample(
         sources,
-        rules.descriptors_of(model.scored_input, inputs),
-        np.mean(features, axis=0),
+        descriptors,
+        np.mean(summed, axis=0),
         [acquisition_of(Files(source), model.input.per) for source in sources],
         len({row.get("patient", row["file"]) for row in rows}),
     )
@@ -90,31 +94,41 @@ def warned(domain: Domain, one: Sample) -> float:
     return float(np.mean([bool(domain.acquisition_warning(a) or domain.appearance_warning(d)) for a, d in pairs]))
 
 
-def from_images(model: ModelSpec, own: Sample) -> Domain:
-    appearance = rules.appearance_of(model, rules.Descriptors(test=own.descriptors), None)
-    return rules.acquisition_domain(model, None, own.sources).model_copy(update={"appearance": appearance})
+def noisy_mean(terms: Terms, own: Sample, seed: int, noise_factor: float = 1.0) -> rules.NoisyMean | None:
+    """Return what the statistics would release. The sample stands for all patients, with the study's noise.
+
+    `noise_factor` multiplies the noise of the mean alone, as another share of the budget would.
+    """
+    stage, scales = terms.stage("statistics"), STATISTICS.scales(terms.design)
+    counts = terms.model.task.counts(np.array(0), len(terms.classes))
+    parts = {"counts": counts, "features": own.mean, "descriptor": own.mean, "field_of_view": np.zeros(2)}
+    row = np.concatenate([scale * parts[name] for name, scale in scales.items()])
+    deviation = noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds)
+    span = Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)
+    statistics, deviations = Statistics(terms, stage, {}, [span]), np.full(len(row), deviation)
+    deviations[len(counts) :] *= noise_factor
+    statistics.absorb(1, stage.rounds * np.random.default_rng(seed).normal(own.patients * row, deviations))
+    noisy = statistics.mean_descriptor()
+    return noisy and noisy._replace(noise=noise_factor * noisy.noise)
 
 
-def from_sums(terms: Terms, own: Sample, seed: int) -> Domain:
-    """Return the domain of a server without images. The sample stands for all patients, with the study's noise."""
-    model, patients = terms.model, own.patients
-    stage, (count_scale, feature_scale) = terms.stage("statistics"), STATISTICS.scales(terms.design)
-    row = list(count_scale * model.task.counts(np.array(0), len(terms.classes)))
-    row += list(feature_scale * own.mean_feature) if feature_scale else []
-    noise = np.random.default_rng(seed).normal(
-        0, noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds), len(row)
-    )
-    history = [Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)]
-    statistics = Statistics(terms, stage, {}, history)
-    statistics.absorb(1, stage.rounds * (patients * np.array(row) + noise))
-    return Domain(appearance=rules.appearance_of(model, rules.Descriptors(), statistics.mean_feature()))
+def domains_of(terms: Terms, own: Sample, test: Sample | None, noise_factor: float = 1.0) -> list[Domain]:
+    """Return a domain for each draw of the noise, at a server with no public images and with these test images."""
+    model, descriptors, known = terms.model, rules.Descriptors(), Domain()
+    if test:
+        descriptors = rules.Descriptors(test=test.descriptors)
+        known = rules.acquisition_domain(model, None, test.sources)
+    means = [noisy_mean(terms, own, seed, noise_factor) for seed in range(NOISE_DRAWS)]
+    return [known.model_copy(update={"appearance": rules.appearance_of(model, descriptors, one)}) for one in means]
 
 
 def rates(domains: list[Domain], name: str, asked: dict[str, Sample]) -> str:
     by_set = {other: np.mean([warned(domain, one) for domain in domains]) for other, one in asked.items()}
     own = by_set.pop(name)
     least = min(by_set, key=by_set.__getitem__)
-    return f"own {own:.1%}, others {np.mean(list(by_set.values())):.1%} ({least} {by_set[least]:.0%})"
+    checked = np.mean([domain.appearance is not None for domain in domains])
+    others = np.mean(list(by_set.values()))
+    return f"own {own:.1%}, others {others:.1%} ({least} {by_set[least]:.0%}), appearance checked in {checked:.0%}"
 
 
 def choose(name: str, train: dict[str, Sample]) -> None:
@@ -130,9 +144,19 @@ def choose(name: str, train: dict[str, Sample]) -> None:
     print(f"  mean distance {own.mean():.3f}; 98% of its own are within {low:.3f}, and 95% of others beyond {high:.3f}")
 
 
-def main(mode: str, root: Path) -> None:
+def choose_share(terms: Terms, name: str, train: dict[str, Sample]) -> None:
+    """Show what other shares of the budget for the mean descriptor would give."""
+    present = STATISTICS.layout(terms.design)["descriptor"].percent
+    for percent in (1, 2, 3, 5, 8):
+        for words, test in (("with test images", train[name]), ("without", None)):
+            domains = domains_of(terms, train[name], test, math.sqrt(present / percent))
+            print(f"  {percent}% of the budget, {words}:", rates(domains, name, train))
+
+
+def main(mode: str, root: Path, titles: list[str]) -> None:
     machine = Machine(cache=cache_folder() / "domain")
-    for title, (settings, names, own_counts, other_count) in STUDIES.items():
+    for title in titles or STUDIES:
+        settings, names, own_counts, other_count = STUDIES[title]
         plan = Plan.checked({"classes": ["a", "b"], "hospitals": HOSPITALS} | settings, title)
         model = model_spec(plan, 0, machine)
         reader = InputReader(model.scored_input, machine)
@@ -140,21 +164,22 @@ def main(mode: str, root: Path) -> None:
         def samples(split: str, counts: dict[str, int], model: ModelSpec = model, reader: Any = reader) -> Any:
             return {name: sample(root / name, split, count, model, reader) for name, count in counts.items()}
 
+        terms = propose(plan, {one: secrets.token_hex(32) for one in HOSPITALS}, model, None).terms
         counts = dict.fromkeys(names, other_count) | own_counts
         train = samples("train", counts)
         asked = train if mode == "choose" else samples("test", counts)
         for name in own_counts:
             print(f"{title}, {name} ({len(asked[name].sources)} of its own, at least {other_count} of each other)")
+            own = train[name]
             if mode == "choose":
                 choose(name, train)
+                if terms.measures_appearance:
+                    choose_share(terms, name, train)
             else:
-                print("  the server has other images:", rates([from_images(model, train[name])], name, asked))
-                print("  the server has these images:", rates([from_images(model, asked[name])], name, asked))
-            if model.centred_features:
-                terms = propose(plan, {one: secrets.token_hex(32) for one in HOSPITALS}, model, None).terms
-                domains = [from_sums(terms, train[name], seed) for seed in range(NOISE_DRAWS)]
-                print(f"  sums of {train[name].patients:,} patients alone:", rates(domains, name, asked), flush=True)
+                print("  the server has these images:", rates(domains_of(terms, own, asked[name]), name, asked))
+                print("  the server has other images:", rates(domains_of(terms, own, own), name, asked))
+            print(f"  sums of {own.patients:,} patients alone:", rates(domains_of(terms, own, None), name, asked))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

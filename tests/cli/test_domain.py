@@ -1,6 +1,7 @@
 """A model that gives a warning in place of an answer for inputs unlike those that it learned from."""
 
 import csv
+import dataclasses
 import io
 import json
 from types import SimpleNamespace
@@ -27,10 +28,12 @@ from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_model
 from dopafed_common.models.domain import Domain
 from dopafed_common.results.folder import MODEL, read_result
+from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 from dopafed_server.planning import domain as rules
+from dopafed_server.planning.proposal import propose
 from finished import write_finished
 from hand_made import CNN, head
 from local_site import exchange_cards
@@ -84,7 +87,8 @@ def test_a_study_s_model_refuses_other_images_wherever_it_is_copied(site, cells,
     site.enrol("abc", few_cells)
     run = (job := finished(site, data__test=str(cells), model__image_size=16)).folder
     assert (site.nodes["a"].run_folder(job.study) / MODEL).read_bytes() == (run / MODEL).read_bytes()
-    assert (read_model(run / MODEL)[0].format, job.study.terms.format) == (5, 1)
+    assert (read_model(run / MODEL)[0].format, job.study.terms.format) == (5, 6)
+    assert "the mean histograms" in "".join(describe(job.study.terms))
     new = write_cells(tmp_path / "new", 100, 1, seed=9) / "images"
     assert sum(bool(row["label"]) and not row["warning"] for row in predicted(run, new)) >= 97
 
@@ -102,8 +106,8 @@ def test_a_study_s_model_refuses_other_images_wherever_it_is_copied(site, cells,
     assert "Do not rely on the answer" in caplog.text
     notes = _notes(model, read_result(run))
     assert "warnings([PATH])" in notes["warning"]
-    assert notes["domain"]["appearance"]["source"] == "test images"
-    assert "which ε does not cover" in notes["domain"]["words"]
+    assert notes["domain"]["appearance"]["source"] == "private sums"
+    assert "the study's noisy sums" in notes["domain"]["words"]
 
 
 def test_the_sums_tell_the_field_of_view_and_a_whole_head_gets_no_mask(site, tiny_backbone, tmp_path):
@@ -122,10 +126,11 @@ def test_the_sums_tell_the_field_of_view_and_a_whole_head_gets_no_mask(site, tin
     exchange_cards(site.nodes.values())
     settings = {"task": "segmentation", "model__per": "volume", "model__image_size": 16}
     settings["model__name"] = str(tiny_backbone)
-    assert site.study(**settings, field_of_view=[30, 60]).terms.format == 5
+    assert not site.study(**settings, field_of_view=[30, 60]).terms.measures_field_of_view
     job = finished(site, **settings)
     terms = job.study.terms
-    assert (terms.format, "the mean field of view" in "".join(describe(terms))) == (6, True)
+    assert (terms.format, "the mean token and the mean field of view" in "".join(describe(terms))) == (6, True)
+    assert load_model(job.folder).domain.appearance.source == "private sums"
 
     write_series(tmp_path / "head", phantom(0, (2, 300, 8)))
     answers = predicted(job.folder, tmp_path / "head", data / "0.nii", "--out", tmp_path / "masks")
@@ -136,11 +141,26 @@ def test_the_sums_tell_the_field_of_view_and_a_whole_head_gets_no_mask(site, tin
     assert [path.name for path in (tmp_path / "masks").iterdir()] == ["0_mask.nii.gz"]
 
     vector_of = statistics(terms, Machine())(b"")
+    points = 1e6 * torch.rand(terms.model.points, terms.model.features + 5)
     for lengths in ([1e-9], [50], [1e9], [20, 900]):
-        examples = [Example([torch.tensor(on_circle(length))], torch.tensor(0)) for length in lengths]
+        examples = [Example([points, torch.tensor(on_circle(length))], torch.tensor(0)) for length in lengths]
         assert np.linalg.norm(vector_of(Patient("", len(lengths), iter(examples)))) <= 1 + 1e-9
     with pytest.raises(UserError, match="format: should be 6"):
         Terms.checked(json.dumps(json.loads(job.study.document) | {"format": 5}), "The study")
+
+
+def test_a_patient_s_histograms_fill_the_bound_and_a_study_without_them_keeps_its_stage():
+    plan = Plan().changed({"classes": ["a", "b"], "hospitals": list("abc")})
+    terms = propose(plan, {name: name * 64 for name in "abc"}, CNN, None).terms
+    vector_of, shape = statistics(terms, Machine())(b""), CNN.input.shape
+    for pixels in (torch.zeros(shape), torch.ones(shape), torch.rand(shape)):
+        vector = vector_of(Patient("", 1, iter([Example([pixels], torch.tensor(1))])))
+        assert (len(vector), np.linalg.norm(vector)) == (terms.stage("statistics").dimension, pytest.approx(1))
+
+    older = dataclasses.replace(terms.design, measures_appearance=False)
+    assert (STATISTICS.dimension(older), STATISTICS.scales(older)) == (2, {"counts": 1})
+    assert STATISTICS.recipe(older, plan.stage_settings).share == 0.01
+    assert STATISTICS.scales(dataclasses.replace(older, model=head())) == {"counts": 1 / 3, "features": 2 / 3}
 
 
 @pytest.mark.parametrize(
@@ -204,18 +224,33 @@ def features():
         (50, 50, 0, "public images"),
         (50, 0, 0, "public images"),
         (0, 50, 2000, "private sums"),
-        (0, 50, 100, "test images"),
+        (0, 50, 100, "private sums"),
         (0, 0, 2000, "private sums"),
         (0, 0, 200, "private sums"),
     ],
 )
-def test_the_centre_is_from_test_images_only_if_nothing_else_gives_one(features, public, test, patients, source):
+def test_the_centre_is_from_public_images_or_from_the_sums(features, public, test, patients, source):
     descriptors = rules.Descriptors(features.own[:public], features.own[100 : 100 + test])
     domain = Domain(appearance=rules.appearance_of(features.spec, descriptors, patients and features.noisy(patients)))
     assert domain.appearance.source == source
+    assert domain.appearance.max_distance == float(f"{domain.appearance.max_distance:.2g}")
     assert np.mean([bool(domain.appearance_warning(one)) for one in features.own[-300:]]) <= 0.03
     assert np.mean([bool(domain.appearance_warning(one)) for one in features.others[:300]]) >= 0.9
 
 
-def test_a_sum_that_the_noise_drowns_gives_no_centre(features):
-    assert rules.appearance_of(features.spec, rules.Descriptors(), features.noisy(10)) is None
+def test_the_test_images_never_give_the_centre_or_move_it(features):
+    tested, noisy = rules.Descriptors(test=features.others[:50]), features.noisy(200)
+    assert rules.appearance_of(features.spec, tested, None) is None
+    assert rules.appearance_of(features.spec, tested, features.noisy(10)) is None
+    earlier = rules.appearance_of(features.spec, rules.Descriptors(), noisy)
+    assert rules.appearance_of(features.spec, tested, noisy).centre == earlier.centre
+
+    continued = rules.appearance_of(features.spec, tested, None, earlier)
+    assert continued.centre == earlier.centre
+    assert not any(map(Domain(appearance=continued).appearance_warning, tested.test))
+    assert rules.appearance_of(features.spec, rules.Descriptors(), None, earlier) == earlier
+
+
+def test_noise_alone_gives_no_centre_even_in_few_dimensions():
+    for total in np.random.default_rng(0).normal(0, 8, (1000, 38)):
+        assert rules.appearance_of(CNN, rules.Descriptors(), rules.NoisyMean(total, 8, 20, 20)) is None

@@ -14,6 +14,7 @@ _SIDE = 32
 _GREYS = (0, 0.04, 0.15, 0.4, 0.7, 0.95, 1)
 _TINTS = (-0.4, -0.08, 0, 0.08, 0.4)
 _EDGES = (0, 0.003, 0.01, 0.03, 0.1, 0.3)
+HISTOGRAM_BINS = len(_GREYS) + len(_TINTS) ** 2 + len(_EDGES)
 _BLANK_RANGE = 1.5 / 255
 
 
@@ -48,7 +49,8 @@ def _histograms(image: NDArray[np.float32]) -> NDArray[np.float64]:
     """Return the roots of three histograms: of greys, of colours, and of the strength of edges."""
     red, green, blue = image
     grey = image.mean(axis=0)
-    colours = _binned(red - green, _TINTS).T @ _binned(green - blue, _TINTS) / grey.size
+    # No matrix product is used, since a library may round one by where its arrays lie in memory.
+    colours = (_binned(red - green, _TINTS)[:, :, None] * _binned(green - blue, _TINTS)[:, None]).mean(axis=0)
     edges = _binned(np.hypot(*np.gradient(grey)), _EDGES)
     return np.sqrt(np.concatenate([_binned(grey, _GREYS).mean(axis=0), colours.ravel(), edges.mean(axis=0)]))
 

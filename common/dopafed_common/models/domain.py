@@ -15,11 +15,10 @@ from dopafed_common.schema import Document, absent, unset
 
 MODALITY_PATTERN = r"^[A-Z0-9_]{1,16}$"
 BLANK_WARNING = "The image is blank."
-CentreSource = Literal["public images", "private sums", "test images"]
+CentreSource = Literal["public images", "private sums"]
 _SOURCES: dict[CentreSource, str] = {
     "public images": "the server's public images",
     "private sums": "the hospitals' patients, taken from the study's noisy sums",
-    "test images": "the server's test images, which ε does not cover",
 }
 
 

@@ -167,7 +167,9 @@ class Design:
     surveys: bool = False
     validation: Validation | None = None
     measures_field_of_view: bool = False
-    """Whether the statistics sum the volumes' fields of view, in the place of a mean feature."""
+    """Whether the statistics sum the volumes' fields of view."""
+    measures_appearance: bool = False
+    """Whether they sum the examples' descriptors, for a model that has no mean feature."""
 
     @property
     def task(self) -> Task:

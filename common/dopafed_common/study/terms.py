@@ -57,6 +57,7 @@ class Terms(Document):
     surveys: Annotated[bool, Field(exclude_if=unset)] = False
     validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
     measures_field_of_view: Annotated[bool, Field(exclude_if=unset)] = False
+    measures_appearance: Annotated[bool, Field(exclude_if=unset)] = False
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -83,6 +84,7 @@ class Terms(Document):
             surveys=self.surveys,
             validation=self.validation,
             measures_field_of_view=self.measures_field_of_view,
+            measures_appearance=self.measures_appearance,
         )
 
     @property
@@ -134,6 +136,8 @@ class Terms(Document):
         segments_volumes = self.model.outlines and self.model.outlines.is_of_volumes
         if self.measures_field_of_view and not (segments_volumes and self.trains):
             raise ValueError("measures_field_of_view: should be set only if a model is trained to segment volumes")
+        if self.measures_appearance and (self.model.centred_features or not self.trains):
+            raise ValueError("measures_appearance: should be set only if a model without a mean feature is trained")
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance) and not self.validation:
@@ -161,7 +165,7 @@ class Terms(Document):
 
 
 def format_of(terms: Mapping[str, Any]) -> int:
-    if terms.get("measures_field_of_view"):
+    if terms.get("measures_field_of_view") or terms.get("measures_appearance"):
         return 6
     if any(map(terms.get, ("about", "start_from", "columns", "surveys", "validation"))) or (
         terms.get("evaluation") and terms["evaluation"].parallel

@@ -3,6 +3,7 @@
 Nothing here reads a hospital's patients or spends ε. bench/domain.py chose the constants on train splits.
 """
 
+import decimal
 import math
 import re
 from collections.abc import Sequence
@@ -47,8 +48,11 @@ _USUAL_LIMITS = {
     "pixels": 0.12,
 }
 """For the default backbone's features and for pixels, the distance at which other kinds of image begin."""
-_PRECISE, _USABLE = 0.98, 0.5
-"""For the cosine between the noisy sum of features and the true one."""
+_MIN_PRECISION = 0.5
+"""For the cosine between the noisy sum of descriptors and the true one."""
+_MIN_SIGNIFICANCE = 5.0
+"""The standard deviations by which that sum's squared length must exceed that of noise alone."""
+_TWO_DIGITS_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
 _FIELD_OF_VIEW_MARGIN = 2.0
 """The factor by which a range that was measured is widened at each end."""
 
@@ -71,6 +75,12 @@ class NoisyMean(NamedTuple):
     def precision(self) -> float:
         """Estimate the cosine between the total and what it is without its noise."""
         return self.length / max(float(np.linalg.norm(self.total)), 1e-12)
+
+    @property
+    def has_direction(self) -> bool:
+        """Say whether the total stands out from its noise. In few dimensions, noise alone can look precise."""
+        by_chance = _MIN_SIGNIFICANCE * math.sqrt(2 * len(self.total)) * self.noise**2
+        return self.precision >= _MIN_PRECISION and self.length**2 >= by_chance
 
 
 @dataclass(frozen=True)
@@ -129,26 +139,28 @@ def _rounded_range(low: float, high: float) -> list[float]:
     return [float(f"{min(low, 1e4):.2g}"), float(f"{min(high, 1e5):.2g}")]
 
 
-def appearance_of(spec: NetworkSpec, own: Descriptors, noisy: NoisyMean | None) -> Appearance | None:
-    """Choose a centre and a limit.
+def appearance_of(
+    spec: NetworkSpec, own: Descriptors, noisy: NoisyMean | None, earlier: Appearance | None = None
+) -> Appearance | None:
+    """Choose a centre and a limit. `earlier` is that of the model that the study began from.
 
-    The centre comes from the test images only if nothing else gives a good one, since ε does not cover them. The limit
-    comes from them if there are any, since they are the server's best sample of what the model will be asked about.
+    The centre never comes from the test images, since ε does not cover them and the model is handed out. They set only
+    the limit, as they are the server's best sample of what the model will be asked about.
     """
-    has_public, has_test = len(own.public) >= MIN_EXAMPLES, len(own.test) >= MIN_EXAMPLES
-    if has_public:
+    has_test = len(own.test) >= MIN_EXAMPLES
+    if noisy and noisy.has_direction:
+        centre = unit(noisy.total)
+        limit = limit_of(1 - own.test @ centre) if has_test else _limit_from_sums(spec, noisy)
+        return _appearance("private sums", centre, max(limit, 1 - noisy.precision * (1 - _min_limit(spec))))
+    if len(own.public) >= MIN_EXAMPLES:
         centre = unit(own.public.sum(axis=0))
         # Public images may come from other scanners than the patients', so their own spread alone is too narrow.
-        others = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec)
-        return _appearance(spec, "public images", centre, max(limit_of(distances_left_out(own.public)), others))
-    if has_test and noisy and noisy.precision >= _PRECISE:
-        centre = unit(noisy.total)
-        return _appearance(spec, "private sums", centre, limit_of(1 - own.test @ centre))
-    if has_test:
-        return _appearance(spec, "test images", unit(own.test.sum(axis=0)), limit_of(distances_left_out(own.test)))
-    if noisy and noisy.precision >= _USABLE:
-        return _appearance(spec, "private sums", unit(noisy.total), _limit_from_sums(spec, noisy))
-    return None
+        limit = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec)
+        return _appearance("public images", centre, max(limit, limit_of(distances_left_out(own.public)), _min_limit(spec)))
+    if earlier and has_test:  # This study's hospitals may have other scanners than that one's.
+        centre = np.array(earlier.centre)
+        return _appearance(earlier.source, centre, max(limit_of(1 - own.test @ centre), earlier.max_distance))
+    return earlier
 
 
 def distances_left_out(rows: Vectors) -> Vectors:
@@ -190,7 +202,12 @@ def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
     return 1 - noisy.precision * (1 - limit) + margin
 
 
-def _appearance(spec: NetworkSpec, source: CentreSource, centre: Vectors, limit: float) -> Appearance:
-    """A sample from one scanner can be very even. So the limit reaches at least halfway to other kinds of image."""
-    limit = min(max(limit, usual_limit(spec) / 2, _MIN_LIMIT) + 1e-4, 2.0)  # The addition makes up for the rounding.
-    return Appearance(source=source, max_distance=round(limit, 5), centre=centre.round(6).tolist())
+def _min_limit(spec: NetworkSpec) -> float:
+    """Return half of the way to other kinds of image, since a sample from one scanner can be very even."""
+    return max(usual_limit(spec) / 2, _MIN_LIMIT)
+
+
+def _appearance(source: CentreSource, centre: Vectors, limit: float) -> Appearance:
+    """Round the limit up to two digits, so that it tells little of the test images."""
+    rounded = float(_TWO_DIGITS_UP.create_decimal(f"{min(limit, 2):.6f}"))
+    return Appearance(source=source, max_distance=rounded, centre=centre.round(6).tolist())

@@ -56,6 +56,7 @@ def propose(
         surveys=plan.survey is not None,
         validation=validation_of(plan, earlier, {name: identities[name] for name in hospitals}),
         measures_field_of_view=trains and segments_volumes and not knows_field_of_view,
+        measures_appearance=trains and not model.centred_features and pool_hash is None,
     )
     terms = {
         "name": plan.name,
@@ -78,5 +79,6 @@ def propose(
         "surveys": design.surveys,
         "validation": design.validation,
         "measures_field_of_view": design.measures_field_of_view,
+        "measures_appearance": design.measures_appearance,
     }
     return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())

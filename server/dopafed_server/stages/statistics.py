@@ -32,25 +32,30 @@ class Statistics(Repeated):
         return self._terms.model.task.shares(*self._counts())
 
     def feature_sum(self) -> NDArray[np.float64]:
-        return self._total[STATISTICS.parts(self._terms.design)["counts"] :]
+        return self._part("features", self._total)
 
-    def mean_feature(self) -> NoisyMean | None:
-        """Return what the sums say of the patients' features, if they have any."""
-        return None if self._terms.measures_field_of_view else self._second_part(math.sqrt(2))
+    def mean_descriptor(self) -> NoisyMean | None:
+        """Return what the sums say of the patients' features or descriptors, if they have either."""
+        return self._noisy_mean("features") or self._noisy_mean("descriptor")
 
     def mean_field_of_view(self) -> NoisyMean | None:
         """Return what the sums say of the volumes' points on the circle, if they have any."""
-        return self._second_part(1) if self._terms.measures_field_of_view else None
+        return self._noisy_mean("field_of_view")
 
-    def _second_part(self, longest: float) -> NoisyMean | None:
+    def _noisy_mean(self, name: str) -> NoisyMean | None:
         design, mean = self._terms.design, self.mean()
-        parts = STATISTICS.parts(design)
-        if mean is None or not parts["features"]:
+        part = STATISTICS.layout(design).get(name)
+        if mean is None or part is None:
             return None
         (total, noise), (counts, count_noise) = mean, self._counts()
-        scale = longest * STATISTICS.scales(design)[1]
+        scale = math.sqrt(part.max_squared_length) * STATISTICS.scales(design)[name]
         patients_noise = design.task.patients(np.zeros_like(counts), count_noise)
-        return NoisyMean(total[parts["counts"] :] / scale, noise / scale, self.patients(), patients_noise)
+        return NoisyMean(self._part(name, total) / scale, noise / scale, self.patients(), patients_noise)
+
+    def _part(self, name: str, total: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return one part of a sum. It is empty if the study has no such part."""
+        sizes = STATISTICS.parts(self._terms.design)
+        return total[np.repeat(list(sizes), list(sizes.values())) == name]
 
     def _counts(self) -> tuple[NDArray[np.float64], float]:
         """The first part of the mean sum, and the deviation of its noise."""
@@ -58,9 +63,8 @@ class Statistics(Repeated):
         return self._counts_in(*self.mean() or (self._total, noise_of_mean(terms, self._stage, [len(terms.hospitals)])))
 
     def _counts_in(self, total: NDArray[np.float64], noise: float) -> tuple[NDArray[np.float64], float]:
-        design = self._terms.design
-        scale, _ = STATISTICS.scales(design)
-        return total[: STATISTICS.parts(design)["counts"]] / scale, noise / scale
+        scale = STATISTICS.scales(self._terms.design)["counts"]
+        return self._part("counts", total) / scale, noise / scale
 
     def _upper_count(self, counts: NDArray[np.float64], noise: float) -> float:
         """Ten deviations above the count, and twice that for patients whose files were away when it was made."""
