@@ -23,6 +23,7 @@ from dopafed_common.data.acquisition import Acquisition, acquisition_of
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Exam, Source
 from dopafed_common.inputs.descriptors import unit
+from dopafed_common.inputs.field_of_view import on_circle
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.domain import Domain
@@ -94,22 +95,23 @@ def warned(domain: Domain, one: Sample) -> float:
     return float(np.mean([bool(domain.acquisition_warning(a) or domain.appearance_warning(d)) for a, d in pairs]))
 
 
-def noisy_mean(terms: Terms, own: Sample, seed: int, noise_factor: float = 1.0) -> rules.NoisyMean | None:
+def noisy_statistics(terms: Terms, own: Sample, seed: int, noise_factor: float) -> Statistics:
     """Return what the statistics would release. The sample stands for all patients, with the study's noise.
 
-    `noise_factor` multiplies the noise of the mean alone, as another share of the budget would.
+    `noise_factor` multiplies the noise of the mean descriptor alone, as another share of the budget would.
     """
     stage, scales = terms.stage("statistics"), STATISTICS.scales(terms.design)
     counts = terms.model.task.counts(np.array(0), len(terms.classes))
-    parts = {"counts": counts, "features": own.mean, "descriptor": own.mean, "field_of_view": np.zeros(2)}
+    parts = {"counts": counts, "features": own.mean, "descriptor": own.mean}
+    if terms.measures_field_of_view:
+        parts["field_of_view"] = np.mean([on_circle(max(one.fields_of_view)) for one in own.acquisitions], axis=0)
     row = np.concatenate([scale * parts[name] for name, scale in scales.items()])
     deviation = noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds)
     span = Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)
     statistics, deviations = Statistics(terms, stage, {}, [span]), np.full(len(row), deviation)
-    deviations[len(counts) :] *= noise_factor
+    deviations[len(counts) : len(counts) + len(own.mean)] *= noise_factor
     statistics.absorb(1, stage.rounds * np.random.default_rng(seed).normal(own.patients * row, deviations))
-    noisy = statistics.mean_descriptor()
-    return noisy and noisy._replace(noise=noise_factor * noisy.noise)
+    return statistics
 
 
 def domains_of(terms: Terms, own: Sample, test: Sample | None, noise_factor: float = 1.0) -> list[Domain]:
@@ -118,8 +120,15 @@ def domains_of(terms: Terms, own: Sample, test: Sample | None, noise_factor: flo
     if test:
         descriptors = rules.Descriptors(test=test.descriptors)
         known = rules.acquisition_domain(model, None, test.sources)
-    means = [noisy_mean(terms, own, seed, noise_factor) for seed in range(NOISE_DRAWS)]
-    return [known.model_copy(update={"appearance": rules.appearance_of(model, descriptors, one)}) for one in means]
+    domains = []
+    for seed in range(NOISE_DRAWS):
+        statistics = noisy_statistics(terms, own, seed, noise_factor)
+        noisy = statistics.mean_descriptor()
+        assert noisy is not None
+        appearance = rules.appearance_of(model, descriptors, noisy._replace(noise=noise_factor * noisy.noise))
+        field_of_view = known.field_of_view if test else rules.field_of_view_of(statistics.mean_field_of_view())
+        domains.append(Domain(modalities=known.modalities, field_of_view=field_of_view, appearance=appearance))
+    return domains
 
 
 def rates(domains: list[Domain], name: str, asked: dict[str, Sample]) -> str:

@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
     size: int
     percent: int
-    """Its share of the budget. bench/domain.py chose those of the descriptors."""
+    """Its share of the budget. bench/domain.py chose the descriptor's."""
     words: str
     plain_words: str
     max_squared_length: int = 1
@@ -40,7 +40,7 @@ class StatisticsStage(StageKind):
         if model.centred_features and not (design.has_pool or design.is_continued):
             parts["features"] = Part(model.centred_features, 8, "the mean feature", looks, max_squared_length=2)
         if design.measures_appearance and model.outlines:
-            parts["descriptor"] = Part(model.outlines.features, 8, "the mean token", looks)
+            parts["descriptor"] = Part(model.outlines.features, 5, "the mean token", looks)
         elif design.measures_appearance:
             parts["descriptor"] = Part(HISTOGRAM_BINS, 5, "the mean histograms of greys, colours and edges", looks)
         if design.measures_field_of_view:

@@ -156,7 +156,9 @@ def appearance_of(
         centre = unit(own.public.sum(axis=0))
         # Public images may come from other scanners than the patients', so their own spread alone is too narrow.
         limit = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec)
-        return _appearance("public images", centre, max(limit, limit_of(distances_left_out(own.public)), _min_limit(spec)))
+        return _appearance(
+            "public images", centre, max(limit, limit_of(distances_left_out(own.public)), _min_limit(spec))
+        )
     if earlier and has_test:  # This study's hospitals may have other scanners than that one's.
         centre = np.array(earlier.centre)
         return _appearance(earlier.source, centre, max(limit_of(1 - own.test @ centre), earlier.max_distance))

@@ -17,7 +17,9 @@ def give_domains(job: Job, classifiers: Mapping[str, Classifier | None], statist
     if model and statistics:
         earlier = domain_in(job.checkpoint.content) if terms.start_from and job.checkpoint else UNKNOWN_DOMAIN
         known = job.inputs.domain
-        appearance = appearance_of(terms.model, job.inputs.descriptors, statistics.mean_descriptor(), earlier.appearance)
+        appearance = appearance_of(
+            terms.model, job.inputs.descriptors, statistics.mean_descriptor(), earlier.appearance
+        )
         model.domain = Domain(
             modalities=known.modalities or earlier.modalities,
             field_of_view=known.field_of_view
