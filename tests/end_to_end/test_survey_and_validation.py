@@ -108,10 +108,11 @@ def test_a_chosen_threshold_is_used_everywhere(out, tmp_path):
     assert api.evaluate(tmp_path / "run", out / "theirs", progress=False)["recall"]["clear"] == pytest.approx(
         0.5, abs=0.2
     )
-    rows = list(csv.DictReader(io.StringIO(in_process("predict", tmp_path / "run", *images).out)))
+    asked = [*images, "--always-answer"]  # About one in a hundred of the study's own images gets a warning.
+    rows = list(csv.DictReader(io.StringIO(in_process("predict", tmp_path / "run", *asked).out)))
     named = [row["label"] == "spotted" for row in rows]
     api.calibrate(out / "validation", tmp_path / "plain", of="Spotted", specificity=0.5)
-    without_recalibration = csv.DictReader(io.StringIO(in_process("predict", tmp_path / "plain", *images).out))
+    without_recalibration = csv.DictReader(io.StringIO(in_process("predict", tmp_path / "plain", *asked).out))
     assert np.sum([row["label"] == "spotted" for row in without_recalibration] != np.array(named)) <= 1
     assert named == (api.load_model(tmp_path / "run").predict(images)[:, 1] >= limit).tolist()
     assert named != [float(row["spotted"]) > 0.5 for row in rows]
