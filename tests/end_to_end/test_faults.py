@@ -1,4 +1,4 @@
-"""Faults of the machine. bench/faults.py makes the same kills a hundred times."""
+"""Faults of the machine. bench/faults.py makes the same kills many more times."""
 
 import os
 import subprocess
