@@ -39,5 +39,5 @@ def test_a_full_disk_stops_a_node_before_it_releases_anything(small_disk, site, 
     assert "is full" in caplog.text
     assert site.nodes["a"].ledger().accounts()[study.digest].releases == 0
     (small_disk / "ballast").unlink()
-    assert len(ask(site, "a", ROUND, request)[1]) == 16
+    assert len(ask(site, "a", ROUND, request)[1]) == 8 * study.terms.stage("statistics").dimension
     assert site.nodes["a"].ledger().accounts()[study.digest].releases == 1

@@ -97,11 +97,12 @@ def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_pat
 
     shutil.copy(records[0].path, tmp_path / "=1+1.png")
     (tmp_path / "bad.png").write_bytes(b"no picture")
-    done = dopafed("predict", out, "bad.png", "=1+1.png", cells, cwd=tmp_path, status=2)
+    done = dopafed("predict", out, "bad.png", "=1+1.png", cells, "--always-answer", cwd=tmp_path, status=2)
     header, *rows = csv.reader(io.StringIO(done.stdout))
-    assert header == ["file", "label", *model.classes]
+    assert header == ["file", "label", *model.classes, "warning"]
+    assert np.mean([bool(row[-1]) for row in rows]) <= 0.03
     assert rows[0][0] == "'=1+1.png"
-    assert np.allclose([[float(cell) for cell in row[2:]] for row in rows[1:]], probabilities, atol=1e-5)
+    assert np.allclose([[float(cell) for cell in row[2:-1]] for row in rows[1:]], probabilities, atol=1e-5)
     assert "bad.png is not" in done.stderr
 
 
@@ -109,7 +110,7 @@ def test_predict_asks_the_student_and_draws_its_attention(demo, tmp_path):
     out, _ = demo
     images = sorted((out / "synthetic-cells" / "images").iterdir())
     done = dopafed("predict", out, images[0].parent, images[0], "--attention", tmp_path / "looks")
-    probabilities = [[float(cell) for cell in row[2:]] for row in list(csv.reader(io.StringIO(done.stdout)))[1:]]
+    probabilities = [[float(cell) for cell in row[2:-1]] for row in list(csv.reader(io.StringIO(done.stdout)))[1:]]
     student = api.load_model(out, student=True)
     assert np.allclose(probabilities, student.predict([*images, images[0]]), atol=1e-5)
     assert not np.allclose(probabilities[:-1], api.load_model(out).predict(images), atol=1e-5)
