@@ -109,7 +109,7 @@ def test_the_last_reply_is_resent_but_never_recomputed(site, study):
     site.approve(study)
     request = first_round(site, study)
     reply = ask(site, "a", ROUND, request)
-    assert len(reply[1]) == 16
+    assert len(reply[1]) == 8 * study.terms.stage("statistics").dimension
     assert ask(site, "a", ROUND, request) == reply
     assert ask(site, "a", ROUND, request.model_copy(update={"roster": request.roster[::-1]})) == Refusal.ROUND_NOT_OPEN
 
@@ -163,7 +163,10 @@ def test_a_node_with_a_read_only_ledger_is_not_ready_until_the_repair(site, stud
         assert ask(site, "a", ROUND, request) == Refusal.LOCAL_FAULT
         assert [ask(site, "a", OFFER, payload=study.document) for _ in range(3)] == [Refusal.LOCAL_FAULT] * 3
     assert [record.levelname for record in caplog.records if "ledger" in record.message] == ["ERROR"]
-    assert len(ask(site, "a", ROUND, first_round(site, study).model_copy(update={"number": 2}))[1]) == 16
+    assert (
+        len(ask(site, "a", ROUND, first_round(site, study).model_copy(update={"number": 2}))[1])
+        == 8 * study.terms.stage("statistics").dimension
+    )
 
 
 def test_a_node_records_the_round_that_it_was_killed_in_as_soon_as_it_can(site, study):
@@ -209,7 +212,7 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
         labels.write(f"{shutil.copy(images[4], data / 'late.png')},synthetic-clear,late\n")
 
     with caplog.at_level(logging.WARNING):
-        assert len(ask(site, "a", ROUND, first_round(site, study))[1]) == 16
+        assert len(ask(site, "a", ROUND, first_round(site, study))[1]) == 8 * study.terms.stage("statistics").dimension
     assert all(image.name in caplog.text for image in images[:3])
 
     node = site.nodes["a"]

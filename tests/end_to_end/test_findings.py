@@ -150,7 +150,7 @@ def test_hospitals_train_on_dicom_with_findings_aliases_and_one_window(site, tmp
 
     result = site.run(job)
 
-    assert (job.study.terms.format, result.privacy.unit, result.multi_label) == (5, "patient", True)
+    assert (job.study.terms.format, result.privacy.unit, result.multi_label) == (6, "patient", True)
     assert min(result.test.auc_by_finding.values()) > 0.9
     assert re.search(r"(?s)AUC, stripes .*held out.*AUC, stripes", summary(result))
     write_predictions(load_model(node.run_folder(job.study)), [test], output := io.StringIO())
