@@ -20,6 +20,7 @@ from dopafed.places import cache_folder
 from dopafed.tools.simulation.run import _follow
 from dopafed.tools.simulation.setup import SERVER_RUN, SharedData, free_port, lay_out, share_out
 from dopafed.tools.simulation.watch import Watch
+from dopafed_client.boundary.embedding import Readers
 from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.node.worker import Worker
 from dopafed_common.identity.address import split_address
@@ -56,6 +57,7 @@ def relay(dialled: str, served: str) -> None:
 def pace() -> None:
     """Give a simulation's hospitals the windows of real ones."""
     Worker._pacer = lambda _, capacity: Pacer(capacity)
+    Readers.are_cached = lambda _: True  # A real approval has embedded the images.
 
 
 def rounds_and_seconds(shared: SharedData) -> tuple[int, float]:
