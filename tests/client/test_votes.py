@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dopafed_client.boundary.preparation import over_teachers
+from dopafed_client.boundary.walk import TeacherWalk
 from dopafed_client.contributions.head_teachers import Heads
+from dopafed_client.contributions.table import OF_TEACHERS
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import GRID, decode, sensitivity
@@ -51,7 +52,8 @@ def pool_of(model, images=IMAGES):
 
 
 def votes_of(cohort, pool, terms, key):
-    return over_teachers(terms.stage("voting"), cohort, pool, terms, key)
+    teach, count = OF_TEACHERS["voting"](terms, pool), terms.distillation.teachers.count
+    return TeacherWalk(cohort, teach, count, key, terms.stage("voting").dimension)
 
 
 def rows_of(cohort, study):

@@ -10,9 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dopafed_client.boundary import blanks
 from dopafed_client.boundary.blanks import PacedWalk, RoundTrial
 from dopafed_client.boundary.cnn_batches import CnnWalk
@@ -101,12 +98,6 @@ def prepare(
 
 def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> Walk:
     return _walk_maker(stage, terms, machine)(cohorts)
-
-
-def over_teachers(stage: Stage, cohort: Cohort, pool: NDArray[np.float32], terms: Terms, key: bytes) -> TeacherWalk:
-    assert terms.distillation is not None
-    teach, count = OF_TEACHERS[stage.name](terms, pool), terms.distillation.teachers.count
-    return TeacherWalk(cohort, teach, count, key, stage.dimension)
 
 
 def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], Walk]:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dopafed_client.boundary.pacing import MIN_CAPACITY, Capacity
 from dopafed_client.boundary.pseudonyms import keyed_hash
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit
+from dopafed_common.data.pieces import FRAMES_OF_A_LOOP
 from dopafed_common.data.views import VIEWS_OF_A_VOLUME
-
-_MAX_VIEWS_OF_A_FILE = 8
-"""A loop gives so many."""
 
 
 def capacity_of(images: Sequence[CataloguedImage], key: bytes) -> Capacity:
@@ -45,5 +43,5 @@ def _views(exam: Sequence[CataloguedImage]) -> int:
         if image.header and image.header.is_slice and image.slices == 1:
             in_series[image.header.series] += 1
         else:
-            others += min(image.slices, _MAX_VIEWS_OF_A_FILE)
+            others += min(image.slices, FRAMES_OF_A_LOOP)
     return others + sum(VIEWS_OF_A_VOLUME if count > 1 else 1 for count in in_series.values())

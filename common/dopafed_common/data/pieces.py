@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry, Volume
 
 _STRIP = b"dopafed views 1\n"
-_MOST_IN_A_STRIP, _FRAMES_OF_A_LOOP = 32, 8
+_MOST_IN_A_STRIP, FRAMES_OF_A_LOOP = 32, 8
 _LEAST_SLICES_IN_AN_EXAM = 4
 """Fewer are taken as pictures, where a study takes both."""
 
@@ -86,7 +86,7 @@ class _Loop(Piece):
 
     def __init__(self, files: Files, path: Path, frames: int) -> None:
         super().__init__(files, [path], takes_window=True)
-        self._frames = spread(frames, _FRAMES_OF_A_LOOP)
+        self._frames = spread(frames, FRAMES_OF_A_LOOP)
         self.count = len(self._frames)
 
     def views(self, window: CtWindow | None, size: int) -> list[View]:
