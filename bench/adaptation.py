@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.places import cache_folder
-from dopafed.tools.adaptation.fitting import DEFAULT_RECIPE
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.joining import joining
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.joining import joining
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
+from dopafed_client.adaptation.fitting import DEFAULT_RECIPE
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
-from dopafed_common.results.adaptation import MODELS
+from dopafed_common.reports.adaptation import MODELS
 
 
 @dataclass(frozen=True)

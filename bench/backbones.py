@@ -23,17 +23,17 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.ranking import Candidate, candidate, seconds_for_a_picture
-from dopafed.tools.comparison.ranking_outputs import ranking_table
-from dopafed.tools.comparison.request import plans_by_backbone
-from dopafed.tools.simulation.setup import SharedData, share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.ranking import Candidate, candidate, seconds_for_a_picture
+from dopafed.simulation.comparison.ranking_outputs import ranking_table
+from dopafed.simulation.comparison.request import plans_by_backbone
+from dopafed.simulation.setup import SharedData, share_out
 from dopafed_common.data.sources import files_of
 from dopafed_common.inputs import embedder
+from dopafed_common.places import cache_folder
 from dopafed_common.privacy.assignment import draw
 from dopafed_common.progress import silent
-from dopafed_common.results.tables import as_table
+from dopafed_common.reports.tables import as_table
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.figures import MEASURES
 

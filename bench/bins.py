@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 from dopafed_common.tasks.table import SINGLE_LABEL
 from dopafed_common.tasks.tally import Tally

@@ -18,7 +18,7 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed.tools.audit.canaries import approved_ledger
+from dopafed.simulation.audit.canaries import approved_ledger
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.preparation import over_patients
 from dopafed_client.boundary.release import release

@@ -13,14 +13,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import MODEL
+from dopafed_common.reports.folder import MODEL
 from dopafed_server.planning.checkpoint import checkpoint_of
 
 CASES = (("aptos", 1, 3), ("aptos", 1, 7), ("aptos", 3, 3), ("aptos", 3, 7), ("covid-ct", 3, 5))

@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.places import cache_folder
 from dopafed_common.data.acquisition import Acquisition, acquisition_of
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Exam, Source
@@ -28,7 +27,8 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.domain import Domain
 from dopafed_common.models.spec import ModelSpec
-from dopafed_common.results.result import Span
+from dopafed_common.places import cache_folder
+from dopafed_common.reports.result import Span
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms

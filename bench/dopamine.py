@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import METHODS, Setting
-from dopafed.tools.comparison.sums import NO_CLIPPING, Patients, Summer, Sums, Vector
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import METHODS, Setting
+from dopafed.simulation.comparison.sums import NO_CLIPPING, Patients, Summer, Sums, Vector
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.models.networks import Model, Tuned, build
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 
 STUDY = Path(__file__).parents[1] / "examples" / "dopamine-resnet.toml"

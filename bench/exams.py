@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import SharedData, share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import SharedData, share_out
 from dopafed_common.data.per import IMAGE, PER
 from dopafed_common.data.sources import files_of
 from dopafed_common.inputs.reader import InputReader
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 from in_process import in_words, scores_on_the_test_split
 

@@ -24,7 +24,7 @@ from pathlib import Path
 import safetensors.numpy
 from flwr.app import Message
 
-from dopafed.tools.cells import CLASSES, write_cells
+from dopafed.simulation.cells import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.cards import own_card, trust
@@ -34,7 +34,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.privacy import accounting
-from dopafed_common.results.folder import RESULT, read_products, read_result, read_study
+from dopafed_common.reports.folder import RESULT, read_products, read_result, read_study
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, unpack
 from dopafed_server.enrolment.home import ServerHome
@@ -42,7 +42,7 @@ from dopafed_server.transport.grid import Link, StreamGrid
 from warm_start import forking
 
 SERVER, HOSPITALS, EPSILON = "server", ["a", "b", "c", "d"], 3.0
-_KILLS_IN_A_RUN, _LONGEST_CALM = 25, 2.0
+_KILLS_IN_A_RUN, _MAX_CALM = 25, 2.0
 _PLAN = f"""
 classes = {list(CLASSES)}
 hospitals = {HOSPITALS}
@@ -123,7 +123,7 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
             _until(home.proposals, "the proposal")
             approve(home, home.proposals()[0].digest, None)
         while tally["kills"] < most_kills:
-            time.sleep(chance.uniform(0, _LONGEST_CALM))
+            time.sleep(chance.uniform(0, _MAX_CALM))
             if not processes.is_running(SERVER):
                 break
             victim = SERVER if chance.random() < 0.4 else chance.choice(HOSPITALS)

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.tools.simulation.setup import free_port
+from dopafed.simulation.setup import free_port
 from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
 from dopafed_common.wire.flower import SERVER_NODE

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.data.reading import Reading
 from dopafed_common.models.families import HEAD, NoiseCost
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 from dopafed_server.planning.noise_cost import signal_per_patient
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from dopafed.tools.cells import CLASSES, write_cells
-from dopafed.tools.simulation.setup import free_port
+from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.setup import free_port
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
 
 
 def scores_on_the_test_split(compared: ComparisonData, epsilon: float, runs: int) -> list[dict[str, Any]]:

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, normalize
 
 from computing import pixels_of
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.ranking import candidate
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.ranking import candidate
+from dopafed.simulation.setup import share_out
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.backbones.merging import merge_patches

@@ -18,12 +18,12 @@ from statistics import mean
 import numpy as np
 import torch
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.data.reading import Reading
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 from dopafed_common.tasks.regression import Regression
 from in_process import in_words, scores_on_the_test_split

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dopafed.tools.checking.verdict import Demands, check_data
+from dopafed.checking.verdict import Demands, check_data
 from dopafed_common.data import parallel
 from dopafed_common.data.files import files_under
 from dopafed_common.data.inspection import inspect

@@ -17,17 +17,17 @@ from unittest.mock import patch
 
 import numpy as np
 
-from dopafed.places import cache_folder
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.joining import averaged, joining
-from dopafed.tools.comparison.methods import DOPAFED, Setting
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.joining import averaged, joining
+from dopafed.simulation.comparison.methods import DOPAFED, Setting
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models import outliner
+from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
-from dopafed_common.results.pages.own_models import by_hospital
-from dopafed_common.results.tables import as_table
+from dopafed_common.reports.pages.own_models import by_hospital
+from dopafed_common.reports.tables import as_table
 from in_process import in_words, scores_on_the_test_split
 
 DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (8,), 3)}

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from accuracy import import_seconds
 from dopafed_common.models.networks import build, weights_of
-from dopafed_common.results.folder import read_study
+from dopafed_common.reports.folder import read_study
 
 HERE = Path(__file__).parent
 

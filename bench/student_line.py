@@ -20,14 +20,14 @@ import torch
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from dopafed.places import cache_folder
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.setup import share_out
 from dopafed_client.contributions.head_teachers import Heads
 from dopafed_common.inputs.components import Components
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.students.fitting import fitted, probabilities
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.places import cache_folder
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.stages.design import HeadTeachers, PoolPin
 from dopafed_common.tasks.table import SINGLE_LABEL
 from dopafed_server.averaging import noise_of_mean

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from dopafed.tools.simulation.setup import free_port
+from dopafed.simulation.setup import free_port
 
 _PROJECT = """
 [project]

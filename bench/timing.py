@@ -32,7 +32,7 @@ from scipy.stats import mannwhitneyu
 
 import warm_start
 from dopafed import load_image
-from dopafed.tools.simulation.setup import free_port
+from dopafed.simulation.setup import free_port
 from dopafed_client.boundary import pacing
 from dopafed_client.consent.approval import withdraw
 from dopafed_client.consent.datasets import add_dataset

@@ -41,7 +41,7 @@ preparations: list[Callable[[], object]] = []
 """Each forked process calls these before its program, and hands them on to its own children."""
 
 _PACKAGES = ["dopafed_common", "dopafed_client", "dopafed_server", "dopafed"]
-_MAIN_MODULES = ["dopafed.__main__", "dopafed.tools.simulation.launcher"]
+_MAIN_MODULES = ["dopafed.__main__", "dopafed.simulation.launcher"]
 _LIBRARIES = [
     "flwr.cli.app",
     "flwr.supercore.cli",

@@ -91,7 +91,7 @@ def seeded_noise(request):
 
 @pytest.fixture(scope="session")
 def cells(tmp_path_factory):
-    from dopafed.tools.cells import write_cells
+    from dopafed.simulation.cells import write_cells
 
     return write_cells(tmp_path_factory.mktemp("data") / "cells", patients=150, images_each=2)
 
@@ -99,7 +99,7 @@ def cells(tmp_path_factory):
 @pytest.fixture(scope="session")
 def few_cells(tmp_path_factory):
     """For a study that need not learn anything."""
-    from dopafed.tools.cells import write_cells
+    from dopafed.simulation.cells import write_cells
 
     return write_cells(tmp_path_factory.mktemp("few") / "cells", patients=12, images_each=2)
 

@@ -6,11 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dopafed_common.errors import DopafedError, RunError, UserError
 
 if TYPE_CHECKING:
-    from dopafed.tools.adaptation.run import adapt
-    from dopafed.tools.calibration import calibrate
-    from dopafed.tools.evaluation import evaluate
-    from dopafed.tools.node import Node
-    from dopafed.tools.notebook import (
+    from dopafed.api import (
         check_data,
         compare,
         export,
@@ -20,10 +16,14 @@ if TYPE_CHECKING:
         validate,
         write_paper,
     )
-    from dopafed.tools.planning import plan_study
-    from dopafed.tools.prediction import load_model
-    from dopafed.tools.simulation.run import simulate
+    from dopafed.node import Node
+    from dopafed.planning import plan_study
+    from dopafed.simulation.run import simulate
+    from dopafed_client.adaptation.evaluation import evaluate
+    from dopafed_client.adaptation.run import adapt
     from dopafed_common.data.images import load_image
+    from dopafed_common.inference.calibration import calibrate
+    from dopafed_common.inference.prediction import load_model
 
 __all__ = [
     "DopafedError",
@@ -49,18 +49,18 @@ __all__ = [
 
 # Imported on first use, so that `dopafed --help` does not wait for NumPy or torch.
 _HOMES = {
-    "Node": "dopafed.tools.node",
-    "adapt": "dopafed.tools.adaptation.run",
-    "calibrate": "dopafed.tools.calibration",
-    "evaluate": "dopafed.tools.evaluation",
+    "Node": "dopafed.node",
+    "adapt": "dopafed_client.adaptation.run",
+    "calibrate": "dopafed_common.inference.calibration",
+    "evaluate": "dopafed_client.adaptation.evaluation",
     **dict.fromkeys(
         ("check_data", "compare", "export", "run_study", "server_status", "survey", "validate", "write_paper"),
-        "dopafed.tools.notebook",
+        "dopafed.api",
     ),
     "load_image": "dopafed_common.data.images",
-    "load_model": "dopafed.tools.prediction",
-    "plan_study": "dopafed.tools.planning",
-    "simulate": "dopafed.tools.simulation.run",
+    "load_model": "dopafed_common.inference.prediction",
+    "plan_study": "dopafed.planning",
+    "simulate": "dopafed.simulation.run",
 }
 
 

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-MOST_LISTED = 20
+MAX_LISTED = 20
 _MIN_GROUP = 4
 _TOKEN = re.compile(
     r"""
@@ -40,8 +40,8 @@ class BackboneError(UserError):
 def listed(heading: str, problems: Sequence[str], unlisted: int = 0) -> UserError:
     """Return an error with a line for each cause. `unlisted` counts further problems that are not given."""
     groups = by_cause(problems)
-    lines = [f"  - {summary(group, MOST_LISTED)}" for group in groups[:MOST_LISTED]]
-    unlisted += sum(map(len, groups[MOST_LISTED:]))
+    lines = [f"  - {summary(group, MAX_LISTED)}" for group in groups[:MAX_LISTED]]
+    unlisted += sum(map(len, groups[MAX_LISTED:]))
     if unlisted:
         lines.append(f"  ... and {unlisted} more")
     return UserError("\n".join([heading, *lines]))

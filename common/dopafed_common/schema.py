@@ -11,12 +11,12 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from dopafed_common.errors import MOST_LISTED, UserError, listed
+from dopafed_common.errors import MAX_LISTED, UserError, listed
 
 # No document has a use for more, and the longest, a certificate's serial number, has 48.
-_MOST_DIGITS = 100
-_LONG_NUMBER = rf"[:,\[]\s*-?[0-9]{{{_MOST_DIGITS}}}"
-_MOST_LEVELS = 50
+_MAX_DIGITS = 100
+_LONG_NUMBER = rf"[:,\[]\s*-?[0-9]{{{_MAX_DIGITS}}}"
+_MAX_LEVELS = 50
 _JSON_CAUSES = {
     "recursion limit exceeded": "it is nested too deeply",
     "number out of range": "it has a number with too many digits",
@@ -113,7 +113,8 @@ class Document(BaseModel):
     @classmethod
     def checked(cls, source: bytes | str | dict[str, Any], what: str) -> Self:
         """Validate JSON text or a dictionary, reporting every problem at once."""
-        if flaw := _too_large(source):
+        flaw = _too_large(source)
+        if flaw:
             raise listed(f"{what} is not valid:", [flaw])
         try:
             return cls.model_validate(source) if isinstance(source, dict) else cls.model_validate_json(source)
@@ -125,7 +126,7 @@ class Document(BaseModel):
                     f"{what} has format {detail['input']!r}, which this version of dopafed does not know. "
                     "Upgrade dopafed."
                 )
-        described = [_describe(cls, detail) for detail in details[:MOST_LISTED]]
+        described = [_describe(cls, detail) for detail in details[:MAX_LISTED]]
         raise listed(f"{what} is not valid:", described, len(details) - len(described))
 
     def encoded(self) -> bytes:
@@ -142,9 +143,9 @@ def _too_large(source: bytes | str | dict[str, Any]) -> str | None:
     waiting: list[tuple[tuple[int | str, ...], object]] = [((), values)]
     while waiting:
         place, value = waiting.pop()
-        if len(place) > _MOST_LEVELS:
+        if len(place) > _MAX_LEVELS:
             return f"{_dotted(place[:1])}: is nested too deeply"
-        if isinstance(value, int) and abs(value) >= 10**_MOST_DIGITS:
+        if isinstance(value, int) and abs(value) >= 10**_MAX_DIGITS:
             return f"{_dotted(place)}: has too many digits"
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)

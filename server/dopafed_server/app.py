@@ -7,7 +7,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from dopafed_common.errors import RunError
 from dopafed_common.progress import ROUNDS, Progress
-from dopafed_common.results.folder import RESULT
+from dopafed_common.reports.folder import RESULT
 from dopafed_server.control import LiveRun
 from dopafed_server.hand_over import hand_over
 from dopafed_server.job import Job
@@ -41,7 +41,8 @@ def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun
         else:
             journal = Journal(job.folder, job.study)
             journal.start(job.test_pin)
-            if problem := job.test_set_problem(journal.test_pin):
+            problem = job.test_set_problem(journal.test_pin)
+            if problem:
                 log.warning(_TEST_SET_WARNINGS[problem])
             aggregation = Aggregation(job, journal, progress)
             _run_rounds(job, grid, attendance, journal, aggregation, progress, live)
@@ -88,7 +89,8 @@ def _run_rounds(
         query = aggregator.query()
         live.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
         attendance.backoff.enter(stage)
-        if (ready := attendance.wait_for_quorum()) is None:
+        ready = attendance.wait_for_quorum()
+        if ready is None:
             break
         journal.begin(stage, number, [key.hospital for key in ready.values()])
         try:

@@ -6,8 +6,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from dopafed_common.errors import UserError
-from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_classifiers, read_products, read_result
-from dopafed_common.results.result import Outcome
+from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, read_classifiers, read_products, read_result
+from dopafed_common.reports.result import Outcome
 from dopafed_common.wire.messages import FINISH, Finish, pack
 from dopafed_server.job import Job
 from dopafed_server.rounds.attendance import Attendance
@@ -37,5 +37,6 @@ def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> 
     content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)
     replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
     served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
-    if missed := [name for name in job.study.terms.hospitals if name not in served]:
+    missed = [name for name in job.study.terms.hospitals if name not in served]
+    if missed:
         log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_common.data.classes import Target
-from dopafed_common.results.result import TestSetProblem
+from dopafed_common.reports.result import TestSetProblem
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.exact_report import Who
 from dopafed_common.tasks.readings import Asked

@@ -8,7 +8,7 @@ from typing import Any
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import RESULT, STUDY, read_result, read_study
+from dopafed_common.reports.folder import RESULT, STUDY, read_result, read_study
 from dopafed_common.stages.settings import EvaluationPlan
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.plan import DataPlan, Plan

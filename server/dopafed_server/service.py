@@ -13,8 +13,8 @@ from flwr.app import Context, RecordDict
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.results.folder import RESULT, read_result
-from dopafed_common.results.result import Result
+from dopafed_common.reports.folder import RESULT, read_result
+from dopafed_common.reports.result import Result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
@@ -113,12 +113,14 @@ def run_study(
 def finish_study(home: ServerHome, progress: Progress) -> Path:
     """Have the running server end the latest study, or do it here if none is running. Returns the run folder."""
     control = Control(home)
-    if (last := control.last_run()) is None:
+    last = control.last_run()
+    if last is None:
         raise UserError("No study has been proposed by `dopafed server run`, so there is nothing to finish.")
     folder = Path(last.folder)
     if (folder / RESULT).exists():
         raise UserError(f"The study {last.plan.name} is finished already. Its result is in {folder}.")
-    if (status := control.status()) and not status.reasons:
+    status = control.status()
+    if status and not status.reasons:
         raise UserError(f"The server is {status.doing}, not running the study {last.plan.name}. Stop it first.")
     control.ask_to_finish(last.digest)
     try:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.results.folder import RESULT
+from dopafed_common.reports.folder import RESULT
 from dopafed_common.study.plan import PrivacyPlan
 from dopafed_common.wire.messages import Refusal
 from dopafed_server.control import Control

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import closing_words
+from dopafed_common.reports.folder import closing_words
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import sole_use
 from dopafed_common.study.file import read_plan, read_toml
@@ -42,7 +42,8 @@ def main(grid: Grid, context: Context) -> None:
     study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))
     plan = continued(read_plan(study))
     identities = _Fingerprints.checked(read_toml(fingerprints), str(fingerprints)).hospitals
-    if missing := [name for name in require_complete(plan)[1] if name not in identities]:
+    missing = [name for name in require_complete(plan)[1] if name not in identities]
+    if missing:
         raise UserError(f"{fingerprints} lacks {', '.join(missing)}. `dopafed node init` prints a hospital's line.")
     folder.mkdir(parents=True, exist_ok=True)
     with sole_use(folder / ".lock", f"A study is already running in {folder}."):
@@ -54,7 +55,8 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _path(context: Context, key: str) -> Path:
-    if not (path := Path(str(context.run_config[key]))).is_absolute():
+    path = Path(str(context.run_config[key]))
+    if not path.is_absolute():
         raise UserError(f"The run configuration's {key} should be an absolute path on the SuperLink's machine.")
     return path
 

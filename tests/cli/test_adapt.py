@@ -12,20 +12,20 @@ import safetensors
 import torch
 
 from dopafed import UserError, adapt, load_model
-from dopafed.tools.adaptation.examples import Examples
-from dopafed.tools.adaptation.fitting import fit_heads
-from dopafed.tools.adaptation.verdict import verdict
-from dopafed.tools.splits import with_splits
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
-from dopafed.tools.web.live import page_of
+from dopafed.web.classifying import classifying_app
+from dopafed.web.live import page_of
+from dopafed_client.adaptation.examples import Examples
+from dopafed_client.adaptation.fitting import fit_heads
+from dopafed_client.adaptation.verdict import verdict
 from dopafed_common.data.images import as_png, decode_resized
 from dopafed_common.data.listing import read_listing
+from dopafed_common.data.splits import with_splits
+from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec, PixelsSpec
-from dopafed_common.results.folder import MODEL, STUDENT, read_origin, read_products, write_run
-from dopafed_common.results.result import Outcome, Span, result_of
+from dopafed_common.reports.folder import MODEL, STUDENT, read_origin, read_products, write_run
+from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.tasks.bootstrap import intervals, resampled

@@ -9,11 +9,11 @@ import math
 import numpy as np
 import pytest
 
-from dopafed.tools.audit.attack import audit
-from dopafed.tools.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
-from dopafed.tools.audit.canaries import ROUTES
-from dopafed.tools.audit.membership import attacked
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.audit.attack import audit
+from dopafed.simulation.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
+from dopafed.simulation.audit.canaries import ROUTES
+from dopafed.simulation.audit.membership import attacked
+from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary import release, walk
 from dopafed_client.boundary.roster import Agreement
 from dopafed_common.privacy import integers

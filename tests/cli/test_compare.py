@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from torch.nn.utils import parameters_to_vector
 
-from dopafed.tools.comparison.data import ComparisonData
-from dopafed.tools.comparison.methods import METHODS, Setting
-from dopafed.tools.comparison.runs import run_methods
-from dopafed.tools.comparison.sums import NO_CLIPPING, Sums, by_hospital
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.data import ComparisonData
+from dopafed.simulation.comparison.methods import METHODS, Setting
+from dopafed.simulation.comparison.runs import run_methods
+from dopafed.simulation.comparison.sums import NO_CLIPPING, Sums, by_hospital
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import silent

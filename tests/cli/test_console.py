@@ -19,12 +19,12 @@ import pytest
 from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
 import dopafed_client
-from dopafed.tools.console import sessions
-from dopafed.tools.console.serving import console
-from dopafed.tools.console.users import Users
 from dopafed_client.consent.page_wording import for_a_page
+from dopafed_client.console import sessions
+from dopafed_client.console.serving import console
+from dopafed_client.console.users import Users
 from dopafed_common.errors import UserError
-from dopafed_common.results.folder import read_study
+from dopafed_common.reports.folder import read_study
 from finished import write_finished
 from lone_node import LoneNode, write_patients
 from page_layout import lost_text
@@ -377,7 +377,7 @@ def test_an_approval_shows_its_progress_and_holds_only_once_it_is_confirmed(node
         assert go_on.wait(120)
 
     monkeypatch.setattr("dopafed_client.boundary.pacing.wait_until", wait_until)
-    monkeypatch.setattr("dopafed.tools.console.decisions._PATIENCE", 0)
+    monkeypatch.setattr("dopafed_client.console.decisions._PATIENCE", 0)
     client, review = Client(url), f"/studies/{node.propose().digest}"
     client.log_in()
     path = client.send("approve", **client.form(review, "approve"))
@@ -408,7 +408,7 @@ def test_an_approval_shows_its_progress_and_holds_only_once_it_is_confirmed(node
 
 
 def test_an_exclusion_that_has_to_wait_has_one_state_at_a_time(node, url, monkeypatch, caplog):
-    monkeypatch.setattr("dopafed.tools.console.decisions._PATIENCE", 0)
+    monkeypatch.setattr("dopafed_client.console.decisions._PATIENCE", 0)
     caplog.set_level("INFO", "dopafed_client")
     client = Client(url)
     client.log_in()
@@ -464,7 +464,7 @@ def test_a_login_ends_with_its_password_its_user_or_its_time(node, url, monkeypa
     users, client = Users(node.home), Client(url)
     for end in (
         lambda: users.add(OFFICER, PASSWORD),
-        lambda: monkeypatch.setattr(sessions, "_LONGEST_IDLE", -1),
+        lambda: monkeypatch.setattr(sessions, "_MAX_IDLE", -1),
         lambda: users.remove(OFFICER),
     ):
         monkeypatch.undo()

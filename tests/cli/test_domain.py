@@ -13,13 +13,13 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import UserError, calibrate, load_model
-from dopafed.tools.cells import write_cells
-from dopafed.tools.export import _notes
+from dopafed.simulation.cells import write_cells
 from dopafed_client.contributions.contribution import Example, Patient
 from dopafed_client.contributions.statistics import statistics
 from dopafed_client.node.join import join
 from dopafed_common.data.acquisition import Acquisition
 from dopafed_common.data.series import Series
+from dopafed_common.inference.export import _notes
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.descriptors import unit
 from dopafed_common.inputs.field_of_view import on_circle
@@ -27,7 +27,7 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_model
 from dopafed_common.models.domain import Domain
-from dopafed_common.results.folder import MODEL, read_result
+from dopafed_common.reports.folder import MODEL, read_result
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan

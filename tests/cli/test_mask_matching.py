@@ -14,17 +14,17 @@ from pydicom import uid
 from pydicom.sr.codedict import codes
 
 from dicoms import item, write_dicom
-from dopafed.tools.checking.report import as_json, in_words
-from dopafed.tools.checking.verdict import Demands, check_data
-from dopafed.tools.outlining.mask_files import write_mask
+from dopafed.checking.report import as_json, in_words
+from dopafed.checking.verdict import Demands, check_data
 from dopafed_common.data.files import files_under
-from dopafed_common.data.outlines.canvas import canvas_of, the_piece
-from dopafed_common.data.outlines.masks import read_masks
-from dopafed_common.data.outlines.structures import Structures
+from dopafed_common.data.masks.canvas import canvas_of, the_piece
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import Structures
 from dopafed_common.data.per import VOLUME
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.sources import Exam, Mask
+from dopafed_common.inference.mask_files import write_mask
 from dopafed_common.progress import silent
 from scans import phantom, write_enhanced, write_itk, write_nifti, write_series, write_spect
 

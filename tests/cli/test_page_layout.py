@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dopafed_common.results.folder import report_of
-from dopafed_common.results.pages.report import report
-from dopafed_common.results.result import Outcome, Span, result_of
+from dopafed_common.reports.folder import report_of
+from dopafed_common.reports.pages.report import report
+from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.study.terms import Study, Terms, format_of
 from dopafed_common.tasks.table import SINGLE_LABEL
 from hand_made import make_study

@@ -14,16 +14,16 @@ from playwright.sync_api import Error
 
 from dicoms import write_dicom
 from dopafed import UserError, load_model
-from dopafed.tools.cells import CLASSES, write_cells
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import bare_app, hosting
-from dopafed.tools.web.live import live_page
+from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.web.classifying import classifying_app
+from dopafed.web.live import live_page
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.settings import change_policy, mark_restored
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
-from dopafed_common.results.folder import REPORT, STUDY, read_result
+from dopafed_common.hosting import bare_app, hosting
+from dopafed_common.reports.folder import REPORT, STUDY, read_result
 from dopafed_common.storage import write_whole
 from dopafed_server.enrolment.home import ServerHome
 from finished import NAMES, write_finished

@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import dopafed
-from dopafed.tools.comparison.training import Trainer
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.setup import share_out
 from dopafed_common.inputs.reader import InputReader
 from programs import in_process
 

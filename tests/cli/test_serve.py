@@ -11,13 +11,13 @@ import pydicom
 import pytest
 from PIL import Image
 
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
+from dopafed.web.classifying import classifying_app
 from dopafed_common.data.series import Series
+from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.domain import Domain
 from dopafed_common.models.spec import OutlineSpec
-from dopafed_common.results.folder import read_result
+from dopafed_common.reports.folder import read_result
 from finished import random_classifier, write_finished
 from hand_made import CNN
 from programs import free_address

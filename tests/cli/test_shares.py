@@ -9,13 +9,13 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed.tools.simulation.setup import share_out
-from dopafed.tools.simulation.shares import by_chance, by_column
-from dopafed.tools.splits import with_splits
+from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import by_chance, by_column
 from dopafed_common.data.listing import Listing, read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Record
 from dopafed_common.data.rows import Layout
+from dopafed_common.data.splits import with_splits
 from dopafed_common.errors import UserError
 
 RECORDS = [Record(Path(f"{p}-{i}.png"), "ab"[p % 2], f"p{p}") for p in range(2000) for i in range(2)]

@@ -332,7 +332,7 @@ def test_the_same_files_can_serve_as_masks_under_one_budget(node, data):
 
 def test_the_limit_on_size_counts_every_class(node, data, monkeypatch):
     node.add(write_table(data, *ROWS))
-    monkeypatch.setattr("dopafed_client.consent.datasets.MOST_PATIENTS", 2)
+    monkeypatch.setattr("dopafed_client.consent.datasets.MAX_PATIENTS", 2)
     assert "at most 2 patients" in node.update(write_table(data, *ROWS, "3.png,z,r"), status=2).err
 
 

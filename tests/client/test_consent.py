@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from PIL import Image
 
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.cards import distrust, trust

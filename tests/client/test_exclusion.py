@@ -10,7 +10,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from dopafed.tools.cells import CLASSES, write_cells
+from dopafed.simulation.cells import CLASSES, write_cells
 from dopafed_client.boundary import preparation
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.exclusion import exclude

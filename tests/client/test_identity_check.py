@@ -7,7 +7,7 @@ import pytest
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.setup import share_out
 from dopafed_common.data.decoding import dicom_file
 from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.listing import read_listing

@@ -190,7 +190,7 @@ def test_a_backbone_that_cannot_be_trained_privately_is_refused_by_name(backbone
 def test_many_pictures_are_kept_in_a_file_that_has_no_name(cells, tmp_path, monkeypatch):
     paths = sorted((cells / "images").iterdir())[:5]
     in_memory = inputs.InputReader(SQUEEZENET.input, Machine(tmp_path)).read(paths)
-    monkeypatch.setattr(inputs, "MOST_IN_MEMORY", in_memory.nbytes - 1)
+    monkeypatch.setattr(inputs, "MAX_IN_MEMORY", in_memory.nbytes - 1)
     on_disk = inputs.InputReader(SQUEEZENET.input, Machine(tmp_path)).read(paths)
     assert (type(in_memory), type(on_disk), list(tmp_path.iterdir())) == (np.ndarray, np.memmap, [])
     assert np.array_equal(on_disk, in_memory)

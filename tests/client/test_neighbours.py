@@ -17,7 +17,7 @@ import torch
 import transformers
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dopafed.tools.cells import CLASSES, write_cells
+from dopafed.simulation.cells import CLASSES, write_cells
 from dopafed_client.boundary.release import round_context
 from dopafed_client.boundary.roster import Agreement
 from dopafed_client.consent.approval import approve

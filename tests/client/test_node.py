@@ -21,7 +21,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
-from dopafed_common.results.result import Outcome
+from dopafed_common.reports.result import Outcome
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round
 from local_site import ask, key_of

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part
 from dopafed_client.boundary.overlap import own_images_check
 from dopafed_client.boundary.preparation import prepare

@@ -19,7 +19,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy import integers
-from dopafed_common.privacy.integers import GRID, MOST_PATIENTS, Products, decode, sensitivity
+from dopafed_common.privacy.integers import GRID, MAX_PATIENTS, Products, decode, sensitivity
 from dopafed_common.privacy.noise import largest_sample
 from hand_made import (
     CNN,
@@ -95,11 +95,11 @@ def test_thirty_hospitals_at_their_worst_do_not_overflow(sign, tmp_path, monkeyp
     )
     hospitals = make_hospitals(tmp_path, study, identities, trusted=[])
     for hospital in hospitals:
-        hospital.walks["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MOST_PATIENTS, 3)))
+        hospital.walks["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MAX_PATIENTS, 3)))
 
     total = run_round(hospitals, stage="statistics")
 
-    worst = 30 * (MOST_PATIENTS * GRID + largest_sample(integers.share_variance(statistics, 1, 1)))
+    worst = 30 * (MAX_PATIENTS * GRID + largest_sample(integers.share_variance(statistics, 1, 1)))
     assert int(total[0]) == pytest.approx(sign * worst, abs=30 * 2**11)
     assert decode(total.view(np.uint64), statistics)[0] == pytest.approx(sign * worst * statistics.bound / GRID)
 

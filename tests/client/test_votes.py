@@ -18,7 +18,7 @@ from dopafed_client.contributions.table import OF_TEACHERS
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import GRID, decode, sensitivity
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.proposal import propose

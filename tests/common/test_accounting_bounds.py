@@ -10,8 +10,8 @@ import pytest
 from accountant import Case, by_attack, by_closed_form, charted, gaussian_epsilon, lower_bound, random_case
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting, composition
-from dopafed_common.results.pages.report import report
-from dopafed_common.results.result import Outcome, Result, result_of
+from dopafed_common.reports.pages.report import report
+from dopafed_common.reports.result import Outcome, Result, result_of
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import accounted, guarantee, in_words
 from dopafed_common.study.plan import Plan
@@ -88,7 +88,7 @@ def test_an_ordinary_study_has_the_figure_of_the_library_accountant(replace):
 def test_a_convolution_that_would_be_too_long_gets_a_coarser_grid(monkeypatch):
     sampled = case(2000, 0.02, 1.1, 1e-6)
     fine = sampled.accounted()
-    monkeypatch.setattr(composition, "_MOST_POINTS", 2**13)
+    monkeypatch.setattr(composition, "_MAX_POINTS", 2**13)
     monkeypatch.setattr(accounting, "_epsilons", accounting._epsilons.__wrapped__)
     assert fine < sampled.accounted() < 1.1 * fine
 

@@ -183,7 +183,7 @@ def test_a_stream_that_is_larger_than_its_header_says_is_not_decoded(shown, synt
 
 
 def test_a_deflated_file_is_measured_before_it_is_unpacked(shown, monkeypatch):
-    monkeypatch.setattr("dopafed_common.data.decoding.dicom_file.MOST_INFLATED", 2000)
+    monkeypatch.setattr("dopafed_common.data.decoding.dicom_file.MAX_INFLATED", 2000)
     with pytest.raises(UserError, match="unpacks to more"):
         shown(TWELVE, uid.DeflatedExplicitVRLittleEndian)
 

@@ -20,7 +20,7 @@ from capped import GIB, run_script
 from dicoms import table, write_dicom
 from dopafed_common.data.decoding.dicom_file import open_dicom
 from dopafed_common.data.images import as_png, decode, pixel_hash, resized
-from dopafed_common.data.limits import MOST_MEMORY
+from dopafed_common.data.limits import MAX_MEMORY
 from dopafed_common.data.memory import within_budget
 from dopafed_common.data.parallel import in_parallel
 
@@ -115,7 +115,7 @@ def test_eight_threads_read_large_images_within_one_budget(tmp_path):
         black.update(bytes(12 * 6400))
     found = outcomes(2.75, tmp_path)
     assert found[tmp_path.name] == [black.hexdigest()] * 8
-    assert found["peak"] < MOST_MEMORY + GIB // 4
+    assert found["peak"] < MAX_MEMORY + GIB // 4
 
 
 def test_a_deflated_file_is_unpacked_only_as_far_as_it_is_needed(tmp_path):

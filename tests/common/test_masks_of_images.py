@@ -12,15 +12,15 @@ from pydicom.sr.codedict import codes
 from scipy import ndimage
 
 from dopafed import UserError
-from dopafed.tools.outlining.mask_files import write_mask
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.outlines.canvas import canvas_of, the_piece
-from dopafed_common.data.outlines.masks import read_masks
-from dopafed_common.data.outlines.structures import Structures
+from dopafed_common.data.masks.canvas import canvas_of, the_piece
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import Structures
 from dopafed_common.data.per import ANY, IMAGE, VOLUME, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.sources import Exam, Mask
+from dopafed_common.inference.mask_files import write_mask
 from dopafed_common.inputs.points import sampled
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.surfaces import surface_distance

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dopafed_common.results.narrative import facts, methods
-from dopafed_common.results.result import Outcome, Span, result_of
+from dopafed_common.reports.narrative import facts, methods
+from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.stages.design import Validation
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.proposal import propose

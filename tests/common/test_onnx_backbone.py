@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 import torch
 
-from dopafed.tools.export import export
 from dopafed_common.errors import UserError
+from dopafed_common.inference.export import export
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone, kept_backbones, pinned_backbone
 from dopafed_common.inputs.backbones.from_onnx.arithmetic import FUNCTIONS
@@ -18,7 +18,7 @@ from dopafed_common.inputs.backbones.from_onnx.graph import read_graph
 from dopafed_common.inputs.backbones.from_onnx.operators import OPERATORS
 from dopafed_common.inputs.backbones.from_onnx.running import Program
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.results.folder import MODEL
+from dopafed_common.reports.folder import MODEL
 from dopafed_common.study.describe import facts
 
 RANDOM = np.random.default_rng(0)

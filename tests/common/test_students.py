@@ -6,15 +6,15 @@ import torch
 from torch.nn import functional
 from torch_geometric.nn import GATConv, global_mean_pool
 
-from dopafed.tools.attention import PictureFolder
 from dopafed_common.errors import UserError
+from dopafed_common.inference.attention import PictureFolder
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import weights_of
 from dopafed_common.models.spec import PatchGatSpec, PixelsSpec
 from dopafed_common.models.students.fitting import fitted, probabilities
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_quickly
 from dopafed_common.models.students.networks import build_student
-from dopafed_common.results.attention import picture
+from dopafed_common.reports.attention import picture
 from hand_made import CLASSES, head
 
 PATCH_GAT = PatchGatSpec(image_size=8, backbone=head().backbone, features=10, grid=4)

@@ -11,7 +11,7 @@ from dopafed_common.data.decoding import nifti
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.files import files_under
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.outlines.canvas import Canvas
+from dopafed_common.data.masks.canvas import Canvas
 from dopafed_common.data.per import VOLUME
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Exam

@@ -13,7 +13,7 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import load_image
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.cells import write_cells
 from dopafed_client.consent.approval import withdraw
 from dopafed_client.consent.review import review
 from dopafed_client.home.pool import PoolFolder
@@ -22,8 +22,8 @@ from dopafed_common.data.images import decode
 from dopafed_common.errors import RunError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import MODEL, STUDENT, VOTES, read_products, read_result
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, read_products, read_result
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.stages.design import PoolPin, pool_hash
 from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused, unpack
 from dopafed_server.stages.conclusion import distil

@@ -9,7 +9,7 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_client.boundary.walk import vectors_of
@@ -22,7 +22,7 @@ from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import weights_of
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import MODEL, STUDENT, closing_words, read_result
+from dopafed_common.reports.folder import MODEL, STUDENT, closing_words, read_result
 from dopafed_common.stages.evaluation import joined
 from dopafed_common.tasks.scores import HELD_OUT
 from dopafed_common.tasks.table import SINGLE_LABEL

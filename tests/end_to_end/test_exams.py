@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 
 import dopafed as api
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
+from dopafed.web.classifying import classifying_app
 from dopafed_common.data.pieces import Files
+from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec
-from dopafed_common.results.folder import read_result
+from dopafed_common.reports.folder import read_result
 from finished import write_finished
 from hand_made import CNN
 from lone_node import examples_at

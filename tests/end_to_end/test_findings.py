@@ -13,8 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from dicoms import write_dicom
 from dopafed import load_model
-from dopafed.tools.prediction import write_predictions
-from dopafed.tools.simulation.setup import lay_out, share_out
+from dopafed.simulation.setup import lay_out, share_out
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join
@@ -22,9 +21,10 @@ from dopafed_common.data.classes import targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.reading import Reading
 from dopafed_common.errors import UserError
+from dopafed_common.inference.prediction import write_predictions
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import weights_of
-from dopafed_common.results.summary import summary
+from dopafed_common.reports.summary import summary
 from dopafed_common.stages.evaluation import joined
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.table import FINDINGS

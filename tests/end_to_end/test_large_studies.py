@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from dopafed import load_model
-from dopafed.tools.cells import write_cells
+from dopafed.simulation.cells import write_cells
 from dopafed_client.consent.approval import approve
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import find_backbone

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 import dopafed as api
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
-from dopafed_common.results.folder import read_result
+from dopafed.web.classifying import classifying_app
+from dopafed_common.hosting import hosting
+from dopafed_common.reports.folder import read_result
 from programs import free_address, in_process
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")

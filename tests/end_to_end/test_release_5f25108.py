@@ -11,19 +11,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dopafed.tools.console.users import Users
+from dopafed_client.console.users import Users
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_client.node.status import Report
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
-from dopafed_common.results.adaptation import Adaptation, OwnModels
-from dopafed_common.results.folder import read_products, read_result, read_study
-from dopafed_common.results.pictures import AttentionPictures
-from dopafed_common.results.releases import OwnReleases
-from dopafed_common.results.result import Outcome, Result, result_of
-from dopafed_common.results.summary import summary
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.adaptation import Adaptation, OwnModels
+from dopafed_common.reports.folder import read_products, read_result, read_study
+from dopafed_common.reports.pictures import AttentionPictures
+from dopafed_common.reports.releases import OwnReleases
+from dopafed_common.reports.result import Outcome, Result, result_of
+from dopafed_common.reports.summary import summary
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms

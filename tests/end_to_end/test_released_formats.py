@@ -8,16 +8,16 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from dopafed.tools.trial.setup import Ticket
+from dopafed.simulation.trial.setup import Ticket
 from dopafed_client.boundary.entries import read_entry
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.results.folder import read_pictures, read_result, read_study
-from dopafed_common.results.result import Outcome, Result, result_of
-from dopafed_common.results.summary import summary
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.folder import read_pictures, read_result, read_study
+from dopafed_common.reports.result import Outcome, Result, result_of
+from dopafed_common.reports.summary import summary
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study, Terms

@@ -15,14 +15,14 @@ from PIL import Image
 from pydicom.uid import EnhancedCTImageStorage
 
 import dopafed as api
-from dopafed.tools.web.classifying import classifying_app
-from dopafed.tools.web.hosting import hosting
+from dopafed.web.classifying import classifying_app
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.preparation import prepare
+from dopafed_common.hosting import hosting
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_result
+from dopafed_common.reports.folder import read_result
 from dopafed_common.stages.evaluation import joined
 from lone_node import LoneNode
 from programs import free_address, in_process

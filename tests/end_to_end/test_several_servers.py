@@ -13,7 +13,7 @@ from dopafed_client.node.join import join
 from dopafed_client.node.notes import _sealer, heed_mark
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
-from dopafed_common.results.result import Outcome
+from dopafed_common.reports.result import Outcome
 from dopafed_common.wire.messages import FINISH, OFFER, Finish, Refusal
 from local_site import ask, open_site
 from programs import eventually

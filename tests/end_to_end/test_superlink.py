@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import warm_start
-from dopafed.tools.cells import CLASSES, write_cells
+from dopafed.simulation.cells import CLASSES, write_cells
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
-from dopafed_common.results.folder import read_study
+from dopafed_common.reports.folder import read_study
 from programs import HUNG, dopafed, eventually
 from short_sleeps import shorten_sleeps
 from superlink import federation, submit

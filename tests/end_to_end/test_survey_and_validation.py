@@ -18,14 +18,14 @@ import onnxruntime
 import pytest
 
 import dopafed as api
-from dopafed.tools.simulation.overlap import with_overlap
-from dopafed.tools.simulation.setup import share_out
+from dopafed.simulation.overlap import with_overlap
+from dopafed.simulation.setup import share_out
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.preparation import prepare
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_result, read_study
-from dopafed_common.results.pages.report import files_for_a_paper
+from dopafed_common.reports.folder import read_result, read_study
+from dopafed_common.reports.pages.report import files_for_a_paper
 from dopafed_common.stages.evaluation import joined
 from lone_node import LoneNode, examples_at, write_table
 from programs import in_process

@@ -10,9 +10,9 @@ import pytest
 from flwr.app import Message
 
 from dopafed_common.errors import RunError
-from dopafed_common.results.folder import MODEL, closing_words
+from dopafed_common.reports.folder import MODEL, closing_words
 from dopafed_common.wire import flower
-from dopafed_common.wire.frames import LARGEST_HEADER, PROTOCOL, SERVICE, SESSION, frames
+from dopafed_common.wire.frames import MAX_HEADER, PROTOCOL, SERVICE, SESSION, frames
 from dopafed_common.wire.messages import OFFER, pack
 from dopafed_server.control import LiveRun
 from local_site import faulty, story
@@ -35,7 +35,7 @@ def a_reply():
 @pytest.mark.parametrize(
     ("sent", "asked", "words"),
     [
-        (lambda: [(LARGEST_HEADER + 1).to_bytes(8)], True, "too long"),
+        (lambda: [(MAX_HEADER + 1).to_bytes(8)], True, "too long"),
         (lambda: frames(b"\xff" * 9), True, "not a Flower message"),
         (lambda: frames(a_reply()), False, "answers nothing"),
     ],

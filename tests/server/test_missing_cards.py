@@ -8,7 +8,7 @@ import pytest
 from dopafed import plan_study
 from dopafed_client.consent.cards import trust
 from dopafed_client.consent.review import review
-from dopafed_common.results.summary import summary
+from dopafed_common.reports.summary import summary
 from dopafed_server.stages.training import Training
 from dopafed_server.status import status_of, status_words
 from hand_made import make_study, server_statistics

@@ -9,7 +9,7 @@ import pytest
 
 from dopafed_common.errors import RunError
 from dopafed_common.privacy.integers import GRID
-from dopafed_common.results.folder import MODEL, read_result
+from dopafed_common.reports.folder import MODEL, read_result
 from dopafed_server.job import Job
 from dopafed_server.planning.own_images import Inputs
 from dopafed_server.rounds.journal import Journal

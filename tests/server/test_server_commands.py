@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from dopafed.tools.cells import CLASSES
+from dopafed.simulation.cells import CLASSES
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app

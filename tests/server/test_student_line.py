@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from dopafed_client.contributions.votes import teaching
 from dopafed_common.errors import UserError
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms, format_of

@@ -23,7 +23,7 @@ from dopafed_common.models.networks import build
 from dopafed_common.models.spec import CnnSpec, HeadSpec
 from dopafed_common.privacy.integers import clipped_sum
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.stages.design import Design, PoolPin
 from dopafed_common.stages.table import STAGES, stages_of
 from dopafed_common.stages.voting import vote_bound

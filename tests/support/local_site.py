@@ -20,7 +20,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
-from dopafed_common.results.folder import read_result
+from dopafed_common.reports.folder import read_result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
 from dopafed_server.app import server_app

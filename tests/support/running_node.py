@@ -45,7 +45,7 @@ def running_node(site, name, caplog):
     """It ends as a real one does: it is revoked, and must then stop and say so."""
     node = RunningNode(site, name, caplog)
     with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, "dopafed_client"):
-        patch.setattr(connection, "_LONGEST_WAIT", 0.25)
+        patch.setattr(connection, "_MAX_WAIT", 0.25)
         node.thread.start()
         try:
             yield node

@@ -4,7 +4,7 @@ import click
 
 from dopafed_common.data.links import refuse_loop
 
-_LARGEST_NUMBER = 2**63
+_MAX_NUMBER = 2**63
 
 
 def with_checked_arguments(command: click.Command) -> click.Command:
@@ -18,7 +18,7 @@ def with_checked_arguments(command: click.Command) -> click.Command:
 
 def _checked(_: click.Context, parameter: click.Parameter, value: object) -> object:
     for one in value if isinstance(value, tuple) else (value,):
-        if isinstance(one, int | float) and not abs(one) < _LARGEST_NUMBER:
+        if isinstance(one, int | float) and not abs(one) < _MAX_NUMBER:
             raise click.BadParameter("it has too many digits, or is not a finite number.")
         if isinstance(one, str) and (isinstance(parameter.type, click.Path) or parameter.name == "model"):
             refuse_loop(one)

@@ -63,14 +63,14 @@ def audit(
 
 
 def _of_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> tuple["Document", str]:
-    from dopafed.tools.audit.plan import canary_plan
+    from dopafed.simulation.audit.plan import canary_plan
 
     plan = canary_plan(hospitals, changes)
 
     import numpy as np
 
-    from dopafed.display import showing
-    from dopafed.tools.audit import attack
+    from dopafed.simulation.audit import attack
+    from dopafed_common.display import showing
 
     with showing() as progress:
         found = attack.audit(plan, canaries, np.random.default_rng(), progress)
@@ -86,17 +86,17 @@ def _of_members(
     models: int,
     device: str,
 ) -> tuple["Document", str]:
-    from dopafed.tools.simulation.setup import share_out
+    from dopafed.simulation.setup import share_out
     from dopafed_common.data.reading import Reading
 
     shared = share_out(data, study, hospitals, "iid", changes, reading=Reading.checked(reading, "The command"))
     if shared.plan.distillation:
         raise UserError("--membership attacks trained models. Take [distillation] out of the study file.")
 
-    from dopafed.display import showing
-    from dopafed.places import cache_folder
-    from dopafed.tools.audit.membership import in_words, membership
-    from dopafed.tools.comparison.data import ComparisonData
+    from dopafed.simulation.audit.membership import in_words, membership
+    from dopafed.simulation.comparison.data import ComparisonData
+    from dopafed_common.display import showing
+    from dopafed_common.places import cache_folder
 
     with showing() as progress:
         found = membership(ComparisonData.of(shared, cache_folder(), device, progress), models, progress)

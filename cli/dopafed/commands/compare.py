@@ -53,8 +53,8 @@ def compare(
     reading: ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
-    from dopafed.tools import notebook
-    from dopafed.tools.comparison.request import FILES, RANKING_FILES
+    from dopafed import api as notebook
+    from dopafed.simulation.comparison.request import FILES, RANKING_FILES
 
     try:
         epsilons = sorted(set(map(float, epsilon.split(","))))

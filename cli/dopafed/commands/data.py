@@ -25,7 +25,7 @@ from dopafed.commands.reading import (
     parsed_window,
     with_reading,
 )
-from dopafed_common.errors import MOST_LISTED, UserError, grouped
+from dopafed_common.errors import MAX_LISTED, UserError, grouped
 
 app = command_group("Look at a dataset before any study does. Nothing leaves this machine.")
 
@@ -56,11 +56,11 @@ def check(
     reading: ReadingFlags,
 ) -> None:
     """Count a dataset, decode every image and list every problem. The status is 2 if there are any."""
-    from dopafed.display import showing
-    from dopafed.tools.checking.report import as_json, in_words
-    from dopafed.tools.checking.sheet import refuse_place, write_sheet
-    from dopafed.tools.checking.verdict import Demands, check_data
+    from dopafed.checking.report import as_json, in_words
+    from dopafed.checking.sheet import refuse_place, write_sheet
+    from dopafed.checking.verdict import Demands, check_data
     from dopafed_common.data.reading import Reading
+    from dopafed_common.display import showing
 
     wanted, declared = parsed_series(modality, body_part, series), parsed_task(task, bounds, measured_in, structures)
     demands = Demands.of(study, multi_label, parsed_window(ct_window), per, wanted, declared)
@@ -68,7 +68,7 @@ def check(
         refuse_place(contact_sheet, data)
     with showing() as progress:
         verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
-    limit = None if json else MOST_LISTED
+    limit = None if json else MAX_LISTED
     shown = replace(verdict, problems=grouped(verdict.problems, limit), notes=grouped(verdict.notes, limit))
     typer.echo(as_json(shown) if json else in_words(shown))
     if contact_sheet and verdict.records:

@@ -66,7 +66,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/demo.")] = None,
 ) -> None:
     """Train and distil on generated cell images, with no download."""
-    from dopafed.tools.demo import free_folder, run_demo
+    from dopafed.simulation.demo import free_folder, run_demo
 
     out = out or free_folder()
     typer.echo("The demo's images are synthetic. Its scores say nothing about real patients.", err=True)
@@ -128,7 +128,7 @@ def simulate(
     reading: ReadingFlags,
 ) -> None:
     """Run a real server and hospital processes on this machine."""
-    from dopafed.tools.simulation import run
+    from dopafed.simulation import run
 
     run.simulate(
         data,
@@ -180,7 +180,7 @@ for _command in (
 
 
 def _report(out: Path) -> None:
-    from dopafed_common.results.folder import closing_words
+    from dopafed_common.reports.folder import closing_words
 
     typer.echo(closing_words(out))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dopafed.tools.typed_values import parsed_aliases, parsed_columns
+from dopafed_client.consent.typed_values import parsed_aliases, parsed_columns
 from dopafed_common.errors import UserError
 
 ReadingFlags = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from dopafed.commands.options import Device, DeviceOption, Home, command_group
-from dopafed.places import home_folder
 from dopafed_common.errors import UserError
+from dopafed_common.places import home_folder
 
 app = command_group("The researcher's side: enrol hospitals and run a study.")
 
@@ -63,8 +63,8 @@ def run(
     home: Home = None,
 ) -> None:
     """Serve enrolment, and run or resume a study."""
-    from dopafed.display import showing
-    from dopafed_common.results.folder import closing_words
+    from dopafed_common.display import showing
+    from dopafed_common.reports.folder import closing_words
     from dopafed_common.study.file import read_plan
     from dopafed_server.enrolment.home import ServerHome
 
@@ -85,7 +85,7 @@ def run(
         folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
         typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
         if page or page_listen:
-            from dopafed.tools.web.live import live_page
+            from dopafed.web.live import live_page
 
             url = pages.enter_context(live_page(folder, server, page_listen or _PAGE))
             typer.echo(f"While this runs, its report is at {url}", err=True)
@@ -119,8 +119,8 @@ def finish(home: Home = None) -> None:
 
     server = ServerHome(home_folder(home))
 
-    from dopafed.display import showing
-    from dopafed_common.results.folder import closing_words
+    from dopafed_common.display import showing
+    from dopafed_common.reports.folder import closing_words
     from dopafed_server.service import finish_study
 
     with showing() as progress:

@@ -43,7 +43,7 @@ def plan(
     home: Home = None,
 ) -> None:
     """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
-    from dopafed.tools.planning import planned
+    from dopafed.planning import planned
 
     forecast, words = planned(file, patients, survey, home)
     typer.echo(forecast.model_dump_json(indent=2) if json else words)

@@ -7,7 +7,7 @@ import typer
 
 from dopafed.commands.options import Home, command_group
 from dopafed.commands.overruling import AcceptIds
-from dopafed.places import home_folder
+from dopafed_common.places import home_folder
 
 app = command_group("A deployment for trying out, in which no person approves the study.")
 
@@ -22,8 +22,8 @@ def setup(
     accept_ids: AcceptIds = None,
 ) -> None:
     """Make a server and a study, and give each hospital an invitation and a share of the data."""
-    from dopafed.display import showing
-    from dopafed.tools.trial.setup import set_up
+    from dopafed.simulation.trial.setup import set_up
+    from dopafed_common.display import showing
 
     with showing():
         set_up(server, hospitals, address, data, model, accept_ids)
@@ -32,8 +32,8 @@ def setup(
 @app.command()
 def hospital(home: Home = None) -> None:
     """Join, add the share, approve the study, and stop when it is finished."""
-    from dopafed.display import showing
-    from dopafed.tools.trial.hospital import take_part
+    from dopafed.simulation.trial.hospital import take_part
+    from dopafed_common.display import showing
 
     with showing(with_times=True) as progress:
         typer.echo(take_part(home_folder(home), progress))

@@ -40,8 +40,8 @@ def adapt(
     reading: ReadingFlags,
 ) -> None:
     """Make this hospital's own model from the shared one. It costs no epsilon, is not private, and is not sent."""
-    from dopafed.tools.adaptation import run
-    from dopafed_common.results.folder import ADAPTATION, REPORT, SUMMARY
+    from dopafed_client.adaptation import run
+    from dopafed_common.reports.folder import ADAPTATION, REPORT, SUMMARY
 
     found = run.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device.value)
     typer.echo((out / (ADAPTATION if json else SUMMARY)).read_text(encoding="utf-8"), nl=False)
@@ -70,8 +70,8 @@ def predict(
     reading: ReadingFlags,
 ) -> None:
     """Classify, measure or outline images or exams, and print CSV."""
-    from dopafed.tools.prediction import load_model, write_predictions
     from dopafed_common.data.reading import Reading
+    from dopafed_common.inference.prediction import load_model, write_predictions
 
     model = load_model(run_dir, student=student or attention is not None, device=device.value)
     _warn(model.warning)
@@ -79,7 +79,7 @@ def predict(
     _warn(None if model.domain.appearance else model.domain.words)
     how = Reading.checked(reading, "The command")
     if model.spec.outlines:
-        from dopafed.tools.outlining.predicting import write_outlines
+        from dopafed_common.inference.segmenting import write_outlines
 
         warned = write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how, always_answer)
     elif out:
@@ -109,7 +109,7 @@ def evaluate(
     reading: ReadingFlags,
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
-    from dopafed.tools import evaluation
+    from dopafed_client.adaptation import evaluation
 
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
     found: Any = evaluation.evaluate(
@@ -138,7 +138,7 @@ def calibrate(
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Recalibrate the probabilities.")] = False,
 ) -> None:
     """Save a model with a chosen threshold, or recalibrated, from the counts that its study released."""
-    from dopafed.tools import calibration
+    from dopafed_common.inference import calibration
 
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "threshold": threshold}
     found = calibration.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
@@ -153,7 +153,7 @@ def export(
     student: AsStudent = False,
 ) -> None:
     """Write the model as ONNX, with its preprocessing described beside it."""
-    from dopafed.tools import export as onnx
+    from dopafed_common.inference import export as onnx
 
     out, difference, warning = onnx.export_run(run_dir, out, student)
     _warn(warning)
@@ -172,12 +172,12 @@ def serve(
     if not 0 < max_upload <= 1000:
         raise UserError("--max-upload should be above 0 and at most 1000 MB.")
 
-    from dopafed.display import showing
-    from dopafed.tools.prediction import load_model
-    from dopafed.tools.web.classifying import classifying_app
-    from dopafed.tools.web.hosting import hosting
-    from dopafed.tools.web.live import page_of
-    from dopafed_common.results.folder import read_origin
+    from dopafed.web.classifying import classifying_app
+    from dopafed.web.live import page_of
+    from dopafed_common.display import showing
+    from dopafed_common.hosting import hosting
+    from dopafed_common.inference.prediction import load_model
+    from dopafed_common.reports.folder import read_origin
 
     model, result = load_model(run_dir, student=student, device=device.value), read_origin(run_dir)
     _warn(model.warning)
@@ -196,7 +196,7 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's report again, or its parts for a paper."""
-    from dopafed_common.results.folder import ADAPTATION, REPORT, report_of, write_for_a_paper
+    from dopafed_common.reports.folder import ADAPTATION, REPORT, report_of, write_for_a_paper
     from dopafed_common.storage import write_whole
 
     if files:

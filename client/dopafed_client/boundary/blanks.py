@@ -20,7 +20,7 @@ from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.walk import ExcludingWalk, Walk
 from dopafed_client.contributions.contribution import Teach
 from dopafed_common.data.images import resized
-from dopafed_common.data.outlines.canvas import Canvas
+from dopafed_common.data.masks.canvas import Canvas
 from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.outlined import Points, Slices

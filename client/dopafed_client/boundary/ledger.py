@@ -44,7 +44,8 @@ class Ledger(Standing):
         """For each dataset that an export has unblocked, that entry. A later mark shows that the export was stale."""
         self._mark_file = mark_file
         if mark_file:
-            if mark := mark_file.read():  # Before the chain is read, since a mark is written after its entry.
+            mark = mark_file.read()
+            if mark:  # Before the chain is read, since a mark is written after its entry.
                 self.heed(mark)
             mark_file.write(self.mark())
 
@@ -77,7 +78,8 @@ class Ledger(Standing):
 
     def begun(self) -> Failure | None:
         """The round that was begun last, if the ledger has yet to say how it ended."""
-        if failure := self._begun.read():
+        failure = self._begun.read()
+        if failure:
             with suppress(Refused):
                 self.check(failure)
                 return failure
@@ -96,7 +98,8 @@ class Ledger(Standing):
 
     def record_failure(self) -> None:
         """Record the round that was begun last as a failure, unless it is recorded already."""
-        if failure := self.begun():
+        failure = self.begun()
+        if failure:
             with suppress(Refused):
                 self.record(failure)
 

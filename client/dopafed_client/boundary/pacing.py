@@ -22,7 +22,7 @@ from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.per import Per
 from dopafed_common.inputs.kinds import Features, Input, Tokens
 from dopafed_common.inputs.outlined import Points, Slices
-from dopafed_common.inputs.points import MOST_SLICES
+from dopafed_common.inputs.points import MAX_SLICES
 from dopafed_common.progress import WAITING, Progress, silent
 from dopafed_common.schema import Document
 from dopafed_common.stages.table import STAGES
@@ -38,7 +38,7 @@ _MIN_WINDOW = 0.01
 """In seconds. It absorbs the ordinary delays of a scheduler."""
 _SECONDS_A_RECORD = 2e-4
 """To parse, select or delete one file's row in a list or a cache."""
-_LONGEST_SLEEP = 0.2
+_MAX_SLEEP = 0.2
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -69,7 +69,7 @@ class Capacity(Document):
         if not isinstance(kind, Features | Tokens | Slices):
             return 0
         if isinstance(kind, Points):
-            return min(self.instances(kind), MOST_SLICES * self.examples(kind.per))
+            return min(self.instances(kind), MAX_SLICES * self.examples(kind.per))
         return self.instances(kind)
 
     def cache_bytes(self, terms: Terms) -> int:
@@ -176,10 +176,10 @@ def wait_until(deadline: float, progress: Progress, fill: Callable[[], object] |
             break
         if now - start < total:
             progress(WAITING, math.floor(now - start), total)
-        if fill and deadline - now > max(_LONGEST_SLEEP, 3 * longest_fill):
+        if fill and deadline - now > max(_MAX_SLEEP, 3 * longest_fill):
             fill()
             longest_fill = max(longest_fill, time.monotonic() - now)
         else:
-            time.sleep(min(deadline - now, _LONGEST_SLEEP))
+            time.sleep(min(deadline - now, _MAX_SLEEP))
     if total > 0:
         progress(WAITING, total, total)

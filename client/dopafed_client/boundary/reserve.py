@@ -13,7 +13,7 @@ from dopafed_client.boundary.blanks import blank_input, is_whole_scan
 from dopafed_client.boundary.pacing import Capacity
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.kinds import Input
-from dopafed_common.inputs.reader import MOST_IN_MEMORY
+from dopafed_common.inputs.reader import MAX_IN_MEMORY
 from dopafed_common.storage import private_folder
 
 _BYTES_A_RECORD = 2048
@@ -30,8 +30,8 @@ class Reserve:
             if len(kind.shape) == 1:  # Features stay in memory, and a head keeps what its fixed layers make of them.
                 self._memory_size += 2 * size
                 continue
-            self._memory_size += min(size, MOST_IN_MEMORY)
-            if size > MOST_IN_MEMORY or is_whole_scan(kind):
+            self._memory_size += min(size, MAX_IN_MEMORY)
+            if size > MAX_IN_MEMORY or is_whole_scan(kind):
                 self._disk_size += size
         self._file = tempfile.TemporaryFile(dir=folder and private_folder(folder))  # noqa: SIM115
         try:

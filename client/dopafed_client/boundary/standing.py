@@ -25,7 +25,7 @@ from dopafed_client.boundary.entries import (
     Version,
 )
 from dopafed_common.errors import UserError, listed
-from dopafed_common.identity.cards import MOST_CARDS
+from dopafed_common.identity.cards import MAX_CARDS
 from dopafed_common.study.about import About
 from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
@@ -198,9 +198,11 @@ class Standing:
 
     def check_study(self, digest: str, privacy: Privacy, about: About) -> None:
         """Refuse a study that is charged already, or that the policy does not allow."""
-        if (known := self.accounts().get(digest)) and known.is_charged:
+        known = self.accounts().get(digest)
+        if known and known.is_charged:
             raise UserError(f"The study {known.approval.study!r} is already {known.state}.")
-        if objections := self._policy.objections(privacy, about):
+        objections = self._policy.objections(privacy, about)
+        if objections:
             raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
 
     def take(self, entry: Entry) -> None:
@@ -260,7 +262,8 @@ class Standing:
     def _relist(self, file_lists: dict[str, str]) -> None:
         self._catalogues = {name: file_lists.get(sha256, sha256) for name, sha256 in self._catalogues.items()}
         for account in self._accounts.values():
-            if files := file_lists.get(account.approval.files):
+            files = file_lists.get(account.approval.files)
+            if files:
                 account.approval = account.approval.model_copy(update={"files": files})
 
     def _check_trust(self, entry: Trust) -> None:
@@ -272,16 +275,18 @@ class Standing:
                     f"{card.source} has another key than the card of {name} before it. Ask that hospital why. To "
                     f"replace a trusted card, run `dopafed node distrust {name}` first. No card was trusted."
                 )
-            if other := next((other for other, key in known.items() if key == card.fingerprint), None):
+            other = next((other for other, key in known.items() if key == card.fingerprint), None)
+            if other:
                 raise UserError(f"{card.source} gives {name} the key of {other}. No card was trusted.")
             known[name] = card.fingerprint
-        if len(known) > MOST_CARDS:
-            raise UserError(f"A node can trust at most {MOST_CARDS:,} hospitals.")
+        if len(known) > MAX_CARDS:
+            raise UserError(f"A node can trust at most {MAX_CARDS:,} hospitals.")
 
     def _check_decline(self, entry: Decline) -> None:
         if entry.digest in self._declined:
             raise UserError(f"The study {entry.study!r} is already declined.")
-        if (known := self._accounts.get(entry.digest)) and known.is_charged:
+        known = self._accounts.get(entry.digest)
+        if known and known.is_charged:
             way = "" if known.closed else " To stop taking part, withdraw from it."
             raise UserError(f"The study {entry.study!r} is already {known.state}.{way}")
 

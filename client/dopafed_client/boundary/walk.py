@@ -136,7 +136,8 @@ class TeacherWalk:
 
     def _train(self, teacher: int) -> None:
         self._ballots.pop(teacher, None)
-        if own := self._places[teacher]:
+        own = self._places[teacher]
+        if own:
             try:
                 self._ballots[teacher] = self._teach(self._cohort.inputs[own], self._cohort.labels[own], teacher)
             except Exception as error:  # Whether this hospital answers must not depend on its data.

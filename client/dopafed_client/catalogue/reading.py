@@ -14,8 +14,8 @@ from dopafed_common.data.identity import is_placeholder
 from dopafed_common.data.inspection import MEND, Inspected, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, sound, survey
-from dopafed_common.data.outlines.canvas import canvas_of
-from dopafed_common.data.outlines.finding import has_masks
+from dopafed_common.data.masks.canvas import canvas_of
+from dopafed_common.data.masks.finding import has_masks
 from dopafed_common.data.per import EXAM, IMAGE, Scope, per_named
 from dopafed_common.data.pieces import Files, volumes
 from dopafed_common.data.reading import Reading

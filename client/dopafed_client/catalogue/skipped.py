@@ -9,7 +9,7 @@ from dopafed_client.boundary.entries import Approval, SkipReason
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.catalogue.selection import Selection, Skipped
 from dopafed_client.home.folder import SKIPPED, NodeFolder
-from dopafed_common.errors import MOST_LISTED, UserError, by_cause, summary
+from dopafed_common.errors import MAX_LISTED, UserError, by_cause, summary
 from dopafed_common.schema import Document
 from dopafed_common.storage import read_document, write_whole
 from dopafed_common.terminal import harmless
@@ -69,7 +69,7 @@ def _in_words(
     for one in skipped:
         if one.reason != "series":
             causes[one.words] += one.images
-    grouped = Counter({summary(group, MOST_LISTED): sum(causes[one] for one in group) for group in by_cause(causes)})
+    grouped = Counter({summary(group, MAX_LISTED): sum(causes[one] for one in group) for group in by_cause(causes)})
     lines = [f"{words} ({count:,} image{'s' * (count != 1)})" for words, count in grouped.most_common()]
     return [f"{heading}.", *map(harmless, [*notes, *lines])]
 

@@ -293,7 +293,8 @@ def not_offered(terms: Terms, dataset: Dataset) -> str:
 
 def _require_usable(terms: Terms, home: NodeHome) -> None:
     """A backbone comes from outside, so it is fetched and checked now, and tried if the study would train it."""
-    if pin := terms.model.pin:
+    pin = terms.model.pin
+    if pin:
         pinned_backbone(pin, home.backbones)
         if terms.model.is_large:
             from dopafed_common.models.networks import checked_network  # The other commands need no torch.

@@ -15,7 +15,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.cards import Card
 from dopafed_common.identity.keys import public_identity
 
-_LARGEST_CARD = 2**14
+_MAX_CARD = 2**14
 _PATIENCE = 20
 _MEND = "Ask that hospital to send what `dopafed node card` prints, as an attachment."
 
@@ -58,7 +58,7 @@ def read_card(source: str) -> Card:
     if re.match("[A-Za-z]+://", source):
         content: bytes | str = _downloaded(source)
     elif Path(source).is_file():
-        content = read_text(Path(source), _LARGEST_CARD)
+        content = read_text(Path(source), _MAX_CARD)
     else:
         raise UserError(f"There is no card at {source}. Give a file, or an address that starts with https://.")
     try:
@@ -82,13 +82,13 @@ def _downloaded(address: str) -> bytes:
         raise UserError(f"{address} does not start with https://, so anybody on the way could swap the card.")
     try:
         with urllib.request.build_opener(_NoRedirects).open(address, timeout=_PATIENCE) as response:
-            content: bytes = response.read(_LARGEST_CARD + 1)
+            content: bytes = response.read(_MAX_CARD + 1)
     except urllib.error.HTTPError as error:
         error.close()
         moved = " It redirects elsewhere. Give the final address, if that is the hospital's own too."
         raise UserError(f"{address} answers with status {error.code}.{moved * (300 <= error.code < 400)}") from None
     except (OSError, ValueError, HTTPException) as error:
         raise UserError(f"Could not fetch {address}: {str(error)!r:.200}. You can give the card as a file.") from None
-    if len(content) > _LARGEST_CARD:
+    if len(content) > _MAX_CARD:
         raise UserError(f"{address} is too large to be a card. Give the address of the card's own file.")
     return content

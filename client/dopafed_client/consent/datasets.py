@@ -28,7 +28,7 @@ from dopafed_common.data.listing import Listing, label_file, warn_of_guesses
 from dopafed_common.data.per import PER
 from dopafed_common.data.reading import AS_FOUND, PATIENT_OPTIONS, Reading
 from dopafed_common.errors import UserError, listed
-from dopafed_common.privacy.integers import MOST_PATIENTS
+from dopafed_common.privacy.integers import MAX_PATIENTS
 from dopafed_common.progress import Progress, silent
 from dopafed_common.tasks.table import named_task
 
@@ -228,8 +228,8 @@ def _record_version(
     images = identity.without_excluded(catalogued(listing, known, progress), register, excluded, key)
     keys, number = patients.keys_of(images, unit, key), caps.version_of(name) + 1
     current = {one.capped for one in keys}
-    if len(current) > MOST_PATIENTS:
-        raise UserError(f"A dataset can have at most {MOST_PATIENTS:,} {unit}s, and {name!r} has more.")
+    if len(current) > MAX_PATIENTS:
+        raise UserError(f"A dataset can have at most {MAX_PATIENTS:,} {unit}s, and {name!r} has more.")
 
     indexes[name] = patients.extended(indexes, name, number, images, keys, key)
     versions = {one: caps.version_of(one) for one in caps.versions} | {name: number}

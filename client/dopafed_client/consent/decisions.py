@@ -50,7 +50,8 @@ def decisions(entries: Iterable[tuple[Link, Entry]]) -> list[Told]:
     for link, entry in entries:
         if isinstance(entry, Approval | Decline):
             studies[entry.digest] = study_label(entry.study, entry.digest)
-        if words := _in_words(entry, studies):
+        words = _in_words(entry, studies)
+        if words:
             decider = entry.decided if isinstance(entry, Decision) else None
             who = f"{decider.by} ({decider.login})" if decider else ""
             told.append(Told(link.time, words, who, (decider and decider.note) or ""))

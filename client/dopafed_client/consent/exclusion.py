@@ -32,7 +32,7 @@ from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome
 from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
 from dopafed_common.data.identity import normalised
-from dopafed_common.errors import MOST_LISTED, UserError
+from dopafed_common.errors import MAX_LISTED, UserError
 from dopafed_common.inputs.cache import owner_tag
 
 log = logging.getLogger(__name__)
@@ -288,7 +288,7 @@ def _out_of_reach(ledger: Ledger, holdings: _Holdings, patients: Patients, regis
             renumbered.add(name)
     if twins:
         yield (
-            f"This node has the same pictures under {', '.join(map(repr, sorted(twins)[:MOST_LISTED]))}, who are NOT "
+            f"This node has the same pictures under {', '.join(map(repr, sorted(twins)[:MAX_LISTED]))}, who are NOT "
             "excluded. If those are the same patients, exclude those ids too."
         )
     for name in sorted(renumbered):

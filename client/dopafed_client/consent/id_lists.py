@@ -23,25 +23,29 @@ def read_ids(path: Path, sheet: str | None = None) -> list[str]:
     if not path.is_file():
         raise UserError(f"There is no file at {path}.")
     lines = _filled(read_rows(path, lambda cells: any(map(str.strip, cells)), sheet))
-    if table := _filled(read_rows(path, _fitness, sheet)):
+    table = _filled(read_rows(path, _fitness, sheet))
+    if table:
         _pass_over_title(path, [(line, cells) for line, cells in lines if line < table[0][0]])
         ids = _column(path, table[0][1], table[1:])
     else:
         ids = [_only_id(path, line, cells) for line, cells in lines]
         ids = ids[1:] if ids and bare(ids[0]) in _ALONE else ids
-    if not (ids := checked_ids(ids)):
+    ids = checked_ids(ids)
+    if not ids:
         raise UserError(f"{path} has no patient ids. Write one on each line.")
     return ids
 
 
 def checked_ids(ids: Iterable[str]) -> list[str]:
     found = [patient.strip() for patient in ids if patient.strip()]
-    if mangled := list(filter(is_mangled, found)):
+    mangled = list(filter(is_mangled, found))
+    if mangled:
         raise UserError(f"{mangled[0]!r} is what a spreadsheet made of an id. Export the ids again, as text.")
     list_numbers = [patient for patient in found if re.fullmatch(r"\(?\d{1,4}[.):]", patient)]
     if list_numbers:
         raise UserError(f"{list_numbers[0]!r} looks like the number of an item in a list. Give only the ids.")
-    if several := [patient for patient in found if set(patient) & set(",;\t|")]:
+    several = [patient for patient in found if set(patient) & set(",;\t|")]
+    if several:
         raise UserError(
             f"{several[0]!r} could be several ids. Give each by itself. If it is one id, write a space in place of "
             "the comma or other mark."

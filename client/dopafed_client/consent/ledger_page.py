@@ -15,7 +15,7 @@ from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.statement import charge_of, failed_rounds, notices, release_times, state_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.results.pages.rendering import render
+from dopafed_common.reports.pages.rendering import render
 from dopafed_common.study.describe import facts
 from dopafed_common.study.terms import Terms
 

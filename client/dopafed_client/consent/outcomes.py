@@ -10,7 +10,7 @@ from dopafed_client.consent.datasets import NewVersion
 from dopafed_client.consent.exclusion import Outcome
 from dopafed_client.consent.statement import charge_of, notices
 from dopafed_client.home.folder import NodeFolder
-from dopafed_common.errors import MOST_LISTED
+from dopafed_common.errors import MAX_LISTED
 from dopafed_common.terminal import harmless
 
 NOT_RECALLED = (
@@ -60,7 +60,7 @@ def read(home: NodeFolder, new: NewVersion) -> list[str]:
 
 
 def _most_common(counts: Counter[str]) -> str:
-    shown = [f"{name} {count:,}" for name, count in counts.most_common(MOST_LISTED)]
+    shown = [f"{name} {count:,}" for name, count in counts.most_common(MAX_LISTED)]
     return ", ".join(shown) + f", and {len(counts) - len(shown):,} more" * (len(counts) > len(shown))
 
 

@@ -17,7 +17,7 @@ from dopafed_client.consent.decisions import study_label
 from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.statement import charge_of, state_of, study_state
 from dopafed_client.home.folder import NodeHome
-from dopafed_common.errors import MOST_LISTED, UserError
+from dopafed_common.errors import MAX_LISTED, UserError
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import guarantee
@@ -50,7 +50,8 @@ class Review:
 
 def state_in_review(ledger: Ledger, digest: str) -> str:
     """A study that was withdrawn before its first round can be approved again."""
-    if (account := ledger.accounts().get(digest)) and account.is_charged:
+    account = ledger.accounts().get(digest)
+    if account and account.is_charged:
         return state_of(account)
     return _DECLINED if digest in ledger.declined() else _WAITING
 
@@ -127,9 +128,9 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
     }
     uses = [*problems_of(home, account.approval), *skipped_of(home, account.approval)] if account else []
     if uses:
-        found.plain[_USES] = [*uses[: MOST_LISTED + 1], *["There are further causes."] * (len(uses) > MOST_LISTED + 1)]
+        found.plain[_USES] = [*uses[: MAX_LISTED + 1], *["There are further causes."] * (len(uses) > MAX_LISTED + 1)]
     # The report and the ledger's page show the same file.
-    limits = (files("dopafed_common.results.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
+    limits = (files("dopafed_common.reports.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
     found.limits = [" ".join(limit.split()) for limit in limits.split("\n\n")]
     found.details = details[len(about.facts) :]
     found.hospitals = [f"{key}  {name} ({marks[name]})" for name, key in terms.hospitals.items()]

@@ -14,7 +14,8 @@ def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
     with closing(home.ledger()) as ledger:
         before = ledger.policy().model_copy(update={"decided": None})
         values = before.model_dump() | {key: value for key, value in changes.items() if value is not None}
-        if (policy := Policy.checked(values, "The policy")) != before:
+        policy = Policy.checked(values, "The policy")
+        if policy != before:
             ledger.record(policy)
     return policy
 

@@ -83,7 +83,8 @@ def spending(home: NodeHome) -> str:
                     if account.failures:
                         lines.append(f"    Spent with no release: {failed_rounds(entries, digest)}")
         length, head = ledger.head()
-    if told := decisions(entries):
+    told = decisions(entries)
+    if told:
         lines.append("Decisions")
     for one in told:
         lines.append(
@@ -104,7 +105,8 @@ def verification(home: NodeHome) -> str:
             require_participants(home, ledger, name)
             if has_catalogue(home, ledger, name):  # A backup has none.
                 read_catalogue(home, ledger, name)
-        if exclusions := ledger.exclusions():
+        exclusions = ledger.exclusions()
+        if exclusions:
             read_register(home, exclusions)
         length, head = ledger.head()
     return (

@@ -36,7 +36,8 @@ class Patients:
         caps, key = ledger.caps(), home.patient_key()
         if not ids:
             raise UserError("Name at least one patient, by the id that the dataset has for them.")
-        if blank := [patient for patient in ids if not normalised(patient)]:
+        blank = [patient for patient in ids if not normalised(patient)]
+        if blank:
             raise UserError(f"{blank[0]!r} is no patient id, since it has no letter or digit.")
         if dataset is None and any(caps.other_numberings.values()):
             raise UserError(

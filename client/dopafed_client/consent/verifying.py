@@ -76,7 +76,8 @@ def verified(
         hashes = [START, *(link.hash for link, _ in entries)]
         lines = [_signer(export, hashes[-1], fingerprint and fingerprint.strip().lower(), unsigned)]
         if earlier_hash is not None:
-            if (earlier_hash := earlier_hash.strip().lower()) not in hashes:
+            earlier_hash = earlier_hash.strip().lower()
+            if earlier_hash not in hashes:
                 raise _Wrong("No entry has the earlier hash. The ledger was cut, rewritten or restored since.")
             lines.append(f"It goes on from the earlier hash, which is that of entry {hashes.index(earlier_hash):,}.")
         standing, unaccounted = _replayed(export, entries)
@@ -124,7 +125,8 @@ def _chain(export: Export) -> list[tuple[Link, Entry]]:
 
 
 def _signer(export: Export, head: str, fingerprint: str | None, unsigned: bool) -> str:
-    if (seal := export.seal) is None:
+    seal = export.seal
+    if seal is None:
         if fingerprint is not None or not unsigned:
             raise _Wrong(
                 "It has no signature. For the export of an earlier dopafed, give --unsigned and no fingerprint."
@@ -195,7 +197,8 @@ def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing
     else:
         raise UserError("it does not say what its study's file says.")
     # Charges from before the first catalogue are older than cards, and took every listed hospital for real.
-    if (cost := charge(terms, measure, all_real=not caps.versions)) is None or cost.epsilon > entry.epsilon + _ROUNDING:
+    cost = charge(terms, measure, all_real=not caps.versions)
+    if cost is None or cost.epsilon > entry.epsilon + _ROUNDING:
         due = f"ε = {float(cost.epsilon):g}" if cost else "no bound in that unit"
         raise UserError(f"it charges ε = {entry.epsilon:g}, and the study has {due}.")
 

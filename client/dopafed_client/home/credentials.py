@@ -12,7 +12,7 @@ from dopafed_common.identity.loading import holder_name, load_certificate, load_
 from dopafed_common.storage import StoredFileError
 from dopafed_common.wire.frames import CHANNEL_OPTIONS, PROTOCOL, SERVICE
 
-_LONGEST_CALL = 30
+_MAX_CALL = 30
 REJOIN = "Ask the researcher for a new invitation, and give it to `dopafed node join`."
 
 
@@ -54,7 +54,7 @@ class Credentials:
             if wait:  # Apart from the call, whose error then has the cause and not just the deadline.
                 with suppress(grpc.FutureTimeoutError):
                     grpc.channel_ready_future(channel).result(patience)
-            return method_call(request, timeout=min(patience, _LONGEST_CALL), metadata=[PROTOCOL])
+            return method_call(request, timeout=min(patience, _MAX_CALL), metadata=[PROTOCOL])
 
     def require_sound(self) -> x509.Certificate:
         """The certificate, or an error that says why no server would take it at any time."""

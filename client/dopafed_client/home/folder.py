@@ -23,13 +23,14 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.address import Address
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.places import NODE_FOLDER
 from dopafed_common.schema import Document, Name
 from dopafed_common.storage import RESTORE, read_document, read_stored, sole_use, write_whole
 from dopafed_common.study.terms import Study
 
 log = logging.getLogger(__name__)
 
-FOLDER = "node"
+FOLDER = NODE_FOLDER
 MEMBERSHIP = "node.json"
 IDENTITY_KEY = "identity.key"
 TLS_KEY = "tls.key"
@@ -51,7 +52,7 @@ _MEND_CREDENTIALS = (
     "send a new invitation, and give that to `dopafed node join`."
 )
 _USES_GPU, _EMBEDDING = "uses-gpu", ".embedding"
-_MOST_WAITING = 20
+_MAX_WAITING = 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
@@ -181,7 +182,7 @@ class NodeFolder:
             kept = {newest, *ledger.accounts()}
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
             waiting = [digest for digest in waiting if self.proposer(digest) in (None, server)]
-            for digest in waiting[: 1 - _MOST_WAITING]:
+            for digest in waiting[: 1 - _MAX_WAITING]:
                 self._proposal_path(digest).unlink()
                 self._read_mark(digest).unlink(missing_ok=True)
                 self._proposer_path(digest).unlink(missing_ok=True)

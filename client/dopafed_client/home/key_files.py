@@ -14,13 +14,13 @@ from dopafed_common.storage import RESTORE, StoredFileError, read_stored, write_
 
 _LENGTH = 32
 # A random secret has fewer different bytes than this less than once in 10²⁴ times.
-_FEWEST_DIFFERENT_BYTES = 12
+_MIN_DIFFERENT_BYTES = 12
 _MEND = f'{RESTORE} If there is none, see "Damaged files" in docs/operating.md.'
 
 
 def looks_random(secret: object) -> bool:
     """Whether `secret` can be 32 random bytes, as an empty, shortened or zeroed one cannot."""
-    return isinstance(secret, bytes) and len(secret) == _LENGTH and len(set(secret)) >= _FEWEST_DIFFERENT_BYTES
+    return isinstance(secret, bytes) and len(secret) == _LENGTH and len(set(secret)) >= _MIN_DIFFERENT_BYTES
 
 
 def read_identity_key(path: Path, *, may_make: bool = False) -> Ed25519PrivateKey:

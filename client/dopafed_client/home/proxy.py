@@ -29,7 +29,8 @@ def proxy_for(address: str) -> str | None:
 def route_to(address: str) -> tuple[str, list[tuple[str, str | int]]]:
     """The HOST:PORT that a channel to `address` dials, and the options that take it on from there."""
     options: list[tuple[str, str | int]] = [("grpc.enable_http_proxy", 0)]
-    if not (proxy := proxy_for(address)):
+    proxy = proxy_for(address)
+    if not proxy:
         return address, options
     login, _, target = urlsplit(proxy).netloc.rpartition("@")
     # The authority is the name that the server's certificate must have.

@@ -156,7 +156,8 @@ class _Line:
 
 
 def _disk(home: NodeHome) -> str:
-    if problem := network_disk(home.folder):
+    problem = network_disk(home.folder)
+    if problem:
         raise UserError(problem)
     free = shutil.disk_usage(home.folder).free
     if free < _ROOM:
@@ -176,7 +177,8 @@ def _ledger(home: NodeHome) -> str:
         for account in ledger.accounts().values():
             if not account.closed:
                 home.file_list(account.approval)
-        if exclusions := ledger.exclusions():
+        exclusions = ledger.exclusions()
+        if exclusions:
             read_register(home, exclusions)
         for name in ledger.datasets():
             read_index(home, ledger, name)

@@ -30,7 +30,7 @@ from dopafed_common.wire.frames import MARK, PROTOCOL, SERVICE, SESSION, FrameEr
 
 log = logging.getLogger(__name__)
 
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
+_FIRST_WAIT, _MAX_WAIT = 0.25, 10.0
 _RENEWAL_INTERVAL = 3600.0
 _RENEWING = threading.Lock()
 
@@ -61,7 +61,7 @@ def stay_connected(node: NodeHome, folder: Path, app: ClientApp, line: Line, tro
                 "No connection to %s; will keep trying. (%s)", home.membership.address if home else folder, trouble
             )
         time.sleep(wait * random.uniform(0.5, 1))
-        wait, last_trouble = min(2 * wait, _LONGEST_WAIT), trouble
+        wait, last_trouble = min(2 * wait, _MAX_WAIT), trouble
 
 
 def _keep_renewing(home: NodeHome) -> NoReturn:
@@ -99,7 +99,8 @@ def session(home: NodeHome, app: ClientApp, line: Line | None = None) -> tuple[b
     with ExitStack() as stack, credentials.dial() as channel:
         try:
             call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(outgoing(), metadata=[PROTOCOL])
-            if connected := PROTOCOL in (greeting := call.initial_metadata() or ()):
+            connected = PROTOCOL in (greeting := call.initial_metadata() or ())
+            if connected:
                 heed_mark(home, str(dict(greeting).get(MARK, "")))
                 log.info("Connected to %s as %s.", member.address, member.hospital)
                 notes = stack.enter_context(closing(Notes(home, channel)))

@@ -13,10 +13,10 @@ from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.results.attention import SHOWN, pictures_of
-from dopafed_common.results.folder import MODEL, STUDENT, read_classifiers, write_run
-from dopafed_common.results.pictures import AttentionPictures
-from dopafed_common.results.result import result_of
+from dopafed_common.reports.attention import SHOWN, pictures_of
+from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
+from dopafed_common.reports.pictures import AttentionPictures
+from dopafed_common.reports.result import result_of
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Refused
 
@@ -27,7 +27,8 @@ def keep_run(
     home: NodeFolder, ledger: Ledger, hospital: str, request: Finish, weights: bytes, machine: Machine
 ) -> None:
     study = home.proposal(request.digest)
-    if _is_whole(folder := home.run_folder(study)):
+    folder = home.run_folder(study)
+    if _is_whole(folder):
         return
     with from_server():
         products = _products(study, weights, request.student_size, machine)

@@ -52,7 +52,8 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     joins a further server with those too.
     """
     invite, credentials = read_invite(invite_file)
-    if flaw := credentials.flaw():
+    flaw = credentials.flaw()
+    if flaw:
         raise UserError(f"The invitation {invite_file} cannot be used. {flaw}")
     folder = _local_folder(home)
     is_first = not (folder / layout.MEMBERSHIP).exists()

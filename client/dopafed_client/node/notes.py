@@ -24,7 +24,8 @@ def _sealer(home: NodeHome) -> Sealer:
 
 def heed_mark(home: NodeHome, sealed: str) -> None:
     """Compare the ledger with the mark that a server shows. A server can withhold a mark, and cannot make one."""
-    if mark := Mark.read(_sealer(home).open(sealed) or b""):
+    mark = Mark.read(_sealer(home).open(sealed) or b"")
+    if mark:
         with closing(home.ledger()) as ledger:
             ledger.heed(mark)
 

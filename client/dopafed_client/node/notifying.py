@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 60
 # A server that proposes without end must not fill the officer's mailbox, or this node's memory.
-_MOST_WAITING, _PAUSE = 20, 10.0
+_MAX_WAITING, _PAUSE = 20, 10.0
 
 
 class Notifier:
@@ -29,7 +29,7 @@ class Notifier:
             raise UserError(f"--on-request cannot be read: {error}.") from None
         if not self._arguments or not shutil.which(self._arguments[0]):
             raise UserError(f"--on-request should start with a program that can be run (found {command!r}).")
-        self._waiting: queue.Queue[Study] = queue.Queue(_MOST_WAITING)
+        self._waiting: queue.Queue[Study] = queue.Queue(_MAX_WAITING)
         threading.Thread(target=self._keep_telling, daemon=True).start()
 
     def __call__(self, study: Study) -> None:

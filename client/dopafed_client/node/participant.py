@@ -20,9 +20,9 @@ from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPar
 
 log = logging.getLogger(__name__)
 
-_LARGEST_STUDY = 2**20
+_MAX_STUDY = 2**20
 _BUSY_REPLY = 0.25
-LEAST_ROOM = 2**24
+MIN_ROOM = 2**24
 EXCLUSION_FAILED = (
     "An exclusion has failed, and this node releases nothing until the same `dopafed node exclude` succeeds. If those "
     "patients were excluded in another way, run `dopafed node ledger --exclusions-confirmed`."
@@ -68,7 +68,7 @@ class Participant:
     def offer(self, document: bytes) -> SignedKey:
         """Say whether this hospital is ready for a study. That costs nothing."""
         with from_server():
-            if len(document) > _LARGEST_STUDY:
+            if len(document) > _MAX_STUDY:
                 raise UserError("The study is too long.")
             study = Study.read(document)
         self._name_in(study)
@@ -214,7 +214,7 @@ class Participant:
 
     def _require_room(self) -> None:
         """A release that cannot be recorded is not sent, so to say "ready" with a full disk would only lose a round."""
-        if shutil.disk_usage(self._home.folder).free < LEAST_ROOM:
+        if shutil.disk_usage(self._home.folder).free < MIN_ROOM:
             words = f"The disk of {self._home.folder} is full. This node releases nothing until there is room."
             self.troubles.report("disk", words, logging.WARNING)
             raise Refused(Refusal.LOCAL_FAULT)

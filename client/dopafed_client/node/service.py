@@ -30,7 +30,7 @@ from dopafed_common.study.terms import Study
 log = logging.getLogger(__name__)
 
 # After this many seconds without the server, a prepared study gives its memory back.
-_LONGEST_ABSENCE = 300.0
+_MAX_ABSENCE = 300.0
 
 
 def run_node(
@@ -43,12 +43,13 @@ def run_node(
 ) -> NoReturn:
     """A simulation's hospitals share its loaded libraries, approve at once, and do not hide their timing."""
     (home.servers() or [home])[0].credentials().require_sound()
-    if warning := network_disk(home.folder):
+    warning = network_disk(home.folder)
+    if warning:
         log.warning("%s", warning)
     lines: dict[Path, Line] = {}
 
     def has_no_server() -> bool:
-        return all(line.down_for() > _LONGEST_ABSENCE for line in lines.copy().values())
+        return all(line.down_for() > _MAX_ABSENCE for line in lines.copy().values())
 
     with home.alone(), ExitStack() as stack:
         work = (

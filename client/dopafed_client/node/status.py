@@ -20,7 +20,7 @@ from dopafed_client.home.disk import network_disk
 from dopafed_client.home.folder import STATUS, NodeHome
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import Line
-from dopafed_client.node.participant import EXCLUSION_FAILED, LEAST_ROOM
+from dopafed_client.node.participant import EXCLUSION_FAILED, MIN_ROOM
 from dopafed_client.node.troubles import Troubles
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, unset
@@ -103,7 +103,8 @@ def status_of(home: NodeHome) -> dict[str, Any]:
             problems += _of_the_work(home, ledger, report)
             problems += _of_the_connections(ledger, lines) if is_running else ()
             ledger.require_writable()
-            if exclusions := ledger.exclusions():
+            exclusions = ledger.exclusions()
+            if exclusions:
                 status["excluded"] = len(read_register(home, exclusions).patients)
     except UserError as error:
         problems.append(str(error))
@@ -111,9 +112,10 @@ def status_of(home: NodeHome) -> dict[str, Any]:
 
 
 def _of_the_disk(home: NodeHome) -> Iterator[str]:
-    if shutil.disk_usage(home.folder).free < LEAST_ROOM:
+    if shutil.disk_usage(home.folder).free < MIN_ROOM:
         yield f"The disk of {home.folder} is full."
-    if problem := network_disk(home.folder):
+    problem = network_disk(home.folder)
+    if problem:
         yield problem
     if home.failed_exclusions():
         yield EXCLUSION_FAILED
@@ -189,7 +191,8 @@ def status_words(status: dict[str, Any]) -> str:
         for one in status["servers"][1:]
     ]
     lines.append(f"It holds the cards of: {', '.join(status['trusted']) or 'no other hospital'}.")
-    if waiting := len(status["requests"]):
+    waiting = len(status["requests"])
+    if waiting:
         lines.append(f"Requests that wait for a decision: {waiting}. Read them with `dopafed node review`.")
     lines += [f"Study {one['name']}: {one['releases']} of {one['planned']} releases sent." for one in status["studies"]]
     lines += [

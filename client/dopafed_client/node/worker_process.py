@@ -65,7 +65,8 @@ class WorkerProcess:
 
     def close(self) -> None:
         self._closed.set()
-        if process := self._process:
+        process = self._process
+        if process:
             process.kill()
         with self._turn:
             self._stop()
@@ -117,7 +118,8 @@ def _send(stream: IO[bytes], head: list[Any], payload: bytes = b"") -> None:
 def _messages(stream: IO[bytes]) -> Iterator[_Message]:
     while (line := stream.readline()).endswith(b"\n"):
         size, *head = json.loads(line)
-        if len(payload := stream.read(size)) < size:
+        payload = stream.read(size)
+        if len(payload) < size:
             return
         yield head, payload
 

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dopafed_common.data.limits import (
-    MOST_ARCHIVED,
-    MOST_ARCHIVED_LABELS,
-    MOST_TABLE_BYTES,
+    MAX_ARCHIVED,
+    MAX_ARCHIVED_LABELS,
+    MAX_TABLE_BYTES,
     ImageError,
     NotReadable,
     check_pixels,
@@ -31,8 +31,8 @@ from dopafed_common.data.memory import Allowance, within_budget
 from dopafed_common.data.zipped import open_member
 
 IMAGES = "_images"
-_MOST_ARRAYS = 16
-_LONGEST_HEADER = 2**14
+_MAX_ARRAYS = 16
+_MAX_HEADER = 2**14
 
 
 def is_archive(path: Path) -> bool:
@@ -47,11 +47,11 @@ def archive_images(archive: Path) -> dict[str, list[Path]]:
     """By the name of their array."""
     with _explained(archive), zipfile.ZipFile(archive) as zipped:
         names = [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith(f"{IMAGES}.npy")]
-        if len(names) > _MOST_ARRAYS:
-            raise NotReadable(f"has more than {_MOST_ARRAYS} arrays of images. Keep one for each split.")
+        if len(names) > _MAX_ARRAYS:
+            raise NotReadable(f"has more than {_MAX_ARRAYS} arrays of images. Keep one for each split.")
         counts = {name: _images(archive / name).count for name in names}
-        if sum(counts.values()) > MOST_ARCHIVED:
-            raise NotReadable(f"has more than the limit of {MOST_ARCHIVED:,} images. Split it into several files.")
+        if sum(counts.values()) > MAX_ARCHIVED:
+            raise NotReadable(f"has more than the limit of {MAX_ARCHIVED:,} images. Split it into several files.")
         return {name: [archive / name / str(n) for n in range(count)] for name, count in counts.items()}
 
 
@@ -60,10 +60,10 @@ def archive_labels(archive: Path, name: str) -> NDArray[np.generic] | None:
         if f"{name}.npy" not in zipped.namelist():
             return None
         stream, shape, _, dtype = _array(zipped, name)
-        if math.prod(shape) > MOST_ARCHIVED_LABELS or math.prod(shape) * dtype.itemsize > MOST_TABLE_BYTES:
+        if math.prod(shape) > MAX_ARCHIVED_LABELS or math.prod(shape) * dtype.itemsize > MAX_TABLE_BYTES:
             raise NotReadable(
-                f"has more in {name} than the limit of {MOST_ARCHIVED_LABELS:,} labels or "
-                f"{in_units(MOST_TABLE_BYTES)}. Split it into several files."
+                f"has more in {name} than the limit of {MAX_ARCHIVED_LABELS:,} labels or "
+                f"{in_units(MAX_TABLE_BYTES)}. Split it into several files."
             )
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
@@ -98,7 +98,7 @@ def read_archived(path: Path) -> bytes:
 def _array(zipped: zipfile.ZipFile, name: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype[np.generic]]:
     """The stream at the start of the values, their shape, whether they are in Fortran order, and their type."""
     stream = open_member(zipped, f"{name}.npy")
-    start = io.BytesIO(stream.read(_LONGEST_HEADER))
+    start = io.BytesIO(stream.read(_MAX_HEADER))
     read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(start)
     held = zipped.getinfo(f"{name}.npy").file_size - stream.seek(start.tell())

@@ -32,7 +32,8 @@ def unknown_classes(records: Iterable[Record], classes: Sequence[str]) -> list[s
 
 def targets_of(records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
     places = {class_key(name): place for place, name in enumerate(classes)}
-    if unknown := unknown_classes(records, classes):
+    unknown = unknown_classes(records, classes)
+    if unknown:
         raise listed(
             f"{source} has labels that are not among the study's classes ({', '.join(classes)}). "
             "Give each a meaning with --alias NAME=CLASS, or pass over it with --alias NAME=ignore:",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dopafed_common.data.archive import is_archived_volume, is_in_archive, read_archived
-from dopafed_common.data.limits import MOST_BYTES, ImageError
+from dopafed_common.data.limits import MAX_BYTES, ImageError
 from dopafed_common.data.links import LOOP
 from dopafed_common.data.sources import Source, files_of, joint_hash
 from dopafed_common.errors import UserError
@@ -31,7 +31,8 @@ def walk(folder: Path) -> Iterator[str]:
     visited: set[str] = set()
     top = os.path.realpath(folder)
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_folder):
-        if (real := os.path.realpath(parent)) in visited:
+        real = os.path.realpath(parent)
+        if real in visited:
             folders.clear()
             continue
         if real != top and Path(top).is_relative_to(real):  # Its other folders would be read as if they lay in here.
@@ -52,8 +53,8 @@ def read_file(path: Path | str) -> bytes:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
             raise ImageError(f"{path} is not an ordinary file.")
-        if status.st_size > MOST_BYTES:
-            raise ImageError(f"{path} is larger than the limit of {MOST_BYTES // 2**30} GiB. Export less of it.")
+        if status.st_size > MAX_BYTES:
+            raise ImageError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB. Export less of it.")
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:

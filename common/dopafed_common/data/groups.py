@@ -19,7 +19,7 @@ from dopafed_common.schema import Text
 from dopafed_common.terminal import harmless
 
 OTHER = "other"
-MOST_VALUES = 50
+MAX_VALUES = 50
 _FEW_NUMBERS = 8
 _AGE = re.compile(r"(?:>=?|≥)? *([0-9]+) *[+Yy]?")
 """As DICOM writes years, and as de-identification writes the oldest: 045Y, >89 and 90+."""
@@ -34,7 +34,7 @@ def _sound(column: list[str] | list[float]) -> list[str] | list[float]:
     return column
 
 
-Column = Annotated[list[Text] | list[float], Field(min_length=1, max_length=MOST_VALUES), AfterValidator(_sound)]
+Column = Annotated[list[Text] | list[float], Field(min_length=1, max_length=MAX_VALUES), AfterValidator(_sound)]
 """Its values, or the edges between its bins."""
 Columns = Annotated[dict[Text, Column], Field(max_length=20)]
 
@@ -75,11 +75,12 @@ def _column(cells: Sequence[str]) -> list[str] | list[float]:
         digits = -math.floor(math.log10(np.ptp(quartiles) or np.ptp(numbers)))
         return sorted({float(round(edge, digits)) for edge in quartiles})
     keys, counts = np.unique([key for cell in cells if (key := class_key(cell)) in spellings], return_counts=True)
-    return sorted(spellings[key] for key in keys[np.argsort(-counts, kind="stable")][:MOST_VALUES]) or ["any"]
+    return sorted(spellings[key] for key in keys[np.argsort(-counts, kind="stable")][:MAX_VALUES]) or ["any"]
 
 
 def _number(cell: str) -> float:
-    if age := _AGE.fullmatch(cell):
+    age = _AGE.fullmatch(cell)
+    if age:
         return float(age[1])
     try:
         return float(Numbers(AS_FOUND, None, None, is_workbook=False).class_of(cell) or "nan")

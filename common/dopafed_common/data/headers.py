@@ -124,7 +124,8 @@ def _text(dataset: Any, keyword: str) -> str:
 
 
 def _no_example(dataset: Any) -> str:
-    if kind := _BY_MODALITY.get(_text(dataset, "Modality")):
+    kind = _BY_MODALITY.get(_text(dataset, "Modality"))
+    if kind:
         return kind
     sop_class = getattr(dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID"), "name", "")
     if sop_class and "Image" not in sop_class and "Rows" not in dataset:

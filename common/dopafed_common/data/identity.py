@@ -136,12 +136,14 @@ def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Ite
                 words = f"the id {patient!r} has several {kind.replace('_', ' ')}, in {_some([*files.values()])}"
                 yield Doubt(kind, (patient,), f"{words}; give each person an id of their own")
     for files in studies.values():
-        if len(ids := sorted(files)) > 1:
+        ids = sorted(files)
+        if len(ids) > 1:
             words = f"the ids {_some(ids)} share a StudyInstanceUID, in {_some([files[patient] for patient in ids])}"
             yield Doubt("study", tuple(ids), f"{words}; a study is of one person, so give its images one id")
     # An export that gives all its files one PatientID has replaced the real ones.
     for files in header_ids.values() if len(header_ids) > 1 else ():
-        if len(ids := sorted(files)) > 1:
+        ids = sorted(files)
+        if len(ids) > 1:
             words = f"the ids {_some(ids)} have one DICOM PatientID, in {_some([files[patient] for patient in ids])}"
             yield Doubt("header_id", tuple(ids), f"{words}; give one person one id, as --patient-field PatientID does")
 

@@ -64,7 +64,8 @@ def resized(image: NDArray[np.float32], size: int) -> NDArray[np.float32]:
 
 
 def _plane(values: NDArray[np.float32]) -> Image.Image:
-    if len(parts := bands(*values.shape)) == 1:
+    parts = bands(*values.shape)
+    if len(parts) == 1:
         return Image.fromarray(values)
     plane = Image.new("F", (values.shape[1], values.shape[0]), None)
     for rows in parts:

@@ -69,7 +69,8 @@ def inspect_files(paths: Sequence[Path], progress: Progress = silent) -> Iterato
 def all_readable(found: Iterator[Inspected | ImageError], heading: str = MEND) -> list[Inspected]:
     """Or an error that names every unreadable one."""
     results = list(found)
-    if problems := [str(one) for one in results if isinstance(one, ImageError)]:
+    problems = [str(one) for one in results if isinstance(one, ImageError)]
+    if problems:
         raise listed(heading, problems)
     return [one for one in results if isinstance(one, Inspected)]
 
@@ -123,7 +124,8 @@ def _exam(
     source: Source, found: list[Inspected | ImageError], per: Per, window: CtWindow | None
 ) -> Inspected | ImageError:
     own = {path: one for path, one in zip(files_of(source), found, strict=True) if isinstance(one, Inspected)}
-    if errors := [one for one in found if isinstance(one, ImageError)]:
+    errors = [one for one in found if isinstance(one, ImageError)]
+    if errors:
         return errors[0]
     hashes, is_faint, is_ct, frames, used = [], False, False, 1, 0
     try:

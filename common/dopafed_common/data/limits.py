@@ -7,34 +7,34 @@ from contextlib import contextmanager
 from dopafed_common.errors import UserError
 
 # Pillow's own limit. The largest mammograms have about 40 million.
-MOST_PIXELS = 178_956_970
+MAX_PIXELS = 178_956_970
 # JPEG's and DICOM's own limit. Resizing takes memory by the length of a side.
-MOST_SIDE = 65_535
-MOST_BYTES = 2**30
-MOST_MEMORY = 2**31
+MAX_SIDE = 65_535
+MAX_BYTES = 2**30
+MAX_MEMORY = 2**31
 """For decoding one image, and also for all that a process decodes at once."""
-MOST_HEADER = 2**23
-MOST_INFLATED = 2**29
+MAX_HEADER = 2**23
+MAX_INFLATED = 2**29
 """Of a deflated DICOM file."""
-MOST_ARCHIVED = 2**20
+MAX_ARCHIVED = 2**20
 """Images in an .npz file. MedMNIST's largest has 236,386."""
-MOST_ARCHIVED_LABELS = 2**24
+MAX_ARCHIVED_LABELS = 2**24
 
-MOST_SLICES = 2**13
+MAX_SLICES = 2**13
 """Along each axis of a volume. A whole-body CT in the thinnest slices has about 3,500."""
-MOST_VOXELS = 2**31
-MOST_OUTLINED_PIXELS, MOST_OUTLINED_VOXELS = 2**26, 2**29
-MOST_EXAM_FILES = 2**15
-MOST_EXAM_PIECES = 2**10
+MAX_VOXELS = 2**31
+MAX_OUTLINED_PIXELS, MAX_OUTLINED_VOXELS = 2**26, 2**29
+MAX_EXAM_FILES = 2**15
+MAX_EXAM_PIECES = 2**10
 """Pictures and volumes in one exam."""
 
-MOST_TABLE_BYTES = 2**28
-MOST_ROWS = 2**22
-MOST_COLUMNS = 2**14
-MOST_CELLS = 2**25
-MOST_CELL_LENGTH = 2**17
+MAX_TABLE_BYTES = 2**28
+MAX_ROWS = 2**22
+MAX_COLUMNS = 2**14
+MAX_CELLS = 2**25
+MAX_CELL_LENGTH = 2**17
 """The csv module's own limit."""
-MOST_TEXT_BYTES = 2**22
+MAX_TEXT_BYTES = 2**22
 """Of a text file that is not a table."""
 
 
@@ -67,23 +67,23 @@ def in_units(size: int) -> str:
 
 
 def too_many_pixels() -> NotReadable:
-    return NotReadable(f"has more than the limit of {MOST_PIXELS:,} pixels. Scale it down, or cut it into tiles.")
+    return NotReadable(f"has more than the limit of {MAX_PIXELS:,} pixels. Scale it down, or cut it into tiles.")
 
 
 def check_pixels(height: int, width: int) -> None:
-    if height * width > MOST_PIXELS:
+    if height * width > MAX_PIXELS:
         raise too_many_pixels()
-    if max(height, width) > MOST_SIDE:
-        raise NotReadable(f"has a side of more than the limit of {MOST_SIDE:,} pixels. Cut it into tiles.")
+    if max(height, width) > MAX_SIDE:
+        raise NotReadable(f"has a side of more than the limit of {MAX_SIDE:,} pixels. Cut it into tiles.")
     if min(height, width) < 1:
         raise NotReadable("has a picture with no rows or no columns. Export it again.")
 
 
 def check_voxels(*shape: int) -> None:
-    if max(shape) > MOST_SLICES or math.prod(shape) > MOST_VOXELS:
+    if max(shape) > MAX_SLICES or math.prod(shape) > MAX_VOXELS:
         raise NotReadable(
-            f"has {' × '.join(map(str, shape))} voxels, and the limits are {MOST_SLICES:,} along an axis and "
-            f"{MOST_VOXELS:,} in all. Scale it down, or crop it."
+            f"has {' × '.join(map(str, shape))} voxels, and the limits are {MAX_SLICES:,} along an axis and "
+            f"{MAX_VOXELS:,} in all. Scale it down, or crop it."
         )
     if min(shape) < 2:
         raise NotReadable(f"has {' × '.join(map(str, shape))} voxels, which is no volume. Export it as a picture.")

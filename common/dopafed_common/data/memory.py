@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from dopafed_common.data.limits import MOST_HEADER, MOST_MEMORY, NotReadable, in_units
+from dopafed_common.data.limits import MAX_HEADER, MAX_MEMORY, NotReadable, in_units
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _FIELD, _PARSED_FIELD = 8, 1024
 
 class _Budget:
     def __init__(self) -> None:
-        self._free = MOST_MEMORY
+        self._free = MAX_MEMORY
         self._queue = threading.Lock()
         self._returned = threading.Condition()
 
@@ -51,14 +51,14 @@ class _Stopped(Exception):
 class Allowance:
     """What one attempt at a file has reserved and claimed."""
 
-    def __init__(self, reserved: int = MOST_MEMORY) -> None:
+    def __init__(self, reserved: int = MAX_MEMORY) -> None:
         self.reserved, self.claimed, self._fields = reserved, 0, 0
 
     def claim(self, size: int, fields: int = 0) -> None:
         """Ask for `size` more bytes, and for the objects of so many more fields of a header."""
         self._fields += fields
         self.claimed += size + fields * _PARSED_FIELD
-        if self.claimed > self.reserved or self._fields * _FIELD > MOST_HEADER:
+        if self.claimed > self.reserved or self._fields * _FIELD > MAX_HEADER:
             raise _Stopped
 
     def claim_read(self, size: int, is_parsed: bool) -> None:
@@ -66,11 +66,11 @@ class Allowance:
         self.claim(size, (size // _FIELD or 1) if is_parsed else 1)
 
     def check_limits(self) -> None:
-        if self._fields * _FIELD > MOST_HEADER:
-            raise NotReadable(f"has a header of more than the limit of {in_units(MOST_HEADER)}. Export it again.")
-        if self.claimed > MOST_MEMORY:
+        if self._fields * _FIELD > MAX_HEADER:
+            raise NotReadable(f"has a header of more than the limit of {in_units(MAX_HEADER)}. Export it again.")
+        if self.claimed > MAX_MEMORY:
             raise NotReadable(
-                f"would take more than the limit of {in_units(MOST_MEMORY)} of memory to decode. "
+                f"would take more than the limit of {in_units(MAX_MEMORY)} of memory to decode. "
                 "Scale it down, or export one picture of it."
             )
 
@@ -88,11 +88,11 @@ def within_budget(work: Callable[[Allowance], T]) -> T:
             except Exception as error:  # Libraries also wrap that signal in errors of their own.
                 allowance.check_limits()
                 if allowance.claimed > size:
-                    size = min(max(allowance.claimed, 2 * size), MOST_MEMORY)
-                elif isinstance(error, NotReadable) or size == MOST_MEMORY:
+                    size = min(max(allowance.claimed, 2 * size), MAX_MEMORY)
+                elif isinstance(error, NotReadable) or size == MAX_MEMORY:
                     raise
                 else:  # A small machine may have run out because of the other threads, so a failure is tried alone.
-                    size = MOST_MEMORY
+                    size = MAX_MEMORY
 
 
 class MeteredFile(io.BytesIO):

@@ -11,7 +11,7 @@ T = TypeVar("T")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREADS = min(CORES, 8)
 # Jobs are read ahead up to the first size; and up to the second, if that is needed to give each thread one.
-_BYTES_AHEAD, _MOST_BYTES_AHEAD = 2**27, 2**29
+_BYTES_AHEAD, _MAX_BYTES_AHEAD = 2**27, 2**29
 _GROUP, _GROUP_BYTES = 16, 2**17
 
 
@@ -27,7 +27,7 @@ def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None
         for size, group in _grouped(jobs):
             ahead.append((size, pool.submit(_run, group)))
             while len(ahead) > 4 * threads or sum(s for s, _ in ahead) > (
-                _BYTES_AHEAD if len(ahead) > threads else _MOST_BYTES_AHEAD
+                _BYTES_AHEAD if len(ahead) > threads else _MAX_BYTES_AHEAD
             ):
                 yield from ahead.popleft()[1].result()
         while ahead:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding.picture import CtWindow, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import as_png, decode_resized, decode_to, resized
-from dopafed_common.data.limits import MOST_EXAM_FILES, MOST_EXAM_PIECES, ImageError, explained
+from dopafed_common.data.limits import MAX_EXAM_FILES, MAX_EXAM_PIECES, ImageError, explained
 from dopafed_common.data.memory import within_budget
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.sources import Source, files_of, joint_hash
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry, Volume
 
 _STRIP = b"dopafed views 1\n"
-_MOST_IN_A_STRIP, FRAMES_OF_A_LOOP = 32, 8
-_LEAST_SLICES_IN_AN_EXAM = 4
+_MAX_IN_A_STRIP, FRAMES_OF_A_LOOP = 32, 8
+_MIN_SLICES_IN_AN_EXAM = 4
 """Fewer are taken as pictures, where a study takes both."""
 
 
@@ -108,14 +108,15 @@ class _Strip(Piece):
 
     def __init__(self, files: Files, path: Path, count: int) -> None:
         super().__init__(files, [path], takes_window=False)
-        self.count = min(max(count, 1), _MOST_IN_A_STRIP)
+        self.count = min(max(count, 1), _MAX_IN_A_STRIP)
 
     def views(self, window: CtWindow | None, size: int) -> list[View]:
         def parts(picture: Any) -> list[NDArray[np.float32]]:
             return [resized(part, size) for part in np.split(picture.pixels, self.count)]
 
         (path,) = self.paths
-        if is_dicom(picture := self._files.content(path)[len(_STRIP) + 1 :]):
+        picture = self._files.content(path)[len(_STRIP) + 1 :]
+        if is_dicom(picture):
             raise ImageError(f"{path} does not hold a PNG.")
         return [View(f"view {n}", one) for n, one in enumerate(decode_to(parts, picture, str(path), None), 1)]
 
@@ -202,11 +203,12 @@ def one_picture(files: Files) -> list[Piece]:
 
 
 def pictures_and_volumes(files: Files) -> list[Piece]:
-    return _pieces(files, _LEAST_SLICES_IN_AN_EXAM)
+    return _pieces(files, _MIN_SLICES_IN_AN_EXAM)
 
 
 def volumes(files: Files) -> list[Piece]:
-    if not (found := [piece for piece in _pieces(files, 2) if isinstance(piece, VolumePiece | _Strip)]):
+    found = [piece for piece in _pieces(files, 2) if isinstance(piece, VolumePiece | _Strip)]
+    if not found:
         raise ImageError(
             f"{files.source} holds no volume: no NIfTI, NRRD or MHA file, and no DICOM series whose slices give their "
             'ImagePositionPatient and ImageOrientationPatient. Pictures and loops need per = "exam" (--per exam).'
@@ -215,13 +217,13 @@ def volumes(files: Files) -> list[Piece]:
 
 
 def as_strip(views: Sequence[NDArray[np.float32]]) -> bytes:
-    kept = [views[place] for place in spread(len(views), _MOST_IN_A_STRIP)]
+    kept = [views[place] for place in spread(len(views), _MAX_IN_A_STRIP)]
     return _STRIP + bytes([len(kept)]) + as_png(np.concatenate(kept, axis=1).transpose(1, 2, 0))
 
 
 def _pieces(files: Files, least_slices: int) -> list[Piece]:
     """In the order of their files. DICOM series come last, by description and UID, since uploads lose their folders."""
-    _check_count(files, len(files.paths), MOST_EXAM_FILES, "files")
+    _check_count(files, len(files.paths), MAX_EXAM_FILES, "files")
     series: dict[SeriesKey, list[Slice]] = defaultdict(list)
     pieces = [piece for path in files.paths for piece in _of_file(files, path, series)]
     volumes: list[Piece] = []
@@ -232,7 +234,7 @@ def _pieces(files: Files, least_slices: int) -> list[Piece]:
             pieces += [_Picture(files, [one.path], takes_window=True) for one in slices]
         else:
             pieces.append(_Loop(files, slices[0].path, len(slices)))
-    _check_count(files, len(pieces) + len(volumes), MOST_EXAM_PIECES, "pictures")
+    _check_count(files, len(pieces) + len(volumes), MAX_EXAM_PIECES, "pictures")
     return sorted(pieces, key=lambda piece: min(piece.paths)) + volumes
 
 
@@ -253,7 +255,8 @@ def _of_file(files: Files, path: Path, series: dict["SeriesKey", list["Slice"]])
 
         with explained(path):
             header = _dataset(content, header_only=True)
-            if slices := slices_of(path, header):
+            slices = slices_of(path, header)
+            if slices:
                 series[series_of(header, slices)] += slices
             elif (frames := frame_count(header)) > 1:
                 yield _Loop(files, path, frames)

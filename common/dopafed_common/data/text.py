@@ -6,7 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from dopafed_common.data.limits import MOST_TEXT_BYTES, in_units
+from dopafed_common.data.limits import MAX_TEXT_BYTES, in_units
 from dopafed_common.errors import UserError
 from dopafed_common.schema import INVISIBLE_MARKS
 
@@ -14,7 +14,7 @@ _ENCODINGS = {"utf-8-sig": "UTF-8", "utf-16": "UTF-16", "cp1252": "Windows-1252"
 _WITHOUT_MARKS = str.maketrans("", "", INVISIBLE_MARKS)
 
 
-def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """UTF-8, UTF-16 with its mark, or else Windows-1252, with every kind of line end as a newline."""
     return read_text_and_encoding(path, most_bytes)[0]
 

@@ -32,7 +32,8 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
         listing = _listing(replace(found, rows=rows), _EACH_BY_ITSELF, scope)
     else:
         listing = read_listing(data, (scope.per or IMAGE).for_scoring(AS_FOUND), scope=scope)
-    if not (records := listing.split("public")):
+    records = listing.split("public")
+    if not records:
         raise UserError(f"{data} has no public images. Where there are splits, only the split 'public' counts.")
     return [record.path for record in records]
 

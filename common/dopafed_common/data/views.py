@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 PLANES = (("axial", "head"), ("coronal", "front"), ("sagittal", "right"))
 VIEWS_OF_A_VOLUME = 3
-MOST_TILES = 16
+MAX_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,9 @@ def spread(count: int, most: int) -> list[int]:
 
 def mosaic(views: Sequence[NDArray[np.float32]], size: int | None = None) -> NDArray[np.float32]:
     """One square picture of several, row by row. They are repeated to fill it, so a blank never stands for a count."""
-    kept, size = [views[place] for place in spread(len(views), MOST_TILES)], size or views[0].shape[-1]
-    if (across := math.ceil(math.sqrt(len(kept)))) == 1 and size == kept[0].shape[-1]:
+    kept, size = [views[place] for place in spread(len(views), MAX_TILES)], size or views[0].shape[-1]
+    across = math.ceil(math.sqrt(len(kept)))
+    if across == 1 and size == kept[0].shape[-1]:
         return kept[0]
     rows = [[kept[(row * across + column) % len(kept)] for column in range(across)] for row in range(across)]
     return resized(np.block(rows).transpose(1, 2, 0), size)

@@ -10,7 +10,7 @@ from pydantic import Field
 from dopafed_common.identity.keys import Signature, public_identity, signed_by
 from dopafed_common.schema import Document, Hex32, Name
 
-MOST_CARDS = 5000
+MAX_CARDS = 5000
 _CARD = b"dopafed card 1\0"
 
 
@@ -35,7 +35,7 @@ class NodeNote(Document):
     """What a node leaves with its server."""
 
     format: Literal[1] = 1
-    hashes: Annotated[list[Hex32], Field(max_length=MOST_CARDS)]
+    hashes: Annotated[list[Hex32], Field(max_length=MAX_CARDS)]
     """Of the keys that it trusts. A server recognises only those that it knows already."""
     mark: Annotated[str, Field(pattern=r"^[A-Za-z0-9_=-]{1,500}$")]
     """How far its ledger has come, encrypted. The server shows it to the node at each connection."""

@@ -14,13 +14,15 @@ _UNREADABLE = (ValueError, TypeError, KeyError, UnsupportedAlgorithm, InternalEr
 
 def load_identity_key(content: bytes, what: str, mend: str) -> Ed25519PrivateKey:
     """`what` names the key with its file, and `mend` says what to do about a bad one."""
-    if not isinstance(key := _load_key(content, what, mend), Ed25519PrivateKey):
+    key = _load_key(content, what, mend)
+    if not isinstance(key, Ed25519PrivateKey):
         raise StoredFileError(f"{what} is another kind of key than Ed25519. {mend}")
     return key
 
 
 def load_tls_key(content: bytes, what: str, mend: str) -> EllipticCurvePrivateKey:
-    if not isinstance(key := _load_key(content, what, mend), EllipticCurvePrivateKey):
+    key = _load_key(content, what, mend)
+    if not isinstance(key, EllipticCurvePrivateKey):
         raise StoredFileError(f"{what} is another kind of key than ECDSA. {mend}")
     return key
 

@@ -47,7 +47,8 @@ def _erased(path: Path, is_kept: Callable[[str], bool]) -> bool:
         with closing(sqlite3.connect(path, timeout=120)) as database:
             database.execute("PRAGMA secure_delete = ON")
             rows = database.execute("SELECT key FROM features")
-            if others := [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and not is_kept(tag[1])]:
+            others = [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and not is_kept(tag[1])]
+            if others:
                 with database:
                     database.executemany("DELETE FROM features WHERE key = ?", others)
                 database.execute("VACUUM")  # Pages that SQLite rearranged earlier may hold copies.

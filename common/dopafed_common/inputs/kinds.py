@@ -11,7 +11,7 @@ from pydantic import Field
 
 from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.per import IMAGE, Per
-from dopafed_common.data.views import MOST_TILES, mosaic
+from dopafed_common.data.views import MAX_TILES, mosaic
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import BackbonePin
@@ -90,7 +90,7 @@ class Input(ABC):
 
 @dataclass(frozen=True)
 class Pixels(Input):
-    most_views = MOST_TILES
+    most_views = MAX_TILES
 
     @property
     def shape(self) -> tuple[int, ...]:

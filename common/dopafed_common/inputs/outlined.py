@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.outlines.canvas import slices_of, the_piece
-from dopafed_common.data.outlines.masks import read_masks
-from dopafed_common.data.outlines.structures import Structures
+from dopafed_common.data.masks.canvas import slices_of, the_piece
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import Structures
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Source, joint_hash, masks_of
 from dopafed_common.errors import BackboneError

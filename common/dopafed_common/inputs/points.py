@@ -9,13 +9,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.outlines.canvas import Canvas
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.masks.canvas import Canvas
+from dopafed_common.data.masks.structures import Flags
 from dopafed_common.data.views import spread
 
-MOST_SLICES = 64
+MAX_SLICES = 64
 """Only so many of a volume's slices are embedded for training: as many with each structure as with none."""
-LEAST_DEVIATION = 0.02
+MIN_DEVIATION = 0.02
 
 Floats = NDArray[np.float32]
 
@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 def standardised(pixels: Floats) -> Floats:
     """Slices × 3 × size × size, by the mean and the deviation of the whole example."""
     centred = pixels - pixels.mean(axis=(0, 2, 3), keepdims=True)
-    centred /= centred.std() + LEAST_DEVIATION
+    centred /= centred.std() + MIN_DEVIATION
     return np.broadcast_to(centred, (len(pixels), 3, *pixels.shape[2:]))
 
 
@@ -51,7 +51,7 @@ def _slices(kinds: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.float
     """Some slices in their order, and for how many each stands. A slice is of the kind of its last structure."""
     weights, sides = np.zeros(len(kinds)), sorted((np.flatnonzero(kinds == kind) for kind in np.unique(kinds)), key=len)
     for done, side in enumerate(sides):
-        kept = min(len(side), (MOST_SLICES - int(np.count_nonzero(weights))) // (len(sides) - done))
+        kept = min(len(side), (MAX_SLICES - int(np.count_nonzero(weights))) // (len(sides) - done))
         weights[side[spread(len(side), kept)]] = len(side) / kept
     return np.flatnonzero(weights), weights[weights > 0]
 
@@ -63,7 +63,8 @@ def _points(
     flat, random, area = truth.ravel(), np.random.default_rng(0), truth[0].size
     layers = [inside for place in range(structures) if len(inside := np.flatnonzero(flat >> place == 1))]
     counts = [count // 2 // len(layers) for _ in layers]
-    if len(background := np.flatnonzero(flat == 0)):
+    background = np.flatnonzero(flat == 0)
+    if len(background):
         layers, counts = [*layers, background], [*counts, 0]
     counts[-1] += count - sum(counts)
     points = np.concatenate(

@@ -24,13 +24,13 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 from dopafed_common.storage import private_folder
 
-MOST_IN_MEMORY = 2**29
+MAX_IN_MEMORY = 2**29
 
 
 def room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
     """Zeros. Many pictures or tokens go to a file without a name in the cache's folder, which ends with the process."""
     size = 4 * math.prod(shape)
-    if cache is None or len(shape) < 3 or size <= MOST_IN_MEMORY:
+    if cache is None or len(shape) < 3 or size <= MAX_IN_MEMORY:
         return np.zeros(shape, dtype=np.float32)
     with tempfile.TemporaryFile(dir=private_folder(cache)) as file:
         for _ in range(shape[0]):  # Written out, so that a full disk is an error here and not a crash later.
@@ -134,7 +134,8 @@ class InputReader:
         *starts, total = itertools.accumulate((piece.count for piece in pieces), initial=0)
         kept = set(spread(total, self._kind.most_views))
         for piece, start in zip(pieces, starts, strict=True):
-            if used := [place for place in range(piece.count) if start + place in kept]:
+            used = [place for place in range(piece.count) if start + place in kept]
+            if used:
                 yield piece, used
 
     def of_resized(self, pixels: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
@@ -159,7 +160,8 @@ class InputReader:
             known = (
                 [cache.get(self._embedder.key(key)) for key in keys.values()] if self._embedder and cache else [None]
             )
-            if len(found := [one for one in known if one is not None]) == len(known):
+            found = [one for one in known if one is not None]
+            if len(found) == len(known):
                 yield 0, partial(_Loaded, index, None, found)
             elif piece.is_large:
                 loaded = self._decoded(index, keys, piece)

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.outlines.canvas import Canvas
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.masks.canvas import Canvas
+from dopafed_common.data.masks.structures import Flags
 from dopafed_common.storage import private_folder
 
 
@@ -66,7 +66,8 @@ class Scans:
 
     def erase(self, place: int) -> None:
         with self._turn:
-            if kept := self._kept[place]:
+            kept = self._kept[place]
+            if kept:
                 self._file.seek(kept[1])
                 self._file.write(bytes(kept[2]))
                 self._file.flush()

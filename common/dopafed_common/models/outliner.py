@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.masks.structures import Flags
 from dopafed_common.inputs.outlined import COLOURS
-from dopafed_common.inputs.points import LEAST_DEVIATION
+from dopafed_common.inputs.points import MIN_DEVIATION
 from dopafed_common.inputs.scans import Scan
 from dopafed_common.models.model import Model
 from dopafed_common.models.spec import OutlineSpec
@@ -25,7 +25,7 @@ from dopafed_common.tasks.task import Outcomes
 
 _GAIN = 1.5
 """It brings a token back to about unit length, once the mean is taken out."""
-_LEAST_WEIGHT, _LEAST_AREA = 0.05, 1e-4
+_MIN_WEIGHT, _MIN_AREA = 0.05, 1e-4
 _NEIGHBOURS = 0.25
 """The share that the slice before, and the one after, each have in a slice's logits."""
 _RADIUS, _FLAT = 0.027, 3e-3
@@ -62,8 +62,8 @@ class Outliner(Model):
         """
         inputs, truth, weights = self._parts(samples)
         said = self._logits(inputs, weights).sigmoid()
-        in_all = (weights * (said + truth)).sum(dim=1, keepdim=True) + _LEAST_AREA
-        false = ((weights * said * truth).sum(dim=1, keepdim=True) / in_all).clamp(min=_LEAST_WEIGHT)
+        in_all = (weights * (said + truth)).sum(dim=1, keepdim=True) + _MIN_AREA
+        false = ((weights * said * truth).sum(dim=1, keepdim=True) / in_all).clamp(min=_MIN_WEIGHT)
         errors = weights * ((1 - truth) * said * false - truth * (1 - said) * (1 - false)) / in_all
         total = errors.sum(dim=1, keepdim=True)
         if self._spec.is_of_volumes:
@@ -108,7 +108,7 @@ class Outliner(Model):
         """The mean and the deviation of each example, as `standardised` has them."""
         axes = (0, 2, 3) if self._spec.is_of_volumes else (2, 3)
         mean = pixels.mean(dim=axes, keepdim=True)
-        return mean, (pixels - mean).square().mean(dim=(1, *axes), keepdim=True).sqrt() + LEAST_DEVIATION
+        return mean, (pixels - mean).square().mean(dim=(1, *axes), keepdim=True).sqrt() + MIN_DEVIATION
 
     def _fine(self, coarse: Tensor, pixels: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
         (_, of_colours, bias), size = self._heads(), self._spec.image_size

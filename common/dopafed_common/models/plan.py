@@ -11,7 +11,7 @@ from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models.families import BY_MODEL_NAME, FAMILIES, HEAD, TUNED, TUNINGS, Family
-from dopafed_common.models.spec import MOST_RANK, ComponentCount, Gain, Width
+from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
 from dopafed_common.schema import Document, Text, absent, one_of
 
 Tuning = Annotated[str, one_of(TUNINGS)]
@@ -29,7 +29,7 @@ class ModelPlan(Document):
     checkpoint: Annotated[Text | None, Field(exclude_if=absent)] = None
     tune: Annotated[Tuning | None, Field(exclude_if=absent)] = None
     blocks: Annotated[int | None, Field(ge=1, exclude_if=absent)] = None
-    rank: Annotated[int | None, Field(ge=1, le=MOST_RANK, exclude_if=absent)] = None
+    rank: Annotated[int | None, Field(ge=1, le=MAX_RANK, exclude_if=absent)] = None
     gain: Annotated[Gain | None, Field(exclude_if=absent)] = None
 
     @property

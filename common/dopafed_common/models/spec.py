@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.data.outlines.structures import MOST_STRUCTURES
+from dopafed_common.data.masks.structures import MAX_STRUCTURES
 from dopafed_common.data.per import IMAGE, PER, PerName, Scope
 from dopafed_common.data.series import Series
 from dopafed_common.inputs.backbones.layers import LAYERS, Layers
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
 from dopafed_common.inputs.outlined import COLOURS, Points, Slices
-from dopafed_common.inputs.points import MOST_SLICES
+from dopafed_common.inputs.points import MAX_SLICES
 from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
 from dopafed_common.models.student_kinds import STUDENTS
 from dopafed_common.schema import Document, Hex32, Text, absent, one_of, unset
 from dopafed_common.tasks.table import NamesTask
 
-MOST_RANK = 256
+MAX_RANK = 256
 Width = Annotated[int, Field(ge=1, le=2048)]
 ComponentCount = Annotated[int, Field(ge=0, le=4096)]
 Gain = Annotated[float, Field(ge=1, le=1e5)]
@@ -230,7 +230,7 @@ class TunedSpec(OnBackbone):
     kind: Literal["tuned"] = "tuned"
     blocks: Annotated[int, Field(ge=0)]
     """How many of the last blocks `trained` covers, or 0 for all of the backbone."""
-    rank: Annotated[int, Field(ge=0, le=MOST_RANK)]
+    rank: Annotated[int, Field(ge=0, le=MAX_RANK)]
     """LoRA's, or 0 if the backbone's own weights are trained."""
     gain: Gain
     """Multiplies the head's inputs, so that the head learns in steps that are small enough for the backbone."""
@@ -305,11 +305,11 @@ class OutlineSpec(_Trained):
     kind: Literal["outline"] = "outline"
     image_size: ImageSize
     backbone: BackbonePin
-    structures: Annotated[list[Text], Field(min_length=1, max_length=MOST_STRUCTURES)]
+    structures: Annotated[list[Text], Field(min_length=1, max_length=MAX_STRUCTURES)]
     """The study's classes, by which its masks are read."""
     features: Annotated[int, Field(ge=1, le=8192)]
     grid: Annotated[int, Field(ge=1, le=256)]
-    points: Annotated[int, Field(ge=2 * MOST_STRUCTURES, le=4096)]
+    points: Annotated[int, Field(ge=2 * MAX_STRUCTURES, le=4096)]
     """How many of an example's pixels it trains on."""
     colour: Annotated[float, Field(ge=0, le=1)]
     bias: Annotated[float, Field(ge=0, le=1)]
@@ -361,7 +361,7 @@ class OutlineSpec(_Trained):
             }
         return super().facts | {
             "Examples": "each volume with its masks, slice by slice",
-            "Disk": f"at most {MOST_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
+            "Disk": f"at most {MAX_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
             f"{scored:.1f} MB for each slice of one that is held out, which is at most {256 * scored:,.0f} MB",
         }
 

@@ -23,15 +23,15 @@ from scipy.optimize import elementwise
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.composition import GridTooFine, totals
 from dopafed_common.privacy.losses import NO_PATIENT, Losses, Mixture, losses
-from dopafed_common.privacy.stage import LEAST_NOISE, MOST_NOISE, Stage
+from dopafed_common.privacy.stage import MAX_NOISE, MIN_NOISE, Stage
 
 # Calibration aims this far below the budget, so that a hospital with other numerical libraries still finds it met.
 HEADROOM = 1e-3
-_PRECISION, _MOST_DOUBLINGS = 1e-4, 6
+_PRECISION, _MAX_DOUBLINGS = 1e-4, 6
 # The closed form is solved to 1e-12, and the noise that goes into it has been rounded a few times.
 _MARGIN = 1e-9
 # A table holds exp(step). A grid is this coarse only for losses in the millions.
-_LARGEST_STEP = 500
+_MAX_STEP = 500
 _CHART_COARSENESS = 8
 
 Tables = list[tuple[Losses, int]]
@@ -120,7 +120,7 @@ def with_sampling(parts: Case, replace: bool, work: Callable[[Tables], _Found], 
     rounds = sum(part.number for part in parts)
     step = max(_step(part.number, part.rate, part.noise / (2 if replace else 1), part.copies) for part in parts)
     step = max(step * coarseness, max(rounds, 1000) * 2.0**-37)
-    while step <= _LARGEST_STEP:
+    while step <= _MAX_STEP:
         try:
             return [work(tables) for tables in _directions(parts, replace, step)]
         except GridTooFine:
@@ -193,11 +193,11 @@ def calibrate(
         return max(_epsilons(case, delta, False, chart=False)[-1] for case in training) - target * (1 - HEADROOM)
 
     def noise_of(log_noise: float) -> float:
-        return min(max(math.exp(log_noise), LEAST_NOISE), MOST_NOISE)
+        return min(max(math.exp(log_noise), MIN_NOISE), MAX_NOISE)
 
-    start, least = math.log(max(guess, LEAST_NOISE)), math.log(LEAST_NOISE)
+    start, least = math.log(max(guess, MIN_NOISE)), math.log(MIN_NOISE)
     # Below the least noise the excess stays the same, so a budget that even this meets has no root.
-    search = elementwise.bracket_root(np.vectorize(excess), start, start + 0.4, xmin=least - 1, maxiter=_MOST_DOUBLINGS)
+    search = elementwise.bracket_root(np.vectorize(excess), start, start + 0.4, xmin=least - 1, maxiter=_MAX_DOUBLINGS)
     log_noise = optimize.brentq(excess, *map(float, search.bracket), xtol=_PRECISION) if search.success else least - 1
     while search.success and excess(log_noise) > 0:  # The solver's answer may lie on either side.
         log_noise += _PRECISION

@@ -20,7 +20,7 @@ from scipy import optimize, signal
 
 from dopafed_common.privacy.losses import Floats, Losses
 
-_MOST_POINTS = 2**22
+_MAX_POINTS = 2**22
 _ROUNDING = 2.0**-53
 # Of the tilted probabilities, a convolution's window may leave out this much.
 _TRUNCATION = 1e-15
@@ -93,7 +93,7 @@ class Total:
         # An FFT of n points errs by under 7·log₂n roundings in length (Higham, Accuracy and Stability of Numerical
         # Algorithms, theorem 24.2), and 8 covers the products and the truncation too. A power multiplies its FFT's
         # error by the rounds, and each part has four more FFTs. The sum of n errors is at most √n times their length.
-        transform = 8 * math.log2(2 * _MOST_POINTS) * _ROUNDING * math.sqrt(2 * len(self.tilted.probabilities))
+        transform = 8 * math.log2(2 * _MAX_POINTS) * _ROUNDING * math.sqrt(2 * len(self.tilted.probabilities))
         return (self.rounds + 4 * self.parts) * transform
 
 
@@ -108,7 +108,7 @@ def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]
         if part is not last:  # A chart repeats one part many times.
             last, power = part, _power(table._replace(probabilities=tilted), rounds)
         before = total.tilted
-        if len(before.probabilities) + len(power.probabilities) > _MOST_POINTS:
+        if len(before.probabilities) + len(power.probabilities) > _MAX_POINTS:
             raise GridTooFine
         together = signal.fftconvolve(before.probabilities, power.probabilities)
         total = Total(
@@ -126,9 +126,9 @@ def _power(table: Losses, rounds: int) -> Losses:
     """The result is never shorter than the table, so that its length is that of the FFT."""
     if rounds == 1:
         return table
-    if rounds * len(table.probabilities) > _MOST_POINTS:
+    if rounds * len(table.probabilities) > _MAX_POINTS:
         low, high = common.compute_self_convolve_bounds(table.probabilities, rounds, _TRUNCATION)
-        if high - low > _MOST_POINTS:
+        if high - low > _MAX_POINTS:
             raise GridTooFine
     offset, power = common.self_convolve(table.probabilities, rounds, _TRUNCATION)
     power = np.pad(power, (0, max(0, len(table.probabilities) - len(power))))

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 # An input is at most 2²⁵ of its steps long, and a row of weights little over 2²⁷ of theirs. By the Cauchy-Schwarz
 # inequality, no part of their product's sum reaches 2⁵³.
-_INPUT_STEP, _LONGEST_INPUT, _WEIGHT_BITS = 2.0**-24, 2.0, 27
+_INPUT_STEP, _MAX_INPUT, _WEIGHT_BITS = 2.0**-24, 2.0, 27
 # Each term of a softmax is at most 1, so up to 2¹³ classes sum exactly.
 _TERM_STEP = 2.0**-40
-_LEAST_EXPONENT, _SQUARINGS, _TAYLOR_TERMS = -32.0, 6, 7
+_MIN_EXPONENT, _SQUARINGS, _TAYLOR_TERMS = -32.0, 6, 7
 
 Link = Literal["softmax", "sigmoid"]
 """What turns logits into probabilities: a softmax over the classes, or a sigmoid for each."""
@@ -25,7 +25,7 @@ Link = Literal["softmax", "sigmoid"]
 def exact_input(values: NDArray[np.float32]) -> NDArray[np.float32]:
     """One image's input on its grid. One that is too long or not finite becomes zero, and so does its gradient."""
     rounded = _on_grid(values.astype(np.float64).clip(-1, 1), _INPUT_STEP)
-    return (rounded if rounded @ rounded <= _LONGEST_INPUT**2 else np.zeros_like(rounded)).astype(np.float32)
+    return (rounded if rounded @ rounded <= _MAX_INPUT**2 else np.zeros_like(rounded)).astype(np.float32)
 
 
 def exact_weights(weights: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -37,7 +37,7 @@ def exact_weights(weights: NDArray[np.float32]) -> NDArray[np.float64]:
 
 def exact_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     """Along the first axis, and within 1e-9 of the true one."""
-    small = np.maximum(logits - logits.max(axis=0), _LEAST_EXPONENT) / 2**_SQUARINGS
+    small = np.maximum(logits - logits.max(axis=0), _MIN_EXPONENT) / 2**_SQUARINGS
     terms = np.ones_like(small)
     for power in range(_TAYLOR_TERMS, 0, -1):
         terms = 1 + terms * small / power

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.privacy.noise import LARGEST_DEVIATION, largest_sample
+from dopafed_common.privacy.noise import MAX_DEVIATION, largest_sample
 from dopafed_common.privacy.stage import Neighbours, Stage
 
 GRID = 2**24
 """Grid units in one clipping bound."""
 
-MOST_PATIENTS = 2**20
+MAX_PATIENTS = 2**20
 """In one hospital. The bounds on rounding error and on overflow both rest on it."""
 
 # Adding n vectors of length at most C in float64, in any order, errs by at most n²·2⁻⁵³·C, which is 2¹¹ grid units.
 # Two neighbouring sums each err so. The last term covers the scaling.
-_FLOAT_ERROR = 2 * (MOST_PATIENTS**2 * GRID >> 53) + 8
+_FLOAT_ERROR = 2 * (MAX_PATIENTS**2 * GRID >> 53) + 8
 _NUMBERS_IN_CACHE = 2**16
 
 
@@ -88,7 +88,7 @@ def sensitivity(stage: Stage) -> int:
     A length's last bits may depend on its row's place in a block. That rescales a clipped row by under (d + 8)·2⁻⁵³,
     which the third term allows for every row of both neighbouring sums.
     """
-    clipping_error = (2 * MOST_PATIENTS * (stage.dimension + 8) * GRID >> 53) + 1
+    clipping_error = (2 * MAX_PATIENTS * (stage.dimension + 8) * GRID >> 53) + 1
     return GRID + math.isqrt(stage.dimension) + 1 + clipping_error + _FLOAT_ERROR
 
 
@@ -108,8 +108,8 @@ def fits(stage: Stage, hospitals: int) -> bool:
     Each hospital may add the whole noise.
     """
     whole = share_variance(stage, 1, 0)
-    largest_reply = MOST_PATIENTS * GRID + _FLOAT_ERROR + largest_sample(whole)
-    return whole <= LARGEST_DEVIATION**2 and hospitals * largest_reply < 2**58
+    largest_reply = MAX_PATIENTS * GRID + _FLOAT_ERROR + largest_sample(whole)
+    return whole <= MAX_DEVIATION**2 and hospitals * largest_reply < 2**58
 
 
 def decode(total: NDArray[np.uint64], stage: Stage) -> NDArray[np.float64]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.privacy.stream import Stream
 
-LARGEST_DEVIATION = 2**48
+MAX_DEVIATION = 2**48
 _TAIL = 20
 _SLOTS = 2**16
 _BATCH = 2**16
@@ -54,7 +54,7 @@ def discrete_gaussian(variance: int, count: int, stream: Stream) -> NDArray[np.i
 
 @functools.lru_cache(maxsize=16)
 def _table(variance: int) -> _Table:
-    if not 1 <= variance <= LARGEST_DEVIATION**2:
+    if not 1 <= variance <= MAX_DEVIATION**2:
         raise ValueError("The variance is outside the sampler's range.")
     deviation = math.isqrt(variance) + 1
     width = 1 << max(0, deviation.bit_length() - 6)

@@ -7,14 +7,14 @@ from pydantic import Field
 
 from dopafed_common.schema import Document, Name
 
-MOST_ROUNDS = 100_000
-MOST_DIMENSIONS = 100_000_000
-LEAST_NOISE, MOST_NOISE = 0.01, 1e8
+MAX_ROUNDS = 100_000
+MAX_DIMENSIONS = 100_000_000
+MIN_NOISE, MAX_NOISE = 0.01, 1e8
 
-Rounds = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
+Rounds = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
 SamplingRate = Annotated[float, Field(ge=1e-5, le=1)]
 Bound = Annotated[float, Field(ge=1e-6, le=1e6)]
-NoiseMultiplier = Annotated[float, Field(ge=LEAST_NOISE, le=MOST_NOISE)]
+NoiseMultiplier = Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)]
 Unit = Literal["patient", "exam", "image"]
 
 
@@ -32,7 +32,7 @@ class Stage(Document):
 
     name: Name
     rounds: Rounds
-    dimension: Annotated[int, Field(ge=1, le=MOST_DIMENSIONS)]
+    dimension: Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]
     sampling_rate: SamplingRate
     """The chance that a patient is in a round's sum."""
     bound: Bound

@@ -30,7 +30,8 @@ class EvaluationStage(StageKind):
     def facts(self, design: Design, share: float) -> dict[str, str]:
         assert design.evaluation is not None
         by = {"Subgroups": f"each group of {design.evaluation.by} is scored"} if design.evaluation.by else {}
-        if pinned := design.validation:
+        pinned = design.validation
+        if pinned:
             return by | {
                 "Validation": f"nothing is trained. All {design.unit}s score a finished model, {design.model.words}",
                 "That model": f"its file has the SHA-256 {pinned.sha256}",

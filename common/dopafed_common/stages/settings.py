@@ -11,12 +11,12 @@ from dopafed_common.schema import Document, Text, absent, one_of
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.task import Balance
 
-LEAST_POOL = 10
+MIN_POOL = 10
 LearningRate = Annotated[float, Field(gt=0, le=1e6)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Views = Annotated[int, Field(ge=1, le=64)]
-PoolSize = Annotated[int, Field(ge=LEAST_POOL, le=100_000)]
+PoolSize = Annotated[int, Field(ge=MIN_POOL, le=100_000)]
 TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Labels = Literal["soft", "hard"]

@@ -2,7 +2,7 @@
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.kinds import Input
-from dopafed_common.privacy.stage import MOST_DIMENSIONS
+from dopafed_common.privacy.stage import MAX_DIMENSIONS
 from dopafed_common.stages.design import Design
 from dopafed_common.stages.kind import Recipe, StageKind
 from dopafed_common.stages.settings import StageSettings
@@ -22,9 +22,10 @@ class TrainingStage(StageKind):
         return [design.model.input]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
-        if (size := self.dimension(design)) > MOST_DIMENSIONS:
+        size = self.dimension(design)
+        if size > MAX_DIMENSIONS:
             raise UserError(
-                f"The model has {size:,} parameters, and the most is {MOST_DIMENSIONS:,}. Train fewer of them."
+                f"The model has {size:,} parameters, and the most is {MAX_DIMENSIONS:,}. Train fewer of them."
             )
         family, per, training = design.model.family, design.model.input.per, asked.training
         usual = design.task.clip or family.clip(design.unit, design.balance, per)
@@ -41,6 +42,7 @@ class TrainingStage(StageKind):
         facts = {"Model": f"{design.model.words}, on images of {design.model.image_size} pixels"}
         if design.balance:
             facts["Rare classes"] = f"favoured by {design.balance}, from the noisy counts"
-        if views := design.augmentation:
+        views = design.augmentation
+        if views:
             facts["Augmentation"] = f"{views.views} shifted{' or mirrored' * views.flips} views of each image"
         return facts

@@ -16,11 +16,13 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
     found = terms.about.facts | model.task.facts(terms.classes)
-    if (per := model.input.per).has_several_views:
+    per = model.input.per
+    if per.has_several_views:
         found["Examples"] = per.words
     if model.series:
         found["DICOM series"] = model.series.words
-    if window := model.ct_window:
+    window = model.ct_window
+    if window:
         found["CT window"] = f"centre {window.centre:g}, width {window.width:g}"
     found |= {f"Column {name}": ", ".join(group_names(column)) for name, column in terms.columns.items()}
     for stage in terms.stages:

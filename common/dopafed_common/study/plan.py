@@ -23,7 +23,7 @@ from dopafed_common.study.about import UNSTATED, About
 from dopafed_common.tasks.classes import Classes, distinct
 from dopafed_common.tasks.table import NamesTask
 
-MOST_HOSPITALS = 500
+MAX_HOSPITALS = 500
 
 
 def _is_no_flag(value: object) -> object:
@@ -32,8 +32,8 @@ def _is_no_flag(value: object) -> object:
 
 Epsilon = Annotated[float, Field(ge=0.01, le=1000)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
-Colluders = Annotated[int, Field(ge=0, lt=MOST_HOSPITALS)]
-Quorum = Annotated[int, Field(ge=2, le=MOST_HOSPITALS)]
+Colluders = Annotated[int, Field(ge=0, lt=MAX_HOSPITALS)]
+Quorum = Annotated[int, Field(ge=2, le=MAX_HOSPITALS)]
 HospitalsPerPatient = Annotated[int, Field(ge=1, le=20, exclude_if=lambda count: count == 1)]
 
 
@@ -83,7 +83,7 @@ class Plan(NamesTask, _Opening):
     ordered: Annotated[bool, Field(exclude_if=unset)] = False
     field_of_view: Annotated[FieldOfView | None, Field(exclude_if=absent)] = None
     """It goes into the finished model's domain, and changes nothing that a hospital does."""
-    hospitals: Annotated[list[Name], Field(max_length=MOST_HOSPITALS), AfterValidator(distinct)] | None = None
+    hospitals: Annotated[list[Name], Field(max_length=MAX_HOSPITALS), AfterValidator(distinct)] | None = None
     about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
@@ -129,7 +129,8 @@ class Plan(NamesTask, _Opening):
         """Inner layers are the default only where they have been tried, and did better than the last."""
         if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
             return self.model.layers or "last"
-        if own := self.model.example.layers:
+        own = self.model.example.layers
+        if own:
             return own
         return "middle" if self.training.balance else "merged" if self.privacy.unit == "image" else "last"
 
@@ -205,7 +206,8 @@ class Plan(NamesTask, _Opening):
         return self
 
     def without(self, hospitals: Collection[str]) -> "Plan":
-        if unknown := [name for name in hospitals if name not in (self.hospitals or ())]:
+        unknown = [name for name in hospitals if name not in (self.hospitals or ())]
+        if unknown:
             raise UserError(f"The study has no hospital {unknown[0]!r} to leave out.")
         kept = [name for name in self.hospitals or () if name not in hospitals]
         return self.changed({"hospitals": kept}) if hospitals else self

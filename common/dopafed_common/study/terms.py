@@ -38,7 +38,7 @@ class Terms(Document):
     nonce: Hex32
     classes: Classes
     ordered: Annotated[bool, Field(exclude_if=unset)] = False
-    hospitals: Annotated[dict[Name, Hex32], Field(max_length=plan.MOST_HOSPITALS)]
+    hospitals: Annotated[dict[Name, Hex32], Field(max_length=plan.MAX_HOSPITALS)]
     """Each hospital's Ed25519 identity key."""
     privacy: Privacy
     model: ModelSpec
@@ -107,9 +107,10 @@ class Terms(Document):
             raise ValueError("privacy.min_hospitals: should be more than colluders, and at most the hospitals")
         if self.evaluation and self.evaluation.by not in (None, *self.columns):
             raise ValueError(f"evaluation.by: declare the values of {self.evaluation.by} under [columns]")
-        if unused := [
+        unused = [
             name for name in self.columns if not (self.surveys or (self.evaluation and self.evaluation.by == name))
-        ]:
+        ]
+        if unused:
             raise ValueError(f"columns: nothing uses {unused[0]}; add [survey] or evaluation.by, or remove it")
         if self.validation and [stage.name for stage in self.stages] != ["evaluation"]:
             raise ValueError("validation: its only stage should be the evaluation")
@@ -129,7 +130,8 @@ class Terms(Document):
     def _settings_go_together(self) -> Self:
         if self.format != (needed := format_of(dict(self))):
             raise ValueError(f"format: should be {needed} for this study")
-        if problem := plan.unit_problem(self.privacy.unit, self.model.input.per):
+        problem = plan.unit_problem(self.privacy.unit, self.model.input.per)
+        if problem:
             raise ValueError(problem)
         if (self.model.thresholds or self.model.calibration) and not self.validation:
             raise ValueError("thresholds and calibration are not for a study to set; see `dopafed calibrate`")
@@ -152,14 +154,17 @@ class Terms(Document):
             augmentation=self.augmentation,
             distillation=self.distillation,
         )
-        if problem := self.model.task.problem(self.classes):
+        problem = self.model.task.problem(self.classes)
+        if problem:
             raise ValueError(problem)
-        if key := self.model.task.undeclared:
+        key = self.model.task.undeclared
+        if key:
             raise ValueError(f"model: lacks a key such as {key}")
         if self.model.outlines and self.model.outlines.structures != self.classes:
             raise ValueError("model.structures: should be the classes")
         for stage in self.stages:
-            if problem := STAGES[stage.name].problem(self.design, stage):
+            problem = STAGES[stage.name].problem(self.design, stage)
+            if problem:
                 raise ValueError(problem)
         return self
 

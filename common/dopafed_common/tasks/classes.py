@@ -11,7 +11,8 @@ from dopafed_common.schema import Text
 
 def distinct(names: list[str]) -> list[str]:
     folded = Counter(map(class_key, names))
-    if repeated := [name for name in names if folded[class_key(name)] > 1]:
+    repeated = [name for name in names if folded[class_key(name)] > 1]
+    if repeated:
         raise ValueError(f"names {repeated[0]!r} more than once")
     return names
 

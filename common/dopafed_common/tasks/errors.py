@@ -57,7 +57,8 @@ class ErrorTally(Tally):
 
     def scores(self, total: Counts, noise: float, classes: Sequence[str], ordered: bool = False) -> PrivateFigures:
         sums, noises, reach = total / _SCALES, noise / _SCALES, self._reach * self.span
-        if (count := float(sums[_COUNT])) <= CLEAR * noises[_COUNT]:
+        count = float(sums[_COUNT])
+        if count <= CLEAR * noises[_COUNT]:
             return PrivateFigures(patients=count, measured_in=self.unit)
         random = np.random.default_rng(0)
         noisy = sums + noises * random.normal(size=(_DRAWS, self.size))

@@ -27,7 +27,7 @@ from dopafed_common.tasks.subgroups import with_groups
 from dopafed_common.tasks.task import Outcomes, Task
 from dopafed_common.tasks.weighted import effective_patients, ratio
 
-_RESAMPLES, _BINS, _MOST_CLASSES = 1000, 200, 40
+_RESAMPLES, _BINS, _MAX_CLASSES = 1000, 200, 40
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def reported(
         return own.model_copy(update=found | {"per": scores.per})
 
     whole = with_intervals(scores, list(range(len(targets))))
-    if isinstance(task, OfClasses) and len(classes) <= _MOST_CLASSES:
+    if isinstance(task, OfClasses) and len(classes) <= _MAX_CLASSES:
         each = (_clinical(outcomes[:, n], wanted[:, n], patients, asked) for n in range(len(classes)))
         whole = whole.model_copy(
             update={"clinical": {name: one for name, one in zip(classes, each, strict=True) if one}}

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_POINTS = 100
+_MAX_POINTS = 100
 
 
 def quadratic_kappa(confusion: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]] | None:
@@ -23,5 +23,5 @@ def curve(false_rates: NDArray[np.float64], recalls: NDArray[np.float64]) -> lis
     """A ROC curve from (0, 0) to (1, 1), with few points. It never turns back, as noisy counts would make it."""
     points = np.maximum.accumulate(np.stack([false_rates, recalls], axis=1).clip(0, 1))
     along = points.sum(axis=1)
-    kept = np.unique(np.searchsorted(along, np.linspace(along[0], along[-1], _MOST_POINTS)))
-    return (points if len(points) <= _MOST_POINTS else points[kept]).round(4).tolist()
+    kept = np.unique(np.searchsorted(along, np.linspace(along[0], along[-1], _MAX_POINTS)))
+    return (points if len(points) <= _MAX_POINTS else points[kept]).round(4).tolist()

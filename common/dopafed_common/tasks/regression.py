@@ -84,7 +84,8 @@ class Regression(Task):
 
     def declared(self, keys: Mapping[str, Any]) -> Task:
         super().declared({key: value for key, value in keys.items() if key not in ("range", "measured_in")})
-        if (bounds := keys.get("range")) and not bounds[0] < bounds[1]:
+        bounds = keys.get("range")
+        if bounds and not bounds[0] < bounds[1]:
             raise ValueError("range: should be the lowest value and then the highest, such as [0, 100]")
         return Regression(bounds, keys.get("measured_in"))
 
@@ -129,7 +130,8 @@ class Regression(Task):
         return {"classes": [name] if name else list(self.default_classes), "range": _round_range(_values(records))}
 
     def grouped(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:
-        if not (labelled := [record for record in records if record.label]):
+        labelled = [record for record in records if record.label]
+        if not labelled:
             return {}
         first, last = _round_range(values := _values(labelled))
         edges = np.linspace(first, last, _GROUPS + 1)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from dopafed_common.data.classes import Target
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.outlines.canvas import Size, canvas_of, the_piece
-from dopafed_common.data.outlines.finding import outlined
-from dopafed_common.data.outlines.masks import read_masks
-from dopafed_common.data.outlines.structures import BACKGROUND, DEFAULT_STRUCTURE, MOST_STRUCTURES, Structures
+from dopafed_common.data.masks.canvas import Size, canvas_of, the_piece
+from dopafed_common.data.masks.finding import outlined
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import BACKGROUND, DEFAULT_STRUCTURE, MAX_STRUCTURES, Structures
 from dopafed_common.data.per import Per, Scope
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.reading import NONE, Reading
@@ -77,8 +77,8 @@ class Segmentation(Task):
 
     def problem(self, classes: Sequence[str]) -> str | None:
         names = set(map(class_key, classes))
-        if len(classes) > MOST_STRUCTURES or BACKGROUND in names:
-            return f"classes: should be at most {MOST_STRUCTURES} structures, without the background"
+        if len(classes) > MAX_STRUCTURES or BACKGROUND in names:
+            return f"classes: should be at most {MAX_STRUCTURES} structures, without the background"
         if self.mask_values and names != set(map(class_key, self.mask_values)) - {BACKGROUND}:
             return f"mask_values: should have a key for each of the classes, and otherwise only {BACKGROUND}"
         return None

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.outlines.canvas import Canvas
-from dopafed_common.data.outlines.structures import Flags
+from dopafed_common.data.masks.canvas import Canvas
+from dopafed_common.data.masks.structures import Flags
 
 _PERCENTILE = 95
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.outlines.structures import MaskValues
+from dopafed_common.data.masks.structures import MaskValues
 from dopafed_common.schema import Document, Text, absent, unset
 from dopafed_common.tasks.findings import MultiLabel
 from dopafed_common.tasks.of_classes import DECISION

@@ -14,8 +14,8 @@ PROTOCOL = ("dopafed-protocol", "2")
 MARK = "dopafed-mark"
 """The metadata in which a session begins with the mark that the node last left."""
 
-LARGEST_MESSAGE = 2**30
-LARGEST_HEADER = 2**16
+MAX_MESSAGE = 2**30
+MAX_HEADER = 2**16
 """What a hospital's message may have beside its masked integers."""
 _FRAME = 2**20
 
@@ -41,7 +41,7 @@ def frames(message: bytes) -> Iterator[bytes]:
         yield message[start : start + _FRAME]
 
 
-def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: LARGEST_MESSAGE) -> Iterator[bytes]:
+def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: MAX_MESSAGE) -> Iterator[bytes]:
     source = iter(incoming)
     for first in source:
         length = int.from_bytes(first[:8])
@@ -50,7 +50,8 @@ def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: LAR
         parts = io.BytesIO()  # A list would take many times the message's size if a peer sent tiny frames.
         missing = length - parts.write(first[8:])
         while missing > 0:
-            if not (part := next(source, b"")):
+            part = next(source, b"")
+            if not part:
                 raise FrameError("a message was cut short")
             missing -= parts.write(part)
         if missing:

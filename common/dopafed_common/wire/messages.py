@@ -19,10 +19,10 @@ from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
-from dopafed_common.results.result import Outcome
+from dopafed_common.reports.result import Outcome
 from dopafed_common.schema import Document, Hex32, Name, absent
 from dopafed_common.stages.table import StageName
-from dopafed_common.study.plan import MOST_HOSPITALS
+from dopafed_common.study.plan import MAX_HOSPITALS
 
 NAME = "query.name"
 OFFER = "query.offer"
@@ -78,11 +78,11 @@ class Round(Document):
     digest: Hex32
     stage: StageName
     number: Annotated[int, Field(ge=1)]
-    roster: Annotated[list[SignedKey], Field(max_length=MOST_HOSPITALS)]
+    roster: Annotated[list[SignedKey], Field(max_length=MAX_HOSPITALS)]
 
 
 class Share(Document):
-    trusted: Annotated[int, Field(ge=1, le=MOST_HOSPITALS)]
+    trusted: Annotated[int, Field(ge=1, le=MAX_HOSPITALS)]
     """How many of the round's hospitals this one trusted, itself included. Its share of the noise follows from that."""
 
 

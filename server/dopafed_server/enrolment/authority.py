@@ -21,7 +21,7 @@ class Role(StrEnum):
 
 _DAYS = {Role.AUTHORITY: 3650, Role.SERVER: 3650, Role.INVITE: 14, Role.HOSPITAL: 365}
 _CLOCK_SKEW = timedelta(hours=1)
-_LEAST_EXTENSION = timedelta(days=30)
+_MIN_EXTENSION = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Holder:
     @property
     def is_worth_renewing(self) -> bool:
         """Not if a new certificate would last hardly longer, as when the node's clock is ahead or ours is behind."""
-        return datetime.now(UTC) + timedelta(days=_DAYS[self.role]) > self.expires + _LEAST_EXTENSION
+        return datetime.now(UTC) + timedelta(days=_DAYS[self.role]) > self.expires + _MIN_EXTENSION
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

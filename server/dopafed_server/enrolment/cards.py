@@ -42,7 +42,8 @@ def missing_cards(home: ServerHome | None, hospitals: Sequence[str], colluders: 
     identities = home.identities() if home else {}
     keys, missing = {name: identities[name] for name in hospitals if name in identities}, {}
     for name in keys:
-        if note := home and home.note_of(name):
+        note = home and home.note_of(name)
+        if note:
             missing[name] = [other for other, key in keys.items() if other != name and not note.has(key)]
     return MissingCards(
         missing={name: others for name, others in missing.items() if others},

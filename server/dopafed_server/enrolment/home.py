@@ -94,7 +94,8 @@ class ServerHome:
         )
         path = folder / f"{name}.invite"
         with self._registry.changing() as registry:
-            if (member := registry.members.get(name)) and not member.holder.has_expired:
+            member = registry.members.get(name)
+            if member and not member.holder.has_expired:
                 raise UserError(f"The hospital {name} has already joined. To replace its node, first revoke it.")
             write_whole(path, invite.encoded(), private=True)
             # A member that seems to have lapsed stays until it joins again, since this clock may be wrong.
@@ -113,7 +114,8 @@ class ServerHome:
         key = _requested_key(enrolment)
         with self._registry.changing() as registry:
             self.check_invitation(invitee)
-            if (member := registry.members.get(invitee.name)) and member.holder.has_expired and not invitee.has_expired:
+            member = registry.members.get(invitee.name)
+            if member and member.holder.has_expired and not invitee.has_expired:
                 registry.retire(invitee.name)
             if invitee.name not in registry.members:
                 if any(member.identity == enrolment.identity for member in registry.members.values()):
@@ -147,7 +149,8 @@ class ServerHome:
             registry.remove(name)
 
     def require_welcome(self, holder: Holder) -> None:
-        if objection := self._registry.read().objection(holder):
+        objection = self._registry.read().objection(holder)
+        if objection:
             raise UnwelcomeError(objection)
 
     def unwelcome(self, holders: Iterable[Holder]) -> set[Holder]:

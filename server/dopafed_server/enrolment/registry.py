@@ -74,7 +74,8 @@ class Registry(Document):
 
     def retire(self, name: str) -> None:
         """End an enrolment, and leave the name's invitation."""
-        if member := self.members.pop(name, None):
+        member = self.members.pop(name, None)
+        if member:
             self.former.setdefault(name, []).append(member.identity)
 
 

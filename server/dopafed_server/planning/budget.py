@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
-from dopafed_common.privacy.stage import LEAST_NOISE, Stage
+from dopafed_common.privacy.stage import MIN_NOISE, Stage
 from dopafed_common.stages.design import Design
 from dopafed_common.stages.kind import StageKind
 from dopafed_common.stages.table import stages_of
@@ -27,10 +27,11 @@ def stages_for(plan: Plan, design: Design) -> list[Stage]:
     for side, target in ((training, privacy.epsilon), (holding, privacy.epsilon * (1 - 1.01 * accounting.HEADROOM))):
         mu = accounting.gaussian_mu(target, privacy.delta) / copies
         for kind in reversed(side):
-            if (recipe := recipes[kind.name]).share is None:
+            recipe = recipes[kind.name]
+            if recipe.share is None:
                 guess = max(recipe.sampling_rate * math.sqrt(recipe.rounds) / mu, 0.5)
             else:
-                noises[kind.name] = max(math.sqrt(recipe.rounds / recipe.share) / mu, LEAST_NOISE)
+                noises[kind.name] = max(math.sqrt(recipe.rounds / recipe.share) / mu, MIN_NOISE)
                 mu *= math.sqrt(1 - recipe.share)
     assert guess is not None
 
@@ -48,11 +49,13 @@ def stages_for(plan: Plan, design: Design) -> list[Stage]:
         ]
 
     held_out = with_noise(guess, holding)
-    if (asked := plan.training.noise_multiplier) is None:
+    asked = plan.training.noise_multiplier
+    if asked is None:
         stages = accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess, copies, held_out)
     else:
         stages = with_noise(asked)
-        if (found := accounting.epsilon(stages, privacy.delta, held_out=held_out, copies=copies)) > privacy.epsilon:
+        found = accounting.epsilon(stages, privacy.delta, held_out=held_out, copies=copies)
+        if found > privacy.epsilon:
             raise UserError(
                 f"With training.noise_multiplier = {asked:g} the study costs "
                 f"ε = {accounting.round_up(found):.3f}, more than its budget of {privacy.epsilon:g}. "

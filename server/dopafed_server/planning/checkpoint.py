@@ -29,7 +29,8 @@ class Checkpoint:
 
 
 def checkpoint_of(plan: Plan) -> Checkpoint | None:
-    if earlier := earlier_model(plan):
+    earlier = earlier_model(plan)
+    if earlier:
         saved = safetensors.torch.load(earlier.content)
         return Checkpoint(
             earlier.sha256, {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}}, earlier.content

@@ -10,7 +10,7 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.models.description import read_private_model
 from dopafed_common.models.families import FAMILIES
 from dopafed_common.models.spec import ModelSpec
-from dopafed_common.results.folder import MODEL, RESULT, STUDENT, STUDY, read_result, read_study
+from dopafed_common.reports.folder import MODEL, RESULT, STUDENT, STUDY, read_result, read_study
 from dopafed_common.stages.design import Validation
 from dopafed_common.study.plan import Plan
 
@@ -27,7 +27,8 @@ class EarlierModel:
 
 
 def earlier_model(plan: Plan) -> EarlierModel | None:
-    if (given := plan.validates or plan.training.start_from) is None:
+    given = plan.validates or plan.training.start_from
+    if given is None:
         return None
     folder, key = Path(given), "evaluation.validate" if plan.validates else "training.start_from"
     if not (folder / MODEL).is_file():
@@ -66,7 +67,8 @@ def validation_of(plan: Plan, model: EarlierModel | None, identities: Mapping[st
 
 def continued(plan: Plan) -> Plan:
     """The plan with what the earlier model decides filled in. A setting that contradicts the model is refused."""
-    if (earlier := earlier_model(plan)) is None:
+    earlier = earlier_model(plan)
+    if earlier is None:
         return plan
     asked, settings = plan.model.model_dump(exclude_defaults=True), earlier.spec.settings
     problems = [

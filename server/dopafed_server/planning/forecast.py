@@ -33,7 +33,7 @@ SMALL_COST, LARGE_COST = 0.02, 0.06
 NARROW, _WIDE = 0.05, 0.1
 """Half the length of accuracy's interval."""
 _WEAK_EPSILON = 10
-_MOST_PATIENTS = 10**9
+_MAX_PATIENTS = 10**9
 
 
 class Training(Document):
@@ -140,7 +140,8 @@ def noise_curve(terms: Terms) -> NoiseCost | None:
 
 def _training(terms: Terms, patients: int) -> Training:
     family, ratio = terms.model.family, patients * signal_per_patient(terms)
-    if curve := noise_curve(terms):
+    curve = noise_curve(terms)
+    if curve:
         cost = curve.likely(ratio)
         return Training(
             patients=patients,
@@ -150,7 +151,8 @@ def _training(terms: Terms, patients: int) -> Training:
             cost_range=[max(end, 0.0) for end in curve.range(ratio)],
             is_measured=terms.model.task.main_measure(terms.optimiser.balance) == "accuracy" and not terms.start_from,
         )
-    if (limits := family.hopeless_and_ample) is None:
+    limits = family.hopeless_and_ample
+    if limits is None:
         return Training(patients=patients, signal_to_noise=ratio, verdict="unknown")
     verdict = "enough" if ratio >= limits[1] else "costly" if ratio >= limits[0] else "too few"
     return Training.model_validate({"patients": patients, "signal_to_noise": ratio, "verdict": verdict})
@@ -187,7 +189,8 @@ def _uncertainty(estimate: Estimate | KappaEstimate | Figure | None) -> Uncertai
 def _reach(terms: Terms, patients: int) -> float | None:
     """Half the length of the first score's interval. Unless that score is a share, it is as a share of the score."""
     key = terms.model.task.measures[0]
-    if (found := _uncertainty(estimate := getattr(_typical_scores(terms, patients), key))) is None:
+    found = _uncertainty(estimate := getattr(_typical_scores(terms, patients), key))
+    if found is None:
         return None
     return found.with_sampling / (1 if MEASURES[key].is_share else estimate.value)
 
@@ -197,7 +200,7 @@ def _enough_to_score(terms: Terms) -> int:
         reach = _reach(terms, patients)
         return reach is not None and reach <= NARROW
 
-    counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MOST_PATIENTS, 1.02)))]
+    counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MAX_PATIENTS, 1.02)))]
     return counts[min(bisect.bisect(counts, False, key=is_enough), len(counts) - 1)]
 
 
@@ -215,7 +218,8 @@ def _warnings(terms: Terms, found: Forecast) -> list[str]:
         warnings.append("expect noise to dominate. Find more patients or public images, or raise epsilon.")
     if found.votes and found.votes.warning:
         warnings.append(found.votes.warning)
-    if scoring := found.evaluation:
+    scoring = found.evaluation
+    if scoring:
         reach, name = _reach(terms, scoring.patients), MEASURES[terms.model.task.measures[0]].in_a_sentence
         if reach is None or reach > _WIDE:
             words = f"give {name} only to ± {reach:.0%}" if reach else "are too few to score"

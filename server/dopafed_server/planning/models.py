@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
-    if earlier := earlier_model(plan):
+    earlier = earlier_model(plan)
+    if earlier:
         return (
             earlier.spec
             if plan.validates
@@ -44,7 +45,8 @@ def _cnn(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -
 
 
 def _squeezenet(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> SqueezeNetSpec:
-    if (checkpoint := checkpoint_of(plan)) is None:
+    checkpoint = checkpoint_of(plan)
+    if checkpoint is None:
         log.warning("squeezenet starts from random weights, and will learn little. Give it a checkpoint.")
     return SqueezeNetSpec(checkpoint=checkpoint.sha256 if checkpoint else None, **common)
 

@@ -83,7 +83,8 @@ class OwnImages:
             return self
         (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
         listing = plan.task.listing(Path(plan.data.test), reading, classes, plan.model.scope)
-        if not (records := listing.split("test")):
+        records = listing.split("test")
+        if not records:
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
         test, labels = [record.path for record in records], plan.task.targets(records, classes, listing.source)
         by = plan.evaluation.by if plan.evaluation else None

@@ -15,7 +15,8 @@ from dopafed_server.planning.earlier import earlier_model, validation_of
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
     """The classes and the hospitals, which only a simulation may leave out."""
     classes = plan.classes or plan.task.default_classes
-    if key := plan.task.undeclared:
+    key = plan.task.undeclared
+    if key:
         raise UserError(f"The study file lacks what {plan.task.name} needs. Add a line such as: {key}")
     if classes is None or plan.hospitals is None:
         field = "classes" if classes is None else "hospitals"

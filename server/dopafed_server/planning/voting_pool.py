@@ -21,7 +21,7 @@ from dopafed_common.data.sources import Source, place_of
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.models.plan import ModelPlan
 from dopafed_common.stages.design import PoolPin, pool_hash
-from dopafed_common.stages.settings import LEAST_POOL
+from dopafed_common.stages.settings import MIN_POOL
 
 _PART = 8 * 2**20
 
@@ -44,9 +44,9 @@ class VotingPool:
     @classmethod
     def chosen(cls, paths: Sequence[Source], hashes: Sequence[str], most: int, model: ModelPlan) -> "VotingPool":
         by_hash = dict(sorted({content: place for place, content in enumerate(hashes)}.items())[:most])
-        if len(by_hash) < LEAST_POOL:
+        if len(by_hash) < MIN_POOL:
             raise UserError(
-                f"Distillation needs at least {LEAST_POOL} different public images, and there are {len(by_hash)}. "
+                f"Distillation needs at least {MIN_POOL} different public images, and there are {len(by_hash)}. "
                 "A hundred or more work better."
             )
         places = list(by_hash.values())
@@ -66,7 +66,8 @@ class VotingPool:
             contents.append(path.read_bytes())
             if hashlib.sha256(contents[-1]).hexdigest() != expected:
                 raise RunError(f"{path} has changed since the study began. Restore it, and run the command again.")
-            if (size := size + len(contents[-1])) >= _PART:
+            size = size + len(contents[-1])
+            if size >= _PART:
                 break
         return contents
 

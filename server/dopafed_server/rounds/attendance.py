@@ -26,9 +26,9 @@ Connected = Callable[[], dict[int, str]]
 """Gives the hospital behind each connected node."""
 
 # The offers to a hospital that is not ready grow rarer, since each takes time from its embedding.
-_FIRST_OFFER_INTERVAL, _LONGEST_OFFER_INTERVAL, _OFFER_GROWTH = 0.25, 1.0, 1.05
+_FIRST_OFFER_INTERVAL, _MAX_OFFER_INTERVAL, _OFFER_GROWTH = 0.25, 1.0, 1.05
 _REPORT_INTERVAL = 2.0
-_MOST_POOL_COPIES = 3
+_MAX_POOL_COPIES = 3
 
 
 def why_not(reply: Message | None) -> str:
@@ -138,7 +138,7 @@ class Attendance:
                 self._ask(node, Message(pack(payload=self._study.document), node, OFFER))
                 interval = self._intervals.get(name, _FIRST_OFFER_INTERVAL)
                 self._next_offer[name] = now + interval
-                self._intervals[name] = min(_OFFER_GROWTH * interval, _LONGEST_OFFER_INTERVAL)
+                self._intervals[name] = min(_OFFER_GROWTH * interval, _MAX_OFFER_INTERVAL)
 
     def _take(self, node: int, name: str, reply: Message) -> None:
         before, self._reasons[name] = self._reasons.get(name), why_not(reply)
@@ -169,7 +169,7 @@ class Attendance:
                 self._intervals.pop(name, None)
 
     def _has_had_the_pool_enough(self, name: str) -> bool:
-        return self._pool is not None and self._pool_sent[name] > _MOST_POOL_COPIES * self._pool.pin.size
+        return self._pool is not None and self._pool_sent[name] > _MAX_POOL_COPIES * self._pool.pin.size
 
     def _send_images(self, node: int, first: int, files: list[bytes]) -> None:
         part = PoolPart(digest=self._study.digest, first=first, sizes=[len(file) for file in files])

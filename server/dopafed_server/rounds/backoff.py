@@ -5,8 +5,8 @@ from collections import Counter
 
 from dopafed_common.privacy.stage import Stage
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 2.0, 600.0
-_LEAST_ALLOWANCE, _ALLOWANCE = 2, 0.05
+_FIRST_BACKOFF, _MAX_BACKOFF = 2.0, 600.0
+_MIN_ALLOWANCE, _ALLOWANCE = 2, 0.05
 # Each further bar is twice as long, so a hospital that never recovers costs about ten more rounds in a day.
 _FIRST_BAR = 60.0
 
@@ -27,11 +27,12 @@ class Backoff:
         self._in_a_row.pop(name, None)
 
     def failed(self, name: str) -> None:
-        self._until[name] = time.monotonic() + min(_FIRST_BACKOFF * 2 ** self._in_a_row[name], _LONGEST_BACKOFF)
+        self._until[name] = time.monotonic() + min(_FIRST_BACKOFF * 2 ** self._in_a_row[name], _MAX_BACKOFF)
         self._in_a_row[name] = min(self._in_a_row[name] + 1, 16)
         self._in_stage[name] += 1
-        allowance = max(_LEAST_ALLOWANCE, _ALLOWANCE * (self._stage.rounds if self._stage else 0))
-        if (excess := self._in_stage[name] - allowance) >= 0:
+        allowance = max(_MIN_ALLOWANCE, _ALLOWANCE * (self._stage.rounds if self._stage else 0))
+        excess = self._in_stage[name] - allowance
+        if excess >= 0:
             self._barred_until[name] = time.monotonic() + _FIRST_BAR * 2 ** int(excess)
 
     def is_barred(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
 from dopafed_server.rounds.journal_files import COPIES, Notes, State, read_copies, write_copy
@@ -41,7 +41,8 @@ class Journal:
         self.test_pin = self.test_pin or test_pin
         if self._damage:
             log.warning("%s The study resumes from the journal's other copy.", " ".join(self._damage))
-            if doubtful := next(self.rounds_left(), None):
+            doubtful = next(self.rounds_left(), None)
+            if doubtful:
                 log.warning("Round %d of %s may have been asked, so it is skipped.", doubtful[1], doubtful[0].name)
                 self.skip(*doubtful)
         self.save()

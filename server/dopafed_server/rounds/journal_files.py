@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.errors import UserError
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.schema import Document, Hex32
 from dopafed_common.storage import write_whole
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
-from dopafed_common.privacy.integers import MOST_PATIENTS, decode
+from dopafed_common.privacy.integers import MAX_PATIENTS, decode
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, Refusal, Round, Share, pack, unpack
@@ -67,9 +67,7 @@ def private_sum(
     else:
         total, factor = decode(masked, stage), noise_factor(trusted, study.terms.privacy.colluders)
         noise = noise_of_mean(study.terms, stage, [len(ready)], [factor])
-        patients = min(
-            most_patients(total, noise, {key.hospital for key in ready.values()}), len(ready) * MOST_PATIENTS
-        )
+        patients = min(most_patients(total, noise, {key.hospital for key in ready.values()}), len(ready) * MAX_PATIENTS)
         if np.linalg.norm(total) <= _longest_sum(stage, patients, noise):
             return NoisySum(total, factor), {}
         cause = "the sum is larger than the patients and the noise can explain"

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import Progress
-from dopafed_common.results.survey import Survey
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.survey import Survey
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_server.job import Job
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.stages.conclusion import Trained, conclude, trained_from

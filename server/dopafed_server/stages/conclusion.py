@@ -13,12 +13,12 @@ from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.networks import weights_of
 from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
-from dopafed_common.results.attention import SHOWN, pictures_of
-from dopafed_common.results.folder import MODEL, STUDENT, VOTES, write_run
-from dopafed_common.results.overlays import outline_pictures
-from dopafed_common.results.result import Outcome, Span, Student, TestSetProblem, result_of, versions
-from dopafed_common.results.survey import Survey
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.attention import SHOWN, pictures_of
+from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
+from dopafed_common.reports.overlays import outline_pictures
+from dopafed_common.reports.result import Outcome, Span, Student, TestSetProblem, result_of, versions
+from dopafed_common.reports.survey import Survey
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.tasks.exact_report import reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from dopafed_server.job import Job
@@ -79,7 +79,8 @@ def conclude(
     source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
 
     def scores(name: str, inputs: NDArray[np.float32]) -> tuple[AnyScores | None, AnyPrivateScores | None]:
-        if (classifier := trained.classifiers.get(name)) is None:
+        classifier = trained.classifiers.get(name)
+        if classifier is None:
             return None, None
         evaluation = private.get(name)
         if job.test_labels:
@@ -93,7 +94,8 @@ def conclude(
     if trained.votes and job.distilling and terms.distillation:
         products[VOTES] = trained.votes.encoded(job.study.digest, job.distilling.pool.originals)
         test, evaluation = scores(STUDENT, job.distilling.inputs.test)
-        if learner := trained.classifiers[STUDENT]:
+        learner = trained.classifiers[STUDENT]
+        if learner:
             pictures = pictures_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import domain_in
 from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
-from dopafed_common.results.folder import MODEL, STUDENT
+from dopafed_common.reports.folder import MODEL, STUDENT
 from dopafed_server.job import Job
 from dopafed_server.planning.domain import appearance_of, field_of_view_of
 from dopafed_server.stages.statistics import Statistics

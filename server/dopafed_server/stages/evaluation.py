@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.stages.evaluation import joined
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.clinical import of_noisy_bins
@@ -34,7 +34,8 @@ class Evaluating(Repeated):
     def scores(self, classifiers: Mapping[str, Classifier | None]) -> dict[str, AnyPrivateScores]:
         """The scores of everyone are those of the groups' sum, which has the noise of them all."""
         terms, design, found = self._terms, self._design, {}
-        if (mean := self.mean()) is None or terms.evaluation is None:
+        mean = self.mean()
+        if mean is None or terms.evaluation is None:
             return {}
         later = sum(span.length for span in self._complete()) - 1
         totals, firsts = self._parts(self._total), self._parts(self._state.get(_FIRST, mean[0]))
@@ -50,7 +51,8 @@ class Evaluating(Repeated):
             whole = tally.scores(np.sum(means, axis=0), mean[1] * len(means) ** 0.5, terms.classes, terms.ordered)
             if isinstance(whole, PrivateScores):
                 whole = _with_clinical(whole, terms)
-            if column := terms.evaluation.by:
+            column = terms.evaluation.by
+            if column:
                 groups = (tally.scores(own, mean[1], terms.classes, terms.ordered) for own in means)
                 whole = with_groups(whole, column, dict(zip(design.groups, groups, strict=True)))
             found[name] = whole

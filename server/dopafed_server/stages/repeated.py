@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.results.result import Span
+from dopafed_common.reports.result import Span
 from dopafed_common.study.terms import Terms
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.rounds.journal_files import State

@@ -69,7 +69,8 @@ class Training:
         return self._encoded(weights, task.buffers_in_use(self._statistics.shares(), balance) if balance else {})
 
     def _start(self) -> None:
-        if (model := self._terms.model).centred_features and not self._terms.start_from:
+        model = self._terms.model
+        if model.centred_features and not self._terms.start_from:
             fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
         self._set(self._terms.model.task.buffers_in_training(self._statistics.shares(), self._terms.optimiser.balance))
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()

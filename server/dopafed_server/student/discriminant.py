@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from dopafed_common.inputs.components import Components
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.stages.voting import head_variances
 from dopafed_server.student.smoothing import signal_shares
 
-_MOST_VOTERS = 256
+_MAX_VOTERS = 256
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _gains(components: Components) -> NDArray[np.float64]:
     measured by letting public images vote. They are in the order of their hashes, so the first are a fair sample.
     """
     variances, pool = head_variances(components.variances), components.pool
-    voters = pool[:_MOST_VOTERS] * variances
+    voters = pool[:_MAX_VOTERS] * variances
     votes = np.maximum(pool @ voters.T, 0)
     votes /= np.maximum(np.linalg.norm(votes, axis=0), 1e-9)
     slopes = votes.T @ pool / votes.sum(axis=0).mean()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from dopafed_common.inputs.components import Components
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.stages.design import Distillation
 from dopafed_server.student.discriminant import Discriminant
 from dopafed_server.student.smoothing import leads, smoothed_leads
@@ -60,7 +60,8 @@ def _from_leads(votes: NoisyVotes, distillation: Distillation, model_inputs: NDA
 
 def _above(values: NDArray[np.float64], threshold: float) -> NDArray[np.intp]:
     second, first = np.sort(values, axis=1)[:, -2:].T
-    if len(places := np.flatnonzero(first - second >= threshold)):
+    places = np.flatnonzero(first - second >= threshold)
+    if len(places):
         return places
     log.warning(
         "No image's lead reaches the threshold of %g votes; the largest is %.1f. The budget is spent, so the student "

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.inputs.components import Components
-from dopafed_common.results.votes import NoisyVotes
+from dopafed_common.reports.votes import NoisyVotes
 
 _DECAYS = (0, 0.5, 1, 1.5, 2, 3)
 _STRENGTHS = np.logspace(-1, 9, 61)

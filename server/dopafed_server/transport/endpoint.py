@@ -16,7 +16,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.cards import NodeNote
 from dopafed_common.identity.keys import Enrolment
 from dopafed_common.storage import StoredFileError
-from dopafed_common.study.plan import MOST_HOSPITALS
+from dopafed_common.study.plan import MAX_HOSPITALS
 from dopafed_common.wire import flower
 from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
@@ -27,8 +27,8 @@ from dopafed_server.transport.grid import Link, StreamGrid
 
 log = logging.getLogger(__name__)
 
-_MOST_CALLS = 2 * MOST_HOSPITALS
-_MOST_CALLS_EACH = 8
+_MAX_CALLS = 2 * MAX_HOSPITALS
+_MAX_CALLS_EACH = 8
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),
@@ -61,10 +61,10 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
     }
     methods = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=_MOST_CALLS),
+        ThreadPoolExecutor(max_workers=_MAX_CALLS),
         handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, methods)],
         options=_OPTIONS,
-        maximum_concurrent_rpcs=_MOST_CALLS,
+        maximum_concurrent_rpcs=_MAX_CALLS,
     )
     credentials = grpc.ssl_server_credentials(
         [(home.tls_key, settings.certificate.encode())], settings.authority.encode(), require_client_auth=True
@@ -193,7 +193,7 @@ class _Calls:
         if PROTOCOL not in context.invocation_metadata():
             with self._refusing(context, caller):
                 raise UnwelcomeError(Objection(_OTHER_PROTOCOL, is_final=False))
-        slots = self._slots.setdefault(caller.name, threading.Semaphore(_MOST_CALLS_EACH))
+        slots = self._slots.setdefault(caller.name, threading.Semaphore(_MAX_CALLS_EACH))
         if not slots.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "This hospital has too many calls open.")
         if not context.add_callback(slots.release):

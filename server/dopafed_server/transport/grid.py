@@ -10,7 +10,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from dopafed_common.wire import flower
-from dopafed_common.wire.frames import LARGEST_HEADER
+from dopafed_common.wire.frames import MAX_HEADER
 from dopafed_common.wire.messages import Refusal
 
 
@@ -27,7 +27,7 @@ class Link:
 
 class StreamGrid(Grid):
     def __init__(self) -> None:
-        self.largest_reply = LARGEST_HEADER
+        self.largest_reply = MAX_HEADER
         self._run = flower.start_run(secrets.randbits(62) + 1)
         self._changed = threading.Condition()
         self._links: dict[int, Link] = {}
@@ -36,7 +36,7 @@ class StreamGrid(Grid):
 
     def expect(self, numbers: int) -> None:
         """Allow replies of up to this many masked integers."""
-        self.largest_reply = 8 * numbers + LARGEST_HEADER
+        self.largest_reply = 8 * numbers + MAX_HEADER
 
     def attach(self, hospital: str, on_end: Callable[[], object] = lambda: None) -> Link:
         """Take a hospital's new connection, and end its old one."""
@@ -78,7 +78,8 @@ class StreamGrid(Grid):
                 ids.append(secrets.token_hex(16))
                 flower.set_message_id(message, ids[-1])
                 self._unanswered[ids[-1]] = message
-                if link := self._links.get(message.metadata.dst_node_id):
+                link = self._links.get(message.metadata.dst_node_id)
+                if link:
                     link.outbox.put(message)
                 else:
                     self._settle(message, _unreachable(message))

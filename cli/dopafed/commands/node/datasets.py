@@ -8,7 +8,7 @@ from dopafed.commands.node.home import By, Note, deciding_in
 from dopafed.commands.options import Data, Home, Unit
 from dopafed.commands.overruling import AcceptIds, OtherNumbering
 from dopafed.commands.reading import MultiLabel, PerOption, ReadingFlags, TaskOption, with_reading
-from dopafed.tools.typed_values import parsed_overruling
+from dopafed_client.consent.typed_values import parsed_overruling
 
 
 @with_reading
@@ -38,11 +38,11 @@ def add(
     reading: ReadingFlags,
 ) -> None:
     """Read a dataset into a catalogue, and set each of its patients' lifetime cap. The ids are checked."""
-    from dopafed.display import showing
     from dopafed_client.catalogue.reading import with_its_task
     from dopafed_client.consent import datasets, outcomes
     from dopafed_common.data.listing import sound
     from dopafed_common.data.reading import Reading
+    from dopafed_common.display import showing
 
     node, how = deciding_in(home, by, note), Reading.checked(reading | {"multi_label": multi_label}, "The command")
     overruling, cap_unit = parsed_overruling(accept_ids, other_numbering), unit and unit.value
@@ -85,8 +85,8 @@ def update(
     reading: ReadingFlags,
 ) -> None:
     """Read a dataset again: new, changed and gone patients. Options that you give are kept from now on."""
-    from dopafed.display import showing
     from dopafed_client.consent import datasets, outcomes
+    from dopafed_common.display import showing
 
     node, overruling = deciding_in(home, by, note), parsed_overruling(accept_ids, other_numbering)
     options = reading | {

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dopafed.places import home_folder
+from dopafed_common.places import home_folder
 
 if TYPE_CHECKING:
     from dopafed_client.home.folder import NodeHome
@@ -22,6 +22,6 @@ def node_in(home: Path | None) -> "NodeHome":
 
 
 def deciding_in(home: Path | None, by: str | None, note: str | None) -> "NodeHome":
-    from dopafed.tools.node import deciding_home
+    from dopafed.node import deciding_home
 
     return deciding_home(home_folder(home), by, note)

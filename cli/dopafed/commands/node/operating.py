@@ -10,8 +10,8 @@ import typer
 
 from dopafed.commands.node.home import node_in
 from dopafed.commands.options import Device, DeviceOption, Home
-from dopafed.places import home_folder
 from dopafed_common.errors import UserError
+from dopafed_common.places import home_folder
 
 _NOT_RUNNING = 3
 
@@ -49,9 +49,9 @@ def run(
     """Stay connected, and work on approved studies."""
     node = node_in(home)
 
-    from dopafed.display import showing
     from dopafed_client.node.notifying import Notifier
     from dopafed_client.node.service import run_node
+    from dopafed_common.display import showing
 
     notifier = Notifier(on_request) if on_request else None
     with showing(with_times=True) as progress:
@@ -95,7 +95,7 @@ def console(
     home: Home = None,
 ) -> None:
     """Serve a page on which the data-protection officer reviews, decides and excludes."""
-    from dopafed.tools.console.users import Users
+    from dopafed_client.console.users import Users
 
     node = node_in(home)
     users = Users(node)
@@ -109,8 +109,8 @@ def console(
     elif remove_user is not None:
         typer.echo(f"{users.remove(remove_user)} can no longer log in, and is logged out.")
     else:
-        from dopafed.display import showing
-        from dopafed.tools.console.serving import serve_console
+        from dopafed_client.console.serving import serve_console
+        from dopafed_common.display import showing
 
         with showing(with_times=True):
             serve_console(node, port, url)

@@ -39,9 +39,9 @@ def exclude(
     home: Home = None,
 ) -> None:
     """Use these patients no more, from the next round on and for good, and purge them from the node."""
-    from dopafed.display import showing
     from dopafed_client.consent import exclusion, outcomes
     from dopafed_client.consent.id_matching import matches_in_words
+    from dopafed_common.display import showing
 
     # With its output sent elsewhere, a command could wait on a question that nobody sees.
     can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
@@ -84,6 +84,7 @@ def lookup(
 def _ids(patients: list[str] | None, file: Path | None, sheet: str | None) -> list[str]:
     from dopafed_client.consent.id_lists import checked_ids, read_ids
 
-    if lists := [one for one in patients or () if one.lower().endswith((".csv", ".tsv", ".txt", ".xlsx"))]:
+    lists = [one for one in patients or () if one.lower().endswith((".csv", ".tsv", ".txt", ".xlsx"))]
+    if lists:
         raise UserError(f"{lists[0]} looks like a file. Give it with --file.")
     return [*checked_ids(patients or ()), *(read_ids(file, sheet) if file else ())]

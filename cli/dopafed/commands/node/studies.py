@@ -9,8 +9,8 @@ import typer
 from dopafed.commands.node.home import By, DatasetName, Note, deciding_in, node_in
 from dopafed.commands.options import Home
 from dopafed.commands.reading import Aliases, ColumnAliases, SeriesAliases
-from dopafed.tools.typed_values import parsed_aliases
-from dopafed_common.errors import MOST_LISTED, UserError
+from dopafed_client.consent.typed_values import parsed_aliases
+from dopafed_common.errors import MAX_LISTED, UserError
 
 Digest = Annotated[str, typer.Argument(help="The study's digest, from `dopafed node review`.")]
 
@@ -39,8 +39,8 @@ def approve(
     home: Home = None,
 ) -> None:
     """Take part in a study: embed its images, charge it to the patients who can pay, and freeze its files."""
-    from dopafed.display import showing
     from dopafed_client.consent import approval, outcomes
+    from dopafed_common.display import showing
 
     node = deciding_in(home, by, note)
     with ExitStack() as display:
@@ -49,7 +49,7 @@ def approve(
             if yes or not sys.stdin.isatty():
                 return True
             display.close()  # Its bars would draw over the question.
-            typer.echo("\n".join(uses[: MOST_LISTED + 1]), err=True)
+            typer.echo("\n".join(uses[: MAX_LISTED + 1]), err=True)
             return typer.confirm("Approve the study? The server has not been told of anything yet.", True, err=True)
 
         entry = approval.approve(

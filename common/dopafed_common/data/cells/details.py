@@ -14,12 +14,14 @@ def detail_reader(reading: Reading, is_workbook: bool) -> Callable[[str, str], s
     """What a column's cell means here. A number that can be read in two ways gets the dataset's decimal mark."""
     pairs = ((spelling.split(":", 1), meaning) for spelling, meaning in reading.column_aliases.items())
     meanings = {(class_key(column), class_key(value)): meaning for (column, value), meaning in pairs}
-    if unknown := sorted({column for column, _ in meanings} - set(map(class_key, reading.columns))):
+    unknown = sorted({column for column, _ in meanings} - set(map(class_key, reading.columns)))
+    if unknown:
         raise UserError(f"A column alias is for {unknown[0]!r}, which is not among the offered columns. See --columns.")
     numbers = Numbers(Reading(decimal=reading.decimal), None, None, is_workbook)
 
     def detail(column: str, cell: str) -> str:
-        if meaning := meanings.get((class_key(column), class_key(cell))):
+        meaning = meanings.get((class_key(column), class_key(cell)))
+        if meaning:
             return meaning
         return str(numbers.class_of(cell)) if reading.decimal and EITHER.fullmatch(cell) else cell
 

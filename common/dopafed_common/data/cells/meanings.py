@@ -77,7 +77,8 @@ class Meanings:
         """None for an image that is left out."""
         if self.is_ignored(cell):
             return None
-        if not (name := self._aliased(cell)):
+        name = self._aliased(cell)
+        if not name:
             raise Unclear("has no label; give it one, or leave such images out with --alias =ignore")
         self._refuse_missing(cell)
         return name

@@ -30,7 +30,8 @@ class Numbers(Meanings):
         return False
 
     def class_of(self, cell: str) -> str | None:
-        if (text := super().class_of(cell)) is None:
+        text = super().class_of(cell)
+        if text is None:
             return None
         if not math.isfinite(value := self._value(text)):
             raise Unclear(f"has the label {text!r}, which is not a number; write a number alone, or give it an alias")

@@ -78,7 +78,8 @@ def _stored(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray
 
 def stored_values(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
     """A frame's stored values, and their colour space."""
-    if missing := [name for name in _SIZES if not isinstance(dataset.get(name), int)]:
+    missing = [name for name in _SIZES if not isinstance(dataset.get(name), int)]
+    if missing:
         raise NotReadable(f"does not give the size of its picture: {missing[0]} is not a number. Export it again.")
     check_pixels(dataset.Rows, dataset.Columns)
     syntax = dataset.file_meta.TransferSyntaxUID
@@ -127,7 +128,8 @@ def _bytes_per_pixel(dataset: Dataset, syntax: uid.UID) -> int:
 
 def _refuse_other_kinds(dataset: Dataset) -> None:
     kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID") or uid.UID("")
-    if overlay := _OVERLAYS.get(kind) or _OVERLAY_MODALITIES.get(str(dataset.get("Modality"))):
+    overlay = _OVERLAYS.get(kind) or _OVERLAY_MODALITIES.get(str(dataset.get("Modality")))
+    if overlay:
         raise NotReadable(f"is {overlay}, not a picture. Take it out of the dataset.")
     if any(dataset.get(name) for name in _PIXELS):
         return

@@ -12,7 +12,7 @@ import pydicom
 from pydicom import uid
 from pydicom.filereader import read_dataset, read_partial
 
-from dopafed_common.data.limits import MOST_INFLATED, NotReadable, in_units
+from dopafed_common.data.limits import MAX_INFLATED, NotReadable, in_units
 from dopafed_common.data.memory import Allowance, within_budget
 
 # Real files break the standard in many harmless ways. What matters is raised.
@@ -41,7 +41,7 @@ def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = Fals
     reader = _Reader(file, allowance, header_only)
     dataset = read_partial(cast(BinaryIO, reader), reader.stops_at, force=True)
     if reader.is_deflated:
-        reader.use(_Inflated(file, allowance), MOST_INFLATED + 1)
+        reader.use(_Inflated(file, allowance), MAX_INFLATED + 1)
         dataset.update(body := read_dataset(cast(BinaryIO, reader), False, True, stop_when=reader.stops_at))
         dataset.set_original_encoding(False, True, body.original_character_set)
     if not dataset.file_meta.get("TransferSyntaxUID"):
@@ -118,10 +118,11 @@ class _Inflated(io.BytesIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         assert size is not None
-        if (end := (start := self.tell()) + size) > self._size:
-            if end > MOST_INFLATED:
+        end = (start := self.tell()) + size
+        if end > self._size:
+            if end > MAX_INFLATED:
                 raise NotReadable(
-                    f"unpacks to more than the limit of {in_units(MOST_INFLATED)}. Export it uncompressed."
+                    f"unpacks to more than the limit of {in_units(MAX_INFLATED)}. Export it uncompressed."
                 )
             self._allowance.claim((end - self._size) * 9 // 8)  # A buffer grows by an eighth at a time.
             self.seek(self._size)

@@ -24,7 +24,8 @@ def shown(stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindo
         return _windowed(values, ct_window.centre, ct_window.width, "LINEAR")
     viewing = of_frame(dataset, frame, "FrameVOILUTSequence")
     centre, width = _first(viewing, "WindowCenter"), _first(viewing, "WindowWidth")
-    if tables := viewing.get("VOILUTSequence"):
+    tables = viewing.get("VOILUTSequence")
+    if tables:
         grey = by_depth(*_looked_up(values, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian))
     elif centre is not None and width is not None and width > 0:
         grey = _windowed(values, centre, width, str(viewing.get("VOILUTFunction") or "LINEAR"))
@@ -43,7 +44,8 @@ def measured(stored: NDArray[Any], dataset: Dataset, frame: int, needs_hounsfiel
     scaling = of_frame(dataset, frame, "PixelValueTransformationSequence")
     if needs_hounsfield:
         _require_hounsfield(scaling)
-    if tables := scaling.get("ModalityLUTSequence"):
+    tables = scaling.get("ModalityLUTSequence")
+    if tables:
         return _looked_up(stored, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian)[0]
     slope, intercept = _first(scaling, "RescaleSlope") or 1, _first(scaling, "RescaleIntercept") or 0
     return stored if (slope, intercept) == (1, 0) else stored * np.float32(slope) + np.float32(intercept)
@@ -51,13 +53,15 @@ def measured(stored: NDArray[Any], dataset: Dataset, frame: int, needs_hounsfiel
 
 def _require_hounsfield(scaling: Dataset) -> None:
     """A CT file need name its units only if they are others, as in an iodine map: PS3.3, C.8.2.1."""
-    if tables := scaling.get("ModalityLUTSequence"):
+    tables = scaling.get("ModalityLUTSequence")
+    if tables:
         field, units = "Modality LUT Type", tables[0].get("ModalityLUTType")
     elif _first(scaling, "RescaleIntercept") is None:
         raise NotReadable("is a CT image that does not give its Hounsfield units, so no CT window fits it.")
     else:
         field, units = "Rescale Type", scaling.get("RescaleType")
-    if (name := str(units or "").strip()) and not _HOUNSFIELD.fullmatch(name):
+    name = str(units or "").strip()
+    if name and not _HOUNSFIELD.fullmatch(name):
         raise NotReadable(
             f"is a CT image whose {field} is {name!r:.40}, and not Hounsfield units (HU), so no CT window fits it. "
             "Export it in Hounsfield units, or leave it out."

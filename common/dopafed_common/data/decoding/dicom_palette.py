@@ -15,7 +15,8 @@ _LISTED, _LINEAR = 0, 1
 
 def from_palette(indices: NDArray[np.generic], dataset: Dataset) -> NDArray[np.float32]:
     for name in _SEGMENTED:
-        if segments := dataset.get(name):
+        segments = dataset.get(name)
+        if segments:
             _check_segments(segments, dataset)
     colours = apply_color_lut(indices, dataset)[..., :3]
     # Some devices keep 8-bit entries in 16-bit words, so the depth is read from the whole palette.

@@ -11,7 +11,7 @@ from pydicom import Dataset
 
 from dopafed_common.data.decoding.dicom_file import numbers, of_frame
 from dopafed_common.data.decoding.volume import Geometry
-from dopafed_common.data.limits import MOST_SLICES, NotReadable, check_voxels
+from dopafed_common.data.limits import MAX_SLICES, NotReadable, check_voxels
 
 _AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _SAME_PLACE = 0.01
@@ -19,7 +19,7 @@ _SAME_PLACE = 0.01
 _SAME = 0.02
 """For direction cosines, and as a share of a spacing."""
 # A missing slice doubles a step or two. A head CT that changes its thickness keeps the new step for longer.
-_GAP, _SHORTEST_RUN = 1.75, 4
+_GAP, _MIN_RUN = 1.75, 4
 _OVERLAP = 0.75
 """Two slices overlap if they are closer together than this share of their thickness."""
 _PAIRED = 0.4
@@ -80,8 +80,8 @@ def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
     """Empty for a file that does not say where its pictures lie, such as an X-ray or a loop in time."""
     count, size, found = frame_count(dataset), (int(dataset.get("Rows") or 0), int(dataset.get("Columns") or 0)), []
     refuse_tiles(dataset)
-    if count > MOST_SLICES:
-        raise NotReadable(f"has more than the limit of {MOST_SLICES:,} frames. Export a part of it.")
+    if count > MAX_SLICES:
+        raise NotReadable(f"has more than the limit of {MAX_SLICES:,} frames. Export a part of it.")
     instance = _text(dataset, "InstanceNumber")
     for frame in range(count):
         measures = of_frame(dataset, frame, "PixelMeasuresSequence")
@@ -237,7 +237,7 @@ def _passes_by_number(ordered: list[Slice]) -> list[str]:
     places = np.array(sorted(range(len(keys)), key=keys.__getitem__))
     moves = np.sign(np.diff(places))
     sweeps = np.split(places, np.flatnonzero(moves != np.sign(moves.sum())) + 1)
-    if min(map(len, sweeps)) < _SHORTEST_RUN:
+    if min(map(len, sweeps)) < _MIN_RUN:
         return []
     passes = {place: str(number) for number, sweep in enumerate(sweeps) for place in sweep}
     return [passes[place] for place in range(len(ordered))]
@@ -260,7 +260,7 @@ def _refuse_gaps(ordered: list[Slice], steps: NDArray[np.float64]) -> None:
     sizes = np.round(steps / steps[finest], 1)
     for size, places in itertools.groupby(range(len(steps)), sizes.__getitem__):
         run = list(places)
-        if size < _GAP or len(run) >= _SHORTEST_RUN:
+        if size < _GAP or len(run) >= _MIN_RUN:
             continue
         start, end = run[0], run[-1] + 1
         is_thicker = size * spanned[finest] / spanned[start] < _GAP

@@ -15,7 +15,7 @@ from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.picture import NRRD
-from dopafed_common.data.limits import MOST_HEADER, NotReadable, check_voxels
+from dopafed_common.data.limits import MAX_HEADER, NotReadable, check_voxels
 
 _PART = 2**16
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -85,8 +85,8 @@ def segment_names(content: bytes) -> dict[int, str]:
 
 
 def _nrrd_fields(content: bytes) -> tuple[dict[str, str], int]:
-    end = re.search(rb"\r?\n\r?\n", content[:MOST_HEADER])
-    fields = _fields(content[: end.start() if end else MOST_HEADER], ":=?")
+    end = re.search(rb"\r?\n\r?\n", content[:MAX_HEADER])
+    fields = _fields(content[: end.start() if end else MAX_HEADER], ":=?")
     if "datafile" in fields:
         raise NotReadable(_DETACHED)
     if not end:
@@ -117,7 +117,7 @@ def _nrrd(content: bytes) -> _Layout:
 
 
 def _meta_image(content: bytes) -> _Layout:
-    last = re.search(rb"(?m)^ElementDataFile\s*=([^\n]*)\n", content[:MOST_HEADER])
+    last = re.search(rb"(?m)^ElementDataFile\s*=([^\n]*)\n", content[:MAX_HEADER])
     if not last:
         raise KeyError("ElementDataFile")
     if last[1].strip().upper() != b"LOCAL":

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 
 _START = b"\xff\x4f\xff\x51"
-_MOST_BOXES = 64
+_MAX_BOXES = 64
 _STYLE, _COMPONENT_STYLE, _TILE_PART, _DATA = 0xFF52, 0xFF53, 0xFF90, 0xFF93
 # What OpenJPEG keeps for each component of a tile, and for a code block with its precinct.
 _TILE_BYTES, _BLOCK_BYTES = 2**14, 2**10
@@ -28,7 +28,7 @@ def working_memory(frame: bytes) -> int:
 def _start(frame: bytes) -> int:
     """Of the stream, which some devices wrap in the boxes of a JP2 file."""
     place = 0
-    for _ in range(_MOST_BOXES):
+    for _ in range(_MAX_BOXES):
         length, kind = struct.unpack_from(">I4s", frame, place)
         if kind == b"jp2c":
             place += 16 if length == 1 else 8

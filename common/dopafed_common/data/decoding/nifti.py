@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding import itk_formats
 from dopafed_common.data.decoding.picture import GZIP, CtWindow, is_itk_format
 from dopafed_common.data.decoding.volume import Geometry, Volume, assembled
-from dopafed_common.data.limits import MOST_HEADER, NotReadable, check_voxels, in_units
+from dopafed_common.data.limits import MAX_HEADER, NotReadable, check_voxels, in_units
 
 # nibabel mends small faults of a header, and would tell of each.
 logging.getLogger("nibabel.global").disabled = True
@@ -56,8 +56,8 @@ def _opened(content: bytes) -> tuple[Any, Iterator[NDArray[Any]]]:
     check_voxels(*shape[:3])
     if voxel.kind not in "iuf":
         raise NotReadable("has colour or complex voxels, which are not read. Export it as grey values.")
-    if header.get_data_offset() > MOST_HEADER:
-        raise NotReadable(f"has a header of more than the limit of {in_units(MOST_HEADER)}. Export it again.")
+    if header.get_data_offset() > MAX_HEADER:
+        raise NotReadable(f"has a header of more than the limit of {in_units(MAX_HEADER)}. Export it again.")
     header.set_data_offset(max(header.get_data_offset(), kind.single_vox_offset))
     stored = ArrayProxy(stream, header, mmap=False).reshape(shape[:3])
 

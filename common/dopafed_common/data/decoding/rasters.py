@@ -20,7 +20,7 @@ _PNG_DEPTH = 24
 _WHITE_IS_ZERO = 0
 _TIFF_ORDERS: dict[bytes, Literal["little", "big"]] = {b"II": "little", b"MM": "big"}
 _TIFF_SLICES = 32997
-_MOST_FRAMES_COUNTED = 100_000
+_MAX_FRAMES_COUNTED = 100_000
 # For each EXIF orientation: whether rows and columns are swapped, and then the direction of each.
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
@@ -76,7 +76,7 @@ def _tiff_frames(content: bytes) -> int:
     pointer, count, entry = (8, 8, 20) if is_big else (4, 2, 12)
     place, seen = pointer, set[int]()
     while 0 < (start := int.from_bytes(content[place : place + pointer], order)) < len(content):
-        if start in seen or len(seen) == _MOST_FRAMES_COUNTED:
+        if start in seen or len(seen) == _MAX_FRAMES_COUNTED:
             break
         seen.add(start)
         place = start + count + entry * int.from_bytes(content[start : start + count], order)
@@ -89,7 +89,8 @@ def _eight_bits(image: Image.Image) -> NDArray[np.float32]:
             ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
             or image
         )
-    if len(parts := bands(image.height, image.width)) == 1:
+    parts = bands(image.height, image.width)
+    if len(parts) == 1:
         return _on_black(image)
     is_grey = image.mode == "L" and not image.has_transparency_data
     pixels = np.empty((image.height, image.width) if is_grey else (image.height, image.width, 3), np.float32)

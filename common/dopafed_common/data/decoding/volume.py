@@ -20,11 +20,11 @@ SIDE = 256
 """The most voxels that are kept along an axis."""
 _TAIL = 0.5
 """In per cent. So many voxels at each end lie outside a robust range."""
-_MOST_RANKED = 2**21
+_MAX_RANKED = 2**21
 _LARGEST = 1e30
 AIR = -1000
 """In Hounsfield units."""
-_LOWEST_CT, _PADDING_GAP = -1024, 100
+_MIN_CT, _PADDING_GAP = -1024, 100
 """A volume's lowest value is padding if it is below the first, and at least the second below all other values."""
 # From DICOM's patient axes (to the left, the back and the head) to ours (to the feet, the back and the left).
 _TO_OURS = np.array([[0, 0, -1], [0, 1, 0], [1, 0, 0]])
@@ -108,7 +108,7 @@ def assembled(
     """
     axes = geometry.axes
     voxels, (lowest, next_lowest) = _reduced(slices(), geometry, window)
-    if fills_padding and lowest < _LOWEST_CT and _PADDING_GAP <= next_lowest - lowest < np.inf:
+    if fills_padding and lowest < _MIN_CT and _PADDING_GAP <= next_lowest - lowest < np.inf:
         del voxels
         outside = AIR if next_lowest < 0 else next_lowest  # Without negative values, it is not in Hounsfield units.
         filled = (np.where(np.asarray(values, np.float32) == lowest, outside, values) for values in slices())
@@ -146,7 +146,7 @@ def _reduction(edges: NDArray[np.float64]) -> Any:
 
 def _in_robust_range(voxels: NDArray[np.float32]) -> NDArray[np.float32]:
     """White is found among the voxels that are not black, since a thin structure may be all that there is."""
-    ranked = voxels.ravel()[:: voxels.size // _MOST_RANKED | 1]
+    ranked = voxels.ravel()[:: voxels.size // _MAX_RANKED | 1]
     low = float(np.percentile(ranked, _TAIL))
     brighter = ranked[ranked > low + 1e-4 * (ranked.max() - low)]
     low, high = (low, np.percentile(brighter, 100 - _TAIL)) if brighter.size else (voxels.min(), voxels.max())

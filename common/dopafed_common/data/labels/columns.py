@@ -74,7 +74,8 @@ def _file_candidates(header: Sequence[str], reading: Reading) -> tuple[list[int]
     names = list(map(bare, header))
     if usual and names[usual[0]] != "id":
         return usual, False
-    if len(several := [place for place, name in enumerate(names) if _ONE_OF_SEVERAL.fullmatch(name)]) > 1:
+    several = [place for place, name in enumerate(names) if _ONE_OF_SEVERAL.fullmatch(name)]
+    if len(several) > 1:
         return several, True
     if not usual and len(sides := [place for place, name in enumerate(names) if re.fullmatch(_SIDE, name)]) > 1:
         return sides, True
@@ -84,11 +85,13 @@ def _file_candidates(header: Sequence[str], reading: Reading) -> tuple[list[int]
 
 def candidates(header: Sequence[str], role: str, reading: Reading) -> list[int]:
     asked = {other: getattr(reading, f"{other}_column") for other in _USUAL}
-    if name := asked[role]:
+    name = asked[role]
+    if name:
         return [] if name == NONE else named(header, name)
     taken = {place for name in [*asked.values(), *reading.finding_columns] if name for place in named(header, name)}
     for names in _USUAL[role]:
-        if found := [p for p, name in enumerate(header) if bare(name) in names.split() and p not in taken]:
+        found = [p for p, name in enumerate(header) if bare(name) in names.split() and p not in taken]
+        if found:
             return found
     return []
 
@@ -99,7 +102,8 @@ def named(header: Sequence[str], name: str) -> list[int]:
 
 
 def place_of(header: Sequence[str], role: str, reading: Reading, path: Path) -> int | None:
-    if (asked := getattr(reading, f"{role}_column")) not in (None, NONE):
+    asked = getattr(reading, f"{role}_column")
+    if asked not in (None, NONE):
         return required(header, asked, path)
     return _the_one(header, found, role, path) if (found := candidates(header, role, reading)) else None
 
@@ -112,7 +116,8 @@ def _the_one(header: Sequence[str], found: list[int], role: str, path: Path) -> 
 
 
 def required(header: Sequence[str], name: str, path: Path) -> int:
-    if len(found := named(header, name)) > 1:
+    found = named(header, name)
+    if len(found) > 1:
         raise UserError(f"{path} has more than one column {name!r}. Rename all but one.")
     if not found:
         raise UserError(f"{path} has no column {name!r}. It has {', '.join(repr(n) for n in header if n.strip())}.")

@@ -15,8 +15,8 @@ from dopafed_common.data.links import is_loop
 
 # The last part of a DICOM UID is no extension, so an extension has a letter.
 _EXTENSION = re.compile(r"(\.nii\.gz|\.(?=[0-9]*[a-z])[a-z0-9]+)$")
-_MOST_FOUND = 5
-_LONGEST_PATH = 4096
+_MAX_FOUND = 5
+_MAX_PATH = 4096
 _ABSOLUTE = re.compile("([a-z]:)?/")
 _Index = list[tuple[str, str]]
 """Paths, sorted by their text backwards and without an extension, so that those with one ending lie together."""
@@ -50,12 +50,13 @@ class FileFinder:
         self, name: str, exists: Callable[[str], bool], ending_in: Callable[[str], Iterable[str]]
     ) -> list[Path]:
         def some(ending: str) -> list[str]:
-            return sorted(set(itertools.islice(ending_in(ending), _MOST_FOUND)))
+            return sorted(set(itertools.islice(ending_in(ending), _MAX_FOUND)))
 
-        if len(name) > _LONGEST_PATH:
+        if len(name) > _MAX_PATH:
             return []
         name = name.replace("\\", "/")
-        if exists(exact := os.path.normpath(os.path.join(self._folder, name))):
+        exact = os.path.normpath(os.path.join(self._folder, name))
+        if exists(exact):
             return [Path(exact)]
         name = _folded(str(PurePosixPath(name)))
         if not _ABSOLUTE.match(name):
@@ -64,13 +65,15 @@ class FileFinder:
         parts, start = name.split("/"), len(self._folder.rstrip(os.sep))
         for first in range(1, len(parts)):
             ending = "/".join(parts[first:])
-            if found := [Path(path) for path in some(ending) if _folded(path[start:]) == f"/{ending}"]:
+            found = [Path(path) for path in some(ending) if _folded(path[start:]) == f"/{ending}"]
+            if found:
                 return found
         return []
 
     def _files_ending_in(self, name: str) -> Iterator[str]:
         yield from _ending_in(self._file_index, name)
-        if (bare := _EXTENSION.sub("", name)) != name:
+        bare = _EXTENSION.sub("", name)
+        if bare != name:
             yield from (path for path in _ending_in(self._file_index, bare) if _folded(path).endswith(f"/{name}"))
 
     @cached_property

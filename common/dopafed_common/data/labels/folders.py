@@ -37,7 +37,7 @@ _BODY_PART = re.compile(
     "hand|finger|hip|leg|knee|ankle|foot|breast)"
 )
 _IF_CLASSES = "If the folders are the classes, say so with --label-column none."
-_MOST_TABLES, _MANY_CLASSES = 5, 50
+_MAX_TABLES, _MANY_CLASSES = 5, 50
 
 
 class _File(NamedTuple):
@@ -147,7 +147,7 @@ def without_labels(paths: Sequence[Path], headers: Headers | None = None) -> Fou
 def _contradicted(data: Path, tables: Sequence[str], rows: Sequence[Row]) -> Iterator[str]:
     """A table that only says again what the folders say does no harm."""
     folders = {row.path: row.cells for row in rows if row.cells} if tables else {}
-    for name in tables[:_MOST_TABLES]:
+    for name in tables[:_MAX_TABLES]:
         labels: dict[Cells, set[Cells]] = defaultdict(set)
         try:
             lines = from_table(data / name, AS_FOUND, Meanings({}, None, None)).rows
@@ -156,14 +156,16 @@ def _contradicted(data: Path, tables: Sequence[str], rows: Sequence[Row]) -> Ite
         for row in lines:
             if row.path in folders and row.cells:
                 labels[folders[row.path]].add(row.cells)
-        if mixed := [folder for folder, own in labels.items() if len(own) > 1]:
+        mixed = [folder for folder, own in labels.items() if len(own) > 1]
+        if mixed:
             yield f"{name} gives several labels to the images in the folder {mixed[0]!r}, so that may be no class"
 
 
 def _no_classes(rows: Sequence[Row], headers: Headers) -> Iterator[str]:
     for name, path in {str(row.cells): row.path for row in rows if row.cells}.items():
         kinds = [kind for kind, pattern in _NO_CLASS.items() if pattern.fullmatch(name.casefold())]
-        if kinds := kinds + ["a patient"] * (len(name) > 1 and headers(path).patient == name):
+        kinds = kinds + ["a patient"] * (len(name) > 1 and headers(path).patient == name)
+        if kinds:
             yield f"the folder {name!r} looks like {kinds[0]}, and not like a class"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from dopafed_common.data.archive import IMAGES, archive_images, archive_labels
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.limits import MOST_COLUMNS
+from dopafed_common.data.limits import MAX_COLUMNS
 from dopafed_common.data.records import SPLITS
 from dopafed_common.data.rows import Layout, Row
 from dopafed_common.errors import UserError
@@ -18,7 +18,8 @@ def from_archive(archive: Path, headers: Headers) -> FoundRows:
     found, widths = [], set()
     for name, paths in archive_images(archive).items():
         part = name.removesuffix(IMAGES)
-        if (split := SPLITS.get(part)) is None:
+        split = SPLITS.get(part)
+        if split is None:
             raise UserError(f"{archive} has {name}, and {part!r} is none of train, val, test and public.")
         if split == "public" or not paths:
             found += [Row(path, "", split) for path in paths]
@@ -26,8 +27,8 @@ def from_archive(archive: Path, headers: Headers) -> FoundRows:
         labels = archive_labels(archive, f"{part}_labels")
         if labels is None or labels.ndim not in (1, 2) or len(labels) != len(paths) or labels.dtype.kind not in "biufU":
             raise UserError(f"{archive} needs {part}_labels, with a row for each of the {len(paths):,} in {name}.")
-        if not 0 < labels.size // len(paths) <= MOST_COLUMNS:
-            raise UserError(f"{archive} needs from 1 to {MOST_COLUMNS:,} columns in {part}_labels.")
+        if not 0 < labels.size // len(paths) <= MAX_COLUMNS:
+            raise UserError(f"{archive} needs from 1 to {MAX_COLUMNS:,} columns in {part}_labels.")
         rows = labels.reshape(len(paths), -1).astype(np.uint8 if labels.dtype.kind == "b" else labels.dtype)
         widths.add(rows.shape[1])
         for path, row in zip(paths, rows, strict=True):

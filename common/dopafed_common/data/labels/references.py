@@ -45,7 +45,8 @@ class References:
         kind = bare(column)
         if name.endswith(("/", "\\")) or kind.startswith(("folder", "dir")):
             return self._folders(name)
-        if field := next((field for start, field in _FIELDS.items() if kind.startswith(start)), None):
+        field = next((field for start, field in _FIELDS.items() if kind.startswith(start)), None)
+        if field:
             # A PACS names its files and folders 1, 2, 3, which are exams' numbers too.
             named = self._folders(name) + self._files(name)
             silent = [one for one in named if not any(getattr(self._headers(path), field) for path in one.files())]

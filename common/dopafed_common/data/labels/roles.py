@@ -53,7 +53,8 @@ def roles_of(path: Path, header: list[str], reading: Reading, meanings: Meanings
     files, places = columns.file_places(header, reading, path), _places(path, header, reading, cells_of)
     if meanings is None:
         return Roles(header, files, {role: place for role, place in places.items() if role in ("patient", "exam")}, [])
-    if (own := meanings.own_columns(header, path)) is not None:
+    own = meanings.own_columns(header, path)
+    if own is not None:
         return Roles(header, files, {role: place for role, place in places.items() if role != "label"}, own)
     return Roles(header, files, places, _findings(path, Roles(header, files, places, []), reading, meanings, cells_of))
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.data.limits import (
-    MOST_CELL_LENGTH,
-    MOST_CELLS,
-    MOST_COLUMNS,
-    MOST_ROWS,
-    MOST_TABLE_BYTES,
+    MAX_CELL_LENGTH,
+    MAX_CELLS,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    MAX_TABLE_BYTES,
     NotReadable,
 )
 from dopafed_common.data.links import refuse_loop
@@ -35,7 +35,7 @@ _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A spreadsheet keeps this many digits of a number.
 _DIGITS = 15
 _FIRST_ROUNDED = 10**11  # From here on, it shows six digits, and writes no more to a CSV file.
-_MOST_SHEET_ROWS = 2**20  # Excel's own limit.
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit.
 _MEND = "Keep only the rows and columns that label images."
 
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
@@ -87,7 +87,7 @@ def read_rows(path: Path, fitness: Fitness, sheet: str | None, found: TableForma
         raise UserError(f"{path} {reason}") from None
 
 
-def _within_limits(rows: Rows, most_rows: int = MOST_ROWS) -> Rows:
+def _within_limits(rows: Rows, most_rows: int = MAX_ROWS) -> Rows:
     """A short row counts as wide as the header, and a workbook's shared string counts each time that it is used."""
     width = cells = letters = 0
     for line, row in rows:
@@ -95,19 +95,19 @@ def _within_limits(rows: Rows, most_rows: int = MOST_ROWS) -> Rows:
         cells, length = cells + max(width, len(row)), sum(map(len, row))
         letters += length
         _check_size(line, cells, most_rows)
-        if len(row) > MOST_COLUMNS:
-            raise NotReadable(f"has more than the limit of {MOST_COLUMNS:,} columns in line {line}. {_MEND}")
-        if length > MOST_CELL_LENGTH and max(map(len, row)) > MOST_CELL_LENGTH:
-            raise NotReadable(f"has a cell of more than the limit of {MOST_CELL_LENGTH:,} characters in line {line}.")
-        if letters > MOST_TABLE_BYTES:
-            raise NotReadable(f"has more than the limit of {MOST_TABLE_BYTES:,} characters. {_MEND}")
+        if len(row) > MAX_COLUMNS:
+            raise NotReadable(f"has more than the limit of {MAX_COLUMNS:,} columns in line {line}. {_MEND}")
+        if length > MAX_CELL_LENGTH and max(map(len, row)) > MAX_CELL_LENGTH:
+            raise NotReadable(f"has a cell of more than the limit of {MAX_CELL_LENGTH:,} characters in line {line}.")
+        if letters > MAX_TABLE_BYTES:
+            raise NotReadable(f"has more than the limit of {MAX_TABLE_BYTES:,} characters. {_MEND}")
         yield line, row
 
 
-def _check_size(rows: int, cells: int, most_rows: int = MOST_ROWS) -> None:
-    if rows > most_rows or cells > MOST_CELLS:
+def _check_size(rows: int, cells: int, most_rows: int = MAX_ROWS) -> None:
+    if rows > most_rows or cells > MAX_CELLS:
         raise NotReadable(
-            f"has more than the limit of {most_rows:,} rows or {MOST_CELLS:,} cells, counting empty ones. {_MEND}"
+            f"has more than the limit of {most_rows:,} rows or {MAX_CELLS:,} cells, counting empty ones. {_MEND}"
         )
 
 
@@ -120,8 +120,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _text_rows(path: Path, fitness: Fitness, found: TableFormat) -> Rows:
-    text, encoding = read_text_and_encoding(path, MOST_TABLE_BYTES)
-    first_lines = [line[:MOST_CELL_LENGTH].rstrip("\n") for line in itertools.islice(_lines(text), _ROWS_BEFORE_HEADER)]
+    text, encoding = read_text_and_encoding(path, MAX_TABLE_BYTES)
+    first_lines = [line[:MAX_CELL_LENGTH].rstrip("\n") for line in itertools.islice(_lines(text), _ROWS_BEFORE_HEADER)]
     trials = [(line, delimiter) for line in first_lines or [""] for delimiter in _SEPARATORS]
     _, delimiter = max(trials, key=lambda trial: fitness(_cells(*trial)))
     first_rows = [_cells(line, delimiter) for line in first_lines or [""]]
@@ -176,7 +176,7 @@ def _first_rows(sheet: Any) -> list[list[str]]:
 def _sheet_rows(sheet: Any) -> Rows:
     sheet.reset_dimensions()  # Some programs write a wrong size, and rows beyond it would be lost.
     rows = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
-    return _within_limits(enumerate(rows, 1), _MOST_SHEET_ROWS)
+    return _within_limits(enumerate(rows, 1), _MAX_SHEET_ROWS)
 
 
 def _as_shown(cell: Any) -> str:

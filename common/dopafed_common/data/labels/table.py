@@ -44,7 +44,8 @@ def from_table(
     def rows() -> Rows:
         return read_rows(path, lambda header: columns.fitness(header, reading), reading.sheet, table_format)
 
-    if (first := next(rows(), None)) is None:
+    first = next(rows(), None)
+    if first is None:
         wanted = reading.file_column or "file"
         raise UserError(
             f"{path} needs a header with the columns {wanted!r} and 'label', and optionally 'patient' and 'split'. "
@@ -139,7 +140,8 @@ class _Table:
         details = tuple((name, sys.intern(self._detail(name, cells[place]))) for name, place in self._offered.items())
         for path in files:
             entry = Row(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details)
-            if (earlier := self._entries.setdefault(path, entry)) is not entry:
+            earlier = self._entries.setdefault(path, entry)
+            if earlier is not entry:
                 self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
 
     def _files(self, line: int, names: list[str], problems: list[str]) -> tuple[list[Path], str | None]:
@@ -194,7 +196,8 @@ class _Table:
             "split": earlier.split != entry.split,
             "exam": earlier.exam != entry.exam,
         }
-        if differing := [role for role, differs in others.items() if differs]:
+        differing = [role for role, differs in others.items() if differs]
+        if differing:
             self._problems.append(f"{lines}: both are about {name!r}, and give it another {differing[0]}; keep one")
         is_new = entry.cells not in (earlier.cells, *(cells for _, cells in earlier.repeats))
         return replace(
@@ -254,5 +257,6 @@ def _problems(row: dict[str, str], names: list[str], overflows: bool) -> Iterato
         yield "more cells than the header has; put quotes around a cell that holds the separator"
     if any("\n" in cell for cell in (*names, *row.values())):
         yield "a cell runs over several lines; check the quotes there, and put a bar between several labels"
-    if (split := row.get("split")) is not None and split.casefold() not in SPLITS:
+    split = row.get("split")
+    if split is not None and split.casefold() not in SPLITS:
         yield f"the split {split!r} is none of train, val, test and public; if there are none, give --split-column none"

@@ -13,11 +13,11 @@ from openpyxl import Workbook
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
-from dopafed_common.data.limits import MOST_CELLS, MOST_TABLE_BYTES, NotReadable, in_units
+from dopafed_common.data.limits import MAX_CELLS, MAX_TABLE_BYTES, NotReadable, in_units
 from dopafed_common.data.zipped import open_member
 
-_MOST_WHOLE_BYTES, _MOST_WHOLE_TAGS = 2**25, 2**19
-_MOST_KEPT = 2**30
+_MAX_WHOLE_BYTES, _MAX_WHOLE_TAGS = 2**25, 2**19
+_MAX_KEPT = 2**30
 # About what openpyxl takes for an emptied row or string, for any other element, and for an attribute.
 _ITEM_BYTES, _ELEMENT_BYTES, _ATTRIBUTE_BYTES = 200, 1000, 100
 _PART = 2**20
@@ -48,18 +48,16 @@ class _Archive(zipfile.ZipFile):
 
     def read(self, name: Any, pwd: bytes | None = None) -> bytes:
         self._whole_bytes += (size := self.getinfo(name).file_size)
-        if self._whole_bytes <= _MOST_WHOLE_BYTES:
+        if self._whole_bytes <= _MAX_WHOLE_BYTES:
             content = open_member(self, name).read(size)
             self._whole_tags += content.count(b"<")
-            if self._whole_tags <= _MOST_WHOLE_TAGS:
+            if self._whole_tags <= _MAX_WHOLE_TAGS:
                 return content
         raise NotReadable(f"has more styles, names or charts than the limit allows. {_MEND}")
 
     def open(self, name: Any, *_: Any, **__: Any) -> Any:
-        if self.getinfo(name).file_size > MOST_TABLE_BYTES:
-            raise NotReadable(
-                f"has a part that unpacks to more than the limit of {in_units(MOST_TABLE_BYTES)}. {_MEND}"
-            )
+        if self.getinfo(name).file_size > MAX_TABLE_BYTES:
+            raise NotReadable(f"has a part that unpacks to more than the limit of {in_units(MAX_TABLE_BYTES)}. {_MEND}")
         if name not in self._counted:  # Counting takes a moment, where parsing so many would take minutes.
             self._counted.add(name)
             with open_member(self, name) as part:
@@ -67,15 +65,15 @@ class _Archive(zipfile.ZipFile):
                 while content := part.read(_PART):
                     self.count_streamed(len(content))
                     tags += content.count(b"<") - content.count(b"</")
-            if tags > MOST_CELLS // 2:
-                raise NotReadable(f"has a part with more than the limit of {MOST_CELLS // 2:,} XML elements. {_MEND}")
+            if tags > MAX_CELLS // 2:
+                raise NotReadable(f"has a part with more than the limit of {MAX_CELLS // 2:,} XML elements. {_MEND}")
         return _Measured(open_member(self, name), self)
 
     def count_streamed(self, size: int) -> None:
         self._streamed += size
-        if self._streamed > 8 * MOST_TABLE_BYTES:
+        if self._streamed > 8 * MAX_TABLE_BYTES:
             raise NotReadable(
-                f"has sheets that unpack to more than the limit of {in_units(8 * MOST_TABLE_BYTES)}. {_MEND}"
+                f"has sheets that unpack to more than the limit of {in_units(8 * MAX_TABLE_BYTES)}. {_MEND}"
             )
 
 
@@ -96,8 +94,8 @@ class _Measured(io.RawIOBase):
         self._parser.Parse(content)
         if self._since_element > _PART:
             raise NotReadable(f"has a cell or a tag of more than the limit of {in_units(_PART)}. {_MEND}")
-        if self._kept + self._in_item > _MOST_KEPT:
-            raise NotReadable(f"would take more than the limit of {in_units(_MOST_KEPT)} of memory to read. {_MEND}")
+        if self._kept + self._in_item > _MAX_KEPT:
+            raise NotReadable(f"would take more than the limit of {in_units(_MAX_KEPT)} of memory to read. {_MEND}")
         return content
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:

@@ -18,7 +18,7 @@ from dopafed_common.inputs.backbones.states import States
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
-_LARGEST_FOR_PLAIN_ATTENTION = 448
+_MAX_FOR_PLAIN_ATTENTION = 448
 # By twelfths of the depth, the weights of the layers that are added to the last in a patch's token.
 _IN_A_PATCH = {8: 0.5, 10: 1.0}
 
@@ -56,7 +56,8 @@ class Embedding(nn.Module):
         for twelfths in self._layers.inner:
             patches = states.layout.patches(_at(states.inner, twelfths))
             parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
-        if not (mix := self._layers.mix):
+        mix = self._layers.mix
+        if not mix:
             return torch.cat(parts, dim=1)
         parts.append(normalize(states.pooled[0], dim=1))
         width = max(part.shape[1] for part in parts)  # A convolutional network widens as it goes.
@@ -118,7 +119,7 @@ class Backbone:
             self._embedding = Embedding(files, layers=layers).to(device)
             if bfloat16:
                 self._embedding.model.bfloat16()
-                if image_size <= _LARGEST_FOR_PLAIN_ATTENTION:
+                if image_size <= _MAX_FOR_PLAIN_ATTENTION:
                     self._embedding.model.set_attn_implementation("eager")
             elif device == "cpu":  # With one small image at a time, weights that are stored by column multiply faster.
                 for layer in self._embedding.modules():

@@ -79,7 +79,8 @@ def _from_hub(name: str, revision: str | None) -> Path:
 def _read(
     folder: Path, kind: BackboneKind, name: str, revision: str | None, pinned: str | None = None
 ) -> BackboneFiles:
-    if missing := [file for file in kind.files if not (folder / file).is_file()]:
+    missing = [file for file in kind.files if not (folder / file).is_file()]
+    if missing:
         raise AbsentError(f"The backbone folder {folder} lacks {', '.join(missing)}.")
     whole = hashlib.sha256()
     for file in kind.files:

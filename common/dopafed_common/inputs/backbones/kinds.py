@@ -16,7 +16,7 @@ from dopafed_common.inputs.backbones.states import Network
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 GRAPH = "model.onnx"
 # A config.json that names the 21,843 classes of ImageNet-21k has about 2 MB.
-_MOST_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000, GRAPH: 2_000}
+_MAX_MB = {CONFIG: 8, PREPROCESSING: 1, WEIGHTS: 8_000, GRAPH: 2_000}
 # With these keys of config.json, timm and transformers name an architecture.
 _NAMING_KEYS = {"architecture", "model_type"}
 
@@ -160,14 +160,14 @@ def kind_of(folder: Path) -> BackboneKind:
 
 def max_bytes(file: str) -> int:
     """Return the largest size that a backbone's file of this name may have."""
-    return _MOST_MB[file] * 10**6
+    return _MAX_MB[file] * 10**6
 
 
 def require_allowed_size(file: str, size: int, shown_as: str) -> None:
     """Refuse a backbone's file that has more bytes than its name allows."""
     if size > max_bytes(file):
         raise UserError(
-            f"{shown_as} is larger than the {_MOST_MB[file]:,} MB that are allowed. Choose another backbone."
+            f"{shown_as} is larger than the {_MAX_MB[file]:,} MB that are allowed. Choose another backbone."
         )
 
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.readouts import LastNorm, Readout
-from dopafed_common.inputs.backbones.states import MOST_NUMBERS, Layout, PlainBlocks, States
+from dopafed_common.inputs.backbones.states import MAX_NUMBERS, Layout, PlainBlocks, States
 
 # A file need not hold the pooling layer, which is not used, nor the tables of positions that the network computes.
-_MOST_UNSAVED = 2**26
+_MAX_UNSAVED = 2**26
 # transformers changes torch's global settings while it loads, and a node may serve one study while it prepares another.
 _LOADING = threading.Lock()
 
@@ -38,7 +38,8 @@ class TransformersNetwork:
 
     def plain_blocks(self) -> PlainBlocks | None:
         config = self.model.config
-        if (class_tokens := ARCHITECTURES[config.model_type].class_tokens) is None:
+        class_tokens = ARCHITECTURES[config.model_type].class_tokens
+        if class_tokens is None:
             return None
         # Its name differs between architectures, and between versions of transformers.
         (blocks,) = (part for part in self.model.modules() if isinstance(part, torch.nn.ModuleList))
@@ -55,7 +56,8 @@ def import_transformers() -> None:
 def _filled(last_norm: LastNorm, model: Any, weights: dict[str, torch.Tensor]) -> torch.nn.Module:
     norm = last_norm.build(torch.nn, model)
     for prefix in (f"{last_norm.name}.", f"{model.base_model_prefix}.{last_norm.name}."):
-        if own := {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}:
+        own = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
+        if own:
             norm.load_state_dict(own)
     return norm
 
@@ -72,7 +74,8 @@ def _load(settings: dict[str, Any], weights: dict[str, torch.Tensor]) -> Any:
     model, report = architecture.from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+    if missing:
         raise ValueError(f"its weights lack {missing[0]}")
     return model
 
@@ -82,6 +85,6 @@ def _refuse_oversized(architecture: Any, config: Any, weights: dict[str, torch.T
     with torch.device("meta"):  # Tensors on this device have a shape and take no memory.
         outline = architecture(copy.deepcopy(config))
     asked = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
-    most = min(sum(tensor.numel() for tensor in weights.values()) + _MOST_UNSAVED, MOST_NUMBERS)
+    most = min(sum(tensor.numel() for tensor in weights.values()) + _MAX_UNSAVED, MAX_NUMBERS)
     if asked > most:
         raise ValueError(f"its settings ask for {asked:,} numbers, and its weights allow at most {most:,}")

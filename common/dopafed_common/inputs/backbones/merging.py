@@ -12,7 +12,8 @@ from dopafed_common.inputs.backbones.states import Network
 
 def merge_patches(network: Network, twelfths: int) -> None:
     """From now on, the network merges its patches after so much of its depth."""
-    if (plain := network.plain_blocks()) is None:
+    plain = network.plain_blocks()
+    if plain is None:
         raise ValueError('its patches cannot be merged, so model.layers should be "mixed" and not "merged"')
 
     def merged(block: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

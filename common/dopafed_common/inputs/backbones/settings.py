@@ -67,7 +67,8 @@ _NORMALISATION = {"do_normalize": bool, "image_mean": _by_channel(-1000), "image
 
 def vision_tower(config: dict[str, Any], name: str) -> dict[str, Any]:
     """The vision tower's settings if the model also has one for text, and otherwise all of them."""
-    if (kind := config.get("model_type")) not in _WITH_TEXT:
+    kind = config.get("model_type")
+    if kind not in _WITH_TEXT:
         return config
     dropped = {"model_type", *_DROPPED, *_FOR_THE_TEXT.split()}
     given = {key: value for key, value in config.items() if key not in dropped}
@@ -99,7 +100,8 @@ def checked_preprocessing(preprocessing: dict[str, Any], name: str) -> dict[str,
     given = {key: value for key, value in preprocessing.items() if key not in dropped}
     require_allowed(given, _NORMALISATION, what)
     for key in ("image_mean", "image_std") if given.get("do_normalize", True) else ():
-        if (value := given.get(key)) is None or (isinstance(value, list) and len(value) == 2):
+        value = given.get(key)
+        if value is None or (isinstance(value, list) and len(value) == 2):
             raise UserError(f"{what} should give one or three numbers as {key}, or set do_normalize to false.")
     return given
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-MOST_NUMBERS = 2 * 10**9
+MAX_NUMBERS = 2 * 10**9
 """In a network of any kind."""
 
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 from dopafed_common.inputs.backbones.from_onnx.operators import TYPES
 
 Integers = list[int]
-_MOST_SLICES = 8
-_WIDEST_UNEVEN_PADDING = 16
+_MAX_SLICES = 8
+_MAX_UNEVEN_PADDING = 16
 
 
 def _divide(first: Tensor, second: Tensor) -> Tensor:
@@ -88,8 +88,8 @@ def _window(maps: Tensor, given: dict[str, Any], filling: float | None) -> tuple
     if pads[:2] != pads[2:]:
         if filling is None or given.get("ceil_mode"):
             raise ValueError("its padding should be the same on both sides")
-        if max(pads) > _WIDEST_UNEVEN_PADDING:  # The padded maps are no result, so the rehearsal does not count them.
-            raise ValueError(f"padding that differs between the sides should be at most {_WIDEST_UNEVEN_PADDING}")
+        if max(pads) > _MAX_UNEVEN_PADDING:  # The padded maps are no result, so the rehearsal does not count them.
+            raise ValueError(f"padding that differs between the sides should be at most {_MAX_UNEVEN_PADDING}")
         maps, pads = _pad(maps, pads, filling, [2, 3]), [0] * 4
     return maps, strides, pads[:2], dilations
 
@@ -173,7 +173,7 @@ def _gather(values: Tensor, indices: Any, axis: int = 0) -> Tensor:
         raise ValueError("an index is out of range")
     flat = places.reshape(-1) % length
     runs = np.split(flat, np.flatnonzero(np.diff(flat) != 1) + 1)
-    if flat.size and len(runs) <= _MOST_SLICES:  # torch can export slices inside a loop, but not a new tensor.
+    if flat.size and len(runs) <= _MAX_SLICES:  # torch can export slices inside a loop, but not a new tensor.
         taken = torch.cat([values.narrow(axis, int(run[0]), len(run)) for run in runs], axis)
     else:
         taken = values.index_select(axis, torch.tensor(flat, device=values.device))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.from_onnx.operators import OPERATORS, OPSETS, TYPES
 
-_MOST_STEPS = 50_000
+_MAX_STEPS = 50_000
 _STANDARD = ("", "ai.onnx")
 _NOTES = "doc_string metadata_props name"
 # The parts of each message that may be filled in. Functions, subgraphs and external data are not among them.
@@ -61,8 +61,8 @@ def _checked(model: onnx.ModelProto) -> Graph:
     opsets = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
     if len(opsets) != 1 or opsets[0] not in OPSETS:
         raise ValueError(f"it should be exported for an opset from {OPSETS[0]} to {OPSETS[-1]}")
-    if len(graph.node) > _MOST_STEPS:
-        raise ValueError(f"it has more than {_MOST_STEPS:,} nodes")
+    if len(graph.node) > _MAX_STEPS:
+        raise ValueError(f"it has more than {_MAX_STEPS:,} nodes")
     constants = {tensor.name: _array(tensor) for tensor in graph.initializer}
     inputs = [entry for entry in graph.input if entry.name not in constants]
     if len(inputs) != 1 or len(graph.output) != 1:
@@ -99,7 +99,8 @@ def _step(node: onnx.NodeProto, known: dict[str, bool]) -> Step:
     elif len(outputs) != 1:
         raise ValueError(f"its {kind} should have one output")
 
-    if unknown := [name for name in inputs if name and name not in known]:
+    unknown = [name for name in inputs if name and name not in known]
+    if unknown:
         raise ValueError(f"its {kind} takes {unknown[0]!r:.60}, which no earlier node makes")
     if any(known.get(name) for name in inputs[operator.data :]):
         raise ValueError(f"its {kind} takes a shape, an index or a size from the image's values")

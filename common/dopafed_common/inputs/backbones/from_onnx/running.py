@@ -17,9 +17,9 @@ from dopafed_common.inputs.backbones.from_onnx.graph import Graph, Step, read_gr
 from dopafed_common.inputs.backbones.from_onnx.operators import OPERATORS
 from dopafed_common.inputs.backbones.states import Layout, States, maximum_and_mean
 
-_MOST_HELD = 2**29
+_MAX_HELD = 2**29
 """Numbers at one time, besides those in the file."""
-_MOST_LISTED = 2**20
+_MAX_LISTED = 2**20
 """Indices and sizes, in one input and in all the steps that follow the image."""
 
 
@@ -42,13 +42,13 @@ class Program:
             try:
                 if step.follows_the_image:
                     listed += sum(values[name].numel() for name in step.inputs[OPERATORS[step.operator].data :] if name)
-                if listed > _MOST_LISTED:
-                    raise ValueError(f"the graph has more than {_MOST_LISTED:,} indices or sizes")
+                if listed > _MAX_LISTED:
+                    raise ValueError(f"the graph has more than {_MAX_LISTED:,} indices or sizes")
                 arguments = _arguments(step, values)
                 results = _rehearsed(step, arguments)
                 held.update({name: result.numel() for name, result in zip(step.outputs, results, strict=True)})
-                if held.total() > _MOST_HELD:
-                    raise ValueError(f"it would hold more than {_MOST_HELD:,} numbers")
+                if held.total() > _MAX_HELD:
+                    raise ValueError(f"it would hold more than {_MAX_HELD:,} numbers")
                 values |= zip(step.outputs, results if step.follows_the_image else _taken(step, arguments), strict=True)
             except Exception as error:  # torch has errors of many types for inputs that do not fit.
                 raise ValueError(f"its {step.operator} for {step.outputs[0]!r:.60} fails: {error!s:.150}") from None
@@ -82,8 +82,8 @@ class Program:
 
 def _arguments(step: Step, values: dict[str, Tensor]) -> list[Any]:
     given, data = [values[name] if name else None for name in step.inputs], OPERATORS[step.operator].data
-    if any(one is not None and one.numel() > _MOST_LISTED for one in given[data:]):
-        raise ValueError(f"it has more than {_MOST_LISTED:,} indices or sizes")
+    if any(one is not None and one.numel() > _MAX_LISTED for one in given[data:]):
+        raise ValueError(f"it has more than {_MAX_LISTED:,} indices or sizes")
     # With nothing to compute from, a function might leave its result as it found the memory.
     if any(one is not None and one.is_floating_point() and not one.numel() for one in given[:data]):
         raise ValueError("an input is empty")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-_MOST_IN_A_LIST = 64
+_MAX_IN_A_LIST = 64
 
 
 class Saved:
@@ -24,7 +24,7 @@ class Saved:
     def members(self, name: str, sign: str) -> Iterator["Saved"]:
         """Those of the list `name`, each of which has the tensor `sign`."""
         self.shape(f"{name}.0.{sign}")
-        for number in range(_MOST_IN_A_LIST):
+        for number in range(_MAX_IN_A_LIST):
             if f"{name}.{number}.{sign}" in self:
                 yield Saved(self._weights, f"{self._prefix}{name}.{number}.")
 

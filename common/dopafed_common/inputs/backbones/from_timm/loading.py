@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from dopafed_common.inputs.backbones.from_timm.layers import Saved
 from dopafed_common.inputs.backbones.from_timm.resnet import ResNet
 from dopafed_common.inputs.backbones.from_timm.vit import VisionTransformer
-from dopafed_common.inputs.backbones.states import MOST_NUMBERS, PlainBlocks, States
+from dopafed_common.inputs.backbones.states import MAX_NUMBERS, PlainBlocks, States
 
 _NETWORKS: dict[str, type[ResNet | VisionTransformer]] = {"resnet": ResNet, "vit": VisionTransformer}
 _FOR_OTHER_HEADS = ("fc.", "head.", "mask_token")
@@ -23,18 +23,21 @@ class TimmNetwork:
             for name, tensor in load_file(path).items()
             if not (name.startswith(_FOR_OTHER_HEADS) or name.endswith(_FOR_TRAINING))
         }
-        if sum(tensor.numel() for tensor in weights.values()) > MOST_NUMBERS:
-            raise ValueError(f"its weights hold more than {MOST_NUMBERS:,} numbers")
-        if empty := sorted(name for name, tensor in weights.items() if not tensor.numel()):
+        if sum(tensor.numel() for tensor in weights.values()) > MAX_NUMBERS:
+            raise ValueError(f"its weights hold more than {MAX_NUMBERS:,} numbers")
+        empty = sorted(name for name, tensor in weights.items() if not tensor.numel())
+        if empty:
             raise ValueError(f"its tensor {empty[0]} is empty")
         with torch.device("meta"):  # Tensors on this device have a shape and take no memory.
             model = _NETWORKS[config["network"]](Saved(weights), config)
         places = model.state_dict()
         counters = {name: torch.tensor(0) for name in places if name.endswith(_FOR_TRAINING)}
-        if missing := sorted(places.keys() - weights.keys() - counters.keys()):
+        missing = sorted(places.keys() - weights.keys() - counters.keys())
+        if missing:
             raise ValueError(f"its weights lack {missing[0]}")
         # To leave out a layer that timm would run gives wrong features, and nothing would show it.
-        if unknown := sorted(weights.keys() - places.keys()):
+        unknown = sorted(weights.keys() - places.keys())
+        if unknown:
             raise ValueError(f"its weights have a layer that dopafed does not build: {unknown[0]}")
         # They are copied, so that a later change to the file cannot reach the network.
         copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}

@@ -92,7 +92,8 @@ def timm_scaling(config: dict[str, Any], name: str) -> Scaling:
 def _architecture(named: object, name: str) -> dict[str, Any]:
     for pattern, settings in _ARCHITECTURES.items():
         if isinstance(named, str) and (match := re.fullmatch(pattern, named)):
-            if size := match.groupdict().get("size"):
+            size = match.groupdict().get("size")
+            if size:
                 return settings | dict(zip(("embed_dim", "num_heads"), _WIDTH_AND_HEADS[size], strict=True))
             return settings
     raise UserError(

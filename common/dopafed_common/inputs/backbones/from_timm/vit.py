@@ -15,7 +15,7 @@ from dopafed_common.inputs.backbones.from_timm.layers import Saved
 from dopafed_common.inputs.backbones.readouts import normalised_after_pooling
 from dopafed_common.inputs.backbones.states import Layout, PlainBlocks, States
 
-_LEAST_PATCH, _MOST_REGISTERS = 4, 64
+_MIN_PATCH, _MAX_REGISTERS = 4, 64
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "quick_gelu": lambda values: values * torch.sigmoid(1.702 * values),
@@ -82,8 +82,8 @@ class VisionTransformer(nn.Module):
                 "file, give the publisher's num_heads and embed_dim in model_args"
             )
         registers = saved.shape("reg_token")[1] if "reg_token" in saved else 0
-        if patch < _LEAST_PATCH or registers > _MOST_REGISTERS:
-            raise ValueError(f"its patches are under {_LEAST_PATCH} pixels, or its registers over {_MOST_REGISTERS}")
+        if patch < _MIN_PATCH or registers > _MAX_REGISTERS:
+            raise ValueError(f"its patches are under {_MIN_PATCH} pixels, or its registers over {_MAX_REGISTERS}")
         self.cls_token = nn.Parameter(torch.empty(1, 1, width)) if "cls_token" in saved else None
         self.reg_token = nn.Parameter(torch.empty(1, registers, width)) if registers else None
         self._layout = Layout(("cls_token" in saved) + registers)

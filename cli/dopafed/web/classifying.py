@@ -1,0 +1,155 @@
+"""`serve`: a page and a JSON route that answer for an uploaded image, exam or volume. Nothing reaches the disk."""
+
+import asyncio
+import base64
+import re
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+
+from dopafed.web.answers import Reply, as_csv, reply_to
+from dopafed.web.exams import Upload
+from dopafed.web.recent import KEPT_MINUTES, Recent, Submission
+from dopafed.web.uploads import BadUpload, uploaded
+from dopafed_common.data.limits import MAX_SLICES, ImageError
+from dopafed_common.hosting import bare_app
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.reports.adaptation import Adaptation
+from dopafed_common.reports.overlays import legend
+from dopafed_common.reports.pages.rendering import render
+from dopafed_common.reports.result import Result
+
+_WARNING = "A research model, and not a medical device."
+_GONE = f"That answer is no longer kept. An answer stays for at most {KEPT_MINUTES} minutes. Upload the files again."
+_FOR_THE_PAGE = {400: "That file is empty, or did not arrive whole. Choose it again."}
+_ADVICE = re.compile(
+    r" (Take it out of the dataset|See --max-upload|It needs a study with .*|Pictures and loops need .*)\.$"
+)
+
+
+class _Answering:
+    """It turns requests into submissions, and those into replies."""
+
+    def __init__(self, model: Classifier, limit: int) -> None:
+        self._model, self._limit = model, limit
+        self._by_exam = model.spec.input.per.has_several_views
+        # A small file can be a very large image, so only one is decoded at a time.
+        self._turn = asyncio.Lock()
+
+    async def received(self, request: Request) -> Submission:
+        """Return the request's files. If they are refused, the submission has that as its reply."""
+        try:
+            files = await uploaded(request, self._limit, MAX_SLICES if self._by_exam else 1)
+            name = files[0][0] if len(files) == 1 else f"{len(files):,} files"
+            if not self._by_exam:
+                return Submission(name, Upload.of_image(*files[0]))
+            async with self._turn:
+                return Submission(name, await run_in_threadpool(Upload.of_exam, files, self._model.spec.scope))
+        except (BadUpload, ImageError) as error:
+            status = error.status if isinstance(error, BadUpload) else 422
+            return Submission(replies={None: (status, Reply({"error": str(error)}))})
+
+    async def reply(self, submission: Submission, series: int | None, with_frames: bool = True) -> tuple[int, Reply]:
+        """Return the HTTP status and the reply. Each is computed once."""
+        if not submission.upload.contents:
+            return submission.replies[None]
+        if series in submission.replies:
+            return submission.replies[series]
+        async with self._turn:
+            found = await run_in_threadpool(self._computed, submission.upload, series, with_frames)
+        if found[0] == 200:
+            submission.replies[series] = found
+        return found
+
+    def _computed(self, upload: Upload, series: int | None, with_frames: bool) -> tuple[int, Reply]:
+        try:
+            files, left_out = upload.files(series, takes_several=not self._model.spec.outlines)
+            reply = reply_to(self._model, files, with_frames)
+        except ImageError as error:
+            return 422, Reply({"error": str(error)})
+        if self._by_exam:
+            reply.answer["left_out"] = left_out
+        return 200, reply
+
+
+def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
+    app, _ = bare_app(), model.reader  # The backbone loads now.
+    answering, recent = _Answering(model, limit), Recent()
+
+    def page(status: int = 200, **values: Any) -> Response:
+        fixed = {"model": model, "result": result, "limit": limit, "minutes": KEPT_MINUTES, "legend": legend}
+        values = {"reply": None, "error": "", "token": "", "series": [], "chosen": None} | values
+        return HTMLResponse(render("dopafed.web", "classify.html", **fixed, **values), status)
+
+    async def answer_page(token: str, series: int | None = None, frame: int | None = None) -> Response:
+        submission = recent.get(token)
+        if submission is None:
+            return page(404, error=_GONE)
+        status, reply = await answering.reply(submission, series)
+        shown: dict[str, Any] = {
+            "token": token,
+            "name": submission.name,
+            "series": submission.upload.series,
+            "chosen": series,
+        }
+        if status != 200:
+            return page(status, error=_FOR_THE_PAGE.get(status) or _ADVICE.sub("", reply.answer["error"]), **shown)
+        place = reply.first if frame is None else min(max(frame, 0), len(reply.frames) - 1)
+        return page(reply=reply, place=place, png=base64.b64encode(reply.frames[place].png).decode(), **shown)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_address(request: Request, error: RequestValidationError) -> Response:
+        return JSONResponse({"error": "In the address, series and frame should be whole numbers."}, 400)
+
+    @app.get("/")
+    async def home(answer: str = "", series: int | None = None, frame: int | None = None) -> Response:
+        return await answer_page(answer, series, frame) if answer else page()
+
+    app.get("/report", response_class=HTMLResponse)(lambda: report)
+
+    @app.post("/")
+    async def as_page(request: Request) -> Response:
+        token = recent.keep(await answering.received(request))
+        if "form" not in request.query_params:
+            return await answer_page(token)
+        # A browser that went back to the answer of a POST would offer to send the upload again.
+        return RedirectResponse(f"?answer={token}", 303)
+
+    @app.post("/forget")
+    async def forget(answer: str = "") -> Response:
+        recent.forget(answer)
+        return RedirectResponse(".", 303)
+
+    @app.get("/download")
+    async def download(what: str = "", answer: str = "", series: int | None = None) -> Response:
+        submission = recent.get(answer)
+        if submission is None:
+            return page(404, error=_GONE)
+        status, reply = await answering.reply(submission, series)
+        if status == 200 and what == "csv":
+            name = submission.upload.series[series - 1].description if series else submission.name
+            return _attachment("answer.csv", as_csv(model, name, reply), "text/csv; charset=utf-8")
+        if what == "mask" and "mask" in reply.answer:
+            mask = reply.answer["mask"]
+            return _attachment(mask["name"], base64.b64decode(mask["base64"]), "application/octet-stream")
+        return page(404, error="That answer has no such file.")
+
+    @app.post("/predict")
+    async def as_json(request: Request, series: int | None = None) -> Response:
+        submission = await answering.received(request)
+        status, reply = await answering.reply(submission, series, with_frames=False)
+        if status == 200:
+            reply.answer["warning"] = " ".join(filter(None, (reply.warning, _WARNING, model.warning)))
+        if submission.upload.series:
+            reply.answer["series"] = [one.description for one in submission.upload.series]
+        return JSONResponse(reply.answer, status)
+
+    return app
+
+
+def _attachment(name: str, content: bytes, media_type: str) -> Response:
+    """`name` is never a user's text."""
+    return Response(content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -1,0 +1,138 @@
+"""Which of a hospital's images a fit may use, and which no model has trained on, so that they can score all three."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dopafed_client.catalogue.past_studies import Trained, examples_of, trained_on
+from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
+from dopafed_common.data.classes import Target
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.identity import normalised
+from dopafed_common.data.inspection import all_readable, inspect_files
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import Listing, warn_of_guesses
+from dopafed_common.data.reading import Reading
+from dopafed_common.data.records import Record
+from dopafed_common.data.sources import Source, files_of, masks_of
+from dopafed_common.data.splits import TEST_SHARE, with_splits
+from dopafed_common.errors import UserError
+from dopafed_common.privacy.assignment import is_held_out
+from dopafed_common.study.terms import Study
+
+
+@dataclass(frozen=True)
+class Image:
+    path: Source
+    target: Target | list[int]
+    patient: str | None
+
+
+@dataclass(frozen=True)
+class LocalImages:
+    training: list[Image]
+    scored: list[Image]
+    source: str
+    """In words, who is scored."""
+    notes: list[str] = field(default_factory=list)
+
+
+def node_of(run_dir: Path) -> NodeHome | None:
+    """The node in whose home this run folder lies."""
+    folder = run_dir.resolve().parent.parent
+    return NodeHome(folder.parent) if folder.name == FOLDER and (folder / LEDGER).is_file() else None
+
+
+def was_approved(node: NodeHome, study: Study) -> bool:
+    with closing(node.ledger()) as ledger:
+        return study.digest in ledger.accounts()
+
+
+def of_approval(node: NodeHome, study: Study) -> LocalImages:
+    """The examples of the study's patients at this node, as far as they are still there and unchanged."""
+    with closing(node.ledger()) as ledger:
+        files, key = examples_of(node, ledger, study), node.patient_key()
+    present = [file for file in files if is_unchanged(file.source, file.sha256)]
+    notes = (
+        [f"{gone:,} of the study's images have gone or changed, and are left out."]
+        if (gone := len(files) - len(present))
+        else []
+    )
+    # A study by image can hold out one of a patient's images and train on another.
+    trained = {file.patient for file in files if not file.held_out} - {None}
+    is_scored = [file.held_out and file.patient not in trained for file in present]
+    source = "those whom the study held out"
+    if not any(file.held_out for file in files):
+        is_scored = [is_held_out(file.patient or file.pixels or file.sha256, key, TEST_SHARE) for file in present]
+        source = "a fifth of those who were in the study"
+        notes.append(
+            "The study held nobody out here, so the shared model has trained on the scored patients. Its score and the "
+            "adapted one lean high. For a fair comparison, give DATA that has a split 'test' of other patients."
+        )
+    images = [Image(file.source, file.target, file.patient) for file in present]
+    training, scored = (
+        [one for one, mark in zip(images, is_scored, strict=True) if mark == side] for side in (False, True)
+    )
+    return LocalImages(training, scored, source, notes)
+
+
+def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -> LocalImages:
+    """`node` is the one that approved the study, if the run folder lies in its home."""
+    terms = study.terms
+    listing, notes = terms.model.task.listing(data, reading, terms.classes, terms.model.scope), []
+    warn_of_guesses(listing)
+    if node:
+        with closing(node.ledger()) as ledger:
+            unseen = _unseen(listing, trained_on(node, ledger, study))
+    else:
+        unseen = set(listing.records)
+        notes.append(
+            "Only a run folder in a node's home knows who trained the study. If any of the scored patients did, the "
+            "shared and the adapted scores lean high."
+        )
+    if listing.has_splits or len(unseen) == len(listing.records):
+        source = "the split 'test'" if listing.has_splits else "a fifth of the data"
+        records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window).records
+        training, test = ([r for r in records if r.split in splits] for splits in (("train", "val"), ("test",)))
+        scored = [record for record in test if record in unseen or not listing.has_splits]
+        if len(scored) < len(test):
+            notes.append(
+                f"{len(test) - len(scored):,} images are not scored, since the study trained on their patients."
+            )
+    else:
+        source = "the part of the data that the study did not train on"
+        training, scored = ([r for r in listing.records if (r in unseen) == side] for side in (False, True))
+    if not scored:
+        raise UserError(
+            f"{listing.source} has no images in {source} that no model trains on, so nothing could be scored. "
+            "Give some patients who were not in the study the split 'test'."
+        )
+    sides = (
+        [
+            Image(r.path, target, r.patient)
+            for r, target in zip(side, terms.model.task.targets(side, terms.classes, listing.source), strict=True)
+        ]
+        for side in (training, scored)
+    )
+    return LocalImages(next(sides), next(sides), source, notes)
+
+
+def _unseen(listing: Listing, trained: Trained) -> set[Record]:
+    """The records of the patients who did not train the study: none has its id or any of its pictures."""
+    if trained.has_ids and not listing.has_patients:
+        raise UserError(
+            f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
+            "being scored. Give the same options as at `node add`, such as --patient-column, or leave out DATA."
+        )
+    found = zip(listing.files, all_readable(inspect_files(listing.files)), strict=True)
+    used = {path for path, one in found if trained.has_image(one.sha256) or trained.has_image(one.pixels)}
+    seen = {r for r in listing.records if trained.has_patient(r.patient) or not used.isdisjoint(files_of(r.path))}
+    ids = {normalised(record.patient) for record in seen if record.patient}
+    return {r for r in listing.records if not (r.patient and normalised(r.patient) in ids)} - seen
+
+
+def is_unchanged(source: Source, sha256: str) -> bool:
+    try:
+        return content_hash(source) == sha256 and all(content_hash(Path(path)) == own for path, own in masks_of(source))
+    except ImageError:
+        return False

@@ -1,0 +1,136 @@
+"""`adapt`: from a finished study and a hospital's own patients to a run folder with its own model."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dopafed_client.adaptation.examples import Examples, numbered
+from dopafed_client.adaptation.fitting import MIN_PATIENTS
+from dopafed_client.adaptation.methods import method_for
+from dopafed_client.adaptation.patients import Image, LocalImages, node_of, of_approval, of_data, was_approved
+from dopafed_client.adaptation.verdict import verdict
+from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.display import showing
+from dopafed_common.errors import UserError
+from dopafed_common.inference.prediction import model_path
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.description import read_private_model
+from dopafed_common.places import cache_folder
+from dopafed_common.progress import Progress, silent
+from dopafed_common.reports.adaptation import Adaptation
+from dopafed_common.reports.folder import read_result, read_study, report_of, write_adaptation
+from dopafed_common.shown import Shown
+from dopafed_common.study.terms import Study
+from dopafed_common.tasks.bootstrap import intervals, resampled
+
+
+def adapt(
+    run_dir: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    student: bool = False,
+    alone: bool = False,
+    reading: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Fit a hospital's own model, write the run folder `out`, and return its adaptation.json. It is not private.
+
+    `data` may be left out if `run_dir` lies in a node's home, which knows the study's files and who was held out. With
+    `alone`, the folder gets the model that owes nothing to the study. `reading` is as for `simulate`.
+    """
+    run, folder, how = Path(run_dir), Path(out), Reading.checked(dict(reading or {}), "The reading of the data")
+    study, node = read_study(run, read_result(run).digest), node_of(run)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose another --out.")
+    approver = node if node and was_approved(node, study) else None
+    if data is not None:
+        images = of_data(Path(data), how, study, approver)
+    elif approver is None:
+        raise UserError(f"{run} is not a study that was approved in a node's home. Give the hospital's DATA after it.")
+    elif how != AS_FOUND:
+        raise UserError("The options for reading data need DATA. Without it, the study's own labels are used.")
+    else:
+        images = of_approval(approver, study)
+    _require_enough(images)
+    # A node's home keeps features only for open studies.
+    machine = replace(node.machine(device), cache=None) if node else Machine(cache_folder() / "hospitals", device)
+    description, content = read_private_model(model_path(run, student))
+    if description.model.thresholds or description.model.calibration:
+        raise UserError(
+            f"The model in {run} has thresholds or a calibration of its own. Adapt the run that it is from."
+        )
+    shared = Classifier(description.model, description.classes, content, machine)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with showing() if progress else nullcontext(silent) as show:
+        adaptation, model = _adapted(study, shared, images, "alone" if alone else "adapted", show)
+    write_adaptation(folder, adaptation, model.encoded())
+    return Shown(json.loads(adaptation.encoded()), page=report_of(folder))
+
+
+def _require_enough(images: LocalImages) -> None:
+    count = _count(images.training)
+    if count < MIN_PATIENTS or not images.scored:
+        raise UserError(
+            f"Adapting needs at least {MIN_PATIENTS} patients to train on and one to score, and there are {count} "
+            f"and {_count(images.scored)}. {' '.join(images.notes)}".strip()
+        )
+
+
+def _count(images: Sequence[Image]) -> int:
+    return len({image.patient or image.path for image in images})
+
+
+def _adapted(
+    study: Study, shared: Classifier, images: LocalImages, saved: str, progress: Progress
+) -> tuple[Adaptation, Classifier]:
+    def examples(side: Sequence[Image], quick: bool) -> Examples:
+        paths, targets = [image.path for image in side], [image.target for image in side]
+        patients = numbered([image.patient or image.path for image in side])
+        return method_for(shared).read(shared, paths, targets, patients, quick=quick, progress=progress)
+
+    task, terms, patients = shared.task, study.terms, _count(images.scored)
+    training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
+    models = method_for(shared).fit(shared, training)
+    outcomes = {name: model.outcomes(scored) for name, model in models.items()}
+    draws, scores = resampled(task, scored.wanted, scored.patients, outcomes), {}
+    for name, own in outcomes.items():
+        plain = shared.score(own, scored.targets.tolist(), images.source, terms.ordered)
+        scores[name] = plain.model_copy(update={"intervals": intervals(draws[name])})
+    notes = list(images.notes)
+    lacking = task.lacking(training.wanted, terms.classes)
+    if lacking:
+        notes.append(
+            f"No training image here has {', '.join(lacking)}. The adapted model learns that this is rare, and may "
+            "miss it where the shared model finds it."
+        )
+    if terms.start_from:
+        notes.append(
+            "The study began from an earlier model. If that trained on the scored patients, two scores lean high."
+        )
+    if terms.privacy.hospitals_per_patient > 1:
+        notes.append("A patient who is scored here may have trained the study at another hospital.")
+    adaptation = Adaptation(
+        study=terms.name,
+        digest=study.digest,
+        classes=terms.classes,
+        ordered=terms.ordered,
+        saved=saved,
+        head=shared.spec.fixed_input.summary_words,
+        weight_of_shared=round(models["adapted"].weight_of_shared, 4),
+        unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
+        trained_on=_count(images.training),
+        scored_on=patients,
+        verdict=verdict(draws, task.main_measure(terms.optimiser.balance if shared.spec.balanced else None), patients),
+        notes=notes,
+        alone=scores["alone"],
+        shared=scores["shared"],
+        adapted=scores["adapted"],
+    )
+    return adaptation, models[saved].saved()

@@ -1,0 +1,238 @@
+"""Reading an example's masks onto its canvas. One that does not fit is refused, and never resized."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from dopafed_common.data.decoding.picture import is_dicom, is_itk_format, is_volume_content
+from dopafed_common.data.images import decode_to
+from dopafed_common.data.limits import MAX_OUTLINED_PIXELS, MAX_OUTLINED_VOXELS, ImageError, NotReadable, explained
+from dopafed_common.data.masks.canvas import Canvas
+from dopafed_common.data.masks.matching import Match, Segment, matched, refuse_rivals, whole_file
+from dopafed_common.data.masks.structures import DECLARE, Flags, Structures, binary_table, blur_of, flags_by_table
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Exam, Mask
+
+if TYPE_CHECKING:
+    from dopafed_common.data.decoding.volume import Geometry
+
+_LAST_WITHOUT_SWAP = 4
+_ROUNDING = 1e-3
+
+
+def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
+    """All that any of them marks, and each with its hash."""
+    with explained(files.source):
+        if math.prod(canvas.shape) > MAX_OUTLINED_VOXELS or math.prod(canvas.shape[1:]) > MAX_OUTLINED_PIXELS:
+            raise NotReadable(
+                f"is too large to outline. The limits are {MAX_OUTLINED_PIXELS:,} pixels in a slice, and "
+                f"{MAX_OUTLINED_VOXELS:,} in all. Scale it down, or crop it."
+            )
+        flags = np.zeros(canvas.shape, np.uint16)
+    own = Files(Exam("masks", tuple(Path(mask.path) for mask in masks)))
+    segments = []
+    for path, expected in masks:
+        content = own.content(Path(path))
+        if expected not in ("", own.hashes[Path(path)]):
+            raise ImageError(f"{path} has changed since the study was approved.")
+        with explained(f"The mask {path}"):
+            segments += _segments(content, path, canvas.paths[0])
+    by_file: dict[str, dict[Segment, Match]] = defaultdict(dict)
+    for segment, match in matched(segments, structures).items():
+        by_file[segment.path][segment] = match
+    marking: dict[Segment, Match] = {}
+    for path, matches in by_file.items():
+        with explained(f"The mask {path}"):
+            found = _flags(own.content(Path(path)), matches, files, canvas, structures)
+        flags |= found
+        present = int(np.bitwise_or.reduce(found, axis=None))
+        marking |= {one: match._replace(flags=match.flags or present) for one, match in matches.items()}
+    _refuse_mixtures(marking, canvas, structures)
+    return flags, [Mask(mask.path, own.hashes[Path(mask.path)]) for mask in masks]
+
+
+def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
+    if is_dicom(content):
+        from dopafed_common.data.masks.dicom_seg import segments_of  # pydicom is slow to import.
+
+        return segments_of(content, path)
+    if is_itk_format(content):
+        from dopafed_common.data.decoding.itk_formats import segment_names
+
+        named = [Segment(path, value, name) for value, name in segment_names(content).items()]
+        if named:
+            return named
+    return [whole_file(path, image)]
+
+
+def _flags(
+    content: bytes, matches: Mapping[Segment, Match], files: Files, canvas: Canvas, structures: Structures
+) -> Flags:
+    """Return what one mask file marks."""
+    of_segment = {segment.number: match.flags for segment, match in matches.items() if segment.number is not None}
+    if is_dicom(content):
+        from dopafed_common.data.masks.dicom_seg import seg_flags
+
+        return seg_flags(content, files, canvas, of_segment)
+    segment, match = next(iter(matches.items()))
+    if is_volume_content(content):
+        return _volume(content, match, of_segment, canvas, structures)
+    flags = _raster(content, segment.path, match, canvas, structures)
+    _require_one_way_up(content, files.content(canvas.paths[0]), canvas)
+    return flags
+
+
+def _volume(
+    content: bytes, match: Match, of_segment: Mapping[int, int], canvas: Canvas, structures: Structures
+) -> Flags:
+    from dopafed_common.data.decoding import nifti
+
+    if canvas.geometry is None:
+        raise NotReadable('is a volume, and its image is one picture. Volumes need per = "volume" (--per volume).')
+    header, geometry, slices = nifti.opened(content)
+    # Labels that were scaled into a type of integer come back up to half a step off.
+    slope = abs(header.get_slope_inter()[0] or 1)
+    rounding = _ROUNDING + (slope / 2 if slope < 1 and header.get_data_dtype().kind != "f" else 0)
+
+    def marks() -> Iterator[Flags]:
+        table = structures.table() if match.is_by_value else {}
+        for stored in slices:
+            values = stored
+            if stored.dtype.kind == "f":
+                values = np.where(np.abs(stored - np.rint(stored)) <= rounding, np.rint(stored), stored)
+            if of_segment:
+                yield np.select([values == number for number in of_segment], [*of_segment.values()]).astype(np.uint16)
+                continue
+            if len(table) < 2:
+                table = binary_table(values[..., None], match.flags, None)
+            yield flags_by_table(values[..., None], table, None)
+
+    if _size_words(geometry) != _size_words(canvas.geometry):
+        return canvas.from_stored(_cropped(marks(), geometry, canvas.geometry), canvas.geometry)
+    _require_same_corners(geometry, canvas)
+    flags = np.zeros(geometry.shape, np.uint16)
+    for number, own in enumerate(marks()):
+        flags[number] = own
+    return canvas.from_stored(flags, geometry)
+
+
+def _require_same_corners(geometry: "Geometry", canvas: Canvas) -> None:
+    from dopafed_common.data.masks.placing import TOLERANCE
+
+    assert canvas.geometry
+    apart = np.linalg.norm(geometry.corners - canvas.geometry.corners, axis=-1).max()
+    if not apart <= TOLERANCE * min(canvas.spacing or [1]):
+        raise NotReadable(
+            f"has another affine than its image: their corners lie up to {apart:.3g} mm apart. Save it with the "
+            "image's orientation, spacing and origin."
+        )
+
+
+def _cropped(slices: Iterator[Flags], geometry: "Geometry", image: "Geometry") -> Flags:
+    """Return a mask that covers a part of its image's grid, as that image is stored."""
+    from dopafed_common.data.masks.placing import Plane, lay, on_grid
+
+    misfit = NotReadable(
+        f"has {_size_words(geometry)} voxels along the patient's axes, and its image {_size_words(image)}. "
+        "Export it on that grid."
+    )
+    # An array that was cut and saved with the image's own affine no longer says where it lies.
+    if np.linalg.norm(image.corners - geometry.origins[0], axis=-1).min() < _ROUNDING:
+        raise misfit
+    flags = np.zeros(image.shape, np.uint16)
+    starts = []
+    for origin, marks in zip(geometry.origins, slices, strict=True):
+        matrix = on_grid(Plane(origin, geometry.steps[:, 1:]), marks.shape, image)
+        if matrix is None or not lay(marks, matrix, flags):
+            raise misfit
+        starts.append(matrix[:, 0])
+    if (np.abs(np.diff(starts, axis=0)).sum(axis=1) != 1).any():
+        raise misfit
+    return flags
+
+
+def _size_words(geometry: "Geometry") -> str:
+    return " × ".join(str(len(axis.edges) - 1) for axis in geometry.axes)
+
+
+def _refuse_mixtures(matches: Mapping[Segment, Match], canvas: Canvas, structures: Structures) -> None:
+    """Refuse files that would be joined into one structure though they may be of different things or frames."""
+    for flags in {match.flags for match in matches.values()} - {0}:
+        sharing = [segment for segment, match in matches.items() if match.flags == flags]
+        if not all(matches[segment].is_named for segment in sharing):
+            refuse_rivals(sharing, structures)
+    plain = [(match.flags, segment.path) for segment, match in matches.items() if segment.number is None]
+    if canvas.frames > 1 and len(dict(plain)) < len(plain):
+        raise ImageError(
+            f"{canvas.paths[0]} has {canvas.frames} frames and several masks, such as {plain[0][1]}, which do not say "
+            "which frame they are of. Export the marked frames as single images."
+        )
+
+
+def _raster(content: bytes, path: str, match: Match, canvas: Canvas, structures: Structures) -> Flags:
+    if canvas.geometry:
+        raise NotReadable("is one picture, and its image is a volume. Give a NIfTI, NRRD, MHA or DICOM SEG file.")
+    shape, frames = decode_to(lambda picture: (picture.pixels.shape[:2], picture.frames), content, path, None)
+    if shape != canvas.shape[1:] or frames > 1:
+        sizes = [f"{width} × {height}" for height, width in (shape, canvas.shape[1:])]
+        raise NotReadable(
+            f"has {f'{frames} frames of ' * (frames > 1)}{sizes[0]} pixels, and its image {sizes[1]}. "
+            "Export it in that size."
+        )
+    with Image.open(io.BytesIO(content)) as image:  # Decoding has just held it to the limits, but it scales the values.
+        ImageOps.exif_transpose(image, in_place=True)
+        is_by_number = match.is_by_value and not structures.has_colours
+        if image.mode == "L" or image.mode.startswith(("I", "F")) or (image.mode == "P" and is_by_number):
+            pixels = np.asarray(image)[..., None]
+        else:
+            colours = np.asarray(image.convert("RGBA"))
+            pixels, alpha = colours[..., :3] * (colours[..., 3:] > 0), colours[..., 3:]
+            pixels = alpha if not pixels.any() and alpha.min() < 255 else pixels  # Black ink on a clear sheet.
+            if not match.is_by_value:
+                pixels = _with_black_background(pixels, np.asarray(image) if image.mode == "P" else None)
+        blur = blur_of(image.format in ("JPEG", "MPO"))
+    table = structures.table() if match.is_by_value else binary_table(pixels, match.flags, blur)
+    return flags_by_table(pixels, table, blur)[None]
+
+
+def _with_black_background(pixels: NDArray[Any], indices: NDArray[Any] | None) -> NDArray[Any]:
+    """Return a mask's colours, or its palette's indices if 0 is the background and the colours do not show that.
+
+    A label map's background is index 0 in any colour. A program that saves space numbers the colours as it likes, and
+    black is then the background. The image's border tells which of the two a file is.
+    """
+    is_black = np.asarray(~pixels.any(axis=2))
+    if indices is None:
+        if not is_black.any() and (pixels == pixels[0, 0]).all() and np.ptp(pixels[0, 0]) > 0:
+            raise NotReadable(f"is of one colour throughout, which may be its background's. {DECLARE}")
+        return pixels
+    is_zero = indices == 0
+    if is_black.all() or (not is_black.any() and _fills_border(is_zero)):
+        return indices[..., None]
+    if (is_zero.any() and is_black[is_zero].all()) or _fills_border(is_black):
+        return pixels
+    if not is_zero.any() and not is_black.any():
+        return indices[..., None]
+    raise NotReadable(f"has a palette whose index 0 is not black, so its background is unclear. {DECLARE}")
+
+
+def _fills_border(inside: NDArray[np.bool_]) -> bool:
+    return bool(np.concatenate([inside[0], inside[-1], inside[:, 0], inside[:, -1]]).mean() > 0.5)
+
+
+def _require_one_way_up(mask: bytes, image: bytes, canvas: Canvas) -> None:
+    """Some drawing tools turn a picture upright, and others do not. Only the mask's size can tell which it was."""
+
+    def turn(content: bytes) -> int:
+        return 1 if is_dicom(content) else Image.open(io.BytesIO(content)).getexif().get(ExifTags.Base.Orientation) or 1
+
+    own = turn(image)
+    if own != turn(mask) and (own <= _LAST_WITHOUT_SWAP or canvas.shape[1] == canvas.shape[2]):
+        raise NotReadable("has another EXIF rotation than its image, so it may be turned. Save both upright.")

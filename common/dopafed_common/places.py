@@ -1,0 +1,19 @@
+"""Where state and caches go when the user does not say."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+NODE_FOLDER = "node"
+"""The folder of a home in which a node keeps its state."""
+
+
+def home_folder(given: Path | None) -> Path:
+    chosen = given or os.environ.get("DOPAFED_HOME") or platformdirs.user_data_path("dopafed")
+    return Path(chosen).expanduser().absolute()
+
+
+def cache_folder() -> Path:
+    """For commands that have no home. A server or a node keeps its cache in its own."""
+    return Path(os.environ.get("DOPAFED_CACHE") or platformdirs.user_cache_path("dopafed")).expanduser().absolute()
