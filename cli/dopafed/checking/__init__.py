@@ -1,5 +1,1 @@
-"""`data check`.
-
-`verdict` finds every problem in one pass, and `remarks` adds what is only worth knowing. `report` prints them, and
-`sheet` draws a sample of the images.
-"""
+"""`data check`. `verdict` finds every problem in one pass, and `report` gives it as words, JSON or a contact sheet."""

@@ -1,17 +1,39 @@
-"""A verdict in words, and as JSON."""
+"""A verdict in words, as JSON, and as a contact sheet.
 
+The sheet has some images of each class, decoded and resized as for the model.
+"""
+
+import io
 import json
+import math
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from dopafed.checking.verdict import Verdict
-from dopafed_common.data.masks.canvas import Size
-from dopafed_common.data.sources import files_of
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dopafed.checking.verdict import Demands, Verdict
+from dopafed_common.data.masks.canvas import Size, slices_of, the_piece
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import Structures
+from dopafed_common.data.per import Per
+from dopafed_common.data.pieces import Files
+from dopafed_common.data.sources import Source, files_of, masks_of
+from dopafed_common.data.views import mosaic
+from dopafed_common.errors import UserError
+from dopafed_common.models.plan import ModelPlan
+from dopafed_common.storage import write_whole
 from dopafed_common.terminal import harmless
+
+_COLUMNS, _ROWS, _MAX_CLASSES = 8, 8, 40
+_TILE, _GAP, _LINE = 224, 6, 20
 
 
 def as_json(verdict: Verdict) -> str:
+    """Return what `data check --json` prints."""
     report = {
         "format": 1,
         "images": _images(verdict),
@@ -19,7 +41,7 @@ def as_json(verdict: Verdict) -> str:
         "per": verdict.per.name,
         "patients": verdict.patients,
         "classes": _classes(verdict),
-        "multi_label": verdict.task.multi_label,
+        "multi_label": verdict.task.spelling.get("multi_label", False),
         "mask_pixels": {name: sum(size.pixels for size in sizes) for name, sizes in verdict.mask_sizes.items()},
         "splits": _splits(verdict),
         "left_out": verdict.left_out,
@@ -30,6 +52,7 @@ def as_json(verdict: Verdict) -> str:
 
 
 def in_words(verdict: Verdict) -> str:
+    """Return what `data check` prints."""
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
     exams = f" in {len(verdict.records):,} exams" if verdict.per.has_several_views else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
@@ -43,7 +66,9 @@ def in_words(verdict: Verdict) -> str:
     for heading, texts in (("Notes", verdict.notes), ("Problems", verdict.problems)):
         if texts:
             lines += ["", heading, *(f"  - {text}" for text in texts)]
-    return "\n".join(map(harmless, lines + ["", "No problems."] * (not verdict.problems)))
+    if not verdict.problems:
+        lines += ["", "No problems."]
+    return "\n".join(map(harmless, lines))
 
 
 def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
@@ -67,3 +92,71 @@ def _classes(verdict: Verdict) -> dict[str, int]:
 
 def _splits(verdict: Verdict) -> dict[str, int]:
     return dict(Counter(record.split for record in verdict.records if record.split))
+
+
+def refuse_place(sheet: Path, data: Path) -> None:
+    """Raise UserError unless `sheet` names a new PNG file outside the dataset."""
+    if sheet.suffix.lower() != ".png" or sheet.exists():
+        raise UserError(f"--contact-sheet needs the name of a new .png file (found {sheet}).")
+    if data.is_dir() and sheet.resolve().is_relative_to(data.resolve()):
+        raise UserError("Put the contact sheet outside the dataset, or it would be read as one of its images.")
+
+
+def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
+    """Write the contact sheet, which only its owner can read."""
+    groups = {name: records for name, records in verdict.classes.items() if records}
+    shown = {id(record) for records in groups.values() for record in records}
+    for record in verdict.records:
+        if id(record) not in shown:
+            groups.setdefault("public" if record.split == "public" else "no finding", []).append(record)
+    limit = _COLUMNS * max(1, _ROWS // len(groups))
+    # Spread over the list, since an export's first images often come from one device.
+    samples = {
+        f"{name}: {len(group):,}": [
+            group[n * len(group) // min(limit, len(group))] for n in range(min(limit, len(group)))
+        ]
+        for name, group in list(groups.items())[:_MAX_CLASSES]
+    }
+    across, down = _TILE + _GAP, _TILE + _LINE + _GAP
+    height = sum(_LINE + _GAP + math.ceil(len(sample) / _COLUMNS) * down for sample in samples.values())
+    sheet = Image.new("RGB", (_GAP + min(_COLUMNS, max(map(len, samples.values()))) * across, _GAP + height), "white")
+    pen, top = ImageDraw.Draw(sheet), _GAP
+    for heading, sample in samples.items():
+        pen.text((_GAP, top), _drawable(heading), "black", ImageFont.load_default(18))
+        top += _LINE + _GAP
+        for place, record in enumerate(sample):
+            left, upper = _GAP + place % _COLUMNS * across, top + place // _COLUMNS * down
+            tile = _mask_tile if masks_of(record.path) else _tile
+            sheet.paste(tile(record.path, verdict.per, demands), (left, upper))
+            name = "/".join(files_of(record.path)[0].parts[-2:])[-32:]
+            pen.text((left, upper + _TILE + 2), _drawable(name), "#444", ImageFont.load_default(12))
+        top += math.ceil(len(sample) / _COLUMNS) * down
+    content = io.BytesIO()
+    sheet.save(content, "PNG")
+    write_whole(path, content.getvalue(), private=True)
+
+
+def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+    """Return an example's tile, which an exam's instances share."""
+    size = demands.image_size or ModelPlan(per=per.name).size
+    instances = [instance.pixels for instance in per.views(Files(source), demands.ct_window, size)]
+    seen = mosaic(instances, size if len(instances) == 1 else min(2 * size, _TILE))
+    image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
+    return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)
+
+
+def _mask_tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+    """Return the slice with most of the structures, with their masks drawn on it."""
+    from dopafed_common.reports.overlays import fullest, overlay  # It imports torch.
+
+    files = Files(source)
+    values = demands.task.spelling.get("mask_values") if demands.task else None
+    canvas, pixels = slices_of(files, the_piece(files, per), demands.ct_window, demands.image_size or _TILE)
+    flags, _ = read_masks(masks_of(source), files, canvas, Structures(demands.classes or (), values))
+    return overlay(canvas, pixels, flags, fullest(flags), _TILE)
+
+
+def _drawable(text: str) -> str:
+    """Return the text in ASCII, since Pillow's own font has no accents."""
+    letters = (letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
+    return "".join(letter if letter.isascii() and letter.isprintable() else "?" for letter in letters)

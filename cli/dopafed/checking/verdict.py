@@ -1,15 +1,22 @@
-"""Everything that is wrong with a dataset, found in one pass."""
+"""Everything that is wrong with a dataset, found in one pass.
+
+The dataset is listed as a node would list it, and then every file is decoded. A *problem* must be fixed before the data
+is used. A *note* is about something that may be right or wrong, which only the data's owner can tell.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dopafed.checking.remarks import marks_of, remarks_on_files, remarks_on_patients, some
+from dopafed_common.data.archive import is_archive
+from dopafed_common.data.classes import unknown_classes
 from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
+from dopafed_common.data.files import walk
 from dopafed_common.data.identity import doubts_about
-from dopafed_common.data.inspection import inspect, inspect_files
+from dopafed_common.data.inspection import Inspected, inspect, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, left_out_words, survey
 from dopafed_common.data.masks.canvas import Size
@@ -24,10 +31,11 @@ from dopafed_common.errors import UserError
 from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
-from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.table import SINGLE_LABEL, task_of
 from dopafed_common.tasks.task import Task
 from dopafed_server.planning.earlier import continued
+
+_SHOWN, _SERIES_SHOWN, _MAX_UNLISTED = 3, 20, 10_003
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Demands:
     needs_patients: bool = False
     scope: Scope = ANY
     task: Task | None = None
-    """Unless the labels are classes."""
+    """It is None for classes and findings, which `multi_label` or the data tells apart."""
 
     @classmethod
     def of(
@@ -53,13 +61,15 @@ class Demands:
         series: dict[str, str] | None = None,
         declared: Mapping[str, Any] | None = None,
     ) -> "Demands":
+        """Return the demands of a study file, if there is one, as the command's own options change them."""
         asked = Scope(per_named(per), None if series is None else Series.checked(series, "The series"))
         plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
-        task, classes = plan.task if plan.task_name else None, plan.classes or plan.task.default_classes
+        task = plan.task if plan.task_name else None
+        classes = plan.classes or plan.task.labels.default_classes
         if study is None:
             size = plan.image_size if plan.task.family else None
             return cls(classes, multi_label, ct_window_of(window), size, scope=asked, task=task)
-        multi_label = plan.task.multi_label if multi_label is None else multi_label
+        multi_label = plan.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         scope = Scope(asked.per or plan.model.example, asked.series or plan.model.series)
         return cls(classes, multi_label, ct_window, plan.image_size, plan.unit == "patient", scope, task)
@@ -67,10 +77,12 @@ class Demands:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `data check` has found."""
+
     problems: list[str]
     notes: list[str] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
-    """Those with a sound label and a readable image."""
+    """The records with a sound label and a readable image."""
     patients: int | None = None
     classes: dict[str, list[Record]] = field(default_factory=dict)
     task: Task = SINGLE_LABEL
@@ -81,90 +93,175 @@ class Verdict:
 
 
 def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
-    """With `accept_ids`, what the identity check finds is a note and no problem."""
+    """Return the verdict on a dataset. With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
-        if demands.task:
-            listing = demands.task.survey(data, reading, demands.classes, demands.scope)
-        else:
-            with naming_masks(data, reading, demands.scope):
-                listing = survey(
-                    data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope
-                )
+        listing = _listing(data, reading, demands)
     except UserError as error:
         return Verdict([str(error)])
     task, per = demands.task or task_of(listing), PER[listing.per]
-    problems, records = [*listing.problems, *_unmet(listing, demands, task)], []
-    first: dict[bytes, Record] = {}
-    twins: dict[bytes, list[Record]] = defaultdict(list)
-    marked: dict[str, list[Source]] = defaultdict(list)
-    mask_sizes: dict[str, list[Size]] = {name: [] for name in demands.classes or () if task.has_masks}
-    inspected = inspect([record.path for record in listing.records], demands.ct_window, progress, per)
-    for record, found in zip(listing.records, inspected, strict=True):
-        if isinstance(found, ImageError):
-            problems.append(str(found))
-            continue
-        try:
-            if isinstance(task, Segmentation):
-                record, sizes = task.measured(record, demands.classes or (), per)
-                for name, size in sizes.items():
-                    mask_sizes[name].append(size)
-        except ImageError as error:
-            problems.append(str(error))
-            continue
-        records.append(record)
-        for picture in map(bytes.fromhex, found.pieces if found.files else [found.pixels]):
-            if first.setdefault(picture, record) is not record:
-                twins[picture].append(record)
-        for mark, applies in marks_of(found).items():
-            marked[mark] += [record.path] * applies
-    problems += [str(found) for found in inspect_files(listing.faulty) if isinstance(found, ImageError)]
-    sets = list(dict.fromkeys((first[picture], *others) for picture, others in twins.items()))
-    harms, same_as = [_harm(same) for same in sets], "have" if per.has_several_views else "are"
-    problems += [f"{_names(same)} {same_as} the same picture, {h}" for same, h in zip(sets, harms, strict=True) if h]
-    repeats = [_names(same) for same, harm in zip(sets, harms, strict=True) if not harm]
-    patients = {record.patient for record in records if record.patient}
-    doubts = [doubt.words for doubt in doubts_about(listing.identified, listing.header)]
-    if not accept_ids:
-        problems += [f"{words}, or overrule this with --accept-ids REASON" for words in doubts]
+    found = _Decoded(listing, demands, task, progress)
+    problems = [*listing.problems, *_unmet(listing, demands, task), *found.problems]
+    repeats = []
+    for same in found.duplicates():
+        harm = _harm(same)
+        if harm:
+            problems.append(f"{_names(same)} {'have' if per.has_several_views else 'are'} the same image, {harm}")
+        else:
+            repeats.append(_names(same))
+    patients = {record.patient for record in found.records if record.patient}
     notes = [
         *listing.notes,
         *(f"{words} `node add` stops until then." for words in listing.ambiguities),
-        *(f"{doubt.words}, or `node add` and `simulate` stop." for doubt in listing.unused_ids),
+        *(f"{unused.words}, or `node add` and `simulate` stop." for unused in listing.unused_ids),
         *listing.cautions,
         *left_out_words(listing),
-        *[f"Overruled: {words}." for words in doubts if accept_ids],
-        *remarks_on_patients(listing, patients),
-        *remarks_on_files(listing, marked, demands.ct_window),
-        *[f"Pictures that one patient has more than once, which does no harm: {some(repeats)}."] * bool(repeats),
     ]
-    classes = task.grouped(records, listing, demands.classes or ())
-    left_out = {
-        kind: len(paths) for kind, paths in {**listing.left_out, "other series": listing.unwanted}.items() if paths
-    }
-    count = len(patients) if listing.has_patients else None
-    return Verdict(problems, notes, records, count, classes, task, per, left_out, mask_sizes)
+    for warning in doubts_about(listing.identified, listing.header):
+        if accept_ids:
+            notes.append(f"Overruled: {warning.words}.")
+        else:
+            problems.append(f"{warning.words}, or overrule this with --accept-ids REASON")
+    notes += [*_notes_on_patients(listing, patients), *_notes_on_files(listing, found.marked, demands.ct_window)]
+    if repeats:
+        notes.append(f"Images that one patient has more than once, which does no harm: {_some(repeats)}.")
+    left_out = {**listing.left_out, "other series": listing.unwanted}
+    return Verdict(
+        problems=problems,
+        notes=notes,
+        records=found.records,
+        patients=len(patients) if listing.has_patients else None,
+        classes=task.labels.groups(found.records, listing, demands.classes or ()),
+        task=task,
+        per=per,
+        left_out={kind: len(paths) for kind, paths in left_out.items() if paths},
+        mask_sizes=found.mask_sizes,
+    )
+
+
+def _listing(data: Path, reading: Reading, demands: Demands) -> Listing:
+    if demands.task:
+        return demands.task.labels.list_examples(data, reading, demands.classes, demands.scope)
+    with naming_masks(data, reading, demands.scope):
+        return survey(data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope)
+
+
+class _Decoded:
+    """What decoding every file of a listing shows."""
+
+    def __init__(self, listing: Listing, demands: Demands, task: Task, progress: Progress) -> None:
+        self.problems: list[str] = []
+        self.records: list[Record] = []
+        self.marked: dict[str, list[Source]] = defaultdict(list)
+        self.mask_sizes: dict[str, list[Size]] = {name: [] for name in demands.classes or () if task.labels.are_masks}
+        self._first: dict[bytes, Record] = {}
+        self._repeated: dict[bytes, list[Record]] = defaultdict(list)
+        per = PER[listing.per]
+        inspected = inspect([record.path for record in listing.records], demands.ct_window, progress, per)
+        for record, found in zip(listing.records, inspected, strict=True):
+            if isinstance(found, ImageError):
+                self.problems.append(str(found))
+                continue
+            try:
+                self._add(*task.labels.inspect(record, demands.classes or (), per), found)
+            except ImageError as error:
+                self.problems.append(str(error))
+        self.problems += [str(found) for found in inspect_files(listing.faulty) if isinstance(found, ImageError)]
+
+    def _add(self, record: Record, sizes: Mapping[str, Size], found: Inspected) -> None:
+        self.records.append(record)
+        for name, size in sizes.items():
+            self.mask_sizes[name].append(size)
+        for pixels in map(bytes.fromhex, found.pieces if found.files else [found.pixels]):
+            if self._first.setdefault(pixels, record) is not record:
+                self._repeated[pixels].append(record)
+        marks = {
+            "blank": found.is_blank,
+            "faint": found.is_faint,
+            "frames": found.frames > 1,
+            "ct": found.is_ct,
+            "unused": found.unused > 0,
+        }
+        for mark, applies in marks.items():
+            if applies:
+                self.marked[mark].append(record.path)
+
+    def duplicates(self) -> list[tuple[Record, ...]]:
+        """Return each set of records that have the same image."""
+        return list(dict.fromkeys((self._first[pixels], *others) for pixels, others in self._repeated.items()))
 
 
 def _unmet(listing: Listing, demands: Demands, task: Task) -> Iterator[str]:
+    """Yield what the study needs and the dataset lacks."""
     if not listing.records and not listing.problems:
         yield f"{listing.source} lists no images"
-    for name in task.unknown(listing.records, demands.classes) if demands.classes else ():
+    for name in unknown_classes(listing.records, demands.classes) if demands.classes and task.labels.are_names else ():
         yield f"the label {name!r} is not among the study's classes; give it a meaning with --alias '{name}=CLASS'"
     if demands.needs_patients and not listing.has_patients:
         yield "the study protects by patient, and there are no ids; add a 'patient' column, or use --patient-pattern"
 
 
 def _harm(same: Sequence[Record]) -> str | None:
+    """Return what harm it does that these records have the same image, or None if it does none."""
     harms = []
     if len({frozenset(map(class_key, record.names)) for record in same if record.label}) > 1:
-        harms.append(f"with conflicting labels ({some(sorted({str(record.label) for record in same}))})")
+        harms.append(f"with conflicting labels ({_some(sorted({str(record.label) for record in same}))})")
     splits = {str(record.split) for record in same}
     if len(splits) > 1:
         harms.append(f"in the splits {' and '.join(sorted(splits))}")
-    if splits != {"public"} and (len(owners := {record.patient for record in same}) > 1 or owners == {None}):
+    owners = {record.patient for record in same}
+    if splits != {"public"} and (len(owners) > 1 or owners == {None}):
         harms.append("counted apart, which protects it less" if None in owners else "under different patients")
     return f"{', '.join(harms)}; keep one" if harms else None
 
 
 def _names(same: Sequence[Record]) -> str:
     return " and ".join(str(record.path) for record in same)
+
+
+def _some(names: Sequence[object], shown: int = _SHOWN) -> str:
+    more = f", and {len(names) - shown:,} more" if len(names) > shown else ""
+    return "; ".join(map(str, names[:shown])) + more
+
+
+def _notes_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
+    count, unit = sum(record.patient is not None for record in listing.records), PER[listing.per].unit
+    if not listing.has_patients:
+        yield f"There are no patient ids, so a study can protect only single {unit}s."
+    elif len(patients) == 1 < count:
+        yield f"All {unit}s have one patient id, so they would count as one patient. Was it replaced in the export?"
+    elif len(patients) == count > 1:
+        yield f"No patient has two {unit}s. If the export gave each {unit} a new id, only {unit}s are protected."
+
+
+def _notes_on_files(listing: Listing, marked: Mapping[str, list[Source]], window: CtWindow | None) -> Iterator[str]:
+    own_scale = "own window, or a volume in its own range," if PER[listing.per].has_several_views else "own window"
+    headings = {
+        "blank": "Of one colour throughout",
+        "faint": "Nearly black or nearly white, which a wrong window, table or bit depth can cause",
+        "frames": "With several frames, of which one is used (DICOM's middle one, otherwise the first)",
+        "ct": "CT in the study's window" if window else f"CT, each in its {own_scale} since no CT window is set",
+        "unused": "With images that are no part of a volume, and are used only with --per exam",
+    }
+    for mark, heading in headings.items():
+        paths = marked.get(mark)
+        if paths:
+            yield f"{heading}: {_some(paths)}."
+    series = listing.series
+    if len(series) > 1:
+        kinds = [f"{name} ({count:,} files)" for name, count in sorted(series.items(), key=lambda item: -item[1])]
+        yield f"DICOM series, among which --modality, --body-part and --series choose: {_some(kinds, _SERIES_SHOWN)}."
+    if window and not marked.get("ct"):
+        yield "The CT window changes nothing here: it applies only to DICOM files of the modality CT, and to NIfTI."
+    if listing.ignored:
+        yield f"Left out by an alias: {_some(listing.ignored)}."
+    if listing.source.is_file() and not is_archive(listing.source):
+        listed = {str(path) for path in chain(listing.every_file, listing.masks, *listing.left_out.values())}
+        try:
+            # A label file may lie in a home folder, which is not worth searching whole.
+            unlisted = list(islice((path for path in walk(listing.source.parent) if path not in listed), _MAX_UNLISTED))
+        except UserError as error:
+            yield str(error)
+        else:
+            if unlisted:
+                at_least = " at least" * (len(unlisted) == _MAX_UNLISTED)
+                yield f"Beside the label file but not in it, and so not used: {_some(unlisted)}{at_least}."

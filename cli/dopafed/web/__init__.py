@@ -1,5 +1,4 @@
-"""Local web pages.
+"""Local web pages: the `live` report of a running study, and `classifying`, which is the app of `serve`.
 
-`hosting` serves an app on this machine: either `classifying` or the `live` report of a study. The first takes
-`uploads`, sorts them into the series of one of the `exams`, gives `answers`, and remembers the `recent` ones.
+That app takes `uploads`, sorts them into series, and gives `answers`, of which it remembers the recent ones.
 """

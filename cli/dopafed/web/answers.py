@@ -1,21 +1,29 @@
-"""What `serve` answers for one upload: the JSON, and the images that its page steps through."""
+"""What `serve` answers for one upload: the JSON, and the images that its page steps through.
 
+The page's recent uploads stay in memory for a while with their answers, so that a page can be loaded again.
+"""
+
+import asyncio
 import base64
 import io
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dopafed.web.uploads import Upload
 from dopafed_common.data.csv_export import csv_for_excel
 from dopafed_common.data.images import as_png
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.views import View
-from dopafed_common.inference.prediction import answer_for
-from dopafed_common.inference.segmenting import outline_of, scan_of
+from dopafed_common.inference.prediction import Prediction, predict_example
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.overlays import fullest, overlay
+
+KEPT_MINUTES = 30
+_MAX_BYTES, _MAX_COUNT = 2**29, 200
 
 
 class Frame(NamedTuple):
@@ -27,81 +35,119 @@ class Frame(NamedTuple):
 
 @dataclass
 class Reply:
+    """The reply to one upload."""
+
     answer: dict[str, Any]
-    """Its `label` is None if there is a `warning` in place of an answer."""
+    """The JSON. Its `label` is None if there is a `warning` in place of an answer."""
     warning: str = ""
     frames: list[Frame] = field(default_factory=list)
     first: int = 0
-    """The place of the frame that the page opens with."""
+    """The index of the frame that the page opens with."""
 
 
 def reply_to(model: Classifier, files: Files, with_frames: bool) -> Reply:
-    if model.spec.outlines:
-        return _segmented(model, files, with_frames)
-    return _classified(model, files, with_frames)
+    """Return the model's reply for one example. Raise ImageError if the example is unfit."""
+    prediction = predict_example(model, model.read(files, model.decode(files)))
+    example, answer, most_important = prediction
+    reply = Reply({"label": None}, example.warning)
+    if answer:
+        reply.answer = {"label": answer.label, model.task.predictor.values_key: answer.values, **answer.details}
+    if answer and answer.mask:
+        content = base64.b64encode(answer.mask.content).decode()
+        reply.answer["mask"] = {"name": f"mask{answer.mask.extension}", "base64": content}
+        if answer.mask.note:
+            reply.answer["mask"]["note"] = answer.mask.note
+    if most_important:
+        reply.answer["most_important"] = most_important.name
+    if with_frames:
+        reply.frames, reply.first = _instance_frames(prediction) if example.instances else _overlay_frames(prediction)
+    return reply
 
 
 def as_csv(model: Classifier, name: str, reply: Reply) -> bytes:
     """Return the answer as one row under a header, for a spreadsheet."""
-    answer = reply.answer
-    figures = answer.get("sizes") or answer.get(model.task.words.answers) or dict.fromkeys(model.classes)
-    columns = [("file", name), ("label", answer["label"]), *figures.items()]
+    answer, predictor = reply.answer, model.task.predictor
+    values = answer.get(predictor.values_key) or dict.fromkeys(predictor.columns(model.classes))
+    columns = [("file", name), ("label", answer["label"]), *values.items()]
     columns += [(key, answer[key]) for key in ("measured_in", "most_important", "decision") if key in answer]
     return csv_for_excel(zip(*columns, ("warning", reply.warning), strict=True))
 
 
-def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
-    views = model.reader.views(files)
-    found = answer_for(model, files, views)
-    reply = Reply({"label": None}, found.warning)
-    if with_frames:
-        taken = [view for view in views if view.is_as_taken] or views
-        reply.frames = [_frame(one) for view in taken for one in _slices(view)]
-        reply.first = len(reply.frames) // 2
-    if found.warning:
-        return reply
-    answers = model.task.answers(found.probabilities.astype(float)).tolist()
-    reply.answer = {"label": found.label, model.task.words.answers: dict(zip(model.classes, answers, strict=True))}
-    if model.spec.measured_in:
-        reply.answer["measured_in"] = model.spec.measured_in
-    if model.spec.thresholds:
-        reply.answer["thresholds"] = dict(zip(model.classes, model.spec.thresholds, strict=True))
-    if model.decision:
-        reply.answer["decision"] = model.decision
-    if found.view:
-        reply.answer["most_important"] = found.view.name
-        if with_frames:
-            reply.first = reply.frames.index(_frame(found.view))
-    return reply
+def _instance_frames(prediction: Prediction) -> tuple[list[Frame], int]:
+    """Return the example's images and slices, and the index of the one that mattered most, or else of the middle."""
+    instances = prediction.example.instances
+    taken = [instance for instance in instances if instance.is_as_taken] or instances
+    frames = [_frame(one) for instance in taken for one in _slices(instance)]
+    if prediction.most_important:
+        return frames, frames.index(_frame(prediction.most_important))
+    return frames, len(frames) // 2
 
 
-def _frame(view: View) -> Frame:
-    return Frame(view.name, as_png(view.pixels.transpose(1, 2, 0)))
+def _overlay_frames(prediction: Prediction) -> tuple[list[Frame], int]:
+    """Return a scan's slices with any mask drawn on them, and the index of the slice that has most of it."""
+    scan, answer = prediction.example.inputs, prediction.answer
+    flags = answer.mask.flags if answer and answer.mask else np.zeros(scan.canvas.shape, np.uint16)
+    frames = []
+    for number in range(len(flags)):
+        image = io.BytesIO()
+        overlay(scan.canvas, scan.pixels, flags, number).save(image, "PNG")
+        frames.append(Frame(scan.canvas.slice_name(number), image.getvalue()))
+    return frames, fullest(flags)
 
 
-def _slices(view: View) -> Iterator[View]:
-    """Yield a volume's slices in their order, or else the view itself."""
-    halves = view.halves()
+def _frame(instance: View) -> Frame:
+    return Frame(instance.name, as_png(instance.pixels.transpose(1, 2, 0)))
+
+
+def _slices(instance: View) -> Iterator[View]:
+    """Yield a volume's slices in their order, or else the instance itself."""
+    halves = instance.halves()
     if not halves:
-        yield view
+        yield instance
     for half in halves:
         yield from _slices(half)
 
 
-def _segmented(model: Classifier, files: Files, with_frames: bool) -> Reply:
-    scan, warning = scan_of(model, files)
-    reply, flags = Reply({"label": None}, warning), np.zeros(scan.canvas.shape, np.uint16)
-    if not warning:
-        found = outline_of(model, files, scan)
-        mask = {"name": f"mask{found.mask.extension}", "base64": base64.b64encode(found.mask.content).decode()}
-        if found.mask.note:
-            mask["note"] = found.mask.note
-        reply.answer = {"label": found.label, "sizes": found.sizes, "measured_in": found.unit, "mask": mask}
-        flags = found.flags
-    if with_frames:
-        reply.first = fullest(flags)
-        for number in range(len(flags)):
-            image = io.BytesIO()
-            overlay(scan.canvas, scan.pixels, flags, number).save(image, "PNG")
-            reply.frames.append(Frame(scan.canvas.slice_name(number), image.getvalue()))
-    return reply
+@dataclass
+class Submission:
+    """An upload with the replies that have been computed for it."""
+
+    name: str = ""
+    upload: Upload = field(default_factory=lambda: Upload({}))
+    replies: dict[int | None, tuple[int, Reply]] = field(default_factory=dict)
+    """By the series that was chosen, the HTTP status and the reply."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        size = sum(map(len, self.upload.contents.values()))
+        for _, reply in self.replies.values():
+            size += sum(len(frame.png) for frame in reply.frames) + len(reply.answer.get("mask", {}).get("base64", ""))
+        return size
+
+
+class Recent:
+    """The recent submissions by their tokens. Only the thread of the event loop may use it."""
+
+    def __init__(self) -> None:
+        self._by_token: dict[str, Submission] = {}
+
+    def keep(self, submission: Submission) -> str:
+        """Return the token by which it is found. The oldest submissions make room for it."""
+        token = secrets.token_urlsafe()
+        self._by_token[token] = submission
+        asyncio.get_running_loop().call_later(60 * KEPT_MINUTES, self.forget, token)
+        while len(self._by_token) > 1 and self._is_full():
+            self.forget(next(iter(self._by_token)))
+        return token
+
+    def get(self, token: str) -> Submission | None:
+        """Return the submission with this token, if it is still kept."""
+        return self._by_token.get(token)
+
+    def forget(self, token: str) -> None:
+        """Drop the submission with this token, if it is still kept."""
+        self._by_token.pop(token, None)
+
+    def _is_full(self) -> bool:
+        return len(self._by_token) > _MAX_COUNT or sum(one.size for one in self._by_token.values()) > _MAX_BYTES

@@ -10,10 +10,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
-from dopafed.web.answers import Reply, as_csv, reply_to
-from dopafed.web.exams import Upload
-from dopafed.web.recent import KEPT_MINUTES, Recent, Submission
-from dopafed.web.uploads import BadUpload, uploaded
+from dopafed.web.answers import KEPT_MINUTES, Recent, Reply, Submission, as_csv, reply_to
+from dopafed.web.uploads import BadUpload, Upload, uploaded
 from dopafed_common.data.limits import MAX_SLICES, ImageError
 from dopafed_common.hosting import bare_app
 from dopafed_common.models.classifier import Classifier
@@ -31,7 +29,7 @@ _ADVICE = re.compile(
 
 
 class _Answering:
-    """It turns requests into submissions, and those into replies."""
+    """Turns requests into submissions, and those into replies."""
 
     def __init__(self, model: Classifier, limit: int) -> None:
         self._model, self._limit = model, limit
@@ -66,7 +64,7 @@ class _Answering:
 
     def _computed(self, upload: Upload, series: int | None, with_frames: bool) -> tuple[int, Reply]:
         try:
-            files, left_out = upload.files(series, takes_several=not self._model.spec.outlines)
+            files, left_out = upload.files(series, takes_several=self._model.pools_instances)
             reply = reply_to(self._model, files, with_frames)
         except ImageError as error:
             return 422, Reply({"error": str(error)})
@@ -76,6 +74,7 @@ class _Answering:
 
 
 def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
+    """Return the app that serves a model and its `report` page, and takes uploads of at most `limit` bytes."""
     app, _ = bare_app(), model.reader  # The backbone loads now.
     answering, recent = _Answering(model, limit), Recent()
 
@@ -151,5 +150,5 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
 
 
 def _attachment(name: str, content: bytes, media_type: str) -> Response:
-    """`name` is never a user's text."""
+    """Return a file to download. `name` goes into a header, so it must never be a user's text."""
     return Response(content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -23,7 +23,7 @@ _WATCHED_FOR = 12.0
 
 @contextmanager
 def live_page(folder: Path, home: ServerHome, address: str) -> Iterator[str]:
-    """Gives the URL. When the study is finished, the page stays up until those who watch have had the scores."""
+    """Serve the report and yield its URL. At the end, the page stays up until those who watch have had the scores."""
     app, last_unfinished = bare_app(), -math.inf
 
     @app.get("/", response_class=HTMLResponse)
@@ -39,13 +39,14 @@ def live_page(folder: Path, home: ServerHome, address: str) -> Iterator[str]:
 
 
 def _now(home: ServerHome) -> dict[str, str]:
-    """What `server status` says."""
+    """Return what `server status` says of the server and of each hospital in the study."""
     status = status_of(home)
     hospitals = {name: one["in_study"] for name, one in status["hospitals"].items() if one["in_study"]}
     return {"The server": status["doing"] or "starting", **hospitals}
 
 
 def page_of(folder: Path, status: Mapping[str, str] | None = None) -> str:
+    """Return a run folder's report as far as the study has come, or a waiting page if it has not begun."""
     if (folder / ADAPTATION).exists():
         return report_of(folder)
     if not (folder / STUDY).exists():

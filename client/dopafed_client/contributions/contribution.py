@@ -10,20 +10,26 @@ from torch import Tensor
 
 
 class Example(NamedTuple):
+    """One of a patient's examples, as the boundary hands it over."""
+
     inputs: list[Tensor]
-    """One image, in each of the forms that the stage asks for."""
+    """The example in each of the forms that the stage asks for."""
     target: Tensor
     groups: tuple[int, ...] = ()
     """Its group in each of the study's columns."""
 
 
 class Patient(NamedTuple):
+    """One patient, whose examples can be read once."""
+
     identity: str
     """The patient's id, or in a study by image the hash of the image's pixels."""
     size: int
+    """How many examples the patient has."""
     examples: Iterator[Example]
 
     def mean(self, row_of: Callable[[Example], NDArray[np.float64]]) -> NDArray[np.float64]:
+        """Return the mean of the examples' rows."""
         return functools.reduce(np.add, map(row_of, self.examples)) / self.size
 
 
@@ -38,5 +44,6 @@ Teach = Callable[[Tensor, Tensor, int], Ballot]
 
 
 def require_no_query(query: bytes) -> None:
+    """Raise ValueError if the server has sent a query to a stage that takes none."""
     if query:
         raise ValueError("This stage takes no query.")

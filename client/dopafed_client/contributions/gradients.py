@@ -1,6 +1,6 @@
-"""Training: the mean of a patient's gradients, by ordinary backpropagation.
+"""Training: the mean gradient of the task's loss over a patient's examples, by ordinary backpropagation.
 
-A few of the patient's images go through the network at once, so memory does not depend on how many they have.
+A few of the patient's examples go through the network at once, so memory does not depend on how many they have.
 """
 
 import hashlib
@@ -12,22 +12,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dopafed_client.contributions.contribution import Patient, VectorOf
-from dopafed_client.contributions.views import views
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.models.networks import checked_network, load_weights
-from dopafed_common.privacy.exact import exact_errors
+from dopafed_common.stages.design import Augmentation
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.task import CLASS_WEIGHTS
 
 _PIXELS_AT_ONCE = {"cpu": 4 * 224**2, "cuda": 16 * 224**2}
 
 
 class Gradients:
+    """The training stage's contribution, for any network and any task's loss."""
+
     def __init__(self, terms: Terms, machine: Machine) -> None:
         self._terms = terms
         self._row = np.zeros(terms.stage("training").dimension)
-        self._device = device_named(machine.device)
+        self._device = device_named(machine.device) if terms.model.is_large else "cpu"
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
         self._network = checked_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
 
@@ -36,23 +39,39 @@ class Gradients:
         return partial(self._gradient, hashlib.sha256(query).digest() if self._terms.augmentation else b"")
 
     def _gradient(self, query_hash: bytes, patient: Patient) -> NDArray[np.float64]:
-        """Every number of the one row is overwritten, since fresh memory would cost more than the network."""
-        network, shown, augmentation = self._network, self._shown(query_hash, patient), self._terms.augmentation
-        task, count = self._terms.model.task, patient.size * (augmentation.views if augmentation else 1)
+        """Return the gradient in one reused row, all of which is overwritten. Fresh memory would cost more time."""
+        network, objective, augmentation = self._network, self._terms.model.task.objective, self._terms.augmentation
+        shown = self._shown(query_hash, patient)
+        count = patient.size * (augmentation.views if augmentation else 1)
         network.zero_grad(set_to_none=True)
-        while batch := list(itertools.islice(shown, self._micro_batch)):
-            logits = network(torch.stack([image for image, _ in batch]).to(self._device))
-            wanted = np.stack([task.wanted(target.numpy(), logits.shape[1]) for _, target in batch])
-            errors = exact_errors(task.link, logits.numpy(force=True), wanted, network.class_weights)
-            logits.backward(torch.from_numpy(errors / count).to(logits))
+        for _ in range(0, count, self._micro_batch):
+            batch = list(itertools.islice(shown, self._micro_batch))
+            inputs = torch.stack([image for image, _ in batch]).to(self._device)
+            logits = network(inputs).double()
+            targets = np.stack([objective.output_targets(target.numpy(), logits.shape[-1]) for _, target in batch])
+            losses = objective.loss(logits, logits.new_tensor(targets), inputs, getattr(network, CLASS_WEIGHTS))
+            (losses.sum() / count).backward()
         row, weights = torch.from_numpy(self._row), list(network.parameters())
         for part, weight in zip(row.split([weight.numel() for weight in weights]), weights, strict=True):
             part.view(weight.shape).copy_(0 if weight.grad is None else weight.grad)
         return self._row
 
     def _shown(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
-        """The views follow from the query and the patient's own identity."""
+        """Yield each input with its target. Any random views follow from the query and the patient's own identity."""
         random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
         for (image,), target, _ in patient.examples:
             for view in views(image, self._terms.augmentation, random) if self._terms.augmentation else [image]:
                 yield view, target
+
+
+def views(image: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Iterator[Tensor]:
+    """Yield random views, whose gradients are averaged before clipping (De et al., arXiv:2204.13650).
+
+    Each is shifted by up to an eighth of the side, with the edge reflected, and may be mirrored left to right.
+    """
+    side = image.shape[-1]
+    padded = pad(image, (side // 8,) * 4, mode="reflect")
+    for _ in range(augmentation.views):
+        top, left = random.integers(padded.shape[-1] - side + 1, size=2)
+        view = padded[:, top : top + side, left : left + side]
+        yield view.flip(2) if augmentation.flips and random.random() < 0.5 else view

@@ -1,1 +1,1 @@
-"""Using a finished model: predict, evaluate, calibrate and export."""
+"""Using a finished model: `prediction`, `evaluation`, `calibration` and `export` each do one command's work."""

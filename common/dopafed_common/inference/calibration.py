@@ -9,16 +9,16 @@ from scipy.special import expit, logit
 
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
-from dopafed_common.inference.prediction import machine_beside
+from dopafed_common.inference.prediction import machine_beside, require_empty
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
 from dopafed_common.reports.folder import MODEL, read_result, read_study, write_run
 from dopafed_common.reports.narrative import decision
 from dopafed_common.reports.result import Result
 from dopafed_common.shown import Shown
+from dopafed_common.tasks.classes import ClassPredictor
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
-from dopafed_common.tasks.of_classes import OfClasses
-from dopafed_common.tasks.readings import Asked, ScoreBins
+from dopafed_common.tasks.scores import Levels, ScoreBins
 
 
 def calibrate(
@@ -38,22 +38,22 @@ def calibrate(
     """
     run, folder, result = Path(run_dir), Path(out), read_result(Path(run_dir))
     levels = {key: one for key, one in (("specificity", specificity), ("sensitivity", sensitivity)) if one is not None}
-    if not isinstance(result.task, OfClasses) or not result.has_model:
+    predictor = result.task.predictor
+    if not isinstance(predictor, ClassPredictor) or not result.has_model:
         raise UserError("Only a trained model of classes or findings has thresholds and probabilities.")
     if result.thresholds or result.calibration:
         raise UserError(f"The model in {run} has been changed so already. Begin from the run that it is from.")
     chosen = len(levels) + (threshold is not None)
     if chosen > 1 or not (chosen or probabilities):
         raise UserError("Give one of --specificity, --sensitivity and --threshold, or --probabilities, or both.")
-    if levels and probabilities and len(result.classes) > 2 and not result.multi_label:
+    if levels and probabilities and len(result.classes) > 2 and predictor.is_exclusive:
         raise UserError("With more than two classes, recalibrating moves a threshold's rates. Do one of the two.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder. Choose another --out.")
-    lines = _recalibrations(result) if probabilities else {}
+    require_empty(folder, "--out")
+    lines = _recalibrations(result, predictor) if probabilities else {}
     thresholds: dict[str, float | None] = dict.fromkeys(result.classes)
-    for name in _classes(result, of) if chosen else ():
+    for name in _classes(result, predictor, of) if chosen else ():
         if levels:
-            found = of_noisy_bins(_bins(result, name), Asked.checked(levels, "The command"))
+            found = of_noisy_bins(_bins(result, name), Levels.checked(levels, "The command"))
             slope, intercept = lines.get(name, (1, 0))
             own = (found.at_specificity if specificity else found.at_sensitivity).threshold
             threshold = float(np.clip(expit(slope * logit(own) + intercept), 1e-9, 1))
@@ -68,9 +68,9 @@ def calibrate(
     return Shown({**keys, "decision": words}, words=words)
 
 
-def _recalibrations(result: Result) -> dict[str, list[float]]:
+def _recalibrations(result: Result, predictor: ClassPredictor) -> dict[str, list[float]]:
     """Fit a slope and an intercept for each class's log-odds."""
-    if result.multi_label or len(result.classes) > 2:
+    if not predictor.is_exclusive or len(result.classes) > 2:
         return {name: recalibration(_bins(result, name)) for name in result.classes}
     # The model divides the two probabilities by their sum. Only if one line mirrors the other is that sum 1, so that a
     # threshold which is carried along its class's line keeps its rates.
@@ -79,8 +79,9 @@ def _recalibrations(result: Result) -> dict[str, list[float]]:
     return {first: [slope, intercept], second: [slope, -intercept]}
 
 
-def _classes(result: Result, name: str | None) -> list[str]:
-    if name is None and result.multi_label:
+def _classes(result: Result, predictor: ClassPredictor, name: str | None) -> list[str]:
+    """Return the classes that get a threshold: the one that is named, or by default every finding."""
+    if name is None and not predictor.is_exclusive:
         return result.classes
     found = [one for one in result.classes if class_key(one) == class_key(name or "")]
     if not found:

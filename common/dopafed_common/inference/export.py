@@ -1,4 +1,7 @@
-"""`export`: a classifier as one ONNX file, backbone included."""
+"""`export`: a finished model as one ONNX file, with its backbone, and notes on how to use it.
+
+Nothing is written unless onnxruntime gives the same answers as dopafed on trial images.
+"""
 
 import json
 import logging
@@ -17,12 +20,11 @@ from dopafed_common.reports.adaptation import Adaptation
 from dopafed_common.reports.folder import MODEL, read_origin
 from dopafed_common.reports.result import Result
 from dopafed_common.storage import write_whole
-from dopafed_common.tasks.of_classes import OfClasses
 
 INPUT = "pixels"
 _TOLERANCE = 1e-3
 _FOR_AN_EXAM = [
-    "Give all the pictures of one exam at once. The model joins them, and answers with one row.",
+    "Give all the images of one exam at once. The model joins them, and answers with one row.",
     "dopafed.load_model(RUN_DIR).pictures(EXAM) makes them from a file, a folder or a list of files. The page on exams "
     "and volumes in dopafed's docs gives the method.",
 ]
@@ -39,30 +41,57 @@ _FOR_SLICES = [
 
 
 class _Whole(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    """All steps from resized pixels to an answer's numbers."""
+
+    for_several_instances = _FOR_AN_EXAM
+
+    def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.network, self._task, self._outlines = classifier.network, classifier.task, bool(classifier.spec.outlines)
+        self.model, self.network = model, model.network
         self._options = {"plainly": True} if hasattr(getattr(self.network, "shared", self.network), "attention") else {}
         # The exporter looks for weights in submodules.
         self.backbones = nn.ModuleList(filter(None, (vars(part).get("embedding") for part in self.network.modules())))
-        self.embedding = classifier.spec.input.layer(classifier.machine)
-        self._is_one_exam = classifier.spec.input.per.has_several_views
+        self.embedding = model.spec.input.layer(model.machine)
 
     def forward(self, pixels: Tensor) -> Any:
-        inputs = self.embedding(pixels)
-        if self._outlines:
-            return self.network.maps(inputs, pixels)
-        inputs = inputs.mean(dim=0, keepdim=True) if self._is_one_exam else inputs
-        answers = self._task.answers(self._task.probabilities(self.network(inputs, **self._options)))
-        return (
-            (answers, self._task.named(answers))
-            if isinstance(self._task, OfClasses) and self._task.thresholds
-            else answers
-        )
+        predictor, inputs = self.model.task.predictor, self.embedding(pixels)
+        if self.model.pools_instances:
+            inputs = inputs.mean(dim=0, keepdim=True)
+        probabilities = predictor.probabilities(self.network(inputs, **self._options))
+        further = [output(probabilities) for output in predictor.further_outputs().values()]
+        return predictor.values(probabilities), *further
+
+    def output_shape(self) -> list[int | str]:
+        """Return the shape of the first output."""
+        model = self.model
+        return [1 if model.pools_instances else "images", len(model.task.predictor.columns(model.classes))]
+
+    def expected(self, pixels: Any) -> tuple[Any, Any]:
+        """Return what the export takes of these images, and what dopafed answers for them."""
+        kind, inputs = self.model.spec.input, self.model.reader.of_resized(list(pixels))
+        if self.model.pools_instances:
+            pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
+        return pixels, self.model.task.predictor.values(self.model.classify(inputs))
+
+
+class _WholeMaps(_Whole):
+    """All steps from resized pixels to a map of each structure's probability."""
+
+    for_several_instances = _FOR_SLICES
+
+    def forward(self, pixels: Tensor) -> Any:
+        return self.network.maps(self.embedding(pixels), pixels)
+
+    def output_shape(self) -> list[int | str]:
+        return [*super().output_shape(), self.model.spec.image_size, self.model.spec.image_size]
+
+    def expected(self, pixels: Any) -> tuple[Any, Any]:
+        inputs = self.model.reader.of_resized(list(pixels))
+        return pixels, self.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
 
 
 def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
-    """Returns the file, how far onnxruntime's probabilities are from ours, and the model's warning."""
+    """Export a run's model. Return the file, how far onnxruntime's answers are from ours, and the model's warning."""
     model, result = load_model(run_dir, student=student), read_origin(run_dir)
     name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
     out = (out or run_dir) / name if out is None or out.is_dir() else out
@@ -70,22 +99,19 @@ def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, fl
 
 
 def notes_path(out: Path) -> Path:
+    """Return where the notes of the export `out` are written."""
     return out.with_name(f"{out.name}.json")
 
 
 def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> float:
-    """Write `out` and its notes. Returns how far onnxruntime's probabilities are from ours on trial images."""
+    """Write `out` and its notes, and return how far onnxruntime's answers are from ours on trial images."""
     taken = [path for path in (out, notes_path(out)) if path.exists()]
     if taken:
         raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
-    notes = json.dumps(_notes(classifier, result), indent=2, ensure_ascii=False)
-    content = _onnx(
-        _Whole(classifier).eval(),
-        classifier.spec.image_size,
-        [classifier.task.words.answers, *["named"] * bool(classifier.spec.thresholds)],
-        notes,
-    )
-    difference = _difference(content, classifier)
+    whole = (_WholeMaps if isinstance(classifier, MaskModel) else _Whole)(classifier).eval()
+    notes = json.dumps(_notes(whole, result), indent=2, ensure_ascii=False)
+    content = _onnx(whole, notes)
+    difference = _difference(content, whole)
     if not difference <= _TOLERANCE:
         raise RunError(
             f"The exported model's probabilities differ from dopafed's by {difference:.2g}. Nothing was written."
@@ -95,7 +121,8 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     return difference
 
 
-def _onnx(whole: _Whole, size: int, outputs: list[str], notes: str) -> bytes:
+def _onnx(whole: _Whole, notes: str) -> bytes:
+    task, size = whole.model.task, whole.model.spec.image_size
     example = torch.zeros(2, 3, size, size)
     whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -103,7 +130,7 @@ def _onnx(whole: _Whole, size: int, outputs: list[str], notes: str) -> bytes:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             names: dict[str, Any] = {
                 "input_names": [INPUT],
-                "output_names": outputs,
+                "output_names": [task.words.answers, *task.predictor.further_outputs()],
                 "dynamic_shapes": [{0: "images"}],
             }
             program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
@@ -117,34 +144,27 @@ def _onnx(whole: _Whole, size: int, outputs: list[str], notes: str) -> bytes:
         raise RunError(f"This model cannot be written as ONNX: {error!r:.500}") from None
 
 
-def _difference(content: bytes, classifier: Classifier) -> float:
+@torch.no_grad()
+def _difference(content: bytes, whole: _Whole) -> float:
+    """Return the largest difference from dopafed's answers, as a share of the range that answers can have."""
     import onnxruntime
 
     # dopafed_common has set ORT_DISABLE_TELEMETRY, but a notebook may have imported onnxruntime before that.
     onnxruntime.disable_telemetry_events()
-    size, random = classifier.spec.image_size, np.random.default_rng(0)
+    size, random = whole.model.spec.image_size, np.random.default_rng(0)
     pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
-    pixels, ours = _answers(classifier, pixels)
+    pixels, ours = whole.expected(pixels)
     theirs, *_ = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
-    return float(np.abs(theirs - ours).max() / np.ptp(classifier.task.answers(np.array([0.0, 1.0]))))
+    task = whole.model.task
+    extremes = np.repeat([[0.0], [1.0]], task.objective.outputs(len(whole.model.classes)), axis=1)
+    return float(np.abs(theirs - ours).max() / np.ptp(task.predictor.values(extremes)))
 
 
-@torch.no_grad()
-def _answers(classifier: Classifier, pixels: Any) -> tuple[Any, Any]:
-    """What an export takes of these pictures, and what dopafed answers for them."""
-    kind, inputs = classifier.spec.input, classifier.reader.of_resized(list(pixels))
-    if classifier.spec.outlines:
-        return pixels, classifier.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
-    if kind.per.has_several_views:
-        pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
-    return pixels, classifier.task.answers(classifier.classify(inputs))
-
-
-def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any]:
+def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
+    classifier = whole.model
     spec, size = classifier.spec, classifier.spec.image_size
-    is_of_exam = spec.input.per.has_several_views
-    window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
-    privacy, warning = result.privacy if spec.is_private and isinstance(result, Result) else None, classifier.warning
+    privacy = result.privacy if spec.is_private and isinstance(result, Result) else None
+    warning = classifier.warning
     if privacy and privacy.validated:
         privacy, warning = None, "The study named here only scored it. Its ε is that of the study that trained it."
     return {
@@ -164,27 +184,23 @@ def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,
         "series": spec.series and spec.series.model_dump(),
-        "preprocessing": (_FOR_SLICES if spec.outlines else _FOR_AN_EXAM)
-        if is_of_exam
-        else [
-            f"Decode to upright RGB in [0, 1], as dopafed.load_image(path{window}) does. Eight bits are divided by "
-            "255, grey is repeated three times, and DICOM goes through its rescale and window.",
-            f"Resize the whole image to {size} by {size}, without cropping. Resize each channel as float32 with "
-            "Pillow's bicubic filter, which is antialiased.",
-            "Clip to [0, 1], and put the channels first. All further normalisation is inside the model.",
-        ],
-        "output": {
-            "name": classifier.task.words.answers,
-            "type": "float32",
-            "shape": [
-                1 if is_of_exam and not spec.outlines else "images",
-                len(classifier.classes),
-                *[size, size] * bool(spec.outlines),
-            ],
-        },
+        "preprocessing": whole.for_several_instances if spec.input.per.has_several_views else _for_an_image(classifier),
+        "output": {"name": classifier.task.words.answers, "type": "float32", "shape": whole.output_shape()},
         "classes": classifier.classes,
-        **{key: value for key, value in classifier.task.spelling.items() if key != "multi_label"},
-        "multi_label": classifier.task.multi_label,
+        "multi_label": False,  # The notes always have this key, though a spelling has it only if it is true.
+        **classifier.task.spelling,
         "balanced": spec.balanced,
         "decision": _BY_THRESHOLDS if spec.thresholds else classifier.task.words.decision,
     }
+
+
+def _for_an_image(model: Classifier) -> list[str]:
+    size, ct = model.spec.image_size, model.spec.ct_window
+    window = f", ct_window=({ct.centre:g}, {ct.width:g})" if ct else ""
+    return [
+        f"Decode to upright RGB in [0, 1], as dopafed.load_image(path{window}) does. Eight bits are divided by "
+        "255, grey is repeated three times, and DICOM goes through its rescale and window.",
+        f"Resize the whole image to {size} by {size}, without cropping. Resize each channel as float32 with "
+        "Pillow's bicubic filter, which is antialiased.",
+        "Clip to [0, 1], and put the channels first. All further normalisation is inside the model.",
+    ]

@@ -1,13 +1,18 @@
-"""Using a finished model."""
+"""`predict`: loading a finished model, and answering for one example after another.
+
+The model reads an example and checks it against its domain. Its task's predictor then turns the outputs into an answer,
+and names the columns of the CSV. An example outside the domain gets a warning in place of an answer.
+"""
 
 import csv
-import itertools
+import io
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -15,7 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
-from dopafed_common.data.files import walk
+from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder
+from dopafed_common.data.files import is_volume_file, walk
+from dopafed_common.data.labels.strays import is_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import left_out_words
 from dopafed_common.data.parallel import in_parallel
@@ -26,18 +33,23 @@ from dopafed_common.data.sources import Source, files_of, place_of
 from dopafed_common.data.unlabelled import unlabelled
 from dopafed_common.data.views import View
 from dopafed_common.errors import UserError, listed
-from dopafed_common.inference.attention import PictureFolder
-from dopafed_common.inference.importance import most_important
+from dopafed_common.inference.mask_files import MaskFile
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.places import NODE_FOLDER, home_folder
+from dopafed_common.reports.attention import attention_picture
 from dopafed_common.reports.folder import MODEL, STUDENT
+from dopafed_common.storage import write_whole
+from dopafed_common.tasks.scores import Floats
+from dopafed_common.tasks.task import Answer
 from dopafed_common.terminal import as_text, harmless
+
+_DEFAULT_MASK_FOLDER = Path("predicted-masks")
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
-    """The model in a run folder. It has `classes`, and `predict(paths)` gives a probability for each.
+    """Return the model in a run folder. It has `classes`, and `predict(paths)` gives a probability for each.
 
     With `student`, or if the run has nothing else, it is the distilled student.
     """
@@ -45,12 +57,13 @@ def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device
 
 
 def machine_beside(run_dir: Path, device: str = "cpu") -> Machine:
-    """A node keeps the backbones that it cannot fetch beside its runs."""
+    """Return this machine's settings, with the backbones that a node keeps beside its runs if it cannot fetch them."""
     stores = run_dir.resolve().parent.parent / BACKBONES, home_folder(None) / NODE_FOLDER / BACKBONES
     return Machine(device=device, backbones=next((store for store in stores if store.is_dir()), None))
 
 
 def model_path(run_dir: Path, student: bool = False) -> Path:
+    """Return the file of a run's model, or of its student if that is asked for or is all that the run has."""
     found = [path for name in (MODEL, STUDENT) if (path := run_dir / name).is_file()]
     if not found:
         raise UserError(f"{run_dir} has no {MODEL} and no {STUDENT}. Give the folder of a finished run.")
@@ -59,48 +72,54 @@ def model_path(run_dir: Path, student: bool = False) -> Path:
     return found[-1] if student else found[0]
 
 
-class Answer(NamedTuple):
-    label: str
-    probabilities: NDArray[np.float32]
-    inputs: NDArray[np.float32]
-    view: View | None
+class Prediction(NamedTuple):
+    """What a model made of one example."""
+
+    example: ModelInput
+    answer: Answer | None = None
+    """It is None for an example that has a warning, unless the caller asked for an answer anyway."""
+    most_important: View | None = None
     """The image or slice of an exam that mattered most."""
-    warning: str
-    """Why the example is outside the model's domain, if it is. The rest is then not to be relied on."""
 
 
-def answer_for(model: Classifier, files: Files, views: Sequence[View]) -> Answer:
-    rows = model.inputs_of(views)
-    inputs = model.spec.input.joined(rows)
-    probabilities = model.classify(inputs[None])
-    view = most_important(model, views, rows) if model.spec.input.per.has_several_views else None
-    warning = model.warning_for(files, views, inputs)
-    return Answer(model.labels(probabilities)[0], probabilities[0], inputs, view, warning)
+def predict_example(model: Classifier, example: ModelInput, always_answer: bool = False) -> Prediction:
+    """Return the model's answer for an example that it has read. Raise ImageError if the example is unfit."""
+    if example.warning and not always_answer:
+        return Prediction(example)
+    answer = model.task.predictor.answer(model.outputs(example), model.classes)
+    return Prediction(example, answer, _most_important(model, example) if model.pools_instances else None)
 
 
-def _answers(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Source, Answer | ImageError]]:
-    """Answer for one example after another. Images are decoded a little ahead, on several threads."""
-    reader = model.reader
+def _most_important(model: Classifier, example: ModelInput) -> View:
+    """Return the instance that speaks most for the answer.
 
-    def decoded(files: Files) -> tuple[Files, list[View] | ImageError]:
-        try:
-            return files, reader.views(files)
-        except ImageError as error:
-            return files, ImageError(str(error))  # Without the traceback, which holds the file.
+    That is the instance without which the likeliest class's probability falls furthest, or without which any other
+    kind of answer moves most. In a volume, the half of its slices that keeps closer to the answer is then taken in its
+    place, again and again, until one slice is left.
+    """
+    instances, rows = example.instances, example.rows
+    if len(instances) == 1:
+        return instances[0]
 
-    jobs = ((_bytes_held(model, source), partial(decoded, Files(source))) for source in sources)
-    for files, views in in_parallel(jobs, 1 if model.spec.input.per.has_several_views else None):
-        try:
-            yield files.source, views if isinstance(views, ImageError) else answer_for(model, files, views)
-        except ImageError as error:
-            yield files.source, ImageError(str(error))
+    def probabilities(some: Sequence[NDArray[np.float32]]) -> Floats:
+        logits = model.logits(model.spec.input.joined(some)[None])
+        return model.task.predictor.probabilities(logits.double())[0].numpy()
 
+    def support(some: Sequence[NDArray[np.float32]]) -> float:
+        own = probabilities(some)
+        return float(own[whole.argmax()] if model.task.labels.are_names else -abs(own - whole).sum())
 
-def _bytes_held(model: Classifier, source: Source) -> int:
-    size = 12 * model.spec.image_size**2
-    with suppress(OSError):
-        size += files_of(source)[0].stat().st_size
-    return size
+    whole = probabilities(rows)
+    # Of very many volumes, the instances that are kept may all be reformatted ones.
+    taken = [place for place, instance in enumerate(instances) if instance.is_as_taken] or range(len(instances))
+    place = min(taken, key=lambda place: support([*rows[:place], *rows[place + 1 :]]))
+    best = instances[place]
+    halves = best.halves()
+    while halves:
+        supports = [support([*rows[:place], row, *rows[place + 1 :]]) for row in model.inputs_of(halves)]
+        best = halves[int(np.argmax(supports))]
+        halves = best.halves()
+    return best
 
 
 def write_predictions(
@@ -110,43 +129,125 @@ def write_predictions(
     attention: Path | None = None,
     reading: Reading = AS_FOUND,
     always_answer: bool = False,
+    masks: Path | None = None,
 ) -> int:
-    """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not.
+    """Write a CSV row for every readable example, and then raise an error that names those that were not.
 
-    Return how many rows have a warning. Those have no answer, unless `always_answer` is set.
+    Any attention maps and masks go into the folders `attention` and `masks`. Return how many rows have a warning.
+    Those have no answer, unless `always_answer` is set.
     """
-    pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.has_several_views
+    attention_maps = AttentionFolder(model, attention) if attention else None
     problems: list[str] = []
-    sources = sources_at(paths, reading, model.spec.scope, problems)
-    if attention:  # The pictures may lie in a folder that is still to be read.
+    sources = _sources_at(paths, reading, model.spec.scope, problems)
+    further = ["exam", "most_important"] if model.pools_instances else []
+    if model.task.labels.are_masks:
+        masks, further = masks or _DEFAULT_MASK_FOLDER, ["measured_in", "mask"]
+        require_empty(masks, "--out for the masks")
+        sources = _without_masks_and_channels(sources, paths)
+    elif masks:
+        raise UserError("--out is for the masks of a model that segments. This model's answers go to standard output.")
+    if attention:  # The maps may lie in a folder that is still to be read.
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
     first = next(sources, None)
     if first is None:
         raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
-    rows, warned = csv.writer(output, lineterminator="\n"), 0
-    rows.writerow(["file", "label", *map(as_text, model.classes), *["exam", "most_important"] * by_exam, "warning"])
-    for source, found in _answers(model, itertools.chain([first], sources)):
-        if isinstance(found, ImageError):
-            problems.append(str(found))
-            continue
-        warned += bool(found.warning)
-        label, figures, view = "", [""] * len(model.classes), ""
-        if always_answer or not found.warning:
-            label = found.label if re.fullmatch(r"-[0-9.]+", found.label) else as_text(found.label)
-            figures = list(map(model.task.written, model.task.answers(found.probabilities.astype(float))))
-            view = found.view.name if found.view else ""
-            if pictures:
-                pictures.add(source, found.inputs)
-        texts = [*[source.name, view] * by_exam, found.warning]
-        rows.writerow([as_text(str(place_of(source))), label, *figures, *map(as_text, texts)])
+    predictor, rows, warned = model.task.predictor, csv.writer(output, lineterminator="\n"), 0
+    columns = predictor.columns(model.classes)
+    rows.writerow(["file", "label", *map(as_text, columns), *further, "warning"])
+    for example, answer, most_important in _predictions(model, chain([first], sources), always_answer, problems):
+        source = example.files.source
+        cells, texts = [""] * (1 + len(columns)), {"exam": source.name}
+        if answer:
+            # A negative number is no formula, and should stay a number in a spreadsheet.
+            label = answer.label if re.fullmatch(r"-[0-9.]+", answer.label) else as_text(answer.label)
+            cells = [label, *(format(answer.values[name], predictor.style) for name in columns)]
+            texts |= answer.details
+            if most_important:
+                texts["most_important"] = most_important.name
+            if answer.mask and masks:
+                texts["mask"] = str(_save_mask(answer.mask, source, masks))
+            if attention_maps:
+                attention_maps.add(source, example.inputs)
+        ending = [*(texts.get(name, "") for name in further), example.warning]
+        rows.writerow([as_text(str(place_of(source))), *cells, *map(as_text, ending)])
         output.flush()
+        warned += bool(example.warning)
     if problems:
         raise listed("These files got no prediction:", problems)
     return warned
 
 
-def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
-    """Plain images need no list, so their rows begin at once."""
+def _predictions(
+    model: Classifier, sources: Iterable[Source], always_answer: bool, problems: list[str]
+) -> Iterator[Prediction]:
+    """Yield each example's prediction, or add to `problems`. Images are decoded a little ahead, on several threads."""
+    model.reader  # noqa: B018  The backbone loads now, and not in several threads at once.
+
+    def decoded(files: Files) -> tuple[Files, Sequence[View] | ImageError]:
+        try:
+            return files, model.decode(files)
+        except ImageError as error:
+            return files, ImageError(str(error))  # Without the traceback, which holds the file.
+
+    jobs = ((_bytes_held(model, source), partial(decoded, Files(source))) for source in sources)
+    for files, instances in in_parallel(jobs, 1 if model.spec.input.per.has_several_views else None):
+        if isinstance(instances, ImageError):
+            problems.append(str(instances))
+            continue
+        try:
+            yield predict_example(model, model.read(files, instances), always_answer)
+        except ImageError as error:
+            problems.append(str(error))
+
+
+def _bytes_held(model: Classifier, source: Source) -> int:
+    size = 12 * model.spec.image_size**2
+    with suppress(OSError):
+        size += files_of(source)[0].stat().st_size
+    return size
+
+
+def require_empty(folder: Path, option: str) -> None:
+    """Refuse a folder for output that has something in it already. `option` is how the user chooses another."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose another {option}.")
+
+
+def _save_mask(mask: MaskFile, source: Source, folder: Path) -> Path:
+    """Write a mask under its example's name, with a number if that name is taken, and return its path."""
+    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
+    path, number = folder / f"{stem}_mask{mask.extension}", 1
+    while path.exists():
+        number += 1
+        path = folder / f"{stem}-{number}_mask{mask.extension}"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(path, mask.content, private=True)
+    if mask.note:
+        print(harmless(f"{place_of(source)}: {mask.note}"), file=sys.stderr)
+    return path
+
+
+class AttentionFolder:
+    """The folder of `predict --attention`."""
+
+    def __init__(self, student: Classifier, folder: Path) -> None:
+        if not student.has_attention:
+            raise UserError("This model is a cnn or an adapted one, which has no attention. Leave out --attention.")
+        require_empty(folder, "--attention")
+        self._student = student
+        self._folder = folder
+        self._count = 0
+
+    def add(self, source: Source, inputs: NDArray[np.float32]) -> None:
+        """Write the next map. Its name starts with its number, since images in two folders can share a name."""
+        self._count += 1
+        content = io.BytesIO()
+        attention_picture(self._student, source, inputs).save(content, "PNG")
+        write_whole(self._folder / f"{self._count:04}-{place_of(source).stem[:50]}.png", content.getvalue())
+
+
+def _sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
+    """Yield the examples at these paths. Plain images need no listing, so their rows begin at once."""
     missing = [str(path) for path in paths if not path.exists() and not is_in_archive(path)]
     if missing:
         raise listed("There is nothing at:", missing)
@@ -162,5 +263,29 @@ def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: 
 
 def _images_at(path: Path) -> Iterable[Path]:
     if is_archive(path):
-        return itertools.chain(*archive_images(path).values())
+        return chain(*archive_images(path).values())
     return map(Path, walk(path)) if path.is_dir() else [path]
+
+
+def _without_masks_and_channels(found: Iterable[Source], paths: Sequence[Path]) -> Iterator[Source]:
+    """Leave out masks, and also CASE_0001 beside CASE_0000, since a model learns from first channels alone."""
+    roots = [path for path in paths if path.is_dir()]
+    sources = [
+        source
+        for source in found
+        if not any(place_of(source).is_relative_to(root) and is_mask(place_of(source), root) for root in roots)
+    ]
+    places = {place_of(source) for source in sources}
+    # Cases and slices are numbered in the same way, but go on past 9, or have no other number in their names.
+    long_runs = {path.with_name(path.name.replace("_0010.", "_0000.")) for path in places if "_0010." in path.name}
+    firsts = places - long_runs
+    further = {
+        path
+        for path in places
+        if first_channel(path) in firsts
+        and (in_nnunet_folder(path) or is_volume_file(path))
+        and re.search("[0-9]", case_of(path))
+    }
+    if further:
+        print(harmless(f"Left out: {len(further):,} further channels, such as {min(further)}."), file=sys.stderr)
+    return (source for source in sources if place_of(source) not in further)

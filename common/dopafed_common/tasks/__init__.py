@@ -1,8 +1,8 @@
 """What a study predicts.
 
-A `Task` turns labels into what the network should answer, says what the statistics count and what the evaluation
-tallies, and scores predictions. `table` lists the tasks and reads which one a stored document names. `single_label` and
-`findings` share `of_classes`, and are tallied in a `confusion` matrix. `regression` is tallied by its `errors`, and
-`segmentation` by its `overlaps`. `scores` and `figures` have the documents in which scores are kept, and `scoring`,
-`private_scoring` and `measures` have what the tasks share in working them out.
+Read `task` first. It states the four parts of a task, and `table` lists the tasks. Each task is a folder, whose
+`__init__` has its labels, objective and predictor, and whose `metrics` has its scores and their words.
+
+The other modules are what tasks share. `scores` has the stored documents. `exact_scoring` and `private_scoring` give
+intervals without and with noise. `classes`, `class_metrics` and `clinical` serve the two tasks whose labels are names.
 """

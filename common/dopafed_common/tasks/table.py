@@ -1,73 +1,108 @@
-"""The table of tasks, and the one place that reads how a stored document names its task."""
+"""The table of tasks, and how a stored document names its task and holds its scores.
 
-from typing import Annotated, Self
+A new task is a row in `TASKS`, and its keys become a base of `NamesTask`. Nothing else lists the tasks.
+"""
 
-from pydantic import BeforeValidator, Field, model_validator
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.masks.structures import MaskValues
 from dopafed_common.schema import Document, Text, absent, unset
-from dopafed_common.tasks.findings import MultiLabel
-from dopafed_common.tasks.of_classes import DECISION
-from dopafed_common.tasks.regression import Regression
-from dopafed_common.tasks.segmentation import Segmentation
-from dopafed_common.tasks.single_label import SingleLabel
-from dopafed_common.tasks.task import Task
-
-SINGLE_LABEL, FINDINGS = SingleLabel(), MultiLabel()
-TASKS: list[Task] = [SINGLE_LABEL, FINDINGS, Regression(), Segmentation()]
-_CLASSIFICATION = "classification"
-_Threshold = Annotated[float, Field(gt=0, le=1)]
-_Line = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=2, max_length=2)]
-_End = Annotated[float, Field(ge=-1e15, le=1e15)]
+from dopafed_common.tasks import classification, findings, regression, segmentation
+from dopafed_common.tasks.classes import DecisionKeys
+from dopafed_common.tasks.scores import ExactScores, NoisyScores, ScoreDocument
+from dopafed_common.tasks.task import Metrics, Task
 
 
-def task_of(listing: Listing) -> Task:
-    """The task that a dataset's classes suggest."""
-    return FINDINGS if listing.multi_label else SINGLE_LABEL
+class TaskKind(NamedTuple):
+    """A task before a study has declared anything of it."""
+
+    keys: type[Document]
+    """The keys that a study may declare."""
+    make: Callable[[Any], Task]
+    """It makes the task of such a document, and raises ValueError if the keys do not fit together."""
+
+    @property
+    def default(self) -> Task:
+        return self.make(self.keys())
 
 
-class NamesTask(Document):
+TASKS = {
+    "classification": TaskKind(DecisionKeys, classification.make_task),
+    "findings": TaskKind(DecisionKeys, findings.make_task),
+    "regression": TaskKind(regression.RegressionKeys, regression.make_task),
+    "segmentation": TaskKind(segmentation.SegmentationKeys, segmentation.make_task),
+}
+SINGLE_LABEL, FINDINGS = TASKS["classification"].default, TASKS["findings"].default
+MEASURES = {key: measure for kind in TASKS.values() for key, measure in kind.default.metrics.measures.items()}
+"""Every task's headline scores, for a document that names one by its key alone."""
+
+
+class NamesTask(DecisionKeys, segmentation.SegmentationKeys, regression.RegressionKeys):
     """A document with the keys of a task's `spelling`."""
 
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
     task_name: Annotated[
         Text | None,
-        BeforeValidator(lambda name: None if name == _CLASSIFICATION else name),
+        BeforeValidator(lambda name: None if name == "classification" else name),
         Field(alias="task", exclude_if=absent),
     ] = None
     """This names any task other than the two that `multi_label` tells apart."""
-    range: Annotated[list[_End] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
-    measured_in: Annotated[Text | None, Field(exclude_if=absent)] = None
-    mask_values: Annotated[MaskValues | None, Field(exclude_if=absent)] = None
-    thresholds: Annotated[list[_Threshold | None] | None, Field(max_length=1000, exclude_if=absent)] = None
-    calibration: Annotated[list[_Line] | None, Field(max_length=1000, exclude_if=absent)] = None
 
     @property
     def task(self) -> Task:
-        return self._found_task()
-
-    def _found_task(self) -> Task:
-        given = {key: value for key, value in (("multi_label", self.multi_label), ("task", self.task_name)) if value}
-        declared = {
-            key: value for key in ("range", "measured_in", "mask_values", *DECISION) if (value := getattr(self, key))
-        }
-        for task in TASKS:
-            if task.spelling == given:
-                return task.declared(declared)
-        if self.task_name in (names := [task.spelling["task"] for task in TASKS if "task" in task.spelling]):
-            raise ValueError(f"multi_label: is not for the task {self.task_name}; remove it")
-        raise ValueError(
-            f"task: this version of dopafed has no task {self.task_name!r}, only {', '.join([_CLASSIFICATION, *names])}"
-        )
+        return self._make_task()
 
     @model_validator(mode="after")
     def _task_is_known(self) -> Self:
-        self._found_task()
+        self._make_task()
         return self
+
+    def _make_task(self) -> Task:
+        named = [name for name in TASKS if name != "findings"]
+        if self.task_name and self.task_name not in named:
+            raise ValueError(f"task: this version of dopafed has no task {self.task_name!r}, only {', '.join(named)}")
+        if self.task_name and self.multi_label:
+            raise ValueError(f"multi_label: is not for the task {self.task_name}; remove it")
+        kind = TASKS["findings" if self.multi_label else self.task_name or "classification"]
+        declared = {key: getattr(self, key) for key in _DECLARED if getattr(self, key)}
+        for key in declared:
+            if key not in kind.keys.model_fields:
+                raise ValueError(f"{key}: is not for the task {kind.default.name}; remove it, or set task")
+        return kind.make(kind.keys.model_construct(**declared))
+
+
+_DECLARED = [key for key in NamesTask.model_fields if key not in ("multi_label", "task_name")]
+
+
+def task_of(listing: Listing) -> Task:
+    """Return the task that a dataset's label table suggests."""
+    return FINDINGS if listing.multi_label else SINGLE_LABEL
 
 
 def named_task(name: str | None) -> Task | None:
-    """None for classes, of which the data says whether they are findings."""
+    """Return the task that `--task` names, or None for classes, of which the data says whether they are findings."""
     named = NamesTask.checked({"task": name}, "--task")
     return named.task if named.task_name else None
+
+
+def _read_as(document_of: Callable[[Metrics], type[ScoreDocument]]) -> BeforeValidator:
+    """Return a validator that reads stored scores as the first task's document whose keys they have."""
+
+    def read(stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return stored
+        documents = [document_of(kind.default.metrics) for kind in TASKS.values()]
+        for document in documents:
+            required = {key for key, field in document.model_fields.items() if field.is_required()}
+            if required <= stored.keys() <= document.model_fields.keys():
+                return document.model_validate(stored)
+        return documents[0].model_validate(stored)  # This raises an error that names the keys.
+
+    return BeforeValidator(read)
+
+
+AnyScores = Annotated[SerializeAsAny[ExactScores], _read_as(lambda metrics: metrics.exact)]
+AnyPrivateScores = Annotated[SerializeAsAny[NoisyScores], _read_as(lambda metrics: metrics.noisy)]

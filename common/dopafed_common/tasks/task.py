@@ -1,11 +1,18 @@
-"""What a task must say."""
+"""The four parts of a task, each for its own kind of caller.
+
+A label takes this way. `Labels` reads it from a dataset and encodes it as a *target*, which is one whole number or a
+few. The `Objective` says what the network's outputs should be for that target, and how wrong they are. The `Predictor`
+turns the outputs into an answer for a user, and the `Metrics` compare them with the targets.
+
+A study's *classes* are the names that it declares, such as its diagnoses, its structures or the name of its number. A
+network need not have one output for each. The parts hold only what the study declares, and import no torch.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,255 +20,346 @@ from numpy.typing import NDArray
 from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.classes import Target
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.listing import Listing, sound
+from dopafed_common.data.listing import Listing, label_file, survey
+from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.per import IMAGES, Per, Scope
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Layout
+from dopafed_common.inference.mask_files import MaskFile
 from dopafed_common.privacy.exact import Link
-from dopafed_common.tasks.figures import AnyScores
-from dopafed_common.tasks.tally import Tally
+from dopafed_common.tasks.scores import ExactScores, Floats, Levels, Measure, NoisyScores, Patients
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Balance = Literal["weights", "thresholds"]
-Buffers = dict[str, NDArray[np.float64]]
-"""Fixed layers of a network, by their names in a saved model."""
+Targets = NDArray[np.int64]
+"""One example's target as an array, or those of several examples along the first axis."""
+Buffers = dict[str, Floats]
+"""A network's fixed layers, by their names in a saved model. Each has a number for each output."""
 Outcomes = NDArray[np.float32]
-"""For each example, what scoring needs of a model's answer. Unless a task says otherwise, that is its probabilities."""
+"""What scoring needs of a model's outputs, with a row for each example. In most tasks it is the probabilities."""
 PRIOR, CLASS_WEIGHTS = "prior", "emphasis"
 
 
-class Task(ABC):
-    name: str
-    spelling: Mapping[str, Any]
-    """The keys by which a study or a saved model names it, with all that the study declares of it."""
-    study_format: int
-    """The first version of a study that can name it."""
-    conflicts: Mapping[str, str] = MappingProxyType({})
-    """By the name of each setting that it cannot be combined with, the message that says so."""
-    multi_label: bool = False
-    """Whether a label file gives an image any number of the classes, and not exactly one."""
-    has_masks: bool = False
-    """Whether its labels are masks."""
-    default_classes: Sequence[str] | None = None
-    family: str | None = None
-    """The model family that it needs, if it needs one."""
-    link: Link
-    """The loss is the cross-entropy between what this makes of the logits and what is `wanted`."""
-    clip: float | None = None
-    """The bound that its gradients are scaled to, in place of the model family's."""
-    starts_from_shares: bool = False
-    """Whether the server shifts the logits by the noisy class shares even in a study without balance."""
-    own_buffers: Sequence[str] = ()
-    """Further fixed layers, with a number for each class, that `buffers_in_training` sets."""
-    measures: Sequence[str]
-    """The headline scores."""
-    words: "TaskWords"
+class Labels(ABC):
+    """Reads a dataset's labels as targets, and says what a study must declare about them."""
 
-    def declared(self, keys: Mapping[str, Any]) -> "Task":
-        """This task with what a study declares of it. It raises ValueError for keys that are another task's."""
-        for key in keys:
-            raise ValueError(f"{key}: is not for the task {self.name}; remove it, or set task")
-        return self
+    default_classes: Sequence[str] | None = None
+    undeclared: str | None = None
+    """An example of a line that the study file still needs. Only a simulation may read it from the data."""
+    are_names = False
+    """Whether a label names some of the study's classes, so that any other name is unknown to the study."""
+    are_masks = False
+    """Whether the labels are files. A dataset is added either with masks or with labels in cells."""
 
     @abstractmethod
     def problem(self, classes: Sequence[str]) -> str | None:
-        """Why it cannot have these classes."""
-
-    @property
-    def undeclared(self) -> str | None:
-        """What a study must still declare, which only a simulation may read from the data."""
-        return None
-
-    def facts(self, classes: Sequence[str]) -> dict[str, str]:
-        """What a review says of it, by subject."""
-        return {self.words.in_review: ", ".join(classes)}
-
-    # Its labels
+        """Return why a study cannot have these classes, or None if it can."""
 
     @abstractmethod
-    def survey(
+    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+        """Return the reader of one row's label, which may be in one cell or in several."""
+
+    def list_examples(
         self,
         data: Path,
         reading: Reading,
         classes: Sequence[str] | None,
-        scope: Scope,
+        scope: Scope = IMAGES,
         extra_column: str | None = None,
         headers: Headers | None = None,
     ) -> Listing:
-        """A dataset's sound records and its problems."""
-
-    def listing(self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope = IMAGES) -> Listing:
-        return sound(self.survey(data, reading, classes, scope))
-
-    def meanings(self, reading: Reading, classes: Sequence[str], layout: Layout) -> Meanings:
-        """Return what reads the label in one row of a catalogue."""
-        return Meanings(reading.aliases, classes, self.multi_label)
-
-    def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
-        """The record, once any files that hold its label have been read. It raises ImageError for one that is unfit."""
-        return record
-
-    def unknown(self, records: Sequence[Record], classes: Sequence[str]) -> list[str]:
-        """Their labels that the study lacks."""
-        return []
+        """Return the sound records of the dataset at `data`, together with its problems."""
+        table = label_file(data)
+        meanings = self.meanings(reading, classes, table is not None and table.suffix.lower() == ".xlsx")
+        found = survey(
+            data,
+            reading,
+            classes=meanings.classes,
+            multi_label=meanings._multi_label,
+            extra_column=extra_column,
+            scope=scope,
+            meanings=meanings,
+            headers=headers,
+        )
+        return replace(found, problems=[*found.problems, *meanings.doubts()])
 
     @abstractmethod
-    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
-        """The classes, and whatever else a simulation takes from the data unless its study declares it."""
+    def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
+        """Return each record's target, which depends on that record alone. Errors name `source`."""
+
+    def blank(self, classes: int) -> Targets:
+        """Return any valid target, for a trial without patients."""
+        return np.array(0)
+
+    def inspect(self, record: Record, classes: Sequence[str], per: Per) -> tuple[Record, dict[str, Size]]:
+        """Read any files that hold the label, and return the completed record and each structure's size in them.
+
+        Raise ImageError if such a file is unfit.
+        """
+        return record, {}
+
+    def groups(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:
+        """Return the records by their labels, in the groups that `data check` counts and shows."""
+        return {}
+
+    def infer(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+        """Return the keys of a study file that a simulation takes from the data, unless its study declares them."""
+        return {"classes": self.default_classes}
 
     @abstractmethod
-    def grouped(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:
-        """The records of each class, as `data check` counts and shows them."""
+    def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
+        """Return a header and then a row for each record, with which a label file gives these records their labels."""
 
-    @abstractmethod
-    def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]: ...
 
-    @abstractmethod
-    def label_columns(
-        self, records: Sequence[Record], classes: Sequence[str], source: Path
-    ) -> tuple[Sequence[str], list[list[str]]]:
-        """The header and the rows with which a label file gives these records their labels."""
+@dataclass(frozen=True)
+class Start:
+    """What the noisy statistics set in a model and its training."""
 
-    def surveyed(self, classes: Sequence[str]) -> Sequence[str]:
-        """The names of what a survey counts of the labels."""
+    buffers: Buffers = field(default_factory=dict)
+    final_buffers: Buffers = field(default_factory=dict)
+    """These are set when a balanced model is finished, so that it answers as if all classes were equally common."""
+    step_scale: float = 1.0
+    """How far the logits must move, as a multiple of how far those of classes must."""
+
+
+class Objective(ABC):
+    """States the loss, and what the statistics count before training."""
+
+    link: Link = "sigmoid"
+    """What turns logits into probabilities.
+
+    Where patients share a batch, the boundary computes the gradient of the default `loss` itself, in exact arithmetic.
+    A task with another loss therefore needs a model family that trains one patient at a time.
+    """
+    clip: float | None = None
+    """The bound that gradients are scaled to, in place of the model family's."""
+    buffers: Sequence[str] = ()
+    """The fixed layers that every model has. A balanced model also has the `balanced_buffers`."""
+    balanced_buffers: Sequence[str] = ()
+
+    def outputs(self, classes: int) -> int:
+        """Return how many logits a network has for a study with this many classes."""
         return classes
 
-    def survey_row(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
-        return np.nan_to_num(self.wanted(target, classes))
-
-    def survey_scale(self, classes: Sequence[str]) -> float:
-        """What makes any such row at most 1 long."""
-        return len(classes) ** -0.5 if self.multi_label else 1
-
-    # Training
-
     @abstractmethod
-    def wanted(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
-        """The probabilities that would be right for one image, with NaN for those that are unknown.
+    def output_targets(self, target: Targets, outputs: int) -> Floats:
+        """Return the right probability of each output for one example, or NaN where its label says nothing.
 
-        It must not raise for any label, or one patient could keep a hospital from getting ready.
+        This must not raise for any target, or one patient could keep a hospital from getting ready.
         """
 
-    @abstractmethod
-    def probabilities(self, logits: "Tensor") -> "Tensor": ...
+    def loss(self, logits: "Tensor", targets: "Tensor", inputs: "Tensor", class_weights: "Tensor | None") -> "Tensor":
+        """Return each example's cross-entropy. `logits` and `targets`, from `output_targets`, are examples × outputs.
 
-    @abstractmethod
-    def counts(self, target: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
-        """One image's part of the statistics, which is at most 1 long and has `counted(classes)` numbers."""
+        The network's `inputs` are for a task whose labels are read together with the image.
+        """
+        known = targets.nan_to_num()
+        if self.link == "softmax":
+            terms = -known * logits.log_softmax(1)
+        else:
+            terms = logits.logaddexp(logits.new_zeros(())) - known * logits
+        losses = terms.masked_fill(targets.isnan(), 0).sum(dim=1)
+        return losses if class_weights is None else losses * class_weights[targets.argmax(dim=1)]
 
-    @abstractmethod
-    def counted(self, classes: int) -> int: ...
+    def counts(self, target: Targets, classes: int) -> Floats:
+        """Return one example's part of the statistics, whose norm is at most 1. By default it only counts."""
+        return np.ones(1)
 
-    def patients(self, counts: NDArray[np.float64], noise: float) -> float:
-        """How many there are, by the noisy sum of `counts`. The answer is never less than its own noise."""
+    def patients(self, counts: Floats, noise: float) -> float:
+        """Return the number of patients in a noisy sum of `counts`, but never less than that number's own noise."""
         return max(float(counts.sum()), noise * len(counts) ** 0.5)
 
+    def start(self, counts: Floats, noise: float, balance: Balance | None) -> Start:
+        """Return how training starts, given a sum of `counts` whose noise has this standard deviation."""
+        return Start()
+
+
+class CountsLayout(ABC):
+    """One model's part of the evaluation's vector. A patient's parts together have a norm of at most 1."""
+
+    @property
     @abstractmethod
-    def shares(self, counts: NDArray[np.float64], noise: float) -> NDArray[np.float64]:
-        """The share of patients with each class. A class that the noise hides counts as large as the noise."""
-
-    def buffers_in_training(self, shares: NDArray[np.float64], balance: Balance | None) -> Buffers:
-        """What the class shares change in the model while it trains."""
-        return {}
-
-    def buffers_in_use(self, shares: NDArray[np.float64], balance: Balance) -> Buffers:
-        """What changes when a balanced model is finished, so that it answers as if all classes were equally common."""
-        return {}
-
-    def step_scale(self, shares: NDArray[np.float64]) -> float:
-        """How far its logits must move, against those of classes."""
-        return 1.0
-
-    # Answers and scores
-
-    def answers(self, probabilities: Any) -> Any:
-        """What users get of an array or a tensor of probabilities."""
-        return probabilities
-
-    def written(self, answer: float) -> str:
-        return f"{answer:.6f}"
-
-    def support(self, probabilities: NDArray[np.float64], whole: NDArray[np.float64]) -> float:
-        """How far some probabilities bear out the `whole` ones, which all of an exam's views gave."""
-        return float(probabilities[whole.argmax()])
-
-    def labels(self, outcomes: Outcomes, classes: Sequence[str]) -> list[str]:
-        """Each example's answer in words, if it has any."""
-        return [""] * len(outcomes)
+    def size(self) -> int: ...
 
     @abstractmethod
-    def tally(self, classes: int, classifiers: int, *, counts_answers: bool = True) -> Tally:
-        """A study of format 4 or less cannot count the right and the wrong answers by themselves."""
+    def row(self, outcome: Outcomes, target: Targets) -> Floats:
+        """Return the `size` counts of one example."""
 
-    def tally_for(self, tally: Any, fixed: Buffers) -> Tally:
-        """This task's tally, as it is for one model."""
-        return tally
+    def of_patient(self, mean: Floats) -> Floats:
+        """Return a patient's counts, given the mean of their examples' rows."""
+        return mean
 
     @abstractmethod
-    def tallied(self, tally: Any, outcome: Outcomes, target: NDArray[np.int64], fixed: Buffers) -> NDArray[np.float64]:
-        """One example's row for this task's own tally. `fixed` has the model's prior and its `own_buffers`."""
+    def typical(self, patients: float) -> Floats:
+        """Return a sum without noise over this many patients, for a forecast."""
+
+    @abstractmethod
+    def scores(
+        self, total: Floats, noise: float, classes: Sequence[str], ordered: bool = False, levels: Levels | None = None
+    ) -> NoisyScores:
+        """Return the scores of a sum in which each number has noise of this standard deviation.
+
+        With `levels`, they include any operating points.
+        """
+
+    # The server may move a layout's bins after the first round. Most layouts have none that move.
+
+    def better_edges(self, first: Floats) -> bytes:
+        """Return the edges of bins that suit a first noisy sum, as they go into a query."""
+        return b""
+
+    def with_edges(self, edges: bytes) -> "CountsLayout":
+        """Return this layout with the edges from a query. Raise ValueError if they do not fit."""
+        if edges:
+            raise ValueError("These counts have no bins to move.")
+        return self
+
+    def averaged(self, first: Floats, later: Floats, rounds: int) -> tuple["CountsLayout", Floats]:
+        """Return a layout and the mean sum that it reads, given the first sum and the total of `rounds` later ones."""
+        return self, (first + later) / (1 + rounds)
+
+
+class SurveyTable(NamedTuple):
+    """What a survey counts of the labels."""
+
+    names: Sequence[str]
+    row: Callable[[Targets], Floats]
+    """It gives one example's count for each name."""
+    scale: float = 1
+    """This factor gives any row a norm of at most 1."""
+
+
+class Metrics(ABC):
+    """Scores a model: exactly on examples at hand, and from noisy counts on the hospitals' patients."""
+
+    exact: type[ExactScores]
+    noisy: type[NoisyScores]
+    """The two documents that store the scores and put them into words."""
+
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        """The headline scores, by their keys."""
+        return self.exact.measures
+
+    def main_measure(self, balanced: bool) -> str:
+        """Return the key of the score by which models and settings are compared."""
+        return next(iter(self.measures))
+
+    @abstractmethod
+    def layout(self, classes: int, models: int, buffers: Buffers | None = None) -> CountsLayout:
+        """Return the counts layout of one among so many scored models, set up with its buffers if they are known."""
 
     @abstractmethod
     def score(
         self, outcomes: Outcomes, targets: Sequence[Target], classes: Sequence[str], source: str, ordered: bool = False
-    ) -> AnyScores:
-        """Exact scores on labelled images."""
+    ) -> ExactScores:
+        """Return exact scores without intervals. `source` says in words which examples these are."""
 
     @abstractmethod
-    def weighted_scores(
-        self, outcomes: Outcomes, wanted: NDArray[np.float64], weights: NDArray[np.float64]
-    ) -> dict[str, NDArray[np.float64]]:
-        """The headline scores of `score`, with a value for each row of weights."""
+    def weighted_scores(self, outcomes: Outcomes, targets: Targets, weights: Floats) -> dict[str, Floats]:
+        """Return each headline score under each weighting, or NaN. `weights` is weightings × examples."""
 
-    def leverage(
-        self, outcomes: Outcomes, wanted: NDArray[np.float64], patients: NDArray[np.intp]
-    ) -> dict[str, tuple[float, float]]:
-        """Return how far one more patient can lower and raise each score that is a mean over classes."""
+    def leverage(self, outcomes: Outcomes, targets: Targets, patients: Patients) -> dict[str, tuple[float, float]]:
+        """Return how far one more patient can lower and raise each score for which the bootstrap cannot tell."""
         return {}
 
-    def main_measure(self, balance: Balance | None) -> str:
-        """The score by which settings are compared."""
-        return self.measures[0]
+    def details(
+        self, outcomes: Outcomes, targets: Targets, patients: Patients, classes: Sequence[str], levels: Levels | None
+    ) -> dict[str, Any]:
+        """Return the further keys of the exact scores that need to know whose the examples are."""
+        return {}
 
-    # A hospital's own model
+    def survey(self, classes: Sequence[str]) -> SurveyTable:
+        """Return what a survey counts of the labels. By default it counts nothing."""
+        return SurveyTable((), lambda target: np.zeros(0))
 
-    def mix_weights(self, wanted: NDArray[np.float64], like: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Weights that give some images the mix of classes of others. Each image is a row of `wanted`."""
-        return np.ones(len(wanted))
 
-    def usual_logits(self, wanted: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The logits that say only how common each class is among these images. None is infinite."""
-        return np.zeros(wanted.shape[1])
+@dataclass(frozen=True)
+class Answer:
+    """What a user gets for one example."""
 
-    def error_weight(self, wanted: NDArray[np.float64]) -> float:
-        """What makes its squared errors as large as those of classes."""
-        return 1.0
+    label: str
+    values: dict[str, float]
+    """A number for each of the predictor's `columns`."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """The further keys of the JSON that `serve` returns."""
+    mask: MaskFile | None = None
 
-    def lacking(self, wanted: NDArray[np.float64], classes: Sequence[str]) -> list[str]:
-        """The classes that none of these images has."""
-        return []
+
+class Predictor(ABC):
+    """Turns a network's logits into answers."""
+
+    values_key = "values"
+    """What `serve` calls the numbers of an answer."""
+    style = ".7g"
+    """The format in which `predict` writes them."""
+
+    def probabilities(self, logits: "Tensor") -> "Tensor":
+        """Return the probabilities for logits that are examples × outputs."""
+        return logits.sigmoid()
+
+    def values(self, probabilities: Any) -> Any:
+        """Return examples × columns, for an array or a tensor of probabilities. An export ends with this step."""
+        return probabilities
+
+    def columns(self, classes: Sequence[str]) -> Sequence[str]:
+        """Return the names of an answer's numbers."""
+        return classes
+
+    @abstractmethod
+    def answer(self, outputs: Any, classes: Sequence[str]) -> Answer:
+        """Return the answer for one example's outputs. In most tasks those are a row of probabilities."""
+
+    def further_outputs(self) -> dict[str, Callable[["Tensor"], "Tensor"]]:
+        """Return an exported model's further outputs by their names, each as a function of the probabilities."""
+        return {}
 
 
 @dataclass(frozen=True)
 class TaskWords:
+    """What reviews, reports and pages say of a task."""
+
     classes: str
     """What the study's classes are called."""
-    in_review: str
+    facts: Callable[[Sequence[str]], dict[str, str]]
+    """Given the classes, it returns what a review says of the task, by subject."""
     decision: str
-    pass_over: str = "ignore"
-    """The alias for a label that the study lacks."""
-    confusion: str = ""
-    confusion_columns: tuple[str, ...] = ()
-    """If they are not the classes."""
-    about_scores: str = ""
-    reweighted: str = ""
-    """What `mix_weights` does to some images, to follow their name."""
+    """How the user of an exported model gets from its output to an answer."""
     counted: str = "class counts"
-    tallied: str = "counts of right and wrong answers"
+    """What the statistics sum."""
+    evaluated: str = "counts of right and wrong answers"
+    """What the evaluation sums."""
     typical: str = "the classes are even and accuracy is 80%"
     """What a forecast of the evaluation assumes."""
     answers: str = "probabilities"
-    """What an exported model's output and `serve` call them."""
+    """The name of an exported model's output."""
+    verb: str = "Classify"
+    empty_label: str = "no finding"
+    decision_on_page: str = ""
+    """What the page of `serve` says of the decision. `{who}` stands for the model or the student."""
+    pass_over: str = "ignore"
+    """The alias that passes over a label which the study lacks."""
+    confusion: str = ""
+    confusion_columns: tuple[str, ...] = ()
+    """The columns of the confusion matrix, if they are not the classes."""
+    about_scores: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task as one study declares it. Two tasks are equal if they are spelled alike."""
+
+    name: str
+    spelling: Mapping[str, Any] = field(hash=False)
+    """The keys by which a study or a saved model names the task, with all that is declared of it."""
+    labels: Labels = field(compare=False)
+    objective: Objective = field(compare=False)
+    metrics: Metrics = field(compare=False)
+    predictor: Predictor = field(compare=False)
+    words: TaskWords = field(compare=False)
+    conflicts: Mapping[str, str] = field(compare=False)
+    """For each setting that the task cannot be combined with, the message that says so."""
+    family: str | None = None
+    """The model family that the task needs, if it needs one."""
