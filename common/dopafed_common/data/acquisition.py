@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.limits import explained
 from dopafed_common.data.per import Per
 from dopafed_common.data.pieces import Files, VolumePiece
@@ -16,23 +16,25 @@ _NO_MODALITY = frozenset({"", "OT", "SC"})
 
 
 class Acquisition(NamedTuple):
+    """How one example was taken."""
+
     modalities: frozenset[str]
-    """DICOM's codes. Other formats have none."""
+    """DICOM's codes for the modalities. Other formats have none."""
     fields_of_view: tuple[float, ...]
     """The longest side in millimetres, of each volume or image whose file gives its spacing."""
 
 
-def acquisition_of(files: Files, per: Per) -> Acquisition:
+def acquisition_of(files: Files, example_type: Per) -> Acquisition:
     """Read an example's headers. This raises ImageError if they are damaged."""
     modalities, lengths = set(), []
-    for piece in per.pieces(files):
-        content, length = files.content(piece.paths[0]), None
+    for source in example_type.pieces(files):
+        content, length = files.content(source.paths[0]), None
         if is_dicom(content):
-            with explained(piece.paths[0]):
+            with explained(source.paths[0]):
                 modality, length = _of_dicom(content)
             modalities.add(modality)
-        if isinstance(piece, VolumePiece):
-            geometry = piece.geometry()
+        if isinstance(source, VolumePiece):
+            geometry = source.geometry()
             with explained(files.source):
                 length = max(axis.length for axis in geometry.axes)
         if length and math.isfinite(length):

@@ -8,15 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from dopafed_common.data.decoding.picture import DICOM_MARK, is_dicom
+from dopafed_common.data.decoding.pixels import DICOM_MARK, is_dicom
 
 
 class Header(NamedTuple):
+    """The fields of a DICOM header that a listing uses. A catalogue stores them in this order."""
+
     patient: str = ""
     birth_date: str = ""
-    """Its digits, or nothing if they are all zeros."""
+    """The date's digits, or an empty text if they are all zeros."""
     sex: str = ""
-    """M, F or nothing."""
+    """The patient's sex: M, F or an empty text."""
     study: str = ""
     series: str = ""
     accession: str = ""
@@ -26,14 +28,15 @@ class Header(NamedTuple):
     patient_name: str = ""
     other_id: str = ""
     is_slice: bool = False
-    """Whether it is a volume, or says where it lies in one."""
+    """Whether the file is a volume, or says where it lies in one."""
     no_example: str = ""
-    """What such files are called, if it is no picture to learn from."""
-    outlined_series: str = ""
-    """That of a segmentation's images."""
+    """What such files are called, such as "reports", if this is no image to learn from."""
+    referenced_series: str = ""
+    """The SeriesInstanceUID of the images that this SEG refers to."""
 
     @property
     def series_words(self) -> str:
+        """The modality, body part and description of the series, as one text for people."""
         return " ".join(filter(None, (self.modality, self.body_part, repr(self.description))))
 
 
@@ -48,7 +51,7 @@ _BY_MODALITY = {
     **dict.fromkeys(("SEG", "RTSTRUCT"), "segmentations"),
     "RTDOSE": "dose maps",
 }
-# Many real pictures are secondary captures, so that class of file says nothing.
+# Many real images are secondary captures, so that class of file says nothing.
 _BY_TYPE_OR_DESCRIPTION = {
     "dose screens": re.compile(r"dose[ _]?(report|info|record|summary)|patient protocol|ct_som[0-9] prot"),
     "localizers": re.compile(r"locali[sz]er|(?<![a-z])(scout|topogram|surview|scanogram)"),
@@ -57,7 +60,7 @@ _BY_TYPE_OR_DESCRIPTION = {
 
 
 class Headers:
-    """Reads each DICOM file's header once."""
+    """A function from a path to its header, which reads each DICOM file once."""
 
     def __init__(self, read: Callable[[Path], Header] | None = None) -> None:
         self._read = read or read_header
@@ -70,11 +73,15 @@ class Headers:
         return header
 
     def if_read(self, path: Path) -> Header | None:
+        """Return a file's header if it is DICOM and has been read already."""
         return self._known.get(path)
 
 
 def read_header(path: Path) -> Header:
-    """It is NOT_DICOM for any other kind of file, and for a damaged one, which decoding reports."""
+    """Return a file's header.
+
+    It is NOT_DICOM for another kind of file, and for a damaged one, which decoding reports.
+    """
     if not os.path.isfile(path):
         return NOT_DICOM
     try:
@@ -85,6 +92,7 @@ def read_header(path: Path) -> Header:
 
 
 def header_in(content: bytes) -> Header:
+    """Return the header in a file's content, as `read_header` does."""
     return _from(io.BytesIO(content))
 
 
@@ -104,7 +112,7 @@ def _header_of(dataset: Any) -> Header:
     is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
     is_slice |= "RECON TOMO" in _text(dataset, "ImageType")
     sources = dataset.get("ReferencedSeriesSequence") if _text(dataset, "Modality") == "SEG" else None
-    outlined = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
+    referenced = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
     header = Header(*texts)
     birth_date, sex = re.sub("[^0-9]", "", header.birth_date), header.sex[:1].upper()
     return header._replace(
@@ -112,7 +120,7 @@ def _header_of(dataset: Any) -> Header:
         sex=sex if sex in ("M", "F") else "",
         is_slice=is_slice,
         no_example=_no_example(dataset),
-        outlined_series=outlined,
+        referenced_series=referenced,
     )
 
 

@@ -41,14 +41,16 @@ _SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Doubt:
+class IdWarning:
+    """One sign that `ids` are not one for each person. `words` gives the cause and the fix."""
+
     kind: Kind
     ids: tuple[str, ...]
     words: str
 
 
 def normalised(patient: str) -> str:
-    """What the spellings of one id have in common, whatever their case, spaces, punctuation, zeros and Unicode form."""
+    """Return what the spellings of one id share, whatever their case, spaces, punctuation, zeros and Unicode form."""
     text = "".join(unicodedata.normalize("NFKC", patient).casefold().split())
     if not text.isascii():
         text = "".join(str(unicodedata.decimal(c, c)) for c in text if unicodedata.category(c) != "Cf")
@@ -59,26 +61,27 @@ def normalised(patient: str) -> str:
 
 
 def is_placeholder(text: str) -> bool:
+    """Return whether an id looks like a placeholder, such as "anonymous" or 000000."""
     return bool(_PLACEHOLDER.fullmatch(normalised(text))) or text == "-1"
 
 
-def doubts_about(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> list[Doubt]:
-    """Check the ids of rows that each have one."""
+def id_warnings(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> list[IdWarning]:
+    """Return the signs that the rows' ids do not each mean one person. Every row must have an id."""
     images = Counter(str(row.patient) for row in rows)
-    doubts, spellings = [], defaultdict(list)
+    warnings, spellings = [], defaultdict(list)
     for patient in sorted(images):
-        if _PLACEHOLDER.fullmatch(key := normalised(patient)) or patient == "-1":
-            doubts.append(_placeholder(patient, images[patient]))
+        if is_placeholder(patient):
+            warnings.append(_placeholder(patient, images[patient]))
         else:
-            spellings[key].append(patient)
+            spellings[normalised(patient)].append(patient)
     for ids in spellings.values():
         if len(ids) > 1:
             words = f"the ids {_some(ids)} count as different patients; if they are one person, write them alike"
-            doubts.append(Doubt("near_equal", tuple(ids), words))
-    return [*doubts, *_in_headers(rows, header_of)]
+            warnings.append(IdWarning("near_equal", tuple(ids), words))
+    return [*warnings, *_in_headers(rows, header_of)]
 
 
-def images_in_common(images: Iterable[tuple[str, str, Path]], *, are_ids: bool = True) -> list[Doubt]:
+def images_in_common(images: Iterable[tuple[str, str, Path]], *, are_ids: bool = True) -> list[IdWarning]:
     """Find the images that several owners have. Each of `images` is a hash of its content, its owner and its file."""
     first: dict[str, tuple[str, Path]] = {}
     shared: dict[str, dict[str, Path]] = defaultdict(dict)
@@ -86,32 +89,33 @@ def images_in_common(images: Iterable[tuple[str, str, Path]], *, are_ids: bool =
         other, twin = first.setdefault(content, (owner, path))
         if other != owner:
             shared[content] |= {other: twin, owner: path}
-    # A scan that is there twice has hundreds of slices in common, and is one doubt.
+    # A scan that is there twice has hundreds of slices in common, and gets one warning.
     by_owners = {tuple(sorted(files)): files for files in shared.values()}
-    doubts = []
+    warnings = []
     for names, files in by_owners.items():
         whose = f"the ids {_some(names)}" if are_ids else f"{len(names)} exams"
         words = f"{whose} have the same image, in {_some(sorted(path.name for path in files.values()))}; keep one"
-        doubts.append(Doubt("same_image", names, words))
-    return doubts
+        warnings.append(IdWarning("same_image", names, words))
+    return warnings
 
 
-def refusal(doubts: Sequence[Doubt], what: object, way_on: str = "") -> UserError:
+def refusal(warnings: Sequence[IdWarning], what: object, way_on: str = "") -> UserError:
+    """Return the error that lists the warnings about the dataset `what`. `way_on` is further advice."""
     return listed(
-        f"The ids of {what} may not each mean one person, and then the stated ε would be false. Mend them. Or, if you "
+        f"The ids of {what} may not each mean one person, and then the stated ε would be false. Fix them. Or, if you "
         f"know that they are sound, say why with --accept-ids REASON, which the ledger records.{way_on}",
-        [doubt.words for doubt in doubts],
+        [warning.words for warning in warnings],
     )
 
 
-def _placeholder(patient: str, images: int) -> Doubt:
+def _placeholder(patient: str, images: int) -> IdWarning:
     unless = "it is one person's number" if re.search("[0-9]", patient) else "it is one person's id"
     words = f"the id {patient!r} looks like a placeholder; unless {unless}, give its images ({images:,}) their real ids"
-    return Doubt("placeholder", (patient,), words)
+    return IdWarning("placeholder", (patient,), words)
 
 
-def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Iterator[Doubt]:
-    """The messages name files, so that no birth date is printed."""
+def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Iterator[IdWarning]:
+    """Yield the conflicts between ids and DICOM headers. The messages name files, so that no birth date is printed."""
     births: dict[str, dict[str, str]] = defaultdict(dict)
     sexes: dict[str, dict[str, str]] = defaultdict(dict)
     studies: dict[str, dict[str, str]] = defaultdict(dict)
@@ -134,19 +138,30 @@ def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Ite
         for patient, files in values.items():
             if len(files) > 1:
                 words = f"the id {patient!r} has several {kind.replace('_', ' ')}, in {_some([*files.values()])}"
-                yield Doubt(kind, (patient,), f"{words}; give each person an id of their own")
+                yield IdWarning(kind, (patient,), f"{words}; give each person an id of their own")
     for files in studies.values():
         ids = sorted(files)
         if len(ids) > 1:
             words = f"the ids {_some(ids)} share a StudyInstanceUID, in {_some([files[patient] for patient in ids])}"
-            yield Doubt("study", tuple(ids), f"{words}; a study is of one person, so give its images one id")
+            yield IdWarning("study", tuple(ids), f"{words}; a study is of one person, so give its images one id")
     # An export that gives all its files one PatientID has replaced the real ones.
-    for files in header_ids.values() if len(header_ids) > 1 else ():
+    if len(header_ids) < 2:
+        return
+    for files in header_ids.values():
         ids = sorted(files)
         if len(ids) > 1:
             words = f"the ids {_some(ids)} have one DICOM PatientID, in {_some([files[patient] for patient in ids])}"
-            yield Doubt("header_id", tuple(ids), f"{words}; give one person one id, as --patient-field PatientID does")
+            yield IdWarning(
+                "header_id", tuple(ids), f"{words}; give one person one id, as --patient-field PatientID does"
+            )
 
 
 def _some(names: Sequence[str]) -> str:
-    return " and ".join(map(repr, names[:_SHOWN])) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
+    shown = [repr(name) for name in names[:_SHOWN]]
+    if len(names) > _SHOWN:
+        shown.append(f"{len(names) - _SHOWN:,} more")
+    return " and ".join(shown)
+
+
+Doubt = IdWarning  # SHIM
+doubts_about = id_warnings  # SHIM

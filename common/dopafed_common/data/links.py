@@ -1,4 +1,4 @@
-"""Loops of symbolic links."""
+"""Loops of symbolic links. The command line imports this module before it has loaded any large library."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ LOOP = "leads into a loop of symbolic links. Remove the link, or point it at a r
 
 
 def is_loop(path: Path | str) -> bool:
-    """Python's own tests of a path take a loop of symbolic links for nothing at all."""
+    """Return whether a path leads into a loop of symbolic links, which Python's own tests take for a missing file."""
     try:
         os.stat(path)
     except (OSError, ValueError) as error:
@@ -19,5 +19,6 @@ def is_loop(path: Path | str) -> bool:
 
 
 def refuse_loop(path: Path | str) -> None:
+    """Raise UserError if a path leads into a loop of symbolic links."""
     if is_loop(path):
         raise UserError(f"{path} {LOOP}")

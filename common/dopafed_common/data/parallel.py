@@ -16,7 +16,10 @@ _GROUP, _GROUP_BYTES = 16, 2**17
 
 
 def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None = None) -> Iterator[T]:
-    """The results of `jobs`, each of which comes with the bytes that it holds. `jobs` runs on the caller's thread."""
+    """Yield the results of `jobs` in order.
+
+    Each job comes with the number of bytes that it holds. The iterable itself is advanced on the caller's thread.
+    """
     threads = threads or THREADS
     if threads == 1:
         yield from (job() for _, job in jobs)
@@ -26,9 +29,7 @@ def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None
     try:
         for size, group in _grouped(jobs):
             ahead.append((size, pool.submit(_run, group)))
-            while len(ahead) > 4 * threads or sum(s for s, _ in ahead) > (
-                _BYTES_AHEAD if len(ahead) > threads else _MAX_BYTES_AHEAD
-            ):
+            while _is_full([held for held, _ in ahead], threads):
                 yield from ahead.popleft()[1].result()
         while ahead:
             yield from ahead.popleft()[1].result()
@@ -36,8 +37,13 @@ def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None
         pool.shutdown(cancel_futures=True)
 
 
+def _is_full(sizes: list[int], threads: int) -> bool:
+    max_bytes = _BYTES_AHEAD if len(sizes) > threads else _MAX_BYTES_AHEAD
+    return len(sizes) > 4 * threads or sum(sizes) > max_bytes
+
+
 def _grouped(jobs: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[tuple[int, list[Callable[[], T]]]]:
-    """Handing a job to a thread takes as long as decoding a small image, so small ones go together."""
+    """Yield small jobs in groups, since handing a job to a thread takes as long as decoding a small image."""
     total, group = 0, []
     for size, job in jobs:
         group.append(job)

@@ -1,52 +1,86 @@
-"""Text files as editors and spreadsheets save them."""
+"""Text as editors and spreadsheets write and read it.
 
-import codecs
+Every text file of a user's comes in through `read_text`, as UTF-8, UTF-16 with its byte order mark, or Windows-1252.
+`class_key` says when two names are the same. Tables for people go out through `csv_for_excel`.
+"""
+
+import csv
 import functools
+import io
+import logging
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from dopafed_common.data.limits import MAX_TEXT_BYTES, in_units
 from dopafed_common.errors import UserError
 from dopafed_common.schema import INVISIBLE_MARKS
+from dopafed_common.terminal import as_text
 
-_ENCODINGS = {"utf-8-sig": "UTF-8", "utf-16": "UTF-16", "cp1252": "Windows-1252"}
+# The library would also warn of a file that `read_text` refuses in its own words.
+logging.getLogger("bs4.dammit").disabled = True
+
+_ENCODINGS = {"utf-8": "UTF-8", "utf-16le": "UTF-16", "utf-16be": "UTF-16", "windows-1252": "Windows-1252"}
 _WITHOUT_MARKS = str.maketrans("", "", INVISIBLE_MARKS)
 
+Cell = str | int | float | None
 
-def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, UTF-16 with its mark, or else Windows-1252, with every kind of line end as a newline."""
-    return read_text_and_encoding(path, most_bytes)[0]
+# Excel shows a whole number of 12 digits as 1.23E+11.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,10}|[1-9][0-9]{0,2}(,[0-9]{3}){1,3})(\.[0-9]+)?%?")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+# What Excel takes for a number, a date, a time or a truth value. None of it has a quote, so it cannot leave ="...".
+_CONVERTED = re.compile(
+    rf"[0-9][-0-9.,/: ]*(e[-+]?[0-9]+|[ap]m?)?|\.[0-9]+|\([0-9]+\)|true|false"
+    rf"|[0-9]{{1,4}}[-/ ]?{_MONTH}[-/ 0-9]*|{_MONTH}[-/ ]?[0-9][-/, 0-9]*",
+    re.IGNORECASE,
+)
 
 
-def read_text_and_encoding(path: Path, most_bytes: int) -> tuple[str, str]:
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Return the text of a user's file, with every kind of line end as a newline."""
+    return read_text_and_encoding(path, max_bytes)[0]
+
+
+def read_text_and_encoding(path: Path, max_bytes: int) -> tuple[str, str]:
     """Return the text as `read_text` does, and the usual name of its encoding."""
-    with path.open("rb") as file:
-        content = b"" if (is_large := path.stat().st_size > most_bytes) else file.read(most_bytes + 1)
-    if is_large or len(content) > most_bytes:  # A pipe or a device has no size.
-        raise UserError(
-            f"{path} is larger than the limit of {in_units(most_bytes)} for such a file. Is it the right one?"
-        )
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError as error:
-            if encoding == "utf-8-sig" and any(map(_is_utf_8, content.splitlines())):
-                # Otherwise one patient's row would decide how all the others are read.
-                line = error.object.count(b"\n", 0, error.start) + 1
-                raise UserError(f"{path} is UTF-8 in part, but line {line} is not. Save all of it as UTF-8.") from None
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n"), _ENCODINGS[encoding]
-    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    from bs4 import UnicodeDammit  # It is slow to import.
+
+    content = _read_within(path, max_bytes)
+    # This takes the byte order mark's encoding, or the first of these that fits. A detector that goes by letter
+    # frequencies would read a short table in Windows-1252 as Big5.
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    text, encoding = decoded.unicode_markup or "", _ENCODINGS.get(decoded.original_encoding or "")
+    is_damaged = "\0" in text or (text and decoded.contains_replacement_characters)
+    if not encoding or is_damaged:
+        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if encoding == "Windows-1252":
+        _refuse_two_encodings(path, content)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
-def _is_utf_8(line: bytes) -> bool:
-    return not line.isascii() and line.decode(errors="ignore").encode() == line
+def _read_within(path: Path, max_bytes: int) -> bytes:
+    if path.stat().st_size <= max_bytes:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)  # A pipe or a device has no size.
+        if len(content) <= max_bytes:
+            return content
+    raise UserError(f"{path} is larger than the limit of {in_units(max_bytes)} for such a file. Is it the right one?")
+
+
+def _refuse_two_encodings(path: Path, content: bytes) -> None:
+    """Refuse a file that is UTF-8 in part. Otherwise one patient's row would decide how all the others are read."""
+    first_line: dict[bool, int] = {}
+    for number, line in enumerate(content.splitlines(), 1):
+        if not line.isascii():
+            is_utf_8 = line.decode(errors="ignore").encode() == line
+            first_line.setdefault(is_utf_8, number)
+    if len(first_line) > 1:
+        raise UserError(f"{path} is UTF-8 in part, but line {first_line[False]} is not. Save all of it as UTF-8.")
 
 
 def composed(text: str) -> str:
+    """Return text in Unicode's composed form, in which a letter and its accent are one character."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -57,6 +91,25 @@ def without_marks(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
-    """What two spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
+    """Return what all spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
     key = " ".join(composed(without_marks(name)).casefold().split())
     return key.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", key) else key
+
+
+def csv_for_excel(rows: Iterable[Iterable[Cell]]) -> bytes:
+    """Return the content of a CSV file that people open in a spreadsheet.
+
+    The byte order mark tells Excel that the file is UTF-8. Text that it would change, such as 00099 or 1-2, is written
+    as ="00099", and text that it would run as a formula gets an apostrophe. Plain numbers stay numbers.
+    """
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_protected, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+
+
+def _protected(cell: Cell) -> Cell:
+    if not isinstance(cell, str) or _PLAIN_NUMBER.fullmatch(cell):
+        return cell
+    if _CONVERTED.fullmatch(cell):
+        return f'="{cell}"'
+    return as_text(cell)

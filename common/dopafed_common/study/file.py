@@ -15,10 +15,8 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.schema import named_character
 from dopafed_common.study.plan import Plan
 
-# A key with dozens of dotted parts. tomllib takes memory and time by the square of their number.
-_DEEP_KEY = re.compile(
-    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.MULTILINE
-)
+# tomllib takes memory by the square of the number of a key's dotted parts. The template below has about a hundred dots.
+_MAX_DOTS = 2**12
 
 _TEMPLATE = """\
 # A dopafed study. Check it with: dopafed study plan FILE
@@ -35,7 +33,7 @@ classes = {classes}
 # task = "regression"
 # range = [0, 100]
 # measured_in = "years"
-# To outline structures, name them as the classes. A mask of several needs their values or colours.
+# To segment structures, name them as the classes. A mask of several needs their values or colours.
 # task = "segmentation"
 # mask_values = {{ liver = [1, 2], tumour = 2 }}
 
@@ -69,7 +67,7 @@ name = "{backbone}"
 # Only a head on the backbone is trained, unless you add tune = "whole", "blocks" or "lora". Those cannot distil.
 # Images are resized to a square of this many pixels. The default is 224, 112 for volumes, or 32 for cnn.
 # image_size = 224
-# What has one label: each "image", each "exam" with all its pictures and volumes, or each exam's "volume".
+# What has one label: each "image", each "exam" with all its images and volumes, or each exam's "volume".
 # per = "image"
 # Use only these DICOM series. A * stands for any text, and each hospital can map its own names to them.
 # series = {{ modality = "CT", body_part = "chest", description = "*lung*" }}
@@ -123,6 +121,7 @@ name = "{backbone}"
 
 
 def template(name: str, classes: Sequence[str], hospitals: Sequence[str]) -> str:
+    """Return the text of a new study file, whose comments explain the usual keys."""
     Plan.checked({"name": name, "classes": list(classes), "hospitals": list(hospitals)}, "The study")
     # The JSON of printable text is also TOML.
     return _TEMPLATE.format(
@@ -134,16 +133,18 @@ def template(name: str, classes: Sequence[str], hospitals: Sequence[str]) -> str
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the content of a user's TOML file, or raise UserError with the cause."""
     text = read_text(path)
-    too_deep = UserError(f"{path} has lists, tables or keys that are nested too deeply. Take out the extra levels.")
-    if _DEEP_KEY.search(text):
-        raise too_deep
+    if text.count(".") > _MAX_DOTS:
+        raise UserError(
+            f"{path} has more than the limit of {_MAX_DOTS:,} dots, as when keys are nested too deeply. Take some out."
+        )
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error!s:.300}{_invisible_cause(text, error)}") from None
     except RecursionError:
-        raise too_deep from None
+        raise UserError(f"{path} has lists or tables that are nested too deeply. Take out the extra levels.") from None
     except ValueError:  # Python refuses to read a whole number of thousands of digits.
         raise UserError(f"{path} has a number with too many digits. Correct it.") from None
 
@@ -167,7 +168,8 @@ def read_plan(path: Path) -> Plan:
     def beside(name: str | None) -> str | None:
         if name is None:
             return None
-        refuse_loop(place := path.parent / os.path.expanduser(name))
+        place = path.parent / os.path.expanduser(name)
+        refuse_loop(place)
         return os.path.realpath(place)
 
     backbone = beside(plan.model.name) if plan.model.family.has_backbone else None

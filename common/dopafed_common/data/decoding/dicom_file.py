@@ -1,4 +1,8 @@
-"""Opening a DICOM file, with or without its preamble and its meta information."""
+"""Opening a DICOM file, with or without its preamble and its meta information, and reading its fields.
+
+pydicom parses the file through a reader that claims memory for each field, and that unpacks a deflated file only as far
+as it is read.
+"""
 
 import io
 import logging
@@ -12,8 +16,7 @@ import pydicom
 from pydicom import uid
 from pydicom.filereader import read_dataset, read_partial
 
-from dopafed_common.data.limits import MAX_INFLATED, NotReadable, in_units
-from dopafed_common.data.memory import Allowance, within_budget
+from dopafed_common.data.limits import MAX_INFLATED, Allowance, NotReadable, in_units, within_budget
 
 # Real files break the standard in many harmless ways. What matters is raised.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
@@ -26,7 +29,7 @@ _SYNTAXES = {
     (False, False): uid.ExplicitVRBigEndian,
 }
 _PIXELS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
-# The groups in which we look: meta information, the study, the patient, the scan, the picture and its parts.
+# The groups in which we look: meta information, the study, the patient, the scan, the image and its parts.
 _PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0054, 0x0062, 0x2050, 0x5200, 0x7FE0}
 _NEVER_PARSED = {*_PIXELS, 0x00282000}  # The last is the colour profile.
 _NOTHING_DEFLATED = b"\x03\x00"
@@ -34,15 +37,18 @@ _PART = 2**14
 
 
 def open_dicom(file: BinaryIO, *, header_only: bool = False) -> pydicom.Dataset:
+    """Return a DICOM file's dataset, read within the memory budget. `header_only` stops before the pixels."""
     return within_budget(lambda allowance: read_dicom(file, allowance, header_only=header_only))
 
 
 def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = False) -> pydicom.Dataset:
+    """Return a DICOM file's dataset, for a caller that is within the memory budget already."""
     reader = _Reader(file, allowance, header_only)
     dataset = read_partial(cast(BinaryIO, reader), reader.stops_at, force=True)
     if reader.is_deflated:
         reader.use(_Inflated(file, allowance), MAX_INFLATED + 1)
-        dataset.update(body := read_dataset(cast(BinaryIO, reader), False, True, stop_when=reader.stops_at))
+        body = read_dataset(cast(BinaryIO, reader), False, True, stop_when=reader.stops_at)
+        dataset.update(body)
         dataset.set_original_encoding(False, True, body.original_character_set)
     if not dataset.file_meta.get("TransferSyntaxUID"):
         is_implicit, is_little = dataset.original_encoding
@@ -51,14 +57,20 @@ def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = Fals
 
 
 def of_frame(dataset: pydicom.Dataset, frame: int, macro: str) -> pydicom.Dataset:
-    """An enhanced file keeps its settings with each frame, or with all of them, in place of the top level."""
+    """Return the dataset that holds the fields of the functional group `macro` for one frame.
+
+    An enhanced file keeps its settings with each frame, or with all of them, in place of the top level.
+    """
     groups = [*(dataset.get("PerFrameFunctionalGroupsSequence") or ())[frame : frame + 1]]
     groups += dataset.get("SharedFunctionalGroupsSequence") or ()
-    return next((items[0] for group in groups if (items := group.get(macro))), dataset)
+    return next((group.get(macro)[0] for group in groups if group.get(macro)), dataset)
 
 
 def numbers(dataset: pydicom.Dataset, keyword: str) -> tuple[float, ...]:
-    """Some machines write a decimal comma, which can mean nothing else, since a backslash separates values."""
+    """Return a field's values as finite numbers, or none if it is absent.
+
+    Some machines write a decimal comma, which can mean nothing else, since a backslash separates values.
+    """
     value = dataset.get(keyword)
     values = value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
     texts = [str(one).strip() for one in values if one is not None]
@@ -82,7 +94,7 @@ class _Reader:
         start = file.read(_PREAMBLE + 4)
         # pydicom takes what it reads first for the preamble and the mark, of which a file may have only the mark.
         has_only_mark = start[:4] == b"DICM" and start[_PREAMBLE:] != b"DICM"
-        self._made_up = [bytes(_PREAMBLE)] * has_only_mark
+        self._made_up = [bytes(_PREAMBLE)] if has_only_mark else []
         file.seek(0)
 
     def use(self, file: Any, size: int) -> None:
@@ -100,7 +112,7 @@ class _Reader:
         return self._read(size)
 
     def stops_at(self, tag: int, *_: object) -> bool:
-        """pydicom calls this before each field at the top level."""
+        """Return whether reading ends at this tag. pydicom calls this before each field at the top level."""
         tag = int(tag)
         self._is_parsed = tag >> 16 in _PARSED_GROUPS and tag not in _NEVER_PARSED
         if tag in _PIXELS:
@@ -118,7 +130,8 @@ class _Inflated(io.BytesIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         assert size is not None
-        end = (start := self.tell()) + size
+        start = self.tell()
+        end = start + size
         if end > self._size:
             if end > MAX_INFLATED:
                 raise NotReadable(

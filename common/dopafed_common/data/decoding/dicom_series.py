@@ -1,4 +1,8 @@
-"""Where DICOM's slices lie, whether they have a file each or are frames of one: PS3.3, C.7.6.2 and C.7.6.16."""
+"""Where DICOM's slices lie, whether they have a file each or are frames of one: PS3.3, C.7.6.2 and C.7.6.16.
+
+`slices_of` reads the positions in one header, `series_of` says which slices belong together, and `stacked` orders them
+into a volume. A series that is not one whole pass over one region is refused, and never repaired.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,9 +19,9 @@ from dopafed_common.data.limits import MAX_SLICES, NotReadable, check_voxels
 
 _AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _SAME_PLACE = 0.01
-"""In millimetres."""
+"""Slices that are less than so many millimetres apart have one position."""
 _SAME = 0.02
-"""For direction cosines, and as a share of a spacing."""
+"""The tolerance for direction cosines, and for spacings as a share of their size."""
 # A missing slice doubles a step or two. A head CT that changes its thickness keeps the new step for longer.
 _GAP, _MIN_RUN = 1.75, 4
 _OVERLAP = 0.75
@@ -25,25 +29,27 @@ _OVERLAP = 0.75
 _PAIRED = 0.4
 """Slices come in pairs if each second step is at most this share of the next. A missing slice would make it a half."""
 _MAX_DRIFT = 2
-"""In pixels. A slice may lie so far to the side of the line from the first slice to the last."""
+"""A slice may lie so many pixels to the side of the line from the first slice to the last."""
 _OTHERS = "or leave this series out by its description"
 _SIEMENS_MOSAIC = 0x0019, 0x0A, "SIEMENS MR HEADER"
 
 
 class Slice(NamedTuple):
+    """One frame of a DICOM file, with its place in the patient."""
+
     path: Path
     frame: int | None
-    """None if it has the file to itself."""
+    """The frame's index, or None if it has the file to itself."""
     size: tuple[int, int]
     spacing: tuple[float, ...]
-    """Between rows, and between columns."""
+    """The millimetres between rows, and between columns."""
     orientation: tuple[float, ...]
     position: tuple[float, ...]
     instance: str
     """Its file's InstanceNumber, which may be empty."""
     acquisition: str
     thickness: float
-    """It is 0 if the file does not say."""
+    """The thickness in millimetres, or 0 if the file does not say."""
 
     @property
     def label(self) -> str:
@@ -66,7 +72,10 @@ class SeriesKey(NamedTuple):
 
 
 def series_of(dataset: Dataset, slices: Sequence[Slice]) -> SeriesKey:
-    """One series may hold several files that are each a whole volume, as tomosynthesis has one for each view."""
+    """Return the key of the volume to which a file's slices belong.
+
+    One series may hold several files that are each a whole volume, as tomosynthesis has one for each view.
+    """
     first = slices[0]
     part: object = None
     if first.frame is not None:
@@ -77,7 +86,7 @@ def series_of(dataset: Dataset, slices: Sequence[Slice]) -> SeriesKey:
 
 
 def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
-    """Empty for a file that does not say where its pictures lie, such as an X-ray or a loop in time."""
+    """Return a file's slices, or none if it does not say where its frames lie, as an X-ray or a loop in time."""
     count, size, found = frame_count(dataset), (int(dataset.get("Rows") or 0), int(dataset.get("Columns") or 0)), []
     refuse_tiles(dataset)
     if count > MAX_SLICES:
@@ -130,7 +139,10 @@ def _by_steps(dataset: Dataset, frame: int, orientation: tuple[float, ...]) -> t
 
 
 def refuse_tiles(dataset: Dataset) -> None:
-    """Siemens and UIH lay a volume's slices side by side in one image, and give their places in private fields."""
+    """Refuse a mosaic or a tiled slide.
+
+    Siemens and UIH lay a volume's slices side by side in one image, and give their places in private fields.
+    """
     group, element, creator = _SIEMENS_MOSAIC
     has_count = creator in dataset.private_creators(group) and element in dataset.private_block(group, creator)
     if has_count or _image_type(dataset) & {"MOSAIC", "VFRAME"}:
@@ -138,7 +150,7 @@ def refuse_tiles(dataset: Dataset) -> None:
             f"is a mosaic, which has a volume's slices as tiles of one image. Convert it to NIfTI, {_OTHERS}."
         )
     if "TotalPixelMatrixRows" in dataset and frame_count(dataset) > 1:
-        raise NotReadable("is a slide whose frames are tiles of one image. Export the region to use as a picture.")
+        raise NotReadable("is a slide whose frames are tiles of one image. Export the region to use as an image.")
 
 
 def _image_type(dataset: Dataset) -> set[str]:
@@ -152,7 +164,7 @@ def _text(dataset: Dataset, keyword: str) -> str:
 
 
 def _thickness(measures: Dataset) -> float:
-    """It only helps to tell faults apart, so a file that garbles it is still read."""
+    """Return the slice thickness. It only helps to tell faults apart, so a file that garbles it is still read."""
     try:
         return max([0.0, *numbers(measures, "SliceThickness")])
     except NotReadable:
@@ -160,11 +172,15 @@ def _thickness(measures: Dataset) -> float:
 
 
 def frame_count(dataset: Dataset) -> int:
+    """Return the number of frames in a DICOM file."""
     return int(dataset.get("NumberOfFrames") or 1)
 
 
 def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:
-    """The slices in the order of their positions along the normal. Names and instance numbers do not order them."""
+    """Return the slices in the order of their positions along the normal, and their geometry.
+
+    Names and instance numbers do not order them.
+    """
     first = slices[0]
     check_voxels(len(slices), *first.size)
     for other in slices:

@@ -1,4 +1,8 @@
-"""PNG, JPEG, TIFF, BMP and WebP."""
+"""Decoding PNG, JPEG, TIFF, BMP and WebP.
+
+Pillow reads the header, from which the memory is claimed, and then the pixels. Only colour of 16 bits goes through
+imagecodecs. docs/images.md says how each kind of pixel is scaled.
+"""
 
 import io
 import warnings
@@ -8,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
-from dopafed_common.data.decoding.picture import Picture, bands, by_depth, by_own_range, claim_picture
-from dopafed_common.data.limits import NotReadable, check_pixels, too_many_pixels
-from dopafed_common.data.memory import Allowance, MeteredFile
+from dopafed_common.data.decoding.pixels import DecodedImage, bands, by_depth, by_own_range, claim_image
+from dopafed_common.data.limits import Allowance, MeteredFile, NotReadable, check_pixels, too_many_pixels
 
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -25,7 +28,8 @@ _MAX_FRAMES_COUNTED = 100_000
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
 
-def picture(content: bytes, allowance: Allowance) -> Picture:
+def decode_raster(content: bytes, allowance: Allowance) -> DecodedImage:
+    """Return the first frame of a raster file, upright and with its transparent parts black."""
     file = MeteredFile(content, allowance, is_parsed=content[:2] in _TIFF_ORDERS)
     try:
         opened = Image.open(file, formats=_FORMATS)
@@ -40,18 +44,18 @@ def picture(content: bytes, allowance: Allowance) -> Picture:
         depth = content[_PNG_DEPTH] if image.format == "PNG" else np.max(tags.get(ExifTags.Base.BitsPerSample, 8))
         is_deep_colour = depth == 16 and image.mode in ("RGB", "RGBA")
         allowance.claim(len(content) + (_tiff_buffer(tags, int(depth)) if tags else 0))
-        claim_picture(allowance, image.height, image.width, _bytes_per_pixel(image, tags, is_deep_colour))
+        claim_image(allowance, image.height, image.width, _bytes_per_pixel(image, tags, is_deep_colour))
         if is_deep_colour:
             pixels = _deep_colour(content, image, tags)
         else:
             ImageOps.exif_transpose(image, in_place=True)
             pixels = _deep_grey(image, tags) if image.mode.startswith(("I", "F")) else _eight_bits(image)
         frames = _tiff_frames(content) if tags else getattr(image, "n_frames", 1)
-        return Picture(pixels.reshape(*pixels.shape[:2], -1), frames)
+        return DecodedImage(pixels.reshape(*pixels.shape[:2], -1), frames)
 
 
 def _bytes_per_pixel(image: ImageFile.ImageFile, tags: dict[int, Any], is_deep_colour: bool) -> int:
-    """At the peak of decoding or resizing. Colour takes 4 in Pillow and 12 as floats, and grey less."""
+    """Return a pixel's bytes at the peak of decoding or resizing. Colour takes 4 in Pillow and 12 as floats."""
     if is_deep_colour:
         return 20 + 2 * max(4, tags.get(ExifTags.Base.SamplesPerPixel, 4)) * max(1, tags.get(_TIFF_SLICES, 1))
     if image.format == "WEBP" or image.get_format_mimetype() == "image/apng":  # Their decoders keep whole canvases.
@@ -62,7 +66,7 @@ def _bytes_per_pixel(image: ImageFile.ImageFile, tags: dict[int, Any], is_deep_c
 
 
 def _tiff_buffer(tags: dict[int, Any], depth: int) -> int:
-    """libtiff unpacks a whole strip or tile at once, and a tile may be far larger than the picture."""
+    """Return the bytes of a strip or tile, which libtiff unpacks at once. A tile may be far larger than the image."""
     height, width = tags[ExifTags.Base.ImageLength], tags[ExifTags.Base.ImageWidth]
     rows = tags.get(ExifTags.Base.TileLength) or min(tags.get(ExifTags.Base.RowsPerStrip) or height, height)
     pixel = max(4, tags.get(ExifTags.Base.SamplesPerPixel, 1) * depth // 8)
@@ -70,13 +74,17 @@ def _tiff_buffer(tags: dict[int, Any], depth: int) -> int:
 
 
 def _tiff_frames(content: bytes) -> int:
-    """Follows the chain of directories. Pillow would parse each, in a time that grows with the square of the count."""
+    """Count a TIFF file's frames by following the chain of directories.
+
+    Pillow would parse each, in a time that grows with the square of the count.
+    """
     order = _TIFF_ORDERS[content[:2]]
     is_big = int.from_bytes(content[2:4], order) == 43
     pointer, count, entry = (8, 8, 20) if is_big else (4, 2, 12)
     place, seen = pointer, set[int]()
-    while 0 < (start := int.from_bytes(content[place : place + pointer], order)) < len(content):
-        if start in seen or len(seen) == _MAX_FRAMES_COUNTED:
+    while len(seen) < _MAX_FRAMES_COUNTED:
+        start = int.from_bytes(content[place : place + pointer], order)
+        if not 0 < start < len(content) or start in seen:
             break
         seen.add(start)
         place = start + count + entry * int.from_bytes(content[start : start + count], order)
@@ -84,7 +92,8 @@ def _tiff_frames(content: bytes) -> int:
 
 
 def _eight_bits(image: Image.Image) -> NDArray[np.float32]:
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    profile = image.info.get("icc_profile")
+    if image.mode == "CMYK" and profile:
         image = (
             ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
             or image
@@ -110,13 +119,16 @@ def _deep_grey(image: Image.Image, tags: dict[int, Any]) -> NDArray[np.float32]:
     if image.mode == "I" and tags and np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 1:
         values = values.view(np.uint32)  # Pillow has only signed 32-bit integers.
     grey = by_own_range(values)
-    return (
-        np.subtract(1, grey, out=grey) if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO else grey
-    )
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        np.subtract(1, grey, out=grey)
+    return grey
 
 
 def _deep_colour(content: bytes, image: Image.Image, tags: dict[int, Any]) -> NDArray[np.float32]:
-    """Pillow keeps only the upper byte of these, which leaves a 12-bit camera's picture nearly black."""
+    """Return the pixels of an image with 16 bits in each colour.
+
+    Pillow keeps only their upper byte, which leaves a 12-bit camera's image nearly black.
+    """
     import imagecodecs
 
     Image.open(io.BytesIO(content), formats=_FORMATS).verify()  # imagecodecs only warns of a wrong checksum.

@@ -13,17 +13,17 @@ from nibabel.orientations import apply_orientation, io_orientation
 from numpy.typing import NDArray
 from scipy import sparse
 
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.limits import NotReadable
 
 SIDE = 256
 """The most voxels that are kept along an axis."""
 _TAIL = 0.5
-"""In per cent. So many voxels at each end lie outside a robust range."""
+"""So many per cent of the voxels at each end lie outside a robust range."""
 _MAX_RANKED = 2**21
 _LARGEST = 1e30
 AIR = -1000
-"""In Hounsfield units."""
+"""The value of air in Hounsfield units."""
 _MIN_CT, _PADDING_GAP = -1024, 100
 """A volume's lowest value is padding if it is below the first, and at least the second below all other values."""
 # From DICOM's patient axes (to the left, the back and the head) to ours (to the feet, the back and the left).
@@ -49,17 +49,18 @@ class Geometry:
 
     @property
     def turns(self) -> Any:
-        """How nibabel brings the stored axes to ours."""
+        """The orientation array with which nibabel brings the stored axes to those of a `Volume`."""
         return io_orientation(np.block([[_TO_OURS @ self.steps, np.zeros((3, 1))], [0, 0, 0, 1]]))
 
     @property
     def all_edges(self) -> list[NDArray[np.float64]]:
+        """Where the voxels begin and end along each stored axis, in steps."""
         even = [np.arange(count + 1.0) for count in self.shape]
         return even if self.edges is None else [self.edges, *even[1:]]
 
     @property
     def axes(self) -> list["Axis"]:
-        """In our order."""
+        """The axes in the order of a `Volume`'s. This raises NotReadable if the steps span no space."""
         spacings = np.linalg.norm(self.steps, axis=0)
         if not np.isfinite(spacings).all() or spacings.min() <= 0 or abs(np.linalg.det(self.steps / spacings)) < 0.1:
             raise NotReadable("does not give a usable size and direction for its voxels. Export it again.")
@@ -82,6 +83,8 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a volume, with its length in millimetres."""
+
     length: float
     edges: NDArray[np.float64]
     """Where the file's own slices begin and end, from 0 to 1."""
@@ -92,6 +95,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Volume:
+    """A decoded scan, with at most `SIDE` voxels along each axis."""
+
     voxels: NDArray[np.float32]
     """In [0, 1]. The axes run from head to feet, from front to back, and from the patient's right to their left."""
     axes: list[Axis]
@@ -138,14 +143,17 @@ def _reduced(
 
 
 def _reduction(edges: NDArray[np.float64]) -> Any:
-    """A sparse matrix with the share that each old voxel has in each of at most `SIDE` even new ones."""
+    """Return a sparse matrix with the share that each old voxel has in each of at most `SIDE` even new ones."""
     new = np.linspace(0, edges[-1], min(round(edges[-1]), SIDE) + 1)
     overlaps = np.minimum(new[1:, None], edges[1:]) - np.maximum(new[:-1, None], edges[:-1])
     return sparse.csc_array((overlaps.clip(0) / new[1]).astype(np.float32))
 
 
 def _in_robust_range(voxels: NDArray[np.float32]) -> NDArray[np.float32]:
-    """White is found among the voxels that are not black, since a thin structure may be all that there is."""
+    """Scale voxels to [0, 1] in place, without the tails.
+
+    White is found among the voxels that are not black, since a thin structure may be all that there is.
+    """
     ranked = voxels.ravel()[:: voxels.size // _MAX_RANKED | 1]
     low = float(np.percentile(ranked, _TAIL))
     brighter = ranked[ranked > low + 1e-4 * (ranked.max() - low)]

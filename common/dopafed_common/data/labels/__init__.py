@@ -1,6 +1,46 @@
-"""The forms in which labels come.
+"""Reading a dataset's labels, in whichever form they come, into `FoundRows`.
 
-`table` reads a label file through `sheets`, gives its `columns` their `roles`, and follows each row's `references` to
-files. `folders` and `medmnist` read the other two forms, and `strays` are left out. Each form gives a `dataset` of
-rows, to which `patients` gives their ids. `guesses`, `exams` and `unused` say what may have been misread.
+`table` reads a label file through `sheets`, finds the role of its `columns`, and follows each row's `references` to
+files. `folders` reads class folders and MedMNIST files. `patients` then gives the rows their ids. `guesses`, `exams`
+and `unused` say what may have been misread.
 """
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dopafed_common.data.headers import Headers
+from dopafed_common.data.rows import Layout, Row
+
+
+@dataclass(frozen=True)
+class FoundRows:
+    """What each form of dataset gives, before its patients and labels are worked out."""
+
+    source: Path
+    rows: list[Row]
+    layout: Layout
+    problems: list[str]
+    notes: Iterable[str] = ()
+    patient_origin: str | None = None
+    """Where the rows' ids come from, if they have any yet."""
+    mangled_ids: Mapping[Path, str] = field(default_factory=dict)
+    """What a spreadsheet has made of some files' ids."""
+    cautions: Sequence[str] = ()
+    ambiguities: Sequence[str] = ()
+    """Choices about the whole dataset that a few records tip, each with the option that settles it."""
+    id_columns: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """The unused columns that are named like a patient id, each with its cells by line."""
+    left_out: Mapping[str, list[Path]] = field(default_factory=dict)
+    doubt: str = ""
+    """Why the folders may not be the classes that they are read as."""
+    labels_exams: bool = False
+    """Whether a row names several files at once."""
+    incomplete: Collection[tuple[str | None, str]] = ()
+    """The exams of rows whose file is missing, each after its patient if a column names that."""
+    header: Headers = field(default_factory=Headers)
+
+    @property
+    def root(self) -> Path:
+        """The dataset's folder."""
+        return self.source if self.source.is_dir() else self.source.parent

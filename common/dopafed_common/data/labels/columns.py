@@ -1,11 +1,18 @@
-"""Which of a label file's columns is which."""
+"""Which of a label file's columns is which.
+
+A column's role is file, label, patient, split, exam or finding. The operator's options decide first, then the usual
+names in the header, and the cells only where the header cannot say. Two columns that could have one role are refused.
+"""
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.reading import NONE, Reading
+from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
 
 # Without case and punctuation. A later group counts only if the file has no name from an earlier one.
@@ -45,31 +52,42 @@ _SIDE = "(left|right|od|os|frontal|lateral|[lr]?cc|[lr]?mlo)"
 _IMAGE = "(file|image|img|path|fundus)(file|name|path)?"
 _ONE_OF_SEVERAL = re.compile(f"{_SIDE}(eye)?{_IMAGE}|{_IMAGE}({_SIDE}|[0-9])")
 LOOSE_SPLITS = _USUAL["split"][1].split()
-"""Names that often mean something else, so the column's cells decide."""
+"""Names for a column of splits that often mean something else, so that the column's cells decide."""
+
+Columns = Callable[[Sequence[int]], list[list[str]]]
+"""A function from the places of columns to all their cells."""
 
 
 @functools.lru_cache(maxsize=4096)
 def bare(name: str) -> str:
+    """Return a column's name in lower case, with only its letters and digits."""
     return "".join(letter for letter in name.casefold() if letter.isalnum())
 
 
-def fitness(header: Sequence[str], reading: Reading) -> int:
-    """More for a row that names the labels than for one that may have a column for each finding."""
-    if not _file_candidates(header, reading)[0] or sum(bool(name.strip()) for name in header) < 2:
+def fitness(header: Sequence[str], options: Reading) -> int:
+    """Return how well a row would do as the header, or 0 if not at all.
+
+    A row that names the labels does better than one that may have a column for each finding.
+    """
+    if not _file_candidates(header, options)[0] or sum(bool(name.strip()) for name in header) < 2:
         return 0
-    return 1 + bool(candidates(header, "label", reading)) + 2 * bool(candidates(header, "file", reading))
+    return 1 + bool(candidates(header, "label", options)) + 2 * bool(candidates(header, "file", options))
 
 
-def file_places(header: Sequence[str], reading: Reading, path: Path) -> list[int]:
-    found, are_together = _file_candidates(header, reading)
+def file_places(header: Sequence[str], options: Reading, path: Path) -> list[int]:
+    """Return the places of the columns that name a row's files."""
+    found, are_together = _file_candidates(header, options)
     return found if are_together else [_the_one(header, found, "file", path)]
 
 
-def _file_candidates(header: Sequence[str], reading: Reading) -> tuple[list[int], bool]:
-    """And whether each of them names a file of the row's exam. Only the header decides, and no patient's row."""
-    usual = candidates(header, "file", reading)
-    if reading.file_column:
-        parts = [named(header, name.strip()) for name in reading.file_column.split(",")]
+def _file_candidates(header: Sequence[str], options: Reading) -> tuple[list[int], bool]:
+    """Return the columns that may name files, and whether each names another file of the row's exam.
+
+    Only the header decides, and no patient's row.
+    """
+    usual = candidates(header, "file", options)
+    if options.file_column:
+        parts = [named(header, name.strip()) for name in options.file_column.split(",")]
         return (usual, False) if usual or not all(parts) else ([places[0] for places in parts], True)
     names = list(map(bare, header))
     if usual and names[usual[0]] != "id":
@@ -77,18 +95,20 @@ def _file_candidates(header: Sequence[str], reading: Reading) -> tuple[list[int]
     several = [place for place, name in enumerate(names) if _ONE_OF_SEVERAL.fullmatch(name)]
     if len(several) > 1:
         return several, True
-    if not usual and len(sides := [place for place, name in enumerate(names) if re.fullmatch(_SIDE, name)]) > 1:
+    sides = [place for place, name in enumerate(names) if re.fullmatch(_SIDE, name)]
+    if not usual and len(sides) > 1:
         return sides, True
     others = ([place for place, name in enumerate(names) if name in group.split()] for group in _FOR_FILES)
     return usual or next(filter(None, others), []), False
 
 
-def candidates(header: Sequence[str], role: str, reading: Reading) -> list[int]:
-    asked = {other: getattr(reading, f"{other}_column") for other in _USUAL}
+def candidates(header: Sequence[str], role: str, options: Reading) -> list[int]:
+    """Return the places of the columns that could have a role, by the options or else by their usual names."""
+    asked = {other: getattr(options, f"{other}_column") for other in _USUAL}
     name = asked[role]
     if name:
         return [] if name == NONE else named(header, name)
-    taken = {place for name in [*asked.values(), *reading.finding_columns] if name for place in named(header, name)}
+    taken = {place for name in [*asked.values(), *options.finding_columns] if name for place in named(header, name)}
     for names in _USUAL[role]:
         found = [p for p, name in enumerate(header) if bare(name) in names.split() and p not in taken]
         if found:
@@ -97,15 +117,18 @@ def candidates(header: Sequence[str], role: str, reading: Reading) -> list[int]:
 
 
 def named(header: Sequence[str], name: str) -> list[int]:
+    """Return the places of the columns with this name, or else with this name but for case and punctuation."""
     exact = [place for place, other in enumerate(header) if other.strip() == name]
     return exact or [place for place, other in enumerate(header) if bare(name) and bare(other) == bare(name)]
 
 
-def place_of(header: Sequence[str], role: str, reading: Reading, path: Path) -> int | None:
-    asked = getattr(reading, f"{role}_column")
+def place_of(header: Sequence[str], role: str, options: Reading, path: Path) -> int | None:
+    """Return the place of the one column that has a role, or None if there is none."""
+    asked = getattr(options, f"{role}_column")
     if asked not in (None, NONE):
         return required(header, asked, path)
-    return _the_one(header, found, role, path) if (found := candidates(header, role, reading)) else None
+    found = candidates(header, role, options)
+    return _the_one(header, found, role, path) if found else None
 
 
 def _the_one(header: Sequence[str], found: list[int], role: str, path: Path) -> int:
@@ -116,9 +139,101 @@ def _the_one(header: Sequence[str], found: list[int], role: str, path: Path) -> 
 
 
 def required(header: Sequence[str], name: str, path: Path) -> int:
+    """Return the place of the one column with this name, or raise UserError."""
     found = named(header, name)
     if len(found) > 1:
         raise UserError(f"{path} has more than one column {name!r}. Rename all but one.")
     if not found:
         raise UserError(f"{path} has no column {name!r}. It has {', '.join(repr(n) for n in header if n.strip())}.")
     return found[0]
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The places of a label file's columns, by their roles."""
+
+    header: list[str]
+    files: list[int]
+    places: dict[str, int]
+    """The places of the label, the patient, the split and the exam, as far as the file has them."""
+    findings: list[int]
+
+    @property
+    def unused(self) -> list[int]:
+        """The places of the named columns that have no role."""
+        used = {*self.files, *self.places.values(), *self.findings}
+        return [place for place, name in enumerate(self.header) if name and place not in used]
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The columns that the files, labels, patients, splits and exams come from, in words."""
+        places = {"files": self.files} | {f"{role}s": [place] for role, place in self.places.items()}
+        if self.findings:
+            places["labels"] = self.findings
+        return {
+            subject: f"the column{'s' * (len(own) > 1)} {', '.join(sorted(repr(self.header[place]) for place in own))}"
+            for subject, own in places.items()
+        }
+
+    @property
+    def words(self) -> str:
+        """A sentence that tells the operator which columns were chosen."""
+        files = " and ".join(repr(self.header[place]) for place in self.files)
+        parts = [f"file is {files}"]
+        for role, place in self.places.items():
+            if role != "label" or not self.findings:
+                parts.append(f"{role} is {self.header[place]!r}")
+        if len(self.findings) == 1:
+            parts.append(f"label is {self.header[self.findings[0]]!r}")
+        elif self.findings:
+            parts.append("one for each finding")
+        return f"Columns: {', '.join(parts)}."
+
+
+def roles_of(path: Path, header: list[str], options: Reading, meanings: Meanings | None, cells_of: Columns) -> Roles:
+    """Return the role of each column. Without `meanings`, no labels are looked for."""
+    files, places = file_places(header, options, path), _places(path, header, options, cells_of)
+    if meanings is None:
+        return Roles(header, files, {role: place for role, place in places.items() if role in ("patient", "exam")}, [])
+    own = meanings.own_columns(header, path)
+    if own is not None:
+        return Roles(header, files, {role: place for role, place in places.items() if role != "label"}, own)
+    return Roles(header, files, places, _findings(path, Roles(header, files, places, []), options, meanings, cells_of))
+
+
+def _places(path: Path, header: list[str], options: Reading, cells_of: Columns) -> dict[str, int]:
+    is_elsewhere = {
+        "label": options.finding_columns,
+        "patient": options.patient_pattern or options.patient_field,
+        "split": False,
+    }
+    loose = [] if options.split_column else candidates(header, "split", options)
+    if loose and bare(header[loose[0]]) in LOOSE_SPLITS:
+        are_splits = [any(cell.casefold() in SPLITS for cell in cells) for cells in cells_of(loose)]
+        header = ["" if place in loose and not are_splits[loose.index(place)] else n for place, n in enumerate(header)]
+    found = {role: place_of(header, role, options, path) for role, given in is_elsewhere.items() if not given}
+    if options.exam_column not in (None, NONE):
+        found["exam"] = place_of(header, "exam", options, path)
+    else:  # A study by image must not be stopped by two columns that it does not need.
+        found["exam"] = next(iter(candidates(header, "exam", options)), None)
+    return {role: place for role, place in found.items() if place is not None}
+
+
+def _findings(path: Path, roles: Roles, options: Reading, meanings: Meanings, cells_of: Columns) -> list[int]:
+    header, label = roles.header, roles.places.get("label")
+    if options.finding_columns:
+        return list(dict.fromkeys(required(header, name, path) for name in options.finding_columns))
+    offered = {place for name in options.columns.values() for place in named(header, name)}
+    unused = [place for place in roles.unused if place not in offered or meanings.classes is not None]
+    others = unused if label is None else sorted([*unused, label])
+    by_name = [place for place in others if meanings.is_class(header[place])]
+    if label is not None:
+        return by_name if meanings.are_findings(by_name) and not options.label_column else []
+    if meanings.classes is None:
+        by_name = [p for p, cells in zip(others, cells_of(others), strict=True) if meanings.are_marks(cells)]
+    if len(by_name) < 2 and not (by_name and meanings.classes):
+        raise UserError(
+            f"{path} has no column 'label', and no column for each class or finding. It has "
+            f"{', '.join(map(repr, filter(None, header)))}. Name yours with --label-column or --finding-columns."
+        )
+    return by_name

@@ -1,22 +1,30 @@
-"""What is concluded from a label file's cells where nobody has said it, and which rows or columns made it so."""
+"""What is concluded from a label file's cells where nobody has said it, and which rows or columns made it so.
+
+The cells can show that the labels are findings, that a column is a class, or that one cell holds several labels and
+would otherwise pass for a further class. Where a few rows tip such a conclusion for all the others, they are named,
+with the option that settles it.
+"""
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from dataclasses import replace
 
-from dopafed_common.data.cells.meanings import Meanings, Unclear, marks_among, says_no
+from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.columns import bare
-from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.labels.joined import lists_of_findings
+from dopafed_common.data.meanings import Meanings, Unclear, is_missing, marks_among, says_no
 from dopafed_common.data.rows import Cells, Row
 
 _FEW = 0.05
 """Rows that decide for all others are named if they are fewer than this share, or only one."""
 _NO_FINDING = re.compile("(is)?(male|female|sex|gender|left|right|train|test|val|valid|holdout)")
 
+_SEPARATOR = re.compile(r"[|;,/\\+&،؛、，；]| (?:and|und|et|or) ", re.IGNORECASE)  # noqa: RUF001
+_DECIMAL = re.compile("[-+]?[0-9][0-9. ]*(,[0-9]+)+")
+
 
 def multi_label_rows(found: FoundRows, meanings: Meanings) -> list[Row]:
-    """Those with columns of which not just one is marked, or with a list of findings in one cell."""
+    """Return the rows that do not mark exactly one column, or that list findings in one cell."""
     labelled = [row for row in found.rows if row.split != "public"]
     lists = lists_of_findings({row.cells for row in labelled if isinstance(row.cells, str)}, meanings)
 
@@ -33,25 +41,26 @@ def multi_label_rows(found: FoundRows, meanings: Meanings) -> list[Row]:
 
 
 def task_tipped_by_few_rows(found: FoundRows, deciding: list[Row]) -> Iterator[str]:
+    """Name the `deciding` rows, which make the data multi-label, if they are only a few."""
     lines, rows = sorted({row.line for row in deciding if row.line}), len({row.line for row in found.rows})
     if 0 < len(lines) <= max(1, _FEW * rows) < rows:
         more = f", with {len(lines) - 1:,} more," if len(lines) > 1 else " alone"
         yield (
             f"In {found.source.name}, line {lines[0]}{more} makes the data multi-label, since it has not just one "
-            "label. Mend it, or say what you mean with --multi-label or --single-label."
+            "label. Fix it, or say what you mean with --multi-label or --single-label."
         )
 
 
 def cautions_on_columns(found: FoundRows) -> Iterator[str]:
-    """For columns that were taken as classes because of their cells alone."""
+    """Warn of columns that were taken as findings because of their cells alone, and may be none."""
     labelled = [row for row in found.rows if row.split != "public"]
     marks = [dict(marks_among(cells)).keys() for cells in {row.cells for row in labelled}]
     columns, is_one_hot = found.layout.finding_columns, all(len(own) == 1 for own in marks)
     for place, name in enumerate(columns):
         if not is_one_hot and _NO_FINDING.fullmatch(bare(name)):
-            yield f"The column {name!r} is read as a finding, since it holds 0 and 1. {_way_out(found, name)}"
+            yield f"The column {name!r} is read as a finding, since it holds 0 and 1. {_column_advice(found, name)}"
         elif not is_one_hot and len(columns) > 2 and all(len(own - {place}) == 1 for own in marks):
-            yield f"The column {name!r} alone makes the data multi-label. {_way_out(found, name)}"
+            yield f"The column {name!r} alone makes the data multi-label. {_column_advice(found, name)}"
 
 
 def columns_tipped_by_one_patient(found: FoundRows) -> Iterator[str]:
@@ -62,10 +71,10 @@ def columns_tipped_by_one_patient(found: FoundRows) -> Iterator[str]:
         filled = {owner: row.line for owner, row in zip(owners, labelled, strict=True) if row.cells[place]}
         if len(filled) == 1:
             (line,) = filled.values()
-            yield f"The column {name!r} is read as a class only because of line {line}. {_way_out(found, name)}"
+            yield f"The column {name!r} is read as a class only because of line {line}. {_column_advice(found, name)}"
 
 
-def _way_out(found: FoundRows, name: str) -> str:
+def _column_advice(found: FoundRows, name: str) -> str:
     others = ",".join(other for other in found.layout.finding_columns if other != name)
     return f"If it is none, name the classes with --finding-columns {others!r}. If it is one, name it there too."
 
@@ -94,3 +103,73 @@ def unrecorded(found: FoundRows, meanings: Meanings) -> list[str]:
         for name in (meanings.unrecorded(columns) if columns else ())
         if not meanings.is_ignored(name)
     ]
+
+
+def lists_of_findings(cells: Set[str], meanings: Meanings) -> set[str]:
+    """Return the cells that show the labels to be findings.
+
+    A comma can be part of a name, as in "pneumonia, viral", so it counts only if each part also stands alone.
+    """
+    alone, lists = set(map(meanings.key_of, cells)), set()
+    for cell in cells:
+        parts = meanings.parts(cell)
+        stand_alone = [meanings.key_of(part) in alone for part in parts if part != cell]
+        if re.fullmatch(r"\[.*\]", cell):
+            is_list = True
+        elif re.search("[|;]", cell):
+            is_list = any(stand_alone)
+        else:
+            is_list = len(stand_alone) > 1 and all(stand_alone) and not _DECIMAL.fullmatch(cell)
+        if is_list:
+            lists.add(cell)
+    return lists
+
+
+def without_joined_labels(found: FoundRows, meanings: Meanings, multi_label: bool) -> FoundRows:
+    """Make a problem of each row whose class or finding is several of the others, and warn of those that may be."""
+    cells = {row.cells for row in found.rows if isinstance(row.cells, str) and row.line and row.split != "public"}
+    names_in: dict[Cells, list[str]] = {cell: meanings.parts(cell) if multi_label else [cell] for cell in cells}
+    joined, ambiguous = _joined_and_ambiguous({name for own in names_in.values() for name in own}, meanings)
+    rows, problems = [], {}
+    for row in found.rows:
+        names = [name for name in names_in.get(row.cells, ()) if name in joined and row.split != "public"]
+        if names:
+            problems[row.line] = (
+                f"line {row.line}: {names[0]!r} is several labels; {_joined_advice(names[0], multi_label)}"
+            )
+        rows.append(replace(row, is_faulty=True) if names else row)
+    cautions = list(found.cautions)
+    if ambiguous:
+        more = f", like {len(ambiguous) - 1:,} more," if len(ambiguous) > 1 else ""
+        advice = _joined_advice(ambiguous[0], multi_label)
+        cautions.append(f"{ambiguous[0]!r}{more} is read as one label. If it is several, {advice}.")
+    return replace(found, rows=rows, problems=[*found.problems, *problems.values()], cautions=cautions)
+
+
+def _joined_and_ambiguous(names: Set[str], meanings: Meanings) -> tuple[set[str], list[str]]:
+    """Return the names that are made of others, and those that only may be."""
+    alone = {meanings.key_of(name.strip("[]'\" ")) for name in names}
+    joined, ambiguous, numbers = set(), [], {}
+    for name in sorted(names):
+        if meanings.is_known(name) or is_missing(name):
+            continue
+        parts = [part.strip("[]'\" ") for part in _SEPARATOR.split(name)]
+        stand_alone = [meanings.key_of(part) in alone for part in parts if part]
+        is_list = bool(re.search(r"[|;]|^\[.*\]$", name))
+        if len(stand_alone) < 2:
+            if len(name.split()) > 1 and all(meanings.key_of(word) in alone for word in name.split()):
+                ambiguous.append(name)
+        elif _DECIMAL.fullmatch(name):
+            numbers[name] = all(stand_alone)
+        elif all(stand_alone):
+            joined.add(name)
+        elif is_list or any(stand_alone):
+            ambiguous.append(name)
+    if all(numbers.values()):  # Otherwise their commas are decimal ones.
+        ambiguous += numbers
+    return joined, ambiguous
+
+
+def _joined_advice(name: str, multi_label: bool) -> str:
+    several = "put a bar between them" if multi_label else "keep one, or put a bar between them and give --multi-label"
+    return f"{several}; if it is one, say so with --alias {f'{name}={name}'!r}"

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dopafed_common.data.cells.mangled import how_mangled, is_mangled
-from dopafed_common.data.cells.meanings import is_missing
 from dopafed_common.data.headers import PATIENT_FIELDS
-from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.meanings import how_mangled, is_mangled, is_missing
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import Record
 from dopafed_common.data.rows import Row
@@ -20,9 +19,9 @@ from dopafed_common.data.text import class_key, composed
 _PLACEHOLDERS = {"?", "none", "unknown"}
 
 
-def with_patients(found: FoundRows, reading: Reading) -> FoundRows:
+def with_patients(found: FoundRows, options: Reading) -> FoundRows:
     """Give each row its id, or None if it has no usable one, and say in the layout where the ids come from."""
-    ids, origin = _written_ids(found, reading)
+    ids, origin = _written_ids(found, options)
     if origin is None:
         return found
     rows, mangled = [], {}
@@ -39,18 +38,18 @@ def with_patients(found: FoundRows, reading: Reading) -> FoundRows:
     return replace(found, rows=rows, layout=layout, patient_origin=origin, mangled_ids=mangled)
 
 
-def _written_ids(found: FoundRows, reading: Reading) -> tuple[list[str], str | None]:
-    if reading.patient_pattern:
-        pattern, root = re.compile(reading.patient_pattern), found.root
+def _written_ids(found: FoundRows, options: Reading) -> tuple[list[str], str | None]:
+    if options.patient_pattern:
+        pattern, root = re.compile(options.patient_pattern), found.root
         return [id_in_path(row.path, pattern, root) for row in found.rows], f"the pattern {pattern.pattern}"
     if found.patient_origin:
         return [composed(row.patient or "") for row in found.rows], found.patient_origin
-    if reading.patient_column == NONE:
+    if options.patient_column == NONE:
         return [], None
-    keyword = reading.patient_field or "PatientID"
+    keyword = options.patient_field or "PatientID"
     field = PATIENT_FIELDS[keyword]
     ids = ["" if row.split == "public" else getattr(found.header(row.path), field) for row in found.rows]
-    if reading.patient_field or not all(map(is_no_id, ids)):
+    if options.patient_field or not all(map(is_no_id, ids)):
         return ids, f"DICOM's {keyword}"
     return [], None
 
@@ -66,6 +65,7 @@ def why_no_id(row: Row, found: FoundRows) -> str:
 
 
 def is_no_id(text: str) -> bool:
+    """Return whether a text is empty, or a word that stands for a missing id."""
     return class_key(text) in _PLACEHOLDERS or is_missing(text)
 
 

@@ -1,4 +1,8 @@
-"""The rows of a CSV, TSV or xlsx file, as text."""
+"""The rows of a CSV, TSV or xlsx file, as text.
+
+The header is the best fitting of the first rows, which also chooses the separator or the sheet. A workbook's cell reads
+as the spreadsheet shows it.
+"""
 
 import csv
 import datetime
@@ -27,7 +31,7 @@ from dopafed_common.errors import UserError
 Rows = Iterator[tuple[int, list[str]]]
 """Each row's cells, after its line number. The first row is the header."""
 Fitness = Callable[[list[str]], int]
-"""How well a row would do as the header; 0 if not at all."""
+"""A function that says how well a row would do as the header, or 0 if not at all."""
 
 _ROWS_BEFORE_HEADER = 20
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -36,7 +40,7 @@ _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _DIGITS = 15
 _FIRST_ROUNDED = 10**11  # From here on, it shows six digits, and writes no more to a CSV file.
 _MAX_SHEET_ROWS = 2**20  # Excel's own limit.
-_MEND = "Keep only the rows and columns that label images."
+_FIX = "Keep only the rows and columns that label images."
 
 warnings.filterwarnings("ignore", module=r"openpyxl\.")
 
@@ -69,7 +73,10 @@ class TableFormat:
 
 
 def read_rows(path: Path, fitness: Fitness, sheet: str | None, found: TableFormat | None = None) -> Rows:
-    """Give no rows if none of the first will do as a header. `found` is filled in once the header has been given."""
+    """Yield a table's header and its rows, or nothing if none of the first rows will do as a header.
+
+    `found` is filled in once the header has been yielded.
+    """
     found = found or TableFormat()
     refuse_loop(path)
     with path.open("rb") as file:
@@ -87,27 +94,30 @@ def read_rows(path: Path, fitness: Fitness, sheet: str | None, found: TableForma
         raise UserError(f"{path} {reason}") from None
 
 
-def _within_limits(rows: Rows, most_rows: int = MAX_ROWS) -> Rows:
-    """A short row counts as wide as the header, and a workbook's shared string counts each time that it is used."""
+def _within_limits(rows: Rows, max_rows: int = MAX_ROWS) -> Rows:
+    """Pass rows on until the table is beyond a limit.
+
+    A short row counts as wide as the header, and a workbook's shared string counts each time that it is used.
+    """
     width = cells = letters = 0
     for line, row in rows:
         width = width or len(row)
         cells, length = cells + max(width, len(row)), sum(map(len, row))
         letters += length
-        _check_size(line, cells, most_rows)
+        _check_size(line, cells, max_rows)
         if len(row) > MAX_COLUMNS:
-            raise NotReadable(f"has more than the limit of {MAX_COLUMNS:,} columns in line {line}. {_MEND}")
+            raise NotReadable(f"has more than the limit of {MAX_COLUMNS:,} columns in line {line}. {_FIX}")
         if length > MAX_CELL_LENGTH and max(map(len, row)) > MAX_CELL_LENGTH:
             raise NotReadable(f"has a cell of more than the limit of {MAX_CELL_LENGTH:,} characters in line {line}.")
         if letters > MAX_TABLE_BYTES:
-            raise NotReadable(f"has more than the limit of {MAX_TABLE_BYTES:,} characters. {_MEND}")
+            raise NotReadable(f"has more than the limit of {MAX_TABLE_BYTES:,} characters. {_FIX}")
         yield line, row
 
 
-def _check_size(rows: int, cells: int, most_rows: int = MAX_ROWS) -> None:
-    if rows > most_rows or cells > MAX_CELLS:
+def _check_size(rows: int, cells: int, max_rows: int = MAX_ROWS) -> None:
+    if rows > max_rows or cells > MAX_CELLS:
         raise NotReadable(
-            f"has more than the limit of {most_rows:,} rows or {MAX_CELLS:,} cells, counting empty ones. {_MEND}"
+            f"has more than the limit of {max_rows:,} rows or {MAX_CELLS:,} cells, counting empty ones. {_FIX}"
         )
 
 
@@ -144,14 +154,14 @@ def _text_rows(path: Path, fitness: Fitness, found: TableFormat) -> Rows:
         raise UserError(f"{path}, line {line}, cannot be read ({error}). Check the quotes there.") from None
 
 
-def _workbook_rows(path: Path, fitness: Fitness, wanted: str | None, found: TableFormat) -> Rows:
+def _workbook_rows(path: Path, fitness: Fitness, sheet_name: str | None, found: TableFormat) -> Rows:
     from dopafed_common.data.labels.workbook import open_workbook  # openpyxl is slow to import.
 
     try:
         with path.open("rb") as file, closing(open_workbook(file)) as book:
-            if wanted and wanted not in book.sheetnames:
-                raise UserError(f"{path} has no sheet {wanted!r}. It has {', '.join(map(repr, book.sheetnames))}.")
-            sheets = [book[wanted]] if wanted else [s for s in book.worksheets if s.sheet_state == "visible"]
+            if sheet_name and sheet_name not in book.sheetnames:
+                raise UserError(f"{path} has no sheet {sheet_name!r}. It has {', '.join(map(repr, book.sheetnames))}.")
+            sheets = [book[sheet_name]] if sheet_name else [s for s in book.worksheets if s.sheet_state == "visible"]
             first_rows = {sheet: _first_rows(sheet) for sheet in sheets}
             fits = {sheet: max(map(fitness, rows), default=0) for sheet, rows in first_rows.items()}
             fitting = [sheet for sheet in sheets if 0 < fits[sheet] == max(fits.values())]
@@ -180,14 +190,17 @@ def _sheet_rows(sheet: Any) -> Rows:
 
 
 def _as_shown(cell: Any) -> str:
-    """A number with the format 000 is the id 007. One that has lost digits comes as 1.2E+17, which is no id."""
+    """Return a workbook's cell as text.
+
+    A number with the format 000 is the id 007. One that has lost digits comes as 1.2E+17, which is no id.
+    """
     value = cell.value
     if value is None:
         return ""
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ")
     if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
-        raise NotReadable(f"has a number in the cell {cell.coordinate} that is too large for a spreadsheet. Mend it.")
+        raise NotReadable(f"has a number in the cell {cell.coordinate} that is too large for a spreadsheet. Fix it.")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
     return NumberCell(_number_as_shown(value, cell.number_format or ""))

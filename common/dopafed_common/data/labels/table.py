@@ -1,4 +1,8 @@
-"""A label file's rows, matched to their image files."""
+"""A label file's rows, matched to their image files.
+
+Each line becomes one `Row` for each file that it refers to. Lines about the same file are merged. A line's problem is
+recorded and reading goes on, so that the operator sees all the problems at once.
+"""
 
 import itertools
 import re
@@ -7,19 +11,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dopafed_common.data.cells.details import agreed, detail_reader
-from dopafed_common.data.cells.mangled import how_mangled, is_mangled
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.cells.numbers import EITHER, doubts_about_marks
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.labels import columns
-from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.labels.finder import FileFinder
+from dopafed_common.data.labels import FoundRows, columns
+from dopafed_common.data.labels.columns import Roles, roles_of
 from dopafed_common.data.labels.patients import is_no_id
-from dopafed_common.data.labels.references import References
-from dopafed_common.data.labels.roles import Roles, roles_of
+from dopafed_common.data.labels.references import FileFinder, References
 from dopafed_common.data.labels.sheets import NumberCell, Rows, TableFormat, read_rows
 from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
+from dopafed_common.data.meanings import (
+    EITHER,
+    Meanings,
+    agreed,
+    decimal_mark_warnings,
+    detail_reader,
+    how_mangled,
+    is_mangled,
+)
 from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import SPLITS
 from dopafed_common.data.rows import Cells, Layout, Row
@@ -33,22 +40,25 @@ _MEASURE = re.compile(r"([-+−]?[0-9][0-9.,]*)\s*(?:[^\s0-9.,]\S{0,9})?")
 
 def from_table(
     path: Path,
-    reading: Reading,
+    options: Reading,
     meanings: Meanings | None,
     extra_column: str | None = None,
     headers: Headers | None = None,
 ) -> FoundRows:
-    """Without `meanings`, the file needs no labels."""
+    """Return the rows of a label file.
+
+    Without `meanings`, the file needs no labels. `extra_column` names a further column whose cells the rows keep.
+    """
     table_format = TableFormat()
 
     def rows() -> Rows:
-        return read_rows(path, lambda header: columns.fitness(header, reading), reading.sheet, table_format)
+        return read_rows(path, lambda header: columns.fitness(header, options), options.sheet, table_format)
 
     first = next(rows(), None)
     if first is None:
-        wanted = reading.file_column or "file"
+        file_column = options.file_column or "file"
         raise UserError(
-            f"{path} needs a header with the columns {wanted!r} and 'label', and optionally 'patient' and 'split'. "
+            f"{path} needs a header with the columns {file_column!r} and 'label', and optionally 'patient' and 'split'. "
             "If yours have other names, give them with --file-column and --label-column."
         )
     header = [name.strip() for name in first[1]]
@@ -60,9 +70,9 @@ def from_table(
                 column += [sys.intern(cell.strip()) for cell in cells[place : place + 1]]
         return found
 
-    roles = roles_of(path, header, reading, meanings, cells_of)
+    roles = roles_of(path, header, options, meanings, cells_of)
     extra = columns.required(header, extra_column, path) if extra_column else None
-    table = _Table(path, roles, reading, extra, headers or Headers())
+    table = _Table(path, roles, options, extra, headers or Headers())
     for line, cells in itertools.islice(rows(), 1, None):
         if "".join(cells).strip():
             table.add(line, cells)
@@ -72,8 +82,8 @@ def from_table(
 class _Values:
     """A column that may hold numbers. In a workbook, some of them may be text, whose marks mean what they do in CSV."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, options: Reading) -> None:
+        self._reading = options
         self._texts: set[str] = set()
         self._has_numbers = False
 
@@ -87,18 +97,18 @@ class _Values:
         self._has_numbers = True
         return cell.replace(".", ",") if self._reading.decimal == "comma" and EITHER.fullmatch(cell) else cell
 
-    def doubts(self, what: str) -> Iterator[str]:
-        return doubts_about_marks(what, self._texts, self._reading, self._has_numbers)
+    def warnings(self, what: str) -> Iterator[str]:
+        return decimal_mark_warnings(what, self._texts, self._reading, self._has_numbers)
 
 
 class _Table:
-    def __init__(self, path: Path, roles: Roles, reading: Reading, extra: int | None, headers: Headers) -> None:
-        self._path, self._roles, self._reading, self._extra = path, roles, reading, extra
+    def __init__(self, path: Path, roles: Roles, options: Reading, extra: int | None, headers: Headers) -> None:
+        self._path, self._roles, self._reading, self._extra = path, roles, options, extra
         self._headers = headers
-        self._offered = {name: columns.required(roles.header, own, path) for name, own in reading.columns.items()}
-        self._detail = detail_reader(reading, path.suffix.lower() == ".xlsx")
+        self._offered = {name: columns.required(roles.header, own, path) for name, own in options.columns.items()}
+        self._detail = detail_reader(options, path.suffix.lower() == ".xlsx")
         label = [roles.places["label"]] if "label" in roles.places else []
-        self._values = {place: _Values(reading) for place in (*label, *self._offered.values())}
+        self._values = {place: _Values(options) for place in (*label, *self._offered.values())}
         self._references = References(path.parent, self._headers)
         self._entries: dict[Path, Row] = {}
         self._problems: list[str] = []
@@ -109,10 +119,12 @@ class _Table:
         self._labels_exams = len(roles.files) > 1
 
     def add(self, line: int, cells: list[str]) -> None:
+        """Read one line of the table."""
         roles, places = self._roles, self._roles.places
-        if "\n" in "".join(cells) and (name := _swallowed(cells, roles.files[0], self._references.finder)):
+        swallowed = _swallowed(cells, roles.files[0], self._references.finder)
+        if swallowed:
             raise UserError(
-                f"In {self._path}, a quote in line {line} runs on into the row of {name!r}. Remove that quote, or "
+                f"In {self._path}, a quote in line {line} runs on into the row of {swallowed!r}. Remove that quote, or "
                 "close it."
             )
         overflows = bool("".join(cells[len(roles.header) :]).strip())
@@ -132,7 +144,8 @@ class _Table:
             ids[line] = cells[place]
         if roles.findings:
             label = tuple(sys.intern(cells[place]) for place in roles.findings)
-        split, extra = SPLITS.get(row.get("split", "").casefold()), None if self._extra is None else cells[self._extra]
+        split = SPLITS.get(row.get("split", "").casefold())
+        extra = None if self._extra is None else cells[self._extra]
         if is_mangled(exam) or not is_no_id(exam):  # Whether a mangled one is a problem depends on the study.
             own_exam = exam
         if not files and own_exam:
@@ -145,7 +158,7 @@ class _Table:
                 self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
 
     def _files(self, line: int, names: list[str], problems: list[str]) -> tuple[list[Path], str | None]:
-        """The files that a row names, and the name of their exam if it names several at once."""
+        """Return the files that a row names, and the name of their exam if it names several at once."""
         files, exams = [], []
         given = [(name, self._roles.header[p]) for name, p in zip(names, self._roles.files, strict=True) if name]
         for name, column in given:
@@ -154,13 +167,15 @@ class _Table:
                 problems.append(f"{name!r} could mean {' or '.join(one.words for one in found)}; give its path")
             elif not found:
                 problems.append(self._why_not_found(name, column))
-            elif own := found[0].files():
+            else:
+                own = found[0].files()
+                if not own:
+                    problems.append(f"{name!r} holds no images")
+                    continue
                 if found[0].is_keyed and self._are_of_several_people(own):
                     problems.append(f"{name!r} is in DICOM studies that are not one patient's; name each")
                 files += own
                 exams.append(found[0].exam)
-            else:
-                problems.append(f"{name!r} holds no images")
         if not given:
             problems.append("there is no file ''")
         self._labels_exams |= any(exams)
@@ -187,7 +202,7 @@ class _Table:
         return len({header.study for header in headers}) > 1 and (len(patients) > 1 or patients == {""})
 
     def _merged(self, earlier: Row, entry: Row, name: str) -> Row:
-        """Rows that agree are one row. What rows with different labels mean depends on the task."""
+        """Return two rows about one file as one. What it means if their labels differ depends on the task."""
         assert earlier.line
         assert entry.line
         lines = f"lines {earlier.line} and {entry.line}"
@@ -208,6 +223,7 @@ class _Table:
         )
 
     def finished(self, table_format: TableFormat) -> FoundRows:
+        """Return all that has been read."""
         roles, header = self._roles, self._roles.header
         layout = Layout(
             has_splits="split" in roles.places,
@@ -220,9 +236,9 @@ class _Table:
         problems, cautions = self._problems, []
         for place, values in self._values.items():
             if place != roles.places.get("label"):
-                cautions += [f"In the column {header[place]!r}, {doubt}." for doubt in values.doubts("the value")]
-            elif layout.is_workbook:  # In other tables, only a study of numbers has such doubts.
-                problems += values.doubts("the label")
+                cautions += [f"In the column {header[place]!r}, {warning}." for warning in values.warnings("the value")]
+            elif layout.is_workbook:  # In other tables, only a study of numbers gets such warnings.
+                problems += values.warnings("the label")
         return FoundRows(
             self._path,
             list(self._entries.values()),
@@ -234,14 +250,19 @@ class _Table:
             ambiguities=table_format.ambiguities,
             id_columns={header[place]: ids for place, ids in self._id_columns.items()},
             incomplete=self._incomplete,
-            left_out=self._references.sieve.left_out,
+            left_out=self._references.example_filter.left_out,
             labels_exams=self._labels_exams,
             header=self._headers,
         )
 
 
 def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | None:
-    """The file of a row that two stray quotes have made a part of this one. A note of several lines names none."""
+    """Return the file of a row that two stray quotes have made a part of this one.
+
+    A note of several lines names none.
+    """
+    if "\n" not in "".join(cells):
+        return None
     own = cells[file_place : file_place + 1] if "\n" in cells[0] else []
     for separator in ",;\t|":
         for line in separator.join(cells).split("\n")[1:]:

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from dopafed_common.data.cells.meanings import is_missing
 from dopafed_common.data.channels import first_channel
 from dopafed_common.data.headers import PATIENT_FIELDS
-from dopafed_common.data.identity import Doubt, is_placeholder
-from dopafed_common.data.labels.columns import bare
-from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.labels.roles import Roles
-from dopafed_common.data.labels.strays import is_mask, kind_by_name
+from dopafed_common.data.identity import IdWarning, is_placeholder
+from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.labels.columns import Roles, bare
+from dopafed_common.data.labels.references import is_mask, kind_by_name
+from dopafed_common.data.meanings import is_missing
 from dopafed_common.data.reading import NONE, Reading
 from dopafed_common.data.records import SPLITS
 from dopafed_common.data.rows import Row
@@ -39,11 +38,11 @@ def id_columns(roles: Roles) -> list[int]:
     return [place for place in roles.unused if _ID_COLUMN.fullmatch(bare(roles.header[place]))]
 
 
-def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], reading: Reading) -> Iterator[str]:
+def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], options: Reading) -> Iterator[str]:
     """Warn of columns that hold splits or name images."""
     for place in roles.unused if rows else ():
         name, cells = roles.header[place], [row[place] for row in rows]
-        if "split" not in roles.places and reading.split_column != NONE:
+        if "split" not in roles.places and options.split_column != NONE:
             if 2 * sum(cell.casefold() in SPLITS for cell in cells) > len(cells):
                 yield f"The column {name!r} holds splits, and is not used. Use it with --split-column {name!r}."
             elif _SPLIT_COLUMN.fullmatch(bare(name)):
@@ -53,7 +52,7 @@ def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], reading: Reading
             yield f"The column {name!r} names images too, which are not used. Add them with --file-column {names!r}."
 
 
-def unused_files_and_splits(found: FoundRows, reading: Reading) -> Iterator[str]:
+def unused_files_and_splits(found: FoundRows, options: Reading) -> Iterator[str]:
     """Warn of what a label file's paths suggest and its columns do not say."""
     if not found.source.is_file():
         return
@@ -62,19 +61,19 @@ def unused_files_and_splits(found: FoundRows, reading: Reading) -> Iterator[str]
     for kind, row in by_kind.items():
         if kind:
             yield f"Line {row.line} names {row.path.name!r}, so it is used, though it looks like one of the {kind}."
-    if not found.layout.has_splits and reading.split_column != NONE:
+    if not found.layout.has_splits and options.split_column != NONE:
         parts = {part for name in _relative_paths(found, rows) for part in name.casefold().split("/")[:-1]}
         folders = sorted({SPLITS[part] for part in parts if part in SPLITS})
         if len(folders) > 1:
             yield f"The folders {' and '.join(folders)} are not used as splits. Add a column 'split' to say so."
 
 
-def unused_ids(found: FoundRows, reading: Reading) -> Iterator[Doubt]:
+def unused_ids(found: FoundRows, options: Reading) -> Iterator[IdWarning]:
     """Find the columns, parts of paths and DICOM fields that look like a patient id and would change who is one.
 
     That is so if the data has no ids to tell patients apart, or if one value joins several of its ids.
     """
-    if reading.patient_column == NONE:
+    if options.patient_column == NONE:
         return
     rows = [row for row in found.rows if row.split != "public"]
     has_ids = len({row.patient for row in rows}) > 1
@@ -83,11 +82,11 @@ def unused_ids(found: FoundRows, reading: Reading) -> Iterator[Doubt]:
         values = [cells[row.line or 0] for row in rows]
         # A column that is called just 'id' usually numbers the rows.
         if _joins(values, rows) or (not has_ids and bare(name) != "id" and not all(map(is_missing, values))):
-            yield _doubt(f"The column {name!r}", f"--patient-column {name!r}")
+            yield _unused_id(f"The column {name!r}", f"--patient-column {name!r}")
 
-    pattern = None if reading.patient_pattern else _pattern_in_paths(found, rows, has_ids)
+    pattern = None if options.patient_pattern else _pattern_in_paths(found, rows, has_ids)
     if pattern:
-        yield _doubt("A part of the files' paths", f"--patient-pattern '{pattern}'")
+        yield _unused_id("A part of the files' paths", f"--patient-pattern '{pattern}'")
 
     headers = [(found.header.if_read(row.path), row) for row in rows]
     dicoms = [(header, row) for header, row in headers if header]
@@ -96,7 +95,7 @@ def unused_ids(found: FoundRows, reading: Reading) -> Iterator[Doubt]:
         if len(set(values) - {""}) < 2:  # An export that gives all its files one value has replaced the real ones.
             continue
         if not has_ids or (keyword == "OtherPatientIDs" and _joins(values, [row for _, row in dicoms])):
-            yield _doubt(f"DICOM's {keyword}", f"--patient-field {keyword}")
+            yield _unused_id(f"DICOM's {keyword}", f"--patient-field {keyword}")
 
 
 def _joins(values: Iterable[str], rows: Sequence[Row]) -> bool:
@@ -110,13 +109,13 @@ def _joins(values: Iterable[str], rows: Sequence[Row]) -> bool:
     return False
 
 
-def _doubt(what: str, option: str) -> Doubt:
+def _unused_id(what: str, option: str) -> IdWarning:
     words = f"{what} looks like a patient id, and is not used. This decides who is protected. Use it with {option}"
-    return Doubt("unused", (what,), words)
+    return IdWarning("unused", (what,), words)
 
 
 def _relative_paths(found: FoundRows, rows: Sequence[Row]) -> list[str]:
-    """A file outside the dataset's folder is known by its name alone."""
+    """Return the rows' paths within the dataset. A file outside its folder is known by its name alone."""
     root = os.path.join(found.root, "")
     paths = (str(row.path) for row in rows)
     return [

@@ -13,18 +13,18 @@ from openpyxl import Workbook
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
-from dopafed_common.data.limits import MAX_CELLS, MAX_TABLE_BYTES, NotReadable, in_units
-from dopafed_common.data.zipped import open_member
+from dopafed_common.data.limits import MAX_CELLS, MAX_TABLE_BYTES, NotReadable, in_units, open_member
 
 _MAX_WHOLE_BYTES, _MAX_WHOLE_TAGS = 2**25, 2**19
 _MAX_KEPT = 2**30
 # About what openpyxl takes for an emptied row or string, for any other element, and for an attribute.
 _ITEM_BYTES, _ELEMENT_BYTES, _ATTRIBUTE_BYTES = 200, 1000, 100
 _PART = 2**20
-_MEND = "Save only the labels, as a new workbook or as CSV."
+_FIX = "Save only the labels, as a new workbook or as CSV."
 
 
 def open_workbook(file: BinaryIO) -> Workbook:
+    """Return an xlsx file's workbook for reading, with the values of its formulas."""
     reader = _Reader(file, read_only=True, data_only=True, keep_links=False)
     reader.archive = _Archive(file)
     reader.read()
@@ -47,33 +47,34 @@ class _Archive(zipfile.ZipFile):
         self._counted: set[str] = set()
 
     def read(self, name: Any, pwd: bytes | None = None) -> bytes:
-        self._whole_bytes += (size := self.getinfo(name).file_size)
+        size = self.getinfo(name).file_size
+        self._whole_bytes += size
         if self._whole_bytes <= _MAX_WHOLE_BYTES:
             content = open_member(self, name).read(size)
             self._whole_tags += content.count(b"<")
             if self._whole_tags <= _MAX_WHOLE_TAGS:
                 return content
-        raise NotReadable(f"has more styles, names or charts than the limit allows. {_MEND}")
+        raise NotReadable(f"has more styles, names or charts than the limit allows. {_FIX}")
 
     def open(self, name: Any, *_: Any, **__: Any) -> Any:
         if self.getinfo(name).file_size > MAX_TABLE_BYTES:
-            raise NotReadable(f"has a part that unpacks to more than the limit of {in_units(MAX_TABLE_BYTES)}. {_MEND}")
+            raise NotReadable(f"has a part that unpacks to more than the limit of {in_units(MAX_TABLE_BYTES)}. {_FIX}")
         if name not in self._counted:  # Counting takes a moment, where parsing so many would take minutes.
             self._counted.add(name)
             with open_member(self, name) as part:
                 tags = 0
-                while content := part.read(_PART):
+                for content in iter(lambda: part.read(_PART), b""):
                     self.count_streamed(len(content))
                     tags += content.count(b"<") - content.count(b"</")
             if tags > MAX_CELLS // 2:
-                raise NotReadable(f"has a part with more than the limit of {MAX_CELLS // 2:,} XML elements. {_MEND}")
+                raise NotReadable(f"has a part with more than the limit of {MAX_CELLS // 2:,} XML elements. {_FIX}")
         return _Measured(open_member(self, name), self)
 
     def count_streamed(self, size: int) -> None:
         self._streamed += size
         if self._streamed > 8 * MAX_TABLE_BYTES:
             raise NotReadable(
-                f"has sheets that unpack to more than the limit of {in_units(8 * MAX_TABLE_BYTES)}. {_MEND}"
+                f"has sheets that unpack to more than the limit of {in_units(8 * MAX_TABLE_BYTES)}. {_FIX}"
             )
 
 
@@ -93,9 +94,9 @@ class _Measured(io.RawIOBase):
         self._since_element += len(content)
         self._parser.Parse(content)
         if self._since_element > _PART:
-            raise NotReadable(f"has a cell or a tag of more than the limit of {in_units(_PART)}. {_MEND}")
+            raise NotReadable(f"has a cell or a tag of more than the limit of {in_units(_PART)}. {_FIX}")
         if self._kept + self._in_item > _MAX_KEPT:
-            raise NotReadable(f"would take more than the limit of {in_units(_MAX_KEPT)} of memory to read. {_MEND}")
+            raise NotReadable(f"would take more than the limit of {in_units(_MAX_KEPT)} of memory to read. {_FIX}")
         return content
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:

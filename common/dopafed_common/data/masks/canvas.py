@@ -1,4 +1,8 @@
-"""An example as a stack of slices, in its own size. A picture is a stack of one."""
+"""The grid on which an example's masks lie: a stack of slices, in the example's own size.
+
+A single image is a stack of one. A volume's canvas has the patient's axes, whichever order its files store. A mask that
+is cropped, flipped or turned is laid on that grid one `Plane` at a time, by its position, and is never resampled.
+"""
 
 import io
 from collections.abc import Sequence
@@ -10,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.channels import are_channels
-from dopafed_common.data.decoding.picture import CtWindow, is_dicom
+from dopafed_common.data.decoding.pixels import CtWindow, is_dicom
 from dopafed_common.data.images import decode_to, resized
 from dopafed_common.data.limits import ImageError, explained
+from dopafed_common.data.masks.structures import Flags
 from dopafed_common.data.per import Per
 from dopafed_common.data.pieces import Files, Piece, VolumePiece
 from dopafed_common.data.views import PLANES
@@ -23,8 +28,13 @@ if TYPE_CHECKING:
 _THICK = 1.5
 """A volume is cut into axial slices, unless its voxels are this many times longer along another axis."""
 
+TOLERANCE = 0.5
+"""A mask's voxel may lie this share of the finest spacing from the image's."""
+
 
 class Size(NamedTuple):
+    """How large one structure is in one example."""
+
     pixels: int
     amount: float
     """Its volume or its area, in `unit`."""
@@ -33,23 +43,26 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Canvas:
+    """An example's grid, and how it lies in the example's files."""
+
     shape: tuple[int, ...]
     """Slices, rows and columns, as many as the files have."""
     edges: NDArray[np.float64]
     """Where those slices begin and end, from 0 to 1."""
     spacing: tuple[float, ...] | None
-    """Along each axis in millimetres, if the files say."""
+    """The millimetres between voxels along each axis, if the files say."""
     geometry: "Geometry | None" = None
-    """Of a volume."""
+    """How a volume is stored, or None for a single image."""
     axis: int = 0
     """The one of a volume's axes along which the slices follow each other."""
     paths: Sequence[Path] = ()
     """The files that it is made of."""
     frames: int = 1
-    """How many an image's file has, of which one is used."""
+    """The number of frames in a single image's file, of which one is used."""
 
     @classmethod
     def of_volume(cls, geometry: "Geometry", paths: Sequence[Path] = ()) -> "Canvas":
+        """Return the canvas of a volume that is stored in `paths` as `geometry` says."""
         axes = geometry.axes
         spacing = [axis.length / (len(axis.edges) - 1) for axis in axes]
         first = int(np.argmax(spacing)) if max(spacing) > _THICK * spacing[0] else 0
@@ -58,13 +71,16 @@ class Canvas:
         return cls(shape, axes[first].edges, tuple(spacing[axis] for axis in order), geometry, first, paths)
 
     def from_stored(self, voxels: NDArray[Any], geometry: "Geometry") -> NDArray[Any]:
-        """Turns a volume that is stored as `geometry` says."""
+        """Return voxels that are stored as `geometry` says, on this canvas's axes."""
         from nibabel.orientations import apply_orientation
 
         return np.moveaxis(apply_orientation(voxels, geometry.turns), self.axis, 0)
 
     def as_stored(self, slices: NDArray[Any]) -> NDArray[Any]:
-        """In the files' own order of slices, rows and columns. A picture has only the last two."""
+        """Return values on this canvas in the files' own order of slices, rows and columns.
+
+        A single image has only the last two.
+        """
         from nibabel.orientations import apply_orientation, ornt_transform
 
         if self.geometry is None:
@@ -86,7 +102,7 @@ class Canvas:
         return f"{plane.capitalize()} slice {number + 1} of {self.shape[0]} from the {end}"
 
     def nearest(self, values: NDArray[Any], slices: int, size: int) -> NDArray[Any]:
-        """Values on this canvas, at the middle of each pixel of so many even slices of this size."""
+        """Return values on this canvas as slices × size × size, taken at the middle of each new voxel."""
         through = np.searchsorted(self.edges, (np.arange(slices) + 0.5) / slices) - 1
         rows, columns = ((2 * np.arange(size) + 1) * length // (2 * size) for length in self.shape[1:])
         return values[np.ix_(through, rows, columns)]
@@ -100,7 +116,7 @@ class Canvas:
         return found
 
     def size_of(self, inside: NDArray[np.bool_]) -> tuple[float, str]:
-        """A structure's volume or area, and its unit."""
+        """Return the volume or area of the voxels that are `inside` a structure, and its unit."""
         if self.spacing is None:
             return float(np.count_nonzero(inside)), "pixels"
         if self.geometry is None:
@@ -111,42 +127,44 @@ class Canvas:
         return float(counts @ np.diff(self.geometry.all_edges[0]) * voxel / 1000), "mL"
 
 
-def the_piece(files: Files, per: Per) -> Piece:
+def masked_source(files: Files, example_type: Per) -> Piece:
     """Return the one image or volume that an example's masks belong to. Of several channels, it is the first."""
-    pieces = per.pieces(files)
-    if len(pieces) > 1 and not are_channels(files.paths):
+    sources = example_type.pieces(files)
+    if len(sources) > 1 and not are_channels(files.paths):
         raise ImageError(
-            f"{files.source} has {len(pieces)} volumes, and a mask outlines one. Choose a series, or give each a row."
+            f"{files.source} has {len(sources)} volumes, and a mask fits one. Choose a series, or give each a row."
         )
-    return pieces[0]
+    return sources[0]
 
 
-def canvas_of(files: Files, piece: Piece) -> Canvas:
-    if isinstance(piece, VolumePiece):
-        geometry = piece.geometry()
+def canvas_of(files: Files, source: Piece) -> Canvas:
+    """Return the canvas of an image or volume."""
+    if isinstance(source, VolumePiece):
+        geometry = source.geometry()
         with explained(files.source):
-            return Canvas.of_volume(geometry, piece.paths)
-    content, name = files.content(piece.paths[0]), str(piece.paths[0])
-    return _of_picture(
-        content, piece.paths[0], decode_to(lambda picture: picture.pixels.shape[:2], content, name, None)
-    )
+            return Canvas.of_volume(geometry, source.paths)
+    content, name = files.content(source.paths[0]), str(source.paths[0])
+    return _image_canvas(content, source.paths[0], decode_to(lambda image: image.pixels.shape[:2], content, name, None))
 
 
-def slices_of(files: Files, piece: Piece, window: CtWindow | None, size: int) -> tuple[Canvas, NDArray[np.float32]]:
-    """Also the slices as a network sees them: slices × 1 or 3 × size × size. A large volume has fewer."""
-    if isinstance(piece, VolumePiece):
-        volume = piece.volume(window)
-        canvas = Canvas.of_volume(volume.geometry, piece.paths)
+def slices_of(files: Files, source: Piece, window: CtWindow | None, size: int) -> tuple[Canvas, NDArray[np.float32]]:
+    """Return the canvas, and the slices as a network sees them: slices × 1 or 3 × size × size.
+
+    A large volume has fewer of those slices than its canvas.
+    """
+    if isinstance(source, VolumePiece):
+        volume = source.volume(window)
+        canvas = Canvas.of_volume(volume.geometry, source.paths)
         return canvas, np.stack(
             [resized(one[..., None], size)[:1] for one in np.moveaxis(volume.voxels, canvas.axis, 0)]
         )
-    content, name = files.content(piece.paths[0]), str(piece.paths[0])
+    content, name = files.content(source.paths[0]), str(source.paths[0])
     shape, pixels = decode_to(lambda one: (one.pixels.shape[:2], resized(one.pixels, size)), content, name, window)
-    return _of_picture(content, piece.paths[0], shape), pixels[None]
+    return _image_canvas(content, source.paths[0], shape), pixels[None]
 
 
-def _of_picture(content: bytes, path: Path, shape: tuple[int, ...]) -> Canvas:
-    """Only DICOM says how large a pixel is in the patient."""
+def _image_canvas(content: bytes, path: Path, shape: tuple[int, ...]) -> Canvas:
+    """Return the canvas of a single image. Only DICOM says how large a pixel is in the patient."""
     spacing, frames = None, 1
     if is_dicom(content):
         from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom
@@ -158,3 +176,40 @@ def _of_picture(content: bytes, path: Path, shape: tuple[int, ...]) -> Canvas:
             frames = frame_count(header)
         spacing = (1.0, *found) if len(found) == 2 and min(found) > 0 else None
     return Canvas((1, *shape), np.array([0.0, 1.0]), spacing, paths=(path,), frames=frames)
+
+
+class Plane(NamedTuple):
+    """One slice of a mask, in millimetres along DICOM's patient axes."""
+
+    origin: NDArray[np.float64]
+    steps: NDArray[np.float64]
+    """A column for the step from row to row, and one for that from column to column."""
+
+
+def on_grid(plane: Plane, shape: tuple[int, ...], geometry: "Geometry") -> NDArray[np.intp] | None:
+    """Return the matrix from (1, row, column) to an image's slice, row and column, or None if the grids differ."""
+    corners = np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1], [1, shape[0] - 1, 0], [1, 0, shape[1] - 1]]).T
+    points = (np.column_stack([plane.origin, plane.steps]) @ corners).T
+    in_plane = geometry.steps[:, 1:]
+    normal = np.cross(*in_plane.T)
+    slices = np.abs((points @ normal)[:, None] - geometry.origins @ normal).argmin(axis=1)
+    pixels = np.rint((points - geometry.origins[slices]) @ np.linalg.pinv(in_plane).T)
+    nearest = geometry.origins[slices] + pixels @ in_plane.T
+    indices = np.column_stack([slices, pixels]).astype(np.intp).T
+    matrix = np.column_stack([indices[:, 0], indices[:, 1:3] - indices[:, :1]])
+    is_unit = np.array_equal(matrix[:, 1:].T @ matrix[:, 1:], np.eye(2))
+    is_near = np.abs(nearest - points).max() <= TOLERANCE * np.linalg.norm(geometry.steps, axis=0).min()
+    return matrix if is_unit and is_near and np.array_equal(matrix @ corners, indices) else None
+
+
+def lay(marks: Flags, matrix: NDArray[np.intp], flags: Flags) -> bool:
+    """Add a slice's marks to an image's flags, and return whether they all lie inside it."""
+    rows, columns = np.nonzero(marks)
+    indices = matrix[:, :1] + matrix[:, 1:] @ np.stack([rows, columns])
+    if (indices < 0).any() or (flags.shape <= indices.T).any():
+        return False
+    flags[tuple(indices)] |= marks[rows, columns]
+    return True
+
+
+the_piece = masked_source  # SHIM

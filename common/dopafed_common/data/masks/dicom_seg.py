@@ -11,14 +11,11 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding.dicom import shown_frame, stored_values
 from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom
 from dopafed_common.data.decoding.dicom_series import frame_count
-from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
-from dopafed_common.data.limits import MAX_SLICES, NotReadable
-from dopafed_common.data.masks.canvas import Canvas
-from dopafed_common.data.masks.matching import Segment
-from dopafed_common.data.masks.placing import Plane, lay, on_grid
-from dopafed_common.data.masks.structures import MAX_STRUCTURES, Flags
-from dopafed_common.data.memory import within_budget
+from dopafed_common.data.limits import MAX_SLICES, NotReadable, within_budget
+from dopafed_common.data.masks.canvas import Canvas, Plane, lay, on_grid
+from dopafed_common.data.masks.structures import MAX_STRUCTURES, Flags, Segment
 from dopafed_common.data.pieces import Files
 
 _SHARED_IDS = {"PatientID": "patient", "FrameOfReferenceUID": "frame of reference"}
@@ -113,7 +110,7 @@ def _on_image(seg: Any, images: list[Any], canvas: Canvas, of_segment: Mapping[i
             if source.get("ReferencedSOPInstanceUID") == image.SOPInstanceUID:
                 frames[frame] = numbers(source, "ReferencedFrameNumber")
     if not frames and image.SOPInstanceUID not in _instances(seg):
-        raise NotReadable("outlines other DICOM images than this one.")
+        raise NotReadable("segments other DICOM images than this one.")
     shown = shown_frame(image)
     if frames and frame_count(image) > 1:
         frames = {frame: named for frame, named in frames.items() if shown + 1 in named}

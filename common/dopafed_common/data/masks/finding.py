@@ -1,4 +1,9 @@
-"""Listing a dataset whose labels are masks: from a column, from a parallel folder, by a suffix or as DICOM SEG."""
+"""Listing a dataset whose labels are masks.
+
+A column of the label file may name each image's masks. Otherwise a mask belongs to the image that has the same path,
+once words such as 'images' and 'mask' are taken out, and a DICOM SEG belongs to the series that it refers to. An image
+without a mask is a problem, unless the operator says that such images are healthy or are to be left out.
+"""
 
 import os
 import re
@@ -9,17 +14,16 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from dopafed_common.data.cells.meanings import Meanings
 from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder, without_sequence
-from dopafed_common.data.files import is_volume_file, walk
+from dopafed_common.data.files import is_volume_file, iter_files
 from dopafed_common.data.headers import Headers
+from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.columns import bare, required
-from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.labels.finder import FileFinder
 from dopafed_common.data.labels.folders import without_labels
-from dopafed_common.data.labels.strays import is_mask, without_mask_words
+from dopafed_common.data.labels.references import FileFinder, is_mask, without_mask_words
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.listing import Listing, label_file, listing_of
+from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.per import EXAM, IMAGE, Scope
 from dopafed_common.data.reading import IGNORE, NONE, Reading
 from dopafed_common.data.records import SPLITS
@@ -28,7 +32,7 @@ from dopafed_common.data.sources import Mask
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 
-_OUTLINED, _SEGS = "outlined", "segmentations"
+_HAS_MASK, _SEGS = "outlined", "segmentations"
 _HOLDER = re.compile(
     "(.*[_ -])?(images?|imgs?|scans?|volumes?|dicoms?)(?:tr|ts|va|val|[_ -](?P<split>train|val|test))?"
 )
@@ -41,9 +45,11 @@ _Key = tuple[str, ...]
 
 
 class _MaskColumns(Meanings):
-    def __init__(self, reading: Reading) -> None:
-        super().__init__({}, None, multi_label=False)
-        self._asked = reading.finding_columns or [name for name in [reading.label_column] if name and name != NONE]
+    def __init__(self, options: Reading) -> None:
+        super().__init__({})
+        self._asked = list(options.finding_columns)
+        if not self._asked and options.label_column and options.label_column != NONE:
+            self._asked = [options.label_column]
 
     def own_columns(self, header: Sequence[str], path: Path) -> list[int]:
         if self._asked:
@@ -55,59 +61,58 @@ def _is_of_masks(column: str) -> bool:
     return (bare(column).startswith("mask") or is_mask(column, "")) and not _ABOUT_MASKS.search(column.casefold())
 
 
-def outlined(
-    data: Path, reading: Reading, scope: Scope, extra_column: str | None = None, headers: Headers | None = None
+def list_with_masks(
+    data: Path, options: Reading, scope: Scope, extra_column: str | None = None, headers: Headers | None = None
 ) -> Listing:
     """List a dataset whose labels are masks."""
-    found = _found_rows(Path(os.path.abspath(data)), reading, extra_column, headers or Headers())
-    found = _with_masks(found, reading, scope)
-    listing = listing_of(found, reading, scope, Meanings({}, None, multi_label=False))
+    found = _found_rows(Path(os.path.abspath(data)), options, extra_column, headers or Headers())
+    found = _with_masks(found, options, scope)
+    listing = listing_of(found, options, scope, Meanings({}))
     if listing.per == EXAM.name:
-        raise UserError(
-            f"{data} has exams of several pictures, and a mask outlines one. Use --per image or --per volume."
-        )
+        raise UserError(f"{data} has exams of several images, and a mask fits one. Use --per image or --per volume.")
     used = {Path(mask.path) for row in found.rows for mask in row.masks}
     left_out = {kind: [path for path in paths if path not in used] for kind, paths in listing.left_out.items()}
     problems = list(listing.problems)
     marked = {found.header(row.path).study for row in found.rows if row.masks}
     lost = [*left_out.get("masks", ()), *(p for p in left_out.get(_SEGS, ()) if found.header(p).study not in marked)]
-    if lost and class_key(reading.aliases.get("", "")) == NONE:
+    if lost and class_key(options.aliases.get("", "")) == NONE:
         problem = f"{lost[0]} is no image's mask, so its image may pass for healthy; name it in a column 'mask'"
         problems = [problem, *problems]
     return replace(listing, problems=problems, left_out=left_out, masks=sorted(used))
 
 
-def has_masks(data: Path, reading: Reading, scope: Scope) -> bool:
+def has_masks(data: Path, options: Reading, scope: Scope) -> bool:
+    """Return whether any image of a dataset has a mask."""
     try:
-        return bool(outlined(data, reading, scope).masks)
+        return bool(list_with_masks(data, options, scope).masks)
     except UserError:
         return False
 
 
 @contextmanager
-def naming_masks(data: Path, reading: Reading, scope: Scope) -> Iterator[None]:
-    """For reading data as classes. If that fails and the data has masks, the error says how to use them."""
+def naming_masks(data: Path, options: Reading, scope: Scope) -> Iterator[None]:
+    """Add to an error in reading data as classes that the data has masks, if it does, and how to use them."""
     try:
         yield
     except UserError as error:
-        if has_masks(data, reading, scope):
+        if has_masks(data, options, scope):
             raise UserError(
-                f"{error}\nThe data has masks. To learn to outline them, add --task segmentation."
+                f"{error}\nThe data has masks. To learn to segment them, add --task segmentation."
             ) from None
         raise
 
 
-def _found_rows(data: Path, reading: Reading, extra_column: str | None, headers: Headers) -> FoundRows:
+def _found_rows(data: Path, options: Reading, extra_column: str | None, headers: Headers) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of images and masks, or one with a labels.csv.")
     table = label_file(data)
     if table:
-        return from_table(table, reading, _MaskColumns(reading), extra_column, headers)
-    asked = extra_column or next(iter(reading.columns.values()), None)
+        return from_table(table, options, _MaskColumns(options), extra_column, headers)
+    asked = extra_column or next(iter(options.columns.values()), None)
     if asked:
         raise UserError(f"{data} has no label file, and so no column {asked!r}.")
     found = without_labels([data], headers)
-    splits = [None if reading.split_column == NONE else _split(row.path, data) for row in found.rows]
+    splits = [None if options.split_column == NONE else _split(row.path, data) for row in found.rows]
     # Any folder that is named like a split is one. If that took a folder 'train', one file could move all the others.
     has_splits = any(splits)
     rows = [
@@ -128,7 +133,7 @@ def _split(path: Path, root: Path) -> str | None:
     return next((SPLITS[match[2]] for match in matches if match), None)
 
 
-def _with_masks(found: FoundRows, reading: Reading, scope: Scope) -> FoundRows:
+def _with_masks(found: FoundRows, options: Reading, scope: Scope) -> FoundRows:
     """Give each row its masks. One without any is a part of another's scan, a healthy case, or a problem."""
     finder, problems = _MaskFinder(found), list(found.problems)
     masks: dict[Path, list[str]] = {}
@@ -141,14 +146,14 @@ def _with_masks(found: FoundRows, reading: Reading, scope: Scope) -> FoundRows:
         except UserError as error:
             problems.append(f"{_where(row)} {error}")
             listed.append(replace(row, is_faulty=True))
-    meaning_of_none = class_key(reading.aliases.get("", ""))
+    meaning_of_none = class_key(options.aliases.get("", ""))
     marked_scans = {_scan_of(row, found.header): row.path for row in listed if masks.get(row.path)}
     marked_series = {found.header(path).series for path, own in masks.items() if own} - {""}
     rows, channels, left_out = [], [], defaultdict(list, {kind: [*paths] for kind, paths in found.left_out.items()})
     for row in listed:
         header, own = found.header(row.path), masks.get(row.path, [])
         first = _first_channel(row.path, masks)
-        is_wanted = not scope.series or scope.series.includes(header, reading.series_aliases)
+        is_selected = not scope.series or scope.series.includes(header, options.series_aliases)
         is_unlabelled = not (own or _cells(row) or row.is_faulty or row.split == "public")
         if first and (meaning_of_none == IGNORE or scope.per == IMAGE or not is_volume_file(row.path)):
             left_out[_FURTHER_CHANNELS].append(row.path)
@@ -159,15 +164,15 @@ def _with_masks(found: FoundRows, reading: Reading, scope: Scope) -> FoundRows:
             row = replace(row, folder=str(first))  # The first channel's exam is known by that path too.
         elif is_unlabelled:
             marked = None if header.series in marked_series else marked_scans.get(_scan_of(row, found.header))
-            if marked and is_wanted and meaning_of_none in (NONE, IGNORE):
+            if marked and is_selected and meaning_of_none in (NONE, IGNORE):
                 left_out[_OTHER_SEQUENCES].append(row.path)
                 continue
             is_healthy = meaning_of_none == NONE and (marked_scans or found.layout.finding_columns)
-            if is_wanted and not is_healthy and meaning_of_none != IGNORE:
+            if is_selected and not is_healthy and meaning_of_none != IGNORE:
                 problems.append(f"{_where(row)} has no mask{_advice(marked, bool(marked_scans))}")
             row = replace(row, is_faulty=not is_healthy)
         finder.take(own, row, first)
-        rows.append(replace(row, cells=_OUTLINED, repeats=(), masks=tuple(map(Mask, own))))
+        rows.append(replace(row, cells=_HAS_MASK, repeats=(), masks=tuple(map(Mask, own))))
     origin = "the label file" if found.layout.finding_columns else "their names, folders and headers"
     notes = [*found.notes, f"Masks are matched to images by {origin}."]
     cautions = list(found.cautions)
@@ -237,21 +242,25 @@ class _MaskFinder:
         self._unclear: dict[str, None] = {}
 
     def named(self, cell: str) -> list[str]:
-        """A file, a folder of masks, or several of them with a bar or a semicolon between."""
+        """Return the masks that a cell names: a file, a folder of masks, or several with a bar or a semicolon between."""
         found = self._files.matches(cell)
-        found = found if len(found) == 1 else [path for path in found if is_mask(path, self._root)] or found
+        if len(found) > 1:  # A mask often has its image's name.
+            found = [path for path in found if is_mask(path, self._root)] or found
         found = found or self._files.folders(cell)
         if len(found) > 1:
             self._unclear[f"the mask {cell!r} could mean {found[0]} or {found[1]}; give its path"] = None
             raise UserError(f"has a mask {cell!r} that could mean several files")
-        if found and (masks := list(walk(found[0])) if found[0].is_dir() else [str(found[0])]):
-            return masks
+        if found:
+            masks = list(iter_files(found[0])) if found[0].is_dir() else [str(found[0])]
+            if masks:
+                return masks
         parts = [part.strip() for part in re.split("[|;]", cell) if part.strip()]
         if len(parts) < 2:
             raise UserError(f"has the mask {cell!r}, and there is no such file")
         return [mask for part in parts for mask in self.named(part)]
 
     def beside(self, row: Row) -> list[str]:
+        """Return the masks that belong to a row's image by their paths or their DICOM headers."""
         *folders, name = self._key(row.path)
         header = self._header(row.path)
         # A mask that has no name of its own, such as mask.png, is of the image in its folder. nnU-Net numbers channels.
@@ -266,7 +275,10 @@ class _MaskFinder:
         return masks
 
     def take(self, masks: Sequence[str], row: Row, first_channel: Path | None) -> None:
-        """Only the slices or channels of one scan, and the pictures that one SEG outlines, can share a mask."""
+        """Record that a row uses these masks.
+
+        Only the slices or channels of one scan, and the images that one SEG refers to, can share a mask.
+        """
         header = self._header(row.path)
         for mask in masks:
             is_shared = header.is_slice or self._header(Path(mask)).no_example == _SEGS
@@ -274,6 +286,7 @@ class _MaskFinder:
             self._takers[mask].setdefault((row.patient, row.exam, scan), row.path)
 
     def conflicts(self) -> Iterator[str]:
+        """Yield a problem for each mask that is ambiguous, fits several images, or is an image itself."""
         yield from self._unclear
         for mask, takers in self._takers.items():
             images = list(takers.values())
@@ -291,7 +304,7 @@ class _MaskFinder:
         for path in self._files.files:
             header = self._header(Path(path))
             if header.no_example == _SEGS and header.study:
-                found["", header.patient, header.study, header.outlined_series].append(path)
+                found["", header.patient, header.study, header.referenced_series].append(path)
             elif is_mask(path, self._root):
                 found[self._key(Path(path))].append(path)
         return dict(found)
@@ -311,7 +324,7 @@ class _MaskFinder:
         return Counter(self._key(row.path)[:-1] for row in self._rows)
 
     def _key(self, path: Path) -> _Key:
-        """A path without the words that tell an image from its mask."""
+        """Return the parts of a path without the words that tell an image from its mask."""
         *folders, name = os.path.relpath(path, self._root).casefold().split(os.sep)
         kept = (_without_role(folder).strip("_ -") for folder in folders)
         return *filter(None, kept), _stem(name)
@@ -322,3 +335,6 @@ def _without_role(folder: str) -> str:
     if holder:
         return (holder[1] or "") + (holder["split"] or "")
     return without_mask_words(folder, is_folder=True)
+
+
+outlined = list_with_masks  # SHIM

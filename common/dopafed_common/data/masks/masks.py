@@ -1,4 +1,8 @@
-"""Reading an example's masks onto its canvas. One that does not fit is refused, and never resized."""
+"""Reading an example's masks onto its canvas.
+
+Each file's segments are first matched to the study's structures, and only those that are used are decoded. A mask that
+does not fit its image is refused, and never resized.
+"""
 
 import io
 import math
@@ -11,12 +15,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from dopafed_common.data.decoding.picture import is_dicom, is_itk_format, is_volume_content
+from dopafed_common.data.decoding.pixels import is_dicom, is_itk_format, is_volume_content
 from dopafed_common.data.images import decode_to
-from dopafed_common.data.limits import MAX_OUTLINED_PIXELS, MAX_OUTLINED_VOXELS, ImageError, NotReadable, explained
-from dopafed_common.data.masks.canvas import Canvas
-from dopafed_common.data.masks.matching import Match, Segment, matched, refuse_rivals, whole_file
-from dopafed_common.data.masks.structures import DECLARE, Flags, Structures, binary_table, blur_of, flags_by_table
+from dopafed_common.data.limits import MAX_MASK_PIXELS, MAX_MASK_VOXELS, ImageError, NotReadable, explained
+from dopafed_common.data.masks.canvas import TOLERANCE, Canvas, Plane, lay, on_grid
+from dopafed_common.data.masks.structures import (
+    DECLARE,
+    Flags,
+    Match,
+    Segment,
+    Structures,
+    binary_table,
+    blur_of,
+    flags_by_table,
+    matched,
+    refuse_rivals,
+    whole_file,
+)
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.sources import Exam, Mask
 
@@ -28,12 +43,12 @@ _ROUNDING = 1e-3
 
 
 def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
-    """All that any of them marks, and each with its hash."""
+    """Return all that the masks mark, in the canvas's shape, and each mask with its hash."""
     with explained(files.source):
-        if math.prod(canvas.shape) > MAX_OUTLINED_VOXELS or math.prod(canvas.shape[1:]) > MAX_OUTLINED_PIXELS:
+        if math.prod(canvas.shape) > MAX_MASK_VOXELS or math.prod(canvas.shape[1:]) > MAX_MASK_PIXELS:
             raise NotReadable(
-                f"is too large to outline. The limits are {MAX_OUTLINED_PIXELS:,} pixels in a slice, and "
-                f"{MAX_OUTLINED_VOXELS:,} in all. Scale it down, or crop it."
+                f"is too large to segment. The limits are {MAX_MASK_PIXELS:,} pixels in a slice, and "
+                f"{MAX_MASK_VOXELS:,} in all. Scale it down, or crop it."
             )
         flags = np.zeros(canvas.shape, np.uint16)
     own = Files(Exam("masks", tuple(Path(mask.path) for mask in masks)))
@@ -64,7 +79,7 @@ def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
 
         return segments_of(content, path)
     if is_itk_format(content):
-        from dopafed_common.data.decoding.itk_formats import segment_names
+        from dopafed_common.data.decoding.nifti import segment_names
 
         named = [Segment(path, value, name) for value, name in segment_names(content).items()]
         if named:
@@ -95,7 +110,7 @@ def _volume(
     from dopafed_common.data.decoding import nifti
 
     if canvas.geometry is None:
-        raise NotReadable('is a volume, and its image is one picture. Volumes need per = "volume" (--per volume).')
+        raise NotReadable('is a volume, and its image is one image. Volumes need per = "volume" (--per volume).')
     header, geometry, slices = nifti.opened(content)
     # Labels that were scaled into a type of integer come back up to half a step off.
     slope = abs(header.get_slope_inter()[0] or 1)
@@ -124,8 +139,6 @@ def _volume(
 
 
 def _require_same_corners(geometry: "Geometry", canvas: Canvas) -> None:
-    from dopafed_common.data.masks.placing import TOLERANCE
-
     assert canvas.geometry
     apart = np.linalg.norm(geometry.corners - canvas.geometry.corners, axis=-1).max()
     if not apart <= TOLERANCE * min(canvas.spacing or [1]):
@@ -137,8 +150,6 @@ def _require_same_corners(geometry: "Geometry", canvas: Canvas) -> None:
 
 def _cropped(slices: Iterator[Flags], geometry: "Geometry", image: "Geometry") -> Flags:
     """Return a mask that covers a part of its image's grid, as that image is stored."""
-    from dopafed_common.data.masks.placing import Plane, lay, on_grid
-
     misfit = NotReadable(
         f"has {_size_words(geometry)} voxels along the patient's axes, and its image {_size_words(image)}. "
         "Export it on that grid."
@@ -178,14 +189,12 @@ def _refuse_mixtures(matches: Mapping[Segment, Match], canvas: Canvas, structure
 
 def _raster(content: bytes, path: str, match: Match, canvas: Canvas, structures: Structures) -> Flags:
     if canvas.geometry:
-        raise NotReadable("is one picture, and its image is a volume. Give a NIfTI, NRRD, MHA or DICOM SEG file.")
-    shape, frames = decode_to(lambda picture: (picture.pixels.shape[:2], picture.frames), content, path, None)
+        raise NotReadable("is one image, and its image is a volume. Give a NIfTI, NRRD, MHA or DICOM SEG file.")
+    shape, frames = decode_to(lambda image: (image.pixels.shape[:2], image.frames), content, path, None)
     if shape != canvas.shape[1:] or frames > 1:
         sizes = [f"{width} × {height}" for height, width in (shape, canvas.shape[1:])]
-        raise NotReadable(
-            f"has {f'{frames} frames of ' * (frames > 1)}{sizes[0]} pixels, and its image {sizes[1]}. "
-            "Export it in that size."
-        )
+        count = f"{frames} frames of " if frames > 1 else ""
+        raise NotReadable(f"has {count}{sizes[0]} pixels, and its image {sizes[1]}. Export it in that size.")
     with Image.open(io.BytesIO(content)) as image:  # Decoding has just held it to the limits, but it scales the values.
         ImageOps.exif_transpose(image, in_place=True)
         is_by_number = match.is_by_value and not structures.has_colours
@@ -228,7 +237,10 @@ def _fills_border(inside: NDArray[np.bool_]) -> bool:
 
 
 def _require_one_way_up(mask: bytes, image: bytes, canvas: Canvas) -> None:
-    """Some drawing tools turn a picture upright, and others do not. Only the mask's size can tell which it was."""
+    """Refuse a mask that may be turned against its image.
+
+    Some drawing tools turn an image upright, and others do not. Only the mask's size can tell which it was.
+    """
 
     def turn(content: bytes) -> int:
         return 1 if is_dicom(content) else Image.open(io.BytesIO(content)).getexif().get(ExifTags.Base.Orientation) or 1
