@@ -153,13 +153,13 @@ def test_a_file_needs_no_preamble_and_no_meta_information(tmp_path, start):
     assert_shows(load_image(tmp_path / "b"), RAMP)
 
 
-def test_what_is_no_picture_is_called_what_it_is(shown, tmp_path):
-    with pytest.raises(UserError, match="is a segmentation, not a picture"):
+def test_what_is_no_image_is_called_what_it_is(shown, tmp_path):
+    with pytest.raises(UserError, match="is a segmentation, not an image"):
         shown(EIGHT, SOPClassUID=uid.SegmentationStorage)
     report = pydicom.dcmread(write_dicom(tmp_path / "a", EIGHT, SOPClassUID=uid.BasicTextSRStorage))
     del report.PixelData
     report.save_as(tmp_path / "a")
-    with pytest.raises(UserError, match="'Basic Text SR Storage', not a picture"):
+    with pytest.raises(UserError, match="'Basic Text SR Storage', not an image"):
         load_image(tmp_path / "a")
     with pytest.raises(UserError, match="more than the limit of 178,956,970 pixels"):
         shown(EIGHT, Rows=20000, Columns=20000)

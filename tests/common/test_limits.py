@@ -178,7 +178,7 @@ def test_a_picture_is_the_same_in_bands_as_whole(tmp_path, monkeypatch, kind):
         return pixels.tobytes(), pixel_hash(pixels), resized(pixels, 8).tobytes(), as_png(pixels)
 
     whole = seen()
-    monkeypatch.setattr("dopafed_common.data.decoding.picture._BAND_PIXELS", 50)
+    monkeypatch.setattr("dopafed_common.data.decoding.pixels._BAND_PIXELS", 50)
     assert seen() == whole
 
 

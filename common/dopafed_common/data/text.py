@@ -4,6 +4,7 @@ Every text file of a user's comes in through `read_text`, as UTF-8, UTF-16 with 
 `class_key` says when two names are the same. Tables for people go out through `csv_for_excel`.
 """
 
+import codecs
 import csv
 import functools
 import io
@@ -55,7 +56,7 @@ def read_text_and_encoding(path: Path, max_bytes: int) -> tuple[str, str]:
     if not encoding or is_damaged:
         raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     if encoding == "Windows-1252":
-        _refuse_two_encodings(path, content)
+        _refuse_partial_unicode(path, content)
     return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
@@ -68,15 +69,16 @@ def _read_within(path: Path, max_bytes: int) -> bytes:
     raise UserError(f"{path} is larger than the limit of {in_units(max_bytes)} for such a file. Is it the right one?")
 
 
-def _refuse_two_encodings(path: Path, content: bytes) -> None:
-    """Refuse a file that is UTF-8 in part. Otherwise one patient's row would decide how all the others are read."""
-    first_line: dict[bool, int] = {}
-    for number, line in enumerate(content.splitlines(), 1):
-        if not line.isascii():
-            is_utf_8 = line.decode(errors="ignore").encode() == line
-            first_line.setdefault(is_utf_8, number)
-    if len(first_line) > 1:
-        raise UserError(f"{path} is UTF-8 in part, but line {first_line[False]} is not. Save all of it as UTF-8.")
+def _refuse_partial_unicode(path: Path, content: bytes) -> None:
+    """Refuse a file that is Unicode in part. Otherwise one patient's row would decide how all the others are read."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UserError(f"{path} starts as UTF-16, but is empty or damaged. Save it as UTF-8.")
+    lines = content.splitlines()
+    is_utf_8 = [line.decode(errors="ignore").encode() == line for line in lines]
+    has_utf_8 = any(is_valid and not line.isascii() for is_valid, line in zip(is_utf_8, lines, strict=True))
+    if has_utf_8 or content.startswith(codecs.BOM_UTF8):
+        number = is_utf_8.index(False) + 1
+        raise UserError(f"{path} is UTF-8 in part, but line {number} is not. Save all of it as UTF-8.")
 
 
 def composed(text: str) -> str:

@@ -56,9 +56,9 @@ def from_table(
 
     first = next(rows(), None)
     if first is None:
-        file_column = options.file_column or "file"
+        file_name = options.file_column or "file"
         raise UserError(
-            f"{path} needs a header with the columns {file_column!r} and 'label', and optionally 'patient' and 'split'. "
+            f"{path} needs a header with the columns {file_name!r} and 'label', and optionally 'patient' and 'split'. "
             "If yours have other names, give them with --file-column and --label-column."
         )
     header = [name.strip() for name in first[1]]

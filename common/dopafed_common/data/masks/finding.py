@@ -242,7 +242,7 @@ class _MaskFinder:
         self._unclear: dict[str, None] = {}
 
     def named(self, cell: str) -> list[str]:
-        """Return the masks that a cell names: a file, a folder of masks, or several with a bar or a semicolon between."""
+        """Return the masks that a cell names: a file, a folder, or several with a bar or a semicolon between."""
         found = self._files.matches(cell)
         if len(found) > 1:  # A mask often has its image's name.
             found = [path for path in found if is_mask(path, self._root)] or found
