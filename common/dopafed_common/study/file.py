@@ -15,7 +15,7 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.schema import named_character
 from dopafed_common.study.plan import Plan
 
-# tomllib takes memory by the square of the number of a key's dotted parts. The template below has about a hundred dots.
+# tomllib takes memory by the square of the number of a key's dotted parts. The template below has under 100 dots.
 _MAX_DOTS = 2**12
 
 _TEMPLATE = """\
