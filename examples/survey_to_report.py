@@ -1,8 +1,8 @@
-"""From a first question to a paper's tables, on generated pictures. Each step also works as a cell of a notebook.
+"""From a first question to a paper's tables, on generated images. Each step also works as a cell of a notebook.
 
     python examples/survey_to_report.py FOLDER
 
-The pictures show nothing about real patients. Nothing is downloaded.
+The images show nothing about real patients. Nothing is downloaded.
 """
 
 import csv
@@ -23,7 +23,7 @@ training = { rounds = 40, sampling_rate = 1.0 }
 
 
 def generated(folder: Path, patients: int, seed: int) -> Path:
-    """One picture for each patient. The spot is fainter on the older scanner."""
+    """One image for each patient. The spot is fainter on the older scanner."""
     random = np.random.default_rng(seed)
     folder.mkdir(parents=True)
     with (folder / "labels.csv").open("w", newline="") as file:

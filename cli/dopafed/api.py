@@ -1,156 +1,724 @@
-"""The functions of the Python API whose work is done elsewhere. docs/python.md describes them."""
+"""The Python API. The commands parse their arguments, call these functions and print the results.
+
+A result is a dictionary that also shows itself in Jupyter. A study or an adapted model shows its report, and the others
+show what the command would print. Paths may be strings. The keyword `reading` takes the keys for reading data, such as
+`label_column`, and `device` is "cpu", "cuda" or "auto". `UserError` and `RunError` are raised where the command would
+exit with status 2 and 1, and both derive from `DopafedError`.
+
+Each function imports the slow libraries itself, after its heartbeat has begun and after the checks that need none. The
+functions at the end serve only commands, and are not public.
+"""
 
 import json
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from dopafed_common.data.reading import Reading
-from dopafed_common.display import showing
+from dopafed_common.display import Progress, Shown, showing, silent
+from dopafed_common.errors import UserError
 from dopafed_common.places import cache_folder, home_folder
-from dopafed_common.progress import silent
-from dopafed_common.shown import Shown
 
-Place = str | os.PathLike[str]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from dopafed_common.data.reading import Reading
+    from dopafed_common.models.classifier import Classifier
+    from dopafed_server.enrolment.home import ServerHome
+
+log = logging.getLogger(__name__)
+
+AnyPath = str | os.PathLike[str]
+
+
+# Before a study
 
 
 def check_data(
-    data: Place,
+    data: AnyPath,
     *,
-    study: Place | None = None,
+    study: AnyPath | None = None,
     per: str | None = None,
     task: str | None = None,
     reading: Mapping[str, Any] | None = None,
     progress: bool = True,
-) -> dict[str, Any]:
-    """What `data check --json` prints. Problems are in its `problems`, and are not raised."""
-    from dopafed.checking import report, verdict
+) -> Shown:
+    """Count a dataset, decode every image and list every problem.
 
-    demands = verdict.Demands.of(Path(study) if study else None, None, None, per, None, {"task": task})
-    with showing() if progress else nullcontext(silent) as show:
-        found = verdict.check_data(Path(data), _reading(reading), demands, show)
+    Args:
+        data: Class folders, a label file or its folder, or a MedMNIST .npz file.
+        study: A study file, whose classes, unit and images the data is checked against.
+        per: What has one label: "image", "exam" or "volume".
+        task: "classification", "regression" or "segmentation".
+        reading: The keys for reading the data.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        What `data check --json` prints. The data's problems are listed under `problems`, and are not raised.
+    """
+    with _display("Checking the data", progress) as show:
+        from dopafed.checking import report, verdict
+
+        demands = verdict.Demands.of(_path(study), None, None, per, None, {"task": task})
+        found = verdict.check_data(Path(data), _read_options(reading), demands, show)
     return Shown(json.loads(report.as_json(found)), words=report.in_words(found))
 
 
-def survey(data: Place, out: Place, columns: Sequence[str] = (), **settings: Any) -> dict[str, Any]:
-    """Simulate a study that only counts. The settings are those of `simulate`."""
-    from dopafed.simulation.run import simulate
+def plan_study(
+    study: AnyPath, *, patients: int | None = None, survey: AnyPath | None = None, home: AnyPath | None = None
+) -> Shown:
+    """Forecast what a study would cost, and whether it is worth doing.
 
-    return simulate(data, out, survey=columns, **settings)
+    Args:
+        study: The study file.
+        patients: How many patients all the hospitals are expected to have, or images in a study by image.
+        survey: A survey's run folder, from which that number is taken instead.
+        home: The server's home. A study can be planned before there is a server.
+
+    Returns:
+        What `study plan --json` prints.
+    """
+    from dopafed_common.study.file import read_plan
+
+    if patients is not None and (type(patients) is not int or patients < 1):
+        raise UserError(f"patients should be a whole number of at least 1 (found {patients!r}).")
+    if survey and patients:
+        raise UserError("Give the number of patients or a survey, and not both.")
+    plan = read_plan(Path(study))
+
+    from dopafed_common.inputs.machine import Machine
+    from dopafed_server.enrolment.home import FOLDER
+    from dopafed_server.planning.forecast import forecast, planned_terms
+    from dopafed_server.planning.forecast_words import in_words
+
+    terms = planned_terms(plan, Machine(cache_folder() / "server"))
+    if survey:
+        patients = _surveyed_patients(Path(survey), terms.privacy.unit)
+    has_server = home or (home_folder(None) / FOLDER).exists()
+    found = forecast(terms, patients, _server(home) if has_server else None)
+    return Shown(json.loads(found.encoded()), words=in_words(terms, found))
 
 
-def validate(run_dir: Place, data: Place, out: Place, **settings: Any) -> dict[str, Any]:
-    """Simulate a study that only scores a finished model. The settings are those of `simulate`."""
-    from dopafed.simulation.run import simulate
+def _surveyed_patients(run: Path, unit: str) -> int:
+    """Return a survey's count. A survey before training left out the held-out patients, so add their share."""
+    from dopafed_common.reports.folder import read_result, read_study
 
-    return simulate(data, out, validate=run_dir, **settings)
+    result = read_result(run)
+    if result.survey is None:
+        raise UserError(f"{run} has no survey. Run one with `simulate --survey`, or with [survey] in a study file.")
+    if result.privacy.unit != unit:
+        raise UserError(f"That survey counted {result.privacy.unit}s, and this study is by {unit}. Use --patients.")
+    evaluation = read_study(run, result.digest).terms.evaluation
+    held_out = evaluation.held_out if evaluation else 0
+    return max(round(result.survey.patients.value / (1 - held_out)), 1)
 
 
 def compare(
-    data: Place,
-    out: Place,
+    data: AnyPath,
+    out: AnyPath,
     *,
     epsilons: Sequence[float] = (0.5, 1, 3, 8),
     runs: int = 5,
     tuning: bool = True,
     local_steps: int | None = None,
     backbones: Sequence[str] = (),
-    study: Place | None = None,
+    study: AnyPath | None = None,
     hospitals: int | None = None,
     partition: str = "iid",
     settings: Mapping[str, Any] | None = None,
     reading: Mapping[str, Any] | None = None,
     device: str = "cpu",
     progress: bool = True,
-) -> dict[str, Any]:
-    """Write a comparison in `out`, and return its comparison.json. It is not private.
+) -> Shown:
+    """Compare dopafed with five baselines on one dataset, or rank backbones. The results are not private.
 
-    `settings` are dotted keys of a study file, such as "model.name". With `backbones`, those are ranked in place of the
-    methods, and it returns backbones.json.
+    Args:
+        data: The dataset, as for `simulate`.
+        out: The folder for the table and the chart.
+        epsilons: The budgets to try.
+        runs: How often each method is run at each budget.
+        tuning: Whether each method's settings are chosen on a part of the training data.
+        local_steps: The steps that a hospital takes between two averages. The default is 5, and for parallel DP also 1.
+        backbones: Backbones to rank in place of the methods, each as NAME or NAME@LAYERS.
+        study: A study file.
+        hospitals: How many hospitals share the data. The default is 10.
+        partition: How patients are dealt out: "iid", "dirichlet:A" or "column:NAME".
+        settings: Dotted keys of a study file, such as "model.name", with the values that override it.
+        reading: The keys for reading the data.
+        device: Where large networks run.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The content of comparison.json, or with `backbones` that of backbones.json.
     """
-    from dopafed.simulation.comparison.request import FILES, RANKING_FILES, plans_by_backbone, require_comparable
-    from dopafed.simulation.setup import share_out
+    budgets, folder = sorted(set(map(float, epsilons))), Path(out)
+    with _display("Comparing", progress) as show:
+        from dopafed.simulation.comparison.request import FILES, RANKING_FILES, plans_by_backbone, require_comparable
+        from dopafed.simulation.shares import share_out
 
-    budgets, folder, changes = (
-        sorted(set(map(float, epsilons))),
-        Path(out),
-        {**(settings or {}), "evaluation.share": 0.0},
-    )
-    shared = share_out(
-        Path(data), Path(study) if study else None, hospitals, partition, changes, reading=_reading(reading)
-    )
-    require_comparable(shared.plan, budgets, runs, folder, RANKING_FILES if backbones else FILES)
-    if backbones:
-        plans = plans_by_backbone(shared.plan, backbones)
+        changes = {**(settings or {}), "evaluation.share": 0.0}
+        shared = share_out(Path(data), _path(study), hospitals, partition, changes, reading=_read_options(reading))
+        files = RANKING_FILES if backbones else FILES
+        require_comparable(shared.plan, budgets, runs, folder, files)
+        plans = plans_by_backbone(shared.plan, backbones) if backbones else {}
 
+        from dopafed.simulation.comparison import outputs
+        from dopafed.simulation.comparison.data import ComparisonData
         from dopafed.simulation.comparison.ranking import rank_backbones
-        from dopafed.simulation.comparison.ranking_outputs import ranking_table, write_ranking
+        from dopafed.simulation.comparison.runs import run_methods
 
-        with showing() if progress else nullcontext(silent) as show:
+        if plans:
             ranked = rank_backbones(shared, plans, budgets, runs, cache_folder(), device, show)
-        write_ranking(ranked, folder)
-        return Shown(json.loads((folder / RANKING_FILES[1]).read_bytes()), words=ranking_table(ranked))
-
-    from dopafed.simulation.comparison.data import ComparisonData  # A mistake is told before torch is imported.
-    from dopafed.simulation.comparison.outputs import table, write_comparison
-    from dopafed.simulation.comparison.runs import run_methods
-
-    with showing() if progress else nullcontext(silent) as show:
-        compared = ComparisonData.of(shared, cache_folder(), device, show)
-        rows = run_methods(compared, budgets, runs, tuning, local_steps, show)
-    write_comparison(rows, compared, partition, folder)
-    return Shown(json.loads((folder / FILES[1]).read_bytes()), words=table(rows, compared))
+            outputs.write_ranking(ranked, folder)
+            words = outputs.ranking_table(ranked)
+        else:
+            compared = ComparisonData.of(shared, cache_folder(), device, show)
+            rows = run_methods(compared, budgets, runs, tuning, local_steps, show)
+            outputs.write_comparison(rows, compared, partition, folder)
+            words = outputs.table(rows, compared)
+    return Shown(json.loads((folder / files[1]).read_bytes()), words=words)
 
 
-def export(run_dir: Place, out: Place | None = None, *, student: bool = False) -> Path:
-    """Write the model as ONNX, and return its path."""
+# Simulating a study
+
+
+def simulate(
+    data: AnyPath,
+    out: AnyPath,
+    *,
+    study: AnyPath | None = None,
+    hospitals: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    colluders: int | None = None,
+    unit: str | None = None,
+    model: str | None = None,
+    image_size: int | None = None,
+    checkpoint: AnyPath | None = None,
+    tune: str | None = None,
+    start_from: AnyPath | None = None,
+    partition: str = "iid",
+    distill: bool = False,
+    student: str | None = None,
+    seed: int | None = None,
+    device: str = "cpu",
+    balance: str | None = None,
+    ordered: Sequence[str] | None = None,
+    multi_label: bool | None = None,
+    ct_window: tuple[float, float] | None = None,
+    per: str | None = None,
+    series: Mapping[str, str] | None = None,
+    task: str | None = None,
+    classes: Sequence[str] | None = None,
+    range: Sequence[float] | None = None,
+    measured_in: str | None = None,
+    mask_values: Mapping[str, Any] | None = None,
+    survey: Sequence[str] | None = None,
+    validate: AnyPath | None = None,
+    by: str | None = None,
+    reading: Mapping[str, Any] | None = None,
+    accept_ids: str | None = None,
+    adapt: bool = True,
+    progress: bool = True,
+) -> Shown:
+    """Run a study on this machine, with a real server and real hospital processes that share one dataset.
+
+    A setting that is None comes from the `study` file, or else has its default.
+
+    Args:
+        data: Class folders, a label file or its folder, or a MedMNIST .npz file.
+        out: The run folder to make.
+        study: A study file, which the other keywords override.
+        hospitals: How many hospitals share the data. The default is 10.
+        epsilon: The privacy budget. The default is 3.
+        delta: The δ of the guarantee. The default is 1e-5.
+        colluders: How many hospitals may side with the server without raising ε. The default is 1.
+        unit: What is protected: "patient", "exam" or "image". The default is the patient, if the data has ids.
+        model: "cnn", "squeezenet", or a Hugging Face backbone or its folder. The default is DINOv2 small.
+        image_size: The side of the images that the model takes, in pixels.
+        checkpoint: The file with the first weights of squeezenet.
+        tune: Which part of the backbone is trained too. By default only a head is.
+        start_from: The run folder of an earlier study, whose model training begins from.
+        partition: How patients are dealt out: "iid", "dirichlet:A" or "column:NAME".
+        distill: Whether the budget, or the study file's share of it, goes to teachers' votes that train a student.
+        student: The student's network. Naming one implies `distill`.
+        seed: It fixes the splits, the shares and the first weights, and never the noise. The default is 0.
+        device: Where large networks run.
+        balance: How to find more of the rare classes: "weights" or "thresholds".
+        ordered: The classes as grades in their order, which adds kappa to the scores.
+        multi_label: Whether an example can have several findings. By default the labels decide.
+        ct_window: One centre and width for all DICOM CT images.
+        per: What has one label: "image", "exam" or "volume".
+        series: The `modality`, `body_part` or `description` of the DICOM series to use, like `model.series`.
+        task: "classification", "regression" or "segmentation".
+        classes: The classes, the findings or the structures. By default they are read from the data.
+        range: For regression, the lowest and the highest value. By default they are read from the data.
+        measured_in: For regression, the number's unit.
+        mask_values: For segmentation, each structure's values or colours in the masks.
+        survey: Columns by which to count patients, as well as by label. Nothing is trained then.
+        validate: The run folder of a model to score at the hospitals. Nothing is trained then.
+        by: A column whose groups are each scored too.
+        reading: The keys for reading the data.
+        accept_ids: Why each id is one person, which overrules the identity check.
+        adapt: Whether to score each hospital alone, with the shared model and with an adapted one. That is not private.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The content of result.json.
+    """
+    started = time.monotonic()
+    if ordered is not None:
+        classes = ordered
+    if isinstance(survey, str):
+        survey = [survey]
+    with _display("Simulating", progress) as show:
+        from dopafed.simulation.run import run_simulation
+        from dopafed.simulation.setup import checked_reason
+        from dopafed.simulation.shares import share_out
+        from dopafed_common.data.decoding.picture import ct_window_of
+
+        changes = {
+            "privacy.epsilon": epsilon,
+            "privacy.delta": delta,
+            "privacy.colluders": colluders,
+            "privacy.unit": unit,
+            "model.name": model,
+            "model.image_size": image_size,
+            "model.checkpoint": _absolute(checkpoint),
+            "model.tune": tune,
+            "model.ct_window": ct_window_of(ct_window),
+            "model.per": per,
+            "model.series": None if series is None else dict(series),
+            "multi_label": multi_label,
+            "task": task,
+            "evaluation.validate": _absolute(validate),
+            "evaluation.by": by,
+            "range": None if range is None else list(range),
+            "measured_in": measured_in,
+            "mask_values": None if mask_values is None else dict(mask_values),
+            "classes": None if classes is None else list(classes),
+            "ordered": None if ordered is None else True,
+            "training.balance": balance,
+            "training.seed": seed,
+            "training.start_from": _absolute(start_from),
+            "distillation.student": student,
+        }
+        options, reason = _read_options(reading), checked_reason(accept_ids)
+        shared = share_out(
+            Path(data),
+            _path(study),
+            hospitals,
+            partition,
+            changes,
+            distill,
+            options,
+            refuse_doubts=reason is None,
+            surveyed=survey,
+        )
+        run_simulation(shared, Path(out), device, reason, adapt, show, started)
+        return _finished(Path(out))
+
+
+def survey(data: AnyPath, out: AnyPath, columns: Sequence[str] = (), **settings: Any) -> Shown:
+    """Simulate a study that only counts patients.
+
+    Args:
+        data: The dataset, as for `simulate`.
+        out: The run folder to make.
+        columns: The columns to count by, as well as by label.
+        **settings: Further keywords of `simulate`.
+
+    Returns:
+        The content of result.json, whose key `survey` has the noisy counts.
+    """
+    return simulate(data, out, survey=columns, **settings)
+
+
+def validate(run_dir: AnyPath, data: AnyPath, out: AnyPath, **settings: Any) -> Shown:
+    """Simulate a study that only scores a finished model at the hospitals.
+
+    Args:
+        run_dir: The run folder of the model.
+        data: The dataset, as for `simulate`.
+        out: The run folder to make.
+        **settings: Further keywords of `simulate`.
+
+    Returns:
+        The content of result.json, whose key `evaluation` has the noisy scores.
+    """
+    return simulate(data, out, validate=run_dir, **settings)
+
+
+# Running a server
+
+
+def run_study(
+    study: AnyPath,
+    out: AnyPath | None = None,
+    *,
+    home: AnyPath | None = None,
+    device: str = "cpu",
+    progress: Progress | None = None,
+) -> Shown:
+    """Do what `server run` does, until the study is finished. Calling it again resumes the study.
+
+    Make the server and invite the hospitals with the commands first.
+
+    Args:
+        study: The study file, which decides whether the study trains, surveys or validates.
+        out: The run folder. By default it is in the server's home.
+        home: The server's home.
+        device: Where large networks run.
+        progress: It is called with a job's name, how much of it is done and how much there is. By default that is shown
+            on standard error.
+
+    Returns:
+        The content of result.json.
+    """
+    with nullcontext(progress) if progress else showing("Running the study") as show:
+        return serve_study(Path(study), _path(out), home, device, show)
+
+
+def server_status(home: AnyPath | None = None) -> Shown:
+    """Say who is enrolled and connected, and who is awaited. Another thread or notebook can follow a study with it.
+
+    Args:
+        home: The server's home.
+
+    Returns:
+        What `server status --json` prints.
+    """
+    from dopafed_server.status import status_of, status_words
+
+    server = _server(home)
+    return Shown(status_of(server), words=status_words(server))
+
+
+# Using a finished run
+
+
+def evaluate(
+    run_dir: AnyPath,
+    data: AnyPath | None = None,
+    *,
+    student: bool = False,
+    split: str | None = None,
+    by: str | None = None,
+    specificity: float | None = None,
+    sensitivity: float | None = None,
+    prevalence: float | None = None,
+    reading: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Score a model on labelled images on this machine. The scores are exact, so ε does not cover them.
+
+    Args:
+        run_dir: A finished run's folder.
+        data: The labelled images. For a run in a node's home, the default is the patients held out there.
+        student: Whether to score the distilled student and not the model.
+        split: "train", "val", "test" or "all". The default is "test" if the data has splits, and else "all".
+        by: A column whose groups are each scored too.
+        specificity: The specificity at which the sensitivity is read. The default is 0.9.
+        sensitivity: The sensitivity at which the specificity is read. The default is 0.9.
+        prevalence: The prevalence for the predictive values. The default is the data's own.
+        reading: The keys for reading the data.
+        device: Where large networks run.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        What `evaluate --json` prints.
+    """
+    with _display("Scoring", progress):
+        from dopafed_client.adaptation import evaluation
+
+        return evaluation.evaluate(
+            run_dir,
+            data,
+            student=student,
+            split=split,
+            by=by,
+            specificity=specificity,
+            sensitivity=sensitivity,
+            prevalence=prevalence,
+            reading=reading,
+            device=device,
+            progress=progress,
+        )
+
+
+def calibrate(
+    run_dir: AnyPath,
+    out: AnyPath,
+    *,
+    of: str | None = None,
+    specificity: float | None = None,
+    sensitivity: float | None = None,
+    threshold: float | None = None,
+    probabilities: bool = False,
+) -> dict[str, Any]:
+    """Save a model with a chosen threshold or with recalibrated probabilities. It uses released counts, and costs no ε.
+
+    Args:
+        run_dir: A finished run's folder.
+        out: The run folder to make.
+        of: The class that the threshold is for, like the flag `--class`. With findings, the default is each of them.
+        specificity: The specificity to set the threshold for.
+        sensitivity: The sensitivity to set the threshold for instead.
+        threshold: The probability to set the threshold at instead.
+        probabilities: Whether to recalibrate the probabilities, which is done first.
+
+    Returns:
+        The model's `thresholds`, its `calibration`, and the `decision` in words.
+    """
+    from dopafed_common.inference import calibration
+
+    levels = {"specificity": specificity, "sensitivity": sensitivity, "threshold": threshold}
+    return calibration.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
+
+
+def adapt(
+    run_dir: AnyPath,
+    data: AnyPath | None = None,
+    *,
+    out: AnyPath,
+    student: bool = False,
+    alone: bool = False,
+    reading: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Make a hospital's own model from the shared one. It costs no ε, is not private, and is not sent.
+
+    Args:
+        run_dir: A finished run's folder.
+        data: The hospital's labelled images. For a run in a node's home, the default is those of the study.
+        out: The run folder to make.
+        student: Whether to adapt the distilled student and not the model.
+        alone: Whether to save the model that owes nothing to the study, and not the adapted one.
+        reading: The keys for reading the data.
+        device: Where large networks run.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The content of adaptation.json.
+    """
+    with _display("Adapting", progress):
+        from dopafed_client.adaptation import run
+
+        return run.adapt(
+            run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device, progress=progress
+        )
+
+
+def export(run_dir: AnyPath, out: AnyPath | None = None, *, student: bool = False) -> Path:
+    """Write a model as ONNX, with a description of its preprocessing beside it.
+
+    Args:
+        run_dir: A finished run's folder.
+        out: The file to write. The default is model.onnx or student.onnx in the run folder.
+        student: Whether to export the distilled student and not the model.
+
+    Returns:
+        The path of the ONNX file.
+    """
     from dopafed_common.inference.export import export_run
 
-    return export_run(Path(run_dir), Path(out) if out else None, student)[0]
+    return export_run(Path(run_dir), _path(out), student)[0]
 
 
-def write_paper(run_dir: Place, out: Place) -> list[Path]:
-    """Write a run's methods paragraph, model card, tables and figures in the folder `out`."""
+def write_paper(run_dir: AnyPath, out: AnyPath) -> list[Path]:
+    """Write a run's methods paragraph, model card, tables and charts, for a paper.
+
+    Args:
+        run_dir: A finished run's folder.
+        out: The folder to write them in.
+
+    Returns:
+        The paths of the files.
+    """
     from dopafed_common.reports.folder import write_for_a_paper
 
     return [Path(out, name) for name in write_for_a_paper(Path(run_dir), Path(out))]
 
 
-def run_study(
-    study: Place,
-    out: Place | None = None,
-    *,
-    home: Place | None = None,
-    device: str = "cpu",
-    progress: Callable[[str, int, int], None] | None = None,
-) -> dict[str, Any]:
-    """Do what `server run` does, until the study is finished, and return its result.json. Calling it again resumes.
+def load_model(run_dir: AnyPath, *, student: bool = False, device: str = "cpu") -> "Classifier":
+    """Open the model of a finished run.
 
-    `progress` is told the job, how much of it is done and how much there is. Without it, that is printed.
+    Args:
+        run_dir: A finished run's folder.
+        student: Whether to open the distilled student. A run that has nothing else gives its student anyway.
+        device: Where large networks run.
+
+    Returns:
+        An object with `classes` and three methods. `predict(paths)` returns an array of probabilities, examples ×
+        classes, or the numbers or masks. For a model of exams, an example may be a folder or a list of files.
+        `warnings(paths)` says for each example why it is outside the model's domain, or gives an empty string.
+        `predict` logs such a warning and still returns the row. `pictures(example)` returns what an export takes of it.
     """
-    from dopafed_common.inputs.machine import Machine
-    from dopafed_common.reports.folder import report_of
+    from dopafed_common.inference import prediction
+
+    return prediction.load_model(run_dir, student=student, device=device)
+
+
+def load_image(path: AnyPath, *, ct_window: tuple[float, float] | None = None) -> "NDArray[np.float32]":
+    """Decode an image as training does.
+
+    Args:
+        path: The image's file.
+        ct_window: The centre and the width of the window for a DICOM CT image.
+
+    Returns:
+        An H×W×3 array of float32 in [0, 1].
+    """
+    from dopafed_common.data import images
+
+    return images.load_image(path, ct_window=ct_window)
+
+
+# For the commands only
+
+
+def run_demo(out: Path | None) -> tuple[Shown, Path, Path]:
+    """Train and distil on synthetic cells. Return the result, the run folder, and a folder of new cells to classify."""
+    with showing("Running the demo"), tempfile.TemporaryDirectory() as scratch:
+        from dopafed.simulation import demo
+
+        out = out or demo.free_folder()
+        cells, study = demo.write_demo_study(Path(scratch))
+        result = simulate(cells, out, study=study, hospitals=demo.HOSPITALS)
+        return result, out, demo.write_new_cells(out)
+
+
+def serve_study(
+    study: Path,
+    out: Path | None,
+    home: AnyPath | None,
+    device: str,
+    progress: Progress,
+    *,
+    without: Sequence[str] = (),
+    page_address: str | None = None,
+    **limits: float,
+) -> Shown:
+    """Run or resume a study at the server, and return its result.
+
+    The study is proposed `without` those hospitals, and its live report is served at `page_address`. `limits` may have
+    the `round_timeout`, in seconds.
+    """
     from dopafed_common.study.file import read_plan
+
+    server, absent = _server(home), sorted(set(without))
+    plan = read_plan(study).without(absent)
+
+    from dopafed_common.inputs.machine import Machine
     from dopafed_server import service
+
+    folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
+    log.info("The run folder is %s. If this stops, the same command resumes it.", folder)
+    with ExitStack() as pages:
+        if page_address:
+            from dopafed.web.live import live_page
+
+            url = pages.enter_context(live_page(folder, server, page_address))
+            log.info("While this runs, its report is at %s", url)
+        service.run_study(server, plan, folder, Machine(server.cache, device), progress, **limits)
+    return _finished(folder)
+
+
+def serve_enrolment(home: Path | None) -> NoReturn:
+    """Let hospitals join the server, without a study, until the process is stopped."""
+    server = _server(home)
+
+    from dopafed_server import service
+
+    with showing(with_times=True):
+        service.serve_enrolment(server)
+
+
+def finish_study(home: Path | None) -> Shown:
+    """End the server's latest study now, and return its result."""
+    with showing("Finishing the study") as progress:
+        server = _server(home)
+
+        from dopafed_server import service
+
+        return _finished(service.finish_study(server, progress))
+
+
+def audit_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> Shown:
+    """Attack the hospitals' release code with canaries, in a study with those dotted `changes`."""
+    with showing("Auditing") as progress:
+        from dopafed.simulation.audit.plan import canary_plan
+
+        plan = canary_plan(hospitals, changes)
+
+        import numpy as np
+
+        from dopafed.simulation.audit import attack
+
+        found = attack.audit(plan, canaries, np.random.default_rng(), progress)
+    return Shown(found.model_dump(mode="json"), words=attack.in_words(found))
+
+
+def audit_membership(
+    data: Path,
+    study: Path | None,
+    hospitals: int | None,
+    changes: dict[str, Any],
+    reading: Mapping[str, Any],
+    models: int,
+    device: str,
+) -> Shown:
+    """Train `models` models of each kind on `data`, and attack them by guessing whom they were trained on."""
+    with showing("Auditing") as progress:
+        from dopafed.simulation.shares import share_out
+
+        shared = share_out(data, study, hospitals, "iid", changes, reading=_read_options(reading))
+        if shared.plan.distillation:
+            raise UserError("--membership attacks trained models. Take [distillation] out of the study file.")
+
+        from dopafed.simulation.audit.membership import in_words, membership
+        from dopafed.simulation.comparison.data import ComparisonData
+
+        found = membership(ComparisonData.of(shared, cache_folder(), device, progress), models, progress)
+    return Shown(found.model_dump(mode="json"), words=in_words(found))
+
+
+def _finished(folder: Path) -> Shown:
+    """Return a finished run's result.json, which shows itself as the report or as the short summary."""
+    from dopafed_common.reports.folder import REPORT, read_own_models, read_result, report_of
+    from dopafed_common.reports.summary import short_summary
+
+    result = read_result(folder)
+    words = short_summary(result, read_own_models(folder), folder / REPORT)
+    return Shown(json.loads(result.encoded()), page=report_of(folder), words=words)
+
+
+def _display(doing: str, is_shown: bool) -> AbstractContextManager[Progress]:
+    return showing(doing) if is_shown else nullcontext(silent)
+
+
+def _server(home: AnyPath | None) -> "ServerHome":
     from dopafed_server.enrolment.home import ServerHome
 
-    server, plan = ServerHome(home_folder(Path(home) if home else None)), read_plan(Path(study))
-    folder = Path(out) if out else server.folder / "runs" / plan.name
-    with nullcontext(progress) if progress else showing() as show:
-        result = service.run_study(server, plan, folder, Machine(server.cache, device), show)
-    return Shown(json.loads(result.encoded()), page=report_of(folder))
+    return ServerHome(home_folder(_path(home)))
 
 
-def server_status(home: Place | None = None) -> dict[str, Any]:
-    """What `server status --json` prints. Another thread or notebook can follow a running study with it."""
-    from dopafed_server.enrolment.home import ServerHome
-    from dopafed_server.status import status_of, status_words
+def _read_options(keys: Mapping[str, Any] | None) -> "Reading":
+    from dopafed_common.data.reading import Reading
 
-    server = ServerHome(home_folder(Path(home) if home else None))
-    return Shown(status_of(server), words=status_words(server))
-
-
-def _reading(keys: Mapping[str, Any] | None) -> Reading:
     return Reading.checked(dict(keys or {}), "The reading of the data")
+
+
+def _path(path: AnyPath | None) -> Path | None:
+    return Path(path) if path else None
+
+
+def _absolute(path: AnyPath | None) -> str | None:
+    return str(Path(path).absolute()) if path else None

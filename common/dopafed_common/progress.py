@@ -1,21 +1,13 @@
-"""How long jobs tell the local operator where they are. Progress never goes over the network: it holds counts."""
-
-from collections.abc import Callable
-
-CHECKING = "Checking images"
-EMBEDDING = "Embedding"
-READING = "Reading images"
-ROUNDS = "Rounds"
-PUBLIC = "Reading public images"
-READING_HELD_OUT = "Reading held-out images"
-TEACHERS = "Training teachers"
-OWN_MODELS = "Adapting at each hospital"
-WAITING = "Waiting, so that the time tells nothing of the patients"
-STUDENT = "Training the student"
-
-Progress = Callable[[str, int, int], None]
-"""Called with the job's name, the steps done and the steps in all."""
-
-
-def silent(job: str, done: int, total: int) -> None:
-    """Show no progress."""
+# SHIM
+from dopafed_common.display import CHECKING as CHECKING
+from dopafed_common.display import EMBEDDING as EMBEDDING
+from dopafed_common.display import OWN_MODELS as OWN_MODELS
+from dopafed_common.display import PUBLIC as PUBLIC
+from dopafed_common.display import READING as READING
+from dopafed_common.display import READING_HELD_OUT as READING_HELD_OUT
+from dopafed_common.display import ROUNDS as ROUNDS
+from dopafed_common.display import STUDENT as STUDENT
+from dopafed_common.display import TEACHERS as TEACHERS
+from dopafed_common.display import WAITING as WAITING
+from dopafed_common.display import Progress as Progress
+from dopafed_common.display import silent as silent

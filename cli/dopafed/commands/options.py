@@ -1,74 +1,292 @@
-"""Options that several commands share."""
+"""What the commands share: their base class, their common flags, and the parsing of those flags' values."""
 
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import click
 import typer
+from typer.core import TyperCommand
+from typer.utils import get_params_from_function
 
+from dopafed_client.consent.typed_values import parsed_aliases, parsed_columns
+from dopafed_common.data.links import refuse_loop
+from dopafed_common.errors import UserError
 from dopafed_common.models.families import BY_MODEL_NAME, TUNINGS
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 
-
-class Unit(StrEnum):
-    patient = "patient"
-    exam = "exam"
-    image = "image"
+_MAX_NUMBER = 2**63
 
 
-class Balance(StrEnum):
-    weights = "weights"
-    thresholds = "thresholds"
+class Command(TyperCommand):
+    """A command that has plain help, and that refuses what no command takes, whichever argument it is given as."""
+
+    sections: ClassVar[Mapping[str, str]] = {"Options": ""}
+    """The flags under each heading of the help. The first heading also gets every flag that no other names."""
+
+    def __init__(self, name: str | None, **settings: Any) -> None:
+        super().__init__(name, **settings)
+        declared = get_params_from_function(settings["callback"])
+        for parameter in self.params:
+            parameter.callback = parameter.callback or _checked_value
+            if isinstance(parameter, click.Argument):
+                # Click 8.5 clears the help that Typer 0.20 gives an argument, and Flower allows no later Typer.
+                parameter.help = getattr(declared[str(parameter.name)].default, "help", None)
+
+    def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write nothing, since `format_options` lists the arguments with every version of Click."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        heading_of = {flag: heading for heading, flags in self.sections.items() for flag in flags.split()}
+        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", *self.sections)}
+        for parameter in self.get_params(ctx):
+            record = parameter.get_help_record(ctx)
+            heading = heading_of.get(parameter.opts[0], next(iter(self.sections)))
+            if isinstance(parameter, click.Argument):
+                heading = "Arguments"
+            if record:  # Typer escapes "[required]" for Rich, even if Rich does not print it.
+                rows[heading].append((record[0], record[1].replace("\\[", "[")))
+        for heading, own in rows.items():
+            if own:
+                with formatter.section(heading):
+                    formatter.write_dl(own)
 
 
-class Device(StrEnum):
-    cpu = "cpu"
-    cuda = "cuda"
-    auto = "auto"
+def _checked_value(_: click.Context, parameter: click.Parameter, value: object) -> object:
+    """Refuse a number that would overflow, and a loop of symbolic links."""
+    for one in value if isinstance(value, tuple) else (value,):
+        if isinstance(one, int | float) and not abs(one) < _MAX_NUMBER:
+            raise click.BadParameter("it has too many digits, or is not a finite number.")
+        if isinstance(one, str) and (isinstance(parameter.type, click.Path) or parameter.name == "model"):
+            refuse_loop(one)
+    return value
 
 
-Student = Annotated[
-    str | None,
-    typer.Option(
-        click_type=click.Choice(list(STUDENTS)),
-        help=f"Implies --distill. Default: {ON_TOKENS}, or {ON_PIXELS} with --model cnn.",
-    ),
-]
-Home = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Where state is kept. Default: DOPAFED_HOME, else your user data folder."),
-]
-DeviceOption = Annotated[Device, typer.Option(help="Where large networks run. auto takes a GPU if there is one.")]
-Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
-StudyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A study file. Flags override it.")]
-Hospitals = Annotated[int | None, typer.Option(help="How many hospitals. Default: 10.")]
-Delta = Annotated[float | None, typer.Option(help="Default: 1e-5.")]
-Colluders = Annotated[
-    int | None, typer.Option(help="Hospitals that may side with the server without raising epsilon. Default: 1.")
-]
-UnitOption = Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")]
-Model = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"{', '.join(BY_MODEL_NAME)}, or a Hugging Face backbone or its folder. Default: DINOv2 small.",
-    ),
-]
-Checkpoint = Annotated[Path | None, typer.Option(metavar="FILE", help="The first weights of squeezenet.")]
-TuneOption = Annotated[
-    str | None,
-    typer.Option(click_type=click.Choice(TUNINGS), help="Train the backbone too. Default: only a head on it."),
-]
-ImageSize = Annotated[int | None, typer.Option(help="In pixels. Default: 224, 112 for volumes, or 32 for cnn.")]
-Partition = Annotated[str, typer.Option(help="iid, dirichlet:A or column:NAME.")]
+class _Group(typer.Typer):
+    def command(self, name: str | None = None, *, cls: Any = Command, **settings: Any) -> Any:
+        return super().command(name, cls=cls, **settings)
 
 
 def command_group(description: str) -> typer.Typer:
-    return typer.Typer(
+    """Return an empty group, each of whose commands will be a `Command`."""
+    return _Group(
         help=description,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+
+def text_option(metavar: str, words: str, *names: str) -> Any:
+    """Return the Typer option for a flag that takes a value, which the help calls `metavar`."""
+    return typer.Option(*names, metavar=metavar, help=words)
+
+
+class Unit(StrEnum):
+    """The choices of --unit."""
+
+    patient = "patient"
+    exam = "exam"
+    image = "image"
+
+
+class Device(StrEnum):
+    """The choices of --device."""
+
+    cpu = "cpu"
+    cuda = "cuda"
+    auto = "auto"
+
+
+# Places
+Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
+Home = Annotated[
+    Path | None, text_option("DIR", "The folder of keys and records. Default: DOPAFED_HOME, or your user data folder.")
+]
+NewRun = Annotated[Path, text_option("DIR", "The run folder to make.")]
+StudyFile = Annotated[Path | None, text_option("FILE", "A study file, which the other flags override.")]
+DeviceOption = Annotated[Device, typer.Option(help="Where large networks run. auto takes a GPU if there is one.")]
+
+# The hospitals and their privacy
+Hospitals = Annotated[int | None, typer.Option(help="How many hospitals share the data. Default: 10.")]
+Partition = Annotated[
+    str,
+    typer.Option(help="How patients are dealt out: iid (evenly), dirichlet:A (less evenly as A falls) or column:NAME."),
+]
+Delta = Annotated[float | None, typer.Option(help="The delta of the privacy guarantee. Default: 1e-5.")]
+Colluders = Annotated[
+    int | None, typer.Option(help="How many hospitals may side with the server without raising epsilon. Default: 1.")
+]
+UnitOption = Annotated[Unit | None, typer.Option(help="What is protected. Default: patient, if the data has ids.")]
+AcceptIds = Annotated[
+    str | None, text_option("REASON", "Overrule the identity check: say why each id is one person. Name no patient.")
+]
+OtherNumbering = Annotated[
+    list[str] | None, text_option("DATASET=REASON", "Say why an id means another person in that dataset. Repeatable.")
+]
+
+# The model
+Model = Annotated[
+    str | None,
+    text_option(
+        "NAME",
+        f"The model: {', '.join(BY_MODEL_NAME)}, or a Hugging Face backbone or its folder. Default: DINOv2 small.",
+    ),
+]
+Checkpoint = Annotated[Path | None, text_option("FILE", "The file with the first weights of squeezenet.")]
+TuneOption = Annotated[
+    str | None,
+    typer.Option(
+        click_type=click.Choice(TUNINGS), help="Train this part of the backbone too. Default: train only a head on it."
+    ),
+]
+ImageSize = Annotated[
+    int | None,
+    typer.Option(help="The side of the model's images, in pixels. Default: 224, 112 for volumes, or 32 for cnn."),
+]
+Student = Annotated[
+    str | None,
+    typer.Option(
+        click_type=click.Choice(list(STUDENTS)),
+        help=f"The student's network, which implies --distill. Default: {ON_TOKENS}, or {ON_PIXELS} with --model cnn.",
+    ),
+]
+
+# The task. A study's plan checks the names, since importing their tables would slow down every command's start.
+TaskOption = Annotated[
+    str | None, text_option("classification|regression|segmentation", "What is predicted. Default: classification.")
+]
+MultiLabel = Annotated[
+    bool | None,
+    typer.Option("--multi-label/--single-label", help="Whether an image can have several findings. Default: as found."),
+]
+Range = Annotated[
+    str | None,
+    text_option("LOW,HIGH", "For regression: the lowest and the highest value. Default: from the data.", "--range"),
+]
+MeasuredIn = Annotated[str | None, text_option("UNIT", "For regression: the number's unit, such as years.")]
+StructuresOption = Annotated[
+    str | None,
+    text_option("NAME=VALUE,...", "For segmentation: each structure, with its value or #colour in the masks."),
+]
+By = Annotated[str | None, text_option("COLUMN", "Also score each group of this column.")]
+
+# The examples
+PerOption = Annotated[str | None, text_option("image|exam|volume", "What has one label. Default: image, if it can be.")]
+CtWindowOption = Annotated[
+    str | None, text_option("CENTRE,WIDTH", "One window for all DICOM CT images, such as 40,400.")
+]
+Modality = Annotated[str | None, text_option("NAME", "Use only DICOM series of this modality.")]
+BodyPart = Annotated[str | None, text_option("NAME", "Use only DICOM series of this body part.")]
+Description = Annotated[
+    str | None, text_option("PATTERN", "Use only DICOM series with this description, such as '*lung*'.")
+]
+
+# Reading the labels
+Aliases = Annotated[
+    list[str] | None, text_option("NAME=CLASS", "What a label of yours means. NAME=ignore passes over it. Repeatable.")
+]
+Columns = Annotated[
+    str | None,
+    text_option("A,B=OURS,...", "The columns that a study may count or score by, with your header after a =."),
+]
+ColumnAliases = Annotated[
+    list[str] | None, text_option("COLUMN:VALUE=MEANING", "What a value of yours in such a column means. Repeatable.")
+]
+SeriesAliases = Annotated[
+    list[str] | None,
+    text_option("NAME=MEANING", "What a series description or a body part of yours means. Repeatable."),
+]
+ReadingFlags = dict[str, Any]
+_TEXT_FLAGS = {
+    "file_column": ("NAME", "The column that names the images, folders or DICOM exams; or several, as A,B."),
+    "label_column": ("NAME", "The column with the class, the findings, the number or the mask."),
+    "finding_columns": ("A,B,...", "A column for each finding, in place of --label-column."),
+    "patient_column": ("NAME", "The column with the patient's id, or 'none' to use no ids, not even DICOM's."),
+    "patient_pattern": ("REGEX", "Find the patient's id in the file's name, with a pattern such as '^([0-9]+)_'."),
+    "patient_field": ("NAME", "Take the patient's id from DICOM's PatientID, PatientName or OtherPatientIDs."),
+    "exam_column": ("NAME", "The column that says which images make an exam, or 'none'."),
+    "split_column": ("NAME", "The column with the split, or 'none'."),
+    "sheet": ("NAME", "The sheet to read in an xlsx file."),
+    "decimal": ("point|comma", "The decimal mark, for numbers such as 1,234 that could be read either way."),
+}
+_READING_FLAGS: dict[str, Any] = {
+    **{name: Annotated[str | None, text_option(*words)] for name, words in _TEXT_FLAGS.items()},
+    "columns": Columns,
+    "column_alias": ColumnAliases,
+    "alias": Aliases,
+    "series_alias": SeriesAliases,
+}
+
+
+def with_reading(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags for reading data. Its last parameter, `reading`, gets those that were given."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in _READING_FLAGS}
+        given = {name: value for name, value in values.items() if value is not None}
+        if "alias" in given:
+            given["aliases"] = parsed_aliases(given.pop("alias"))
+        if "series_alias" in given:
+            given["series_aliases"] = parsed_aliases(given.pop("series_alias"), "--series-alias")
+        if "column_alias" in given:
+            given["column_aliases"] = parsed_aliases(given.pop("column_alias"), "--column-alias")
+        if "columns" in given:
+            given["columns"] = parsed_columns(given["columns"])
+        if "finding_columns" in given:
+            given["finding_columns"] = parsed_names(given["finding_columns"])
+        command(**arguments, reading=given)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in _READING_FLAGS.items()]
+    with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = command.__annotations__ | _READING_FLAGS
+    return with_flags
+
+
+def parsed_names(text: str) -> list[str]:
+    """Return the names in a list with commas between."""
+    return [name.strip() for name in text.split(",")]
+
+
+def parsed_series(modality: str | None, body_part: str | None, description: str | None) -> dict[str, str] | None:
+    """Return the key `model.series` of a study, or None if none of its flags was given."""
+    given = {"modality": modality, "body_part": body_part, "description": description}
+    return {key: value.strip() for key, value in given.items() if value is not None} or None
+
+
+def parsed_window(text: str | None) -> tuple[float, float] | None:
+    """Return the centre and the width that --ct-window gives."""
+    if text is None:
+        return None
+    return _two_numbers(text, "--ct-window should be a centre and a width, such as 40,400")
+
+
+def parsed_task(task: str | None, bounds: str | None, unit: str | None, structures: str | None) -> dict[str, Any]:
+    """Return the keys of a study that --task, --range, --measured-in and --structures set."""
+    keys: dict[str, Any] = {"task": task, "measured_in": unit}
+    if bounds is not None:
+        keys["range"] = list(_two_numbers(bounds, "--range should be the lowest and the highest value, such as 0,100"))
+    if structures is not None:
+        values: dict[str, list[int | str]] = {}
+        for part in structures.split(","):
+            name, _, value = map(str.strip, part.partition("="))
+            values.setdefault(name, [])
+            if value:
+                values[name].append(int(value) if value.isdecimal() else value)
+        keys |= {"mask_values": values} if any(values.values()) else {"classes": list(values)}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _two_numbers(text: str, expected: str) -> tuple[float, float]:
+    try:
+        first, second = map(float, text.replace("−", "-").split(","))
+    except ValueError:
+        raise UserError(f"{expected} (found {text!r}).") from None
+    return first, second

@@ -1,13 +1,12 @@
-"""`dopafed server`."""
+"""`dopafed server`: the researcher's commands for a real deployment."""
 
-from contextlib import ExitStack
 from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dopafed.commands.options import Device, DeviceOption, Home, command_group
+from dopafed.commands.options import Device, DeviceOption, Home, command_group, text_option
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
 
@@ -20,9 +19,9 @@ Hospital = Annotated[str, typer.Argument(help="The hospital's name in studies.")
 
 @app.command()
 def init(
-    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where hospitals will reach this server.")],
+    address: Annotated[str, text_option("HOST:PORT", "Where hospitals will reach this server.")],
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. Default: that port, on every interface.")
+        str | None, text_option("HOST:PORT", "Where to listen. Default: that port, on every interface.")
     ] = None,
     home: Home = None,
 ) -> None:
@@ -36,7 +35,7 @@ def init(
 @app.command()
 def invite(
     name: Hospital,
-    days: Annotated[int, typer.Option(min=1, max=90, help="How long the invitation is good for.")] = 14,
+    days: Annotated[int, typer.Option(min=1, max=90, help="How many days the invitation is good for.")] = 14,
     home: Home = None,
 ) -> None:
     """Write NAME.invite, which lets one hospital join once."""
@@ -49,83 +48,67 @@ def invite(
 @app.command()
 def run(
     study: Annotated[Path | None, typer.Argument(help="A study file. Without one, only enrolment is served.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: in the home.")] = None,
+    out: Annotated[Path | None, text_option("DIR", "The run folder. Default: one in the server's home.")] = None,
     without: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Propose the study anew, without this hospital. Repeatable."),
+        text_option("NAME", "Propose the study anew, without this hospital. Repeatable."),
     ] = None,
-    round_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a round waits for answers.")] = 1800,
+    round_timeout: Annotated[float, text_option("SECONDS", "How long a round waits for answers.")] = 1800,
     page: Annotated[bool, typer.Option("--page", help=f"Show the report live, at {_PAGE}.")] = False,
     page_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Show it there instead. It has no login.")
+        str | None, text_option("HOST:PORT", "Show the live report at this address. It has no login.")
     ] = None,
     device: DeviceOption = Device.cpu,
     home: Home = None,
 ) -> None:
     """Serve enrolment, and run or resume a study."""
+    from dopafed import api
     from dopafed_common.display import showing
-    from dopafed_common.reports.folder import closing_words
-    from dopafed_common.study.file import read_plan
-    from dopafed_server.enrolment.home import ServerHome
 
-    server, plan = ServerHome(home_folder(home)), study and read_plan(study)
     if not 0 < round_timeout <= 86_400:
         raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
-    if (page or page_listen or without) and not plan:
-        raise UserError("The page and --without are for a study. Give a study file too.")
-    absent = sorted(set(without or ()))
-    plan = plan and plan.without(absent)
-
-    from dopafed_common.inputs.machine import Machine
-    from dopafed_server.service import run_study, serve_enrolment
-
-    with showing(with_times=True) as progress, ExitStack() as pages:
-        if not plan:
-            serve_enrolment(server)
-        folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
-        typer.echo(f"The run folder is {folder}. If this stops, the same command resumes it.", err=True)
-        if page or page_listen:
-            from dopafed.web.live import live_page
-
-            url = pages.enter_context(live_page(folder, server, page_listen or _PAGE))
-            typer.echo(f"While this runs, its report is at {url}", err=True)
-        run_study(server, plan, folder, Machine(server.cache, device.value), progress, round_timeout=round_timeout)
-    typer.echo(closing_words(folder))
+    if page:
+        page_listen = page_listen or _PAGE
+    if study is None:
+        if page_listen or without:
+            raise UserError("The page and --without are for a study. Give a study file too.")
+        api.serve_enrolment(home)
+    with showing("Running the study", with_times=True) as progress:
+        result = api.serve_study(
+            study,
+            out,
+            home,
+            device.value,
+            progress,
+            without=without or (),
+            page_address=page_listen,
+            round_timeout=round_timeout,
+        )
+    typer.echo(result.words)
 
 
 @app.command()
 def status(
     json: Annotated[
-        bool, typer.Option("--json", help="Print it as JSON, and exit with 1 if a person is needed.")
+        bool, typer.Option("--json", help="Print the status as JSON, and exit with 1 if a person is needed.")
     ] = False,
     home: Home = None,
 ) -> None:
     """Show who is enrolled and connected, and who is awaited and why."""
-    from dopafed_server.enrolment.home import ServerHome
-    from dopafed_server.status import status_of, status_words
+    from dopafed import api
 
-    server = ServerHome(home_folder(home))
-    if not json:
-        typer.echo(status_words(server))
-        return
-    typer.echo(dumps(found := status_of(server), indent=2))
-    raise typer.Exit(0 if found["healthy"] else 1)
+    found = api.server_status(home)
+    typer.echo(dumps(found, indent=2) if json else found.words)
+    if json and not found["healthy"]:
+        raise typer.Exit(1)
 
 
 @app.command()
 def finish(home: Home = None) -> None:
     """End the latest study now, and keep the model so far."""
-    from dopafed_server.enrolment.home import ServerHome
+    from dopafed import api
 
-    server = ServerHome(home_folder(home))
-
-    from dopafed_common.display import showing
-    from dopafed_common.reports.folder import closing_words
-    from dopafed_server.service import finish_study
-
-    with showing() as progress:
-        folder = finish_study(server, progress)
-    typer.echo(closing_words(folder))
+    typer.echo(api.finish_study(home).words)
 
 
 @app.command()

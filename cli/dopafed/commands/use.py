@@ -5,50 +5,58 @@ import time
 from enum import StrEnum
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dopafed.commands.options import Device, DeviceOption
-from dopafed.commands.reading import ReadingFlags, with_reading
+from dopafed.commands import options
+from dopafed.commands.options import text_option
 from dopafed_common.errors import UserError
 
+if TYPE_CHECKING:
+    from dopafed_common.models.classifier import Classifier
+
 RunDir = Annotated[Path, typer.Argument(help="A finished run's folder.")]
-By = Annotated[str | None, typer.Option(metavar="COLUMN", help="Also score each group of this column.")]
 AsStudent = Annotated[bool, typer.Option("--student", help="Use the distilled student, not the model.")]
 
 
 class Split(StrEnum):
+    """The choices of --split."""
+
     train = "train"
     val = "val"
     test = "test"
     all = "all"
 
 
-@with_reading
+@options.with_reading
 def adapt(
     run_dir: RunDir,
     data: Annotated[
         Path | None, typer.Argument(help="The hospital's labelled images. Default, on a node: those of the study.")
     ] = None,
     *,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    out: options.NewRun,
     student: AsStudent = False,
     alone: Annotated[bool, typer.Option("--alone", help="Save the model that owes nothing to the study.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
-    device: DeviceOption = Device.cpu,
-    reading: ReadingFlags,
+    device: options.DeviceOption = options.Device.cpu,
+    reading: options.ReadingFlags,
 ) -> None:
     """Make this hospital's own model from the shared one. It costs no epsilon, is not private, and is not sent."""
-    from dopafed_client.adaptation import run
+    from dopafed import api
+
+    found = api.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device.value)
+
     from dopafed_common.reports.folder import ADAPTATION, REPORT, SUMMARY
 
-    found = run.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device.value)
     typer.echo((out / (ADAPTATION if json else SUMMARY)).read_text(encoding="utf-8"), nl=False)
-    typer.echo(f"{found['warning']} " * json + f"The model, {ADAPTATION} and {REPORT} are in {out}", err=True)
+    if json:
+        _warn(found["warning"])
+    typer.echo(f"The model, {ADAPTATION} and {REPORT} are in {out}", err=True)
 
 
-@with_reading
+@options.with_reading
 def predict(
     run_dir: RunDir,
     paths: Annotated[
@@ -56,34 +64,36 @@ def predict(
     ],
     student: AsStudent = False,
     attention: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Draw where the student looks in each image. Implies --student.")
+        Path | None, text_option("DIR", "Draw where the student looks in each image. Implies --student.")
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="For the masks of a model that outlines. Default: predicted-masks."),
+        text_option("DIR", "The folder for a segmentation model's masks. Default: predicted-masks."),
     ] = None,
     always_answer: Annotated[
         bool, typer.Option("--always-answer", help="Answer even for inputs that get a warning.")
     ] = False,
-    device: DeviceOption = Device.cpu,
+    device: options.DeviceOption = options.Device.cpu,
     *,
-    reading: ReadingFlags,
+    reading: options.ReadingFlags,
 ) -> None:
-    """Classify, measure or outline images or exams, and print CSV."""
-    from dopafed_common.data.reading import Reading
-    from dopafed_common.inference.prediction import load_model, write_predictions
+    """Classify, measure or segment images or exams, and print CSV."""
+    model = _loaded(run_dir, student or attention is not None, device)
 
-    model = load_model(run_dir, student=student or attention is not None, device=device.value)
-    _warn(model.warning)
-    _warn(model.decision and f"This model's decision: {model.decision}.")
-    _warn(None if model.domain.appearance else model.domain.words)
+    from dopafed_common.data.reading import Reading
+    from dopafed_common.inference.prediction import write_predictions
+
+    if model.decision:
+        _warn(f"This model's decision: {model.decision}.")
+    if not model.domain.appearance:
+        _warn(model.domain.words)
     how = Reading.checked(reading, "The command")
     if model.spec.outlines:
         from dopafed_common.inference.segmenting import write_outlines
 
         warned = write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how, always_answer)
     elif out:
-        raise UserError("--out is for the masks of a model that outlines. This model's answers go to standard output.")
+        raise UserError("--out is for the masks of a segmentation model. This model's answers go to standard output.")
     else:
         warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer)
     if warned:
@@ -91,32 +101,40 @@ def predict(
         _warn(f"Inputs that the model is not for: {warned:,}. {outcome}; the column `warning` says why.")
 
 
-@with_reading
+@options.with_reading
 def evaluate(
     run_dir: RunDir,
     data: Annotated[
         Path | None, typer.Argument(help="Labelled images. Default, on a node: those that the study held out.")
     ] = None,
     student: AsStudent = False,
-    split: Annotated[Split | None, typer.Option(help="Default: test if the data has splits, else all.")] = None,
-    by: By = None,
-    specificity: Annotated[float | None, typer.Option(help="Read the sensitivity at this. Default: 0.9.")] = None,
-    sensitivity: Annotated[float | None, typer.Option(help="Read the specificity at this. Default: 0.9.")] = None,
-    prevalence: Annotated[float | None, typer.Option(help="For predictive values. Default: the data's own.")] = None,
+    split: Annotated[
+        Split | None, typer.Option(help="The split to score. Default: test if the data has splits, else all.")
+    ] = None,
+    by: options.By = None,
+    specificity: Annotated[
+        float | None, typer.Option(help="Read the sensitivity at this specificity. Default: 0.9.")
+    ] = None,
+    sensitivity: Annotated[
+        float | None, typer.Option(help="Read the specificity at this sensitivity. Default: 0.9.")
+    ] = None,
+    prevalence: Annotated[
+        float | None, typer.Option(help="The prevalence for the predictive values. Default: the data's own.")
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
-    device: DeviceOption = Device.cpu,
+    device: options.DeviceOption = options.Device.cpu,
     *,
-    reading: ReadingFlags,
+    reading: options.ReadingFlags,
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
-    from dopafed_client.adaptation import evaluation
+    from dopafed import api
 
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
-    found: Any = evaluation.evaluate(
+    found: Any = api.evaluate(
         run_dir,
         data,
         student=student,
-        split=split and split.value,
+        split=split.value if split else None,
         by=by,
         reading=reading,
         device=device.value,
@@ -128,34 +146,39 @@ def evaluate(
 
 def calibrate(
     run_dir: RunDir,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    out: options.NewRun,
     of: Annotated[
         str | None, typer.Option("--class", metavar="NAME", help="The class to find. Default, with findings: each.")
     ] = None,
     specificity: Annotated[float | None, typer.Option(help="Set the threshold for this specificity.")] = None,
-    sensitivity: Annotated[float | None, typer.Option(help="Or for this sensitivity.")] = None,
-    threshold: Annotated[float | None, typer.Option(help="Or at this probability.")] = None,
+    sensitivity: Annotated[float | None, typer.Option(help="Set the threshold for this sensitivity instead.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="Set the threshold at this probability instead.")] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Recalibrate the probabilities.")] = False,
 ) -> None:
     """Save a model with a chosen threshold, or recalibrated, from the counts that its study released."""
-    from dopafed_common.inference import calibration
+    from dopafed import api
+    from dopafed_common.display import showing
 
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "threshold": threshold}
-    found = calibration.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
+    with showing("Calibrating"):
+        found = api.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
     typer.echo(f"Saved in {out}: {found['decision']}. predict, evaluate, serve and export now use that.")
 
 
 def export(
     run_dir: RunDir,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: model.onnx or student.onnx in the run folder.")
+        Path | None, text_option("FILE", "The file to write. Default: model.onnx or student.onnx in the run folder.")
     ] = None,
     student: AsStudent = False,
 ) -> None:
     """Write the model as ONNX, with its preprocessing described beside it."""
-    from dopafed_common.inference import export as onnx
+    from dopafed_common.display import showing
 
-    out, difference, warning = onnx.export_run(run_dir, out, student)
+    with showing("Exporting"):
+        from dopafed_common.inference import export as onnx
+
+        out, difference, warning = onnx.export_run(run_dir, out, student)
     _warn(warning)
     typer.echo(f"Wrote {out}. {onnx.notes_path(out).name} beside it says how to prepare images.")
     typer.echo(f"On trial images, onnxruntime's probabilities differ from dopafed's by at most {difference:.1g}.")
@@ -163,24 +186,23 @@ def export(
 
 def serve(
     run_dir: RunDir,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The page has no login.")] = "127.0.0.1:8000",
-    max_upload: Annotated[float, typer.Option(metavar="MB", help="The largest upload.")] = 100,
+    listen: Annotated[str, text_option("HOST:PORT", "Where to serve the page, which has no login.")] = "127.0.0.1:8000",
+    max_upload: Annotated[float, text_option("MB", "The size of the largest upload that is taken.")] = 100,
     student: AsStudent = False,
-    device: DeviceOption = Device.cpu,
+    device: options.DeviceOption = options.Device.cpu,
 ) -> None:
     """Classify, measure or segment uploads, on a local page and at POST /predict."""
     if not 0 < max_upload <= 1000:
         raise UserError("--max-upload should be above 0 and at most 1000 MB.")
+    model = _loaded(run_dir, student, device)
 
     from dopafed.web.classifying import classifying_app
     from dopafed.web.live import page_of
     from dopafed_common.display import showing
     from dopafed_common.hosting import hosting
-    from dopafed_common.inference.prediction import load_model
     from dopafed_common.reports.folder import read_origin
 
-    model, result = load_model(run_dir, student=student, device=device.value), read_origin(run_dir)
-    _warn(model.warning)
+    result = read_origin(run_dir)
     with showing(), hosting(classifying_app(model, result, page_of(run_dir), int(max_upload * 1e6)), listen) as url:
         typer.echo(f"Serving {result.study} at {url}\nThis is not a medical device. Stop with Ctrl-C.")
         while True:
@@ -189,10 +211,12 @@ def serve(
 
 def report(
     run_dir: RunDir,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run folder.")] = None,
+    out: Annotated[
+        Path | None, text_option("FILE", "The file to write. Default: report.html in the run folder.")
+    ] = None,
     files: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Write the tables, figures, methods and model card there instead."),
+        text_option("DIR", "Write the tables, charts, methods and model card in this folder instead."),
     ] = None,
 ) -> None:
     """Write a run's report again, or its parts for a paper."""
@@ -200,12 +224,24 @@ def report(
     from dopafed_common.storage import write_whole
 
     if files:
-        return typer.echo(f"Wrote {', '.join(write_for_a_paper(run_dir, files))} in {files}")
+        typer.echo(f"Wrote {', '.join(write_for_a_paper(run_dir, files))} in {files}")
+        return
     page = report_of(run_dir)
     if out and out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
     write_whole(out or run_dir / REPORT, page.encode(), private=(run_dir / ADAPTATION).exists())
     typer.echo(f"Wrote {out or run_dir / REPORT}")
+
+
+def _loaded(run_dir: Path, student: bool, device: options.Device) -> "Classifier":
+    """Open a run's model, and print the warning that it carries if it is not private."""
+    from dopafed import api
+    from dopafed_common.display import showing
+
+    with showing("Loading the model"):
+        model = api.load_model(run_dir, student=student, device=device.value)
+    _warn(model.warning)
+    return model
 
 
 def _warn(warning: str | None) -> None:

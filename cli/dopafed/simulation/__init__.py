@@ -1,5 +1,5 @@
-"""`simulate`: a real server and real hospitals, as processes on one machine.
+"""Studies on one machine: `simulate`, the demo, a trial deployment, `compare` and `audit`.
 
-`setup` cuts the data into `shares` and lays out a home for each process. `run` starts the `launcher`, which forks them,
-and `watch` follows the `events` that they report.
+In a simulation, `shares` deals one dataset out, and `setup` lays out a home for the server and for each hospital. `run`
+starts the `launcher`, which forks them as real processes, and `watch` follows what they report.
 """

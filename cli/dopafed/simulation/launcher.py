@@ -19,10 +19,19 @@ from pathlib import Path
 
 import torch
 
-from dopafed.simulation.events import Reporter
-from dopafed.simulation.operator import add_share, approve_unreviewed, trust_cards
 from dopafed.simulation.own_models import of_simulation
-from dopafed.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
+from dopafed.simulation.setup import (
+    SERVER,
+    SERVER_RUN,
+    SETUP,
+    SHARE,
+    Setup,
+    add_share,
+    approve_unreviewed,
+    hospital_home,
+    trust_cards,
+)
+from dopafed.simulation.watch import Reporter
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
@@ -50,8 +59,9 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     # that report is ahead of any from a hospital that then loses its connection.
     with study_server(home, setup.plan, folder) as server, _reporting_errors(reporter):
         server.run(machine, reporter.progress, round_timeout, test_source=setup.test_source, patients=setup.patients)
-    if setup.adapt and (found := of_simulation(workspace, setup, folder, reporter.progress)):
-        write_whole(workspace / OWN_MODELS, found.encoded())
+    own_models = of_simulation(workspace, setup, folder, reporter.progress) if setup.adapt else None
+    if own_models:
+        write_whole(workspace / OWN_MODELS, own_models.encoded())
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
 
 
@@ -102,12 +112,13 @@ def _process(workspace: Path, setup: Setup, hospital: str | None) -> None:
 
 
 def _end_with_the_command() -> None:
-    """The command holds our standard input open, so it closes however the command ends, even by SIGKILL."""
+    """End this process once the command has. It holds our standard input open, which closes even after SIGKILL."""
     os.read(0, 1)
     os._exit(0)
 
 
 def main(workspace: Path) -> None:
+    """Start the workspace's server and hospitals, and report how each of them ends."""
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
         importlib.import_module("dopafed_common.models.students.fitting")

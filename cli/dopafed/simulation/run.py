@@ -1,29 +1,34 @@
-"""`simulate`: a server and hospitals as real processes on this machine."""
+"""Running a simulation: a real server and real hospitals, as processes on this machine.
 
-import json
+The command lays out a workspace, starts the launcher and follows its processes until the server ends. It then copies
+the server's run folder to the user's, and adds what only a simulation knows: its time, each hospital's own models, and
+whether a validated model was trained on the scored files.
+"""
+
+import csv
 import logging
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from dopafed.simulation.events import Receiver
-from dopafed.simulation.overlap import with_overlap
-from dopafed.simulation.setup import SERVER_RUN, WORKSPACE, checked_reason, lay_out, make_room, share_out
-from dopafed.simulation.watch import LOG, Watch
-from dopafed_common.data.decoding.picture import ct_window_of
-from dopafed_common.data.reading import Reading
-from dopafed_common.display import showing
+from dopafed.simulation.setup import SERVER_RUN, SHARE, WORKSPACE, hospital_home, lay_out, make_room
+from dopafed.simulation.shares import SharedData
+from dopafed.simulation.watch import LOG, Receiver, Watch
+from dopafed_common.data.files import content_hash
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.sources import files_of
+from dopafed_common.display import Progress
 from dopafed_common.errors import RunError
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import (
-    REPORT,
+    RELEASES,
+    RESULT,
     add_own_models,
     read_own_models,
     read_pictures,
@@ -32,7 +37,8 @@ from dopafed_common.reports.folder import (
     read_study,
     write_run,
 )
-from dopafed_common.shown import Shown
+from dopafed_common.reports.releases import OwnReleases
+from dopafed_common.reports.result import Result
 from dopafed_common.storage import sole_use
 from dopafed_server.enrolment.home import ServerHome
 
@@ -46,126 +52,55 @@ _ENVIRONMENT = {
 }
 
 
-def simulate(
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    study: str | os.PathLike[str] | None = None,
-    hospitals: int | None = None,
-    epsilon: float | None = None,
-    delta: float | None = None,
-    colluders: int | None = None,
-    unit: str | None = None,
-    model: str | None = None,
-    image_size: int | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    tune: str | None = None,
-    start_from: str | os.PathLike[str] | None = None,
-    partition: str = "iid",
-    distill: bool = False,
-    student: str | None = None,
-    seed: int | None = None,
-    device: str = "cpu",
-    balance: str | None = None,
-    ordered: Sequence[str] | None = None,
-    multi_label: bool | None = None,
-    ct_window: tuple[float, float] | None = None,
-    per: str | None = None,
-    series: Mapping[str, str] | None = None,
-    task: str | None = None,
-    classes: Sequence[str] | None = None,
-    range: Sequence[float] | None = None,
-    measured_in: str | None = None,
-    mask_values: Mapping[str, Any] | None = None,
-    survey: Sequence[str] | None = None,
-    validate: str | os.PathLike[str] | None = None,
-    by: str | None = None,
-    reading: Mapping[str, Any] | None = None,
-    accept_ids: str | None = None,
-    adapt: bool = True,
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Train on `data` shared out among hospital processes, write the run folder `out`, and return its result.json.
+def run_simulation(
+    shared: SharedData,
+    out: Path,
+    device: str,
+    accept_ids: str | None,
+    adapt: bool,
+    progress: Progress,
+    started: float,
+) -> None:
+    """Run the study of `shared`, and write the run folder `out`.
 
-    A setting that is None comes from the `study` file, or else has its default. `seed` fixes the splits, the shares
-    and the first weights, never the noise. `distill` spends the budget on votes, or the part of it that the study file
-    says; naming a `student` implies it. `reading` names the data's columns, patients and aliases, as in docs/data.md.
-    `per` is "image", "exam" or "volume", and `series` has a DICOM modality, body_part or description to keep to.
-    `task`, `classes`, `range`, `measured_in` and `mask_values` are the study file's keys of those names.
-    With `survey`, it only counts patients, by label and by those columns. With `validate`, it only scores that run's
-    model. `by` is a column whose groups are each scored.
-    `accept_ids` overrules the identity check, by saying why each id is one person. With `adapt`, the report
-    also shows each hospital's score alone, with the shared model and with an adapted one, which is not private.
+    With `adapt`, each hospital's own models are scored too. `started` is when the command began, by `time.monotonic`.
     """
-    started = time.monotonic()
-    changes = {
-        "privacy.epsilon": epsilon,
-        "privacy.delta": delta,
-        "privacy.colluders": colluders,
-        "privacy.unit": unit,
-        "model.name": model,
-        "model.image_size": image_size,
-        "model.checkpoint": checkpoint and str(Path(checkpoint).absolute()),
-        "model.tune": tune,
-        "model.ct_window": ct_window_of(ct_window),
-        "model.per": per,
-        "model.series": None if series is None else dict(series),
-        "multi_label": multi_label,
-        "task": task,
-        "evaluation.validate": validate and str(Path(validate).absolute()),
-        "evaluation.by": by,
-        "range": None if range is None else list(range),
-        "measured_in": measured_in,
-        "mask_values": None if mask_values is None else dict(mask_values),
-        "classes": None if (names := classes if ordered is None else ordered) is None else list(names),
-        "ordered": None if ordered is None else True,
-        "training.balance": balance,
-        "training.seed": seed,
-        "training.start_from": start_from and str(Path(start_from).absolute()),
-        "distillation.student": student,
-    }
-    how = Reading.checked(dict(reading or {}), "The reading of the data")
-    reason, study = checked_reason(accept_ids), Path(study) if study else None
-    shared = share_out(
-        Path(data),
-        study,
-        hospitals,
-        partition,
-        changes,
-        distill,
-        how,
-        refuse_doubts=reason is None,
-        surveyed=None if survey is None else [survey] if isinstance(survey, str) else survey,
-    )
-    folder = Path(out).absolute()
+    folder = out.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     workspace = folder / WORKSPACE
-    with (
-        sole_use(folder / ".lock", f"A simulation is already running in {folder}."),
-        showing() if progress else nullcontext(silent) as show,
-    ):
+    with sole_use(folder / ".lock", f"A simulation is already running in {folder}."):
         make_room(folder)
         source = "the study's test set" if shared.plan.data.test else "the held-out split"
-        setup = lay_out(workspace, shared, cache_folder(), device, source, reason, adapt and shared.plan.learns)
+        setup = lay_out(workspace, shared, cache_folder(), device, source, accept_ids, adapt and shared.plan.learns)
         images = sum(map(len, shared.shares.values()))
-        log.info(
-            "Starting a server and %d hospitals, which share %s.",
-            len(shared.shares),
-            f"{images:,} {shared.listing.per}s",
-        )
-        watch = Watch(workspace, setup, images, show, started)
+        examples = f"{images:,} {shared.listing.per}s"
+        log.info("Starting a server and %d hospitals, which share %s.", len(shared.shares), examples)
+        watch = Watch(workspace, setup, images, progress, started)
         _follow(workspace, watch)
 
         served = ServerHome(workspace).folder / SERVER_RUN
         result = with_overlap(read_result(served), shared).model_copy(update={"seconds": watch.seconds()})
+        _mark_as_simulated(workspace, result)
         write_run(folder, read_study(served), read_products(served), result, read_pictures(served))
         own_models = read_own_models(workspace)
         if own_models:
             add_own_models(folder, own_models)
-    return Shown(json.loads(result.encoded()), page=(folder / REPORT).read_text(encoding="utf-8"))
+
+
+def _mark_as_simulated(workspace: Path, result: Result) -> None:
+    """Write the server's and the hospitals' own reports again, with the simulation's result.
+
+    Those processes ran the code of a deployment, so their reports would otherwise tell of real hospitals.
+    """
+    for path in list(workspace.rglob(RESULT)):
+        folder, own = path.parent, None
+        if (folder / RELEASES).exists():
+            own = OwnReleases.checked((folder / RELEASES).read_bytes(), str(folder / RELEASES))
+        write_run(folder, read_study(folder), {}, result, read_pictures(folder), own)
 
 
 def _follow(workspace: Path, watch: Watch) -> None:
+    """Start the processes, and hand their events to `watch` and to the log until the server has finished."""
     receiver = Receiver()
     with (
         (workspace / LOG).open("a", buffering=1, encoding="utf-8") as log_file,
@@ -184,7 +119,7 @@ def _follow(workspace: Path, watch: Watch) -> None:
 
 @contextmanager
 def _launched(workspace: Path, log_file: IO[str]) -> Iterator[IO[bytes]]:
-    """The processes' events. When the block is left, for whatever reason, none of them is still running."""
+    """Start the processes and yield their events. However the block is left, none is still running afterwards."""
     launcher = subprocess.Popen(
         [sys.executable, "-P", "-m", "dopafed.simulation.launcher", str(workspace)],
         stdin=subprocess.PIPE,
@@ -215,3 +150,49 @@ def _kill_all(launcher: subprocess.Popen[bytes]) -> None:
         with suppress(ProcessLookupError):
             os.killpg(launcher.pid, signal.SIGKILL)
     launcher.wait()
+
+
+def with_overlap(result: Result, shared: SharedData) -> Result:
+    """Return a validation's result with how many of its scored files the model was trained on.
+
+    A simulated hospital's name says nothing of its patients, so the files decide who counts as having trained it.
+    """
+    if not (result.validation and shared.plan.validates):
+        return result
+    trained = _training_hashes(Path(shared.plan.validates))
+    groups = {**shared.shares, "": shared.listing.split("test")}
+    counts: dict[str, int] = {}
+    if trained:
+        for name, records in groups.items():
+            hashes = _hashes(path for record in records for path in files_of(record.path))
+            counts[name] = sum(one in trained for one in hashes if one)
+    found = sum(counts.values())
+    # Finding none proves nothing if some of the training files are gone, or if the model goes back further.
+    is_known = found or (trained and None not in trained and not result.validation.has_earlier_studies)
+    validation = result.validation.model_copy(update={"trained_at": [one for one in shared.shares if counts.get(one)]})
+    return result.model_copy(update={"validation": validation, "shared_files": found if is_known else None})
+
+
+def _training_hashes(run: Path) -> set[str | None]:
+    """Return the hashes of the files that a simulated run gave its hospitals, with None for any that are gone."""
+    terms = read_study(run).terms
+    if terms.validation:
+        return set()
+    paths: list[Path] = []
+    for name in terms.hospitals:
+        try:
+            with (hospital_home(run / WORKSPACE, name) / SHARE).open(newline="", encoding="utf-8") as file:
+                paths += [Path(row["file"]) for row in csv.DictReader(file)]
+        except (OSError, KeyError, ValueError, csv.Error):
+            return set()
+    return set(_hashes(paths))
+
+
+def _hashes(paths: Iterable[Path]) -> list[str | None]:
+    found: list[str | None] = []
+    for path in paths:
+        try:
+            found.append(content_hash(path))
+        except ImageError:
+            found.append(None)
+    return found

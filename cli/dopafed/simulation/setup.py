@@ -1,41 +1,35 @@
-"""What a simulation's processes are given, and the folder in which they work."""
+"""What people would do by hand before a study: the researcher's steps, and those of each hospital's operator.
+
+`lay_out` makes a workspace with a home for the server and for each hospital. The functions after it stand in for an
+operator, and approve a study without a review. Only a simulation and a trial use them, and their server has all the
+data.
+"""
 
 import itertools
 import logging
 import socket
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from dopafed.simulation.operator import hand_out_cards
-from dopafed.simulation.shares import Partition, by_chance, by_column, column_headers, write_share
+from dopafed.simulation.shares import SharedData, column_headers, write_share
 from dopafed_client.boundary.entries import IdsAccepted
-from dopafed_common.data.files import content_hash
-from dopafed_common.data.groups import columns_of
-from dopafed_common.data.identity import Doubt, doubts_about, images_in_common, refusal
-from dopafed_common.data.inspection import Inspected, inspect_files
-from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, sound, survey, warn_of_guesses
-from dopafed_common.data.masks.finding import naming_masks
-from dopafed_common.data.per import IMAGE, PER, Scope, per_named
+from dopafed_client.consent.approval import approve_at_once
+from dopafed_client.consent.cards import trust
+from dopafed_client.consent.datasets import add_dataset
+from dopafed_client.consent.identity import Overruling
+from dopafed_client.home.folder import FOLDER, IDENTITY_KEY, NodeHome
+from dopafed_client.home.key_files import read_identity_key
+from dopafed_common.data.listing import Listing
 from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Row
-from dopafed_common.data.sources import files_of
-from dopafed_common.data.splits import with_splits
 from dopafed_common.errors import UserError
+from dopafed_common.identity.cards import Card
 from dopafed_common.schema import Document, Text
-from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, SurveyPlan
 from dopafed_common.storage import private_folder, write_whole
-from dopafed_common.study.file import read_plan
-from dopafed_common.study.plan import MAX_HOSPITALS, Plan, unit_problem
+from dopafed_common.study.plan import Plan, PrivacyPlan
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.planning.earlier import continued
 
 log = logging.getLogger(__name__)
 
@@ -44,161 +38,29 @@ SERVER = "the server"  # No hospital's name has a space.
 SETUP = "setup.json"
 SHARE = "share.csv"
 SERVER_RUN = "run"
-_HOSPITALS = 10
+_DATASET = "share"
+_CARDS = "cards"
 
 
 class Setup(Document):
+    """What every process of a simulation reads when it starts."""
+
     plan: Plan
     hospitals: list[str]
     cache: str
     device: str
     test_source: str
     patients: int
-    """Or images, if they are the unit."""
+    """How many patients train, or how many images if those are the unit."""
     accept_ids: Text | None = None
     adapt: bool = False
     test_owners: dict[str, str] = Field(default={})
     reading: Reading = AS_FOUND
-    """Of the hospitals' shares."""
-
-
-@dataclass(frozen=True)
-class SharedData:
-    plan: Plan
-    listing: Listing
-    shares: dict[str, list[Record]]
-    series_aliases: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def test_owners(self) -> dict[str, str]:
-        """By its first file, each test example's hospital, if a column makes the hospitals."""
-        names = {records[0].extra: name for name, records in self.shares.items() if records and records[0].extra}
-        return {str(files_of(r.path)[0]): names[r.extra] for r in self.listing.split("test") if r.extra in names}
-
-
-def share_out(
-    data: Path,
-    study: Path | None,
-    count: int | None,
-    partition: str,
-    changes: Mapping[str, Any],
-    distill: bool = False,
-    reading: Reading = AS_FOUND,
-    *,
-    refuse_doubts: bool = False,
-    surveyed: Sequence[str] | None = None,
-) -> SharedData:
-    """Complete the plan from the data, which a simulation may read, and share the data out.
-
-    What the identity check finds is a warning, or with `refuse_doubts` an error.
-    """
-    method = Partition.parse(partition)
-    plan = read_plan(study) if study else Plan(name="simulation")
-    names = plan.hospitals
-    distillation = plan.distillation or (DistillationPlan() if distill else None)
-    is_evaluated = changes.get("evaluation.by") or changes.get("evaluation.validate")
-    # Otherwise the server has a test set, which costs nothing.
-    evaluation = plan.evaluation or (EvaluationPlan() if is_evaluated else EvaluationPlan(share=0.0))
-    survey_plan = plan.survey or (None if surveyed is None else SurveyPlan())
-    stages = {"distillation": distillation, "evaluation": evaluation, "survey": survey_plan}
-    plan = continued(plan.model_copy(update={"hospitals": None, **stages}).changed(changes))
-    by = plan.stage_settings.evaluation.by
-    asked = list(dict.fromkeys([*plan.columns, *(surveyed or ()), *([by] if by else [])]))
-    reading = reading.offering(asked)
-    if count is not None and not 1 <= count <= MAX_HOSPITALS:
-        raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MAX_HOSPITALS} (found {count}).")
-
-    is_said = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
-    scope = Scope(per_named(plan.model.per), plan.model.series)
-    if is_said:
-        listing = sound(plan.task.survey(data, reading, plan.classes, scope, method.column))
-    else:
-        with naming_masks(data, reading, scope):
-            listing = sound(survey(data, reading, extra_column=method.column, scope=scope))
-    if listing.unused_ids and refuse_doubts:
-        raise refusal(listing.unused_ids, listing.source)
-    warn_of_guesses(listing)
-    per = PER[listing.per]
-    plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
-    problem = unit_problem(plan.unit, per)
-    if problem:
-        raise UserError(problem)
-    if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):
-        raise UserError(
-            f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
-            "the ids, give the real ones in a column, or protect single images with --patient-column none."
-        )
-    if plan.training.start_from and not listing.has_splits:
-        log.warning("The data has no splits. Use the earlier run's seed, or its model has trained on the test images.")
-    if plan.learns:
-        listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
-    elif not listing.has_splits:
-        listing = listing.with_own_splits([replace(record, split="train") for record in listing.records])
-    listing.require_training_images()
-    training = listing.split("train")
-    if plan.distillation and not plan.data.public and not listing.split("public"):
-        raise UserError(
-            f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
-            "images the split 'public', or name a folder of unlabelled images as data.public in a study file."
-        )
-    unit = plan.privacy.unit or ("patient" if listing.has_patients else per.unit)
-    if unit == "patient" and not listing.has_patients:
-        raise UserError(
-            f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
-            f"or protect single {per.unit}s with --unit {per.unit}."
-        )
-    doubts = _doubts(listing) if unit == "patient" else []
-    if doubts:
-        if refuse_doubts:
-            raise refusal(doubts, listing.source, f" Or protect single {per.unit}s, with --unit {per.unit}.")
-        log.warning("The stated ε holds only if each id is one person, and %s (1 of %d).", doubts[0].words, len(doubts))
-    if plan.ordered and not plan.classes:
-        raise UserError("ordered needs the classes in their order. List them in the study file.")
-    labelled = training + listing.split("test")
-    found, declared = plan.task.read_from(labelled, listing, reading), plan.model_dump()
-    plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
-    if found.get("range") and not declared.get("range"):
-        log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
-    undeclared = [name for name in asked if name not in plan.columns]
-    if undeclared:
-        log.warning("The groups of %s are read from the data, which ε does not cover.", ", ".join(undeclared))
-        plan = plan.changed({"columns": plan.columns | columns_of(training, undeclared)})
-    plan.task.targets(labelled, plan.classes or [], listing.source)
-
-    if method.column:
-        by_value = by_column(training, method.column, unit)
-        if count not in (None, len(by_value)):
-            raise UserError(f"The column {method.column!r} makes {len(by_value)} hospitals. Leave out --hospitals.")
-        shares = list(by_value.values())
-    else:
-        shares = by_chance(training, count or len(names or ()) or _HOSPITALS, method.concentration, plan.training.seed)
-    if names is None or len(names) != len(shares):
-        names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
-    plan = plan.changed({"hospitals": names, "privacy.unit": unit})
-    return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
-
-
-def _doubts(listing: Listing) -> list[Doubt]:
-    """Each hospital checks its own share's images, but a file that two patients have may go to two hospitals."""
-    by_size: dict[int, list[Row]] = defaultdict(list)
-    for row in listing.identified:
-        with suppress(OSError):
-            by_size[row.path.stat().st_size].append(row)
-    by_content: dict[str, list[Row]] = defaultdict(list)
-    for row in (row for rows in by_size.values() if len(rows) > 1 for row in rows):
-        with suppress(ImageError):
-            by_content[content_hash(row.path)].append(row)
-    copies = [row for rows in by_content.values() if len(rows) > 1 for row in rows]
-    images = [
-        (found.pixels, str(row.patient), row.path)
-        for row, found in zip(copies, inspect_files([row.path for row in copies]), strict=True)
-        if isinstance(found, Inspected) and not found.is_blank
-    ]
-    return [*doubts_about(listing.identified, listing.header), *images_in_common(images)]
+    """How the hospitals read their shares."""
 
 
 def checked_reason(accept_ids: str | None) -> str | None:
-    """Refuse a reason now that each hospital's ledger would refuse later."""
+    """Return the reason for --accept-ids. One that each hospital's ledger would refuse later is refused now."""
     if accept_ids is None:
         return None
     return IdsAccepted.checked({"dataset": "share", "doubts": {}, "reason": accept_ids.strip()}, "--accept-ids").reason
@@ -215,6 +77,7 @@ def make_room(out: Path) -> None:
 
 
 def hospital_home(workspace: Path, name: str) -> Path:
+    """Return the home of a simulated hospital."""
     return workspace / "hospitals" / name
 
 
@@ -240,12 +103,11 @@ def lay_out(
     for split in ("public", "test"):
         records = listing.split(split)
         if records and getattr(shared.plan.data, split) is None:
-            own[f"data.{split}"] = str(
-                write_share(
-                    server.folder / f"{split}.csv", records, listing.has_patients and split == "test", shared.plan
-                )
-            )
-            own |= {"data.test_reading": aliased} if split == "test" else {}
+            has_patients = listing.has_patients and split == "test"
+            path = write_share(server.folder / f"{split}.csv", records, has_patients, shared.plan)
+            own[f"data.{split}"] = str(path)
+            if split == "test":
+                own["data.test_reading"] = aliased
     training = listing.split("train")
     setup = Setup(
         plan=shared.plan.changed(own),
@@ -264,6 +126,53 @@ def lay_out(
 
 
 def free_port() -> int:
+    """Return a port of the loopback interface on which nothing listens now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def hand_out_cards(homes: Sequence[Path]) -> None:
+    """Make the identity key of each home, which is named after its hospital, and give every home all the cards."""
+    for owner in homes:
+        identity = read_identity_key(private_folder(owner / FOLDER) / IDENTITY_KEY, may_make=True)
+        card = Card.sign(owner.name, identity).encoded()
+        for home in homes:
+            (home / _CARDS).mkdir(exist_ok=True)
+            (home / _CARDS / f"{owner.name}.card").write_bytes(card)
+
+
+def trust_cards(home: NodeHome) -> None:
+    """Trust the cards that `hand_out_cards` left in a hospital's home."""
+    trust(home, sorted(map(str, (home.folder.parent / _CARDS).glob("*.card"))))
+
+
+def add_share(
+    home: NodeHome, listing: Listing, privacy: PrivacyPlan, accept_ids: str | None, reading: Reading = AS_FOUND
+) -> None:
+    """Add a hospital's share as its dataset, with a cap that is just enough for the one study."""
+    add_dataset(
+        home,
+        _DATASET,
+        listing,
+        epsilon_cap=privacy.epsilon,
+        delta_cap=privacy.delta,
+        unit=privacy.unit,
+        colluders=privacy.colluders,
+        plain_sums=True,
+        reading=reading,
+        overruling=Overruling(accept_ids),
+    )
+
+
+def approve_unreviewed(home: NodeHome) -> str | None:
+    """Approve the newest proposal, if there is one, and return its name."""
+    proposals = home.proposals()
+    if not proposals:
+        return None
+    approve_at_once(home, proposals[-1].digest, _DATASET)
+    return proposals[-1].terms.name
+
+
+from dopafed.simulation.shares import share_out as share_out  # SHIM  # noqa
+from dopafed.simulation.shares import SharedData as SharedData  # SHIM  # noqa

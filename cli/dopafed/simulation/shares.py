@@ -1,33 +1,228 @@
 """Dealing one dataset out to the server and the hospitals.
 
-Where a patient goes depends only on their own records and the seed, so one patient more moves nobody else.
+`share_out` does what a consortium would have agreed beforehand. It reads the data, fills in what the study file left
+open, and warns of whatever it took from the data that ε does not cover. Where a patient goes depends only on their own
+records and the seed, so one patient more moves nobody else.
 """
 
 import csv
+import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dopafed_common.data.files import content_hash
+from dopafed_common.data.groups import columns_of
+from dopafed_common.data.identity import Doubt, doubts_about, images_in_common, refusal
+from dopafed_common.data.inspection import Inspected, inspect_files
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import Listing, sound, survey, warn_of_guesses
+from dopafed_common.data.masks.finding import naming_masks
+from dopafed_common.data.per import IMAGE, PER, Scope, per_named
+from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.data.records import Record
+from dopafed_common.data.rows import Row
 from dopafed_common.data.sources import files_of
-from dopafed_common.data.splits import seeded_draw
+from dopafed_common.data.splits import seeded_draw, with_splits
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
-from dopafed_common.study.plan import Plan
+from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, SurveyPlan
+from dopafed_common.study.file import read_plan
+from dopafed_common.study.plan import MAX_HOSPITALS, Plan, unit_problem
+from dopafed_server.planning.earlier import continued
+
+log = logging.getLogger(__name__)
+
+_HOSPITALS = 10
+
+
+@dataclass(frozen=True)
+class SharedData:
+    """A complete plan, the dataset that it was made for, and each hospital's training records by name."""
+
+    plan: Plan
+    listing: Listing
+    shares: dict[str, list[Record]]
+    series_aliases: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def test_owners(self) -> dict[str, str]:
+        """Each test example's hospital by the example's first file. It is empty unless a column makes the hospitals."""
+        names = {records[0].extra: name for name, records in self.shares.items() if records and records[0].extra}
+        return {str(files_of(r.path)[0]): names[r.extra] for r in self.listing.split("test") if r.extra in names}
+
+
+def share_out(
+    data: Path,
+    study: Path | None,
+    count: int | None,
+    partition: str,
+    changes: Mapping[str, Any],
+    distill: bool = False,
+    reading: Reading = AS_FOUND,
+    *,
+    refuse_doubts: bool = False,
+    surveyed: Sequence[str] | None = None,
+) -> SharedData:
+    """Complete a study's plan from the data, which a simulation may read, and deal it out to `count` hospitals.
+
+    `changes` are dotted keys that override the `study` file, and `surveyed` are the columns of a survey. What the
+    identity check finds is a warning, or with `refuse_doubts` an error.
+    """
+    method = Partition.parse(partition)
+    plan = read_plan(study) if study else Plan(name="simulation")
+    names = plan.hospitals
+    plan = _with_stages(plan, changes, distill, has_survey=surveyed is not None)
+    by = plan.stage_settings.evaluation.by
+    columns = list(dict.fromkeys([*plan.columns, *(surveyed or ()), *([by] if by else [])]))
+    reading = reading.offering(columns)
+    if count is not None and not 1 <= count <= MAX_HOSPITALS:
+        raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MAX_HOSPITALS} (found {count}).")
+
+    is_task_declared = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
+    scope = Scope(per_named(plan.model.per), plan.model.series)
+    if is_task_declared:
+        listing = sound(plan.task.survey(data, reading, plan.classes, scope, method.column))
+    else:
+        with naming_masks(data, reading, scope):
+            listing = sound(survey(data, reading, extra_column=method.column, scope=scope))
+    if listing.unused_ids and refuse_doubts:
+        raise refusal(listing.unused_ids, listing.source)
+    warn_of_guesses(listing)
+    per = PER[listing.per]
+    plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
+    problem = unit_problem(plan.unit, per)
+    if problem:
+        raise UserError(problem)
+    listing = _with_usable_splits(listing, plan)
+    unit = _protected_unit(listing, plan, refuse_doubts)
+    plan = _completed(plan, listing, reading, columns)
+
+    training = listing.split("train")
+    if method.column:
+        by_value = by_column(training, method.column, unit)
+        if count not in (None, len(by_value)):
+            raise UserError(f"The column {method.column!r} makes {len(by_value)} hospitals. Leave out --hospitals.")
+        shares = list(by_value.values())
+    else:
+        shares = at_random(training, count or len(names or ()) or _HOSPITALS, method.concentration, plan.training.seed)
+    if names is None or len(names) != len(shares):
+        names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
+    plan = plan.changed({"hospitals": names, "privacy.unit": unit})
+    return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
+
+
+def _with_stages(plan: Plan, changes: Mapping[str, Any], distill: bool, has_survey: bool) -> Plan:
+    """Return the plan with the stages and the changes that the flags ask for, and without its hospitals' names."""
+    stages: dict[str, Any] = {}
+    if distill and not plan.distillation:
+        stages["distillation"] = DistillationPlan()
+    if has_survey and not plan.survey:
+        stages["survey"] = SurveyPlan()
+    if not plan.evaluation:
+        # The server has a test set, which costs nothing, so the hospitals score only if the flags need them to.
+        is_needed = changes.get("evaluation.by") or changes.get("evaluation.validate")
+        stages["evaluation"] = EvaluationPlan() if is_needed else EvaluationPlan(share=0.0)
+    return continued(plan.model_copy(update={"hospitals": None, **stages}).changed(changes))
+
+
+def _with_usable_splits(listing: Listing, plan: Plan) -> Listing:
+    """Give the data splits if it has none, and refuse data that lacks what the plan's stages need."""
+    if listing.has_patients and len(listing.records) > 1 == len({record.patient for record in listing.records}):
+        raise UserError(
+            f"All images of {listing.source} have one patient id, so they cannot be shared out. If an export replaced "
+            "the ids, give the real ones in a column, or protect single images with --patient-column none."
+        )
+    if plan.training.start_from and not listing.has_splits:
+        log.warning("The data has no splits. Use the earlier run's seed, or its model has trained on the test images.")
+    if plan.learns:
+        listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
+    elif not listing.has_splits:
+        listing = listing.with_own_splits([replace(record, split="train") for record in listing.records])
+    listing.require_training_images()
+    if plan.distillation and not plan.data.public and not listing.split("public"):
+        raise UserError(
+            f"Distillation needs public images for the teachers to vote on, and {listing.source} has none. Give some "
+            "images the split 'public', or name a folder of unlabelled images as data.public in a study file."
+        )
+    return listing
+
+
+def _protected_unit(listing: Listing, plan: Plan, refuse_doubts: bool) -> str:
+    """Return the unit of privacy. If it is the patient, check that the ids can stand for people."""
+    per = PER[listing.per]
+    unit = plan.privacy.unit or ("patient" if listing.has_patients else per.unit)
+    if unit == "patient" and not listing.has_patients:
+        raise UserError(
+            f"The unit is the patient, but {listing.source} has no patient ids. Add a 'patient' column, "
+            f"or protect single {per.unit}s with --unit {per.unit}."
+        )
+    warnings = _identity_warnings(listing) if unit == "patient" else []
+    if warnings:
+        if refuse_doubts:
+            raise refusal(warnings, listing.source, f" Or protect single {per.unit}s, with --unit {per.unit}.")
+        log.warning(
+            "The stated ε holds only if each id is one person, and %s (1 of %d).", warnings[0].words, len(warnings)
+        )
+    return unit
+
+
+def _completed(plan: Plan, listing: Listing, reading: Reading, columns: Sequence[str]) -> Plan:
+    """Read from the data what a real study must declare: its classes, its range and the groups of its `columns`."""
+    if plan.ordered and not plan.classes:
+        raise UserError("ordered needs the classes in their order. List them in the study file.")
+    training = listing.split("train")
+    labelled = training + listing.split("test")
+    found, declared = plan.task.read_from(labelled, listing, reading), plan.model_dump()
+    plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
+    if found.get("range") and not declared.get("range"):
+        log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
+    undeclared = [name for name in columns if name not in plan.columns]
+    if undeclared:
+        log.warning("The groups of %s are read from the data, which ε does not cover.", ", ".join(undeclared))
+        plan = plan.changed({"columns": plan.columns | columns_of(training, undeclared)})
+    plan.task.targets(labelled, plan.classes or [], listing.source)
+    return plan
+
+
+def _identity_warnings(listing: Listing) -> list[Doubt]:
+    """Return the signs that an id is not one person.
+
+    Each hospital checks its own share's images, but a file that two patients have may go to two hospitals.
+    """
+    by_size: dict[int, list[Row]] = defaultdict(list)
+    for row in listing.identified:
+        with suppress(OSError):
+            by_size[row.path.stat().st_size].append(row)
+    by_content: dict[str, list[Row]] = defaultdict(list)
+    for row in (row for rows in by_size.values() if len(rows) > 1 for row in rows):
+        with suppress(ImageError):
+            by_content[content_hash(row.path)].append(row)
+    copies = [row for rows in by_content.values() if len(rows) > 1 for row in rows]
+    images = [
+        (found.pixels, str(row.patient), row.path)
+        for row, found in zip(copies, inspect_files([row.path for row in copies]), strict=True)
+        if isinstance(found, Inspected) and not found.is_blank
+    ]
+    return [*doubts_about(listing.identified, listing.header), *images_in_common(images)]
 
 
 @dataclass(frozen=True)
 class Partition:
+    """How patients are dealt out: evenly, by a Dirichlet distribution with this concentration, or by this column."""
+
     concentration: float | None = None
     column: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Partition":
+        """Read the value of --partition."""
         kind, _, value = text.partition(":")
         if text == "iid":
             return cls()
@@ -41,8 +236,8 @@ class Partition:
         raise UserError(f"partition should be iid, dirichlet:A with A above 0, or column:NAME (found {text!r}).")
 
 
-def by_chance(records: Sequence[Record], hospitals: int, concentration: float | None, seed: int) -> list[list[Record]]:
-    """Even shares; or with `concentration`, shares of each class drawn from a Dirichlet distribution."""
+def at_random(records: Sequence[Record], hospitals: int, concentration: float | None, seed: int) -> list[list[Record]]:
+    """Return even shares, or with `concentration` draw each class's shares from a Dirichlet distribution."""
     identities = [record.patient or content_hash(record.path) for record in records]
     labels = defaultdict(list)
     for identity, record in zip(identities, records, strict=True):
@@ -51,11 +246,11 @@ def by_chance(records: Sequence[Record], hospitals: int, concentration: float | 
     for identity, own in labels.items():
         weights = np.full(hospitals, 1 / hospitals)
         if concentration is not None:
-            random = np.random.default_rng(int(seeded_draw(seed, "class", Counter(own).most_common(1)[0][0]) * 2**48))
+            commonest = Counter(own).most_common(1)[0][0]
+            random = np.random.default_rng(int(seeded_draw(seed, "class", commonest) * 2**48))
             weights = random.dirichlet(np.full(hospitals, concentration))
-        places[identity] = int(
-            np.searchsorted(weights.cumsum()[:-1], seeded_draw(seed, "hospital", identity), side="right")
-        )
+        draw = seeded_draw(seed, "hospital", identity)
+        places[identity] = int(np.searchsorted(weights.cumsum()[:-1], draw, side="right"))
     shares: list[list[Record]] = [[] for _ in range(hospitals)]
     for identity, record in zip(identities, records, strict=True):
         shares[places[identity]].append(record)
@@ -63,7 +258,7 @@ def by_chance(records: Sequence[Record], hospitals: int, concentration: float | 
 
 
 def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, list[Record]]:
-    """A share for each value of a column."""
+    """Return a share for each value of a column, and refuse a patient who has two values."""
     shares: dict[str, list[Record]] = defaultdict(list)
     places: dict[str | None, str] = {}
     for record in records:
@@ -80,12 +275,12 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
 
 
 def column_headers(plan: Plan) -> dict[str, str]:
-    """In a share, these cannot be taken for any other column, whatever the study calls them."""
+    """Return a header for each of the study's columns, which a share's reader cannot take for any other column."""
     return {name: f"offered {number}" for number, name in enumerate(plan.columns, 1)}
 
 
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
-    """A label file that lists these examples' files where they are."""
+    """Write a label file that lists these examples' files where they are, and return its path."""
     classes, has_exams = plan.classes or [], plan.model.example.has_several_views
     header: Sequence[str]
     if records and records[0].split == "public":
@@ -102,3 +297,6 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
             others += map(dict(record.details).get, plan.columns)
             rows.writerows([image, *others] for image in files_of(record.path))
     return path
+
+
+by_chance = at_random  # SHIM

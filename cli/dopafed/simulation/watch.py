@@ -1,16 +1,21 @@
-"""Following a simulation's processes: their progress, their time, and whether the run can go on."""
+"""How a simulation's processes report to the command that started them, and how the command follows them.
+
+Each process has a `Reporter`, which writes events as lines of JSON to one local pipe. The command reads them through a
+`Receiver` and hands them to a `Watch`.
+"""
 
 import json
 import logging
+import os
 import signal
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from dopafed.simulation.events import Event
 from dopafed.simulation.setup import SERVER, Setup
+from dopafed_common.display import EMBEDDING, READING, ROUNDS, STUDENT, TEACHERS, Progress
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.progress import EMBEDDING, READING, ROUNDS, STUDENT, TEACHERS, Progress
 from dopafed_common.reports.result import Seconds
 from dopafed_common.storage import write_whole
 
@@ -18,9 +23,71 @@ log = logging.getLogger(__name__)
 
 LOG = "processes.log"
 _PROCESSES = "processes.json"
+# A pipe keeps one write whole only up to 4,096 bytes, and JSON can make twelve of a character.
+_MAX_CHUNK = 300
+_PROGRESS_INTERVAL = 0.1
+
+Kind = Literal["started", "progress", "log", "text", "mistake", "failure", "ended"]
+
+
+class Event(NamedTuple):
+    """One report from a process. Its `numbers` are a process id, the steps done and in all, a log level or a status."""
+
+    process: str
+    kind: Kind
+    text: str = ""
+    numbers: tuple[int, ...] = ()
+
+
+class Reporter(logging.Handler):
+    """Writes one process's messages and progress to the pipe."""
+
+    def __init__(self, process: str, descriptor: int) -> None:
+        super().__init__()
+        self._process = process
+        self._descriptor = descriptor
+        self._last_progress = 0.0
+
+    def send(self, kind: Kind, text: str = "", *numbers: int) -> None:
+        """Send an event. A long text goes ahead in chunks, which `Receiver` joins."""
+        with self.lock:  # type: ignore[union-attr]
+            while len(text) > _MAX_CHUNK:
+                self._write(Event(self._process, "text", text[:_MAX_CHUNK]))
+                text = text[_MAX_CHUNK:]
+            self._write(Event(self._process, kind, text, numbers))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("log", self.format(record), record.levelno)
+
+    def progress(self, job: str, done: int, total: int) -> None:
+        """Send a job's progress, unless some was sent a moment ago. Its start and its end are always sent."""
+        if done in (0, total) or time.monotonic() > self._last_progress + _PROGRESS_INTERVAL:
+            self._last_progress = time.monotonic()
+            self.send("progress", job, done, total)
+
+    def _write(self, event: Event) -> None:
+        os.write(self._descriptor, json.dumps(event).encode() + b"\n")
+
+
+class Receiver:
+    """Turns the pipe's lines back into events."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[str, str] = {}
+
+    def take(self, line: bytes) -> Event | None:
+        """Return the event that a line completes, or None if more of its text is to come."""
+        event = Event(*json.loads(line))
+        text = self._chunks.pop(event.process, "") + event.text
+        if event.kind == "text":
+            self._chunks[event.process] = text
+            return None
+        return event._replace(text=text)
 
 
 class Watch:
+    """Shows the processes' progress as that of one study, times it, and raises an error if it cannot go on."""
+
     def __init__(self, workspace: Path, setup: Setup, images: int, progress: Progress, started: float) -> None:
         self.finished = False
         self._workspace = workspace
@@ -36,6 +103,7 @@ class Watch:
         self._spans: dict[str, tuple[float, float]] = {}
 
     def take(self, event: Event) -> None:
+        """Act on one event."""
         match event.kind:
             case "started":
                 self._process_ids[event.process] = event.numbers[0]
@@ -55,6 +123,7 @@ class Watch:
                 self._ended(event.process, event.numbers[0])
 
     def seconds(self) -> Seconds:
+        """Return how long the phases of the finished simulation took."""
         first_round, last_round = self._spans[ROUNDS]
         lengths = {job: end - start for job, (start, end) in self._spans.items()}
         embedding = sum(length for job, length in lengths.items() if job.startswith((EMBEDDING, READING)))
@@ -66,7 +135,7 @@ class Watch:
         )
 
     def _warn(self, process: str, text: str) -> None:
-        """Ten hospitals often say the same thing, so only the first warning that starts alike is shown."""
+        """Show only the first of the warnings that start alike, since ten hospitals often say the same thing."""
         opening = tuple(text.split()[:3])
         self._warnings[opening] += 1
         if self._warnings[opening] == 1:
@@ -75,6 +144,7 @@ class Watch:
             log.warning("More warnings like that are in %s", self._workspace / LOG)
 
     def _advance(self, process: str, job: str, done: int, total: int) -> None:
+        """Show the server's progress as it is, and the hospitals' reading and teaching as sums over all of them."""
         if job in (EMBEDDING, READING) and process == SERVER:
             job = f"{job}, server"
         elif job in (EMBEDDING, READING):
@@ -88,7 +158,7 @@ class Watch:
         elif process != SERVER:
             return
         elif job == ROUNDS and job not in self._spans and 0 < sum(self._read.values()) < self._images:
-            # The rest are held out for evaluation.
+            # The hospitals have read all that they train on. Their other images are held out for evaluation.
             self._progress(next(name for name in self._spans if name.endswith("hospitals")), self._images, self._images)
         now = time.monotonic()
         self._spans[job] = self._spans.get(job, (now, now))[0], now

@@ -1,21 +1,31 @@
-"""What hospitals' own models scored: adaptation.json, and own-models.json of a simulation. Neither is private."""
+"""What hospitals' own models scored, as files and in words. None of it is private.
+
+`adapt` writes an `Adaptation` as adaptation.json, with a page and a summary. A simulation and a comparison record
+`OwnModels`, which has one score for each of their hospitals. Both compare the same three models.
+"""
 
 from statistics import mean
 from typing import Literal
 
 from dopafed_common.models.description import NOT_PRIVATE
+from dopafed_common.reports.rendering import REPORTS, render
+from dopafed_common.reports.scores import Rows, as_table, in_words
 from dopafed_common.schema import Document, Hex32, Name, Text
-from dopafed_common.tasks.figures import AnyScores
+from dopafed_common.tasks.figures import MEASURES, AnyScores
 
 MODELS = {"alone": "the model trained alone", "shared": "the shared model", "adapted": "the adapted model"}
 
 
 class Difference(Document):
+    """The gap between two models' scores, with its 95% interval."""
+
     value: float
     interval: list[float]
 
 
 class Verdict(Document):
+    """Which model a hospital should use, and why."""
+
     use: str
     """One of MODELS."""
     is_clear: bool
@@ -26,6 +36,8 @@ class Verdict(Document):
 
 
 class Adaptation(Document):
+    """The content of adaptation.json."""
+
     format: Literal[1] = 1
     private: Literal[False] = False
     warning: Text = NOT_PRIVATE
@@ -41,7 +53,7 @@ class Adaptation(Document):
     unit: str
     trained_on: int
     scored_on: int
-    """Like `trained_on`, in patients, or in images if the data has no ids."""
+    """This and `trained_on` count patients, or images if the data has no ids."""
     alone: AnyScores
     shared: AnyScores
     adapted: AnyScores
@@ -54,6 +66,8 @@ class Adaptation(Document):
 
 
 class HospitalScores(Document):
+    """A hospital's number of training images, and its score with each of MODELS."""
+
     images: int
     alone: float
     shared: float
@@ -70,4 +84,50 @@ class OwnModels(Document):
     hospitals: dict[Name, HospitalScores]
 
     def mean_of(self, model: str) -> float:
+        """Return the hospitals' mean score with one of MODELS."""
         return mean(getattr(scores, model) for scores in self.hospitals.values())
+
+
+def adaptation_page(found: Adaptation) -> str:
+    """Return the report.html of a folder that `adapt` made."""
+    values = {"found": found, "rows": _three_models(found), "facts": _facts(found), "models": MODELS}
+    return render(REPORTS, "adaptation.html", **values)
+
+
+def adaptation_summary(found: Adaptation) -> str:
+    """Return the summary.txt of a folder that `adapt` made."""
+    table = as_table(_three_models(found))
+    return "\n".join([*_facts(found), "", *table, "", found.verdict.words, *found.notes, "", found.warning])
+
+
+def by_hospital(own: OwnModels) -> tuple[str, Rows]:
+    """Return the caption and the table of each hospital's three scores, with their means."""
+    rows = [
+        [name, f"{scores.images:,}", *(in_words(own.measure, getattr(scores, model)) for model in MODELS)]
+        for name, scores in own.hospitals.items()
+    ]
+    means = ["Mean", "", *(in_words(own.measure, own.mean_of(model)) for model in MODELS)]
+    caption = f"{MEASURES[own.measure].name} at each hospital, on {own.scored_on}"
+    return caption, [["Hospital", "Training images", *map(str.capitalize, MODELS)], *rows, means]
+
+
+def _facts(found: Adaptation) -> list[str]:
+    return [
+        f"The study {found.study} was adapted with a linear head on {found.head}, fitted to {found.trained_on:,} "
+        f"{found.unit}s. The shared model's answers count {found.weight_of_shared:.2f} times in it. Alone is the same "
+        "kind of head without them.",
+        f"All three are scored on {found.scored_on:,} other {found.unit}s: {found.adapted.source}. The intervals are "
+        f"at 95%, from a bootstrap over {found.unit}s.",
+    ]
+
+
+def _three_models(found: Adaptation) -> Rows:
+    def cell(scores: AnyScores, measure: str) -> str:
+        low, high = (in_words(measure, end) for end in scores.intervals[measure])
+        return f"{in_words(measure, getattr(scores, measure), getattr(scores, 'measured_in', None))} ({low} to {high})"
+
+    measures = [key for key in found.adapted.intervals if all(key in one.intervals for one in found.scores.values())]
+    rows = [
+        [name.capitalize(), *(cell(scores, measure) for measure in measures)] for name, scores in found.scores.items()
+    ]
+    return [["Model", *(MEASURES[measure].name for measure in measures)], *rows]

@@ -1,20 +1,21 @@
-"""What a study did, in sentences.
+"""What a study did, in sentences, and in which rounds each hospital took part.
 
 The summary, the report, the methods text and the model card all take their sentences about the study's course from
 here. Each is made from the result's history. The study's plan gives only settings, and the numbers that were planned.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from scipy.special import expit, logit
 
-from dopafed_common.reports.figures import in_words
+from dopafed_common.reports.releases import OwnReleases, Stretch
 from dopafed_common.reports.result import Result
+from dopafed_common.reports.scores import in_words
 from dopafed_common.study import describe
 from dopafed_common.study.guarantee import ONLY_SCORES
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.clinical import at_threshold
-from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.scores import HELD_OUT, PrivateScores
 
 NOT_SCORED = "Not scored: the server had no test images to use, and no evaluation at the hospitals was completed."
@@ -23,15 +24,32 @@ NOT_SCORED = "Not scored: the server had no test images to use, and no evaluatio
 def notices(result: Result, *, live: bool = False) -> list[str]:
     """Return what a reader must know before the scores. A `live` study is still running."""
     if live:
-        return [words for words in [words_on_cards(result)] if words]
-    found = (
-        words_on_finish(result),
-        words_on_cards(result),
-        words_on_test_set(result),
-        words_on_validation(result),
-        words_on_decision(result),
-    )
-    return [words for words in found if words]
+        return _missing_cards(result)
+    found = []
+    if result.rounds.unused:
+        unused = _count(result.rounds.unused, "round", "rounds")
+        found.append(f"The study was finished early, with {unused} unused. The stated ε is that of all planned rounds.")
+    found += _missing_cards(result)
+    if result.test_set == "changed":
+        found.append("The server's test set was changed after the study began. The scores are on the changed one.")
+    if result.test_set == "missing":
+        found.append("The server's test set was missing or unreadable at the end, so nothing was scored on it.")
+    if result.validation:
+        found.append(f"This study trained nothing. {_trainers(result)}")
+    if result.was_changed:
+        found.append(f"This model was changed after it was scored: {decision(result)}.")
+    return found
+
+
+def _missing_cards(result: Result) -> list[str]:
+    noisier = [span for span in result.history if span.noise_factor > 1]
+    if not noisier:
+        return []
+    rounds = _count(sum(span.length for span in noisier), "round", "rounds")
+    return [
+        f"In {rounds}, hospitals lacked each other's cards, and the noise was "
+        f"up to {max(span.noise_factor for span in noisier):.2f} times as large. The intervals allow for that."
+    ]
 
 
 def facts(terms: Terms, result: Result) -> dict[str, str]:
@@ -62,45 +80,6 @@ def methods(terms: Terms, result: Result) -> str:
     return " ".join(sentence for sentence in sentences if sentence)
 
 
-def whom_it_scored(result: Result) -> str:
-    """Return the words that follow the number of privately scored patients."""
-    return "at the hospitals" if result.validation else "held out at the hospitals"
-
-
-def words_on_finish(result: Result) -> str | None:
-    if not result.rounds.unused:
-        return None
-    unused = _count(result.rounds.unused, "round", "rounds")
-    return f"The study was finished early, with {unused} unused. The stated ε is that of all planned rounds."
-
-
-def words_on_cards(result: Result) -> str | None:
-    noisier = [span for span in result.history if span.noise_factor > 1]
-    if not noisier:
-        return None
-    rounds = _count(sum(span.length for span in noisier), "round", "rounds")
-    return (
-        f"In {rounds}, hospitals lacked each other's cards, and the noise was "
-        f"up to {max(span.noise_factor for span in noisier):.2f} times as large. The intervals allow for that."
-    )
-
-
-def words_on_test_set(result: Result) -> str | None:
-    if result.test_set == "changed":
-        return "The server's test set was changed after the study began. The scores are on the changed one."
-    if result.test_set == "missing":
-        return "The server's test set was missing or unreadable at the end, so nothing was scored on it."
-    return None
-
-
-def words_on_validation(result: Result) -> str | None:
-    return f"This study trained nothing. {_trainers(result)}" if result.validation else None
-
-
-def words_on_decision(result: Result) -> str | None:
-    return f"This model was changed after it was scored: {decision(result)}." if result.was_changed else None
-
-
 def decision(result: Result) -> str:
     """Return what `calibrate` changed, with the rates that the released counts give each threshold."""
     parts = [
@@ -114,6 +93,7 @@ def decision(result: Result) -> str:
 
 
 def words_on_probabilities(terms: Terms, result: Result) -> str | None:
+    """Return how far the model's probabilities can be read as risks, or None if it gives no probabilities."""
     if result.calibration:
         return "Its probabilities were recalibrated on noisy counts, and hold only for patients like the counted ones."
     if terms.model.balanced:
@@ -141,7 +121,10 @@ def _rates(result: Result, name: str, threshold: float) -> str:
 
 
 def _trainers(result: Result) -> str:
-    """A simulated hospital is only a share of some data, so its name does not say whom the model was trained on."""
+    """Say whether a validated model was trained on the scored patients.
+
+    A simulated hospital is only a share of some data, so there the files tell, and not the hospitals' names.
+    """
     assert result.validation is not None
     if not result.is_simulated:
         scorers = result.contributors("evaluation")
@@ -219,33 +202,38 @@ def _who(result: Result, stage: str) -> str:
 
 
 def _test_scores(result: Result) -> str:
-    def is_exact(scores: AnyScores | None) -> bool:
-        return scores is not None and scores.source != HELD_OUT
-
-    scored = {name: test for name, test in (("model", result.test), ("student", result.student.test)) if is_exact(test)}
-    test = next(iter(scored.values()), None)
-    if test is None:
+    tests = {"model": result.test, "student": result.student.test}
+    exact = {name: test for name, test in tests.items() if test and test.source != HELD_OUT}
+    if not exact:
         return ""
+    test = next(iter(exact.values()))
     examples = _count(test.images or 0, f"test {test.per}", f"test {test.per}s")
-    return f"The server scored the {' and the '.join(scored)} exactly, on {examples} ({test.source})."
+    return f"The server scored the {' and the '.join(exact)} exactly, on {examples} ({test.source})."
 
 
 def _privacy(result: Result) -> list[str]:
     privacy, unit = result.privacy, result.privacy.unit
     others = f" together with up to {privacy.colluders} of the hospitals" if privacy.colluders else " alone"
-    return [
+    sentences = [
         f"Each hospital bounded every {unit}'s effect on its sum, added its share of discrete Gaussian noise, and sent "
         "the sum under pairwise masks, so that the server could read only the total.",
         f"The whole study is (ε = {privacy.epsilon:g}, δ = {privacy.delta:g})-differentially private for adding or "
         f"removing one {unit}, by a privacy loss distribution accountant, against the server{others}.",
-        *[f"A patient with several {unit}s is protected less."] * (unit != "patient"),
-        *["It does not cover the earlier model that training began from."] * bool(privacy.start_from),
-        *[ONLY_SCORES] * bool(privacy.validated),
-        *["It assumes that the operator of the Flower SuperLink shipped dopafed's code."] * privacy.trusts_superlink,
+    ]
+    if unit != "patient":
+        sentences.append(f"A patient with several {unit}s is protected less.")
+    if privacy.start_from:
+        sentences.append("It does not cover the earlier model that training began from.")
+    if privacy.validated:
+        sentences.append(ONLY_SCORES)
+    if privacy.trusts_superlink:
+        sentences.append("It assumes that the operator of the Flower SuperLink shipped dopafed's code.")
+    sentences.append(
         f"The guarantee does not cover more colluders, a patient at more than {privacy.hospitals_per_patient} of the "
         "hospitals or under two ids, what a hospital's overloaded machine shows through its timing, the server's own "
-        "images, or settings that were chosen by looking at private data.",
-    ]
+        "images, or settings that were chosen by looking at private data."
+    )
+    return sentences
 
 
 def _count(number: int, one: str, many: str) -> str:
@@ -254,3 +242,48 @@ def _count(number: int, one: str, many: str) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+@dataclass(frozen=True)
+class Participation:
+    """The rounds in which a hospital released a sum, as far as the server can know or as its own ledger records."""
+
+    hospital: str
+    released: list[Stretch]
+    unanswered: list[Stretch] = field(default_factory=list)
+    """No usable answer reached the server. The hospital may still have recorded one, and sent it."""
+    unrecorded: list[Stretch] = field(default_factory=list)
+    """The server has no record of who answered."""
+    failed: list[Stretch] = field(default_factory=list)
+    is_from_ledger: bool = False
+
+    def count(self, stage: str | None = None) -> tuple[int, int]:
+        """Return the fewest and the most sums that the hospital can have released, in one stage or in all."""
+        sure, unsure = (
+            sum(stretch.length for stretch in stretches if stage in (None, stretch.stage))
+            for stretches in (self.released, self.unanswered + self.unrecorded)
+        )
+        return sure, sure + unsure
+
+    def count_words(self, stage: str | None = None) -> str:
+        """Return that count in words, such as "7", "6 or 7" or "4 to 7"."""
+        fewest, most = self.count(stage)
+        if fewest == most:
+            return f"{fewest:,}"
+        link = "or" if most == fewest + 1 else "to"
+        return f"{fewest:,} {link} {most:,}"
+
+
+def participation(result: Result, hospital: str, own: OwnReleases | None = None) -> Participation:
+    """Return a hospital's rounds by the result's history, or by `own` if that is this hospital's ledger."""
+    if own and own.hospital == hospital:
+        return Participation(hospital, own.released, failed=own.failed, is_from_ledger=True)
+    asked = [span for span in result.history if hospital in span.hospitals]
+    return Participation(
+        hospital,
+        released=Stretch.joined(span for span in asked if not span.lost or hospital in (span.answered or [])),
+        unanswered=Stretch.joined(
+            span for span in asked if span.answered is not None and hospital not in span.answered
+        ),
+        unrecorded=Stretch.joined(span for span in asked if span.lost and span.answered is None),
+    )

@@ -1,164 +1,155 @@
-"""A result in words."""
+"""A result as text, in two lengths.
 
-from dopafed_common.reports import figures, narrative
-from dopafed_common.reports.participation import participation
+`short_summary` is what a command ends on, whatever the task and wherever the study ran. It has the headline scores, one
+ε, whether joining paid, and every warning that bears on those. `summary` is summary.txt, which has all the scores and
+all the observers. The report has everything that either says.
+"""
+
+from pathlib import Path
+
+from dopafed_common.reports import narrative
+from dopafed_common.reports.adaptation import OwnModels
 from dopafed_common.reports.releases import OwnReleases
 from dopafed_common.reports.result import Result
-from dopafed_common.reports.tables import ABOUT_GAPS, as_table, tables_of
-from dopafed_common.study.guarantee import in_words
-from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores, Figures, PrivateFigures
-from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
-from dopafed_common.tasks.subgroups import figures_of
+from dopafed_common.reports.scores import Panel, aligned, as_table, in_words, panels
+from dopafed_common.study import guarantee
+from dopafed_common.tasks.figures import MEASURES
+
+
+def scored_models(result: Result) -> dict[str, list[Panel]]:
+    """Return the panels of "model" and of "student", as far as the study has those. An unscored one has none."""
+    unit, student = result.privacy.unit, result.student
+    whom = "at the hospitals" if result.validation else "held out at the hospitals"
+    scored = {}
+    if result.has_model:
+        scored["model"] = panels(result.test, result.evaluation, unit, whom)
+    if student.network:
+        scored["student"] = panels(student.test, student.evaluation, unit, whom)
+    return scored
+
+
+def short_summary(result: Result, own_models: OwnModels | None, report: Path) -> str:
+    """Return the lines that a command ends on. `own_models` are a simulation's, and `report` is the report's path."""
+    scores, warnings = _headline(result)
+    parts = [
+        [_title(result), *_absent_hospitals(result), *narrative.notices(result)],
+        _cohort(result),
+        [*scores, *(f"Warning: {words}" for words in warnings)],
+        _joining(result, own_models),
+        _stated_epsilon(result),
+        [f"The report is {report}"],
+    ]
+    return _joined(parts)
 
 
 def summary(result: Result, own: OwnReleases | None = None) -> str:
-    rounds, student = result.rounds, result.student
-    lines = [
-        f"Study {result.study}: {result.model} at {result.hospitals} hospitals, "
-        f"{rounds.done} rounds done and {rounds.lost} lost",
-        *_participation(result, own),
-        *narrative.notices(result),
-        "",
+    """Return the text of summary.txt. At a hospital, `own` is what its ledger records of the study."""
+    parts = [[_title(result), *_participation(result, own), *narrative.notices(result)], _cohort(result)]
+    for model, own_panels in scored_models(result).items():
+        lines = []
+        for panel in own_panels:
+            source = f" ({panel.source}; the guarantee does not cover them)" if panel.source else ""
+            lines += panel.as_lines(f"Scores on {panel.scored_on}{source}")
+        lines = lines or [narrative.NOT_SCORED]
+        if model == "student":
+            lines.insert(0, f"Student: {result.student.network}, distilled on {result.student.images} public images")
+        parts.append(lines)
+    return _joined([*parts, guarantee.in_words(result.privacy)])
+
+
+def _joined(parts: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _title(result: Result) -> str:
+    hospitals = "simulated hospitals" if result.is_simulated else "hospitals"
+    return (
+        f"Study {result.study}: {result.model} at {result.hospitals} {hospitals}, "
+        f"{result.rounds.done} rounds done and {result.rounds.lost} lost"
+    )
+
+
+def _cohort(result: Result) -> list[str]:
+    if not result.survey:
+        return []
+    return [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%."]
+
+
+def _headline(result: Result) -> tuple[list[str], list[str]]:
+    """Return the lines of scores, and the warnings. The first panel shows its headline, and each other has one line."""
+    lines: list[str] = []
+    warnings: list[str] = []
+    for model, own_panels in scored_models(result).items():
+        name = "Model" if model == "model" else f"Student {result.student.network}"
+        if not own_panels:
+            lines.append(f"{name}. {narrative.NOT_SCORED}")
+        for panel in own_panels:
+            title = f"{name}, on {panel.scored_on}"
+            if panel.source:
+                title += f" ({panel.source})"
+            if lines and panel.headline:
+                # Unlike accuracy, AUC means the same whatever the mix of classes.
+                measure = "AUC" if "AUC" in panel.headline else next(iter(panel.headline))
+                lines.append(f"{title}: {measure} {panel.headline[measure]}")
+            else:
+                lines += [title, *aligned(panel.headline)]
+        if own_panels and own_panels[0].warnings:
+            warnings.append(f"do not rely on the {model}'s headline alone. {' '.join(own_panels[0].warnings)}")
+    return lines, warnings
+
+
+def _joining(result: Result, own: OwnModels | None) -> list[str]:
+    """Say whether the hospitals did better with the study than alone, or why that is not known."""
+    if result.validation or not scored_models(result):
+        return []
+    if not own and result.is_simulated:
+        return ["Whether joining paid was not measured. That needs --adapt, test images and enough patients."]
+    if not own:
+        return ["Each hospital can see whether joining paid, with `dopafed adapt`."]
+    measure = MEASURES[own.measure]
+    winners = sum(measure.sign * (scores.adapted - scores.alone) > 0 for scores in own.hospitals.values())
+    alone, shared, adapted = (in_words(own.measure, own.mean_of(model)) for model in ("alone", "shared", "adapted"))
+    return [
+        f"Joining paid at {winners} of {len(own.hospitals)} hospitals, where adapting beat a head trained alone.",
+        f"  {measure.name} on average: {alone} alone, {shared} shared, {adapted} adapted. This is not private.",
     ]
-    if result.survey:
-        lines += [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%.", ""]
-    if result.has_model:
-        lines += [*_all_scores(result, result.test, result.evaluation), ""]
-    if student.network:
-        lines += [f"Student: {student.network}, distilled on {student.images} public images"]
-        lines += [*_all_scores(result, student.test, student.evaluation), ""]
-    return "\n".join(lines + in_words(result.privacy))
+
+
+def _stated_epsilon(result: Result) -> list[str]:
+    """Return the study's own ε with every condition on it, and without the figures for other observers."""
+    title, stated, *rest = guarantee.in_words(result.privacy)
+    conditions = [line for line in rest if not line.lstrip().startswith("ε =")]
+    not_covered = (
+        "  Not covered: the server's own images, more colluding hospitals, and the other limits in the report."
+    )
+    return [title, stated, *conditions, not_covered]
 
 
 def _participation(result: Result, own: OwnReleases | None) -> list[str]:
-    """Names the hospitals that may have missed a round. A hospital's own line is always there."""
+    """Name the hospitals that may have missed a round. A hospital's own line is always there."""
     spent = result.rounds.done + result.rounds.lost
-    names = {name for span in result.history for name in span.hospitals} | ({own.hospital} if own else set())
-    rows = [participation(result, name, own) for name in sorted(names)]
-    lines = [
-        f"{row.hospital} released a sum in {row.count_words()} of these rounds"
-        + (", by its own ledger." if row.is_from_ledger else ".")
-        for row in rows
-        if row.is_from_ledger or row.count()[0] != spent
-    ]
+    names = {name for span in result.history for name in span.hospitals}
+    if own:
+        names.add(own.hospital)
+    rows = [narrative.participation(result, name, own) for name in sorted(names)]
+    lines = []
+    for row in rows:
+        released = f"{row.hospital} released a sum in {row.count_words()} of these rounds"
+        if row.is_from_ledger:
+            lines.append(f"{released}, by its own ledger.")
+        elif row.count()[0] != spent:
+            lines.append(f"{released}.")
     if any(row.unanswered or row.unrecorded for row in rows):
         lines.append("Where the server has no answer on record, only the hospital's ledger says whether one was sent.")
-    never = max(result.hospitals - len(names), 0)
-    if never:
-        lines.append(f"{never} of the hospitals took part in no round.")
+    if result.hospitals > len(names):
+        lines.append(f"{result.hospitals - len(names)} of the hospitals took part in no round.")
     return lines
 
 
-def _all_scores(result: Result, test: AnyScores | None, evaluation: AnyPrivateScores | None) -> list[str]:
-    lines = _scores(test) if test and test.source != HELD_OUT else []
-    if evaluation:
-        lines += _private_scores(evaluation, result.privacy.unit, narrative.whom_it_scored(result))
-        lines += _tables(evaluation, result.privacy.unit)
-    return lines or [narrative.NOT_SCORED]
+def _absent_hospitals(result: Result) -> list[str]:
+    absent = result.hospitals - len(result.contributors())
+    return [f"{absent} of the hospitals took part in no completed round."] if absent else []
 
 
-def _scores(scores: AnyScores) -> list[str]:
-    return in_lines(
-        f"Scores on {scores.images:,} test {scores.per}s ({scores.source}; the guarantee does not cover them)", scores
-    )
-
-
-def in_lines(title: str, scores: AnyScores) -> list[str]:
-    if isinstance(scores, Figures):
-        return _figures(title, scores) + _tables(scores)
-    recalls = {f"Recall, {name}": recall_words(scores, name) for name in scores.recall}
-    areas = {f"AUC, {name}": _of_both_sides(value) for name, value in (scores.auc_by_finding or {}).items()}
-    remarks = [f"  {words}" for words in [words_on_means(scores)] if words]
-    return _table(title, headline(scores) | areas | recalls) + remarks + _tables(scores)
-
-
-def words_on_means(scores: Scores) -> str:
-    if not scores.unscored or scores.balanced_accuracy is None:
-        return ""
-    return f"Balanced accuracy and AUC leave out {', '.join(scores.unscored)}, for lack of examples with or without it."
-
-
-def _tables(scores: AnyScores | AnyPrivateScores, unit: str = "") -> list[str]:
-    """Operating points are many, so they are left to the report unless the labels are yes and no."""
-    tables = tables_of(scores, unit)
-    shown = [caption for caption in tables if caption.startswith("By ") or len(scores.clinical) <= 2]
-    lines = []
-    for caption in shown:
-        lines += ["", f"  {caption}", *(f"  {row}" for row in as_table(tables[caption]))]
-        lines += [f"  {ABOUT_GAPS}"] * caption.startswith("By ")
-    return lines
-
-
-def recall_words(scores: Scores, name: str) -> str:
-    interval = (scores.recall_interval or {}).get(name)
-    return _percent(scores.recall[name]) + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
-
-
-def headline(scores: Scores) -> dict[str, str]:
-    known = {key: figures.in_words(key, one) for key, one in figures_of(scores).items()}
-    return {
-        "Accuracy": known.get("accuracy") or _percent(scores.accuracy),
-        "Balanced accuracy": known.get("balanced_accuracy") or _of_both_sides(scores.balanced_accuracy, ".1%"),
-        **({} if scores.kappa is None else {"Quadratic kappa": f"{scores.kappa:.3f}"}),
-        "AUC": known.get("auc") or _of_both_sides(scores.auc),
-    }
-
-
-def private_headline(scores: PrivateScores, unit: str) -> dict[str, str]:
-    return {
-        "Accuracy": estimated(scores.accuracy, unit),
-        "Balanced accuracy": estimated(scores.balanced_accuracy, unit),
-        **({"Quadratic kappa": estimated(scores.kappa, unit, ".3f")} if scores.kappa else {}),
-        "AUC": estimated(scores.auc, unit, ".3f"),
-    }
-
-
-def estimated(estimate: Estimate | KappaEstimate | None, unit: str, style: str = ".1%") -> str:
-    if estimate is None:
-        return f"too few {unit}s to tell"
-    low, high = ends_of(estimate)
-    return f"{estimate.value:{style}} ({low:{style}} to {high:{style}})"
-
-
-def ends_of(estimate: Estimate | KappaEstimate) -> list[float]:
-    """A result of format 1 has only the margin from noise."""
-    least = -1 if isinstance(estimate, KappaEstimate) else 0
-    return estimate.interval or [max(estimate.value - estimate.margin, least), min(estimate.value + estimate.margin, 1)]
-
-
-def words_on_intervals(scores: PrivateScores) -> str:
-    estimates = [scores.accuracy, scores.balanced_accuracy, scores.auc, scores.kappa, *scores.recall.values()]
-    if any(one and not one.interval for one in estimates):  # Result format 1.
-        return "The intervals are at 95%. They allow for the noise, and not for the chance of who was scored."
-    noise = (
-        f" The noise alone moves accuracy by up to {100 * scores.accuracy.margin:.1f} points."
-        if scores.accuracy
-        else ""
-    )
-    return f"The intervals are at 95%, and allow for the noise and for the chance of who was scored.{noise}"
-
-
-def _percent(value: float | None) -> str:
-    return "not in the test set" if value is None else f"{value:.1%}"
-
-
-def _of_both_sides(value: float | None, style: str = ".3f") -> str:
-    return "needs images with and without" if value is None else f"{value:{style}}"
-
-
-def _private_scores(scores: AnyPrivateScores, unit: str, whom: str) -> list[str]:
-    title = f"Scores on about {max(round(scores.patients), 0):,} {unit}s {whom}"
-    if isinstance(scores, PrivateFigures):
-        return _figures(title, scores)
-    areas = {f"AUC, {name}": estimated(area, unit, ".3f") for name, area in (scores.auc_by_finding or {}).items()}
-    recalls = {f"Recall, {name}": estimated(recall, unit) for name, recall in scores.recall.items()}
-    return [*_table(title, private_headline(scores, unit) | areas | recalls), f"  {words_on_intervals(scores)}"]
-
-
-def _figures(title: str, scores: Figures | PrivateFigures) -> list[str]:
-    return [*_table(title, figures.headline(scores) | figures.details(scores)), f"  {figures.remarks(scores)}"]
-
-
-def _table(title: str, rows: dict[str, str]) -> list[str]:
-    width = max(map(len, rows), default=0)
-    return [title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())]
+from dopafed_common.reports.scores import estimated as estimated  # SHIM  # noqa
+from dopafed_common.reports.scores import in_lines as in_lines  # SHIM  # noqa

@@ -12,7 +12,7 @@ from dopafed_common.tasks.readings import Figure
 
 
 class Survey(Document):
-    """These count the hospitals' own patients, and so have no interval beyond that of the noise."""
+    """Counts of all the hospitals' patients. They are no sample, so their intervals allow only for the noise."""
 
     patients: Figure
     classes: dict[Text, Figure]
@@ -20,6 +20,7 @@ class Survey(Document):
 
     @classmethod
     def of(cls, design: Design, total: NDArray[np.float64], noise: float) -> "Survey":
+        """Read the counts from the survey's summed vector, whose entries have the standard deviation `noise`."""
         names = [["patients"], design.task.surveyed(design.classes), *map(group_names, design.columns.values())]
         parts = np.split(total, np.cumsum(list(map(len, names)))[:-1])
         (patients,), classes, *columns = (
@@ -30,7 +31,7 @@ class Survey(Document):
         return cls(patients=patients, classes=next(tables), columns=dict(zip(design.columns, tables, strict=True)))
 
     def rows(self, unit: str) -> list[list[str]]:
-        """The cohort table of a paper. The first row is its header."""
+        """Return the cohort table of a paper, with its header first. `unit` is what was counted."""
 
         def row(heading: str, name: str, count: Figure) -> list[str]:
             share = f"{min(count.value / everyone, 1):.0%}" if count.interval[0] > 0 and everyone else "too few to tell"

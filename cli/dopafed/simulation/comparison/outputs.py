@@ -1,4 +1,4 @@
-"""A comparison as a table, as files and as a plot."""
+"""What `compare` prints and writes: the methods at each budget, or a ranking of backbones."""
 
 import csv
 import io
@@ -8,76 +8,145 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import mean, stdev
+from typing import Any
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.request import FILES
+from dopafed.simulation.comparison.ranking import Candidate
+from dopafed.simulation.comparison.request import FILES, RANKING_FILES
 from dopafed.simulation.comparison.runs import Row, measure_of
-from dopafed_common.reports.pages.charts import Axis
-from dopafed_common.reports.pages.own_models import by_hospital
-from dopafed_common.reports.pages.rendering import render
-from dopafed_common.reports.tables import as_table
+from dopafed_common.reports.adaptation import by_hospital
+from dopafed_common.reports.rendering import Axis, Chart, Line
+from dopafed_common.reports.scores import as_table
 from dopafed_common.storage import write_whole
 from dopafed_common.tasks.figures import MEASURES
 
-_WIDTH, _HEIGHT, _MARGIN = 440, 300, 30
-
 
 def table(rows: Sequence[Row], compared: ComparisonData) -> str:
-    measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
-    scale, style, sign = shown_as(measure)
+    """Return each method's score at each budget as text, followed by the hospitals' own models."""
+    measure, epsilons = measure_of(compared), _budgets(rows)
     cells = {row.method.name: [row.method.name] for row in rows}
     for row in rows:
-        values = [scale * value for value in row.values(measure)]
-        words = (
-            f"{mean(values):{style}}" + (f" ± {stdev(values):{style}}" if len(values) > 1 else "") if values else "none"
-        )
-        cells[row.method.name] += [words] * (1 if row.epsilon else len(epsilons))
-    lines = [["Method", *(f"ε = {epsilon:g}" for epsilon in epsilons)], *cells.values()]
-    parts = [
-        f"{_title(compared)}; {'in %, ' * bool(sign)}the mean and deviation of {len(rows[0].runs)} runs",
-        "",
-        *as_table(lines),
-    ]
+        columns = 1 if row.epsilon else len(epsilons)  # A method without noise has one score for all budgets.
+        cells[row.method.name] += [_mean_and_spread(measure, row.values(measure))] * columns
+    header = ["Method", *(f"ε = {epsilon:g}" for epsilon in epsilons)]
+    lines = [f"{_title(compared)}; {_about_runs(measure, len(rows[0].runs))}", "", *as_table([header, *cells.values()])]
     for row in rows:
         if row.own_models:
             caption, hospitals = by_hospital(row.own_models)
-            parts += [
-                "",
-                f"{caption}, with dopafed at ε = {row.epsilon:g}. Alone and Adapted are not private.",
-                "",
-                *as_table(hospitals),
-            ]
-    return "\n".join(parts)
+            title = f"{caption}, with dopafed at ε = {row.epsilon:g}. Alone and Adapted are not private."
+            lines += ["", title, "", *as_table(hospitals)]
+    return "\n".join(lines)
 
 
 def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: str, out: Path) -> None:
+    """Write the comparison's CSV, JSON and chart in `out`."""
     measures = compared.plan.task.measures
-    lines = csv.writer(text := io.StringIO(), lineterminator="\n")
-    lines.writerow(["method", "epsilon", "run", *measures, *asdict(rows[0].setting)])
+    lines: list[list[object]] = [["method", "epsilon", "run", *measures, *asdict(rows[0].setting)]]
+    results = []
     for row in rows:
+        setting = asdict(row.setting)
         for number, run in enumerate(row.runs, 1):
-            lines.writerow([row.method.key, row.epsilon, number, *run.values(), *asdict(row.setting).values()])
+            lines.append([row.method.key, row.epsilon, number, *run.values(), *setting.values()])
+        result: dict[str, Any] = {
+            "method": row.method.key,
+            "epsilon": row.epsilon,
+            "setting": setting,
+            "runs": row.runs,
+        }
+        result |= {name: mean(row.values(name)) if row.values(name) else None for name in measures}
+        if row.own_models:
+            result["own_models"] = row.own_models.model_dump()
+        results.append(result)
     whole = {
         "format": 1,
         "plan": compared.plan.model_dump(mode="json", exclude={"data": True, "privacy": {"epsilon"}}),
         "partition": partition,
         "measure": measure_of(compared),
-        "results": [
-            {"method": row.method.key, "epsilon": row.epsilon, "setting": asdict(row.setting), "runs": row.runs}
-            | {name: mean(values) if (values := row.values(name)) else None for name in measures}
-            | ({"own_models": row.own_models.model_dump()} if row.own_models else {})
-            for row in rows
-        ],
+        "results": results,
     }
-    for name, content in zip(
-        FILES, (text.getvalue(), json.dumps(whole, indent=2) + "\n", _plot(rows, compared)), strict=True
-    ):
+    for name, content in zip(FILES, (_csv(lines), _json(whole), _chart(rows, compared).svg()), strict=True):
         write_whole(out / name, content.encode())
 
 
-def shown_as(measure: str) -> tuple[int, str, str]:
-    """The factor, the style and the sign with which it is shown."""
-    return (100, ".1f", "%") if MEASURES[measure].is_share else (1, MEASURES[measure].style, "")
+def _chart(rows: Sequence[Row], compared: ComparisonData) -> Chart:
+    """Return the chart of each method's mean score against ε. A method without noise is a level line."""
+    measure, epsilons = measure_of(compared), _budgets(rows)
+    is_share = MEASURES[measure].is_share
+    x = Axis(
+        "ε, on a logarithmic scale. Bars span the runs.", epsilons[0] / 1.2, epsilons[-1] * 1.2, log_ticks=epsilons
+    )
+    by_method: dict[str, list[tuple[float | None, list[float]]]] = {}
+    for row in rows:
+        values = [100 * value if is_share else value for value in row.values(measure)]
+        if values:
+            by_method.setdefault(row.method.name, []).append((row.epsilon, values))
+    lines = []
+    for name, budgets in by_method.items():
+        points = [(epsilon, mean(values)) for epsilon, values in budgets if epsilon]
+        if points:
+            lines.append(Line(name, points, ranges=[(min(values), max(values)) for _, values in budgets]))
+        else:
+            level = mean(budgets[0][1])
+            lines.append(Line(name, [(x.low, level), (x.high, level)], "dashed"))
+    every = [value for budgets in by_method.values() for _, values in budgets for value in values] or [0.0]
+    step = 1 if is_share else 10 ** math.floor(math.log10(max(every) or 1) - 1)
+    low, high = min(every) // step * step, (max(every) // step + 1) * step
+    return Chart(_title(compared), x, Axis(MEASURES[measure].name, low, high, "%" if is_share else ""), lines)
+
+
+def ranking_table(ranked: Sequence[Candidate]) -> str:
+    """Return the backbones' scores and costs as text. The best one is first in `ranked`."""
+    best = ranked[0]
+    measure, privacy = MEASURES[best.measure], best.plan.privacy
+    rows = [["Backbone", "Layers", "Features", "ms an image", *(f"ε = {one:g}" for one in best.runs), "Behind by"]]
+    for one in ranked:
+        gaps = [measure.sign * (first - own) for first, own in zip(best.values(), one.values(), strict=True)]
+        scores = [_mean_and_spread(best.measure, one.values(epsilon)) for epsilon in one.runs]
+        behind = "" if one is best else _mean_and_spread(best.measure, gaps, len(gaps) ** 0.5)
+        rows.append([one.name, _layers(one), f"{one.features:,}", f"{1000 * one.seconds:,.0f}", *scores, behind])
+    title = (
+        f"{measure.name} on held-out fifths of the training patients, with {len(best.plan.hospitals or ())} hospitals, "
+        f"by {privacy.unit}, at δ = {privacy.delta:g}; {_about_runs(best.measure, len(best.values()))}"
+    )
+    remark = "The last column is the gap to the first backbone over all budgets, with its standard error."
+    return "\n".join([title, "", *as_table(rows), "", remark])
+
+
+def write_ranking(ranked: Sequence[Candidate], out: Path) -> None:
+    """Write the ranking's CSV and JSON in `out`."""
+    best = ranked[0]
+    lines: list[list[object]] = [["backbone", "epsilon", "run", *best.plan.task.measures]]
+    for one in ranked:
+        for epsilon, runs in one.runs.items():
+            lines += [[one.name, epsilon, number, *run.values()] for number, run in enumerate(runs, 1)]
+    left_out = {"data": True, "privacy": {"epsilon"}, "model": {"name", "layers"}}
+    whole = {
+        "format": 1,
+        "plan": best.plan.model_dump(mode="json", exclude=left_out),  # type: ignore[arg-type]
+        "measure": best.measure,
+        "backbones": [
+            {
+                "name": one.plan.model.name,
+                "layers": _layers(one),
+                "sha256": one.sha256,
+                "features": one.features,
+                "seconds": one.seconds,
+                "score": mean(one.values()),
+                "results": [{"epsilon": epsilon, "runs": runs} for epsilon, runs in one.runs.items()],
+            }
+            for one in ranked
+        ],
+    }
+    for name, content in zip(RANKING_FILES, (_csv(lines), _json(whole)), strict=True):
+        write_whole(out / name, content.encode())
+
+
+def _layers(candidate: Candidate) -> str:
+    return "tokens" if candidate.plan.task.family else candidate.plan.layers
+
+
+def _budgets(rows: Sequence[Row]) -> list[float]:
+    return sorted({row.epsilon for row in rows if row.epsilon})
 
 
 def _title(compared: ComparisonData) -> str:
@@ -86,30 +155,25 @@ def _title(compared: ComparisonData) -> str:
     return f"{name} with {len(compared.test.shares)} hospitals, by {privacy.unit}, at δ = {privacy.delta:g}"
 
 
-def _plot(rows: Sequence[Row], compared: ComparisonData) -> str:
-    measure, epsilons = measure_of(compared), sorted({row.epsilon for row in rows if row.epsilon})
-    scale, _, sign = shown_as(measure)
-    every = [scale * value for row in rows for value in row.values(measure)] or [0.0]
-    step = 1 if sign else 10 ** math.floor(math.log10(max(every) or 1) - 1)
-    y_axis = Axis(min(every) // step * step, (max(every) // step + 1) * step, _HEIGHT, is_upright=True)
-    x_axis, y = Axis(math.log(epsilons[0]), math.log(epsilons[-1]), _WIDTH - 2 * _MARGIN), y_axis.place
+def _about_runs(measure: str, runs: int) -> str:
+    words = f"the mean and standard deviation of {runs} runs"
+    return f"in %, {words}" if MEASURES[measure].is_share else words
 
-    def x(epsilon: float) -> float:
-        return _MARGIN + x_axis.place(math.log(epsilon))
 
-    lines: dict[str, list[tuple[float | None, float, float, float]]] = {}
-    for row in rows:
-        values = [scale * value for value in row.values(measure)]
-        if values:
-            point = x(row.epsilon) if row.epsilon else None, y(mean(values)), y(min(values)), y(max(values))
-            lines.setdefault(row.method.name, []).append(point)
-    return render(
-        "dopafed.simulation.comparison",
-        "plot.svg",
-        title=_title(compared),
-        width=_WIDTH,
-        height=_HEIGHT,
-        lines=lines,
-        x_ticks=[(x(epsilon), f"{epsilon:g}") for epsilon in epsilons],
-        y_ticks=[(place, f"{words}{sign}") for place, words in y_axis.ticks()],
-    )
+def _mean_and_spread(measure: str, values: Sequence[float], divisor: float = 1) -> str:
+    """Format the mean of `values`, and their standard deviation over `divisor`. A share is given in percent."""
+    if not values:
+        return "none"
+    scale, style = (100, ".1f") if MEASURES[measure].is_share else (1, MEASURES[measure].style)
+    spread = f" ± {scale * stdev(values) / divisor:{style}}" if len(values) > 1 else ""
+    return f"{scale * mean(values):{style}}{spread}"
+
+
+def _csv(lines: Sequence[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue()
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"

@@ -1,0 +1,109 @@
+"""The commands that come before a study: `data check`, `study new` and `study plan`."""
+
+from dataclasses import replace
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dopafed.commands import options
+from dopafed.commands.options import text_option
+from dopafed_common.errors import MAX_LISTED, UserError, grouped
+
+data_app = options.command_group("Look at a dataset before any study does. Nothing leaves this machine.")
+study_app = options.command_group("Write a study file, and see what it would cost.")
+
+
+@data_app.command()
+@options.with_reading
+def check(
+    data: options.Data,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    study: Annotated[
+        Path | None, text_option("FILE", "Check against this study file's classes, unit and images.")
+    ] = None,
+    contact_sheet: Annotated[
+        Path | None, text_option("FILE.png", "Draw a sample of each class, as the model will see it.")
+    ] = None,
+    multi_label: options.MultiLabel = None,
+    ct_window: options.CtWindowOption = None,
+    per: options.PerOption = None,
+    modality: options.Modality = None,
+    body_part: options.BodyPart = None,
+    series: options.Description = None,
+    task: options.TaskOption = None,
+    bounds: options.Range = None,
+    measured_in: options.MeasuredIn = None,
+    structures: options.StructuresOption = None,
+    accept_ids: options.AcceptIds = None,
+    *,
+    reading: options.ReadingFlags,
+) -> None:
+    """Count a dataset, decode every image and list every problem. The status is 2 if there are any."""
+    from dopafed_common.display import showing
+
+    wanted_series = options.parsed_series(modality, body_part, series)
+    declared = options.parsed_task(task, bounds, measured_in, structures)
+    with showing("Checking the data") as progress:
+        from dopafed.checking.report import as_json, in_words
+        from dopafed.checking.sheet import refuse_place, write_sheet
+        from dopafed.checking.verdict import Demands, check_data
+        from dopafed_common.data.reading import Reading
+
+        demands = Demands.of(study, multi_label, options.parsed_window(ct_window), per, wanted_series, declared)
+        if contact_sheet:
+            refuse_place(contact_sheet, data)
+        verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
+    limit = None if json else MAX_LISTED
+    shown = replace(verdict, problems=grouped(verdict.problems, limit), notes=grouped(verdict.notes, limit))
+    typer.echo(as_json(shown) if json else in_words(shown))
+    if contact_sheet and verdict.records:
+        write_sheet(verdict, demands, contact_sheet)
+        typer.echo(f"Wrote {contact_sheet}. It shows patients' images, so keep it with them.", err=True)
+    places, causes = len(verdict.problems), len(shown.problems)
+    if causes:
+        where = f", in {places:,} places" if places > causes else ""
+        hint = " With --json, all are named." if limit and places > limit and where else ""
+        problems = "1 problem" if causes == 1 else f"{causes:,} problems"
+        raise UserError(f"The data has {problems}{where}.{hint}")
+
+
+@study_app.command()
+def new(
+    file: Annotated[Path | None, typer.Argument(help="The file to make. Default: standard output.")] = None,
+    name: Annotated[str, typer.Option(help="The study's name.")] = "my-study",
+    classes: Annotated[str, typer.Option(help="The classes, with commas between.")] = "normal,abnormal",
+    hospitals: Annotated[str, typer.Option(help="The hospitals' names, with commas between.")] = "north,east,south",
+) -> None:
+    """Write a commented study file."""
+    from dopafed_common.storage import write_whole
+    from dopafed_common.study.file import template
+
+    text = template(name, options.parsed_names(classes), options.parsed_names(hospitals))
+    if file is None:
+        typer.echo(text, nl=False)
+    elif file.exists():
+        raise UserError(f"{file} already exists. Choose another name.")
+    else:
+        write_whole(file, text.encode())
+        typer.echo(f"Wrote {file}. Edit it, then check it with `dopafed study plan`.")
+
+
+@study_app.command()
+def plan(
+    file: Annotated[Path, typer.Argument(help="The study file.")] = Path("study.toml"),
+    patients: Annotated[
+        int | None, typer.Option(min=1, help="How many patients all the hospitals have, or images in a study by image.")
+    ] = None,
+    survey: Annotated[Path | None, text_option("RUN_DIR", "Take the number of patients from a survey instead.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the forecast as JSON.")] = False,
+    home: options.Home = None,
+) -> None:
+    """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
+    from dopafed import api
+    from dopafed_common.display import showing
+
+    with showing("Planning"):
+        forecast = api.plan_study(file, patients=patients, survey=survey, home=home)
+    typer.echo(dumps(forecast, indent=2, ensure_ascii=False) if json else forecast.words)
