@@ -1,9 +1,13 @@
+import inspect
 import subprocess
 import sys
 
 import pytest
+import typer
 
-from programs import dopafed
+import dopafed as api
+from dopafed.commands.main import app
+from programs import dopafed, in_process
 
 
 @pytest.mark.parametrize("command", [[], ["simulate"], ["node", "run"], ["server"], ["study", "plan"]])
@@ -69,3 +73,24 @@ def test_the_help_of_simulate_groups_its_flags():
     sections = dict(part.split(":\n", 1) for part in dopafed("simulate", "--help").stdout.split("\n\n")[2:])
     assert "--epsilon" in sections["Privacy"]
     assert sections["The run"].count("\n  --") <= 6  # A new flag belongs in a section.
+
+
+def commands_under(command):
+    yield command
+    for inner in getattr(command, "commands", {}).values():
+        yield from commands_under(inner)
+
+
+def test_every_command_option_and_argument_has_help():
+    commands = list(commands_under(typer.main.get_command(app)))
+    assert [command.name for command in commands if not command.help] == []
+    assert [(command.name, one.name) for command in commands for one in command.params if not one.help] == []
+    shown = in_process("predict", "--help").out
+    assert shown.count("A finished run's folder.  [required]") == 1
+
+
+def test_every_function_of_the_api_describes_its_arguments_and_result():
+    functions = [getattr(api, name) for name in api.__all__ if name.islower()]
+    for function in functions:
+        assert "Returns:" in function.__doc__
+        assert [name for name in inspect.signature(function).parameters if f"{name}: " not in function.__doc__] == []

@@ -59,7 +59,8 @@ def test_a_number_is_learned_and_scored_beside_the_constant_guess(study):
     assert private["mae"]["value"] == pytest.approx(test["mae"], abs=80)
     assert private["constant_guess"]["rmse"]["value"] == pytest.approx(2000 / 12**0.5, abs=120)
     assert private["r2"]["value"] > 0.7
-    assert "Mean absolute error, a constant guess" in said
+    assert "Mean absolute error" in said
+    assert "Mean absolute error, a constant guess" in page
     assert page.count("<figcaption>Predicted against true values") == 2
     assert "depth, from -5000 to -3000 µm" in page
     own = json.loads((run / "own-models.json").read_text())

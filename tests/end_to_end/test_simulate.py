@@ -65,8 +65,11 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     assert result["privacy"]["unit"] == "patient"
     assert result["digest"] == hashlib.sha256((out / "study.json").read_bytes()).hexdigest()
     assert set(result["seconds"]) == {"startup", "embedding", "training", "total"}
-    for words in ("synthetic", "Balanced accuracy", "AUC", "Recall", "server alone", "1 hospital", "breaks the masks"):
+    for words in ("synthetic", "Balanced accuracy", "AUC", "1 hospital", "Joining paid at", "runs/demo/report.html"):
         assert words in done.stdout
+    assert len([line for line in done.stdout.splitlines() if line]) <= 15
+    for words in ("Recall", "Operating points", "Calibration", "server alone", "breaks the masks"):
+        assert (words in done.stdout, words in (out / "report.html").read_text()) == (False, True)
     assert "Rounds: 158/158" in done.stderr
 
 
@@ -83,6 +86,15 @@ def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_mod
         for name in ("model.safetensors", "student.safetensors"):
             (kept,) = home.glob(f"node/runs/*/{name}")
             assert kept.read_bytes() == (out / name).read_bytes()
+
+
+def test_the_reports_of_the_server_and_the_hospitals_say_that_they_are_simulated(demo):
+    reports = list((demo[0] / "simulation").rglob("report.html"))
+    assert len(reports) == 6
+    for report in reports:
+        assert "was simulated" in report.read_text()
+        assert "simulated hospitals" in report.with_name("summary.txt").read_text()
+    assert sum("its own ledger</td>" in report.read_text() for report in reports) == 5
 
 
 def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_path):
@@ -180,7 +192,7 @@ def test_votes_alone_teach_a_patch_gat_even_when_each_hospital_has_one_class(tin
     assert (result["test"], result["rounds"], result["student"]["images"]) == (None, {"done": 5, "lost": 0}, 100)
     assert result["student"]["test"]["accuracy"] > 0.9
     assert 2.99 < result["privacy"]["epsilon"] == account(tmp_path, "hospital-01").approval.epsilon <= 3
-    assert "Student: patch-gat" in done.stdout
+    assert "Student patch-gat" in done.stdout
     assert "Warning" not in done.stderr
     guesses = api.load_model(tmp_path).predict([tints / f"{number}.png" for number in range(500, 600)]).argmax(1)
     assert np.mean(guesses == np.arange(100) % 2) == result["student"]["test"]["accuracy"]

@@ -33,8 +33,8 @@ def short_summary(result: Result, own_models: OwnModels | None, report: Path) ->
     scores, warnings = _headline(result)
     parts = [
         [_title(result), *_absent_hospitals(result), *narrative.notices(result)],
-        _cohort(result),
-        [*scores, *(f"Warning: {words}" for words in warnings)],
+        scores or _cohort(result),  # The counts are the headline of a study that has no model.
+        [f"Warning: {words}" for words in warnings],
         _joining(result, own_models),
         _stated_epsilon(result),
         [f"The report is {report}"],
