@@ -340,8 +340,6 @@ def _add_measurements(panel: Panel, scores: Figures | PrivateFigures) -> None:
     if isinstance(scores, PrivateFigures):
         panel.preface = "These sums left the hospitals with noise, within the study's budget."
         panel.remark = _about_noisy_measurements(scores)
-        if not known:
-            panel.warnings.append(panel.remark)
         return
     panel.preface = _NOT_COVERED
     panel.remark = "The constant guess is the best one for these examples: their median, or for RMSE their mean."

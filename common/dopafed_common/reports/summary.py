@@ -87,7 +87,9 @@ def _headline(result: Result) -> tuple[list[str], list[str]]:
             title = f"{name}, on {panel.scored_on}"
             if panel.source:
                 title += f" ({panel.source})"
-            if lines and panel.headline:
+            if not panel.headline:
+                lines.append(f"{title}: too few to tell any score from the noise")
+            elif lines:
                 # Unlike accuracy, AUC means the same whatever the mix of classes.
                 measure = "AUC" if "AUC" in panel.headline else next(iter(panel.headline))
                 lines.append(f"{title}: {measure} {panel.headline[measure]}")
@@ -120,7 +122,7 @@ def _stated_epsilon(result: Result) -> list[str]:
     title, stated, *rest = guarantee.in_words(result.privacy)
     conditions = [line for line in rest if not line.lstrip().startswith("ε =")]
     not_covered = (
-        "  Not covered: the server's own images, more colluding hospitals, and the other limits in the report."
+        "  Not covered: the server's test and public images, more colluders, and the report's other limits."
     )
     return [title, stated, *conditions, not_covered]
 
