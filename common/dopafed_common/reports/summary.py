@@ -121,9 +121,7 @@ def _stated_epsilon(result: Result) -> list[str]:
     """Return the study's own ε with every condition on it, and without the figures for other observers."""
     title, stated, *rest = guarantee.in_words(result.privacy)
     conditions = [line for line in rest if not line.lstrip().startswith("ε =")]
-    not_covered = (
-        "  Not covered: the server's test and public images, more colluders, and the report's other limits."
-    )
+    not_covered = "  Not covered: the server's test and public images, more colluders, and the report's other limits."
     return [title, stated, *conditions, not_covered]
 
 
