@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.joining import joining
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.runs import joining
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_client.adaptation.fitting import DEFAULT_RECIPE
 from dopafed_common.places import cache_folder
@@ -85,7 +84,7 @@ def main() -> None:
                 compared.terms(case.epsilon),
                 compared.validation(0) if arguments.choose else compared.test,
             )
-            trainer = Trainer(compared.cohort, terms, compared.pool)
+            trainer = compared.trainer(terms)
             (shared,) = trainer.models(terms, DOPAFED, Setting(), experiment.shares, np.random.default_rng(seed))
             for changes in [{}, *NEIGHBOURS * arguments.choose]:
                 own = joining(compared, experiment, shared, replace(DEFAULT_RECIPE, **changes))

@@ -13,8 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
@@ -40,7 +39,7 @@ def main() -> None:
     for name in "aptos", "covid-ct", "fracture":
         compared = ComparisonData.of(share_out(folder / name, None, 5, "iid", {}), cache_folder(), "cpu", silent)
         terms, test = compared.terms(3), compared.test
-        trainer = Trainer(compared.cohort, terms, compared.pool)
+        trainer = compared.trainer(terms)
         model = trainer.models(terms, DOPAFED, Setting(), test.shares, np.random.default_rng(0))[0]
         cells, targets = [], np.asarray(test.targets)
         for scale in 1, 30:

@@ -14,14 +14,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.places import cache_folder
 from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL
-from dopafed_server.planning.checkpoint import checkpoint_of
 
 CASES = (("aptos", 1, 3), ("aptos", 1, 7), ("aptos", 3, 3), ("aptos", 3, 7), ("covid-ct", 3, 5))
 """The data, ε, and the hospitals of the first study."""
@@ -29,7 +27,7 @@ CASES = (("aptos", 1, 3), ("aptos", 1, 7), ("aptos", 3, 3), ("aptos", 3, 7), ("c
 
 def trained(compared: ComparisonData, epsilon: float, random: np.random.Generator) -> Classifier:
     terms, shares = compared.terms(epsilon), compared.test.shares
-    trainer = Trainer(compared.cohort, terms, compared.pool, checkpoint=checkpoint_of(compared.plan))
+    trainer = compared.trainer(terms)
     return trainer.models(terms, DOPAFED, Setting(), shares[: len(terms.hospitals)], random)[0]
 
 

@@ -20,8 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import SharedData, share_out
 from dopafed_common.data.per import IMAGE, PER
 from dopafed_common.data.sources import files_of
@@ -59,7 +58,7 @@ def pooled(compared: ComparisonData, shared: SharedData, pooling: Callable[[NDAr
 
 def validated(compared: ComparisonData, epsilon: float) -> float:
     terms, random, areas = compared.terms(epsilon), np.random.default_rng(0), []
-    trainer = Trainer(compared.cohort, terms, compared.pool)
+    trainer = compared.trainer(terms)
     for fold in [*map(compared.validation, range(5))] * _DRAWS:
         (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
         areas.append(model.task.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc)

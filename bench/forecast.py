@@ -16,8 +16,7 @@ import numpy as np
 from scipy import optimize
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_common.data.reading import Reading
 from dopafed_common.models.families import HEAD, NoiseCost
@@ -51,7 +50,7 @@ def measured(folder: Path, case: str, runs: int) -> Iterator[Point]:
     shared = share_out(folder / data, None, 5, "iid", changes, reading=Reading.checked(reading, case))
     compared = ComparisonData.of(shared, cache_folder(), "cpu", silent)
     studies = {epsilon: compared.terms(epsilon) for epsilon in (*EPSILONS, NO_NOISE)}
-    trainer, random = Trainer(compared.cohort, studies[NO_NOISE], compared.pool), np.random.default_rng(0)
+    trainer, random = compared.trainer(studies[NO_NOISE]), np.random.default_rng(0)
     folds = [compared.validation(run % 5) for run in range(runs)]
     most = min(sum(map(len, fold.shares)) for fold in folds)
     for patients in sorted({min(count, most) for count in PATIENTS}):

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 
 
 def scores_on_the_test_split(compared: ComparisonData, epsilon: float, runs: int) -> list[dict[str, Any]]:
     terms, test, random = compared.terms(epsilon), compared.test, np.random.default_rng()
-    trainer = Trainer(compared.cohort, terms, compared.pool)
+    trainer = compared.trainer(terms)
     models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
     return [model.score(model.outcomes(test.inputs), test.targets, "test", False).model_dump() for model in models]
 

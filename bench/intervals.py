@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from dopafed_client.adaptation.verdict import verdict
+from dopafed_client.adaptation.run import verdict
 from dopafed_common.tasks import bootstrap
 from dopafed_common.tasks.clinical import of_noisy_bins
 from dopafed_common.tasks.errors import ErrorTally

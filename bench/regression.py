@@ -19,8 +19,7 @@ import numpy as np
 import torch
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_common.data.reading import Reading
 from dopafed_common.places import cache_folder
@@ -34,7 +33,7 @@ EPSILONS = (1, 3, 30)
 def validated(compared: ComparisonData, epsilon: float) -> float:
     """The mean absolute error, as a share of the constant guess's."""
     terms, random, shares = compared.terms(epsilon), np.random.default_rng(0), []
-    trainer = Trainer(compared.cohort, terms, compared.pool)
+    trainer = compared.trainer(terms)
     for fold in map(compared.validation, range(5)):
         (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
         scores = dict(model.score(model.outcomes(fold.inputs), fold.targets, "validation", False))

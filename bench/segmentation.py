@@ -18,9 +18,8 @@ from unittest.mock import patch
 import numpy as np
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.joining import averaged, joining
-from dopafed.simulation.comparison.methods import DOPAFED, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.runs import averaged, joining
+from dopafed.simulation.comparison.training import DOPAFED, Setting
 from dopafed.simulation.setup import share_out
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models import outliner
@@ -56,7 +55,7 @@ def choose(folder: Path, image_size: int | None) -> None:
 
     def show(name: str, setting: Setting, in_use: dict[str, dict[str, float]], **changes: float) -> None:
         terms = replace(compared, model=compared.model.model_copy(update=changes)).terms(budgets[-1])
-        trainer, random = Trainer(compared.cohort, terms, compared.pool), np.random.default_rng(0)
+        trainer, random = compared.trainer(terms), np.random.default_rng(0)
         models = [trainer.models(terms, DOPAFED, setting, shares, random)[0] for shares, _ in folds]
         for title, constants in {name: {"_FLAT": outliner._FLAT}, **in_use}.items():
             with patch.multiple(outliner, **constants):
@@ -73,7 +72,7 @@ def choose(folder: Path, image_size: int | None) -> None:
 def sites(folder: Path, runs: int) -> None:
     compared, random = data_of(folder, None, "column:site", {}), np.random.default_rng(0)
     terms = compared.terms(8)
-    trainer, test = Trainer(compared.cohort, terms, compared.pool), compared.test
+    trainer, test = compared.trainer(terms), compared.test
     models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
     caption, rows = by_hospital(averaged([own for model in models if (own := joining(compared, test, model))]))
     print(caption, *as_table(rows), f"Test patients by hospital: {np.bincount(test.owners)}", sep="\n")

@@ -14,9 +14,8 @@ import torch
 from dopafed import UserError, adapt, load_model
 from dopafed.web.classifying import classifying_app
 from dopafed.web.live import page_of
-from dopafed_client.adaptation.examples import Examples
-from dopafed_client.adaptation.fitting import fit_heads
-from dopafed_client.adaptation.verdict import verdict
+from dopafed_client.adaptation.fitting import ExampleProblem, Examples, fit_heads
+from dopafed_client.adaptation.run import verdict
 from dopafed_common.data.images import as_png, decode_resized
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.splits import with_splits
@@ -51,11 +50,11 @@ def examples(task, size, *, knows, signal=1.0, images_each=1, seed=0, classes=3)
 
 
 def scored(task, some, logits, weights):
-    return task.weighted_scores(task.probabilities(logits).numpy(), some.wanted, weights)
+    return task.weighted_scores(task.probabilities(logits).numpy(), some.targets, weights)
 
 
 def three_scores(task, training, test, balanced=False):
-    alone, adapted = fit_heads(task, training, balanced)
+    alone, adapted = fit_heads(ExampleProblem(task, training, balanced))
     measure = task.main_measure("weights" if balanced else None)
     found = [alone.logits(test), test.logits, adapted.logits(test)]
     return [scored(task, test, logits, np.ones((1, len(test))))[measure][0] for logits in found]
@@ -77,7 +76,7 @@ def test_copies_of_a_patients_image_do_not_pass_for_validation():
 
 def test_a_balanced_model_still_finds_the_class_that_the_hospital_lacks():
     training, test = (examples(SINGLE_LABEL, size, knows=2.5, seed=size) for size in (400, 3000))
-    alone, shared, adapted = three_scores(SINGLE_LABEL, training.only(training.targets < 2), test, balanced=True)
+    alone, shared, adapted = three_scores(SINGLE_LABEL, training.only(training.labels < 2), test, balanced=True)
     assert alone < 0.65 < shared - 0.05 < adapted
 
 
@@ -85,7 +84,7 @@ def test_a_balanced_model_still_finds_the_class_that_the_hospital_lacks():
 def test_weighted_scores_are_the_plain_scores_of_repeated_images(task):
     some, counts = examples(task, 80, knows=1), np.random.default_rng(0).integers(3, size=80)
     logits, repeated = some.logits.round(), np.repeat(np.arange(80), counts)
-    plain = task.score(task.probabilities(logits[repeated]).numpy(), some.targets[repeated].tolist(), list("abc"), "x")
+    plain = task.score(task.probabilities(logits[repeated]).numpy(), some.labels[repeated].tolist(), list("abc"), "x")
     for measure, (value,) in scored(task, some, logits, counts[None].astype(float)).items():
         assert value == pytest.approx(getattr(plain, measure))
 
@@ -94,7 +93,7 @@ def test_ten_images_of_one_patient_narrow_no_interval():
     found = []
     for each in (1, 10):
         some = examples(SINGLE_LABEL, 100, knows=1, images_each=each)
-        draws = resampled(SINGLE_LABEL, some.wanted, some.patients, {"shared": some.logits.softmax(1).numpy()})
+        draws = resampled(SINGLE_LABEL, some.targets, some.patients, {"shared": some.logits.softmax(1).numpy()})
         found.append(intervals(draws["shared"])["accuracy"])
     assert found[0] == found[1]
     assert found[0][1] - found[0][0] == pytest.approx(2 * 1.96 * 0.048, abs=0.02)
@@ -113,12 +112,12 @@ def test_ten_images_of_one_patient_narrow_no_interval():
 )
 def test_the_verdict(right, patients, use, words):
     some = examples(SINGLE_LABEL, patients, knows=0)
-    truth = torch.tensor(some.wanted)
+    truth = torch.tensor(some.targets)
     logits = {
         name: torch.where(torch.arange(patients)[:, None] < share * patients, truth, -truth).float().softmax(1).numpy()
         for name, share in zip(("alone", "shared", "adapted"), right, strict=True)
     }
-    found = verdict(resampled(SINGLE_LABEL, some.wanted, some.patients, logits), "accuracy", patients)
+    found = verdict(resampled(SINGLE_LABEL, some.targets, some.patients, logits), "accuracy", patients)
     assert (found.use, found.is_clear) == (use, "cannot" not in words)
     assert words in found.words
 

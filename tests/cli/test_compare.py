@@ -8,24 +8,19 @@ import pytest
 from torch.nn.utils import parameters_to_vector
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import METHODS, Setting
 from dopafed.simulation.comparison.runs import run_methods
-from dopafed.simulation.comparison.sums import NO_CLIPPING, Sums, by_hospital
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import METHODS, Setting, Trainer
 from dopafed.simulation.setup import share_out
-from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.progress import silent
 from dopafed_server.stages.training import Training
 from hand_made import (
     CLASSES,
     CNN,
-    gradients_for,
     head,
     make_hospitals,
     make_study,
     random_cohort,
-    random_network,
     run_round,
     server_statistics,
     take_noise_out,
@@ -57,20 +52,6 @@ class Quiet:
 def trained(key, cohort, terms, shares, setting=None, random=None):
     models = Trainer(cohort, terms, NO_POOL).models(terms, BY_KEY[key], setting or Setting(), shares, random or Quiet())
     return [weights_in(model.network) for model in models]
-
-
-@pytest.mark.parametrize("changes", [{"components": 4}, {"balanced": True}, {"multi_label": True}])
-@pytest.mark.parametrize("sizes", [[1] * 12, [1, 7, 2] * 4])
-def test_a_heads_quick_sum_is_opacus(changes, sizes):
-    model = head().model_copy(update=changes)
-    terms, cohort, network = make_study(model=model)[0].terms, random_cohort(model, sizes), random_network(model)
-    patients, chosen = np.arange(2, 12), np.array([0, 2, 3, 9])
-    quick, slow = (
-        Sums(cohort, terms, Machine()).of(network, patients),
-        by_hospital(network, gradients_for(cohort, terms, Machine()), patients),
-    )
-    for bound in (0.05, 0.4, NO_CLIPPING):
-        assert np.allclose(*(summed(weights_in(network), chosen, bound) for summed in (quick, slow)), atol=1e-6)
 
 
 @pytest.mark.parametrize("model", [head(), CNN], ids=["head", "cnn"])

@@ -1,38 +1,84 @@
-"""Fitting a hospital's own head, alone and on top of the shared model's logits.
+"""The one method by which a hospital fits its own model, whatever the task.
 
-Each setting is a weight for those logits and a penalty on the head. All settings are fitted side by side, and are
-judged by cross-validation over patients. A small hospital cannot tell close settings apart, so their heads are
-averaged, each weighted by how well it did. bench/adaptation.py chose the constants.
+An own model's logits are a multiple of the shared model's, plus a linear head. A setting is that multiple and a ridge
+penalty on the head. All settings are fitted side by side, by Nesterov's descent on the task's loss, and are judged by
+cross-validation over patients. A small hospital cannot tell close settings apart, so their heads are averaged, each
+weighted by how well it did. The settings that give the shared model no weight make the model that is trained alone.
+
+A `Problem` supplies the loss and the validation error. `ExampleProblem` has one row of logits for an example, and
+`PixelProblem` has one for each sampled pixel. bench/adaptation.py chose the constants.
 """
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
-from dopafed_client.adaptation.examples import Examples
+from dopafed_common.models.outliner import Outliner
+from dopafed_common.models.spec import OutlineSpec
+from dopafed_common.tasks.overlaps import dice
 from dopafed_common.tasks.task import Task
 
 MIN_PATIENTS = _FOLDS = 5
 _STEPS = 50
 _MAX_COMPONENTS = 256
 _MAX_NUMBERS = 2**24
+# A segmentation's gradients have unit length, and its mean gradient takes steps of this size.
+_PIXEL_STEP = 4.0
+# This makes a patient's loss of Dice count about as much as their squared error does for classes.
+_DICE_WEIGHT = 20.0
+
+Rows = NDArray[np.bool_]
+"""A mask over a hospital's examples."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A hospital's labelled examples as a fit sees them. Each field has a row for each example."""
+
+    features: Any
+    """Fixed features. In segmentation they are samples of pixels to train on, or whole scans to score."""
+    logits: Tensor
+    """The shared model's logits. A segmentation's are computed when they are needed, so it has no columns here."""
+    labels: NDArray[np.int64]
+    targets: NDArray[np.float64]
+    """The probabilities that would be right, with NaN for those that are unknown."""
+    patients: NDArray[np.intp]
+    """Examples of one patient have the same number."""
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def only(self, rows: NDArray[np.intp] | Rows) -> "Examples":
+        """Return the examples at these indices, or under this mask."""
+        return Examples(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+def numbered(identities: Sequence[object]) -> NDArray[np.intp]:
+    """Return a number for each identity, which is the same for equal ones."""
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(identity, len(numbers)) for identity in identities], np.intp)
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings to try, and how they are weighted."""
+
     weights_of_shared: tuple[float, ...] = (0.0, 0.5, 1.0, 1.5)
     penalties: tuple[float, ...] = (0.01, 0.04, 0.16, 0.64, 2.5, 10.0, 160.0)
     whitening: float = 0.25
-    """The power of its deviation by which each principal component is divided."""
+    """The power of its standard deviation by which each principal component of an example's features is divided."""
     bias: float = 1.0
     temperature: float = 2.0
-    """A setting whose squared error over all patients is larger by this much weighs e times less."""
+    """A setting whose error over all patients is larger by this much weighs e times less."""
     caution: float = 1.5
-    """The squared error that each unit of weight on the shared logits must save, since validation overrates them."""
+    """The error that each unit of weight on the shared logits must save, since validation overrates them."""
 
 
 DEFAULT_RECIPE = Recipe()
@@ -40,83 +86,200 @@ DEFAULT_RECIPE = Recipe()
 
 @dataclass(frozen=True)
 class OwnHead:
+    """A fitted head, and the multiple of the shared logits to which it is added."""
+
     weight_of_shared: float
     weight: Tensor
     """Classes × features."""
     bias: Tensor
 
     def logits(self, examples: Examples) -> Tensor:
+        """Return the logits, examples × classes, where each example has one row of features."""
         return self.weight_of_shared * examples.logits + examples.features @ self.weight.T + self.bias
 
 
-def fit_heads(
-    task: Task, examples: Examples, balanced: bool, recipe: Recipe = DEFAULT_RECIPE
-) -> tuple[OwnHead, OwnHead]:
-    """The head alone, and the adapted one. If `balanced`, they answer as if all classes were equally common."""
-    centre, axes = _axes(examples.features, recipe.whitening)
-    inputs = pad((examples.features - centre) @ axes, (0, 1), value=recipe.bias)
-    wanted, usual = (
-        torch.from_numpy(examples.wanted).float(),
-        torch.from_numpy(task.usual_logits(examples.wanted)).float(),
-    )
+class Loss(NamedTuple):
+    """The task's loss, summed over some examples, in coordinates that suit the descent."""
+
+    gradient: Callable[[Tensor], Tensor]
+    """It takes heads in those coordinates, and returns their gradients."""
+    basis: Tensor
+    """Its columns are the coordinates' axes, which are orthonormal."""
+    curvatures: Tensor
+    """The inverse of the step along each axis."""
+
+
+class Problem(Protocol):
+    """What the method needs of a task. Heads are inputs × classes × settings, and `weights` is by setting."""
+
+    examples: Examples
+    numbers: int
+    """How many logits one setting has over all examples."""
+
+    def loss(self, rows: Rows, weights: Tensor) -> Loss:
+        """Return the loss on some examples, where the shared logits have these weights."""
+
+    def errors(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
+        """Return each setting's validation error, summed over some examples."""
+
+    def mean_head(self, weights: Tensor, heads: Tensor, shares: Tensor) -> OwnHead:
+        """Return the mean of the settings' models, in which each has its share."""
+
+
+@torch.no_grad()
+def fit_heads(problem: Problem, recipe: Recipe = DEFAULT_RECIPE) -> tuple[OwnHead, OwnHead]:
+    """Return the head that is trained alone, and the adapted one."""
+    examples = problem.examples
     settings = torch.tensor(list(itertools.product(recipe.weights_of_shared, recipe.penalties)))
-    folds = torch.from_numpy(_folds(examples))
+    folds = _folds(examples)
     errors, heads = [], []
-    for some in settings.split(max(_MAX_NUMBERS // wanted.numel(), 1)):
-        # Images × classes × settings. What the shared logits do not say of the classes' sizes, the hospital's own do.
-        own_sizes = usual[:, None] * (1 if balanced else (1 - some[:, 0]).clamp(min=0))
-        offsets = examples.logits[:, :, None] * some[:, 0] + own_sizes
+    for some in settings.split(max(_MAX_NUMBERS // problem.numbers, 1)):
+        weights, penalties = some.T
         error = torch.zeros(len(some))
-        for held in (folds == fold for fold in folds.unique()):
-            head = _descend(task, inputs[~held], offsets[~held], wanted[~held], some[:, 1])
-            answers = task.probabilities(offsets[held] + torch.tensordot(inputs[held], head, 1))
-            error += (answers - wanted[held, :, None]).square().nansum(dim=(0, 1))
-        head = _descend(task, inputs, offsets, wanted, some[:, 1])
-        head[-1] = recipe.bias * head[-1] + (0 if balanced else own_sizes)
+        for held in (folds == fold for fold in np.unique(folds)):
+            error += problem.errors(held, weights, _descend(problem, ~held, weights, penalties))
         errors.append(error)
-        heads.append(head)
-    images_each = len(examples) / len(np.unique(examples.patients))
-    merits = (
-        -(task.error_weight(examples.wanted) * torch.cat(errors) / images_each + recipe.caution * settings[:, 0])
-        / recipe.temperature
-    )
+        heads.append(_descend(problem, np.ones(len(examples), bool), weights, penalties))
 
-    def averaged(merits: Tensor) -> OwnHead:
-        shares = merits.softmax(0)
-        head = torch.cat(heads, dim=2) @ shares
-        weight = (axes @ head[:-1]).T
-        return OwnHead(float(settings[:, 0] @ shares), weight, head[-1] - weight @ centre)
-
-    return averaged(merits.masked_fill(settings[:, 0] > 0, -torch.inf)), averaged(merits)
+    weights, fitted = settings[:, 0], torch.cat(heads, dim=2)
+    examples_each = len(examples) / len(np.unique(examples.patients))
+    merits = -(torch.cat(errors) / examples_each + recipe.caution * weights) / recipe.temperature
+    alone = problem.mean_head(weights, fitted, merits.masked_fill(weights > 0, -torch.inf).softmax(0))
+    return alone, problem.mean_head(weights, fitted, merits.softmax(0))
 
 
-def _axes(features: Tensor, whitening: float) -> tuple[Tensor, Tensor]:
-    """The features' mean, and their strongest directions, scaled so that an image is 1 long on average."""
-    centre = features.double().mean(dim=0)
-    _, singular, axes = torch.linalg.svd(features - centre, full_matrices=False)
-    deviations = singular[:_MAX_COMPONENTS] / len(features) ** 0.5
-    deviations = deviations[deviations > max(1e-4 * float(deviations[0]), 1e-6)]
-    scales = deviations**-whitening
-    return centre.float(), (axes[: len(scales)].T * scales / (deviations * scales).norm()).float()
-
-
-def _folds(examples: Examples) -> np.ndarray:
-    """Patients are dealt out in the order of their labels, so that each fold has its share of a rare class."""
+def _folds(examples: Examples) -> NDArray[np.intp]:
+    """Deal the patients out in the order of their labels, so that each fold has its share of a rare class."""
     _, firsts, owners = np.unique(examples.patients, return_index=True, return_inverse=True)
-    order = np.lexsort(np.nan_to_num(examples.wanted[firsts]).T)
+    order = np.lexsort(np.nan_to_num(examples.targets[firsts]).T)
     return (np.argsort(order) % _FOLDS)[owners]
 
 
-def _descend(task: Task, inputs: Tensor, offsets: Tensor, wanted: Tensor, penalties: Tensor) -> Tensor:
-    """Inputs × classes × settings: the heads that minimise the summed loss plus half the penalty times their square.
-
-    It is Nesterov's descent, in steps that are scaled by the most that the loss can curve (Böhning's bound).
-    """
-    curvatures, basis = torch.linalg.eigh(inputs.T @ inputs / 2)
-    inputs, steps = inputs @ basis, 1 / (curvatures.clamp(min=0)[:, None, None] + penalties)
-    head = ahead = torch.zeros(inputs.shape[1], *offsets.shape[1:])
+def _descend(problem: Problem, rows: Rows, weights: Tensor, penalties: Tensor) -> Tensor:
+    """Return the heads that minimise the loss on `rows` plus half the penalty times their squared norm."""
+    loss = problem.loss(rows, weights)
+    steps = 1 / (loss.curvatures[:, None, None] + penalties)
+    heads = ahead = torch.zeros(len(loss.basis), problem.examples.targets.shape[1], len(weights))
     for number in range(_STEPS):
-        errors = (task.probabilities(offsets + torch.tensordot(inputs, ahead, 1)) - wanted[:, :, None]).nan_to_num()
-        moved = ahead - steps * (torch.tensordot(inputs.T, errors, 1) + penalties * ahead)
-        head, ahead = moved, moved + number / (number + 3) * (moved - head)
-    return torch.tensordot(basis, head, 1)
+        moved = ahead - steps * (loss.gradient(ahead) + penalties * ahead)
+        ahead = moved + number / (number + 3) * (moved - heads)
+        heads = moved
+    return torch.tensordot(loss.basis, heads, 1)
+
+
+class ExampleProblem:
+    """A head on the principal components of each example's features, validated by its squared error.
+
+    If `balanced`, the model answers as if all classes were equally common.
+    """
+
+    def __init__(self, task: Task, examples: Examples, balanced: bool, recipe: Recipe = DEFAULT_RECIPE) -> None:
+        self.examples = examples
+        self.numbers = examples.targets.size
+        self._task = task
+        self._balanced = balanced
+        self._bias = recipe.bias
+        self._centre, self._axes = _principal_axes(examples.features, recipe.whitening)
+        self._inputs = pad((examples.features - self._centre) @ self._axes, (0, 1), value=recipe.bias)
+        self._targets = torch.from_numpy(examples.targets).float()[:, :, None]
+        self._usual_logits = torch.from_numpy(task.usual_logits(examples.targets)).float()[:, None]
+        self._error_weight = task.error_weight(examples.targets)
+
+    def loss(self, rows: Rows, weights: Tensor) -> Loss:
+        # The cross-entropy curves by at most half the inputs' second moments (Böhning's bound).
+        curvatures, basis = torch.linalg.eigh(self._inputs[rows].T @ self._inputs[rows] / 2)
+        inputs, offsets, targets = self._inputs[rows] @ basis, self._offsets(rows, weights), self._targets[rows]
+
+        def gradient(heads: Tensor) -> Tensor:
+            return torch.tensordot(inputs.T, self._residuals(inputs, heads, offsets, targets), 1)
+
+        return Loss(gradient, basis, curvatures.clamp(min=0))
+
+    def errors(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
+        residuals = self._residuals(self._inputs[rows], heads, self._offsets(rows, weights), self._targets[rows])
+        return self._error_weight * residuals.square().sum(dim=(0, 1))
+
+    def mean_head(self, weights: Tensor, heads: Tensor, shares: Tensor) -> OwnHead:
+        head = heads @ shares
+        weight = (self._axes @ head[:-1]).T
+        bias = self._bias * head[-1] - weight @ self._centre
+        if not self._balanced:
+            bias += self._priors(weights) @ shares
+        return OwnHead(float(weights @ shares), weight, bias)
+
+    def _residuals(self, inputs: Tensor, heads: Tensor, offsets: Tensor, targets: Tensor) -> Tensor:
+        """Return the probabilities less the known targets, which is the loss's gradient by the logits."""
+        return (self._task.probabilities(offsets + torch.tensordot(inputs, heads, 1)) - targets).nan_to_num()
+
+    def _offsets(self, rows: Rows, weights: Tensor) -> Tensor:
+        """Return the logits without the head, as examples × classes × settings."""
+        return self.examples.logits[rows][:, :, None] * weights + self._priors(weights)
+
+    def _priors(self, weights: Tensor) -> Tensor:
+        """Return the logits of the hospital's own class sizes, as far as the shared logits do not hold such sizes."""
+        if self._balanced:
+            return self._usual_logits
+        return self._usual_logits * (1 - weights).clamp(min=0)
+
+
+def _principal_axes(features: Tensor, whitening: float) -> tuple[Tensor, Tensor]:
+    """Return the features' mean, and their strongest directions, scaled so that an example is 1 long on average."""
+    centre = features.double().mean(dim=0)
+    _, singular, axes = torch.linalg.svd(features - centre, full_matrices=False)
+    stds = singular[:_MAX_COMPONENTS] / len(features) ** 0.5
+    stds = stds[stds > max(1e-4 * float(stds[0]), 1e-6)]
+    scales = stds**-whitening
+    return centre.float(), (axes[: len(scales)].T * scales / (stds * scales).norm()).float()
+
+
+class PixelProblem:
+    """A head on each sampled pixel, with the study's own network and loss, validated by its Dice.
+
+    As in a study, each example's gradient is scaled to unit length. `shared_weight` is the shared model's weight
+    matrix, structures × inputs, with its mean token projected out.
+    """
+
+    def __init__(self, spec: OutlineSpec, examples: Examples, shared_weight: Tensor) -> None:
+        self.examples = examples
+        self.numbers = examples.targets.size * spec.points
+        self._spec = spec
+        self._shared_weight = shared_weight
+        self._centring = Outliner(spec)
+        if spec.centred_features:
+            mean = torch.from_numpy(spec.input.mean_features(examples.features)).sum(dim=0)
+            self._centring.direction.copy_(normalize(mean, dim=0))
+
+    def loss(self, rows: Rows, weights: Tensor) -> Loss:
+        network, samples = self._side_by_side(rows, len(weights))
+        structures, inputs = self._shared_weight.shape
+
+        def gradient(heads: Tensor) -> Tensor:
+            network.linear.weight.copy_(self._matrix(weights, heads))
+            each = self._centring.projected(network.gradients(samples).view(len(samples), -1, inputs))
+            each = normalize(each.view(len(samples), len(weights), -1), dim=2, eps=self._spec.task.clip or 0)
+            return each.sum(dim=0).view(-1, structures, inputs).permute(2, 1, 0)
+
+        return Loss(gradient, torch.eye(inputs), torch.full((inputs,), len(samples) / _PIXEL_STEP))
+
+    def errors(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
+        network, samples = self._side_by_side(rows, len(weights))
+        network.linear.weight.copy_(self._matrix(weights, heads))
+        overlaps = network.outcomes(samples.numpy()).astype(float)
+        missed = 1 - dice(overlaps[..., 0], overlaps[..., 1]).reshape(len(samples), len(weights), -1)
+        return _DICE_WEIGHT * torch.from_numpy(missed.mean(axis=2).sum(axis=0)).float()
+
+    def mean_head(self, weights: Tensor, heads: Tensor, shares: Tensor) -> OwnHead:
+        # The network's last input is constant, so the weights hold the bias.
+        return OwnHead(float(weights @ shares), (heads @ shares).T, torch.zeros(heads.shape[1]))
+
+    def _side_by_side(self, rows: Rows, settings: int) -> tuple[Outliner, Tensor]:
+        """Return a network and samples that have the structures once for each setting. No structure affects another."""
+        structures = self._spec.structures
+        samples = torch.from_numpy(self.examples.features[rows])
+        inputs, masks, areas = samples.tensor_split([-len(structures) - 1, -1], dim=2)
+        network = Outliner(self._spec.model_copy(update={"structures": structures * settings}))
+        return network, torch.cat([inputs, *[masks] * settings, areas], dim=2)
+
+    def _matrix(self, weights: Tensor, heads: Tensor) -> Tensor:
+        """Return the weight matrix of that network."""
+        return (weights[:, None, None] * self._shared_weight + heads.permute(2, 1, 0)).flatten(0, 1)

@@ -23,6 +23,8 @@ from dopafed_common.study.terms import Study
 
 @dataclass(frozen=True)
 class Image:
+    """One labelled example."""
+
     path: Source
     target: Target | list[int]
     patient: str | None
@@ -30,34 +32,35 @@ class Image:
 
 @dataclass(frozen=True)
 class LocalImages:
+    """The examples that train, those that are scored, and what the report must say of them."""
+
     training: list[Image]
     scored: list[Image]
     source: str
-    """In words, who is scored."""
+    """Who is scored, in words."""
     notes: list[str] = field(default_factory=list)
 
 
 def node_of(run_dir: Path) -> NodeHome | None:
-    """The node in whose home this run folder lies."""
+    """Return the node in whose home this run folder lies, if any."""
     folder = run_dir.resolve().parent.parent
     return NodeHome(folder.parent) if folder.name == FOLDER and (folder / LEDGER).is_file() else None
 
 
 def was_approved(node: NodeHome, study: Study) -> bool:
+    """Return whether this node's ledger has an approval of the study."""
     with closing(node.ledger()) as ledger:
         return study.digest in ledger.accounts()
 
 
 def of_approval(node: NodeHome, study: Study) -> LocalImages:
-    """The examples of the study's patients at this node, as far as they are still there and unchanged."""
+    """Return the examples of the study's patients at this node, as far as they are still there and unchanged."""
     with closing(node.ledger()) as ledger:
         files, key = examples_of(node, ledger, study), node.patient_key()
     present = [file for file in files if is_unchanged(file.source, file.sha256)]
-    notes = (
-        [f"{gone:,} of the study's images have gone or changed, and are left out."]
-        if (gone := len(files) - len(present))
-        else []
-    )
+    notes = []
+    if len(present) < len(files):
+        notes.append(f"{len(files) - len(present):,} of the study's images have gone or changed, and are left out.")
     # A study by image can hold out one of a patient's images and train on another.
     trained = {file.patient for file in files if not file.held_out} - {None}
     is_scored = [file.held_out and file.patient not in trained for file in present]
@@ -70,16 +73,16 @@ def of_approval(node: NodeHome, study: Study) -> LocalImages:
             "adapted one lean high. For a fair comparison, give DATA that has a split 'test' of other patients."
         )
     images = [Image(file.source, file.target, file.patient) for file in present]
-    training, scored = (
-        [one for one, mark in zip(images, is_scored, strict=True) if mark == side] for side in (False, True)
-    )
+    training = [image for image, mark in zip(images, is_scored, strict=True) if not mark]
+    scored = [image for image, mark in zip(images, is_scored, strict=True) if mark]
     return LocalImages(training, scored, source, notes)
 
 
 def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -> LocalImages:
-    """`node` is the one that approved the study, if the run folder lies in its home."""
+    """Split a dataset's examples. `node` is the one that approved the study, if the run folder lies in its home."""
     terms = study.terms
-    listing, notes = terms.model.task.listing(data, reading, terms.classes, terms.model.scope), []
+    listing = terms.model.task.listing(data, reading, terms.classes, terms.model.scope)
+    notes = []
     warn_of_guesses(listing)
     if node:
         with closing(node.ledger()) as ledger:
@@ -93,7 +96,8 @@ def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -
     if listing.has_splits or len(unseen) == len(listing.records):
         source = "the split 'test'" if listing.has_splits else "a fifth of the data"
         records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window).records
-        training, test = ([r for r in records if r.split in splits] for splits in (("train", "val"), ("test",)))
+        training = [record for record in records if record.split in ("train", "val")]
+        test = [record for record in records if record.split == "test"]
         scored = [record for record in test if record in unseen or not listing.has_splits]
         if len(scored) < len(test):
             notes.append(
@@ -101,24 +105,23 @@ def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -
             )
     else:
         source = "the part of the data that the study did not train on"
-        training, scored = ([r for r in listing.records if (r in unseen) == side] for side in (False, True))
+        training = [record for record in listing.records if record not in unseen]
+        scored = [record for record in listing.records if record in unseen]
     if not scored:
         raise UserError(
             f"{listing.source} has no images in {source} that no model trains on, so nothing could be scored. "
             "Give some patients who were not in the study the split 'test'."
         )
-    sides = (
-        [
-            Image(r.path, target, r.patient)
-            for r, target in zip(side, terms.model.task.targets(side, terms.classes, listing.source), strict=True)
-        ]
-        for side in (training, scored)
-    )
-    return LocalImages(next(sides), next(sides), source, notes)
+
+    def labelled(records: list[Record]) -> list[Image]:
+        targets = terms.model.task.targets(records, terms.classes, listing.source)
+        return [Image(record.path, target, record.patient) for record, target in zip(records, targets, strict=True)]
+
+    return LocalImages(labelled(training), labelled(scored), source, notes)
 
 
 def _unseen(listing: Listing, trained: Trained) -> set[Record]:
-    """The records of the patients who did not train the study: none has its id or any of its pictures."""
+    """Return the records of the patients who did not train the study, by their ids and by their images."""
     if trained.has_ids and not listing.has_patients:
         raise UserError(
             f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
@@ -132,6 +135,7 @@ def _unseen(listing: Listing, trained: Trained) -> set[Record]:
 
 
 def is_unchanged(source: Source, sha256: str) -> bool:
+    """Return whether an example's files and masks still have the hashes that were approved."""
     try:
         return content_hash(source) == sha256 and all(content_hash(Path(path)) == own for path, own in masks_of(source))
     except ImageError:

@@ -1,4 +1,8 @@
-"""`adapt`: from a finished study and a hospital's own patients to a run folder with its own model."""
+"""`adapt`: from a finished study and a hospital's own patients to a run folder with its own model.
+
+The three models are scored on the same patients, whom none of them has trained on where that can be known. A paired
+bootstrap over those patients then gives the verdict on which model to use.
+"""
 
 import json
 import os
@@ -8,11 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dopafed_client.adaptation.examples import Examples, numbered
-from dopafed_client.adaptation.fitting import MIN_PATIENTS
-from dopafed_client.adaptation.methods import method_for
+from dopafed_client.adaptation.fitting import MIN_PATIENTS, Examples, numbered
+from dopafed_client.adaptation.models import adapter_for
 from dopafed_client.adaptation.patients import Image, LocalImages, node_of, of_approval, of_data, was_approved
-from dopafed_client.adaptation.verdict import verdict
 from dopafed_common.data.reading import AS_FOUND, Reading
 from dopafed_common.display import showing
 from dopafed_common.errors import UserError
@@ -22,11 +24,15 @@ from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
 from dopafed_common.places import cache_folder
 from dopafed_common.progress import Progress, silent
-from dopafed_common.reports.adaptation import Adaptation
+from dopafed_common.reports.adaptation import MODELS, Adaptation, Difference, Verdict
 from dopafed_common.reports.folder import read_result, read_study, report_of, write_adaptation
 from dopafed_common.shown import Shown
 from dopafed_common.study.terms import Study
-from dopafed_common.tasks.bootstrap import intervals, resampled
+from dopafed_common.tasks.bootstrap import Draws, Resampled, intervals, resampled, rounded
+from dopafed_common.tasks.figures import MEASURES
+
+# With fewer patients, a bootstrap's intervals are too narrow to decide by.
+_MIN_PATIENTS_TO_DECIDE = 20
 
 
 def adapt(
@@ -45,16 +51,17 @@ def adapt(
     `data` may be left out if `run_dir` lies in a node's home, which knows the study's files and who was held out. With
     `alone`, the folder gets the model that owes nothing to the study. `reading` is as for `simulate`.
     """
-    run, folder, how = Path(run_dir), Path(out), Reading.checked(dict(reading or {}), "The reading of the data")
+    run, folder = Path(run_dir), Path(out)
+    options = Reading.checked(dict(reading or {}), "The reading of the data")
     study, node = read_study(run, read_result(run).digest), node_of(run)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out.")
     approver = node if node and was_approved(node, study) else None
     if data is not None:
-        images = of_data(Path(data), how, study, approver)
+        images = of_data(Path(data), options, study, approver)
     elif approver is None:
         raise UserError(f"{run} is not a study that was approved in a node's home. Give the hospital's DATA after it.")
-    elif how != AS_FOUND:
+    elif options != AS_FOUND:
         raise UserError("The options for reading data need DATA. Without it, the study's own labels are used.")
     else:
         images = of_approval(approver, study)
@@ -75,36 +82,40 @@ def adapt(
 
 
 def _require_enough(images: LocalImages) -> None:
-    count = _count(images.training)
+    count = _count_patients(images.training)
     if count < MIN_PATIENTS or not images.scored:
         raise UserError(
             f"Adapting needs at least {MIN_PATIENTS} patients to train on and one to score, and there are {count} "
-            f"and {_count(images.scored)}. {' '.join(images.notes)}".strip()
+            f"and {_count_patients(images.scored)}. {' '.join(images.notes)}".strip()
         )
 
 
-def _count(images: Sequence[Image]) -> int:
+def _count_patients(images: Sequence[Image]) -> int:
     return len({image.patient or image.path for image in images})
 
 
 def _adapted(
     study: Study, shared: Classifier, images: LocalImages, saved: str, progress: Progress
 ) -> tuple[Adaptation, Classifier]:
+    """Fit and score the three models. Return the report, and the model that `saved` names."""
+    adapter = adapter_for(shared)
+
     def examples(side: Sequence[Image], quick: bool) -> Examples:
         paths, targets = [image.path for image in side], [image.target for image in side]
         patients = numbered([image.patient or image.path for image in side])
-        return method_for(shared).read(shared, paths, targets, patients, quick=quick, progress=progress)
+        return adapter.read(paths, targets, patients, quick=quick, progress=progress)
 
-    task, terms, patients = shared.task, study.terms, _count(images.scored)
+    task, terms, patients = shared.task, study.terms, _count_patients(images.scored)
     training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
-    models = method_for(shared).fit(shared, training)
-    outcomes = {name: model.outcomes(scored) for name, model in models.items()}
-    draws, scores = resampled(task, scored.wanted, scored.patients, outcomes), {}
+    heads = adapter.fit(training)
+    outcomes = {name: adapter.outcomes(head, scored) for name, head in heads.items()}
+    draws = resampled(task, scored.targets, scored.patients, outcomes)
+    scores = {}
     for name, own in outcomes.items():
-        plain = shared.score(own, scored.targets.tolist(), images.source, terms.ordered)
+        plain = shared.score(own, scored.labels.tolist(), images.source, terms.ordered)
         scores[name] = plain.model_copy(update={"intervals": intervals(draws[name])})
     notes = list(images.notes)
-    lacking = task.lacking(training.wanted, terms.classes)
+    lacking = task.lacking(training.targets, terms.classes)
     if lacking:
         notes.append(
             f"No training image here has {', '.join(lacking)}. The adapted model learns that this is rare, and may "
@@ -123,9 +134,9 @@ def _adapted(
         ordered=terms.ordered,
         saved=saved,
         head=shared.spec.fixed_input.summary_words,
-        weight_of_shared=round(models["adapted"].weight_of_shared, 4),
+        weight_of_shared=round(heads["adapted"].weight_of_shared, 4),
         unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
-        trained_on=_count(images.training),
+        trained_on=_count_patients(images.training),
         scored_on=patients,
         verdict=verdict(draws, task.main_measure(terms.optimiser.balance if shared.spec.balanced else None), patients),
         notes=notes,
@@ -133,4 +144,58 @@ def _adapted(
         shared=scores["shared"],
         adapted=scores["adapted"],
     )
-    return adaptation, models[saved].saved()
+    return adaptation, adapter.saved(heads[saved])
+
+
+def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
+    """Say which model to use, from bootstrap draws of their scores on the same `patients`.
+
+    The adapted model is advised unless another is clearly better, since it can become either of the others.
+    """
+    if measure not in draws["adapted"]:
+        measure = next(iter(draws["adapted"]))
+    about, adapted = MEASURES[measure], draws["adapted"][measure]
+    gains = {}
+    for other in ("alone", "shared"):
+        theirs = draws[other][measure]
+        # The extra patient of each draw is right with one of the two models, and wrong with the other.
+        worth = max(adapted.down + adapted.up, theirs.down + theirs.up)
+        if not about.is_share:
+            worth /= 2  # Such a score's leverage is that of two patients.
+        value, differences = about.sign * (adapted.value - theirs.value), about.sign * (adapted.draws - theirs.draws)
+        ends = Resampled(value, differences, worth, worth).interval(is_share=False)
+        gains[other] = Difference(value=value, interval=[rounded(end, measure) for end in ends])
+    decides = patients >= _MIN_PATIENTS_TO_DECIDE
+    beaten = [other for other, gain in gains.items() if decides and gain.interval[0] > 0]
+    better = [other for other, gain in gains.items() if decides and gain.interval[1] < 0]
+    use = min(better, key=lambda other: gains[other].value, default="adapted")
+    name = about.in_a_sentence
+    higher = "higher" if about.sign > 0 else "lower"
+    if use == "shared":
+        words = f"Use the shared model: its {name} is clearly {higher} than the adapted model's, and it is private."
+    elif use == "alone":
+        words = (
+            f"The shared model does not help here: {MODELS[use]} has a clearly {higher} {name}. Save it with --alone."
+        )
+    elif len(beaten) == len(gains):
+        words = f"Use the adapted model: its {name} is clearly {higher} than that of both others."
+    elif beaten == ["shared"]:
+        words = (
+            f"Use the adapted model: its {name} is clearly {higher} than the shared model's. These patients cannot "
+            "tell whether it is better than training alone."
+        )
+    else:
+        use = "shared" if gains["shared"].value <= 0 else use
+        opening = (
+            f"Joining paid off, since the adapted model's {name} is clearly {higher} than alone. These patients cannot "
+            "tell it from the shared model"
+            if beaten
+            else "These patients cannot tell the three models apart"
+        )
+        advice = (
+            "use the shared model, which is private" if use == "shared" else "the adapted model is the better guess"
+        )
+        words = f"{opening}, so {advice}."
+    return Verdict(
+        use=use, is_clear=bool(better) or len(beaten) == len(gains), words=words, measure=measure, gains=gains
+    )

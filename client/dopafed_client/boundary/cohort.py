@@ -21,16 +21,18 @@ from dopafed_common.progress import Progress
 from dopafed_common.tasks.task import Task
 
 Places = NDArray[np.intp]
-"""The places of some images in a cohort's `inputs`."""
+"""The indices of some examples in a cohort's `inputs`."""
 
 
 @dataclass(frozen=True)
 class Cohort:
+    """The examples that one stage reads, as one kind of input, and which patient each belongs to."""
+
     inputs: Tensor
     labels: Tensor
-    """Each input's target, as the study's task has it."""
+    """Each input's label, as the study's task encodes it."""
     groups: list[list[int]]
-    """Each patient's places in `inputs`."""
+    """Each patient's indices in `inputs`."""
     identities: list[str]
     """Each patient's id, or the hash of each image's pixels."""
     paths: list[str]
@@ -38,11 +40,11 @@ class Cohort:
     subgroups: Sequence[tuple[int, ...]] = ()
     """Each input's group in each of the study's columns."""
     pseudonyms: Sequence[str | None] = ()
-    """Of each input's patient, if it has one."""
+    """The pseudonym of each input's patient, if it has one."""
     kind: Input | None = None
 
     def erase(self, excluded: Set[str]) -> set[int]:
-        """Overwrite these patients' inputs, and return their places."""
+        """Overwrite the inputs of the patients with these pseudonyms, and return their indices."""
         places = {place for place, patient in enumerate(self.pseudonyms) if patient in excluded}
         for place in places:
             assert self.kind is not None
@@ -50,41 +52,53 @@ class Cohort:
         return places
 
     def only(self, places: set[int]) -> "Cohort":
+        """Return the cohort with only the examples at these indices. Patients who have none of them are dropped."""
         kept = [[place for place in group if place in places] for group in self.groups]
         identities = [identity for identity, group in zip(self.identities, kept, strict=True) if group]
         return replace(self, groups=[group for group in kept if group], identities=identities)
 
-    def wanted(self, task: Task, classes: int) -> Callable[[Places], NDArray[np.float64]]:
-        """Gives the right answers for some images. The task sees one label at a time."""
-        labels, places_of_labels = np.unique(self.labels.numpy(), axis=0, return_inverse=True)
-        answers = np.reshape([task.wanted(label, classes) for label in labels], (len(labels), classes))
-        return lambda places: answers[places_of_labels[places]]
+    def targets(self, task: Task, classes: int) -> Callable[[Places], NDArray[np.float64]]:
+        """Return a function from examples' indices to their targets, examples × classes.
+
+        The task sees one label at a time.
+        """
+        labels, label_numbers = np.unique(self.labels.numpy(), axis=0, return_inverse=True)
+        targets = np.reshape([task.wanted(label, classes) for label in labels], (len(labels), classes))
+        return lambda places: targets[label_numbers[places]]
 
     def means(
         self, chosen: NDArray[np.intp], rows_of: Callable[[Places], Iterable[NDArray[np.floating]]], at_once: int
     ) -> Iterator[NDArray[np.float64]]:
-        """Each chosen patient's mean of their images' rows. `rows_of` is asked for at most `at_once` images at a time.
+        """Yield blocks with each chosen patient's mean of their examples' rows.
 
-        A patient's rows are added one by one in their own order, wherever the batches cut them.
+        `rows_of` is asked for at most `at_once` examples at a time. A patient's rows are added one by one in their own
+        order, wherever the batches cut them.
         """
         groups = [self.groups[patient] for patient in chosen]
         places = np.fromiter(itertools.chain.from_iterable(groups), np.intp)
         rows = (row for start in range(0, len(places), at_once) for row in rows_of(places[start : start + at_once]))
         for start in range(0, len(groups), at_once):
-            sums, sizes = [], [len(group) for group in groups[start : start + at_once]]
+            sizes = [len(group) for group in groups[start : start + at_once]]
             with np.errstate(all="ignore"):  # Where warnings are errors, an overflow would stop the others too.
-                for size in sizes:
-                    sums.append(total := next(rows).astype(np.float64))
+                for number, size in enumerate(sizes):
+                    row = next(rows)
+                    if number == 0:
+                        means = np.empty((len(sizes), len(row)))
+                    total = means[number]
+                    total[:] = row
                     for _ in range(size - 1):
                         total += next(rows)
-                means = np.stack(sums) / np.array(sizes)[:, None]
+                means /= np.array(sizes)[:, None]
             yield means
 
 
 def load_cohort(
     approved: FileList, reader: InputReader, unit: Unit, progress: Progress, presence: Presence, key: bytes = b""
 ) -> Cohort:
-    """A file that has gone, changed or cannot be decoded is left out. Only the operator is told of it."""
+    """Read the approved files. One that has gone, changed or cannot be decoded is left out.
+
+    Only the operator is told of such a file. `key` makes the patients' pseudonyms.
+    """
     skipped = set()
 
     def skip(place: int, error: ImageError) -> None:

@@ -1,8 +1,17 @@
-"""The mathematics that the bound rests on. It does no I/O, needs no torch, and knows no stage by name.
+"""The mathematics that the guarantee rests on. It does no I/O, needs no torch, and knows no stage by name.
 
-A `stage` describes some identical private sums. For one of them, `integers` clips and adds the patients' vectors,
-`noise` draws a hospital's share of the noise from a cipher `stream`, and `masks` hides the result from the server.
-`assignment` groups records into patients and gives each patient a split and a teacher. `exact` is arithmetic whose
-result does not depend on a batch. `accounting` turns stages into ε, with the help of `losses` and `composition`.
-`rules` adds up the studies under a lifetime cap, for which `gaussian_cover` bounds a sampled study by a Gaussian one.
+The mechanism, in the order of a release:
+
+- `stage` describes some identical private sums. A hospital runs and accounts the same object.
+- `assignment` groups records into patients, and gives each patient a split and a teacher.
+- `exact` is arithmetic whose result for one patient does not depend on the rest of a batch.
+- `integers` clips and adds the patients' vectors, and states the sum's sensitivity.
+- `noise` has all the randomness: a cipher stream, the Poisson sample and the discrete Gaussian.
+- `masks` hides one hospital's noisy sum from the server.
+
+The claim:
+
+- `accounting` turns a study's stages into ε, and a budget into noise.
+- `composition` computes and composes the privacy loss distributions of sampled rounds.
+- `rules` adds up a patient's studies under their lifetime cap.
 """

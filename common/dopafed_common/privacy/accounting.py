@@ -1,10 +1,10 @@
 """ε from stages and noise from ε, both rounded towards safety.
 
 Rounds without sampling add up to one Gaussian release, whose ε has a closed form. Sampling never raises ε, so that
-form bounds every study. With sampling, `losses` gives each round's privacy loss distribution and `composition` adds
-them up, which gives a second and usually far lower bound.
+form bounds every study. With sampling, `composition` adds up the rounds' privacy loss distributions,
+which gives a second and usually far lower bound.
 
-A patient whom a hospital holds out is in none of its other sums. A study's ε is therefore that of its dearest case:
+A patient whom a hospital holds out is in none of its other sums. A study's ε is therefore that of its worst case:
 the patient trains, is held out, or if they are at several hospitals, is held out at some and trains at the others.
 """
 
@@ -21,8 +21,7 @@ from scipy import optimize
 from scipy.optimize import elementwise
 
 from dopafed_common.errors import UserError
-from dopafed_common.privacy.composition import GridTooFine, totals
-from dopafed_common.privacy.losses import NO_PATIENT, Losses, Mixture, losses
+from dopafed_common.privacy.composition import NO_PATIENT, GridTooFine, Losses, Mixture, losses, totals
 from dopafed_common.privacy.stage import MAX_NOISE, MIN_NOISE, Stage
 
 # Calibration aims this far below the budget, so that a hospital with other numerical libraries still finds it met.
@@ -35,6 +34,7 @@ _MAX_STEP = 500
 _CHART_COARSENESS = 8
 
 Tables = list[tuple[Losses, int]]
+"""Privacy loss distributions, each with its number of rounds."""
 _Found = TypeVar("_Found")
 
 
@@ -59,9 +59,9 @@ def epsilon(
     replace: bool = False,
     copies: int = 1,
 ) -> float:
-    """A finite upper bound on the ε of `stages` and `held_out` together, where no hospital has a patient in both.
+    """Return a finite upper bound on the ε of `stages` and `held_out` together, where no hospital has a patient in both.
 
-    `unknown_noise` scales the deviation to what a given observer cannot subtract. Neighbouring datasets add or remove
+    `unknown_noise` scales the noise to what a given observer cannot subtract. Neighbouring datasets add or remove
     one patient at up to `copies` hospitals, or with `replace`, change one patient's records at one.
     """
     found = cases(stages, held_out, unknown_noise, replace, copies)
@@ -71,7 +71,7 @@ def epsilon(
 def cases(
     stages: Sequence[Stage], held_out: Sequence[Stage], unknown_noise: float, replace: bool, copies: int
 ) -> list[Case]:
-    """One for each number of the patient's hospitals that hold them out, from none to all."""
+    """Return a case for each number of the patient's hospitals that hold them out, from none to all."""
     if replace and copies > 1:
         raise ValueError("A change of records is accounted at one hospital.")
     return [
@@ -88,20 +88,20 @@ def cases(
 def epsilon_over_rounds(
     stages: Sequence[Stage], delta: float, unknown_noise: float, copies: int = 1, pieces: int = 10
 ) -> list[tuple[int, float]]:
-    """An upper bound on ε after some numbers of rounds, for a chart. Its grid is coarser than `epsilon`'s."""
-    parts = tuple(
-        _Rounds(min(length, stage.rounds - start), stage.sampling_rate, stage.noise_multiplier * unknown_noise, copies)
-        for stage in stages
-        for length in [-(-stage.rounds // pieces)]
-        for start in range(0, stage.rounds, length)
-    )
+    """Return numbers of rounds, each with an upper bound on ε, for a chart. The grid is coarser than `epsilon`'s."""
+    parts = []
+    for stage in stages:
+        length = math.ceil(stage.rounds / pieces)
+        noise = stage.noise_multiplier * unknown_noise
+        for start in range(0, stage.rounds, length):
+            parts.append(_Rounds(min(length, stage.rounds - start), stage.sampling_rate, noise, copies))
     ends = itertools.accumulate(part.number for part in parts)
-    return [(0, 0.0), *zip(ends, map(round_up, _epsilons(parts, delta, False, chart=True)), strict=True)]
+    return [(0, 0.0), *zip(ends, map(round_up, _epsilons(tuple(parts), delta, False, chart=True)), strict=True)]
 
 
 @functools.lru_cache(maxsize=256)
 def _epsilons(parts: Case, delta: float, replace: bool, *, chart: bool) -> list[float]:
-    """ε after the last of `parts`, or for a chart after each of them."""
+    """Return ε after the last of `parts`, or for a chart after each of them."""
     ends = range(1, len(parts) + 1) if chart else [len(parts)]
     bounds = [gaussian_epsilon(mu_without_sampling(parts[:end], replace), delta) for end in ends]
 
@@ -109,11 +109,13 @@ def _epsilons(parts: Case, delta: float, replace: bool, *, chart: bool) -> list[
         return [total.epsilon(delta) for end, total in enumerate(totals(tables, delta), 1) if end in ends]
 
     found = with_sampling(parts, replace, of_direction, _CHART_COARSENESS if chart else 1)
-    return [min(bound, max(both)) for bound, *both in zip(bounds, *found, strict=True)] if found else bounds
+    if not found:
+        return bounds
+    return [min(bound, max(directions)) for bound, *directions in zip(bounds, *found, strict=True)]
 
 
 def with_sampling(parts: Case, replace: bool, work: Callable[[Tables], _Found], coarseness: int = 1) -> list[_Found]:
-    """What `work` makes of each direction's tables. It is empty if nothing is sampled, or if no grid will do."""
+    """Return what `work` makes of each direction's tables, or nothing if no round is sampled or no grid will do."""
     if all(part.rate == 1 for part in parts):
         return []
     # Every step gives an upper bound. This one keeps the bound close, the tables small and their rounding slight.
@@ -129,16 +131,18 @@ def with_sampling(parts: Case, replace: bool, work: Callable[[Tables], _Found], 
 
 
 def mu_without_sampling(parts: Case, replace: bool) -> float:
+    """Return μ of the one Gaussian release that these rounds would be if none were sampled."""
     return (2 if replace else 1) * math.sqrt(sum(part.number * (part.copies / part.noise) ** 2 for part in parts))
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
+    """Return an upper bound on the ε of a Gaussian release whose sensitivity is `mu` standard deviations."""
     with np.errstate(divide="ignore"):  # Far above the answer, δ rounds to zero.
         return float(dp_accounting.get_epsilon_gaussian(1 / mu, delta)) * (1 + _MARGIN) + _MARGIN
 
 
 def _directions(parts: Case, replace: bool, step: float) -> list[Tables]:
-    """Each part's table and rounds: for removing a patient and for adding one, or else for changing their records."""
+    """Return the parts' tables for removing a patient and for adding one, or else for changing their records."""
 
     @functools.cache
     def table(rate: float, noise: float, copies: int, has_upper: bool, has_lower: bool) -> Losses:
@@ -156,7 +160,7 @@ def _directions(parts: Case, replace: bool, step: float) -> list[Tables]:
 
 
 def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
-    """A step for the accountant's grid of privacy losses: a fixed fraction of the span that it has to cover."""
+    """Return a step for the grid of privacy losses: a fixed fraction of the span that it has to cover."""
     if rate == 1:
         mu = copies * math.sqrt(rounds) / noise
         return (20 * mu + mu**2) / 4_000
@@ -170,7 +174,7 @@ def _step(rounds: int, rate: float, noise: float, copies: int) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def gaussian_mu(target: float, delta: float) -> float:
-    """μ of the single Gaussian release that spends the whole budget. Squares of μ add up, so they can be shared out."""
+    """Return μ of the one Gaussian release that spends the whole budget. Squares of μ add up, so they can be shared."""
     return 1 / float(dp_accounting.get_sigma_gaussian(target, delta))
 
 
@@ -182,7 +186,7 @@ def calibrate(
     copies: int = 1,
     held_out: Sequence[Stage] = (),
 ) -> list[Stage]:
-    """The stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one.
+    """Return the stages with the least noise multiplier whose ε is within `target`. `stages_for` makes them from one.
 
     `held_out` must be within the target by itself, since their noise is not changed.
     """
@@ -195,17 +199,19 @@ def calibrate(
     def noise_of(log_noise: float) -> float:
         return min(max(math.exp(log_noise), MIN_NOISE), MAX_NOISE)
 
-    start, least = math.log(max(guess, MIN_NOISE)), math.log(MIN_NOISE)
+    start, lowest = math.log(max(guess, MIN_NOISE)), math.log(MIN_NOISE)
     # Below the least noise the excess stays the same, so a budget that even this meets has no root.
-    search = elementwise.bracket_root(np.vectorize(excess), start, start + 0.4, xmin=least - 1, maxiter=_MAX_DOUBLINGS)
-    log_noise = optimize.brentq(excess, *map(float, search.bracket), xtol=_PRECISION) if search.success else least - 1
-    while search.success and excess(log_noise) > 0:  # The solver's answer may lie on either side.
-        log_noise += _PRECISION
+    search = elementwise.bracket_root(np.vectorize(excess), start, start + 0.4, xmin=lowest - 1, maxiter=_MAX_DOUBLINGS)
+    log_noise = lowest - 1
+    if search.success:
+        log_noise = optimize.brentq(excess, *map(float, search.bracket), xtol=_PRECISION)
+        while excess(log_noise) > 0:  # The solver's answer may lie on either side.
+            log_noise += _PRECISION
     if excess(log_noise) > 0:
         raise UserError("No noise is enough for this budget. Raise privacy.epsilon, or run fewer rounds.")
     return list(stages_for(noise_of(log_noise)))
 
 
 def round_up(value: float, places: int = 3) -> float:
-    """Never below `value`, and the same if that has no more places."""
+    """Round up to so many decimal places. A value that has no more places stays the same."""
     return math.ceil(Fraction(str(value)) * 10**places) / 10**places

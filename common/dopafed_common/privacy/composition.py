@@ -1,4 +1,7 @@
-"""An upper bound on the ε of many rounds, which holds in spite of the rounding in their convolution.
+"""An upper bound on the ε of many sampled rounds, which holds in spite of the rounding in their convolution.
+
+`losses` tabulates one round's privacy loss distribution (PLD) on a grid, pessimistically. `totals` convolves such
+tables.
 
 An FFT errs by a fixed amount, which can exceed a δ of 1e-12. So each round's probabilities p(l) are first tilted to
 p(l)·exp(λl)/M, where M makes them sum to 1. Tilting commutes with convolution, so with t for the tilted total,
@@ -13,13 +16,17 @@ is then a small share of the Rényi bound's δ, however tiny. Where even that is
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from dp_accounting.pld import common
-from scipy import optimize, signal
+from dp_accounting.pld import common, pld_pmf
+from numpy.typing import NDArray
+from scipy import optimize, signal, special, stats
 
-from dopafed_common.privacy.losses import Floats, Losses
+Floats = NDArray[np.float64]
 
+# A table ends where the probability of a greater loss is about e⁻⁵⁰. What lies beyond counts as an infinite loss.
+_LOG_TAIL = -50
 _MAX_POINTS = 2**22
 _ROUNDING = 2.0**-53
 # Of the tilted probabilities, a convolution's window may leave out this much.
@@ -31,17 +38,89 @@ _TABLE_ERROR = 2.0**-38
 _TAIL_ERROR = 2.0**-17
 
 
+class Losses(NamedTuple):
+    """A privacy loss distribution on a grid. The loss `(first + i) * step` has the probability `probabilities[i]`."""
+
+    step: float
+    first: int
+    probabilities: Floats
+    infinite: float
+    """The probability of an infinite loss."""
+
+    @property
+    def values(self) -> Floats:
+        return (self.first + np.arange(len(self.probabilities), dtype=np.float64)) * self.step
+
+
+class Mixture(NamedTuple):
+    """A round's sum along the patient's vector, in units of the noise: unit Gaussians at these shifts."""
+
+    shifts: Floats
+    log_weights: Floats
+
+    @classmethod
+    def sampled(cls, rate: float, shift: float, copies: int) -> "Mixture":
+        """Return the mixture for a patient at `copies` hospitals.
+
+        Each hospital samples the patient independently, and at worst their vectors all point one way in the one sum.
+        """
+        counts = np.arange(copies + 1) if rate < 1 else np.array([copies])
+        return cls(counts.astype(np.float64) * shift, stats.binom.logpmf(counts, copies, rate))
+
+    def log_density(self, points: Floats) -> Floats:
+        """Return the log of the density at each point, relative to the unit Gaussian at zero."""
+        shifts = self.shifts[:, None]
+        return np.logaddexp.reduce(self.log_weights[:, None] + shifts * (points - shifts / 2))
+
+    def log_survival(self, points: Floats) -> Floats:
+        """Return the log of the probability above each point."""
+        return np.logaddexp.reduce(self.log_weights[:, None] + special.log_ndtr(self.shifts[:, None] - points))
+
+
+NO_PATIENT = Mixture(np.zeros(1), np.zeros(1))
+
+
+def losses(upper: Mixture, lower: Mixture, step: float) -> Losses:
+    """Return a pessimistic table of log(upper / lower), where no shift of `lower` is above any of `upper`.
+
+    The loss then rises with the sum, so δ(ε) is a difference of two tails beyond the sum whose loss is ε. dp-accounting
+    connects those points into a distribution whose δ is nowhere lower (Doroshenko et al., arXiv:2207.04380). Its own
+    formulas for the points are not used, since they fail where the probability of leaving a patient out rounds to zero.
+    """
+
+    def loss(points: Floats) -> Floats:
+        return upper.log_density(points) - lower.log_density(points)
+
+    likely = upper.log_weights > _LOG_TAIL
+    shifts, reach = upper.shifts[likely], np.sqrt(2 * (upper.log_weights[likely] - _LOG_TAIL))
+    ends = np.array([min(shifts - reach), max(shifts + reach)])
+    lowest, highest = loss(ends) / step
+    first, last = math.floor(lowest), math.ceil(highest)
+    epsilons = np.arange(first, last + 1) * step
+
+    # Forty standard deviations out, a tail is too small for a float.
+    # An error in a threshold changes δ only by its square.
+    thresholds, width = np.full(len(epsilons), ends.mean()), (ends[1] - ends[0]) / 2 + 40
+    for _ in range(36):
+        width /= 2
+        thresholds += np.where(loss(thresholds) < epsilons, width, -width)
+    deltas = np.exp(upper.log_survival(thresholds)) - np.exp(epsilons + lower.log_survival(thresholds))
+    deltas = np.maximum.accumulate(deltas.clip(0, 1)[::-1])[::-1]
+    table = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(step, first, last, deltas).to_dense_pmf()
+    return Losses(step, first, table._probs, float(deltas[-1]))  # dp-accounting is pinned, and has no getter for them.
+
+
 class GridTooFine(Exception):
     """The convolution would take too much memory."""
 
 
 @dataclass(frozen=True)
 class Total:
-    """The loss of some rounds together."""
+    """The privacy loss distribution of some rounds together, tilted by λ = `tilt`."""
 
     tilt: float
     tilted: Losses
-    """Its chance of an infinite loss is not tilted."""
+    """The tilted distribution. Its probability of an infinite loss is not tilted."""
     log_scale: float
     """log ΠM."""
     parts: int
@@ -50,6 +129,7 @@ class Total:
     """The sum over the rounds of 1 plus the round's largest loss."""
 
     def epsilon(self, delta: float) -> float:
+        """Return an upper bound on ε at this δ."""
         tilt, values, probabilities = self.tilt, self.tilted.values, self.tilted.probabilities.clip(0)
         allowed = delta * self._shrinkage - self.tilted.infinite
         log_excess, peak = self.log_scale - math.log(allowed), math.exp(_log_peak(tilt))
@@ -69,17 +149,17 @@ class Total:
         return best + _TABLE_ERROR * self.reach
 
     def deltas(self, epsilons: Floats) -> Floats:
-        """An upper bound on δ at each ε, by the same formula. It is close only near the δ that chose the tilt."""
+        """Return an upper bound on δ at each ε, by the same formula. It is close only near the δ that chose the tilt."""
         values, epsilons = self.tilted.values, epsilons - _TABLE_ERROR * self.reach
         starts = np.searchsorted(values, epsilons)
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             logs = self.log_scale + np.log(self.tilted.probabilities.clip(0)) - self.tilt * values
-            chance, other = (
+            upper, lower = (
                 np.append(np.logaddexp.accumulate(terms[::-1])[::-1], -np.inf)[starts]
                 for terms in (logs, logs - values)
             )
             wrong = self._error * np.exp(self.log_scale + _log_peak(self.tilt) - self.tilt * epsilons)
-            bounds = np.exp(chance) * (1 + _TAIL_ERROR) - np.exp(other + epsilons) + wrong
+            bounds = np.exp(upper) * (1 + _TAIL_ERROR) - np.exp(lower + epsilons) + wrong
         return np.fmin((bounds + self.tilted.infinite) / self._shrinkage, 1)
 
     @property
@@ -98,7 +178,7 @@ class Total:
 
 
 def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]:
-    """The total after each of `parts`, which are a round's losses and a number of such rounds, all on one grid."""
+    """Yield the total after each of `parts`, which are a round's losses and a number of such rounds, all on one grid."""
     tilt = _best_tilt(parts, delta)
     total = Total(tilt, Losses(parts[0][0].step, 0, np.ones(1), 0.0), 0.0, 0, 0, 0.0)
     last, power = None, total.tilted
@@ -123,7 +203,7 @@ def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]
 
 
 def _power(table: Losses, rounds: int) -> Losses:
-    """The result is never shorter than the table, so that its length is that of the FFT."""
+    """Convolve a table with itself. The result is never shorter than the table, so its length is that of the FFT."""
     if rounds == 1:
         return table
     if rounds * len(table.probabilities) > _MAX_POINTS:
@@ -136,7 +216,7 @@ def _power(table: Losses, rounds: int) -> Losses:
 
 
 def _tilted(table: Losses, tilt: float) -> tuple[Floats, float]:
-    """The tilted probabilities, and log M."""
+    """Return the tilted probabilities, and log M."""
     with np.errstate(divide="ignore"):
         logs = np.log(table.probabilities) + tilt * table.values
     scaled = np.exp(logs - logs.max())
@@ -145,11 +225,12 @@ def _tilted(table: Losses, tilt: float) -> tuple[Floats, float]:
 
 
 def _log_peak(tilt: float) -> float:
+    """Return the log of the peak of w."""
     return -tilt * math.log1p(1 / tilt) - math.log1p(tilt)
 
 
 def _best_tilt(parts: Sequence[tuple[Losses, int]], delta: float) -> float:
-    """Every tilt gives an upper bound, so this search need not be exact."""
+    """Return the λ with the best Rényi bound. Every tilt gives an upper bound, so this search need not be exact."""
 
     def renyi_bound(log_tilt: float) -> float:
         tilt = math.exp(log_tilt)

@@ -1,4 +1,4 @@
-"""A linear layer and the slope of a loss that give a row the same bits in any batch, on any kernel.
+"""A linear layer and the gradient of a loss that give a row the same bits in any batch, on any kernel.
 
 Libraries choose their order of addition, and their approximation of exp, by a batch's shape and a row's place in it.
 Here every sum is of whole multiples of one power of two, and stays below 2⁵³ of them, so float64 holds it exactly in
@@ -23,20 +23,22 @@ Link = Literal["softmax", "sigmoid"]
 
 
 def exact_input(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """One image's input on its grid. One that is too long or not finite becomes zero, and so does its gradient."""
+    """Round one image's input to its grid. One that is too long or not finite becomes zero, as does its gradient."""
     rounded = _on_grid(values.astype(np.float64).clip(-1, 1), _INPUT_STEP)
-    return (rounded if rounded @ rounded <= _MAX_INPUT**2 else np.zeros_like(rounded)).astype(np.float32)
+    if rounded @ rounded <= _MAX_INPUT**2:
+        return rounded.astype(np.float32)
+    return np.zeros_like(rounded, np.float32)
 
 
 def exact_weights(weights: NDArray[np.float32]) -> NDArray[np.float64]:
-    """The weights on a grid that follows from the query alone."""
+    """Round the weights, classes × inputs, to a grid that follows from the query alone."""
     wide = weights.astype(np.float64)
     _, exponent = math.frexp(float(np.linalg.norm(wide, axis=1).max()))
     return _on_grid(wide, 2.0 ** (exponent - _WEIGHT_BITS))
 
 
 def exact_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Along the first axis, and within 1e-9 of the true one."""
+    """Return the softmax along the first axis, within 1e-9 of the true one."""
     small = np.maximum(logits - logits.max(axis=0), _MIN_EXPONENT) / 2**_SQUARINGS
     terms = np.ones_like(small)
     for power in range(_TAYLOR_TERMS, 0, -1):
@@ -47,12 +49,13 @@ def exact_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     return terms / terms.sum(axis=0)
 
 
-def exact_errors(
-    link: Link, logits: NDArray[np.floating], wanted: NDArray[np.float64], class_weights: NDArray[np.float32] | None
+def exact_logit_gradients(
+    link: Link, logits: NDArray[np.floating], targets: NDArray[np.float64], class_weights: NDArray[np.float32] | None
 ) -> NDArray[np.float64]:
-    """The slope of each row's cross-entropy in its logits. Where `wanted` is NaN, the label is unknown and adds none.
+    """Return the gradient of each row's cross-entropy by its logits. Both arrays and the result are rows × classes.
 
-    The server chooses `class_weights`. They come before the clipping, so no choice can raise a patient's effect.
+    Where a target is NaN, the label is unknown and the gradient is zero. The server chooses `class_weights`. They come
+    before the clipping, so no choice can raise a patient's effect.
     """
     with np.errstate(all="ignore"):  # Where warnings are errors, one row's overflow would stop the others too.
         wide = logits.astype(np.float64)
@@ -60,9 +63,14 @@ def exact_errors(
             probabilities = exact_softmax(wide.T.copy()).T
         else:
             probabilities = exact_softmax(np.stack([np.zeros_like(wide), wide]))[1]
-        errors = np.where(np.isnan(wanted), 0, probabilities - wanted)
-        return errors if class_weights is None else errors * class_weights[wanted.argmax(axis=1), None]
+        gradients = np.where(np.isnan(targets), 0, probabilities - targets)
+        if class_weights is None:
+            return gradients
+        return gradients * class_weights[targets.argmax(axis=1), None]
 
 
 def _on_grid(values: NDArray[np.float64], step: float) -> NDArray[np.float64]:
     return np.rint(values / step) * step
+
+
+exact_errors = exact_logit_gradients  # SHIM

@@ -1,4 +1,9 @@
-"""From patients' vectors to one vector of integers with a known sensitivity, and back."""
+"""From patients' vectors to one vector of integers with a known sensitivity, and back.
+
+Each vector is clipped in float64, whatever it holds. The sum is then rounded to a grid, on which the noise and the
+masks are added. `sensitivity` widens the clipping bound by all that this rounding can add, and the noise is scaled to
+that.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.privacy.noise import MAX_DEVIATION, largest_sample
+from dopafed_common.privacy.noise import MAX_STD, largest_sample
 from dopafed_common.privacy.stage import Neighbours, Stage
 
 GRID = 2**24
-"""Grid units in one clipping bound."""
+"""The number of grid units in one clipping bound."""
 
 MAX_PATIENTS = 2**20
-"""In one hospital. The bounds on rounding error and on overflow both rest on it."""
+"""The most patients that one hospital may have. The bounds on rounding error and on overflow both rest on it."""
 
 # Adding n vectors of length at most C in float64, in any order, errs by at most n²·2⁻⁵³·C, which is 2¹¹ grid units.
 # Two neighbouring sums each err so. The last term covers the scaling.
@@ -31,10 +36,11 @@ class Products(NamedTuple):
 
 
 Block = NDArray[np.float64] | Products
+"""Some patients' or teachers' vectors, one in each row."""
 
 
 def clipped_sum(blocks: Iterable[Block], stage: Stage, neighbours: Neighbours) -> NDArray[np.int64]:
-    """The stage's sum, in grid units."""
+    """Return the sum of the clipped rows of `blocks`, in grid units."""
     return np.rint(GRID * in_bounds(blocks, stage.dimension, stage.bound, neighbours)).astype(np.int64)
 
 
@@ -44,7 +50,8 @@ def in_bounds(blocks: Iterable[Block], dimension: int, bound: float, neighbours:
     A patient's row is clipped to the bound. A teacher's row loses its negative entries and is clipped to the bound over
     √2. Two such rows are at most a right angle apart, so changing one for another moves the sum by at most the bound.
     """
-    total, part, are_teachers = np.zeros(dimension), np.empty(dimension), neighbours is Neighbours.CHANGES
+    are_teachers = neighbours is Neighbours.CHANGES
+    total, part = np.zeros(dimension), np.empty(dimension)
     for block in blocks:
         if isinstance(block, Products) and not are_teachers:
             total += _sum_of_products(block, bound).ravel()
@@ -55,15 +62,14 @@ def in_bounds(blocks: Iterable[Block], dimension: int, bound: float, neighbours:
     return total
 
 
-def clipping(lengths: NDArray[np.float64], bound: float) -> NDArray[np.float64]:
-    """The factors that clip rows of these lengths, and put them in units of the bound."""
-    return 1 / np.maximum(lengths, bound)
-
-
 def _sum_of_products(block: Products, bound: float) -> NDArray[np.float64]:
-    """In float64, the squares of float32 neither overflow nor vanish, so the lengths multiply."""
+    """Clip and sum outer products. A product's length is the product of its factors' lengths.
+
+    The factors must be float32, whose squares neither overflow nor vanish in float64.
+    """
     factors = [factor.astype(np.float32, casting="safe", copy=False) for factor in block]
-    total, step = np.zeros([factor.shape[1] for factor in factors]), _NUMBERS_IN_CACHE // block.right.shape[1] or 1
+    total = np.zeros([factor.shape[1] for factor in factors])
+    step = max(1, _NUMBERS_IN_CACHE // block.right.shape[1])
     for start in range(0, len(block.right), step):
         scales, (left, right) = _scales([factor[start : start + step].astype(np.float64) for factor in factors], bound)
         total += (scales * left.T) @ right
@@ -73,45 +79,45 @@ def _sum_of_products(block: Products, bound: float) -> NDArray[np.float64]:
 def _scales(
     factors: list[NDArray[np.float64]], bound: float, stretch: float = 1.0
 ) -> tuple[NDArray[np.float64], list[NDArray[np.float64]]]:
-    """The factor that clips each finite row, and those rows."""
+    """Drop the rows that are not finite. Return the scale that clips each other row to length 1, and those rows."""
     with np.errstate(over="ignore", invalid="ignore"):
         lengths = stretch * np.prod([np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in factors], axis=0)
     finite = np.isfinite(lengths)
     if not finite.all():
         factors, lengths = [rows[finite] for rows in factors], lengths[finite]
-    return clipping(lengths, bound), factors
+    return 1 / np.maximum(lengths, bound), factors
 
 
 def sensitivity(stage: Stage) -> int:
-    """How far one patient can move `clipped_sum`: the bound, widened by √d for rounding to the grid.
+    """Return how far one patient can move `clipped_sum`: the bound, widened by √d for rounding to the grid.
 
-    A length's last bits may depend on its row's place in a block. That rescales a clipped row by under (d + 8)·2⁻⁵³,
-    which the third term allows for every row of both neighbouring sums.
+    A length's last bits may depend on its row's position in a block. That rescales a clipped row by under (d + 8)·2⁻⁵³,
+    which `clipping_error` allows for every row of both neighbouring sums.
     """
     clipping_error = (2 * MAX_PATIENTS * (stage.dimension + 8) * GRID >> 53) + 1
     return GRID + math.isqrt(stage.dimension) + 1 + clipping_error + _FLOAT_ERROR
 
 
 def shares(trusted: int, colluders: int) -> int:
-    """Into how many shares a hospital divides the noise, if it trusts so many of a round's hospitals."""
+    """Return the number of shares into which a hospital divides the noise, if it trusts so many in a round."""
     return max(1, trusted - colluders)
 
 
 def share_variance(stage: Stage, trusted: int, colluders: int) -> int:
-    """One hospital's share of the noise, σ²C²/max(1, T − c), in squared grid units and rounded up."""
+    """Return one hospital's share of the noise, σ²C²/max(1, T − c), in squared grid units and rounded up."""
     return math.ceil((Fraction(stage.noise_multiplier) * sensitivity(stage)) ** 2 / shares(trusted, colluders))
 
 
 def fits(stage: Stage, hospitals: int) -> bool:
-    """Whether a round stays within 64 bits, with room to tell an honest sum from masks that did not cancel.
+    """Return whether a round stays within 64 bits, with room to tell an honest sum from masks that did not cancel.
 
     Each hospital may add the whole noise.
     """
     whole = share_variance(stage, 1, 0)
     largest_reply = MAX_PATIENTS * GRID + _FLOAT_ERROR + largest_sample(whole)
-    return whole <= MAX_DEVIATION**2 and hospitals * largest_reply < 2**58
+    return whole <= MAX_STD**2 and hospitals * largest_reply < 2**58
 
 
 def decode(total: NDArray[np.uint64], stage: Stage) -> NDArray[np.float64]:
-    """A round's sum in the units of the patients' vectors."""
+    """Return a round's unmasked sum in the units of the patients' vectors."""
     return total.view(np.int64).astype(np.float64) * (stage.bound / GRID)

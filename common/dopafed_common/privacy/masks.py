@@ -1,4 +1,9 @@
-"""Pairwise masks that cancel only in the sum of hospitals that were all told the same thing."""
+"""Pairwise masks that cancel only in the sum of hospitals that were all told the same thing.
+
+Each pair of hospitals agrees on a secret by X25519. For each round, HKDF turns that secret, both public keys and the
+round's context into the key of a cipher stream. One of the pair adds the stream to its integers and the other subtracts
+it, modulo 2⁶⁴. If the two were given different contexts, their masks do not cancel and the sum is random.
+"""
 
 from collections.abc import Sequence
 
@@ -8,7 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
-from dopafed_common.privacy.stream import Stream
+from dopafed_common.privacy.noise import Stream
 
 _BLOCK = 2**16
 
@@ -24,6 +29,7 @@ class Masker:
 
     @staticmethod
     def new_secret() -> bytes:
+        """Return the bytes of a new private key."""
         return X25519PrivateKey.generate().private_bytes_raw()
 
     def agree(self, peers: Sequence[bytes]) -> None:

@@ -1,22 +1,27 @@
-"""The discrete Gaussian: each integer x with probability proportional to exp(−x²/2σ²).
+"""All the randomness of a release: a cipher stream, and from it the Poisson sample and the discrete Gaussian noise.
 
-Rejection sampling from a table. A table slot picks a bin of magnitudes, further bits pick a magnitude in the bin and a
-sign, and the draw is kept with probability (the density at x) / (the bin's number of slots). Floating point decides
-only where it is far from wrong; the rest is decided with 100 digits. The result differs from the true distribution by
-less than 2⁻²⁵⁶ a sample, from those digits and from leaving out what lies beyond 20σ.
+The operating system keys a new stream for each release, and there is no other seed. The masks use the same cipher, with
+keys of their own.
+
+The discrete Gaussian gives each integer x a probability proportional to exp(−x²/2σ²). It is drawn by rejection sampling
+from a table. A table slot picks a bin of magnitudes, further bits pick a magnitude in the bin and a sign, and the draw
+is kept with probability (the density at x) / (the bin's number of slots). Floating point decides only where it is far
+from wrong; the rest is decided with 100 digits. The result differs from the true distribution by less than 2⁻²⁵⁶ a
+sample, from those digits and from leaving out what lies beyond 20σ.
 """
 
 import decimal
 import functools
 import math
+import os
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from dopafed_common.privacy.stream import Stream
-
-MAX_DEVIATION = 2**48
+MAX_STD = 2**48
 _TAIL = 20
 _SLOTS = 2**16
 _BATCH = 2**16
@@ -24,8 +29,37 @@ _BATCH = 2**16
 _MARGIN = 1e-10
 
 
+class Stream:
+    """AES-256 in counter mode. A key must be used for one stream only."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+
+    def read(self, size: int) -> bytes:
+        """Return the stream's next `size` bytes."""
+        return self._cipher.update(bytes(size))
+
+    def words(self, count: int) -> NDArray[np.uint64]:
+        """Return the stream's next `count` words of 64 bits."""
+        return np.frombuffer(self.read(8 * count), dtype="<u8")
+
+
+def fresh_stream() -> Stream:
+    """Return a stream with a new key from the operating system."""
+    return Stream(os.urandom(32))
+
+
+def poisson_sample(population: int, rate: float, stream: Stream) -> NDArray[np.intp]:
+    """Return the indices of a sample that takes each member independently, at `rate` rounded down to 64 bits."""
+    if rate == 1:
+        return np.arange(population)
+    return np.flatnonzero(stream.words(population) < np.uint64(math.floor(Fraction(rate) * 2**64)))
+
+
 @dataclass(frozen=True)
 class _Table:
+    """The proposal distribution: bins of `width` magnitudes, each with slots in proportion to its highest density."""
+
     width: int
     peak: int
     """The density is scaled to this at zero."""
@@ -36,11 +70,12 @@ class _Table:
 
 
 def largest_sample(variance: int) -> int:
-    """No sample has a greater magnitude."""
+    """Return a bound on the magnitude of every sample with this variance."""
     return (_TAIL + 1) * (math.isqrt(variance) + 1)
 
 
 def discrete_gaussian(variance: int, count: int, stream: Stream) -> NDArray[np.int64]:
+    """Return `count` independent samples of the discrete Gaussian with mean 0 and σ² = `variance`."""
     table = _table(variance)
     samples = np.empty(count, dtype=np.int64)
     filled = 0
@@ -54,11 +89,11 @@ def discrete_gaussian(variance: int, count: int, stream: Stream) -> NDArray[np.i
 
 @functools.lru_cache(maxsize=16)
 def _table(variance: int) -> _Table:
-    if not 1 <= variance <= MAX_DEVIATION**2:
+    if not 1 <= variance <= MAX_STD**2:
         raise ValueError("The variance is outside the sampler's range.")
-    deviation = math.isqrt(variance) + 1
-    width = 1 << max(0, deviation.bit_length() - 6)
-    starts = np.arange(_TAIL * deviation // width + 1, dtype=np.int64) * width
+    std = math.isqrt(variance) + 1
+    width = 1 << max(0, std.bit_length() - 6)
+    starts = np.arange(_TAIL * std // width + 1, dtype=np.int64) * width
     density = np.exp(-(starts.astype(np.float64) ** 2) / float(2 * variance))
     peak = int((_SLOTS - len(starts) - 1) / density.sum())
     heights = np.floor(peak * density * (1 + _MARGIN)).astype(np.int64) + 1
@@ -67,7 +102,8 @@ def _table(variance: int) -> _Table:
 
 
 def _propose(table: _Table, variance: int, count: int, stream: Stream) -> NDArray[np.int64]:
-    # Of each word, 16 bits pick the slot, one the sign, and at most 43 the place in the bin.
+    """Make `count` proposals, and return those that are accepted."""
+    # Of each word, 16 bits pick the slot, one the sign, and at most 43 the offset in the bin.
     words = stream.words(count).view(np.int64)
     words = words[(words & (_SLOTS - 1)) < len(table.starts)]
     slots = words & (_SLOTS - 1)
@@ -75,18 +111,19 @@ def _propose(table: _Table, variance: int, count: int, stream: Stream) -> NDArra
     magnitudes = table.starts[slots] + ((words >> 17) & (table.width - 1))
     heights = table.heights[slots]
 
-    # `leads` are the first 32 bits of uniform numbers in [0, 1); later bits are drawn only if they could matter.
-    leads = np.frombuffer(stream.read(4 * len(words)), dtype="<u4").astype(np.float64)
+    # A prefix is the first 32 bits of a uniform number in [0, 1). Later bits are drawn only if they could matter.
+    prefixes = np.frombuffer(stream.read(4 * len(words)), dtype="<u4").astype(np.float64)
     limits = np.exp(magnitudes.astype(np.float64) ** 2 / float(-2 * variance)) * (table.peak * 2.0**32 / heights)
-    keep = leads + 1 <= limits * (1 - _MARGIN)
-    for i in np.flatnonzero(~keep & (leads <= limits * (1 + _MARGIN))):
-        keep[i] = _keep_precisely(int(magnitudes[i]), variance, table.peak, int(heights[i]), int(leads[i]), stream)
+    keep = prefixes + 1 <= limits * (1 - _MARGIN)
+    for i in np.flatnonzero(~keep & (prefixes <= limits * (1 + _MARGIN))):
+        keep[i] = _keep_precisely(int(magnitudes[i]), variance, table.peak, int(heights[i]), int(prefixes[i]), stream)
 
     keep &= (magnitudes > 0) | (negative == 0)  # Zero has two signs, and would come twice as often.
     return (magnitudes * (1 - 2 * negative))[keep]
 
 
-def _keep_precisely(magnitude: int, variance: int, peak: int, height: int, lead: int, stream: Stream) -> bool:
+def _keep_precisely(magnitude: int, variance: int, peak: int, height: int, prefix: int, stream: Stream) -> bool:
+    """Decide a proposal that is too close to call in float64, with 288 more random bits."""
     with decimal.localcontext(decimal.Context(prec=100)):
-        uniform = decimal.Decimal(lead << 288 | int.from_bytes(stream.read(36))) / 2**320
+        uniform = decimal.Decimal(prefix << 288 | int.from_bytes(stream.read(36))) / 2**320
         return uniform * height < peak * (decimal.Decimal(-(magnitude**2)) / (2 * variance)).exp()

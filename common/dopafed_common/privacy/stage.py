@@ -34,8 +34,8 @@ class Stage(Document):
     rounds: Rounds
     dimension: Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]
     sampling_rate: SamplingRate
-    """The chance that a patient is in a round's sum."""
+    """The probability that a patient is in a round's sum."""
     bound: Bound
     """C: how far one patient can move the sum."""
     noise_multiplier: NoiseMultiplier
-    """σ: the deviation of the noise that the declared colluders do not know, in units of the sensitivity."""
+    """σ: the standard deviation of the noise that the declared colluders do not know, in units of the sensitivity."""

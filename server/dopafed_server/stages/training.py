@@ -1,4 +1,9 @@
-"""The training stage: one step of gradient descent with momentum for each noisy sum."""
+"""The training stage: one step of gradient descent with momentum for each noisy sum.
+
+The first query sets the model's fixed layers from the statistics. All that a restart needs is in the journal's state,
+as float64. The finished model is the mean of the weights in the second half of the rounds, which averages out some
+noise.
+"""
 
 import math
 
@@ -16,8 +21,13 @@ from dopafed_server.rounds.journal_files import State
 from dopafed_server.stages.features import fit_inputs
 from dopafed_server.stages.statistics import Statistics
 
+# These are keys in the journal's state.
+WEIGHTS, LATE_TOTAL = "training.weights", "training.late_total"
+
 
 class Training:
+    """The aggregator of the training stage. Its query is the model's current weights."""
+
     def __init__(
         self,
         terms: Terms,
@@ -39,9 +49,9 @@ class Training:
             self._network.load_state_dict(checkpoint.weights, strict=False)
 
     def query(self) -> bytes:
-        if "training.weights" not in self._state:
+        if WEIGHTS not in self._state:
             self._start()
-        return self._encoded(self._state["training.weights"])
+        return self._encoded(self._state[WEIGHTS])
 
     def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         return self._statistics.most_counted(hospitals)
@@ -49,14 +59,14 @@ class Training:
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         state = self._state
         state["training.velocity"] = self._terms.optimiser.momentum * state["training.velocity"] + total
-        state["training.weights"] -= self._step(noise_factor) * state["training.velocity"]
+        state[WEIGHTS] -= self._step(noise_factor) * state["training.velocity"]
         state["training.steps"] += 1
         if number > self._stage.rounds // 2:
-            state["training.late_total"] += state["training.weights"]
+            state[LATE_TOTAL] += state[WEIGHTS]
             state["training.late_steps"] += 1
 
     def final_weights(self) -> bytes | None:
-        """The mean of the weights in the second half of the rounds, or the last ones if all of those were lost.
+        """Return the mean of the weights in the second half of the rounds, or the last ones if all of those were lost.
 
         With no complete round there are none.
         """
@@ -64,9 +74,11 @@ class Training:
         if not state.get("training.steps", [0])[0]:
             return None
         late = state["training.late_steps"][0]
-        weights = state["training.late_total"] / late if late else state["training.weights"]
-        task, balance = self._terms.model.task, self._terms.optimiser.balance
-        return self._encoded(weights, task.buffers_in_use(self._statistics.shares(), balance) if balance else {})
+        weights = state[LATE_TOTAL] / late if late else state[WEIGHTS]
+        balance = self._terms.optimiser.balance
+        if not balance:
+            return self._encoded(weights)
+        return self._encoded(weights, self._terms.model.task.buffers_in_use(self._statistics.shares(), balance))
 
     def _start(self) -> None:
         model = self._terms.model
@@ -76,15 +88,15 @@ class Training:
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
         self._state |= {
-            "training.weights": weights,
+            WEIGHTS: weights,
             "training.velocity": np.zeros_like(weights),
             "training.steps": np.zeros(1),
-            "training.late_total": np.zeros_like(weights),
+            LATE_TOTAL: np.zeros_like(weights),
             "training.late_steps": np.zeros(1),
         }
 
     def _step(self, noise_factor: float) -> float:
-        """What multiplies a sum. The batch size in it is the expected one, from the noisy count."""
+        """Return the factor for a sum. The batch size in it is the expected one, from the noisy count."""
         stage, model = self._stage, self._terms.model
         batch = stage.sampling_rate * self._statistics.patients()
         if self._terms.optimiser.learning_rate is not None:
@@ -97,7 +109,8 @@ class Training:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())
         for name, fixed in self._network.named_buffers():
             fixed.copy_(torch.from_numpy(self._state[f"training.{name}"]))
-        self._set(changes or {})
+        if changes:
+            self._set(changes)
         return weights_of(self._network)
 
     def _set(self, buffers: Buffers) -> None:

@@ -1,5 +1,5 @@
 """Attacks on the privacy claim.
 
-`canaries` sends made-up patients through a hospital's own release, `attack` scores them, and `bounds` turns the scores
-into a lower bound on ε. `membership` attacks finished models instead.
+`canaries` sends made-up patients through a hospital's own release, and `attack` turns what can be seen of them into a
+lower bound on ε. `membership` attacks finished models instead.
 """

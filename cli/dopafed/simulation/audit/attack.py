@@ -1,4 +1,9 @@
-"""The attack on the canaries, and its verdict on the claim."""
+"""The attack on the canaries, and its verdict on the claim.
+
+Each canary is included by a fair coin. The attacker scores every canary from what the server and the colluders see, and
+two methods turn the scores into lower bounds on ε: a Gaussian fit, and a count of right guesses. Neither uses the
+accountant whose claim is being checked. A bound above the claim refutes it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import optimize, special, stats
 
-from dopafed.simulation.audit.bounds import by_gaussian_fit, by_guesses
 from dopafed.simulation.audit.canaries import CANARIES, ROUTES, CanaryStudies, Observation, Route
 from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
@@ -17,14 +22,21 @@ from dopafed_common.study.plan import Plan
 # The fit is nearly tight, so at the usual 95% an honest hospital would often be accused. Guesses stay far from the
 # claim, and at a higher confidence δ alone could explain them.
 _FIT_CONFIDENCE, _GUESSES_CONFIDENCE = 0.999, 0.95
+_MAX_EPSILON = 1000.0
+# The shares of the canaries on which to guess. They are fixed beforehand, and split the probability of error.
+_GUESSED = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 class Bound(Document):
+    """A lower bound on ε, and the confidence with which it holds."""
+
     epsilon: float
     confidence: float
 
 
 class RouteAudit(Document):
+    """The claim and the lower bounds on one route."""
+
     claimed: float
     gaussian_fit: Bound
     guesses: Bound
@@ -35,18 +47,18 @@ class RouteAudit(Document):
 
 
 class Audit(Document):
-    """The claim and the bounds are those of the route that does worst. The settings are those of training."""
+    """The verdict. Its claim and bounds are those of the route that does worst, and its settings those of training."""
 
     format: Literal[1] = 1
     claimed: float
     lower_bound: float
-    """The larger of the next two."""
+    """The larger of `gaussian_fit` and `guesses`."""
     gaussian_fit: Bound
     guesses: Bound
     refuted: bool
     delta: float
     canaries: int
-    """On each route."""
+    """The number of canaries on each route."""
     hospitals: int
     colluders: int
     hospitals_per_patient: int
@@ -59,7 +71,9 @@ class Audit(Document):
 def audit(
     plan: Plan, canaries: int, random: np.random.Generator, progress: Progress, routes: Sequence[type[Route]] = ROUTES
 ) -> Audit:
-    count, studies, found = math.ceil(canaries / CANARIES), {}, {}
+    """Send at least so many canaries along each route, and hold the attack's lower bounds against the claim."""
+    count = math.ceil(canaries / CANARIES)
+    studies, found = {}, {}
     for route in routes:
         studies[route] = CanaryStudies(plan, route())
         found[route] = _attacked(
@@ -87,9 +101,9 @@ def audit(
 def _attacked(
     studies: CanaryStudies, count: int, routes: int, random: np.random.Generator, progress: Callable[[int, int], None]
 ) -> RouteAudit:
-    """A canary is in one study only, so the studies together are as private as each.
+    """Attack `count` studies on one route. A canary is in one study only, so together they are as private as each.
 
-    The routes split the chance of error, so each confidence holds for all of them at once.
+    The routes split the probability of error, so each confidence holds for all of them at once.
     """
     observations, stated = [], studies.guarantee
     for done in range(count):
@@ -108,9 +122,9 @@ def _attacked(
 
 
 def _scores(observations: Sequence[Observation]) -> NDArray[np.float64]:
-    """Generalised least squares, fitted without knowing who is included.
+    """Score each canary by generalised least squares, fitted without knowing who is included.
 
-    It takes out whatever noise can be predicted: the colluders', and any that two rounds or two hospitals share.
+    This takes out whatever noise can be predicted: the colluders', and any that two rounds or two hospitals share.
     """
     features = np.concatenate([observation.features for observation in observations], axis=1)
     scales = features.std(axis=1).clip(1)
@@ -120,6 +134,7 @@ def _scores(observations: Sequence[Observation]) -> NDArray[np.float64]:
 
 
 def in_words(found: Audit) -> str:
+    """Return the verdict as the command prints it."""
     fit, guesses = found.gaussian_fit, found.guesses
     observer = f"the server together with {found.colluders} of {found.hospitals} hospitals"
     verdict = (
@@ -139,3 +154,54 @@ def in_words(found: Audit) -> str:
             verdict,
         ]
     )
+
+
+def by_gaussian_fit(scores: NDArray[np.float64], included: NDArray[np.bool_], delta: float, error: float) -> float:
+    """Return ε of a Gaussian release whose two outputs lie as far apart as the scores at least do.
+
+    It is nearly tight, and assumes that the scores' tails are no lighter than a Gaussian's.
+    """
+    inside, outside = scores[included], scores[~included]
+    mu = (inside.mean() - outside.mean()) / max(math.sqrt((inside.var(ddof=1) + outside.var(ddof=1)) / 2), 1e-100)
+    mu -= stats.norm.isf(error) * math.sqrt(1 / len(inside) + 1 / len(outside) + mu**2 / (2 * len(scores)))
+    if not mu > 0:
+        return 0.0
+
+    def excess(epsilon: float) -> float:  # Balle and Wang, arXiv:1805.06530, theorem 8.
+        beyond = math.exp(epsilon + special.log_ndtr(-mu / 2 - epsilon / mu))
+        return float(special.ndtr(mu / 2 - epsilon / mu) - beyond - delta)
+
+    return _last_positive(excess)
+
+
+def by_guesses(scores: NDArray[np.float64], included: NDArray[np.bool_], delta: float, error: float) -> float:
+    """Bound ε by guessing "in" for the highest scores and "out" for the lowest.
+
+    This assumes nothing, and is far from tight.
+    """
+    ranked, bounds = included[np.argsort(scores)], []
+    for share in _GUESSED:
+        each = max(1, int(share * len(ranked)) // 2)
+        right = int(ranked[-each:].sum() + (~ranked[:each]).sum())
+        bounds.append(from_guesses(len(ranked), 2 * each, right, delta, error / len(_GUESSED)))
+    return max(bounds)
+
+
+def from_guesses(canaries: int, guesses: int, right: int, delta: float, error: float) -> float:
+    """Return the largest ε that so many right guesses refute: Steinke, Nasr and Jagielski, arXiv:2305.08846."""
+    fewer = np.arange(1, right + 1)
+
+    def room(epsilon: float) -> float:
+        # No (ε, 0)-private release lets a guess be right more often than randomised response does.
+        luck = stats.binom(guesses, special.expit(epsilon))
+        steepest = (luck.pmf(right - fewer).cumsum() / fewer).max(initial=0)
+        return float(error - luck.sf(right - 1) - 2 * canaries * delta * steepest)
+
+    return _last_positive(room)
+
+
+def _last_positive(falling: Callable[[float], float]) -> float:
+    """Return the ε at which a falling function reaches zero."""
+    if falling(0) <= 0:
+        return 0.0
+    return _MAX_EPSILON if falling(_MAX_EPSILON) > 0 else float(optimize.brentq(falling, 0, _MAX_EPSILON, xtol=1e-6))

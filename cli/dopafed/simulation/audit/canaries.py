@@ -1,4 +1,9 @@
-"""Studies whose patients are canaries: made-up gradients and votes that go through a hospital's own release."""
+"""Studies whose patients are canaries: made-up gradients and votes that go through a hospital's own `release`.
+
+The clipping, the noise, the masks and the ledger are the real ones, and the noise has no seed. A `Route` is one of the
+ways in which a release takes its vectors or shares its noise. An `Observation` is what the server and the colluders
+see.
+"""
 
 import secrets
 import tempfile
@@ -31,9 +36,9 @@ from dopafed_server.planning.proposal import propose, require_complete
 from dopafed_server.student.settings import distillation_terms
 
 CANARIES = 2048
-"""In one study, whose gradients have as many numbers, or whose teachers vote on as many images."""
+"""The canaries in one study. Its gradients have as many numbers, or its teachers vote on as many images."""
 _UNUSED = "0" * 64
-# In clipping bounds. Only the clipping keeps a canary within the sensitivity.
+# A canary is this many clipping bounds long, so only the clipping keeps a canary within the sensitivity.
 _LENGTH = 10
 _FORWARDS, _BACKWARDS = b"+", b"-"
 _SINGLY = 16
@@ -50,29 +55,32 @@ class Observation:
 
 
 class Route:
-    """How a release takes whole vectors: the statistics, the evaluation, and gradients by patient or of networks."""
+    """The route of whole vectors: the statistics, the evaluation, and gradients by patient or of networks."""
 
     name = "patients"
     stage: StageName = "training"
     invents_hospitals = False
 
     def __init__(self) -> None:
-        # At right angles, so that none hides another. Half lie along one coordinate, and half are spread over many.
+        # The canaries are orthogonal, so none hides another. Half lie along one coordinate, and half span many.
         half = CANARIES // 2
         self.directions = block_diag(np.eye(half), hadamard(half) / np.sqrt(half))
 
     def study(self, plan: Plan, keys: dict[str, str], head: HeadSpec) -> Study:
+        """Return the study that the canaries go through."""
         return propose(plan, keys, head, _UNUSED)
 
     def rows(self, included: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Return the vectors, of unit length, that a hospital has if these canaries are included."""
         return self.directions[included]
 
     def block(self, rows: NDArray[np.float64]) -> Block:
+        """Return some vectors in the form in which this route hands them to a release."""
         return rows
 
 
 class _ByFactors(Route):
-    """How it takes a head's gradients by image, each as the outer product of an error and an input."""
+    """The route of a head's gradients by image, each as the outer product of a logit gradient and an input."""
 
     name = "factors"
 
@@ -83,7 +91,7 @@ class _ByFactors(Route):
 
 
 class _ByTeachers(Route):
-    """How it takes votes. Every teacher is there, and a canary turns its teacher's votes round."""
+    """The route of votes. Every teacher is there, and a canary turns its teacher's votes round."""
 
     name = "teachers"
     stage = "voting"
@@ -113,7 +121,7 @@ ROUTES: tuple[type[Route], ...] = (Route, _ByFactors, _ByTeachers, _AmongInvente
 
 
 class _Canaries:
-    """A walk. The query turns every canary round, as the weights may turn a patient's gradient."""
+    """A vector source of canaries. The query turns every canary round, as the weights may turn a patient's gradient."""
 
     def __init__(self, rows: NDArray[np.float64], route: Route) -> None:
         self.size = len(rows)
@@ -125,8 +133,9 @@ class _Canaries:
         self._query = query
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
-        """It fails before the last few, so that they go the way that a release takes after a failure."""
-        rows, together = self._rows[self._query], len(chosen) - _SINGLY * (len(chosen) > _SINGLY)
+        """Yield all but the last few and then fail, so that those go the way that a release takes after a failure."""
+        rows = self._rows[self._query]
+        together = len(chosen) - _SINGLY if len(chosen) > _SINGLY else len(chosen)
         if together:
             yield self._route.block(rows[:together] if len(chosen) == self.size else rows[chosen[:together]])
         if together < len(chosen):
@@ -146,18 +155,22 @@ class CanaryStudies:
         self.guarantee = guarantee(self.terms)
 
     def observation(self, random: np.random.Generator) -> Observation:
-        """`random` includes the canaries. The hospitals draw their own noise, as always."""
+        """Run one study. `random` decides which canaries are included, and the hospitals draw their own noise."""
         study = Study.read(self.terms.model_copy(update={"nonce": secrets.token_hex(32)}).encoded())
         stage, privacy = study.terms.stage(self._route.stage), study.terms.privacy
         included = random.random(CANARIES) < 0.5
-        # In the Thue-Morse order, which has no period for repeated noise to hide in.
+        # The signs are in the Thue-Morse order, which has no period for repeated noise to hide in.
         signs = np.array([(-1.0) ** number.bit_count() for number in range(stage.rounds)])
         agreements = [Agreement.new(study, name, key) for name, key in self._identities.items()]
         present = _Canaries(_LENGTH * stage.bound * self._route.rows(included), self._route)
-        absent, homes = _Canaries(np.zeros((0, stage.dimension)), self._route), privacy.hospitals_per_patient
-        roster, rounds = [agreement.own_key for agreement in agreements], []
-        invents = self._route.invents_hospitals
-        real, first_known = list(self._identities)[: homes if invents else None], len(roster) - privacy.colluders
+        absent = _Canaries(np.zeros((0, stage.dimension)), self._route)
+        homes = privacy.hospitals_per_patient  # The first so many hospitals hold the canaries.
+        roster = [agreement.own_key for agreement in agreements]
+        real = list(self._identities)
+        if self._route.invents_hospitals:
+            real = real[:homes]
+        first_known = len(roster) - privacy.colluders
+        rounds = []
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             ledgers = [
                 stack.enter_context(closing(approved_ledger(Path(folder, key.hospital), study, real))) for key in roster
@@ -184,6 +197,7 @@ class CanaryStudies:
 
 
 def approved_ledger(path: Path, study: Study, trusted: Iterable[str]) -> Ledger:
+    """Create a ledger that has approved the study, and has the cards of the `trusted` hospitals."""
     terms, cost = study.terms, guarantee(study.terms).epsilon
     Chain.create(path)
     ledger, privacy = Ledger(path), terms.privacy

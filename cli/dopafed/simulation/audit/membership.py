@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from sklearn.metrics import auc, roc_curve
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import METHODS, Setting
-from dopafed.simulation.comparison.training import Trainer
+from dopafed.simulation.comparison.training import METHODS, Setting
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Unit
@@ -21,7 +20,6 @@ from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.tasks.of_classes import OfClasses
-from dopafed_server.planning.checkpoint import checkpoint_of
 
 _FALSE_ALARMS = 0.01
 _MIN_PATIENTS = 20
@@ -30,14 +28,18 @@ _CASES = {"dopafed": Setting(), "central": Setting(rounds=3)}
 
 
 class Exposure(Document):
+    """How useful one kind of model is, and how much the attack learns from it."""
+
     accuracy: float
-    """The models' mean, on the test split."""
+    """The models' mean accuracy on the test split."""
     auc: float
     found: float
     """The share of members that the attacker finds, at `false_alarms`."""
 
 
 class Membership(Document):
+    """The attack's results on private models, and on models that were trained without privacy."""
+
     format: Literal[1] = 1
     claimed: float
     delta: float
@@ -46,20 +48,22 @@ class Membership(Document):
     models: int
     false_alarms: float
     most_found: float
-    """What the claim allows any attacker."""
+    """The largest share that the claim lets any attacker find."""
     private: Exposure
     not_private: Exposure
 
 
 def membership(compared: ComparisonData, models: int, progress: Progress) -> Membership:
+    """Train so many models with the study's noise and as many without, and attack them all."""
     terms, cohort, test = compared.terms(compared.plan.privacy.epsilon), compared.cohort, compared.test
     task = terms.model.task
     if not isinstance(task, OfClasses):
         raise UserError(f"Membership inference is for classes, and not for {task.name}. The canaries test any task.")
     if len(cohort.groups) < _MIN_PATIENTS:
         raise UserError(f"Membership inference needs at least {_MIN_PATIENTS} training {terms.privacy.unit}s.")
-    trainer = Trainer(cohort, terms, compared.pool, compared.counted, checkpoint_of(compared.plan), compared.machine)
-    random, exposures = np.random.default_rng(compared.plan.training.seed), {}
+    trainer = compared.trainer(terms)
+    random = np.random.default_rng(compared.plan.training.seed)
+    exposures = {}
     members = random.random((models, len(cohort.groups))) < 0.5
     for method in (method for method in METHODS if method.key in _CASES):
         confidence, accuracies = [], []
@@ -87,7 +91,7 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
 
 
 def _confidence(task: OfClasses, model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
-    """For each patient, the mean log-odds that the model gives their true labels."""
+    """Return for each patient the mean log-odds that the model gives their true labels."""
     cohort = compared.cohort
     probabilities = np.nan_to_num(model.classify(cohort.inputs.numpy())).astype(np.float64).clip(1e-30)
     images = task.confidence(probabilities, cohort.labels.numpy())
@@ -95,7 +99,7 @@ def _confidence(task: OfClasses, model: Classifier, compared: ComparisonData) ->
 
 
 def attacked(confidence: NDArray[np.float64], members: NDArray[np.bool_]) -> tuple[float, float]:
-    """The attack's AUC, and the share of members that it finds. Both arrays are models × patients."""
+    """Return the attack's AUC, and the share of members that it finds. Both arrays are models × patients."""
     ratios = []
     for target, seen in enumerate(confidence):
         others, knew = np.delete(confidence, target, axis=0), np.delete(members, target, axis=0)
@@ -107,6 +111,7 @@ def attacked(confidence: NDArray[np.float64], members: NDArray[np.bool_]) -> tup
 
 
 def in_words(found: Membership) -> str:
+    """Return the results as the command prints them."""
     rows = {f"Private, ε = {found.claimed:g}": found.private, "Not private": found.not_private}
     return "\n".join(
         [

@@ -1,4 +1,4 @@
-"""The plan of the studies that canaries go through."""
+"""The plan of the studies that canaries go through. It is checked before the slow libraries are imported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ _ROUNDS = 20
 
 
 def canary_plan(hospitals: int, changes: Mapping[str, Any]) -> Plan:
+    """Return the plan for so many hospitals, with `changes` by their keys in a study file."""
     plan = Plan().changed({"training.rounds": _ROUNDS, "classes": ["a", "b"]}).changed(changes)
     plan = plan.changed(
         {"hospitals": [f"h{number}" for number in range(hospitals)], "privacy.min_hospitals": hospitals}

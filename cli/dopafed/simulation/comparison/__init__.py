@@ -1,6 +1,5 @@
 """`compare`: dopafed beside its baselines, in one process and with no privacy claim.
 
-Every one of the `methods` gets the same `data`. `runs` chooses a setting for each and scores it, `training` and `sums`
-do one run, and `outputs` writes the table and the plot. `ranking` instead tries several backbones with dopafed's own
-method, and `ranking_outputs` writes what it finds.
+`request` checks what was asked for, and `data` reads the patients that every method gets. `training` has the methods
+and the in-process trainer. `runs` chooses a setting for each method and scores it, or ranks several backbones.
 """

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dopafed.simulation.comparison.sums import Patients
+from dopafed.simulation.comparison.training import Patients, Trainer
 from dopafed.simulation.setup import SharedData
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.data.classes import Target
@@ -22,6 +22,7 @@ from dopafed_common.privacy.assignment import draw, grouped
 from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
+from dopafed_server.planning.checkpoint import checkpoint_of
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages, read_inputs
 from dopafed_server.planning.proposal import propose, require_complete
@@ -31,7 +32,7 @@ FIFTHS = 5
 
 @dataclass(frozen=True)
 class Experiment:
-    """Who trains, and what is scored."""
+    """Each hospital's training patients, and the examples on which the model is scored."""
 
     shares: list[Patients]
     inputs: NDArray[np.float32]
@@ -44,6 +45,8 @@ class Experiment:
 
 @dataclass(frozen=True)
 class ComparisonData:
+    """A simulation's patients and test split, embedded once for all runs."""
+
     plan: Plan
     model: ModelSpec
     cohort: Cohort
@@ -57,50 +60,54 @@ class ComparisonData:
     def of(
         cls, shared: SharedData, cache: Path, device: str, progress: Progress, *, reads_test: bool = True
     ) -> "ComparisonData":
-        plan, listing, own = shared.plan, shared.listing, OwnImages.of(shared.plan)
+        """Read and embed a simulation's data. Without `reads_test`, the test split is never opened."""
+        plan, listing = shared.plan, shared.listing
+        own = OwnImages.of(plan)
         classes, _ = require_complete(plan)
-        pool = own.pool or (
-            [record.path for record in listing.split("public")] if plan.model.family.has_backbone else []
-        )
+        pool = own.pool
+        if not pool and plan.model.family.has_backbone:
+            pool = [record.path for record in listing.split("public")]
         test = own.test or [record.path for record in listing.split("test")]
         if not reads_test:
             test = []
         elif not test:
             raise UserError(f"{listing.source} has no images in the split 'test', so nothing could be scored.")
-        records = [(hospital, record) for hospital, share in enumerate(shared.shares.values()) for record in share]
-        groups = grouped((record.patient for _, record in records), plan.unit)
-        hospitals, firsts = zip(*(records[group[0]] for group in groups), strict=True)
-
-        model = model_spec(plan, len(pool), server := Machine(cache / "server", device))
+        server, machine = Machine(cache / "server", device), Machine(cache / "hospitals", device)
+        model = model_spec(plan, len(pool), server)
         at_server = read_inputs(model, pool, test, server, progress)
-        paths = [record.path for _, record in records]
-        machine = Machine(cache / "hospitals", device)
+
+        records = [record for share in shared.shares.values() for record in share]
+        paths = [record.path for record in records]
         inputs = {
             kind: torch.from_numpy(InputReader(kind, machine, quick=True).read(paths, private=True, progress=progress))
             for kind in dict.fromkeys([model.input, model.fixed_input])
         }
-        cohort = Cohort(
-            inputs[model.input],
-            torch.tensor(plan.task.targets([record for _, record in records], classes, listing.source)),
-            groups,
-            [record.patient or content_hash(record.path) for record in firsts],
-            list(map(str, paths)),
-        )
-        shares = [np.flatnonzero(np.array(hospitals) == hospital) for hospital in range(len(shared.shares))]
-        targets = own.test_labels or plan.task.targets(listing.split("test"), classes, listing.source)
+        groups = grouped((record.patient for record in records), plan.unit)
+        firsts = [group[0] for group in groups]
+        identities = [records[first].patient or content_hash(paths[first]) for first in firsts]
+        labels = torch.tensor(plan.task.targets(records, classes, listing.source))
+        cohort = Cohort(inputs[model.input], labels, groups, identities, list(map(str, paths)))
         counted = replace(cohort, inputs=inputs[model.fixed_input])
-        fixed = (
-            at_server.test if len(inputs) == 1 else InputReader(model.fixed_input, server).read(test, progress=progress)
-        )
-        numbers, named = {name: number for number, name in enumerate(shared.shares)}, shared.test_owners
-        owners = np.array([numbers.get(named.get(str(files_of(path)[0]), ""), -1) for path in test])
+        hospitals = np.repeat(np.arange(len(shared.shares)), [len(share) for share in shared.shares.values()])
+        shares = [np.flatnonzero(hospitals[firsts] == hospital) for hospital in range(len(shared.shares))]
+
+        targets = own.test_labels or plan.task.targets(listing.split("test"), classes, listing.source)
+        fixed = at_server.test
+        if model.fixed_input != model.input:
+            fixed = InputReader(model.fixed_input, server).read(test, progress=progress)
+        numbers = {name: number for number, name in enumerate(shared.shares)}
+        owners = np.array([numbers.get(shared.test_owners.get(str(files_of(path)[0]), ""), -1) for path in test])
         experiment = Experiment(
             shares, at_server.test, targets if test else [], fixed, owners if (owners >= 0).any() else None
         )
         return cls(plan, model, cohort, counted, at_server.pool, experiment, machine)
 
+    def trainer(self, terms: Terms) -> Trainer:
+        """Return the trainer for these patients and this study's model."""
+        return Trainer(self.cohort, terms, self.pool, self.counted, checkpoint_of(self.plan), self.machine)
+
     def terms(self, epsilon: float) -> Terms:
-        """The study that `simulate` would propose, with the noise that spends `epsilon`."""
+        """Return the study that `simulate` would propose, with the noise that spends `epsilon`."""
         training = self.plan.training.model_copy(update={"noise_multiplier": None})
         plan = self.plan.model_copy(update={"training": training}).changed({"privacy.epsilon": epsilon})
         plan = plan.changed({"data.test": plan.data.test or "the test split"})  # A simulation's server has one.
@@ -109,8 +116,9 @@ class ComparisonData:
         return propose(plan, stand_ins, self.model, pool_hash).terms
 
     def validation(self, fold: int, remedy: str = "Use --no-tuning.") -> Experiment:
-        """A fifth of the training patients is scored, and the others train. The test split has no part in it."""
-        key, cohort = f"{self.plan.training.seed} fold".encode(), self.cohort
+        """Return an experiment that scores one fifth of the training patients. The test split has no part in it."""
+        cohort = self.cohort
+        key = f"{self.plan.training.seed} fold".encode()
         is_held = np.array([int(FIFTHS * draw(key, identity)) == fold for identity in cohort.identities])
         if is_held.all() or not is_held.any():
             raise UserError(f"There are too few patients to choose settings on a fifth of them. {remedy}")
@@ -124,4 +132,5 @@ class ComparisonData:
         return Experiment(shares, inputs, cohort.labels[places].tolist(), fixed, owned)
 
     def images_of(self, patients: Patients) -> list[int]:
+        """Return the indices of these patients' examples in the cohort."""
         return [place for patient in patients for place in self.cohort.groups[patient]]

@@ -15,6 +15,7 @@ RANKING_FILES = ("backbones.csv", "backbones.json")
 def require_comparable(
     plan: Plan, epsilons: Sequence[float], runs: int, out: Path, files: Sequence[str] = FILES
 ) -> None:
+    """Raise UserError unless this comparison can run and would overwrite nothing, and then create `out`."""
     if plan.distillation or not plan.learns:
         raise UserError(
             "compare is of trained models. Take [distillation], [survey] and validate out of the study file."
@@ -29,12 +30,17 @@ def require_comparable(
 
 
 def plans_by_backbone(plan: Plan, backbones: Sequence[str]) -> dict[str, Plan]:
-    """Each is NAME or NAME@LAYERS. All are fetched and checked now, so that a slip in the last wastes no embedding."""
+    """Return a plan for each backbone, which is given as NAME or NAME@LAYERS.
+
+    All are fetched and checked now, so that a mistake in the last wastes no embedding.
+    """
     if plan.training.start_from:
         raise UserError("An earlier model decides the backbone. Take training.start_from out of the study file.")
     plans = {}
     for given in backbones:
-        name, layers = given.rsplit("@", 1) if "@" in given and not Path(given).is_dir() else (given, None)
+        name, layers = given, None
+        if "@" in given and not Path(given).is_dir():
+            name, layers = given.rsplit("@", 1)
         if not name or name in BY_MODEL_NAME or given in plans:
             raise UserError(f"--backbones should name different backbones, with commas between (found {given!r}).")
         plans[given] = plan.changed({"model.name": name, "model.layers": layers})

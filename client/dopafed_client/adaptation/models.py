@@ -1,0 +1,212 @@
+"""A hospital's three models: the one that it trains alone, the shared one, and the shared one adapted.
+
+An `Adapter` stands between a kind of model and `fitting`. It reads examples, states the problem, and turns a fitted
+head into outcomes to score and into a model to save. `own_models` scores all three for each hospital of a simulation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from dopafed_client.adaptation.fitting import (
+    DEFAULT_RECIPE,
+    MIN_PATIENTS,
+    ExampleProblem,
+    Examples,
+    OwnHead,
+    PixelProblem,
+    Problem,
+    Recipe,
+    fit_heads,
+)
+from dopafed_common.data.classes import Target
+from dopafed_common.data.sources import Source
+from dopafed_common.inputs.reader import InputReader
+from dopafed_common.models.adapted import Adapted
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.networks import weights_of
+from dopafed_common.models.outliner import Outliner
+from dopafed_common.models.spec import AdaptedSpec, OutlineSpec
+from dopafed_common.progress import EMBEDDING, Progress, silent
+from dopafed_common.reports.adaptation import HospitalScores, OwnModels
+from dopafed_common.tasks.task import Outcomes
+
+_EXAMPLES_AT_ONCE = 256
+
+Labels = Sequence[Target | list[int]]
+
+
+class Adapter(ABC):
+    """Makes a hospital's own models from one shared model."""
+
+    def __init__(self, shared: Classifier) -> None:
+        assert not isinstance(shared.spec, AdaptedSpec)
+        self.shared = shared
+        self.spec = AdaptedSpec.on(shared.spec)
+
+    def examples(self, inputs: Any, fixed_inputs: Any, labels: Labels, patients: NDArray[np.intp]) -> Examples:
+        """Return examples from the shared model's inputs, and from the inputs of its backbone before any tuning."""
+        return self._labelled(*self._outputs(inputs, fixed_inputs), labels, patients)
+
+    def read(
+        self,
+        paths: Sequence[Source],
+        labels: Labels,
+        patients: NDArray[np.intp],
+        *,
+        quick: bool,
+        private: bool = True,
+        progress: Progress = silent,
+    ) -> Examples:
+        """Return examples from files. As at a node, those that train are read `quick`, and those to score are not.
+
+        `quick` and `private` also decide whether what a node has embedded is found in the cache.
+        """
+        return self._labelled(*self._read(paths, quick, private, progress), labels, patients)
+
+    def fit(self, training: Examples, recipe: Recipe = DEFAULT_RECIPE) -> dict[str, OwnHead]:
+        """Return the heads of the models alone, shared and adapted."""
+        alone, adapted = fit_heads(self._problem(training, recipe), recipe)
+        shared = OwnHead(1.0, torch.zeros_like(alone.weight), torch.zeros_like(alone.bias))
+        return {"alone": alone, "shared": shared, "adapted": adapted}
+
+    def saved(self, head: OwnHead) -> Classifier:
+        """Return the model with this head, which is marked as not private."""
+        model = Classifier(self.spec, self.shared.classes, weights_of(self._network(head)), self.shared.machine)
+        model.domain = self.shared.domain
+        return model
+
+    @abstractmethod
+    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
+        """Return what the task needs to score this head's model on these examples."""
+
+    @abstractmethod
+    def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Any, Tensor]:
+        """Return the examples' features and shared logits."""
+
+    @abstractmethod
+    def _read(self, paths: Sequence[Source], quick: bool, private: bool, progress: Progress) -> tuple[Any, Tensor]:
+        """Return the same from files."""
+
+    @abstractmethod
+    def _problem(self, training: Examples, recipe: Recipe) -> Problem: ...
+
+    @abstractmethod
+    def _network(self, head: OwnHead) -> nn.Module: ...
+
+    def _labelled(self, features: Any, logits: Tensor, labels: Labels, patients: NDArray[np.intp]) -> Examples:
+        task, classes = self.shared.task, len(self.shared.classes)
+        targets = np.array([task.wanted(label, classes) for label in np.asarray(labels)])
+        return Examples(features, logits, np.asarray(labels), targets, patients)
+
+
+class _ExampleAdapter(Adapter):
+    """The head takes a summary of each example's fixed features, beside the shared network."""
+
+    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
+        return self.shared.task.probabilities(head.logits(examples)).numpy()
+
+    @torch.no_grad()
+    def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Tensor, Tensor]:
+        summary = self.spec.fixed_input.summary()
+        features = torch.cat([summary(part) for part in torch.from_numpy(fixed_inputs).split(_EXAMPLES_AT_ONCE)])
+        return features, self.shared.logits(inputs).nan_to_num(0, 0, 0)
+
+    def _read(self, paths: Sequence[Source], quick: bool, private: bool, progress: Progress) -> tuple[Tensor, Tensor]:
+        """Read a part at a time, since the inputs may be pixels."""
+        kinds = self.spec.input, self.spec.fixed_input
+        readers = {kind: InputReader(kind, self.shared.machine, quick=quick) for kind in set(kinds)}
+        outputs = []
+        for start in range(0, len(paths), _EXAMPLES_AT_ONCE):
+
+            def shown(_: str, done: int, __: int, start: int = start) -> None:
+                progress(EMBEDDING, start + done, len(paths))
+
+            part = paths[start : start + _EXAMPLES_AT_ONCE]
+            inputs = {kind: reader.read(part, private=private, progress=shown) for kind, reader in readers.items()}
+            outputs.append(self._outputs(*(inputs[kind] for kind in kinds)))
+        features, logits = zip(*outputs, strict=True)
+        return torch.cat(features), torch.cat(logits)
+
+    def _problem(self, training: Examples, recipe: Recipe) -> Problem:
+        return ExampleProblem(self.shared.task, training, self.spec.balanced, recipe)
+
+    @torch.no_grad()
+    def _network(self, head: OwnHead) -> Adapted:
+        network = Adapted(self.spec, len(self.shared.classes), self.shared.network, self.shared.machine)
+        network.weight_of_shared.fill_(head.weight_of_shared)
+        network.linear.weight.copy_(head.weight)
+        network.linear.bias.copy_(head.bias)
+        return network
+
+
+class _PixelAdapter(Adapter):
+    """The shared network is itself linear in each pixel's features, so the head is added to its weights."""
+
+    def __init__(self, shared: Classifier, segmenter: OutlineSpec) -> None:
+        super().__init__(shared)
+        self._segmenter = segmenter
+        self._shared_weight = shared.network.projected(shared.network.linear.weight.detach())
+
+    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
+        return self._network(head).outcomes(examples.features)
+
+    def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Any, Tensor]:
+        return inputs, torch.zeros(len(inputs), 0)
+
+    def _read(self, paths: Sequence[Source], quick: bool, private: bool, progress: Progress) -> tuple[Any, Tensor]:
+        reader = InputReader(self.spec.input if quick else self.spec.scored_input, self.shared.machine, quick=quick)
+        return self._outputs(reader.read(paths, private=private, progress=progress), None)
+
+    def _problem(self, training: Examples, recipe: Recipe) -> Problem:
+        return PixelProblem(self._segmenter, training, self._shared_weight)
+
+    @torch.no_grad()
+    def _network(self, head: OwnHead) -> Outliner:
+        network = Outliner(self._segmenter)
+        network.linear.weight.copy_(head.weight_of_shared * self._shared_weight + head.weight)
+        return network
+
+
+def adapter_for(shared: Classifier) -> Adapter:
+    """Return the adapter for this model."""
+    segmenter = shared.spec.outlines
+    return _PixelAdapter(shared, segmenter) if segmenter else _ExampleAdapter(shared)
+
+
+def own_models(
+    shared: Classifier,
+    hospitals: Iterable[tuple[str, Examples]],
+    test: Examples,
+    owners: Mapping[str, NDArray[np.bool_]] | None,
+    recipe: Recipe = DEFAULT_RECIPE,
+) -> OwnModels | None:
+    """Score the three models of each hospital that has enough patients, or return None if there is no such hospital.
+
+    `owners` marks each hospital's own test examples, if the data says whose they are. Otherwise all test examples are
+    weighted to the hospital's own mix of classes.
+    """
+    task, adapter = shared.task, adapter_for(shared)
+    measure = task.main_measure("thresholds" if shared.spec.balanced else None)
+    found: dict[str, HospitalScores] = {}
+    outcomes: dict[str, Outcomes] = {}
+    for name, training in hospitals:
+        if len(np.unique(training.patients)) < MIN_PATIENTS:
+            continue
+        for model, head in adapter.fit(training, recipe).items():
+            if model != "shared" or model not in outcomes:  # The shared model is the same at every hospital.
+                outcomes[model] = adapter.outcomes(head, test)
+        weights = owners[name].astype(float) if owners else task.mix_weights(test.targets, training.targets)
+        scores = {
+            model: round(float(task.weighted_scores(own, test.targets, weights[None])[measure][0]), 6)
+            for model, own in outcomes.items()
+        }
+        if np.isfinite(list(scores.values())).all():
+            found[name] = HospitalScores(images=len(training), **scores)
+    source = "its own test images" if owners else f"the test images{task.words.reweighted}"
+    return OwnModels(measure=measure, scored_on=source, hospitals=found) if found else None
