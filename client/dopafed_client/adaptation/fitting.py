@@ -29,8 +29,8 @@ MIN_PATIENTS = _FOLDS = 5
 _STEPS = 50
 _MAX_COMPONENTS = 256
 _MAX_NUMBERS = 2**24
-# A segmentation's gradients have unit length, and its mean gradient takes steps of this size.
-_PIXEL_STEP = 4.0
+# This is the step along the mean of a segmentation's gradients, which have unit length. At 5, volumes lost Dice.
+_PIXEL_STEP = 2.0
 # This makes a patient's loss of Dice count about as much as their squared error does for classes.
 _DICE_WEIGHT = 20.0
 

@@ -59,7 +59,7 @@ def epsilon(
     replace: bool = False,
     copies: int = 1,
 ) -> float:
-    """Return a finite upper bound on the ε of `stages` and `held_out` together, where no hospital has a patient in both.
+    """Return a finite upper bound on the ε of `stages` and `held_out` together. No hospital has a patient in both.
 
     `unknown_noise` scales the noise to what a given observer cannot subtract. Neighbouring datasets add or remove
     one patient at up to `copies` hospitals, or with `replace`, change one patient's records at one.

@@ -149,7 +149,7 @@ class Total:
         return best + _TABLE_ERROR * self.reach
 
     def deltas(self, epsilons: Floats) -> Floats:
-        """Return an upper bound on δ at each ε, by the same formula. It is close only near the δ that chose the tilt."""
+        """Return an upper bound on δ at each ε. It is close only near the δ that chose the tilt."""
         values, epsilons = self.tilted.values, epsilons - _TABLE_ERROR * self.reach
         starts = np.searchsorted(values, epsilons)
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
@@ -178,7 +178,7 @@ class Total:
 
 
 def totals(parts: Sequence[tuple[Losses, int]], delta: float) -> Iterator[Total]:
-    """Yield the total after each of `parts`, which are a round's losses and a number of such rounds, all on one grid."""
+    """Yield the total after each of `parts`, which are a round's losses and a number of rounds, all on one grid."""
     tilt = _best_tilt(parts, delta)
     total = Total(tilt, Losses(parts[0][0].step, 0, np.ones(1), 0.0), 0.0, 0, 0, 0.0)
     last, power = None, total.tilted
