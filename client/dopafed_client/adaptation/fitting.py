@@ -34,8 +34,8 @@ _PIXEL_STEP = 2.0
 # This makes a patient's loss of Dice count about as much as their squared error does for classes.
 _DICE_WEIGHT = 20.0
 
-Rows = NDArray[np.bool_]
-"""A mask over a hospital's examples."""
+Rows = NDArray[np.intp]
+"""The indices of some of a hospital's examples."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.patients)
 
-    def only(self, rows: NDArray[np.intp] | Rows) -> "Examples":
+    def only(self, rows: Rows | NDArray[np.bool_]) -> "Examples":
         """Return the examples at these indices, or under this mask."""
         return Examples(*(getattr(self, field.name)[rows] for field in fields(self)))
 
@@ -136,10 +136,11 @@ def fit_heads(problem: Problem, recipe: Recipe = DEFAULT_RECIPE) -> tuple[OwnHea
     for some in settings.split(max(_MAX_NUMBERS // problem.numbers, 1)):
         weights, penalties = some.T
         error = torch.zeros(len(some))
-        for held in (folds == fold for fold in np.unique(folds)):
-            error += problem.errors(held, weights, _descend(problem, ~held, weights, penalties))
+        for fold in np.unique(folds):
+            held, kept = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+            error += problem.errors(held, weights, _descend(problem, kept, weights, penalties))
         errors.append(error)
-        heads.append(_descend(problem, np.ones(len(examples), bool), weights, penalties))
+        heads.append(_descend(problem, np.arange(len(examples)), weights, penalties))
 
     weights, fitted = settings[:, 0], torch.cat(heads, dim=2)
     examples_each = len(examples) / len(np.unique(examples.patients))
