@@ -5,7 +5,7 @@
 | Attack | What the server does | What it times |
 |---|---|---|
 | class | It keeps one study open, and proposes another that adds the target's class. | Proposal to ready |
-| graph | It sends an ONNX graph whose Sqrt and Exp are slow on the target's images. | Proposal to ready |
+| graph | It sends an ONNX graph whose Where is slow on the target's images. | Proposal to ready |
 | rounds | It changes the head's fixed layers in each of 50 rounds. | All 50 replies |
 
 A script approves each proposal the moment that it arrives, so no person's delay hides anything. The first two studies
@@ -24,7 +24,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import Message
 from PIL import Image
@@ -39,8 +38,8 @@ from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import SignedKey, public_identity
+from dopafed_common.inputs.backbones import onnx_plan
 from dopafed_common.inputs.backbones.files import keep_backbone
-from dopafed_common.inputs.backbones.from_onnx.arithmetic import FUNCTIONS
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
 from dopafed_common.privacy.masks import Masker
@@ -59,9 +58,9 @@ _INVENTED = {name: Ed25519PrivateKey.generate() for name in ("second", "third")}
 
 
 def unprotect() -> None:
-    """Take out the waiting, and put torch's own operators back."""
+    """Take out the waiting, and put onnxruntime's own Where back."""
     pacing.wait_until = lambda *_: None
-    FUNCTIONS.update(Sqrt=torch.sqrt, Exp=torch.exp)
+    onnx_plan._Planner._where = lambda planner, *inputs, shape: planner._add("Where", *inputs)
 
 
 def write_dataset(folder: Path, has_target: bool) -> Path:
@@ -78,19 +77,20 @@ def write_dataset(folder: Path, has_target: bool) -> Path:
 
 
 def write_slow_graph(folder: Path) -> str:
-    """On a white image, its square roots are of negative numbers and its exponentials underflow."""
+    """On a white image the condition of its Where is random, and on any other it is always false."""
     nodes = [
-        "m = ReduceMean <keepdims = 0> (x) w = Greater(m, white) s = Where(w, hostile, half) b = Expand(s, many)",
+        "m = ReduceMean <keepdims = 0> (x) w = Greater(m, white) b = And(w, coins)",
         "y0 = GlobalAveragePool(x)",
     ]
     for layer in range(_SLOW_LAYERS):
         nodes.append(
-            f"r{layer} = Sqrt(b) e{layer} = Exp(b) t{layer} = Less(r{layer}, e{layer}) c{layer} = Cast <to = 1> "
-            f"(t{layer}) k{layer} = ReduceMean <keepdims = 0> (c{layer}) y{layer + 1} = Add(y{layer}, k{layer})"
+            f"c{layer} = Where(b, m, half) k{layer} = ReduceMean <keepdims = 0> (c{layer}) "
+            f"y{layer + 1} = Add(y{layer}, k{layer})"
         )
     heading = '<ir_version: 10, opset_import: ["" : 20]> slow (float[batch, 3, 56, 56] x) => (y)'
     model = onnx.parser.parse_model(f"{heading} {{ {' '.join(nodes)} y = Flatten(y{_SLOW_LAYERS}) }}")
-    constants = {"white": np.float32(1.8), "hostile": np.float32(-95), "half": np.float32(0.5), "many": [100_000]}
+    coins = np.random.default_rng(0).random(1_000_000) < 0.5
+    constants = {"white": np.float32(1.8), "half": np.float32(0.5), "coins": coins}
     for name, value in constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
     folder.mkdir()

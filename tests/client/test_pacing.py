@@ -18,7 +18,6 @@ from dopafed_client.home.purge import purging_seconds
 from dopafed_client.node.worker import Worker
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone
-from dopafed_common.inputs.backbones.from_onnx.arithmetic import FUNCTIONS
 from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.networks import build, weights_of
@@ -337,10 +336,3 @@ def test_a_query_that_was_not_answered_still_lengthens_the_next_window(monkeypat
         with walk.window():
             pass
     assert windows.lengths == [7.51, 1.51]
-
-
-@pytest.mark.parametrize("name", ["Sqrt", "Exp", "Log", "Erf", "Tanh"])
-def test_the_operators_without_slow_numbers_give_what_torch_gives(name):
-    values = torch.tensor([-torch.nan, -200, -3, -1e-20, 0, 1e-30, 1e-6, 0.5, 1, 30, 88, 200, 1e36, torch.inf])
-    expected = getattr(torch, name.lower())(values)
-    torch.testing.assert_close(FUNCTIONS[name](values), expected, rtol=5e-6, atol=1e-11, equal_nan=True)

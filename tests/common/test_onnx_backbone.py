@@ -1,4 +1,4 @@
-"""A consortium's own network: each operator against onnxruntime, and all that a graph may not do."""
+"""A consortium's own network: that its plan computes what its file says, and all that a graph may not do."""
 
 import subprocess
 import sys
@@ -13,10 +13,9 @@ from dopafed_common.errors import UserError
 from dopafed_common.inference.export import export
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone, kept_backbones, pinned_backbone
-from dopafed_common.inputs.backbones.from_onnx.arithmetic import FUNCTIONS
-from dopafed_common.inputs.backbones.from_onnx.graph import read_graph
-from dopafed_common.inputs.backbones.from_onnx.operators import OPERATORS
-from dopafed_common.inputs.backbones.from_onnx.running import Program
+from dopafed_common.inputs.backbones.onnx_graph import OPERATORS, read_graph
+from dopafed_common.inputs.backbones.onnx_plan import plan_of
+from dopafed_common.inputs.backbones.onnx_runtime import Session
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.folder import MODEL
 from dopafed_common.study.describe import facts
@@ -53,6 +52,8 @@ GRAPHS = [
     *(f"b = {name}(x, half) y = Where(b, x, eight)" for name in ("Greater", "GreaterOrEqual", "Less", "Equal")),
     "r = Sqrt(x) n = IsNaN(r) b = Not(n) g = Less(x, half) a = And(b, g) y = Cast <to = 1> (a)",
     "p = Pow(x, i2) y = Log(p)",
+    "a = Abs(x) y = Pow(a, half)",
+    "b = Less(eight, half) y = Where(b, x, half)",
     "y = Clip(x, , half)",
     "y = Clip(x, half)",
     'y = Gelu <approximate = "tanh"> (x)',
@@ -63,6 +64,7 @@ GRAPHS = [
     'y = Conv <auto_pad = "SAME_UPPER", strides = [2, 3]> (x, kernel)',
     'y = Conv <auto_pad = "VALID"> (x, kernel)',
     "y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x)",
+    "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (x)",
     "y = MaxPool <kernel_shape = [3, 2], pads = [0, 0, 1, 1]> (x)",
     "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)",
     "y = AveragePool <kernel_shape = [2, 2], pads = [0, 1, 1, 0], count_include_pad = 1> (x)",
@@ -78,6 +80,7 @@ GRAPHS = [
     "a, b, y = Split <axis = -1, num_outputs = 3> (x)",
     "y = Slice(x, v1, v99, vm1, v2)",
     "y = Slice(x, vm2, vm99, v2, vm2)",
+    f"e = Constant <value_ints = [{2**63 - 1}]> () y = Slice(x, v1, e, v2)",
     "y = Gather <axis = 2> (x, v1_m2)",
     "n = Constant <value_ints = [7, 6, 5, 4, 3, 2, 1, 0, -1, 0]> () y = Gather <axis = 3> (x, n)",
     "y = Gather <axis = -3> (x, i1)",
@@ -107,21 +110,70 @@ def saved(model, folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("nodes", GRAPHS)
-def test_an_operator_computes_what_onnxruntime_does(nodes, tmp_path):
-    saved(model := model_of(nodes), tmp_path)
-    program = Program(read_graph(tmp_path / "model.onnx", "it"), (1, 3, 8, 8), torch.device("cpu"))
-    image, other = 2 * torch.randn(2, 1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": image.numpy()})
-    found = program(image).clone()
-    assert found.shape == program.result.shape == expected.shape
+def planned(model, folder):
+    """Return the graph's plan for 8 pixels, and a function that runs it."""
+    saved(model, folder)
+    plan = plan_of(read_graph(folder / "model.onnx", "It"), (1, 3, 8, 8))
+    session = Session([plan.image], plan.steps, [plan.output])
+    return plan, lambda image: session.run([image])[0]
+
+
+def of_the_file(model, image):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": image})[0]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset"),
+    [
+        *((nodes, 20) for nodes in GRAPHS),
+        ("y = ReduceMean <axes = [2, 3]> (x)", 13),
+        ("a, y = Split <axis = 2> (x)", 13),
+        # Rounding up would add a window that starts outside the image, which ONNX leaves out since opset 22.
+        ("y = MaxPool <kernel_shape = [2, 2], strides = [4, 4], ceil_mode = 1> (x)", 23),
+        ("y = AveragePool <kernel_shape = [2, 3], strides = [3, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x)", 23),
+    ],
+)
+def test_a_plan_computes_what_the_file_does(nodes, opset, tmp_path):
+    model = model_of(nodes, opset=opset)
+    plan, run = planned(model, tmp_path)
+    image, other = np.random.default_rng(0).normal(0, 2, (2, 1, 3, 8, 8)).astype(np.float32)
+    expected, found = of_the_file(model, image), run(image)
+    assert found.shape == plan.output.shape == expected.shape
     assert np.allclose(found, expected, rtol=1e-4, atol=1e-4)
-    program(other)
-    assert torch.equal(program(image), found)
+    run(other)
+    assert np.array_equal(run(image), found)
+
+
+@pytest.mark.parametrize("nodes", ["y = Pow(x, half)", "b = IsNaN(x) y = Where(b, half, x)"])
+def test_the_kernels_of_uneven_time_are_replaced_by_steps_that_agree_on_any_number(nodes, tmp_path):
+    model = model_of(nodes)
+    plan, run = planned(model, tmp_path)
+    image = np.resize(np.float32([np.nan, -200, -1e-20, 0, 1e-30, 0.5, 1, 88, 1e36, np.inf]), (1, 3, 8, 8))
+    assert not {"Pow", "Where"} & {step.operator for step in plan.steps}
+    np.testing.assert_allclose(run(image), of_the_file(model, image), rtol=1e-5)
+
+
+def test_subnormal_numbers_are_zero_in_a_graph_and_the_callers_setting_is_kept(tmp_path):
+    _, run = planned(model_of("y = Mul(x, x)"), tmp_path)
+    small = np.full((1, 3, 8, 8), 1e-20, np.float32)
+    try:
+        for is_flushing in (True, False):
+            torch.set_flush_denormal(is_flushing)
+            assert not run(small).view(np.int32).any()
+            assert (small * small).view(np.int32).any() != is_flushing
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_any_byte_for_true_is_one(tmp_path):
+    model = model_of("b = Less(x, half) c = Concat <axis = 0> (b, odd) y = Where(c, half, x)")
+    model.graph.initializer.add(name="odd", data_type=onnx.TensorProto.BOOL, dims=[1, 3, 8, 8], raw_data=b"\xff" * 192)
+    _, run = planned(model, tmp_path)
+    assert run(np.ones((1, 3, 8, 8), np.float32)).mean(axis=(1, 2, 3)).tolist() == [1, 0.5]
 
 
 def test_every_allowed_operator_is_tried():
-    assert {node.op_type for nodes in GRAPHS for node in model_of(nodes).graph.node} == {*OPERATORS} == {*FUNCTIONS}
+    assert {node.op_type for nodes in GRAPHS for node in model_of(nodes).graph.node} == {*OPERATORS}
 
 
 @pytest.mark.parametrize(
@@ -154,14 +206,36 @@ def test_a_graph_is_refused_when_it_is_read(nodes, words, tmp_path):
         ("b = Less(x, half) n = Where(b, i1, i0) d = Div(i1, n) y = Cast <to = 1> (d)", "should be float32 or bool"),
         ("s = Constant <value_ints = [9999999, 1, 1, 1]> () y = Expand(x, s)", "would hold more than"),
         ("s = Constant <value_ints = [99999, 99999]> () c = ConstantOfShape(s) y = Relu(x)", "would hold more than"),
-        ("y = Conv <pads = [0, 0, 60000, 60000], strides = [60000, 60000]> (x, kernel)", "should be at most 16"),
+        ("y = Conv <pads = [0, 0, 60000, 60000], strides = [60000, 60000]> (x, kernel)", "at most 1,024"),
+        ("y = Conv <dilations = [4, 4]> (x, kernel)", "larger than its padded input"),
+        ("y = Conv(x, kernel, three)", "one number for each output channel"),
+        ("y = MaxPool <kernel_shape = [2, 2], dilations = [2, 2]> (x)", "no dilation"),
+        (
+            "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, "
+            "count_include_pad = 1> (x)",
+            "should not also round",
+        ),
+        ("y = Pow(half, x)", "one number that does not depend on the image"),
+        ("y = Pow(x, i8)", "2, 3 or a fraction"),
+        ("n = Neg(pads) y = Pad(x, n)", "should not be negative"),
+        ('s = Constant <value = float[4] {1, 3, 2, 2}> () y = Resize <mode = "linear"> (x, , s)', "give new sizes"),
+        (f"s = Constant <value_ints = [1, {2**64 // 3 + 1}, 1, 1]> () y = Tile(x, s)", "a size is beyond"),
+        (
+            "s = Constant <value_ints = [1500000, 1, 1, 1]> () a = Expand(x, s) b = Relu(a) y = GlobalMaxPool(b)",
+            "would hold more than",
+        ),
+        (
+            "s = Constant <value_ints = [9000, 9000]> () m = ReduceMax(x) a = Expand(m, s) b = MatMul(a, a) "
+            "c = MatMul(b, b) d = MatMul(c, c) e = MatMul(d, d) f = MatMul(e, e) g = MatMul(f, f) y = MatMul(g, g)",
+            "would take more than",
+        ),
         (
             "s = Constant <value_ints = [600000]> () z = Expand(v0, s) a = Gather(x, z) b = Gather(x, z) y = Relu(x)",
             "more than 1,048,576 indices",
         ),
         ("e = Slice(x, v0, v0, v1) y = ReduceSum(e, v1)", "an input is empty"),
         (f"n = Constant <value_int = {-(2**63)}> () d = Div(n, vm1) y = Relu(x)", "divisor should be above zero"),
-        ("y = Gather(x, v99)", "out of range"),
+        ("y = Gather(x, v99)", "index is out of range"),
         ("y = Squeeze(x)", r"output has the shape \[3, 8, 8\]"),
     ],
 )
@@ -170,11 +244,10 @@ def test_a_graph_is_refused_before_it_sees_an_image(nodes, words, tmp_path):
         Backbone(find_backbone(saved(model_of(nodes), tmp_path)), 8, "cpu")
 
 
-def test_a_small_part_of_a_large_constant_does_not_keep_the_whole(tmp_path):
-    nodes = "s = Constant <value_ints = [99999]> () c = ConstantOfShape(s) p = Slice(c, v0, v1) y = Add(x, p)"
+def test_results_that_are_no_longer_used_do_not_count_as_held(tmp_path):
+    nodes = "s = Constant <value_ints = [1000000, 1, 1, 1]> () a = Expand(x, s) b = Relu(a) c = Relu(b) y = Relu(c)"
     saved(model_of(nodes), tmp_path)
-    program = Program(read_graph(next(tmp_path.rglob("*.onnx")), "It"), (1, 3, 8, 8), torch.device("cpu"))
-    assert [tensor.untyped_storage().nbytes() for tensor in program.constants.values()] == [4]
+    assert len(plan_of(read_graph(tmp_path / "model.onnx", "It"), (1, 3, 8, 8)).steps) == 4
 
 
 def test_a_remainder_of_floats_is_refused(tmp_path):
@@ -183,7 +256,7 @@ def test_a_remainder_of_floats_is_refused(tmp_path):
 
 
 def test_no_value_of_an_image_makes_a_graph_fail(tmp_path):
-    nodes = "b = Less(x, half) d = Div(x, b) r = Log(d) p = Pow(r, x) y = Flatten(p)"
+    nodes = "b = Less(x, half) f = Cast <to = 1> (b) d = Div(x, f) r = Log(d) p = Pow(r, half) y = Flatten(p)"
     backbone = Backbone(find_backbone(saved(model_of(nodes), tmp_path)), 8, "cpu")
     for value in (0, 0.5, 1):
         assert backbone.embed(np.full((3, 8, 8), value, np.float32)).shape == (192,)
@@ -251,7 +324,8 @@ def test_a_study_trains_on_it_and_its_model_is_exported(site, few_cells, tmp_pat
     site.enrol("abc", few_cells)
     nodes = "c = Conv(x, kernel, four) s = Constant <value_ints = [1, 4, -1]> () r = Reshape(c, s) "
     folder = tmp_path / "own"
-    saved(model_of(nodes + "y = ReduceMax <keepdims = 0> (r, v2)"), folder)
+    nodes += "a, b = Split <axis = 2> (r) l = Less(a, b) w = Where(l, a, half) k = Clip(w, , half) "
+    saved(model_of(nodes + "y = ReduceMean <keepdims = 0, axes = [2]> (k)", opset=17), folder)
     asked = {"model__name": str(folder), "model__image_size": 8, "training__rounds": 2}
     with pytest.raises(UserError, match=r"\(ONNX\) cannot be tuned"):
         site.study(**asked, model__tune="lora")

@@ -1,4 +1,4 @@
-"""timm's layouts, against transformers' code for the same networks. timm itself needs torchvision."""
+"""timm's layouts, against timm's recorded outputs and against transformers' code for the same networks."""
 
 import json
 import re
@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import timm_reference
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone, kept_backbones, pinned_backbone
+from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.models.networks import checked_network
 from dopafed_common.study.describe import facts
 from tiny_backbones import SIZE, write_backbone
@@ -79,6 +81,53 @@ def write_twins(architecture, folder):
 @pytest.fixture
 def vit(tmp_path):
     return write_twins("vit_base_patch16_224", tmp_path)[0]
+
+
+def write_reference(architecture, folder, **settings):
+    """Write one of the networks whose outputs timm has given, and return the backbone."""
+    shapes = json.loads(timm_reference.FILE.read_text())[architecture]["shapes"]
+    weights = {name: timm_reference.seeded(name, shape) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    arguments = timm_reference.ARGUMENTS[architecture] if "pos_embed" in weights else {}
+    described = {"mean": [0] * 3, "std": [1] * 3} | settings.get("pretrained_cfg", {})
+    config = settings | {"architecture": architecture, "model_args": arguments, "pretrained_cfg": described}
+    (folder / "config.json").write_text(json.dumps(config))
+    return find_backbone(str(folder))
+
+
+@torch.no_grad()
+def gives_outputs_of(architecture, files):
+    """Return whether the backbone's own vector is the one that timm gives for this architecture, at both sizes."""
+    arguments = timm_reference.ARGUMENTS[architecture]
+    has_class_token = "patch_size" in arguments and "global_pool" not in arguments
+    pooled = [Embedding(files).states(timm_reference.image(size)).pooled for size in timm_reference.SIZES]
+    found = torch.cat([summary if has_class_token else mean for summary, mean in pooled])
+    expected = torch.tensor(json.loads(timm_reference.FILE.read_text())[architecture]["outputs"])
+    return torch.allclose(found, expected, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("architecture", timm_reference.ARGUMENTS)
+def test_a_network_gives_what_timm_gives(architecture, tmp_path):
+    assert gives_outputs_of(architecture, write_reference(architecture, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_quick"),
+    [
+        ({"pretrained_cfg": {"tag": "openai"}}, True),
+        ({"pretrained_cfg": {"notes": ["natively QuickGELU, use quickgelu model variant"]}}, True),
+        ({"pretrained_cfg": {"tag": "openai_ft_in1k"}}, False),
+        ({"pretrained_cfg": {"tag": "openai"}, "act_layer": "gelu"}, False),
+    ],
+)
+def test_clip_weights_run_with_their_own_activation_and_earlier_pins_keep_gelu(settings, is_quick, tmp_path):
+    with_gelu, with_quickgelu = "vit_base_patch32_clip_224", "vit_base_patch32_clip_quickgelu_224"
+    files = write_reference(with_gelu, tmp_path, **settings)
+    assert files.pin.kind_name == ("timm-quickgelu" if is_quick else "timm")
+    assert gives_outputs_of(with_quickgelu, files) == is_quick
+    assert gives_outputs_of(with_gelu, files) != is_quick
+    earlier = BackbonePin.checked(files.pin.model_dump(by_alias=True) | {"kind": "timm"}, "The pin")
+    assert gives_outputs_of(with_gelu, pinned_backbone(earlier))
 
 
 @pytest.mark.parametrize("architecture", TWINS)

@@ -1,9 +1,11 @@
 """Pretrained vision networks from outside.
 
 A study names a backbone by a `pin`, which has a hash and one of the `kinds`. `files` finds the pinned files, and the
-kind checks them against what it allows. Only then does the kind build a network, which gives `states`. `embedding`
-makes features or tokens of those, for one image at a time.
+kind checks them against what it allows. Only then does the kind build a network, whose states `embedding` makes into
+features or tokens, for one image at a time.
 
-For transformers' own networks, `settings` holds the files to the table of `architectures`, `scaling` and `readouts`
-follow each family's authors, and `loading` builds the network. Each other kind has a package of its own.
+    Kind            Checked, without torch, by       Built by
+    transformers    settings, architectures          transformers_network, readouts
+    timm            timm_settings                    timm_network
+    ONNX            onnx_graph                       onnx_network, onnx_plan, onnx_runtime
 """

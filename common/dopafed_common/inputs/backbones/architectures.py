@@ -19,32 +19,34 @@ from dopafed_common.inputs.backbones import readouts
 
 @dataclass(frozen=True)
 class Architecture:
+    """What one of transformers' architectures may be given, and how it is read out."""
+
     settings: dict[str, Any]
-    """The type of each. One that a backbone leaves out has transformers' default."""
+    """The type of each allowed setting. One that a backbone leaves out has transformers' default."""
     readout: readouts.Readout = readouts.plain
     """Saved models rely on it, so another readout for an architecture needs another kind of backbone."""
     last_norm: readouts.LastNorm | None = None
     why_frozen: str | None = None
-    """The reason, if it cannot be tuned."""
+    """Why it cannot be tuned, if it cannot."""
     class_tokens: int | None = None
-    """How many it has, if its blocks are known to take any number of tokens. Only then can its patches be merged."""
+    """The number of class tokens, if its blocks are known to take any number of tokens. Merging patches needs that."""
 
 
-def _whole(least: int, most: int) -> Any:
-    return Annotated[int, Field(ge=least, le=most)]
+def _integer(minimum: int, maximum: int) -> Any:
+    return Annotated[int, Field(ge=minimum, le=maximum)]
 
 
-def _real(most: float) -> Any:
-    return Annotated[float, Field(gt=0, le=most)]
+def _real(maximum: float) -> Any:
+    return Annotated[float, Field(gt=0, le=maximum)]
 
 
-def _each(kind: Any, most: int = 8) -> Any:
-    """One value for each stage of a network."""
-    return Annotated[list[kind], Field(max_length=most)]
+def _each(kind: Any, max_length: int = 8) -> Any:
+    """Return the type of a list with one value for each stage of a network."""
+    return Annotated[list[kind], Field(max_length=max_length)]
 
 
 def _square(kind: Any) -> Any:
-    """One value for both sides of an image, or one for each."""
+    """Return the type of one value for both sides of an image, or of one for each."""
     return kind | Annotated[list[kind], Field(min_length=2, max_length=2)]
 
 
@@ -52,9 +54,9 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), kind)
 
 
-_WIDTH, _DEPTH, _HEADS, _SIDE = _whole(1, 16384), _whole(1, 64), _whole(1, 64), _whole(1, 2560)
-_PATCH, _KERNEL, _PADDING, _STAGES = _whole(4, 64), _whole(1, 32), _whole(0, 16), _whole(1, 8)
-_RATIO, _EPSILON, _OUTPUT_STRIDE = _real(16), _real(1), _whole(8, 32)
+_WIDTH, _DEPTH, _HEADS, _SIDE = _integer(1, 16384), _integer(1, 64), _integer(1, 64), _integer(1, 2560)
+_PATCH, _KERNEL, _PADDING, _STAGES = _integer(4, 64), _integer(1, 32), _integer(0, 16), _integer(1, 8)
+_RATIO, _EPSILON, _OUTPUT_STRIDE = _real(16), _real(1), _integer(8, 32)
 _LAYER_SCALE: Any = Annotated[float, Field(ge=0, le=16)]
 # transformers also has "xielu", which imports another package.
 _ACTIVATION: Any = Literal[
@@ -62,7 +64,7 @@ _ACTIVATION: Any = Literal[
     "leaky_relu", "linear", "mish", "prelu", "quick_gelu", "relu", "relu2", "relu6", "sigmoid", "silu", "swish", "tanh",
 ]  # fmt: skip
 
-_ANY = {"num_channels": _whole(3, 3), "image_size": _square(_SIDE), "hidden_act": _ACTIVATION}
+_ANY = {"num_channels": _integer(3, 3), "image_size": _square(_SIDE), "hidden_act": _ACTIVATION}
 _NORMALISED = _ANY | {"layer_norm_eps": _EPSILON}
 
 _TRANSFORMER = _NORMALISED | {
@@ -74,7 +76,7 @@ _TRANSFORMER = _NORMALISED | {
 }
 _VIT = _TRANSFORMER | {"pooler_output_size": _WIDTH | None, "pooler_act": _ACTIVATION}
 _DINOV2 = _TRANSFORMER | {"mlp_ratio": _RATIO} | _all(bool, "use_swiglu_ffn use_mask_token")
-_REGISTERS = {"num_register_tokens": _whole(0, 64)}
+_REGISTERS = {"num_register_tokens": _integer(0, 64)}
 _BEIT = _TRANSFORMER | {
     "layer_scale_init_value": _LAYER_SCALE,
     **_all(bool, "use_mask_token use_mean_pooling use_absolute_position_embeddings"),
@@ -86,7 +88,7 @@ _RESNET = _STAGED | {"embedding_size": _WIDTH, "downsample_in_first_stage": bool
 _CONVNEXT = _STAGED | {"patch_size": _PATCH, "num_stages": _STAGES, "layer_scale_init_value": _LAYER_SCALE}
 _HIERARCHICAL = _NORMALISED | {"depths": _each(_DEPTH), "mlp_ratio": _RATIO} | _all(_WIDTH, "embed_dim hidden_size")
 _SWIN = _HIERARCHICAL | {
-    "patch_size": _square(_whole(2, 64)),
+    "patch_size": _square(_integer(2, 64)),
     "num_layers": _STAGES,
     "num_heads": _each(_HEADS),
     "window_size": _KERNEL,
@@ -95,7 +97,7 @@ _SWIN = _HIERARCHICAL | {
 _PYRAMID = _STAGED | {"num_encoder_blocks": _STAGES} | _all(_each(_KERNEL), "patch_sizes strides")
 _PVT = _PYRAMID | {"num_attention_heads": _each(_HEADS), "mlp_ratios": _each(_RATIO), "qkv_bias": bool}
 _REDUCTIONS = {"sr_ratios": _each(_KERNEL)}
-_MOBILENET = _NORMALISED | {"depth_multiplier": _RATIO, "min_depth": _whole(1, 256), "tf_padding": bool}
+_MOBILENET = _NORMALISED | {"depth_multiplier": _RATIO, "min_depth": _integer(1, 256), "tf_padding": bool}
 _MOBILEVIT = _NORMALISED | {
     "expand_ratio": _RATIO,
     "mlp_ratio": _RATIO,
@@ -112,8 +114,8 @@ ARCHITECTURES = {
     "bit": Architecture(
         _RESNET
         | {"layer_type": Literal["preactivation", "bottleneck"], "embedding_dynamic_padding": bool}
-        | {"global_padding": Literal["same", "valid", "SAME", "VALID"] | None, "num_groups": _whole(1, 256)}
-        | {"output_stride": _OUTPUT_STRIDE, "width_factor": _whole(1, 16)}
+        | {"global_padding": Literal["same", "valid", "SAME", "VALID"] | None, "num_groups": _integer(1, 256)}
+        | {"output_stride": _OUTPUT_STRIDE, "width_factor": _integer(1, 16)}
     ),
     "chinese_clip_vision_model": Architecture(_TRANSFORMER, readouts.clip),
     "clip_vision_model": Architecture(_TRANSFORMER, readouts.clip, class_tokens=1),
@@ -144,9 +146,9 @@ ARCHITECTURES = {
     "dpt": Architecture(_VIT | {"is_hybrid": Literal[False], "backbone_config": None}),  # A hybrid names another model.
     "efficientnet": Architecture(
         _ANY
-        | {"hidden_dim": _WIDTH, "depth_divisor": _whole(1, 256), "num_hidden_layers": _whole(1, 512)}
+        | {"hidden_dim": _WIDTH, "depth_divisor": _integer(1, 256), "num_hidden_layers": _integer(1, 512)}
         | {"batch_norm_eps": _EPSILON, "pooling_type": Literal["mean", "max"]}
-        | {"depthwise_padding": _each(_whole(0, 512)), "num_block_repeats": _each(_whole(1, 16))}
+        | {"depthwise_padding": _each(_integer(0, 512)), "num_block_repeats": _each(_integer(1, 16))}
         | _all(_real(8), "width_coefficient depth_coefficient squeeze_expansion_ratio")
         | _all(_each(_KERNEL), "kernel_sizes strides expand_ratios")
         | _all(_each(_WIDTH), "in_channels out_channels")
@@ -162,7 +164,7 @@ ARCHITECTURES = {
     "glpn": Architecture(_PVT | _REDUCTIONS),
     "hiera": Architecture(
         _HIERARCHICAL
-        | {"num_heads": _each(_HEADS), "embed_dim_multiplier": _real(4), "num_query_pool": _whole(0, 8)}
+        | {"num_heads": _each(_HEADS), "embed_dim_multiplier": _real(4), "num_query_pool": _integer(0, 8)}
         | {"patch_padding": _square(_PADDING), "masked_unit_attention": _each(bool), "num_layers": _STAGES}
         | _all(_square(_KERNEL), "patch_size patch_stride query_stride masked_unit_size"),
         readouts.hiera,
@@ -175,8 +177,8 @@ ARCHITECTURES = {
     "levit": Architecture(
         _STAGED
         # Building it takes a Python loop over all pairs of patches.
-        | {"image_size": _whole(16, 512), "patch_size": _whole(16, 64), "padding": _PADDING}
-        | {"down_ops": _each(_each(Literal["Subsample", ""] | _whole(1, 256)))}
+        | {"image_size": _integer(16, 512), "patch_size": _integer(16, 64), "padding": _PADDING}
+        | {"down_ops": _each(_each(Literal["Subsample", ""] | _integer(1, 256)))}
         | _all(_KERNEL, "kernel_size stride")
         | _all(_each(_HEADS), "num_attention_heads key_dim mlp_ratio attention_ratio"),
         readouts.no_class_token,
@@ -186,7 +188,7 @@ ARCHITECTURES = {
     "mobilenet_v1": Architecture(_MOBILENET),
     "mobilenet_v2": Architecture(
         _MOBILENET
-        | {"depth_divisible_by": _whole(1, 256), "expand_ratio": _RATIO, "output_stride": _OUTPUT_STRIDE}
+        | {"depth_divisible_by": _integer(1, 256), "expand_ratio": _RATIO, "output_stride": _OUTPUT_STRIDE}
         | _all(bool, "first_layer_is_expansion finegrained_output")
     ),
     "mobilevit": Architecture(
@@ -199,7 +201,7 @@ ARCHITECTURES = {
         | {"n_attn_blocks": _each(_DEPTH), "base_attn_unit_dims": _each(_WIDTH)}
         | _all(_RATIO, "width_multiplier ffn_multiplier")
     ),
-    "pixio": Architecture(_DINOV2 | {"n_cls_tokens": _whole(1, 64)}, readouts.pixio),
+    "pixio": Architecture(_DINOV2 | {"n_cls_tokens": _integer(1, 64)}, readouts.pixio),
     "poolformer": Architecture(
         _PYRAMID
         | {"padding": _each(_PADDING), "mlp_ratio": _RATIO}
@@ -227,17 +229,17 @@ ARCHITECTURES = {
         readouts.SWIFTFORMER_NORM,
     ),
     "swin": Architecture(_SWIN, readouts.no_class_token),
-    "swinv2": Architecture(_SWIN | {"pretrained_window_sizes": _each(_whole(0, 32))}, readouts.no_class_token),
+    "swinv2": Architecture(_SWIN | {"pretrained_window_sizes": _each(_integer(0, 32))}, readouts.no_class_token),
     "tipsv2_vision_model": Architecture(_DINOV2 | _REGISTERS),
     "vit": Architecture(_VIT, class_tokens=1),
     "vit_msn": Architecture(_TRANSFORMER),
     "vitdet": Architecture(
         _TRANSFORMER
-        | {"mlp_ratio": _RATIO, "pretrain_image_size": _SIDE, "window_size": _whole(0, 32)}
-        | _all(_each(_whole(0, 63), most=64), "window_block_indices residual_block_indices")
+        | {"mlp_ratio": _RATIO, "pretrain_image_size": _SIDE, "window_size": _integer(0, 32)}
+        | _all(_each(_integer(0, 63), max_length=64), "window_block_indices residual_block_indices")
         | _all(bool, "use_absolute_position_embeddings use_relative_position_embeddings")
     ),
     "yolos": Architecture(
-        _TRANSFORMER | {"num_detection_tokens": _whole(1, 1000), "use_mid_position_embeddings": bool}, readouts.yolos
+        _TRANSFORMER | {"num_detection_tokens": _integer(1, 1000), "use_mid_position_embeddings": bool}, readouts.yolos
     ),
 }

@@ -1,4 +1,8 @@
-"""A frozen backbone of any kind as a function from pixels to features, and to a grid of tokens."""
+"""A frozen backbone of any kind as a function from pixels to features, and to a grid of tokens.
+
+`Embedding` is that function as a torch module, which tuning and exports use on batches. `Backbone` is what a hospital
+embeds its images with, and takes one image at a time.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,54 +11,62 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, layer_norm, normalize, pad
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, layer_norm, normalize, pad
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.layers import LAYERS, Layers
-from dopafed_common.inputs.backbones.merging import merge_patches
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
-from dopafed_common.inputs.backbones.states import States
+from dopafed_common.inputs.backbones.readouts import Network, States
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 
 # In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
 _MAX_FOR_PLAIN_ATTENTION = 448
 # By twelfths of the depth, the weights of the layers that are added to the last in a patch's token.
-_IN_A_PATCH = {8: 0.5, 10: 1.0}
+_TOKEN_MIX = {8: 0.5, 10: 1.0}
 
 
 class Embedding(nn.Module):
-    """From resized images in [0, 1] to their features, or with `grid` to their tokens."""
+    """A module from resized images in [0, 1] to their features, or with `grid` to their tokens."""
 
     mean: Tensor
-    deviation: Tensor
+    std: Tensor
 
     def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
         super().__init__()
         self._network = files.pin.kind.network(files.config, files.weights)
-        self.model, self._grid, self._layers = self._network.model, grid, LAYERS[layers]
+        self.model = self._network.model
+        self._grid = grid
+        self._layers = LAYERS[layers]
         if self._layers.merges_after:
             merge_patches(self._network, self._layers.merges_after)
-        self.why_frozen, self._is_bgr = files.pin.kind.why_frozen(files.config), files.scaling.is_bgr
-        for name, values in (("mean", files.scaling.mean), ("deviation", files.scaling.deviation)):
-            self.register_buffer(name, torch.tensor(values).reshape(-1, 1, 1))
+        self.why_frozen = files.pin.kind.why_frozen(files.config)
+        self._is_bgr = files.scaling.is_bgr
+        self.register_buffer("mean", torch.tensor(files.scaling.mean).reshape(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(files.scaling.std).reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         if self._layers.inner:
-            return self._with_the_middle(pixels)
-        return self.tokens(self.states(pixels), self._grid) if self._grid else self.pooled(self.states(pixels))
+            return self._inner_features(pixels)
+        if self._grid:
+            return self.tokens(self.states(pixels), self._grid)
+        return self.pooled(self.states(pixels))
 
     def states(self, pixels: Tensor, with_inner: bool = False) -> States:
-        scaled = (pixels - self.mean) / self.deviation
-        return self._network.states(scaled.flip(1) if self._is_bgr else scaled, with_inner)
+        """Return the network's states for images × 3 × size × size, with its inner layers if they are asked for."""
+        scaled = (pixels - self.mean) / self.std
+        if self._is_bgr:
+            scaled = scaled.flip(1)
+        return self._network.states(scaled, with_inner)
 
-    def _with_the_middle(self, pixels: Tensor) -> Tensor:
-        """The mean patch tokens of inner layers, which hold more texture than the last. Like all features, √2 long."""
-        states, parts = self.states(pixels, with_inner=True), []
+    def _inner_features(self, pixels: Tensor) -> Tensor:
+        """Return features √2 long from the mean patches of inner layers, which hold more texture than the last."""
+        states = self.states(pixels, with_inner=True)
         if not states.inner:
             raise ValueError('it gives no inner layers, so model.layers should be "last"')
+        parts = []
         for twelfths in self._layers.inner:
-            patches = states.layout.patches(_at(states.inner, twelfths))
+            patches = states.layout.patches(_layer_at(states.inner, twelfths))
             parts.append(normalize(layer_norm(patches.float(), patches.shape[-1:]).mean(dim=1), dim=1))
         mix = self._layers.mix
         if not mix:
@@ -65,48 +77,82 @@ class Embedding(nn.Module):
         return math.sqrt(2) * normalize(sum(weighted[1:], weighted[0]), dim=1)
 
     def pooled(self, states: States) -> Tensor:
-        """The parts side by side, equally long, and together √2 long."""
+        """Return the features, images × width: the pooled parts side by side, equally long and together √2 long."""
         parts = [normalize(part, dim=1) for part in states.pooled]
         return math.sqrt(2 / len(parts)) * torch.cat(parts, dim=1)
 
     def tokens(self, states: States, grid: int) -> Tensor:
-        """The mean patch token in each cell of a grid, row by row."""
-        cells = adaptive_avg_pool2d(states.layout.as_map(_last(states)), grid)
+        """Return the mean patch in each cell of a grid, row by row, as images × grid² × width."""
+        cells = adaptive_avg_pool2d(states.layout.as_map(_last_layer(states)), grid)
         return normalize(cells.flatten(2).transpose(1, 2), dim=2)
 
     def patches(self, pixels: Tensor) -> Tensor:
-        """Images × grid × grid × width, each token of unit length. An inner layer counts if it has the last's shape."""
+        """Return every patch's token at unit length, as images × rows × columns × width.
+
+        Inner layers are mixed in if they have the last layer's shape.
+        """
         states = self.states(pixels, with_inner=True)
-        total = normalize(states.layout.as_map(last := _last(states)), dim=1)
-        for twelfths, weight in _IN_A_PATCH.items():
-            if states.inner and (layer := _at(states.inner, twelfths)).shape[1:] == last.shape[1:]:
-                maps = states.layout.as_map(layer.float())
-                total = total + weight * normalize(maps - maps.mean(dim=1, keepdim=True), dim=1)
+        last = _last_layer(states)
+        total = normalize(states.layout.as_map(last), dim=1)
+        if states.inner:
+            for twelfths, weight in _TOKEN_MIX.items():
+                layer = _layer_at(states.inner, twelfths)
+                if layer.shape[1:] == last.shape[1:]:
+                    maps = states.layout.as_map(layer.float())
+                    total = total + weight * normalize(maps - maps.mean(dim=1, keepdim=True), dim=1)
         return normalize(total, dim=1).permute(0, 2, 3, 1)
 
 
-def _at(layers: Sequence[Tensor], twelfths: int) -> Tensor:
+def _layer_at(layers: Sequence[Tensor], twelfths: int) -> Tensor:
     return layers[math.ceil((len(layers) - 1) * twelfths / 12)]
 
 
-def _last(states: States) -> Tensor:
+def _last_layer(states: States) -> Tensor:
     if states.last is None:
         raise RuntimeError("it gives one vector for an image, and not a map")
     return states.last
 
 
+def merge_patches(network: Network, twelfths: int) -> None:
+    """Make a vision transformer's later blocks take the mean of each 2 × 2 patches in place of the four.
+
+    They begin after `twelfths` of its depth. Which patches are merged follows from the image's size alone, so every
+    image takes the same steps.
+    """
+    plain = network.plain_blocks()
+    if plain is None:
+        raise ValueError('its patches cannot be merged, so model.layers should be "mixed" and not "merged"')
+
+    def merged(block: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        tokens, *others = arguments
+        patches = avg_pool2d(plain.layout.as_map(tokens), 2, ceil_mode=True).flatten(2).transpose(1, 2)
+        return torch.cat([tokens[:, : plain.layout.before], patches], dim=1), *others
+
+    later = plain.blocks[len(plain.blocks) * twelfths // 12 :]
+    later[0].register_forward_pre_hook(merged)
+    for block in later:
+        block.register_forward_pre_hook(_without_a_mask)
+
+
+def _without_a_mask(block: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    """Drop the attention mask that transformers passes in an export. It hides nothing, and is sized for all patches."""
+    return arguments[0], *[None] * (len(arguments) - 1)
+
+
 class PatchEmbedding(Embedding):
+    """A module from resized images in [0, 1] to the tokens of all their patches."""
+
     def forward(self, pixels: Tensor) -> Tensor:
         return self.patches(pixels)
 
 
 def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
-    """Only for this backbone is it measured that so few digits cost no accuracy."""
+    """Return whether to run in bfloat16. Only for the default backbone is it measured to cost no accuracy."""
     return files.pin.name == DEFAULT_BACKBONE and files.pin.is_verified and has_bfloat16(device)
 
 
 class Backbone:
-    """It takes one image at a time, in memory of its own, so no image's features can depend on another image.
+    """A backbone that takes one image at a time, in memory of its own, so that no image can affect another.
 
     In a batch, an image's place would decide the rounding of its last bits, which chosen weights can magnify at will.
     """
@@ -133,21 +179,22 @@ class Backbone:
 
     @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
     def embed(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The features of a resized image."""
-        return self._embedding(self._alone(pixels))[0].cpu().numpy()
+        """Return the features of one resized image, which is 3 × size × size."""
+        return self._embedding(self._batch_of_one(pixels))[0].cpu().numpy()
 
     @torch.no_grad()
     def embed_with_tokens(
         self, pixels: NDArray[np.float32], grid: int
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Those features, and the image's tokens from the same pass."""
-        states = self._embedding.states(self._alone(pixels))
+        """Return an image's features from the last layer, and its grid² × width tokens from the same pass."""
+        states = self._embedding.states(self._batch_of_one(pixels))
         return self._embedding.pooled(states)[0].cpu().numpy(), self._embedding.tokens(states, grid)[0].cpu().numpy()
 
     @torch.no_grad()
     def patches(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self._embedding.patches(self._alone(pixels))[0].contiguous().cpu().numpy()
+        """Return the tokens of all of an image's patches, as rows × columns × width."""
+        return self._embedding.patches(self._batch_of_one(pixels))[0].contiguous().cpu().numpy()
 
-    def _alone(self, pixels: NDArray[np.float32]) -> Tensor:
-        """A copy, since torch aligns its own tensors alike in memory, and NumPy does not."""
+    def _batch_of_one(self, pixels: NDArray[np.float32]) -> Tensor:
+        """Return a copy of the image, since torch aligns its own tensors alike in memory, and NumPy does not."""
         return torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)

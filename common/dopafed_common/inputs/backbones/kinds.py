@@ -7,11 +7,15 @@ from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
-from dopafed_common.inputs.backbones.from_timm.settings import checked_timm_config, timm_scaling
-from dopafed_common.inputs.backbones.readouts import plain
-from dopafed_common.inputs.backbones.scaling import Scaling, authors_scaling, normalisation
-from dopafed_common.inputs.backbones.settings import checked_config, vision_tower
-from dopafed_common.inputs.backbones.states import Network
+from dopafed_common.inputs.backbones.readouts import Network, plain
+from dopafed_common.inputs.backbones.settings import (
+    Scaling,
+    authors_scaling,
+    checked_config,
+    normalisation,
+    vision_tower,
+)
+from dopafed_common.inputs.backbones.timm_settings import checked_timm_config, needs_quickgelu, timm_scaling
 
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 GRAPH = "model.onnx"
@@ -22,30 +26,39 @@ _NAMING_KEYS = {"architecture", "model_type"}
 
 
 class BackboneKind(ABC):
+    """One way in which a folder of files becomes a network."""
+
     name: str | None
-    """In a pin."""
+    """Its name in a pin."""
     files: tuple[str, ...]
-    """In the order in which they are hashed. The last has the weights."""
+    """Its files, in the order in which they are hashed. The last has the weights."""
     study_format = 5
     words: str | None = None
     """What a review says of it, beyond its name and hash."""
 
+    @property
+    def cache_name(self) -> str | None:
+        """Its name in the feature cache, which changes when the kind comes to compute other bits."""
+        return self.name
+
     @abstractmethod
     def claims(self, folder: Path) -> bool:
-        """Whether a new study reads this folder so, unless a kind that is earlier in the table does."""
+        """Return whether a new study reads this folder as this kind, unless one earlier in the table claims it."""
 
     @abstractmethod
     def config(self, folder: Path, name: str) -> dict[str, Any]:
-        """The settings of the backbone `name` that passed their checks. One that is not allowed is refused."""
+        """Return the settings of the backbone `name` that passed their checks. Refuse one that is not allowed."""
 
     @abstractmethod
-    def scaling(self, folder: Path, name: str) -> Scaling: ...
+    def scaling(self, folder: Path, name: str) -> Scaling:
+        """Return how pixels in [0, 1] are scaled for the backbone `name`."""
 
     @abstractmethod
-    def network(self, config: dict[str, Any], weights: Path) -> Network: ...
+    def network(self, config: dict[str, Any], weights: Path) -> Network:
+        """Build the network from its checked settings and its file of weights."""
 
     def why_frozen(self, config: dict[str, Any]) -> tuple[str, str] | None:
-        """If it cannot be tuned: its architecture, and the reason."""
+        """Return the architecture's name and the reason if it cannot be tuned, and otherwise None."""
         return None
 
 
@@ -65,21 +78,23 @@ class _Transformers(BackboneKind):
         return authors_scaling(_json(folder / PREPROCESSING), str(_json(folder / CONFIG).get("model_type")), name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
-        from dopafed_common.inputs.backbones.loading import TransformersNetwork
+        from dopafed_common.inputs.backbones.transformers_network import TransformersNetwork
 
         architecture = ARCHITECTURES[config["model_type"]]
         return TransformersNetwork(config, weights, architecture.readout, architecture.last_norm)
 
     def why_frozen(self, config: dict[str, Any]) -> tuple[str, str] | None:
         reason = ARCHITECTURES[config["model_type"]].why_frozen
-        return (config["model_type"], reason) if reason else None
+        if reason is None:
+            return None
+        return config["model_type"], reason
 
 
 class _Plain(_Transformers):
-    """The same files, with the plain readout and no preprocessing but the mean and the deviation.
+    """The same files, with the plain readout and no preprocessing but the mean and the std.
 
     This is what a pin without a kind means, and saved models rely on every bit of it. A new study has it only where it
-    is also the authors' way, so that such a study needs no newer format and no new cache.
+    is also the authors' way, so that such a study shares the cache of earlier ones.
     """
 
     name = None
@@ -100,12 +115,14 @@ class _Plain(_Transformers):
         return normalisation(_json(folder / PREPROCESSING), name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
-        from dopafed_common.inputs.backbones.loading import TransformersNetwork
+        from dopafed_common.inputs.backbones.transformers_network import TransformersNetwork
 
         return TransformersNetwork(config, weights, plain)
 
 
 class _Timm(BackboneKind):
+    """A ViT or a ResNet in timm's layout."""
+
     name = "timm"
     files = (CONFIG, WEIGHTS)
     words = "weights in timm's layout, which dopafed runs with its own code"
@@ -120,21 +137,43 @@ class _Timm(BackboneKind):
         return timm_scaling(_json(folder / CONFIG), name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
-        from dopafed_common.inputs.backbones.from_timm.loading import TimmNetwork
+        from dopafed_common.inputs.backbones.timm_network import TimmNetwork
 
         return TimmNetwork(config, weights)
 
 
+class _TimmQuickGelu(_Timm):
+    """CLIP weights that need QuickGELU, although their config.json does not say so.
+
+    This is a kind of its own because a saved model that pins such files as "timm" was trained on features from GELU.
+    """
+
+    name = "timm-quickgelu"
+    words = f"{_Timm.words}, and with QuickGELU"
+
+    def claims(self, folder: Path) -> bool:
+        try:
+            return super().claims(folder) and needs_quickgelu(_json(folder / CONFIG), "")
+        except UserError:  # The next kind says what is wrong.
+            return False
+
+    def config(self, folder: Path, name: str) -> dict[str, Any]:
+        return super().config(folder, name) | {"act_layer": "quick_gelu"}
+
+
 class _Onnx(BackboneKind):
+    """A consortium's own network, as an ONNX graph."""
+
     name = "onnx"
     files = (PREPROCESSING, GRAPH)
-    words = "an ONNX graph of allowed operators, which dopafed runs with its own code on one image at a time"
+    words = "an ONNX graph of allowed operators, which onnxruntime runs on one image at a time"
+    cache_name = "onnxruntime"  # The features under "onnx" were computed with torch.
 
     def claims(self, folder: Path) -> bool:
         return (folder / GRAPH).is_file() and not (folder / WEIGHTS).exists()
 
     def config(self, folder: Path, name: str) -> dict[str, Any]:
-        from dopafed_common.inputs.backbones.from_onnx.graph import read_graph
+        from dopafed_common.inputs.backbones.onnx_graph import read_graph
 
         read_graph(folder / GRAPH, name)
         return {}
@@ -143,7 +182,7 @@ class _Onnx(BackboneKind):
         return authors_scaling(_json(folder / PREPROCESSING), "onnx", name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
-        from dopafed_common.inputs.backbones.from_onnx.running import OnnxNetwork
+        from dopafed_common.inputs.backbones.onnx_network import OnnxNetwork
 
         return OnnxNetwork(weights)
 
@@ -151,10 +190,11 @@ class _Onnx(BackboneKind):
         return "ONNX", "a graph's weights are constants"
 
 
-KINDS = {kind.name: kind for kind in (_Onnx(), _Timm(), _Plain(), _Transformers())}
+KINDS = {kind.name: kind for kind in (_Onnx(), _TimmQuickGelu(), _Timm(), _Plain(), _Transformers())}
 
 
 def kind_of(folder: Path) -> BackboneKind:
+    """Return the kind that a new study gives to the backbone in a folder."""
     return next(kind for kind in KINDS.values() if kind.claims(folder))
 
 
@@ -172,6 +212,7 @@ def require_allowed_size(file: str, size: int, shown_as: str) -> None:
 
 
 def bounded(path: Path) -> Path:
+    """Return the path of a backbone's file, after checking its size."""
     require_allowed_size(path.name, path.stat().st_size, str(path))
     return path
 

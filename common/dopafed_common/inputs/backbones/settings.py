@@ -1,5 +1,12 @@
-"""Checking a backbone's two files of settings. A key is checked and kept, known and dropped, or refused by name."""
+"""Checking the two files of settings that one of transformers' backbones has.
 
+A key is checked and kept, known and dropped, or refused by name. What is kept of config.json may reach transformers.
+What is kept of preprocessor_config.json becomes a `Scaling`, from pixels in [0, 1] to the numbers that the backbone was
+trained on. dopafed decodes and resizes images in its own way, and never crops one, since a finding may lie at its edge.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, create_model
@@ -47,7 +54,7 @@ _FOR_ANY_MODEL = """
     torchscript typical_p use_bfloat16
 """
 
-# These are for resizing, or are checked in `scaling`, which uses them.
+# These are for resizing, or are checked in `authors_scaling`, which uses them.
 _OTHER_PREPROCESSING = """
     _valid_processor_keys crop_pct crop_size data_format default_to_square device disable_grouping do_align_long_axis
     do_center_crop do_convert_annotations do_convert_rgb do_flip_channel_order do_flip_channels do_pad
@@ -57,8 +64,8 @@ _OTHER_PREPROCESSING = """
 """
 
 
-def _by_channel(least: float) -> Any:
-    value: Any = Annotated[float, Field(ge=least, le=1000)]
+def _by_channel(minimum: float) -> Any:
+    value: Any = Annotated[float, Field(ge=minimum, le=1000)]
     return value | Annotated[list[value], Field(min_length=1, max_length=3)] | None
 
 
@@ -66,7 +73,7 @@ _NORMALISATION = {"do_normalize": bool, "image_mean": _by_channel(-1000), "image
 
 
 def vision_tower(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The vision tower's settings if the model also has one for text, and otherwise all of them."""
+    """Return the vision tower's settings if the model also has a tower for text, and otherwise all of them."""
     kind = config.get("model_type")
     if kind not in _WITH_TEXT:
         return config
@@ -75,13 +82,15 @@ def vision_tower(config: dict[str, Any], name: str) -> dict[str, Any]:
     allowed = dict.fromkeys(("vision_config", "vision_config_dict"), dict[str, Any] | None)
     require_allowed(given, allowed, f"The config.json of {name}")
     # In transformers, the older of the two keys replaces the newer one as a whole.
-    tower = given.get("vision_config") if given.get("vision_config_dict") is None else given["vision_config_dict"]
+    tower = given.get("vision_config_dict")
+    if tower is None:
+        tower = given.get("vision_config")
     own = {key: value for key, value in (tower or {}).items() if key not in _FOR_ANY_MODEL.split()}
     return own | {"model_type": f"{kind}_vision_model"}
 
 
 def checked_config(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The part of the config.json of the backbone `name` that may reach transformers."""
+    """Return the part of the config.json of the backbone `name` that may reach transformers."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise UserError(
@@ -96,10 +105,14 @@ def checked_config(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def checked_preprocessing(preprocessing: dict[str, Any], name: str) -> dict[str, Any]:
-    what, dropped = f"The preprocessor_config.json of {name}", _OTHER_PREPROCESSING.split()
+    """Return the settings for normalisation in the preprocessor_config.json of the backbone `name`."""
+    what = f"The preprocessor_config.json of {name}"
+    dropped = _OTHER_PREPROCESSING.split()
     given = {key: value for key, value in preprocessing.items() if key not in dropped}
     require_allowed(given, _NORMALISATION, what)
-    for key in ("image_mean", "image_std") if given.get("do_normalize", True) else ():
+    if not given.get("do_normalize", True):
+        return given
+    for key in ("image_mean", "image_std"):
         value = given.get(key)
         if value is None or (isinstance(value, list) and len(value) == 2):
             raise UserError(f"{what} should give one or three numbers as {key}, or set do_normalize to false.")
@@ -107,11 +120,85 @@ def checked_preprocessing(preprocessing: dict[str, Any], name: str) -> dict[str,
 
 
 def require_allowed(given: dict[str, Any], allowed: dict[str, Any], what: str) -> None:
+    """Refuse settings unless each has a key and a type in `allowed`. The error calls their file `what`."""
     optional: dict[str, Any] = {key: (kind, None) for key, kind in allowed.items()}
     try:
         create_model("Settings", __base__=Document, **optional).checked(given, what)
     except UserError as error:
         raise UserError(
-            f"{error}\ndopafed allows only settings that it knows to be safe. Choose another backbone, or mend the "
+            f"{error}\ndopafed allows only settings that it knows to be safe. Choose another backbone, or fix the "
             "file in a copy of this one and name that folder in the study."
         ) from None
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A channel becomes (pixel − mean) / std."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    is_bgr: bool = False
+    """Whether the channels are then reversed."""
+
+    @classmethod
+    def of(cls, mean: float | list[float], std: float | list[float]) -> "Scaling":
+        """Return the scaling for a mean and a std, each given once or for every channel."""
+
+        def by_channel(value: float | list[float]) -> tuple[float, ...]:
+            values = value if isinstance(value, list) else [value]
+            return tuple(map(float, values * (3 // len(values))))
+
+        return cls(by_channel(mean), by_channel(std))
+
+
+@dataclass(frozen=True)
+class _Processor:
+    """What one of transformers' image processors does besides resizing."""
+
+    switches: dict[str, bool]
+    """The settings that only this processor reads, with their defaults."""
+    normalises: bool = True
+
+
+_USUAL = _Processor({})
+# By the start of the processor's name, and of the `model_type` that has it if the file names none.
+_PROCESSORS = {
+    "efficientnet": _Processor({"include_top": True, "rescale_offset": False}),
+    "glpn": _Processor({}, normalises=False),
+    "mobilevit": _Processor({"do_flip_channel_order": True}, normalises=False),
+}
+_RESCALING = {"do_rescale": bool, "rescale_factor": Annotated[float, Field(ge=1e-6, le=1000)]}
+
+
+def normalisation(preprocessing: dict[str, Any], name: str) -> Scaling:
+    """Return the scaling by the mean and the standard deviation alone."""
+    given = checked_preprocessing(preprocessing, name)
+    if given.get("do_normalize", True):
+        return Scaling.of(given["image_mean"], given["image_std"])
+    return Scaling.of(0, 1)
+
+
+def authors_scaling(preprocessing: dict[str, Any], model_type: str, name: str) -> Scaling:
+    """Return all the steps of the backbone's image processor as one scaling."""
+    named = preprocessing.get("image_processor_type") or preprocessing.get("feature_extractor_type") or model_type
+    processor = next((one for start, one in _PROCESSORS.items() if str(named).lower().startswith(start)), _USUAL)
+    allowed = _RESCALING | dict.fromkeys(processor.switches, bool)
+    given = {key: preprocessing[key] for key in allowed if preprocessing.get(key) is not None}
+    require_allowed(given, allowed, f"The preprocessor_config.json of {name}")
+    steps: dict[str, Any] = {"do_rescale": True, "rescale_factor": 1 / 255} | processor.switches | given
+
+    if not processor.normalises:
+        preprocessing = preprocessing | {"do_normalize": False}
+    usual = normalisation(preprocessing, name)
+    white = 255 * steps["rescale_factor"] if steps["do_rescale"] else 255
+    if math.isclose(white, 1):
+        white = 1
+    offset = bool(steps["do_rescale"] and steps.get("rescale_offset"))
+    again = Scaling.of(0, 1)
+    if steps.get("include_top"):  # EfficientNet's processor divides by the std again, even if it does not normalise.
+        again = normalisation(preprocessing | {"do_normalize": True}, name)
+    return Scaling(
+        tuple((mean + offset) / white for mean in usual.mean),
+        tuple(first * second / white for first, second in zip(usual.std, again.std, strict=True)),
+        steps.get("do_flip_channel_order", False),
+    )

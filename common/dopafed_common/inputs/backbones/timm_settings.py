@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.backbones.scaling import Scaling, normalisation
-from dopafed_common.inputs.backbones.settings import require_allowed
+from dopafed_common.inputs.backbones.settings import Scaling, normalisation, require_allowed
 
 _WIDTH_AND_HEADS = {
     "tiny": (192, 3),
@@ -30,6 +29,16 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     rf"vit_{_SIZE}_patch\d\d_clip_quickgelu_\d\d\d": _VIT | {"epsilon": 1e-5, "act_layer": "quick_gelu"},
     r"resnet\d\d\d?[cdst]?|resnext\d\d\d?d?_\d\dx\d\d?d|wide_resnet\d\d\d?_2": {"network": "resnet"},
 }
+# timm publishes these weights under the architecture with GELU, and notes in its source that they need QuickGELU.
+_QUICKGELU_TAGS = {
+    "vit_base_patch16_clip_224": ("metaclip_2pt5b", "metaclip_400m", "openai"),
+    "vit_base_patch32_clip_224": ("laion400m_e32", "metaclip_2pt5b", "metaclip_400m", "openai"),
+    "vit_gigantic_patch14_clip_224": ("metaclip_2pt5b",),
+    "vit_huge_patch14_clip_224": ("dfn5b", "metaclip2_worldwide", "metaclip_2pt5b"),
+    "vit_huge_patch14_clip_378": ("dfn5b",),
+    "vit_large_patch14_clip_224": ("dfn2b", "metaclip_2pt5b", "metaclip_400m", "openai"),
+    "vit_large_patch14_clip_336": ("openai",),
+}
 
 _SIDE: Any = Annotated[int, Field(ge=1, le=2560)]
 _FOR_ANY = {"in_chans": Literal[3], "global_pool": Literal["", "token", "avg"]}
@@ -50,7 +59,7 @@ _SHOWN_BY_THE_WEIGHTS = """
     qkv_bias reg_tokens
 """
 _DROPPED = frozenset(f"{_NOTES} {_FOR_TRAINING} {_SHOWN_BY_THE_WEIGHTS}".split())
-# Of `pretrained_cfg`. They name the weights' origin, or are for resizing.
+# These keys of `pretrained_cfg` name the weights' origin, or are for resizing.
 _DESCRIPTION = """
     classifier crop_mode crop_pct custom_load description first_conv fixed_input_size hf_hub_id interpolation
     label_offset license min_input_size notes num_classes origin_url paper_ids paper_name pool_size tag test_crop_pct
@@ -60,9 +69,11 @@ _INPUT = {"input_size": Annotated[list[_SIDE], Field(min_length=3, max_length=3)
 
 
 def checked_timm_config(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """What `loading` needs besides the weights."""
-    usual, what = _architecture(config.get("architecture"), name), f"The config.json of {name}"
-    allowed, sections = _ARGUMENTS[usual["network"]], dict.fromkeys(("model_args", "pretrained_cfg"), dict[str, Any])
+    """Return the checked settings that `timm_network` needs besides the weights of the backbone `name`."""
+    what = f"The config.json of {name}"
+    usual = _architecture(config.get("architecture"), name)
+    allowed = _ARGUMENTS[usual["network"]]
+    sections = dict.fromkeys(("model_args", "pretrained_cfg"), dict[str, Any])
     # Some publishers put the network's arguments beside `model_args`, and not in it.
     outer = _without(config, {"architecture", *_DROPPED})
     require_allowed(outer, allowed | sections, what)
@@ -78,7 +89,18 @@ def checked_timm_config(config: dict[str, Any], name: str) -> dict[str, Any]:
     return usual | given | {"img_size": size if isinstance(size, int) else size[-1]}
 
 
+def needs_quickgelu(config: dict[str, Any], name: str) -> bool:
+    """Return whether a config.json is of weights that were trained with QuickGELU, and names no activation."""
+    if checked_timm_config(config, name).get("act_layer"):
+        return False
+    described = config.get("pretrained_cfg", {})
+    is_listed = described.get("tag") in _QUICKGELU_TAGS.get(config["architecture"], ())
+    # A copy that timm has saved carries the note itself.
+    return is_listed or "natively QuickGELU" in str(described.get("notes"))
+
+
 def timm_scaling(config: dict[str, Any], name: str) -> Scaling:
+    """Return the scaling by the mean and the std in `pretrained_cfg`."""
     described = config.get("pretrained_cfg", {})
     try:
         return normalisation({"image_mean": described.get("mean"), "image_std": described.get("std")}, name)
@@ -91,10 +113,11 @@ def timm_scaling(config: dict[str, Any], name: str) -> Scaling:
 
 def _architecture(named: object, name: str) -> dict[str, Any]:
     for pattern, settings in _ARCHITECTURES.items():
-        if isinstance(named, str) and (match := re.fullmatch(pattern, named)):
-            size = match.groupdict().get("size")
-            if size:
-                return settings | dict(zip(("embed_dim", "num_heads"), _WIDTH_AND_HEADS[size], strict=True))
+        match = re.fullmatch(pattern, str(named))
+        if match and "size" in match.groupdict():
+            width, heads = _WIDTH_AND_HEADS[match["size"]]
+            return settings | {"embed_dim": width, "num_heads": heads}
+        if match:
             return settings
     raise UserError(
         f"{name} cannot serve as a backbone: timm's architecture {named!r:.60} is not one that dopafed allows. Choose "
