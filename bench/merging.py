@@ -23,9 +23,8 @@ from computing import pixels_of
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.ranking import candidate
 from dopafed.simulation.setup import share_out
-from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.backbones.embedding import Embedding, merge_patches
 from dopafed_common.inputs.backbones.files import find_backbone
-from dopafed_common.inputs.backbones.merging import merge_patches
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent

@@ -123,6 +123,7 @@ def row(nodes: str, path: Path, inputs: dict[str, NDArray[np.float32]], repeats:
         ours = "refused"
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     plain = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return f"| `{nodes}` | {spread(lambda values: plain.run(None, {'x': values}), inputs, repeats)} | {ours} |"
 
@@ -135,7 +136,7 @@ def main() -> None:
     untimed = OPERATORS.keys() - timed - NEVER_ON_AN_IMAGE
     assert not untimed, f"Add a graph for {untimed}."
     inputs = inputs_of_many_kinds()
-    print("| Graph | onnxruntime as it comes | As dopafed runs it |\n|---|---|---|")
+    print("| Graph | onnxruntime's kernel | As dopafed runs it |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for nodes in GRAPHS:
             print(row(nodes, Path(folder) / "model.onnx", inputs, repeats), flush=True)

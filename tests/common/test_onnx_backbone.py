@@ -81,6 +81,8 @@ GRAPHS = [
     "y = Slice(x, v1, v99, vm1, v2)",
     "y = Slice(x, vm2, vm99, v2, vm2)",
     f"e = Constant <value_ints = [{2**63 - 1}]> () y = Slice(x, v1, e, v2)",
+    "e = Slice(v0, v0, v0) y = Squeeze(x, e)",
+    "y = Slice(x, vm99, vm99, v2, vm1)",
     "y = Gather <axis = 2> (x, v1_m2)",
     "n = Constant <value_ints = [7, 6, 5, 4, 3, 2, 1, 0, -1, 0]> () y = Gather <axis = 3> (x, n)",
     "y = Gather <axis = -3> (x, i1)",

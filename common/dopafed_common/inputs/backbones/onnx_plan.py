@@ -101,6 +101,8 @@ class _Planner:
             inputs = [*inputs, self._integers(attributes.pop("axes"))]
         if operator == "Split" and not any(inputs[1:]):
             attributes["num_outputs"] = len(node.outputs)
+        if operator == "Squeeze":  # The kernel takes an empty list for all axes, and inference takes it for none.
+            inputs = [inputs[0], *(axes for axes in inputs[1:] if axes and axes.size)]
         if operator == "Slice":  # Its ends may be the largest integer, where a kernel's own sums could overflow.
             inputs = [inputs[0], *map(self._clipped, inputs[1:])]
         if operator in ("Conv", *_POOLS):

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.inputs.backbones.files import AbsentError as AbsentError
