@@ -125,7 +125,7 @@ def main() -> None:
         print(f"{dataset}: {ranking_table(ranked)}\n", flush=True)
         for one in ranked:
             rows.setdefault(one.name, {"ms": f"{1000 * one.seconds:.0f}"})[dataset] = f"{100 * mean(one.values()):.1f}"
-    print(f"The mean score over all budgets, in %. The time is for a picture of {datasets[0]}.\n")
+    print(f"The mean score over all budgets, in %. The time is for an image of {datasets[0]}.\n")
     lines = [[name, *(row.get(key, "") for key in ("ms", *datasets))] for name, row in rows.items()]
     print("\n".join(as_table([["Backbone", "ms", *datasets], *lines])))
 

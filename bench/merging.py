@@ -81,7 +81,8 @@ def main() -> None:
         settings = {"evaluation.share": 0.0, "model.components": 0, "privacy.unit": "image"}
         shared = share_out(arguments.data / name, None, HOSPITALS[name], "iid", settings)
         paths = [Path(str(record.path)) for share in shared.shares.values() for record in share]
-        if not (file := arguments.kept / f"{name}.npz").exists():
+        file = arguments.kept / f"{name}.npz"
+        if not file.exists():
             np.savez(file, blocks=of_every_block(paths), names=[path.name for path in paths])
         kept = np.load(file)
         places = {own: place for place, own in enumerate(kept["names"])}

@@ -126,9 +126,11 @@ class Hospital:
         self._ask(OFFER, pack(payload=study.document))
         start = time.monotonic()
         with self._start("approve", study.digest) as approval:
-            while (reply := self._ask(OFFER, pack(payload=study.document))).has_error():
+            reply = self._ask(OFFER, pack(payload=study.document))
+            while reply.has_error():
                 assert approval.poll() in (None, 0), "the approval failed"
                 time.sleep(0.02)
+                reply = self._ask(OFFER, pack(payload=study.document))
             return SignedKey.checked(unpack(reply.content)[0], "The key"), time.monotonic() - start
 
     def time_getting_ready(self, study: Study) -> float:

@@ -56,7 +56,7 @@ class TimmNetwork:
         empty = sorted(name for name, tensor in weights.items() if not tensor.numel())
         if empty:
             raise ValueError(f"its tensor {empty[0]} is empty")
-        architecture = {"resnet": _ResNet, "vit": _VisionTransformer}[config["network"]]
+        architecture: Any = {"resnet": _ResNet, "vit": _VisionTransformer}[config["network"]]
         with torch.device("meta"):  # Tensors on this device have a shape and take no memory.
             model = architecture(_Weights(weights), config)
         expected = model.state_dict()
