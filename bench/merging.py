@@ -23,9 +23,8 @@ from computing import pixels_of
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.ranking import candidate
 from dopafed.simulation.setup import share_out
-from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.backbones.embedding import Embedding, merge_patches
 from dopafed_common.inputs.backbones.files import find_backbone
-from dopafed_common.inputs.backbones.merging import merge_patches
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.progress import silent
@@ -82,7 +81,8 @@ def main() -> None:
         settings = {"evaluation.share": 0.0, "model.components": 0, "privacy.unit": "image"}
         shared = share_out(arguments.data / name, None, HOSPITALS[name], "iid", settings)
         paths = [Path(str(record.path)) for share in shared.shares.values() for record in share]
-        if not (file := arguments.kept / f"{name}.npz").exists():
+        file = arguments.kept / f"{name}.npz"
+        if not file.exists():
             np.savez(file, blocks=of_every_block(paths), names=[path.name for path in paths])
         kept = np.load(file)
         places = {own: place for place, own in enumerate(kept["names"])}
