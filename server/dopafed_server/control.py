@@ -107,6 +107,11 @@ class Control:
         mend = "Remove that file. `dopafed server run` with the same study and --out writes it again, and resumes."
         return read_document(LastRun, self._last_run, mend) if self._last_run.exists() else None
 
+    def forget_run(self) -> None:
+        """Forget the latest study, and any request to finish it."""
+        self._last_run.unlink()
+        self.take_back()
+
     def ask_to_finish(self, digest: str) -> None:
         write_whole(self._finish, digest.encode())
 

@@ -9,7 +9,6 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.reports.folder import RESULT, STUDY, read_result, read_study
-from dopafed_common.stages.settings import EvaluationPlan
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.study.terms import Study
@@ -25,7 +24,6 @@ from dopafed_server.student.outlook import outlook
 log = logging.getLogger(__name__)
 
 _PLAN = "plan.json"
-_OLDER_SHARE = 0.1
 
 
 class RunFolder:
@@ -102,13 +100,6 @@ class RunFolder:
         saved, _ = read_copies(self._folder)
         return saved.notes.digest if saved else None
 
-    def _as_stored(self, study: Study) -> Plan:
-        """A study of format 4 or less stored another default for evaluation.share, which its file may leave out."""
-        asked, is_older = self._settings.evaluation, study.terms.evaluation and not study.terms.evaluation.parallel
-        if not (is_older and asked and asked.share == EvaluationPlan().share):
-            return self._settings
-        return self._settings.model_copy(update={"evaluation": asked.model_copy(update={"share": _OLDER_SHARE})})
-
     def _study_so_far(self, is_known: Callable[[str, str], bool]) -> Study | None:
         folder = self._folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -120,11 +111,12 @@ class RunFolder:
         if not (digest or names >= {_PLAN, STUDY}):
             raise UserError(f"{folder} already holds other files. Choose another --out.")
         study = read_study(folder, digest)
+        study.terms.require_runnable()
         voting = self._public.voting_pool
         pinned = study.terms.validation and study.terms.validation.sha256
         first_weights = pinned or study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
         if (
-            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._as_stored(study)
+            Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._settings
             or first_weights != (self._checkpoint and self._checkpoint.sha256)
             or study.terms.public_pool != self._public.pool_hash
             or (voting and study.terms.distillation and study.terms.distillation.pool != voting.pin)

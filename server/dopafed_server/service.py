@@ -13,9 +13,10 @@ from flwr.app import Context, RecordDict
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
-from dopafed_common.reports.folder import RESULT, read_result
+from dopafed_common.reports.folder import RESULT, read_result, read_study
 from dopafed_common.reports.result import Result
 from dopafed_common.study.plan import Plan
+from dopafed_common.study.terms import Study
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
 from dopafed_server.control import Control, LiveRun
@@ -122,6 +123,8 @@ def finish_study(home: ServerHome, progress: Progress) -> Path:
     status = control.status()
     if status and not status.reasons:
         raise UserError(f"The server is {status.doing}, not running the study {last.plan.name}. Stop it first.")
+    if not control.is_running():
+        _close_if_archived(control, read_study(folder, last.digest), folder)
     control.ask_to_finish(last.digest)
     try:
         if not control.is_running():
@@ -133,6 +136,17 @@ def finish_study(home: ServerHome, progress: Progress) -> Path:
     if not (folder / RESULT).exists():
         raise RunError("The server stopped without a model. Its own output says why.")
     return folder
+
+
+def _close_if_archived(control: Control, study: Study, folder: Path) -> None:
+    """Forget an unfinished study that can no longer run, and raise the error that says so."""
+    if study.terms.archived:
+        control.forget_run()
+        raise UserError(
+            f"The study {study.terms.name} is from an earlier version of dopafed, so this one cannot finish it. It is "
+            f"now closed, without a model, and {folder} is left as it was. Ask each hospital that approved it to run: "
+            f"dopafed node withdraw {study.digest}"
+        )
 
 
 def _wait_to_join(home: ServerHome, hospitals: list[str], live: LiveRun) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import io
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,7 +30,6 @@ from dopafed_common.reports.folder import MODEL, read_result
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Terms
 from dopafed_server.planning import domain as rules
 from dopafed_server.planning.proposal import propose
 from finished import write_finished
@@ -67,7 +65,7 @@ def finished(site, **settings):
     return job
 
 
-def test_a_model_without_a_domain_keeps_its_format_and_warns_only_of_blank_images(tmp_path):
+def test_a_model_without_a_domain_warns_only_of_blank_images(tmp_path):
     run, random = write_finished(tmp_path / "run"), np.random.default_rng(0)
     blanks = [
         saved(tmp_path / "black.png", np.zeros((50, 60))),
@@ -80,7 +78,7 @@ def test_a_model_without_a_domain_keeps_its_format_and_warns_only_of_blank_image
     assert [row[1:] for row in rows[:3]] == [["", "", "", "", "The image is blank."]] * 3
     assert [(all(row[:-1]), row[-1]) for row in rows[3:]] == [(True, "")] * 2
     assert "does not know what its images look like" in done.err
-    assert read_model(run / MODEL)[0].format == 4
+    assert read_model(run / MODEL)[0].format == 5
 
 
 def test_a_study_s_model_refuses_other_images_wherever_it_is_copied(site, cells, few_cells, tmp_path, caplog):
@@ -145,8 +143,6 @@ def test_the_sums_tell_the_field_of_view_and_a_whole_head_gets_no_mask(site, tin
     for lengths in ([1e-9], [50], [1e9], [20, 900]):
         examples = [Example([points, torch.tensor(on_circle(length))], torch.tensor(0)) for length in lengths]
         assert np.linalg.norm(vector_of(Patient("", len(lengths), iter(examples)))) <= 1 + 1e-9
-    with pytest.raises(UserError, match="format: should be 6"):
-        Terms.checked(json.dumps(json.loads(job.study.document) | {"format": 5}), "The study")
 
 
 def test_a_patient_s_histograms_fill_the_bound_and_a_study_without_them_keeps_its_stage():

@@ -8,7 +8,7 @@ import pytest
 from dopafed_common.reports.folder import report_of
 from dopafed_common.reports.pages.report import report
 from dopafed_common.reports.result import Outcome, Span, result_of
-from dopafed_common.study.terms import Study, Terms, format_of
+from dopafed_common.study.terms import Study, Terms
 from dopafed_common.tasks.table import SINGLE_LABEL
 from hand_made import make_study
 from lone_node import LoneNode, write_patients
@@ -37,7 +37,6 @@ def test_text_that_is_cut_off_is_found(page):
 def test_a_report_with_many_classes_and_long_names(page):
     terms = dict(make_study(4)[0].terms)
     terms["hospitals"] = {f"{LONG_NAME}_{name}": key for name, key in terms["hospitals"].items()}
-    terms["format"] = format_of(terms)
     study = Study.read(Terms.checked(terms, "The study").encoded())
     # The page takes its names from the study, whose stages were sized for three classes.
     study = replace(study, terms=study.terms.model_copy(update={"classes": CLASSES}))

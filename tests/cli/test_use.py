@@ -56,9 +56,9 @@ def test_onnxruntime_gives_our_probabilities(network, run, tiny_backbone, backbo
     deeper = backbone | {"backbone": find_backbone(str(backbones("ViT"))).pin}
     spec = {
         "head": HeadSpec(features=48, components=0, bias=0.2, **backbone),
-        "mixed": HeadSpec(features=24, components=0, bias=0.2, mixed=True, **backbone),
-        "merged": HeadSpec(features=24, components=0, bias=0.2, merged=True, **deeper),
-        "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, middle=True, **backbone),
+        "mixed": HeadSpec(features=24, components=0, bias=0.2, layers="mixed", **backbone),
+        "merged": HeadSpec(features=24, components=0, bias=0.2, layers="merged", **deeper),
+        "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, layers="middle", **backbone),
         "findings": CNN.model_copy(update={"multi_label": True}),
         "patch-gat": PatchGatSpec(features=24, grid=3, **backbone),
     }.get(network) or PixelsSpec(network=network, image_size=16)

@@ -16,7 +16,6 @@ from dopafed_client.node import worker
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import Seal, public_identity
 from dopafed_common.study.file import read_plan, template
-from dopafed_common.study.terms import format_of
 from dopafed_common.wire.messages import OFFER, Refusal
 from local_site import ask, key_of
 from lone_node import LoneNode, write_patients
@@ -46,9 +45,7 @@ def test_the_study_files_own_words_come_under_the_digest(node, tmp_path):
     path.write_text(text.replace('contact = ""', 'contact = "\\u001b[2J"'))
     with pytest.raises(UserError, match=r"about\.contact: should be printable"):
         read_plan(path)
-    assert b"EC 12/26" in (study := node.propose(**ABOUT)).document
-    without = dict(node.propose().terms) | {"measures_appearance": False}
-    assert format_of(without) < format_of(without | {"about": study.terms.about})
+    assert b"EC 12/26" in node.propose(**ABOUT).document
 
 
 def test_a_policy_can_require_them(node, data):

@@ -108,7 +108,7 @@ def test_a_patient_at_three_hospitals_has_three_times_the_sensitivity():
     """Three compositions would give only √3 times."""
     study, _ = make_study(5, copies=3, rounds=8, noise_multiplier=4.0)
     assert_just_above(guarantee(study.terms).epsilon, exact_epsilon(3))
-    assert (study.terms.format, guarantee(study.terms).hospitals_per_patient) == (4, 3)
+    assert guarantee(study.terms).hospitals_per_patient == 3
 
 
 def test_under_sampling_such_a_patient_is_a_binomial_mixture():
@@ -167,10 +167,10 @@ def test_a_patient_who_trains_at_one_hospital_and_is_held_out_at_another_can_be_
     assert [[part.copies for part in case] for case in cases([training], [scoring], 1, False, 2)] == [[2], [1, 1], [2]]
 
 
-def test_a_study_of_format_4_keeps_adding_its_evaluation_to_its_training():
+def test_an_evaluation_that_is_not_parallel_is_added_to_the_training():
     plan = Plan().changed({"classes": ["a", "b"], "hospitals": list("abc")})
     terms = propose(plan, {name: name * 64 for name in "abc"}, head(), None).terms
     older = terms.model_copy(update={"evaluation": terms.evaluation.model_copy(update={"parallel": False})})
-    assert (terms.format, guarantee(terms).epsilon) == (5, 2.997)
+    assert guarantee(terms).epsilon == 2.997
     with pytest.raises(UserError, match=r"its noise gives ε = 4\.4"):
         guarantee(older)

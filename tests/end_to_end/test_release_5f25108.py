@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 from contextlib import closing
 
@@ -17,6 +18,8 @@ from dopafed_client.node.join import read_invite
 from dopafed_client.node.status import Report
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.progress import silent
 from dopafed_common.reports.adaptation import Adaptation, OwnModels
 from dopafed_common.reports.folder import read_products, read_result, read_study
 from dopafed_common.reports.pictures import AttentionPictures
@@ -27,12 +30,13 @@ from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_server import app
 from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.planning.forecast import planned_terms
 from dopafed_server.rounds.journal import Journal
-from programs import free_address, in_process
-from released_homes import RELEASES, copy_release
+from dopafed_server.run_folder import RunFolder
+from programs import in_process
+from released_homes import RELEASES, assert_opens_whole, copy_release, kept
 
 RELEASE = RELEASES / "5f25108"
 RUNS = RELEASE / "hub/server/runs"
@@ -54,13 +58,6 @@ def stored(pattern):
 
 def printed(name):
     return json.loads((RELEASE / "printed" / f"{name}.json").read_bytes())
-
-
-def kept(now, before):
-    """`now` without the keys that have been added since `before`."""
-    if isinstance(now, dict) and isinstance(before, dict):
-        return {key: kept(now[key], before[key]) for key in now.keys() & before.keys()}
-    return now
 
 
 def answers(text):
@@ -88,18 +85,18 @@ def assert_same_answers(name, run, data, *flags):
         ("node/status.json", Report, 1),
     ],
 )
-def test_a_file_opens_whole_and_is_written_back_the_same(name, kind, count):
+def test_a_file_opens_whole(name, kind, count):
     paths = list(RELEASE.rglob(name))
     assert len(paths) == count
     for path in paths:
-        assert kind.checked(path.read_bytes(), str(path)).encoded() == path.read_bytes()
+        assert_opens_whole(kind, path)
 
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_study_keeps_its_digest_and_its_guarantee(name):
     before = read_result(RUNS / name)
     outcome = Outcome(**{key: getattr(before, key) for key in Outcome.model_fields})
-    assert result_of(read_study(RUNS / name, before.digest), outcome) == before.model_copy(update={"format": 3})
+    assert result_of(read_study(RUNS / name, before.digest), outcome) == before
     assert f"ε = {before.privacy.epsilon:.3f}" in summary(before)
 
 
@@ -108,7 +105,9 @@ def test_a_study_file_means_what_it_meant(name):
     """The plan of a validation also has what its model decided."""
     now = json.loads(read_plan(RELEASE / f"studies/{name}.toml").encoded())
     before = json.loads((RUNS / name / "plan.json").read_bytes())
-    assert now | {"data": None} == before | {"data": None}
+    assert Plan.checked(json.dumps(now | {"data": {}}), "Now") == Plan.checked(
+        json.dumps(before | {"data": {}}), "Then"
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,12 +162,33 @@ def test_a_journal_keeps_its_history_and_asks_no_round_twice(homes):
     assert [(stage.name, number) for stage, number in journal.rounds_left()] == [("training", 4)]
 
 
-def test_a_journal_gives_the_model_that_it_gave(homes, monkeypatch):
-    monkeypatch.setattr(app, "_WAIT_AFTER_RESTART", 0)
-    settings = homes / "hub/server/server.json"
-    settings.write_text(settings.read_text().replace(printed("north-status")["server"], free_address()))
-    in_process("server", "finish", "--home", homes / "hub")
-    assert_same_answers("unfinished", homes / "hub/server/runs/unfinished", "cells/images")
+def test_a_study_that_was_only_proposed_cannot_be_approved(homes):
+    digest = read_study(RUNS / "waiting").digest
+    assert "cannot be approved" in in_process("node", "approve", digest, "--dataset", "cells", status=2).err
+    in_process("node", "decline", digest)
+
+
+def test_a_new_study_starts_from_an_old_model_with_its_layers(homes):
+    plan = Plan().changed({"hospitals": list("abc"), "training.start_from": str(RUNS / "exams")})
+    terms = planned_terms(plan, Machine())
+    assert (terms.archived, terms.model.layers) == (False, "merged")
+    assert terms.start_from == hashlib.sha256((RUNS / "exams/model.safetensors").read_bytes()).hexdigest()
+
+
+def test_a_validation_keeps_an_old_model_s_file_and_so_its_hash(site, few_cells):
+    old, backbones = RELEASE / "simulated", RELEASE / "north/node/backbones"
+    site.enrol("abc", few_cells)
+    plan = Plan().changed({"hospitals": list("abc"), "evaluation.validate": str(old)})
+    run, machine = RunFolder(site.folder / "run", plan, site.server.has_known), Machine(backbones=backbones)
+    job = run.job(site.server.identities, machine, silent, 120)
+    for node in site.nodes.values():
+        shutil.copytree(backbones, node.backbones)
+    site.approve(job.study)
+    for name in site.nodes:
+        site.connect(name)
+    site.run(job)
+    for folder in (job.folder, site.nodes["a"].run_folder(job.study)):
+        assert (folder / "model.safetensors").read_bytes() == (old / "model.safetensors").read_bytes()
 
 
 def test_a_server_keeps_its_hospitals_and_its_status(homes):

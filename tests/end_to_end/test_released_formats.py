@@ -13,21 +13,26 @@ from dopafed_client.boundary.entries import read_entry
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
+from dopafed_client.node.participant import Participant
+from dopafed_client.node.worker import Worker
+from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_pictures, read_result, read_study
 from dopafed_common.reports.result import Outcome, Result, result_of
 from dopafed_common.reports.summary import summary
 from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Study, Terms
-from dopafed_server import app
+from dopafed_common.study.terms import Terms
+from dopafed_common.wire.messages import Refused, Round
 from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.rounds.journal import Journal
+from dopafed_server.run_folder import RunFolder
 from dopafed_server.superlink import _Fingerprints
-from programs import free_address, in_process
-from released_homes import RELEASE, copy_release
+from programs import in_process
+from released_homes import RELEASE, assert_opens_whole, copy_release, kept
 
 FINISHED = ["plain", "distilled", "balanced", "findings", "mixed", "tuned"]
 RUNS = [RELEASE.parent / f"format-{n}" for n in (1, 2, 3)] + [RELEASE / "hub/server/runs" / name for name in FINISHED]
@@ -47,35 +52,25 @@ def printed(name):
     return json.loads((RELEASE / "printed" / f"{name}.json").read_bytes())
 
 
-def kept(now, before):
-    """`now` without the keys that have been added since `before`."""
-    if isinstance(now, dict) and isinstance(before, dict):
-        return {key: kept(now[key], before[key]) for key in now.keys() & before.keys()}
-    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
-        return list(map(kept, now, before))
-    return now
-
-
 def predicted(run, *flags):
     rows = list(csv.reader(io.StringIO(in_process("predict", run, RELEASE / "data/test/images", *flags).out)))
     return np.array([row[2:-1] for row in sorted(rows[1:])], dtype=float)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("study.json", Terms), ("plan.json", Plan), ("result.json", Result)])
-def test_a_file_opens_whole_and_is_written_back_the_same(run, name, kind):
-    content = (run / name).read_bytes()
-    assert kind.checked(content, name).encoded() == content
+def test_a_file_opens_whole(run, name, kind):
+    assert_opens_whole(kind, run / name)
 
 
 def test_a_study_keeps_its_digest_and_its_guarantee(run):
     stored = read_result(run)
     outcome = Outcome(**{key: getattr(stored, key) for key in Outcome.model_fields})
-    again = result_of(Study.read((run / "study.json").read_bytes()), outcome)
+    again = result_of(read_study(run, stored.digest), outcome)
     if run.name in ("findings", "mixed"):  # The closed form is a hair below the release's grid, and rounds up lower.
         assert (stored.privacy.observers.server, again.privacy.observers.server) == (6.271, 6.27)
         observers = stored.privacy.observers.model_copy(update={"server": 6.27})
         stored = stored.model_copy(update={"privacy": stored.privacy.model_copy(update={"observers": observers})})
-    assert again == stored.model_copy(update={"seconds": None, "format": again.format})
+    assert again == stored.model_copy(update={"seconds": None})
     assert f"ε = {stored.privacy.epsilon:.3f}" in summary(stored)
 
 
@@ -124,7 +119,8 @@ def test_proposals_are_reviewed(homes):
     for path in homes.glob("north/node/proposals/*.json"):
         assert f"Digest {path.stem}" in review
     assert "Study unfinished: approved, 6 of 7 releases sent" in review
-    assert review.count("dopafed node approve") == 3  # squeezenet, superlink, and the one that was withdrawn unused.
+    assert review.count("cannot be approved or resumed") == 3  # squeezenet, superlink, and one withdrawn unused.
+    assert "dopafed node approve" not in review
 
 
 def test_a_node_keeps_its_keys_and_its_file_lists(homes):
@@ -156,21 +152,24 @@ def test_a_server_keeps_its_hospitals_and_its_status(homes):
         assert "round 3 of 4 of training" in in_process("server", "status", "--home", homes / "hub").out
 
 
-def test_a_journal_keeps_its_history_and_asks_no_round_twice(homes):
-    run = homes / "hub/server/runs/unfinished"
-    journal = Journal(run, read_study(run))
-    history = [(span.stage, span.first, span.last, span.lost) for span in journal.history]
-    assert history == [("statistics", 1, 3, False), ("training", 1, 2, False), ("training", 3, 3, True)]
-    assert [(stage.name, number) for stage, number in journal.rounds_left()] == [("training", 4)]
+@pytest.mark.parametrize("release", ["57220de", "5f25108"])
+def test_a_study_that_was_half_run_is_closed_and_not_resumed(tmp_path, release):
+    homes = copy_release(tmp_path / "release", release)
+    hub, north, run = ("--home", homes / "hub"), ("--home", homes / "north"), homes / "hub/server/runs/unfinished"
+    study, files = read_study(run), {path: path.read_bytes() for path in run.iterdir()}
+    with pytest.raises(UserError, match="cannot be approved or resumed"):
+        RunFolder(run, Control(ServerHome(homes / "hub")).last_run().plan, lambda *_: True)
+    with closing(Participant(NodeHome(homes / "north"), Worker(NodeHome(homes / "north"), Machine(), silent))) as node:
+        with pytest.raises(Refused, match="malformed"):
+            node.offer(study.document)
+        request = Round(digest=study.digest, stage="training", number=4, roster=[])
+        with pytest.raises(Refused):
+            node.answer(request.model_dump_json(), b"")
 
-
-def test_a_journal_gives_the_model_that_it_gave(homes, monkeypatch):
-    monkeypatch.setattr(app, "_WAIT_AFTER_RESTART", 0)
-    settings = homes / "hub/server/server.json"
-    settings.write_text(settings.read_text().replace("127.0.0.1:47113", free_address()))
-    in_process("server", "finish", "--home", homes / "hub")
-    found = predicted(homes / "hub/server/runs/unfinished")
-    np.testing.assert_allclose(found, printed("probabilities")["unfinished"], atol=2e-4)
+    assert f"dopafed node withdraw {study.digest}" in in_process("server", "finish", *hub, status=2).err
+    assert "not finished" not in in_process("server", "status", *hub).out
+    assert {path: path.read_bytes() for path in run.iterdir()} == files
+    assert "6 releases already sent" in in_process("node", "withdraw", study.digest, *north).out
 
 
 def test_an_invitation_and_a_ticket_open_whole(homes):
@@ -185,7 +184,9 @@ def test_an_invitation_and_a_ticket_open_whole(homes):
 def test_a_study_file_means_what_it_meant(name):
     now = json.loads(read_plan(RELEASE / f"studies/{name}.toml").encoded())
     before = json.loads((RELEASE / f"hub/server/runs/{name}/plan.json").read_bytes())
-    assert now | {"data": None} == before | {"data": None}
+    assert Plan.checked(json.dumps(now | {"data": {}}), "Now") == Plan.checked(
+        json.dumps(before | {"data": {}}), "Then"
+    )
 
 
 def test_the_check_of_a_dataset_keeps_its_keys():
@@ -198,7 +199,7 @@ def test_a_file_list_and_a_dataset_open_whole():
     file = {"path": "/data/1.png", "sha256": "a" * 64, "label": 1, "patient": None, "held_out": True}
     stored = FileList.read(json.dumps({"format": 1, "files": [file]}, indent=2).encode(), "The list")
     assert (stored.files[0].target, stored.model_dump()["files"]) == (1, [file])
-    assert json.loads(stored.encoded()) == {"format": 2, "files": [file]}
+    assert json.loads(stored.encoded()) == {"format": 3, "files": [file]}
     assert FileList.read(stored.encoded(), "The list").files == stored.files
     entry = (
         '{"kind":"dataset","name":"d","path":"/d","epsilon_cap":8.0,"delta_cap":0.0001,"unit":"image","colluders":1}'

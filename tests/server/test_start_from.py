@@ -48,7 +48,7 @@ def test_the_first_query_is_the_earlier_model_and_its_hash_is_in_the_study(study
     spec = HeadSpec(backbone=pin, image_size=32, features=48, components=5, bias=0.2, balanced=True)
     job = job_of(path := study(spec))
     terms, content = job.study.terms, (path.parent / "first" / MODEL).read_bytes()
-    assert (terms.format, terms.classes, terms.start_from) == (5, list("xyz"), hashlib.sha256(content).hexdigest())
+    assert (terms.classes, terms.start_from) == (list("xyz"), hashlib.sha256(content).hexdigest())
     assert terms.model == spec.model_copy(update={"balanced": False})
     assert terms.stage("statistics").dimension == 3
     words = "\n".join(describe(terms))

@@ -10,7 +10,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Terms, format_of
+from dopafed_common.study.terms import Terms
 from dopafed_server.planning.proposal import propose
 from dopafed_server.student.labels import labels_from
 from hand_made import CLASSES, distillation_of, head, make_voting_study
@@ -116,15 +116,12 @@ def proposed(balance=None, **settings):
     return propose(plan, identities, model, "0" * 64, distillation_of(IMAGES, model, **settings)).terms
 
 
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [({}, 5), ({"smoothing": False}, 2), ({"teacher": "cnn"}, 2), ({"teacher": "cnn", "balance": "weights"}, 5)],
-)
-def test_a_study_that_says_something_new_has_the_new_format_and_the_same_stages(settings, expected):
-    terms = proposed(**settings)
-    assert terms.format == expected
-    assert terms.stages == proposed(smoothing=False).stages
-    assert ("by_likeness" in terms.encoded().decode()) == (settings == {})
+@pytest.mark.parametrize("settings", [{}, {"teacher": "cnn"}, {"teacher": "cnn", "balance": "weights"}])
+def test_the_way_of_voting_changes_no_stage(settings):
+    terms, unsmoothed = proposed(**settings), proposed(smoothing=False)
+    assert terms.stages == unsmoothed.stages
+    assert terms.distillation.teachers.votes_by_likeness == (settings == {})
+    assert not unsmoothed.distillation.teachers.votes_by_likeness
 
 
 def test_a_review_names_the_votes_and_the_balance_and_a_student_is_not_balanced_by_itself():
@@ -134,4 +131,4 @@ def test_a_review_names_the_votes_and_the_balance_and_a_student_is_not_balanced_
     assert "rare classes favoured" in review
     plain = dict(proposed()) | {"distillation": terms.distillation}
     with pytest.raises(UserError, match="balanced only in a study with balance"):
-        Terms.checked(plain | {"format": format_of(plain)}, "The study")
+        Terms.checked(plain, "The study")

@@ -8,7 +8,7 @@ from dopafed_common.models.classifier import Classifier, _build
 from dopafed_common.models.networks import weights_of
 from dopafed_common.reports.folder import MODEL, write_run
 from dopafed_common.reports.result import Outcome, Span, result_of
-from dopafed_common.study.terms import Study, Terms, format_of
+from dopafed_common.study.terms import Study, Terms
 from dopafed_common.tasks.table import SINGLE_LABEL
 from hand_made import CNN, make_study
 
@@ -30,7 +30,6 @@ def random_classifier(spec, classes=NAMES):
 def write_finished(folder, model=CNN):
     """h3 drops out in the fifth round of training, which is lost."""
     terms = dict(make_study(4, model, noise_multiplier=6.0)[0].terms) | {"classes": NAMES, "ordered": True}
-    terms["format"] = format_of(terms)
     study, everyone = Study.read(Terms.checked(terms, "The study").encoded()), ["h0", "h1", "h2", "h3"]
     history = [
         Span(stage="statistics", first=1, last=10, hospitals=everyone, lost=False),

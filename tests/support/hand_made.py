@@ -28,7 +28,7 @@ from dopafed_common.stages.design import Design, PoolPin
 from dopafed_common.stages.table import STAGES, stages_of
 from dopafed_common.stages.voting import vote_bound
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Privacy, Study, Terms, format_of
+from dopafed_common.study.terms import Privacy, Study, Terms
 from dopafed_common.wire.messages import Round
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.student.settings import distillation_terms
@@ -88,7 +88,7 @@ def make_study(
             "balance": "weights" if model.balanced else None,
         },
     }
-    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded()), identities
+    return Study.read(Terms.checked(terms, "The study").encoded()), identities
 
 
 def distillation_of(images, model=CNN, **settings):
@@ -104,7 +104,7 @@ def make_voting_study(images, model=CNN, hospitals=3, *, colluders=1, changes=No
         "stages": [stage().model_dump() | voting | (changes or {})],
         "distillation": distillation_of(images, model, **settings),
     }
-    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded()), identities
+    return Study.read(Terms.checked(terms, "The study").encoded()), identities
 
 
 def random_cohort(model, sizes, seed=0):

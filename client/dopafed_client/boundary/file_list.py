@@ -4,15 +4,16 @@ import io
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
 from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
 from dopafed_common.data.sources import Exam, Mask, Source
+from dopafed_common.formats.documents import FILE_LIST, Stored
 from dopafed_common.privacy.assignment import grouped
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Hex32, absent, unset
+from dopafed_common.schema import Hex32, absent, unset
 
 _LETTERS = {PRESENT: "1", ABSENT: "0", UNKNOWN: "?"}
 _MARKS = {letter: mark for mark, letter in _LETTERS.items()}
@@ -31,7 +32,7 @@ class ApprovedFile:
     path: str
     sha256: Hex32
     pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
-    """The hash of its picture, as it is shown without a study's CT window. Format 1 has none."""
+    """The hash of its picture, as it is shown without a study's CT window. An upgraded list may lack it."""
     label: int | Annotated[str, Field(pattern="^[01?]+$")]
     """A place among the classes, or a letter for each finding."""
     patient: str | None
@@ -67,18 +68,20 @@ def stored_label(target: Target) -> int | str:
 
 
 _FILE = TypeAdapter(ApprovedFile)
-_STARTS, _END = tuple(b'{"format": %d, "files": [\n' % version for version in (2, 3)), b"]}\n"
+_START = b'{"format": %d, "files": [\n' % FILE_LIST.version
+_END = b"]}\n"
 
 
-class FileList(Document):
-    format: Literal[1, 2, 3] = 3
+class FileList(Stored):
+    FORMAT = FILE_LIST
+    format: int = FILE_LIST.version
     files: list[ApprovedFile]
 
     @classmethod
     def read(cls, content: bytes, what: str) -> "FileList":
-        if not content.startswith(_STARTS):
+        if not content.startswith(_START):
             return cls.checked(content, what)
-        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (*_STARTS, _END, b"\n"))
+        lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (_START, _END, b"\n"))
         return cls(files=list(map(_FILE.validate_json, lines)))
 
     def encoded(self) -> bytes:
@@ -87,7 +90,7 @@ class FileList(Document):
         Only a list with exams of several files, or with masks or groups, needs format 3.
         """
         content = io.BytesIO()
-        content.write(_STARTS[any(file.parts or file.masks or file.groups for file in self.files)])
+        content.write(_START)
         for place, file in enumerate(self.files):
             content.write(b",\n" * bool(place) + _FILE.dump_json(file))
         content.write(b"\n" + _END)

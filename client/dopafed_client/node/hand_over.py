@@ -1,5 +1,6 @@
 """Keeping what a finished study hands over: its model, its student and its report."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,12 @@ from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.description import description_in
 from dopafed_common.reports.attention import SHOWN, pictures_of
 from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
 from dopafed_common.reports.pictures import AttentionPictures
 from dopafed_common.reports.result import result_of
-from dopafed_common.study.terms import Study
+from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Finish, Refused
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,16 @@ def _products(study: Study, weights: bytes, student_size: int | None, machine: M
     if weights or (not products and terms.design.classifiers):
         require_undamaged(weights, "The model")
         products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
+        if _is_the_validated_model(terms, weights):  # The result names this file by its hash, so it is kept as it is.
+            products[MODEL] = weights
     return products
+
+
+def _is_the_validated_model(terms: Terms, content: bytes) -> bool:
+    if terms.validation is None or hashlib.sha256(content).hexdigest() != terms.validation.sha256:
+        return False
+    description = description_in(content)
+    return description is not None and (description.model, description.classes) == (terms.model, terms.classes)
 
 
 def _pictures(home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine) -> AttentionPictures | None:

@@ -26,7 +26,7 @@ from dopafed_common.inputs.reader import InputReader
 from dopafed_common.inputs.scans import Scan
 from dopafed_common.models.adapted import Adapted
 from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, domain_in, read_model
-from dopafed_common.models.domain import BLANK_WARNING, UNKNOWN_DOMAIN
+from dopafed_common.models.domain import BLANK_WARNING
 from dopafed_common.models.networks import build, load_weights, weights_of
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
 from dopafed_common.tasks.figures import AnyScores
@@ -71,9 +71,7 @@ class Classifier:
         return cls(description.model, description.classes, content, machine)
 
     def encoded(self) -> bytes:
-        description = Description(warning=self.warning, classes=self.classes, model=self.spec)
-        if self.domain != UNKNOWN_DOMAIN:
-            description = description.model_copy(update={"format": 5, "domain": self.domain})
+        description = Description(warning=self.warning, classes=self.classes, model=self.spec, domain=self.domain)
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
     def predict(self, paths: Iterable[Given]) -> Any:

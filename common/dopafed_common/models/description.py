@@ -2,16 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import safetensors
 from pydantic import Field, model_validator
 
 from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import MODEL, Stored
 from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import SavedSpec
-from dopafed_common.schema import Document, Hex32, Text, absent
+from dopafed_common.schema import Hex32, Text, absent
 from dopafed_common.tasks.classes import Classes
 
 METADATA_KEY = "dopafed"
@@ -21,16 +22,15 @@ NOT_PRIVATE = (
 )
 
 
-class Description(Document):
-    format: Literal[1, 2, 3, 4, 5] = 4
-    """Format 5 has a domain. A model without one stays in format 4, so its file and its hash stay the same."""
+class Description(Stored):
+    FORMAT = MODEL
+    format: int = MODEL.version
     checksum: Hex32 = BLANK
-    """Formats 1 to 3 have none."""
     warning: Annotated[Text | None, Field(exclude_if=absent)] = None
     """It says in words that the model is not private."""
     classes: Classes
     model: SavedSpec
-    domain: Annotated[Domain | None, Field(exclude_if=absent)] = None
+    domain: Domain = UNKNOWN_DOMAIN
 
     @model_validator(mode="after")
     def _is_marked(self) -> Self:
@@ -39,13 +39,19 @@ class Description(Document):
         return self
 
 
-def domain_in(content: bytes) -> Domain:
-    """Return the domain in a sound safetensors file, which may be a saved model or bare weights."""
+def description_in(content: bytes) -> Description | None:
+    """Return the description in a sound safetensors file, or None if it has bare weights."""
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     notes = (header.get("__metadata__") or {}).get(METADATA_KEY)
     if notes is None:
-        return UNKNOWN_DOMAIN
-    return Description.checked(notes, "The model").domain or UNKNOWN_DOMAIN
+        return None
+    return Description.checked(notes, "The model")
+
+
+def domain_in(content: bytes) -> Domain:
+    """Return the domain in a sound safetensors file. Bare weights have none."""
+    description = description_in(content)
+    return description.domain if description else UNKNOWN_DOMAIN
 
 
 def read_model(path: Path) -> tuple[Description, bytes]:

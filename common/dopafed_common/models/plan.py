@@ -12,7 +12,7 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models.families import BY_MODEL_NAME, FAMILIES, HEAD, TUNED, TUNINGS, Family
 from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
-from dopafed_common.schema import Document, Text, absent, one_of
+from dopafed_common.schema import Document, Text, one_of
 
 Tuning = Annotated[str, one_of(TUNINGS)]
 
@@ -22,15 +22,15 @@ class ModelPlan(Document):
     image_size: ImageSize | None = None
     components: ComponentCount | None = None
     width: Width | None = None
-    layers: Annotated[Layers | None, Field(exclude_if=absent)] = None
-    ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
-    per: Annotated[PerName | None, Field(exclude_if=absent)] = None
-    series: Annotated[Series | None, Field(exclude_if=absent)] = None
-    checkpoint: Annotated[Text | None, Field(exclude_if=absent)] = None
-    tune: Annotated[Tuning | None, Field(exclude_if=absent)] = None
-    blocks: Annotated[int | None, Field(ge=1, exclude_if=absent)] = None
-    rank: Annotated[int | None, Field(ge=1, le=MAX_RANK, exclude_if=absent)] = None
-    gain: Annotated[Gain | None, Field(exclude_if=absent)] = None
+    layers: Layers | None = None
+    ct_window: CtWindow | None = None
+    per: PerName | None = None
+    series: Series | None = None
+    checkpoint: Text | None = None
+    tune: Tuning | None = None
+    blocks: Annotated[int | None, Field(ge=1)] = None
+    rank: Annotated[int | None, Field(ge=1, le=MAX_RANK)] = None
+    gain: Gain | None = None
 
     @property
     def family(self) -> Family:

@@ -1,7 +1,7 @@
 """Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,7 +16,7 @@ from dopafed_common.inputs.outlined import COLOURS, Points, Slices
 from dopafed_common.inputs.points import MAX_SLICES
 from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
 from dopafed_common.models.student_kinds import STUDENTS
-from dopafed_common.schema import Document, Hex32, Text, absent, one_of, unset
+from dopafed_common.schema import Hex32, Text, one_of
 from dopafed_common.tasks.table import NamesTask
 
 MAX_RANK = 256
@@ -28,30 +28,25 @@ PixelImageSize = Annotated[int, Field(ge=8, le=128, multiple_of=8)]
 Grid = Annotated[int, Field(ge=2, le=16)]
 
 
-class _Opening(Document):
-    """The keys that are written before the task's. They say what is read, which is the same for all of a study."""
+class _Spec(NamesTask):
+    """What every network's description has. Unless a subclass says otherwise, it takes pixels and has no backbone."""
 
-    ct_window: Annotated[CtWindow | None, Field(exclude_if=absent)] = None
-    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
-    series: Annotated[Series | None, Field(exclude_if=absent)] = None
+    kind: str
+    image_size: ImageSize
+    ct_window: CtWindow | None = None
+    per: PerName = IMAGE.name
+    series: Series | None = None
+    balanced: bool = False
+    """Whether the server sets a weight and a shift for each class."""
 
     @property
     def what_is_read(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _Opening.model_fields}
+        """Return the keys that say how files become examples. They are the same for all of a study's networks."""
+        return {"ct_window": self.ct_window, "per": self.per, "series": self.series}
 
     @property
     def scope(self) -> Scope:
         return Scope(PER[self.per], self.series)
-
-
-class _Spec(NamesTask, _Opening):
-    """Unless a subclass says otherwise, the network takes pixels and has no backbone."""
-
-    balanced: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether the server sets a weight and a shift for each class."""
-    if TYPE_CHECKING:  # Each subclass declares these, at its own place in the order of the keys.
-        kind: str
-        image_size: int
 
     @property
     def input(self) -> Input:
@@ -127,8 +122,7 @@ class _Trained(_Spec, ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """The keys under [model] with which a study file asks for it."""
-        read = dict.fromkeys(self.what_is_read) | self.model_dump(include=set(self.what_is_read)) | {"per": self.per}
-        return {"name": self.title, "image_size": self.image_size, **read}
+        return {"name": self.title, **self.model_dump(include={"image_size", *self.what_is_read})}
 
     @property
     def centred_features(self) -> int:
@@ -140,47 +134,17 @@ class _Trained(_Spec, ABC):
         """How many times longer its gradients are than its family's default bounds assume."""
         return 1.0
 
-    @property
-    def study_format(self) -> int:
-        """The first version of a study that can describe it."""
-        own = 5 if self.series else 4 if self.is_large else 3 if self.ct_window or self.balanced else 1
-        return max(
-            own, self.task.study_format, PER[self.per].study_format, self.pin.kind.study_format if self.pin else 1
-        )
-
 
 class OnBackbone(_Trained):
     """A linear head on a backbone's features."""
 
-    kind: str
-    image_size: ImageSize
     backbone: BackbonePin
     features: Annotated[int, Field(ge=1, le=65536)]
     components: ComponentCount
     """How many principal components of the public pool the head sees, or 0 for all features."""
     bias: Annotated[float, Field(ge=0, le=1)]
     """The bias is a constant feature of this size, so that it takes only a small part of each clipped gradient."""
-    middle: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether the features come from the backbone's middle layers, and not from its last."""
-    mixed: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether the features mix inner layers with the last one."""
-    merged: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether they do so, and the backbone's later blocks work on merged patches."""
-
-    @model_validator(mode="after")
-    def _has_one_choice_of_layers(self) -> Self:
-        if self.middle + self.mixed + self.merged > 1:
-            raise ValueError("at most one of middle, mixed and merged can be set")
-        return self
-
-    @staticmethod
-    def spelling_of(layers: Layers) -> dict[str, bool]:
-        """The keys that say so. The digests of earlier studies rely on a key for each choice."""
-        return {name: name == layers for name in LAYERS if name in OnBackbone.model_fields}
-
-    @property
-    def layers(self) -> Layers:
-        return next((name for name in LAYERS if getattr(self, name, False)), "last")
+    layers: Layers = "last"
 
     @property
     def facts(self) -> dict[str, str]:
@@ -201,10 +165,6 @@ class OnBackbone(_Trained):
     @property
     def centred_features(self) -> int:
         return self.features
-
-    @property
-    def study_format(self) -> int:
-        return max(super().study_format, LAYERS[self.layers].study_format)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -284,7 +244,6 @@ class CnnSpec(_Trained):
     """A small convolutional network, trained whole."""
 
     kind: Literal["cnn"] = "cnn"
-    image_size: ImageSize
     width: Width
 
     @property
@@ -303,7 +262,6 @@ class OutlineSpec(_Trained):
     """A linear head on each pixel's token and colour."""
 
     kind: Literal["outline"] = "outline"
-    image_size: ImageSize
     backbone: BackbonePin
     structures: Annotated[list[Text], Field(min_length=1, max_length=MAX_STRUCTURES)]
     """The study's classes, by which its masks are read."""
@@ -389,7 +347,6 @@ class PatchGatSpec(_Spec):
     """A graph attention student on a frozen backbone's tokens."""
 
     kind: Literal["patch-gat"] = "patch-gat"
-    image_size: ImageSize
     backbone: BackbonePin
     features: Annotated[int, Field(ge=1, le=32768)]
     """Of one token."""
@@ -420,7 +377,6 @@ class AdaptedSpec(_Spec):
     """A hospital's own head, added to a multiple of a study's logits. No study can name it."""
 
     kind: Literal["adapted"] = "adapted"
-    image_size: ImageSize
     shared: NetworkSpec
 
     @classmethod

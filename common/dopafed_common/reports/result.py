@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dopafed_common.formats.documents import RESULT, Stored
 from dopafed_common.reports.releases import Stretch
 from dopafed_common.reports.survey import Survey
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
@@ -51,9 +52,9 @@ class Outcome(Document):
     history: list[Span]
     test: AnyScores | None
     evaluation: Evaluated = None
-    student: Annotated[Student | None, Field(exclude_if=absent)] = None
+    student: Student | None = None
     test_set: TestSetProblem = None
-    survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
+    survey: Survey | None = None
     versions: Versions = Field(default={})
 
 
@@ -75,19 +76,14 @@ class Seconds(Document):
     total: float
 
 
-class _Opening(Document):
-    """The keys that are written before the task's."""
-
-    format: Literal[1, 2, 3] = 3
-    """Each version has only added keys."""
+class Result(NamesTask, Stored):
+    FORMAT = RESULT
+    format: int = RESULT.version
     study: Name
     digest: Hex32
     model: Text
     hospitals: int
     classes: list[Text]
-
-
-class Result(NamesTask, _Opening):
     privacy: Guarantee
     rounds: RoundCounts
     test: AnyScores | None

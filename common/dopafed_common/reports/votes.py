@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
-from dopafed_common.schema import Document, Hex32
+from dopafed_common.formats.documents import VOTES, Stored
+from dopafed_common.schema import Hex32
 
 
-class _Notes(Document):
-    format: Literal[1, 2] = 2
+class _Notes(Stored):
+    FORMAT = VOTES
+    format: int = VOTES.version
     checksum: Hex32 = BLANK
-    """Format 1 has none."""
     digest: Hex32
     noise: float
     images: list[Hex32]

@@ -10,7 +10,7 @@ from pydantic import Field
 from dopafed_common.data.groups import group_names
 from dopafed_common.models.spec import ModelSpec, NetworkSpec, PixelsSpec, StudentSpec
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
+from dopafed_common.schema import Document, Hex32, Name, Text, unset
 from dopafed_common.stages.settings import (
     Epochs,
     HeldOut,
@@ -35,7 +35,7 @@ class Optimiser(Document):
     learning_rate: LearningRate | None
     momentum: Momentum
     seed: Seed
-    balance: Annotated[Balance | None, Field(exclude_if=absent)] = None
+    balance: Balance | None = None
 
 
 class Augmentation(Document):
@@ -59,7 +59,7 @@ class HeadTeachers(Document):
     kind: Literal["head"] = "head"
     count: TeacherCount
     """In each hospital."""
-    by_likeness: Annotated[Annotated[int, Field(ge=1, le=256)] | None, Field(exclude_if=absent)] = None
+    by_likeness: Annotated[int, Field(ge=1, le=256)] | None = None
     """A head with at most this many images fits nothing. Each of them votes for its class on the images like it."""
 
     @property
@@ -110,11 +110,6 @@ class Distillation(Document):
     student: StudentSpec
     student_training: StudentTraining = Field(alias="lessons")
 
-    @property
-    def study_format(self) -> int:
-        """The first version of a study that can describe it."""
-        return 5 if self.teachers.votes_by_likeness or self.student.balanced else 2
-
 
 def pool_hash(content_hashes: Iterable[str]) -> str:
     return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
@@ -123,9 +118,9 @@ def pool_hash(content_hashes: Iterable[str]) -> str:
 class Evaluation(Asked):
     held_out: HeldOut
     """The chance that a patient is held out, where the data has no splits."""
-    parallel: Annotated[bool, Field(exclude_if=unset)] = False
-    """Whether it is accounted beside the other stages. In a study of format 4 or less, it is added to them."""
-    by: Annotated[Text | None, Field(exclude_if=absent)] = None
+    parallel: bool = True
+    """Whether it is accounted beside the other stages, and not added to them. No new study adds it."""
+    by: Text | None = None
     """The column whose groups are each scored."""
 
 
@@ -190,5 +185,4 @@ class Design:
 
     @property
     def tally(self) -> Tally:
-        is_of_format_4 = self.evaluation is not None and not self.evaluation.parallel
-        return self.task.tally(len(self.classes), len(self.classifiers), counts_answers=not is_of_format_4)
+        return self.task.tally(len(self.classes), len(self.classifiers))

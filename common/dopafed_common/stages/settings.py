@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from dopafed_common.models.spec import Grid, PixelImageSize
 from dopafed_common.models.student_kinds import STUDENTS
 from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate
-from dopafed_common.schema import Document, Text, absent, one_of
+from dopafed_common.schema import Document, Text, one_of
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.task import Balance
 
@@ -32,11 +32,11 @@ class TrainingPlan(Document):
     learning_rate: LearningRate | None = None
     momentum: Momentum = 0.9
     seed: Seed = 0
-    balance: Annotated[Balance | None, Field(exclude_if=absent)] = None
-    noise_multiplier: Annotated[NoiseMultiplier | None, Field(exclude_if=absent)] = None
-    augmentations: Annotated[Views | None, Field(exclude_if=absent)] = None
-    flips: Annotated[bool | None, Field(exclude_if=absent)] = None
-    start_from: Annotated[Text | None, Field(exclude_if=absent)] = None
+    balance: Balance | None = None
+    noise_multiplier: NoiseMultiplier | None = None
+    augmentations: Views | None = None
+    flips: bool | None = None
+    start_from: Text | None = None
     """The folder of a finished run. The path stays on the server."""
 
 
@@ -72,9 +72,9 @@ class EvaluationPlan(Asked):
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
     """Of a held-out patient's budget, which takes nothing from training. 0 turns evaluation off."""
     held_out: HeldOut = 0.2
-    by: Annotated[Text | None, Field(exclude_if=absent)] = None
+    by: Text | None = None
     """A column, whose groups are each scored."""
-    validate_model: Annotated[Text | None, Field(alias="validate", exclude_if=absent)] = None
+    validate_model: Annotated[Text | None, Field(alias="validate")] = None
     """The folder of a finished run, whose model is scored on all patients. The path stays on the server."""
 
     @model_validator(mode="after")

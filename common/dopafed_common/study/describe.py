@@ -7,7 +7,7 @@ from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES, BackbonePin
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Neighbours, Stage
 from dopafed_common.stages.table import STAGES
-from dopafed_common.study.guarantee import guarantee, in_words
+from dopafed_common.study.guarantee import checked_claim, in_words
 from dopafed_common.study.terms import Terms
 
 
@@ -45,7 +45,7 @@ def describe(terms: Terms) -> list[str]:
         "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
         *(f"  {stage_words(terms, stage)}" for stage in terms.stages),
         "",
-        *in_words(guarantee(terms)),
+        *in_words(checked_claim(terms)),
     ]
 
 

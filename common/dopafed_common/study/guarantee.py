@@ -73,6 +73,12 @@ def unknown_noise(terms: Terms, colluders: int, *, all_real: bool = False) -> fl
 
 
 def guarantee(terms: Terms) -> Guarantee:
+    """Return the guarantee of a study that is to be run. Refuse one that is archived, or claims too small an ε."""
+    terms.require_runnable()
+    return checked_claim(terms)
+
+
+def checked_claim(terms: Terms) -> Guarantee:
     """Account the study from its stages, and refuse it if that comes to more than it claims."""
     privacy = terms.privacy
     found = epsilon_against(terms, privacy.colluders)

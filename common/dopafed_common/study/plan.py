@@ -16,7 +16,7 @@ from dopafed_common.models.families import FAMILIES, HEAD, Family
 from dopafed_common.models.plan import ModelPlan
 from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Name, Text, absent, unset
+from dopafed_common.schema import Document, Name, Text
 from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
 from dopafed_common.stages.table import require_compatible
 from dopafed_common.study.about import UNSTATED, About
@@ -68,31 +68,26 @@ class DataPlan(Document):
 
     public: Text | None = None
     test: Text | None = None
-    test_reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
+    test_reading: Reading = AS_FOUND
 
 
-class _Opening(Document):
-    """The keys that are written before the task's."""
-
+class Plan(NamesTask):
     format: Annotated[Literal[1], BeforeValidator(_is_no_flag)] = 1
     name: Name = "study"
     classes: Classes | None = None
-
-
-class Plan(NamesTask, _Opening):
-    ordered: Annotated[bool, Field(exclude_if=unset)] = False
-    field_of_view: Annotated[FieldOfView | None, Field(exclude_if=absent)] = None
+    ordered: bool = False
+    field_of_view: FieldOfView | None = None
     """It goes into the finished model's domain, and changes nothing that a hospital does."""
     hospitals: Annotated[list[Name], Field(max_length=MAX_HOSPITALS), AfterValidator(distinct)] | None = None
-    about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
+    about: About = UNSTATED
     privacy: PrivacyPlan = PrivacyPlan()
     model: ModelPlan = ModelPlan()
     training: TrainingPlan = TrainingPlan()
-    distillation: Annotated[DistillationPlan | None, Field(exclude_if=absent)] = None
-    evaluation: Annotated[EvaluationPlan | None, Field(exclude_if=absent)] = None
+    distillation: DistillationPlan | None = None
+    evaluation: EvaluationPlan | None = None
     """None is the default in a deployment, and off in a simulation."""
-    survey: Annotated[SurveyPlan | None, Field(exclude_if=absent)] = None
-    columns: Annotated[Columns, Field(exclude_if=unset)] = Field(default={})
+    survey: SurveyPlan | None = None
+    columns: Columns = Field(default={})
     data: DataPlan = DataPlan()
 
     @property
@@ -217,6 +212,10 @@ class Plan(NamesTask, _Opening):
         values = self.model_dump()
         for key, value in changes.items():
             section, _, name = key.rpartition(".")
-            if value is not None:
-                (values.setdefault(section, {}) if section else values)[name] = value
+            if value is None:
+                continue
+            if section:
+                values[section] = (values.get(section) or {}) | {name: value}
+            else:
+                values[name] = value
         return Plan.checked(values, "The study")

@@ -1,18 +1,19 @@
 """The study that hospitals approve. Everything in it is explicit, so no default can change its meaning."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from dopafed_common.data.groups import Columns
 from dopafed_common.data.per import EXAM
+from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import STUDY, Stored
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import Neighbours, Stage, Unit
-from dopafed_common.schema import Document, Hex32, Name, absent, unset
+from dopafed_common.schema import Document, Hex32, Name, unset
 from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation, Optimiser, Validation
 from dopafed_common.stages.table import STAGES, require_compatible, stages_of
 from dopafed_common.study import plan
@@ -30,14 +31,16 @@ class Privacy(Document):
     hospitals_per_patient: plan.HospitalsPerPatient = 1
 
 
-class Terms(Document):
-    format: Literal[1, 2, 3, 4, 5, 6] = 1
-    """The lowest that can say the study, so that as many nodes as possible can read it. See `format_of`."""
+class Terms(Stored):
+    FORMAT = STUDY
+    format: int = STUDY.version
+    archived: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the study is only a record. It keeps its ε and its report, but nobody may approve it or run it."""
     name: Name
-    about: Annotated[About, Field(exclude_if=unset)] = UNSTATED
+    about: About = UNSTATED
     nonce: Hex32
     classes: Classes
-    ordered: Annotated[bool, Field(exclude_if=unset)] = False
+    ordered: bool = False
     hospitals: Annotated[dict[Name, Hex32], Field(max_length=plan.MAX_HOSPITALS)]
     """Each hospital's Ed25519 identity key."""
     privacy: Privacy
@@ -46,18 +49,18 @@ class Terms(Document):
     """The hash of the server's public images, if it has any."""
     stages: Annotated[list[Stage], Field(min_length=1)]
     optimiser: Optimiser
-    distillation: Annotated[Distillation | None, Field(exclude_if=absent)] = None
-    evaluation: Annotated[Evaluation | None, Field(exclude_if=absent)] = None
-    superlink: Annotated[bool, Field(exclude_if=unset)] = False
+    distillation: Distillation | None = None
+    evaluation: Evaluation | None = None
+    superlink: bool = False
     """Whether it runs on a Flower SuperLink, which ships the code that the hospitals run."""
-    augmentation: Annotated[Augmentation | None, Field(exclude_if=absent)] = None
-    start_from: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
+    augmentation: Augmentation | None = None
+    start_from: Hex32 | None = None
     """The SHA-256 of the earlier study's model file that training begins from."""
-    columns: Annotated[Columns, Field(exclude_if=unset)] = Field(default={})
-    surveys: Annotated[bool, Field(exclude_if=unset)] = False
-    validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
-    measures_field_of_view: Annotated[bool, Field(exclude_if=unset)] = False
-    measures_appearance: Annotated[bool, Field(exclude_if=unset)] = False
+    columns: Columns = Field(default={})
+    surveys: bool = False
+    validation: Validation | None = None
+    measures_field_of_view: bool = False
+    measures_appearance: bool = False
 
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
@@ -99,6 +102,22 @@ class Terms(Document):
         """Every number of hospitals that a round may have."""
         return range(self.privacy.min_hospitals, len(self.hospitals) + 1)
 
+    def require_runnable(self) -> None:
+        """Refuse an archived study."""
+        if self.archived:
+            raise UserError(
+                f"The study {self.name} is from an earlier version of dopafed, so it cannot be approved or resumed. "
+                "The researcher can propose it again, with another --out. A hospital that approved it and never got "
+                "its result closes it with `dopafed node withdraw`; what it has released stays spent."
+            )
+
+    def _has_the_stages_of_its_design(self) -> bool:
+        design = self.design
+        if [stage.name for stage in self.stages] != [kind.name for kind in stages_of(design)]:
+            return False
+        # No sum of an archived study is computed again, so its lengths need not be today's.
+        return self.archived or all(stage.dimension == STAGES[stage.name].dimension(design) for stage in self.stages)
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if len(set(self.hospitals.values())) < len(self.hospitals):
@@ -114,9 +133,7 @@ class Terms(Document):
             raise ValueError(f"columns: nothing uses {unused[0]}; add [survey] or evaluation.by, or remove it")
         if self.validation and [stage.name for stage in self.stages] != ["evaluation"]:
             raise ValueError("validation: its only stage should be the evaluation")
-        design = self.design
-        expected = [(kind.name, kind.dimension(design)) for kind in stages_of(design)]
-        if [(stage.name, stage.dimension) for stage in self.stages] != expected:
+        if not self._has_the_stages_of_its_design():
             raise ValueError("stages: they do not match the model and the classes")
         for stage in self.stages:
             # The accountant credits sampling for adding a vector. For changing one, that would understate ε.
@@ -128,8 +145,6 @@ class Terms(Document):
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
-        if self.format != (needed := format_of(dict(self))):
-            raise ValueError(f"format: should be {needed} for this study")
         problem = plan.unit_problem(self.privacy.unit, self.model.input.per)
         if problem:
             raise ValueError(problem)
@@ -169,21 +184,6 @@ class Terms(Document):
         return self
 
 
-def format_of(terms: Mapping[str, Any]) -> int:
-    if terms.get("measures_field_of_view") or terms.get("measures_appearance"):
-        return 6
-    if any(map(terms.get, ("about", "start_from", "columns", "surveys", "validation"))) or (
-        terms.get("evaluation") and terms["evaluation"].parallel
-    ):
-        return 5
-    if terms.get("distillation") and terms["distillation"].study_format == 5:
-        return 5
-    if terms.get("augmentation") or terms["privacy"].hospitals_per_patient > 1:
-        return max(4, terms["model"].study_format)
-    extended = any(map(terms.get, ("distillation", "evaluation", "superlink")))
-    return max(terms["model"].study_format, 3 if terms.get("ordered") else 2 if extended else 1)
-
-
 @dataclass(frozen=True)
 class Study:
     """Terms together with the exact bytes that they were read from, which are what the digest covers."""
@@ -193,5 +193,13 @@ class Study:
     digest: str
 
     @classmethod
-    def read(cls, document: bytes, what: str = "The study") -> "Study":
-        return cls(document, Terms.checked(document, what), hashlib.sha256(document).hexdigest())
+    def read(cls, document: bytes, stored_as: str | None = None) -> "Study":
+        """Parse a study. `stored_as` names the file of one that was kept, which may be archived.
+
+        Without it the study is being proposed, and must be one that can run. So a node never says that it is ready for
+        an archived study, even one that it has approved.
+        """
+        terms = Terms.checked(document, stored_as or "The study")
+        if stored_as is None:
+            terms.require_runnable()
+        return cls(document, terms, hashlib.sha256(document).hexdigest())

@@ -20,7 +20,7 @@ from pydantic import Field
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.reports.result import Outcome
-from dopafed_common.schema import Document, Hex32, Name, absent
+from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.stages.table import StageName
 from dopafed_common.study.plan import MAX_HOSPITALS
 
@@ -89,7 +89,7 @@ class Share(Document):
 class Finish(Document):
     digest: Hex32
     outcome: Outcome
-    student_size: Annotated[Annotated[int, Field(ge=1)] | None, Field(exclude_if=absent)] = None
+    student_size: Annotated[int, Field(ge=1)] | None = None
     """How many of the payload's last bytes are the student."""
 
 

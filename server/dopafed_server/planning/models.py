@@ -9,7 +9,7 @@ from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.families import CNN, HEAD, OUTLINE
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OnBackbone, OutlineSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OutlineSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.checkpoint import checkpoint_of
 from dopafed_server.planning.earlier import earlier_model
@@ -92,7 +92,7 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
         "features": features,
         "components": components,
         "bias": HEAD.bias_by_patient if plan.unit == "patient" else HEAD.bias_by_image,
-        **OnBackbone.spelling_of(plan.layers),
+        "layers": plan.layers,
     }
 
 

@@ -7,7 +7,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Privacy, Study, Terms, format_of
+from dopafed_common.study.terms import Privacy, Study, Terms
 from dopafed_server.planning.budget import stages_for
 from dopafed_server.planning.earlier import earlier_model, validation_of
 
@@ -51,7 +51,7 @@ def propose(
         balance=training.balance,
         augmentation=Augmentation(views=views, flips=training.flips is not False) if views else None,
         distillation=distillation,
-        evaluation=Evaluation(**evaluation, parallel=True) if plan.validates or (asked.share and plan.learns) else None,
+        evaluation=Evaluation(**evaluation) if plan.validates or (asked.share and plan.learns) else None,
         is_continued=earlier is not None and not plan.validates,
         columns=plan.columns,
         surveys=plan.survey is not None,
@@ -82,4 +82,4 @@ def propose(
         "measures_field_of_view": design.measures_field_of_view,
         "measures_appearance": design.measures_appearance,
     }
-    return Study.read(Terms.checked(terms | {"format": format_of(terms)}, "The study").encoded())
+    return Study.read(Terms.checked(terms, "The study").encoded())

@@ -15,8 +15,6 @@ from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
 from dopafed_server.rounds.journal_files import COPIES, Notes, State, read_copies, write_copy
 
-__all__ = ["Journal", "State"]
-
 log = logging.getLogger(__name__)
 
 # It holds the study's digest, and tells a journal that was deleted from one that was never written.
@@ -113,4 +111,4 @@ class Journal:
             notes.test_pin,
             notes.saves + 1,
         )
-        return problems if has_begun or (notes.format > 1 and notes.history) else []
+        return problems if has_begun or notes.history else []

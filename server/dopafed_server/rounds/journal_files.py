@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import safetensors.numpy
@@ -11,8 +10,9 @@ from numpy.typing import NDArray
 
 from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import JOURNAL, Stored
 from dopafed_common.reports.result import Span
-from dopafed_common.schema import Document, Hex32
+from dopafed_common.schema import Hex32
 from dopafed_common.storage import write_whole
 
 COPIES = "journal.safetensors", "journal-2.safetensors"
@@ -20,9 +20,9 @@ COPIES = "journal.safetensors", "journal-2.safetensors"
 State = dict[str, NDArray[np.float64]]
 
 
-class Notes(Document):
-    format: Literal[1, 2, 3] = 3
-    """Format 1 had one file, with only the digest and the history. Format 2 had no `noise_factor` in its history."""
+class Notes(Stored):
+    FORMAT = JOURNAL
+    format: int = JOURNAL.version
     checksum: Hex32 = BLANK
     saves: int = 0
     """How many saves came before this one."""

@@ -76,6 +76,8 @@ def conclude(
 ) -> None:
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
+    if trained.pinned:  # The result names this file by its hash, so it is not written anew.
+        products[MODEL] = trained.pinned
     source = f"{job.test_source}, which was changed after the study began" if test_set else job.test_source
 
     def scores(name: str, inputs: NDArray[np.float32]) -> tuple[AnyScores | None, AnyPrivateScores | None]:

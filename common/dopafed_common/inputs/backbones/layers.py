@@ -17,19 +17,14 @@ class LayerChoice:
     """The weights with which those and the last class token are added. With none, the means stand side by side."""
     merges_after: int | None = None
     """From this place on, each 2 × 2 patches are one token, so the later blocks have a quarter of the work."""
-    study_format: int = 1
     words: str | None = None
     """For a review, unless the features are the last layer's."""
 
 
-_MIXED = LayerChoice(
-    inner=(6, 8, 10), mix=(1.0, 1.0, 0.5, 0.6), study_format=4, words="a mix of four layers of the backbone"
-)
+_MIXED = LayerChoice(inner=(6, 8, 10), mix=(1.0, 1.0, 0.5, 0.6), words="a mix of four layers of the backbone")
 LAYERS: dict[Layers, LayerChoice] = {
     "last": LayerChoice(),
-    "middle": LayerChoice(inner=(6, 9), study_format=3, words="two inner layers of the backbone"),
+    "middle": LayerChoice(inner=(6, 9), words="two inner layers of the backbone"),
     "mixed": _MIXED,
-    "merged": replace(
-        _MIXED, merges_after=6, study_format=5, words=f"{_MIXED.words}, whose later half works on merged patches"
-    ),
+    "merged": replace(_MIXED, merges_after=6, words=f"{_MIXED.words}, whose later half works on merged patches"),
 }

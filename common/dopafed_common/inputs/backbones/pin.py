@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dopafed_common.inputs.backbones.kinds import KINDS, BackboneKind
-from dopafed_common.schema import Document, Hex32, Text, absent, one_of
+from dopafed_common.schema import Document, Hex32, Text, one_of
 
 KindName = Annotated[str, one_of([name for name in KINDS if name])]
 
@@ -27,7 +27,7 @@ class BackbonePin(Document):
     revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
     sha256: Hex32
     """Of the weights, the configuration and the preprocessing together."""
-    kind_name: Annotated[KindName | None, Field(alias="kind", exclude_if=absent)] = None
+    kind_name: Annotated[KindName | None, Field(alias="kind")] = None
 
     @property
     def kind(self) -> BackboneKind:
