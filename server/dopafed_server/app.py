@@ -1,22 +1,29 @@
-"""The Flower ServerApp: run a study's rounds, save the model and the student, and hand them to every hospital."""
+"""The Flower ServerApp: run a study's rounds, save the model and the student, and hand them to every hospital.
+
+Each round takes its query from the stage's aggregator, is recorded in the journal, and goes to the hospitals that are
+ready. A lost round is spent and not repeated. A run that starts again goes on where its journal ends, and one that is
+finished only offers its model again.
+"""
 
 import logging
 
-from flwr.app import Context
+from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
-from dopafed_common.errors import RunError
+from dopafed_common.errors import RunError, UserError
 from dopafed_common.progress import ROUNDS, Progress
-from dopafed_common.reports.folder import RESULT
+from dopafed_common.reports.folder import MODEL, RESULT, STUDENT, VOTES, read_classifiers, read_products, read_result
+from dopafed_common.reports.result import Outcome
+from dopafed_common.wire.messages import FINISH, Finish, pack
 from dopafed_server.control import LiveRun
-from dopafed_server.hand_over import hand_over
-from dopafed_server.job import Job
 from dopafed_server.rounds.attendance import Attendance, Connected
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.rounds.private_sum import SpentBefore, private_sum
+from dopafed_server.run_folder import Job
 from dopafed_server.stages.aggregation import Aggregation, Aggregator
 
 log = logging.getLogger(__name__)
+
 
 _LOSSES_THAT_PAUSE = 3
 _PAUSE = 10.0
@@ -29,6 +36,7 @@ _TEST_SET_WARNINGS = {
 
 
 def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun) -> ServerApp:
+    """Return the app that takes a job to its end on any Flower Grid."""
     app = ServerApp()
 
     @app.main()
@@ -70,12 +78,14 @@ def _run_rounds(
     if rounds:
         live.doing = "waiting for every hospital"
         attendance.wait_for_everyone(_WAIT_AFTER_RESTART if journal.history else None)
-    losses, unexplained, is_behind = 0, 0, False
+    losses = 0  # In a row.
+    unexplained = 0  # The losses in a row in which every hospital answered.
+    is_behind = False
     for spent, (stage, number) in enumerate(rounds, planned - len(rounds)):
         if unexplained == _LOSSES_THAT_PAUSE:
             raise RunError(
                 f"The study is paused after {unexplained} rounds in a row whose masks did not cancel or whose sum "
-                "was too large, so that the fault cannot use up the rest. Mend the cause, then run the same command "
+                "was too large, so that the fault cannot use up the rest. Fix the cause, then run the same command "
                 "again."
             )
         if losses == _LOSSES_THAT_PAUSE:  # The hospitals that failed are left out, so the run can go on by itself.
@@ -106,7 +116,9 @@ def _run_rounds(
         attendance.settle(ready, failed)
         if found is None:
             journal.lose([key.hospital for node, key in ready.items() if node not in failed])
-            losses, unexplained = losses + 1, unexplained + (not failed)
+            losses += 1
+            if not failed:
+                unexplained += 1
         else:
             losses, unexplained = 0, 0
             aggregator.absorb(number, found.total, found.noise_factor)
@@ -114,3 +126,30 @@ def _run_rounds(
     else:
         progress(ROUNDS, planned, planned)
     journal.save()
+
+
+def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> None:
+    """Give every connected hospital the model, the student and the outcome. They get `patience` seconds to connect."""
+    result, classifiers = read_result(job.folder), read_classifiers(job.folder)
+    try:
+        read_products(job.folder, [VOTES])
+    except UserError as error:
+        log.warning("%s The student does not need it.", error)
+    model, student = classifiers.get(MODEL, b""), classifiers.get(STUDENT, b"")
+    outcome = Outcome(
+        history=result.history,
+        test=result.test,
+        evaluation=result.evaluation,
+        student=result.student if student else None,
+        test_set=result.test_set,
+        survey=result.survey,
+        versions=result.versions,
+    )
+    attendance.wait_for_connections(patience)
+    nodes = attendance.nodes()
+    content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)
+    replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
+    served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
+    missed = [name for name in job.study.terms.hospitals if name not in served]
+    if missed:
+        log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

@@ -1,34 +1,73 @@
-"""Turning a plan into a job: as a new study, or as the one that its run folder already holds."""
+"""Turning a plan into a job: as a new study, or as the one that its run folder already holds.
 
+A new study's plan and terms are written to the folder before it is proposed. A later run in that folder resumes the
+stored study, since the hospitals approved its digest, and is refused if its settings, files or hospitals differ.
+"""
+
+import hashlib
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dopafed_common.data.classes import Target
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import Progress
 from dopafed_common.reports.folder import RESULT, STUDY, read_result, read_study
+from dopafed_common.reports.result import TestSetProblem
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.study.terms import Study
-from dopafed_server.job import Job
-from dopafed_server.planning.checkpoint import checkpoint_of
-from dopafed_server.planning.earlier import continued
+from dopafed_common.tasks.exact_report import Who
+from dopafed_common.tasks.readings import Asked
+from dopafed_server.planning.earlier import Checkpoint, checkpoint_of, continued
 from dopafed_server.planning.models import model_spec
-from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.planning.own_images import Distilling, Inputs, OwnImages
 from dopafed_server.planning.proposal import propose
-from dopafed_server.rounds.journal_files import read_copies
-from dopafed_server.student.outlook import outlook
+from dopafed_server.rounds.journal import read_copies
+from dopafed_server.student.settings import outlook
 
 log = logging.getLogger(__name__)
+
+NO_TEST_SET = hashlib.sha256().hexdigest()
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the ServerApp is given."""
+
+    study: Study
+    folder: Path
+    inputs: Inputs
+    test_labels: list[Target]
+    test_source: str
+    round_timeout: float
+    distilling: Distilling | None = None
+    checkpoint: Checkpoint | None = None
+    device: str = "cpu"
+    test_pin: str | None = NO_TEST_SET
+    """The hash of the test images with their labels. None if they could not be read."""
+    who: Who = field(default_factory=Who)
+    asked: Asked = field(default_factory=Asked)
+    """The levels at which the test set is read. They come from the plan, since a study may have no evaluation."""
+
+    def test_set_problem(self, first_pin: str | None) -> TestSetProblem:
+        """Say what has become of the test set that the study began with, or return None if it is the same."""
+        if self.test_pin is not None and self.test_pin == first_pin:
+            return None
+        return "changed" if self.test_labels else "missing"
+
 
 _PLAN = "plan.json"
 
 
 class RunFolder:
+    """A plan together with the folder that it runs in."""
+
     def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
-        """`is_known` says whether a hospital has had an identity key."""
+        """Check the plan against the folder. `is_known` says whether a hospital has had an identity key."""
         self._folder, plan = folder, continued(plan)
         self._public = OwnImages.public(plan)
         self._checkpoint = checkpoint_of(plan)
@@ -54,7 +93,10 @@ class RunFolder:
         patients: int | None = None,
         superlink: bool = False,
     ) -> Job:
-        """`identities` may wait until the hospitals have joined. `patients` serves only to warn."""
+        """Read the server's images, and return the job, with a new study if the folder has none.
+
+        `identities` may wait until the hospitals have joined. `patients` serves only to warn.
+        """
         plan, images, study = self._plan, self._images, self._begun
         model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
         distillation = study.terms.distillation if study else images.distillation(plan, model)
@@ -74,7 +116,8 @@ class RunFolder:
             log.warning("The test set cannot be read. %s", error)
         if study is None:
             study = propose(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
-            if distillation and (warning := outlook(study.terms, patients).warning):
+            warning = distillation and outlook(study.terms, patients).warning
+            if warning:
                 log.warning(warning)
             write_whole(self._folder / _PLAN, self._settings.encoded())
             write_whole(self._folder / STUDY, study.document)

@@ -34,6 +34,7 @@ ROUND_TIMEOUT = 1800.0
 
 
 def serve_enrolment(home: ServerHome) -> NoReturn:
+    """Let hospitals join, with no study, until the process is stopped."""
     control = Control(home)
     with control.alone(), listening(home) as grid, control.live(grid.connected) as live:
         live.doing = "serving enrolment only"
@@ -151,10 +152,13 @@ def _close_if_archived(control: Control, study: Study, folder: Path) -> None:
 
 def _wait_to_join(home: ServerHome, hospitals: list[str], live: LiveRun) -> dict[str, str]:
     reported = None
-    while missing := [name for name in hospitals if name not in home.identities()]:
+    while True:
+        identities = home.identities()
+        missing = [name for name in hospitals if name not in identities]
+        if not missing:
+            return identities
         if missing != reported:
             live.doing = f"waiting for {', '.join(missing)} to join"
             log.info("Waiting for %s to join, with a file from `dopafed server invite NAME`.", ", ".join(missing))
         reported = missing
         time.sleep(0.1)
-    return home.identities()

@@ -37,6 +37,7 @@ class _Fingerprints(Document):
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run the study that the run configuration names, among the hospitals in its file of fingerprints."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dopafed_server").setLevel(logging.INFO)
     study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))

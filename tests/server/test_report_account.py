@@ -75,7 +75,7 @@ def test_the_chosen_levels_count_on_the_test_set_of_a_study_without_evaluation(t
 
 def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the_server(site, few_cells, monkeypatch):
     """In the second round of training, d fails before it has released anything, and e after."""
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
     answer = Participant.answer
 
     def failing(self, header, query):

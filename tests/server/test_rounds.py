@@ -33,7 +33,7 @@ def prepare(site, cells, names, faults, **changes):
 
 
 def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
     study = prepare(site, few_cells, "abcd", {"b": cut_short(("training", 3))})
     result = run(site, study)
     assert story(result)[1:] == [("t", 1, 2, "abcd", False), ("t", 3, 3, "abcd", True), ("t", 4, 6, "acd", False)]
@@ -48,8 +48,8 @@ def test_below_the_quorum_the_run_waits_for_the_hospital_to_return(site, few_cel
 
 
 def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 0.01)
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BAR", 0.2)
+    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BAR", 0.2)
     result = run(site, prepare(site, few_cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
     assert story(result)[-1] == ("t", 3, 6, "abc", False)
 

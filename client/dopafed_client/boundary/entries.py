@@ -1,4 +1,9 @@
-"""What a ledger records."""
+"""What a ledger records.
+
+Each class with a `kind` is one kind of entry, which is stored as JSON and never rewritten. An entry leaves out the
+optional keys that it does not use. No entry holds a patient's id or a hash of one: it names the files that do by their
+hashes. An entry that a person can cause is a `Decision`.
+"""
 
 from typing import Annotated, Literal
 
@@ -14,12 +19,13 @@ from dopafed_common.privacy.rules import RuleName
 from dopafed_common.privacy.stage import Stage, Unit
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.table import StageName
-from dopafed_common.study.about import UNSTATED, About, Subject
-from dopafed_common.study.plan import Colluders, Quorum
+from dopafed_common.study.plan import UNSTATED, About, Colluders, Quorum, Subject
 from dopafed_common.study.terms import Privacy
 
 
 class Decider(Document):
+    """The person behind a decision."""
+
     by: Text
     """The person, as the console's login or the command's own word has them."""
     login: Text
@@ -28,13 +34,16 @@ class Decider(Document):
 
     @classmethod
     def of(cls, by: str, login: str, note: str | None) -> "Decider":
+        """Return the decider with its words put on one line, or refuse words that are not printable."""
         values = {"by": " ".join(by.split()), "login": login, "note": " ".join((note or "").split()) or None}
         return cls.checked(values, "The decision")
 
 
 class Decision(Document):
+    """An entry that can say who made it."""
+
     decided: Annotated[Decider | None, Field(exclude_if=absent)] = None
-    """None if the node itself made the entry, or an earlier dopafed."""
+    """None if the node itself made the entry, or nobody's name was recorded."""
 
 
 class Dataset(Decision):
@@ -64,9 +73,9 @@ class PatientGroup(Document):
     """Some patients of a dataset's current catalogue who have spent alike. Under a cap by image they are images."""
 
     datasets: list[Name]
-    """Those that they have ever been in."""
+    """The datasets that they have ever been in."""
     caps: list[Name]
-    """Those of the datasets whose caps hold for them."""
+    """The datasets among those whose caps hold for them."""
     studies: list[int]
     """The approvals that were charged to them, each by its serial number among the ledger's approvals."""
     patients: Annotated[int, Field(ge=0)]
@@ -107,7 +116,7 @@ class Upgrade(Document):
     dataset: Name
     index: Hex32
     participants: dict[Hex32, Hex32]
-    """By each study's digest."""
+    """The hash of each study's list of participants, by the study's digest."""
 
 
 class Lost(Decision):
@@ -131,7 +140,7 @@ class Approval(Decision):
     study: Name
     dataset: Name
     version: Annotated[int, Field(ge=0)]
-    """Of the dataset's catalogue. It is 0 for a study that was approved without one."""
+    """The version of the dataset's catalogue. It is 0 for a study that was approved without one."""
     files: Hex32
     """The hash of the list of approved files, which is kept while the study is open."""
     participants: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
@@ -140,7 +149,7 @@ class Approval(Decision):
     reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     """The dataset's options, with the aliases that were given for this study."""
     capacity: Annotated[Capacity, Field(exclude_if=lambda capacity: capacity == Capacity())] = Capacity()
-    """Of that version."""
+    """The capacity of that version."""
     cache_bytes: Annotated[int, Field(ge=0, exclude_if=unset)] = 0
     """What the study's features would take at that capacity."""
     examples: Annotated[int | None, Field(exclude_if=absent)] = None
@@ -155,12 +164,16 @@ class Approval(Decision):
 
 
 class Decline(Decision):
+    """The hospital will not take part in a study."""
+
     kind: Literal["decline"] = "decline"
     digest: Hex32
     study: Name
 
 
 class Release(Document):
+    """A round's answer, which is recorded before it is sent."""
+
     kind: Literal["release"] = "release"
     digest: Hex32
     stage: StageName
@@ -183,6 +196,8 @@ class Failure(Document):
 
 
 class Closing(Decision):
+    """A study gets no further answer."""
+
     kind: Literal["closing"] = "closing"
     digest: Hex32
     reason: Literal["finished", "withdrawn"]
@@ -199,21 +214,25 @@ class Policy(Decision):
     """What a study must say about itself."""
 
     def objections(self, privacy: Privacy, about: About) -> list[str]:
-        tests = {
-            f"It needs at least {self.min_hospitals} hospitals in every round, not {privacy.min_hospitals}.": (
-                privacy.min_hospitals >= self.min_hospitals
-            ),
-            f"It needs ε to hold against {self.min_colluders} colluding hospitals, not {privacy.colluders}.": (
-                privacy.colluders >= self.min_colluders
-            ),
-            f"It needs protection by patient, not by {privacy.unit}.": privacy.unit == "patient"
-            or not self.patient_ids,
-            **{f"It needs the study to state about.{subject}.": getattr(about, subject) for subject in self.stated},
-        }
-        return [words for words, is_met in tests.items() if not is_met]
+        """Return a sentence for each of this policy's demands that a study does not meet."""
+        objections = []
+        if privacy.min_hospitals < self.min_hospitals:
+            objections.append(
+                f"It needs at least {self.min_hospitals} hospitals in every round, not {privacy.min_hospitals}."
+            )
+        if privacy.colluders < self.min_colluders:
+            objections.append(
+                f"It needs ε to hold against {self.min_colluders} colluding hospitals, not {privacy.colluders}."
+            )
+        if self.patient_ids and privacy.unit != "patient":
+            objections.append(f"It needs protection by patient, not by {privacy.unit}.")
+        unstated = [subject for subject in dict.fromkeys(self.stated) if not getattr(about, subject)]
+        return objections + [f"It needs the study to state about.{subject}." for subject in unstated]
 
 
 class TrustedCard(Document):
+    """Another hospital's identity key, as the operator got it from its owner."""
+
     hospital: Name
     fingerprint: Hex32
     source: str
@@ -228,6 +247,8 @@ class Trust(Decision):
 
 
 class Distrust(Decision):
+    """The operator no longer trusts a hospital's card."""
+
     kind: Literal["distrust"] = "distrust"
     hospital: Name
 
@@ -249,6 +270,8 @@ class ExclusionsConfirmed(Decision):
 
 
 class Priced(Document):
+    """A study's charge in the measure of one cap."""
+
     unit: Unit
     colluders: Colluders
     covered: bool
@@ -256,6 +279,8 @@ class Priced(Document):
 
 
 class StudyCharge(Document):
+    """A study as a filed export has it, with its charge in each measure."""
+
     digest: Hex32
     delta: float
     stages: list[Stage]
@@ -268,9 +293,9 @@ class Recovered(Decision):
     kind: Literal["recovered"] = "recovered"
     dataset: Name
     studies: list[StudyCharge]
-    """Those that were forgotten. Each counts for everybody who is ever in the dataset."""
+    """The studies that were forgotten. Each counts for everybody who is ever in the dataset."""
     begun: list[Hex32]
-    """Those that this ledger has, and that did begin."""
+    """The studies that this ledger has, and that did begin."""
     unlisted: Annotated[list[float], Field(min_length=2, max_length=2)]
     """The ε and δ that the export has beyond its studies."""
     export_length: int = 0

@@ -20,6 +20,8 @@ _MARKS = {letter: mark for mark, letter in _LETTERS.items()}
 
 
 class Part(NamedTuple):
+    """One file of an example, with the hashes of its content and of its pixels."""
+
     path: str
     sha256: Hex32
     pixels: Hex32
@@ -32,7 +34,7 @@ class ApprovedFile:
     path: str
     sha256: Hex32
     pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
-    """The hash of its picture, as it is shown without a study's CT window. An upgraded list may lack it."""
+    """The hash of its pixels, as they are shown without a study's CT window. An upgraded list may lack it."""
     label: int | Annotated[str, Field(pattern="^[01?]+$")]
     """A place among the classes, or a letter for each finding."""
     patient: str | None
@@ -45,12 +47,12 @@ class ApprovedFile:
 
     @property
     def files(self) -> tuple[Part, ...]:
-        """Its one file, or its exam's."""
+        """Return the example's one file, or all those of its exam."""
         return self.parts or (Part(self.path, self.sha256, self.pixels or ""),)
 
     @property
     def place(self) -> str:
-        """The path of its first file, which no other example has."""
+        """Return the path of the example's first file, which no other example has."""
         return self.files[0].path
 
     @property
@@ -64,6 +66,7 @@ class ApprovedFile:
 
 
 def stored_label(target: Target) -> int | str:
+    """Return a target in the form of `ApprovedFile.label`."""
     return target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target)
 
 
@@ -73,31 +76,33 @@ _END = b"]}\n"
 
 
 class FileList(Stored):
+    """All the examples of one approval."""
+
     FORMAT = FILE_LIST
     format: int = FILE_LIST.version
     files: list[ApprovedFile]
 
     @classmethod
     def read(cls, content: bytes, what: str) -> "FileList":
+        """Parse a stored list. One that `encoded` wrote is read line by line, which takes far less memory."""
         if not content.startswith(_START):
             return cls.checked(content, what)
         lines = (line.rstrip(b",\n") for line in io.BytesIO(content) if line not in (_START, _END, b"\n"))
         return cls(files=list(map(_FILE.validate_json, lines)))
 
     def encoded(self) -> bytes:
-        """JSON with a line for each file, so that it is written and read without a tree of it in memory.
-
-        Only a list with exams of several files, or with masks or groups, needs format 3.
-        """
+        """Return JSON with a line for each file, so that it is written and read without a tree of it in memory."""
         content = io.BytesIO()
         content.write(_START)
         for place, file in enumerate(self.files):
-            content.write(b",\n" * bool(place) + _FILE.dump_json(file))
+            if place:
+                content.write(b",\n")
+            content.write(_FILE.dump_json(file))
         content.write(b"\n" + _END)
         return content.getvalue()
 
     def part(self, unit: Unit, *, held_out: bool) -> "FileList":
-        """The files on one side. A patient with files on both sides is on neither.
+        """Return the files that are held out, or those that train. A patient with files on both sides is on neither.
 
         So one patient more or less changes only one side, and so does one image more or less of any patient.
         """
@@ -105,4 +110,5 @@ class FileList(Stored):
         return FileList(files=[self.files[place] for place in sorted(itertools.chain.from_iterable(whole))])
 
     def groups(self, unit: Unit) -> list[list[int]]:
+        """Return the places of each unit's examples."""
         return grouped((file.patient for file in self.files), unit)

@@ -24,19 +24,21 @@ class Trained:
     has_ids: bool
 
     def has_patient(self, patient: str | None) -> bool:
+        """Say whether the study may have learned from the patient with this id."""
         return bool(patient) and pseudonym(self.key, str(patient)) in self.hashes
 
     def has_image(self, content_hash: str) -> bool:
+        """Say whether the study may have learned from the image with this hash."""
         return picture_hash(self.key, content_hash) in self.hashes
 
 
 def trained_on(home: NodeFolder, ledger: Ledger, study: Study) -> Trained:
+    """Return the patients and images of this hospital that trained in a study."""
     approval, uses = ledger.accounts()[study.digest].approval, _uses(home, ledger, study)
     members = read_index(home, ledger, approval.dataset).members
     trained = {key for key, (training, _) in uses.items() if training}
-    has_ids = ledger.datasets()[approval.dataset].unit == "patient" or not all(
-        members[one].is_capped for one in trained
-    )
+    is_by_patient = ledger.datasets()[approval.dataset].unit == "patient"
+    has_ids = is_by_patient or not all(members[one].is_capped for one in trained)
     return Trained(home.patient_key(), trained.union(*(members[key].images for key in trained)), has_ids)
 
 

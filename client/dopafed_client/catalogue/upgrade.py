@@ -10,7 +10,7 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
 from dopafed_client.catalogue.patients import Participants, PatientIndex, keep, key_check
 from dopafed_client.home.folder import FILE_LISTS, NodeFolder
-from dopafed_common.formats.patients import CENSUS_FOLDER, census_name, upgraded_patients
+from dopafed_common.formats.ledger import CENSUS_FOLDER, census_name, upgraded_patients
 from dopafed_common.storage import RESTORE
 
 
@@ -21,6 +21,7 @@ def upgrade_home(home: NodeFolder, ledger: Ledger) -> None:
 
 
 def upgrade_dataset(home: NodeFolder, ledger: Ledger, name: str) -> None:
+    """Record one dataset's rule and its index of patients, if it has none. The caller holds the lock `approving`."""
     rule = ledger.caps().first_rule(name)
     if rule:
         ledger.record(CapRule(dataset=name, rule=rule))
@@ -31,9 +32,9 @@ def upgrade_dataset(home: NodeFolder, ledger: Ledger, name: str) -> None:
     census: dict[str, Any] = {}
     with suppress(OSError, ValueError):  # The lists of files have everybody who has spent anything.
         census = dict(json.loads(census_path.read_bytes()))
-    mend = f"{RESTORE} Or count that study for everybody in {name}, with: dopafed node update {name} --anew"
+    fix = f"{RESTORE} Or count that study for everybody in {name}, with: dopafed node update {name} --anew"
     file_lists = {
-        account.approval.digest: json.loads(home.stored(FILE_LISTS, account.approval.files, mend))["files"]
+        account.approval.digest: json.loads(home.stored(FILE_LISTS, account.approval.files, fix))["files"]
         for account in accounts
     }
     key, unit = home.patient_key(), ledger.datasets()[name].unit

@@ -28,22 +28,21 @@ log = logging.getLogger(__name__)
 def keep_run(
     home: NodeFolder, ledger: Ledger, hospital: str, request: Finish, weights: bytes, machine: Machine
 ) -> None:
+    """Write a finished study's run folder at this hospital. `weights` are the model's file and then the student's."""
     study = home.proposal(request.digest)
     folder = home.run_folder(study)
     if _is_whole(folder):
         return
     with from_server():
         products = _products(study, weights, request.student_size, machine)
-    own, pictures = (
-        own_releases(ledger, study.digest, hospital),
-        _pictures(home, study, products, machine),
-    )
-    write_run(folder, study, products, result_of(study, request.outcome), pictures, own)
+    releases = own_releases(ledger, study.digest, hospital)
+    images = _attention_images(home, study, products, machine)
+    write_run(folder, study, products, result_of(study, request.outcome), images, releases)
     log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
 
 
 def _is_whole(folder: Path) -> bool:
-    """Whether a run folder is complete and undamaged. Only one that is not is written again."""
+    """Say whether a run folder is complete and undamaged. Only one that is not is written again."""
     try:
         read_classifiers(folder)
     except UserError:
@@ -52,7 +51,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
-    """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
+    """Return the files for the run folder. Only the weights are the server's: the rest is from the approved study."""
     terms, products = study.terms, {}
     if student_size:
         if terms.distillation is None:
@@ -75,14 +74,19 @@ def _is_the_validated_model(terms: Terms, content: bytes) -> bool:
     return description is not None and (description.model, description.classes) == (terms.model, terms.classes)
 
 
-def _pictures(home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine) -> AttentionPictures | None:
-    """For the report: the student on the server's public images, and never on a patient's."""
+def _attention_images(
+    home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine
+) -> AttentionPictures | None:
+    """Return the student's attention for the report, on public images and never on a patient's."""
     distillation, machine = study.terms.distillation, replace(machine, cache=machine.public_cache)
     try:
-        if not distillation or STUDENT not in products or not (public := PoolFolder.of(home, study).verified()):
+        if not distillation or STUDENT not in products:
+            return None
+        public = PoolFolder.of(home, study).verified()
+        if not public:
             return None
         student = Classifier(distillation.student, study.terms.classes, products[STUDENT], machine)
         return pictures_of(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
     except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
-        log.warning("The report has no pictures of the student's attention. %s", error)
+        log.warning("The report has no images of the student's attention. %s", error)
         return None

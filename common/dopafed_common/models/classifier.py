@@ -1,4 +1,8 @@
-"""A trained model with all that it needs to classify files."""
+"""A trained model with all that it needs to answer for files.
+
+It reads an example as its study did, checks it against the model's domain, runs the network, and lets the task turn the
+outputs into an answer. `encoded` and `open` write and read the model's file.
+"""
 
 import logging
 import os
@@ -24,10 +28,16 @@ from dopafed_common.inputs.descriptors import descriptor, is_blank
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.inputs.scans import Scan
-from dopafed_common.models.adapted import Adapted
-from dopafed_common.models.description import METADATA_KEY, NOT_PRIVATE, Description, domain_in, read_model
-from dopafed_common.models.domain import BLANK_WARNING
-from dopafed_common.models.networks import build, load_weights, weights_of
+from dopafed_common.models.description import (
+    BLANK_WARNING,
+    METADATA_KEY,
+    NOT_PRIVATE,
+    Description,
+    domain_in,
+    read_model,
+)
+from dopafed_common.models.model import load_weights, weights_of
+from dopafed_common.models.networks import Adapted, build
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
 from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.tally import Tally
@@ -40,7 +50,7 @@ Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
-    if spec.outlines:  # A hospital's own is the same network, with other weights.
+    if spec.outlines:  # A hospital's own model is the same network, with other weights.
         return build(spec.outlines, classes)
     if isinstance(spec, AdaptedSpec):
         return Adapted(spec, classes, _build(spec.shared, classes, machine), machine)
@@ -52,6 +62,8 @@ def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
 
 
 class Classifier:
+    """A trained network, with its classes, its task and its domain."""
+
     def __init__(self, spec: SavedSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
         self.task = spec.task
@@ -67,15 +79,17 @@ class Classifier:
 
     @classmethod
     def open(cls, path: Path, machine: Machine | None = None) -> "Classifier":
+        """Read a saved model."""
         description, content = read_model(path)
         return cls(description.model, description.classes, content, machine)
 
     def encoded(self) -> bytes:
+        """Return the model's file: its weights, its description and their checksum."""
         description = Description(warning=self.warning, classes=self.classes, model=self.spec, domain=self.domain)
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
     def predict(self, paths: Iterable[Given]) -> Any:
-        """A row of probabilities for each example, in the order of `classes`, or in regression a row with its number.
+        """Return a row of probabilities for each example, in the order of `classes`, or in regression its number.
 
         In segmentation it is a list, with each example's masks as booleans: structures × its own slices, rows and
         columns.
@@ -130,7 +144,7 @@ class Classifier:
         return self._warning(files, [view.pixels for view in taken], descriptor(kind, inputs))
 
     def warning_for_scan(self, files: Files, scan: Scan) -> str:
-        """Do the same for a model that segments."""
+        """Say why a scan that is to be segmented is outside the domain, or return an empty string."""
         return self._warning(files, scan.pixels, descriptor(self.spec.scored_input, scan))
 
     def _warning(self, files: Files, images: Iterable[NDArray[np.float32]], described: NDArray[np.float64]) -> str:
@@ -145,7 +159,7 @@ class Classifier:
         return warning or domain.appearance_warning(described)
 
     def pictures(self, example: Given) -> NDArray[np.float32]:
-        """What an exported model takes of one example: pictures × 3 × size × size."""
+        """Return what an exported model takes of one example, as instances × 3 × size × size."""
         return self.reader.pictures(Files(self._source(example)))
 
     def _source(self, given: Given) -> Source:
@@ -157,20 +171,23 @@ class Classifier:
         return paths[0]
 
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Return the probabilities, examples × classes, for the network's inputs."""
         return self.task.probabilities(self.logits(inputs)).numpy()
 
     def outcomes(self, inputs: Any) -> Outcomes:
-        """What the task needs to score these examples."""
+        """Return what the task needs to score these examples."""
         return self.network.outcomes(inputs) if self.spec.outlines else np.nan_to_num(self.classify(inputs))
 
     def tallied(self, tally: Tally, example: Any, target: NDArray[np.int64]) -> NDArray[np.float64]:
-        """One example's row for the private evaluation, in this model's own `tally`."""
-        outcomes = (
-            self.network.outcomes([example], False) if self.spec.outlines else self.classify(example.numpy()[None])
-        )
+        """Return one example's row for the private evaluation, in the layout that this model's `tally` gives."""
+        if self.spec.outlines:
+            outcomes = self.network.outcomes([example], with_surfaces=False)
+        else:
+            outcomes = self.classify(example.numpy()[None])
         return self.task.tallied(tally, outcomes[0], target, self._fixed)
 
     def tally(self, planned: Tally) -> Tally:
+        """Return the planned layout of the counts, set up with this model's prior."""
         return self.task.tally_for(planned, self._fixed)
 
     @cached_property
@@ -180,27 +197,29 @@ class Classifier:
 
     @torch.no_grad()
     def logits(self, inputs: NDArray[np.float32]) -> torch.Tensor:
+        """Return the network's outputs, examples × classes."""
         if not len(inputs):
             return torch.zeros(0, len(self.classes))
         parts = torch.from_numpy(inputs).split(self._batch)
         return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
 
     def score(self, outcomes: Outcomes, targets: Sequence[Target], source: str, ordered: bool) -> AnyScores:
+        """Return the exact scores of outcomes against their targets. `source` names the data in a report."""
         scores = self.task.score(outcomes, targets, self.classes, source, ordered)
         return scores.model_copy(update={"per": self.spec.per})
 
     def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
-        """For each row of probabilities, the classes that the model names, joined by a bar, or its number."""
+        """Return for each row of probabilities the classes that the model names, joined by a bar, or its number."""
         return self.task.labels(probabilities, self.classes)
 
     @property
     def warning(self) -> str | None:
-        """What must be shown wherever the model is saved or used, if it is not private."""
+        """Return what must be shown wherever the model is saved or used, if it is not private."""
         return None if self.spec.is_private else NOT_PRIVATE
 
     @property
     def decision(self) -> str | None:
-        """Its thresholds and its recalibration in words, if it has any."""
+        """Return the model's thresholds and recalibration in words, if it has any."""
         return self.task.facts(self.classes).get("Decision")
 
     @property
@@ -208,7 +227,7 @@ class Classifier:
         return hasattr(self.network, "attention")
 
     def attention(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Where a graph attention student looks: for each input, a square grid of shares that sum to 1."""
+        """Return where a graph attention student looks: for each input, a square grid of shares that sum to 1."""
         return torch.cat([self.network.attention(part) for part in torch.from_numpy(inputs).split(8)]).numpy()
 
     @cached_property

@@ -1,4 +1,8 @@
-"""The table of model families. docs/training.md and docs/networks.md say how their defaults were chosen."""
+"""The tables of model families and of students, with their defaults.
+
+docs/training.md, docs/networks.md and docs/distillation.md say how the defaults were chosen. `--help` takes its choices
+from here, so this module imports neither NumPy nor pydantic.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,20 +29,24 @@ class NoiseCost:
     """An easy task loses this many times less, and a hard one this many times more."""
 
     def likely(self, ratio: float) -> float:
+        """Return the likeliest cost at this ratio."""
         return self.ceiling / (1 + (ratio / self.halfway) ** self.power)
 
     def range(self, ratio: float) -> tuple[float, float]:
-        """A measured accuracy is itself uncertain by a point or so."""
+        """Return the ends of the plausible costs. They allow for a point or so of error in a measured accuracy."""
         return self.likely(ratio) / self.spread - 0.01, min(self.likely(ratio) * self.spread + 0.01, 2 * self.ceiling)
 
     def ratio_for(self, cost: float) -> float:
+        """Return the ratio at which this is the likeliest cost."""
         return self.halfway * (self.ceiling / cost - 1) ** (1 / self.power)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """A kind of network that hospitals can train: its settings, its conflicts and its default recipe."""
+
     kind: str
-    """Its name in a study. Without a backbone, it is also the model's name in a study file."""
+    """The family's name in a study. Without a backbone, it is also the model's name in a study file."""
     has_backbone: bool = False
     is_large: bool = False
     """A large network goes to the GPU if there is one, and takes one patient at a time."""
@@ -47,7 +55,7 @@ class Family:
     conflicts: Mapping[str, str] = field(default_factory=dict)
     """By the name of each setting that it cannot be combined with, the message that says so."""
     image_size: int = 224
-    least_image_size: int = 8
+    min_image_size: int = 8
 
     rounds: int
     sampling_rate: float
@@ -64,9 +72,13 @@ class Family:
     """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
     def size(self, per: "Per") -> int:
-        return (self.has_backbone and per.image_size) or self.image_size
+        """Return the default side of an image, in pixels, for this type of example."""
+        if self.has_backbone and per.image_size:
+            return per.image_size
+        return self.image_size
 
     def clip(self, unit: str, balance: str | None, per: "Per") -> float:
+        """Return the default clipping bound."""
         if self.has_backbone and per.clip:
             return per.clip
         if unit == "patient":
@@ -77,7 +89,7 @@ class Family:
 @dataclass(frozen=True, kw_only=True)
 class _Head(Family):
     components: int = 32
-    least_pool_for_components: int = 1000
+    min_pool_for_components: int = 1000
     """A smaller pool's components miss too much of what tells the classes apart."""
     bias_by_patient: float = 0.1
     bias_by_image: float = 0.2
@@ -98,13 +110,13 @@ class _Cnn(Family):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Outline(Family):
-    """bench/segmentation.py chose these."""
+class _Segmentation(Family):
+    """The further defaults of segmentation, which bench/segmentation.py chose."""
 
     volume_size: int = 224
-    """In place of `image_size`, since a volume has many slices to embed."""
+    """This replaces `image_size` for a volume, which has many slices to embed."""
     bias: float = 0.2
-    points_of_a_picture: int = 128
+    points_of_an_image: int = 128
     points_of_a_volume: int = 512
     colour: float = 0.15
 
@@ -158,7 +170,7 @@ SQUEEZENET = Family(
     is_large=True,
     settings=("checkpoint",),
     conflicts=_TOO_LARGE_TO_DISTIL,
-    least_image_size=32,
+    min_image_size=32,
     rounds=150,
     sampling_rate=0.1,
     clip_by_patient=2.0,
@@ -167,7 +179,7 @@ SQUEEZENET = Family(
     noise_drift=0.001,
     longest_step=0.02,
 )
-OUTLINE = _Outline(
+SEGMENTATION = _Segmentation(
     kind="outline",
     has_backbone=True,
     settings=(),
@@ -181,6 +193,35 @@ OUTLINE = _Outline(
     noise_drift=0.18,
     longest_step=8.0,
 )
-FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET, OUTLINE)}
+FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION)}
 BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family.has_backbone}
 """Any other name is a backbone's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentKind:
+    """A kind of student, and its default recipe."""
+
+    takes_tokens: bool = False
+    """Whether it takes the tokens of the study's backbone, and not pixels."""
+    learning_rate: float
+    showings: int
+    """How many images it is shown in all, if that takes a number of epochs between the next two."""
+    min_epochs: int
+    max_epochs: int
+
+    def epochs(self, images: int) -> int:
+        """Return the default number of epochs for this many public images."""
+        return min(max(round(self.showings / images), self.min_epochs), self.max_epochs)
+
+
+STUDENTS = {
+    "patch-gat": StudentKind(takes_tokens=True, learning_rate=1e-3, showings=8_000, min_epochs=2, max_epochs=60),
+    "gat-lite": StudentKind(learning_rate=1e-2, showings=80_000, min_epochs=5, max_epochs=100),
+    "gat": StudentKind(learning_rate=1e-2, showings=40_000, min_epochs=5, max_epochs=50),
+    "cnn": StudentKind(learning_rate=1e-3, showings=80_000, min_epochs=5, max_epochs=100),
+}
+
+
+ON_TOKENS, ON_PIXELS = "patch-gat", "gat-lite"
+"""The default with a backbone, and without one."""

@@ -1,19 +1,24 @@
-"""What every network that a study trains has."""
+"""What every network that a study trains has, and how its weights are written and read as safetensors."""
 
 from typing import Self
 
 import numpy as np
+import safetensors.numpy
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
+Weights = dict[str, np.ndarray]
+
 
 class Model(nn.Module):
-    """What the hospitals train."""
+    """A network that the hospitals train, with the buffers that its task needs."""
 
     prior: Tensor | None
     """It is added to the logits. The server sets it from the noisy counts, like `class_weights`."""
@@ -30,7 +35,7 @@ class Model(nn.Module):
 
     @property
     def class_weights(self) -> NDArray[np.float32] | None:
-        """Each class's weight in the loss."""
+        """Return each class's weight in the loss, or None if all count alike."""
         weights = self._buffers[CLASS_WEIGHTS]
         return None if weights is None else weights.numpy(force=True)
 
@@ -38,7 +43,38 @@ class Model(nn.Module):
         """Refuse a layer that cannot be trained privately. Only a backbone's layers are not ours."""
 
     def with_prior(self, logits: Tensor) -> Tensor:
+        """Add the prior to logits of the shape examples × classes."""
         return logits if self.prior is None else logits + self.prior
 
     def placed(self, device: str) -> Self:
+        """Move the network to a device, together with any backbone."""
         return self.to(device)
+
+
+def weights_of(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
+    """Return a network's state as a safetensors file."""
+    return safetensors.torch.save(
+        {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}, metadata
+    )
+
+
+def load_weights(network: nn.Module, content: bytes) -> None:
+    """Copy the weights of a safetensors file into a network, or refuse them if they do not fit."""
+    state = network.state_dict()
+    for name, values in weights_like({name: t.numpy(force=True) for name, t in state.items()}, content).items():
+        state[name].copy_(torch.from_numpy(values))
+
+
+def weights_like(ours: Weights, content: bytes) -> Weights:
+    """Parse weights from outside. Refuse them unless they are finite, with the names, shapes and types of `ours`."""
+    try:
+        given = safetensors.numpy.load(content)
+    except Exception as error:  # The reader raises KeyError for a type that NumPy lacks, beside its own errors.
+        raise UserError(f"The weights are not a safetensors file: {error}") from None
+
+    def layout(weights: Weights) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        return {name: (values.shape, values.dtype) for name, values in weights.items()}
+
+    if layout(given) != layout(ours) or not all(np.isfinite(values).all() for values in given.values()):
+        raise UserError("The weights do not fit the model, or are not finite.")
+    return given

@@ -1,29 +1,76 @@
-"""The networks that studies train. No layer looks across a batch."""
+"""The classifying networks, and `build`, which makes any network that a study trains from its description.
+
+No layer looks across a batch, so one example's output depends on no other. The last layer starts at zero.
+"""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
-import safetensors.numpy
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
-from dopafed_common.models.fitness import require_tunable
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import Model
-from dopafed_common.models.outliner import Outliner
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OutlineSpec, SqueezeNetSpec, TunedSpec
-from dopafed_common.models.squeezenet import CHANNELS, SqueezeFeatures
-from dopafed_common.models.tunable import tunable
+from dopafed_common.models.segmenter import Segmenter
+from dopafed_common.models.spec import (
+    AdaptedSpec,
+    CnnSpec,
+    HeadSpec,
+    ModelSpec,
+    SegmentationSpec,
+    SqueezeNetSpec,
+    TunedSpec,
+)
+from dopafed_common.models.tunable import require_tunable, tunable
 
-Weights = dict[str, np.ndarray]
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Each group follows a pooling. A fire module squeezes to this many channels, and expands to eight times as many.
+_GROUPS = ((16, 16), (32, 32), (48, 48, 64, 64))
+CHANNELS = 8 * _GROUPS[-1][-1]
+
+
+class _Fire(nn.Module):
+    def __init__(self, channels: int, squeezed: int) -> None:
+        super().__init__()
+        self.squeeze = nn.Conv2d(channels, squeezed, 1)
+        self.expand1x1 = nn.Conv2d(squeezed, 4 * squeezed, 1)
+        self.expand3x3 = nn.Conv2d(squeezed, 4 * squeezed, 3, padding=1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        narrow = self.squeeze(maps).relu()
+        return torch.cat([self.expand1x1(narrow), self.expand3x3(narrow)], dim=1).relu()
+
+
+class SqueezeFeatures(nn.Sequential):
+    """The layers of SqueezeNet 1.1 from images in [0, 1] to the mean of the last feature map.
+
+    They follow Iandola et al., arXiv:1602.07360, and have the names that torchvision's checkpoint gives them.
+    """
+
+    def __init__(self) -> None:
+        channels = 64
+        super().__init__(nn.Conv2d(3, channels, 3, stride=2), nn.ReLU())
+        for group in _GROUPS:
+            self.append(nn.MaxPool2d(3, 2, ceil_mode=True))
+            for squeezed in group:
+                self.append(_Fire(channels, squeezed))
+                channels = 8 * squeezed
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.kaiming_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        mean, std = (input.new_tensor(values)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+        # Pooling is several times faster with the channels last in memory.
+        scaled = ((input - mean) / std).contiguous(memory_format=torch.channels_last)
+        return super().forward(scaled).mean(dim=(2, 3))
 
 
 def centred(features: Tensor, direction: Tensor) -> Tensor:
-    """Features at unit length with their common direction projected out.
+    """Return features, as examples × features, at unit length and with their common direction projected out.
 
     Subtracting the mean does as well when it is known well. Projecting needs only its direction, so it does no harm
     when the mean is mostly noise.
@@ -32,6 +79,8 @@ def centred(features: Tensor, direction: Tensor) -> Tensor:
 
 
 class Head(Model):
+    """A linear layer on a frozen backbone's features."""
+
     direction: Tensor
     projection: Tensor | None
 
@@ -47,7 +96,7 @@ class Head(Model):
         return self.with_prior(self.linear(self.inputs(features)))
 
     def inputs(self, features: Tensor) -> Tensor:
-        """What the fixed layers give the linear one."""
+        """Return what the fixed layers give the linear one, with a last column for the bias."""
         inputs = centred(features, self.direction)
         if self.projection is not None:
             inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
@@ -78,6 +127,8 @@ class Tuned(Head):
 
 
 class SqueezeNet(Model):
+    """SqueezeNet 1.1 with a linear last layer."""
+
     def __init__(self, spec: SqueezeNetSpec, classes: int) -> None:
         super().__init__(spec, classes)
         self.features = SqueezeFeatures()
@@ -106,7 +157,7 @@ class Cnn(Model):
 
 
 def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
-    """`store` is where a machine keeps backbones that it cannot fetch."""
+    """Return the untrained network for a description. `store` has the backbones that a machine cannot fetch."""
     match spec:
         case HeadSpec():
             return Head(spec, classes)
@@ -114,41 +165,47 @@ def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
             return Cnn(spec, classes)
         case SqueezeNetSpec():
             return SqueezeNet(spec, classes)
-        case OutlineSpec():
-            return Outliner(spec)
+        case SegmentationSpec():
+            return Segmenter(spec)
         case TunedSpec():
             return Tuned(spec, classes, store)
 
 
 def checked_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
-    """The network, unless it cannot be trained privately."""
+    """Build a network, and refuse it if it cannot be trained privately."""
     network = build(spec, classes, store)
     network.require_trainable()
     return network
 
 
-def weights_of(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save(
-        {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}, metadata
-    )
+class Adapted(nn.Module):
+    """A hospital's own model: a linear head on fixed features, added to a multiple of the shared model's logits."""
+
+    weight_of_shared: Tensor
+    embedding: nn.Module | None = None
+    """The backbone as it was published, where the shared model has trained its own."""
+
+    def __init__(self, spec: AdaptedSpec, classes: int, shared: nn.Module, machine: Machine) -> None:
+        super().__init__()
+        self.shared = shared
+        self.summary = spec.fixed_input.summary()
+        self.linear = nn.Linear(self.summary.width, classes)
+        self.register_buffer("weight_of_shared", torch.ones(()))
+        if spec.fixed_input != spec.input:  # As no submodule, it is not saved.
+            vars(self)["embedding"] = spec.fixed_input.layer(machine)
+
+    def forward(self, inputs: Tensor, **options: Any) -> Tensor:
+        features = self.summary(self.embedding(inputs) if self.embedding else inputs)
+        return self.weight_of_shared * self.shared(inputs, **options) + self.linear(features)
+
+    def placed(self, device: str) -> Self:
+        self.shared.placed(device)  # type: ignore[operator]
+        if self.embedding:
+            self.embedding.to(device)
+        return self.to(device)
 
 
-def load_weights(network: nn.Module, content: bytes) -> None:
-    state = network.state_dict()
-    for name, values in weights_like({name: t.numpy(force=True) for name, t in state.items()}, content).items():
-        state[name].copy_(torch.from_numpy(values))
-
-
-def weights_like(ours: Weights, content: bytes) -> Weights:
-    """Weights from outside, if they are finite and have exactly the names, shapes and types of `ours`."""
-    try:
-        given = safetensors.numpy.load(content)
-    except Exception as error:  # The reader raises KeyError for a type that NumPy lacks, beside its own errors.
-        raise UserError(f"The weights are not a safetensors file: {error}") from None
-
-    def layout(weights: Weights) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-        return {name: (values.shape, values.dtype) for name, values in weights.items()}
-
-    if layout(given) != layout(ours) or not all(np.isfinite(values).all() for values in given.values()):
-        raise UserError("The weights do not fit the model, or are not finite.")
-    return given
+from dopafed_common.models.model import Weights as Weights  # SHIM  # noqa
+from dopafed_common.models.model import load_weights as load_weights  # SHIM  # noqa
+from dopafed_common.models.model import weights_like as weights_like  # SHIM  # noqa
+from dopafed_common.models.model import weights_of as weights_of  # SHIM  # noqa

@@ -1,4 +1,9 @@
-"""Descriptions of the models that a study can train. They are data: a hospital builds the network itself."""
+"""Descriptions of the networks that a study can train or make.
+
+They are data: a hospital builds the network itself, and each field has limits, since the server chooses it. A
+description also says what its network takes as input, how many parameters it has, and what a review says of it. Its
+`kind` tells the descriptions apart in a stored file.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal, Self
@@ -14,8 +19,7 @@ from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
 from dopafed_common.inputs.outlined import COLOURS, Points, Slices
 from dopafed_common.inputs.points import MAX_SLICES
-from dopafed_common.models.families import FAMILIES, SQUEEZENET, Family
-from dopafed_common.models.student_kinds import STUDENTS
+from dopafed_common.models.families import FAMILIES, SQUEEZENET, STUDENTS, Family
 from dopafed_common.schema import Hex32, Text, one_of
 from dopafed_common.tasks.table import NamesTask
 
@@ -50,16 +54,17 @@ class _Spec(NamesTask):
 
     @property
     def input(self) -> Input:
+        """Return the form in which the network takes an example."""
         return Pixels(self.image_size, self.ct_window, per=PER[self.per])
 
     @property
     def fixed_input(self) -> Input:
-        """What an image is read as before anything is trained: for statistics, the pool and a hospital's head."""
+        """Return an example's form before anything is trained: for statistics, the pool and a hospital's head."""
         return self.input
 
     @property
     def scored_input(self) -> Input:
-        """What an image is read as when a finished model answers."""
+        """Return an example's form when a finished model answers."""
         return self.input
 
     @property
@@ -67,13 +72,13 @@ class _Spec(NamesTask):
         return None
 
     @property
-    def outlines(self) -> "OutlineSpec | None":
-        """Its network's description, if that answers for each pixel."""
+    def outlines(self) -> "SegmentationSpec | None":
+        """Return the network's description if it answers for each pixel, and otherwise None."""
         return None
 
     @property
     def is_private(self) -> bool:
-        """Whether it was made of private sums alone."""
+        """Say whether the network was made of private sums alone."""
         return True
 
     @property
@@ -90,13 +95,14 @@ class _Trained(_Spec, ABC):
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
-        if self.task.family != (self.outlines and self.kind):
+        own_family = self.kind if self.outlines else None  # Only segmentation has a family to itself.
+        if self.task.family != own_family:
             raise ValueError(f"a model of the kind {self.kind} is not for the task {self.task.name}")
         return self
 
     @property
     def facts(self) -> dict[str, str]:
-        """What else a review says of it, by subject."""
+        """Return what a review says of the model beside `words`, by subject."""
         return {"Kind of backbone": self.pin.kind.words} if self.pin and self.pin.kind.words else {}
 
     @property
@@ -114,24 +120,25 @@ class _Trained(_Spec, ABC):
     @property
     @abstractmethod
     def words(self) -> str:
-        """What a review says of it."""
+        """Describe the model for a review."""
 
     @abstractmethod
-    def parameters(self, classes: int) -> int: ...
+    def parameters(self, classes: int) -> int:
+        """Return how many numbers are trained, for this many classes."""
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The keys under [model] with which a study file asks for it."""
+        """Return the keys under [model] with which a study file asks for this model."""
         return {"name": self.title, **self.model_dump(include={"image_size", *self.what_is_read})}
 
     @property
     def centred_features(self) -> int:
-        """How many features it needs the mean of."""
+        """Return how many features the model needs the mean of."""
         return 0
 
     @property
     def gradient_scale(self) -> float:
-        """How many times longer its gradients are than its family's default bounds assume."""
+        """Return how many times longer the gradients are than the family's default bounds assume."""
         return 1.0
 
 
@@ -148,7 +155,10 @@ class OnBackbone(_Trained):
 
     @property
     def facts(self) -> dict[str, str]:
-        return super().facts | ({"Features": words} if (words := LAYERS[self.layers].words) else {})
+        words = LAYERS[self.layers].words
+        if words is None:
+            return super().facts
+        return super().facts | {"Features": words}
 
     @property
     def pin(self) -> BackbonePin:
@@ -175,7 +185,7 @@ class OnBackbone(_Trained):
 
 
 class HeadSpec(OnBackbone):
-    """The backbone is frozen."""
+    """A head on a frozen backbone."""
 
     kind: Literal["head"] = "head"
 
@@ -185,24 +195,25 @@ class HeadSpec(OnBackbone):
 
 
 class TunedSpec(OnBackbone):
-    """Some or all of the backbone is trained with the head."""
+    """A head that is trained together with some or all of its backbone."""
 
     kind: Literal["tuned"] = "tuned"
     blocks: Annotated[int, Field(ge=0)]
     """How many of the last blocks `trained` covers, or 0 for all of the backbone."""
     rank: Annotated[int, Field(ge=0, le=MAX_RANK)]
-    """LoRA's, or 0 if the backbone's own weights are trained."""
+    """The rank of LoRA, or 0 if the backbone's own weights are trained."""
     gain: Gain
-    """Multiplies the head's inputs, so that the head learns in steps that are small enough for the backbone."""
+    """This multiplies the head's inputs, so that the head learns in steps that are small enough for the backbone."""
     trained: Annotated[list[Text], Field(min_length=1)]
     """The backbone's weights that are trained, or with LoRA its layers."""
     trained_numbers: Annotated[int, Field(ge=1)]
     transformers: Text
-    """The version that gave those names."""
+    """The version of transformers that gave those names."""
 
     @property
     def words(self) -> str:
-        part = f"its last {self.blocks} block{'s' * (self.blocks > 1)}" if self.blocks else "all of it"
+        noun = "block" if self.blocks == 1 else "blocks"
+        part = f"its last {self.blocks} {noun}" if self.blocks else "all of it"
         how = f" through LoRA of rank {self.rank}" if self.rank else ""
         return f"{super().words}, training {part}{how}"
 
@@ -212,9 +223,9 @@ class TunedSpec(OnBackbone):
 
     @property
     def settings(self) -> dict[str, Any]:
-        tune = "lora" if self.rank else "blocks" if self.blocks else "whole"
+        tune = "blocks" if self.blocks else "whole"
         return super().settings | {
-            "tune": tune,
+            "tune": "lora" if self.rank else tune,
             "blocks": self.blocks or None,
             "rank": self.rank or None,
             "gain": self.gain,
@@ -228,7 +239,7 @@ class SqueezeNetSpec(_Trained):
     """SqueezeNet 1.1, trained whole."""
 
     kind: Literal["squeezenet"] = "squeezenet"
-    image_size: Annotated[ImageSize, Field(ge=SQUEEZENET.least_image_size)]
+    image_size: Annotated[ImageSize, Field(ge=SQUEEZENET.min_image_size)]
     checkpoint: Hex32 | None
     """The hash of the server's file of first weights, or None if they are random."""
 
@@ -258,7 +269,7 @@ class CnnSpec(_Trained):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
 
 
-class OutlineSpec(_Trained):
+class SegmentationSpec(_Trained):
     """A linear head on each pixel's token and colour."""
 
     kind: Literal["outline"] = "outline"
@@ -270,8 +281,9 @@ class OutlineSpec(_Trained):
     points: Annotated[int, Field(ge=2 * MAX_STRUCTURES, le=4096)]
     """How many of an example's pixels it trains on."""
     colour: Annotated[float, Field(ge=0, le=1)]
+    """The size of the colour inputs beside a token."""
     bias: Annotated[float, Field(ge=0, le=1)]
-    """Like `colour`, the size of that input beside a token."""
+    """The size of the constant input beside a token."""
 
     @model_validator(mode="after")
     def _a_volume_fits_in_memory(self) -> Self:
@@ -281,7 +293,7 @@ class OutlineSpec(_Trained):
         return self
 
     @property
-    def outlines(self) -> "OutlineSpec":
+    def outlines(self) -> "SegmentationSpec":
         return self
 
     @property
@@ -331,7 +343,7 @@ class OutlineSpec(_Trained):
         return classes * (self.features + COLOURS + 1)
 
 
-ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec, Field(discriminator="kind")]
+ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec, Field(discriminator="kind")]
 """What the hospitals train together."""
 
 
@@ -349,7 +361,7 @@ class PatchGatSpec(_Spec):
     kind: Literal["patch-gat"] = "patch-gat"
     backbone: BackbonePin
     features: Annotated[int, Field(ge=1, le=32768)]
-    """Of one token."""
+    """The length of one token."""
     grid: Grid
 
     @property
@@ -367,7 +379,7 @@ class PatchGatSpec(_Spec):
 
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
 NetworkSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec | PixelsSpec | PatchGatSpec,
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec | PixelsSpec | PatchGatSpec,
     Field(discriminator="kind"),
 ]
 """What a study can make."""
@@ -381,6 +393,7 @@ class AdaptedSpec(_Spec):
 
     @classmethod
     def on(cls, shared: NetworkSpec) -> "AdaptedSpec":
+        """Return the description of a hospital's own head on this network."""
         same = shared.model_dump(include={"balanced", "image_size"}) | shared.what_is_read
         return cls.model_validate({**same, **shared.task.spelling, "shared": shared})
 
@@ -397,7 +410,7 @@ class AdaptedSpec(_Spec):
         return self.shared.scored_input
 
     @property
-    def outlines(self) -> OutlineSpec | None:
+    def outlines(self) -> SegmentationSpec | None:
         return self.shared.outlines
 
     @property
@@ -414,6 +427,9 @@ class AdaptedSpec(_Spec):
 
 
 SavedSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | OutlineSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
+    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
     Field(discriminator="kind"),
 ]
+
+
+OutlineSpec = SegmentationSpec  # SHIM

@@ -1,4 +1,7 @@
-"""A backbone of which a study trains some weights, or low-rank additions to some layers (LoRA, arXiv:2106.09685)."""
+"""A backbone of which a study trains some weights, or low-rank additions to some layers (LoRA, arXiv:2106.09685).
+
+That a backbone's layers treat images apart follows from the table of its kind, and not from a trial here.
+"""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +17,22 @@ from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.models.spec import TunedSpec
 
 
+def require_tunable(embedding: Embedding, name: str, image_size: int) -> None:
+    """Refuse a backbone that cannot be tuned, or that fails on a blank image of this size.
+
+    Without the trial, a study could spend its budget on gradients that all fail and count as zero.
+    """
+    if embedding.why_frozen:
+        kind, reason = embedding.why_frozen
+        raise UserError(f"{name} ({kind}) cannot be tuned: {reason}. Leave out model.tune, or choose another backbone.")
+    try:
+        with torch.no_grad():
+            if not embedding(torch.zeros(1, 3, image_size, image_size)).isfinite().all():
+                raise ValueError("its features are not finite")
+    except Exception as error:  # An unsuitable model can fail anywhere in transformers.
+        raise UserError(f"{name} cannot be trained on images of {image_size} pixels: {error!r:.300}") from None
+
+
 class LowRank(nn.Module):
     """What is added to one layer's output. It starts at zero."""
 
@@ -25,12 +44,13 @@ class LowRank(nn.Module):
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        """A subclass may use its weight in a way of its own."""
+        """Say whether LoRA can add to a layer. A subclass will not do, since it may use its weight otherwise."""
         if type(layer) is nn.Conv2d:
             return layer.groups == 1 and layer.padding_mode == "zeros"
         return type(layer) is nn.Linear
 
     def added(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """Return a layer's output with the addition. This is a forward hook."""
         if not isinstance(layer, nn.Conv2d):
             return output + functional.linear(functional.linear(inputs[0], self.down), self.up)
         narrow = functional.conv2d(inputs[0], self.down, None, layer.stride, layer.padding, layer.dilation)
@@ -38,6 +58,7 @@ class LowRank(nn.Module):
 
 
 def loaded(files: BackboneFiles, layers: Layers) -> Embedding:
+    """Return the backbone in these files, or say why it cannot serve as one."""
     try:
         return Embedding(files, layers=layers)
     except Exception as error:  # An unsuitable model can fail anywhere in transformers.
@@ -45,7 +66,7 @@ def loaded(files: BackboneFiles, layers: Layers) -> Embedding:
 
 
 def tunable(spec: TunedSpec, store: Path | None) -> tuple[Embedding, nn.Module]:
-    """The whole backbone, and a module that holds only what the study trains, under the backbone's own names."""
+    """Return the whole backbone, and a module with only what the study trains, under the backbone's own names."""
     embedding, trained = loaded(pinned_backbone(spec.backbone, store), spec.layers), nn.Module()
     weights, layers = dict(embedding.model.named_parameters()), dict(embedding.model.named_modules())
     for name in spec.trained:
@@ -53,7 +74,8 @@ def tunable(spec: TunedSpec, store: Path | None) -> tuple[Embedding, nn.Module]:
         if not spec.rank and name in weights:
             _holder(trained, path).register_parameter(last, weights[name].requires_grad_())
         elif spec.rank and name in layers and LowRank.suits(layers[name]):
-            _holder(trained, path).add_module(last, addition := LowRank(layers[name], spec.rank))
+            addition = LowRank(layers[name], spec.rank)
+            _holder(trained, path).add_module(last, addition)
             layers[name].register_forward_hook(addition.added)
     if sum(weight.numel() for weight in trained.parameters()) != spec.trained_numbers:
         raise UserError(

@@ -1,4 +1,9 @@
-"""The run folder, which is the same at the server and at every hospital."""
+"""The run folder, which is the same at the server and at every hospital.
+
+Each file is written whole or not at all, and the result comes last, so a folder with a result is complete. A model is
+checked against its own hash when it is read, and the study against the result's digest. The folder that `adapt` writes
+has adaptation.json in place of a study and a result.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -14,8 +19,7 @@ from dopafed_common.reports.adaptation import Adaptation, OwnModels
 from dopafed_common.reports.pages.own_models import adaptation_page, adaptation_summary, by_hospital
 from dopafed_common.reports.pages.report import files_for_a_paper, report
 from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.releases import OwnReleases
-from dopafed_common.reports.result import Result
+from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.reports.summary import summary
 from dopafed_common.reports.tables import as_table
 from dopafed_common.schema import Document
@@ -45,7 +49,7 @@ def write_run(
     pictures: AttentionPictures | None = None,
     own: OwnReleases | None = None,
 ) -> None:
-    """`products` are those of MODEL, STUDENT and VOTES that the run has."""
+    """Write a finished run's files. `products` are those of MODEL, STUDENT and VOTES that the run has."""
     write_whole(folder / STUDY, study.document)
     for name, content in products.items():
         write_whole(folder / name, content)
@@ -59,7 +63,7 @@ def write_run(
 
 
 def read_products(folder: Path, names: Iterable[str] = (MODEL, STUDENT, VOTES)) -> dict[str, bytes]:
-    """Those that the folder has, each checked against its hash."""
+    """Return those of the named files that the folder has, each checked against its hash."""
     return {name: _read_product(folder / name) for name in names if (folder / name).exists()}
 
 
@@ -75,9 +79,9 @@ def _read_product(path: Path) -> bytes:
 
 
 def read_classifiers(folder: Path) -> dict[str, bytes]:
-    """The model and the student of a finished run, as far as its result says that it has them."""
+    """Return the files of a finished run's model and student, as far as its result says that it has them."""
     result = read_result(folder)
-    names = [MODEL] * result.has_model + [STUDENT] * bool(result.student.network)
+    names = [name for name, is_there in ((MODEL, result.has_model), (STUDENT, result.student.network)) if is_there]
     for name in names:
         if not (folder / name).exists():
             raise UserError(f"{folder / name} is missing. {RESTORE_MODEL}")
@@ -85,7 +89,7 @@ def read_classifiers(folder: Path) -> dict[str, bytes]:
 
 
 def report_of(folder: Path) -> str:
-    """A finished run's report, written again."""
+    """Return a finished run's report, made again from its files."""
     adaptation = read_adaptation(folder)
     if adaptation:
         return adaptation_page(adaptation)
@@ -94,7 +98,7 @@ def report_of(folder: Path) -> str:
 
 
 def write_for_a_paper(folder: Path, out: Path) -> list[str]:
-    """Returns the files' names."""
+    """Write a run's tables and figures to the folder `out`, and return the files' names."""
     result = read_result(folder)
     found = files_for_a_paper(read_study(folder, result.digest), result)
     taken = [name for name in found if (out / name).exists()]
@@ -106,7 +110,7 @@ def write_for_a_paper(folder: Path, out: Path) -> list[str]:
 
 
 def write_adaptation(folder: Path, adaptation: Adaptation, model: bytes) -> None:
-    """Only the owner can read the files, since none of them is private."""
+    """Write a hospital's own model and its report. Only the owner can read them, since none is private."""
     write_whole(folder / MODEL, model, private=True)
     write_whole(folder / REPORT, adaptation_page(adaptation).encode(), private=True)
     write_whole(folder / SUMMARY, adaptation_summary(adaptation).encode() + b"\n", private=True)
@@ -114,25 +118,28 @@ def write_adaptation(folder: Path, adaptation: Adaptation, model: bytes) -> None
 
 
 def add_own_models(folder: Path, own_models: OwnModels) -> None:
+    """Add the scores of the hospitals' own models to a simulation's folder and to its report."""
     write_whole(folder / OWN_MODELS, own_models.encoded())
     write_whole(folder / REPORT, report_of(folder).encode())
 
 
 def read_adaptation(folder: Path) -> Adaptation | None:
+    """Return adaptation.json, or None if the folder has none."""
     return _if_there(Adaptation, folder / ADAPTATION)
 
 
 def read_own_models(folder: Path) -> OwnModels | None:
+    """Return own-models.json, or None if the folder has none."""
     return _if_there(OwnModels, folder / OWN_MODELS)
 
 
 def read_origin(folder: Path) -> Result | Adaptation:
-    """Where the folder's model comes from."""
+    """Return the document that says where the folder's model comes from."""
     return read_adaptation(folder) or read_result(folder)
 
 
 def is_ordered(folder: Path) -> bool:
-    """Whether the classes of the folder's model are grades."""
+    """Say whether the classes of the folder's model are grades."""
     adaptation = read_adaptation(folder)
     if adaptation:
         return adaptation.ordered
@@ -140,6 +147,7 @@ def is_ordered(folder: Path) -> bool:
 
 
 def read_pictures(folder: Path) -> AttentionPictures | None:
+    """Return the report's images, or None if the folder has none."""
     return _if_there(AttentionPictures, folder / PICTURES)
 
 
@@ -148,7 +156,7 @@ def _if_there(kind: type[_Kind], path: Path) -> _Kind | None:
 
 
 def read_study(folder: Path, digest: str | None = None) -> Study:
-    """`digest` is what the run's result or journal says that the study has."""
+    """Return a run's study. With `digest`, from the run's result or journal, refuse a file that has another."""
     path = folder / STUDY
     if digest and not (path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == digest):
         state = (
@@ -162,6 +170,7 @@ def read_study(folder: Path, digest: str | None = None) -> Study:
 
 
 def read_result(folder: Path) -> Result:
+    """Return a finished run's result, or say why the folder has none."""
     if (folder / ADAPTATION).is_file():
         raise UserError(
             f"{folder} holds a hospital's own model, which is not private. Give the folder of a study's run."
@@ -172,10 +181,12 @@ def read_result(folder: Path) -> Result:
 
 
 def closing_words(folder: Path) -> str:
+    """Return what a command prints at the end of a run: the summary, and where the files are."""
     kept = ", the ".join(Path(name).stem for name in (MODEL, STUDENT) if (folder / name).exists())
+    products = f"The {kept}, " if kept else ""
     own = ""
     own_models = read_own_models(folder)
     if own_models:
         caption, rows = by_hospital(own_models)
         own = "\n".join([f"{caption}. This is not private.", *as_table(rows), "", ""])
-    return f"{summary(read_result(folder))}\n\n{own}{f'The {kept}, ' * bool(kept)}{RESULT} and {REPORT} are in {folder}"
+    return f"{summary(read_result(folder))}\n\n{own}{products}{RESULT} and {REPORT} are in {folder}"

@@ -1,26 +1,72 @@
-"""result.json."""
+"""What a finished run records: result.json, a hospital's releases.json, and the server's votes.safetensors.
+
+The server sends only an `Outcome`. Each hospital makes its own `Result` from that and from the study that it approved.
+An optional key that has no value is left out of result.json, as docs/formats.md says.
+"""
 
 import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib import metadata
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
 from pydantic import Field
 
-from dopafed_common.formats.documents import RESULT, Stored
-from dopafed_common.reports.releases import Stretch
+from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
+from dopafed_common.formats.documents import RESULT, VOTES, Stored
+from dopafed_common.privacy.stage import Rounds
 from dopafed_common.reports.survey import Survey
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.design import Validation
+from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from dopafed_common.tasks.table import NamesTask
 
+
+class Stretch(Document):
+    """Consecutive rounds of one stage."""
+
+    stage: StageName
+    first: Rounds
+    last: Rounds
+
+    @property
+    def length(self) -> int:
+        return self.last - self.first + 1
+
+    @classmethod
+    def joined(cls, stretches: Iterable["Stretch"]) -> list[Self]:
+        """Return the same rounds, which are given in their order, in as few stretches as possible."""
+        joined: list[Self] = []
+        for stretch in stretches:
+            first = stretch.first
+            if joined and (joined[-1].stage, joined[-1].last + 1) == (stretch.stage, stretch.first):
+                first = joined.pop().first
+            joined.append(cls(stage=stretch.stage, first=first, last=stretch.last))
+        return joined
+
+
+class OwnReleases(Document):
+    """releases.json, in a hospital's run folder: what its own ledger records of the study."""
+
+    format: Literal[1] = 1
+    hospital: Name
+    released: list[Stretch]
+    failed: list[Stretch]
+    """The rounds that it began and gave no release for."""
+
+
 TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_if=absent)]
 """What became of the server's test set after the study began. One that cannot be read counts as missing."""
 Evaluated = Annotated[AnyPrivateScores | None, Field(exclude_if=absent)]
 Versions = Annotated[dict[Name, Text], Field(max_length=50, exclude_if=unset)]
-"""Of the server's software."""
+"""The versions of the server's software."""
 _NAMED = "dopafed", "torch", "opacus", "flwr", "dp-accounting", "transformers"
 
 
@@ -28,16 +74,16 @@ class Span(Stretch):
     """Consecutive rounds of one stage with the same hospitals and the same fate."""
 
     hospitals: list[Name]
-    """Those that were asked. Where the server has lost its record of that, all that may have been."""
+    """The hospitals that were asked. Where the server has lost its record of that, all that may have been."""
     lost: bool
     answered: Annotated[list[Name] | None, Field(exclude_if=absent)] = None
-    """In a lost round, those whose usable answer reached the server. None if the server has no record of that."""
+    """In a lost round, the hospitals whose usable answer reached the server. None if that was not recorded."""
     noise_factor: Annotated[float, Field(ge=1, exclude_if=lambda factor: factor == 1)] = 1.0
     """The noise that the hospitals added, as a multiple of what they add when each has the others' cards."""
 
 
 class Student(Document):
-    """In a run without a student, there is only `test`, which is None."""
+    """A student's scores. In a run without a student, there is only `test`, which is None."""
 
     test: AnyScores | None = None
     evaluation: Evaluated = None
@@ -59,17 +105,22 @@ class Outcome(Document):
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the main libraries on this machine."""
     return {"python": platform.python_version(), **{name: metadata.version(name) for name in _NAMED}}
 
 
 class RoundCounts(Document):
+    """What became of the planned rounds, over all stages."""
+
     done: int
     lost: int
     unused: Annotated[int, Field(exclude_if=unset)] = 0
-    """Those that were left when the researcher finished the study."""
+    """The rounds that were left when the researcher finished the study."""
 
 
 class Seconds(Document):
+    """How long a simulation took."""
+
     startup: float
     embedding: float
     training: float
@@ -77,6 +128,8 @@ class Seconds(Document):
 
 
 class Result(NamesTask, Stored):
+    """The content of result.json."""
+
     FORMAT = RESULT
     format: int = RESULT.version
     study: Name
@@ -106,7 +159,7 @@ class Result(NamesTask, Stored):
 
     @property
     def is_simulated(self) -> bool:
-        """Only a simulation times itself."""
+        """Say whether the run was a simulation, since only a simulation times itself."""
         return self.seconds is not None
 
     def completed(self, stage: str) -> int:
@@ -114,6 +167,7 @@ class Result(NamesTask, Stored):
         return sum(span.length for span in self.history if span.stage == stage and not span.lost)
 
     def has_completed(self, stage: str) -> bool:
+        """Say whether any of the stage's rounds gave a sum."""
         return self.completed(stage) > 0
 
     def contributors(self, *stages: str) -> set[str]:
@@ -123,7 +177,7 @@ class Result(NamesTask, Stored):
 
 
 def result_of(study: Study, outcome: Outcome) -> Result:
-    """Whoever calls this accounts the study afresh, so a hospital's result does not repeat the server's claim."""
+    """Return a study's result. The study is accounted afresh, so a hospital does not repeat the server's claim."""
     terms = study.terms
 
     def count(lost: bool) -> int:
@@ -148,3 +202,35 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         versions=outcome.versions,
         history=outcome.history,
     )
+
+
+class _VoteNotes(Stored):
+    FORMAT = VOTES
+    format: int = VOTES.version
+    checksum: Hex32 = BLANK
+    digest: Hex32
+    noise: float
+    images: list[Hex32]
+
+
+@dataclass(frozen=True)
+class NoisyVotes:
+    """The noisy totals, which are all that a student learns from the hospitals' teachers."""
+
+    totals: NDArray[np.float64]
+    """The noisy numbers of votes, with a row for each public image, and a column for each class."""
+    noise: float
+    """The standard deviation of each total's noise."""
+
+    @classmethod
+    def open(cls, path: Path) -> "NoisyVotes":
+        """Read votes.safetensors, after checking its hash."""
+        require_undamaged(path.read_bytes(), str(path))
+        with safetensors.safe_open(path, "np") as file:
+            notes = _VoteNotes.checked((file.metadata() or {}).get("dopafed", ""), str(path))
+            return cls(file.get_tensor("totals"), notes.noise)
+
+    def encoded(self, digest: str, content_hashes: list[str]) -> bytes:
+        """Return the file, which names the study's digest and each row's public image."""
+        notes = _VoteNotes(digest=digest, noise=self.noise, images=content_hashes)
+        return with_checksum(safetensors.numpy.save({"totals": self.totals}, {"dopafed": notes.model_dump_json()}))

@@ -1,32 +1,125 @@
-"""What a study learns, and the parts of a study that say so. The stages follow from it."""
+"""What a study learns. Its stages follow from that.
+
+First come the tables of a study file that set the stages, in which what is left out gets the stage's default. Then come
+the parts of a study that say the same explicitly. `Design` gathers those parts, and is all that a kind of stage looks
+at.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dopafed_common.data.groups import group_names
-from dopafed_common.models.spec import ModelSpec, NetworkSpec, PixelsSpec, StudentSpec
-from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Hex32, Name, Text, unset
-from dopafed_common.stages.settings import (
-    Epochs,
-    HeldOut,
-    Labels,
-    LearningRate,
-    ModelWeight,
-    Momentum,
-    PoolSize,
-    Seed,
-    TeacherCount,
-    Threshold,
-    Views,
-)
+from dopafed_common.models.families import STUDENTS
+from dopafed_common.models.spec import Grid, ModelSpec, NetworkSpec, PixelImageSize, PixelsSpec, StudentSpec
+from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate, Unit
+from dopafed_common.schema import Document, Hex32, Name, Text, one_of, unset
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import Balance, Task
+
+MIN_POOL = 10
+LearningRate = Annotated[float, Field(gt=0, le=1e6)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Views = Annotated[int, Field(ge=1, le=64)]
+PoolSize = Annotated[int, Field(ge=MIN_POOL, le=100_000)]
+TeacherCount = Annotated[int, Field(ge=1, le=10_000)]
+Epochs = Annotated[int, Field(ge=1, le=10_000)]
+Labels = Literal["soft", "hard"]
+Threshold = Annotated[float, Field(ge=0)]
+ModelWeight = Annotated[float, Field(ge=0, le=1)]
+HeldOut = Annotated[float, Field(ge=0.01, le=0.5)]
+
+
+class TrainingPlan(Document):
+    """The table [training] of a study file."""
+
+    rounds: Rounds | None = None
+    clip: Bound | None = None
+    sampling_rate: SamplingRate | None = None
+    learning_rate: LearningRate | None = None
+    momentum: Momentum = 0.9
+    seed: Seed = 0
+    balance: Balance | None = None
+    noise_multiplier: NoiseMultiplier | None = None
+    augmentations: Views | None = None
+    flips: bool | None = None
+    start_from: Text | None = None
+    """The folder of a finished run. The path stays on the server."""
+
+
+class DistillationPlan(Document):
+    """The table [distillation] of a study file."""
+
+    share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """The votes' share of the budget. Training gets the rest."""
+    student: Annotated[str, one_of(STUDENTS)] | None = None
+    teacher: Literal["head", "cnn", "gat"] = "head"
+    teachers: TeacherCount | None = None
+    teacher_epochs: Epochs | None = None
+    images: PoolSize = 5000
+    rounds: Rounds = 5
+    labels: Labels = "soft"
+    smoothing: bool = True
+    threshold: Threshold | None = None
+    model_weight: ModelWeight | None = None
+    epochs: Epochs | None = None
+    image_size: PixelImageSize = 32
+    grid: Grid = 4
+
+    @model_validator(mode="after")
+    def _settings_go_together(self) -> Self:
+        if 0.95 < self.share < 1:
+            raise ValueError("share should be at most 0.95 to leave training enough, or 1 for no training")
+        if self.share == 1 and self.model_weight:
+            raise ValueError("model_weight needs a trained model; remove it, or lower share")
+        if self.teacher == "head" and self.teacher_epochs:
+            raise ValueError("teacher_epochs is for the teachers cnn and gat; remove it")
+        return self
+
+
+class EvaluationPlan(Asked):
+    """The table [evaluation] of a study file."""
+
+    share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of a held-out patient's budget. It takes nothing from training. 0 turns evaluation off."""
+    held_out: HeldOut = 0.2
+    by: Text | None = None
+    """A column, whose groups are each scored."""
+    validate_model: Annotated[Text | None, Field(alias="validate")] = None
+    """The folder of a finished run, whose model is scored on all patients. The path stays on the server."""
+
+    @model_validator(mode="after")
+    def _share_is_of_use(self) -> Self:
+        if 0 < self.share < 0.01:
+            raise ValueError("share should be at least 0.01, or 0 for no evaluation")
+        return self
+
+
+class SurveyPlan(Document):
+    """The table [survey] of a study file."""
+
+    share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """The share of the budget that the later stages leave. With 1, the study only counts."""
+
+    @model_validator(mode="after")
+    def _leaves_enough(self) -> Self:
+        if 0.5 < self.share < 1:
+            raise ValueError("share should be at most 0.5 to leave training enough, or 1 for no training")
+        return self
+
+
+class StageSettings(NamedTuple):
+    """Those four tables together, with the defaults for any that the file lacks."""
+
+    training: TrainingPlan
+    distillation: DistillationPlan
+    evaluation: EvaluationPlan
+    survey: SurveyPlan = SurveyPlan()
 
 
 class Optimiser(Document):
@@ -39,8 +132,10 @@ class Optimiser(Document):
 
 
 class Augmentation(Document):
+    """How each training image is randomly shifted and mirrored."""
+
     views: Views
-    """Of each image in each round, in its place."""
+    """How many augmented copies take the place of each image in each round."""
     flips: bool
 
 
@@ -49,16 +144,16 @@ class PoolPin(Document):
 
     images: PoolSize
     size: Annotated[int, Field(ge=1)]
-    """In bytes, all together."""
+    """The bytes of all the images together."""
     sha256: Hex32
 
 
 class HeadTeachers(Document):
-    """Ridge regressions on the model's features."""
+    """Teachers that are ridge regressions on the model's features."""
 
     kind: Literal["head"] = "head"
     count: TeacherCount
-    """In each hospital."""
+    """How many teachers each hospital has."""
     by_likeness: Annotated[int, Field(ge=1, le=256)] | None = None
     """A head with at most this many images fits nothing. Each of them votes for its class on the images like it."""
 
@@ -67,15 +162,18 @@ class HeadTeachers(Document):
         return self.by_likeness is not None
 
     def network(self, model: ModelSpec) -> NetworkSpec:
-        """The network whose input the teachers take."""
+        """Return the description of the network whose input the teachers take."""
         return model
 
     def words(self, model: ModelSpec) -> str:
+        """Describe the teachers for a review."""
         heads = f"linear heads on {model.pin.name if model.pin else 'fixed pixel features'}"
         return f"{heads}, which vote by likeness with up to {self.by_likeness} images" if self.by_likeness else heads
 
 
 class NetworkTeachers(Document):
+    """Teachers that are small networks on pixels, trained in the ordinary way. The methods are as for heads."""
+
     kind: Literal["network"] = "network"
     count: TeacherCount
     spec: PixelsSpec
@@ -103,21 +201,26 @@ class StudentTraining(Document):
 
 
 class Distillation(Document):
+    """How a student learns from the teachers' noisy votes on public images."""
+
     pool: PoolPin
     teachers: Annotated[HeadTeachers | NetworkTeachers, Field(discriminator="kind")]
     components: Annotated[int, Field(ge=1, le=4096)]
-    """The most principal components of the pool that heads see, and that smooth the totals."""
+    """The largest number of principal components of the pool that heads see, and that smooth the totals."""
     student: StudentSpec
     student_training: StudentTraining = Field(alias="lessons")
 
 
 def pool_hash(content_hashes: Iterable[str]) -> str:
+    """Return the hash that pins some public images, given the hashes of their contents in order."""
     return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
 
 
 class Evaluation(Asked):
+    """How the finished model is scored on the hospitals' patients."""
+
     held_out: HeldOut
-    """The chance that a patient is held out, where the data has no splits."""
+    """The probability that a patient is held out, where the data has no splits."""
     parallel: bool = True
     """Whether it is accounted beside the other stages, and not added to them. No new study adds it."""
     by: Text | None = None
@@ -129,12 +232,13 @@ class Validation(Document):
 
     sha256: Hex32
     trained_at: Annotated[list[Name], Field(max_length=500)]
-    """Those of this study's hospitals that the model's own study had too, by the server's word."""
+    """The hospitals of this study that the model's own study had too, by the server's word."""
     has_earlier_studies: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the model goes back further than that study, to hospitals that are not known."""
 
     @property
     def trainers(self) -> str:
+        """Say which of the study's hospitals also trained the model, and what that does to its scores."""
         unknown = "The model goes back to an earlier study, and it is not known whether"
         if self.trained_at:
             known = f"{', '.join(self.trained_at)} also trained the model, so its scores lean high."
@@ -146,6 +250,8 @@ class Validation(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
+    """All of a study that decides which stages it has, and what their vectors hold."""
+
     model: ModelSpec
     classes: Sequence[str]
     unit: Unit
@@ -172,17 +278,22 @@ class Design:
 
     @property
     def classifiers(self) -> list[NetworkSpec]:
-        """The model and then the student, as far as the study makes them."""
-        return [
-            *([self.model] if self.trains or self.validation else []),
-            *([self.distillation.student] if self.distillation else []),
-        ]
+        """Return the descriptions of the model and then the student, as far as the study scores them."""
+        networks: list[NetworkSpec] = []
+        if self.trains or self.validation:
+            networks.append(self.model)
+        if self.distillation:
+            networks.append(self.distillation.student)
+        return networks
 
     @property
     def groups(self) -> list[str]:
-        """Those that are each scored. Without a column to score by, everyone is in one."""
-        return group_names(self.columns[by]) if self.evaluation and (by := self.evaluation.by) else [""]
+        """Return the names of the groups that are each scored. Without a column to score by, everyone is in one."""
+        if self.evaluation and self.evaluation.by:
+            return group_names(self.columns[self.evaluation.by])
+        return [""]
 
     @property
     def tally(self) -> Tally:
+        """Return the layout of what the evaluation counts for one classifier and one group."""
         return self.task.tally(len(self.classes), len(self.classifiers))

@@ -12,7 +12,7 @@ from dopafed_common.study.terms import Terms
 
 
 def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
-    """What a study says of each subject. The `missed` stages had no complete round, and so made nothing."""
+    """Return what a study says, by subject. The `missed` stages had no complete round, and so made nothing."""
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
     found = terms.about.facts | model.task.facts(terms.classes)
@@ -39,6 +39,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
 
 
 def describe(terms: Terms) -> list[str]:
+    """Return the lines that describe a study, its stages and its guarantee. Refuse one that claims too small an ε."""
     return [
         *(f"{subject}: {words}" for subject, words in facts(terms).items()),
         "",
@@ -58,6 +59,7 @@ def _provenance(pin: BackbonePin) -> str:
 
 
 def stage_words(terms: Terms, stage: Stage) -> str:
+    """Say in one line what a stage sums, how often, and with what bound and noise."""
     unit, kind = terms.privacy.unit, STAGES[stage.name]
     if kind.neighbours is Neighbours.CHANGES:
         limit = f"one {unit} changes one teacher, which moves a sum by at most {stage.bound:.1f}"

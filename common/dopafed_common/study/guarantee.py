@@ -1,4 +1,8 @@
-"""What a study's noise guarantees, and against whom."""
+"""What a study's noise guarantees, and against whom.
+
+Everything here follows from the study's stages, and never from the ε that it claims. Observers differ in how many
+shares of a round's noise they know, so each gets an ε of its own from the same accountant.
+"""
 
 import math
 from typing import Annotated
@@ -18,16 +22,20 @@ ONLY_SCORES = "This ε covers only the scores. The model was trained by another 
 
 
 class Observers(Document):
+    """The study's ε against each of three observers."""
+
     server: float
-    """It holds only if every listed hospital is real. A server that invents some is not alone."""
+    """This ε holds only if every listed hospital is real. A server that invents some is not alone."""
     colluders_and_server: float
     broken_masks: float
-    """Someone who sees one hospital's messages without their masks."""
+    """The ε against someone who sees one hospital's messages without their masks."""
 
 
 class Guarantee(Document):
+    """A study's guarantee, as a review and a result state it."""
+
     epsilon: float
-    """Against the declared colluders together with the server."""
+    """The ε against the declared colluders together with the server."""
     delta: float
     unit: Unit
     colluders: int
@@ -41,7 +49,7 @@ class Guarantee(Document):
 
 
 def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False, all_real: bool = False) -> float:
-    """ε of the whole study, lost rounds included, against the server together with `colluders` hospitals.
+    """Return ε of the whole study, lost rounds included, against the server together with `colluders` hospitals.
 
     With `replace`, the patient's records change at one hospital. Otherwise the patient comes or goes at as many as the
     study declares. `all_real` assumes that the server has invented no hospital.
@@ -55,7 +63,7 @@ def epsilon_against(terms: Terms, colluders: int, *, replace: bool = False, all_
 
 
 def covering_epsilon(terms: Terms, colluders: int, *, replace: bool = False, all_real: bool = False) -> float:
-    """Likewise, the ε of the Gaussian release that a cap's filter takes the study for."""
+    """Return ε of the Gaussian release that a cap's filter takes the study for, with `epsilon_against`'s options."""
     unknown = unknown_noise(terms, colluders, all_real=all_real)
     copies = 1 if replace else terms.privacy.hospitals_per_patient
     cases, delta = accounting.cases(*terms.sides, unknown, replace, copies), terms.privacy.delta
@@ -63,7 +71,7 @@ def covering_epsilon(terms: Terms, colluders: int, *, replace: bool = False, all
 
 
 def unknown_noise(terms: Terms, colluders: int, *, all_real: bool = False) -> float:
-    """The least deviation of a round's noise that the observers do not know, in units of σC.
+    """Return the smallest standard deviation of a round's noise that the observers do not know, in units of σC.
 
     With R real hospitals in the round, they do not know R − colluders shares, and never the patient's own hospital's.
     The server chooses R, and can fill the round up with invented hospitals.
@@ -91,7 +99,7 @@ def checked_claim(terms: Terms) -> Guarantee:
 
 
 def accounted(terms: Terms) -> Guarantee:
-    """What the stages give, whatever the study claims. A study that has run must keep its result and its report."""
+    """Return what the stages give, whatever the study claims. A study that has run must keep its result and report."""
     privacy = terms.privacy
 
     def stated(colluders: int) -> float:
@@ -117,16 +125,17 @@ def accounted(terms: Terms) -> Guarantee:
 
 
 def in_words(stated: Guarantee) -> list[str]:
+    """Return the lines that state a guarantee and its conditions."""
     hospitals = f"{stated.colluders} hospital{'' if stated.colluders == 1 else 's'}"
     together, server, broken = (
         accounting.round_up(epsilon)  # One that is held at the budget may have more than three places.
         for epsilon in (stated.observers.colluders_and_server, stated.observers.server, stated.observers.broken_masks)
     )
+    condition = ", if every listed hospital is real" if stated.colluders else ""
     lines = [
         f"Privacy by {stated.unit}, at δ = {stated.delta:g}",
         f"  ε = {together:<7.3f} against the server together with {hospitals}",
-        f"  ε = {server:<7.3f} against the server alone"
-        + ", if every listed hospital is real" * bool(stated.colluders),
+        f"  ε = {server:<7.3f} against the server alone{condition}",
         f"  ε = {broken:<7.3f} against someone who breaks the masks",
     ]
     if stated.colluders == 0:

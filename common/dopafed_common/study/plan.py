@@ -1,27 +1,144 @@
-"""The plan: what a researcher may write in a study file. What is left out gets a default when it becomes a study."""
+"""The plan: what a researcher may write in a study file.
+
+Each table of the file has a class, and `Plan` joins them. The tables that set the stages are in `stages.design`. A
+setting that is left out stays None here, and gets its default when the server makes a study of the plan. The validators
+refuse settings that contradict each other, with the key's name and the fix.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dopafed_common.data.decoding.picture import CtWindow
 from dopafed_common.data.groups import Columns
-from dopafed_common.data.per import EXAM, Per
+from dopafed_common.data.per import EXAM, IMAGE, PER, Per, PerName, Scope
 from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.series import Series
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
-from dopafed_common.models.domain import FieldOfView
-from dopafed_common.models.families import FAMILIES, HEAD, Family
-from dopafed_common.models.plan import ModelPlan
-from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
+from dopafed_common.inputs.kinds import ImageSize
+from dopafed_common.models.description import FieldOfView
+from dopafed_common.models.families import (
+    BY_MODEL_NAME,
+    FAMILIES,
+    HEAD,
+    ON_PIXELS,
+    ON_TOKENS,
+    STUDENTS,
+    TUNED,
+    TUNINGS,
+    Family,
+)
+from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, Name, Text
-from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
+from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
+from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
 from dopafed_common.stages.table import require_compatible
-from dopafed_common.study.about import UNSTATED, About
 from dopafed_common.tasks.classes import Classes, distinct
 from dopafed_common.tasks.table import NamesTask
+
+Subject = Literal["purpose", "institution", "contact", "ethics"]
+SUBJECTS: dict[Subject, str] = {
+    "purpose": "Purpose",
+    "institution": "Institution",
+    "contact": "Contact",
+    "ethics": "Ethics reference",
+}
+# The soft hyphen and the left-to-right mark come along from word processors and address books, and say nothing.
+_PASTED = {"\u00ad", "\u200e"}
+
+
+def _on_one_line(value: object) -> object:
+    """Join a paragraph that was typed over several lines. A blank becomes None, since it states nothing."""
+    if not isinstance(value, str):
+        return value
+    for mark in unsafe_characters(value) & _PASTED:
+        value = value.replace(mark, "")
+    return " ".join(value.split()) or None
+
+
+_Line = Annotated[Text | None, BeforeValidator(_on_one_line), Field(exclude_if=absent)]
+
+
+class About(Document):
+    """The table [about]: who asks for a study, and why. Only a person can check these words."""
+
+    purpose: Annotated[LongText | None, BeforeValidator(_on_one_line), Field(exclude_if=absent)] = None
+    institution: _Line = None
+    contact: _Line = None
+    ethics: _Line = None
+
+    def __bool__(self) -> bool:
+        return bool(self.facts)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Return what is stated, by its heading in a review."""
+        return {heading: getattr(self, subject) for subject, heading in SUBJECTS.items() if getattr(self, subject)}
+
+
+UNSTATED = About()
+
+
+Tuning = Annotated[str, one_of(TUNINGS)]
+
+
+class ModelPlan(Document):
+    """The table [model]: the network, and how files become its examples."""
+
+    name: Text = DEFAULT_BACKBONE
+    image_size: ImageSize | None = None
+    components: ComponentCount | None = None
+    width: Width | None = None
+    layers: Layers | None = None
+    ct_window: CtWindow | None = None
+    per: PerName | None = None
+    series: Series | None = None
+    checkpoint: Text | None = None
+    tune: Tuning | None = None
+    blocks: Annotated[int | None, Field(ge=1)] = None
+    rank: Annotated[int | None, Field(ge=1, le=MAX_RANK)] = None
+    gain: Gain | None = None
+
+    @property
+    def family(self) -> Family:
+        if self.name in BY_MODEL_NAME:
+            return BY_MODEL_NAME[self.name]
+        return TUNED if self.tune else HEAD
+
+    @property
+    def size(self) -> int:
+        return self.image_size or self.family.size(self.example)
+
+    @property
+    def example(self) -> Per:
+        return PER[self.per] if self.per else IMAGE
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.example, self.series)
+
+    @model_validator(mode="after")
+    def _settings_suit_the_family(self) -> Self:
+        def title(family: Family) -> str:
+            return "a backbone" if family.has_backbone else family.kind
+
+        for other in FAMILIES.values():
+            for key in other.settings:
+                if key not in self.family.settings and getattr(self, key) is not None:
+                    raise ValueError(f"{key} is for {title(other)}, not for {title(self.family)}; remove it")
+        if self.blocks and self.tune not in ("blocks", "lora"):
+            raise ValueError('blocks needs tune = "blocks" or "lora"')
+        if self.gain and not self.tune:
+            raise ValueError("gain needs tune")
+        if self.rank and self.tune != "lora":
+            raise ValueError('rank needs tune = "lora"')
+        if self.size < self.family.min_image_size:
+            raise ValueError(f"image_size should be at least {self.family.min_image_size} for {self.name}")
+        return self
+
 
 MAX_HOSPITALS = 500
 
@@ -38,6 +155,8 @@ HospitalsPerPatient = Annotated[int, Field(ge=1, le=20, exclude_if=lambda count:
 
 
 class PrivacyPlan(Document):
+    """The table [privacy]: the budget, whom it protects, and against whom."""
+
     epsilon: Epsilon = 3.0
     delta: Delta = 1e-5
     unit: Unit | None = None
@@ -57,14 +176,17 @@ class PrivacyPlan(Document):
 
 
 def unit_problem(unit: Unit, per: Per) -> str | None:
-    """A record is clipped as one, so a study that does not protect patients protects exactly its records."""
+    """Say why a unit of privacy does not suit this type of example, or return None.
+
+    An example is clipped as one, so a study that does not protect patients protects exactly its examples.
+    """
     if unit in ("patient", per.unit):
         return None
     return f'privacy.unit: should be "patient" or "{per.unit}" with model.per = "{per.name}" (found "{unit}")'
 
 
 class DataPlan(Document):
-    """The server's own images. These paths stay on the server."""
+    """The table [data]: the server's own images. These paths stay on the server."""
 
     public: Text | None = None
     test: Text | None = None
@@ -72,12 +194,14 @@ class DataPlan(Document):
 
 
 class Plan(NamesTask):
+    """A whole study file."""
+
     format: Annotated[Literal[1], BeforeValidator(_is_no_flag)] = 1
     name: Name = "study"
     classes: Classes | None = None
     ordered: bool = False
     field_of_view: FieldOfView | None = None
-    """It goes into the finished model's domain, and changes nothing that a hospital does."""
+    """This range goes into the finished model's domain, and changes nothing that a hospital does."""
     hospitals: Annotated[list[Name], Field(max_length=MAX_HOSPITALS), AfterValidator(distinct)] | None = None
     about: About = UNSTATED
     privacy: PrivacyPlan = PrivacyPlan()
@@ -85,7 +209,7 @@ class Plan(NamesTask):
     training: TrainingPlan = TrainingPlan()
     distillation: DistillationPlan | None = None
     evaluation: EvaluationPlan | None = None
-    """None is the default in a deployment, and off in a simulation."""
+    """Without this table, a deployment evaluates with the defaults, and a simulation does not evaluate."""
     survey: SurveyPlan | None = None
     columns: Columns = Field(default={})
     data: DataPlan = DataPlan()
@@ -108,6 +232,7 @@ class Plan(NamesTask):
 
     @property
     def validates(self) -> str | None:
+        """Return the folder of the finished run whose model the study only scores, if there is one."""
         return self.evaluation.validate_model if self.evaluation else None
 
     @property
@@ -116,18 +241,20 @@ class Plan(NamesTask):
 
     @property
     def learns(self) -> bool:
-        """Whether it makes a model or a student."""
+        """Say whether the study makes a model or a student."""
         return not (self.validates or self.only_surveys)
 
     @property
     def layers(self) -> Layers:
-        """Inner layers are the default only where they have been tried, and did better than the last."""
+        """Return the layers that give the features. Inner ones are the default only where they beat the last."""
         if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
             return self.model.layers or "last"
         own = self.model.example.layers
         if own:
             return own
-        return "middle" if self.training.balance else "merged" if self.privacy.unit == "image" else "last"
+        if self.training.balance:
+            return "middle"
+        return "merged" if self.privacy.unit == "image" else "last"
 
     @property
     def stage_settings(self) -> StageSettings:
@@ -159,10 +286,12 @@ class Plan(NamesTask):
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
-        if self.classes and (problem := self.task.problem(self.classes)):
+        problem = self.classes and self.task.problem(self.classes)
+        if problem:
             raise ValueError(problem)
         # A simulation may still find that the data is of exams.
-        if self.model.per and (problem := unit_problem(self.unit, self.model.example)):
+        problem = self.model.per and unit_problem(self.unit, self.model.example)
+        if problem:
             raise ValueError(problem)
         if training.flips is not None and not training.augmentations:
             raise ValueError("training.flips is for training.augmentations; remove it")
@@ -172,9 +301,10 @@ class Plan(NamesTask):
 
     @property
     def student(self) -> str:
-        """The student that a study which distils gets."""
-        asked = self.distillation and self.distillation.student
-        return asked or (ON_TOKENS if self.model.family.has_backbone else ON_PIXELS)
+        """Return the name of the student that the study gets if it distils."""
+        if self.distillation and self.distillation.student:
+            return self.distillation.student
+        return ON_TOKENS if self.model.family.has_backbone else ON_PIXELS
 
     @model_validator(mode="after")
     def _student_has_its_backbone(self) -> Self:
@@ -201,6 +331,7 @@ class Plan(NamesTask):
         return self
 
     def without(self, hospitals: Collection[str]) -> "Plan":
+        """Return this plan with some of its hospitals left out."""
         unknown = [name for name in hospitals if name not in (self.hospitals or ())]
         if unknown:
             raise UserError(f"The study has no hospital {unknown[0]!r} to leave out.")
@@ -208,7 +339,7 @@ class Plan(NamesTask):
         return self.changed({"hospitals": kept}) if hospitals else self
 
     def changed(self, changes: Mapping[str, Any]) -> "Plan":
-        """This plan with other values for some dotted keys, such as `privacy.epsilon`. None changes nothing."""
+        """Return this plan with other values for some dotted keys, such as `privacy.epsilon`. None changes nothing."""
         values = self.model_dump()
         for key, value in changes.items():
             section, _, name = key.rpartition(".")

@@ -1,4 +1,9 @@
-"""The study that hospitals approve. Everything in it is explicit, so no default can change its meaning."""
+"""The study that hospitals approve.
+
+Everything in its `Terms` is explicit, so no default can change its meaning. The server writes them, so the validators
+take nothing on trust: the stages must be those that the model and the classes call for, and their noise must fit the
+integers. `Study` pairs the terms with the exact bytes that the digest covers.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -17,11 +22,13 @@ from dopafed_common.schema import Document, Hex32, Name, unset
 from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation, Optimiser, Validation
 from dopafed_common.stages.table import STAGES, require_compatible, stages_of
 from dopafed_common.study import plan
-from dopafed_common.study.about import UNSTATED, About
+from dopafed_common.study.plan import UNSTATED, About
 from dopafed_common.tasks.classes import Classes
 
 
 class Privacy(Document):
+    """The guarantee that a study claims."""
+
     epsilon: plan.Epsilon
     """What the study claims. A hospital checks it against the stages."""
     delta: plan.Delta
@@ -32,6 +39,8 @@ class Privacy(Document):
 
 
 class Terms(Stored):
+    """All that a study says: its task, model, budget, hospitals and stages."""
+
     FORMAT = STUDY
     format: int = STUDY.version
     archived: Annotated[bool, Field(exclude_if=unset)] = False
@@ -63,6 +72,7 @@ class Terms(Stored):
     measures_appearance: bool = False
 
     def stage(self, name: str) -> Stage:
+        """Return the stage with this name."""
         return next(stage for stage in self.stages if stage.name == name)
 
     @property
@@ -92,14 +102,14 @@ class Terms(Stored):
 
     @property
     def sides(self) -> tuple[list[Stage], list[Stage]]:
-        """The stages that are accounted one after another, and those that are accounted beside them."""
+        """Return the stages that are accounted one after another, and those that are accounted beside them."""
         is_parallel = self.evaluation is not None and self.evaluation.parallel and not self.validation
         held_out = [stage for stage in self.stages if is_parallel and STAGES[stage.name].reads_held_out]
         return [stage for stage in self.stages if stage not in held_out], held_out
 
     @property
     def round_sizes(self) -> range:
-        """Every number of hospitals that a round may have."""
+        """Return every number of hospitals that a round may have."""
         return range(self.privacy.min_hospitals, len(self.hospitals) + 1)
 
     def require_runnable(self) -> None:
@@ -124,12 +134,11 @@ class Terms(Stored):
             raise ValueError("hospitals: two have the same identity key")
         if not self.privacy.colluders < self.privacy.min_hospitals <= len(self.hospitals):
             raise ValueError("privacy.min_hospitals: should be more than colluders, and at most the hospitals")
-        if self.evaluation and self.evaluation.by not in (None, *self.columns):
-            raise ValueError(f"evaluation.by: declare the values of {self.evaluation.by} under [columns]")
-        unused = [
-            name for name in self.columns if not (self.surveys or (self.evaluation and self.evaluation.by == name))
-        ]
-        if unused:
+        scored_by = self.evaluation.by if self.evaluation else None
+        if scored_by not in (None, *self.columns):
+            raise ValueError(f"evaluation.by: declare the values of {scored_by} under [columns]")
+        unused = [name for name in self.columns if name != scored_by]
+        if unused and not self.surveys:
             raise ValueError(f"columns: nothing uses {unused[0]}; add [survey] or evaluation.by, or remove it")
         if self.validation and [stage.name for stage in self.stages] != ["evaluation"]:
             raise ValueError("validation: its only stage should be the evaluation")

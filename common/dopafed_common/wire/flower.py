@@ -1,4 +1,4 @@
-"""Every use of Flower's internals. The version is pinned for them, and tests/test_wire.py holds the contract."""
+"""Every use of Flower's internals. The version is pinned for them, and test_wire.py holds the contract."""
 
 from flwr.app import Message
 from flwr.common.serde import message_from_proto, message_to_proto
@@ -21,14 +21,17 @@ def start_run(run_id: int) -> Run:
 
 
 def set_message_id(message: Message, message_id: str) -> None:
+    """Give a message its id, as a SuperLink would."""
     message.metadata.__dict__["_message_id"] = message_id
 
 
 def to_bytes(message: Message) -> bytes:
+    """Serialise a message."""
     return message_to_proto(message).SerializeToString()
 
 
 def from_bytes(content: bytes) -> Message:
+    """Parse a message, or raise FrameError."""
     try:
         return message_from_proto(MessageProto.FromString(content))
     except Exception as error:  # Protobuf and Flower's records each raise their own kinds.

@@ -10,13 +10,13 @@ CHECK = "Check"
 NOTE = "Note"
 SESSION = "Session"
 PROTOCOL = ("dopafed-protocol", "2")
-"""Sent as metadata with every call."""
+"""Every call carries this as metadata."""
 MARK = "dopafed-mark"
 """The metadata in which a session begins with the mark that the node last left."""
 
 MAX_MESSAGE = 2**30
 MAX_HEADER = 2**16
-"""What a hospital's message may have beside its masked integers."""
+"""The bytes that a hospital's message may have beside its masked integers."""
 _FRAME = 2**20
 
 CHANNEL_OPTIONS = (
@@ -35,13 +35,14 @@ class FrameError(Exception):
 
 
 def frames(message: bytes) -> Iterator[bytes]:
-    """The first frame starts with the message's length, in eight bytes."""
+    """Cut a message into frames. The first starts with the message's length, in eight bytes."""
     yield len(message).to_bytes(8) + message[:_FRAME]
     for start in range(_FRAME, len(message), _FRAME):
         yield message[start : start + _FRAME]
 
 
 def messages(incoming: Iterable[bytes], largest: Callable[[], int] = lambda: MAX_MESSAGE) -> Iterator[bytes]:
+    """Join frames into messages again. Raise FrameError for one that has more bytes than `largest` returns."""
     source = iter(incoming)
     for first in source:
         length = int.from_bytes(first[:8])

@@ -32,6 +32,8 @@ FINISH = "query.finish"
 
 
 class Refusal(IntEnum):
+    """The fixed codes with which a hospital refuses a request."""
+
     # Flower keeps the low numbers for its own errors.
     UNREACHABLE = 100
     MALFORMED = 101
@@ -53,17 +55,21 @@ class Refusal(IntEnum):
 
 
 class Refused(Exception):
+    """Raised at a hospital to answer the current request with a refusal."""
+
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.words)
         self.refusal = refusal
 
 
 class Introduction(Document):
+    """A SuperNode's own word on which hospital it is."""
+
     hospital: Name
 
 
 class PoolPart(Document):
-    """Whole files, one after another. A part with none only asks how many the hospital holds."""
+    """The header of some whole files, one after another. A part with none only asks how many the hospital holds."""
 
     digest: Hex32
     first: Annotated[int, Field(ge=0)]
@@ -71,10 +77,14 @@ class PoolPart(Document):
 
 
 class PoolHeld(Document):
+    """How many of a study's public images a hospital has."""
+
     images: Annotated[int, Field(ge=0)]
 
 
 class Round(Document):
+    """A request for one private sum, with the signed keys of all the hospitals that are asked."""
+
     digest: Hex32
     stage: StageName
     number: Annotated[int, Field(ge=1)]
@@ -82,11 +92,15 @@ class Round(Document):
 
 
 class Share(Document):
+    """The header of a hospital's masked integers."""
+
     trusted: Annotated[int, Field(ge=1, le=MAX_HOSPITALS)]
     """How many of the round's hospitals this one trusted, itself included. Its share of the noise follows from that."""
 
 
 class Finish(Document):
+    """The header of a finished study's model and student."""
+
     digest: Hex32
     outcome: Outcome
     student_size: Annotated[int, Field(ge=1)] | None = None
@@ -94,11 +108,13 @@ class Finish(Document):
 
 
 def pack(header: Document | None = None, payload: bytes = b"") -> RecordDict:
+    """Return the content of a Flower message with this header and payload."""
     text = header.model_dump_json() if header else ""
     return RecordDict({"dopafed": ConfigRecord({"header": text, "payload": payload})})
 
 
 def unpack(content: RecordDict) -> tuple[str, bytes]:
+    """Return a message's header, as JSON text that is not yet validated, and its payload."""
     record = content.config_records.get("dopafed") or ConfigRecord()
     header, payload = record.get("header"), record.get("payload")
     if not isinstance(header, str) or not isinstance(payload, bytes):

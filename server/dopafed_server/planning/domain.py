@@ -23,7 +23,7 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.descriptors import descriptor, unit
 from dopafed_common.inputs.field_of_view import LONGEST, RADIANS_PER_LOG, SHORTEST, length_at
 from dopafed_common.inputs.kinds import Features, Input
-from dopafed_common.models.domain import MODALITY_PATTERN, Appearance, CentreSource, Domain
+from dopafed_common.models.description import MODALITY_PATTERN, Appearance, CentreSource, Domain
 from dopafed_common.models.spec import ModelSpec, NetworkSpec
 
 Vectors = NDArray[np.float64]
@@ -32,7 +32,7 @@ MIN_EXAMPLES = 8
 """Fewer of the server's examples say too little about their spread."""
 MAX_EXAMPLES = 1000
 _MIN_HEADERS, _MAX_HEADERS = 3, 100
-_DEVIATIONS = 3.0
+_STDS = 3.0
 """The limit lies this many standard deviations above the examples' mean distance."""
 _MIN_INSIDE = 0.98
 _MIN_LIMIT = 1e-3
@@ -49,7 +49,7 @@ _USUAL_LIMITS = {
 }
 """For the default backbone's features and for pixels, the distance at which other kinds of image begin."""
 _MIN_PRECISION = 0.5
-"""For the cosine between the noisy sum of descriptors and the true one."""
+"""The smallest usable cosine between the noisy sum of descriptors and the true one."""
 _MIN_SIGNIFICANCE = 5.0
 """The standard deviations by which that sum's squared length must exceed that of noise alone."""
 _TWO_DIGITS_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
@@ -62,7 +62,7 @@ class NoisyMean(NamedTuple):
 
     total: Vectors
     noise: float
-    """The standard deviation of each number in `total`."""
+    """The standard std of each number in `total`."""
     patients: float
     patients_noise: float
 
@@ -79,8 +79,8 @@ class NoisyMean(NamedTuple):
     @property
     def has_direction(self) -> bool:
         """Say whether the total stands out from its noise. In few dimensions, noise alone can look precise."""
-        by_chance = _MIN_SIGNIFICANCE * math.sqrt(2 * len(self.total)) * self.noise**2
-        return self.precision >= _MIN_PRECISION and self.length**2 >= by_chance
+        from_noise = _MIN_SIGNIFICANCE * math.sqrt(2 * len(self.total)) * self.noise**2
+        return self.precision >= _MIN_PRECISION and self.length**2 >= from_noise
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class Descriptors:
 
 
 def descriptors_of(kind: Input, inputs: Any) -> Vectors:
+    """Return a row with the descriptor of each input, for at most MAX_EXAMPLES of them."""
     return np.array([descriptor(kind, inputs[place]) for place in spread(len(inputs), MAX_EXAMPLES)])
 
 
@@ -126,8 +127,8 @@ def field_of_view_of(noisy: NoisyMean | None) -> list[float] | None:
     error = 2 * noisy.noise / noisy.length
     # The points' mean is the shorter the more they differ. Only as much of that counts as the noise cannot explain.
     agreement = min((noisy.length + 3 * math.hypot(noisy.noise, noisy.patients_noise)) / noisy.patients, 1)
-    deviation = math.sqrt(-2 * math.log(agreement))
-    factor = _FIELD_OF_VIEW_MARGIN * math.exp((error + 2 * deviation) / RADIANS_PER_LOG)
+    std = math.sqrt(-2 * math.log(agreement))
+    factor = _FIELD_OF_VIEW_MARGIN * math.exp((error + 2 * std) / RADIANS_PER_LOG)
     middle = length_at(noisy.total)
     # Every length beyond an end of the scale counted as that end, so a range that reaches one stays open there.
     low, high = middle / factor, middle * factor
@@ -170,7 +171,7 @@ def distances_left_out(rows: Vectors) -> Vectors:
     return np.asarray(1 - (rows * unit(rows.sum(axis=0) - rows)).sum(axis=1))
 
 
-def limit_of(distances: Vectors, deviations: float = _DEVIATIONS) -> float:
+def limit_of(distances: Vectors, deviations: float = _STDS) -> float:
     """Return a limit for further examples like these. A small sample gets a wider one, as its spread is uncertain."""
     width = deviations * (1 + 10 / len(distances)) * distances.std(ddof=1)
     return float(max(distances.mean() + width, np.quantile(distances, _MIN_INSIDE, method="higher")))

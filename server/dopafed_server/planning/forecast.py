@@ -1,4 +1,9 @@
-"""`study plan`: what a plan would cost and whether it is worth doing, before anything is proposed."""
+"""`study plan`: what a plan would cost and whether it is worth doing, before anything is proposed.
+
+The plan becomes a study with stand-ins for the hospitals' keys. Training is judged by one ratio of signal to noise, and
+the evaluation by the intervals that a typical model's counts would get. `Forecast` is what `--json` prints, and
+`in_words` says the same in sentences.
+"""
 
 import bisect
 import math
@@ -9,25 +14,27 @@ from pydantic import Field
 
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.families import NoiseCost
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.schema import Document, unset
 from dopafed_common.stages.table import SURVEY
+from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure
+from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure, Measure
 from dopafed_common.tasks.private_scoring import NINETY_FIVE
 from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
+from dopafed_common.tasks.task import Task
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.enrolment.cards import MissingCards, missing_cards
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.models import model_spec
-from dopafed_server.planning.noise_cost import signal_per_patient
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose, require_complete
-from dopafed_server.student.outlook import Outlook, outlook
+from dopafed_server.student.settings import Outlook, outlook
 
 SMALL_COST, LARGE_COST = 0.02, 0.06
 NARROW, _WIDE = 0.05, 0.1
@@ -35,11 +42,15 @@ NARROW, _WIDE = 0.05, 0.1
 _WEAK_EPSILON = 10
 _MAX_PATIENTS = 10**9
 
+Verdict = Literal["enough", "costly", "too few", "unknown"]
+
 
 class Training(Document):
+    """What noise is likely to do to training on a given number of patients."""
+
     patients: int
     signal_to_noise: float
-    verdict: Literal["enough", "costly", "too few", "unknown"]
+    verdict: Verdict
     cost: float | None = None
     """The accuracy that noise is likely to cost, against the same study without noise."""
     cost_range: list[float] | None = None
@@ -48,26 +59,32 @@ class Training(Document):
 
 
 class Uncertainty(Document):
+    """How well the evaluation will know one score."""
+
     margin: float
-    """From the noise."""
+    """The margin that the noise alone gives."""
     with_sampling: float
-    """Half the length of the interval."""
+    """Half the length of the interval, with the error of sampling too."""
 
 
 class Evaluation(Document):
+    """How well a given number of held-out patients can score a model."""
+
     patients: int
     scores: dict[str, Uncertainty | None]
-    """None for a score that the noise would drown."""
+    """Each score's uncertainty, or None for a score that the noise would drown."""
 
 
 class Enough(Document):
-    """Patients over all hospitals, the held-out ones included."""
+    """How many patients are enough, over all hospitals and with the held-out ones included."""
 
     training: int | None
     evaluation: int | None
 
 
 class Forecast(Document):
+    """All that `study plan` finds."""
+
     format: Literal[1] = 1
     study: str
     privacy: Guarantee
@@ -86,7 +103,7 @@ class Forecast(Document):
 
 
 def planned_terms(plan: Plan, machine: Machine) -> Terms:
-    """The study that the plan would become, with stand-ins for the hospitals' keys."""
+    """Return the study that the plan would become, with stand-ins for the hospitals' keys."""
     plan = continued(plan)
     images, stand_ins = OwnImages.of(plan), {name: secrets.token_hex(32) for name in require_complete(plan)[1]}
     model = model_spec(plan, len(images.pool), machine)
@@ -94,14 +111,14 @@ def planned_terms(plan: Plan, machine: Machine) -> Terms:
 
 
 def forecast(planned: Terms, patients: int | None, home: ServerHome | None = None) -> Forecast:
-    """`home` is the server's, which may know which cards the hospitals hold."""
+    """Return the forecast for this many patients. `home` is the server's, which may know the hospitals' cards."""
     cards = missing_cards(home, list(planned.hospitals), planned.privacy.colluders)
     noisier = [
         stage.model_copy(update={"noise_multiplier": stage.noise_multiplier * cards.noise_factor})
         for stage in planned.stages
     ]
     terms = planned.model_copy(update={"stages": noisier})
-    share = 1 if terms.validation else terms.evaluation.held_out if terms.evaluation else 0
+    share = _scored_share(terms)
     training = patients and patients - round(patients * share)
     received = terms.distillation.pool.size if terms.distillation else 0
     if terms.trains:
@@ -127,6 +144,18 @@ def forecast(planned: Terms, patients: int | None, home: ServerHome | None = Non
     return found.model_copy(update={"warnings": _warnings(terms, found)})
 
 
+def _scored_share(terms: Terms) -> float:
+    if terms.validation:
+        return 1
+    return terms.evaluation.held_out if terms.evaluation else 0
+
+
+def _verdict(is_enough: bool, is_usable: bool) -> Verdict:
+    if is_enough:
+        return "enough"
+    return "costly" if is_usable else "too few"
+
+
 def _survey(terms: Terms) -> dict[str, float]:
     stage = terms.stage("survey")
     margin = NINETY_FIVE * noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
@@ -135,6 +164,7 @@ def _survey(terms: Terms) -> dict[str, float]:
 
 
 def noise_curve(terms: Terms) -> NoiseCost | None:
+    """Return the measured cost of noise for the study's family, if there is one and the task has an accuracy."""
     return terms.model.family.noise_cost if "accuracy" in terms.model.task.measures else None
 
 
@@ -146,7 +176,7 @@ def _training(terms: Terms, patients: int) -> Training:
         return Training(
             patients=patients,
             signal_to_noise=ratio,
-            verdict="enough" if cost <= SMALL_COST else "costly" if cost <= LARGE_COST else "too few",
+            verdict=_verdict(cost <= SMALL_COST, cost <= LARGE_COST),
             cost=cost,
             cost_range=[max(end, 0.0) for end in curve.range(ratio)],
             is_measured=terms.model.task.main_measure(terms.optimiser.balance) == "accuracy" and not terms.start_from,
@@ -154,14 +184,15 @@ def _training(terms: Terms, patients: int) -> Training:
     limits = family.hopeless_and_ample
     if limits is None:
         return Training(patients=patients, signal_to_noise=ratio, verdict="unknown")
-    verdict = "enough" if ratio >= limits[1] else "costly" if ratio >= limits[0] else "too few"
-    return Training.model_validate({"patients": patients, "signal_to_noise": ratio, "verdict": verdict})
+    hopeless, ample = limits
+    return Training(patients=patients, signal_to_noise=ratio, verdict=_verdict(ratio >= ample, ratio >= hopeless))
 
 
 def _enough_to_train(terms: Terms) -> float | None:
     curve, limits = noise_curve(terms), terms.model.family.hopeless_and_ample
-    ratio = curve.ratio_for(SMALL_COST) if curve else limits[1] if limits else None
-    return ratio and ratio / signal_per_patient(terms)
+    if curve:
+        return curve.ratio_for(SMALL_COST) / signal_per_patient(terms)
+    return limits[1] / signal_per_patient(terms) if limits else None
 
 
 def _typical_scores(terms: Terms, patients: int) -> AnyPrivateScores:
@@ -186,10 +217,11 @@ def _uncertainty(estimate: Estimate | KappaEstimate | Figure | None) -> Uncertai
     return Uncertainty(margin=estimate.margin, with_sampling=(estimate.interval[1] - estimate.interval[0]) / 2)
 
 
-def _reach(terms: Terms, patients: int) -> float | None:
-    """Half the length of the first score's interval. Unless that score is a share, it is as a share of the score."""
+def _half_width(terms: Terms, patients: int) -> float | None:
+    """Return half the length of the first score's interval, relative to the score unless that is a share."""
     key = terms.model.task.measures[0]
-    found = _uncertainty(estimate := getattr(_typical_scores(terms, patients), key))
+    estimate = getattr(_typical_scores(terms, patients), key)
+    found = _uncertainty(estimate)
     if found is None:
         return None
     return found.with_sampling / (1 if MEASURES[key].is_share else estimate.value)
@@ -197,15 +229,15 @@ def _reach(terms: Terms, patients: int) -> float | None:
 
 def _enough_to_score(terms: Terms) -> int:
     def is_enough(patients: int) -> bool:
-        reach = _reach(terms, patients)
-        return reach is not None and reach <= NARROW
+        half_width = _half_width(terms, patients)
+        return half_width is not None and half_width <= NARROW
 
     counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MAX_PATIENTS, 1.02)))]
     return counts[min(bisect.bisect(counts, False, key=is_enough), len(counts) - 1)]
 
 
 def _rounded(patients: float | None, share: float) -> int | None:
-    """How many are needed for this share of them to be so many, rounded up to two digits."""
+    """Return how many patients are needed for this share of them to be so many, rounded up to two digits."""
     if patients is None:
         return None
     unit = 10 ** max(math.floor(math.log10(patients / share)) - 1, 0)
@@ -220,9 +252,9 @@ def _warnings(terms: Terms, found: Forecast) -> list[str]:
         warnings.append(found.votes.warning)
     scoring = found.evaluation
     if scoring:
-        reach, name = _reach(terms, scoring.patients), MEASURES[terms.model.task.measures[0]].in_a_sentence
-        if reach is None or reach > _WIDE:
-            words = f"give {name} only to ± {reach:.0%}" if reach else "are too few to score"
+        half_width, name = _half_width(terms, scoring.patients), MEASURES[terms.model.task.measures[0]].in_a_sentence
+        if half_width is None or half_width > _WIDE:
+            words = f"give {name} only to ± {half_width:.0%}" if half_width else "are too few to score"
             warnings.append(
                 f"{scoring.patients:,} held-out {unit}s {words}. Raise evaluation.held_out, or set evaluation.share "
                 "to 0 to train on them."
@@ -234,3 +266,93 @@ def _warnings(terms: Terms, found: Forecast) -> list[str]:
     if len(terms.hospitals) == terms.privacy.min_hospitals:
         warnings.append("every hospital is needed for every round, so the study waits whenever one is absent.")
     return warnings
+
+
+def signal_per_patient(terms: Terms) -> float:
+    """Return the most that one patient adds to the gradients of all rounds, over the length of their noise."""
+    stage, hospitals = terms.stage("training"), len(terms.hospitals)
+    noise = stage.noise_multiplier * math.sqrt(stage.dimension * hospitals / (hospitals - terms.privacy.colluders))
+    return stage.sampling_rate * math.sqrt(stage.rounds) / noise
+
+
+_MEASURES = MEASURES | {"kappa": Measure("Quadratic kappa", ".3f"), "recall": Measure("Recall of one class", ".1%")}
+_VERDICTS = {
+    "enough": "That is usually enough.",
+    "costly": "Expect noise to cost some accuracy.",
+    "too few": "That is too few for this budget.",
+    "unknown": "No forecast is known for this network and task. Try it with `simulate` on public data first.",
+}
+
+
+def in_words(terms: Terms, found: Forecast) -> str:
+    """Return the text that `study plan` prints."""
+    unit, sent, received = terms.privacy.unit, found.bytes_sent / 1e6, found.bytes_received / 1e6
+    task = terms.model.task
+    lines = [f"Study {terms.name}", *describe(terms), ""]
+    lines.append(f"Traffic: each hospital sends about {sent:,.2f} MB and receives about {received:,.2f} MB.")
+    lines += found.cards.in_words()
+    if found.patients is None:
+        lines.append(f"To see whether there are enough {unit}s, give their number with --patients.")
+    if found.survey:
+        lines.append(
+            f"Survey: a count is good to {', '.join(f'± {one:,.0f} for {name}' for name, one in found.survey.items())}."
+        )
+    if found.training:
+        lines += _training_words(found.training, unit)
+    if found.votes:
+        lines += _votes_words(found.votes, unit, found.patients is not None)
+    if found.evaluation:
+        lines += _evaluation_words(found.evaluation, unit, task)
+    lines += _enough_words(found.enough_patients, unit, noise_curve(terms) is not None, task)
+    reason = task.conflicts.get("distillation")
+    if terms.trains and reason:
+        lines.append(f"No student: {reason.partition(': ')[2]}.")
+    return "\n".join(lines + [f"Warning: {warning}" for warning in found.warnings])
+
+
+def _training_words(training: Training, unit: str) -> list[str]:
+    ratio = f"the signal is at most {training.signal_to_noise:.1f} times the noise"
+    lines = [f"Feasibility: training on {training.patients:,} {unit}s, {ratio}. {_VERDICTS[training.verdict]}"]
+    if training.cost is not None and training.cost_range:
+        low, high = (100 * end for end in training.cost_range)
+        lines.append(
+            f"  Noise is likely to cost {100 * training.cost:.1f} points of accuracy, against the same study without "
+            f"noise. Four studies in five lose from {low:.1f} to {high:.1f}."
+        )
+        if not training.is_measured:
+            lines.append(
+                "  That was measured for one label, with no balance and no earlier model, so take it as a hint."
+            )
+    return lines
+
+
+def _evaluation_words(evaluation: Evaluation, unit: str, task: Task) -> list[str]:
+    lines = [f"Evaluation: on {evaluation.patients:,} held-out {unit}s, if {task.words.typical}"]
+    for name, one in evaluation.scores.items():
+        style = _MEASURES[name].style
+        words = f"too few {unit}s to tell"
+        if one:
+            words = f"± {one.margin:{style}} from noise, ± {one.with_sampling:{style}} with sampling"
+        lines.append(f"  {_MEASURES[name].name:<20} {words}")
+    return lines
+
+
+def _enough_words(enough: Enough, unit: str, has_curve: bool, task: Task) -> list[str]:
+    aim = f"for noise to cost at most {100 * SMALL_COST:g} points" if has_curve else "to train, as a rule of thumb"
+    parts = []
+    if enough.training:
+        parts.append(f"{enough.training:,} {aim}")
+    if enough.evaluation:
+        parts.append(f"{enough.evaluation:,} to know {MEASURES[task.measures[0]].in_a_sentence} to ± {NARROW:.0%}")
+    return [f"Enough {unit}s, over all hospitals: about {', and '.join(parts)}."] if parts else []
+
+
+def _votes_words(expected: Outlook, unit: str, has_patients: bool) -> list[str]:
+    least, typical, most = (f"{min(share, 0.99):.0%}" for share in (expected.least, expected.typical, expected.most))
+    return [
+        f"Votes: {'about' if has_patients else 'assuming that all'} {expected.teachers:,.0f} teachers have {unit}s, "
+        f"{'and ' if has_patients else ''}each total gets noise of {expected.noise:,.1f} votes.",
+        f"Expected share of correct labels: {typical}; from {least} if the teachers barely "
+        f"agree, to {most} if they are unanimous.",
+        "That counts the noise alone. Images on which most teachers are wrong come on top.",
+    ]

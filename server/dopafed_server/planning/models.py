@@ -1,32 +1,41 @@
-"""Describing the model that a plan asks for: filling in its family's defaults, and pinning its backbone."""
+"""Describing the model that a plan asks for: filling in its family's defaults, and pinning its backbone.
+
+Each family has a function in `_DESCRIBERS`. A backbone is loaded to find the length of its features. One that is to be
+tuned is also run once, to find the weights that its features depend on, which the study then lists by name.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from typing import Any
 
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
+from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.families import CNN, HEAD, OUTLINE
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, OutlineSpec, SqueezeNetSpec, TunedSpec
-from dopafed_common.study.plan import Plan
-from dopafed_server.planning.checkpoint import checkpoint_of
-from dopafed_server.planning.earlier import earlier_model
+from dopafed_common.models.families import CNN, HEAD, SEGMENTATION, TUNED
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SegmentationSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.tunable import LowRank, loaded, require_tunable
+from dopafed_common.study.plan import ModelPlan, Plan
+from dopafed_server.planning.earlier import checkpoint_of, earlier_model
 from dopafed_server.planning.proposal import require_complete
-from dopafed_server.planning.tuning import tuning_of
 
 log = logging.getLogger(__name__)
 
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
+    """Return the description of the plan's model. `pool_size` is the number of the server's public images."""
     earlier = earlier_model(plan)
+    if earlier and plan.validates:
+        return earlier.spec
     if earlier:
-        return (
-            earlier.spec
-            if plan.validates
-            else earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
-        )
+        return earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
     common = {
         "image_size": plan.image_size,
         "ct_window": plan.model.ct_window,
@@ -61,7 +70,7 @@ def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any])
     return TunedSpec(**_on_backbone(files, plan, pool_size, machine), **tuning, **common)
 
 
-def _outline(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> OutlineSpec:
+def _segmentation(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> SegmentationSpec:
     files, is_of_volumes = find_backbone(plan.model.name), plan.model.example.has_several_views
     grid, features = PatchEmbedder(files, plan.image_size, machine, 1, quick=False).grid_and_width()
     own = {
@@ -69,18 +78,18 @@ def _outline(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any
         "structures": require_complete(plan)[0],
         "features": features,
         "grid": grid,
-        "points": OUTLINE.points_of_a_volume if is_of_volumes else OUTLINE.points_of_a_picture,
-        "colour": OUTLINE.colour,
-        "bias": OUTLINE.bias,
+        "points": SEGMENTATION.points_of_a_volume if is_of_volumes else SEGMENTATION.points_of_an_image,
+        "colour": SEGMENTATION.colour,
+        "bias": SEGMENTATION.bias,
     }
-    return OutlineSpec.checked(own | common, "The model")
+    return SegmentationSpec.checked(own | common, "The model")
 
 
 def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Machine) -> dict[str, Any]:
     features = Embedder(files, plan.model.size, machine, plan.layers).feature_count()
     components = plan.model.components
     if components is None:
-        is_of_use = pool_size >= HEAD.least_pool_for_components and features > HEAD.components
+        is_of_use = pool_size >= HEAD.min_pool_for_components and features > HEAD.components
         components = HEAD.components if is_of_use else 0
     if components and components >= min(pool_size, features):
         raise UserError(
@@ -99,7 +108,67 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
 _DESCRIBERS: dict[str, Callable[[Plan, int, Machine, dict[str, Any]], ModelSpec]] = {
     "head": _head,
     "tuned": _tuned,
-    "outline": _outline,
+    "outline": _segmentation,
     "cnn": _cnn,
     "squeezenet": _squeezenet,
 }
+
+
+def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:
+    """Return the fields that a TunedSpec has beyond those of a head."""
+    embedding = loaded(files, features_from).requires_grad_()
+    require_tunable(embedding, files.pin.name, asked.size)
+    layers = _layers_in_use(embedding, asked.size)
+    blocks = asked.blocks or (TUNED.blocks if asked.tune == "blocks" else 0)
+    if blocks:
+        found = {name for name in _blocks(embedding.model) if name in layers}
+        if blocks > len(found):
+            raise UserError(
+                f"model.blocks is {blocks}, but {files.pin.name} has {len(found)} that give it its features. "
+                'Lower it, or set model.tune = "whole".'
+            )
+        starts = [place for place, name in enumerate(layers) if name in found]
+        layers = dict(list(layers.items())[starts[-blocks] :])
+
+    rank = (asked.rank or TUNED.rank) if asked.tune == "lora" else 0
+    sizes = {}
+    for name, layer in layers.items():
+        if rank and LowRank.suits(layer):
+            sizes[name] = rank * (len(layer.weight) + layer.weight[0].numel())
+        elif not rank and not isinstance(layer, _BatchNorm):  # That stays a fixed affine layer.
+            sizes |= {key: w.numel() for key, w in layer.named_parameters(name, recurse=False) if w.grad is not None}
+    if not sizes:
+        raise UserError(f'{files.pin.name} has no plain linear or convolutional layer for LoRA. Use tune = "blocks".')
+    return {
+        "blocks": blocks,
+        "rank": rank,
+        "gain": asked.gain or _default_gain(blocks, rank),
+        "trained": list(sizes),
+        "trained_numbers": sum(sizes.values()),
+        "transformers": version("transformers"),
+    }
+
+
+def _default_gain(blocks: int, rank: int) -> float:
+    if blocks:
+        return TUNED.gain_in_last_blocks
+    return TUNED.gain_of_lora if rank else TUNED.gain_of_all
+
+
+def _layers_in_use(embedding: Embedding, size: int) -> dict[str, Any]:
+    """Return the layers that the features depend on, in the order in which they start. Only they get a `grad`."""
+    started: dict[str, nn.Module] = {}
+    for name, layer in embedding.model.named_modules():
+        layer.register_forward_pre_hook(lambda layer, _, name=name: started.update({name: layer}))
+    embedding(torch.rand(1, 3, size, size)).sum().backward()
+    return {name: layer for name, layer in started.items() if any(w.grad is not None for w in layer.parameters())}
+
+
+def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """Yield the names of the outermost members of lists, if they have parts. A transformers stage is a list."""
+    for name, child in module.named_children():
+        is_list = isinstance(child, nn.ModuleList | nn.Sequential) or "Stage" in type(child).__name__
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_list and list(child.children()):
+            yield prefix + name
+        else:
+            yield from _blocks(child, f"{prefix}{name}.")

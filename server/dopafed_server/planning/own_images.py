@@ -1,30 +1,114 @@
-"""The server's own images: a public pool without labels, and a labelled test set."""
+"""The server's own images: a public pool without labels, and a labelled test set.
+
+`OwnImages` lists and hashes them, and then reads them as the model's and the student's inputs. In a study that distils,
+some of the public images form the `VotingPool`, which is sent to the hospitals.
+"""
 
 import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.archive import is_in_archive
 from dopafed_common.data.classes import Target
-from dopafed_common.data.files import content_hash
-from dopafed_common.data.sources import Source, masks_of
+from dopafed_common.data.decoding.picture import is_dicom
+from dopafed_common.data.files import content_hash, read_file
+from dopafed_common.data.images import as_png, decode
+from dopafed_common.data.parallel import in_parallel
+from dopafed_common.data.pieces import Files, as_strip
+from dopafed_common.data.sources import Source, masks_of, place_of
 from dopafed_common.data.unlabelled import read_pool
 from dopafed_common.data.views import spread
-from dopafed_common.errors import UserError
+from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.domain import UNKNOWN_DOMAIN, Domain
+from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.progress import Progress
-from dopafed_common.stages.design import Distillation, pool_hash
-from dopafed_common.study.plan import Plan
+from dopafed_common.stages.design import MIN_POOL, Distillation, PoolPin, pool_hash
+from dopafed_common.study.plan import ModelPlan, Plan
 from dopafed_common.tasks.exact_report import Who, who_of
 from dopafed_server.planning.domain import MAX_EXAMPLES, Descriptors, acquisition_domain, descriptors_of
 from dopafed_server.planning.proposal import require_complete
-from dopafed_server.planning.voting_pool import VotingPool
 from dopafed_server.student.settings import distillation_terms
+
+_PART = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class VotingPool:
+    """The public images that teachers vote on.
+
+    They are distinct files in the order of their hashes. So a cut at the end is a fair sample, and names play no part.
+    """
+
+    places: list[int]
+    """The places of these files among all public images."""
+    originals: list[str]
+    """The hashes of the researcher's files."""
+    paths: list[Path]
+    """The files that are sent."""
+    hashes: list[str]
+    pin: PoolPin
+    copies: TemporaryDirectory[str] | None
+    """DICOM goes as PNG, and so do an exam's views. Headers stay here, and hospitals run no other decoder on them."""
+
+    @classmethod
+    def chosen(cls, paths: Sequence[Source], hashes: Sequence[str], max_images: int, model: ModelPlan) -> "VotingPool":
+        """Choose up to `max_images` of the public images, and convert those that must go as PNG."""
+        by_hash = dict(sorted({content: place for place, content in enumerate(hashes)}.items())[:max_images])
+        if len(by_hash) < MIN_POOL:
+            raise UserError(
+                f"Distillation needs at least {MIN_POOL} different public images, and there are {len(by_hash)}. "
+                "A hundred or more work better."
+            )
+        places = list(by_hash.values())
+        sent, copies = {place: (place_of(paths[place]), hashes[place]) for place in places}, None
+        for place, copy in in_parallel(_conversions(paths, sorted(places), model)):
+            copies = copies or TemporaryDirectory(prefix="dopafed-public-")
+            sent[place] = Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
+            sent[place][0].write_bytes(copy)
+        kept, sent_hashes = [sent[place][0] for place in places], [sent[place][1] for place in places]
+        pin = PoolPin(images=len(kept), size=sum(path.stat().st_size for path in kept), sha256=pool_hash(sent_hashes))
+        return cls(places, list(by_hash), kept, sent_hashes, pin, copies)
+
+    def part(self, first: int) -> list[bytes]:
+        """Return the next files from the place `first`, until they fill a message."""
+        contents, size = [], 0
+        for path, expected in itertools.islice(zip(self.paths, self.hashes, strict=True), first, None):
+            contents.append(path.read_bytes())
+            if hashlib.sha256(contents[-1]).hexdigest() != expected:
+                raise RunError(f"{path} has changed since the study began. Restore it, and run the command again.")
+            size += len(contents[-1])
+            if size >= _PART:
+                break
+        return contents
+
+
+def _conversions(
+    sources: Sequence[Source], places: Sequence[int], model: ModelPlan
+) -> Iterator[tuple[int, Callable[[], tuple[int, bytes]]]]:
+    def converted(place: int, content: bytes) -> tuple[int, bytes]:
+        return place, as_png(decode(content, str(sources[place]), model.ct_window).pixels)
+
+    def packed(place: int, views: list[NDArray[np.float32]]) -> tuple[int, bytes]:
+        return place, as_strip(views)
+
+    for place in places:
+        if model.example.has_several_views:
+            views = [view.pixels for view in model.example.views(Files(sources[place]), model.ct_window, model.size)]
+            yield sum(view.nbytes for view in views), partial(packed, place, views)
+            continue
+        path = place_of(sources[place])
+        content = read_file(path)
+        if is_dicom(content) or is_in_archive(path):
+            yield len(content), partial(converted, place, content)
 
 
 @dataclass(frozen=True)
@@ -40,13 +124,17 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Distilling:
+    """What the server needs to train a student."""
+
     pool: VotingPool
     inputs: Inputs
-    """The student's. Its pool is the images that are voted on."""
+    """The student's inputs. Their pool is the images that are voted on."""
 
 
 @dataclass(frozen=True)
 class OwnImages:
+    """The server's images as files, before any network has read them."""
+
     pool: list[Source]
     pool_hash: str | None
     voting_pool: VotingPool | None
@@ -54,15 +142,16 @@ class OwnImages:
     test_labels: list[Target]
     who: Who = field(default_factory=Who)
     field_of_view: list[float] | None = None
-    """As the study declares it."""
+    """The range that the study declares."""
 
     @classmethod
     def of(cls, plan: Plan) -> "OwnImages":
+        """List the plan's public images and its test set."""
         return cls.public(plan).with_test(plan)
 
     @classmethod
     def public(cls, plan: Plan) -> "OwnImages":
-        """Without the test set."""
+        """List the plan's public images, without the test set."""
         require_complete(plan)
         if plan.distillation and not plan.data.public:
             raise UserError(
@@ -79,6 +168,7 @@ class OwnImages:
         return cls(pool, pin, voting_pool, [], [], field_of_view=plan.field_of_view)
 
     def with_test(self, plan: Plan) -> "OwnImages":
+        """Return these images together with the plan's test set, if it has a use for one."""
         if plan.data.test is None or plan.only_surveys:
             return self
         (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
@@ -92,7 +182,7 @@ class OwnImages:
         return replace(self, test=test, test_labels=labels, who=who)
 
     def test_pin(self) -> str:
-        """A hash of the test images and their labels, in which names and order play no part."""
+        """Return a hash of the test images and their labels, in which names and order play no part."""
         lines = [
             f"{content_hash(path)} {label}{''.join(sorted(content_hash(Path(mask.path)) for mask in masks_of(path)))}\n"
             for path, label in zip(self.test, self.test_labels, strict=True)
@@ -100,11 +190,13 @@ class OwnImages:
         return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
     def distillation(self, plan: Plan, model: ModelSpec) -> Distillation | None:
+        """Return the terms of the plan's distillation on these images, or None if it does not distil."""
         return distillation_terms(plan, model, self.voting_pool.pin) if self.voting_pool else None
 
     def inputs(
         self, model: ModelSpec, distillation: Distillation | None, trains: bool, machine: Machine, progress: Progress
     ) -> tuple[Inputs, Distilling | None]:
+        """Read the images as the model takes them, and as the student does if there is one."""
         distilling, domain = None, acquisition_domain(model, self.field_of_view, self.pool + self.test)
         if distillation and self.voting_pool:  # First, since a backbone's tokens bring its features with them.
             voted, kind = self.voting_pool.paths, distillation.student.input
@@ -124,6 +216,7 @@ class OwnImages:
 def read_inputs(
     model: ModelSpec, pool: list[Source], test: list[Source], machine: Machine, progress: Progress
 ) -> Inputs:
+    """Read the public images in the model's fixed form, and the test images in the form that it answers for."""
     if model.fixed_input != model.scored_input:
         public = InputReader(model.fixed_input, machine).read(pool, progress=progress)
         return Inputs(public, InputReader(model.scored_input, machine).read(test, progress=progress))

@@ -1,19 +1,27 @@
-"""Making a study of a plan, with every default filled in."""
+"""Making a study of a plan: filling in every default, and sharing the budget out among the stages.
 
+Shares are of μ², the budget in Gaussian differential privacy, where they simply add up. The patients who train and
+those who are held out each have the whole budget. One stage has no share of its own. Its noise is calibrated with the
+accountant, so that it uses all that the others leave.
+"""
+
+import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.spec import ModelSpec
+from dopafed_common.privacy import accounting
+from dopafed_common.privacy.stage import MIN_NOISE, Stage
 from dopafed_common.stages.design import Augmentation, Design, Distillation, Evaluation
+from dopafed_common.stages.table import StageKind, stages_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Privacy, Study, Terms
-from dopafed_server.planning.budget import stages_for
 from dopafed_server.planning.earlier import earlier_model, validation_of
 
 
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
-    """The classes and the hospitals, which only a simulation may leave out."""
+    """Return the plan's classes and hospitals, or refuse a plan that lacks them. Only a simulation's may."""
     classes = plan.classes or plan.task.default_classes
     key = plan.task.undeclared
     if key:
@@ -33,6 +41,7 @@ def propose(
     *,
     superlink: bool = False,
 ) -> Study:
+    """Return a new study with a fresh nonce. `identities` has each hospital's key, by its name."""
     earlier = earlier_model(plan)
     classes, hospitals = require_complete(plan)
     privacy, training, asked = plan.privacy, plan.training, plan.stage_settings.evaluation
@@ -42,6 +51,7 @@ def propose(
     trains = plan.trains or (plan.learns and distillation is None)
     segments_volumes = model.outlines is not None and model.outlines.is_of_volumes
     knows_field_of_view = plan.field_of_view or plan.data.test or pool_hash
+    is_scored = plan.validates or (asked.share and plan.learns)
     design = Design(
         model=model,
         classes=classes,
@@ -51,7 +61,7 @@ def propose(
         balance=training.balance,
         augmentation=Augmentation(views=views, flips=training.flips is not False) if views else None,
         distillation=distillation,
-        evaluation=Evaluation(**evaluation) if plan.validates or (asked.share and plan.learns) else None,
+        evaluation=Evaluation(**evaluation) if is_scored else None,
         is_continued=earlier is not None and not plan.validates,
         columns=plan.columns,
         surveys=plan.survey is not None,
@@ -83,3 +93,52 @@ def propose(
         "measures_appearance": design.measures_appearance,
     }
     return Study.read(Terms.checked(terms, "The study").encoded())
+
+
+def stages_for(plan: Plan, design: Design) -> list[Stage]:
+    """Return the design's stages in their order, with the noise that spends the plan's budget."""
+    privacy, copies, kinds = plan.privacy, plan.privacy.hospitals_per_patient, stages_of(design)
+    recipes = {kind.name: kind.recipe(design, plan.stage_settings) for kind in kinds}
+    training, holding = ([kind for kind in kinds if kind.reads_held_out == side] for side in (False, True))
+    if not training:  # A validation reads everybody, so its one stage is calibrated like training.
+        training, holding = holding, []
+    noises, guess = {}, None
+    # Nothing is calibrated for the held-out patients, so their stages leave the headroom themselves.
+    for side, target in ((training, privacy.epsilon), (holding, privacy.epsilon * (1 - 1.01 * accounting.HEADROOM))):
+        mu = accounting.gaussian_mu(target, privacy.delta) / copies
+        for kind in reversed(side):
+            recipe = recipes[kind.name]
+            if recipe.share is None:
+                guess = max(recipe.sampling_rate * math.sqrt(recipe.rounds) / mu, 0.5)
+            else:
+                noises[kind.name] = max(math.sqrt(recipe.rounds / recipe.share) / mu, MIN_NOISE)
+                mu *= math.sqrt(1 - recipe.share)
+    assert guess is not None
+
+    def with_noise(noise: float, side: Sequence[StageKind] = training) -> list[Stage]:
+        return [
+            Stage(
+                name=kind.name,
+                rounds=recipes[kind.name].rounds,
+                dimension=kind.dimension(design),
+                sampling_rate=recipes[kind.name].sampling_rate,
+                bound=recipes[kind.name].bound,
+                noise_multiplier=noises.get(kind.name, noise),
+            )
+            for kind in side
+        ]
+
+    held_out = with_noise(guess, holding)
+    asked = plan.training.noise_multiplier
+    if asked is None:
+        stages = accounting.calibrate(with_noise, privacy.epsilon, privacy.delta, guess, copies, held_out)
+    else:
+        stages = with_noise(asked)
+        found = accounting.epsilon(stages, privacy.delta, held_out=held_out, copies=copies)
+        if found > privacy.epsilon:
+            raise UserError(
+                f"With training.noise_multiplier = {asked:g} the study costs "
+                f"ε = {accounting.round_up(found):.3f}, more than its budget of {privacy.epsilon:g}. "
+                "Remove that setting, raise it, or run fewer rounds."
+            )
+    return sorted(stages + held_out, key=lambda stage: list(recipes).index(stage.name))

@@ -1,6 +1,8 @@
-"""Who is ready for the next round. Asking is free, so it goes on between rounds without holding them up.
+"""Who is ready for the next round.
 
-A hospital that lacks the public images is sent them here, one part after another.
+The server offers the study to each hospital, and a signed key in reply means "ready". Asking is free, so it goes on
+between rounds without holding them up. A hospital that lacks the public images is sent them here, one part after
+another. One that fails a round is left out for a while, so that it cannot use up the study's rounds.
 """
 
 import logging
@@ -14,16 +16,60 @@ from flwr.serverapp import Grid
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
+from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import OFFER, POOL, PoolHeld, PoolPart, Refusal, pack, unpack
 from dopafed_server.control import LiveRun
-from dopafed_server.planning.voting_pool import VotingPool
-from dopafed_server.rounds.backoff import Backoff
+from dopafed_server.planning.own_images import VotingPool
 
 log = logging.getLogger(__name__)
 
+_FIRST_BACKOFF, _MAX_BACKOFF = 2.0, 600.0
+_MIN_ALLOWANCE, _ALLOWANCE = 2, 0.05
+# Each further bar is twice as long, so a hospital that never recovers costs about ten more rounds in a day.
+_FIRST_BAR = 60.0
+
+
+class Backoff:
+    """How long each hospital that failed is left out."""
+
+    def __init__(self) -> None:
+        self._in_a_row: Counter[str] = Counter()
+        self._in_stage: Counter[str] = Counter()
+        self._until: dict[str, float] = {}
+        self._barred_until: dict[str, float] = {}
+        self._stage: Stage | None = None
+
+    def enter(self, stage: Stage) -> None:
+        """Note the current stage. A new one forgives the failures of the last."""
+        if stage != self._stage:
+            self._stage, self._in_stage, self._barred_until = stage, Counter(), {}
+
+    def answered(self, name: str) -> None:
+        """Note that a hospital answered a round."""
+        self._in_a_row.pop(name, None)
+
+    def failed(self, name: str) -> None:
+        """Note that a hospital failed a round, and double its wait."""
+        self._until[name] = time.monotonic() + min(_FIRST_BACKOFF * 2 ** self._in_a_row[name], _MAX_BACKOFF)
+        self._in_a_row[name] = min(self._in_a_row[name] + 1, 16)
+        self._in_stage[name] += 1
+        allowance = max(_MIN_ALLOWANCE, _ALLOWANCE * (self._stage.rounds if self._stage else 0))
+        excess = self._in_stage[name] - allowance
+        if excess >= 0:
+            self._barred_until[name] = time.monotonic() + _FIRST_BAR * 2 ** int(excess)
+
+    def is_barred(self, name: str) -> bool:
+        """Say whether a hospital has cost this stage all the rounds that one may, and must wait for another try."""
+        return time.monotonic() < self._barred_until.get(name, 0)
+
+    def may_ask(self, name: str) -> bool:
+        """Say whether a hospital may be offered the study now."""
+        return not self.is_barred(name) and time.monotonic() >= self._until.get(name, 0)
+
+
 Connected = Callable[[], dict[int, str]]
-"""Gives the hospital behind each connected node."""
+"""A function that returns the hospital behind each connected node."""
 
 # The offers to a hospital that is not ready grow rarer, since each takes time from its embedding.
 _FIRST_OFFER_INTERVAL, _MAX_OFFER_INTERVAL, _OFFER_GROWTH = 0.25, 1.0, 1.05
@@ -32,7 +78,7 @@ _MAX_POOL_COPIES = 3
 
 
 def why_not(reply: Message | None) -> str:
-    """Why a reply is of no use, from a fixed list: a hospital's own words are never shown."""
+    """Say why a reply is of no use. The words are from a fixed list, since a hospital's own are never shown."""
     if reply is None:
         return "no answer in time"
     if reply.has_error() and reply.error.code in list(Refusal):
@@ -41,6 +87,8 @@ def why_not(reply: Message | None) -> str:
 
 
 class Attendance:
+    """The hospitals of one study, and which of them are ready."""
+
     def __init__(self, grid: Grid, connected: Connected, study: Study, pool: VotingPool | None, live: LiveRun) -> None:
         self.backoff = Backoff()
         self._grid = grid
@@ -57,29 +105,30 @@ class Attendance:
         self._nodes: dict[int, str] = {}
 
     def nodes(self) -> dict[int, str]:
-        """The connected nodes that belong to the study's hospitals."""
+        """Return the hospital's name for each connected node that belongs to the study."""
         self._nodes = {node: name for node, name in self._connected().items() if name in self._study.terms.hospitals}
         return self._nodes
 
     def wait_for_everyone(self, patience: float | None) -> None:
-        """Until all that have not been revoked are ready, or `patience` seconds have passed."""
+        """Wait until all hospitals that are not revoked are ready, or `patience` seconds have passed."""
         deadline = time.monotonic() + (float("inf") if patience is None else patience)
         self._wait(lambda: len(self._ready) >= self._expected() or time.monotonic() > deadline)
 
     def wait_for_quorum(self) -> dict[int, SignedKey] | None:
-        """The ready hospitals, or None if the researcher finishes the study first."""
+        """Wait for enough hospitals and return their keys by node, or None if the study is ended first."""
         self._wait(lambda: len(self._ready) >= self._study.terms.privacy.min_hospitals)
         if self._live.finish.is_set():
             return None
         return dict(sorted(self._ready.items(), key=lambda item: item[1].hospital))
 
     def wait_for_connections(self, patience: float) -> None:
+        """Wait until all hospitals are connected, or `patience` seconds have passed."""
         deadline = time.monotonic() + patience
         while len(self.nodes()) < self._expected() and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def settle(self, asked: dict[int, SignedKey], failed: dict[int, str]) -> None:
-        """After a round: leave out the hospitals that failed."""
+        """Leave out the hospitals that failed the last round. `failed` has the reason for each of their nodes."""
         for node, key in asked.items():
             if node in failed:
                 del self._ready[node]
@@ -89,7 +138,7 @@ class Attendance:
                 self.backoff.answered(key.hospital)
 
     def reasons(self) -> dict[str, str]:
-        """For each hospital: ready, or why not. Another thread may ask."""
+        """Return for each hospital "ready", or why it is not. Another thread may call this."""
         connected, revoked = set(self._nodes.values()), self._live.revoked()
         ready = {key.hospital for key in self._ready.copy().values()}
 

@@ -1,27 +1,100 @@
 """The record from which a run resumes. A round is written here as lost before it is sent, so none is sent twice.
 
-Each save begins at most one round. So if one of the two copies is damaged, the other lacks at most one, and that round
-is skipped.
+Saves go to two files in turn, so the second copy costs a round no further write. Each save begins at most one round. So
+if one of the two copies is damaged, the other lacks at most one, and that round is skipped.
 """
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.errors import UserError, listed
+from dopafed_common.formats.documents import JOURNAL, Stored
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
+from dopafed_common.schema import Hex32
 from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
-from dopafed_server.rounds.journal_files import COPIES, Notes, State, read_copies, write_copy
 
 log = logging.getLogger(__name__)
 
-# It holds the study's digest, and tells a journal that was deleted from one that was never written.
+COPIES = "journal.safetensors", "journal-2.safetensors"
+
+State = dict[str, NDArray[np.float64]]
+
+
+class Notes(Stored):
+    """What a copy of the journal says beside its tensors."""
+
+    FORMAT = JOURNAL
+    format: int = JOURNAL.version
+    checksum: Hex32 = BLANK
+    saves: int = 0
+    """How many saves came before this one."""
+    digest: Hex32
+    test_pin: Hex32 | None = None
+    history: list[Span]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One sound copy of the journal."""
+
+    notes: Notes
+    state: State
+
+
+def write_copy(folder: Path, notes: Notes, state: State) -> None:
+    """Replace the older of the two copies."""
+    content = safetensors.numpy.save(state, {"dopafed": notes.model_dump_json()})
+    write_whole(folder / COPIES[notes.saves % 2], with_checksum(content))
+
+
+def read_copies(folder: Path) -> tuple[Saved | None, list[str]]:
+    """Return the latest sound copy, and what is wrong with each copy that is not sound."""
+    good, problems = [], []
+    for path in (folder / name for name in COPIES):
+        try:
+            content = require_undamaged(path.read_bytes(), str(path))
+            good.append(Saved(_notes(path), safetensors.numpy.load(content)))
+        except FileNotFoundError:
+            problems.append(f"{path} is missing.")
+        except safetensors.SafetensorError as error:
+            problems.append(f"{path} is damaged: {error}.")
+        except UserError as error:
+            problems.append(str(error))
+    return max(good, key=lambda saved: saved.notes.saves, default=None), problems
+
+
+def history_in(folder: Path) -> list[Span]:
+    """Return a running study's history for an onlooker, without a last round that may still be under way."""
+    found = []
+    for name in COPIES:
+        with suppress(FileNotFoundError, safetensors.SafetensorError, UserError):  # The server reports these.
+            found.append(_notes(folder / name))
+    history = max(found, key=lambda notes: notes.saves).history if found else []
+    return history[:-1] if history and history[-1].lost and history[-1].answered is None else history
+
+
+def _notes(path: Path) -> Notes:
+    with safetensors.safe_open(path, "np") as file:
+        return Notes.checked((file.metadata() or {}).get("dopafed", ""), f"The journal {path}")
+
+
+# This file holds the study's digest, and tells a journal that was deleted from one that was never written.
 _BEGUN = ".begun"
 
 
 class Journal:
+    """A study's history of rounds, and the state of its stages."""
+
     def __init__(self, folder: Path, study: Study) -> None:
         """Read the journal if there is one. Nothing is written before `start`."""
         self._folder = folder
@@ -31,7 +104,7 @@ class Journal:
         self.state: State = {}
         """What the stages have made of the sums so far."""
         self.test_pin: str | None = None
-        """Of the server's test set when the study began."""
+        """The hash that the server's test set had when the study began."""
         self._damage = self._read()
 
     def start(self, test_pin: str | None) -> None:
@@ -39,21 +112,23 @@ class Journal:
         self.test_pin = self.test_pin or test_pin
         if self._damage:
             log.warning("%s The study resumes from the journal's other copy.", " ".join(self._damage))
-            doubtful = next(self.rounds_left(), None)
-            if doubtful:
-                log.warning("Round %d of %s may have been asked, so it is skipped.", doubtful[1], doubtful[0].name)
-                self.skip(*doubtful)
+            uncertain = next(self.rounds_left(), None)
+            if uncertain:
+                log.warning("Round %d of %s may have been asked, so it is skipped.", uncertain[1], uncertain[0].name)
+                self.skip(*uncertain)
         self.save()
         self.save()
         write_whole(self._folder / _BEGUN, self._study.digest.encode())
 
     def rounds_left(self) -> Iterator[tuple[Stage, int]]:
+        """Yield the stage and the number of each round that has not been begun."""
         spent = {span.stage: span.last for span in self.history}
         for stage in self._study.terms.stages:
             for number in range(spent.get(stage.name, 0) + 1, stage.rounds + 1):
                 yield stage, number
 
     def begin(self, stage: Stage, number: int, hospitals: list[str]) -> None:
+        """Save a round as lost, before it is sent to these hospitals."""
         self.history.append(Span(stage=stage.name, first=number, last=number, hospitals=hospitals, lost=True))
         self.save()
 
@@ -74,11 +149,13 @@ class Journal:
         self._add(Span(stage=stage.name, first=number, last=number, hospitals=everyone, lost=True))
 
     def save(self) -> None:
+        """Write the history and the state to the older copy."""
         notes = Notes(saves=self._saves, digest=self._study.digest, test_pin=self.test_pin, history=self.history)
         write_copy(self._folder, notes, self.state)
         self._saves += 1
 
     def remove(self) -> None:
+        """Delete both copies, once the run has its result."""
         for name in COPIES:
             (self._folder / name).unlink(missing_ok=True)
 
@@ -88,7 +165,7 @@ class Journal:
         self.history.append(span)
 
     def _read(self) -> list[str]:
-        """Returns what is wrong with the copy that is not used."""
+        """Load the latest sound copy, and return what is wrong with the other."""
         saved, problems = read_copies(self._folder)
         marker = self._folder / _BEGUN
         has_begun = marker.exists() and marker.read_bytes() == self._study.digest.encode()
@@ -105,10 +182,8 @@ class Journal:
         notes = saved.notes
         if notes.digest != self._study.digest:
             raise UserError(f"The journal in {self._folder} belongs to another study.")
-        self.history, self.state, self.test_pin, self._saves = (
-            notes.history,
-            saved.state,
-            notes.test_pin,
-            notes.saves + 1,
-        )
+        self.history = notes.history
+        self.state = saved.state
+        self.test_pin = notes.test_pin
+        self._saves = notes.saves + 1
         return problems if has_begun or notes.history else []

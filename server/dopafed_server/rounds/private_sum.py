@@ -22,7 +22,7 @@ from dopafed_server.rounds.attendance import why_not
 
 log = logging.getLogger(__name__)
 
-MostPatients = Callable[[NDArray[np.float64], float, set[str]], float]
+MaxPatients = Callable[[NDArray[np.float64], float, set[str]], float]
 """How many patients or teachers can be behind a sum at most, given the sum, its noise and its hospitals."""
 
 
@@ -31,6 +31,8 @@ class SpentBefore(Exception):
 
 
 class NoisySum(NamedTuple):
+    """A round's sum, and its noise as a multiple of what hospitals add when each has the others' cards."""
+
     total: NDArray[np.float64]
     noise_factor: float
 
@@ -43,9 +45,9 @@ def private_sum(
     query: bytes,
     ready: dict[int, SignedKey],
     timeout: float,
-    most_patients: MostPatients,
+    max_patients: MaxPatients,
 ) -> tuple[NoisySum | None, dict[int, str]]:
-    """The noisy sum, or None if the round is lost; and the nodes that failed, with the reason."""
+    """Ask one round. Return the noisy sum, or None if the round is lost; and the reason for each node that failed."""
     content = pack(Round(digest=study.digest, stage=stage.name, number=number, roster=list(ready.values())), query)
     requests = [Message(content, node, ROUND) for node in ready]
     replies = {reply.metadata.src_node_id: reply for reply in grid.send_and_receive(requests, timeout=timeout)}
@@ -67,7 +69,7 @@ def private_sum(
     else:
         total, factor = decode(masked, stage), noise_factor(trusted, study.terms.privacy.colluders)
         noise = noise_of_mean(study.terms, stage, [len(ready)], [factor])
-        patients = min(most_patients(total, noise, {key.hospital for key in ready.values()}), len(ready) * MAX_PATIENTS)
+        patients = min(max_patients(total, noise, {key.hospital for key in ready.values()}), len(ready) * MAX_PATIENTS)
         if np.linalg.norm(total) <= _longest_sum(stage, patients, noise):
             return NoisySum(total, factor), {}
         cause = "the sum is larger than the patients and the noise can explain"
@@ -78,7 +80,7 @@ def private_sum(
 def _longest_sum(stage: Stage, patients: float, noise: float) -> float:
     """Return the largest L2 norm that the sampled patients and the noise can give a sum.
 
-    An honest sum exceeds it with a chance below 1e-20, by Bernstein's inequality and the Gaussian's concentration.
+    An honest sum exceeds it with a probability below 1e-20, by Bernstein's inequality and the Gaussian's concentration.
     The noise is scaled to a sensitivity that is wider than the bound, for rounding, and by less than a tenth.
     """
     expected = stage.sampling_rate * patients
@@ -87,7 +89,7 @@ def _longest_sum(stage: Stage, patients: float, noise: float) -> float:
 
 
 def _read(reply: Message | None) -> tuple[int, bytes]:
-    """How many hospitals the sender trusted, and its masked integers."""
+    """Return how many hospitals the sender trusted, and its masked integers."""
     with suppress(UserError):
         if reply and reply.has_content():
             header, payload = unpack(reply.content)

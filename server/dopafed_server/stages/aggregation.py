@@ -1,37 +1,118 @@
-"""A study's stages at the server, and how each feeds the next."""
+"""A study's stages at the server, and how each feeds the next.
 
-from collections.abc import Callable
+Each kind of stage has an `Aggregator`, which makes a round's query and takes in its sum. Training reads the statistics,
+and the evaluation sends out the model and the student that the earlier stages have made.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import Progress
+from dopafed_common.reports.result import NoisyVotes, Span
 from dopafed_common.reports.survey import Survey
-from dopafed_common.reports.votes import NoisyVotes
-from dopafed_server.job import Job
-from dopafed_server.rounds.journal import Journal
-from dopafed_server.stages.conclusion import Trained, conclude, trained_from
-from dopafed_server.stages.domains import give_domains
-from dopafed_server.stages.evaluation import Evaluating
+from dopafed_common.stages.table import joined
+from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.clinical import of_noisy_bins
+from dopafed_common.tasks.figures import AnyPrivateScores
+from dopafed_common.tasks.scores import PrivateScores
+from dopafed_common.tasks.subgroups import with_groups
+from dopafed_server.rounds.journal import Journal, State
+from dopafed_server.run_folder import Job
+from dopafed_server.stages.conclusion import Trained, conclude, give_domains, trained_from
 from dopafed_server.stages.repeated import Repeated
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
 
+_FIRST = "evaluation.first"
+
+
+class Evaluating(Repeated):
+    """The evaluation's aggregator. Its first sum shows where the scores lie, and later ones bin them there."""
+
+    def __init__(
+        self, terms: Terms, stage: Stage, state: State, history: Sequence[Span], weights: Callable[[], list[bytes]]
+    ) -> None:
+        super().__init__(terms, stage, state, history, lambda: joined([*weights(), *filter(None, self._layouts())]))
+        self._state, self._design = state, terms.design
+
+    def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
+        super().absorb(number, total)
+        self._state.setdefault(_FIRST, total.copy())
+
+    def scores(self, classifiers: Mapping[str, Classifier | None]) -> dict[str, AnyPrivateScores]:
+        """Return each classifier's private scores. Those of everyone come from the groups' sum, with all its noise."""
+        terms, design, found = self._terms, self._design, {}
+        mean = self.mean()
+        if mean is None or terms.evaluation is None:
+            return {}
+        later = sum(span.length for span in self._complete()) - 1
+        totals, firsts = self._parts(self._total), self._parts(self._state.get(_FIRST, mean[0]))
+        for place, ((name, classifier), layout) in enumerate(zip(classifiers.items(), self._layouts(), strict=True)):
+            if classifier is None:
+                continue
+            tally = classifier.tally(design.tally).laid_out(layout if later else b"")
+            pairs = (
+                tally.with_first(first, total - first, later)
+                for first, total in zip(firsts[:, place], totals[:, place], strict=True)
+            )
+            (tally, *_), means = zip(*pairs, strict=True)
+            whole = tally.scores(np.sum(means, axis=0), mean[1] * len(means) ** 0.5, terms.classes, terms.ordered)
+            if isinstance(whole, PrivateScores):
+                whole = _with_clinical(whole, terms)
+            column = terms.evaluation.by
+            if column:
+                groups = (tally.scores(own, mean[1], terms.classes, terms.ordered) for own in means)
+                whole = with_groups(whole, column, dict(zip(design.groups, groups, strict=True)))
+            found[name] = whole
+        return found
+
+    def _parts(self, total: NDArray[np.float64]) -> NDArray[np.float64]:
+        return total.reshape(len(self._design.groups), len(self._design.classifiers), -1)
+
+    def _layouts(self) -> list[bytes]:
+        if _FIRST not in self._state:
+            return [b""] * len(self._design.classifiers)
+        return list(map(self._design.tally.refined, self._parts(self._state[_FIRST]).sum(axis=0)))
+
+
+def _with_clinical(scores: PrivateScores, terms: Terms) -> PrivateScores:
+    """Add operating points and calibration. With two classes, the second's bins are the first's, mirrored."""
+    assert terms.evaluation is not None
+    bins = dict(scores.bins)
+    own = bins.get(terms.classes[0])
+    if len(terms.classes) == 2 and not terms.model.multi_label and own:
+        mirrored = {
+            "edges": [1 - edge for edge in own.edges[::-1]],
+            "without": own.having[::-1],
+            "having": own.without[::-1],
+        }
+        bins[terms.classes[1]] = own.model_copy(update=mirrored)
+    clinical = {name: of_noisy_bins(one, terms.evaluation) for name, one in list(bins.items())[:40]}
+    return scores.model_copy(update={"bins": bins, "clinical": clinical})
+
 
 class Aggregator(Protocol):
-    def query(self) -> bytes: ...
+    """The server's side of one stage."""
+
+    def query(self) -> bytes:
+        """Return what the hospitals are sent in the next round."""
 
     def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
-        """How many patients or teachers can be behind a round's sum, as far as that is known."""
+        """Return how many patients or teachers can be behind a round's sum, as far as that is known."""
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         """Take in a complete round's sum. What must outlast a restart goes in the journal's state."""
 
 
 class Aggregation:
+    """The aggregators of one study, by the name of their stage."""
+
     def __init__(self, job: Job, journal: Journal, progress: Progress) -> None:
         self.job = job
         self.journal = journal
@@ -41,20 +122,25 @@ class Aggregation:
             self.aggregators[stage.name] = AGGREGATORS[stage.name](self, stage)
 
     def repeated(self, stage: Stage, query: Callable[[], bytes] = bytes) -> Repeated:
+        """Return an aggregator that only averages the stage's sums."""
         return Repeated(self.job.study.terms, stage, self.journal.state, self.journal.history, query)
 
     def conclude(self) -> None:
+        """Write the run folder from the sums so far."""
         job, trained = self.job, self.trained
-        private = evaluation.scores(trained.classifiers) if (evaluation := self.aggregators.get("evaluation")) else {}
-        counts = counting.mean() if (counting := self.aggregators.get("survey")) else None
+        evaluation, counting = self.aggregators.get("evaluation"), self.aggregators.get("survey")
+        private = evaluation.scores(trained.classifiers) if evaluation else {}
+        counts = counting.mean() if counting else None
         survey = Survey.of(job.study.terms.design, *counts) if counts else None
         conclude(job, self.journal.history, trained, private, job.test_set_problem(self.journal.test_pin), survey)
 
     @cached_property
     def trained(self) -> Trained:
+        """Return the finished model and student. The student is trained at the first call."""
         self.journal.save()  # Training the student takes a while, and the last sum must not be lost meanwhile.
-        weights = training.final_weights() if (training := self.aggregators.get("training")) else None
-        totals = voting.mean() if (voting := self.aggregators.get("voting")) else None
+        training, voting = self.aggregators.get("training"), self.aggregators.get("voting")
+        weights = training.final_weights() if training else None
+        totals = voting.mean() if voting else None
         classes = len(self.job.study.terms.classes)
         votes = NoisyVotes(totals[0].reshape(-1, classes), totals[1]) if totals else None
         trained = trained_from(self.job, weights, votes, self._progress)

@@ -1,6 +1,10 @@
-"""What the sums come to: the model, the student, their scores, and the run folder."""
+"""What the sums come to: the model, the student, their domains and scores, and the run folder.
+
+All of this works on noisy sums and on the server's own images, so it spends no privacy.
+"""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,18 +14,20 @@ from numpy.typing import NDArray
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain, domain_in
+from dopafed_common.models.model import weights_of
 from dopafed_common.progress import STUDENT as TRAINING_STUDENT
 from dopafed_common.progress import Progress
 from dopafed_common.reports.attention import SHOWN, pictures_of
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
 from dopafed_common.reports.overlays import outline_pictures
-from dopafed_common.reports.result import Outcome, Span, Student, TestSetProblem, result_of, versions
+from dopafed_common.reports.result import NoisyVotes, Outcome, Span, Student, TestSetProblem, result_of, versions
 from dopafed_common.reports.survey import Survey
-from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.tasks.exact_report import reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
-from dopafed_server.job import Job
+from dopafed_server.planning.domain import appearance_of, field_of_view_of
+from dopafed_server.run_folder import Job
+from dopafed_server.stages.statistics import Statistics
 from dopafed_server.student.labels import labels_from
 
 log = logging.getLogger(__name__)
@@ -29,6 +35,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trained:
+    """The networks that a study has made."""
+
     classifiers: dict[str, Classifier | None]
     """MODEL and STUDENT, as far as the study has them. None for one that it has lost."""
     votes: NoisyVotes | None
@@ -37,32 +45,36 @@ class Trained:
     """The file of a model that is validated, which the hospitals know by its hash."""
 
     def weights(self) -> list[bytes]:
-        return (
-            [self.pinned]
-            if self.pinned
-            else [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
-        )
+        """Return each classifier's file for the evaluation's query. It is empty for one that the study has lost."""
+        if self.pinned:
+            return [self.pinned]
+        return [classifier.encoded() if classifier else b"" for classifier in self.classifiers.values()]
 
 
 def trained_from(job: Job, weights: bytes | None, votes: NoisyVotes | None, progress: Progress) -> Trained:
-    """A study that both trains and distils keeps what it can when one of the two has no complete round."""
+    """Make the model and the student. If only one of the two has a complete round, the study keeps that one."""
     terms = job.study.terms
     if terms.validation and job.checkpoint:
         finished = Classifier(terms.model, terms.classes, job.checkpoint.content, Machine(device=job.device))
         return Trained({MODEL: finished}, None, None, job.checkpoint.content)
     if not terms.design.classifiers:
         return Trained({}, None, None)
-    missing = [
-        *(["No round of training is complete, so there is no model."] if terms.trains and not weights else []),
-        *(["No round of voting is complete, so there is no student."] if terms.distillation and not votes else []),
-    ]
+    missing = []
+    if terms.trains and not weights:
+        missing.append("No round of training is complete, so there is no model.")
+    if terms.distillation and not votes:
+        missing.append("No round of voting is complete, so there is no student.")
     if not weights and not votes:
         raise RunError(" ".join(missing))
     for words in missing:
         log.warning(words)
     model = Classifier(terms.model, terms.classes, weights, Machine(device=job.device)) if weights else None
     student, images = distil(job, votes, model, progress) if votes else (None, None)
-    classifiers = ({MODEL: model} if terms.trains else {}) | ({STUDENT: student} if terms.distillation else {})
+    classifiers = {}
+    if terms.trains:
+        classifiers[MODEL] = model
+    if terms.distillation:
+        classifiers[STUDENT] = student
     return Trained(classifiers, votes, images)
 
 
@@ -74,6 +86,7 @@ def conclude(
     test_set: TestSetProblem,
     survey: Survey | None = None,
 ) -> None:
+    """Score the networks on the server's test set, and write the run folder. `private` has the evaluation's scores."""
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
     if trained.pinned:  # The result names this file by its hash, so it is not written anew.
@@ -92,18 +105,19 @@ def conclude(
             return exact, evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
-    student = pictures = None
+    student = images = None
     if trained.votes and job.distilling and terms.distillation:
         products[VOTES] = trained.votes.encoded(job.study.digest, job.distilling.pool.originals)
         test, evaluation = scores(STUDENT, job.distilling.inputs.test)
         learner = trained.classifiers[STUDENT]
         if learner:
-            pictures = pictures_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
+            images = pictures_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
-    if terms.model.outlines and (model := trained.classifiers.get(MODEL)):
-        pictures = outline_pictures(model, job.inputs.test)
+    model = trained.classifiers.get(MODEL)
+    if terms.model.outlines and model:
+        images = outline_pictures(model, job.inputs.test)
     outcome = Outcome(
         history=history,
         test=test,
@@ -113,12 +127,12 @@ def conclude(
         survey=survey,
         versions=versions(),
     )
-    write_run(job.folder, job.study, products, result_of(job.study, outcome), pictures)
+    write_run(job.folder, job.study, products, result_of(job.study, outcome), images)
 
 
 def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Progress) -> tuple[Classifier, int]:
-    """The student, and how many images it learned from."""
-    from dopafed_common.models.students.fitting import fitted  # torch-geometric is slow to import.
+    """Train the student, and return it with the number of images that it learned from."""
+    from dopafed_common.models.students.networks import fitted  # torch-geometric is slow to import.
 
     terms, distillation = job.study.terms, job.study.terms.distillation
     assert job.distilling is not None
@@ -129,3 +143,24 @@ def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Prog
     spec, epochs = distillation.student, distillation.student_training.epochs
     network = fitted(spec, inputs, targets, epochs, terms.optimiser.seed, TRAINING_STUDENT, progress)
     return Classifier(spec, terms.classes, weights_of(network)), len(places)
+
+
+def give_domains(job: Job, classifiers: Mapping[str, Classifier | None], statistics: Statistics | None) -> None:
+    """Set the domain of each classifier. What this study does not tell is kept from the model that it began from."""
+    terms, model, student = job.study.terms, classifiers.get(MODEL), classifiers.get(STUDENT)
+    if model and statistics:
+        earlier = domain_in(job.checkpoint.content) if terms.start_from and job.checkpoint else UNKNOWN_DOMAIN
+        known = job.inputs.domain
+        appearance = appearance_of(
+            terms.model, job.inputs.descriptors, statistics.mean_descriptor(), earlier.appearance
+        )
+        field_of_view = known.field_of_view or field_of_view_of(statistics.mean_field_of_view())
+        model.domain = Domain(
+            modalities=known.modalities or earlier.modalities,
+            field_of_view=field_of_view or earlier.field_of_view,
+            appearance=appearance,
+        )
+    if student and terms.distillation and job.distilling:
+        inputs = job.distilling.inputs
+        appearance = appearance_of(terms.distillation.student, inputs.descriptors, None)
+        student.domain = inputs.domain.model_copy(update={"appearance": appearance})

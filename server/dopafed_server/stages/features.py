@@ -12,12 +12,13 @@ from dopafed_common.models.networks import centred
 
 
 def fit_inputs(head: Any, pool: NDArray[np.float32], noisy_sum: NDArray[np.float64]) -> None:
+    """Set a head's direction and projection from the public features, or from the noisy sum if there are none."""
     features = torch.from_numpy(pool).double()
     direction = normalize(features.sum(dim=0) if len(pool) else torch.from_numpy(noisy_sum), dim=0)
     head.direction.copy_(direction)
     if head.projection is None:
         return
-    deviations, axes = principal_axes(centred(features, direction).numpy(), len(head.projection))
+    stds, axes = principal_axes(centred(features, direction).numpy(), len(head.projection))
     # This is half of a whitening. All of it would raise the noise in the weak components too far.
-    scales = (deviations / max(deviations[0], 1e-9)).clip(1e-3) ** -0.5
+    scales = (stds / max(stds[0], 1e-9)).clip(1e-3) ** -0.5
     head.projection.copy_(torch.from_numpy(axes * scales[:, None]))

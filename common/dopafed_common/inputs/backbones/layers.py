@@ -9,7 +9,7 @@ Layers = Literal["last", "middle", "mixed", "merged"]
 
 @dataclass(frozen=True, kw_only=True)
 class LayerChoice:
-    """A place in a network is given in twelfths of its depth."""
+    """How a backbone's layers become features. A place in the network is given in twelfths of its depth."""
 
     inner: tuple[int, ...] = ()
     """The places whose mean patch is taken. With none, the features are the last layer's."""
@@ -18,7 +18,7 @@ class LayerChoice:
     merges_after: int | None = None
     """From this place on, each 2 × 2 patches are one token, so the later blocks have a quarter of the work."""
     words: str | None = None
-    """For a review, unless the features are the last layer's."""
+    """What a review says of the choice, unless the features are the last layer's."""
 
 
 _MIXED = LayerChoice(inner=(6, 8, 10), mix=(1.0, 1.0, 0.5, 0.6), words="a mix of four layers of the backbone")

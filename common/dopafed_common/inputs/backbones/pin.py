@@ -22,21 +22,23 @@ PUBLISHED_BACKBONES = {
 
 
 class BackbonePin(Document):
+    """A backbone's name, and the hash that its files must have."""
+
     name: Text
     """A Hugging Face name, or an absolute folder. It is the server's word, unless `is_verified`."""
     revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None
     sha256: Hex32
-    """Of the weights, the configuration and the preprocessing together."""
+    """The hash of the weights, the configuration and the preprocessing together."""
     kind_name: Annotated[KindName | None, Field(alias="kind")] = None
 
     @property
     def kind(self) -> BackboneKind:
-        """How the files become features. The same files give other features under another kind."""
+        """Return how the files become features. The same files give other features under another kind."""
         return KINDS[self.kind_name]
 
     @property
     def is_verified(self) -> bool:
-        """Whether the files are known to be those that were published under the name.
+        """Say whether the files are known to be those that were published under the name.
 
         A download would not show it: a revision can be anybody's unmerged pull request in a trusted repository. Nor
         need there be one, since a pin is also satisfied by a folder or by the node's own store.

@@ -1,5 +1,4 @@
 """The networks that learn from teachers' votes.
 
-`networks` and `grid` build the kinds that `student_kinds` lists, and `fitting` trains one in the ordinary way. Two of
-them also serve as teachers inside a hospital.
+`networks` builds and trains the kinds that `families.STUDENTS` lists, and `grid` has their graph attention.
 """

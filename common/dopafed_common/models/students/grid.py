@@ -13,6 +13,8 @@ from torch_geometric.nn import GATConv
 
 
 class GridGATConv(GATConv):
+    """The layer of torch-geometric, for edges that already join each node to itself."""
+
     def __init__(self, inputs: int, outputs: int, heads: int = 1) -> None:
         super().__init__(inputs, outputs, heads, add_self_loops=False)  # The grid's edges include them.
 
@@ -27,7 +29,7 @@ def _steps(side: int) -> tuple[int, ...]:
 @functools.cache
 @torch.inference_mode(False)
 def _neighbours(side: int) -> tuple[Tensor, Tensor]:
-    """For each step and node: the node that it reaches, and whether that is inside the grid."""
+    """Return for each step and node the node that it reaches, and whether that is inside the grid."""
     nodes = torch.arange(side * side)
     rows, columns = nodes // side, nodes % side
     inside = torch.stack([rows >= 0, columns > 0, columns < side - 1, rows > 0, rows < side - 1])
@@ -35,7 +37,7 @@ def _neighbours(side: int) -> tuple[Tensor, Tensor]:
 
 
 def attend(layer: GATConv, nodes: Tensor, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The layer's output; its edges, as sources and targets among the flattened nodes; and their attention."""
+    """Return the layer's output; its edges, as sources and targets among the flattened nodes; and their attention."""
     count, images, _ = nodes.shape
     reached, inside = _neighbours(side)
     pairs = torch.stack([reached[inside], torch.arange(count).expand_as(reached)[inside]])
@@ -45,12 +47,12 @@ def attend(layer: GATConv, nodes: Tensor, side: int) -> tuple[Tensor, Tensor, Te
 
 
 def attend_quickly(layer: GATConv, nodes: Tensor, side: int) -> Tensor:
-    """The same output. GATConv copies a node's features for each of its edges, and shifts need no copy."""
+    """Return the output of `attend` by shifts. GATConv would copy a node's features for each of its edges."""
     return _WeightedNeighbours.apply(*_values_and_attention(layer, nodes, side), side).flatten(2) + layer.bias
 
 
 def attend_plainly(layer: GATConv, nodes: Tensor, side: int) -> Tensor:
-    """The same output again, in operations that ONNX has."""
+    """Return the output of `attend`, in operations that ONNX has."""
     values, attention = _values_and_attention(layer, nodes, side)
     gathered = (attention[step] * values.index_select(0, places) for step, places in enumerate(_neighbours(side)[0]))
     return functools.reduce(torch.add, gathered).flatten(2) + layer.bias

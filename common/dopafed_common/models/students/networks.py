@@ -1,22 +1,30 @@
-"""The students' networks. The paper's two also serve as teachers.
+"""The students' networks, and their training.
 
 `PaperCnn` and `PaperGat` follow Li, Song and Li, Netinfo Security 25(4), 2025. The graphs and the other two are ours.
+The paper's two also serve as teachers. Training has no noise, since a student sees only public images and a teacher
+never leaves its hospital.
 """
+
+import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.functional import cross_entropy
 from torch_geometric.nn import GATConv
 
+from dopafed_common.models.families import STUDENTS
 from dopafed_common.models.spec import PatchGatSpec, StudentSpec
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_plainly, attend_quickly
-from dopafed_common.models.students.last_layer import refit
+from dopafed_common.progress import Progress, silent
 
 BATCH = 32
 _LITE_SIDE = 8
 
 
 class StudentNetwork(nn.Module):
+    """A network that `fitted` can train."""
+
     def standardise(self, inputs: Tensor) -> None:
         """Fit a fixed first layer to the training inputs, if there is one."""
 
@@ -25,6 +33,8 @@ class StudentNetwork(nn.Module):
 
 
 class PaperCnn(StudentNetwork):
+    """One convolution, a pooling and a linear layer."""
+
     def __init__(self, image_size: int, classes: int) -> None:
         super().__init__()
         self.convolution = nn.Conv2d(3, 32, 3, padding=1)
@@ -47,6 +57,7 @@ class Gat(StudentNetwork):
         return self.linear(self.features(inputs, plainly))
 
     def features(self, inputs: Tensor, plainly: bool = False) -> Tensor:
+        """Return the pooled nodes, images × features. `plainly` uses only operations that ONNX has."""
         nodes = self._nodes(inputs)
         for layer in self.layers:
             output = attend_plainly(layer, nodes, self.side) if plainly else self._attend(layer, nodes)
@@ -55,7 +66,7 @@ class Gat(StudentNetwork):
 
     @torch.inference_mode()
     def attention(self, inputs: Tensor) -> Tensor:
-        """For each image, a grid that sums to 1: the pooling's weights, followed back along every layer's attention."""
+        """Return for each image a grid that sums to 1: the pooling's weights, followed back through the layers."""
         nodes, steps = self._nodes(inputs), []
         for layer in self.layers:
             output, edges, attention = attend(layer, nodes, self.side)
@@ -83,7 +94,7 @@ class Gat(StudentNetwork):
         return torch.cat([nodes.mean(dim=0), nodes.max(dim=0).values], dim=1)
 
     def _shares(self, nodes: Tensor) -> Tensor:
-        """Each node's weight in `_pooled`."""
+        """Return each node's weight in `_pooled`."""
         largest = (nodes == nodes.amax(dim=0)).float()
         return (1 / len(nodes) + (largest / largest.sum(dim=0)).mean(dim=2)) / 2
 
@@ -98,7 +109,7 @@ class PaperGat(Gat):
         self._generator = generator
 
     def settle(self, inputs: Tensor, targets: Tensor) -> None:
-        """Without dropout's noise before each ELU, the mean over the pixels shifts by more than classes differ."""
+        """Refit the last layer. Without dropout's noise before each ELU, the mean shifts more than classes differ."""
         with torch.no_grad():
             features = torch.cat([self.features(part) for part in inputs.split(BATCH)])
         refit(self.linear, features, targets)
@@ -169,7 +180,7 @@ class PatchGat(Gat):
 
 
 def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | Gat:
-    """All its randomness comes from `seed`, so no network's training can move another's."""
+    """Return an untrained student. All its randomness comes from `seed`, so no network's training moves another's."""
     generator = torch.Generator().manual_seed(seed)
     network: PaperCnn | Gat
     if isinstance(spec, PatchGatSpec):
@@ -191,3 +202,60 @@ def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | 
 
 def _centred(pixels: Tensor) -> Tensor:
     return 4 * pixels - 2
+
+
+# The penalty on the squared weights of standardised features, beside the sum of the losses.
+# bench/paper_accuracy.py --choose compares others.
+PENALTY = 0.01
+
+
+def refit(layer: nn.Linear, features: Tensor, targets: Tensor, penalty: float = PENALTY) -> None:
+    """Refit a last layer as a logistic regression. `targets` have class probabilities for each row of `features`."""
+    centre, std = features.mean(dim=0), features.std(dim=0, correction=0).clamp(min=1e-4)
+    inputs = ((features - centre) / std).double()
+    weight, bias = (torch.zeros_like(own, dtype=torch.float64, requires_grad=True) for own in layer.parameters())
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        errors = cross_entropy(inputs @ weight.T + bias, targets.double(), reduction="sum")
+        mean = (errors + penalty * weight.square().sum()) / len(inputs)
+        mean.backward()
+        return mean
+
+    optimiser.step(loss)
+    layer.load_state_dict({"weight": weight / std, "bias": bias - (weight * centre / std).sum(dim=1)})
+
+
+def fitted(
+    spec: StudentSpec,
+    inputs: Tensor,
+    targets: Tensor,
+    epochs: int,
+    seed: int,
+    job: str = "",
+    progress: Progress = silent,
+) -> nn.Module:
+    """Return a network that is trained on `targets`, which have a row of class probabilities for each input."""
+    network = build_student(spec, targets.shape[1], seed).train()
+    network.standardise(inputs)
+    rate, steps = STUDENTS[spec.network].learning_rate, epochs * math.ceil(len(inputs) / BATCH)
+    optimiser = torch.optim.AdamW(network.parameters(), rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 10, 1) * (1 - step / steps))
+    order = torch.Generator().manual_seed(seed)
+    for epoch in range(epochs):
+        progress(job, epoch, epochs)
+        for batch in torch.randperm(len(inputs), generator=order).split(BATCH):
+            optimiser.zero_grad()
+            cross_entropy(network(inputs[batch]), targets[batch]).backward()
+            optimiser.step()
+            schedule.step()
+    network.eval().settle(inputs, targets)
+    progress(job, epochs, epochs)
+    return network
+
+
+@torch.inference_mode()
+def probabilities(network: nn.Module, inputs: Tensor) -> Tensor:
+    """Return a network's probabilities, as inputs × classes."""
+    return torch.cat([network(part) for part in inputs.split(BATCH)]).softmax(dim=1)
