@@ -17,6 +17,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_client.node.status import Report
 from dopafed_common.identity.keys import public_identity
+from dopafed_common.inference.calibration import calibrate
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
@@ -173,6 +174,15 @@ def test_a_new_study_starts_from_an_old_model_with_its_layers(homes):
     terms = planned_terms(plan, Machine())
     assert (terms.archived, terms.model.layers) == (False, "merged")
     assert terms.start_from == hashlib.sha256((RUNS / "exams/model.safetensors").read_bytes()).hexdigest()
+
+
+def test_an_old_run_is_calibrated_into_the_newest_formats_and_keeps_its_study(homes):
+    old, new = homes / "simulated", homes / "new"
+    calibrate(old, new, of="synthetic-infected", threshold=0.4)
+    assert (new / "study.json").read_bytes() == (old / "study.json").read_bytes()
+    assert json.loads((new / "result.json").read_bytes())["format"] == 3
+    assert read_result(new).privacy == read_result(old).privacy
+    assert read_result(new).thresholds == [None, 0.4]
 
 
 def test_a_validation_keeps_an_old_model_s_file_and_so_its_hash(site, few_cells):
