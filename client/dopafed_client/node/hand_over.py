@@ -1,5 +1,6 @@
 """Keeping what a finished study hands over: its model, its student and its report."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,12 @@ from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.description import description_in
 from dopafed_common.reports.attention import SHOWN, pictures_of
 from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
 from dopafed_common.reports.pictures import AttentionPictures
 from dopafed_common.reports.result import result_of
-from dopafed_common.study.terms import Study
+from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Finish, Refused
 
 log = logging.getLogger(__name__)
@@ -26,22 +28,21 @@ log = logging.getLogger(__name__)
 def keep_run(
     home: NodeFolder, ledger: Ledger, hospital: str, request: Finish, weights: bytes, machine: Machine
 ) -> None:
+    """Write a finished study's run folder at this hospital. `weights` are the model's file and then the student's."""
     study = home.proposal(request.digest)
     folder = home.run_folder(study)
     if _is_whole(folder):
         return
     with from_server():
         products = _products(study, weights, request.student_size, machine)
-    own, pictures = (
-        own_releases(ledger, study.digest, hospital),
-        _pictures(home, study, products, machine),
-    )
-    write_run(folder, study, products, result_of(study, request.outcome), pictures, own)
+    releases = own_releases(ledger, study.digest, hospital)
+    images = _attention_images(home, study, products, machine)
+    write_run(folder, study, products, result_of(study, request.outcome), images, releases)
     log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
 
 
 def _is_whole(folder: Path) -> bool:
-    """Whether a run folder is complete and undamaged. Only one that is not is written again."""
+    """Say whether a run folder is complete and undamaged. Only one that is not is written again."""
     try:
         read_classifiers(folder)
     except UserError:
@@ -50,7 +51,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
-    """The files for the run folder. Only the weights are the server's: the rest comes from the approved study."""
+    """Return the files for the run folder. Only the weights are the server's: the rest is from the approved study."""
     terms, products = study.terms, {}
     if student_size:
         if terms.distillation is None:
@@ -61,17 +62,31 @@ def _products(study: Study, weights: bytes, student_size: int | None, machine: M
     if weights or (not products and terms.design.classifiers):
         require_undamaged(weights, "The model")
         products[MODEL] = Classifier(terms.model, terms.classes, weights, machine).encoded()
+        if _is_the_validated_model(terms, weights):  # The result names this file by its hash, so it is kept as it is.
+            products[MODEL] = weights
     return products
 
 
-def _pictures(home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine) -> AttentionPictures | None:
-    """For the report: the student on the server's public images, and never on a patient's."""
+def _is_the_validated_model(terms: Terms, content: bytes) -> bool:
+    if terms.validation is None or hashlib.sha256(content).hexdigest() != terms.validation.sha256:
+        return False
+    description = description_in(content)
+    return description is not None and (description.model, description.classes) == (terms.model, terms.classes)
+
+
+def _attention_images(
+    home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine
+) -> AttentionPictures | None:
+    """Return the student's attention for the report, on public images and never on a patient's."""
     distillation, machine = study.terms.distillation, replace(machine, cache=machine.public_cache)
     try:
-        if not distillation or STUDENT not in products or not (public := PoolFolder.of(home, study).verified()):
+        if not distillation or STUDENT not in products:
+            return None
+        public = PoolFolder.of(home, study).verified()
+        if not public:
             return None
         student = Classifier(distillation.student, study.terms.classes, products[STUDENT], machine)
         return pictures_of(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
     except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
-        log.warning("The report has no pictures of the student's attention. %s", error)
+        log.warning("The report has no images of the student's attention. %s", error)
         return None
