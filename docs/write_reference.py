@@ -1,4 +1,4 @@
-"""Write the reference of the commands, the study file and the Python API from the code.
+"""Write the reference of the commands, the study file, the Python API and the allowed backbones from the code.
 
     python docs/write_reference.py
 
@@ -18,6 +18,8 @@ from pydantic import BaseModel
 
 import dopafed
 from dopafed.commands.main import app
+from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
+from dopafed_common.inputs.backbones.onnx_graph import OPERATORS
 from dopafed_common.study.plan import Plan
 
 FOLDER = Path(__file__).parent / "reference"
@@ -27,7 +29,7 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 def pages() -> dict[str, str]:
     """Return the text of each generated page, by its file name."""
-    parts = {"commands.md": _commands(), "study-file.md": _study_file(), "python.md": _python()}
+    parts = {"commands.md": _commands(), "study-file.md": _study_file(), "python.md": _python(), "allowed.md": _allowed()}
     return {name: "\n\n".join([_NOTICE, *blocks]) + "\n" for name, blocks in parts.items()}
 
 
@@ -147,6 +149,14 @@ def _described(name: str, member: Callable[..., Any]) -> Iterator[str]:
         bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
         yield f"**`{name}{inspect.Signature(bare)}`**"
     yield inspect.getdoc(member)
+
+
+def _allowed() -> Iterator[str]:
+    yield "# Allowed backbones"
+    yield "A [backbone](../backbones.md) from transformers may have one of these values of `model_type`:"
+    yield ", ".join(f"`{name}`" for name in sorted(ARCHITECTURES))
+    yield "An ONNX graph may use these operators:"
+    yield ", ".join(f"`{name}`" for name in sorted(OPERATORS))
 
 
 if __name__ == "__main__":
