@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +19,8 @@ from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.walk import ExcludingWalk, Walk
 from dopafed_client.contributions.contribution import Teach
 from dopafed_common.data.images import resized
-from dopafed_common.data.masks.canvas import Canvas
-from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.outlined import Points, Slices
-from dopafed_common.inputs.reader import InputReader
-from dopafed_common.inputs.scans import Scan
+from dopafed_common.inputs.reader import FLOAT_BYTES, Input, InputReader
 from dopafed_common.privacy.integers import Block, in_bounds
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.stages.table import STAGES
@@ -35,9 +30,9 @@ _MAX_GROUP = 64
 _MAX_EXAMPLES_OF_A_PATIENT = 256
 _TEACHER_GROUP = 32
 _EXAMPLES_ON_A_GPU = 16
-"""As many as go through it at once, since it may lack the memory."""
+"""A trial has as many examples as go through a GPU at once, since it may lack the memory."""
 _SECONDS_A_BYTE = 1e-8
-"""To fetch an input from the cache, and put it in its place."""
+"""The time that it takes to fetch an input from the cache, and put it in its place."""
 
 
 @contextmanager
@@ -53,7 +48,7 @@ def without_subnormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def fastest(*trials: Callable[[], object]) -> float:
+def min_cpu_seconds(*trials: Callable[[], object]) -> float:
     """Return the least processor time that one of some equal trials takes. The first may include a warm-up."""
     seconds = []
     for trial in trials:
@@ -64,72 +59,58 @@ def fastest(*trials: Callable[[], object]) -> float:
     return min(seconds)
 
 
-def is_whole_scan(kind: Input) -> bool:
-    """Return whether an input keeps all of an example's slices. Every other input has one size."""
-    return isinstance(kind, Slices) and not isinstance(kind, Points)
-
-
-def blank_image(kind: Input) -> NDArray[np.float32]:
-    return np.random.default_rng().random((3, kind.image_size, kind.image_size), np.float32)
-
-
-def blank_input(kind: Input) -> Any:
-    values = np.random.default_rng().random(kind.shape, np.float32)
-    if not isinstance(kind, Slices):
-        return values
-    canvas = Canvas((1, kind.image_size, kind.image_size), np.array([0.0, 1.0]), None)
-    scan = Scan(canvas, blank_image(kind)[None], np.zeros(0, np.float32), np.zeros(canvas.shape, np.uint16))
-    return kind.example(scan, lambda _: values)
-
-
 def blank_cohort(kind: Input, terms: Terms, patients: int, examples_each: int = 1) -> Cohort:
     """Return made-up patients, who all share one input's memory."""
-    count, one = patients * examples_each, blank_input(kind)
-    inputs: Any = [one] * count if is_whole_scan(kind) else torch.from_numpy(one).expand(count, *one.shape)
+    count = patients * examples_each
     labels = torch.zeros((count, len(terms.classes)) if terms.model.multi_label else (count,), dtype=torch.long)
     groups = np.arange(count).reshape(patients, examples_each).tolist()
     identities = [f"blank {number}" for number in range(patients)]
-    return Cohort(inputs, labels, groups, identities, [""] * count, [(0,) * len(terms.columns)] * count)
+    return Cohort(kind.blanks(count), labels, groups, identities, [""] * count, [(0,) * len(terms.columns)] * count)
 
 
 def reading_seconds(kind: Input, capacity: Capacity) -> float:
     """Return how long it may take to read a full dataset into one kind of input, apart from any embedding."""
     for decoder in ("dicom", "dicom_series", "nifti"):  # Otherwise the first such file would pay for its import.
         importlib.import_module(f"dopafed_common.data.decoding.{decoder}")
-    image = blank_image(kind).transpose(1, 2, 0)[1:]
-    resizing = fastest(*[lambda: resized(image, kind.image_size)] * 2)
-    an_instance = resizing + 4 * math.prod(kind.shape) * _SECONDS_A_BYTE
-    an_example = fastest(*[lambda: blank_input(kind)] * 2) if isinstance(kind, Slices) else 0
+    image = kind.blank_image().transpose(1, 2, 0)[1:]
+    resizing = min_cpu_seconds(*[lambda: resized(image, kind.image_size)] * 2)
+    an_instance = resizing + FLOAT_BYTES * math.prod(kind.shape) * _SECONDS_A_BYTE
+    an_example = min_cpu_seconds(kind.rehearse, kind.rehearse)
+    bounds = capacity.bounds(kind)
     return (
         capacity.decoding_seconds(kind)
         + capacity.listing_seconds
-        + capacity.instances(kind) * an_instance
-        + capacity.examples(kind.per) * an_example
+        + kind.max_instances(bounds) * an_instance
+        + bounds.examples * an_example
     )
 
 
-def embedding_seconds(kind: Input, reader: InputReader, capacity: Capacity) -> float:
+def embedding_seconds(reader: InputReader, capacity: Capacity) -> float:
     """Return how long it may take to embed a full dataset. This loads the backbone."""
-    image = blank_image(kind)
-    blanks_between = capacity.examples(kind.per) if kind.per.has_several_views else 0
-    return (capacity.embeddings(kind) + blanks_between) * fastest(*[lambda: reader.of_resized([image])] * 3)
+    kind = reader.kind
+    image, bounds = kind.blank_image(), capacity.bounds(kind)
+    blanks_between = math.ceil(bounds.examples / kind.per.max_at_once)  # A blank follows each group of examples.
+    return (kind.max_embeddings(bounds) + blanks_between) * min_cpu_seconds(*[lambda: reader.encode([image])] * 3)
 
 
 def teaching_seconds(teach: Teach, kind: Input, terms: Terms, capacity: Capacity) -> tuple[float, float]:
     """Return how long a full dataset's teachers may take to train, and how long to vote."""
     assert terms.distillation is not None
-    blanks, examples = blank_cohort(kind, terms, _TEACHER_GROUP), capacity.examples(kind.per)
+    blanks, examples = blank_cohort(kind, terms, _TEACHER_GROUP), capacity.bounds(kind).examples
     teachers, ballots = terms.distillation.teachers.count, []
 
     def seconds_for(count: int) -> float:
-        return fastest(*[lambda: ballots.append(teach(blanks.inputs[:count].clone(), blanks.labels[:count], 0))] * 2)
+        def train() -> None:
+            ballots.append(teach(blanks.inputs[:count].clone(), blanks.labels[:count], 0))
+
+        return min_cpu_seconds(train, train)
 
     alone, in_a_group = seconds_for(1), seconds_for(_TEACHER_GROUP)
     an_example = max(in_a_group - alone, alone / _TEACHER_GROUP) / _TEACHER_GROUP
     stage = terms.stage("voting")
 
     def voting_seconds(ballot: Callable[[], NDArray[np.float64]]) -> float:
-        return fastest(*[lambda: _sum(stage, iter([ballot().reshape(1, -1)]))] * 2)
+        return min_cpu_seconds(*[lambda: _sum(stage, iter([ballot().reshape(1, -1)]))] * 2)
 
     voting = max(map(voting_seconds, ballots[::2]), default=0.0)
     return min(teachers, examples) * alone + examples * an_example, teachers * voting
@@ -145,10 +126,11 @@ class RoundTrial:
         self._stage = stage
         self._is_paced = pacer.is_paced
         self._has_passed = False
-        self._count = _most_sampled(stage.sampling_rate, capacity.examples(kinds[0].per), terms)
+        bounds = capacity.bounds(kinds[0])
+        self._count = _max_sampled(stage.sampling_rate, bounds.examples, terms)
         self._other_seconds = 0.0
-        if is_whole_scan(kinds[0]):  # A blank has one slice, and real ones may be larger than it.
-            self._count, self._other_seconds = capacity.instances(kinds[0]), capacity.decoding_seconds(kinds[0])
+        if not kinds[0].has_one_size:  # A blank has one slice, and real ones may be larger than it.
+            self._count, self._other_seconds = kinds[0].max_instances(bounds), capacity.decoding_seconds(kinds[0])
         self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
         examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
         self._walk = walk_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
@@ -159,7 +141,7 @@ class RoundTrial:
             return 0.0
         self._walk.take_query(query)
         first, second = np.arange(2 * self._group).reshape(2, -1)
-        seconds = fastest(
+        seconds = min_cpu_seconds(
             lambda: _sum(self._stage, self._walk.vectors(first)), lambda: _sum(self._stage, self._walk.vectors(second))
         )
         self._has_passed = True
@@ -170,10 +152,10 @@ class PacedWalk:
     """A walk with the windows in which it is used."""
 
     def __init__(
-        self, walk: ExcludingWalk, trial: Callable[[bytes], float], pacer: Pacer, leaving_seconds: float
+        self, walk: ExcludingWalk, trial: Callable[[bytes], float], pacer: Pacer, exclusion_seconds: float
     ) -> None:
-        """`trial` gives the seconds that a query may take, and `leaving_seconds` is what an exclusion may take."""
-        self.leaving_seconds = leaving_seconds
+        """`trial` gives the seconds that a query may take, and `exclusion_seconds` is what an exclusion may take."""
+        self.exclusion_seconds = exclusion_seconds
         self._walk, self._trial, self._pacer = walk, trial, pacer
         self._seconds = 0.0
 
@@ -197,11 +179,14 @@ class PacedWalk:
     def leave_out(self, excluded: Set[str]) -> None:
         self._walk.leave_out(excluded)
 
+    leaving_seconds = property(lambda self: self.exclusion_seconds)  # ALIAS
 
-def _most_sampled(rate: float, examples: int, terms: Terms) -> float:
+
+def _max_sampled(rate: float, examples: int, terms: Terms) -> float:
     """Return a number of examples that a sample hardly ever exceeds.
 
-    With the window's margin, Bernstein's inequality puts that chance below 1e-6 if no patient has more than `largest`.
+    With the window's margin, Bernstein's inequality puts the probability of that below 1e-6, if no patient has more
+    examples than `largest`.
     """
     largest = min(examples / 128, _MAX_EXAMPLES_OF_A_PATIENT)
     if terms.privacy.unit == terms.model.input.per.unit:

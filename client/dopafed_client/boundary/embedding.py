@@ -2,24 +2,22 @@
 
 import functools
 import hashlib
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from dopafed_client.boundary import blanks
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.pacing import Pacer
-from dopafed_client.boundary.reserve import require_room_in_cache
+from dopafed_client.boundary.pacing import MEGABYTE, Pacer, inputs_by_side
 from dopafed_common.data.limits import ImageError
-from dopafed_common.inputs.kinds import Input
+from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.reader import InputReader
+from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import EMBEDDING, READING_HELD_OUT, Progress
-from dopafed_common.stages.table import STAGES
+from dopafed_common.storage import private_folder
 from dopafed_common.study.terms import Terms
-
-_IMAGES_AT_ONCE = 64
 
 
 class Readers:
@@ -27,40 +25,43 @@ class Readers:
 
     def __init__(self, stages: Sequence[Stage], terms: Terms, machine: Machine, pacer: Pacer) -> None:
         self.sides: dict[bool, dict[Input, InputReader]] = {}
-        self._capacity = pacer.capacity
-        self._cache, self._cache_bytes = machine.cache, pacer.capacity.cache_bytes(terms)
+        for held_out, kinds in inputs_by_side(stages, terms).items():
+            self.sides[held_out] = {kind: InputReader(kind, machine, quick=not held_out) for kind in kinds}
+        self._capacity, self._terms, self._folder = pacer.capacity, terms, machine.cache
         self._study = hashlib.sha256(terms.model_dump_json().encode()).hexdigest()
-        for stage in stages:
-            held_out = STAGES[stage.name].reads_held_out
-            side = self.sides.setdefault(held_out, {})
-            for kind in STAGES[stage.name].inputs(terms.design):
-                if kind not in side:
-                    side[kind] = InputReader(kind, machine, quick=not held_out)
 
     def __iter__(self) -> Iterator[InputReader]:
         return (reader for side in self.sides.values() for reader in side.values())
 
     def are_cached(self) -> bool:
         """Return whether the study's examples have been embedded into this cache, if there are any at all."""
-        return all(reader.is_noted(self._note(reader)) for reader in self if reader.embeds)
+        return all(reader.has_marker(self._marker(reader)) for reader in self if reader.embeds)
 
-    def note_cached(self) -> None:
+    def mark_cached(self) -> None:
+        """Record in the cache that the study's examples have been embedded."""
         for reader in self:
-            reader.leave_note(self._note(reader))
+            reader.leave_marker(self._marker(reader))
 
-    def _note(self, reader: InputReader) -> str:
+    def _marker(self, reader: InputReader) -> str:
         return f"{self._study}/{type(reader.kind).__name__}"
+
+    def require_room_in_cache(self) -> None:
+        """Raise RunError unless the disk could take a full dataset's features."""
+        size = self._capacity.cache_bytes(self._terms)
+        if self._folder and shutil.disk_usage(private_folder(self._folder)).free < size:
+            raise RunError(
+                f"The study's features may take {size // MEGABYTE:,} MB at the dataset's capacity, and the disk of "
+                f"{self._folder} lacks that room."
+            )
 
     def seconds(self, *, embedding: bool) -> float:
         """Return how long a full dataset may take. A patient is on one side only, so the slower side decides."""
-        if embedding and self._cache:
-            require_room_in_cache(self._cache_bytes, self._cache)
         of_sides = []
         for side in self.sides.values():
             seconds = sum(blanks.reading_seconds(kind, self._capacity) for kind in side)
-            for kind, reader in side.items():
+            for reader in side.values():
                 if embedding and reader.embeds:
-                    seconds += blanks.embedding_seconds(kind, reader, self._capacity)
+                    seconds += blanks.embedding_seconds(reader, self._capacity)
             of_sides.append(seconds)
         return max(of_sides)
 
@@ -76,6 +77,7 @@ def embedding_ahead(
     """
     with blanks.without_subnormals():
         readers = Readers(terms.stages, terms, machine, pacer)
+        readers.require_room_in_cache()
 
         def embed(files: FileList, progress: Progress) -> dict[str, str]:
             problems: dict[str, str] = {}
@@ -84,7 +86,7 @@ def embedding_ahead(
                 for reader in side.values():
                     if reader.embeds:
                         problems |= _embedded(own, reader, progress_of_side(progress, held_out))
-            readers.note_cached()
+            readers.mark_cached()
             return problems
 
         def keep_busy() -> None:
@@ -97,9 +99,9 @@ def embedding_ahead(
 
 
 def _embedded(approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
-    """Few examples are read at once, so that no memory or disk depends on how many there are."""
+    """Embed some examples a few at a time, so that no memory or disk depends on how many there are."""
     files, problems = approved.files, {}
-    step = 1 if reader.kind.per.has_several_views else _IMAGES_AT_ONCE
+    step = reader.kind.per.max_at_once
 
     def skip(start: int, place: int, error: ImageError) -> None:
         problems[files[start + place].place] = str(error)
@@ -116,12 +118,14 @@ def _embedded(approved: FileList, reader: InputReader, progress: Progress) -> di
 
 def _embed_a_blank(reader: InputReader) -> None:
     with trying_the_machine():
-        reader.of_resized([blanks.blank_image(reader.kind)])
+        reader.encode([reader.kind.blank_image()])
 
 
 def progress_of_side(progress: Progress, held_out: bool) -> Progress:
+    """Return `progress`, under a job of its own for the held-out patients."""
     return progress_as(READING_HELD_OUT, progress) if held_out else progress
 
 
 def progress_as(job: str, progress: Progress) -> Progress:
+    """Return `progress` with every job renamed to `job`."""
     return lambda _, done, total: progress(job, done, total)

@@ -38,13 +38,17 @@ def counting(counts: Counter[Problem]) -> Iterator[None]:
 
 
 def tell_operator(problem: Problem, cause: str) -> None:
+    """Log a record's problem, and count it. The server hears nothing of it."""
     log.warning("%s %s", _WORDS[problem], cause)
     _COUNTS.get(Counter())[problem] += 1
 
 
 @contextmanager
 def trying_the_machine() -> Iterator[None]:
-    """For work on blank input. An error that is not of the memory or the device means that blanks do not suit it."""
+    """Raise RunError if the memory or the device fails in some work on blank input.
+
+    Any other error only means that blanks do not suit that work, and is ignored.
+    """
     try:
         yield
     except Exception as error:

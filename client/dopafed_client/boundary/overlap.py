@@ -1,8 +1,8 @@
 """Finding a hospital's own images among the server's public ones.
 
 Both sides are decoded and compared as thumbnails. No network runs, so the backbone, its precision and the device play
-no part. A hash of the pixels would not do, because a server rounds DICOM images and an exam's views to a PNG's levels
-before it sends them.
+no part. A hash of the pixels would not do, because a server rounds DICOM images and an exam's instances to a PNG's
+levels before it sends them.
 """
 
 import logging
@@ -16,12 +16,11 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from dopafed_client.boundary.file_list import FileList
+from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.parallel import THREADS, in_parallel
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source
-from dopafed_common.data.views import spread
-from dopafed_common.inputs.kinds import Input
+from dopafed_common.data.parallel import in_parallel
+from dopafed_common.data.records import Source
+from dopafed_common.inputs.reader import Input
 from dopafed_common.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -31,20 +30,20 @@ _THUMBNAIL_SIZE = 16
 # Rounding to 8 bits moves a pixel by at most half of this, and bicubic resizing less than doubles that.
 _TOLERANCE = 1 / 255
 # This bounds the memory that a server's exams can take.
-_MAX_PUBLIC_VIEWS = 3
+_MAX_PUBLIC_INSTANCES = 3
 
 _Thumbnails = list[NDArray[np.float32]]
 
 
 def own_images_check(public: Sequence[Path], kind: Input, progress: Progress) -> Callable[[FileList], None]:
-    """Read the public examples, and return a function that warns if one shows an image or a view of an approved one.
+    """Read the public examples, and return a function that warns if one shows an instance of an approved one.
 
     Nothing else changes, since a refusal would tell the server that the patient is here. Every file is decoded,
-    whatever is found. `kind` is the model's input, at whose size and CT window the server made its views.
+    whatever is found. `kind` is the model's input, at whose size and CT window the server made its instances.
     """
     rows = []
     for thumbnails in _read_thumbnails(public, kind, silent):
-        rows += [thumbnails[place] for place in spread(len(thumbnails), _MAX_PUBLIC_VIEWS)]
+        rows += [thumbnails[place] for place in spread(len(thumbnails), _MAX_PUBLIC_INSTANCES)]
     return partial(_report_own_images, KDTree(_as_matrix(rows)), kind, progress)
 
 
@@ -65,22 +64,19 @@ def _report_own_images(public: KDTree, kind: Input, progress: Progress, files: F
 
 def _read_thumbnails(sources: Sequence[Source], kind: Input, progress: Progress) -> Iterator[_Thumbnails]:
     """Yield each example's thumbnails, in order."""
-    threads = THREADS
-    if kind.per.has_several_views:  # Two volumes at once could take too much memory.
-        threads = 1
     jobs = ((0, partial(_thumbnails_of, source, kind)) for source in sources)
-    for done, thumbnails in enumerate(in_parallel(jobs, threads), 1):
+    for done, thumbnails in enumerate(in_parallel(jobs, kind.per.threads), 1):
         progress(_COMPARING, done, len(sources))
         yield thumbnails
 
 
 def _thumbnails_of(source: Source, kind: Input) -> _Thumbnails:
-    """Return a grey thumbnail of each view that is not blank, or none if the example cannot be read."""
+    """Return a grey thumbnail of each instance that is not blank, or none if the example cannot be read."""
     thumbnails = []
     try:
-        for piece in kind.per.pieces(Files(source)):
-            for view in piece.views(kind.ct_window, kind.image_size):
-                grey = Image.fromarray(view.pixels.mean(axis=0))
+        for part in kind.per.instance_sources(Files(source)):
+            for instance in part.instances(kind.ct_window, kind.image_size):
+                grey = Image.fromarray(instance.pixels.mean(axis=0))
                 thumbnails.append(np.asarray(grey.resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BOX)))
     except ImageError:  # The operator hears of it when the study reads the example.
         return []

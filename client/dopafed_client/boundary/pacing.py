@@ -1,4 +1,4 @@
-"""Keeping the time that a node takes from telling of its patients. docs/privacy.md has the whole argument.
+"""Keeping the time and the room that a node takes from telling of its patients. docs/privacy.md has the whole argument.
 
 All work whose length could depend on a patient is done inside a `window`. The window's length is chosen before the
 work begins, from the dataset's capacity and from how long this machine takes on blank input. If the work ends sooner,
@@ -6,26 +6,34 @@ the node waits out the rest, so the server's clock shows the same whoever the pa
 
 If the work does not fit, the window is doubled until it does. Each length also has a secret random part, so no amount
 of work lies just at a window's edge.
+
+Before it reads a patient, the node also reserves the memory and the disk that a full dataset would take. So a machine
+that is too small waits whoever the patients are.
 """
 
 import logging
 import math
+import os
 import random
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
+from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.parallel import THREADS
-from dopafed_common.data.per import Per
-from dopafed_common.inputs.kinds import Features, Input, Tokens
-from dopafed_common.inputs.outlined import Points, Slices
-from dopafed_common.inputs.points import MAX_SLICES
+from dopafed_common.errors import RunError
+from dopafed_common.inputs.reader import FLOAT_BYTES, Input
+from dopafed_common.privacy.stage import Stage
 from dopafed_common.progress import WAITING, Progress, silent
 from dopafed_common.schema import Document
 from dopafed_common.stages.table import STAGES
+from dopafed_common.storage import private_folder
 from dopafed_common.study.terms import Terms
 
 log = logging.getLogger(__name__)
@@ -37,8 +45,10 @@ _RANDOM_PART = 0.25
 _MIN_WINDOW = 0.01
 """In seconds. It absorbs the ordinary delays of a scheduler."""
 _SECONDS_A_RECORD = 2e-4
-"""To parse, select or delete one file's row in a list or a cache."""
+"""The time that it takes to parse, select or delete one file's row in a list or a cache."""
+_BYTES_A_RECORD = 2048
 _MAX_SLEEP = 0.2
+MEGABYTE = 2**20
 
 Count = Annotated[int, Field(ge=0)]
 
@@ -49,44 +59,27 @@ class Capacity(Document):
     files: Count = MIN_CAPACITY
     exams: Count = MIN_CAPACITY
     views: Count = MIN_CAPACITY
-    """The images that a network sees of all exams. A volume has three."""
+    """The instances of all exams. A volume has three."""
     slices: Count = MIN_CAPACITY
-    """With every slice and frame counted."""
+    """The images of all files, with every slice and frame counted."""
     milliseconds: Count = MIN_CAPACITY
-    """That this machine takes to read and decode every file once."""
+    """The time that this machine takes to read and decode every file once."""
 
-    def examples(self, per: Per) -> int:
-        return self.exams if per.has_several_views else self.files
-
-    def instances(self, kind: Input) -> int:
-        """Return the most images that an input is made from, over all examples."""
-        if not kind.per.has_several_views:
-            return self.files
-        return self.slices if isinstance(kind, Slices) else self.views
-
-    def embeddings(self, kind: Input) -> int:
-        """Return the most images that a backbone is given for an input."""
-        if not isinstance(kind, Features | Tokens | Slices):
-            return 0
-        if isinstance(kind, Points):
-            return min(self.instances(kind), MAX_SLICES * self.examples(kind.per))
-        return self.instances(kind)
+    def bounds(self, kind: Input) -> Bounds:
+        """Return the most examples, instances and slices that the dataset has, as an input reads it."""
+        return kind.per.bounds(self)
 
     def cache_bytes(self, terms: Terms) -> int:
         """Return the most that a study's features take. A patient is on one side only, so the larger side decides."""
-        sides: dict[bool, set[Input]] = {False: set(), True: set()}
-        for kind in (STAGES[stage.name] for stage in terms.stages):
-            sides[kind.reads_held_out].update(kind.inputs(terms.design))
-        return max(sum(4 * math.prod(kind.shape) * self.embeddings(kind) for kind in side) for side in sides.values())
+
+        def size(kind: Input) -> int:
+            return FLOAT_BYTES * math.prod(kind.shape) * kind.max_embeddings(self.bounds(kind))
+
+        return max(sum(map(size, kinds)) for kinds in inputs_by_side(terms.stages, terms).values())
 
     def decoding_seconds(self, kind: Input) -> float:
         """Return how long it may take to decode every file for an input."""
-        seconds = self.milliseconds / 1000
-        if isinstance(kind, Slices):  # The catalogue has not decoded the masks.
-            seconds *= 2
-        if isinstance(kind, Slices) or kind.per.has_several_views:  # These are read one at a time.
-            seconds *= THREADS
-        return seconds
+        return self.milliseconds / 1000 * kind.decoding_cost(THREADS)
 
     @property
     def listing_seconds(self) -> float:
@@ -94,16 +87,68 @@ class Capacity(Document):
         return self.files * _SECONDS_A_RECORD
 
 
+def inputs_by_side(stages: Iterable[Stage], terms: Terms) -> dict[bool, list[Input]]:
+    """Return the distinct inputs that some stages read, by whether they read them of the held-out patients."""
+    sides: dict[bool, list[Input]] = {}
+    for stage in stages:
+        side = sides.setdefault(STAGES[stage.name].reads_held_out, [])
+        for kind in STAGES[stage.name].inputs(terms.design):
+            if kind not in side:
+                side.append(kind)
+    return sides
+
+
+class Reservation:
+    """The memory and the disk that a full dataset's inputs would take. They are held until this object goes."""
+
+    def __init__(self, kinds: Iterable[Input], capacity: Capacity, folder: Path | None) -> None:
+        footprints = [kind.footprint(capacity.bounds(kind)) for kind in kinds]
+        memory_size = _BYTES_A_RECORD * capacity.files + sum(footprint.memory for footprint in footprints)
+        self._disk_size = sum(footprint.disk for footprint in footprints)
+        self._file = tempfile.TemporaryFile(dir=folder and private_folder(folder))  # noqa: SIM115
+        try:
+            _allocate(self._file.fileno(), self._disk_size)
+            self._memory = [np.ones(MEGABYTE, np.uint8) for _ in range(memory_size // MEGABYTE)]
+        except (OSError, MemoryError):
+            self._file.close()
+            raise RunError(
+                f"This machine lacks the {memory_size // MEGABYTE:,} MB of memory or the "
+                f"{self._disk_size // MEGABYTE:,} MB of disk in {folder} that the study would take at the dataset's "
+                "capacity, so the node waits."
+            ) from None
+
+    def shrink_by(self, share: float) -> None:
+        """Free the share of the room that the study's real examples will take."""
+        kept = max(0.0, 1 - share)
+        del self._memory[int(kept * len(self._memory)) :]
+        self._file.truncate(int(kept * self._disk_size))
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+def _allocate(descriptor: int, size: int) -> None:
+    if size and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+        return
+    for _ in range(size // MEGABYTE):
+        os.write(descriptor, bytes(MEGABYTE))
+
+
 class Pacer:
-    """The windows of one study at one hospital."""
+    """The windows and the reserved room of one study at one hospital."""
 
     is_paced = True
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.held: object = None
-        """The memory and the disk that are reserved for as long as the study is prepared."""
+        self._reservation: Reservation | None = None
         self._has_been_late = False
+
+    def reserve(self, kinds: Iterable[Input], folder: Path | None) -> Reservation:
+        """Take the room for a full dataset's inputs, for as long as this pacer lives, or raise RunError."""
+        self._reservation = Reservation(kinds, self.capacity, folder)
+        return self._reservation
 
     def window(
         self, seconds: float, progress: Progress = silent, fill: Callable[[], object] | None = None
@@ -112,7 +157,7 @@ class Pacer:
 
         The rest of the window is spent on `fill` if that is given, so that the machine's load does not drop either.
         """
-        return lasting(_MIN_WINDOW + _MARGIN * seconds, progress, fill, self._note_lateness)
+        return padded_to(_MIN_WINDOW + _MARGIN * seconds, progress, fill, self._note_lateness)
 
     def _note_lateness(self) -> None:
         if not self._has_been_late:
@@ -121,7 +166,7 @@ class Pacer:
 
 
 class Unpaced(Pacer):
-    """For a simulation, whose server has all the data already."""
+    """A pacer without windows, for a simulation, whose server has all the data already."""
 
     is_paced = False
 
@@ -135,7 +180,7 @@ class Unpaced(Pacer):
 
 
 @contextmanager
-def lasting(
+def padded_to(
     seconds: float,
     progress: Progress = silent,
     fill: Callable[[], object] | None = None,
@@ -146,7 +191,7 @@ def lasting(
     length = seconds * random.SystemRandom().uniform(1, 1 + _RANDOM_PART)
 
     def wait_out() -> None:
-        needed = long_enough(length, time.monotonic() - start)
+        needed = _doubled_to_fit(length, time.monotonic() - start)
         if needed > length and on_late:
             on_late()
         wait_until(start + needed, progress, fill)
@@ -159,7 +204,7 @@ def lasting(
     wait_out()
 
 
-def long_enough(length: float, elapsed: float) -> float:
+def _doubled_to_fit(length: float, elapsed: float) -> float:
     """Return a window's length, doubled until `elapsed` fits in it."""
     while length < elapsed:
         length *= 2
@@ -183,3 +228,6 @@ def wait_until(deadline: float, progress: Progress, fill: Callable[[], object] |
             time.sleep(min(deadline - now, _MAX_SLEEP))
     if total > 0:
         progress(WAITING, total, total)
+
+
+lasting = padded_to  # SHIM

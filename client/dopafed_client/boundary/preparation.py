@@ -18,14 +18,12 @@ from dopafed_client.boundary.embedding import Readers, progress_as, progress_of_
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.head_batches import HeadWalk
 from dopafed_client.boundary.overlap import own_images_check
-from dopafed_client.boundary.pacing import Pacer, Unpaced
+from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.boundary.presence import Hashed, Presence
-from dopafed_client.boundary.reserve import Reserve
 from dopafed_client.boundary.walk import PatientWalk, RemainingWalk, TeacherWalk, Walk
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
-from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.reader import InputReader
+from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Neighbours, Stage
 from dopafed_common.progress import PUBLIC, Progress
 from dopafed_common.stages.table import STAGES
@@ -53,15 +51,16 @@ def prepare(
     key: bytes,
     machine: Machine,
     progress: Progress,
-    only: str | None = None,
-    catalogued: Callable[[], Iterable[Hashed]] = tuple,
-    pacer: Pacer | None = None,
+    only: str | None,
+    catalogued: Callable[[], Iterable[Hashed]],
+    pacer: Pacer,
 ) -> dict[str, PacedWalk]:
-    """With `only`, for that one stage. Its walk is the same as among the others.
+    """Read the approved files inside one of the pacer's windows, and return a walk for each stage, by its name.
 
-    `catalogued` gives all the dataset's files, of which one must be there.
+    `public` has the server's images for a vote. `only` may name one stage, whose walk is then the same as among the
+    others. `catalogued` gives all the dataset's files, of which one must be there.
     """
-    pacer, unit = pacer or Unpaced(), terms.privacy.unit
+    unit = terms.privacy.unit
     stages = [stage for stage in terms.stages if only in (None, stage.name)]
     readers, plans = Readers(stages, terms, machine, pacer), {}
     for stage in stages:
@@ -72,8 +71,10 @@ def prepare(
     seconds = sum(plan.seconds for plan in plans.values())
     is_cached = readers.are_cached()
     if pacer.is_paced or machine.device != "cpu":  # A simulation needs no estimate, and its GPU needs the trial.
+        if not is_cached:
+            readers.require_room_in_cache()
         seconds += readers.seconds(embedding=not is_cached)
-    pacer.held = reserve = Reserve(list({reader.kind: None for reader in readers}), pacer.capacity, machine.cache)
+    reservation = pacer.reserve({reader.kind for reader in readers}, machine.cache)
 
     @functools.cache
     def cohort_of(kind: Input, held_out: bool) -> Cohort:
@@ -83,7 +84,7 @@ def prepare(
     with pacer.window(seconds, progress):
         presence, walks = Presence(files, catalogued), {}
         presence.require()
-        reserve.give_up(len(files.files) / max(1, pacer.capacity.examples(terms.model.input.per)))
+        reservation.shrink_by(len(files.files) / max(1, pacer.capacity.bounds(terms.model.input).examples))
         for stage in stages:
             kind = STAGES[stage.name]
             cohorts = [cohort_of(one, kind.reads_held_out) for one in kind.inputs(terms.design)]
@@ -92,16 +93,17 @@ def prepare(
                 cohorts = [cohort.only(read) for cohort in cohorts]
             walks[stage.name] = plans[stage.name].walk(files, cohorts)
         if pacer.is_paced and not is_cached:
-            readers.note_cached()
+            readers.mark_cached()
     return walks
 
 
 def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> Walk:
+    """Return a stage's walk over some cohorts that are in memory, with one cohort for each of its inputs."""
     return _walk_maker(stage, terms, machine)(cohorts)
 
 
 def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], Walk]:
-    """The choice follows from the study alone, since each way rounds differently."""
+    """Choose the kind of walk. The choice follows from the study alone, since each kind rounds differently."""
     in_batches = _IN_BATCHES.get((stage.name, terms.model.kind))
     if in_batches and not terms.augmentation:
         return lambda cohorts: in_batches(cohorts[0], terms)

@@ -8,18 +8,18 @@ from typing import Any
 
 from dopafed_client.boundary.pseudonyms import keyed_hash
 from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
+from dopafed_common.data.example_types import EXAM, IMAGE, Scope, example_type_named
 from dopafed_common.data.files import content_hash, is_volume_file
 from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS, Header, Headers, read_header
 from dopafed_common.data.identity import is_placeholder
-from dopafed_common.data.inspection import MEND, Inspected, inspect_files
+from dopafed_common.data.inspection import FIX_FILES, Inspected, inspect_files
+from dopafed_common.data.instances import Files, volumes_only
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, sound, survey
+from dopafed_common.data.listing import Listing, list_examples, require_no_problems
 from dopafed_common.data.masks.canvas import canvas_of
 from dopafed_common.data.masks.finding import has_masks
-from dopafed_common.data.per import EXAM, IMAGE, Scope, per_named
-from dopafed_common.data.pieces import Files, volumes
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Mask
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Mask
 from dopafed_common.errors import UserError, listed
 from dopafed_common.progress import Progress
 from dopafed_common.tasks.segmentation import Segmentation
@@ -33,33 +33,38 @@ _HASHED = "\0"
 class KnownFiles:
     """What the last catalogue says of the files, as far as it still holds."""
 
-    def __init__(self, earlier: Sequence[CataloguedImage], reading: Reading, key: bytes) -> None:
+    def __init__(self, earlier: Sequence[CataloguedImage], options: ReadOptions, key: bytes) -> None:
         self._by_path = {image.path: image for image in earlier}
         self._by_content = {image.sha256: image for image in earlier}
         self._key = key
-        id_field = PATIENT_FIELDS.get(reading.patient_field or "")
+        id_field = PATIENT_FIELDS.get(options.patient_field or "")
         self._hashed_fields = [field for field in _PERSONAL_FIELDS if field != id_field]
         # Each file's stamp is taken once, and before it is read, so a change meanwhile shows at the next update.
         self.stamp = functools.cache(stamp_of)
 
     def unchanged(self, path: str) -> CataloguedImage | None:
+        """Return the earlier image at a path, if its file has not been touched since."""
         image = self._by_path.get(path)
         return image if image and image.stamp == self.stamp(path) else None
 
     def same_content(self, path: str) -> CataloguedImage | None:
         """Return the earlier image that a file is, even if it has been renamed or copied since."""
+        if not self._by_path:
+            return None
         try:
-            return self.unchanged(path) or (self._by_content.get(content_hash(Path(path))) if self._by_path else None)
+            return self.unchanged(path) or self._by_content.get(content_hash(Path(path)))
         except ImageError:
             return None
 
     def header(self, path: Path) -> Header:
+        """Return a file's DICOM header without its personal fields, from the last catalogue if possible."""
         image = self.unchanged(str(path))
         if image:
             return image.header or NOT_DICOM
         return self.without_personal_fields(read_header(path))
 
     def without_personal_fields(self, header: Header) -> Header:
+        """Return a header with keyed hashes in place of its personal fields."""
         if header is NOT_DICOM:
             return header
         hashed: dict[str, Any] = {field: self._hashed(getattr(header, field)) for field in self._hashed_fields}
@@ -72,35 +77,40 @@ class KnownFiles:
 
 
 def with_its_task(
-    data: Path, reading: Reading, task: str | None, per: str | None, unit: str | None
-) -> tuple[Listing, Reading]:
+    data: Path, options: ReadOptions, task: str | None, per: str | None, unit: str | None
+) -> tuple[Listing, ReadOptions]:
     """Read a new dataset. Data that is no classes and has masks is for segmentation, even if nobody says so."""
-    reading = reading.model_copy(update={"task": task if named_task(task) else None})
+    options = options.model_copy(update={"task": task if named_task(task) else None})
     try:
-        return read_dataset(data, reading, per, unit), reading
+        return read_dataset(data, options, per, unit), options
     except UserError:
-        if task is not None or not has_masks(data, reading, Scope(per_named(per))):
+        if task is not None or not has_masks(data, options, Scope(example_type_named(per))):
             raise
-    reading = reading.model_copy(update={"task": Segmentation.name})
-    return read_dataset(data, reading, per, unit), reading
+    options = options.model_copy(update={"task": Segmentation.name})
+    return read_dataset(data, options, per, unit), options
 
 
 def read_dataset(
-    data: Path, reading: Reading, per: str | None, unit: str | None, known: KnownFiles | None = None
+    data: Path, options: ReadOptions, per: str | None, unit: str | None, known: KnownFiles | None = None
 ) -> Listing:
     """List a dataset with no study in view. The listing may have problems."""
-    task, scope, headers = named_task(reading.task), Scope(per_named(per)), Headers(known.header if known else None)
+    task, scope, headers = (
+        named_task(options.task),
+        Scope(example_type_named(per)),
+        Headers(known.header if known else None),
+    )
     if task:
-        listing = task.survey(data, reading, None, scope, headers=headers)
+        listing = task.survey(data, options, None, scope, headers=headers)
     else:
-        listing = survey(data, reading, scope=scope, headers=headers)
+        listing = list_examples(data, options, scope=scope, headers=headers)
     if unit == "exam" and listing.per == IMAGE.name:
-        return read_dataset(data, reading, EXAM.name, unit, known)
+        return read_dataset(data, options, EXAM.name, unit, known)
     return listing
 
 
 def require_unambiguous(listing: Listing) -> None:
-    sound(listing)
+    """Raise a UserError if the listing has problems, or if a few records would decide how the others are read."""
+    require_no_problems(listing)
     if listing.ambiguities:
         raise listed(
             f"In {listing.source}, a few records would decide how all the others are read:", listing.ambiguities
@@ -152,7 +162,7 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
         )
     next(decoded, None)  # This lets it report that it has finished.
     if problems:
-        raise listed(MEND, problems)
+        raise listed(FIX_FILES, problems)
     return images
 
 
@@ -160,4 +170,4 @@ def _slices(path: Path, inspected: Inspected) -> int:
     if not is_volume_file(path):
         return inspected.frames
     files = Files(path)
-    return sum(canvas_of(files, volume).shape[0] for volume in volumes(files))
+    return sum(canvas_of(files, volume).shape[0] for volume in volumes_only(files))

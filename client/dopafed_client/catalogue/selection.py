@@ -14,14 +14,12 @@ from typing import NamedTuple
 from dopafed_client.boundary.entries import SkipReason
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
+from dopafed_common.data.categories import groups_of
 from dopafed_common.data.cells.details import detail_reader
 from dopafed_common.data.cells.meanings import Unclear
 from dopafed_common.data.examples import label_rows, labeller
-from dopafed_common.data.groups import groups_of
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Findings, Record
-from dopafed_common.data.rows import Cells, Layout
-from dopafed_common.data.sources import files_of, joint_hash, masks_of, place_of
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Cells, Findings, Layout, Record, files_of, joint_hash, masks_of, place_of
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Terms
 
@@ -37,18 +35,21 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Selection:
+    """The examples that a study uses of a catalogue, and what it skips."""
+
     files: list[ApprovedFile] = field(default_factory=list)
     places: list[list[int]] = field(default_factory=list)
     """For each of the files, the places of its images in the catalogue."""
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """For the operator, about the dataset as a whole."""
+    """What the operator is told about the dataset as a whole."""
 
     @property
     def file_list(self) -> FileList:
         return FileList(files=self.files)
 
     def skipped_counts(self) -> dict[SkipReason, int]:
+        """Return the number of images that are skipped for each reason."""
         counts: Counter[SkipReason] = Counter()
         for one in self.skipped:
             counts[one.reason] += one.images
@@ -56,10 +57,10 @@ class Selection:
 
 
 def select(
-    images: Sequence[CataloguedImage], barred: Set[int], layout: Layout, reading: Reading, terms: Terms, key: bytes
+    images: Sequence[CataloguedImage], barred: Set[int], layout: Layout, options: ReadOptions, terms: Terms, key: bytes
 ) -> Selection:
     """Choose a study's examples. An example with an image whose place is `barred` is left out."""
-    selector, selection = _Selector(layout, reading, terms, key), Selection()
+    selector, selection = _Selector(layout, options, terms, key), Selection()
     for places in by_unit(images, terms.privacy.unit):
         own = {place: images[place] for place in places if images[place].split in selector.splits}
         if all(place in barred for place in own):
@@ -88,20 +89,20 @@ def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
 
 
 class _Selector:
-    """It knows the study, the layout and the options, and keeps nothing of a patient that bears on another."""
+    """It selects one patient's examples at a time, and keeps nothing of a patient that bears on another."""
 
-    def __init__(self, layout: Layout, reading: Reading, terms: Terms, key: bytes) -> None:
-        self._layout, self._reading, self._terms, self._key = layout, reading, terms, key
+    def __init__(self, layout: Layout, options: ReadOptions, terms: Terms, key: bytes) -> None:
+        self._layout, self._options, self._terms, self._key = layout, options, terms, key
         uses_test = terms.evaluation or not (terms.trains or terms.distillation)
         self.splits = {None, "train", "test"} if uses_test else {None, "train"}
         self._mismatch = mismatch(layout, terms)
         # A mask is no label that an alias could change.
-        aliased = reading.model_copy(update={"aliases": {}}) if layout.has_masks else reading
+        aliased = options.model_copy(update={"aliases": {}}) if layout.has_masks else options
         self._meanings = terms.model.task.meanings(aliased, terms.classes, layout)
         self._used_columns = [p for p, name in enumerate(layout.finding_columns) if self._meanings.is_class(name)]
         columns = [layout.finding_columns[place] for place in self._used_columns]
         self._read_label = functools.cache(labeller(columns, self._meanings, terms.model.task.multi_label))
-        self._read_detail = detail_reader(reading.model_copy(update={"decimal": None}), layout.is_workbook)
+        self._read_detail = detail_reader(options.model_copy(update={"decimal": None}), layout.is_workbook)
 
     def examples(
         self, own: dict[int, CataloguedImage], barred: Set[int]
@@ -112,7 +113,7 @@ class _Selector:
             return [], [Skipped(self._mismatch[0], len(own), patient, self._mismatch[1])]
         rows = {place: image.row(is_faulty=place in barred) for place, image in own.items()}
         header = headers_of(list(own.values()))
-        labelled = label_rows(rows.values(), self._label, model.scope.series, self._reading.series_aliases, header)
+        labelled = label_rows(rows.values(), self._label, model.scope.series, self._options.series_aliases, header)
         found = model.input.per.examples(labelled.rows, self._layout, header)
         skipped = []
         problems = [*labelled.problems, *found.problems]
@@ -133,17 +134,15 @@ class _Selector:
     def notes(self) -> list[str]:
         columns = self._layout.finding_columns
         lacking = self._meanings.unrecorded(columns) if columns and self._terms.model.task.multi_label else []
-        return [
-            *(
-                f"there is no column for the finding {name!r}, so it counts as unknown; see --alias COLUMN=FINDING"
-                for name in lacking
-                if not self._meanings.is_ignored(name)
-            ),
-            *self._meanings.doubts(),
+        notes = [
+            f"there is no column for the finding {name!r}, so it counts as unknown; see --alias COLUMN=FINDING"
+            for name in lacking
+            if not self._meanings.is_ignored(name)
         ]
+        return [*notes, *self._meanings.doubts()]
 
     def _label(self, cells: Cells) -> str | Findings | None:
-        """Of the dataset's columns of findings, a study reads those that are named like its classes."""
+        """Read a row's label. Of the columns of findings, a study reads those that are named like its classes."""
         if isinstance(cells, str):
             return self._read_label(cells)
         if not self._used_columns:

@@ -10,23 +10,22 @@ from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.catalogue.selection import Selection, Skipped
 from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, stamp_of
 from dopafed_common.data.files import content_hash, is_volume_file
+from dopafed_common.data.inspection import TRIAL_SIZE
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.pieces import Files, VolumePiece
 from dopafed_common.data.records import Record
+from dopafed_common.inputs.reader import Input
 from dopafed_common.progress import CHECKING, Progress, silent
 from dopafed_common.study.terms import Terms
 
-_TRIAL_SIZE = 16
-
-
 Embed = Callable[[FileList, Progress], dict[str, str]]
-"""Embeds some examples into the cache. It returns why each of the others could not be, by its `place`."""
+"""It embeds some examples into the cache. It returns why each of the others failed, by its `place`."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Each is in words, by the example's `place`."""
+    """The problems that a trial has found. Each is in words, by its example's `place`."""
 
     unreadable: dict[str, str]
     """These stay in the study, since a file that has gone or changed may be put back."""
@@ -34,6 +33,7 @@ class Trial:
     """The backbone fails on these. They leave the study, or the server could time it failing again and again."""
 
     def applied(self, selection: Selection) -> Selection:
+        """Return the selection with these problems noted, and without the examples on which the backbone fails."""
         found = Selection(skipped=list(selection.skipped), notes=selection.notes)
         for file, places in zip(selection.files, selection.places, strict=True):
             problem = self.unreadable.get(file.place) or self.unembedded.get(file.place)
@@ -60,8 +60,7 @@ def try_examples(
 
     def unreadable_among(files: Sequence[ApprovedFile]) -> dict[str, str]:
         jobs = ((0, partial(_problem, file, own[file.place], terms)) for file in files)
-        # Two volumes at once could take too much memory.
-        problems, found = in_parallel(jobs, 1 if terms.model.input.per.has_several_views else None), {}
+        problems, found = in_parallel(jobs, terms.model.input.per.threads), {}
         for done, (file, problem) in enumerate(zip(files, problems, strict=True), 1):
             progress(CHECKING, done, len(files))
             if problem:
@@ -73,9 +72,8 @@ def try_examples(
     if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.
         return Trial(unreadable, {})
     failed = embed(readable, progress)
-    unreadable |= unreadable_among(
-        [file for file in readable.files if file.place in failed]
-    )  # Some may have just gone.
+    # A file may have failed because it has just gone.
+    unreadable |= unreadable_among([file for file in readable.files if file.place in failed])
     return Trial(unreadable, {place: words for place, words in failed.items() if place not in unreadable})
 
 
@@ -93,9 +91,8 @@ def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms
         for image in images:
             if stamp_of(image.path) != image.stamp and content_hash(Path(image.path)) != image.sha256:
                 return f"{image.path} has changed since the dataset was read."
-        # The catalogue has decoded each file by itself, so a plain image needs no second trial.
-        if any(image.header or is_volume_file(Path(image.path)) for image in images) or kind.per.has_several_views:
-            _try_pieces(file, terms)
+        if _needs_decoding(images, kind):
+            _try_decoding(file, kind)
         if task.has_masks:
             task.examined(Record(file.source, ""), terms.classes, kind.per)
     except ImageError as error:
@@ -105,12 +102,15 @@ def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms
     return None
 
 
-def _try_pieces(file: ApprovedFile, terms: Terms) -> None:
-    kind = terms.model.input
-    is_misplaced_volume = not kind.per.has_several_views and is_volume_file(Path(file.path))
-    if not (kind.per.has_several_views or kind.ct_window or is_misplaced_volume):
-        return
-    for piece in kind.per.pieces(Files(file.source)):
-        is_new = isinstance(piece, VolumePiece) or (piece.takes_window and (kind.ct_window or piece.count > 1))
-        if is_new or is_misplaced_volume:
-            piece.views(kind.ct_window, _TRIAL_SIZE)
+def _needs_decoding(images: Sequence[CataloguedImage], kind: Input) -> bool:
+    """Return whether an example could fail to decode, although the catalogue has decoded each of its files alone."""
+    if kind.per.unit == "exam":  # Its files may not fit together.
+        return True
+    return any(is_volume_file(Path(image.path)) or (image.header and kind.ct_window) for image in images)
+
+
+def _try_decoding(file: ApprovedFile, kind: Input) -> None:
+    for source in kind.per.instance_sources(Files(file.source)):
+        # A volume's file fails here if the study takes it for an image.
+        if source.needs_trial(kind.ct_window) or is_volume_file(source.paths[0]):
+            source.instances(kind.ct_window, TRIAL_SIZE)

@@ -1,9 +1,12 @@
-"""Files whose names say that they are channels or sequences of one scan."""
+"""The channels of an instance, and the file names that mark files as channels or sequences of one scan."""
 
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+
+RGB = ("red", "green", "blue")
+"""The channels that a viewer shows. A grey image has the same values in all three."""
 
 _CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
 _NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
@@ -27,6 +30,7 @@ def case_of(path: Path) -> str:
 
 
 def in_nnunet_folder(path: Path) -> bool:
+    """Return whether a file lies in one of nnU-Net's folders of images, such as imagesTr."""
     return bool(_NNUNET_FOLDER.fullmatch(path.parent.name.casefold()))
 
 

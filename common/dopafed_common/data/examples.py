@@ -5,34 +5,76 @@ the rows that name it. So these functions give a patient the same examples which
 node gives them one patient's rows at a time.
 """
 
+import fnmatch
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from dopafed_common.data.cells.details import agreed
 from dopafed_common.data.cells.meanings import Meanings, Unclear, all_findings
-from dopafed_common.data.headers import Header
-from dopafed_common.data.records import Findings, Record
-from dopafed_common.data.rows import Cells, Layout, Row
-from dopafed_common.data.series import Series
-from dopafed_common.data.sources import Exam
+from dopafed_common.data.headers import NOT_DICOM, Header
+from dopafed_common.data.records import Cells, Exam, Findings, Layout, Record, Row
 from dopafed_common.data.text import class_key
+from dopafed_common.schema import Document, Text, absent
 
 HeaderOf = Callable[[Path], Header]
 Labeller = Callable[[Cells], str | Findings | None]
-"""Gives the label that some cells mean, or None for an image that an alias leaves out. It raises Unclear."""
+"""It returns the label that some cells mean, or None if an alias leaves the image out, or raises Unclear."""
+Pattern = Annotated[Text | None, Field(exclude_if=absent)]
+"""Case and spacing play no part in a pattern, * stands for any text, and | separates alternatives."""
+
+
+class Series(Document):
+    """The DICOM series that a study uses."""
+
+    modality: Pattern = None
+    body_part: Pattern = None
+    description: Pattern = None
+
+    def includes(self, header: Header, aliases: Mapping[str, str]) -> bool:
+        """Return whether a file is of these series. A file that is not DICOM names no series, and always is.
+
+        `aliases` give a hospital's own names their meanings.
+        """
+        return header is NOT_DICOM or all(
+            _fits(_meaning(getattr(header, field), aliases), pattern) for field, pattern in self if pattern
+        )
+
+    @property
+    def words(self) -> str:
+        return ", ".join(f"{field.replace('_', ' ')} {pattern!r}" for field, pattern in self if pattern) or "any"
+
+
+def _meaning(name: str, aliases: Mapping[str, str]) -> str:
+    return next((meaning for pattern, meaning in aliases.items() if _fits(name, pattern)), name)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    literal = re.sub(r"[\[?]", r"[\g<0>]", pattern)
+    return any(fnmatch.fnmatchcase(_folded(name), _folded(choice)) for choice in literal.split("|"))
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 class LabelledRow(NamedTuple):
+    """A row with the label that its cells mean in a study."""
+
     row: Row
     label: str | Findings | None
-    """None if the row has a problem."""
+    """The label is None if the row has a problem."""
 
 
 @dataclass
 class LabelledRows:
+    """Some rows with their labels, and the files that were left out."""
+
     rows: list[LabelledRow] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
@@ -43,6 +85,8 @@ class LabelledRows:
 
 @dataclass
 class Examples:
+    """The examples that some rows make, and the problems that were found."""
+
     records: list[Record] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     faulty: list[Path] = field(default_factory=list)
@@ -65,7 +109,7 @@ def labeller(columns: Sequence[str], meanings: Meanings, multi_label: bool, writ
 def label_rows(
     rows: Iterable[Row], label_of: Labeller, series: Series | None, series_aliases: dict[str, str], header: HeaderOf
 ) -> LabelledRows:
-    """Give each row of the wanted series its label."""
+    """Give each row its label, unless it is of other series than `series`."""
     found = LabelledRows()
     for row in rows:
         if series and not series.includes(header(row.path), series_aliases):
@@ -168,6 +212,6 @@ def _conflicts(exam: Exam, rows: Sequence[LabelledRow], labels: Sequence[str | F
 
 
 def _joined(labels: Sequence[str | Findings]) -> str | Findings:
-    """A finding in any image is the exam's."""
+    """Return an exam's label. A finding in any of its images is the exam's."""
     findings = [label for label in labels if isinstance(label, Findings)]
     return all_findings(findings) if findings else labels[0]

@@ -11,48 +11,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.picture import CtWindow, Picture, is_dicom, is_volume_content
+from dopafed_common.data.example_types import IMAGE, ExampleType
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
+from dopafed_common.data.instances import Files, VolumeSource
 from dopafed_common.data.limits import ImageError, explained
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.per import IMAGE, Per
-from dopafed_common.data.pieces import Files, VolumePiece
-from dopafed_common.data.sources import Source, files_of, joint_hash
+from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.errors import listed
 from dopafed_common.progress import CHECKING, Progress, silent
 
-MEND = "Mend these files, or take them out of the dataset:"
+FIX_FILES = "Fix these files, or take them out of the dataset:"
 _LARGE_FILE = 2**26
-_TRIAL_SIZE = 16
-# A picture is faint if all but this share of its pixels lie this close to black, or to white.
+TRIAL_SIZE = 16
+"""The size to which instances are decoded when it only matters whether they can be."""
+# An image is faint if all but this share of its pixels lie this close to black, or to white.
 _OUTLIERS, _FAINT = 0.002, 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Inspected:
+    """What decoding has found in one file or one exam."""
+
     sha256: str
-    """Of the file, or jointly of an exam's files."""
+    """The hash of the file, or the joint hash of an exam's files."""
     pixels: str
-    """Likewise, the hash of the picture. An exam's is taken without any CT window."""
+    """The hash of the pixels, likewise. An exam's is taken without any CT window."""
     frames: int
-    """How many the file has, if only one is used."""
+    """The number of frames in the file, if only one is used."""
     is_ct: bool
     is_blank: bool
     is_faint: bool = False
     files: tuple["Inspected", ...] = ()
-    """Each file of an exam."""
+    """What was found in each file of an exam."""
     pieces: tuple[str, ...] = ()
-    """The hash of each picture and each volume of an exam."""
+    """The hash of each image and each volume of an exam."""
     unused: int = 0
     """How many of an exam's files are in none of those."""
 
 
 def inspect(
-    sources: Sequence[Source], ct_window: CtWindow | None = None, progress: Progress = silent, per: Per = IMAGE
+    sources: Sequence[Source], ct_window: CtWindow | None = None, progress: Progress = silent, per: ExampleType = IMAGE
 ) -> Iterator[Inspected | ImageError]:
-    """One for each example, in their order."""
+    """Decode each example, and yield in order what was found in it or why it cannot be read."""
     paths = [path for source in sources for path in files_of(source)]
-    if not per.has_several_views:
+    if per.unit == "image":
         yield from _files(paths, ct_window, progress, takes_volumes=False)
         return
     found = _files(paths, None, progress, takes_volumes=True)
@@ -62,12 +65,12 @@ def inspect(
 
 
 def inspect_files(paths: Sequence[Path], progress: Progress = silent) -> Iterator[Inspected | ImageError]:
-    """Each file by itself, as a picture or a volume, and so apart from any study."""
+    """Decode each file by itself, as an image or a volume, and so apart from any study."""
     return _files(paths, None, progress, takes_volumes=True)
 
 
-def all_readable(found: Iterator[Inspected | ImageError], heading: str = MEND) -> list[Inspected]:
-    """Or an error that names every unreadable one."""
+def all_readable(found: Iterator[Inspected | ImageError], heading: str = FIX_FILES) -> list[Inspected]:
+    """Return what was found, or raise a UserError that names every unreadable example under `heading`."""
     results = list(found)
     problems = [str(one) for one in results if isinstance(one, ImageError)]
     if problems:
@@ -97,11 +100,11 @@ def _files(
 
 
 def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bool) -> Inspected | ImageError:
-    def described(picture: Picture) -> Inspected:
-        pixels, sha256 = picture.pixels, hashlib.sha256(content).hexdigest()
+    def described(image: Picture) -> Inspected:
+        pixels, sha256 = image.pixels, hashlib.sha256(content).hexdigest()
         is_blank = bool(pixels.min() == pixels.max())
         is_faint = not (is_blank or is_volume) and _is_faint(pixels)
-        return Inspected(sha256, pixel_hash(pixels), picture.frames, picture.is_ct, is_blank, is_faint)
+        return Inspected(sha256, pixel_hash(pixels), image.frames, image.is_ct, is_blank, is_faint)
 
     try:
         if not is_volume:
@@ -121,37 +124,41 @@ def _is_faint(pixels: NDArray[np.float32]) -> bool:
 
 
 def _exam(
-    source: Source, found: list[Inspected | ImageError], per: Per, window: CtWindow | None
+    source: Source, found: list[Inspected | ImageError], per: ExampleType, window: CtWindow | None
 ) -> Inspected | ImageError:
-    own = {path: one for path, one in zip(files_of(source), found, strict=True) if isinstance(one, Inspected)}
+    """Describe an exam, given what was found in each of its files."""
     errors = [one for one in found if isinstance(one, ImageError)]
     if errors:
         return errors[0]
-    hashes, is_faint, is_ct, frames, used = [], False, False, 1, 0
+    own = {path: one for path, one in zip(files_of(source), found, strict=True) if isinstance(one, Inspected)}
+    hashes, frames, used = [], 1, 0
+    is_faint = is_ct = False
     try:
-        for piece in per.pieces(Files(source)):
-            first, is_volume = own[piece.paths[0]], isinstance(piece, VolumePiece)
-            if is_volume or (piece.takes_window and (window or piece.count > 1)):
-                views = np.concatenate([view.pixels for view in piece.views(window, _TRIAL_SIZE)], axis=1)
-                is_faint |= _is_faint(views.transpose(1, 2, 0))
+        for part in per.instance_sources(Files(source)):
+            first = own[part.paths[0]]
+            if part.needs_trial(window):
+                pixels = np.concatenate([one.pixels for one in part.instances(window, TRIAL_SIZE)], axis=1)
+                is_faint |= _is_faint(pixels.transpose(1, 2, 0))
             else:
-                is_faint, frames = is_faint or first.is_faint, max(frames, first.frames)
-            is_ct |= first.is_ct or (is_volume and piece.takes_window and window is not None)
-            used += len(piece.paths)
-            if not all(own[path].is_blank for path in piece.paths):
-                hashes.append(joint_hash(own[path].pixels for path in piece.paths))
+                is_faint |= first.is_faint
+                frames = max(frames, first.frames)
+            is_ct |= first.is_ct or (isinstance(part, VolumeSource) and part.takes_window and window is not None)
+            used += len(part.paths)
+            if not all(own[path].is_blank for path in part.paths):
+                hashes.append(joint_hash(own[path].pixels for path in part.paths))
     except ImageError as error:
         return ImageError(str(error))
-    sha256, pixels = joint_hash(one.sha256 for one in own.values()), joint_hash(one.pixels for one in own.values())
-    is_blank = not hashes
     return Inspected(
-        sha256,
-        pixels,
-        frames,
-        is_ct,
-        is_blank,
-        is_faint and not is_blank,
-        (*own.values(),),
-        (*hashes,),
-        len(own) - used,
+        sha256=joint_hash(one.sha256 for one in own.values()),
+        pixels=joint_hash(one.pixels for one in own.values()),
+        frames=frames,
+        is_ct=is_ct,
+        is_blank=not hashes,
+        is_faint=is_faint and bool(hashes),
+        files=tuple(own.values()),
+        pieces=tuple(hashes),
+        unused=len(own) - used,
     )
+
+
+MEND = FIX_FILES  # SHIM

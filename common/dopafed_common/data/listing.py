@@ -1,4 +1,11 @@
-"""Reading a dataset: from a label file, class folders or a MedMNIST file to its rows, its examples and its problems."""
+"""Reading a dataset: from a label file, class folders or a MedMNIST file to its rows, its examples and its problems.
+
+`labels` finds the rows in whichever layout the data has. `list_examples` then settles what the study leaves open, gives
+each row its patient and its label, and makes the examples. It collects every problem in the `Listing`, so that the
+operator hears of them all at once. Examples without labels take the same path, as rows of the public split.
+
+This code sees the whole dataset and may stop, so no approval and no release imports it.
+"""
 
 import functools
 import logging
@@ -9,32 +16,47 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dopafed_common.data.archive import is_archive
+from dopafed_common.data.archive import archive_images, is_archive
 from dopafed_common.data.cells.meanings import Meanings
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
+from dopafed_common.data.files import TABLES
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.identity import Doubt
-from dopafed_common.data.labels import exams, guesses, patients
+from dopafed_common.data.inspection import all_readable, inspect
 from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.labels.folders import from_folders
+from dopafed_common.data.labels.exams import checked_examples, example_type_of
+from dopafed_common.data.labels.folders import from_folders, has_split_folders, without_labels
+from dopafed_common.data.labels.guesses import (
+    cautions_on_columns,
+    columns_tipped_by_one_patient,
+    multi_label_rows,
+    repeats_of_unknown_patients,
+    task_tipped_by_few_rows,
+    unrecorded,
+    writes_out_absence,
+)
 from dopafed_common.data.labels.joined import without_joined_labels
 from dopafed_common.data.labels.medmnist import from_archive
+from dopafed_common.data.labels.patients import in_two_splits, rows_across_patients, why_no_id, with_patients
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.labels.unused import unused_files_and_splits, unused_ids
-from dopafed_common.data.per import ANY, Scope
-from dopafed_common.data.reading import AS_FOUND, NONE, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Layout, Row
-from dopafed_common.data.sources import files_of
-from dopafed_common.errors import UserError, grouped, listed
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.read_options import AS_FOUND, NONE, ReadOptions
+from dopafed_common.data.records import Exam, Layout, Record, Row, Source, files_of
+from dopafed_common.errors import UserError, listed
+from dopafed_common.privacy.assignment import draw
 from dopafed_common.terminal import harmless
 
 log = logging.getLogger(__name__)
 
 LABEL_FILE = "labels.csv"
+TEST_SHARE = 0.2
 _LABEL_FILES = ("labels.tsv", "labels.xlsx", "labels.xls", "labels.ods")
 # Python gives the bytes of a name in another encoding as surrogates, which JSON and CSV cannot hold.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_EACH_BY_ITSELF = AS_FOUND.without_patients().model_copy(update={"exam_column": NONE})
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,7 @@ class Listing:
     series: Mapping[str, int] = field(default_factory=dict)
     """By modality, body part and description, how many of the DICOM files that have been looked at are of each."""
     per: str = "image"
-    """What each record is."""
+    """The name of the type of its examples."""
     cautions: Sequence[str] = ()
     """What may have been misread, with the option that settles it. Only the data's owner can tell."""
     ambiguities: Sequence[str] = ()
@@ -85,11 +107,12 @@ class Listing:
 
     @property
     def files(self) -> list[Path]:
+        """Return the files of all the records."""
         return [path for record in self.records for path in files_of(record.path)]
 
     @property
     def every_file(self) -> list[Path]:
-        """Whatever its label and its series."""
+        """Return every image file, whatever its label and its series."""
         return [*self.files, *self.faulty, *self.ignored, *self.unwanted]
 
     def split(self, name: str) -> list[Record]:
@@ -101,6 +124,7 @@ class Listing:
         return replace(self, records=records, layout=self.layout.model_copy(update={"has_splits": True}))
 
     def require_training_images(self) -> None:
+        """Raise a UserError if no record can be trained on."""
         if not self.split("train"):
             origin = self.layout.origins.get("splits")
             hint = f" Its splits come from {origin}. If those are none, give --split-column none." if origin else ""
@@ -109,7 +133,7 @@ class Listing:
 
 def read_listing(
     data: Path,
-    reading: Reading = AS_FOUND,
+    options: ReadOptions = AS_FOUND,
     *,
     classes: Sequence[str] | None = None,
     multi_label: bool | None = None,
@@ -117,32 +141,35 @@ def read_listing(
     scope: Scope = ANY,
 ) -> Listing:
     """List the labelled examples at `data`, or name every problem with them."""
-    return sound(
-        survey(data, reading, classes=classes, multi_label=multi_label, extra_column=extra_column, scope=scope)
+    listing = list_examples(
+        data, options, classes=classes, multi_label=multi_label, extra_column=extra_column, scope=scope
     )
+    return require_no_problems(listing)
 
 
-def sound(listing: Listing) -> Listing:
+def require_no_problems(listing: Listing) -> Listing:
+    """Return the listing, or raise a UserError that names its problems."""
     if listing.problems:
         raise listed(f"{listing.source} has problems. `dopafed data check --json` lists them all:", listing.problems)
     return listing
 
 
 def warn_of_guesses(listing: Listing) -> None:
-    """For the commands that use a dataset without showing all that `data check` does."""
-    unused = [doubt.words for doubt in listing.unused_ids]
+    """Log what may have been misread, for a command that does not show all that `data check` does."""
+    unused = [warning.words for warning in listing.unused_ids]
     for words in (*listing.ambiguities, *unused, *listing.cautions, *left_out_words(listing)):
         log.warning("%s", harmless(words))
 
 
 def left_out_words(listing: Listing) -> list[str]:
+    """Return a sentence for each kind of file that was left out."""
     kinds = {**listing.left_out, "files of other series than the study's": listing.unwanted}
     return [f"Left out: {len(paths):,} {kind}, such as {paths[0]}." for kind, paths in kinds.items() if paths]
 
 
-def survey(
+def list_examples(
     data: Path,
-    reading: Reading = AS_FOUND,
+    options: ReadOptions = AS_FOUND,
     *,
     classes: Sequence[str] | None = None,
     multi_label: bool | None = None,
@@ -156,37 +183,39 @@ def survey(
     `meanings` is for labels that are not classes, and `headers` for a caller that knows some of them already.
     """
     if multi_label is None:
-        multi_label = reading.multi_label
-    data, meanings = Path(os.path.abspath(data)), meanings or Meanings(reading.aliases, classes, multi_label)
-    found = _found_rows(data, reading, meanings, extra_column, headers or Headers())
+        multi_label = options.multi_label
+    data = Path(os.path.abspath(data))
+    meanings = meanings or Meanings(options.aliases, classes, multi_label)
+    found = _found_rows(data, options, meanings, extra_column, headers or Headers())
     if found.doubt:
         raise UserError(found.doubt)
     cautions, ambiguities = list(found.cautions), list(found.ambiguities)
-    if found.layout.finding_columns and not (classes or reading.finding_columns or is_archive(data)):
-        cautions += guesses.cautions_on_columns(found)
-        ambiguities += guesses.columns_tipped_by_one_patient(patients.with_patients(found, reading))
+    if found.layout.finding_columns and not (classes or options.finding_columns or is_archive(data)):
+        cautions += cautions_on_columns(found)
+        ambiguities += columns_tipped_by_one_patient(with_patients(found, options))
     if multi_label is None:
-        deciding = guesses.multi_label_rows(found, meanings)
+        deciding = multi_label_rows(found, meanings)
         multi_label = bool(deciding)
-        ambiguities += guesses.task_tipped_by_few_rows(found, deciding)
-        ambiguities += guesses.repeats_of_unknown_patients(found) if multi_label else ()
+        ambiguities += task_tipped_by_few_rows(found, deciding)
+        if multi_label:
+            ambiguities += repeats_of_unknown_patients(found)
     found = replace(found, cautions=cautions, ambiguities=ambiguities)
     if meanings.are_names and not classes:  # A study's classes leave no room for a further one.
         found = without_joined_labels(found, meanings, multi_label)
-    return listing_of(found, reading, scope, meanings, multi_label)
+    return listing_of(found, options, scope, meanings, multi_label)
 
 
 def listing_of(
-    found: FoundRows, reading: Reading, scope: Scope, meanings: Meanings, multi_label: bool = False
+    found: FoundRows, options: ReadOptions, scope: Scope, meanings: Meanings, multi_label: bool = False
 ) -> Listing:
     """Give the rows their patients and labels, and make the examples that `scope` asks for."""
-    found = patients.with_patients(found, reading)
+    found = with_patients(found, options)
     layout, columns = found.layout, found.layout.finding_columns
-    label_of = functools.cache(labeller(columns, meanings, multi_label, guesses.writes_out_absence(found)))
-    labelled = label_rows(found.rows, label_of, scope.series, reading.series_aliases, found.header)
-    problems = [*found.problems, *patients.rows_across_patients(found), *labelled.problems]
+    label_of = functools.cache(labeller(columns, meanings, multi_label, writes_out_absence(found)))
+    labelled = label_rows(found.rows, label_of, scope.series, options.series_aliases, found.header)
+    problems = [*found.problems, *rows_across_patients(found), *labelled.problems]
     if multi_label:
-        problems += guesses.unrecorded(found, meanings)
+        problems += unrecorded(found, meanings)
     rows = []
     for row, label in labelled.rows:
         flaw = _flaw(row, found)
@@ -194,28 +223,20 @@ def listing_of(
             problems.append(f"{place_in_words(row)} {flaw}")
         rows.append(LabelledRow(row, None if flaw else label))
 
-    per = scope.per or exams.per_as_found(found, rows)
-    rows, mangled_exams = exams.without_mangled_exams(found, rows, per)
-    if per.has_several_views:
-        problems += mangled_exams
-        rows = exams.without_incomplete_exams(found, rows, layout.has_patients)
-        problems += exams.problems_of_exams(found, rows, reading)
-    examples = per.examples(rows, layout, found.header)
-    problems = [*sorted(problems, key=_line), *examples.problems, *patients.in_two_splits(examples.records)]
-    notes, cautions = list(found.notes), [*found.cautions, *unused_files_and_splits(found, reading)]
+    per = scope.per or example_type_of(found, rows)
+    checked = checked_examples(found, rows, per, options)
+    examples = checked.examples
+    problems = sorted([*problems, *checked.problems], key=_line)
+    problems += [*examples.problems, *in_two_splits(examples.records)]
+    notes = list(found.notes)
     if found.patient_origin:
         notes.append(f"Patients come from {found.patient_origin}.")
-    if per.has_several_views:
-        cautions += exams.cautions_on_exams(found, examples.records)
-    else:
-        notes += exams.notes_on_single_images(found, rows)
-        cautions += [f"A study by exam could not use this id: {words}." for words in grouped(mangled_exams, limit=3)]
     headers = (found.header.if_read(row.path) for row in found.rows)
     return Listing(
         found.source,
         examples.records,
         layout,
-        rows=[row for row, label in rows if label is not None],
+        rows=[row for row, label in checked.rows if label is not None],
         identified=[row for row in found.rows if row.patient and row.split != "public"],
         multi_label=multi_label,
         columns=[name for name in meanings.findings_of(columns, multi_label) if name],
@@ -226,10 +247,10 @@ def listing_of(
         left_out=found.left_out,
         series=Counter(header.series_words for header in headers if header),
         per=per.name,
-        cautions=cautions,
+        cautions=[*found.cautions, *unused_files_and_splits(found, options), *checked.cautions],
         ambiguities=found.ambiguities,
-        unused_ids=list(unused_ids(found, reading)),
-        notes=notes,
+        unused_ids=list(unused_ids(found, options)),
+        notes=[*notes, *checked.notes],
         header=found.header,
     )
 
@@ -238,11 +259,12 @@ def _flaw(row: Row, found: FoundRows) -> str | None:
     if _SURROGATE.search(str(row.path)):
         return "has a name that is not in this system's encoding. Rename it"
     if found.patient_origin and not row.patient and row.split != "public":
-        return patients.why_no_id(row, found)
+        return why_no_id(row, found)
     return None
 
 
 def label_file(data: Path) -> Path | None:
+    """Return the label file that `data` is or holds, or None for a folder without one."""
     if not data.is_dir():
         return data
     names = {name.lower(): name for name in sorted(os.listdir(data), reverse=True)}
@@ -255,21 +277,99 @@ def label_file(data: Path) -> Path | None:
 
 
 def _found_rows(
-    data: Path, reading: Reading, meanings: Meanings, extra_column: str | None, headers: Headers
+    data: Path, options: ReadOptions, meanings: Meanings, extra_column: str | None, headers: Headers
 ) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
     table = label_file(data)
     if table and not is_archive(data):
-        return from_table(table, reading, meanings, extra_column, headers)
-    names = [reading.file_column, reading.label_column, reading.split_column, reading.patient_column, extra_column]
-    names += [reading.exam_column, *reading.finding_columns, reading.sheet, *reading.columns.values()]
+        return from_table(table, options, meanings, extra_column, headers)
+    names = [options.file_column, options.label_column, options.split_column, options.patient_column, extra_column]
+    names += [options.exam_column, *options.finding_columns, options.sheet, *options.columns.values()]
     asked = [name for name in names if name and name != NONE]
     if asked:
         raise UserError(f"{data} has no label file, and so no column or sheet {asked[0]!r}. Give that file's path.")
-    return from_archive(data, headers) if is_archive(data) else from_folders(data, reading, headers)
+    return from_archive(data, headers) if is_archive(data) else from_folders(data, options, headers)
 
 
 def _line(problem: str) -> int:
     match = re.match("lines? ([0-9]+)", problem)
     return int(match[1]) if match else 0
+
+
+def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
+    """Return a server's public examples: the public split of a labelled dataset, or everything in a folder.
+
+    Labels are never returned. Each image in the folder itself is an exam, and so is each folder in it.
+    """
+    if data.is_dir() and not label_file(data) and not has_split_folders(data):
+        found = without_labels([data])
+        rows = [replace(row, folder=None) if row.path.parent == data else row for row in found.rows]
+        listing = _public_listing(replace(found, rows=rows), _EACH_BY_ITSELF, scope)
+    else:
+        listing = read_listing(data, (scope.per or IMAGE).for_scoring(AS_FOUND), scope=scope)
+    records = listing.split("public")
+    if not records:
+        raise UserError(f"{data} has no public images. Where there are splits, only the split 'public' counts.")
+    return [record.path for record in records]
+
+
+def unlabelled(paths: Sequence[Path], options: ReadOptions, scope: Scope) -> list[Listing]:
+    """List the examples in files, folders, archives and label files, and read no label. A folder stays together."""
+    listings, plain = [], []
+    for path in (Path(os.path.abspath(path)) for path in paths):
+        table = label_file(path)
+        if is_archive(path):
+            plain += [image for images in archive_images(path).values() for image in images]
+        elif table and table.suffix.lower() in TABLES:
+            listings.append(_public_listing(from_table(table, options, None), options, scope))
+        else:
+            plain.append(path)
+    if plain:
+        by_folder = _EACH_BY_ITSELF.model_copy(update={"series_aliases": options.series_aliases})
+        listings.append(_public_listing(without_labels(plain), by_folder, scope))
+    return listings
+
+
+def one_exam(paths: Sequence[Path], scope: Scope) -> Exam:
+    """Return all that a study would use of some files and folders, as one exam."""
+    files = []
+    if paths:
+        found = without_labels([Path(os.path.abspath(path)) for path in paths])
+        files = _public_listing(found, _EACH_BY_ITSELF, replace(scope, per=IMAGE)).files
+    if not files:
+        raise ImageError(f"There are no images for this model in {', '.join(map(str, paths)) or 'an empty list'}.")
+    return Exam(str(paths[0]), tuple(sorted(files)))
+
+
+def _public_listing(found: FoundRows, options: ReadOptions, scope: Scope) -> Listing:
+    rows = [replace(row, split="public") for row in found.rows]
+    public = replace(found, rows=rows, layout=found.layout.model_copy(update={"has_splits": True}))
+    return listing_of(public, options, scope, Meanings({}, None, None))
+
+
+def seeded_draw(seed: int, purpose: str, identity: str) -> float:
+    """Return a number in [0, 1) that is fixed for one patient, seed and purpose."""
+    return draw(f"{seed} {purpose}".encode(), identity)
+
+
+def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) -> Listing:
+    """Return the listing with its own splits, or else with a fifth of the patients held out.
+
+    A patient's split depends only on their own records and the seed. Without ids, equal images stay together.
+    """
+    if listing.has_splits:
+        return listing
+    identities = [str(record.patient) for record in listing.records]
+    if not listing.has_patients:
+        sources = [record.path for record in listing.records]
+        identities = [one.pixels for one in all_readable(inspect(sources, ct_window, per=EXAMPLE_TYPES[listing.per]))]
+    records = [
+        replace(record, split="test" if seeded_draw(seed, "split", identity) < TEST_SHARE else "train")
+        for record, identity in zip(listing.records, identities, strict=True)
+    ]
+    return listing.with_own_splits(records)
+
+
+survey = list_examples  # SHIM
+sound = require_no_problems  # SHIM

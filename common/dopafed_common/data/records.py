@@ -1,8 +1,20 @@
-"""A dataset's examples with their labels."""
+"""What a dataset comes to once its folders and tables have been read.
 
+A dataset is a `Row` for each image file, and one `Layout`. Every command reads data into this form, and a node keeps it
+as its catalogue. No study bears on either. For a study, `examples` turns the rows into a `Record` for each example,
+which has a label and a `Source`: one file, or the files of an `Exam`.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
-from dopafed_common.data.sources import Source
+from pydantic import Field
+
+from dopafed_common.schema import Document
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -12,6 +24,104 @@ SPLITS = {
 }
 Details = tuple[tuple[str, str], ...]
 """The name of each column that a study may ask for, with an example's value in it."""
+Cells = str | tuple[str, ...]
+"""A label as it is written, or the cell of each finding's column."""
+
+
+class Mask(NamedTuple):
+    """A file that marks structures in an example."""
+
+    path: str
+    sha256: str = ""
+    """Once the hash is known, any other content is refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exam:
+    """The files of one example, with any masks."""
+
+    name: str
+    files: tuple[Path, ...]
+    """They are in the order of their paths."""
+    masks: tuple[Mask, ...] = ()
+    """The masks are the exam's label, and no part of its hash."""
+
+    def __str__(self) -> str:
+        place = str(place_of(self))
+        if place.endswith(self.name):
+            return place
+        if place == ".":
+            return f"the exam {self.name!r}"
+        return f"the exam {self.name!r} in {place}"
+
+
+Source = Path | Exam
+"""Where one example comes from."""
+
+
+def files_of(source: Source | str) -> tuple[Path, ...]:
+    """Return an example's image files."""
+    return source.files if isinstance(source, Exam) else (Path(source),)
+
+
+def masks_of(source: Source | str) -> tuple[Mask, ...]:
+    """Return an example's masks."""
+    return source.masks if isinstance(source, Exam) else ()
+
+
+def place_of(source: Source) -> Path:
+    """Return an example's only file, or the folder that holds all its files."""
+    files = files_of(source)
+    if len(files) == 1:
+        return files[0]
+    return Path(os.path.commonpath(files) or ".")
+
+
+def joint_hash(hashes: Iterable[str]) -> str:
+    """Return one hash for several, in whatever order they come. A single hash stands for itself."""
+    found = sorted(hashes)
+    if len(found) == 1:
+        return found[0]
+    return hashlib.sha256(" ".join(found).encode()).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One image file, with all that the dataset says of it."""
+
+    path: Path
+    cells: Cells
+    split: str | None = None
+    patient: str | None = None
+    line: int | None = None
+    """The row's line in the label file, for messages."""
+    extra: str | None = None
+    """The row's cell in the column by which a simulation shares the data out."""
+    is_faulty: bool = False
+    exam: str | None = None
+    """The exam that the label file gives it."""
+    folder: str | None = None
+    """The folder that is its exam if neither the label file nor its header names one."""
+    repeats: tuple[tuple[int, Cells], ...] = ()
+    """Further lines about it that give another label, each with its number."""
+    details: Details = ()
+    masks: tuple[Mask, ...] = ()
+
+
+class Layout(Document):
+    """The choices that hold for a whole dataset."""
+
+    has_patients: bool = False
+    has_splits: bool = False
+    has_exam_column: bool = False
+    has_masks: bool = False
+    """Whether the labels are masks."""
+    is_workbook: bool = False
+    finding_columns: list[str] = Field(default=[])
+    origins: dict[str, str] = Field(default={})
+    """Where the files, labels, patients, splits and exams come from, in words."""
+    table_format: str = ""
+    """The label file's header row, separator and encoding, in words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,22 +133,28 @@ class Findings:
     others_unknown: bool = False
 
     def __str__(self) -> str:
-        names = [*self.present, *(f"{name}?" for name in self.unknown), *["?"] * self.others_unknown]
+        names = [*self.present, *(f"{name}?" for name in self.unknown)]
+        if self.others_unknown:
+            names.append("?")
         return "|".join(names) or "no finding"
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One example with its label."""
+
     path: Source
     label: str | Findings
-    """Empty only in the public split."""
+    """The label is empty only in the public split."""
     patient: str | None = None
     split: str | None = None
     extra: str | None = field(default=None, compare=False)
-    """Its cell in the one further column that was asked for."""
+    """The example's cell in the column by which a simulation shares the data out."""
     details: Details = field(default=(), compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Its class, or its findings."""
-        return self.label.present if isinstance(self.label, Findings) else (self.label,) * bool(self.label)
+        """Return the example's class, or the findings that it has."""
+        if isinstance(self.label, Findings):
+            return self.label.present
+        return (self.label,) if self.label else ()

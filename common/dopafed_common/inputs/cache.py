@@ -1,4 +1,9 @@
-"""Features on disk, so that each image is embedded once. Whatever is damaged is computed again."""
+"""Features on disk, so that each instance is embedded once.
+
+Each backbone, image size and choice of layers has an SQLite file. A key names the content that an entry was made from.
+The key of a patient's entry also has an owner tag for its file, by which it is erased when the patient leaves. Whatever
+is damaged is computed again.
+"""
 
 import hashlib
 import logging
@@ -27,7 +32,7 @@ _OWNER_TAG = re.compile(r" ([0-9a-f]{32})\b")
 
 
 def owner_tag(path: Path | str) -> str:
-    """The key of a patient's entry has this for its file, after a space."""
+    """Return the tag that the key of a patient's entry has for its file, after a space."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
@@ -46,8 +51,11 @@ def _erased(path: Path, is_kept: Callable[[str], bool]) -> bool:
     try:
         with closing(sqlite3.connect(path, timeout=120)) as database:
             database.execute("PRAGMA secure_delete = ON")
-            rows = database.execute("SELECT key FROM features")
-            others = [row for row in rows if (tag := _OWNER_TAG.search(str(row[0]))) and not is_kept(tag[1])]
+            others = []
+            for row in database.execute("SELECT key FROM features"):
+                tag = _OWNER_TAG.search(str(row[0]))
+                if tag and not is_kept(tag[1]):
+                    others.append(row)
             if others:
                 with database:
                     database.executemany("DELETE FROM features WHERE key = ?", others)
@@ -77,6 +85,7 @@ class FeatureCache:
             self._open()
 
     def get(self, key: str) -> NDArray[np.float32] | None:
+        """Return the flat vector under a key, or None if it is missing or damaged."""
         with self._replacing_if_damaged():
             query = "SELECT vector, checksum FROM features WHERE key = ?"
             row = self._database and self._database.execute(query, (key,)).fetchone()
@@ -85,6 +94,7 @@ class FeatureCache:
         return None
 
     def put(self, features: Mapping[str, NDArray[np.float32]]) -> None:
+        """Store some arrays by their keys, in one transaction."""
         vectors = {key: vector.astype("<f4").tobytes() for key, vector in features.items()}
         rows = [(key, _checksum(key, vector), vector) for key, vector in vectors.items()]
         with self._replacing_if_damaged():
@@ -109,7 +119,7 @@ class FeatureCache:
 
     @contextmanager
     def _replacing_if_damaged(self) -> Iterator[None]:
-        """A cache only saves time, so none of its faults stops the work. After a second one, it is done without."""
+        """Replace the cache after one fault, and do without it after a second. It only saves time, so work goes on."""
         try:
             yield
         except _FAULTS as error:
@@ -123,5 +133,5 @@ class FeatureCache:
 
 
 def _checksum(key: str, vector: bytes) -> int:
-    """It covers the key, since a damaged index could lead to another image's entry."""
+    """Return an entry's checksum. It covers the key, since a damaged index could lead to another image's entry."""
     return zlib.crc32(vector, zlib.crc32(key.encode()))

@@ -34,27 +34,35 @@ class Embedder:
         return Backbone(self._files, self._image_size, self._machine.device, self._layers, self._bfloat16)
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
+        """Open the cache for this backbone, image size and precision, if the machine keeps one."""
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
-        kind += f"-{self._files.pin.kind_name}" if self._files.pin.kind_name else ""
-        kind += "" if self._layers == "last" else f"-{self._layers}"
-        kind += "-bfloat16" if self._bfloat16 else ""
+        if self._files.pin.kind_name:
+            kind += f"-{self._files.pin.kind_name}"
+        if self._layers != "last":
+            kind += f"-{self._layers}"
+        if self._bfloat16:
+            kind += "-bfloat16"
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
-        """The first time, finding this out also shows that the backbone works at this size."""
+        """Return the number of features. The first time, this also shows that the backbone works at this size."""
         return len(self._of_blank(_BLANK))
 
     def require_width(self, width: int) -> None:
-        """This is tried on a blank, or an unfit backbone would stop only those hospitals that have an image."""
+        """Raise a UserError unless the backbone gives as many features as the study says.
+
+        This is tried on a blank, or an unfit backbone would stop only those hospitals that have an image.
+        """
         if self._width() != width:
             raise UserError(f"{self._files.pin.name} does not give the {width} features that the study says.")
 
     def key(self, image_key: str) -> str:
-        """Where the cache keeps this input of an image."""
+        """Return the key under which the cache keeps this embedding of an image."""
         return image_key
 
     def embed(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
+        """Embed one image of 3 × size × size, and cache the result. This raises BackboneError if it fails."""
         return self._filled(pixels, image_key, cache)[self.key(image_key)]
 
     def _width(self) -> float:
@@ -64,7 +72,7 @@ class Embedder:
         return {image_key: backbone.embed(pixels)}
 
     def _filled(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> _Entries:
-        backbone = self.backbone  # One that cannot be loaded is no single image's fault.
+        backbone = self.backbone  # A backbone that cannot be loaded is no single image's fault.
         try:
             entries = self._entries(backbone, pixels, image_key)
         except Exception as error:  # It can fail anywhere in transformers.
@@ -75,13 +83,14 @@ class Embedder:
 
     def _of_blank(self, key: str) -> NDArray[np.float32]:
         with self.cache() as cache:
-            if cache and (known := cache.get(key)) is not None:
+            known = cache.get(key) if cache else None
+            if known is not None:
                 return known
             return self._filled(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)[key]
 
 
 class TokenEmbedder(Embedder):
-    """Tokens bring the last layer's features with them, so both are cached."""
+    """A backbone's tokens on a coarse grid. They bring the last layer's features with them, so both are cached."""
 
     def __init__(self, files: BackboneFiles, image_size: int, machine: Machine, grid: int, quick: bool) -> None:
         super().__init__(files, image_size, machine, "last", quick)
@@ -111,6 +120,7 @@ class PatchEmbedder(TokenEmbedder):
         return {self.key(image_key): backbone.patches(pixels)}
 
     def grid_and_width(self) -> tuple[int, ...]:
+        """Return the side of the backbone's own grid of tokens, and the length of a token."""
         try:
             shape = self.backbone.patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape
         except RuntimeError as error:

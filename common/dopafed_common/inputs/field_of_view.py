@@ -5,22 +5,17 @@ the same length, and the direction of a noisy sum gives the mean without dividin
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.acquisition import acquisition_of
-from dopafed_common.data.limits import ImageError
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source, joint_hash
-from dopafed_common.inputs.kinds import Input
+from dopafed_common.data.instances import Files
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.reader import InputReader
-from dopafed_common.progress import READING, Progress, silent
+from dopafed_common.inputs.reader import Encoder, Floats, Input, Results, result_of
 
 SHORTEST, LONGEST = 10.0, 2000.0
 """In millimetres. A length outside these counts as the nearer one."""
@@ -29,6 +24,7 @@ RADIANS_PER_LOG = 1.5 * math.pi / math.log(LONGEST / SHORTEST)
 
 
 def on_circle(length: float) -> NDArray[np.float64]:
+    """Return the point on the unit circle for a length in millimetres."""
     angle = RADIANS_PER_LOG * math.log(min(max(length, SHORTEST), LONGEST) / _MIDDLE)
     return np.array([math.cos(angle), math.sin(angle)])
 
@@ -40,6 +36,8 @@ def length_at(point: NDArray[np.float64]) -> float:
 
 @dataclass(frozen=True)
 class FieldOfViewInput(Input):
+    """The point for an example's longest side, from its own headers alone. It is zero if they give no spacing."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (2,)
@@ -50,39 +48,16 @@ class FieldOfViewInput(Input):
     def layer(self, machine: Machine) -> Any:
         raise TypeError("No network takes a field of view.")
 
-    def own_reader(self) -> type[InputReader]:
-        return _Reader
+    def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
+        return (result_of(self._point, files) for files in examples)
+
+    def _point(self, files: Files) -> Floats:
+        lengths = acquisition_of(files, self.per).fields_of_view
+        files.require_unchanged()
+        if not lengths:
+            return np.zeros(self.shape, np.float32)
+        return on_circle(max(lengths)).astype(np.float32)
 
     @property
     def summary_words(self) -> str:
         return "the field of view"
-
-
-class _Reader(InputReader):
-    def read(
-        self,
-        sources: Sequence[Source | str],
-        *,
-        hashes: Sequence[str] | None = None,
-        private: bool = False,
-        skip: Callable[[int, ImageError], None] | None = None,
-        progress: Progress = silent,
-    ) -> NDArray[np.float32]:
-        """Return a point for each example, from its own headers alone."""
-        points = np.zeros((len(sources), 2), np.float32)
-        for index, source in enumerate(sources):
-            progress(READING, index, len(sources))
-            try:
-                files = Files(Path(source) if isinstance(source, str) else source)
-                lengths = acquisition_of(files, self._kind.per).fields_of_view
-                if hashes is not None and joint_hash(files.hashes.values()) != hashes[index]:
-                    raise ImageError(f"{source} has changed since the study was approved.")
-            except ImageError as error:
-                if skip is None:
-                    raise
-                skip(index, ImageError(str(error)))
-                continue
-            if lengths:
-                points[index] = on_circle(max(lengths))
-        progress(READING, len(sources), len(sources))
-        return points

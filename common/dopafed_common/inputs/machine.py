@@ -8,17 +8,19 @@ from dopafed_common.errors import UserError
 
 @dataclass(frozen=True)
 class Machine:
+    """The folders and the device that one computer works with."""
+
     cache: Path | None = None
     device: str = "cpu"
-    """cpu, cuda or auto."""
+    """The device is cpu, cuda or auto."""
     public_cache: Path | None = None
-    """For the images that a server sends. In a hospital's own cache, a quick answer would tell that it has one."""
+    """The cache for a server's images. In the hospital's own, a quick answer would tell that it has one of them."""
     backbones: Path | None = None
     """Where backbones are kept for a machine that cannot fetch them."""
 
 
 def device_named(name: str) -> str:
-    """cpu or cuda. Only the process that will use it may ask, since CUDA does not survive a fork."""
+    """Return cpu or cuda. Only the process that will use the device may ask, since CUDA does not survive a fork."""
     import torch
 
     if name not in ("cpu", "cuda", "auto"):
@@ -31,7 +33,7 @@ def device_named(name: str) -> str:
 
 
 def has_bfloat16(device: str) -> bool:
-    """Whether the work goes to a processor with instructions for bfloat16. Without them, it is slower than float32."""
+    """Return whether the device is a processor with instructions for bfloat16. Without them, float32 is faster."""
     import torch
 
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # Older versions of torch lack it.

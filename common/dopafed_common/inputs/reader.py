@@ -1,66 +1,327 @@
-"""From an example's files to what a network takes: a backbone's features or tokens, or pixels."""
+"""From an example's files to what a network takes.
+
+Every example takes one path. Its type cuts it into instances. The `Input` makes an array of each instance, which is its
+pixels or what a backbone makes of them, and the input's pooling joins those arrays. The `InputReader` does this for a
+list of examples, with one machine's backbone and cache.
+
+Each instance is decoded and embedded alone, and a pooling sees one example. So an example's input is the same, to the
+last bit, whatever else is read. An input also says how much work and room a dataset of a given size takes, by which a
+node paces itself before it has seen a patient.
+"""
 
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
+from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.pieces import Files, Piece
-from dopafed_common.data.sources import Source, joint_hash
-from dopafed_common.data.views import View, spread
+from dopafed_common.data.records import Source
 from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
-from dopafed_common.inputs.kinds import Input
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.pooling import MeanPooling, Pooling
 from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 from dopafed_common.storage import private_folder
 
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dopafed_common.inputs.embedder import Embedder
+    from dopafed_common.inputs.summaries import Summary
+
 MAX_IN_MEMORY = 2**29
+"""In bytes. More than this of pixels or tokens goes to a file."""
+FLOAT_BYTES = 4
+
+T = TypeVar("T")
+Floats = NDArray[np.float32]
+Results = Generator[Any, None, None]
+"""For each example in turn, its input or the ImageError that says why it has none."""
 
 
-def room(shape: tuple[int, ...], cache: Path | None) -> NDArray[np.float32]:
-    """Zeros. Many pictures or tokens go to a file without a name in the cache's folder, which ends with the process."""
-    size = 4 * math.prod(shape)
-    if cache is None or len(shape) < 3 or size <= MAX_IN_MEMORY:
-        return np.zeros(shape, dtype=np.float32)
-    with tempfile.TemporaryFile(dir=private_folder(cache)) as file:
-        for _ in range(shape[0]):  # Written out, so that a full disk is an error here and not a crash later.
-            file.write(bytes(size // shape[0]))
-        file.flush()
-        return np.memmap(file, np.float32, "r+", shape=shape)
+class Footprint(NamedTuple):
+    """The bytes that a dataset's inputs take while a hospital holds them."""
+
+    memory: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """It makes an array of one instance: its pixels, or their embedding by way of the cache."""
+
+    embedder: "Embedder | None"
+    cache: FeatureCache | None = None
+    private: bool = False
+    """Whether a cache entry belongs to one path. Two patients' copies of an image must not share an entry, since it may
+    be from another device or library, which rounds differently."""
+
+    def keys(self, source: InstanceSource, window: CtWindow | None) -> list[str]:
+        """Return the key of each of a source's instances."""
+        owner = f" {owner_tag(source.paths[0])}" if self.private else ""
+        return [key + owner for key in source.keys(window)]
+
+    def cached(self, key: str) -> Floats | None:
+        """Return an instance's flattened embedding, if the cache has it."""
+        if self.embedder is None or self.cache is None:
+            return None
+        return self.cache.get(self.embedder.key(key))
+
+    def encode(self, pixels: Floats, key: str, example: Source) -> Floats:
+        """Return the array for an instance of `example`, and cache it.
+
+        The server chose the backbone, and must not learn that a certain image is here by making it fail on that image.
+        So a failure raises ImageError, like any other problem of one record.
+        """
+        if self.embedder is None:
+            return pixels
+        try:
+            return self.embedder.embed(pixels, key, self.cache)
+        except BackboneError as error:
+            raise ImageError(f"The backbone fails on {example}: {error}") from None
 
 
 class _Loaded(NamedTuple):
-    """One piece of an example."""
+    """The used instances of one instance source."""
 
-    example: int
-    keys: Sequence[str] | None
-    """In the cache, if `values` are pixels that are still to be embedded."""
-    values: Sequence[NDArray[np.float32]] | ImageError
+    number: int
+    """The index of their example."""
+    example: Source
+    arrays: Sequence[Floats] | ImageError
+    keys: Sequence[str] = ()
+    """The arrays' keys, if they are pixels that are still to be encoded."""
 
 
-_Job = tuple[int, Callable[[], _Loaded]]
+@dataclass(frozen=True)
+class Input(ABC):
+    """What a network takes of an example, whose instances are decoded in `ct_window` and resized to `image_size`.
+
+    A new input gives its `shape`, its `embedder` and its `layer`. The other methods suit any input that is pooled.
+    """
+
+    image_size: int
+    ct_window: CtWindow | None
+    per: ExampleType = field(default=IMAGE, kw_only=True)
+    pooling: Pooling = field(default=MeanPooling(), kw_only=True)
+    has_one_size: ClassVar[bool] = True
+    """Whether every example's input has `example_shape`, however large the example is."""
+
+    # What it makes of an instance.
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Return the shape of the array that it makes of one instance."""
+
+    @abstractmethod
+    def embedder(self, machine: Machine, quick: bool) -> "Embedder | None":
+        """Return what turns an instance's pixels into that array, or None if it needs no backbone.
+
+        `quick` allows fewer digits. It is not for images that are scored, since a score is of the model as it is used.
+        """
+
+    @abstractmethod
+    def layer(self, machine: Machine) -> "nn.Module":
+        """Return the first layer of an exported model, which does the embedder's work for a batch."""
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Return the shape of an instance's pixels."""
+        return len(self.per.channels), self.image_size, self.image_size
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        """Return the shape of one example's input."""
+        return self.pooling.pooled_shape(self.shape)
+
+    # How it reads examples.
+
+    def instances(self, files: Files) -> list[Instance]:
+        """Decode those of an example's instances that the pooling takes."""
+        instances = []
+        for source, used in self._used_sources(files):
+            decoded = source.instances(self.ct_window, self.image_size)
+            instances += [decoded[number] for number in used]
+        return instances
+
+    def export_images(self, files: Files) -> Floats:
+        """Return what an exported model takes of one example: images × channels × size × size."""
+        return self.pooling.before_export([instance.pixels for instance in self.instances(files)])
+
+    def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
+        """Yield one result for each example. Small images are decoded ahead on several threads, and encoded on this."""
+        jobs = (job for index, files in enumerate(examples) for job in self._jobs(index, files, encoder))
+        for _, parts in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.number):
+            yield result_of(self._pooled, parts, encoder)
+
+    def _used_sources(self, files: Files) -> list[tuple[InstanceSource, list[int]]]:
+        """Return the sources that the pooling takes instances of, each with the numbers of those instances."""
+        sources = self.per.instance_sources(files)
+        if not sources:
+            raise ImageError(f"{files.source} has no images.")
+        files.require_unchanged()
+        *starts, total = itertools.accumulate((source.count for source in sources), initial=0)
+        kept = set(spread(total, self.pooling.max_instances))
+        found = []
+        for source, start in zip(sources, starts, strict=True):
+            used = [number for number in range(source.count) if start + number in kept]
+            if used:
+                found.append((source, used))
+        return found
+
+    def _jobs(self, index: int, files: Files, encoder: Encoder) -> Iterator[tuple[int, Callable[[], _Loaded]]]:
+        """Yield at least one job for an example, each with the bytes that it holds."""
+        loaded = partial(_Loaded, index, files.source)
+        sources = result_of(self._used_sources, files)
+        if isinstance(sources, ImageError):
+            yield 0, partial(loaded, sources)
+            return
+        image_bytes = FLOAT_BYTES * math.prod(self.image_shape)
+
+        def decode(source: InstanceSource, used: list[int], keys: list[str]) -> _Loaded:
+            decoded = result_of(source.instances, self.ct_window, self.image_size)
+            if isinstance(decoded, ImageError):
+                return loaded(decoded)
+            return loaded([decoded[number].pixels for number in used], keys)
+
+        for source, used in sources:
+            all_keys = encoder.keys(source, self.ct_window)
+            keys = [all_keys[number] for number in used]
+            cached = [array for array in map(encoder.cached, keys) if array is not None]
+            if len(cached) == len(keys):
+                yield 0, partial(loaded, cached)
+            elif source.is_large:
+                yield source.count * image_bytes, partial(_Loaded, *decode(source, used, keys))
+            else:  # Such a job holds first the file and then the resized image.
+                yield max(source.size, image_bytes), partial(decode, source, used, keys)
+
+    def _pooled(self, parts: Iterable[_Loaded], encoder: Encoder) -> Floats | ImageError:
+        instances: list[Floats] = []
+        for _, example, arrays, keys in parts:
+            if isinstance(arrays, ImageError):
+                return arrays
+            if keys:
+                arrays = [encoder.encode(pixels, key, example) for pixels, key in zip(arrays, keys, strict=True)]
+            instances += [array.reshape(self.shape) for array in arrays]
+        return self.pooling.pool(instances)
+
+    # How a hospital holds the inputs.
+
+    def allocate(self, count: int, folder: Path | None) -> Any:
+        """Return zeros for `count` examples. Many go to a nameless file in `folder`, which ends with the process."""
+        shape = (count, *self.example_shape)
+        example_bytes = FLOAT_BYTES * math.prod(self.example_shape)
+        if folder is None or len(self.example_shape) == 1 or count * example_bytes <= MAX_IN_MEMORY:
+            return np.zeros(shape, np.float32)
+        with tempfile.TemporaryFile(dir=private_folder(folder)) as file:
+            for _ in range(count):  # The zeros are written out, so that a full disk is an error here and not a crash.
+                file.write(bytes(example_bytes))
+            file.flush()
+            return np.memmap(file, np.float32, "r+", shape=shape)
+
+    def held(self, inputs: Any) -> Any:
+        """Return what a reader has read, in the form in which a hospital holds it."""
+        import torch
+
+        return torch.from_numpy(inputs)
+
+    def erase(self, held: Any, index: int) -> None:
+        """Overwrite one example's input, which may lie in a file."""
+        held[index] = 0
+
+    # What a dataset may cost. None of this sees a patient.
+
+    def max_instances(self, bounds: Bounds) -> int:
+        """Return the most instances that it makes of a whole dataset."""
+        return bounds.instances
+
+    def max_embeddings(self, bounds: Bounds) -> int:
+        """Return the most instances of a whole dataset that go through a backbone."""
+        return 0
+
+    def decoding_cost(self, threads: int) -> int:
+        """Return how many times longer it may take to decode a dataset than the catalogue took on so many threads."""
+        return math.ceil(threads / self.per.threads)
+
+    def footprint(self, bounds: Bounds) -> Footprint:
+        """Return the most room that a whole dataset's inputs take."""
+        size = FLOAT_BYTES * math.prod(self.example_shape) * bounds.examples
+        if len(self.example_shape) == 1:  # Vectors stay in memory, and a head keeps what its fixed layers make of them.
+            return Footprint(memory=2 * size, disk=0)
+        if size <= MAX_IN_MEMORY:
+            return Footprint(memory=size, disk=0)
+        return Footprint(memory=MAX_IN_MEMORY, disk=size)
+
+    def blank_image(self) -> Floats:
+        """Return the pixels of a made-up instance."""
+        return np.random.default_rng().random(self.image_shape, np.float32)
+
+    def blanks(self, count: int) -> Any:
+        """Return made-up inputs as a hospital holds them. They all share one example's memory."""
+        blank = self.pooling.pool([np.random.default_rng().random(self.shape, np.float32)])
+        return self.held(blank).expand(count, *blank.shape)
+
+    def rehearse(self) -> None:
+        """Do on blank input whatever long work an example takes besides that of its instances."""
+        return
+
+    # How others describe an input without training.
+
+    def mean_features(self, inputs: Floats) -> Floats:
+        """Return, for one input or several, the vector whose mean a head projects out. It is at most √2 long."""
+        return inputs
+
+    def appearance(self, example: Any) -> NDArray[Any]:
+        """Return a vector by whose direction one example's input is compared with those that a model learned from."""
+        return self.mean_features(example)
+
+    def summary(self) -> "Summary":
+        """Return the layer that makes one vector of an input, for a hospital's own head."""
+        from dopafed_common.inputs.summaries import Summary
+
+        return Summary(self.shape[-1])
+
+    @property
+    @abstractmethod
+    def summary_words(self) -> str:
+        """Return what that head is fitted on, in words."""
+
+    joined = property(lambda self: self.pooling.pool)  # ALIAS
+    for_export = property(lambda self: self.pooling.before_export)  # ALIAS
+
+
+def result_of(function: Callable[..., T], *arguments: Any) -> T | ImageError:
+    """Return a function's result, or a copy of its ImageError without the traceback, which holds the file."""
+    try:
+        return function(*arguments)
+    except ImageError as error:
+        return ImageError(str(error))
 
 
 class InputReader:
-    """Each view is decoded and embedded on its own, so an example's input is the same whatever else is read."""
-
-    def __new__(cls, kind: Input, machine: Machine, *, quick: bool = False) -> "InputReader":
-        return super().__new__(kind.own_reader() or cls)
+    """It reads one kind of input, with one machine's backbone and cache."""
 
     def __init__(self, kind: Input, machine: Machine, *, quick: bool = False) -> None:
-        self._kind = kind
-        self._cache = machine.cache
+        self.kind = kind
+        self._folder = machine.cache
         self._embedder = kind.embedder(machine, quick)
+
+    @property
+    def embeds(self) -> bool:
+        return self._embedder is not None
 
     def read(
         self,
@@ -70,124 +331,64 @@ class InputReader:
         private: bool = False,
         skip: Callable[[int, ImageError], None] | None = None,
         progress: Progress = silent,
-    ) -> NDArray[np.float32]:
-        """One input for each example.
+    ) -> Any:
+        """Return the examples' inputs, which have the shape examples × `example_shape` if they have one size.
 
         An example that cannot be read, or whose content is not what `hashes` says, raises ImageError. With `skip`, its
-        index goes there instead and its input is zero.
-
-        With `private`, a cache entry belongs to one path. Two patients' copies of an image must not share one, since
-        the entry may be from another device or library, which rounds differently.
+        index goes there instead and its input is zero. With `private`, a cache entry belongs to one path.
         """
-        embedder = self._embedder
-        inputs = room((len(sources), *self._kind.shape), self._cache)
-        job = EMBEDDING if embedder else READING
-        with embedder.cache() if embedder else nullcontext() as cache:
-            jobs = (
-                one
-                for index, source in enumerate(sources)
-                for one in self._jobs(index, source, None if hashes is None else hashes[index], private, cache)
-            )
-            for index, pieces in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.example):
-                progress(job, index, len(sources))
-                found = self._input(pieces, sources[index], cache)
-                if not isinstance(found, ImageError):
-                    inputs[index] = found
-                elif skip:
-                    skip(index, found)
-                else:
-                    raise found
-        progress(job, len(sources), len(sources))
+
+        def files_at(index: int) -> Files:
+            source = sources[index]
+            sha256 = None if hashes is None else hashes[index]
+            return Files(Path(source) if isinstance(source, str) else source, sha256=sha256)
+
+        count = len(sources)
+        inputs = self.kind.allocate(count, self._folder)
+        job = EMBEDDING if self.embeds else READING
+        with self._open_cache() as cache:
+            encoder = Encoder(self._embedder, cache, private)
+            with closing(self.kind.read_each(map(files_at, range(count)), encoder)) as results:
+                for index in range(count):
+                    progress(job, index, count)
+                    found = next(results)
+                    if not isinstance(found, ImageError):
+                        inputs[index] = found
+                    elif skip:
+                        skip(index, found)
+                    else:
+                        raise found
+        progress(job, count, count)
         return inputs
 
-    @property
-    def kind(self) -> Input:
-        return self._kind
+    def read_one(self, files: Files) -> Any:
+        """Return one example's input, and cache nothing of it. This raises ImageError if it cannot be read."""
+        (found,) = self.kind.read_each([files], Encoder(self._embedder))
+        if isinstance(found, ImageError):
+            raise found
+        return found
 
-    @property
-    def embeds(self) -> bool:
-        return self._embedder is not None
-
-    def is_noted(self, note: str) -> bool:
-        """Return whether the cache has this note. It goes when the cache does, so it can stand for a full cache."""
-        with self._embedder.cache() if self._embedder else nullcontext() as cache:
-            return cache is not None and cache.get(f"note:{note}") is not None
-
-    def leave_note(self, note: str) -> None:
-        with self._embedder.cache() if self._embedder else nullcontext() as cache:
-            if cache:
-                cache.put({f"note:{note}": np.zeros(1, np.float32)})
-
-    def views(self, files: Files) -> list[View]:
-        kind = self._kind
-        pieces = self._with_places(kind.per.pieces(files))
-        return [
-            views[n] for piece, used in pieces for views in [piece.views(kind.ct_window, kind.image_size)] for n in used
-        ]
-
-    def pictures(self, files: Files) -> NDArray[np.float32]:
-        """What an exported model takes of one example."""
-        return self._kind.for_export([view.pixels for view in self.views(files)])
-
-    def _with_places(self, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, list[int]]]:
-        """The pieces that are used, each with the places of its views that are."""
-        *starts, total = itertools.accumulate((piece.count for piece in pieces), initial=0)
-        kept = set(spread(total, self._kind.most_views))
-        for piece, start in zip(pieces, starts, strict=True):
-            used = [place for place in range(piece.count) if start + place in kept]
-            if used:
-                yield piece, used
-
-    def of_resized(self, pixels: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
-        """The input of each of some pictures that are in memory. Nothing of them is cached."""
+    def encode(self, images: Sequence[Floats]) -> Floats:
+        """Return the array for each of some instances' pixels, and cache nothing of them."""
         if self._embedder is None:
-            return np.stack(pixels)
-        return np.stack([self._embedder.embed(one, "", None) for one in pixels])
+            return np.stack(images)
+        return np.stack([self._embedder.embed(pixels, "", None) for pixels in images])
 
-    def _jobs(
-        self, index: int, source: Source | str, expected: str | None, private: bool, cache: FeatureCache | None
-    ) -> Iterator[_Job]:
-        try:
-            pieces = self._kind.per.pieces(files := Files(Path(source) if isinstance(source, str) else source))
-            if expected is not None and joint_hash(files.hashes.values()) != expected:
-                raise ImageError(f"{source} has changed since the study was approved.")
-        except ImageError as error:
-            yield 0, partial(_Loaded, index, None, ImageError(str(error)))
-            return
-        for piece, used in self._with_places(pieces):
-            owner = f" {owner_tag(piece.paths[0])}" if private else ""
-            keys = {place: key + owner for place, key in enumerate(piece.keys(self._kind.ct_window)) if place in used}
-            known = (
-                [cache.get(self._embedder.key(key)) for key in keys.values()] if self._embedder and cache else [None]
-            )
-            found = [one for one in known if one is not None]
-            if len(found) == len(known):
-                yield 0, partial(_Loaded, index, None, found)
-            elif piece.is_large:
-                loaded = self._decoded(index, keys, piece)
-                yield 12 * piece.count * self._kind.image_size**2, partial(_Loaded, *loaded)
-            else:  # What a job holds is first the file and then the resized picture.
-                yield max(piece.size, 12 * self._kind.image_size**2), partial(self._decoded, index, keys, piece)
+    def has_marker(self, name: str) -> bool:
+        """Return whether the cache has this marker. It goes when the cache does, so it can stand for a full cache."""
+        with self._open_cache() as cache:
+            return cache is not None and cache.get(f"note:{name}") is not None
 
-    def _decoded(self, index: int, keys: dict[int, str], piece: Piece) -> _Loaded:
-        try:
-            views = piece.views(self._kind.ct_window, self._kind.image_size)
-        except ImageError as error:
-            return _Loaded(index, None, ImageError(str(error)))  # Without the traceback, which holds the file.
-        return _Loaded(index, list(keys.values()), [views[place].pixels for place in keys])
+    def leave_marker(self, name: str) -> None:
+        """Put a marker in the cache, if there is one."""
+        with self._open_cache() as cache:
+            if cache:
+                cache.put({f"note:{name}": np.zeros(1, np.float32)})
 
-    def _input(
-        self, pieces: Iterable[_Loaded], source: Source | str, cache: FeatureCache | None
-    ) -> NDArray[np.float32] | ImageError:
-        """The server chose the backbone. One that fails on a certain image must not tell it that the image is here."""
-        rows: list[NDArray[np.float32]] = []
-        for _, keys, values in pieces:
-            if isinstance(values, ImageError):
-                return values
-            if keys and self._embedder:
-                try:
-                    values = [self._embedder.embed(one, key, cache) for one, key in zip(values, keys, strict=True)]
-                except BackboneError as error:
-                    return ImageError(f"The backbone fails on {source}: {error}")
-            rows += [one.reshape(self._kind.shape) for one in values]
-        return self._kind.joined(rows)
+    def _open_cache(self) -> AbstractContextManager[FeatureCache | None]:
+        return self._embedder.cache() if self._embedder else nullcontext()
+
+    example = read_one  # ALIAS
+    of_resized = encode  # ALIAS
+    views = property(lambda self: self.kind.instances)  # ALIAS
+    pictures = property(lambda self: self.kind.export_images)  # ALIAS

@@ -3,20 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dopafed_common.data.cells.mangled import how_mangled, is_mangled
-from dopafed_common.data.examples import LabelledRow, exam_key, exam_name, place_in_words
+from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME, ExampleType
+from dopafed_common.data.examples import Examples, LabelledRow, exam_key, exam_name, place_in_words
 from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.labels.dataset import FoundRows
-from dopafed_common.data.per import EXAM, IMAGE, VOLUME, Per
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import Exam
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import Exam, Record, Row
 from dopafed_common.data.text import class_key
+from dopafed_common.errors import grouped
 
 
-def per_as_found(found: FoundRows, rows: Sequence[LabelledRow]) -> Per:
+def example_type_of(found: FoundRows, rows: Sequence[LabelledRow]) -> ExampleType:
     """Return images, unless the data cannot be meant so: its rows label several files at once, or it has volumes."""
     paths = [row.path for row, _ in rows]
     if not found.labels_exams and not any(map(is_volume_file, paths)):
@@ -24,7 +25,45 @@ def per_as_found(found: FoundRows, rows: Sequence[LabelledRow]) -> Per:
     return VOLUME if all(is_volume_file(path) or found.header(path).is_slice for path in paths) else EXAM
 
 
-def notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Iterator[str]:
+class CheckedExamples(NamedTuple):
+    """A dataset's examples, with what the operator should know about its exams."""
+
+    rows: list[LabelledRow]
+    """The rows that a node keeps, if they still have a label."""
+    examples: Examples
+    problems: Sequence[str] = ()
+    cautions: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+def checked_examples(
+    found: FoundRows, rows: Sequence[LabelledRow], per: ExampleType, options: ReadOptions
+) -> CheckedExamples:
+    """Make a whole dataset's examples, and check the ids of its exams.
+
+    A row with a mangled id is faulty if exams have the labels. Otherwise it only loses the id, since a node keeps the
+    row for later studies.
+    """
+
+    def has_mangled_id(row: Row) -> bool:
+        return bool(found.layout.has_exam_column and row.exam and is_mangled(row.exam))
+
+    flaws = [
+        f"{place_in_words(row)} has the exam {how_mangled(str(row.exam))}" for row, _ in rows if has_mangled_id(row)
+    ]
+    if per.unit == "image":
+        kept = [LabelledRow(replace(row, exam=None) if has_mangled_id(row) else row, label) for row, label in rows]
+        examples = per.examples(kept, found.layout, found.header)
+        cautions = [f"A study by exam could not use this id: {words}." for words in grouped(flaws, limit=3)]
+        return CheckedExamples(kept, examples, cautions=cautions, notes=list(_notes_on_single_images(found, kept)))
+    kept = [LabelledRow(row, None if has_mangled_id(row) else label) for row, label in rows]
+    kept = _without_incomplete_exams(found, kept)
+    problems = [*flaws, *_problems_of_exams(found, kept, options)]
+    examples = per.examples(kept, found.layout, found.header)
+    return CheckedExamples(kept, examples, problems, list(_cautions_on_exams(found, examples.records)))
+
+
+def _notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Iterator[str]:
     """Say so if images that are read one by one belong to series or exams."""
     headers = (found.header.if_read(row.path) for row, _ in rows)
     if any(count > 3 for count in Counter(one.series for one in headers if one and one.is_slice).values()):
@@ -33,35 +72,18 @@ def notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Ite
         yield "Each image is an example. To learn from whole exams, use --per exam."
 
 
-def without_mangled_exams(
-    found: FoundRows, rows: Sequence[LabelledRow], per: Per
-) -> tuple[list[LabelledRow], list[str]]:
-    """Return the rows, and what is wrong with their exams' ids.
-
-    A row with a mangled id is faulty if exams are the examples. Otherwise it only loses the id, since a node keeps it
-    for later studies.
-    """
-    kept, flaws = [], []
-    for row, label in rows:
-        if not (found.layout.has_exam_column and row.exam and is_mangled(row.exam)):
-            kept.append(LabelledRow(row, label))
-            continue
-        flaws.append(f"{place_in_words(row)} has the exam {how_mangled(row.exam)}")
-        kept.append(LabelledRow(row, None) if per.has_several_views else LabelledRow(replace(row, exam=None), label))
-    return kept, flaws
-
-
-def without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow], has_patients: bool) -> list[LabelledRow]:
+def _without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow]) -> list[LabelledRow]:
     """Mark the rows of each exam that has lost a file as faulty."""
     # Where ids come from the files, a row without a file could be any patient's.
+    has_patients = found.layout.has_patients
     incomplete = {(patient, class_key(name)) for patient, name in found.incomplete if patient or not has_patients}
     return [LabelledRow(row, None if exam_key(row, found.header) in incomplete else label) for row, label in rows]
 
 
-def problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], reading: Reading) -> Iterator[str]:
+def _problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], options: ReadOptions) -> Iterator[str]:
     """Name the problem if nothing puts any of the images in an exam."""
     images = [row for row, _ in rows if not is_volume_file(row.path)]
-    if reading.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
+    if options.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
         return
     if not any(exam_name(row, found.header) for row in images):
         yield (
@@ -70,7 +92,7 @@ def problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], reading: Re
         )
 
 
-def cautions_on_exams(found: FoundRows, records: Sequence[Record]) -> Iterator[str]:
+def _cautions_on_exams(found: FoundRows, records: Sequence[Record]) -> Iterator[str]:
     """Warn of a DICOM study, or of nearly equal ids, that count as several exams."""
     spellings: dict[tuple[str | None, str], str] = {}
     for record in records if found.layout.has_exam_column else ():

@@ -1,0 +1,171 @@
+"""The table of what one example can be: an image, an exam or a volume. A study names one as `model.per`.
+
+An example is a bag of one or more instances, and a single image is a bag of one. The types differ in which rows make an
+example, and in how its files are cut into instances. From there on, all take the same path: an input makes an array of
+each instance, and a pooling joins those. Where limits, defaults or words differ too, the type supplies them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, NamedTuple, Protocol
+
+from dopafed_common.data.channels import RGB
+from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, Series, as_exams, as_images
+from dopafed_common.data.instances import (
+    Files,
+    Instance,
+    InstanceSource,
+    images_and_volumes,
+    single_image,
+    volumes_only,
+)
+from dopafed_common.data.parallel import THREADS
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Layout
+from dopafed_common.errors import UserError
+from dopafed_common.schema import one_of
+
+
+class DatasetSize(Protocol):
+    """Upper bounds on a dataset, whatever a study makes of it. A node's capacity has them."""
+
+    files: int
+    exams: int
+    views: int
+    slices: int
+
+
+class Bounds(NamedTuple):
+    """Upper bounds on a whole dataset, when it is read as examples of one type."""
+
+    examples: int
+    instances: int
+    slices: int
+
+
+class Wording(NamedTuple):
+    """The words of `data check` that differ between the types."""
+
+    pixels: str
+    own_scale: str
+    """What a CT is shown in if the study has no window."""
+    share_an_image: str
+    """The verb that comes before "the same image" for two examples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleType:
+    """How a dataset's rows become examples, and how an example's files become instances."""
+
+    name: str
+    unit: Literal["image", "exam"]
+    """What has one label, and what a study protects if there are no patient ids."""
+    examples: Callable[[Sequence[LabelledRow], Layout, HeaderOf], Examples]
+    """It makes the examples of some labelled rows."""
+    instance_sources: Callable[[Files], list[InstanceSource]]
+    """It sorts one example's files into images, loops and volumes, or raises ImageError."""
+    channels: tuple[str, ...] = RGB
+    """The names of the channels of each instance, in their order."""
+    dimensions: Literal[2, 3]
+    """The most dimensions in space that an example can have."""
+    bounds: Callable[[DatasetSize], Bounds]
+    max_at_once: int
+    """How many examples may be decoded together. Two volumes at once could take too much memory."""
+    for_scoring: Callable[[ReadOptions], ReadOptions]
+    """It returns the options for reading data that is only scored. That protects nobody, and may need no ids."""
+    wording: Wording
+    description: str = ""
+    """What a review says that the network is shown. A single image needs no such line."""
+    study_format: int
+    image_size: int | None = None
+    """This and the next two replace the defaults of a head on a backbone. bench/exams.py chose them."""
+    clip: float | None = None
+    layers: Literal["last", "mixed"] | None = None
+
+    @property
+    def threads(self) -> int:
+        """Return how many threads may each decode an example."""
+        return min(THREADS, self.max_at_once)
+
+    def instances(self, files: Files, window: CtWindow | None, size: int) -> list[Instance]:
+        """Decode all of one example's instances in a CT window, and resize them to `size`."""
+        return [instance for source in self.instance_sources(files) for instance in source.instances(window, size)]
+
+    views = instances  # ALIAS
+    pieces = property(lambda self: self.instance_sources)  # ALIAS
+    words = property(lambda self: self.description)  # ALIAS
+    has_several_views = property(lambda self: self.unit == "exam")  # ALIAS
+
+
+def _bounds_by_image(size: DatasetSize) -> Bounds:
+    return Bounds(examples=size.files, instances=size.files, slices=size.files)
+
+
+def _bounds_by_exam(size: DatasetSize) -> Bounds:
+    return Bounds(examples=size.exams, instances=size.views, slices=size.slices)
+
+
+def _with_patients(options: ReadOptions) -> ReadOptions:
+    """Keep the patient ids, since exams may be numbered within each patient."""
+    return options
+
+
+IMAGE = ExampleType(
+    name="image",
+    unit="image",
+    examples=as_images,
+    instance_sources=single_image,
+    dimensions=2,
+    bounds=_bounds_by_image,
+    max_at_once=64,
+    for_scoring=ReadOptions.without_patients,
+    wording=Wording(pixels="pixels", own_scale="own window", share_an_image="are"),
+    study_format=1,
+)
+EXAM = ExampleType(
+    name="exam",
+    unit="exam",
+    examples=as_exams,
+    instance_sources=images_and_volumes,
+    dimensions=3,
+    bounds=_bounds_by_exam,
+    max_at_once=1,
+    for_scoring=_with_patients,
+    wording=Wording(pixels="voxels", own_scale="own window, or a volume in its own range,", share_an_image="have"),
+    description="each exam's images and volumes together, with one label",
+    study_format=5,
+    clip=0.5,
+    layers="mixed",
+)
+VOLUME = replace(
+    EXAM,
+    name="volume",
+    instance_sources=volumes_only,
+    description="each exam's volumes together, seen along their three axes, with one label",
+    image_size=112,
+    layers="last",
+)
+EXAMPLE_TYPES = {example_type.name: example_type for example_type in (IMAGE, EXAM, VOLUME)}
+ExampleTypeName = Annotated[str, one_of(EXAMPLE_TYPES)]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a study takes from a dataset."""
+
+    per: ExampleType | None = None
+    """None leaves the type to the data."""
+    series: Series | None = None
+
+
+ANY, IMAGES = Scope(), Scope(IMAGE)
+
+
+def example_type_named(name: str | None) -> ExampleType | None:
+    """Return the type that `--per` names, or None if it was not given."""
+    if name is None:
+        return None
+    if name not in EXAMPLE_TYPES:
+        raise UserError(f"--per should be one of {', '.join(EXAMPLE_TYPES)} (found {name!r}).")
+    return EXAMPLE_TYPES[name]

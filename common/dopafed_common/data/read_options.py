@@ -1,0 +1,111 @@
+"""How a dataset's owner says that its labels are to be read. None of it leaves the hospital."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dopafed_common.data.text import class_key
+from dopafed_common.schema import Document, Text, absent, unset
+
+NONE = "none"
+"""As a column: there is none. As a label in a multi-label study: no finding."""
+IGNORE = "ignore"
+PATIENT_OPTIONS = ("patient_column", "patient_pattern", "patient_field")
+LABEL_OPTIONS = ("label_column", "finding_columns")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    if groups > 1:
+        raise ValueError("should have one group in parentheses, around the patient; write others as (?:...)")
+    return pattern
+
+
+def _one_meaning_each(aliases: dict[str, str]) -> dict[str, str]:
+    meanings: dict[str, str] = {}
+    for name, meaning in aliases.items():
+        if class_key(meanings.setdefault(class_key(name), meaning)) != class_key(meaning):
+            raise ValueError(f"give {name!r} two meanings")
+    return aliases
+
+
+Option = Annotated[Text | None, Field(exclude_if=unset)]
+_PatientField = Literal["PatientID", "PatientName", "OtherPatientIDs"]
+
+
+class ReadOptions(Document):
+    """The operator's options for reading one dataset. What is not set is taken from the data."""
+
+    file_column: Option = None
+    label_column: Option = None
+    patient_column: Option = None
+    split_column: Option = None
+    exam_column: Option = None
+    finding_columns: Annotated[list[Text], Field(exclude_if=unset)] = Field(default=[])
+    patient_pattern: Annotated[Annotated[Text, AfterValidator(_compiles)] | None, Field(exclude_if=unset)] = None
+    patient_field: Annotated[_PatientField | None, Field(exclude_if=unset)] = None
+    sheet: Option = None
+    task: Option = None
+    """The task whose labels a node's dataset has, unless they are classes."""
+    decimal: Annotated[Literal["point", "comma"] | None, Field(exclude_if=unset)] = None
+    columns: Annotated[dict[Text, Text], Field(exclude_if=unset)] = Field(default={})
+    """The columns that a study may ask for, each by the study's name for it and with its header here."""
+    column_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
+    """What a value means, by COLUMN:VALUE."""
+    multi_label: Annotated[bool | None, Field(exclude_if=absent)] = None
+    """Whether an image can have several findings, and so several rows with different labels. None asks the data."""
+    series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
+    aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
+
+    @model_validator(mode="after")
+    def _one_source_each(self) -> Self:
+        if self.patient_column and self.patient_pattern:
+            raise ValueError("give a patient column or a patient pattern, not both")
+        if self.patient_field and (self.patient_column or self.patient_pattern):
+            raise ValueError("give a patient field alone, without a patient column or pattern")
+        if self.label_column and self.finding_columns:
+            raise ValueError("give a label column or finding columns, not both")
+        for spelling in self.column_aliases:
+            if ":" not in spelling:
+                raise ValueError(f"write the column alias {spelling!r} as COLUMN:VALUE=MEANING")
+        return self
+
+    def with_aliases(self, aliases: Mapping[str, str], series: Mapping[str, str] | None = None) -> "ReadOptions":
+        """Return these options with further aliases of labels and of series, which override the earlier ones."""
+        replaced = set(map(class_key, aliases))
+        kept = {name: meaning for name, meaning in self.aliases.items() if class_key(name) not in replaced}
+        first = dict(series or {})  # The first pattern that fits a name counts.
+        changes = {"aliases": kept | dict(aliases), "series_aliases": first | self.series_aliases | first}
+        return ReadOptions.checked(self.model_dump() | changes, "The aliases")
+
+    def with_columns(self, columns: Mapping[str, str], aliases: Mapping[str, str]) -> "ReadOptions":
+        """Return these options with further offered columns, and further aliases of their values."""
+        changes = {"columns": self.columns | dict(columns), "column_aliases": self.column_aliases | dict(aliases)}
+        return ReadOptions.checked(self.model_dump() | changes, "The columns")
+
+    def changed(self, changes: Mapping[str, object]) -> "ReadOptions":
+        """Return these options with others in their place. Aliases and columns are added to those that are here."""
+        new = ReadOptions.checked(dict(changes), "The options")
+        values = self.model_dump()
+        for alternatives in (PATIENT_OPTIONS, LABEL_OPTIONS):
+            if not changes.keys().isdisjoint(alternatives):
+                values = {key: value for key, value in values.items() if key not in alternatives}
+        values |= {key: value for key, value in changes.items() if not isinstance(value, dict)}
+        merged = ReadOptions.checked(values, "The options").with_aliases(new.aliases, new.series_aliases)
+        return merged.with_columns(new.columns, new.column_aliases)
+
+    def offering(self, names: Iterable[str]) -> "ReadOptions":
+        """Return these options with the columns `names` offered too, by their own headers unless they have others."""
+        return self.model_copy(update={"columns": {name: name for name in names} | self.columns})
+
+    def without_patients(self) -> "ReadOptions":
+        """Return these options without patient ids, for images that the guarantee does not cover."""
+        return self.model_copy(update={"patient_column": NONE, "patient_pattern": None, "patient_field": None})
+
+
+AS_FOUND = ReadOptions()

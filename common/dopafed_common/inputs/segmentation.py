@@ -1,0 +1,309 @@
+"""The inputs of segmentation, whose instances are an example's slices. Each is embedded alone, and none is pooled.
+
+To segment or score an example, a network takes all its `Slices`, as a `Scan`. To train, it takes `Points`: a sample of
+the example's pixels, whose weighted sum stands for all of them. Half of the sample lies in the structures, however
+small they are. So an example takes the same room and the same time in every round, whether it is one image or a CT. The
+sample follows from the example's own masks and a fixed seed.
+"""
+
+import io
+import math
+import tempfile
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dopafed_common.data.example_types import Bounds
+from dopafed_common.data.instances import Files, spread
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.masks.canvas import Canvas, slices_of, the_piece
+from dopafed_common.data.masks.masks import read_masks
+from dopafed_common.data.masks.structures import Flags, Structures
+from dopafed_common.data.records import masks_of
+from dopafed_common.inputs.kinds import BackboneInput
+from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.reader import FLOAT_BYTES, MAX_IN_MEMORY, Encoder, Floats, Footprint, Results, result_of
+from dopafed_common.storage import private_folder
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dopafed_common.inputs.embedder import Embedder
+
+COLOURS = 3
+MAX_SLICES = 64
+"""Only so many of a volume's slices are embedded for training: as many with each structure as with none."""
+MIN_STD = 0.02
+
+TokensOf = Callable[[int], Floats]
+"""It returns the tokens of the slice with this number, as grid × grid × width."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """All the slices of one example, with their tokens and its masks. An image has one slice."""
+
+    canvas: Canvas
+    pixels: Floats
+    """Slices × 1 or 3 × size × size."""
+    tokens: Floats
+    """Slices × grid × grid × width."""
+    truth: Flags
+    """The masks, on the canvas."""
+
+    def clone(self) -> Self:
+        """Return this scan, which `Scans` has already read into memory of its own."""
+        return self
+
+
+class Scans:
+    """A list of scans in a file without a name, since they differ in size and many would not fit in memory."""
+
+    def __init__(self, count: int, folder: Path | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder and private_folder(folder))  # noqa: SIM115
+        self._kept: list[tuple[Canvas, int, int] | None] = [None] * count
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __iter__(self) -> Iterator[Scan]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __setitem__(self, index: int, scan: Scan) -> None:
+        content = io.BytesIO()
+        np.save(content, scan.pixels)
+        np.save(content, scan.tokens)
+        flat = scan.truth.ravel()  # A mask is stored as its runs.
+        starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+        np.save(content, np.stack([flat[starts], np.diff(starts, append=len(flat))]))
+        with self._lock:
+            start = self._file.seek(0, io.SEEK_END)
+            size = self._file.write(content.getbuffer())
+            self._kept[index] = scan.canvas, start, size
+
+    def __getitem__(self, index: int) -> Scan:
+        kept = self._kept[index]
+        assert kept is not None
+        canvas, start, size = kept
+        with self._lock:
+            self._file.seek(start)
+            content = io.BytesIO(self._file.read(size))
+        pixels, tokens, (values, lengths) = (np.load(content) for _ in range(3))
+        return Scan(canvas, pixels, tokens, np.repeat(values.astype(np.uint16), lengths).reshape(canvas.shape))
+
+    def erase(self, index: int) -> None:
+        """Overwrite one scan in the file, and forget it."""
+        with self._lock:
+            kept = self._kept[index]
+            if kept:
+                _, start, size = kept
+                self._file.seek(start)
+                self._file.write(bytes(size))
+                self._file.flush()
+            self._kept[index] = None
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class _SliceInput(BackboneInput):
+    """An input that is made of an example's slices, their tokens and its masks."""
+
+    grid: int
+    width: int
+    structures: tuple[str, ...]
+    values: tuple[tuple[str, tuple[int | str, ...]], ...]
+    """For each structure, the values that it has in the masks."""
+
+    @abstractmethod
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Any:
+        """Return one example's input. Only the slices that `tokens_of` is asked for are embedded."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.grid, self.grid, self.width
+
+    def embedder(self, machine: Machine, quick: bool) -> "Embedder":
+        from dopafed_common.inputs.embedder import PatchEmbedder
+
+        embedder = PatchEmbedder(self.backbone_files(machine), self.image_size, machine, self.grid, quick)
+        embedder.require_width(self.width)
+        return embedder
+
+    def layer(self, machine: Machine) -> "nn.Module":
+        from dopafed_common.inputs.backbones.embedding import PatchEmbedding
+
+        return PatchEmbedding(self.backbone_files(machine))
+
+    def export_images(self, files: Files) -> Floats:
+        _, pixels = slices_of(files, the_piece(files, self.per), self.ct_window, self.image_size)
+        return np.repeat(pixels, COLOURS // pixels.shape[1], axis=1)
+
+    def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
+        return (result_of(self._read, files, encoder) for files in examples)
+
+    def _read(self, files: Files, encoder: Encoder) -> Any:
+        source = the_piece(files, self.per)
+        files.require_unchanged()
+        canvas, pixels = slices_of(files, source, self.ct_window, self.image_size)
+        truth, _ = read_masks(masks_of(files.source), files, canvas, Structures(self.structures, dict(self.values)))
+        source_key = encoder.keys(source, self.ct_window)[0]
+
+        def tokens_of(number: int) -> Floats:
+            key = f"{source_key} {number}"
+            tokens = encoder.cached(key)
+            if tokens is None:
+                tokens = encoder.encode(np.broadcast_to(pixels[number], self.image_shape), key, files.source)
+            return tokens.reshape(self.shape)
+
+        try:
+            return self.assemble(canvas, pixels, truth, tokens_of)
+        except MemoryError:
+            raise ImageError(f"{files.source} does not fit in the memory that is free.") from None
+
+    def max_instances(self, bounds: Bounds) -> int:
+        return bounds.slices
+
+    def decoding_cost(self, threads: int) -> int:
+        return 2 * threads  # Examples are read one at a time, and the catalogue has not decoded their masks.
+
+    def rehearse(self) -> None:
+        self._blank()
+
+    def _blank(self) -> Any:
+        tokens = np.random.default_rng().random(self.shape, np.float32)
+        canvas = Canvas((1, self.image_size, self.image_size), np.array([0.0, 1.0]), None)
+        return self.assemble(canvas, self.blank_image()[None], np.zeros(canvas.shape, np.uint16), lambda _: tokens)
+
+    @property
+    def summary_words(self) -> str:
+        return f"the tokens of {self.backbone.name}"
+
+
+@dataclass(frozen=True)
+class Slices(_SliceInput):
+    """A whole example, as a `Scan`."""
+
+    has_one_size = False
+
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Scan:
+        return Scan(canvas, pixels, np.stack([tokens_of(number) for number in range(len(pixels))]), truth)
+
+    def allocate(self, count: int, folder: Path | None) -> Scans:
+        return Scans(count, folder)
+
+    def held(self, inputs: Scans) -> Scans:
+        return inputs
+
+    def erase(self, held: Scans, index: int) -> None:
+        held.erase(index)
+
+    def footprint(self, bounds: Bounds) -> Footprint:
+        size = FLOAT_BYTES * (math.prod(self.shape) + math.prod(self.image_shape)) * bounds.slices
+        return Footprint(memory=min(size, MAX_IN_MEMORY), disk=size)
+
+    def blanks(self, count: int) -> list[Scan]:
+        return [self._blank()] * count
+
+    def appearance(self, example: Scan) -> NDArray[Any]:
+        return example.tokens.mean(axis=(0, 1, 2))
+
+
+@dataclass(frozen=True)
+class Points(_SliceInput):
+    """A sample of `count` of an example's pixels, with a row for each as `sampled` lays it out."""
+
+    count: int
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return self.count, self.width + COLOURS + len(self.structures) + 1
+
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Floats:
+        return sampled(canvas, pixels, truth, tokens_of, self.count, len(self.structures))
+
+    def max_embeddings(self, bounds: Bounds) -> int:
+        return min(bounds.slices, MAX_SLICES * bounds.examples)
+
+    def blanks(self, count: int) -> Any:
+        return self.held(self._blank()).expand(count, *self.example_shape)
+
+    def mean_features(self, inputs: Floats) -> Floats:
+        return 2**0.5 * (inputs[..., : self.width] * inputs[..., -1:]).sum(axis=-2)
+
+
+def standardised(pixels: Floats) -> Floats:
+    """Return slices × 3 × size × size, standardised by the mean and the std of the whole example."""
+    centred = pixels - pixels.mean(axis=(0, 2, 3), keepdims=True)
+    centred /= centred.std() + MIN_STD
+    return np.broadcast_to(centred, (len(pixels), 3, *pixels.shape[2:]))
+
+
+def sampled(canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf, count: int, structures: int) -> Floats:
+    """Return a row for each of `count` points: its token, its colour, whether it is in each structure, and its weight.
+
+    `tokens_of` returns the grid of tokens of a slice, and is called only for the slices that are sampled.
+    """
+    shown = canvas.nearest(truth, len(pixels), pixels.shape[-1])
+    slices, slice_weights = _slices(np.array([int(one.max()).bit_length() for one in shown]))
+    points, weights = _points(shown[slices], slice_weights, count, structures)
+    places, rows, columns = np.unravel_index(points, (len(slices), *shown.shape[1:]))
+    tokens = []
+    for place in np.unique(places):
+        down, across = ((axis[places == place] + 0.5) / shown.shape[1] for axis in (rows, columns))
+        tokens.append(_between(tokens_of(slices[place]), down, across))
+    at = slices[places], rows, columns
+    inside = shown[at][:, None] >> np.arange(structures) & 1
+    parts = [np.concatenate(tokens), standardised(pixels)[at[0], :, rows, columns], inside, weights[:, None]]
+    return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def _slices(kinds: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Return some slices in order, and for how many each stands. A slice is of the kind of its last structure."""
+    weights = np.zeros(len(kinds))
+    sides = sorted((np.flatnonzero(kinds == kind) for kind in np.unique(kinds)), key=len)
+    for done, side in enumerate(sides):
+        kept = min(len(side), (MAX_SLICES - int(np.count_nonzero(weights))) // (len(sides) - done))
+        weights[side[spread(len(side), kept)]] = len(side) / kept
+    return np.flatnonzero(weights), weights[weights > 0]
+
+
+def _points(
+    truth: Flags, slice_weights: NDArray[np.float64], count: int, structures: int
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Return flat indices in order, and weights that add up to 1. Each structure and the background is drawn apart."""
+    flat, random, area = truth.ravel(), np.random.default_rng(0), truth[0].size
+    layers = [np.flatnonzero(flat >> bit == 1) for bit in range(structures)]
+    layers = [inside for inside in layers if len(inside)]
+    counts = [count // 2 // len(layers) for _ in layers]
+    background = np.flatnonzero(flat == 0)
+    if len(background):
+        layers, counts = [*layers, background], [*counts, 0]
+    counts[-1] += count - sum(counts)
+    drawn, shares = [], []
+    for layer, size in zip(layers, counts, strict=True):
+        drawn.append(layer[((np.arange(size) + random.random(size)) * len(layer) / size).astype(np.intp)])
+        shares.append(len(layer) / size)
+    points = np.concatenate(drawn)
+    weights = np.repeat(shares, counts) * slice_weights[points // area]
+    order = np.argsort(points, kind="stable")
+    return points[order], weights[order] / weights.sum()
+
+
+def _between(grid: Floats, down: NDArray[np.float64], across: NDArray[np.float64]) -> Floats:
+    """Return the tokens at positions from 0 to 1, as a bilinear enlargement of the grid has them."""
+    last = len(grid) - 1
+    rows, columns = ((place * len(grid) - 0.5).clip(0, last) for place in (down, across))
+    top, left = rows.astype(np.intp), columns.astype(np.intp)
+    bottom, right = (top + 1).clip(0, last), (left + 1).clip(0, last)
+    below, beyond = (rows - top)[:, None], (columns - left)[:, None]
+    upper, lower = ((1 - beyond) * grid[row, left] + beyond * grid[row, right] for row in (top, bottom))
+    return np.asarray((1 - below) * upper + below * lower, np.float32)
