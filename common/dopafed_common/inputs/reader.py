@@ -171,7 +171,7 @@ class Input(ABC):
         """Return the sources that the pooling takes instances of, each with the numbers of those instances."""
         sources = self.per.instance_sources(files)
         if not sources:
-            raise ImageError(f"{files.source} has no images.")
+            raise ImageError("An example has no images.")
         files.require_unchanged()
         *starts, total = itertools.accumulate((source.count for source in sources), initial=0)
         kept = set(spread(total, self.pooling.max_instances))
