@@ -183,6 +183,12 @@ class _SliceInput(BackboneInput):
         canvas = Canvas((1, self.image_size, self.image_size), np.array([0.0, 1.0]), None)
         return self.assemble(canvas, self.blank_image()[None], np.zeros(canvas.shape, np.uint16), lambda _: tokens)
 
+    def appearance(self, example: Any) -> NDArray[Any]:
+        """Return the mean token of a sample or of a whole scan. A server has only scans, whichever input it asks."""
+        if isinstance(example, Scan):
+            return example.tokens.mean(axis=(0, 1, 2))
+        return self.mean_features(example)
+
     @property
     def summary_words(self) -> str:
         return f"the tokens of {self.backbone.name}"
@@ -212,9 +218,6 @@ class Slices(_SliceInput):
 
     def blanks(self, count: int) -> list[Scan]:
         return [self._blank()] * count
-
-    def appearance(self, example: Scan) -> NDArray[Any]:
-        return example.tokens.mean(axis=(0, 1, 2))
 
 
 @dataclass(frozen=True)
