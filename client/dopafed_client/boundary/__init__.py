@@ -1,12 +1,13 @@
 """Everything in a hospital that the privacy bound rests on. docs/privacy.md gives the order to read it in.
 
-`release` is the only way out. It asks the `ledger` whether the round is open and the `roster` who is in it, takes one
-vector for each patient from a `walk`, and clips, sums, noises and masks them. `preparation` makes the walks from the
-`cohort` that an approval's `file_list` names. A walk hands one patient at a time to a contribution, except in
-`head_batches` and `cnn_batches`, which each say why the patients in a batch cannot affect each other. A walk leaves out
-excluded patients by their `pseudonyms`. The ledger keeps its `entries` in a hash `chain`, adds them up to its
-`standing`, holds studies to their `caps`, and notes the round that was `begun`.
+Start with `release`, the only way out. It asks the `ledger` whether the round is open, takes one vector for each
+patient, and clips, sums, noises and masks them. The other modules each support one of its claims:
 
-`pacing` hides how long any of this takes, in windows whose lengths come from trials on `blanks`. The `embedding` of a
-study's images comes before its approval, and a `reserve` holds the room that a full dataset would take.
+- No round is answered twice, and no patient exceeds a cap. The `ledger` keeps its `entries` in a hash `chain`,
+  `standing` says which entry may follow, and `caps` does so for budgets.
+- A patient's vector depends on no other patient. `preparation` builds each stage's source of vectors from the `cohort`
+  that an approval's `file_list` names, and leaves out excluded patients by their `pseudonyms`. A contribution is given
+  one patient at a time. Each module that puts patients into one batch says why they cannot affect each other.
+- Time tells nothing. `pacing` does all work on patients in windows whose lengths come from trials on blank input.
+  Images are embedded before a study is approved, and the room that a full dataset would take is reserved.
 """

@@ -1,13 +1,22 @@
 """What patients have left under their caps, as far as the ledger's entries say.
 
-Each patient has one budget for life. It must stay within the cap of every dataset that they have ever been in, each in
-that cap's own measure and by its rule. The ledger knows patients only as groups that have spent alike. Who is in which
-group is worked out by `catalogue.budgets`.
+Each patient has one budget for life. It must stay within the cap of every dataset that they have ever been in. A cap
+states ε in its own `Measure`, so a study has a `Price`, which gives its charge in any measure. A `Balance` adds up
+prices under one cap, by that cap's rule. The ledger knows patients only as groups that have spent alike. Who is in
+which group is worked out by `catalogue.budgets`.
 
 Whether a study can be approved does not depend on those groups. It must fit the budget of a newcomer: a patient who
 first appears in the dataset's latest version, whether or not there is one.
+
+Where the node no longer knows whom a study was charged to, it charges more patients and never fewer:
+
+- After a restore, every dataset is blocked until its spending is typed in or recovered from an export. That spending,
+  and the studies that the backup had only reserved, count for everybody who is ever in the dataset.
+- If a dataset's index is lost, its studies count for everybody who is ever in it.
+- Until such a dataset has been read again, any patient of the hospital may have been in it.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -51,12 +60,15 @@ class Measure(NamedTuple):
     """Whether it is the ε of the study's Gaussian cover, as the filter needs."""
 
     def holds_for(self, other: "Measure") -> bool:
-        """An ε that holds against more colluders holds against fewer, and a cover's ε is at least the study's."""
+        """Return whether an ε in this measure is also a bound in `other`.
+
+        An ε that holds against more colluders holds against fewer, and a cover's ε is at least the study's.
+        """
         return self.unit == other.unit and self.colluders >= other.colluders and self.covered >= other.covered
 
 
 Price = Callable[[Measure], Charge | None]
-"""Gives a study's charge in a measure, or None if it has no bound there."""
+"""A function that returns a study's charge in a measure, or None if the study has no bound there."""
 
 
 class Balance(NamedTuple):
@@ -85,7 +97,9 @@ class Balance(NamedTuple):
     def left(self) -> Budget:
         """What one more study, without sampling, could cost."""
         charges = self._charges()
-        return (Fraction(0), Fraction(0)) if charges is None else RULES[self.rule].left(self._whole, charges)
+        if charges is None:
+            return Fraction(0), Fraction(0)
+        return RULES[self.rule].left(self._whole, charges)
 
     def room_for(self, study: Price) -> int:
         """Return how many such studies still fit."""
@@ -94,16 +108,21 @@ class Balance(NamedTuple):
             return 0
         room = room_for(self.rule, self._whole, charges, charge)
         # A first study that the filter would refuse may take the whole cap. The filter then admits no other.
-        return room or int(not charges and self._fits_alone(study))
+        if not room and not charges and self._fits_alone(study):
+            return 1
+        return room
 
     def after(self, study: Price) -> "Balance":
+        """Return the balance with one more study charged."""
         return self._replace(spending=[*self.spending, study])
 
     def _fits_alone(self, study: Price) -> bool:
+        """Return whether the study's own ε and δ are within the cap."""
         charge = study(self.measure._replace(covered=False)) or study(self.measure)
         return charge is not None and room_for("sums", self._whole, [], charge) > 0
 
     def _charges(self) -> list[Charge] | None:
+        """Return the spending in this cap's measure, or None if some of it has no bound there."""
         charges = [price(self.measure) for price in self.spending]
         known = [charge for charge in charges if charge]
         return known if len(known) == len(charges) else None
@@ -114,18 +133,24 @@ class Balance(NamedTuple):
 
 
 class Caps:
+    """Every dataset's cap, and all that has been charged to it."""
+
     def __init__(self, charged: Callable[[], dict[int, Approval]]) -> None:
-        """`charged` gives the approvals whose budget has not come back, by their serial numbers."""
+        """Start with no dataset. `charged` returns the approvals that still count, by their serial numbers."""
         self.charged = charged
         self.datasets: dict[str, Dataset] = {}
         self.versions: dict[str, Version] = {}
         self.blocked: set[str] = set()
+        """The datasets whose spending has yet to be entered after a restore."""
         self.other_numberings: dict[str, set[str]] = defaultdict(set)
+        """For each dataset, the others in which the same id means another person."""
         self.budgets: Budgets = {}
+        """Each dataset's groups of patients, as the latest entry has counted them."""
         self._rules: dict[str, RuleName] = {}
         self._epsilons: dict[tuple[str, Measure], float] = {}
         """Each study's charge, in each measure that it has been accounted in."""
         self._begun: set[str] = set()
+        """The digests of the studies that have spent a round."""
         self._unsure: set[int] = set()
         """Studies that a backup had only reserved. Others may have run in their place."""
         self._unlisted: dict[str, Budget] = defaultdict(lambda: (Fraction(0), Fraction(0)))
@@ -140,6 +165,7 @@ class Caps:
         """After a restore, the datasets whose rule no forgotten entry can have changed."""
 
     def take(self, entry: Entry) -> None:
+        """Apply an entry that is in the ledger."""
         match entry:
             case Dataset():
                 self.datasets[entry.name] = entry
@@ -173,15 +199,22 @@ class Caps:
             case Recovered():
                 self._recover(entry)
             case Spent():
-                (epsilon, delta), before = self.own_spending(entry.dataset), self._unlisted[entry.dataset]
-                more = decimal(entry.epsilon) - epsilon, decimal(entry.delta) - delta
-                self._unlisted[entry.dataset] = before[0] + more[0], before[1] + more[1]
-                self.blocked.discard(entry.dataset)
+                self._enter_spending(entry)
+
+    def _enter_spending(self, entry: Spent) -> None:
+        """Take the operator's figures as the dataset's whole spending. What exceeds the known part is unlisted."""
+        known_epsilon, known_delta = self.own_spending(entry.dataset)
+        epsilon, delta = self._unlisted[entry.dataset]
+        epsilon += decimal(entry.epsilon) - known_epsilon
+        delta += decimal(entry.delta) - known_delta
+        self._unlisted[entry.dataset] = epsilon, delta
+        self.blocked.discard(entry.dataset)
 
     def _change(self, name: str, **fields: object) -> None:
         self.datasets[name] = self.datasets[name].model_copy(update=fields)
 
     def _restore(self) -> None:
+        """Block every dataset, and stop relying on what entries after the backup could have changed."""
         charged = self.charged()
         self._unsure |= {number for number, approval in charged.items() if approval.digest not in self._begun}
         begun = {approval.dataset for approval in charged.values() if approval.digest in self._begun}
@@ -189,7 +222,10 @@ class Caps:
         self.blocked, self._unread = set(self.datasets), set(self.datasets)
 
     def _recover(self, entry: Recovered) -> None:
-        """Spending that the operator has typed in was said to be all, so the studies take the place of some of it."""
+        """Take back the studies that an export tells of.
+
+        Spending that the operator has typed in was said to be all, so these studies take the place of some of it.
+        """
         name, before = entry.dataset, self.own_spending(entry.dataset)
         self._recovered[name] |= {study.digest: study for study in entry.studies}
         epsilon, delta = (
@@ -209,6 +245,7 @@ class Caps:
         return any(digest in studies for studies in self._recovered.values())
 
     def unlisted(self, name: str) -> Budget:
+        """Return the (ε, δ) that a dataset has spent beyond the studies that the ledger can name."""
         return self._unlisted[name]
 
     def version_of(self, name: str) -> int:
@@ -216,6 +253,7 @@ class Caps:
         return self.versions[name].number if name in self.versions else 0
 
     def studies(self, name: str) -> dict[int, Approval]:
+        """Return the approvals on a dataset that still count, by their serial numbers."""
         return {number: approval for number, approval in self.charged().items() if approval.dataset == name}
 
     def newcomer(self, name: str) -> PatientGroup:
@@ -247,9 +285,13 @@ class Caps:
         }
 
     def balances(self, group: PatientGroup, *, is_alone: bool = False) -> list[Balance]:
-        """Return what a group has spent under each of its caps. `is_alone` leaves out what others have forgotten."""
+        """Return what a group has spent under each of its caps.
+
+        With `is_alone`, forgotten spending counts only if it is on one of the group's own datasets.
+        """
         spending = [self.price_of(approval) for approval in self.studies_of(group).values()]
-        for name in sorted(group.datasets if is_alone else {*group.datasets, *self._unread}):
+        datasets = group.datasets if is_alone else {*group.datasets, *self._unread}
+        for name in sorted(datasets):
             spending += map(_price_of_recovered, self._recovered[name].values())
             if any(self.forgotten(name)):
                 spending.append(self._price_of_forgotten(name))
@@ -260,6 +302,8 @@ class Caps:
         return min((balance.room_for(study) for balance in self.balances(group)), default=1)
 
     def price_of(self, approval: Approval) -> Price:
+        """Return an approved study's price. It has a bound only in the measures that the ledger has recorded."""
+
         def price(measure: Measure) -> Charge | None:
             epsilon = self._epsilons.get((approval.digest, measure))
             return None if epsilon is None else Charge.of(epsilon, approval.privacy.delta, approval.stages)
@@ -278,7 +322,8 @@ class Caps:
         found, own = dict(self._recovered[name]), self.empty(name).measure
         for approval in self.studies(name).values():
             digest = approval.digest
-            prices = {own: approval.epsilon} | {key[1]: one for key, one in self._epsilons.items() if key[0] == digest}
+            prices = {own: approval.epsilon}
+            prices |= {measure: epsilon for (study, measure), epsilon in self._epsilons.items() if study == digest}
             found[digest] = StudyCharge(
                 digest=digest,
                 delta=approval.privacy.delta,
@@ -293,7 +338,7 @@ class Caps:
         return _added(self._unlisted[name], unsure)
 
     def _price_of_forgotten(self, name: str) -> Price:
-        """The filter charges two small studies less than one of their sum, so all is taken as one study."""
+        """Price all forgotten spending as one study, which the filter charges more than its parts."""
         own, charge = self.empty(name).measure, Charge(*self.forgotten(name), is_sampled=True)
 
         def price(measure: Measure) -> Charge | None:
@@ -307,6 +352,7 @@ class Caps:
         return not (is_sure or self.datasets[name].plain_sums or self.empty(name).rule == "both")
 
     def check_rule(self, entry: CapRule) -> None:
+        """Refuse another rule for a cap that has been charged. To keep to both rules is always allowed."""
         if entry.rule not in ("both", self.empty(entry.dataset).rule) and self.studies(entry.dataset):
             raise UserError(f"The cap of {entry.dataset!r} has been charged, so its rule can no longer change.")
 
@@ -323,7 +369,7 @@ class Caps:
             return recorded(measure)
 
         self.require_room(name, price, is_alone=not approval.version)
-        for group in (group for groups in approval.budgets.values() for group in groups):
+        for group in itertools.chain.from_iterable(approval.budgets.values()):
             if number in group.studies and not self.room_for(group, price):
                 raise UserError(f"The study is charged to {group.patients:,} patients who cannot pay for it.")
 
@@ -332,7 +378,9 @@ class Caps:
 
         `is_alone` is for an approval without a catalogue, which answered only for its own dataset.
         """
-        for blocked in sorted(self.blocked & {name} if is_alone else self.blocked):
+        all_blocked = self.blocked & {name} if is_alone else self.blocked
+        if all_blocked:
+            blocked = min(all_blocked)
             raise UserError(
                 f"This node was restored from a backup. First enter what {blocked!r} has spent, even if that is "
                 f"0: dopafed node ledger --dataset {blocked} --spent EPSILON --spent-delta DELTA\n"
@@ -361,6 +409,7 @@ class Caps:
         )
 
     def check_spent(self, spent: Spent) -> None:
+        """Refuse figures that are lower than what the ledger shows already."""
         epsilon, delta = self.own_spending(spent.dataset)
         if decimal(spent.epsilon) < epsilon or decimal(spent.delta) < delta:
             raise UserError(
@@ -380,7 +429,7 @@ def _price_of_recovered(study: StudyCharge) -> Price:
 
 
 def percent(share: Fraction | float) -> str:
-    """Write a share of a budget, which is the one measure that operators are shown."""
+    """Format a share of a budget, which is the one measure that operators are shown."""
     return f"{float(share):.1%}"
 
 

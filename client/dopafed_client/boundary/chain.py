@@ -1,4 +1,8 @@
-"""An append-only list in SQLite, in which each entry's hash covers all entries before it."""
+"""The ledger's storage: an append-only list in SQLite, in which each entry's hash covers all entries before it.
+
+Every read checks the hashes, so an entry that was changed or removed stops the node. Entries that were cut off the end
+leave a valid chain, which is why the ledger also keeps marks.
+"""
 
 import hashlib
 import sqlite3
@@ -15,6 +19,8 @@ START = "0" * 64
 
 
 class Link(NamedTuple):
+    """One stored entry, with its JSON as `body`. Entries are numbered from 1."""
+
     number: int
     time: str
     body: str
@@ -22,10 +28,13 @@ class Link(NamedTuple):
 
 
 def next_hash(head: str, time: str, body: str) -> str:
+    """Return the hash of an entry that follows the one whose hash is `head`."""
     return hashlib.sha256(f"{head}\n{time}\n{body}".encode()).hexdigest()
 
 
 class Chain:
+    """An open chain. `length` and `head` are the number and the hash of the last entry that `unread` has given."""
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise _missing(path)
@@ -63,12 +72,12 @@ class Chain:
             database.close()
 
     def unread(self) -> Iterator[Link]:
-        """The entries that this object has not yet given out, each checked against the chain."""
+        """Yield the entries that this object has not given out yet, each checked against the hash before it."""
         with self._as_user_error():
             rows = self._database.execute(
                 "SELECT number, time, body, hash FROM entries WHERE number >= ? ORDER BY number", (self.length,)
             ).fetchall()
-        if self.length:
+        if self.length:  # The first row is the last one that was read, and must still be the same.
             if not rows or rows[0][3] != self.head:
                 raise self._altered(self.length)
             del rows[0]
@@ -79,6 +88,7 @@ class Chain:
             self.length, self.head = number, stored
 
     def has(self, number: int, link_hash: str) -> bool:
+        """Return whether the entry of this number has this hash. A missing entry has the hash START."""
         with self._as_user_error():
             row = self._database.execute("SELECT hash FROM entries WHERE number = ?", (number,)).fetchone()
         return link_hash == (row[0] if row else START)
@@ -114,12 +124,13 @@ class Chain:
                 self._database.rollback()
 
     def copy_to(self, path: Path) -> None:
-        """The chain as it is at one moment, whoever is adding to it."""
+        """Write a consistent copy of the chain, even while another process is adding to it."""
         path.touch(mode=0o600)
         with self._as_user_error(), closing(sqlite3.connect(path)) as copy:
             self._database.backup(copy)
 
     def close(self) -> None:
+        """Close the database."""
         self._database.close()
 
     def _altered(self, number: int) -> UserError:

@@ -1,4 +1,4 @@
-"""Whether a hospital's data is there at all."""
+"""Telling a dataset that is absent, for which the node waits, from records that cannot be read, which it skips."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ class DataAbsent(UserError):
 
 
 class Presence:
-    """Whether any of the dataset's files is there, whichever of them the study has selected.
+    """The test of whether any of a dataset's files is there, whichever of them the study has selected.
 
     It decodes nothing, so no setting of the server's bears on it.
     """
@@ -27,9 +27,10 @@ class Presence:
     def __init__(self, approved: FileList, catalogued: Callable[[], Iterable[Hashed]] = tuple) -> None:
         self._approved, self._catalogued = approved.files, catalogued
         self._witness: list[Hashed] = []
-        """The file that was there last time, which is asked first."""
+        """The file that was there last time, which is tried first."""
 
     def require(self) -> None:
+        """Raise DataAbsent unless one of the approved or catalogued files is in its place, unchanged."""
         approved = ((file.source, file.sha256) for file in self._approved)
         missing = None
         for files in (lambda: itertools.chain(self._witness, approved), self._catalogued):

@@ -1,4 +1,4 @@
-"""Keyed hashes, by which a node recognises a patient or a picture without keeping what names them."""
+"""Keyed hashes, by which a node recognises a patient or an image without keeping what names them."""
 
 import hmac
 
@@ -6,15 +6,21 @@ from dopafed_common.data.identity import normalised
 
 
 def pseudonym(key: bytes, patient: str) -> str:
-    """All spellings of one id have the same."""
+    """Return the keyed hash of a patient's id. All spellings of one id have the same hash."""
     return keyed_hash(key, "patient", normalised(patient))
 
 
-def picture_hash(key: bytes, known: str) -> str:
-    """`known` is the hash of a file, of its pixels or of its path."""
+def image_pseudonym(key: bytes, known: str) -> str:
+    """Return the keyed hash of an image, where `known` is the hash of its file, its pixels or its path."""
     return keyed_hash(key, "picture", known)
 
 
 def keyed_hash(key: bytes, domain: str, text: str) -> str:
-    """The byte 0xFF starts no UTF-8 text, so no other use of the key can give one of these hashes."""
+    """Return 16 bytes, in hex, of the HMAC of `text`. Each `domain` has hashes of its own.
+
+    The message starts with the byte 0xFF, as no UTF-8 text does, so no other use of the key gives one of these hashes.
+    """
     return hmac.digest(key, b"\xffcensus " + f"{domain} {text}".encode(), "sha256")[:16].hex()
+
+
+picture_hash = image_pseudonym  # SHIM

@@ -1,4 +1,13 @@
-"""The ledger's rules: what its entries add up to, and which entry may follow. There is no file in sight."""
+"""The ledger's rules: what its entries add up to, and which entry may follow.
+
+`Standing.check` refuses an entry that breaks a rule, and `Standing.take` applies one. Neither touches a file, so a
+running node and an auditor who replays an export use the same code. The rules that the guarantee rests on are:
+
+- A round is in the plan of an open study, and later than that study's last release or failure (`check_round`).
+- A study is charged once, and only to patients who can pay for it (`check_study`, and `Caps`).
+- A study's budget comes back only if no round was begun (`Account.is_charged`).
+- A restore closes all studies, ends all trust, and stops approvals until what was forgotten is entered again.
+"""
 
 from dataclasses import dataclass
 
@@ -38,8 +47,10 @@ CONFIRM_EXCLUSIONS = (
 
 @dataclass
 class Account:
+    """An approved study, and how far it has come."""
+
     approval: Approval
-    """With the hash that its list of files has now, after any exclusions and moves."""
+    """The study's entry, with the hash that its list of files has now, after any exclusions and moves."""
     number: int
     """Its serial number among the approvals. A study that was withdrawn in time can be approved again."""
     participants: str | None
@@ -47,10 +58,11 @@ class Account:
     releases: int = 0
     failures: int = 0
     last: tuple[int, int] = (0, 0)
-    """The stage's place and the round of the last release or failure."""
+    """The stage's index in the plan, and the round's number, of the last release or failure."""
     last_trusted: int = 1
-    """With how many hospitals the last release shared its noise, this one included."""
+    """How many hospitals shared the noise of the last release, this one included."""
     closed: str | None = None
+    """Why the study is closed, or None while it is open."""
     is_lost: bool = False
     """Whether the list of those who were charged has been lost."""
 
@@ -60,7 +72,7 @@ class Account:
 
     @property
     def is_charged(self) -> bool:
-        """A study's budget comes back only if it closed with no round spent. After a restore, nobody knows."""
+        """Whether the study counts. Its budget comes back only if it is known to have closed with no round spent."""
         return self.has_begun or self.closed in (None, "restored")
 
     @property
@@ -70,14 +82,17 @@ class Account:
 
     @property
     def has_file_list(self) -> bool:
-        """A list of files has ids and paths, so it is kept no longer than it is needed."""
+        """Whether the study's list of files is still needed. It has ids and paths, so it is kept no longer."""
         return not self.closed or self.needs_upgrade
 
     @property
     def state(self) -> str:
-        return "closed by a restore" if self.closed == "restored" else self.closed or "approved"
+        if self.closed == "restored":
+            return "closed by a restore"
+        return self.closed or "approved"
 
     def place(self, stage: str, number: int) -> tuple[int, int]:
+        """Return a round's position in the plan, comparable with `last`. Refuse a round that is not in the plan."""
         for index, planned in enumerate(self.approval.stages):
             if planned.name == stage and 1 <= number <= planned.rounds:
                 return index, number
@@ -85,6 +100,8 @@ class Account:
 
 
 class Standing:
+    """The state that a sequence of entries adds up to."""
+
     def __init__(self) -> None:
         self._approvals = 0
         self._catalogues: dict[str, str] = {}
@@ -98,6 +115,7 @@ class Standing:
         self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
     def policy(self) -> Policy:
+        """Return the latest policy."""
         self._catch_up()
         return self._policy
 
@@ -112,24 +130,30 @@ class Standing:
         return self._doubts_exclusions
 
     def is_blocked(self, name: str) -> bool:
+        """Return whether a dataset waits, after a restore, for its spending to be entered."""
         return name in self.caps().blocked
 
     def datasets(self) -> dict[str, Dataset]:
+        """Return the datasets by name."""
         return self.caps().datasets
 
     def accounts(self) -> dict[str, Account]:
+        """Return the account of every study that was ever approved, by its digest."""
         self._catch_up()
         return self._accounts
 
     def declined(self) -> dict[str, Decline]:
+        """Return the studies that were declined and not approved since, by their digests."""
         self._catch_up()
         return self._declined
 
     def exclusions(self) -> list[Exclusion]:
+        """Return all exclusions, oldest first."""
         self._catch_up()
         return list(self._exclusions)
 
     def caps(self) -> Caps:
+        """Return the caps, and what has been spent under them."""
         self._catch_up()
         return self._caps
 
@@ -149,18 +173,22 @@ class Standing:
         return self._approvals + 1
 
     def open_account(self, digest: str) -> Account:
+        """Return a study's account. Refuse a study that is closed or was never approved."""
         account = self.accounts().get(digest)
-        if account is None or account.closed:
-            raise Refused(Refusal.CLOSED if account else Refusal.NOT_APPROVED)
+        if account is None:
+            raise Refused(Refusal.NOT_APPROVED)
+        if account.closed:
+            raise Refused(Refusal.CLOSED)
         return account
 
     def check_round(self, digest: str, stage: str, number: int) -> None:
-        """Refuse a round that is not in an open study's plan, or is not later than the last release."""
+        """Refuse a round that is not in an open study's plan, or is not later than its last release or failure."""
         account = self.open_account(digest)
         if account.place(stage, number) <= account.last:
             raise Refused(Refusal.ROUND_NOT_OPEN)
 
     def check(self, entry: Entry) -> None:
+        """Raise UserError or Refused unless `entry` may be the next one."""
         self._catch_up()
         match entry:
             case Dataset():
@@ -193,6 +221,7 @@ class Standing:
                 )
 
     def check_exclusions(self) -> None:
+        """Raise UserError if the operator has yet to confirm the exclusions after a restore."""
         if self.doubts_exclusions():
             raise UserError(CONFIRM_EXCLUSIONS)
 
@@ -206,6 +235,7 @@ class Standing:
             raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
 
     def take(self, entry: Entry) -> None:
+        """Apply an entry that is in the ledger."""
         match entry:
             case Version():
                 self._catalogues[entry.dataset], self._indexes[entry.dataset] = entry.catalogue, entry.index
@@ -222,7 +252,8 @@ class Standing:
                     self._indexes.pop(entry.dataset, None)
             case Approval():
                 self._approvals += 1
-                self._doubts_exclusions = False  # In an older ledger, the operator has gone on without confirming.
+                # In an older ledger, the operator may have gone on without confirming.
+                self._doubts_exclusions = False
                 self._accounts[entry.digest] = Account(entry, self._approvals, entry.participants)
                 self._declined.pop(entry.digest, None)
             case Decline():
@@ -230,10 +261,11 @@ class Standing:
             case Release() | Failure():
                 account = self._accounts[entry.digest]
                 account.last = account.place(entry.stage, entry.round)
-                account.releases += isinstance(entry, Release)
-                account.failures += isinstance(entry, Failure)
                 if isinstance(entry, Release):
+                    account.releases += 1
                     account.last_trusted = entry.trusted or entry.hospitals
+                else:
+                    account.failures += 1
             case Closing():
                 self._accounts[entry.digest].closed = entry.reason
             case Policy():
@@ -257,9 +289,10 @@ class Standing:
         self._caps.take(entry)
 
     def _catch_up(self) -> None:
-        """A ledger takes the entries that other processes have added."""
+        """Take the entries that other processes have added. Only a `Ledger` has any."""
 
     def _relist(self, file_lists: dict[str, str]) -> None:
+        """Follow the catalogues and lists of files that were rewritten. `file_lists` has new hashes by old ones."""
         self._catalogues = {name: file_lists.get(sha256, sha256) for name, sha256 in self._catalogues.items()}
         for account in self._accounts.values():
             files = file_lists.get(account.approval.files)

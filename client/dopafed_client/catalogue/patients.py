@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from dopafed_client.boundary.pseudonyms import keyed_hash, picture_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import image_pseudonym, keyed_hash, pseudonym
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.catalogue.stored import CataloguedImage, identities
 from dopafed_client.home.folder import PATIENT_KEY, PATIENTS, NodeFolder
@@ -82,7 +82,7 @@ def keys_of(images: Sequence[CataloguedImage], unit: Unit, key: bytes) -> list[K
     @functools.cache
     def keys(identity: str, patient: str | None) -> Keys:
         own = pseudonym(key, patient) if patient else None
-        return Keys(own if own and unit == "patient" else picture_hash(key, identity), own)
+        return Keys(own if own and unit == "patient" else image_pseudonym(key, identity), own)
 
     return [keys(identity, image.patient) for identity, image in zip(identities(images, unit), images, strict=True)]
 
@@ -91,7 +91,7 @@ def is_among(image: CataloguedImage, hashes: Set[str], key: bytes) -> bool:
     """Return whether some keyed hashes name this image. Many patients have the same blank one."""
     if not hashes or image.is_blank:
         return False
-    return picture_hash(key, image.pixels) in hashes or picture_hash(key, image.sha256) in hashes
+    return image_pseudonym(key, image.pixels) in hashes or image_pseudonym(key, image.sha256) in hashes
 
 
 def extended(
@@ -109,9 +109,9 @@ def extended(
     file_hashes: dict[str, set[str]] = defaultdict(set)
     has_old_members = any(one.first_version == 0 for index in indexes.values() for one in index.members.values())
     for image, own in zip(images, keys, strict=True):
-        hashes[own.capped].update(() if image.is_blank else [picture_hash(key, image.pixels)])
+        hashes[own.capped].update(() if image.is_blank else [image_pseudonym(key, image.pixels)])
         if has_old_members and not image.is_blank:
-            file_hashes[own.capped].add(picture_hash(key, image.sha256))
+            file_hashes[own.capped].add(image_pseudonym(key, image.sha256))
         if own.patient and own.patient != own.capped:
             units[own.patient].add(own.capped)
 

@@ -17,7 +17,7 @@ from filelock import Timeout
 from dopafed_client.boundary.entries import Budgets, Exclusion
 from dopafed_client.boundary.file_list import FileList, Part
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import keyed_hash, picture_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import image_pseudonym, keyed_hash, pseudonym
 from dopafed_client.catalogue.budgets import Histories
 from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
 from dopafed_client.catalogue.skipped import forget_skipped
@@ -238,7 +238,7 @@ def _take_out(
         if not patient or pseudonym_of(patient) not in barred:
             return False
         known = (one for part in files for one in (part.sha256, part.pixels, owner_tag(part.path)) if one)
-        pictures[name, pseudonym_of(patient)].update(picture_hash(key, one) for one in known)
+        pictures[name, pseudonym_of(patient)].update(image_pseudonym(key, one) for one in known)
         return True
 
     for name, images in holdings.catalogues.items():
@@ -281,7 +281,7 @@ def _out_of_reach(ledger: Ledger, holdings: _Holdings, patients: Patients, regis
         twins |= {
             file.patient
             for file in (files.files if pictures else ())
-            if file.patient and any(picture_hash(key, part.pixels or part.sha256) in pictures for part in file.files)
+            if file.patient and any(image_pseudonym(key, part.pixels or part.sha256) in pictures for part in file.files)
         }
         current = {image.patient for image in holdings.catalogues.get(name, ())}
         if current and name in patients.datasets and any(file.patient not in current for file in files.files):

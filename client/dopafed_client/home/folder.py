@@ -14,8 +14,7 @@ from filelock import FileLock, Timeout
 
 from dopafed_client.boundary.entries import Approval, Decider
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.marks import MarkFile
+from dopafed_client.boundary.ledger import Ledger, MarkFile
 from dopafed_client.home.credentials import Credentials, Origin
 from dopafed_client.home.flags import is_abandoned, raised_flag
 from dopafed_client.home.key_files import read_identity_key, read_patient_key

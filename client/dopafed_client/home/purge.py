@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import picture_hash
+from dopafed_client.boundary.pseudonyms import image_pseudonym
 from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED, NodeFolder
 from dopafed_client.home.register import FOLDER as REGISTERS
 from dopafed_client.home.register import read_register
@@ -95,6 +95,6 @@ def purge_features(home: NodeFolder, ledger: Ledger) -> None:
         key, barred = home.patient_key(), set(read_register(home, ledger.exclusions()).pictures)
 
     def is_kept(tag: str) -> bool:
-        return (is_embedding or tag in tags) and not (barred and picture_hash(key, tag) in barred)
+        return (is_embedding or tag in tags) and not (barred and image_pseudonym(key, tag) in barred)
 
     keep_only(home.cache, is_kept, lambda backbone: is_embedding or backbone.encode() in documents)

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from dopafed_client.boundary.chain import Chain
-from dopafed_client.boundary.marks import MarkFile
+from dopafed_client.boundary.ledger import MarkFile
 from dopafed_client.home import folder as layout
 from dopafed_client.home.credentials import Credentials, Origin, reason
 from dopafed_client.home.disk import network_disk

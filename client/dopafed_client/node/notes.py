@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import grpc
 
-from dopafed_client.boundary.marks import Mark
+from dopafed_client.boundary.ledger import Mark
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.sealing import Sealer
 from dopafed_common.errors import UserError

@@ -21,7 +21,6 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pacing import Capacity, Pacer, Unpaced
 from dopafed_client.boundary.presence import DataAbsent, Hashed
-from dopafed_client.boundary.roster import Agreement
 from dopafed_client.catalogue.problems import keep_problems, kept_problems
 from dopafed_client.catalogue.stored import hashed_files, read_catalogue
 from dopafed_client.consent.charges import is_over_the_caps
@@ -40,6 +39,7 @@ from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
 
 if TYPE_CHECKING:
     from dopafed_client.boundary.blanks import PacedWalk
+    from dopafed_client.boundary.release import Agreement
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Work(Protocol):
 class OpenStudy:
     approval: int
     """Its place in the ledger."""
-    agreement: Agreement
+    agreement: "Agreement"
     key: bytes
     """The patient key that the walks' pseudonyms are under."""
     walks: "Future[dict[str, PacedWalk]]"
@@ -132,6 +132,8 @@ class Worker:
         self._open_studies[digest].walks.result()
 
     def _open(self, opening: Opening, secret: bytes) -> None:
+        from dopafed_client.boundary.release import Agreement
+
         opened = self._current(opening.digest)
         if opened and opened.walks.done() and (error := opened.walks.exception()):
             wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING
