@@ -26,7 +26,7 @@ class DopafedError(Exception):
 
 
 class UserError(DopafedError):
-    """A mistake that the user can mend. The message says how."""
+    """A mistake that the user can fix. The message says how."""
 
 
 class RunError(DopafedError):

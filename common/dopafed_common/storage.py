@@ -23,29 +23,29 @@ class StoredFileError(UserError):
     """A file that dopafed wrote is missing or damaged. That is this machine's fault, and never a peer's."""
 
 
-def read_stored(path: Path, mend: str = RESTORE) -> bytes:
-    """The content of a file that dopafed wrote. `mend` says what to do if it is lost."""
+def read_stored(path: Path, fix: str = RESTORE) -> bytes:
+    """The content of a file that dopafed wrote. `fix` says what to do if it is lost."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe would never end.
-            raise StoredFileError(f"{path} is not an ordinary file. {mend}")
+            raise StoredFileError(f"{path} is not an ordinary file. {fix}")
         return path.read_bytes()
     except FileNotFoundError:
-        raise StoredFileError(f"{path} is missing. {mend}") from None
+        raise StoredFileError(f"{path} is missing. {fix}") from None
     except PermissionError:
         raise StoredFileError(f"This user may not read {path}. Run dopafed as the user who owns it.") from None
     except OSError as error:
-        raise StoredFileError(f"{path} cannot be read: {error.strerror}. {mend}") from None
+        raise StoredFileError(f"{path} cannot be read: {error.strerror}. {fix}") from None
 
 
-def stored_document(kind: type[_Kind], content: bytes, path: Path, mend: str) -> _Kind:
+def stored_document(kind: type[_Kind], content: bytes, path: Path, fix: str) -> _Kind:
     try:
         return kind.checked(content, str(path))
     except UserError as error:
-        raise StoredFileError(f"{error}\n{mend}") from None
+        raise StoredFileError(f"{error}\n{fix}") from None
 
 
-def read_document(kind: type[_Kind], path: Path, mend: str = RESTORE) -> _Kind:
-    return stored_document(kind, read_stored(path, mend), path, mend)
+def read_document(kind: type[_Kind], path: Path, fix: str = RESTORE) -> _Kind:
+    return stored_document(kind, read_stored(path, fix), path, fix)
 
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:

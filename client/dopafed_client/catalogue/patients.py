@@ -18,7 +18,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
 
-_MEND = (
+_FIX = (
     "Without it, this node cannot tell what each patient has spent. Restore that file from a backup, or count the "
     "studies on {name} for all who may have been in them with: dopafed node update {name} --anew"
 )
@@ -173,8 +173,8 @@ def require_participants(home: NodeFolder, ledger: Standing, name: str) -> None:
 
 
 def _read(kind: type[_Stored], home: NodeFolder, sha256: str, name: str) -> _Stored:
-    mend = _MEND.format(name=name)
-    document = kind.checked(home.stored(PATIENTS, sha256, mend), str(home.stored_path(PATIENTS, sha256)))
+    fix = _FIX.format(name=name)
+    document = kind.checked(home.stored(PATIENTS, sha256, fix), str(home.stored_path(PATIENTS, sha256)))
     if document.key_check != key_check(home.patient_key()):  # Under another key, everybody would look new.
-        raise UserError(f"{home.folder / PATIENT_KEY} is not the key under which {name!r} was read. {mend}")
+        raise UserError(f"{home.folder / PATIENT_KEY} is not the key under which {name!r} was read. {fix}")
     return document

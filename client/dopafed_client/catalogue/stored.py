@@ -82,17 +82,17 @@ def has_catalogue(home: NodeFolder, ledger: Standing, name: str) -> bool:
 
 def require_catalogue(home: NodeFolder, ledger: Standing, name: str) -> None:
     if not has_catalogue(home, ledger, name):
-        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {_mend(name)}")
+        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {_fix(name)}")
 
 
-def _mend(name: str) -> str:
+def _fix(name: str) -> str:
     return f"Read the dataset with: dopafed node update {name}"
 
 
 def read_catalogue(home: NodeFolder, ledger: Standing, name: str) -> list[CataloguedImage]:
     """Return a dataset's current catalogue. It raises UserError if the node has none."""
     require_catalogue(home, ledger, name)
-    content = home.stored(CATALOGUES, ledger.catalogues()[name], _mend(name))
+    content = home.stored(CATALOGUES, ledger.catalogues()[name], _fix(name))
     return Catalogue.checked(content, f"The catalogue of {name!r}").images
 
 

@@ -310,7 +310,7 @@ def _warnings(selection: Selection, request: _Request, digest: str) -> Iterator[
     if selection.skipped or selection.notes or not selection.files:
         heading, *details = selection_in_words(selection)
         yield listed(
-            f"{heading} The server is not told. To mend this before the first round, which is free, run `dopafed node "
+            f"{heading} The server is not told. To fix this before the first round, which is free, run `dopafed node "
             f"withdraw {digest}`, update the dataset or give aliases, and approve again. To stay out for "
             "this reason could tell the server what your patients lack.",
             details,

@@ -17,7 +17,7 @@ from dopafed_common.identity.keys import public_identity
 
 _MAX_CARD = 2**14
 _PATIENCE = 20
-_MEND = "Ask that hospital to send what `dopafed node card` prints, as an attachment."
+_FIX = "Ask that hospital to send what `dopafed node card` prints, as an attachment."
 
 
 def own_card(home: NodeHome) -> Card:
@@ -64,9 +64,9 @@ def read_card(source: str) -> Card:
     try:
         card = Card.checked(content, f"The card {source}")
     except UserError as error:
-        raise UserError(f"{error}\n{_MEND}") from None
+        raise UserError(f"{error}\n{_FIX}") from None
     if not card.is_genuine():
-        raise UserError(f"The card {source} has been altered: its signature does not fit. {_MEND}")
+        raise UserError(f"The card {source} has been altered: its signature does not fit. {_FIX}")
     return card
 
 

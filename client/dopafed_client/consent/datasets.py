@@ -132,7 +132,7 @@ def update_dataset(
         differences = list(changes.changes_of_layout(last.layout, listing.layout, options)) if last else []
         if differences and not new_layout:
             raise listed(
-                f"{listing.source} would be read in another way than before. Mend it or give the option, or if the "
+                f"{listing.source} would be read in another way than before. Fix it or give the option, or if the "
                 "change is meant, give --new-layout:",
                 differences,
             )

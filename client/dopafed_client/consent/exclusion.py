@@ -27,8 +27,7 @@ from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.id_matching import Matches, known_pseudonyms, match_ids
 from dopafed_client.consent.notes import refuse_given_id
 from dopafed_client.consent.uses import Patients
-from dopafed_client.home.flags import raised_flag
-from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome
+from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome, raised_flag
 from dopafed_client.home.purge import locked, purge
 from dopafed_client.home.register import Excluded, Register, keep_register, read_register
 from dopafed_common.data.identity import normalised
@@ -118,7 +117,7 @@ def exclude(
         try:
             _purge(home, ledger, register)
         except (UserError, OSError) as error:
-            cautions.append(f"The exclusion holds, but its purge failed. Repeat it when this is mended: {error}")
+            cautions.append(f"The exclusion holds, but its purge failed. Repeat it when this is fixed: {error}")
     matched = {pseudonym(patients.key, patient) for patient in matches.matched}
     return Outcome(matches, len(new), len(already), len(matched - already), len(matched & already), cautions)
 
@@ -192,7 +191,7 @@ def _stopping_the_node_on_failure(
         except (Exception, KeyboardInterrupt) as error:
             raise UserError(
                 f"The patients are NOT excluded. {str(error) or repr(error)}\n"
-                f"Mend that, and repeat the exclusion. {meanwhile}"
+                f"Fix that, and repeat the exclusion. {meanwhile}"
             ) from None
         own.unlink(missing_ok=True)
         for earlier in home.failed_exclusions() if settles else ():

@@ -11,8 +11,8 @@ from dopafed_client.boundary.entries import Approval, Entry
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.key_files import Sealer
 from dopafed_client.home.register import FOLDER as REGISTERS
-from dopafed_client.home.sealing import Sealer
 from dopafed_common.errors import UserError
 from dopafed_common.formats.ledger import EXPORT_FORMAT
 from dopafed_common.identity.keys import Seal

@@ -74,9 +74,9 @@ def _column(path: Path, header: list[str], rows: list[_Row]) -> list[str]:
     for line, cells in rows:
         runs_on = path.suffix.lower() != ".xlsx" and any("\n" in cell for cell in cells)
         if runs_on or any(map(str.strip, cells[width:])):
-            raise UserError(f"Line {line} of {path} has more cells than the header, or a quote that runs on. Mend it.")
+            raise UserError(f"Line {line} of {path} has more cells than the header, or a quote that runs on. Fix it.")
         if not "".join(cells[place : place + 1]).strip():
-            raise UserError(f"Line {line} of {path} has no id in the column {header[place]!r}. Mend it or remove it.")
+            raise UserError(f"Line {line} of {path} has no id in the column {header[place]!r}. Fix it or remove it.")
     return [cells[place] for _, cells in rows if cells != header]
 
 

@@ -34,8 +34,8 @@ class Users:
         self._changing = FileLock(home.folder / "console-users.lock")
 
     def hashes(self) -> dict[str, str]:
-        mend = "Remove that file, and add the users again."
-        return read_document(Passwords, self._path, mend).hashes if self._path.exists() else {}
+        fix = "Remove that file, and add the users again."
+        return read_document(Passwords, self._path, fix).hashes if self._path.exists() else {}
 
     def add(self, name: str, password: str) -> str:
         """Add a user, or set their password. Return the name as it is stored."""

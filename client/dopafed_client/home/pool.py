@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class PoolFolder:
-    """Files named by their place in the pool. They are kept across restarts, and checked before every use."""
+    """One study's public images, named by their index. They outlast restarts, and are checked before every use."""
 
     def __init__(self, folder: Path, pin: PoolPin) -> None:
         self._folder = folder
@@ -26,15 +26,20 @@ class PoolFolder:
 
     @classmethod
     def of(cls, home: NodeFolder, study: Study) -> "PoolFolder":
+        """Return the folder for a study. Refuse a study that has no public images."""
         if study.terms.distillation is None:
             raise Refused(Refusal.MALFORMED)
         return cls(home.pool_folder(study.digest), study.terms.distillation.pool)
 
     def held(self) -> list[Path]:
-        return list(itertools.takewhile(Path.exists, (self._folder / str(place) for place in range(self._pin.images))))
+        """Return the files that have arrived so far, in order."""
+        return list(itertools.takewhile(Path.exists, (self._folder / str(index) for index in range(self._pin.images))))
 
     def add(self, first: int, sizes: list[int], content: bytes) -> int:
-        """Keep these files if they are the next ones, and return how many there are then."""
+        """Store files from the index `first` on, if those are the next ones, and return how many there are then.
+
+        `content` has the files one after another, and `sizes` has their lengths.
+        """
         held = self.held()
         if first != len(held) or first == self._pin.images:  # A whole pool may be in use, and must stay as verified.
             return len(held)
@@ -43,14 +48,15 @@ class PoolFolder:
             self.clear()
             raise UserError("The public images are more, or larger, than the study says.")
         self._folder.mkdir(parents=True, exist_ok=True)
-        for place, (start, end) in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0)), first):
+        offsets = itertools.accumulate(sizes, initial=0)
+        for index, (start, end) in enumerate(itertools.pairwise(offsets), first):
             # Not synced, which thousands of files would make slow: after a power cut, `verified` finds the damage.
             (self._folder / ".next").write_bytes(content[start:end])
-            (self._folder / ".next").replace(self._folder / str(place))
+            (self._folder / ".next").replace(self._folder / str(index))
         return first + len(sizes)
 
     def verified(self) -> list[Path] | None:
-        """The files, once they are all here and are the ones that the study pins."""
+        """Return the files if they are all here and are the ones that the study pins, or else None."""
         held = self.held()
         if len(held) < self._pin.images:
             return None
@@ -69,4 +75,5 @@ class PoolFolder:
         return held
 
     def clear(self) -> None:
+        """Remove the files."""
         shutil.rmtree(self._folder, ignore_errors=True)

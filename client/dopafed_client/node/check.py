@@ -17,10 +17,8 @@ from dopafed_client.boundary.entries import Dataset
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.catalogue.patients import read_index, require_participants
 from dopafed_client.catalogue.stored import read_catalogue
-from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, reason
-from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import PATIENT_KEY, NodeHome
-from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, proxy_for, reason
+from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import is_no_answer
 from dopafed_common.data.files import content_hash
@@ -59,7 +57,7 @@ def check_connection(credentials: Credentials, *, between_studies: bool = False)
     for subject, step in (("DNS", line.dns), ("Proxy", line.proxy), ("TLS", line.tls), ("Clock", line.clock)):
         finding = Finding(subject, None, why_not) if why_not else _tried(subject, step)
         if not (why_not or finding.passed):
-            why_not = "It needs the server." if finding.passed is None else "Mend the failure above first."
+            why_not = "It needs the server." if finding.passed is None else "Fix the failure above first."
         yield finding
 
 
@@ -108,8 +106,8 @@ class _Line:
         try:
             return f"{host} is {socket.getaddrinfo(host, port)[0][4][0]}."
         except OSError as error:
-            mend = "Check https_proxy." if self._proxy else "Ask IT to resolve it, or set https_proxy if you have one."
-            raise UserError(f"The name {host} is not known here ({error.strerror}). {mend}") from None
+            fix = "Check https_proxy." if self._proxy else "Ask IT to resolve it, or set https_proxy if you have one."
+            raise UserError(f"The name {host} is not known here ({error.strerror}). {fix}") from None
 
     def proxy(self) -> str:
         if self._proxy is None:
@@ -218,9 +216,9 @@ def _data(home: NodeHome) -> str:
 
 def _compared_with_catalogue(home: NodeHome, ledger: Ledger, dataset: Dataset) -> str:
     name, path = dataset.name, Path(dataset.path)
-    mend = "Mount its disk, put the files back, or follow them with `dopafed node move`. Its studies wait until then."
+    fix = "Mount its disk, put the files back, or follow them with `dopafed node move`. Its studies wait until then."
     if not path.exists():
-        raise UserError(f"The dataset {name} is absent: there is nothing at {path}. {mend}")
+        raise UserError(f"The dataset {name} is absent: there is nothing at {path}. {fix}")
     images = read_catalogue(home, ledger, name)
     files = dict(file for image in images for file in ((image.path, image.sha256), *image.masks))
     problems = []
@@ -231,7 +229,7 @@ def _compared_with_catalogue(home: NodeHome, ledger: Ledger, dataset: Dataset) -
         except ImageError as error:
             problems.append(str(error))
     if problems and not any(map(os.path.exists, files)) and len(problems) == len(files):
-        raise UserError(f"The dataset {name} has been emptied: no image of {path} is there. {mend}")
+        raise UserError(f"The dataset {name} has been emptied: no image of {path} is there. {fix}")
     if problems:
         heading = f"Studies skip these files of {name}. Put them back, or run `dopafed node update {name}`:"
         raise listed(heading, problems)

@@ -83,7 +83,7 @@ def _renew(home: NodeHome) -> None:
 
 
 def session(home: NodeHome, app: ClientApp, line: Line | None = None) -> tuple[bool, str, bool]:
-    """Serve one connection. Returns whether the server accepted it, why it ended, and whether that needs mending."""
+    """Serve one connection. Returns whether the server accepted it, why it ended, and whether that needs fixing."""
     _renew(home)
     member, credentials = home.membership, home.credentials()
     # Only the server's clock decides whether the certificate has expired, so the node dials whatever its own says.

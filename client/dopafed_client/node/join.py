@@ -16,8 +16,7 @@ from dopafed_client.boundary.chain import Chain
 from dopafed_client.boundary.ledger import MarkFile
 from dopafed_client.home import folder as layout
 from dopafed_client.home.credentials import Credentials, Origin, reason
-from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import Membership, NodeHome
+from dopafed_client.home.folder import Membership, NodeHome, network_disk
 from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
@@ -31,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _NEXT_TLS_KEY = "next-tls.key"
 _RENEWAL_PERIOD = timedelta(days=122)
-_MEND_INVITATION = "Ask the researcher to send the invitation again, as an attachment."
+_FIX_INVITATION = "Ask the researcher to send the invitation again, as an attachment."
 
 
 def read_invite(path: Path) -> tuple[Invite, Credentials]:
@@ -40,8 +39,8 @@ def read_invite(path: Path) -> tuple[Invite, Credentials]:
     try:
         invite = Invite.checked(read_text(path), f"The invitation {path}")
     except UserError as error:
-        raise UserError(f"{error}\n{_MEND_INVITATION}") from None
-    origin = Origin(invite.hospital, str(path), f"The key in {path}", _MEND_INVITATION)
+        raise UserError(f"{error}\n{_FIX_INVITATION}") from None
+    origin = Origin(invite.hospital, str(path), f"The key in {path}", _FIX_INVITATION)
     return invite, Credentials(invite.address, invite.authority, invite.certificate, invite.key.encode(), origin)
 
 
@@ -115,7 +114,7 @@ def renew_if_due(home: NodeHome) -> None:
     end = old.require_sound().not_valid_after_utc
     if end - datetime.now(UTC) > _RENEWAL_PERIOD:
         return
-    key = load_tls_key(old.key, old.origin.key, old.origin.mend)
+    key = load_tls_key(old.key, old.origin.key, old.origin.fix)
     try:
         answer = old.call(RENEW, _enrolment(home.identity, key, home.membership.hospital), 20)
     except grpc.RpcError as error:
@@ -158,8 +157,8 @@ def _local_folder(home: Path) -> Path:
 def _tls_key(path: Path) -> ec.EllipticCurvePrivateKey:
     if not path.exists():
         write_whole(path, private_pem(ec.generate_private_key(ec.SECP256R1())), private=True)
-    mend = "Remove that file, and join again."
-    return load_tls_key(read_stored(path, mend), f"The key {path}", mend)
+    fix = "Remove that file, and join again."
+    return load_tls_key(read_stored(path, fix), f"The key {path}", fix)
 
 
 def _enrolment(identity: ed25519.Ed25519PrivateKey, tls_key: ec.EllipticCurvePrivateKey, hospital: str) -> bytes:

@@ -8,7 +8,7 @@ import grpc
 
 from dopafed_client.boundary.ledger import Mark
 from dopafed_client.home.folder import NodeHome
-from dopafed_client.home.sealing import Sealer
+from dopafed_client.home.key_files import Sealer
 from dopafed_common.errors import UserError
 from dopafed_common.identity.cards import NodeNote
 from dopafed_common.wire.frames import NOTE, PROTOCOL, SERVICE

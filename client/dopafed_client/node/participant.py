@@ -53,7 +53,7 @@ class Participant:
         self._secrets: dict[str, bytes] = {}
         self._priced: dict[str, tuple[object, bool]] = {}
         """For each undecided study, the spending that it was priced against, and whether it was over the cap."""
-        with suppress(Refused):  # The node starts all the same, and is ready once the ledger is mended.
+        with suppress(Refused):  # The node starts all the same, and is ready once the ledger is fixed.
             self._require_recording()
 
     def window(self) -> AbstractContextManager[None]:
@@ -202,7 +202,7 @@ class Participant:
             self._ledger.require_writable()
             self._ledger.record_failure()
         except (UserError, OSError) as error:
-            self.troubles.report("ledger", f"This node releases nothing until its ledger is mended. {error}")
+            self.troubles.report("ledger", f"This node releases nothing until its ledger is fixed. {error}")
             raise Refused(Refusal.LOCAL_FAULT) from None
         self.troubles.end("ledger", "The ledger can be written again.")
 

@@ -11,8 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import MEMBERSHIP, STATUS, NodeHome
+from dopafed_client.home.folder import MEMBERSHIP, STATUS, NodeHome, network_disk
 from dopafed_client.home.purge import leftovers
 from dopafed_client.node.app import client_app
 from dopafed_client.node.connection import Revoked, stay_connected

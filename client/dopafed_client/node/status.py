@@ -16,8 +16,7 @@ from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
 from dopafed_client.catalogue.problems import problems_of
 from dopafed_client.catalogue.stored import has_catalogue
 from dopafed_client.consent.allowance import Allowance
-from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import STATUS, NodeHome
+from dopafed_client.home.folder import STATUS, NodeHome, network_disk
 from dopafed_client.home.register import read_register
 from dopafed_client.node.line import Line
 from dopafed_client.node.participant import EXCLUSION_FAILED, MIN_ROOM

@@ -12,31 +12,31 @@ from dopafed_common.storage import StoredFileError
 _UNREADABLE = (ValueError, TypeError, KeyError, UnsupportedAlgorithm, InternalError, x509.InvalidVersion)
 
 
-def load_identity_key(content: bytes, what: str, mend: str) -> Ed25519PrivateKey:
-    """`what` names the key with its file, and `mend` says what to do about a bad one."""
-    key = _load_key(content, what, mend)
+def load_identity_key(content: bytes, what: str, fix: str) -> Ed25519PrivateKey:
+    """`what` names the key with its file, and `fix` says what to do about a bad one."""
+    key = _load_key(content, what, fix)
     if not isinstance(key, Ed25519PrivateKey):
-        raise StoredFileError(f"{what} is another kind of key than Ed25519. {mend}")
+        raise StoredFileError(f"{what} is another kind of key than Ed25519. {fix}")
     return key
 
 
-def load_tls_key(content: bytes, what: str, mend: str) -> EllipticCurvePrivateKey:
-    key = _load_key(content, what, mend)
+def load_tls_key(content: bytes, what: str, fix: str) -> EllipticCurvePrivateKey:
+    key = _load_key(content, what, fix)
     if not isinstance(key, EllipticCurvePrivateKey):
-        raise StoredFileError(f"{what} is another kind of key than ECDSA. {mend}")
+        raise StoredFileError(f"{what} is another kind of key than ECDSA. {fix}")
     return key
 
 
-def _load_key(content: bytes, what: str, mend: str) -> PrivateKeyTypes:
+def _load_key(content: bytes, what: str, fix: str) -> PrivateKeyTypes:
     try:
         return load_pem_private_key(content, None)
     except TypeError:
-        raise StoredFileError(f"{what} is encrypted, and dopafed takes no password. {mend}") from None
+        raise StoredFileError(f"{what} is encrypted, and dopafed takes no password. {fix}") from None
     except _UNREADABLE:
-        raise StoredFileError(f"{what} is {'damaged' if content else 'missing or empty'}. {mend}") from None
+        raise StoredFileError(f"{what} is {'damaged' if content else 'missing or empty'}. {fix}") from None
 
 
-def load_certificate(pem: str, authority: x509.Certificate | None, what: str, mend: str) -> x509.Certificate:
+def load_certificate(pem: str, authority: x509.Certificate | None, what: str, fix: str) -> x509.Certificate:
     """A certificate that `authority` has signed, or without one, an authority's own."""
     try:
         certificate = x509.load_pem_x509_certificate(pem.encode())
@@ -44,13 +44,13 @@ def load_certificate(pem: str, authority: x509.Certificate | None, what: str, me
     except (InvalidSignature, *_UNREADABLE) as error:
         is_foreign = authority and isinstance(error, InvalidSignature)
         flaw = "damaged, or from another server's authority" if is_foreign else "missing or damaged"
-        raise StoredFileError(f"{what} is {flaw}. {mend}") from None
+        raise StoredFileError(f"{what} is {flaw}. {fix}") from None
     return certificate
 
 
-def require_pair(key: EllipticCurvePrivateKey, certificate: x509.Certificate, what: str, mend: str) -> None:
+def require_pair(key: EllipticCurvePrivateKey, certificate: x509.Certificate, what: str, fix: str) -> None:
     if key.public_key() != certificate.public_key():
-        raise StoredFileError(f"{what} does not belong to its certificate. {mend}")
+        raise StoredFileError(f"{what} does not belong to its certificate. {fix}")
 
 
 def holder_name(certificate: x509.Certificate) -> str:

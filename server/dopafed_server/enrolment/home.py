@@ -23,7 +23,7 @@ _NOTES = "notes"
 _SETTINGS = "server.json"
 _AUTHORITY_KEY = "authority.key"
 _TLS_KEY = "tls.key"
-_MEND = f"{RESTORE} If there is none, make a new server in another --home, and invite every hospital again."
+_FIX = f"{RESTORE} If there is none, make a new server in another --home, and invite every hospital again."
 
 
 class UnwelcomeError(UserError):
@@ -51,9 +51,9 @@ class ServerHome:
         path = self.folder / _SETTINGS
         if not path.exists() and not (self.folder / REGISTRY).exists():
             raise UserError(f"There is no server in {home}. Run `dopafed server init`, or give --home.")
-        self.settings = read_document(Settings, path, _MEND)
-        authority = load_certificate(self.settings.authority, None, f"The authority's certificate in {path}", _MEND)
-        self.certificate = load_certificate(self.settings.certificate, authority, f"The certificate in {path}", _MEND)
+        self.settings = read_document(Settings, path, _FIX)
+        authority = load_certificate(self.settings.authority, None, f"The authority's certificate in {path}", _FIX)
+        self.certificate = load_certificate(self.settings.certificate, authority, f"The certificate in {path}", _FIX)
         self.tls_key = private_pem(_key_of(self.certificate, self.folder / _TLS_KEY))
         self.cache = self.folder / "cache"
         self._authority = Authority(_key_of(authority, self.folder / _AUTHORITY_KEY), authority.not_valid_before_utc)
@@ -191,8 +191,8 @@ class ServerHome:
 
 
 def _key_of(certificate: x509.Certificate, path: Path) -> ec.EllipticCurvePrivateKey:
-    key = load_tls_key(read_stored(path, _MEND), f"The key {path}", _MEND)
-    require_pair(key, certificate, f"The key {path}", _MEND)
+    key = load_tls_key(read_stored(path, _FIX), f"The key {path}", _FIX)
+    require_pair(key, certificate, f"The key {path}", _FIX)
     return key
 
 

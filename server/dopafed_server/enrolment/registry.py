@@ -17,7 +17,7 @@ from dopafed_server.enrolment.authority import Holder, Role
 
 REGISTRY = "hospitals.json"
 _MARK = "hospitals.used"
-_MEND = f"{RESTORE} If there is none, remove it and {_MARK}, and invite every hospital again."
+_FIX = f"{RESTORE} If there is none, remove it and {_MARK}, and invite every hospital again."
 
 
 class Objection(NamedTuple):
@@ -96,7 +96,7 @@ class RegistryFile:
         """A running server asks often, so it is parsed only when it has changed. Do not alter it."""
         if not self._mark.exists() and not self._path.exists():
             return Registry(invites={}, members={})
-        self._last_sound = registry = _parsed(read_stored(self._path, _MEND), self._path, self._authority)
+        self._last_sound = registry = _parsed(read_stored(self._path, _FIX), self._path, self._authority)
         return registry
 
     def last_sound(self) -> Registry:
@@ -116,7 +116,7 @@ class RegistryFile:
 
 @functools.lru_cache(maxsize=4)
 def _parsed(content: bytes, path: Path, authority: x509.Certificate) -> Registry:
-    registry = stored_document(Registry, content, path, _MEND)
+    registry = stored_document(Registry, content, path, _FIX)
     for name, member in registry.members.items():
         _require_own(name, member.certificate, path, authority)
     return registry
@@ -125,5 +125,5 @@ def _parsed(content: bytes, path: Path, authority: x509.Certificate) -> Registry
 @functools.cache  # Otherwise every enrolment would verify every hospital's certificate again.
 def _require_own(name: str, certificate: str, path: Path, authority: x509.Certificate) -> None:
     what = f"The certificate of {name} in {path}"
-    if holder_name(load_certificate(certificate, authority, what, _MEND)) != name:
-        raise StoredFileError(f"{what} has another hospital's name. {_MEND}")
+    if holder_name(load_certificate(certificate, authority, what, _FIX)) != name:
+        raise StoredFileError(f"{what} has another hospital's name. {_FIX}")

@@ -44,7 +44,7 @@ _OTHER_PROTOCOL = (
     f"The node speaks another protocol than the server, which has dopafed {version('dopafed')} and protocol "
     f"{PROTOCOL[1]}. Upgrade whichever is older. `dopafed --version` shows what is installed."
 )
-_OWN_FAULT = "The server cannot use its list of hospitals. Its log tells the researcher how to mend that."
+_OWN_FAULT = "The server cannot use its list of hospitals. Its log tells the researcher how to fix that."
 
 
 @contextmanager
@@ -168,7 +168,7 @@ class _Calls:
             except (UserError, OSError) as error:  # Without its registry, the server cannot tell who is welcome.
                 unwelcome, fault = set(holders.values()), str(error)
             if fault and fault != last_fault:
-                log.warning("No hospital can connect until this is mended, and their nodes wait. %s", fault)
+                log.warning("No hospital can connect until this is fixed, and their nodes wait. %s", fault)
             last_fault = fault
             for link, holder in holders.items():
                 if holder in unwelcome:

@@ -120,7 +120,7 @@ def check(
     invite: Annotated[Path | None, typer.Argument(help="An invitation, to try the connection before joining.")] = None,
     home: Home = None,
 ) -> None:
-    """Try DNS, proxy, TLS, clock, disk, backbone and data, and say how to mend what fails."""
+    """Try DNS, proxy, TLS, clock, disk, backbone and data, and say how to fix what fails."""
     from dopafed_client.node.check import check_connection, check_machine, is_between_studies
     from dopafed_client.node.join import read_invite
 
