@@ -12,7 +12,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.key_files import looks_random
 from dopafed_client.node.app import client_app
 from dopafed_client.node.participant import Participant
-from dopafed_client.node.requests import from_server
+from dopafed_client.node.troubles import from_server
 from dopafed_client.node.worker import Worker, flush_subnormals
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
@@ -21,9 +21,14 @@ from dopafed_common.progress import silent
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused, Round
 
+log = logging.getLogger(__name__)
+
 
 class _ForOneMessage(Participant):
-    """It keeps agreement keys in the run's state, which a SuperNode holds in memory, and prepares anew each time."""
+    """A participant that prepares anew for each message.
+
+    It keeps the agreement keys in the run's state, which a SuperNode holds in memory.
+    """
 
     def __init__(self, home: NodeHome, device: str, keys: MutableMapping[str, Any]) -> None:
         self._worker = Worker(home, home.machine(device), silent)
@@ -32,7 +37,7 @@ class _ForOneMessage(Participant):
 
     def offer(self, document: bytes) -> SignedKey:
         if not Study.read(document).terms.superlink:
-            logging.getLogger(__name__).warning("Refused a study that does not say that it runs on a SuperLink.")
+            log.warning("Refused a study that does not say that it runs on a SuperLink.")
             raise Refused(Refusal.MALFORMED)
         return super().offer(document)
 
@@ -57,7 +62,7 @@ class _ForOneMessage(Participant):
     def _secret(self, digest: str) -> bytes:
         if not looks_random(self._keys.setdefault(digest, Masker.new_secret())):
             # A new key is always safe, as after a restart: the server learns it with its next offer.
-            logging.getLogger(__name__).warning("The agreement key in the run's state is damaged. Making a new one.")
+            log.warning("The agreement key in the run's state is damaged. Making a new one.")
             self._keys[digest] = Masker.new_secret()
         return self._keys[digest]
 

@@ -9,8 +9,8 @@ import pytest
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.review import review
 from dopafed_client.home.folder import NodeHome
+from dopafed_client.node.connection import _sealer, heed_mark
 from dopafed_client.node.join import join
-from dopafed_client.node.notes import _sealer, heed_mark
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
 from dopafed_common.reports.result import Outcome
@@ -84,6 +84,7 @@ def test_a_snapshot_of_the_whole_machine_is_noticed_from_the_mark_that_the_serve
     assert restores() == 0
     site.connect("a")
     eventually(restores)
-    for replayed in (shown, shown[:-8], "not a mark"):
-        heed_mark(home, replayed)
+    with closing(home.ledger()) as ledger:
+        for replayed in (shown, shown[:-8], "not a mark"):
+            heed_mark(home, ledger, replayed)
     assert restores() == 1

@@ -67,6 +67,11 @@ class Account:
     """Whether the list of those who were charged has been lost."""
 
     @property
+    def planned(self) -> int:
+        """How many rounds the study has in all its stages."""
+        return sum(stage.rounds for stage in self.approval.stages)
+
+    @property
     def has_begun(self) -> bool:
         return self.releases + self.failures > 0
 

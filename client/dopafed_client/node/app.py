@@ -30,6 +30,7 @@ _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
 def client_app(
     participant_for: Callable[[Context], AbstractContextManager[Participant]], troubles: Troubles | None = None
 ) -> ClientApp:
+    """Return a ClientApp that hands each message to the participant that `participant_for` gives for it."""
     troubles = troubles or Troubles()
 
     def handle(message: Message, context: Context) -> Message:
@@ -42,7 +43,8 @@ def client_app(
         except Refused as refused:
             refusal = refused.refusal
         except Exception as error:
-            troubles.report(kind, f"A request failed: {error}", traceback=not isinstance(error, DopafedError | OSError))
+            is_expected = isinstance(error, DopafedError | OSError)
+            troubles.report(kind, f"A request failed: {error}", traceback=not is_expected)
             refusal = Refusal.LOCAL_FAULT
         return Message(Error(int(refusal), refusal.words), reply_to=message)
 

@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import grpc
 
@@ -17,10 +16,9 @@ from dopafed_client.boundary.entries import Dataset
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.catalogue.patients import read_index, require_participants
 from dopafed_client.catalogue.stored import read_catalogue
-from dopafed_client.home.credentials import REJOIN, Credentials, is_refusal, proxy_for, reason
+from dopafed_client.home.credentials import REJOIN, Credentials, is_no_answer, is_refusal, proxy_for, reason, route_to
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
 from dopafed_client.home.register import read_register
-from dopafed_client.node.line import is_no_answer
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
@@ -28,13 +26,15 @@ from dopafed_common.identity.address import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
 from dopafed_common.wire.frames import CHECK
 
-_PATIENCE = 10
+_TIMEOUT = 10
 _CLOCK_TOLERANCE = 300
 _ROOM = 2**29
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     subject: str
     passed: bool | None
     """None if it could not be tried."""
@@ -42,26 +42,34 @@ class Finding:
 
 
 class _NoAnswer(UserError):
-    pass
+    """No server answers, at a time when none has to."""
 
 
 def is_between_studies(home: NodeHome) -> bool:
+    """Return whether the ledger can be read and has no open study."""
     with suppress(UserError), closing(home.ledger()) as ledger:
         return all(account.closed for account in ledger.accounts().values())
     return False
 
 
 def check_connection(credentials: Credentials, *, between_studies: bool = False) -> Iterator[Finding]:
-    """Each step needs the one before it, so only the first failure is tried. Between studies, no server need run."""
-    line, why_not = _Line(credentials, between_studies), None
-    for subject, step in (("DNS", line.dns), ("Proxy", line.proxy), ("TLS", line.tls), ("Clock", line.clock)):
-        finding = Finding(subject, None, why_not) if why_not else _tried(subject, step)
-        if not (why_not or finding.passed):
-            why_not = "It needs the server." if finding.passed is None else "Fix the failure above first."
+    """Try each step of a connection, up to the first that fails. With `between_studies`, no server has to answer."""
+    checks = _ConnectionChecks(credentials, between_studies)
+    why_not = None
+    for subject, step in (("DNS", checks.dns), ("Proxy", checks.proxy), ("TLS", checks.tls), ("Clock", checks.clock)):
+        if why_not:
+            yield Finding(subject, None, why_not)
+            continue
+        finding = _tried(subject, step)
+        if finding.passed is None:
+            why_not = "It needs the server."
+        elif not finding.passed:
+            why_not = "Fix the failure above first."
         yield finding
 
 
 def check_machine(home: NodeHome) -> Iterator[Finding]:
+    """Try the node's disk, ledger, keys, backbones and data."""
     yield _tried("Disk", lambda: _disk(home))
     yield _tried("Ledger", lambda: _ledger(home))
     yield _tried("Keys", lambda: _keys(home))
@@ -78,7 +86,9 @@ def _tried(subject: str, step: Callable[[], str]) -> Finding:
         return Finding(subject, False, str(error))
 
 
-class _Line:
+class _ConnectionChecks:
+    """The steps of a connection. Each returns its finding in words, or raises UserError."""
+
     def __init__(self, credentials: Credentials, between_studies: bool) -> None:
         self._credentials = credentials
         self._between_studies = between_studies
@@ -89,15 +99,8 @@ class _Line:
         return proxy_for(self._credentials.address)
 
     def _first_hop(self) -> tuple[str, int]:
-        if self._proxy is None:
-            return split_address(self._credentials.address)
-        try:
-            parts = urlsplit(self._proxy)
-            if parts.scheme == "http" and parts.hostname:
-                return parts.hostname, parts.port or 80
-        except ValueError:
-            pass
-        raise UserError("https_proxy should be http://HOST:PORT. The tunnel through it is encrypted all the same.")
+        target, _ = route_to(self._credentials.address)
+        return split_address(target)
 
     def dns(self) -> str:
         host, port = self._first_hop()
@@ -114,7 +117,7 @@ class _Line:
             return "None is used for this address."
         host, port = self._first_hop()
         try:
-            socket.create_connection((host, port), _PATIENCE).close()
+            socket.create_connection((host, port), _TIMEOUT).close()
         except OSError as error:
             raise UserError(
                 f"The proxy {host}:{port} does not answer ({error}). Correct https_proxy or no_proxy."
@@ -125,11 +128,11 @@ class _Line:
         address = self._credentials.address
         out_of_date = self._credentials.out_of_date()
         try:
-            self._ahead = -int.from_bytes(self._credentials.call(CHECK, b"", _PATIENCE)[:8]) + time.time()
+            answer = self._credentials.call(CHECK, b"", _TIMEOUT)
         except grpc.RpcError as error:
             if is_refusal(error):
                 raise UserError(f"The server refuses this node: {reason(error)} {REJOIN}") from None
-            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED):
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 raise UserError(f"The server answers, but cannot take this node now: {reason(error)}") from None
             if out_of_date:
                 raise UserError(f"No connection. {out_of_date} ({reason(error)})") from None
@@ -141,14 +144,15 @@ class _Line:
             raise UserError(
                 f"No connection. Check that the server is running, and that {way} {address}. ({reason(error)})"
             ) from None
+        self._ahead = time.time() - int.from_bytes(answer[:8])
         return f"{address} and this node accept each other's certificates."
 
     def clock(self) -> str:
         if abs(self._ahead) > _CLOCK_TOLERANCE:
+            side = "ahead of" if self._ahead > 0 else "behind"
             raise UserError(
-                f"This machine is {abs(self._ahead) / 60:,.0f} minutes {'ahead of' if self._ahead > 0 else 'behind'} "
-                "the server. Turn on time synchronisation where the clock is wrong: certificates and the ledger's "
-                "times depend on it."
+                f"This machine is {abs(self._ahead) / 60:,.0f} minutes {side} the server. Turn on time synchronisation "
+                "where the clock is wrong: certificates and the ledger's times depend on it."
             )
         return "It agrees with the server's."
 
@@ -185,13 +189,13 @@ def _ledger(home: NodeHome) -> str:
 
 
 def _keys(home: NodeHome) -> str:
-    """The identity key was checked when the home was opened."""
+    """Check the patient key. The identity key was checked when the home was opened."""
     home.patient_key()
     return f"The identity key and {PATIENT_KEY} are intact."
 
 
 def _backbones(home: NodeHome) -> str:
-    """Those of approved studies are fetched. A mere proposal must not make this node download anything."""
+    """Fetch and check the backbones of approved studies. A mere proposal must not make the node download one."""
     with closing(home.ledger()) as ledger:
         accounts = ledger.accounts()
     words, kept = set(), kept_backbones(home.backbones)

@@ -34,6 +34,7 @@ _FIX_INVITATION = "Ask the researcher to send the invitation again, as an attach
 
 
 def read_invite(path: Path) -> tuple[Invite, Credentials]:
+    """Return the invitation in a file, and its credentials."""
     if not path.is_file():
         raise UserError(f"There is no invitation at {path}. Ask the researcher for one.")
     try:
@@ -63,14 +64,7 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     try:
         certificate = credentials.call(ENROL, _enrolment(identity, key, invite.hospital), patience, wait=True)
     except grpc.RpcError as error:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise UserError(
-                f"Could not make a secure connection to {invite.address}. Check that `dopafed server run` is running "
-                f"there, and try again. `dopafed node check {invite_file}` looks for the cause. ({reason(error)})"
-            ) from None
-        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-            raise UserError(f"The server cannot take the invitation now: {reason(error)}") from None
-        raise UserError(f"The server refused the invitation: {reason(error)}") from None
+        raise UserError(_why_not_enrolled(error, invite, invite_file)) from None
     given = Credentials(invite.address, invite.authority, certificate.decode(errors="replace"), private_pem(key))
     try:
         given.require_sound()
@@ -90,8 +84,19 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     return NodeHome(home).facing(own)
 
 
+def _why_not_enrolled(error: grpc.RpcError, invite: Invite, invite_file: Path) -> str:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return (
+            f"Could not make a secure connection to {invite.address}. Check that `dopafed server run` is running "
+            f"there, and try again. `dopafed node check {invite_file}` looks for the cause. ({reason(error)})"
+        )
+    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+        return f"The server cannot take the invitation now: {reason(error)}"
+    return f"The server refused the invitation: {reason(error)}"
+
+
 def _folder_for(home: NodeHome, invite: Invite) -> Path:
-    """A server that was made anew at a known address takes the old one's place."""
+    """Return the folder for an invitation's server. One made anew at a known address takes the old one's place."""
     for view in map(home.facing, home.server_folders()):
         before = view.membership
         if before.authority == invite.authority and before.hospital != invite.hospital:
@@ -107,7 +112,7 @@ def _folder_for(home: NodeHome, invite: Invite) -> Path:
 
 
 def renew_if_due(home: NodeHome) -> None:
-    """In its last four months, trade the certificate for one that lasts longer. A failure waits for the next try."""
+    """Trade a certificate that is in its last four months for a new one. A failure waits for the next try."""
     old = home.credentials()
     if old.flaw():
         return
@@ -147,10 +152,15 @@ def _make_ledger(path: Path) -> None:
 
 
 def _local_folder(home: Path) -> Path:
-    """A node that is on a network disk already may still join again, since a new home would forget its spending."""
+    """Make the node's folder, and refuse a new one on a network disk.
+
+    A node that is on one already may still join again, since a new home would forget its spending.
+    """
     folder = home / layout.FOLDER
-    if not (folder / layout.LEDGER).exists() and (problem := network_disk(folder)):
-        raise UserError(problem)
+    if not (folder / layout.LEDGER).exists():
+        problem = network_disk(folder)
+        if problem:
+            raise UserError(problem)
     return private_folder(folder)
 
 

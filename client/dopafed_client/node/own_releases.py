@@ -6,12 +6,13 @@ from dopafed_common.reports.releases import OwnReleases, Stretch
 
 
 def own_releases(ledger: Ledger, digest: str, hospital: str) -> OwnReleases | None:
-    """None after a restore from a backup, since the ledger may then lack some."""
+    """Return a study's released and failed rounds, or None after a restore, since the ledger may then lack some."""
     if ledger.accounts()[digest].closed == "restored":
         return None
-    rounds = [e for _, e in ledger.entries() if isinstance(e, Release | Failure) and e.digest == digest]
-    released, failed = (
-        Stretch.joined(Stretch(stage=e.stage, first=e.round, last=e.round) for e in rounds if isinstance(e, kind))
-        for kind in (Release, Failure)
-    )
-    return OwnReleases(hospital=hospital, released=released, failed=failed)
+    released: list[Stretch] = []
+    failed: list[Stretch] = []
+    for _, entry in ledger.entries():
+        if isinstance(entry, Release | Failure) and entry.digest == digest:
+            rounds = released if isinstance(entry, Release) else failed
+            rounds.append(Stretch(stage=entry.stage, first=entry.round, last=entry.round))
+    return OwnReleases(hospital=hospital, released=Stretch.joined(released), failed=Stretch.joined(failed))

@@ -1,20 +1,27 @@
-"""A hospital's answers to the server's requests, with no network in sight. What is heavy, it hands to a worker."""
+"""A hospital's answers to the server's requests, with no network in sight.
+
+The participant holds the identity key, and decides from the ledger and the machine's health whether the hospital is
+ready. It reads no patient. What needs the data, a model or the accountant, it hands to a worker.
+"""
 
 import logging
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import NamedTuple
 
 from dopafed_client.boundary.entries import Closing
-from dopafed_client.boundary.pacing import lasting
+from dopafed_client.boundary.pacing import Unpaced, lasting
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
-from dopafed_client.node.requests import from_server
-from dopafed_client.node.troubles import Troubles
-from dopafed_client.node.worker import Finishing, Job, Opening, Work
+from dopafed_client.node.troubles import Troubles, from_server
+from dopafed_client.node.worker import Finishing, Job, Opening, Work, Worker
+from dopafed_client.node.worker_process import WorkerProcess
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.privacy.masks import Masker
+from dopafed_common.progress import Progress
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round, Share
 
@@ -29,17 +36,56 @@ EXCLUSION_FAILED = (
 )
 
 
+class Mode:
+    """How a hospital's node works. Only a simulation has another way."""
+
+    prices_offers = True
+
+    def start_work(
+        self, home: NodeHome, machine: Machine, progress: Progress, is_server_gone: Callable[[], bool]
+    ) -> Work:
+        """Return the node's worker."""
+        return WorkerProcess(home, machine.device, progress, is_server_gone)
+
+    def busy_window(self) -> AbstractContextManager[None]:
+        """Return the window for a request that arrives while a study is being prepared."""
+        return lasting(_BUSY_REPLY)
+
+
+class SimulatedMode(Mode):
+    """A simulated hospital shares the loaded libraries, approves at once, and does not hide its timing.
+
+    The simulation's server has all the data already.
+    """
+
+    prices_offers = False
+
+    def start_work(
+        self, home: NodeHome, machine: Machine, progress: Progress, is_server_gone: Callable[[], bool]
+    ) -> Work:
+        return Worker(home, machine, progress, lambda _: Unpaced())
+
+    def busy_window(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+DEPLOYED, SIMULATED = Mode(), SimulatedMode()
+
+
+class _Pricing(NamedTuple):
+    spending: object
+    """The datasets' versions and spending against which an undecided study was priced."""
+    is_over_the_cap: bool
+
+
 class Participant:
+    """One hospital's side of the protocol. Each public method but `window` and `close` serves one kind of request."""
+
     def __init__(
-        self,
-        home: NodeHome,
-        work: Work,
-        on_request: Callable[[Study], None] | None = None,
-        *,
-        is_simulated: bool = False,
+        self, home: NodeHome, work: Work, on_request: Callable[[Study], None] | None = None, mode: Mode = DEPLOYED
     ) -> None:
-        """A simulation approves at once and has all the data, so its studies are neither priced nor paced."""
-        self._is_simulated = is_simulated
+        """Open the ledger. `on_request` is called with each study that is newly proposed."""
+        self._mode = mode
         self._preparing: set[str] = set()
         """The studies that the worker may be getting ready for."""
         self.troubles = Troubles()
@@ -51,8 +97,7 @@ class Participant:
         self._ledger = home.ledger()
         self._ledger.head()  # An altered ledger is found at the start, and not at the first request.
         self._secrets: dict[str, bytes] = {}
-        self._priced: dict[str, tuple[object, bool]] = {}
-        """For each undecided study, the spending that it was priced against, and whether it was over the cap."""
+        self._priced: dict[str, _Pricing] = {}
         with suppress(Refused):  # The node starts all the same, and is ready once the ledger is fixed.
             self._require_recording()
 
@@ -60,13 +105,14 @@ class Participant:
         """Return the window for a whole request. While a study is prepared, a quick reply would show when that ends."""
         if self._preparing:
             self._preparing = {digest for digest in self._preparing if not self._ledger.accounts()[digest].closed}
-        return lasting(_BUSY_REPLY) if self._preparing and not self._is_simulated else nullcontext()
+        return self._mode.busy_window() if self._preparing else nullcontext()
 
     def introduce(self) -> Introduction:
+        """Return the hospital's name."""
         return Introduction(hospital=self._home.membership.hospital)
 
     def offer(self, document: bytes) -> SignedKey:
-        """Say whether this hospital is ready for a study. That costs nothing."""
+        """Return the signed agreement key if the hospital is ready for a study, or refuse. This costs no privacy."""
         with from_server():
             if len(document) > _MAX_STUDY:
                 raise UserError("The study is too long.")
@@ -104,6 +150,7 @@ class Participant:
             return PoolHeld(images=pool.add(part.first, part.sizes, content))
 
     def answer(self, header: str, query: bytes) -> bytes:
+        """Return the masked sum for the `Round` in `header`, or refuse."""
         with from_server():
             request = Round.checked(header, "The round")
         self._require_own(request.digest)
@@ -140,11 +187,12 @@ class Participant:
         return b""
 
     def close(self) -> None:
+        """Stop the worker, and close the ledger."""
         self._work.close()
         self._ledger.close()
 
     def _name_in(self, study: Study) -> str:
-        """Each server has its own name for this hospital, so a study lists it by its identity key."""
+        """Return the hospital's name in a study. Each server has its own, so it is found by the identity key."""
         own = public_identity(self._home.identity)
         for name, key in study.terms.hospitals.items():
             if key == own:
@@ -152,7 +200,7 @@ class Participant:
         raise Refused(Refusal.NOT_LISTED)
 
     def _require_own(self, digest: str) -> None:
-        """A study belongs to the server that first offered it. No other may spend its rounds, or close it."""
+        """Refuse a study that another server offered first. Only that one may spend its rounds, or close it."""
         if self._home.proposer(digest) not in (None, self.server):
             raise Refused(Refusal.NOT_LISTED)
 
@@ -162,23 +210,28 @@ class Participant:
             self._on_request(study)
 
     def _why_undecided(self, digest: str) -> Refusal:
-        """Pricing takes seconds, which the server can see. So only a new version or new spending has it done again."""
-        # Otherwise a server could slow another study's preparation at will, and make it overrun its window.
-        may_price = not (self._is_simulated or self._preparing)
-        caps = self._ledger.caps()
-        spending = [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
-        if may_price and spending != self._priced.get(digest, (None,))[0]:
-            self._priced = {one: self._priced[one] for one in self._home.proposal_digests() if one in self._priced}
-            self._priced[digest] = spending, False
-            try:
-                self._work.do(Job.PRICE, digest)
-            except Refused:
-                self._priced[digest] = spending, True
-            except DopafedError:  # The review says what is wrong with the study.
-                pass
-        if digest in self._priced and self._priced[digest][1]:
+        """Return the refusal for a study that the operator has neither approved nor declined."""
+        # By having studies priced during a preparation, a server could make that overrun its window.
+        if self._mode.prices_offers and not self._preparing:
+            self._price(digest)
+        if digest in self._priced and self._priced[digest].is_over_the_cap:
             return Refusal.OVER_THE_CAP
         return Refusal.NOT_APPROVED if self._home.is_read(digest) else Refusal.UNREAD
+
+    def _price(self, digest: str) -> None:
+        """Price a study, unless no version or spending is new since the last time. It takes seconds, which show."""
+        caps = self._ledger.caps()
+        spending = [(caps.version_of(name), caps.own_spending(name)) for name in caps.datasets]
+        if digest in self._priced and self._priced[digest].spending == spending:
+            return
+        self._priced = {one: self._priced[one] for one in self._home.proposal_digests() if one in self._priced}
+        self._priced[digest] = _Pricing(spending, is_over_the_cap=False)
+        try:
+            self._work.do(Job.PRICE, digest)
+        except Refused:
+            self._priced[digest] = _Pricing(spending, is_over_the_cap=True)
+        except DopafedError:  # The review says what is wrong with the study.
+            pass
 
     def _open(self, study: Study) -> SignedKey:
         secret = self._secret(study.digest)
@@ -193,7 +246,7 @@ class Participant:
         return own_key
 
     def _secret(self, digest: str) -> bytes:
-        """Of the study's agreement key. It is only in memory, so a restart makes a new one."""
+        """Return the secret of a study's agreement key. It is only in memory, so a restart makes a new one."""
         return self._secrets.setdefault(digest, Masker.new_secret())
 
     def _require_recording(self) -> None:
@@ -207,13 +260,14 @@ class Participant:
         self.troubles.end("ledger", "The ledger can be written again.")
 
     def _require_exclusions(self) -> None:
+        """Refuse while an exclusion that was begun has not been recorded."""
         if self._home.failed_exclusions():
             self.troubles.report("exclusion", EXCLUSION_FAILED)
             raise Refused(Refusal.LOCAL_FAULT)
         self.troubles.end("exclusion", "The exclusion that had failed is settled.")
 
     def _require_room(self) -> None:
-        """A release that cannot be recorded is not sent, so to say "ready" with a full disk would only lose a round."""
+        """Refuse if the disk is full. A release that cannot be recorded is not sent, so it would lose a round."""
         if shutil.disk_usage(self._home.folder).free < MIN_ROOM:
             words = f"The disk of {self._home.folder} is full. This node releases nothing until there is room."
             self.troubles.report("disk", words, logging.WARNING)

@@ -18,9 +18,8 @@ from dopafed_client.catalogue.stored import has_catalogue
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.folder import STATUS, NodeHome, network_disk
 from dopafed_client.home.register import read_register
-from dopafed_client.node.line import Line
 from dopafed_client.node.participant import EXCLUSION_FAILED, MIN_ROOM
-from dopafed_client.node.troubles import Troubles
+from dopafed_client.node.troubles import Line, Troubles
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, unset
 from dopafed_common.storage import read_document, write_whole
@@ -29,8 +28,10 @@ _INTERVAL = 0.5
 
 
 class Connection(Document):
+    """The state of the connection to one server."""
+
     trouble: str | None = "it is starting"
-    """Why there is none, or None if there is one."""
+    """Why there is no connection, or None if there is one."""
     is_fault: bool = False
 
 
@@ -39,16 +40,17 @@ class _Versioned(Document):
 
 
 class Report(Connection, _Versioned):
-    """Its own connection is the one to the first server."""
+    """What a running node writes of itself. Its own `trouble` is that of the connection to the first server."""
 
     further: Annotated[dict[str, Connection], Field(exclude_if=unset)] = Field(default={})
-    """By the name of each further server's folder."""
+    """The other connections, by the name of each server's folder."""
     faults: dict[str, str] = Field(default={})
-    """By subject, which for a study is its digest."""
+    """The node's troubles by subject, which for a study is its digest."""
 
 
 @contextmanager
 def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles) -> Iterator[None]:
+    """Keep the node's report on the disk up to date while the block runs."""
     path, stop = home.folder / STATUS, threading.Event()
 
     def keep_up() -> None:
@@ -76,31 +78,35 @@ def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles) -> It
 
 
 def status_of(home: NodeHome) -> dict[str, Any]:
-    is_running, member, path = home.is_running(), home.membership, home.folder / STATUS
+    """Return what `node status --json` prints."""
+    is_running, path = home.is_running(), home.folder / STATUS
     report = read_document(Report, path, "Restart the node.") if is_running and path.exists() else Report()
-    status: dict[str, Any] = {"format": 1, "version": version("dopafed"), "hospital": member.hospital}
+    status: dict[str, Any] = {"format": 1, "version": version("dopafed"), "hospital": home.membership.hospital}
     status |= {"running": is_running, "requests": [], "studies": [], "datasets": [], "excluded": 0}
     status |= {"trusted": [], "notes": []}
     problems, servers, lines = list(_of_the_disk(home)), [], {}
     for view in home.servers():
         address, expires = view.membership.address, None
         is_first = view.server_folder == home.folder
-        lines[address] = line = report if is_first else report.further.get(view.server_folder.name, Connection())
+        line = report if is_first else report.further.get(view.server_folder.name, Connection())
+        lines[address] = line
         try:
-            expires = view.credentials().require_sound().not_valid_after_utc.isoformat()
-            problems += filter(None, [view.credentials().out_of_date()])
+            credentials = view.credentials()
+            expires = credentials.require_sound().not_valid_after_utc.isoformat()
+            problems += filter(None, [credentials.out_of_date()])
         except UserError as error:
             problems.append(str(error))
         servers.append({"server": address, "connected": line.trouble is None, "certificate_expires": expires})
     status |= servers[0] if servers else {"server": None, "connected": False, "certificate_expires": None}
-    status |= {"servers": servers}
+    status["servers"] = servers
     if servers and not is_running:
         problems.append("The node is not running. Start it with `dopafed node run`.")
     try:
         with closing(home.ledger()) as ledger:
             status |= _from_the_ledger(home, ledger)
             problems += _of_the_work(home, ledger, report)
-            problems += _of_the_connections(ledger, lines) if is_running else ()
+            if is_running:
+                problems += _of_the_connections(ledger, lines)
             ledger.require_writable()
             exclusions = ledger.exclusions()
             if exclusions:
@@ -123,23 +129,25 @@ def _of_the_disk(home: NodeHome) -> Iterator[str]:
 def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
     accounts, caps = ledger.accounts(), ledger.caps()
     decided = {*accounts, *ledger.declined()}
+    latest = next(reversed(accounts.values()), None)
+    allowances = [Allowance(caps, name) for name in caps.datasets]
     return {
         "requests": [digest for digest in home.proposal_digests() if digest not in decided],
-        "notes": [
-            words for one in [*accounts.values()][-1:] if one.closed for words in problems_of(home, one.approval)
-        ],
+        "notes": problems_of(home, latest.approval) if latest and latest.closed else [],
         "trusted": sorted(ledger.trusted()),
         "studies": [
-            {"name": account.approval.study, "digest": digest, "releases": account.releases}
-            | {"planned": sum(stage.rounds for stage in account.approval.stages)}
+            {"name": account.approval.study, "digest": digest, "releases": account.releases, "planned": account.planned}
             for digest, account in accounts.items()
             if not account.closed
         ],
         "datasets": [
-            {"name": name, "share_spent": float(own.share_spent())}
-            | {"patients": own.patients, "patients_with_budget": own.with_budget()}
-            for name in caps.datasets
-            for own in [Allowance(caps, name)]
+            {
+                "name": allowance.name,
+                "share_spent": float(allowance.share_spent()),
+                "patients": allowance.patients,
+                "patients_with_budget": allowance.with_budget(),
+            }
+            for allowance in allowances
         ],
     }
 
@@ -154,7 +162,8 @@ def _of_the_work(home: NodeHome, ledger: Ledger, report: Report) -> Iterator[str
         if ledger.is_blocked(name):
             yield f"The dataset {name} is blocked since a restore, until its spending is entered."
     for account in accounts.values():
-        yield from () if account.closed else problems_of(home, account.approval)
+        if not account.closed:
+            yield from problems_of(home, account.approval)
     if ledger.doubts_exclusions():
         yield CONFIRM_EXCLUSIONS
     if not home.mark_file.write(ledger.mark()):
@@ -168,22 +177,26 @@ def _of_the_work(home: NodeHome, ledger: Ledger, report: Report) -> Iterator[str
 
 
 def _of_the_connections(ledger: Ledger, lines: dict[str | None, Connection]) -> Iterator[str]:
-    """A server that is silent between studies is no problem. An open study needs at least one to answer."""
+    """Yield the connections' problems. A server may be silent between studies, but an open study needs one."""
     waiting = [account.approval.study for account in ledger.accounts().values() if not account.closed]
     is_stalled = waiting and all(line.trouble for line in lines.values())
     during = f", although {waiting[0]} is approved and not finished" if is_stalled else ""
     for address, line in lines.items():
         if line.trouble and (line.is_fault or is_stalled):
-            yield f"There is no connection to the server{f' {address}' * (len(lines) > 1)}{during}: {line.trouble}"
+            server = f"the server {address}" if len(lines) > 1 else "the server"
+            yield f"There is no connection to {server}{during}: {line.trouble}"
 
 
 def status_words(status: dict[str, Any]) -> str:
+    """Return the text of `node status`, from what `status_of` has returned."""
     if not status["server"]:
         state = "has joined no dopafed server, and works only under a SuperNode"
     elif status["connected"]:
         state = f"is running, and connected to {status['server']}"
+    elif status["running"]:
+        state = f"is running, and waiting for {status['server']}"
     else:
-        state = f"is running, and waiting for {status['server']}" if status["running"] else "is not running"
+        state = "is not running"
     lines = [f"The node of {status['hospital']} {state}."]
     lines += [
         f"It has also joined {one['server']}, and is {'connected' if one['connected'] else 'not connected'} to it."
@@ -201,4 +214,7 @@ def status_words(status: dict[str, Any]) -> str:
         if one["patients"] is not None
     ]
     lines += [f"Note: {words}" for words in status["notes"]]
-    return "\n".join([*lines, *([f"Problem: {words}" for words in status["problems"]] or ["All is well."])])
+    lines += [f"Problem: {words}" for words in status["problems"]]
+    if not status["problems"]:
+        lines.append("All is well.")
+    return "\n".join(lines)

@@ -1,6 +1,9 @@
 """A study's work: all that needs a decoder, a model or the accountant. It never has the identity key.
 
-Each request is a JSON header and a payload, so that `worker_process` can carry it to another process.
+The participant gives the worker one `Job` at a time, as a JSON header and a payload, so that `worker_process` can carry
+it to another process. The first OPEN for a study starts to prepare it on a thread, and OPEN is refused until that is
+done. The worker then holds an `OpenStudy`. Each ANSWER first takes out any newly excluded patients, and then calls
+`release`. The last reply is kept in memory, so that a round which is asked again is never computed again.
 """
 
 import logging
@@ -19,7 +22,7 @@ from typing import TYPE_CHECKING, Protocol
 from dopafed_client.boundary.faults import Problem, counting
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pacing import Capacity, Pacer, Unpaced
+from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.presence import DataAbsent, Hashed
 from dopafed_client.catalogue.problems import keep_problems, kept_problems
 from dopafed_client.catalogue.stored import hashed_files, read_catalogue
@@ -47,38 +50,53 @@ _RETRY_PREPARING, _RETRY_ABSENT_DATA = 60, 3
 
 
 class Job(StrEnum):
+    """What a worker can be asked to do."""
+
     OPEN = "open"
-    """With an `Opening` and the agreement key's secret. It is refused until the study is prepared."""
+    """Prepare a study, given an `Opening` and the agreement key's secret. It is refused until that is done."""
     ANSWER = "answer"
+    """Answer a `Round`, given its query."""
     FINISH = "finish"
+    """Keep a study's result, given a `Finishing` and the weights."""
     PRICE = "price"
-    """With a digest. It is refused if the study is over the cap."""
+    """Price a proposed study, given its digest. It is refused if the study is over the cap."""
     PURGE = "purge"
+    """Remove what the home has of excluded patients and closed studies."""
     TIDY = "tidy"
     """Drop the studies that are closed, or with a header all that are prepared. The reply is empty if none is left."""
 
 
 class Opening(Document):
+    """The header of an OPEN job."""
+
     digest: Hex32
     own_key: SignedKey
 
 
 class Finishing(Document):
+    """The header of a FINISH job."""
+
     hospital: Name
-    """This one's name in the study."""
+    """This hospital's name in the study."""
     request: Finish
 
 
 class Work(Protocol):
-    def do(self, job: Job, header: str = "", payload: bytes = b"") -> bytes: ...
+    """A worker, in this process or in another."""
 
-    def close(self) -> None: ...
+    def do(self, job: Job, header: str = "", payload: bytes = b"") -> bytes:
+        """Do a job and return its reply, or raise Refused or a DopafedError."""
+
+    def close(self) -> None:
+        """Stop all work."""
 
 
 @dataclass
 class OpenStudy:
+    """A study that is prepared, or is being prepared."""
+
     approval: int
-    """Its place in the ledger."""
+    """The serial number of its approval."""
     agreement: "Agreement"
     key: bytes
     """The patient key that the walks' pseudonyms are under."""
@@ -86,24 +104,26 @@ class OpenStudy:
     pacer: Pacer
     problems: Counter[Problem]
     listed_exclusions: int
-    """How many of the ledger's had been made before the list of files was read, which lacks their patients."""
+    """How many exclusions had been made when the list of files was read. That list already lacks their patients."""
     failed_query: tuple[str, bytes] | None = None
     """A stage and a query for which the machine failed. The node is not ready until it can take them."""
     exclusions: int = 0
-    """How many of the ledger's the walks have obeyed."""
+    """How many of the ledger's exclusions the walks have obeyed."""
     since: float = field(default_factory=time.monotonic)
     last_reply: tuple[tuple[Round, bytes] | None, bytes] = (None, b"")
-    """With the round and the query that it answered."""
+    """The last round with its query, and the reply to it."""
 
 
 class Worker:
-    """Torch is imported by the jobs that need it, so that the others are quick."""
+    """A worker in this process. Torch is imported only by the jobs that need it, so that the others are quick."""
 
-    def __init__(self, home: NodeFolder, machine: Machine, progress: Progress, *, is_simulated: bool = False) -> None:
-        """A simulation's server has all the data, so nothing waits for it."""
-        self._is_simulated = is_simulated
+    def __init__(
+        self, home: NodeFolder, machine: Machine, progress: Progress, pacer: Callable[[Capacity], Pacer] = Pacer
+    ) -> None:
+        """Open the ledger. `pacer` makes the windows for a dataset of some capacity."""
         self.only_stage: str | None = None
-        """For a worker that will answer one round and end."""
+        """The one stage to prepare, for a worker that will answer one round and end."""
+        self._pacer = pacer
         self._home = home
         self._machine = machine
         self._progress = progress
@@ -129,34 +149,34 @@ class Worker:
         self._ledger.close()
 
     def wait_until_prepared(self, digest: str) -> None:
+        """Block until the preparation that an OPEN job has started ends, and raise its error if it has one."""
         self._open_studies[digest].walks.result()
 
     def _open(self, opening: Opening, secret: bytes) -> None:
+        opened = self._current(opening.digest)
+        if opened is None or _is_due_again(opened):
+            self._start_preparing(opening, secret)
+        opened = self._ready(opening.digest)
+        self._obey_exclusions(opened)
+        if opened.failed_query:
+            stage, query = opened.failed_query
+            opened.walks.result()[stage].take_query(query)
+            opened.failed_query = None
+
+    def _start_preparing(self, opening: Opening, secret: bytes) -> None:
         from dopafed_client.boundary.release import Agreement
 
-        opened = self._current(opening.digest)
-        if opened and opened.walks.done() and (error := opened.walks.exception()):
-            wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING
-            if time.monotonic() < opened.since + wait:
-                name = opened.agreement.study.terms.name
-                raise RunError(f"Could not prepare for {name}, and will keep trying: {in_words(error)}")
-            opened = None
-        if opened is None:
-            study, account = self._home.proposal(opening.digest), self._ledger.open_account(opening.digest)
-            public = PoolFolder.of(self._home, study).verified() if study.terms.distillation else []
-            if public is None:
-                raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
-            agreement = Agreement(study, opening.own_key, Masker(secret))
-            key, problems = self._home.patient_key(), Counter[Problem]()
-            problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
-            pacer = self._pacer(account.approval.capacity)
-            listed = len(self._ledger.exclusions())
-            walks = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
-            self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems, listed)
-        self._obey_exclusions(opened := self._ready(opening.digest))
-        if opened.failed_query:
-            opened.walks.result()[opened.failed_query[0]].take_query(opened.failed_query[1])
-            opened.failed_query = None
+        study, account = self._home.proposal(opening.digest), self._ledger.open_account(opening.digest)
+        public = PoolFolder.of(self._home, study).verified() if study.terms.distillation else []
+        if public is None:
+            raise Refused(Refusal.NEEDS_PUBLIC_IMAGES)
+        agreement = Agreement(study, opening.own_key, Masker(secret))
+        key, problems = self._home.patient_key(), Counter[Problem]()
+        problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
+        pacer = self._pacer(account.approval.capacity)
+        listed = len(self._ledger.exclusions())
+        walks = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
+        self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems, listed)
 
     def _answer(self, request: Round, query: bytes) -> bytes:
         from dopafed_client.boundary.release import release
@@ -184,7 +204,11 @@ class Worker:
         return self._ready(request.digest).last_reply[1]
 
     def _obey_exclusions(self, opened: OpenStudy) -> None:
-        while len(exclusions := self._ledger.exclusions()) > opened.exclusions:
+        """Take the patients of every new exclusion out of a prepared study, inside a window."""
+        while True:
+            exclusions = self._ledger.exclusions()
+            if len(exclusions) <= opened.exclusions:
+                return
             try:
                 register = read_register(self._home, exclusions)
             except UserError:
@@ -219,9 +243,6 @@ class Worker:
         with self._pacer(Capacity()).window(purging_seconds(self._ledger)):
             clear_up(self._home, self._ledger)
 
-    def _pacer(self, capacity: Capacity) -> Pacer:
-        return Unpaced() if self._is_simulated else Pacer(capacity)
-
     def _tidy(self, is_server_gone: bool) -> bytes:
         for digest, opened in list(self._open_studies.items()):
             if opened.walks.done() and (is_server_gone or self._ledger.accounts()[digest].closed):
@@ -229,10 +250,12 @@ class Worker:
         return b"open" if self._open_studies else b""
 
     def _current(self, digest: str) -> OpenStudy | None:
+        """Return the open study, unless it has been withdrawn and approved again since it was prepared."""
         approval, opened = self._ledger.open_account(digest).number, self._open_studies.get(digest)
-        return opened if opened and opened.approval == approval else None  # It may have been withdrawn and approved.
+        return opened if opened and opened.approval == approval else None
 
     def _ready(self, digest: str) -> OpenStudy:
+        """Return a study that is open in the ledger and prepared, or refuse."""
         opened = self._current(digest)
         if opened is None or not opened.walks.done() or opened.walks.exception():
             raise Refused(Refusal.PREPARING)
@@ -241,13 +264,14 @@ class Worker:
     def _prepare(
         self, study: Study, public: list[Path], key: bytes, pacer: Pacer, problems: Counter[Problem]
     ) -> "dict[str, PacedWalk]":
+        """Read the approved files, and return each stage's walk. This runs on a thread, with a ledger of its own."""
         from dopafed_client.boundary.preparation import prepare
 
         with closing(self._home.ledger()) as ledger:
             account = ledger.open_account(study.digest)
 
             def progress(job: str, done: int, total: int) -> None:
-                ledger.accounts()
+                ledger.accounts()  # This brings `account` up to date.
                 if self._closing.is_set() or account.closed:
                     raise CancelledError
                 self._progress(job, done, total)
@@ -266,7 +290,7 @@ class Worker:
                 keep_problems(self._home, study.digest, problems)
                 return walks
             finally:
-                # Either may have come while this was embedding, or an exclusion while an earlier worker was.
+                # An exclusion or the study's end may have come while this worker or an earlier one was embedding.
                 if ledger.exclusions() or account.closed:
                     with pacer.window(purging_seconds(ledger)):
                         purge_features(self._home, ledger)
@@ -281,13 +305,27 @@ class Worker:
                     raise
 
 
+def _is_due_again(opened: OpenStudy) -> bool:
+    """Return whether a preparation has failed and should be repeated. Until that is due, raise its error."""
+    error = opened.walks.exception() if opened.walks.done() else None
+    if error is None:
+        return False
+    wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING
+    if time.monotonic() < opened.since + wait:
+        name = opened.agreement.study.terms.name
+        raise RunError(f"Could not prepare for {name}, and will keep trying: {in_words(error)}")
+    return True
+
+
 def flush_subnormals() -> None:
-    """Do as `without_subnormals` does, for the rest of a worker's process. Call it before any thread computes."""
+    """Treat subnormal numbers as zero for the rest of this process. Call it before any thread computes."""
     import torch
 
     torch.set_flush_denormal(True)
 
 
 def in_words(error: BaseException) -> str:
-    is_expected = isinstance(error, DopafedError | OSError)
-    return str(error) if is_expected else "".join([f"{error}\n", *traceback.format_exception(error)]).rstrip()
+    """Return an error's message, with its traceback if it is a defect and not a fault that dopafed expects."""
+    if isinstance(error, DopafedError | OSError):
+        return str(error)
+    return "".join([f"{error}\n", *traceback.format_exception(error)]).rstrip()

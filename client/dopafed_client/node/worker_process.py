@@ -31,6 +31,8 @@ _Message = tuple[list[Any], bytes]
 
 
 class WorkerProcess:
+    """The node's handle on its worker's process, which it starts for a job and ends when no study is open."""
+
     def __init__(self, home: NodeFolder, device: str, progress: Progress, is_server_gone: Callable[[], bool]) -> None:
         # With -P, no file in the current folder is imported.
         self._command = [sys.executable, "-P", "-m", __name__, str(home.folder.parent), device]
@@ -40,7 +42,7 @@ class WorkerProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
         self._crash = 0.0, ""
-        """Until when it is reported, and in which words."""
+        """After a crash, the time until which jobs fail without a new process, and their error."""
         self._closed = threading.Event()
         threading.Thread(target=self._keep_tidy, daemon=True).start()
 
@@ -105,7 +107,8 @@ class WorkerProcess:
     def _keep_tidy(self) -> None:
         while not self._closed.wait(_TIDY_INTERVAL):
             with self._turn, suppress(DopafedError):  # The server's next request meets the fault too, and reports it.
-                if self._process and not self.do(Job.TIDY, "gone" * self._is_server_gone()):
+                header = "gone" if self._is_server_gone() else ""
+                if self._process and not self.do(Job.TIDY, header):
                     self._stop()
 
 
@@ -116,7 +119,10 @@ def _send(stream: IO[bytes], head: list[Any], payload: bytes = b"") -> None:
 
 
 def _messages(stream: IO[bytes]) -> Iterator[_Message]:
-    while (line := stream.readline()).endswith(b"\n"):
+    """Yield whole messages until the stream ends."""
+    for line in stream:
+        if not line.endswith(b"\n"):
+            return
         size, *head = json.loads(line)
         payload = stream.read(size)
         if len(payload) < size:
@@ -125,7 +131,7 @@ def _messages(stream: IO[bytes]) -> Iterator[_Message]:
 
 
 class _Parent(logging.Handler):
-    """The node, as the worker's process sees it."""
+    """The node, as the worker's process sees it. The process ends as soon as either pipe to the node closes."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -49,8 +49,7 @@ def run(
     """Stay connected, and work on approved studies."""
     node = node_in(home)
 
-    from dopafed_client.node.notifying import Notifier
-    from dopafed_client.node.service import run_node
+    from dopafed_client.node.service import Notifier, run_node
     from dopafed_common.display import showing
 
     notifier = Notifier(on_request) if on_request else None
