@@ -42,7 +42,7 @@ class Histories:
     """Every patient's history at this hospital."""
 
     def __init__(self, home: NodeFolder, ledger: Standing, indexes: Mapping[str, PatientIndex] | None = None) -> None:
-        """`indexes` take the place of those that the ledger names."""
+        """Work the histories out from the home's files. `indexes` take the place of those that the ledger names."""
         self._caps = ledger.caps()
         given = indexes or {}
         self._indexes = {name: given.get(name) or read_index(home, ledger, name) for name in ledger.datasets()}
@@ -67,6 +67,7 @@ class Histories:
                     self._add(_History(studies=studies), name, [key])
 
     def charge(self, approval: int, dataset: str, keys: Iterable[str]) -> None:
+        """Add the approval of this serial number to the histories of some members of a dataset."""
         self._add(_History(studies=frozenset([approval])), dataset, keys)
 
     def groups(self) -> list[PatientGroup]:
@@ -127,7 +128,7 @@ def ids_of_one_person(
 
 def _persons(indexes: Mapping[str, PatientIndex], apart: Mapping[str, Set[str]]) -> dict[_Member, _Member]:
     """Return, for each member who is the same person as another, the one member that stands for them all."""
-    parent: dict[_Member, _Member] = {}
+    parent: dict[_Member, _Member] = {}  # A union-find forest.
 
     def root(member: _Member) -> _Member:
         while member in parent:

@@ -25,6 +25,8 @@ _FIX = (
 
 
 class Member(NamedTuple):
+    """A patient, an exam or an image in a dataset's index."""
+
     first_version: int
     last_version: int
     is_capped: bool
@@ -47,32 +49,35 @@ class PatientIndex(_Keyed):
     links: list[tuple[str, str, str]] = Field(default=[])
     """A member, and the dataset and key of another member who has had one of their images and so is the same person."""
     accepted: list[str] = Field(default=[])
-    """Keyed hashes of the doubts that the operator has overruled."""
+    """Keyed hashes of the identity check's warnings that the operator has overruled."""
 
 
 class Participants(_Keyed):
-    """Those whom a study was charged to."""
+    """The members whom a study was charged to."""
 
     uses: dict[str, tuple[int, int]]
-    """For each, how many of their examples the study learns from, and how many it holds out."""
+    """For each member, how many of their examples the study learns from, and how many it holds out."""
 
 
 class Keys(NamedTuple):
     """The members whose budgets an image's use is charged to."""
 
     capped: str
-    """Its patient, its exam or itself, by the unit of the dataset's cap."""
+    """The key of the image's patient, of its exam or of the image itself, by the unit of the dataset's cap."""
     patient: str | None
 
     @property
     def members(self) -> tuple[str, ...]:
-        return (self.capped,) if self.patient in (None, self.capped) else (self.capped, str(self.patient))
+        if self.patient is None or self.patient == self.capped:
+            return (self.capped,)
+        return self.capped, self.patient
 
 
 _Stored = TypeVar("_Stored", bound=_Keyed)
 
 
 def key_check(key: bytes) -> str:
+    """Return a value that shows which patient key a stored document's hashes are under."""
     return keyed_hash(key, "patients", "")
 
 
@@ -88,7 +93,7 @@ def keys_of(images: Sequence[CataloguedImage], unit: Unit, key: bytes) -> list[K
 
 
 def is_among(image: CataloguedImage, hashes: Set[str], key: bytes) -> bool:
-    """Return whether some keyed hashes name this image. Many patients have the same blank one."""
+    """Return whether some keyed hashes name this image. A blank image never counts, since many patients have it."""
     if not hashes or image.is_blank:
         return False
     return image_pseudonym(key, image.pixels) in hashes or image_pseudonym(key, image.sha256) in hashes
@@ -102,20 +107,23 @@ def extended(
     keys: Sequence[Keys],
     key: bytes,
 ) -> PatientIndex:
-    """Return a dataset's index after a new version."""
+    """Return the index of the dataset `name` with a new version added. `keys` has the members of each image."""
     hashes: dict[str, set[str]] = defaultdict(set)
     units: dict[str, set[str]] = defaultdict(set)
     # An index that is older than the catalogue may know an image only by the hash of its file.
     file_hashes: dict[str, set[str]] = defaultdict(set)
     has_old_members = any(one.first_version == 0 for index in indexes.values() for one in index.members.values())
     for image, own in zip(images, keys, strict=True):
-        hashes[own.capped].update(() if image.is_blank else [image_pseudonym(key, image.pixels)])
-        if has_old_members and not image.is_blank:
-            file_hashes[own.capped].add(image_pseudonym(key, image.sha256))
+        own_hashes = hashes[own.capped]  # A member who has only blank images is listed too.
+        if not image.is_blank:
+            own_hashes.add(image_pseudonym(key, image.pixels))
+            if has_old_members:
+                file_hashes[own.capped].add(image_pseudonym(key, image.sha256))
         if own.patient and own.patient != own.capped:
             units[own.patient].add(own.capped)
 
-    index, members, links = indexes[name], dict(indexes[name].members), set(indexes[name].links)
+    index = indexes[name]
+    members, links = dict(index.members), set(index.links)
     new_hashes = {}
     for member in [*hashes, *units]:
         before = members.get(member) or Member(version, version, member in hashes)
@@ -134,13 +142,13 @@ def extended(
     return index.model_copy(update={"members": members, "links": sorted(links)})
 
 
-def _holders(indexes: Mapping[str, PatientIndex], wanted: Set[str]) -> dict[str, list[tuple[str, str]]]:
+def _holders(indexes: Mapping[str, PatientIndex], image_hashes: Set[str]) -> dict[str, list[tuple[str, str]]]:
     """Return the members who have had each of some images, each as a dataset and a key."""
     holders = defaultdict(list)
     for name, index in indexes.items():
         for key, member in index.members.items():
             for image_hash in member.images:
-                if image_hash in wanted:
+                if image_hash in image_hashes:
                     holders[image_hash].append((name, key))
     return holders
 
@@ -151,6 +159,7 @@ def keep(home: NodeFolder, document: _Keyed) -> str:
 
 
 def read_index(home: NodeFolder, ledger: Standing, name: str) -> PatientIndex:
+    """Return a dataset's index, which is empty if the ledger names none."""
     sha256 = ledger.indexes().get(name)
     if sha256 is None:
         return PatientIndex(key_check=key_check(home.patient_key()))

@@ -7,9 +7,8 @@ from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
-from dopafed_client.catalogue.problems import problems_of
 from dopafed_client.catalogue.selection import mismatch
-from dopafed_client.catalogue.skipped import skipped_of
+from dopafed_client.catalogue.skipped import problems_of, skipped_of
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.charges import Quote

@@ -13,7 +13,7 @@ from pydantic import Field
 from dopafed_client.boundary.caps import percent
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
-from dopafed_client.catalogue.problems import problems_of
+from dopafed_client.catalogue.skipped import problems_of
 from dopafed_client.catalogue.stored import has_catalogue
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.home.folder import STATUS, NodeHome, network_disk

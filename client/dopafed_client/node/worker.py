@@ -24,7 +24,7 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.presence import DataAbsent, Hashed
-from dopafed_client.catalogue.problems import keep_problems, kept_problems
+from dopafed_client.catalogue.skipped import keep_problems, kept_problems
 from dopafed_client.catalogue.stored import hashed_files, read_catalogue
 from dopafed_client.consent.charges import is_over_the_caps
 from dopafed_client.home.folder import NodeFolder
