@@ -10,12 +10,10 @@ from typing import Any
 
 from dopafed_client.boundary.entries import Decider
 from dopafed_client.consent import approval, cards, exclusion, outcomes
-from dopafed_client.consent.backup import save_backup
 from dopafed_client.consent.datasets import move_dataset, update_dataset
-from dopafed_client.consent.id_lists import checked_ids
-from dopafed_client.consent.id_matching import matches_in_words
 from dopafed_client.consent.identity import Overruling
-from dopafed_client.consent.notes import refuse_known_id
+from dopafed_client.consent.patient_ids import checked_ids, matches_in_words, refuse_known_id
+from dopafed_client.consent.recovery import save_backup
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.places import home_folder
 from dopafed_common.shown import Shown

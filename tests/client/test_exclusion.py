@@ -85,7 +85,7 @@ def test_an_excluded_patients_pictures_under_a_new_id_stop_an_update(node, data)
 def test_an_excluded_patients_picture_in_another_dataset_is_named_and_used_no_more(node, data, tmp_path):
     shutil.copy(data / "0.png", write_patients(other := tmp_path / "other", "Other-1", "Other-2"))
     node.add(other)
-    assert "same pictures under 'Other-1'" in node.command("exclude", IDS[0]).err
+    assert "same images under 'Other-1'" in node.command("exclude", IDS[0]).err
     assert "1 of excluded patients" in node.approve(other).err
     assert patients_of(node) == ["Other-2"]
 
@@ -311,7 +311,7 @@ def test_an_id_that_changed_after_approval_is_pointed_out(node, data):
     node.approve(data)
     node.update(write_patients(data, "New-1", "New-2", *IDS[2:]))
     node.approve(data)
-    assert f"same pictures under '{IDS[0]}', who are NOT excluded" in node.command("exclude", "New-1").err
+    assert f"same images under '{IDS[0]}', who are NOT excluded" in node.command("exclude", "New-1").err
     assert "has ids that scans no longer has" in node.command("exclude", "New-9", "--allow-unknown").err
 
 

@@ -27,7 +27,7 @@ from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
 
 NewPath = Callable[[str | None, str, str], str]
-"""A function that returns the present path of a file, from its patient, its earlier path and the hash of its content."""
+"""A function that returns a file's present path, from its patient, its earlier path and its content's hash."""
 
 _OPTIONS = {
     "files": ("file_column",),

@@ -1,8 +1,11 @@
 """The operator's decisions, and what they are shown in order to make them.
 
-`datasets` adds, updates and moves a dataset, after `identity` has checked its ids. `review` describes a proposed study,
-`peers` marks which hospitals `cards` has trusted, and `charges` prices it. `approval` approves, declines and withdraws.
-`exclusion` takes patients out, `uses` says which studies had them, and `settings` changes the policy. `allowance`,
-`statement`, `ledger_page` and `export` show the ledger, `verifying` checks an export, and `backup` saves the home.
-`outcomes` has the words that the commands and the console share.
+- Datasets: `datasets` adds, updates and moves one, after `identity` has checked its ids.
+- Studies: `review` describes a proposal, `charges` prices it, and `approval` approves, declines and withdraws. `cards`
+  has the hospitals that share the noise.
+- Patients: `exclusion` takes them out, `uses` says which studies had them, and `patient_ids` reads their ids.
+- The ledger: `allowance`, `statement` and `ledger_page` show it, and `export` signs and verifies it. `recovery` backs
+  the home up and deals with a restore.
+
+`outcomes` and `typed_values` have what the commands and the console share.
 """

@@ -26,20 +26,22 @@ class Allowance:
 
     @property
     def patients(self) -> int | None:
-        """How many the latest version has, or None if there is none yet."""
+        """How many patients the latest version has, or None if there is no version yet."""
         groups = self.caps.budgets.get(self.name)
         return None if groups is None else sum(group.patients for group in groups)
 
     @property
     def groups(self) -> list[PatientGroup]:
+        """The groups of patients who have spent alike. Without any, a newcomer stands for them."""
         return self.caps.budgets.get(self.name) or [self.caps.newcomer(self.name)]
 
     @property
     def latest_study(self) -> Approval | None:
-        """The latest on this dataset, or else the latest that any of its patients have paid for."""
+        """The latest study on this dataset, or else the latest that any of its patients have paid for."""
         studies = self.caps.studies(self.name)
-        for group in [] if studies else self.groups:
-            studies |= self.caps.studies_of(group)
+        if not studies:
+            for group in self.groups:
+                studies |= self.caps.studies_of(group)
         return studies[max(studies)] if studies else None
 
     def share_spent(self, group: PatientGroup | None = None) -> Fraction:
@@ -57,6 +59,7 @@ class Allowance:
         return min(most, self.caps.room_for(self.caps.newcomer(self.name), study))
 
     def who_can_pay(self, study: Price) -> int:
+        """Return how many patients can pay for a study."""
         return sum(group.patients for group in self.groups if self.caps.room_for(group, study))
 
     def with_budget(self) -> int | None:
@@ -68,6 +71,7 @@ class Allowance:
         return sum(group.patients for group in self.groups if self.share_spent(group) < 1)
 
     def counted(self, count: int) -> str:
+        """Return a count with the cap's unit, such as `3 patients`."""
         return f"{count:,} {self.caps.datasets[self.name].unit}{'s' * (count != 1)}"
 
     def in_words(self) -> list[str]:
@@ -116,7 +120,7 @@ class Allowance:
         return f"{share} of the budget of {self.counted(count)} of version {approval.version}"
 
     def over_the_cap(self) -> str | None:
-        """No approval can cause it, but spending that comes to light later can."""
+        """Return a warning if patients are over the cap, or None. Only spending that comes to light later causes it."""
         if self.share_spent() <= 1:
             return None
         count = sum(group.patients for group in self.groups if self.share_spent(group) > 1)
@@ -129,4 +133,5 @@ class Allowance:
 
 
 def _more(count: int) -> str:
-    return f"{_NUMBERS[count] if count < len(_NUMBERS) else f'{count:,}'} more {'study' if count == 1 else 'studies'}"
+    number = _NUMBERS[count] if count < len(_NUMBERS) else f"{count:,}"
+    return f"{number} more study" if count == 1 else f"{number} more studies"

@@ -1,4 +1,12 @@
-"""The operator's decisions about a study: approving it, declining it and withdrawing from it."""
+"""The operator's decisions about studies: approving, declining, withdrawing, and the policy that they must meet.
+
+The server sees whether and when a hospital approves, and neither may depend on a patient. So `approve` has four steps:
+
+- It checks the study against the ledger. This and a fault of the machine are all that can refuse a study.
+- In a window, it selects the examples of the patients who can pay, tries their files and embeds them.
+- It tells the operator what the study will use, and asks them to confirm. No lock is held meanwhile.
+- It checks again, selects again in a second window, stores the list of files, and records the approval.
+"""
 
 import logging
 import shutil
@@ -6,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline
+from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, Policy
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.boundary.standing import Account
@@ -17,9 +25,9 @@ from dopafed_client.catalogue.skipped import keep_skipped, selection_in_words
 from dopafed_client.catalogue.stored import CataloguedImage, read_catalogue, require_catalogue
 from dopafed_client.catalogue.trial import Embed, Trial, try_examples
 from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
-from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked, purging_seconds
 from dopafed_client.home.register import Register, read_register
@@ -37,7 +45,7 @@ from dopafed_common.wire.messages import Refused
 log = logging.getLogger(__name__)
 
 _LISTS_IN_AN_APPROVAL = 4
-"""It goes through the catalogue, the patients' histories and the selection, and writes what it has found."""
+"""An approval goes through the catalogue, the patients' histories and the selection, and writes what it has found."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,9 @@ class _Draft:
     histories: Histories
     register: Register
     keys: list[patients.Keys]
+    """The members that each image belongs to."""
     charged: list[patients.Keys]
+    """The same, for the images of those who can pay and are not excluded."""
 
 
 def approve(
@@ -75,11 +85,10 @@ def approve(
     confirm: Callable[[list[str]], bool] = lambda _: True,
     progress: Progress = silent,
 ) -> Approval:
-    """Embed a study's examples, and then charge it to the patients who can pay and fix its list of files.
+    """Embed a study's examples, and then charge it to the patients who can pay and freeze its list of files.
 
-    Aliases add to the dataset's, for this study alone. `confirm` is told what the study will use, once the long work
-    is done. The server sees whether and when a hospital approves. So all that can refuse a study follows from the
-    study, the ledger and the machine, and all work on the patients is done in windows that the capacity sets.
+    Aliases add to the dataset's, for this study alone. `confirm` is told what the study will use, once the long work is
+    done, and may stop the approval.
     """
 
     def checked(ledger: Ledger) -> _Request:
@@ -134,6 +143,7 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
 
 
 def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | None, changed_keys: bool) -> _Request:
+    """Return the request, or raise UserError for a reason that follows from the study and the ledger alone."""
     study = home.proposal(digest)
     terms, quote = study.terms, Quote(study.terms)
     marks = fingerprints(home, ledger, terms)
@@ -204,12 +214,15 @@ def _tried(home: NodeHome, request: _Request, embed: Embed | None, progress: Pro
 
 
 def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
+    """Select the study's examples among those of the patients who can pay and are not excluded."""
     dataset, caps, key = request.dataset, ledger.caps(), home.patient_key()
-    images, register = read_catalogue(home, ledger, dataset.name), read_register(home, ledger.exclusions())
+    images = read_catalogue(home, ledger, dataset.name)
+    register = read_register(home, ledger.exclusions())
     histories = Histories(home, ledger)
     record_conversions(home, ledger, histories.groups())
 
-    keys, can_pay = patients.keys_of(images, dataset.unit, key), histories.who_can_pay(dataset.name, request.quote)
+    keys = patients.keys_of(images, dataset.unit, key)
+    can_pay = histories.who_can_pay(dataset.name, request.quote)
     excluded, barred = register.pseudonyms(dataset.name, caps), register.pictures
     unpaid = {place for place, own in enumerate(keys) if own.patient in excluded or not all(map(can_pay, own.members))}
     of_excluded = {place for place, image in enumerate(images) if patients.is_among(image, barred, key)} - unpaid
@@ -225,7 +238,8 @@ def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
 
 def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft) -> Approval:
     """Store the files that the approval names, and return its entry."""
-    name, study, terms, selection = request.dataset.name, request.study, request.study.terms, draft.selection
+    name, selection = request.dataset.name, draft.selection
+    study, terms = request.study, request.study.terms
     capacity = ledger.caps().versions[name].capacity
     uses = _uses(selection, draft.keys, draft.charged)
     draft.histories.charge(ledger.next_approval(), name, uses)
@@ -255,6 +269,7 @@ def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft) -> 
 
 
 def _record(ledger: Ledger, request: _Request, approval: Approval) -> None:
+    """Record the study's charges in the other caps' measures, and then its approval, which is checked against them."""
     own_measure = ledger.caps().empty(approval.dataset).measure
     for measure, other_cost in request.quote.charges.items():
         if other_cost and measure != own_measure:
@@ -270,7 +285,10 @@ def _purge(home: NodeHome) -> None:
 def _uses(
     selection: Selection, keys: Sequence[patients.Keys], charged: Sequence[patients.Keys]
 ) -> dict[str, tuple[int, int]]:
-    """Everybody who can pay is charged, whether or not the study selects anything of theirs."""
+    """Return each charged member's numbers of training and held-out examples.
+
+    Everybody who can pay is charged, whether or not the study selects anything of theirs.
+    """
     uses = {member: (0, 0) for own in charged for member in own.members}
     for file, places in zip(selection.files, selection.places, strict=True):
         for member in {member for place in places for member in keys[place].members}:
@@ -292,7 +310,7 @@ def not_offered(terms: Terms, dataset: Dataset) -> str:
 
 
 def _require_usable(terms: Terms, home: NodeHome) -> None:
-    """A backbone comes from outside, so it is fetched and checked now, and tried if the study would train it."""
+    """Fetch and check the study's backbone, which comes from outside, and try it if the study would train it."""
     pin = terms.model.pin
     if pin:
         pinned_backbone(pin, home.backbones)
@@ -332,6 +350,7 @@ def _remarks(selection: Selection, request: _Request) -> Iterator[str]:
 
 
 def withdraw(home: NodeHome, digest: str) -> Account:
+    """Close a study, so that nothing more is released for it, and return its account."""
     study = home.proposal(digest)
     with closing(home.ledger()) as ledger:
         try:
@@ -345,7 +364,20 @@ def withdraw(home: NodeHome, digest: str) -> Account:
 
 
 def decline(home: NodeHome, digest: str) -> Decline:
+    """Record that the hospital will not take part in a study. It can still approve it later."""
     study = home.proposal(digest)
+    entry = Decline(digest=study.digest, study=study.terms.name)
     with locked(home) as ledger:
-        ledger.record(entry := Decline(digest=study.digest, study=study.terms.name))
+        ledger.record(entry)
     return entry
+
+
+def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
+    """Set those fields of the policy whose values in `changes` are not None, and return the policy."""
+    with closing(home.ledger()) as ledger:
+        before = ledger.policy().model_copy(update={"decided": None})
+        values = before.model_dump() | {key: value for key, value in changes.items() if value is not None}
+        policy = Policy.checked(values, "The policy")
+        if policy != before:
+            ledger.record(policy)
+    return policy

@@ -1,4 +1,9 @@
-"""What a study costs, in the measure of each cap that it meets."""
+"""What a study costs, in the measure of each cap that it meets.
+
+A study states its own ε, for its own unit and number of colluders. A cap may have another unit or number, and the
+Gaussian filter needs the ε of the study's cover. So the study is accounted again in each cap's measure, and the ledger
+records each such charge. docs/privacy.md has the rules under "The charge".
+"""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -14,9 +19,10 @@ from dopafed_common.study.terms import Terms
 
 
 def charge(terms: Terms, measure: Measure, *, all_real: bool = False) -> Charge | None:
-    """A study's cost at a cap's unit and against its colluders. Only a study by patient has a bound in other units.
+    """Return a study's charge in a cap's measure, or None if it has no bound there.
 
-    A study by exam has none by image: one image less can move its exam to the held-out side, or to another teacher.
+    Only a study by patient has a bound in other units. A study by exam has none by image: one image less can move its
+    exam to the held-out side, or to another teacher. With `all_real`, every listed hospital is taken to be real.
     """
     privacy = terms.privacy
     if privacy.unit not in ("patient", measure.unit):
@@ -31,13 +37,9 @@ def charge(terms: Terms, measure: Measure, *, all_real: bool = False) -> Charge 
         )
     # Without sampling, a study is its own cover.
     if measure.covered and Charge.of(epsilon, privacy.delta, terms.stages).is_sampled:
-        epsilon = max(
-            epsilon,
-            *(
-                round_up(covering_epsilon(terms, measure.colluders, replace=one, all_real=all_real))
-                for one in neighbours
-            ),
-        )
+        for replace in neighbours:
+            cover = covering_epsilon(terms, measure.colluders, replace=replace, all_real=all_real)
+            epsilon = max(epsilon, round_up(cover))
     return Charge.of(epsilon, privacy.delta, terms.stages)
 
 
@@ -61,6 +63,7 @@ def is_over_the_caps(terms: Terms, caps: Caps) -> bool:
 
 
 def record_charge(ledger: Ledger, digest: str, measure: Measure, epsilon: Fraction) -> None:
+    """Record a study's ε in a measure other than that of its own dataset's cap."""
     ledger.record(Conversion(digest=digest, epsilon=float(epsilon), **measure._asdict()))
 
 

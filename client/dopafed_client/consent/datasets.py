@@ -1,4 +1,9 @@
-"""The operator's decisions about a dataset: adding it, reading it again, and following it to another path."""
+"""The operator's decisions about a dataset: adding it, reading it again, and following it to another path.
+
+Adding and updating both end in a new version of the dataset's catalogue. All that can refuse a version comes before its
+first entry in the ledger, and its files are stored before the entry that names them. So a command that fails or is
+killed leaves the last version as it was.
+"""
 
 import logging
 import os
@@ -11,15 +16,16 @@ from dopafed_client.boundary.entries import Dataset, Lost, Move, Version
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.presence import DataAbsent, Presence
-from dopafed_client.catalogue import changes, patients
+from dopafed_client.catalogue import patients, stored
 from dopafed_client.catalogue.budgets import Histories
 from dopafed_client.catalogue.capacity import capacity_of
 from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset, require_unambiguous
 from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_dataset, upgrade_home
-from dopafed_client.consent import identity, notes
+from dopafed_client.consent import identity
 from dopafed_client.consent.charges import record_conversions
 from dopafed_client.consent.identity import NO_OVERRULING, Overruling
+from dopafed_client.consent.patient_ids import note_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import read_register
@@ -120,16 +126,19 @@ def update_dataset(
     with locked(home) as ledger:
         before = chosen_dataset(ledger, name)
         reading = before.reading.changed(options)
-        reading = reading if named_task(reading.task) else reading.model_copy(update={"task": None})
-        dataset, last = before.model_copy(update={"reading": reading}), ledger.caps().versions.get(name)
+        if not named_task(reading.task):
+            reading = reading.model_copy(update={"task": None})
+        dataset = before.model_copy(update={"reading": reading})
+        last = ledger.caps().versions.get(name)
         earlier: list[CataloguedImage] = []
-        with suppress(UserError):  # A catalogue that is lost only makes this slower.
-            earlier = [] if anew else read_catalogue(home, ledger, name)
+        if not anew:
+            with suppress(UserError):  # A catalogue that is lost only makes this slower.
+                earlier = read_catalogue(home, ledger, name)
         has_same_ids = all(getattr(dataset.reading, key) == getattr(before.reading, key) for key in PATIENT_OPTIONS)
         known = KnownFiles(earlier if has_same_ids else [], dataset.reading, home.patient_key())
         per = last.per if last and "task" not in options else None
         listing = read_dataset(Path(dataset.path), dataset.reading, per, dataset.unit, known)
-        differences = list(changes.changes_of_layout(last.layout, listing.layout, options)) if last else []
+        differences = list(stored.changes_of_layout(last.layout, listing.layout, options)) if last else []
         if differences and not new_layout:
             raise listed(
                 f"{listing.source} would be read in another way than before. Fix it or give the option, or if the "
@@ -161,10 +170,10 @@ def move_dataset(home: NodeHome, name: str, data: Path) -> Move:
         move = Move(dataset=name, path=_resolved(label_file(data) or data), file_lists={})
         ledger.check(move)
         root, file_lists = _root(Path(move.path)), {}
-        new_path = changes.by_folder(_root(Path(dataset.path)), root)
+        new_path = stored.by_folder(_root(Path(dataset.path)), root)
         images = []
         with suppress(UserError):  # After a restore, there is no catalogue until the data has been found.
-            images = [changes.moved_image(image, new_path) for image in read_catalogue(home, ledger, name)]
+            images = [stored.moved_image(image, new_path) for image in read_catalogue(home, ledger, name)]
         lists = _moved_lists(home, ledger, name, new_path)
         try:
             approved = FileList(files=[file for files in lists.values() for file in files.files])
@@ -183,6 +192,7 @@ def move_dataset(home: NodeHome, name: str, data: Path) -> Move:
 
 
 def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
+    """Return the dataset of this name, or the only one if no name is given."""
     datasets = ledger.datasets()
     if not datasets:
         raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
@@ -203,8 +213,8 @@ def _record_version(
     overruling: Overruling,
     progress: Progress,
 ) -> NewVersion:
-    """Record the dataset too, if it is new. All that can refuse it comes before the first entry."""
-    identity.refuse_listed_ids([notes.note_of(home)], listing)
+    """Check and store a dataset's new version, and record it. A new dataset is recorded first."""
+    identity.refuse_listed_ids([note_of(home)], listing)
     name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
     if unit == "patient" and not listing.has_patients:
         raise UserError(
@@ -217,9 +227,10 @@ def _record_version(
     index, register = indexes[name], read_register(home, ledger.exclusions())
     numberings = identity.other_numberings(name, overruling, caps.datasets)
 
+    # The ids are checked before the images are decoded, which takes long, and again together with the images.
     accepted = set(index.accepted)
-    doubts = [*listing.unused_ids, *doubts_about(listing.identified, listing.header)]
-    identity.new_doubts(doubts, accepted, key, overruling, listing)  # Decoding takes long, so this is asked first too.
+    warnings = [*listing.unused_ids, *doubts_about(listing.identified, listing.header)]
+    identity.new_warnings(warnings, accepted, key, overruling, listing)
     apart = {one: set(caps.other_numberings[one]) for one in indexes}
     for other in overruling.numberings:
         apart[name].add(other)
@@ -237,13 +248,16 @@ def _record_version(
     ids = {own.capped: image.patient for own, image in zip(keys, images, strict=True)}
     split = identity.split_persons(indexes, apart, by_patient, ids)
     # Whichever dataset's update joined those ids, the operator is asked once.
-    accepted |= {identity.doubt_hash(key, one) for one in split} & {h for one in indexes.values() for h in one.accepted}
-    doubts += [*identity.shared_images(images, unit), *split]
-    overruled = identity.new_doubts(doubts, accepted, key, overruling, listing)
-    decisions = identity.acceptance(name, overruling, doubts, overruled)
-    accepted |= {identity.doubt_hash(key, doubt) for doubt in overruled}
+    accepted_anywhere = set[str]().union(*(one.accepted for one in indexes.values()))
+    accepted |= accepted_anywhere & {identity.warning_hash(key, one) for one in split}
+    warnings += [*identity.shared_images(images, unit), *split]
+    overruled = identity.new_warnings(warnings, accepted, key, overruling, listing)
+    decisions = identity.acceptance(name, overruling, warnings, overruled)
+    accepted |= {identity.warning_hash(key, warning) for warning in overruled}
     indexes[name] = indexes[name].model_copy(update={"accepted": sorted(accepted)})
-    lists = _moved_lists(home, ledger, name, changes.by_content(images))
+
+    # Nothing refuses the version from here on. Its files are stored, and then its entries are recorded.
+    lists = _moved_lists(home, ledger, name, stored.by_content(images))
     catalogue_hash, index_hash = keep_catalogue(home, images), patients.keep(home, indexes[name])
     file_lists = {sha256: home.keep_file_list(files) for sha256, files in lists.items()}
 
@@ -258,8 +272,9 @@ def _record_version(
         ledger.record(numbering)
     histories = Histories(home, ledger, indexes)
     record_conversions(home, ledger, histories.groups())
-    changed, renamed = changes.changed_and_renamed(earlier, images, unit) if earlier else (0, 0)
+    changed, renamed = stored.changed_and_renamed(earlier, images, unit) if earlier else (0, 0)
     stayed = len(current & previous)
+    patients_before = len(previous) if last is None else sum(group.patients for group in last)
     version = Version(
         dataset=name,
         number=number,
@@ -270,7 +285,7 @@ def _record_version(
         indexed=sum(member.is_capped for member in indexes[name].members.values()),
         added=len(current) - stayed,
         changed=changed,
-        gone=max(0, (len(previous) if last is None else sum(group.patients for group in last)) - stayed),
+        gone=max(0, patients_before - stayed),
         budgets=histories.counted(register, {name: number}),
         file_lists={old: new for old, new in file_lists.items() if old != new},
         catalogue=catalogue_hash,
@@ -305,12 +320,12 @@ def _record_losses(home: NodeHome, ledger: Ledger) -> None:
         ledger.record(loss)
 
 
-def _moved_lists(home: NodeHome, ledger: Ledger, name: str, new_path: changes.NewPath) -> dict[str, FileList]:
+def _moved_lists(home: NodeHome, ledger: Ledger, name: str, new_path: stored.NewPath) -> dict[str, FileList]:
     lists = {}
     for account in ledger.accounts().values():
         if account.has_file_list and account.approval.dataset == name:
             with suppress(UserError):  # The study waits, and `node check` names its damaged list.
-                lists[account.approval.files] = changes.moved_list(home.file_list(account.approval), new_path)
+                lists[account.approval.files] = stored.moved_list(home.file_list(account.approval), new_path)
     return lists
 
 

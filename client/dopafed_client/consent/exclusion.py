@@ -2,6 +2,9 @@
 
 The ledger's entry is the one step that decides. The new register, catalogues and lists of files are written before it,
 and the old ones are removed after it. A running node obeys the register from its next round.
+
+An exclusion must never fail in silence. It raises a flag before it begins, and if it fails or is killed, the flag stays
+and the node releases nothing until the same exclusion succeeds.
 """
 
 import functools
@@ -24,8 +27,7 @@ from dopafed_client.catalogue.skipped import forget_skipped
 from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.datasets import chosen_dataset
-from dopafed_client.consent.id_matching import Matches, known_pseudonyms, match_ids
-from dopafed_client.consent.notes import refuse_given_id
+from dopafed_client.consent.patient_ids import Matches, known_pseudonyms, match_ids, refuse_given_id
 from dopafed_client.consent.uses import Patients
 from dopafed_client.home.folder import FAILED_EXCLUSION, NodeHome, raised_flag
 from dopafed_client.home.purge import locked, purge
@@ -39,6 +41,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
+    """What an exclusion has done."""
+
     matches: Matches
     new: int
     """How many ids were not excluded before, unknown ones included."""
@@ -111,8 +115,9 @@ def exclude(
                 for one in sorted(patients.ids.keys() - already)
             ]
             register, holdings = _record(home, ledger, before, new, anew)
-        for flag in home.failed_exclusions() if anew else ():  # All the patients have just been given again.
-            flag.unlink()
+        if anew:  # All the patients have just been given again.
+            for flag in home.failed_exclusions():
+                flag.unlink()
         cautions = list(_out_of_reach(ledger, holdings, patients, register))
         try:
             _purge(home, ledger, register)
@@ -132,7 +137,7 @@ def _matches(home: NodeHome, ledger: Ledger, ids: Sequence[str], dataset: str | 
         upgrade_home(home, ledger)
     known = known_pseudonyms(home, ledger, patients.datasets)
     with suppress(UserError):
-        # An earlier release took an excluded patient out of its index. Their pictures show that it had them.
+        # An earlier release took an excluded patient out of its index. Their images show that it had them.
         register = read_register(home, ledger.exclusions())
         known.update(one.pseudonym for one in register.patients if one.pictures and one.dataset in (None, dataset))
     matches = match_ids(ids, lambda patient: pseudonym(patients.key, patient) in known)
@@ -150,7 +155,8 @@ def exclude_again(home: NodeHome, ledger: Ledger, filed: Register) -> int:
         for one in filed.patients
         if (one.pseudonym, one.dataset) not in known
     ]
-    _purge(home, ledger, _record(home, ledger, before, new, anew=False)[0])
+    register, _ = _record(home, ledger, before, new, anew=False)
+    _purge(home, ledger, register)
     return len(new)
 
 
@@ -194,14 +200,16 @@ def _stopping_the_node_on_failure(
                 f"Fix that, and repeat the exclusion. {meanwhile}"
             ) from None
         own.unlink(missing_ok=True)
-        for earlier in home.failed_exclusions() if settles else ():
-            if earlier.name.startswith(name):
-                earlier.unlink(missing_ok=True)
+        if settles:
+            for earlier in home.failed_exclusions():
+                if earlier.name.startswith(name):
+                    earlier.unlink(missing_ok=True)
 
 
 def _record(
     home: NodeHome, ledger: Ledger, before: list[Excluded], new: list[Excluded], anew: bool
 ) -> tuple[Register, _Holdings]:
+    """Take the excluded patients out of the home's files, and record an entry if that or the register has changed."""
     with suppress(UserError):  # What is damaged is named below.
         upgrade_home(home, ledger)
     holdings = _Holdings(home, ledger)
@@ -231,20 +239,22 @@ def _take_out(
     key, caps, hashes = home.patient_key(), ledger.caps(), {}
     pseudonym_of = functools.cache(functools.partial(pseudonym, key))
     register = Register.of(key, excluded)
-    pictures: dict[tuple[str, str], set[str]] = defaultdict(set)  # By dataset and pseudonym.
+    image_hashes: dict[tuple[str, str], set[str]] = defaultdict(set)  # By dataset and pseudonym.
 
     def goes(name: str, barred: set[str], patient: str | None, files: Iterable[Part]) -> bool:
+        """Return whether the files are an excluded patient's, and if so note their hashes for the register."""
         if not patient or pseudonym_of(patient) not in barred:
             return False
         known = (one for part in files for one in (part.sha256, part.pixels, owner_tag(part.path)) if one)
-        pictures[name, pseudonym_of(patient)].update(image_pseudonym(key, one) for one in known)
+        image_hashes[name, pseudonym_of(patient)].update(image_pseudonym(key, one) for one in known)
         return True
 
     for name, images in holdings.catalogues.items():
         barred = register.pseudonyms(name, caps)
         kept = [one for one in images if not goes(name, barred, one.patient, [Part(one.path, one.sha256, one.pixels)])]
         if len(kept) < len(images):
-            holdings.catalogues[name], hashes[ledger.catalogues()[name]] = kept, keep_catalogue(home, kept)
+            holdings.catalogues[name] = kept
+            hashes[ledger.catalogues()[name]] = keep_catalogue(home, kept)
     for digest, files in holdings.file_lists.items():
         approval = ledger.accounts()[digest].approval
         barred = register.pseudonyms(approval.dataset, caps)
@@ -252,42 +262,42 @@ def _take_out(
             files=[one for one in files.files if not goes(approval.dataset, barred, one.patient, one.files)]
         )
         if len(left.files) < len(files.files):
-            holdings.file_lists[digest], hashes[approval.files] = left, home.keep_file_list(left)
+            holdings.file_lists[digest] = left
+            hashes[approval.files] = home.keep_file_list(left)
 
-    def with_pictures(one: Excluded) -> Excluded:
+    def with_images(one: Excluded) -> Excluded:
         own = set(one.pictures)
         for name in (name for name in ledger.datasets() if one.holds_for(name, caps)):
             member = holdings.indexes[name].members.get(one.pseudonym) if name in holdings.indexes else None
-            own.update(pictures[name, one.pseudonym], member.images if member else ())
+            own.update(image_hashes[name, one.pseudonym], member.images if member else ())
         return one.model_copy(update={"pictures": sorted(own)})
 
-    return Register.of(key, list(map(with_pictures, excluded))), hashes
+    return Register.of(key, list(map(with_images, excluded))), hashes
 
 
 def _out_of_reach(ledger: Ledger, holdings: _Holdings, patients: Patients, register: Register) -> Iterator[str]:
     """Find signs that the patients are still there under another id, or under none."""
     key = patients.key
-    pictures = {picture for one in register.patients if one.pseudonym in patients.ids for picture in one.pictures}
+    image_hashes = set[str]().union(*(one.pictures for one in register.patients if one.pseudonym in patients.ids))
     twins = {
         image.patient
         for images in holdings.catalogues.values()
         for image in images
-        if image.patient and is_among(image, pictures, key)
+        if image.patient and is_among(image, image_hashes, key)
     }
     renumbered = set()
     for digest, files in holdings.file_lists.items():
         name = ledger.accounts()[digest].approval.dataset
-        twins |= {
-            file.patient
-            for file in (files.files if pictures else ())
-            if file.patient and any(image_pseudonym(key, part.pixels or part.sha256) in pictures for part in file.files)
-        }
+        for file in files.files:
+            own = (image_pseudonym(key, part.pixels or part.sha256) for part in file.files)
+            if image_hashes and file.patient and not image_hashes.isdisjoint(own):
+                twins.add(file.patient)
         current = {image.patient for image in holdings.catalogues.get(name, ())}
         if current and name in patients.datasets and any(file.patient not in current for file in files.files):
             renumbered.add(name)
     if twins:
         yield (
-            f"This node has the same pictures under {', '.join(map(repr, sorted(twins)[:MAX_LISTED]))}, who are NOT "
+            f"This node has the same images under {', '.join(map(repr, sorted(twins)[:MAX_LISTED]))}, who are NOT "
             "excluded. If those are the same patients, exclude those ids too."
         )
     for name in sorted(renumbered):
@@ -306,6 +316,7 @@ def _out_of_reach(ledger: Ledger, holdings: _Holdings, patients: Patients, regis
 
 
 def _turn(home: NodeHome) -> AbstractContextManager[object]:
+    """Take the lock `approving`, and tell the operator if that means waiting."""
     try:
         return home.approving.acquire(timeout=1)
     except Timeout:

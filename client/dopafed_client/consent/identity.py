@@ -1,4 +1,9 @@
-"""Whether each of a dataset's ids means one person, and what the operator has overruled."""
+"""Whether each of a dataset's ids means one person, and what the operator has overruled.
+
+A patient whose images lie under several ids would be clipped and charged several times. So `node add` and `node update`
+stop at any sign of that, unless the operator gives a reason to go on. The ledger keeps the reason, and the dataset's
+index keeps a keyed hash of each warning, so that the operator is asked about it only once.
+"""
 
 import logging
 from collections import Counter
@@ -11,7 +16,7 @@ from dopafed_client.boundary.pseudonyms import keyed_hash, pseudonym
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import ids_of_one_person
 from dopafed_client.catalogue.stored import CataloguedImage, identities
-from dopafed_client.consent.notes import refuse_id
+from dopafed_client.consent.patient_ids import refuse_id
 from dopafed_client.home.register import Register
 from dopafed_common.data.identity import Doubt, images_in_common, is_placeholder, normalised, refusal
 from dopafed_common.data.listing import Listing
@@ -40,6 +45,7 @@ NO_OVERRULING = Overruling()
 def without_excluded(
     images: list[CataloguedImage], register: Register, excluded: set[str], key: bytes
 ) -> list[CataloguedImage]:
+    """Return the images of the patients who are not `excluded`. Refuse an excluded image under another id."""
     if not register.patients:
         return images
     gone = {
@@ -60,23 +66,23 @@ def without_excluded(
 
 
 def shared_images(images: Sequence[CataloguedImage], unit: str) -> list[Doubt]:
-    """Many scans have the same blank slice, which says nothing of who they are."""
+    """Return a warning for each image under several ids or exams. Blank images do not count: many scans have one."""
     filled = [image for image in images if not image.is_blank]
     counts = Counter(image.pixels for image in filled)
     if len(counts) == len(filled):
         return []
-    doubts = images_in_common(
+    warnings = images_in_common(
         (image.pixels, image.patient, Path(image.path))
         for image in filled
         if image.patient and counts[image.pixels] > 1
     )
     if unit == "exam":
         exams = zip(images, identities(images, "exam"), strict=True)
-        doubts += images_in_common(
+        warnings += images_in_common(
             ((image.pixels, exam, Path(image.path)) for image, exam in exams if not (image.is_blank or image.patient)),
             are_ids=False,
         )
-    return doubts
+    return warnings
 
 
 def split_persons(
@@ -85,17 +91,18 @@ def split_persons(
     versions: Mapping[str, int],
     ids: Mapping[str, str | None],
 ) -> list[Doubt]:
-    """Doubt the ids of a version whose images show them to be one person. `ids` has the known ones, by pseudonym."""
-    doubts = []
+    """Return a warning for the ids of a version whose images show one person. `ids` has known ids by pseudonym."""
+    warnings = []
     for name, keys in ids_of_one_person(indexes, apart, versions):
         known = [repr(ids[key]) for key in keys if key in ids]
         whose = f"the ids {', '.join(known[:3])}" if known else "some ids"
         words = f"{whose} of {name} ({len(keys):,} in all) have images that are or were under one id; give them one"
-        doubts.append(Doubt("one_person", tuple(keys), words))
-    return doubts
+        warnings.append(Doubt("one_person", tuple(keys), words))
+    return warnings
 
 
 def warn_of_copies(images: Sequence[CataloguedImage], unit: str) -> None:
+    """Log a warning if identical images would each have a budget of their own."""
     if unit == "patient":
         return
     first: dict[str, str] = {}
@@ -109,12 +116,12 @@ def warn_of_copies(images: Sequence[CataloguedImage], unit: str) -> None:
         log.warning("Identical images count apart, which protects them less: %s (%d copies).", names, len(copies))
 
 
-def new_doubts(
-    doubts: Sequence[Doubt], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
+def new_warnings(
+    warnings: Sequence[Doubt], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
 ) -> list[Doubt]:
-    """Return the doubts that the operator has not overruled before, or raise if they give no reason now."""
+    """Return the warnings that the operator has not overruled before, or raise if they give no reason now."""
     refuse_listed_ids(overruling.reasons, listing)
-    new = [doubt for doubt in doubts if doubt_hash(key, doubt) not in accepted]
+    new = [warning for warning in warnings if warning_hash(key, warning) not in accepted]
     if new and overruling.ids is None:
         raise refusal(new, listing.source)
     return new
@@ -130,16 +137,18 @@ def refuse_listed_ids(texts: Sequence[str], listing: Listing) -> None:
         refuse_id(text, lambda phrase: normalised(phrase) in ids)
 
 
-def acceptance(name: str, overruling: Overruling, doubts: Sequence[Doubt], new: Sequence[Doubt]) -> list[IdsAccepted]:
-    of_ids = [doubt for doubt in doubts if doubt.kind != "unused"]
-    doubted = {normalised(patient) for doubt in of_ids for patient in doubt.ids if not is_placeholder(patient)}
+def acceptance(name: str, overruling: Overruling, warnings: Sequence[Doubt], new: Sequence[Doubt]) -> list[IdsAccepted]:
+    """Return the ledger's entry for overruling the `new` warnings, if any. Refuse a reason that names an id."""
+    of_ids = [warning for warning in warnings if warning.kind != "unused"]
+    suspect_ids = {normalised(patient) for warning in of_ids for patient in warning.ids if not is_placeholder(patient)}
     for reason in overruling.reasons:
-        refuse_id(reason, lambda phrase: normalised(phrase) in doubted, with_small_numbers=True)
-    values = {"dataset": name, "doubts": dict(Counter(doubt.kind for doubt in new)), "reason": overruling.ids}
+        refuse_id(reason, lambda phrase: normalised(phrase) in suspect_ids, with_small_numbers=True)
+    values = {"dataset": name, "doubts": dict(Counter(warning.kind for warning in new)), "reason": overruling.ids}
     return [IdsAccepted.checked(values, "--accept-ids")] if new else []
 
 
 def other_numberings(name: str, overruling: Overruling, datasets: Mapping[str, Dataset]) -> list[OtherNumbering]:
+    """Return the ledger's entries for the datasets that the operator says are numbered in another way."""
     for other in overruling.numberings:
         if other == name or other not in datasets:
             raise UserError(f"--other-numbering needs the name of another dataset of this node (found {other!r}).")
@@ -149,5 +158,6 @@ def other_numberings(name: str, overruling: Overruling, datasets: Mapping[str, D
     ]
 
 
-def doubt_hash(key: bytes, doubt: Doubt) -> str:
-    return keyed_hash(key, "doubt", ascii((doubt.kind, doubt.ids)))
+def warning_hash(key: bytes, warning: Doubt) -> str:
+    """Return the keyed hash under which the index remembers that a warning was overruled."""
+    return keyed_hash(key, "doubt", ascii((warning.kind, warning.ids)))

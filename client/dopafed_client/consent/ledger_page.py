@@ -10,9 +10,17 @@ from dopafed_client.boundary.entries import Entry
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.skipped import skipped_in_words
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
-from dopafed_client.consent.decisions import HEADER, decisions, study_label
-from dopafed_client.consent.page_wording import for_a_page
-from dopafed_client.consent.statement import charge_of, failed_rounds, notices, release_times, state_of
+from dopafed_client.consent.outcomes import for_a_page
+from dopafed_client.consent.statement import (
+    HEADER,
+    charge_of,
+    decisions,
+    failed_rounds,
+    notices,
+    release_times,
+    state_of,
+    study_label,
+)
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.reports.pages.rendering import render
@@ -21,6 +29,7 @@ from dopafed_common.study.terms import Terms
 
 
 def ledger_page(home: NodeHome) -> str:
+    """Return the page as HTML. It holds no patient id or image name."""
     with closing(home.ledger()) as ledger:
         entries, accounts = ledger.entries(), ledger.accounts()
         times, found = release_times(entries), budgets(ledger, entries)
@@ -53,7 +62,7 @@ def ledger_page(home: NodeHome) -> str:
 
 
 def budgets(ledger: Standing, entries: list[tuple[Link, Entry]]) -> list[dict[str, Any]]:
-    """For each dataset, its figures and what to say of them."""
+    """Return each dataset's figures, sentences and warnings, for this page and the console's."""
     caps, found = ledger.caps(), []
     for name, dataset in caps.datasets.items():
         allowance = Allowance(caps, name)
@@ -89,7 +98,7 @@ def _facts(
     approval, privacy = account.approval, account.approval.privacy
     claim = f"ε = {privacy.epsilon:g} by {privacy.unit}, against the server with {privacy.colluders} of the hospitals"
     trust = ", if the operator of its Flower SuperLink shipped dopafed's code" if terms.superlink else ""
-    return [
+    rows = [
         ("State", state_of(account)),
         ("Charged", charge),
         *(("Examples", words) for words in skipped_in_words(approval, [], [])),
@@ -97,9 +106,10 @@ def _facts(
         *facts(terms).items(),
         _shared(account, f"the server, and {', '.join(terms.hospitals)}"),
         *((f"Releases of {stage}", f"{len(at):,}, from {at[0]} to {at[-1]}") for stage, at in times.items()),
-        *[("Rounds spent with no release", failed)] * bool(failed),
-        ("Digest", approval.digest),
     ]
+    if failed:
+        rows.append(("Rounds spent with no release", failed))
+    return [*rows, ("Digest", approval.digest)]
 
 
 def _shared(account: Account, parties: str) -> tuple[str, str]:

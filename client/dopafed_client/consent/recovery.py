@@ -1,38 +1,152 @@
-"""After a restore: taking back the spending and the exclusions from a filed export of the ledger."""
+"""Backing a home up, and recovering from a restore.
+
+A backup is one tar file, consistent even while the node runs. It holds no id, file name or feature. A restored ledger
+has forgotten every study and exclusion since the backup, so it approves nothing until it knows them again. The operator
+either types the spending in and repeats the exclusions, or gives a filed export, from which both are taken back. An
+export unblocks a dataset only if nothing shows that it lacks some spending.
+"""
 
 import hashlib
+import tarfile
+import tempfile
 from collections.abc import Iterable
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from dopafed_client.boundary.chain import START
-from dopafed_client.boundary.entries import CapRule, Entry, Recovered, Restored
+from dopafed_client.boundary.chain import START, Chain
+from dopafed_client.boundary.entries import CapRule, Entry, ExclusionsConfirmed, Recovered, Restored, Spent
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
+from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.exclusion import exclude_again
-from dopafed_client.consent.export import register_sealer
-from dopafed_client.consent.verifying import Export, read_export, verified
-from dopafed_client.home.folder import PATIENT_KEY, NodeHome
-from dopafed_client.home.purge import locked
-from dopafed_client.home.register import Register
+from dopafed_client.consent.export import Export, read_export, register_sealer, verified
+from dopafed_client.home.folder import (
+    CACHE,
+    CATALOGUES,
+    FILE_LISTS,
+    FOLDER,
+    LEDGER,
+    PATIENT_KEY,
+    POOLS,
+    SKIPPED,
+    STATUS,
+    NodeHome,
+)
+from dopafed_client.home.purge import clear_up, locked, purge
+from dopafed_client.home.register import Register, read_register
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
+from dopafed_common.storage import writing_whole
+
+# A restore closes the open studies, and `node update` makes the catalogues again.
+_LEFT_OUT = (CACHE, CATALOGUES, FILE_LISTS, POOLS, SKIPPED, STATUS)
+
+
+def save_backup(home: NodeHome, file: Path) -> int:
+    """Write a backup to a new file outside the home, and return how many entries the ledger had."""
+    if file.exists():
+        raise UserError(f"{file} exists already. Give each backup a name of its own.")
+    if file.resolve().is_relative_to(home.folder.resolve()):
+        raise UserError(f"A backup inside {home.folder} would be lost with it. Choose another place.")
+    with writing_whole(file, private=True) as output:
+        return write_backup(home, output)
+
+
+def write_backup(home: NodeHome, output: BinaryIO) -> int:
+    """Write the home as a gzipped tar file, and return how many entries the ledger had.
+
+    The copy of the ledger ends with the entry that says that it was restored. So whoever restores it cannot forget to
+    say so, which would let the same budget be spent twice.
+    """
+    with locked(home) as original, tempfile.TemporaryDirectory(dir=home.folder, prefix=".backup") as scratch:
+        upgrade_home(home, original)
+        purge(home, original)
+        copy = Path(scratch) / LEDGER
+        with closing(Chain(home.folder / LEDGER)) as chain:
+            chain.copy_to(copy)
+        with closing(Ledger(copy)) as ledger:
+            length, _ = ledger.head()
+            _require_whole(home, ledger)
+            ledger.record(Restored())
+        with tarfile.open(fileobj=output, mode="w|gz", dereference=True) as archive:
+            archive.add(home.folder, FOLDER, recursive=False)
+            archive.add(copy, f"{FOLDER}/{LEDGER}")
+            for path in sorted(home.folder.iterdir()):
+                if path.name not in _LEFT_OUT and not path.name.startswith(LEDGER):
+                    _add(archive, path, f"{FOLDER}/{path.name}")
+    return length
+
+
+def _require_whole(home: NodeHome, ledger: Ledger) -> None:
+    """Raise UserError if the home is damaged, since its backup could displace the last sound one."""
+    read_register(home, ledger.exclusions())
+    for digest in ledger.accounts():
+        home.proposal(digest)
+    for name in ledger.datasets():
+        read_index(home, ledger, name)
+        require_participants(home, ledger, name)
+
+
+def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
+    if path.name.startswith(".") or path.suffix == ".lock":
+        return
+    with suppress(FileNotFoundError):  # A running node drops old proposals.
+        if path.is_dir():
+            archive.add(path, name, recursive=False)
+            for inner in sorted(path.iterdir()):
+                _add(archive, inner, f"{name}/{inner.name}")
+        else:
+            with path.open("rb") as file:  # The size comes from the open file, which a running node may replace.
+                archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)
+
+
+def mark_restored(home: NodeHome) -> None:
+    """Record that the home is an older copy, which closes all studies and blocks all datasets."""
+    with closing(home.ledger()) as ledger:
+        ledger.record(Restored())
+        clear_up(home, ledger)
+
+
+def confirm_exclusions(home: NodeHome) -> None:
+    """Record the operator's word that everybody who should be excluded is."""
+    with closing(home.ledger()) as ledger:
+        ledger.record(ExclusionsConfirmed())
+    for flag in home.failed_exclusions():
+        flag.unlink(missing_ok=True)
+
+
+def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:
+    """Record all that a dataset has ever spent, as the operator knows it. That unblocks the dataset."""
+    with closing(home.ledger()) as ledger:
+        values = {"dataset": chosen_dataset(ledger, dataset).name, "epsilon": epsilon, "delta": delta}
+        spent = Spent.checked(values, "The spending")
+        ledger.check(spent)
+        if (spent.epsilon or spent.delta) and ledger.caps().may_have_had_another_rule(spent.dataset):
+            ledger.record(CapRule(dataset=spent.dataset, rule="both"))
+        ledger.record(spent)
 
 
 def take_back(home: NodeHome, path: Path) -> list[str]:
-    """Return what was done, in words. Only the operator knows whether the export is the last word."""
+    """Take the spending and the exclusions back from a filed export, and return what was done in words.
+
+    Only the operator knows whether anything came after the export, so they must still confirm the exclusions.
+    """
     export = read_export(path)
     filed, _ = verified(export, path, public_identity(home.identity))
     assert export.seal is not None
     with locked(home) as ledger:
-        doubt = _doubt(ledger, export, filed)
+        gap = _gap_in(ledger, export, filed)
         lines = [_exclusions(home, ledger, export, filed)]
         lines += [
-            _spending(ledger, export, filed, name, not doubt) for name in filed.datasets() if name in ledger.datasets()
+            _spending(ledger, export, filed, name, not gap) for name in filed.datasets() if name in ledger.datasets()
         ]
         blocked = [name for name in ledger.datasets() if ledger.is_blocked(name)]
     if blocked:
         lines.append(
-            f"{doubt or 'The export does not have every dataset.'} Give a later export, or enter all that has been "
+            f"{gap or 'The export does not have every dataset.'} Give a later export, or enter all that has been "
             f"spent with --spent. Until then these stay blocked: {', '.join(blocked)}."
         )
     return [
@@ -42,7 +156,7 @@ def take_back(home: NodeHome, path: Path) -> list[str]:
     ]
 
 
-def _doubt(ledger: Ledger, export: Export, filed: Standing) -> str | None:
+def _gap_in(ledger: Ledger, export: Export, filed: Standing) -> str | None:
     """Return why the export cannot be taken to have all the spending, if anything shows that."""
     entries, hashes = ledger.entries(), {entry["hash"] for entry in export.entries}
     restores = [(place, entry) for place, (_, entry) in enumerate(entries) if isinstance(entry, Restored)]

@@ -11,10 +11,9 @@ from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import problems_of, skipped_of
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
+from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote
-from dopafed_client.consent.decisions import study_label
-from dopafed_client.consent.peers import CHANGED, fingerprints, missing_cards
-from dopafed_client.consent.statement import charge_of, state_of, study_state
+from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import MAX_LISTED, UserError
 from dopafed_common.stages.table import STAGES
@@ -29,6 +28,8 @@ _WIDTH = 110
 
 @dataclass
 class Review:
+    """What the officer is shown of one proposed study, as text or as a page."""
+
     digest: str
     heading: str = "A proposal that cannot be reviewed"
     obstacles: list[str] = field(default_factory=list)
@@ -48,7 +49,7 @@ class Review:
 
 
 def state_in_review(ledger: Ledger, digest: str) -> str:
-    """A study that was withdrawn before its first round can be approved again."""
+    """Say where a study stands. One that was withdrawn before its first round waits for approval again."""
     account = ledger.accounts().get(digest)
     if account and account.is_charged:
         return state_of(account)
@@ -56,14 +57,20 @@ def state_in_review(ledger: Ledger, digest: str) -> str:
 
 
 def review(home: NodeHome, digest: str | None = None) -> str:
-    """Of all proposals, or of one. Only one that is asked for by its digest is shown in full once it is decided."""
+    """Return the text of `node review`, for all proposals or for one.
+
+    A study that has been decided is shown in full only if it is asked for by its digest.
+    """
     digests = [home.proposal(digest).digest] if digest else home.proposal_digests()
     sections = [_as_text(review_of(home, one, in_full=bool(digest))) for one in digests]
     return "\n\n".join(sections) or "No study has been proposed. Proposals arrive while `dopafed node run` is running."
 
 
 def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
-    """The server wrote the proposal, and whatever is wrong with it must not hide the others."""
+    """Review one proposal, and mark it as read. Whatever is wrong with it becomes an obstacle, and raises nothing.
+
+    The server wrote the proposal, and a bad one must not hide the others.
+    """
     found = Review(digest)
     with closing(home.ledger()) as ledger:
         state, account = state_in_review(ledger, digest), ledger.accounts().get(digest)
@@ -99,12 +106,14 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
             *costs,
             *_reserved(ledger),
         ]
-    if not is_charged and (objections := ledger.policy().objections(terms.privacy, about)):
-        found.obstacles += ["This node's policy does not allow the study:", *objections]
-    if not is_charged and ledger.doubts_exclusions():
-        found.obstacles.append(CONFIRM_EXCLUSIONS)
+    if not is_charged:
+        objections = ledger.policy().objections(terms.privacy, about)
+        if objections:
+            found.obstacles += ["This node's policy does not allow the study:", *objections]
+        if ledger.doubts_exclusions():
+            found.obstacles.append(CONFIRM_EXCLUSIONS)
     marks = fingerprints(home, ledger, terms)
-    weaker = f" A patient with several {unit}s is protected less." * (unit != "patient")
+    weaker = "" if unit == "patient" else f" A patient with several {unit}s is protected less."
     found.plain = {
         "Who asks": [
             *_through(home, found.digest),
@@ -126,8 +135,10 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
     }
     uses = [*problems_of(home, account.approval), *skipped_of(home, account.approval)] if account else []
+    if len(uses) > MAX_LISTED + 1:
+        uses[MAX_LISTED + 1 :] = ["There are further causes."]
     if uses:
-        found.plain[_USES] = [*uses[: MAX_LISTED + 1], *["There are further causes."] * (len(uses) > MAX_LISTED + 1)]
+        found.plain[_USES] = uses
     # The report and the ledger's page show the same file.
     limits = (files("dopafed_common.reports.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
     found.limits = [" ".join(limit.split()) for limit in limits.split("\n\n")]
@@ -137,7 +148,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
 
 
 def _through(home: NodeHome, digest: str) -> list[str]:
-    """A node with several servers says which one has proposed the study."""
+    """Say which server has proposed a study, if the node has several."""
     servers = {view.server_folder.name: view.membership.address for view in home.servers()}
     proposer = home.proposer(digest)
     return [f"Server: {servers[proposer]}"] if len(servers) > 1 and proposer in servers else []
@@ -145,18 +156,19 @@ def _through(home: NodeHome, digest: str) -> list[str]:
 
 def _what_leaves(terms: Terms) -> list[str]:
     colluders = terms.privacy.colluders
-    assumed = (
-        f"at most {colluders} of the hospitals that you trust, or that they trust, share{'s' * (colluders == 1)}"
-        if colluders
-        else "none shares"
-    )
+    assumed = "none shares"
+    if colluders:
+        verb = "shares" if colluders == 1 else "share"
+        assumed = f"at most {colluders} of the hospitals that you trust, or that they trust, {verb}"
     contents = "; ".join(STAGES[stage.name].plain_contents(terms.design) for stage in terms.stages)
-    superlink = (
-        "This study runs on a Flower SuperLink, whose operator supplies the code that runs here. Other code could read "
-        "the images, so all that follows holds only if they ship dopafed's."
-    )
+    caveats = []
+    if terms.superlink:
+        caveats.append(
+            "This study runs on a Flower SuperLink, whose operator supplies the code that runs here. Other code could "
+            "read the images, so all that follows holds only if they ship dopafed's."
+        )
     return [
-        *[superlink] * terms.superlink,
+        *caveats,
         "No image, label, patient id or file name leaves.",
         f"What leaves is {sum(stage.rounds for stage in terms.stages):,} sums over this hospital's patients, each with "
         f"noise added and under a mask. They are of: {contents}.",
@@ -168,13 +180,14 @@ def _what_leaves(terms: Terms) -> list[str]:
 
 
 def _products(terms: Terms) -> str:
-    products = [product for stage in terms.stages if (product := STAGES[stage.name].product)]
+    products = filter(None, (STAGES[stage.name].product for stage in terms.stages))
     return f"{', '.join(products)} and a report"
 
 
 def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
-    """A line or two for each dataset, and whether any can pay. With no dataset, no cap stands in the way yet."""
-    lines, can_pay, caps, quote = [], not ledger.datasets(), ledger.caps(), Quote(terms)
+    """Return a line or two for each dataset, and whether any can pay. With no dataset, no cap is in the way yet."""
+    caps, quote = ledger.caps(), Quote(terms)
+    lines, can_pay = [], not caps.datasets
     for name, dataset in caps.datasets.items():
         try:
             guarantee(terms)
@@ -188,8 +201,9 @@ def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
             lines.append(f"The study would use nothing of it, since {unfit[1]}.")
         if terms.columns:
             lines.append(f"It offers {', '.join(dataset.reading.columns) or 'no columns'}.")
-        if not_offered(terms, dataset):
-            lines.append(f"The study asks for {not_offered(terms, dataset)}")
+        lacking = not_offered(terms, dataset)
+        if lacking:
+            lines.append(f"The study asks for {lacking}")
     return lines or ["This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E"], can_pay
 
 
@@ -213,10 +227,11 @@ def _as_text(found: Review) -> str:
     lines += ["", "What ε does not cover", *(_wrapped(limit, "  - ") for limit in found.limits)]
     lines += ["", "Hospitals and their fingerprints", *(f"  {line}" for line in found.hospitals), ""]
     if found.can_be_approved:
+        command = f"  dopafed node approve {found.digest}"
         if found.has_changed_keys:
             lines.append("A fingerprint has CHANGED from the one on its card. Ask that hospital, not the server, why.")
-        lines.append("Nothing leaves until you run:")
-        lines.append(f"  dopafed node approve {found.digest}{' --changed-keys' * found.has_changed_keys}")
+            command += " --changed-keys"
+        lines += ["Nothing leaves until you run:", command]
     if found.is_waiting:
         lines += ["To tell the researcher that you will not take part:", f"  dopafed node decline {found.digest}"]
     return "\n".join(lines).rstrip()

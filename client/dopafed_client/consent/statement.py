@@ -1,32 +1,63 @@
-"""`node ledger`: the ledger in words."""
+"""`node ledger`: the ledger in words.
+
+The command, the ledger's page, the review and the console all take their sentences about studies and decisions from
+here, so they cannot disagree.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import (
     Approval,
+    CapRule,
     Closing,
+    Dataset,
+    Decision,
     Decline,
+    Distrust,
     Entry,
+    Exclusion,
+    ExclusionsConfirmed,
     Failure,
     IdsAccepted,
+    Lost,
+    Move,
     OtherNumbering,
+    Policy,
+    Recovered,
     Release,
+    Restored,
+    Retired,
+    Spent,
+    Trust,
+    Version,
 )
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.patients import read_index, require_participants
 from dopafed_client.catalogue.stored import has_catalogue, read_catalogue
-from dopafed_client.consent.allowance import Allowance
-from dopafed_client.consent.decisions import Told, decisions, overruling_in_words, study_label
+from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.register import read_register
+from dopafed_common.data.identity import KINDS
+
+HEADER = ("Time", "Decision", "By", "Note")
+
+
+class Told(NamedTuple):
+    """A decision as it is shown: a row under HEADER."""
+
+    time: str
+    what: str
+    who: str
+    note: str
 
 
 def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, list[str]]]:
-    """By study and stage."""
+    """Return the time of every release, by the study's digest and then by stage."""
     times: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for link, entry in entries:
         if isinstance(entry, Release):
@@ -35,12 +66,13 @@ def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, 
 
 
 def failed_rounds(entries: Iterable[tuple[Link, Entry]], digest: str) -> str:
+    """Name a study's rounds that were spent with no release."""
     failures = [entry for _, entry in entries if isinstance(entry, Failure) and entry.digest == digest]
     return ", ".join(f"{failure.stage} {failure.round}" for failure in failures)
 
 
 def notices(ledger: Standing, entries: Iterable[tuple[Link, Entry]], name: str) -> list[str]:
-    """Whether a dataset is over its cap, what its operator has overruled, and which other caps its patients have."""
+    """Say if a dataset is over its cap, what its operator has overruled, and which other caps its patients have."""
     allowance = Allowance(ledger.caps(), name)
     lines = list(filter(None, [allowance.over_the_cap()]))
     lines += [
@@ -60,41 +92,45 @@ def notices(ledger: Standing, entries: Iterable[tuple[Link, Entry]], name: str) 
 
 
 def spending(home: NodeHome) -> str:
+    """Return the text of `node ledger`."""
+    lines = []
     with closing(home.ledger()) as ledger:
         entries = ledger.entries()
-        times = release_times(entries)
-        lines = []
         for dataset in ledger.datasets().values():
-            allowance = Allowance(ledger.caps(), dataset.name)
-            lines += [
-                f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}",
-                *(f"  {words}" for words in allowance.in_words()),
-                *(f"  {notice}" for notice in notices(ledger, entries, dataset.name)),
-            ]
-            if ledger.is_blocked(dataset.name):
-                lines.append("  Blocked since a restore, until its spending is entered with --spent.")
-            for digest, account in ledger.accounts().items():
-                if account.approval.dataset == dataset.name:
-                    lines.append(f"  Study {study_label(account.approval.study, digest)}: {state_of(account)}")
-                    lines.append(f"    Charged: {charge_of(ledger, account)}")
-                    lines += [
-                        f"    {stage}: {len(at)}, from {at[0]} to {at[-1]}" for stage, at in times[digest].items()
-                    ]
-                    if account.failures:
-                        lines.append(f"    Spent with no release: {failed_rounds(entries, digest)}")
+            lines.append(f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}")
+            lines += [f"  {line}" for line in _spending_of(ledger, entries, dataset.name)]
         length, head = ledger.head()
     told = decisions(entries)
     if told:
         lines.append("Decisions")
-    for one in told:
-        lines.append(
-            f"  {one.time}  {one.what}" + f" By {one.who}." * bool(one.who) + f" Note: {one.note}" * bool(one.note)
-        )
+    for decision in told:
+        line = f"  {decision.time}  {decision.what}"
+        if decision.who:
+            line += f" By {decision.who}."
+        if decision.note:
+            line += f" Note: {decision.note}"
+        lines.append(line)
     return "\n".join([*lines, f"The chain of {length} entries is intact. Its last hash is {head}"])
 
 
+def _spending_of(ledger: Ledger, entries: list[tuple[Link, Entry]], name: str) -> Iterator[str]:
+    yield from Allowance(ledger.caps(), name).in_words()
+    yield from notices(ledger, entries, name)
+    if ledger.is_blocked(name):
+        yield "Blocked since a restore, until its spending is entered with --spent."
+    times = release_times(entries)
+    for digest, account in ledger.accounts().items():
+        if account.approval.dataset == name:
+            yield f"Study {study_label(account.approval.study, digest)}: {state_of(account)}"
+            yield f"  Charged: {charge_of(ledger, account)}"
+            for stage, at in times[digest].items():
+                yield f"  {stage}: {len(at)}, from {at[0]} to {at[-1]}"
+            if account.failures:
+                yield f"  Spent with no release: {failed_rounds(entries, digest)}"
+
+
 def verification(home: NodeHome) -> str:
-    """Check the chain, and the files that its approvals name by hash."""
+    """Check the chain and the files that it names by hash, and return the text of `node ledger --verify`."""
     with home.approving, closing(home.ledger()) as ledger:
         for digest, account in ledger.accounts().items():
             home.proposal(digest)
@@ -117,6 +153,7 @@ def verification(home: NodeHome) -> str:
 
 
 def charge_of(ledger: Standing, account: Account) -> str:
+    """Say what a study has cost, and whom."""
     if not account.is_charged:
         return "nothing, since nothing was released"
     return Allowance(ledger.caps(), account.approval.dataset).charged(account.approval, account.number)
@@ -144,6 +181,89 @@ def study_state(ledger: Standing, digest: str) -> str:
 
 
 def state_of(account: Account) -> str:
-    planned = sum(stage.rounds for stage in account.approval.stages)
-    failed = f", {account.failures} round{'s' * (account.failures > 1)} failed and spent" if account.failures else ""
-    return f"{account.state}, {account.releases} of {planned} releases sent{failed}"
+    """Say how far an approved study has come."""
+    words = f"{account.state}, {account.releases} of {account.planned} releases sent"
+    if account.failures:
+        words += f", {account.failures} round{'s' * (account.failures > 1)} failed and spent"
+    return words
+
+
+def study_label(name: str, digest: str) -> str:
+    """Return a study's name with the start of its digest, since two studies can have one name."""
+    return f"{name} ({digest[:12]})"
+
+
+def decisions(entries: Iterable[tuple[Link, Entry]]) -> list[Told]:
+    """Return the entries in words, oldest first, except for rounds and conversions."""
+    told, studies = [], {}
+    for link, entry in entries:
+        if isinstance(entry, Approval | Decline):
+            studies[entry.digest] = study_label(entry.study, entry.digest)
+        words = _in_words(entry, studies)
+        if not words:
+            continue
+        who = note = ""
+        if isinstance(entry, Decision) and entry.decided:
+            who, note = f"{entry.decided.by} ({entry.decided.login})", entry.decided.note or ""
+        told.append(Told(link.time, words, who, note))
+    return told
+
+
+def overruling_in_words(entry: IdsAccepted | OtherNumbering) -> str:
+    """Say what the operator has overruled, and why."""
+    if isinstance(entry, OtherNumbering):
+        return f"Recorded that {entry.dataset} and {entry.other} number their patients differently: {entry.reason}"
+    counts = ", ".join(f"{KINDS[kind]}: {count:,}" for kind, count in entry.doubts.items())
+    return f"Overruled the identity check of {entry.dataset} ({counts}): {entry.reason}"
+
+
+def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
+    match entry:
+        case Dataset():
+            return f"Added {entry.name}, with a cap of ε = {entry.epsilon_cap:g} and δ = {entry.delta_cap:g}."
+        case CapRule():
+            return f"Charged the cap of {entry.dataset} from now on by {RULES_IN_WORDS[entry.rule]}."
+        case Approval():
+            return f"Approved {studies[entry.digest]} on {entry.dataset}."
+        case Decline():
+            return f"Declined {studies[entry.digest]}."
+        case Exclusion():
+            again = ", which were all entered again after their register was lost" if entry.anew else ""
+            return f"Excluded {entry.patients:,} patient id{'s' * (entry.patients != 1)}{again}."
+        case Move():
+            return f"Moved {entry.dataset} to {entry.path}."
+        case Closing(reason="withdrawn"):
+            return f"Withdrew from {studies.get(entry.digest)}."
+        case Closing():
+            return f"Closed {studies.get(entry.digest)} as {entry.reason}."
+        case Policy():
+            ids = "required" if entry.patient_ids else "optional"
+            stated = f" A study must state: {', '.join(entry.stated)}." if entry.stated else ""
+            minimum = f"{entry.min_hospitals} hospitals and {entry.min_colluders} colluders"
+            return f"Set the policy to at least {minimum}, with patient ids {ids}.{stated}"
+        case Restored():
+            how = "Marked the node as restored from a backup"
+            if entry.forgotten:
+                how = "Found that the home is an older copy"
+            return f"{how}, which closed all open studies and ended all trust."
+        case ExclusionsConfirmed():
+            return "Confirmed that everybody who should be excluded is."
+        case Recovered():
+            return f"Took back {len(entry.studies):,} of the studies on {entry.dataset} from a filed export."
+        case Trust():
+            cards = (f"{card.hospital} ({card.fingerprint}, from {card.source})" for card in entry.cards)
+            return f"Trusted {', '.join(cards)}."
+        case Distrust():
+            return f"Stopped trusting {entry.hospital}."
+        case Spent():
+            return f"Entered that {entry.dataset} has spent ε = {entry.epsilon:g} and δ = {entry.delta:g}."
+        case IdsAccepted() | OtherNumbering():
+            return overruling_in_words(entry)
+        case Version():
+            changes = f"{entry.added:,} added, {entry.changed:,} changed and {entry.gone:,} gone"
+            return f"Read {entry.dataset} into version {entry.number} of its catalogue: {changes}."
+        case Lost():
+            return f"Charged {len(entry.studies)} of the studies on {entry.dataset} to all who may have been in them."
+        case Retired():
+            return entry.words
+    return None

@@ -1,4 +1,4 @@
-"""What an operator types for an approval, into a command or into the console."""
+"""What an operator types, into a command or into the console. `--help` imports this, so it must stay light."""
 
 import re
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def parsed_aliases(texts: list[str] | None, flag: str = "--alias") -> dict[str, str]:
+    """Parse texts of the form NAME=CLASS into a class for each name. Errors name the option `flag`."""
     aliases: dict[str, str] = {}
     for text in texts or ():
         # In a label such as >=5, the sign is part of the name.
@@ -22,11 +23,13 @@ def parsed_aliases(texts: list[str] | None, flag: str = "--alias") -> dict[str, 
 
 
 def parsed_columns(given: str | None) -> dict[str, str]:
+    """Parse a list of the form A,B=C. A name without a second one stands for itself."""
     pairs = ([side.strip() for side in part.split("=", 1)] for part in (given or "").split(",") if part.strip())
     return {pair[0]: pair[-1] for pair in pairs}
 
 
 def parsed_overruling(accept_ids: str | None, other_numbering: list[str] | None) -> "Overruling":
+    """Parse the options --accept-ids and --other-numbering."""
     from dopafed_client.consent.identity import Overruling
 
     numberings = {}

@@ -12,7 +12,7 @@ from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue.patients import read_index, read_participants
 from dopafed_client.catalogue.upgrade import upgrade_home
-from dopafed_client.consent.id_matching import match_ids, suggestion
+from dopafed_client.consent.patient_ids import match_ids, suggestion
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import Use, read_register
@@ -23,16 +23,17 @@ from dopafed_common.stages.table import STAGES
 
 @dataclass(frozen=True)
 class Patients:
-    """Those whom the operator has named."""
+    """The patients whom the operator has named."""
 
     key: bytes
     ids: dict[str, str]
-    """By pseudonym."""
+    """Their ids, by pseudonym."""
     datasets: list[str]
-    """Those in which the ids mean these patients."""
+    """The datasets in which the ids mean these patients."""
 
     @classmethod
     def of(cls, home: NodeHome, ledger: Ledger, ids: Sequence[str], dataset: str | None) -> "Patients":
+        """Check the ids. `dataset` says in whose numbering they are, if the node has several numberings."""
         caps, key = ledger.caps(), home.patient_key()
         if not ids:
             raise UserError("Name at least one patient, by the id that the dataset has for them.")
@@ -54,26 +55,31 @@ class Patients:
 
 @dataclass(frozen=True)
 class StudyUse:
+    """What one study has used of a patient."""
+
     account: Account
     use: Use
     releases: int
-    """Those of the stages that read the patient, while the patient was not excluded."""
+    """How many releases came from stages that read the patient, before the patient was excluded."""
 
 
 @dataclass(frozen=True)
 class History:
+    """All that the node knows of one patient's use."""
+
     patient: str
     datasets: list[str]
-    """Those that had the id when they were last read. An excluded patient is in none."""
+    """The datasets that had the id when they were last read. An excluded patient is in none."""
     excluded_at: str | None
     studies: list[StudyUse]
     gaps: list[str]
-    """Why there may have been more."""
+    """The reasons why the patient may have been in further studies."""
     possibly_meant: list[str]
     """If no dataset has had the id, the known ids for which it may be a slip."""
 
 
 def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) -> list[History]:
+    """Return the history of each of these patients."""
     with locked(home) as ledger:
         patients = Patients.of(home, ledger, ids, dataset)
         upgrade_home(home, ledger)
@@ -134,21 +140,16 @@ def _gaps(ledger: Ledger, entries: Sequence[tuple[Link, Entry]], accounts: Mappi
 
 
 def history_in_words(history: History) -> list[str]:
-    """A heading, and a line for each study."""
+    """Return a heading, and a line for each study."""
     if history.excluded_at:
         heading = f"is excluded since {history.excluded_at}."
     elif history.datasets:
         heading = f"is in {' and '.join(history.datasets)}."
     else:
         heading = "was in no dataset when those were last read."
-    return [
-        f"Patient {history.patient!r} {heading} {suggestion(history.possibly_meant)}".rstrip(),
-        *(map(_study, history.studies) if history.studies else [_NO_STUDY]),
-        *history.gaps,
-    ]
-
-
-_NO_STUDY = "The node knows of no study with this id."
+    heading = f"Patient {history.patient!r} {heading} {suggestion(history.possibly_meant)}".rstrip()
+    studies = [_study(use) for use in history.studies] or ["The node knows of no study with this id."]
+    return [heading, *studies, *history.gaps]
 
 
 def _study(found: StudyUse) -> str:

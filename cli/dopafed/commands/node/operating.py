@@ -70,7 +70,7 @@ def backup(
     file: Annotated[Path, typer.Argument(help="The .tar.gz file to make, or - for standard output.")], home: Home = None
 ) -> None:
     """Save the node's keys, ledger and models, even while it runs."""
-    from dopafed_client.consent.backup import save_backup, write_backup
+    from dopafed_client.consent.recovery import save_backup, write_backup
 
     node = node_in(home)
     if str(file) == "-":

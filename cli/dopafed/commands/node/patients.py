@@ -11,7 +11,7 @@ from dopafed.commands.options import Home
 from dopafed_common.errors import UserError, listed
 
 if TYPE_CHECKING:
-    from dopafed_client.consent.id_matching import Matches
+    from dopafed_client.consent.patient_ids import Matches
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[PATIENT]...", help="Ids, as the dataset has them.")]
 IdFile = Annotated[
@@ -40,7 +40,7 @@ def exclude(
 ) -> None:
     """Use these patients no more, from the next round on and for good, and purge them from the node."""
     from dopafed_client.consent import exclusion, outcomes
-    from dopafed_client.consent.id_matching import matches_in_words
+    from dopafed_client.consent.patient_ids import matches_in_words
     from dopafed_common.display import showing
 
     # With its output sent elsewhere, a command could wait on a question that nobody sees.
@@ -62,7 +62,7 @@ def exclude(
 
 
 def _confirm_unknown(matches: "Matches") -> bool:
-    from dopafed_client.consent.id_matching import matches_in_words
+    from dopafed_client.consent.patient_ids import matches_in_words
 
     typer.echo("\n".join(matches_in_words(matches)), err=True)
     try:
@@ -82,7 +82,7 @@ def lookup(
 
 
 def _ids(patients: list[str] | None, file: Path | None, sheet: str | None) -> list[str]:
-    from dopafed_client.consent.id_lists import checked_ids, read_ids
+    from dopafed_client.consent.patient_ids import checked_ids, read_ids
 
     lists = [one for one in patients or () if one.lower().endswith((".csv", ".tsv", ".txt", ".xlsx"))]
     if lists:

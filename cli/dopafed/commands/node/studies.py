@@ -98,7 +98,7 @@ def policy(
     home: Home = None,
 ) -> None:
     """Show or change what a study must offer before it can be approved here."""
-    from dopafed_client.consent.settings import change_policy
+    from dopafed_client.consent.approval import change_policy
 
     changes = {"min_hospitals": min_hospitals, "min_colluders": min_colluders, "patient_ids": patient_ids}
     now = change_policy(
