@@ -22,27 +22,34 @@ Place = str | os.PathLike[str]
 
 
 class Node:
-    """Each method does what the `dopafed node` command of its name does."""
+    """A hospital's node. Each method does what the `dopafed node` command of its name does."""
 
     def __init__(self, home: Place | None = None, *, by: str | None = None) -> None:
+        """Work on the node in `home`, or in the default home. `by` is who decides, for the ledger."""
         self._folder = home_folder(Path(home) if home else None)
         self._by = by
 
     def status(self) -> dict[str, Any]:
+        """Return whether all is well, with the keys of `dopafed node status --json`."""
         from dopafed_client.node.status import status_of, status_words
 
-        return Shown(found := status_of(NodeHome(self._folder)), words=status_words(found))
+        found = status_of(NodeHome(self._folder))
+        return Shown(found, words=status_words(found))
 
     def card(self) -> str:
+        """Return this hospital's card, to give to the other hospitals directly."""
         return cards.own_card(NodeHome(self._folder)).encoded().decode()
 
     def trust(self, *sources: Place, note: str | None = None) -> None:
+        """Trust the cards in these files, or at these https addresses."""
         cards.trust(deciding_home(self._folder, self._by, note), [os.fspath(source) for source in sources])
 
     def distrust(self, name: str, *, note: str | None = None) -> None:
+        """Stop sharing the noise with the hospital of this name."""
         cards.distrust(deciding_home(self._folder, self._by, note), name)
 
     def decline(self, digest: str, *, note: str | None = None) -> None:
+        """Record that this hospital will not take part in a study."""
         approval.decline(deciding_home(self._folder, self._by, note), digest)
 
     def exclude(
@@ -73,6 +80,7 @@ class Node:
         accept_ids: str | None = None,
         note: str | None = None,
     ) -> dict[str, Any]:
+        """Read a dataset again, and return its new version with the counts of what has changed."""
         home = deciding_home(self._folder, self._by, note)
         updated = update_dataset(home, name, reading, overruling=Overruling(accept_ids))
         counts = updated.version.model_dump(include={"added", "changed", "gone"})
@@ -80,18 +88,22 @@ class Node:
         return Shown(found, words="\n".join(outcomes.read(home, updated)))
 
     def move(self, name: str, data: Place, *, note: str | None = None) -> None:
+        """Follow a dataset to the path `data`, to which its files have been moved."""
         move_dataset(deciding_home(self._folder, self._by, note), name, Path(data))
 
     def backup(self, file: Place) -> None:
+        """Save the node's keys, ledger and models to a new file."""
         save_backup(NodeHome(self._folder), Path(file))
 
     def console(self, port: int = 8002, url: str | None = None) -> AbstractContextManager[str]:
+        """Return a context manager that serves the officer's console, and gives its URL."""
         from dopafed_client.console.serving import console
 
         return console(NodeHome(self._folder), port, url)
 
 
 def deciding_home(folder: Path, by: str | None, note: str | None) -> NodeHome:
+    """Open a home whose decisions are recorded with `by` and `note`. Refuse a note that has a patient's id."""
     account = _account()
     home = NodeHome(folder, Decider.of(by or account, f"account {account}", note))
     refuse_known_id(home)

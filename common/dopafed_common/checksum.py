@@ -19,17 +19,16 @@ _END = _START + len(BLANK)
 
 
 def with_checksum(content: bytes) -> bytes:
-    """`content` has BLANK as its checksum."""
+    """Return a file whose checksum is BLANK with its true checksum in that place."""
     assert content[_KEY_START:_END] == _KEY + BLANK.encode()
     return b"".join([content[:_START], _checksum(content), memoryview(content)[_END:]])
 
 
 def require_undamaged(content: bytes, what: str, advice: str = "") -> bytes:
-    """Returns `content`. A file from before there were checksums passes."""
+    """Return `content`, or raise UserError if its checksum is wrong. A file from before checksums passes."""
     # One wrong byte in the key must not make a file look like one of those.
-    has_checksum = (
-        sum(found != expected for found, expected in zip(content[_KEY_START:_START], _KEY, strict=False)) <= 1
-    )
+    wrong_bytes = sum(found != expected for found, expected in zip(content[_KEY_START:_START], _KEY, strict=False))
+    has_checksum = wrong_bytes <= 1
     if has_checksum and content[_START:_END] != _checksum(content):
         raise UserError(f"{what} is damaged: its content does not match its hash. {advice}".strip())
     return content

@@ -53,7 +53,7 @@ def grouped(problems: Iterable[str], limit: int | None = None) -> list[str]:
 
 
 def by_cause(problems: Iterable[str]) -> list[list[str]]:
-    """Put together the problems that differ only in their paths, numbers and quoted values. A few stay apart."""
+    """Group the problems that differ only in their paths, numbers and quoted values. Small groups are not formed."""
     causes: dict[tuple[str, ...], list[tuple[int, str]]] = {}
     for place, problem in enumerate(problems):
         causes.setdefault(_split(problem)[0], []).append((place, problem))

@@ -27,13 +27,13 @@ _MAX_CONNECTIONS = 32
 
 
 def bare_app() -> FastAPI:
-    """FastAPI's own documentation pages load scripts from outside."""
+    """Return a FastAPI app without its documentation pages, which load scripts from outside."""
     return FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
 
 
 @contextmanager
 def hosting(app: FastAPI, address: str, proxy_name: str | None = None) -> Iterator[str]:
-    """Serve on another thread while the block runs. Gives the URL. A proxy may ask for the page as `proxy_name`."""
+    """Serve `app` on another thread while the block runs, and give its URL. A proxy may ask for it as `proxy_name`."""
     with _listening(address) as listener:
         is_local = _is_local(listener.getsockname()[0])
         if not is_local:
@@ -42,7 +42,8 @@ def hosting(app: FastAPI, address: str, proxy_name: str | None = None) -> Iterat
         @app.middleware("http")
         async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
             # A web site can point its own name at 127.0.0.1, and a visitor's browser would then let it read the page.
-            if is_local and not _is_local(host := _host_of(request)) and host != proxy_name:
+            host = _host_of(request)
+            if is_local and not _is_local(host) and host != proxy_name:
                 return JSONResponse({"error": "Ask for this page as localhost or by its address."}, 421)
             response = await answer(request)
             response.headers.update(_HEADERS)
@@ -85,4 +86,5 @@ def _host_of(request: Request) -> str:
 
 
 def _is_local(host: str) -> bool:
-    return ip.is_loopback if (ip := ip_of(host)) else host == "localhost"
+    ip = ip_of(host)
+    return ip.is_loopback if ip else host == "localhost"

@@ -10,10 +10,11 @@ NODE_FOLDER = "node"
 
 
 def home_folder(given: Path | None) -> Path:
+    """Return the home that was given, or else the one in DOPAFED_HOME, or else the user's default."""
     chosen = given or os.environ.get("DOPAFED_HOME") or platformdirs.user_data_path("dopafed")
     return Path(chosen).expanduser().absolute()
 
 
 def cache_folder() -> Path:
-    """For commands that have no home. A server or a node keeps its cache in its own."""
+    """Return the cache of the commands that have no home. A server or a node keeps its cache in its own."""
     return Path(os.environ.get("DOPAFED_CACHE") or platformdirs.user_cache_path("dopafed")).expanduser().absolute()

@@ -24,7 +24,7 @@ class StoredFileError(UserError):
 
 
 def read_stored(path: Path, fix: str = RESTORE) -> bytes:
-    """The content of a file that dopafed wrote. `fix` says what to do if it is lost."""
+    """Return the content of a file that dopafed wrote. `fix` tells the user what to do if it is lost."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe would never end.
             raise StoredFileError(f"{path} is not an ordinary file. {fix}")
@@ -38,6 +38,7 @@ def read_stored(path: Path, fix: str = RESTORE) -> bytes:
 
 
 def stored_document(kind: type[_Kind], content: bytes, path: Path, fix: str) -> _Kind:
+    """Parse the content of a file that dopafed wrote. Raise StoredFileError, with `fix`, if it is invalid."""
     try:
         return kind.checked(content, str(path))
     except UserError as error:
@@ -45,17 +46,19 @@ def stored_document(kind: type[_Kind], content: bytes, path: Path, fix: str) -> 
 
 
 def read_document(kind: type[_Kind], path: Path, fix: str = RESTORE) -> _Kind:
+    """Read and parse a document that dopafed wrote."""
     return stored_document(kind, read_stored(path, fix), path, fix)
 
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Replace `path` with `content` in one step, durably. A private file is readable by its owner only."""
     with writing_whole(path, private=private) as file:
         file.write(content)
 
 
 @contextmanager
 def writing_whole(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """Replace `path` in one step, durably. A private file is readable by its owner only."""
+    """Give a file to write, which replaces `path` as `write_whole` does if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=_UNFINISHED)
     try:
@@ -84,6 +87,7 @@ def sweep(folder: Path) -> None:
 
 
 def private_folder(path: Path) -> Path:
+    """Make a folder that only its owner can read, unless it exists, and return it."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 

@@ -1,5 +1,7 @@
+import queue
 import shutil
 import stat
+import threading
 
 import grpc
 import pytest
@@ -8,11 +10,12 @@ from dopafed_client.home.credentials import Credentials
 from dopafed_client.home.folder import TLS_KEY
 from dopafed_client.node.join import join
 from dopafed_common.errors import UserError
-from dopafed_common.identity.invite import Invite
+from dopafed_common.identity.certificates import Invite
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.wire.frames import PROTOCOL, SERVICE, SESSION
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.endpoint import listening
+from programs import eventually, free_address
 
 
 def dial(*parts):
@@ -100,3 +103,30 @@ def test_a_hospitals_name_is_checked(site, name):
 def test_an_address_is_checked(tmp_path, address):
     with pytest.raises(UserError, match="address: should be HOST:PORT"):
         ServerHome.create(tmp_path, address, None)
+
+
+def test_no_call_outlives_the_listening_server(tmp_path, monkeypatch, caplog):
+    """A session that ended after its server's home was removed told the log that its hospital was unknown."""
+    server = ServerHome.create(tmp_path / "server", free_address(), None)
+    is_removed, hang_up = threading.Event(), queue.SimpleQueue()
+    before = set(threading.enumerate())
+    with listening(server) as grid:
+        node = join(tmp_path / "a", server.invite("a", tmp_path))
+        channel = node.credentials().dial()
+        call = channel.stream_stream(f"/{SERVICE}/{SESSION}")(iter(hang_up.get, None), metadata=[PROTOCOL])
+        eventually(grid.connected)
+        detach = grid.detach
+
+        def late_detach(link):
+            is_removed.wait(0.5)  # This runs out, unless the server has left the session behind.
+            detach(link)
+
+        monkeypatch.setattr(grid, "detach", late_detach)
+    shutil.rmtree(server.folder)
+    is_removed.set()
+    hang_up.put(None)
+    assert call.code() != grpc.StatusCode.OK
+    channel.close()
+    handlers = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("ThreadPool")]
+    assert (handlers, grid.connected()) == ([], {})
+    assert "Refused" not in caplog.text

@@ -19,8 +19,7 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import Card
-from dopafed_common.identity.keys import public_identity
+from dopafed_common.identity.keys import Card, public_identity
 from dopafed_common.privacy.integers import shares
 from dopafed_common.study.terms import Terms
 

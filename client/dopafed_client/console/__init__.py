@@ -1,5 +1,5 @@
 """`node console`: the officer's commands as pages, which call the same code.
 
-`users` keeps the passwords and `sessions` the logins. `pages` only shows. `decisions` takes the forms, runs each as one
-of the `jobs` and shows its outcome. `serving` puts them behind the checks that every request must pass.
+`sessions` keeps the passwords and the logins. `pages` only shows. `decisions` takes the forms, runs each as one of the
+`jobs` and shows its outcome. `serving` puts them behind the checks that every request must pass.
 """

@@ -30,11 +30,12 @@ Fields = Mapping[str, str]
 
 
 async def form_fields(request: Request) -> Fields:
+    """Return the text fields of a request's form."""
     return {name: value for name, value in (await request.form()).items() if isinstance(value, str)}
 
 
 async def own_form(request: Request) -> Fields:
-    """The fields of a form that the console itself has shown in this session."""
+    """Return a form's fields. Refuse a form that the console itself has not shown in this session."""
     fields = await form_fields(request)
     if not _has_own_token(request, fields):
         raise HTTPException(403, "That form is not from this login. Load the page again.")
@@ -136,6 +137,7 @@ def refused_form(jobs: Jobs, user: str, action: str, fields: Fields) -> str:
 
 
 def forms(home: NodeHome, jobs: Jobs) -> APIRouter:
+    """Return the routes that take the forms and show their outcomes."""
     router = APIRouter()
 
     def work(job: Job) -> list[str]:

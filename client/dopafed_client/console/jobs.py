@@ -26,6 +26,8 @@ _DEFECT = "dopafed failed. Look at the ledger to see what holds, and ask hospita
 
 @dataclass(frozen=True)
 class SentForm:
+    """A form as it was sent."""
+
     action: str
     fields: dict[str, str]
     """What the user typed or chose."""
@@ -48,6 +50,8 @@ class State:
 
 
 class Job:
+    """One form that is being worked on, or has been."""
+
     def __init__(self, user: str, form: SentForm) -> None:
         self.id = secrets.token_hex(16)
         self.user, self.form = user, form
@@ -58,9 +62,11 @@ class Job:
         self._warnings: list[str] = []
 
     def advance(self, step: str, done: int, total: int) -> None:
+        """Show the work's progress."""
         self._enter(State("working", progress=(step, done, total)))
 
     def warn(self, warning: str) -> None:
+        """Keep a warning, to be shown with the question or the outcome."""
         self._warnings.append(warning)
 
     def ask(self, lines: list[str]) -> bool:
@@ -82,10 +88,12 @@ class Job:
                 self._answer.set_result(False)
 
     def wait(self, seconds: float) -> None:
+        """Wait until the job ends or asks, or for at most `seconds`."""
         with self._changed:
             self._changed.wait_for(lambda: self.state.kind != "working", seconds)
 
     def run(self, work: Callable[["Job"], list[str]]) -> None:
+        """Call `work`, and show the lines that it returns or the error that it raises."""
         listener = _Warnings(self)
         loggers = [logging.getLogger(name) for name in PACKAGES]
         for logger in loggers:
@@ -120,7 +128,7 @@ def _reworded(error: str) -> str:
 
 
 class _Warnings(logging.Handler):
-    """What a command would print beside its result. It hears only the thread that made it."""
+    """A log handler that gives a job the warnings which a command would print. It hears only its own thread."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(logging.WARNING)
@@ -132,6 +140,8 @@ class _Warnings(logging.Handler):
 
 
 class Jobs:
+    """Every user's unfinished jobs, and their latest finished ones."""
+
     def __init__(self) -> None:
         self._jobs: list[Job] = []
         self._lock = threading.RLock()
@@ -142,6 +152,7 @@ class Jobs:
             return [job for job in reversed(self._jobs) if job.user == user]
 
     def find(self, user: str, job_id: str) -> Job | None:
+        """Return a user's job by its id, or None."""
         return next((job for job in self.of(user) if job.id == job_id), None)
 
     def sent_before(self, user: str, form: SentForm) -> Job | None:
@@ -166,6 +177,7 @@ class Jobs:
         return job
 
     def close(self) -> None:
+        """Answer no to every question, so that no job is left waiting."""
         with self._lock:
             for job in self._jobs:
                 job.abandon()

@@ -22,6 +22,7 @@ from dopafed_common.reports.pages.rendering import render
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    """Render a template with `values`, and with what the frame of every page needs."""
     session = getattr(request.state, "session", None)
     own_jobs = request.app.state.jobs.of(session.user) if session else []
     values |= {
@@ -55,6 +56,7 @@ def form_choices(home: NodeHome, digest: str = "") -> dict[str, Any]:
 
 
 def pages(home: NodeHome) -> APIRouter:
+    """Return the routes of the pages that only show something."""
     router = APIRouter()
 
     @router.get("/")

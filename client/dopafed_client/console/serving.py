@@ -18,8 +18,7 @@ from dopafed_client.consent.outcomes import for_a_page
 from dopafed_client.console.decisions import OUTCOMES, Fields, form_fields, forms, own_form, refused_form
 from dopafed_client.console.jobs import Jobs
 from dopafed_client.console.pages import page, pages
-from dopafed_client.console.sessions import Session, Sessions
-from dopafed_client.console.users import Users
+from dopafed_client.console.sessions import Session, Sessions, Users
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import UserError
 from dopafed_common.hosting import bare_app, hosting
@@ -36,6 +35,7 @@ _ONE_YEAR = 365 * 24 * 3600
 
 
 def serve_console(home: NodeHome, port: int, url: str | None) -> NoReturn:
+    """Serve the console until the process is interrupted."""
     with console(home, port, url) as local:
         log.info("The console is at %s. Stop it with Ctrl-C.", url or local)
         while True:
@@ -44,7 +44,7 @@ def serve_console(home: NodeHome, port: int, url: str | None) -> NoReturn:
 
 @contextmanager
 def console(home: NodeHome, port: int, url: str | None = None) -> Iterator[str]:
-    """`url` is where the hospital's proxy shows it. Gives the address on loopback."""
+    """Serve the console on loopback while the block runs, and give its URL. `url` is where a proxy shows it."""
     users, origin = Users(home), url and _origin_of(url)
     if not users.hashes():
         raise UserError("Nobody could log in. First run: dopafed node console --add-user NAME")

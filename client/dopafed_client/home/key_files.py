@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from dopafed_common.identity.certificates import load_identity_key
 from dopafed_common.identity.keys import private_pem
-from dopafed_common.identity.loading import load_identity_key
 from dopafed_common.storage import RESTORE, StoredFileError, read_stored, write_whole
 
 _KEY_LENGTH = 32

@@ -28,7 +28,7 @@ from dopafed_client.home.key_files import Sealer
 from dopafed_client.node.join import renew_if_due
 from dopafed_client.node.troubles import Line, Troubles
 from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import NodeNote
+from dopafed_common.identity.keys import NodeNote
 from dopafed_common.wire import flower
 from dopafed_common.wire.frames import MARK, NOTE, PROTOCOL, SERVICE, SESSION, FrameError, frames, messages
 

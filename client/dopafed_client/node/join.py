@@ -20,9 +20,8 @@ from dopafed_client.home.folder import Membership, NodeHome, network_disk
 from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
-from dopafed_common.identity.invite import Invite
+from dopafed_common.identity.certificates import Invite, load_tls_key
 from dopafed_common.identity.keys import Enrolment, private_pem
-from dopafed_common.identity.loading import load_tls_key
 from dopafed_common.storage import StoredFileError, private_folder, read_stored, write_whole
 from dopafed_common.wire.frames import ENROL, RENEW
 

@@ -1,57 +1,6 @@
-"""Keys and certificates as they are read from files. Each is checked, since a failed TLS handshake names no cause."""
-
-from cryptography import x509
-from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
-from dopafed_common.storage import StoredFileError
-
-_UNREADABLE = (ValueError, TypeError, KeyError, UnsupportedAlgorithm, InternalError, x509.InvalidVersion)
-
-
-def load_identity_key(content: bytes, what: str, fix: str) -> Ed25519PrivateKey:
-    """`what` names the key with its file, and `fix` says what to do about a bad one."""
-    key = _load_key(content, what, fix)
-    if not isinstance(key, Ed25519PrivateKey):
-        raise StoredFileError(f"{what} is another kind of key than Ed25519. {fix}")
-    return key
-
-
-def load_tls_key(content: bytes, what: str, fix: str) -> EllipticCurvePrivateKey:
-    key = _load_key(content, what, fix)
-    if not isinstance(key, EllipticCurvePrivateKey):
-        raise StoredFileError(f"{what} is another kind of key than ECDSA. {fix}")
-    return key
-
-
-def _load_key(content: bytes, what: str, fix: str) -> PrivateKeyTypes:
-    try:
-        return load_pem_private_key(content, None)
-    except TypeError:
-        raise StoredFileError(f"{what} is encrypted, and dopafed takes no password. {fix}") from None
-    except _UNREADABLE:
-        raise StoredFileError(f"{what} is {'damaged' if content else 'missing or empty'}. {fix}") from None
-
-
-def load_certificate(pem: str, authority: x509.Certificate | None, what: str, fix: str) -> x509.Certificate:
-    """A certificate that `authority` has signed, or without one, an authority's own."""
-    try:
-        certificate = x509.load_pem_x509_certificate(pem.encode())
-        certificate.verify_directly_issued_by(authority or certificate)
-    except (InvalidSignature, *_UNREADABLE) as error:
-        is_foreign = authority and isinstance(error, InvalidSignature)
-        flaw = "damaged, or from another server's authority" if is_foreign else "missing or damaged"
-        raise StoredFileError(f"{what} is {flaw}. {fix}") from None
-    return certificate
-
-
-def require_pair(key: EllipticCurvePrivateKey, certificate: x509.Certificate, what: str, fix: str) -> None:
-    if key.public_key() != certificate.public_key():
-        raise StoredFileError(f"{what} does not belong to its certificate. {fix}")
-
-
-def holder_name(certificate: x509.Certificate) -> str:
-    return str(certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
+# SHIM
+from dopafed_common.identity.certificates import holder_name as holder_name
+from dopafed_common.identity.certificates import load_certificate as load_certificate
+from dopafed_common.identity.certificates import load_identity_key as load_identity_key
+from dopafed_common.identity.certificates import load_tls_key as load_tls_key
+from dopafed_common.identity.certificates import require_pair as require_pair

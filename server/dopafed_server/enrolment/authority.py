@@ -13,6 +13,8 @@ from dopafed_common.identity.address import ip_of
 
 
 class Role(StrEnum):
+    """What a certificate may be used for."""
+
     AUTHORITY = "authority"
     SERVER = "server"
     INVITE = "invite"
@@ -26,6 +28,8 @@ _MIN_EXTENSION = timedelta(days=30)
 
 @dataclass(frozen=True)
 class Holder:
+    """Whom a certificate is for, and until when."""
+
     role: Role
     name: str
     serial: str
@@ -33,6 +37,7 @@ class Holder:
 
     @classmethod
     def of(cls, certificate_pem: bytes) -> "Holder":
+        """Read a certificate that has been verified already."""
         certificate = x509.load_pem_x509_certificate(certificate_pem)
         role, name = (str(attribute.value) for attribute in certificate.subject)
         return cls(Role(role), name, f"{certificate.serial_number:x}", certificate.not_valid_after_utc)
@@ -43,25 +48,29 @@ class Holder:
 
     @property
     def is_worth_renewing(self) -> bool:
-        """Not if a new certificate would last hardly longer, as when the node's clock is ahead or ours is behind."""
+        """Whether a new certificate would last clearly longer. With a wrong clock on either side, it may not."""
         return datetime.now(UTC) + timedelta(days=_DAYS[self.role]) > self.expires + _MIN_EXTENSION
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
+    """Make a TLS key."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
 class Authority:
+    """The signer of all of one server's certificates."""
+
     def __init__(self, key: ec.EllipticCurvePrivateKey, since: datetime | None = None) -> None:
-        """`since` is when the authority's own certificate starts, unless that is still to be made."""
+        """Sign with `key`. `since` is when the authority's own certificate starts, unless that is still to be made."""
         self._key = key
         self._since = since
 
     def own_certificate(self) -> bytes:
+        """Return a new self-signed certificate for the authority, in PEM."""
         return self.issue(Role.AUTHORITY, "dopafed", self._key.public_key())
 
     def issue(self, role: Role, name: str, key: ec.EllipticCurvePublicKey, days: float | None = None) -> bytes:
-        """A PEM certificate. For the server, `name` is its host."""
+        """Return a certificate for `key`, in PEM. For the server, `name` is its host."""
         now = datetime.now(UTC)
         start = now - _CLOCK_SKEW
         if role == Role.HOSPITAL and self._since:

@@ -11,16 +11,19 @@ from dopafed_server.enrolment.home import ServerHome
 
 
 class MissingCards(Document):
+    """The cards that a study's hospitals lack."""
+
     missing: dict[Name, list[Name]]
     """For each hospital that lacks cards, the hospitals whose cards it lacks."""
     unknown: Annotated[list[Name], Field(exclude_if=unset)] = Field(default=[])
     """The hospitals that have not told this server. They are taken to have every card."""
     noise_factor: float
-    """The deviation of the noise in a sum of all hospitals, as a multiple of what it is with every card."""
+    """The standard deviation of the noise in a sum of all hospitals, as a multiple of that with every card."""
     without_any: float
     """The same, if no hospital had any card."""
 
     def in_words(self) -> list[str]:
+        """Return lines that tell the researcher what is missing and what it costs."""
         lines = [f"{name} has no card for {', '.join(others)}." for name, others in self.missing.items()]
         if self.noise_factor > 1:
             lines.append(
@@ -38,7 +41,7 @@ class MissingCards(Document):
 
 
 def missing_cards(home: ServerHome | None, hospitals: Sequence[str], colluders: int) -> MissingCards:
-    """Among these hospitals. Nobody can hold the card of one that has not joined, so that counts as unknown."""
+    """Find the cards that these hospitals lack of each other. One that has not joined counts as unknown."""
     identities = home.identities() if home else {}
     keys, missing = {name: identities[name] for name in hospitals if name in identities}, {}
     for name in keys:

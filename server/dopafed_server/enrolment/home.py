@@ -9,10 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from dopafed_common.errors import UserError
 from dopafed_common.identity.address import Address, is_loopback, split_address
-from dopafed_common.identity.cards import NodeNote
-from dopafed_common.identity.invite import Invite
-from dopafed_common.identity.keys import Enrolment, private_pem
-from dopafed_common.identity.loading import load_certificate, load_tls_key, require_pair
+from dopafed_common.identity.certificates import Invite, load_certificate, load_tls_key, require_pair
+from dopafed_common.identity.keys import Enrolment, NodeNote, private_pem
 from dopafed_common.schema import NAME_RULE, Document, is_name
 from dopafed_common.storage import RESTORE, private_folder, read_document, read_stored, sweep, write_whole
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
@@ -27,6 +25,8 @@ _FIX = f"{RESTORE} If there is none, make a new server in another --home, and in
 
 
 class UnwelcomeError(UserError):
+    """A certificate opens no session."""
+
     def __init__(self, objection: Objection) -> None:
         super().__init__(objection.words)
         self.objection = objection
@@ -38,6 +38,8 @@ class _Addresses(Document):
 
 
 class Settings(Document):
+    """The content of server.json."""
+
     format: Literal[1] = 1
     address: Address
     listen: Address
@@ -46,6 +48,8 @@ class Settings(Document):
 
 
 class ServerHome:
+    """A server's folder, with its keys and certificates checked."""
+
     def __init__(self, home: Path) -> None:
         self.folder = home / FOLDER
         path = self.folder / _SETTINGS
@@ -61,6 +65,7 @@ class ServerHome:
 
     @classmethod
     def create(cls, home: Path, address: str, listen: str | None) -> "ServerHome":
+        """Make a new server that hospitals reach at `address`. `listen` is where it binds, if that differs."""
         _Addresses.checked({"address": address, "listen": listen}, "The server's address")
         folder = private_folder(home / FOLDER)
         if (folder / _SETTINGS).exists() or (folder / REGISTRY).exists():
@@ -80,7 +85,7 @@ class ServerHome:
         return cls(home)
 
     def invite(self, name: str, folder: Path, days: float | None = None) -> Path:
-        """Write NAME.invite into `folder`."""
+        """Write NAME.invite into `folder`, and return its path. It replaces any earlier invitation for the name."""
         if not is_name(name):
             raise UserError(f"A hospital's name {NAME_RULE}; {name!r} is not.")
         key = new_key()
@@ -103,6 +108,7 @@ class ServerHome:
         return path
 
     def check_invitation(self, invitee: Holder) -> None:
+        """Raise UserError unless the certificate is the newest invitation for its name."""
         serial = self._registry.read().invites.get(invitee.name)
         if invitee.role != Role.INVITE or serial is None:
             raise UserError("It has been revoked. Ask the researcher for a new one.")
@@ -128,7 +134,7 @@ class ServerHome:
         return member.certificate.encode()
 
     def renew(self, holder: Holder, enrolment: Enrolment) -> bytes:
-        """A certificate that is good whenever the caller's is, and for longer; or else the one that it has."""
+        """Return a certificate that is valid whenever the caller's is and for longer, or else its present one."""
         key = _requested_key(enrolment)
         with self._registry.changing() as registry:
             self.require_welcome(holder)
@@ -144,45 +150,52 @@ class ServerHome:
     def revoke(self, name: str) -> None:
         """End a hospital's enrolment, or void its invitation."""
         with self._registry.changing() as registry:
-            if name not in (known := sorted(registry.invites.keys() | registry.members.keys())):
+            known = sorted(registry.invites.keys() | registry.members.keys())
+            if name not in known:
                 raise UserError(f"{name!r} is neither invited nor enrolled. These are: {', '.join(known) or 'nobody'}.")
             registry.remove(name)
 
     def require_welcome(self, holder: Holder) -> None:
+        """Raise UnwelcomeError unless the certificate may open a session."""
         objection = self._registry.read().objection(holder)
         if objection:
             raise UnwelcomeError(objection)
 
     def unwelcome(self, holders: Iterable[Holder]) -> set[Holder]:
+        """Return those of the certificates that may no longer have a session."""
         return set(filter(self._registry.read().objection, holders))
 
     def sweep(self) -> None:
-        """For a server that starts after one that was killed."""
+        """Remove the unfinished files of a server that was killed."""
         with self._registry.lock:
             sweep(self.folder)
 
     def identities(self) -> dict[str, str]:
+        """Return the identity key of each hospital that has joined, by its name."""
         return {name: member.identity for name, member in self._registry.last_sound().members.items()}
 
     def keep_note(self, hospital: str, note: NodeNote) -> None:
+        """Store what a hospital's node has left with this server."""
         write_whole(self.folder / _NOTES / f"{hospital}.json", note.encoded(), private=True)
 
     def note_of(self, hospital: str) -> NodeNote | None:
-        """A node replaces a lost or damaged one with its next connection."""
+        """Return a node's note, or None if it is lost or damaged. The node's next connection replaces it."""
         try:
             return read_document(NodeNote, self.folder / _NOTES / f"{hospital}.json")
         except UserError:
             return None
 
     def has_known(self, name: str, identity: str) -> bool:
+        """Return whether a hospital has, or has ever had, this identity key."""
         return identity in (self.identities().get(name), *self._registry.last_sound().former.get(name, ()))
 
     def revoked(self) -> set[str]:
+        """Return the names of the hospitals whose enrolment has ended, and that have not joined again."""
         registry = self._registry.last_sound()
         return registry.former.keys() - registry.members.keys()
 
     def standing(self) -> dict[str, str]:
-        """Each name's enrolment, in words."""
+        """Return the state of each name's enrolment, in words."""
         registry = self._registry.read()
         words = dict.fromkeys(registry.former, "revoked") | dict.fromkeys(registry.invites, "invited")
         for name, member in registry.members.items():

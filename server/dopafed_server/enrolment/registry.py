@@ -1,4 +1,8 @@
-"""hospitals.json: who is invited, who has joined, and who no longer may."""
+"""hospitals.json: who is invited, who has joined, and who no longer may.
+
+The running server and the researcher's commands share the file. A change takes a lock and replaces the file in one
+step. Every question reads the file again, so an enrolment or a revocation holds from the very next call.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +14,7 @@ from cryptography import x509
 from filelock import FileLock
 from pydantic import Field
 
-from dopafed_common.identity.loading import holder_name, load_certificate
+from dopafed_common.identity.certificates import holder_name, load_certificate
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import RESTORE, StoredFileError, read_stored, stored_document, write_whole
 from dopafed_server.enrolment.authority import Holder, Role
@@ -29,6 +33,8 @@ class Objection(NamedTuple):
 
 
 class Member(Document):
+    """A hospital that has joined."""
+
     identity: Hex32
     certificate: str
     earlier: str | None = None
@@ -41,6 +47,8 @@ class Member(Document):
 
 
 class Registry(Document):
+    """The content of the file."""
+
     format: Literal[1] = 1
     invites: dict[Name, str]
     """The serial number of each name's newest invitation. Older ones are void."""
@@ -49,6 +57,7 @@ class Registry(Document):
     """The identity keys of enrolments that were revoked or have lapsed."""
 
     def objection(self, holder: Holder) -> Objection | None:
+        """Return why a certificate opens no session, or None if it does."""
         member = self.members.get(holder.name)
         if holder.role != Role.HOSPITAL:
             return Objection("This is not the certificate of a hospital that joined.", is_final=True)
@@ -69,6 +78,7 @@ class Registry(Document):
         return None
 
     def remove(self, name: str) -> None:
+        """End a name's enrolment, and void its invitation."""
         self.invites.pop(name, None)
         self.retire(name)
 
@@ -93,20 +103,24 @@ class RegistryFile:
                 self._mark.touch()
 
     def read(self) -> Registry:
-        """A running server asks often, so it is parsed only when it has changed. Do not alter it."""
+        """Return the registry as it is on the disk now. Do not alter it: equal content gives the same object."""
         if not self._mark.exists() and not self._path.exists():
             return Registry(invites={}, members={})
         self._last_sound = registry = _parsed(read_stored(self._path, _FIX), self._path, self._authority)
         return registry
 
     def last_sound(self) -> Registry:
-        """For a running study, which outlasts damage to the file. Never use it to let a caller in."""
+        """Return the registry, or the last one that could be read. Never use it to let a caller in.
+
+        It is for a running study, which outlasts damage to the file.
+        """
         with suppress(StoredFileError):
             return self.read()
         return self._last_sound
 
     @contextmanager
     def changing(self) -> Iterator[Registry]:
+        """Give a copy of the registry under the lock, and store it if the block ends without an error."""
         with self.lock:
             registry = self.read().model_copy(deep=True)
             yield registry

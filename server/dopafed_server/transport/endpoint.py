@@ -1,4 +1,10 @@
-"""The server's one port. Every caller shows a certificate: an invitation's to enrol, or a hospital's for a session."""
+"""The server's one port, which serves gRPC over mutual TLS.
+
+Every caller shows a certificate: an invitation's to enrol, or a hospital's for a session. TLS shows that this server's
+authority has signed it, and the registry says whether it still counts. A session has two threads. gRPC's own streams
+the link's requests to the hospital, and a second gives its replies to the grid. A further thread watches the registry,
+and ends the sessions of hospitals that have been revoked.
+"""
 
 import logging
 import threading
@@ -13,8 +19,7 @@ from importlib.metadata import version
 import grpc
 
 from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import NodeNote
-from dopafed_common.identity.keys import Enrolment
+from dopafed_common.identity.keys import Enrolment, NodeNote
 from dopafed_common.storage import StoredFileError
 from dopafed_common.study.plan import MAX_HOSPITALS
 from dopafed_common.wire import flower
@@ -49,6 +54,7 @@ _OWN_FAULT = "The server cannot use its list of hospitals. Its log tells the res
 
 @contextmanager
 def listening(home: ServerHome) -> Iterator[StreamGrid]:
+    """Serve the hospitals while the block runs, and give the grid of their sessions. No call outlives the block."""
     settings, grid = home.settings, StreamGrid()
     calls = _Calls(home, grid)
     # All are served as streams, since gRPC would let a caller hold a thread for ever before it sent a unary request.
@@ -60,8 +66,9 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         wire.SESSION: calls.session,
     }
     methods = {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in handlers.items()}
+    threads = ThreadPoolExecutor(max_workers=_MAX_CALLS)
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=_MAX_CALLS),
+        threads,
         handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, methods)],
         options=_OPTIONS,
         maximum_concurrent_rpcs=_MAX_CALLS,
@@ -78,6 +85,21 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
         ) from None
     server.start()
     log.info("Listening on %s.", settings.listen)
+    _warn_of_dates(home)
+    stop = threading.Event()
+    watcher = threading.Thread(target=calls.cut_former_members, args=(stop,), daemon=True)
+    watcher.start()
+    try:
+        yield grid
+    finally:
+        stop.set()
+        server.stop(grace=None).wait()
+        # gRPC does not wait for the handlers. One that went on could read a home that the caller has removed.
+        threads.shutdown()
+        watcher.join()
+
+
+def _warn_of_dates(home: ServerHome) -> None:
     start, end, now = home.certificate.not_valid_before_utc, home.certificate.not_valid_after_utc, datetime.now(UTC)
     if not start <= now <= end:
         log.warning(
@@ -85,16 +107,11 @@ def listening(home: ServerHome) -> Iterator[StreamGrid]:
             "connect until the clock is set. If it is right, make a new server with `dopafed server init`.",
             *(moment.date() for moment in (start, end, now)),
         )
-    stop = threading.Event()
-    threading.Thread(target=calls.cut_former_members, args=(stop,), daemon=True).start()
-    try:
-        yield grid
-    finally:
-        stop.set()
-        server.stop(grace=None).wait()
 
 
 class _Calls:
+    """The handlers of the service's methods."""
+
     def __init__(self, home: ServerHome, grid: StreamGrid) -> None:
         self._home = home
         self._grid = grid
@@ -105,7 +122,7 @@ class _Calls:
     def once(
         self, answer: Callable[[Holder, bytes], bytes], incoming: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
-        """A call with one request and one answer."""
+        """Serve a call that has one request and one answer."""
         caller = self._admitted(context)
         deadline = _later(_REQUEST_DEADLINE, context.cancel)
         try:
@@ -129,7 +146,7 @@ class _Calls:
         return certificate
 
     def check(self, caller: Holder, request: bytes) -> bytes:
-        """The server's clock, for a caller that is still welcome."""
+        """Return the server's time, to a caller that is still welcome."""
         if caller.role == Role.INVITE:
             self._home.check_invitation(caller)
         else:
@@ -142,6 +159,7 @@ class _Calls:
         return b""
 
     def session(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Stream the grid's requests to a hospital until its link ends."""
         caller = self._admitted(context)
         with self._refusing(context, caller):
             self._home.require_welcome(caller)
@@ -152,14 +170,14 @@ class _Calls:
         link = self._grid.attach(caller.name, on_end=lambda: _later(_GRACE, context.cancel))
         self._holders[link] = caller
         threading.Thread(target=self._receive, args=(link, incoming), daemon=True).start()
-        while (request := link.outbox.get()) is not None:
+        for request in iter(link.outbox.get, None):
             link.owed.release()
             yield from frames(flower.to_bytes(request))
-        with self._refusing(context, caller):
+        with self._refusing(context, caller):  # A hospital that was revoked meanwhile is told why the link has ended.
             self._home.require_welcome(caller)
 
     def cut_former_members(self, stop: threading.Event) -> None:
-        """`server revoke` is another process, so its work is found in the registry."""
+        """End the sessions of those who are no longer welcome. `server revoke` only changes the registry."""
         last_fault = None
         while not stop.wait(_MEMBERSHIP_INTERVAL):
             holders, fault = self._holders.copy(), None
@@ -189,6 +207,7 @@ class _Calls:
             del self._holders[link]
 
     def _admitted(self, context: grpc.ServicerContext) -> Holder:
+        """Return who is calling. Abort a call of another protocol, or one too many from the same hospital."""
         caller = Holder.of(context.auth_context()["x509_pem_cert"][0])
         if PROTOCOL not in context.invocation_metadata():
             with self._refusing(context, caller):

@@ -1,4 +1,9 @@
-"""The Grid through which the ServerApp reaches hospitals. Each connection is a node with an id of its own."""
+"""The Flower Grid through which the ServerApp reaches hospitals.
+
+Each connection is a `Link`, which Flower sees as a node with an id of its own. A request goes into the link's outbox,
+from which the endpoint streams it, and stays unanswered until that very link delivers a reply. When a link ends, its
+open requests are answered as unreachable, so nobody waits for a hospital that has gone.
+"""
 
 import queue
 import secrets
@@ -16,16 +21,20 @@ from dopafed_common.wire.messages import Refusal
 
 @dataclass(frozen=True)
 class Link:
+    """One hospital's connection."""
+
     hospital: str
     on_end: Callable[[], object]
     node_id: int = field(default_factory=lambda: secrets.randbits(62) + flower.SERVER_NODE + 1)
     outbox: queue.SimpleQueue[Message | None] = field(default_factory=queue.SimpleQueue)
-    """None ends the stream."""
+    """The requests to send. None ends the stream."""
     owed: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
-    """Counts the requests that have had no reply."""
+    """The number of requests that have had no reply."""
 
 
 class StreamGrid(Grid):
+    """A Grid over the hospitals' streams. Any thread may call it."""
+
     def __init__(self) -> None:
         self.largest_reply = MAX_HEADER
         self._run = flower.start_run(secrets.randbits(62) + 1)
@@ -48,6 +57,7 @@ class StreamGrid(Grid):
         return link
 
     def detach(self, link: Link) -> None:
+        """End a connection, and fail its open requests."""
         with self._changed:
             if self._links.pop(link.node_id, None):
                 link.on_end()
@@ -64,7 +74,7 @@ class StreamGrid(Grid):
                 self._settle(request, reply)
 
     def connected(self) -> dict[int, str]:
-        """Each node's hospital, as its certificate names it."""
+        """Return each node's hospital, as its certificate names it, by the node's id."""
         with self._changed:
             return {node_id: link.hospital for node_id, link in self._links.items()}
 

@@ -1,4 +1,7 @@
-"""The commands that set a node up and keep it running."""
+"""Hospital IT's commands, which set a node up, say where its data is and keep it running.
+
+Each command imports what it needs inside its own body, so that `--help` answers at once.
+"""
 
 import itertools
 import sys
@@ -8,12 +11,16 @@ from typing import Annotated
 
 import typer
 
-from dopafed.commands.node.home import node_in
-from dopafed.commands.options import Device, DeviceOption, Home
+from dopafed.commands.node.officer import By, Note, deciding_in, node_in
+from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit
+from dopafed.commands.overruling import AcceptIds, OtherNumbering
+from dopafed.commands.reading import MultiLabel, PerOption, ReadingFlags, TaskOption, with_reading
+from dopafed_client.consent.typed_values import parsed_overruling
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
 
-_NOT_RUNNING = 3
+_HAS_PROBLEM, _NOT_RUNNING = 1, 3
+_VERDICTS = {None: "not tried", True: "ok", False: "FAILED"}
 
 
 def join(invite: Annotated[Path, typer.Argument(help="The NAME.invite file.")], home: Home = None) -> None:
@@ -63,7 +70,9 @@ def status(json: Annotated[bool, typer.Option("--json", help="Print it as JSON."
 
     found = status_of(node_in(home))
     typer.echo(dumps(found, indent=2) if json else status_words(found))
-    raise typer.Exit(0 if found["healthy"] else _NOT_RUNNING if found["server"] and not found["running"] else 1)
+    if not found["healthy"]:
+        is_stopped = found["server"] and not found["running"]
+        raise typer.Exit(_NOT_RUNNING if is_stopped else _HAS_PROBLEM)
 
 
 def backup(
@@ -94,15 +103,15 @@ def console(
     home: Home = None,
 ) -> None:
     """Serve a page on which the data-protection officer reviews, decides and excludes."""
-    from dopafed_client.console.users import Users
+    from dopafed_client.console.sessions import Users
 
     node = node_in(home)
     users = Users(node)
     if add_user is not None:
-        is_typed = sys.stdin.isatty()
-        password = (
-            typer.prompt("Password", hide_input=True, confirmation_prompt=True) if is_typed else sys.stdin.readline()
-        )
+        if sys.stdin.isatty():
+            password = typer.prompt("Password", hide_input=True, confirmation_prompt=True)
+        else:
+            password = sys.stdin.readline()
         name = users.add(add_user, password.rstrip("\r\n"))
         typer.echo(f"{name} can now log in to the console.")
     elif remove_user is not None:
@@ -133,9 +142,9 @@ def check(
         findings = itertools.chain(*connections, check_machine(node))
     failed = []
     for finding in findings:
-        verdict = "not tried" if finding.passed is None else "ok" if finding.passed else "FAILED"
-        typer.echo(f"{finding.subject:<9} {verdict:<10} {finding.words}")
-        failed += [finding.subject] * (finding.passed is False)
+        typer.echo(f"{finding.subject:<9} {_VERDICTS[finding.passed]:<10} {finding.words}")
+        if finding.passed is False:
+            failed.append(finding.subject)
     if failed:
         raise UserError(f"These checks failed: {', '.join(failed)}.")
 
@@ -149,3 +158,107 @@ def backbone(
 
     sha256 = keep_backbone(folder, node_in(home).backbones)
     typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")
+
+
+@with_reading
+def add(
+    name: Annotated[str, typer.Argument(help="A local name for the dataset.")],
+    data: Data,
+    epsilon_cap: Annotated[
+        float, typer.Option(help="The most that all studies may ever spend of one patient's privacy.")
+    ],
+    delta_cap: Annotated[float, typer.Option(help="Likewise for delta.")] = 1e-4,
+    unit: Annotated[
+        Unit | None, typer.Option(help="The cap's unit. Default: patient. Data without ids needs it.")
+    ] = None,
+    colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
+    plain_sums: Annotated[
+        bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
+    ] = False,
+    per: PerOption = None,
+    task: TaskOption = None,
+    multi_label: MultiLabel = None,
+    accept_ids: AcceptIds = None,
+    other_numbering: OtherNumbering = None,
+    by: By = None,
+    note: Note = None,
+    home: Home = None,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """Read a dataset into a catalogue, and set each of its patients' lifetime cap. The ids are checked."""
+    from dopafed_client.catalogue.reading import with_its_task
+    from dopafed_client.consent import datasets, outcomes
+    from dopafed_common.data.listing import sound
+    from dopafed_common.data.reading import Reading
+    from dopafed_common.display import showing
+
+    node = deciding_in(home, by, note)
+    how = Reading.checked(reading | {"multi_label": multi_label}, "The command")
+    overruling = parsed_overruling(accept_ids, other_numbering)
+    cap_unit = unit.value if unit else None
+    with showing() as progress:
+        listing, how = with_its_task(data, how, task, per, cap_unit)
+        sound(listing).require_training_images()
+        added = datasets.add_dataset(
+            node,
+            name,
+            listing,
+            epsilon_cap=epsilon_cap,
+            delta_cap=delta_cap,
+            unit=cap_unit,
+            colluders=colluders,
+            plain_sums=plain_sums,
+            reading=how,
+            overruling=overruling,
+            progress=progress,
+        )
+    typer.echo("\n".join(outcomes.read(node, added)))
+
+
+@with_reading
+def update(
+    name: Annotated[str, typer.Argument(help="The dataset's name.")],
+    task: TaskOption = None,
+    multi_label: MultiLabel = None,
+    new_layout: Annotated[
+        bool, typer.Option("--new-layout", help="Accept that its labels, ids or splits now come from elsewhere.")
+    ] = False,
+    anew: Annotated[
+        bool, typer.Option("--anew", help="The record of who has spent what is lost. Count all studies for everybody.")
+    ] = False,
+    accept_ids: AcceptIds = None,
+    other_numbering: OtherNumbering = None,
+    by: By = None,
+    note: Note = None,
+    home: Home = None,
+    *,
+    reading: ReadingFlags,
+) -> None:
+    """Read a dataset again: new, changed and gone patients. Options that you give are kept from now on."""
+    from dopafed_client.consent import datasets, outcomes
+    from dopafed_common.display import showing
+
+    node, overruling = deciding_in(home, by, note), parsed_overruling(accept_ids, other_numbering)
+    options = reading | {
+        key: value for key, value in (("task", task), ("multi_label", multi_label)) if value is not None
+    }
+    with showing() as progress:
+        updated = datasets.update_dataset(
+            node, name, options, overruling=overruling, new_layout=new_layout, anew=anew, progress=progress
+        )
+    typer.echo("\n".join(outcomes.read(node, updated)))
+
+
+def move(
+    name: Annotated[str, typer.Argument(help="The dataset's name.")],
+    data: Data,
+    by: By = None,
+    note: Note = None,
+    home: Home = None,
+) -> None:
+    """Follow a dataset to a new path, with its cap and its approved studies. Move the files yourself first."""
+    from dopafed_client.consent.datasets import move_dataset
+
+    entry = move_dataset(deciding_in(home, by, note), name, data)
+    typer.echo(f"{name} is now at {entry.path}. It keeps its cap, its spending and its exclusions.")
