@@ -174,11 +174,17 @@ def read_participants(home: NodeFolder, ledger: Standing, digest: str) -> dict[s
     return _read(Participants, home, account.participants, account.approval.dataset).uses
 
 
-def require_participants(home: NodeFolder, ledger: Standing, name: str) -> None:
-    """Raise UserError unless the participants of all studies on a dataset can be read."""
-    for digest, account in ledger.accounts().items():
-        if account.approval.dataset == name:
-            read_participants(home, ledger, digest)
+def require_participants(home: NodeFolder, ledger: Standing) -> None:
+    """Raise UserError unless the participants of every study can be read."""
+    for digest in ledger.accounts():
+        read_participants(home, ledger, digest)
+
+
+def require_histories(home: NodeFolder, ledger: Standing) -> None:
+    """Raise UserError unless every dataset's index and every study's participants can be read."""
+    for name in ledger.datasets():
+        read_index(home, ledger, name)
+    require_participants(home, ledger)
 
 
 def _read(kind: type[_Stored], home: NodeFolder, sha256: str, name: str) -> _Stored:

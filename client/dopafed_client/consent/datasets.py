@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dopafed_client.boundary.entries import Dataset, Lost, Move, Version
+from dopafed_client.boundary.entries import Dataset, IdsAccepted, Lost, Move, OtherNumbering, Version
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.presence import DataAbsent, Presence
@@ -28,7 +28,7 @@ from dopafed_client.consent.identity import NO_OVERRULING, Overruling
 from dopafed_client.consent.patient_ids import note_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
-from dopafed_client.home.register import read_register
+from dopafed_client.home.register import Register, read_register
 from dopafed_common.data.identity import doubts_about, refusal
 from dopafed_common.data.listing import Listing, label_file, warn_of_guesses
 from dopafed_common.data.per import PER
@@ -52,6 +52,23 @@ class NewVersion:
     listing: Listing
     images: Sequence[CataloguedImage]
     renamed: int
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A version that has passed every check, and of which nothing is stored yet."""
+
+    dataset: Dataset
+    listing: Listing
+    images: list[CataloguedImage]
+    members: set[str]
+    """The keys of the version's patients, or of its exams or images under a cap by those."""
+    earlier_members: set[str]
+    """The same for the version before it."""
+    indexes: dict[str, patients.PatientIndex]
+    """Every dataset's index, with this version added."""
+    register: Register
+    overrulings: list[IdsAccepted | OtherNumbering]
 
 
 def add_dataset(
@@ -96,7 +113,8 @@ def add_dataset(
         ledger.check(dataset)
         upgrade_home(home, ledger)
         known = KnownFiles([], reading, home.patient_key())
-        added = _record_version(home, ledger, dataset, listing, [], known, overruling, progress)
+        draft = _draft_version(home, ledger, dataset, listing, known, overruling, progress)
+        added = _record_version(home, ledger, draft, earlier=[])
         if ledger.is_blocked(name):
             log.warning(
                 "This node was restored from a backup, so %s is blocked until its spending is entered, even if that is "
@@ -150,12 +168,10 @@ def update_dataset(
         if anew:
             _record_losses(home, ledger)
         upgrade_home(home, ledger)
-        updated = _record_version(home, ledger, dataset, listing, earlier, known, overruling, progress)
-        if (
-            ledger.exclusions()
-            and last
-            and last.layout.origins.get("patients") != listing.layout.origins.get("patients")
-        ):
+        draft = _draft_version(home, ledger, dataset, listing, known, overruling, progress)
+        updated = _record_version(home, ledger, draft, earlier)
+        has_other_ids = last and last.layout.origins.get("patients") != listing.layout.origins.get("patients")
+        if has_other_ids and ledger.exclusions():
             log.warning("The ids now come from another source. Exclude the excluded patients under their new ids too.")
     return updated
 
@@ -203,17 +219,16 @@ def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
     return datasets[name]
 
 
-def _record_version(
+def _draft_version(
     home: NodeHome,
     ledger: Ledger,
     dataset: Dataset,
     listing: Listing,
-    earlier: Sequence[CataloguedImage],
     known: KnownFiles,
     overruling: Overruling,
     progress: Progress,
-) -> NewVersion:
-    """Check and store a dataset's new version, and record it. A new dataset is recorded first."""
+) -> _Draft:
+    """Read a listing's files and check its ids. This raises every UserError that can refuse the version."""
     identity.refuse_listed_ids([note_of(home)], listing)
     name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
     if unit == "patient" and not listing.has_patients:
@@ -222,8 +237,7 @@ def _record_version(
             "--patient-column or --patient-pattern."
         )
     indexes = {one: patients.read_index(home, ledger, one) for one in {name, *caps.datasets}}
-    for other in caps.datasets:
-        patients.require_participants(home, ledger, other)
+    patients.require_participants(home, ledger)
     index, register = indexes[name], read_register(home, ledger.exclusions())
     numberings = identity.other_numberings(name, overruling, caps.datasets)
 
@@ -255,38 +269,42 @@ def _record_version(
     decisions = identity.acceptance(name, overruling, warnings, overruled)
     accepted |= {identity.warning_hash(key, warning) for warning in overruled}
     indexes[name] = indexes[name].model_copy(update={"accepted": sorted(accepted)})
+    previous = {one for one, member in index.members.items() if member.is_capped and member.last_version == number - 1}
+    return _Draft(dataset, listing, images, current, previous, indexes, register, [*decisions, *numberings])
 
-    # Nothing refuses the version from here on. Its files are stored, and then its entries are recorded.
+
+def _record_version(home: NodeHome, ledger: Ledger, draft: _Draft, earlier: Sequence[CataloguedImage]) -> NewVersion:
+    """Store a version's files, and then record it. `earlier` is the catalogue before it, if that is known."""
+    dataset, listing, images, indexes = draft.dataset, draft.listing, draft.images, draft.indexes
+    name, unit, caps = dataset.name, dataset.unit, ledger.caps()
+    number = caps.version_of(name) + 1
     lists = _moved_lists(home, ledger, name, stored.by_content(images))
     catalogue_hash, index_hash = keep_catalogue(home, images), patients.keep(home, indexes[name])
     file_lists = {sha256: home.keep_file_list(files) for sha256, files in lists.items()}
 
     last = caps.budgets.get(name)
-    previous = {one for one, member in index.members.items() if member.is_capped and member.last_version == number - 1}
     if name not in caps.datasets:
         ledger.record(dataset)
         upgrade_dataset(home, ledger, name)
-    for acceptance in decisions:
-        ledger.record(acceptance)
-    for numbering in numberings:
-        ledger.record(numbering)
+    for entry in draft.overrulings:
+        ledger.record(entry)
     histories = Histories(home, ledger, indexes)
     record_conversions(home, ledger, histories.groups())
     changed, renamed = stored.changed_and_renamed(earlier, images, unit) if earlier else (0, 0)
-    stayed = len(current & previous)
-    patients_before = len(previous) if last is None else sum(group.patients for group in last)
+    stayed = len(draft.members & draft.earlier_members)
+    patients_before = len(draft.earlier_members) if last is None else sum(group.patients for group in last)
     version = Version(
         dataset=name,
         number=number,
         reading=dataset.reading,
         layout=listing.layout,
         per=listing.per,
-        capacity=capacity_of(images, key),
+        capacity=capacity_of(images, home.patient_key()),
         indexed=sum(member.is_capped for member in indexes[name].members.values()),
-        added=len(current) - stayed,
+        added=len(draft.members) - stayed,
         changed=changed,
         gone=max(0, patients_before - stayed),
-        budgets=histories.counted(register, {name: number}),
+        budgets=histories.counted(draft.register, {name: number}),
         file_lists={old: new for old, new in file_lists.items() if old != new},
         catalogue=catalogue_hash,
         index=index_hash,

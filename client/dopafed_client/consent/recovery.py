@@ -18,7 +18,7 @@ from dopafed_client.boundary.chain import START, Chain
 from dopafed_client.boundary.entries import CapRule, Entry, ExclusionsConfirmed, Recovered, Restored, Spent
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.patients import require_histories
 from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.exclusion import exclude_again
@@ -85,9 +85,7 @@ def _require_whole(home: NodeHome, ledger: Ledger) -> None:
     read_register(home, ledger.exclusions())
     for digest in ledger.accounts():
         home.proposal(digest)
-    for name in ledger.datasets():
-        read_index(home, ledger, name)
-        require_participants(home, ledger, name)
+    require_histories(home, ledger)
 
 
 def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:

@@ -21,7 +21,6 @@ from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Terms
 
-_WAITING, _DECLINED = "waiting for approval", "declined"
 _COSTS, _USES, _UNSTATED = "What it costs", "What it uses here", "not stated"
 _WIDTH = 110
 
@@ -48,14 +47,6 @@ class Review:
         return (self.is_waiting or self.is_declined) and not self.obstacles
 
 
-def state_in_review(ledger: Ledger, digest: str) -> str:
-    """Say where a study stands. One that was withdrawn before its first round waits for approval again."""
-    account = ledger.accounts().get(digest)
-    if account and account.is_charged:
-        return state_of(account)
-    return _DECLINED if digest in ledger.declined() else _WAITING
-
-
 def review(home: NodeHome, digest: str | None = None) -> str:
     """Return the text of `node review`, for all proposals or for one.
 
@@ -73,15 +64,19 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
     """
     found = Review(digest)
     with closing(home.ledger()) as ledger:
-        state, account = state_in_review(ledger, digest), ledger.accounts().get(digest)
-        if account and account.is_charged:
-            found.heading = f"Study {account.approval.study}: {state}"
+        # A study that was withdrawn before its first round is not charged, and can be approved again.
+        account = ledger.accounts().get(digest)
+        is_charged = account is not None and account.is_charged
+        if account and is_charged:
+            found.heading = f"Study {account.approval.study}: {state_of(account)}"
         try:
             terms = home.proposal(digest).terms
             found.heading = f"Study {terms.name}: {study_state(ledger, digest)}"
-            found.is_waiting, found.is_declined = state == _WAITING, state == _DECLINED
+            if not is_charged:
+                found.is_declined = digest in ledger.declined()
+                found.is_waiting = not found.is_declined
             if found.is_waiting or in_full:
-                _fill(found, home, ledger, terms, is_charged=not (found.is_waiting or found.is_declined))
+                _fill(found, home, ledger, terms, is_charged)
         except UserError as error:
             found.obstacles.append(str(error))
         except Exception as error:

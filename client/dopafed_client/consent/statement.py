@@ -37,7 +37,7 @@ from dopafed_client.boundary.entries import (
 )
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.patients import require_histories
 from dopafed_client.catalogue.stored import has_catalogue, read_catalogue
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
 from dopafed_client.home.folder import NodeHome
@@ -136,9 +136,8 @@ def verification(home: NodeHome) -> str:
             home.proposal(digest)
             if account.has_file_list:
                 home.file_list(account.approval)
+        require_histories(home, ledger)
         for name in ledger.datasets():
-            read_index(home, ledger, name)
-            require_participants(home, ledger, name)
             if has_catalogue(home, ledger, name):  # A backup has none.
                 read_catalogue(home, ledger, name)
         exclusions = ledger.exclusions()

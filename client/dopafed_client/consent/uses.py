@@ -15,7 +15,7 @@ from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.patient_ids import match_ids, suggestion
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
-from dopafed_client.home.register import Use, read_register
+from dopafed_client.home.register import Excluded, Use, read_register
 from dopafed_common.data.identity import normalised
 from dopafed_common.errors import UserError
 from dopafed_common.stages.table import STAGES
@@ -104,17 +104,9 @@ def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) ->
         records, studies = [one for one in register.patients if one.pseudonym == key], []
         for digest, account in accounts.items():
             own = [one for one in records if one.holds_for(account.approval.dataset, caps)]
-            training, held_out = participants[digest].get(key, (0, 0))
-            use = next((one.studies[digest] for one in own if digest in one.studies), None)
-            use = use or Use(training=training, held_out=held_out)
-            until = min((one.exclusion for one in own), default=math.inf)
-            releases = sum(
-                count
-                for (is_held_out, exclusions), count in released[digest].items()
-                if exclusions < until and (use.held_out if is_held_out else use.training)
-            )
-            if use.training or use.held_out:
-                studies.append(StudyUse(account, use, releases))
+            found = _use_in(account, participants[digest].get(key, (0, 0)), own, released[digest])
+            if found.use.training or found.use.held_out:
+                studies.append(found)
         excluded_at = next((times[one.exclusion - 1] for one in records if one.holds_for(dataset, caps)), None)
         current = [
             name for name, own in members.items() if key in own and own[key].last_version == caps.version_of(name)
@@ -123,6 +115,25 @@ def histories(home: NodeHome, ids: Sequence[str], dataset: str | None = None) ->
         return History(patient, [] if excluded_at else current, excluded_at, studies, gaps, meant)
 
     return [history(key, patient) for key, patient in patients.ids.items()]
+
+
+def _use_in(
+    account: Account, examples: tuple[int, int], exclusions: list[Excluded], released: Counter[tuple[bool, int]]
+) -> StudyUse:
+    """Return what a study has used of a patient, given their training and held-out examples and their exclusions.
+
+    `released` counts the study's releases by whether they read held-out patients, and by the exclusions they obeyed.
+    """
+    digest = account.approval.digest
+    recorded = (one.studies[digest] for one in exclusions if digest in one.studies)
+    use = next(recorded, Use(training=examples[0], held_out=examples[1]))
+    until = min((one.exclusion for one in exclusions), default=math.inf)
+    releases = 0
+    for (reads_held_out, obeyed), count in released.items():
+        is_read = use.held_out if reads_held_out else use.training
+        if is_read and obeyed < until:
+            releases += count
+    return StudyUse(account, use, releases)
 
 
 def _gaps(ledger: Ledger, entries: Sequence[tuple[Link, Entry]], accounts: Mapping[str, Account]) -> Iterator[str]:

@@ -14,7 +14,7 @@ import grpc
 
 from dopafed_client.boundary.entries import Dataset
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.catalogue.patients import read_index, require_participants
+from dopafed_client.catalogue.patients import require_histories
 from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_client.home.credentials import REJOIN, Credentials, is_no_answer, is_refusal, proxy_for, reason, route_to
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
@@ -182,9 +182,7 @@ def _ledger(home: NodeHome) -> str:
         exclusions = ledger.exclusions()
         if exclusions:
             read_register(home, exclusions)
-        for name in ledger.datasets():
-            read_index(home, ledger, name)
-            require_participants(home, ledger, name)
+        require_histories(home, ledger)
     return f"Its {length:,} entries are intact, and it can be written."
 
 
