@@ -10,7 +10,7 @@ from dopafed_client.boundary.entries import Entry
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.skipped import skipped_in_words
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
-from dopafed_client.consent.outcomes import for_a_page
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.statement import (
     HEADER,
     charge_of,

@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 
 from dopafed_client.boundary.entries import Decider
 from dopafed_client.consent import approval, exclusion, outcomes
-from dopafed_client.consent.outcomes import for_a_page
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.patient_ids import checked_ids, matches_in_words, refuse_known_id
 from dopafed_client.consent.typed_values import parsed_aliases
 from dopafed_client.consent.uses import histories, history_in_words

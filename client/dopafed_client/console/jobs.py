@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from dopafed_client.consent.outcomes import for_a_page
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_common.display import PACKAGES
 from dopafed_common.errors import DopafedError
 

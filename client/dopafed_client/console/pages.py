@@ -11,7 +11,8 @@ from fastapi.responses import HTMLResponse
 from dopafed_client.consent.cards import CHANGED, fingerprints
 from dopafed_client.consent.export import as_json
 from dopafed_client.consent.ledger_page import budgets, ledger_page
-from dopafed_client.consent.outcomes import NOT_RECALLED, for_a_page
+from dopafed_client.consent.outcomes import NOT_RECALLED
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.review import review_of
 from dopafed_client.consent.statement import HEADER, charge_of, decisions, decisions_on, study_label, study_state
 from dopafed_client.home.folder import NodeHome

@@ -14,7 +14,7 @@ from fastapi.responses import RedirectResponse
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from dopafed_client.consent.outcomes import for_a_page
+from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.console.decisions import OUTCOMES, Fields, form_fields, forms, own_form, refused_form
 from dopafed_client.console.jobs import Jobs
 from dopafed_client.console.pages import page, pages
