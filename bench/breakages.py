@@ -138,7 +138,7 @@ BREAKAGES = (
     ),
     Breakage(
         "a trusted hospital counts although it is not in the round",
-        f"{CLIENT}/boundary/roster.py",
+        f"{CLIENT}/boundary/release.py",
         "{identities[key.hospital] for key in roster}",
         "set(identities.values())",
         "test_cards.py invented",
@@ -166,7 +166,7 @@ BREAKAGES = (
     ),
     Breakage(
         "the server's mark is ignored",
-        f"{CLIENT}/node/notes.py",
+        f"{CLIENT}/node/connection.py",
         "ledger.heed(mark)",
         "pass",
         "test_several_servers.py snapshot",
@@ -174,7 +174,7 @@ BREAKAGES = (
     Breakage(
         "a restored node approves before its exclusions are confirmed",
         f"{CLIENT}/boundary/standing.py",
-        "self._doubts_exclusions = True",
+        "self._has_unconfirmed_exclusions = True",
         "pass",
         "test_forgetting.py filed_export",
     ),
@@ -257,7 +257,7 @@ BREAKAGES = (
     ),
     Breakage(
         "a roster's keys need no signature",
-        f"{CLIENT}/boundary/roster.py",
+        f"{CLIENT}/boundary/release.py",
         "or not all(key.is_genuine(self.study) for key in roster)",
         "",
         "test_masks.py bad_roster",

@@ -8,6 +8,7 @@ It prints our seconds and then the baseline's. Each is the least of three tries,
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from collections.abc import Callable
 from pathlib import Path
 
@@ -107,7 +108,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
         def ours() -> None:
             roster = [agreement.own_key for agreement in agreements]
             request = Round(digest=study.digest, stage="training", number=next(numbers), roster=roster)
-            release(request, query, agreements[0], walks, ledger)
+            release(request, query, agreements[0], walks, ledger, 0, nullcontext)
 
         seconds, *theirs = least_seconds(ours, *(lambda size=size: by_opacus(size) for size in (4, 10, 25)))
     return seconds, min(theirs)

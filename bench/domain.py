@@ -71,7 +71,7 @@ class Sample:
 def sample(folder: Path, split: str, count: int, model: ModelSpec, reader: InputReader) -> Sample:
     with open(folder / "labels.csv", encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["split"] == split]
-    by_exam, files = model.input.per.has_several_views, dict[str, list[Path]]()
+    by_exam, files = model.input.per.unit == "exam", dict[str, list[Path]]()
     for row in rows:
         files.setdefault(row.get("exam", row["file"]) if by_exam else row["file"], []).append(folder / row["file"])
     examples = list(files.items())

@@ -161,7 +161,7 @@ def _check_outcome(folder: Path, study: Study, homes: list[NodeHome]) -> Counter
         verification(home)
         with closing(home.ledger()) as ledger:
             releases = [entry for _, entry in ledger.entries() if isinstance(entry, Release)]
-            assert not ledger.doubts_exclusions(), "a kill was taken for a restore"
+            assert not ledger.has_unconfirmed_exclusions(), "a kill was taken for a restore"
         rounds = Counter(release.stage for release in releases)
         assert len({(release.stage, release.round) for release in releases}) == len(releases), "answered twice"
         sent = [sha256 for hospital, sha256 in received if hospital == name]

@@ -206,7 +206,7 @@ def test_a_large_exam_is_held_only_as_far_as_it_is_used(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 64 * whole.nbytes
-    assert np.array_equal(whole, mosaic([view.pixels for view in EXAM.views(Files(exam), None, 512)]))
+    assert np.array_equal(whole, mosaic([view.pixels for view in EXAM.instances(Files(exam), None, 512)]))
 
 
 def test_the_server_cannot_replace_public_images_that_are_complete(tmp_path):

@@ -14,7 +14,7 @@ from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.entries import Closing, Release
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_client.boundary.presence import DataAbsent
 from dopafed_client.boundary.walk import PatientWalk
 from dopafed_common.data.files import content_hash
@@ -159,7 +159,7 @@ def approved(site, cells, tmp_path):
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
-    return data, lambda progress=silent: prepare(files, [], study.terms, node.patient_key(), Machine(), progress)
+    return data, lambda progress=silent: prepare_unpaced(files, [], study.terms, node.patient_key(), Machine(), progress)
 
 
 def test_only_a_dataset_that_is_absent_as_a_whole_stops_the_preparation(approved, tmp_path):
@@ -188,7 +188,7 @@ def test_a_backbone_that_fails_on_every_image_is_not_absent_data(site, cells, ti
     monkeypatch.setattr(Backbone, "embed", lambda self, pixels: 1 / 0 if pixels.any() else embed(self, pixels))
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
-    assert prepare(files, [], study.terms, node.patient_key(), Machine(), silent)["training"].size == 0
+    assert prepare_unpaced(files, [], study.terms, node.patient_key(), Machine(), silent)["training"].size == 0
 
 
 @pytest.fixture
@@ -232,6 +232,6 @@ def test_a_hospital_reads_its_patients_with_entries_of_their_own(tiny_backbone, 
     paths = [first, shutil.copy(first, tmp_path / "copy.png")]
     files = [ApprovedFile(path=str(path), sha256=content_hash(path), label=0, patient=path.name) for path in paths]
     spec = HeadSpec(image_size=32, backbone=find_backbone(str(tiny_backbone)).pin, features=48, components=0, bias=0.2)
-    prepare(FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent)
+    prepare_unpaced(FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent)
     with closing(sqlite3.connect(next((tmp_path / "cache").glob("*.sqlite")))) as cache:
         assert cache.execute("SELECT count(*) FROM features WHERE key != 'blank'").fetchone() == (2,)

@@ -10,7 +10,7 @@ from dicoms import write_dicom
 from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part
 from dopafed_client.boundary.overlap import own_images_check
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.sources import Exam
 from dopafed_common.inputs.machine import Machine
@@ -69,7 +69,7 @@ def test_copies_are_found_in_either_precision_and_change_no_vote(
     assert np.array_equal(quick, exact) != bfloat16
 
     def votes():
-        walk = prepare(approved(own), pool.paths, terms, KEY, Machine(), silent)["voting"]
+        walk = prepare_unpaced(approved(own), pool.paths, terms, KEY, Machine(), silent)["voting"]
         return np.concatenate(list(walk.vectors(np.arange(walk.size))))
 
     warned = votes()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dopafed_client.boundary import blanks, cohort, pacing, release, reserve
+from dopafed_client.boundary import blanks, cohort, pacing, release
 from dopafed_client.boundary.pacing import Capacity, Pacer, wait_until
 from dopafed_client.boundary.roster import Agreement
 from dopafed_client.catalogue.capacity import rough_bound
@@ -16,6 +16,7 @@ from dopafed_client.consent import approval, datasets
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.purge import purging_seconds
 from dopafed_client.node.worker import Worker
+from dopafed_common.data.example_types import IMAGE
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.kinds import Pixels
@@ -44,7 +45,7 @@ def clock(monkeypatch):
 @pytest.mark.parametrize(("work", "length"), [(0, 10), (9.9, 10), (10.1, 20), (19, 20), (70, 80)])
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_window_has_one_length_unless_it_must_be_doubled(clock, work, length, fails):
-    with suppress(KeyError), pacing.lasting(8):
+    with suppress(KeyError), pacing.padded_to(8):
         clock.sleep(work)
         if fails:
             raise KeyError
@@ -52,7 +53,7 @@ def test_a_window_has_one_length_unless_it_must_be_doubled(clock, work, length, 
 
 
 def test_a_window_is_filled_with_work_that_ends_in_time(clock):
-    with pacing.lasting(80, fill=lambda: (clock.sleep(7), filled.append(clock.now))):
+    with pacing.padded_to(80, fill=lambda: (clock.sleep(7), filled.append(clock.now))):
         filled = []
     assert clock.now == pytest.approx(100)
     assert filled[-1] > 100 - 3 * 7
@@ -63,7 +64,7 @@ def test_no_two_windows_are_equally_long(monkeypatch):
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: 0.0))
     monkeypatch.setattr(pacing, "wait_until", lambda deadline, *_: deadlines.append(deadline))
     for _ in range(50):
-        with pacing.lasting(8):
+        with pacing.padded_to(8):
             pass
     assert len(set(deadlines)) == 50
     assert 8 <= min(deadlines) <= max(deadlines) <= 10
@@ -85,7 +86,7 @@ class Windows:
         self.lengths, self.outside, self.embedded, self._depth = [], [], 0, 0
 
         @contextmanager
-        def lasting(seconds, *_):
+        def padded_to(seconds, *_):
             self.lengths.append(round(seconds, 9))
             self._depth += 1
             try:
@@ -93,12 +94,12 @@ class Windows:
             finally:
                 self._depth -= 1
 
-        def fastest(*trials, real=blanks.fastest):
+        def min_cpu_seconds(*trials, real=blanks.min_cpu_seconds):
             real(*trials)
             return 1e-3
 
-        monkeypatch.setattr(pacing, "lasting", lasting)
-        monkeypatch.setattr(blanks, "fastest", fastest)
+        monkeypatch.setattr(pacing, "padded_to", padded_to)
+        monkeypatch.setattr(blanks, "min_cpu_seconds", min_cpu_seconds)
         # How long the decoding took differs by chance.
         monkeypatch.setattr("dopafed_client.catalogue.reading.time", SimpleNamespace(monotonic=lambda: 0.0))
         watched = [(InputReader, "read"), (approval, "select"), (Worker, "_file_list"), (cohort.Cohort, "erase")]
@@ -180,7 +181,7 @@ def test_a_window_grows_with_the_capacity_and_with_an_empty_cache(tmp_path, head
 
     usual = getting_ready(128, True)
     assert getting_ready(1024, True) > 4 * usual
-    assert getting_ready(128, False) == pytest.approx(usual + 1.5 * 128 * 1e-3)
+    assert getting_ready(128, False) == pytest.approx(usual + 1.5 * (128 + 2) * 1e-3)  # A blank follows each 64 images.
 
 
 def count_embeddings(monkeypatch, fails=lambda _: False):
@@ -221,7 +222,7 @@ def test_the_images_are_embedded_before_the_confirmation_and_never_by_the_node(t
 def test_a_patient_who_is_excluded_while_an_approval_embeds_is_embedded_no_more(tmp_path, head, monkeypatch):
     node, seen = node_with(tmp_path), count_embeddings(monkeypatch)
     (of_p5,) = InputReader(Pixels(32, None), node.home.machine("cpu")).read([tmp_path / "scans" / "5.png"])
-    monkeypatch.setattr("dopafed_client.boundary.embedding._IMAGES_AT_ONCE", 2)
+    monkeypatch.setitem(vars(IMAGE), "max_at_once", 2)
 
     def progress(job, done, total):
         if (job, done, total) == (EMBEDDING, 2, 6):
@@ -312,7 +313,7 @@ def test_a_machine_without_room_for_the_capacity_waits_however_few_the_patients(
         asked.append(size)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(reserve, "_allocate", full)
+    monkeypatch.setattr(pacing, "_allocate", full)
     with closing(participant_of(node.home)) as participant:
         with pytest.raises(Refused, match="local fault"):
             ready(participant, study)

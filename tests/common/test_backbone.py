@@ -10,7 +10,7 @@ import transformers
 from torch.nn.functional import normalize
 
 from dicoms import write_dicom
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_common.data.decoding.picture import ct_window_of
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.errors import UserError
@@ -240,7 +240,7 @@ def test_a_hospital_trains_on_quick_features_and_scores_exact_ones(tiny_backbone
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
-    prepared = prepare(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
+    prepared = prepare_unpaced(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
     for cohort, quick in (
         (prepared["training"]._walk._cohorts[0], True),
         (prepared["evaluation"]._walk._cohorts[0], False),

@@ -21,7 +21,7 @@ SCAN = phantom(shape=(6, 20, 24), lump=4)
 
 
 def volume(path, window=None):
-    (piece,) = VOLUME.pieces(Files(Exam("e", tuple(files_under(path))) if path.is_dir() else path))
+    (piece,) = VOLUME.instance_sources(Files(Exam("e", tuple(files_under(path))) if path.is_dir() else path))
     return piece.volume(window)
 
 

@@ -28,7 +28,7 @@ def files_at(path):
 
 
 def seen(path, window=None, per=VOLUME, size=32):
-    return np.stack([view.pixels for view in per.views(files_at(path), window, size)])
+    return np.stack([view.pixels for view in per.instances(files_at(path), window, size)])
 
 
 def series(folder, *arguments, scan=SCAN, **options):
@@ -86,7 +86,7 @@ def test_a_volume_has_one_scale_which_a_gain_and_a_bright_voxel_do_not_change(tm
     bright = 7 * SCAN.astype(np.float32)
     bright[0, 0, 0] = 1e7
     ((plain,), (other,)) = (
-        VOLUME.pieces(Files(write_nifti(tmp_path / f"{n}.nii", s))) for n, s in enumerate([SCAN, bright])
+        VOLUME.instance_sources(Files(write_nifti(tmp_path / f"{n}.nii", s))) for n, s in enumerate([SCAN, bright])
     )
     voxels = plain.volume(None).voxels
     assert np.abs(other.volume(None).voxels - voxels).mean() < 0.005
@@ -153,7 +153,7 @@ def test_an_exam_has_its_pictures_loops_and_volumes(tmp_path):
         SliceThickness=1,
     )
     write_dicom(tmp_path / "xray", SCAN[0])
-    names = [view.name for view in EXAM.views(files_at(tmp_path), None, 16)]
+    names = [view.name for view in EXAM.instances(files_at(tmp_path), None, 16)]
     assert names[-3] == "ct: axial slices 1 to 12 of 12 from the head"
     assert names[:-3] == [*(f"loop: frame {number}" for number in (2, 4, 7, 9, 12, 14, 17, 19)), "xray"]
     assert np.array_equal(seen(tmp_path), seen(tmp_path / "ct"))
@@ -174,7 +174,7 @@ def test_medmnist_volumes_are_read_as_axial_cubes(tmp_path):
     scans = np.random.default_rng(0).integers(256, size=(2, 5, 6, 7), dtype=np.uint8)
     np.savez_compressed(tmp_path / "set.npz", train_images=scans, train_labels=[[0], [1]])
     listing = read_listing(tmp_path / "set.npz")
-    (piece,) = VOLUME.pieces(Files(listing.records[1].path))
+    (piece,) = VOLUME.instance_sources(Files(listing.records[1].path))
     assert listing.per == "volume"
     assert np.abs(255 * piece.volume(None).voxels - scans[1]).max() < 4
 

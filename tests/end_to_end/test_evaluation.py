@@ -11,7 +11,7 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 
 from dopafed.simulation.cells import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_client.boundary.walk import vectors_of
 from dopafed_client.catalogue.selection import select
 from dopafed_client.catalogue.stored import read_catalogue
@@ -153,7 +153,7 @@ def test_held_out_patients_train_nothing(site, cells):
     site.approve(study := site.study(**EVALUATED))
     node = site.nodes["a"]
     files = node.file_list(node.ledger().accounts()[study.digest].approval)
-    walks = prepare(files, [], study.terms, b"", Machine(), silent)
+    walks = prepare_unpaced(files, [], study.terms, b"", Machine(), silent)
     held_out = len({file.patient for file in files.files if file.held_out})
     sizes = {name: contribution.size for name, contribution in walks.items()}
     assert sizes == {"statistics": 150 - held_out, "training": 150 - held_out, "evaluation": held_out}

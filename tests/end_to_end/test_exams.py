@@ -146,7 +146,7 @@ def test_the_slice_that_mattered_is_the_one_with_the_finding(tiny_backbone, tmp_
     paths = write_series(tmp_path / "lump", lump)
     model = api.load_model(run)
     scans = [Files(write_nifti(tmp_path / f"{number}.nii", scan)) for number, scan in enumerate([clear, lump])]
-    axial = model.reader.of_resized([model.reader.views(files)[0].pixels for files in scans])
+    axial = model.reader.encode([model.reader.kind.instances(files)[0].pixels for files in scans])
     model.network.direction.zero_()
     without, with_lump = model.network.inputs(torch.from_numpy(axial))[:, :-1]
     weights = model.network.linear.weight.data.zero_()  # The first class answers to a lump that is seen from above.

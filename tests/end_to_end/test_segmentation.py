@@ -17,7 +17,7 @@ from pydicom.uid import EnhancedCTImageStorage
 import dopafed as api
 from dopafed.web.classifying import classifying_app
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build, weights_of
@@ -153,7 +153,7 @@ def test_a_patient_s_vectors_depend_on_nobody_else_and_a_changed_mask_is_skipped
     queries = {"statistics": b"", "training": weights_of(network), "evaluation": joined([weights_of(network)])}
 
     def vectors(files):
-        walks = prepare(FileList(files=files), [], terms, bytes(32), Machine(), silent)
+        walks = prepare_unpaced(FileList(files=files), [], terms, bytes(32), Machine(), silent)
         for name, walk in walks.items():
             walk.take_query(queries[name])
         return {name: {row.tobytes() for row in walk.vectors(np.arange(walk.size))} for name, walk in walks.items()}

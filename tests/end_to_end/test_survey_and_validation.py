@@ -21,7 +21,7 @@ import dopafed as api
 from dopafed.simulation.overlap import with_overlap
 from dopafed.simulation.setup import share_out
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.preparation import prepare
+from unpaced import prepare_unpaced
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_result, read_study
@@ -93,7 +93,7 @@ def test_a_validation_agrees_with_exact_scores_by_group(out):
 def test_a_hospital_scores_only_the_pinned_model_and_its_own_patients_locally(out):
     run = next((out / "validation").glob("simulation/hospitals/*/node/runs/*"))
     files = FileList(files=examples_at(run.parents[2]))
-    (walk,) = prepare(files, [], read_study(run).terms, bytes(32), Machine(), silent).values()
+    (walk,) = prepare_unpaced(files, [], read_study(run).terms, bytes(32), Machine(), silent).values()
     walk.take_query(joined([(out / "training" / "model.safetensors").read_bytes()]))
     assert max(np.linalg.norm(row) for row in walk.vectors(np.arange(walk.size))) <= 1 + 1e-9
     with pytest.raises(ValueError, match="not the one that the study pins"):
@@ -229,7 +229,7 @@ def test_a_hospital_offers_columns_and_maps_its_spellings(tmp_path):
     settings = {"survey": {"share": 0.1}, "columns": {"sex": ["female", "male"], "age": [40.0]}}
     terms = node.propose(**settings).terms
     node.approve(data, **settings)
-    walk = prepare(FileList(files=list(node.frozen().values())), [], terms, bytes(32), Machine(), silent)["survey"]
+    walk = prepare_unpaced(FileList(files=list(node.frozen().values())), [], terms, bytes(32), Machine(), silent)["survey"]
     walk.take_query(b"")
     vectors = np.concatenate(list(walk.vectors(np.arange(3))))
     assert (2 * vectors.sum(axis=0)).tolist() == pytest.approx([3, 1, 2, 0.5, 1.5, 1, 1, 1, 1])

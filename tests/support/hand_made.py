@@ -1,6 +1,7 @@
 """Studies and hospitals made by hand, for tests that play the server themselves."""
 
 import secrets
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -169,7 +170,7 @@ class Hospital:
 
     def answer(self, roster, number=1, query=b"", stage="training"):
         request = Round(digest=self.agreement.study.digest, stage=stage, number=number, roster=roster)
-        return np.frombuffer(release(request, query, self.agreement, self.walks, self.ledger), dtype="<u8")
+        return np.frombuffer(release(request, query, self.agreement, self.walks, self.ledger, 0, nullcontext), dtype="<u8")
 
 
 def trust_in(study, names):

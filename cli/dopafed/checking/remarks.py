@@ -41,7 +41,7 @@ def marks_of(found: Inspected) -> dict[str, bool]:
 
 
 def remarks_on_files(listing: Listing, marked: Mapping[str, list[Source]], window: CtWindow | None) -> Iterator[str]:
-    own_scale = "own window, or a volume in its own range," if PER[listing.per].has_several_views else "own window"
+    own_scale = PER[listing.per].wording.own_scale
     headings = {
         "blank": "Of one colour throughout",
         "faint": "Nearly black or nearly white, which a wrong window, table or bit depth can cause",

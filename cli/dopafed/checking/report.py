@@ -15,7 +15,7 @@ def as_json(verdict: Verdict) -> str:
     report = {
         "format": 1,
         "images": _images(verdict),
-        "exams": len(verdict.records) if verdict.per.has_several_views else None,
+        "exams": len(verdict.records) if verdict.per.unit == "exam" else None,
         "per": verdict.per.name,
         "patients": verdict.patients,
         "classes": _classes(verdict),
@@ -31,7 +31,7 @@ def as_json(verdict: Verdict) -> str:
 
 def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
-    exams = f" in {len(verdict.records):,} exams" if verdict.per.has_several_views else ""
+    exams = f" in {len(verdict.records):,} exams" if verdict.per.unit == "exam" else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
     tables = {verdict.task.words.classes: _classes(verdict), "Splits": _splits(verdict)}
     for heading, counts in tables.items():
@@ -48,7 +48,7 @@ def in_words(verdict: Verdict) -> str:
 
 def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
     """Give a structure's total, and for each unit its size in the examples that have it."""
-    words = f"{sum(size.pixels for size in sizes):,} {'voxels' if verdict.per.has_several_views else 'pixels'} in all"
+    words = f"{sum(size.pixels for size in sizes):,} {verdict.per.wording.pixels} in all"
     for unit in sorted({size.unit for size in sizes if size.pixels}):
         amounts = [size.amount for size in sizes if size.pixels and size.unit == unit]
         least, median, most = (f"{amount:,.6g}" for amount in (min(amounts), statistics.median(amounts), max(amounts)))

@@ -67,7 +67,7 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
 def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
     """An exam's views share its tile."""
     size = demands.image_size or ModelPlan(per=per.name).size
-    views = [view.pixels for view in per.views(Files(source), demands.ct_window, size)]
+    views = [view.pixels for view in per.instances(Files(source), demands.ct_window, size)]
     seen = mosaic(views, size if len(views) == 1 else min(2 * size, _TILE))
     image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)

@@ -119,7 +119,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
             marked[mark] += [record.path] * applies
     problems += [str(found) for found in inspect_files(listing.faulty) if isinstance(found, ImageError)]
     sets = list(dict.fromkeys((first[picture], *others) for picture, others in twins.items()))
-    harms, same_as = [_harm(same) for same in sets], "have" if per.has_several_views else "are"
+    harms, same_as = [_harm(same) for same in sets], per.wording.share_an_image
     problems += [f"{_names(same)} {same_as} the same picture, {h}" for same, h in zip(sets, harms, strict=True) if h]
     repeats = [_names(same) for same, harm in zip(sets, harms, strict=True) if not harm]
     patients = {record.patient for record in records if record.patient}

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from dopafed_client.node.participant import SIMULATED
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -76,7 +77,7 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
     machine = Machine(cache / "hospitals", setup.device, public_cache=cache / "server")
-    run_node(home, machine, reporter.progress, is_simulated=True)
+    run_node(home, machine, reporter.progress, mode=SIMULATED)
 
 
 def _operator(home: NodeHome, reporter: Reporter) -> None:

@@ -281,7 +281,7 @@ def column_headers(plan: Plan) -> dict[str, str]:
 
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
     """Write a label file that lists these examples' files where they are, and return its path."""
-    classes, has_exams = plan.classes or [], plan.model.example.has_several_views
+    classes, has_exams = plan.classes or [], plan.model.example.unit == "exam"
     header: Sequence[str]
     if records and records[0].split == "public":
         header, labels = ["label"], [["unlabelled"]] * len(records)

@@ -51,7 +51,7 @@ def as_csv(model: Classifier, name: str, reply: Reply) -> bytes:
 
 
 def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
-    views = model.reader.views(files)
+    views = model.reader.kind.instances(files)
     found = answer_for(model, files, views)
     reply = Reply({"label": None}, found.warning)
     if with_frames:

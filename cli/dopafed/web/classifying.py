@@ -35,7 +35,7 @@ class _Answering:
 
     def __init__(self, model: Classifier, limit: int) -> None:
         self._model, self._limit = model, limit
-        self._by_exam = model.spec.input.per.has_several_views
+        self._by_exam = model.spec.input.per.unit == "exam"
         # A small file can be a very large image, so only one is decoded at a time.
         self._turn = asyncio.Lock()
 

@@ -179,8 +179,6 @@ class PacedWalk:
     def leave_out(self, excluded: Set[str]) -> None:
         self._walk.leave_out(excluded)
 
-    leaving_seconds = property(lambda self: self.exclusion_seconds)  # ALIAS
-
 
 def _max_sampled(rate: float, examples: int, terms: Terms) -> float:
     """Return a number of examples that a sample hardly ever exceeds.

@@ -38,8 +38,8 @@ def release(
     agreement: "Agreement",
     walks: Mapping[str, Walk],
     ledger: Ledger,
-    exclusions: int = 0,
-    window: Callable[[], AbstractContextManager[None]] = nullcontext,
+    exclusions: int,
+    window: Callable[[], AbstractContextManager[None]],
 ) -> bytes:
     """Answer one round, and return the masked, noisy sum as little-endian 64-bit integers.
 

@@ -115,7 +115,7 @@ class Standing:
         self._declined: dict[str, Decline] = {}
         self._exclusions: list[Exclusion] = []
         self._policy = Policy()
-        self._doubts_exclusions = False
+        self._has_unconfirmed_exclusions = False
         self._trusted: dict[str, str] = {}
         self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
@@ -129,10 +129,10 @@ class Standing:
         self._catch_up()
         return self._trusted
 
-    def doubts_exclusions(self) -> bool:
+    def has_unconfirmed_exclusions(self) -> bool:
         """Return whether a restore may have forgotten exclusions, and the operator has yet to confirm them."""
         self._catch_up()
-        return self._doubts_exclusions
+        return self._has_unconfirmed_exclusions
 
     def is_blocked(self, name: str) -> bool:
         """Return whether a dataset waits, after a restore, for its spending to be entered."""
@@ -227,7 +227,7 @@ class Standing:
 
     def check_exclusions(self) -> None:
         """Raise UserError if the operator has yet to confirm the exclusions after a restore."""
-        if self.doubts_exclusions():
+        if self.has_unconfirmed_exclusions():
             raise UserError(CONFIRM_EXCLUSIONS)
 
     def check_study(self, digest: str, privacy: Privacy, about: About) -> None:
@@ -258,7 +258,7 @@ class Standing:
             case Approval():
                 self._approvals += 1
                 # In an older ledger, the operator may have gone on without confirming.
-                self._doubts_exclusions = False
+                self._has_unconfirmed_exclusions = False
                 self._accounts[entry.digest] = Account(entry, self._approvals, entry.participants)
                 self._declined.pop(entry.digest, None)
             case Decline():
@@ -281,11 +281,11 @@ class Standing:
                 del self._trusted[entry.hospital]
             case Restored():
                 self._trusted = {}  # The copy may be older than a `Distrust`.
-                self._doubts_exclusions = True
+                self._has_unconfirmed_exclusions = True
                 for account in self._accounts.values():
                     account.closed = account.closed or "restored"
             case ExclusionsConfirmed():
-                self._doubts_exclusions = False
+                self._has_unconfirmed_exclusions = False
             case Exclusion():
                 self._exclusions.append(entry)
                 self._relist(entry.file_lists)

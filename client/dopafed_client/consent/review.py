@@ -105,7 +105,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         objections = ledger.policy().objections(terms.privacy, about)
         if objections:
             found.obstacles += ["This node's policy does not allow the study:", *objections]
-        if ledger.doubts_exclusions():
+        if ledger.has_unconfirmed_exclusions():
             found.obstacles.append(CONFIRM_EXCLUSIONS)
     marks = fingerprints(home, ledger, terms)
     weaker = "" if unit == "patient" else f" A patient with several {unit}s is protected less."

@@ -46,11 +46,8 @@ def run_node(
     *,
     on_request: Callable[[Study], None] | None = None,
     mode: Mode = DEPLOYED,
-    is_simulated: bool = False,
 ) -> NoReturn:
     """Serve every server that the node has joined. `on_request` is called with each study that is newly proposed."""
-    if is_simulated:
-        mode = SIMULATED
     servers = home.servers() or [home]  # Without a server, the home's own credentials say what to do.
     servers[0].credentials().require_sound()
     warning = network_disk(home.folder)

@@ -164,7 +164,7 @@ def _of_the_work(home: NodeHome, ledger: Ledger, report: Report) -> Iterator[str
     for account in accounts.values():
         if not account.closed:
             yield from problems_of(home, account.approval)
-    if ledger.doubts_exclusions():
+    if ledger.has_unconfirmed_exclusions():
         yield CONFIRM_EXCLUSIONS
     if not home.mark_file.write(ledger.mark()):
         yield (

@@ -223,7 +223,7 @@ class Worker:
             walks, excluded = opened.walks.result().values(), register.pseudonyms(dataset, self._ledger.caps())
             seconds = opened.pacer.capacity.listing_seconds
             if len(exclusions) > opened.listed_exclusions:
-                seconds = sum(walk.leaving_seconds for walk in walks)
+                seconds = sum(walk.exclusion_seconds for walk in walks)
             with opened.pacer.window(seconds):
                 for walk in walks:
                     walk.leave_out(excluded)

@@ -27,7 +27,7 @@ class Acquisition(NamedTuple):
 def acquisition_of(files: Files, example_type: Per) -> Acquisition:
     """Read an example's headers. This raises ImageError if they are damaged."""
     modalities, lengths = set(), []
-    for source in example_type.pieces(files):
+    for source in example_type.instance_sources(files):
         content, length = files.content(source.paths[0]), None
         if is_dicom(content):
             with explained(source.paths[0]):

@@ -92,11 +92,6 @@ class ExampleType:
         """Decode all of one example's instances in a CT window, and resize them to `size`."""
         return [instance for source in self.instance_sources(files) for instance in source.instances(window, size)]
 
-    views = instances  # ALIAS
-    pieces = property(lambda self: self.instance_sources)  # ALIAS
-    words = property(lambda self: self.description)  # ALIAS
-    has_several_views = property(lambda self: self.unit == "exam")  # ALIAS
-
 
 def _bounds_by_image(size: DatasetSize) -> Bounds:
     return Bounds(examples=size.files, instances=size.files, slices=size.files)

@@ -202,8 +202,6 @@ class InstanceSource(ABC):
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
         """Decode the instances in a CT window, and resize them to `size`. This raises ImageError if it cannot."""
 
-    views = property(lambda self: self.instances)  # ALIAS
-
 
 class _Image(InstanceSource):
     is_large = False

@@ -46,13 +46,14 @@ class _Whole(nn.Module):
         # The exporter looks for weights in submodules.
         self.backbones = nn.ModuleList(filter(None, (vars(part).get("embedding") for part in self.network.modules())))
         self.embedding = classifier.spec.input.layer(classifier.machine)
-        self._is_one_exam = classifier.spec.input.per.has_several_views
+        self._is_one_exam = classifier.spec.input.per.unit == "exam"
+        self._pooling = classifier.spec.input.pooling
 
     def forward(self, pixels: Tensor) -> Any:
         inputs = self.embedding(pixels)
         if self._outlines:
             return self.network.maps(inputs, pixels)
-        inputs = inputs.mean(dim=0, keepdim=True) if self._is_one_exam else inputs
+        inputs = self._pooling.in_export(inputs) if self._is_one_exam else inputs
         answers = self._task.answers(self._task.probabilities(self.network(inputs, **self._options)))
         return (
             (answers, self._task.named(answers))
@@ -132,17 +133,17 @@ def _difference(content: bytes, classifier: Classifier) -> float:
 @torch.no_grad()
 def _answers(classifier: Classifier, pixels: Any) -> tuple[Any, Any]:
     """What an export takes of these pictures, and what dopafed answers for them."""
-    kind, inputs = classifier.spec.input, classifier.reader.of_resized(list(pixels))
+    kind, inputs = classifier.spec.input, classifier.reader.encode(list(pixels))
     if classifier.spec.outlines:
         return pixels, classifier.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
-    if kind.per.has_several_views:
-        pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
+    if kind.per.unit == "exam":
+        pixels, inputs = kind.pooling.before_export(list(pixels)), kind.pooling.pool(list(inputs))[None]
     return pixels, classifier.task.answers(classifier.classify(inputs))
 
 
 def _notes(classifier: Classifier, result: Result | Adaptation) -> dict[str, Any]:
     spec, size = classifier.spec, classifier.spec.image_size
-    is_of_exam = spec.input.per.has_several_views
+    is_of_exam = spec.input.per.unit == "exam"
     window = f", ct_window=({spec.ct_window.centre:g}, {spec.ct_window.width:g})" if spec.ct_window else ""
     privacy, warning = result.privacy if spec.is_private and isinstance(result, Result) else None, classifier.warning
     if privacy and privacy.validated:

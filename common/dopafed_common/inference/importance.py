@@ -23,9 +23,9 @@ def most_important(model: Classifier, views: Sequence[View], rows: list[NDArray[
         return model.task.probabilities(model.logits(inputs[None]).double())[0].numpy()
 
     def support(others: Sequence[NDArray[np.float32]]) -> float:
-        return model.task.support(probabilities(kind.joined(others)), answer)
+        return model.task.support(probabilities(kind.pooling.pool(others)), answer)
 
-    answer = probabilities(kind.joined(rows))
+    answer = probabilities(kind.pooling.pool(rows))
     # Of very many volumes, the views that are kept may all be reformatted ones.
     taken = [place for place, view in enumerate(views) if view.is_as_taken] or range(len(views))
     place = min(taken, key=lambda place: support(rows[:place] + rows[place + 1 :]))

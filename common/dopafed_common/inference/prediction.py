@@ -71,9 +71,9 @@ class Answer(NamedTuple):
 
 def answer_for(model: Classifier, files: Files, views: Sequence[View]) -> Answer:
     rows = model.inputs_of(views)
-    inputs = model.spec.input.joined(rows)
+    inputs = model.spec.input.pooling.pool(rows)
     probabilities = model.classify(inputs[None])
-    view = most_important(model, views, rows) if model.spec.input.per.has_several_views else None
+    view = most_important(model, views, rows) if model.spec.input.per.unit == "exam" else None
     warning = model.warning_for(files, views, inputs)
     return Answer(model.labels(probabilities)[0], probabilities[0], inputs, view, warning)
 
@@ -84,12 +84,12 @@ def _answers(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Sou
 
     def decoded(files: Files) -> tuple[Files, list[View] | ImageError]:
         try:
-            return files, reader.views(files)
+            return files, reader.kind.instances(files)
         except ImageError as error:
             return files, ImageError(str(error))  # Without the traceback, which holds the file.
 
     jobs = ((_bytes_held(model, source), partial(decoded, Files(source))) for source in sources)
-    for files, views in in_parallel(jobs, 1 if model.spec.input.per.has_several_views else None):
+    for files, views in in_parallel(jobs, model.spec.input.per.threads):
         try:
             yield files.source, views if isinstance(views, ImageError) else answer_for(model, files, views)
         except ImageError as error:
@@ -115,7 +115,7 @@ def write_predictions(
 
     Return how many rows have a warning. Those have no answer, unless `always_answer` is set.
     """
-    pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.has_several_views
+    pictures, by_exam = attention and PictureFolder(model, attention), model.spec.input.per.unit == "exam"
     problems: list[str] = []
     sources = sources_at(paths, reading, model.spec.scope, problems)
     if attention:  # The pictures may lie in a folder that is still to be read.

@@ -53,7 +53,7 @@ class Outline:
 
 def scan_of(model: Classifier, files: Files) -> tuple[Scan, str]:
     """Return an example as the model sees it, and the warning that it gets if it is outside the model's domain."""
-    scan = cast(OutlineReader, model.reader).example(files)
+    scan = model.reader.read_one(files)
     return scan, model.warning_for_scan(files, scan)
 
 

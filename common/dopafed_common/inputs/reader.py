@@ -299,9 +299,6 @@ class Input(ABC):
     def summary_words(self) -> str:
         """Return what that head is fitted on, in words."""
 
-    joined = property(lambda self: self.pooling.pool)  # ALIAS
-    for_export = property(lambda self: self.pooling.before_export)  # ALIAS
-
 
 def result_of(function: Callable[..., T], *arguments: Any) -> T | ImageError:
     """Return a function's result, or a copy of its ImageError without the traceback, which holds the file."""
@@ -387,8 +384,3 @@ class InputReader:
 
     def _open_cache(self) -> AbstractContextManager[FeatureCache | None]:
         return self._embedder.cache() if self._embedder else nullcontext()
-
-    example = read_one  # ALIAS
-    of_resized = encode  # ALIAS
-    views = property(lambda self: self.kind.instances)  # ALIAS
-    pictures = property(lambda self: self.kind.export_images)  # ALIAS

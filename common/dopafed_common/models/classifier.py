@@ -123,14 +123,14 @@ class Classifier:
                 (scan,) = self.reader.read([files.source])
                 yield files.source, scan, self.warning_for_scan(files, scan)
             else:
-                views = self.reader.views(files)
-                inputs = self.spec.input.joined(self.inputs_of(views))
+                views = self.reader.kind.instances(files)
+                inputs = self.spec.input.pooling.pool(self.inputs_of(views))
                 yield files.source, inputs, self.warning_for(files, views, inputs)
 
     def inputs_of(self, views: Sequence[View]) -> list[NDArray[np.float32]]:
         """Return the network's input for each view. This raises ImageError if the backbone fails on one."""
         try:
-            rows = self.reader.of_resized([view.pixels for view in views])
+            rows = self.reader.encode([view.pixels for view in views])
         except BackboneError as error:
             raise ImageError(f"The backbone fails on {views[0].name}: {error}") from None
         return [row.reshape(self.spec.input.shape) for row in rows]
@@ -139,7 +139,7 @@ class Classifier:
         """Say why an example with these views and this input is outside the domain, or return an empty string."""
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
-            inputs = kind.joined(list(self._fixed_reader.of_resized([view.pixels for view in views])))
+            inputs = kind.pooling.pool(list(self._fixed_reader.encode([view.pixels for view in views])))
         taken = [view for view in views if view.is_as_taken] or views
         return self._warning(files, [view.pixels for view in taken], descriptor(kind, inputs))
 
@@ -160,11 +160,11 @@ class Classifier:
 
     def pictures(self, example: Given) -> NDArray[np.float32]:
         """Return what an exported model takes of one example, as instances × 3 × size × size."""
-        return self.reader.pictures(Files(self._source(example)))
+        return self.reader.kind.export_images(Files(self._source(example)))
 
     def _source(self, given: Given) -> Source:
         paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
-        if self.spec.input.per.has_several_views:
+        if self.spec.input.per.unit == "exam":
             return one_exam(paths, self.spec.scope)
         if len(paths) != 1:
             raise UserError("This model takes single images, so give one file for each row.")

@@ -121,7 +121,7 @@ class _Segmentation(Family):
     colour: float = 0.15
 
     def size(self, per: "Per") -> int:
-        return self.volume_size if per.has_several_views else self.image_size
+        return self.volume_size if per.dimensions == 3 else self.image_size
 
 
 HEAD = _Head(

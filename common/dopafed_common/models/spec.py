@@ -311,7 +311,7 @@ class SegmentationSpec(_Trained):
 
     @property
     def is_of_volumes(self) -> bool:
-        return PER[self.per].has_several_views
+        return PER[self.per].dimensions == 3
 
     @property
     def pin(self) -> BackbonePin:

@@ -61,9 +61,9 @@ def draw_attention(student: Classifier, source: Source, inputs: NDArray[np.float
 
     A student sees each cell of its grid in all of an exam's images at once, so those are shown one over another.
     """
-    if student.spec.input.per.has_several_views:
-        views = [view.pixels for view in student.reader.views(Files(source))]
-        image = student.spec.input.for_export(views).mean(axis=0).transpose(1, 2, 0)
+    if student.spec.input.per.unit == "exam":
+        views = [view.pixels for view in student.reader.kind.instances(Files(source))]
+        image = student.spec.input.pooling.before_export(views).mean(axis=0).transpose(1, 2, 0)
     else:
         image = in_colour(decode(read_file(place_of(source)), str(source), student.spec.ct_window).pixels)
     return beside_heat_map(image, student.attention(inputs[None])[0])

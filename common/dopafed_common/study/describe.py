@@ -17,8 +17,8 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
     found = terms.about.facts | model.task.facts(terms.classes)
     per = model.input.per
-    if per.has_several_views:
-        found["Examples"] = per.words
+    if per.description:
+        found["Examples"] = per.description
     if model.series:
         found["DICOM series"] = model.series.words
     window = model.ct_window

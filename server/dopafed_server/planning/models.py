@@ -71,7 +71,7 @@ def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any])
 
 
 def _segmentation(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> SegmentationSpec:
-    files, is_of_volumes = find_backbone(plan.model.name), plan.model.example.has_several_views
+    files, is_of_volumes = find_backbone(plan.model.name), plan.model.example.dimensions == 3
     grid, features = PatchEmbedder(files, plan.image_size, machine, 1, quick=False).grid_and_width()
     own = {
         "backbone": files.pin,

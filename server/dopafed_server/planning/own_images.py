@@ -101,8 +101,8 @@ def _conversions(
         return place, as_strip(views)
 
     for place in places:
-        if model.example.has_several_views:
-            views = [view.pixels for view in model.example.views(Files(sources[place]), model.ct_window, model.size)]
+        if model.example.unit == "exam":
+            views = [view.pixels for view in model.example.instances(Files(sources[place]), model.ct_window, model.size)]
             yield sum(view.nbytes for view in views), partial(packed, place, views)
             continue
         path = place_of(sources[place])

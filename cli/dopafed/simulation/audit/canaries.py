@@ -7,6 +7,7 @@ see.
 
 import secrets
 import tempfile
+from contextlib import nullcontext
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -179,7 +180,7 @@ class CanaryStudies:
                 request = Round(digest=study.digest, stage=stage.name, number=number, roster=roster)
                 query = _FORWARDS if sign > 0 else _BACKWARDS
                 replies = [
-                    release(request, query, agreement, {stage.name: present if place < homes else absent}, ledger)
+                    release(request, query, agreement, {stage.name: present if place < homes else absent}, ledger, 0, nullcontext)
                     for place, (agreement, ledger) in enumerate(zip(agreements, ledgers, strict=True))
                 ]
                 masked = np.array([np.frombuffer(reply, dtype="<u8") for reply in replies])

@@ -203,7 +203,7 @@ def seconds_for_an_image(compared: ComparisonData) -> float:
     size, times = compared.model.image_size, []
     for pixels in np.random.default_rng(0).random((_TIMED_IMAGES, 3, size, size), np.float32):
         started = time.perf_counter()
-        reader.of_resized([pixels])
+        reader.encode([pixels])
         times.append(time.perf_counter() - started)
     return median(times)
 

@@ -129,7 +129,7 @@ class Canvas:
 
 def masked_source(files: Files, example_type: Per) -> Piece:
     """Return the one image or volume that an example's masks belong to. Of several channels, it is the first."""
-    sources = example_type.pieces(files)
+    sources = example_type.instance_sources(files)
     if len(sources) > 1 and not are_channels(files.paths):
         raise ImageError(
             f"{files.source} has {len(sources)} volumes, and a mask fits one. Choose a series, or give each a row."
