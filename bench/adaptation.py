@@ -19,10 +19,10 @@ import numpy as np
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.runs import joining
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
 from dopafed_client.adaptation.fitting import DEFAULT_RECIPE
+from dopafed_common.display import silent
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.reports.adaptation import MODELS
 
 

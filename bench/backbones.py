@@ -24,16 +24,16 @@ import numpy as np
 import torch
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.ranking import Candidate, candidate, seconds_for_a_picture
-from dopafed.simulation.comparison.ranking_outputs import ranking_table
+from dopafed.simulation.comparison.outputs import ranking_table
 from dopafed.simulation.comparison.request import plans_by_backbone
-from dopafed.simulation.setup import SharedData, share_out
-from dopafed_common.data.sources import files_of
+from dopafed.simulation.comparison.runs import Candidate, candidate, seconds_for_an_image
+from dopafed.simulation.shares import SharedData, share_out
+from dopafed_common.data.records import files_of
+from dopafed_common.display import silent
 from dopafed_common.inputs import embedder
 from dopafed_common.places import cache_folder
 from dopafed_common.privacy.assignment import draw
-from dopafed_common.progress import silent
-from dopafed_common.reports.tables import as_table
+from dopafed_common.reports.scores import as_table
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.figures import MEASURES
 
@@ -98,7 +98,7 @@ def measured(dataset: str, arguments: argparse.Namespace) -> list[Candidate]:
         is_quick = arguments.bfloat16 and any(family in name for family in ("dinov2", "siglip"))
         with patch.object(embedder, "suits_bfloat16", return_value=True) if is_quick else nullcontext():
             data[name] = ComparisonData.of(replace(shared, plan=plan), *place, silent, reads_test=False)
-    seconds = {name: seconds_for_a_picture(one) for name, one in data.items()}
+    seconds = {name: seconds_for_an_image(one) for name, one in data.items()}
     for first, second in itertools.combinations(names, 2) if arguments.pairs and not shared.plan.task.family else ():
         data[f"{first} + {second}"] = side_by_side(data[first], data[second])
         seconds[f"{first} + {second}"] = seconds[first] + seconds[second]

@@ -14,9 +14,9 @@ from scipy.special import softmax
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.tasks.table import SINGLE_LABEL
 from dopafed_common.tasks.tally import Tally
 

@@ -32,6 +32,13 @@ class Breakage(NamedTuple):
 
 BREAKAGES = (
     Breakage(
+        "a study of an earlier release can be run",
+        f"{COMMON}/study/terms.py",
+        "if self.archived:",
+        "if False:",
+        "test_released_formats.py half_run",
+    ),
+    Breakage(
         "telling the node of a restore hides what a mark has shown",
         f"{CLIENT}/consent/recovery.py",
         "if standing.datasets() and not standing.caps().blocked:",
@@ -292,7 +299,7 @@ BREAKAGES = (
     ),
     Breakage(
         "an image's slot comes from its position",
-        f"{CLIENT}/boundary/cnn_batches.py",
+        f"{CLIENT}/boundary/batches.py",
         "first = int.from_bytes(hashlib.sha256(identity.encode()).digest()) % self._batch_size",
         "first = group[0]",
         "test_sums.py other_patients_vector or kernels",
@@ -355,14 +362,14 @@ BREAKAGES = (
     ),
     Breakage(
         "an excluded patient stays in a prepared study",
-        f"{CLIENT}/boundary/walk.py",
+        f"{CLIENT}/boundary/vector_sources.py",
         "if gone.isdisjoint(groups[one])",
         "if groups[one]",
         "test_neighbours.py an_excluded_patient",
     ),
     Breakage(
         "a teacher keeps what it learned from an excluded patient",
-        f"{CLIENT}/boundary/walk.py",
+        f"{CLIENT}/boundary/vector_sources.py",
         "if not gone.isdisjoint(own):",
         "if False:",
         "test_neighbours.py an_excluded_patient",

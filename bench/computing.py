@@ -8,8 +8,8 @@ It prints our seconds and then the baseline's. Each is the least of three tries,
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +22,15 @@ from torch.nn.functional import cross_entropy
 from dopafed.simulation.audit.canaries import approved_ledger
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.preparation import over_patients
-from dopafed_client.boundary.release import release
-from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.release import Agreement, release
 from dopafed_common.data.images import load_image, resized
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Round
 from dopafed_server.planning.models import model_spec

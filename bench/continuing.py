@@ -15,10 +15,10 @@ import numpy as np
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL
 
 CASES = (("aptos", 1, 3), ("aptos", 1, 7), ("aptos", 3, 3), ("aptos", 3, 7), ("covid-ct", 3, 5))

@@ -15,14 +15,14 @@ from typing import Any
 
 import dopafed
 from dopafed.simulation.setup import SETUP, WORKSPACE, Setup
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import VOTES, read_study
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.study.terms import Study
-from dopafed_server.job import Job
 from dopafed_server.planning.own_images import OwnImages
+from dopafed_server.run_folder import Job
 from dopafed_server.stages.conclusion import distil
 
 

@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 
 from dopafed_common.data.acquisition import Acquisition, acquisition_of
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam, Source
-from dopafed_common.inputs.descriptors import unit
+from dopafed_common.data.instances import Files
+from dopafed_common.data.records import Exam, Source
 from dopafed_common.inputs.field_of_view import on_circle
+from dopafed_common.inputs.fixed_features import unit
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.domain import Domain
+from dopafed_common.models.description import Domain
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.result import Span

@@ -16,10 +16,10 @@ from torch.nn.utils import parameters_to_vector
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import METHODS, Setting
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.models.networks import build
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 
 STUDY = Path(__file__).parents[1] / "examples" / "dopamine-resnet.toml"
 LOCAL_STEPS = 5

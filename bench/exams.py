@@ -21,12 +21,12 @@ from numpy.typing import NDArray
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import SharedData, share_out
-from dopafed_common.data.per import IMAGE, PER
-from dopafed_common.data.sources import files_of
+from dopafed.simulation.shares import SharedData, share_out
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE
+from dopafed_common.data.records import files_of
+from dopafed_common.display import silent
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from in_process import in_words, scores_on_the_test_split
 
 DATA = {"odir": ("odir", "exam"), "vessels": ("vessels/vesselmnist3d_64.npz", "volume")}
@@ -71,7 +71,7 @@ def choose(data: Path, per: str) -> None:
         print(f"| {data.name} | {recipe or 'default'} | {areas} |", flush=True)
 
     for changes in NEIGHBOURS:
-        if changes.get("model.layers") == PER[per].layers:
+        if changes.get("model.layers") == EXAMPLE_TYPES[per].layers:
             continue
         shared = share_out(data, None, 10, "iid", {"model.per": per, **changes})
         show(changes, compared := ComparisonData.of(shared, cache_folder(), "cpu", silent))

@@ -24,7 +24,7 @@ from pathlib import Path
 import safetensors.numpy
 from flwr.app import Message
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.cards import own_card, trust

@@ -17,12 +17,12 @@ from scipy import optimize
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
-from dopafed_common.data.reading import Reading
+from dopafed.simulation.shares import share_out
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.display import silent
 from dopafed_common.models.families import HEAD, NoiseCost
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
-from dopafed_server.planning.noise_cost import signal_per_patient
+from dopafed_server.planning.forecast import signal_per_patient
 
 REFERABLE = {"none": "no", "mild": "no", "moderate": "yes", "severe": "yes", "proliferative": "yes"}
 CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -47,7 +47,7 @@ class Point(NamedTuple):
 
 def measured(folder: Path, case: str, runs: int) -> Iterator[Point]:
     data, changes, reading = CASES[case]
-    shared = share_out(folder / data, None, 5, "iid", changes, reading=Reading.checked(reading, case))
+    shared = share_out(folder / data, None, 5, "iid", changes, reading=ReadOptions.checked(reading, case))
     compared = ComparisonData.of(shared, cache_folder(), "cpu", silent)
     studies = {epsilon: compared.terms(epsilon) for epsilon in (*EPSILONS, NO_NOISE)}
     trainer, random = compared.trainer(studies[NO_NOISE]), np.random.default_rng(0)

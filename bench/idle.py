@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed.simulation.setup import free_port
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset

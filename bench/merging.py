@@ -21,13 +21,13 @@ from torch.nn.functional import layer_norm, normalize
 
 from computing import pixels_of
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.ranking import candidate
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.comparison.runs import candidate
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.inputs.backbones.embedding import Embedding, merge_patches
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.progress import silent
 
 HOSPITALS, EPSILONS = {"aptos": 10, "covid-ct": 5, "fracture": 10}, (1.0, 3.0)
 MERGED_AFTER = (None, 6, 8)

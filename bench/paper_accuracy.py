@@ -24,16 +24,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.categories import classes_of, targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.records import Record
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import PixelsSpec
-from dopafed_common.models.students.fitting import fitted, probabilities
-from dopafed_common.models.students.last_layer import refit
-from dopafed_common.models.students.networks import BATCH, PaperGat
-from dopafed_common.stages.voting import vote_bound
+from dopafed_common.models.students.networks import BATCH, PaperGat, fitted, probabilities, refit
+from dopafed_common.stages.table import vote_bound
 from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.table import SINGLE_LABEL
 

@@ -18,14 +18,14 @@ from unittest import mock
 import torch
 from torch.nn.functional import one_hot
 
-from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.categories import classes_of, targets_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import PixelsSpec
 from dopafed_common.models.students import networks
-from dopafed_common.models.students.fitting import fitted, probabilities
 from dopafed_common.models.students.grid import attend
+from dopafed_common.models.students.networks import fitted, probabilities
 
 STOCK = "gat, with GATConv's own forward"
 # Seconds to train and to test, and megabytes for each.

@@ -15,14 +15,13 @@ import numpy as np
 import torch
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.methods import METHODS, Setting
-from dopafed.simulation.comparison.training import Trainer
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.comparison.training import METHODS, Setting, Trainer
+from dopafed.simulation.shares import share_out
 from dopafed_client.boundary.cohort import Cohort
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import has_bfloat16
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 
 RUNS = 20
 

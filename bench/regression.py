@@ -20,10 +20,10 @@ import torch
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
-from dopafed_common.data.reading import Reading
+from dopafed.simulation.shares import share_out
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.display import silent
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.tasks.regression import Regression
 from in_process import in_words, scores_on_the_test_split
 
@@ -43,7 +43,7 @@ def validated(compared: ComparisonData, epsilon: float) -> float:
 
 def ages_in(data: Path) -> ComparisonData:
     changes = {"task": "regression", "range": [0, 100], "model.per": "exam"}
-    shared = share_out(data / "odir", None, 10, "iid", changes, reading=Reading(label_column="age"))
+    shared = share_out(data / "odir", None, 10, "iid", changes, reading=ReadOptions(label_column="age"))
     return ComparisonData.of(shared, cache_folder(), "cpu", silent)
 
 

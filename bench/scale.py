@@ -25,8 +25,8 @@ from dopafed_common.data import parallel
 from dopafed_common.data.files import files_under
 from dopafed_common.data.inspection import inspect
 from dopafed_common.data.listing import read_listing
-from dopafed_common.data.reading import AS_FOUND
-from dopafed_common.progress import silent
+from dopafed_common.data.read_options import AS_FOUND
+from dopafed_common.display import silent
 
 STEPS = ("check", "select", "embed")
 

@@ -20,20 +20,20 @@ import numpy as np
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.runs import averaged, joining
 from dopafed.simulation.comparison.training import DOPAFED, Setting
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models import outliner
+from dopafed_common.models import segmenter as segmenter
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
-from dopafed_common.reports.pages.own_models import by_hospital
-from dopafed_common.reports.tables import as_table
+from dopafed_common.reports.adaptation import by_hospital
+from dopafed_common.reports.scores import as_table
 from in_process import in_words, scores_on_the_test_split
 
 DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (8,), 3)}
 """The hospitals, the budgets, and how many fifths are scored in choosing."""
 IN_USE: dict[str, dict[str, float]] = {
     "no filter": {"_RADIUS": 0.0},
-    "a filter twice as wide": {"_RADIUS": 2 * outliner._RADIUS},
+    "a filter twice as wide": {"_RADIUS": 2 * segmenter._RADIUS},
     "no neighbouring slices": {"_NEIGHBOURS": 0.0},
 }
 
@@ -57,8 +57,8 @@ def choose(folder: Path, image_size: int | None) -> None:
         terms = replace(compared, model=compared.model.model_copy(update=changes)).terms(budgets[-1])
         trainer, random = compared.trainer(terms), np.random.default_rng(0)
         models = [trainer.models(terms, DOPAFED, setting, shares, random)[0] for shares, _ in folds]
-        for title, constants in {name: {"_FLAT": outliner._FLAT}, **in_use}.items():
-            with patch.multiple(outliner, **constants):
+        for title, constants in {name: {"_FLAT": segmenter._FLAT}, **in_use}.items():
+            with patch.multiple(segmenter, **constants):
                 found = [model.network.outcomes(scans, False) for model, (_, scans) in zip(models, folds, strict=True)]
             dice = dict(models[0].score(np.concatenate(found), [], "validation", False))["dice"]
             print(f"| {folder.name} | {title} | {dice:.3f} |", flush=True)

@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.volume import Volume
 from dopafed_common.data.images import resized
-from dopafed_common.data.views import views_of
+from dopafed_common.data.instances import volume_instances
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from views import SIZE, areas, glioma, vessels
 
 WAYS: dict[str, Callable[[Volume], list[NDArray]]] = {
-    "Three views": lambda volume: [view.pixels for view in views_of(volume, "", SIZE)],
+    "Three views": lambda volume: [view.pixels for view in volume_instances(volume, "", SIZE)],
     "Every slice": lambda volume: [resized(np.atleast_3d(picture), SIZE) for picture in volume.voxels],
 }
 

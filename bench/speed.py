@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accuracy import import_seconds
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.reports.folder import read_study
 
 HERE = Path(__file__).parent

@@ -20,26 +20,24 @@ import torch
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
 from dopafed_client.contributions.head_teachers import Heads
-from dopafed_common.inputs.components import Components
+from dopafed_common.inputs.fixed_features import Components
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.students.fitting import fitted, probabilities
+from dopafed_common.models.students.networks import fitted, probabilities
 from dopafed_common.places import cache_folder
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import HeadTeachers, PoolPin
 from dopafed_common.tasks.table import SINGLE_LABEL
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.proposal import propose, require_complete
-from dopafed_server.student.discriminant import DEFAULT_RECIPE, Discriminant
-from dopafed_server.student.labels import labels_from
+from dopafed_server.student.labels import DEFAULT_RECIPE, Discriminant, labels_from, smoothed_margins
 from dopafed_server.student.settings import distillation_terms
-from dopafed_server.student.smoothing import smoothed_leads
 
 Places = NDArray[np.intp]
-OTHERS = {"steepness": (0.8, 1.25), "tilt": (0.0, 1.0), "most_explained": (0.5, 0.95)}
+OTHERS = {"steepness": (0.8, 1.25), "tilt": (0.0, 1.0), "max_explained": (0.5, 0.95)}
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class Validation:
         for draw in range(draws):
             noise = self.random.normal(0, self.noise, totals[0].shape)
             leads, votes, all_alike = (NoisyVotes(one + noise, self.noise) for one in totals)
-            smoothed = smoothed_leads(leads, self.components)
+            smoothed = smoothed_margins(leads, self.components)
             values = seen @ self.components.pool.T @ smoothed / len(smoothed) + smoothed.mean(axis=0)
             yield "regressions alone, by their leads", softmax(values / smoothed.std(), axis=1)
             discriminant = Discriminant.of(votes, self.components)

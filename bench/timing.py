@@ -41,7 +41,8 @@ from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.backbones import onnx_plan
 from dopafed_common.inputs.backbones.files import keep_backbone
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study

@@ -1,4 +1,4 @@
-"""Which pictures of a volume a backbone should see. It chose the views in `dopafed_common.data.views`.
+"""Which pictures of a volume a backbone should see. It chose the views in `dopafed_common.data.instances`.
 
     python bench/views.py DATA_FOLDER
 

@@ -73,10 +73,10 @@ def work(data: Path, model: str) -> None:
     from dopafed_client.boundary.presence import Presence
     from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset
     from dopafed_client.catalogue.selection import select
-    from dopafed_common.data.reading import AS_FOUND
+    from dopafed_common.data.read_options import AS_FOUND
+    from dopafed_common.display import silent
     from dopafed_common.inputs.machine import Machine
     from dopafed_common.inputs.reader import InputReader
-    from dopafed_common.progress import silent
     from dopafed_common.study.plan import Plan
     from dopafed_server.planning.forecast import planned_terms
 

@@ -17,14 +17,15 @@ from pathlib import Path
 
 import warm_start
 from dopafed.simulation.run import _follow
-from dopafed.simulation.setup import SERVER_RUN, SharedData, free_port, lay_out, share_out
+from dopafed.simulation.setup import SERVER_RUN, free_port, lay_out
+from dopafed.simulation.shares import SharedData, share_out
 from dopafed.simulation.watch import Watch
 from dopafed_client.boundary.embedding import Readers
 from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.node.worker import Worker
+from dopafed_common.display import silent
 from dopafed_common.identity.address import split_address
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_result
 from dopafed_server.enrolment.home import ServerHome
 

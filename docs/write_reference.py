@@ -29,7 +29,12 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 def pages() -> dict[str, str]:
     """Return the text of each generated page, by its file name."""
-    parts = {"commands.md": _commands(), "study-file.md": _study_file(), "python.md": _python(), "allowed.md": _allowed()}
+    parts = {
+        "commands.md": _commands(),
+        "study-file.md": _study_file(),
+        "python.md": _python(),
+        "allowed.md": _allowed(),
+    }
     return {name: "\n\n".join([_NOTICE, *blocks]) + "\n" for name, blocks in parts.items()}
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import warm_start
-from dopafed_common.startup import tune_garbage_collector
+from dopafed_common import tune_garbage_collector
 
 # Test files run side by side, so threads must not spin while they wait. NumPy and torch read these when imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -24,6 +24,7 @@ QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
     *("study_file", "approval", "ledger", "masks", "stored_proposals", "votes", "balance", "tables"),
     *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores", "volumes", "layouts"),
+    *("display", "short_summary", "text", "pooling"),
 }
 # In those files, the tests with these words in their names take seconds each.
 NOT_QUICK = ["a_simulation_", "through_a_study", "a_long_series", "-gat]"]
@@ -91,7 +92,7 @@ def seeded_noise(request):
 
 @pytest.fixture(scope="session")
 def cells(tmp_path_factory):
-    from dopafed.simulation.cells import write_cells
+    from dopafed.simulation.demo import write_cells
 
     return write_cells(tmp_path_factory.mktemp("data") / "cells", patients=150, images_each=2)
 
@@ -99,7 +100,7 @@ def cells(tmp_path_factory):
 @pytest.fixture(scope="session")
 def few_cells(tmp_path_factory):
     """For a study that need not learn anything."""
-    from dopafed.simulation.cells import write_cells
+    from dopafed.simulation.demo import write_cells
 
     return write_cells(tmp_path_factory.mktemp("few") / "cells", patients=12, images_each=2)
 

@@ -14,7 +14,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.credentials import proxy_for
 from programs import eventually
 
 ROOT = Path(__file__).parents[1]

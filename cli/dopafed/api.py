@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from dopafed_common.data.reading import Reading
+    from dopafed_common.data.read_options import ReadOptions
     from dopafed_common.models.classifier import Classifier
     from dopafed_server.enrolment.home import ServerHome
 
@@ -93,8 +93,7 @@ def plan_study(
 
     from dopafed_common.inputs.machine import Machine
     from dopafed_server.enrolment.home import FOLDER
-    from dopafed_server.planning.forecast import forecast, planned_terms
-    from dopafed_server.planning.forecast_words import in_words
+    from dopafed_server.planning.forecast import forecast, in_words, planned_terms
 
     terms = planned_terms(plan, Machine(cache_folder() / "server"))
     if survey:
@@ -169,8 +168,7 @@ def compare(
 
         from dopafed.simulation.comparison import outputs
         from dopafed.simulation.comparison.data import ComparisonData
-        from dopafed.simulation.comparison.ranking import rank_backbones
-        from dopafed.simulation.comparison.runs import run_methods
+        from dopafed.simulation.comparison.runs import rank_backbones, run_methods
 
         if plans:
             ranked = rank_backbones(shared, plans, budgets, runs, cache_folder(), device, show)
@@ -280,7 +278,7 @@ def simulate(
         from dopafed.simulation.run import run_simulation
         from dopafed.simulation.setup import checked_reason
         from dopafed.simulation.shares import share_out
-        from dopafed_common.data.decoding.picture import ct_window_of
+        from dopafed_common.data.decoding.pixels import ct_window_of
 
         changes = {
             "privacy.epsilon": epsilon,
@@ -317,7 +315,7 @@ def simulate(
             changes,
             distill,
             options,
-            refuse_doubts=reason is None,
+            refuse_warnings=reason is None,
             surveyed=survey,
         )
         run_simulation(shared, Path(out), device, reason, adapt, show, started)
@@ -692,12 +690,9 @@ def audit_membership(
 
 def _finished(folder: Path) -> Shown:
     """Return a finished run's result.json, which shows itself as the report or as the short summary."""
-    from dopafed_common.reports.folder import REPORT, read_own_models, read_result, report_of
-    from dopafed_common.reports.summary import short_summary
+    from dopafed_common.reports.folder import closing_words, read_result, report_of
 
-    result = read_result(folder)
-    words = short_summary(result, read_own_models(folder), folder / REPORT)
-    return Shown(json.loads(result.encoded()), page=report_of(folder), words=words)
+    return Shown(json.loads(read_result(folder).encoded()), page=report_of(folder), words=closing_words(folder))
 
 
 def _display(doing: str, is_shown: bool) -> AbstractContextManager[Progress]:
@@ -710,10 +705,10 @@ def _server(home: AnyPath | None) -> "ServerHome":
     return ServerHome(home_folder(_path(home)))
 
 
-def _read_options(keys: Mapping[str, Any] | None) -> "Reading":
-    from dopafed_common.data.reading import Reading
+def _read_options(keys: Mapping[str, Any] | None) -> "ReadOptions":
+    from dopafed_common.data.read_options import ReadOptions
 
-    return Reading.checked(dict(keys or {}), "The reading of the data")
+    return ReadOptions.checked(dict(keys or {}), "The reading of the data")
 
 
 def _path(path: AnyPath | None) -> Path | None:

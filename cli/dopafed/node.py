@@ -15,8 +15,8 @@ from dopafed_client.consent.identity import Overruling
 from dopafed_client.consent.patient_ids import checked_ids, matches_in_words, refuse_known_id
 from dopafed_client.consent.recovery import save_backup
 from dopafed_client.home.folder import NodeHome
+from dopafed_common.display import Shown
 from dopafed_common.places import home_folder
-from dopafed_common.shown import Shown
 
 Place = str | os.PathLike[str]
 

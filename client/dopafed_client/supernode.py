@@ -14,10 +14,10 @@ from dopafed_client.node.app import client_app
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.troubles import from_server
 from dopafed_client.node.worker import Worker, flush_subnormals
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.progress import silent
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused, Round
 

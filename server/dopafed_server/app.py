@@ -10,8 +10,8 @@ import logging
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
+from dopafed_common.display import ROUNDS, Progress
 from dopafed_common.errors import RunError, UserError
-from dopafed_common.progress import ROUNDS, Progress
 from dopafed_common.reports.folder import MODEL, RESULT, STUDENT, VOTES, read_classifiers, read_products, read_result
 from dopafed_common.reports.result import Outcome
 from dopafed_common.wire.messages import FINISH, Finish, pack
@@ -105,7 +105,7 @@ def _run_rounds(
         journal.begin(stage, number, [key.hospital for key in ready.values()])
         try:
             found, failed = private_sum(
-                grid, study, stage, number, query, ready, job.round_timeout, aggregator.most_patients
+                grid, study, stage, number, query, ready, job.round_timeout, aggregator.max_patients
             )
         except SpentBefore:
             if not is_behind:

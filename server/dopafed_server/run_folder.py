@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import Progress
 from dopafed_common.reports.folder import RESULT, STUDY, read_result, read_study
 from dopafed_common.reports.result import TestSetProblem
 from dopafed_common.storage import sweep, write_whole

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 from flwr.app import Context, RecordDict
 
+from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import Progress
 from dopafed_common.reports.folder import RESULT, read_result, read_study
 from dopafed_common.reports.result import Result
 from dopafed_common.study.plan import Plan

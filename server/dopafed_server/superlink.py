@@ -9,9 +9,9 @@ from typing import Literal
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import closing_words
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import sole_use

@@ -17,8 +17,7 @@ from dopafed.web.live import page_of
 from dopafed_client.adaptation.fitting import ExampleProblem, Examples, fit_heads
 from dopafed_client.adaptation.run import verdict
 from dopafed_common.data.images import as_png, decode_resized
-from dopafed_common.data.listing import read_listing
-from dopafed_common.data.splits import with_splits
+from dopafed_common.data.listing import read_listing, with_splits
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine

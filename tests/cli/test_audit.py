@@ -9,18 +9,18 @@ import math
 import numpy as np
 import pytest
 
-from dopafed.simulation.audit.attack import audit
-from dopafed.simulation.audit.bounds import by_gaussian_fit, by_guesses, from_guesses
+from dopafed.simulation.audit.attack import audit, by_gaussian_fit, by_guesses, from_guesses
 from dopafed.simulation.audit.canaries import ROUTES
 from dopafed.simulation.audit.membership import attacked
-from dopafed.simulation.cells import write_cells
-from dopafed_client.boundary import release, walk
-from dopafed_client.boundary.roster import Agreement
+from dopafed.simulation.demo import write_cells
+from dopafed_client.boundary import release
+from dopafed_client.boundary import vector_sources as walk
+from dopafed_client.boundary.release import Agreement
+from dopafed_common.display import silent
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.privacy.stream import Stream
-from dopafed_common.progress import silent
+from dopafed_common.privacy.noise import Stream
 from dopafed_common.study.plan import Plan
 from programs import in_process
 

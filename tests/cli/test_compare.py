@@ -10,9 +10,9 @@ from torch.nn.utils import parameters_to_vector
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.runs import run_methods
 from dopafed.simulation.comparison.training import METHODS, Setting, Trainer
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
+from dopafed_common.display import silent
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import silent
 from dopafed_server.stages.training import Training
 from hand_made import (
     CLASSES,

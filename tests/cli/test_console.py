@@ -22,7 +22,7 @@ import dopafed_client
 from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.console import sessions
 from dopafed_client.console.serving import console
-from dopafed_client.console.users import Users
+from dopafed_client.console.sessions import Users
 from dopafed_common.errors import UserError
 from dopafed_common.reports.folder import read_study
 from finished import write_finished

@@ -12,20 +12,19 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import UserError, calibrate, load_model
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.contributions.contribution import Example, Patient
 from dopafed_client.contributions.statistics import statistics
 from dopafed_client.node.join import join
 from dopafed_common.data.acquisition import Acquisition
-from dopafed_common.data.series import Series
+from dopafed_common.data.examples import Series
 from dopafed_common.inference.export import _notes
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
-from dopafed_common.inputs.descriptors import unit
 from dopafed_common.inputs.field_of_view import on_circle
+from dopafed_common.inputs.fixed_features import unit
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.description import read_model
-from dopafed_common.models.domain import Domain
+from dopafed_common.models.description import Domain, read_model
 from dopafed_common.reports.folder import MODEL, read_result
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.describe import describe

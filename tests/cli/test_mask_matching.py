@@ -16,16 +16,16 @@ from pydicom.sr.codedict import codes
 from dicoms import item, write_dicom
 from dopafed.checking.report import as_json, in_words
 from dopafed.checking.verdict import Demands, check_data
+from dopafed_common.data.example_types import VOLUME
 from dopafed_common.data.files import files_under
-from dopafed_common.data.masks.canvas import canvas_of, the_piece
+from dopafed_common.data.instances import Files
+from dopafed_common.data.masks.canvas import canvas_of, masked_source
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
-from dopafed_common.data.per import VOLUME
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Exam, Mask
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Exam, Mask
+from dopafed_common.display import silent
 from dopafed_common.inference.mask_files import write_mask
-from dopafed_common.progress import silent
 from scans import phantom, write_enhanced, write_itk, write_nifti, write_series, write_spect
 
 SHAPE = (4, 20, 24)
@@ -39,7 +39,7 @@ COPIED = ("PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "S
 def verdict(data, *classes, per="volume", alias=None, **values):
     declared = {"task": "segmentation"} | ({"classes": [*classes]} if classes else {})
     demands = Demands.of(None, None, None, per, None, declared | ({"mask_values": values} if values else {}))
-    return check_data(data, Reading(aliases={"": alias} if alias else {}), demands, silent)
+    return check_data(data, ReadOptions(aliases={"": alias} if alias else {}), demands, silent)
 
 
 def pixels(*arguments, **options):
@@ -137,7 +137,7 @@ def test_a_cropped_flipped_and_turned_seg_lies_where_it_says(tmp_path, slices):
 
     write_seg(tmp_path / "s.dcm", slices, TUMOUR, "lesion", change=crop)
     files = Files(Exam("e", tuple(sorted(slices))))
-    canvas = canvas_of(files, the_piece(files, VOLUME))
+    canvas = canvas_of(files, masked_source(files, VOLUME))
     flags = read_masks([Mask(str(tmp_path / "s.dcm"))], files, canvas, Structures(["lesion"]))[0]
     assert np.array_equal(canvas.as_stored(flags), TUMOUR)
     assert pixels(tmp_path, per="image") == {"lesion": 24}
@@ -284,7 +284,7 @@ def test_nothing_is_healthy_where_no_mask_is_found(tmp_path):
 
 def written(folder, flags, structures):
     files = Files(Exam("e", tuple(files_under(folder))))
-    canvas = canvas_of(files, the_piece(files, VOLUME))
+    canvas = canvas_of(files, masked_source(files, VOLUME))
     return write_mask(structures, files, canvas, np.uint16(flags)), files, canvas
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dopafed_common.reports.folder import report_of
-from dopafed_common.reports.pages.report import report
+from dopafed_common.reports.report import report
 from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.tasks.table import SINGLE_LABEL

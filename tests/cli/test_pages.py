@@ -14,12 +14,12 @@ from playwright.sync_api import Error
 
 from dicoms import write_dicom
 from dopafed import UserError, load_model
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed.web.classifying import classifying_app
 from dopafed.web.live import live_page
-from dopafed_client.consent.approval import approve
+from dopafed_client.consent.approval import approve, change_policy
 from dopafed_client.consent.datasets import add_dataset
-from dopafed_client.consent.settings import change_policy, mark_restored
+from dopafed_client.consent.recovery import mark_restored
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
 from dopafed_common.hosting import bare_app, hosting

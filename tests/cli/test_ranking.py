@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import dopafed
 from dopafed.simulation.comparison.training import Trainer
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
 from dopafed_common.inputs.reader import InputReader
 from programs import in_process
 

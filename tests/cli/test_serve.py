@@ -12,11 +12,11 @@ import pytest
 from PIL import Image
 
 from dopafed.web.classifying import classifying_app
-from dopafed_common.data.series import Series
+from dopafed_common.data.examples import Series
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
-from dopafed_common.models.domain import Domain
-from dopafed_common.models.spec import OutlineSpec
+from dopafed_common.models.description import Domain
+from dopafed_common.models.spec import SegmentationSpec
 from dopafed_common.reports.folder import read_result
 from finished import random_classifier, write_finished
 from hand_made import CNN
@@ -108,7 +108,7 @@ def test_the_page_segments_a_chosen_series_and_names_each_slice_by_its_instance(
     sizes = {"features": 24, "grid": 2, "points": 64, "colour": 0.1, "bias": 0.2, "image_size": 16}
     pin = find_backbone(str(tiny_backbone)).pin
     model = random_classifier(
-        OutlineSpec(task="segmentation", per="volume", backbone=pin, structures=["lump"], **sizes), ["lump"]
+        SegmentationSpec(task="segmentation", per="volume", backbone=pin, structures=["lump"], **sizes), ["lump"]
     )
     model.domain, (head, neck) = Domain(field_of_view=[10, 40]), exam
     with serving(page, model) as url:

@@ -9,13 +9,10 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed.simulation.setup import share_out
-from dopafed.simulation.shares import by_chance, by_column
-from dopafed_common.data.listing import Listing, read_listing
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Layout
-from dopafed_common.data.splits import with_splits
+from dopafed.simulation.shares import at_random, by_column, share_out
+from dopafed_common.data.listing import Listing, read_listing, with_splits
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Layout, Record
 from dopafed_common.errors import UserError
 
 RECORDS = [Record(Path(f"{p}-{i}.png"), "ab"[p % 2], f"p{p}") for p in range(2000) for i in range(2)]
@@ -23,7 +20,7 @@ RECORDS = [Record(Path(f"{p}-{i}.png"), "ab"[p % 2], f"p{p}") for p in range(200
 
 def places(records, concentration=None, seed=0):
     listing = with_splits(Listing(Path(), records, Layout(has_patients=True)), seed)
-    shares = [listing.split("test"), *by_chance(listing.split("train"), 4, concentration, seed)]
+    shares = [listing.split("test"), *at_random(listing.split("train"), 4, concentration, seed)]
     return {(record.patient, place) for place, share in enumerate(shares) for record in share}
 
 
@@ -41,7 +38,7 @@ def test_even_shares_are_even():
 
 def test_a_small_concentration_skews_the_classes():
     def skew(concentration):
-        shares = by_chance(RECORDS, 10, concentration, 0)
+        shares = at_random(RECORDS, 10, concentration, 0)
         return sum(abs(len(share) - 2 * sum(r.label == "a" for r in share)) for share in shares) / len(RECORDS)
 
     assert skew(0.1) > 0.4 > 0.15 > skew(1000)
@@ -77,4 +74,6 @@ def test_an_export_with_one_id_for_everyone_is_not_shared_out_as_one_patient(tmp
         write_dicom(tmp_path / "ab"[number % 2] / str(number), np.full((2, 2), number, np.uint8), PatientID="ANON")
     with pytest.raises(UserError, match="have one patient id"):
         share_out(tmp_path, None, 3, "iid", {})
-    assert share_out(tmp_path, None, 3, "iid", {}, reading=Reading(patient_column="none")).plan.privacy.unit == "image"
+    assert (
+        share_out(tmp_path, None, 3, "iid", {}, reading=ReadOptions(patient_column="none")).plan.privacy.unit == "image"
+    )

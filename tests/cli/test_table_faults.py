@@ -6,9 +6,9 @@ import json
 import openpyxl
 import pytest
 
-from dopafed_common.data.listing import survey
-from dopafed_common.data.per import EXAM, IMAGES, Scope
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.example_types import EXAM, IMAGES, Scope
+from dopafed_common.data.listing import list_examples
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.errors import grouped, listed
 from dopafed_common.tasks.regression import Regression
 from lone_node import LoneNode, write_table
@@ -37,7 +37,7 @@ def write_labels(folder, *labels):
 
 def numbers(folder, cells, **reading):
     write_workbook(folder, *([cell] for cell in cells))
-    return Regression(None, "mL").survey(folder, Reading(**reading), None, IMAGES)
+    return Regression(None, "mL").survey(folder, ReadOptions(**reading), None, IMAGES)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_node_reads_labels_and_offered_columns_by_the_decimal_mark(tmp_path):
         evaluation__by="g",
     )
     assert [(file.label / 2**19, file.groups) for file in node.frozen().values()] == [(1250, (1,)), (1.125, (0,))]
-    assert "In the column 'g', the value 2.500" in survey(data, Reading(columns={"g": "g"})).cautions[0]
+    assert "In the column 'g', the value 2.500" in list_examples(data, ReadOptions(columns={"g": "g"})).cautions[0]
 
 
 MANGLED = [
@@ -101,7 +101,9 @@ MANGLED = [
 @pytest.mark.parametrize("role", ["patient", "exam"])
 def test_a_mangled_id_joins_nothing(tmp_path, role, cell):
     write_workbook(tmp_path, ["a", cell], ["a", cell], ["b", "sound"], header=f"file,label,{role}")
-    listing = survey(tmp_path, Reading(**{} if role == "exam" else {"exam_column": "none"}), scope=Scope(EXAM))
+    listing = list_examples(
+        tmp_path, ReadOptions(**{} if role == "exam" else {"exam_column": "none"}), scope=Scope(EXAM)
+    )
     assert [record.label for record in listing.records] == ["b"]
     assert [problem[:6] for problem in listing.problems] == ["line 2", "line 3"]
     assert all(f"has the {role}" in problem and "spreadsheet" in problem for problem in listing.problems)
@@ -110,20 +112,20 @@ def test_a_mangled_id_joins_nothing(tmp_path, role, cell):
 def test_ids_that_only_look_odd_are_kept(tmp_path):
     ids = ["#12", "1E5", "3E-12", "MAR-01", "2026-03-01", 202_401_150_001, (202_401_150_002, "0.00E+00"), 10**11]
     write_workbook(tmp_path, *(["#NOF", one, one] for one in ids), header="file,label,patient,exam")
-    listing = survey(tmp_path, scope=Scope(EXAM))
+    listing = list_examples(tmp_path, scope=Scope(EXAM))
     assert (listing.problems, len(listing.records)) == ([], len(ids))
 
 
 def test_a_node_that_learns_from_images_keeps_no_mangled_exam(tmp_path):
     rows = [[f"{n}.png", "x", "p", exam] for n, exam in enumerate(["2,02E+11", "2,02E+11", "unknown", "e"])]
-    listing = survey(write_table(tmp_path, *rows, header="file,label,patient,exam"))
+    listing = list_examples(write_table(tmp_path, *rows, header="file,label,patient,exam"))
     assert (listing.problems, [row.exam for row in listing.rows]) == ([], [None, None, None, "e"])
     assert "'2,02E+11'" in listing.cautions[0]
 
 
 def test_an_exam_that_has_lost_its_zeros_in_one_row_is_named(tmp_path):
     write_workbook(tmp_path, ["a", "007"], ["a", 7], header="file,label,exam")
-    assert "'007' and '7' count as two exams" in survey(tmp_path, scope=Scope(EXAM)).cautions[0]
+    assert "'007' and '7' count as two exams" in list_examples(tmp_path, scope=Scope(EXAM)).cautions[0]
 
 
 @pytest.mark.parametrize(
@@ -131,21 +133,21 @@ def test_an_exam_that_has_lost_its_zeros_in_one_row_is_named(tmp_path):
     [("7", "but there is '007'"), ("7.0", "'007'"), ("2E+11", "spreadsheet"), ("#REF!", "error value")],
 )
 def test_a_mangled_file_name_is_told_with_its_cause(tmp_path, cell, words):
-    (problem,) = survey(write_table(tmp_path, "007.png,a,p", [cell, "a", "p"])).problems
+    (problem,) = list_examples(write_table(tmp_path, "007.png,a,p", [cell, "a", "p"])).problems
     assert words in problem
 
 
 def test_an_error_value_is_no_class(tmp_path):
-    (problem,) = survey(write_labels(tmp_path, "a", "#DIV/0!")).problems
+    (problem,) = list_examples(write_labels(tmp_path, "a", "#DIV/0!")).problems
     assert "has no label" in problem
 
 
 @pytest.mark.parametrize("cell", ["viral, oedema", "Oedema,Viral", "VIRAL|oedema"])
 def test_a_list_of_the_other_labels_is_findings_or_a_problem(tmp_path, cell):
-    listing = survey(write_labels(tmp_path, "viral", "oedema", cell))
+    listing = list_examples(write_labels(tmp_path, "viral", "oedema", cell))
     assert (listing.multi_label, len(listing.records[2].names)) == (True, 2)
     assert "line 4 alone" in listing.ambiguities[0]
-    listing = survey(tmp_path, multi_label=False)
+    listing = list_examples(tmp_path, multi_label=False)
     assert [record.label for record in listing.records] == ["viral", "oedema"]
     assert f"line 4: {cell!r} is several labels" in listing.problems[0]
 
@@ -155,10 +157,13 @@ def test_a_list_of_the_other_labels_is_findings_or_a_problem(tmp_path, cell):
 )
 @pytest.mark.parametrize("multi_label", [None, True])
 def test_labels_joined_in_another_way_are_a_problem_until_they_are_named(tmp_path, cell, multi_label):
-    listing = survey(write_labels(tmp_path, "viral", "oedema", cell), multi_label=multi_label)
+    listing = list_examples(write_labels(tmp_path, "viral", "oedema", cell), multi_label=multi_label)
     assert len(listing.records) == 2
     assert f"--alias '{cell}={cell}'" in listing.problems[0]
-    for settled in survey(tmp_path, Reading(aliases={cell: cell})), survey(tmp_path, classes=["viral", "oedema", cell]):
+    for settled in (
+        list_examples(tmp_path, ReadOptions(aliases={cell: cell})),
+        list_examples(tmp_path, classes=["viral", "oedema", cell]),
+    ):
         assert (settled.problems, settled.cautions, settled.records[2].label) == ([], [], cell)
 
 
@@ -173,7 +178,7 @@ def test_labels_joined_in_another_way_are_a_problem_until_they_are_named(tmp_pat
     ],
 )
 def test_a_name_with_a_separator_stays_one_class(tmp_path, labels, warns):
-    listing = survey(write_labels(tmp_path, *labels))
+    listing = list_examples(write_labels(tmp_path, *labels))
     assert (listing.problems, [record.label for record in listing.records]) == ([], labels)
     assert bool(listing.cautions) == warns
 

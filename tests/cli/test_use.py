@@ -13,13 +13,13 @@ from PIL import Image
 from dicoms import write_dicom
 from dopafed import RunError, UserError, load_image, load_model
 from dopafed_client.adaptation.evaluation import evaluate
-from dopafed_common.data.decoding.picture import ct_window_of
+from dopafed_common.data.decoding.pixels import ct_window_of
+from dopafed_common.display import as_text
 from dopafed_common.inference import export as exporting
 from dopafed_common.inference.prediction import write_predictions
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.reports.folder import read_result
-from dopafed_common.terminal import as_text
 from finished import NAMES, random_classifier, write_finished
 from hand_made import CNN
 from programs import in_process

@@ -9,8 +9,7 @@ import pytest
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.simulation.trial.hospital import add_own_share
-from dopafed.simulation.trial.setup import set_up
+from dopafed.simulation.trial import add_own_share, set_up
 from dopafed_client.node.join import init
 from dopafed_common.tasks.single_label import SingleLabel
 from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round

@@ -15,8 +15,7 @@ from dopafed_client.boundary.caps import Measure
 from dopafed_client.boundary.entries import Distrust, Restored
 from dopafed_client.consent.charges import charge
 from dopafed_client.node.join import init
-from dopafed_common.identity.cards import Card
-from dopafed_common.identity.keys import private_pem
+from dopafed_common.identity.keys import Card, private_pem
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.study.guarantee import accounted

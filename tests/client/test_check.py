@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from dopafed_client.consent.approval import approve
-from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.credentials import proxy_for
 from dopafed_client.node.check import check_connection, check_machine
 from dopafed_client.node.join import join, read_invite
 from dopafed_common.errors import UserError

@@ -9,14 +9,14 @@ from contextlib import closing
 import pytest
 from PIL import Image
 
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.boundary.entries import Release
-from dopafed_client.consent.approval import approve, withdraw
+from dopafed_client.consent.approval import approve, change_policy, withdraw
 from dopafed_client.consent.cards import distrust, trust
 from dopafed_client.consent.datasets import add_dataset, update_dataset
 from dopafed_client.consent.export import as_json
+from dopafed_client.consent.recovery import confirm_exclusions, enter_spending, mark_restored
 from dopafed_client.consent.review import review
-from dopafed_client.consent.settings import change_policy, confirm_exclusions, enter_spending, mark_restored
 from dopafed_client.consent.statement import spending, verification
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing

@@ -7,7 +7,7 @@ from opacus import GradSampleModule
 from torch.nn import functional
 
 from dopafed_client.boundary.batches import ExactCrossEntropy, HeadSource
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy.integers import Products
 from hand_made import head, make_study, random_cohort, random_network
 

@@ -14,15 +14,14 @@ from dopafed_client.boundary.cohort import load_cohort
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.presence import Presence
 from dopafed_client.home.pool import PoolFolder
-from dopafed_common.data.per import EXAM
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam
-from dopafed_common.data.views import mosaic
+from dopafed_common.data.example_types import EXAM
+from dopafed_common.data.instances import Files, mosaic
+from dopafed_common.data.records import Exam
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.progress import silent
 from dopafed_common.stages.design import PoolPin, pool_hash
 from lone_node import LoneNode, write_table
 from scans import phantom, write_export, write_nifti

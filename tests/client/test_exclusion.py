@@ -10,17 +10,17 @@ import numpy as np
 import openpyxl
 import pytest
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.boundary import preparation
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.exclusion import exclude
-from dopafed_client.consent.id_lists import read_ids
+from dopafed_client.consent.patient_ids import read_ids
 from dopafed_client.consent.uses import histories
 from dopafed_client.home.folder import PATIENT_KEY
 from dopafed_client.home.register import FOLDER
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
-from dopafed_common.inputs.scans import Scan, Scans
+from dopafed_common.inputs.segmentation import Scan, Scans
 from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round
 from local_site import ask, key_of
 from lone_node import LoneNode, write_patients, write_table

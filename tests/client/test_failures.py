@@ -14,17 +14,16 @@ from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.entries import Closing, Release
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.ledger import Ledger
-from unpaced import prepare_unpaced
 from dopafed_client.boundary.presence import DataAbsent
-from dopafed_client.boundary.walk import PatientWalk
+from dopafed_client.boundary.vector_sources import PatientSource
 from dopafed_common.data.files import content_hash
+from dopafed_common.display import silent
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.models.spec import HeadSpec
-from dopafed_common.progress import silent
 from dopafed_common.wire.messages import Refused
 from hand_made import (
     CNN,
@@ -39,6 +38,7 @@ from hand_made import (
     run_round,
     take_noise_out,
 )
+from unpaced import prepare_unpaced
 
 
 @pytest.mark.parametrize("model", [CNN, head()], ids=["cnn", "head"])
@@ -61,13 +61,13 @@ def test_a_patient_who_fails_gives_zeros_and_so_many_patients_at_once_fail_nobod
 
         return means(self, chosen, fussy, 32)
 
-    def one_by_one(self, place, example=PatientWalk._example):
+    def one_by_one(self, place, example=PatientSource._example):
         if place == 301:
             raise MemoryError
         return example(self, place)
 
     monkeypatch.setattr(Cohort, "means", short_of_memory)
-    monkeypatch.setattr(PatientWalk, "_example", one_by_one)
+    monkeypatch.setattr(PatientSource, "_example", one_by_one)
     assert np.abs(total(cohort) - without).max() <= 3
 
 
@@ -159,7 +159,9 @@ def approved(site, cells, tmp_path):
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
-    return data, lambda progress=silent: prepare_unpaced(files, [], study.terms, node.patient_key(), Machine(), progress)
+    return data, lambda progress=silent: prepare_unpaced(
+        files, [], study.terms, node.patient_key(), Machine(), progress
+    )
 
 
 def test_only_a_dataset_that_is_absent_as_a_whole_stops_the_preparation(approved, tmp_path):
@@ -232,6 +234,8 @@ def test_a_hospital_reads_its_patients_with_entries_of_their_own(tiny_backbone, 
     paths = [first, shutil.copy(first, tmp_path / "copy.png")]
     files = [ApprovedFile(path=str(path), sha256=content_hash(path), label=0, patient=path.name) for path in paths]
     spec = HeadSpec(image_size=32, backbone=find_backbone(str(tiny_backbone)).pin, features=48, components=0, bias=0.2)
-    prepare_unpaced(FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent)
+    prepare_unpaced(
+        FileList(files=files), [], make_study(model=spec)[0].terms, b"", Machine(tmp_path / "cache"), silent
+    )
     with closing(sqlite3.connect(next((tmp_path / "cache").glob("*.sqlite")))) as cache:
         assert cache.execute("SELECT count(*) FROM features WHERE key != 'blank'").fetchone() == (2,)

@@ -9,8 +9,7 @@ import pytest
 
 import dopafed
 from dopafed_client.consent import exclusion
-from dopafed_client.consent.id_matching import match_ids
-from dopafed_client.consent.notes import refuse_id
+from dopafed_client.consent.patient_ids import match_ids, refuse_id
 from dopafed_common.data.identity import normalised
 from dopafed_common.errors import UserError
 from lone_node import LoneNode, write_patients

@@ -7,9 +7,9 @@ import pytest
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.shares import share_out
 from dopafed_common.data.decoding import dicom_file
-from dopafed_common.data.identity import doubts_about
+from dopafed_common.data.identity import id_warnings
 from dopafed_common.data.listing import read_listing
 from lone_node import LoneNode, write_patients, write_table
 from programs import in_process
@@ -22,7 +22,7 @@ def node(tmp_path):
 
 def kinds(data):
     listing = read_listing(data)
-    return [doubt.kind for doubt in doubts_about(listing.identified, listing.header)]
+    return [doubt.kind for doubt in id_warnings(listing.identified, listing.header)]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_simulation_or_a_trial_by_patient_does_not_pass_doubtful_ids(tmp_path,
     trial = "trial", "setup", *homes, "--address", "127.0.0.1:1", "--data", data, "--model", "cnn"
     assert "--accept-ids" in in_process(*trial, status=2).err
     in_process(*trial, "--accept-ids", "We count from 0")
-    share_out(data, None, 3, "iid", {"privacy.unit": "image"}, refuse_doubts=True)
+    share_out(data, None, 3, "iid", {"privacy.unit": "image"}, refuse_warnings=True)
     share_out(data, None, 3, "iid", {})
     assert "holds only if each id is one person" in caplog.text
 

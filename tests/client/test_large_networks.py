@@ -10,13 +10,14 @@ import torch
 from opacus import GradSampleModule
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.boundary.cnn_batches import CnnWalk
-from dopafed_client.boundary.walk import vectors_of
+from dopafed_client.boundary.batches import CnnSource
+from dopafed_client.boundary.vector_sources import vectors_of
 from dopafed_client.contributions.views import views
 from dopafed_common.errors import UserError
 from dopafed_common.inputs import reader as inputs
 from dopafed_common.inputs.machine import Machine, device_named
-from dopafed_common.models.networks import SqueezeNet, Tuned, build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import SqueezeNet, Tuned, build
 from dopafed_common.models.spec import SqueezeNetSpec
 from dopafed_common.models.tunable import LowRank
 from dopafed_common.privacy.integers import GRID
@@ -153,7 +154,7 @@ def test_views_are_averaged_and_then_clipped_once(tmp_path, monkeypatch):
 
     assert len({view.numpy().tobytes() for view in shown}) > 2
     as_images = replace(cohort, inputs=torch.stack(shown), labels=cohort.labels.repeat(8), groups=[list(range(8))])
-    assert isinstance(gradients_for(as_images, make_study()[0].terms, Machine()), CnnWalk)
+    assert isinstance(gradients_for(as_images, make_study()[0].terms, Machine()), CnnSource)
     mean = rows_of(as_images, network, CNN)[0]
     assert_close(total / GRID, mean / np.linalg.norm(mean))
 

@@ -10,7 +10,8 @@ import torch
 from dopafed_client.contributions.gradients import Gradients
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import RunError
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.wire.messages import Refusal, Refused, Round
 from local_site import participant_of
 from lone_node import LoneNode, write_patients

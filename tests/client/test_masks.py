@@ -5,10 +5,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from scipy import stats
 
-from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.release import Agreement
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy.integers import decode
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.study.terms import Study

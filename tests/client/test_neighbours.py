@@ -17,9 +17,8 @@ import torch
 import transformers
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dopafed.simulation.cells import CLASSES, write_cells
-from dopafed_client.boundary.release import round_context
-from dopafed_client.boundary.roster import Agreement
+from dopafed.simulation.demo import CLASSES, write_cells
+from dopafed_client.boundary.release import Agreement, round_context
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.exclusion import exclude
@@ -28,10 +27,11 @@ from dopafed_client.node.join import init
 from dopafed_common.data.listing import read_listing
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.models.students.networks import build_student
 from dopafed_common.privacy.integers import GRID, sensitivity
-from dopafed_common.stages.evaluation import joined
+from dopafed_common.stages.table import joined
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import PoolPart, Refusal, Refused, Round
 from dopafed_server.planning.models import model_spec

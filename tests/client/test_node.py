@@ -17,10 +17,10 @@ from dopafed_client.consent.datasets import update_dataset
 from dopafed_client.consent.identity import Overruling
 from dopafed_client.consent.review import review
 from dopafed_client.node import worker
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.progress import silent
 from dopafed_common.reports.result import Outcome
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import FINISH, OFFER, ROUND, Finish, Refusal, Round

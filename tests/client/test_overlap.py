@@ -7,20 +7,20 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part
 from dopafed_client.boundary.overlap import own_images_check
-from unpaced import prepare_unpaced
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.sources import Exam
+from dopafed_common.data.records import Exam
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.progress import silent
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.models import model_spec
-from dopafed_server.planning.voting_pool import VotingPool
+from dopafed_server.planning.own_images import VotingPool
 from hand_made import make_voting_study
 from scans import phantom, write_nifti, write_series
+from unpaced import prepare_unpaced
 
 COUNT, KEY = 12, bytes(32)
 

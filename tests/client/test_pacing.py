@@ -10,20 +10,21 @@ import torch
 
 from dopafed_client.boundary import blanks, cohort, pacing, release
 from dopafed_client.boundary.pacing import Capacity, Pacer, wait_until
-from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.release import Agreement
 from dopafed_client.catalogue.capacity import rough_bound
 from dopafed_client.consent import approval, datasets
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.purge import purging_seconds
 from dopafed_client.node.worker import Worker
 from dopafed_common.data.example_types import IMAGE
+from dopafed_common.display import EMBEDDING
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.progress import EMBEDDING
 from dopafed_common.wire.messages import Refusal, Refused, Round
 from local_site import participant_of
 from lone_node import LoneNode, write_table
@@ -330,7 +331,7 @@ def test_an_approval_needs_disk_for_the_features_of_a_full_dataset(tmp_path, hea
 
 def test_a_query_that_was_not_answered_still_lengthens_the_next_window(monkeypatch):
     windows, estimates = Windows(monkeypatch), iter([5.0, 1.0, 1.0])
-    walk = blanks.PacedWalk(SimpleNamespace(take_query=len), lambda _: next(estimates), Pacer(Capacity()), 0)
+    walk = blanks.PacedSource(SimpleNamespace(take_query=len), lambda _: next(estimates), Pacer(Capacity()), 0)
     for queries in (2, 1):
         for _ in range(queries):
             walk.take_query(b"")

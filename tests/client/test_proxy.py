@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from dopafed_client.home.credentials import reason
-from dopafed_client.home.proxy import proxy_for
+from dopafed_client.home.credentials import proxy_for, reason
 from dopafed_client.node.join import read_invite
 from dopafed_common.errors import UserError
 from dopafed_common.identity.address import split_address

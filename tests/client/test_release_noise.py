@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from dopafed_client.boundary.roster import Agreement
-from dopafed_common.models.networks import weights_of
+from dopafed_client.boundary.release import Agreement
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy.integers import GRID
-from dopafed_common.privacy.stream import Stream
+from dopafed_common.privacy.noise import Stream
 from hand_made import (
     Constant,
     head,

@@ -14,10 +14,10 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.boundary.head_batches import HeadWalk
+from dopafed_client.boundary.batches import HeadSource
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy import integers
 from dopafed_common.privacy.integers import GRID, MAX_PATIENTS, Products, decode, sensitivity
 from dopafed_common.privacy.noise import largest_sample
@@ -204,7 +204,7 @@ def test_by_image_a_heads_factors_depend_on_no_other_image_and_follow_the_query(
         gradients.take_query(weights_of(random_network(model, seed)))
         return np.concatenate([np.hstack(block) for block in gradients.vectors(chosen)])
 
-    alone, crowded = (HeadWalk(c, terms) for c in (cohort, with_intruder(cohort, float("nan"), 1, place=1)))
+    alone, crowded = (HeadSource(c, terms) for c in (cohort, with_intruder(cohort, float("nan"), 1, place=1)))
     factors(crowded, 0, np.arange(601))
     before = factors(alone, 1, np.arange(600))
     assert np.array_equal(np.delete(factors(crowded, 1, np.arange(601)), 1, axis=0), before)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from dopafed_client.boundary.walk import TeacherWalk
+from dopafed_client.boundary.vector_sources import TeacherSource
 from dopafed_client.contributions.head_teachers import Heads
 from dopafed_client.contributions.table import OF_TEACHERS
 from dopafed_common.errors import UserError
@@ -22,7 +22,7 @@ from dopafed_common.reports.result import Span
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.proposal import propose
-from dopafed_server.stages.repeated import Repeated
+from dopafed_server.stages.statistics import Repeated
 from hand_made import (
     CNN,
     Constant,
@@ -53,7 +53,7 @@ def pool_of(model, images=IMAGES):
 
 def votes_of(cohort, pool, terms, key):
     teach, count = OF_TEACHERS["voting"](terms, pool), terms.distillation.teachers.count
-    return TeacherWalk(cohort, teach, count, key, terms.stage("voting").dimension)
+    return TeacherSource(cohort, teach, count, key, terms.stage("voting").dimension)
 
 
 def rows_of(cohort, study):

@@ -10,7 +10,7 @@ import pytest
 from accountant import Case, by_attack, by_closed_form, charted, gaussian_epsilon, lower_bound, random_case
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting, composition
-from dopafed_common.reports.pages.report import report
+from dopafed_common.reports.report import report
 from dopafed_common.reports.result import Outcome, Result, result_of
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import accounted, guarantee, in_words

@@ -17,8 +17,7 @@ from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone
 from dopafed_common.inputs.backbones.settings import checked_config, checked_preprocessing
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.fitness import require_tunable
-from dopafed_common.models.tunable import loaded
+from dopafed_common.models.tunable import loaded, require_tunable
 from programs import in_process
 from tiny_backbones import SIZE, write_backbone
 

@@ -10,9 +10,9 @@ import transformers
 from torch.nn.functional import normalize
 
 from dicoms import write_dicom
-from unpaced import prepare_unpaced
-from dopafed_common.data.decoding.picture import ct_window_of
+from dopafed_common.data.decoding.pixels import ct_window_of
 from dopafed_common.data.images import load_image, resized
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
@@ -22,7 +22,7 @@ from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
-from dopafed_common.progress import silent
+from unpaced import prepare_unpaced
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 

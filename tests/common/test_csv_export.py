@@ -6,8 +6,8 @@ import io
 
 import pytest
 
-from dopafed_common.data.csv_export import csv_for_excel
 from dopafed_common.data.labels.sheets import read_rows
+from dopafed_common.data.text import csv_for_excel
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import pytest
 
-from dopafed_common.data.classes import classes_of, targets_of
-from dopafed_common.data.listing import read_listing
-from dopafed_common.data.unlabelled import read_pool
+from dopafed_common.data.categories import classes_of, targets_of
+from dopafed_common.data.listing import read_listing, read_pool
 from dopafed_common.errors import UserError
 
 

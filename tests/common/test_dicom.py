@@ -6,8 +6,8 @@ from pydicom.pixels import apply_windowing, convert_color_space
 
 from dicoms import item, table, write_dicom
 from dopafed import UserError, load_image
-from dopafed_common.data.listing import read_listing, survey
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.listing import list_examples, read_listing
+from dopafed_common.data.read_options import ReadOptions
 
 RAMP = np.linspace(0, 1, 32 * 48).reshape(32, 48)
 COLOURS = np.stack([RAMP, 1 - RAMP, RAMP[:, ::-1] ** 2], axis=2)
@@ -190,7 +190,7 @@ def test_a_deflated_file_is_measured_before_it_is_unpacked(shown, monkeypatch):
 
 def test_the_header_names_the_patient_unless_something_else_does(tmp_path):
     def patients(**reading):
-        return [record.patient for record in read_listing(tmp_path, Reading(**reading)).records]
+        return [record.patient for record in read_listing(tmp_path, ReadOptions(**reading)).records]
 
     for name, patient in (("a/x_1", "007"), ("a/y_2", "7 "), ("b/y_3", "007")):
         write_dicom(tmp_path / name, EIGHT, PatientID=patient)
@@ -199,7 +199,7 @@ def test_the_header_names_the_patient_unless_something_else_does(tmp_path):
     assert patients(patient_pattern="^(.)_") == ["x", "y", "y"]
     assert patients(patient_column="none") == [None] * 3
     write_dicom(tmp_path / "b" / "z_4", EIGHT, PatientID="")
-    assert "z_4' has no patient in DICOM's PatientID" in survey(tmp_path).problems[0]
+    assert "z_4' has no patient in DICOM's PatientID" in list_examples(tmp_path).problems[0]
     (tmp_path / "labels.csv").write_text("file,label\nx_1,a\ny_2,b\n")
     assert patients() == ["007", "7"]
     (tmp_path / "labels.csv").write_text("file,label,patient\nx_1,a,p\ny_2,b,p\n")

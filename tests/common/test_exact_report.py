@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from dopafed_common.reports.summary import in_lines
-from dopafed_common.reports.tables import tables_of
+from dopafed_common.reports.scores import in_lines, tables_of
 from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.scores import Scores

@@ -10,8 +10,7 @@ from dp_accounting.pld import privacy_loss_distribution
 from scipy import stats
 
 from dopafed_common.privacy.accounting import cases, gaussian_mu
-from dopafed_common.privacy.gaussian_cover import TAIL_SHARE, covering_mu
-from dopafed_common.privacy.rules import RULES, Charge, decimal, room_for
+from dopafed_common.privacy.rules import RULES, TAIL_SHARE, Charge, covering_mu, decimal, room_for
 from hand_made import stage
 
 EPSILONS = np.linspace(0, 12, 241)

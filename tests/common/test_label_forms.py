@@ -7,10 +7,10 @@ import openpyxl
 import pytest
 
 from dopafed import UserError, load_image
-from dopafed_common.data.classes import classes_of, targets_of
+from dopafed_common.data.categories import classes_of, targets_of
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.listing import read_listing, survey
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.listing import list_examples, read_listing
+from dopafed_common.data.read_options import ReadOptions
 
 FINDINGS = ["Mass", "Oedema", "Pleural, other"]
 
@@ -27,7 +27,7 @@ def folder(tmp_path):
 def read(folder):
     def read_text(text, classes=None, multi_label=None, **reading):
         (folder / "labels.csv").write_text(text)
-        return read_listing(folder, Reading.checked(reading, "It"), classes=classes, multi_label=multi_label)
+        return read_listing(folder, ReadOptions.checked(reading, "It"), classes=classes, multi_label=multi_label)
 
     return read_text
 
@@ -61,7 +61,7 @@ def test_two_sheets_are_not_guessed_between(folder):
     workbook(folder, [["file", "label"], [1, "a"]], [["file", "label"], [2, "b"]])
     with pytest.raises(UserError, match="'s0' and 's1' could each"):
         read_listing(folder)
-    assert read_listing(folder, Reading(sheet="s1")).records[0].label == "b"
+    assert read_listing(folder, ReadOptions(sheet="s1")).records[0].label == "b"
     (folder / "labels.xlsx").write_bytes((folder / "labels.xlsx").read_bytes()[:900])
     with pytest.raises(UserError, match="cannot be read as an xlsx"):
         read_listing(folder)
@@ -173,13 +173,13 @@ def test_a_medmnist_file(tmp_path, save, shape):
         test_images=images[3:],
         test_labels=labels[3:],
     )
-    listing = read_listing(path, Reading(aliases={"1": "ill"}))
+    listing = read_listing(path, ReadOptions(aliases={"1": "ill"}))
     assert [(r.label, r.split) for r in listing.records] == [("0", "train"), *[("ill", "train")] * 2, ("0", "test")]
     for record, image in [*zip(listing.records, images, strict=True)][::-1]:
         assert np.allclose(load_image(record.path) * 255, image.reshape(5, 6, -1))
 
     save(path, train_images=images[::-1], train_labels=np.array([[0, 1], [1, 1], [0, 0], [1, 0]]))
-    listing = read_listing(path, Reading(aliases={"0": "mass", "1": "ignore"}))
+    listing = read_listing(path, ReadOptions(aliases={"0": "mass", "1": "ignore"}))
     assert [str(record.label) for record in listing.records] == ["no finding", "mass"] * 2
     assert np.allclose(load_image(listing.records[0].path) * 255, images[3].reshape(5, 6, -1))
 
@@ -203,4 +203,4 @@ def test_an_archived_images_hash_never_changes(tmp_path):
 def test_another_kind_of_archive_is_refused(tmp_path, arrays, words):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UserError, match=words):
-        survey(tmp_path / "a.npz")
+        list_examples(tmp_path / "a.npz")

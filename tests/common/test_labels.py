@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_server.student.labels import labels_from
 from hand_made import distillation_of
 

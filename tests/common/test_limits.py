@@ -20,8 +20,7 @@ from capped import GIB, run_script
 from dicoms import table, write_dicom
 from dopafed_common.data.decoding.dicom_file import open_dicom
 from dopafed_common.data.images import as_png, decode, pixel_hash, resized
-from dopafed_common.data.limits import MAX_MEMORY
-from dopafed_common.data.memory import within_budget
+from dopafed_common.data.limits import MAX_MEMORY, within_budget
 from dopafed_common.data.parallel import in_parallel
 
 MEGABYTE = bytes(2**20)

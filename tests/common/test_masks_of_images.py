@@ -12,16 +12,16 @@ from pydicom.sr.codedict import codes
 from scipy import ndimage
 
 from dopafed import UserError
+from dopafed_common.data.example_types import ANY, IMAGE, VOLUME, Scope
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.masks.canvas import canvas_of, the_piece
+from dopafed_common.data.masks.canvas import canvas_of, masked_source
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
-from dopafed_common.data.per import ANY, IMAGE, VOLUME, Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Exam, Mask
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Exam, Mask
 from dopafed_common.inference.mask_files import write_mask
-from dopafed_common.inputs.points import sampled
+from dopafed_common.inputs.segmentation import sampled
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.surfaces import surface_distance
 from scans import phantom, write_enhanced, write_nifti, write_series
@@ -41,7 +41,7 @@ def save(path, pixels=DISC, mode=None, **options):
 
 def read(images, masks, structures=ONE):
     files = Files(Exam("e", tuple(sorted(images))))
-    canvas = canvas_of(files, the_piece(files, IMAGE if images[0].suffix == ".png" else VOLUME))
+    canvas = canvas_of(files, masked_source(files, IMAGE if images[0].suffix == ".png" else VOLUME))
     return canvas, read_masks([Mask(str(path)) for path in masks], files, canvas, structures)[0]
 
 
@@ -130,7 +130,7 @@ def masks_found(folder, *names, table=None, **reading):
         save(folder / name)
     if table:
         (folder / "labels.csv").write_text(table)
-    listing = Segmentation().survey(folder, Reading(**reading), None, ANY)
+    listing = Segmentation().survey(folder, ReadOptions(**reading), None, ANY)
     found = {
         str(r.path).removeprefix(f"{folder}/"): [mask.path.removeprefix(f"{folder}/") for mask in r.path.masks]
         for r in listing.records
@@ -190,14 +190,14 @@ def test_no_patient_s_file_is_another_s_mask(tmp_path, second):
     table = f"file,patient,mask,has_mask\n1.png,p,m/1.png,1\n2.png,q,{second},1"
     assert len(masks_found(tmp_path, "1.png", "2.png", "m/1.png", table=table)[1]) == 1
     with pytest.raises(UserError, match="has problems"):
-        Segmentation().listing(tmp_path, Reading(), ["lesion"])
+        Segmentation().listing(tmp_path, ReadOptions(), ["lesion"])
 
 
 def test_each_series_has_the_seg_that_refers_to_it(tmp_path):
     for name in "AB":  # An anonymiser gave both one StudyInstanceUID.
         slices = write_series(tmp_path / name, phantom(), PatientID=name, FrameOfReferenceUID="1.2.7", SliceThickness=1)
         write_seg(tmp_path / f"{name}.dcm", slices, lump(), ["Liver", "Mass"])
-    listing = Segmentation().survey(tmp_path, Reading(), None, Scope(VOLUME))
+    listing = Segmentation().survey(tmp_path, ReadOptions(), None, Scope(VOLUME))
     assert {r.patient: [mask.path[-5:] for mask in r.path.masks] for r in listing.records} == {
         "A": ["A.dcm"],
         "B": ["B.dcm"],
@@ -232,7 +232,7 @@ def test_what_could_be_misread_in_silence_is_not(tmp_path):
 )
 def test_a_written_mask_means_what_the_study_declares(tmp_path, values, written):
     files = Files(save(tmp_path / "i.png", np.zeros((1, 4))))
-    canvas = canvas_of(files, the_piece(files, IMAGE))
+    canvas = canvas_of(files, masked_source(files, IMAGE))
     content = write_mask(Structures(["tumour", "liver"], values), files, canvas, np.uint16([[[0, 1, 2, 3]]])).content
     assert np.asarray(Image.open(io.BytesIO(content))).tolist() == [written]
 

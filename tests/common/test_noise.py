@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from dopafed_common.privacy import noise
-from dopafed_common.privacy.noise import discrete_gaussian, largest_sample
-from dopafed_common.privacy.stream import Stream, poisson_sample
+from dopafed_common.privacy.noise import Stream, discrete_gaussian, largest_sample, poisson_sample
 
 
 def pinned(number=0):

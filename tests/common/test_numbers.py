@@ -4,8 +4,8 @@ import numpy as np
 import openpyxl
 import pytest
 
-from dopafed_common.data.per import IMAGES
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.example_types import IMAGES
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.tasks.errors import ErrorTally
 from dopafed_common.tasks.regression import Regression
 from lone_node import LoneNode, write_table
@@ -14,7 +14,7 @@ from lone_node import LoneNode, write_table
 def surveyed(folder, *cells, bounds=None, **reading):
     data = write_table(folder, *(f"{place}.png,0" for place in range(len(cells))), header="file,label")
     (data / "labels.csv").write_text("file,label\n" + "".join(f'{n}.png,"{cell}"\n' for n, cell in enumerate(cells)))
-    return Regression(bounds, "mm").survey(data, Reading(**reading), None, IMAGES)
+    return Regression(bounds, "mm").survey(data, ReadOptions(**reading), None, IMAGES)
 
 
 @pytest.mark.parametrize(
@@ -84,5 +84,5 @@ def test_a_workbook_s_own_numbers_are_never_thousands(tmp_path):
     for row in ("file", "label"), ("1.png", 1.125), ("2.png", "3,500"):
         book.active.append(row)
     book.save(tmp_path / "labels.xlsx")
-    listing = Regression().listing(tmp_path, Reading(decimal="comma"), None)
+    listing = Regression().listing(tmp_path, ReadOptions(decimal="comma"), None)
     assert [float(record.label) for record in listing.records] == [1.125, 3.5]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
-from dopafed_common.reports.summary import estimated
+from dopafed_common.reports.scores import estimated
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
 from dopafed_server.averaging import noise_of_mean

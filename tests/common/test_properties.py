@@ -12,8 +12,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dopafed import UserError
-from dopafed_common.data.classes import targets_of
-from dopafed_common.data.listing import read_listing, survey
+from dopafed_common.data.categories import targets_of
+from dopafed_common.data.listing import list_examples, read_listing
 from dopafed_common.data.text import class_key
 from dopafed_common.study.file import read_plan, template
 from dopafed_common.study.plan import Plan
@@ -87,7 +87,7 @@ def test_findings_read_back_from_either_layout(folder, marks, in_columns, save):
 def test_every_row_of_a_damaged_file_is_a_record_or_a_problem(folder, body):
     (folder / "table").write_text("\n".join(["file,label,split", *map(",".join, body)]))
     with suppress(UserError):
-        listing = survey(folder / "table")
+        listing = list_examples(folder / "table")
         filled = [row for row in csv.reader(f"{','.join(row)}\n" for row in body) if "".join(row).strip()]
         assert len(listing.records) + len(listing.problems) >= len(filled) >= len(listing.records)
 

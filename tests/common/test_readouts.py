@@ -14,7 +14,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone, pinned_backbone
-from dopafed_common.inputs.backbones.scaling import authors_scaling
+from dopafed_common.inputs.backbones.settings import authors_scaling
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import HeadSpec

@@ -3,10 +3,10 @@
 import pytest
 
 from dopafed_common.data.text import class_key
+from dopafed_common.display import harmless
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
-from dopafed_common.terminal import harmless
 from lone_node import LoneNode, write_table
 
 pytestmark = pytest.mark.quick

@@ -9,12 +9,11 @@ from torch_geometric.nn import GATConv, global_mean_pool
 from dopafed_common.errors import UserError
 from dopafed_common.inference.attention import PictureFolder
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.models.spec import PatchGatSpec, PixelsSpec
-from dopafed_common.models.students.fitting import fitted, probabilities
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_quickly
-from dopafed_common.models.students.networks import build_student
-from dopafed_common.reports.attention import picture
+from dopafed_common.models.students.networks import build_student, fitted, probabilities
+from dopafed_common.reports.overlays import beside_heat_map
 from hand_made import CLASSES, head
 
 PATCH_GAT = PatchGatSpec(image_size=8, backbone=head().backbone, features=10, grid=4)
@@ -128,9 +127,9 @@ def test_attention_falls_on_the_finding(spec):
 
 def test_the_picture_is_yellow_where_the_attention_is_and_plain_when_it_is_even():
     image, shares = np.full((30, 60, 3), 0.5, dtype=np.float32), np.full((4, 4), 1 / 16, dtype=np.float32)
-    assert not np.ptp(np.asarray(picture(image, shares)), axis=2).any()
+    assert not np.ptp(np.asarray(beside_heat_map(image, shares)), axis=2).any()
     shares[0, 3], shares[3, 0] = 1 / 8, 0
-    drawn = np.asarray(picture(image, shares)).astype(int)
+    drawn = np.asarray(beside_heat_map(image, shares)).astype(int)
     assert drawn.shape == (192, 768, 3)
     rows, columns = np.nonzero(drawn[..., 0] - drawn[..., 2] > 100)
     assert (rows.max(), columns.min()) == (pytest.approx(48, abs=5), pytest.approx(384 + 288, abs=10))

@@ -11,7 +11,7 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.file import read_plan, template
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning import forecast as forecasting
-from dopafed_server.planning.forecast_words import in_words
+from dopafed_server.planning.forecast import in_words
 
 
 def forecast(plan, patients, machine):

@@ -8,13 +8,13 @@ import pytest
 from dicoms import write_dicom
 from dopafed import load_image
 from dopafed_common.data.decoding import nifti
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
+from dopafed_common.data.example_types import VOLUME
 from dopafed_common.data.files import files_under
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks.canvas import Canvas
-from dopafed_common.data.per import VOLUME
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam
+from dopafed_common.data.records import Exam
 from scans import AXIAL, phantom, write_itk, write_nifti, write_series, write_spect
 
 SCAN = phantom(shape=(6, 20, 24), lump=4)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dopafed.simulation.trial.hospital import take_part
+from dopafed.simulation.trial import take_part
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
-from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from programs import COMMAND, HUNG, free_address
 

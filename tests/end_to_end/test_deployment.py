@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import relay
-from dopafed.simulation.cells import CLASSES
+from dopafed.simulation.demo import CLASSES
 from dopafed_client.home.folder import NodeHome
 from machines import SERVER_IP, Machine, network
 from programs import HUNG, eventually, free_address

@@ -13,21 +13,20 @@ from PIL import Image
 
 from dicoms import write_dicom
 from dopafed import load_image
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.consent.approval import withdraw
 from dopafed_client.consent.review import review
 from dopafed_client.home.pool import PoolFolder
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.images import decode
+from dopafed_common.display import silent
 from dopafed_common.errors import RunError
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, read_products, read_result
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import PoolPin, pool_hash
 from dopafed_common.wire.messages import OFFER, POOL, PoolPart, Refusal, Refused, unpack
-from dopafed_server.stages.conclusion import distil
-from dopafed_server.stages.domains import give_domains
+from dopafed_server.stages.conclusion import distil, give_domains
 from local_site import ask, cut_short, faulty, key_of, open_site, story
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")

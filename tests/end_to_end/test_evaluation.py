@@ -9,21 +9,20 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
-from unpaced import prepare_unpaced
-from dopafed_client.boundary.walk import vectors_of
+from dopafed_client.boundary.vector_sources import vectors_of
 from dopafed_client.catalogue.selection import select
 from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_common.data.listing import read_listing
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy.integers import GRID
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL, STUDENT, closing_words, read_result
-from dopafed_common.stages.evaluation import joined
+from dopafed_common.stages.table import joined
 from dopafed_common.tasks.scores import HELD_OUT
 from dopafed_common.tasks.table import SINGLE_LABEL
 from hand_made import (
@@ -39,6 +38,7 @@ from hand_made import (
     take_noise_out,
     with_intruder,
 )
+from unpaced import prepare_unpaced
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 

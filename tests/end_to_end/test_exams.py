@@ -13,7 +13,7 @@ from PIL import Image
 
 import dopafed as api
 from dopafed.web.classifying import classifying_app
-from dopafed_common.data.pieces import Files
+from dopafed_common.data.instances import Files
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec

@@ -13,19 +13,20 @@ from sklearn.metrics import roc_auc_score
 
 from dicoms import write_dicom
 from dopafed import load_model
-from dopafed.simulation.setup import lay_out, share_out
+from dopafed.simulation.setup import lay_out
+from dopafed.simulation.shares import share_out
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.join import join
-from dopafed_common.data.classes import targets_of
+from dopafed_common.data.categories import targets_of
 from dopafed_common.data.listing import read_listing
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.errors import UserError
 from dopafed_common.inference.prediction import write_predictions
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.reports.summary import summary
-from dopafed_common.stages.evaluation import joined
+from dopafed_common.stages.table import joined
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.table import FINDINGS
 from dopafed_server.planning.own_images import OwnImages
@@ -127,7 +128,7 @@ def write_scans(folder, count, seed):
 
 
 def test_hospitals_train_on_dicom_with_findings_aliases_and_one_window(site, tmp_path):
-    reading, site.classes = Reading(aliases={"-1": "ignore"}), ["bright", "stripes"]
+    reading, site.classes = ReadOptions(aliases={"-1": "ignore"}), ["bright", "stripes"]
     for seed, name in enumerate("abc"):
         site.nodes[name] = node = join(site.folder / name, site.server.invite(name, site.folder))
         listing = read_listing(write_scans(tmp_path / name, 90, seed), reading)
@@ -161,7 +162,7 @@ def test_hospitals_train_on_dicom_with_findings_aliases_and_one_window(site, tmp
 
 
 def test_a_simulation_deals_out_findings_as_they_were(tmp_path):
-    reading = Reading(aliases={"-1": "ignore"})
+    reading = ReadOptions(aliases={"-1": "ignore"})
     shared = share_out(write_scans(tmp_path / "ct", 40, 0), None, 3, "iid", {"model.name": "cnn"}, reading=reading)
     plan = lay_out(tmp_path / "run", shared, tmp_path, "cpu", "test").plan
     assert (plan.multi_label, plan.classes, plan.privacy.unit) == (True, ["Hell", "stripes"], "patient")

@@ -11,18 +11,18 @@ import safetensors.torch
 import torch
 
 from dopafed import load_model
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_client.consent.approval import approve
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.squeezenet import SqueezeFeatures
+from dopafed_common.models.networks import SqueezeFeatures
 from dopafed_common.models.tunable import loaded
-from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
-from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.earlier import checkpoint_of
 from dopafed_server.run_folder import RunFolder
 from programs import in_process
 

@@ -12,22 +12,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dopafed_client.console.users import Users
+from dopafed_client.console.sessions import Users
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_client.node.status import Report
+from dopafed_common.display import silent
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inference.calibration import calibrate
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.adaptation import Adaptation, OwnModels
 from dopafed_common.reports.folder import read_products, read_result, read_study
 from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.releases import OwnReleases
-from dopafed_common.reports.result import Outcome, Result, result_of
+from dopafed_common.reports.result import NoisyVotes, Outcome, OwnReleases, Result, result_of
 from dopafed_common.reports.summary import summary
-from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms

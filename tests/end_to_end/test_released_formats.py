@@ -8,21 +8,20 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from dopafed.simulation.trial.setup import Ticket
+from dopafed.simulation.trial import Ticket
 from dopafed_client.boundary.entries import read_entry
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import read_invite
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.worker import Worker
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_pictures, read_result, read_study
-from dopafed_common.reports.result import Outcome, Result, result_of
+from dopafed_common.reports.result import NoisyVotes, Outcome, Result, result_of
 from dopafed_common.reports.summary import summary
-from dopafed_common.reports.votes import NoisyVotes
 from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import psutil
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset

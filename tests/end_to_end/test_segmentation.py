@@ -17,16 +17,17 @@ from pydicom.uid import EnhancedCTImageStorage
 import dopafed as api
 from dopafed.web.classifying import classifying_app
 from dopafed_client.boundary.file_list import FileList
-from unpaced import prepare_unpaced
+from dopafed_common.display import silent
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.networks import build, weights_of
-from dopafed_common.progress import silent
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.reports.folder import read_result
-from dopafed_common.stages.evaluation import joined
+from dopafed_common.stages.table import joined
 from lone_node import LoneNode
 from programs import free_address, in_process
 from scans import write_enhanced, write_nifti, write_series
+from unpaced import prepare_unpaced
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 

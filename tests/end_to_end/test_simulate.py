@@ -19,11 +19,12 @@ from PIL import Image
 
 import dopafed as api
 from dopafed.simulation import launcher
-from dopafed.simulation.setup import lay_out, share_out
+from dopafed.simulation.setup import lay_out
+from dopafed.simulation.shares import share_out
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
+from dopafed_common.display import silent
 from dopafed_common.inference.attention import PictureFolder
-from dopafed_common.progress import silent
 from dopafed_server.enrolment.home import ServerHome
 from lone_node import examples_at
 from programs import COLD_COMMAND, COMMAND, HUNG, dopafed, eventually, running

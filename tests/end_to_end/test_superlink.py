@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import warm_start
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.review import review

@@ -18,17 +18,17 @@ import onnxruntime
 import pytest
 
 import dopafed as api
-from dopafed.simulation.overlap import with_overlap
-from dopafed.simulation.setup import share_out
+from dopafed.simulation.run import with_overlap
+from dopafed.simulation.shares import share_out
 from dopafed_client.boundary.file_list import FileList
-from unpaced import prepare_unpaced
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_result, read_study
-from dopafed_common.reports.pages.report import files_for_a_paper
-from dopafed_common.stages.evaluation import joined
+from dopafed_common.reports.report import files_for_a_paper
+from dopafed_common.stages.table import joined
 from lone_node import LoneNode, examples_at, write_table
 from programs import in_process
+from unpaced import prepare_unpaced
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 
@@ -229,7 +229,9 @@ def test_a_hospital_offers_columns_and_maps_its_spellings(tmp_path):
     settings = {"survey": {"share": 0.1}, "columns": {"sex": ["female", "male"], "age": [40.0]}}
     terms = node.propose(**settings).terms
     node.approve(data, **settings)
-    walk = prepare_unpaced(FileList(files=list(node.frozen().values())), [], terms, bytes(32), Machine(), silent)["survey"]
+    walk = prepare_unpaced(FileList(files=list(node.frozen().values())), [], terms, bytes(32), Machine(), silent)[
+        "survey"
+    ]
     walk.take_query(b"")
     vectors = np.concatenate(list(walk.vectors(np.arange(3))))
     assert (2 * vectors.sum(axis=0)).tolist() == pytest.approx([3, 1, 2, 0.5, 1.5, 1, 1, 1, 1])

@@ -14,8 +14,7 @@ from PIL import Image
 from dopafed import UserError, load_image, load_model
 from dopafed_client.contributions.table import OF_PATIENTS
 from dopafed_common.inputs.kinds import Pixels
-from dopafed_common.stages.kind import Recipe, StageKind
-from dopafed_common.stages.table import STAGES
+from dopafed_common.stages.table import STAGES, Recipe, StageKind
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study

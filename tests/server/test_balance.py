@@ -11,7 +11,7 @@ from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms

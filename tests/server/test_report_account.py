@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.node.participant import Participant
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL, RELEASES, REPORT, RESULT, SUMMARY, read_result, report_of
-from dopafed_common.reports.pages.report import files_for_a_paper
+from dopafed_common.reports.report import files_for_a_paper
 from dopafed_common.reports.result import Span
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Refusal, Refused

@@ -10,9 +10,9 @@ import pytest
 from dopafed_common.errors import RunError
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.reports.folder import MODEL, read_result
-from dopafed_server.job import Job
 from dopafed_server.planning.own_images import Inputs
 from dopafed_server.rounds.journal import Journal
+from dopafed_server.run_folder import Job
 from local_site import cut_short, faulty, story
 
 

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 from dopafed import UserError, load_model
-from dopafed.simulation.cells import write_cells
+from dopafed.simulation.demo import write_cells
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.folder import MODEL, REPORT, STUDENT, STUDY, SUMMARY, VOTES, read_products, read_result
-from dopafed_common.reports.result import Outcome
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes, Outcome
 from dopafed_common.wire.messages import FINISH, Finish, Refusal
-from dopafed_server.rounds.journal import Journal
-from dopafed_server.rounds.journal_files import COPIES, read_copies
+from dopafed_server.rounds.journal import COPIES, Journal, read_copies
 from finished import write_finished
 from hand_made import make_study
 from local_site import ask, story

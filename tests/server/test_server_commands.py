@@ -8,16 +8,16 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from dopafed.simulation.cells import CLASSES
+from dopafed.simulation.demo import CLASSES
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.node.app import client_app
 from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
 from dopafed_common.data.listing import read_listing
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.study.file import read_plan
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.service import finish_study, run_study

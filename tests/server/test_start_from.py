@@ -8,10 +8,10 @@ import pytest
 import safetensors.numpy
 
 from dopafed import UserError, plan_study, simulate
+from dopafed_common.display import silent
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.spec import HeadSpec, PixelsSpec
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL, STUDENT
 from dopafed_common.study.describe import describe
 from dopafed_common.study.file import read_plan

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from dopafed_client.contributions.votes import teaching
 from dopafed_common.errors import UserError
-from dopafed_common.reports.votes import NoisyVotes
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.study.describe import describe
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
@@ -120,8 +120,8 @@ def proposed(balance=None, **settings):
 def test_the_way_of_voting_changes_no_stage(settings):
     terms, unsmoothed = proposed(**settings), proposed(smoothing=False)
     assert terms.stages == unsmoothed.stages
-    assert terms.distillation.teachers.votes_by_likeness == (settings == {})
-    assert not unsmoothed.distillation.teachers.votes_by_likeness
+    assert terms.distillation.teachers.votes_by_similarity == (settings == {})
+    assert not unsmoothed.distillation.teachers.votes_by_similarity
 
 
 def test_a_review_names_the_votes_and_the_balance_and_a_student_is_not_balanced_by_itself():

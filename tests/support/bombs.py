@@ -20,7 +20,7 @@ from capped import GIB, cap, peak_memory
 from dicoms import write_dicom
 from dopafed_common.data import parallel
 from dopafed_common.data.inspection import all_readable, inspect
-from dopafed_common.data.listing import survey
+from dopafed_common.data.listing import list_examples
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
 
@@ -132,7 +132,7 @@ def _read(path):
     if path.suffix == ".toml":
         return read_plan(path).name
     if path.suffix in (".csv", ".xlsx", ".npz"):
-        return len(survey(path).records)
+        return len(list_examples(path).records)
     return all_readable(inspect([path]))[0].pixels
 
 

@@ -5,7 +5,7 @@ import torch
 
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier, _build
-from dopafed_common.models.networks import weights_of
+from dopafed_common.models.model import weights_of
 from dopafed_common.reports.folder import MODEL, write_run
 from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.study.terms import Study, Terms

@@ -27,10 +27,10 @@ from pydicom import uid
 from capped import GIB, cap, peak_memory
 from dicoms import ENCODERS, table, write_dicom
 from dopafed_client.node.join import read_invite
-from dopafed_common.data.classes import classes_of
+from dopafed_common.data.categories import classes_of
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, decode_resized
-from dopafed_common.data.listing import survey
+from dopafed_common.data.listing import list_examples
 from dopafed_common.errors import UserError
 from dopafed_common.study.describe import facts, stage_words
 from dopafed_common.study.file import read_plan
@@ -151,7 +151,9 @@ def label_tables(folder):
             path.write_bytes(damaged(chance, chance.choice(texts).encode(chance.choice(["utf-8", "utf-8", "utf-16"]))))
         else:
             path.write_bytes(hostile_zip(chance, (workbook if path.suffix == ".xlsx" else archive).getvalue()))
-        listing = survey(path, classes=chance.choice([None, ["x", "y"]]), multi_label=chance.choice([None, True]))
+        listing = list_examples(
+            path, classes=chance.choice([None, ["x", "y"]]), multi_label=chance.choice([None, True])
+        )
         classes_of(listing.records, listing.columns)
         for record in listing.records:
             decode(read_file(record.path), "image")

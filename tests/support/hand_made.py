@@ -13,9 +13,8 @@ from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.entries import Approval, Dataset, Trust, TrustedCard
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.preparation import over_patients
-from dopafed_client.boundary.release import release
-from dopafed_client.boundary.roster import Agreement
-from dopafed_client.boundary.walk import PatientWalk
+from dopafed_client.boundary.release import Agreement, release
+from dopafed_client.boundary.vector_sources import PatientSource
 from dopafed_client.contributions.table import OF_PATIENTS
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.backbones.pin import BackbonePin
@@ -26,8 +25,7 @@ from dopafed_common.privacy.integers import clipped_sum
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.stages.design import Design, PoolPin
-from dopafed_common.stages.table import STAGES, stages_of
-from dopafed_common.stages.voting import vote_bound
+from dopafed_common.stages.table import STAGES, stages_of, vote_bound
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Privacy, Study, Terms
 from dopafed_common.wire.messages import Round
@@ -170,7 +168,9 @@ class Hospital:
 
     def answer(self, roster, number=1, query=b"", stage="training"):
         request = Round(digest=self.agreement.study.digest, stage=stage, number=number, roster=roster)
-        return np.frombuffer(release(request, query, self.agreement, self.walks, self.ledger, 0, nullcontext), dtype="<u8")
+        return np.frombuffer(
+            release(request, query, self.agreement, self.walks, self.ledger, 0, nullcontext), dtype="<u8"
+        )
 
 
 def trust_in(study, names):
@@ -241,7 +241,7 @@ def statistics_for(cohort, terms):
 
 
 def scores_for(cohort, terms):
-    return PatientWalk([cohort], OF_PATIENTS["evaluation"](terms, Machine()), terms.design.tally.size)
+    return PatientSource([cohort], OF_PATIENTS["evaluation"](terms, Machine()), terms.design.tally.size)
 
 
 def clipped(blocks, stage):

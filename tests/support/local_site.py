@@ -14,22 +14,22 @@ from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import Participant
 from dopafed_client.node.worker import Worker
-from dopafed_common.data.classes import classes_of
+from dopafed_common.data.categories import classes_of
 from dopafed_common.data.listing import read_listing
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import read_result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
 from dopafed_server.app import server_app
 from dopafed_server.control import LiveRun
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.job import Job
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
+from dopafed_server.run_folder import Job
 from dopafed_server.transport.endpoint import listening
 from programs import eventually, free_address
 

@@ -8,8 +8,8 @@ import pytest
 
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node import connection, service
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
-from dopafed_common.progress import silent
 from programs import eventually
 
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import warm_start
-from dopafed_common.privacy.stream import Stream, fresh_stream
+from dopafed_common.privacy.noise import Stream, fresh_stream
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 from dopafed_client.boundary.entries import Release
+from dopafed_common.display import silent
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.study.plan import Plan
 from dopafed_server import app
 from dopafed_server.run_folder import RunFolder

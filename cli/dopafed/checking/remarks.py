@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 
-from dopafed_common.data.archive import is_archive
-from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.data.files import walk
+from dopafed_common.data.decoding.pixels import CtWindow
+from dopafed_common.data.example_types import EXAMPLE_TYPES
+from dopafed_common.data.files import is_archive, iter_files
 from dopafed_common.data.inspection import Inspected
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.per import PER
-from dopafed_common.data.sources import Source
+from dopafed_common.data.records import Source
 from dopafed_common.errors import UserError
 
 _SHOWN, _SERIES_SHOWN, _MAX_UNLISTED = 3, 20, 10_003
@@ -21,7 +20,7 @@ def some(names: Sequence[object], shown: int = _SHOWN) -> str:
 
 
 def remarks_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
-    count, unit = sum(record.patient is not None for record in listing.records), PER[listing.per].unit
+    count, unit = sum(record.patient is not None for record in listing.records), EXAMPLE_TYPES[listing.per].unit
     if not listing.has_patients:
         yield f"There are no patient ids, so a study can protect only single {unit}s."
     elif len(patients) == 1 < count:
@@ -41,7 +40,7 @@ def marks_of(found: Inspected) -> dict[str, bool]:
 
 
 def remarks_on_files(listing: Listing, marked: Mapping[str, list[Source]], window: CtWindow | None) -> Iterator[str]:
-    own_scale = PER[listing.per].wording.own_scale
+    own_scale = EXAMPLE_TYPES[listing.per].wording.own_scale
     headings = {
         "blank": "Of one colour throughout",
         "faint": "Nearly black or nearly white, which a wrong window, table or bit depth can cause",
@@ -65,7 +64,9 @@ def remarks_on_files(listing: Listing, marked: Mapping[str, list[Source]], windo
         listed = {str(path) for path in chain(listing.every_file, listing.masks, *listing.left_out.values())}
         try:
             # A label file may lie in a home folder, which is not worth searching whole.
-            unlisted = list(islice((path for path in walk(listing.source.parent) if path not in listed), _MAX_UNLISTED))
+            unlisted = list(
+                islice((path for path in iter_files(listing.source.parent) if path not in listed), _MAX_UNLISTED)
+            )
         except UserError as error:
             yield str(error)
         else:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from dopafed.checking.verdict import Verdict
 from dopafed_common.data.masks.canvas import Size
-from dopafed_common.data.sources import files_of
-from dopafed_common.terminal import harmless
+from dopafed_common.data.records import files_of
+from dopafed_common.display import harmless
 
 
 def as_json(verdict: Verdict) -> str:

@@ -9,16 +9,15 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.checking.verdict import Demands, Verdict
-from dopafed_common.data.masks.canvas import slices_of, the_piece
+from dopafed_common.data.example_types import ExampleType
+from dopafed_common.data.instances import Files, mosaic
+from dopafed_common.data.masks.canvas import masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
-from dopafed_common.data.per import Per
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source, files_of, masks_of
-from dopafed_common.data.views import mosaic
+from dopafed_common.data.records import Source, files_of, masks_of
 from dopafed_common.errors import UserError
-from dopafed_common.models.plan import ModelPlan
 from dopafed_common.storage import write_whole
+from dopafed_common.study.plan import ModelPlan
 
 _COLUMNS, _ROWS, _MAX_CLASSES = 8, 8, 40
 _TILE, _GAP, _LINE = 224, 6, 20
@@ -64,7 +63,7 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
     write_whole(path, content.getvalue(), private=True)
 
 
-def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+def _tile(source: Source, per: ExampleType, demands: Demands) -> Image.Image:
     """An exam's views share its tile."""
     size = demands.image_size or ModelPlan(per=per.name).size
     views = [view.pixels for view in per.instances(Files(source), demands.ct_window, size)]
@@ -73,12 +72,12 @@ def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)
 
 
-def _outlined(source: Source, per: Per, demands: Demands) -> Image.Image:
+def _outlined(source: Source, per: ExampleType, demands: Demands) -> Image.Image:
     """The slice with most of the structures."""
     from dopafed_common.reports.overlays import fullest, overlay  # It imports torch.
 
     files, values = Files(source), demands.task.spelling.get("mask_values") if demands.task else None
-    canvas, pixels = slices_of(files, the_piece(files, per), demands.ct_window, demands.image_size or _TILE)
+    canvas, pixels = slices_of(files, masked_source(files, per), demands.ct_window, demands.image_size or _TILE)
     flags, _ = read_masks(masks_of(source), files, canvas, Structures(demands.classes or (), values))
     return overlay(canvas, pixels, flags, fullest(flags), _TILE)
 

@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from dopafed.checking.remarks import marks_of, remarks_on_files, remarks_on_patients, some
-from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
-from dopafed_common.data.identity import doubts_about
+from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, ExampleType, Scope, example_type_named
+from dopafed_common.data.examples import Series
+from dopafed_common.data.identity import id_warnings
 from dopafed_common.data.inspection import inspect, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, left_out_words, survey
+from dopafed_common.data.listing import Listing, left_out_words, list_examples
 from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.masks.finding import naming_masks
-from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.series import Series
-from dopafed_common.data.sources import Source
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Record, Source
 from dopafed_common.data.text import class_key
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
-from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.segmentation import Segmentation
@@ -53,7 +52,7 @@ class Demands:
         series: dict[str, str] | None = None,
         declared: Mapping[str, Any] | None = None,
     ) -> "Demands":
-        asked = Scope(per_named(per), None if series is None else Series.checked(series, "The series"))
+        asked = Scope(example_type_named(per), None if series is None else Series.checked(series, "The series"))
         plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
         task, classes = plan.task if plan.task_name else None, plan.classes or plan.task.default_classes
         if study is None:
@@ -74,25 +73,27 @@ class Verdict:
     patients: int | None = None
     classes: dict[str, list[Record]] = field(default_factory=dict)
     task: Task = SINGLE_LABEL
-    per: Per = IMAGE
+    per: ExampleType = IMAGE
     left_out: dict[str, int] = field(default_factory=dict)
     mask_sizes: dict[str, list[Size]] = field(default_factory=dict)
     """Each structure's size in each of the records."""
 
 
-def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
+def check_data(
+    data: Path, reading: ReadOptions, demands: Demands, progress: Progress, accept_ids: bool = False
+) -> Verdict:
     """With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
         if demands.task:
             listing = demands.task.survey(data, reading, demands.classes, demands.scope)
         else:
             with naming_masks(data, reading, demands.scope):
-                listing = survey(
+                listing = list_examples(
                     data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope
                 )
     except UserError as error:
         return Verdict([str(error)])
-    task, per = demands.task or task_of(listing), PER[listing.per]
+    task, per = demands.task or task_of(listing), EXAMPLE_TYPES[listing.per]
     problems, records = [*listing.problems, *_unmet(listing, demands, task)], []
     first: dict[bytes, Record] = {}
     twins: dict[bytes, list[Record]] = defaultdict(list)
@@ -123,7 +124,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     problems += [f"{_names(same)} {same_as} the same picture, {h}" for same, h in zip(sets, harms, strict=True) if h]
     repeats = [_names(same) for same, harm in zip(sets, harms, strict=True) if not harm]
     patients = {record.patient for record in records if record.patient}
-    doubts = [doubt.words for doubt in doubts_about(listing.identified, listing.header)]
+    doubts = [doubt.words for doubt in id_warnings(listing.identified, listing.header)]
     if not accept_ids:
         problems += [f"{words}, or overrule this with --accept-ids REASON" for words in doubts]
     notes = [

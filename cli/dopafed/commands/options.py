@@ -15,8 +15,7 @@ from typer.utils import get_params_from_function
 from dopafed_client.consent.typed_values import parsed_aliases, parsed_columns
 from dopafed_common.data.links import refuse_loop
 from dopafed_common.errors import UserError
-from dopafed_common.models.families import BY_MODEL_NAME, TUNINGS
-from dopafed_common.models.student_kinds import ON_PIXELS, ON_TOKENS, STUDENTS
+from dopafed_common.models.families import BY_MODEL_NAME, ON_PIXELS, ON_TOKENS, STUDENTS, TUNINGS
 
 _MAX_NUMBER = 2**63
 

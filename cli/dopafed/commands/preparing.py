@@ -49,12 +49,12 @@ def check(
         from dopafed.checking.report import as_json, in_words
         from dopafed.checking.sheet import refuse_place, write_sheet
         from dopafed.checking.verdict import Demands, check_data
-        from dopafed_common.data.reading import Reading
+        from dopafed_common.data.read_options import ReadOptions
 
         demands = Demands.of(study, multi_label, options.parsed_window(ct_window), per, wanted_series, declared)
         if contact_sheet:
             refuse_place(contact_sheet, data)
-        verdict = check_data(data, Reading.checked(reading, "The command"), demands, progress, bool(accept_ids))
+        verdict = check_data(data, ReadOptions.checked(reading, "The command"), demands, progress, bool(accept_ids))
     limit = None if json else MAX_LISTED
     shown = replace(verdict, problems=grouped(verdict.problems, limit), notes=grouped(verdict.notes, limit))
     typer.echo(as_json(shown) if json else in_words(shown))

@@ -80,14 +80,14 @@ def predict(
     """Classify, measure or segment images or exams, and print CSV."""
     model = _loaded(run_dir, student or attention is not None, device)
 
-    from dopafed_common.data.reading import Reading
+    from dopafed_common.data.read_options import ReadOptions
     from dopafed_common.inference.prediction import write_predictions
 
     if model.decision:
         _warn(f"This model's decision: {model.decision}.")
     if not model.domain.appearance:
         _warn(model.domain.words)
-    how = Reading.checked(reading, "The command")
+    how = ReadOptions.checked(reading, "The command")
     if model.spec.outlines:
         from dopafed_common.inference.segmenting import write_outlines
 

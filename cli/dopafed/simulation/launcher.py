@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import traceback
-from dopafed_client.node.participant import SIMULATED
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,11 +34,12 @@ from dopafed.simulation.setup import (
 from dopafed.simulation.watch import Reporter
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
+from dopafed_client.node.participant import SIMULATED
 from dopafed_client.node.service import run_node
 from dopafed_common.data.parallel import CORES
 from dopafed_common.display import logging_to
 from dopafed_common.errors import DopafedError, UserError
-from dopafed_common.inputs.backbones.loading import import_transformers
+from dopafed_common.inputs.backbones.transformers_network import import_transformers
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.reports.folder import OWN_MODELS
 from dopafed_common.storage import write_whole
@@ -122,7 +122,7 @@ def main(workspace: Path) -> None:
     """Start the workspace's server and hospitals, and report how each of them ends."""
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
-        importlib.import_module("dopafed_common.models.students.fitting")
+        importlib.import_module("dopafed_common.models.students.networks")
     if setup.plan.model.family.has_backbone:
         importlib.import_module("huggingface_hub.file_download")
     # With a warm cache, a head loads no backbone, and these imports would only delay its start.

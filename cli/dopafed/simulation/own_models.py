@@ -8,11 +8,11 @@ import numpy as np
 from dopafed.simulation.setup import SHARE, Setup, hospital_home
 from dopafed_client.adaptation.fitting import Examples, numbered
 from dopafed_client.adaptation.models import adapter_for, own_models
-from dopafed_common.data.sources import files_of
+from dopafed_common.data.records import files_of
+from dopafed_common.display import OWN_MODELS, Progress
 from dopafed_common.inference.prediction import model_path
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import OWN_MODELS, Progress
 from dopafed_common.reports.adaptation import OwnModels
 from dopafed_server.planning.own_images import OwnImages
 

@@ -22,7 +22,7 @@ from dopafed.simulation.shares import SharedData
 from dopafed.simulation.watch import LOG, Receiver, Watch
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.sources import files_of
+from dopafed_common.data.records import files_of
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError
 from dopafed_common.places import cache_folder
@@ -37,8 +37,7 @@ from dopafed_common.reports.folder import (
     read_study,
     write_run,
 )
-from dopafed_common.reports.releases import OwnReleases
-from dopafed_common.reports.result import Result
+from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.storage import sole_use
 from dopafed_server.enrolment.home import ServerHome
 

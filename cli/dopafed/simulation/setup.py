@@ -23,9 +23,9 @@ from dopafed_client.consent.identity import Overruling
 from dopafed_client.home.folder import FOLDER, IDENTITY_KEY, NodeHome
 from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.reading import AS_FOUND, Reading
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.errors import UserError
-from dopafed_common.identity.cards import Card
+from dopafed_common.identity.keys import Card
 from dopafed_common.schema import Document, Text
 from dopafed_common.storage import private_folder, write_whole
 from dopafed_common.study.plan import Plan, PrivacyPlan
@@ -55,7 +55,7 @@ class Setup(Document):
     accept_ids: Text | None = None
     adapt: bool = False
     test_owners: dict[str, str] = Field(default={})
-    reading: Reading = AS_FOUND
+    reading: ReadOptions = AS_FOUND
     """How the hospitals read their shares."""
 
 
@@ -99,7 +99,7 @@ def lay_out(
         write_share(home / SHARE, records, listing.has_patients, shared.plan)
     hand_out_cards([hospital_home(workspace, name) for name in shared.shares])
     own: dict[str, Any] = {}
-    aliased = Reading(series_aliases=shared.series_aliases, columns=column_headers(shared.plan))
+    aliased = ReadOptions(series_aliases=shared.series_aliases, columns=column_headers(shared.plan))
     for split in ("public", "test"):
         records = listing.split(split)
         if records and getattr(shared.plan.data, split) is None:
@@ -148,7 +148,7 @@ def trust_cards(home: NodeHome) -> None:
 
 
 def add_share(
-    home: NodeHome, listing: Listing, privacy: PrivacyPlan, accept_ids: str | None, reading: Reading = AS_FOUND
+    home: NodeHome, listing: Listing, privacy: PrivacyPlan, accept_ids: str | None, reading: ReadOptions = AS_FOUND
 ) -> None:
     """Add a hospital's share as its dataset, with a cap that is just enough for the one study."""
     add_dataset(
@@ -172,7 +172,3 @@ def approve_unreviewed(home: NodeHome) -> str | None:
         return None
     approve_at_once(home, proposals[-1].digest, _DATASET)
     return proposals[-1].terms.name
-
-
-from dopafed.simulation.shares import share_out as share_out  # SHIM  # noqa
-from dopafed.simulation.shares import SharedData as SharedData  # SHIM  # noqa

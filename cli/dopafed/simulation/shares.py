@@ -17,22 +17,26 @@ from typing import Any
 
 import numpy as np
 
+from dopafed_common.data.categories import columns_of
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, Scope, example_type_named
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.groups import columns_of
-from dopafed_common.data.identity import Doubt, doubts_about, images_in_common, refusal
+from dopafed_common.data.identity import IdWarning, id_warnings, images_in_common, refusal
 from dopafed_common.data.inspection import Inspected, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, sound, survey, warn_of_guesses
+from dopafed_common.data.listing import (
+    Listing,
+    list_examples,
+    require_no_problems,
+    seeded_draw,
+    warn_of_guesses,
+    with_splits,
+)
 from dopafed_common.data.masks.finding import naming_masks
-from dopafed_common.data.per import IMAGE, PER, Scope, per_named
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Row
-from dopafed_common.data.sources import files_of
-from dopafed_common.data.splits import seeded_draw, with_splits
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
+from dopafed_common.data.records import Record, Row, files_of
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
-from dopafed_common.stages.settings import DistillationPlan, EvaluationPlan, SurveyPlan
+from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, SurveyPlan
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import MAX_HOSPITALS, Plan, unit_problem
 from dopafed_server.planning.earlier import continued
@@ -65,15 +69,15 @@ def share_out(
     partition: str,
     changes: Mapping[str, Any],
     distill: bool = False,
-    reading: Reading = AS_FOUND,
+    reading: ReadOptions = AS_FOUND,
     *,
-    refuse_doubts: bool = False,
+    refuse_warnings: bool = False,
     surveyed: Sequence[str] | None = None,
 ) -> SharedData:
     """Complete a study's plan from the data, which a simulation may read, and deal it out to `count` hospitals.
 
     `changes` are dotted keys that override the `study` file, and `surveyed` are the columns of a survey. What the
-    identity check finds is a warning, or with `refuse_doubts` an error.
+    identity check finds is a warning, or with `refuse_warnings` an error.
     """
     method = Partition.parse(partition)
     plan = read_plan(study) if study else Plan(name="simulation")
@@ -86,22 +90,22 @@ def share_out(
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MAX_HOSPITALS} (found {count}).")
 
     is_task_declared = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
-    scope = Scope(per_named(plan.model.per), plan.model.series)
+    scope = Scope(example_type_named(plan.model.per), plan.model.series)
     if is_task_declared:
-        listing = sound(plan.task.survey(data, reading, plan.classes, scope, method.column))
+        listing = require_no_problems(plan.task.survey(data, reading, plan.classes, scope, method.column))
     else:
         with naming_masks(data, reading, scope):
-            listing = sound(survey(data, reading, extra_column=method.column, scope=scope))
-    if listing.unused_ids and refuse_doubts:
+            listing = require_no_problems(list_examples(data, reading, extra_column=method.column, scope=scope))
+    if listing.unused_ids and refuse_warnings:
         raise refusal(listing.unused_ids, listing.source)
     warn_of_guesses(listing)
-    per = PER[listing.per]
+    per = EXAMPLE_TYPES[listing.per]
     plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
     problem = unit_problem(plan.unit, per)
     if problem:
         raise UserError(problem)
     listing = _with_usable_splits(listing, plan)
-    unit = _protected_unit(listing, plan, refuse_doubts)
+    unit = _protected_unit(listing, plan, refuse_warnings)
     plan = _completed(plan, listing, reading, columns)
 
     training = listing.split("train")
@@ -154,9 +158,9 @@ def _with_usable_splits(listing: Listing, plan: Plan) -> Listing:
     return listing
 
 
-def _protected_unit(listing: Listing, plan: Plan, refuse_doubts: bool) -> str:
+def _protected_unit(listing: Listing, plan: Plan, refuse_warnings: bool) -> str:
     """Return the unit of privacy. If it is the patient, check that the ids can stand for people."""
-    per = PER[listing.per]
+    per = EXAMPLE_TYPES[listing.per]
     unit = plan.privacy.unit or ("patient" if listing.has_patients else per.unit)
     if unit == "patient" and not listing.has_patients:
         raise UserError(
@@ -165,7 +169,7 @@ def _protected_unit(listing: Listing, plan: Plan, refuse_doubts: bool) -> str:
         )
     warnings = _identity_warnings(listing) if unit == "patient" else []
     if warnings:
-        if refuse_doubts:
+        if refuse_warnings:
             raise refusal(warnings, listing.source, f" Or protect single {per.unit}s, with --unit {per.unit}.")
         log.warning(
             "The stated ε holds only if each id is one person, and %s (1 of %d).", warnings[0].words, len(warnings)
@@ -173,7 +177,7 @@ def _protected_unit(listing: Listing, plan: Plan, refuse_doubts: bool) -> str:
     return unit
 
 
-def _completed(plan: Plan, listing: Listing, reading: Reading, columns: Sequence[str]) -> Plan:
+def _completed(plan: Plan, listing: Listing, reading: ReadOptions, columns: Sequence[str]) -> Plan:
     """Read from the data what a real study must declare: its classes, its range and the groups of its `columns`."""
     if plan.ordered and not plan.classes:
         raise UserError("ordered needs the classes in their order. List them in the study file.")
@@ -191,7 +195,7 @@ def _completed(plan: Plan, listing: Listing, reading: Reading, columns: Sequence
     return plan
 
 
-def _identity_warnings(listing: Listing) -> list[Doubt]:
+def _identity_warnings(listing: Listing) -> list[IdWarning]:
     """Return the signs that an id is not one person.
 
     Each hospital checks its own share's images, but a file that two patients have may go to two hospitals.
@@ -210,7 +214,7 @@ def _identity_warnings(listing: Listing) -> list[Doubt]:
         for row, found in zip(copies, inspect_files([row.path for row in copies]), strict=True)
         if isinstance(found, Inspected) and not found.is_blank
     ]
-    return [*doubts_about(listing.identified, listing.header), *images_in_common(images)]
+    return [*id_warnings(listing.identified, listing.header), *images_in_common(images)]
 
 
 @dataclass(frozen=True)
@@ -297,6 +301,3 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
             others += map(dict(record.details).get, plan.columns)
             rows.writerows([image, *others] for image in files_of(record.path))
     return path
-
-
-by_chance = at_random  # SHIM

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopafed_common.data.csv_export import csv_for_excel
 from dopafed_common.data.images import as_png
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.views import View
+from dopafed_common.data.instances import Files, Instance
+from dopafed_common.data.text import csv_for_excel
 from dopafed_common.inference.prediction import answer_for
 from dopafed_common.inference.segmenting import outline_of, scan_of
 from dopafed_common.models.classifier import Classifier
@@ -75,11 +74,11 @@ def _classified(model: Classifier, files: Files, with_frames: bool) -> Reply:
     return reply
 
 
-def _frame(view: View) -> Frame:
+def _frame(view: Instance) -> Frame:
     return Frame(view.name, as_png(view.pixels.transpose(1, 2, 0)))
 
 
-def _slices(view: View) -> Iterator[View]:
+def _slices(view: Instance) -> Iterator[Instance]:
     """Yield a volume's slices in their order, or else the view itself."""
     halves = view.halves()
     if not halves:

@@ -19,7 +19,7 @@ from dopafed_common.hosting import bare_app
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.adaptation import Adaptation
 from dopafed_common.reports.overlays import legend
-from dopafed_common.reports.pages.rendering import render
+from dopafed_common.reports.rendering import render
 from dopafed_common.reports.result import Result
 
 _WARNING = "A research model, and not a medical device."

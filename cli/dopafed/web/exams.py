@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
-from dopafed_common.data.decoding.picture import is_volume_content
+from dopafed_common.data.decoding.pixels import is_volume_content
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.headers import NOT_DICOM, Header, header_in
-from dopafed_common.data.labels.strays import kind_by_name
+from dopafed_common.data.instances import Files
+from dopafed_common.data.labels.references import kind_by_name
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.per import Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam
+from dopafed_common.data.records import Exam
 
 
 @dataclass

@@ -10,11 +10,11 @@ from fastapi.responses import HTMLResponse
 
 from dopafed_common.hosting import bare_app, hosting
 from dopafed_common.reports.folder import ADAPTATION, RESULT, STUDY, read_study, report_of
-from dopafed_common.reports.pages.rendering import render
-from dopafed_common.reports.pages.report import report
+from dopafed_common.reports.rendering import render
+from dopafed_common.reports.report import report
 from dopafed_common.reports.result import Outcome, result_of
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.rounds.journal_files import history_in
+from dopafed_server.rounds.journal import history_in
 from dopafed_server.status import status_of
 
 _WATCHED_FOR = 12.0

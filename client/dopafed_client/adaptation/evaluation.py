@@ -11,18 +11,16 @@ import numpy as np
 
 from dopafed_client.adaptation.patients import is_unchanged, node_of, was_approved
 from dopafed_client.catalogue.past_studies import examples_of
-from dopafed_common.data.groups import group_names
-from dopafed_common.data.inspection import MEND
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Source
-from dopafed_common.display import showing
+from dopafed_common.data.categories import group_names
+from dopafed_common.data.inspection import FIX_FILES
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Source
+from dopafed_common.display import Progress, Shown, showing, silent
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.prediction import load_model
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import Progress, silent
 from dopafed_common.reports.folder import STUDY, is_ordered, read_origin, read_study
-from dopafed_common.reports.summary import in_lines
-from dopafed_common.shown import Shown
+from dopafed_common.reports.scores import in_lines
 from dopafed_common.tasks.exact_report import Who, reported, who_of
 from dopafed_common.tasks.readings import Asked
 from dopafed_common.tasks.task import Outcomes
@@ -49,7 +47,7 @@ def evaluate(
     Without `data`, a run folder in a node's home is scored on the patients whom its study held out there. `split` may
     be "all". By default it is the test split, if the data has splits.
     """
-    run, how = Path(run_dir), Reading.checked(dict(reading or {}), "The reading of the data")
+    run, how = Path(run_dir), ReadOptions.checked(dict(reading or {}), "The reading of the data")
     levels = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
     asked = Asked.checked({key: level for key, level in levels.items() if level is not None}, "The command")
     model = load_model(run, student=student, device=device)
@@ -78,7 +76,9 @@ class _Scored(NamedTuple):
     is_unseen: bool
 
 
-def _of_data(run: Path, model: Classifier, data: Path, reading: Reading, split: str | None, by: str | None) -> _Scored:
+def _of_data(
+    run: Path, model: Classifier, data: Path, reading: ReadOptions, split: str | None, by: str | None
+) -> _Scored:
     task, classes, scope = model.task, model.classes, model.spec.scope
     listing = task.listing(data, model.spec.input.per.for_scoring(reading.offering([by] if by else [])), classes, scope)
     split = split or ("test" if listing.has_splits else "all")
@@ -127,5 +127,5 @@ def _outcomes(model: Classifier, sources: Sequence[Source], progress: Progress) 
             rows.append(model.outcomes(inputs))
         progress("Scoring", start + len(some), len(sources))
     if problems:  # Scores without them would look better or worse than they are.
-        raise listed(MEND, problems)
+        raise listed(FIX_FILES, problems)
     return np.concatenate(rows)

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from dopafed_common.models.outliner import Outliner
-from dopafed_common.models.spec import OutlineSpec
+from dopafed_common.models.segmenter import Segmenter
+from dopafed_common.models.spec import SegmentationSpec
 from dopafed_common.tasks.overlaps import dice
 from dopafed_common.tasks.task import Task
 
@@ -240,12 +240,12 @@ class PixelProblem:
     matrix, structures × inputs, with its mean token projected out.
     """
 
-    def __init__(self, spec: OutlineSpec, examples: Examples, shared_weight: Tensor) -> None:
+    def __init__(self, spec: SegmentationSpec, examples: Examples, shared_weight: Tensor) -> None:
         self.examples = examples
         self.numbers = examples.targets.size * spec.points
         self._spec = spec
         self._shared_weight = shared_weight
-        self._centring = Outliner(spec)
+        self._centring = Segmenter(spec)
         if spec.centred_features:
             mean = torch.from_numpy(spec.input.mean_features(examples.features)).sum(dim=0)
             self._centring.direction.copy_(normalize(mean, dim=0))
@@ -273,12 +273,12 @@ class PixelProblem:
         # The network's last input is constant, so the weights hold the bias.
         return OwnHead(float(weights @ shares), (heads @ shares).T, torch.zeros(heads.shape[1]))
 
-    def _side_by_side(self, rows: Rows, settings: int) -> tuple[Outliner, Tensor]:
+    def _side_by_side(self, rows: Rows, settings: int) -> tuple[Segmenter, Tensor]:
         """Return a network and samples that have the structures once for each setting. No structure affects another."""
         structures = self._spec.structures
         samples = torch.from_numpy(self.examples.features[rows])
         inputs, masks, areas = samples.tensor_split([-len(structures) - 1, -1], dim=2)
-        network = Outliner(self._spec.model_copy(update={"structures": structures * settings}))
+        network = Segmenter(self._spec.model_copy(update={"structures": structures * settings}))
         return network, torch.cat([inputs, *[masks] * settings, areas], dim=2)
 
     def _matrix(self, weights: Tensor, heads: Tensor) -> Tensor:

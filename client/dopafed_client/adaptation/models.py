@@ -24,15 +24,15 @@ from dopafed_client.adaptation.fitting import (
     Recipe,
     fit_heads,
 )
-from dopafed_common.data.classes import Target
-from dopafed_common.data.sources import Source
+from dopafed_common.data.categories import Target
+from dopafed_common.data.records import Source
+from dopafed_common.display import EMBEDDING, Progress, silent
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.adapted import Adapted
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.models.networks import weights_of
-from dopafed_common.models.outliner import Outliner
-from dopafed_common.models.spec import AdaptedSpec, OutlineSpec
-from dopafed_common.progress import EMBEDDING, Progress, silent
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import Adapted
+from dopafed_common.models.segmenter import Segmenter
+from dopafed_common.models.spec import AdaptedSpec, SegmentationSpec
 from dopafed_common.reports.adaptation import HospitalScores, OwnModels
 from dopafed_common.tasks.task import Outcomes
 
@@ -148,7 +148,7 @@ class _ExampleAdapter(Adapter):
 class _PixelAdapter(Adapter):
     """The shared network is itself linear in each pixel's features, so the head is added to its weights."""
 
-    def __init__(self, shared: Classifier, segmenter: OutlineSpec) -> None:
+    def __init__(self, shared: Classifier, segmenter: SegmentationSpec) -> None:
         super().__init__(shared)
         self._segmenter = segmenter
         self._shared_weight = shared.network.projected(shared.network.linear.weight.detach())
@@ -167,8 +167,8 @@ class _PixelAdapter(Adapter):
         return PixelProblem(self._segmenter, training, self._shared_weight)
 
     @torch.no_grad()
-    def _network(self, head: OwnHead) -> Outliner:
-        network = Outliner(self._segmenter)
+    def _network(self, head: OwnHead) -> Segmenter:
+        network = Segmenter(self._segmenter)
         network.linear.weight.copy_(head.weight_of_shared * self._shared_weight + head.weight)
         return network
 

@@ -6,16 +6,14 @@ from pathlib import Path
 
 from dopafed_client.catalogue.past_studies import Trained, examples_of, trained_on
 from dopafed_client.home.folder import FOLDER, LEDGER, NodeHome
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, warn_of_guesses
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import Source, files_of, masks_of
-from dopafed_common.data.splits import TEST_SHARE, with_splits
+from dopafed_common.data.listing import TEST_SHARE, Listing, warn_of_guesses, with_splits
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Record, Source, files_of, masks_of
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Study
@@ -78,7 +76,7 @@ def of_approval(node: NodeHome, study: Study) -> LocalImages:
     return LocalImages(training, scored, source, notes)
 
 
-def of_data(data: Path, reading: Reading, study: Study, node: NodeHome | None) -> LocalImages:
+def of_data(data: Path, reading: ReadOptions, study: Study, node: NodeHome | None) -> LocalImages:
     """Split a dataset's examples. `node` is the one that approved the study, if the run folder lies in its home."""
     terms = study.terms
     listing = terms.model.task.listing(data, reading, terms.classes, terms.model.scope)
@@ -125,7 +123,8 @@ def _unseen(listing: Listing, trained: Trained) -> set[Record]:
     if trained.has_ids and not listing.has_patients:
         raise UserError(
             f"The study's files have patient ids and {listing.source} has none, so its patients cannot be kept from "
-            "being scored. Give the same options as at `node add`, such as --patient-column, or leave out DATA."
+            "being scored. Give the same options as when the dataset was added, such as --patient-column, or "
+            "leave out DATA."
         )
     found = zip(listing.files, all_readable(inspect_files(listing.files)), strict=True)
     used = {path for path, one in found if trained.has_image(one.sha256) or trained.has_image(one.pixels)}

@@ -15,18 +15,16 @@ from typing import Any
 from dopafed_client.adaptation.fitting import MIN_PATIENTS, Examples, numbered
 from dopafed_client.adaptation.models import adapter_for
 from dopafed_client.adaptation.patients import Image, LocalImages, node_of, of_approval, of_data, was_approved
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.display import showing
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
+from dopafed_common.display import Progress, Shown, showing, silent
 from dopafed_common.errors import UserError
 from dopafed_common.inference.prediction import model_path
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import read_private_model
 from dopafed_common.places import cache_folder
-from dopafed_common.progress import Progress, silent
 from dopafed_common.reports.adaptation import MODELS, Adaptation, Difference, Verdict
 from dopafed_common.reports.folder import read_result, read_study, report_of, write_adaptation
-from dopafed_common.shown import Shown
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.bootstrap import Draws, Resampled, intervals, resampled, rounded
 from dopafed_common.tasks.figures import MEASURES
@@ -52,7 +50,7 @@ def adapt(
     `alone`, the folder gets the model that owes nothing to the study. `reading` is as for `simulate`.
     """
     run, folder = Path(run_dir), Path(out)
-    options = Reading.checked(dict(reading or {}), "The reading of the data")
+    options = ReadOptions.checked(dict(reading or {}), "The reading of the data")
     study, node = read_study(run, read_result(run).digest), node_of(run)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out.")

@@ -31,7 +31,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_client.boundary.cohort import Cohort, Places
-from dopafed_common.models.networks import Cnn, Head, load_weights, weights_like
+from dopafed_common.models.model import load_weights, weights_like
+from dopafed_common.models.networks import Cnn, Head
 from dopafed_common.models.spec import CnnSpec, HeadSpec
 from dopafed_common.privacy.exact import Link, exact_input, exact_logit_gradients, exact_weights
 from dopafed_common.privacy.integers import Block, Products

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.pacing import Capacity, Pacer
-from dopafed_client.boundary.walk import ExcludingWalk, Walk
+from dopafed_client.boundary.vector_sources import ExcludingSource, VectorSource
 from dopafed_client.contributions.contribution import Teach
 from dopafed_common.data.images import resized
 from dopafed_common.inputs.machine import Machine
@@ -120,7 +120,12 @@ class RoundTrial:
     """Tries each query on two equal groups of made-up patients, in a walk like the one over the real patients."""
 
     def __init__(
-        self, stage: Stage, terms: Terms, machine: Machine, pacer: Pacer, walk_over: Callable[[Sequence[Cohort]], Walk]
+        self,
+        stage: Stage,
+        terms: Terms,
+        machine: Machine,
+        pacer: Pacer,
+        walk_over: Callable[[Sequence[Cohort]], VectorSource],
     ) -> None:
         kinds, capacity = STAGES[stage.name].inputs(terms.design), pacer.capacity
         self._stage = stage
@@ -148,11 +153,11 @@ class RoundTrial:
         return seconds * self._count / self._group + self._other_seconds
 
 
-class PacedWalk:
+class PacedSource:
     """A walk with the windows in which it is used."""
 
     def __init__(
-        self, walk: ExcludingWalk, trial: Callable[[bytes], float], pacer: Pacer, exclusion_seconds: float
+        self, walk: ExcludingSource, trial: Callable[[bytes], float], pacer: Pacer, exclusion_seconds: float
     ) -> None:
         """`trial` gives the seconds that a query may take, and `exclusion_seconds` is what an exclusion may take."""
         self.exclusion_seconds = exclusion_seconds

@@ -14,10 +14,9 @@ from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.presence import Presence
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_common.data.limits import ImageError
-from dopafed_common.inputs.kinds import Input
-from dopafed_common.inputs.reader import InputReader
+from dopafed_common.display import Progress
+from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.progress import Progress
 from dopafed_common.tasks.task import Task
 
 Places = NDArray[np.intp]

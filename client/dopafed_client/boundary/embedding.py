@@ -11,11 +11,11 @@ from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.pacing import MEGABYTE, Pacer, inputs_by_side
 from dopafed_common.data.limits import ImageError
+from dopafed_common.display import EMBEDDING, READING_HELD_OUT, Progress
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.progress import EMBEDDING, READING_HELD_OUT, Progress
 from dopafed_common.storage import private_folder
 from dopafed_common.study.terms import Terms
 

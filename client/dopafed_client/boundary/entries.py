@@ -12,8 +12,8 @@ from pydantic_core import from_json
 
 from dopafed_client.boundary.pacing import Capacity
 from dopafed_common.data.identity import Kind
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.rows import Layout
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
+from dopafed_common.data.records import Layout
 from dopafed_common.formats.ledger import upgraded_entry
 from dopafed_common.privacy.rules import RuleName
 from dopafed_common.privacy.stage import Stage, Unit
@@ -56,7 +56,7 @@ class Dataset(Decision):
     delta_cap: Annotated[float, Field(gt=0, lt=1)]
     unit: Unit
     colluders: Colluders
-    reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
+    reading: Annotated[ReadOptions, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     plain_sums: Annotated[bool, Field(exclude_if=unset)] = False
     """Whether the operator has ruled out the filter."""
 
@@ -91,7 +91,7 @@ class Version(Decision):
     kind: Literal["version"] = "version"
     dataset: Name
     number: Annotated[int, Field(ge=1)]
-    reading: Reading
+    reading: ReadOptions
     layout: Layout
     per: str
     """Whether its images, exams or volumes were checked to have one label each."""
@@ -146,7 +146,7 @@ class Approval(Decision):
     participants: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
     """The hash of the list of those who were charged."""
     budgets: Annotated[Budgets, Field(exclude_if=unset)] = Field(default={})
-    reading: Annotated[Reading, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
+    reading: Annotated[ReadOptions, Field(exclude_if=lambda reading: reading == AS_FOUND)] = AS_FOUND
     """The dataset's options, with the aliases that were given for this study."""
     capacity: Annotated[Capacity, Field(exclude_if=lambda capacity: capacity == Capacity())] = Capacity()
     """The capacity of that version."""

@@ -8,8 +8,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
-from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN, Target
-from dopafed_common.data.sources import Exam, Mask, Source
+from dopafed_common.data.categories import ABSENT, PRESENT, UNKNOWN, Target
+from dopafed_common.data.records import Exam, Mask, Source
 from dopafed_common.formats.documents import FILE_LIST, Stored
 from dopafed_common.privacy.assignment import grouped
 from dopafed_common.privacy.stage import Unit

@@ -20,8 +20,8 @@ from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source
+from dopafed_common.display import Progress, silent
 from dopafed_common.inputs.reader import Input
-from dopafed_common.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 

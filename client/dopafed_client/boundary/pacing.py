@@ -27,10 +27,10 @@ from pydantic import Field
 
 from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.parallel import THREADS
+from dopafed_common.display import WAITING, Progress, silent
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.reader import FLOAT_BYTES, Input
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.progress import WAITING, Progress, silent
 from dopafed_common.schema import Document
 from dopafed_common.stages.table import STAGES
 from dopafed_common.storage import private_folder
@@ -228,6 +228,3 @@ def wait_until(deadline: float, progress: Progress, fill: Callable[[], object] |
             time.sleep(min(deadline - now, _MAX_SLEEP))
     if total > 0:
         progress(WAITING, total, total)
-
-
-lasting = padded_to  # SHIM

@@ -11,28 +11,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dopafed_client.boundary import blanks
-from dopafed_client.boundary.blanks import PacedWalk, RoundTrial
-from dopafed_client.boundary.cnn_batches import CnnWalk
+from dopafed_client.boundary.batches import CnnSource, HeadSource
+from dopafed_client.boundary.blanks import PacedSource, RoundTrial
 from dopafed_client.boundary.cohort import Cohort, load_cohort
 from dopafed_client.boundary.embedding import Readers, progress_as, progress_of_side
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.head_batches import HeadWalk
 from dopafed_client.boundary.overlap import own_images_check
 from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.boundary.presence import Hashed, Presence
-from dopafed_client.boundary.walk import PatientWalk, RemainingWalk, TeacherWalk, Walk
+from dopafed_client.boundary.vector_sources import PatientSource, RemainingSource, TeacherSource, VectorSource
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
+from dopafed_common.display import PUBLIC, Progress
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Neighbours, Stage
-from dopafed_common.progress import PUBLIC, Progress
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
 
 # By stage and model family, the only walks in which patients share a batch.
-_IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], Walk]] = {
-    ("training", "head"): HeadWalk,
-    ("training", "cnn"): CnnWalk,
+_IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], VectorSource]] = {
+    ("training", "head"): HeadSource,
+    ("training", "cnn"): CnnSource,
 }
 
 
@@ -41,7 +40,7 @@ class _StagePlan(NamedTuple):
 
     seconds: float
     """What `walk` may take at full capacity."""
-    walk: Callable[[FileList, Sequence[Cohort]], PacedWalk]
+    walk: Callable[[FileList, Sequence[Cohort]], PacedSource]
 
 
 def prepare(
@@ -54,7 +53,7 @@ def prepare(
     only: str | None,
     catalogued: Callable[[], Iterable[Hashed]],
     pacer: Pacer,
-) -> dict[str, PacedWalk]:
+) -> dict[str, PacedSource]:
     """Read the approved files inside one of the pacer's windows, and return a walk for each stage, by its name.
 
     `public` has the server's images for a vote. `only` may name one stage, whose walk is then the same as among the
@@ -97,26 +96,26 @@ def prepare(
     return walks
 
 
-def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> Walk:
+def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> VectorSource:
     """Return a stage's walk over some cohorts that are in memory, with one cohort for each of its inputs."""
     return _walk_maker(stage, terms, machine)(cohorts)
 
 
-def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], Walk]:
+def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], VectorSource]:
     """Choose the kind of walk. The choice follows from the study alone, since each kind rounds differently."""
     in_batches = _IN_BATCHES.get((stage.name, terms.model.kind))
     if in_batches and not terms.augmentation:
         return lambda cohorts: in_batches(cohorts[0], terms)
     # The real patients and the blank ones share one network, which takes each query once.
     contribution = functools.lru_cache(1)(OF_PATIENTS[stage.name](terms, machine))
-    return lambda cohorts: PatientWalk(cohorts, contribution, stage.dimension)
+    return lambda cohorts: PatientSource(cohorts, contribution, stage.dimension)
 
 
 def _plan_over_patients(stage: Stage, terms: Terms, machine: Machine, pacer: Pacer) -> _StagePlan:
     walk_over, listing = _walk_maker(stage, terms, machine), pacer.capacity.listing_seconds
     trial = RoundTrial(stage, terms, machine, pacer, walk_over)
     return _StagePlan(
-        listing, lambda _, cohorts: PacedWalk(RemainingWalk(walk_over(cohorts), cohorts), trial, pacer, listing)
+        listing, lambda _, cohorts: PacedSource(RemainingSource(walk_over(cohorts), cohorts), trial, pacer, listing)
     )
 
 
@@ -134,9 +133,9 @@ def _plan_over_teachers(
         comparing = blanks.reading_seconds(terms.model.input, pacer.capacity)
     teaching += pacer.capacity.listing_seconds
 
-    def walk(files: FileList, cohorts: Sequence[Cohort]) -> PacedWalk:
+    def walk(files: FileList, cohorts: Sequence[Cohort]) -> PacedSource:
         report_own_images(files)
-        teachers = TeacherWalk(cohorts[0], teach, count, key, stage.dimension, progress)
-        return PacedWalk(teachers, lambda _: voting, pacer, teaching)
+        teachers = TeacherSource(cohorts[0], teach, count, key, stage.dimension, progress)
+        return PacedSource(teachers, lambda _: voting, pacer, teaching)
 
     return _StagePlan(teaching + comparing, walk)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dopafed_client.boundary.file_list import FileList
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.sources import Source
+from dopafed_common.data.records import Source
 from dopafed_common.errors import UserError
 
 Hashed = tuple[Source, str]

@@ -21,6 +21,3 @@ def keyed_hash(key: bytes, domain: str, text: str) -> str:
     The message starts with the byte 0xFF, as no UTF-8 text does, so no other use of the key gives one of these hashes.
     """
     return hmac.digest(key, b"\xffcensus " + f"{domain} {text}".encode(), "sha256")[:16].hex()
-
-
-picture_hash = image_pseudonym  # SHIM

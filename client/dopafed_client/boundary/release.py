@@ -14,19 +14,18 @@ not lower it.
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dopafed_client.boundary.entries import Release
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.walk import Walk, vectors_of
+from dopafed_client.boundary.vector_sources import VectorSource, vectors_of
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.integers import clipped_sum, share_variance
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.privacy.noise import discrete_gaussian
-from dopafed_common.privacy.stream import fresh_stream, poisson_sample
+from dopafed_common.privacy.noise import discrete_gaussian, fresh_stream, poisson_sample
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Refusal, Refused, Round
@@ -36,7 +35,7 @@ def release(
     request: Round,
     query: bytes,
     agreement: "Agreement",
-    walks: Mapping[str, Walk],
+    walks: Mapping[str, VectorSource],
     ledger: Ledger,
     exclusions: int,
     window: Callable[[], AbstractContextManager[None]],

@@ -35,7 +35,7 @@ from dopafed_client.boundary.entries import (
 )
 from dopafed_common.errors import UserError, listed
 from dopafed_common.identity.keys import MAX_CARDS
-from dopafed_common.study.about import About
+from dopafed_common.study.plan import About
 from dopafed_common.study.terms import Privacy
 from dopafed_common.wire.messages import Refusal, Refused
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.faults import tell_operator
 from dopafed_client.contributions.contribution import Ballot, Contribution, Example, Patient, Teach, require_no_query
+from dopafed_common.display import TEACHERS, Progress, silent
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import Block, Products
-from dopafed_common.progress import TEACHERS, Progress, silent
 
 
 class VectorSource(Protocol):

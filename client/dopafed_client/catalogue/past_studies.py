@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from dopafed_client.boundary.file_list import ApprovedFile
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import image_pseudonym, pseudonym
 from dopafed_client.catalogue.patients import keys_of, read_index, read_participants
 from dopafed_client.catalogue.selection import select
 from dopafed_client.catalogue.stored import read_catalogue
@@ -29,7 +29,7 @@ class Trained:
 
     def has_image(self, content_hash: str) -> bool:
         """Say whether the study may have learned from the image with this hash."""
-        return picture_hash(self.key, content_hash) in self.hashes
+        return image_pseudonym(self.key, content_hash) in self.hashes
 
 
 def trained_on(home: NodeFolder, ledger: Ledger, study: Study) -> Trained:

@@ -20,8 +20,8 @@ from dopafed_common.data.masks.canvas import canvas_of
 from dopafed_common.data.masks.finding import has_masks
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Mask
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError, listed
-from dopafed_common.progress import Progress
 from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.table import named_task
 

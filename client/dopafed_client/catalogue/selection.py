@@ -15,9 +15,8 @@ from dopafed_client.boundary.entries import SkipReason
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
 from dopafed_common.data.categories import groups_of
-from dopafed_common.data.cells.details import detail_reader
-from dopafed_common.data.cells.meanings import Unclear
 from dopafed_common.data.examples import label_rows, labeller
+from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Cells, Findings, Layout, Record, files_of, joint_hash, masks_of, place_of
 from dopafed_common.privacy.assignment import is_held_out
@@ -139,7 +138,7 @@ class _Selector:
             for name in lacking
             if not self._meanings.is_ignored(name)
         ]
-        return [*notes, *self._meanings.doubts()]
+        return [*notes, *self._meanings.warnings()]
 
     def _label(self, cells: Cells) -> str | Findings | None:
         """Read a row's label. Of the columns of findings, a study reads those that are named like its classes."""

@@ -14,10 +14,10 @@ from dopafed_client.boundary.faults import Problem
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.catalogue.selection import Selection, Skipped
 from dopafed_client.home.folder import PROBLEMS, SKIPPED, NodeFolder
+from dopafed_common.display import harmless
 from dopafed_common.errors import MAX_LISTED, UserError, by_cause, summary
 from dopafed_common.schema import Document
 from dopafed_common.storage import read_document, write_whole
-from dopafed_common.terminal import harmless
 
 _REASONS: dict[SkipReason, str] = {
     "label": "whose label does not fit",

@@ -18,10 +18,8 @@ from dopafed_client.boundary.standing import Standing
 from dopafed_client.home.folder import CATALOGUES, NodeFolder
 from dopafed_common.data.examples import HeaderOf, exam_key
 from dopafed_common.data.headers import NOT_DICOM, Header
-from dopafed_common.data.reading import LABEL_OPTIONS, PATIENT_OPTIONS
-from dopafed_common.data.records import Details
-from dopafed_common.data.rows import Cells, Layout, Row
-from dopafed_common.data.sources import Mask, joint_hash
+from dopafed_common.data.read_options import LABEL_OPTIONS, PATIENT_OPTIONS
+from dopafed_common.data.records import Cells, Details, Layout, Mask, Row, joint_hash
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document

@@ -15,8 +15,8 @@ from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Record
+from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.inputs.reader import Input
-from dopafed_common.progress import CHECKING, Progress, silent
 from dopafed_common.study.terms import Terms
 
 Embed = Callable[[FileList, Progress], dict[str, str]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from dopafed_client.boundary.entries import CapRule, Upgrade
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pseudonyms import picture_hash, pseudonym
+from dopafed_client.boundary.pseudonyms import image_pseudonym, pseudonym
 from dopafed_client.catalogue.patients import Participants, PatientIndex, keep, key_check
 from dopafed_client.home.folder import FILE_LISTS, NodeFolder
 from dopafed_common.formats.ledger import CENSUS_FOLDER, census_name, upgraded_patients
@@ -38,7 +38,7 @@ def upgrade_dataset(home: NodeFolder, ledger: Ledger, name: str) -> None:
         for account in accounts
     }
     key, unit = home.patient_key(), ledger.datasets()[name].unit
-    index, uses = upgraded_patients(census, file_lists, unit, partial(pseudonym, key), partial(picture_hash, key))
+    index, uses = upgraded_patients(census, file_lists, unit, partial(pseudonym, key), partial(image_pseudonym, key))
     check = key_check(key)
     ledger.record(
         Upgrade(

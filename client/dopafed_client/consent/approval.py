@@ -31,13 +31,13 @@ from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked, purging_seconds
 from dopafed_client.home.register import Register, read_register
-from dopafed_common.data.groups import group_names
-from dopafed_common.data.inspection import MEND
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.categories import group_names
+from dopafed_common.data.inspection import FIX_FILES
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.text import class_key
+from dopafed_common.display import Progress, silent
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
-from dopafed_common.progress import Progress, silent
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Refused
@@ -54,7 +54,7 @@ class _Request:
 
     study: Study
     dataset: Dataset
-    reading: Reading
+    reading: ReadOptions
     quote: Quote
     fingerprints: dict[str, str]
 
@@ -134,7 +134,7 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
         selection = try_examples(draft.selection, draft.images, request.study.terms).applied(draft.selection)
         problems = [one.words for one in selection.skipped if one.reason != "series"]
         if problems:
-            raise listed(MEND, problems)
+            raise listed(FIX_FILES, problems)
         approval = _entry(home, ledger, request, replace(draft, selection=selection))
         _record(ledger, request, approval)
     for warning in _warnings(selection, request, approval.digest):

@@ -29,13 +29,13 @@ from dopafed_client.consent.patient_ids import note_of
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import Register, read_register
-from dopafed_common.data.identity import doubts_about, refusal
+from dopafed_common.data.example_types import EXAMPLE_TYPES
+from dopafed_common.data.identity import id_warnings, refusal
 from dopafed_common.data.listing import Listing, label_file, warn_of_guesses
-from dopafed_common.data.per import PER
-from dopafed_common.data.reading import AS_FOUND, PATIENT_OPTIONS, Reading
+from dopafed_common.data.read_options import AS_FOUND, PATIENT_OPTIONS, ReadOptions
+from dopafed_common.display import Progress, silent
 from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.integers import MAX_PATIENTS
-from dopafed_common.progress import Progress, silent
 from dopafed_common.tasks.table import named_task
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def add_dataset(
     unit: str | None,
     colluders: int,
     plain_sums: bool = False,
-    reading: Reading = AS_FOUND,
+    reading: ReadOptions = AS_FOUND,
     overruling: Overruling = NO_OVERRULING,
     progress: Progress = silent,
 ) -> NewVersion:
@@ -90,7 +90,7 @@ def add_dataset(
     if listing.unused_ids and overruling.ids is None:
         raise refusal(listing.unused_ids, listing.source)
     if unit is None and not listing.has_patients:
-        own = PER[listing.per].unit
+        own = EXAMPLE_TYPES[listing.per].unit
         raise UserError(
             f"{listing.source} has no patient ids. Add a 'patient' column, or use --patient-column or "
             f"--patient-pattern. Or protect only single {own}s, with --unit {own}. A patient with several {own}s is "
@@ -243,7 +243,7 @@ def _draft_version(
 
     # The ids are checked before the images are decoded, which takes long, and again together with the images.
     accepted = set(index.accepted)
-    warnings = [*listing.unused_ids, *doubts_about(listing.identified, listing.header)]
+    warnings = [*listing.unused_ids, *id_warnings(listing.identified, listing.header)]
     identity.new_warnings(warnings, accepted, key, overruling, listing)
     apart = {one: set(caps.other_numberings[one]) for one in indexes}
     for other in overruling.numberings:

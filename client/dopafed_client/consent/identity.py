@@ -18,7 +18,7 @@ from dopafed_client.catalogue.budgets import ids_of_one_person
 from dopafed_client.catalogue.stored import CataloguedImage, identities
 from dopafed_client.consent.patient_ids import refuse_id
 from dopafed_client.home.register import Register
-from dopafed_common.data.identity import Doubt, images_in_common, is_placeholder, normalised, refusal
+from dopafed_common.data.identity import IdWarning, images_in_common, is_placeholder, normalised, refusal
 from dopafed_common.data.listing import Listing
 from dopafed_common.errors import UserError
 
@@ -65,7 +65,7 @@ def without_excluded(
     return kept
 
 
-def shared_images(images: Sequence[CataloguedImage], unit: str) -> list[Doubt]:
+def shared_images(images: Sequence[CataloguedImage], unit: str) -> list[IdWarning]:
     """Return a warning for each image under several ids or exams. Blank images do not count: many scans have one."""
     filled = [image for image in images if not image.is_blank]
     counts = Counter(image.pixels for image in filled)
@@ -90,14 +90,14 @@ def split_persons(
     apart: Mapping[str, Set[str]],
     versions: Mapping[str, int],
     ids: Mapping[str, str | None],
-) -> list[Doubt]:
+) -> list[IdWarning]:
     """Return a warning for the ids of a version whose images show one person. `ids` has known ids by pseudonym."""
     warnings = []
     for name, keys in ids_of_one_person(indexes, apart, versions):
         known = [repr(ids[key]) for key in keys if key in ids]
         whose = f"the ids {', '.join(known[:3])}" if known else "some ids"
         words = f"{whose} of {name} ({len(keys):,} in all) have images that are or were under one id; give them one"
-        warnings.append(Doubt("one_person", tuple(keys), words))
+        warnings.append(IdWarning("one_person", tuple(keys), words))
     return warnings
 
 
@@ -117,8 +117,8 @@ def warn_of_copies(images: Sequence[CataloguedImage], unit: str) -> None:
 
 
 def new_warnings(
-    warnings: Sequence[Doubt], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
-) -> list[Doubt]:
+    warnings: Sequence[IdWarning], accepted: Set[str], key: bytes, overruling: Overruling, listing: Listing
+) -> list[IdWarning]:
     """Return the warnings that the operator has not overruled before, or raise if they give no reason now."""
     refuse_listed_ids(overruling.reasons, listing)
     new = [warning for warning in warnings if warning_hash(key, warning) not in accepted]
@@ -137,7 +137,9 @@ def refuse_listed_ids(texts: Sequence[str], listing: Listing) -> None:
         refuse_id(text, lambda phrase: normalised(phrase) in ids)
 
 
-def acceptance(name: str, overruling: Overruling, warnings: Sequence[Doubt], new: Sequence[Doubt]) -> list[IdsAccepted]:
+def acceptance(
+    name: str, overruling: Overruling, warnings: Sequence[IdWarning], new: Sequence[IdWarning]
+) -> list[IdsAccepted]:
     """Return the ledger's entry for overruling the `new` warnings, if any. Refuse a reason that names an id."""
     of_ids = [warning for warning in warnings if warning.kind != "unused"]
     suspect_ids = {normalised(patient) for warning in of_ids for patient in warning.ids if not is_placeholder(patient)}
@@ -158,6 +160,6 @@ def other_numberings(name: str, overruling: Overruling, datasets: Mapping[str, D
     ]
 
 
-def warning_hash(key: bytes, warning: Doubt) -> str:
+def warning_hash(key: bytes, warning: IdWarning) -> str:
     """Return the keyed hash under which the index remembers that a warning was overruled."""
     return keyed_hash(key, "doubt", ascii((warning.kind, warning.ids)))

@@ -23,7 +23,7 @@ from dopafed_client.consent.statement import (
 )
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
-from dopafed_common.reports.pages.rendering import render
+from dopafed_common.reports.rendering import render
 from dopafed_common.study.describe import facts
 from dopafed_common.study.terms import Terms
 

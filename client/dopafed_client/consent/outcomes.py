@@ -10,8 +10,8 @@ from dopafed_client.consent.datasets import NewVersion
 from dopafed_client.consent.exclusion import Outcome
 from dopafed_client.consent.statement import charge_of, notices
 from dopafed_client.home.folder import NodeFolder
+from dopafed_common.display import harmless
 from dopafed_common.errors import MAX_LISTED
-from dopafed_common.terminal import harmless
 
 NOT_RECALLED = (
     "What has been released cannot be recalled: the patients stay in those noisy sums, and in the models and scores "

@@ -3,7 +3,6 @@
 import textwrap
 from contextlib import closing
 from dataclasses import dataclass, field
-from importlib.resources import files
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
@@ -11,11 +10,12 @@ from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import problems_of, skipped_of
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
-from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
+from dopafed_client.consent.cards import fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import MAX_LISTED, UserError
+from dopafed_common.reports.rendering import limits_of_the_guarantee
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import guarantee
@@ -89,6 +89,8 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
 
 
 def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charged: bool) -> None:
+    if not is_charged:
+        terms.require_runnable()
     details, about, unit = describe(terms), terms.about, terms.privacy.unit
     account = ledger.accounts()[found.digest] if is_charged else None
     if account:
@@ -134,9 +136,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
         uses[MAX_LISTED + 1 :] = ["There are further causes."]
     if uses:
         found.plain[_USES] = uses
-    # The report and the ledger's page show the same file.
-    limits = (files("dopafed_common.reports.pages") / "templates" / "limits.txt").read_text(encoding="utf-8")
-    found.limits = [" ".join(limit.split()) for limit in limits.split("\n\n")]
+    found.limits = limits_of_the_guarantee()
     found.details = details[len(about.facts) :]
     found.hospitals = [f"{key}  {name} ({marks[name]})" for name, key in terms.hospitals.items()]
     found.has_changed_keys = CHANGED in marks.values()

@@ -19,7 +19,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
 from dopafed_common.reports.folder import RESULT, report_of
-from dopafed_common.reports.pages.rendering import render
+from dopafed_common.reports.rendering import render
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

@@ -16,8 +16,9 @@ from torch import Tensor
 from dopafed_client.contributions.contribution import Patient, VectorOf
 from dopafed_client.contributions.views import views
 from dopafed_common.inputs.machine import Machine, device_named
-from dopafed_common.models.networks import checked_network, load_weights
-from dopafed_common.privacy.exact import exact_errors
+from dopafed_common.models.model import load_weights
+from dopafed_common.models.networks import checked_network
+from dopafed_common.privacy.exact import exact_logit_gradients
 from dopafed_common.study.terms import Terms
 
 _PIXELS_AT_ONCE = {"cpu": 4 * 224**2, "cuda": 16 * 224**2}
@@ -43,7 +44,7 @@ class Gradients:
         while batch := list(itertools.islice(shown, self._micro_batch)):
             logits = network(torch.stack([image for image, _ in batch]).to(self._device))
             wanted = np.stack([task.wanted(target.numpy(), logits.shape[1]) for _, target in batch])
-            errors = exact_errors(task.link, logits.numpy(force=True), wanted, network.class_weights)
+            errors = exact_logit_gradients(task.link, logits.numpy(force=True), wanted, network.class_weights)
             logits.backward(torch.from_numpy(errors / count).to(logits))
         row, weights = torch.from_numpy(self._row), list(network.parameters())
         for part, weight in zip(row.split([weight.numel() for weight in weights]), weights, strict=True):

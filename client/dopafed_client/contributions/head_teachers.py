@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from dopafed_client.contributions.contribution import Ballot
-from dopafed_common.inputs.components import Components, fixed_features
-from dopafed_common.stages.voting import head_variances
+from dopafed_common.inputs.fixed_features import Components, fixed_features
+from dopafed_common.stages.table import head_variances
 
 # docs/distillation.md says how these were chosen.
 _BIAS = 0.1

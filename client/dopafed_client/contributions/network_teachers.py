@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from dopafed_client.contributions.contribution import Ballot
-from dopafed_common.models.students.fitting import fitted, probabilities
+from dopafed_common.models.students.networks import fitted, probabilities
 from dopafed_common.stages.design import NetworkTeachers
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dopafed_client.contributions.contribution import Contribution, Patient, VectorOf
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.stages.evaluation import parted
+from dopafed_common.stages.table import parted
 from dopafed_common.study.terms import Terms
 
 

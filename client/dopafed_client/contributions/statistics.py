@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_client.contributions.contribution import Contribution, Example, VectorOf, require_no_query
-from dopafed_common.inputs.descriptors import descriptor
+from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.terms import Terms

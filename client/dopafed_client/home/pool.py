@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from dopafed_client.home.folder import NodeFolder
-from dopafed_common.data.decoding.picture import is_dicom, is_volume_content
+from dopafed_common.data.decoding.pixels import is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.errors import UserError
 from dopafed_common.stages.design import PoolPin, pool_hash

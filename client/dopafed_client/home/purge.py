@@ -13,7 +13,7 @@ from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED
 from dopafed_client.home.register import FOLDER as REGISTERS
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
-from dopafed_common.formats.patients import CENSUS_FOLDER, census_name
+from dopafed_common.formats.ledger import CENSUS_FOLDER, census_name
 from dopafed_common.inputs.cache import keep_only, owner_tag
 from dopafed_common.storage import sweep
 

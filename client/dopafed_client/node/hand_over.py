@@ -9,14 +9,14 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.own_releases import own_releases
-from dopafed_client.node.requests import from_server
+from dopafed_client.node.troubles import from_server
 from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import description_in
-from dopafed_common.reports.attention import SHOWN, pictures_of
 from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
+from dopafed_common.reports.overlays import SHOWN, attention_figures
 from dopafed_common.reports.pictures import AttentionPictures
 from dopafed_common.reports.result import result_of
 from dopafed_common.study.terms import Study, Terms
@@ -86,7 +86,7 @@ def _attention_images(
         if not public:
             return None
         student = Classifier(distillation.student, study.terms.classes, products[STUDENT], machine)
-        return pictures_of(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
+        return attention_figures(student, public[:SHOWN], student.reader.read(public[:SHOWN]))
     except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
         log.warning("The report has no images of the student's attention. %s", error)
         return None

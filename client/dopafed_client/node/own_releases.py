@@ -2,7 +2,7 @@
 
 from dopafed_client.boundary.entries import Failure, Release
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_common.reports.releases import OwnReleases, Stretch
+from dopafed_common.reports.result import OwnReleases, Stretch
 
 
 def own_releases(ledger: Ledger, digest: str, hospital: str) -> OwnReleases | None:

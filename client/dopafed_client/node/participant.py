@@ -11,17 +11,17 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 from dopafed_client.boundary.entries import Closing
-from dopafed_client.boundary.pacing import Unpaced, lasting
+from dopafed_client.boundary.pacing import Unpaced, padded_to
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.troubles import Troubles, from_server
 from dopafed_client.node.worker import Finishing, Job, Opening, Work, Worker
 from dopafed_client.node.worker_process import WorkerProcess
+from dopafed_common.display import Progress
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.progress import Progress
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round, Share
 
@@ -49,7 +49,7 @@ class Mode:
 
     def busy_window(self) -> AbstractContextManager[None]:
         """Return the window for a request that arrives while a study is being prepared."""
-        return lasting(_BUSY_REPLY)
+        return padded_to(_BUSY_REPLY)
 
 
 class SimulatedMode(Mode):

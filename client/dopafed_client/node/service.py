@@ -20,13 +20,13 @@ from dopafed_client.home.folder import MEMBERSHIP, STATUS, NodeHome, network_dis
 from dopafed_client.home.purge import leftovers
 from dopafed_client.node.app import client_app
 from dopafed_client.node.connection import Revoked, stay_connected
-from dopafed_client.node.participant import DEPLOYED, SIMULATED, Mode, Participant
+from dopafed_client.node.participant import DEPLOYED, Mode, Participant
 from dopafed_client.node.status import reporting
 from dopafed_client.node.troubles import Line, Troubles
 from dopafed_client.node.worker import Job, Work
+from dopafed_common.display import Progress
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import Progress
 from dopafed_common.storage import sweep
 from dopafed_common.study.terms import Study
 

@@ -31,17 +31,17 @@ from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.home.purge import clear_up, purge_features, purging_seconds
 from dopafed_client.home.register import read_register
+from dopafed_common.display import Progress
 from dopafed_common.errors import DopafedError, RunError, UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.privacy.masks import Masker
-from dopafed_common.progress import Progress
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import Finish, Refusal, Refused, Round
 
 if TYPE_CHECKING:
-    from dopafed_client.boundary.blanks import PacedWalk
+    from dopafed_client.boundary.blanks import PacedSource
     from dopafed_client.boundary.release import Agreement
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class OpenStudy:
     agreement: "Agreement"
     key: bytes
     """The patient key that the walks' pseudonyms are under."""
-    walks: "Future[dict[str, PacedWalk]]"
+    walks: "Future[dict[str, PacedSource]]"
     pacer: Pacer
     problems: Counter[Problem]
     listed_exclusions: int
@@ -263,7 +263,7 @@ class Worker:
 
     def _prepare(
         self, study: Study, public: list[Path], key: bytes, pacer: Pacer, problems: Counter[Problem]
-    ) -> "dict[str, PacedWalk]":
+    ) -> "dict[str, PacedSource]":
         """Read the approved files, and return each stage's walk. This runs on a thread, with a ledger of its own."""
         from dopafed_client.boundary.preparation import prepare
 

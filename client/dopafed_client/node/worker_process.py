@@ -18,9 +18,9 @@ from typing import IO, Any
 
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.node.worker import Job, Worker, flush_subnormals, in_words
+from dopafed_common import tune_garbage_collector
+from dopafed_common.display import Progress
 from dopafed_common.errors import DopafedError, RunError
-from dopafed_common.progress import Progress
-from dopafed_common.startup import tune_garbage_collector
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)

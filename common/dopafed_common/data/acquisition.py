@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dopafed_common.data.decoding.pixels import is_dicom
+from dopafed_common.data.example_types import ExampleType
+from dopafed_common.data.instances import Files, VolumeSource
 from dopafed_common.data.limits import explained
-from dopafed_common.data.per import Per
-from dopafed_common.data.pieces import Files, VolumePiece
 
 _RADIOGRAPHY = frozenset({"CR", "DX", "RG"})
 # These say how a file was made, and not what took the image.
@@ -24,7 +24,7 @@ class Acquisition(NamedTuple):
     """The longest side in millimetres, of each volume or image whose file gives its spacing."""
 
 
-def acquisition_of(files: Files, example_type: Per) -> Acquisition:
+def acquisition_of(files: Files, example_type: ExampleType) -> Acquisition:
     """Read an example's headers. This raises ImageError if they are damaged."""
     modalities, lengths = set(), []
     for source in example_type.instance_sources(files):
@@ -33,7 +33,7 @@ def acquisition_of(files: Files, example_type: Per) -> Acquisition:
             with explained(source.paths[0]):
                 modality, length = _of_dicom(content)
             modalities.add(modality)
-        if isinstance(source, VolumePiece):
+        if isinstance(source, VolumeSource):
             geometry = source.geometry()
             with explained(files.source):
                 length = max(axis.length for axis in geometry.axes)

@@ -17,14 +17,13 @@ from typing import Annotated, cast
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from dopafed_common.data.cells.meanings import Unclear, is_missing
-from dopafed_common.data.cells.numbers import Numbers
+from dopafed_common.data.meanings import Numbers, Unclear, is_missing
 from dopafed_common.data.read_options import AS_FOUND
 from dopafed_common.data.records import Findings, Record
 from dopafed_common.data.text import class_key
+from dopafed_common.display import harmless
 from dopafed_common.errors import listed
 from dopafed_common.schema import Text
-from dopafed_common.terminal import harmless
 
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
 Target = int | tuple[int, ...]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple, Protocol
 
 from dopafed_common.data.channels import RGB
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, Series, as_exams, as_images
 from dopafed_common.data.instances import (
     Files,
@@ -77,7 +77,6 @@ class ExampleType:
     wording: Wording
     description: str = ""
     """What a review says that the network is shown. A single image needs no such line."""
-    study_format: int
     image_size: int | None = None
     """This and the next two replace the defaults of a head on a backbone. bench/exams.py chose them."""
     clip: float | None = None
@@ -116,7 +115,6 @@ IMAGE = ExampleType(
     max_at_once=64,
     for_scoring=ReadOptions.without_patients,
     wording=Wording(pixels="pixels", own_scale="own window", share_an_image="are"),
-    study_format=1,
 )
 EXAM = ExampleType(
     name="exam",
@@ -129,7 +127,6 @@ EXAM = ExampleType(
     for_scoring=_with_patients,
     wording=Wording(pixels="voxels", own_scale="own window, or a volume in its own range,", share_an_image="have"),
     description="each exam's images and volumes together, with one label",
-    study_format=5,
     clip=0.5,
     layers="mixed",
 )

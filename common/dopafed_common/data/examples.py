@@ -15,9 +15,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from dopafed_common.data.cells.details import agreed
-from dopafed_common.data.cells.meanings import Meanings, Unclear, all_findings
 from dopafed_common.data.headers import NOT_DICOM, Header
+from dopafed_common.data.meanings import Meanings, Unclear, agreed, all_findings
 from dopafed_common.data.records import Cells, Exam, Findings, Layout, Record, Row
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, Text, absent

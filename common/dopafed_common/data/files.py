@@ -39,7 +39,7 @@ from dopafed_common.data.limits import (
     within_budget,
 )
 from dopafed_common.data.links import LOOP
-from dopafed_common.data.sources import Source, files_of, joint_hash
+from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.errors import UserError
 
 TABLES = {".csv", ".tsv", ".xlsx"}
@@ -245,6 +245,3 @@ def _images(array: Path) -> _Images:
 @functools.lru_cache(maxsize=8)
 def _opened(array: Path, *version: int) -> _Images:
     return _Images(array)
-
-
-walk = iter_files  # SHIM

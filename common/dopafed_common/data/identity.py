@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from dopafed_common.data.headers import NOT_DICOM, Header
-from dopafed_common.data.rows import Row
+from dopafed_common.data.records import Row
 from dopafed_common.errors import UserError, listed
 
 Kind = Literal[
@@ -161,7 +161,3 @@ def _some(names: Sequence[str]) -> str:
     if len(names) > _SHOWN:
         shown.append(f"{len(names) - _SHOWN:,} more")
     return " and ".join(shown)
-
-
-Doubt = IdWarning  # SHIM
-doubts_about = id_warnings  # SHIM

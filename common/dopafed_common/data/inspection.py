@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import CtWindow, Picture, is_dicom, is_volume_content
+from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, is_dicom, is_volume_content
 from dopafed_common.data.example_types import IMAGE, ExampleType
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
@@ -18,8 +18,8 @@ from dopafed_common.data.instances import Files, VolumeSource
 from dopafed_common.data.limits import ImageError, explained
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, files_of, joint_hash
+from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.errors import listed
-from dopafed_common.progress import CHECKING, Progress, silent
 
 FIX_FILES = "Fix these files, or take them out of the dataset:"
 _LARGE_FILE = 2**26
@@ -100,7 +100,7 @@ def _files(
 
 
 def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bool) -> Inspected | ImageError:
-    def described(image: Picture) -> Inspected:
+    def described(image: DecodedImage) -> Inspected:
         pixels, sha256 = image.pixels, hashlib.sha256(content).hexdigest()
         is_blank = bool(pixels.min() == pixels.max())
         is_faint = not (is_blank or is_volume) and _is_faint(pixels)
@@ -113,7 +113,7 @@ def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bo
 
         with explained(name):
             voxels = nifti.volume(content, None).voxels
-        return described(Picture(voxels.reshape(-1, voxels.shape[2], 1)))
+        return described(DecodedImage(voxels.reshape(-1, voxels.shape[2], 1)))
     except ImageError as error:
         return ImageError(str(error))  # Without the traceback, which holds the file.
 
@@ -159,6 +159,3 @@ def _exam(
         pieces=tuple(hashes),
         unused=len(own) - used,
     )
-
-
-MEND = FIX_FILES  # SHIM

@@ -25,11 +25,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dopafed_common.data.channels import RGB
-from dopafed_common.data.decoding.picture import CtWindow, is_dicom, is_volume_content
+from dopafed_common.data.decoding.pixels import CtWindow, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import as_png, decode_resized, decode_to, resized
-from dopafed_common.data.limits import MAX_EXAM_FILES, MAX_EXAM_PIECES, ImageError, explained
-from dopafed_common.data.memory import within_budget
+from dopafed_common.data.limits import MAX_EXAM_FILES, MAX_EXAM_SOURCES, ImageError, explained, within_budget
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, files_of, joint_hash
 
@@ -222,10 +221,10 @@ class _Loop(InstanceSource):
         self.count = len(self._frames)
 
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
-        from dopafed_common.data.decoding.dicom import frame_picture
+        from dopafed_common.data.decoding.dicom import frame_image
 
         def instance(frame: int) -> Instance:
-            pixels = within_budget(lambda room: resized(frame_picture(dataset, frame, window, room).pixels, size))
+            pixels = within_budget(lambda room: resized(frame_image(dataset, frame, window, room).pixels, size))
             return Instance(f"{path.name}: frame {frame + 1}", pixels)
 
         (path,) = self.paths
@@ -386,7 +385,7 @@ def _sources_in_exam(files: Files, min_slices: int) -> list[InstanceSource]:
             sources += [_Image(files, [one.path], takes_window=True) for one in slices]
         else:
             sources.append(_Loop(files, slices[0].path, len(slices)))
-    _check_count(files, len(sources) + len(volumes), MAX_EXAM_PIECES, "images")
+    _check_count(files, len(sources) + len(volumes), MAX_EXAM_SOURCES, "images")
     return sorted(sources, key=lambda source: min(source.paths)) + volumes
 
 

@@ -219,8 +219,3 @@ class MeteredFile(io.BytesIO):
                 self._size if size is None or size < 0 else min(size, self._size), self._is_parsed
             )
         return super().read(size)
-
-
-MAX_OUTLINED_PIXELS = MAX_MASK_PIXELS  # SHIM
-MAX_OUTLINED_VOXELS = MAX_MASK_VOXELS  # SHIM
-MAX_EXAM_PIECES = MAX_EXAM_SOURCES  # SHIM

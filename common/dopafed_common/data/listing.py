@@ -16,18 +16,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dopafed_common.data.archive import archive_images, is_archive
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
-from dopafed_common.data.files import TABLES
+from dopafed_common.data.files import TABLES, archive_images, is_archive
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.identity import Doubt
+from dopafed_common.data.identity import IdWarning
 from dopafed_common.data.inspection import all_readable, inspect
-from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.exams import checked_examples, example_type_of
-from dopafed_common.data.labels.folders import from_folders, has_split_folders, without_labels
+from dopafed_common.data.labels.folders import from_archive, from_folders, has_split_folders, without_labels
 from dopafed_common.data.labels.guesses import (
     cautions_on_columns,
     columns_tipped_by_one_patient,
@@ -35,19 +33,19 @@ from dopafed_common.data.labels.guesses import (
     repeats_of_unknown_patients,
     task_tipped_by_few_rows,
     unrecorded,
+    without_joined_labels,
     writes_out_absence,
 )
-from dopafed_common.data.labels.joined import without_joined_labels
-from dopafed_common.data.labels.medmnist import from_archive
 from dopafed_common.data.labels.patients import in_two_splits, rows_across_patients, why_no_id, with_patients
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.labels.unused import unused_files_and_splits, unused_ids
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import AS_FOUND, NONE, ReadOptions
 from dopafed_common.data.records import Exam, Layout, Record, Row, Source, files_of
+from dopafed_common.display import harmless
 from dopafed_common.errors import UserError, listed
 from dopafed_common.privacy.assignment import draw
-from dopafed_common.terminal import harmless
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +89,7 @@ class Listing:
     """What may have been misread, with the option that settles it. Only the data's owner can tell."""
     ambiguities: Sequence[str] = ()
     """Choices about the whole dataset that a few records tip. A node does not take such data."""
-    unused_ids: Sequence[Doubt] = ()
+    unused_ids: Sequence[IdWarning] = ()
     """What looks like a patient id and is not used. Neither a node nor a simulation takes such data unasked."""
     notes: Sequence[str] = ()
     """Where the labels and the patients were taken from."""
@@ -369,7 +367,3 @@ def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) 
         for record, identity in zip(listing.records, identities, strict=True)
     ]
     return listing.with_own_splits(records)
-
-
-survey = list_examples  # SHIM
-sound = require_no_problems  # SHIM

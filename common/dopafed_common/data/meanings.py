@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
-from dopafed_common.data.reading import IGNORE, NONE, Reading
+from dopafed_common.data.read_options import IGNORE, NONE, ReadOptions
 from dopafed_common.data.records import Details, Findings
 from dopafed_common.data.text import class_key, without_marks
 from dopafed_common.errors import UserError
@@ -64,7 +64,7 @@ class Meanings:
         """Return the columns of the labels if this kind of label has its own rule for them, as masks do."""
         return None
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Say how the labels that have been read may have been misread, which only shows in all of them together."""
         return iter(())
 
@@ -221,7 +221,9 @@ class Numbers(Meanings):
 
     are_names = False
 
-    def __init__(self, options: Reading, bounds: Sequence[float] | None, unit: str | None, is_workbook: bool) -> None:
+    def __init__(
+        self, options: ReadOptions, bounds: Sequence[float] | None, unit: str | None, is_workbook: bool
+    ) -> None:
         super().__init__(options.aliases)
         self._reading, self._bounds, self._unit = options, bounds, unit or ""
         self._is_workbook = is_workbook
@@ -243,7 +245,7 @@ class Numbers(Meanings):
             )
         return repr(value)
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         return decimal_mark_warnings("the label", self._seen, self._reading)
 
     def _value(self, written: str) -> float:
@@ -262,7 +264,7 @@ class Numbers(Meanings):
         return float(text) if _NUMBER.fullmatch(text) else math.nan
 
 
-def decimal_mark_warnings(what: str, texts: Set[str], options: Reading, has_numbers: bool = False) -> Iterator[str]:
+def decimal_mark_warnings(what: str, texts: Set[str], options: ReadOptions, has_numbers: bool = False) -> Iterator[str]:
     """Say if one column's texts suggest that a number such as 1.250 is misread.
 
     `has_numbers` says that the column has a workbook's own numbers too, and 1.250 was not taken for one.
@@ -285,7 +287,7 @@ def decimal_mark_warnings(what: str, texts: Set[str], options: Reading, has_numb
         yield f"{what} {ambiguous[0]} is read with a decimal point, but others suggest thousands; {_SAY_DECIMAL}"
 
 
-def detail_reader(options: Reading, is_workbook: bool) -> Callable[[str, str], str]:
+def detail_reader(options: ReadOptions, is_workbook: bool) -> Callable[[str, str], str]:
     """Return a function from an offered column's name and a cell to the cell's value.
 
     A number that can be read in two ways gets the dataset's decimal mark.
@@ -295,7 +297,7 @@ def detail_reader(options: Reading, is_workbook: bool) -> Callable[[str, str], s
     unknown = sorted({column for column, _ in meanings} - set(map(class_key, options.columns)))
     if unknown:
         raise UserError(f"A column alias is for {unknown[0]!r}, which is not among the offered columns. See --columns.")
-    numbers = Numbers(Reading(decimal=options.decimal), None, None, is_workbook)
+    numbers = Numbers(ReadOptions(decimal=options.decimal), None, None, is_workbook)
 
     def detail(column: str, cell: str) -> str:
         meaning = meanings.get((class_key(column), class_key(cell)))

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dopafed_common.data.limits import MAX_TEXT_BYTES, in_units
+from dopafed_common.display import as_text
 from dopafed_common.errors import UserError
 from dopafed_common.schema import INVISIBLE_MARKS
-from dopafed_common.terminal import as_text
 
 # The library would also warn of a file that `read_text` refuses in its own words.
 logging.getLogger("bs4.dammit").disabled = True

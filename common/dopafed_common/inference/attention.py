@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.sources import Source, place_of
+from dopafed_common.data.records import Source, place_of
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.reports.attention import attention_picture
+from dopafed_common.reports.overlays import draw_attention
 from dopafed_common.storage import write_whole
 
 
@@ -27,5 +27,5 @@ class PictureFolder:
         """Write the next picture. Its name starts with its number, since images in two folders can share a name."""
         self._count += 1
         content = io.BytesIO()
-        attention_picture(self._student, source, inputs).save(content, "PNG")
+        draw_attention(self._student, source, inputs).save(content, "PNG")
         write_whole(self._folder / f"{self._count:04}-{place_of(source).stem[:50]}.png", content.getvalue())

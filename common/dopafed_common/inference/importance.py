@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.views import View
+from dopafed_common.data.instances import Instance
 from dopafed_common.models.classifier import Classifier
 
 
-def most_important(model: Classifier, views: Sequence[View], rows: list[NDArray[np.float32]]) -> View:
+def most_important(model: Classifier, views: Sequence[Instance], rows: list[NDArray[np.float32]]) -> Instance:
     """Return the view that speaks most for the likeliest class. `rows` are the views' inputs.
 
     That is the view without which the class's probability falls furthest. In a volume, the half of its slices that

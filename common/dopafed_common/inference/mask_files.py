@@ -27,9 +27,9 @@ from dopafed_common.data.decoding.dicom_file import open_dicom
 from dopafed_common.data.decoding.dicom_series import Slice, slices_of, stacked
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
+from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import Canvas, Size
 from dopafed_common.data.masks.structures import Flags, Structures
-from dopafed_common.data.pieces import Files
 
 _MAX_REFINEMENT = 8
 """Uneven slices become at most so many times as many even ones, however short their shortest step is."""

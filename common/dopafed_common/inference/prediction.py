@@ -14,17 +14,15 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
-from dopafed_common.data.files import walk
+from dopafed_common.data.example_types import IMAGES, Scope
+from dopafed_common.data.files import archive_images, is_archive, is_in_archive, iter_files
+from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import left_out_words
+from dopafed_common.data.listing import left_out_words, unlabelled
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.per import IMAGES, Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.sources import Source, files_of, place_of
-from dopafed_common.data.unlabelled import unlabelled
-from dopafed_common.data.views import View
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
+from dopafed_common.data.records import Source, files_of, place_of
+from dopafed_common.display import as_text, harmless
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.attention import PictureFolder
 from dopafed_common.inference.importance import most_important
@@ -33,7 +31,6 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.places import NODE_FOLDER, home_folder
 from dopafed_common.reports.folder import MODEL, STUDENT
-from dopafed_common.terminal import as_text, harmless
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
@@ -63,13 +60,13 @@ class Answer(NamedTuple):
     label: str
     probabilities: NDArray[np.float32]
     inputs: NDArray[np.float32]
-    view: View | None
+    view: Instance | None
     """The image or slice of an exam that mattered most."""
     warning: str
     """Why the example is outside the model's domain, if it is. The rest is then not to be relied on."""
 
 
-def answer_for(model: Classifier, files: Files, views: Sequence[View]) -> Answer:
+def answer_for(model: Classifier, files: Files, views: Sequence[Instance]) -> Answer:
     rows = model.inputs_of(views)
     inputs = model.spec.input.pooling.pool(rows)
     probabilities = model.classify(inputs[None])
@@ -82,7 +79,7 @@ def _answers(model: Classifier, sources: Iterable[Source]) -> Iterator[tuple[Sou
     """Answer for one example after another. Images are decoded a little ahead, on several threads."""
     reader = model.reader
 
-    def decoded(files: Files) -> tuple[Files, list[View] | ImageError]:
+    def decoded(files: Files) -> tuple[Files, list[Instance] | ImageError]:
         try:
             return files, reader.kind.instances(files)
         except ImageError as error:
@@ -108,7 +105,7 @@ def write_predictions(
     paths: Sequence[Path],
     output: TextIO,
     attention: Path | None = None,
-    reading: Reading = AS_FOUND,
+    reading: ReadOptions = AS_FOUND,
     always_answer: bool = False,
 ) -> int:
     """Write a CSV row for every readable example, and a picture in `attention`. Then name those that were not.
@@ -145,7 +142,7 @@ def write_predictions(
     return warned
 
 
-def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
+def sources_at(paths: Sequence[Path], reading: ReadOptions, scope: Scope, problems: list[str]) -> Iterator[Source]:
     """Plain images need no list, so their rows begin at once."""
     missing = [str(path) for path in paths if not path.exists() and not is_in_archive(path)]
     if missing:
@@ -163,4 +160,4 @@ def sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: 
 def _images_at(path: Path) -> Iterable[Path]:
     if is_archive(path):
         return itertools.chain(*archive_images(path).values())
-    return map(Path, walk(path)) if path.is_dir() else [path]
+    return map(Path, iter_files(path)) if path.is_dir() else [path]

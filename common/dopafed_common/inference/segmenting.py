@@ -7,24 +7,23 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO, cast
+from typing import TextIO
 
 from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder
 from dopafed_common.data.files import is_volume_file
-from dopafed_common.data.labels.strays import is_mask
+from dopafed_common.data.instances import Files
+from dopafed_common.data.labels.references import is_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks.structures import Flags, Structures
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Source, place_of
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Source, place_of
+from dopafed_common.display import as_text, harmless
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.mask_files import MaskFile, write_mask
 from dopafed_common.inference.prediction import sources_at
-from dopafed_common.inputs.outlined import OutlineReader
-from dopafed_common.inputs.scans import Scan
+from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.storage import write_whole
-from dopafed_common.terminal import as_text, harmless
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def scan_of(model: Classifier, files: Files) -> tuple[Scan, str]:
 
 def outline_of(model: Classifier, files: Files, scan: Scan) -> Outline:
     structures = Structures(model.classes, model.spec.mask_values)
-    return Outline(scan, write_mask(structures, files, scan.canvas, model.network.outline(scan)))
+    return Outline(scan, write_mask(structures, files, scan.canvas, model.network.segment(scan)))
 
 
 def write_outlines(
@@ -67,7 +66,7 @@ def write_outlines(
     paths: Sequence[Path],
     output: TextIO,
     folder: Path,
-    reading: Reading,
+    reading: ReadOptions,
     always_answer: bool = False,
 ) -> int:
     """Write a CSV row for every readable example, and its mask in `folder`. Then name those that were not.

@@ -37,8 +37,8 @@ class Embedder:
         """Open the cache for this backbone, image size and precision, if the machine keeps one."""
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
-        if self._files.pin.kind_name:
-            kind += f"-{self._files.pin.kind_name}"
+        if self._files.pin.kind.cache_name:
+            kind += f"-{self._files.pin.kind.cache_name}"
         if self._layers != "last":
             kind += f"-{self._layers}"
         if self._bfloat16:

@@ -140,6 +140,3 @@ class Tokens(BackboneInput):
 def descriptor(kind: Input, example: Any) -> NDArray[np.float64]:
     """Return the unit vector by which one example's input is compared with those that a model learned from."""
     return unit(np.asarray(kind.appearance(example), np.float64))
-
-
-from dopafed_common.inputs.reader import Input as Input  # SHIM  # noqa

@@ -23,17 +23,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
 from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source
+from dopafed_common.display import EMBEDDING, READING, Progress, silent
 from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.pooling import MeanPooling, Pooling
-from dopafed_common.progress import EMBEDDING, READING, Progress, silent
 from dopafed_common.storage import private_folder
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.masks.canvas import Canvas, slices_of, the_piece
+from dopafed_common.data.masks.canvas import Canvas, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Flags, Structures
 from dopafed_common.data.records import masks_of
@@ -144,14 +144,14 @@ class _SliceInput(BackboneInput):
         return PatchEmbedding(self.backbone_files(machine))
 
     def export_images(self, files: Files) -> Floats:
-        _, pixels = slices_of(files, the_piece(files, self.per), self.ct_window, self.image_size)
+        _, pixels = slices_of(files, masked_source(files, self.per), self.ct_window, self.image_size)
         return np.repeat(pixels, COLOURS // pixels.shape[1], axis=1)
 
     def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
         return (result_of(self._read, files, encoder) for files in examples)
 
     def _read(self, files: Files, encoder: Encoder) -> Any:
-        source = the_piece(files, self.per)
+        source = masked_source(files, self.per)
         files.require_unchanged()
         canvas, pixels = slices_of(files, source, self.ct_window, self.image_size)
         truth, _ = read_masks(masks_of(files.source), files, canvas, Structures(self.structures, dict(self.values)))

@@ -17,17 +17,17 @@ from numpy.typing import NDArray
 
 from dopafed_common.checksum import RESTORE_MODEL, with_checksum
 from dopafed_common.data.acquisition import acquisition_of
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source
-from dopafed_common.data.unlabelled import one_exam
-from dopafed_common.data.views import View
+from dopafed_common.data.listing import one_exam
+from dopafed_common.data.records import Source
 from dopafed_common.errors import BackboneError, UserError
-from dopafed_common.inputs.descriptors import descriptor, is_blank
+from dopafed_common.inputs.fixed_features import is_blank
+from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.inputs.scans import Scan
+from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.description import (
     BLANK_WARNING,
     METADATA_KEY,
@@ -103,7 +103,7 @@ class Classifier:
             if warning:
                 log.warning("Do not rely on the answer for %s. %s", source, warning)
             if self.spec.outlines:
-                flags = inputs.canvas.as_stored(self.network.outline(inputs))
+                flags = inputs.canvas.as_stored(self.network.segment(inputs))
                 rows.append(np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]))
             else:
                 rows.append(self.classify(inputs[None])[0])
@@ -127,7 +127,7 @@ class Classifier:
                 inputs = self.spec.input.pooling.pool(self.inputs_of(views))
                 yield files.source, inputs, self.warning_for(files, views, inputs)
 
-    def inputs_of(self, views: Sequence[View]) -> list[NDArray[np.float32]]:
+    def inputs_of(self, views: Sequence[Instance]) -> list[NDArray[np.float32]]:
         """Return the network's input for each view. This raises ImageError if the backbone fails on one."""
         try:
             rows = self.reader.encode([view.pixels for view in views])
@@ -135,7 +135,7 @@ class Classifier:
             raise ImageError(f"The backbone fails on {views[0].name}: {error}") from None
         return [row.reshape(self.spec.input.shape) for row in rows]
 
-    def warning_for(self, files: Files, views: Sequence[View], inputs: NDArray[np.float32]) -> str:
+    def warning_for(self, files: Files, views: Sequence[Instance], inputs: NDArray[np.float32]) -> str:
         """Say why an example with these views and this input is outside the domain, or return an empty string."""
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.

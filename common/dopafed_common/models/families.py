@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `--help` reads this table, and should not wait for numpy.
-    from dopafed_common.data.per import Per
+    from dopafed_common.data.example_types import ExampleType
 
 TUNINGS = ("whole", "blocks", "lora")
 """How much of a backbone `model.tune` trains."""
@@ -71,13 +71,13 @@ class Family:
     hopeless_and_ample: tuple[float, float] | None = None
     """Two ratios of signal to noise, as a rule of thumb for `study plan` where no `noise_cost` has been measured."""
 
-    def size(self, per: "Per") -> int:
+    def size(self, per: "ExampleType") -> int:
         """Return the default side of an image, in pixels, for this type of example."""
         if self.has_backbone and per.image_size:
             return per.image_size
         return self.image_size
 
-    def clip(self, unit: str, balance: str | None, per: "Per") -> float:
+    def clip(self, unit: str, balance: str | None, per: "ExampleType") -> float:
         """Return the default clipping bound."""
         if self.has_backbone and per.clip:
             return per.clip
@@ -120,7 +120,7 @@ class _Segmentation(Family):
     points_of_a_volume: int = 512
     colour: float = 0.15
 
-    def size(self, per: "Per") -> int:
+    def size(self, per: "ExampleType") -> int:
         return self.volume_size if per.dimensions == 3 else self.image_size
 
 

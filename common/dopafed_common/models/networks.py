@@ -203,9 +203,3 @@ class Adapted(nn.Module):
         if self.embedding:
             self.embedding.to(device)
         return self.to(device)
-
-
-from dopafed_common.models.model import Weights as Weights  # SHIM  # noqa
-from dopafed_common.models.model import load_weights as load_weights  # SHIM  # noqa
-from dopafed_common.models.model import weights_like as weights_like  # SHIM  # noqa
-from dopafed_common.models.model import weights_of as weights_of  # SHIM  # noqa

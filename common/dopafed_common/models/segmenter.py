@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
 from dopafed_common.data.masks.structures import Flags
-from dopafed_common.inputs.outlined import COLOURS
-from dopafed_common.inputs.points import MIN_DEVIATION
-from dopafed_common.inputs.scans import Scan
+from dopafed_common.inputs.segmentation import COLOURS, MIN_STD, Scan
 from dopafed_common.models.model import Model
 from dopafed_common.models.spec import SegmentationSpec
 from dopafed_common.tasks.surfaces import agreement
@@ -112,7 +110,7 @@ class Segmenter(Model):
         """Return the mean and the standard deviation of each example's pixels, as `standardised` has them."""
         axes = (0, 2, 3) if self._spec.is_of_volumes else (2, 3)
         mean = pixels.mean(dim=axes, keepdim=True)
-        return mean, (pixels - mean).square().mean(dim=(1, *axes), keepdim=True).sqrt() + MIN_DEVIATION
+        return mean, (pixels - mean).square().mean(dim=(1, *axes), keepdim=True).sqrt() + MIN_STD
 
     def _fine(self, coarse: Tensor, pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         (_, of_colours, bias), size = self._heads(), self._spec.image_size
@@ -133,7 +131,7 @@ class Segmenter(Model):
         return (near(slope) * greys + near(predicted - slope * grey)).clamp(0, 1)
 
     @torch.no_grad()
-    def outline(self, scan: Scan) -> Flags:
+    def segment(self, scan: Scan) -> Flags:
         """Return the masks on the scan's own canvas, with one bit for each structure."""
         coarse, pixels = self._coarse(torch.tensor(scan.tokens)), torch.tensor(scan.pixels)
         levels, edges = self._levels(pixels), scan.canvas.edges
@@ -158,7 +156,7 @@ class Segmenter(Model):
         """
         if not isinstance(inputs, np.ndarray):
             count = len(self._spec.structures)
-            found: Any = [agreement(self.outline(one), one.truth, count, one.canvas, with_surfaces) for one in inputs]
+            found: Any = [agreement(self.segment(one), one.truth, count, one.canvas, with_surfaces) for one in inputs]
             return np.array(found, np.float32).reshape(-1, count, 4)
         samples = torch.from_numpy(inputs)
         _, truth, weights = self._parts(samples)

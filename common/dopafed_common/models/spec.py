@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.data.decoding.picture import CtWindow
+from dopafed_common.data.decoding.pixels import CtWindow
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleTypeName, Scope
+from dopafed_common.data.examples import Series
 from dopafed_common.data.masks.structures import MAX_STRUCTURES
-from dopafed_common.data.per import IMAGE, PER, PerName, Scope
-from dopafed_common.data.series import Series
 from dopafed_common.inputs.backbones.layers import LAYERS, Layers
 from dopafed_common.inputs.backbones.pin import BackbonePin
-from dopafed_common.inputs.kinds import Features, ImageSize, Input, Pixels, Tokens
-from dopafed_common.inputs.outlined import COLOURS, Points, Slices
-from dopafed_common.inputs.points import MAX_SLICES
+from dopafed_common.inputs.kinds import Features, ImageSize, Pixels, Tokens
+from dopafed_common.inputs.reader import Input
+from dopafed_common.inputs.segmentation import COLOURS, MAX_SLICES, Points, Slices
 from dopafed_common.models.families import FAMILIES, SQUEEZENET, STUDENTS, Family
 from dopafed_common.schema import Hex32, Text, one_of
 from dopafed_common.tasks.table import NamesTask
@@ -38,7 +38,7 @@ class _Spec(NamesTask):
     kind: str
     image_size: ImageSize
     ct_window: CtWindow | None = None
-    per: PerName = IMAGE.name
+    per: ExampleTypeName = IMAGE.name
     series: Series | None = None
     balanced: bool = False
     """Whether the server sets a weight and a shift for each class."""
@@ -50,12 +50,12 @@ class _Spec(NamesTask):
 
     @property
     def scope(self) -> Scope:
-        return Scope(PER[self.per], self.series)
+        return Scope(EXAMPLE_TYPES[self.per], self.series)
 
     @property
     def input(self) -> Input:
         """Return the form in which the network takes an example."""
-        return Pixels(self.image_size, self.ct_window, per=PER[self.per])
+        return Pixels(self.image_size, self.ct_window, per=EXAMPLE_TYPES[self.per])
 
     @property
     def fixed_input(self) -> Input:
@@ -170,7 +170,9 @@ class OnBackbone(_Trained):
 
     @property
     def fixed_input(self) -> Input:
-        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=PER[self.per])
+        return Features(
+            self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=EXAMPLE_TYPES[self.per]
+        )
 
     @property
     def centred_features(self) -> int:
@@ -298,11 +300,11 @@ class SegmentationSpec(_Trained):
 
     @property
     def input(self) -> Points:
-        return Points(*self._read, self.points, per=PER[self.per])
+        return Points(*self._read, self.points, per=EXAMPLE_TYPES[self.per])
 
     @property
     def scored_input(self) -> Slices:
-        return Slices(*self._read, per=PER[self.per])
+        return Slices(*self._read, per=EXAMPLE_TYPES[self.per])
 
     @property
     def _read(self) -> tuple[int, CtWindow | None, BackbonePin, int, int, tuple[str, ...], Any]:
@@ -311,7 +313,7 @@ class SegmentationSpec(_Trained):
 
     @property
     def is_of_volumes(self) -> bool:
-        return PER[self.per].dimensions == 3
+        return EXAMPLE_TYPES[self.per].dimensions == 3
 
     @property
     def pin(self) -> BackbonePin:
@@ -370,7 +372,9 @@ class PatchGatSpec(_Spec):
 
     @property
     def input(self) -> Input:
-        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=PER[self.per])
+        return Tokens(
+            self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=EXAMPLE_TYPES[self.per]
+        )
 
     @property
     def pin(self) -> BackbonePin:
@@ -430,6 +434,3 @@ SavedSpec = Annotated[
     HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
     Field(discriminator="kind"),
 ]
-
-
-OutlineSpec = SegmentationSpec  # SHIM

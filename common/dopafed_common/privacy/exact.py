@@ -71,6 +71,3 @@ def exact_logit_gradients(
 
 def _on_grid(values: NDArray[np.float64], step: float) -> NDArray[np.float64]:
     return np.rint(values / step) * step
-
-
-exact_errors = exact_logit_gradients  # SHIM

@@ -15,13 +15,11 @@ import safetensors
 from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.errors import UserError
 from dopafed_common.models.description import read_private_model
-from dopafed_common.reports.adaptation import Adaptation, OwnModels
-from dopafed_common.reports.pages.own_models import adaptation_page, adaptation_summary, by_hospital
-from dopafed_common.reports.pages.report import files_for_a_paper, report
+from dopafed_common.reports.adaptation import Adaptation, OwnModels, adaptation_page, adaptation_summary
 from dopafed_common.reports.pictures import AttentionPictures
+from dopafed_common.reports.report import files_for_a_paper, report
 from dopafed_common.reports.result import OwnReleases, Result
-from dopafed_common.reports.summary import summary
-from dopafed_common.reports.tables import as_table
+from dopafed_common.reports.summary import short_summary, summary
 from dopafed_common.schema import Document
 from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
@@ -181,12 +179,5 @@ def read_result(folder: Path) -> Result:
 
 
 def closing_words(folder: Path) -> str:
-    """Return what a command prints at the end of a run: the summary, and where the files are."""
-    kept = ", the ".join(Path(name).stem for name in (MODEL, STUDENT) if (folder / name).exists())
-    products = f"The {kept}, " if kept else ""
-    own = ""
-    own_models = read_own_models(folder)
-    if own_models:
-        caption, rows = by_hospital(own_models)
-        own = "\n".join([f"{caption}. This is not private.", *as_table(rows), "", ""])
-    return f"{summary(read_result(folder))}\n\n{own}{products}{RESULT} and {REPORT} are in {folder}"
+    """Return the short summary that a command prints at the end of a run."""
+    return short_summary(read_result(folder), read_own_models(folder), folder / REPORT)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 from scipy.special import expit, logit
 
-from dopafed_common.reports.releases import OwnReleases, Stretch
-from dopafed_common.reports.result import Result
+from dopafed_common.reports.result import OwnReleases, Result, Stretch
 from dopafed_common.reports.scores import in_words
 from dopafed_common.study import describe
 from dopafed_common.study.guarantee import ONLY_SCORES

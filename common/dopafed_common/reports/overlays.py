@@ -15,11 +15,11 @@ from scipy import ndimage
 
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, in_colour
+from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import Canvas
 from dopafed_common.data.masks.structures import Flags
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source, place_of
-from dopafed_common.inputs.scans import Scan
+from dopafed_common.data.records import Source, place_of
+from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.pictures import AttentionPicture, AttentionPictures
 from dopafed_common.tasks.overlaps import dice
@@ -116,7 +116,7 @@ def mask_figures(model: Classifier, test: Iterable[Scan]) -> AttentionPictures |
     """Draw the true and the predicted masks of the first test scans side by side. Return None if there are no scans."""
     figures = []
     for scan in itertools.islice(test, SHOWN):
-        predicted, number = model.network.outline(scan), fullest(scan.truth)
+        predicted, number = model.network.segment(scan), fullest(scan.truth)
         pair = [np.asarray(overlay(scan.canvas, scan.pixels, flags, number)) for flags in (scan.truth, predicted)]
         counts = np.array(agreement(predicted, scan.truth, len(model.classes), scan.canvas, False))
         score = float(dice(*counts[:, :2].T).mean())
@@ -133,6 +133,3 @@ def _encoded(image: Image.Image, quality: int) -> str:
 
 def _bytes(pixels: NDArray[np.floating]) -> NDArray[np.uint8]:
     return np.rint(255 * pixels).astype(np.uint8)
-
-
-outline_pictures = mask_figures  # SHIM

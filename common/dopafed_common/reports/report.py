@@ -14,16 +14,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dopafed_common.data.csv_export import csv_for_excel
+from dopafed_common.data.text import csv_for_excel
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
 from dopafed_common.reports import narrative
 from dopafed_common.reports.adaptation import OwnModels, by_hospital
 from dopafed_common.reports.narrative import Participation
 from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.releases import OwnReleases, Stretch
 from dopafed_common.reports.rendering import REPORTS, Axis, Chart, Line, limits_of_the_guarantee, render
-from dopafed_common.reports.result import Result
+from dopafed_common.reports.result import OwnReleases, Result, Stretch
 from dopafed_common.reports.scores import ABOUT_GAPS, Panel, Rows
 from dopafed_common.reports.summary import scored_models
 from dopafed_common.study import describe

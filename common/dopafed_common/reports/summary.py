@@ -9,8 +9,7 @@ from pathlib import Path
 
 from dopafed_common.reports import narrative
 from dopafed_common.reports.adaptation import OwnModels
-from dopafed_common.reports.releases import OwnReleases
-from dopafed_common.reports.result import Result
+from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.reports.scores import Panel, aligned, as_table, in_words, panels
 from dopafed_common.study import guarantee
 from dopafed_common.tasks.figures import MEASURES
@@ -149,7 +148,3 @@ def _participation(result: Result, own: OwnReleases | None) -> list[str]:
 def _absent_hospitals(result: Result) -> list[str]:
     absent = result.hospitals - len(result.contributors())
     return [f"{absent} of the hospitals took part in no completed round."] if absent else []
-
-
-from dopafed_common.reports.scores import estimated as estimated  # SHIM  # noqa
-from dopafed_common.reports.scores import in_lines as in_lines  # SHIM  # noqa

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.groups import group_names
+from dopafed_common.data.categories import group_names
 from dopafed_common.schema import Document, Text
 from dopafed_common.stages.design import Design
 from dopafed_common.stages.table import SURVEY

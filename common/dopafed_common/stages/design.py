@@ -12,7 +12,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.data.groups import group_names
+from dopafed_common.data.categories import group_names
 from dopafed_common.models.families import STUDENTS
 from dopafed_common.models.spec import Grid, ModelSpec, NetworkSpec, PixelImageSize, PixelsSpec, StudentSpec
 from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate, Unit
@@ -158,7 +158,7 @@ class HeadTeachers(Document):
     """A head with at most this many images fits nothing. Each of them votes for its class on the images like it."""
 
     @property
-    def votes_by_likeness(self) -> bool:
+    def votes_by_similarity(self) -> bool:
         return self.by_likeness is not None
 
     def network(self, model: ModelSpec) -> NetworkSpec:
@@ -180,7 +180,7 @@ class NetworkTeachers(Document):
     epochs: Epochs
 
     @property
-    def votes_by_likeness(self) -> bool:
+    def votes_by_similarity(self) -> bool:
         return False
 
     def network(self, model: ModelSpec) -> NetworkSpec:

@@ -12,11 +12,11 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.groups import group_names
+from dopafed_common.data.categories import group_names
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.descriptors import HISTOGRAM_BINS
 from dopafed_common.inputs.field_of_view import FieldOfViewInput
-from dopafed_common.inputs.kinds import Input
+from dopafed_common.inputs.fixed_features import HISTOGRAM_BINS
+from dopafed_common.inputs.reader import Input
 from dopafed_common.models.families import Family
 from dopafed_common.privacy.stage import MAX_DIMENSIONS, Neighbours, Stage
 from dopafed_common.schema import one_of

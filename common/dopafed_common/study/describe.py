@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from dopafed_common.data.groups import group_names
+from dopafed_common.data.categories import group_names
 from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES, BackbonePin
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Neighbours, Stage

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
-from dopafed_common.privacy.gaussian_cover import covering_mu
 from dopafed_common.privacy.integers import shares
+from dopafed_common.privacy.rules import covering_mu
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.plan import HospitalsPerPatient

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dopafed_common.data.decoding.picture import CtWindow
-from dopafed_common.data.groups import Columns
-from dopafed_common.data.per import EXAM, IMAGE, PER, Per, PerName, Scope
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.series import Series
+from dopafed_common.data.categories import Columns
+from dopafed_common.data.decoding.pixels import CtWindow
+from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
+from dopafed_common.data.examples import Series
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
@@ -94,7 +94,7 @@ class ModelPlan(Document):
     width: Width | None = None
     layers: Layers | None = None
     ct_window: CtWindow | None = None
-    per: PerName | None = None
+    per: ExampleTypeName | None = None
     series: Series | None = None
     checkpoint: Text | None = None
     tune: Tuning | None = None
@@ -113,8 +113,8 @@ class ModelPlan(Document):
         return self.image_size or self.family.size(self.example)
 
     @property
-    def example(self) -> Per:
-        return PER[self.per] if self.per else IMAGE
+    def example(self) -> ExampleType:
+        return EXAMPLE_TYPES[self.per] if self.per else IMAGE
 
     @property
     def scope(self) -> Scope:
@@ -175,7 +175,7 @@ class PrivacyPlan(Document):
         return self
 
 
-def unit_problem(unit: Unit, per: Per) -> str | None:
+def unit_problem(unit: Unit, per: ExampleType) -> str | None:
     """Say why a unit of privacy does not suit this type of example, or return None.
 
     An example is clipped as one, so a study that does not protect patients protects exactly its examples.
@@ -190,7 +190,7 @@ class DataPlan(Document):
 
     public: Text | None = None
     test: Text | None = None
-    test_reading: Reading = AS_FOUND
+    test_reading: ReadOptions = AS_FOUND
 
 
 class Plan(NamesTask):

@@ -11,8 +11,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dopafed_common.data.groups import Columns
-from dopafed_common.data.per import EXAM
+from dopafed_common.data.categories import Columns
+from dopafed_common.data.example_types import EXAM
 from dopafed_common.errors import UserError
 from dopafed_common.formats.documents import STUDY, Stored
 from dopafed_common.models.spec import ModelSpec

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import Target
-from dopafed_common.data.groups import columns_of, group_names, groups_of
+from dopafed_common.data.categories import Target, columns_of, group_names, groups_of
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.per import Scope
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import files_of
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Record, files_of
 from dopafed_common.errors import UserError
 from dopafed_common.tasks.bootstrap import Resampled, intervals, resampled, weightings
 from dopafed_common.tasks.clinical import DrawnBins
@@ -44,7 +42,7 @@ def who_of(
     task: Task,
     listing: Listing,
     records: Sequence[Record],
-    reading: Reading,
+    reading: ReadOptions,
     classes: Sequence[str],
     scope: Scope,
     by: str | None = None,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from dopafed_common.data.per import IMAGE, PerName
+from dopafed_common.data.example_types import IMAGE, ExampleTypeName
 from dopafed_common.schema import Text, absent, unset
 from dopafed_common.tasks.readings import ExactReadings, Figure, Readings
 from dopafed_common.tasks.scores import HELD_OUT, PrivateScores, Scores
@@ -44,7 +44,7 @@ Plot = Annotated[
 
 
 class Figures(ExactReadings):
-    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
+    per: Annotated[ExampleTypeName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     dice: Exact = None
     iou: Exact = None
     surface_distance: Exact = None

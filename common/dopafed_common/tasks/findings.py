@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from dopafed_common.data.classes import PRESENT, UNKNOWN, Target, targets_of
-from dopafed_common.data.reading import IGNORE
+from dopafed_common.data.categories import PRESENT, UNKNOWN, Target, targets_of
+from dopafed_common.data.read_options import IGNORE
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.confusion import ConfusionTally

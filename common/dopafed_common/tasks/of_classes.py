@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import Target, classes_of, targets_of, unknown_classes
+from dopafed_common.data.categories import Target, classes_of, targets_of, unknown_classes
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.listing import Listing, survey
-from dopafed_common.data.per import Scope
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.listing import Listing, list_examples
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.tasks.confusion import ConfusionTally
@@ -69,13 +69,13 @@ class OfClasses(Task):
     def survey(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope,
         extra_column: str | None = None,
         headers: Headers | None = None,
     ) -> Listing:
-        return survey(
+        return list_examples(
             data,
             reading,
             classes=classes,
@@ -88,7 +88,7 @@ class OfClasses(Task):
     def unknown(self, records: Sequence[Record], classes: Sequence[str]) -> list[str]:
         return unknown_classes(records, classes)
 
-    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def read_from(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         return {"classes": classes_of(records, listing.columns)}
 
     def grouped(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:

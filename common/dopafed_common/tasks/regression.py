@@ -17,15 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.cells.numbers import Numbers
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.listing import Listing, label_file, survey
-from dopafed_common.data.per import Scope
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Layout
+from dopafed_common.data.listing import Listing, label_file, list_examples
+from dopafed_common.data.meanings import Meanings, Numbers
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import Layout, Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.errors import ErrorTally
 from dopafed_common.tasks.figures import Figures
@@ -103,7 +101,7 @@ class Regression(Task):
     def survey(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope,
         extra_column: str | None = None,
@@ -111,7 +109,7 @@ class Regression(Task):
     ) -> Listing:
         table = label_file(data)
         numbers = Numbers(reading, self._bounds, self._unit, table is not None and table.suffix.lower() == ".xlsx")
-        found = survey(
+        found = list_examples(
             data, reading, multi_label=False, extra_column=extra_column, scope=scope, meanings=numbers, headers=headers
         )
         values, cautions = _values(found.records), list(found.cautions)
@@ -120,12 +118,12 @@ class Regression(Task):
                 f"The labels lie between {values.min():g} and {values.max():g}, a small part of the study's range. "
                 "Check their unit. A model learns less in a range that is far too wide."
             )
-        return replace(found, problems=[*found.problems, *numbers.doubts()], cautions=cautions)
+        return replace(found, problems=[*found.problems, *numbers.warnings()], cautions=cautions)
 
-    def meanings(self, reading: Reading, classes: Sequence[str], layout: Layout) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str], layout: Layout) -> Meanings:
         return Numbers(reading, self._bounds, self._unit, layout.is_workbook)
 
-    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def read_from(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         name = reading.label_column if reading.label_column != NONE else None
         return {"classes": [name] if name else list(self.default_classes), "range": _round_range(_values(records))}
 

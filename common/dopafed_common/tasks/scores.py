@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dopafed_common.data.per import IMAGE, PerName
+from dopafed_common.data.example_types import IMAGE, ExampleTypeName
 from dopafed_common.schema import Document, Text, absent, unset
 from dopafed_common.tasks.readings import ExactReadings, Readings, ScoreBins
 
@@ -18,7 +18,7 @@ HELD_OUT = "the hospitals' held-out patients, with noise"
 
 
 class Scores(ExactReadings):
-    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
+    per: Annotated[ExampleTypeName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     accuracy: Fraction | None
     """None for a subgroup that is too small."""
     balanced_accuracy: Fraction | None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import PRESENT, UNKNOWN
+from dopafed_common.data.categories import PRESENT, UNKNOWN
 from dopafed_common.tasks.measures import curve
 from dopafed_common.tasks.scores import Scores
 

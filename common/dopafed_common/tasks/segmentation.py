@@ -14,18 +14,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.example_types import ExampleType, Scope
 from dopafed_common.data.headers import Headers
+from dopafed_common.data.instances import Files
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.masks.canvas import Size, canvas_of, the_piece
-from dopafed_common.data.masks.finding import outlined
+from dopafed_common.data.masks.canvas import Size, canvas_of, masked_source
+from dopafed_common.data.masks.finding import list_with_masks
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import BACKGROUND, DEFAULT_STRUCTURE, MAX_STRUCTURES, Structures
-from dopafed_common.data.per import Per, Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Findings, Record
-from dopafed_common.data.sources import Exam, masks_of
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import Exam, Findings, Record, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.figures import Figures, MeasureKey
@@ -90,28 +89,28 @@ class Segmentation(Task):
     def survey(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope,
         extra_column: str | None = None,
         headers: Headers | None = None,
     ) -> Listing:
-        return outlined(data, reading, scope, extra_column, headers)
+        return list_with_masks(data, reading, scope, extra_column, headers)
 
-    def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
+    def examined(self, record: Record, classes: Sequence[str], per: ExampleType) -> Record:
         return self.measured(record, classes, per)[0]
 
-    def measured(self, record: Record, classes: Sequence[str], per: Per) -> tuple[Record, dict[str, Size]]:
+    def measured(self, record: Record, classes: Sequence[str], per: ExampleType) -> tuple[Record, dict[str, Size]]:
         """Return the record as `examined` does, and the size of each structure in its masks."""
         assert isinstance(record.path, Exam)
         files = Files(record.path)
-        canvas = canvas_of(files, the_piece(files, per))
+        canvas = canvas_of(files, masked_source(files, per))
         flags, masks = read_masks(record.path.masks, files, canvas, Structures(classes, self.mask_values))
         sizes = canvas.sizes(flags, classes)
         present = Findings(tuple(name for name, size in sizes.items() if size.pixels))
         return replace(record, path=replace(record.path, masks=tuple(masks)), label=record.label and present), sizes
 
-    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def read_from(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         return {"classes": self.default_classes}
 
     def grouped(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:

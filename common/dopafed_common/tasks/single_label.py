@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.confusion import ConfusionTally

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.example_types import IMAGES, ExampleType, Scope
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.listing import Listing, sound
-from dopafed_common.data.per import IMAGES, Per, Scope
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Layout
+from dopafed_common.data.listing import Listing, require_no_problems
+from dopafed_common.data.meanings import Meanings
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Layout, Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.figures import AnyScores
 from dopafed_common.tasks.tally import Tally
@@ -85,7 +84,7 @@ class Task(ABC):
     def survey(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope,
         extra_column: str | None = None,
@@ -93,14 +92,16 @@ class Task(ABC):
     ) -> Listing:
         """A dataset's sound records and its problems."""
 
-    def listing(self, data: Path, reading: Reading, classes: Sequence[str] | None, scope: Scope = IMAGES) -> Listing:
-        return sound(self.survey(data, reading, classes, scope))
+    def listing(
+        self, data: Path, reading: ReadOptions, classes: Sequence[str] | None, scope: Scope = IMAGES
+    ) -> Listing:
+        return require_no_problems(self.survey(data, reading, classes, scope))
 
-    def meanings(self, reading: Reading, classes: Sequence[str], layout: Layout) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str], layout: Layout) -> Meanings:
         """Return what reads the label in one row of a catalogue."""
         return Meanings(reading.aliases, classes, self.multi_label)
 
-    def examined(self, record: Record, classes: Sequence[str], per: Per) -> Record:
+    def examined(self, record: Record, classes: Sequence[str], per: ExampleType) -> Record:
         """The record, once any files that hold its label have been read. It raises ImageError for one that is unfit."""
         return record
 
@@ -109,7 +110,7 @@ class Task(ABC):
         return []
 
     @abstractmethod
-    def read_from(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def read_from(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         """The classes, and whatever else a simulation takes from the data unless its study declares it."""
 
     @abstractmethod

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.acquisition import acquisition_of
+from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source
-from dopafed_common.data.views import spread
+from dopafed_common.data.records import Source
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
-from dopafed_common.inputs.descriptors import descriptor, unit
 from dopafed_common.inputs.field_of_view import LONGEST, RADIANS_PER_LOG, SHORTEST, length_at
-from dopafed_common.inputs.kinds import Features, Input
+from dopafed_common.inputs.fixed_features import unit
+from dopafed_common.inputs.kinds import Features, descriptor
+from dopafed_common.inputs.reader import Input
 from dopafed_common.models.description import MODALITY_PATTERN, Appearance, CentreSource, Domain
 from dopafed_common.models.spec import ModelSpec, NetworkSpec
 

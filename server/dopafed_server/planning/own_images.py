@@ -15,22 +15,20 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.archive import is_in_archive
-from dopafed_common.data.classes import Target
-from dopafed_common.data.decoding.picture import is_dicom
-from dopafed_common.data.files import content_hash, read_file
+from dopafed_common.data.categories import Target
+from dopafed_common.data.decoding.pixels import is_dicom
+from dopafed_common.data.files import content_hash, is_in_archive, read_file
 from dopafed_common.data.images import as_png, decode
+from dopafed_common.data.instances import Files, as_strip, spread
+from dopafed_common.data.listing import read_pool
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.pieces import Files, as_strip
-from dopafed_common.data.sources import Source, masks_of, place_of
-from dopafed_common.data.unlabelled import read_pool
-from dopafed_common.data.views import spread
+from dopafed_common.data.records import Source, masks_of, place_of
+from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import ModelSpec
-from dopafed_common.progress import Progress
 from dopafed_common.stages.design import MIN_POOL, Distillation, PoolPin, pool_hash
 from dopafed_common.study.plan import ModelPlan, Plan
 from dopafed_common.tasks.exact_report import Who, who_of
@@ -102,7 +100,9 @@ def _conversions(
 
     for place in places:
         if model.example.unit == "exam":
-            views = [view.pixels for view in model.example.instances(Files(sources[place]), model.ct_window, model.size)]
+            views = [
+                view.pixels for view in model.example.instances(Files(sources[place]), model.ct_window, model.size)
+            ]
             yield sum(view.nbytes for view in views), partial(packed, place, views)
             continue
         path = place_of(sources[place])

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.display import Progress
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.progress import Progress
 from dopafed_common.reports.result import NoisyVotes, Span
 from dopafed_common.reports.survey import Survey
 from dopafed_common.stages.table import joined
@@ -25,8 +25,7 @@ from dopafed_common.tasks.subgroups import with_groups
 from dopafed_server.rounds.journal import Journal, State
 from dopafed_server.run_folder import Job
 from dopafed_server.stages.conclusion import Trained, conclude, give_domains, trained_from
-from dopafed_server.stages.repeated import Repeated
-from dopafed_server.stages.statistics import Statistics
+from dopafed_server.stages.statistics import Repeated, Statistics
 from dopafed_server.stages.training import Training
 
 _FIRST = "evaluation.first"
@@ -103,7 +102,7 @@ class Aggregator(Protocol):
     def query(self) -> bytes:
         """Return what the hospitals are sent in the next round."""
 
-    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+    def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         """Return how many patients or teachers can be behind a round's sum, as far as that is known."""
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:

@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dopafed_common.display import STUDENT as TRAINING_STUDENT
+from dopafed_common.display import Progress
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain, domain_in
 from dopafed_common.models.model import weights_of
-from dopafed_common.progress import STUDENT as TRAINING_STUDENT
-from dopafed_common.progress import Progress
-from dopafed_common.reports.attention import SHOWN, pictures_of
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
-from dopafed_common.reports.overlays import outline_pictures
+from dopafed_common.reports.overlays import SHOWN, attention_figures, mask_figures
 from dopafed_common.reports.result import NoisyVotes, Outcome, Span, Student, TestSetProblem, result_of, versions
 from dopafed_common.reports.survey import Survey
 from dopafed_common.tasks.exact_report import reported
@@ -111,13 +110,13 @@ def conclude(
         test, evaluation = scores(STUDENT, job.distilling.inputs.test)
         learner = trained.classifiers[STUDENT]
         if learner:
-            images = pictures_of(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
+            images = attention_figures(learner, job.distilling.pool.paths[:SHOWN], job.distilling.inputs.pool[:SHOWN])
         network = terms.distillation.student.network
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
     model = trained.classifiers.get(MODEL)
     if terms.model.outlines and model:
-        images = outline_pictures(model, job.inputs.test)
+        images = mask_figures(model, job.inputs.test)
     outcome = Outcome(
         history=history,
         test=test,

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
-from dopafed_common.inputs.components import principal_axes
+from dopafed_common.inputs.fixed_features import principal_axes
 from dopafed_common.models.networks import centred
 
 

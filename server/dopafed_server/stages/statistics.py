@@ -17,7 +17,7 @@ from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.terms import Terms
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.domain import NoisyMean
-from dopafed_server.rounds.journal_files import State
+from dopafed_server.rounds.journal import State
 
 
 class Repeated:
@@ -33,7 +33,7 @@ class Repeated:
         self._history = history
         self._total = state.setdefault(f"{stage.name}.total", np.zeros(stage.dimension))
 
-    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+    def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         return math.inf
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
@@ -58,11 +58,11 @@ class Statistics(Repeated):
         """Return the noisy number of patients in all hospitals."""
         return self._terms.model.task.patients(*self._counts())
 
-    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+    def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         """Bound the patients behind a sum by its own count, and by the count of the rounds before it."""
-        return min(self._upper_count(*self._counts_in(total, noise)), self.most_counted(hospitals))
+        return min(self._upper_count(*self._counts_in(total, noise)), self.max_counted(hospitals))
 
-    def most_counted(self, hospitals: set[str]) -> float:
+    def max_counted(self, hospitals: set[str]) -> float:
         """Return how many patients these hospitals have at most. That is infinite if one of them missed a count."""
         complete = self._complete()
         if not complete or not all(hospitals <= set(span.hospitals) for span in complete):

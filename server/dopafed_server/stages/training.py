@@ -12,12 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from dopafed_common.models.networks import build, weights_of
+from dopafed_common.models.model import weights_of
+from dopafed_common.models.networks import build
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Buffers
-from dopafed_server.planning.checkpoint import Checkpoint
-from dopafed_server.rounds.journal_files import State
+from dopafed_server.planning.earlier import Checkpoint
+from dopafed_server.rounds.journal import State
 from dopafed_server.stages.features import fit_inputs
 from dopafed_server.stages.statistics import Statistics
 
@@ -53,8 +54,8 @@ class Training:
             self._start()
         return self._encoded(self._state[WEIGHTS])
 
-    def most_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
-        return self._statistics.most_counted(hospitals)
+    def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
+        return self._statistics.max_counted(hospitals)
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         state = self._state

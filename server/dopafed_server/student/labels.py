@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from dopafed_common.inputs.components import Components
+from dopafed_common.inputs.fixed_features import Components
 from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import Distillation
 from dopafed_common.stages.table import head_variances
@@ -42,7 +42,7 @@ def labels_from(
     `model` has the trained model's probabilities, if the study has one. It is private already, so it teaches for free.
     """
     training = distillation.student_training
-    read = _from_similarity if distillation.teachers.votes_by_likeness else _from_margins
+    read = _from_similarity if distillation.teachers.votes_by_similarity else _from_margins
     values, probabilities = read(votes, distillation, model_inputs)
     if model is not None:
         probabilities += training.model_weight * (model - probabilities)
@@ -126,7 +126,7 @@ class Recipe:
     """A private image's votes are taken to be this many times as steep as a public one's would be."""
     tilt: float = 0.5
     """How far the discriminant leans to the components that the heads favour: 0 is not at all, and 1 as they do."""
-    most_explained: float = 0.8
+    max_explained: float = 0.8
     """The largest part of the variance in any direction that is put down to the classes."""
 
 
@@ -164,7 +164,7 @@ class Discriminant:
         centre, means = axes.T @ centre, axes.T @ means
         # Heads with many images vote far more steeply than by similarity, which would leave the classes no variance.
         explained = float(np.linalg.norm(means * np.sqrt(shares), 2)) ** 2
-        scale = math.sqrt(recipe.most_explained / max(explained, recipe.most_explained))
+        scale = math.sqrt(recipe.max_explained / max(explained, recipe.max_explained))
         centre, means = scale * centre, scale * means
 
         weights = np.linalg.solve(np.eye(len(means)) - (means * shares) @ means.T, means)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dopafed.commands.options import Home
-from dopafed.commands.reading import Aliases, ColumnAliases, SeriesAliases
+from dopafed.commands.options import Aliases, ColumnAliases, Home, SeriesAliases
 from dopafed_client.consent.typed_values import parsed_aliases
 from dopafed_common.errors import MAX_LISTED, UserError, listed
 from dopafed_common.places import home_folder
@@ -146,7 +145,7 @@ def policy(
 
 
 def _subjects(text: str) -> list[str]:
-    from dopafed_common.study.about import SUBJECTS
+    from dopafed_common.study.plan import SUBJECTS
 
     asked = set(text.lower().replace(",", " ").split())
     if asked not in ({"all"}, {"none"}) and not (asked and asked <= SUBJECTS.keys()):

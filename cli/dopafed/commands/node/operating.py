@@ -12,9 +12,20 @@ from typing import Annotated
 import typer
 
 from dopafed.commands.node.officer import By, Note, deciding_in, node_in
-from dopafed.commands.options import Data, Device, DeviceOption, Home, Unit
-from dopafed.commands.overruling import AcceptIds, OtherNumbering
-from dopafed.commands.reading import MultiLabel, PerOption, ReadingFlags, TaskOption, with_reading
+from dopafed.commands.options import (
+    AcceptIds,
+    Data,
+    Device,
+    DeviceOption,
+    Home,
+    MultiLabel,
+    OtherNumbering,
+    PerOption,
+    ReadingFlags,
+    TaskOption,
+    Unit,
+    with_reading,
+)
 from dopafed_client.consent.typed_values import parsed_overruling
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
@@ -189,17 +200,17 @@ def add(
     """Read a dataset into a catalogue, and set each of its patients' lifetime cap. The ids are checked."""
     from dopafed_client.catalogue.reading import with_its_task
     from dopafed_client.consent import datasets, outcomes
-    from dopafed_common.data.listing import sound
-    from dopafed_common.data.reading import Reading
+    from dopafed_common.data.listing import require_no_problems
+    from dopafed_common.data.read_options import ReadOptions
     from dopafed_common.display import showing
 
     node = deciding_in(home, by, note)
-    how = Reading.checked(reading | {"multi_label": multi_label}, "The command")
+    how = ReadOptions.checked(reading | {"multi_label": multi_label}, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
     cap_unit = unit.value if unit else None
     with showing() as progress:
         listing, how = with_its_task(data, how, task, per, cap_unit)
-        sound(listing).require_training_images()
+        require_no_problems(listing).require_training_images()
         added = datasets.add_dataset(
             node,
             name,

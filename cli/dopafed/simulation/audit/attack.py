@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy import optimize, special, stats
 
 from dopafed.simulation.audit.canaries import CANARIES, ROUTES, CanaryStudies, Observation, Route
-from dopafed_common.progress import Progress
+from dopafed_common.display import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Plan
 

@@ -7,9 +7,8 @@ see.
 
 import secrets
 import tempfile
-from contextlib import nullcontext
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +20,7 @@ from scipy.linalg import block_diag, hadamard
 from dopafed_client.boundary.chain import Chain
 from dopafed_client.boundary.entries import Approval, Dataset, Trust, TrustedCard
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.release import release, round_context
-from dopafed_client.boundary.roster import Agreement
+from dopafed_client.boundary.release import Agreement, release, round_context
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.models.spec import HeadSpec
@@ -180,7 +178,15 @@ class CanaryStudies:
                 request = Round(digest=study.digest, stage=stage.name, number=number, roster=roster)
                 query = _FORWARDS if sign > 0 else _BACKWARDS
                 replies = [
-                    release(request, query, agreement, {stage.name: present if place < homes else absent}, ledger, 0, nullcontext)
+                    release(
+                        request,
+                        query,
+                        agreement,
+                        {stage.name: present if place < homes else absent},
+                        ledger,
+                        0,
+                        nullcontext,
+                    )
                     for place, (agreement, ledger) in enumerate(zip(agreements, ledgers, strict=True))
                 ]
                 masked = np.array([np.frombuffer(reply, dtype="<u8") for reply in replies])

@@ -13,10 +13,10 @@ from sklearn.metrics import auc, roc_curve
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import METHODS, Setting
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.progress import Progress
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.tasks.of_classes import OfClasses

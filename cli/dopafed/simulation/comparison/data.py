@@ -9,20 +9,20 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed.simulation.comparison.training import Patients, Trainer
-from dopafed.simulation.setup import SharedData
+from dopafed.simulation.shares import SharedData
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.data.files import content_hash
-from dopafed_common.data.sources import files_of
+from dopafed_common.data.records import files_of
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.privacy.assignment import draw, grouped
-from dopafed_common.progress import Progress
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_server.planning.checkpoint import checkpoint_of
+from dopafed_server.planning.earlier import checkpoint_of
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages, read_inputs
 from dopafed_server.planning.proposal import propose, require_complete

@@ -11,9 +11,8 @@ from statistics import mean, stdev
 from typing import Any
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.ranking import Candidate
 from dopafed.simulation.comparison.request import FILES, RANKING_FILES
-from dopafed.simulation.comparison.runs import Row, measure_of
+from dopafed.simulation.comparison.runs import Candidate, Row, measure_of
 from dopafed_common.reports.adaptation import by_hospital
 from dopafed_common.reports.rendering import Axis, Chart, Line
 from dopafed_common.reports.scores import as_table

@@ -17,14 +17,14 @@ import numpy as np
 
 from dopafed.simulation.comparison.data import FIFTHS, ComparisonData, Experiment
 from dopafed.simulation.comparison.training import DOPAFED, METHODS, Method, Setting
-from dopafed.simulation.setup import SharedData
+from dopafed.simulation.shares import SharedData
 from dopafed_client.adaptation.fitting import DEFAULT_RECIPE, Examples, Recipe, numbered
 from dopafed_client.adaptation.models import adapter_for, own_models
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import Progress
 from dopafed_common.reports.adaptation import MODELS, OwnModels
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan

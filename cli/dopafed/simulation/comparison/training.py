@@ -26,8 +26,8 @@ from dopafed_common.privacy import integers
 from dopafed_common.privacy.stage import MIN_NOISE, Neighbours, Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.study.terms import Terms
-from dopafed_server.planning.checkpoint import Checkpoint
-from dopafed_server.rounds.journal_files import State
+from dopafed_server.planning.earlier import Checkpoint
+from dopafed_server.rounds.journal import State
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import LATE_TOTAL, WEIGHTS, Training
 

@@ -304,6 +304,3 @@ def _check_segments(segments: bytes, dataset: Dataset) -> None:
                 raise NotReadable("has a palette of far more than 65,536 colours. Export it as RGB.")
             if count == 0:
                 break
-
-
-frame_picture = frame_image  # SHIM

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.rows import Layout, Row
+from dopafed_common.data.records import Layout, Row
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.reading import NONE, Reading
+from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import SPLITS
 from dopafed_common.errors import UserError
 
@@ -64,7 +64,7 @@ def bare(name: str) -> str:
     return "".join(letter for letter in name.casefold() if letter.isalnum())
 
 
-def fitness(header: Sequence[str], options: Reading) -> int:
+def fitness(header: Sequence[str], options: ReadOptions) -> int:
     """Return how well a row would do as the header, or 0 if not at all.
 
     A row that names the labels does better than one that may have a column for each finding.
@@ -74,13 +74,13 @@ def fitness(header: Sequence[str], options: Reading) -> int:
     return 1 + bool(candidates(header, "label", options)) + 2 * bool(candidates(header, "file", options))
 
 
-def file_places(header: Sequence[str], options: Reading, path: Path) -> list[int]:
+def file_places(header: Sequence[str], options: ReadOptions, path: Path) -> list[int]:
     """Return the places of the columns that name a row's files."""
     found, are_together = _file_candidates(header, options)
     return found if are_together else [_the_one(header, found, "file", path)]
 
 
-def _file_candidates(header: Sequence[str], options: Reading) -> tuple[list[int], bool]:
+def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[int], bool]:
     """Return the columns that may name files, and whether each names another file of the row's exam.
 
     Only the header decides, and no patient's row.
@@ -102,7 +102,7 @@ def _file_candidates(header: Sequence[str], options: Reading) -> tuple[list[int]
     return usual or next(filter(None, others), []), False
 
 
-def candidates(header: Sequence[str], role: str, options: Reading) -> list[int]:
+def candidates(header: Sequence[str], role: str, options: ReadOptions) -> list[int]:
     """Return the places of the columns that could have a role, by the options or else by their usual names."""
     asked = {other: getattr(options, f"{other}_column") for other in _USUAL}
     name = asked[role]
@@ -122,7 +122,7 @@ def named(header: Sequence[str], name: str) -> list[int]:
     return exact or [place for place, other in enumerate(header) if bare(name) and bare(other) == bare(name)]
 
 
-def place_of(header: Sequence[str], role: str, options: Reading, path: Path) -> int | None:
+def place_of(header: Sequence[str], role: str, options: ReadOptions, path: Path) -> int | None:
     """Return the place of the one column that has a role, or None if there is none."""
     asked = getattr(options, f"{role}_column")
     if asked not in (None, NONE):
@@ -190,7 +190,9 @@ class Roles:
         return f"Columns: {', '.join(parts)}."
 
 
-def roles_of(path: Path, header: list[str], options: Reading, meanings: Meanings | None, cells_of: Columns) -> Roles:
+def roles_of(
+    path: Path, header: list[str], options: ReadOptions, meanings: Meanings | None, cells_of: Columns
+) -> Roles:
     """Return the role of each column. Without `meanings`, no labels are looked for."""
     files, places = file_places(header, options, path), _places(path, header, options, cells_of)
     if meanings is None:
@@ -201,7 +203,7 @@ def roles_of(path: Path, header: list[str], options: Reading, meanings: Meanings
     return Roles(header, files, places, _findings(path, Roles(header, files, places, []), options, meanings, cells_of))
 
 
-def _places(path: Path, header: list[str], options: Reading, cells_of: Columns) -> dict[str, int]:
+def _places(path: Path, header: list[str], options: ReadOptions, cells_of: Columns) -> dict[str, int]:
     is_elsewhere = {
         "label": options.finding_columns,
         "patient": options.patient_pattern or options.patient_field,
@@ -219,7 +221,7 @@ def _places(path: Path, header: list[str], options: Reading, cells_of: Columns) 
     return {role: place for role, place in found.items() if place is not None}
 
 
-def _findings(path: Path, roles: Roles, options: Reading, meanings: Meanings, cells_of: Columns) -> list[int]:
+def _findings(path: Path, roles: Roles, options: ReadOptions, meanings: Meanings, cells_of: Columns) -> list[int]:
     header, label = roles.header, roles.places.get("label")
     if options.finding_columns:
         return list(dict.fromkeys(required(header, name, path) for name in options.finding_columns))

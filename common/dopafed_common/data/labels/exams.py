@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dopafed_common.data.cells.mangled import how_mangled, is_mangled
 from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME, ExampleType
 from dopafed_common.data.examples import Examples, LabelledRow, exam_key, exam_name, place_in_words
 from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.identity import normalised
-from dopafed_common.data.labels.dataset import FoundRows
+from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.meanings import how_mangled, is_mangled
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Exam, Record, Row
 from dopafed_common.data.text import class_key

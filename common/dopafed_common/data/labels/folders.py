@@ -33,9 +33,8 @@ from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.limits import MAX_COLUMNS
 from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.reading import AS_FOUND, NONE, Reading
-from dopafed_common.data.records import SPLITS
-from dopafed_common.data.rows import Cells, Layout, Row
+from dopafed_common.data.read_options import AS_FOUND, NONE, ReadOptions
+from dopafed_common.data.records import SPLITS, Cells, Layout, Row
 from dopafed_common.errors import UserError
 
 _HOLDER = "(images?|imgs?|set|data|dicoms?|scans?|volumes?|files|pngs?|jpe?gs?|nifti)"
@@ -65,7 +64,7 @@ class _File(NamedTuple):
     """The folders below the split's, in which the file lies."""
 
 
-def from_folders(data: Path, options: Reading, headers: Headers) -> FoundRows:
+def from_folders(data: Path, options: ReadOptions, headers: Headers) -> FoundRows:
     """Return the rows of a dataset whose folders are named after its classes."""
     has_splits, example_filter = has_split_folders(data), ExampleFilter(data, headers)
     tables = sorted(path.name for path in data.iterdir() if path.suffix.lower() in TABLES and not is_clutter(path.name))
@@ -121,7 +120,7 @@ def from_folders(data: Path, options: Reading, headers: Headers) -> FoundRows:
     return replace(found, cautions=cautions)
 
 
-def _are_patients(files: Sequence[_File], data: Path, options: Reading) -> tuple[bool, str]:
+def _are_patients(files: Sequence[_File], data: Path, options: ReadOptions) -> tuple[bool, str]:
     """Return whether the outer folders are patients with class folders inside, or else why that is unclear.
 
     They are if the operator's pattern finds the patients there, or if they are all named like ids and hold the same

@@ -13,7 +13,7 @@ from dataclasses import replace
 from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.columns import bare
 from dopafed_common.data.meanings import Meanings, Unclear, is_missing, marks_among, says_no
-from dopafed_common.data.rows import Cells, Row
+from dopafed_common.data.records import Cells, Row
 
 _FEW = 0.05
 """Rows that decide for all others are named if they are fewer than this share, or only one."""

@@ -10,16 +10,15 @@ from pathlib import Path
 from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.meanings import how_mangled, is_mangled, is_missing
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.rows import Row
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import Record, Row
 from dopafed_common.data.text import class_key, composed
 
 # Taken as an id, such a word would part these images from their patients' others.
 _PLACEHOLDERS = {"?", "none", "unknown"}
 
 
-def with_patients(found: FoundRows, options: Reading) -> FoundRows:
+def with_patients(found: FoundRows, options: ReadOptions) -> FoundRows:
     """Give each row its id, or None if it has no usable one, and say in the layout where the ids come from."""
     ids, origin = _written_ids(found, options)
     if origin is None:
@@ -38,7 +37,7 @@ def with_patients(found: FoundRows, options: Reading) -> FoundRows:
     return replace(found, rows=rows, layout=layout, patient_origin=origin, mangled_ids=mangled)
 
 
-def _written_ids(found: FoundRows, options: Reading) -> tuple[list[str], str | None]:
+def _written_ids(found: FoundRows, options: ReadOptions) -> tuple[list[str], str | None]:
     if options.patient_pattern:
         pattern, root = re.compile(options.patient_pattern), found.root
         return [id_in_path(row.path, pattern, root) for row in found.rows], f"the pattern {pattern.pattern}"

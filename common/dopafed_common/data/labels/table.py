@@ -27,9 +27,8 @@ from dopafed_common.data.meanings import (
     how_mangled,
     is_mangled,
 )
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import SPLITS
-from dopafed_common.data.rows import Cells, Layout, Row
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import SPLITS, Cells, Layout, Row
 from dopafed_common.data.text import composed, without_marks
 from dopafed_common.errors import UserError
 
@@ -40,7 +39,7 @@ _MEASURE = re.compile(r"([-+−]?[0-9][0-9.,]*)\s*(?:[^\s0-9.,]\S{0,9})?")
 
 def from_table(
     path: Path,
-    options: Reading,
+    options: ReadOptions,
     meanings: Meanings | None,
     extra_column: str | None = None,
     headers: Headers | None = None,
@@ -82,7 +81,7 @@ def from_table(
 class _Values:
     """A column that may hold numbers. In a workbook, some of them may be text, whose marks mean what they do in CSV."""
 
-    def __init__(self, options: Reading) -> None:
+    def __init__(self, options: ReadOptions) -> None:
         self._reading = options
         self._texts: set[str] = set()
         self._has_numbers = False
@@ -102,7 +101,7 @@ class _Values:
 
 
 class _Table:
-    def __init__(self, path: Path, roles: Roles, options: Reading, extra: int | None, headers: Headers) -> None:
+    def __init__(self, path: Path, roles: Roles, options: ReadOptions, extra: int | None, headers: Headers) -> None:
         self._path, self._roles, self._reading, self._extra = path, roles, options, extra
         self._headers = headers
         self._offered = {name: columns.required(roles.header, own, path) for name, own in options.columns.items()}

@@ -13,9 +13,8 @@ from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.columns import Roles, bare
 from dopafed_common.data.labels.references import is_mask, kind_by_name
 from dopafed_common.data.meanings import is_missing
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import SPLITS
-from dopafed_common.data.rows import Row
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import SPLITS, Row
 
 SAMPLE = 2000
 """So many rows or files are looked at for unused splits and files. For unused ids, all are."""
@@ -38,7 +37,7 @@ def id_columns(roles: Roles) -> list[int]:
     return [place for place in roles.unused if _ID_COLUMN.fullmatch(bare(roles.header[place]))]
 
 
-def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], options: Reading) -> Iterator[str]:
+def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], options: ReadOptions) -> Iterator[str]:
     """Warn of columns that hold splits or name images."""
     for place in roles.unused if rows else ():
         name, cells = roles.header[place], [row[place] for row in rows]
@@ -52,7 +51,7 @@ def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], options: Reading
             yield f"The column {name!r} names images too, which are not used. Add them with --file-column {names!r}."
 
 
-def unused_files_and_splits(found: FoundRows, options: Reading) -> Iterator[str]:
+def unused_files_and_splits(found: FoundRows, options: ReadOptions) -> Iterator[str]:
     """Warn of what a label file's paths suggest and its columns do not say."""
     if not found.source.is_file():
         return
@@ -68,7 +67,7 @@ def unused_files_and_splits(found: FoundRows, options: Reading) -> Iterator[str]
             yield f"The folders {' and '.join(folders)} are not used as splits. Add a column 'split' to say so."
 
 
-def unused_ids(found: FoundRows, options: Reading) -> Iterator[IdWarning]:
+def unused_ids(found: FoundRows, options: ReadOptions) -> Iterator[IdWarning]:
     """Find the columns, parts of paths and DICOM fields that look like a patient id and would change who is one.
 
     That is so if the data has no ids to tell patients apart, or if one value joins several of its ids.

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.channels import are_channels
 from dopafed_common.data.decoding.pixels import CtWindow, is_dicom
+from dopafed_common.data.example_types import ExampleType
 from dopafed_common.data.images import decode_to, resized
+from dopafed_common.data.instances import PLANES, Files, InstanceSource, VolumeSource
 from dopafed_common.data.limits import ImageError, explained
 from dopafed_common.data.masks.structures import Flags
-from dopafed_common.data.per import Per
-from dopafed_common.data.pieces import Files, Piece, VolumePiece
-from dopafed_common.data.views import PLANES
 
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry
@@ -127,7 +126,7 @@ class Canvas:
         return float(counts @ np.diff(self.geometry.all_edges[0]) * voxel / 1000), "mL"
 
 
-def masked_source(files: Files, example_type: Per) -> Piece:
+def masked_source(files: Files, example_type: ExampleType) -> InstanceSource:
     """Return the one image or volume that an example's masks belong to. Of several channels, it is the first."""
     sources = example_type.instance_sources(files)
     if len(sources) > 1 and not are_channels(files.paths):
@@ -137,9 +136,9 @@ def masked_source(files: Files, example_type: Per) -> Piece:
     return sources[0]
 
 
-def canvas_of(files: Files, source: Piece) -> Canvas:
+def canvas_of(files: Files, source: InstanceSource) -> Canvas:
     """Return the canvas of an image or volume."""
-    if isinstance(source, VolumePiece):
+    if isinstance(source, VolumeSource):
         geometry = source.geometry()
         with explained(files.source):
             return Canvas.of_volume(geometry, source.paths)
@@ -147,12 +146,14 @@ def canvas_of(files: Files, source: Piece) -> Canvas:
     return _image_canvas(content, source.paths[0], decode_to(lambda image: image.pixels.shape[:2], content, name, None))
 
 
-def slices_of(files: Files, source: Piece, window: CtWindow | None, size: int) -> tuple[Canvas, NDArray[np.float32]]:
+def slices_of(
+    files: Files, source: InstanceSource, window: CtWindow | None, size: int
+) -> tuple[Canvas, NDArray[np.float32]]:
     """Return the canvas, and the slices as a network sees them: slices × 1 or 3 × size × size.
 
     A large volume has fewer of those slices than its canvas.
     """
-    if isinstance(source, VolumePiece):
+    if isinstance(source, VolumeSource):
         volume = source.volume(window)
         canvas = Canvas.of_volume(volume.geometry, source.paths)
         return canvas, np.stack(
@@ -210,6 +211,3 @@ def lay(marks: Flags, matrix: NDArray[np.intp], flags: Flags) -> bool:
         return False
     flags[tuple(indices)] |= marks[rows, columns]
     return True
-
-
-the_piece = masked_source  # SHIM

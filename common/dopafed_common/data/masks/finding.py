@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder, without_sequence
+from dopafed_common.data.example_types import EXAM, IMAGE, Scope
 from dopafed_common.data.files import is_volume_file, iter_files
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import FoundRows
@@ -24,11 +25,8 @@ from dopafed_common.data.labels.references import FileFinder, is_mask, without_m
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.listing import Listing, label_file, listing_of
 from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.per import EXAM, IMAGE, Scope
-from dopafed_common.data.reading import IGNORE, NONE, Reading
-from dopafed_common.data.records import SPLITS
-from dopafed_common.data.rows import Layout, Row
-from dopafed_common.data.sources import Mask
+from dopafed_common.data.read_options import IGNORE, NONE, ReadOptions
+from dopafed_common.data.records import SPLITS, Layout, Mask, Row
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 
@@ -45,7 +43,7 @@ _Key = tuple[str, ...]
 
 
 class _MaskColumns(Meanings):
-    def __init__(self, options: Reading) -> None:
+    def __init__(self, options: ReadOptions) -> None:
         super().__init__({})
         self._asked = list(options.finding_columns)
         if not self._asked and options.label_column and options.label_column != NONE:
@@ -62,7 +60,7 @@ def _is_of_masks(column: str) -> bool:
 
 
 def list_with_masks(
-    data: Path, options: Reading, scope: Scope, extra_column: str | None = None, headers: Headers | None = None
+    data: Path, options: ReadOptions, scope: Scope, extra_column: str | None = None, headers: Headers | None = None
 ) -> Listing:
     """List a dataset whose labels are masks."""
     found = _found_rows(Path(os.path.abspath(data)), options, extra_column, headers or Headers())
@@ -81,7 +79,7 @@ def list_with_masks(
     return replace(listing, problems=problems, left_out=left_out, masks=sorted(used))
 
 
-def has_masks(data: Path, options: Reading, scope: Scope) -> bool:
+def has_masks(data: Path, options: ReadOptions, scope: Scope) -> bool:
     """Return whether any image of a dataset has a mask."""
     try:
         return bool(list_with_masks(data, options, scope).masks)
@@ -90,7 +88,7 @@ def has_masks(data: Path, options: Reading, scope: Scope) -> bool:
 
 
 @contextmanager
-def naming_masks(data: Path, options: Reading, scope: Scope) -> Iterator[None]:
+def naming_masks(data: Path, options: ReadOptions, scope: Scope) -> Iterator[None]:
     """Add to an error in reading data as classes that the data has masks, if it does, and how to use them."""
     try:
         yield
@@ -102,7 +100,7 @@ def naming_masks(data: Path, options: Reading, scope: Scope) -> Iterator[None]:
         raise
 
 
-def _found_rows(data: Path, options: Reading, extra_column: str | None, headers: Headers) -> FoundRows:
+def _found_rows(data: Path, options: ReadOptions, extra_column: str | None, headers: Headers) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of images and masks, or one with a labels.csv.")
     table = label_file(data)
@@ -133,7 +131,7 @@ def _split(path: Path, root: Path) -> str | None:
     return next((SPLITS[match[2]] for match in matches if match), None)
 
 
-def _with_masks(found: FoundRows, options: Reading, scope: Scope) -> FoundRows:
+def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRows:
     """Give each row its masks. One without any is a part of another's scan, a healthy case, or a problem."""
     finder, problems = _MaskFinder(found), list(found.problems)
     masks: dict[Path, list[str]] = {}
@@ -335,6 +333,3 @@ def _without_role(folder: str) -> str:
     if holder:
         return (holder[1] or "") + (holder["split"] or "")
     return without_mask_words(folder, is_folder=True)
-
-
-outlined = list_with_masks  # SHIM

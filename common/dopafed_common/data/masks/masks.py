@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from dopafed_common.data.decoding.pixels import is_dicom, is_itk_format, is_volume_content
 from dopafed_common.data.images import decode_to
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_MASK_PIXELS, MAX_MASK_VOXELS, ImageError, NotReadable, explained
 from dopafed_common.data.masks.canvas import TOLERANCE, Canvas, Plane, lay, on_grid
 from dopafed_common.data.masks.structures import (
@@ -32,8 +33,7 @@ from dopafed_common.data.masks.structures import (
     refuse_rivals,
     whole_file,
 )
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam, Mask
+from dopafed_common.data.records import Exam, Mask
 
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry

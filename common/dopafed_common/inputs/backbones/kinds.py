@@ -32,7 +32,6 @@ class BackboneKind(ABC):
     """Its name in a pin."""
     files: tuple[str, ...]
     """Its files, in the order in which they are hashed. The last has the weights."""
-    study_format = 5
     words: str | None = None
     """What a review says of it, beyond its name and hash."""
 
@@ -98,7 +97,6 @@ class _Plain(_Transformers):
     """
 
     name = None
-    study_format = 1
 
     def claims(self, folder: Path) -> bool:
         try:

@@ -13,10 +13,10 @@ from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch_geometric.nn import GATConv
 
+from dopafed_common.display import Progress, silent
 from dopafed_common.models.families import STUDENTS
 from dopafed_common.models.spec import PatchGatSpec, StudentSpec
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_plainly, attend_quickly
-from dopafed_common.progress import Progress, silent
 
 BATCH = 32
 _LITE_SIDE = 8

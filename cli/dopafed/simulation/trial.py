@@ -29,9 +29,8 @@ from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.files import read_file
 from dopafed_common.data.listing import LABEL_FILE, read_listing
-from dopafed_common.data.reading import AS_FOUND
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import Exam, files_of
+from dopafed_common.data.read_options import AS_FOUND
+from dopafed_common.data.records import Exam, Record, files_of
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Name, Text, absent
@@ -84,7 +83,7 @@ def set_up(
         study, reason = None, checked_reason(accept_ids)
         if data is None:
             data, study = write_demo_study(Path(scratch))
-        shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_doubts=reason is None)
+        shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_warnings=reason is None)
         plan = shared.plan.changed({"hospitals": [home.name for home in homes]})
         findings = plan.classes if plan.task is FINDINGS else None
         hub = ServerHome.create(server, address, None)

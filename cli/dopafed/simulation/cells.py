@@ -1,3 +1,0 @@
-# SHIM
-from dopafed.simulation.demo import CLASSES as CLASSES
-from dopafed.simulation.demo import write_cells as write_cells

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed.simulation.run import with_overlap as with_overlap

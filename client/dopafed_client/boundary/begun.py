@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.boundary.ledger import BegunRound as BegunRound

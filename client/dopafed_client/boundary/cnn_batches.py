@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.boundary.batches import CnnSource as CnnWalk  # noqa

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.boundary.batches import HeadSource as HeadWalk  # noqa

@@ -1,3 +1,0 @@
-# SHIM
-from dopafed_client.boundary.ledger import Mark as Mark
-from dopafed_client.boundary.ledger import MarkFile as MarkFile

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.boundary.release import Agreement as Agreement

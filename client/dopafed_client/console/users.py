@@ -1,3 +1,0 @@
-# SHIM
-from dopafed_client.console.sessions import Passwords as Passwords
-from dopafed_client.console.sessions import Users as Users

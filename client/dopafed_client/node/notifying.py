@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.node.service import Notifier as Notifier

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.data.labels import FoundRows as FoundRows

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.data.labels.references import FileFinder as FileFinder

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.data.examples import Series as Series

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.identity.certificates import Invite as Invite

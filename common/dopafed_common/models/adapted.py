@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.models.networks import Adapted as Adapted

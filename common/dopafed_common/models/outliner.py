@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.models.segmenter import Segmenter as Outliner  # noqa

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.reports.scores import in_words as in_words

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.reports.result import NoisyVotes as NoisyVotes

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.display import Shown as Shown

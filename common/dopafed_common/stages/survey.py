@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.stages.table import SurveyStage as SurveyStage

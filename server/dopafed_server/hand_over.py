@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.app import hand_over as hand_over

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.planning.forecast import in_words as in_words

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.planning.models import tuning_of as tuning_of

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.planning.own_images import VotingPool as VotingPool

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.rounds.attendance import Backoff as Backoff

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.stages.conclusion import give_domains as give_domains

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.stages.aggregation import Evaluating as Evaluating

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_server.stages.statistics import Repeated as Repeated
