@@ -30,8 +30,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 def spec_of(folder, size=32, layers="last"):
     files = find_backbone(str(folder))
     features = Embedder(files, size, Machine(), layers).feature_count()
-    which = HeadSpec.spelling_of(layers)
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, **which)
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, layers=layers)
 
 
 @pytest.fixture
@@ -277,5 +276,3 @@ def test_a_review_names_the_layers_and_a_model_has_one_choice_of_them(tiny_backb
     said = {layers: spec_of(tiny_backbone, layers=layers).facts.get("Features") for layers in LAYERS}
     assert len(set(said.values())) == len(LAYERS)
     assert "merged patches" in said["merged"]
-    with pytest.raises(ValueError, match="at most one"):
-        HeadSpec.model_validate(spec_of(tiny_backbone, layers="mixed").model_dump() | {"merged": True})

@@ -333,7 +333,7 @@ def test_a_study_trains_on_it_and_its_model_is_exported(site, few_cells, tmp_pat
         site.study(**asked, model__tune="lora")
     job = site.job(**asked)
     terms = job.study.terms
-    assert (terms.format, terms.model.pin.kind_name, terms.model.features) == (5, "onnx", 4)
+    assert (terms.model.pin.kind_name, terms.model.features) == ("onnx", 4)
     assert "ONNX" in facts(terms)["Kind of backbone"]
     site.approve(job.study)
     for name in "abc":

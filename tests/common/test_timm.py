@@ -187,7 +187,7 @@ def test_a_study_pins_it_and_can_tune_it(site, cells, vit, tmp_path):
     site.enrol("abc", cells)
     asked = {"model__image_size": 32, "model__tune": "blocks", "model__blocks": 1}
     terms = site.study(model__name=str(vit), **asked).terms
-    assert (terms.format, terms.model.pin.kind_name) == (5, "timm")
+    assert terms.model.pin.kind_name == "timm"
     assert "timm" in facts(terms)["Kind of backbone"]
     assert {name.rsplit(".", 2)[0] for name in terms.model.trained} >= {"blocks.1", "blocks.1.attn", "norm"}
     assert not any(name.startswith("blocks.0") for name in terms.model.trained)

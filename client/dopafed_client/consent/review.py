@@ -10,7 +10,7 @@ from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import problems_of, skipped_of
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
-from dopafed_client.consent.cards import fingerprints, missing_cards
+from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
