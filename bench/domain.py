@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 
 from dopafed_common.data.acquisition import Acquisition, acquisition_of
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam, Source
-from dopafed_common.inputs.descriptors import unit
+from dopafed_common.data.instances import Files
+from dopafed_common.data.records import Exam, Source
 from dopafed_common.inputs.field_of_view import on_circle
+from dopafed_common.inputs.fixed_features import unit
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.models.domain import Domain
+from dopafed_common.models.description import Domain
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.result import Span
@@ -71,7 +71,7 @@ class Sample:
 def sample(folder: Path, split: str, count: int, model: ModelSpec, reader: InputReader) -> Sample:
     with open(folder / "labels.csv", encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["split"] == split]
-    by_exam, files = model.input.per.has_several_views, dict[str, list[Path]]()
+    by_exam, files = model.input.per.unit == "exam", dict[str, list[Path]]()
     for row in rows:
         files.setdefault(row.get("exam", row["file"]) if by_exam else row["file"], []).append(folder / row["file"])
     examples = list(files.items())

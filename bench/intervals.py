@@ -15,21 +15,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit, softmax
-
-from dopafed_client.adaptation.verdict import verdict
-from dopafed_common.tasks import bootstrap
-from dopafed_common.tasks.clinical import of_noisy_bins
 from dopafed_common.tasks.errors import ErrorTally
 from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from dopafed_common.tasks.overlaps import OverlapTally
 from dopafed_common.tasks.readings import Asked, Clinical
+from dopafed_common.tasks.subgroups import figures_of, with_groups
+from dopafed_common.tasks.tally import Tally
+from scipy.special import expit, logit, softmax
+
+from dopafed_client.adaptation.run import verdict
+from dopafed_common.tasks import bootstrap
+from dopafed_common.tasks.clinical import of_noisy_bins
 from dopafed_common.tasks.regression import Regression
 from dopafed_common.tasks.segmentation import Segmentation
-from dopafed_common.tasks.subgroups import figures_of, with_groups
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
-from dopafed_common.tasks.tally import Tally
 from dopafed_common.tasks.task import Task
 
 POPULATION, SPREAD = 100_000, 0.09

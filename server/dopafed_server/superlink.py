@@ -9,9 +9,9 @@ from typing import Literal
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import closing_words
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import sole_use
@@ -37,6 +37,7 @@ class _Fingerprints(Document):
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run the study that the run configuration names, among the hospitals in its file of fingerprints."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dopafed_server").setLevel(logging.INFO)
     study, fingerprints, folder = (_path(context, key) for key in ("study", "fingerprints", "out"))

@@ -13,13 +13,13 @@ from PIL import Image
 from dicoms import write_dicom
 from dopafed import RunError, UserError, load_image, load_model
 from dopafed_client.adaptation.evaluation import evaluate
-from dopafed_common.data.decoding.picture import ct_window_of
+from dopafed_common.data.decoding.pixels import ct_window_of
+from dopafed_common.display import as_text
 from dopafed_common.inference import export as exporting
 from dopafed_common.inference.prediction import write_predictions
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec, PixelsSpec
 from dopafed_common.reports.folder import read_result
-from dopafed_common.terminal import as_text
 from finished import NAMES, random_classifier, write_finished
 from hand_made import CNN
 from programs import in_process
@@ -56,9 +56,9 @@ def test_onnxruntime_gives_our_probabilities(network, run, tiny_backbone, backbo
     deeper = backbone | {"backbone": find_backbone(str(backbones("ViT"))).pin}
     spec = {
         "head": HeadSpec(features=48, components=0, bias=0.2, **backbone),
-        "mixed": HeadSpec(features=24, components=0, bias=0.2, mixed=True, **backbone),
-        "merged": HeadSpec(features=24, components=0, bias=0.2, merged=True, **deeper),
-        "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, middle=True, **backbone),
+        "mixed": HeadSpec(features=24, components=0, bias=0.2, layers="mixed", **backbone),
+        "merged": HeadSpec(features=24, components=0, bias=0.2, layers="merged", **deeper),
+        "middle": HeadSpec(features=48, components=5, bias=0.2, balanced=True, layers="middle", **backbone),
         "findings": CNN.model_copy(update={"multi_label": True}),
         "patch-gat": PatchGatSpec(features=24, grid=3, **backbone),
     }.get(network) or PixelsSpec(network=network, image_size=16)

@@ -6,13 +6,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from dopafed_common.tasks.single_label import SingleLabel
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
-from dopafed.simulation.trial.hospital import add_own_share
-from dopafed.simulation.trial.setup import set_up
+from dopafed.simulation.trial import add_own_share, set_up
 from dopafed_client.node.join import init
-from dopafed_common.tasks.single_label import SingleLabel
 from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round
 from local_site import ask, key_of
 from lone_node import LoneNode, write_table

@@ -10,9 +10,9 @@ import transformers
 from torch.nn.functional import normalize
 
 from dicoms import write_dicom
-from dopafed_client.boundary.preparation import prepare
-from dopafed_common.data.decoding.picture import ct_window_of
+from dopafed_common.data.decoding.pixels import ct_window_of
 from dopafed_common.data.images import load_image, resized
+from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
@@ -22,7 +22,7 @@ from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
-from dopafed_common.progress import silent
+from unpaced import prepare_unpaced
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
@@ -30,8 +30,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 def spec_of(folder, size=32, layers="last"):
     files = find_backbone(str(folder))
     features = Embedder(files, size, Machine(), layers).feature_count()
-    which = HeadSpec.spelling_of(layers)
-    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, **which)
+    return HeadSpec(image_size=size, backbone=files.pin, features=features, components=0, bias=0.2, layers=layers)
 
 
 @pytest.fixture
@@ -240,7 +239,7 @@ def test_a_hospital_trains_on_quick_features_and_scores_exact_ones(tiny_backbone
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
-    prepared = prepare(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
+    prepared = prepare_unpaced(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
     for cohort, quick in (
         (prepared["training"]._walk._cohorts[0], True),
         (prepared["evaluation"]._walk._cohorts[0], False),
@@ -277,5 +276,3 @@ def test_a_review_names_the_layers_and_a_model_has_one_choice_of_them(tiny_backb
     said = {layers: spec_of(tiny_backbone, layers=layers).facts.get("Features") for layers in LAYERS}
     assert len(set(said.values())) == len(LAYERS)
     assert "merged patches" in said["merged"]
-    with pytest.raises(ValueError, match="at most one"):
-        HeadSpec.model_validate(spec_of(tiny_backbone, layers="mixed").model_dump() | {"merged": True})

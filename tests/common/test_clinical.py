@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from dopafed_common.tasks.exact_report import Who, reported
+from dopafed_common.tasks.readings import Asked, ScoreBins
 from scipy.special import expit, ndtr, ndtri
 
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
-from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.private_scoring import _smooth_area
-from dopafed_common.tasks.readings import Asked, ScoreBins
 from dopafed_common.tasks.table import SINGLE_LABEL
 
 APART, ASKED, NAMES = 1.6, Asked(prevalence=0.1), ["ill", "well"]

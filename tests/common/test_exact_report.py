@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-
-from dopafed_common.reports.summary import in_lines
-from dopafed_common.reports.tables import tables_of
 from dopafed_common.tasks.exact_report import Who, reported
 from dopafed_common.tasks.readings import Asked
-from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.subgroups import with_groups
+
+from dopafed_common.reports.scores import in_lines, tables_of
+from dopafed_common.tasks.scores import Scores
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
 from intervals import CASES, coverage
 

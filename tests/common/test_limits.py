@@ -20,8 +20,7 @@ from capped import GIB, run_script
 from dicoms import table, write_dicom
 from dopafed_common.data.decoding.dicom_file import open_dicom
 from dopafed_common.data.images import as_png, decode, pixel_hash, resized
-from dopafed_common.data.limits import MAX_MEMORY
-from dopafed_common.data.memory import within_budget
+from dopafed_common.data.limits import MAX_MEMORY, within_budget
 from dopafed_common.data.parallel import in_parallel
 
 MEGABYTE = bytes(2**20)
@@ -178,7 +177,7 @@ def test_a_picture_is_the_same_in_bands_as_whole(tmp_path, monkeypatch, kind):
         return pixels.tobytes(), pixel_hash(pixels), resized(pixels, 8).tobytes(), as_png(pixels)
 
     whole = seen()
-    monkeypatch.setattr("dopafed_common.data.decoding.picture._BAND_PIXELS", 50)
+    monkeypatch.setattr("dopafed_common.data.decoding.pixels._BAND_PIXELS", 50)
     assert seen() == whole
 
 

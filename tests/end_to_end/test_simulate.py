@@ -15,15 +15,16 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from dopafed_common.inference.attention import PictureFolder
 from PIL import Image
 
 import dopafed as api
 from dopafed.simulation import launcher
-from dopafed.simulation.setup import lay_out, share_out
+from dopafed.simulation.setup import lay_out
+from dopafed.simulation.shares import share_out
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
-from dopafed_common.inference.attention import PictureFolder
-from dopafed_common.progress import silent
+from dopafed_common.display import silent
 from dopafed_server.enrolment.home import ServerHome
 from lone_node import examples_at
 from programs import COLD_COMMAND, COMMAND, HUNG, dopafed, eventually, running
@@ -65,8 +66,11 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     assert result["privacy"]["unit"] == "patient"
     assert result["digest"] == hashlib.sha256((out / "study.json").read_bytes()).hexdigest()
     assert set(result["seconds"]) == {"startup", "embedding", "training", "total"}
-    for words in ("synthetic", "Balanced accuracy", "AUC", "Recall", "server alone", "1 hospital", "breaks the masks"):
+    for words in ("synthetic", "Balanced accuracy", "AUC", "1 hospital", "Joining paid at", "runs/demo/report.html"):
         assert words in done.stdout
+    assert len([line for line in done.stdout.splitlines() if line]) <= 15
+    for words in ("Recall", "Operating points", "Calibration", "server alone", "breaks the masks"):
+        assert (words in done.stdout, words in (out / "report.html").read_text()) == (False, True)
     assert "Rounds: 158/158" in done.stderr
 
 
@@ -83,6 +87,15 @@ def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_mod
         for name in ("model.safetensors", "student.safetensors"):
             (kept,) = home.glob(f"node/runs/*/{name}")
             assert kept.read_bytes() == (out / name).read_bytes()
+
+
+def test_the_reports_of_the_server_and_the_hospitals_say_that_they_are_simulated(demo):
+    reports = list((demo[0] / "simulation").rglob("report.html"))
+    assert len(reports) == 6
+    for report in reports:
+        assert "was simulated" in report.read_text()
+        assert "simulated hospitals" in report.with_name("summary.txt").read_text()
+    assert sum("its own ledger</td>" in report.read_text() for report in reports) == 5
 
 
 def test_predict_gives_the_apis_probabilities_as_text_cells(demo, cells, tmp_path):
@@ -180,7 +193,7 @@ def test_votes_alone_teach_a_patch_gat_even_when_each_hospital_has_one_class(tin
     assert (result["test"], result["rounds"], result["student"]["images"]) == (None, {"done": 5, "lost": 0}, 100)
     assert result["student"]["test"]["accuracy"] > 0.9
     assert 2.99 < result["privacy"]["epsilon"] == account(tmp_path, "hospital-01").approval.epsilon <= 3
-    assert "Student: patch-gat" in done.stdout
+    assert "Student patch-gat" in done.stdout
     assert "Warning" not in done.stderr
     guesses = api.load_model(tmp_path).predict([tints / f"{number}.png" for number in range(500, 600)]).argmax(1)
     assert np.mean(guesses == np.arange(100) % 2) == result["student"]["test"]["accuracy"]

@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 
-from dopafed.simulation.cells import CLASSES, write_cells
+from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.node.participant import Participant
+from dopafed_common.display import silent
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import MODEL, RELEASES, REPORT, RESULT, SUMMARY, read_result, report_of
-from dopafed_common.reports.pages.report import files_for_a_paper
+from dopafed_common.reports.report import files_for_a_paper
 from dopafed_common.reports.result import Span
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Refusal, Refused
@@ -75,7 +75,7 @@ def test_the_chosen_levels_count_on_the_test_set_of_a_study_without_evaluation(t
 
 def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the_server(site, few_cells, monkeypatch):
     """In the second round of training, d fails before it has released anything, and e after."""
-    monkeypatch.setattr("dopafed_server.rounds.backoff._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
     answer = Participant.answer
 
     def failing(self, header, query):

@@ -16,17 +16,17 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.checking.verdict import Demands, Verdict
-from dopafed_common.data.masks.canvas import Size, slices_of, the_piece
+from dopafed_common.data.example_types import ExampleType as Per
+from dopafed_common.data.instances import Files, mosaic
+from dopafed_common.data.masks.canvas import Size, slices_of
+from dopafed_common.data.masks.canvas import masked_source as the_piece
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
-from dopafed_common.data.per import Per
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Source, files_of, masks_of
-from dopafed_common.data.views import mosaic
+from dopafed_common.data.records import Source, files_of, masks_of
+from dopafed_common.display import harmless
 from dopafed_common.errors import UserError
-from dopafed_common.models.plan import ModelPlan
 from dopafed_common.storage import write_whole
-from dopafed_common.terminal import harmless
+from dopafed_common.study.plan import ModelPlan
 
 _COLUMNS, _ROWS, _MAX_CLASSES = 8, 8, 40
 _TILE, _GAP, _LINE = 224, 6, 20
@@ -37,7 +37,7 @@ def as_json(verdict: Verdict) -> str:
     report = {
         "format": 1,
         "images": _images(verdict),
-        "exams": len(verdict.records) if verdict.per.has_several_views else None,
+        "exams": len(verdict.records) if verdict.per.unit == "exam" else None,
         "per": verdict.per.name,
         "patients": verdict.patients,
         "classes": _classes(verdict),
@@ -54,7 +54,7 @@ def as_json(verdict: Verdict) -> str:
 def in_words(verdict: Verdict) -> str:
     """Return what `data check` prints."""
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
-    exams = f" in {len(verdict.records):,} exams" if verdict.per.has_several_views else ""
+    exams = f" in {len(verdict.records):,} exams" if verdict.per.unit == "exam" else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
     tables = {verdict.task.words.classes: _classes(verdict), "Splits": _splits(verdict)}
     for heading, counts in tables.items():
@@ -73,7 +73,7 @@ def in_words(verdict: Verdict) -> str:
 
 def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
     """Give a structure's total, and for each unit its size in the examples that have it."""
-    words = f"{sum(size.pixels for size in sizes):,} {'voxels' if verdict.per.has_several_views else 'pixels'} in all"
+    words = f"{sum(size.pixels for size in sizes):,} {verdict.per.wording.pixels} in all"
     for unit in sorted({size.unit for size in sizes if size.pixels}):
         amounts = [size.amount for size in sizes if size.pixels and size.unit == unit]
         least, median, most = (f"{amount:,.6g}" for amount in (min(amounts), statistics.median(amounts), max(amounts)))
@@ -139,7 +139,7 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
 def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
     """Return an example's tile, which an exam's instances share."""
     size = demands.image_size or ModelPlan(per=per.name).size
-    instances = [instance.pixels for instance in per.views(Files(source), demands.ct_window, size)]
+    instances = [instance.pixels for instance in per.instances(Files(source), demands.ct_window, size)]
     seen = mosaic(instances, size if len(instances) == 1 else min(2 * size, _TILE))
     image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)

@@ -14,6 +14,12 @@ from typing import Any
 from dopafed_common.data.archive import is_archive
 from dopafed_common.data.classes import unknown_classes
 from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
+from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
+from dopafed_common.data.reading import Reading
+from dopafed_common.data.series import Series
+from dopafed_common.data.sources import Source
+from dopafed_common.progress import Progress
+
 from dopafed_common.data.files import walk
 from dopafed_common.data.identity import doubts_about
 from dopafed_common.data.inspection import Inspected, inspect, inspect_files
@@ -21,14 +27,9 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, left_out_words, survey
 from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.masks.finding import naming_masks
-from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
-from dopafed_common.data.reading import Reading
 from dopafed_common.data.records import Record
-from dopafed_common.data.series import Series
-from dopafed_common.data.sources import Source
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
-from dopafed_common.progress import Progress
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import SINGLE_LABEL, task_of
@@ -105,7 +106,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     for same in found.duplicates():
         harm = _harm(same)
         if harm:
-            problems.append(f"{_names(same)} {'have' if per.has_several_views else 'are'} the same image, {harm}")
+            problems.append(f"{_names(same)} {'have' if per.unit == 'exam' else 'are'} the same image, {harm}")
         else:
             repeats.append(_names(same))
     patients = {record.patient for record in found.records if record.patient}
@@ -234,7 +235,7 @@ def _notes_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
 
 
 def _notes_on_files(listing: Listing, marked: Mapping[str, list[Source]], window: CtWindow | None) -> Iterator[str]:
-    own_scale = "own window, or a volume in its own range," if PER[listing.per].has_several_views else "own window"
+    own_scale = PER[listing.per].wording.own_scale
     headings = {
         "blank": "Of one colour throughout",
         "faint": "Nearly black or nearly white, which a wrong window, table or bit depth can cause",

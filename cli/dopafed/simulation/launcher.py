@@ -19,17 +19,27 @@ from pathlib import Path
 
 import torch
 
-from dopafed.simulation.events import Reporter
-from dopafed.simulation.operator import add_share, approve_unreviewed, trust_cards
 from dopafed.simulation.own_models import of_simulation
-from dopafed.simulation.setup import SERVER, SERVER_RUN, SETUP, SHARE, Setup, hospital_home
+from dopafed.simulation.setup import (
+    SERVER,
+    SERVER_RUN,
+    SETUP,
+    SHARE,
+    Setup,
+    add_share,
+    approve_unreviewed,
+    hospital_home,
+    trust_cards,
+)
+from dopafed.simulation.watch import Reporter
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
+from dopafed_client.node.participant import SIMULATED
 from dopafed_client.node.service import run_node
 from dopafed_common.data.parallel import CORES
 from dopafed_common.display import logging_to
 from dopafed_common.errors import DopafedError, UserError
-from dopafed_common.inputs.backbones.loading import import_transformers
+from dopafed_common.inputs.backbones.transformers_network import import_transformers
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.reports.folder import OWN_MODELS
 from dopafed_common.storage import write_whole
@@ -50,8 +60,9 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     # that report is ahead of any from a hospital that then loses its connection.
     with study_server(home, setup.plan, folder) as server, _reporting_errors(reporter):
         server.run(machine, reporter.progress, round_timeout, test_source=setup.test_source, patients=setup.patients)
-    if setup.adapt and (found := of_simulation(workspace, setup, folder, reporter.progress)):
-        write_whole(workspace / OWN_MODELS, found.encoded())
+    own_models = of_simulation(workspace, setup, folder, reporter.progress) if setup.adapt else None
+    if own_models:
+        write_whole(workspace / OWN_MODELS, own_models.encoded())
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
 
 
@@ -66,7 +77,7 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)
     machine = Machine(cache / "hospitals", setup.device, public_cache=cache / "server")
-    run_node(home, machine, reporter.progress, is_simulated=True)
+    run_node(home, machine, reporter.progress, mode=SIMULATED)
 
 
 def _operator(home: NodeHome, reporter: Reporter) -> None:
@@ -102,15 +113,16 @@ def _process(workspace: Path, setup: Setup, hospital: str | None) -> None:
 
 
 def _end_with_the_command() -> None:
-    """The command holds our standard input open, so it closes however the command ends, even by SIGKILL."""
+    """End this process once the command has. It holds our standard input open, which closes even after SIGKILL."""
     os.read(0, 1)
     os._exit(0)
 
 
 def main(workspace: Path) -> None:
+    """Start the workspace's server and hospitals, and report how each of them ends."""
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
     if setup.plan.distillation:
-        importlib.import_module("dopafed_common.models.students.fitting")
+        importlib.import_module("dopafed_common.models.students.networks")
     if setup.plan.model.family.has_backbone:
         importlib.import_module("huggingface_hub.file_download")
     # With a warm cache, a head loads no backbone, and these imports would only delay its start.

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from dopafed.web.uploads import Upload
 from dopafed_common.data.csv_export import csv_for_excel
-from dopafed_common.data.images import as_png
 from dopafed_common.data.pieces import Files
 from dopafed_common.data.views import View
+
+from dopafed.web.uploads import Upload
+from dopafed_common.data.images import as_png
 from dopafed_common.inference.prediction import Prediction, predict_example
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.overlays import fullest, overlay

@@ -17,7 +17,7 @@ from dopafed_common.hosting import bare_app
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.adaptation import Adaptation
 from dopafed_common.reports.overlays import legend
-from dopafed_common.reports.pages.rendering import render
+from dopafed_common.reports.rendering import render
 from dopafed_common.reports.result import Result
 
 _WARNING = "A research model, and not a medical device."
@@ -33,7 +33,7 @@ class _Answering:
 
     def __init__(self, model: Classifier, limit: int) -> None:
         self._model, self._limit = model, limit
-        self._by_exam = model.spec.input.per.has_several_views
+        self._by_exam = model.spec.input.per.unit == "exam"
         # A small file can be a very large image, so only one is decoded at a time.
         self._turn = asyncio.Lock()
 

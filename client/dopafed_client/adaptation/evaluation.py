@@ -6,15 +6,16 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from dopafed_client.adaptation.patients import is_unchanged, node_of, was_approved
-from dopafed_client.catalogue.past_studies import examples_of
 from dopafed_common.data.groups import group_names
 from dopafed_common.data.reading import Reading
+from dopafed_common.progress import silent
+
+from dopafed_client.adaptation.patients import is_unchanged, node_of, was_approved
+from dopafed_client.catalogue.past_studies import examples_of
 from dopafed_common.display import showing
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.evaluation import LabelledExamples, evaluate_model, examples_in
 from dopafed_common.inference.prediction import load_model
-from dopafed_common.progress import silent
 from dopafed_common.reports.folder import is_ordered, read_origin, read_study
 from dopafed_common.tasks.exact_scoring import Subjects
 from dopafed_common.tasks.scores import Levels

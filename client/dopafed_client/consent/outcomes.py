@@ -10,8 +10,8 @@ from dopafed_client.consent.datasets import NewVersion
 from dopafed_client.consent.exclusion import Outcome
 from dopafed_client.consent.statement import charge_of, notices
 from dopafed_client.home.folder import NodeFolder
+from dopafed_common.display import harmless
 from dopafed_common.errors import MAX_LISTED
-from dopafed_common.terminal import harmless
 
 NOT_RECALLED = (
     "What has been released cannot be recalled: the patients stay in those noisy sums, and in the models and scores "
@@ -21,6 +21,7 @@ NOT_RECALLED = (
 
 
 def approved(home: NodeFolder, entry: Approval) -> str:
+    """Say what an approval has reserved."""
     with closing(home.ledger()) as ledger:
         charge = charge_of(ledger, ledger.accounts()[entry.digest])
     return f"Approved {entry.study} on {entry.dataset}, and reserved {charge}."
@@ -38,8 +39,9 @@ def read(home: NodeFolder, new: NewVersion) -> list[str]:
         lines.append(f"Labels: {_most_common(labels)}.")
     if version.layout.has_splits:
         lines.append(f"Images by split: {_most_common(Counter(str(image.split) for image in new.images))}.")
-    ids = {image.patient for image in new.images}
-    contents = f"{len(new.images):,} images" + f" of {len(ids):,} patients" * version.layout.has_patients
+    contents = f"{len(new.images):,} images"
+    if version.layout.has_patients:
+        contents += f" of {len({image.patient for image in new.images}):,} patients"
     if version.number == 1 and not version.gone and version.added == version.indexed:
         cap = f"ε = {dataset.epsilon_cap:g} and δ = {dataset.delta_cap:g}"
         lines.append(f"Added {dataset.name}: {contents}. Each {dataset.unit} has a budget of {cap} for life.")
@@ -61,14 +63,18 @@ def read(home: NodeFolder, new: NewVersion) -> list[str]:
 
 def _most_common(counts: Counter[str]) -> str:
     shown = [f"{name} {count:,}" for name, count in counts.most_common(MAX_LISTED)]
-    return ", ".join(shown) + f", and {len(counts) - len(shown):,} more" * (len(counts) > len(shown))
+    if len(counts) > len(shown):
+        shown.append(f"and {len(counts) - len(shown):,} more")
+    return ", ".join(shown)
 
 
 def declined(entry: Decline) -> str:
+    """Say what follows from declining a study."""
     return f"Declined {entry.study}. The researcher sees only the word “declined”. You can still approve it later."
 
 
 def withdrawn(account: Account) -> str:
+    """Say whether a withdrawal has returned the study's budget."""
     if account.releases:
         outcome = f"The {account.releases} releases already sent cannot be recalled, so its budget stays spent."
     elif account.failures:

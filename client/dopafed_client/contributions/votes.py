@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 import torch
+from dopafed_common.inputs.components import Components, fixed_features
+from dopafed_common.stages.voting import head_variances
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from dopafed_client.contributions.contribution import Ballot, Teach
-from dopafed_common.inputs.components import Components, fixed_features
 from dopafed_common.stages.design import NetworkTeachers
-from dopafed_common.stages.voting import head_variances
 from dopafed_common.study.terms import Terms
 
 # docs/distillation.md says how these were chosen.

@@ -13,17 +13,15 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from dopafed_client.boundary.chain import Chain
-from dopafed_client.boundary.marks import MarkFile
+from dopafed_client.boundary.ledger import MarkFile
 from dopafed_client.home import folder as layout
 from dopafed_client.home.credentials import Credentials, Origin, reason
-from dopafed_client.home.disk import network_disk
-from dopafed_client.home.folder import Membership, NodeHome
+from dopafed_client.home.folder import Membership, NodeHome, network_disk
 from dopafed_client.home.key_files import read_identity_key
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
-from dopafed_common.identity.invite import Invite
+from dopafed_common.identity.certificates import Invite, load_tls_key
 from dopafed_common.identity.keys import Enrolment, private_pem
-from dopafed_common.identity.loading import load_tls_key
 from dopafed_common.storage import StoredFileError, private_folder, read_stored, write_whole
 from dopafed_common.wire.frames import ENROL, RENEW
 
@@ -31,17 +29,18 @@ log = logging.getLogger(__name__)
 
 _NEXT_TLS_KEY = "next-tls.key"
 _RENEWAL_PERIOD = timedelta(days=122)
-_MEND_INVITATION = "Ask the researcher to send the invitation again, as an attachment."
+_FIX_INVITATION = "Ask the researcher to send the invitation again, as an attachment."
 
 
 def read_invite(path: Path) -> tuple[Invite, Credentials]:
+    """Return the invitation in a file, and its credentials."""
     if not path.is_file():
         raise UserError(f"There is no invitation at {path}. Ask the researcher for one.")
     try:
         invite = Invite.checked(read_text(path), f"The invitation {path}")
     except UserError as error:
-        raise UserError(f"{error}\n{_MEND_INVITATION}") from None
-    origin = Origin(invite.hospital, str(path), f"The key in {path}", _MEND_INVITATION)
+        raise UserError(f"{error}\n{_FIX_INVITATION}") from None
+    origin = Origin(invite.hospital, str(path), f"The key in {path}", _FIX_INVITATION)
     return invite, Credentials(invite.address, invite.authority, invite.certificate, invite.key.encode(), origin)
 
 
@@ -64,14 +63,7 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     try:
         certificate = credentials.call(ENROL, _enrolment(identity, key, invite.hospital), patience, wait=True)
     except grpc.RpcError as error:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise UserError(
-                f"Could not make a secure connection to {invite.address}. Check that `dopafed server run` is running "
-                f"there, and try again. `dopafed node check {invite_file}` looks for the cause. ({reason(error)})"
-            ) from None
-        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-            raise UserError(f"The server cannot take the invitation now: {reason(error)}") from None
-        raise UserError(f"The server refused the invitation: {reason(error)}") from None
+        raise UserError(_why_not_enrolled(error, invite, invite_file)) from None
     given = Credentials(invite.address, invite.authority, certificate.decode(errors="replace"), private_pem(key))
     try:
         given.require_sound()
@@ -91,8 +83,19 @@ def join(home: Path, invite_file: Path, patience: float = 15) -> NodeHome:
     return NodeHome(home).facing(own)
 
 
+def _why_not_enrolled(error: grpc.RpcError, invite: Invite, invite_file: Path) -> str:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return (
+            f"Could not make a secure connection to {invite.address}. Check that `dopafed server run` is running "
+            f"there, and try again. `dopafed node check {invite_file}` looks for the cause. ({reason(error)})"
+        )
+    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+        return f"The server cannot take the invitation now: {reason(error)}"
+    return f"The server refused the invitation: {reason(error)}"
+
+
 def _folder_for(home: NodeHome, invite: Invite) -> Path:
-    """A server that was made anew at a known address takes the old one's place."""
+    """Return the folder for an invitation's server. One made anew at a known address takes the old one's place."""
     for view in map(home.facing, home.server_folders()):
         before = view.membership
         if before.authority == invite.authority and before.hospital != invite.hospital:
@@ -108,14 +111,14 @@ def _folder_for(home: NodeHome, invite: Invite) -> Path:
 
 
 def renew_if_due(home: NodeHome) -> None:
-    """In its last four months, trade the certificate for one that lasts longer. A failure waits for the next try."""
+    """Trade a certificate that is in its last four months for a new one. A failure waits for the next try."""
     old = home.credentials()
     if old.flaw():
         return
     end = old.require_sound().not_valid_after_utc
     if end - datetime.now(UTC) > _RENEWAL_PERIOD:
         return
-    key = load_tls_key(old.key, old.origin.key, old.origin.mend)
+    key = load_tls_key(old.key, old.origin.key, old.origin.fix)
     try:
         answer = old.call(RENEW, _enrolment(home.identity, key, home.membership.hospital), 20)
     except grpc.RpcError as error:
@@ -148,18 +151,23 @@ def _make_ledger(path: Path) -> None:
 
 
 def _local_folder(home: Path) -> Path:
-    """A node that is on a network disk already may still join again, since a new home would forget its spending."""
+    """Make the node's folder, and refuse a new one on a network disk.
+
+    A node that is on one already may still join again, since a new home would forget its spending.
+    """
     folder = home / layout.FOLDER
-    if not (folder / layout.LEDGER).exists() and (problem := network_disk(folder)):
-        raise UserError(problem)
+    if not (folder / layout.LEDGER).exists():
+        problem = network_disk(folder)
+        if problem:
+            raise UserError(problem)
     return private_folder(folder)
 
 
 def _tls_key(path: Path) -> ec.EllipticCurvePrivateKey:
     if not path.exists():
         write_whole(path, private_pem(ec.generate_private_key(ec.SECP256R1())), private=True)
-    mend = "Remove that file, and join again."
-    return load_tls_key(read_stored(path, mend), f"The key {path}", mend)
+    fix = "Remove that file, and join again."
+    return load_tls_key(read_stored(path, fix), f"The key {path}", fix)
 
 
 def _enrolment(identity: ed25519.Ed25519PrivateKey, tls_key: ec.EllipticCurvePrivateKey, hospital: str) -> bytes:

@@ -68,9 +68,9 @@ class _Whole(nn.Module):
 
     def expected(self, pixels: Any) -> tuple[Any, Any]:
         """Return what the export takes of these images, and what dopafed answers for them."""
-        kind, inputs = self.model.spec.input, self.model.reader.of_resized(list(pixels))
+        kind, inputs = self.model.spec.input, self.model.reader.encode(list(pixels))
         if self.model.pools_instances:
-            pixels, inputs = kind.for_export(list(pixels)), kind.joined(list(inputs))[None]
+            pixels, inputs = kind.pooling.before_export(list(pixels)), kind.pooling.pool(list(inputs))[None]
         return pixels, self.model.task.predictor.values(self.model.classify(inputs))
 
 
@@ -86,7 +86,7 @@ class _WholeMaps(_Whole):
         return [*super().output_shape(), self.model.spec.image_size, self.model.spec.image_size]
 
     def expected(self, pixels: Any) -> tuple[Any, Any]:
-        inputs = self.model.reader.of_resized(list(pixels))
+        inputs = self.model.reader.encode(list(pixels))
         return pixels, self.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
 
 
@@ -184,7 +184,7 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,
         "series": spec.series and spec.series.model_dump(),
-        "preprocessing": whole.for_several_instances if spec.input.per.has_several_views else _for_an_image(classifier),
+        "preprocessing": whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier),
         "output": {"name": classifier.task.words.answers, "type": "float32", "shape": whole.output_shape()},
         "classes": classifier.classes,
         "multi_label": False,  # The notes always have this key, though a spelling has it only if it is true.

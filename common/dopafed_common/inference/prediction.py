@@ -102,7 +102,7 @@ def _most_important(model: Classifier, example: ModelInput) -> View:
         return instances[0]
 
     def probabilities(some: Sequence[NDArray[np.float32]]) -> Floats:
-        logits = model.logits(model.spec.input.joined(some)[None])
+        logits = model.logits(model.spec.input.pooling.pool(some)[None])
         return model.task.predictor.probabilities(logits.double())[0].numpy()
 
     def support(some: Sequence[NDArray[np.float32]]) -> float:
@@ -190,7 +190,7 @@ def _predictions(
             return files, ImageError(str(error))  # Without the traceback, which holds the file.
 
     jobs = ((_bytes_held(model, source), partial(decoded, Files(source))) for source in sources)
-    for files, instances in in_parallel(jobs, 1 if model.spec.input.per.has_several_views else None):
+    for files, instances in in_parallel(jobs, model.spec.input.per.threads):
         if isinstance(instances, ImageError):
             problems.append(str(instances))
             continue

@@ -2,23 +2,23 @@
 
 from collections.abc import Collection
 
-from dopafed_common.data.groups import group_names
+from dopafed_common.data.categories import group_names
 from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES, BackbonePin
 from dopafed_common.privacy.accounting import gaussian_mu
 from dopafed_common.privacy.stage import Neighbours, Stage
 from dopafed_common.stages.table import STAGES
-from dopafed_common.study.guarantee import guarantee, in_words
+from dopafed_common.study.guarantee import checked_claim, in_words
 from dopafed_common.study.terms import Terms
 
 
 def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
-    """What a study says of each subject. The `missed` stages had no complete round, and so made nothing."""
+    """Return what a study says, by subject. The `missed` stages had no complete round, and so made nothing."""
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
     found = terms.about.facts | model.task.facts(terms.classes)
     per = model.input.per
-    if per.has_several_views:
-        found["Examples"] = per.words
+    if per.description:
+        found["Examples"] = per.description
     if model.series:
         found["DICOM series"] = model.series.words
     window = model.ct_window
@@ -39,13 +39,14 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
 
 
 def describe(terms: Terms) -> list[str]:
+    """Return the lines that describe a study, its stages and its guarantee. Refuse one that claims too small an ε."""
     return [
         *(f"{subject}: {words}" for subject, words in facts(terms).items()),
         "",
         "What leaves a hospital: noisy, masked sums. The server can read only their total over a round's hospitals.",
         *(f"  {stage_words(terms, stage)}" for stage in terms.stages),
         "",
-        *in_words(guarantee(terms)),
+        *in_words(checked_claim(terms)),
     ]
 
 
@@ -58,6 +59,7 @@ def _provenance(pin: BackbonePin) -> str:
 
 
 def stage_words(terms: Terms, stage: Stage) -> str:
+    """Say in one line what a stage sums, how often, and with what bound and noise."""
     unit, kind = terms.privacy.unit, STAGES[stage.name]
     if kind.neighbours is Neighbours.CHANGES:
         limit = f"one {unit} changes one teacher, which moves a sum by at most {stage.bound:.1f}"

@@ -83,7 +83,7 @@ class Labels(ABC):
             meanings=meanings,
             headers=headers,
         )
-        return replace(found, problems=[*found.problems, *meanings.doubts()])
+        return replace(found, problems=[*found.problems, *meanings.warnings()])
 
     @abstractmethod
     def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
