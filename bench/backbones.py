@@ -22,7 +22,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from dopafed_common.tasks.figures import MEASURES
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.outputs import ranking_table
@@ -36,6 +35,7 @@ from dopafed_common.places import cache_folder
 from dopafed_common.privacy.assignment import draw
 from dopafed_common.reports.scores import as_table
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.table import MEASURES
 
 BACKBONES = (
     "facebook/dinov2-small@merged",

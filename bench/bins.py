@@ -10,7 +10,6 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from dopafed_common.tasks.tally import Tally
 from scipy.special import softmax
 
 from dopafed.simulation.comparison.data import ComparisonData
@@ -19,17 +18,18 @@ from dopafed.simulation.shares import share_out
 from dopafed_common.display import silent
 from dopafed_common.places import cache_folder
 from dopafed_common.tasks.table import SINGLE_LABEL
+from dopafed_common.tasks.task import CountsLayout
 
 
 def binned_auc(probabilities: np.ndarray, targets: np.ndarray, classes: list[str]) -> float:
-    planned = SINGLE_LABEL.tally_for(SINGLE_LABEL.tally(len(classes), 1), {})
+    planned = SINGLE_LABEL.metrics.layout(len(classes), 1)
 
-    def total(tally: Tally) -> np.ndarray:
-        return sum(SINGLE_LABEL.tallied(tally, *pair, {}) for pair in zip(probabilities, targets, strict=True))
+    def total(layout: CountsLayout) -> np.ndarray:
+        return sum(map(layout.row, probabilities, targets))
 
-    moved = planned.laid_out(planned.refined(first := total(planned)))
-    tally, mean = moved.with_first(first, total(moved), 1)
-    return tally.scores(mean, 1e-3, classes).auc.value
+    moved = planned.with_edges(planned.better_edges(first := total(planned)))
+    layout, mean = moved.averaged(first, total(moved), 1)
+    return layout.scores(mean, 1e-3, classes).auc.value
 
 
 def main() -> None:
@@ -44,7 +44,7 @@ def main() -> None:
         cells, targets = [], np.asarray(test.targets)
         for scale in 1, 30:
             found = softmax(np.log(model.classify(test.inputs).clip(1e-30)) / scale, axis=1)
-            exact = SINGLE_LABEL.score(found, targets, model.classes, "test").auc
+            exact = SINGLE_LABEL.metrics.score(found, targets, model.classes, "test").auc
             cells += [f"{exact:.4f}", f"{binned_auc(found, targets, model.classes) - exact:+.4f}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

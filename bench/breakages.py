@@ -216,8 +216,8 @@ BREAKAGES = (
     Breakage(
         "every patient is sampled",
         f"{CLIENT}/boundary/release.py",
-        "poisson_sample(walk.size, stage.sampling_rate, stream)",
-        "poisson_sample(walk.size, 1.0, stream)",
+        "poisson_sample(source.size, stage.sampling_rate, stream)",
+        "poisson_sample(source.size, 1.0, stream)",
         "test_sums.py sampling_rate",
     ),
     Breakage(
@@ -244,8 +244,8 @@ BREAKAGES = (
     Breakage(
         "one patient's failure fails the round",
         f"{CLIENT}/boundary/release.py",
-        "vectors_of(walk, chosen)",
-        "walk.vectors(chosen)",
+        "vectors_of(source, chosen)",
+        "source.vectors(chosen)",
         "test_failures.py gives_zeros",
     ),
     Breakage(

@@ -54,7 +54,7 @@ def cnn_on_the_same_votes(out: Path) -> dict[str, Any]:
     job = Job(study, out, inputs, images.test_labels, "test", 0, distilling)
     student, _ = distil(job, NoisyVotes.open(out / VOTES), None, silent)
     probabilities = student.classify(distilling.inputs.test)
-    return student.task.score(probabilities, images.test_labels, terms.classes, "test").model_dump()
+    return student.task.metrics.score(probabilities, images.test_labels, terms.classes, "test").model_dump()
 
 
 def row(case: Case, student: str, result: dict[str, Any], scores: list[dict[str, Any]]) -> str:

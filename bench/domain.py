@@ -80,7 +80,7 @@ def sample(folder: Path, split: str, count: int, model: ModelSpec, reader: Input
     inputs: Any = reader.read(sources)
     descriptors = summed = rules.descriptors_of(model.scored_input, inputs)
     if model.centred_features:
-        summed = [2**0.5 * scan.tokens.mean(axis=(0, 1, 2)) for scan in inputs] if model.outlines else inputs
+        summed = [2**0.5 * scan.tokens.mean(axis=(0, 1, 2)) for scan in inputs] if model.segmenter else inputs
     return Sample(
         sources,
         descriptors,
@@ -101,7 +101,7 @@ def noisy_statistics(terms: Terms, own: Sample, seed: int, noise_factor: float) 
     `noise_factor` multiplies the noise of the mean descriptor alone, as another share of the budget would.
     """
     stage, scales = terms.stage("statistics"), STATISTICS.scales(terms.design)
-    counts = terms.model.task.counts(np.array(0), len(terms.classes))
+    counts = terms.model.task.objective.counts(np.array(0), len(terms.classes))
     parts = {"counts": counts, "features": own.mean, "descriptor": own.mean}
     if terms.measures_field_of_view:
         parts["field_of_view"] = np.mean([on_circle(max(one.fields_of_view)) for one in own.acquisitions], axis=0)

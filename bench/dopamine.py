@@ -40,7 +40,7 @@ def main() -> None:
     compared = ComparisonData.of(shared, cache_folder(), "cpu", silent, reads_test=not arguments.validate)
     experiment, terms = compared.validation(0) if arguments.validate else compared.test, compared.terms(1)
     trainer = compared.trainer(terms)
-    first = build(terms.model, len(terms.classes))
+    first = build(terms.model, terms.outputs)
     start = parameters_to_vector(first.backbone.parameters()).detach().clone()
     print("| Method | ε | Accuracy | AUC | The backbone moved by | Seconds |\n" + "|---" * 6 + "|")
     for method in (one for one in METHODS if one.key in arguments.methods.split(",")):

@@ -61,7 +61,9 @@ def validated(compared: ComparisonData, epsilon: float) -> float:
     trainer = compared.trainer(terms)
     for fold in [*map(compared.validation, range(5))] * _DRAWS:
         (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
-        areas.append(model.task.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc)
+        areas.append(
+            model.task.metrics.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc
+        )
     return mean(areas)
 
 

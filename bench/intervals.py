@@ -15,26 +15,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from dopafed_common.tasks.errors import ErrorTally
-from dopafed_common.tasks.exact_report import Who, reported
-from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
-from dopafed_common.tasks.overlaps import OverlapTally
-from dopafed_common.tasks.readings import Asked, Clinical
-from dopafed_common.tasks.subgroups import figures_of, with_groups
-from dopafed_common.tasks.tally import Tally
 from scipy.special import expit, logit, softmax
 
 from dopafed_client.adaptation.run import verdict
-from dopafed_common.tasks import bootstrap
 from dopafed_common.tasks.clinical import of_noisy_bins
-from dopafed_common.tasks.regression import Regression
-from dopafed_common.tasks.segmentation import Segmentation
-from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
-from dopafed_common.tasks.task import Task
+from dopafed_common.tasks.exact_scoring import Subjects, complete_scores, resampled
+from dopafed_common.tasks.regression.metrics import ErrorLayout
+from dopafed_common.tasks.regression.scale import Scale
+from dopafed_common.tasks.scores import Clinical, Levels
+from dopafed_common.tasks.segmentation.metrics import DiceLayout
+from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL, AnyPrivateScores, AnyScores, NamesTask
+from dopafed_common.tasks.task import CountsLayout, Task
 
 POPULATION, SPREAD = 100_000, 0.09
-REGRESSION, SEGMENTATION = Regression([0, 1]), Segmentation()
-ASKED = Asked(prevalence=0.1)
+REGRESSION, SEGMENTATION = NamesTask(task="regression", range=[0, 1]).task, NamesTask(task="segmentation").task
+ASKED = Levels(prevalence=0.1)
 EPSILON_3, EPSILON_8 = 1.55, 0.67
 """The noise in the mean of the evaluation's rounds, roughly, at these budgets."""
 
@@ -99,7 +94,7 @@ class Population:
         """Each patient's vector in a private regression."""
         self.size = POPULATION // case.images
         self.outcomes, self.targets = self._answers()
-        self.truth = case.task.score(self.outcomes, self.targets, case.classes, "all", ordered=True)
+        self.truth = case.task.metrics.score(self.outcomes, self.targets, case.classes, "all", ordered=True)
 
     def draw(self) -> np.ndarray:
         """Return the places of the examples of some patients."""
@@ -133,7 +128,7 @@ class Population:
 
     def checks(self, scores: AnyScores | AnyPrivateScores) -> Iterator[Check]:
         """Yield the intervals that exact and private scores have in common."""
-        for key, figure in figures_of(scores).items():
+        for key, figure in scores.figures().items():
             yield key, figure.interval, getattr(self.truth, key)
         for key, figure in scores.gaps["coin"].get("tails", {}).items():
             yield f"gap in {key}", figure.interval, 0
@@ -161,9 +156,9 @@ def exact_run(population: Population) -> Iterator[Check]:
     patients = np.repeat(np.arange(case.patients), case.images)
     is_tails = population.random.integers(2, size=case.patients)[patients] == 1
     groups = {"heads": np.flatnonzero(~is_tails).tolist(), "tails": np.flatnonzero(is_tails).tolist()}
-    who = Who([f"patient {number}" for number in patients], "coin", groups)
-    plain = case.task.score(outcomes, targets, case.classes, "some")
-    scores = reported(case.task, plain, outcomes, targets, case.classes, who, ASKED)
+    who = Subjects([f"patient {number}" for number in patients], "coin", groups)
+    plain = case.task.metrics.score(outcomes, targets, case.classes, "some")
+    scores = complete_scores(case.task, plain, outcomes, targets, case.classes, who, ASKED)
     yield from population.checks(scores)
     for name, interval in (getattr(scores, "recall_interval", None) or {}).items():
         yield "recall", interval, population.truth.recall[name]
@@ -176,14 +171,13 @@ def exact_run(population: Population) -> Iterator[Check]:
 def adaptation_gain(population: Population, places: np.ndarray, patients: np.ndarray) -> Check:
     """Compare the model, as `adapt` does, with one that gives the same answer whatever it sees."""
     case, outcomes = population.case, population.outcomes[places]
-    wanted = np.array([case.task.wanted(target, len(case.classes)) for target in population.targets[places]])
     constant = np.full_like(outcomes, 0.5)
     models = {"alone": constant, "shared": constant, "adapted": outcomes}
     if case.task is REGRESSION:
         measure, truth = "mae", np.abs(population.targets / 2**30 - 0.5).mean() - population.truth.mae
     else:
         measure, truth = "balanced_accuracy", population.truth.balanced_accuracy - 1 / len(case.classes)
-    draws = bootstrap.resampled(case.task, wanted, patients, models, 500)
+    draws = resampled(case.task, population.targets[places], patients, models, 500)
     return "adapt's gain", verdict(draws, measure, case.patients).gains["shared"].interval, truth
 
 
@@ -193,23 +187,21 @@ def private_run(population: Population) -> Iterator[Check]:
     is_tails = random.integers(2, size=len(places)) == 1
     groups = places[~is_tails], places[is_tails]
     if case.task is REGRESSION:
-        tally = ErrorTally(0, 1, None, 0.5, SPREAD)
-    elif case.task is SEGMENTATION:
-        tally = OverlapTally(1)
+        layout = ErrorLayout(Scale(0, 1), 0.5, SPREAD)
     else:
-        tally = case.task.tally_for(case.task.tally(len(case.classes), 1), {})
+        layout = case.task.metrics.layout(len(case.classes), 1)
     # A round's noise is twice that of the mean of the four.
-    firsts = [random.normal(exact_sum(population, tally, group), 2 * case.noise) for group in groups]
-    moved = tally.laid_out(tally.refined(sum(firsts)))
+    firsts = [random.normal(exact_sum(population, layout, group), 2 * case.noise) for group in groups]
+    moved = layout.with_edges(layout.better_edges(sum(firsts)))
     means = []
     for first, group in zip(firsts, groups, strict=True):
         later = random.normal(3 * exact_sum(population, moved, group), 2 * case.noise * 3**0.5)
-        tally, mean = moved.with_first(first, later, 3)
+        layout, mean = moved.averaged(first, later, 3)
         means.append(mean)
     ordered = case.task is SINGLE_LABEL
-    heads, tails = (tally.scores(mean, case.noise, case.classes, ordered) for mean in means)
-    whole = tally.scores(sum(means), case.noise * 2**0.5, case.classes, ordered)
-    yield from population.checks(with_groups(whole, "coin", {"heads": heads, "tails": tails}))
+    heads, tails = (layout.scores(mean, case.noise, case.classes, ordered) for mean in means)
+    whole = layout.scores(sum(means), case.noise * 2**0.5, case.classes, ordered)
+    yield from population.checks(whole.with_groups("coin", {"heads": heads, "tails": tails}))
     for name, recall in getattr(whole, "recall", {}).items():
         if recall:
             yield "recall", recall.interval, population.truth.recall[name]
@@ -219,26 +211,29 @@ def private_run(population: Population) -> Iterator[Check]:
         yield from population.clinical_checks(of_noisy_bins(whole.bins[case.classes[0]], ASKED))
 
 
-def exact_sum(population: Population, tally: Tally, places: np.ndarray) -> np.ndarray:
+def exact_sum(population: Population, layout: CountsLayout, places: np.ndarray) -> np.ndarray:
     """Return the sum of these patients' vectors, without noise."""
     task, outcomes, targets = population.case.task, population.outcomes[places], population.targets[places]
-    if isinstance(tally, OverlapTally):
-        return sum(tally.of_patient(outcome[0, :2]) for outcome in outcomes)
-    if isinstance(tally, ErrorTally):
+    if isinstance(layout, DiceLayout):
+        return sum(layout.of_patient(outcome[0, :2]) for outcome in outcomes)
+    if isinstance(layout, ErrorLayout):
         if population.rows is None:
             pairs = zip(population.outcomes, population.targets, strict=True)
-            population.rows = np.array([task.tallied(tally, *pair, {}) for pair in pairs])
+            population.rows = np.array([layout.row(*pair) for pair in pairs])
         return population.rows[places].sum(axis=0)
-    marks = targets if task is FINDINGS else np.eye(tally.classes, dtype=int)[targets]
-    named = task.decide(outcomes).astype(int)
+    marks = targets if task is FINDINGS else np.eye(layout.classes, dtype=int)[targets]
+    named = task.predictor.decide(outcomes).astype(int)
     if task is FINDINGS:
         confusion = np.array([np.bincount(cells, minlength=4) for cells in (2 * marks + named).T]).reshape(-1, 2, 2)
     else:
         confusion = marks.T @ named
-    bins, edges = np.zeros((tally.ranked, 2, tally.bins)), expit(logit(1 / tally.classes) + tally.edges)
-    for number in range(tally.ranked):
+    bins, edges = (
+        np.zeros((layout.ranked, 2, layout.edges.shape[1] + 1)),
+        expit(logit(1 / layout.classes) + layout.edges),
+    )
+    for number in range(layout.ranked):
         np.add.at(bins[number], (marks[:, number], np.searchsorted(edges[number], outcomes[:, number])), 1)
-    return tally.vector(confusion, bins)
+    return layout.vector(confusion, bins)
 
 
 def coverage(case: Case, runs: int, seed: int = 0) -> dict[str, tuple[float, float, int]]:

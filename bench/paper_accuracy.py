@@ -86,7 +86,7 @@ class Dataset:
         return pixels(records), torch.tensor(targets_of(records, self.classes, self.folder))
 
     def score(self, network: torch.nn.Module, inputs: Tensor, labels: Tensor) -> Scores:
-        return SINGLE_LABEL.score(probabilities(network, inputs).numpy(), labels.tolist(), self.classes, "test")
+        return SINGLE_LABEL.metrics.score(probabilities(network, inputs).numpy(), labels.tolist(), self.classes, "test")
 
 
 def in_words(scores: list[Scores]) -> str:

@@ -24,7 +24,7 @@ from dopafed.simulation.shares import share_out
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.display import silent
 from dopafed_common.places import cache_folder
-from dopafed_common.tasks.regression import Regression
+from dopafed_common.tasks.regression import RegressionObjective
 from in_process import in_words, scores_on_the_test_split
 
 EPSILONS = (1, 3, 30)
@@ -59,8 +59,8 @@ def choose(data: Path) -> None:
     show("default", ages)
     show("a range of 0 to 400", relabelled(ages.cohort.labels // 4))
     show("a skewed target", relabelled(2**30 * 2 ** (15 * (ages.cohort.labels / 2**30 - 1))))
-    for Regression.knee, Regression.step in product((0.1, 0.5, 1.0), (0.1, 0.2, 0.4)):
-        show(f"knee {Regression.knee}, step {Regression.step}", ages)
+    for RegressionObjective.knee, RegressionObjective.step in product((0.1, 0.5, 1.0), (0.1, 0.2, 0.4)):
+        show(f"knee {RegressionObjective.knee}, step {RegressionObjective.step}", ages)
 
 
 def main() -> None:

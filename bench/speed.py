@@ -54,7 +54,7 @@ def simulated(data: Path, hospitals: int) -> Timing:
                 time.sleep(0.02)
             startup = time.monotonic() - started
         result, terms = json.loads(Path(out, "result.json").read_text()), read_study(Path(out)).terms
-    sizes = terms.stage("training").dimension, len(weights_of(build(terms.model, len(terms.classes))))
+    sizes = terms.stage("training").dimension, len(weights_of(build(terms.model, terms.outputs)))
     assert not result["rounds"]["lost"]
     return Timing(startup, result["seconds"]["training"] / result["rounds"]["done"], sizes)
 

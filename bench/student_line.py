@@ -17,11 +17,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from dopafed_client.contributions.head_teachers import Heads
 from numpy.typing import NDArray
 from scipy.special import softmax
 
 from dopafed.simulation.shares import share_out
+from dopafed_client.contributions.votes import Heads
 from dopafed_common.inputs.fixed_features import Components
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
@@ -67,7 +67,7 @@ class Validation:
             records, public = records[:most], public[::5]
         self.classes, hospitals = require_complete(plan)
         self.random = np.random.default_rng(0)
-        self.labels = np.array(plan.task.targets(records, self.classes, shared.listing.source))
+        self.labels = np.array(plan.task.labels.targets(records, self.classes, shared.listing.source))
         self.patients = np.unique([one.patient or str(one.path) for one in records], return_inverse=True)[1]
         self.folds = (self.random.permutation(self.patients.max() + 1) % 5)[self.patients]
 
@@ -151,7 +151,7 @@ def main() -> None:
         for fold in range(5):
             truth = validation.labels[validation.folds == fold].tolist()
             for method, answers in validation.answers(fold, arguments.draws, arguments.students):
-                found = SINGLE_LABEL.score(answers.astype(np.float32), truth, validation.classes, "validation")
+                found = SINGLE_LABEL.metrics.score(answers.astype(np.float32), truth, validation.classes, "validation")
                 scores[method].append([found.accuracy, found.balanced_accuracy, found.auc])
         data = case.data + (f", {case.pool_of_first_class:.0%} in the pool" if case.pool_of_first_class else "")
         for method, rows in scores.items():

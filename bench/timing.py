@@ -144,7 +144,7 @@ class Hospital:
         for name, identity in _INVENTED.items():
             roster.append(SignedKey.sign(name, identity, Masker(Masker.new_secret()).public_key, study))
         roster.sort(key=lambda key: key.hospital)
-        head, seconds = build(study.terms.model, len(study.terms.classes)), 0.0
+        head, seconds = build(study.terms.model, study.terms.outputs), 0.0
         for number in range(1, _ROUNDS + 1):
             head.direction.normal_()
             content = pack(Round(digest=study.digest, stage="training", number=number, roster=roster), weights_of(head))

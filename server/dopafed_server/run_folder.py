@@ -11,9 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.tasks.exact_report import Who
-from dopafed_common.tasks.readings import Asked
-
 from dopafed_common.data.categories import Target
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
@@ -23,6 +20,8 @@ from dopafed_common.reports.result import TestSetProblem
 from dopafed_common.storage import sweep, write_whole
 from dopafed_common.study.plan import DataPlan, Plan
 from dopafed_common.study.terms import Study
+from dopafed_common.tasks.exact_scoring import Subjects
+from dopafed_common.tasks.scores import Levels
 from dopafed_server.planning.earlier import Checkpoint, checkpoint_of, continued
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import Distilling, Inputs, OwnImages
@@ -50,8 +49,8 @@ class Job:
     device: str = "cpu"
     test_pin: str | None = NO_TEST_SET
     """The hash of the test images with their labels. None if they could not be read."""
-    who: Who = field(default_factory=Who)
-    asked: Asked = field(default_factory=Asked)
+    who: Subjects = field(default_factory=Subjects)
+    asked: Levels = field(default_factory=Levels)
     """The levels at which the test set is read. They come from the plan, since a study may have no evaluation."""
 
     def test_set_problem(self, first_pin: str | None) -> TestSetProblem:

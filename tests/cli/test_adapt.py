@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 import safetensors
 import torch
-from dopafed_common.tasks.bootstrap import intervals, resampled
 
 from dopafed import UserError, adapt, load_model
 from dopafed.web.classifying import classifying_app
@@ -27,6 +26,7 @@ from dopafed_common.reports.folder import MODEL, STUDENT, read_origin, read_prod
 from dopafed_common.reports.result import Outcome, Span, result_of
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Study, Terms
+from dopafed_common.tasks.exact_scoring import intervals, resampled
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
 from dopafed_server.planning.models import model_spec
 from finished import random_classifier
@@ -40,7 +40,7 @@ def examples(task, size, *, knows, signal=1.0, images_each=1, seed=0, classes=3)
     """The features hold `signal` of the label. The shared logits hold `knows` of it, with noise of their own."""
     random = np.random.default_rng(seed)
     targets = random.integers(-1, 2, (size, classes)) if task is FINDINGS else random.integers(classes, size=size)
-    wanted = np.array([task.wanted(target, classes) for target in targets])
+    wanted = np.array([task.objective.output_targets(target, classes) for target in targets])
     centred = np.nan_to_num(wanted - 0.5)
     features = np.pad(signal * centred, ((0, 0), (0, 20))) + random.normal(size=(size, classes + 20))
     logits = max(knows, 1) * (knows * centred + random.normal(size=wanted.shape))
@@ -49,12 +49,12 @@ def examples(task, size, *, knows, signal=1.0, images_each=1, seed=0, classes=3)
 
 
 def scored(task, some, logits, weights):
-    return task.weighted_scores(task.probabilities(logits).numpy(), some.targets, weights)
+    return task.metrics.weighted_scores(task.predictor.probabilities(logits).numpy(), some.labels, weights)
 
 
 def three_scores(task, training, test, balanced=False):
     alone, adapted = fit_heads(ExampleProblem(task, training, balanced))
-    measure = task.main_measure("weights" if balanced else None)
+    measure = task.metrics.main_measure(balanced)
     found = [alone.logits(test), test.logits, adapted.logits(test)]
     return [scored(task, test, logits, np.ones((1, len(test))))[measure][0] for logits in found]
 
@@ -83,7 +83,9 @@ def test_a_balanced_model_still_finds_the_class_that_the_hospital_lacks():
 def test_weighted_scores_are_the_plain_scores_of_repeated_images(task):
     some, counts = examples(task, 80, knows=1), np.random.default_rng(0).integers(3, size=80)
     logits, repeated = some.logits.round(), np.repeat(np.arange(80), counts)
-    plain = task.score(task.probabilities(logits[repeated]).numpy(), some.labels[repeated].tolist(), list("abc"), "x")
+    plain = task.metrics.score(
+        task.predictor.probabilities(logits[repeated]).numpy(), some.labels[repeated].tolist(), list("abc"), "x"
+    )
     for measure, (value,) in scored(task, some, logits, counts[None].astype(float)).items():
         assert value == pytest.approx(getattr(plain, measure))
 
@@ -92,7 +94,7 @@ def test_ten_images_of_one_patient_narrow_no_interval():
     found = []
     for each in (1, 10):
         some = examples(SINGLE_LABEL, 100, knows=1, images_each=each)
-        draws = resampled(SINGLE_LABEL, some.targets, some.patients, {"shared": some.logits.softmax(1).numpy()})
+        draws = resampled(SINGLE_LABEL, some.labels, some.patients, {"shared": some.logits.softmax(1).numpy()})
         found.append(intervals(draws["shared"])["accuracy"])
     assert found[0] == found[1]
     assert found[0][1] - found[0][0] == pytest.approx(2 * 1.96 * 0.048, abs=0.02)
@@ -116,7 +118,7 @@ def test_the_verdict(right, patients, use, words):
         name: torch.where(torch.arange(patients)[:, None] < share * patients, truth, -truth).float().softmax(1).numpy()
         for name, share in zip(("alone", "shared", "adapted"), right, strict=True)
     }
-    found = verdict(resampled(SINGLE_LABEL, some.targets, some.patients, logits), "accuracy", patients)
+    found = verdict(resampled(SINGLE_LABEL, some.labels, some.patients, logits), "accuracy", patients)
     assert (found.use, found.is_clear) == (use, "cannot" not in words)
     assert words in found.words
 

@@ -3,12 +3,12 @@
 import csv
 import dataclasses
 import io
+import statistics
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from dopafed_client.contributions.statistics import statistics
 from PIL import Image
 
 from dicoms import write_dicom
@@ -18,7 +18,7 @@ from dopafed_client.contributions.contribution import Example, Patient
 from dopafed_client.node.join import join
 from dopafed_common.data.acquisition import Acquisition
 from dopafed_common.data.examples import Series
-from dopafed_common.inference.export import _notes
+from dopafed_common.inference.export import _notes, _Whole
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.field_of_view import on_circle
 from dopafed_common.inputs.fixed_features import unit
@@ -101,7 +101,7 @@ def test_a_study_s_model_refuses_other_images_wherever_it_is_copied(site, cells,
     assert list(map(bool, model.warnings([noise, min(new.iterdir())]))) == [True, False]
     assert model.predict([noise]).shape == (1, 2)
     assert "Do not rely on the answer" in caplog.text
-    notes = _notes(model, read_result(run))
+    notes = _notes(_Whole(model), read_result(run))
     assert "warnings([PATH])" in notes["warning"]
     assert notes["domain"]["appearance"]["source"] == "private sums"
     assert "the study's noisy sums" in notes["domain"]["words"]

@@ -22,10 +22,10 @@ from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import canvas_of, masked_source
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
+from dopafed_common.data.masks.writing import write_mask
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Exam, Mask
 from dopafed_common.display import silent
-from dopafed_common.inference.mask_files import write_mask
 from scans import phantom, write_enhanced, write_itk, write_nifti, write_series, write_spect
 
 SHAPE = (4, 20, 24)

@@ -45,7 +45,7 @@ def test_a_report_with_many_classes_and_long_names(page):
         for stage in study.terms.stages
     ]
     probabilities = np.random.default_rng(0).dirichlet(np.ones(len(CLASSES)), 20 * len(CLASSES))
-    test = SINGLE_LABEL.score(probabilities, [*range(len(CLASSES))] * 20, CLASSES, f"/data/{LONG_NAME}/test")
+    test = SINGLE_LABEL.metrics.score(probabilities, [*range(len(CLASSES))] * 20, CLASSES, f"/data/{LONG_NAME}/test")
     page.set_content(report(study, result_of(study, Outcome(history=history, test=test)), None))
     assert lost_text(page) == {}
 

@@ -10,7 +10,7 @@ from dopafed_common.data.example_types import EXAM, IMAGES, Scope
 from dopafed_common.data.listing import list_examples
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.errors import grouped, listed
-from dopafed_common.tasks.regression import Regression
+from dopafed_common.tasks.table import NamesTask
 from lone_node import LoneNode, write_table
 from programs import in_process
 
@@ -37,7 +37,9 @@ def write_labels(folder, *labels):
 
 def numbers(folder, cells, **reading):
     write_workbook(folder, *([cell] for cell in cells))
-    return Regression(None, "mL").survey(folder, ReadOptions(**reading), None, IMAGES)
+    return NamesTask(task="regression", measured_in="mL").task.labels.list_examples(
+        folder, ReadOptions(**reading), None, IMAGES
+    )
 
 
 @pytest.mark.parametrize(

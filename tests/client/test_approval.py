@@ -6,12 +6,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from dopafed_common.tasks.single_label import SingleLabel
 
 from dicoms import write_dicom
 from dopafed import UserError, simulate
 from dopafed.simulation.trial import add_own_share, set_up
 from dopafed_client.node.join import init
+from dopafed_common.tasks.classes import ClassLabels
 from dopafed_common.wire.messages import OFFER, ROUND, Refusal, Round
 from local_site import ask, key_of
 from lone_node import LoneNode, write_table
@@ -136,11 +136,11 @@ def test_the_review_keeps_what_was_skipped_and_names_no_file_once_the_study_is_c
 
 
 def test_a_record_on_which_the_selection_fails_stops_nothing(node, data, monkeypatch):
-    def targets(task, records, *others, real=SingleLabel.targets):
+    def targets(task, records, *others, real=ClassLabels.targets):
         return real(task, records, *others) if records[0].patient == "p" else 1 / 0
 
     node.add(write_table(data, *ROWS))
-    monkeypatch.setattr(SingleLabel, "targets", targets)
+    monkeypatch.setattr(ClassLabels, "targets", targets)
     assert "ZeroDivisionError" in node.approve(data).err
     assert node.patients() == ["p"]
 

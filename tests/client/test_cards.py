@@ -34,7 +34,7 @@ def unmasked(monkeypatch):
 
 def share_of_the_noise(hospital, roster, number=1):
     stage = hospital.agreement.study.terms.stage("training")
-    hospital.walks["training"] = Constant(np.zeros((1, stage.dimension)))
+    hospital.sources["training"] = Constant(np.zeros((1, stage.dimension)))
     return np.mean((hospital.answer(roster, number).view(np.int64) / GRID / stage.noise_multiplier) ** 2)
 
 

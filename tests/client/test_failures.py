@@ -144,7 +144,7 @@ def test_a_round_is_begun_before_any_patient_is_read_and_a_refused_one_is_not(tm
     def killed(chosen):
         raise SystemExit  # No handler in the node sees this.
 
-    hospital.walks["statistics"].vectors = killed
+    hospital.sources["statistics"].vectors = killed
     with pytest.raises(SystemExit):
         hospital.answer(roster, 1, stage="statistics")
     hospital.ledger.record_failure()

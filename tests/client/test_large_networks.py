@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from dopafed_client.contributions.views import views
 from opacus import GradSampleModule
 from torch.nn.functional import cross_entropy
 
 from dopafed_client.boundary.batches import CnnSource
 from dopafed_client.boundary.vector_sources import vectors_of
+from dopafed_client.contributions.gradients import views
 from dopafed_common.errors import UserError
 from dopafed_common.inputs import reader as inputs
 from dopafed_common.inputs.machine import Machine, device_named

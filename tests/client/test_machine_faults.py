@@ -79,7 +79,7 @@ def ready(site, few_cells):
     """A hospital that is ready for a study whose gradients go patient by patient, and a way to ask it for a round."""
     site.enrol("abc", few_cells)
     site.approve(study := site.study(training__rounds=4, training__sampling_rate=1.0, training__augmentations=2))
-    query = weights_of(build(study.terms.model, len(study.terms.classes)))
+    query = weights_of(build(study.terms.model, study.terms.outputs))
     participants = [participant_of(home) for home in site.nodes.values()]
     roster = [answer_to_offer(participant, study) for participant in participants]
 

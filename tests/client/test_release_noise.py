@@ -41,7 +41,7 @@ def test_zero_input_gives_the_planned_variance_in_every_coordinate(colluders, tm
     study, identities = make_study(2, colluders=colluders, quorum=2, rounds=40_000)
     hospitals = make_hospitals(tmp_path, study, identities)
     for hospital in hospitals:
-        hospital.walks["statistics"] = Constant(np.zeros((4, 3)))
+        hospital.sources["statistics"] = Constant(np.zeros((4, 3)))
         hospital.ledger = SimpleNamespace(
             trusted=hospital.ledger.trusted().copy,
             check_round=lambda *_: None,
@@ -63,7 +63,7 @@ def test_every_part_of_a_long_vector_gets_the_planned_variance(colluders, batch,
     hospitals = make_hospitals(tmp_path, study, identities, cohorts)[:present]
     if batch == "zeros":
         for hospital in hospitals:
-            hospital.walks["training"] = Constant(np.zeros((2, study.terms.stages[1].dimension)))
+            hospital.sources["training"] = Constant(np.zeros((2, study.terms.stages[1].dimension)))
 
     squares = np.array([run_round(hospitals, number, QUERY) for number in range(1, 7)], dtype=float) ** 2
 

@@ -95,7 +95,7 @@ def test_thirty_hospitals_at_their_worst_do_not_overflow(sign, tmp_path, monkeyp
     )
     hospitals = make_hospitals(tmp_path, study, identities, trusted=[])
     for hospital in hospitals:
-        hospital.walks["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MAX_PATIENTS, 3)))
+        hospital.sources["statistics"] = Constant(np.broadcast_to([sign * 1e9, 0, 0], (MAX_PATIENTS, 3)))
 
     total = run_round(hospitals, stage="statistics")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from dopafed_client.contributions.head_teachers import Heads
 from dp_accounting import get_epsilon_gaussian
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +14,7 @@ from hypothesis.extra.numpy import arrays
 
 from dopafed_client.boundary.vector_sources import TeacherSource
 from dopafed_client.contributions.table import OF_TEACHERS
+from dopafed_client.contributions.votes import Heads
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.assignment import teacher_of
 from dopafed_common.privacy.integers import GRID, decode, sensitivity
@@ -148,7 +148,7 @@ def test_the_totals_have_the_planned_noise_and_the_server_knows_how_much(collude
     study, identities = make_voting_study(images, hospitals=5, colluders=colluders)
     hospitals, voting = make_hospitals(tmp_path, study, identities), study.terms.stage("voting")
     for hospital in hospitals:
-        hospital.walks["voting"] = Constant(np.tile([0.0, 1, 0], (20, images)))
+        hospital.sources["voting"] = Constant(np.tile([0.0, 1, 0], (20, images)))
     server = Repeated(study.terms, voting, {}, history := [])
     for number, size in enumerate(sizes, 1):
         total = decode(run_round(hospitals[:size], number, stage="voting").view(np.uint64), voting)

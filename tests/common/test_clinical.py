@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from dopafed_common.tasks.exact_report import Who, reported
-from dopafed_common.tasks.readings import Asked, ScoreBins
 from scipy.special import expit, ndtr, ndtri
 
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
+from dopafed_common.tasks.exact_scoring import Subjects, complete_scores
 from dopafed_common.tasks.private_scoring import _smooth_area
+from dopafed_common.tasks.scores import Levels, ScoreBins
 from dopafed_common.tasks.table import SINGLE_LABEL
 
-APART, ASKED, NAMES = 1.6, Asked(prevalence=0.1), ["ill", "well"]
+APART, ASKED, NAMES = 1.6, Levels(prevalence=0.1), ["ill", "well"]
 SENSITIVITY = ndtr(APART - ndtri(0.9))
 TRUTH = {"sensitivity": SENSITIVITY, "ppv": 0.1 * SENSITIVITY / (0.1 * SENSITIVITY + 0.09)}
 
@@ -24,17 +24,15 @@ def drawn(random, size, scale=1.0, shift=0.0):
 
 def privately(random, probabilities, targets, noise):
     """As the evaluation's four rounds go."""
-    planned = SINGLE_LABEL.tally_for(SINGLE_LABEL.tally(2, 1), {})
+    planned = SINGLE_LABEL.metrics.layout(2, 1)
 
-    def released(tally, rounds):
-        total = sum(
-            SINGLE_LABEL.tallied(tally, row, target, {}) for row, target in zip(probabilities, targets, strict=True)
-        )
-        return rounds * total + random.normal(0, 2 * noise * rounds**0.5, tally.size)
+    def released(layout, rounds):
+        total = sum(layout.row(row, target) for row, target in zip(probabilities, targets, strict=True))
+        return rounds * total + random.normal(0, 2 * noise * rounds**0.5, layout.size)
 
-    moved = planned.laid_out(planned.refined(first := released(planned, 1)))
-    tally, mean = moved.with_first(first, released(moved, 3), 3)
-    return tally.scores(mean, noise, NAMES)
+    moved = planned.with_edges(planned.better_edges(first := released(planned, 1)))
+    layout, mean = moved.averaged(first, released(moved, 3), 3)
+    return layout.scores(mean, noise, NAMES)
 
 
 def holds(clinical):
@@ -54,11 +52,11 @@ def test_exact_intervals_hold_the_truth_though_each_patient_has_copies():
     random, held = np.random.default_rng(0), []
     for _ in range(40):
         probabilities, targets = (np.repeat(one, 3, axis=0) for one in drawn(random, 200))
-        plain = SINGLE_LABEL.score(probabilities, targets, NAMES, "x")
-        who = Who(
+        plain = SINGLE_LABEL.metrics.score(probabilities, targets, NAMES, "x")
+        who = Subjects(
             [f"p{place // 3}" for place in range(600)], "half", {"a": list(range(300)), "b": list(range(300, 600))}
         )
-        scores = reported(SINGLE_LABEL, plain, probabilities, targets, NAMES, who, ASKED)
+        scores = complete_scores(SINGLE_LABEL, plain, probabilities, targets, NAMES, who, ASKED)
         (low, high), gap = scores.intervals["auc"], scores.gaps["half"]["b"]["accuracy"].interval
         held.append([*holds(scores.clinical["ill"]), low <= ndtr(APART / 2**0.5) <= high, gap[0] <= 0 <= gap[1]])
     assert np.mean(held, axis=0).min() >= 0.875
@@ -68,7 +66,7 @@ def test_exact_intervals_hold_the_truth_though_each_patient_has_copies():
 def test_the_bins_cost_little_auc_however_unsure_the_model_is(scale, shift):
     random = np.random.default_rng(0)
     probabilities, targets = drawn(random, 3000, scale, shift)
-    exact = SINGLE_LABEL.score(probabilities, targets, NAMES, "x").auc
+    exact = SINGLE_LABEL.metrics.score(probabilities, targets, NAMES, "x").auc
     assert privately(random, probabilities, targets, 1e-3).auc.value == pytest.approx(exact, abs=0.005)
 
 

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-from dopafed_common.tasks.exact_report import Who, reported
-from dopafed_common.tasks.readings import Asked
-from dopafed_common.tasks.subgroups import with_groups
 
 from dopafed_common.reports.scores import in_lines, tables_of
-from dopafed_common.tasks.scores import Scores
+from dopafed_common.tasks.exact_scoring import Subjects, complete_scores
+from dopafed_common.tasks.scores import Levels, Scores
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
 from intervals import CASES, coverage
 
@@ -15,8 +13,8 @@ from intervals import CASES, coverage
 def scored(task, probabilities, targets, who=None):
     probabilities = np.asarray(probabilities, np.float32)
     classes = list("abcd"[: probabilities.shape[1]])
-    plain = task.score(probabilities, targets, classes, "some")
-    found = reported(task, plain, probabilities, targets, classes, who or Who(), Asked(prevalence=0.1))
+    plain = task.metrics.score(probabilities, targets, classes, "some")
+    found = complete_scores(task, plain, probabilities, targets, classes, who or Subjects(), Levels(prevalence=0.1))
     return Scores.checked(found.encoded(), "The scores")
 
 
@@ -42,7 +40,7 @@ def test_classes_that_are_each_always_right_or_always_wrong_leave_doubt():
 
 def test_a_group_gets_only_the_scores_that_can_be_compared():
     groups = {"one": [0], "most": list(range(1, 31)), "only a": list(range(32, 60, 2)), "rest": [31, *range(33, 60, 2)]}
-    scores = scored(SINGLE_LABEL, np.eye(2)[[0, 1, 0, 0] * 15], [0, 1] * 30, Who((), "site", groups))
+    scores = scored(SINGLE_LABEL, np.eye(2)[[0, 1, 0, 0] * 15], [0, 1] * 30, Subjects((), "site", groups))
     by, gaps = scores.by["site"], scores.gaps["site"]
     assert (by["one"].images, by["one"].accuracy, by["one"].recall) == (1, None, {"a": None, "b": None})
     assert (by["only a"].accuracy, by["only a"].balanced_accuracy) == (1, None)
@@ -52,16 +50,16 @@ def test_a_group_gets_only_the_scores_that_can_be_compared():
 
 
 def test_many_images_of_one_patient_are_too_few_for_a_group():
-    who = Who(["p"] * 20 + [f"q{n}" for n in range(20)], "site", {"x": list(range(20)), "y": list(range(20, 40))})
+    who = Subjects(["p"] * 20 + [f"q{n}" for n in range(20)], "site", {"x": list(range(20)), "y": list(range(20, 40))})
     scores = scored(SINGLE_LABEL, np.eye(2)[[0, 1] * 20], [0, 1] * 20, who)
     assert [own.accuracy for own in scores.by["site"].values()] == [None, 1]
 
 
 def test_a_private_group_of_two_has_no_score_however_small_the_noise():
-    tally = SINGLE_LABEL.tally(2, 1)
-    many, few = (tally.scores(tally.typical(count), 1e-3, ["a", "b"]) for count in (200, 2))
+    layout = SINGLE_LABEL.metrics.layout(2, 1)
+    many, few = (layout.scores(layout.typical(count), 1e-3, ["a", "b"]) for count in (200, 2))
     assert few.accuracy is not None
-    scores = with_groups(many, "site", {"many": many, "few": few})
+    scores = many.with_groups("site", {"many": many, "few": few})
     scores = scores.checked(scores.encoded(), "The scores")
     assert (scores.by["site"]["few"].accuracy, scores.gaps["site"]) == (None, {})
 

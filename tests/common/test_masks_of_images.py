@@ -7,7 +7,6 @@ import nibabel
 import numpy as np
 import pydicom
 import pytest
-from dopafed_common.tasks.surfaces import surface_distance
 from PIL import Image
 from pydicom.sr.codedict import codes
 from scipy import ndimage
@@ -16,14 +15,16 @@ from dopafed import UserError
 from dopafed_common.data.example_types import ANY, IMAGE, VOLUME, Scope
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.listing import require_no_problems
 from dopafed_common.data.masks.canvas import canvas_of, masked_source
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
+from dopafed_common.data.masks.writing import write_mask
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Exam, Mask
-from dopafed_common.inference.mask_files import write_mask
 from dopafed_common.inputs.segmentation import sampled
-from dopafed_common.tasks.segmentation import Segmentation
+from dopafed_common.tasks.segmentation.metrics import surface_distance
+from dopafed_common.tasks.table import named_task
 from scans import phantom, write_enhanced, write_nifti, write_series
 
 ROWS, COLUMNS = np.indices((40, 48))
@@ -130,7 +131,7 @@ def masks_found(folder, *names, table=None, **reading):
         save(folder / name)
     if table:
         (folder / "labels.csv").write_text(table)
-    listing = Segmentation().survey(folder, ReadOptions(**reading), None, ANY)
+    listing = named_task("segmentation").labels.list_examples(folder, ReadOptions(**reading), None, ANY)
     found = {
         str(r.path).removeprefix(f"{folder}/"): [mask.path.removeprefix(f"{folder}/") for mask in r.path.masks]
         for r in listing.records
@@ -190,14 +191,14 @@ def test_no_patient_s_file_is_another_s_mask(tmp_path, second):
     table = f"file,patient,mask,has_mask\n1.png,p,m/1.png,1\n2.png,q,{second},1"
     assert len(masks_found(tmp_path, "1.png", "2.png", "m/1.png", table=table)[1]) == 1
     with pytest.raises(UserError, match="has problems"):
-        Segmentation().listing(tmp_path, ReadOptions(), ["lesion"])
+        require_no_problems(named_task("segmentation").labels.list_examples(tmp_path, ReadOptions(), ["lesion"]))
 
 
 def test_each_series_has_the_seg_that_refers_to_it(tmp_path):
     for name in "AB":  # An anonymiser gave both one StudyInstanceUID.
         slices = write_series(tmp_path / name, phantom(), PatientID=name, FrameOfReferenceUID="1.2.7", SliceThickness=1)
         write_seg(tmp_path / f"{name}.dcm", slices, lump(), ["Liver", "Mass"])
-    listing = Segmentation().survey(tmp_path, ReadOptions(), None, Scope(VOLUME))
+    listing = named_task("segmentation").labels.list_examples(tmp_path, ReadOptions(), None, Scope(VOLUME))
     assert {r.patient: [mask.path[-5:] for mask in r.path.masks] for r in listing.records} == {
         "A": ["A.dcm"],
         "B": ["B.dcm"],

@@ -3,18 +3,22 @@
 import numpy as np
 import openpyxl
 import pytest
-from dopafed_common.tasks.errors import ErrorTally
 
 from dopafed_common.data.example_types import IMAGES
+from dopafed_common.data.listing import require_no_problems
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.tasks.regression import Regression
+from dopafed_common.tasks.regression.metrics import ErrorLayout
+from dopafed_common.tasks.regression.scale import Scale
+from dopafed_common.tasks.table import NamesTask, named_task
 from lone_node import LoneNode, write_table
 
 
 def surveyed(folder, *cells, bounds=None, **reading):
     data = write_table(folder, *(f"{place}.png,0" for place in range(len(cells))), header="file,label")
     (data / "labels.csv").write_text("file,label\n" + "".join(f'{n}.png,"{cell}"\n' for n, cell in enumerate(cells)))
-    return Regression(bounds, "mm").survey(data, ReadOptions(**reading), None, IMAGES)
+    return NamesTask(task="regression", range=bounds and list(bounds), measured_in="mm").task.labels.list_examples(
+        data, ReadOptions(**reading), None, IMAGES
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,22 +64,22 @@ def test_a_node_skips_a_number_outside_the_range_and_keeps_the_others(tmp_path):
 
 @pytest.mark.parametrize("spread", [-1, 0, 1e-9, 0.1, 1e9])
 def test_no_example_is_longer_than_the_bound(spread):
-    tally, ends = ErrorTally(0, 1, None, 0.3, spread), np.linspace(0, 1, 11)
-    assert max(np.linalg.norm(tally.of_example(said, true)) for said in ends for true in ends) <= 1 + 1e-12
+    layout, ends = ErrorLayout(Scale(0, 1), 0.3, spread), np.linspace(0, 1, 11)
+    assert max(np.linalg.norm(layout.of_example(said, true)) for said in ends for true in ends) <= 1 + 1e-12
 
 
 def test_the_private_intervals_hold_the_truth():
-    random, tally, held = np.random.default_rng(0), ErrorTally(100, 50, "years", 0.52, 0.1), []
+    random, layout, held = np.random.default_rng(0), ErrorLayout(Scale(100, 50, "years"), 0.52, 0.1), []
     known, unknown = random.normal(0, [[0.08], [0.06]], (2, 20_000))
-    rows = np.array(list(map(tally.of_example, 0.5 + known, 0.5 + known + unknown)))
+    rows = np.array(list(map(layout.of_example, 0.5 + known, 0.5 + known + unknown)))
     truth = {"mae": 50 * 0.06 * (2 / np.pi) ** 0.5, "rmse": 50 * 0.06, "r2": 0.64}
     for _ in range(100):
-        total = rows[random.integers(len(rows), size=1000)].sum(axis=0) + random.normal(0, 1.5, tally.size)
-        scores = tally.scores(total, 1.5, ["age"])
+        total = rows[random.integers(len(rows), size=1000)].sum(axis=0) + random.normal(0, 1.5, layout.size)
+        scores = layout.scores(total, 1.5, ["age"])
         held.append([(ends := getattr(scores, key).interval)[0] <= value <= ends[1] for key, value in truth.items()])
     assert np.mean(held, axis=0).min() >= 0.9
     assert scores.mae.margin < 0.2 * truth["mae"]
-    assert tally.scores(rows[:3].sum(axis=0), 1.5, ["age"]).plainly() is None
+    assert layout.scores(rows[:3].sum(axis=0), 1.5, ["age"]).plainly() is None
 
 
 def test_a_workbook_s_own_numbers_are_never_thousands(tmp_path):
@@ -84,5 +88,7 @@ def test_a_workbook_s_own_numbers_are_never_thousands(tmp_path):
     for row in ("file", "label"), ("1.png", 1.125), ("2.png", "3,500"):
         book.active.append(row)
     book.save(tmp_path / "labels.xlsx")
-    listing = Regression().listing(tmp_path, ReadOptions(decimal="comma"), None)
+    listing = require_no_problems(
+        named_task("regression").labels.list_examples(tmp_path, ReadOptions(decimal="comma"), None)
+    )
     assert [float(record.label) for record in listing.records] == [1.125, 3.5]

@@ -16,7 +16,7 @@ from hand_made import head
 
 def population(task, classes, lead, size=4000):
     """Each image's vector, with classes of falling size."""
-    random, tally = np.random.default_rng(0), task.tally(classes, 1)
+    random, layout = np.random.default_rng(0), task.metrics.layout(classes, 1)
     shares = 0.6 ** np.arange(classes) / (0.6 ** np.arange(classes)).sum()
     if task is FINDINGS:
         targets = marks = (random.random((size, classes)) < shares).astype(int)
@@ -25,9 +25,7 @@ def population(task, classes, lead, size=4000):
         targets = random.choice(classes, size, p=shares)
         odds = np.exp(lead * np.eye(classes)[targets] + random.normal(size=(size, classes)))
         probabilities = odds / odds.sum(axis=1, keepdims=True)
-    rows = zip(probabilities, task.decide(probabilities), targets, strict=True)
-    guess = task.guess(None, classes)
-    return tally, np.array([tally.of_image(row, named, guess, target) for row, named, target in rows])
+    return layout, np.array(list(map(layout.row, probabilities, targets)))
 
 
 @pytest.mark.parametrize(("classes", "hospitals"), [(2, 3), (5, 3), (20, 10)])
@@ -36,20 +34,20 @@ def test_250_patients_at_epsilon_3_give_accuracy_to_two_and_a_half_points(classe
     names, sites = [f"c{n}" for n in range(classes)], [f"h{n}" for n in range(hospitals)]
     keys = {name: f"{number:064}" for number, name in enumerate(sites)}
     terms = propose(Plan().changed({"classes": names, "hospitals": sites}), keys, head(), None).terms
-    tally, rows = population(SINGLE_LABEL, classes, lead, 250)
+    layout, rows = population(SINGLE_LABEL, classes, lead, 250)
     noise = noise_of_mean(terms, stage := terms.stage("evaluation"), [hospitals] * stage.rounds)
-    assert tally == terms.design.tally
-    assert tally.scores(rows.sum(axis=0), noise, names).accuracy.margin <= 0.025
+    assert layout == terms.design.counts_layout
+    assert layout.scores(rows.sum(axis=0), noise, names).accuracy.margin <= 0.025
 
 
 @pytest.mark.parametrize(
     ("task", "classes", "lead"), [(SINGLE_LABEL, 2, 1.5), (SINGLE_LABEL, 5, 2), (SINGLE_LABEL, 3, 5), (FINDINGS, 3, 2)]
 )
 def test_intervals_hold_the_truth_about_19_times_in_20_and_stay_in_range(task, classes, lead):
-    (tally, rows), random, names = population(task, classes, lead), np.random.default_rng(1), list("abcde"[:classes])
+    (layout, rows), random, names = population(task, classes, lead), np.random.default_rng(1), list("abcde"[:classes])
 
     def estimates(total, noise):
-        scores = tally.scores(total, noise, names, ordered=task is SINGLE_LABEL)
+        scores = layout.scores(total, noise, names, ordered=task is SINGLE_LABEL)
         return [
             scores.accuracy,
             scores.balanced_accuracy,
@@ -75,11 +73,11 @@ def test_intervals_hold_the_truth_about_19_times_in_20_and_stay_in_range(task, c
 
 
 def test_all_scores_come_from_the_one_table_that_is_shown():
-    (tally, rows), random, names = population(SINGLE_LABEL, 3, 4, 150), np.random.default_rng(0), list("abc")
+    (layout, rows), random, names = population(SINGLE_LABEL, 3, 4, 150), np.random.default_rng(0), list("abc")
     complete = 0
     for _ in range(100):
         total = random.normal(rows.sum(axis=0), 2)
-        scores, (_, bins) = tally.scores(total, 2, names, ordered=True), tally.counts(total)
+        scores, (_, bins) = layout.scores(total, 2, names, ordered=True), layout.counts(total)
         table = np.array(scores.confusion)
         assert min(table.min(), bins.min()) >= 0
         assert bins[:, 1].sum(axis=1) == pytest.approx(table.sum(axis=1), abs=0.02)
@@ -98,15 +96,15 @@ def test_all_scores_come_from_the_one_table_that_is_shown():
 
 
 def test_a_perfect_score_is_shown_with_an_interval_that_ends_at_100():
-    tally, rows = population(SINGLE_LABEL, 2, 20, 60)
-    scores = tally.scores(rows.sum(axis=0), 2, ["a", "b"])
+    layout, rows = population(SINGLE_LABEL, 2, 20, 60)
+    scores = layout.scores(rows.sum(axis=0), 2, ["a", "b"])
     assert estimated(scores.accuracy, "patient").startswith("100.0% (8")
     stored_without_interval = scores.accuracy.model_copy(update={"interval": None})
     assert estimated(stored_without_interval, "patient").endswith("to 100.0%)")
 
 
 def test_a_sum_that_is_all_noise_gives_no_scores():
-    tally = SINGLE_LABEL.tally(3, 1)
-    for total in (np.zeros(tally.size), -np.ones(tally.size)):
-        scores = tally.scores(total, math.sqrt(2), list("abc"), ordered=True)
+    layout = SINGLE_LABEL.metrics.layout(3, 1)
+    for total in (np.zeros(layout.size), -np.ones(layout.size)):
+        scores = layout.scores(total, math.sqrt(2), list("abc"), ordered=True)
         assert (scores.patients, scores.accuracy, scores.auc, scores.kappa) == (0, None, None, None)

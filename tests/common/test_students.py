@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from dopafed_common.inference.attention import PictureFolder
 from torch.nn import functional
 from torch_geometric.nn import GATConv, global_mean_pool
 
 from dopafed_common.errors import UserError
+from dopafed_common.inference.prediction import AttentionFolder
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.spec import PatchGatSpec, PixelsSpec
@@ -112,7 +112,7 @@ def test_a_student_learns_three_classes_and_is_the_same_after_saving(spec, tmp_p
     assert np.allclose(student.classify(inputs[5:6].numpy()), answers[5:6], atol=1e-5)
     if spec.network == "cnn":
         with pytest.raises(UserError, match="no attention"):
-            PictureFolder(student, tmp_path / "pictures")
+            AttentionFolder(student, tmp_path / "pictures")
     else:
         assert student.attention(inputs.numpy()).sum(axis=(1, 2)) == pytest.approx(np.ones(90), abs=1e-4)
 

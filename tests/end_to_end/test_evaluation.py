@@ -79,25 +79,22 @@ def test_a_query_that_is_not_the_studys_classifiers_is_refused(query):
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_the_scores_are_sklearns_and_the_margins_cover_the_noise_19_times_in_20(classes):
-    random, tally, names = np.random.default_rng(0), SINGLE_LABEL.tally(classes, 1), list("abcd"[:classes])
+    random, layout, names = np.random.default_rng(0), SINGLE_LABEL.metrics.layout(classes, 1), list("abcd"[:classes])
     labels = random.choice(classes, 1200, p=np.arange(2, classes + 2) / np.arange(2, classes + 2).sum())
     odds = np.exp(np.eye(classes)[labels] + random.normal(size=(1200, classes)))
     probabilities = odds / odds.sum(axis=1, keepdims=True)
-    guess = np.full(classes, 1 / classes)
-    total = sum(
-        tally.of_image(row, row == row.max(), guess, label) for row, label in zip(probabilities, labels, strict=True)
-    )
+    total = sum(map(layout.row, probabilities, labels))
 
-    exact = tally.scores(total, 1e-9, names)
+    exact = layout.scores(total, 1e-9, names)
     assert exact.confusion == confusion_matrix(labels, probabilities.argmax(axis=1)).tolist()
     areas = [roc_auc_score(labels == label, probabilities[:, label]) for label in range(classes)]
     assert exact.auc.value == pytest.approx(np.mean(areas), abs=0.012)
 
-    noisy = [tally.scores(random.normal(total, 2), 2, names) for _ in range(1500)]
+    noisy = [layout.scores(random.normal(total, 2), 2, names) for _ in range(1500)]
     for name in ("accuracy", "balanced_accuracy", "auc"):
         truth, estimates = getattr(exact, name).value, [getattr(scores, name) for scores in noisy]
         assert np.mean([abs(e.value - truth) <= e.margin for e in estimates]) == pytest.approx(0.95, abs=0.02)
-    drowned = tally.scores(random.normal(total, 500), 500, names)
+    drowned = layout.scores(random.normal(total, 500), 500, names)
     assert (drowned.accuracy, drowned.auc, drowned.plainly()) == (None, None, None)
 
 
@@ -189,7 +186,7 @@ def test_votes_and_scores_leave_clipped_noised_and_masked(site, cells, tmp_path,
     hospitals = make_hospitals(tmp_path, study, {key: node.identity for key, node in site.nodes.items()})
     stage, roster = study.terms.stage(name), roster_of(hospitals)
     for hospital in hospitals:
-        hospital.walks[name] = Constant(np.full((1, stage.dimension), 1e4))
+        hospital.sources[name] = Constant(np.full((1, stage.dimension), 1e4))
     replies = [[hospital.answer(roster, number, stage=name) for hospital in hospitals] for number in (1, 2, 3)]
 
     assert np.median(np.abs(np.array(replies).view(np.int64).astype(float))) > 2**60

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 from dicoms import write_dicom
@@ -29,6 +30,7 @@ from dopafed_common.reports.summary import summary
 from dopafed_common.stages.table import joined
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.table import FINDINGS
+from dopafed_common.tasks.task import PRIOR
 from dopafed_server.planning.own_images import OwnImages
 from hand_made import (
     CNN,
@@ -84,22 +86,20 @@ def test_the_counts_need_no_clipping_and_give_each_findings_share():
     assert np.linalg.norm(rows, axis=1).max() == pytest.approx(1)
     counts.absorb(1, rows.sum(axis=0))
     assert counts.patients() == pytest.approx(400)
-    assert counts.shares() == pytest.approx((cohort.labels == 1).double().mean(dim=0).numpy())
+    assert expit(counts.start().buffers[PRIOR]) == pytest.approx((cohort.labels == 1).double().mean(dim=0).numpy())
 
 
 def test_private_and_plain_scores_agree_and_leave_out_what_is_unknown():
-    random, tally, names = np.random.default_rng(0), FINDINGS.tally(3, 1), list("abc")
-    guess = np.array([0.5, 0.2, 0.05])
+    random, names, guess = np.random.default_rng(0), list("abc"), np.array([0.5, 0.2, 0.05])
+    layout = FINDINGS.metrics.layout(3, 1, {PRIOR: logit(guess)})
     truth = (random.random((1500, 3)) < guess).astype(int)
     probabilities = 1 / (1 + (1 / guess - 1) * np.exp(0.7 - 1.5 * truth - random.normal(size=truth.shape)))
     truth[:500, 1], probabilities[:500, 1] = -1, 0.99
-    plain = FINDINGS.score(probabilities, truth.tolist(), names, "test")
+    plain = FINDINGS.metrics.score(probabilities, truth.tolist(), names, "test")
     assert plain.auc_by_finding["b"] == roc_auc_score(truth[500:, 1], probabilities[500:, 1])
-    rows = np.array(
-        [tally.of_image(row, row >= 0.5, guess, marks) for row, marks in zip(probabilities, truth, strict=True)]
-    )
+    rows = np.array(list(map(layout.row, probabilities, truth)))
     assert np.linalg.norm(rows, axis=1).max() == pytest.approx(1)
-    private = tally.scores(rows.sum(axis=0), 1e-9, names).plainly()
+    private = layout.scores(rows.sum(axis=0), 1e-9, names).plainly()
     assert private.auc_by_finding == pytest.approx(plain.auc_by_finding, abs=0.02)
     assert private.recall == pytest.approx(plain.recall)
     assert (private.accuracy, private.balanced_accuracy) == pytest.approx((plain.accuracy, plain.balanced_accuracy))

@@ -19,7 +19,7 @@ from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.reports.folder import read_pictures, read_result, read_study
+from dopafed_common.reports.folder import read_report_images, read_result, read_study
 from dopafed_common.reports.result import NoisyVotes, Outcome, Result, result_of
 from dopafed_common.reports.summary import summary
 from dopafed_common.study.file import read_plan, read_toml
@@ -90,7 +90,7 @@ def test_votes_and_attention_open_whole():
     votes = NoisyVotes.open(run / "votes.safetensors")
     assert votes.totals.shape == (10, 2)
     assert votes.noise > 0
-    assert read_pictures(run).encoded() == (run / "attention.json").read_bytes()
+    assert read_report_images(run).encoded() == (run / "attention.json").read_bytes()
 
 
 def test_a_ledger_keeps_its_entries_and_its_balance(homes):

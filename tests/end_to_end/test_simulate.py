@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from dopafed_common.inference.attention import PictureFolder
 from PIL import Image
 
 import dopafed as api
@@ -25,6 +24,7 @@ from dopafed.simulation.shares import share_out
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.data.listing import read_listing
 from dopafed_common.display import silent
+from dopafed_common.inference.prediction import AttentionFolder
 from dopafed_server.enrolment.home import ServerHome
 from lone_node import examples_at
 from programs import COLD_COMMAND, COMMAND, HUNG, dopafed, eventually, running
@@ -131,7 +131,7 @@ def test_predict_asks_the_student_and_draws_its_attention(demo, tmp_path):
     assert names == [f"{number:04}-{image.name}" for number, image in enumerate([*images, images[0]], 1)]
     assert Image.open(tmp_path / "looks" / names[0]).size == (768, 384)
     with pytest.raises(api.UserError, match="not an empty folder"):
-        PictureFolder(student, tmp_path / "looks")
+        AttentionFolder(student, tmp_path / "looks")
 
 
 def test_a_finished_run_is_not_overwritten(demo, cells):

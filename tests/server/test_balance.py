@@ -1,11 +1,10 @@
 """Rare classes, and grades."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import cohen_kappa_score, confusion_matrix
+from scipy.special import logit
+from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_common.errors import UserError
@@ -16,6 +15,7 @@ from dopafed_common.privacy.integers import GRID
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.table import SINGLE_LABEL
+from dopafed_common.tasks.task import PRIOR
 from dopafed_server.stages.training import Training
 from hand_made import (
     CLASSES,
@@ -57,7 +57,7 @@ def recalls(balance):
         training.absorb(number, clipped(rows(gradients, training.query()), terms.stages[1]) / GRID)
     model = Classifier(terms.model, CLASSES, training.final_weights())
     probabilities = model.classify(unseen.inputs.numpy())
-    return model.task.score(probabilities, unseen.labels.tolist(), CLASSES, "test").recall
+    return model.task.metrics.score(probabilities, unseen.labels.tolist(), CLASSES, "test").recall
 
 
 @pytest.mark.parametrize("balance", ["weights", "thresholds"])
@@ -98,31 +98,32 @@ def test_settings_that_would_do_nothing_are_refused(values, words):
 
 
 def test_kappa_is_sklearns_and_its_margin_covers_the_noise():
-    random, names, tally = np.random.default_rng(0), list("abcd"), replace(SINGLE_LABEL.tally(4, 1), moves_edges=False)
+    random, names, layout = np.random.default_rng(0), list("abcd"), SINGLE_LABEL.metrics.layout(4, 1)
     labels = random.choice(4, 1500, p=[0.5, 0.3, 0.15, 0.05])
     probabilities = np.exp(-((np.arange(4) - labels[:, None] - random.normal(size=(1500, 1))) ** 2))
     probabilities /= probabilities.sum(axis=1, keepdims=True)
-    named = np.eye(4, dtype=bool)[probabilities.argmax(axis=1)]
-    exact = SINGLE_LABEL.score(probabilities, labels.tolist(), names, "test", ordered=True)
+    exact = SINGLE_LABEL.metrics.score(probabilities, labels.tolist(), names, "test", ordered=True)
     assert exact.kappa == pytest.approx(cohen_kappa_score(labels, probabilities.argmax(axis=1), weights="quadratic"))
     assert exact.confusion == confusion_matrix(labels, probabilities.argmax(axis=1)).tolist()
     assert np.mean([np.trapezoid(*np.array(c).T[::-1]) for c in exact.roc.values()]) == pytest.approx(
         exact.auc, abs=0.003
     )
-    assert SINGLE_LABEL.score(probabilities, labels.tolist(), names, "test").kappa is None
+    assert SINGLE_LABEL.metrics.score(probabilities, labels.tolist(), names, "test").kappa is None
 
-    total = sum(map(tally.of_image, probabilities, named, [np.full(4, 0.25)] * 1500, labels))
-    noisy = [tally.scores(total + random.normal(0, 3, tally.size), 3, names, True) for _ in range(400)]
+    total = sum(map(layout.row, probabilities, labels))
+    noisy = [layout.scores(total + random.normal(0, 3, layout.size), 3, names, True) for _ in range(400)]
     assert 0.92 < np.mean([abs(one.kappa.value - exact.kappa) <= one.kappa.margin for one in noisy]) < 0.98
-    clear = tally.scores(total, 1e-9, names)
-    assert np.mean([np.trapezoid(*np.array(c).T[::-1]) for c in clear.roc.values()]) == pytest.approx(
-        clear.auc.value, abs=1e-3
+    clear = layout.scores(total, 1e-9, names)
+    # The curve joins the bins' ends with straight lines, so its area is that of ties within each bin.
+    binned = np.digitize(logit(probabilities) - logit(0.25), layout.edges[0])
+    assert [np.trapezoid(*np.array(c).T[::-1]) for c in clear.roc.values()] == pytest.approx(
+        [roc_auc_score(labels == label, binned[:, label]) for label in range(4)], abs=1e-3
     )
 
 
 def test_a_recalls_interval_is_wilsons():
     named = np.eye(2, dtype=bool)[[0] * 81 + [1] * 182]
-    assert SINGLE_LABEL.score(named.astype(float), [0] * 263, ["a", "b"], "test").recall_interval == {
+    assert SINGLE_LABEL.metrics.score(named.astype(float), [0] * 263, ["a", "b"], "test").recall_interval == {
         "a": [0.2553, 0.3662]
     }
 
@@ -132,4 +133,5 @@ def test_a_class_that_the_noise_hides_counts_as_large_as_all_the_noise_that_the_
     counts = server_statistics(terms, {}, rounds=2)
     for number in (1, 2):
         counts.absorb(number, np.array([96.0, 0, -5]))
-    assert counts.shares() == pytest.approx([0.96, 0.02, 0.02])
+    start = SINGLE_LABEL.objective.start(*counts._counts(), "weights")
+    assert np.exp(start.buffers[PRIOR]) == pytest.approx([0.96, 0.02, 0.02])

@@ -38,7 +38,7 @@ def write_finished(folder, model=CNN):
         Span(stage="training", first=6, last=10, hospitals=everyone[:3], lost=False),
     ]
     probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], 60)
-    test = SINGLE_LABEL.score(
+    test = SINGLE_LABEL.metrics.score(
         probabilities,
         [0, 1, 2] * 20,
         NAMES,

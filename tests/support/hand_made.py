@@ -169,7 +169,7 @@ class Hospital:
     def answer(self, roster, number=1, query=b"", stage="training"):
         request = Round(digest=self.agreement.study.digest, stage=stage, number=number, roster=roster)
         return np.frombuffer(
-            release(request, query, self.agreement, self.walks, self.ledger, 0, nullcontext), dtype="<u8"
+            release(request, query, self.agreement, self.sources, self.ledger, 0, nullcontext), dtype="<u8"
         )
 
 
@@ -241,7 +241,7 @@ def statistics_for(cohort, terms):
 
 
 def scores_for(cohort, terms):
-    return PatientSource([cohort], OF_PATIENTS["evaluation"](terms, Machine()), terms.design.tally.size)
+    return PatientSource([cohort], OF_PATIENTS["evaluation"](terms, Machine()), terms.design.counts_layout.size)
 
 
 def clipped(blocks, stage):

@@ -16,12 +16,14 @@ from dopafed_client.node.participant import Participant
 from dopafed_client.node.worker import Worker
 from dopafed_common.data.categories import classes_of
 from dopafed_common.data.listing import read_listing
+from dopafed_common.data.read_options import AS_FOUND
 from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.reports.folder import read_result
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.table import named_task
 from dopafed_common.wire.messages import OFFER, Refusal, pack, unpack
 from dopafed_server.app import server_app
 from dopafed_server.control import LiveRun
@@ -58,11 +60,13 @@ class Site:
         self.nodes = {}
         self._threads = threads
 
-    def enrol(self, names, data, unit=None, cards=True):
-        self.classes = classes_of(read_listing(data).records)
+    def enrol(self, names, data, unit=None, cards=True, task=None):
+        own = named_task(task)
+        listing = own.labels.list_examples(data, AS_FOUND, None) if own else read_listing(data)
+        self.classes = None if own else classes_of(listing.records)
         for name in names:
             self.nodes[name] = node = join(self.folder / name, self.server.invite(name, self.folder))
-            add_dataset(node, "data", read_listing(data), epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=1)
+            add_dataset(node, "data", listing, epsilon_cap=10.0, delta_cap=1e-4, unit=unit, colluders=1)
         if cards:
             exchange_cards(self.nodes.values())
 

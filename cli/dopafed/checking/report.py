@@ -16,10 +16,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.checking.verdict import Demands, Verdict
-from dopafed_common.data.example_types import ExampleType as Per
+from dopafed_common.data.example_types import ExampleType
 from dopafed_common.data.instances import Files, mosaic
-from dopafed_common.data.masks.canvas import Size, slices_of
-from dopafed_common.data.masks.canvas import masked_source as the_piece
+from dopafed_common.data.masks.canvas import Size, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
 from dopafed_common.data.records import Source, files_of, masks_of
@@ -136,7 +135,7 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
     write_whole(path, content.getvalue(), private=True)
 
 
-def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+def _tile(source: Source, per: ExampleType, demands: Demands) -> Image.Image:
     """Return an example's tile, which an exam's instances share."""
     size = demands.image_size or ModelPlan(per=per.name).size
     instances = [instance.pixels for instance in per.instances(Files(source), demands.ct_window, size)]
@@ -145,13 +144,13 @@ def _tile(source: Source, per: Per, demands: Demands) -> Image.Image:
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)
 
 
-def _mask_tile(source: Source, per: Per, demands: Demands) -> Image.Image:
+def _mask_tile(source: Source, per: ExampleType, demands: Demands) -> Image.Image:
     """Return the slice with most of the structures, with their masks drawn on it."""
     from dopafed_common.reports.overlays import fullest, overlay  # It imports torch.
 
     files = Files(source)
     values = demands.task.spelling.get("mask_values") if demands.task else None
-    canvas, pixels = slices_of(files, the_piece(files, per), demands.ct_window, demands.image_size or _TILE)
+    canvas, pixels = slices_of(files, masked_source(files, per), demands.ct_window, demands.image_size or _TILE)
     flags, _ = read_masks(masks_of(source), files, canvas, Structures(demands.classes or (), values))
     return overlay(canvas, pixels, flags, fullest(flags), _TILE)
 

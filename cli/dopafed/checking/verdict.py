@@ -11,24 +11,21 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.archive import is_archive
-from dopafed_common.data.classes import unknown_classes
-from dopafed_common.data.decoding.picture import CtWindow, ct_window_of
-from dopafed_common.data.per import ANY, IMAGE, PER, Per, Scope, per_named
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.series import Series
-from dopafed_common.data.sources import Source
-from dopafed_common.progress import Progress
-
-from dopafed_common.data.files import walk
-from dopafed_common.data.identity import doubts_about
+from dopafed_common.data.categories import unknown_classes
+from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, ExampleType, Scope, example_type_named
+from dopafed_common.data.examples import Series
+from dopafed_common.data.files import is_archive, iter_files
+from dopafed_common.data.identity import id_warnings
 from dopafed_common.data.inspection import Inspected, inspect, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, left_out_words, survey
+from dopafed_common.data.listing import Listing, left_out_words, list_examples
 from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.masks.finding import naming_masks
-from dopafed_common.data.records import Record
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Record, Source
 from dopafed_common.data.text import class_key
+from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
@@ -63,7 +60,7 @@ class Demands:
         declared: Mapping[str, Any] | None = None,
     ) -> "Demands":
         """Return the demands of a study file, if there is one, as the command's own options change them."""
-        asked = Scope(per_named(per), None if series is None else Series.checked(series, "The series"))
+        asked = Scope(example_type_named(per), None if series is None else Series.checked(series, "The series"))
         plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
         task = plan.task if plan.task_name else None
         classes = plan.classes or plan.task.labels.default_classes
@@ -87,19 +84,21 @@ class Verdict:
     patients: int | None = None
     classes: dict[str, list[Record]] = field(default_factory=dict)
     task: Task = SINGLE_LABEL
-    per: Per = IMAGE
+    per: ExampleType = IMAGE
     left_out: dict[str, int] = field(default_factory=dict)
     mask_sizes: dict[str, list[Size]] = field(default_factory=dict)
     """Each structure's size in each of the records."""
 
 
-def check_data(data: Path, reading: Reading, demands: Demands, progress: Progress, accept_ids: bool = False) -> Verdict:
+def check_data(
+    data: Path, reading: ReadOptions, demands: Demands, progress: Progress, accept_ids: bool = False
+) -> Verdict:
     """Return the verdict on a dataset. With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
         listing = _listing(data, reading, demands)
     except UserError as error:
         return Verdict([str(error)])
-    task, per = demands.task or task_of(listing), PER[listing.per]
+    task, per = demands.task or task_of(listing), EXAMPLE_TYPES[listing.per]
     found = _Decoded(listing, demands, task, progress)
     problems = [*listing.problems, *_unmet(listing, demands, task), *found.problems]
     repeats = []
@@ -117,7 +116,7 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
         *listing.cautions,
         *left_out_words(listing),
     ]
-    for warning in doubts_about(listing.identified, listing.header):
+    for warning in id_warnings(listing.identified, listing.header):
         if accept_ids:
             notes.append(f"Overruled: {warning.words}.")
         else:
@@ -139,11 +138,13 @@ def check_data(data: Path, reading: Reading, demands: Demands, progress: Progres
     )
 
 
-def _listing(data: Path, reading: Reading, demands: Demands) -> Listing:
+def _listing(data: Path, reading: ReadOptions, demands: Demands) -> Listing:
     if demands.task:
         return demands.task.labels.list_examples(data, reading, demands.classes, demands.scope)
     with naming_masks(data, reading, demands.scope):
-        return survey(data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope)
+        return list_examples(
+            data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope
+        )
 
 
 class _Decoded:
@@ -156,7 +157,7 @@ class _Decoded:
         self.mask_sizes: dict[str, list[Size]] = {name: [] for name in demands.classes or () if task.labels.are_masks}
         self._first: dict[bytes, Record] = {}
         self._repeated: dict[bytes, list[Record]] = defaultdict(list)
-        per = PER[listing.per]
+        per = EXAMPLE_TYPES[listing.per]
         inspected = inspect([record.path for record in listing.records], demands.ct_window, progress, per)
         for record, found in zip(listing.records, inspected, strict=True):
             if isinstance(found, ImageError):
@@ -225,7 +226,7 @@ def _some(names: Sequence[object], shown: int = _SHOWN) -> str:
 
 
 def _notes_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
-    count, unit = sum(record.patient is not None for record in listing.records), PER[listing.per].unit
+    count, unit = sum(record.patient is not None for record in listing.records), EXAMPLE_TYPES[listing.per].unit
     if not listing.has_patients:
         yield f"There are no patient ids, so a study can protect only single {unit}s."
     elif len(patients) == 1 < count:
@@ -235,7 +236,7 @@ def _notes_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
 
 
 def _notes_on_files(listing: Listing, marked: Mapping[str, list[Source]], window: CtWindow | None) -> Iterator[str]:
-    own_scale = PER[listing.per].wording.own_scale
+    own_scale = EXAMPLE_TYPES[listing.per].wording.own_scale
     headings = {
         "blank": "Of one colour throughout",
         "faint": "Nearly black or nearly white, which a wrong window, table or bit depth can cause",
@@ -259,7 +260,9 @@ def _notes_on_files(listing: Listing, marked: Mapping[str, list[Source]], window
         listed = {str(path) for path in chain(listing.every_file, listing.masks, *listing.left_out.values())}
         try:
             # A label file may lie in a home folder, which is not worth searching whole.
-            unlisted = list(islice((path for path in walk(listing.source.parent) if path not in listed), _MAX_UNLISTED))
+            unlisted = list(
+                islice((path for path in iter_files(listing.source.parent) if path not in listed), _MAX_UNLISTED)
+            )
         except UserError as error:
             yield str(error)
         else:

@@ -46,8 +46,7 @@ def check(
     wanted_series = options.parsed_series(modality, body_part, series)
     declared = options.parsed_task(task, bounds, measured_in, structures)
     with showing("Checking the data") as progress:
-        from dopafed.checking.report import as_json, in_words
-        from dopafed.checking.sheet import refuse_place, write_sheet
+        from dopafed.checking.report import as_json, in_words, refuse_place, write_sheet
         from dopafed.checking.verdict import Demands, check_data
         from dopafed_common.data.read_options import ReadOptions
 

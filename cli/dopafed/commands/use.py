@@ -88,14 +88,7 @@ def predict(
     if not model.domain.appearance:
         _warn(model.domain.words)
     how = ReadOptions.checked(reading, "The command")
-    if model.spec.outlines:
-        from dopafed_common.inference.segmenting import write_outlines
-
-        warned = write_outlines(model, paths, sys.stdout, out or Path("predicted-masks"), how, always_answer)
-    elif out:
-        raise UserError("--out is for the masks of a segmentation model. This model's answers go to standard output.")
-    else:
-        warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer)
+    warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer, out)
     if warned:
         outcome = "Do not rely on their answers" if always_answer else "They got no answer"
         _warn(f"Inputs that the model is not for: {warned:,}. {outcome}; the column `warning` says why.")

@@ -36,6 +36,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import SIMULATED
 from dopafed_client.node.service import run_node
+from dopafed_common.data.listing import require_no_problems
 from dopafed_common.data.parallel import CORES
 from dopafed_common.display import logging_to
 from dopafed_common.errors import DopafedError, UserError
@@ -71,7 +72,9 @@ def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
     trust_cards(home)
     plan, reading = setup.plan, setup.reading
-    listing = plan.task.listing(folder / SHARE, reading, plan.classes, plan.model.scope)
+    listing = require_no_problems(
+        plan.task.labels.list_examples(folder / SHARE, reading, plan.classes, plan.model.scope)
+    )
     add_share(home, listing, plan.privacy, setup.accept_ids, reading)
     threading.Thread(target=_operator, args=(home, reporter), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.

@@ -8,6 +8,7 @@ import numpy as np
 from dopafed.simulation.setup import SHARE, Setup, hospital_home
 from dopafed_client.adaptation.fitting import Examples, numbered
 from dopafed_client.adaptation.models import adapter_for, own_models
+from dopafed_common.data.listing import require_no_problems
 from dopafed_common.data.records import files_of
 from dopafed_common.display import OWN_MODELS, Progress
 from dopafed_common.inference.prediction import model_path
@@ -37,10 +38,12 @@ def of_simulation(workspace: Path, setup: Setup, run: Path, progress: Progress) 
         for done, name in enumerate(setup.hospitals):
             progress(OWN_MODELS, done, len(setup.hospitals))
             path = hospital_home(workspace, name) / SHARE
-            records = plan.task.listing(path, setup.reading, shared.classes, plan.model.scope).records
+            records = require_no_problems(
+                plan.task.labels.list_examples(path, setup.reading, shared.classes, plan.model.scope)
+            ).records
             if records:
                 paths = [record.path for record in records]
-                labels = plan.task.targets(records, shared.classes, path)
+                labels = plan.task.labels.targets(records, shared.classes, path)
                 patients = numbered([record.patient or record.path for record in records])
                 yield name, adapter_for(shared).read(paths, labels, patients, quick=True)
         progress(OWN_MODELS, len(setup.hospitals), len(setup.hospitals))

@@ -31,8 +31,8 @@ from dopafed_common.reports.folder import (
     RESULT,
     add_own_models,
     read_own_models,
-    read_pictures,
     read_products,
+    read_report_images,
     read_result,
     read_study,
     write_run,
@@ -80,7 +80,7 @@ def run_simulation(
         served = ServerHome(workspace).folder / SERVER_RUN
         result = with_overlap(read_result(served), shared).model_copy(update={"seconds": watch.seconds()})
         _mark_as_simulated(workspace, result)
-        write_run(folder, read_study(served), read_products(served), result, read_pictures(served))
+        write_run(folder, read_study(served), read_products(served), result, read_report_images(served))
         own_models = read_own_models(workspace)
         if own_models:
             add_own_models(folder, own_models)
@@ -95,7 +95,7 @@ def _mark_as_simulated(workspace: Path, result: Result) -> None:
         folder, own = path.parent, None
         if (folder / RELEASES).exists():
             own = OwnReleases.checked((folder / RELEASES).read_bytes(), str(folder / RELEASES))
-        write_run(folder, read_study(folder), {}, result, read_pictures(folder), own)
+        write_run(folder, read_study(folder), {}, result, read_report_images(folder), own)
 
 
 def _follow(workspace: Path, watch: Watch) -> None:

@@ -92,7 +92,7 @@ def share_out(
     is_task_declared = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
     scope = Scope(example_type_named(plan.model.per), plan.model.series)
     if is_task_declared:
-        listing = require_no_problems(plan.task.survey(data, reading, plan.classes, scope, method.column))
+        listing = require_no_problems(plan.task.labels.list_examples(data, reading, plan.classes, scope, method.column))
     else:
         with naming_masks(data, reading, scope):
             listing = require_no_problems(list_examples(data, reading, extra_column=method.column, scope=scope))
@@ -183,7 +183,7 @@ def _completed(plan: Plan, listing: Listing, reading: ReadOptions, columns: Sequ
         raise UserError("ordered needs the classes in their order. List them in the study file.")
     training = listing.split("train")
     labelled = training + listing.split("test")
-    found, declared = plan.task.read_from(labelled, listing, reading), plan.model_dump()
+    found, declared = plan.task.labels.infer(labelled, listing, reading), plan.model_dump()
     plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
     if found.get("range") and not declared.get("range"):
         log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
@@ -191,7 +191,7 @@ def _completed(plan: Plan, listing: Listing, reading: ReadOptions, columns: Sequ
     if undeclared:
         log.warning("The groups of %s are read from the data, which ε does not cover.", ", ".join(undeclared))
         plan = plan.changed({"columns": plan.columns | columns_of(training, undeclared)})
-    plan.task.targets(labelled, plan.classes or [], listing.source)
+    plan.task.labels.targets(labelled, plan.classes or [], listing.source)
     return plan
 
 
@@ -290,7 +290,7 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
     if records and records[0].split == "public":
         header, labels = ["label"], [["unlabelled"]] * len(records)
     else:
-        header, labels = plan.task.label_columns(records, classes, path)
+        header, *labels = plan.task.labels.columns(records, classes, path)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(

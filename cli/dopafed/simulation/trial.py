@@ -85,7 +85,7 @@ def set_up(
             data, study = write_demo_study(Path(scratch))
         shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_warnings=reason is None)
         plan = shared.plan.changed({"hospitals": [home.name for home in homes]})
-        findings = plan.classes if plan.task is FINDINGS else None
+        findings = plan.classes if plan.task == FINDINGS else None
         hub = ServerHome.create(server, address, None)
         for home, records in zip(homes, shared.shares.values(), strict=True):
             _copy(records, home / DATA, shared.listing.has_patients, plan)

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from dopafed_common.data.csv_export import csv_for_excel
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.views import View
 
 from dopafed.web.uploads import Upload
 from dopafed_common.data.images import as_png
+from dopafed_common.data.instances import Files, Instance
+from dopafed_common.data.text import csv_for_excel
 from dopafed_common.inference.prediction import Prediction, predict_example
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.overlays import fullest, overlay
@@ -95,11 +94,11 @@ def _overlay_frames(prediction: Prediction) -> tuple[list[Frame], int]:
     return frames, fullest(flags)
 
 
-def _frame(instance: View) -> Frame:
+def _frame(instance: Instance) -> Frame:
     return Frame(instance.name, as_png(instance.pixels.transpose(1, 2, 0)))
 
 
-def _slices(instance: View) -> Iterator[View]:
+def _slices(instance: Instance) -> Iterator[Instance]:
     """Yield a volume's slices in their order, or else the instance itself."""
     halves = instance.halves()
     if not halves:

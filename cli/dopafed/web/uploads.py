@@ -9,18 +9,18 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
-from dopafed_common.data.decoding.picture import is_volume_content
-from dopafed_common.data.labels.strays import kind_by_name
-from dopafed_common.data.per import Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.sources import Exam
 from fastapi import Request
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from dopafed_common.data.decoding.pixels import is_volume_content
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.headers import NOT_DICOM, Header, header_in
+from dopafed_common.data.instances import Files
+from dopafed_common.data.labels.references import kind_by_name
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.records import Exam
 
 # Room for a form's boundaries and the file's name.
 _ENVELOPE, _FURTHER_ENVELOPE = 4096, 512

@@ -6,13 +6,11 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.groups import group_names
-from dopafed_common.data.reading import Reading
-from dopafed_common.progress import silent
-
 from dopafed_client.adaptation.patients import is_unchanged, node_of, was_approved
 from dopafed_client.catalogue.past_studies import examples_of
-from dopafed_common.display import showing
+from dopafed_common.data.categories import group_names
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.display import showing, silent
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.evaluation import LabelledExamples, evaluate_model, examples_in
 from dopafed_common.inference.prediction import load_model
@@ -40,7 +38,7 @@ def evaluate(
     Without `data`, a run folder in a node's home is scored on the patients whom its study held out there. `split` may
     be "all". By default it is the test split, if the data has splits.
     """
-    run, how = Path(run_dir), Reading.checked(dict(reading or {}), "The reading of the data")
+    run, how = Path(run_dir), ReadOptions.checked(dict(reading or {}), "The reading of the data")
     levels = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
     asked = Levels.checked({key: level for key, level in levels.items() if level is not None}, "The command")
     model = load_model(run, student=student, device=device)

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from dopafed_common.tasks.overlaps import dice
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from dopafed_common.models.segmenter import Segmenter
 from dopafed_common.models.spec import SegmentationSpec
+from dopafed_common.tasks.segmentation.metrics import dice
 from dopafed_common.tasks.task import Task
 
 MIN_PATIENTS = _FOLDS = 5
@@ -183,8 +183,11 @@ class ExampleProblem:
         self._centre, self._axes = _principal_axes(examples.features, recipe.whitening)
         self._inputs = pad((examples.features - self._centre) @ self._axes, (0, 1), value=recipe.bias)
         self._targets = torch.from_numpy(examples.targets).float()[:, :, None]
-        self._usual_logits = torch.from_numpy(task.usual_logits(examples.targets)).float()[:, None]
-        self._error_weight = task.error_weight(examples.targets)
+        self._usual_logits = torch.from_numpy(_usual_logits(task, examples.targets)).float()[:, None]
+        # This makes the squared errors of a number as large as those of classes.
+        self._error_weight = (
+            1.0 if _are_binary(examples.targets) else 0.5 / max(float(np.nanvar(examples.targets)), 1e-9)
+        )
 
     def loss(self, rows: Rows, weights: Tensor) -> Loss:
         # The cross-entropy curves by at most half the inputs' second moments (Böhning's bound).
@@ -210,7 +213,7 @@ class ExampleProblem:
 
     def _residuals(self, inputs: Tensor, heads: Tensor, offsets: Tensor, targets: Tensor) -> Tensor:
         """Return the probabilities less the known targets, which is the loss's gradient by the logits."""
-        return (self._task.probabilities(offsets + torch.tensordot(inputs, heads, 1)) - targets).nan_to_num()
+        return (self._task.predictor.probabilities(offsets + torch.tensordot(inputs, heads, 1)) - targets).nan_to_num()
 
     def _offsets(self, rows: Rows, weights: Tensor) -> Tensor:
         """Return the logits without the head, as examples × classes × settings."""
@@ -221,6 +224,19 @@ class ExampleProblem:
         if self._balanced:
             return self._usual_logits
         return self._usual_logits * (1 - weights).clamp(min=0)
+
+
+def _are_binary(targets: NDArray[np.float64]) -> bool:
+    return bool(np.isin(np.nan_to_num(targets), (0, 1)).all())
+
+
+def _usual_logits(task: Task, targets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the logits that say only what the targets are on average. Half a made-up example keeps them finite."""
+    made_up = 0.5 if _are_binary(targets) else 0
+    having = np.nansum(targets, axis=0) + made_up
+    if task.objective.link == "softmax":
+        return np.log(having / having.sum())
+    return np.log(having / (np.nansum(1 - targets, axis=0) + made_up))
 
 
 def _principal_axes(features: Tensor, whitening: float) -> tuple[Tensor, Tensor]:
@@ -257,7 +273,7 @@ class PixelProblem:
         def gradient(heads: Tensor) -> Tensor:
             network.linear.weight.copy_(self._matrix(weights, heads))
             each = self._centring.projected(network.gradients(samples).view(len(samples), -1, inputs))
-            each = normalize(each.view(len(samples), len(weights), -1), dim=2, eps=self._spec.task.clip or 0)
+            each = normalize(each.view(len(samples), len(weights), -1), dim=2, eps=self._spec.task.objective.clip or 0)
             return each.sum(dim=0).view(-1, structures, inputs).permute(2, 1, 0)
 
         return Loss(gradient, torch.eye(inputs), torch.full((inputs,), len(samples) / _PIXEL_STEP))

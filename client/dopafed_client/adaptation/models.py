@@ -48,6 +48,7 @@ class Adapter(ABC):
         assert not isinstance(shared.spec, AdaptedSpec)
         self.shared = shared
         self.spec = AdaptedSpec.on(shared.spec)
+        self._width = shared.task.objective.outputs(len(shared.classes))
 
     def examples(self, inputs: Any, fixed_inputs: Any, labels: Labels, patients: NDArray[np.intp]) -> Examples:
         """Return examples from the shared model's inputs, and from the inputs of its backbone before any tuning."""
@@ -100,8 +101,9 @@ class Adapter(ABC):
     def _network(self, head: OwnHead) -> nn.Module: ...
 
     def _labelled(self, features: Any, logits: Tensor, labels: Labels, patients: NDArray[np.intp]) -> Examples:
-        task, classes = self.shared.task, len(self.shared.classes)
-        targets = np.array([task.wanted(label, classes) for label in np.asarray(labels)])
+        targets = np.array(
+            [self.shared.task.objective.output_targets(label, self._width) for label in np.asarray(labels)]
+        )
         return Examples(features, logits, np.asarray(labels), targets, patients)
 
 
@@ -109,7 +111,7 @@ class _ExampleAdapter(Adapter):
     """The head takes a summary of each example's fixed features, beside the shared network."""
 
     def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
-        return self.shared.task.probabilities(head.logits(examples)).numpy()
+        return self.shared.task.predictor.probabilities(head.logits(examples)).numpy()
 
     @torch.no_grad()
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Tensor, Tensor]:
@@ -138,7 +140,7 @@ class _ExampleAdapter(Adapter):
 
     @torch.no_grad()
     def _network(self, head: OwnHead) -> Adapted:
-        network = Adapted(self.spec, len(self.shared.classes), self.shared.network, self.shared.machine)
+        network = Adapted(self.spec, self._width, self.shared.network, self.shared.machine)
         network.weight_of_shared.fill_(head.weight_of_shared)
         network.linear.weight.copy_(head.weight)
         network.linear.bias.copy_(head.bias)
@@ -175,7 +177,7 @@ class _PixelAdapter(Adapter):
 
 def adapter_for(shared: Classifier) -> Adapter:
     """Return the adapter for this model."""
-    segmenter = shared.spec.outlines
+    segmenter = shared.spec.segmenter
     return _PixelAdapter(shared, segmenter) if segmenter else _ExampleAdapter(shared)
 
 
@@ -188,11 +190,12 @@ def own_models(
 ) -> OwnModels | None:
     """Score the three models of each hospital that has enough patients, or return None if there is no such hospital.
 
-    `owners` marks each hospital's own test examples, if the data says whose they are. Otherwise all test examples are
-    weighted to the hospital's own mix of classes.
+    `owners` marks each hospital's own test examples, if the data says whose they are. Otherwise all test examples
+    count, and if each has one class they are weighted to the hospital's own mix of classes.
     """
     task, adapter = shared.task, adapter_for(shared)
-    measure = task.main_measure("thresholds" if shared.spec.balanced else None)
+    measure = task.metrics.main_measure(shared.spec.balanced)
+    is_reweighted = not owners and task.objective.link == "softmax"
     found: dict[str, HospitalScores] = {}
     outcomes: dict[str, Outcomes] = {}
     for name, training in hospitals:
@@ -201,12 +204,16 @@ def own_models(
         for model, head in adapter.fit(training, recipe).items():
             if model != "shared" or model not in outcomes:  # The shared model is the same at every hospital.
                 outcomes[model] = adapter.outcomes(head, test)
-        weights = owners[name].astype(float) if owners else task.mix_weights(test.targets, training.targets)
+        weights = owners[name].astype(float) if owners else np.ones(len(test))
+        if is_reweighted:
+            weights = test.targets @ (training.targets.sum(axis=0) / np.maximum(test.targets.sum(axis=0), 1))
         scores = {
-            model: round(float(task.weighted_scores(own, test.targets, weights[None])[measure][0]), 6)
+            model: round(float(task.metrics.weighted_scores(own, test.labels, weights[None])[measure][0]), 6)
             for model, own in outcomes.items()
         }
         if np.isfinite(list(scores.values())).all():
             found[name] = HospitalScores(images=len(training), **scores)
-    source = "its own test images" if owners else f"the test images{task.words.reweighted}"
+    source = "its own test images" if owners else "the test images"
+    if is_reweighted:
+        source += ", weighted to its own mix of classes"
     return OwnModels(measure=measure, scored_on=source, hospitals=found) if found else None

@@ -11,7 +11,7 @@ from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.inspection import all_readable, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import TEST_SHARE, Listing, warn_of_guesses, with_splits
+from dopafed_common.data.listing import TEST_SHARE, Listing, require_no_problems, warn_of_guesses, with_splits
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record, Source, files_of, masks_of
 from dopafed_common.errors import UserError
@@ -79,7 +79,9 @@ def of_approval(node: NodeHome, study: Study) -> LocalImages:
 def of_data(data: Path, reading: ReadOptions, study: Study, node: NodeHome | None) -> LocalImages:
     """Split a dataset's examples. `node` is the one that approved the study, if the run folder lies in its home."""
     terms = study.terms
-    listing = terms.model.task.listing(data, reading, terms.classes, terms.model.scope)
+    listing = require_no_problems(
+        terms.model.task.labels.list_examples(data, reading, terms.classes, terms.model.scope)
+    )
     notes = []
     warn_of_guesses(listing)
     if node:
@@ -112,7 +114,7 @@ def of_data(data: Path, reading: ReadOptions, study: Study, node: NodeHome | Non
         )
 
     def labelled(records: list[Record]) -> list[Image]:
-        targets = terms.model.task.targets(records, terms.classes, listing.source)
+        targets = terms.model.task.labels.targets(records, terms.classes, listing.source)
         return [Image(record.path, target, record.patient) for record, target in zip(records, targets, strict=True)]
 
     return LocalImages(labelled(training), labelled(scored), source, notes)

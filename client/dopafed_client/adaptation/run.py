@@ -4,6 +4,7 @@ The three models are scored on the same patients, whom none of them has trained 
 bootstrap over those patients then gives the verdict on which model to use.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from dopafed_common.tasks.bootstrap import Draws, Resampled, intervals, resampled, rounded
-from dopafed_common.tasks.figures import MEASURES
 
 from dopafed_client.adaptation.fitting import MIN_PATIENTS, Examples, numbered
 from dopafed_client.adaptation.models import adapter_for
@@ -29,6 +27,7 @@ from dopafed_common.places import cache_folder
 from dopafed_common.reports.adaptation import MODELS, Adaptation, Difference, Verdict
 from dopafed_common.reports.folder import read_result, read_study, report_of, write_adaptation
 from dopafed_common.study.terms import Study
+from dopafed_common.tasks.exact_scoring import Draws, Resampled, intervals, resampled
 
 # With fewer patients, a bootstrap's intervals are too narrow to decide by.
 _MIN_PATIENTS_TO_DECIDE = 20
@@ -108,13 +107,14 @@ def _adapted(
     training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
     heads = adapter.fit(training)
     outcomes = {name: adapter.outcomes(head, scored) for name, head in heads.items()}
-    draws = resampled(task, scored.targets, scored.patients, outcomes)
+    draws = resampled(task, scored.labels, scored.patients, outcomes)
     scores = {}
     for name, own in outcomes.items():
         plain = shared.score(own, scored.labels.tolist(), images.source, terms.ordered)
         scores[name] = plain.model_copy(update={"intervals": intervals(draws[name])})
     notes = list(images.notes)
-    lacking = task.lacking(training.targets, terms.classes)
+    is_seen = (training.targets == 1).any(axis=0)
+    lacking = list(itertools.compress(terms.classes, ~is_seen)) if task.labels.are_names else []
     if lacking:
         notes.append(
             f"No training image here has {', '.join(lacking)}. The adapted model learns that this is rare, and may "
@@ -137,7 +137,9 @@ def _adapted(
         unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
         trained_on=_count_patients(images.training),
         scored_on=patients,
-        verdict=verdict(draws, task.main_measure(terms.optimiser.balance if shared.spec.balanced else None), patients),
+        verdict=verdict(
+            draws, task.metrics.main_measure(shared.spec.balanced and bool(terms.optimiser.balance)), patients
+        ),
         notes=notes,
         alone=scores["alone"],
         shared=scores["shared"],
@@ -153,7 +155,8 @@ def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
     """
     if measure not in draws["adapted"]:
         measure = next(iter(draws["adapted"]))
-    about, adapted = MEASURES[measure], draws["adapted"][measure]
+    adapted = draws["adapted"][measure]
+    about = adapted.measure
     gains = {}
     for other in ("alone", "shared"):
         theirs = draws[other][measure]
@@ -162,8 +165,8 @@ def verdict(draws: Draws, measure: str, patients: int) -> Verdict:
         if not about.is_share:
             worth /= 2  # Such a score's leverage is that of two patients.
         value, differences = about.sign * (adapted.value - theirs.value), about.sign * (adapted.draws - theirs.draws)
-        ends = Resampled(value, differences, worth, worth).interval(is_share=False)
-        gains[other] = Difference(value=value, interval=[rounded(end, measure) for end in ends])
+        ends = Resampled(about._replace(is_share=False), value, differences, worth, worth).interval()
+        gains[other] = Difference(value=value, interval=[about.rounded(end) for end in ends])
     decides = patients >= _MIN_PATIENTS_TO_DECIDE
     beaten = [other for other, gain in gains.items() if decides and gain.interval[0] > 0]
     better = [other for other, gain in gains.items() if decides and gain.interval[1] < 0]

@@ -100,25 +100,25 @@ class HeadSource:
     """
 
     def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        spec, classes = terms.model, len(terms.classes)
+        spec, outputs = terms.model, terms.outputs
         assert isinstance(spec, HeadSpec)
         self.size = len(cohort.groups)
         self._cohort = cohort
-        self._link = spec.task.link
-        self._targets = cohort.targets(spec.task, classes)
+        self._link = spec.task.objective.link
+        self._targets = cohort.targets(spec.task, outputs)
         self._by_image = terms.privacy.unit == "image"
         self._is_sampled = terms.stage("training").sampling_rate < 1
         self._first_images = np.array([group[0] for group in cohort.groups], np.intp)
 
-        self._head = Head(spec, classes)
+        self._head = Head(spec, outputs)
         # These arrays share the head's memory. Loading it through torch would take a tenth of a release's time.
         self._weights = {name: tensor.numpy() for name, tensor in self._head.state_dict().items()}
         self._rounded_weights = np.zeros(self._head.linear.weight.shape)
-        self._prior = np.zeros(classes)
+        self._prior = np.zeros(outputs)
         self._opacus: GradSampleModule | None = None
 
         width = self._head.linear.in_features
-        numbers_of_an_image = width if self._by_image else spec.parameters(classes)
+        numbers_of_an_image = width if self._by_image else spec.parameters(outputs)
         self._batch_size = max(1, _NUMBERS_IN_A_HEAD_BATCH // numbers_of_an_image)
         # What the fixed layers give for an image is kept until a query changes those layers.
         self._inputs = np.zeros((len(cohort.inputs), width), np.float32)
@@ -180,21 +180,21 @@ class CnnSource:
     """The gradients of `cnn`, in batches of one fixed shape."""
 
     def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        spec, classes = terms.model, len(terms.classes)
+        spec, outputs = terms.model, terms.outputs
         assert isinstance(spec, CnnSpec)
         self.size = len(cohort.groups)
         self._cohort = cohort
-        self._link = spec.task.link
-        self._targets = cohort.targets(spec.task, classes)
-        self._new_network = partial(Cnn, spec, classes)
+        self._link = spec.task.objective.link
+        self._targets = cohort.targets(spec.task, outputs)
+        self._new_network = partial(Cnn, spec, outputs)
         self._network = self._new_network()
         ModuleValidator.validate(self._network, strict=True)
         self._opacus: GradSampleModule | None = None
 
-        numbers_of_an_image = spec.parameters(classes) + spec.width * spec.image_size**2 // 2
+        numbers_of_an_image = spec.parameters(outputs) + spec.width * spec.image_size**2 // 2
         self._batch_size = 1 << max(0, (_NUMBERS_IN_A_CNN_BATCH // numbers_of_an_image).bit_length() - 1)
         # The more images are dealt into batches together, the fewer slots are left blank.
-        self._images_at_once = max(1, _CNN_NUMBERS_AT_ONCE // spec.parameters(classes))
+        self._images_at_once = max(1, _CNN_NUMBERS_AT_ONCE // spec.parameters(outputs))
         self._slots = np.zeros(len(cohort.inputs), np.intp)
         for identity, group in zip(cohort.identities, cohort.groups, strict=True):
             first = int.from_bytes(hashlib.sha256(identity.encode()).digest()) % self._batch_size

@@ -62,7 +62,7 @@ def min_cpu_seconds(*trials: Callable[[], object]) -> float:
 def blank_cohort(kind: Input, terms: Terms, patients: int, examples_each: int = 1) -> Cohort:
     """Return made-up patients, who all share one input's memory."""
     count = patients * examples_each
-    labels = torch.zeros((count, len(terms.classes)) if terms.model.multi_label else (count,), dtype=torch.long)
+    labels = torch.from_numpy(np.repeat(terms.model.task.labels.blank(len(terms.classes))[None], count, axis=0))
     groups = np.arange(count).reshape(patients, examples_each).tolist()
     identities = [f"blank {number}" for number in range(patients)]
     return Cohort(kind.blanks(count), labels, groups, identities, [""] * count, [(0,) * len(terms.columns)] * count)
@@ -117,7 +117,7 @@ def teaching_seconds(teach: Teach, kind: Input, terms: Terms, capacity: Capacity
 
 
 class RoundTrial:
-    """Tries each query on two equal groups of made-up patients, in a walk like the one over the real patients."""
+    """Tries each query on two equal groups of made-up patients, in a source like the one over the real patients."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class RoundTrial:
         terms: Terms,
         machine: Machine,
         pacer: Pacer,
-        walk_over: Callable[[Sequence[Cohort]], VectorSource],
+        source_over: Callable[[Sequence[Cohort]], VectorSource],
     ) -> None:
         kinds, capacity = STAGES[stage.name].inputs(terms.design), pacer.capacity
         self._stage = stage
@@ -138,7 +138,7 @@ class RoundTrial:
             self._count, self._other_seconds = kinds[0].max_instances(bounds), capacity.decoding_seconds(kinds[0])
         self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
         examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
-        self._walk = walk_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
+        self._walk = source_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
 
     def __call__(self, query: bytes) -> float:
         """Return how long a full dataset may take to answer the query. It raises RunError if the machine cannot."""
@@ -154,14 +154,14 @@ class RoundTrial:
 
 
 class PacedSource:
-    """A walk with the windows in which it is used."""
+    """A source with the windows in which it is used."""
 
     def __init__(
-        self, walk: ExcludingSource, trial: Callable[[bytes], float], pacer: Pacer, exclusion_seconds: float
+        self, source: ExcludingSource, trial: Callable[[bytes], float], pacer: Pacer, exclusion_seconds: float
     ) -> None:
         """`trial` gives the seconds that a query may take, and `exclusion_seconds` is what an exclusion may take."""
         self.exclusion_seconds = exclusion_seconds
-        self._walk, self._trial, self._pacer = walk, trial, pacer
+        self._walk, self._trial, self._pacer = source, trial, pacer
         self._seconds = 0.0
 
     @property

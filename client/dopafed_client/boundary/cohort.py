@@ -56,13 +56,15 @@ class Cohort:
         identities = [identity for identity, group in zip(self.identities, kept, strict=True) if group]
         return replace(self, groups=[group for group in kept if group], identities=identities)
 
-    def targets(self, task: Task, classes: int) -> Callable[[Places], NDArray[np.float64]]:
-        """Return a function from examples' indices to their targets, examples × classes.
+    def targets(self, task: Task, outputs: int) -> Callable[[Places], NDArray[np.float64]]:
+        """Return a function from examples' indices to their targets, examples × outputs.
 
         The task sees one label at a time.
         """
         labels, label_numbers = np.unique(self.labels.numpy(), axis=0, return_inverse=True)
-        targets = np.reshape([task.wanted(label, classes) for label in labels], (len(labels), classes))
+        targets = np.reshape(
+            [task.objective.output_targets(label, outputs) for label in labels], (len(labels), outputs)
+        )
         return lambda places: targets[label_numbers[places]]
 
     def means(

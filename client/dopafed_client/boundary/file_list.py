@@ -35,8 +35,8 @@ class ApprovedFile:
     sha256: Hex32
     pixels: Annotated[Hex32 | None, Field(exclude_if=absent)] = None
     """The hash of its pixels, as they are shown without a study's CT window. An upgraded list may lack it."""
-    label: int | Annotated[str, Field(pattern="^[01?]+$")]
-    """A place among the classes, or a letter for each finding."""
+    label: int | Annotated[str, Field(pattern="^[01?]+$")] | tuple[int, ...]
+    """Its target. Several numbers are written as a letter each if they can be, as those of findings can."""
     patient: str | None
     held_out: Annotated[bool, Field(exclude_if=unset)] = False
     parts: Annotated[tuple[Part, ...], Field(exclude_if=unset)] = ()
@@ -51,7 +51,7 @@ class ApprovedFile:
         return self.parts or (Part(self.path, self.sha256, self.pixels or ""),)
 
     @property
-    def place(self) -> str:
+    def first_path(self) -> str:
         """Return the path of the example's first file, which no other example has."""
         return self.files[0].path
 
@@ -62,12 +62,16 @@ class ApprovedFile:
 
     @property
     def target(self) -> int | list[int]:
-        return self.label if isinstance(self.label, int) else [_MARKS[letter] for letter in self.label]
+        if isinstance(self.label, str):
+            return [_MARKS[letter] for letter in self.label]
+        return self.label if isinstance(self.label, int) else list(self.label)
 
 
-def stored_label(target: Target) -> int | str:
+def stored_label(target: Target) -> int | str | tuple[int, ...]:
     """Return a target in the form of `ApprovedFile.label`."""
-    return target if isinstance(target, int) else "".join(_LETTERS[mark] for mark in target)
+    if isinstance(target, int) or not all(mark in _LETTERS for mark in target):
+        return target
+    return "".join(_LETTERS[mark] for mark in target)
 
 
 _FILE = TypeAdapter(ApprovedFile)

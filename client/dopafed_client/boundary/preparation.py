@@ -1,4 +1,4 @@
-"""From a hospital's approved files to a walk for each of a study's stages.
+"""From a hospital's approved files to a source for each of a study's stages.
 
 All that needs no patient comes first: the networks, the public images and the trials on blank input. The patients are
 then read inside one window, whose length those trials have given.
@@ -28,7 +28,7 @@ from dopafed_common.privacy.stage import Neighbours, Stage
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
 
-# By stage and model family, the only walks in which patients share a batch.
+# By stage and model family, the only sources in which patients share a batch.
 _IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], VectorSource]] = {
     ("training", "head"): HeadSource,
     ("training", "cnn"): CnnSource,
@@ -39,8 +39,8 @@ class _StagePlan(NamedTuple):
     """A stage with all done that needs no patient."""
 
     seconds: float
-    """What `walk` may take at full capacity."""
-    walk: Callable[[FileList, Sequence[Cohort]], PacedSource]
+    """What `source` may take at full capacity."""
+    source: Callable[[FileList, Sequence[Cohort]], PacedSource]
 
 
 def prepare(
@@ -54,9 +54,9 @@ def prepare(
     catalogued: Callable[[], Iterable[Hashed]],
     pacer: Pacer,
 ) -> dict[str, PacedSource]:
-    """Read the approved files inside one of the pacer's windows, and return a walk for each stage, by its name.
+    """Read the approved files inside one of the pacer's windows, and return a source for each stage, by its name.
 
-    `public` has the server's images for a vote. `only` may name one stage, whose walk is then the same as among the
+    `public` has the server's images for a vote. `only` may name one stage, whose source is then the same as among the
     others. `catalogued` gives all the dataset's files, of which one must be there.
     """
     unit = terms.privacy.unit
@@ -81,7 +81,7 @@ def prepare(
         return load_cohort(files.part(unit, held_out=held_out), reader, unit, shown, presence, key)
 
     with pacer.window(seconds, progress):
-        presence, walks = Presence(files, catalogued), {}
+        presence, sources = Presence(files, catalogued), {}
         presence.require()
         reservation.shrink_by(len(files.files) / max(1, pacer.capacity.bounds(terms.model.input).examples))
         for stage in stages:
@@ -90,19 +90,19 @@ def prepare(
             if len(cohorts) > 1:  # A file can vanish between two readings, and every input must have the same images.
                 read = set.intersection(*({place for group in one.groups for place in group} for one in cohorts))
                 cohorts = [cohort.only(read) for cohort in cohorts]
-            walks[stage.name] = plans[stage.name].walk(files, cohorts)
+            sources[stage.name] = plans[stage.name].source(files, cohorts)
         if pacer.is_paced and not is_cached:
             readers.mark_cached()
-    return walks
+    return sources
 
 
 def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine: Machine) -> VectorSource:
-    """Return a stage's walk over some cohorts that are in memory, with one cohort for each of its inputs."""
-    return _walk_maker(stage, terms, machine)(cohorts)
+    """Return a stage's source over some cohorts that are in memory, with one cohort for each of its inputs."""
+    return _source_maker(stage, terms, machine)(cohorts)
 
 
-def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], VectorSource]:
-    """Choose the kind of walk. The choice follows from the study alone, since each kind rounds differently."""
+def _source_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], VectorSource]:
+    """Choose the kind of source. The choice follows from the study alone, since each kind rounds differently."""
     in_batches = _IN_BATCHES.get((stage.name, terms.model.kind))
     if in_batches and not terms.augmentation:
         return lambda cohorts: in_batches(cohorts[0], terms)
@@ -112,10 +112,10 @@ def _walk_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Seque
 
 
 def _plan_over_patients(stage: Stage, terms: Terms, machine: Machine, pacer: Pacer) -> _StagePlan:
-    walk_over, listing = _walk_maker(stage, terms, machine), pacer.capacity.listing_seconds
-    trial = RoundTrial(stage, terms, machine, pacer, walk_over)
+    source_over, listing = _source_maker(stage, terms, machine), pacer.capacity.listing_seconds
+    trial = RoundTrial(stage, terms, machine, pacer, source_over)
     return _StagePlan(
-        listing, lambda _, cohorts: PacedSource(RemainingSource(walk_over(cohorts), cohorts), trial, pacer, listing)
+        listing, lambda _, cohorts: PacedSource(RemainingSource(source_over(cohorts), cohorts), trial, pacer, listing)
     )
 
 
@@ -133,9 +133,9 @@ def _plan_over_teachers(
         comparing = blanks.reading_seconds(terms.model.input, pacer.capacity)
     teaching += pacer.capacity.listing_seconds
 
-    def walk(files: FileList, cohorts: Sequence[Cohort]) -> PacedSource:
+    def source(files: FileList, cohorts: Sequence[Cohort]) -> PacedSource:
         report_own_images(files)
         teachers = TeacherSource(cohorts[0], teach, count, key, stage.dimension, progress)
         return PacedSource(teachers, lambda _: voting, pacer, teaching)
 
-    return _StagePlan(teaching + comparing, walk)
+    return _StagePlan(teaching + comparing, source)

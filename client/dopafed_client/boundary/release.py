@@ -35,14 +35,14 @@ def release(
     request: Round,
     query: bytes,
     agreement: "Agreement",
-    walks: Mapping[str, VectorSource],
+    sources: Mapping[str, VectorSource],
     ledger: Ledger,
     exclusions: int,
     window: Callable[[], AbstractContextManager[None]],
 ) -> bytes:
     """Answer one round, and return the masked, noisy sum as little-endian 64-bit integers.
 
-    `walks` has the source of the patients' vectors for each stage, and `exclusions` is how many of the ledger's
+    `sources` gives the patients' vectors for each stage, and `exclusions` is how many of the ledger's
     exclusions those have obeyed. All work on patients is done inside `window`, which hides how long it takes.
 
     Every refusal comes before any patient's data is touched. From then on the round is spent, however it ends.
@@ -51,9 +51,9 @@ def release(
     ledger.check_round(study.digest, request.stage, request.number)
     stage = study.terms.stage(request.stage)
     trusted = agreement.accept(request.roster, ledger.trusted().values())
-    walk = walks[stage.name]
+    source = sources[stage.name]
     try:
-        walk.take_query(query)
+        source.take_query(query)
     except (UserError, ValueError):
         raise Refused(Refusal.MALFORMED) from None
 
@@ -61,8 +61,8 @@ def release(
     try:
         stream = fresh_stream()
         with window():
-            chosen = poisson_sample(walk.size, stage.sampling_rate, stream)
-            total = clipped_sum(vectors_of(walk, chosen), stage, STAGES[stage.name].neighbours)
+            chosen = poisson_sample(source.size, stage.sampling_rate, stream)
+            total = clipped_sum(vectors_of(source, chosen), stage, STAGES[stage.name].neighbours)
         variance = share_variance(stage, trusted, study.terms.privacy.colluders)
         total += discrete_gaussian(variance, stage.dimension, stream)
         masked = agreement.masker.mask(total, round_context(request, query))

@@ -86,7 +86,7 @@ class Histories:
     def counted(self, register: Register, versions: Mapping[str, int] | None = None) -> Budgets:
         """Count the patients of each current catalogue by their history. `versions` are about to be recorded."""
         latest = {name: version.number for name, version in self._caps.versions.items()} | dict(versions or {})
-        barred, budgets = register.pictures, {}
+        barred, budgets = register.image_hashes, {}
         for name, version in latest.items():
             excluded = register.pseudonyms(name, self._caps)
             counts = Counter(

@@ -22,7 +22,6 @@ from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Mask
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError, listed
-from dopafed_common.tasks.segmentation import Segmentation
 from dopafed_common.tasks.table import named_task
 
 # The identity check only compares these, so the catalogue keeps keyed hashes of them.
@@ -86,7 +85,7 @@ def with_its_task(
     except UserError:
         if task is not None or not has_masks(data, options, Scope(example_type_named(per))):
             raise
-    options = options.model_copy(update={"task": Segmentation.name})
+    options = options.model_copy(update={"task": "segmentation"})
     return read_dataset(data, options, per, unit), options
 
 
@@ -100,7 +99,7 @@ def read_dataset(
         Headers(known.header if known else None),
     )
     if task:
-        listing = task.survey(data, options, None, scope, headers=headers)
+        listing = task.labels.list_examples(data, options, None, scope, headers=headers)
     else:
         listing = list_examples(data, options, scope=scope, headers=headers)
     if unit == "exam" and listing.per == IMAGE.name:

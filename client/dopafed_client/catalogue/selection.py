@@ -14,7 +14,7 @@ from typing import NamedTuple
 from dopafed_client.boundary.entries import SkipReason
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
-from dopafed_common.data.categories import groups_of
+from dopafed_common.data.categories import groups_of, unknown_classes
 from dopafed_common.data.examples import label_rows, labeller
 from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
@@ -80,9 +80,9 @@ def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
     """Say why a study can use nothing of a dataset, where that follows from how the dataset was added."""
     if terms.privacy.unit == "patient" and not layout.has_patients:
         return "no_id", "the study is by patient, and the dataset has no patient ids"
-    if terms.model.task.has_masks and not layout.has_masks:
+    if terms.model.task.labels.are_masks and not layout.has_masks:
         return "label", "the study needs masks, and the dataset was added without --task segmentation"
-    if layout.has_masks and not terms.model.task.has_masks:
+    if layout.has_masks and not terms.model.task.labels.are_masks:
         return "label", "the dataset's labels are masks, and the study is no segmentation"
     return None
 
@@ -95,12 +95,10 @@ class _Selector:
         uses_test = terms.evaluation or not (terms.trains or terms.distillation)
         self.splits = {None, "train", "test"} if uses_test else {None, "train"}
         self._mismatch = mismatch(layout, terms)
-        # A mask is no label that an alias could change.
-        aliased = options.model_copy(update={"aliases": {}}) if layout.has_masks else options
-        self._meanings = terms.model.task.meanings(aliased, terms.classes, layout)
+        self._meanings = terms.model.task.labels.meanings(options, terms.classes, layout.is_workbook)
         self._used_columns = [p for p, name in enumerate(layout.finding_columns) if self._meanings.is_class(name)]
         columns = [layout.finding_columns[place] for place in self._used_columns]
-        self._read_label = functools.cache(labeller(columns, self._meanings, terms.model.task.multi_label))
+        self._read_label = functools.cache(labeller(columns, self._meanings, self._meanings.multi_label))
         self._read_detail = detail_reader(options.model_copy(update={"decimal": None}), layout.is_workbook)
 
     def examples(
@@ -123,7 +121,7 @@ class _Selector:
         place_of_file, examples = {row.path: place for place, row in rows.items()}, []
         for record in found.records:
             places = [place_of_file[path] for path in files_of(record.path)]
-            unknown = model.task.unknown([record], self._terms.classes)
+            unknown = unknown_classes([record], self._terms.classes) if model.task.labels.are_names else []
             if unknown:
                 skipped.append(Skipped("label", len(places), patient, self._not_a_class(unknown[0])))
             else:
@@ -132,7 +130,7 @@ class _Selector:
 
     def notes(self) -> list[str]:
         columns = self._layout.finding_columns
-        lacking = self._meanings.unrecorded(columns) if columns and self._terms.model.task.multi_label else []
+        lacking = self._meanings.unrecorded(columns) if columns and self._meanings.multi_label else []
         notes = [
             f"there is no column for the finding {name!r}, so it counts as unknown; see --alias COLUMN=FINDING"
             for name in lacking
@@ -165,7 +163,7 @@ class _Selector:
         if terms.columns:
             details = tuple((name, self._read_detail(name, cell)) for name, cell in record.details)
             record = replace(record, details=details)
-        (target,) = terms.model.task.targets([record], terms.classes, Path(images[0].path))
+        (target,) = terms.model.task.labels.targets([record], terms.classes, Path(images[0].path))
         return ApprovedFile(
             path=str(place_of(record.path)),
             sha256=joint_hash(image.sha256 for image in images),

@@ -36,10 +36,10 @@ class Trial:
         """Return the selection with these problems noted, and without the examples on which the backbone fails."""
         found = Selection(skipped=list(selection.skipped), notes=selection.notes)
         for file, places in zip(selection.files, selection.places, strict=True):
-            problem = self.unreadable.get(file.place) or self.unembedded.get(file.place)
+            problem = self.unreadable.get(file.first_path) or self.unembedded.get(file.first_path)
             if problem:
                 found.skipped.append(Skipped("unreadable", len(places), file.patient, problem))
-            if file.place not in self.unembedded:
+            if file.first_path not in self.unembedded:
                 found.files.append(file)
                 found.places.append(places)
         return found
@@ -54,26 +54,26 @@ def try_examples(
 ) -> Trial:
     """Try what the catalogue cannot know: whether files have changed, and whether they fit the study's settings."""
     own = {
-        file.place: [images[place] for place in places]
+        file.first_path: [images[place] for place in places]
         for file, places in zip(selection.files, selection.places, strict=True)
     }
 
     def unreadable_among(files: Sequence[ApprovedFile]) -> dict[str, str]:
-        jobs = ((0, partial(_problem, file, own[file.place], terms)) for file in files)
+        jobs = ((0, partial(_problem, file, own[file.first_path], terms)) for file in files)
         problems, found = in_parallel(jobs, terms.model.input.per.threads), {}
         for done, (file, problem) in enumerate(zip(files, problems, strict=True), 1):
             progress(CHECKING, done, len(files))
             if problem:
-                found[file.place] = problem
+                found[file.first_path] = problem
         return found
 
     unreadable = unreadable_among(selection.files)
-    readable = FileList(files=[file for file in selection.files if file.place not in unreadable])
+    readable = FileList(files=[file for file in selection.files if file.first_path not in unreadable])
     if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.
         return Trial(unreadable, {})
     failed = embed(readable, progress)
     # A file may have failed because it has just gone.
-    unreadable |= unreadable_among([file for file in readable.files if file.place in failed])
+    unreadable |= unreadable_among([file for file in readable.files if file.first_path in failed])
     return Trial(unreadable, {place: words for place, words in failed.items() if place not in unreadable})
 
 
@@ -93,8 +93,7 @@ def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms
                 return f"{image.path} has changed since the dataset was read."
         if _needs_decoding(images, kind):
             _try_decoding(file, kind)
-        if task.has_masks:
-            task.examined(Record(file.source, ""), terms.classes, kind.per)
+        task.labels.inspect(Record(file.source, ""), terms.classes, kind.per)
     except ImageError as error:
         return str(error)
     except Exception as error:  # The study will skip it too, and the approval must not depend on it.

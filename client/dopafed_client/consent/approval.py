@@ -223,7 +223,7 @@ def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
 
     keys = patients.keys_of(images, dataset.unit, key)
     can_pay = histories.who_can_pay(dataset.name, request.quote)
-    excluded, barred = register.pseudonyms(dataset.name, caps), register.pictures
+    excluded, barred = register.pseudonyms(dataset.name, caps), register.image_hashes
     unpaid = {place for place, own in enumerate(keys) if own.patient in excluded or not all(map(can_pay, own.members))}
     of_excluded = {place for place, image in enumerate(images) if patients.is_among(image, barred, key)} - unpaid
     layout = caps.versions[dataset.name].layout
@@ -317,7 +317,7 @@ def _require_usable(terms: Terms, home: NodeHome) -> None:
         if terms.model.is_large:
             from dopafed_common.models.networks import checked_network  # The other commands need no torch.
 
-            checked_network(terms.model, len(terms.classes), home.backbones)
+            checked_network(terms.model, terms.outputs, home.backbones)
 
 
 def _what_it_uses(selection: Selection, request: _Request) -> list[str]:

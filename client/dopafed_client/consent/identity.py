@@ -51,7 +51,7 @@ def without_excluded(
     gone = {
         patient for patient in {image.patient for image in images} if patient and pseudonym(key, patient) in excluded
     }
-    kept, barred = [image for image in images if image.patient not in gone], register.pictures
+    kept, barred = [image for image in images if image.patient not in gone], register.image_hashes
     back = [image for image in kept if patients.is_among(image, barred, key)]
     if back:
         raise UserError(

@@ -8,14 +8,13 @@ import hashlib
 from collections.abc import Callable
 
 import numpy as np
-from dopafed_common.inputs.descriptors import descriptor
-from dopafed_common.stages.evaluation import parted
 from numpy.typing import NDArray
 
 from dopafed_client.contributions.contribution import Contribution, Example, Patient, VectorOf, require_no_query
+from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.stages.table import STATISTICS, SURVEY
+from dopafed_common.stages.table import STATISTICS, SURVEY, parted
 from dopafed_common.study.terms import Terms
 
 

@@ -16,7 +16,8 @@ from torch.nn.functional import pad
 
 from dopafed_client.contributions.contribution import Patient, VectorOf
 from dopafed_common.inputs.machine import Machine, device_named
-from dopafed_common.models.networks import checked_network, load_weights
+from dopafed_common.models.model import load_weights
+from dopafed_common.models.networks import checked_network
 from dopafed_common.stages.design import Augmentation
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import CLASS_WEIGHTS
@@ -32,7 +33,7 @@ class Gradients:
         self._row = np.zeros(terms.stage("training").dimension)
         self._device = device_named(machine.device) if terms.model.is_large else "cpu"
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
-        self._network = checked_network(terms.model, len(terms.classes), machine.backbones).placed(self._device)
+        self._network = checked_network(terms.model, terms.outputs, machine.backbones).placed(self._device)
 
     def __call__(self, query: bytes) -> VectorOf:
         load_weights(self._network, query)

@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 import torch
-from dopafed_common.inputs.components import Components, fixed_features
-from dopafed_common.stages.voting import head_variances
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from dopafed_client.contributions.contribution import Ballot, Teach
+from dopafed_common.inputs.fixed_features import Components, fixed_features
 from dopafed_common.stages.design import NetworkTeachers
+from dopafed_common.stages.table import head_variances
 from dopafed_common.study.terms import Terms
 
 # docs/distillation.md says how these were chosen.
@@ -82,7 +82,7 @@ class Networks:
 
     def __init__(self, pool: NDArray[np.float32], teachers: NetworkTeachers, classes: int) -> None:
         # torch-geometric is slow to import. It is imported here, so that no teacher's time includes that.
-        from dopafed_common.models.students import fitting
+        from dopafed_common.models.students import networks as fitting
 
         self._fitting = fitting
         self._pool = torch.from_numpy(pool)

@@ -95,7 +95,7 @@ def purge_features(home: NodeFolder, ledger: Ledger) -> None:
             tags |= {owner_tag(part.path) for file in home.file_list(approval).files for part in file.files}
     key, barred = b"", set[str]()
     with suppress(UserError):  # A later export may have given an excluded patient's file name to another's image.
-        key, barred = home.patient_key(), read_register(home, ledger.exclusions()).pictures
+        key, barred = home.patient_key(), read_register(home, ledger.exclusions()).image_hashes
 
     def is_kept(tag: str) -> bool:
         return (is_embedding or tag in tags) and not (barred and image_pseudonym(key, tag) in barred)

@@ -56,7 +56,7 @@ class Register(Document):
         return cls(key_check=keyed_hash(key, "register", ""), patients=patients)
 
     @property
-    def pictures(self) -> set[str]:
+    def image_hashes(self) -> set[str]:
         """The keyed hashes of all excluded patients' images."""
         return {image for patient in self.patients for image in patient.pictures}
 

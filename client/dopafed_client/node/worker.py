@@ -99,8 +99,8 @@ class OpenStudy:
     """The serial number of its approval."""
     agreement: "Agreement"
     key: bytes
-    """The patient key that the walks' pseudonyms are under."""
-    walks: "Future[dict[str, PacedSource]]"
+    """The patient key that the sources' pseudonyms are under."""
+    sources: "Future[dict[str, PacedSource]]"
     pacer: Pacer
     problems: Counter[Problem]
     listed_exclusions: int
@@ -108,7 +108,7 @@ class OpenStudy:
     failed_query: tuple[str, bytes] | None = None
     """A stage and a query for which the machine failed. The node is not ready until it can take them."""
     exclusions: int = 0
-    """How many of the ledger's exclusions the walks have obeyed."""
+    """How many of the ledger's exclusions the sources have obeyed."""
     since: float = field(default_factory=time.monotonic)
     last_reply: tuple[tuple[Round, bytes] | None, bytes] = (None, b"")
     """The last round with its query, and the reply to it."""
@@ -150,7 +150,7 @@ class Worker:
 
     def wait_until_prepared(self, digest: str) -> None:
         """Block until the preparation that an OPEN job has started ends, and raise its error if it has one."""
-        self._open_studies[digest].walks.result()
+        self._open_studies[digest].sources.result()
 
     def _open(self, opening: Opening, secret: bytes) -> None:
         opened = self._current(opening.digest)
@@ -160,7 +160,7 @@ class Worker:
         self._obey_exclusions(opened)
         if opened.failed_query:
             stage, query = opened.failed_query
-            opened.walks.result()[stage].take_query(query)
+            opened.sources.result()[stage].take_query(query)
             opened.failed_query = None
 
     def _start_preparing(self, opening: Opening, secret: bytes) -> None:
@@ -175,8 +175,8 @@ class Worker:
         problems["vector"] = kept_problems(self._home, study.digest)["vector"]  # The others are counted anew.
         pacer = self._pacer(account.approval.capacity)
         listed = len(self._ledger.exclusions())
-        walks = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
-        self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, walks, pacer, problems, listed)
+        sources = self._preparer.submit(self._prepare, study, public, key, pacer, problems)
+        self._open_studies[study.digest] = OpenStudy(account.number, agreement, key, sources, pacer, problems, listed)
 
     def _answer(self, request: Round, query: bytes) -> bytes:
         from dopafed_client.boundary.release import release
@@ -184,14 +184,14 @@ class Worker:
         opened = self._ready(request.digest)
         if opened.last_reply[0] != (request, query):
             self._obey_exclusions(opened)
-            walks = opened.walks.result()
+            sources = opened.sources.result()
 
             def window() -> AbstractContextManager[None]:
-                return walks[request.stage].window()
+                return sources[request.stage].window()
 
             try:
                 with counting(opened.problems):
-                    reply = release(request, query, opened.agreement, walks, self._ledger, opened.exclusions, window)
+                    reply = release(request, query, opened.agreement, sources, self._ledger, opened.exclusions, window)
             except RunError:
                 opened.failed_query = request.stage, query
                 raise
@@ -216,17 +216,17 @@ class Worker:
                     raise
                 continue  # A further exclusion has just replaced the register.
             digest = opened.agreement.study.digest
-            if self._home.patient_key() != opened.key:  # Then the walks would recognise nobody in the register.
+            if self._home.patient_key() != opened.key:  # Then the sources would recognise nobody in the register.
                 del self._open_studies[digest]
                 raise Refused(Refusal.PREPARING)
             dataset = self._ledger.accounts()[digest].approval.dataset
-            walks, excluded = opened.walks.result().values(), register.pseudonyms(dataset, self._ledger.caps())
+            sources, excluded = opened.sources.result().values(), register.pseudonyms(dataset, self._ledger.caps())
             seconds = opened.pacer.capacity.listing_seconds
             if len(exclusions) > opened.listed_exclusions:
-                seconds = sum(walk.exclusion_seconds for walk in walks)
+                seconds = sum(source.exclusion_seconds for source in sources)
             with opened.pacer.window(seconds):
-                for walk in walks:
-                    walk.leave_out(excluded)
+                for source in sources:
+                    source.leave_out(excluded)
             opened.exclusions = len(exclusions)
 
     def _finish(self, finishing: Finishing, weights: bytes) -> None:
@@ -245,7 +245,7 @@ class Worker:
 
     def _tidy(self, is_server_gone: bool) -> bytes:
         for digest, opened in list(self._open_studies.items()):
-            if opened.walks.done() and (is_server_gone or self._ledger.accounts()[digest].closed):
+            if opened.sources.done() and (is_server_gone or self._ledger.accounts()[digest].closed):
                 del self._open_studies[digest]
         return b"open" if self._open_studies else b""
 
@@ -257,14 +257,14 @@ class Worker:
     def _ready(self, digest: str) -> OpenStudy:
         """Return a study that is open in the ledger and prepared, or refuse."""
         opened = self._current(digest)
-        if opened is None or not opened.walks.done() or opened.walks.exception():
+        if opened is None or not opened.sources.done() or opened.sources.exception():
             raise Refused(Refusal.PREPARING)
         return opened
 
     def _prepare(
         self, study: Study, public: list[Path], key: bytes, pacer: Pacer, problems: Counter[Problem]
     ) -> "dict[str, PacedSource]":
-        """Read the approved files, and return each stage's walk. This runs on a thread, with a ledger of its own."""
+        """Read the approved files, and return each stage's source. This runs on a thread, with a ledger of its own."""
         from dopafed_client.boundary.preparation import prepare
 
         with closing(self._home.ledger()) as ledger:
@@ -284,11 +284,11 @@ class Worker:
                 files = self._file_list(ledger, study.digest)
             try:
                 with counting(problems):
-                    walks = prepare(
+                    sources = prepare(
                         files, public, study.terms, key, self._machine, progress, self.only_stage, catalogued, pacer
                     )
                 keep_problems(self._home, study.digest, problems)
-                return walks
+                return sources
             finally:
                 # An exclusion or the study's end may have come while this worker or an earlier one was embedding.
                 if ledger.exclusions() or account.closed:
@@ -307,7 +307,7 @@ class Worker:
 
 def _is_due_again(opened: OpenStudy) -> bool:
     """Return whether a preparation has failed and should be repeated. Until that is due, raise its error."""
-    error = opened.walks.exception() if opened.walks.done() else None
+    error = opened.sources.exception() if opened.sources.done() else None
     if error is None:
         return False
     wait = _RETRY_ABSENT_DATA if isinstance(error, DataAbsent) else _RETRY_PREPARING

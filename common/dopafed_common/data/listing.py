@@ -185,8 +185,8 @@ def list_examples(
     data = Path(os.path.abspath(data))
     meanings = meanings or Meanings(options.aliases, classes, multi_label)
     found = _found_rows(data, options, meanings, extra_column, headers or Headers())
-    if found.doubt:
-        raise UserError(found.doubt)
+    if found.conflict:
+        raise UserError(found.conflict)
     cautions, ambiguities = list(found.cautions), list(found.ambiguities)
     if found.layout.finding_columns and not (classes or options.finding_columns or is_archive(data)):
         cautions += cautions_on_columns(found)

@@ -56,7 +56,7 @@ class Meanings:
     ) -> None:
         """Take the operator's aliases, and the study's `classes` and `multi_label` if there is a study."""
         self.classes = classes
-        self._multi_label = multi_label
+        self.multi_label = multi_label
         self._aliases = {class_key(name): meaning for name, meaning in aliases.items()}
         self._keys = set(map(class_key, classes or ()))
 
@@ -82,7 +82,7 @@ class Meanings:
 
     def are_findings(self, class_columns: Sequence[int]) -> bool:
         """Return whether the columns that are named after classes hold the labels, despite a label column."""
-        return bool(self._multi_label) and len(class_columns) > 1
+        return bool(self.multi_label) and len(class_columns) > 1
 
     def are_marks(self, cells: Iterable[str]) -> bool:
         """Return whether most of a column says yes or no. Its other cells are then problems, and do not hide it."""

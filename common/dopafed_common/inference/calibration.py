@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from dopafed_common.data.text import class_key
+from dopafed_common.display import Shown
 from dopafed_common.errors import UserError
 from dopafed_common.inference.prediction import machine_beside, require_empty
 from dopafed_common.models.classifier import Classifier
@@ -15,7 +16,6 @@ from dopafed_common.models.description import read_private_model
 from dopafed_common.reports.folder import MODEL, read_result, read_study, write_run
 from dopafed_common.reports.narrative import decision
 from dopafed_common.reports.result import Result
-from dopafed_common.shown import Shown
 from dopafed_common.tasks.classes import ClassPredictor
 from dopafed_common.tasks.clinical import of_noisy_bins, recalibration
 from dopafed_common.tasks.scores import Levels, ScoreBins

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopafed_common.data.inspection import MEND
-from dopafed_common.data.listing import sound
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.sources import Source
+from dopafed_common.data.inspection import FIX_FILES
+from dopafed_common.data.listing import require_no_problems
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Source
+from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import UserError, listed
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.progress import Progress
 from dopafed_common.reports.folder import STUDY, read_study
-from dopafed_common.reports.summary import in_lines
-from dopafed_common.shown import Shown
+from dopafed_common.reports.scores import in_lines
 from dopafed_common.tasks.exact_scoring import Subjects, complete_scores, subjects_of
 from dopafed_common.tasks.scores import Levels
 from dopafed_common.tasks.task import Outcomes
@@ -49,12 +48,12 @@ class Evaluated(Shown):
 
 
 def examples_in(
-    data: Path, reading: Reading, run: Path, model: Classifier, split: str | None, by: str | None
+    data: Path, reading: ReadOptions, run: Path, model: Classifier, split: str | None, by: str | None
 ) -> LabelledExamples:
     """Return one split of a dataset, or "all" of it, in the groups of the column `by`. The default is a test split."""
     labels, classes, scope = model.task.labels, model.classes, model.spec.scope
     for_scoring = model.spec.input.per.for_scoring(reading.offering([by] if by else []))
-    listing = sound(labels.list_examples(data, for_scoring, classes, scope))
+    listing = require_no_problems(labels.list_examples(data, for_scoring, classes, scope))
     split = split or ("test" if listing.has_splits else "all")
     records = [record for record in listing.records if record.split != "public" and split in ("all", record.split)]
     if not records:
@@ -89,5 +88,5 @@ def _outcomes(model: Classifier, sources: Sequence[Source], progress: Progress) 
             rows.append(model.outcomes(inputs))
         progress("Scoring", start + len(some), len(sources))
     if problems:  # Scores without them would look better or worse than they are.
-        raise listed(MEND, problems)
+        raise listed(FIX_FILES, problems)
     return np.concatenate(rows)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inference.prediction import load_model
-from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.classifier import Classifier, MaskModel
 from dopafed_common.reports.adaptation import Adaptation
 from dopafed_common.reports.folder import MODEL, read_origin
 from dopafed_common.reports.result import Result
@@ -56,7 +56,7 @@ class _Whole(nn.Module):
     def forward(self, pixels: Tensor) -> Any:
         predictor, inputs = self.model.task.predictor, self.embedding(pixels)
         if self.model.pools_instances:
-            inputs = inputs.mean(dim=0, keepdim=True)
+            inputs = self.model.spec.input.pooling.in_export(inputs)
         probabilities = predictor.probabilities(self.network(inputs, **self._options))
         further = [output(probabilities) for output in predictor.further_outputs().values()]
         return predictor.values(probabilities), *further
@@ -187,7 +187,7 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
         "preprocessing": whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier),
         "output": {"name": classifier.task.words.answers, "type": "float32", "shape": whole.output_shape()},
         "classes": classifier.classes,
-        "multi_label": False,  # The notes always have this key, though a spelling has it only if it is true.
+        "multi_label": False,  # The notes always have this key, though a spelling may lack it.
         **classifier.task.spelling,
         "balanced": spec.balanced,
         "decision": _BY_THRESHOLDS if spec.thresholds else classifier.task.words.decision,

@@ -19,31 +19,28 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.archive import archive_images, is_archive, is_in_archive
 from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder
-from dopafed_common.data.files import is_volume_file, walk
-from dopafed_common.data.labels.strays import is_mask
+from dopafed_common.data.example_types import IMAGES, Scope
+from dopafed_common.data.files import archive_images, is_archive, is_in_archive, is_volume_file, iter_files
+from dopafed_common.data.instances import Files, Instance
+from dopafed_common.data.labels.references import is_mask
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import left_out_words
+from dopafed_common.data.listing import left_out_words, unlabelled
+from dopafed_common.data.masks.writing import MaskFile
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.per import IMAGES, Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import AS_FOUND, Reading
-from dopafed_common.data.sources import Source, files_of, place_of
-from dopafed_common.data.unlabelled import unlabelled
-from dopafed_common.data.views import View
+from dopafed_common.data.read_options import AS_FOUND, ReadOptions
+from dopafed_common.data.records import Source, files_of, place_of
+from dopafed_common.display import as_text, harmless
 from dopafed_common.errors import UserError, listed
-from dopafed_common.inference.mask_files import MaskFile
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.classifier import Classifier, ModelInput
 from dopafed_common.places import NODE_FOLDER, home_folder
-from dopafed_common.reports.attention import attention_picture
 from dopafed_common.reports.folder import MODEL, STUDENT
+from dopafed_common.reports.overlays import draw_attention
 from dopafed_common.storage import write_whole
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.task import Answer
-from dopafed_common.terminal import as_text, harmless
 
 _DEFAULT_MASK_FOLDER = Path("predicted-masks")
 
@@ -78,7 +75,7 @@ class Prediction(NamedTuple):
     example: ModelInput
     answer: Answer | None = None
     """It is None for an example that has a warning, unless the caller asked for an answer anyway."""
-    most_important: View | None = None
+    most_important: Instance | None = None
     """The image or slice of an exam that mattered most."""
 
 
@@ -90,7 +87,7 @@ def predict_example(model: Classifier, example: ModelInput, always_answer: bool 
     return Prediction(example, answer, _most_important(model, example) if model.pools_instances else None)
 
 
-def _most_important(model: Classifier, example: ModelInput) -> View:
+def _most_important(model: Classifier, example: ModelInput) -> Instance:
     """Return the instance that speaks most for the answer.
 
     That is the instance without which the likeliest class's probability falls furthest, or without which any other
@@ -127,7 +124,7 @@ def write_predictions(
     paths: Sequence[Path],
     output: TextIO,
     attention: Path | None = None,
-    reading: Reading = AS_FOUND,
+    reading: ReadOptions = AS_FOUND,
     always_answer: bool = False,
     masks: Path | None = None,
 ) -> int:
@@ -145,7 +142,7 @@ def write_predictions(
         require_empty(masks, "--out for the masks")
         sources = _without_masks_and_channels(sources, paths)
     elif masks:
-        raise UserError("--out is for the masks of a model that segments. This model's answers go to standard output.")
+        raise UserError("--out is for the masks of a segmentation model. This model's answers go to standard output.")
     if attention:  # The maps may lie in a folder that is still to be read.
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
     first = next(sources, None)
@@ -181,9 +178,8 @@ def _predictions(
     model: Classifier, sources: Iterable[Source], always_answer: bool, problems: list[str]
 ) -> Iterator[Prediction]:
     """Yield each example's prediction, or add to `problems`. Images are decoded a little ahead, on several threads."""
-    model.reader  # noqa: B018  The backbone loads now, and not in several threads at once.
 
-    def decoded(files: Files) -> tuple[Files, Sequence[View] | ImageError]:
+    def decoded(files: Files) -> tuple[Files, Sequence[Instance] | ImageError]:
         try:
             return files, model.decode(files)
         except ImageError as error:
@@ -242,11 +238,11 @@ class AttentionFolder:
         """Write the next map. Its name starts with its number, since images in two folders can share a name."""
         self._count += 1
         content = io.BytesIO()
-        attention_picture(self._student, source, inputs).save(content, "PNG")
+        draw_attention(self._student, source, inputs).save(content, "PNG")
         write_whole(self._folder / f"{self._count:04}-{place_of(source).stem[:50]}.png", content.getvalue())
 
 
-def _sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems: list[str]) -> Iterator[Source]:
+def _sources_at(paths: Sequence[Path], reading: ReadOptions, scope: Scope, problems: list[str]) -> Iterator[Source]:
     """Yield the examples at these paths. Plain images need no listing, so their rows begin at once."""
     missing = [str(path) for path in paths if not path.exists() and not is_in_archive(path)]
     if missing:
@@ -264,7 +260,7 @@ def _sources_at(paths: Sequence[Path], reading: Reading, scope: Scope, problems:
 def _images_at(path: Path) -> Iterable[Path]:
     if is_archive(path):
         return chain(*archive_images(path).values())
-    return map(Path, walk(path)) if path.is_dir() else [path]
+    return map(Path, iter_files(path)) if path.is_dir() else [path]
 
 
 def _without_masks_and_channels(found: Iterable[Source], paths: Sequence[Path]) -> Iterator[Source]:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ from dopafed_common.inputs.fixed_features import is_blank
 from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine, device_named
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.description import (
     BLANK_WARNING,
     METADATA_KEY,
@@ -39,9 +38,9 @@ from dopafed_common.models.description import (
 from dopafed_common.models.model import load_weights, weights_of
 from dopafed_common.models.networks import Adapted, build
 from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
-from dopafed_common.tasks.figures import AnyScores
-from dopafed_common.tasks.tally import Tally
-from dopafed_common.tasks.task import PRIOR, Buffers, Outcomes
+from dopafed_common.tasks.segmentation import Segmented
+from dopafed_common.tasks.table import AnyScores
+from dopafed_common.tasks.task import CountsLayout, Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -49,27 +48,45 @@ _BATCH, _LARGE_BATCH = 64, 8
 Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def _build(spec: SavedSpec, classes: int, machine: Machine) -> Any:
-    if spec.outlines:  # A hospital's own model is the same network, with other weights.
-        return build(spec.outlines, classes)
+class ModelInput(NamedTuple):
+    """One example as a model has read it."""
+
+    files: Files
+    inputs: Any
+    """What the network takes: an array, or for a `MaskModel` a scan."""
+    warning: str
+    """Why the example is outside the model's domain. It is empty for one that is inside."""
+    instances: Sequence[Instance] = ()
+    rows: Sequence[NDArray[np.float32]] = ()
+    """The input of each instance, before they were pooled."""
+
+
+def _build(spec: SavedSpec, outputs: int, machine: Machine) -> Any:
+    if spec.segmenter:  # A hospital's own model is the same network, with other weights.
+        return build(spec.segmenter, outputs)
     if isinstance(spec, AdaptedSpec):
-        return Adapted(spec, classes, _build(spec.shared, classes, machine), machine)
+        return Adapted(spec, outputs, _build(spec.shared, outputs, machine), machine)
     if not isinstance(spec, PixelsSpec | PatchGatSpec):
-        return build(spec, classes, machine.backbones)
+        return build(spec, outputs, machine.backbones)
     from dopafed_common.models.students.networks import build_student  # torch-geometric is slow to import.
 
-    return build_student(spec, classes)
+    return build_student(spec, outputs)
 
 
 class Classifier:
     """A trained network, with its classes, its task and its domain."""
+
+    def __new__(cls, spec: SavedSpec, *arguments: Any, **options: Any) -> "Classifier":
+        """Choose the class that suits the network, so that no caller needs to."""
+        return super().__new__(MaskModel if spec.segmenter else cls)
 
     def __init__(self, spec: SavedSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
         self.task = spec.task
         self.spec = spec
         self.machine = machine or Machine()
-        self.network = _build(spec, len(classes), self.machine).eval()
+        self._outputs = spec.task.objective.outputs(len(classes))
+        self.network = _build(spec, self._outputs, self.machine).eval()
         load_weights(self.network, weights)
         self.domain = domain_in(weights)
         self._device, self._batch = "cpu", _BATCH
@@ -98,54 +115,57 @@ class Classifier:
 
         Every example gets its row. For one outside the model's domain a warning is logged, and `warnings` returns it.
         """
-        rows = []
-        for source, inputs, warning in self._read(paths):
-            if warning:
-                log.warning("Do not rely on the answer for %s. %s", source, warning)
-            if self.spec.outlines:
-                flags = inputs.canvas.as_stored(self.network.segment(inputs))
-                rows.append(np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]))
-            else:
-                rows.append(self.classify(inputs[None])[0])
-        if self.spec.outlines:
-            return rows
-        return self.task.answers(np.array(rows, np.float32).reshape(-1, len(self.classes)))
+        return self._as_arrays(self._all_outputs(paths))
+
+    def _all_outputs(self, paths: Iterable[Given]) -> Iterator[Any]:
+        for example in self._examples(paths):
+            if example.warning:
+                log.warning("Do not rely on the answer for %s. %s", example.files.source, example.warning)
+            yield self.outputs(example)
+
+    def _as_arrays(self, outputs: Iterable[Any]) -> Any:
+        return self.task.predictor.values(np.array(list(outputs), np.float32).reshape(-1, self._outputs))
 
     def warnings(self, paths: Iterable[Given]) -> list[str]:
         """Say for each example why the model has no answer for it. The string is empty if it has one."""
-        return [warning for _, _, warning in self._read(paths)]
+        return [example.warning for example in self._examples(paths)]
 
-    def _read(self, paths: Iterable[Given]) -> Iterator[tuple[Source, Any, str]]:
-        """Yield each example's source, its input and its warning."""
+    def _examples(self, paths: Iterable[Given]) -> Iterator[ModelInput]:
         for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
             files = Files(self._source(given))
-            if self.spec.outlines:
-                (scan,) = self.reader.read([files.source])
-                yield files.source, scan, self.warning_for_scan(files, scan)
-            else:
-                views = self.reader.kind.instances(files)
-                inputs = self.spec.input.pooling.pool(self.inputs_of(views))
-                yield files.source, inputs, self.warning_for(files, views, inputs)
+            yield self.read(files, self.decode(files))
 
-    def inputs_of(self, views: Sequence[Instance]) -> list[NDArray[np.float32]]:
-        """Return the network's input for each view. This raises ImageError if the backbone fails on one."""
-        try:
-            rows = self.reader.encode([view.pixels for view in views])
-        except BackboneError as error:
-            raise ImageError(f"The backbone fails on {views[0].name}: {error}") from None
-        return [row.reshape(self.spec.input.shape) for row in rows]
+    @property
+    def pools_instances(self) -> bool:
+        """Whether one answer is for all the images and slices of an exam together."""
+        return self.spec.input.per.unit == "exam"
 
-    def warning_for(self, files: Files, views: Sequence[Instance], inputs: NDArray[np.float32]) -> str:
-        """Say why an example with these views and this input is outside the domain, or return an empty string."""
+    def decode(self, files: Files) -> Sequence[Instance]:
+        """Return an example's instances. Several threads may do this at once."""
+        return self.spec.scored_input.instances(files)
+
+    def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
+        """Make the network's input of what `decode` has returned, and check it against the domain."""
+        rows = self.inputs_of(instances)
+        inputs = fixed_inputs = self.spec.input.pooling.pool(rows)
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
-            inputs = kind.pooling.pool(list(self._fixed_reader.encode([view.pixels for view in views])))
-        taken = [view for view in views if view.is_as_taken] or views
-        return self._warning(files, [view.pixels for view in taken], descriptor(kind, inputs))
+            fixed_inputs = kind.pooling.pool(list(self._fixed_reader.encode([one.pixels for one in instances])))
+        taken = [one for one in instances if one.is_as_taken] or instances
+        warning = self._warning(files, [one.pixels for one in taken], descriptor(kind, fixed_inputs))
+        return ModelInput(files, inputs, warning, instances, rows)
 
-    def warning_for_scan(self, files: Files, scan: Scan) -> str:
-        """Say why a scan that is to be segmented is outside the domain, or return an empty string."""
-        return self._warning(files, scan.pixels, descriptor(self.spec.scored_input, scan))
+    def outputs(self, example: ModelInput) -> Any:
+        """Return the network's outputs for one example, as the task's predictor takes them."""
+        return self.classify(example.inputs[None])[0]
+
+    def inputs_of(self, instances: Sequence[Instance]) -> list[NDArray[np.float32]]:
+        """Return the network's input for each instance. This raises ImageError if the backbone fails on one."""
+        try:
+            rows = self.reader.encode([one.pixels for one in instances])
+        except BackboneError as error:
+            raise ImageError(f"The backbone fails on {instances[0].name}: {error}") from None
+        return [row.reshape(self.spec.input.shape) for row in rows]
 
     def _warning(self, files: Files, images: Iterable[NDArray[np.float32]], described: NDArray[np.float64]) -> str:
         domain = self.domain
@@ -171,46 +191,34 @@ class Classifier:
         return paths[0]
 
     def classify(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Return the probabilities, examples × classes, for the network's inputs."""
-        return self.task.probabilities(self.logits(inputs)).numpy()
+        """Return the probabilities, examples × outputs, for the network's inputs."""
+        return self.task.predictor.probabilities(self.logits(inputs)).numpy()
 
     def outcomes(self, inputs: Any) -> Outcomes:
         """Return what the task needs to score these examples."""
-        return self.network.outcomes(inputs) if self.spec.outlines else np.nan_to_num(self.classify(inputs))
+        return np.nan_to_num(self.classify(inputs))
 
-    def tallied(self, tally: Tally, example: Any, target: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Return one example's row for the private evaluation, in the layout that this model's `tally` gives."""
-        if self.spec.outlines:
-            outcomes = self.network.outcomes([example], with_surfaces=False)
-        else:
-            outcomes = self.classify(example.numpy()[None])
-        return self.task.tallied(tally, outcomes[0], target, self._fixed)
+    def outcome(self, inputs: Any) -> Outcomes:
+        """Return what the private evaluation counts of one example, given its input as the boundary holds it."""
+        return self.classify(inputs.numpy()[None])[0]
 
-    def tally(self, planned: Tally) -> Tally:
-        """Return the planned layout of the counts, set up with this model's prior."""
-        return self.task.tally_for(planned, self._fixed)
-
-    @cached_property
-    def _fixed(self) -> Buffers:
-        buffers = {name: getattr(self.network, name, None) for name in (PRIOR, *self.task.own_buffers)}
-        return {name: buffer.numpy(force=True) for name, buffer in buffers.items() if buffer is not None}
+    def counts_layout(self, models: int) -> CountsLayout:
+        """Return the layout of this model's counts in an evaluation of so many models."""
+        buffers = {name: getattr(self.network, name).numpy(force=True) for name in self.task.objective.buffers}
+        return self.task.metrics.layout(len(self.classes), models, buffers)
 
     @torch.no_grad()
     def logits(self, inputs: NDArray[np.float32]) -> torch.Tensor:
-        """Return the network's outputs, examples × classes."""
+        """Return the network's outputs, examples × outputs."""
         if not len(inputs):
-            return torch.zeros(0, len(self.classes))
+            return torch.zeros(0, self._outputs)
         parts = torch.from_numpy(inputs).split(self._batch)
         return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
 
     def score(self, outcomes: Outcomes, targets: Sequence[Target], source: str, ordered: bool) -> AnyScores:
         """Return the exact scores of outcomes against their targets. `source` names the data in a report."""
-        scores = self.task.score(outcomes, targets, self.classes, source, ordered)
+        scores = self.task.metrics.score(outcomes, targets, self.classes, source, ordered)
         return scores.model_copy(update={"per": self.spec.per})
-
-    def labels(self, probabilities: NDArray[np.float32]) -> list[str]:
-        """Return for each row of probabilities the classes that the model names, joined by a bar, or its number."""
-        return self.task.labels(probabilities, self.classes)
 
     @property
     def warning(self) -> str | None:
@@ -220,7 +228,7 @@ class Classifier:
     @property
     def decision(self) -> str | None:
         """Return the model's thresholds and recalibration in words, if it has any."""
-        return self.task.facts(self.classes).get("Decision")
+        return self.task.words.facts(self.classes).get("Decision")
 
     @property
     def has_attention(self) -> bool:
@@ -237,3 +245,31 @@ class Classifier:
     @cached_property
     def _fixed_reader(self) -> InputReader:
         return InputReader(self.spec.fixed_input, self.machine)
+
+
+class MaskModel(Classifier):
+    """A model that answers for each pixel. It reads an example whole, as a scan, and pools nothing."""
+
+    @property
+    def pools_instances(self) -> bool:
+        return False
+
+    def decode(self, files: Files) -> Sequence[Instance]:
+        return ()
+
+    def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
+        scan = self.reader.read_one(files)
+        return ModelInput(files, scan, self._warning(files, scan.pixels, descriptor(self.spec.scored_input, scan)))
+
+    def outputs(self, example: ModelInput) -> Segmented:
+        return Segmented(self.network.segment(example.inputs), example.inputs.canvas, example.files)
+
+    def _as_arrays(self, outputs: Iterable[Any]) -> Any:
+        stored = (one.canvas.as_stored(one.flags) for one in outputs)
+        return [np.stack([flags >> place & 1 == 1 for place in range(len(self.classes))]) for flags in stored]
+
+    def outcomes(self, inputs: Any) -> Outcomes:
+        return self.network.outcomes(inputs)
+
+    def outcome(self, inputs: Any) -> Outcomes:
+        return self.network.outcomes([inputs], with_surfaces=False)[0]

@@ -25,13 +25,13 @@ class Model(nn.Module):
     embedding: Embedding | None = None
     """A backbone that is part of the network, but of no query and no saved model."""
 
-    def __init__(self, spec: ModelSpec, classes: int) -> None:
+    def __init__(self, spec: ModelSpec, outputs: int) -> None:
         super().__init__()
-        has_weights = spec.balanced and "class_weights" not in spec.task.conflicts
-        self.register_buffer(PRIOR, torch.zeros(classes) if spec.task.starts_from_shares or spec.balanced else None)
-        self.register_buffer(CLASS_WEIGHTS, torch.ones(classes) if has_weights else None)
-        for name in spec.task.own_buffers:
-            self.register_buffer(name, torch.zeros(classes))
+        objective = spec.task.objective
+        names = [*objective.buffers, *(objective.balanced_buffers if spec.balanced else ())]
+        for name in dict.fromkeys([PRIOR, CLASS_WEIGHTS, *names]):
+            start = torch.ones(outputs) if name == CLASS_WEIGHTS else torch.zeros(outputs)
+            self.register_buffer(name, start if name in names else None)
 
     @property
     def class_weights(self) -> NDArray[np.float32] | None:
@@ -43,7 +43,7 @@ class Model(nn.Module):
         """Refuse a layer that cannot be trained privately. Only a backbone's layers are not ours."""
 
     def with_prior(self, logits: Tensor) -> Tensor:
-        """Add the prior to logits of the shape examples × classes."""
+        """Add the prior to logits of the shape examples × outputs."""
         return logits if self.prior is None else logits + self.prior
 
     def placed(self, device: str) -> Self:

@@ -84,12 +84,12 @@ class Head(Model):
     direction: Tensor
     projection: Tensor | None
 
-    def __init__(self, spec: HeadSpec | TunedSpec, classes: int) -> None:
-        super().__init__(spec, classes)
+    def __init__(self, spec: HeadSpec | TunedSpec, outputs: int) -> None:
+        super().__init__(spec, outputs)
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
         self.register_buffer("projection", torch.zeros(spec.components, spec.features) if spec.components else None)
-        self.linear = nn.Linear((spec.components or spec.features) + 1, classes, bias=False)
+        self.linear = nn.Linear((spec.components or spec.features) + 1, outputs, bias=False)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -108,8 +108,8 @@ class Tuned(Head):
 
     embedding: Embedding
 
-    def __init__(self, spec: TunedSpec, classes: int, store: Path | None) -> None:
-        super().__init__(spec, classes)
+    def __init__(self, spec: TunedSpec, outputs: int, store: Path | None) -> None:
+        super().__init__(spec, outputs)
         self._spec = spec
         embedding, self.backbone = tunable(spec, store)
         # As no submodule, it is in no query and no saved model, and `train()` cannot wake its batch normalisation.
@@ -129,10 +129,10 @@ class Tuned(Head):
 class SqueezeNet(Model):
     """SqueezeNet 1.1 with a linear last layer."""
 
-    def __init__(self, spec: SqueezeNetSpec, classes: int) -> None:
-        super().__init__(spec, classes)
+    def __init__(self, spec: SqueezeNetSpec, outputs: int) -> None:
+        super().__init__(spec, outputs)
         self.features = SqueezeFeatures()
-        self.linear = nn.Linear(CHANNELS, classes)
+        self.linear = nn.Linear(CHANNELS, outputs)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -142,11 +142,11 @@ class SqueezeNet(Model):
 class Cnn(Model):
     """Two convolutions, pooled over the whole image. Few parameters mean little noise."""
 
-    def __init__(self, spec: CnnSpec, classes: int) -> None:
-        super().__init__(spec, classes)
+    def __init__(self, spec: CnnSpec, outputs: int) -> None:
+        super().__init__(spec, outputs)
         self.first = nn.Conv2d(3, spec.width, 3, padding=1)
         self.second = nn.Conv2d(spec.width, 2 * spec.width, 3, padding=1)
-        self.linear = nn.Linear(4 * spec.width, classes)
+        self.linear = nn.Linear(4 * spec.width, outputs)
         nn.init.zeros_(self.linear.weight)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -156,24 +156,24 @@ class Cnn(Model):
         return self.with_prior(self.linear(pooled - pooled.mean(dim=1, keepdim=True)))
 
 
-def build(spec: ModelSpec, classes: int, store: Path | None = None) -> Model:
+def build(spec: ModelSpec, outputs: int, store: Path | None = None) -> Model:
     """Return the untrained network for a description. `store` has the backbones that a machine cannot fetch."""
     match spec:
         case HeadSpec():
-            return Head(spec, classes)
+            return Head(spec, outputs)
         case CnnSpec():
-            return Cnn(spec, classes)
+            return Cnn(spec, outputs)
         case SqueezeNetSpec():
-            return SqueezeNet(spec, classes)
+            return SqueezeNet(spec, outputs)
         case SegmentationSpec():
             return Segmenter(spec)
         case TunedSpec():
-            return Tuned(spec, classes, store)
+            return Tuned(spec, outputs, store)
 
 
-def checked_network(spec: ModelSpec, classes: int, store: Path | None) -> Model:
+def checked_network(spec: ModelSpec, outputs: int, store: Path | None) -> Model:
     """Build a network, and refuse it if it cannot be trained privately."""
-    network = build(spec, classes, store)
+    network = build(spec, outputs, store)
     network.require_trainable()
     return network
 
@@ -185,11 +185,11 @@ class Adapted(nn.Module):
     embedding: nn.Module | None = None
     """The backbone as it was published, where the shared model has trained its own."""
 
-    def __init__(self, spec: AdaptedSpec, classes: int, shared: nn.Module, machine: Machine) -> None:
+    def __init__(self, spec: AdaptedSpec, outputs: int, shared: nn.Module, machine: Machine) -> None:
         super().__init__()
         self.shared = shared
         self.summary = spec.fixed_input.summary()
-        self.linear = nn.Linear(self.summary.width, classes)
+        self.linear = nn.Linear(self.summary.width, outputs)
         self.register_buffer("weight_of_shared", torch.ones(()))
         if spec.fixed_input != spec.input:  # As no submodule, it is not saved.
             vars(self)["embedding"] = spec.fixed_input.layer(machine)

@@ -18,12 +18,11 @@ from dopafed_common.data.masks.structures import Flags
 from dopafed_common.inputs.segmentation import COLOURS, MIN_STD, Scan
 from dopafed_common.models.model import Model
 from dopafed_common.models.spec import SegmentationSpec
-from dopafed_common.tasks.surfaces import agreement
+from dopafed_common.tasks.segmentation.metrics import agreement
 from dopafed_common.tasks.task import Outcomes
 
 _GAIN = 1.5
 """This brings a token back to about unit length, once the mean is taken out."""
-_MIN_WEIGHT, _MIN_AREA = 0.05, 1e-4
 _NEIGHBOURS = 0.25
 """The share that the slice before, and the one after, each have in a slice's logits."""
 _RADIUS = 0.027
@@ -57,16 +56,11 @@ class Segmenter(Model):
 
     @torch.no_grad()
     def gradients(self, samples: Tensor) -> Tensor:
-        """Return each example's gradient of the cross-entropy, weighted so that it leads to the best Dice.
-
-        At a Dice of D, a missed pixel costs 1 − D/2 and a false one D/2. Those are the weights, so they suit a
-        structure of any size. An example without the structure counts less as its false pixels go.
-        """
+        """Return each example's gradient of the task's loss, all at once, as examples × weights."""
         inputs, truth, weights = self._parts(samples)
-        predicted = self._logits(inputs, weights).sigmoid()
-        in_all = (weights * (predicted + truth)).sum(dim=1, keepdim=True) + _MIN_AREA
-        false = ((weights * predicted * truth).sum(dim=1, keepdim=True) / in_all).clamp(min=_MIN_WEIGHT)
-        errors = weights * ((1 - truth) * predicted * false - truth * (1 - predicted) * (1 - false)) / in_all
+        logits = self._logits(inputs, weights).requires_grad_()
+        with torch.enable_grad():
+            (errors,) = torch.autograd.grad(self._spec.task.objective.loss(logits, truth, samples, None).sum(), logits)
         total = errors.sum(dim=1, keepdim=True)
         if self._spec.is_of_volumes:
             gradients = (errors - weights * total).mT @ inputs

@@ -72,9 +72,13 @@ class _Spec(NamesTask):
         return None
 
     @property
-    def outlines(self) -> "SegmentationSpec | None":
+    def segmenter(self) -> "SegmentationSpec | None":
         """Return the network's description if it answers for each pixel, and otherwise None."""
         return None
+
+    @property
+    def segments_volumes(self) -> bool:
+        return self.segmenter is not None and self.segmenter.is_of_volumes
 
     @property
     def is_private(self) -> bool:
@@ -95,7 +99,7 @@ class _Trained(_Spec, ABC):
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
-        own_family = self.kind if self.outlines else None  # Only segmentation has a family to itself.
+        own_family = self.kind if self.segmenter else None  # Only segmentation has a family to itself.
         if self.task.family != own_family:
             raise ValueError(f"a model of the kind {self.kind} is not for the task {self.task.name}")
         return self
@@ -123,7 +127,7 @@ class _Trained(_Spec, ABC):
         """Describe the model for a review."""
 
     @abstractmethod
-    def parameters(self, classes: int) -> int:
+    def parameters(self, outputs: int) -> int:
         """Return how many numbers are trained, for this many classes."""
 
     @property
@@ -182,8 +186,8 @@ class OnBackbone(_Trained):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"layers": self.layers, "components": self.components}
 
-    def parameters(self, classes: int) -> int:
-        return classes * ((self.components or self.features) + 1)
+    def parameters(self, outputs: int) -> int:
+        return outputs * ((self.components or self.features) + 1)
 
 
 class HeadSpec(OnBackbone):
@@ -233,8 +237,8 @@ class TunedSpec(OnBackbone):
             "gain": self.gain,
         }
 
-    def parameters(self, classes: int) -> int:
-        return super().parameters(classes) + self.trained_numbers
+    def parameters(self, outputs: int) -> int:
+        return super().parameters(outputs) + self.trained_numbers
 
 
 class SqueezeNetSpec(_Trained):
@@ -249,8 +253,8 @@ class SqueezeNetSpec(_Trained):
     def words(self) -> str:
         return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if self.checkpoint else 'random weights'}"
 
-    def parameters(self, classes: int) -> int:
-        return 722_496 + classes * 513
+    def parameters(self, outputs: int) -> int:
+        return 722_496 + outputs * 513
 
 
 class CnnSpec(_Trained):
@@ -267,8 +271,8 @@ class CnnSpec(_Trained):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"width": self.width}
 
-    def parameters(self, classes: int) -> int:
-        return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + classes * (4 * self.width + 1)
+    def parameters(self, outputs: int) -> int:
+        return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + outputs * (4 * self.width + 1)
 
 
 class SegmentationSpec(_Trained):
@@ -295,7 +299,7 @@ class SegmentationSpec(_Trained):
         return self
 
     @property
-    def outlines(self) -> "SegmentationSpec":
+    def segmenter(self) -> "SegmentationSpec":
         return self
 
     @property
@@ -341,8 +345,8 @@ class SegmentationSpec(_Trained):
     def centred_features(self) -> int:
         return 0 if self.is_of_volumes else self.features
 
-    def parameters(self, classes: int) -> int:
-        return classes * (self.features + COLOURS + 1)
+    def parameters(self, outputs: int) -> int:
+        return outputs * (self.features + COLOURS + 1)
 
 
 ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec, Field(discriminator="kind")]
@@ -414,8 +418,8 @@ class AdaptedSpec(_Spec):
         return self.shared.scored_input
 
     @property
-    def outlines(self) -> SegmentationSpec | None:
-        return self.shared.outlines
+    def segmenter(self) -> SegmentationSpec | None:
+        return self.shared.segmenter
 
     @property
     def pin(self) -> BackbonePin | None:

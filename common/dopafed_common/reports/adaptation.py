@@ -11,7 +11,7 @@ from dopafed_common.models.description import NOT_PRIVATE
 from dopafed_common.reports.rendering import REPORTS, render
 from dopafed_common.reports.scores import Rows, as_table, in_words
 from dopafed_common.schema import Document, Hex32, Name, Text
-from dopafed_common.tasks.figures import MEASURES, AnyScores
+from dopafed_common.tasks.table import MEASURES, AnyScores
 
 MODELS = {"alone": "the model trained alone", "shared": "the shared model", "adapted": "the adapted model"}
 
@@ -123,11 +123,10 @@ def _facts(found: Adaptation) -> list[str]:
 
 def _three_models(found: Adaptation) -> Rows:
     def cell(scores: AnyScores, measure: str) -> str:
-        low, high = (in_words(measure, end) for end in scores.intervals[measure])
-        return f"{in_words(measure, getattr(scores, measure), getattr(scores, 'measured_in', None))} ({low} to {high})"
+        return scores.measures[measure].in_words(scores.figures()[measure], scores.measured_in)
 
     measures = [key for key in found.adapted.intervals if all(key in one.intervals for one in found.scores.values())]
     rows = [
         [name.capitalize(), *(cell(scores, measure) for measure in measures)] for name, scores in found.scores.items()
     ]
-    return [["Model", *(MEASURES[measure].name for measure in measures)], *rows]
+    return [["Model", *(found.adapted.measures[measure].name for measure in measures)], *rows]

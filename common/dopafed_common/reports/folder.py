@@ -28,7 +28,7 @@ STUDY = "study.json"
 MODEL = "model.safetensors"
 STUDENT = "student.safetensors"
 VOTES = "votes.safetensors"
-PICTURES = "attention.json"
+REPORT_IMAGES = "attention.json"
 RELEASES = "releases.json"
 REPORT = "report.html"
 SUMMARY = "summary.txt"
@@ -52,7 +52,7 @@ def write_run(
     for name, content in products.items():
         write_whole(folder / name, content)
     if pictures:
-        write_whole(folder / PICTURES, pictures.encoded())
+        write_whole(folder / REPORT_IMAGES, pictures.encoded())
     if own:
         write_whole(folder / RELEASES, own.encoded())
     write_whole(folder / REPORT, report(study, result, pictures, own).encode())
@@ -92,7 +92,7 @@ def report_of(folder: Path) -> str:
     if adaptation:
         return adaptation_page(adaptation)
     result, own, own_models = read_result(folder), _if_there(OwnReleases, folder / RELEASES), read_own_models(folder)
-    return report(read_study(folder, result.digest), result, read_pictures(folder), own, own_models=own_models)
+    return report(read_study(folder, result.digest), result, read_report_images(folder), own, own_models=own_models)
 
 
 def write_for_a_paper(folder: Path, out: Path) -> list[str]:
@@ -144,9 +144,9 @@ def is_ordered(folder: Path) -> bool:
     return (folder / STUDY).exists() and read_study(folder).terms.ordered
 
 
-def read_pictures(folder: Path) -> AttentionPictures | None:
+def read_report_images(folder: Path) -> AttentionPictures | None:
     """Return the report's images, or None if the folder has none."""
-    return _if_there(AttentionPictures, folder / PICTURES)
+    return _if_there(AttentionPictures, folder / REPORT_IMAGES)
 
 
 def _if_there(kind: type[_Kind], path: Path) -> _Kind | None:

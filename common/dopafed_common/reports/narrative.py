@@ -14,6 +14,7 @@ from dopafed_common.reports.scores import in_words
 from dopafed_common.study import describe
 from dopafed_common.study.guarantee import ONLY_SCORES
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.classes import ClassPredictor
 from dopafed_common.tasks.clinical import at_threshold
 from dopafed_common.tasks.scores import HELD_OUT, PrivateScores
 
@@ -57,7 +58,7 @@ def facts(terms: Terms, result: Result) -> dict[str, str]:
     if result.validation and "By the server's word" in found:
         found["By the server's word"] = _trainers(result)
     if result.was_changed:
-        found |= result.task.facts(result.classes)
+        found |= result.task.words.facts(result.classes)
     took_part = len(result.contributors())
     if took_part < result.hospitals:
         found["Hospitals"] = f"{took_part} of the {result.hospitals} that the study named were in a completed round"
@@ -106,7 +107,9 @@ def words_on_probabilities(terms: Terms, result: Result) -> str | None:
 def _rates(result: Result, name: str, threshold: float) -> str:
     bins = result.evaluation.bins.get(name) if isinstance(result.evaluation, PrivateScores) else None
     # With one label and more classes, a recalibrated probability also depends on those of the other classes.
-    is_mixed = result.calibration and len(result.classes) > 2 and not result.multi_label
+    predictor = result.task.predictor
+    is_exclusive = isinstance(predictor, ClassPredictor) and predictor.is_exclusive
+    is_mixed = result.calibration and len(result.classes) > 2 and is_exclusive
     if bins is None or is_mixed:
         return "whose sensitivity and specificity are not known until the model is scored again"
     if result.calibration:

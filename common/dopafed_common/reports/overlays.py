@@ -22,8 +22,7 @@ from dopafed_common.data.records import Source, place_of
 from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.pictures import AttentionPicture, AttentionPictures
-from dopafed_common.tasks.overlaps import dice
-from dopafed_common.tasks.surfaces import agreement
+from dopafed_common.tasks.segmentation.metrics import agreement, dice
 
 SHOWN = 6
 """How many images a report shows. They are the first in their order, so that nobody picks them."""
@@ -50,7 +49,8 @@ def attention_figures(
         return None
     probabilities = student.classify(inputs)
     figures = []
-    for source, own, label, row in zip(public, inputs, student.labels(probabilities), probabilities, strict=True):
+    for source, own, row in zip(public, inputs, probabilities, strict=True):
+        label = student.task.predictor.answer(row, student.classes).label
         jpeg = _encoded(draw_attention(student, source, own), quality=85)
         figures.append(AttentionPicture(label=label, probability=float(row.max()), jpeg=jpeg))
     return AttentionPictures(images=figures)

@@ -25,8 +25,7 @@ from dopafed_common.stages.design import Validation
 from dopafed_common.stages.table import StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
-from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
-from dopafed_common.tasks.table import NamesTask
+from dopafed_common.tasks.table import AnyPrivateScores, AnyScores, NamesTask
 
 
 class Stretch(Document):

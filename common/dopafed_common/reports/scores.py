@@ -1,8 +1,8 @@
 """Scores in words, tables and charts, for every task and for every place that shows them.
 
-result.json keeps scores in four forms. They are exact or noisy, and they are of classes or of a measurement such as an
-error or a Dice score. Each form becomes a `Panel` here. The report, the files for a paper, the summaries and `evaluate`
-show only panels, so they cannot word one score in two ways.
+Every document of scores becomes a `Panel` here. Most give their own words and plots. Those of classes and findings also
+get a confusion matrix, recalls and ROC curves. The report, the files for a paper, the summaries and `evaluate` show
+only panels, so they cannot word one score in two ways.
 """
 
 import re
@@ -10,10 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dopafed_common.reports.rendering import Axis, Chart, Line
-from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, AnyScores, Figures, PrivateFigures
-from dopafed_common.tasks.readings import Clinical, ExactReadings, Figure
-from dopafed_common.tasks.scores import HELD_OUT, Estimate, KappaEstimate, PrivateScores, Scores
-from dopafed_common.tasks.subgroups import figures_of
+from dopafed_common.tasks.scores import (
+    HELD_OUT,
+    Clinical,
+    Estimate,
+    ExactScores,
+    Figure,
+    KappaEstimate,
+    NoisyScores,
+    PrivateScores,
+    Scores,
+)
+from dopafed_common.tasks.table import MEASURES, AnyPrivateScores, AnyScores
 
 Rows = list[list[str]]
 """A table of text, whose first row is its header."""
@@ -24,7 +32,6 @@ _NOISY_INTERVALS = "The intervals are at 95%, and allow for the noise and for th
 _NOT_COVERED = "These scores are exact, and the guarantee does not cover the test images."
 _CURVES_IN_A_CHART, _MAX_CHARTS = 7, 6
 _MAX_MATRIX = 40  # A larger confusion matrix could not be read, and result.json has it.
-_SCORE_OF_A_GUESS = {"auc": 0.5, "r2": 0.0}
 _NAMES_ABSENCE = re.compile(
     r"(?<![a-z])(no|non|not|none|normal|healthy|negative|benign|control|absent|clear|uninfected)(?![a-z])",
     re.IGNORECASE,
@@ -125,11 +132,12 @@ def _filled(panel: Panel, scores: AnyScores | AnyPrivateScores, unit: str) -> Pa
     elif isinstance(scores, PrivateScores):
         _add_noisy_classes(panel, scores, unit)
     else:
-        _add_measurements(panel, scores)
+        _add_own_words(panel, scores)
     panel.tables = tables_of(scores, unit)
-    for key, figure in figures_of(scores).items():
-        if key in _SCORE_OF_A_GUESS and figure.interval[0] <= _SCORE_OF_A_GUESS[key]:
-            panel.warnings.append(f"Its {MEASURES[key].name} is not clearly better than that of a guess.")
+    for key, figure in scores.figures().items():
+        measure = scores.measures[key]
+        if measure.guess is not None and figure.interval[0] <= measure.guess:
+            panel.warnings.append(f"Its {measure.name} is not clearly better than that of a guess.")
     return panel
 
 
@@ -138,12 +146,7 @@ def _filled(panel: Panel, scores: AnyScores | AnyPrivateScores, unit: str) -> Pa
 
 def in_words(key: str, value: float | Figure, unit: str | None = None) -> str:
     """Format a value of the measure `key`, with its interval if it has one. Only some measures show the `unit`."""
-    measure = MEASURES[key]
-    ending = f" {unit}" if unit and measure.has_unit else ""
-    if not isinstance(value, Figure):
-        return f"{value:{measure.style}}{ending}"
-    low, high = value.interval
-    return f"{value.value:{measure.style}}{ending} ({low:{measure.style}} to {high:{measure.style}})"
+    return MEASURES[key].in_words(value, unit)
 
 
 def estimated(estimate: Estimate | KappaEstimate | None, unit: str, style: str = ".1%") -> str:
@@ -179,7 +182,7 @@ def as_table(rows: Rows) -> list[str]:
 
 
 def _add_exact_classes(panel: Panel, scores: Scores) -> None:
-    figures = figures_of(scores)
+    figures = scores.figures()
 
     def words(key: str, if_unknown: str = "needs images with and without") -> str:
         value = figures.get(key, getattr(scores, key))
@@ -324,56 +327,16 @@ def _rate_charts(title: str, x_name: str, y_name: str, curves: Curves, diagonal:
     return [Chart(title, Axis(x_name, 0, 1), Axis(y_name, 0, 1), [*group, guide]) for group in groups[:_MAX_CHARTS]]
 
 
-# Regression and segmentation
-
-
-def _add_measurements(panel: Panel, scores: Figures | PrivateFigures) -> None:
-    unit = scores.measured_in
-    known = {key: value for key, value in scores if key in MEASURES and value is not None} | figures_of(scores)
-    panel.headline = {MEASURES[key].name: in_words(key, value, unit) for key, value in known.items()}
-    groups: Mapping[str, Mapping] = {"a constant guess": scores.constant_guess, **scores.by_structure}
-    for name, own in groups.items():
-        panel.details |= {f"{MEASURES[key].name}, {name}": in_words(key, value, unit) for key, value in own.items()}
-    if len(scores.plot) > 1:
-        panel.charts.append(_predicted_against_true(scores.plot, unit))
-
-    if isinstance(scores, PrivateFigures):
-        panel.preface = "These sums left the hospitals with noise, within the study's budget."
-        panel.remark = _about_noisy_measurements(scores)
-        return
+def _add_own_words(panel: Panel, scores: AnyScores | AnyPrivateScores) -> None:
+    """Add what the scores of any other task say of themselves."""
+    panel.headline, panel.details, panel.remark = scores.headline(), scores.details(), scores.remarks()
     panel.preface = _NOT_COVERED
-    panel.remark = "The constant guess is the best one for these examples: their median, or for RMSE their mean."
-    if scores.dice is not None:
-        panel.remark = (
-            f"Each is a mean over {scores.per}s. The surface distance is the 95% Hausdorff distance, where both "
-            "masks have the structure."
-        )
-
-
-def _about_noisy_measurements(scores: PrivateFigures) -> str:
-    figures = [(key, one) for key, one in scores if isinstance(one, Figure)]
-    if not figures:
-        return "They are too few to tell any score from the noise."
-    key, first = figures[0]
-    margin = in_words(key, first.margin, scores.measured_in)
-    words = f"{_NOISY_INTERVALS} The noise alone moves {MEASURES[key].in_a_sentence} by up to {margin}."
-    if scores.largest_error is None:
-        return words
-    largest = in_words("mae", scores.largest_error, scores.measured_in)
-    return f"{words} An error above {largest} counts as that much. The constant guess is the noisy median of training."
-
-
-def _predicted_against_true(groups: Sequence[Sequence[float]], unit: str | None) -> Chart:
-    """Each group has its mean true value, its mean prediction and perhaps the first and last deciles of those."""
-    names = ("the mean prediction", "one in ten is lower", "one in ten is higher")[: min(map(len, groups)) - 1]
-    lines = [Line(name, [(group[0], group[place]) for group in groups]) for place, name in enumerate(names, 1)]
-    low, high = min(map(min, groups)), max(map(max, groups))
-    if high == low:
-        high = low + max(abs(low), 1)
-    lines.append(Line("without error", [(low, low), (high, high)], "guide"))
-    ending = f", in {unit}" if unit else ""
-    title = "Predicted against true values, in groups by the true value"
-    return Chart(title, Axis(f"True{ending}", low, high), Axis(f"Predicted{ending}", low, high), lines)
+    if isinstance(scores, NoisyScores):
+        panel.preface = "These sums left the hospitals with noise, within the study's budget."
+    for plot in scores.plots():
+        lines = [Line(name, points, "guide" if name in plot.guides else "solid") for name, points in plot.lines.items()]
+        x, y = Axis(plot.x_name, plot.start, plot.x_end), Axis(plot.y_name, plot.start, plot.y_end)
+        panel.charts.append(Chart(plot.title, x, y, lines))
 
 
 # The tables of a clinical paper
@@ -391,19 +354,19 @@ def tables_of(scores: AnyScores | AnyPrivateScores, unit: str) -> dict[str, Rows
 
 
 def _by_group(scores: AnyScores | AnyPrivateScores, column: str, unit: str) -> Rows:
-    groups, measured_in = scores.by[column], getattr(scores, "measured_in", None)
-    figures = {name: figures_of(own) for name, own in groups.items()}
-    keys = [key for key in MEASURES if any(key in own for own in figures.values())]
-    counted = f"{scores.per}s" if isinstance(scores, ExactReadings) else f"{unit}s, about"
-    rows = [["Group", counted.capitalize(), *(words for key in keys for words in (MEASURES[key].name, "Gap"))]]
+    groups, measures = scores.by[column], scores.measures
+    figures = {name: own.figures() for name, own in groups.items()}
+    keys = [key for key in measures if any(key in own for own in figures.values())]
+    counted = f"{scores.per}s" if isinstance(scores, ExactScores) else f"{unit}s, about"
+    rows = [["Group", counted.capitalize(), *(words for key in keys for words in (measures[key].name, "Gap"))]]
     for name, own in groups.items():
-        count = own.images if isinstance(own, ExactReadings) else own.patients
+        count = own.images if isinstance(own, ExactScores) else own.patients
         gaps = scores.gaps.get(column, {}).get(name, {})
         row = [name, f"{max(count or 0, 0):,.0f}"]
         for key in keys:
             if key in figures[name]:
-                gap = in_words(key, gaps[key]) if key in gaps else "reference"
-                row += [in_words(key, figures[name][key], measured_in), gap]
+                gap = measures[key].in_words(gaps[key]) if key in gaps else "reference"
+                row += [measures[key].in_words(figures[name][key], scores.measured_in), gap]
             else:
                 row += ["too few to tell", ""]
         rows.append(row)

@@ -12,7 +12,7 @@ from dopafed_common.reports.adaptation import OwnModels
 from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.reports.scores import Panel, aligned, as_table, in_words, panels
 from dopafed_common.study import guarantee
-from dopafed_common.tasks.figures import MEASURES
+from dopafed_common.tasks.table import MEASURES
 
 
 def scored_models(result: Result) -> dict[str, list[Panel]]:

@@ -7,8 +7,8 @@ from dopafed_common.data.categories import group_names
 from dopafed_common.schema import Document, Text
 from dopafed_common.stages.design import Design
 from dopafed_common.stages.table import SURVEY
-from dopafed_common.tasks.private_scoring import NINETY_FIVE
-from dopafed_common.tasks.readings import Figure
+from dopafed_common.tasks.private_scoring import Z_95
+from dopafed_common.tasks.scores import Figure
 
 
 class Survey(Document):
@@ -21,10 +21,14 @@ class Survey(Document):
     @classmethod
     def of(cls, design: Design, total: NDArray[np.float64], noise: float) -> "Survey":
         """Read the counts from the survey's summed vector, whose entries have the standard deviation `noise`."""
-        names = [["patients"], design.task.surveyed(design.classes), *map(group_names, design.columns.values())]
+        names = [
+            ["patients"],
+            design.task.metrics.survey(design.classes).names,
+            *map(group_names, design.columns.values()),
+        ]
         parts = np.split(total, np.cumsum(list(map(len, names)))[:-1])
         (patients,), classes, *columns = (
-            [_count(value / scale, NINETY_FIVE * noise / scale) for value in part.tolist()]
+            [_count(value / scale, Z_95 * noise / scale) for value in part.tolist()]
             for part, scale in zip(parts, SURVEY.scales(design), strict=True)
         )
         tables = (dict(zip(*pair, strict=True)) for pair in zip(names[1:], [classes, *columns], strict=True))

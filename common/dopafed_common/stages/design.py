@@ -17,9 +17,8 @@ from dopafed_common.models.families import STUDENTS
 from dopafed_common.models.spec import Grid, ModelSpec, NetworkSpec, PixelImageSize, PixelsSpec, StudentSpec
 from dopafed_common.privacy.stage import Bound, NoiseMultiplier, Rounds, SamplingRate, Unit
 from dopafed_common.schema import Document, Hex32, Name, Text, one_of, unset
-from dopafed_common.tasks.readings import Asked
-from dopafed_common.tasks.tally import Tally
-from dopafed_common.tasks.task import Balance, Task
+from dopafed_common.tasks.scores import Levels
+from dopafed_common.tasks.task import Balance, CountsLayout, Task
 
 MIN_POOL = 10
 LearningRate = Annotated[float, Field(gt=0, le=1e6)]
@@ -82,7 +81,7 @@ class DistillationPlan(Document):
         return self
 
 
-class EvaluationPlan(Asked):
+class EvaluationPlan(Levels):
     """The table [evaluation] of a study file."""
 
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -216,7 +215,7 @@ def pool_hash(content_hashes: Iterable[str]) -> str:
     return hashlib.sha256("".join(content_hashes).encode()).hexdigest()
 
 
-class Evaluation(Asked):
+class Evaluation(Levels):
     """How the finished model is scored on the hospitals' patients."""
 
     held_out: HeldOut
@@ -294,6 +293,11 @@ class Design:
         return [""]
 
     @property
-    def tally(self) -> Tally:
+    def outputs(self) -> int:
+        """How many logits the network has."""
+        return self.task.objective.outputs(len(self.classes))
+
+    @property
+    def counts_layout(self) -> CountsLayout:
         """Return the layout of what the evaluation counts for one classifier and one group."""
-        return self.task.tally(len(self.classes), len(self.classifiers))
+        return self.task.metrics.layout(len(self.classes), len(self.classifiers))

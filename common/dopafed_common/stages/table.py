@@ -102,7 +102,7 @@ class SurveyStage(StageKind):
 
     def parts(self, design: Design) -> dict[str, int]:
         tables = {f"column {name}": len(group_names(column)) for name, column in design.columns.items()}
-        return {"patients": 1, "classes": len(design.task.surveyed(design.classes)), **tables}
+        return {"patients": 1, "classes": len(design.task.metrics.survey(design.classes).names), **tables}
 
     def scales(self, design: Design) -> list[float]:
         """Return each part's scale. A patient's part is at most 1 long unscaled, and their whole vector scaled."""
@@ -110,7 +110,7 @@ class SurveyStage(StageKind):
         others = ((1 - _COUNT_SHARE) / max(tables, 1)) ** 0.5
         return [
             _COUNT_SHARE**0.5 if tables else 1,
-            others * design.task.survey_scale(design.classes),
+            others * design.task.metrics.survey(design.classes).scale,
             *[others] * len(design.columns),
         ]
 
@@ -157,11 +157,12 @@ class StatisticsStage(StageKind):
     def layout(self, design: Design) -> dict[str, Part]:
         """Return the parts that a study has, in their order."""
         model, counted, looks = design.model, design.task.words.counted, "an average of what the images show"
-        parts = {"counts": Part(design.task.counted(len(design.classes)), 1, counted, counted)}
+        task, classes = design.task, len(design.classes)
+        parts = {"counts": Part(len(task.objective.counts(task.labels.blank(classes), classes)), 1, counted, counted)}
         if model.centred_features and not (design.has_pool or design.is_continued):
             parts["features"] = Part(model.centred_features, 8, "the mean feature", looks, max_squared_length=2)
-        if design.measures_appearance and model.outlines:
-            parts["descriptor"] = Part(model.outlines.features, 5, "the mean token", looks)
+        if design.measures_appearance and model.segmenter:
+            parts["descriptor"] = Part(model.segmenter.features, 5, "the mean token", looks)
         elif design.measures_appearance:
             parts["descriptor"] = Part(HISTOGRAM_BINS, 5, "the mean histograms of greys, colours and edges", looks)
         if design.measures_field_of_view:
@@ -205,7 +206,7 @@ class TrainingStage(StageKind):
         return design.trains
 
     def parts(self, design: Design) -> dict[str, int]:
-        return {"gradient": design.model.parameters(len(design.classes))}
+        return {"gradient": design.model.parameters(design.outputs)}
 
     def inputs(self, design: Design) -> list[Input]:
         return [design.model.input]
@@ -217,7 +218,7 @@ class TrainingStage(StageKind):
                 f"The model has {size:,} parameters, and the most is {MAX_DIMENSIONS:,}. Train fewer of them."
             )
         family, per, training = design.model.family, design.model.input.per, asked.training
-        usual = design.task.clip or family.clip(design.unit, design.balance, per)
+        usual = design.task.objective.clip or family.clip(design.unit, design.balance, per)
         clip = training.clip or usual * design.model.gradient_scale
         return Recipe(training.rounds or family.rounds, clip, None, training.sampling_rate or family.sampling_rate)
 
@@ -319,20 +320,20 @@ class EvaluationStage(StageKind):
         return design.evaluation is not None
 
     def parts(self, design: Design) -> dict[str, int]:
-        return {spec.kind: len(design.groups) * design.tally.size for spec in design.classifiers}
+        return {spec.kind: len(design.groups) * design.counts_layout.size for spec in design.classifiers}
 
     def inputs(self, design: Design) -> list[Input]:
         return [spec.scored_input for spec in design.classifiers]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         rounds = REPEATS
-        if design.tally.layout():  # A further round comes first, to find where the scores lie.
+        if design.counts_layout.moves_edges:  # A further round comes first, to find where the scores lie.
             rounds += 1
         return Recipe(rounds, 1.0, None if design.validation else asked.evaluation.share)
 
     def contents(self, design: Design) -> str:
         whom = f"{design.unit}s" if design.validation else f"held-out {design.unit}s"
-        return f"{design.task.words.tallied} on {whom}"
+        return f"{design.task.words.evaluated} on {whom}"
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         assert design.evaluation is not None

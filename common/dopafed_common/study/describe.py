@@ -15,7 +15,7 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     """Return what a study says, by subject. The `missed` stages had no complete round, and so made nothing."""
     model, design = terms.model, terms.design
     mu = gaussian_mu(terms.privacy.epsilon, terms.privacy.delta) / terms.privacy.hospitals_per_patient
-    found = terms.about.facts | model.task.facts(terms.classes)
+    found = terms.about.facts | model.task.words.facts(terms.classes)
     per = model.input.per
     if per.description:
         found["Examples"] = per.description

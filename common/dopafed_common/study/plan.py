@@ -286,7 +286,7 @@ class Plan(NamesTask):
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
-        problem = self.classes and self.task.problem(self.classes)
+        problem = self.classes and self.task.labels.problem(self.classes)
         if problem:
             raise ValueError(problem)
         # A simulation may still find that the data is of exams.

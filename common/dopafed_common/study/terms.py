@@ -71,6 +71,11 @@ class Terms(Stored):
     measures_field_of_view: bool = False
     measures_appearance: bool = False
 
+    @property
+    def outputs(self) -> int:
+        """How many logits the network has."""
+        return self.model.task.objective.outputs(len(self.classes))
+
     def stage(self, name: str) -> Stage:
         """Return the stage with this name."""
         return next(stage for stage in self.stages if stage.name == name)
@@ -159,7 +164,7 @@ class Terms(Stored):
             raise ValueError(problem)
         if (self.model.thresholds or self.model.calibration) and not self.validation:
             raise ValueError("thresholds and calibration are not for a study to set; see `dopafed calibrate`")
-        segments_volumes = self.model.outlines and self.model.outlines.is_of_volumes
+        segments_volumes = self.model.segments_volumes
         if self.measures_field_of_view and not (segments_volumes and self.trains):
             raise ValueError("measures_field_of_view: should be set only if a model is trained to segment volumes")
         if self.measures_appearance and (self.model.centred_features or not self.trains):
@@ -178,13 +183,13 @@ class Terms(Stored):
             augmentation=self.augmentation,
             distillation=self.distillation,
         )
-        problem = self.model.task.problem(self.classes)
+        problem = self.model.task.labels.problem(self.classes)
         if problem:
             raise ValueError(problem)
-        key = self.model.task.undeclared
+        key = self.model.task.labels.undeclared
         if key:
             raise ValueError(f"model: lacks a key such as {key}")
-        if self.model.outlines and self.model.outlines.structures != self.classes:
+        if self.model.segmenter and self.model.segmenter.structures != self.classes:
             raise ValueError("model.structures: should be the classes")
         for stage in self.stages:
             problem = STAGES[stage.name].problem(self.design, stage)

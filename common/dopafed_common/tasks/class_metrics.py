@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit, ndtr
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.tasks.classes import ClassPredictor
 from dopafed_common.tasks.clinical import MAX_CLASSES, of_exact_scores, of_noisy_bins
 from dopafed_common.tasks.exact_scoring import RESAMPLES, Resampled, effective_patients, ratio, weightings
@@ -198,6 +198,7 @@ class ConfusionLayout(CountsLayout):
     """The edges of each ranked class, once they have moved."""
     bin_noise: float = 1
     """How many times more noise the bins have than the rest."""
+    moves_edges = True
     counts_answers: ClassVar[bool]
     """Whether the vector ends with the counts of right and of wrong answers."""
 

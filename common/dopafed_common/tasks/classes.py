@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
-from dopafed_common.data.classes import Target, classes_of, targets_of
+from dopafed_common.data.categories import Target, classes_of, targets_of
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, Text, absent
@@ -71,7 +71,7 @@ class ClassLabels(Labels):
                 groups[spellings[class_key(name)]].append(record)
         return groups
 
-    def infer(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def infer(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         return {"classes": classes_of(records, listing.columns)}
 
 

@@ -14,13 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from dopafed_common.data.classes import Target
-from dopafed_common.data.groups import columns_of, group_names, groups_of
+from dopafed_common.data.categories import Target, columns_of, group_names, groups_of
+from dopafed_common.data.example_types import Scope
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.per import Scope
-from dopafed_common.data.reading import Reading
-from dopafed_common.data.records import Record
-from dopafed_common.data.sources import files_of
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Record, files_of
 from dopafed_common.errors import UserError
 from dopafed_common.tasks.scores import ExactScores, Floats, Levels, Measure, Patients
 from dopafed_common.tasks.task import Metrics, Outcomes, Targets, Task
@@ -155,7 +153,7 @@ def subjects_of(
     task: Task,
     listing: Listing,
     records: Sequence[Record],
-    reading: Reading,
+    reading: ReadOptions,
     classes: Sequence[str],
     scope: Scope,
     by: str | None = None,

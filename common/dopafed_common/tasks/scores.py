@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from dopafed_common.data.per import IMAGE, PerName
+from dopafed_common.data.example_types import IMAGE, ExampleTypeName
 from dopafed_common.schema import Document, Text, absent, unset
 
 Floats = NDArray[np.float64]
@@ -52,6 +52,8 @@ class Measure(NamedTuple):
     is_share: bool = True
     """Whether it lies between 0 and 1."""
     has_unit: bool = False
+    guess: float | None = None
+    """What a model scores that has learned nothing, if that does not depend on the data."""
 
     @property
     def in_a_sentence(self) -> str:
@@ -81,7 +83,8 @@ class Plot(NamedTuple):
     y_end: float
     lines: Mapping[str, Sequence[Sequence[float]]]
     """Each line's points, by its name."""
-    dashed: Collection[str] = ()
+    guides: Collection[str] = ()
+    """The names of the lines that are only there for comparison."""
     start: float = 0
 
 
@@ -203,7 +206,7 @@ class ExactScores(ScoreDocument):
     source: Text
     images: Annotated[int | None, Field(exclude_if=absent)] = None
     """How many examples were scored. It is absent where these repeat the private scores."""
-    per: Annotated[PerName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
+    per: Annotated[ExampleTypeName, Field(exclude_if=lambda name: name == IMAGE.name)] = IMAGE.name
     intervals: Annotated[dict[Text, Interval], Field(exclude_if=unset)] = Field(default={})
     """The 95% intervals of the headline scores."""
     margins: Annotated[dict[Text, float], Field(exclude_if=unset)] = Field(default={})
@@ -282,7 +285,7 @@ Kappa = Annotated[float, Field(ge=-1, le=1)]
 _CLASS_MEASURES = {
     "accuracy": Measure("Accuracy", ".1%"),
     "balanced_accuracy": Measure("Balanced accuracy", ".1%"),
-    "auc": Measure("AUC", ".3f"),
+    "auc": Measure("AUC", ".3f", guess=0.5),
 }
 
 

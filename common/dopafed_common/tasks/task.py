@@ -12,25 +12,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.example_types import IMAGES, ExampleType, Scope
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.listing import Listing, label_file, survey
+from dopafed_common.data.listing import Listing, label_file, list_examples
 from dopafed_common.data.masks.canvas import Size
-from dopafed_common.data.per import IMAGES, Per, Scope
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.meanings import Meanings
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
-from dopafed_common.inference.mask_files import MaskFile
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.scores import ExactScores, Floats, Levels, Measure, NoisyScores, Patients
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from dopafed_common.data.masks.writing import MaskFile
 
 Balance = Literal["weights", "thresholds"]
 Targets = NDArray[np.int64]
@@ -58,13 +59,13 @@ class Labels(ABC):
         """Return why a study cannot have these classes, or None if it can."""
 
     @abstractmethod
-    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
         """Return the reader of one row's label, which may be in one cell or in several."""
 
     def list_examples(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope = IMAGES,
         extra_column: str | None = None,
@@ -73,11 +74,11 @@ class Labels(ABC):
         """Return the sound records of the dataset at `data`, together with its problems."""
         table = label_file(data)
         meanings = self.meanings(reading, classes, table is not None and table.suffix.lower() == ".xlsx")
-        found = survey(
+        found = list_examples(
             data,
             reading,
             classes=meanings.classes,
-            multi_label=meanings._multi_label,
+            multi_label=meanings.multi_label,
             extra_column=extra_column,
             scope=scope,
             meanings=meanings,
@@ -93,7 +94,7 @@ class Labels(ABC):
         """Return any valid target, for a trial without patients."""
         return np.array(0)
 
-    def inspect(self, record: Record, classes: Sequence[str], per: Per) -> tuple[Record, dict[str, Size]]:
+    def inspect(self, record: Record, classes: Sequence[str], per: ExampleType) -> tuple[Record, dict[str, Size]]:
         """Read any files that hold the label, and return the completed record and each structure's size in them.
 
         Raise ImageError if such a file is unfit.
@@ -104,7 +105,7 @@ class Labels(ABC):
         """Return the records by their labels, in the groups that `data check` counts and shows."""
         return {}
 
-    def infer(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def infer(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         """Return the keys of a study file that a simulation takes from the data, unless its study declares them."""
         return {"classes": self.default_classes}
 
@@ -179,6 +180,9 @@ class Objective(ABC):
 class CountsLayout(ABC):
     """One model's part of the evaluation's vector. A patient's parts together have a norm of at most 1."""
 
+    moves_edges: ClassVar[bool] = False
+    """Whether the server moves the edges of its bins after a first round, to where the scores lie."""
+
     @property
     @abstractmethod
     def size(self) -> int: ...
@@ -203,8 +207,6 @@ class CountsLayout(ABC):
 
         With `levels`, they include any operating points.
         """
-
-    # The server may move a layout's bins after the first round. Most layouts have none that move.
 
     def better_edges(self, first: Floats) -> bytes:
         """Return the edges of bins that suit a first noisy sum, as they go into a query."""
@@ -285,7 +287,7 @@ class Answer:
     """A number for each of the predictor's `columns`."""
     details: dict[str, Any] = field(default_factory=dict)
     """The further keys of the JSON that `serve` returns."""
-    mask: MaskFile | None = None
+    mask: "MaskFile | None" = None
 
 
 class Predictor(ABC):

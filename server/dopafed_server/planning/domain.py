@@ -198,7 +198,7 @@ def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
     mean_distance = 1 - noisy.length / noisy.patients
     error = 2 * math.hypot(noisy.patients_noise, noisy.noise / noisy.precision) / noisy.patients
     high = _LIMIT_OVER_MEAN * max(mean_distance + error, error)
-    low = _LIMIT_OVER_MEAN * (mean_distance - error) if spec.per == "image" and not spec.outlines else 0
+    low = _LIMIT_OVER_MEAN * (mean_distance - error) if spec.per == "image" and not spec.segmenter else 0
     limit = min(max(usual_limit(spec) or high, low), high, 1)
     # Noise has turned the centre away from every image. It is uncertain by how much.
     margin = 2 * (1 - noisy.precision**2) / (noisy.precision * math.sqrt(len(noisy.total)))

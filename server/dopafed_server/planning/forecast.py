@@ -10,7 +10,6 @@ import math
 import secrets
 from typing import Annotated, Literal
 
-from dopafed_common.tasks.figures import MEASURES, AnyPrivateScores, Figure, Measure
 from pydantic import Field
 
 from dopafed_common.inputs.machine import Machine
@@ -24,8 +23,9 @@ from dopafed_common.study.describe import describe
 from dopafed_common.study.guarantee import Guarantee, guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.private_scoring import NINETY_FIVE
-from dopafed_common.tasks.scores import Estimate, KappaEstimate, PrivateScores
+from dopafed_common.tasks.private_scoring import Z_95
+from dopafed_common.tasks.scores import Estimate, Figure, KappaEstimate, Measure, PrivateScores
+from dopafed_common.tasks.table import MEASURES, AnyPrivateScores
 from dopafed_common.tasks.task import Task
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.enrolment.cards import MissingCards, missing_cards
@@ -122,7 +122,7 @@ def forecast(planned: Terms, patients: int | None, home: ServerHome | None = Non
     training = patients and patients - round(patients * share)
     received = terms.distillation.pool.size if terms.distillation else 0
     if terms.trains:
-        received += len(weights_of(build(terms.model, len(terms.classes)))) * (terms.stage("training").rounds + 1)
+        received += len(weights_of(build(terms.model, terms.outputs))) * (terms.stage("training").rounds + 1)
     found = Forecast(
         study=terms.name,
         privacy=guarantee(planned),
@@ -158,14 +158,14 @@ def _verdict(is_enough: bool, is_usable: bool) -> Verdict:
 
 def _survey(terms: Terms) -> dict[str, float]:
     stage = terms.stage("survey")
-    margin = NINETY_FIVE * noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
+    margin = Z_95 * noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds)
     parts = zip(SURVEY.parts(terms.design).items(), SURVEY.scales(terms.design), strict=True)
     return {name: margin / scale for (name, size), scale in parts if size}
 
 
 def noise_curve(terms: Terms) -> NoiseCost | None:
     """Return the measured cost of noise for the study's family, if there is one and the task has an accuracy."""
-    return terms.model.family.noise_cost if "accuracy" in terms.model.task.measures else None
+    return terms.model.family.noise_cost if "accuracy" in terms.model.task.metrics.measures else None
 
 
 def _training(terms: Terms, patients: int) -> Training:
@@ -179,7 +179,8 @@ def _training(terms: Terms, patients: int) -> Training:
             verdict=_verdict(cost <= SMALL_COST, cost <= LARGE_COST),
             cost=cost,
             cost_range=[max(end, 0.0) for end in curve.range(ratio)],
-            is_measured=terms.model.task.main_measure(terms.optimiser.balance) == "accuracy" and not terms.start_from,
+            is_measured=terms.model.task.metrics.main_measure(bool(terms.optimiser.balance)) == "accuracy"
+            and not terms.start_from,
         )
     limits = family.hopeless_and_ample
     if limits is None:
@@ -196,14 +197,16 @@ def _enough_to_train(terms: Terms) -> float | None:
 
 
 def _typical_scores(terms: Terms, patients: int) -> AnyPrivateScores:
-    stage, tally = terms.stage("evaluation"), terms.design.tally
+    stage, layout = terms.stage("evaluation"), terms.design.counts_layout
     noise = noise_of_mean(terms, stage, [len(terms.hospitals)] * stage.rounds) * len(terms.design.groups) ** 0.5
-    return tally.scores(tally.typical(patients), noise, terms.classes, terms.ordered)
+    return layout.scores(layout.typical(patients), noise, terms.classes, terms.ordered)
 
 
 def _evaluation(terms: Terms, patients: int) -> Evaluation:
     scores = _typical_scores(terms, patients)
-    estimates = {key: getattr(scores, key) for key in terms.model.task.measures if key in type(scores).model_fields}
+    estimates = {
+        key: getattr(scores, key) for key in terms.model.task.metrics.measures if key in type(scores).model_fields
+    }
     if isinstance(scores, PrivateScores):
         estimates |= {"kappa": scores.kappa} if terms.ordered else {}
         estimates["auc"] = estimates.pop("auc")  # In the order of a result's summary.
@@ -219,12 +222,12 @@ def _uncertainty(estimate: Estimate | KappaEstimate | Figure | None) -> Uncertai
 
 def _half_width(terms: Terms, patients: int) -> float | None:
     """Return half the length of the first score's interval, relative to the score unless that is a share."""
-    key = terms.model.task.measures[0]
+    key, measure = _first_measure(terms.model.task)
     estimate = getattr(_typical_scores(terms, patients), key)
     found = _uncertainty(estimate)
     if found is None:
         return None
-    return found.with_sampling / (1 if MEASURES[key].is_share else estimate.value)
+    return found.with_sampling / (1 if measure.is_share else estimate.value)
 
 
 def _enough_to_score(terms: Terms) -> int:
@@ -234,6 +237,11 @@ def _enough_to_score(terms: Terms) -> int:
 
     counts = [math.ceil(1.02**power) for power in range(math.ceil(math.log(_MAX_PATIENTS, 1.02)))]
     return counts[min(bisect.bisect(counts, False, key=is_enough), len(counts) - 1)]
+
+
+def _first_measure(task: Task) -> tuple[str, Measure]:
+    """Return the task's first headline score that the private evaluation has, with its key."""
+    return next(item for item in task.metrics.measures.items() if item[0] in task.metrics.noisy.model_fields)
 
 
 def _rounded(patients: float | None, share: float) -> int | None:
@@ -252,7 +260,7 @@ def _warnings(terms: Terms, found: Forecast) -> list[str]:
         warnings.append(found.votes.warning)
     scoring = found.evaluation
     if scoring:
-        half_width, name = _half_width(terms, scoring.patients), MEASURES[terms.model.task.measures[0]].in_a_sentence
+        half_width, name = _half_width(terms, scoring.patients), _first_measure(terms.model.task)[1].in_a_sentence
         if half_width is None or half_width > _WIDE:
             words = f"give {name} only to ± {half_width:.0%}" if half_width else "are too few to score"
             warnings.append(
@@ -343,7 +351,7 @@ def _enough_words(enough: Enough, unit: str, has_curve: bool, task: Task) -> lis
     if enough.training:
         parts.append(f"{enough.training:,} {aim}")
     if enough.evaluation:
-        parts.append(f"{enough.evaluation:,} to know {MEASURES[task.measures[0]].in_a_sentence} to ± {NARROW:.0%}")
+        parts.append(f"{enough.evaluation:,} to know {_first_measure(task)[1].in_a_sentence} to ± {NARROW:.0%}")
     return [f"Enough {unit}s, over all hospitals: about {', and '.join(parts)}."] if parts else []
 
 

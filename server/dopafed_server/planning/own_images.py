@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from dopafed_common.tasks.exact_report import Who, who_of
 from numpy.typing import NDArray
 
 from dopafed_common.data.categories import Target
@@ -21,7 +20,7 @@ from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.files import content_hash, is_in_archive, read_file
 from dopafed_common.data.images import as_png, decode
 from dopafed_common.data.instances import Files, as_strip, spread
-from dopafed_common.data.listing import read_pool
+from dopafed_common.data.listing import read_pool, require_no_problems
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, masks_of, place_of
 from dopafed_common.display import Progress
@@ -32,6 +31,7 @@ from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.stages.design import MIN_POOL, Distillation, PoolPin, pool_hash
 from dopafed_common.study.plan import ModelPlan, Plan
+from dopafed_common.tasks.exact_scoring import Subjects, subjects_of
 from dopafed_server.planning.domain import MAX_EXAMPLES, Descriptors, acquisition_domain, descriptors_of
 from dopafed_server.planning.proposal import require_complete
 from dopafed_server.student.settings import distillation_terms
@@ -140,7 +140,7 @@ class OwnImages:
     voting_pool: VotingPool | None
     test: list[Source]
     test_labels: list[Target]
-    who: Who = field(default_factory=Who)
+    who: Subjects = field(default_factory=Subjects)
     field_of_view: list[float] | None = None
     """The range that the study declares."""
 
@@ -172,13 +172,17 @@ class OwnImages:
         if plan.data.test is None or plan.only_surveys:
             return self
         (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
-        listing = plan.task.listing(Path(plan.data.test), reading, classes, plan.model.scope)
+        listing = require_no_problems(
+            plan.task.labels.list_examples(Path(plan.data.test), reading, classes, plan.model.scope)
+        )
         records = listing.split("test")
         if not records:
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-        test, labels = [record.path for record in records], plan.task.targets(records, classes, listing.source)
+        test, labels = [record.path for record in records], plan.task.labels.targets(records, classes, listing.source)
         by = plan.evaluation.by if plan.evaluation else None
-        who = who_of(plan.task, listing, records, plan.data.test_reading, classes, plan.model.scope, by, plan.columns)
+        who = subjects_of(
+            plan.task, listing, records, plan.data.test_reading, classes, plan.model.scope, by, plan.columns
+        )
         return replace(self, test=test, test_labels=labels, who=who)
 
     def test_pin(self) -> str:

@@ -22,8 +22,8 @@ from dopafed_server.planning.earlier import earlier_model, validation_of
 
 def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
     """Return the plan's classes and hospitals, or refuse a plan that lacks them. Only a simulation's may."""
-    classes = plan.classes or plan.task.default_classes
-    key = plan.task.undeclared
+    classes = plan.classes or plan.task.labels.default_classes
+    key = plan.task.labels.undeclared
     if key:
         raise UserError(f"The study file lacks what {plan.task.name} needs. Add a line such as: {key}")
     if classes is None or plan.hospitals is None:
@@ -49,7 +49,7 @@ def propose(
     if asked.by and asked.by not in plan.columns:
         raise UserError(f'evaluation.by: declare its groups under [columns], such as: {asked.by} = ["first", "second"]')
     trains = plan.trains or (plan.learns and distillation is None)
-    segments_volumes = model.outlines is not None and model.outlines.is_of_volumes
+    segments_volumes = model.segments_volumes
     knows_field_of_view = plan.field_of_view or plan.data.test or pool_hash
     is_scored = plan.validates or (asked.share and plan.learns)
     design = Design(

@@ -9,8 +9,6 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-from dopafed_common.tasks.figures import AnyPrivateScores
-from dopafed_common.tasks.subgroups import with_groups
 from numpy.typing import NDArray
 
 from dopafed_common.display import Progress
@@ -20,8 +18,7 @@ from dopafed_common.reports.result import NoisyVotes, Span
 from dopafed_common.reports.survey import Survey
 from dopafed_common.stages.table import joined
 from dopafed_common.study.terms import Terms
-from dopafed_common.tasks.clinical import of_noisy_bins
-from dopafed_common.tasks.scores import PrivateScores
+from dopafed_common.tasks.table import AnyPrivateScores
 from dopafed_server.rounds.journal import Journal, State
 from dopafed_server.run_folder import Job
 from dopafed_server.stages.conclusion import Trained, conclude, give_domains, trained_from
@@ -37,7 +34,7 @@ class Evaluating(Repeated):
     def __init__(
         self, terms: Terms, stage: Stage, state: State, history: Sequence[Span], weights: Callable[[], list[bytes]]
     ) -> None:
-        super().__init__(terms, stage, state, history, lambda: joined([*weights(), *filter(None, self._layouts())]))
+        super().__init__(terms, stage, state, history, lambda: joined([*weights(), *filter(None, self._edges())]))
         self._state, self._design = state, terms.design
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
@@ -52,48 +49,31 @@ class Evaluating(Repeated):
             return {}
         later = sum(span.length for span in self._complete()) - 1
         totals, firsts = self._parts(self._total), self._parts(self._state.get(_FIRST, mean[0]))
-        for place, ((name, classifier), layout) in enumerate(zip(classifiers.items(), self._layouts(), strict=True)):
+        for place, ((name, classifier), edges) in enumerate(zip(classifiers.items(), self._edges(), strict=True)):
             if classifier is None:
                 continue
-            tally = classifier.tally(design.tally).laid_out(layout if later else b"")
+            asked = classifier.counts_layout(len(classifiers)).with_edges(edges if later else b"")
             pairs = (
-                tally.with_first(first, total - first, later)
+                asked.averaged(first, total - first, later)
                 for first, total in zip(firsts[:, place], totals[:, place], strict=True)
             )
-            (tally, *_), means = zip(*pairs, strict=True)
-            whole = tally.scores(np.sum(means, axis=0), mean[1] * len(means) ** 0.5, terms.classes, terms.ordered)
-            if isinstance(whole, PrivateScores):
-                whole = _with_clinical(whole, terms)
+            (layout, *_), means = zip(*pairs, strict=True)
+            noise = mean[1] * len(means) ** 0.5
+            whole = layout.scores(np.sum(means, axis=0), noise, terms.classes, terms.ordered, terms.evaluation)
             column = terms.evaluation.by
             if column:
-                groups = (tally.scores(own, mean[1], terms.classes, terms.ordered) for own in means)
-                whole = with_groups(whole, column, dict(zip(design.groups, groups, strict=True)))
+                groups = (layout.scores(own, mean[1], terms.classes, terms.ordered) for own in means)
+                whole = whole.with_groups(column, dict(zip(design.groups, groups, strict=True)))
             found[name] = whole
         return found
 
     def _parts(self, total: NDArray[np.float64]) -> NDArray[np.float64]:
         return total.reshape(len(self._design.groups), len(self._design.classifiers), -1)
 
-    def _layouts(self) -> list[bytes]:
+    def _edges(self) -> list[bytes]:
         if _FIRST not in self._state:
             return [b""] * len(self._design.classifiers)
-        return list(map(self._design.tally.refined, self._parts(self._state[_FIRST]).sum(axis=0)))
-
-
-def _with_clinical(scores: PrivateScores, terms: Terms) -> PrivateScores:
-    """Add operating points and calibration. With two classes, the second's bins are the first's, mirrored."""
-    assert terms.evaluation is not None
-    bins = dict(scores.bins)
-    own = bins.get(terms.classes[0])
-    if len(terms.classes) == 2 and not terms.model.multi_label and own:
-        mirrored = {
-            "edges": [1 - edge for edge in own.edges[::-1]],
-            "without": own.having[::-1],
-            "having": own.without[::-1],
-        }
-        bins[terms.classes[1]] = own.model_copy(update=mirrored)
-    clinical = {name: of_noisy_bins(one, terms.evaluation) for name, one in list(bins.items())[:40]}
-    return scores.model_copy(update={"bins": bins, "clinical": clinical})
+        return list(map(self._design.counts_layout.better_edges, self._parts(self._state[_FIRST]).sum(axis=0)))
 
 
 class Aggregator(Protocol):

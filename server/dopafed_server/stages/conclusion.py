@@ -9,21 +9,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from dopafed_common.tasks.exact_report import reported
-from dopafed_common.tasks.figures import AnyPrivateScores, AnyScores
 from numpy.typing import NDArray
 
 from dopafed_common.display import STUDENT as TRAINING_STUDENT
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.classifier import Classifier
+from dopafed_common.models.classifier import Classifier, MaskModel
 from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain, domain_in
 from dopafed_common.models.model import weights_of
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
 from dopafed_common.reports.overlays import SHOWN, attention_figures, mask_figures
 from dopafed_common.reports.result import NoisyVotes, Outcome, Span, Student, TestSetProblem, result_of, versions
 from dopafed_common.reports.survey import Survey
+from dopafed_common.tasks.exact_scoring import complete_scores
+from dopafed_common.tasks.table import AnyPrivateScores, AnyScores
 from dopafed_server.planning.domain import appearance_of, field_of_view_of
 from dopafed_server.run_folder import Job
 from dopafed_server.stages.statistics import Statistics
@@ -100,7 +100,7 @@ def conclude(
         if job.test_labels:
             answers = classifier.outcomes(inputs)
             plain = classifier.score(answers, job.test_labels, source, terms.ordered)
-            exact = reported(classifier.task, plain, answers, job.test_labels, terms.classes, job.who, job.asked)
+            exact = complete_scores(classifier.task, plain, answers, job.test_labels, terms.classes, job.who, job.asked)
             return exact, evaluation
         return evaluation.plainly() if evaluation else None, evaluation
 
@@ -115,7 +115,7 @@ def conclude(
         student = Student(test=test, evaluation=evaluation, network=network, images=trained.student_images)
     test, evaluation = scores(MODEL, job.inputs.test)
     model = trained.classifiers.get(MODEL)
-    if terms.model.outlines and model:
+    if isinstance(model, MaskModel):
         images = mask_figures(model, job.inputs.test)
     outcome = Outcome(
         history=history,

@@ -15,6 +15,7 @@ from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.stages.table import STATISTICS
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.task import Start
 from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.domain import NoisyMean
 from dopafed_server.rounds.journal import State
@@ -56,7 +57,7 @@ class Statistics(Repeated):
 
     def patients(self) -> float:
         """Return the noisy number of patients in all hospitals."""
-        return self._terms.model.task.patients(*self._counts())
+        return self._terms.model.task.objective.patients(*self._counts())
 
     def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         """Bound the patients behind a sum by its own count, and by the count of the rounds before it."""
@@ -69,9 +70,9 @@ class Statistics(Repeated):
             return math.inf
         return self._upper_count(*self._counts())
 
-    def shares(self) -> NDArray[np.float64]:
-        """Return the noisy share of the patients in each class, or what the task counts in place of classes."""
-        return self._terms.model.task.shares(*self._counts())
+    def start(self) -> Start:
+        """Return what the noisy counts set in the model and its training."""
+        return self._terms.model.task.objective.start(*self._counts(), self._terms.optimiser.balance)
 
     def feature_sum(self) -> NDArray[np.float64]:
         """Return the noisy sum of the patients' features, up to a factor. It is empty if the study has none."""
@@ -93,7 +94,7 @@ class Statistics(Repeated):
         total, noise = mean
         counts, count_noise = self._counts()
         scale = math.sqrt(part.max_squared_length) * STATISTICS.scales(design)[name]
-        patients_noise = design.task.patients(np.zeros_like(counts), count_noise)
+        patients_noise = design.task.objective.patients(np.zeros_like(counts), count_noise)
         return NoisyMean(self._part(name, total) / scale, noise / scale, self.patients(), patients_noise)
 
     def _part(self, name: str, total: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -114,5 +115,5 @@ class Statistics(Repeated):
 
     def _upper_count(self, counts: NDArray[np.float64], noise: float) -> float:
         """Add ten standard deviations to the count, and double it for patients whose files were away at the time."""
-        task = self._terms.model.task
-        return 2 * (task.patients(counts, noise) + 10 * task.patients(np.zeros_like(counts), noise))
+        objective = self._terms.model.task.objective
+        return 2 * (objective.patients(counts, noise) + 10 * objective.patients(np.zeros_like(counts), noise))

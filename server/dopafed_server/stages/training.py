@@ -45,7 +45,7 @@ class Training:
         self._pool = pool
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(terms.optimiser.seed)
-            self._network = build(terms.model, len(terms.classes))
+            self._network = build(terms.model, terms.outputs)
         if checkpoint:
             self._network.load_state_dict(checkpoint.weights, strict=False)
 
@@ -76,16 +76,13 @@ class Training:
             return None
         late = state["training.late_steps"][0]
         weights = state[LATE_TOTAL] / late if late else state[WEIGHTS]
-        balance = self._terms.optimiser.balance
-        if not balance:
-            return self._encoded(weights)
-        return self._encoded(weights, self._terms.model.task.buffers_in_use(self._statistics.shares(), balance))
+        return self._encoded(weights, self._statistics.start().final_buffers)
 
     def _start(self) -> None:
         model = self._terms.model
         if model.centred_features and not self._terms.start_from:
             fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
-        self._set(self._terms.model.task.buffers_in_training(self._statistics.shares(), self._terms.optimiser.balance))
+        self._set(self._statistics.start().buffers)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
         self._state |= {
@@ -103,7 +100,7 @@ class Training:
         if self._terms.optimiser.learning_rate is not None:
             return self._terms.optimiser.learning_rate / batch
         for_noise = model.family.noise_drift / (noise_factor * stage.noise_multiplier * math.sqrt(stage.rounds))
-        scale = model.task.step_scale(self._statistics.shares())
+        scale = self._statistics.start().step_scale
         return scale * min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
 
     def _encoded(self, weights: NDArray[np.float64], changes: Buffers | None = None) -> bytes:

@@ -8,7 +8,6 @@ import math
 from typing import Literal
 
 import numpy as np
-from dopafed_common.tasks.of_classes import OfClasses
 from numpy.typing import NDArray
 from sklearn.metrics import auc, roc_curve
 
@@ -20,6 +19,7 @@ from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
+from dopafed_common.tasks.task import Task
 
 _FALSE_ALARMS = 0.01
 _MIN_PATIENTS = 20
@@ -57,7 +57,7 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
     """Train so many models with the study's noise and as many without, and attack them all."""
     terms, cohort, test = compared.terms(compared.plan.privacy.epsilon), compared.cohort, compared.test
     task = terms.model.task
-    if not isinstance(task, OfClasses):
+    if not task.labels.are_names:
         raise UserError(f"Membership inference is for classes, and not for {task.name}. The canaries test any task.")
     if len(cohort.groups) < _MIN_PATIENTS:
         raise UserError(f"Membership inference needs at least {_MIN_PATIENTS} training {terms.privacy.unit}s.")
@@ -71,7 +71,7 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
             (model,) = trainer.models(terms, method, _CASES[method.key], [np.flatnonzero(chosen)], random)
             confidence.append(_confidence(task, model, compared))
             accuracies.append(
-                dict(task.score(model.outcomes(test.inputs), test.targets, terms.classes, "test"))["accuracy"]
+                dict(task.metrics.score(model.outcomes(test.inputs), test.targets, terms.classes, "test"))["accuracy"]
             )
             progress(f"Training: {method.name}", done, models)
         area, found = attacked(np.array(confidence), members)
@@ -90,11 +90,16 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
     )
 
 
-def _confidence(task: OfClasses, model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
+def _confidence(task: Task, model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
     """Return for each patient the mean log-odds that the model gives their true labels."""
     cohort = compared.cohort
     probabilities = np.nan_to_num(model.classify(cohort.inputs.numpy())).astype(np.float64).clip(1e-30)
-    images = task.confidence(probabilities, cohort.labels.numpy())
+    truth = np.array([task.objective.output_targets(label, probabilities.shape[1]) for label in cohort.labels.numpy()])
+    if task.objective.link == "softmax":
+        images = np.log((probabilities * truth).sum(axis=1) / (probabilities * (1 - truth)).sum(axis=1))
+    else:  # A finding that is unknown counts as zero.
+        log_odds = np.log(probabilities / (1 - probabilities).clip(1e-7))
+        images = np.nan_to_num(log_odds * (2 * truth - 1)).mean(axis=1)
     return np.array([images[group].mean() for group in cohort.groups])
 
 

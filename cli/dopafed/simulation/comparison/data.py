@@ -85,13 +85,13 @@ class ComparisonData:
         groups = grouped((record.patient for record in records), plan.unit)
         firsts = [group[0] for group in groups]
         identities = [records[first].patient or content_hash(paths[first]) for first in firsts]
-        labels = torch.tensor(plan.task.targets(records, classes, listing.source))
+        labels = torch.tensor(plan.task.labels.targets(records, classes, listing.source))
         cohort = Cohort(inputs[model.input], labels, groups, identities, list(map(str, paths)))
         counted = replace(cohort, inputs=inputs[model.fixed_input])
         hospitals = np.repeat(np.arange(len(shared.shares)), [len(share) for share in shared.shares.values()])
         shares = [np.flatnonzero(hospitals[firsts] == hospital) for hospital in range(len(shared.shares))]
 
-        targets = own.test_labels or plan.task.targets(listing.split("test"), classes, listing.source)
+        targets = own.test_labels or plan.task.labels.targets(listing.split("test"), classes, listing.source)
         fixed = at_server.test
         if model.fixed_input != model.input:
             fixed = InputReader(model.fixed_input, server).read(test, progress=progress)

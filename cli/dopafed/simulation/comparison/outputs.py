@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from dopafed_common.tasks.figures import MEASURES
-
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.request import FILES, RANKING_FILES
 from dopafed.simulation.comparison.runs import Candidate, Row, measure_of
@@ -19,6 +17,7 @@ from dopafed_common.reports.adaptation import by_hospital
 from dopafed_common.reports.rendering import Axis, Chart, Line
 from dopafed_common.reports.scores import as_table
 from dopafed_common.storage import write_whole
+from dopafed_common.tasks.table import MEASURES
 
 
 def table(rows: Sequence[Row], compared: ComparisonData) -> str:
@@ -40,7 +39,7 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
 
 def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: str, out: Path) -> None:
     """Write the comparison's CSV, JSON and chart in `out`."""
-    measures = compared.plan.task.measures
+    measures = compared.plan.task.metrics.measures
     lines: list[list[object]] = [["method", "epsilon", "run", *measures, *asdict(rows[0].setting)]]
     results = []
     for row in rows:
@@ -115,7 +114,7 @@ def ranking_table(ranked: Sequence[Candidate]) -> str:
 def write_ranking(ranked: Sequence[Candidate], out: Path) -> None:
     """Write the ranking's CSV and JSON in `out`."""
     best = ranked[0]
-    lines: list[list[object]] = [["backbone", "epsilon", "run", *best.plan.task.measures]]
+    lines: list[list[object]] = [["backbone", "epsilon", "run", *best.plan.task.metrics.measures]]
     for one in ranked:
         for epsilon, runs in one.runs.items():
             lines += [[one.name, epsilon, number, *run.values()] for number, run in enumerate(runs, 1)]

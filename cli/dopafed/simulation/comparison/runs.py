@@ -14,7 +14,6 @@ from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
-from dopafed_common.tasks.figures import MEASURES
 
 from dopafed.simulation.comparison.data import FIFTHS, ComparisonData, Experiment
 from dopafed.simulation.comparison.training import DOPAFED, METHODS, Method, Setting
@@ -30,6 +29,7 @@ from dopafed_common.reports.adaptation import MODELS, OwnModels
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.table import MEASURES
 from dopafed_server.planning.proposal import require_complete
 
 _TUNING_FOLDS = 2
@@ -56,7 +56,7 @@ class Row:
 
 def measure_of(compared: ComparisonData) -> str:
     """Return the score by which settings are chosen, and which the plot shows."""
-    return compared.plan.task.main_measure(compared.plan.training.balance)
+    return compared.plan.task.metrics.main_measure(bool(compared.plan.training.balance))
 
 
 def run_methods(
@@ -190,7 +190,7 @@ def candidate(
         progress("Training", run + 1, runs)
     spec, measure = compared.model, measure_of(compared)
     assert spec.pin is not None
-    features = spec.outlines.features if spec.outlines else spec.centred_features
+    features = spec.segmenter.features if spec.segmenter else spec.centred_features
     scored = Candidate(name, compared.plan, spec.pin.sha256, features, seconds, measure, found)
     if not scored.values():
         raise UserError(f"No fifth of the training patients gives a score ({measure}). Ranking backbones needs more.")
@@ -219,8 +219,10 @@ def _studies(compared: ComparisonData, epsilons: Sequence[float]) -> dict[float,
 def _scores(models: Sequence[Classifier], experiment: Experiment) -> Scores:
     """Return the mean of the models' headline scores."""
     task, classes = models[0].task, models[0].classes
-    found = [task.score(model.outcomes(experiment.inputs), experiment.targets, classes, "test") for model in models]
-    values = {name: [getattr(one, name) for one in found] for name in task.measures}
+    found = [
+        task.metrics.score(model.outcomes(experiment.inputs), experiment.targets, classes, "test") for model in models
+    ]
+    values = {name: [getattr(one, name) for one in found] for name in task.metrics.measures}
     return {name: None if None in each else mean(each) for name, each in values.items()}
 
 

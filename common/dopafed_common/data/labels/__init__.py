@@ -32,7 +32,7 @@ class FoundRows:
     id_columns: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     """The unused columns that are named like a patient id, each with its cells by line."""
     left_out: Mapping[str, list[Path]] = field(default_factory=dict)
-    doubt: str = ""
+    conflict: str = ""
     """Why the folders may not be the classes that they are read as."""
     labels_exams: bool = False
     """Whether a row names several files at once."""

@@ -113,7 +113,7 @@ def from_folders(data: Path, options: ReadOptions, headers: Headers) -> FoundRow
     conflict = conflict or next(itertools.chain(_contradicted(data, tables, rows), _no_classes(rows, headers)), "")
     if conflict:
         own = hint or "Add a labels.csv whose rows name the images, or their folders."
-        return replace(found, doubt=f"In {data}, {conflict}. {own} {_IF_CLASSES}")
+        return replace(found, conflict=f"In {data}, {conflict}. {own} {_IF_CLASSES}")
     cautions = list(_cautions({str(row.cells) for row in rows} - {""}))
     if hint:
         cautions.append(hint)

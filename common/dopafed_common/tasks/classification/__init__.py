@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.reading import Reading
+from dopafed_common.data.meanings import Meanings
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.classes import ClassLabels, ClassPredictor, DecisionKeys
@@ -33,7 +33,7 @@ _BY_THRESHOLDS = (
 class ClassificationLabels(ClassLabels):
     """A label is one class's name."""
 
-    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
         return Meanings(reading.aliases, classes, multi_label=False)
 
     def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:

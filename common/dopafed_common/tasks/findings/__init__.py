@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.classes import ABSENT, PRESENT, UNKNOWN
-from dopafed_common.data.reading import IGNORE, Reading
+from dopafed_common.data.categories import ABSENT, PRESENT, UNKNOWN
+from dopafed_common.data.meanings import Meanings
+from dopafed_common.data.read_options import IGNORE, ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.tasks.classes import ClassLabels, ClassPredictor, DecisionKeys
 from dopafed_common.tasks.findings.metrics import FindingsMetrics
@@ -34,7 +34,7 @@ _CONFLICTS = {
 class FindingsLabels(ClassLabels):
     """A label lists findings in one cell, or marks each in a column of its own."""
 
-    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
         return Meanings(reading.aliases, classes, multi_label=True)
 
     def blank(self, classes: int) -> Targets:

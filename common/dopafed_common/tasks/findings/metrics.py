@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
-from dopafed_common.data.classes import PRESENT, UNKNOWN
+from dopafed_common.data.categories import PRESENT, UNKNOWN
 from dopafed_common.tasks.class_metrics import ClassMetrics, ConfusionLayout, OneVsRest, known_mean
 from dopafed_common.tasks.exact_scoring import ratio
 from dopafed_common.tasks.private_scoring import Z_95, Share, estimate_of, nearest_counts, share_of

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from scipy.special import logit
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.cells.numbers import Numbers
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.reading import NONE, Reading
+from dopafed_common.data.meanings import Meanings, Numbers
+from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.schema import Document, Text, absent
 from dopafed_common.tasks.private_scoring import nearest_histogram
@@ -73,7 +72,7 @@ class RegressionLabels(Labels):
     def problem(self, classes: Sequence[str]) -> str | None:
         return 'classes: should be the name of the one number, such as ["age"]' if len(classes) != 1 else None
 
-    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
         return Numbers(reading, self._range, self._scale.unit, is_workbook)
 
     def list_examples(self, *arguments: Any, **options: Any) -> Listing:
@@ -103,7 +102,7 @@ class RegressionLabels(Labels):
             for place, (low, high) in enumerate(itertools.pairwise(edges))
         }
 
-    def infer(self, records: Sequence[Record], listing: Listing, reading: Reading) -> dict[str, Any]:
+    def infer(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         name = reading.label_column if reading.label_column != NONE else None
         return {"classes": [name] if name else list(self.default_classes), "range": _round_range(_values(records))}
 

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import Field
 from scipy.special import expit
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.schema import unset
 from dopafed_common.tasks.exact_scoring import ratio
 from dopafed_common.tasks.private_scoring import MIN_SIGNAL_TO_NOISE
@@ -37,7 +37,7 @@ _PLOTTED = 10
 _MEASURES = {
     "mae": Measure("Mean absolute error", ",.4g", -1, is_share=False, has_unit=True),
     "rmse": Measure("RMSE", ",.4g", -1, is_share=False, has_unit=True),
-    "r2": Measure("R²", ".3f", is_share=False),
+    "r2": Measure("R²", ".3f", is_share=False, guess=0.0),
 }
 _Key = Literal["mae", "rmse", "r2"]
 _Groups = Annotated[

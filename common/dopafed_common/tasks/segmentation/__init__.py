@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from dopafed_common.data.cells.meanings import Meanings
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
+from dopafed_common.data.example_types import IMAGES, ExampleType, Scope
 from dopafed_common.data.headers import Headers
+from dopafed_common.data.instances import Files
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.masks.canvas import Canvas, Size, canvas_of, the_piece
-from dopafed_common.data.masks.finding import outlined
+from dopafed_common.data.masks.canvas import Canvas, Size, canvas_of, masked_source
+from dopafed_common.data.masks.finding import list_with_masks
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import (
     BACKGROUND,
@@ -27,13 +28,10 @@ from dopafed_common.data.masks.structures import (
     MaskValues,
     Structures,
 )
-from dopafed_common.data.per import IMAGES, Per, Scope
-from dopafed_common.data.pieces import Files
-from dopafed_common.data.reading import NONE, Reading
-from dopafed_common.data.records import Findings, Record
-from dopafed_common.data.sources import Exam, masks_of
+from dopafed_common.data.meanings import Meanings
+from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.records import Exam, Findings, Record, masks_of
 from dopafed_common.data.text import class_key
-from dopafed_common.inference.mask_files import write_mask
 from dopafed_common.schema import Document, absent
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.segmentation.metrics import SegmentationMetrics
@@ -61,12 +59,6 @@ class SegmentationKeys(Document):
     mask_values: Annotated[MaskValues | None, Field(exclude_if=absent)] = None
 
 
-class _MaskCells(Meanings):
-    """The cell of a row with masks only says that it has some, so no alias applies to it."""
-
-    are_names = False
-
-
 class SegmentationLabels(Labels):
     """A label is one or more mask files."""
 
@@ -85,27 +77,27 @@ class SegmentationLabels(Labels):
             return f"mask_values: should have a key for each of the classes, and otherwise only {BACKGROUND}"
         return None
 
-    def meanings(self, reading: Reading, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
-        return _MaskCells({}, classes, multi_label=False)
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+        return Meanings({}, classes, multi_label=False)  # A mask is no label that an alias could change.
 
     def list_examples(
         self,
         data: Path,
-        reading: Reading,
+        reading: ReadOptions,
         classes: Sequence[str] | None,
         scope: Scope = IMAGES,
         extra_column: str | None = None,
         headers: Headers | None = None,
     ) -> Listing:
-        return outlined(data, reading, scope, extra_column, headers)
+        return list_with_masks(data, reading, scope, extra_column, headers)
 
     def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
         return [0] * len(records)
 
-    def inspect(self, record: Record, classes: Sequence[str], per: Per) -> tuple[Record, dict[str, Size]]:
+    def inspect(self, record: Record, classes: Sequence[str], per: ExampleType) -> tuple[Record, dict[str, Size]]:
         assert isinstance(record.path, Exam)
         files = Files(record.path)
-        canvas = canvas_of(files, the_piece(files, per))
+        canvas = canvas_of(files, masked_source(files, per))
         flags, masks = read_masks(record.path.masks, files, canvas, Structures(classes, self.mask_values))
         sizes = canvas.sizes(flags, classes)
         present = Findings(tuple(name for name, size in sizes.items() if size.pixels))
@@ -161,6 +153,8 @@ class SegmentationPredictor(Predictor):
     values_key = "sizes"
 
     def answer(self, outputs: Segmented, classes: Sequence[str]) -> Answer:
+        from dopafed_common.data.masks.writing import write_mask  # pydicom is slow to import.
+
         mask = write_mask(Structures(classes, self.mask_values), outputs.files, outputs.canvas, outputs.flags)
         sizes = {name: size.amount for name, size in mask.sizes.items()}
         label = "|".join(name for name, size in sizes.items() if size)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from dopafed_common.data.classes import Target
+from dopafed_common.data.categories import Target
 from dopafed_common.data.masks.canvas import Canvas
 from dopafed_common.data.masks.structures import Flags
 from dopafed_common.schema import Text, unset
