@@ -21,9 +21,11 @@ from dopafed.commands.main import app
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.onnx_graph import OPERATORS
 from dopafed_common.study.plan import Plan
+from dopafed_common.tasks.classes import DecisionKeys
 
 FOLDER = Path(__file__).parent / "reference"
 _NOTICE = "<!-- docs/write_reference.py writes this page from the code. -->"
+_FIRST_KEYS = "format", "name", "hospitals", "task_name", "classes", "multi_label", "ordered"
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
@@ -91,7 +93,11 @@ def _section(model: type[BaseModel], path: list[str]) -> Iterator[str]:
     meanings = _attribute_docstrings(model)
     schema = model.model_json_schema()["properties"]
     rows, inner = [], []
-    for name, field in model.model_fields.items():
+    first = _FIRST_KEYS if model is Plan else model.__annotations__
+    for name in dict.fromkeys([*first, *model.model_fields]):
+        field = model.model_fields[name]
+        if name in DecisionKeys.model_fields:  # Only `calibrate` sets these, in a finished model.
+            continue
         key = field.alias or name
         assert name in meanings, f"{model.__name__}.{name} needs a docstring"
         table = _model_in(field.annotation)
@@ -127,7 +133,7 @@ def _values(schema: dict[str, Any]) -> str:
     own = schema | schema.get("anyOf", [{}])[0]
     allowed = [f"`{choice}`" for choice in own.get("enum", [])]
     allowed += [f"{sign} {own[bound]:g}" for bound, sign in _BOUNDS.items() if bound in own]
-    words = ", ".join(allowed) or own.get("type", "")
+    words = ", ".join(allowed) or own.get("type", "").replace("object", "table")
     default = schema.get("default")
     if default in (None, "", [], {}):
         return words

@@ -32,8 +32,11 @@ class Series(Document):
     """The DICOM series that a study uses."""
 
     modality: Pattern = None
+    """A pattern for DICOM's modality, such as `CT`. By default any is used."""
     body_part: Pattern = None
+    """A pattern for the body part, such as `chest`. By default any is used."""
     description: Pattern = None
+    """A pattern for the series description, such as `lung|*b70*`. By default any is used."""
 
     def includes(self, header: Header, aliases: Mapping[str, str]) -> bool:
         """Return whether a file is of these series. A file that is not DICOM names no series, and always is.

@@ -42,25 +42,39 @@ class ReadOptions(Document):
     """The operator's options for reading one dataset. What is not set is taken from the data."""
 
     file_column: Option = None
+    """The column that names the files, or several that each name a file of the row's exam, as `A,B`."""
     label_column: Option = None
+    """The column of the labels. With `none`, the folders are taken as the classes, whatever their names."""
     patient_column: Option = None
+    """The column of the patient ids. With `none`, no ids are used, not even DICOM's."""
     split_column: Option = None
+    """The column of the splits. With `none`, no column is used, and no folder among images with masks."""
     exam_column: Option = None
+    """The column of the exam ids. With `none`, no column is used, and an image may be a whole exam."""
     finding_columns: Annotated[list[Text], Field(exclude_if=unset)] = Field(default=[])
+    """The columns that are findings."""
     patient_pattern: Annotated[Annotated[Text, AfterValidator(_compiles)] | None, Field(exclude_if=unset)] = None
+    """A regular expression whose group, or whole match, in a file's name is the patient. One with a `/` is matched
+    against the path within the dataset."""
     patient_field: Annotated[_PatientField | None, Field(exclude_if=unset)] = None
+    """The DICOM field that names the patient, whatever the label file says."""
     sheet: Option = None
+    """The sheet of an xlsx file. It is needed if several sheets have a header."""
     task: Option = None
-    """The task whose labels a node's dataset has, unless they are classes."""
+    """The task whose labels a node's dataset has, unless they are classes. A study's test set has the study's task."""
     decimal: Annotated[Literal["point", "comma"] | None, Field(exclude_if=unset)] = None
+    """The decimal mark, for numbers that could be read either way."""
     columns: Annotated[dict[Text, Text], Field(exclude_if=unset)] = Field(default={})
-    """The columns that a study may ask for, each by the study's name for it and with its header here."""
+    """The columns that a study may count or score by. It maps the study's name for each to its header here."""
     column_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
-    """What a value means, by COLUMN:VALUE."""
+    """What a value in such a column means. It maps `"COLUMN:VALUE"` to the meaning."""
     multi_label: Annotated[bool | None, Field(exclude_if=absent)] = None
-    """Whether an image can have several findings, and so several rows with different labels. None asks the data."""
+    """Whether an image can have several findings, and so several rows with different labels. By default the study or
+    the data decides."""
     series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
+    """What a series description or a body part here means in a study's patterns."""
     aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
+    """What a label here means. It maps the label to a class, or to `ignore`."""
 
     @model_validator(mode="after")
     def _one_source_each(self) -> Self:

@@ -38,37 +38,70 @@ class TrainingPlan(Document):
     """The table [training] of a study file."""
 
     rounds: Rounds | None = None
+    """The number of training rounds. Those of the statistics come on top. The default depends on the model."""
     clip: Bound | None = None
+    """C, the bound on the norm of one patient's gradient. The default depends on the model and the task."""
     sampling_rate: SamplingRate | None = None
+    """The probability that a patient is in a round. The default depends on the model."""
     learning_rate: LearningRate | None = None
+    """The factor on the mean clipped gradient. By default it follows from the noise."""
     momentum: Momentum = 0.9
+    """The momentum of gradient descent."""
     seed: Seed = 0
+    """The seed of the first weights, and of a simulation's splits. It never fixes the noise."""
     balance: Balance | None = None
+    """A way to find more of the rare classes: `weights` in the loss, or shifted `thresholds`. By default there is
+    none."""
     noise_multiplier: NoiseMultiplier | None = None
+    """This fixes the σ of training, which by default is calibrated to the budget. The study is refused if it then costs
+    more than `privacy.epsilon`."""
     augmentations: Views | None = None
+    """The number of random views of each image, whose gradients are averaged before clipping. By default there are
+    none, and a frozen backbone cannot have any."""
     flips: bool | None = None
+    """Whether those views may be mirrored, as they are by default. Turn it off where left and right matter."""
     start_from: Text | None = None
-    """The folder of a finished run. The path stays on the server."""
+    """The folder of a finished run, whose model training begins from. The path stays on the server."""
 
 
 class DistillationPlan(Document):
     """The table [distillation] of a study file."""
 
     share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
-    """The votes' share of the budget. Training gets the rest."""
+    """The votes' share of the budget. With 0.01 to 0.95, training gets the rest. With 1, the study makes only a
+    student."""
     student: Annotated[str, one_of(STUDENTS)] | None = None
+    """The student's network: `patch-gat`, `gat-lite`, `gat` or `cnn`. The default is `patch-gat`, or `gat-lite` if the
+    model is `cnn`."""
     teacher: Literal["head", "cnn", "gat"] = "head"
+    """The teachers' kind."""
     teachers: TeacherCount | None = None
+    """The number of teachers in each hospital. The default for heads is 3,000 divided among the hospitals, and
+    otherwise 1."""
     teacher_epochs: Epochs | None = None
+    """How long `cnn` and `gat` teachers train. The default is 20."""
     images: PoolSize = 5000
+    """The most public images to vote on. Duplicates count once, and of too many, those with the lowest content hashes
+    are taken."""
     rounds: Rounds = 5
+    """The votes are released this many times and averaged. That adds no noise, and a lost round costs only its own
+    part."""
     labels: Labels = "soft"
+    """Whether the student learns from `soft` labels or from `hard` ones."""
     smoothing: bool = True
+    """Whether the votes' totals are smoothed. Without it, heads do not vote by similarity."""
     threshold: Threshold | None = None
+    """An image is used only if its top class has a margin of this many votes. If none has, all are used, with a
+    warning. By default all are used."""
     model_weight: ModelWeight | None = None
+    """The trained model's part in each label. That model is already private, so it teaches at no cost. The default is
+    0.5 if the study trains a model."""
     epochs: Epochs | None = None
+    """How long the student trains. The default depends on the number of public images."""
     image_size: PixelImageSize = 32
+    """The image size for students and teachers that work on pixels. It is a multiple of 8."""
     grid: Grid = 4
+    """The number of cells along each side of the grid of `patch-gat`."""
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
@@ -85,12 +118,15 @@ class EvaluationPlan(Levels):
     """The table [evaluation] of a study file."""
 
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """The share of a held-out patient's budget. It takes nothing from training. 0 turns evaluation off."""
+    """The share of a held-out patient's budget that is used, from 0.01. A smaller one gives training nothing more. With
+    0, the study has no evaluation."""
     held_out: HeldOut = 0.2
+    """The probability that a patient is held out."""
     by: Text | None = None
-    """A column, whose groups are each scored."""
+    """One of the declared `columns`, whose groups are each scored."""
     validate_model: Annotated[Text | None, Field(alias="validate")] = None
-    """The folder of a finished run, whose model is scored on all patients. The path stays on the server."""
+    """The folder of a finished run, whose model is scored on all patients. Nothing is trained, and `share` and
+    `held_out` play no part. The path stays on the server."""
 
     @model_validator(mode="after")
     def _share_is_of_use(self) -> Self:
@@ -103,7 +139,8 @@ class SurveyPlan(Document):
     """The table [survey] of a study file."""
 
     share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
-    """The share of the budget that the later stages leave. With 1, the study only counts."""
+    """The counts' share of the budget. With 1 the study only counts, and with 0.01 to 0.5 it counts before it
+    trains."""
 
     @model_validator(mode="after")
     def _leaves_enough(self) -> Self:

@@ -66,9 +66,13 @@ class About(Document):
     """The table [about]: who asks for a study, and why. Only a person can check these words."""
 
     purpose: Annotated[LongText | None, BeforeValidator(_on_one_line), Field(exclude_if=absent)] = None
+    """Why the study is done, in up to 2,000 characters. Line breaks count as spaces."""
     institution: _Line = None
+    """Who is responsible for the study, in up to 500 characters."""
     contact: _Line = None
+    """Whom the hospitals can ask, in up to 500 characters."""
     ethics: _Line = None
+    """The reference of the study's ethics approval, in up to 500 characters."""
 
     def __bool__(self) -> bool:
         return bool(self.facts)
@@ -89,18 +93,36 @@ class ModelPlan(Document):
     """The table [model]: the network, and how files become its examples."""
 
     name: Text = DEFAULT_BACKBONE
+    """An allowed backbone, by its Hugging Face name or its folder; or `cnn` or `squeezenet`."""
     image_size: ImageSize | None = None
+    """The side of the resized images, in pixels. The default is 224, but 112 for a head on volumes, 336 to segment
+    images, and 32 for `cnn`. SqueezeNet needs at least 32."""
     components: ComponentCount | None = None
+    """How many principal components of the public images a head sees. With 0 it sees all the features. The default is
+    32 if there are at least 1,000 public images, and otherwise 0."""
     width: Width | None = None
+    """The number of channels in the first layer of `cnn`. The default is 8."""
     layers: Layers | None = None
+    """Which of a backbone's layers give the head its features. The default depends on the backbone and the study."""
     ct_window: CtWindow | None = None
+    """One window for all CT, in Hounsfield units. By default each file is shown in its own."""
     per: ExampleTypeName | None = None
+    """What has one label: an `image`, which is the default, an `exam` or a `volume`."""
     series: Series | None = None
+    """The DICOM series to use, which by default are all. In each pattern, case and spacing play no part, `*` stands for
+    any text, and `|` separates alternatives. A file that is not DICOM is always used."""
     checkpoint: Text | None = None
+    """The file with SqueezeNet's first weights, from torchvision or as safetensors. Without it they are random."""
     tune: Tuning | None = None
+    """What of a backbone is trained with the head: its last `blocks`, a low-rank addition (`lora`), or the `whole`. By
+    default the backbone is frozen."""
     blocks: Annotated[int | None, Field(ge=1)] = None
+    """How many of the backbone's last blocks are tuned. The default is 2, or with `lora` all of them."""
     rank: Annotated[int | None, Field(ge=1, le=MAX_RANK)] = None
+    """The rank of the additions of `lora`. The default is 4."""
     gain: Gain | None = None
+    """How many times less a tuned backbone's weights move than its head's. Lower it to change the backbone more. The
+    default depends on what is tuned."""
 
     @property
     def family(self) -> Family:
@@ -158,11 +180,19 @@ class PrivacyPlan(Document):
     """The table [privacy]: the budget, whom it protects, and against whom."""
 
     epsilon: Epsilon = 3.0
+    """The budget ε of the whole study."""
     delta: Delta = 1e-5
+    """The δ of the guarantee. Keep it well below one divided by the number of patients."""
     unit: Unit | None = None
+    """What is protected: the `patient`, which is the default, or else the `image` or `exam`, as `model.per` has it.
+    `simulate` takes the latter if the data has no ids."""
     colluders: Colluders = 1
+    """How many hospitals may side with the server without raising ε."""
     min_hospitals: Quorum | None = None
+    """The fewest hospitals in a round, which must be more than `colluders`. The default is 3, or `colluders` + 1 if
+    that is more."""
     hospitals_per_patient: HospitalsPerPatient = 1
+    """ε covers a patient who is at this many hospitals."""
 
     @property
     def quorum(self) -> int:
@@ -189,30 +219,53 @@ class DataPlan(Document):
     """The table [data]: the server's own images. These paths stay on the server."""
 
     public: Text | None = None
+    """Unlabelled images, as a folder or as a dataset's `public` split. A head uses them to prepare its features, and
+    distillation needs them."""
     test: Text | None = None
+    """A labelled dataset, or its `test` split, on which the server scores the model."""
     test_reading: ReadOptions = AS_FOUND
+    """The columns and aliases of `test`. What is not set is taken from the data."""
 
 
 class Plan(NamesTask):
     """A whole study file."""
 
     format: Annotated[Literal[1], BeforeValidator(_is_no_flag)] = 1
+    """The version of the file's format."""
     name: Name = "study"
+    """The study's name. Like a hospital's name, it may have letters, digits, `.`, `_` and `-`."""
     classes: Classes | None = None
+    """The names of 2 to 1,000 classes or findings, which only `simulate` can read from the data. Regression names its
+    one number here, by default `value`. Segmentation names up to 16 structures, by default the keys of
+    `mask_values`."""
     ordered: bool = False
+    """Whether the classes are grades, listed in their order. The scores then include quadratic kappa."""
     field_of_view: FieldOfView | None = None
-    """This range goes into the finished model's domain, and changes nothing that a hospital does."""
+    """The range of an example's longest side in millimetres, such as `[30, 80]`, outside which the finished model gives
+    no answer. By default it is measured. It changes nothing that a hospital does."""
     hospitals: Annotated[list[Name], Field(max_length=MAX_HOSPITALS), AfterValidator(distinct)] | None = None
+    """Up to 500 names, as they were given to `server invite`. Only `simulate` can do without them."""
     about: About = UNSTATED
+    """Who asks for the study, and why. Each hospital's officer reads this first, and its policy can require any key."""
     privacy: PrivacyPlan = PrivacyPlan()
+    """The budget, whom it protects, and against whom."""
     model: ModelPlan = ModelPlan()
+    """The network, and how files become its examples."""
     training: TrainingPlan = TrainingPlan()
+    """How the model is trained. The defaults depend on the model, and suit most studies."""
     distillation: DistillationPlan | None = None
+    """With this table, teachers at the hospitals vote on public images, and a student learns from the votes."""
     evaluation: EvaluationPlan | None = None
-    """Without this table, a deployment evaluates with the defaults, and a simulation does not evaluate."""
+    """The private scores on held-out patients. Without this table, a deployment evaluates with the defaults, and a
+    simulation does not evaluate."""
     survey: SurveyPlan | None = None
+    """With this table, the study counts patients by their labels and by the groups of `columns`."""
     columns: Columns = Field(default={})
+    """Each column's values, as in `sex = ["female", "male"]`, or the edges of its bins, as in `age = [40, 60, 80]`. The
+    survey counts these groups, and `evaluation.by` scores them."""
     data: DataPlan = DataPlan()
+    """The server's own images, which ε does not cover. They also tell the model which inputs it is for. The paths stay
+    on the server."""
 
     @property
     def unit(self) -> Unit:

@@ -92,9 +92,11 @@ class Levels(Document):
     """The levels at which scores are read. They bear on nothing that a hospital sends."""
 
     specificity: Annotated[Level, Field(exclude_if=lambda level: level == _USUAL)] = _USUAL
+    """The specificity at which an operating point is read, with its sensitivity."""
     sensitivity: Annotated[Level, Field(exclude_if=lambda level: level == _USUAL)] = _USUAL
+    """The sensitivity at which an operating point is read, with its specificity."""
     prevalence: Annotated[Level | None, Field(exclude_if=absent)] = None
-    """The prevalence for the predictive values. None stands for the prevalence among the scored patients."""
+    """The prevalence for the predictive values. By default it is that among the scored patients."""
 
 
 class ScoreBins(Document):

@@ -44,12 +44,14 @@ class NamesTask(DecisionKeys, segmentation.SegmentationKeys, regression.Regressi
     """A document with the keys of a task's `spelling`."""
 
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether the classes are findings, of which an example can have any number."""
     task_name: Annotated[
         Text | None,
         BeforeValidator(lambda name: None if name == "classification" else name),
         Field(alias="task", exclude_if=absent),
     ] = None
-    """This names any task other than the two that `multi_label` tells apart."""
+    """What is predicted: `classification`, which is the default and includes findings, `regression` or
+    `segmentation`."""
 
     @property
     def task(self) -> Task:

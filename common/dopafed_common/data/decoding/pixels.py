@@ -32,7 +32,9 @@ class CtWindow(Document):
     """The range of Hounsfield units that is shown from black to white."""
 
     centre: Annotated[float, Field(ge=-10_000, le=30_000)]
+    """The value that is shown as middle grey, such as 40 for soft tissue."""
     width: Annotated[float, Field(ge=2, le=70_000)]
+    """The distance from black to white, such as 400 for soft tissue."""
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,10 @@ class RegressionKeys(Document):
     """What a study declares of its number."""
 
     range: Annotated[list[_End] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
+    """For regression, the lowest and the highest value, such as `[0, 100]`. Every prediction lies within it. It is
+    required, but a simulation can take it from the data, which ε does not cover."""
     measured_in: Annotated[Text | None, Field(exclude_if=absent)] = None
+    """For regression, the number's unit. It is shown with every figure, and nothing is converted."""
 
 
 class RegressionLabels(Labels):

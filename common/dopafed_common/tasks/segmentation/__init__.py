@@ -57,6 +57,9 @@ class SegmentationKeys(Document):
     """What a study declares of its masks."""
 
     mask_values: Annotated[MaskValues | None, Field(exclude_if=absent)] = None
+    """For segmentation, each structure's values, segment numbers or colours in the masks, such as `{ liver = [1, 2],
+    tumour = 2 }`. List under `background` any that you do not want. Without it, a mask's name says which structure it
+    is, or its one value other than black is the only structure."""
 
 
 class SegmentationLabels(Labels):
