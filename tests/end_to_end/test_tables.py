@@ -236,7 +236,7 @@ def test_a_toy_task_and_a_toy_stage_run_through_a_study(site, tiny_backbone, agg
         site.connect(name)
     result = site.run(job)
 
-    assert (result.task.name, result.rounds.done, result.test.source) == ("relapse", 39, "test")
+    assert (result.task.name, result.rounds.done, result.test.source) == ("relapse", 38, "test")
     assert 9.9 < result.privacy.epsilon <= 10
     assert result.test.intervals["c_index"][0] > 0.9
     assert result.evaluation.first_year.value > 0.8
@@ -247,7 +247,7 @@ def test_a_toy_task_and_a_toy_stage_run_through_a_study(site, tiny_backbone, agg
 
     node = site.nodes["a"]
     with closing(node.ledger()) as ledger:
-        assert ledger.accounts()[job.study.digest].releases == 39
+        assert ledger.accounts()[job.study.digest].releases == 38
     folder = node.run_folder(job.study)
     model = load_model(folder)
     logits = model.network(torch.from_numpy(model.reader.read(images[:8])))

@@ -287,6 +287,7 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
     """Write a label file that lists these examples' files where they are, and return its path."""
     classes, has_exams = plan.classes or [], plan.model.example.unit == "exam"
     header: Sequence[str]
+    labels: Sequence[Sequence[str]]
     if records and records[0].split == "public":
         header, labels = ["label"], [["unlabelled"]] * len(records)
     else:

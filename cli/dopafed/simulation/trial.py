@@ -28,7 +28,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
 from dopafed_common.data.files import read_file
-from dopafed_common.data.listing import LABEL_FILE, read_listing
+from dopafed_common.data.listing import LABEL_FILE, read_listing, require_no_problems
 from dopafed_common.data.read_options import AS_FOUND
 from dopafed_common.data.records import Exam, Record, files_of
 from dopafed_common.display import Progress
@@ -146,7 +146,9 @@ def take_part(folder: Path, progress: Progress) -> str:
 def add_own_share(home: NodeHome, folder: Path) -> None:
     """Add the share in a trial's `folder` as the node's dataset."""
     ticket, data = _ticket(folder), folder / DATA
-    listing = FINDINGS.listing(data, AS_FOUND, ticket.findings) if ticket.findings else read_listing(data)
+    listing = require_no_problems(
+        FINDINGS.labels.list_examples(data, AS_FOUND, ticket.findings) if ticket.findings else read_listing(data)
+    )
     add_share(home, listing, ticket.privacy, ticket.accept_ids)
 
 

@@ -104,7 +104,7 @@ def _embedded(approved: FileList, reader: InputReader, progress: Progress) -> di
     step = reader.kind.per.max_at_once
 
     def skip(start: int, place: int, error: ImageError) -> None:
-        problems[files[start + place].place] = str(error)
+        problems[files[start + place].first_path] = str(error)
 
     for start in range(0, len(files), step):
         progress(EMBEDDING, start, len(files))

@@ -98,7 +98,7 @@ class _Selector:
         self._meanings = terms.model.task.labels.meanings(options, terms.classes, layout.is_workbook)
         self._used_columns = [p for p, name in enumerate(layout.finding_columns) if self._meanings.is_class(name)]
         columns = [layout.finding_columns[place] for place in self._used_columns]
-        self._read_label = functools.cache(labeller(columns, self._meanings, self._meanings.multi_label))
+        self._read_label = functools.cache(labeller(columns, self._meanings, bool(self._meanings.multi_label)))
         self._read_detail = detail_reader(options.model_copy(update={"decimal": None}), layout.is_workbook)
 
     def examples(
