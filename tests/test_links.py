@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCE_FOLDERS = ("common", "client", "server", "cli", "bench", "deploy", "examples")
 # A section is named as docs/NAME.md#anchor, or as "Its heading" in docs/NAME.md.
-MENTION = re.compile(r'(?:"([^"\n]+)" in )?\b(docs/[\w-]+\.md)(?:#([\w-]+))?')
+MENTION = re.compile(r'(?:"([^"\n]+)" in )?\b(docs/[\w/-]+\.md)(?:#([\w-]+))?')
 
 
 def prose(page):
@@ -106,3 +106,10 @@ def test_a_broken_link_is_found(project, form, link, is_sound):
 def test_a_broken_mention_is_found(project, words, is_sound):
     (project / "cli" / "module.py").write_text(f"# See {words}\n")
     assert bool(broken_mentions(project)) != is_sound
+
+
+def test_every_source_file_that_the_privacy_argument_names_exists():
+    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "privacy.md").read_text(encoding="utf-8")))
+    files = [path for folder in (*SOURCE_FOLDERS, "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert named
+    assert {name for name in named if not any(path.match(name) for path in files)} == set()
