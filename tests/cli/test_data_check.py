@@ -49,8 +49,8 @@ def test_every_problem_is_named_in_one_pass(export, tmp_path):
         "patient 't' is in the splits test and train",
         "the label 'c' is not among the study's classes",
         "2.png cannot be decoded",
-        "copy.bmp are the same picture, with conflicting labels (a; b)",
-        "twin.png are the same picture, in the splits test and train, under different patients",
+        "copy.bmp are the same image, with conflicting labels (a; b)",
+        "twin.png are the same image, in the splits test and train, under different patients",
     ]
     for problem, words in zip(json.loads(done.stdout)["problems"], expected, strict=True):
         assert words in problem

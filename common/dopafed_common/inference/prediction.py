@@ -61,7 +61,7 @@ def machine_beside(run_dir: Path, device: str = "cpu") -> Machine:
 
 def model_path(run_dir: Path, student: bool = False) -> Path:
     """Return the file of a run's model, or of its student if that is asked for or is all that the run has."""
-    found = [path for name in (MODEL, STUDENT) if (path := run_dir / name).is_file()]
+    found = [run_dir / name for name in (MODEL, STUDENT) if (run_dir / name).is_file()]
     if not found:
         raise UserError(f"{run_dir} has no {MODEL} and no {STUDENT}. Give the folder of a finished run.")
     if student and found[-1].name != STUDENT:
