@@ -82,7 +82,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
     agreements, names = [Agreement.new(study, *hospital) for hospital in keys.items()], list(map(str, paths))
     pixels, labels = pixels_of(paths), torch.arange(len(paths)) % 5
     cohort = Cohort(pixels, labels, [[place] for place in range(len(paths))], names, names)
-    walks = {"training": over_patients(study.terms.stage("training"), [cohort], study.terms, Machine())}
+    sources = {"training": over_patients(study.terms.stage("training"), [cohort], study.terms, Machine())}
     network = build(study.terms.model, 5)
     network.linear.reset_parameters()
     query, numbers = weights_of(network), iter(range(1, 100))
@@ -108,7 +108,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
         def ours() -> None:
             roster = [agreement.own_key for agreement in agreements]
             request = Round(digest=study.digest, stage="training", number=next(numbers), roster=roster)
-            release(request, query, agreements[0], walks, ledger, 0, nullcontext)
+            release(request, query, agreements[0], sources, ledger, 0, nullcontext)
 
         seconds, *theirs = least_seconds(ours, *(lambda size=size: by_opacus(size) for size in (4, 10, 25)))
     return seconds, min(theirs)

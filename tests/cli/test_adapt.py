@@ -251,6 +251,8 @@ def test_on_a_node_it_scores_those_whom_the_study_held_out_and_spends_nothing(si
     rows.append(f"{new},{job.study.terms.classes[0]},{trained.patient.upper()}")
     (tmp_path / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
     command = "adapt", node.run_folder(job.study), tmp_path / "labels.csv", "--json", "--out", tmp_path / "respelt"
-    assert "same options as when the dataset was added" in in_process(*command, "--patient-column", "none", status=2).err
+    assert (
+        "same options as when the dataset was added" in in_process(*command, "--patient-column", "none", status=2).err
+    )
     assert json.loads(in_process(*command).out)["scored_on"] == len(held_out)
     assert node.ledger().head() == head

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import io
-import statistics
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +14,7 @@ from dicoms import write_dicom
 from dopafed import UserError, calibrate, load_model
 from dopafed.simulation.demo import write_cells
 from dopafed_client.contributions.contribution import Example, Patient
+from dopafed_client.contributions.counts import statistics
 from dopafed_client.node.join import join
 from dopafed_common.data.acquisition import Acquisition
 from dopafed_common.data.examples import Series

@@ -150,9 +150,9 @@ def test_held_out_patients_train_nothing(site, cells):
     site.approve(study := site.study(**EVALUATED))
     node = site.nodes["a"]
     files = node.file_list(node.ledger().accounts()[study.digest].approval)
-    walks = prepare_unpaced(files, [], study.terms, b"", Machine(), silent)
+    sources = prepare_unpaced(files, [], study.terms, b"", Machine(), silent)
     held_out = len({file.patient for file in files.files if file.held_out})
-    sizes = {name: contribution.size for name, contribution in walks.items()}
+    sizes = {name: contribution.size for name, contribution in sources.items()}
     assert sizes == {"statistics": 150 - held_out, "training": 150 - held_out, "evaluation": held_out}
     assert held_out
 

@@ -154,10 +154,12 @@ def test_a_patient_s_vectors_depend_on_nobody_else_and_a_changed_mask_is_skipped
     queries = {"statistics": b"", "training": weights_of(network), "evaluation": joined([weights_of(network)])}
 
     def vectors(files):
-        walks = prepare_unpaced(FileList(files=files), [], terms, bytes(32), Machine(), silent)
-        for name, walk in walks.items():
-            walk.take_query(queries[name])
-        return {name: {row.tobytes() for row in walk.vectors(np.arange(walk.size))} for name, walk in walks.items()}
+        sources = prepare_unpaced(FileList(files=files), [], terms, bytes(32), Machine(), silent)
+        for name, source in sources.items():
+            source.take_query(queries[name])
+        return {
+            name: {row.tobytes() for row in source.vectors(np.arange(source.size))} for name, source in sources.items()
+        }
 
     everyone, others = vectors(files), vectors([file for file in files if file.patient not in ("p0", "p10")])
     assert [len(everyone[name] - others[name]) for name in queries] == [1, 1, 1]

@@ -163,7 +163,7 @@ def approval_of(study, epsilon=1.0):
 @dataclass
 class Hospital:
     agreement: Agreement
-    walks: dict
+    sources: dict
     ledger: Ledger
 
     def answer(self, roster, number=1, query=b"", stage="training"):
@@ -188,13 +188,13 @@ def make_hospitals(folder, study, identities, cohorts=None, trusted=None):
             trust_in(study, [other for other in (identities if trusted is None else trusted) if other != name])
         )
         ledger.record(approval_of(study))
-        walks = {}
+        sources = {}
         if study.terms.trains:
-            walks = {
+            sources = {
                 "statistics": statistics_for(cohort, study.terms),
                 "training": gradients_for(cohort, study.terms, Machine()),
             }
-        hospitals.append(Hospital(Agreement.new(study, name, identity), walks, ledger))
+        hospitals.append(Hospital(Agreement.new(study, name, identity), sources, ledger))
     return hospitals
 
 

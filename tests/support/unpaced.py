@@ -1,4 +1,4 @@
-"""Preparing a study's walks without windows, for tests that do not look at the time."""
+"""Preparing a study's sources without windows, for tests that do not look at the time."""
 
 from dopafed_client.boundary.pacing import Unpaced
 from dopafed_client.boundary.preparation import prepare

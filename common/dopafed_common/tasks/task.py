@@ -107,7 +107,7 @@ class Labels(ABC):
 
     def infer(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         """Return the keys of a study file that a simulation takes from the data, unless its study declares them."""
-        return {"classes": self.default_classes}
+        return {"classes": list(self.default_classes or ())}
 
     @abstractmethod
     def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
