@@ -6,6 +6,7 @@ import torch
 
 from dopafed_common.privacy.exact import exact_logit_gradients
 from dopafed_common.tasks.table import TASKS
+from dopafed_common.tasks.task import Objective
 
 
 @pytest.mark.parametrize(
@@ -25,3 +26,9 @@ def test_the_stated_loss_has_the_exact_gradient(name, labels):
     losses = objective.loss(logits.requires_grad_(), torch.tensor(targets), torch.zeros(4, 0), torch.tensor(weights))
     losses.sum().backward()
     assert logits.grad.numpy() == pytest.approx(exact, abs=1e-8)
+
+
+def test_a_task_with_its_own_loss_has_its_own_family():
+    """Otherwise a head's shared batches would train on the default loss without a word."""
+    for task in (kind.default for kind in TASKS.values()):
+        assert task.family or type(task.objective).loss is Objective.loss

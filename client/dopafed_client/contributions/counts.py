@@ -71,9 +71,11 @@ def evaluation(terms: Terms, machine: Machine) -> Contribution:
             raise ValueError("The model is not the one that the study pins.")
         scored = {}
         for place, (spec, own_weights, own_edges) in enumerate(zip(specs, weights, edges, strict=True)):
-            if own_weights:  # The study may have lost this model.
+            if own_weights:
                 model = Classifier(spec, terms.classes, own_weights, machine)
                 scored[place] = model, model.counts_layout(len(specs)).with_edges(own_edges)
+            else:  # The study has lost this model, but edges that do not fit are still refused.
+                design.counts_layout.with_edges(own_edges)
 
         def vector_of(patient: Patient) -> NDArray[np.float64]:
             sums, sizes = np.zeros(shape), np.zeros(shape[0])

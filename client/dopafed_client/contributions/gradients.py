@@ -31,9 +31,10 @@ class Gradients:
     def __init__(self, terms: Terms, machine: Machine) -> None:
         self._terms = terms
         self._row = np.zeros(terms.stage("training").dimension)
-        self._device = device_named(machine.device) if terms.model.is_large else "cpu"
+        network = checked_network(terms.model, terms.outputs, machine.backbones)
+        self._network = network.placed(device_named(machine.device))
+        self._device = next(self._network.parameters()).device.type
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
-        self._network = checked_network(terms.model, terms.outputs, machine.backbones).placed(self._device)
 
     def __call__(self, query: bytes) -> VectorOf:
         load_weights(self._network, query)

@@ -6,7 +6,7 @@ the constants.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -46,6 +46,10 @@ class Segmenter(Model):
         self.linear = nn.Linear(spec.features + COLOURS + 1, len(spec.structures), bias=False)
         nn.init.zeros_(self.linear.weight)
         self._scales = torch.tensor([_GAIN] * spec.features + [spec.colour] * COLOURS + [spec.bias])
+
+    def placed(self, device: str) -> Self:
+        """Stay on the CPU, since one linear layer on a sample of pixels is too small for a GPU."""
+        return self
 
     def projected(self, weights: Tensor) -> Tensor:
         """Return rows of weights, or of their gradients, without their part along `direction`."""
