@@ -102,7 +102,7 @@ def test_an_export_joins_an_exams_pictures_as_we_do(by_exam, eyes, tmp_path, fla
         assert np.abs(session.run(None, {"pixels": model.pictures(exam)})[0] - model.predict([exam])).max() < 1e-4
 
 
-def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path, caplog):
+def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path):
     export = write_export(tmp_path / "export", exams=16)
     flags = (
         "--model",
@@ -117,8 +117,8 @@ def test_a_pacs_export_trains_on_the_series_that_the_study_wants(tmp_path, caplo
         "40,400",
     )
     (tmp_path / "study.toml").write_text("[training]\nrounds = 3")
-    in_process("simulate", export, "--out", tmp_path / "run", "--study", tmp_path / "study.toml", *flags)
-    assert "Left out: 16 localizers" in caplog.text
+    printed = in_process("simulate", export, "--out", tmp_path / "run", "--study", tmp_path / "study.toml", *flags)
+    assert "Left out: 16 localizers" in printed.err
     lists = [examples_at(home) for home in tmp_path.glob("run/simulation/hospitals/*")]
     assert {part.path.split("/")[-2] for files in lists for file in files for part in file.parts} == {"SE1"}
     assert sum(map(len, lists)) + read_result(tmp_path / "run").test.images == 16
