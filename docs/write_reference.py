@@ -8,7 +8,9 @@ A test fails if the pages in docs/reference differ from what this writes.
 import ast
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -40,7 +42,7 @@ def pages() -> dict[str, str]:
     return {name: "\n\n".join([_NOTICE, *blocks]) + "\n" for name, blocks in parts.items()}
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = [[" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines]
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
@@ -49,21 +51,27 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 def _commands() -> Iterator[str]:
     commands = dict(_leaves(typer.main.get_command(app), "dopafed"))
     flags = {name: _flags(command) for name, command in commands.items()}
-    # Every command that reads a dataset has these flags, so they are listed once.
+    # Every command that reads a dataset has these flags, so they are listed once. So are others that several share.
     readers = [rows for rows in flags.values() if any(row[0].startswith("`--label-column") for row in rows)]
     reading = [row for row in readers[0] if all(row in rows for rows in readers)]
+    uses = Counter(row for rows in flags.values() for row in rows if row[0].startswith("`--") and row not in reading)
+    shared = [row for row, count in uses.items() if count > 2]
     yield "# Commands"
     for name, command in commands.items():
         yield f"## {name}"
         yield inspect.cleandoc(command.help or "")
-        rows = flags[name]
-        if rows in readers:
+        own = [row for row in flags[name] if row not in reading and row not in shared]
+        if own:
+            yield _table(("Argument or flag", "Meaning"), own)
+        names = [f"`{row[0].strip('`').split()[0]}`" for row in flags[name] if row in shared]
+        if names:
+            yield f"[Shared flags](#shared-flags): {', '.join(names)}."
+        if flags[name] in readers:
             yield "It also takes the flags for [reading data](#reading-data)."
-            rows = [row for row in rows if row not in reading]
-        if rows:
-            yield _table(["Argument or flag", "Meaning"], rows)
     yield "## Reading data"
-    yield _table(["Flag", "Meaning"], reading)
+    yield _table(("Flag", "Meaning"), reading)
+    yield "## Shared flags"
+    yield _table(("Flag", "Meaning"), sorted(shared))
 
 
 def _leaves(command: click.Command, name: str) -> Iterator[tuple[str, click.Command]]:
@@ -76,10 +84,10 @@ def _leaves(command: click.Command, name: str) -> Iterator[tuple[str, click.Comm
         yield from _leaves(inner, f"{name} {word}")
 
 
-def _flags(command: click.Command) -> list[list[str]]:
+def _flags(command: click.Command) -> list[tuple[str, str]]:
     context = click.Context(command)
     records = [parameter.get_help_record(context) for parameter in command.params]
-    return [[f"`{flag}`", meaning.replace("*", "\\*")] for flag, meaning in filter(None, records)]
+    return [(f"`{flag}`", meaning.replace("*", "\\*")) for flag, meaning in filter(None, records)]
 
 
 def _study_file() -> Iterator[str]:
@@ -159,7 +167,9 @@ def _described(name: str, member: Callable[..., Any]) -> Iterator[str]:
         parameters = inspect.signature(member).parameters.values()
         bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
         yield f"**`{name}{inspect.Signature(bare)}`**"
-    yield inspect.getdoc(member)
+    # An indented entry under "Args:" becomes an item of a list, and "Returns:" begins a paragraph.
+    text = re.sub(r"(?m)^    (\*{0,2}\w+): ", r"- `\1`: ", inspect.getdoc(member).replace("Args:\n", ""))
+    yield re.sub(r"(?m)^(Returns|Raises):\n +", r"\1: ", text)
 
 
 def _allowed() -> Iterator[str]:
