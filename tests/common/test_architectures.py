@@ -15,7 +15,7 @@ from dopafed_client.consent.approval import approve
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone
-from dopafed_common.inputs.backbones.settings import checked_config, checked_preprocessing
+from dopafed_common.inputs.backbones.settings import Scaling, checked_config, normalisation
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.tunable import loaded, require_tunable
 from programs import in_process
@@ -134,7 +134,7 @@ def test_what_published_backbones_note_is_dropped():
     kept = {"model_type": "swin", "depths": [2, 2, 18, 2], "mlp_ratio": 4.0}
     assert checked_config(notes | kept | {"path_norm": True, "drop_path_rate": 0.1}, "it") == kept
     resizing = {"feature_extractor_type": "Own", "crop_pct": 0.875, "size": {"shortest_edge": 256}}
-    assert checked_preprocessing(resizing | {"do_normalize": False}, "it") == {"do_normalize": False}
+    assert normalisation(resizing | {"do_normalize": False}, "it") == Scaling.of(0, 1)
 
 
 def test_settings_cannot_ask_for_much_more_memory_than_the_weights_fill(changed):

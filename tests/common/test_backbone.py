@@ -16,8 +16,7 @@ from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
-from dopafed_common.inputs.backbones.layers import LAYERS
-from dopafed_common.inputs.backbones.pin import PUBLISHED_BACKBONES
+from dopafed_common.inputs.backbones.pin import LAYERS, PUBLISHED_BACKBONES
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader

@@ -119,7 +119,7 @@ def test_a_nifti_mask_may_be_stored_any_way_round_but_not_lie_elsewhere(tmp_path
     canvas, flags = read([scan], [write_nifti(tmp_path / "m.nii", lump(), "RAS")], TWO)
     stored = nibabel.load(write_nifti(tmp_path / "same.nii", np.array([0, 1, 3], "u1")[lump()], "PIR"))
     assert np.array_equal(canvas.as_stored(flags).T, stored.get_fdata())
-    assert canvas.size_of(flags > 0) == (pytest.approx(3 * 36 * 2.5 * 0.8 * 0.5 / 1000), "mL")
+    assert canvas.size_of(flags > 0) == (3 * 36, pytest.approx(3 * 36 * 2.5 * 0.8 * 0.5 / 1000), "mL")
     nibabel.Nifti1Image(lump().T, np.diag([0.5, 0.8, 2.5, 1])).to_filename(tmp_path / "flipped.nii")
     for mask, words in ("flipped.nii", "another affine"), (write_nifti(tmp_path / "s.nii", lump()[1:]), "11 × 20 × 24"):
         with pytest.raises(ImageError, match=words):

@@ -113,7 +113,7 @@ def test_a_tilted_scan_has_one_size_as_dicom_and_as_nifti(tmp_path):
     for found in map(volume, (tmp_path / "ct", tmp_path / "ct.nii")):
         assert [axis.length for axis in found.axes] == pytest.approx([15 * cosine, 16, 12])
         canvas = Canvas.of_volume(found.geometry)
-        assert canvas.size_of(np.ones(canvas.shape, bool))[0] == pytest.approx(SCAN.size * cosine / 1000)
+        assert canvas.size_of(np.ones(canvas.shape, bool)).amount == pytest.approx(SCAN.size * cosine / 1000)
 
 
 def test_a_qform_and_an_sform_must_agree_on_left_and_right(tmp_path):

@@ -1,6 +1,5 @@
 """What an example's headers say about how it was taken: its modalities and its fields of view."""
 
-import io
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -30,9 +29,15 @@ def acquisition_of(files: Files, example_type: ExampleType) -> Acquisition:
     for source in example_type.instance_sources(files):
         content, length = files.content(source.paths[0]), None
         if is_dicom(content):
+            from dopafed_common.data.decoding.dicom_file import open_dicom, pixel_spacing  # pydicom is slow to import.
+
             with explained(source.paths[0]):
-                modality, length = _of_dicom(content)
-            modalities.add(modality)
+                header = open_dicom(content, header_only=True)
+                modalities.add(str(header.get("Modality") or "").strip().upper())
+                spacing = pixel_spacing(header)
+                if spacing:
+                    rows, columns = int(header.get("Rows") or 0), int(header.get("Columns") or 0)
+                    length = max(spacing[0] * rows, spacing[1] * columns)
         if isinstance(source, VolumeSource):
             geometry = source.geometry()
             with explained(files.source):
@@ -46,15 +51,3 @@ def with_equivalents(modalities: Iterable[str]) -> frozenset[str]:
     """Add the codes that name the same kind of image. Plain X-rays have three."""
     own = frozenset(modalities)
     return own | _RADIOGRAPHY if own & _RADIOGRAPHY else own
-
-
-def _of_dicom(content: bytes) -> tuple[str, float | None]:
-    """Return the modality, and the longest side of one frame."""
-    from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom  # pydicom is slow to import.
-
-    header = open_dicom(io.BytesIO(content), header_only=True)
-    modality = str(header.get("Modality") or "").strip().upper()
-    spacing = numbers(of_frame(header, 0, "PixelMeasuresSequence"), "PixelSpacing")
-    if len(spacing) != 2 or min(spacing) <= 0:
-        return modality, None
-    return modality, max(spacing[0] * int(header.get("Rows") or 0), spacing[1] * int(header.get("Columns") or 0))

@@ -24,20 +24,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from PIL import Image
 
-from dopafed_common.data.limits import (
-    MAX_ARCHIVED,
-    MAX_ARCHIVED_LABELS,
-    MAX_BYTES,
-    MAX_TABLE_BYTES,
-    Allowance,
-    ImageError,
-    NotReadable,
-    check_pixels,
-    check_voxels,
-    in_units,
-    open_member,
-    within_budget,
-)
+from dopafed_common.data import limits
+from dopafed_common.data.limits import Allowance, ImageError, NotReadable, within_budget
 from dopafed_common.data.links import LOOP
 from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.errors import UserError
@@ -46,9 +34,9 @@ TABLES = {".csv", ".tsv", ".xlsx"}
 _NOT_IMAGES = {*TABLES, ".txt", ".md", ".json", ".toml", ".xml", ".ini", ".db", ".identifier"}
 _CLUTTER = {"__macosx", "@eadir", "dicomdir"}
 
-IMAGES = "_images"
 _MAX_ARRAYS = 16
 _MAX_NPY_HEADER = 2**14
+_SPLIT_IT = "Split it into several files."
 
 
 def is_clutter(name: str) -> bool:
@@ -89,13 +77,13 @@ def read_file(path: Path | str) -> bytes:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
             raise ImageError(f"{path} is not an ordinary file.")
-        if status.st_size > MAX_BYTES:
-            raise ImageError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB. Export less of it.")
+        if status.st_size > limits.MAX_BYTES:
+            raise ImageError(f"{path} is larger than the limit of {limits.MAX_BYTES // 2**30} GiB. Export less of it.")
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
         if isinstance(error, NotADirectoryError) and is_in_archive(Path(path)):
-            return read_archived(Path(path))
+            return _read_archived(Path(path))
         if error.errno == errno.ELOOP:
             raise ImageError(f"{path} {LOOP}") from None
         raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
@@ -108,7 +96,12 @@ def content_hash(source: Source) -> str:
 
 def is_volume_file(path: Path) -> bool:
     """Return whether a path's name is that of NIfTI, NRRD or MetaImage, or of a volume in a MedMNIST file."""
-    return path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")) or is_archived_volume(path)
+    if path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")):
+        return True
+    try:
+        return is_in_archive(path) and _images(path.parent).are_volumes
+    except Exception:  # Reading it will say what is wrong.
+        return False
 
 
 def is_archive(path: Path) -> bool:
@@ -124,12 +117,12 @@ def is_in_archive(path: Path) -> bool:
 def archive_images(archive: Path) -> dict[str, list[Path]]:
     """Return the paths of a MedMNIST file's images, by the name of their array."""
     with _explained(archive), zipfile.ZipFile(archive) as zipped:
-        names = [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith(f"{IMAGES}.npy")]
+        names = [name.removesuffix(".npy") for name in zipped.namelist() if name.endswith("_images.npy")]
         if len(names) > _MAX_ARRAYS:
             raise NotReadable(f"has more than {_MAX_ARRAYS} arrays of images. Keep one for each split.")
         counts = {name: _images(archive / name).count for name in names}
-        if sum(counts.values()) > MAX_ARCHIVED:
-            raise NotReadable(f"has more than the limit of {MAX_ARCHIVED:,} images. Split it into several files.")
+        if sum(counts.values()) > limits.MAX_ARCHIVED:
+            raise NotReadable(f"has more than the limit of {limits.MAX_ARCHIVED:,} images. {_SPLIT_IT}")
         return {name: [archive / name / str(n) for n in range(count)] for name, count in counts.items()}
 
 
@@ -139,26 +132,16 @@ def archive_labels(archive: Path, name: str) -> NDArray[np.generic] | None:
         if f"{name}.npy" not in zipped.namelist():
             return None
         stream, shape, _, dtype = _array(zipped, name)
-        if math.prod(shape) > MAX_ARCHIVED_LABELS or math.prod(shape) * dtype.itemsize > MAX_TABLE_BYTES:
+        if math.prod(shape) > limits.MAX_ARCHIVED_LABELS or math.prod(shape) * dtype.itemsize > limits.MAX_TABLE_BYTES:
             raise NotReadable(
-                f"has more in {name} than the limit of {MAX_ARCHIVED_LABELS:,} labels or "
-                f"{in_units(MAX_TABLE_BYTES)}. Split it into several files."
+                f"has more in {name} than the limit of {limits.MAX_ARCHIVED_LABELS:,} labels or "
+                f"{limits.in_units(limits.MAX_TABLE_BYTES)}. {_SPLIT_IT}"
             )
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
 
 
-def is_archived_volume(path: Path) -> bool:
-    """Return whether a path names a volume in a MedMNIST file."""
-    if not is_in_archive(path):
-        return False
-    try:
-        return _images(path.parent).are_volumes
-    except Exception:  # Reading it will say what is wrong.
-        return False
-
-
-def read_archived(path: Path) -> bytes:
+def _read_archived(path: Path) -> bytes:
     """Return one example of a MedMNIST file as the content of a BMP or NIfTI file.
 
     This is quick when an array's images are read in their order. A step back starts from its beginning again.
@@ -179,10 +162,8 @@ def read_archived(path: Path) -> bytes:
 
 
 def _array(zipped: zipfile.ZipFile, name: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype[np.generic]]:
-    """Return the stream at the start of an array's values, their shape, whether they are in Fortran order, and their
-    type.
-    """
-    stream = open_member(zipped, f"{name}.npy")
+    """Return a stream at the start of an array's values, and its header: shape, fortran_order and dtype."""
+    stream = limits.open_member(zipped, f"{name}.npy")
     start = io.BytesIO(stream.read(_MAX_NPY_HEADER))
     read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(start)
@@ -219,9 +200,9 @@ class _Images:
         # Four channels are an image with transparency, far more often than a volume that is four voxels wide.
         self.are_volumes = shape[3:] > (4,)
         if self.are_volumes:
-            check_voxels(*shape[1:])
+            limits.check_voxels(*shape[1:])
         elif shape[3:] in ((), (1,), (3,)):
-            check_pixels(*shape[1:3])
+            limits.check_pixels(*shape[1:3])
         else:
             raise NotReadable(f"has {array.name} with the shape {shape}. An image should have 1 or 3 channels.")
         self.count = shape[0]

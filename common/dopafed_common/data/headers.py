@@ -78,10 +78,7 @@ class Headers:
 
 
 def read_header(path: Path) -> Header:
-    """Return a file's header.
-
-    It is NOT_DICOM for another kind of file, and for a damaged one, which decoding reports.
-    """
+    """Return a file's header, or NOT_DICOM for another kind of file and for a damaged one, which decoding reports."""
     if not os.path.isfile(path):
         return NOT_DICOM
     try:

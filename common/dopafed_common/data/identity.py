@@ -71,7 +71,9 @@ def id_warnings(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> lis
     warnings, spellings = [], defaultdict(list)
     for patient in sorted(images):
         if is_placeholder(patient):
-            warnings.append(_placeholder(patient, images[patient]))
+            what = "number" if re.search("[0-9]", patient) else "id"
+            fix = f"unless it is one person's {what}, give its images ({images[patient]:,}) their real ids"
+            warnings.append(IdWarning("placeholder", (patient,), f"the id {patient!r} looks like a placeholder; {fix}"))
         else:
             spellings[normalised(patient)].append(patient)
     for ids in spellings.values():
@@ -108,18 +110,10 @@ def refusal(warnings: Sequence[IdWarning], what: object, way_on: str = "") -> Us
     )
 
 
-def _placeholder(patient: str, images: int) -> IdWarning:
-    unless = "it is one person's number" if re.search("[0-9]", patient) else "it is one person's id"
-    words = f"the id {patient!r} looks like a placeholder; unless {unless}, give its images ({images:,}) their real ids"
-    return IdWarning("placeholder", (patient,), words)
-
-
 def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Iterator[IdWarning]:
     """Yield the conflicts between ids and DICOM headers. The messages name files, so that no birth date is printed."""
-    births: dict[str, dict[str, str]] = defaultdict(dict)
-    sexes: dict[str, dict[str, str]] = defaultdict(dict)
-    studies: dict[str, dict[str, str]] = defaultdict(dict)
-    header_ids: dict[str, dict[str, str]] = defaultdict(dict)
+    # Each maps what should have one value to a file for each value that it has.
+    births, sexes, studies, header_ids = (defaultdict[str, dict[str, str]](dict) for _ in range(4))
     for row in rows:
         header = header_of(row.path)
         if header is NOT_DICOM:
@@ -132,28 +126,28 @@ def _in_headers(rows: Sequence[Row], header_of: Callable[[Path], Header]) -> Ite
         if header.study:
             studies[header.study].setdefault(patient, name)
         header_ids[header.patient].setdefault(patient, name)
-    header_ids = {written: files for written, files in header_ids.items() if not is_placeholder(written)}
-    conflicts: tuple[tuple[Kind, dict[str, dict[str, str]]], ...] = (("birth_dates", births), ("sexes", sexes))
-    for kind, values in conflicts:
-        for patient, files in values.items():
-            if len(files) > 1:
-                words = f"the id {patient!r} has several {kind.replace('_', ' ')}, in {_some([*files.values()])}"
-                yield IdWarning(kind, (patient,), f"{words}; give each person an id of their own")
-    for files in studies.values():
-        ids = sorted(files)
+    yield from _several_values("birth_dates", births)
+    yield from _several_values("sexes", sexes)
+    fix = "a study is of one person, so give its images one id"
+    yield from _several_ids("study", studies.values(), "share a StudyInstanceUID", fix)
+    real = [files for written, files in header_ids.items() if not is_placeholder(written)]
+    if len(real) > 1:  # An export that gives all its files one PatientID has replaced the real ones.
+        fix = "give one person one id, as --patient-field PatientID does"
+        yield from _several_ids("header_id", real, "have one DICOM PatientID", fix)
+
+
+def _several_values(kind: Kind, by_patient: dict[str, dict[str, str]]) -> Iterator[IdWarning]:
+    for patient, files in by_patient.items():
+        if len(files) > 1:
+            words = f"the id {patient!r} has several {kind.replace('_', ' ')}, in {_some([*files.values()])}"
+            yield IdWarning(kind, (patient,), f"{words}; give each person an id of their own")
+
+
+def _several_ids(kind: Kind, groups: Iterable[dict[str, str]], cause: str, fix: str) -> Iterator[IdWarning]:
+    for files in groups:
+        ids = tuple(sorted(files))
         if len(ids) > 1:
-            words = f"the ids {_some(ids)} share a StudyInstanceUID, in {_some([files[patient] for patient in ids])}"
-            yield IdWarning("study", tuple(ids), f"{words}; a study is of one person, so give its images one id")
-    # An export that gives all its files one PatientID has replaced the real ones.
-    if len(header_ids) < 2:
-        return
-    for files in header_ids.values():
-        ids = sorted(files)
-        if len(ids) > 1:
-            words = f"the ids {_some(ids)} have one DICOM PatientID, in {_some([files[patient] for patient in ids])}"
-            yield IdWarning(
-                "header_id", tuple(ids), f"{words}; give one person one id, as --patient-field PatientID does"
-            )
+            yield IdWarning(kind, ids, f"the ids {_some(ids)} {cause}, in {_some([files[one] for one in ids])}; {fix}")
 
 
 def _some(names: Sequence[str]) -> str:

@@ -31,10 +31,7 @@ def load_image(path: str | os.PathLike[str], *, ct_window: tuple[float, float] |
 
 
 def decode(content: bytes, name: str, ct_window: CtWindow | None = None) -> DecodedImage:
-    """Return a file's image at full size, which is then outside the memory budget.
-
-    On several threads, use `decode_to`.
-    """
+    """Return a file's image at full size, which is then outside the memory budget. Threads should use `decode_to`."""
     return decode_to(lambda image: image, content, name, ct_window)
 
 
@@ -43,11 +40,8 @@ def decode_resized(content: bytes, name: str, ct_window: CtWindow | None, size: 
     return decode_to(lambda image: resized(image.pixels, size), content, name, ct_window)
 
 
-def decode_to(reduce: Callable[[DecodedImage], T], content: bytes, name: str, ct_window: CtWindow | None) -> T:
-    """Return what `reduce` makes of a file's image, within the memory budget.
-
-    The budget has room for `resized` or `pixel_hash`.
-    """
+def decode_to(reduce: Callable[[DecodedImage], T], content: bytes, name: object, window: CtWindow | None = None) -> T:
+    """Return what `reduce` makes of a file's image, within a budget that has room for `resized` or `pixel_hash`."""
 
     def image(allowance: Allowance) -> DecodedImage:
         if not is_dicom(content):
@@ -56,7 +50,7 @@ def decode_to(reduce: Callable[[DecodedImage], T], content: bytes, name: str, ct
             return rasters.decode_raster(content, allowance)
         from dopafed_common.data.decoding import dicom  # pydicom is slow to import.
 
-        return dicom.decode_dicom(content, ct_window, allowance)
+        return dicom.decode_dicom(content, window, allowance)
 
     with explained(name):
         return within_budget(lambda allowance: reduce(image(allowance)))

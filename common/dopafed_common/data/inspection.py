@@ -15,7 +15,7 @@ from dopafed_common.data.example_types import IMAGE, ExampleType
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
 from dopafed_common.data.instances import Files, VolumeSource
-from dopafed_common.data.limits import ImageError, explained
+from dopafed_common.data.limits import ImageError, explained, result_of
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.display import CHECKING, Progress, silent
@@ -58,9 +58,9 @@ def inspect(
     if per.unit == "image":
         yield from _files(paths, ct_window, progress, takes_volumes=False)
         return
-    found = _files(paths, None, progress, takes_volumes=True)
+    found = inspect_files(paths, progress)
     for source in sources:
-        yield _exam(source, list(itertools.islice(found, len(files_of(source)))), per, ct_window)
+        yield result_of(_exam, source, list(itertools.islice(found, len(files_of(source)))), per, ct_window)
     next(found, None)
 
 
@@ -69,12 +69,12 @@ def inspect_files(paths: Sequence[Path], progress: Progress = silent) -> Iterato
     return _files(paths, None, progress, takes_volumes=True)
 
 
-def all_readable(found: Iterator[Inspected | ImageError], heading: str = FIX_FILES) -> list[Inspected]:
-    """Return what was found, or raise a UserError that names every unreadable example under `heading`."""
+def all_readable(found: Iterator[Inspected | ImageError]) -> list[Inspected]:
+    """Return what was found, or raise a UserError that names every unreadable example."""
     results = list(found)
     problems = [str(one) for one in results if isinstance(one, ImageError)]
     if problems:
-        raise listed(heading, problems)
+        raise listed(FIX_FILES, problems)
     return [one for one in results if isinstance(one, Inspected)]
 
 
@@ -82,12 +82,11 @@ def _files(
     paths: Sequence[Path], window: CtWindow | None, progress: Progress, takes_volumes: bool
 ) -> Iterator[Inspected | ImageError]:
     def job(path: Path) -> tuple[int, Callable[[], Inspected | ImageError]]:
-        try:
-            content = read_file(path)
-        except ImageError as error:
-            return 0, partial(ImageError, str(error))
+        content = result_of(read_file, path)
+        if isinstance(content, ImageError):
+            return 0, lambda: content
         is_volume = takes_volumes and not is_dicom(content) and is_volume_content(content)
-        work = partial(_inspected, content, str(path), window, is_volume)
+        work = partial(result_of, _inspected, content, str(path), window, is_volume)
         if takes_volumes and (is_volume or len(content) > _LARGE_FILE):  # Two at once could take too much memory.
             done = work()
             return 0, lambda: done
@@ -99,23 +98,20 @@ def _files(
     progress(CHECKING, len(paths), len(paths))
 
 
-def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bool) -> Inspected | ImageError:
+def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bool) -> Inspected:
     def described(image: DecodedImage) -> Inspected:
         pixels, sha256 = image.pixels, hashlib.sha256(content).hexdigest()
         is_blank = bool(pixels.min() == pixels.max())
         is_faint = not (is_blank or is_volume) and _is_faint(pixels)
         return Inspected(sha256, pixel_hash(pixels), image.frames, image.is_ct, is_blank, is_faint)
 
-    try:
-        if not is_volume:
-            return decode_to(described, content, name, window)
-        from dopafed_common.data.decoding import nifti  # nibabel is slow to import.
+    if not is_volume:
+        return decode_to(described, content, name, window)
+    from dopafed_common.data.decoding import nifti  # nibabel is slow to import.
 
-        with explained(name):
-            voxels = nifti.volume(content, None).voxels
-        return described(DecodedImage(voxels.reshape(-1, voxels.shape[2], 1)))
-    except ImageError as error:
-        return ImageError(str(error))  # Without the traceback, which holds the file.
+    with explained(name):
+        voxels = nifti.volume(content, None).voxels
+    return described(DecodedImage(voxels.reshape(-1, voxels.shape[2], 1)))
 
 
 def _is_faint(pixels: NDArray[np.float32]) -> bool:
@@ -133,21 +129,18 @@ def _exam(
     own = {path: one for path, one in zip(files_of(source), found, strict=True) if isinstance(one, Inspected)}
     hashes, frames, used = [], 1, 0
     is_faint = is_ct = False
-    try:
-        for part in per.instance_sources(Files(source)):
-            first = own[part.paths[0]]
-            if part.needs_trial(window):
-                pixels = np.concatenate([one.pixels for one in part.instances(window, TRIAL_SIZE)], axis=1)
-                is_faint |= _is_faint(pixels.transpose(1, 2, 0))
-            else:
-                is_faint |= first.is_faint
-                frames = max(frames, first.frames)
-            is_ct |= first.is_ct or (isinstance(part, VolumeSource) and part.takes_window and window is not None)
-            used += len(part.paths)
-            if not all(own[path].is_blank for path in part.paths):
-                hashes.append(joint_hash(own[path].pixels for path in part.paths))
-    except ImageError as error:
-        return ImageError(str(error))
+    for part in per.instance_sources(Files(source)):
+        first = own[part.paths[0]]
+        if part.needs_trial(window):
+            pixels = np.concatenate([one.pixels for one in part.instances(window, TRIAL_SIZE)], axis=1)
+            is_faint |= _is_faint(pixels.transpose(1, 2, 0))
+        else:
+            is_faint |= first.is_faint
+            frames = max(frames, first.frames)
+        is_ct |= first.is_ct or (isinstance(part, VolumeSource) and part.takes_window and window is not None)
+        used += len(part.paths)
+        if not all(own[path].is_blank for path in part.paths):
+            hashes.append(joint_hash(own[path].pixels for path in part.paths))
     return Inspected(
         sha256=joint_hash(one.sha256 for one in own.values()),
         pixels=joint_hash(one.pixels for one in own.values()),

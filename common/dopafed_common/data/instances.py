@@ -10,7 +10,6 @@ Neither step sees any file but the example's own. pydicom and nibabel are slow t
 """
 
 import hashlib
-import io
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -90,12 +89,12 @@ class _Slab(Instance):
 def volume_instances(volume: "Volume", title: str, size: int) -> list[Instance]:
     """Return a volume's mean along each axis. bench/views.py chose these.
 
-    One gain brightens all three, since a thin structure is faint in a mean.
+    By validation, the mean did better than the maximum, the middle slice and thinner slabs (an AUC of 0.89 against 0.79
+    to 0.87 on vessels). One gain brightens all three, since a thin structure is faint in a mean.
     """
     gain = 1 / (max(float(volume.voxels.mean(axis).max()) for axis in range(3)) or 1)
-    return [
-        _slab(volume, title, number, range(len(axis.edges) - 1), gain, size) for number, axis in enumerate(volume.axes)
-    ]
+    all_slices = (range(len(axis.edges) - 1) for axis in volume.axes)
+    return [_slab(volume, title, axis, slices, gain, size) for axis, slices in enumerate(all_slices)]
 
 
 def _slab(volume: "Volume", title: str, axis: int, slices: range, gain: float, size: int) -> _Slab:
@@ -222,6 +221,7 @@ class _Loop(InstanceSource):
 
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
         from dopafed_common.data.decoding.dicom import frame_image
+        from dopafed_common.data.decoding.dicom_file import open_dicom
 
         def instance(frame: int) -> Instance:
             pixels = within_budget(lambda room: resized(frame_image(dataset, frame, window, room).pixels, size))
@@ -229,7 +229,7 @@ class _Loop(InstanceSource):
 
         (path,) = self.paths
         with explained(path):
-            dataset = _dataset(self._files.content(path))
+            dataset = open_dicom(self._files.content(path))
             return list(map(instance, self._frames))
 
 
@@ -243,14 +243,12 @@ class _Strip(InstanceSource):
         self.count = min(max(count, 1), _MAX_IN_A_STRIP)
 
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
-        def parts(image: Any) -> list[NDArray[np.float32]]:
-            return [resized(part, size) for part in np.split(image.pixels, self.count)]
-
         (path,) = self.paths
         png = self._files.content(path)[len(_STRIP) + 1 :]
         if is_dicom(png):
             raise ImageError(f"{path} does not hold a PNG.")
-        return [Instance(f"view {n}", one) for n, one in enumerate(decode_to(parts, png, str(path), None), 1)]
+        parts = decode_to(lambda image: [resized(one, size) for one in np.split(image.pixels, self.count)], png, path)
+        return [Instance(f"view {number}", one) for number, one in enumerate(parts, 1)]
 
 
 class VolumeSource(InstanceSource):
@@ -306,6 +304,7 @@ class _Series(VolumeSource):
 
     def volume(self, window: CtWindow | None) -> "Volume":
         from dopafed_common.data.decoding.dicom import frame_values
+        from dopafed_common.data.decoding.dicom_file import open_dicom
         from dopafed_common.data.decoding.dicom_series import stacked
         from dopafed_common.data.decoding.volume import assembled
 
@@ -314,7 +313,7 @@ class _Series(VolumeSource):
 
         def values(one: "Slice") -> NDArray[Any]:
             with explained(one.path):
-                dataset = with_frames.get(one.path) or _dataset(self._files.content(one.path))
+                dataset = with_frames.get(one.path) or open_dicom(self._files.content(one.path))
                 if one.frame is not None:
                     with_frames.clear()
                     with_frames[one.path] = dataset
@@ -405,10 +404,11 @@ def _sources_in_file(files: Files, path: Path, series: dict["SeriesKey", list["S
         else:
             yield _Image(files, [path], takes_window=False, size=len(content))
     else:
-        from dopafed_common.data.decoding.dicom_series import frame_count, series_of, slices_of
+        from dopafed_common.data.decoding.dicom_file import frame_count, open_dicom
+        from dopafed_common.data.decoding.dicom_series import series_of, slices_of
 
         with explained(path):
-            header = _dataset(content, header_only=True)
+            header = open_dicom(content, header_only=True)
             slices = slices_of(path, header)
             if slices:
                 series[series_of(header, slices)] += slices
@@ -416,9 +416,3 @@ def _sources_in_file(files: Files, path: Path, series: dict["SeriesKey", list["S
                 yield _Loop(files, path, frame_count(header))
             else:
                 yield _Image(files, [path], takes_window=True, size=len(content))
-
-
-def _dataset(content: bytes, header_only: bool = False) -> Any:
-    from dopafed_common.data.decoding.dicom_file import open_dicom
-
-    return open_dicom(io.BytesIO(content), header_only=header_only)

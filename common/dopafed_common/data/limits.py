@@ -1,7 +1,7 @@
 """How large a file may be, and one budget of memory for all the threads that decode.
 
-docs/images.md states these limits, and each is checked before the memory is taken. A decoder that meets a bad file
-raises `NotReadable`, and `explained` turns that into an `ImageError` that names the file.
+docs/reference/images.md states these limits, and each is checked before the memory is taken. A decoder that meets a bad
+file raises `NotReadable`, and `explained` turns that into an `ImageError` that names the file.
 
 A decoder claims memory before it takes it, going by the file's header. It starts with a small reservation. When its
 claims outgrow that, it is stopped, gives everything back, waits its turn for a larger one and starts again. No thread
@@ -18,7 +18,7 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from dopafed_common.errors import UserError
 
@@ -83,6 +83,14 @@ def explained(name: object) -> Iterator[None]:
     except Exception as error:  # Decoders raise all kinds, and one bad file must not stop a hospital.
         reason_words = " ".join(str(error).split()) or type(error).__name__
         raise ImageError(f"{name} cannot be decoded ({reason_words:.300}). Export it again.") from None
+
+
+def result_of(function: Callable[..., T], *arguments: Any) -> T | ImageError:
+    """Return a function's result, or a copy of its ImageError without the traceback, which holds the file."""
+    try:
+        return function(*arguments)
+    except ImageError as error:
+        return ImageError(str(error))
 
 
 def in_units(size: int) -> str:

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, Scope
@@ -23,19 +24,9 @@ from dopafed_common.data.files import TABLES, archive_images, is_archive
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.identity import IdWarning
 from dopafed_common.data.inspection import all_readable, inspect
-from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.labels import FoundRows, guesses
 from dopafed_common.data.labels.exams import checked_examples, example_type_of
 from dopafed_common.data.labels.folders import from_archive, from_folders, has_split_folders, without_labels
-from dopafed_common.data.labels.guesses import (
-    cautions_on_columns,
-    columns_tipped_by_one_patient,
-    multi_label_rows,
-    repeats_of_unknown_patients,
-    task_tipped_by_few_rows,
-    unrecorded,
-    without_joined_labels,
-    writes_out_absence,
-)
 from dopafed_common.data.labels.patients import in_two_splits, rows_across_patients, why_no_id, with_patients
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.labels.unused import unused_files_and_splits, unused_ids
@@ -129,20 +120,9 @@ class Listing:
             raise UserError(f"{self.source} has no images to train on.{hint}")
 
 
-def read_listing(
-    data: Path,
-    options: ReadOptions = AS_FOUND,
-    *,
-    classes: Sequence[str] | None = None,
-    multi_label: bool | None = None,
-    extra_column: str | None = None,
-    scope: Scope = ANY,
-) -> Listing:
-    """List the labelled examples at `data`, or name every problem with them."""
-    listing = list_examples(
-        data, options, classes=classes, multi_label=multi_label, extra_column=extra_column, scope=scope
-    )
-    return require_no_problems(listing)
+def read_listing(data: Path, options: ReadOptions = AS_FOUND, **settings: Any) -> Listing:
+    """List the examples at `data` as `list_examples` does with these settings, or name every problem with them."""
+    return require_no_problems(list_examples(data, options, **settings))
 
 
 def require_no_problems(listing: Listing) -> Listing:
@@ -185,21 +165,12 @@ def list_examples(
     data = Path(os.path.abspath(data))
     meanings = meanings or Meanings(options.aliases, classes, multi_label)
     found = _found_rows(data, options, meanings, extra_column, headers or Headers())
-    if found.conflict:
-        raise UserError(found.conflict)
-    cautions, ambiguities = list(found.cautions), list(found.ambiguities)
     if found.layout.finding_columns and not (classes or options.finding_columns or is_archive(data)):
-        cautions += cautions_on_columns(found)
-        ambiguities += columns_tipped_by_one_patient(with_patients(found, options))
+        guesses.check_guessed_columns(found, with_patients(found, options).rows)
     if multi_label is None:
-        deciding = multi_label_rows(found, meanings)
-        multi_label = bool(deciding)
-        ambiguities += task_tipped_by_few_rows(found, deciding)
-        if multi_label:
-            ambiguities += repeats_of_unknown_patients(found)
-    found = replace(found, cautions=cautions, ambiguities=ambiguities)
+        multi_label = guesses.guess_multi_label(found, meanings)
     if meanings.are_names and not classes:  # A study's classes leave no room for a further one.
-        found = without_joined_labels(found, meanings, multi_label)
+        guesses.check_joined_labels(found, meanings, multi_label)
     return listing_of(found, options, scope, meanings, multi_label)
 
 
@@ -209,11 +180,11 @@ def listing_of(
     """Give the rows their patients and labels, and make the examples that `scope` asks for."""
     found = with_patients(found, options)
     layout, columns = found.layout, found.layout.finding_columns
-    label_of = functools.cache(labeller(columns, meanings, multi_label, writes_out_absence(found)))
+    label_of = functools.cache(labeller(columns, meanings, multi_label, guesses.writes_out_absence(found)))
     labelled = label_rows(found.rows, label_of, scope.series, options.series_aliases, found.header)
     problems = [*found.problems, *rows_across_patients(found), *labelled.problems]
     if multi_label:
-        problems += unrecorded(found, meanings)
+        problems += guesses.unrecorded(found, meanings)
     rows = []
     for row, label in labelled.rows:
         flaw = _flaw(row, found)
@@ -226,9 +197,8 @@ def listing_of(
     examples = checked.examples
     problems = sorted([*problems, *checked.problems], key=_line)
     problems += [*examples.problems, *in_two_splits(examples.records)]
-    notes = list(found.notes)
     if found.patient_origin:
-        notes.append(f"Patients come from {found.patient_origin}.")
+        found.notes.append(f"Patients come from {found.patient_origin}.")
     headers = (found.header.if_read(row.path) for row in found.rows)
     return Listing(
         found.source,
@@ -248,7 +218,7 @@ def listing_of(
         cautions=[*found.cautions, *unused_files_and_splits(found, options), *checked.cautions],
         ambiguities=found.ambiguities,
         unused_ids=list(unused_ids(found, options)),
-        notes=[*notes, *checked.notes],
+        notes=[*found.notes, *checked.notes],
         header=found.header,
     )
 
@@ -341,9 +311,9 @@ def one_exam(paths: Sequence[Path], scope: Scope) -> Exam:
 
 
 def _public_listing(found: FoundRows, options: ReadOptions, scope: Scope) -> Listing:
-    rows = [replace(row, split="public") for row in found.rows]
-    public = replace(found, rows=rows, layout=found.layout.model_copy(update={"has_splits": True}))
-    return listing_of(public, options, scope, Meanings({}, None, None))
+    found.rows = [replace(row, split="public") for row in found.rows]
+    found.layout = found.layout.model_copy(update={"has_splits": True})
+    return listing_of(found, options, scope, Meanings({}))
 
 
 def seeded_draw(seed: int, purpose: str, identity: str) -> float:

@@ -1,8 +1,8 @@
 """What one cell of a label file means, whatever the other rows hold.
 
 `Meanings` reads a cell as a class or as findings, after the operator's aliases, and `Numbers` reads it as a number.
-`detail_reader` reads the columns that a dataset offers to studies. `is_mangled` knows what a spreadsheet leaves in
-place of an id. Each cell is read by itself, so no patient's row changes what another's means.
+`detail_reader` reads the columns that a dataset offers to studies. Each cell is read by itself, so no patient's row
+changes what another's means.
 """
 
 import math
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dopafed_common.data.read_options import IGNORE, NONE, ReadOptions
 from dopafed_common.data.records import Details, Findings
-from dopafed_common.data.text import class_key, without_marks
+from dopafed_common.data.text import ERROR_VALUE, class_key, without_marks
 from dopafed_common.errors import UserError
 
 _NO_FINDING = {NONE, "no finding", "no findings", "no_finding", "normal"}
@@ -27,18 +27,6 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,3})?", re.I
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([., '\u2019])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SAY_DECIMAL = "say which mark is the decimal one, with --decimal comma or --decimal point"
-
-
-# In every language most error values end in ! or ?. The others are listed, since #NOF is a fracture and #12 an id.
-_ERROR = re.compile(
-    r"#[^\s0-9]+(/0)?[!?]|#\w/\w|#(nv|yok|brak|hiányzik|nedostupný|není_k_dispozici|getting_data)|#{3,}|err:[0-9]{3}",
-    re.IGNORECASE,
-)
-# 1E5 and 3E-12 are not among them, since no program writes a number so, and an id can look like that.
-_ROUNDED = re.compile(r"[0-9][Ee]\+[0-9]{1,3}|[0-9][.,][0-9]+[Ee][-+]?[0-9]{1,3}")
-_MONTH = "(Jan|Feb|Mar|Mrz|Apr|May|Mai|Jun|Jul|Aug|Sep|Oct|Okt|Nov|Dec|Dez)"
-# A workbook's date, and the forms in which 1-3 or 3-45 comes back from a CSV file.
-_DATE = re.compile(rf"[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}} 00:00:00|[0-9]{{1,2}}(-|\. ){_MONTH}|{_MONTH}[- ][0-9]{{2}}")
 
 
 class Unclear(Exception):
@@ -79,10 +67,6 @@ class Meanings:
     def is_class(self, column: str) -> bool:
         """Return whether a column is named after one of the study's classes."""
         return self.key_of(column) in self._keys
-
-    def are_findings(self, class_columns: Sequence[int]) -> bool:
-        """Return whether the columns that are named after classes hold the labels, despite a label column."""
-        return bool(self.multi_label) and len(class_columns) > 1
 
     def are_marks(self, cells: Iterable[str]) -> bool:
         """Return whether most of a column says yes or no. Its other cells are then problems, and do not hide it."""
@@ -198,7 +182,7 @@ def all_findings(several: Sequence[Findings]) -> Findings:
 
 def is_missing(cell: str) -> bool:
     """Return whether a cell is empty, or holds what programs write in place of a value."""
-    return class_key(cell) in _MISSING or is_error_value(cell)
+    return class_key(cell) in _MISSING or bool(ERROR_VALUE.fullmatch(cell))
 
 
 def marks_among(cells: Sequence[str]) -> tuple[tuple[int, bool], ...]:
@@ -225,7 +209,7 @@ class Numbers(Meanings):
         self, options: ReadOptions, bounds: Sequence[float] | None, unit: str | None, is_workbook: bool
     ) -> None:
         super().__init__(options.aliases)
-        self._reading, self._bounds, self._unit = options, bounds, unit or ""
+        self._options, self._bounds, self._unit = options, bounds, unit or ""
         self._is_workbook = is_workbook
         self._seen: set[str] = set()
 
@@ -239,14 +223,13 @@ class Numbers(Meanings):
         value = self._value(text)
         if not math.isfinite(value):
             raise Unclear(f"has the label {text!r}, which is not a number; write a number alone, or give it an alias")
-        if self._bounds and not self._bounds[0] <= value <= self._bounds[1]:
-            raise Unclear(
-                f"has {text}, which is outside the study's range of {self._bounds[0]:g} to {self._bounds[1]:g}"
-            )
+        low, high = self._bounds or (-math.inf, math.inf)
+        if not low <= value <= high:
+            raise Unclear(f"has {text}, which is outside the study's range of {low:g} to {high:g}")
         return repr(value)
 
     def warnings(self) -> Iterator[str]:
-        return decimal_mark_warnings("the label", self._seen, self._reading)
+        return decimal_mark_warnings("the label", self._seen, self._options)
 
     def _value(self, written: str) -> float:
         text = " ".join(without_marks(written).removesuffix(self._unit).split()).replace("−", "-")
@@ -254,9 +237,9 @@ class Numbers(Meanings):
             self._seen.add(text)
         grouped = _GROUPED.fullmatch(text)
         if EITHER.fullmatch(text):
-            if "," in text and not self._reading.decimal:
+            if "," in text and not self._options.decimal:
                 raise Unclear(f"has {written}, whose comma may group thousands; {_SAY_DECIMAL}")
-            if _MARKS[self._reading.decimal or "point"] not in text:
+            if _MARKS[self._options.decimal or "point"] not in text:
                 text = re.sub("[.,]", "", text)
         elif grouped:
             text = text.replace(grouped[1], "")
@@ -309,10 +292,7 @@ def detail_reader(options: ReadOptions, is_workbook: bool) -> Callable[[str, str
 
 
 def agreed(rows: Sequence[Details]) -> Details:
-    """Return the offered values of one example that has several rows.
-
-    A value on which they differ is left empty, and so falls under "other".
-    """
+    """Return the offered values of an example with several rows. One on which they differ is empty, and so "other"."""
 
     def value(cells: list[str]) -> str:
         given = [cell for cell in cells if not is_missing(cell)]
@@ -321,18 +301,4 @@ def agreed(rows: Sequence[Details]) -> Details:
     return tuple((own[0][0], value([cell for _, cell in own])) for own in zip(*rows, strict=True))
 
 
-def is_error_value(cell: str) -> bool:
-    """Return whether a cell holds what a failed formula gives, such as #DIV/0!."""
-    return bool(_ERROR.fullmatch(cell))
-
-
-def is_mangled(cell: str) -> bool:
-    """Return whether a cell that should hold an id has lost it. Such cells join and part what they should not."""
-    return is_error_value(cell) or bool(_ROUNDED.fullmatch(cell) or _DATE.fullmatch(cell))
-
-
-def how_mangled(cell: str) -> str:
-    """Name a mangled id with its cause and the fix, in words that follow "the patient" or "the exam"."""
-    if is_error_value(cell):
-        return f"{cell!r}, which is a spreadsheet's error value and no id; correct the formula, or write the id"
-    return f"{cell!r}, which a spreadsheet made of an id; export the ids again, as text"
+from dopafed_common.data.text import is_mangled as is_mangled  # SHIM  # noqa

@@ -28,7 +28,7 @@ def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None
     ahead: deque[tuple[int, Future[list[T]]]] = deque()
     try:
         for size, group in _grouped(jobs):
-            ahead.append((size, pool.submit(_run, group)))
+            ahead.append((size, pool.submit(lambda own: [job() for job in own], group)))
             while _is_full([held for held, _ in ahead], threads):
                 yield from ahead.popleft()[1].result()
         while ahead:
@@ -52,7 +52,3 @@ def _grouped(jobs: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[tuple[int,
             yield total, group
             total, group = 0, []
     yield total, group
-
-
-def _run(group: list[Callable[[], T]]) -> list[T]:
-    return [job() for job in group]

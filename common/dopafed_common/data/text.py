@@ -1,7 +1,8 @@
 """Text as editors and spreadsheets write and read it.
 
 Every text file of a user's comes in through `read_text`, as UTF-8, UTF-16 with its byte order mark, or Windows-1252.
-`class_key` says when two names are the same. Tables for people go out through `csv_for_excel`.
+`class_key` says when two names are the same. `is_mangled` knows what a spreadsheet leaves in place of an id. Tables
+for people go out through `csv_for_excel`.
 """
 
 import codecs
@@ -29,13 +30,24 @@ Cell = str | int | float | None
 
 # Excel shows a whole number of 12 digits as 1.23E+11.
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,10}|[1-9][0-9]{0,2}(,[0-9]{3}){1,3})(\.[0-9]+)?%?")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_ANY_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 # What Excel takes for a number, a date, a time or a truth value. None of it has a quote, so it cannot leave ="...".
 _CONVERTED = re.compile(
     rf"[0-9][-0-9.,/: ]*(e[-+]?[0-9]+|[ap]m?)?|\.[0-9]+|\([0-9]+\)|true|false"
-    rf"|[0-9]{{1,4}}[-/ ]?{_MONTH}[-/ 0-9]*|{_MONTH}[-/ ]?[0-9][-/, 0-9]*",
+    rf"|[0-9]{{1,4}}[-/ ]?{_ANY_MONTH}[-/ 0-9]*|{_ANY_MONTH}[-/ ]?[0-9][-/, 0-9]*",
     re.IGNORECASE,
 )
+
+# In every language most error values end in ! or ?. The others are listed, since #NOF is a fracture and #12 an id.
+ERROR_VALUE = re.compile(
+    r"#[^\s0-9]+(/0)?[!?]|#\w/\w|#(nv|yok|brak|hiányzik|nedostupný|není_k_dispozici|getting_data)|#{3,}|err:[0-9]{3}",
+    re.IGNORECASE,
+)
+# 1E5 and 3E-12 are not among them, since no program writes a number so, and an id can look like that.
+_ROUNDED = re.compile(r"[0-9][Ee]\+[0-9]{1,3}|[0-9][.,][0-9]+[Ee][-+]?[0-9]{1,3}")
+_MONTH = "(Jan|Feb|Mar|Mrz|Apr|May|Mai|Jun|Jul|Aug|Sep|Oct|Okt|Nov|Dec|Dez)"
+# A workbook's date, and the forms in which 1-3 or 3-45 comes back from a CSV file.
+_DATE = re.compile(rf"[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}} 00:00:00|[0-9]{{1,2}}(-|\. ){_MONTH}|{_MONTH}[- ][0-9]{{2}}")
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -96,6 +108,18 @@ def class_key(name: str) -> str:
     """Return what all spellings of one class have in common. Programs that met an empty cell write 1 as 1.0."""
     key = " ".join(composed(without_marks(name)).casefold().split())
     return key.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", key) else key
+
+
+def is_mangled(cell: str) -> bool:
+    """Return whether a cell that should hold an id has lost it. Such cells join and part what they should not."""
+    return bool(ERROR_VALUE.fullmatch(cell) or _ROUNDED.fullmatch(cell) or _DATE.fullmatch(cell))
+
+
+def how_mangled(cell: str) -> str:
+    """Name a mangled id with its cause and the fix, in words that follow "the patient" or "the exam"."""
+    if ERROR_VALUE.fullmatch(cell):
+        return f"{cell!r}, which is a spreadsheet's error value and no id; correct the formula, or write the id"
+    return f"{cell!r}, which a spreadsheet made of an id; export the ids again, as text"
 
 
 def csv_for_excel(rows: Iterable[Iterable[Cell]]) -> bytes:

@@ -2,6 +2,7 @@
 
 from contextlib import closing, nullcontext
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from dopafed_common.errors import BackboneError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, suits_bfloat16
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.machine import Machine
 
@@ -46,16 +47,21 @@ class Embedder:
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
-        """Return the number of features. The first time, this also shows that the backbone works at this size."""
-        return len(self._of_blank(_BLANK))
+        """Return how many numbers an image becomes. The first time, this also shows that the backbone works."""
+        with self.cache() as cache:
+            known = cache.get(self.key(_BLANK)) if cache else None
+            if known is None:
+                known = self.embed(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)
+        return known.size
 
-    def require_width(self, width: int) -> None:
-        """Raise a UserError unless the backbone gives as many features as the study says.
+    def checked(self, width: int) -> Self:
+        """Return this embedder, or raise a UserError unless its vectors have the `width` that the study says.
 
         This is tried on a blank, or an unfit backbone would stop only those hospitals that have an image.
         """
         if self._width() != width:
             raise UserError(f"{self._files.pin.name} does not give the {width} features that the study says.")
+        return self
 
     def key(self, image_key: str) -> str:
         """Return the key under which the cache keeps this embedding of an image."""
@@ -63,15 +69,6 @@ class Embedder:
 
     def embed(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
         """Embed one image of 3 × size × size, and cache the result. This raises BackboneError if it fails."""
-        return self._filled(pixels, image_key, cache)[self.key(image_key)]
-
-    def _width(self) -> float:
-        return self.feature_count()
-
-    def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
-        return {image_key: backbone.embed(pixels)}
-
-    def _filled(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> _Entries:
         backbone = self.backbone  # A backbone that cannot be loaded is no single image's fault.
         try:
             entries = self._entries(backbone, pixels, image_key)
@@ -79,14 +76,13 @@ class Embedder:
             raise BackboneError(f"{error!r:.300}") from None
         if cache:
             cache.put(entries)
-        return entries
+        return entries[self.key(image_key)]
 
-    def _of_blank(self, key: str) -> NDArray[np.float32]:
-        with self.cache() as cache:
-            known = cache.get(key) if cache else None
-            if known is not None:
-                return known
-            return self._filled(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)[key]
+    def _width(self) -> float:
+        return self.feature_count()
+
+    def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
+        return {image_key: backbone.embed(pixels)}
 
 
 class TokenEmbedder(Embedder):
@@ -101,7 +97,7 @@ class TokenEmbedder(Embedder):
 
     def _width(self) -> float:
         try:
-            return self._of_blank(self.key(_BLANK)).size / self._grid**2
+            return self.feature_count() / self._grid**2
         except BackboneError as error:
             raise UserError(f"The backbone gives no grid of tokens: {error}") from None
 

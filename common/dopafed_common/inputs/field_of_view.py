@@ -7,15 +7,14 @@ the same length, and the direction of a noisy sum gives the mean without dividin
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.acquisition import acquisition_of
 from dopafed_common.data.instances import Files
-from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.reader import Encoder, Floats, Input, Results, result_of
+from dopafed_common.data.limits import result_of
+from dopafed_common.inputs.reader import Encoder, Floats, Input, Results
 
 SHORTEST, LONGEST = 10.0, 2000.0
 """In millimetres. A length outside these counts as the nearer one."""
@@ -41,12 +40,6 @@ class FieldOfViewInput(Input):
     @property
     def shape(self) -> tuple[int, ...]:
         return (2,)
-
-    def embedder(self, machine: Machine, quick: bool) -> None:
-        return None
-
-    def layer(self, machine: Machine) -> Any:
-        raise TypeError("No network takes a field of view.")
 
     def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
         return (result_of(self._point, files) for files in examples)

@@ -71,9 +71,8 @@ def _of_pixels(image: NDArray[np.float32]) -> NDArray[np.float32]:
     levels = [(_COLOURS[..., None, None] * image).sum(axis=1)]
     levels += [gaussian_filter(levels[0], blur * image.shape[1], axes=(1, 2)) for blur in _BLURS]
     maps = np.concatenate([levels[2], *np.diff(levels, axis=0)]).reshape(12, -1)
-    quarters = [
-        part.mean(axis=(1, 2)) for half in np.array_split(levels[0], 2, 1) for part in np.array_split(half, 2, 2)
-    ]
+    halves = np.array_split(levels[0], 2, 1)
+    quarters = [part.mean(axis=(1, 2)) for half in halves for part in np.array_split(half, 2, 2)]
     return np.concatenate([maps.mean(axis=1)[:3], maps.std(axis=1), maps.min(axis=1), maps.max(axis=1), *quarters])
 
 

@@ -12,8 +12,7 @@ from pydantic import Field
 
 from dopafed_common.data.example_types import Bounds
 from dopafed_common.inputs.backbones.files import BackboneFiles, pinned_backbone
-from dopafed_common.inputs.backbones.layers import Layers
-from dopafed_common.inputs.backbones.pin import BackbonePin
+from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.fixed_features import histograms, unit
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.pooling import MosaicPooling, Pooling
@@ -37,14 +36,6 @@ class Pixels(Input):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.image_shape
-
-    def embedder(self, machine: Machine, quick: bool) -> None:
-        return None
-
-    def layer(self, machine: Machine) -> "nn.Module":
-        from torch import nn
-
-        return nn.Identity()
 
     def appearance(self, example: Floats) -> NDArray[Any]:
         return histograms(example)
@@ -87,9 +78,7 @@ class Features(BackboneInput):
     def embedder(self, machine: Machine, quick: bool) -> "Embedder":
         from dopafed_common.inputs.embedder import Embedder
 
-        embedder = Embedder(self.backbone_files(machine), self.image_size, machine, self.layers, quick)
-        embedder.require_width(self.width)
-        return embedder
+        return Embedder(self.backbone_files(machine), self.image_size, machine, self.layers, quick).checked(self.width)
 
     def layer(self, machine: Machine) -> "nn.Module":
         from dopafed_common.inputs.backbones.embedding import Embedding
@@ -115,9 +104,8 @@ class Tokens(BackboneInput):
     def embedder(self, machine: Machine, quick: bool) -> "Embedder":
         from dopafed_common.inputs.embedder import TokenEmbedder
 
-        embedder = TokenEmbedder(self.backbone_files(machine), self.image_size, machine, self.grid, quick)
-        embedder.require_width(self.width)
-        return embedder
+        files = self.backbone_files(machine)
+        return TokenEmbedder(files, self.image_size, machine, self.grid, quick).checked(self.width)
 
     def layer(self, machine: Machine) -> "nn.Module":
         from dopafed_common.inputs.backbones.embedding import Embedding

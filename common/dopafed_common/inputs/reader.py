@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
 from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source
 from dopafed_common.display import EMBEDDING, READING, Progress, silent
@@ -46,7 +46,6 @@ MAX_IN_MEMORY = 2**29
 """In bytes. More than this of pixels or tokens goes to a file."""
 FLOAT_BYTES = 4
 
-T = TypeVar("T")
 Floats = NDArray[np.float32]
 Results = Generator[Any, None, None]
 """For each example in turn, its input or the ImageError that says why it has none."""
@@ -109,7 +108,8 @@ class _Loaded(NamedTuple):
 class Input(ABC):
     """What a network takes of an example, whose instances are decoded in `ct_window` and resized to `image_size`.
 
-    A new input gives its `shape`, its `embedder` and its `layer`. The other methods suit any input that is pooled.
+    A new input gives its `shape` and its `summary_words`, and one on a backbone its `embedder` and its `layer` too. The
+    other methods suit any input that is pooled.
     """
 
     image_size: int
@@ -126,16 +126,18 @@ class Input(ABC):
     def shape(self) -> tuple[int, ...]:
         """Return the shape of the array that it makes of one instance."""
 
-    @abstractmethod
     def embedder(self, machine: Machine, quick: bool) -> "Embedder | None":
         """Return what turns an instance's pixels into that array, or None if it needs no backbone.
 
         `quick` allows fewer digits. It is not for images that are scored, since a score is of the model as it is used.
         """
+        return None
 
-    @abstractmethod
     def layer(self, machine: Machine) -> "nn.Module":
         """Return the first layer of an exported model, which does the embedder's work for a batch."""
+        from torch import nn
+
+        return nn.Identity()
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -298,14 +300,6 @@ class Input(ABC):
     @abstractmethod
     def summary_words(self) -> str:
         """Return what that head is fitted on, in words."""
-
-
-def result_of(function: Callable[..., T], *arguments: Any) -> T | ImageError:
-    """Return a function's result, or a copy of its ImageError without the traceback, which holds the file."""
-    try:
-        return function(*arguments)
-    except ImageError as error:
-        return ImageError(str(error))
 
 
 class InputReader:

@@ -21,14 +21,14 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.instances import Files, spread
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.masks.canvas import Canvas, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Flags, Structures
 from dopafed_common.data.records import masks_of
 from dopafed_common.inputs.kinds import BackboneInput
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.reader import FLOAT_BYTES, MAX_IN_MEMORY, Encoder, Floats, Footprint, Results, result_of
+from dopafed_common.inputs.reader import FLOAT_BYTES, MAX_IN_MEMORY, Encoder, Floats, Footprint, Results
 from dopafed_common.storage import private_folder
 
 if TYPE_CHECKING:
@@ -134,9 +134,8 @@ class _SliceInput(BackboneInput):
     def embedder(self, machine: Machine, quick: bool) -> "Embedder":
         from dopafed_common.inputs.embedder import PatchEmbedder
 
-        embedder = PatchEmbedder(self.backbone_files(machine), self.image_size, machine, self.grid, quick)
-        embedder.require_width(self.width)
-        return embedder
+        files = self.backbone_files(machine)
+        return PatchEmbedder(files, self.image_size, machine, self.grid, quick).checked(self.width)
 
     def layer(self, machine: Machine) -> "nn.Module":
         from dopafed_common.inputs.backbones.embedding import PatchEmbedding

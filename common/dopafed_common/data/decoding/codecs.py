@@ -134,10 +134,8 @@ def _j2k_memory(frame: bytes) -> int:
     right, bottom, _, _, width, height, left, top, samples = struct.unpack_from(">8IH", frame, _j2k_start(frame) + 8)
     tiles = abs(-((left - right) // max(width, 1)) * -((top - bottom) // max(height, 1)))
     rows, columns, _ = _j2k_size(frame)
-    blocks = max(
-        (_j2k_blocks(min(height, rows), min(width, columns), *style) for style in set(_j2k_styles(frame))), default=0
-    )
-    return samples * (tiles * _TILE_BYTES + blocks * _BLOCK_BYTES)
+    by_style = (_j2k_blocks(min(height, rows), min(width, columns), *style) for style in set(_j2k_styles(frame)))
+    return samples * (tiles * _TILE_BYTES + max(by_style, default=0) * _BLOCK_BYTES)
 
 
 def _j2k_start(frame: bytes) -> int:
@@ -161,8 +159,10 @@ def _j2k_styles(frame: bytes) -> Iterator[tuple[bool, bytes]]:
     while place + 4 <= len(frame):
         marker, length = struct.unpack_from(">HH", frame, place)
         body = frame[place + 4 : place + 2 + length]
-        if marker in (_STYLE, _COMPONENT_STYLE):
-            yield (bool(body[0] & 1), body[5:]) if marker == _STYLE else (bool(body[1] & 1), body[2:])
+        if marker == _STYLE:
+            yield bool(body[0] & 1), body[5:]
+        elif marker == _COMPONENT_STYLE:
+            yield bool(body[1] & 1), body[2:]
         elif marker == _TILE_PART:
             tile_end = place + int.from_bytes(body[2:6])
         elif marker == _DATA and tile_end <= place:  # The last part need not give its length.
@@ -179,10 +179,8 @@ def _j2k_blocks(rows: int, columns: int, has_precincts: bool, parameters: bytes)
     blocks = 0
     for resolution in range(min(levels, 32) + 1):
         precinct = parameters[5 + resolution] if has_precincts else 0xFF
-        across, down = (
-            min(block_width + 2, max((precinct & 15) - 1, 0)),
-            min(block_height + 2, max(precinct // 16 - 1, 0)),
-        )
+        across = min(block_width + 2, max((precinct & 15) - 1, 0))
+        down = min(block_height + 2, max(precinct // 16 - 1, 0))
         halved = levels - resolution
         blocks += ((columns >> halved + across) + 2) * ((rows >> halved + down) + 2)
     return blocks

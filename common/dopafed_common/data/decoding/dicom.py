@@ -5,7 +5,6 @@ presentation shape (C.11.6). pydicom's functions for these leave the range of th
 black and white fixed, so they are applied here. Indices go through the palette (C.7.9).
 """
 
-import io
 import re
 from typing import Any
 
@@ -16,8 +15,8 @@ from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import apply_color_lut, as_pixel_options, get_decoder
 
 from dopafed_common.data.decoding.codecs import plug_in_for, says_ycbcr, working_memory
-from dopafed_common.data.decoding.dicom_file import numbers, of_frame, read_dicom
-from dopafed_common.data.decoding.dicom_series import frame_count, refuse_tiles
+from dopafed_common.data.decoding.dicom_file import frame_count, numbers, of_frame, read_dicom
+from dopafed_common.data.decoding.dicom_series import refuse_tiles
 from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, bands, by_depth, by_own_range, claim_image
 from dopafed_common.data.decoding.volume import AIR
 from dopafed_common.data.limits import Allowance, MeteredFile, NotReadable, check_pixels
@@ -40,7 +39,7 @@ _LISTED, _LINEAR = 0, 1
 
 def decode_dicom(content: bytes, ct_window: CtWindow | None, allowance: Allowance) -> DecodedImage:
     """Return the image of a DICOM file. Of several frames, it is the `shown_frame`."""
-    dataset = read_dicom(io.BytesIO(content), allowance)
+    dataset = read_dicom(content, allowance)
     refuse_tiles(dataset)
     return frame_image(dataset, shown_frame(dataset), ct_window, allowance)
 
@@ -52,13 +51,13 @@ def shown_frame(dataset: Dataset) -> int:
 
 def frame_image(dataset: Dataset, frame: int, ct_window: CtWindow | None, allowance: Allowance) -> DecodedImage:
     """Return one frame, counted from 0, as a viewer shows it. `ct_window` applies only to CT."""
-    values, colours = _stored(dataset, frame, allowance)
+    _refuse_other_kinds(dataset)
+    values, colours = stored_values(dataset, frame, allowance)
     frames = frame_count(dataset)
     if colours in _GREYS and values.ndim == 2:
         is_ct = dataset.get("Modality") == "CT"
-        return DecodedImage(
-            _displayed_greys(values, dataset, frame, ct_window if is_ct else None)[..., None], frames, is_ct
-        )
+        greys = _displayed_greys(values, dataset, frame, ct_window if is_ct else None)
+        return DecodedImage(greys[..., None], frames, is_ct)
     if colours == "PALETTE COLOR":
         return DecodedImage(_from_palette(values, dataset), frames)
     if colours == "RGB" and values.shape[2:] == (3,):
@@ -73,7 +72,8 @@ def frame_values(dataset: Dataset, frame: int, needs_hounsfield: bool, allowance
     """
     if dataset.get("PhotometricInterpretation") not in _GREYS:
         return frame_image(dataset, frame, None, allowance).pixels.mean(axis=2)
-    stored = _stored(dataset, frame, allowance)[0]
+    _refuse_other_kinds(dataset)
+    stored = stored_values(dataset, frame, allowance)[0]
     values = _modality_values(stored, dataset, frame, needs_hounsfield)
     is_inverted = dataset.PhotometricInterpretation == "MONOCHROME1" and not needs_hounsfield
     if is_inverted:
@@ -89,11 +89,6 @@ def frame_values(dataset: Dataset, frame: int, needs_hounsfield: bool, allowance
     return np.where(is_real, values, np.float32(outside))
 
 
-def _stored(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
-    _refuse_other_kinds(dataset)
-    return stored_values(dataset, frame, allowance)
-
-
 def stored_values(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[NDArray[Any], str]:
     """Return a frame's stored values, as rows × columns or that × 3, and the name of their colour space."""
     missing = [name for name in _SIZES if not isinstance(dataset.get(name), int)]
@@ -105,10 +100,11 @@ def stored_values(dataset: Dataset, frame: int, allowance: Allowance) -> tuple[N
         decoder = get_decoder(syntax)
     except NotImplementedError:
         raise NotReadable(f"is stored as {syntax.name}, which is not read. Export it uncompressed.") from None
-    source, index = (_single_frame(frame, dataset, allowance), 0) if syntax.is_encapsulated else (dataset, frame)
-    claim_image(allowance, dataset.Rows, dataset.Columns, _bytes_per_pixel(source, syntax))
+    if syntax.is_encapsulated:
+        dataset, frame = _single_frame(frame, dataset, allowance), 0
+    claim_image(allowance, dataset.Rows, dataset.Columns, _bytes_per_pixel(dataset, syntax))
     options: Any = {"decoding_plugin": plug_in_for(syntax), "correct_unused_bits": True}
-    values, kind = decoder.as_array(source, index=index, **options)
+    values, kind = decoder.as_array(dataset, index=frame, **options)
     return values, str(kind["photometric_interpretation"])
 
 
@@ -161,7 +157,7 @@ def _refuse_other_kinds(dataset: Dataset) -> None:
 def _displayed_greys(
     stored: NDArray[Any], dataset: Dataset, frame: int, ct_window: CtWindow | None
 ) -> NDArray[np.float32]:
-    """Return stored values as greys in [0, 1], by the first rule in docs/images.md that applies."""
+    """Return stored values as greys in [0, 1], in the steps that docs/reference/images.md lists."""
     values = _modality_values(stored, dataset, frame, needs_hounsfield=ct_window is not None)
     if ct_window:  # All CT then looks alike. A file's own inversion belongs to its own window.
         return _windowed(values, ct_window.centre, ct_window.width, "LINEAR")

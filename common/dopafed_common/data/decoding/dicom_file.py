@@ -36,13 +36,15 @@ _NOTHING_DEFLATED = b"\x03\x00"
 _PART = 2**14
 
 
-def open_dicom(file: BinaryIO, *, header_only: bool = False) -> pydicom.Dataset:
+def open_dicom(file: BinaryIO | bytes, *, header_only: bool = False) -> pydicom.Dataset:
     """Return a DICOM file's dataset, read within the memory budget. `header_only` stops before the pixels."""
     return within_budget(lambda allowance: read_dicom(file, allowance, header_only=header_only))
 
 
-def read_dicom(file: BinaryIO, allowance: Allowance, *, header_only: bool = False) -> pydicom.Dataset:
+def read_dicom(file: BinaryIO | bytes, allowance: Allowance, *, header_only: bool = False) -> pydicom.Dataset:
     """Return a DICOM file's dataset, for a caller that is within the memory budget already."""
+    if isinstance(file, bytes):
+        file = io.BytesIO(file)
     reader = _Reader(file, allowance, header_only)
     dataset = read_partial(cast(BinaryIO, reader), reader.stops_at, force=True)
     if reader.is_deflated:
@@ -81,6 +83,17 @@ def numbers(dataset: pydicom.Dataset, keyword: str) -> tuple[float, ...]:
     if not all(map(math.isfinite, found)):
         raise NotReadable(f"has {' '.join(texts)!r:.60} as its {keyword}, which is not a number. Export it again.")
     return found
+
+
+def frame_count(dataset: pydicom.Dataset) -> int:
+    """Return the number of frames in a DICOM file."""
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def pixel_spacing(dataset: pydicom.Dataset) -> tuple[float, ...]:
+    """Return the millimetres between the first frame's rows and between its columns, or nothing if they are unknown."""
+    spacing = numbers(of_frame(dataset, 0, "PixelMeasuresSequence"), "PixelSpacing")
+    return spacing if len(spacing) == 2 and min(spacing) > 0 else ()
 
 
 class _Reader:

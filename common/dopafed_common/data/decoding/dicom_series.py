@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
 
-from dopafed_common.data.decoding.dicom_file import numbers, of_frame
+from dopafed_common.data.decoding.dicom_file import frame_count, numbers, of_frame
 from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.limits import MAX_SLICES, NotReadable, check_voxels
 
@@ -105,9 +105,8 @@ def slices_of(path: Path, dataset: Dataset) -> list[Slice]:
         acquisition = _text(of_frame(dataset, frame, "FrameContentSequence"), "FrameAcquisitionNumber")
         acquisition = acquisition or _text(dataset, "AcquisitionNumber")
         own = frame if count > 1 else None
-        found.append(
-            Slice(path, own, size, spacing, orientation, position, instance, acquisition, _thickness(measures))
-        )
+        thickness = _thickness(measures)
+        found.append(Slice(path, own, size, spacing, orientation, position, instance, acquisition, thickness))
     return found
 
 
@@ -169,11 +168,6 @@ def _thickness(measures: Dataset) -> float:
         return max([0.0, *numbers(measures, "SliceThickness")])
     except NotReadable:
         return 0.0
-
-
-def frame_count(dataset: Dataset) -> int:
-    """Return the number of frames in a DICOM file."""
-    return int(dataset.get("NumberOfFrames") or 1)
 
 
 def stacked(slices: Sequence[Slice]) -> tuple[list[Slice], Geometry]:

@@ -11,7 +11,6 @@ import logging
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,32 +30,25 @@ TO_DICOM = np.diag([-1.0, -1.0, 1.0])
 _MILLIMETRES = {1: 1000, 3: 0.001}
 """The millimetres in a metre and a micron, by NIfTI's codes. A file that names no unit is taken in millimetres."""
 
+_Slices = Iterator[NDArray[Any]]
+"""A volume's slices in their stored order, each as rows × columns."""
+
 _PART = 2**16
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_NRRD_TYPES = {
-    "i1": "signed char|int8|int8_t",
-    "u1": "uchar|unsigned char|uint8|uint8_t",
-    "i2": "(signed )?short( int)?|int16|int16_t",
-    "u2": "ushort|unsigned short( int)?|uint16|uint16_t",
-    "i4": "(signed )?int|int32|int32_t",
-    "u4": "uint|unsigned int|uint32|uint32_t",
-    "i8": "longlong|(signed )?long long( int)?|int64|int64_t",
-    "u8": "ulonglong|unsigned long long( int)?|uint64|uint64_t",
-    "f4": "float",
-    "f8": "double",
+# For each type of voxel, a pattern for its names in NRRD, and one for those in MetaImage.
+_TYPES = {
+    "i1": ("signed char|int8|int8_t", "met_char"),
+    "u1": ("uchar|unsigned char|uint8|uint8_t", "met_uchar"),
+    "i2": ("(signed )?short( int)?|int16|int16_t", "met_short"),
+    "u2": ("ushort|unsigned short( int)?|uint16|uint16_t", "met_ushort"),
+    "i4": ("(signed )?int|int32|int32_t", "met_int|met_long"),
+    "u4": ("uint|unsigned int|uint32|uint32_t", "met_uint|met_ulong"),
+    "i8": ("longlong|(signed )?long long( int)?|int64|int64_t", "met_long_long"),
+    "u8": ("ulonglong|unsigned long long( int)?|uint64|uint64_t", "met_ulong_long"),
+    "f4": ("float", "met_float"),
+    "f8": ("double", "met_double"),
 }
-_META_TYPES = {
-    "i1": "met_char",
-    "u1": "met_uchar",
-    "i2": "met_short",
-    "u2": "met_ushort",
-    "i4": "met_int|met_long",
-    "u4": "met_uint|met_ulong",
-    "i8": "met_long_long",
-    "u8": "met_ulong_long",
-    "f4": "met_float",
-    "f8": "met_double",
-}
+_NRRD_NAMES, _META_NAMES = 0, 1
 # The sign that takes each axis of a space to NIfTI's, whose axes point to the right, the front and the head.
 _SPACES = {"lps": (-1, -1, 1), "las": (-1, 1, 1), "ras": (1, 1, 1)}
 _NRRD_MILLIMETRES = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 0.001, "microns": 0.001}
@@ -73,17 +65,19 @@ def volume(content: bytes, window: CtWindow | None, *, fills_padding: bool = Fal
     return assembled(lambda: opened(content)[2], geometry, window, fills_padding=fills_padding)
 
 
-def opened(content: bytes) -> tuple[Any, Geometry, Iterator[NDArray[Any]]]:
-    """Return the header, how the slices lie, and the slices as rows × columns."""
-    header, slices = _open_itk(content) if is_itk_format(content) else _open_nifti(content)
+def opened(content: bytes) -> tuple[Any, Geometry, _Slices]:
+    """Return the header, how the slices lie, and the slices."""
+    header, stored = _open_itk(content) if is_itk_format(content) else _open_nifti(content)
     columns, rows, count = map(int, header.get_data_shape()[:3])
     _refuse_mirrored_forms(header)
     affine = TO_DICOM @ header.get_best_affine()[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
     origins = affine[:, 3] + np.outer(np.arange(count), affine[:, 2])
+    # Programs for brain imaging write NaN outside the head.
+    slices = (np.nan_to_num(values, posinf=np.inf, neginf=-np.inf) for values in stored)
     return header, Geometry((count, rows, columns), affine[:, 2::-1], origins), slices
 
 
-def _open_nifti(content: bytes) -> tuple[Any, Iterator[NDArray[Any]]]:
+def _open_nifti(content: bytes) -> tuple[Any, _Slices]:
     stream: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(GZIP) else io.BytesIO(content)
     start = stream.read(Nifti2Header.sizeof_hdr)
     kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
@@ -99,11 +93,9 @@ def _open_nifti(content: bytes) -> tuple[Any, Iterator[NDArray[Any]]]:
     header.set_data_offset(max(header.get_data_offset(), kind.single_vox_offset))
     stored = ArrayProxy(stream, header, mmap=False).reshape(shape[:3])
 
-    def slices() -> Iterator[NDArray[Any]]:
+    def slices() -> _Slices:
         try:
-            for number in range(shape[2]):
-                # Programs for brain imaging write NaN outside the head.
-                yield np.nan_to_num(stored[:, :, number].T, posinf=np.inf, neginf=-np.inf)
+            yield from (stored[:, :, number].T for number in range(shape[2]))
             stream.read(2**16)  # gzip compares its checksum at the end.
         except (EOFError, ValueError):
             raise NotReadable("is cut short. Export it again.") from None
@@ -129,32 +121,22 @@ def as_nifti(slices: NDArray[np.uint8]) -> bytes:
     return bytes(Nifti1Image(slices.T, np.diag([-1.0, -1.0, -1.0, 1.0])).to_bytes())
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """Where the voxels of a NRRD or MetaImage file are, and how they lie."""
-
-    shape: tuple[int, ...]
-    """Columns, rows and slices."""
-    voxel: np.dtype[Any]
-    affine: NDArray[np.float64]
-    """Three rows, from a voxel's indices to NIfTI's axes in millimetres."""
-    start: int
-    is_packed: bool
-
-
-def _open_itk(content: bytes) -> tuple[Any, Iterator[NDArray[Any]]]:
-    """Return the header of a NRRD or MetaImage file as NIfTI would have it, and its slices as rows × columns."""
+def _open_itk(content: bytes) -> tuple[Any, _Slices]:
     try:
-        layout = _nrrd(content) if content.startswith(NRRD) else _meta_image(content)
+        return _open_nrrd(content) if content.startswith(NRRD) else _open_meta_image(content)
     except KeyError as field:
         raise NotReadable(f"has no field {field} in its header. Export it again.") from None
-    check_voxels(*layout.shape)
+
+
+def _nifti_header(shape: tuple[int, ...], voxel: np.dtype[Any], affine: NDArray[np.float64], space: str) -> Any:
+    """Return the header for columns × rows × slices, whose three rows of `affine` lead to millimetres in `space`."""
+    check_voxels(*shape)
     header: Any = Nifti2Header()
-    header.set_data_shape(layout.shape)
-    header.set_data_dtype(layout.voxel.newbyteorder("="))
-    header.set_sform(np.vstack([layout.affine, [0, 0, 0, 1]]), "scanner")
+    header.set_data_shape(shape)
+    header.set_data_dtype(voxel.newbyteorder("="))
+    header.set_sform(np.vstack([np.diag(_SPACES[space]) @ affine, [0, 0, 0, 1]]), "scanner")
     header.set_xyzt_units("mm")
-    return header, _itk_slices(memoryview(content)[layout.start :], layout)
+    return header
 
 
 def segment_names(content: bytes) -> dict[int, str]:
@@ -176,7 +158,7 @@ def _nrrd_fields(content: bytes) -> tuple[dict[str, str], int]:
     return fields, end.end()
 
 
-def _nrrd(content: bytes) -> _Layout:
+def _open_nrrd(content: bytes) -> tuple[Any, _Slices]:
     fields, start = _nrrd_fields(content)
     shape = _shape(fields["sizes"])
     encoding = fields["encoding"].lower()
@@ -194,11 +176,12 @@ def _nrrd(content: bytes) -> _Layout:
         raise NotReadable(f"has the units {fields['spaceunits']:.40}, which are not read. Save it in millimetres.")
     steps = _numbers(fields["spacedirections"]).reshape(3, 3).T
     affine = np.column_stack([steps, _numbers(fields.get("spaceorigin", "0 0 0"))]) * _NRRD_MILLIMETRES[units.pop()]
-    voxel = _voxel(fields["type"], _NRRD_TYPES, fields.get("endian", "").lower() == "big")
-    return _Layout(shape, voxel, np.diag(_SPACES[space]) @ affine, start, encoding != "raw")
+    voxel = _voxel(fields["type"], _NRRD_NAMES, fields.get("endian", "").lower() == "big")
+    slices = _itk_slices(memoryview(content)[start:], shape, voxel, is_packed=encoding != "raw")
+    return _nifti_header(shape, voxel, affine, space), slices
 
 
-def _meta_image(content: bytes) -> _Layout:
+def _open_meta_image(content: bytes) -> tuple[Any, _Slices]:
     last = re.search(rb"(?m)^ElementDataFile\s*=([^\n]*)\n", content[:MAX_HEADER])
     if not last:
         raise KeyError("ElementDataFile")
@@ -219,8 +202,9 @@ def _meta_image(content: bytes) -> _Layout:
     affine = np.column_stack([steps, _numbers(first_of("offset", "position", "origin", default="0 0 0"))])
     is_big = first_of("binarydatabyteordermsb", "elementbyteordermsb", default="false") == "true"
     is_packed = first_of("compresseddata", default="false") == "true"
-    voxel = _voxel(fields["elementtype"], _META_TYPES, is_big)
-    return _Layout(shape, voxel, np.diag(_SPACES["lps"]) @ affine, last.end(), is_packed)
+    voxel = _voxel(fields["elementtype"], _META_NAMES, is_big)
+    slices = _itk_slices(memoryview(content)[last.end() :], shape, voxel, is_packed)
+    return _nifti_header(shape, voxel, affine, "lps"), slices
 
 
 def _fields(header: bytes, separator: str) -> dict[str, str]:
@@ -242,17 +226,17 @@ def _shape(text: str) -> tuple[int, ...]:
     return shape
 
 
-def _voxel(name: str, types: dict[str, str], is_big: bool) -> np.dtype[Any]:
-    for code, pattern in types.items():
-        if re.fullmatch(pattern, name.lower()):
+def _voxel(name: str, column: int, is_big: bool) -> np.dtype[Any]:
+    for code, patterns in _TYPES.items():
+        if re.fullmatch(patterns[column], name.lower()):
             return np.dtype((">" if is_big else "<") + code)
     raise NotReadable(f"has voxels of the type {name!r:.40}, which are not read. Export it as grey values.")
 
 
-def _itk_slices(stored: memoryview, layout: _Layout) -> Iterator[NDArray[Any]]:
-    columns, rows, count = layout.shape
-    size = rows * columns * layout.voxel.itemsize
-    parts = _unpacked(stored) if layout.is_packed else _in_parts(stored)
+def _itk_slices(stored: memoryview, shape: tuple[int, ...], voxel: np.dtype[Any], is_packed: bool) -> _Slices:
+    columns, rows, count = shape
+    size = rows * columns * voxel.itemsize
+    parts = _unpacked(stored) if is_packed else _in_parts(stored)
     waiting = bytearray()
     for _ in range(count):
         while len(waiting) < size:
@@ -260,9 +244,7 @@ def _itk_slices(stored: memoryview, layout: _Layout) -> Iterator[NDArray[Any]]:
             if part is None:
                 raise NotReadable("is cut short. Export it again.")
             waiting += part
-        yield np.nan_to_num(
-            np.frombuffer(waiting[:size], layout.voxel).reshape(rows, columns), posinf=np.inf, neginf=-np.inf
-        )
+        yield np.frombuffer(waiting[:size], voxel).reshape(rows, columns)
         del waiting[:size]
     # Reading on also makes zlib compare its checksum. A line's end after the voxels does no harm.
     if waiting.strip(b"\r\n") or next(parts, b"").strip(b"\r\n"):

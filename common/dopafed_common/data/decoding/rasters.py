@@ -1,7 +1,7 @@
 """Decoding PNG, JPEG, TIFF, BMP and WebP.
 
 Pillow reads the header, from which the memory is claimed, and then the pixels. Only colour of 16 bits goes through
-imagecodecs. docs/images.md says how each kind of pixel is scaled.
+imagecodecs. docs/reference/images.md says how each kind of pixel is scaled.
 """
 
 import io
@@ -94,10 +94,8 @@ def _tiff_frames(content: bytes) -> int:
 def _eight_bits(image: Image.Image) -> NDArray[np.float32]:
     profile = image.info.get("icc_profile")
     if image.mode == "CMYK" and profile:
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-            or image
-        )
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     parts = bands(image.height, image.width)
     if len(parts) == 1:
         return _on_black(image)

@@ -109,7 +109,8 @@ def assembled(
     """Put a volume together. A window takes slices in Hounsfield units. Without one, its robust range is used.
 
     Converters keep the padding around a round CT scan, and drop the field that declares it. It shows only once all the
-    slices have been seen, and `slices` is then called again to read it as air.
+    slices have been seen, and `slices` is then called again to read it as air. Padding that resampling has blurred into
+    the scan is not recognised.
     """
     axes = geometry.axes
     voxels, (lowest, next_lowest) = _reduced(slices(), geometry, window)
@@ -157,7 +158,10 @@ def _in_robust_range(voxels: NDArray[np.float32]) -> NDArray[np.float32]:
     ranked = voxels.ravel()[:: voxels.size // _MAX_RANKED | 1]
     low = float(np.percentile(ranked, _TAIL))
     brighter = ranked[ranked > low + 1e-4 * (ranked.max() - low)]
-    low, high = (low, np.percentile(brighter, 100 - _TAIL)) if brighter.size else (voxels.min(), voxels.max())
+    if brighter.size:
+        high = np.percentile(brighter, 100 - _TAIL)
+    else:
+        low, high = voxels.min(), voxels.max()
     voxels -= low
     voxels /= high - low or 1
     return voxels.clip(0, 1, out=voxels)

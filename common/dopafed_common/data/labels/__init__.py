@@ -5,7 +5,7 @@ files. `folders` reads class folders and MedMNIST files. `patients` then gives t
 and `unused` say what may have been misread.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,27 +13,25 @@ from dopafed_common.data.headers import Headers
 from dopafed_common.data.records import Layout, Row
 
 
-@dataclass(frozen=True)
+@dataclass
 class FoundRows:
-    """What each form of dataset gives, before its patients and labels are worked out."""
+    """What each form of dataset gives, before its patients and labels are worked out. Later checks add to its lists."""
 
     source: Path
     rows: list[Row]
     layout: Layout
     problems: list[str]
-    notes: Iterable[str] = ()
+    notes: list[str] = field(default_factory=list)
     patient_origin: str | None = None
     """Where the rows' ids come from, if they have any yet."""
     mangled_ids: Mapping[Path, str] = field(default_factory=dict)
     """What a spreadsheet has made of some files' ids."""
-    cautions: Sequence[str] = ()
-    ambiguities: Sequence[str] = ()
+    cautions: list[str] = field(default_factory=list)
+    ambiguities: list[str] = field(default_factory=list)
     """Choices about the whole dataset that a few records tip, each with the option that settles it."""
     id_columns: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     """The unused columns that are named like a patient id, each with its cells by line."""
     left_out: Mapping[str, list[Path]] = field(default_factory=dict)
-    conflict: str = ""
-    """Why the folders may not be the classes that they are read as."""
     labels_exams: bool = False
     """Whether a row names several files at once."""
     incomplete: Collection[tuple[str | None, str]] = ()

@@ -51,7 +51,7 @@ _FOR_FILES = (
 _SIDE = "(left|right|od|os|frontal|lateral|[lr]?cc|[lr]?mlo)"
 _IMAGE = "(file|image|img|path|fundus)(file|name|path)?"
 _ONE_OF_SEVERAL = re.compile(f"{_SIDE}(eye)?{_IMAGE}|{_IMAGE}({_SIDE}|[0-9])")
-LOOSE_SPLITS = _USUAL["split"][1].split()
+_LOOSE_SPLITS = _USUAL["split"][1].split()
 """Names for a column of splits that often mean something else, so that the column's cells decide."""
 
 Columns = Callable[[Sequence[int]], list[list[str]]]
@@ -74,12 +74,6 @@ def fitness(header: Sequence[str], options: ReadOptions) -> int:
     return 1 + bool(candidates(header, "label", options)) + 2 * bool(candidates(header, "file", options))
 
 
-def file_places(header: Sequence[str], options: ReadOptions, path: Path) -> list[int]:
-    """Return the places of the columns that name a row's files."""
-    found, are_together = _file_candidates(header, options)
-    return found if are_together else [_the_one(header, found, "file", path)]
-
-
 def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[int], bool]:
     """Return the columns that may name files, and whether each names another file of the row's exam.
 
@@ -87,7 +81,7 @@ def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[
     """
     usual = candidates(header, "file", options)
     if options.file_column:
-        parts = [named(header, name.strip()) for name in options.file_column.split(",")]
+        parts = [_named(header, name.strip()) for name in options.file_column.split(",")]
         return (usual, False) if usual or not all(parts) else ([places[0] for places in parts], True)
     names = list(map(bare, header))
     if usual and names[usual[0]] != "id":
@@ -107,8 +101,8 @@ def candidates(header: Sequence[str], role: str, options: ReadOptions) -> list[i
     asked = {other: getattr(options, f"{other}_column") for other in _USUAL}
     name = asked[role]
     if name:
-        return [] if name == NONE else named(header, name)
-    taken = {place for name in [*asked.values(), *options.finding_columns] if name for place in named(header, name)}
+        return [] if name == NONE else _named(header, name)
+    taken = {place for name in [*asked.values(), *options.finding_columns] if name for place in _named(header, name)}
     for names in _USUAL[role]:
         found = [p for p, name in enumerate(header) if bare(name) in names.split() and p not in taken]
         if found:
@@ -116,13 +110,13 @@ def candidates(header: Sequence[str], role: str, options: ReadOptions) -> list[i
     return []
 
 
-def named(header: Sequence[str], name: str) -> list[int]:
+def _named(header: Sequence[str], name: str) -> list[int]:
     """Return the places of the columns with this name, or else with this name but for case and punctuation."""
     exact = [place for place, other in enumerate(header) if other.strip() == name]
     return exact or [place for place, other in enumerate(header) if bare(name) and bare(other) == bare(name)]
 
 
-def place_of(header: Sequence[str], role: str, options: ReadOptions, path: Path) -> int | None:
+def _place_of(header: Sequence[str], role: str, options: ReadOptions, path: Path) -> int | None:
     """Return the place of the one column that has a role, or None if there is none."""
     asked = getattr(options, f"{role}_column")
     if asked not in (None, NONE):
@@ -140,7 +134,7 @@ def _the_one(header: Sequence[str], found: list[int], role: str, path: Path) -> 
 
 def required(header: Sequence[str], name: str, path: Path) -> int:
     """Return the place of the one column with this name, or raise UserError."""
-    found = named(header, name)
+    found = _named(header, name)
     if len(found) > 1:
         raise UserError(f"{path} has more than one column {name!r}. Rename all but one.")
     if not found:
@@ -194,7 +188,10 @@ def roles_of(
     path: Path, header: list[str], options: ReadOptions, meanings: Meanings | None, cells_of: Columns
 ) -> Roles:
     """Return the role of each column. Without `meanings`, no labels are looked for."""
-    files, places = file_places(header, options, path), _places(path, header, options, cells_of)
+    files, are_together = _file_candidates(header, options)
+    if not are_together:
+        files = [_the_one(header, files, "file", path)]
+    places = _places(path, header, options, cells_of)
     if meanings is None:
         return Roles(header, files, {role: place for role, place in places.items() if role in ("patient", "exam")}, [])
     own = meanings.own_columns(header, path)
@@ -210,12 +207,12 @@ def _places(path: Path, header: list[str], options: ReadOptions, cells_of: Colum
         "split": False,
     }
     loose = [] if options.split_column else candidates(header, "split", options)
-    if loose and bare(header[loose[0]]) in LOOSE_SPLITS:
+    if loose and bare(header[loose[0]]) in _LOOSE_SPLITS:
         are_splits = [any(cell.casefold() in SPLITS for cell in cells) for cells in cells_of(loose)]
         header = ["" if place in loose and not are_splits[loose.index(place)] else n for place, n in enumerate(header)]
-    found = {role: place_of(header, role, options, path) for role, given in is_elsewhere.items() if not given}
+    found = {role: _place_of(header, role, options, path) for role, given in is_elsewhere.items() if not given}
     if options.exam_column not in (None, NONE):
-        found["exam"] = place_of(header, "exam", options, path)
+        found["exam"] = _place_of(header, "exam", options, path)
     else:  # A study by image must not be stopped by two columns that it does not need.
         found["exam"] = next(iter(candidates(header, "exam", options)), None)
     return {role: place for role, place in found.items() if place is not None}
@@ -225,12 +222,12 @@ def _findings(path: Path, roles: Roles, options: ReadOptions, meanings: Meanings
     header, label = roles.header, roles.places.get("label")
     if options.finding_columns:
         return list(dict.fromkeys(required(header, name, path) for name in options.finding_columns))
-    offered = {place for name in options.columns.values() for place in named(header, name)}
+    offered = {place for name in options.columns.values() for place in _named(header, name)}
     unused = [place for place in roles.unused if place not in offered or meanings.classes is not None]
     others = unused if label is None else sorted([*unused, label])
     by_name = [place for place in others if meanings.is_class(header[place])]
-    if label is not None:
-        return by_name if meanings.are_findings(by_name) and not options.label_column else []
+    if label is not None:  # Columns that are named after a study's findings hold them, despite a label column.
+        return by_name if meanings.multi_label and len(by_name) > 1 and not options.label_column else []
     if meanings.classes is None:
         by_name = [p for p, cells in zip(others, cells_of(others), strict=True) if meanings.are_marks(cells)]
     if len(by_name) < 2 and not (by_name and meanings.classes):

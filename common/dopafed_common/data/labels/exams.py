@@ -10,10 +10,9 @@ from dopafed_common.data.examples import Examples, LabelledRow, exam_key, exam_n
 from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.labels import FoundRows
-from dopafed_common.data.meanings import how_mangled, is_mangled
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Exam, Record, Row
-from dopafed_common.data.text import class_key
+from dopafed_common.data.text import class_key, how_mangled, is_mangled
 from dopafed_common.errors import grouped
 
 
@@ -48,9 +47,8 @@ def checked_examples(
     def has_mangled_id(row: Row) -> bool:
         return bool(found.layout.has_exam_column and row.exam and is_mangled(row.exam))
 
-    flaws = [
-        f"{place_in_words(row)} has the exam {how_mangled(str(row.exam))}" for row, _ in rows if has_mangled_id(row)
-    ]
+    mangled = [row for row, _ in rows if has_mangled_id(row)]
+    flaws = [f"{place_in_words(row)} has the exam {how_mangled(str(row.exam))}" for row in mangled]
     if per.unit == "image":
         kept = [LabelledRow(replace(row, exam=None) if has_mangled_id(row) else row, label) for row, label in rows]
         examples = per.examples(kept, found.layout, found.header)
@@ -81,7 +79,6 @@ def _without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow]) -> 
 
 
 def _problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], options: ReadOptions) -> Iterator[str]:
-    """Name the problem if nothing puts any of the images in an exam."""
     images = [row for row, _ in rows if not is_volume_file(row.path)]
     if options.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
         return

@@ -10,21 +10,12 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dopafed_common.data.files import (
-    IMAGES,
-    TABLES,
-    archive_images,
-    archive_labels,
-    is_clutter,
-    is_volume_file,
-    iter_files,
-)
+from dopafed_common.data.files import TABLES, archive_images, archive_labels, is_clutter, is_volume_file, iter_files
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.labels.patients import id_in_path
@@ -93,31 +84,30 @@ def from_folders(data: Path, options: ReadOptions, headers: Headers) -> FoundRow
         rows.append(Row(file.path, label, file.split, patient, folder=exam))
     fix = hint or "Put each image in a folder named after its class, or add a labels.csv with 'file' and 'label'."
     if not rows:
-        others = "".join(
-            f" It has {kind} ({len(paths):,}), which are left out." for kind, paths in example_filter.left_out.items()
-        )
+        counts = [f"{kind} ({len(paths):,})" for kind, paths in example_filter.left_out.items()]
+        others = "".join(f" It has {count}, which are left out." for count in counts)
         raise UserError(f"{loose[0]} has no label. {fix}" if loose else f"{data} has no images.{others} {fix}")
     origins = {"labels": "the names of the folders inside the patients'" if are_patients else "the folders' names"}
-    found = FoundRows(
+    cautions = []
+    if options.label_column != NONE:
+        conflict = conflict or next(itertools.chain(_contradicted(data, tables, rows), _no_classes(rows, headers)), "")
+        if conflict:
+            own = hint or "Add a labels.csv whose rows name the images, or their folders."
+            raise UserError(f"In {data}, {conflict}. {own} {_IF_CLASSES}")
+        cautions = list(_cautions({str(row.cells) for row in rows} - {""}))
+        if hint:
+            cautions.append(hint)
+    return FoundRows(
         data,
         rows,
         Layout(has_splits=has_splits, origins=origins | ({"splits": "the folders' names"} if has_splits else {})),
         [f"{path} has no label. {fix}" for path in loose],
         [f"Labels are {origins['labels']}."],
         patient_origin="the names of the outer folders" if has_ids else None,
+        cautions=cautions,
         left_out=example_filter.left_out,
         header=headers,
     )
-    if options.label_column == NONE:
-        return found
-    conflict = conflict or next(itertools.chain(_contradicted(data, tables, rows), _no_classes(rows, headers)), "")
-    if conflict:
-        own = hint or "Add a labels.csv whose rows name the images, or their folders."
-        return replace(found, conflict=f"In {data}, {conflict}. {own} {_IF_CLASSES}")
-    cautions = list(_cautions({str(row.cells) for row in rows} - {""}))
-    if hint:
-        cautions.append(hint)
-    return replace(found, cautions=cautions)
 
 
 def _are_patients(files: Sequence[_File], data: Path, options: ReadOptions) -> tuple[bool, str]:
@@ -221,7 +211,7 @@ def from_archive(archive: Path, headers: Headers) -> FoundRows:
     """Return the rows of a MedMNIST file. Its classes are numbers, which aliases can name."""
     found, widths = [], set()
     for name, paths in archive_images(archive).items():
-        part = name.removesuffix(IMAGES)
+        part = name.removesuffix("_images")
         split = SPLITS.get(part)
         if split is None:
             raise UserError(f"{archive} has {name}, and {part!r} is none of train, val, test and public.")

@@ -7,7 +7,7 @@ with the option that settles it.
 
 import functools
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import replace
 
 from dopafed_common.data.labels import FoundRows
@@ -23,10 +23,10 @@ _SEPARATOR = re.compile(r"[|;,/\\+&،؛、，；]| (?:and|und|et|or) ", re.IGNOR
 _DECIMAL = re.compile("[-+]?[0-9][0-9. ]*(,[0-9]+)+")
 
 
-def multi_label_rows(found: FoundRows, meanings: Meanings) -> list[Row]:
-    """Return the rows that do not mark exactly one column, or that list findings in one cell."""
+def guess_multi_label(found: FoundRows, meanings: Meanings) -> bool:
+    """Return whether any row does not mark exactly one column, or lists findings in one cell."""
     labelled = [row for row in found.rows if row.split != "public"]
-    lists = lists_of_findings({row.cells for row in labelled if isinstance(row.cells, str)}, meanings)
+    lists = _lists_of_findings({row.cells for row in labelled if isinstance(row.cells, str)}, meanings)
 
     @functools.cache
     def has_several(label: Cells) -> bool:
@@ -37,56 +37,45 @@ def multi_label_rows(found: FoundRows, meanings: Meanings) -> list[Row]:
         except Unclear:
             return True
 
-    return [row for row in labelled if has_several(row.cells)]
-
-
-def task_tipped_by_few_rows(found: FoundRows, deciding: list[Row]) -> Iterator[str]:
-    """Name the `deciding` rows, which make the data multi-label, if they are only a few."""
+    deciding = [row for row in labelled if has_several(row.cells)]
+    if not deciding:
+        return False
     lines, rows = sorted({row.line for row in deciding if row.line}), len({row.line for row in found.rows})
     if 0 < len(lines) <= max(1, _FEW * rows) < rows:
         more = f", with {len(lines) - 1:,} more," if len(lines) > 1 else " alone"
-        yield (
+        found.ambiguities.append(
             f"In {found.source.name}, line {lines[0]}{more} makes the data multi-label, since it has not just one "
             "label. Fix it, or say what you mean with --multi-label or --single-label."
         )
-
-
-def cautions_on_columns(found: FoundRows) -> Iterator[str]:
-    """Warn of columns that were taken as findings because of their cells alone, and may be none."""
-    labelled = [row for row in found.rows if row.split != "public"]
-    marks = [dict(marks_among(cells)).keys() for cells in {row.cells for row in labelled}]
-    columns, is_one_hot = found.layout.finding_columns, all(len(own) == 1 for own in marks)
-    for place, name in enumerate(columns):
-        if not is_one_hot and _NO_FINDING.fullmatch(bare(name)):
-            yield f"The column {name!r} is read as a finding, since it holds 0 and 1. {_column_advice(found, name)}"
-        elif not is_one_hot and len(columns) > 2 and all(len(own - {place}) == 1 for own in marks):
-            yield f"The column {name!r} alone makes the data multi-label. {_column_advice(found, name)}"
-
-
-def columns_tipped_by_one_patient(found: FoundRows) -> Iterator[str]:
-    """Name each column that is taken as a class because of the cells of one patient, exam or line."""
-    labelled = [row for row in found.rows if row.split != "public"]
-    owners = [row.patient or row.exam or row.line for row in labelled]
-    for place, name in enumerate(found.layout.finding_columns):
-        filled = {owner: row.line for owner, row in zip(owners, labelled, strict=True) if row.cells[place]}
-        if len(filled) == 1:
-            (line,) = filled.values()
-            yield f"The column {name!r} is read as a class only because of line {line}. {_column_advice(found, name)}"
-
-
-def _column_advice(found: FoundRows, name: str) -> str:
-    others = ",".join(other for other in found.layout.finding_columns if other != name)
-    return f"If it is none, name the classes with --finding-columns {others!r}. If it is one, name it there too."
-
-
-def repeats_of_unknown_patients(found: FoundRows) -> Iterator[str]:
-    """Name a file that two lines label differently, where no column says that both mean one patient."""
-    repeated = None if found.patient_origin else next((row for row in found.rows if row.repeats), None)
-    if repeated:
-        yield (
+    repeated = next((row for row in found.rows if row.repeats), None)
+    if repeated and not found.patient_origin:  # No column says that both lines mean one patient.
+        found.ambiguities.append(
             f"Lines {repeated.line} and {repeated.repeats[0][0]} are both about {repeated.path.name!r}. Keep one, or "
             "if each row gives a finding, say so with --multi-label."
         )
+    return True
+
+
+def check_guessed_columns(found: FoundRows, rows_with_ids: list[Row]) -> None:
+    """Warn of columns that were taken as classes for their cells alone, or for those of one patient, exam or line."""
+    labelled = [row for row in rows_with_ids if row.split != "public"]
+    marks = [dict(marks_among(cells)).keys() for cells in {row.cells for row in labelled}]
+    columns, is_one_hot = found.layout.finding_columns, all(len(own) == 1 for own in marks)
+
+    def about(name: str, words: str) -> str:
+        others = ",".join(other for other in columns if other != name)
+        advice = f"If it is none, name the classes with --finding-columns {others!r}. If it is one, name it there too."
+        return f"The column {name!r} {words}. {advice}"
+
+    for place, name in enumerate(columns):
+        if not is_one_hot and _NO_FINDING.fullmatch(bare(name)):
+            found.cautions.append(about(name, "is read as a finding, since it holds 0 and 1"))
+        elif not is_one_hot and len(columns) > 2 and all(len(own - {place}) == 1 for own in marks):
+            found.cautions.append(about(name, "alone makes the data multi-label"))
+        filled = {row.patient or row.exam or row.line: row.line for row in labelled if row.cells[place]}
+        if len(filled) == 1:
+            (line,) = filled.values()
+            found.ambiguities.append(about(name, f"is read as a class only because of line {line}"))
 
 
 def writes_out_absence(found: FoundRows) -> bool:
@@ -105,7 +94,7 @@ def unrecorded(found: FoundRows, meanings: Meanings) -> list[str]:
     ]
 
 
-def lists_of_findings(cells: Set[str], meanings: Meanings) -> set[str]:
+def _lists_of_findings(cells: Set[str], meanings: Meanings) -> set[str]:
     """Return the cells that show the labels to be findings.
 
     A comma can be part of a name, as in "pneumonia, viral", so it counts only if each part also stands alone.
@@ -125,25 +114,23 @@ def lists_of_findings(cells: Set[str], meanings: Meanings) -> set[str]:
     return lists
 
 
-def without_joined_labels(found: FoundRows, meanings: Meanings, multi_label: bool) -> FoundRows:
+def check_joined_labels(found: FoundRows, meanings: Meanings, multi_label: bool) -> None:
     """Make a problem of each row whose class or finding is several of the others, and warn of those that may be."""
     cells = {row.cells for row in found.rows if isinstance(row.cells, str) and row.line and row.split != "public"}
     names_in: dict[Cells, list[str]] = {cell: meanings.parts(cell) if multi_label else [cell] for cell in cells}
     joined, ambiguous = _joined_and_ambiguous({name for own in names_in.values() for name in own}, meanings)
-    rows, problems = [], {}
-    for row in found.rows:
+    problems = {}
+    for place, row in enumerate(found.rows):
         names = [name for name in names_in.get(row.cells, ()) if name in joined and row.split != "public"]
         if names:
-            problems[row.line] = (
-                f"line {row.line}: {names[0]!r} is several labels; {_joined_advice(names[0], multi_label)}"
-            )
-        rows.append(replace(row, is_faulty=True) if names else row)
-    cautions = list(found.cautions)
+            advice = _joined_advice(names[0], multi_label)
+            problems[row.line] = f"line {row.line}: {names[0]!r} is several labels; {advice}"
+            found.rows[place] = replace(row, is_faulty=True)
+    found.problems += problems.values()
     if ambiguous:
         more = f", like {len(ambiguous) - 1:,} more," if len(ambiguous) > 1 else ""
         advice = _joined_advice(ambiguous[0], multi_label)
-        cautions.append(f"{ambiguous[0]!r}{more} is read as one label. If it is several, {advice}.")
-    return replace(found, rows=rows, problems=[*found.problems, *problems.values()], cautions=cautions)
+        found.cautions.append(f"{ambiguous[0]!r}{more} is read as one label. If it is several, {advice}.")
 
 
 def _joined_and_ambiguous(names: Set[str], meanings: Meanings) -> tuple[set[str], list[str]]:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.labels import FoundRows
-from dopafed_common.data.meanings import how_mangled, is_mangled, is_missing
+from dopafed_common.data.meanings import is_missing
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Record, Row
-from dopafed_common.data.text import class_key, composed
+from dopafed_common.data.text import class_key, composed, how_mangled, is_mangled
 
 # Taken as an id, such a word would part these images from their patients' others.
 _PLACEHOLDERS = {"?", "none", "unknown"}
@@ -25,12 +25,9 @@ def with_patients(found: FoundRows, options: ReadOptions) -> FoundRows:
         return found
     rows, mangled = [], {}
     for row, written in zip(found.rows, ids, strict=True):
-        patient: str | None = written
         if is_mangled(written):
             mangled[row.path] = written
-            patient = None
-        elif is_no_id(written):
-            patient = None
+        patient = None if is_mangled(written) or is_no_id(written) else written
         rows.append(row if row.patient == patient else replace(row, patient=patient))
     origins = found.layout.origins | {"patients": origin}
     layout = found.layout.model_copy(update={"has_patients": True, "origins": origins})
@@ -89,8 +86,8 @@ def in_two_splits(records: Sequence[Record]) -> Iterator[str]:
 def rows_across_patients(found: FoundRows) -> Iterator[str]:
     """Name the lines that stand for several files, whose own names or headers give them to several patients."""
     ids: dict[int | None, set[str]] = defaultdict(set)
-    for row in found.rows if found.labels_exams else ():
-        if row.patient:
+    for row in found.rows:
+        if found.labels_exams and row.patient:
             ids[row.line].add(row.patient)
     for line, own in ids.items():
         if len(own) > 1:

@@ -117,10 +117,7 @@ class FileFinder:
         return self._matches(name, is_file, self._files_ending_in)
 
     def folders(self, name: str) -> list[Path]:
-        """Return folders as `matches` does files.
-
-        The label file's own folder, and those that hold it, are no exam's.
-        """
+        """Return folders as `matches` does files. The label file's own, and those that hold it, are no exam's."""
 
         def is_folder(path: str) -> bool:
             return os.path.isdir(path) and not Path(self._folder).is_relative_to(path)
@@ -257,14 +254,10 @@ class References:
         return list(map(reference, [path for path in found if not is_mask(path / "0", self._folder)] or found))
 
     def _keyed(self, name: str, fields: Sequence[str]) -> list[Reference]:
-        keys = [(field, name) for field in fields if (field, name) in self._by_key]
-        self._has_keys |= bool(keys)
-        return [
-            Reference(
-                f"the {_KEYS[key[0]]}", partial(self.example_filter.examples, self._by_key[key]), name, is_keyed=True
-            )
-            for key in keys
-        ]
+        found = {field: self._by_key[field, name] for field in fields if (field, name) in self._by_key}
+        self._has_keys |= bool(found)
+        usable = self.example_filter.examples
+        return [Reference(f"the {_KEYS[field]}", partial(usable, found[field]), name, is_keyed=True) for field in found]
 
     @cached_property
     def _by_key(self) -> dict[tuple[str, str], list[Path]]:

@@ -16,14 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dopafed_common.data.limits import (
-    MAX_CELL_LENGTH,
-    MAX_CELLS,
-    MAX_COLUMNS,
-    MAX_ROWS,
-    MAX_TABLE_BYTES,
-    NotReadable,
-)
+from dopafed_common.data import limits
+from dopafed_common.data.limits import MAX_CELL_LENGTH, MAX_ROWS, NotReadable
 from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.text import read_text_and_encoding
 from dopafed_common.errors import UserError
@@ -105,19 +99,19 @@ def _within_limits(rows: Rows, max_rows: int = MAX_ROWS) -> Rows:
         cells, length = cells + max(width, len(row)), sum(map(len, row))
         letters += length
         _check_size(line, cells, max_rows)
-        if len(row) > MAX_COLUMNS:
-            raise NotReadable(f"has more than the limit of {MAX_COLUMNS:,} columns in line {line}. {_FIX}")
+        if len(row) > limits.MAX_COLUMNS:
+            raise NotReadable(f"has more than the limit of {limits.MAX_COLUMNS:,} columns in line {line}. {_FIX}")
         if length > MAX_CELL_LENGTH and max(map(len, row)) > MAX_CELL_LENGTH:
             raise NotReadable(f"has a cell of more than the limit of {MAX_CELL_LENGTH:,} characters in line {line}.")
-        if letters > MAX_TABLE_BYTES:
-            raise NotReadable(f"has more than the limit of {MAX_TABLE_BYTES:,} characters. {_FIX}")
+        if letters > limits.MAX_TABLE_BYTES:
+            raise NotReadable(f"has more than the limit of {limits.MAX_TABLE_BYTES:,} characters. {_FIX}")
         yield line, row
 
 
 def _check_size(rows: int, cells: int, max_rows: int = MAX_ROWS) -> None:
-    if rows > max_rows or cells > MAX_CELLS:
+    if rows > max_rows or cells > limits.MAX_CELLS:
         raise NotReadable(
-            f"has more than the limit of {max_rows:,} rows or {MAX_CELLS:,} cells, counting empty ones. {_FIX}"
+            f"has more than the limit of {max_rows:,} rows or {limits.MAX_CELLS:,} cells, counting empty ones. {_FIX}"
         )
 
 
@@ -130,7 +124,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _text_rows(path: Path, fitness: Fitness, found: TableFormat) -> Rows:
-    text, encoding = read_text_and_encoding(path, MAX_TABLE_BYTES)
+    text, encoding = read_text_and_encoding(path, limits.MAX_TABLE_BYTES)
     first_lines = [line[:MAX_CELL_LENGTH].rstrip("\n") for line in itertools.islice(_lines(text), _ROWS_BEFORE_HEADER)]
     trials = [(line, delimiter) for line in first_lines or [""] for delimiter in _SEPARATORS]
     _, delimiter = max(trials, key=lambda trial: fitness(_cells(*trial)))
@@ -162,7 +156,8 @@ def _workbook_rows(path: Path, fitness: Fitness, sheet_name: str | None, found: 
             if sheet_name and sheet_name not in book.sheetnames:
                 raise UserError(f"{path} has no sheet {sheet_name!r}. It has {', '.join(map(repr, book.sheetnames))}.")
             sheets = [book[sheet_name]] if sheet_name else [s for s in book.worksheets if s.sheet_state == "visible"]
-            first_rows = {sheet: _first_rows(sheet) for sheet in sheets}
+            starts = {sheet: itertools.islice(_sheet_rows(sheet), _ROWS_BEFORE_HEADER) for sheet in sheets}
+            first_rows = {sheet: [cells for _, cells in rows] for sheet, rows in starts.items()}
             fits = {sheet: max(map(fitness, rows), default=0) for sheet, rows in first_rows.items()}
             fitting = [sheet for sheet in sheets if 0 < fits[sheet] == max(fits.values())]
             if len(fitting) > 1:
@@ -177,10 +172,6 @@ def _workbook_rows(path: Path, fitness: Fitness, sheet_name: str | None, found: 
         raise UserError(
             f"{path} cannot be read as an xlsx file ({error!s:.300}). Save it again, as xlsx or CSV."
         ) from None
-
-
-def _first_rows(sheet: Any) -> list[list[str]]:
-    return [cells for _, cells in itertools.islice(_sheet_rows(sheet), _ROWS_BEFORE_HEADER)]
 
 
 def _sheet_rows(sheet: Any) -> Rows:

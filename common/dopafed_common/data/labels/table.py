@@ -18,18 +18,10 @@ from dopafed_common.data.labels.patients import is_no_id
 from dopafed_common.data.labels.references import FileFinder, References
 from dopafed_common.data.labels.sheets import NumberCell, Rows, TableFormat, read_rows
 from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
-from dopafed_common.data.meanings import (
-    EITHER,
-    Meanings,
-    agreed,
-    decimal_mark_warnings,
-    detail_reader,
-    how_mangled,
-    is_mangled,
-)
+from dopafed_common.data.meanings import EITHER, Meanings, agreed, decimal_mark_warnings, detail_reader
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import SPLITS, Cells, Layout, Row
-from dopafed_common.data.text import composed, without_marks
+from dopafed_common.data.text import composed, how_mangled, is_mangled, without_marks
 from dopafed_common.errors import UserError
 
 _MAX_PADDED_DIGITS, _MAX_VAIN_SEARCHES = 12, 100
@@ -82,7 +74,7 @@ class _Values:
     """A column that may hold numbers. In a workbook, some of them may be text, whose marks mean what they do in CSV."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self._reading = options
+        self._options = options
         self._texts: set[str] = set()
         self._has_numbers = False
 
@@ -94,15 +86,15 @@ class _Values:
                 self._texts.add(measure[1].replace("−", "-"))
             return cell
         self._has_numbers = True
-        return cell.replace(".", ",") if self._reading.decimal == "comma" and EITHER.fullmatch(cell) else cell
+        return cell.replace(".", ",") if self._options.decimal == "comma" and EITHER.fullmatch(cell) else cell
 
     def warnings(self, what: str) -> Iterator[str]:
-        return decimal_mark_warnings(what, self._texts, self._reading, self._has_numbers)
+        return decimal_mark_warnings(what, self._texts, self._options, self._has_numbers)
 
 
 class _Table:
     def __init__(self, path: Path, roles: Roles, options: ReadOptions, extra: int | None, headers: Headers) -> None:
-        self._path, self._roles, self._reading, self._extra = path, roles, options, extra
+        self._path, self._roles, self._options, self._extra = path, roles, options, extra
         self._headers = headers
         self._offered = {name: columns.required(roles.header, own, path) for name, own in options.columns.items()}
         self._detail = detail_reader(options, path.suffix.lower() == ".xlsx")
@@ -118,7 +110,6 @@ class _Table:
         self._labels_exams = len(roles.files) > 1
 
     def add(self, line: int, cells: list[str]) -> None:
-        """Read one line of the table."""
         roles, places = self._roles, self._roles.places
         swallowed = _swallowed(cells, roles.files[0], self._references.finder)
         if swallowed:
@@ -222,7 +213,6 @@ class _Table:
         )
 
     def finished(self, table_format: TableFormat) -> FoundRows:
-        """Return all that has been read."""
         roles, header = self._roles, self._roles.header
         layout = Layout(
             has_splits="split" in roles.places,
@@ -245,7 +235,7 @@ class _Table:
             problems,
             [roles.words],
             patient_origin=roles.origins.get("patients"),
-            cautions=[*cautions, *unused_columns(roles, self._sample, self._reading), *self._references.cautions()],
+            cautions=[*cautions, *unused_columns(roles, self._sample, self._options), *self._references.cautions()],
             ambiguities=table_format.ambiguities,
             id_columns={header[place]: ids for place, ids in self._id_columns.items()},
             incomplete=self._incomplete,
@@ -256,10 +246,7 @@ class _Table:
 
 
 def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | None:
-    """Return the file of a row that two stray quotes have made a part of this one.
-
-    A note of several lines names none.
-    """
+    """Return the file of a row that two stray quotes have made a part of this one. A note of many lines names none."""
     if "\n" not in "".join(cells):
         return None
     own = cells[file_place : file_place + 1] if "\n" in cells[0] else []

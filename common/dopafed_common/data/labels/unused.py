@@ -116,10 +116,8 @@ def _unused_id(what: str, option: str) -> IdWarning:
 def _relative_paths(found: FoundRows, rows: Sequence[Row]) -> list[str]:
     """Return the rows' paths within the dataset. A file outside its folder is known by its name alone."""
     root = os.path.join(found.root, "")
-    paths = (str(row.path) for row in rows)
-    return [
-        path[len(root) :].replace(os.sep, "/") if path.startswith(root) else os.path.basename(path) for path in paths
-    ]
+    inside = (str(row.path) if str(row.path).startswith(root) else row.path.name for row in rows)
+    return [path.removeprefix(root).replace(os.sep, "/") for path in inside]
 
 
 def _pattern_in_paths(found: FoundRows, rows: Sequence[Row], has_ids: bool) -> str | None:

@@ -4,7 +4,6 @@ A single image is a stack of one. A volume's canvas has the patient's axes, whic
 is cropped, flipped or turned is laid on that grid one `Plane` at a time, by its position, and is never resampled.
 """
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,22 +107,19 @@ class Canvas:
 
     def sizes(self, flags: NDArray[np.uint16], names: Sequence[str]) -> dict[str, Size]:
         """Return the size of each structure, whose flags are the bits from the lowest up."""
-        found = {}
-        for place, name in enumerate(names):
-            inside = flags & (1 << place) > 0
-            found[name] = Size(int(np.count_nonzero(inside)), *self.size_of(inside))
-        return found
+        return {name: self.size_of(flags & (1 << place) > 0) for place, name in enumerate(names)}
 
-    def size_of(self, inside: NDArray[np.bool_]) -> tuple[float, str]:
-        """Return the volume or area of the voxels that are `inside` a structure, and its unit."""
+    def size_of(self, inside: NDArray[np.bool_]) -> Size:
+        """Return the size of the voxels that are `inside` a structure."""
+        pixels = int(np.count_nonzero(inside))
         if self.spacing is None:
-            return float(np.count_nonzero(inside)), "pixels"
+            return Size(pixels, float(pixels), "pixels")
         if self.geometry is None:
-            return float(np.count_nonzero(inside) * self.spacing[1] * self.spacing[2]), "mm²"
+            return Size(pixels, float(pixels * self.spacing[1] * self.spacing[2]), "mm²")
         # Uneven slices need not lie along this canvas's first axis, so the voxels are counted as they are stored.
         counts = np.array([np.count_nonzero(one) for one in self.as_stored(inside)])
         voxel = abs(np.linalg.det(self.geometry.steps))
-        return float(counts @ np.diff(self.geometry.all_edges[0]) * voxel / 1000), "mL"
+        return Size(pixels, float(counts @ np.diff(self.geometry.all_edges[0]) * voxel / 1000), "mL")
 
 
 def masked_source(files: Files, example_type: ExampleType) -> InstanceSource:
@@ -142,8 +138,8 @@ def canvas_of(files: Files, source: InstanceSource) -> Canvas:
         geometry = source.geometry()
         with explained(files.source):
             return Canvas.of_volume(geometry, source.paths)
-    content, name = files.content(source.paths[0]), str(source.paths[0])
-    return _image_canvas(content, source.paths[0], decode_to(lambda image: image.pixels.shape[:2], content, name, None))
+    path, content = source.paths[0], files.content(source.paths[0])
+    return _image_canvas(content, path, decode_to(lambda image: image.pixels.shape[:2], content, path))
 
 
 def slices_of(
@@ -156,26 +152,23 @@ def slices_of(
     if isinstance(source, VolumeSource):
         volume = source.volume(window)
         canvas = Canvas.of_volume(volume.geometry, source.paths)
-        return canvas, np.stack(
-            [resized(one[..., None], size)[:1] for one in np.moveaxis(volume.voxels, canvas.axis, 0)]
-        )
-    content, name = files.content(source.paths[0]), str(source.paths[0])
-    shape, pixels = decode_to(lambda one: (one.pixels.shape[:2], resized(one.pixels, size)), content, name, window)
-    return _image_canvas(content, source.paths[0], shape), pixels[None]
+        slices = np.moveaxis(volume.voxels, canvas.axis, 0)
+        return canvas, np.stack([resized(one[..., None], size)[:1] for one in slices])
+    path, content = source.paths[0], files.content(source.paths[0])
+    shape, pixels = decode_to(lambda one: (one.pixels.shape[:2], resized(one.pixels, size)), content, path, window)
+    return _image_canvas(content, path, shape), pixels[None]
 
 
 def _image_canvas(content: bytes, path: Path, shape: tuple[int, ...]) -> Canvas:
     """Return the canvas of a single image. Only DICOM says how large a pixel is in the patient."""
     spacing, frames = None, 1
     if is_dicom(content):
-        from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom
-        from dopafed_common.data.decoding.dicom_series import frame_count
+        from dopafed_common.data.decoding.dicom_file import frame_count, open_dicom, pixel_spacing
 
         with explained(path):
-            header = open_dicom(io.BytesIO(content), header_only=True)
-            found = numbers(of_frame(header, 0, "PixelMeasuresSequence"), "PixelSpacing")
-            frames = frame_count(header)
-        spacing = (1.0, *found) if len(found) == 2 and min(found) > 0 else None
+            header = open_dicom(content, header_only=True)
+            in_plane, frames = pixel_spacing(header), frame_count(header)
+        spacing = (1.0, *in_plane) if in_plane else None
     return Canvas((1, *shape), np.array([0.0, 1.0]), spacing, paths=(path,), frames=frames)
 
 

@@ -1,6 +1,9 @@
-"""DICOM's segmentations, whose frames each mark one segment on one slice: PS3.3, A.51 and C.8.20."""
+"""DICOM's segmentations, whose frames each mark one segment on one slice: PS3.3, A.51 and C.8.20.
 
-import io
+highdicom writes our SEGs, but cannot read them here. Its reader refuses a SEG that lacks a field that we do not need,
+holds all the frames at once, and needs evenly spaced slices.
+"""
+
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.dicom import shown_frame, stored_values
-from dopafed_common.data.decoding.dicom_file import numbers, of_frame, open_dicom
-from dopafed_common.data.decoding.dicom_series import frame_count
+from dopafed_common.data.decoding.dicom_file import frame_count, numbers, of_frame, open_dicom
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.instances import Files
@@ -24,7 +26,7 @@ _ELSEWHERE = "does not lie on its image's slices"
 
 def segments_of(content: bytes, path: str) -> list[Segment]:
     """Return the segments that a SEG describes."""
-    seg = open_dicom(io.BytesIO(content), header_only=True)
+    seg = open_dicom(content, header_only=True)
     if seg.get("Modality") != "SEG":
         raise NotReadable(
             f"is DICOM of the modality {seg.get('Modality')}, and no SEG. Convert it to SEG, NIfTI or PNG."
@@ -42,12 +44,13 @@ def segments_of(content: bytes, path: str) -> list[Segment]:
 
 def seg_flags(content: bytes, files: Files, canvas: Canvas, of_segment: Mapping[int, int]) -> Flags:
     """Return what a SEG marks on an example. `of_segment` has the flags of each segment that is used."""
-    seg = open_dicom(io.BytesIO(content))
+    seg = open_dicom(content)
     count = frame_count(seg)
     if count > MAX_SLICES * MAX_STRUCTURES:
         raise NotReadable(f"has more than the limit of {MAX_SLICES * MAX_STRUCTURES:,} frames.")
-    images = _headers(files, canvas)
-    _require_same_scan(seg, images[0] if images else None)
+    images = [open_dicom(one, header_only=True) for one in map(files.content, canvas.paths) if is_dicom(one)]
+    if images:  # An image in another format has no ids, so only the positions can be compared.
+        _require_same_scan(seg, images[0])
     if canvas.geometry is None:
         return _on_image(seg, images, canvas, of_segment)
     flags = np.zeros(canvas.geometry.shape, np.uint16)
@@ -66,16 +69,7 @@ def seg_flags(content: bytes, files: Files, canvas: Canvas, of_segment: Mapping[
     return canvas.from_stored(flags, canvas.geometry)
 
 
-def _headers(files: Files, canvas: Canvas) -> list[Any]:
-    """Return the headers of the DICOM files that the canvas is made of."""
-    contents = map(files.content, canvas.paths)
-    return [open_dicom(io.BytesIO(content), header_only=True) for content in contents if is_dicom(content)]
-
-
 def _require_same_scan(seg: Any, image: Any) -> None:
-    """An image in another format has no ids, so only the positions can be compared."""
-    if image is None:
-        return
     for keyword, thing in _SHARED_IDS.items():
         ids = {str(dataset.get(keyword) or "").strip() for dataset in (seg, image)}
         if len(ids - {""}) > 1:

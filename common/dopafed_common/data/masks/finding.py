@@ -94,9 +94,8 @@ def naming_masks(data: Path, options: ReadOptions, scope: Scope) -> Iterator[Non
         yield
     except UserError as error:
         if has_masks(data, options, scope):
-            raise UserError(
-                f"{error}\nThe data has masks. To learn to segment them, add --task segmentation."
-            ) from None
+            advice = "The data has masks. To learn to segment them, add --task segmentation."
+            raise UserError(f"{error}\n{advice}") from None
         raise
 
 
@@ -133,7 +132,7 @@ def _split(path: Path, root: Path) -> str | None:
 
 def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRows:
     """Give each row its masks. One without any is a part of another's scan, a healthy case, or a problem."""
-    finder, problems = _MaskFinder(found), list(found.problems)
+    finder, problems = _MaskFinder(found), found.problems
     masks: dict[Path, list[str]] = {}
     listed = []
     for row in found.rows:
@@ -172,19 +171,16 @@ def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRo
         finder.take(own, row, first)
         rows.append(replace(row, cells=_HAS_MASK, repeats=(), masks=tuple(map(Mask, own))))
     origin = "the label file" if found.layout.finding_columns else "their names, folders and headers"
-    notes = [*found.notes, f"Masks are matched to images by {origin}."]
-    cautions = list(found.cautions)
+    found.notes.append(f"Masks are matched to images by {origin}.")
     if channels:
-        cautions.append(
+        found.cautions.append(
             f"Further channels of an exam ({len(channels):,}), such as {channels[0]}, stay with its first channel. "
             "A model learns from the first alone."
         )
     origins = {"labels": "masks beside the images"} | found.layout.origins
     layout = found.layout.model_copy(update={"has_masks": True, "finding_columns": [], "origins": origins})
     problems += finder.conflicts()
-    return replace(
-        found, rows=rows, layout=layout, problems=problems, notes=notes, cautions=cautions, left_out=left_out
-    )
+    return replace(found, rows=rows, layout=layout, left_out=left_out)
 
 
 def _cells(row: Row) -> list[str]:

@@ -2,6 +2,9 @@
 
 Each file's segments are first matched to the study's structures, and only those that are used are decoded. A mask that
 does not fit its image is refused, and never resized.
+
+Within a file, a table from colours to `Flags` gives each pixel its structures. An undeclared value is refused, unless
+it can only be a blurred edge.
 """
 
 import io
@@ -15,24 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from dopafed_common.data.decoding.pixels import is_dicom, is_itk_format, is_volume_content
+from dopafed_common.data.decoding.pixels import bands, is_dicom, is_itk_format, is_volume_content
 from dopafed_common.data.images import decode_to
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_MASK_PIXELS, MAX_MASK_VOXELS, ImageError, NotReadable, explained
 from dopafed_common.data.masks.canvas import TOLERANCE, Canvas, Plane, lay, on_grid
-from dopafed_common.data.masks.structures import (
-    DECLARE,
-    Flags,
-    Match,
-    Segment,
-    Structures,
-    binary_table,
-    blur_of,
-    flags_by_table,
-    matched,
-    refuse_rivals,
-    whole_file,
-)
+from dopafed_common.data.masks.structures import Flags, Match, Segment, Structures, matched, refuse_rivals, whole_file
 from dopafed_common.data.records import Exam, Mask
 
 if TYPE_CHECKING:
@@ -40,6 +31,13 @@ if TYPE_CHECKING:
 
 _LAST_WITHOUT_SWAP = 4
 _ROUNDING = 1e-3
+_APART, _JPEG_NOISE = 64, 32
+"""Values that are this far apart can be told from a blurred edge, and JPEG moves them by less than the second."""
+_EDGE, _PLATEAU = 11, 5
+"""Sides of squares. The first, around a blurred pixel, holds a clean one of a structure. No blur fills the second."""
+_MIN_BLURRED_VALUES = 3
+"""A blurred edge has at least so many values between the clean ones. Fewer are labels, such as a rim to be ignored."""
+_DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
 
 
 def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
@@ -90,7 +88,6 @@ def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
 def _flags(
     content: bytes, matches: Mapping[Segment, Match], files: Files, canvas: Canvas, structures: Structures
 ) -> Flags:
-    """Return what one mask file marks."""
     of_segment = {segment.number: match.flags for segment, match in matches.items() if segment.number is not None}
     if is_dicom(content):
         from dopafed_common.data.masks.dicom_seg import seg_flags
@@ -126,8 +123,8 @@ def _volume(
                 yield np.select([values == number for number in of_segment], [*of_segment.values()]).astype(np.uint16)
                 continue
             if len(table) < 2:
-                table = binary_table(values[..., None], match.flags, None)
-            yield flags_by_table(values[..., None], table, None)
+                table = _binary_table(values[..., None], match.flags, None)
+            yield _flags_by_table(values[..., None], table, None)
 
     if _size_words(geometry) != _size_words(canvas.geometry):
         return canvas.from_stored(_cropped(marks(), geometry, canvas.geometry), canvas.geometry)
@@ -190,7 +187,7 @@ def _refuse_mixtures(matches: Mapping[Segment, Match], canvas: Canvas, structure
 def _raster(content: bytes, path: str, match: Match, canvas: Canvas, structures: Structures) -> Flags:
     if canvas.geometry:
         raise NotReadable("is one image, and its image is a volume. Give a NIfTI, NRRD, MHA or DICOM SEG file.")
-    shape, frames = decode_to(lambda image: (image.pixels.shape[:2], image.frames), content, path, None)
+    shape, frames = decode_to(lambda image: (image.pixels.shape[:2], image.frames), content, path)
     if shape != canvas.shape[1:] or frames > 1:
         sizes = [f"{width} × {height}" for height, width in (shape, canvas.shape[1:])]
         count = f"{frames} frames of " if frames > 1 else ""
@@ -206,9 +203,9 @@ def _raster(content: bytes, path: str, match: Match, canvas: Canvas, structures:
             pixels = alpha if not pixels.any() and alpha.min() < 255 else pixels  # Black ink on a clear sheet.
             if not match.is_by_value:
                 pixels = _with_black_background(pixels, np.asarray(image) if image.mode == "P" else None)
-        blur = blur_of(image.format in ("JPEG", "MPO"))
-    table = structures.table() if match.is_by_value else binary_table(pixels, match.flags, blur)
-    return flags_by_table(pixels, table, blur)[None]
+        blur = _JPEG_NOISE if image.format in ("JPEG", "MPO") else 0
+    table = structures.table() if match.is_by_value else _binary_table(pixels, match.flags, blur)
+    return _flags_by_table(pixels, table, blur)[None]
 
 
 def _with_black_background(pixels: NDArray[Any], indices: NDArray[Any] | None) -> NDArray[Any]:
@@ -220,7 +217,7 @@ def _with_black_background(pixels: NDArray[Any], indices: NDArray[Any] | None) -
     is_black = np.asarray(~pixels.any(axis=2))
     if indices is None:
         if not is_black.any() and (pixels == pixels[0, 0]).all() and np.ptp(pixels[0, 0]) > 0:
-            raise NotReadable(f"is of one colour throughout, which may be its background's. {DECLARE}")
+            raise NotReadable(f"is of one colour throughout, which may be its background's. {_DECLARE}")
         return pixels
     is_zero = indices == 0
     if is_black.all() or (not is_black.any() and _fills_border(is_zero)):
@@ -229,7 +226,7 @@ def _with_black_background(pixels: NDArray[Any], indices: NDArray[Any] | None) -
         return pixels
     if not is_zero.any() and not is_black.any():
         return indices[..., None]
-    raise NotReadable(f"has a palette whose index 0 is not black, so its background is unclear. {DECLARE}")
+    raise NotReadable(f"has a palette whose index 0 is not black, so its background is unclear. {_DECLARE}")
 
 
 def _fills_border(inside: NDArray[np.bool_]) -> bool:
@@ -248,3 +245,62 @@ def _require_one_way_up(mask: bytes, image: bytes, canvas: Canvas) -> None:
     own = turn(image)
     if own != turn(mask) and (own <= _LAST_WITHOUT_SWAP or canvas.shape[1] == canvas.shape[2]):
         raise NotReadable("has another EXIF rotation than its image, so it may be turned. Save both upright.")
+
+
+def _flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], int], blur: int | None) -> Flags:
+    """Return the flags, as rows × columns, of pixels that are rows × columns × 1 or 3.
+
+    `blur` is how far a value may be off, or None if no edge can be blurred.
+    """
+    from scipy import ndimage
+
+    known, flags = np.array(list(table), np.float32), np.array(list(table.values()), np.uint16)
+    gaps = np.abs(known[:, None] - known).max(axis=2)[flags[:, None] != flags]
+    is_blurred = blur is not None and gaps.min(initial=_APART) >= _APART
+    if blur and not is_blurred:
+        raise NotReadable("is a JPEG, which cannot keep values apart that lie so close. Save it as PNG.")
+    found, undeclared = np.full(pixels.shape[:2], flags[0]), np.zeros(pixels.shape[:2], bool)
+    for rows in bands(len(pixels), len(pixels[0])):
+        inside = pixels[rows].any(axis=2)
+        values = pixels[rows][inside].astype(np.float32)
+        nearest, distance = np.zeros(len(values), np.intp), np.full(len(values), np.inf, np.float32)
+        for place, colour in enumerate(known):
+            own = np.abs(values - colour).max(axis=1, initial=0)
+            nearest[own < distance], distance = place, np.minimum(own, distance)
+        found[rows][inside], undeclared[rows][inside] = flags[nearest], distance > (blur or 1e-3)
+    if is_blurred and undeclared.any() and (blur or _could_be_blur(pixels[undeclared], known)):
+        at_an_edge = ndimage.maximum_filter(~undeclared & (found != flags[0]), _EDGE)
+        undeclared = ndimage.minimum_filter(undeclared, _PLATEAU) | (undeclared & ~at_an_edge)
+    if undeclared.any():
+        beside = ", ".join(_colour_text(colour) for colour in known)
+        raise NotReadable(f"has the value {_colour_text(pixels[undeclared][0])} beside {beside:.200}. {_DECLARE}")
+    return found
+
+
+def _could_be_blur(values: NDArray[np.generic], known: NDArray[np.float32]) -> bool:
+    """Return whether undeclared values are many and spread out, as labels such as 1, 2 and 3 are not.
+
+    A palette may also have dithered a structure's colour into its nearest shades.
+    """
+    distinct = np.unique(values, axis=0).astype(np.float32)
+    if np.ptp(distinct, axis=1).all() and np.abs(distinct - known[-1]).max() < _APART:
+        return True
+    return len(distinct) >= _MIN_BLURRED_VALUES and bool(np.abs(distinct - known[0]).max() > _JPEG_NOISE)
+
+
+def _binary_table(pixels: NDArray[np.generic], flag: int, blur: int | None) -> dict[tuple[int, ...], int]:
+    """Return the table for a mask without declared values.
+
+    Black is the background, and the brightest value is the structure `flag`.
+    """
+    brightness = pixels.sum(axis=2, dtype=np.float32)
+    top = brightness.max()
+    if not top:
+        return {(0, 0, 0): 0}
+    brightest = np.median(pixels[brightness > top / 2], axis=0) if blur else pixels[brightness == top][0]
+    return {(0, 0, 0): 0, tuple(np.broadcast_to(brightest, 3).tolist()): flag}
+
+
+def _colour_text(colour: NDArray[np.generic]) -> str:
+    values = colour.astype(float)
+    return f"{values[0]:g}" if values.min() == values.max() else "#" + bytes(values.clip(0, 255).astype(np.uint8)).hex()

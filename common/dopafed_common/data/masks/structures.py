@@ -3,9 +3,6 @@
 A mask file, or one segment of a SEG, is a `Segment`. Its name counts first, then its code, then the values that the
 study declares. One that names nothing is the study's only structure. Anything else is refused, since another organ's
 mask looks just like the right one. All of this follows from one example's own files.
-
-Within a file, a table from colours to `Flags` gives each pixel its structures. An undeclared value is refused, unless
-it can only be a blurred edge.
 """
 
 import functools
@@ -21,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dopafed_common.data.decoding.pixels import bands
 from dopafed_common.data.limits import NotReadable, explained
 from dopafed_common.data.text import class_key, composed
 from dopafed_common.schema import Text
@@ -31,11 +27,8 @@ BACKGROUND, DEFAULT_STRUCTURE = "background", "lesion"
 Flags = NDArray[np.uint16]
 """For each pixel, a bit for each structure that it lies in."""
 _Value = Annotated[int, Field(ge=0, lt=2**16)] | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]
-_Values = Annotated[
-    list[_Value],
-    BeforeValidator(lambda one: one if isinstance(one, list) else [one]),
-    Field(min_length=1),
-]
+_Listed = BeforeValidator(lambda one: one if isinstance(one, list) else [one])
+_Values = Annotated[list[_Value], _Listed, Field(min_length=1)]
 _MAX_VALUES = 256
 
 _BACKGROUND_CODE = "125040"
@@ -64,13 +57,6 @@ def _few(values: dict[str, list[int | str]]) -> dict[str, list[int | str]]:
 
 
 MaskValues = Annotated[dict[Text, _Values], Field(max_length=MAX_STRUCTURES + 1), AfterValidator(_few)]
-_APART, _JPEG_NOISE = 64, 32
-"""Values that are this far apart can be told from a blurred edge, and JPEG moves them by less than the second."""
-_EDGE, _PLATEAU = 11, 5
-"""Sides of squares. The first, around a blurred pixel, holds a clean one of a structure. No blur fills the second."""
-_MIN_BLURRED_VALUES = 3
-"""A blurred edge has at least so many values between the clean ones. Fewer are labels, such as a rim to be ignored."""
-DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
 
 
 @dataclass(frozen=True)
@@ -84,10 +70,6 @@ class Structures:
     def has_colours(self) -> bool:
         return any(isinstance(value, str) for values in (self.values or {}).values() for value in values)
 
-    def flag_of(self, name: str) -> int:
-        """Return the bit of the structure with this name, or 0 if there is none."""
-        return sum(1 << place for place, own in enumerate(self.names) if class_key(own) == class_key(name))
-
     def table(self) -> dict[tuple[int, ...], int]:
         """Return the flags of each declared value, as red, green and blue.
 
@@ -95,79 +77,16 @@ class Structures:
         """
         found: dict[tuple[int, ...], int] = {(0, 0, 0): 0}
         for name, values in (self.values or {}).items():
+            flag = sum(1 << place for place, own in enumerate(self.names) if class_key(own) == class_key(name))
             for value in values:
                 colour = (value,) * 3 if isinstance(value, int) else tuple(bytes.fromhex(value[1:]))
-                found[colour] = found.get(colour, 0) | self.flag_of(name)
+                found[colour] = found.get(colour, 0) | flag
         return found
 
     def with_overlaps(self, flag: int) -> int:
         """Return a structure's flag, with those of the structures that it always lies in by the declared values."""
         own = [flags for flags in self.table().values() if flags & flag]
         return int(np.bitwise_and.reduce(own)) if own else flag
-
-
-def flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...], int], blur: int | None) -> Flags:
-    """Return the flags, as rows × columns, of pixels that are rows × columns × 1 or 3.
-
-    `blur` is how far a value may be off, or None if no edge can be blurred.
-    """
-    from scipy import ndimage
-
-    known, flags = np.array(list(table), np.float32), np.array(list(table.values()), np.uint16)
-    gaps = np.abs(known[:, None] - known).max(axis=2)[flags[:, None] != flags]
-    is_blurred = blur is not None and gaps.min(initial=_APART) >= _APART
-    if blur and not is_blurred:
-        raise NotReadable("is a JPEG, which cannot keep values apart that lie so close. Save it as PNG.")
-    found, undeclared = np.full(pixels.shape[:2], flags[0]), np.zeros(pixels.shape[:2], bool)
-    for rows in bands(len(pixels), len(pixels[0])):
-        inside = pixels[rows].any(axis=2)
-        values = pixels[rows][inside].astype(np.float32)
-        nearest, distance = np.zeros(len(values), np.intp), np.full(len(values), np.inf, np.float32)
-        for place, colour in enumerate(known):
-            own = np.abs(values - colour).max(axis=1, initial=0)
-            nearest[own < distance], distance = place, np.minimum(own, distance)
-        found[rows][inside], undeclared[rows][inside] = flags[nearest], distance > (blur or 1e-3)
-    if is_blurred and undeclared.any() and (blur or _could_be_blur(pixels[undeclared], known)):
-        at_an_edge = ndimage.maximum_filter(~undeclared & (found != flags[0]), _EDGE)
-        undeclared = ndimage.minimum_filter(undeclared, _PLATEAU) | (undeclared & ~at_an_edge)
-    if undeclared.any():
-        beside = ", ".join(_colour_text(colour) for colour in known)
-        raise NotReadable(f"has the value {_colour_text(pixels[undeclared][0])} beside {beside:.200}. {DECLARE}")
-    return found
-
-
-def _could_be_blur(values: NDArray[np.generic], known: NDArray[np.float32]) -> bool:
-    """Return whether undeclared values are many and spread out, as labels such as 1, 2 and 3 are not.
-
-    A palette may also have dithered a structure's colour into its nearest shades.
-    """
-    distinct = np.unique(values, axis=0).astype(np.float32)
-    if np.ptp(distinct, axis=1).all() and np.abs(distinct - known[-1]).max() < _APART:
-        return True
-    return len(distinct) >= _MIN_BLURRED_VALUES and bool(np.abs(distinct - known[0]).max() > _JPEG_NOISE)
-
-
-def binary_table(pixels: NDArray[np.generic], flag: int, blur: int | None) -> dict[tuple[int, ...], int]:
-    """Return the table for a mask without declared values.
-
-    Black is the background, and the brightest value is the structure `flag`.
-    """
-    brightness = pixels.sum(axis=2, dtype=np.float32)
-    top = brightness.max()
-    if not top:
-        return {(0, 0, 0): 0}
-    brightest = np.median(pixels[brightness > top / 2], axis=0) if blur else pixels[brightness == top][0]
-    return {(0, 0, 0): 0, tuple(np.broadcast_to(brightest, 3).tolist()): flag}
-
-
-def blur_of(is_jpeg: bool) -> int:
-    """Return how far a raster file's compression may have moved a value."""
-    return _JPEG_NOISE if is_jpeg else 0
-
-
-def _colour_text(colour: NDArray[np.generic]) -> str:
-    values = colour.astype(float)
-    return f"{values[0]:g}" if values.min() == values.max() else "#" + bytes(values.clip(0, 255).astype(np.uint8)).hex()
 
 
 class Segment(NamedTuple):
@@ -199,8 +118,7 @@ class Match(NamedTuple):
 def whole_file(path: str, image: Path) -> Segment:
     """Return the segment that a mask file is. Its label is its name, less what it shares with its image's."""
     shared = {*_words(image.name), *_words(image.parent.name)}
-    name = _EXTENSION.sub("", os.path.basename(path))
-    return Segment(path, None, " ".join(word for word in _words(name) if word not in shared))
+    return Segment(path, None, " ".join(word for word in _words(_stem(path)) if word not in shared))
 
 
 def matched(segments: Sequence[Segment], structures: Structures) -> dict[Segment, Match]:
@@ -251,7 +169,7 @@ def _by_name(segments: Sequence[Segment], structures: Structures) -> dict[Segmen
 
 def _label_flag(segment: Segment, structures: Structures) -> int:
     if segment.number is None:
-        return _ending_flag(_EXTENSION.sub("", os.path.basename(segment.path)), structures)
+        return _ending_flag(_stem(segment.path), structures)
     return _flag(segment.label, structures) or _flag(re.sub(r"[ _#-]*[0-9]+$", "", segment.label), structures)
 
 
@@ -303,7 +221,7 @@ def _names_another(segment: Segment, structure: str) -> bool:
     if segment.number is not None:
         return True
     # A file's name often has its reader's or its tool's name too, so a word counts if it is known, or is all there is.
-    is_bare = re.fullmatch(r"[\W_]+".join(words), _EXTENSION.sub("", os.path.basename(segment.path)), re.IGNORECASE)
+    is_bare = re.fullmatch(r"[\W_]+".join(words), _stem(segment.path), re.IGNORECASE)
     return bool(is_bare) or any(map(_is_a_thing, words))
 
 
@@ -330,6 +248,10 @@ def _ending_flag(text: str, structures: Structures) -> int:
         if re.search(rf"\b{re.escape(_key(name))}( (masks?|seg|segmentation|gt|labels?|[0-9]+))*$", _key(text)):
             return _flag(name, structures)
     return 0
+
+
+def _stem(path: str) -> str:
+    return _EXTENSION.sub("", os.path.basename(path))
 
 
 def _key(text: str) -> str:

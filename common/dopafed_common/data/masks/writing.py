@@ -72,8 +72,8 @@ def write_mask(structures: Structures, files: Files, canvas: Canvas, flags: Flag
         return MaskFile(".nii.gz", _like_nifti(source, stored), said, sizes)
     in_seg = said if structures.values else flags
     try:
-        content = seg_file(structures.names, files, canvas.paths, canvas.as_stored(in_seg))
-    except NoSeg as reason:
+        content = _seg_file(structures.names, files, canvas.paths, canvas.as_stored(in_seg))
+    except _NoSeg as reason:
         note = f"The mask is NIfTI and no DICOM SEG, because the series {reason}."
     else:
         return MaskFile(".dcm", content, in_seg, canvas.sizes(in_seg, structures.names))
@@ -135,16 +135,16 @@ def _evenly_spaced(geometry: Geometry) -> tuple[Geometry, NDArray[np.intp]]:
     return even, np.searchsorted(edges, middles) - 1
 
 
-class NoSeg(Exception):
+class _NoSeg(Exception):
     """These images cannot have a SEG. The message gives the reason, in words that follow their name."""
 
 
-def seg_file(names: Sequence[str], files: Files, paths: Sequence[Path], flags: Flags) -> bytes:
+def _seg_file(names: Sequence[str], files: Files, paths: Sequence[Path], flags: Flags) -> bytes:
     """Return a SEG of the series in `paths`. `flags` has its slices in the order of their positions."""
-    headers = {path: open_dicom(io.BytesIO(files.content(path)), header_only=True) for path in paths}
+    headers = {path: open_dicom(files.content(path), header_only=True) for path in paths}
     ordered, geometry = stacked([one for path, header in headers.items() for one in slices_of(path, header)])
     if len(headers) > 1 and any(one.frame is not None for one in ordered):
-        raise NoSeg("has its frames in several files")
+        raise _NoSeg("has its frames in several files")
     for header in headers.values():
         _require_references(header)
     # A program that measures the SEG by itself takes the thickness for the step from slice to slice.
@@ -161,16 +161,16 @@ def seg_file(names: Sequence[str], files: Files, paths: Sequence[Path], flags: F
     except MemoryError:
         raise
     except Exception as error:  # highdicom raises all kinds for a header that it does not expect.
-        raise NoSeg(f"has a header that a SEG cannot copy ({' '.join(str(error).split()):.200})") from None
+        raise _NoSeg(f"has a header that a SEG cannot copy ({' '.join(str(error).split()):.200})") from None
 
 
 def _require_references(header: Dataset) -> None:
     for keyword in _REFERENCES:
         if not header.get(keyword):
-            raise NoSeg(f"has no {keyword}, by which a SEG would refer to it")
+            raise _NoSeg(f"has no {keyword}, by which a SEG would refer to it")
     kind = uid.UID(str(header.SOPClassUID))
     if not re.search("Image Storage|Volume Storage", kind.name):
-        raise NoSeg("has a SOPClassUID that is no known kind of image, as when an anonymiser has replaced it")
+        raise _NoSeg("has a SOPClassUID that is no known kind of image, as when an anonymiser has replaced it")
 
 
 def _fix_copied_fields(source: Any) -> None:
@@ -215,10 +215,8 @@ def _encoded(names: Sequence[str], sources: Sequence[Dataset], flags: Flags) -> 
     import highdicom
     from pydicom.sr.codedict import codes
 
-    algorithm = highdicom.AlgorithmIdentificationSequence(
-        "dopafed", codes.DCM.ArtificialIntelligence, version("dopafed")
-    )
-    tissue = codes.SCT.Tissue
+    release, tissue = version("dopafed"), codes.SCT.Tissue
+    algorithm = highdicom.AlgorithmIdentificationSequence("dopafed", codes.DCM.ArtificialIntelligence, release)
     segments = [
         highdicom.seg.SegmentDescription(number, name[:64], tissue, tissue, "AUTOMATIC", algorithm)
         for number, name in enumerate(names, 1)
@@ -234,7 +232,7 @@ def _encoded(names: Sequence[str], sources: Sequence[Dataset], flags: Flags) -> 
         instance_number=1,
         manufacturer="dopafed",
         manufacturer_model_name="dopafed",
-        software_versions=version("dopafed"),
+        software_versions=release,
         device_serial_number="0",
         series_description="Research outline, not for diagnosis",
         specific_character_set="ISO_IR 192",

@@ -15,8 +15,7 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, layer_norm, nor
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.layers import LAYERS, Layers
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, LAYERS, Layers
 from dopafed_common.inputs.backbones.readouts import Network, States
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 

@@ -2,7 +2,8 @@
 
 The files are in a folder, in a node's own store, or on Hugging Face, from where they go into that client's cache. The
 server names the repository, so a file may have any size. `hf_hub_download` writes whatever arrives and compares the
-size at the end. Here it only asks what the hub announces, and the bytes go through a file that stops at that size.
+size at the end. Here it only asks what the hub announces, and the bytes go through a file that stops at that size. So
+a download is plain HTTPS, and never Xet.
 """
 
 import hashlib
@@ -14,15 +15,8 @@ from typing import Any, BinaryIO, cast
 from filelock import FileLock
 
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.backbones.kinds import (
-    CONFIG,
-    KINDS,
-    BackboneKind,
-    bounded,
-    kind_of,
-    max_bytes,
-    require_allowed_size,
-)
+from dopafed_common.inputs.backbones import kinds
+from dopafed_common.inputs.backbones.kinds import CONFIG, KINDS, BackboneKind, bounded, kind_of
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.backbones.settings import Scaling
 from dopafed_common.storage import sweep, write_whole, writing_whole
@@ -168,9 +162,9 @@ def _download(name: str, file: str, revision: str | None) -> Path:
     commit, size = announced.commit_hash, announced.file_size
     if not re.fullmatch("[0-9a-f]{40}", commit):  # It becomes part of a path.
         raise ValueError(f"{commit!r} is not the hash of a commit")
-    limit = max_bytes(file)
+    limit = kinds.max_bytes(file)
     if size is not None:
-        require_allowed_size(file, size, f"The {file} of {name!r}, which has {size:,} bytes,")
+        kinds.require_allowed_size(file, size, f"The {file} of {name!r}, which has {size:,} bytes,")
         limit = size
 
     path = Path(announced.local_path)  # It is CACHE/REPOSITORY/snapshots/COMMIT/FILE.

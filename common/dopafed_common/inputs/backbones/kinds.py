@@ -6,15 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.backbones import settings
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.readouts import Network, plain
-from dopafed_common.inputs.backbones.settings import (
-    Scaling,
-    authors_scaling,
-    checked_config,
-    normalisation,
-    vision_tower,
-)
+from dopafed_common.inputs.backbones.settings import Scaling
 from dopafed_common.inputs.backbones.timm_settings import checked_timm_config, needs_quickgelu, timm_scaling
 
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
@@ -71,10 +66,11 @@ class _Transformers(BackboneKind):
         return True
 
     def config(self, folder: Path, name: str) -> dict[str, Any]:
-        return checked_config(vision_tower(_json(folder / CONFIG), name), name)
+        return settings.checked_config(settings.vision_tower(_json(folder / CONFIG), name), name)
 
     def scaling(self, folder: Path, name: str) -> Scaling:
-        return authors_scaling(_json(folder / PREPROCESSING), str(_json(folder / CONFIG).get("model_type")), name)
+        preprocessing, model_type = _json(folder / PREPROCESSING), str(_json(folder / CONFIG).get("model_type"))
+        return settings.authors_scaling(preprocessing, model_type, name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
         from dopafed_common.inputs.backbones.transformers_network import TransformersNetwork
@@ -84,9 +80,7 @@ class _Transformers(BackboneKind):
 
     def why_frozen(self, config: dict[str, Any]) -> tuple[str, str] | None:
         reason = ARCHITECTURES[config["model_type"]].why_frozen
-        if reason is None:
-            return None
-        return config["model_type"], reason
+        return (config["model_type"], reason) if reason else None
 
 
 class _Plain(_Transformers):
@@ -107,10 +101,10 @@ class _Plain(_Transformers):
         return architecture is not None and architecture.readout is plain and has_same_scaling
 
     def config(self, folder: Path, name: str) -> dict[str, Any]:
-        return checked_config(_json(folder / CONFIG), name)
+        return settings.checked_config(_json(folder / CONFIG), name)
 
     def scaling(self, folder: Path, name: str) -> Scaling:
-        return normalisation(_json(folder / PREPROCESSING), name)
+        return settings.normalisation(_json(folder / PREPROCESSING), name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
         from dopafed_common.inputs.backbones.transformers_network import TransformersNetwork
@@ -177,7 +171,7 @@ class _Onnx(BackboneKind):
         return {}
 
     def scaling(self, folder: Path, name: str) -> Scaling:
-        return authors_scaling(_json(folder / PREPROCESSING), "onnx", name)
+        return settings.authors_scaling(_json(folder / PREPROCESSING), "onnx", name)
 
     def network(self, config: dict[str, Any], weights: Path) -> Network:
         from dopafed_common.inputs.backbones.onnx_network import OnnxNetwork
@@ -217,9 +211,9 @@ def bounded(path: Path) -> Path:
 
 def _json(path: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(bounded(path).read_bytes())
+        content = json.loads(bounded(path).read_bytes())
     except (ValueError, RecursionError) as error:
         raise UserError(f"The backbone's settings in {path} are not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
+    if not isinstance(content, dict):
         raise UserError(f"The backbone's settings in {path} should be a JSON object. Restore the original file.")
-    return settings
+    return content

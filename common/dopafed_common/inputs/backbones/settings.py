@@ -104,21 +104,6 @@ def checked_config(config: dict[str, Any], name: str) -> dict[str, Any]:
     return {"model_type": kind} | given
 
 
-def checked_preprocessing(preprocessing: dict[str, Any], name: str) -> dict[str, Any]:
-    """Return the settings for normalisation in the preprocessor_config.json of the backbone `name`."""
-    what = f"The preprocessor_config.json of {name}"
-    dropped = _OTHER_PREPROCESSING.split()
-    given = {key: value for key, value in preprocessing.items() if key not in dropped}
-    require_allowed(given, _NORMALISATION, what)
-    if not given.get("do_normalize", True):
-        return given
-    for key in ("image_mean", "image_std"):
-        value = given.get(key)
-        if value is None or (isinstance(value, list) and len(value) == 2):
-            raise UserError(f"{what} should give one or three numbers as {key}, or set do_normalize to false.")
-    return given
-
-
 def require_allowed(given: dict[str, Any], allowed: dict[str, Any], what: str) -> None:
     """Refuse settings unless each has a key and a type in `allowed`. The error calls their file `what`."""
     optional: dict[str, Any] = {key: (kind, None) for key, kind in allowed.items()}
@@ -171,11 +156,18 @@ _RESCALING = {"do_rescale": bool, "rescale_factor": Annotated[float, Field(ge=1e
 
 
 def normalisation(preprocessing: dict[str, Any], name: str) -> Scaling:
-    """Return the scaling by the mean and the standard deviation alone."""
-    given = checked_preprocessing(preprocessing, name)
-    if given.get("do_normalize", True):
-        return Scaling.of(given["image_mean"], given["image_std"])
-    return Scaling.of(0, 1)
+    """Check the preprocessor_config.json of the backbone `name`, and return the scaling by its mean and std alone."""
+    what = f"The preprocessor_config.json of {name}"
+    dropped = _OTHER_PREPROCESSING.split()
+    given = {key: value for key, value in preprocessing.items() if key not in dropped}
+    require_allowed(given, _NORMALISATION, what)
+    if not given.get("do_normalize", True):
+        return Scaling.of(0, 1)
+    for key in ("image_mean", "image_std"):
+        value = given.get(key)
+        if value is None or (isinstance(value, list) and len(value) == 2):
+            raise UserError(f"{what} should give one or three numbers as {key}, or set do_normalize to false.")
+    return Scaling.of(given["image_mean"], given["image_std"])
 
 
 def authors_scaling(preprocessing: dict[str, Any], model_type: str, name: str) -> Scaling:

@@ -1,7 +1,7 @@
 """Vision transformers and ResNets that were saved by timm, under timm's names for their tensors.
 
 A network is laid out from the shapes of its weights, so no setting can ask for more memory than the file fills, and
-every tensor must fit. Neither network has dropout, or keeps anything of an image. Tests compare both with timm.
+every tensor must fit. Neither network has dropout, or keeps anything of an image. Tests hold both to timm's outputs.
 
 timm itself needs torchvision. transformers' networks cannot stand in: its ResNet has no groups, deep stem or pooling
 shortcut, and its ViTs split the one `qkv` layer that a tuned model names and adds its low-rank weights to.
@@ -20,14 +20,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dopafed_common.inputs.backbones.readouts import (
-    MAX_NUMBERS,
-    Layout,
-    PlainBlocks,
-    States,
-    maximum_and_mean,
-    normalised_after_pooling,
-)
+from dopafed_common.inputs.backbones import readouts
+from dopafed_common.inputs.backbones.readouts import Layout, PlainBlocks, States, normalised_after_pooling
 
 _FOR_OTHER_HEADS = ("fc.", "head.", "mask_token")
 _FOR_TRAINING = ".num_batches_tracked"
@@ -51,8 +45,8 @@ class TimmNetwork:
             for name, tensor in load_file(path).items()
             if not (name.startswith(_FOR_OTHER_HEADS) or name.endswith(_FOR_TRAINING))
         }
-        if sum(tensor.numel() for tensor in weights.values()) > MAX_NUMBERS:
-            raise ValueError(f"its weights hold more than {MAX_NUMBERS:,} numbers")
+        if sum(tensor.numel() for tensor in weights.values()) > readouts.MAX_NUMBERS:
+            raise ValueError(f"its weights hold more than {readouts.MAX_NUMBERS:,} numbers")
         empty = sorted(name for name, tensor in weights.items() if not tensor.numel())
         if empty:
             raise ValueError(f"its tensor {empty[0]} is empty")
@@ -309,4 +303,4 @@ class _ResNet(nn.Module):
         layers = [functional.max_pool2d(self.bn1(self.conv1(scaled)).relu(), 3, 2, 1)]
         for name in _STAGES:
             layers.append(self.get_submodule(name)(layers[-1]))
-        return maximum_and_mean(layers[-1], layers)
+        return readouts.maximum_and_mean(layers[-1], layers)

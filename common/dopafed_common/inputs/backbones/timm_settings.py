@@ -121,7 +121,8 @@ def _architecture(named: object, name: str) -> dict[str, Any]:
             return settings
     raise UserError(
         f"{name} cannot serve as a backbone: timm's architecture {named!r:.60} is not one that dopafed allows. Choose "
-        "one of the vision transformers or ResNets that docs/backbones.md lists."
+        "a ViT, DeiT or ResNet, such as vit_large_patch16_224, vit_small_patch14_dinov2, vit_base_patch16_clip_224, "
+        "deit3_base_patch16_384, resnet50d, resnext50_32x4d or wide_resnet50_2."
     )
 
 
