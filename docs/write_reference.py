@@ -22,6 +22,7 @@ import dopafed
 from dopafed.commands.main import app
 from dopafed_common.inputs.backbones.architectures import ARCHITECTURES
 from dopafed_common.inputs.backbones.onnx_graph import OPERATORS
+from dopafed_common.inputs.backbones.settings import WITH_TEXT
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.classes import DecisionKeys
 
@@ -175,7 +176,7 @@ def _described(name: str, member: Callable[..., Any]) -> Iterator[str]:
 def _allowed() -> Iterator[str]:
     yield "# Allowed backbones"
     yield "A [backbone](../backbones.md) from transformers may have one of these values of `model_type`:"
-    yield ", ".join(f"`{name}`" for name in sorted(ARCHITECTURES))
+    yield ", ".join(f"`{name}`" for name in sorted([*ARCHITECTURES, *WITH_TEXT]))
     yield "An ONNX graph may use these operators:"
     yield ", ".join(f"`{name}`" for name in sorted(OPERATORS))
 

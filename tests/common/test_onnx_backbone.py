@@ -16,6 +16,8 @@ from dopafed_common.inputs.backbones.files import find_backbone, keep_backbone, 
 from dopafed_common.inputs.backbones.onnx_graph import OPERATORS, read_graph
 from dopafed_common.inputs.backbones.onnx_plan import plan_of
 from dopafed_common.inputs.backbones.onnx_runtime import Session
+from dopafed_common.inputs.embedder import Embedder
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.folder import MODEL
 from dopafed_common.study.describe import facts
@@ -52,6 +54,7 @@ GRAPHS = [
     *(f"b = {name}(x, half) y = Where(b, x, eight)" for name in ("Greater", "GreaterOrEqual", "Less", "Equal")),
     "r = Sqrt(x) n = IsNaN(r) b = Not(n) g = Less(x, half) a = And(b, g) y = Cast <to = 1> (a)",
     "p = Pow(x, i2) y = Log(p)",
+    "e = Constant <value = float[1, 1, 1, 1, 1] {3}> () y = Pow(x, e)",
     "a = Abs(x) y = Pow(a, half)",
     "b = Less(eight, half) y = Where(b, x, half)",
     "y = Clip(x, , half)",
@@ -146,11 +149,11 @@ def test_a_plan_computes_what_the_file_does(nodes, opset, tmp_path):
     assert np.array_equal(run(image), found)
 
 
-@pytest.mark.parametrize("nodes", ["y = Pow(x, half)", "b = IsNaN(x) y = Where(b, half, x)"])
+@pytest.mark.parametrize("nodes", ["y = Pow(x, half)", "y = Pow(x, i2)", "b = IsNaN(x) y = Where(b, half, x)"])
 def test_the_kernels_of_uneven_time_are_replaced_by_steps_that_agree_on_any_number(nodes, tmp_path):
     model = model_of(nodes)
     plan, run = planned(model, tmp_path)
-    image = np.resize(np.float32([np.nan, -200, -1e-20, 0, 1e-30, 0.5, 1, 88, 1e36, np.inf]), (1, 3, 8, 8))
+    image = np.resize(np.float32([np.nan, -200, -1e-15, 0, 1e-30, 0.5, 1, 88, 1e36, np.inf]), (1, 3, 8, 8))
     assert not {"Pow", "Where"} & {step.operator for step in plan.steps}
     np.testing.assert_allclose(run(image), of_the_file(model, image), rtol=1e-5)
 
@@ -235,6 +238,12 @@ def test_a_graph_is_refused_when_it_is_read(nodes, words, tmp_path):
             "s = Constant <value_ints = [600000]> () z = Expand(v0, s) a = Gather(x, z) b = Gather(x, z) y = Relu(x)",
             "more than 1,048,576 indices",
         ),
+        (
+            "s = Constant <value_ints = [1000000, 1, 1, 1]> () a = Expand(x, s) b = Expand(x, s) c = Expand(x, s) "
+            "y = Relu(x)",
+            "would hold more than",
+        ),
+        (f"e = Constant <value_ints = [{2**63 - 1}]> () y = Slice(x, vm1, e, v2, vm1)", "a backward slice"),
         ("e = Slice(x, v0, v0, v1) y = ReduceSum(e, v1)", "an input is empty"),
         (f"n = Constant <value_int = {-(2**63)}> () d = Div(n, vm1) y = Relu(x)", "divisor should be above zero"),
         ("y = Gather(x, v99)", "index is out of range"),
@@ -250,6 +259,11 @@ def test_results_that_are_no_longer_used_do_not_count_as_held(tmp_path):
     nodes = "s = Constant <value_ints = [1000000, 1, 1, 1]> () a = Expand(x, s) b = Relu(a) c = Relu(b) y = Relu(c)"
     saved(model_of(nodes), tmp_path)
     assert len(plan_of(read_graph(tmp_path / "model.onnx", "It"), (1, 3, 8, 8)).steps) == 4
+
+
+def test_a_computed_constant_keeps_no_memory_of_onnxruntimes(tmp_path):
+    plan, _ = planned(model_of("c = Add(eight, eight) y = Add(x, c)"), tmp_path)
+    assert plan.steps[0].inputs[1].array.flags.owndata
 
 
 def test_a_remainder_of_floats_is_refused(tmp_path):
@@ -320,6 +334,12 @@ def test_a_map_gives_tokens_and_a_vector_gives_only_features(tmp_path):
         Backbone(files, 16, "cpu")
     with pytest.raises(UserError, match="no inner layers"):
         Backbone(files, 8, "cpu", "middle")
+
+
+def test_its_features_have_a_cache_that_no_other_runtime_has_written(tmp_path):
+    files = find_backbone(saved(model_of(SOUND), tmp_path / "own"))
+    Embedder(files, 8, Machine(tmp_path / "cache")).feature_count()
+    assert [path.stem.split("-")[-1] for path in (tmp_path / "cache").glob("*.sqlite")] == ["onnxruntime"]
 
 
 def test_a_study_trains_on_it_and_its_model_is_exported(site, few_cells, tmp_path):

@@ -145,7 +145,8 @@ class _Planner:
             self.steps.append(step)
             return step.outputs
         self.computed_numbers += numbers
-        return [self.constant(array) for array in Session([], [step], step.outputs).run([])]
+        # A result that is not copied would keep all of its session's memory alive.
+        return [self.constant(array.copy()) for array in Session([], [step], step.outputs).run([])]
 
     def _add(self, operator: str, *inputs: Value, **attributes: Any) -> Value:
         return self._take(self._step(operator, inputs, attributes))[0]
@@ -167,12 +168,16 @@ class _Planner:
         return self._add("Squeeze", chosen, self._integers([0]))
 
     def _power(self, base: Value, exponent: Value) -> Value:
-        """Raise to a fixed power. The kernel of Pow takes an even time only for squares and cubes."""
+        """Raise to a fixed power. The kernel of Pow is not used, since its time depends on its numbers."""
         if exponent.array is None or exponent.size != 1:
             raise ValueError("its exponent should be one number that does not depend on the image")
         power = exponent.array.item()
         if power in (2, 3):
-            return self._add("Pow", base, exponent)
+            # The exponent may have more axes than the base, and the result then has them too.
+            result = self._add("Mul", base, self.constant(np.ones(exponent.shape, np.float32)))
+            for _ in range(int(power) - 1):
+                result = self._add("Mul", result, base)
+            return result
         if power % 1 == 0:  # The logarithm would lose the powers of negative numbers.
             raise ValueError("its exponent should be 2, 3 or a fraction. Write other powers with Mul and Reciprocal")
         factor = self.constant(exponent.array.astype(np.float32))
@@ -201,6 +206,10 @@ def _require_safe_inputs(operator: str, inputs: list[Value | None], attributes: 
         length = data[0].shape[attributes.get("axis", 0)]
         if any(((indices < -length) | (indices >= length)).any() for indices in _arrays(inputs[1:])):
             raise ValueError("an index is out of range")
+    if operator == "Slice" and len(_arrays(inputs[2::2])) == 2:
+        ends, steps = _arrays(inputs[2::2])
+        if ((steps < 0) & (ends >= _MAX_HELD)).any():  # onnxruntime and ONNX's specification disagree on this.
+            raise ValueError("a backward slice should not end at the largest integer")
     if operator == "Pad" and any((pads < 0).any() for pads in _arrays(inputs[1:2])):
         raise ValueError("its padding should not be negative. Crop with Slice")
     if operator == "Resize":
@@ -272,7 +281,12 @@ def _operations(step: Step) -> int:
 
 
 def _peak_numbers(plan: Plan) -> int:
-    """Return the most numbers that the steps' results hold at one time, if each is freed after its last use."""
+    """Return the most numbers that the steps' results hold at one time.
+
+    onnxruntime frees a result after its last use, but keeps one that no step uses until the run ends.
+    """
+    used = {value.name for step in plan.steps for value in step.given} | {plan.output.name}
+    unused = sum(result.size for step in plan.steps for result in step.outputs if result.name not in used)
     needed = {plan.output.name}
     held = plan.output.size
     peak = 0
@@ -283,7 +297,7 @@ def _peak_numbers(plan: Plan) -> int:
                 held += value.size
         peak = max(peak, held)
         held -= sum(result.size for result in step.outputs)
-    return peak
+    return peak + unused
 
 
 def _require_room(numbers: int) -> None:

@@ -40,7 +40,7 @@ _NO_LONGER_READ = "interpolate_antialias interpolate_offset patch_norm path_norm
 _DROPPED = frozenset(f"{_NOTES} {_FOR_TRAINING} {_FOR_OTHER_HEADS} {_NO_LONGER_READ}".split())
 
 # Models of images and text, by `model_type`. Only the vision tower is built.
-_WITH_TEXT = ("chinese_clip", "clip", "siglip")
+WITH_TEXT = ("chinese_clip", "clip", "siglip")
 _FOR_THE_TEXT = "logit_scale_init_value text_config text_config_dict"
 # Earlier versions of transformers wrote these into the settings of every tower.
 _FOR_ANY_MODEL = """
@@ -75,7 +75,7 @@ _NORMALISATION = {"do_normalize": bool, "image_mean": _by_channel(-1000), "image
 def vision_tower(config: dict[str, Any], name: str) -> dict[str, Any]:
     """Return the vision tower's settings if the model also has a tower for text, and otherwise all of them."""
     kind = config.get("model_type")
-    if kind not in _WITH_TEXT:
+    if kind not in WITH_TEXT:
         return config
     dropped = {"model_type", *_DROPPED, *_FOR_THE_TEXT.split()}
     given = {key: value for key, value in config.items() if key not in dropped}
@@ -95,7 +95,7 @@ def checked_config(config: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise UserError(
             f"{name} cannot serve as a backbone: its architecture {kind!r:.60} is not one that dopafed allows. "
-            f"Choose a backbone whose model_type is one of these: {', '.join(sorted([*ARCHITECTURES, *_WITH_TEXT]))}."
+            f"Choose a backbone whose model_type is one of these: {', '.join(sorted([*ARCHITECTURES, *WITH_TEXT]))}."
         )
     allowed = ARCHITECTURES[kind].settings
     dropped = {"model_type", *_DROPPED} - allowed.keys()
