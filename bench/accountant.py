@@ -64,7 +64,7 @@ def random_case(random: np.random.Generator) -> Case:
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
-    """Of one Gaussian release whose sensitivity is `mu` deviations, in a form that cannot overflow."""
+    """Of one Gaussian release whose sensitivity is `mu` standard deviations, in a form that cannot overflow."""
 
     def excess(t: float) -> float:
         return float(special.ndtr(-t) - math.exp(-(t**2) / 2) * special.erfcx((t + mu) / math.sqrt(2)) / 2 - delta)
@@ -87,7 +87,7 @@ class Score(NamedTuple):
 
     step: float
     logs: Floats
-    """Each score's log chance: a row for P, and a row for Q."""
+    """Each score's log probability: a row for P, and a row for Q."""
 
     def halved(self) -> "Score":
         padded = np.pad(self.logs, ((0, 0), (0, self.logs.shape[1] % 2)), constant_values=-np.inf)

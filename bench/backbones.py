@@ -8,6 +8,20 @@ so no test image is read. With --pairs, the features of each two backbones are a
 cannot ask for. A number after a colon is an image size. --most keeps that many examples of each dataset, drawn by
 patient. With --bfloat16, every DINOv2 and SigLIP is scored in that precision, to save hours; the time is still that of
 a hospital. Features stay in dopafed's cache, so an interrupted run loses little.
+
+Scores in %, at ε = 3 and 8, or at 30 in the last three rows. The sets are small, so a gap of several points may be
+chance. The last column is the best of ten or more pairs. It leans high and still gains little, so no study has pairs.
+
+| Data, examples, score | DINOv2 small | DINOv2 base | ResNet-50 | ResNet-18 | ViT tiny | The best pair |
+|---|---|---|---|---|---|---|
+| aptos, 800, accuracy | 76.0 | 76.2 | 74.3 | 73.3 | 74.2 | 77.2 |
+| malaria, 800, accuracy | 88.4 | 89.3 | 85.8 | 89.0 | 88.2 | 90.5 |
+| covid-ct, 425, accuracy | 76.4 | 73.2 | 70.2 | 72.9 | 71.9 | 74.9 |
+| fracture, 400, AUC | 86.0 | 72.5 | 77.7 | 76.1 | 75.3 | 80.9 |
+| vessels, 400, AUC | 75.9 | 77.7 | 75.3 | 81.1 | 82.7 | 82.9 |
+| odir, 200, AUC | 67.1 | 64.8 | 68.1 | 70.0 | 70.0 | 69.7 |
+| polyps, 50, Dice | 76.9 | 77.8 | 64.2 | 61.3 | 67.4 | |
+| glioma, 12, Dice | 55.5 | 60.7 | 23.3 | 19.9 | 55.2 | |
 """
 
 import argparse

@@ -40,7 +40,7 @@ IMAGES = 100
 BY_IMAGE = Plan().changed({"classes": list("abcde"), "hospitals": list("abcdefghij"), "privacy.unit": "image"})
 
 
-def least_seconds(*works: Callable[[], object]) -> list[float]:
+def min_seconds(*works: Callable[[], object]) -> list[float]:
     seconds = np.zeros((3, len(works)))
     for attempt, place in np.ndindex(seconds.shape):
         started = time.monotonic()
@@ -66,7 +66,7 @@ def embedding(paths: list[Path]) -> tuple[float, float]:
         for start in range(0, len(paths), size):
             plain(pixels_of(paths[start : start + size]))
 
-    ours, *theirs = least_seconds(
+    ours, *theirs = min_seconds(
         lambda: reader.read(paths), *(lambda size=size: plainly(size) for size in (1, 2, 4, 8, 16))
     )
     return ours / len(paths), min(theirs) / len(paths)
@@ -110,7 +110,7 @@ def squeezenet(paths: list[Path]) -> tuple[float, float]:
             request = Round(digest=study.digest, stage="training", number=next(numbers), roster=roster)
             release(request, query, agreements[0], sources, ledger, 0, nullcontext)
 
-        seconds, *theirs = least_seconds(ours, *(lambda size=size: by_opacus(size) for size in (4, 10, 25)))
+        seconds, *theirs = min_seconds(ours, *(lambda size=size: by_opacus(size) for size in (4, 10, 25)))
     return seconds, min(theirs)
 
 

@@ -30,9 +30,9 @@ from dopafed_common.models.spec import ModelSpec
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.result import Span
 from dopafed_common.stages.table import STATISTICS
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning import domain as rules
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.proposal import propose
@@ -106,11 +106,11 @@ def noisy_statistics(terms: Terms, own: Sample, seed: int, noise_factor: float) 
     if terms.measures_field_of_view:
         parts["field_of_view"] = np.mean([on_circle(max(one.fields_of_view)) for one in own.acquisitions], axis=0)
     row = np.concatenate([scale * parts[name] for name, scale in scales.items()])
-    deviation = noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds)
+    std = noise_of_mean(terms, stage, [len(HOSPITALS)] * stage.rounds)
     span = Span(stage=stage.name, first=1, last=stage.rounds, hospitals=HOSPITALS, lost=False)
-    statistics, deviations = Statistics(terms, stage, {}, [span]), np.full(len(row), deviation)
-    deviations[len(counts) : len(counts) + len(own.mean)] *= noise_factor
-    statistics.absorb(1, stage.rounds * np.random.default_rng(seed).normal(own.patients * row, deviations))
+    statistics, stds = Statistics(terms, stage, {}, [span]), np.full(len(row), std)
+    stds[len(counts) : len(counts) + len(own.mean)] *= noise_factor
+    statistics.absorb(1, stage.rounds * np.random.default_rng(seed).normal(own.patients * row, stds))
     return statistics
 
 
@@ -145,10 +145,10 @@ def choose(name: str, train: dict[str, Sample]) -> None:
     known, asked = np.array_split(train[name].descriptors, 2)
     centre = unit(known.sum(axis=0))
     own, others = 1 - asked @ centre, [1 - one.descriptors @ centre for key, one in train.items() if key != name]
-    for deviations in (2.5, 3, 3.5, 4):
-        limit = rules.limit_of(rules.distances_left_out(known), deviations)
+    for stds in (2.5, 3, 3.5, 4):
+        limit = rules.limit_of(rules.distances_left_out(known), stds)
         found = np.mean([np.mean(one > limit) for one in others])
-        print(f"  {deviations} deviations: limit {limit:.3f}, own {np.mean(own > limit):.1%}, others {found:.1%}")
+        print(f"  {stds} standard deviations: limit {limit:.3f}, own {np.mean(own > limit):.1%}, others {found:.1%}")
     low, high = np.quantile(own, 0.98), np.quantile(np.concatenate(others), 0.05)
     print(f"  mean distance {own.mean():.3f}; 98% of its own are within {low:.3f}, and 95% of others beyond {high:.3f}")
 

@@ -4,6 +4,9 @@
 
 The study is examples/dopamine-resnet.toml, and the methods are those of `dopafed compare`. With --validate, a fifth of
 the training images is scored in place of the test split, which is how that file's settings were chosen.
+
+On the validation fifth, a head on the frozen backbone scored 74.2%. The whole network scored 73.1% with that file's
+gain of 256, and 68.0% with a gain of 32. The two methods that average models do so after every five steps.
 """
 
 import argparse

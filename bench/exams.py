@@ -6,6 +6,19 @@
 The first command trains the default study several times, and scores the test split. With --choose, the test split
 plays no part: each fifth of the training patients is scored in turn, as `dopafed compare` trains, for the default
 recipe and for its neighbours. That chose the bound, the layers and the pooling.
+
+The AUCs of --choose, at ε = 1 and 3:
+
+| Data | Pooling | last | mixed | middle |
+|---|---|---|---|---|
+| odir | The mean, which is the default | 0.773, 0.825 | 0.774, 0.830 | |
+| odir | Each feature's maximum | 0.771, 0.821 | | |
+| odir | Each feature's value furthest from 0 | 0.769, 0.818 | | |
+| odir | The mean beside the standard deviation | 0.766, 0.821 | | |
+| vessels | The mean | 0.758, 0.839 | 0.776, 0.830 | 0.744, 0.812 |
+
+That cannot tell last from mixed on vessels. The former became the default for volumes after both had been scored on the
+test split.
 """
 
 import argparse
@@ -42,7 +55,7 @@ NEIGHBOURS: list[dict[str, Any]] = [
 POOLINGS: dict[str, Callable[[NDArray], NDArray]] = {
     "each feature's maximum": lambda rows: rows.max(axis=0),
     "each feature's value furthest from 0": lambda rows: np.take_along_axis(rows, abs(rows).argmax(axis=0)[None], 0)[0],
-    "the mean beside the deviation": lambda rows: np.concatenate([rows.mean(axis=0), rows.std(axis=0)]),
+    "the mean beside the standard deviation": lambda rows: np.concatenate([rows.mean(axis=0), rows.std(axis=0)]),
 }
 
 

@@ -101,9 +101,9 @@ def _until(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.05)
 
 
-def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
+def one_run(folder: Path, max_kills: int, seed: int) -> Counter[str]:
     """Raises AssertionError if anything that must hold does not. Returns what happened."""
-    chance, tally, out = random.Random(seed), Counter[str](runs=1), folder / "out"
+    generator, counts, out = random.Random(seed), Counter[str](runs=1), folder / "out"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = ServerHome.create(folder / SERVER, f"127.0.0.1:{probe.getsockname()[1]}", None)
@@ -122,13 +122,13 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
         for home in homes:
             _until(home.proposals, "the proposal")
             approve(home, home.proposals()[0].digest, None)
-        while tally["kills"] < most_kills:
-            time.sleep(chance.uniform(0, _MAX_CALM))
+        while counts["kills"] < max_kills:
+            time.sleep(generator.uniform(0, _MAX_CALM))
             if not processes.is_running(SERVER):
                 break
-            victim = SERVER if chance.random() < 0.4 else chance.choice(HOSPITALS)
+            victim = SERVER if generator.random() < 0.4 else generator.choice(HOSPITALS)
             processes.kill(victim)
-            tally.update(["kills", "of the server" if victim == SERVER else "of a hospital"])
+            counts.update(["kills", "of the server" if victim == SERVER else "of a hospital"])
             _check_files(folder, victim)
             processes.start(victim)
         _until(lambda: not processes.is_running(SERVER), "the study to finish")
@@ -141,7 +141,7 @@ def one_run(folder: Path, most_kills: int, seed: int) -> Counter[str]:
         being_written = set(folder.rglob("*.unfinished"))
         time.sleep(3 * bool(being_written))
         assert not (left := [path for path in being_written if path.exists()]), f"half-written files were left: {left}"
-    return tally + _check_outcome(folder, study, homes)
+    return counts + _check_outcome(folder, study, homes)
 
 
 def _check_files(folder: Path, name: str) -> None:
@@ -183,12 +183,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, tally = parser.parse_args(), Counter[str]()
-    while left := min(arguments.kills - tally["kills"], _KILLS_IN_A_RUN):
+    arguments, counts = parser.parse_args(), Counter[str]()
+    while left := min(arguments.kills - counts["kills"], _KILLS_IN_A_RUN):
         folder = tempfile.TemporaryDirectory(prefix="faults-")
         with folder:
-            tally += one_run(Path(folder.name), left, 1000 * arguments.seed + tally["runs"])
-        print(", ".join(f"{count:,} {what}" for what, count in tally.items()), flush=True)
+            counts += one_run(Path(folder.name), left, 1000 * arguments.seed + counts["runs"])
+        print(", ".join(f"{count:,} {what}" for what, count in counts.items()), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from computing import least_seconds, pixels_of
+from computing import min_seconds, pixels_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 
@@ -34,7 +34,7 @@ def plain_seconds(paths: list[Path]) -> float:
         for start in range(0, len(some), size):
             network(pixels_of(some[start : start + size]))
 
-    trials = least_seconds(*(lambda size=size: embed(paths[:TRIAL_IMAGES], size) for size in BATCH_SIZES))
+    trials = min_seconds(*(lambda size=size: embed(paths[:TRIAL_IMAGES], size) for size in BATCH_SIZES))
     started = time.monotonic()
     embed(paths, BATCH_SIZES[trials.index(min(trials))])
     return time.monotonic() - started

@@ -20,8 +20,7 @@ from scipy.special import expit, logit, softmax
 from dopafed_client.adaptation.run import verdict
 from dopafed_common.tasks.clinical import of_noisy_bins
 from dopafed_common.tasks.exact_scoring import Subjects, complete_scores, resampled
-from dopafed_common.tasks.regression.metrics import ErrorLayout
-from dopafed_common.tasks.regression.scale import Scale
+from dopafed_common.tasks.regression.metrics import ErrorLayout, Scale
 from dopafed_common.tasks.scores import Clinical, Levels
 from dopafed_common.tasks.segmentation.metrics import DiceLayout
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL, AnyPrivateScores, AnyScores, NamesTask
@@ -49,7 +48,7 @@ class Case:
     images: int = 1
     """Of each patient. They have one label, and share most of their error."""
     outliers: float = 0
-    """The share of patients whose outline fails, or whose number has four times the usual error."""
+    """The share of patients whose segmentation fails, or whose number has four times the usual error."""
     noise: float | None = None
     """None for exact scores."""
 

@@ -5,6 +5,19 @@
 Each image passes once through the whole network, and again through its later blocks with merged patches. What every
 block gives is saved in KEPT_FOLDER, so that other mixes cost no more embedding. The scores are those of
 `dopafed compare --backbones`, by image and without principal components.
+
+Accuracy in % at ε = 1 and 3, as means of ten runs, or twenty on covid-ct, whose runs differ by several points:
+
+| Features | aptos | covid-ct | fracture | fracture's AUC |
+|---|---|---|---|---|
+| mixed | 75.9, 77.9 | 64.8, 72.1 | 85.5, 87.2 | 0.816, 0.851 |
+| Merged after block 6, which is "merged" | 75.5, 77.4 | 63.8, 73.6 | 85.9, 87.9 | 0.808, 0.845 |
+| Merged after block 8 | 76.1, 77.8 | 64.3, 72.4 | 85.6, 87.2 | |
+| Cut after block 8, which loses the class token | 75.9, 78.1 | 65.3, 72.2 | 84.8, 87.0 | 0.793, 0.829 |
+
+The mix itself was chosen by a central simulation of five-fold validation, so its figures lean high. At ε = 3 it gained
+1.5 points over the last layer on aptos and 2.8 on covid-ct, and lost 0.5 on malaria and 1.0 on fracture's body parts.
+Its parts are added, since side by side they triple the traffic, and lose up to 3 points with a few hundred images.
 """
 
 import argparse

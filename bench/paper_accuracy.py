@@ -8,6 +8,10 @@ each total gets Gaussian noise of one vote.
 
 With --ceiling, each network learns from the true labels of all the training images, without teachers or noise. With
 --choose, one teacher is scored on other training patients. That chose the GAT's epochs and its last layer's penalty.
+
+The CNN trains for 20 epochs and the GAT for 10. In one run on malaria, fitting the GAT's last layer again raised its
+accuracy from 76.9% to 91.9%. Each teacher has fewer images than the paper's 100, 320 and 2,204, because the training
+splits are too small. The paper does not name its fracture dataset.
 """
 
 import argparse

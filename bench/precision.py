@@ -4,6 +4,13 @@
 
 The default study is trained twenty times on features of each precision, with the same noise, as `dopafed compare` would
 train it. Both are scored on the test split in float32.
+
+| Test accuracy in % at ε = 1 and 3 | float32 | bfloat16 | The features' change, over their spread |
+|---|---|---|---|
+| aptos | 76.34, 77.59 | 76.27, 77.64 | 5% |
+| malaria, at 112 pixels | 94.88, 95.24 | 94.84, 95.19 | 10% |
+
+dopafed has no 8-bit layers, because their features would not match those of a GPU or of an export.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Outlining polyps in pictures and gliomas in volumes.
+"""Segmenting polyps in images and gliomas in volumes.
 
     python bench/segmentation.py DATA_FOLDER [--runs 5] [--only polyps]
     python bench/segmentation.py DATA_FOLDER --sites
@@ -7,6 +7,19 @@
 The first command trains the default study several times, and scores the test split. --sites makes a hospital of each
 of glioma's real sites, and scores each on its own test patients. With --choose, the test split plays no part: fifths of
 the training patients are scored in turn, as `dopafed compare` trains, for the default recipe and for its neighbours.
+
+| Dice by --choose | polyps | glioma |
+|---|---|---|
+| The default | 0.810 | 0.724 |
+| No filter along the edges | 0.803 | 0.710 |
+| A filter twice as wide | 0.796 | 0.710 |
+| No neighbouring slices | 0.810 | 0.702 |
+| No colour | 0.810 | 0.715 |
+| Half the step | 0.810 | 0.717 |
+| Twice the step | 0.805 | 0.725 |
+
+With --sites --runs 2, the mean Dice of four sites was 0.730 alone, 0.722 shared and 0.746 adapted. Their 21 test
+patients are too few to tell those apart.
 """
 
 import argparse

@@ -2,8 +2,13 @@
 
     python bench/slices.py DATA_FOLDER [--healthy 150]
 
-The tasks and the two AUCs are those of bench/views.py. Both sides have the same backbone and picture size, and take the
-mean of their pictures' features. The slices are those along the first axis, and a blank one is embedded only once.
+The tasks and the two AUCs are those of bench/views.py. Both sides have the same backbone and image size, and take the
+mean of their images' features. The slices are those along the first axis, and a blank one is embedded only once.
+
+| Volumes | Slices in each | Three means | Every slice | Three means are |
+|---|---|---|---|---|
+| 300 vessels | 64 | 0.881, 0.802 | 0.807, 0.694 | 11.6 times as fast |
+| 349 boxes of glioma | 12 | 0.851, 0.761 | 0.869, 0.746 | 4.0 times as fast |
 """
 
 import argparse
@@ -25,7 +30,7 @@ from views import SIZE, areas, glioma, vessels
 
 WAYS: dict[str, Callable[[Volume], list[NDArray]]] = {
     "Three views": lambda volume: [view.pixels for view in volume_instances(volume, "", SIZE)],
-    "Every slice": lambda volume: [resized(np.atleast_3d(picture), SIZE) for picture in volume.voxels],
+    "Every slice": lambda volume: [resized(np.atleast_3d(image), SIZE) for image in volume.voxels],
 }
 
 
@@ -35,7 +40,7 @@ def main() -> None:
     parser.add_argument("--healthy", type=int, default=150, help="How many healthy vessels stand beside the aneurysms.")
     arguments, backbone = parser.parse_args(), Backbone(find_backbone(DEFAULT_BACKBONE), SIZE, "cpu")
     blank = backbone.embed(np.zeros((3, SIZE, SIZE), np.float32))
-    print("| Task | Volumes | Pictures | ms a volume | Logistic head | Difference of means |\n" + "|---" * 6 + "|")
+    print("| Task | Volumes | Images | ms a volume | Logistic head | Difference of means |\n" + "|---" * 6 + "|")
     for task, volumes in {
         "vessels": vessels(arguments.data, arguments.healthy),
         "glioma": glioma(arguments.data),

@@ -4,8 +4,23 @@
 
 It uses dopafed's teachers, labels and student in one process, with the noise of a study of ten hospitals. The test
 split and the labels of the public split play no part. Each row scores a rule for labels on the held-out fifths. With
---students, two more rows score the patch-gat students that the leads and the default teach, on two of the draws. --most
+--students, two more rows score the patch-gat students that the margins and the default teach, on two of the draws. --most
 keeps only the first training images and every fifth public one of a larger set.
+
+With --students --most 11904, these are the accuracy and the balanced accuracy in %, and the AUC:
+
+| Data | ε | Regressions and their margins | The default |
+|---|---|---|---|
+| fracture, which 17% of the images have | 3 | 81.6, 70.2, 0.799 | 86.4, 66.2, 0.827 |
+| fracture | 1 | 80.2, 68.4, 0.787 | 84.8, 60.9, 0.788 |
+| fracture, which 35% of the public images have | 3 | 78.8, 65.1, 0.773 | 85.4, 60.2, 0.812 |
+| covid-ct | 8 | 67.8, 68.5, 0.776 | 67.7, 69.0, 0.766 |
+| malaria | 3 | 93.3, 93.2, 0.977 | 93.1, 93.0, 0.975 |
+
+The limit of 16 images for votes by similarity was compared only with none and with 256. In other trials on held-out
+training patients, thousands of heads gained up to 2 points of AUC over a few hundred, votes weighted by confidence
+gained up to 2 points over whole ones, regressions without a bias lost 12 points on uneven classes, and patch-gat gained
+nothing from longer training.
 """
 
 import argparse
@@ -29,8 +44,8 @@ from dopafed_common.models.students.networks import fitted, probabilities
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import HeadTeachers, PoolPin
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.tasks.table import SINGLE_LABEL
-from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.proposal import propose, require_complete
 from dopafed_server.student.labels import DEFAULT_RECIPE, Discriminant, labels_from, smoothed_margins
@@ -115,10 +130,10 @@ class Validation:
         seen = self.components.of(self.features[held])
         for draw in range(draws):
             noise = self.random.normal(0, self.noise, totals[0].shape)
-            leads, votes, all_alike = (NoisyVotes(one + noise, self.noise) for one in totals)
-            smoothed = smoothed_margins(leads, self.components)
+            margins, votes, all_alike = (NoisyVotes(one + noise, self.noise) for one in totals)
+            smoothed = smoothed_margins(margins, self.components)
             values = seen @ self.components.pool.T @ smoothed / len(smoothed) + smoothed.mean(axis=0)
-            yield "regressions alone, by their leads", softmax(values / smoothed.std(), axis=1)
+            yield "regressions alone, by their margins", softmax(values / smoothed.std(), axis=1)
             discriminant = Discriminant.of(votes, self.components)
             yield "default", discriminant.probabilities(seen, balanced=False)
             yield "default, balanced", discriminant.probabilities(seen, balanced=True)
@@ -127,8 +142,8 @@ class Validation:
                 other = Discriminant.of(votes, self.components, replace(DEFAULT_RECIPE, **{key: value}))
                 yield f"{key} = {value}", other.probabilities(seen, balanced=False)
             if students and draw < 2:
-                by_leads = default.model_copy(update={"teachers": HeadTeachers(count=default.teachers.count)})
-                for name, noisy, how in (("the leads", leads, by_leads), ("the default", votes, default)):
+                by_margins = default.model_copy(update={"teachers": HeadTeachers(count=default.teachers.count)})
+                for name, noisy, how in (("the margins", margins, by_margins), ("the default", votes, default)):
                     targets = torch.from_numpy(labels_from(noisy, how, self.pool, None)[1])
                     network = fitted(
                         how.student, torch.from_numpy(self.pool_tokens), targets, how.student_training.epochs, 0

@@ -2,7 +2,7 @@
 
     python bench/unet.py DATA_FOLDER [--epochs 40]
 
-It sees pictures of 96 pixels, which are mirrored and turned, and is scored on the test split in each mask's own size.
+It sees images of 96 pixels, which are mirrored and turned, and is scored on the test split in each mask's own size.
 Nothing of it was tuned, and its last epoch is the one that is scored.
 """
 
@@ -49,9 +49,9 @@ class UNet(nn.Module):
 
 def split(folder: Path, name: str) -> tuple[Tensor, Tensor]:
     rows = [row for row in csv.DictReader((folder / "labels.csv").open()) if row["split"] == name]
-    pictures = np.stack([resized(load_image(folder / row["file"]), SIZE) for row in rows])
+    images = np.stack([resized(load_image(folder / row["file"]), SIZE) for row in rows])
     masks = np.stack([np.asarray(Image.open(folder / row["mask"]).convert("L")) > 127 for row in rows])
-    return torch.from_numpy(pictures), torch.from_numpy(masks)[:, None].float()
+    return torch.from_numpy(images), torch.from_numpy(masks)[:, None].float()
 
 
 def dice(said: Tensor, true: Tensor) -> Tensor:
@@ -64,8 +64,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=40)
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    (pictures, masks), network = split(arguments.data / "polyps", "train"), UNet().to(memory_format=torch.channels_last)
-    both = torch.cat([pictures, interpolate(masks, SIZE, mode="area")], dim=1)
+    (images, masks), network = split(arguments.data / "polyps", "train"), UNet().to(memory_format=torch.channels_last)
+    both = torch.cat([images, interpolate(masks, SIZE, mode="area")], dim=1)
     optimiser = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, 4e-3, total_steps=arguments.epochs * -(-len(both) // BATCH)
@@ -78,9 +78,9 @@ def main() -> None:
         (binary_cross_entropy_with_logits(logits, true) - dice(logits.sigmoid(), true)).backward()
         optimiser.step()
         schedule.step()
-    pictures, masks = split(arguments.data / "polyps", "test")
+    images, masks = split(arguments.data / "polyps", "test")
     with torch.no_grad():
-        said = interpolate(network.eval()(pictures), masks.shape[2:], mode="bilinear") >= 0
+        said = interpolate(network.eval()(images), masks.shape[2:], mode="bilinear") >= 0
     print(f"{sum(one.numel() for one in network.parameters()):,} weights; test Dice {dice(said.float(), masks):.3f}")
 
 

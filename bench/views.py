@@ -1,11 +1,19 @@
-"""Which pictures of a volume a backbone should see. It chose the views in `dopafed_common.data.instances`.
+"""Which images of a volume a backbone should see. It chose the views in `dopafed_common.data.instances`.
 
     python bench/views.py DATA_FOLDER
 
 There are two tasks, both from training patients alone: a part of `vessels`, which holds shapes, and boxes cut from
-`glioma`, which hold grey values and a small piece of tumour or none. Each way of looking gets two AUCs by five-fold
+`glioma`, which hold grey values and a small part of tumour or none. Each way of looking gets two AUCs by five-fold
 validation over patients: of a logistic head, and of the difference between the classes' means, which is about what a
 head learns under much noise.
+
+| Along each axis | vessels | Boxes of glioma |
+|---|---|---|
+| The mean, which is the default | 0.894, 0.810 | 0.861, 0.780 |
+| The maximum | 0.836, 0.783 | 0.814, 0.697 |
+| The middle slice | 0.786, 0.727 | 0.822, 0.745 |
+| Those three as the colours of one image | 0.870, 0.792 | 0.834, 0.739 |
+| The means of three slabs | 0.871, 0.776 | 0.864, 0.749 |
 """
 
 import argparse
@@ -34,8 +42,8 @@ Case = tuple[Volume, int, int]
 """A volume, its class and its patient."""
 
 
-def bright(pictures: list[NDArray]) -> list[NDArray]:
-    return [picture / (max(one.max() for one in pictures) or 1) for picture in pictures]
+def bright(images: list[NDArray]) -> list[NDArray]:
+    return [image / (max(one.max() for one in images) or 1) for image in images]
 
 
 def slabs(voxels: NDArray, count: int) -> list[NDArray]:
@@ -107,7 +115,7 @@ def main() -> None:
         for volume, *case in task(folder):
             cases.append(case)
             for name, way in WAYS.items():
-                pixels = np.stack([resized(np.atleast_3d(picture), SIZE) for picture in way(volume.voxels)])
+                pixels = np.stack([resized(np.atleast_3d(image), SIZE) for image in way(volume.voxels)])
                 features[name].append(embedding(torch.from_numpy(pixels)).numpy())
         for mix in MIXES:
             pooled = np.concatenate([features[name] for name in mix], axis=1).mean(axis=1)

@@ -24,7 +24,7 @@ from dopafed_client.boundary.embedding import Readers
 from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.node.worker import Worker
 from dopafed_common.display import silent
-from dopafed_common.identity.address import split_address
+from dopafed_common.identity.certificates import split_address
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.folder import read_result
 from dopafed_server.enrolment.home import ServerHome

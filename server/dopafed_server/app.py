@@ -24,7 +24,6 @@ from dopafed_server.stages.aggregation import Aggregation, Aggregator
 
 log = logging.getLogger(__name__)
 
-
 _LOSSES_THAT_PAUSE = 3
 _PAUSE = 10.0
 # Longer than a node's longest wait between attempts to connect.
@@ -53,7 +52,7 @@ def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun
             if problem:
                 log.warning(_TEST_SET_WARNINGS[problem])
             aggregation = Aggregation(job, journal, progress)
-            _run_rounds(job, grid, attendance, journal, aggregation, progress, live)
+            _run_rounds(grid, attendance, aggregation, live)
             live.doing = "finishing"
             aggregation.conclude()
             journal.remove()
@@ -63,15 +62,8 @@ def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun
     return app
 
 
-def _run_rounds(
-    job: Job,
-    grid: Grid,
-    attendance: Attendance,
-    journal: Journal,
-    aggregation: Aggregation,
-    progress: Progress,
-    live: LiveRun,
-) -> None:
+def _run_rounds(grid: Grid, attendance: Attendance, aggregation: Aggregation, live: LiveRun) -> None:
+    job, journal, progress = aggregation.job, aggregation.journal, aggregation.progress
     study = job.study
     rounds, planned = list(journal.rounds_left()), sum(stage.rounds for stage in study.terms.stages)
     # A new study waits for everyone, or the first few to approve would use up its rounds.
@@ -136,15 +128,8 @@ def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> 
     except UserError as error:
         log.warning("%s The student does not need it.", error)
     model, student = classifiers.get(MODEL, b""), classifiers.get(STUDENT, b"")
-    outcome = Outcome(
-        history=result.history,
-        test=result.test,
-        evaluation=result.evaluation,
-        student=result.student if student else None,
-        test_set=result.test_set,
-        survey=result.survey,
-        versions=result.versions,
-    )
+    kept = {key: getattr(result, key) for key in Outcome.model_fields}
+    outcome = Outcome(**kept | {"student": result.student if student else None})
     attendance.wait_for_connections(patience)
     nodes = attendance.nodes()
     content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)

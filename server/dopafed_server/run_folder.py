@@ -68,10 +68,10 @@ class RunFolder:
 
     def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
         """Check the plan against the folder. `is_known` says whether a hospital has had an identity key."""
-        self._folder, plan = folder, continued(plan)
+        self._folder = folder
+        self._plan = plan = continued(plan)
         self._public = OwnImages.public(plan)
         self._checkpoint = checkpoint_of(plan)
-        self._plan = plan
         # Where the server's files lie may change between a stop and a resume.
         unplaced: dict[str, Any] = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
         unplaced["training"] = plan.training.model_copy(update={"start_from": None})

@@ -13,10 +13,9 @@ from flwr.app import Context, RecordDict
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.reports.folder import RESULT, read_result, read_study
+from dopafed_common.reports.folder import read_result, read_study
 from dopafed_common.reports.result import Result
 from dopafed_common.study.plan import Plan
-from dopafed_common.study.terms import Study
 from dopafed_common.wire.flower import SERVER_NODE
 from dopafed_server.app import server_app
 from dopafed_server.control import Control, LiveRun
@@ -49,7 +48,6 @@ class StudyServer:
 
     home: ServerHome
     plan: Plan
-    hospitals: list[str]
     folder: Path
     run_folder: RunFolder
     grid: StreamGrid
@@ -71,12 +69,7 @@ class StudyServer:
         grid, live, control = self.grid, self.live, Control(self.home)
         live.doing = "reading its own images"
         job = self.run_folder.job(
-            lambda: _wait_to_join(self.home, self.hospitals, live),
-            machine,
-            progress,
-            round_timeout,
-            test_source=test_source,
-            patients=patients,
+            self._wait_to_join, machine, progress, round_timeout, test_source=test_source, patients=patients
         )
         live.digest = job.study.digest
         control.keep_run(self.plan, self.folder, job.study.digest)
@@ -85,16 +78,29 @@ class StudyServer:
         context = Context(grid.run.run_id, SERVER_NODE, node_config={}, state=RecordDict(), run_config={})
         server_app(job, grid.connected, progress, live)(grid, context)
 
+    def _wait_to_join(self) -> dict[str, str]:
+        reported = None
+        while True:
+            identities = self.home.identities()
+            missing = ", ".join(name for name in self.plan.hospitals or () if name not in identities)
+            if not missing:
+                return identities
+            if missing != reported:
+                self.live.doing = f"waiting for {missing} to join"
+                log.info("Waiting for %s to join, with a file from `dopafed server invite NAME`.", missing)
+            reported = missing
+            time.sleep(0.1)
+
 
 @contextmanager
 def study_server(home: ServerHome, plan: Plan, folder: Path) -> Iterator[StudyServer]:
     """Check the plan and the run folder, and serve the hospitals until the block is left."""
-    _, hospitals = require_complete(continued(plan))
+    require_complete(continued(plan))
     control = Control(home)
     with control.alone():
         run_folder = RunFolder(folder, plan, home.has_known)
         with listening(home) as grid, control.live(grid.connected) as live:
-            yield StudyServer(home, plan, hospitals, folder, run_folder, grid, live)
+            yield StudyServer(home, plan, folder, run_folder, grid, live)
 
 
 def run_study(
@@ -113,52 +119,32 @@ def run_study(
 
 
 def finish_study(home: ServerHome, progress: Progress) -> Path:
-    """Have the running server end the latest study, or do it here if none is running. Returns the run folder."""
+    """Have the running server end the latest study, or do it here if none is running. Return the run folder."""
     control = Control(home)
     last = control.last_run()
     if last is None:
         raise UserError("No study has been proposed by `dopafed server run`, so there is nothing to finish.")
     folder = Path(last.folder)
-    if (folder / RESULT).exists():
+    if last.is_finished:
         raise UserError(f"The study {last.plan.name} is finished already. Its result is in {folder}.")
     status = control.status()
     if status and not status.reasons:
         raise UserError(f"The server is {status.doing}, not running the study {last.plan.name}. Stop it first.")
-    if not control.is_running():
-        _close_if_archived(control, read_study(folder, last.digest), folder)
+    if not control.is_running() and read_study(folder, last.digest).terms.archived:
+        control.forget_run()
+        raise UserError(
+            f"The study {last.plan.name} is from an earlier version of dopafed, so this one cannot finish it. It is "
+            f"now closed, without a model, and {folder} is left as it was. Ask each hospital that approved it to run: "
+            f"dopafed node withdraw {last.digest}"
+        )
     control.ask_to_finish(last.digest)
     try:
         if not control.is_running():
             run_study(home, last.plan, folder, Machine(home.cache), progress)
-        while control.is_running() and not (folder / RESULT).exists():
+        while control.is_running() and not last.is_finished:
             time.sleep(0.2)
     finally:
         control.take_back()
-    if not (folder / RESULT).exists():
+    if not last.is_finished:
         raise RunError("The server stopped without a model. Its own output says why.")
     return folder
-
-
-def _close_if_archived(control: Control, study: Study, folder: Path) -> None:
-    """Forget an unfinished study that can no longer run, and raise the error that says so."""
-    if study.terms.archived:
-        control.forget_run()
-        raise UserError(
-            f"The study {study.terms.name} is from an earlier version of dopafed, so this one cannot finish it. It is "
-            f"now closed, without a model, and {folder} is left as it was. Ask each hospital that approved it to run: "
-            f"dopafed node withdraw {study.digest}"
-        )
-
-
-def _wait_to_join(home: ServerHome, hospitals: list[str], live: LiveRun) -> dict[str, str]:
-    reported = None
-    while True:
-        identities = home.identities()
-        missing = [name for name in hospitals if name not in identities]
-        if not missing:
-            return identities
-        if missing != reported:
-            live.doing = f"waiting for {', '.join(missing)} to join"
-            log.info("Waiting for %s to join, with a file from `dopafed server invite NAME`.", ", ".join(missing))
-        reported = missing
-        time.sleep(0.1)

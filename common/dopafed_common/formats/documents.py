@@ -6,8 +6,13 @@ yet, and leaves alone whatever it does not recognise, so that validation reports
 optional keys.
 
 To change a format, raise its version here, at most once between two releases, and add the step that leads to it.
+
+A model, the votes and the journal are safetensors files that carry their own SHA-256, so that damage is noticed
+wherever they are copied to. The hash is the field `checksum`, second in the file's notes. It covers the whole file,
+with zeros in its own place. It shows only accidents, since whoever changes a file on purpose can also change the hash.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +21,7 @@ from typing import Any, ClassVar, Self
 from pydantic import field_validator
 from pydantic_core import from_json
 
+from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 
 Json = dict[str, Any]
@@ -107,3 +113,34 @@ JOURNAL = Format(3)
 """Version 2 added the checksum and the second copy, and 3 the `noise_factor`."""
 FILE_LIST = Format(3)
 """Version 2 added the hashes of pixels, and 3 an example's `parts`, `masks` and `groups`."""
+
+BLANK = "0" * 64
+RESTORE_MODEL = "Copy it from a backup, or from the run folder at the server or at another hospital."
+
+_KEY = rb"\"checksum\":\""
+# The file starts with the length of its header, in eight bytes, and then with the notes.
+_KEY_START = 8 + len(rb'{"__metadata__":{"dopafed":"{\"format\":4,')
+_START = _KEY_START + len(_KEY)
+_END = _START + len(BLANK)
+
+
+def with_checksum(content: bytes) -> bytes:
+    """Return a file whose checksum is BLANK with its true checksum in that place."""
+    assert content[_KEY_START:_END] == _KEY + BLANK.encode()
+    return b"".join([content[:_START], _checksum(content), memoryview(content)[_END:]])
+
+
+def require_undamaged(content: bytes, what: str, advice: str = "") -> bytes:
+    """Return `content`, or raise UserError if its checksum is wrong. A file from before checksums passes."""
+    # One wrong byte in the key must not make a file look like one of those.
+    wrong_bytes = sum(found != expected for found, expected in zip(content[_KEY_START:_START], _KEY, strict=False))
+    has_checksum = wrong_bytes <= 1
+    if has_checksum and content[_START:_END] != _checksum(content):
+        raise UserError(f"{what} is damaged: its content does not match its hash. {advice}".strip())
+    return content
+
+
+def _checksum(content: bytes) -> bytes:
+    whole = hashlib.sha256(content[:_START] + BLANK.encode())
+    whole.update(memoryview(content)[_END:])
+    return whole.hexdigest().encode()

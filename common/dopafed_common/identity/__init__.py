@@ -1,5 +1,5 @@
 """Who is who.
 
-A hospital signs with the identity key in `keys`. It first reaches the server's `address` with an invitation, and
-`certificates` reads those and the stored TLS keys.
+A hospital signs with the identity key in `keys`. It first reaches the server with an invitation. `certificates` reads
+those, their addresses and the stored TLS keys.
 """

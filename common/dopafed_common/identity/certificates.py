@@ -1,10 +1,12 @@
-"""Invitations, and keys and certificates as they are read from files.
+"""Addresses as HOST:PORT, invitations, and keys and certificates as they are read from files.
 
 Each key and certificate is checked when it is read, since a failed TLS handshake names no cause. A bad one raises
-StoredFileError. In every function here, `what` names it with its file, and `fix` tells the user what to do.
+StoredFileError. In every function that reads one, `what` names it with its file, and `fix` tells the user what to do.
 """
 
-from typing import Literal
+import ipaddress
+import re
+from typing import Annotated, Literal
 
 from cryptography import x509
 from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
@@ -12,12 +14,44 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from pydantic import AfterValidator
 
-from dopafed_common.identity.address import Address
 from dopafed_common.schema import Document, Name
 from dopafed_common.storage import StoredFileError
 
 _UNREADABLE = (ValueError, TypeError, KeyError, UnsupportedAlgorithm, InternalError, x509.InvalidVersion)
+_ADDRESS = re.compile(r"(?:\[(?P<six>[0-9a-fA-F:.]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*)):(?P<port>[0-9]{1,5})")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Return an address's host, without brackets, and its port. Raise ValueError if it is not HOST:PORT."""
+    match = _ADDRESS.fullmatch(address)
+    if not match or not 0 < int(match["port"]) < 65536:
+        raise ValueError("should be HOST:PORT, such as fl.example.org:8443 or [::1]:8443")
+    return match["six"] or match["host"], int(match["port"])
+
+
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return the host as an IP address, or None if it is a name."""
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(address: str) -> bool:
+    """Return whether an address is on this machine's loopback interface."""
+    host, _ = split_address(address)
+    ip = ip_of(host)
+    return ip.is_loopback if ip else host == "localhost"
+
+
+def _address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
 
 
 class Invite(Document):

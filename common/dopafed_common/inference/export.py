@@ -94,7 +94,9 @@ def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, fl
     """Export a run's model. Return the file, how far onnxruntime's answers are from ours, and the model's warning."""
     model, result = load_model(run_dir, student=student), read_origin(run_dir)
     name = "student.onnx" if student or not (run_dir / MODEL).exists() else "model.onnx"
-    out = (out or run_dir) / name if out is None or out.is_dir() else out
+    out = out or run_dir
+    if out.is_dir():
+        out /= name
     return out, export(model, result, out), model.warning
 
 
@@ -162,7 +164,7 @@ def _difference(content: bytes, whole: _Whole) -> float:
 
 def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
     classifier = whole.model
-    spec, size = classifier.spec, classifier.spec.image_size
+    spec, size, domain = classifier.spec, classifier.spec.image_size, classifier.domain
     privacy = result.privacy if spec.is_private and isinstance(result, Result) else None
     warning = classifier.warning
     if privacy and privacy.validated:
@@ -170,10 +172,7 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
     return {
         "format": 1,
         "warning": " ".join(filter(None, ("A research model, and not a medical device.", warning, _UNCHECKED))),
-        "domain": {
-            "words": classifier.domain.words,
-            **classifier.domain.model_dump(exclude={"appearance": {"centre"}}),
-        },
+        "domain": {"words": domain.words, **domain.model_dump(exclude={"appearance": {"centre"}})},
         "private": spec.is_private,
         "study": result.study,
         "digest": result.digest,

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dopafed_common.checksum import RESTORE_MODEL, with_checksum
 from dopafed_common.data.acquisition import acquisition_of
 from dopafed_common.data.categories import Target
 from dopafed_common.data.instances import Files, Instance
@@ -23,6 +22,7 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import one_exam
 from dopafed_common.data.records import Source
 from dopafed_common.errors import BackboneError, UserError
+from dopafed_common.formats.documents import RESTORE_MODEL, with_checksum
 from dopafed_common.inputs.fixed_features import is_blank
 from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine, device_named

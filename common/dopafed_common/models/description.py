@@ -15,15 +15,15 @@ import safetensors
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, model_validator
 
-from dopafed_common.checksum import BLANK, RESTORE_MODEL, require_undamaged
 from dopafed_common.data.acquisition import Acquisition, with_equivalents
 from dopafed_common.errors import UserError
-from dopafed_common.formats.documents import MODEL, Stored
+from dopafed_common.formats.documents import BLANK, MODEL, RESTORE_MODEL, Stored, require_undamaged
 from dopafed_common.models.spec import SavedSpec
 from dopafed_common.schema import Document, Hex32, Text, absent, unset
 from dopafed_common.tasks.classes import Classes
 
 MODALITY_PATTERN = r"^[A-Z0-9_]{1,16}$"
+_Modality = Annotated[str, Field(pattern=MODALITY_PATTERN)]
 BLANK_WARNING = "The image is blank."
 CentreSource = Literal["public images", "private sums"]
 _SOURCES: dict[CentreSource, str] = {
@@ -61,9 +61,7 @@ class Appearance(Document):
 class Domain(Document):
     """The inputs that a model answers for. What is unknown is left out, and is not checked."""
 
-    modalities: Annotated[
-        list[Annotated[str, Field(pattern=MODALITY_PATTERN)]], Field(max_length=100, exclude_if=unset)
-    ] = Field(default=[])
+    modalities: Annotated[list[_Modality], Field(max_length=100, exclude_if=unset)] = Field(default=[])
     field_of_view: Annotated[FieldOfView | None, Field(exclude_if=absent)] = None
     appearance: Annotated[Appearance | None, Field(exclude_if=absent)] = None
 
@@ -107,8 +105,6 @@ class Domain(Document):
 
 
 UNKNOWN_DOMAIN = Domain()
-
-
 METADATA_KEY = "dopafed"
 NOT_PRIVATE = (
     "NOT PRIVATE. A hospital fitted this model to its own patients without noise, so no ε covers it, and it can reveal "
@@ -135,13 +131,13 @@ class Description(Stored):
         return self
 
 
-def description_in(content: bytes) -> Description | None:
+def description_in(content: bytes, what: str = "The model") -> Description | None:
     """Return the description in a sound safetensors file, or None if it has bare weights."""
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     notes = (header.get("__metadata__") or {}).get(METADATA_KEY)
     if notes is None:
         return None
-    return Description.checked(notes, "The model")
+    return Description.checked(notes, what)
 
 
 def domain_in(content: bytes) -> Domain:
@@ -154,13 +150,13 @@ def read_model(path: Path) -> tuple[Description, bytes]:
     """Return a saved model's description and its whole file, after checking its hash."""
     content = require_undamaged(path.read_bytes(), str(path), RESTORE_MODEL)
     try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
+        with safetensors.safe_open(path, "np"):
+            description = description_in(content, str(path))
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged: {error}. {RESTORE_MODEL}") from None
-    if METADATA_KEY not in metadata:
+    if description is None:
         raise UserError(f"{path} is not a dopafed model.")
-    return Description.checked(metadata[METADATA_KEY], str(path)), content
+    return description, content
 
 
 def read_private_model(path: Path) -> tuple[Description, bytes]:

@@ -1,14 +1,14 @@
 """The tables of model families and of students, with their defaults.
 
-docs/training.md, docs/networks.md and docs/distillation.md say how the defaults were chosen. `--help` takes its choices
-from here, so this module imports neither NumPy nor pydantic.
+docs/benchmarks.md says how the defaults were chosen. The server's `planning.models` has those that only shape a
+network. `--help` takes its choices from here, so this module imports neither NumPy nor pydantic.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # `--help` reads this table, and should not wait for numpy.
+if TYPE_CHECKING:
     from dopafed_common.data.example_types import ExampleType
 
 TUNINGS = ("whole", "blocks", "lora")
@@ -55,14 +55,16 @@ class Family:
     conflicts: Mapping[str, str] = field(default_factory=dict)
     """By the name of each setting that it cannot be combined with, the message that says so."""
     image_size: int = 224
+    volume_size: int | None = None
+    """This replaces `image_size` for a volume, which has many slices to embed."""
     min_image_size: int = 8
 
     rounds: int
     sampling_rate: float
     clip_by_patient: float
-    clip_by_image: float
-    clip_with_class_weights: float
-    """This replaces `clip_by_image`."""
+    clip_by_image: float | None = None
+    clip_with_class_weights: float | None = None
+    """Where it applies and is set, each of these three replaces the one before it."""
     noise_drift: float
     """The step is set so that the noise of all rounds moves a weight by about this much, before momentum."""
     longest_step: float
@@ -73,6 +75,8 @@ class Family:
 
     def size(self, per: "ExampleType") -> int:
         """Return the default side of an image, in pixels, for this type of example."""
+        if self.volume_size and per.dimensions == 3:
+            return self.volume_size
         if self.has_backbone and per.image_size:
             return per.image_size
         return self.image_size
@@ -81,50 +85,14 @@ class Family:
         """Return the default clipping bound."""
         if self.has_backbone and per.clip:
             return per.clip
-        if unit == "patient":
+        if unit == "patient" or not self.clip_by_image:
             return self.clip_by_patient
-        return self.clip_with_class_weights if balance == "weights" else self.clip_by_image
+        if balance == "weights" and self.clip_with_class_weights:
+            return self.clip_with_class_weights
+        return self.clip_by_image
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Head(Family):
-    components: int = 32
-    min_pool_for_components: int = 1000
-    """A smaller pool's components miss too much of what tells the classes apart."""
-    bias_by_patient: float = 0.1
-    bias_by_image: float = 0.2
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Tuned(Family):
-    blocks: int = 2
-    rank: int = 4
-    gain_in_last_blocks: float = 64.0
-    gain_of_lora: float = 1024.0
-    gain_of_all: float = 8192.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Cnn(Family):
-    width: int = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Segmentation(Family):
-    """The further defaults of segmentation, which bench/segmentation.py chose."""
-
-    volume_size: int = 224
-    """This replaces `image_size` for a volume, which has many slices to embed."""
-    bias: float = 0.2
-    points_of_an_image: int = 128
-    points_of_a_volume: int = 512
-    colour: float = 0.15
-
-    def size(self, per: "ExampleType") -> int:
-        return self.volume_size if per.dimensions == 3 else self.image_size
-
-
-HEAD = _Head(
+HEAD = Family(
     kind="head",
     has_backbone=True,
     settings=("components", "layers"),
@@ -138,29 +106,22 @@ HEAD = _Head(
     longest_step=8.0,
     noise_cost=NoiseCost(ceiling=0.32, halfway=1.02, power=1.0, spread=1.7),
 )
-TUNED = _Tuned(
+TUNED = replace(
+    HEAD,
     kind="tuned",
-    has_backbone=True,
     is_large=True,
     settings=(*HEAD.settings, "tune"),
     conflicts=_TOO_LARGE_TO_DISTIL,
-    rounds=HEAD.rounds,
     sampling_rate=0.1,
-    clip_by_patient=HEAD.clip_by_patient,
-    clip_by_image=HEAD.clip_by_image,
-    clip_with_class_weights=HEAD.clip_with_class_weights,
-    noise_drift=HEAD.noise_drift,
-    longest_step=HEAD.longest_step,
+    noise_cost=None,
 )
-CNN = _Cnn(
+CNN = Family(
     kind="cnn",
     settings=("width",),
     image_size=32,
     rounds=150,
     sampling_rate=0.1,
     clip_by_patient=0.5,
-    clip_by_image=0.5,
-    clip_with_class_weights=0.5,
     noise_drift=0.04,
     longest_step=0.5,
     hopeless_and_ample=(4.0, 30.0),
@@ -173,23 +134,20 @@ SQUEEZENET = Family(
     min_image_size=32,
     rounds=150,
     sampling_rate=0.1,
-    clip_by_patient=2.0,
-    clip_by_image=2.0,
-    clip_with_class_weights=2.0,
+    clip_by_patient=2.0,  # This is the Dopamine paper's. None of SqueezeNet's defaults is tuned.
     noise_drift=0.001,
     longest_step=0.02,
 )
-SEGMENTATION = _Segmentation(
+SEGMENTATION = Family(
     kind="outline",
     has_backbone=True,
     settings=(),
     conflicts=HEAD.conflicts,
     image_size=336,
+    volume_size=224,
     rounds=100,
     sampling_rate=1.0,
     clip_by_patient=0.005,
-    clip_by_image=0.005,
-    clip_with_class_weights=0.005,
     noise_drift=0.18,
     longest_step=8.0,
 )
@@ -221,7 +179,5 @@ STUDENTS = {
     "gat": StudentKind(learning_rate=1e-2, showings=40_000, min_epochs=5, max_epochs=50),
     "cnn": StudentKind(learning_rate=1e-3, showings=80_000, min_epochs=5, max_epochs=100),
 }
-
-
 ON_TOKENS, ON_PIXELS = "patch-gat", "gat-lite"
 """The default with a backbone, and without one."""

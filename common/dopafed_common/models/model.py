@@ -53,9 +53,8 @@ class Model(nn.Module):
 
 def weights_of(network: nn.Module, metadata: dict[str, str] | None = None) -> bytes:
     """Return a network's state as a safetensors file."""
-    return safetensors.torch.save(
-        {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}, metadata
-    )
+    state = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    return safetensors.torch.save(state, metadata)
 
 
 def load_weights(network: nn.Module, content: bytes) -> None:

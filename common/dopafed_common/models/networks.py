@@ -127,7 +127,7 @@ class Tuned(Head):
 
 
 class SqueezeNet(Model):
-    """SqueezeNet 1.1 with a linear last layer."""
+    """SqueezeNet 1.1 with a linear last layer, which has neither the dropout nor the last ReLU of torchvision's."""
 
     def __init__(self, spec: SqueezeNetSpec, outputs: int) -> None:
         super().__init__(spec, outputs)

@@ -55,7 +55,7 @@ class _Spec(NamesTask):
     @property
     def input(self) -> Input:
         """Return the form in which the network takes an example."""
-        return Pixels(self.image_size, self.ct_window, per=EXAMPLE_TYPES[self.per])
+        return Pixels(self.image_size, self.ct_window, per=self.scope.per)
 
     @property
     def fixed_input(self) -> Input:
@@ -99,8 +99,7 @@ class _Trained(_Spec, ABC):
 
     @model_validator(mode="after")
     def _suits_its_task(self) -> Self:
-        own_family = self.kind if self.segmenter else None  # Only segmentation has a family to itself.
-        if self.task.family != own_family:
+        if not self.task.supports(self):
             raise ValueError(f"a model of the kind {self.kind} is not for the task {self.task.name}")
         return self
 
@@ -174,9 +173,7 @@ class OnBackbone(_Trained):
 
     @property
     def fixed_input(self) -> Input:
-        return Features(
-            self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=EXAMPLE_TYPES[self.per]
-        )
+        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=self.scope.per)
 
     @property
     def centred_features(self) -> int:
@@ -304,11 +301,11 @@ class SegmentationSpec(_Trained):
 
     @property
     def input(self) -> Points:
-        return Points(*self._read, self.points, per=EXAMPLE_TYPES[self.per])
+        return Points(*self._read, self.points, per=self.scope.per)
 
     @property
     def scored_input(self) -> Slices:
-        return Slices(*self._read, per=EXAMPLE_TYPES[self.per])
+        return Slices(*self._read, per=self.scope.per)
 
     @property
     def _read(self) -> tuple[int, CtWindow | None, BackbonePin, int, int, tuple[str, ...], Any]:
@@ -349,7 +346,8 @@ class SegmentationSpec(_Trained):
         return outputs * (self.features + COLOURS + 1)
 
 
-ModelSpec = Annotated[HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec, Field(discriminator="kind")]
+_AnyTrained = HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec
+ModelSpec = Annotated[_AnyTrained, Field(discriminator="kind")]
 """What the hospitals train together."""
 
 
@@ -376,9 +374,7 @@ class PatchGatSpec(_Spec):
 
     @property
     def input(self) -> Input:
-        return Tokens(
-            self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=EXAMPLE_TYPES[self.per]
-        )
+        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=self.scope.per)
 
     @property
     def pin(self) -> BackbonePin:
@@ -386,10 +382,7 @@ class PatchGatSpec(_Spec):
 
 
 StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
-NetworkSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec | PixelsSpec | PatchGatSpec,
-    Field(discriminator="kind"),
-]
+NetworkSpec = Annotated[_AnyTrained | PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
 """What a study can make."""
 
 
@@ -434,7 +427,4 @@ class AdaptedSpec(_Spec):
         return False
 
 
-SavedSpec = Annotated[
-    HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec | PixelsSpec | PatchGatSpec | AdaptedSpec,
-    Field(discriminator="kind"),
-]
+SavedSpec = Annotated[_AnyTrained | PixelsSpec | PatchGatSpec | AdaptedSpec, Field(discriminator="kind")]

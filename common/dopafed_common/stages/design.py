@@ -155,7 +155,7 @@ class StageSettings(NamedTuple):
     training: TrainingPlan
     distillation: DistillationPlan
     evaluation: EvaluationPlan
-    survey: SurveyPlan = SurveyPlan()
+    survey: SurveyPlan
 
 
 class Optimiser(Document):

@@ -7,6 +7,7 @@ study from these objects, and a hospital checks the study against its own copy o
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -239,7 +240,7 @@ class TrainingStage(StageKind):
         return facts
 
 
-# docs/distillation.md says how this was chosen.
+# On held-out training patients, fuller whitening helped on COVID-19 CT, but hurt on malaria.
 _WHITENING = 0.75
 
 
@@ -326,9 +327,7 @@ class EvaluationStage(StageKind):
         return [spec.scored_input for spec in design.classifiers]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
-        rounds = REPEATS
-        if design.counts_layout.moves_edges:  # A further round comes first, to find where the scores lie.
-            rounds += 1
+        rounds = REPEATS + design.counts_layout.moves_edges  # A further round first finds where the scores lie.
         return Recipe(rounds, 1.0, None if design.validation else asked.evaluation.share)
 
     def contents(self, design: Design) -> str:
@@ -385,8 +384,11 @@ def stages_of(design: Design) -> list[StageKind]:
     return [kind for kind in STAGES.values() if kind.is_in(design)]
 
 
-def require_compatible(task: Task, family: Family, **used: object) -> None:
-    """Raise ValueError if the task or the family conflicts with a setting that is true in `used`."""
+def require_compatible(task: Task, family: Family, classes: Sequence[str] | None, **used: object) -> None:
+    """Raise ValueError if a setting that is true in `used` conflicts with the task or the family, or the classes do."""
     for setting, message in {**task.conflicts, **family.conflicts}.items():
         if used.get(setting):
             raise ValueError(message)
+    problem = classes and task.labels.problem(classes)
+    if problem:
+        raise ValueError(problem)

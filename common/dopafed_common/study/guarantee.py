@@ -2,9 +2,12 @@
 
 Everything here follows from the study's stages, and never from the ε that it claims. Observers differ in how many
 shares of a round's noise they know, so each gets an ε of its own from the same accountant.
+
+`noise_factor` and `noise_of_mean` tell the server how noisy its sums are. No ε depends on them.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -13,7 +16,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.privacy import accounting
 from dopafed_common.privacy.integers import shares
 from dopafed_common.privacy.rules import covering_mu
-from dopafed_common.privacy.stage import Unit
+from dopafed_common.privacy.stage import Stage, Unit
 from dopafed_common.schema import Document, Hex32, absent, unset
 from dopafed_common.study.plan import HospitalsPerPatient
 from dopafed_common.study.terms import Terms
@@ -122,6 +125,26 @@ def accounted(terms: Terms) -> Guarantee:
         start_from=terms.start_from,
         validated=terms.validation.sha256 if terms.validation else None,
     )
+
+
+def noise_factor(trusted: Sequence[int], colluders: int) -> float:
+    """Return the standard deviation of a round's noise, relative to a round whose hospitals all trust each other.
+
+    `trusted` says how many of the round's hospitals each one trusts, itself included.
+    """
+    if not trusted:
+        return 1.0
+    usual = shares(len(trusted), colluders)
+    return math.sqrt(sum(usual / shares(count, colluders) for count in trusted) / len(trusted))
+
+
+def noise_of_mean(
+    terms: Terms, stage: Stage, round_sizes: Sequence[int], noise_factors: Sequence[float] | None = None
+) -> float:
+    """Return the standard deviation of each number in the mean of rounds with these numbers of hospitals."""
+    rounds = zip(round_sizes, noise_factors or [1.0] * len(round_sizes), strict=True)
+    variance = sum(factor**2 * size / shares(size, terms.privacy.colluders) for size, factor in rounds)
+    return stage.noise_multiplier * stage.bound * math.sqrt(variance) / len(round_sizes)
 
 
 def in_words(stated: Guarantee) -> list[str]:

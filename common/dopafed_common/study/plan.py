@@ -19,18 +19,9 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 from dopafed_common.inputs.kinds import ImageSize
+from dopafed_common.models import families
 from dopafed_common.models.description import FieldOfView
-from dopafed_common.models.families import (
-    BY_MODEL_NAME,
-    FAMILIES,
-    HEAD,
-    ON_PIXELS,
-    ON_TOKENS,
-    STUDENTS,
-    TUNED,
-    TUNINGS,
-    Family,
-)
+from dopafed_common.models.families import FAMILIES, HEAD, ON_PIXELS, ON_TOKENS, STUDENTS, Family
 from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
@@ -84,9 +75,7 @@ class About(Document):
 
 
 UNSTATED = About()
-
-
-Tuning = Annotated[str, one_of(TUNINGS)]
+Tuning = Annotated[str, one_of(families.TUNINGS)]
 
 
 class ModelPlan(Document):
@@ -126,9 +115,7 @@ class ModelPlan(Document):
 
     @property
     def family(self) -> Family:
-        if self.name in BY_MODEL_NAME:
-            return BY_MODEL_NAME[self.name]
-        return TUNED if self.tune else HEAD
+        return families.BY_MODEL_NAME.get(self.name, families.TUNED if self.tune else HEAD)
 
     @property
     def size(self) -> int:
@@ -311,12 +298,8 @@ class Plan(NamesTask):
 
     @property
     def stage_settings(self) -> StageSettings:
-        return StageSettings(
-            self.training,
-            self.distillation or DistillationPlan(),
-            self.evaluation or EvaluationPlan(),
-            self.survey or SurveyPlan(),
-        )
+        distillation, evaluation = self.distillation or DistillationPlan(), self.evaluation or EvaluationPlan()
+        return StageSettings(self.training, distillation, evaluation, self.survey or SurveyPlan())
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
@@ -330,6 +313,7 @@ class Plan(NamesTask):
         require_compatible(
             self.task,
             self.model.family,
+            self.classes,
             ordered=self.ordered,
             class_weights=training.balance == "weights",
             balance=training.balance,
@@ -339,9 +323,6 @@ class Plan(NamesTask):
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,
         )
-        problem = self.classes and self.task.labels.problem(self.classes)
-        if problem:
-            raise ValueError(problem)
         # A simulation may still find that the data is of exams.
         problem = self.model.per and unit_problem(self.unit, self.model.example)
         if problem:

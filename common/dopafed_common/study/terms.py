@@ -164,8 +164,7 @@ class Terms(Stored):
             raise ValueError(problem)
         if (self.model.thresholds or self.model.calibration) and not self.validation:
             raise ValueError("thresholds and calibration are not for a study to set; see `dopafed calibrate`")
-        segments_volumes = self.model.segments_volumes
-        if self.measures_field_of_view and not (segments_volumes and self.trains):
+        if self.measures_field_of_view and not (self.model.segments_volumes and self.trains):
             raise ValueError("measures_field_of_view: should be set only if a model is trained to segment volumes")
         if self.measures_appearance and (self.model.centred_features or not self.trains):
             raise ValueError("measures_appearance: should be set only if a model without a mean feature is trained")
@@ -176,6 +175,7 @@ class Terms(Stored):
         require_compatible(
             self.model.task,
             self.model.family,
+            self.classes,
             ordered=self.ordered,
             class_weights=self.optimiser.balance == "weights",
             balance=self.optimiser.balance,
@@ -183,9 +183,6 @@ class Terms(Stored):
             augmentation=self.augmentation,
             distillation=self.distillation,
         )
-        problem = self.model.task.labels.problem(self.classes)
-        if problem:
-            raise ValueError(problem)
         key = self.model.task.labels.undeclared
         if key:
             raise ValueError(f"model: lacks a key such as {key}")

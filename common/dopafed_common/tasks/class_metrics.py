@@ -21,7 +21,7 @@ from dopafed_common.data.categories import Target
 from dopafed_common.tasks.classes import ClassPredictor
 from dopafed_common.tasks.clinical import MAX_CLASSES, of_exact_scores, of_noisy_bins
 from dopafed_common.tasks.exact_scoring import RESAMPLES, Resampled, effective_patients, ratio, weightings
-from dopafed_common.tasks.private_scoring import Share, area_of, curve, curve_of, nearest_histogram
+from dopafed_common.tasks.private_scoring import Share, area_of, curve, nearest_histogram, shares_above
 from dopafed_common.tasks.scores import Floats, Levels, Measure, Patients, PrivateScores, ScoreBins, Scores
 from dopafed_common.tasks.task import CountsLayout, Metrics, Outcomes, Targets
 
@@ -301,7 +301,7 @@ class ConfusionLayout(CountsLayout):
         for name, edges, own, area in zip(classes, self._probability_edges, bins, areas, strict=False):
             if area:
                 without, having = own.round(2).tolist()
-                curves[name] = curve_of(*own)
+                curves[name] = curve(*map(shares_above, own))
                 kept[name] = ScoreBins(edges=edges.tolist(), without=without, having=having, noise=bin_noise)
         clinical = {}
         if levels is not None:

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, Field
 
 from dopafed_common.data.categories import Target, classes_of, targets_of
 from dopafed_common.data.listing import Listing
+from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.data.text import class_key
@@ -53,12 +54,16 @@ class ClassLabels(Labels):
     """Labels that are matched to the study's classes by their names."""
 
     keys: DecisionKeys
+    multi_label: bool = False
     are_names = True
 
     def problem(self, classes: Sequence[str]) -> str | None:
         if any(own and len(own) != len(classes) for own in (self.keys.thresholds, self.keys.calibration)):
             return "thresholds and calibration: should have an item for each class"
         return "classes: should have at least 2 items" if len(classes) < 2 else None
+
+    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
+        return Meanings(reading.aliases, classes, multi_label=self.multi_label)
 
     def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
         return targets_of(records, classes, source)

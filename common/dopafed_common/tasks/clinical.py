@@ -96,7 +96,8 @@ class DrawnBins:
             for aim in enumerate([levels.specificity, levels.sensitivity])
         )
         sizes = self.counts.sum(axis=0)
-        groups = np.eye(_CALIBRATION_GROUPS)[_group(sizes)]
+        places = ((sizes.cumsum() - sizes / 2) / sizes.sum() * _CALIBRATION_GROUPS).astype(np.intp)
+        groups = np.eye(_CALIBRATION_GROUPS)[places.clip(0, _CALIBRATION_GROUPS - 1)]
         totals, expected, found = (values @ groups for values in (sizes, sizes * self.middles, self.counts[1]))
         return Clinical(
             at_specificity=at_specificity,
@@ -228,14 +229,6 @@ def _at(below: Floats, positions: Floats) -> Floats:
     bins = positions.astype(np.intp).clip(0, below.shape[2] - 2)
     lower, upper = (np.take_along_axis(below, bins[..., None] + step, axis=2)[..., 0] for step in (0, 1))
     return (lower + (positions - bins) * (upper - lower)).clip(0, 1)
-
-
-def _group(sizes: Floats) -> NDArray[np.intp]:
-    return (
-        ((sizes.cumsum() - sizes / 2) / sizes.sum() * _CALIBRATION_GROUPS)
-        .astype(np.intp)
-        .clip(0, _CALIBRATION_GROUPS - 1)
-    )
 
 
 def of_exact_scores(scores: Outcomes, truth: Floats, patients: Patients, levels: Levels) -> Clinical | None:

@@ -175,9 +175,8 @@ def subjects_of(
             detailed = [replace(record, details=details.get(files_of(record.path)[0], ())) for record in records]
             column = (columns or {}).get(by) or columns_of(detailed, [by])[by]
             found = np.array([groups_of(record, {by: column})[0] for record in detailed])
-            return Subjects(
-                patients, by, {name: np.flatnonzero(found == n).tolist() for n, name in enumerate(group_names(column))}
-            )
+            groups = {name: np.flatnonzero(found == n).tolist() for n, name in enumerate(group_names(column))}
+            return Subjects(patients, by, groups)
     return Subjects()
 
 

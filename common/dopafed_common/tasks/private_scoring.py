@@ -107,7 +107,7 @@ def area_of(without: Floats, having: Floats, noise: float, size_noise: float) ->
 
 def _smooth_area(without: Floats, having: Floats) -> float:
     """Return the AUC, taking the curve in a bin as that of two normal scores: straight in their quantiles."""
-    x, y = (np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having))
+    x, y = shares_above(without), shares_above(having)
     across, up = (special.ndtri(one.clip(1e-9, 1 - 1e-9)) for one in (x, y))
     is_inside = (np.maximum(x, y) > 1e-9) & (np.minimum(x, y) < 1 - 1e-9)
     if not is_inside.any():
@@ -158,9 +158,9 @@ def kappa_of(confusion: Floats, noise: float, std_of: Callable[[Floats], float])
     return KappaEstimate(value=value, margin=Z_95 * from_noise, interval=interval)
 
 
-def curve_of(without: Floats, having: Floats) -> list[list[float]]:
-    """Return the ROC curve of one class's score bins."""
-    return curve(*(np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum() for counts in (without, having)))
+def shares_above(counts: Floats) -> Floats:
+    """Return the share of a histogram above each end of its bins, from the top. That is one axis of a ROC curve."""
+    return np.pad(counts[::-1].cumsum(), (1, 0)) / counts.sum()
 
 
 def quadratic_kappa(confusion: Floats) -> tuple[float, Floats] | None:
@@ -168,11 +168,11 @@ def quadratic_kappa(confusion: Floats) -> tuple[float, Floats] | None:
     grades = np.arange(len(confusion))
     costs, total = (grades[:, None] - grades) ** 2, confusion.sum()
     true, named = confusion.sum(axis=1), confusion.sum(axis=0)
-    observed, by_chance = (costs * confusion).sum(), true @ costs @ named
-    if by_chance <= 0:
+    observed, expected = (costs * confusion).sum(), true @ costs @ named
+    if expected <= 0:
         return None
-    ratio = total * observed / by_chance
-    gradient = (ratio * ((costs @ named)[:, None] + true @ costs) - observed - total * costs) / by_chance
+    ratio = total * observed / expected
+    gradient = (ratio * ((costs @ named)[:, None] + true @ costs) - observed - total * costs) / expected
     return float(np.clip(1 - ratio, -1, 1)), gradient
 
 

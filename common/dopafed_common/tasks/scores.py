@@ -266,14 +266,11 @@ def _emptied(key: str, value: object) -> object:
 
 def _gap(own: Figure, first: Figure) -> Figure:
     """Return the difference of two independent scores, with Newcombe's interval."""
-    (own_below, own_above), (below, above) = (_reaches(one) for one in (own, first))
+    own_below, own_above = own.value - own.interval[0], own.interval[1] - own.value
+    below, above = first.value - first.interval[0], first.interval[1] - first.value
     gap = own.value - first.value
     interval = [gap - math.hypot(own_below, above), gap + math.hypot(own_above, below)]
     return Figure(value=gap, margin=math.hypot(own.margin, first.margin), interval=interval)
-
-
-def _reaches(figure: Figure) -> Sequence[float]:
-    return figure.value - figure.interval[0], figure.interval[1] - figure.value
 
 
 # The documents of the two tasks whose labels are names. A report also draws their confusion matrices and ROC curves.
@@ -332,9 +329,9 @@ class Estimate(Document):
 
     value: Fraction
     margin: Annotated[float, Field(ge=0)]
-    """The noise stays within this 19 times in 20. The chance of who was held out is not in it."""
+    """The noise stays within this 19 times in 20. The sampling of who was held out is not in it."""
     interval: Annotated[list[Fraction] | None, Field(min_length=2, max_length=2, exclude_if=absent)] = None
-    """At 95%, for the noise and that chance together. Results of format 1 have none."""
+    """At 95%, for the noise and that sampling together. Results of format 1 have none."""
 
 
 class KappaEstimate(Document):

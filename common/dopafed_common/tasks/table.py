@@ -53,16 +53,13 @@ class NamesTask(DecisionKeys, segmentation.SegmentationKeys, regression.Regressi
     """What is predicted: `classification`, which is the default and includes findings, `regression` or
     `segmentation`."""
 
-    @property
-    def task(self) -> Task:
-        return self._make_task()
-
     @model_validator(mode="after")
     def _task_is_known(self) -> Self:
-        self._make_task()
+        _ = self.task  # Making the task raises ValueError if the keys do not fit.
         return self
 
-    def _make_task(self) -> Task:
+    @property
+    def task(self) -> Task:
         named = [name for name in TASKS if name != "findings"]
         if self.task_name and self.task_name not in named:
             raise ValueError(f"task: this version of dopafed has no task {self.task_name!r}, only {', '.join(named)}")

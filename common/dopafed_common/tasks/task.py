@@ -6,6 +6,8 @@ turns the outputs into an answer for a user, and the `Metrics` compare them with
 
 A study's *classes* are the names that it declares, such as its diagnoses, its structures or the name of its number. A
 network need not have one output for each. The parts hold only what the study declares, and import no torch.
+
+A new task writes each part's abstract methods, of which there are at most three. The others have defaults.
 """
 
 from abc import ABC, abstractmethod
@@ -109,9 +111,9 @@ class Labels(ABC):
         """Return the keys of a study file that a simulation takes from the data, unless its study declares them."""
         return {"classes": list(self.default_classes or ())}
 
-    @abstractmethod
     def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
         """Return a header and then a row for each record, with which a label file gives these records their labels."""
+        return [["label"], *([str(record.label)] for record in records)]
 
 
 @dataclass(frozen=True)
@@ -365,3 +367,9 @@ class Task:
     """For each setting that the task cannot be combined with, the message that says so."""
     family: str | None = None
     """The model family that the task needs, if it needs one."""
+
+    def supports(self, model: Any) -> bool:
+        """Say whether a model's description suits this task. A model that answers for each pixel suits no other."""
+        if self.family:
+            return bool(model.kind == self.family)
+        return model.segmenter is None

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from dopafed_common.identity.address import ip_of
+from dopafed_common.identity.certificates import ip_of
 
 
 class Role(StrEnum):
@@ -100,9 +100,5 @@ class Authority:
 
 
 def _subject(role: Role, name: str) -> x509.Name:
-    return x509.Name(
-        [
-            x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, role.value),
-            x509.NameAttribute(x509.NameOID.COMMON_NAME, name),
-        ]
-    )
+    unit = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, role.value)
+    return x509.Name([unit, x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dopafed_common.schema import Document, Name, unset
-from dopafed_server.averaging import noise_factor
+from dopafed_common.study.guarantee import noise_factor
 from dopafed_server.enrolment.home import ServerHome
 
 

@@ -8,13 +8,20 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import Address, is_loopback, split_address
-from dopafed_common.identity.certificates import Invite, load_certificate, load_tls_key, require_pair
+from dopafed_common.identity.certificates import (
+    Address,
+    Invite,
+    is_loopback,
+    load_certificate,
+    load_tls_key,
+    require_pair,
+    split_address,
+)
 from dopafed_common.identity.keys import Enrolment, NodeNote, private_pem
 from dopafed_common.schema import NAME_RULE, Document, is_name
 from dopafed_common.storage import RESTORE, private_folder, read_document, read_stored, sweep, write_whole
 from dopafed_server.enrolment.authority import Authority, Holder, Role, new_key
-from dopafed_server.enrolment.registry import REGISTRY, Member, Objection, RegistryFile
+from dopafed_server.enrolment.registry import REGISTRY, Member, RegistryFile
 
 FOLDER = "server"
 _NOTES = "notes"
@@ -22,14 +29,6 @@ _SETTINGS = "server.json"
 _AUTHORITY_KEY = "authority.key"
 _TLS_KEY = "tls.key"
 _FIX = f"{RESTORE} If there is none, make a new server in another --home, and invite every hospital again."
-
-
-class UnwelcomeError(UserError):
-    """A certificate opens no session."""
-
-    def __init__(self, objection: Objection) -> None:
-        super().__init__(objection.words)
-        self.objection = objection
 
 
 class _Addresses(Document):
@@ -142,9 +141,8 @@ class ServerHome:
                 raise UserError("The request is not signed by this hospital's identity key.")
             if holder.is_worth_renewing:
                 certificate = self._authority.issue(Role.HOSPITAL, holder.name, key).decode()
-                registry.members[holder.name] = Member(
-                    identity=enrolment.identity, certificate=certificate, earlier=holder.serial
-                )
+                renewed = Member(identity=enrolment.identity, certificate=certificate, earlier=holder.serial)
+                registry.members[holder.name] = renewed
         return registry.members[holder.name].certificate.encode()
 
     def revoke(self, name: str) -> None:
@@ -153,13 +151,14 @@ class ServerHome:
             known = sorted(registry.invites.keys() | registry.members.keys())
             if name not in known:
                 raise UserError(f"{name!r} is neither invited nor enrolled. These are: {', '.join(known) or 'nobody'}.")
-            registry.remove(name)
+            registry.invites.pop(name, None)
+            registry.retire(name)
 
     def require_welcome(self, holder: Holder) -> None:
         """Raise UnwelcomeError unless the certificate may open a session."""
         objection = self._registry.read().objection(holder)
         if objection:
-            raise UnwelcomeError(objection)
+            raise objection
 
     def unwelcome(self, holders: Iterable[Holder]) -> set[Holder]:
         """Return those of the certificates that may no longer have a session."""

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from cryptography import x509
 from filelock import FileLock
 from pydantic import Field
 
+from dopafed_common.errors import UserError
 from dopafed_common.identity.certificates import holder_name, load_certificate
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import RESTORE, StoredFileError, read_stored, stored_document, write_whole
@@ -24,12 +25,12 @@ _MARK = "hospitals.used"
 _FIX = f"{RESTORE} If there is none, remove it and {_MARK}, and invite every hospital again."
 
 
-class Objection(NamedTuple):
-    """Why a certificate opens no session."""
+class UnwelcomeError(UserError):
+    """A certificate opens no session. Unless that is final, a clock or a restored file may end it, so a node waits."""
 
-    words: str
-    is_final: bool
-    """False if a clock that is set right or a file that is restored may end it, so that the node should wait."""
+    def __init__(self, words: str, is_final: bool) -> None:
+        super().__init__(words)
+        self.is_final = is_final
 
 
 class Member(Document):
@@ -56,31 +57,26 @@ class Registry(Document):
     former: dict[Name, list[Hex32]] = Field(default_factory=dict)
     """The identity keys of enrolments that were revoked or have lapsed."""
 
-    def objection(self, holder: Holder) -> Objection | None:
+    def objection(self, holder: Holder) -> UnwelcomeError | None:
         """Return why a certificate opens no session, or None if it does."""
         member = self.members.get(holder.name)
         if holder.role != Role.HOSPITAL:
-            return Objection("This is not the certificate of a hospital that joined.", is_final=True)
+            return UnwelcomeError("This is not the certificate of a hospital that joined.", is_final=True)
         if member is None or holder.serial not in (member.holder.serial, member.earlier):
             if holder.name in self.former:
-                return Objection("The researcher has revoked this certificate.", is_final=True)
-            return Objection(
+                return UnwelcomeError("The researcher has revoked this certificate.", is_final=True)
+            return UnwelcomeError(
                 "The server's list of hospitals lacks this certificate, as when either side is restored from an old "
                 "backup. Ask the researcher for a new invitation.",
                 is_final=False,
             )
         if holder.has_expired:
-            return Objection(
+            return UnwelcomeError(
                 f"By the server's clock, this certificate expired on {holder.expires:%Y-%m-%d}. The researcher must "
                 "set that clock, or send a new invitation.",
                 is_final=False,
             )
         return None
-
-    def remove(self, name: str) -> None:
-        """End a name's enrolment, and void its invitation."""
-        self.invites.pop(name, None)
-        self.retire(name)
 
     def retire(self, name: str) -> None:
         """End an enrolment, and leave the name's invitation."""

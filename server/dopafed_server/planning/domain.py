@@ -62,7 +62,7 @@ class NoisyMean(NamedTuple):
 
     total: Vectors
     noise: float
-    """The standard std of each number in `total`."""
+    """The standard deviation of each number in `total`."""
     patients: float
     patients_noise: float
 
@@ -157,9 +157,8 @@ def appearance_of(
         centre = unit(own.public.sum(axis=0))
         # Public images may come from other scanners than the patients', so their own spread alone is too narrow.
         limit = limit_of(1 - own.test @ centre) if has_test else usual_limit(spec)
-        return _appearance(
-            "public images", centre, max(limit, limit_of(distances_left_out(own.public)), _min_limit(spec))
-        )
+        limit = max(limit, limit_of(distances_left_out(own.public)), _min_limit(spec))
+        return _appearance("public images", centre, limit)
     if earlier and has_test:  # This study's hospitals may have other scanners than that one's.
         centre = np.array(earlier.centre)
         return _appearance(earlier.source, centre, max(limit_of(1 - own.test @ centre), earlier.max_distance))
@@ -171,9 +170,9 @@ def distances_left_out(rows: Vectors) -> Vectors:
     return np.asarray(1 - (rows * unit(rows.sum(axis=0) - rows)).sum(axis=1))
 
 
-def limit_of(distances: Vectors, deviations: float = _STDS) -> float:
+def limit_of(distances: Vectors, stds: float = _STDS) -> float:
     """Return a limit for further examples like these. A small sample gets a wider one, as its spread is uncertain."""
-    width = deviations * (1 + 10 / len(distances)) * distances.std(ddof=1)
+    width = stds * (1 + 10 / len(distances)) * distances.std(ddof=1)
     return float(max(distances.mean() + width, np.quantile(distances, _MIN_INSIDE, method="higher")))
 
 
@@ -193,7 +192,7 @@ def _limit_from_sums(spec: NetworkSpec, noisy: NoisyMean) -> float:
     """Return the usual limit, kept within what the sums allow.
 
     The mean of unit vectors is as long as their mean cosine with it. So the sum's length and the count say how far the
-    patients lie from their mean. The mean of several views or tokens is shorter than 1, and gives only an upper bound.
+    patients lie from their mean. The mean of several instances or tokens is shorter than 1, so it gives no minimum.
     """
     mean_distance = 1 - noisy.length / noisy.patients
     error = 2 * math.hypot(noisy.patients_noise, noisy.noise / noisy.precision) / noisy.patients

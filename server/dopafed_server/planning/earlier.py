@@ -9,7 +9,7 @@ import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -86,28 +86,28 @@ def continued(plan: Plan) -> Plan:
     if earlier is None:
         return plan
     asked, settings = plan.model.model_dump(exclude_defaults=True), earlier.spec.settings
-    problems = [
-        f"model.{key} is {value!r}, and the earlier model has {settings.get(key)!r}; remove it"
-        for key, value in asked.items()
-        if value != settings.get(key)
-    ]
+    problems = _contradictions(asked, settings, "model.")
     if plan.classes not in (None, earlier.classes):
         problems.append(f"classes should be the earlier model's, in its order: {', '.join(earlier.classes)}")
     theirs = earlier.spec.task
     if plan.task.spelling and plan.task.name != theirs.name:
         problems.append(f"the study's task is {plan.task.name}, and the earlier model's is {theirs.name}")
     else:
-        problems += [
-            f"{key} is {value!r}, and the earlier model has {theirs.spelling.get(key)!r}; remove it"
-            for key, value in plan.task.spelling.items()
-            if value != theirs.spelling.get(key)
-        ]
+        problems += _contradictions(plan.task.spelling, theirs.spelling)
     if problems:
         raise listed(f"The study does not fit the model in {plan.validates or plan.training.start_from}:", problems)
     changes = {f"model.{key}": value for key, value in settings.items()}
     if plan.validates and (Path(plan.validates) / STUDY).exists():
         changes["ordered"] = read_study(Path(plan.validates)).terms.ordered or None
     return plan.changed({**changes, **earlier.spec.task.spelling, "classes": earlier.classes})
+
+
+def _contradictions(asked: Mapping[str, Any], earlier: Mapping[str, Any], table: str = "") -> list[str]:
+    return [
+        f"{table}{key} is {value!r}, and the earlier model has {earlier.get(key)!r}; remove it"
+        for key, value in asked.items()
+        if value != earlier.get(key)
+    ]
 
 
 _WHERE = "The standard one is https://download.pytorch.org/models/squeezenet1_1-b8a52dc0.pth"
@@ -130,9 +130,8 @@ def checkpoint_of(plan: Plan) -> Checkpoint | None:
     earlier = earlier_model(plan)
     if earlier:
         saved = safetensors.torch.load(earlier.content)
-        return Checkpoint(
-            earlier.sha256, {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}}, earlier.content
-        )
+        kept = {name: saved[name] for name in saved.keys() - {PRIOR, CLASS_WEIGHTS}}
+        return Checkpoint(earlier.sha256, kept, earlier.content)
     if plan.model.checkpoint is None:
         return None
     path = Path(plan.model.checkpoint)
@@ -142,12 +141,10 @@ def checkpoint_of(plan: Plan) -> Checkpoint | None:
         raise UserError(f"{path} is too large for a checkpoint of SqueezeNet 1.1. {_WHERE}")
     content = path.read_bytes()
     try:
-        is_safetensors = content[8:9] == b"{"
-        given = dict(
-            safetensors.torch.load(content)
-            if is_safetensors
-            else torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        )
+        if content[8:9] == b"{":
+            given = safetensors.torch.load(content)
+        else:
+            given = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
     except Exception:  # Each reader has many kinds of error, and torch's would advise running the file's code.
         raise UserError(f"{path} is damaged, or is not a file of weights alone. {_WHERE}") from None
     weights = {}

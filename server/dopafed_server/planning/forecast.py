@@ -20,14 +20,13 @@ from dopafed_common.privacy.stage import Stage
 from dopafed_common.schema import Document, unset
 from dopafed_common.stages.table import SURVEY
 from dopafed_common.study.describe import describe
-from dopafed_common.study.guarantee import Guarantee, guarantee
+from dopafed_common.study.guarantee import Guarantee, guarantee, noise_of_mean
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.private_scoring import Z_95
 from dopafed_common.tasks.scores import Estimate, Figure, KappaEstimate, Measure, PrivateScores
 from dopafed_common.tasks.table import MEASURES, AnyPrivateScores
 from dopafed_common.tasks.task import Task
-from dopafed_server.averaging import noise_of_mean
 from dopafed_server.enrolment.cards import MissingCards, missing_cards
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.earlier import continued
@@ -173,14 +172,14 @@ def _training(terms: Terms, patients: int) -> Training:
     curve = noise_curve(terms)
     if curve:
         cost = curve.likely(ratio)
+        is_by_accuracy = terms.model.task.metrics.main_measure(bool(terms.optimiser.balance)) == "accuracy"
         return Training(
             patients=patients,
             signal_to_noise=ratio,
             verdict=_verdict(cost <= SMALL_COST, cost <= LARGE_COST),
             cost=cost,
             cost_range=[max(end, 0.0) for end in curve.range(ratio)],
-            is_measured=terms.model.task.metrics.main_measure(bool(terms.optimiser.balance)) == "accuracy"
-            and not terms.start_from,
+            is_measured=is_by_accuracy and not terms.start_from,
         )
     limits = family.hopeless_and_ample
     if limits is None:
@@ -208,7 +207,8 @@ def _evaluation(terms: Terms, patients: int) -> Evaluation:
         key: getattr(scores, key) for key in terms.model.task.metrics.measures if key in type(scores).model_fields
     }
     if isinstance(scores, PrivateScores):
-        estimates |= {"kappa": scores.kappa} if terms.ordered else {}
+        if terms.ordered:
+            estimates["kappa"] = scores.kappa
         estimates["auc"] = estimates.pop("auc")  # In the order of a result's summary.
         estimates["recall"] = scores.recall[terms.classes[0]]
     return Evaluation(patients=patients, scores={name: _uncertainty(one) for name, one in estimates.items()})
@@ -302,9 +302,8 @@ def in_words(terms: Terms, found: Forecast) -> str:
     if found.patients is None:
         lines.append(f"To see whether there are enough {unit}s, give their number with --patients.")
     if found.survey:
-        lines.append(
-            f"Survey: a count is good to {', '.join(f'± {one:,.0f} for {name}' for name, one in found.survey.items())}."
-        )
+        margins = ", ".join(f"± {margin:,.0f} for {name}" for name, margin in found.survey.items())
+        lines.append(f"Survey: a count is good to {margins}.")
     if found.training:
         lines += _training_words(found.training, unit)
     if found.votes:
@@ -357,9 +356,10 @@ def _enough_words(enough: Enough, unit: str, has_curve: bool, task: Task) -> lis
 
 def _votes_words(expected: Outlook, unit: str, has_patients: bool) -> list[str]:
     least, typical, most = (f"{min(share, 0.99):.0%}" for share in (expected.least, expected.typical, expected.most))
+    teachers = f"{expected.teachers:,.0f} teachers have {unit}s"
+    premise = f"about {teachers}, and" if has_patients else f"assuming that all {teachers},"
     return [
-        f"Votes: {'about' if has_patients else 'assuming that all'} {expected.teachers:,.0f} teachers have {unit}s, "
-        f"{'and ' if has_patients else ''}each total gets noise of {expected.noise:,.1f} votes.",
+        f"Votes: {premise} each total gets noise of {expected.noise:,.1f} votes.",
         f"Expected share of correct labels: {typical}; from {least} if the teachers barely "
         f"agree, to {most} if they are unanimous.",
         "That counts the noise alone. Images on which most teachers are wrong come on top.",

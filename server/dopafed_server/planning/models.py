@@ -19,7 +19,6 @@ from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.layers import Layers
 from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.families import CNN, HEAD, SEGMENTATION, TUNED
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SegmentationSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.tunable import LowRank, loaded, require_tunable
 from dopafed_common.study.plan import ModelPlan, Plan
@@ -27,6 +26,14 @@ from dopafed_server.planning.earlier import checkpoint_of, earlier_model
 from dopafed_server.planning.proposal import require_complete
 
 log = logging.getLogger(__name__)
+
+_COMPONENTS, _MIN_POOL_FOR_COMPONENTS = 32, 1000
+"""A smaller pool's components miss too much of what tells the classes apart."""
+_CNN_WIDTH, _BLOCKS, _RANK = 8, 2, 4
+_GAIN_IN_LAST_BLOCKS, _GAIN_OF_LORA, _GAIN_OF_ALL = 64.0, 1024.0, 8192.0
+"""These lean towards doing no harm. In single runs on 600 malaria cells at ε = 8, DINOv2 small's head alone scored
+87.6%. Its last blocks scored 90.0 at a gain of 64, LoRA 56.1 at 16 and 87.6 at 1,024, and the whole 77.5 at 1,024 and
+87.7 at 8,192. ResNet-18 stayed within two points of its head at every gain."""
 
 
 def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
@@ -50,7 +57,7 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
 
 
 def _cnn(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> CnnSpec:
-    return CnnSpec(width=plan.model.width or CNN.width, **common)
+    return CnnSpec(width=plan.model.width or _CNN_WIDTH, **common)
 
 
 def _squeezenet(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> SqueezeNetSpec:
@@ -66,7 +73,7 @@ def _head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) 
 
 def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> TunedSpec:
     files = find_backbone(plan.model.name)
-    tuning = tuning_of(plan.model, files, plan.layers)
+    tuning = _tuning(plan.model, files, plan.layers)
     return TunedSpec(**_on_backbone(files, plan, pool_size, machine), **tuning, **common)
 
 
@@ -78,9 +85,9 @@ def _segmentation(plan: Plan, pool_size: int, machine: Machine, common: dict[str
         "structures": require_complete(plan)[0],
         "features": features,
         "grid": grid,
-        "points": SEGMENTATION.points_of_a_volume if is_of_volumes else SEGMENTATION.points_of_an_image,
-        "colour": SEGMENTATION.colour,
-        "bias": SEGMENTATION.bias,
+        "points": 512 if is_of_volumes else 128,  # bench/segmentation.py chose this and the next two.
+        "colour": 0.15,
+        "bias": 0.2,
     }
     return SegmentationSpec.checked(own | common, "The model")
 
@@ -89,8 +96,8 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
     features = Embedder(files, plan.model.size, machine, plan.layers).feature_count()
     components = plan.model.components
     if components is None:
-        is_of_use = pool_size >= HEAD.min_pool_for_components and features > HEAD.components
-        components = HEAD.components if is_of_use else 0
+        is_of_use = pool_size >= _MIN_POOL_FOR_COMPONENTS and features > _COMPONENTS
+        components = _COMPONENTS if is_of_use else 0
     if components and components >= min(pool_size, features):
         raise UserError(
             f"model.components ({components}) should be less than the number of images in data.public ({pool_size}) "
@@ -100,7 +107,7 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
         "backbone": files.pin,
         "features": features,
         "components": components,
-        "bias": HEAD.bias_by_patient if plan.unit == "patient" else HEAD.bias_by_image,
+        "bias": 0.1 if plan.unit == "patient" else 0.2,
         "layers": plan.layers,
     }
 
@@ -114,12 +121,12 @@ _DESCRIBERS: dict[str, Callable[[Plan, int, Machine, dict[str, Any]], ModelSpec]
 }
 
 
-def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:
+def _tuning(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> dict[str, Any]:
     """Return the fields that a TunedSpec has beyond those of a head."""
     embedding = loaded(files, features_from).requires_grad_()
     require_tunable(embedding, files.pin.name, asked.size)
     layers = _layers_in_use(embedding, asked.size)
-    blocks = asked.blocks or (TUNED.blocks if asked.tune == "blocks" else 0)
+    blocks = asked.blocks or (_BLOCKS if asked.tune == "blocks" else 0)
     if blocks:
         found = {name for name in _blocks(embedding.model) if name in layers}
         if blocks > len(found):
@@ -130,7 +137,7 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> 
         starts = [place for place, name in enumerate(layers) if name in found]
         layers = dict(list(layers.items())[starts[-blocks] :])
 
-    rank = (asked.rank or TUNED.rank) if asked.tune == "lora" else 0
+    rank = (asked.rank or _RANK) if asked.tune == "lora" else 0
     sizes = {}
     for name, layer in layers.items():
         if rank and LowRank.suits(layer):
@@ -151,8 +158,8 @@ def tuning_of(asked: ModelPlan, files: BackboneFiles, features_from: Layers) -> 
 
 def _default_gain(blocks: int, rank: int) -> float:
     if blocks:
-        return TUNED.gain_in_last_blocks
-    return TUNED.gain_of_lora if rank else TUNED.gain_of_all
+        return _GAIN_IN_LAST_BLOCKS
+    return _GAIN_OF_LORA if rank else _GAIN_OF_ALL
 
 
 def _layers_in_use(embedding: Embedding, size: int) -> dict[str, Any]:

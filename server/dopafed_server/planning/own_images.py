@@ -55,7 +55,7 @@ class VotingPool:
     hashes: list[str]
     pin: PoolPin
     copies: TemporaryDirectory[str] | None
-    """DICOM goes as PNG, and so do an exam's views. Headers stay here, and hospitals run no other decoder on them."""
+    """DICOM and an exam's instances go as PNG. Headers stay here, and hospitals run no other decoder on them."""
 
     @classmethod
     def chosen(cls, paths: Sequence[Source], hashes: Sequence[str], max_images: int, model: ModelPlan) -> "VotingPool":
@@ -95,15 +95,13 @@ def _conversions(
     def converted(place: int, content: bytes) -> tuple[int, bytes]:
         return place, as_png(decode(content, str(sources[place]), model.ct_window).pixels)
 
-    def packed(place: int, views: list[NDArray[np.float32]]) -> tuple[int, bytes]:
-        return place, as_strip(views)
+    def packed(place: int, images: list[NDArray[np.float32]]) -> tuple[int, bytes]:
+        return place, as_strip(images)
 
     for place in places:
         if model.example.unit == "exam":
-            views = [
-                view.pixels for view in model.example.instances(Files(sources[place]), model.ct_window, model.size)
-            ]
-            yield sum(view.nbytes for view in views), partial(packed, place, views)
+            images = [one.pixels for one in model.example.instances(Files(sources[place]), model.ct_window, model.size)]
+            yield sum(image.nbytes for image in images), partial(packed, place, images)
             continue
         path = place_of(sources[place])
         content = read_file(path)
@@ -172,17 +170,14 @@ class OwnImages:
         if plan.data.test is None or plan.only_surveys:
             return self
         (classes, _), reading = require_complete(plan), plan.model.example.for_scoring(plan.data.test_reading)
-        listing = require_no_problems(
-            plan.task.labels.list_examples(Path(plan.data.test), reading, classes, plan.model.scope)
-        )
+        task, scope = plan.task, plan.model.scope
+        listing = require_no_problems(task.labels.list_examples(Path(plan.data.test), reading, classes, scope))
         records = listing.split("test")
         if not records:
             raise UserError(f"data.test: {listing.source} has no images in the split 'test'.")
-        test, labels = [record.path for record in records], plan.task.labels.targets(records, classes, listing.source)
+        test, labels = [record.path for record in records], task.labels.targets(records, classes, listing.source)
         by = plan.evaluation.by if plan.evaluation else None
-        who = subjects_of(
-            plan.task, listing, records, plan.data.test_reading, classes, plan.model.scope, by, plan.columns
-        )
+        who = subjects_of(task, listing, records, plan.data.test_reading, classes, scope, by, plan.columns)
         return replace(self, test=test, test_labels=labels, who=who)
 
     def test_pin(self) -> str:

@@ -8,6 +8,7 @@ accountant, so that it uses all that the others leave.
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from dopafed_common.errors import UserError
 from dopafed_common.models.spec import ModelSpec
@@ -48,8 +49,8 @@ def propose(
     views, evaluation = training.augmentations, asked.model_dump(exclude={"share", "validate_model"})
     if asked.by and asked.by not in plan.columns:
         raise UserError(f'evaluation.by: declare its groups under [columns], such as: {asked.by} = ["first", "second"]')
+    keys = {name: identities[name] for name in hospitals}
     trains = plan.trains or (plan.learns and distillation is None)
-    segments_volumes = model.segments_volumes
     knows_field_of_view = plan.field_of_view or plan.data.test or pool_hash
     is_scored = plan.validates or (asked.share and plan.learns)
     design = Design(
@@ -65,33 +66,24 @@ def propose(
         is_continued=earlier is not None and not plan.validates,
         columns=plan.columns,
         surveys=plan.survey is not None,
-        validation=validation_of(plan, earlier, {name: identities[name] for name in hospitals}),
-        measures_field_of_view=trains and segments_volumes and not knows_field_of_view,
+        validation=validation_of(plan, earlier, keys),
+        measures_field_of_view=trains and model.segments_volumes and not knows_field_of_view,
         measures_appearance=trains and not model.centred_features and pool_hash is None,
     )
-    terms = {
+    terms: dict[str, Any] = {
         "name": plan.name,
         "about": plan.about,
         "nonce": secrets.token_hex(32),
-        "classes": classes,
         "ordered": plan.ordered,
-        "hospitals": {name: identities[name] for name in hospitals},
+        "hospitals": keys,
         "privacy": Privacy.model_validate(privacy.model_dump() | {"unit": plan.unit, "min_hospitals": privacy.quorum}),
-        "model": model,
         "public_pool": pool_hash,
         "stages": stages_for(plan, design),
         "optimiser": training.model_dump(include={"learning_rate", "momentum", "seed", "balance"}),
-        "distillation": distillation,
-        "evaluation": design.evaluation,
         "superlink": superlink,
-        "augmentation": design.augmentation,
         "start_from": earlier.sha256 if earlier and design.is_continued else None,
-        "columns": plan.columns,
-        "surveys": design.surveys,
-        "validation": design.validation,
-        "measures_field_of_view": design.measures_field_of_view,
-        "measures_appearance": design.measures_appearance,
     }
+    terms |= {key: value for key, value in vars(design).items() if key in Terms.model_fields}
     return Study.read(Terms.checked(terms, "The study").encoded())
 
 

@@ -2,7 +2,8 @@
 
 The server offers the study to each hospital, and a signed key in reply means "ready". Asking is free, so it goes on
 between rounds without holding them up. A hospital that lacks the public images is sent them here, one part after
-another. One that fails a round is left out for a while, so that it cannot use up the study's rounds.
+another. One that fails a round is left out for a while, so that it cannot use up the study's rounds. One that always
+answers just in time slows every round, and only a lower `--round-timeout` or `server revoke` helps against it.
 """
 
 import logging

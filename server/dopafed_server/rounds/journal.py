@@ -7,16 +7,15 @@ if one of the two copies is damaged, the other lacks at most one, and that round
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.errors import UserError, listed
-from dopafed_common.formats.documents import JOURNAL, Stored
+from dopafed_common.formats.documents import BLANK, JOURNAL, Stored, require_undamaged, with_checksum
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.schema import Hex32
@@ -26,6 +25,8 @@ from dopafed_common.study.terms import Study
 log = logging.getLogger(__name__)
 
 COPIES = "journal.safetensors", "journal-2.safetensors"
+# This file holds the study's digest, and tells a journal that was deleted from one that was never written.
+_BEGUN = ".begun"
 
 State = dict[str, NDArray[np.float64]]
 
@@ -43,18 +44,11 @@ class Notes(Stored):
     history: list[Span]
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     """One sound copy of the journal."""
 
     notes: Notes
     state: State
-
-
-def write_copy(folder: Path, notes: Notes, state: State) -> None:
-    """Replace the older of the two copies."""
-    content = safetensors.numpy.save(state, {"dopafed": notes.model_dump_json()})
-    write_whole(folder / COPIES[notes.saves % 2], with_checksum(content))
 
 
 def read_copies(folder: Path) -> tuple[Saved | None, list[str]]:
@@ -86,10 +80,6 @@ def history_in(folder: Path) -> list[Span]:
 def _notes(path: Path) -> Notes:
     with safetensors.safe_open(path, "np") as file:
         return Notes.checked((file.metadata() or {}).get("dopafed", ""), f"The journal {path}")
-
-
-# This file holds the study's digest, and tells a journal that was deleted from one that was never written.
-_BEGUN = ".begun"
 
 
 class Journal:
@@ -151,7 +141,8 @@ class Journal:
     def save(self) -> None:
         """Write the history and the state to the older copy."""
         notes = Notes(saves=self._saves, digest=self._study.digest, test_pin=self.test_pin, history=self.history)
-        write_copy(self._folder, notes, self.state)
+        content = safetensors.numpy.save(self.state, {"dopafed": notes.model_dump_json()})
+        write_whole(self._folder / COPIES[self._saves % 2], with_checksum(content))
         self._saves += 1
 
     def remove(self) -> None:

@@ -15,9 +15,9 @@ from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import SignedKey
 from dopafed_common.privacy.integers import MAX_PATIENTS, decode
 from dopafed_common.privacy.stage import Stage
+from dopafed_common.study.guarantee import noise_factor, noise_of_mean
 from dopafed_common.study.terms import Study
 from dopafed_common.wire.messages import ROUND, Refusal, Round, Share, pack, unpack
-from dopafed_server.averaging import noise_factor, noise_of_mean
 from dopafed_server.rounds.attendance import why_not
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ Each kind of stage has an `Aggregator`, which makes a round's query and takes in
 and the evaluation sends out the model and the student that the earlier stages have made.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from dopafed_common.display import Progress
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.reports.result import NoisyVotes, Span
+from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.reports.survey import Survey
 from dopafed_common.stages.table import joined
-from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.table import AnyPrivateScores
-from dopafed_server.rounds.journal import Journal, State
+from dopafed_server.rounds.journal import Journal
 from dopafed_server.run_folder import Job
 from dopafed_server.stages.conclusion import Trained, conclude, give_domains, trained_from
 from dopafed_server.stages.statistics import Repeated, Statistics
@@ -31,11 +30,12 @@ _FIRST = "evaluation.first"
 class Evaluating(Repeated):
     """The evaluation's aggregator. Its first sum shows where the scores lie, and later ones bin them there."""
 
-    def __init__(
-        self, terms: Terms, stage: Stage, state: State, history: Sequence[Span], weights: Callable[[], list[bytes]]
-    ) -> None:
-        super().__init__(terms, stage, state, history, lambda: joined([*weights(), *filter(None, self._edges())]))
-        self._state, self._design = state, terms.design
+    def __init__(self, run: "Aggregation", stage: Stage) -> None:
+        def query() -> bytes:
+            return joined([*run.trained.weights(), *filter(None, self._edges())])
+
+        super().__init__(run.job.study.terms, stage, run.journal.state, run.journal.history, query)
+        self._state, self._design = run.journal.state, self._terms.design
 
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         super().absorb(number, total)
@@ -95,14 +95,14 @@ class Aggregation:
     def __init__(self, job: Job, journal: Journal, progress: Progress) -> None:
         self.job = job
         self.journal = journal
-        self._progress = progress
+        self.progress = progress
         self.aggregators: dict[str, Any] = {}
         for stage in job.study.terms.stages:
             self.aggregators[stage.name] = AGGREGATORS[stage.name](self, stage)
 
-    def repeated(self, stage: Stage, query: Callable[[], bytes] = bytes) -> Repeated:
+    def repeated(self, stage: Stage) -> Repeated:
         """Return an aggregator that only averages the stage's sums."""
-        return Repeated(self.job.study.terms, stage, self.journal.state, self.journal.history, query)
+        return Repeated(self.job.study.terms, stage, self.journal.state, self.journal.history)
 
     def conclude(self) -> None:
         """Write the run folder from the sums so far."""
@@ -122,7 +122,7 @@ class Aggregation:
         totals = voting.mean() if voting else None
         classes = len(self.job.study.terms.classes)
         votes = NoisyVotes(totals[0].reshape(-1, classes), totals[1]) if totals else None
-        trained = trained_from(self.job, weights, votes, self._progress)
+        trained = trained_from(self.job, weights, votes, self.progress)
         if not trained.pinned:
             give_domains(self.job, trained.classifiers, self.aggregators.get("statistics"))
         return trained
@@ -137,14 +137,10 @@ def _training(run: Aggregation, stage: Stage) -> Training:
     return Training(job.study.terms, stage, run.journal.state, statistics, job.inputs.pool, job.checkpoint)
 
 
-def _evaluation(run: Aggregation, stage: Stage) -> Evaluating:
-    return Evaluating(run.job.study.terms, stage, run.journal.state, run.journal.history, lambda: run.trained.weights())
-
-
 AGGREGATORS: dict[str, Callable[[Aggregation, Stage], Aggregator]] = {
     "survey": Aggregation.repeated,
     "statistics": _statistics,
     "training": _training,
     "voting": Aggregation.repeated,
-    "evaluation": _evaluation,
+    "evaluation": Evaluating,
 }

@@ -149,15 +149,12 @@ def give_domains(job: Job, classifiers: Mapping[str, Classifier | None], statist
     terms, model, student = job.study.terms, classifiers.get(MODEL), classifiers.get(STUDENT)
     if model and statistics:
         earlier = domain_in(job.checkpoint.content) if terms.start_from and job.checkpoint else UNKNOWN_DOMAIN
-        known = job.inputs.domain
-        appearance = appearance_of(
-            terms.model, job.inputs.descriptors, statistics.mean_descriptor(), earlier.appearance
-        )
+        known, descriptors = job.inputs.domain, job.inputs.descriptors
         field_of_view = known.field_of_view or field_of_view_of(statistics.mean_field_of_view())
         model.domain = Domain(
             modalities=known.modalities or earlier.modalities,
             field_of_view=field_of_view or earlier.field_of_view,
-            appearance=appearance,
+            appearance=appearance_of(terms.model, descriptors, statistics.mean_descriptor(), earlier.appearance),
         )
     if student and terms.distillation and job.distilling:
         inputs = job.distilling.inputs

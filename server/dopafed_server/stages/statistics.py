@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.stages.table import STATISTICS
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Start
-from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.domain import NoisyMean
 from dopafed_server.rounds.journal import State
 

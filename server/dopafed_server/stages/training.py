@@ -6,20 +6,22 @@ noise.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import normalize
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from dopafed_common.inputs.fixed_features import principal_axes
 from dopafed_common.models.model import weights_of
-from dopafed_common.models.networks import build
+from dopafed_common.models.networks import build, centred
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Buffers
 from dopafed_server.planning.earlier import Checkpoint
 from dopafed_server.rounds.journal import State
-from dopafed_server.stages.features import fit_inputs
 from dopafed_server.stages.statistics import Statistics
 
 # These are keys in the journal's state.
@@ -81,7 +83,7 @@ class Training:
     def _start(self) -> None:
         model = self._terms.model
         if model.centred_features and not self._terms.start_from:
-            fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
+            _fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
         self._set(self._statistics.start().buffers)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
@@ -113,3 +115,16 @@ class Training:
 
     def _set(self, buffers: Buffers) -> None:
         self._network.load_state_dict({name: torch.from_numpy(one) for name, one in buffers.items()}, strict=False)
+
+
+def _fit_inputs(head: Any, pool: NDArray[np.float32], noisy_sum: NDArray[np.float64]) -> None:
+    """Set a head's direction and projection from the public features, or from the noisy sum if there are none."""
+    features = torch.from_numpy(pool).double()
+    direction = normalize(features.sum(dim=0) if len(pool) else torch.from_numpy(noisy_sum), dim=0)
+    head.direction.copy_(direction)
+    if head.projection is None:
+        return
+    stds, axes = principal_axes(centred(features, direction).numpy(), len(head.projection))
+    # This is half of a whitening. All of it would raise the noise in the weak components too far.
+    scales = (stds / max(stds[0], 1e-9)).clip(1e-3) ** -0.5
+    head.projection.copy_(torch.from_numpy(axes * scales[:, None]))

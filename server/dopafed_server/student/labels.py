@@ -26,8 +26,7 @@ from dopafed_common.stages.table import head_variances
 
 log = logging.getLogger(__name__)
 
-
-# The logit of a margin of typical size. docs/distillation.md says how it was chosen.
+# The logit of a margin of typical size. In validation, students were insensitive to it.
 _SHARPNESS = 3.0
 
 _Estimates = tuple[NDArray[np.float64], NDArray[np.float64]]
@@ -65,7 +64,8 @@ def _from_margins(votes: NoisyVotes, distillation: Distillation, model_inputs: N
     else:
         values = margins(votes)
     probabilities = softmax(_SHARPNESS * values / max(float(values.std()), 1e-12), axis=1)
-    if distillation.student.balanced:  # No class is taken to be rarer than one of the images.
+    if distillation.student.balanced:  # This is milder than the discriminant's way, and not measured on real images.
+        # No class is taken to be rarer than one of the images.
         probabilities /= np.maximum(probabilities.sum(axis=0), 1)
         probabilities /= probabilities.sum(axis=1, keepdims=True)
     return values, probabilities
@@ -125,7 +125,8 @@ class Recipe:
     steepness: float = 1.0
     """A private image's votes are taken to be this many times as steep as a public one's would be."""
     tilt: float = 0.5
-    """How far the discriminant leans to the components that the heads favour: 0 is not at all, and 1 as they do."""
+    """How far the discriminant leans to the components that the heads favour: 0 is not at all, and 1 as they do.
+    Leaning less suits fracture X-rays, and leaning more suits malaria."""
     max_explained: float = 0.8
     """The largest part of the variance in any direction that is put down to the classes."""
 

@@ -1,6 +1,6 @@
 """Planning a distillation: its defaults, and how many of its labels will survive the noise.
 
-Both are worked out before anything is spent. docs/distillation.md says how the defaults were chosen.
+Both are worked out before anything is spent. bench/student_line.py says how the defaults were chosen.
 """
 
 import math
@@ -12,9 +12,9 @@ from scipy.special import ndtr
 from dopafed_common.models.families import ON_PIXELS, STUDENTS
 from dopafed_common.models.spec import ModelSpec, PatchGatSpec, PixelsSpec, StudentSpec
 from dopafed_common.stages.design import Distillation, HeadTeachers, NetworkTeachers, PoolPin, StudentTraining
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_server.averaging import noise_of_mean
 
 _HEADS_IN_ALL = 3000
 _MAX_IMAGES_BY_SIMILARITY = 16
@@ -62,7 +62,7 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
 
 
 # The right class's margin, in votes for each teacher, when they barely agree, typically, and when they are unanimous.
-# docs/distillation.md says where real tasks lie.
+# On their training splits, fracture X-rays and COVID-19 CT are like the first, and malaria cells like the last.
 _AGREEMENTS = (0.1, 0.3, 1.0)
 # Labels are too poor below this share of the way from guessing to being right on every image.
 _TOO_LITTLE = 0.4

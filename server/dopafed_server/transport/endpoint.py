@@ -26,8 +26,8 @@ from dopafed_common.wire import flower
 from dopafed_common.wire import frames as wire
 from dopafed_common.wire.frames import PROTOCOL, FrameError, frames, messages
 from dopafed_server.enrolment.authority import Holder, Role
-from dopafed_server.enrolment.home import ServerHome, UnwelcomeError
-from dopafed_server.enrolment.registry import Objection
+from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.enrolment.registry import UnwelcomeError
 from dopafed_server.transport.grid import Link, StreamGrid
 
 log = logging.getLogger(__name__)
@@ -138,11 +138,8 @@ class _Calls:
 
     def renew(self, caller: Holder, request: bytes) -> bytes:
         certificate = self._home.renew(caller, Enrolment.checked(request, "The request"))
-        log.info(
-            "%s has asked to renew its certificate, which lasts until %s.",
-            caller.name,
-            Holder.of(certificate).expires.date(),
-        )
+        expires = Holder.of(certificate).expires.date()
+        log.info("%s has asked to renew its certificate, which lasts until %s.", caller.name, expires)
         return certificate
 
     def check(self, caller: Holder, request: bytes) -> bytes:
@@ -211,7 +208,7 @@ class _Calls:
         caller = Holder.of(context.auth_context()["x509_pem_cert"][0])
         if PROTOCOL not in context.invocation_metadata():
             with self._refusing(context, caller):
-                raise UnwelcomeError(Objection(_OTHER_PROTOCOL, is_final=False))
+                raise UnwelcomeError(_OTHER_PROTOCOL, is_final=False)
         slots = self._slots.setdefault(caller.name, threading.Semaphore(_MAX_CALLS_EACH))
         if not slots.acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "This hospital has too many calls open.")
@@ -228,7 +225,7 @@ class _Calls:
             cause, words, is_final = str(error), _OWN_FAULT, False
         except (UserError, ValueError) as error:
             cause = words = "".join(letter if letter.isprintable() else " " for letter in str(error)[:300])
-            is_final = not isinstance(error, UnwelcomeError) or error.objection.is_final
+            is_final = not isinstance(error, UnwelcomeError) or error.is_final
         else:
             return
         if is_final or self._last_refusal.get(caller.name) != cause:  # A node that waits asks every few seconds.

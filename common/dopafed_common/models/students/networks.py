@@ -3,6 +3,9 @@
 `PaperCnn` and `PaperGat` follow Li, Song and Li, Netinfo Security 25(4), 2025. The graphs and the other two are ours.
 The paper's two also serve as teachers. Training has no noise, since a student sees only public images and a teacher
 never leaves its hospital.
+
+The paper's tables disagree with themselves in places. We read them so that its CNN flattens to 8,192 values, and its
+GAT has three heads of 32 and then one head.
 """
 
 import math

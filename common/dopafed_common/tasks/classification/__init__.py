@@ -1,16 +1,12 @@
 """Classification: each example has exactly one of the classes. Its target is the index of that class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
 from dopafed_common.tasks.classes import ClassLabels, ClassPredictor, DecisionKeys
 from dopafed_common.tasks.classification.metrics import ClassificationMetrics
@@ -20,7 +16,7 @@ from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR, Balance, Objective, 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# docs/training.md says how these were chosen.
+# Five-fold validation on the training split of aptos chose these. They are not tuned by patient, or for `cnn`.
 _WEIGHT_POWER = 0.5
 # It is above 1, since clipping favours the common classes beyond their share.
 _SHIFT = 1.25
@@ -28,16 +24,6 @@ _BY_THRESHOLDS = (
     "This {who} names a class with a threshold only when the class reaches it, and otherwise the likeliest of the "
     "other classes. So the answer need not be the class with the highest score."
 )
-
-
-class ClassificationLabels(ClassLabels):
-    """A label is one class's name."""
-
-    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
-        return Meanings(reading.aliases, classes, multi_label=False)
-
-    def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
-        return [["label"], *([str(record.label)] for record in records)]
 
 
 class ClassificationObjective(Objective):
@@ -97,7 +83,7 @@ def make_task(keys: DecisionKeys) -> Task:
     return Task(
         name="single label",
         spelling=keys.model_dump(),
-        labels=ClassificationLabels(keys),
+        labels=ClassLabels(keys),
         objective=ClassificationObjective(),
         metrics=ClassificationMetrics(predictor),
         predictor=predictor,

@@ -1,4 +1,8 @@
-"""Findings: an example has any number of the classes. Its target says of each that it is present, absent or unknown."""
+"""Findings: an example has any number of the classes. Its target says of each that it is present, absent or unknown.
+
+The recipe is that of classification. On six findings of the fracture data, every C from 0.25 to 1 gave the same mean
+AUC to within 0.003.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import logit
 
 from dopafed_common.data.categories import ABSENT, PRESENT, UNKNOWN
-from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.read_options import IGNORE, ReadOptions
+from dopafed_common.data.read_options import IGNORE
 from dopafed_common.data.records import Record
 from dopafed_common.tasks.classes import ClassLabels, ClassPredictor, DecisionKeys
 from dopafed_common.tasks.findings.metrics import FindingsMetrics
@@ -33,9 +36,6 @@ _CONFLICTS = {
 
 class FindingsLabels(ClassLabels):
     """A label lists findings in one cell, or marks each in a column of its own."""
-
-    def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
-        return Meanings(reading.aliases, classes, multi_label=True)
 
     def blank(self, classes: int) -> Targets:
         return np.full(classes, ABSENT)
@@ -93,7 +93,7 @@ def make_task(keys: DecisionKeys) -> Task:
     return Task(
         name="findings",
         spelling={"multi_label": True, **keys.model_dump()},
-        labels=FindingsLabels(keys),
+        labels=FindingsLabels(keys, multi_label=True),
         objective=FindingsObjective(),
         metrics=FindingsMetrics(predictor),
         predictor=predictor,

@@ -24,8 +24,14 @@ from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.schema import Document, Text, absent
 from dopafed_common.tasks.private_scoring import nearest_histogram
-from dopafed_common.tasks.regression.metrics import RegressionMetrics
-from dopafed_common.tasks.regression.scale import SPREAD, STEPS, Scale, probability_of, share_of_range
+from dopafed_common.tasks.regression.metrics import (
+    SPREAD,
+    STEPS,
+    RegressionMetrics,
+    Scale,
+    probability_of,
+    share_of_range,
+)
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.task import (
     CLASS_WEIGHTS,
@@ -191,8 +197,6 @@ def _round_range(values: Floats) -> list[float]:
     """Return a range with round ends that holds all the values."""
     digits = 1 - math.ceil(math.log10(np.ptp(values) or abs(values[0]) or 1))
     step = 10.0**-digits
-    low, high = (
-        round(math.floor(values.min() / step) * step, digits),
-        round(math.ceil(values.max() / step) * step, digits),
-    )
+    low = round(math.floor(values.min() / step) * step, digits)
+    high = round(math.ceil(values.max() / step) * step, digits)
     return [float(min(low, values.min())), float(max(high, values.max(), low + step))]

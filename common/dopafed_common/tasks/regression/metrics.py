@@ -1,5 +1,8 @@
 """The metrics of regression: the model's errors, beside those of a constant guess.
 
+A number has three forms: its value, its target and the probability that stands for it. Each is a linear function of
+the number's *share*, which is its place in the study's range, from 0 to 1.
+
 Errors are small against the range, and noise would drown them. So the private evaluation measures them in a few times
 the spread that the statistics found, which the model carries, and a larger error counts as that large. For the plot, an
 example also adds to one of a few groups by its true value.
@@ -9,7 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -19,10 +22,15 @@ from dopafed_common.data.categories import Target
 from dopafed_common.schema import unset
 from dopafed_common.tasks.exact_scoring import ratio
 from dopafed_common.tasks.private_scoring import MIN_SIGNAL_TO_NOISE
-from dopafed_common.tasks.regression.scale import SPREAD, STEPS, Scale, share_of_range
 from dopafed_common.tasks.scores import Exact, ExactScores, Figure, Floats, Levels, Measure, Noisy, NoisyScores, Plot
 from dopafed_common.tasks.task import PRIOR, Buffers, CountsLayout, Metrics, Outcomes, SurveyTable, Targets
 
+STEPS = 2**30
+"""A target is a whole number of these parts of the range."""
+SPREAD = "spread"
+"""The buffer that holds the numbers' standard deviation, as a share, which the statistics have estimated."""
+_MARGIN = 0.05
+"""The range ends this far from a sigmoid's 0 and 1, which no logit reaches."""
 _REACH = 4
 """The largest error that is counted in full, in spreads."""
 _EDGES = np.array([-1.0, -0.33, 0.33, 1.0])
@@ -44,6 +52,28 @@ _Groups = Annotated[
     list[Annotated[list[float], Field(min_length=2, max_length=4)]], Field(max_length=100, exclude_if=unset)
 ]
 """For groups of examples: the mean true value, the mean prediction and, if they are known, its deciles 1 and 9."""
+
+
+class Scale(NamedTuple):
+    """A study's range and unit."""
+
+    low: float
+    span: float
+    unit: str | None = None
+
+    def value(self, share: Any) -> Any:
+        """Return the number at this share of the range."""
+        return self.low + self.span * share
+
+
+def probability_of(share: Any) -> Any:
+    """Return the output that stands for this share of the range."""
+    return _MARGIN + (1 - 2 * _MARGIN) * share
+
+
+def share_of_range(probability: Any) -> Any:
+    """Return the share of the range that an output stands for."""
+    return ((probability - _MARGIN) / (1 - 2 * _MARGIN)).clip(0, 1)
 
 
 class RegressionScores(ExactScores):

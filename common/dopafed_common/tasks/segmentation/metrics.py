@@ -77,7 +77,6 @@ class SegmentationMetrics(Metrics):
     def score(
         self, outcomes: Outcomes, targets: Sequence[Target], classes: Sequence[str], source: str, ordered: bool = False
     ) -> SegmentationScores:
-        # Where only some files say how large their pixels are, the distance is of those.
         unit = _unit(outcomes)
 
         def means(some: Outcomes) -> dict[Any, Any]:
@@ -94,6 +93,7 @@ class SegmentationMetrics(Metrics):
 
 
 def _unit(outcomes: Outcomes) -> str:
+    """Where only some files say how large their pixels are, the distance is of those."""
     return "mm" if np.isfinite(outcomes[..., 2]).any() else "pixels"
 
 
