@@ -4,8 +4,8 @@
 
 It uses dopafed's teachers, labels and student in one process, with the noise of a study of ten hospitals. The test
 split and the labels of the public split play no part. Each row scores a rule for labels on the held-out fifths. With
---students, two more rows score the patch-gat students that the margins and the default teach, on two of the draws. --most
-keeps only the first training images and every fifth public one of a larger set.
+--students, two more rows score the patch-gat students that the margins and the default teach, on two of the draws.
+--most keeps only the first training images and every fifth public one of a larger set.
 
 With --students --most 11904, these are the accuracy and the balanced accuracy in %, and the AUC:
 

@@ -3,7 +3,7 @@
     python bench/views.py DATA_FOLDER
 
 There are two tasks, both from training patients alone: a part of `vessels`, which holds shapes, and boxes cut from
-`glioma`, which hold grey values and a small part of tumour or none. Each way of looking gets two AUCs by five-fold
+`glioma`, which hold grey values and a little tumour or none. Each way of looking gets two AUCs by five-fold
 validation over patients: of a logistic head, and of the difference between the classes' means, which is about what a
 head learns under much noise.
 

@@ -129,7 +129,7 @@ def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> 
         log.warning("%s The student does not need it.", error)
     model, student = classifiers.get(MODEL, b""), classifiers.get(STUDENT, b"")
     kept = {key: getattr(result, key) for key in Outcome.model_fields}
-    outcome = Outcome(**kept | {"student": result.student if student else None})
+    outcome = Outcome.model_validate(kept | {"student": result.student if student else None})
     attendance.wait_for_connections(patience)
     nodes = attendance.nodes()
     content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)

@@ -102,7 +102,7 @@ class Control:
             stop.set()
             thread.join()
             if live.finish.is_set():
-                self.take_back()
+                self._finish.unlink(missing_ok=True)
 
     def hear(self, live: LiveRun) -> None:
         """Tell the run if the researcher has asked to finish it."""
@@ -130,12 +130,13 @@ class Control:
     def forget_run(self) -> None:
         """Forget the latest study, and any request to finish it."""
         self._last_run.unlink()
-        self.take_back()
-
-    def ask_to_finish(self, digest: str) -> None:
-        """Ask the server to end the study with this digest after its current round."""
-        write_whole(self._finish, digest.encode())
-
-    def take_back(self) -> None:
-        """Remove the request to finish."""
         self._finish.unlink(missing_ok=True)
+
+    @contextmanager
+    def asking_to_finish(self, digest: str) -> Iterator[None]:
+        """Ask the server, for the length of the block, to end the study with this digest after its current round."""
+        write_whole(self._finish, digest.encode())
+        try:
+            yield
+        finally:
+            self._finish.unlink(missing_ok=True)

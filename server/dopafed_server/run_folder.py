@@ -32,6 +32,8 @@ from dopafed_server.student.settings import outlook
 log = logging.getLogger(__name__)
 
 NO_TEST_SET = hashlib.sha256().hexdigest()
+TEST_SOURCE = "the server's test set"
+_PLAN = "plan.json"
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,6 @@ class Job:
         return "changed" if self.test_labels else "missing"
 
 
-_PLAN = "plan.json"
-
-
 class RunFolder:
     """A plan together with the folder that it runs in."""
 
@@ -89,7 +88,7 @@ class RunFolder:
         progress: Progress,
         round_timeout: float,
         *,
-        test_source: str = "the server's test set",
+        test_source: str = TEST_SOURCE,
         patients: int | None = None,
         superlink: bool = False,
     ) -> Job:

@@ -22,7 +22,7 @@ from dopafed_server.control import Control, LiveRun
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.proposal import require_complete
-from dopafed_server.run_folder import RunFolder
+from dopafed_server.run_folder import TEST_SOURCE, RunFolder
 from dopafed_server.transport.endpoint import listening
 from dopafed_server.transport.grid import StreamGrid
 
@@ -59,7 +59,7 @@ class StudyServer:
         progress: Progress,
         round_timeout: float,
         *,
-        test_source: str = "the server's test set",
+        test_source: str = TEST_SOURCE,
         patients: int | None = None,
     ) -> None:
         """Take the study to its end.
@@ -119,7 +119,10 @@ def run_study(
 
 
 def finish_study(home: ServerHome, progress: Progress) -> Path:
-    """Have the running server end the latest study, or do it here if none is running. Return the run folder."""
+    """Have the running server end the latest study, or do it here if none is running. Return the run folder.
+
+    No round is asked, so a journal that is an old backup goes unnoticed, and the result has only that backup's rounds.
+    """
     control = Control(home)
     last = control.last_run()
     if last is None:
@@ -137,14 +140,11 @@ def finish_study(home: ServerHome, progress: Progress) -> Path:
             f"now closed, without a model, and {folder} is left as it was. Ask each hospital that approved it to run: "
             f"dopafed node withdraw {last.digest}"
         )
-    control.ask_to_finish(last.digest)
-    try:
+    with control.asking_to_finish(last.digest):
         if not control.is_running():
             run_study(home, last.plan, folder, Machine(home.cache), progress)
         while control.is_running() and not last.is_finished:
             time.sleep(0.2)
-    finally:
-        control.take_back()
     if not last.is_finished:
         raise RunError("The server stopped without a model. Its own output says why.")
     return folder

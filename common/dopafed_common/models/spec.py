@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleTypeName, Scope
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
 from dopafed_common.data.examples import Series
 from dopafed_common.data.masks.structures import MAX_STRUCTURES
 from dopafed_common.inputs.backbones.layers import LAYERS, Layers
@@ -49,13 +49,17 @@ class _Spec(NamesTask):
         return {"ct_window": self.ct_window, "per": self.per, "series": self.series}
 
     @property
+    def example(self) -> ExampleType:
+        return EXAMPLE_TYPES[self.per]
+
+    @property
     def scope(self) -> Scope:
-        return Scope(EXAMPLE_TYPES[self.per], self.series)
+        return Scope(self.example, self.series)
 
     @property
     def input(self) -> Input:
         """Return the form in which the network takes an example."""
-        return Pixels(self.image_size, self.ct_window, per=self.scope.per)
+        return Pixels(self.image_size, self.ct_window, per=self.example)
 
     @property
     def fixed_input(self) -> Input:
@@ -173,7 +177,7 @@ class OnBackbone(_Trained):
 
     @property
     def fixed_input(self) -> Input:
-        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=self.scope.per)
+        return Features(self.image_size, self.ct_window, self.backbone, self.layers, self.features, per=self.example)
 
     @property
     def centred_features(self) -> int:
@@ -301,11 +305,11 @@ class SegmentationSpec(_Trained):
 
     @property
     def input(self) -> Points:
-        return Points(*self._read, self.points, per=self.scope.per)
+        return Points(*self._read, self.points, per=self.example)
 
     @property
     def scored_input(self) -> Slices:
-        return Slices(*self._read, per=self.scope.per)
+        return Slices(*self._read, per=self.example)
 
     @property
     def _read(self) -> tuple[int, CtWindow | None, BackbonePin, int, int, tuple[str, ...], Any]:
@@ -314,7 +318,7 @@ class SegmentationSpec(_Trained):
 
     @property
     def is_of_volumes(self) -> bool:
-        return EXAMPLE_TYPES[self.per].dimensions == 3
+        return self.example.dimensions == 3
 
     @property
     def pin(self) -> BackbonePin:
@@ -374,7 +378,7 @@ class PatchGatSpec(_Spec):
 
     @property
     def input(self) -> Input:
-        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=self.scope.per)
+        return Tokens(self.image_size, self.ct_window, self.backbone, self.grid, self.features, per=self.example)
 
     @property
     def pin(self) -> BackbonePin:

@@ -286,7 +286,10 @@ class Plan(NamesTask):
 
     @property
     def layers(self) -> Layers:
-        """Return the layers that give the features. Inner ones are the default only where they beat the last."""
+        """Return the layers that give the features. Inner ones are the default only where they beat the last.
+
+        With balance, the middle layers added about 3 points of balanced accuracy in validation on aptos.
+        """
         if self.model.layers or self.model.name != DEFAULT_BACKBONE or self.distillation or self.model.tune:
             return self.model.layers or "last"
         own = self.model.example.layers

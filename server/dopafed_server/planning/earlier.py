@@ -61,7 +61,8 @@ def earlier_model(plan: Plan) -> EarlierModel | None:
 def validation_of(plan: Plan, model: EarlierModel | None, identities: Mapping[str, str]) -> Validation | None:
     """Return what a study says of the model that it validates, or None if it validates none.
 
-    A hospital counts as one that trained the model if its key or its name was in a round that made the model.
+    A hospital counts as one that trained the model if its key or its name was in a round that made the model. One that
+    has changed both goes unrecognised, and so do patients whom two hospitals share.
     """
     if not (model and plan.validates):
         return None

@@ -16,7 +16,7 @@ from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 
-_HEADS_IN_ALL = 3000
+_HEADS_IN_ALL = 3000  # Five unanimous teachers would need ε = 80 to label 320 images 90% correctly.
 _MAX_IMAGES_BY_SIMILARITY = 16
 _COMPONENTS = 64
 _TEACHER_EPOCHS = 20
