@@ -32,6 +32,8 @@ from dopafed_server.student.settings import outlook
 log = logging.getLogger(__name__)
 
 NO_TEST_SET = hashlib.sha256().hexdigest()
+TEST_SOURCE = "the server's test set"
+_PLAN = "plan.json"
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,15 @@ class Job:
         return "changed" if self.test_labels else "missing"
 
 
-_PLAN = "plan.json"
-
-
 class RunFolder:
     """A plan together with the folder that it runs in."""
 
     def __init__(self, folder: Path, plan: Plan, is_known: Callable[[str, str], bool]) -> None:
         """Check the plan against the folder. `is_known` says whether a hospital has had an identity key."""
-        self._folder, plan = folder, continued(plan)
+        self._folder = folder
+        self._plan = plan = continued(plan)
         self._public = OwnImages.public(plan)
         self._checkpoint = checkpoint_of(plan)
-        self._plan = plan
         # Where the server's files lie may change between a stop and a resume.
         unplaced: dict[str, Any] = {"data": DataPlan(), "model": plan.model.model_copy(update={"checkpoint": None})}
         unplaced["training"] = plan.training.model_copy(update={"start_from": None})
@@ -89,7 +88,7 @@ class RunFolder:
         progress: Progress,
         round_timeout: float,
         *,
-        test_source: str = "the server's test set",
+        test_source: str = TEST_SOURCE,
         patients: int | None = None,
         superlink: bool = False,
     ) -> Job:
