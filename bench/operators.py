@@ -32,6 +32,7 @@ CONSTANTS = {
     **{name: np.float32(value) for name, value in {"third": 1 / 3, "two": 2, "three": 3}.items()},
     **{"first": [0], "second": [1], "last": [-1], "pads": [0, 0, 1, 1] * 2, "twice": [2, 1, 1, 1]},
     "sizes": [1, 16, 90, 90],
+    "column": [-1, 1],
 }
 _OF_ONE = """
     Abs Erf Exp Flatten Floor Gelu GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity IsNaN LeakyRelu Log
@@ -43,6 +44,9 @@ GRAPHS = [
     *(f"y = {name}(other, x)" for name in _OF_TWO.split()),
     *(f"y = {name}(x, {axis})" for name in ("ReduceL2", "ReduceMax") for axis in ("second", "last")),
     *(f"y = Pow(x, {exponent})" for exponent in ("two", "three", "third", "other")),
+    # Some kernels take another path if the last axis has length 1, or if one input is a single number.
+    *(f"c = Reshape(x, column) y = {name}(c, two)" for name in f"{_OF_TWO} Pow".split() if name != "MatMul"),
+    *(f"c = Reshape(x, column) y = {name}(c)" for name in _OF_ONE.split() if not name.startswith("Global")),
     *(f'y = Resize <mode = "{mode}"> (x, , , sizes)' for mode in ("linear", "cubic")),
     *(
         f"y = {name} <kernel_shape = {window}> (x)"
