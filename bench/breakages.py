@@ -63,7 +63,7 @@ BREAKAGES = (
         "time: a round is answered outside its window",
         f"{CLIENT}/node/worker.py",
         "self._ledger, opened.exclusions, window)",
-        "self._ledger, opened.exclusions)",
+        "self._ledger, opened.exclusions, suppress)",  # Without arguments, that context does nothing.
         "test_pacing.py same_windows",
     ),
     Breakage(
@@ -96,7 +96,7 @@ BREAKAGES = (
     ),
     Breakage(
         "time: the capacity is the dataset's exact size",
-        f"{CLIENT}/catalogue/capacity.py",
+        f"{CLIENT}/catalogue/stored.py",
         "            return bound",
         "            return int(size)",
         "test_pacing.py seldom",
@@ -399,7 +399,7 @@ BREAKAGES = (
 
 
 def status_of(project: Path, tests: Iterable[str]) -> int:
-    """pytest's status: 0 if the tests pass, 1 if one fails, and more if they could not run."""
+    """Return pytest's status: 0 if the tests pass, 1 if one fails, and more if they could not run."""
     files, expressions = zip(*(test.split(" ", 1) for test in tests), strict=True)
     paths = sorted(str(path) for file in set(files) for path in (project / "tests").rglob(file))
     chosen = " or ".join(f"({file} and ({expression}))" for file, expression in zip(files, expressions, strict=True))

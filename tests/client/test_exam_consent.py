@@ -11,8 +11,8 @@ import pytest
 
 from dicoms import write_dicom
 from dopafed_client.boundary.cohort import load_cohort
+from dopafed_client.boundary.faults import Presence
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.presence import Presence
 from dopafed_client.home.pool import PoolFolder
 from dopafed_common.data.example_types import EXAM
 from dopafed_common.data.instances import Files, mosaic

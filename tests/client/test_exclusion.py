@@ -16,8 +16,7 @@ from dopafed_client.boundary.entries import Release
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.consent.patient_ids import read_ids
 from dopafed_client.consent.uses import histories
-from dopafed_client.home.folder import PATIENT_KEY
-from dopafed_client.home.register import FOLDER
+from dopafed_client.home.folder import PATIENT_KEY, REGISTERS
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.segmentation import Scan, Scans
@@ -183,7 +182,7 @@ def test_a_list_that_is_empty_or_ambiguous_is_refused(tmp_path, content):
 def test_a_node_that_cannot_tell_who_is_excluded_approves_nothing(node, data, loss):
     node.command("exclude", IDS[0])
     if loss == "register":
-        shutil.rmtree(node.home.folder / FOLDER)
+        shutil.rmtree(node.home.folder / REGISTERS)
     else:
         (node.home.folder / PATIENT_KEY).with_suffix(".checksum").unlink()
         (node.home.folder / PATIENT_KEY).write_bytes(bytes(range(32)))
@@ -281,7 +280,7 @@ def test_a_prepared_node_that_loses_its_register_releases_nothing(site, running_
     (study, patient, _), home = running_study, site.nodes["a"]
     request = Round(digest=study.digest, stage="statistics", number=1, roster=[key_of(site, n, study) for n in "abc"])
     exclude(home, [patient])
-    shutil.rmtree(home.folder / FOLDER)
+    shutil.rmtree(home.folder / REGISTERS)
     assert ask(site, "a", ROUND, request) == ask(site, "a", OFFER, payload=study.document) == Refusal.LOCAL_FAULT
     assert home.ledger().accounts()[study.digest].releases == 0
 

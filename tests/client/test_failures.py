@@ -12,9 +12,9 @@ import torch
 
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.entries import Closing, Release
+from dopafed_client.boundary.faults import DataAbsent
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.presence import DataAbsent
 from dopafed_client.boundary.vector_sources import PatientSource
 from dopafed_common.data.files import content_hash
 from dopafed_common.display import silent

@@ -11,7 +11,7 @@ import pytest
 from dopafed_client.boundary import preparation
 from dopafed_client.boundary import release as releasing
 from dopafed_client.boundary.cohort import load_cohort
-from dopafed_client.boundary.presence import DataAbsent, Presence
+from dopafed_client.boundary.faults import DataAbsent, Presence
 from dopafed_client.consent.approval import approve, withdraw
 from dopafed_client.consent.datasets import update_dataset
 from dopafed_client.consent.identity import Overruling

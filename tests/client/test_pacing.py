@@ -11,7 +11,7 @@ import torch
 from dopafed_client.boundary import blanks, cohort, pacing, release
 from dopafed_client.boundary.pacing import Capacity, Pacer, wait_until
 from dopafed_client.boundary.release import Agreement
-from dopafed_client.catalogue.capacity import rough_bound
+from dopafed_client.catalogue.stored import rough_bound
 from dopafed_client.consent import approval, datasets
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.purge import purging_seconds

@@ -13,7 +13,7 @@ import pytest
 
 import dopafed
 from dopafed_client.boundary.entries import Release
-from dopafed_client.boundary.presence import Presence
+from dopafed_client.boundary.faults import Presence
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
 from lone_node import LoneNode, write_patients

@@ -138,16 +138,17 @@ class RoundTrial:
             self._count, self._other_seconds = kinds[0].max_instances(bounds), capacity.decoding_seconds(kinds[0])
         self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
         examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
-        self._walk = source_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
+        self._source = source_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
 
     def __call__(self, query: bytes) -> float:
         """Return how long a full dataset may take to answer the query. It raises RunError if the machine cannot."""
         if self._has_passed and not self._is_paced:
             return 0.0
-        self._walk.take_query(query)
+        self._source.take_query(query)
         first, second = np.arange(2 * self._group).reshape(2, -1)
         seconds = min_cpu_seconds(
-            lambda: _sum(self._stage, self._walk.vectors(first)), lambda: _sum(self._stage, self._walk.vectors(second))
+            lambda: _sum(self._stage, self._source.vectors(first)),
+            lambda: _sum(self._stage, self._source.vectors(second)),
         )
         self._has_passed = True
         return seconds * self._count / self._group + self._other_seconds
@@ -161,15 +162,15 @@ class PacedSource:
     ) -> None:
         """`trial` gives the seconds that a query may take, and `exclusion_seconds` is what an exclusion may take."""
         self.exclusion_seconds = exclusion_seconds
-        self._walk, self._trial, self._pacer = source, trial, pacer
+        self._source, self._trial, self._pacer = source, trial, pacer
         self._seconds = 0.0
 
     @property
     def size(self) -> int:
-        return self._walk.size
+        return self._source.size
 
     def take_query(self, query: bytes) -> None:
-        self._walk.take_query(query)
+        self._source.take_query(query)
         # A query that was taken and not answered may have left work behind, such as a head's new fixed layers.
         self._seconds = max(self._seconds, self._trial(query))
 
@@ -179,10 +180,10 @@ class PacedSource:
         return self._pacer.window(seconds)
 
     def vectors(self, chosen: NDArray[np.intp]) -> Iterator[Block]:
-        return self._walk.vectors(chosen)
+        return self._source.vectors(chosen)
 
     def leave_out(self, excluded: Set[str]) -> None:
-        self._walk.leave_out(excluded)
+        self._source.leave_out(excluded)
 
 
 def _max_sampled(rate: float, examples: int, terms: Terms) -> float:

@@ -22,27 +22,7 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-from dopafed_client.boundary.entries import (
-    Approval,
-    Budgets,
-    CapRule,
-    Conversion,
-    Dataset,
-    Entry,
-    Exclusion,
-    Failure,
-    Lost,
-    Move,
-    OtherNumbering,
-    PatientGroup,
-    Priced,
-    Recovered,
-    Release,
-    Restored,
-    Spent,
-    StudyCharge,
-    Version,
-)
+from dopafed_client.boundary import entries
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.rules import RULES, Budget, Charge, RuleName, decimal, room_for
 from dopafed_common.privacy.stage import Unit
@@ -59,6 +39,11 @@ class Measure(NamedTuple):
     covered: bool
     """Whether it is the ε of the study's Gaussian cover, as the filter needs."""
 
+    @classmethod
+    def of(cls, charge: entries.Priced | entries.Conversion) -> "Measure":
+        """Return the measure in which a recorded charge is stated."""
+        return cls(charge.unit, charge.colluders, charge.covered)
+
     def holds_for(self, other: "Measure") -> bool:
         """Return whether an ε in this measure is also a bound in `other`.
 
@@ -74,7 +59,7 @@ Price = Callable[[Measure], Charge | None]
 class Balance(NamedTuple):
     """One patient's spending under one cap."""
 
-    cap: Dataset
+    cap: entries.Dataset
     rule: RuleName
     spending: list[Price]
 
@@ -135,16 +120,16 @@ class Balance(NamedTuple):
 class Caps:
     """Every dataset's cap, and all that has been charged to it."""
 
-    def __init__(self, charged: Callable[[], dict[int, Approval]]) -> None:
+    def __init__(self, charged: Callable[[], dict[int, entries.Approval]]) -> None:
         """Start with no dataset. `charged` returns the approvals that still count, by their serial numbers."""
         self.charged = charged
-        self.datasets: dict[str, Dataset] = {}
-        self.versions: dict[str, Version] = {}
+        self.datasets: dict[str, entries.Dataset] = {}
+        self.versions: dict[str, entries.Version] = {}
         self.blocked: set[str] = set()
         """The datasets whose spending has yet to be entered after a restore."""
         self.other_numberings: dict[str, set[str]] = defaultdict(set)
         """For each dataset, the others in which the same id means another person."""
-        self.budgets: Budgets = {}
+        self.budgets: entries.Budgets = {}
         """Each dataset's groups of patients, as the latest entry has counted them."""
         self._rules: dict[str, RuleName] = {}
         self._epsilons: dict[tuple[str, Measure], float] = {}
@@ -155,7 +140,7 @@ class Caps:
         """Studies that a backup had only reserved. Others may have run in their place."""
         self._unlisted: dict[str, Budget] = defaultdict(lambda: (Fraction(0), Fraction(0)))
         """Spending that the operator entered, beyond that of the studies here."""
-        self._recovered: dict[str, dict[str, StudyCharge]] = defaultdict(dict)
+        self._recovered: dict[str, dict[str, entries.StudyCharge]] = defaultdict(dict)
         """By dataset and digest, the forgotten studies that an export has told of."""
         self.lost: set[int] = set()
         """Studies that count for everybody who is ever in their dataset, since its index was lost."""
@@ -164,44 +149,44 @@ class Caps:
         self._has_sure_rule: set[str] | None = None
         """After a restore, the datasets whose rule no forgotten entry can have changed."""
 
-    def take(self, entry: Entry) -> None:
+    def take(self, entry: entries.Entry) -> None:
         """Apply an entry that is in the ledger."""
         match entry:
-            case Dataset():
+            case entries.Dataset():
                 self.datasets[entry.name] = entry
                 if self._has_sure_rule is not None:  # It may have been added, and have spent, since the backup.
                     self.blocked.add(entry.name)
-            case Version():
+            case entries.Version():
                 self.versions[entry.dataset], self.budgets = entry, entry.budgets
                 self._change(entry.dataset, reading=entry.reading)
                 self._unread.discard(entry.dataset)
-            case Move():
+            case entries.Move():
                 self._change(entry.dataset, path=entry.path)
-            case Approval():
+            case entries.Approval():
                 self._epsilons[entry.digest, self.empty(entry.dataset).measure] = entry.epsilon
                 self.budgets = entry.budgets or self.budgets
-            case Exclusion():
+            case entries.Exclusion():
                 self.budgets = entry.budgets or self.budgets
-            case Conversion():
-                self._epsilons[entry.digest, Measure(entry.unit, entry.colluders, entry.covered)] = entry.epsilon
-            case Release() | Failure():
+            case entries.Conversion():
+                self._epsilons[entry.digest, Measure.of(entry)] = entry.epsilon
+            case entries.Release() | entries.Failure():
                 self._begun.add(entry.digest)
-            case CapRule():
+            case entries.CapRule():
                 self._rules[entry.dataset] = entry.rule
-            case OtherNumbering():
+            case entries.OtherNumbering():
                 self.other_numberings[entry.dataset].add(entry.other)
                 self.other_numberings[entry.other].add(entry.dataset)
-            case Lost() if entry.index:
+            case entries.Lost() if entry.index:
                 self.lost |= self.studies(entry.dataset).keys()
                 self._unread.add(entry.dataset)
-            case Restored():
+            case entries.Restored():
                 self._restore()
-            case Recovered():
+            case entries.Recovered():
                 self._recover(entry)
-            case Spent():
+            case entries.Spent():
                 self._enter_spending(entry)
 
-    def _enter_spending(self, entry: Spent) -> None:
+    def _enter_spending(self, entry: entries.Spent) -> None:
         """Take the operator's figures as the dataset's whole spending. What exceeds the known part is unlisted."""
         known_epsilon, known_delta = self.own_spending(entry.dataset)
         epsilon, delta = self._unlisted[entry.dataset]
@@ -221,7 +206,7 @@ class Caps:
         self._has_sure_rule = (self.versions.keys() - self.blocked) | begun
         self.blocked, self._unread = set(self.datasets), set(self.datasets)
 
-    def _recover(self, entry: Recovered) -> None:
+    def _recover(self, entry: entries.Recovered) -> None:
         """Take back the studies that an export tells of.
 
         Spending that the operator has typed in was said to be all, so these studies take the place of some of it.
@@ -252,16 +237,16 @@ class Caps:
         """Return the number of a dataset's latest version, which is 0 if it has no catalogue yet."""
         return self.versions[name].number if name in self.versions else 0
 
-    def studies(self, name: str) -> dict[int, Approval]:
+    def studies(self, name: str) -> dict[int, entries.Approval]:
         """Return the approvals on a dataset that still count, by their serial numbers."""
         return {number: approval for number, approval in self.charged().items() if approval.dataset == name}
 
-    def newcomer(self, name: str) -> PatientGroup:
+    def newcomer(self, name: str) -> entries.PatientGroup:
         """Return the most that is known of a patient who first appears in the latest version, and nowhere else."""
         # Everybody in a dataset's first version inherits the studies that are older than its catalogue.
         latest = max(1, self.version_of(name))
         studies = [number for number, approval in self.studies(name).items() if max(1, approval.version) == latest]
-        return PatientGroup(datasets=[name], caps=[name], studies=studies, patients=0)
+        return entries.PatientGroup(datasets=[name], caps=[name], studies=studies, patients=0)
 
     def first_rule(self, name: str) -> RuleName | None:
         """Return the rule that a cap should take now, or None if it has one or has been charged by plain sums."""
@@ -275,7 +260,7 @@ class Caps:
         cap = self.datasets[name]
         return Balance(cap, self._rules.get(name, "sums"), [])
 
-    def studies_of(self, group: PatientGroup) -> dict[int, Approval]:
+    def studies_of(self, group: entries.PatientGroup) -> dict[int, entries.Approval]:
         """Return the studies that count for a group one by one."""
         datasets, own = {*group.datasets, *self._unread}, set(group.studies)
         return {
@@ -284,7 +269,7 @@ class Caps:
             if number not in self._unsure and (number in own or (number in self.lost and approval.dataset in datasets))
         }
 
-    def balances(self, group: PatientGroup, *, is_alone: bool = False) -> list[Balance]:
+    def balances(self, group: entries.PatientGroup, *, is_alone: bool = False) -> list[Balance]:
         """Return what a group has spent under each of its caps.
 
         With `is_alone`, forgotten spending counts only if it is on one of the group's own datasets.
@@ -297,11 +282,11 @@ class Caps:
                 spending.append(self._price_of_forgotten(name))
         return [self.empty(name)._replace(spending=spending) for name in group.caps]
 
-    def room_for(self, group: PatientGroup, study: Price) -> int:
+    def room_for(self, group: entries.PatientGroup, study: Price) -> int:
         """Return how many such studies each patient of a group can still pay for."""
         return min((balance.room_for(study) for balance in self.balances(group)), default=1)
 
-    def price_of(self, approval: Approval) -> Price:
+    def price_of(self, approval: entries.Approval) -> Price:
         """Return an approved study's price. It has a bound only in the measures that the ledger has recorded."""
 
         def price(measure: Measure) -> Charge | None:
@@ -317,18 +302,18 @@ class Caps:
             epsilon, delta = epsilon + decimal(study.prices[0].epsilon), delta + decimal(study.delta)
         return epsilon, delta
 
-    def study_charges(self, name: str) -> dict[str, StudyCharge]:
+    def study_charges(self, name: str) -> dict[str, entries.StudyCharge]:
         """Return each study on a dataset by its digest. The first price is the one in that dataset's own measure."""
         found, own = dict(self._recovered[name]), self.empty(name).measure
         for approval in self.studies(name).values():
             digest = approval.digest
             prices = {own: approval.epsilon}
             prices |= {measure: epsilon for (study, measure), epsilon in self._epsilons.items() if study == digest}
-            found[digest] = StudyCharge(
+            found[digest] = entries.StudyCharge(
                 digest=digest,
                 delta=approval.privacy.delta,
                 stages=approval.stages,
-                prices=[Priced(**measure._asdict(), epsilon=epsilon) for measure, epsilon in prices.items()],
+                prices=[entries.Priced(**measure._asdict(), epsilon=epsilon) for measure, epsilon in prices.items()],
             )
         return found
 
@@ -351,12 +336,12 @@ class Caps:
         is_sure = self._has_sure_rule is None or name in self._has_sure_rule
         return not (is_sure or self.datasets[name].plain_sums or self.empty(name).rule == "both")
 
-    def check_rule(self, entry: CapRule) -> None:
+    def check_rule(self, entry: entries.CapRule) -> None:
         """Refuse another rule for a cap that has been charged. To keep to both rules is always allowed."""
         if entry.rule not in ("both", self.empty(entry.dataset).rule) and self.studies(entry.dataset):
             raise UserError(f"The cap of {entry.dataset!r} has been charged, so its rule can no longer change.")
 
-    def check_approval(self, approval: Approval, number: int) -> None:
+    def check_approval(self, approval: entries.Approval, number: int) -> None:
         """Refuse an approval that a newcomer could not pay for, or that is charged to a group which cannot."""
         name = approval.dataset
         if approval.version != self.version_of(name):
@@ -408,7 +393,7 @@ class Caps:
             f"{cap.unit}s with `dopafed node update {name}`."
         )
 
-    def check_spent(self, spent: Spent) -> None:
+    def check_spent(self, spent: entries.Spent) -> None:
         """Refuse figures that are lower than what the ledger shows already."""
         epsilon, delta = self.own_spending(spent.dataset)
         if decimal(spent.epsilon) < epsilon or decimal(spent.delta) < delta:
@@ -418,11 +403,9 @@ class Caps:
             )
 
 
-def _price_of_recovered(study: StudyCharge) -> Price:
+def _price_of_recovered(study: entries.StudyCharge) -> Price:
     def price(measure: Measure) -> Charge | None:
-        bounds = [
-            one.epsilon for one in study.prices if Measure(one.unit, one.colluders, one.covered).holds_for(measure)
-        ]
+        bounds = [one.epsilon for one in study.prices if Measure.of(one).holds_for(measure)]
         return Charge.of(min(bounds), study.delta, study.stages) if bounds else None
 
     return price
@@ -433,7 +416,7 @@ def percent(share: Fraction | float) -> str:
     return f"{float(share):.1%}"
 
 
-def _added(budget: Budget, studies: Iterable[Approval]) -> Budget:
+def _added(budget: Budget, studies: Iterable[entries.Approval]) -> Budget:
     epsilon, delta = budget
     for approval in studies:
         epsilon, delta = epsilon + decimal(approval.epsilon), delta + decimal(approval.privacy.delta)

@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dopafed_client.boundary.faults import tell_operator
+from dopafed_client.boundary.faults import Presence, tell_operator
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.presence import Presence
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_common.data.limits import ImageError
 from dopafed_common.display import Progress

@@ -27,19 +27,17 @@ class Readers:
         self.sides: dict[bool, dict[Input, InputReader]] = {}
         for held_out, kinds in inputs_by_side(stages, terms).items():
             self.sides[held_out] = {kind: InputReader(kind, machine, quick=not held_out) for kind in kinds}
+        self.all = [reader for side in self.sides.values() for reader in side.values()]
         self._capacity, self._terms, self._folder = pacer.capacity, terms, machine.cache
         self._study = hashlib.sha256(terms.model_dump_json().encode()).hexdigest()
 
-    def __iter__(self) -> Iterator[InputReader]:
-        return (reader for side in self.sides.values() for reader in side.values())
-
     def are_cached(self) -> bool:
         """Return whether the study's examples have been embedded into this cache, if there are any at all."""
-        return all(reader.has_marker(self._marker(reader)) for reader in self if reader.embeds)
+        return all(reader.has_marker(self._marker(reader)) for reader in self.all if reader.embeds)
 
     def mark_cached(self) -> None:
         """Record in the cache that the study's examples have been embedded."""
-        for reader in self:
+        for reader in self.all:
             reader.leave_marker(self._marker(reader))
 
     def _marker(self, reader: InputReader) -> str:
@@ -72,7 +70,7 @@ def embedding_ahead(
 ) -> Iterator[Callable[[FileList, Progress], dict[str, str]]]:
     """Open the window in which a study's examples are embedded into the cache, before it is approved.
 
-    It gives the function that embeds some files, which returns why the others could not be, by their `place`.
+    It gives the function that embeds some files, which returns why the others could not be, by their `first_path`.
     `other_seconds` are for the rest of the block.
     """
     with blanks.without_subnormals():
@@ -90,7 +88,7 @@ def embedding_ahead(
             return problems
 
         def keep_busy() -> None:
-            for reader in readers:
+            for reader in readers.all:
                 if reader.embeds:
                     _embed_a_blank(reader)
 

@@ -376,24 +376,10 @@ class Move(Decision):
     """For the hash of its catalogue and of each list of its approved files, the hash with the new paths."""
 
 
-Entry = (
-    (
-        Dataset
-        | Version
-        | Approval
-        | Release
-        | Failure
-        | Closing
-        | Policy
-        | Decline
-        | Exclusion
-        | Move
-        | Trust
-        | Distrust
-    )
-    | (IdsAccepted | OtherNumbering | Conversion | CapRule | Upgrade | Retired)
-    | (Restored | Spent | Recovered | ExclusionsConfirmed | Lost)
-)
+_OfDatasets = Dataset | Version | Move | CapRule | IdsAccepted | OtherNumbering | Exclusion
+_OfStudies = Policy | Trust | Distrust | Approval | Conversion | Decline | Release | Failure | Closing
+_OfRecovery = Restored | Spent | Recovered | ExclusionsConfirmed | Lost | Upgrade | Retired
+Entry = _OfDatasets | _OfStudies | _OfRecovery
 _ENTRY = TypeAdapter[Entry](Annotated[Entry, Field(discriminator="kind")])
 
 

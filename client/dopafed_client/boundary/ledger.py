@@ -15,7 +15,7 @@ import hashlib
 import logging
 import os
 import struct
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +67,12 @@ class Mark(NamedTuple):
         return cls(length, head.hex(), epoch.hex())
 
 
+def _overwrite(path: Path, content: bytes) -> None:
+    """Write over the start of a private file, without emptying it first."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(content)
+
+
 class MarkFile:
     """The file outside the home with a ledger's mark. A node works without it, and `node status` then says so."""
 
@@ -85,8 +91,7 @@ class MarkFile:
         """Store a mark, and return whether that worked. A power cut may leave it behind the ledger, never ahead."""
         with suppress(OSError):
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.write(mark.encoded())
+            _overwrite(self.path, mark.encoded())
             return True
         return False
 
@@ -115,21 +120,20 @@ class BegunRound:
 
     def write(self, failure: Failure) -> None:
         """Replace the note."""
-        self._overwrite(failure.model_dump_json().encode().ljust(_NOTE_LENGTH))
+        self._write(failure.model_dump_json().encode().ljust(_NOTE_LENGTH))
 
     def require_writable(self) -> None:
         """Raise UserError unless the note can be written. Its content stays as it is."""
-        self._overwrite(b"")
+        self._write(b"")
 
-    def _overwrite(self, content: bytes) -> None:
+    def _write(self, content: bytes) -> None:
         try:
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.write(content)
+            _overwrite(self._path, content)
         except OSError as error:
             raise UserError(f"The ledger's file {self._path} cannot be written: {error.strerror}.") from None
 
 
-class Ledger(Standing):
+class Ledger(Standing, AbstractContextManager["Ledger"]):
     """A ledger on the disk. Several processes may hold it open: every method first reads what the others added."""
 
     def __init__(self, path: Path, decider: Decider | None = None, mark_file: MarkFile | None = None) -> None:
@@ -232,6 +236,9 @@ class Ledger(Standing):
     def close(self) -> None:
         """Close the database."""
         self._chain.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _catch_up(self) -> None:
         for link in self._chain.unread():

@@ -191,7 +191,9 @@ def padded_to(
     length = seconds * random.SystemRandom().uniform(1, 1 + _RANDOM_PART)
 
     def wait_out() -> None:
-        needed = _doubled_to_fit(length, time.monotonic() - start)
+        needed, elapsed = length, time.monotonic() - start
+        while needed < elapsed:
+            needed *= 2
         if needed > length and on_late:
             on_late()
         wait_until(start + needed, progress, fill)
@@ -202,13 +204,6 @@ def padded_to(
         wait_out()
         raise
     wait_out()
-
-
-def _doubled_to_fit(length: float, elapsed: float) -> float:
-    """Return a window's length, doubled until `elapsed` fits in it."""
-    while length < elapsed:
-        length *= 2
-    return length
 
 
 def wait_until(deadline: float, progress: Progress, fill: Callable[[], object] | None) -> None:

@@ -15,10 +15,10 @@ from dopafed_client.boundary.batches import CnnSource, HeadSource
 from dopafed_client.boundary.blanks import PacedSource, RoundTrial
 from dopafed_client.boundary.cohort import Cohort, load_cohort
 from dopafed_client.boundary.embedding import Readers, progress_as, progress_of_side
+from dopafed_client.boundary.faults import Hashed, Presence
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.overlap import own_images_check
 from dopafed_client.boundary.pacing import Pacer
-from dopafed_client.boundary.presence import Hashed, Presence
 from dopafed_client.boundary.vector_sources import PatientSource, RemainingSource, TeacherSource, VectorSource
 from dopafed_client.contributions.table import OF_PATIENTS, OF_TEACHERS
 from dopafed_common.display import PUBLIC, Progress
@@ -73,7 +73,7 @@ def prepare(
         if not is_cached:
             readers.require_room_in_cache()
         seconds += readers.seconds(embedding=not is_cached)
-    reservation = pacer.reserve({reader.kind for reader in readers}, machine.cache)
+    reservation = pacer.reserve({reader.kind for reader in readers.all}, machine.cache)
 
     @functools.cache
     def cohort_of(kind: Input, held_out: bool) -> Cohort:

@@ -11,28 +11,8 @@ running node and an auditor who replays an export use the same code. The rules t
 
 from dataclasses import dataclass
 
+from dopafed_client.boundary import entries
 from dopafed_client.boundary.caps import Caps
-from dopafed_client.boundary.entries import (
-    Approval,
-    CapRule,
-    Closing,
-    Dataset,
-    Decline,
-    Distrust,
-    Entry,
-    Exclusion,
-    ExclusionsConfirmed,
-    Failure,
-    Lost,
-    Move,
-    Policy,
-    Release,
-    Restored,
-    Spent,
-    Trust,
-    Upgrade,
-    Version,
-)
 from dopafed_common.errors import UserError, listed
 from dopafed_common.identity.keys import MAX_CARDS
 from dopafed_common.study.plan import About
@@ -49,7 +29,7 @@ CONFIRM_EXCLUSIONS = (
 class Account:
     """An approved study, and how far it has come."""
 
-    approval: Approval
+    approval: entries.Approval
     """The study's entry, with the hash that its list of files has now, after any exclusions and moves."""
     number: int
     """Its serial number among the approvals. A study that was withdrawn in time can be approved again."""
@@ -112,14 +92,14 @@ class Standing:
         self._catalogues: dict[str, str] = {}
         self._indexes: dict[str, str] = {}
         self._accounts: dict[str, Account] = {}
-        self._declined: dict[str, Decline] = {}
-        self._exclusions: list[Exclusion] = []
-        self._policy = Policy()
+        self._declined: dict[str, entries.Decline] = {}
+        self._exclusions: list[entries.Exclusion] = []
+        self._policy = entries.Policy()
         self._has_unconfirmed_exclusions = False
         self._trusted: dict[str, str] = {}
         self._caps = Caps(lambda: {one.number: one.approval for one in self._accounts.values() if one.is_charged})
 
-    def policy(self) -> Policy:
+    def policy(self) -> entries.Policy:
         """Return the latest policy."""
         self._catch_up()
         return self._policy
@@ -138,7 +118,7 @@ class Standing:
         """Return whether a dataset waits, after a restore, for its spending to be entered."""
         return name in self.caps().blocked
 
-    def datasets(self) -> dict[str, Dataset]:
+    def datasets(self) -> dict[str, entries.Dataset]:
         """Return the datasets by name."""
         return self.caps().datasets
 
@@ -147,12 +127,12 @@ class Standing:
         self._catch_up()
         return self._accounts
 
-    def declined(self) -> dict[str, Decline]:
+    def declined(self) -> dict[str, entries.Decline]:
         """Return the studies that were declined and not approved since, by their digests."""
         self._catch_up()
         return self._declined
 
-    def exclusions(self) -> list[Exclusion]:
+    def exclusions(self) -> list[entries.Exclusion]:
         """Return all exclusions, oldest first."""
         self._catch_up()
         return list(self._exclusions)
@@ -192,34 +172,34 @@ class Standing:
         if account.place(stage, number) <= account.last:
             raise Refused(Refusal.ROUND_NOT_OPEN)
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: entries.Entry) -> None:
         """Raise UserError or Refused unless `entry` may be the next one."""
         self._catch_up()
         match entry:
-            case Dataset():
+            case entries.Dataset():
                 self._check_dataset(entry)
-            case Version():
-                self._check_version(entry)
-            case Move():
-                self._check_move(entry)
-            case Approval():
+            case entries.Version() if entry.number != self._caps.version_of(entry.dataset) + 1:
+                raise UserError(f"Version {entry.number} does not follow the last one of {entry.dataset!r}.")
+            case entries.Move() if self._caps.datasets[entry.dataset].path == entry.path:
+                raise UserError(f"The dataset {entry.dataset!r} is already at {entry.path}.")
+            case entries.Approval():
                 self.check_study(entry.digest, entry.privacy, entry.about)
                 self._caps.check_approval(entry, self._approvals + 1)
                 if entry.version:  # An approval without a catalogue is older than this rule.
                     self.check_exclusions()
-            case Decline():
+            case entries.Decline():
                 self._check_decline(entry)
-            case Release() | Failure():
+            case entries.Release() | entries.Failure():
                 self.check_round(entry.digest, entry.stage, entry.round)
-            case Closing():
+            case entries.Closing():
                 self.open_account(entry.digest)
-            case CapRule():
+            case entries.CapRule():
                 self._caps.check_rule(entry)
-            case Spent():
+            case entries.Spent():
                 self._caps.check_spent(entry)
-            case Trust():
+            case entries.Trust():
                 self._check_trust(entry)
-            case Distrust() if entry.hospital not in self._trusted:
+            case entries.Distrust() if entry.hospital not in self._trusted:
                 raise UserError(
                     f"This node trusts no hospital named {entry.hospital!r}. It trusts: "
                     f"{', '.join(self._trusted) or 'none'}."
@@ -239,57 +219,57 @@ class Standing:
         if objections:
             raise listed("This node's policy does not allow the study. See `dopafed node policy`.", objections)
 
-    def take(self, entry: Entry) -> None:
+    def take(self, entry: entries.Entry) -> None:
         """Apply an entry that is in the ledger."""
         match entry:
-            case Version():
+            case entries.Version():
                 self._catalogues[entry.dataset], self._indexes[entry.dataset] = entry.catalogue, entry.index
                 self._relist(entry.file_lists)
-            case Upgrade():
+            case entries.Upgrade():
                 self._indexes[entry.dataset] = entry.index
                 for digest, participants in entry.participants.items():
                     self._accounts[digest].participants = participants
-            case Lost():
+            case entries.Lost():
                 for digest in entry.studies:
                     self._accounts[digest].participants, self._accounts[digest].is_lost = None, True
                 if entry.index:
                     self._catalogues.pop(entry.dataset, None)
                     self._indexes.pop(entry.dataset, None)
-            case Approval():
+            case entries.Approval():
                 self._approvals += 1
                 # In an older ledger, the operator may have gone on without confirming.
                 self._has_unconfirmed_exclusions = False
                 self._accounts[entry.digest] = Account(entry, self._approvals, entry.participants)
                 self._declined.pop(entry.digest, None)
-            case Decline():
+            case entries.Decline():
                 self._declined[entry.digest] = entry
-            case Release() | Failure():
+            case entries.Release() | entries.Failure():
                 account = self._accounts[entry.digest]
                 account.last = account.place(entry.stage, entry.round)
-                if isinstance(entry, Release):
+                if isinstance(entry, entries.Release):
                     account.releases += 1
                     account.last_trusted = entry.trusted or entry.hospitals
                 else:
                     account.failures += 1
-            case Closing():
+            case entries.Closing():
                 self._accounts[entry.digest].closed = entry.reason
-            case Policy():
+            case entries.Policy():
                 self._policy = entry
-            case Trust():
+            case entries.Trust():
                 self._trusted |= {card.hospital: card.fingerprint for card in entry.cards}
-            case Distrust():
+            case entries.Distrust():
                 del self._trusted[entry.hospital]
-            case Restored():
+            case entries.Restored():
                 self._trusted = {}  # The copy may be older than a `Distrust`.
                 self._has_unconfirmed_exclusions = True
                 for account in self._accounts.values():
                     account.closed = account.closed or "restored"
-            case ExclusionsConfirmed():
+            case entries.ExclusionsConfirmed():
                 self._has_unconfirmed_exclusions = False
-            case Exclusion():
+            case entries.Exclusion():
                 self._exclusions.append(entry)
                 self._relist(entry.file_lists)
-            case Move():
+            case entries.Move():
                 self._relist(entry.file_lists)
         self._caps.take(entry)
 
@@ -304,7 +284,7 @@ class Standing:
             if files:
                 account.approval = account.approval.model_copy(update={"files": files})
 
-    def _check_trust(self, entry: Trust) -> None:
+    def _check_trust(self, entry: entries.Trust) -> None:
         known = dict(self._trusted)
         for card in entry.cards:
             name = card.hospital
@@ -320,7 +300,7 @@ class Standing:
         if len(known) > MAX_CARDS:
             raise UserError(f"A node can trust at most {MAX_CARDS:,} hospitals.")
 
-    def _check_decline(self, entry: Decline) -> None:
+    def _check_decline(self, entry: entries.Decline) -> None:
         if entry.digest in self._declined:
             raise UserError(f"The study {entry.study!r} is already declined.")
         known = self._accounts.get(entry.digest)
@@ -328,15 +308,7 @@ class Standing:
             way = "" if known.closed else " To stop taking part, withdraw from it."
             raise UserError(f"The study {entry.study!r} is already {known.state}.{way}")
 
-    def _check_version(self, entry: Version) -> None:
-        if entry.number != self._caps.version_of(entry.dataset) + 1:
-            raise UserError(f"Version {entry.number} does not follow the last one of {entry.dataset!r}.")
-
-    def _check_move(self, entry: Move) -> None:
-        if self._caps.datasets[entry.dataset].path == entry.path:
-            raise UserError(f"The dataset {entry.dataset!r} is already at {entry.path}.")
-
-    def _check_dataset(self, dataset: Dataset) -> None:
+    def _check_dataset(self, dataset: entries.Dataset) -> None:
         for known in self._caps.datasets.values():
             # The same files may serve another dataset with other labels, such as their masks.
             if known.name == dataset.name or (known.path, known.reading) == (dataset.path, dataset.reading):

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from dopafed_client.boundary.file_list import ApprovedFile
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import image_pseudonym, pseudonym
-from dopafed_client.catalogue.patients import keys_of, read_index, read_participants
+from dopafed_client.catalogue.patients import keys_of, read_index, read_participants, upgrade_home
 from dopafed_client.catalogue.selection import select
 from dopafed_client.catalogue.stored import read_catalogue
-from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.purge import locked
 from dopafed_common.errors import UserError

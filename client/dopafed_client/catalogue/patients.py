@@ -1,22 +1,31 @@
 """What a node keeps of its patients for life: who has been in each dataset, and whom each study was charged to.
 
 Both hold keyed hashes and counts, and no id or path. Under a cap by image or exam, each of those is a patient here.
+`upgrade_home` makes both for the studies that are older than the catalogue.
 """
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from typing import Literal, NamedTuple, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
+from dopafed_client.boundary.entries import CapRule, Upgrade
+from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import image_pseudonym, keyed_hash, pseudonym
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.catalogue.stored import CataloguedImage, identities
-from dopafed_client.home.folder import PATIENT_KEY, PATIENTS, NodeFolder
+from dopafed_client.home.folder import FILE_LISTS, PATIENT_KEY, PATIENTS, NodeFolder
+from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
+from dopafed_common.formats.ledger import CENSUS_FOLDER, census_name, upgraded_patients
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
+from dopafed_common.storage import RESTORE
 
 _FIX = (
     "Without it, this node cannot tell what each patient has spent. Restore that file from a backup, or count the "
@@ -174,17 +183,14 @@ def read_participants(home: NodeFolder, ledger: Standing, digest: str) -> dict[s
     return _read(Participants, home, account.participants, account.approval.dataset).uses
 
 
-def require_participants(home: NodeFolder, ledger: Standing) -> None:
-    """Raise UserError unless the participants of every study can be read."""
-    for digest in ledger.accounts():
-        read_participants(home, ledger, digest)
-
-
-def require_histories(home: NodeFolder, ledger: Standing) -> None:
-    """Raise UserError unless every dataset's index and every study's participants can be read."""
+def require_records(home: NodeFolder, ledger: Standing) -> None:
+    """Raise UserError unless the register, every dataset's index and every study's participants can be read."""
+    if ledger.exclusions():
+        read_register(home, ledger.exclusions())
     for name in ledger.datasets():
         read_index(home, ledger, name)
-    require_participants(home, ledger)
+    for digest in ledger.accounts():
+        read_participants(home, ledger, digest)
 
 
 def _read(kind: type[_Stored], home: NodeFolder, sha256: str, name: str) -> _Stored:
@@ -193,3 +199,38 @@ def _read(kind: type[_Stored], home: NodeFolder, sha256: str, name: str) -> _Sto
     if document.key_check != key_check(home.patient_key()):  # Under another key, everybody would look new.
         raise UserError(f"{home.folder / PATIENT_KEY} is not the key under which {name!r} was read. {fix}")
     return document
+
+
+def upgrade_home(home: NodeFolder, ledger: Ledger) -> None:
+    """Give each cap its rule and each dataset its index, if they have none. The caller holds the lock `approving`."""
+    for name in list(ledger.datasets()):
+        upgrade_dataset(home, ledger, name)
+
+
+def upgrade_dataset(home: NodeFolder, ledger: Ledger, name: str) -> None:
+    """Record one dataset's rule and its index of patients, if it has none. The caller holds the lock `approving`."""
+    rule = ledger.caps().first_rule(name)
+    if rule:
+        ledger.record(CapRule(dataset=name, rule=rule))
+    census_path = home.folder / CENSUS_FOLDER / census_name(name)
+    accounts = [one for one in ledger.accounts().values() if one.approval.dataset == name and one.needs_upgrade]
+    if name in ledger.indexes() or not (accounts or census_path.exists()):
+        return
+    census: dict[str, Any] = {}
+    with suppress(OSError, ValueError):  # The lists of files have everybody who has spent anything.
+        census = dict(json.loads(census_path.read_bytes()))
+    fix = f"{RESTORE} Or count that study for everybody in {name}, with: dopafed node update {name} --anew"
+    file_lists = {
+        account.approval.digest: json.loads(home.stored(FILE_LISTS, account.approval.files, fix))["files"]
+        for account in accounts
+    }
+    key, unit = home.patient_key(), ledger.datasets()[name].unit
+    index, uses = upgraded_patients(census, file_lists, unit, partial(pseudonym, key), partial(image_pseudonym, key))
+    check = key_check(key)
+    ledger.record(
+        Upgrade(
+            dataset=name,
+            index=keep(home, PatientIndex.model_validate({"key_check": check} | index, strict=False)),
+            participants={digest: keep(home, Participants(key_check=check, uses=own)) for digest, own in uses.items()},
+        )
+    )

@@ -93,11 +93,8 @@ def read_dataset(
     data: Path, options: ReadOptions, per: str | None, unit: str | None, known: KnownFiles | None = None
 ) -> Listing:
     """List a dataset with no study in view. The listing may have problems."""
-    task, scope, headers = (
-        named_task(options.task),
-        Scope(example_type_named(per)),
-        Headers(known.header if known else None),
-    )
+    task, scope = named_task(options.task), Scope(example_type_named(per))
+    headers = Headers(known.header if known else None)
     if task:
         listing = task.labels.list_examples(data, options, None, scope, headers=headers)
     else:

@@ -47,12 +47,12 @@ def forget_skipped(home: NodeFolder, digest: str, excluded: Set[str]) -> None:
 
 
 def skipped_of(home: NodeFolder, approval: Approval) -> list[str]:
-    """Say what a study uses and skips, with the details that are still kept."""
+    """Say what a study uses and skips, with the details that are still kept. Those name files."""
     details = _read(home, approval.digest)
     return skipped_in_words(approval, details.skipped, details.notes)
 
 
-def skipped_in_words(approval: Approval, skipped: Sequence[Skipped], notes: Sequence[str]) -> list[str]:
+def skipped_in_words(approval: Approval, skipped: Sequence[Skipped] = (), notes: Sequence[str] = ()) -> list[str]:
     """Say what an approved study uses and skips. Nothing is known of a study that is older than the catalogue."""
     if approval.examples is None:
         return []

@@ -3,21 +3,26 @@
 The catalogue is one file that the ledger names by its hash. `node update` replaces it, and this module also works out
 what has changed between the two versions. Where files were renamed or the dataset was moved, it follows them to their
 new paths, in the catalogue and in the open studies' lists of files.
+
+A catalogue's capacity is a set of rough upper bounds on its size, by which a node paces itself and reserves room.
 """
 
 import functools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
+from dopafed_client.boundary.pacing import MIN_CAPACITY, Capacity
+from dopafed_client.boundary.pseudonyms import keyed_hash
 from dopafed_client.boundary.standing import Standing
 from dopafed_client.home.folder import CATALOGUES, NodeFolder
 from dopafed_common.data.examples import HeaderOf, exam_key
 from dopafed_common.data.headers import NOT_DICOM, Header
+from dopafed_common.data.instances import FRAMES_OF_A_LOOP, INSTANCES_OF_A_VOLUME
 from dopafed_common.data.read_options import LABEL_OPTIONS, PATIENT_OPTIONS
 from dopafed_common.data.records import Cells, Details, Layout, Mask, Row, joint_hash
 from dopafed_common.errors import UserError
@@ -27,6 +32,7 @@ from dopafed_common.schema import Document
 NewPath = Callable[[str | None, str, str], str]
 """A function that returns a file's present path, from its patient, its earlier path and its content's hash."""
 
+_FIX = "Read the dataset with: dopafed node update"
 _OPTIONS = {
     "files": ("file_column",),
     "labels": (*LABEL_OPTIONS, "task", "columns"),
@@ -105,17 +111,13 @@ def has_catalogue(home: NodeFolder, ledger: Standing, name: str) -> bool:
 def require_catalogue(home: NodeFolder, ledger: Standing, name: str) -> None:
     """Raise UserError unless the home has a dataset's current catalogue."""
     if not has_catalogue(home, ledger, name):
-        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {_fix(name)}")
-
-
-def _fix(name: str) -> str:
-    return f"Read the dataset with: dopafed node update {name}"
+        raise UserError(f"This node has no catalogue of {name!r}, as after an upgrade or a restore. {_FIX} {name}")
 
 
 def read_catalogue(home: NodeFolder, ledger: Standing, name: str) -> list[CataloguedImage]:
     """Return a dataset's current catalogue. It raises UserError if the node has none."""
     require_catalogue(home, ledger, name)
-    content = home.stored(CATALOGUES, ledger.catalogues()[name], _fix(name))
+    content = home.stored(CATALOGUES, ledger.catalogues()[name], f"{_FIX} {name}")
     return Catalogue.checked(content, f"The catalogue of {name!r}").images
 
 
@@ -244,3 +246,41 @@ def _moved_file(file: ApprovedFile, new_path: NewPath) -> ApprovedFile:
 
 def _moved_masks(patient: str | None, masks: Sequence[Mask], new_path: NewPath) -> tuple[Mask, ...]:
     return tuple(Mask(new_path(patient, path, sha256), sha256) for path, sha256 in masks)
+
+
+def capacity_of(images: Sequence[CataloguedImage], key: bytes) -> Capacity:
+    """Return the capacity of a catalogue with these images. `key` is the node's secret for its patients."""
+    exams = [[images[place] for place in places] for places in by_unit(images, "exam")]
+    sizes = {
+        "files": len(images),
+        "exams": len(exams),
+        "views": sum(map(_max_instances, exams)),
+        "slices": sum(image.slices for image in images),
+        "milliseconds": 1000 * sum(image.seconds for image in images),
+    }
+    return Capacity(**{name: rough_bound(size, name, key) for name, size in sizes.items()})
+
+
+def rough_bound(size: float, name: str, key: bytes) -> int:
+    """Return a power of two that `size` does not exceed.
+
+    Each power serves up to a secret point in its last quarter, which stays the same from one study to the next. So a
+    patient changes the result with a probability of at most four times their share of it.
+    """
+    bound = MIN_CAPACITY
+    while True:
+        secret = int(keyed_hash(key, "capacity", f"{name} {bound}"), 16) / 2**128
+        if size <= bound * (1 - secret / 4):
+            return bound
+        bound *= 2
+
+
+def _max_instances(exam: Sequence[CataloguedImage]) -> int:
+    """Return the most instances of an exam. The files of a series are one volume."""
+    in_series, others = Counter[str](), 0
+    for image in exam:
+        if image.header and image.header.is_slice and image.slices == 1:
+            in_series[image.header.series] += 1
+        else:
+            others += min(image.slices, FRAMES_OF_A_LOOP)
+    return others + sum(INSTANCES_OF_A_VOLUME if count > 1 else 1 for count in in_series.values())

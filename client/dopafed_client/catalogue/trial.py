@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from dopafed_client.boundary.faults import DataAbsent, Presence
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
-from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.catalogue.selection import Selection, Skipped
 from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, stamp_of
 from dopafed_common.data.files import content_hash, is_volume_file
@@ -20,12 +20,12 @@ from dopafed_common.inputs.reader import Input
 from dopafed_common.study.terms import Terms
 
 Embed = Callable[[FileList, Progress], dict[str, str]]
-"""It embeds some examples into the cache. It returns why each of the others failed, by its `place`."""
+"""It embeds some examples into the cache. It returns why each of the others failed, by its `first_path`."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The problems that a trial has found. Each is in words, by its example's `place`."""
+    """The problems that a trial has found. Each is in words, by its example's `first_path`."""
 
     unreadable: dict[str, str]
     """These stay in the study, since a file that has gone or changed may be put back."""

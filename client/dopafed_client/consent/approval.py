@@ -10,8 +10,8 @@ The server sees whether and when a hospital approves, and neither may depend on 
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
 from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, Policy
@@ -20,11 +20,11 @@ from dopafed_client.boundary.pacing import Pacer
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import Histories
+from dopafed_client.catalogue.patients import upgrade_home
 from dopafed_client.catalogue.selection import Selection, Skipped, select
 from dopafed_client.catalogue.skipped import keep_skipped, selection_in_words
 from dopafed_client.catalogue.stored import CataloguedImage, read_catalogue, require_catalogue
 from dopafed_client.catalogue.trial import Embed, Trial, try_examples
-from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
@@ -98,30 +98,30 @@ def approve(
 
     try:
         with home.embedding():
-            with home.approving, closing(home.ledger()) as ledger:  # No purge, which would be outside a window.
+            with home.approving, home.ledger() as ledger:  # No purge, which would be outside a window.
                 request = checked(ledger)
                 version, purging = ledger.caps().versions[request.dataset.name], purging_seconds(ledger)
             terms, pacer = request.study.terms, Pacer(version.capacity)
             _require_usable(terms, home)
             with _embedding(home, terms, pacer, purging, progress) as embed:
                 selection, trial = _tried(home, request, embed, progress)
-            if not confirm(_what_it_uses(trial.applied(selection), request)):
+            selection = trial.applied(selection)
+            if not confirm([*selection_in_words(selection), *_remarks(selection, request)]):
                 raise UserError("The study was not approved, and nothing was charged.")
-            with home.approving, closing(home.ledger()) as ledger:
+            with home.approving, home.ledger() as ledger:
                 request = checked(ledger)
                 if ledger.caps().version_of(version.dataset) != version.number:
                     raise UserError(f"{version.dataset!r} was updated meanwhile, so nothing was approved. Try again.")
                 with pacer.window(_LISTS_IN_AN_APPROVAL * pacer.capacity.listing_seconds, progress):
                     draft = _draft(home, ledger, request)
                     selection = trial.applied(draft.selection)
-                    approval = _entry(home, ledger, request, replace(draft, selection=selection))
+                    approval = _entry(home, ledger, request, draft, selection)
                 _record(ledger, request, approval)
     except Exception:
         _purge(home)
         raise
     _purge(home)  # After an interruption the features stay until the next purge, so that another try is quicker.
-    for warning in _warnings(selection, request, approval.digest):
-        log.warning("%s", warning)
+    _warn(selection, request)
     return approval
 
 
@@ -135,10 +135,9 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
         problems = [one.words for one in selection.skipped if one.reason != "series"]
         if problems:
             raise listed(FIX_FILES, problems)
-        approval = _entry(home, ledger, request, replace(draft, selection=selection))
+        approval = _entry(home, ledger, request, draft, selection)
         _record(ledger, request, approval)
-    for warning in _warnings(selection, request, approval.digest):
-        log.warning("%s", warning)
+    _warn(selection, request)
     return approval
 
 
@@ -168,23 +167,17 @@ def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | No
     return _Request(study, dataset, dataset.reading, quote, marks)
 
 
-@contextmanager
 def _embedding(
     home: NodeHome, terms: Terms, pacer: Pacer, purging: float, progress: Progress
-) -> Iterator[Embed | None]:
-    """Open the window for the first selection and the trial of its files. Only a backbone needs torch."""
+) -> AbstractContextManager[Embed | None]:
+    """Return the window for the first selection and the trial of its files. Only a backbone needs torch."""
     capacity = pacer.capacity
-    with ExitStack() as stack:
-        seconds = (
-            _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.decoding_seconds(terms.model.input) + purging
-        )
-        if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
-            from dopafed_client.boundary.embedding import embedding_ahead
+    seconds = _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.decoding_seconds(terms.model.input) + purging
+    if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
+        from dopafed_client.boundary.embedding import embedding_ahead
 
-            yield stack.enter_context(embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress))
-        else:
-            stack.enter_context(pacer.window(seconds, progress))
-            yield None
+        return embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress)
+    return pacer.window(seconds, progress)
 
 
 class _Excluded(Exception):
@@ -193,7 +186,7 @@ class _Excluded(Exception):
 
 def _tried(home: NodeHome, request: _Request, embed: Embed | None, progress: Progress) -> tuple[Selection, Trial]:
     """Select the examples and try them. After an exclusion this begins again, and the cache has the rest's features."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
 
         def watching(job: str, done: int, total: int) -> None:
             if len(ledger.exclusions()) > exclusions:
@@ -205,9 +198,8 @@ def _tried(home: NodeHome, request: _Request, embed: Embed | None, progress: Pro
                 draft, exclusions = _draft(home, ledger, request), len(ledger.exclusions())
             try:
                 with suppress(_Excluded):
-                    return draft.selection, try_examples(
-                        draft.selection, draft.images, request.study.terms, embed, watching
-                    )
+                    trial = try_examples(draft.selection, draft.images, request.study.terms, embed, watching)
+                    return draft.selection, trial
             finally:
                 if len(ledger.exclusions()) > exclusions:
                     _purge(home)
@@ -236,12 +228,11 @@ def _draft(home: NodeHome, ledger: Ledger, request: _Request) -> _Draft:
     return _Draft(images, selection, histories, register, keys, charged)
 
 
-def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft) -> Approval:
+def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft, selection: Selection) -> Approval:
     """Store the files that the approval names, and return its entry."""
-    name, selection = request.dataset.name, draft.selection
-    study, terms = request.study, request.study.terms
+    name, study, terms = request.dataset.name, request.study, request.study.terms
     capacity = ledger.caps().versions[name].capacity
-    uses = _uses(selection, draft.keys, draft.charged)
+    uses = _uses(selection, draft)
     draft.histories.charge(ledger.next_approval(), name, uses)
     cost = request.quote(ledger.caps().empty(name).measure)
     assert cost is not None
@@ -278,20 +269,18 @@ def _record(ledger: Ledger, request: _Request, approval: Approval) -> None:
 
 
 def _purge(home: NodeHome) -> None:
-    with suppress(UserError, OSError), closing(home.ledger()) as ledger:
+    with suppress(UserError, OSError), home.ledger() as ledger:
         clear_up(home, ledger)
 
 
-def _uses(
-    selection: Selection, keys: Sequence[patients.Keys], charged: Sequence[patients.Keys]
-) -> dict[str, tuple[int, int]]:
+def _uses(selection: Selection, draft: _Draft) -> dict[str, tuple[int, int]]:
     """Return each charged member's numbers of training and held-out examples.
 
     Everybody who can pay is charged, whether or not the study selects anything of theirs.
     """
-    uses = {member: (0, 0) for own in charged for member in own.members}
+    uses = {member: (0, 0) for own in draft.charged for member in own.members}
     for file, places in zip(selection.files, selection.places, strict=True):
-        for member in {member for place in places for member in keys[place].members}:
+        for member in {member for place in places for member in draft.keys[place].members}:
             training, held_out = uses[member]
             uses[member] = training + (not file.held_out), held_out + file.held_out
     return dict(sorted(uses.items()))
@@ -320,20 +309,17 @@ def _require_usable(terms: Terms, home: NodeHome) -> None:
             checked_network(terms.model, terms.outputs, home.backbones)
 
 
-def _what_it_uses(selection: Selection, request: _Request) -> list[str]:
-    return [*selection_in_words(selection), *_remarks(selection, request)]
-
-
-def _warnings(selection: Selection, request: _Request, digest: str) -> Iterator[object]:
+def _warn(selection: Selection, request: _Request) -> None:
     if selection.skipped or selection.notes or not selection.files:
         heading, *details = selection_in_words(selection)
-        yield listed(
-            f"{heading} The server is not told. To fix this before the first round, which is free, run `dopafed node "
-            f"withdraw {digest}`, update the dataset or give aliases, and approve again. To stay out for "
-            "this reason could tell the server what your patients lack.",
-            details,
+        heading += (
+            " The server is not told. To fix this before the first round, which is free, run `dopafed node "
+            f"withdraw {request.study.digest}`, update the dataset or give aliases, and approve again. To stay out for "
+            "this reason could tell the server what your patients lack."
         )
-    yield from _remarks(selection, request)
+        log.warning("%s", listed(heading, details))
+    for remark in _remarks(selection, request):
+        log.warning("%s", remark)
 
 
 def _remarks(selection: Selection, request: _Request) -> Iterator[str]:
@@ -352,7 +338,7 @@ def _remarks(selection: Selection, request: _Request) -> Iterator[str]:
 def withdraw(home: NodeHome, digest: str) -> Account:
     """Close a study, so that nothing more is released for it, and return its account."""
     study = home.proposal(digest)
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         try:
             ledger.record(Closing(digest=study.digest, reason="withdrawn"))
         except Refused as refused:
@@ -374,7 +360,7 @@ def decline(home: NodeHome, digest: str) -> Decline:
 
 def change_policy(home: NodeHome, changes: Mapping[str, object]) -> Policy:
     """Set those fields of the policy whose values in `changes` are not None, and return the policy."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         before = ledger.policy().model_copy(update={"decided": None})
         values = before.model_dump() | {key: value for key, value in changes.items() if value is not None}
         policy = Policy.checked(values, "The policy")

@@ -10,7 +10,6 @@ import re
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
-from contextlib import closing
 from http.client import HTTPException
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def trust(home: NodeHome, sources: Sequence[str]) -> list[str]:
     """Trust all of these cards or none, and return a line for each."""
     cards = [(source, read_card(source)) for source in sources]
     lines, new = [], []
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         known = dict(ledger.trusted())
         for source, card in cards:
             name, key = card.hospital, card.fingerprint
@@ -59,11 +58,10 @@ def trust(home: NodeHome, sources: Sequence[str]) -> list[str]:
 
 def distrust(home: NodeHome, name: str) -> str:
     """Stop trusting a hospital's card, and return a sentence that says so."""
-    with closing(home.ledger()) as ledger:
-        ledger.record(Distrust.checked({"hospital": name.strip()}, "The hospital's name"))
-    return (
-        f"{name.strip()} is no longer trusted. From the next round, this hospital adds that share of the noise itself."
-    )
+    name = name.strip()
+    with home.ledger() as ledger:
+        ledger.record(Distrust.checked({"hospital": name}, "The hospital's name"))
+    return f"{name} is no longer trusted. From the next round, this hospital adds that share of the noise itself."
 
 
 def read_card(source: str) -> Card:
@@ -91,6 +89,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def _downloaded(address: str) -> bytes:
+    """Fetch a card. urllib checks the site by the machine's authorities or SSL_CERT_FILE, and obeys https_proxy."""
     if not address.lower().startswith("https://"):
         raise UserError(f"{address} does not start with https://, so anybody on the way could swap the card.")
     try:

@@ -13,15 +13,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dopafed_client.boundary.entries import Dataset, IdsAccepted, Lost, Move, OtherNumbering, Version
+from dopafed_client.boundary.faults import DataAbsent, Presence
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.presence import DataAbsent, Presence
 from dopafed_client.catalogue import patients, stored
 from dopafed_client.catalogue.budgets import Histories
-from dopafed_client.catalogue.capacity import capacity_of
+from dopafed_client.catalogue.patients import upgrade_dataset, upgrade_home
 from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset, require_unambiguous
-from dopafed_client.catalogue.stored import CataloguedImage, hashed_files, keep_catalogue, read_catalogue
-from dopafed_client.catalogue.upgrade import upgrade_dataset, upgrade_home
+from dopafed_client.catalogue.stored import CataloguedImage, capacity_of, hashed_files, keep_catalogue, read_catalogue
 from dopafed_client.consent import identity
 from dopafed_client.consent.charges import record_conversions
 from dopafed_client.consent.identity import NO_OVERRULING, Overruling
@@ -40,6 +39,7 @@ from dopafed_common.tasks.table import named_task
 
 log = logging.getLogger(__name__)
 
+NO_DATASET = "This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E"
 _LABEL_FILES = (".csv", ".tsv", ".txt", ".xlsx")
 
 
@@ -117,10 +117,8 @@ def add_dataset(
         added = _record_version(home, ledger, draft, earlier=[])
         if ledger.is_blocked(name):
             log.warning(
-                "This node was restored from a backup, so %s is blocked until its spending is entered, even if that is "
-                "0: dopafed node ledger --dataset %s --spent EPSILON --spent-delta DELTA",
-                name,
-                name,
+                f"This node was restored from a backup, so {name} is blocked until its spending is entered, even if "
+                f"that is 0: dopafed node ledger --dataset {name} --spent EPSILON --spent-delta DELTA"
             )
     return added
 
@@ -211,7 +209,7 @@ def chosen_dataset(ledger: Ledger, name: str | None) -> Dataset:
     """Return the dataset of this name, or the only one if no name is given."""
     datasets = ledger.datasets()
     if not datasets:
-        raise UserError("This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
+        raise UserError(NO_DATASET)
     if name is None and len(datasets) == 1:
         (name,) = datasets
     if name not in datasets:
@@ -237,7 +235,8 @@ def _draft_version(
             "--patient-column or --patient-pattern."
         )
     indexes = {one: patients.read_index(home, ledger, one) for one in {name, *caps.datasets}}
-    patients.require_participants(home, ledger)
+    for digest in ledger.accounts():  # A damaged list stops the command before anything is stored.
+        patients.read_participants(home, ledger, digest)
     index, register = indexes[name], read_register(home, ledger.exclusions())
     numberings = identity.other_numberings(name, overruling, caps.datasets)
 

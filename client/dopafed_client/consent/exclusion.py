@@ -22,10 +22,9 @@ from dopafed_client.boundary.file_list import FileList, Part
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import image_pseudonym, keyed_hash, pseudonym
 from dopafed_client.catalogue.budgets import Histories
-from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index
+from dopafed_client.catalogue.patients import PatientIndex, is_among, read_index, upgrade_home
 from dopafed_client.catalogue.skipped import forget_skipped
 from dopafed_client.catalogue.stored import CataloguedImage, has_catalogue, keep_catalogue, read_catalogue
-from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.patient_ids import Matches, known_pseudonyms, match_ids, refuse_given_id
 from dopafed_client.consent.uses import Patients
@@ -258,12 +257,10 @@ def _take_out(
     for digest, files in holdings.file_lists.items():
         approval = ledger.accounts()[digest].approval
         barred = register.pseudonyms(approval.dataset, caps)
-        left = FileList(
-            files=[one for one in files.files if not goes(approval.dataset, barred, one.patient, one.files)]
-        )
-        if len(left.files) < len(files.files):
-            holdings.file_lists[digest] = left
-            hashes[approval.files] = home.keep_file_list(left)
+        left = [one for one in files.files if not goes(approval.dataset, barred, one.patient, one.files)]
+        if len(left) < len(files.files):
+            holdings.file_lists[digest] = FileList(files=left)
+            hashes[approval.files] = home.keep_file_list(holdings.file_lists[digest])
 
     def with_images(one: Excluded) -> Excluded:
         own = set(one.pictures)

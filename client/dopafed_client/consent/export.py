@@ -8,7 +8,7 @@ replays each entry under the rules that the node itself uses, accounts each char
 import json
 import math
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -34,9 +34,8 @@ from dopafed_client.boundary.standing import Standing
 from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.charges import charge
 from dopafed_client.consent.statement import state_of, study_label
-from dopafed_client.home.folder import NodeHome
+from dopafed_client.home.folder import REGISTERS, NodeHome
 from dopafed_client.home.key_files import Sealer
-from dopafed_client.home.register import FOLDER as REGISTERS
 from dopafed_common.data.text import read_text
 from dopafed_common.errors import UserError
 from dopafed_common.formats.ledger import EXPORT_FORMAT, upgraded_export
@@ -52,7 +51,7 @@ _ROUNDING = 0.0011
 
 def as_json(home: NodeHome) -> str:
     """Return the whole ledger as signed JSON."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         entries = ledger.entries()
     # The totals come from these very entries, since a running node may add others meanwhile.
     standing, study_files = Standing(), {}
@@ -68,23 +67,18 @@ def as_json(home: NodeHome) -> str:
         **totals(standing),
         "entries": [shown(link, entry) for link, entry in entries],
         "study_files": study_files,
-        **_sealed_register(home, standing),
-        "seal": Seal.sign(home.membership.hospital, home.identity, head, now).model_dump(),
     }
+    if standing.exclusions():
+        with suppress(UserError):  # `node status` reports a damaged register.
+            register = home.stored(REGISTERS, standing.exclusions()[-1].register_hash)
+            export["sealed_register"] = register_sealer(home).seal(register)
+    export["seal"] = Seal.sign(home.membership.hospital, home.identity, head, now).model_dump()
     return json.dumps(export, indent=2)
 
 
 def register_sealer(home: NodeHome) -> Sealer:
-    """Return the cipher for the excluded patients in an export."""
+    """Return the cipher for the excluded patients in an export, which only this node or a restored copy can read."""
     return Sealer(home.patient_key(), "register")
-
-
-def _sealed_register(home: NodeHome, standing: Standing) -> dict[str, str]:
-    """Return the export's field of excluded patients, which only this node or a restored copy can read."""
-    with suppress(UserError):  # `node status` reports a damaged register.
-        for last in standing.exclusions()[-1:]:
-            return {"sealed_register": register_sealer(home).seal(home.stored(REGISTERS, last.register_hash))}
-    return {}
 
 
 def shown(link: Link, entry: Entry) -> dict[str, Any]:
@@ -176,7 +170,9 @@ def verified(
                 raise _Wrong("No entry has the earlier hash. The ledger was cut, rewritten or restored since.")
             lines.append(f"It goes on from the earlier hash, which is that of entry {hashes.index(earlier_hash):,}.")
         standing, unaccounted = _replayed(export, entries)
-        _check_totals(export, standing)
+        given = upgraded_export(dict(export))
+        if not _agrees({key: given[key] for key in ("datasets", "studies")}, totals(standing)):
+            raise _Wrong("Its totals under `datasets` or `studies` are not what its entries add up to.")
     except _Wrong as wrong:
         raise UserError(f"{path} does NOT verify. {wrong}") from None
     lines += [
@@ -198,7 +194,7 @@ def verified(
             for digest, account in standing.accounts().items()
             if account.approval.dataset == name
         ]
-    if upgraded_export(dict(export))["datasets"] != export.datasets:
+    if given["datasets"] != export.datasets:
         lines.append("It is from an earlier dopafed. What it says is left of shared or restored caps was not checked.")
     if earlier_hash is None:
         lines.append(
@@ -289,7 +285,7 @@ def _check_charge(entry: Approval | Conversion, study: Study, standing: Standing
     if study.digest != entry.digest:
         raise UserError("its study's file has been altered.")
     if isinstance(entry, Conversion):
-        measure = Measure(entry.unit, entry.colluders, entry.covered)
+        measure = Measure.of(entry)
     elif (entry.privacy, entry.stages, entry.about) == (terms.privacy, terms.stages, terms.about):
         measure = caps.empty(entry.dataset).measure
     else:
@@ -339,12 +335,6 @@ def _check_release(entry: Release, standing: Standing, due: int) -> None:
     approval = standing.accounts()[entry.digest].approval
     if not approval.privacy.min_hospitals <= entry.hospitals <= approval.hospitals:
         raise UserError(f"its round had {entry.hospitals} hospitals, which the study does not allow.")
-
-
-def _check_totals(export: Export, standing: Standing) -> None:
-    given = upgraded_export(dict(export))
-    if not _agrees({key: given[key] for key in ("datasets", "studies")}, totals(standing)):
-        raise _Wrong("Its totals under `datasets` or `studies` are not what its entries add up to.")
 
 
 def _agrees(given: object, due: object) -> bool:

@@ -48,9 +48,8 @@ def without_excluded(
     """Return the images of the patients who are not `excluded`. Refuse an excluded image under another id."""
     if not register.patients:
         return images
-    gone = {
-        patient for patient in {image.patient for image in images} if patient and pseudonym(key, patient) in excluded
-    }
+    ids = {image.patient for image in images if image.patient}
+    gone = {patient for patient in ids if pseudonym(key, patient) in excluded}
     kept, barred = [image for image in images if image.patient not in gone], register.image_hashes
     back = [image for image in kept if patients.is_among(image, barred, key)]
     if back:

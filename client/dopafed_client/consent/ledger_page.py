@@ -1,6 +1,5 @@
 """`node ledger --html`: a page for the data-protection officer to file."""
 
-from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,43 +8,23 @@ from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import Entry
 from dopafed_client.boundary.standing import Account, Standing
 from dopafed_client.catalogue.skipped import skipped_in_words
+from dopafed_client.consent import statement
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
 from dopafed_client.consent.page_wording import for_a_page
-from dopafed_client.consent.statement import (
-    HEADER,
-    charge_of,
-    decisions,
-    failed_rounds,
-    notices,
-    release_times,
-    state_of,
-    study_label,
-)
+from dopafed_client.consent.statement import charge_of, failed_rounds, notices, release_times, state_of, study_label
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.reports.rendering import render
 from dopafed_common.study.describe import facts
-from dopafed_common.study.terms import Terms
 
 
 def ledger_page(home: NodeHome) -> str:
     """Return the page as HTML. It holds no patient id or image name."""
-    with closing(home.ledger()) as ledger:
-        entries, accounts = ledger.entries(), ledger.accounts()
-        times, found = release_times(entries), budgets(ledger, entries)
-        length, head = ledger.head()
-        charges = {digest: charge_of(ledger, account) for digest, account in accounts.items()}
+    with home.ledger() as ledger:
+        entries = ledger.entries()
+        found, (length, head) = budgets(ledger, entries), ledger.head()
         spending = {name: tuple(map(float, ledger.caps().own_spending(name))) for name in ledger.datasets()}
-    studies = [
-        {
-            "dataset": account.approval.dataset,
-            "label": study_label(account.approval.study, digest),
-            "facts": _facts(
-                account, home.proposal(digest).terms, charges[digest], times[digest], failed_rounds(entries, digest)
-            ),
-        }
-        for digest, account in accounts.items()
-    ]
+        studies = [_study(home, ledger, entries, account) for account in list(ledger.accounts().values())]
     return render(
         "dopafed_client.consent",
         "ledger.html",
@@ -55,7 +34,7 @@ def ledger_page(home: NodeHome) -> str:
         budgets=found,
         studies=studies,
         spending=spending,
-        decisions=[HEADER, *decisions(entries)],
+        decisions=[statement.HEADER, *statement.decisions(entries)],
         length=length,
         head=head,
     )
@@ -92,16 +71,15 @@ def budgets(ledger: Standing, entries: list[tuple[Link, Entry]]) -> list[dict[st
     return found
 
 
-def _facts(
-    account: Account, terms: Terms, charge: str, times: dict[str, list[str]], failed: str
-) -> list[tuple[str, str]]:
-    approval, privacy = account.approval, account.approval.privacy
+def _study(home: NodeHome, ledger: Standing, entries: list[tuple[Link, Entry]], account: Account) -> dict[str, Any]:
+    approval, privacy, digest = account.approval, account.approval.privacy, account.approval.digest
+    terms, times, failed = home.proposal(digest).terms, release_times(entries, digest), failed_rounds(entries, digest)
     claim = f"ε = {privacy.epsilon:g} by {privacy.unit}, against the server with {privacy.colluders} of the hospitals"
     trust = ", if the operator of its Flower SuperLink shipped dopafed's code" if terms.superlink else ""
     rows = [
         ("State", state_of(account)),
-        ("Charged", charge),
-        *(("Examples", words) for words in skipped_in_words(approval, [], [])),
+        ("Charged", charge_of(ledger, account)),
+        *(("Examples", words) for words in skipped_in_words(approval)),
         ("Its claim", claim + trust),
         *facts(terms).items(),
         _shared(account, f"the server, and {', '.join(terms.hospitals)}"),
@@ -109,7 +87,8 @@ def _facts(
     ]
     if failed:
         rows.append(("Rounds spent with no release", failed))
-    return [*rows, ("Digest", approval.digest)]
+    rows.append(("Digest", digest))
+    return {"dataset": approval.dataset, "label": study_label(approval.study, digest), "facts": rows}
 
 
 def _shared(account: Account, parties: str) -> tuple[str, str]:

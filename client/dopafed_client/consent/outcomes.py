@@ -1,7 +1,6 @@
 """What the officer is told after a decision, by a command and by the console alike."""
 
 from collections import Counter
-from contextlib import closing
 
 from dopafed_client.boundary.entries import Approval, Decline
 from dopafed_client.boundary.standing import Account
@@ -22,7 +21,7 @@ NOT_RECALLED = (
 
 def approved(home: NodeFolder, entry: Approval) -> str:
     """Say what an approval has reserved."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         charge = charge_of(ledger, ledger.accounts()[entry.digest])
     return f"Approved {entry.study} on {entry.dataset}, and reserved {charge}."
 
@@ -53,7 +52,7 @@ def read(home: NodeFolder, new: NewVersion) -> list[str]:
         ]
     if new.renamed:
         lines.append(f"Files that were only renamed: {new.renamed:,}.")
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         allowance = Allowance(ledger.caps(), dataset.name)
         if allowance.share_spent():
             lines += allowance.in_words()[1:]

@@ -9,15 +9,14 @@ auditors.
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import pseudonym
-from dopafed_client.catalogue.patients import read_index
+from dopafed_client.catalogue.patients import read_index, upgrade_home
 from dopafed_client.catalogue.stored import read_catalogue
-from dopafed_client.catalogue.upgrade import upgrade_home
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import read_register
@@ -199,10 +198,10 @@ def _without_list_number(given: str, is_known: IsKnown) -> str:
 
 
 def _possibly_meant(patient: str, is_known: IsKnown) -> list[str]:
-    candidates = []
+    spellings = []
     for part in [patient, *patient.split(), *re.split(r"[\s/+&.)]+", patient)]:
-        candidates += [part, part.translate(_LOOK_ALIKES)]
-    return list(dict.fromkeys(filter(is_known, candidates)))
+        spellings += [part, part.translate(_LOOK_ALIKES)]
+    return list(dict.fromkeys(filter(is_known, spellings)))
 
 
 def matches_in_words(matches: Matches) -> list[str]:
@@ -212,8 +211,8 @@ def matches_in_words(matches: Matches) -> list[str]:
         lines.append(f"Ids that match NO patient of this node ({len(matches.unknown):,}):")
     for patient, meant in matches.unknown.items():
         lines.append(f"  {patient!r} {suggestion(meant)}".rstrip())
-    lines.append(f"Ids that match a patient ({len(matches.matched):,}): {_quoted(matches.matched) or 'none'}")
-    return lines
+    matched = ", ".join(map(repr, matches.matched)) or "none"
+    return [*lines, f"Ids that match a patient ({len(matches.matched):,}): {matched}"]
 
 
 def suggestion(meant: list[str]) -> str:
@@ -222,11 +221,7 @@ def suggestion(meant: list[str]) -> str:
         return ""
     if len(meant) == 1:
         return f"(Did you mean {meant[0]!r}?)"
-    return f"(Did you mean {_quoted(meant)}? Give each by itself.)"
-
-
-def _quoted(ids: list[str]) -> str:
-    return ", ".join(map(repr, ids))
+    return f"(Did you mean {', '.join(map(repr, meant))}? Give each by itself.)"
 
 
 def refuse_known_id(home: NodeFolder) -> None:
@@ -234,12 +229,12 @@ def refuse_known_id(home: NodeFolder) -> None:
     note = note_of(home)
     if not note:
         return
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         needs_upgrade = ledger.datasets().keys() - ledger.indexes().keys()
     if needs_upgrade:
         with locked(home) as ledger, suppress(UserError):
             upgrade_home(home, ledger)
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         known = known_pseudonyms(home, ledger, ledger.datasets())
         with suppress(UserError):  # A decision that needs the register says that it is damaged.
             known.update(one.pseudonym for one in read_register(home, ledger.exclusions()).patients)

@@ -18,31 +18,20 @@ from dopafed_client.boundary.chain import START, Chain
 from dopafed_client.boundary.entries import CapRule, Entry, ExclusionsConfirmed, Recovered, Restored, Spent
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.catalogue.patients import require_histories
-from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.catalogue.patients import require_records, upgrade_home
 from dopafed_client.consent.datasets import chosen_dataset
 from dopafed_client.consent.exclusion import exclude_again
 from dopafed_client.consent.export import Export, read_export, register_sealer, verified
-from dopafed_client.home.folder import (
-    CACHE,
-    CATALOGUES,
-    FILE_LISTS,
-    FOLDER,
-    LEDGER,
-    PATIENT_KEY,
-    POOLS,
-    SKIPPED,
-    STATUS,
-    NodeHome,
-)
+from dopafed_client.home import folder as layout
+from dopafed_client.home.folder import FOLDER, LEDGER, PATIENT_KEY, NodeHome
 from dopafed_client.home.purge import clear_up, locked, purge
-from dopafed_client.home.register import Register, read_register
+from dopafed_client.home.register import Register
 from dopafed_common.errors import UserError
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.storage import writing_whole
 
 # A restore closes the open studies, and `node update` makes the catalogues again.
-_LEFT_OUT = (CACHE, CATALOGUES, FILE_LISTS, POOLS, SKIPPED, STATUS)
+_LEFT_OUT = (layout.CACHE, layout.CATALOGUES, layout.FILE_LISTS, layout.POOLS, layout.SKIPPED, layout.STATUS)
 
 
 def save_backup(home: NodeHome, file: Path) -> int:
@@ -67,9 +56,11 @@ def write_backup(home: NodeHome, output: BinaryIO) -> int:
         copy = Path(scratch) / LEDGER
         with closing(Chain(home.folder / LEDGER)) as chain:
             chain.copy_to(copy)
-        with closing(Ledger(copy)) as ledger:
+        with Ledger(copy) as ledger:
             length, _ = ledger.head()
-            _require_whole(home, ledger)
+            require_records(home, ledger)  # The backup of a damaged home could displace the last sound one.
+            for digest in ledger.accounts():
+                home.proposal(digest)
             ledger.record(Restored())
         with tarfile.open(fileobj=output, mode="w|gz", dereference=True) as archive:
             archive.add(home.folder, FOLDER, recursive=False)
@@ -78,14 +69,6 @@ def write_backup(home: NodeHome, output: BinaryIO) -> int:
                 if path.name not in _LEFT_OUT and not path.name.startswith(LEDGER):
                     _add(archive, path, f"{FOLDER}/{path.name}")
     return length
-
-
-def _require_whole(home: NodeHome, ledger: Ledger) -> None:
-    """Raise UserError if the home is damaged, since its backup could displace the last sound one."""
-    read_register(home, ledger.exclusions())
-    for digest in ledger.accounts():
-        home.proposal(digest)
-    require_histories(home, ledger)
 
 
 def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
@@ -103,14 +86,14 @@ def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
 
 def mark_restored(home: NodeHome) -> None:
     """Record that the home is an older copy, which closes all studies and blocks all datasets."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         ledger.record(Restored())
         clear_up(home, ledger)
 
 
 def confirm_exclusions(home: NodeHome) -> None:
     """Record the operator's word that everybody who should be excluded is."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         ledger.record(ExclusionsConfirmed())
     for flag in home.failed_exclusions():
         flag.unlink(missing_ok=True)
@@ -118,7 +101,7 @@ def confirm_exclusions(home: NodeHome) -> None:
 
 def enter_spending(home: NodeHome, dataset: str | None, epsilon: float, delta: float) -> None:
     """Record all that a dataset has ever spent, as the operator knows it. That unblocks the dataset."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         values = {"dataset": chosen_dataset(ledger, dataset).name, "epsilon": epsilon, "delta": delta}
         spent = Spent.checked(values, "The spending")
         ledger.check(spent)
@@ -138,9 +121,8 @@ def take_back(home: NodeHome, path: Path) -> list[str]:
     with locked(home) as ledger:
         gap = _gap_in(ledger, export, filed)
         lines = [_exclusions(home, ledger, export, filed)]
-        lines += [
-            _spending(ledger, export, filed, name, not gap) for name in filed.datasets() if name in ledger.datasets()
-        ]
+        known = [name for name in filed.datasets() if name in ledger.datasets()]
+        lines += [_spending(ledger, export, filed, name, not gap) for name in known]
         blocked = [name for name in ledger.datasets() if ledger.is_blocked(name)]
     if blocked:
         lines.append(

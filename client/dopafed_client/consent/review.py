@@ -1,7 +1,6 @@
 """`node review`: what a proposed study would mean for this hospital, in plain words first."""
 
 import textwrap
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from dopafed_client.boundary.ledger import Ledger
@@ -12,6 +11,7 @@ from dopafed_client.consent.allowance import Allowance
 from dopafed_client.consent.approval import not_offered
 from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote
+from dopafed_client.consent.datasets import NO_DATASET
 from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_common.errors import MAX_LISTED, UserError
@@ -63,7 +63,7 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
     The server wrote the proposal, and a bad one must not hide the others.
     """
     found = Review(digest)
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         # A study that was withdrawn before its first round is not charged, and can be approved again.
         account = ledger.accounts().get(digest)
         is_charged = account is not None and account.is_charged
@@ -98,11 +98,8 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
     else:
         costs, can_pay = _costs(terms, ledger)
     if not can_pay:
-        found.obstacles += [
-            "No dataset's cap can pay for this study, so it cannot be approved.",
-            *costs,
-            *_reserved(ledger),
-        ]
+        found.obstacles += ["No dataset's cap can pay for this study, so it cannot be approved.", *costs]
+        found.obstacles += _reserved(ledger)
     if not is_charged:
         objections = ledger.policy().objections(terms.privacy, about)
         if objections:
@@ -111,6 +108,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
             found.obstacles.append(CONFIRM_EXCLUSIONS)
     marks = fingerprints(home, ledger, terms)
     weaker = "" if unit == "patient" else f" A patient with several {unit}s is protected less."
+    products = ", ".join(filter(None, (STAGES[stage.name].product for stage in terms.stages)))
     found.plain = {
         "Who asks": [
             *_through(home, found.digest),
@@ -129,7 +127,7 @@ def _fill(found: Review, home: NodeHome, ledger: Ledger, terms: Terms, is_charge
             *(costs if can_pay else ["No cap can pay that."]),
         ],
         "Who shares the noise": [missing_cards(marks, terms) or "This hospital has the card of every listed hospital."],
-        "What we get back": [f"When the study ends, this hospital is sent {_products(terms)}."],
+        "What we get back": [f"When the study ends, this hospital is sent {products} and a report."],
     }
     uses = [*problems_of(home, account.approval), *skipped_of(home, account.approval)] if account else []
     if len(uses) > MAX_LISTED + 1:
@@ -174,11 +172,6 @@ def _what_leaves(terms: Terms) -> list[str]:
     ]
 
 
-def _products(terms: Terms) -> str:
-    products = filter(None, (STAGES[stage.name].product for stage in terms.stages))
-    return f"{', '.join(products)} and a report"
-
-
 def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
     """Return a line or two for each dataset, and whether any can pay. With no dataset, no cap is in the way yet."""
     caps, quote = ledger.caps(), Quote(terms)
@@ -199,7 +192,7 @@ def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
         lacking = not_offered(terms, dataset)
         if lacking:
             lines.append(f"The study asks for {lacking}")
-    return lines or ["This node has no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E"], can_pay
+    return lines or [NO_DATASET], can_pay
 
 
 def _reserved(ledger: Ledger) -> list[str]:
@@ -232,12 +225,7 @@ def _as_text(found: Review) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _wrapped(sentence: str, indent: str) -> str:
+def _wrapped(words: str, indent: str) -> str:
     return textwrap.fill(
-        sentence,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent="    ",
-        break_long_words=False,
-        break_on_hyphens=False,
+        words, _WIDTH, initial_indent=indent, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
     )

@@ -6,8 +6,6 @@ here, so they cannot disagree.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from typing import NamedTuple
 
 from dopafed_client.boundary.chain import Link
 from dopafed_client.boundary.entries import (
@@ -37,31 +35,23 @@ from dopafed_client.boundary.entries import (
 )
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.standing import Account, Standing
-from dopafed_client.catalogue.patients import require_histories
+from dopafed_client.catalogue.patients import require_records
 from dopafed_client.catalogue.stored import has_catalogue, read_catalogue
 from dopafed_client.consent.allowance import RULES_IN_WORDS, Allowance
 from dopafed_client.home.folder import NodeHome
-from dopafed_client.home.register import read_register
 from dopafed_common.data.identity import KINDS
 
 HEADER = ("Time", "Decision", "By", "Note")
+Told = tuple[str, str, str, str]
+"""A decision as it is shown: a row under HEADER."""
 
 
-class Told(NamedTuple):
-    """A decision as it is shown: a row under HEADER."""
-
-    time: str
-    what: str
-    who: str
-    note: str
-
-
-def release_times(entries: Iterable[tuple[Link, Entry]]) -> dict[str, dict[str, list[str]]]:
-    """Return the time of every release, by the study's digest and then by stage."""
-    times: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+def release_times(entries: Iterable[tuple[Link, Entry]], digest: str) -> dict[str, list[str]]:
+    """Return the time of each of a study's releases, by stage."""
+    times = defaultdict(list)
     for link, entry in entries:
-        if isinstance(entry, Release):
-            times[entry.digest][entry.stage].append(link.time)
+        if isinstance(entry, Release) and entry.digest == digest:
+            times[entry.stage].append(link.time)
     return times
 
 
@@ -94,7 +84,7 @@ def notices(ledger: Standing, entries: Iterable[tuple[Link, Entry]], name: str) 
 def spending(home: NodeHome) -> str:
     """Return the text of `node ledger`."""
     lines = []
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         entries = ledger.entries()
         for dataset in ledger.datasets().values():
             lines.append(f"Dataset {dataset.name}, by {dataset.unit}, colluders = {dataset.colluders}")
@@ -103,12 +93,12 @@ def spending(home: NodeHome) -> str:
     told = decisions(entries)
     if told:
         lines.append("Decisions")
-    for decision in told:
-        line = f"  {decision.time}  {decision.what}"
-        if decision.who:
-            line += f" By {decision.who}."
-        if decision.note:
-            line += f" Note: {decision.note}"
+    for time, what, who, note in told:
+        line = f"  {time}  {what}"
+        if who:
+            line += f" By {who}."
+        if note:
+            line += f" Note: {note}"
         lines.append(line)
     return "\n".join([*lines, f"The chain of {length} entries is intact. Its last hash is {head}"])
 
@@ -118,12 +108,11 @@ def _spending_of(ledger: Ledger, entries: list[tuple[Link, Entry]], name: str) -
     yield from notices(ledger, entries, name)
     if ledger.is_blocked(name):
         yield "Blocked since a restore, until its spending is entered with --spent."
-    times = release_times(entries)
     for digest, account in ledger.accounts().items():
         if account.approval.dataset == name:
             yield f"Study {study_label(account.approval.study, digest)}: {state_of(account)}"
             yield f"  Charged: {charge_of(ledger, account)}"
-            for stage, at in times[digest].items():
+            for stage, at in release_times(entries, digest).items():
                 yield f"  {stage}: {len(at)}, from {at[0]} to {at[-1]}"
             if account.failures:
                 yield f"  Spent with no release: {failed_rounds(entries, digest)}"
@@ -131,18 +120,15 @@ def _spending_of(ledger: Ledger, entries: list[tuple[Link, Entry]], name: str) -
 
 def verification(home: NodeHome) -> str:
     """Check the chain and the files that it names by hash, and return the text of `node ledger --verify`."""
-    with home.approving, closing(home.ledger()) as ledger:
+    with home.approving, home.ledger() as ledger:
         for digest, account in ledger.accounts().items():
             home.proposal(digest)
             if account.has_file_list:
                 home.file_list(account.approval)
-        require_histories(home, ledger)
+        require_records(home, ledger)
         for name in ledger.datasets():
             if has_catalogue(home, ledger, name):  # A backup has none.
                 read_catalogue(home, ledger, name)
-        exclusions = ledger.exclusions()
-        if exclusions:
-            read_register(home, exclusions)
         length, head = ledger.head()
     return (
         f"The chain of {length} entries is intact, and so are the files that it names.\n"
@@ -156,15 +142,6 @@ def charge_of(ledger: Standing, account: Account) -> str:
     if not account.is_charged:
         return "nothing, since nothing was released"
     return Allowance(ledger.caps(), account.approval.dataset).charged(account.approval, account.number)
-
-
-def decisions_on(ledger: Ledger, digest: str) -> list[Told]:
-    """Return every approval of a study, every refusal and every end, oldest first."""
-    return decisions(
-        (link, entry)
-        for link, entry in ledger.entries()
-        if isinstance(entry, Approval | Decline | Closing) and entry.digest == digest
-    )
 
 
 def study_state(ledger: Standing, digest: str) -> str:
@@ -192,19 +169,20 @@ def study_label(name: str, digest: str) -> str:
     return f"{name} ({digest[:12]})"
 
 
-def decisions(entries: Iterable[tuple[Link, Entry]]) -> list[Told]:
-    """Return the entries in words, oldest first, except for rounds and conversions."""
+def decisions(entries: Iterable[tuple[Link, Entry]], digest: str | None = None) -> list[Told]:
+    """Return the entries in words, oldest first, except for rounds and conversions. `digest` keeps one study's."""
     told, studies = [], {}
     for link, entry in entries:
         if isinstance(entry, Approval | Decline):
             studies[entry.digest] = study_label(entry.study, entry.digest)
         words = _in_words(entry, studies)
-        if not words:
+        is_its_own = isinstance(entry, Approval | Decline | Closing) and entry.digest == digest
+        if not words or (digest and not is_its_own):
             continue
         who = note = ""
         if isinstance(entry, Decision) and entry.decided:
             who, note = f"{entry.decided.by} ({entry.decided.login})", entry.decided.note or ""
-        told.append(Told(link.time, words, who, note))
+        told.append((link.time, words, who, note))
     return told
 
 

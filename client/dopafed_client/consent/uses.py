@@ -10,9 +10,9 @@ from dopafed_client.boundary.entries import Entry, Exclusion, Release, Restored,
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import pseudonym
 from dopafed_client.boundary.standing import Account
-from dopafed_client.catalogue.patients import read_index, read_participants
-from dopafed_client.catalogue.upgrade import upgrade_home
+from dopafed_client.catalogue.patients import read_index, read_participants, upgrade_home
 from dopafed_client.consent.patient_ids import match_ids, suggestion
+from dopafed_client.consent.statement import study_label
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import locked
 from dopafed_client.home.register import Excluded, Use, read_register
@@ -48,9 +48,8 @@ class Patients:
         if dataset is not None and dataset not in caps.datasets:
             raise UserError(f"Choose one of this node's datasets with --dataset: {', '.join(caps.datasets)}.")
         apart = caps.other_numberings[dataset] if dataset else set()
-        return cls(
-            key, {pseudonym(key, one): one for one in ids}, [name for name in caps.datasets if name not in apart]
-        )
+        datasets = [name for name in caps.datasets if name not in apart]
+        return cls(key, {pseudonym(key, one): one for one in ids}, datasets)
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ def _gaps(ledger: Ledger, entries: Sequence[tuple[Link, Entry]], accounts: Mappi
         yield "The register was lost once, and with it the dates of earlier exclusions."
     with_ids = {(one.dataset, one.number) for _, one in entries if isinstance(one, Version) and one.layout.has_patients}
     for digest, account in accounts.items():
-        approval, study = account.approval, f"Study {account.approval.study} ({digest[:12]})"
+        approval, study = account.approval, f"Study {study_label(account.approval.study, digest)}"
         if account.is_lost:
             yield f"{study} has lost the list of its patients."
         elif approval.privacy.unit != "patient" and (approval.dataset, approval.version) not in with_ids:
@@ -173,6 +172,6 @@ def _study(found: StudyUse) -> str:
     else:
         outcome = "No release has used them."
     return (
-        f"Study {approval.study} ({approval.digest[:12]}) on {approval.dataset}, {found.account.state}. "
+        f"Study {study_label(approval.study, approval.digest)} on {approval.dataset}, {found.account.state}. "
         f"Examples: {' and '.join(parts)}. {outcome}"
     )

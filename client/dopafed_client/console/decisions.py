@@ -4,8 +4,8 @@ Patients' ids come in a form's body, so no proxy's log of addresses has them.
 """
 
 import secrets
-from collections.abc import Callable, Mapping
-from typing import Annotated, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
@@ -100,22 +100,11 @@ def _lines(fields: Fields, name: str) -> list[str]:
     return [line for line in fields.get(name, "").splitlines() if line.strip()]
 
 
-class _Action(NamedTuple):
-    title: str
-    work: Callable[[NodeHome, Job], list[str]]
-
-
-_ACTIONS = {
-    "approve": _Action("Approve a study", _approve),
-    "decline": _Action("Decline a study", _decline),
-    "withdraw": _Action("Withdraw from a study", _withdraw),
-    "exclude": _Action("Exclude patients", _exclude),
-    "lookup": _Action("Look up patients", _look_up),
-}
+_WORK = {"approve": _approve, "decline": _decline, "withdraw": _withdraw, "exclude": _exclude, "lookup": _look_up}
 
 
 def _sent_form(action: str, fields: Fields) -> SentForm:
-    if action not in _ACTIONS:
+    if action not in _WORK:
         raise HTTPException(404, "There is no such form.")
     typed = {name: value for name, value in fields.items() if name not in ("token", "form_number")}
     return SentForm(action, typed, fields.get("form_number") or secrets.token_hex(16))
@@ -143,20 +132,13 @@ def forms(home: NodeHome, jobs: Jobs) -> APIRouter:
     def work(job: Job) -> list[str]:
         deciding = NodeHome(home.folder.parent, Decider.of(job.user, "console", job.form.fields.get("note")))
         refuse_known_id(deciding)
-        return _ACTIONS[job.form.action].work(deciding, job)
+        return _WORK[job.form.action](deciding, job)
 
     def outcome_page(request: Request, job: Job, state: State, status: int = 200) -> Response:
         digest = job.form.fields.get("digest", "")
-        return page(
-            request,
-            "outcome.html",
-            status,
-            job=job,
-            state=state,
-            title=_ACTIONS[job.form.action].title,
-            study=study_labels(home, [digest]).get(digest),
-            choices=form_choices(home, digest) if state.kind == "refused" else None,
-        )
+        study = study_labels(home, [digest]).get(digest)
+        choices = form_choices(home, digest) if state.kind == "refused" else None
+        return page(request, "outcome.html", status, job=job, state=state, study=study, choices=choices)
 
     @router.post("/do/{action}")
     def take(request: Request, action: str, fields: Annotated[Fields, Depends(form_fields)]) -> Response:
@@ -172,7 +154,7 @@ def forms(home: NodeHome, jobs: Jobs) -> APIRouter:
     def activity(request: Request) -> Response:
         own = jobs.of(request.state.session.user)
         labels = study_labels(home, [job.form.fields.get("digest", "") for job in own])
-        rows = [(job, _ACTIONS[job.form.action].title, labels.get(job.form.fields.get("digest", ""))) for job in own]
+        rows = [(job, labels.get(job.form.fields.get("digest", ""))) for job in own]
         return page(request, "activity.html", rows=rows)
 
     @router.get(OUTCOMES + "/{job_id}")

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -14,7 +14,7 @@ from dopafed_client.consent.ledger_page import budgets, ledger_page
 from dopafed_client.consent.outcomes import NOT_RECALLED
 from dopafed_client.consent.page_wording import for_a_page
 from dopafed_client.consent.review import review_of
-from dopafed_client.consent.statement import HEADER, charge_of, decisions, decisions_on, study_label, study_state
+from dopafed_client.consent.statement import HEADER, charge_of, decisions, study_label, study_state
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.status import status_of
 from dopafed_common.errors import UserError
@@ -48,7 +48,7 @@ def study_labels(home: NodeHome, digests: Iterable[str]) -> dict[str, str]:
 def form_choices(home: NodeHome, digest: str = "") -> dict[str, Any]:
     """Return what the forms offer, for one study if a digest is given."""
     has_changed_keys = False
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         datasets = list(ledger.datasets())
         numberings = datasets if any(ledger.caps().other_numberings.values()) else []
         with suppress(UserError):
@@ -63,7 +63,7 @@ def pages(home: NodeHome) -> APIRouter:
     @router.get("/")
     def requests(request: Request) -> Response:
         rows = []
-        with closing(home.ledger()) as ledger:
+        with home.ledger() as ledger:
             for digest in reversed(home.proposal_digests()):
                 name, institution = "A proposal that cannot be read", None
                 with suppress(UserError):
@@ -78,9 +78,9 @@ def pages(home: NodeHome) -> APIRouter:
             raise UserError("No proposed study has that digest.")
         review = review_of(home, digest)
         heading, has_report = review.heading, False
-        with closing(home.ledger()) as ledger:
+        with home.ledger() as ledger:
             account = ledger.accounts().get(digest)
-            told = decisions_on(ledger, digest)
+            told = decisions(ledger.entries(), digest)
             charge = charge_of(ledger, account) if account else "nothing"
             with suppress(UserError):
                 proposal = home.proposal(digest)
@@ -101,7 +101,7 @@ def pages(home: NodeHome) -> APIRouter:
 
     @router.get("/budgets")
     def caps(request: Request) -> Response:
-        with closing(home.ledger()) as ledger:
+        with home.ledger() as ledger:
             return page(request, "budgets.html", budgets=budgets(ledger, ledger.entries()))
 
     @router.get("/patients")
@@ -111,7 +111,7 @@ def pages(home: NodeHome) -> APIRouter:
 
     @router.get("/ledger")
     def decided(request: Request) -> Response:
-        with closing(home.ledger()) as ledger:
+        with home.ledger() as ledger:
             rows = [HEADER, *reversed(decisions(ledger.entries()))]
             return page(request, "decisions.html", rows=rows, head=ledger.head())
 

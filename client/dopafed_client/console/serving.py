@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _MAX_FORM = 2**20
 _LOGIN, _LOGOUT, _PASSWORD = "/login", "/logout", "/password"
 _LOGIN_ENDED = "Your login has ended, and nothing was done. Log in again."
+_OTHER_SITE = "That form came from another site. Behind a proxy, hospital IT must give the console its address."
 _FORMS = "/do/"
 _UNSENT = TypeAdapter(tuple[str, dict[str, str]])
 _OUTCOME = re.compile(f"{OUTCOMES}/[0-9a-f]{{32}}")
@@ -105,11 +106,7 @@ def _app(home: NodeHome, sessions: Sessions, jobs: Jobs, origin: str | None, por
         if request.method != "GET":
             # Another port of this machine counts as the same site, so the cookie's own rule is not enough.
             if headers.get("origin", "null") not in (f"http://{headers.get('host')}", origin):
-                return refusal(
-                    request,
-                    403,
-                    "That form came from another site. Behind a proxy, hospital IT must give the console its address.",
-                )
+                return refusal(request, 403, _OTHER_SITE)
             if int(headers.get("content-length", _MAX_FORM + 1)) > _MAX_FORM or "transfer-encoding" in headers:
                 return refusal(request, 413, "That form is larger than the limit of 1 MB. Send it in parts.")
         elif headers.get("sec-fetch-site") in ("same-site", "cross-site") and path not in ("/", _LOGIN):

@@ -58,16 +58,15 @@ class Users:
 
     def add(self, name: str, password: str) -> str:
         """Add a user, or set their password. Return the name as it is stored."""
-        self._require_strong(name, password)
+        new_hash = self._new_hash(name, password)
         with self._changing:
             name = self.stored_name(name) or " ".join(composed(name).split())
-            self._write(self.hashes() | {name: _hashed(password)})
+            self._write(self.hashes() | {name: new_hash})
         return name
 
     def change_password(self, name: str, old_hash: str, password: str) -> str:
         """Replace the password that has `old_hash`, and return the new hash."""
-        self._require_strong(name, password)
-        new_hash = _hashed(password)
+        new_hash = self._new_hash(name, password)
         with self._changing:
             hashes = self.hashes()
             if hashes.get(name) != old_hash:  # A user who was removed a moment ago must not come back.
@@ -115,10 +114,11 @@ class Users:
             return "The password is too easy to guess. Use four or more unrelated words, or a password manager."
         return None
 
-    def _require_strong(self, name: str, password: str) -> None:
+    def _new_hash(self, name: str, password: str) -> str:
         weakness = self.weakness(name, password)
         if weakness:
             raise UserError(weakness)
+        return _hashed(password)
 
     def _write(self, hashes: dict[str, str]) -> None:
         write_whole(self._path, Passwords.checked({"hashes": hashes}, "The name").encoded(), private=True)
@@ -219,8 +219,6 @@ class Sessions:
     def _fail(self, action: str, name: str) -> None:
         """Log a wrong password, and pause while the caller holds the lock."""
         user = self._users.stored_name(name)
-        if user is None:  # What was typed as the name may be a password.
-            log.warning("%s failed for an unknown name.", action)
-        else:
-            log.warning("%s failed for %r.", action, user)
+        # What was typed as an unknown name may be a password.
+        log.warning("%s failed for %s.", action, repr(user) if user else "an unknown name")
         time.sleep(_PAUSE_AFTER_FAILURE)

@@ -16,7 +16,7 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -52,6 +52,7 @@ STATUS = "status.json"
 PROBLEMS = "problems"
 FAILED_EXCLUSION = ".failed-exclusion"
 CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED = "catalogues", "file-lists", "patients", "skipped"
+REGISTERS, _PROPOSALS = "exclusions", "proposals"
 _FIX_MEMBERSHIP = (
     f"{RESTORE} If there is none, move it away and run `dopafed node join` with a new invitation, or `dopafed node "
     "init` for a SuperNode. That keeps the fingerprint and the ledger."
@@ -172,7 +173,7 @@ class NodeFolder:
         return Credentials(member.address, member.authority or "", member.certificate or "", content, origin)
 
     def ledger(self) -> Ledger:
-        """Open the ledger. The caller closes it."""
+        """Open the ledger, which a `with` block closes."""
         return Ledger(self.folder / LEDGER, self.decider, self.mark_file)
 
     def patient_key(self) -> bytes:
@@ -181,7 +182,7 @@ class NodeFolder:
             return read_patient_key(self.folder / PATIENT_KEY, self._has_used_patient_key)
 
     def _has_used_patient_key(self) -> bool:
-        with closing(self.ledger()) as ledger:
+        with self.ledger() as ledger:
             return bool(ledger.accounts())
 
     def failed_exclusions(self) -> list[Path]:
@@ -204,52 +205,46 @@ class NodeFolder:
 
     def _drop_old_proposals(self, newest: str, server: str | None) -> None:
         """Keep a server from filling the disk. Approved studies stay, and so do other servers' proposals."""
-        with suppress(Timeout), self.approving.acquire(timeout=0), closing(self.ledger()) as ledger:
+        with suppress(Timeout), self.approving.acquire(timeout=0), self.ledger() as ledger:
             # The newest is named because files that were written under a wrong clock can look newer still.
             kept = {newest, *ledger.accounts()}
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
             waiting = [digest for digest in waiting if self.proposer(digest) in (None, server)]
             for digest in waiting[: 1 - _MAX_WAITING]:
                 self._proposal_path(digest).unlink()
-                self._read_mark(digest).unlink(missing_ok=True)
-                self._proposer_path(digest).unlink(missing_ok=True)
+                self._proposal_path(digest, ".read").unlink(missing_ok=True)
+                self._proposal_path(digest, ".server").unlink(missing_ok=True)
 
     def keep_proposer(self, digest: str, server: str) -> None:
         """Note which server offered a study first. `server` is the name of that server's folder."""
         if self.proposer(digest) is None:
             with suppress(OSError):  # The next offer tries again.
-                write_whole(self._proposer_path(digest), server.encode())
+                write_whole(self._proposal_path(digest, ".server"), server.encode())
 
     def proposer(self, digest: str) -> str | None:
         """Return the folder's name of the server that offered a study, or None if it is unknown or was left."""
         with suppress(OSError):
-            server = self._proposer_path(digest).read_text(errors="replace")
+            server = self._proposal_path(digest, ".server").read_text(errors="replace")
             if any(folder.name == server for folder in self.server_folders()):
                 return server
         return None
 
-    def _proposer_path(self, digest: str) -> Path:
-        return self._proposal_path(digest).with_suffix(".server")
-
     def mark_read(self, digest: str) -> None:
         """Note that somebody has been shown a study's review."""
         with suppress(OSError):  # A home that cannot be written can still be reviewed.
-            self._read_mark(digest).touch()
+            self._proposal_path(digest, ".read").touch()
 
     def is_read(self, digest: str) -> bool:
         """Return whether somebody has been shown a study's review."""
-        return self._read_mark(digest).exists()
+        return self._proposal_path(digest, ".read").exists()
 
-    def _read_mark(self, digest: str) -> Path:
-        return self._proposal_path(digest).with_suffix(".read")
-
-    def _proposal_path(self, digest: str) -> Path:
-        return self.folder / "proposals" / f"{digest}.json"
+    def _proposal_path(self, digest: str, suffix: str = ".json") -> Path:
+        return self.folder / _PROPOSALS / f"{digest}{suffix}"
 
     def proposal_digests(self) -> list[str]:
         """Return the digests of the stored proposals, oldest first, whether or not they can be read."""
         times = {}
-        for path in self.folder.glob("proposals/*.json"):
+        for path in self.folder.glob(f"{_PROPOSALS}/*.json"):
             with suppress(FileNotFoundError):  # A running node may drop it meanwhile.
                 if _DIGEST.fullmatch(path.stem) and path.is_file():
                     times[path.stem] = path.stat().st_mtime_ns
@@ -273,15 +268,19 @@ class NodeFolder:
         if not _DIGEST.fullmatch(digest) or not path.is_file():
             raise UserError("No proposed study has that digest. Copy all 64 characters from `dopafed node review`.")
         fix = f"A running node replaces it when the server offers that study again. Otherwise: {RESTORE}"
-        return Study.read(unaltered(path, digest, fix), str(path))
+        return Study.read(self.stored(_PROPOSALS, digest, fix), str(path))
 
     def stored_path(self, folder: str, sha256: str) -> Path:
         """Return the path of the file that is named by a hash, in one of the home's folders."""
         return self.folder / folder / f"{sha256}.json"
 
     def stored(self, folder: str, sha256: str, fix: str = RESTORE) -> bytes:
-        """Return the content of a file that the ledger names by its hash."""
-        return unaltered(self.stored_path(folder, sha256), sha256, fix)
+        """Return the content of a file that is named by its hash. If it is damaged, the error advises `fix`."""
+        path = self.stored_path(folder, sha256)
+        content = read_stored(path, fix)
+        if hashlib.sha256(content).hexdigest() != sha256:
+            raise UserError(f"{path} has been altered: it no longer has the hash that it is named after. {fix}")
+        return content
 
     def keep(self, folder: str, content: bytes) -> str:
         """Store a file that the ledger is about to name, and return its hash."""
@@ -310,14 +309,6 @@ class NodeHome(NodeFolder):
         """Open a home. The decisions that are made through this object carry the name of `decider`."""
         super().__init__(home, decider)
         self.identity = read_identity_key(self.folder / IDENTITY_KEY)
-
-
-def unaltered(path: Path, sha256: str, fix: str) -> bytes:
-    """Return a file's content. Raise UserError, with the advice `fix`, unless it has this hash."""
-    content = read_stored(path, fix)
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise UserError(f"{path} has been altered: it no longer has the hash that it is named after. {fix}")
-    return content
 
 
 @contextmanager

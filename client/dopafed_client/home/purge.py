@@ -2,15 +2,14 @@
 
 import shutil
 from collections.abc import Iterator, Set
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import Timeout
 
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pseudonyms import image_pseudonym
-from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, SKIPPED, NodeFolder
-from dopafed_client.home.register import FOLDER as REGISTERS
+from dopafed_client.home.folder import CATALOGUES, FILE_LISTS, PATIENTS, REGISTERS, SKIPPED, NodeFolder
 from dopafed_client.home.register import read_register
 from dopafed_common.errors import UserError
 from dopafed_common.formats.ledger import CENSUS_FOLDER, census_name
@@ -23,7 +22,7 @@ _SECONDS_TO_DELETE_A_BYTE, _SECONDS_TO_REWRITE_A_BYTE = 1e-9, 4e-8
 @contextmanager
 def locked(home: NodeFolder) -> Iterator[Ledger]:
     """Open the ledger under the lock `approving`, and purge on any way out, since a study may have closed meanwhile."""
-    with home.approving, closing(home.ledger()) as ledger:
+    with home.approving, home.ledger() as ledger:
         try:
             yield ledger
         finally:

@@ -7,11 +7,10 @@ from pydantic import Field
 from dopafed_client.boundary.caps import Caps
 from dopafed_client.boundary.entries import Exclusion
 from dopafed_client.boundary.pseudonyms import keyed_hash
-from dopafed_client.home.folder import PATIENT_KEY, NodeFolder
+from dopafed_client.home.folder import PATIENT_KEY, REGISTERS, NodeFolder
 from dopafed_common.schema import Document, Hex32, Name
 from dopafed_common.storage import StoredFileError
 
-FOLDER = "exclusions"
 _FIX = (
     "This node works on no study until it knows who is excluded. Restore that file from a backup, or give all "
     "excluded patients again, from your own records, to `dopafed node exclude --anew`."
@@ -71,7 +70,7 @@ def read_register(home: NodeFolder, exclusions: list[Exclusion]) -> Register:
     if not exclusions:
         return empty
     sha256 = exclusions[-1].register_hash
-    register = Register.checked(home.stored(FOLDER, sha256, _FIX), str(home.stored_path(FOLDER, sha256)))
+    register = Register.checked(home.stored(REGISTERS, sha256, _FIX), str(home.stored_path(REGISTERS, sha256)))
     if register.key_check != empty.key_check:  # Under another key, no excluded patient would be recognised.
         raise StoredFileError(f"{home.folder / PATIENT_KEY} is not the key under which patients were excluded. {_FIX}")
     return register
@@ -79,4 +78,4 @@ def read_register(home: NodeFolder, exclusions: list[Exclusion]) -> Register:
 
 def keep_register(home: NodeFolder, register: Register) -> str:
     """Store a register, and return its hash."""
-    return home.keep(FOLDER, register.encoded())
+    return home.keep(REGISTERS, register.encoded())

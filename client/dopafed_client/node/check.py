@@ -5,20 +5,18 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import grpc
 
 from dopafed_client.boundary.entries import Dataset
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.catalogue.patients import require_histories
+from dopafed_client.catalogue.patients import require_records
 from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_client.home.credentials import REJOIN, Credentials, is_no_answer, is_refusal, proxy_for, reason, route_to
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
-from dopafed_client.home.register import read_register
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
@@ -47,7 +45,7 @@ class _NoAnswer(UserError):
 
 def is_between_studies(home: NodeHome) -> bool:
     """Return whether the ledger can be read and has no open study."""
-    with suppress(UserError), closing(home.ledger()) as ledger:
+    with suppress(UserError), home.ledger() as ledger:
         return all(account.closed for account in ledger.accounts().values())
     return False
 
@@ -94,13 +92,8 @@ class _ConnectionChecks:
         self._between_studies = between_studies
         self._ahead = 0.0
 
-    @cached_property
-    def _proxy(self) -> str | None:
-        return proxy_for(self._credentials.address)
-
     def _first_hop(self) -> tuple[str, int]:
-        target, _ = route_to(self._credentials.address)
-        return split_address(target)
+        return split_address(route_to(self._credentials.address)[0])
 
     def dns(self) -> str:
         host, port = self._first_hop()
@@ -109,11 +102,13 @@ class _ConnectionChecks:
         try:
             return f"{host} is {socket.getaddrinfo(host, port)[0][4][0]}."
         except OSError as error:
-            fix = "Check https_proxy." if self._proxy else "Ask IT to resolve it, or set https_proxy if you have one."
+            fix = "Ask IT to resolve it, or set https_proxy if you have one."
+            if proxy_for(self._credentials.address):
+                fix = "Check https_proxy."
             raise UserError(f"The name {host} is not known here ({error.strerror}). {fix}") from None
 
     def proxy(self) -> str:
-        if self._proxy is None:
+        if proxy_for(self._credentials.address) is None:
             return "None is used for this address."
         host, port = self._first_hop()
         try:
@@ -136,7 +131,7 @@ class _ConnectionChecks:
                 raise UserError(f"The server answers, but cannot take this node now: {reason(error)}") from None
             if out_of_date:
                 raise UserError(f"No connection. {out_of_date} ({reason(error)})") from None
-            way = "the proxy allows CONNECT to" if self._proxy else "the firewall allows outbound TCP to"
+            way = "the proxy allows CONNECT to" if proxy_for(address) else "the firewall allows outbound TCP to"
             if self._between_studies and is_no_answer(error):
                 raise _NoAnswer(
                     f"No server answers, which is usual between studies. If it should, check that {way} {address}."
@@ -168,7 +163,7 @@ def _disk(home: NodeHome) -> str:
 
 
 def _ledger(home: NodeHome) -> str:
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         length, _ = ledger.head()
         try:
             ledger.require_writable()
@@ -179,22 +174,18 @@ def _ledger(home: NodeHome) -> str:
         for account in ledger.accounts().values():
             if not account.closed:
                 home.file_list(account.approval)
-        exclusions = ledger.exclusions()
-        if exclusions:
-            read_register(home, exclusions)
-        require_histories(home, ledger)
+        require_records(home, ledger)
     return f"Its {length:,} entries are intact, and it can be written."
 
 
 def _keys(home: NodeHome) -> str:
-    """Check the patient key. The identity key was checked when the home was opened."""
-    home.patient_key()
+    home.patient_key()  # The identity key was checked when the home was opened.
     return f"The identity key and {PATIENT_KEY} are intact."
 
 
 def _backbones(home: NodeHome) -> str:
     """Fetch and check the backbones of approved studies. A mere proposal must not make the node download one."""
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         accounts = ledger.accounts()
     words, kept = set(), kept_backbones(home.backbones)
     for study in home.proposals():
@@ -210,7 +201,7 @@ def _backbones(home: NodeHome) -> str:
 
 
 def _data(home: NodeHome) -> str:
-    with closing(home.ledger()) as ledger:
+    with home.ledger() as ledger:
         if not ledger.datasets():
             raise UserError("There is no dataset. Add one with: dopafed node add NAME DATA --epsilon-cap E")
         return " ".join(_compared_with_catalogue(home, ledger, dataset) for dataset in ledger.datasets().values())

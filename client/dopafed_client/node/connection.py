@@ -118,7 +118,7 @@ def session(home: NodeHome, app: ClientApp, line: Line | None = None) -> Session
             greeting = call.initial_metadata() or ()
             connected = PROTOCOL in greeting
             if connected:
-                ledger = stack.enter_context(closing(home.ledger()))
+                ledger = stack.enter_context(home.ledger())
                 heed_mark(home, ledger, str(dict(greeting).get(MARK, "")))
                 log.info("Connected to %s as %s.", member.address, member.hospital)
                 notes = stack.enter_context(closing(Notes(home, ledger, channel)))

@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
+from dopafed_client.boundary.entries import Failure, Release
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
-from dopafed_client.node.own_releases import own_releases
 from dopafed_client.node.troubles import from_server
 from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
@@ -18,7 +18,7 @@ from dopafed_common.models.description import description_in
 from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
 from dopafed_common.reports.overlays import SHOWN, attention_figures
 from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.result import result_of
+from dopafed_common.reports.result import OwnReleases, Stretch, result_of
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Finish, Refused
 
@@ -31,23 +31,15 @@ def keep_run(
     """Write a finished study's run folder at this hospital. `weights` are the model's file and then the student's."""
     study = home.proposal(request.digest)
     folder = home.run_folder(study)
-    if _is_whole(folder):
+    with suppress(UserError):  # Only a run folder that is incomplete or damaged is written again.
+        read_classifiers(folder)
         return
     with from_server():
         products = _products(study, weights, request.student_size, machine)
-    releases = own_releases(ledger, study.digest, hospital)
+    releases = _own_releases(ledger, study.digest, hospital)
     images = _attention_images(home, study, products, machine)
     write_run(folder, study, products, result_of(study, request.outcome), images, releases)
     log.info("The study %s is finished. Its model is in %s", study.terms.name, folder)
-
-
-def _is_whole(folder: Path) -> bool:
-    """Say whether a run folder is complete and undamaged. Only one that is not is written again."""
-    try:
-        read_classifiers(folder)
-    except UserError:
-        return False
-    return True
 
 
 def _products(study: Study, weights: bytes, student_size: int | None, machine: Machine) -> dict[str, bytes]:
@@ -79,9 +71,9 @@ def _attention_images(
 ) -> AttentionPictures | None:
     """Return the student's attention for the report, on public images and never on a patient's."""
     distillation, machine = study.terms.distillation, replace(machine, cache=machine.public_cache)
+    if not distillation or STUDENT not in products:
+        return None
     try:
-        if not distillation or STUDENT not in products:
-            return None
         public = PoolFolder.of(home, study).verified()
         if not public:
             return None
@@ -90,3 +82,19 @@ def _attention_images(
     except (UserError, Refused, ValueError) as error:  # The model is worth keeping without them.
         log.warning("The report has no images of the student's attention. %s", error)
         return None
+
+
+def _own_releases(ledger: Ledger, digest: str, hospital: str) -> OwnReleases | None:
+    """Return the hospital's own row in its report, for which it does not take the server's word.
+
+    After a restore there is none, since the ledger may then lack some rounds.
+    """
+    if ledger.accounts()[digest].closed == "restored":
+        return None
+    released: list[Stretch] = []
+    failed: list[Stretch] = []
+    for _, entry in ledger.entries():
+        if isinstance(entry, Release | Failure) and entry.digest == digest:
+            rounds = released if isinstance(entry, Release) else failed
+            rounds.append(Stretch(stage=entry.stage, first=entry.round, last=entry.round))
+    return OwnReleases(hospital=hospital, released=Stretch.joined(released), failed=Stretch.joined(failed))

@@ -36,40 +36,23 @@ EXCLUSION_FAILED = (
 )
 
 
-class Mode:
+class Mode(NamedTuple):
     """How a hospital's node works. Only a simulation has another way."""
 
-    prices_offers = True
-
-    def start_work(
-        self, home: NodeHome, machine: Machine, progress: Progress, is_server_gone: Callable[[], bool]
-    ) -> Work:
-        """Return the node's worker."""
-        return WorkerProcess(home, machine.device, progress, is_server_gone)
-
-    def busy_window(self) -> AbstractContextManager[None]:
-        """Return the window for a request that arrives while a study is being prepared."""
-        return padded_to(_BUSY_REPLY)
+    start_work: Callable[[NodeHome, Machine, Progress, Callable[[], bool]], Work]
+    """It makes the node's worker. Its last argument tells whether every server has gone."""
+    busy_window: Callable[[], AbstractContextManager[None]]
+    """The window for a request that arrives while a study is being prepared."""
+    prices_offers: bool
 
 
-class SimulatedMode(Mode):
-    """A simulated hospital shares the loaded libraries, approves at once, and does not hide its timing.
-
-    The simulation's server has all the data already.
-    """
-
-    prices_offers = False
-
-    def start_work(
-        self, home: NodeHome, machine: Machine, progress: Progress, is_server_gone: Callable[[], bool]
-    ) -> Work:
-        return Worker(home, machine, progress, lambda _: Unpaced())
-
-    def busy_window(self) -> AbstractContextManager[None]:
-        return nullcontext()
+def _shared_worker(home: NodeHome, machine: Machine, progress: Progress, _: Callable[[], bool]) -> Work:
+    return Worker(home, machine, progress, lambda _: Unpaced())
 
 
-DEPLOYED, SIMULATED = Mode(), SimulatedMode()
+DEPLOYED = Mode(WorkerProcess, lambda: padded_to(_BUSY_REPLY), prices_offers=True)
+SIMULATED = Mode(_shared_worker, nullcontext, prices_offers=False)
+"""It shares the loaded libraries, approves at once and does not hide its timing. Its server has all the data anyway."""
 
 
 class _Pricing(NamedTuple):
@@ -125,7 +108,9 @@ class Participant:
             raise Refused(Refusal.DECLINED)
         if study.digest not in self._ledger.accounts():
             if is_new:
-                self._announce(study)
+                log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
+                if self._on_request:
+                    self._on_request(study)
             raise Refused(self._why_undecided(study.digest))
         self._ledger.open_account(study.digest)
         self._require_room()
@@ -203,11 +188,6 @@ class Participant:
         """Refuse a study that another server offered first. Only that one may spend its rounds, or close it."""
         if self._home.proposer(digest) not in (None, self.server):
             raise Refused(Refusal.NOT_LISTED)
-
-    def _announce(self, study: Study) -> None:
-        log.info("The study %s is proposed. Read it with `dopafed node review`.", study.terms.name)
-        if self._on_request:
-            self._on_request(study)
 
     def _why_undecided(self, digest: str) -> Refusal:
         """Return the refusal for a study that the operator has neither approved nor declined."""

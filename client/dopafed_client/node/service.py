@@ -138,7 +138,7 @@ class _Turns:
 
 def _clear_up(home: NodeHome, work: Work) -> None:
     """Finish the work of a process that was killed while it wrote, or before it had purged."""
-    with home.approving, closing(home.ledger()) as ledger:
+    with home.approving, home.ledger() as ledger:
         sweep(home.folder)
         is_needed = bool(ledger.exclusions()) or any(leftovers(home, ledger))
     try:
@@ -149,10 +149,7 @@ def _clear_up(home: NodeHome, work: Work) -> None:
 
 
 class Notifier:
-    """The hospital's own command, run for each proposed study.
-
-    No shell is involved, so a study's words stay text.
-    """
+    """The hospital's own command, run for each proposed study. No shell is involved, so a study's words stay text."""
 
     def __init__(self, command: str) -> None:
         try:

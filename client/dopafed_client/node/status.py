@@ -3,7 +3,7 @@
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,13 +35,10 @@ class Connection(Document):
     is_fault: bool = False
 
 
-class _Versioned(Document):
-    format: Literal[1] = 1
-
-
-class Report(Connection, _Versioned):
+class Report(Connection):
     """What a running node writes of itself. Its own `trouble` is that of the connection to the first server."""
 
+    format: Literal[1] = 1
     further: Annotated[dict[str, Connection], Field(exclude_if=unset)] = Field(default={})
     """The other connections, by the name of each server's folder."""
     faults: dict[str, str] = Field(default={})
@@ -102,7 +99,7 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     if servers and not is_running:
         problems.append("The node is not running. Start it with `dopafed node run`.")
     try:
-        with closing(home.ledger()) as ledger:
+        with home.ledger() as ledger:
             status |= _from_the_ledger(home, ledger)
             problems += _of_the_work(home, ledger, report)
             if is_running:
@@ -119,9 +116,7 @@ def status_of(home: NodeHome) -> dict[str, Any]:
 def _of_the_disk(home: NodeHome) -> Iterator[str]:
     if shutil.disk_usage(home.folder).free < MIN_ROOM:
         yield f"The disk of {home.folder} is full."
-    problem = network_disk(home.folder)
-    if problem:
-        yield problem
+    yield from filter(None, [network_disk(home.folder)])
     if home.failed_exclusions():
         yield EXCLUSION_FAILED
 

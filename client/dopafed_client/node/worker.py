@@ -13,17 +13,16 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from dopafed_client.boundary.faults import Problem, counting
+from dopafed_client.boundary.faults import DataAbsent, Hashed, Problem, counting
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.boundary.pacing import Capacity, Pacer
-from dopafed_client.boundary.presence import DataAbsent, Hashed
 from dopafed_client.catalogue.skipped import keep_problems, kept_problems
 from dopafed_client.catalogue.stored import hashed_files, read_catalogue
 from dopafed_client.consent.charges import is_over_the_caps
@@ -267,7 +266,7 @@ class Worker:
         """Read the approved files, and return each stage's source. This runs on a thread, with a ledger of its own."""
         from dopafed_client.boundary.preparation import prepare
 
-        with closing(self._home.ledger()) as ledger:
+        with self._home.ledger() as ledger:
             account = ledger.open_account(study.digest)
 
             def progress(job: str, done: int, total: int) -> None:

@@ -19,8 +19,9 @@ from typing import IO, Any
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.node.worker import Job, Worker, flush_subnormals, in_words
 from dopafed_common import tune_garbage_collector
-from dopafed_common.display import Progress
+from dopafed_common.display import Progress, logging_to
 from dopafed_common.errors import DopafedError, RunError
+from dopafed_common.inputs.machine import Machine
 from dopafed_common.wire.messages import Refusal, Refused
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,11 @@ _Message = tuple[list[Any], bytes]
 class WorkerProcess:
     """The node's handle on its worker's process, which it starts for a job and ends when no study is open."""
 
-    def __init__(self, home: NodeFolder, device: str, progress: Progress, is_server_gone: Callable[[], bool]) -> None:
+    def __init__(self, home: NodeFolder, machine: Machine, progress: Progress, is_gone: Callable[[], bool]) -> None:
         # With -P, no file in the current folder is imported.
-        self._command = [sys.executable, "-P", "-m", __name__, str(home.folder.parent), device]
+        self._command = [sys.executable, "-P", "-m", __name__, str(home.folder.parent), machine.device]
         self._progress = progress
-        self._is_server_gone = is_server_gone
+        self._is_server_gone = is_gone
         self._turn = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
@@ -158,12 +159,7 @@ class _Parent(logging.Handler):
             os._exit(0)
 
 
-def _serve(folder: Path, device: str) -> None:
-    parent, home = _Parent(), NodeFolder(folder)
-    for logger in map(logging.getLogger, ("dopafed_client", "dopafed_common")):
-        logger.addHandler(parent)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+def _serve(parent: _Parent, home: NodeFolder, device: str) -> None:
     worker = Worker(home, home.machine(device), lambda *step: parent.send("progress", *step))
     while True:
         (job, header), payload = parent.requests.get()
@@ -179,4 +175,6 @@ def _serve(folder: Path, device: str) -> None:
 
 if __name__ == "__main__":
     tune_garbage_collector()
-    _serve(Path(sys.argv[1]), sys.argv[2])
+    node = _Parent()
+    with logging_to(node):
+        _serve(node, NodeFolder(Path(sys.argv[1])), sys.argv[2])
