@@ -132,13 +132,13 @@ def test_lora_adds_the_product_of_its_factors_to_the_weight(layer):
     assert torch.allclose(addition.added(layer, (pixels,), layer(pixels)), merged(pixels), atol=1e-5)
 
 
-def test_micro_batches_bound_what_the_network_sees_and_change_no_gradient(monkeypatch):
-    cohort, network, seen = random_cohort(SQUEEZENET, [7, 1]), stirred(SQUEEZENET), []
-    at_once, forward = rows_of(cohort, network, SQUEEZENET, views=2), SqueezeNet.forward
+def test_a_batch_has_a_few_views_of_one_example_and_its_size_changes_no_gradient(monkeypatch):
+    cohort, network, seen = random_cohort(SQUEEZENET, [2, 1]), stirred(SQUEEZENET), []
+    at_once, forward = rows_of(cohort, network, SQUEEZENET, views=6), SqueezeNet.forward
     monkeypatch.setattr("dopafed_client.contributions.gradients._PIXELS_AT_ONCE", {"cpu": 4 * 32**2})
     monkeypatch.setattr(SqueezeNet, "forward", lambda self, pixels: seen.append(len(pixels)) or forward(self, pixels))
-    assert_close(rows_of(cohort, network, SQUEEZENET, views=2), at_once)
-    assert seen == [4, 4, 4, 2, 2]
+    assert_close(rows_of(cohort, network, SQUEEZENET, views=6), at_once)
+    assert seen == [4, 2] * 3
 
 
 def test_views_are_averaged_and_then_clipped_once(tmp_path, monkeypatch):

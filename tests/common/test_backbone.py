@@ -240,8 +240,8 @@ def test_a_hospital_trains_on_quick_features_and_scores_exact_ones(tiny_backbone
         files = node.file_list(ledger.accounts()[study.digest].approval)
     prepared = prepare_unpaced(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
     for cohort, quick in (
-        (prepared["training"]._walk._cohorts[0], True),
-        (prepared["evaluation"]._walk._cohorts[0], False),
+        (prepared["training"]._source._cohorts[0], True),
+        (prepared["evaluation"]._source._cohorts[0], False),
     ):
         assert np.array_equal(
             cohort.inputs, InputReader(study.terms.model.input, Machine(), quick=quick).read(cohort.paths)

@@ -1,10 +1,10 @@
 """Training: the mean gradient of the task's loss over a patient's examples, by ordinary backpropagation.
 
-A few of the patient's examples go through the network at once, so memory does not depend on how many they have.
+A batch holds one example, or some of its augmented views. It therefore has the same shape for a patient with many
+examples as in the trial on blanks, from which a node knows the memory and the time that a round needs.
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -43,14 +43,11 @@ class Gradients:
     def _gradient(self, query_hash: bytes, patient: Patient) -> NDArray[np.float64]:
         """Return the gradient in one reused row, all of which is overwritten. Fresh memory would cost more time."""
         network, objective, augmentation = self._network, self._terms.model.task.objective, self._terms.augmentation
-        shown = self._shown(query_hash, patient)
         count = patient.size * (augmentation.views if augmentation else 1)
         network.zero_grad(set_to_none=True)
-        for _ in range(0, count, self._micro_batch):
-            batch = list(itertools.islice(shown, self._micro_batch))
-            inputs = torch.stack([image for image, _ in batch]).to(self._device)
+        for inputs, target in self._batches(query_hash, patient):
             logits = network(inputs).double()
-            targets = np.stack([objective.output_targets(target.numpy(), logits.shape[-1]) for _, target in batch])
+            targets = np.stack([objective.output_targets(target.numpy(), logits.shape[-1])] * len(inputs))
             losses = objective.loss(logits, logits.new_tensor(targets), inputs, getattr(network, CLASS_WEIGHTS))
             (losses.sum() / count).backward()
         row, weights = torch.from_numpy(self._row), list(network.parameters())
@@ -58,12 +55,14 @@ class Gradients:
             part.view(weight.shape).copy_(0 if weight.grad is None else weight.grad)
         return self._row
 
-    def _shown(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each input with its target. Any random views follow from the query and the patient's own identity."""
+    def _batches(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each batch with its target. Any random views follow from the query and the patient's own identity."""
+        augmentation = self._terms.augmentation
         random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
         for (image,), target, _ in patient.examples:
-            for view in views(image, self._terms.augmentation, random) if self._terms.augmentation else [image]:
-                yield view, target
+            shown = list(views(image, augmentation, random)) if augmentation else [image]
+            for start in range(0, len(shown), self._micro_batch):
+                yield torch.stack(shown[start : start + self._micro_batch]).to(self._device), target
 
 
 def views(image: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Iterator[Tensor]:
