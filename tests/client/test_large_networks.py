@@ -96,11 +96,11 @@ def test_a_patients_gradient_does_not_depend_on_the_batch(backbones, architectur
 
 @pytest.mark.parametrize("architecture", ["ResNet", "EfficientNet"])
 def test_batch_normalisation_is_a_fixed_affine_layer(backbones, architecture):
-    """With the statistics of a batch, a patient's images would give another gradient together than apart."""
+    """With the statistics of a batch, images would give other logits together than apart."""
     model = tuned(backbones(architecture), "whole")
     cohort, network = random_cohort(model, [4]), stirred(model).train()
-    apart = replace(cohort, groups=[[0], [1], [2], [3]], identities=list("abcd"))
-    assert_close(rows_of(cohort, network, model)[0], rows_of(apart, network, model).mean(axis=0), 1e-3)
+    apart = torch.cat([network(image[None]) for image in cohort.inputs])
+    assert_close(network(cohort.inputs).detach().numpy(), apart.detach().numpy(), 1e-3)
     layers = [layer for layer in network.embedding.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     assert layers
     assert not any(layer.training or layer.weight.requires_grad for layer in layers)
