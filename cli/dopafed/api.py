@@ -5,23 +5,19 @@ show what the command would print. Paths may be strings. The keyword `reading` t
 `label_column`, and `device` is "cpu", "cuda" or "auto". `UserError` and `RunError` are raised where the command would
 exit with status 2 and 1, and both derive from `DopafedError`.
 
-Each function imports the slow libraries itself, after its heartbeat has begun and after the checks that need none. The
-functions at the end serve only commands, and are not public.
+Each function imports the slow libraries itself, after its heartbeat has begun.
 """
 
 import json
-import logging
 import os
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from dopafed import researcher
 from dopafed_common.display import Progress, Shown, showing, silent
-from dopafed_common.errors import UserError
-from dopafed_common.places import cache_folder, home_folder
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,9 +25,6 @@ if TYPE_CHECKING:
 
     from dopafed_common.data.read_options import ReadOptions
     from dopafed_common.models.classifier import Classifier
-    from dopafed_server.enrolment.home import ServerHome
-
-log = logging.getLogger(__name__)
 
 AnyPath = str | os.PathLike[str]
 
@@ -83,38 +76,7 @@ def plan_study(
     Returns:
         What `study plan --json` prints.
     """
-    from dopafed_common.study.file import read_plan
-
-    if patients is not None and (type(patients) is not int or patients < 1):
-        raise UserError(f"patients should be a whole number of at least 1 (found {patients!r}).")
-    if survey and patients:
-        raise UserError("Give the number of patients or a survey, and not both.")
-    plan = read_plan(Path(study))
-
-    from dopafed_common.inputs.machine import Machine
-    from dopafed_server.enrolment.home import FOLDER
-    from dopafed_server.planning.forecast import forecast, in_words, planned_terms
-
-    terms = planned_terms(plan, Machine(cache_folder() / "server"))
-    if survey:
-        patients = _surveyed_patients(Path(survey), terms.privacy.unit)
-    has_server = home or (home_folder(None) / FOLDER).exists()
-    found = forecast(terms, patients, _server(home) if has_server else None)
-    return Shown(json.loads(found.encoded()), words=in_words(terms, found))
-
-
-def _surveyed_patients(run: Path, unit: str) -> int:
-    """Return a survey's count. A survey before training left out the held-out patients, so add their share."""
-    from dopafed_common.reports.folder import read_result, read_study
-
-    result = read_result(run)
-    if result.survey is None:
-        raise UserError(f"{run} has no survey. Run one with `simulate --survey`, or with [survey] in a study file.")
-    if result.privacy.unit != unit:
-        raise UserError(f"That survey counted {result.privacy.unit}s, and this study is by {unit}. Use --patients.")
-    evaluation = read_study(run, result.digest).terms.evaluation
-    held_out = evaluation.held_out if evaluation else 0
-    return max(round(result.survey.patients.value / (1 - held_out)), 1)
+    return researcher.plan_study(Path(study), patients, _path(survey), _path(home))
 
 
 def compare(
@@ -155,31 +117,15 @@ def compare(
     Returns:
         The content of comparison.json, or with `backbones` that of backbones.json.
     """
-    budgets, folder = sorted(set(map(float, epsilons))), Path(out)
     with _display("Comparing", progress) as show:
-        from dopafed.simulation.comparison.request import FILES, RANKING_FILES, plans_by_backbone, require_comparable
+        from dopafed.simulation.comparison.request import run_comparison
         from dopafed.simulation.shares import share_out
 
         changes = {**(settings or {}), "evaluation.share": 0.0}
         shared = share_out(Path(data), _path(study), hospitals, partition, changes, reading=_read_options(reading))
-        files = RANKING_FILES if backbones else FILES
-        require_comparable(shared.plan, budgets, runs, folder, files)
-        plans = plans_by_backbone(shared.plan, backbones) if backbones else {}
-
-        from dopafed.simulation.comparison import outputs
-        from dopafed.simulation.comparison.data import ComparisonData
-        from dopafed.simulation.comparison.runs import rank_backbones, run_methods
-
-        if plans:
-            ranked = rank_backbones(shared, plans, budgets, runs, cache_folder(), device, show)
-            outputs.write_ranking(ranked, folder)
-            words = outputs.ranking_table(ranked)
-        else:
-            compared = ComparisonData.of(shared, cache_folder(), device, show)
-            rows = run_methods(compared, budgets, runs, tuning, local_steps, show)
-            outputs.write_comparison(rows, compared, partition, folder)
-            words = outputs.table(rows, compared)
-    return Shown(json.loads((folder / files[1]).read_bytes()), words=words)
+        return run_comparison(
+            shared, Path(out), epsilons, runs, tuning, local_steps, backbones, partition, device, show
+        )
 
 
 # Simulating a study
@@ -318,8 +264,7 @@ def simulate(
             refuse_warnings=reason is None,
             surveyed=survey,
         )
-        run_simulation(shared, Path(out), device, reason, adapt, show, started)
-        return _finished(Path(out))
+        return run_simulation(shared, Path(out), device, reason, adapt, show, started)
 
 
 def survey(data: AnyPath, out: AnyPath, columns: Sequence[str] = (), **settings: Any) -> Shown:
@@ -379,7 +324,7 @@ def run_study(
         The content of result.json.
     """
     with nullcontext(progress) if progress else showing("Running the study") as show:
-        return serve_study(Path(study), _path(out), home, device, show)
+        return researcher.run_study(Path(study), _path(out), _path(home), device, show)
 
 
 def server_status(home: AnyPath | None = None) -> Shown:
@@ -393,7 +338,7 @@ def server_status(home: AnyPath | None = None) -> Shown:
     """
     from dopafed_server.status import status_of, status_words
 
-    server = _server(home)
+    server = researcher.server_in(_path(home))
     return Shown(status_of(server), words=status_words(server))
 
 
@@ -432,21 +377,12 @@ def evaluate(
     Returns:
         What `evaluate --json` prints.
     """
-    with _display("Scoring", progress):
-        from dopafed_client.adaptation import evaluation
+    with _display("Scoring", progress) as show:
+        from dopafed_client.adaptation.evaluation import evaluate_run
 
-        return evaluation.evaluate(
-            run_dir,
-            data,
-            student=student,
-            split=split,
-            by=by,
-            specificity=specificity,
-            sensitivity=sensitivity,
-            prevalence=prevalence,
-            reading=reading,
-            device=device,
-            progress=progress,
+        levels = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
+        return evaluate_run(
+            Path(run_dir), _path(data), _read_options(reading), student, split, by, levels, device, show
         )
 
 
@@ -506,12 +442,10 @@ def adapt(
     Returns:
         The content of adaptation.json.
     """
-    with _display("Adapting", progress):
-        from dopafed_client.adaptation import run
+    with _display("Adapting", progress) as show:
+        from dopafed_client.adaptation.run import adapt_run
 
-        return run.adapt(
-            run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device, progress=progress
-        )
+        return adapt_run(Path(run_dir), _path(data), Path(out), _read_options(reading), student, alone, device, show)
 
 
 def export(run_dir: AnyPath, out: AnyPath | None = None, *, student: bool = False) -> Path:
@@ -579,130 +513,8 @@ def load_image(path: AnyPath, *, ct_window: tuple[float, float] | None = None) -
     return images.load_image(path, ct_window=ct_window)
 
 
-# For the commands only
-
-
-def run_demo(out: Path | None) -> tuple[Shown, Path, Path]:
-    """Train and distil on synthetic cells. Return the result, the run folder, and a folder of new cells to classify."""
-    with showing("Running the demo"), tempfile.TemporaryDirectory() as scratch:
-        from dopafed.simulation import demo
-
-        out = out or demo.free_folder()
-        cells, study = demo.write_demo_study(Path(scratch))
-        result = simulate(cells, out, study=study, hospitals=demo.HOSPITALS)
-        return result, out, demo.write_new_cells(out)
-
-
-def serve_study(
-    study: Path,
-    out: Path | None,
-    home: AnyPath | None,
-    device: str,
-    progress: Progress,
-    *,
-    without: Sequence[str] = (),
-    page_address: str | None = None,
-    **limits: float,
-) -> Shown:
-    """Run or resume a study at the server, and return its result.
-
-    The study is proposed `without` those hospitals, and its live report is served at `page_address`. `limits` may have
-    the `round_timeout`, in seconds.
-    """
-    from dopafed_common.study.file import read_plan
-
-    server, absent = _server(home), sorted(set(without))
-    plan = read_plan(study).without(absent)
-
-    from dopafed_common.inputs.machine import Machine
-    from dopafed_server import service
-
-    folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
-    log.info("The run folder is %s. If this stops, the same command resumes it.", folder)
-    with ExitStack() as pages:
-        if page_address:
-            from dopafed.web.live import live_page
-
-            url = pages.enter_context(live_page(folder, server, page_address))
-            log.info("While this runs, its report is at %s", url)
-        service.run_study(server, plan, folder, Machine(server.cache, device), progress, **limits)
-    return _finished(folder)
-
-
-def serve_enrolment(home: Path | None) -> NoReturn:
-    """Let hospitals join the server, without a study, until the process is stopped."""
-    server = _server(home)
-
-    from dopafed_server import service
-
-    with showing(with_times=True):
-        service.serve_enrolment(server)
-
-
-def finish_study(home: Path | None) -> Shown:
-    """End the server's latest study now, and return its result."""
-    with showing("Finishing the study") as progress:
-        server = _server(home)
-
-        from dopafed_server import service
-
-        return _finished(service.finish_study(server, progress))
-
-
-def audit_canaries(hospitals: int, changes: dict[str, Any], canaries: int) -> Shown:
-    """Attack the hospitals' release code with canaries, in a study with those dotted `changes`."""
-    with showing("Auditing") as progress:
-        from dopafed.simulation.audit.plan import canary_plan
-
-        plan = canary_plan(hospitals, changes)
-
-        import numpy as np
-
-        from dopafed.simulation.audit import attack
-
-        found = attack.audit(plan, canaries, np.random.default_rng(), progress)
-    return Shown(found.model_dump(mode="json"), words=attack.in_words(found))
-
-
-def audit_membership(
-    data: Path,
-    study: Path | None,
-    hospitals: int | None,
-    changes: dict[str, Any],
-    reading: Mapping[str, Any],
-    models: int,
-    device: str,
-) -> Shown:
-    """Train `models` models of each kind on `data`, and attack them by guessing whom they were trained on."""
-    with showing("Auditing") as progress:
-        from dopafed.simulation.shares import share_out
-
-        shared = share_out(data, study, hospitals, "iid", changes, reading=_read_options(reading))
-        if shared.plan.distillation:
-            raise UserError("--membership attacks trained models. Take [distillation] out of the study file.")
-
-        from dopafed.simulation.audit.membership import in_words, membership
-        from dopafed.simulation.comparison.data import ComparisonData
-
-        found = membership(ComparisonData.of(shared, cache_folder(), device, progress), models, progress)
-    return Shown(found.model_dump(mode="json"), words=in_words(found))
-
-
-def _finished(folder: Path) -> Shown:
-    """Return a finished run's result.json, which shows itself as the report or as the short summary."""
-    from dopafed_common.reports.folder import closing_words, read_result, report_of
-
-    return Shown(json.loads(read_result(folder).encoded()), page=report_of(folder), words=closing_words(folder))
-
-
 def _display(doing: str, is_shown: bool) -> AbstractContextManager[Progress]:
     return showing(doing) if is_shown else nullcontext(silent)
-
-
-def _server(home: AnyPath | None) -> "ServerHome":
-    from dopafed_server.enrolment.home import ServerHome
-
-    return ServerHome(home_folder(_path(home)))
 
 
 def _read_options(keys: Mapping[str, Any] | None) -> "ReadOptions":

@@ -1,4 +1,4 @@
-"""A hospital's node in the Python API. docs/python.md describes it."""
+"""A hospital's node in the Python API. Reviewing and approving are left to a person."""
 
 import getpass
 import os

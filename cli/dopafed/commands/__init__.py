@@ -1,4 +1,4 @@
-"""The command line. A command parses its arguments, calls `dopafed.api` or the code that does the work, and prints.
+"""The command line. A command parses its arguments, calls the public API or the code that does the work, and prints.
 
 `main` joins the groups of commands, and turns errors into a message and a status. `options` has the flags that several
 commands share. Each command imports what it needs when it runs, so that `--help` answers at once. A command's docstring

@@ -3,9 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import click
 import typer
@@ -18,6 +17,8 @@ from dopafed_common.errors import UserError
 from dopafed_common.models.families import BY_MODEL_NAME, ON_PIXELS, ON_TOKENS, STUDENTS, TUNINGS
 
 _MAX_NUMBER = 2**63
+
+Unit = Literal["patient", "exam", "image"]
 
 
 class Command(TyperCommand):
@@ -85,22 +86,6 @@ def text_option(metavar: str, words: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=words)
 
 
-class Unit(StrEnum):
-    """The choices of --unit."""
-
-    patient = "patient"
-    exam = "exam"
-    image = "image"
-
-
-class Device(StrEnum):
-    """The choices of --device."""
-
-    cpu = "cpu"
-    cuda = "cuda"
-    auto = "auto"
-
-
 # Places
 Data = Annotated[Path, typer.Argument(help="Class folders, a label file or its folder, or a MedMNIST .npz file.")]
 Home = Annotated[
@@ -108,7 +93,9 @@ Home = Annotated[
 ]
 NewRun = Annotated[Path, text_option("DIR", "The run folder to make.")]
 StudyFile = Annotated[Path | None, text_option("FILE", "A study file, which the other flags override.")]
-DeviceOption = Annotated[Device, typer.Option(help="Where large networks run. auto takes a GPU if there is one.")]
+DeviceOption = Annotated[
+    Literal["cpu", "cuda", "auto"], typer.Option(help="Where large networks run. auto takes a GPU if there is one.")
+]
 
 # The hospitals and their privacy
 Hospitals = Annotated[int | None, typer.Option(help="How many hospitals share the data. Default: 10.")]
@@ -229,12 +216,9 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(**arguments: Any) -> None:
         values = {name: arguments.pop(name) for name in _READING_FLAGS}
         given = {name: value for name, value in values.items() if value is not None}
-        if "alias" in given:
-            given["aliases"] = parsed_aliases(given.pop("alias"))
-        if "series_alias" in given:
-            given["series_aliases"] = parsed_aliases(given.pop("series_alias"), "--series-alias")
-        if "column_alias" in given:
-            given["column_aliases"] = parsed_aliases(given.pop("column_alias"), "--column-alias")
+        for name in ("alias", "series_alias", "column_alias"):
+            if name in given:
+                given[f"{name}es"] = parsed_aliases(given.pop(name), f"--{name.replace('_', '-')}")
         if "columns" in given:
             given["columns"] = parsed_columns(given["columns"])
         if "finding_columns" in given:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import dopafed
 from dopafed.commands import options
 from dopafed.commands.options import text_option
 from dopafed_common.errors import MAX_LISTED, UserError, grouped
@@ -100,9 +101,8 @@ def plan(
     home: options.Home = None,
 ) -> None:
     """Show a study's epsilon and traffic, what its noise will cost, and how many patients are enough."""
-    from dopafed import api
     from dopafed_common.display import showing
 
     with showing("Planning"):
-        forecast = api.plan_study(file, patients=patients, survey=survey, home=home)
+        forecast = dopafed.plan_study(file, patients=patients, survey=survey, home=home)
     typer.echo(dumps(forecast, indent=2, ensure_ascii=False) if json else forecast.words)

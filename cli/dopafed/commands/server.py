@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from dopafed.commands.options import Device, DeviceOption, Home, command_group, text_option
+import dopafed
+from dopafed.commands.options import DeviceOption, Home, command_group, text_option
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
 
@@ -39,9 +40,9 @@ def invite(
     home: Home = None,
 ) -> None:
     """Write NAME.invite, which lets one hospital join once."""
-    from dopafed_server.enrolment.home import ServerHome
+    from dopafed.researcher import server_in
 
-    path = ServerHome(home_folder(home)).invite(name, Path(), days)
+    path = server_in(home).invite(name, Path(), days)
     typer.echo(f"Wrote {path}. Send it privately: whoever has it can join as {name}, once, within {days} days.")
 
 
@@ -58,11 +59,11 @@ def run(
     page_listen: Annotated[
         str | None, text_option("HOST:PORT", "Show the live report at this address. It has no login.")
     ] = None,
-    device: DeviceOption = Device.cpu,
+    device: DeviceOption = "cpu",
     home: Home = None,
 ) -> None:
     """Serve enrolment, and run or resume a study."""
-    from dopafed import api
+    from dopafed.researcher import run_study, server_in
     from dopafed_common.display import showing
 
     if not 0 < round_timeout <= 86_400:
@@ -72,18 +73,13 @@ def run(
     if study is None:
         if page_listen or without:
             raise UserError("The page and --without are for a study. Give a study file too.")
-        api.serve_enrolment(home)
+        server = server_in(home)
+        with showing(with_times=True):
+            from dopafed_server.service import serve_enrolment
+
+            serve_enrolment(server)
     with showing("Running the study", with_times=True) as progress:
-        result = api.serve_study(
-            study,
-            out,
-            home,
-            device.value,
-            progress,
-            without=without or (),
-            page_address=page_listen,
-            round_timeout=round_timeout,
-        )
+        result = run_study(study, out, home, device, progress, without or (), page_listen, round_timeout=round_timeout)
     typer.echo(result.words)
 
 
@@ -95,9 +91,7 @@ def status(
     home: Home = None,
 ) -> None:
     """Show who is enrolled and connected, and who is awaited and why."""
-    from dopafed import api
-
-    found = api.server_status(home)
+    found = dopafed.server_status(home)
     typer.echo(dumps(found, indent=2) if json else found.words)
     if json and not found["healthy"]:
         raise typer.Exit(1)
@@ -106,15 +100,22 @@ def status(
 @app.command()
 def finish(home: Home = None) -> None:
     """End the latest study now, and keep the model so far."""
-    from dopafed import api
+    from dopafed.researcher import server_in
+    from dopafed_common.display import showing
 
-    typer.echo(api.finish_study(home).words)
+    server = server_in(home)
+    with showing("Finishing the study") as progress:
+        from dopafed_common.reports.folder import closing_words
+        from dopafed_server.service import finish_study
+
+        folder = finish_study(server, progress)
+    typer.echo(closing_words(folder))
 
 
 @app.command()
 def revoke(name: Hospital, home: Home = None) -> None:
     """End a hospital's enrolment and its connection, or void its invitation."""
-    from dopafed_server.enrolment.home import ServerHome
+    from dopafed.researcher import server_in
 
-    ServerHome(home_folder(home)).revoke(name)
+    server_in(home).revoke(name)
     typer.echo(f"Revoked {name}. A running study goes on without it, if enough hospitals are left.")

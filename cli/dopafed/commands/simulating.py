@@ -2,13 +2,14 @@
 
 import json
 import shlex
+import tempfile
 from collections.abc import Mapping
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import typer
 
+import dopafed
 from dopafed.commands import options
 from dopafed.commands.options import text_option
 from dopafed_common.errors import UserError
@@ -17,13 +18,6 @@ from dopafed_common.places import home_folder
 trial_app = options.command_group("A deployment for trying out, in which no person approves the study.")
 
 _AUDITED_HOSPITALS, _CANARIES, _MODELS = 5, 40_000, 32
-
-
-class Balance(StrEnum):
-    """The choices of --balance."""
-
-    weights = "weights"
-    thresholds = "thresholds"
 
 
 class SimulateCommand(options.Command):
@@ -48,13 +42,18 @@ class SimulateCommand(options.Command):
 
 def demo(out: Annotated[Path | None, text_option("DIR", "The run folder to make. Default: runs/demo.")] = None) -> None:
     """Train and distil on generated cell images, with no download."""
+    from dopafed_common.display import showing
+
     typer.echo("The demo's images are synthetic. Its scores say nothing about real patients.", err=True)
+    with showing("Running the demo"), tempfile.TemporaryDirectory() as scratch:
+        from dopafed.simulation.demo import HOSPITALS, free_folder, write_demo_study, write_new_cells
 
-    from dopafed import api
-
-    result, folder, cells = api.run_demo(out)
+        out = out or free_folder()
+        data, study = write_demo_study(Path(scratch))
+        result = dopafed.simulate(data, out, study=study, hospitals=HOSPITALS)
+        cells = write_new_cells(out)
     typer.echo(result.words)
-    typer.echo(f"Try it on new synthetic cells: {shlex.join(['dopafed', 'predict', str(folder), str(cells)])}")
+    typer.echo(f"Try it on new synthetic cells: {shlex.join(['dopafed', 'predict', str(out), str(cells)])}")
 
 
 @options.with_reading
@@ -80,9 +79,9 @@ def simulate(
     seed: Annotated[
         int | None, typer.Option(help="Fix the splits and the first weights, but never the noise. Default: 0.")
     ] = None,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     balance: Annotated[
-        Balance | None,
+        Literal["weights", "thresholds"] | None,
         typer.Option(help="Find more of the rare classes, by weighting the loss or by moving the thresholds."),
     ] = None,
     ordered: Annotated[
@@ -113,10 +112,8 @@ def simulate(
     reading: options.ReadingFlags,
 ) -> None:
     """Run a study on this machine, with a real server and hospital processes that share one dataset."""
-    from dopafed import api
-
     columns = None if survey is None else [name for name in options.parsed_names(survey) if name]
-    result = api.simulate(
+    result = dopafed.simulate(
         data,
         out,
         study=study,
@@ -124,7 +121,7 @@ def simulate(
         epsilon=epsilon,
         delta=delta,
         colluders=colluders,
-        unit=unit.value if unit else None,
+        unit=unit,
         model=model,
         image_size=image_size,
         checkpoint=checkpoint,
@@ -134,8 +131,8 @@ def simulate(
         distill=distill,
         student=student,
         seed=seed,
-        device=device.value,
-        balance=balance.value if balance else None,
+        device=device,
+        balance=balance,
         ordered=None if ordered is None else options.parsed_names(ordered),
         multi_label=multi_label,
         ct_window=options.parsed_window(ct_window),
@@ -179,15 +176,13 @@ def compare(
     structures: options.StructuresOption = None,
     partition: options.Partition = "iid",
     seed: Annotated[int | None, typer.Option(help="Fix everything, the simulated noise too. Default: 0.")] = None,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     *,
     reading: options.ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
-    from dopafed import api
-
     try:
-        epsilons = sorted(set(map(float, epsilon.split(","))))
+        epsilons = list(map(float, epsilon.split(",")))
     except ValueError:
         raise UserError(f"--epsilon should be numbers with commas between, such as 1,3 (found {epsilon!r}).") from None
     if backbones is not None and (model or local_steps):
@@ -198,7 +193,7 @@ def compare(
     changes = {
         "privacy.delta": delta,
         "privacy.colluders": colluders,
-        "privacy.unit": unit.value if unit else None,
+        "privacy.unit": unit,
         "model.name": model,
         "model.image_size": image_size,
         "model.checkpoint": str(checkpoint) if checkpoint else None,
@@ -207,7 +202,7 @@ def compare(
         "training.seed": seed,
         **options.parsed_task(task, bounds, measured_in, structures),
     }
-    found = api.compare(
+    found = dopafed.compare(
         data,
         out,
         epsilons=epsilons,
@@ -220,7 +215,7 @@ def compare(
         partition=partition,
         settings=changes,
         reading=reading,
-        device=device.value,
+        device=device,
     )
 
     from dopafed.simulation.comparison.request import FILES, RANKING_FILES
@@ -258,7 +253,7 @@ def audit(
         int | None, typer.Option(min=8, help="With --membership: how many models of each kind. Default: 32.")
     ] = None,
     study: Annotated[Path | None, text_option("FILE", "With --membership: a study file.")] = None,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     *,
     reading: options.ReadingFlags,
 ) -> None:
@@ -266,7 +261,7 @@ def audit(
 
     It exits with status 1 if the bound refutes the claim.
     """
-    from dopafed import api
+    from dopafed_common.display import showing
 
     changes = {
         "privacy.epsilon": epsilon,
@@ -281,11 +276,19 @@ def audit(
         raise UserError("--canaries is not for --membership. Leave out one of them.")
     if not membership and (models or study):
         raise UserError("--models and --study are for --membership. For canaries, give the study's settings as flags.")
+    with showing("Auditing") as progress:
+        if membership:
+            from dopafed.simulation.audit.membership import audit_membership
+
+            found = audit_membership(
+                membership, study, hospitals, changes, reading, models or _MODELS, device, progress
+            )
+        else:
+            from dopafed.simulation.audit.attack import audit_canaries
+
+            found = audit_canaries(hospitals or _AUDITED_HOSPITALS, changes, canaries or _CANARIES, progress)
     if membership:
-        found = api.audit_membership(membership, study, hospitals, changes, reading, models or _MODELS, device.value)
         typer.echo("No ε covers these figures: they come from all the data, many times.", err=True)
-    else:
-        found = api.audit_canaries(hospitals or _AUDITED_HOSPITALS, changes, canaries or _CANARIES)
     typer.echo(json.dumps(found, indent=2, ensure_ascii=False) if as_json else found.words)
     if found.get("refuted"):
         raise typer.Exit(1)

@@ -2,13 +2,13 @@
 
 import sys
 import time
-from enum import StrEnum
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+import dopafed
 from dopafed.commands import options
 from dopafed.commands.options import text_option
 from dopafed_common.errors import UserError
@@ -18,15 +18,6 @@ if TYPE_CHECKING:
 
 RunDir = Annotated[Path, typer.Argument(help="A finished run's folder.")]
 AsStudent = Annotated[bool, typer.Option("--student", help="Use the distilled student, not the model.")]
-
-
-class Split(StrEnum):
-    """The choices of --split."""
-
-    train = "train"
-    val = "val"
-    test = "test"
-    all = "all"
 
 
 @options.with_reading
@@ -40,13 +31,11 @@ def adapt(
     student: AsStudent = False,
     alone: Annotated[bool, typer.Option("--alone", help="Save the model that owes nothing to the study.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     reading: options.ReadingFlags,
 ) -> None:
     """Make this hospital's own model from the shared one. It costs no epsilon, is not private, and is not sent."""
-    from dopafed import api
-
-    found = api.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device.value)
+    found = dopafed.adapt(run_dir, data, out=out, student=student, alone=alone, reading=reading, device=device)
 
     from dopafed_common.reports.folder import ADAPTATION, REPORT, SUMMARY
 
@@ -73,7 +62,7 @@ def predict(
     always_answer: Annotated[
         bool, typer.Option("--always-answer", help="Answer even for inputs that get a warning.")
     ] = False,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     *,
     reading: options.ReadingFlags,
 ) -> None:
@@ -102,7 +91,8 @@ def evaluate(
     ] = None,
     student: AsStudent = False,
     split: Annotated[
-        Split | None, typer.Option(help="The split to score. Default: test if the data has splits, else all.")
+        Literal["train", "val", "test", "all"] | None,
+        typer.Option(help="The split to score. Default: test if the data has splits, else all."),
     ] = None,
     by: options.By = None,
     specificity: Annotated[
@@ -115,23 +105,14 @@ def evaluate(
         float | None, typer.Option(help="The prevalence for the predictive values. Default: the data's own.")
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
     *,
     reading: options.ReadingFlags,
 ) -> None:
     """Score a model on labelled images here. Nothing is sent."""
-    from dopafed import api
-
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
-    found: Any = api.evaluate(
-        run_dir,
-        data,
-        student=student,
-        split=split.value if split else None,
-        by=by,
-        reading=reading,
-        device=device.value,
-        **levels,
+    found: Any = dopafed.evaluate(
+        run_dir, data, student=student, split=split, by=by, reading=reading, device=device, **levels
     )
     typer.echo(dumps(found, ensure_ascii=False) if json else found.table)
     typer.echo("\n".join(found.cautions), err=True)
@@ -149,12 +130,11 @@ def calibrate(
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Recalibrate the probabilities.")] = False,
 ) -> None:
     """Save a model with a chosen threshold, or recalibrated, from the counts that its study released."""
-    from dopafed import api
     from dopafed_common.display import showing
 
     levels: dict[str, Any] = {"specificity": specificity, "sensitivity": sensitivity, "threshold": threshold}
     with showing("Calibrating"):
-        found = api.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
+        found = dopafed.calibrate(run_dir, out, of=of, probabilities=probabilities, **levels)
     typer.echo(f"Saved in {out}: {found['decision']}. predict, evaluate, serve and export now use that.")
 
 
@@ -182,7 +162,7 @@ def serve(
     listen: Annotated[str, text_option("HOST:PORT", "Where to serve the page, which has no login.")] = "127.0.0.1:8000",
     max_upload: Annotated[float, text_option("MB", "The size of the largest upload that is taken.")] = 100,
     student: AsStudent = False,
-    device: options.DeviceOption = options.Device.cpu,
+    device: options.DeviceOption = "cpu",
 ) -> None:
     """Classify, measure or segment uploads, on a local page and at POST /predict."""
     if not 0 < max_upload <= 1000:
@@ -226,13 +206,12 @@ def report(
     typer.echo(f"Wrote {out or run_dir / REPORT}")
 
 
-def _loaded(run_dir: Path, student: bool, device: options.Device) -> "Classifier":
+def _loaded(run_dir: Path, student: bool, device: str) -> "Classifier":
     """Open a run's model, and print the warning that it carries if it is not private."""
-    from dopafed import api
     from dopafed_common.display import showing
 
     with showing("Loading the model"):
-        model = api.load_model(run_dir, student=student, device=device.value)
+        model = dopafed.load_model(run_dir, student=student, device=device)
     _warn(model.warning)
     return model
 

@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from dopafed.simulation.own_models import of_simulation
 from dopafed.simulation.setup import (
     SERVER,
     SERVER_RUN,
@@ -32,19 +32,25 @@ from dopafed.simulation.setup import (
     trust_cards,
 )
 from dopafed.simulation.watch import Reporter
+from dopafed_client.adaptation.fitting import Examples, numbered
+from dopafed_client.adaptation.models import adapter_for, own_models
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.participant import SIMULATED
 from dopafed_client.node.service import run_node
-from dopafed_common.data.listing import require_no_problems
+from dopafed_common.data.listing import Listing, require_no_problems
 from dopafed_common.data.parallel import CORES
-from dopafed_common.display import logging_to
+from dopafed_common.data.records import files_of
+from dopafed_common.display import OWN_MODELS, Progress, logging_to
 from dopafed_common.errors import DopafedError, UserError
+from dopafed_common.inference.prediction import model_path
 from dopafed_common.inputs.backbones.transformers_network import import_transformers
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.reports.folder import OWN_MODELS
+from dopafed_common.models.classifier import Classifier
+from dopafed_common.reports import folder as run_folder
 from dopafed_common.storage import write_whole
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.service import ROUND_TIMEOUT, study_server
 
 _STDOUT = 1
@@ -61,21 +67,54 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
     # that report is ahead of any from a hospital that then loses its connection.
     with study_server(home, setup.plan, folder) as server, _reporting_errors(reporter):
         server.run(machine, reporter.progress, round_timeout, test_source=setup.test_source, patients=setup.patients)
-    own_models = of_simulation(workspace, setup, folder, reporter.progress) if setup.adapt else None
-    if own_models:
-        write_whole(workspace / OWN_MODELS, own_models.encoded())
+    if setup.adapt:
+        _score_own_models(workspace, setup, folder, reporter.progress)
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.
+
+
+def _score_own_models(workspace: Path, setup: Setup, run: Path, progress: Progress) -> None:
+    """Write what each hospital scores alone, with the model in `run` and with an adapted one, if there is a test set.
+
+    The server and the hospitals have cached every image.
+    """
+    plan, cache = setup.plan, Path(setup.cache)
+    images = OwnImages.public(plan).with_test(plan)
+    if not images.test:
+        return
+    at_server = Classifier.open(model_path(run), Machine(cache / "server", setup.device))
+    shared = Classifier.open(model_path(run), Machine(cache / "hospitals", setup.device))
+    each_alone = numbered(images.test)
+    test = adapter_for(at_server).read(images.test, images.test_labels, each_alone, quick=False, private=False)
+
+    def shares() -> Iterator[tuple[str, Examples]]:
+        for done, name in enumerate(setup.hospitals):
+            progress(OWN_MODELS, done, len(setup.hospitals))
+            share = _share_in(hospital_home(workspace, name), setup)
+            if share.records:
+                paths = [record.path for record in share.records]
+                labels = plan.task.labels.targets(share.records, shared.classes, share.source)
+                patients = numbered([record.patient or record.path for record in share.records])
+                yield name, adapter_for(shared).read(paths, labels, patients, quick=True)
+        progress(OWN_MODELS, len(setup.hospitals), len(setup.hospitals))
+
+    owners = np.array([setup.test_owners.get(str(files_of(path)[0]), "") for path in images.test])
+    owned = {name: owners == name for name in setup.hospitals} if any(owners) else None
+    scores = own_models(shared, shares(), test, owned)
+    if scores:
+        write_whole(workspace / run_folder.OWN_MODELS, scores.encoded())
+
+
+def _share_in(folder: Path, setup: Setup) -> Listing:
+    plan = setup.plan
+    listing = plan.task.labels.list_examples(folder / SHARE, setup.reading, plan.classes, plan.model.scope)
+    return require_no_problems(listing)
 
 
 def _hospital(folder: Path, setup: Setup, reporter: Reporter) -> None:
     torch.set_num_threads(max(1, CORES // len(setup.hospitals)))
     home = join(folder, folder / f"{folder.name}.invite", patience=600)
     trust_cards(home)
-    plan, reading = setup.plan, setup.reading
-    listing = require_no_problems(
-        plan.task.labels.list_examples(folder / SHARE, reading, plan.classes, plan.model.scope)
-    )
-    add_share(home, listing, plan.privacy, setup.accept_ids, reading)
+    add_share(home, _share_in(folder, setup), setup.plan.privacy, setup.accept_ids, setup.reading)
     threading.Thread(target=_operator, args=(home, reporter), daemon=True).start()
     # The server has embedded the public images already, so the hospitals find them in its cache.
     cache = Path(setup.cache)

@@ -12,18 +12,18 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from dopafed.simulation.setup import SERVER_RUN, SHARE, WORKSPACE, hospital_home, lay_out, make_room
 from dopafed.simulation.shares import SharedData
-from dopafed.simulation.watch import LOG, Receiver, Watch
+from dopafed.simulation.watch import LOG, Watch, events_in
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import files_of
-from dopafed_common.display import Progress
+from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import RunError
 from dopafed_common.places import cache_folder
 from dopafed_common.reports.folder import (
@@ -35,6 +35,7 @@ from dopafed_common.reports.folder import (
     read_report_images,
     read_result,
     read_study,
+    shown_result,
     write_run,
 )
 from dopafed_common.reports.result import OwnReleases, Result
@@ -52,15 +53,9 @@ _ENVIRONMENT = {
 
 
 def run_simulation(
-    shared: SharedData,
-    out: Path,
-    device: str,
-    accept_ids: str | None,
-    adapt: bool,
-    progress: Progress,
-    started: float,
-) -> None:
-    """Run the study of `shared`, and write the run folder `out`.
+    shared: SharedData, out: Path, device: str, accept_ids: str | None, adapt: bool, progress: Progress, started: float
+) -> Shown:
+    """Run the study of `shared`, write the run folder `out`, and return its result.
 
     With `adapt`, each hospital's own models are scored too. `started` is when the command began, by `time.monotonic`.
     """
@@ -84,6 +79,7 @@ def run_simulation(
         own_models = read_own_models(workspace)
         if own_models:
             add_own_models(folder, own_models)
+    return shown_result(out)
 
 
 def _mark_as_simulated(workspace: Path, result: Result) -> None:
@@ -100,17 +96,14 @@ def _mark_as_simulated(workspace: Path, result: Result) -> None:
 
 def _follow(workspace: Path, watch: Watch) -> None:
     """Start the processes, and hand their events to `watch` and to the log until the server has finished."""
-    receiver = Receiver()
     with (
         (workspace / LOG).open("a", buffering=1, encoding="utf-8") as log_file,
         _launched(workspace, log_file) as lines,
     ):
-        for line in lines:
-            event = receiver.take(line)
-            if event:
-                if event.text and event.kind != "progress":
-                    log_file.write(f"{time.strftime('%H:%M:%S')} {event.process}: {event.text}\n")
-                watch.take(event)
+        for event in events_in(lines):
+            if event.text and event.kind != "progress":
+                log_file.write(f"{time.strftime('%H:%M:%S')} {event.process}: {event.text}\n")
+            watch.take(event)
             if watch.finished:
                 return
     raise RunError(f"The simulation's processes stopped. See {workspace / LOG}.")
@@ -163,7 +156,7 @@ def with_overlap(result: Result, shared: SharedData) -> Result:
     counts: dict[str, int] = {}
     if trained:
         for name, records in groups.items():
-            hashes = _hashes(path for record in records for path in files_of(record.path))
+            hashes = [_hash(path) for record in records for path in files_of(record.path)]
             counts[name] = sum(one in trained for one in hashes if one)
     found = sum(counts.values())
     # Finding none proves nothing if some of the training files are gone, or if the model goes back further.
@@ -184,14 +177,11 @@ def _training_hashes(run: Path) -> set[str | None]:
                 paths += [Path(row["file"]) for row in csv.DictReader(file)]
         except (OSError, KeyError, ValueError, csv.Error):
             return set()
-    return set(_hashes(paths))
+    return set(map(_hash, paths))
 
 
-def _hashes(paths: Iterable[Path]) -> list[str | None]:
-    found: list[str | None] = []
-    for path in paths:
-        try:
-            found.append(content_hash(path))
-        except ImageError:
-            found.append(None)
-    return found
+def _hash(path: Path) -> str | None:
+    try:
+        return content_hash(path)
+    except ImageError:
+        return None

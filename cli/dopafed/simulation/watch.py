@@ -1,7 +1,7 @@
 """How a simulation's processes report to the command that started them, and how the command follows them.
 
-Each process has a `Reporter`, which writes events as lines of JSON to one local pipe. The command reads them through a
-`Receiver` and hands them to a `Watch`.
+Each process has a `Reporter`, which writes events as lines of JSON to one local pipe. The command reads them back
+and hands them to a `Watch`.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import signal
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -49,7 +50,7 @@ class Reporter(logging.Handler):
         self._last_progress = 0.0
 
     def send(self, kind: Kind, text: str = "", *numbers: int) -> None:
-        """Send an event. A long text goes ahead in chunks, which `Receiver` joins."""
+        """Send an event. A long text goes ahead in chunks, which `events_in` joins."""
         with self.lock:  # type: ignore[union-attr]
             while len(text) > _MAX_CHUNK:
                 self._write(Event(self._process, "text", text[:_MAX_CHUNK]))
@@ -69,20 +70,16 @@ class Reporter(logging.Handler):
         os.write(self._descriptor, json.dumps(event).encode() + b"\n")
 
 
-class Receiver:
-    """Turns the pipe's lines back into events."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[str, str] = {}
-
-    def take(self, line: bytes) -> Event | None:
-        """Return the event that a line completes, or None if more of its text is to come."""
+def events_in(lines: Iterable[bytes]) -> Iterator[Event]:
+    """Yield the events in the pipe's lines, each with its whole text."""
+    chunks: dict[str, str] = {}
+    for line in lines:
         event = Event(*json.loads(line))
-        text = self._chunks.pop(event.process, "") + event.text
+        text = chunks.pop(event.process, "") + event.text
         if event.kind == "text":
-            self._chunks[event.process] = text
-            return None
-        return event._replace(text=text)
+            chunks[event.process] = text
+        else:
+            yield event._replace(text=text)
 
 
 class Watch:

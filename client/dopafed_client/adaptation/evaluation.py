@@ -1,16 +1,14 @@
 """`evaluate`, as a hospital runs it: on a dataset, or on the patients whom a study held out at this node."""
 
-import os
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from dopafed_client.adaptation.patients import is_unchanged, node_of, was_approved
 from dopafed_client.catalogue.past_studies import examples_of
 from dopafed_common.data.categories import group_names
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.display import showing, silent
+from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inference.evaluation import LabelledExamples, evaluate_model, examples_in
 from dopafed_common.inference.prediction import load_model
@@ -19,32 +17,22 @@ from dopafed_common.tasks.exact_scoring import Subjects
 from dopafed_common.tasks.scores import Levels
 
 
-def evaluate(
-    run_dir: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
-    *,
-    student: bool = False,
-    split: str | None = None,
-    by: str | None = None,
-    specificity: float | None = None,
-    sensitivity: float | None = None,
-    prevalence: float | None = None,
-    reading: Mapping[str, Any] | None = None,
-    device: str = "cpu",
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Return exact scores, as `evaluate --json` prints them. They have no noise, so no ε covers them.
-
-    Without `data`, a run folder in a node's home is scored on the patients whom its study held out there. `split` may
-    be "all". By default it is the test split, if the data has splits.
-    """
-    run, how = Path(run_dir), ReadOptions.checked(dict(reading or {}), "The reading of the data")
-    levels = {"specificity": specificity, "sensitivity": sensitivity, "prevalence": prevalence}
+def evaluate_run(
+    run: Path,
+    data: Path | None,
+    reading: ReadOptions,
+    student: bool,
+    split: str | None,
+    by: str | None,
+    levels: Mapping[str, float | None],
+    device: str,
+    progress: Progress,
+) -> Shown:
+    """Return exact scores on `data`, or on those held out at the node whose home has `run`. No ε covers them."""
     asked = Levels.checked({key: level for key, level in levels.items() if level is not None}, "The command")
     model = load_model(run, student=student, device=device)
-    examples = _held_out(run, by) if data is None else examples_in(Path(data), how, run, model, split, by)
-    with showing() if progress else nullcontext(silent) as show:
-        return evaluate_model(model, examples, asked, is_ordered(run), show)
+    examples = _held_out(run, by) if data is None else examples_in(data, reading, run, model, split, by)
+    return evaluate_model(model, examples, asked, is_ordered(run), progress)
 
 
 def _held_out(run: Path, by: str | None) -> LabelledExamples:

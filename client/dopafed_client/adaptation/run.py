@@ -1,23 +1,21 @@
 """`adapt`: from a finished study and a hospital's own patients to a run folder with its own model.
 
-The three models are scored on the same patients, whom none of them has trained on where that can be known. A paired
-bootstrap over those patients then gives the verdict on which model to use.
+The three models are scored on the same patients, whom none of them has trained on where that can be known. The
+saved model is the scored one, and is not fitted again with them. A paired bootstrap over those patients then gives
+the verdict on which model to use.
 """
 
 import itertools
 import json
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from dopafed_client.adaptation.fitting import MIN_PATIENTS, Examples, numbered
 from dopafed_client.adaptation.models import adapter_for
 from dopafed_client.adaptation.patients import Image, LocalImages, node_of, of_approval, of_data, was_approved
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
-from dopafed_common.display import Progress, Shown, showing, silent
+from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import UserError
 from dopafed_common.inference.prediction import model_path
 from dopafed_common.inputs.machine import Machine
@@ -33,37 +31,38 @@ from dopafed_common.tasks.exact_scoring import Draws, Resampled, intervals, resa
 _MIN_PATIENTS_TO_DECIDE = 20
 
 
-def adapt(
-    run_dir: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
-    *,
-    out: str | os.PathLike[str],
-    student: bool = False,
-    alone: bool = False,
-    reading: Mapping[str, Any] | None = None,
-    device: str = "cpu",
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Fit a hospital's own model, write the run folder `out`, and return its adaptation.json. It is not private.
+def adapt_run(
+    run: Path,
+    data: Path | None,
+    folder: Path,
+    options: ReadOptions,
+    student: bool,
+    alone: bool,
+    device: str,
+    progress: Progress,
+) -> Shown:
+    """Fit a hospital's own model, write it as the run folder `folder`, and return its adaptation.json.
 
-    `data` may be left out if `run_dir` lies in a node's home, which knows the study's files and who was held out. With
-    `alone`, the folder gets the model that owes nothing to the study. `reading` is as for `simulate`.
+    `data` may be None if `run` lies in a node's home, which knows the study's files and who was held out.
     """
-    run, folder = Path(run_dir), Path(out)
-    options = ReadOptions.checked(dict(reading or {}), "The reading of the data")
     study, node = read_study(run, read_result(run).digest), node_of(run)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another --out.")
     approver = node if node and was_approved(node, study) else None
     if data is not None:
-        images = of_data(Path(data), options, study, approver)
+        images = of_data(data, options, study, approver)
     elif approver is None:
         raise UserError(f"{run} is not a study that was approved in a node's home. Give the hospital's DATA after it.")
     elif options != AS_FOUND:
         raise UserError("The options for reading data need DATA. Without it, the study's own labels are used.")
     else:
         images = of_approval(approver, study)
-    _require_enough(images)
+    count = _count_patients(images.training)
+    if count < MIN_PATIENTS or not images.scored:
+        raise UserError(
+            f"Adapting needs at least {MIN_PATIENTS} patients to train on and one to score, and there are {count} "
+            f"and {_count_patients(images.scored)}. {' '.join(images.notes)}".strip()
+        )
     # A node's home keeps features only for open studies.
     machine = replace(node.machine(device), cache=None) if node else Machine(cache_folder() / "hospitals", device)
     description, content = read_private_model(model_path(run, student))
@@ -73,19 +72,9 @@ def adapt(
         )
     shared = Classifier(description.model, description.classes, content, machine)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with showing() if progress else nullcontext(silent) as show:
-        adaptation, model = _adapted(study, shared, images, "alone" if alone else "adapted", show)
+    adaptation, model = _adapted(study, shared, images, "alone" if alone else "adapted", progress)
     write_adaptation(folder, adaptation, model.encoded())
     return Shown(json.loads(adaptation.encoded()), page=report_of(folder))
-
-
-def _require_enough(images: LocalImages) -> None:
-    count = _count_patients(images.training)
-    if count < MIN_PATIENTS or not images.scored:
-        raise UserError(
-            f"Adapting needs at least {MIN_PATIENTS} patients to train on and one to score, and there are {count} "
-            f"and {_count_patients(images.scored)}. {' '.join(images.notes)}".strip()
-        )
 
 
 def _count_patients(images: Sequence[Image]) -> int:
@@ -141,9 +130,7 @@ def _adapted(
             draws, task.metrics.main_measure(shared.spec.balanced and bool(terms.optimiser.balance)), patients
         ),
         notes=notes,
-        alone=scores["alone"],
-        shared=scores["shared"],
-        adapted=scores["adapted"],
+        **scores,
     )
     return adaptation, adapter.saved(heads[saved])
 

@@ -6,6 +6,7 @@ has adaptation.json in place of a study and a result.
 """
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -13,12 +14,12 @@ from typing import TypeVar
 import safetensors
 
 from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
+from dopafed_common.display import Shown
 from dopafed_common.errors import UserError
 from dopafed_common.models.description import read_private_model
 from dopafed_common.reports.adaptation import Adaptation, OwnModels, adaptation_page, adaptation_summary
-from dopafed_common.reports.pictures import AttentionPictures
 from dopafed_common.reports.report import files_for_a_paper, report
-from dopafed_common.reports.result import OwnReleases, Result
+from dopafed_common.reports.result import OwnReleases, ReportImages, Result
 from dopafed_common.reports.summary import short_summary, summary
 from dopafed_common.schema import Document
 from dopafed_common.storage import write_whole
@@ -44,20 +45,20 @@ def write_run(
     study: Study,
     products: Mapping[str, bytes],
     result: Result,
-    pictures: AttentionPictures | None = None,
+    images: ReportImages | None = None,
     own: OwnReleases | None = None,
 ) -> None:
     """Write a finished run's files. `products` are those of MODEL, STUDENT and VOTES that the run has."""
     write_whole(folder / STUDY, study.document)
     for name, content in products.items():
         write_whole(folder / name, content)
-    if pictures:
-        write_whole(folder / REPORT_IMAGES, pictures.encoded())
+    if images:
+        write_whole(folder / REPORT_IMAGES, images.encoded())
     if own:
         write_whole(folder / RELEASES, own.encoded())
-    write_whole(folder / REPORT, report(study, result, pictures, own).encode())
+    write_whole(folder / REPORT, report(study, result, images, own).encode())
     write_whole(folder / SUMMARY, summary(result, own).encode() + b"\n")
-    write_whole(folder / RESULT, result.encoded())  # Last, so that a folder with a result is complete.
+    write_whole(folder / RESULT, result.encoded())
 
 
 def read_products(folder: Path, names: Iterable[str] = (MODEL, STUDENT, VOTES)) -> dict[str, bytes]:
@@ -144,9 +145,9 @@ def is_ordered(folder: Path) -> bool:
     return (folder / STUDY).exists() and read_study(folder).terms.ordered
 
 
-def read_report_images(folder: Path) -> AttentionPictures | None:
+def read_report_images(folder: Path) -> ReportImages | None:
     """Return the report's images, or None if the folder has none."""
-    return _if_there(AttentionPictures, folder / REPORT_IMAGES)
+    return _if_there(ReportImages, folder / REPORT_IMAGES)
 
 
 def _if_there(kind: type[_Kind], path: Path) -> _Kind | None:
@@ -181,3 +182,8 @@ def read_result(folder: Path) -> Result:
 def closing_words(folder: Path) -> str:
     """Return the short summary that a command prints at the end of a run."""
     return short_summary(read_result(folder), read_own_models(folder), folder / REPORT)
+
+
+def shown_result(folder: Path) -> Shown:
+    """Return a finished run's result.json, which shows itself as the report or as the short summary."""
+    return Shown(json.loads(read_result(folder).encoded()), page=report_of(folder), words=closing_words(folder))

@@ -54,7 +54,7 @@ def _missing_cards(result: Result) -> list[str]:
 
 def facts(terms: Terms, result: Result) -> dict[str, str]:
     """Return the study's facts by subject, without those of a stage that made nothing."""
-    found = describe.facts(terms, [stage.name for stage in terms.stages if not result.has_completed(stage.name)])
+    found = describe.facts(terms, [stage.name for stage in terms.stages if not result.completed(stage.name)])
     if result.validation and "By the server's word" in found:
         found["By the server's word"] = _trainers(result)
     if result.was_changed:

@@ -21,7 +21,7 @@ from dopafed_common.data.masks.structures import Flags
 from dopafed_common.data.records import Source, place_of
 from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.reports.pictures import AttentionPicture, AttentionPictures
+from dopafed_common.reports.result import ReportImage, ReportImages
 from dopafed_common.tasks.segmentation.metrics import agreement, dice
 
 SHOWN = 6
@@ -43,7 +43,7 @@ _MASK_SIDE = 320
 
 def attention_figures(
     student: Classifier, public: Sequence[Source], inputs: NDArray[np.float32]
-) -> AttentionPictures | None:
+) -> ReportImages | None:
     """Draw where a student looks in public examples, whose `inputs` are given. Return None if it has no attention."""
     if not student.has_attention:
         return None
@@ -52,8 +52,8 @@ def attention_figures(
     for source, own, row in zip(public, inputs, probabilities, strict=True):
         label = student.task.predictor.answer(row, student.classes).label
         jpeg = _encoded(draw_attention(student, source, own), quality=85)
-        figures.append(AttentionPicture(label=label, probability=float(row.max()), jpeg=jpeg))
-    return AttentionPictures(images=figures)
+        figures.append(ReportImage(label=label, probability=float(row.max()), jpeg=jpeg))
+    return ReportImages(images=figures)
 
 
 def draw_attention(student: Classifier, source: Source, inputs: NDArray[np.float32]) -> Image.Image:
@@ -62,8 +62,8 @@ def draw_attention(student: Classifier, source: Source, inputs: NDArray[np.float
     A student sees each cell of its grid in all of an exam's images at once, so those are shown one over another.
     """
     if student.spec.input.per.unit == "exam":
-        views = [view.pixels for view in student.reader.kind.instances(Files(source))]
-        image = student.spec.input.pooling.before_export(views).mean(axis=0).transpose(1, 2, 0)
+        instances = [one.pixels for one in student.reader.kind.instances(Files(source))]
+        image = student.spec.input.pooling.before_export(instances).mean(axis=0).transpose(1, 2, 0)
     else:
         image = in_colour(decode(read_file(place_of(source)), str(source), student.spec.ct_window).pixels)
     return beside_heat_map(image, student.attention(inputs[None])[0])
@@ -112,7 +112,7 @@ def overlay(
     return Image.fromarray(image)
 
 
-def mask_figures(model: Classifier, test: Iterable[Scan]) -> AttentionPictures | None:
+def mask_figures(model: Classifier, test: Iterable[Scan]) -> ReportImages | None:
     """Draw the true and the predicted masks of the first test scans side by side. Return None if there are no scans."""
     figures = []
     for scan in itertools.islice(test, SHOWN):
@@ -121,8 +121,8 @@ def mask_figures(model: Classifier, test: Iterable[Scan]) -> AttentionPictures |
         counts = np.array(agreement(predicted, scan.truth, len(model.classes), scan.canvas, False))
         score = float(dice(*counts[:, :2].T).mean())
         jpeg = _encoded(Image.fromarray(np.hstack(pair)), quality=88)
-        figures.append(AttentionPicture(label=legend(model.classes)[:500].strip(), probability=score, jpeg=jpeg))
-    return AttentionPictures(images=figures) if figures else None
+        figures.append(ReportImage(label=legend(model.classes)[:500].strip(), probability=score, jpeg=jpeg))
+    return ReportImages(images=figures) if figures else None
 
 
 def _encoded(image: Image.Image, quality: int) -> str:

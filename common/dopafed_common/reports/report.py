@@ -20,9 +20,8 @@ from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
 from dopafed_common.reports import narrative
 from dopafed_common.reports.adaptation import OwnModels, by_hospital
 from dopafed_common.reports.narrative import Participation
-from dopafed_common.reports.pictures import AttentionPictures
 from dopafed_common.reports.rendering import REPORTS, Axis, Chart, Line, limits_of_the_guarantee, render
-from dopafed_common.reports.result import OwnReleases, Result, Stretch
+from dopafed_common.reports.result import OwnReleases, ReportImages, Result, Stretch
 from dopafed_common.reports.scores import ABOUT_GAPS, Panel, Rows
 from dopafed_common.reports.summary import scored_models
 from dopafed_common.study import describe
@@ -47,7 +46,7 @@ _epsilon_over_rounds = functools.lru_cache(maxsize=8)(epsilon_over_rounds)
 def report(
     study: Study,
     result: Result,
-    pictures: AttentionPictures | None = None,
+    images: ReportImages | None = None,
     own: OwnReleases | None = None,
     *,
     live: bool = False,
@@ -81,7 +80,7 @@ def report(
         not_scored=narrative.NOT_SCORED,
         about_gaps=ABOUT_GAPS,
         own_models=by_hospital(own_models) if own_models else None,
-        pictures=pictures.images if pictures else [],
+        images=images.images if images else [],
         design=list(design.items()),
         probabilities=narrative.words_on_probabilities(terms, result),
         odds=f"{round_up(math.exp(result.privacy.epsilon), 1):,}" if result.privacy.epsilon < 20 else None,

@@ -1,7 +1,7 @@
-"""What a finished run records: result.json, a hospital's releases.json, and the server's votes.safetensors.
+"""What a finished run records: result.json, attention.json, a hospital's releases.json and votes.safetensors.
 
 The server sends only an `Outcome`. Each hospital makes its own `Result` from that and from the study that it approved.
-An optional key that has no value is left out of result.json, as docs/formats.md says.
+An optional key that has no value is left out of result.json.
 """
 
 import platform
@@ -17,14 +17,16 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
+from dopafed_common.data.categories import group_names
 from dopafed_common.formats.documents import RESULT, VOTES, Stored
 from dopafed_common.privacy.stage import Rounds
-from dopafed_common.reports.survey import Survey
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
-from dopafed_common.stages.design import Validation
-from dopafed_common.stages.table import StageName
+from dopafed_common.stages.design import Design, Validation
+from dopafed_common.stages.table import SURVEY, StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
+from dopafed_common.tasks.private_scoring import Z_95
+from dopafed_common.tasks.scores import Figure
 from dopafed_common.tasks.table import AnyPrivateScores, AnyScores, NamesTask
 
 
@@ -91,6 +93,45 @@ class Student(Document):
     """How many public images it learned from."""
 
 
+class Survey(Document):
+    """Counts of all the hospitals' patients. They are no sample, so their intervals allow only for the noise."""
+
+    patients: Figure
+    classes: dict[Text, Figure]
+    columns: dict[Text, dict[Text, Figure]]
+
+    @classmethod
+    def of(cls, design: Design, total: NDArray[np.float64], noise: float) -> "Survey":
+        """Read the counts from the survey's summed vector, whose entries have the standard deviation `noise`."""
+        names = [
+            ["patients"],
+            design.task.metrics.survey(design.classes).names,
+            *map(group_names, design.columns.values()),
+        ]
+        parts = np.split(total, np.cumsum(list(map(len, names)))[:-1])
+        (patients,), classes, *columns = (
+            [_count(value / scale, Z_95 * noise / scale) for value in part.tolist()]
+            for part, scale in zip(parts, SURVEY.scales(design), strict=True)
+        )
+        tables = (dict(zip(*pair, strict=True)) for pair in zip(names[1:], [classes, *columns], strict=True))
+        return cls(patients=patients, classes=next(tables), columns=dict(zip(design.columns, tables, strict=True)))
+
+    def rows(self, unit: str) -> list[list[str]]:
+        """Return the cohort table of a paper, with its header first. `unit` is what was counted."""
+
+        def row(heading: str, name: str, count: Figure) -> list[str]:
+            share = f"{min(count.value / everyone, 1):.0%}" if count.interval[0] > 0 and everyone else "too few to tell"
+            return [heading, name, f"{count.value:,.0f} ± {count.margin:,.0f}", share]
+
+        everyone, tables = self.patients.value, [("Label", self.classes), *self.columns.items()]
+        rows = [row(heading, name, count) for heading, table in tables for name, count in table.items()]
+        return [["Characteristic", "Group", f"{unit.capitalize()}s", "Share"], row("All", "", self.patients), *rows]
+
+
+def _count(value: float, margin: float) -> Figure:
+    return Figure(value=max(value, 0.0), margin=margin, interval=[max(value - margin, 0.0), max(value + margin, 0.0)])
+
+
 class Outcome(Document):
     """The part of a result that only the server knows."""
 
@@ -154,7 +195,7 @@ class Result(NamesTask, Stored):
 
     @property
     def has_model(self) -> bool:
-        return self.validation is not None or self.has_completed("training")
+        return self.validation is not None or self.completed("training") > 0
 
     @property
     def is_simulated(self) -> bool:
@@ -164,10 +205,6 @@ class Result(NamesTask, Stored):
     def completed(self, stage: str) -> int:
         """Return how many of the stage's rounds gave a sum."""
         return sum(span.length for span in self.history if span.stage == stage and not span.lost)
-
-    def has_completed(self, stage: str) -> bool:
-        """Say whether any of the stage's rounds gave a sum."""
-        return self.completed(stage) > 0
 
     def contributors(self, *stages: str) -> set[str]:
         """Return the hospitals in any completed round of these stages, or of the whole study."""
@@ -201,6 +238,23 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         versions=outcome.versions,
         history=outcome.history,
     )
+
+
+class ReportImage(Document):
+    """One figure of the report, with what its caption needs."""
+
+    label: Text
+    probability: Annotated[float, Field(ge=0, le=1)]
+    """The student's probability of the label, or the Dice score of a predicted mask."""
+    jpeg: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]+$")]
+    """The image as a JPEG file, in base 64."""
+
+
+class ReportImages(Document):
+    """attention.json: a student's attention or a model's masks on a few images, kept to write the report again."""
+
+    format: Literal[1] = 1
+    images: list[ReportImage]
 
 
 class _VoteNotes(Stored):

@@ -1,8 +1,4 @@
-"""The data-protection officer's commands: about studies, patients, cards and the ledger.
-
-Each command parses its options, calls `dopafed_client.consent` and prints the outcome. It imports that inside its own
-body, so that `--help` answers at once.
-"""
+"""The data-protection officer's commands: about studies, patients, cards and the ledger."""
 
 import sys
 from contextlib import ExitStack
@@ -11,28 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dopafed.commands.options import Aliases, ColumnAliases, Home, SeriesAliases
+from dopafed.commands.options import Aliases, ColumnAliases, Home, SeriesAliases, text_option
 from dopafed_client.consent.typed_values import parsed_aliases
 from dopafed_common.errors import MAX_LISTED, UserError, listed
 from dopafed_common.places import home_folder
 
 if TYPE_CHECKING:
     from dopafed_client.consent.patient_ids import Matches
-
-if TYPE_CHECKING:
     from dopafed_client.home.folder import NodeHome
 
-DatasetName = Annotated[str | None, typer.Option(metavar="NAME", help="Needed if the node has several datasets.")]
-By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides, for the ledger. Default: your account.")]
-Note = Annotated[str | None, typer.Option(metavar="TEXT", help="A note for the ledger. Name no patient.")]
+DatasetName = Annotated[str | None, text_option("NAME", "Needed if the node has several datasets.")]
+By = Annotated[str | None, text_option("NAME", "Who decides, for the ledger. Default: your account.")]
+Note = Annotated[str | None, text_option("TEXT", "A note for the ledger. Name no patient.")]
 Digest = Annotated[str, typer.Argument(help="The study's digest, from `dopafed node review`.")]
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[PATIENT]...", help="Ids, as the dataset has them.")]
 IdFile = Annotated[
     Path | None, typer.Option(help="A file with one id on each line, or a CSV or xlsx file with a column patient.")
 ]
-Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Which sheet, if the xlsx file has several.")]
+Sheet = Annotated[str | None, text_option("NAME", "Which sheet, if the xlsx file has several.")]
 Numbering = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Whose ids they are, if the datasets number patients differently.")
+    str | None, text_option("NAME", "Whose ids they are, if the datasets number patients differently.")
 ]
 
 
@@ -124,9 +118,7 @@ def policy(
     ] = None,
     require: Annotated[
         str | None,
-        typer.Option(
-            metavar="A,B,...", help="What a study must state: purpose, institution, contact, ethics; or all, or none."
-        ),
+        text_option("A,B,...", "What a study must state: purpose, institution, contact, ethics; or all, or none."),
     ] = None,
     by: By = None,
     note: Note = None,
@@ -259,11 +251,11 @@ def ledger(
         bool, typer.Option("--restored", help="After a restore from backup: close open studies, and block new ones.")
     ] = False,
     spent: Annotated[
-        float | None, typer.Option(metavar="EPSILON", help="Enter all that a dataset has spent, which unblocks it.")
+        float | None, text_option("EPSILON", "Enter all that a dataset has spent, which unblocks it.")
     ] = None,
-    spent_delta: Annotated[float | None, typer.Option(metavar="DELTA", help="Likewise for delta.")] = None,
+    spent_delta: Annotated[float | None, text_option("DELTA", "Likewise for delta.")] = None,
     from_export: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Or take the spending and the exclusions from a filed --json.")
+        Path | None, text_option("FILE", "Or take the spending and the exclusions from a filed --json.")
     ] = None,
     exclusions_confirmed: Annotated[
         bool,
@@ -308,9 +300,9 @@ def ledger(
 
 def verify(
     file: Annotated[Path, typer.Argument(help="What `dopafed node ledger --json` printed.")],
-    fingerprint: Annotated[str | None, typer.Option(metavar="HEX", help="The hospital's, as you know it.")] = None,
+    fingerprint: Annotated[str | None, text_option("HEX", "The hospital's, as you know it.")] = None,
     after: Annotated[
-        str | None, typer.Option(metavar="HASH", help="A last hash that you kept, which the ledger must go on from.")
+        str | None, text_option("HASH", "A last hash that you kept, which the ledger must go on from.")
     ] = None,
     unsigned: Annotated[
         bool, typer.Option("--unsigned", help="Accept an earlier dopafed's export, which has no signature.")

@@ -1,7 +1,4 @@
-"""Hospital IT's commands, which set a node up, say where its data is and keep it running.
-
-Each command imports what it needs inside its own body, so that `--help` answers at once.
-"""
+"""Hospital IT's commands, which set a node up, say where its data is and keep it running."""
 
 import itertools
 import sys
@@ -11,21 +8,9 @@ from typing import Annotated
 
 import typer
 
+from dopafed.commands import options
 from dopafed.commands.node.officer import By, Note, deciding_in, node_in
-from dopafed.commands.options import (
-    AcceptIds,
-    Data,
-    Device,
-    DeviceOption,
-    Home,
-    MultiLabel,
-    OtherNumbering,
-    PerOption,
-    ReadingFlags,
-    TaskOption,
-    Unit,
-    with_reading,
-)
+from dopafed.commands.options import Home, text_option
 from dopafed_client.consent.typed_values import parsed_overruling
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
@@ -57,7 +42,7 @@ def init(name: Annotated[str, typer.Argument(help="The hospital's name in studie
 
 
 def run(
-    device: DeviceOption = Device.cpu,
+    device: options.DeviceOption = "cpu",
     on_request: Annotated[
         str | None,
         typer.Option(metavar="COMMAND", envvar="DOPAFED_ON_REQUEST", help="Run this whenever a study is proposed."),
@@ -72,7 +57,7 @@ def run(
 
     notifier = Notifier(on_request) if on_request else None
     with showing(with_times=True) as progress:
-        run_node(node, node.machine(device.value), progress, on_request=notifier)
+        run_node(node, node.machine(device), progress, on_request=notifier)
 
 
 def status(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False, home: Home = None) -> None:
@@ -104,13 +89,11 @@ def backup(
 
 def console(
     port: Annotated[int, typer.Option(min=1, max=65535, help="It listens there, on loopback only.")] = 8002,
-    url: Annotated[
-        str | None, typer.Option(metavar="https://HOST", help="Where the hospital's own proxy shows the console.")
-    ] = None,
+    url: Annotated[str | None, text_option("https://HOST", "Where the hospital's own proxy shows the console.")] = None,
     add_user: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Instead of serving, ask for this person's new password.")
+        str | None, text_option("NAME", "Instead of serving, ask for this person's new password.")
     ] = None,
-    remove_user: Annotated[str | None, typer.Option(metavar="NAME", help="Instead, end this person's login.")] = None,
+    remove_user: Annotated[str | None, text_option("NAME", "Instead, end this person's login.")] = None,
     home: Home = None,
 ) -> None:
     """Serve a page on which the data-protection officer reviews, decides and excludes."""
@@ -171,31 +154,31 @@ def backbone(
     typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")
 
 
-@with_reading
+@options.with_reading
 def add(
     name: Annotated[str, typer.Argument(help="A local name for the dataset.")],
-    data: Data,
+    data: options.Data,
     epsilon_cap: Annotated[
         float, typer.Option(help="The most that all studies may ever spend of one patient's privacy.")
     ],
     delta_cap: Annotated[float, typer.Option(help="Likewise for delta.")] = 1e-4,
     unit: Annotated[
-        Unit | None, typer.Option(help="The cap's unit. Default: patient. Data without ids needs it.")
+        options.Unit | None, typer.Option(help="The cap's unit. Default: patient. Data without ids needs it.")
     ] = None,
     colluders: Annotated[int, typer.Option(help="Charge studies as if this many hospitals side with the server.")] = 1,
     plain_sums: Annotated[
         bool, typer.Option("--plain-sums", help="Add up the studies' epsilon and delta, which allows fewer studies.")
     ] = False,
-    per: PerOption = None,
-    task: TaskOption = None,
-    multi_label: MultiLabel = None,
-    accept_ids: AcceptIds = None,
-    other_numbering: OtherNumbering = None,
+    per: options.PerOption = None,
+    task: options.TaskOption = None,
+    multi_label: options.MultiLabel = None,
+    accept_ids: options.AcceptIds = None,
+    other_numbering: options.OtherNumbering = None,
     by: By = None,
     note: Note = None,
     home: Home = None,
     *,
-    reading: ReadingFlags,
+    reading: options.ReadingFlags,
 ) -> None:
     """Read a dataset into a catalogue, and set each of its patients' lifetime cap. The ids are checked."""
     from dopafed_client.catalogue.reading import with_its_task
@@ -207,9 +190,8 @@ def add(
     node = deciding_in(home, by, note)
     how = ReadOptions.checked(reading | {"multi_label": multi_label}, "The command")
     overruling = parsed_overruling(accept_ids, other_numbering)
-    cap_unit = unit.value if unit else None
-    with showing() as progress:
-        listing, how = with_its_task(data, how, task, per, cap_unit)
+    with showing("Reading the dataset") as progress:
+        listing, how = with_its_task(data, how, task, per, unit)
         require_no_problems(listing).require_training_images()
         added = datasets.add_dataset(
             node,
@@ -217,7 +199,7 @@ def add(
             listing,
             epsilon_cap=epsilon_cap,
             delta_cap=delta_cap,
-            unit=cap_unit,
+            unit=unit,
             colluders=colluders,
             plain_sums=plain_sums,
             reading=how,
@@ -227,43 +209,42 @@ def add(
     typer.echo("\n".join(outcomes.read(node, added)))
 
 
-@with_reading
+@options.with_reading
 def update(
     name: Annotated[str, typer.Argument(help="The dataset's name.")],
-    task: TaskOption = None,
-    multi_label: MultiLabel = None,
+    task: options.TaskOption = None,
+    multi_label: options.MultiLabel = None,
     new_layout: Annotated[
         bool, typer.Option("--new-layout", help="Accept that its labels, ids or splits now come from elsewhere.")
     ] = False,
     anew: Annotated[
         bool, typer.Option("--anew", help="The record of who has spent what is lost. Count all studies for everybody.")
     ] = False,
-    accept_ids: AcceptIds = None,
-    other_numbering: OtherNumbering = None,
+    accept_ids: options.AcceptIds = None,
+    other_numbering: options.OtherNumbering = None,
     by: By = None,
     note: Note = None,
     home: Home = None,
     *,
-    reading: ReadingFlags,
+    reading: options.ReadingFlags,
 ) -> None:
     """Read a dataset again: new, changed and gone patients. Options that you give are kept from now on."""
     from dopafed_client.consent import datasets, outcomes
     from dopafed_common.display import showing
 
     node, overruling = deciding_in(home, by, note), parsed_overruling(accept_ids, other_numbering)
-    options = reading | {
-        key: value for key, value in (("task", task), ("multi_label", multi_label)) if value is not None
-    }
-    with showing() as progress:
+    declared = {"task": task, "multi_label": multi_label}
+    changes = reading | {key: value for key, value in declared.items() if value is not None}
+    with showing("Reading the dataset") as progress:
         updated = datasets.update_dataset(
-            node, name, options, overruling=overruling, new_layout=new_layout, anew=anew, progress=progress
+            node, name, changes, overruling=overruling, new_layout=new_layout, anew=anew, progress=progress
         )
     typer.echo("\n".join(outcomes.read(node, updated)))
 
 
 def move(
     name: Annotated[str, typer.Argument(help="The dataset's name.")],
-    data: Data,
+    data: options.Data,
     by: By = None,
     note: Note = None,
     home: Home = None,

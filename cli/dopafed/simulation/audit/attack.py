@@ -2,27 +2,29 @@
 
 Each canary is included by a fair coin. The attacker scores every canary from what the server and the colluders see, and
 two methods turn the scores into lower bounds on ε: a Gaussian fit, and a count of right guesses. Neither uses the
-accountant whose claim is being checked. A bound above the claim refutes it.
+accountant whose claim is being checked. A bound above the claim refutes it. A sound installation is wrongly accused
+less than about once in a thousand audits. The bound is looser at low sampling rates.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special, stats
 
 from dopafed.simulation.audit.canaries import CANARIES, ROUTES, CanaryStudies, Observation, Route
-from dopafed_common.display import Progress
+from dopafed_common.display import Progress, Shown
+from dopafed_common.errors import UserError
 from dopafed_common.schema import Document
 from dopafed_common.study.plan import Plan
 
 # The fit is nearly tight, so at the usual 95% an honest hospital would often be accused. Guesses stay far from the
 # claim, and at a higher confidence δ alone could explain them.
 _FIT_CONFIDENCE, _GUESSES_CONFIDENCE = 0.999, 0.95
-_MAX_EPSILON = 1000.0
+_ROUNDS, _MAX_EPSILON = 20, 1000.0
 # The shares of the canaries on which to guess. They are fixed beforehand, and split the probability of error.
 _GUESSED = (0.01, 0.03, 0.1, 0.3, 1.0)
 
@@ -66,6 +68,17 @@ class Audit(Document):
     sampling_rate: float
     noise_multiplier: float
     routes: dict[str, RouteAudit]
+
+
+def audit_canaries(hospitals: int, changes: Mapping[str, Any], canaries: int, progress: Progress) -> Shown:
+    """Audit a study of so many hospitals, with `changes` by their dotted keys in a study file."""
+    plan = Plan().changed({"training.rounds": _ROUNDS, "classes": ["a", "b"]}).changed(changes)
+    names = [f"h{number}" for number in range(hospitals)]
+    plan = plan.changed({"hospitals": names, "privacy.min_hospitals": hospitals})
+    if plan.privacy.hospitals_per_patient + plan.privacy.colluders > hospitals:
+        raise UserError("The canaries' hospitals and the colluders are more than there are. Raise --hospitals.")
+    found = audit(plan, canaries, np.random.default_rng(), progress)
+    return Shown(found.model_dump(mode="json"), words=_in_words(found))
 
 
 def audit(
@@ -133,8 +146,7 @@ def _scores(observations: Sequence[Observation]) -> NDArray[np.float64]:
     return np.linalg.solve(correlations, observations[0].signal / scales) @ standard
 
 
-def in_words(found: Audit) -> str:
-    """Return the verdict as the command prints it."""
+def _in_words(found: Audit) -> str:
     fit, guesses = found.gaussian_fit, found.guesses
     observer = f"the server together with {found.colluders} of {found.hospitals} hospitals"
     verdict = (

@@ -5,7 +5,9 @@ sure a model is of a patient's labels with and without that patient.
 """
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +15,12 @@ from sklearn.metrics import auc, roc_curve
 
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import METHODS, Setting
-from dopafed_common.display import Progress
+from dopafed.simulation.shares import share_out
+from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import UserError
 from dopafed_common.models.classifier import Classifier
+from dopafed_common.places import cache_folder
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
 from dopafed_common.study.guarantee import guarantee
@@ -53,8 +58,22 @@ class Membership(Document):
     not_private: Exposure
 
 
-def membership(compared: ComparisonData, models: int, progress: Progress) -> Membership:
-    """Train so many models with the study's noise and as many without, and attack them all."""
+def audit_membership(
+    data: Path,
+    study: Path | None,
+    hospitals: int | None,
+    changes: Mapping[str, Any],
+    reading: Mapping[str, Any],
+    models: int,
+    device: str,
+    progress: Progress,
+) -> Shown:
+    """Train so many models on `data` with the study's noise and as many without, and attack them all."""
+    options = ReadOptions.checked(dict(reading), "The command")
+    shared = share_out(data, study, hospitals, "iid", changes, reading=options)
+    if shared.plan.distillation:
+        raise UserError("--membership attacks trained models. Take [distillation] out of the study file.")
+    compared = ComparisonData.of(shared, cache_folder(), device, progress)
     terms, cohort, test = compared.terms(compared.plan.privacy.epsilon), compared.cohort, compared.test
     task = terms.model.task
     if not task.labels.are_names:
@@ -77,7 +96,7 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
         area, found = attacked(np.array(confidence), members)
         exposures[method.key] = Exposure(accuracy=float(np.mean(accuracies)), auc=area, found=found)
     stated = guarantee(terms)
-    return Membership(
+    result = Membership(
         claimed=stated.epsilon,
         delta=stated.delta,
         unit=stated.unit,
@@ -88,6 +107,7 @@ def membership(compared: ComparisonData, models: int, progress: Progress) -> Mem
         private=exposures["dopafed"],
         not_private=exposures["central"],
     )
+    return Shown(result.model_dump(mode="json"), words=_in_words(result))
 
 
 def _confidence(task: Task, model: Classifier, compared: ComparisonData) -> NDArray[np.float64]:
@@ -115,8 +135,7 @@ def attacked(confidence: NDArray[np.float64], members: NDArray[np.bool_]) -> tup
     return float(auc(false_alarms, found)), float(found[false_alarms <= _FALSE_ALARMS].max())
 
 
-def in_words(found: Membership) -> str:
-    """Return the results as the command prints them."""
+def _in_words(found: Membership) -> str:
     rows = {f"Private, ε = {found.claimed:g}": found.private, "Not private": found.not_private}
     return "\n".join(
         [

@@ -6,17 +6,14 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from dopafed.simulation.comparison.data import ComparisonData
-from dopafed.simulation.comparison.request import FILES, RANKING_FILES
 from dopafed.simulation.comparison.runs import Candidate, Row, measure_of
 from dopafed_common.reports.adaptation import by_hospital
 from dopafed_common.reports.rendering import Axis, Chart, Line
 from dopafed_common.reports.scores import as_table
-from dopafed_common.storage import write_whole
 from dopafed_common.tasks.table import MEASURES
 
 
@@ -37,8 +34,8 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
     return "\n".join(lines)
 
 
-def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: str, out: Path) -> None:
-    """Write the comparison's CSV, JSON and chart in `out`."""
+def comparison_files(rows: Sequence[Row], compared: ComparisonData, partition: str) -> list[str]:
+    """Return the comparison as CSV, as JSON and as an SVG chart."""
     measures = compared.plan.task.metrics.measures
     lines: list[list[object]] = [["method", "epsilon", "run", *measures, *asdict(rows[0].setting)]]
     results = []
@@ -63,8 +60,7 @@ def write_comparison(rows: Sequence[Row], compared: ComparisonData, partition: s
         "measure": measure_of(compared),
         "results": results,
     }
-    for name, content in zip(FILES, (_csv(lines), _json(whole), _chart(rows, compared).svg()), strict=True):
-        write_whole(out / name, content.encode())
+    return [_csv(lines), _json(whole), _chart(rows, compared).svg()]
 
 
 def _chart(rows: Sequence[Row], compared: ComparisonData) -> Chart:
@@ -111,8 +107,8 @@ def ranking_table(ranked: Sequence[Candidate]) -> str:
     return "\n".join([title, "", *as_table(rows), "", remark])
 
 
-def write_ranking(ranked: Sequence[Candidate], out: Path) -> None:
-    """Write the ranking's CSV and JSON in `out`."""
+def ranking_files(ranked: Sequence[Candidate]) -> list[str]:
+    """Return the ranking as CSV and as JSON."""
     best = ranked[0]
     lines: list[list[object]] = [["backbone", "epsilon", "run", *best.plan.task.metrics.measures]]
     for one in ranked:
@@ -136,8 +132,7 @@ def write_ranking(ranked: Sequence[Candidate], out: Path) -> None:
             for one in ranked
         ],
     }
-    for name, content in zip(RANKING_FILES, (_csv(lines), _json(whole)), strict=True):
-        write_whole(out / name, content.encode())
+    return [_csv(lines), _json(whole)]
 
 
 def _layers(candidate: Candidate) -> str:

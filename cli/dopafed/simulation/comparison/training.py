@@ -5,7 +5,13 @@ and sums them as it does in a release, and the server's own `Statistics` and `Tr
 ledger, the integer grid, the masks and the wire. Nothing is released, so the sample and the Gaussian noise come from a
 generator that the caller may seed. No node can reach this code, since the client never imports this package.
 
-The methods differ only in who adds noise, and in whether each hospital moves its own copy of the model.
+The methods differ only in who adds noise, and in whether each hospital moves its own copy of the model. Where
+models are averaged, every hospital takes part in every round, keeps its own momentum and steps in proportion to its
+size, unlike in the Dopamine paper.
+
+Shared noise allows only one local step. A second would start from weights that depend on a patient and carry only one
+hospital's share of the noise. That patient would move every other patient's gradient, so C would not bound their
+effect. Parallel DP can take many local steps, because each has the full noise.
 """
 
 import copy
