@@ -75,8 +75,8 @@ def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
     words = f"{sum(size.pixels for size in sizes):,} {verdict.per.wording.pixels} in all"
     for unit in sorted({size.unit for size in sizes if size.pixels}):
         amounts = [size.amount for size in sizes if size.pixels and size.unit == unit]
-        least, median, most = (f"{amount:,.6g}" for amount in (min(amounts), statistics.median(amounts), max(amounts)))
-        spread = f"{least} {unit}" if least == most else f"{least} to {most} {unit}, with a median of {median},"
+        low, median, high = (f"{amount:,.6g}" for amount in (min(amounts), statistics.median(amounts), max(amounts)))
+        spread = f"{low} {unit}" if low == high else f"{low} to {high} {unit}, with a median of {median},"
         words += f"; {spread} in an example"
     return words
 
@@ -110,12 +110,10 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
             groups.setdefault("public" if record.split == "public" else "no finding", []).append(record)
     limit = _COLUMNS * max(1, _ROWS // len(groups))
     # Spread over the list, since an export's first images often come from one device.
-    samples = {
-        f"{name}: {len(group):,}": [
-            group[n * len(group) // min(limit, len(group))] for n in range(min(limit, len(group)))
-        ]
-        for name, group in list(groups.items())[:_MAX_CLASSES]
-    }
+    samples = {}
+    for name, group in list(groups.items())[:_MAX_CLASSES]:
+        count = min(limit, len(group))
+        samples[f"{name}: {len(group):,}"] = [group[number * len(group) // count] for number in range(count)]
     across, down = _TILE + _GAP, _TILE + _LINE + _GAP
     height = sum(_LINE + _GAP + math.ceil(len(sample) / _COLUMNS) * down for sample in samples.values())
     sheet = Image.new("RGB", (_GAP + min(_COLUMNS, max(map(len, samples.values()))) * across, _GAP + height), "white")

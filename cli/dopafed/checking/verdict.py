@@ -196,8 +196,9 @@ def _unmet(listing: Listing, demands: Demands, task: Task) -> Iterator[str]:
     """Yield what the study needs and the dataset lacks."""
     if not listing.records and not listing.problems:
         yield f"{listing.source} lists no images"
-    for name in unknown_classes(listing.records, demands.classes) if demands.classes and task.labels.are_names else ():
-        yield f"the label {name!r} is not among the study's classes; give it a meaning with --alias '{name}=CLASS'"
+    if demands.classes and task.labels.are_names:
+        for name in unknown_classes(listing.records, demands.classes):
+            yield f"the label {name!r} is not among the study's classes; give it a meaning with --alias '{name}=CLASS'"
     if demands.needs_patients and not listing.has_patients:
         yield "the study protects by patient, and there are no ids; add a 'patient' column, or use --patient-pattern"
 

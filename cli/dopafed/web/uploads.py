@@ -55,8 +55,8 @@ async def uploaded(request: Request, limit: int, max_files: int = 1) -> list[tup
         else:
             files = [("", b"".join([part async for part in body()]))]
     except (MultiPartException, ValueError, ClientDisconnect) as error:
-        wanted = "one image" if max_files == 1 else "the files of one exam"
-        raise BadUpload(400, f"The upload cannot be read. Send {wanted}. ({error})") from None
+        expected = "one image" if max_files == 1 else "the files of one exam"
+        raise BadUpload(400, f"The upload cannot be read. Send {expected}. ({error})") from None
     size = sum(len(content) for _, content in files)
     if size > limit:
         raise too_large

@@ -29,7 +29,9 @@ MIN_PATIENTS = _FOLDS = 5
 _STEPS = 50
 _MAX_COMPONENTS = 256
 _MAX_NUMBERS = 2**24
-# This is the step along the mean of a segmentation's gradients, which have unit length. At 5, volumes lost Dice.
+# This is the step along the mean of a segmentation's gradients, which have unit length. The descent never settles, so
+# one hospital's Dice moves by up to 0.04 with the last step. Over four hospitals of 7 or 8 glioma volumes, neither a
+# step of 5 nor the mean of the later steps raised it.
 _PIXEL_STEP = 2.0
 # This makes a patient's loss of Dice count about as much as their squared error does for classes.
 _DICE_WEIGHT = 20.0

@@ -130,7 +130,9 @@ def _adapted(
             draws, task.metrics.main_measure(shared.spec.balanced and bool(terms.optimiser.balance)), patients
         ),
         notes=notes,
-        **scores,
+        alone=scores["alone"],
+        shared=scores["shared"],
+        adapted=scores["adapted"],
     )
     return adaptation, adapter.saved(heads[saved])
 

@@ -126,7 +126,7 @@ def _observers(terms: Terms, stated: Guarantee) -> list[_Observer]:
 
 
 def _spending(terms: Terms, result: Result) -> Chart:
-    """Return the chart of each observer's ε over the rounds."""
+    """Return the chart of each observer's ε over the rounds. The earlier points are upper bounds, on a coarser grid."""
     planned = sum(stage.rounds for stage in terms.stages)
     lines = []
     for name, known_hospitals, stated in _observers(terms, result.privacy):

@@ -110,7 +110,7 @@ class Survey(Document):
         ]
         parts = np.split(total, np.cumsum(list(map(len, names)))[:-1])
         (patients,), classes, *columns = (
-            [_count(value / scale, Z_95 * noise / scale) for value in part.tolist()]
+            [_noisy_count(value / scale, Z_95 * noise / scale) for value in part.tolist()]
             for part, scale in zip(parts, SURVEY.scales(design), strict=True)
         )
         tables = (dict(zip(*pair, strict=True)) for pair in zip(names[1:], [classes, *columns], strict=True))
@@ -128,7 +128,7 @@ class Survey(Document):
         return [["Characteristic", "Group", f"{unit.capitalize()}s", "Share"], row("All", "", self.patients), *rows]
 
 
-def _count(value: float, margin: float) -> Figure:
+def _noisy_count(value: float, margin: float) -> Figure:
     return Figure(value=max(value, 0.0), margin=margin, interval=[max(value - margin, 0.0), max(value + margin, 0.0)])
 
 
@@ -215,11 +215,8 @@ class Result(NamesTask, Stored):
 def result_of(study: Study, outcome: Outcome) -> Result:
     """Return a study's result. The study is accounted afresh, so a hospital does not repeat the server's claim."""
     terms = study.terms
-
-    def count(lost: bool) -> int:
-        return sum(span.length for span in outcome.history if span.lost == lost)
-
-    done, lost = count(lost=False), count(lost=True)
+    done = sum(span.length for span in outcome.history if not span.lost)
+    lost = sum(span.length for span in outcome.history if span.lost)
     return Result(
         study=terms.name,
         digest=study.digest,
