@@ -37,7 +37,7 @@ OWN_MODELS = "Adapting at each hospital"
 WAITING = "Waiting, so that the time tells nothing of the patients"
 STUDENT = "Training the student"
 
-_PACKAGES = ("dopafed", "dopafed_common", "dopafed_server", "dopafed_client")
+PACKAGES = ("dopafed", "dopafed_common", "dopafed_server", "dopafed_client")
 
 HEARTBEAT_SECONDS = 6.0
 """This leaves room under ten seconds for an import that keeps the interpreter's lock."""
@@ -173,7 +173,7 @@ def showing(doing: str | None = None, *, with_times: bool = False) -> Iterator[P
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Send the messages of dopafed's packages to `handler`, and to none of the root's, while the block runs."""
-    loggers = [logging.getLogger(name) for name in _PACKAGES]
+    loggers = [logging.getLogger(name) for name in PACKAGES]
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)

@@ -24,7 +24,7 @@ _WARNING = "A research model, and not a medical device."
 _GONE = f"That answer is no longer kept. An answer stays for at most {KEPT_MINUTES} minutes. Upload the files again."
 _FOR_THE_PAGE = {400: "That file is empty, or did not arrive whole. Choose it again."}
 _ADVICE = re.compile(
-    r" (Take it out of the dataset|See --max-upload|It needs a study with .*|Pictures and loops need .*)\.$"
+    r" (Take it out of the dataset|See --max-upload|It needs a study with .*|Images and loops need .*)\.$"
 )
 
 
