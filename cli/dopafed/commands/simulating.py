@@ -36,7 +36,7 @@ class SimulateCommand(options.Command):
         "Reading the labels": (
             "--file-column --label-column --finding-columns --exam-column --split-column --sheet --decimal --alias"
         ),
-        "Finding the patients": "--patient-column --patient-pattern --patient-field",
+        "Finding the patients": "--patient-column --patient-pattern --patient-field --accept-ids",
     }
 
 
@@ -105,6 +105,7 @@ def simulate(
         Path | None, text_option("RUN_DIR", "Score a finished model at the hospitals, and train nothing.")
     ] = None,
     by: options.By = None,
+    accept_ids: options.AcceptIds = None,
     adapt: Annotated[
         bool, typer.Option(help="Score each hospital alone and with the study, to see whether joining paid.")
     ] = True,
@@ -141,6 +142,7 @@ def simulate(
         survey=columns,
         validate=validate,
         by=by,
+        accept_ids=accept_ids,
         reading=reading,
         **options.parsed_task(task, bounds, measured_in, structures),
         adapt=adapt,
