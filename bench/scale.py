@@ -58,8 +58,8 @@ def prepared(step: str, data: Path, scratch: Path) -> Callable[[], object]:
     if step == "check":
         return lambda: check_data(data, AS_FOUND, Demands(), silent)
     from dopafed_client.boundary.cohort import load_cohort
+    from dopafed_client.boundary.faults import Presence
     from dopafed_client.boundary.file_list import FileList
-    from dopafed_client.boundary.presence import Presence
     from dopafed_client.catalogue.reading import KnownFiles, catalogued
     from dopafed_client.catalogue.selection import select
     from dopafed_common.inputs.machine import Machine

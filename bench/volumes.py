@@ -70,7 +70,7 @@ FORMS = {
 
 def work(data: Path, model: str) -> None:
     from dopafed_client.boundary.cohort import load_cohort
-    from dopafed_client.boundary.presence import Presence
+    from dopafed_client.boundary.faults import Presence
     from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset
     from dopafed_client.catalogue.selection import select
     from dopafed_common.data.read_options import AS_FOUND

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import ip_of, split_address
+from dopafed_common.identity.certificates import ip_of, split_address
 from dopafed_common.reports.rendering import POLICY
 
 log = logging.getLogger(__name__)

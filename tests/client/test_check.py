@@ -16,7 +16,7 @@ from dopafed_client.home.credentials import proxy_for
 from dopafed_client.node.check import check_connection, check_machine
 from dopafed_client.node.join import join, read_invite
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import split_address
+from dopafed_common.identity.certificates import split_address
 from dopafed_common.inputs.backbones.files import keep_backbone
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.endpoint import listening

@@ -12,7 +12,7 @@ import pytest
 from dopafed_client.home.credentials import proxy_for, reason
 from dopafed_client.node.join import read_invite
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import split_address
+from dopafed_common.identity.certificates import split_address
 from dopafed_common.wire.frames import CHECK
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.transport.endpoint import listening

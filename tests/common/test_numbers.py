@@ -7,8 +7,7 @@ import pytest
 from dopafed_common.data.example_types import IMAGES
 from dopafed_common.data.listing import require_no_problems
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.tasks.regression.metrics import ErrorLayout
-from dopafed_common.tasks.regression.scale import Scale
+from dopafed_common.tasks.regression.metrics import ErrorLayout, Scale
 from dopafed_common.tasks.table import NamesTask, named_task
 from lone_node import LoneNode, write_table
 

@@ -7,9 +7,9 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 from dopafed_common.reports.scores import estimated
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
-from dopafed_server.averaging import noise_of_mean
 from dopafed_server.planning.proposal import propose
 from hand_made import head
 

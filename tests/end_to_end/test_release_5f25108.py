@@ -23,8 +23,7 @@ from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.reports.adaptation import Adaptation, OwnModels
 from dopafed_common.reports.folder import read_products, read_result, read_study
-from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.result import NoisyVotes, Outcome, OwnReleases, Result, result_of
+from dopafed_common.reports.result import NoisyVotes, Outcome, OwnReleases, ReportImages, Result, result_of
 from dopafed_common.reports.summary import summary
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
@@ -78,7 +77,7 @@ def assert_same_answers(name, run, data, *flags):
         ("plan.json", Plan, 9),
         ("result.json", Result, 16),
         ("releases.json", OwnReleases, 7),
-        ("attention.json", AttentionPictures, 1),
+        ("attention.json", ReportImages, 1),
         ("adaptation.json", Adaptation, 1),
         ("own-models.json", OwnModels, 1),
         ("node/status.json", Report, 1),

@@ -23,8 +23,8 @@ from dopafed_client.home.register import read_register
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.labels.columns import bare, candidates
 from dopafed_common.data.labels.sheets import Rows, read_rows
-from dopafed_common.data.meanings import is_mangled
 from dopafed_common.data.read_options import AS_FOUND
+from dopafed_common.data.text import is_mangled
 from dopafed_common.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,15 @@ import grpc
 from cryptography import x509
 
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import ip_of, is_loopback, split_address
-from dopafed_common.identity.certificates import holder_name, load_certificate, load_tls_key, require_pair
+from dopafed_common.identity.certificates import (
+    holder_name,
+    ip_of,
+    is_loopback,
+    load_certificate,
+    load_tls_key,
+    require_pair,
+    split_address,
+)
 from dopafed_common.storage import StoredFileError
 from dopafed_common.wire.frames import CHANNEL_OPTIONS, PROTOCOL, SERVICE
 

@@ -29,7 +29,7 @@ from dopafed_client.boundary.ledger import Ledger, MarkFile
 from dopafed_client.home.credentials import Credentials, Origin
 from dopafed_client.home.key_files import read_identity_key, read_patient_key
 from dopafed_common.errors import UserError
-from dopafed_common.identity.address import Address
+from dopafed_common.identity.certificates import Address
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.places import NODE_FOLDER

@@ -20,7 +20,7 @@ from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
 from dopafed_common.errors import UserError, listed
-from dopafed_common.identity.address import ip_of, split_address
+from dopafed_common.identity.certificates import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
 from dopafed_common.wire.frames import CHECK
 

@@ -10,15 +10,14 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.home.folder import NodeFolder
 from dopafed_client.home.pool import PoolFolder
 from dopafed_client.node.troubles import from_server
-from dopafed_common.checksum import require_undamaged
 from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import require_undamaged
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.description import description_in
 from dopafed_common.reports.folder import MODEL, STUDENT, read_classifiers, write_run
 from dopafed_common.reports.overlays import SHOWN, attention_figures
-from dopafed_common.reports.pictures import AttentionPictures
-from dopafed_common.reports.result import OwnReleases, Stretch, result_of
+from dopafed_common.reports.result import OwnReleases, ReportImages, Stretch, result_of
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Finish, Refused
 
@@ -68,7 +67,7 @@ def _is_the_validated_model(terms: Terms, content: bytes) -> bool:
 
 def _attention_images(
     home: NodeFolder, study: Study, products: dict[str, bytes], machine: Machine
-) -> AttentionPictures | None:
+) -> ReportImages | None:
     """Return the student's attention for the report, on public images and never on a patient's."""
     distillation, machine = study.terms.distillation, replace(machine, cache=machine.public_cache)
     if not distillation or STUDENT not in products:

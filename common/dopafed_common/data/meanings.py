@@ -299,6 +299,3 @@ def agreed(rows: Sequence[Details]) -> Details:
         return given[0] if len(set(map(class_key, given))) == 1 else ""
 
     return tuple((own[0][0], value([cell for _, cell in own])) for own in zip(*rows, strict=True))
-
-
-from dopafed_common.data.text import is_mangled as is_mangled  # SHIM  # noqa

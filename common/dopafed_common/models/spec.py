@@ -14,8 +14,7 @@ from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
 from dopafed_common.data.examples import Series
 from dopafed_common.data.masks.structures import MAX_STRUCTURES
-from dopafed_common.inputs.backbones.layers import LAYERS, Layers
-from dopafed_common.inputs.backbones.pin import BackbonePin
+from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
 from dopafed_common.inputs.kinds import Features, ImageSize, Pixels, Tokens
 from dopafed_common.inputs.reader import Input
 from dopafed_common.inputs.segmentation import COLOURS, MAX_SLICES, Points, Slices

@@ -13,7 +13,7 @@ from torch.nn import functional
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, pinned_backbone
-from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.models.spec import TunedSpec
 
 

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import safetensors
 
-from dopafed_common.checksum import RESTORE_MODEL, require_undamaged
 from dopafed_common.display import Shown
 from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import RESTORE_MODEL, require_undamaged
 from dopafed_common.models.description import read_private_model
 from dopafed_common.reports.adaptation import Adaptation, OwnModels, adaptation_page, adaptation_summary
 from dopafed_common.reports.report import files_for_a_paper, report

@@ -16,9 +16,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import Field
 
-from dopafed_common.checksum import BLANK, require_undamaged, with_checksum
 from dopafed_common.data.categories import group_names
-from dopafed_common.formats.documents import RESULT, VOTES, Stored
+from dopafed_common.formats.documents import BLANK, RESULT, VOTES, Stored, require_undamaged, with_checksum
 from dopafed_common.privacy.stage import Rounds
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
 from dopafed_common.stages.design import Design, Validation

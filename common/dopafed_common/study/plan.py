@@ -16,8 +16,7 @@ from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, Exampl
 from dopafed_common.data.examples import Series
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.errors import UserError
-from dopafed_common.inputs.backbones.layers import Layers
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models import families
 from dopafed_common.models.description import FieldOfView

@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
-from dopafed_common.inputs.backbones.layers import Layers
+from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SegmentationSpec, SqueezeNetSpec, TunedSpec

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from dopafed_common.display import Progress
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.privacy.stage import Stage
-from dopafed_common.reports.result import NoisyVotes
-from dopafed_common.reports.survey import Survey
+from dopafed_common.reports.result import NoisyVotes, Survey
 from dopafed_common.stages.table import joined
 from dopafed_common.tasks.table import AnyPrivateScores
 from dopafed_server.rounds.journal import Journal

@@ -20,8 +20,16 @@ from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain, domain_in
 from dopafed_common.models.model import weights_of
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
 from dopafed_common.reports.overlays import SHOWN, attention_figures, mask_figures
-from dopafed_common.reports.result import NoisyVotes, Outcome, Span, Student, TestSetProblem, result_of, versions
-from dopafed_common.reports.survey import Survey
+from dopafed_common.reports.result import (
+    NoisyVotes,
+    Outcome,
+    Span,
+    Student,
+    Survey,
+    TestSetProblem,
+    result_of,
+    versions,
+)
 from dopafed_common.tasks.exact_scoring import complete_scores
 from dopafed_common.tasks.table import AnyPrivateScores, AnyScores
 from dopafed_server.planning.domain import appearance_of, field_of_view_of

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_client.boundary.faults import Presence as Presence  # SHIM

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.reports.result import ReportImages as AttentionPictures  # SHIM  # noqa

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.reports.result import Survey as Survey  # SHIM

@@ -1,2 +1,0 @@
-# SHIM
-from dopafed_common.tasks.regression.metrics import Scale as Scale  # SHIM
