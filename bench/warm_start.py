@@ -43,6 +43,7 @@ preparations: list[Callable[[], object]] = []
 _PACKAGES = ["dopafed_common", "dopafed_client", "dopafed_server", "dopafed"]
 _MAIN_MODULES = ["dopafed.__main__", "dopafed.simulation.launcher"]
 _LIBRARIES = [
+    "bs4",
     "flwr.cli.app",
     "flwr.supercore.cli",
     "flwr.superlink.cli",
@@ -187,7 +188,11 @@ def _prctl(option: int, value: int | bytes) -> None:
 
 def _main(descriptor: int) -> NoReturn:
     """Be the first warm parent. Every process that descends from it carries on in this function."""
+    gc.disable()
     _import_everything()
+    _fill_caches()
+    gc.freeze()
+    gc.enable()
     connection = socket.socket(fileno=descriptor)
     connection.send(b"ready")
     while True:
@@ -204,7 +209,6 @@ def _main(descriptor: int) -> NoReturn:
 
 
 def _import_everything() -> None:
-    gc.disable()
     for package in _PACKAGES:
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
             if module.name not in _MAIN_MODULES:
@@ -213,8 +217,19 @@ def _import_everything() -> None:
         importlib.import_module(library)
     for finalizer in list(weakref.finalize._registry):  # torch would unregister all its operators at every exit.
         finalizer.atexit = False
-    gc.freeze()
-    gc.enable()
+
+
+def _fill_caches() -> None:
+    """Do the work that each process would otherwise repeat for its first report and its first backbone."""
+    from dopafed_common.reports import rendering
+
+    templates = rendering._environment(rendering.REPORTS)
+    for name in templates.list_templates(extensions=["html", "svg"]):
+        templates.get_template(name)
+    with suppress(ImportError):  # Older versions of transformers lack this table.
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        get_checkpoint_conversion_mapping("dinov2")
 
 
 def _serve(connection: socket.socket) -> tuple[_Request, list[int]]:

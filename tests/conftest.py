@@ -3,13 +3,18 @@ import gc
 import json
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import warm_start
 from dopafed_common import tune_garbage_collector
+from first_trial import first_trial_only
 
-# Test files run side by side, so threads must not spin while they wait. NumPy and torch read these when imported.
+# Test files run side by side and their tensors are tiny, so a second thread only adds the cost of waking it. Where
+# there are several, they must not spin while they wait. NumPy and torch read these when imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 tune_garbage_collector()
@@ -28,10 +33,26 @@ QUICK = {
 }
 # In those files, the tests with these words in their names take seconds each.
 NOT_QUICK = ["a_simulation_", "through_a_study", "a_long_series", "-gat]"]
+# These files show that one patient changes no bit of another's vector, which must hold when threads share a kernel.
+THREADED = {"sums", "large_networks", "votes", "failures", "backbone", "onnx_backbone", "findings"}
+MEMORY, MIN_FREE_MEMORY = Path("/dev/shm"), 8 * 2**30
+
+
+def subject(node):
+    return node.path.stem.removeprefix("test_")
 
 
 def pytest_addoption(parser):
     parser.addoption("--noise-seed", type=int, default=0, help="for the tests that use the seeded_noise fixture")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Keep the tests' files in memory if there is room, since every round syncs several. `--basetemp` keeps them."""
+    if not config.option.basetemp and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > MIN_FREE_MEMORY:
+        folder = tempfile.TemporaryDirectory(prefix="dopafed-tests-", dir=MEMORY, ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        config.option.basetemp = folder.name
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -48,9 +69,6 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    def subject(item):
-        return item.path.stem.removeprefix("test_")
-
     for item in items:
         if subject(item) in QUICK and not any(words in item.name for words in NOT_QUICK):
             item.add_marker(pytest.mark.quick)
@@ -79,6 +97,35 @@ def _no_waiting():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pacing, "wait_until", lambda *_: None)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_trials(request):
+    """Only the client's own tests, and the programs that start cold, try every query on blanks."""
+    if request.path.parent.name == "client":
+        yield
+        return
+    with first_trial_only():
+        yield
+
+
+@pytest.fixture
+def all_threads():
+    """Give torch every core, as a deployed node does."""
+    import torch
+
+    from dopafed_common.data.parallel import CORES
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(CORES)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _threads(request):
+    if subject(request.node) in THREADED and "site" not in request.fixturenames:
+        request.getfixturevalue("all_threads")
 
 
 @pytest.fixture(scope="module")
@@ -161,12 +208,7 @@ def backbones(tiny_backbone, tmp_path_factory):
 
 @pytest.fixture
 def site(tmp_path):
-    import torch
-
     from local_site import open_site
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The hospitals share the cores, as they do in a simulation.
     with open_site(tmp_path / "site") as opened:
         yield opened
-    torch.set_num_threads(threads)

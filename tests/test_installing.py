@@ -112,8 +112,8 @@ def container(home, log, *command):
             process.wait()
 
 
-def test_a_container_ends_when_it_is_stopped_or_its_node_dies_but_not_when_that_is_revoked(site, cells, tmp_path):
-    site.enrol("a", cells)
+def test_a_container_ends_when_it_is_stopped_or_its_node_dies_but_not_when_that_is_revoked(site, few_cells, tmp_path):
+    site.enrol("a", few_cells)
     home, log = site.folder / "a", tmp_path / "log"
     with container(home, log, *NODE["command"]) as process:
         eventually(lambda: "Connected" in log.read_text())

@@ -187,7 +187,7 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
         assert "The student says" in page.inner_text("h2")
 
 
-def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, cells, tmp_path):
+def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, few_cells, tmp_path):
     server, address = ServerHome.create(tmp_path, free_address(), None), free_address()
     study = f'classes = {list(CLASSES)}\nhospitals = ["a", "b", "c"]\nmodel = {{ name = "cnn", image_size = 8 }}\n'
     (tmp_path / "study.toml").write_text(study + "training = { rounds = 100000, sampling_rate = 1.0 }")
@@ -207,7 +207,7 @@ def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, cells, tmp_
         shows("main", "waiting for a, b, c to join")
         nodes, processes = [join(tmp_path / name, server.invite(name, tmp_path)) for name in "abc"], []
         for name, node in zip("abc", nodes, strict=True):
-            add_dataset(node, "data", read_listing(cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
+            add_dataset(node, "data", read_listing(few_cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
             command = "node", "run", "--home", tmp_path / name
             processes.append(stack.enter_context(running(*command, log=tmp_path / f"{name}.log")))
         shows("#status", r"\bb\s+unread")

@@ -36,8 +36,8 @@ def failures(findings):
     return {finding.subject: finding.words for finding in findings if finding.passed is False}
 
 
-def test_a_sound_node_passes_without_disturbing_its_session(site, cells):
-    site.enrol("a", cells)
+def test_a_sound_node_passes_without_disturbing_its_session(site, few_cells):
+    site.enrol("a", few_cells)
     site.connect("a")
     before = site.grid.connected()
     lines = dopafed("node", "check", "--home", site.folder / "a").stdout.splitlines()
@@ -84,8 +84,8 @@ def read_only(path):
 
 
 @pytest.mark.parametrize("name", ["ledger.sqlite", "ledger.sqlite-journal", "ledger.sqlite-round"])
-def test_a_ledger_that_cannot_be_written_fails_until_it_can(site, cells, name):
-    site.enrol("a", cells)
+def test_a_ledger_that_cannot_be_written_fails_until_it_can(site, few_cells, name):
+    site.enrol("a", few_cells)
     node = site.nodes["a"]
     assert failures(check_machine(node)) == {}
     with read_only(node.folder / name):
@@ -93,8 +93,8 @@ def test_a_ledger_that_cannot_be_written_fails_until_it_can(site, cells, name):
     assert failures(check_machine(node)) == {}
 
 
-def test_a_lost_file_list_of_an_open_study_is_named(site, cells):
-    site.enrol("abc", cells)
+def test_a_lost_file_list_of_an_open_study_is_named(site, few_cells):
+    site.enrol("abc", few_cells)
     site.approve(site.study())
     (path := next(site.nodes["a"].folder.glob("file-lists/*"))).unlink()
     assert f"{path} is missing. Restore" in failures(check_machine(site.nodes["a"]))["Ledger"]
@@ -151,8 +151,8 @@ def test_no_proxy_exempts_names_and_networks(address, no_proxy, is_used, monkeyp
     assert proxy_for(address) == ("http://proxy.test:3128" if is_used else None)
 
 
-def test_a_node_takes_the_backbone_from_a_folder_of_its_own(site, cells, tiny_backbone, tmp_path):
-    site.enrol("abc", cells)
+def test_a_node_takes_the_backbone_from_a_folder_of_its_own(site, few_cells, tiny_backbone, tmp_path):
+    site.enrol("abc", few_cells)
     node, researchers = site.nodes["a"], shutil.copytree(tiny_backbone, tmp_path / "at-the-server")
     node.keep_proposal(study := site.study(model__name=str(researchers), model__image_size=32))
     carried = researchers.rename(tmp_path / "carried")

@@ -74,8 +74,8 @@ def test_a_cap_that_cannot_pay_comes_first(node, data):
     assert not [line for line in lines if "node approve" in line]
 
 
-def test_the_server_hears_fixed_codes(site, cells, monkeypatch):
-    site.enrol("abc", cells)
+def test_the_server_hears_fixed_codes(site, few_cells, monkeypatch):
+    site.enrol("abc", few_cells)
     site.connect("a")
     home, study = site.nodes["a"], site.study(training__sampling_rate=1.0)
 

@@ -17,8 +17,8 @@ PUBLISHED = PUBLISHED_BACKBONES[DEFAULT_BACKBONE]
 
 
 @pytest.fixture
-def node(site, cells):
-    site.enrol("abc", cells)
+def node(site, few_cells):
+    site.enrol("abc", few_cells)
     return site.nodes["a"]
 
 

@@ -10,8 +10,8 @@ from dopafed_common.errors import UserError
 
 
 @pytest.fixture
-def node(site, cells):
-    site.enrol("abc", cells)
+def node(site, few_cells):
+    site.enrol("abc", few_cells)
     return site.nodes["a"]
 
 

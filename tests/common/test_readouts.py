@@ -153,8 +153,8 @@ def test_a_pin_without_a_kind_keeps_its_features_and_its_cache(kind, cells, tmp_
     assert keep_backbone(folder, tmp_path / "store") == earlier.sha256
 
 
-def test_only_a_study_whose_features_are_new_needs_the_new_format(site, cells, tiny_backbone, tmp_path):
-    site.enrol("abc", cells)
+def test_only_a_study_whose_features_are_new_needs_the_new_format(site, few_cells, tiny_backbone, tmp_path):
+    site.enrol("abc", few_cells)
     asked = {"model__image_size": SIZE}
     usual, new = (
         site.study(model__name=str(folder), **asked) for folder in (tiny_backbone, write_backbone("swin", tmp_path))

@@ -183,8 +183,8 @@ def test_every_tensor_must_fit(vit, name, tensor, words):
         Backbone(find_backbone(str(vit)), SIZE, "cpu")
 
 
-def test_a_study_pins_it_and_can_tune_it(site, cells, vit, tmp_path):
-    site.enrol("abc", cells)
+def test_a_study_pins_it_and_can_tune_it(site, few_cells, vit, tmp_path):
+    site.enrol("abc", few_cells)
     asked = {"model__image_size": 32, "model__tune": "blocks", "model__blocks": 1}
     terms = site.study(model__name=str(vit), **asked).terms
     assert terms.model.pin.kind_name == "timm"

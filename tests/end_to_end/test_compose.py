@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from default_rounds import default_rounds
 from dopafed.simulation.trial import take_part
 from dopafed_common.display import silent
 from dopafed_common.errors import UserError
@@ -62,6 +63,7 @@ def test_up_runs_a_study_on_the_users_folder_and_every_service_ends(cells, tmp_p
     compose.set_up()
     assert "set up already" in compose.set_up()
     with ExitStack() as stack:
+        stack.enter_context(default_rounds(20))
         processes = {}
         for name in ("server", *HOSPITALS):
             log = stack.enter_context((tmp_path / f"{name}.log").open("w"))
@@ -71,12 +73,12 @@ def test_up_runs_a_study_on_the_users_folder_and_every_service_ends(cells, tmp_p
             assert process.wait(HUNG) == 0, (tmp_path / f"{name}.log").read_text()
 
     result = json.loads((tmp_path / "server" / "run" / "result.json").read_text())
-    assert (result["hospitals"], result["rounds"]) == (3, {"done": 157, "lost": 0})
+    assert (result["hospitals"], result["rounds"]) == (3, {"done": 27, "lost": 0})
     assert "evaluation" in result
     images = [len(list((tmp_path / name / "data").glob("*.png"))) for name in HOSPITALS]
     assert sum(images) + result["test"]["images"] == 300
     for name in HOSPITALS:
-        assert "finished, 157 of 157" in (tmp_path / f"{name}.log").read_text()
+        assert "finished, 27 of 27" in (tmp_path / f"{name}.log").read_text()
 
 
 def test_without_a_folder_it_sets_up_the_demo(tmp_path):
@@ -87,8 +89,8 @@ def test_without_a_folder_it_sets_up_the_demo(tmp_path):
     assert len(list(Path(plan.data.public).iterdir())) == 500
 
 
-def test_a_real_node_is_never_run_as_a_trial(site, cells):
-    site.enrol("a", cells)
+def test_a_real_node_is_never_run_as_a_trial(site, few_cells):
+    site.enrol("a", few_cells)
     with pytest.raises(UserError, match="not a trial"):
         take_part(site.folder / "a", silent)
 

@@ -86,8 +86,8 @@ def test_a_damaged_patient_key_is_refused(tmp_path):
     assert home.patient_key() == key
 
 
-def test_the_patient_key_of_a_home_without_checksums_is_checked_too(site, cells):
-    site.enrol("abc", cells)
+def test_the_patient_key_of_a_home_without_checksums_is_checked_too(site, few_cells):
+    site.enrol("abc", few_cells)
     site.approve(site.study())
     home = site.nodes["a"]
     key, path = home.patient_key(), home.folder / "patients-1.key"
@@ -114,8 +114,8 @@ def test_a_nodes_damaged_file_is_named(node, name, more):
                 assert "from a backup" in words
 
 
-def test_a_node_without_a_backup_joins_again_and_keeps_its_ledger(site, cells):
-    site.enrol("a", cells)
+def test_a_node_without_a_backup_joins_again_and_keeps_its_ledger(site, few_cells):
+    site.enrol("a", few_cells)
     home = site.nodes["a"]
     for lost in (["tls.key"], ["node.json"], ["node.json", "identity.key", "identity.checksum"]):
         for name in lost:
@@ -239,8 +239,8 @@ def test_damaged_notes_of_a_run_are_named_or_written_again(site):
         assert "try again" in refusal("server", "status", "--home", site.folder)
 
 
-def test_a_supernode_replaces_a_damaged_agreement_key(site, cells, caplog):
-    site.enrol("abc", cells)
+def test_a_supernode_replaces_a_damaged_agreement_key(site, few_cells, caplog):
+    site.enrol("abc", few_cells)
     study, keys = site.study(), {}
     with closing(_ForOneMessage(site.nodes["a"], "cpu", keys)) as participant:
         seen = {Masker(participant._secret(study.digest)).public_key for _ in range(2)}

@@ -129,8 +129,8 @@ def test_on_one_machine(scans, tmp_path):
     assert finished(hub, hospitals)["rounds"] == {"done": 207, "lost": 0}
 
 
-def test_two_nodes_cannot_run_on_one_folder_and_sigterm_stops_one_cleanly(site, cells, tmp_path):
-    site.enrol(NAMES, cells)
+def test_two_nodes_cannot_run_on_one_folder_and_sigterm_stops_one_cleanly(site, few_cells, tmp_path):
+    site.enrol(NAMES, few_cells)
     machine, home = Machine(tmp_path / "machine"), site.folder / "north"
     with machine.service(f"dopafed node run --home {home}") as node:
         eventually(lambda: said(machine, "Connected"))

@@ -46,6 +46,7 @@ EVALUATED = {"evaluation__share": 0.1, "training__rounds": 3, "training__samplin
 
 
 @pytest.mark.parametrize("value", [0.7, 1e30, math.nan])
+@pytest.mark.usefixtures("all_threads")
 def test_one_patient_adds_one_vector_of_length_at_most_one_and_changes_no_other(value):
     terms, cohort = make_study()[0].terms, random_cohort(CNN, [1, 5, 2, 1])
 

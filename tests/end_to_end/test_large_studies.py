@@ -148,8 +148,8 @@ def test_a_tuned_backbone_is_trained_scored_and_handed_over(site, few_cells, bac
         in_process("export", job.folder, "--out", tmp_path / "model.onnx")
 
 
-def test_a_hospital_refuses_an_unfit_network_before_anything_is_reserved(site, cells, backbones, monkeypatch):
-    site.enrol("abc", cells)
+def test_a_hospital_refuses_an_unfit_network_before_anything_is_reserved(site, few_cells, backbones, monkeypatch):
+    site.enrol("abc", few_cells)
     monkeypatch.setattr("dopafed_server.planning.models.require_tunable", lambda *_: None)
     study = site.study(model__name=str(backbones("Levit")), model__tune="lora", model__image_size=96)
     (node := site.nodes["a"]).keep_proposal(study)

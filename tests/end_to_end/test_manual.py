@@ -13,6 +13,7 @@ import typer
 from PIL import Image
 
 import write_reference
+from default_rounds import default_rounds
 from dopafed.commands.main import app
 from dopafed_common.study.plan import Plan
 from programs import in_process
@@ -117,7 +118,14 @@ def readers_folder(tmp_path, monkeypatch):
     shutil.copy("DATA/1.png", "IMAGES")
 
 
-@pytest.mark.usefixtures("seeded_noise", "readers_folder")
+@pytest.fixture
+def few_rounds():
+    """The guides take the default number of rounds, and what their models learn here is not looked at."""
+    with default_rounds(5):
+        yield
+
+
+@pytest.mark.usefixtures("seeded_noise", "few_rounds", "readers_folder")
 def test_the_guides_examples_run_in_their_order():
     for guide in GUIDES:
         for language, block in blocks(ROOT / "docs" / f"{guide}.md", "sh", "python"):

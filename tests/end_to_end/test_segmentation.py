@@ -142,6 +142,7 @@ def test_data_check_counts_masks_and_draws_them(tmp_path):
     assert (np.asarray(Image.open(tmp_path / "sheet.png")) == [255, 225, 0]).all(axis=2).sum() > 1000
 
 
+@pytest.mark.usefixtures("all_threads")
 def test_a_patient_s_vectors_depend_on_nobody_else_and_a_changed_mask_is_skipped(tiny_backbone, tmp_path):
     node, data = LoneNode(tmp_path / "home"), write_spots(tmp_path / "data", 28)
     assert "add --task segmentation" in in_process("data", "check", data, status=2).out

@@ -55,8 +55,8 @@ def lapse(site, node):
 
 
 @pytest.fixture
-def node(site, cells):
-    site.enrol("a", cells)
+def node(site, few_cells):
+    site.enrol("a", few_cells)
     return site.nodes["a"]
 
 
@@ -87,11 +87,11 @@ def test_a_node_that_has_lapsed_is_told_and_joins_again_with_its_ledger(site, no
     assert list(again.ledger().datasets()) == ["data"]
 
 
-def test_a_certificate_is_renewed_in_its_last_four_months(site, cells):
+def test_a_certificate_is_renewed_in_its_last_four_months(site, few_cells):
     with issuing(Role.HOSPITAL, 130):
-        site.enrol("a", cells)
+        site.enrol("a", few_cells)
     with issuing(Role.HOSPITAL, 115):
-        site.enrol("b", cells)
+        site.enrol("b", few_cells)
     before = {name: node.credentials() for name, node in site.nodes.items()}
     for name in "ab":
         site.connect(name)
@@ -101,9 +101,9 @@ def test_a_certificate_is_renewed_in_its_last_four_months(site, cells):
     assert status(after["b"]) == status(before["b"]) == grpc.StatusCode.OK  # The answer might have been lost.
 
 
-def test_revocation_cuts_a_live_stream_and_nothing_brings_that_certificate_back(site, cells, tmp_path, caplog):
+def test_revocation_cuts_a_live_stream_and_nothing_brings_that_certificate_back(site, few_cells, tmp_path, caplog):
     with issuing(Role.HOSPITAL, 300):
-        site.enrol("ab", cells)
+        site.enrol("ab", few_cells)
     node, told = site.nodes["a"], []
     site.connect("b")
 
@@ -127,9 +127,9 @@ def test_revocation_cuts_a_live_stream_and_nothing_brings_that_certificate_back(
     assert (status(again.credentials()), status(old)) == (grpc.StatusCode.OK, grpc.StatusCode.PERMISSION_DENIED)
 
 
-def test_a_revoked_certificate_cannot_be_renewed(site, cells):
+def test_a_revoked_certificate_cannot_be_renewed(site, few_cells):
     with issuing(Role.HOSPITAL, 1):
-        site.enrol("a", cells)
+        site.enrol("a", few_cells)
     site.server.revoke("a")
     before = site.nodes["a"].membership
     renew_if_due(site.nodes["a"])

@@ -1,5 +1,7 @@
 """Where a student draws the line between uneven classes."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +38,13 @@ def votes_on(pool, shares=UNEVEN, each=1):
     return NoisyVotes(np.random.default_rng(2).normal(totals, NOISE / each), NOISE / each)
 
 
+@functools.cache
+def uneven_vote():
+    """Return public images with uneven classes, their labels, and the votes on them."""
+    pool, truth = drawn(IMAGES, UNEVEN, 0)
+    return pool, truth, votes_on(pool)
+
+
 def answers(votes, pool, model=MODEL, **settings):
     return labels_from(votes, distillation_of(IMAGES, model, **settings), pool, None)[1].argmax(axis=1)
 
@@ -64,8 +73,7 @@ def test_the_line_follows_the_hospitals_mix_of_classes_and_not_the_public_images
 
 
 def test_balance_finds_the_rare_classes():
-    pool, truth = drawn(IMAGES, UNEVEN, 0)
-    votes = votes_on(pool)
+    pool, truth, votes = uneven_vote()
     plain, balanced = (recalls(answers(votes, pool, model), truth) for model in (MODEL, BALANCED))
     assert plain[2] < 0.35 < 0.55 < balanced[2]
     assert balanced.mean() > plain.mean() + 0.15
@@ -102,8 +110,7 @@ def test_totals_of_noise_alone_and_images_that_look_alike_still_give_probabiliti
 
 
 def test_a_threshold_keeps_the_images_whose_labels_are_surest():
-    pool, truth = drawn(IMAGES, UNEVEN, 0)
-    votes = votes_on(pool)
+    pool, truth, votes = uneven_vote()
     places, kept = labels_from(votes, distillation_of(IMAGES, MODEL, threshold=1000.0), pool, None)
     assert 0.1 * IMAGES < len(places) < 0.9 * IMAGES
     assert np.mean(kept.argmax(axis=1) == truth[places]) > np.mean(answers(votes, pool) == truth) + 0.05

@@ -21,7 +21,7 @@ def seeded(seed):
     """Seed the hospitals in this process, and those in the processes that are forked for it."""
     with pytest.MonkeyPatch.context() as patch:
         _seed(seed, patch)
-        patch.setattr(warm_start, "preparations", [partial(_seed, seed)])
+        patch.setattr(warm_start, "preparations", [*warm_start.preparations, partial(_seed, seed)])
         yield
 
 

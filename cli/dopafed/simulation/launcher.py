@@ -53,7 +53,8 @@ _LONG_ROUND = 86_400.0
 
 
 def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
-    torch.set_num_threads(CORES)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(CORES)
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
     folder = home.folder / SERVER_RUN
     round_timeout = _LONG_ROUND if setup.plan.model.family.is_large else ROUND_TIMEOUT
