@@ -44,6 +44,9 @@ _PACKAGES = ["dopafed_common", "dopafed_client", "dopafed_server", "dopafed"]
 _MAIN_MODULES = ["dopafed.__main__", "dopafed.simulation.launcher"]
 _LIBRARIES = [
     "bs4",
+    "cryptography.hazmat.backends.openssl.backend",
+    "grpc._channel",
+    "grpc._server",
     "flwr.cli.app",
     "flwr.supercore.cli",
     "flwr.superlink.cli",
@@ -220,9 +223,12 @@ def _import_everything() -> None:
 
 
 def _fill_caches() -> None:
-    """Do the work that each process would otherwise repeat for its first report and its first backbone."""
+    """Do the work that each process would otherwise repeat for its first image, report and backbone."""
+    from PIL import Image
+
     from dopafed_common.reports import rendering
 
+    Image.preinit()
     templates = rendering._environment(rendering.REPORTS)
     for name in templates.list_templates(extensions=["html", "svg"]):
         templates.get_template(name)

@@ -11,6 +11,7 @@ import pytest
 import warm_start
 from dopafed_common import tune_garbage_collector
 from first_trial import first_trial_only
+from shared_accounts import shared_accounts
 
 # Test files run side by side and their tensors are tiny, so a second thread only adds the cost of waking it. Where
 # there are several, they must not spin while they wait. NumPy and torch read these when imported.
@@ -22,8 +23,9 @@ tune_garbage_collector()
 
 # These go first, so that no worker is left with one at the end.
 SLOWEST = [
-    *("simulate", "deployment", "superlink", "running_node", "tutorial", "faults", "compose", "rounds", "limits"),
-    *("large_studies", "segmentation", "survey_and_validation", "exams", "regression", "distillation"),
+    *("simulate", "deployment", "superlink", "running_node", "tutorial", "faults", "segmentation", "manual"),
+    *("neighbours", "release_noise", "limits", "use", "compose", "survey_and_validation", "exams", "regression"),
+    *("distillation", "large_studies", "rounds", "adapt", "pages", "installing", "server_commands"),
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
@@ -106,6 +108,20 @@ def _few_trials(request):
         yield
         return
     with first_trial_only():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_accounts(request, tmp_path_factory):
+    """Only the tests of the client and of common, and the programs that start cold, compute every ε for themselves."""
+    if request.path.parent.name in ("client", "common"):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):  # Each of xdist's workers has its folder in that of the whole run.
+        folder = folder.parent
+    (folder / "accounts").mkdir(exist_ok=True)
+    with shared_accounts(folder / "accounts"):
         yield
 
 

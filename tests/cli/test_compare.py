@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.runs import run_methods
 from dopafed.simulation.comparison.training import METHODS, Setting, Trainer
+from dopafed.simulation.demo import write_cells
 from dopafed.simulation.shares import share_out
 from dopafed_common.display import silent
 from dopafed_common.models.classifier import Classifier
@@ -93,7 +94,8 @@ def test_averaging_after_every_step_is_central_training_and_local_steps_are_not(
     assert not np.allclose(fifth, central, atol=1e-2)
 
 
-def test_the_test_split_has_no_say_in_the_settings(cells, tiny_backbone, tmp_path):
+def test_the_test_split_has_no_say_in_the_settings(tiny_backbone, tmp_path):
+    cells = write_cells(tmp_path / "cells", patients=50, images_each=2)
     changes = {"model.name": str(tiny_backbone), "model.image_size": 32, "training.rounds": 5}
     compared = ComparisonData.of(share_out(cells, None, 3, "dirichlet:0.3", changes), tmp_path, "cpu", silent)
     flipped = replace(compared, test=replace(compared.test, targets=[1 - target for target in compared.test.targets]))

@@ -42,7 +42,10 @@ def node(tmp_path, monkeypatch):
     node = LoneNode(tmp_path / "home")
     node.add(write_patients(tmp_path / "scans", "Mrn-417", "Mrn-526", "Mrn-635"))
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{PASSWORD}\r\n"))
-    node.command("console", "--add-user", OFFICER)
+    with monkeypatch.context() as patch:
+        # A hash states its own cost, so this officer's logins are quick. Any other password gets the real cost.
+        patch.setattr(sessions, "Argon2id", lambda **settings: Argon2id(**settings | {"memory_cost": 64}))
+        node.command("console", "--add-user", OFFICER)
     return node
 
 

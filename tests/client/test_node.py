@@ -31,8 +31,8 @@ NAMES = ["a", "b", "c"]
 
 
 @pytest.fixture
-def data(cells, tmp_path):
-    return shutil.copytree(cells, tmp_path / "data")
+def data(few_cells, tmp_path):
+    return shutil.copytree(few_cells, tmp_path / "data")
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ def test_data_problems_after_approval_stay_in_the_hospital(site, study, data, ca
     node = site.nodes["a"]
     frozen = node.file_list(node.ledger().accounts()[study.digest].approval)
     cohort = load_cohort(frozen, InputReader(study.terms.model.input, Machine()), "patient", silent, Presence(frozen))
-    assert [len(group) for group in cohort.groups] == [1] + [2] * 148
+    assert [len(group) for group in cohort.groups] == [1] + [2] * 10
 
 
 def test_a_fault_in_the_node_is_only_a_code_to_the_server(site, study, caplog):

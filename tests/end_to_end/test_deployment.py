@@ -51,7 +51,7 @@ def begin(services, hub, hospitals, scans, address):
     hub.run(documented("study new"))
     study = hub.folder / "study.toml"
     small = study.read_text().replace("facebook/dinov2-small", "cnn").replace("# image_size = 224", "image_size = 8")
-    study.write_text(small.replace("# rounds = 100", "rounds = 200"))
+    study.write_text(small.replace("# rounds = 100", "rounds = 100"))
     assert "ε = 2.99" in hub.run(documented("study plan"))
     hub.run(documented("server init").replace(f"{HOST}:8443", address))
     server, nodes = services.enter_context(hub.service(documented("server run"))), []
@@ -113,7 +113,7 @@ def test_across_machines_with_a_partition_and_a_relay_that_cuts_idle_connections
         assert releases(north) > stalled_at
         result = finished(hub, hospitals)
     assert result["rounds"]["lost"] >= 1
-    assert result["rounds"]["done"] + result["rounds"]["lost"] == 207
+    assert result["rounds"]["done"] + result["rounds"]["lost"] == 107
     assert result["history"][-1]["stage"] == "evaluation"
     assert len(result["evaluation"]["confusion"]) == 2
 
@@ -126,7 +126,7 @@ def test_on_one_machine(scans, tmp_path):
         for hospital in hospitals:
             approve(hospital)
         assert server.wait(HUNG) == 0
-    assert finished(hub, hospitals)["rounds"] == {"done": 207, "lost": 0}
+    assert finished(hub, hospitals)["rounds"] == {"done": 107, "lost": 0}
 
 
 def test_two_nodes_cannot_run_on_one_folder_and_sigterm_stops_one_cleanly(site, few_cells, tmp_path):

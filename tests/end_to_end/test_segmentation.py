@@ -73,7 +73,7 @@ def spots(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_pictures(spots, tiny_backbone, tmp_path_factory):
-    return simulated(spots, tmp_path_factory.mktemp("pictures"), tiny_backbone, classes=["spot"])
+    return simulated(spots, tmp_path_factory.mktemp("pictures"), tiny_backbone, classes=["spot"], adapt=False)
 
 
 def test_outlines_are_learned_and_scored(on_pictures, spots):

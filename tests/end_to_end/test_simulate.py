@@ -61,7 +61,7 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     assert result["test"]["accuracy"] > 0.85
     assert result["student"]["test"]["accuracy"] > 0.85
     assert result["student"]["network"] == "gat-lite"
-    assert (result["format"], result["hospitals"], result["rounds"]) == (3, 5, {"done": 158, "lost": 0})
+    assert (result["format"], result["hospitals"], result["rounds"]) == (3, 5, {"done": 68, "lost": 0})
     assert 2.97 < result["privacy"]["epsilon"] <= 3
     assert result["privacy"]["unit"] == "patient"
     assert result["digest"] == hashlib.sha256((out / "study.json").read_bytes()).hexdigest()
@@ -71,7 +71,7 @@ def test_the_demo_learns_and_says_that_it_is_synthetic(demo):
     assert len([line for line in done.stdout.splitlines() if line]) <= 15
     for words in ("Recall", "Operating points", "Calibration", "server alone", "breaks the masks"):
         assert (words in done.stdout, words in (out / "report.html").read_text()) == (False, True)
-    assert "Rounds: 158/158" in done.stderr
+    assert "Rounds: 68/68" in done.stderr
 
 
 def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_model(demo):
@@ -83,7 +83,7 @@ def test_every_hospital_has_its_own_process_patients_and_ledger_and_gets_the_mod
     assert not list(out.glob("simulation/hospitals/*/node/file-lists/*"))
     assert sum(map(len, patients)) == len(set.union(*patients)) > 1000
     for home in homes:
-        assert (account(out, home.name).releases, account(out, home.name).closed) == (158, "finished")
+        assert (account(out, home.name).releases, account(out, home.name).closed) == (68, "finished")
         for name in ("model.safetensors", "student.safetensors"):
             (kept,) = home.glob(f"node/runs/*/{name}")
             assert kept.read_bytes() == (out / name).read_bytes()

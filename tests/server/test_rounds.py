@@ -134,9 +134,10 @@ def test_a_new_study_waits_for_every_hospital(site, few_cells):
 
 
 def test_an_update_of_eleven_million_parameters_passes(site, few_cells):
-    study = prepare(site, few_cells, "abc", {}, model__width=784, training__rounds=1, training__sampling_rate=0.1)
+    settings = {"privacy__min_hospitals": 2, "training__rounds": 1, "training__sampling_rate": 0.1}
+    study = prepare(site, few_cells, "ab", {}, model__width=784, **settings)
     assert study.terms.stages[1].dimension > 11_000_000
     assert run(site, study, timeout=280).rounds.lost == 0
     model = (site.folder / "run" / MODEL).read_bytes()
     assert len(model) > 44_000_000
-    assert (site.nodes["c"].run_folder(study) / MODEL).read_bytes() == model
+    assert (site.nodes["b"].run_folder(study) / MODEL).read_bytes() == model

@@ -105,11 +105,11 @@ def test_the_model_decides_the_task_and_what_goes_with_it(study):
     assert plan_study(path)["privacy"]["start_from"]
 
 
-def test_a_simulation_goes_on_from_the_model(study, cells, tmp_path):
-    classes = sorted({line.split(",")[1] for line in (cells / "labels.csv").read_text().splitlines()[1:]})
+def test_a_simulation_goes_on_from_the_model(study, few_cells, tmp_path):
+    classes = sorted({line.split(",")[1] for line in (few_cells / "labels.csv").read_text().splitlines()[1:]})
     study(CNN, classes=classes).write_text("training = { rounds = 2, learning_rate = 1e-6 }")
     flags = {"study": tmp_path / "study.toml", "hospitals": 3, "adapt": False, "progress": False}
-    result = simulate(cells, tmp_path / "second", start_from=tmp_path / "first", **flags)
+    result = simulate(few_cells, tmp_path / "second", start_from=tmp_path / "first", **flags)
     before, after = (safetensors.numpy.load_file(tmp_path / run / MODEL) for run in ("first", "second"))
     assert 0 < max(np.abs(before[name] - after[name]).max() for name in before) < 1e-4
     assert (result["format"], result["model"]) == (3, "cnn")

@@ -47,10 +47,14 @@ def running(*arguments, log, cwd=None, command=COMMAND):
 def eventually(condition, seconds=HUNG // 2):
     """The first true value of `condition`. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        start = time.thread_time()
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return value
+        cost = time.thread_time() - start
+        time.sleep(min(0.02 + 10 * cost, 0.2))  # A condition that reads a ledger would otherwise fill a core.
 
 
 def free_address():

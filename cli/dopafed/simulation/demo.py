@@ -13,11 +13,12 @@ from dopafed_common.data.listing import LABEL_FILE
 CLASSES = ("synthetic-clear", "synthetic-infected")
 _SIZE = 32
 HOSPITALS = 5
-_PATIENTS, _IMAGES_EACH, _PUBLIC_IMAGES = 3000, 2, 500
+_PATIENTS, _IMAGES_EACH, _PUBLIC_IMAGES = 2000, 2, 500
 # The model does not join the teachers, so that the student shows what votes alone can do.
 _STUDY = """\
 name = "synthetic-demo"
 model.name = "cnn"
+training.rounds = 60
 data.public = "public/images"
 distillation = { share = 0.1, model_weight = 0.0, epochs = 20 }
 """
