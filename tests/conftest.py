@@ -1,7 +1,9 @@
+import ctypes
 import functools
 import gc
 import json
 import os
+import platform
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +22,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 tune_garbage_collector()
 
+# glibc returns each large array to the system, and the page faults of the next one cost more than the work on it.
+if platform.libc_ver()[0] == "glibc":
+    M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+    for setting, value in {M_TRIM_THRESHOLD: 2**30, M_MMAP_MAX: 0, M_ARENA_MAX: 1}.items():
+        ctypes.CDLL(None).mallopt(setting, value)
 
 # These go first, so that no worker is left with one at the end.
 SLOWEST = [
