@@ -28,11 +28,12 @@ if platform.libc_ver()[0] == "glibc":
     for setting, value in {M_TRIM_THRESHOLD: 2**30, M_MMAP_MAX: 0, M_ARENA_MAX: 1}.items():
         ctypes.CDLL(None).mallopt(setting, value)
 
-# These go first, so that no worker is left with one at the end.
+# These go first, so that no worker is left with one at the end. The files that mostly wait are far apart, so that two
+# workers always have work for the cores: deployment, superlink, running_node, pages and server_commands.
 SLOWEST = [
-    *("simulate", "deployment", "superlink", "running_node", "tutorial", "faults", "segmentation", "manual"),
-    *("neighbours", "release_noise", "limits", "use", "compose", "survey_and_validation", "exams", "regression"),
-    *("distillation", "large_studies", "rounds", "adapt", "pages", "installing", "server_commands"),
+    *("deployment", "simulate", "segmentation", "manual", "neighbours", "release_noise", "superlink", "tutorial"),
+    *("faults", "limits", "use", "running_node", "survey_and_validation", "exams", "regression", "distillation"),
+    *("pages", "large_studies", "rounds", "adapt", "compose", "evaluation", "server_commands"),
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
