@@ -12,8 +12,7 @@ import pytest
 
 import warm_start
 from dopafed_common import tune_garbage_collector
-from first_trial import first_trial_only
-from shared_accounts import shared_accounts
+from shortcuts import everywhere, first_trial_only, shared_accounts
 
 # Test files run side by side and their tensors are tiny, so a second thread only adds the cost of waking it. Where
 # there are several, they must not spin while they wait. NumPy and torch read these when imported.
@@ -115,7 +114,7 @@ def _few_trials(request):
     if request.path.parent.name == "client":
         yield
         return
-    with first_trial_only():
+    with everywhere(first_trial_only):
         yield
 
 
@@ -129,7 +128,7 @@ def _few_accounts(request, tmp_path_factory):
     if hasattr(request.config, "workerinput"):  # Each of xdist's workers has its folder in that of the whole run.
         folder = folder.parent
     (folder / "accounts").mkdir(exist_ok=True)
-    with shared_accounts(folder / "accounts"):
+    with everywhere(shared_accounts, folder / "accounts"):
         yield
 
 

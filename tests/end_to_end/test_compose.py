@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from default_rounds import default_rounds
 from dopafed.simulation.trial import take_part
 from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.study.file import read_plan
 from programs import COMMAND, HUNG, free_address
+from shortcuts import default_rounds, everywhere
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 
@@ -63,7 +63,7 @@ def test_up_runs_a_study_on_the_users_folder_and_every_service_ends(cells, tmp_p
     compose.set_up()
     assert "set up already" in compose.set_up()
     with ExitStack() as stack:
-        stack.enter_context(default_rounds(20))
+        stack.enter_context(everywhere(default_rounds, 20))
         processes = {}
         for name in ("server", *HOSPITALS):
             log = stack.enter_context((tmp_path / f"{name}.log").open("w"))

@@ -13,10 +13,10 @@ import typer
 from PIL import Image
 
 import write_reference
-from default_rounds import default_rounds
 from dopafed.commands.main import app
 from dopafed_common.study.plan import Plan
 from programs import in_process
+from shortcuts import default_rounds, everywhere
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -121,7 +121,7 @@ def readers_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def few_rounds():
     """The guides take the default number of rounds, and what their models learn here is not looked at."""
-    with default_rounds(5):
+    with everywhere(default_rounds, 5):
         yield
 
 
