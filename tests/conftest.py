@@ -1,24 +1,38 @@
+import ctypes
 import functools
 import gc
 import json
 import os
+import platform
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import warm_start
 from dopafed_common import tune_garbage_collector
+from shortcuts import everywhere, first_trial_only, shared_accounts
 
-# Test files run side by side, so threads must not spin while they wait. NumPy and torch read these when imported.
+# Test files run side by side and their tensors are tiny, so a second thread only adds the cost of waking it. Where
+# there are several, they must not spin while they wait. NumPy and torch read these when imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 tune_garbage_collector()
 
+# glibc returns each large array to the system, and the page faults of the next one cost more than the work on it.
+if platform.libc_ver()[0] == "glibc":
+    M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+    for setting, value in {M_TRIM_THRESHOLD: 2**30, M_MMAP_MAX: 0, M_ARENA_MAX: 1}.items():
+        ctypes.CDLL(None).mallopt(setting, value)
 
-# These go first, so that no worker is left with one at the end.
+# These go first, so that no worker is left with one at the end. The files that mostly wait are far apart, so that two
+# workers always have work for the cores: deployment, superlink, running_node, pages and server_commands.
 SLOWEST = [
-    *("simulate", "deployment", "superlink", "running_node", "tutorial", "faults", "compose", "rounds", "limits"),
-    *("large_studies", "segmentation", "survey_and_validation", "exams", "regression", "distillation"),
+    *("deployment", "simulate", "segmentation", "manual", "neighbours", "release_noise", "superlink", "tutorial"),
+    *("faults", "limits", "use", "running_node", "survey_and_validation", "exams", "regression", "distillation"),
+    *("pages", "large_studies", "rounds", "adapt", "compose", "evaluation", "server_commands"),
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
@@ -28,10 +42,26 @@ QUICK = {
 }
 # In those files, the tests with these words in their names take seconds each.
 NOT_QUICK = ["a_simulation_", "through_a_study", "a_long_series", "-gat]"]
+# These files show that one patient changes no bit of another's vector, which must hold when threads share a kernel.
+THREADED = {"sums", "large_networks", "votes", "failures", "backbone", "onnx_backbone", "findings"}
+MEMORY, MIN_FREE_MEMORY = Path("/dev/shm"), 8 * 2**30
+
+
+def subject(node):
+    return node.path.stem.removeprefix("test_")
 
 
 def pytest_addoption(parser):
     parser.addoption("--noise-seed", type=int, default=0, help="for the tests that use the seeded_noise fixture")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Keep the tests' files in memory if there is room, since every round syncs several. `--basetemp` keeps them."""
+    if not config.option.basetemp and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > MIN_FREE_MEMORY:
+        folder = tempfile.TemporaryDirectory(prefix="dopafed-tests-", dir=MEMORY, ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        config.option.basetemp = folder.name
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -48,9 +78,6 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    def subject(item):
-        return item.path.stem.removeprefix("test_")
-
     for item in items:
         if subject(item) in QUICK and not any(words in item.name for words in NOT_QUICK):
             item.add_marker(pytest.mark.quick)
@@ -79,6 +106,49 @@ def _no_waiting():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pacing, "wait_until", lambda *_: None)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_trials(request):
+    """Only the client's own tests, and the programs that start cold, try every query on blanks."""
+    if request.path.parent.name == "client":
+        yield
+        return
+    with everywhere(first_trial_only):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_accounts(request, tmp_path_factory):
+    """Only the tests of the client and of common, and the programs that start cold, compute every ε for themselves."""
+    if request.path.parent.name in ("client", "common"):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):  # Each of xdist's workers has its folder in that of the whole run.
+        folder = folder.parent
+    (folder / "accounts").mkdir(exist_ok=True)
+    with everywhere(shared_accounts, folder / "accounts"):
+        yield
+
+
+@pytest.fixture
+def all_threads():
+    """Give torch every core, as a deployed node does."""
+    import torch
+
+    from dopafed_common.data.parallel import CORES
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(CORES)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _threads(request):
+    if subject(request.node) in THREADED and "site" not in request.fixturenames:
+        request.getfixturevalue("all_threads")
 
 
 @pytest.fixture(scope="module")
@@ -161,12 +231,7 @@ def backbones(tiny_backbone, tmp_path_factory):
 
 @pytest.fixture
 def site(tmp_path):
-    import torch
-
     from local_site import open_site
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The hospitals share the cores, as they do in a simulation.
     with open_site(tmp_path / "site") as opened:
         yield opened
-    torch.set_num_threads(threads)
