@@ -35,6 +35,7 @@ def test_help_imports_nothing_slow(command):
         (["--partition", "column:ward"], "no column 'ward'"),
         (["--study", "absent.toml"], "no study file"),
         (["--unit", "ward"], "--unit"),
+        (["--accept-ids", " "], "--accept-ids is not valid"),
         (["--distill"], "needs public images"),
         (["--model", "cnn", "--student", "patch-gat"], "use gat-lite"),
     ],

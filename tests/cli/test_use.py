@@ -11,8 +11,7 @@ import pytest
 from PIL import Image
 
 from dicoms import write_dicom
-from dopafed import RunError, UserError, load_image, load_model
-from dopafed_client.adaptation.evaluation import evaluate
+from dopafed import RunError, UserError, evaluate, load_image, load_model
 from dopafed_common.data.decoding.pixels import ct_window_of
 from dopafed_common.display import as_text
 from dopafed_common.inference import export as exporting

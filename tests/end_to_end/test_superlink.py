@@ -1,4 +1,4 @@
-"""The same two apps on a stock Flower SuperLink with SuperNodes, as docs/superlink.md describes."""
+"""The same two apps on a stock Flower SuperLink with SuperNodes, as docs/deployment.md describes."""
 
 import json
 from contextlib import closing

@@ -191,10 +191,13 @@ def study_files(folder):
 
 
 def frozen_studies(_):
-    samples = [json.loads(path.read_bytes()) for path in sorted(RELEASED.rglob("study.json"))]
+    """Both as earlier releases stored them, which is how they are upgraded, and in today's format."""
+    stored = [path.read_bytes() for path in sorted(RELEASED.rglob("study.json"))]
+    samples = [json.loads(document) for document in stored]
+    samples += [json.loads(Study.read(document, "It").terms.encoded()) | {"archived": False} for document in stored]
 
     def case(chance):
-        terms = Study.read(hostile_json(chance, samples)).terms
+        terms = Study.read(hostile_json(chance, samples), "It").terms
         facts(terms)
         for stage in terms.stages:
             stage_words(terms, stage)
