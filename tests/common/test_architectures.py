@@ -162,7 +162,7 @@ def test_a_hospital_checks_for_itself(site, cells, tiny_backbone, changed, monke
         site.study(**asked)
     with monkeypatch.context() as dishonest:
         sound = find_backbone(str(tiny_backbone)).config
-        dishonest.setattr("dopafed_common.inputs.backbones.kinds.checked_config", lambda *_: sound)
+        dishonest.setattr("dopafed_common.inputs.backbones.settings.checked_config", lambda *_: sound)
         node.keep_proposal(study := site.study(**asked))
     with pytest.raises(UserError, match=words):
         approve(node, study.digest, None)
@@ -176,7 +176,7 @@ def test_a_backbone_that_an_earlier_version_kept_and_cached_is_checked_again(sit
     site.enrol("abc", cells)
     folder, node = changed({"note": "eager"}), site.nodes["a"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("dopafed_common.inputs.backbones.kinds.checked_config", lambda config, _: config)
+        earlier.setattr("dopafed_common.inputs.backbones.settings.checked_config", lambda config, _: config)
         model = site.study(model__name=str(folder), model__image_size=32).terms.model
         keep_backbone(folder, node.backbones)
         InputReader(model.input, node.machine("cpu"))

@@ -11,9 +11,9 @@ from local_site import ask, key_of
 
 
 def test_random_kills_cost_rounds_and_nothing_else(tmp_path):
-    tally = one_run(tmp_path, most_kills=5, seed=4)
-    assert tally["of the server"]
-    assert tally["of a hospital"]
+    counts = one_run(tmp_path, max_kills=5, seed=4)
+    assert counts["of the server"]
+    assert counts["of a hospital"]
 
 
 @pytest.fixture
