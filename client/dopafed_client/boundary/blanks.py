@@ -29,8 +29,6 @@ from dopafed_common.study.terms import Terms
 _MAX_GROUP = 64
 _MAX_EXAMPLES_OF_A_PATIENT = 256
 _TEACHER_GROUP = 32
-_EXAMPLES_ON_A_GPU = 16
-"""A trial has as many examples as go through a GPU at once, since it may lack the memory."""
 _SECONDS_A_BYTE = 1e-8
 """The time that it takes to fetch an input from the cache, and put it in its place."""
 
@@ -59,12 +57,11 @@ def min_cpu_seconds(*trials: Callable[[], object]) -> float:
     return min(seconds)
 
 
-def blank_cohort(kind: Input, terms: Terms, patients: int, examples_each: int = 1) -> Cohort:
-    """Return made-up patients, who all share one input's memory."""
-    count = patients * examples_each
+def blank_cohort(kind: Input, terms: Terms, count: int) -> Cohort:
+    """Return made-up patients with one example each, who all share one input's memory."""
     labels = torch.from_numpy(np.repeat(terms.model.task.labels.blank(len(terms.classes))[None], count, axis=0))
-    groups = np.arange(count).reshape(patients, examples_each).tolist()
-    identities = [f"blank {number}" for number in range(patients)]
+    groups = [[number] for number in range(count)]
+    identities = [f"blank {number}" for number in range(count)]
     return Cohort(kind.blanks(count), labels, groups, identities, [""] * count, [(0,) * len(terms.columns)] * count)
 
 
@@ -137,8 +134,7 @@ class RoundTrial:
         if not kinds[0].has_one_size:  # A blank has one slice, and real ones may be larger than it.
             self._count, self._other_seconds = kinds[0].max_instances(bounds), capacity.decoding_seconds(kinds[0])
         self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
-        examples_each = _EXAMPLES_ON_A_GPU if terms.model.is_large and machine.device != "cpu" else 1
-        self._source = source_over([blank_cohort(kind, terms, 2 * self._group, examples_each) for kind in kinds])
+        self._source = source_over([blank_cohort(kind, terms, 2 * self._group) for kind in kinds])
 
     def __call__(self, query: bytes) -> float:
         """Return how long a full dataset may take to answer the query. It raises RunError if the machine cannot."""
