@@ -5,6 +5,7 @@ examples as in the trial on blanks, from which a node knows the memory and the t
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -29,7 +30,8 @@ class Gradients:
     """The training stage's contribution, for any network and any task's loss."""
 
     def __init__(self, terms: Terms, machine: Machine) -> None:
-        self._terms = terms
+        self._objective, self._augmentation = terms.model.task.objective, terms.augmentation
+        self._views = terms.augmentation.views if terms.augmentation else 1
         self._row = np.zeros(terms.stage("training").dimension)
         network = checked_network(terms.model, terms.outputs, machine.backbones)
         self._network = network.placed(device_named(machine.device))
@@ -38,12 +40,12 @@ class Gradients:
 
     def __call__(self, query: bytes) -> VectorOf:
         load_weights(self._network, query)
-        return partial(self._gradient, hashlib.sha256(query).digest() if self._terms.augmentation else b"")
+        return partial(self._gradient, hashlib.sha256(query).digest() if self._augmentation else b"")
 
     def _gradient(self, query_hash: bytes, patient: Patient) -> NDArray[np.float64]:
         """Return the gradient in one reused row, all of which is overwritten. Fresh memory would cost more time."""
-        network, objective, augmentation = self._network, self._terms.model.task.objective, self._terms.augmentation
-        count = patient.size * (augmentation.views if augmentation else 1)
+        network, objective = self._network, self._objective
+        count = patient.size * self._views
         network.zero_grad(set_to_none=True)
         for inputs, target in self._batches(query_hash, patient):
             logits = network(inputs).double()
@@ -57,12 +59,11 @@ class Gradients:
 
     def _batches(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each batch with its target. Any random views follow from the query and the patient's own identity."""
-        augmentation = self._terms.augmentation
         random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
         for (image,), target, _ in patient.examples:
-            shown = list(views(image, augmentation, random)) if augmentation else [image]
-            for start in range(0, len(shown), self._micro_batch):
-                yield torch.stack(shown[start : start + self._micro_batch]).to(self._device), target
+            shown = views(image, self._augmentation, random) if self._augmentation else iter([image])
+            for _ in range(0, self._views, self._micro_batch):
+                yield torch.stack(list(itertools.islice(shown, self._micro_batch))).to(self._device), target
 
 
 def views(image: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Iterator[Tensor]:
