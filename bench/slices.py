@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.volume import Volume
 from dopafed_common.data.images import resized
-from dopafed_common.data.instances import volume_instances
+from dopafed_common.data.volume_instances import volume_instances
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE

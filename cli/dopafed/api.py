@@ -46,7 +46,7 @@ def check_data(
     Args:
         data: Class folders, a label file or its folder, or a MedMNIST .npz file.
         study: A study file, whose classes, unit and images the data is checked against.
-        per: What has one label: "image", "exam" or "volume".
+        per: What has one label: "image", "exam", "volume" or "slide".
         task: "classification", "regression" or "segmentation".
         reading: The keys for reading the data.
         progress: Whether to show progress on standard error.
@@ -157,6 +157,9 @@ def simulate(
     ct_window: tuple[float, float] | None = None,
     per: str | None = None,
     series: Mapping[str, str] | None = None,
+    channels: Sequence[str] | None = None,
+    microns_per_pixel: float | None = None,
+    pooling: str | None = None,
     task: str | None = None,
     classes: Sequence[str] | None = None,
     range: Sequence[float] | None = None,
@@ -197,8 +200,11 @@ def simulate(
         ordered: The classes as grades in their order, which adds kappa to the scores.
         multi_label: Whether an example can have several findings. By default the labels decide.
         ct_window: One centre and width for all DICOM CT images.
-        per: What has one label: "image", "exam" or "volume".
+        per: What has one label: "image", "exam", "volume" or "slide".
         series: The `modality`, `body_part` or `description` of the DICOM series to use, like `model.series`.
+        channels: The sequences that an example has, such as T1 and FLAIR. By default a dataset's own are taken.
+        microns_per_pixel: The resolution of a slide's tiles.
+        pooling: How an example's instances are joined: "mean" or "softmax".
         task: "classification", "regression" or "segmentation".
         classes: The classes, the findings or the structures. By default they are read from the data.
         range: For regression, the lowest and the highest value. By default they are read from the data.
@@ -238,6 +244,9 @@ def simulate(
             "model.ct_window": ct_window_of(ct_window),
             "model.per": per,
             "model.series": None if series is None else dict(series),
+            "model.channels": None if channels is None else list(channels),
+            "model.microns_per_pixel": microns_per_pixel,
+            "model.pooling": pooling,
             "multi_label": multi_label,
             "task": task,
             "evaluation.validate": _absolute(validate),

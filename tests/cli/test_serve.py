@@ -16,7 +16,7 @@ from dopafed_common.data.examples import Series
 from dopafed_common.hosting import hosting
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.models.description import Domain
-from dopafed_common.models.spec import SegmentationSpec
+from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.reports.folder import read_result
 from finished import random_classifier, write_finished
 from hand_made import CNN

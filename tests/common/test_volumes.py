@@ -14,10 +14,11 @@ from dopafed_common.data.decoding import volume
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME
 from dopafed_common.data.files import files_under
-from dopafed_common.data.instances import Files, as_strip
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import read_listing
 from dopafed_common.data.records import Exam
+from dopafed_common.data.sources import as_strip
 from scans import SPACING, phantom, write_enhanced, write_nifti, write_sagittal, write_series
 
 SCAN, WINDOW = phantom(lump=9), CtWindow(centre=40, width=400)

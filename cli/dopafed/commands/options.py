@@ -162,7 +162,10 @@ StructuresOption = Annotated[
 By = Annotated[str | None, text_option("COLUMN", "Also score each group of this column.")]
 
 # The examples
-PerOption = Annotated[str | None, text_option("image|exam|volume", "What has one label. Default: image, if it can be.")]
+PerOption = Annotated[
+    str | None, text_option("image|exam|volume|slide", "What has one label. Default: image, if it can be.")
+]
+ChannelsOption = Annotated[str | None, text_option("NAME,...", "The sequences of an example, such as T1,T2,FLAIR.")]
 CtWindowOption = Annotated[
     str | None, text_option("CENTRE,WIDTH", "One window for all DICOM CT images, such as 40,400.")
 ]

@@ -30,7 +30,8 @@ class SimulateCommand(options.Command):
         "The model": "--model --image-size --tune --checkpoint --start-from",
         "Classes and findings": "--balance --ordered --multi-label",
         "Numbers and masks": "--task --range --measured-in --structures",
-        "Exams, volumes and DICOM": "--per --modality --body-part --series --series-alias --ct-window",
+        "Exams, volumes and slides": "--per --channels --microns-per-pixel --pooling",
+        "DICOM": "--modality --body-part --series --series-alias --ct-window",
         "Distillation": "--distill --student",
         "Surveys and validation": "--survey --validate --by --columns --column-alias",
         "Reading the labels": (
@@ -93,6 +94,14 @@ def simulate(
     modality: options.Modality = None,
     body_part: options.BodyPart = None,
     series: options.Description = None,
+    channels: options.ChannelsOption = None,
+    microns_per_pixel: Annotated[
+        float | None, typer.Option(help="The resolution of a slide's tiles. Default: 0.5.")
+    ] = None,
+    pooling: Annotated[
+        Literal["mean", "softmax"] | None,
+        typer.Option(help="How an example's instances are joined."),
+    ] = None,
     task: options.TaskOption = None,
     bounds: options.Range = None,
     measured_in: options.MeasuredIn = None,
@@ -139,6 +148,9 @@ def simulate(
         ct_window=options.parsed_window(ct_window),
         per=per,
         series=options.parsed_series(modality, body_part, series),
+        channels=None if channels is None else options.parsed_names(channels),
+        microns_per_pixel=microns_per_pixel,
+        pooling=pooling,
         survey=columns,
         validate=validate,
         by=by,

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter
-from dopafed_common.models.spec import SegmentationSpec
 from dopafed_common.tasks.segmentation.metrics import dice
 from dopafed_common.tasks.task import Task
 

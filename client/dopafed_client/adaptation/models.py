@@ -31,8 +31,9 @@ from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import Adapted
+from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter
-from dopafed_common.models.spec import AdaptedSpec, SegmentationSpec
+from dopafed_common.models.spec import AdaptedSpec
 from dopafed_common.reports.adaptation import HospitalScores, OwnModels
 from dopafed_common.tasks.task import Outcomes
 

@@ -138,6 +138,7 @@ def _unseen(listing: Listing, trained: Trained) -> set[Record]:
 def is_unchanged(source: Source, sha256: str) -> bool:
     """Return whether an example's files and masks still have the hashes that were approved."""
     try:
-        return content_hash(source) == sha256 and all(content_hash(Path(path)) == own for path, own in masks_of(source))
+        masks_are_unchanged = all(content_hash(Path(mask.path)) == mask.sha256 for mask in masks_of(source))
+        return masks_are_unchanged and content_hash(source) == sha256
     except ImageError:
         return False

@@ -8,18 +8,17 @@ from typing import Any
 
 from dopafed_client.boundary.pseudonyms import keyed_hash
 from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
-from dopafed_common.data.example_types import EXAM, IMAGE, Scope, example_type_named
+from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME, Scope, example_type_named
 from dopafed_common.data.files import content_hash, is_volume_file
 from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS, Header, Headers, read_header
 from dopafed_common.data.identity import is_placeholder
 from dopafed_common.data.inspection import FIX_FILES, Inspected, inspect_files
-from dopafed_common.data.instances import Files, volumes_only
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, list_examples, require_no_problems
 from dopafed_common.data.masks.canvas import canvas_of
 from dopafed_common.data.masks.finding import has_masks
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Mask
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError, listed
 from dopafed_common.tasks.table import named_task
@@ -129,7 +128,7 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
         try:
             if isinstance(found, ImageError):
                 raise found
-            masks = tuple(Mask(mask.path, mask_hash(Path(mask.path))) for mask in row.masks)
+            masks = tuple(mask._replace(sha256=mask_hash(Path(mask.path))) for mask in row.masks)
             slices = found.slices if isinstance(found, CataloguedImage) else _slices(row.path, found)
         except ImageError as error:
             problems.append(str(error))
@@ -166,4 +165,4 @@ def _slices(path: Path, inspected: Inspected) -> int:
     if not is_volume_file(path):
         return inspected.frames
     files = Files(path)
-    return sum(canvas_of(files, volume).shape[0] for volume in volumes_only(files))
+    return sum(canvas_of(files, volume).shape[0] for volume in VOLUME.instance_sources(files))

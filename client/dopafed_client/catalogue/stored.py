@@ -22,9 +22,10 @@ from dopafed_client.boundary.standing import Standing
 from dopafed_client.home.folder import CATALOGUES, NodeFolder
 from dopafed_common.data.examples import HeaderOf, exam_key
 from dopafed_common.data.headers import NOT_DICOM, Header
-from dopafed_common.data.instances import FRAMES_OF_A_LOOP, INSTANCES_OF_A_VOLUME
 from dopafed_common.data.read_options import LABEL_OPTIONS, PATIENT_OPTIONS
 from dopafed_common.data.records import Cells, Details, Layout, Mask, Row, joint_hash
+from dopafed_common.data.sources import FRAMES_OF_A_LOOP
+from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.errors import UserError
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document
@@ -203,8 +204,8 @@ def by_content(images: Sequence[CataloguedImage]) -> NewPath:
     def paths() -> dict[tuple[str | None, str], list[str]]:
         found = defaultdict(list)
         for image in images:
-            for path, sha256 in ((image.path, image.sha256), *image.masks):
-                found[image.patient, sha256].append(path)
+            for file in (Mask(image.path, image.sha256), *image.masks):
+                found[image.patient, file.sha256].append(file.path)
         return found
 
     def new_path(patient: str | None, path: str, sha256: str) -> str:
@@ -245,7 +246,7 @@ def _moved_file(file: ApprovedFile, new_path: NewPath) -> ApprovedFile:
 
 
 def _moved_masks(patient: str | None, masks: Sequence[Mask], new_path: NewPath) -> tuple[Mask, ...]:
-    return tuple(Mask(new_path(patient, path, sha256), sha256) for path, sha256 in masks)
+    return tuple(mask._replace(path=new_path(patient, mask.path, mask.sha256)) for mask in masks)
 
 
 def capacity_of(images: Sequence[CataloguedImage], key: bytes) -> Capacity:

@@ -19,6 +19,7 @@ from dopafed_client.home.credentials import REJOIN, Credentials, is_no_answer, i
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome, network_disk
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.limits import ImageError
+from dopafed_common.data.records import Mask
 from dopafed_common.errors import UserError, listed
 from dopafed_common.identity.certificates import ip_of, split_address
 from dopafed_common.inputs.backbones.files import kept_backbones, pinned_backbone
@@ -213,7 +214,7 @@ def _compared_with_catalogue(home: NodeHome, ledger: Ledger, dataset: Dataset) -
     if not path.exists():
         raise UserError(f"The dataset {name} is absent: there is nothing at {path}. {fix}")
     images = read_catalogue(home, ledger, name)
-    files = dict(file for image in images for file in ((image.path, image.sha256), *image.masks))
+    files = {file.path: file.sha256 for image in images for file in (Mask(image.path, image.sha256), *image.masks)}
     problems = []
     for file, sha256 in files.items():
         try:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.example_types import ExampleType
-from dopafed_common.data.instances import Files, VolumeSource
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import explained
+from dopafed_common.data.sources import VolumeSource
 
 _RADIOGRAPHY = frozenset({"CR", "DX", "RG"})
 # These say how a file was made, and not what took the image.

@@ -4,9 +4,19 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from dopafed_common.schema import Text
 
 RGB = ("red", "green", "blue")
 """The channels that a viewer shows. A grey image has the same values in all three."""
+
+MAX_CHANNELS = 8
+Channels = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHANNELS)]
 
 _CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
 _NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
@@ -14,6 +24,19 @@ _SEQUENCE = re.compile(
     "(?<![a-z])(t1(ce|c|n|gd|w|pre|post)?|t2(w|f|star)?|flair|stir|dwi|adc|hbv|swi|pdw?|dce|mri?|pet|suv|ct|ctres|"
     "native|arterial|venous|portal|delayed)(?![a-z0-9])"
 )
+
+
+def as_colours(planes: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return channels × ... as 3 × ..., from 0 to 1, which is what a backbone takes.
+
+    One channel is grey, and three are red, green and blue. Any other number get evenly spaced hues, as stains do in a
+    fluorescence image, so that whatever shows in only one of them still shows.
+    """
+    if len(planes) in (1, len(RGB)):
+        return np.broadcast_to(planes, (len(RGB), *planes.shape[1:]))
+    turns = np.arange(len(planes)) / len(planes) - np.arange(len(RGB))[:, None] / len(RGB)
+    shares = np.cos(2 * np.pi * turns).clip(0)
+    return np.tensordot((shares / shares.sum(axis=1, keepdims=True)).astype(np.float32), planes, 1)
 
 
 def first_channel(path: Path) -> Path | None:

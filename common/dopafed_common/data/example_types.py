@@ -9,22 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple, Protocol
 
-from dopafed_common.data.channels import RGB
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, Series, as_exams, as_images
-from dopafed_common.data.instances import (
-    Files,
-    Instance,
-    InstanceSource,
-    images_and_volumes,
-    single_image,
-    volumes_only,
-)
+from dopafed_common.data.instances import Cut, Files, Instance, InstanceSource
 from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Layout
+from dopafed_common.data.sources import images_and_volumes, single_image, volumes_only
 from dopafed_common.errors import UserError
 from dopafed_common.schema import one_of
+
+_AS_SHOWN = Cut()
 
 
 class DatasetSize(Protocol):
@@ -63,10 +58,9 @@ class ExampleType:
     """What has one label, and what a study protects if there are no patient ids."""
     examples: Callable[[Sequence[LabelledRow], Layout, HeaderOf], Examples]
     """It makes the examples of some labelled rows."""
-    instance_sources: Callable[[Files], list[InstanceSource]]
-    """It sorts one example's files into images, loops and volumes, or raises ImageError."""
-    channels: tuple[str, ...] = RGB
-    """The names of the channels of each instance, in their order."""
+    sources: Callable[[Files, Cut], list[InstanceSource]]
+    cut: Cut = _AS_SHOWN
+    """A study replaces it by its own."""
     dimensions: Literal[2, 3]
     """The most dimensions in space that an example can have."""
     bounds: Callable[[DatasetSize], Bounds]
@@ -86,6 +80,14 @@ class ExampleType:
     def threads(self) -> int:
         """Return how many threads may each decode an example."""
         return min(THREADS, self.max_at_once)
+
+    def with_cut(self, cut: Cut) -> "ExampleType":
+        """Return this type as a study with these declarations reads it."""
+        return replace(self, cut=cut)
+
+    def instance_sources(self, files: Files) -> list[InstanceSource]:
+        """Sort one example's files into images, loops and volumes, or raise ImageError."""
+        return self.sources(files, self.cut)
 
     def instances(self, files: Files, window: CtWindow | None, size: int) -> list[Instance]:
         """Decode all of one example's instances in a CT window, and resize them to `size`."""
@@ -109,7 +111,7 @@ IMAGE = ExampleType(
     name="image",
     unit="image",
     examples=as_images,
-    instance_sources=single_image,
+    sources=single_image,
     dimensions=2,
     bounds=_bounds_by_image,
     max_at_once=64,
@@ -120,7 +122,7 @@ EXAM = ExampleType(
     name="exam",
     unit="exam",
     examples=as_exams,
-    instance_sources=images_and_volumes,
+    sources=images_and_volumes,
     dimensions=3,
     bounds=_bounds_by_exam,
     max_at_once=1,
@@ -133,7 +135,7 @@ EXAM = ExampleType(
 VOLUME = replace(
     EXAM,
     name="volume",
-    instance_sources=volumes_only,
+    sources=volumes_only,
     description="each exam's volumes together, seen along their three axes, with one label",
     image_size=112,
     layers="last",

@@ -14,10 +14,11 @@ from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, is_dicom
 from dopafed_common.data.example_types import IMAGE, ExampleType
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
-from dopafed_common.data.instances import Files, VolumeSource
+from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError, explained, result_of
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, files_of, joint_hash
+from dopafed_common.data.sources import VolumeSource
 from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.errors import listed
 

@@ -34,6 +34,8 @@ class Mask(NamedTuple):
     path: str
     sha256: str = ""
     """Once the hash is known, any other content is refused."""
+    labels: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The name of each thing that it marks, with its values, if the dataset declares them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,8 @@ class Row:
     """Further lines about it that give another label, each with its number."""
     details: Details = ()
     masks: tuple[Mask, ...] = ()
+    channels: tuple[str, ...] = ()
+    """The dataset's own name for each channel in the file, in their order, if its layout gives them."""
 
 
 class Layout(Document):

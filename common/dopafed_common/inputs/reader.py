@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.data.channels import RGB
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
 from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
@@ -142,7 +143,7 @@ class Input(ABC):
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Return the shape of an instance's pixels."""
-        return len(self.per.channels), self.image_size, self.image_size
+        return len(RGB), self.image_size, self.image_size
 
     @property
     def example_shape(self) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from torch.nn.functional import avg_pool2d, interpolate, pad
 from dopafed_common.data.masks.structures import Flags
 from dopafed_common.inputs.segmentation import COLOURS, MIN_STD, Scan
 from dopafed_common.models.model import Model
-from dopafed_common.models.spec import SegmentationSpec
+from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.tasks.segmentation.metrics import agreement
 from dopafed_common.tasks.task import Outcomes
 

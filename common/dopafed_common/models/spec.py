@@ -5,22 +5,17 @@ description also says what its network takes as input, how many parameters it ha
 `kind` tells the descriptions apart in a stored file.
 """
 
-from abc import ABC, abstractmethod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
-from dopafed_common.data.examples import Series
-from dopafed_common.data.masks.structures import MAX_STRUCTURES
 from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
-from dopafed_common.inputs.kinds import Features, ImageSize, Pixels, Tokens
+from dopafed_common.inputs.kinds import Features, ImageSize, Tokens
 from dopafed_common.inputs.reader import Input
-from dopafed_common.inputs.segmentation import COLOURS, MAX_SLICES, Points, Slices
-from dopafed_common.models.families import FAMILIES, SQUEEZENET, STUDENTS, Family
+from dopafed_common.models.families import SQUEEZENET, STUDENTS
+from dopafed_common.models.segmentation_spec import SegmentationSpec
+from dopafed_common.models.spec_fields import Spec, TrainedSpec
 from dopafed_common.schema import Hex32, Text, one_of
-from dopafed_common.tasks.table import NamesTask
 
 MAX_RANK = 256
 Width = Annotated[int, Field(ge=1, le=2048)]
@@ -31,124 +26,7 @@ PixelImageSize = Annotated[int, Field(ge=8, le=128, multiple_of=8)]
 Grid = Annotated[int, Field(ge=2, le=16)]
 
 
-class _Spec(NamesTask):
-    """What every network's description has. Unless a subclass says otherwise, it takes pixels and has no backbone."""
-
-    kind: str
-    image_size: ImageSize
-    ct_window: CtWindow | None = None
-    per: ExampleTypeName = IMAGE.name
-    series: Series | None = None
-    balanced: bool = False
-    """Whether the server sets a weight and a shift for each class."""
-
-    @property
-    def what_is_read(self) -> dict[str, Any]:
-        """Return the keys that say how files become examples. They are the same for all of a study's networks."""
-        return {"ct_window": self.ct_window, "per": self.per, "series": self.series}
-
-    @property
-    def example(self) -> ExampleType:
-        return EXAMPLE_TYPES[self.per]
-
-    @property
-    def scope(self) -> Scope:
-        return Scope(self.example, self.series)
-
-    @property
-    def input(self) -> Input:
-        """Return the form in which the network takes an example."""
-        return Pixels(self.image_size, self.ct_window, per=self.example)
-
-    @property
-    def fixed_input(self) -> Input:
-        """Return an example's form before anything is trained: for statistics, the pool and a hospital's head."""
-        return self.input
-
-    @property
-    def scored_input(self) -> Input:
-        """Return an example's form when a finished model answers."""
-        return self.input
-
-    @property
-    def pin(self) -> BackbonePin | None:
-        return None
-
-    @property
-    def segmenter(self) -> "SegmentationSpec | None":
-        """Return the network's description if it answers for each pixel, and otherwise None."""
-        return None
-
-    @property
-    def segments_volumes(self) -> bool:
-        return self.segmenter is not None and self.segmenter.is_of_volumes
-
-    @property
-    def is_private(self) -> bool:
-        """Say whether the network was made of private sums alone."""
-        return True
-
-    @property
-    def is_large(self) -> bool:
-        return False
-
-    @property
-    def is_student(self) -> bool:
-        return self.is_private and self.kind not in FAMILIES
-
-
-class _Trained(_Spec, ABC):
-    """A model that the hospitals train together."""
-
-    @model_validator(mode="after")
-    def _suits_its_task(self) -> Self:
-        if not self.task.supports(self):
-            raise ValueError(f"a model of the kind {self.kind} is not for the task {self.task.name}")
-        return self
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """Return what a review says of the model beside `words`, by subject."""
-        return {"Kind of backbone": self.pin.kind.words} if self.pin and self.pin.kind.words else {}
-
-    @property
-    def family(self) -> Family:
-        return FAMILIES[self.kind]
-
-    @property
-    def is_large(self) -> bool:
-        return self.family.is_large
-
-    @property
-    def title(self) -> str:
-        return self.pin.name if self.pin else self.kind
-
-    @property
-    @abstractmethod
-    def words(self) -> str:
-        """Describe the model for a review."""
-
-    @abstractmethod
-    def parameters(self, outputs: int) -> int:
-        """Return how many numbers are trained, for this many classes."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Return the keys under [model] with which a study file asks for this model."""
-        return {"name": self.title, **self.model_dump(include={"image_size", *self.what_is_read})}
-
-    @property
-    def centred_features(self) -> int:
-        """Return how many features the model needs the mean of."""
-        return 0
-
-    @property
-    def gradient_scale(self) -> float:
-        """Return how many times longer the gradients are than the family's default bounds assume."""
-        return 1.0
-
-
-class OnBackbone(_Trained):
+class OnBackbone(TrainedSpec):
     """A linear head on a backbone's features."""
 
     backbone: BackbonePin
@@ -241,7 +119,7 @@ class TunedSpec(OnBackbone):
         return super().parameters(outputs) + self.trained_numbers
 
 
-class SqueezeNetSpec(_Trained):
+class SqueezeNetSpec(TrainedSpec):
     """SqueezeNet 1.1, trained whole."""
 
     kind: Literal["squeezenet"] = "squeezenet"
@@ -257,7 +135,7 @@ class SqueezeNetSpec(_Trained):
         return 722_496 + outputs * 513
 
 
-class CnnSpec(_Trained):
+class CnnSpec(TrainedSpec):
     """A small convolutional network, trained whole."""
 
     kind: Literal["cnn"] = "cnn"
@@ -275,86 +153,12 @@ class CnnSpec(_Trained):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + outputs * (4 * self.width + 1)
 
 
-class SegmentationSpec(_Trained):
-    """A linear head on each pixel's token and colour."""
-
-    kind: Literal["outline"] = "outline"
-    backbone: BackbonePin
-    structures: Annotated[list[Text], Field(min_length=1, max_length=MAX_STRUCTURES)]
-    """The study's classes, by which its masks are read."""
-    features: Annotated[int, Field(ge=1, le=8192)]
-    grid: Annotated[int, Field(ge=1, le=256)]
-    points: Annotated[int, Field(ge=2 * MAX_STRUCTURES, le=4096)]
-    """How many of an example's pixels it trains on."""
-    colour: Annotated[float, Field(ge=0, le=1)]
-    """The size of the colour inputs beside a token."""
-    bias: Annotated[float, Field(ge=0, le=1)]
-    """The size of the constant input beside a token."""
-
-    @model_validator(mode="after")
-    def _a_volume_fits_in_memory(self) -> Self:
-        """The server chooses these, and one patient's volume must not be able to stop a hospital."""
-        if max(self.grid**2 * self.features, 4 * self.image_size**2) > (2**20 if self.is_of_volumes else 2**24):
-            raise ValueError("image_size: a slice and its tokens would be too large; lower it")
-        return self
-
-    @property
-    def segmenter(self) -> "SegmentationSpec":
-        return self
-
-    @property
-    def input(self) -> Points:
-        return Points(*self._read, self.points, per=self.example)
-
-    @property
-    def scored_input(self) -> Slices:
-        return Slices(*self._read, per=self.example)
-
-    @property
-    def _read(self) -> tuple[int, CtWindow | None, BackbonePin, int, int, tuple[str, ...], Any]:
-        values = tuple((name, tuple(own)) for name, own in (self.mask_values or {}).items())
-        return self.image_size, self.ct_window, self.backbone, self.grid, self.features, (*self.structures,), values
-
-    @property
-    def is_of_volumes(self) -> bool:
-        return self.example.dimensions == 3
-
-    @property
-    def pin(self) -> BackbonePin:
-        return self.backbone
-
-    @property
-    def words(self) -> str:
-        return f"a linear head on each pixel's token from {self.backbone.name}"
-
-    @property
-    def facts(self) -> dict[str, str]:
-        tokens, sample = 4e-6 * self.grid**2 * self.features, 4e-6 * self.points * (self.features + 20)
-        scored = 2 * tokens + 4e-6 * (1 if self.is_of_volumes else 3) * self.image_size**2
-        if not self.is_of_volumes:
-            return super().facts | {
-                "Disk": f"{tokens + sample:.1f} MB for each image that trains, and {scored:.1f} MB for each held out"
-            }
-        return super().facts | {
-            "Examples": "each volume with its masks, slice by slice",
-            "Disk": f"at most {MAX_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
-            f"{scored:.1f} MB for each slice of one that is held out, which is at most {256 * scored:,.0f} MB",
-        }
-
-    @property
-    def centred_features(self) -> int:
-        return 0 if self.is_of_volumes else self.features
-
-    def parameters(self, outputs: int) -> int:
-        return outputs * (self.features + COLOURS + 1)
-
-
 _AnyTrained = HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec
 ModelSpec = Annotated[_AnyTrained, Field(discriminator="kind")]
 """What the hospitals train together."""
 
 
-class PixelsSpec(_Spec):
+class PixelsSpec(Spec):
     """A student or a teacher that needs no backbone."""
 
     kind: Literal["pixels"] = "pixels"
@@ -362,7 +166,7 @@ class PixelsSpec(_Spec):
     image_size: PixelImageSize
 
 
-class PatchGatSpec(_Spec):
+class PatchGatSpec(Spec):
     """A graph attention student on a frozen backbone's tokens."""
 
     kind: Literal["patch-gat"] = "patch-gat"
@@ -389,7 +193,7 @@ NetworkSpec = Annotated[_AnyTrained | PixelsSpec | PatchGatSpec, Field(discrimin
 """What a study can make."""
 
 
-class AdaptedSpec(_Spec):
+class AdaptedSpec(Spec):
     """A hospital's own head, added to a multiple of a study's logits. No study can name it."""
 
     kind: Literal["adapted"] = "adapted"

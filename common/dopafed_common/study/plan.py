@@ -11,9 +11,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dopafed_common.data.categories import Columns
+from dopafed_common.data.channels import Channels
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
 from dopafed_common.data.examples import Series
+from dopafed_common.data.instances import Cut
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
@@ -22,6 +24,7 @@ from dopafed_common.models import families
 from dopafed_common.models.description import FieldOfView
 from dopafed_common.models.families import FAMILIES, HEAD, ON_PIXELS, ON_TOKENS, STUDENTS, Family
 from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
+from dopafed_common.models.spec_fields import MicronsPerPixel
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
 from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
@@ -99,6 +102,14 @@ class ModelPlan(Document):
     series: Series | None = None
     """The DICOM series to use, which by default are all. In each pattern, case and spacing play no part, `*` stands for
     any text, and `|` separates alternatives. A file that is not DICOM is always used."""
+    channels: Channels | None = None
+    """Up to 8 sequences of an example, such as `["T1", "T2", "FLAIR"]`. Each hospital maps its own names to them."""
+    microns_per_pixel: MicronsPerPixel | None = None
+    """The resolution at which a slide is cut into tiles. The default is 0.5, which is a magnification of about 20."""
+    pooling: Literal["mean", "softmax"] | None = None
+    """How the instances of an exam, a volume or a slide are joined."""
+    spacing: Annotated[float | None, Field(ge=0.01, le=20)] = None
+    """For the segmentation of volumes, the finest detail that counts, in millimetres. By default it is each scan's."""
     checkpoint: Text | None = None
     """The file with SqueezeNet's first weights, from torchvision or as safetensors. Without it they are random."""
     tune: Tuning | None = None
@@ -122,7 +133,9 @@ class ModelPlan(Document):
 
     @property
     def example(self) -> ExampleType:
-        return EXAMPLE_TYPES[self.per] if self.per else IMAGE
+        per = EXAMPLE_TYPES[self.per or IMAGE.name]
+        size = self.image_size or self.family.size(per)
+        return per.with_cut(Cut((*(self.channels or ()),), self.microns_per_pixel, size))
 
     @property
     def scope(self) -> Scope:
@@ -320,7 +333,7 @@ class Plan(NamesTask):
             class_weights=training.balance == "weights",
             balance=training.balance,
             other_network=self.model.family is not HEAD or self.model.layers or self.model.components,
-            per_exam=self.model.example is EXAM,
+            per_exam=self.model.per == EXAM.name,
             # The earlier model decides the family, and the plan is checked again once that is filled in.
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),
             distillation=self.distillation,

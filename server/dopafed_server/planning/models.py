@@ -17,13 +17,13 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.pin import Layers
-from dopafed_common.inputs.embedder import Embedder, PatchEmbedder
+from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SegmentationSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.tunable import LowRank, loaded, require_tunable
 from dopafed_common.study.plan import ModelPlan, Plan
 from dopafed_server.planning.earlier import checkpoint_of, earlier_model
-from dopafed_server.planning.proposal import require_complete
+from dopafed_server.planning.segmentation import segmentation_spec
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,8 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         "ct_window": plan.model.ct_window,
         "per": plan.model.example.name,
         "series": plan.model.series,
+        "channels": plan.model.channels,
+        "microns_per_pixel": plan.model.microns_per_pixel,
         "balanced": bool(plan.training.balance),
         **plan.task.spelling,
     }
@@ -77,21 +79,6 @@ def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any])
     return TunedSpec(**_on_backbone(files, plan, pool_size, machine), **tuning, **common)
 
 
-def _segmentation(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> SegmentationSpec:
-    files, is_of_volumes = find_backbone(plan.model.name), plan.model.example.dimensions == 3
-    grid, features = PatchEmbedder(files, plan.image_size, machine, 1, quick=False).grid_and_width()
-    own = {
-        "backbone": files.pin,
-        "structures": require_complete(plan)[0],
-        "features": features,
-        "grid": grid,
-        "points": 512 if is_of_volumes else 128,  # bench/segmentation.py chose this and the next two.
-        "colour": 0.15,
-        "bias": 0.2,
-    }
-    return SegmentationSpec.checked(own | common, "The model")
-
-
 def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Machine) -> dict[str, Any]:
     features = Embedder(files, plan.model.size, machine, plan.layers).feature_count()
     components = plan.model.components
@@ -115,7 +102,7 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
 _DESCRIBERS: dict[str, Callable[[Plan, int, Machine, dict[str, Any]], ModelSpec]] = {
     "head": _head,
     "tuned": _tuned,
-    "outline": _segmentation,
+    "outline": segmentation_spec,
     "cnn": _cnn,
     "squeezenet": _squeezenet,
 }

@@ -19,10 +19,11 @@ from dopafed_common.data.categories import Target
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.files import content_hash, is_in_archive, read_file
 from dopafed_common.data.images import as_png, decode
-from dopafed_common.data.instances import Files, as_strip, spread
+from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.listing import read_pool, require_no_problems
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source, masks_of, place_of
+from dopafed_common.data.sources import as_strip
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.machine import Machine

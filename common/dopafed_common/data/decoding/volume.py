@@ -101,6 +101,30 @@ class Volume:
     """In [0, 1]. The axes run from head to feet, from front to back, and from the patient's right to their left."""
     axes: list[Axis]
     geometry: Geometry
+    others: Sequence[NDArray[np.float32]] = ()
+    """The study's further channels, on the grid of `voxels`. A channel that the example lacks is all zeros."""
+
+    @property
+    def channels(self) -> list[NDArray[np.float32]]:
+        """The voxels of each of the study's channels, in their order."""
+        return [self.voxels, *self.others]
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The 4 × 4 matrix from a voxel's indices to its middle, in millimetres along the patient's axes.
+
+        Those axes point to the feet, the back and the left, so the matrix is diagonal unless the scan is oblique.
+        """
+        stored = self.geometry
+        lengths = np.array([edges[-1] for edges in stored.all_edges])
+        first_slice = np.diff(stored.all_edges[0][:2])[0]
+        corner = stored.origins[0] - stored.steps @ [first_slice, 1, 1] / 2
+        sides = np.zeros((3, 3))
+        for side, (axis, direction) in zip((stored.steps * lengths).T, stored.turns, strict=True):
+            sides[:, int(axis)] = direction * side
+            corner = corner + side * (direction < 0)
+        steps = sides / self.voxels.shape
+        return np.block([[_TO_OURS @ steps, _TO_OURS @ (corner + steps.sum(axis=1) / 2)[:, None]], [0, 0, 0, 1]])
 
 
 def assembled(

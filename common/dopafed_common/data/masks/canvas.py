@@ -16,9 +16,11 @@ from dopafed_common.data.channels import are_channels
 from dopafed_common.data.decoding.pixels import CtWindow, is_dicom
 from dopafed_common.data.example_types import ExampleType
 from dopafed_common.data.images import decode_to, resized
-from dopafed_common.data.instances import PLANES, Files, InstanceSource, VolumeSource
+from dopafed_common.data.instances import Files, InstanceSource
 from dopafed_common.data.limits import ImageError, explained
 from dopafed_common.data.masks.structures import Flags
+from dopafed_common.data.sources import VolumeSource
+from dopafed_common.data.volume_instances import PLANES
 
 if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry

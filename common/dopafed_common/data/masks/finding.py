@@ -152,7 +152,9 @@ def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRo
         first = _first_channel(row.path, masks)
         is_selected = not scope.series or scope.series.includes(header, options.series_aliases)
         is_unlabelled = not (own or _cells(row) or row.is_faulty or row.split == "public")
-        if first and (meaning_of_none == IGNORE or scope.per == IMAGE or not is_volume_file(row.path)):
+        if first and (
+            meaning_of_none == IGNORE or (scope.per and scope.per.name == IMAGE.name) or not is_volume_file(row.path)
+        ):
             left_out[_FURTHER_CHANNELS].append(row.path)
             continue
         if first:

@@ -51,7 +51,7 @@ def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: 
         flags = np.zeros(canvas.shape, np.uint16)
     own = Files(Exam("masks", tuple(Path(mask.path) for mask in masks)))
     segments = []
-    for path, expected in masks:
+    for path, expected, _ in masks:
         content = own.content(Path(path))
         if expected not in ("", own.hashes[Path(path)]):
             raise ImageError(f"{path} has changed since the study was approved.")
@@ -68,7 +68,7 @@ def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: 
         present = int(np.bitwise_or.reduce(found, axis=None))
         marking |= {one: match._replace(flags=match.flags or present) for one, match in matches.items()}
     _refuse_mixtures(marking, canvas, structures)
-    return flags, [Mask(mask.path, own.hashes[Path(mask.path)]) for mask in masks]
+    return flags, [mask._replace(sha256=own.hashes[Path(mask.path)]) for mask in masks]
 
 
 def _segments(content: bytes, path: str, image: Path) -> list[Segment]:

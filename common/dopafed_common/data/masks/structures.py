@@ -26,6 +26,8 @@ MAX_STRUCTURES = 16
 BACKGROUND, DEFAULT_STRUCTURE = "background", "lesion"
 Flags = NDArray[np.uint16]
 """For each pixel, a bit for each structure that it lies in."""
+IGNORED = 0xFFFF
+"""The flags of a pixel that a mask leaves undecided. It counts in no loss and in no score."""
 _Value = Annotated[int, Field(ge=0, lt=2**16)] | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]
 _Listed = BeforeValidator(lambda one: one if isinstance(one, list) else [one])
 _Values = Annotated[list[_Value], _Listed, Field(min_length=1)]

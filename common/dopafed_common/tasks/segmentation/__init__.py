@@ -35,12 +35,12 @@ from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, absent
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.segmentation.metrics import SegmentationMetrics
+from dopafed_common.tasks.segmentation.objective import SegmentationObjective
 from dopafed_common.tasks.task import Answer, Labels, Objective, Predictor, Targets, Task, TaskWords
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MIN_WEIGHT, _MIN_AREA = 0.05, 1e-4
 _CONFLICTS = {
     "ordered": "ordered: structures have no order; remove it",
     "balance": "training.balance: the loss already weighs each structure by its size; remove it",
@@ -114,30 +114,6 @@ class SegmentationLabels(Labels):
         rows = [[mask.path for mask in masks_of(record.path)] or [NONE] for record in records]
         width = max(map(len, rows), default=1)
         return [[f"mask {number}" for number in range(width)], *(row + [""] * (width - len(row)) for row in rows)]
-
-
-class SegmentationObjective(Objective):
-    """A cross-entropy for each pixel and structure, weighted so that it leads to the best Dice."""
-
-    clip = 0.005
-
-    def output_targets(self, target: Targets, outputs: int) -> Floats:
-        return np.full(outputs, np.nan)
-
-    def loss(self, logits: "Tensor", targets: "Tensor", inputs: "Tensor", class_weights: "Tensor | None") -> "Tensor":
-        """Return each example's loss, for logits that are examples × points × structures.
-
-        The `inputs` of a point end with its truth for each structure, and with the share of the image that it stands
-        for. At a Dice of D, a missed pixel costs 1 − D/2 and a false one D/2. Those are the weights, so they suit a
-        structure of any size. An example without the structure counts less as its false pixels go.
-        """
-        truth, area = inputs[..., -1 - logits.shape[2] : -1], inputs[..., -1:]
-        predicted = logits.detach().sigmoid()
-        in_all = (area * (predicted + truth)).sum(dim=1, keepdim=True) + _MIN_AREA
-        half_dice = ((area * predicted * truth).sum(dim=1, keepdim=True) / in_all).clamp(min=_MIN_WEIGHT)
-        if_absent = logits.logaddexp(logits.new_zeros(()))
-        terms = half_dice * (1 - truth) * if_absent + (1 - half_dice) * truth * (if_absent - logits)
-        return (area * terms / in_all).sum(dim=(1, 2))
 
 
 class Segmented(NamedTuple):
