@@ -7,9 +7,8 @@ example's pixels, and answers for all of them.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
-import numpy as np
 from pydantic import Field
 
 from dopafed_common.data.categories import Target
@@ -33,13 +32,18 @@ from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Exam, Findings, Record, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, absent
-from dopafed_common.tasks.scores import Floats
+from dopafed_common.tasks.scores import Floats as Floats
 from dopafed_common.tasks.segmentation.metrics import SegmentationMetrics
 from dopafed_common.tasks.segmentation.objective import SegmentationObjective
-from dopafed_common.tasks.task import Answer, Labels, Objective, Predictor, Targets, Task, TaskWords
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from dopafed_common.tasks.task import (
+    Answer,
+    Labels,
+    Objective as Objective,
+    Predictor,
+    Targets as Targets,
+    Task,
+    TaskWords,
+)
 
 _CONFLICTS = {
     "ordered": "ordered: structures have no order; remove it",
