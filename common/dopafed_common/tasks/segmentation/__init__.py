@@ -32,15 +32,12 @@ from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Exam, Findings, Record, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, absent
-from dopafed_common.tasks.scores import Floats as Floats
 from dopafed_common.tasks.segmentation.metrics import SegmentationMetrics
 from dopafed_common.tasks.segmentation.objective import SegmentationObjective
 from dopafed_common.tasks.task import (
     Answer,
     Labels,
-    Objective as Objective,
     Predictor,
-    Targets as Targets,
     Task,
     TaskWords,
 )
