@@ -12,10 +12,10 @@ Neither step sees any file but the example's own.
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,6 @@ from dopafed_common.data.files import read_file
 from dopafed_common.data.images import resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Source, files_of, joint_hash
-
-if TYPE_CHECKING:
-    pass
 
 MAX_TILES = 16
 
@@ -44,6 +41,15 @@ class Cut:
     """The side of an instance, in pixels."""
     regions: int = 0
     """How many regions of a volume become instances, beside its means."""
+
+
+class Box(NamedTuple):
+    """Where a tile lies, in the pixels of its slide's finest level."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
 
 
 @dataclass(frozen=True)
@@ -143,3 +149,17 @@ class InstanceSource(ABC):
     @abstractmethod
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
         """Decode the instances in a CT window, and resize them to `size`. This raises ImageError if it cannot."""
+
+    def stream(self, window: CtWindow | None, size: int, numbers: Iterable[int]) -> Iterator[Instance]:
+        """Yield the instances with these numbers, in that order. Any step may raise ImageError.
+
+        A source with many instances, such as a slide, decodes each only when it is asked for. So whoever may meet one
+        calls this, and never `instances`.
+        """
+        decoded = self.instances(window, size)
+        for number in numbers:
+            yield decoded[number]
+
+    def boxes(self) -> Sequence[Box] | None:
+        """Return where each instance lies if it is a tile of a known place. None is decoded for this."""
+        return None
