@@ -88,6 +88,10 @@ class Labels(ABC):
         )
         return replace(found, problems=[*found.problems, *meanings.warnings()])
 
+    def with_aliases(self, record: Record, reading: ReadOptions) -> Record:
+        """Return a record that carries the operator's aliases, if its label is in files that are read later."""
+        return record
+
     @abstractmethod
     def targets(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Target]:
         """Return each record's target, which depends on that record alone. Errors name `source`."""
@@ -102,6 +106,10 @@ class Labels(ABC):
         Raise ImageError if such a file is unfit.
         """
         return record, {}
+
+    def cautions(self, records: Sequence[Record], targets: Sequence[Target], classes: Sequence[str]) -> list[str]:
+        """Return what the operator should know of the labels, given all the records that `inspect` has completed."""
+        return []
 
     def groups(self, records: Sequence[Record], listing: Listing, classes: Sequence[str]) -> dict[str, list[Record]]:
         """Return the records by their labels, in the groups that `data check` counts and shows."""

@@ -51,7 +51,7 @@ def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: 
         flags = np.zeros(canvas.shape, np.uint16)
     own = Files(Exam("masks", tuple(Path(mask.path) for mask in masks)))
     segments = []
-    for path, expected, _ in masks:
+    for path, expected, *_ in masks:
         content = own.content(Path(path))
         if expected not in ("", own.hashes[Path(path)]):
             raise ImageError(f"{path} has changed since the study was approved.")
