@@ -153,6 +153,7 @@ class _Selector:
         )
 
     def _approved(self, record: Record, images: Sequence[CataloguedImage]) -> ApprovedFile:
+        record = self._terms.model.task.labels.with_aliases(record, self._options)
         terms, pixels = self._terms, joint_hash(image.pixels for image in images)
         if terms.validation or not terms.evaluation:
             held_out = bool(terms.validation)

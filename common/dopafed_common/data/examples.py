@@ -187,9 +187,11 @@ def as_exams(rows: Sequence[LabelledRow], layout: Layout, header: HeaderOf) -> E
             exams[exam_key(labelled.row, header)].append(labelled)
     for own in exams.values():
         first = own[0].row
+        names = {row.path: row.channels for row, _ in own}
         files = tuple(sorted(row.path for row, _ in own))
+        channels = tuple(names[path] for path in files) if any(names.values()) else ()
         masks = tuple(sorted({mask for row, _ in own for mask in row.masks}))
-        exam = Exam(exam_name(first, header) or str(first.path), files, masks)
+        exam = Exam(exam_name(first, header) or str(first.path), files, masks, channels)
         labels = [label for _, label in own if label is not None]
         conflicts = list(_conflicts(exam, own, labels))
         found.problems += conflicts

@@ -36,6 +36,8 @@ class Mask(NamedTuple):
     """Once the hash is known, any other content is refused."""
     labels: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The name of each thing that it marks, with its values, if the dataset declares them."""
+    aliases: tuple[tuple[str, str], ...] = ()
+    """What the operator says that names mean, such as a segment's. An approval has them, and a catalogue does not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,16 @@ class Exam:
     """They are in the order of their paths."""
     masks: tuple[Mask, ...] = ()
     """The masks are the exam's label, and no part of its hash."""
+    channels: tuple[tuple[str, ...], ...] = ()
+    """For each file, the name of each channel in it. It is empty if no file has any."""
+    declared: tuple[str, ...] = ()
+    """The study's channels, once the files have been matched to them. `channels` then has the study's names."""
+
+    @property
+    def missing_channels(self) -> list[str]:
+        """The study's channels that no file has. A file that names none has them all, in their order."""
+        present = {name for names in self.channels for name in names or self.declared}
+        return [name for name in self.declared if name not in present]
 
     def __str__(self) -> str:
         place = str(place_of(self))

@@ -28,7 +28,7 @@ from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME, volume_i
 
 FRAMES_OF_A_LOOP = 8
 _STRIP = b"dopafed views 1\n"
-_MAX_IN_A_STRIP = 32
+_MAX_IN_A_STRIP = 128
 _MIN_SLICES_IN_AN_EXAM = 4
 """A series with fewer slices counts as images, where a study takes both images and volumes."""
 
@@ -94,6 +94,11 @@ class VolumeSource(InstanceSource):
 
     def needs_trial(self, window: CtWindow | None) -> bool:
         return True
+
+    @property
+    def parts(self) -> Sequence["VolumeSource"]:
+        """The volumes that it is made of, each on its own grid. The first has the grid of the whole."""
+        return [self]
 
     @abstractmethod
     def volume(self, window: CtWindow | None) -> "Volume":
@@ -195,9 +200,8 @@ def volumes_only(files: Files, cut: Cut) -> list[InstanceSource]:
 
 
 def as_strip(instances: Sequence[NDArray[np.float32]]) -> bytes:
-    """Pack the pixels of an exam's instances into one file, which a server can send in place of the exam."""
-    kept = [instances[index] for index in spread(len(instances), _MAX_IN_A_STRIP)]
-    return _STRIP + bytes([len(kept)]) + as_png(np.concatenate(kept, axis=1).transpose(1, 2, 0))
+    """Pack the pixels of up to 128 instances into one file, which a server can send in place of their exam."""
+    return _STRIP + bytes([len(instances)]) + as_png(np.concatenate(instances, axis=1).transpose(1, 2, 0))
 
 
 def _sources_in_exam(files: Files, min_slices: int) -> list[InstanceSource]:
