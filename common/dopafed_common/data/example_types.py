@@ -75,6 +75,12 @@ class ExampleType:
     """This and the next two replace the defaults of a head on a backbone. bench/exams.py chose them."""
     clip: float | None = None
     layers: Literal["last", "mixed"] | None = None
+    pooling: Literal["mean", "softmax"] = "mean"
+    """How a head joins an example's instances by default."""
+    max_instances: int = 256
+    """The most instances that a bag holds by default."""
+    suits_pixels: bool = True
+    """Whether a network that trains on pixels can take such an example."""
 
     @property
     def threads(self) -> int:

@@ -27,6 +27,7 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Source, files_of, joint_hash
 
 MAX_TILES = 16
+DEFAULT_MICRONS_PER_PIXEL = 0.5
 
 
 @dataclass(frozen=True)
