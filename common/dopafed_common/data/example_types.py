@@ -63,7 +63,7 @@ class ExampleType:
     """A study replaces it by its own."""
     dimensions: Literal[2, 3]
     """The most dimensions in space that an example can have."""
-    bounds: Callable[[DatasetSize], Bounds]
+    bounded_by: Callable[[DatasetSize, Cut], Bounds]
     max_at_once: int
     """How many examples may be decoded together. Two volumes at once could take too much memory."""
     for_scoring: Callable[[ReadOptions], ReadOptions]
@@ -91,6 +91,10 @@ class ExampleType:
         """Return this type as a study with these declarations reads it."""
         return replace(self, cut=cut)
 
+    def bounds(self, size: DatasetSize) -> Bounds:
+        """Return the most examples, instances and slices that this type makes of a dataset."""
+        return self.bounded_by(size, self.cut)
+
     def instance_sources(self, files: Files) -> list[InstanceSource]:
         """Sort one example's files into images, loops and volumes, or raise ImageError."""
         return self.sources(files, self.cut)
@@ -100,11 +104,11 @@ class ExampleType:
         return [instance for source in self.instance_sources(files) for instance in source.instances(window, size)]
 
 
-def _bounds_by_image(size: DatasetSize) -> Bounds:
+def _bounds_by_image(size: DatasetSize, cut: Cut) -> Bounds:
     return Bounds(examples=size.files, instances=size.files, slices=size.files)
 
 
-def _bounds_by_exam(size: DatasetSize) -> Bounds:
+def _bounds_by_exam(size: DatasetSize, cut: Cut) -> Bounds:
     return Bounds(examples=size.exams, instances=size.views, slices=size.slices)
 
 
@@ -119,7 +123,7 @@ IMAGE = ExampleType(
     examples=as_images,
     sources=single_image,
     dimensions=2,
-    bounds=_bounds_by_image,
+    bounded_by=_bounds_by_image,
     max_at_once=64,
     for_scoring=ReadOptions.without_patients,
     wording=Wording(pixels="pixels", own_scale="own window", share_an_image="are"),
@@ -130,7 +134,7 @@ EXAM = ExampleType(
     examples=as_exams,
     sources=images_and_volumes,
     dimensions=3,
-    bounds=_bounds_by_exam,
+    bounded_by=_bounds_by_exam,
     max_at_once=1,
     for_scoring=_with_patients,
     wording=Wording(pixels="voxels", own_scale="own window, or a volume in its own range,", share_an_image="have"),
