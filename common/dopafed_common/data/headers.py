@@ -32,7 +32,7 @@ class Header(NamedTuple):
     no_example: str = ""
     """What such files are called, such as "reports", if this is no image to learn from."""
     referenced_series: str = ""
-    """The SeriesInstanceUID of the images that this SEG refers to."""
+    """The SeriesInstanceUID of the images that this SEG or RTSTRUCT refers to."""
 
     @property
     def series_words(self) -> str:
@@ -50,6 +50,10 @@ _BY_MODALITY = {
     **dict.fromkeys(("SR", "DOC", "KO"), "reports"),
     **dict.fromkeys(("SEG", "RTSTRUCT"), "segmentations"),
     "RTDOSE": "dose maps",
+}
+_TO_REFERENCES = {
+    "SEG": ("ReferencedSeriesSequence",),
+    "RTSTRUCT": ("ReferencedFrameOfReferenceSequence", "RTReferencedStudySequence", "RTReferencedSeriesSequence"),
 }
 # Many real images are secondary captures, so that class of file says nothing.
 _BY_TYPE_OR_DESCRIPTION = {
@@ -108,8 +112,7 @@ def _header_of(dataset: Any) -> Header:
     texts: list[Any] = [sys.intern(_text(dataset, keyword)) for keyword in _KEYWORDS]
     is_slice = "ImagePositionPatient" in dataset or "PerFrameFunctionalGroupsSequence" in dataset
     is_slice |= "RECON TOMO" in _text(dataset, "ImageType")
-    sources = dataset.get("ReferencedSeriesSequence") if _text(dataset, "Modality") == "SEG" else None
-    referenced = _text(sources[0], "SeriesInstanceUID") if sources and len(sources) == 1 else ""
+    referenced = referenced_series(dataset)
     header = Header(*texts)
     birth_date, sex = re.sub("[^0-9]", "", header.birth_date), header.sex[:1].upper()
     return header._replace(
@@ -117,8 +120,16 @@ def _header_of(dataset: Any) -> Header:
         sex=sex if sex in ("M", "F") else "",
         is_slice=is_slice,
         no_example=_no_example(dataset),
-        referenced_series=referenced,
+        referenced_series=referenced[0] if len(referenced) == 1 else "",
     )
+
+
+def referenced_series(dataset: Any) -> list[str]:
+    """Return the SeriesInstanceUID of each series that a SEG or an RTSTRUCT was drawn on."""
+    items = [dataset]
+    for keyword in _TO_REFERENCES.get(_text(dataset, "Modality"), ()):
+        items = [inner for item in items for inner in item.get(keyword) or ()]
+    return sorted({_text(item, "SeriesInstanceUID") for item in items if item is not dataset} - {""})
 
 
 def _text(dataset: Any, keyword: str) -> str:
@@ -135,5 +146,8 @@ def _no_example(dataset: Any) -> str:
     sop_class = getattr(dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID"), "name", "")
     if sop_class and "Image" not in sop_class and "Rows" not in dataset:
         return "DICOM files that hold no picture"
+    is_slide = _text(dataset, "Modality") == "SM" or "TotalPixelMatrixRows" in dataset
+    if is_slide and re.search("LABEL|OVERVIEW|THUMBNAIL", _text(dataset, "ImageType")):
+        return "label and overview images of slides"  # They can show the patient's name.
     words = f"{_text(dataset, 'ImageType')} {_text(dataset, 'SeriesDescription')}".casefold()
     return next((kind for kind, pattern in _BY_TYPE_OR_DESCRIPTION.items() if pattern.search(words)), "")

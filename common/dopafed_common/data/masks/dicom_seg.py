@@ -18,7 +18,8 @@ from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_SLICES, NotReadable, within_budget
 from dopafed_common.data.masks.canvas import Canvas, Plane, lay, on_grid
-from dopafed_common.data.masks.structures import MAX_STRUCTURES, Flags, Segment
+from dopafed_common.data.masks.matching import Segment
+from dopafed_common.data.masks.structures import MAX_STRUCTURES, Flags
 
 _SHARED_IDS = {"PatientID": "patient", "FrameOfReferenceUID": "frame of reference"}
 _ELSEWHERE = "does not lie on its image's slices"

@@ -11,6 +11,8 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +25,10 @@ from dopafed_common.data.images import decode_to
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_MASK_PIXELS, MAX_MASK_VOXELS, ImageError, NotReadable, explained
 from dopafed_common.data.masks.canvas import TOLERANCE, Canvas, Plane, lay, on_grid
-from dopafed_common.data.masks.structures import Flags, Match, Segment, Structures, matched, refuse_rivals, whole_file
+from dopafed_common.data.masks.labels import labelled
+from dopafed_common.data.masks.matching import Match, Segment, matched, refuse_rivals, whole_file
+from dopafed_common.data.masks.structures import IGNORED, MAX_STRUCTURES, Flags, Structures, decided, union
+from dopafed_common.data.masks.unknown import for_masks
 from dopafed_common.data.records import Exam, Mask
 
 if TYPE_CHECKING:
@@ -38,6 +43,11 @@ _EDGE, _PLATEAU = 11, 5
 _MIN_BLURRED_VALUES = 3
 """A blurred edge has at least so many values between the clean ones. Fewer are labels, such as a rim to be ignored."""
 _DECLARE = "Say what each means in the study's mask_values (--structures NAME=VALUE,...)."
+_DECLARE_LABEL = "Give each a name among the dataset's labels, in its dataset.json or dseg.tsv."
+
+
+class _Undeclared(NotReadable):
+    """A mask has a value whose meaning nobody has declared."""
 
 
 def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
@@ -48,27 +58,52 @@ def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: 
                 f"is too large to segment. The limits are {MAX_MASK_PIXELS:,} pixels in a slice, and "
                 f"{MAX_MASK_VOXELS:,} in all. Scale it down, or crop it."
             )
-        flags = np.zeros(canvas.shape, np.uint16)
-    own = Files(Exam("masks", tuple(Path(mask.path) for mask in masks)))
+    own, structures = Files(Exam("masks", tuple(Path(mask.path) for mask in masks))), for_masks(structures, masks)
+    for mask in masks:
+        own.content(Path(mask.path))
+        if mask.sha256 not in ("", own.hashes[Path(mask.path)]):
+            raise ImageError(f"{mask.path} has changed since the study was approved.")
+    flags = _joined(masks, own, files, canvas, structures)
+    is_ambiguous = len(structures.names) == MAX_STRUCTURES and flags.max() == IGNORED
+    if is_ambiguous and _joined(masks, own, files, canvas, replace(structures, ignored=0)).max() == IGNORED:
+        raise ImageError(f"The masks of {files.source} put a pixel in all {MAX_STRUCTURES} structures. Correct them.")
+    if flags.min() == IGNORED:
+        raise ImageError(f"The masks of {files.source} say to ignore every pixel. Leave that example out.")
+    return flags, [mask._replace(sha256=own.hashes[Path(mask.path)]) for mask in masks]
+
+
+def _joined(masks: Sequence[Mask], own: Files, files: Files, canvas: Canvas, structures: Structures) -> Flags:
+    """Return the flags of all the masks together. `own` has their files, and `files` those of the image."""
+    with_labels = labelled(masks, structures)
     segments = []
-    for path, expected, *_ in masks:
-        content = own.content(Path(path))
-        if expected not in ("", own.hashes[Path(path)]):
-            raise ImageError(f"{path} has changed since the study was approved.")
+    for path in (mask.path for mask in masks if not mask.labels):
         with explained(f"The mask {path}"):
-            segments += _segments(content, path, canvas.paths[0])
+            segments += _segments(own.content(Path(path)), path, canvas.paths[0])
     by_file: dict[str, dict[Segment, Match]] = defaultdict(dict)
-    for segment, match in matched(segments, structures).items():
+    for path in with_labels.values:
+        by_file[path][Segment(path, None, "")] = Match(0, is_by_value=True, is_named=True)
+    for segment, match in matched(segments, structures, with_labels.known).items():
         by_file[segment.path][segment] = match
     marking: dict[Segment, Match] = {}
+    with explained(files.source):
+        flags = np.zeros(canvas.shape, np.uint16)
     for path, matches in by_file.items():
-        with explained(f"The mask {path}"):
-            found = _flags(own.content(Path(path)), matches, files, canvas, structures)
+        with explained(f"The mask {path}"), _advising(has_labels=path in with_labels.values):
+            found = _flags(own.content(Path(path)), matches, files, canvas, with_labels.values.get(path, structures))
         flags |= found
-        present = int(np.bitwise_or.reduce(found, axis=None))
+        present = union(int(np.bitwise_or.reduce(decided(one), axis=None)) for one in found)
         marking |= {one: match._replace(flags=match.flags or present) for one, match in matches.items()}
     _refuse_mixtures(marking, canvas, structures)
-    return flags, [mask._replace(sha256=own.hashes[Path(mask.path)]) for mask in masks]
+    return flags
+
+
+@contextmanager
+def _advising(has_labels: bool) -> Iterator[None]:
+    """Add to an `_Undeclared` value where to declare it."""
+    try:
+        yield
+    except _Undeclared as reason:
+        raise NotReadable(f"{reason} {_DECLARE_LABEL if has_labels else _DECLARE}") from None
 
 
 def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
@@ -273,7 +308,7 @@ def _flags_by_table(pixels: NDArray[np.generic], table: Mapping[tuple[int, ...],
         undeclared = ndimage.minimum_filter(undeclared, _PLATEAU) | (undeclared & ~at_an_edge)
     if undeclared.any():
         beside = ", ".join(_colour_text(colour) for colour in known)
-        raise NotReadable(f"has the value {_colour_text(pixels[undeclared][0])} beside {beside:.200}. {_DECLARE}")
+        raise _Undeclared(f"has the value {_colour_text(pixels[undeclared][0])} beside {beside:.200}.")
     return found
 
 

@@ -29,7 +29,7 @@ from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import Canvas, Size
-from dopafed_common.data.masks.structures import Flags, Structures
+from dopafed_common.data.masks.structures import IGNORED, Flags, Structures
 
 _MAX_REFINEMENT = 8
 """Uneven slices become at most so many times as many even ones, however short their shortest step is."""
@@ -90,7 +90,8 @@ def _as_values(structures: Structures, flags: Flags, is_volume: bool) -> tuple[N
 
     If no value means all of a pixel's structures, the smallest covers the others, so that none is lost inside another.
     """
-    count, table = len(structures.names), structures.table()
+    count = len(structures.names)
+    table = {value: meaning for value, meaning in structures.table().items() if meaning != IGNORED}
     if not structures.values or (structures.has_colours and is_volume):
         numbers = [255] if count == 1 and not is_volume else range(1, count + 1)
         table = {(0, 0, 0): 0} | {(number,) * 3: 1 << place for place, number in enumerate(numbers)}
