@@ -8,34 +8,37 @@ from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from dopafed_common.data.read_options import IGNORE
+from dopafed_common.data.sequences import signature
+from dopafed_common.data.sequences import split_sequence as split_sequence
 from dopafed_common.schema import Text
 
 RGB = ("red", "green", "blue")
 """The channels that a viewer shows. A grey image has the same values in all three."""
 
 MAX_CHANNELS = 8
-Channels = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHANNELS)]
+
+
+def _distinct(channels: list[str]) -> list[str]:
+    """Refuse names that files could not be matched to."""
+    seen: dict[tuple[str, str], str] = {}
+    for name in channels:
+        weighting, words = signature(name)
+        if not (weighting or words) or words == (IGNORE,) or not set(",|").isdisjoint(name):
+            raise ValueError(f"should each name one sequence, without a comma or a |, and {name!r} does not")
+        key = weighting, "".join(words)
+        if key in seen:
+            raise ValueError(f"should differ, and {seen[key]!r} and {name!r} mean the same")
+        seen[key] = name
+    return channels
+
+
+Channels = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHANNELS), AfterValidator(_distinct)]
 
 _CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
 _NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
-_GAP = "[ _.-]?"
-_SPELLINGS = {
-    "T1c": f"t1w?{_GAP}(\\+ ?)?(ce?|gd|gado?|km|post|contrast)|(ce|gd){_GAP}t1w?|ct1",
-    "T1": f"t1w?{_GAP}(n|pre|flair)|t1(wi?)?|mp{_GAP}rage",
-    "FLAIR": f"(t2w?{_GAP})?flair|t2f|dark{_GAP}fluid",
-    "T2*": f"t2{_GAP}(\\*|star)w?",
-    "T2": "t2(wi?)?",
-    "PD": "pdw?",
-    "PET": "pet|suv",
-    "CT": "ct(res)?",
-    "MR": "mri?",
-    **{name: name.lower() for name in ("STIR", "DWI", "ADC", "HBV", "SWI", "DCE")},
-    **{name: name for name in ("native", "arterial", "venous", "portal", "delayed")},
-}
-"""The field's spellings of each sequence, modality or phase. Where two fit, the first counts."""
-_SEQUENCE = re.compile(f"(?<![a-z])({'|'.join(_SPELLINGS.values())})(?![a-z0-9])", re.IGNORECASE)
 
 
 def as_colours(planes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -49,17 +52,6 @@ def as_colours(planes: NDArray[np.float32]) -> NDArray[np.float32]:
     turns = np.arange(len(planes)) / len(planes) - np.arange(len(RGB))[:, None] / len(RGB)
     shares = np.cos(2 * np.pi * turns).clip(0)
     return np.tensordot((shares / shares.sum(axis=1, keepdims=True)).astype(np.float32), planes, 1)
-
-
-def split_sequence(name: str) -> tuple[str, str]:
-    """Return a file's name without its last word for a sequence, and that word as it is written, which may be empty.
-
-    `case7_T1ce.nii.gz` gives `case7_.nii.gz` and `T1ce`, so the sequences of one scan have the first part in common.
-    """
-    found = list(_SEQUENCE.finditer(name))
-    if not found:
-        return name, ""
-    return name[: found[-1].start()] + name[found[-1].end() :], found[-1][0]
 
 
 def first_channel(path: Path) -> Path | None:
@@ -87,4 +79,7 @@ def are_channels(paths: Sequence[Path]) -> bool:
 
 def without_sequence(path: Path) -> str:
     """Return a path without the words, such as T1 and FLAIR, in which a scan's sequences differ."""
-    return _SEQUENCE.sub("", os.fspath(path).casefold())
+    rest, word = os.fspath(path).casefold(), " "
+    while word:
+        rest, word = split_sequence(rest)
+    return rest

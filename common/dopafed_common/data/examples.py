@@ -44,7 +44,7 @@ class Series(Document):
         `aliases` give a hospital's own names their meanings.
         """
         return header is NOT_DICOM or all(
-            _fits(_meaning(getattr(header, field), aliases), pattern) for field, pattern in self if pattern
+            fits(_meaning(getattr(header, field), aliases), pattern) for field, pattern in self if pattern
         )
 
     @property
@@ -53,10 +53,11 @@ class Series(Document):
 
 
 def _meaning(name: str, aliases: Mapping[str, str]) -> str:
-    return next((meaning for pattern, meaning in aliases.items() if _fits(name, pattern)), name)
+    return next((meaning for pattern, meaning in aliases.items() if fits(name, pattern)), name)
 
 
-def _fits(name: str, pattern: str) -> bool:
+def fits(name: str, pattern: str) -> bool:
+    """Return whether a name fits a `Pattern`."""
     literal = re.sub(r"[\[?]", r"[\g<0>]", pattern)
     return any(fnmatch.fnmatchcase(_folded(name), _folded(choice)) for choice in literal.split("|"))
 

@@ -73,6 +73,9 @@ class ReadOptions(Document):
     the data decides."""
     series_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
     """What a series description or a body part here means in a study's patterns."""
+    channel_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
+    """Which of a study's channels a sequence's name, a series description or a file's name means here. It maps a
+    pattern to a channel, to `ignore`, or for a 4-D file to several with commas between."""
     aliases: Annotated[dict[str, Text], AfterValidator(_one_meaning_each), Field(exclude_if=unset)] = Field(default={})
     """What a label here means. It maps the label to a class, or to `ignore`."""
 
@@ -89,12 +92,19 @@ class ReadOptions(Document):
                 raise ValueError(f"write the column alias {spelling!r} as COLUMN:VALUE=MEANING")
         return self
 
-    def with_aliases(self, aliases: Mapping[str, str], series: Mapping[str, str] | None = None) -> "ReadOptions":
-        """Return these options with further aliases of labels and of series, which override the earlier ones."""
+    def with_aliases(
+        self,
+        aliases: Mapping[str, str],
+        series: Mapping[str, str] | None = None,
+        channels: Mapping[str, str] | None = None,
+    ) -> "ReadOptions":
+        """Return these options with further aliases of labels, series and channels, which override earlier ones."""
         replaced = set(map(class_key, aliases))
         kept = {name: meaning for name, meaning in self.aliases.items() if class_key(name) not in replaced}
-        first = dict(series or {})  # The first pattern that fits a name counts.
-        changes = {"aliases": kept | dict(aliases), "series_aliases": first | self.series_aliases | first}
+        changes = {"aliases": kept | dict(aliases)}
+        for key, patterns in (("series_aliases", series), ("channel_aliases", channels)):
+            first = dict(patterns or {})  # The first pattern that fits a name counts.
+            changes[key] = first | getattr(self, key) | first
         return ReadOptions.checked(self.model_dump() | changes, "The aliases")
 
     def with_columns(self, columns: Mapping[str, str], aliases: Mapping[str, str]) -> "ReadOptions":
@@ -110,7 +120,8 @@ class ReadOptions(Document):
             if not changes.keys().isdisjoint(alternatives):
                 values = {key: value for key, value in values.items() if key not in alternatives}
         values |= {key: value for key, value in changes.items() if not isinstance(value, dict)}
-        merged = ReadOptions.checked(values, "The options").with_aliases(new.aliases, new.series_aliases)
+        merged = ReadOptions.checked(values, "The options")
+        merged = merged.with_aliases(new.aliases, new.series_aliases, new.channel_aliases)
         return merged.with_columns(new.columns, new.column_aliases)
 
     def offering(self, names: Iterable[str]) -> "ReadOptions":

@@ -3,11 +3,15 @@
 nibabel reads NIfTI. The other two are each a header of text followed by the voxels. Their header is translated into
 NIfTI's, so that all three formats are held to the same checks. The voxels are unpacked one slice at a time, and no
 other file that a header names is ever opened.
+
+A NIfTI or NRRD file may have a fourth axis, with a volume for each channel. Those are read one at a time, by number.
 """
 
 import gzip
 import io
+import itertools
 import logging
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -19,9 +23,10 @@ from nibabel.nifti1 import Nifti1Header, Nifti1Image
 from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
+from dopafed_common.data.channels import MAX_CHANNELS
 from dopafed_common.data.decoding.pixels import GZIP, NRRD, CtWindow, is_itk_format
 from dopafed_common.data.decoding.volume import Geometry, Volume, assembled
-from dopafed_common.data.limits import MAX_HEADER, NotReadable, check_voxels, in_units
+from dopafed_common.data.limits import MAX_HEADER, MAX_VOXELS, NotReadable, check_voxels, in_units
 
 # nibabel fixes small faults of a header, and would tell of each.
 logging.getLogger("nibabel.global").disabled = True
@@ -52,22 +57,57 @@ _NRRD_NAMES, _META_NAMES = 0, 1
 # The sign that takes each axis of a space to NIfTI's, whose axes point to the right, the front and the head.
 _SPACES = {"lps": (-1, -1, 1), "las": (-1, 1, 1), "ras": (1, 1, 1)}
 _NRRD_MILLIMETRES = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 0.001, "microns": 0.001}
+_TIME_SERIES = 2001
+"""NIfTI's code for that intent."""
 _DETACHED = "keeps its voxels in another file. Save it as one file: .nrrd, .mha or NIfTI."
 
 
-def volume(content: bytes, window: CtWindow | None, *, fills_padding: bool = False) -> Volume:
-    """Return the file's volume. An exam without a patient id is known by these voxels, taken with their padding.
+def volume(content: bytes, window: CtWindow | None, number: int = 0, *, fills_padding: bool = False) -> Volume:
+    """Return one of the file's volumes. An exam without a patient id is known by these, taken with their padding.
 
     These formats name no modality, so the window applies to any file whose type of voxel can hold Hounsfield units.
     """
-    header, geometry, _ = opened(content)
+    header, geometry, _ = opened(content, number)
     window = window if header.get_data_dtype().itemsize > 1 else None
-    return assembled(lambda: opened(content)[2], geometry, window, fills_padding=fills_padding)
+    return assembled(lambda: opened(content, number)[2], geometry, window, fills_padding=fills_padding)
 
 
-def opened(content: bytes) -> tuple[Any, Geometry, _Slices]:
-    """Return the header, how the slices lie, and the slices."""
-    header, stored = _open_itk(content) if is_itk_format(content) else _open_nifti(content)
+def volume_count(content: bytes) -> int:
+    """Return how many volumes a file has along its fourth axis, or 1 if it has no such axis."""
+    return _count(opened(content, 0)[0].get_data_shape())
+
+
+def is_time_series(content: bytes) -> bool:
+    """Return whether the header says that the fourth axis is time, as those of fMRI and diffusion scans do.
+
+    The unit says nothing, since FSL and ITK write a step of one second into every file.
+    """
+    header = opened(content, 0)[0]
+    return bool(header["intent_code"] == _TIME_SERIES or header["pixdim"][4] not in (0, 1))
+
+
+def _count(shape: tuple[int, ...]) -> int:
+    return math.prod(map(int, shape[3:]))
+
+
+def _series_refused(shape: tuple[int, ...]) -> NotReadable:
+    return NotReadable(f"is a 4-D series of {_count(shape):,} volumes. Export the one to use.")
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    """Refuse a shape beyond the limits. ITK puts channels on the fifth axis, and gives the fourth a length of 1."""
+    if not 1 <= _count(shape) <= MAX_CHANNELS or _count(shape) != max(shape[3:], default=1):
+        raise _series_refused(shape)
+    check_voxels(*shape[:3])
+    if math.prod(shape) > MAX_VOXELS:
+        raise NotReadable(f"has more than the limit of {MAX_VOXELS:,} voxels in all. Export a file for each channel.")
+
+
+def opened(content: bytes, number: int | None = None) -> tuple[Any, Geometry, _Slices]:
+    """Return the header, how the slices lie, and the slices of one volume. Without a `number` it must be the only one."""
+    header, stored = (_open_itk if is_itk_format(content) else _open_nifti)(content, number or 0)
+    if number is None and _count(header.get_data_shape()) > 1:
+        raise _series_refused(header.get_data_shape())
     columns, rows, count = map(int, header.get_data_shape()[:3])
     _refuse_mirrored_forms(header)
     affine = TO_DICOM @ header.get_best_affine()[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
@@ -77,25 +117,23 @@ def opened(content: bytes) -> tuple[Any, Geometry, _Slices]:
     return header, Geometry((count, rows, columns), affine[:, 2::-1], origins), slices
 
 
-def _open_nifti(content: bytes) -> tuple[Any, _Slices]:
+def _open_nifti(content: bytes, number: int) -> tuple[Any, _Slices]:
     stream: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if content.startswith(GZIP) else io.BytesIO(content)
     start = stream.read(Nifti2Header.sizeof_hdr)
     kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
     header: Any = kind(start[: kind.sizeof_hdr])
     shape, voxel = (*map(int, header.get_data_shape()), 1, 1), header.get_data_dtype()
-    if set(shape[3:]) - {1}:
-        raise NotReadable(f"is a 4-D series of {np.prod(shape[3:]):,} volumes. Export the one to use.")
-    check_voxels(*shape[:3])
+    _check_shape(shape)
     if voxel.kind not in "iuf":
         raise NotReadable("has colour or complex voxels, which are not read. Export it as grey values.")
     if header.get_data_offset() > MAX_HEADER:
         raise NotReadable(f"has a header of more than the limit of {in_units(MAX_HEADER)}. Export it again.")
     header.set_data_offset(max(header.get_data_offset(), kind.single_vox_offset))
-    stored = ArrayProxy(stream, header, mmap=False).reshape(shape[:3])
+    stored = ArrayProxy(stream, header, mmap=False).reshape((*shape[:3], _count(shape)))
 
     def slices() -> _Slices:
         try:
-            yield from (stored[:, :, number].T for number in range(shape[2]))
+            yield from (stored[:, :, place, number].T for place in range(shape[2]))
             stream.read(2**16)  # gzip compares its checksum at the end.
         except (EOFError, ValueError):
             raise NotReadable("is cut short. Export it again.") from None
@@ -121,16 +159,16 @@ def as_nifti(slices: NDArray[np.uint8]) -> bytes:
     return bytes(Nifti1Image(slices.T, np.diag([-1.0, -1.0, -1.0, 1.0])).to_bytes())
 
 
-def _open_itk(content: bytes) -> tuple[Any, _Slices]:
+def _open_itk(content: bytes, number: int) -> tuple[Any, _Slices]:
     try:
-        return _open_nrrd(content) if content.startswith(NRRD) else _open_meta_image(content)
+        return _open_nrrd(content, number) if content.startswith(NRRD) else _open_meta_image(content)
     except KeyError as field:
         raise NotReadable(f"has no field {field} in its header. Export it again.") from None
 
 
 def _nifti_header(shape: tuple[int, ...], voxel: np.dtype[Any], affine: NDArray[np.float64], space: str) -> Any:
     """Return the header for columns × rows × slices, whose three rows of `affine` lead to millimetres in `space`."""
-    check_voxels(*shape)
+    _check_shape(shape)
     header: Any = Nifti2Header()
     header.set_data_shape(shape)
     header.set_data_dtype(voxel.newbyteorder("="))
@@ -158,9 +196,14 @@ def _nrrd_fields(content: bytes) -> tuple[dict[str, str], int]:
     return fields, end.end()
 
 
-def _open_nrrd(content: bytes) -> tuple[Any, _Slices]:
+def _open_nrrd(content: bytes, number: int) -> tuple[Any, _Slices]:
     fields, start = _nrrd_fields(content)
-    shape = _shape(fields["sizes"])
+    sizes, directions, channels = fields["sizes"].split(), fields.get("spacedirections", "").lower(), 1
+    # The axis that has no direction in space is that of the channels. It comes first if they are interleaved.
+    is_interleaved = directions.startswith("none")
+    if len(sizes) == 4 and (is_interleaved or directions.endswith("none")):
+        channels = int(sizes.pop(0 if is_interleaved else -1))
+    shape = _shape(" ".join(sizes))
     encoding = fields["encoding"].lower()
     if encoding not in ("raw", "gzip", "gz"):
         raise NotReadable(f"has the encoding {encoding!r:.40}, which is not read. Save it raw or with gzip.")
@@ -174,11 +217,20 @@ def _open_nrrd(content: bytes) -> tuple[Any, _Slices]:
     units = set(re.findall('"([^"]*)"', fields.get("spaceunits", ""))) or {""}
     if len(units) > 1 or not units <= _NRRD_MILLIMETRES.keys():
         raise NotReadable(f"has the units {fields['spaceunits']:.40}, which are not read. Save it in millimetres.")
-    steps = _numbers(fields["spacedirections"]).reshape(3, 3).T
+    steps = _numbers(fields["spacedirections"].lower().replace("none", "")).reshape(3, 3).T
     affine = np.column_stack([steps, _numbers(fields.get("spaceorigin", "0 0 0"))]) * _NRRD_MILLIMETRES[units.pop()]
     voxel = _voxel(fields["type"], _NRRD_NAMES, fields.get("endian", "").lower() == "big")
-    slices = _itk_slices(memoryview(content)[start:], shape, voxel, is_packed=encoding != "raw")
-    return _nifti_header(shape, voxel, affine, space), slices
+    header = _nifti_header(shape + (channels,) * (channels != 1), voxel, affine, space)
+    if re.search("time|dwmri", " ".join(fields.get(key, "") for key in ("kinds", "labels", "modality")).lower()):
+        header["intent_code"] = _TIME_SERIES
+    (columns, rows, count), stored, is_packed = shape, memoryview(content)[start:], encoding != "raw"
+    if is_interleaved:
+        slices = _itk_slices(stored, (columns * channels, rows, count), voxel, is_packed)
+        return header, (values[:, number::channels] for values in slices)
+    slices = _itk_slices(stored, (columns, rows, count * channels), voxel, is_packed)
+    # The last volume is read to the end of the file, which is then checked.
+    stop = count * (number + 1) if number + 1 < channels else None
+    return header, itertools.islice(slices, count * number, stop)
 
 
 def _open_meta_image(content: bytes) -> tuple[Any, _Slices]:

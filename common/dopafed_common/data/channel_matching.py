@@ -1,0 +1,220 @@
+"""Matching an exam's files to the channels that a study declares. No file is read, and no other exam is seen.
+
+A file is known by the names that its dataset gives its channels, by its DICOM header, and by its own name, in that
+order. The operator's aliases come before all of these. `sequences` says which channel a name means. Two kinds of file
+need no name: nnU-Net's CASE_0000 and CASE_0001 are the study's first and second channel, and an exam's only file may
+hold them all along its fourth axis.
+
+The result is an `Exam` with `declared` set, which has all that decoding needs. An approval stores it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from dopafed_common.data.examples import HeaderOf, fits
+from dopafed_common.data.headers import NOT_DICOM, Header
+from dopafed_common.data.limits import ImageError
+from dopafed_common.data.read_options import IGNORE
+from dopafed_common.data.records import Exam, Mask, Record, Row, Source
+from dopafed_common.data.sequences import channel_named, weighting_of, without_modalities
+
+OF_NO_CHANNEL = "files of none of the study's channels"
+
+_NUMBERED = re.compile(r"(?P<case>.+)_000(?P<position>[0-9])")
+_EXTENSION = re.compile(r"(\.[A-Za-z]+){1,2}$")
+_MODALITIES = {"CT": "CT", "PT": "PET", "MR": "MR MRI"}
+_MAX_NAMED = 4
+
+
+@dataclass
+class Matched:
+    """Some examples whose files have been matched to a study's channels."""
+
+    records: list[Record] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    faulty: list[Path] = field(default_factory=list)
+    """Files that a problem keeps out of `records`."""
+    unused: list[Path] = field(default_factory=list)
+    """Files of none of the study's channels."""
+
+
+def match_records(
+    records: Sequence[Record],
+    rows: Sequence[Row],
+    header: HeaderOf,
+    channels: Sequence[str],
+    aliases: Mapping[str, str],
+) -> Matched:
+    """Match each of the records that `rows` make. If the study has no channels, they stay as they are."""
+    if not channels:
+        return Matched(list(records))
+    found, masks = Matched(), {row.path: row.masks for row in rows if row.masks}
+    for record in records:
+        assert isinstance(record.path, Exam)
+        try:
+            exam = match_exam(record.path, header, channels, aliases)
+        except ImageError as error:
+            found.problems.append(str(error))
+            found.faulty += record.path.files
+            continue
+        found.unused += sorted(set(record.path.files) - set(exam.files))
+        found.records.append(replace(record, path=_with_own_masks(exam, masks)))
+    return found
+
+
+def _with_own_masks(exam: Exam, masks: Mapping[Path, tuple[Mask, ...]]) -> Exam:
+    """Drop the masks of the files that were left out, unless those are the only ones."""
+    own = {mask.path for path in exam.files for mask in masks.get(path, ())}
+    return replace(exam, masks=tuple(mask for mask in exam.masks if mask.path in own) or exam.masks)
+
+
+def match_exam(exam: Exam, header: HeaderOf, channels: Sequence[str], aliases: Mapping[str, str]) -> Exam:
+    """Return an exam with only the files of the study's channels, and with the channels that each holds.
+
+    This raises ImageError if two files could be one channel, or if none is any.
+    """
+    if not channels:
+        return exam
+    given = zip(exam.files, exam.channels or [()] * len(exam.files), strict=True)
+    files = [_File(path, own, header(path)) for path, own in given]
+    positions, kept = _positions(files), {}
+    candidates: dict[str, dict[object, str]] = defaultdict(dict)
+    for file in files:
+        found = file.by_alias(channels, aliases) or _by_position(file, positions, channels) or file.by_name(channels)
+        if not found and len(files) == 1 and file.is_anonymous:
+            return replace(exam, channels=((),), declared=tuple(channels))
+        for number, channel in enumerate(found):
+            if channel != IGNORE:
+                kept[file.path] = found
+                candidates[channel][file.origin, number] = file.title
+    for channel, origins in candidates.items():
+        if len(origins) > 1:
+            raise ImageError(
+                f"{exam} has {len(origins)} candidates for the channel {channel!r}: {_some(origins.values())}. Give "
+                "all but one another meaning, with --channel-alias 'PATTERN=NAME' or 'PATTERN=ignore'."
+            )
+    if not kept:
+        raise ImageError(
+            f"{exam} has none of the study's channels ({', '.join(channels)}), only "
+            f"{_some(dict.fromkeys(file.title for file in files))}. Say which is which with "
+            "--channel-alias 'PATTERN=NAME'."
+        )
+    return replace(exam, files=tuple(kept), channels=tuple(kept.values()), declared=tuple(channels))
+
+
+class _File(NamedTuple):
+    """A file, with all that it is known by."""
+
+    path: Path
+    own: tuple[str, ...]
+    """The dataset's names for its channels."""
+    header: Header
+
+    @property
+    def stem(self) -> str:
+        return _EXTENSION.sub("", self.path.name)
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether it has only its own name."""
+        return not self.own and self.header is NOT_DICOM
+
+    @property
+    def origin(self) -> object:
+        """What the files of one volume have in common."""
+        return self.header.series if self.header.is_slice else self.path
+
+    @property
+    def title(self) -> str:
+        if self.header is not NOT_DICOM:
+            return f"the series {self.header.series_words}"
+        if self.own:
+            return f"{self.path.name!r} ({', '.join(self.own)})"
+        return repr(self.path.name)
+
+    def by_alias(self, channels: Sequence[str], aliases: Mapping[str, str]) -> tuple[str, ...]:
+        """Return its channels if an alias fits it. A pattern may leave out the case, with which a file's name starts."""
+        if not aliases:
+            return ()
+        if len(self.own) > 1:
+            return tuple(channel_named(_meaning([name], None, aliases) or name, channels) or IGNORE for name in self.own)
+        endings = [self.stem[gap.end() :] for gap in re.finditer("^|[ _.-]", self.stem)]
+        names = [*self.own, self.header.description, self.header.modality, self.path.name, *endings]
+        meanings = _meaning(list(filter(None, names)), self.path, aliases).split(",")
+        return tuple(channel_named(name, channels) or IGNORE for name in meanings if name)
+
+    def by_name(self, channels: Sequence[str]) -> tuple[str, ...]:
+        """Return its channels by the first name that means any sequence, or nothing if no name does."""
+        if len(self.own) > 1:
+            return tuple(channel_named(name, channels) or IGNORE for name in self.own)
+        series = self.header.description
+        if self.header.modality in _MODALITIES:  # The CT of a PET scanner is often described as "PET CT".
+            series = without_modalities(series)
+        modality = _MODALITIES.get(self.header.modality, self.header.modality)
+        for name in (*self.own, f"{series} {modality}", self.stem):
+            channel = channel_named(name, channels)
+            if channel or weighting_of(name):
+                return (channel or IGNORE,)
+        return ()
+
+
+def _meaning(names: Sequence[str], path: Path | None, aliases: Mapping[str, str]) -> str:
+    """Return the meaning of the first alias that fits one of the names. A pattern with a / may also fit the path."""
+    for pattern, meaning in aliases.items():
+        fits_path = path and "/" in pattern and fits(path.as_posix(), pattern)
+        if fits_path or any(fits(name, pattern) for name in names):
+            return meaning
+    return ""
+
+
+def _positions(files: Sequence[_File]) -> dict[Path, int]:
+    """Return the numbers of the files that are named like the channels of one case in nnU-Net."""
+    matches = {file.path: _NUMBERED.fullmatch(file.stem) for file in files if file.is_anonymous}
+    numbered = {path: match for path, match in matches.items() if match}
+    cases = {match["case"] for match in numbered.values()}
+    if len(cases) != 1:
+        return {}
+    (case,) = cases
+    # Alone, scan_0001 is a case and no channel, and in case7_flair_0001 the word says more.
+    if len(numbered) == 1 and (weighting_of(case) or not re.search("[0-9]", case)):
+        return {}
+    return {path: int(match["position"]) for path, match in numbered.items()}
+
+
+def _by_position(file: _File, positions: Mapping[Path, int], channels: Sequence[str]) -> tuple[str, ...]:
+    if file.path not in positions:
+        return ()
+    if max(positions.values()) >= len(channels):
+        raise ImageError(
+            f"{file.path} is one of files that are numbered up to {max(positions.values()):04}, so the numbers are not "
+            f"those of the study's channels ({', '.join(channels)}). Name each, as in --channel-alias "
+            f"'0000={channels[0]}' or '0000=ignore'."
+        )
+    return (channels[positions[file.path]],)
+
+
+def _some(titles: Collection[str]) -> str:
+    return " and ".join(list(titles)[:_MAX_NAMED]) + " and others" * (len(titles) > _MAX_NAMED)
+
+
+def missing_warning(source: Source) -> str:
+    """Return what a prediction says of the channels that its example lacks, which is nothing if it has them all."""
+    missing = source.missing_channels if isinstance(source, Exam) else []
+    if not missing:
+        return ""
+    names = " and ".join(missing)
+    return f"It is missing the channel{'s' * (len(missing) > 1)} {names}, which the model saw as all zeros."
+
+
+def missing_counts(sources: Sequence[Source]) -> list[str]:
+    """Return a sentence for each channel that some of the examples lack."""
+    counts = Counter(name for source in sources if isinstance(source, Exam) for name in source.missing_channels)
+    return [
+        f"The channel {name!r} is missing in {count:,} of {len(sources):,} examples, where it counts as all zeros. If "
+        "it has another name here, give --channel-alias 'PATTERN=NAME'."
+        for name, count in counts.items()
+    ]
