@@ -37,6 +37,7 @@ def check_data(
     *,
     study: AnyPath | None = None,
     per: str | None = None,
+    channels: Sequence[str] | None = None,
     task: str | None = None,
     reading: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -47,6 +48,7 @@ def check_data(
         data: Class folders, a label file or its folder, or a MedMNIST .npz file.
         study: A study file, whose classes, unit and images the data is checked against.
         per: What has one label: "image", "exam", "volume" or "slide".
+        channels: The sequences that an example has, such as T1 and FLAIR. By default a dataset's own are taken.
         task: "classification", "regression" or "segmentation".
         reading: The keys for reading the data.
         progress: Whether to show progress on standard error.
@@ -57,7 +59,8 @@ def check_data(
     with _display("Checking the data", progress) as show:
         from dopafed.checking import report, verdict
 
-        demands = verdict.Demands.of(_path(study), None, None, per, None, {"task": task})
+        declared = {"task": task, "model.channels": None if channels is None else list(channels)}
+        demands = verdict.Demands.of(_path(study), None, None, per, None, declared)
         found = verdict.check_data(Path(data), _read_options(reading), demands, show)
     return Shown(json.loads(report.as_json(found)), words=report.in_words(found))
 

@@ -190,6 +190,10 @@ SeriesAliases = Annotated[
     list[str] | None,
     text_option("NAME=MEANING", "What a series description or a body part of yours means. Repeatable."),
 ]
+ChannelAliases = Annotated[
+    list[str] | None,
+    text_option("PATTERN=NAME", "Which channel a sequence, series or file of yours is, or ignore. Repeatable."),
+]
 ReadingFlags = dict[str, Any]
 _TEXT_FLAGS = {
     "file_column": ("NAME", "The column that names the images, folders or DICOM exams; or several, as A,B."),
@@ -209,6 +213,7 @@ _READING_FLAGS: dict[str, Any] = {
     "column_alias": ColumnAliases,
     "alias": Aliases,
     "series_alias": SeriesAliases,
+    "channel_alias": ChannelAliases,
 }
 
 
@@ -219,7 +224,7 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(**arguments: Any) -> None:
         values = {name: arguments.pop(name) for name in _READING_FLAGS}
         given = {name: value for name, value in values.items() if value is not None}
-        for name in ("alias", "series_alias", "column_alias"):
+        for name in ("alias", "series_alias", "channel_alias", "column_alias"):
             if name in given:
                 given[f"{name}es"] = parsed_aliases(given.pop(name), f"--{name.replace('_', '-')}")
         if "columns" in given:

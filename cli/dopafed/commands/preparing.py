@@ -30,6 +30,7 @@ def check(
     multi_label: options.MultiLabel = None,
     ct_window: options.CtWindowOption = None,
     per: options.PerOption = None,
+    channels: options.ChannelsOption = None,
     modality: options.Modality = None,
     body_part: options.BodyPart = None,
     series: options.Description = None,
@@ -46,6 +47,8 @@ def check(
 
     wanted_series = options.parsed_series(modality, body_part, series)
     declared = options.parsed_task(task, bounds, measured_in, structures)
+    if channels is not None:
+        declared["model.channels"] = options.parsed_names(channels)
     with showing("Checking the data") as progress:
         from dopafed.checking.report import as_json, in_words, refuse_place, write_sheet
         from dopafed.checking.verdict import Demands, check_data

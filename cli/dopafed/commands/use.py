@@ -161,6 +161,7 @@ def serve(
     run_dir: RunDir,
     listen: Annotated[str, text_option("HOST:PORT", "Where to serve the page, which has no login.")] = "127.0.0.1:8000",
     max_upload: Annotated[float, text_option("MB", "The size of the largest upload that is taken.")] = 100,
+    channel_alias: options.ChannelAliases = None,
     student: AsStudent = False,
     device: options.DeviceOption = "cpu",
 ) -> None:

@@ -5,8 +5,9 @@ is read from or written to the disk.
 """
 
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from fastapi import Request
@@ -14,6 +15,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from dopafed_common.data.channel_matching import match_exam
 from dopafed_common.data.decoding.pixels import is_volume_content
 from dopafed_common.data.example_types import Scope
 from dopafed_common.data.headers import NOT_DICOM, Header, header_in
@@ -90,6 +92,8 @@ class Upload:
     """It is empty for a model of single images. Users count the series from 1."""
     left_out: Counter[str] = field(default_factory=Counter)
     """By their kind, how many files are no images to answer for."""
+    matched: Callable[[Exam], Exam] = lambda exam: exam
+    """It matches some of the files to the model's channels."""
 
     @classmethod
     def of_image(cls, name: str, content: bytes) -> "Upload":
@@ -97,9 +101,12 @@ class Upload:
         return cls({Path(name or "The upload"): content})
 
     @classmethod
-    def of_exam(cls, uploads: list[tuple[str, bytes]], scope: Scope) -> "Upload":
-        """Sort named files into series. Raise ImageError unless they are of one exam."""
-        upload, by_key, studies = cls({}), dict[str, UploadedSeries](), set()
+    def of_exam(cls, uploads: list[tuple[str, bytes]], scope: Scope, aliases: Mapping[str, str]) -> "Upload":
+        """Sort named files into series. Raise ImageError unless they are of one exam. `aliases` are of channels."""
+        headers: dict[Path, Header] = {}
+        channels = scope.per.cut.channels if scope.per else ()
+        upload = cls({}, matched=partial(match_exam, header=headers.__getitem__, channels=channels, aliases=aliases))
+        by_key, studies = dict[str, UploadedSeries](), set()
         for number, (name, content) in enumerate(sorted(uploads), 1):
             path, header = Path(PureWindowsPath(name).name or "upload"), header_in(content)
             kind = kind_by_name(path, "") or header.no_example
@@ -108,7 +115,7 @@ class Upload:
                 continue
             if path in upload.contents:
                 path = Path(f"{path} ({number})")
-            upload.contents[path] = content
+            upload.contents[path], headers[path] = content, header
             is_wanted = scope.series is None or scope.series.includes(header, {})
             key, description = _series_of(path, header, content)
             by_key.setdefault(key, UploadedSeries(description, is_wanted)).paths.append(path)
@@ -136,11 +143,11 @@ class Upload:
             raise ImageError(f"There is no series {chosen}. Choose one from 1 to {len(self.series)}.")
         if not used:
             raise ImageError("The upload has only other series than the study used. Choose one if it is the same kind.")
-        if len(used) > 1 and not takes_several:
+        exam = self.matched(Exam("upload", tuple(sorted(path for one in used for path in one.paths))))
+        if len(used) > 1 and not (takes_several or exam.declared):
             raise ImageError(f"The upload has {len(used)} series, and the model segments one at a time. Choose one.")
-        paths = tuple(sorted(path for one in used for path in one.paths))
-        left_out = self.left_out + Counter({"other series": len(self.contents) - len(paths)})
-        return Files(Exam("upload", paths), self.contents.__getitem__), dict(left_out)
+        left_out = self.left_out + Counter({"other series": len(self.contents) - len(exam.files)})
+        return Files(exam, self.contents.__getitem__), dict(left_out)
 
 
 def _series_of(path: Path, header: Header, content: bytes) -> tuple[str, str]:

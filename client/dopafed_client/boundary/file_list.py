@@ -44,6 +44,9 @@ class ApprovedFile:
     masks: Annotated[tuple[Mask, ...], Field(exclude_if=unset)] = ()
     groups: Annotated[tuple[int, ...], Field(exclude_if=unset)] = ()
     """Its group in each of the study's columns."""
+    channels: Annotated[tuple[tuple[str, ...], ...], Field(exclude_if=unset)] = ()
+    """Which of the study's channels each of its files holds. This and `declared` are those of its `Exam`."""
+    declared: Annotated[tuple[str, ...], Field(exclude_if=unset)] = ()
 
     @property
     def files(self) -> tuple[Part, ...]:
@@ -58,7 +61,9 @@ class ApprovedFile:
     @property
     def source(self) -> Source:
         files = tuple(Path(part.path) for part in self.parts or [self])
-        return Exam(self.path, files, self.masks) if self.parts or self.masks else files[0]
+        if self.parts or self.masks or self.declared:
+            return Exam(self.path, files, self.masks, self.channels, self.declared)
+        return files[0]
 
     @property
     def target(self) -> int | list[int]:

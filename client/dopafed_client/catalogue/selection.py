@@ -15,10 +15,11 @@ from dopafed_client.boundary.entries import SkipReason
 from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stored_label
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
 from dopafed_common.data.categories import groups_of, unknown_classes
+from dopafed_common.data.channel_matching import match_records, missing_counts
 from dopafed_common.data.examples import label_rows, labeller
 from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Cells, Findings, Layout, Record, files_of, joint_hash, masks_of, place_of
+from dopafed_common.data.records import Cells, Findings, Layout, Record, channels_of, files_of, joint_hash, masks_of, place_of
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Terms
 
@@ -72,8 +73,19 @@ def select(
         selection.files += [file for file, _ in examples]
         selection.places += [own_places for _, own_places in examples]
         selection.skipped += skipped
-    selection.notes = selector.notes()
+    selection.notes = [*selector.notes(), *_notes_on_channels(selection, images, terms)]
     return selection
+
+
+def _notes_on_channels(selection: Selection, images: Sequence[CataloguedImage], terms: Terms) -> list[str]:
+    """Say which channels are missing, or that a segmentation without channels cannot use them all."""
+    if terms.model.channels:
+        return missing_counts([file.source for file in selection.files])
+    names = ({images[place].channels for place in places} - {()} for places in selection.places)
+    count = sum(len(own) > 1 for own in names)
+    if not count or not terms.model.task.labels.are_masks:
+        return []
+    return [f"The study declares no channels, so it uses at most the first sequence of {count:,} that have several."]
 
 
 def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
@@ -116,10 +128,15 @@ class _Selector:
         problems = [*labelled.problems, *found.problems]
         if problems:
             skipped.append(Skipped("label", len(found.faulty), patient, problems[0]))
-        if labelled.unwanted:
-            skipped.append(Skipped("series", len(labelled.unwanted), patient, "they are of other series"))
+        channels, aliases = model.input.per.cut.channels, self._options.channel_aliases
+        matched = match_records(found.records, list(rows.values()), header, channels, aliases)
+        if matched.problems:
+            skipped.append(Skipped("unreadable", len(matched.faulty), patient, matched.problems[0]))
+        unwanted = len(labelled.unwanted) + len(matched.unused)
+        if unwanted:
+            skipped.append(Skipped("series", unwanted, patient, "they are of other series"))
         place_of_file, examples = {row.path: place for place, row in rows.items()}, []
-        for record in found.records:
+        for record in matched.records:
             places = [place_of_file[path] for path in files_of(record.path)]
             unknown = unknown_classes([record], self._terms.classes) if model.task.labels.are_names else []
             if unknown:
@@ -165,6 +182,7 @@ class _Selector:
             details = tuple((name, self._read_detail(name, cell)) for name, cell in record.details)
             record = replace(record, details=details)
         (target,) = terms.model.task.labels.targets([record], terms.classes, Path(images[0].path))
+        declared = terms.model.input.per.cut.channels
         return ApprovedFile(
             path=str(place_of(record.path)),
             sha256=joint_hash(image.sha256 for image in images),
@@ -175,4 +193,6 @@ class _Selector:
             parts=tuple(Part(image.path, image.sha256, image.pixels) for image in images) if len(images) > 1 else (),
             masks=masks_of(record.path),
             groups=groups_of(record, terms.columns),
+            channels=channels_of(record.path) if declared else (),
+            declared=declared,
         )

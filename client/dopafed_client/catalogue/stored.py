@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
 from dopafed_client.boundary.pacing import MIN_CAPACITY, Capacity
@@ -27,8 +27,8 @@ from dopafed_common.data.records import Cells, Details, Layout, Mask, Row, joint
 from dopafed_common.data.sources import FRAMES_OF_A_LOOP
 from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.errors import UserError
+from dopafed_common.formats.documents import CATALOGUE, Stored
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document
 
 NewPath = Callable[[str | None, str, str], str]
 """A function that returns a file's present path, from its patient, its earlier path and its content's hash."""
@@ -67,6 +67,7 @@ class CataloguedImage(NamedTuple):
     """How many slices or frames the file has."""
     seconds: float = 0.0
     """Its part of the time that it took to decode the dataset."""
+    channels: tuple[str, ...] = ()
 
     def row(self, *, is_faulty: bool = False) -> Row:
         """Return the row from which a study makes its examples."""
@@ -82,13 +83,15 @@ class CataloguedImage(NamedTuple):
             repeats=self.repeats,
             details=self.details,
             masks=self.masks,
+            channels=self.channels,
         )
 
 
-class Catalogue(Document):
+class Catalogue(Stored):
     """One version of a dataset."""
 
-    format: Literal[1] = 1
+    FORMAT = CATALOGUE
+    format: int = CATALOGUE.version
     images: list[CataloguedImage]
 
 
@@ -193,7 +196,8 @@ def _records(images: Sequence[CataloguedImage], unit: Unit) -> dict[str, set[obj
     records: dict[str, set[object]] = defaultdict(set)
     for identity, image in zip(identities(images, unit), images, strict=True):
         others = tuple(cells for _, cells in image.repeats), frozenset(mask.sha256 for mask in image.masks)
-        records[identity].add((image.sha256, image.patient, image.split, image.cells, image.details, others))
+        content = image.sha256, image.channels
+        records[identity].add((content, image.patient, image.split, image.cells, image.details, others))
     return records
 
 

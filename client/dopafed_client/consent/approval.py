@@ -81,6 +81,7 @@ def approve(
     changed_keys: bool = False,
     aliases: Mapping[str, str] | None = None,
     series_aliases: Mapping[str, str] | None = None,
+    channel_aliases: Mapping[str, str] | None = None,
     column_aliases: Mapping[str, str] | None = None,
     confirm: Callable[[list[str]], bool] = lambda _: True,
     progress: Progress = silent,
@@ -93,8 +94,8 @@ def approve(
 
     def checked(ledger: Ledger) -> _Request:
         request = _checked(home, ledger, digest, dataset_name, changed_keys)
-        reading = request.reading.with_aliases(aliases or {}, series_aliases).with_columns({}, column_aliases or {})
-        return replace(request, reading=reading)
+        reading = request.reading.with_aliases(aliases or {}, series_aliases, channel_aliases)
+        return replace(request, reading=reading.with_columns({}, column_aliases or {}))
 
     try:
         with home.embedding():

@@ -55,6 +55,7 @@ def _approve(home: NodeHome, job: Job) -> list[str]:
         changed_keys="changed_keys" in fields,
         aliases=parsed_aliases(_lines(fields, "aliases")),
         series_aliases=parsed_aliases(_lines(fields, "series_aliases"), "--series-alias"),
+        channel_aliases=parsed_aliases(_lines(fields, "channel_aliases"), "--channel-alias"),
         column_aliases=parsed_aliases(_lines(fields, "column_aliases"), "--column-alias"),
         confirm=lambda uses: job.ask(_shortened(uses)),
         progress=job.advance,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.example_types import ExampleType
+from dopafed_common.data.headers import header_in
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import explained
 from dopafed_common.data.sources import VolumeSource
@@ -28,6 +29,10 @@ def acquisition_of(files: Files, example_type: ExampleType) -> Acquisition:
     """Read an example's headers. This raises ImageError if they are damaged."""
     modalities, lengths = set(), []
     for source in example_type.instance_sources(files):
+        if source.kind == "tile":  # A slide is never read whole.
+            continue
+        if isinstance(source, VolumeSource):
+            modalities |= {header_in(files.content(part.paths[0])).modality.upper() for part in source.parts[1:]}
         content, length = files.content(source.paths[0]), None
         if is_dicom(content):
             from dopafed_common.data.decoding.dicom_file import open_dicom, pixel_spacing  # pydicom is slow to import.

@@ -19,7 +19,7 @@ from dopafed_common.data.examples import HeaderOf, fits
 from dopafed_common.data.headers import NOT_DICOM, Header
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.read_options import IGNORE
-from dopafed_common.data.records import Exam, Mask, Record, Row, Source
+from dopafed_common.data.records import Exam, Mask, Record, Row, Source, channels_of
 from dopafed_common.data.sequences import channel_named, weighting_of, without_modalities
 
 OF_NO_CHANNEL = "files of none of the study's channels"
@@ -79,7 +79,7 @@ def match_exam(exam: Exam, header: HeaderOf, channels: Sequence[str], aliases: M
     """
     if not channels:
         return exam
-    given = zip(exam.files, exam.channels or [()] * len(exam.files), strict=True)
+    given = zip(exam.files, channels_of(exam), strict=True)
     files = [_File(path, own, header(path)) for path, own in given]
     positions, kept = _positions(files), {}
     candidates: dict[str, dict[object, str]] = defaultdict(dict)

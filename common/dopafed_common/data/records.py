@@ -83,6 +83,13 @@ def masks_of(source: Source | str) -> tuple[Mask, ...]:
     return source.masks if isinstance(source, Exam) else ()
 
 
+def channels_of(source: Source) -> tuple[tuple[str, ...], ...]:
+    """Return the names of the channels in each of an example's files."""
+    if isinstance(source, Exam) and source.channels:
+        return source.channels
+    return ((),) * len(files_of(source))
+
+
 def place_of(source: Source) -> Path:
     """Return an example's only file, or the folder that holds all its files."""
     files = files_of(source)

@@ -37,6 +37,8 @@ class Format:
 
     def upgraded(self, text: bytes | str) -> bytes | str:
         """Return JSON text of an earlier version in the current one. Any other text is returned as it is."""
+        if isinstance(text, bytes) and text.startswith(b'{"format":%d,' % self.version):
+            return text  # A catalogue is too large to be parsed twice.
         try:
             stored = from_json(text)
         except (ValueError, TypeError):  # Validation says what is wrong. The TypeError is for a lone surrogate.
@@ -111,8 +113,10 @@ VOTES = Format(2)
 """Version 2 added the checksum."""
 JOURNAL = Format(3)
 """Version 2 added the checksum and the second copy, and 3 the `noise_factor`."""
-FILE_LIST = Format(3)
-"""Version 2 added the hashes of pixels, and 3 an example's `parts`, `masks` and `groups`."""
+FILE_LIST = Format(4)
+"""Version 2 added the hashes of pixels, 3 an example's `parts`, `masks` and `groups`, and 4 its channels."""
+CATALOGUE = Format(2)
+"""Version 2 added the names of a file's channels."""
 
 BLANK = "0" * 64
 RESTORE_MODEL = "Copy it from a backup, or from the run folder at the server or at another hospital."

@@ -19,6 +19,8 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     per = model.input.per
     if per.description:
         found["Examples"] = per.description
+    if model.channels:
+        found["Channels"] = f"{', '.join(model.channels)}; one that an example lacks counts as all zeros"
     if model.series:
         found["DICOM series"] = model.series.words
     window = model.ct_window

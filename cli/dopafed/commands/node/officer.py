@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dopafed.commands.options import Aliases, ColumnAliases, Home, SeriesAliases, text_option
+from dopafed.commands.options import Aliases, ChannelAliases, ColumnAliases, Home, SeriesAliases, text_option
 from dopafed_client.consent.typed_values import parsed_aliases
 from dopafed_common.errors import MAX_LISTED, UserError, listed
 from dopafed_common.places import home_folder
@@ -61,6 +61,7 @@ def approve(
     ] = False,
     alias: Aliases = None,
     series_alias: SeriesAliases = None,
+    channel_alias: ChannelAliases = None,
     column_alias: ColumnAliases = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask for a confirmation on a terminal.")] = False,
     by: By = None,
@@ -88,6 +89,7 @@ def approve(
             changed_keys=changed_keys,
             aliases=parsed_aliases(alias),
             series_aliases=parsed_aliases(series_alias, "--series-alias"),
+            channel_aliases=parsed_aliases(channel_alias, "--channel-alias"),
             column_aliases=parsed_aliases(column_alias, "--column-alias"),
             confirm=confirm,
             progress=display.enter_context(showing()),
