@@ -38,7 +38,8 @@ class BadUpload(Exception):
 
 async def uploaded(request: Request, limit: int, max_files: int = 1) -> list[tuple[str, bytes]]:
     """Return the name and content of each of a form's files, or else of the whole body. `limit` is for them all."""
-    too_large = BadUpload(413, f"The upload is larger than the limit of {limit / 1e6:g} MB. See --max-upload.")
+    slides = " For a whole slide, use `dopafed predict`." * (max_files > 1)
+    too_large = BadUpload(413, f"The upload is larger than the limit of {limit / 1e6:g} MB.{slides} See --max-upload.")
     room = limit + _ENVELOPE + (max_files - 1) * _FURTHER_ENVELOPE
     if int(request.headers.get("content-length", 0)) > room:
         raise too_large
@@ -101,11 +102,15 @@ class Upload:
         return cls({Path(name or "The upload"): content})
 
     @classmethod
-    def of_exam(cls, uploads: list[tuple[str, bytes]], scope: Scope, aliases: Mapping[str, str]) -> "Upload":
+    def of_exam(
+        cls, uploads: list[tuple[str, bytes]], scope: Scope, aliases: Mapping[str, str] | None = None
+    ) -> "Upload":
         """Sort named files into series. Raise ImageError unless they are of one exam. `aliases` are of channels."""
         headers: dict[Path, Header] = {}
         channels = scope.per.cut.channels if scope.per else ()
-        upload = cls({}, matched=partial(match_exam, header=headers.__getitem__, channels=channels, aliases=aliases))
+        upload = cls(
+            {}, matched=partial(match_exam, header=headers.__getitem__, channels=channels, aliases=aliases or {})
+        )
         by_key, studies = dict[str, UploadedSeries](), set()
         for number, (name, content) in enumerate(sorted(uploads), 1):
             path, header = Path(PureWindowsPath(name).name or "upload"), header_in(content)

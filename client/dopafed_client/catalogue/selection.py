@@ -19,7 +19,17 @@ from dopafed_common.data.channel_matching import match_records, missing_counts
 from dopafed_common.data.examples import label_rows, labeller
 from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Cells, Findings, Layout, Record, channels_of, files_of, joint_hash, masks_of, place_of
+from dopafed_common.data.records import (
+    Cells,
+    Findings,
+    Layout,
+    Record,
+    channels_of,
+    files_of,
+    joint_hash,
+    masks_of,
+    place_of,
+)
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Terms
 

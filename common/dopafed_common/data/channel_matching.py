@@ -137,11 +137,13 @@ class _File(NamedTuple):
         return repr(self.path.name)
 
     def by_alias(self, channels: Sequence[str], aliases: Mapping[str, str]) -> tuple[str, ...]:
-        """Return its channels if an alias fits it. A pattern may leave out the case, with which a file's name starts."""
+        """Return its channels if an alias fits it. A pattern may leave out the case at the start of its name."""
         if not aliases:
             return ()
         if len(self.own) > 1:
-            return tuple(channel_named(_meaning([name], None, aliases) or name, channels) or IGNORE for name in self.own)
+            return tuple(
+                channel_named(_meaning([name], None, aliases) or name, channels) or IGNORE for name in self.own
+            )
         endings = [self.stem[gap.end() :] for gap in re.finditer("^|[ _.-]", self.stem)]
         names = [*self.own, self.header.description, self.header.modality, self.path.name, *endings]
         meanings = _meaning(list(filter(None, names)), self.path, aliases).split(",")
@@ -201,13 +203,13 @@ def _some(titles: Collection[str]) -> str:
     return " and ".join(list(titles)[:_MAX_NAMED]) + " and others" * (len(titles) > _MAX_NAMED)
 
 
-def missing_warning(source: Source) -> str:
-    """Return what a prediction says of the channels that its example lacks, which is nothing if it has them all."""
+def with_missing_channels(warning: str, source: Source) -> str:
+    """Return a prediction's warning, which may be empty, with the channels that its example lacks."""
     missing = source.missing_channels if isinstance(source, Exam) else []
     if not missing:
-        return ""
-    names = " and ".join(missing)
-    return f"It is missing the channel{'s' * (len(missing) > 1)} {names}, which the model saw as all zeros."
+        return warning
+    names = f"channel {missing[0]} is" if len(missing) == 1 else f"channels {' and '.join(missing)} are"
+    return f"The {names} missing, and taken as all zeros. {warning}".strip()
 
 
 def missing_counts(sources: Sequence[Source]) -> list[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -110,9 +110,10 @@ def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bo
         return decode_to(described, content, name, window)
     from dopafed_common.data.decoding import nifti  # nibabel is slow to import.
 
-    with explained(name):
-        voxels = nifti.volume(content, None).voxels
-    return described(DecodedImage(voxels.reshape(-1, voxels.shape[2], 1)))
+    with explained(name):  # A 4-D file has the pixels' hash that an exam of its volumes would have.
+        volumes = (nifti.volume(content, None, number).voxels for number in range(nifti.volume_count(content)))
+        found = [described(DecodedImage(voxels.reshape(-1, voxels.shape[2], 1))) for voxels in volumes]
+    return replace(found[0], pixels=joint_hash(one.pixels for one in found), is_blank=all(o.is_blank for o in found))
 
 
 def _is_faint(pixels: NDArray[np.float32]) -> bool:

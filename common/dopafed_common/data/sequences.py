@@ -43,8 +43,8 @@ _CONTRAST = re.compile(rf"\+ ?c(?![a-z])|(?<![a-z])(c ?\+|(post)?({_AGENT})|post
 _AFTER_CONTRAST = _word("arterial|venous|portal|delayed|dotarem|multihance|prohance|magnevist|clariscan")
 # These look like contrast and are none. BIDS labels its subjects and sessions freely, as in ses-post.
 _NO_CONTRAST = _word(
-    f"(pre|non?|w/?o|without|ohne|sans|sin){_GAP}({_AGENT}|c)({_GAP}enh[a-z]*)?|post{_GAP}(op|treat|fossa)[a-z]*|"
-    f"c{_GAP}spine|(sub|ses)-[a-z0-9]+"
+    f"(pre|non?|w/?o|without|ohne|sans|sin){_GAP}({_AGENT}|c|enh[a-z]*)({_GAP}enh[a-z]*)?|"
+    f"post{_GAP}(op|treat|fossa)[a-z]*|c{_GAP}spine|(sub|ses)-[a-z0-9]+"
 )
 # Scanners run words together, as in AxT1FS.
 _JOINED = re.compile(r"(?<![a-z])(?:3d|ax|sag|cor|[se])?(t[12]w?)(?=(fs|t?se|post|pre|gad|flair|mprage)|[^a-z0-9]|$)")
@@ -133,7 +133,9 @@ def _parsed(name: str) -> _Name:
     overruled = {other for weighting in found for other in _OVERRULES.get(weighting, ())}
     # A file's name starts with its case, which may be called anything, and ends with its sequence.
     weighting = next((one for one in reversed(found) if one not in overruled), "")
-    rest = _WEIGHTING.sub(" ", text)
+    if not weighting:
+        return _Name("", class_key(name))
+    rest = _word("weighted|mri?").sub(" ", _WEIGHTING.sub(" ", text))
     if weighting in ("T1", "T1c") and (_CONTRAST.search(rest) or _AFTER_CONTRAST.search(rest)):
         return _Name("T1c", _CONTRAST.sub(" ", rest))
     return _Name(weighting, rest)

@@ -22,7 +22,14 @@ from numpy.typing import NDArray
 from dopafed_common.data.channels import as_colours
 from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, is_dicom, is_volume_content
 from dopafed_common.data.images import as_png, decode_resized, decode_to, resized
-from dopafed_common.data.limits import MAX_EXAM_FILES, MAX_EXAM_SOURCES, ImageError, NotReadable, explained, within_budget
+from dopafed_common.data.limits import (
+    MAX_EXAM_FILES,
+    MAX_EXAM_SOURCES,
+    ImageError,
+    NotReadable,
+    explained,
+    within_budget,
+)
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Exam
 from dopafed_common.data.sequences import takes_ct_window

@@ -104,7 +104,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 
 def opened(content: bytes, number: int | None = None) -> tuple[Any, Geometry, _Slices]:
-    """Return the header, how the slices lie, and the slices of one volume. Without a `number` it must be the only one."""
+    """Return the header, how the slices lie, and the slices of a volume. Without a `number` it must be alone."""
     header, stored = (_open_itk if is_itk_format(content) else _open_nifti)(content, number or 0)
     if number is None and _count(header.get_data_shape()) > 1:
         raise _series_refused(header.get_data_shape())

@@ -1,4 +1,4 @@
-"""Bringing volumes onto one grid by their coordinates in the patient. Nothing is registered: the headers are believed."""
+"""Bringing volumes onto one grid by their coordinates in the patient. Nothing is registered."""
 
 import numpy as np
 from numpy.typing import NDArray
