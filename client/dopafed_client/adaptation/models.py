@@ -116,8 +116,8 @@ class _ExampleAdapter(Adapter):
 
     @torch.no_grad()
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Tensor, Tensor]:
-        summary = self.spec.fixed_input.summary()
-        features = torch.cat([summary(part) for part in torch.from_numpy(fixed_inputs).split(_EXAMPLES_AT_ONCE)])
+        kind = self.spec.fixed_input
+        features = torch.cat(list(map(kind.summary(), kind.batches(fixed_inputs, _EXAMPLES_AT_ONCE))))
         return features, self.shared.logits(inputs).nan_to_num(0, 0, 0)
 
     def _read(self, paths: Sequence[Source], quick: bool, private: bool, progress: Progress) -> tuple[Tensor, Tensor]:

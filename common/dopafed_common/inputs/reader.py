@@ -5,7 +5,7 @@ pixels or what a backbone makes of them, and the input's pooling joins those arr
 list of examples, with one machine's backbone and cache.
 
 Each instance is decoded and embedded alone, and a pooling sees one example. So an example's input is the same, to the
-last bit, whatever else is read. An input also says how much work and room a dataset of a given size takes, by which a
+last bit, whatever else is read. A slide's tiles are never held together. An input also says how much work and room a dataset of a given size takes, by which a
 node paces itself before it has seen a patient.
 """
 
@@ -26,19 +26,20 @@ from numpy.typing import NDArray
 from dopafed_common.data.channels import RGB
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
-from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
+from dopafed_common.data.instances import Files, InstanceSource, spread
 from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source
 from dopafed_common.display import EMBEDDING, READING, Progress, silent
 from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
+from dopafed_common.inputs.instance_list import Instances, UsedSources
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.pooling import MeanPooling, Pooling
 from dopafed_common.storage import private_folder
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from dopafed_common.inputs.embedder import Embedder
     from dopafed_common.inputs.summaries import Summary
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 MAX_IN_MEMORY = 2**29
 """In bytes. More than this of pixels or tokens goes to a file."""
 FLOAT_BYTES = 4
+_TOO_LARGE_TO_READ_AHEAD = 2**40
 
 Floats = NDArray[np.float32]
 Results = Generator[Any, None, None]
@@ -99,10 +101,8 @@ class _Loaded(NamedTuple):
 
     number: int
     """The index of their example."""
-    example: Source
-    arrays: Sequence[Floats] | ImageError
-    keys: Sequence[str] = ()
-    """The arrays' keys, if they are pixels that are still to be encoded."""
+    arrays: Iterable[Floats] | ImageError
+    """Going through them does the encoding, and for a large source the decoding too. It may raise ImageError."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Input(ABC):
     per: ExampleType = field(default=IMAGE, kw_only=True)
     pooling: Pooling = field(default=MeanPooling(), kw_only=True)
     has_one_size: ClassVar[bool] = True
-    """Whether every example's input has `example_shape`, however large the example is."""
+    """Whether every example's input is no larger than `example_shape`, however large the example is."""
 
     # What it makes of an instance.
 
@@ -152,13 +152,9 @@ class Input(ABC):
 
     # How it reads examples.
 
-    def instances(self, files: Files) -> list[Instance]:
-        """Decode those of an example's instances that the pooling takes."""
-        instances = []
-        for source, used in self._used_sources(files):
-            decoded = source.instances(self.ct_window, self.image_size)
-            instances += [decoded[number] for number in used]
-        return instances
+    def instances(self, files: Files) -> Instances:
+        """Return those of an example's instances that the pooling takes."""
+        return Instances(self._used_sources(files), self.ct_window, self.image_size)
 
     def export_images(self, files: Files) -> Floats:
         """Return what an exported model takes of one example: images × channels × size × size."""
@@ -168,9 +164,9 @@ class Input(ABC):
         """Yield one result for each example. Small images are decoded ahead on several threads, and encoded on this."""
         jobs = (job for index, files in enumerate(examples) for job in self._jobs(index, files, encoder))
         for _, parts in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.number):
-            yield result_of(self._pooled, parts, encoder)
+            yield result_of(self._pooled, parts)
 
-    def _used_sources(self, files: Files) -> list[tuple[InstanceSource, list[int]]]:
+    def _used_sources(self, files: Files) -> UsedSources:
         """Return the sources that the pooling takes instances of, each with the numbers of those instances."""
         sources = self.per.instance_sources(files)
         if not sources:
@@ -187,37 +183,43 @@ class Input(ABC):
 
     def _jobs(self, index: int, files: Files, encoder: Encoder) -> Iterator[tuple[int, Callable[[], _Loaded]]]:
         """Yield at least one job for an example, each with the bytes that it holds."""
-        loaded = partial(_Loaded, index, files.source)
         sources = result_of(self._used_sources, files)
         if isinstance(sources, ImageError):
-            yield 0, partial(loaded, sources)
+            yield 0, partial(_Loaded, index, sources)
             return
         image_bytes = FLOAT_BYTES * math.prod(self.image_shape)
 
         def decode(source: InstanceSource, used: list[int], keys: list[str]) -> _Loaded:
-            decoded = result_of(source.instances, self.ct_window, self.image_size)
+            decoded = result_of(list, source.stream(self.ct_window, self.image_size, used))
             if isinstance(decoded, ImageError):
-                return loaded(decoded)
-            return loaded([decoded[number].pixels for number in used], keys)
+                return _Loaded(index, decoded)
+            pairs = zip(decoded, keys, strict=True)
+            return _Loaded(index, (encoder.encode(one.pixels, key, files.source) for one, key in pairs))
+
+        def stream(source: InstanceSource, used: list[int], keys: list[str]) -> Iterator[Floats]:
+            cached = list(map(encoder.cached, keys))
+            missing = [number for number, array in zip(used, cached, strict=True) if array is None]
+            decoded = source.stream(self.ct_window, self.image_size, missing)
+            for key, array in zip(keys, cached, strict=True):
+                yield encoder.encode(next(decoded).pixels, key, files.source) if array is None else array
 
         for source, used in sources:
             all_keys = encoder.keys(source, self.ct_window)
             keys = [all_keys[number] for number in used]
+            if source.is_large:
+                yield _TOO_LARGE_TO_READ_AHEAD, partial(_Loaded, index, stream(source, used, keys))
+                continue
             cached = [array for array in map(encoder.cached, keys) if array is not None]
             if len(cached) == len(keys):
-                yield 0, partial(loaded, cached)
-            elif source.is_large:
-                yield source.count * image_bytes, partial(_Loaded, *decode(source, used, keys))
+                yield 0, partial(_Loaded, index, cached)
             else:  # Such a job holds first the file and then the resized image.
                 yield max(source.size, image_bytes), partial(decode, source, used, keys)
 
-    def _pooled(self, parts: Iterable[_Loaded], encoder: Encoder) -> Floats | ImageError:
+    def _pooled(self, parts: Iterable[_Loaded]) -> Floats | ImageError:
         instances: list[Floats] = []
-        for _, example, arrays, keys in parts:
+        for _, arrays in parts:
             if isinstance(arrays, ImageError):
                 return arrays
-            if keys:
-                arrays = [encoder.encode(pixels, key, example) for pixels, key in zip(arrays, keys, strict=True)]
             instances += [array.reshape(self.shape) for array in arrays]
         return self.pooling.pool(instances)
 
@@ -244,6 +246,12 @@ class Input(ABC):
     def erase(self, held: Any, index: int) -> None:
         """Overwrite one example's input, which may lie in a file."""
         held[index] = 0
+
+    def batches(self, inputs: Any, size: int) -> Iterable["Tensor"]:
+        """Return what a reader has read in batches of at most `size` examples, as a network takes them."""
+        import torch
+
+        return torch.from_numpy(inputs).split(size)
 
     # What a dataset may cost. None of this sees a patient.
 

@@ -19,7 +19,7 @@ class Summary(nn.Module):
 
 
 class TokenSummary(Summary):
-    """The mean and the maximum over the grid. The maximum keeps a finding that lies in one cell."""
+    """The mean and the maximum over a grid's cells or a bag's instances. The maximum keeps a finding in one."""
 
     def __init__(self, token_width: int) -> None:
         super().__init__(2 * token_width)

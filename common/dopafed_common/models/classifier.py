@@ -146,18 +146,33 @@ class Classifier:
 
     def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
         """Make the network's input of what `decode` has returned, and check it against the domain."""
-        rows = self.inputs_of(instances)
+        rows, is_blank_if_taken = [], {}
+        for instance in instances:  # A slide's tiles are decoded as they come, so this is the only pass over them.
+            rows += self.inputs_of([instance])
+            if is_blank_if_taken.get(instance.is_as_taken, True):
+                is_blank_if_taken[instance.is_as_taken] = is_blank(instance.pixels)
         inputs = fixed_inputs = self.spec.input.pooling.pool(rows)
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
             fixed_inputs = kind.pooling.pool(list(self._fixed_reader.encode([one.pixels for one in instances])))
-        taken = [one for one in instances if one.is_as_taken] or instances
-        warning = self._warning(files, [one.pixels for one in taken], descriptor(kind, fixed_inputs))
+        all_blank = is_blank_if_taken[max(is_blank_if_taken)]  # Reformatted planes count only if there are no others.
+        warning = self._warning(files, all_blank, descriptor(kind, fixed_inputs))
         return ModelInput(files, inputs, warning, instances, rows)
 
     def outputs(self, example: ModelInput) -> Any:
         """Return the network's outputs for one example, as the task's predictor takes them."""
         return self.classify(example.inputs[None])[0]
+
+    def pooling_weights(self, example: ModelInput) -> NDArray[np.float32] | None:
+        """Return each instance's share in each output, as outputs × instances, or None if the pooling is fixed.
+
+        A row adds up to 1. These are the weights with which the network has pooled the example, and no estimate.
+        """
+        network = getattr(self.network, "shared", self.network)
+        if not hasattr(network, "pooling_weights"):
+            return None
+        (bag,) = self.spec.input.batches(example.inputs[None], 1)
+        return np.asarray(network.pooling_weights(bag)[0])
 
     def inputs_of(self, instances: Sequence[Instance]) -> list[NDArray[np.float32]]:
         """Return the network's input for each instance. This raises ImageError if the backbone fails on one."""
@@ -167,9 +182,9 @@ class Classifier:
             raise ImageError(f"The backbone fails on {instances[0].name}: {error}") from None
         return [row.reshape(self.spec.input.shape) for row in rows]
 
-    def _warning(self, files: Files, images: Iterable[NDArray[np.float32]], described: NDArray[np.float64]) -> str:
+    def _warning(self, files: Files, all_blank: bool, described: NDArray[np.float64]) -> str:
         domain = self.domain
-        if all(map(is_blank, images)):
+        if all_blank:
             return BLANK_WARNING
         if domain.appearance and len(domain.appearance.centre) != len(described):
             raise UserError(f"The model's domain does not fit its network. {RESTORE_MODEL}")
@@ -212,7 +227,7 @@ class Classifier:
         """Return the network's outputs, examples × outputs."""
         if not len(inputs):
             return torch.zeros(0, self._outputs)
-        parts = torch.from_numpy(inputs).split(self._batch)
+        parts = self.spec.input.batches(inputs, self._batch)
         return torch.cat([self.network(part.to(self._device)).cpu() for part in parts])
 
     def score(self, outcomes: Outcomes, targets: Sequence[Target], source: str, ordered: bool) -> AnyScores:
@@ -259,7 +274,8 @@ class MaskModel(Classifier):
 
     def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
         scan = self.reader.read_one(files)
-        return ModelInput(files, scan, self._warning(files, scan.pixels, descriptor(self.spec.scored_input, scan)))
+        all_blank = all(map(is_blank, scan.pixels))
+        return ModelInput(files, scan, self._warning(files, all_blank, descriptor(self.spec.scored_input, scan)))
 
     def outputs(self, example: ModelInput) -> Segmented:
         return Segmented(self.network.segment(example.inputs), example.inputs.canvas, example.files)

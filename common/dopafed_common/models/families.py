@@ -106,6 +106,8 @@ HEAD = Family(
     longest_step=8.0,
     noise_cost=NoiseCost(ceiling=0.32, halfway=1.02, power=1.0, spread=1.7),
 )
+BAG_HEAD = replace(HEAD, kind="bag-head", noise_cost=None)
+"""A head with soft-max pooling."""
 TUNED = replace(
     HEAD,
     kind="tuned",
@@ -151,7 +153,7 @@ SEGMENTATION = Family(
     noise_drift=0.18,
     longest_step=8.0,
 )
-FAMILIES = {family.kind: family for family in (HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION)}
+FAMILIES = {family.kind: family for family in (HEAD, BAG_HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION)}
 BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family.has_backbone}
 """Any other name is a backbone's."""
 

@@ -14,8 +14,10 @@ from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import Model
 from dopafed_common.models.segmenter import Segmenter
+from dopafed_common.models.softmax_pooling import softmax_weights
 from dopafed_common.models.spec import (
     AdaptedSpec,
+    BagHeadSpec,
     CnnSpec,
     HeadSpec,
     ModelSpec,
@@ -84,7 +86,7 @@ class Head(Model):
     direction: Tensor
     projection: Tensor | None
 
-    def __init__(self, spec: HeadSpec | TunedSpec, outputs: int) -> None:
+    def __init__(self, spec: HeadSpec | BagHeadSpec | TunedSpec, outputs: int) -> None:
         super().__init__(spec, outputs)
         self._bias = spec.bias
         self.register_buffer("direction", torch.zeros(spec.features))
@@ -101,6 +103,42 @@ class Head(Model):
         if self.projection is not None:
             inputs = functional.normalize(functional.linear(inputs, self.projection), dim=1)
         return functional.pad(inputs, (0, 1), value=self._bias)
+
+
+class BagHead(Head):
+    """A head that scores each instance of a bag, and then answers for their weighted mean, at unit length.
+
+    Each output has weights of its own, through which no gradient passes. So the pooling adds no parameter and no noise,
+    and a patient's gradient is as long as a plain head's. Its inputs are bags × instances × features.
+    """
+
+    def __init__(self, spec: BagHeadSpec, outputs: int) -> None:
+        super().__init__(spec, outputs)
+        self._sharpness = spec.sharpness
+
+    def forward(self, bags: Tensor) -> Tensor:
+        with torch.no_grad():
+            instances, lengths = self._instances(bags)
+            pooled = functional.normalize(self._weights(instances, lengths) / lengths @ instances, dim=2)
+            inputs = functional.pad(pooled, (0, 1), value=self._bias)
+        return self.with_prior((inputs * self.linear.weight).sum(dim=2))
+
+    @torch.no_grad()
+    def pooling_weights(self, bags: Tensor) -> Tensor:
+        """Return each instance's share in each output, as bags × outputs × instances."""
+        return self._weights(*self._instances(bags))
+
+    def _instances(self, bags: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the fixed layers make of each instance, and its length. Dividing by that would copy the bags."""
+        features = bags.float()
+        instances = torch.addcmul(features, features @ self.direction[:, None], self.direction, value=-1)
+        if self.projection is not None:
+            instances = functional.linear(instances, self.projection)
+        return instances, instances.norm(dim=2)[:, None].clamp(min=1e-12)
+
+    def _weights(self, instances: Tensor, lengths: Tensor) -> Tensor:
+        scores = (instances @ self.linear.weight[:, :-1].T).transpose(1, 2) / lengths
+        return softmax_weights(scores, self._sharpness)
 
 
 class Tuned(Head):
@@ -161,6 +199,8 @@ def build(spec: ModelSpec, outputs: int, store: Path | None = None) -> Model:
     match spec:
         case HeadSpec():
             return Head(spec, outputs)
+        case BagHeadSpec():
+            return BagHead(spec, outputs)
         case CnnSpec():
             return Cnn(spec, outputs)
         case SqueezeNetSpec():

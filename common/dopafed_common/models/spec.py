@@ -5,12 +5,14 @@ description also says what its network takes as input, how many parameters it ha
 `kind` tells the descriptions apart in a stored file.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
+from dopafed_common.inputs.bags import FeatureBags
 from dopafed_common.inputs.kinds import Features, ImageSize, Tokens
+from dopafed_common.inputs.pooling import NoPooling
 from dopafed_common.inputs.reader import Input
 from dopafed_common.models.families import SQUEEZENET, STUDENTS
 from dopafed_common.models.segmentation_spec import SegmentationSpec
@@ -18,6 +20,8 @@ from dopafed_common.models.spec_fields import Spec, TrainedSpec
 from dopafed_common.schema import Hex32, Text, one_of
 
 MAX_RANK = 256
+MAX_NUMBERS_IN_A_BAG = 2**26
+BagSize = Annotated[int, Field(ge=1, le=2**16)]
 Width = Annotated[int, Field(ge=1, le=2048)]
 ComponentCount = Annotated[int, Field(ge=0, le=4096)]
 Gain = Annotated[float, Field(ge=1, le=1e5)]
@@ -74,8 +78,47 @@ class HeadSpec(OnBackbone):
     kind: Literal["head"] = "head"
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"pooling": "mean"}
+
+    @property
     def input(self) -> Input:
         return self.fixed_input
+
+
+class BagHeadSpec(OnBackbone):
+    """A head on a frozen backbone, whose own scores pool the instances of each example."""
+
+    kind: Literal["bag-head"] = "bag-head"
+    max_instances: BagSize
+    sharpness: Annotated[float, Field(ge=0, le=10)]
+    """How strongly the pooling favours the instances that score highest. With 0 they all count alike."""
+
+    @model_validator(mode="after")
+    def _bags_are_bounded(self) -> Self:
+        require_bags(self, self.max_instances, self.features)
+        return self
+
+    @property
+    def input(self) -> Input:
+        return self.fixed_input
+
+    @property
+    def fixed_input(self) -> Input:
+        fields = self.image_size, self.ct_window, self.backbone, self.layers, self.features
+        return FeatureBags(*fields, per=self.example, pooling=NoPooling(self.max_instances))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"pooling": "softmax", "max_instances": self.max_instances}
+
+
+def require_bags(spec: Spec, instances: int, features: int) -> None:
+    """Raise ValueError unless a network's examples are bags, of which one fits in any machine's memory."""
+    if spec.example.unit != "exam":
+        raise ValueError("soft-max pooling needs examples with several instances")
+    if instances * features > MAX_NUMBERS_IN_A_BAG:
+        raise ValueError(f"max_instances should be at most {MAX_NUMBERS_IN_A_BAG // features:,} with this backbone")
 
 
 class TunedSpec(OnBackbone):
@@ -153,7 +196,7 @@ class CnnSpec(TrainedSpec):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + outputs * (4 * self.width + 1)
 
 
-_AnyTrained = HeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec
+_AnyTrained = HeadSpec | BagHeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec
 ModelSpec = Annotated[_AnyTrained, Field(discriminator="kind")]
 """What the hospitals train together."""
 

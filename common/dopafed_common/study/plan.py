@@ -22,8 +22,8 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models import families
 from dopafed_common.models.description import FieldOfView
-from dopafed_common.models.families import FAMILIES, HEAD, ON_PIXELS, ON_TOKENS, STUDENTS, Family
-from dopafed_common.models.spec import MAX_RANK, ComponentCount, Gain, Width
+from dopafed_common.models.families import BAG_HEAD, FAMILIES, HEAD, ON_PIXELS, ON_TOKENS, STUDENTS, Family
+from dopafed_common.models.spec import MAX_RANK, BagSize, ComponentCount, Gain, Width
 from dopafed_common.models.spec_fields import MicronsPerPixel
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
@@ -107,7 +107,11 @@ class ModelPlan(Document):
     microns_per_pixel: MicronsPerPixel | None = None
     """The resolution at which a slide is cut into tiles. The default is 0.5, which is a magnification of about 20."""
     pooling: Literal["mean", "softmax"] | None = None
-    """How the instances of an exam, a volume or a slide are joined."""
+    """How the instances of an exam, a volume or a slide are joined. With `softmax`, one slice, region or tile can
+    decide, where the `mean` drowns it. That needs a frozen backbone, and the default depends on `per`."""
+    max_instances: BagSize | None = None
+    """The most instances of an example that soft-max pooling takes. Of more, so many are taken evenly. The default is
+    16,384 for slides, and otherwise 256. A node sets a round's time aside as if every example had so many."""
     spacing: Annotated[float | None, Field(ge=0.01, le=20)] = None
     """For the segmentation of volumes, the finest detail that counts, in millimetres. By default it is each scan's."""
     checkpoint: Text | None = None
@@ -125,7 +129,16 @@ class ModelPlan(Document):
 
     @property
     def family(self) -> Family:
-        return families.BY_MODEL_NAME.get(self.name, families.TUNED if self.tune else HEAD)
+        if self.name in families.BY_MODEL_NAME:
+            return families.BY_MODEL_NAME[self.name]
+        if self.tune:
+            return families.TUNED
+        pooling = self.pooling or getattr(EXAMPLE_TYPES[self.per or IMAGE.name], "pooling", "mean")
+        return BAG_HEAD if pooling == "softmax" else HEAD
+
+    @property
+    def has_frozen_backbone(self) -> bool:
+        return self.family in (HEAD, BAG_HEAD)
 
     @property
     def size(self) -> int:
@@ -150,6 +163,10 @@ class ModelPlan(Document):
             for key in other.settings:
                 if key not in self.family.settings and getattr(self, key) is not None:
                     raise ValueError(f"{key} is for {title(other)}, not for {title(self.family)}; remove it")
+        if self.pooling == "softmax" and not self.has_frozen_backbone:
+            raise ValueError("soft-max pooling needs a frozen backbone; remove pooling, or else tune and the model's name")
+        if self.max_instances and self.per and self.family is not BAG_HEAD:
+            raise ValueError('max_instances needs a frozen backbone with pooling = "softmax"')
         if self.blocks and self.tune not in ("blocks", "lora"):
             raise ValueError('blocks needs tune = "blocks" or "lora"')
         if self.gain and not self.tune:
@@ -318,7 +335,7 @@ class Plan(NamesTask):
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
-        training = self.training
+        training, model = self.training, self.model
         if not self.learns and (self.distillation or training.model_copy(update={"seed": 0}) != TrainingPlan()):
             raise ValueError("a survey or a validation trains nothing; remove [training] and [distillation]")
         if self.survey and self.validates:
@@ -332,7 +349,7 @@ class Plan(NamesTask):
             ordered=self.ordered,
             class_weights=training.balance == "weights",
             balance=training.balance,
-            other_network=self.model.family is not HEAD or self.model.layers or self.model.components,
+            other_network=not model.has_frozen_backbone or model.layers or model.components or model.pooling,
             per_exam=self.model.per == EXAM.name,
             # The earlier model decides the family, and the plan is checked again once that is filled in.
             augmentation=training.augmentations and not (training.start_from and self.model == ModelPlan()),

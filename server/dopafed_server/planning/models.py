@@ -19,7 +19,7 @@ from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.spec import CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.spec import BagHeadSpec, CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
 from dopafed_common.models.tunable import LowRank, loaded, require_tunable
 from dopafed_common.study.plan import ModelPlan, Plan
 from dopafed_server.planning.earlier import checkpoint_of, earlier_model
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _COMPONENTS, _MIN_POOL_FOR_COMPONENTS = 32, 1000
 """A smaller pool's components miss too much of what tells the classes apart."""
+_SHARPNESS = 1.0
+"""bench/bags.py chose it."""
 _CNN_WIDTH, _BLOCKS, _RANK = 8, 2, 4
 _GAIN_IN_LAST_BLOCKS, _GAIN_OF_LORA, _GAIN_OF_ALL = 64.0, 1024.0, 8192.0
 """These lean towards doing no harm. In single runs on 600 malaria cells at ε = 8, DINOv2 small's head alone scored
@@ -73,6 +75,20 @@ def _head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) 
     return HeadSpec(**_on_backbone(find_backbone(plan.model.name), plan, pool_size, machine), **common)
 
 
+def _bag_head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> BagHeadSpec:
+    per = plan.model.example
+    if per.unit != "exam":
+        raise UserError(
+            "Soft-max pooling joins the instances of an exam, a volume or a slide, and these examples are single "
+            "images. Set model.per (--per), or leave out model.pooling (--pooling)."
+        )
+    if plan.model.components is None:  # What shows in few instances may be in none of the strongest components.
+        plan = plan.changed({"model.components": 0})
+    fields = _on_backbone(find_backbone(plan.model.name), plan, pool_size, machine) | common
+    fields |= {"max_instances": plan.model.max_instances or getattr(per, "max_instances", 256), "sharpness": _SHARPNESS}
+    return BagHeadSpec.checked(fields, "The study's model")
+
+
 def _tuned(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> TunedSpec:
     files = find_backbone(plan.model.name)
     tuning = _tuning(plan.model, files, plan.layers)
@@ -101,6 +117,7 @@ def _on_backbone(files: BackboneFiles, plan: Plan, pool_size: int, machine: Mach
 
 _DESCRIBERS: dict[str, Callable[[Plan, int, Machine, dict[str, Any]], ModelSpec]] = {
     "head": _head,
+    "bag-head": _bag_head,
     "tuned": _tuned,
     "outline": segmentation_spec,
     "cnn": _cnn,

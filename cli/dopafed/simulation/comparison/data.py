@@ -79,7 +79,7 @@ class ComparisonData:
         records = [record for share in shared.shares.values() for record in share]
         paths = [record.path for record in records]
         inputs = {
-            kind: torch.from_numpy(InputReader(kind, machine, quick=True).read(paths, private=True, progress=progress))
+            kind: kind.held(InputReader(kind, machine, quick=True).read(paths, private=True, progress=progress))
             for kind in dict.fromkeys([model.input, model.fixed_input])
         }
         groups = grouped((record.patient for record in records), plan.unit)
