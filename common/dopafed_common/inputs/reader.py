@@ -5,8 +5,8 @@ pixels or what a backbone makes of them, and the input's pooling joins those arr
 list of examples, with one machine's backbone and cache.
 
 Each instance is decoded and embedded alone, and a pooling sees one example. So an example's input is the same, to the
-last bit, whatever else is read. A slide's tiles are never held together. An input also says how much work and room a dataset of a given size takes, by which a
-node paces itself before it has seen a patient.
+last bit, whatever else is read. A slide's tiles are never held together. An input also says how much work and room a
+dataset of a given size takes, by which a node paces itself before it has seen a patient.
 """
 
 import itertools

@@ -133,7 +133,7 @@ class ModelPlan(Document):
             return families.BY_MODEL_NAME[self.name]
         if self.tune:
             return families.TUNED
-        pooling = self.pooling or getattr(EXAMPLE_TYPES[self.per or IMAGE.name], "pooling", "mean")
+        pooling = self.pooling or EXAMPLE_TYPES[self.per or IMAGE.name].pooling
         return BAG_HEAD if pooling == "softmax" else HEAD
 
     @property
@@ -164,7 +164,9 @@ class ModelPlan(Document):
                 if key not in self.family.settings and getattr(self, key) is not None:
                     raise ValueError(f"{key} is for {title(other)}, not for {title(self.family)}; remove it")
         if self.pooling == "softmax" and not self.has_frozen_backbone:
-            raise ValueError("soft-max pooling needs a frozen backbone; remove pooling, or else tune and the model's name")
+            raise ValueError(
+                "soft-max pooling needs a frozen backbone, not a network that is trained; remove pooling"
+            )
         if self.max_instances and self.per and self.family is not BAG_HEAD:
             raise ValueError('max_instances needs a frozen backbone with pooling = "softmax"')
         if self.blocks and self.tune not in ("blocks", "lora"):

@@ -85,7 +85,7 @@ def _bag_head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, An
     if plan.model.components is None:  # What shows in few instances may be in none of the strongest components.
         plan = plan.changed({"model.components": 0})
     fields = _on_backbone(find_backbone(plan.model.name), plan, pool_size, machine) | common
-    fields |= {"max_instances": plan.model.max_instances or getattr(per, "max_instances", 256), "sharpness": _SHARPNESS}
+    fields |= {"max_instances": plan.model.max_instances or per.max_instances, "sharpness": _SHARPNESS}
     return BagHeadSpec.checked(fields, "The study's model")
 
 
