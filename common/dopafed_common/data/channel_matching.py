@@ -20,12 +20,12 @@ from dopafed_common.data.headers import NOT_DICOM, Header
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.read_options import IGNORE
 from dopafed_common.data.records import Exam, Mask, Record, Row, Source, channels_of
-from dopafed_common.data.sequences import channel_named, weighting_of, without_modalities
+from dopafed_common.data.sequences import channel_named, split_sequence, weighting_of, without_modalities
 
-OF_NO_CHANNEL = "files of none of the study's channels"
-
-_NUMBERED = re.compile(r"(?P<case>.+)_000(?P<position>[0-9])")
+_NUMBER = re.compile("000[0-9]")
+_NUMBERED = re.compile(f"(?P<case>.+)_(?P<position>{_NUMBER.pattern})")
 _EXTENSION = re.compile(r"(\.[A-Za-z]+){1,2}$")
+_GAP = re.compile("[ _.-]+|^")
 _MODALITIES = {"CT": "CT", "PT": "PET", "MR": "MR MRI"}
 _MAX_NAMED = 4
 
@@ -81,7 +81,7 @@ def match_exam(exam: Exam, header: HeaderOf, channels: Sequence[str], aliases: M
         return exam
     given = zip(exam.files, channels_of(exam), strict=True)
     files = [_File(path, own, header(path)) for path, own in given]
-    positions, kept = _positions(files), {}
+    positions, kept = _positions(files, channels), {}
     candidates: dict[str, dict[object, str]] = defaultdict(dict)
     for file in files:
         found = file.by_alias(channels, aliases) or _by_position(file, positions, channels) or file.by_name(channels)
@@ -144,7 +144,7 @@ class _File(NamedTuple):
             return tuple(
                 channel_named(_meaning([name], None, aliases) or name, channels) or IGNORE for name in self.own
             )
-        endings = [self.stem[gap.end() :] for gap in re.finditer("^|[ _.-]", self.stem)]
+        endings = [self.stem[gap.end() :] for gap in _GAP.finditer(self.stem)]
         names = [*self.own, self.header.description, self.header.modality, self.path.name, *endings]
         meanings = _meaning(list(filter(None, names)), self.path, aliases).split(",")
         return tuple(channel_named(name, channels) or IGNORE for name in meanings if name)
@@ -157,7 +157,10 @@ class _File(NamedTuple):
         if self.header.modality in _MODALITIES:  # The CT of a PET scanner is often described as "PET CT".
             series = without_modalities(series)
         modality = _MODALITIES.get(self.header.modality, self.header.modality)
-        for name in (*self.own, f"{series} {modality}", self.stem):
+        own = self.own
+        if own == split_sequence(self.stem)[1:]:  # The rest of the name may say more, as in case7_t1_fs_post.
+            own = ()
+        for name in (*own, f"{series} {modality}", self.stem):
             channel = channel_named(name, channels)
             if channel or weighting_of(name):
                 return (channel or IGNORE,)
@@ -173,8 +176,13 @@ def _meaning(names: Sequence[str], path: Path | None, aliases: Mapping[str, str]
     return ""
 
 
-def _positions(files: Sequence[_File]) -> dict[Path, int]:
-    """Return the numbers of the files that are named like the channels of one case in nnU-Net."""
+def _positions(files: Sequence[_File], channels: Sequence[str]) -> dict[Path, int]:
+    """Return the numbers of the files that are numbered like the channels of one case in nnU-Net."""
+    if any(map(_NUMBER.fullmatch, channels)):  # They are then names like any other.
+        return {}
+    given = {file.path: int(file.own[0]) for file in files if len(file.own) == 1 and _NUMBER.fullmatch(file.own[0])}
+    if given:
+        return given
     matches = {file.path: _NUMBERED.fullmatch(file.stem) for file in files if file.is_anonymous}
     numbered = {path: match for path, match in matches.items() if match}
     cases = {match["case"] for match in numbered.values()}
@@ -197,6 +205,17 @@ def _by_position(file: _File, positions: Mapping[Path, int], channels: Sequence[
             f"'0000={channels[0]}' or '0000=ignore'."
         )
     return (channels[positions[file.path]],)
+
+
+def case_of(path: Path, channels: Sequence[str], aliases: Mapping[str, str]) -> str:
+    """Return what the files of one case have in common: their path without its ending that names a channel."""
+    stem = _File(path, (), NOT_DICOM).stem
+    for gap in reversed(list(_GAP.finditer(stem))):
+        ending = stem[gap.end() :]
+        if _NUMBER.fullmatch(ending) or _meaning([ending], None, aliases) or channel_named(ending, channels):
+            stem = stem[: gap.start()]
+            break
+    return str(path.parent / stem)
 
 
 def _some(titles: Collection[str]) -> str:
