@@ -1,9 +1,11 @@
 """Trying a study's examples before it is approved. A problem is told to the operator, and stops nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from dopafed_client.boundary.faults import DataAbsent, Presence
 from dopafed_client.boundary.file_list import ApprovedFile, FileList
@@ -31,10 +33,12 @@ class Trial:
     """These stay in the study, since a file that has gone or changed may be put back."""
     unembedded: dict[str, str]
     """The backbone fails on these. They leave the study, or the server could time it failing again and again."""
+    cautions: list[str] = field(default_factory=list)
+    """What the task says of the labels that were read from files."""
 
     def applied(self, selection: Selection) -> Selection:
         """Return the selection with these problems noted, and without the examples on which the backbone fails."""
-        found = Selection(skipped=list(selection.skipped), notes=selection.notes)
+        found = Selection(skipped=list(selection.skipped), notes=[*selection.notes, *self.cautions])
         for file, places in zip(selection.files, selection.places, strict=True):
             problem = self.unreadable.get(file.first_path) or self.unembedded.get(file.first_path)
             if problem:
@@ -58,23 +62,29 @@ def try_examples(
         for file, places in zip(selection.files, selection.places, strict=True)
     }
 
+    inspected: dict[str, Record] = {}
+
     def unreadable_among(files: Sequence[ApprovedFile]) -> dict[str, str]:
-        jobs = ((0, partial(_problem, file, own[file.first_path], terms)) for file in files)
-        problems, found = in_parallel(jobs, terms.model.input.per.threads), {}
-        for done, (file, problem) in enumerate(zip(files, problems, strict=True), 1):
+        jobs = ((0, partial(_inspected, file, own[file.first_path], terms)) for file in files)
+        results, found = in_parallel(jobs, terms.model.input.per.threads), {}
+        for done, (file, result) in enumerate(zip(files, results, strict=True), 1):
             progress(CHECKING, done, len(files))
-            if problem:
-                found[file.first_path] = problem
+            if isinstance(result, str):
+                found[file.first_path] = result
+            elif terms.model.task.labels.are_masks:
+                inspected[file.first_path] = result
         return found
 
     unreadable = unreadable_among(selection.files)
+    targets = [tuple(np.ravel(file.target)) for file in selection.files if file.first_path in inspected]
+    cautions = terms.model.task.labels.cautions(list(inspected.values()), targets, terms.classes)
     readable = FileList(files=[file for file in selection.files if file.first_path not in unreadable])
     if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.
-        return Trial(unreadable, {})
+        return Trial(unreadable, {}, cautions)
     failed = embed(readable, progress)
     # A file may have failed because it has just gone.
     unreadable |= unreadable_among([file for file in readable.files if file.first_path in failed])
-    return Trial(unreadable, {place: words for place, words in failed.items() if place not in unreadable})
+    return Trial(unreadable, {place: words for place, words in failed.items() if place not in unreadable}, cautions)
 
 
 def _is_present(files: FileList, images: Sequence[CataloguedImage]) -> bool:
@@ -85,7 +95,8 @@ def _is_present(files: FileList, images: Sequence[CataloguedImage]) -> bool:
     return True
 
 
-def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms) -> str | None:
+def _inspected(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms) -> Record | str:
+    """Return an example as the task has inspected it, or its problem."""
     kind, task = terms.model.input, terms.model.task
     try:
         for image in images:
@@ -93,12 +104,11 @@ def _problem(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms
                 return f"{image.path} has changed since the dataset was read."
         if _needs_decoding(images, kind):
             _try_decoding(file, kind)
-        task.labels.inspect(Record(file.source, ""), terms.classes, kind.per)
+        return task.labels.inspect(Record(file.source, ""), terms.classes, kind.per)[0]
     except ImageError as error:
         return str(error)
     except Exception as error:  # The study will skip it too, and the approval must not depend on it.
         return f"{file.path} cannot be read: {error!r}"
-    return None
 
 
 def _needs_decoding(images: Sequence[CataloguedImage], kind: Input) -> bool:

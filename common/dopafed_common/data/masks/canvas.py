@@ -1,10 +1,14 @@
 """The grid on which an example's masks lie: a stack of slices, in the example's own size.
 
 A single image is a stack of one. A volume's canvas has the patient's axes, whichever order its files store. A mask that
-is cropped, flipped or turned is laid on that grid one `Plane` at a time, by its position, and is never resampled.
+is cropped, flipped or turned is laid on that grid one `Plane` at a time, by its position. Only one that was drawn on
+another channel's grid is resampled, by the voxel that is nearest in the patient.
 """
 
+import itertools
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,14 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.channels import are_channels
+from dopafed_common.data.channels import as_colours, first_channel
 from dopafed_common.data.decoding.pixels import CtWindow, is_dicom
 from dopafed_common.data.example_types import ExampleType
+from dopafed_common.data.headers import header_in, read_header
 from dopafed_common.data.images import decode_to, resized
-from dopafed_common.data.instances import Files, InstanceSource
-from dopafed_common.data.limits import ImageError, explained
-from dopafed_common.data.masks.structures import Flags
-from dopafed_common.data.sources import VolumeSource
+from dopafed_common.data.instances import Cut, Files, InstanceSource
+from dopafed_common.data.limits import ImageError, NotReadable, explained
+from dopafed_common.data.masks.structures import Flags, name_key
+from dopafed_common.data.records import Exam, masks_of
+from dopafed_common.data.sources import VolumeSource, volumes_only
 from dopafed_common.data.volume_instances import PLANES
 
 if TYPE_CHECKING:
@@ -28,8 +34,14 @@ if TYPE_CHECKING:
 _THICK = 1.5
 """A volume is cut into axial slices, unless its voxels are this many times longer along another axis."""
 
+_ROWS_AT_ONCE = 256
+
 TOLERANCE = 0.5
 """A mask's voxel may lie this share of the finest spacing from the image's."""
+
+
+class OfAnotherScan(NotReadable):
+    """A mask's ids or its grid are not those of the image, so it may be of another channel."""
 
 
 class Size(NamedTuple):
@@ -125,13 +137,44 @@ class Canvas:
 
 
 def masked_source(files: Files, example_type: ExampleType) -> InstanceSource:
-    """Return the one image or volume that an example's masks belong to. Of several channels, it is the first."""
+    """Return the one image or volume that an example's masks belong to.
+
+    A study's channels are one source. A study without channels takes the one sequence that the masks say they are of.
+    """
     sources = example_type.instance_sources(files)
-    if len(sources) > 1 and not are_channels(files.paths):
+    if len(sources) > 1:
+        sources = _drawn_on(sources, files) or sources
+    if len(sources) > 1:
         raise ImageError(
-            f"{files.source} has {len(sources)} volumes, and a mask fits one. Choose a series, or give each a row."
+            f"{files.source} has {len(sources)} volumes, and a mask fits one. If they are sequences of one scan, name "
+            "them with --channels. Otherwise choose a series, or give each a row."
         )
     return sources[0]
+
+
+def _drawn_on(sources: Sequence[InstanceSource], files: Files) -> list[InstanceSource]:
+    """Return the series that the masks refer to, nnU-Net's first channel, or the files that they are named after."""
+    masks = [Path(mask.path) for mask in masks_of(files.source)]
+    series = {read_header(path).referenced_series for path in masks} - {""}
+    if series:
+        return [source for source in sources if header_in(files.content(source.paths[0])).series in series]
+    if all(first_channel(path) == files.paths[0] for path in files.paths[1:]):
+        return [sources[0]]
+    names = [f" {name_key(path.name)} " for path in masks]
+    stems = [name_key(re.sub(r"(\.nii)?\.\w+$", "", source.paths[0].name, flags=re.IGNORECASE)) for source in sources]
+    return [source for source, stem in zip(sources, stems, strict=True) if any(f" {stem} " in name for name in names)]
+
+
+def other_canvases(files: Files, canvas: Canvas) -> list[Canvas]:
+    """Return the canvas of each further volume in the files of a canvas, which are those of its other channels."""
+    if canvas.geometry is None or len(canvas.paths) < 2:
+        return []
+    found = []
+    with suppress(ImageError):  # A file of several channels is no volume by itself.
+        for source in volumes_only(Files(Exam("channels", tuple(canvas.paths)), files.content), Cut()):
+            if canvas.paths[0] not in source.paths:
+                found.append(canvas_of(files, source))
+    return found
 
 
 def canvas_of(files: Files, source: InstanceSource) -> Canvas:
@@ -149,13 +192,16 @@ def slices_of(
 ) -> tuple[Canvas, NDArray[np.float32]]:
     """Return the canvas, and the slices as a network sees them: slices × 1 or 3 × size × size.
 
-    A large volume has fewer of those slices than its canvas.
+    Several channels are painted as colours. A large volume has fewer of those slices than its canvas.
     """
     if isinstance(source, VolumeSource):
         volume = source.volume(window)
         canvas = Canvas.of_volume(volume.geometry, source.paths)
-        slices = np.moveaxis(volume.voxels, canvas.axis, 0)
-        return canvas, np.stack([resized(one[..., None], size)[:1] for one in slices])
+        slices = zip(*(np.moveaxis(voxels, canvas.axis, 0) for voxels in volume.channels), strict=True)
+        planes = (np.concatenate([resized(plane[..., None], size)[:1] for plane in own]) for own in slices)
+        return canvas, np.stack([as_colours(own) if volume.others else own for own in planes])
+    if len(source.paths) > 1:
+        return canvas_of(files, source), source.instances(window, size)[0].pixels[None]
     path, content = source.paths[0], files.content(source.paths[0])
     shape, pixels = decode_to(lambda one: (one.pixels.shape[:2], resized(one.pixels, size)), content, path, window)
     return _image_canvas(content, path, shape), pixels[None]
@@ -206,3 +252,40 @@ def lay(marks: Flags, matrix: NDArray[np.intp], flags: Flags) -> bool:
         return False
     flags[tuple(indices)] |= marks[rows, columns]
     return True
+
+
+def indices_at(points: NDArray[np.float64], geometry: "Geometry") -> NDArray[np.float64]:
+    """Return the slice, row and column, with their fractions, at each row of millimetres along DICOM's patient axes."""
+    indices = (points - geometry.origins[0]) @ np.linalg.inv(geometry.steps).T
+    if geometry.edges is not None:
+        heights = np.linalg.solve(geometry.steps, (geometry.origins - geometry.origins[0]).T)[0]
+        beyond = indices[:, 0] - indices[:, 0].clip(0, heights[-1])
+        beyond /= np.where(beyond < 0, heights[1], heights[-1] - heights[-2])
+        indices[:, 0] = np.interp(indices[:, 0], heights, np.arange(len(heights))) + beyond
+    return indices
+
+
+def brought_over(flags: Flags, canvas: Canvas, onto: Canvas) -> Flags:
+    """Return one volume's flags on another's canvas, by their coordinates. Beyond the first, nothing is marked."""
+    assert canvas.geometry
+    assert onto.geometry
+    stored, found = canvas.as_stored(flags), np.zeros(onto.geometry.shape, np.uint16)
+    marked = [np.flatnonzero(stored.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    if len(marked[0]):
+        corners = np.array(list(itertools.product(*(own[[0, -1]] for own in marked))))
+        # Only the voxels near the marks are looked up. A voxel reaches half a step, or half a gap, beyond its middle.
+        reach = np.abs(canvas.geometry.steps) @ [np.diff(canvas.geometry.all_edges[0]).max(), 1, 1]
+        points = _points_at(corners, canvas.geometry)[:, None] + reach * [*itertools.product((-1, 1), repeat=3)]
+        box = indices_at(points.reshape(-1, 3), onto.geometry)
+        low, high = (np.ceil(end).clip(0, found.shape).astype(np.intp) for end in (box.min(axis=0), box.max(axis=0)))
+        for number, row in itertools.product(range(low[0], high[0]), range(low[1], high[1], _ROWS_AT_ONCE)):
+            own = np.mgrid[number : number + 1, row : min(row + _ROWS_AT_ONCE, high[1]), low[2] : high[2]]
+            own = own.reshape(3, -1).T
+            nearest = np.floor(indices_at(_points_at(own, onto.geometry), canvas.geometry) + 0.5).astype(np.intp)
+            inside = ((nearest >= 0) & (nearest < stored.shape)).all(axis=1)
+            found[tuple(own[inside].T)] = stored[tuple(nearest[inside].T)]
+    return onto.from_stored(found, onto.geometry)
+
+
+def _points_at(indices: NDArray[np.intp], geometry: "Geometry") -> NDArray[np.float64]:
+    return geometry.origins[indices[:, 0]] + indices[:, 1:] @ geometry.steps[:, 1:].T

@@ -4,8 +4,9 @@ highdicom writes our SEGs, but cannot read them here. Its reader refuses a SEG t
 holds all the frames at once, and needs evenly spaced slices.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,22 +16,21 @@ from dopafed_common.data.decoding.dicom import shown_frame, stored_values
 from dopafed_common.data.decoding.dicom_file import frame_count, numbers, of_frame, open_dicom
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
+from dopafed_common.data.headers import referenced_series
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_SLICES, NotReadable, within_budget
-from dopafed_common.data.masks.canvas import Canvas, Plane, lay, on_grid
+from dopafed_common.data.masks.canvas import Canvas, OfAnotherScan, Plane, lay, on_grid
 from dopafed_common.data.masks.matching import Segment
 from dopafed_common.data.masks.structures import MAX_STRUCTURES, Flags
 
-_SHARED_IDS = {"PatientID": "patient", "FrameOfReferenceUID": "frame of reference"}
 _ELSEWHERE = "does not lie on its image's slices"
 
 
-def segments_of(content: bytes, path: str) -> list[Segment]:
-    """Return the segments that a SEG describes."""
-    seg = open_dicom(content, header_only=True)
+def segments_of(seg: Any, path: str) -> list[Segment]:
+    """Return the segments that a SEG's header describes."""
     if seg.get("Modality") != "SEG":
         raise NotReadable(
-            f"is DICOM of the modality {seg.get('Modality')}, and no SEG. Convert it to SEG, NIfTI or PNG."
+            f"is DICOM of the modality {seg.get('Modality')}, and no SEG or RTSTRUCT. Convert it to NIfTI or PNG."
         )
     found = []
     for item in seg.SegmentSequence:
@@ -49,9 +49,9 @@ def seg_flags(content: bytes, files: Files, canvas: Canvas, of_segment: Mapping[
     count = frame_count(seg)
     if count > MAX_SLICES * MAX_STRUCTURES:
         raise NotReadable(f"has more than the limit of {MAX_SLICES * MAX_STRUCTURES:,} frames.")
-    images = [open_dicom(one, header_only=True) for one in map(files.content, canvas.paths) if is_dicom(one)]
+    images = image_headers(files, canvas.paths)
     if images:  # An image in another format has no ids, so only the positions can be compared.
-        _require_same_scan(seg, images[0])
+        require_same_scan(seg, images[0], [seg.get("FrameOfReferenceUID")])
     if canvas.geometry is None:
         return _on_image(seg, images, canvas, of_segment)
     flags = np.zeros(canvas.geometry.shape, np.uint16)
@@ -70,16 +70,24 @@ def seg_flags(content: bytes, files: Files, canvas: Canvas, of_segment: Mapping[
     return canvas.from_stored(flags, canvas.geometry)
 
 
-def _require_same_scan(seg: Any, image: Any) -> None:
-    for keyword, thing in _SHARED_IDS.items():
-        ids = {str(dataset.get(keyword) or "").strip() for dataset in (seg, image)}
+def image_headers(files: Files, paths: Sequence[Path]) -> list[Any]:
+    """Return the headers of those of an example's files that are DICOM."""
+    return [open_dicom(one, header_only=True) for one in map(files.content, paths) if is_dicom(one)]
+
+
+def require_same_scan(mask: Any, image: Any, frames: Sequence[Any]) -> None:
+    """Refuse a SEG or an RTSTRUCT of another patient or series, or in other `frames` of reference than its image."""
+    advice = f"Give the image's own {mask.Modality}."
+    for keyword, thing, own in (
+        ("PatientID", "patient", [mask.get("PatientID")]),
+        ("FrameOfReferenceUID", "frame of reference", frames),
+    ):
+        ids = {str(one or "").strip() for one in (*own, image.get(keyword))}
         if len(ids - {""}) > 1:
-            raise NotReadable(
-                f"is of another {thing} than its image: their {keyword} differs. Give the image's own SEG."
-            )
-    series = {item.get("SeriesInstanceUID") for item in seg.get("ReferencedSeriesSequence", ())}
+            raise OfAnotherScan(f"is of another {thing} than its image: their {keyword} differs. {advice}")
+    series = referenced_series(mask)
     if series and image.get("SeriesInstanceUID") and image.SeriesInstanceUID not in series:
-        raise NotReadable(f"refers to another series, so it {_ELSEWHERE}. Give the image's own SEG.")
+        raise OfAnotherScan(f"refers to another series, so it {_ELSEWHERE}. {advice}")
 
 
 def _require_source_there(frame: int, sources: list[Any], matrix: NDArray[np.intp], geometry: Geometry) -> None:

@@ -1,7 +1,7 @@
 """Reading an example's masks onto its canvas.
 
 Each file's segments are first matched to the study's structures, and only those that are used are decoded. A mask that
-does not fit its image is refused, and never resized.
+fits neither its image nor another of the example's channels is refused, and never resized.
 
 Within a file, a table from colours to `Flags` gives each pixel its structures. An undeclared value is refused, unless
 it can only be a blurred edge.
@@ -10,9 +10,10 @@ it can only be a blurred edge.
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,16 @@ from dopafed_common.data.decoding.pixels import bands, is_dicom, is_itk_format, 
 from dopafed_common.data.images import decode_to
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import MAX_MASK_PIXELS, MAX_MASK_VOXELS, ImageError, NotReadable, explained
-from dopafed_common.data.masks.canvas import TOLERANCE, Canvas, Plane, lay, on_grid
+from dopafed_common.data.masks.canvas import (
+    TOLERANCE,
+    Canvas,
+    OfAnotherScan,
+    Plane,
+    brought_over,
+    lay,
+    on_grid,
+    other_canvases,
+)
 from dopafed_common.data.masks.labels import labelled
 from dopafed_common.data.masks.matching import Match, Segment, matched, refuse_rivals, whole_file
 from dopafed_common.data.masks.structures import IGNORED, MAX_STRUCTURES, Flags, Structures, decided, union
@@ -53,11 +63,7 @@ class _Undeclared(NotReadable):
 def read_masks(masks: Sequence[Mask], files: Files, canvas: Canvas, structures: Structures) -> tuple[Flags, list[Mask]]:
     """Return all that the masks mark, in the canvas's shape, and each mask with its hash."""
     with explained(files.source):
-        if math.prod(canvas.shape) > MAX_MASK_VOXELS or math.prod(canvas.shape[1:]) > MAX_MASK_PIXELS:
-            raise NotReadable(
-                f"is too large to segment. The limits are {MAX_MASK_PIXELS:,} pixels in a slice, and "
-                f"{MAX_MASK_VOXELS:,} in all. Scale it down, or crop it."
-            )
+        _require_size(canvas)
     own, structures = Files(Exam("masks", tuple(Path(mask.path) for mask in masks))), for_masks(structures, masks)
     for mask in masks:
         own.content(Path(mask.path))
@@ -89,12 +95,50 @@ def _joined(masks: Sequence[Mask], own: Files, files: Files, canvas: Canvas, str
         flags = np.zeros(canvas.shape, np.uint16)
     for path, matches in by_file.items():
         with explained(f"The mask {path}"), _advising(has_labels=path in with_labels.values):
-            found = _flags(own.content(Path(path)), matches, files, canvas, with_labels.values.get(path, structures))
+            values = with_labels.values.get(path, structures)
+            found = _on_any_channel(partial(_flags, own.content(Path(path)), matches, values, files), files, canvas)
         flags |= found
-        present = union(int(np.bitwise_or.reduce(decided(one), axis=None)) for one in found)
+        present = _present(found)
         marking |= {one: match._replace(flags=match.flags or present) for one, match in matches.items()}
     _refuse_mixtures(marking, canvas, structures)
     return flags
+
+
+def _present(flags: Flags) -> int:
+    return union(int(np.bitwise_or.reduce(decided(one), axis=None)) for one in flags)
+
+
+def _on_any_channel(read_onto: Callable[[Canvas], Flags], files: Files, canvas: Canvas) -> Flags:
+    """Return a mask on the canvas. One that does not fit there is brought over from the first channel that it fits."""
+    try:
+        return read_onto(canvas)
+    except _Undeclared:
+        raise
+    except NotReadable as error:
+        reasons = [error]
+    for other in other_canvases(files, canvas):
+        try:
+            _require_size(other)
+            drawn = read_onto(other)
+        except NotReadable as error:
+            reasons.append(error)
+            continue
+        flags = brought_over(drawn, other, canvas)
+        if _present(drawn) & ~_present(flags):
+            raise NotReadable(
+                f"was drawn on {other.paths[0]}, and has a structure that lies outside the first channel or between "
+                "its voxels. Put the channel that it was drawn on first (--channels)."
+            )
+        return flags
+    raise min(reasons, key=lambda reason: isinstance(reason, OfAnotherScan))
+
+
+def _require_size(canvas: Canvas) -> None:
+    if math.prod(canvas.shape) > MAX_MASK_VOXELS or math.prod(canvas.shape[1:]) > MAX_MASK_PIXELS:
+        raise NotReadable(
+            f"is too large to segment. The limits are {MAX_MASK_PIXELS:,} pixels in a slice, and "
+            f"{MAX_MASK_VOXELS:,} in all. Scale it down, or crop it."
+        )
 
 
 @contextmanager
@@ -108,9 +152,12 @@ def _advising(has_labels: bool) -> Iterator[None]:
 
 def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
     if is_dicom(content):
-        from dopafed_common.data.masks.dicom_seg import segments_of  # pydicom is slow to import.
+        from dopafed_common.data.decoding.dicom_file import open_dicom  # pydicom is slow to import.
+        from dopafed_common.data.masks.dicom_seg import segments_of
+        from dopafed_common.data.masks.rtstruct import rois_of
 
-        return segments_of(content, path)
+        header = open_dicom(content, header_only=True)
+        return rois_of(header, path) if header.get("Modality") == "RTSTRUCT" else segments_of(header, path)
     if is_itk_format(content):
         from dopafed_common.data.decoding.nifti import segment_names
 
@@ -121,14 +168,15 @@ def _segments(content: bytes, path: str, image: Path) -> list[Segment]:
 
 
 def _flags(
-    content: bytes, matches: Mapping[Segment, Match], files: Files, canvas: Canvas, structures: Structures
+    content: bytes, matches: Mapping[Segment, Match], structures: Structures, files: Files, canvas: Canvas
 ) -> Flags:
     of_segment = {segment.number: match.flags for segment, match in matches.items() if segment.number is not None}
+    segment, match = next(iter(matches.items()))
     if is_dicom(content):
         from dopafed_common.data.masks.dicom_seg import seg_flags
+        from dopafed_common.data.masks.rtstruct import roi_flags
 
-        return seg_flags(content, files, canvas, of_segment)
-    segment, match = next(iter(matches.items()))
+        return (roi_flags if segment.is_roi else seg_flags)(content, files, canvas, of_segment)
     if is_volume_content(content):
         return _volume(content, match, of_segment, canvas, structures)
     flags = _raster(content, segment.path, match, canvas, structures)
@@ -174,7 +222,7 @@ def _require_same_corners(geometry: "Geometry", canvas: Canvas) -> None:
     assert canvas.geometry
     apart = np.linalg.norm(geometry.corners - canvas.geometry.corners, axis=-1).max()
     if not apart <= TOLERANCE * min(canvas.spacing or [1]):
-        raise NotReadable(
+        raise OfAnotherScan(
             f"has another affine than its image: their corners lie up to {apart:.3g} mm apart. Save it with the "
             "image's orientation, spacing and origin."
         )
@@ -182,7 +230,7 @@ def _require_same_corners(geometry: "Geometry", canvas: Canvas) -> None:
 
 def _cropped(slices: Iterator[Flags], geometry: "Geometry", image: "Geometry") -> Flags:
     """Return a mask that covers a part of its image's grid, as that image is stored."""
-    misfit = NotReadable(
+    misfit = OfAnotherScan(
         f"has {_size_words(geometry)} voxels along the patient's axes, and its image {_size_words(image)}. "
         "Export it on that grid."
     )
@@ -221,7 +269,7 @@ def _refuse_mixtures(matches: Mapping[Segment, Match], canvas: Canvas, structure
 
 def _raster(content: bytes, path: str, match: Match, canvas: Canvas, structures: Structures) -> Flags:
     if canvas.geometry:
-        raise NotReadable("is one image, and its image is a volume. Give a NIfTI, NRRD, MHA or DICOM SEG file.")
+        raise NotReadable("is one image, and its image is a volume. Give a NIfTI, NRRD, MHA, SEG or RTSTRUCT file.")
     shape, frames = decode_to(lambda image: (image.pixels.shape[:2], image.frames), content, path)
     if shape != canvas.shape[1:] or frames > 1:
         sizes = [f"{width} × {height}" for height, width in (shape, canvas.shape[1:])]
