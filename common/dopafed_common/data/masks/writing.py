@@ -1,4 +1,4 @@
-"""Writing a model's mask as a file, in its input's own size and geometry.
+"""Writing a model's mask as a file, in its input's own size and geometry, which is that of its first channel.
 
 An image gets a PNG file, a DICOM series a SEG, and any other volume NIfTI. highdicom writes the SEG, and copies the
 patient, the study and the geometry from the images. A series that a SEG cannot refer to gets NIfTI too. The sizes of
@@ -24,7 +24,7 @@ from pydicom.valuerep import DA, TM, format_number_as_ds
 
 from dopafed_common.data.decoding import nifti
 from dopafed_common.data.decoding.dicom_file import open_dicom
-from dopafed_common.data.decoding.dicom_series import Slice, slices_of, stacked
+from dopafed_common.data.decoding.dicom_series import Slice, series_of, slices_of, stacked
 from dopafed_common.data.decoding.pixels import is_dicom
 from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.instances import Files
@@ -110,7 +110,7 @@ def _as_values(structures: Structures, flags: Flags, is_volume: bool) -> tuple[N
 
 
 def _like_nifti(original: bytes, values: NDArray[Any]) -> bytes:
-    theirs = nifti.opened(original)[0]
+    theirs = nifti.opened(original, 0)[0]
     image: Any = nibabel.Nifti1Image(values.T, theirs.get_best_affine())
     image.set_sform(*theirs.get_sform(coded=True))
     image.set_qform(*theirs.get_qform(coded=True))
@@ -141,9 +141,13 @@ class _NoSeg(Exception):
 
 
 def _seg_file(names: Sequence[str], files: Files, paths: Sequence[Path], flags: Flags) -> bytes:
-    """Return a SEG of the series in `paths`. `flags` has its slices in the order of their positions."""
-    headers = {path: open_dicom(files.content(path), header_only=True) for path in paths}
-    ordered, geometry = stacked([one for path, header in headers.items() for one in slices_of(path, header)])
+    """Return a SEG of the first series in `paths`. `flags` has its slices in the order of their positions."""
+    contents = ((path, files.content(path)) for path in paths)
+    headers = {path: open_dicom(content, header_only=True) for path, content in contents if is_dicom(content)}
+    slices = {path: slices_of(path, header) for path, header in headers.items()}
+    series = {path: series_of(header, slices[path]) for path, header in headers.items()}
+    headers = {path: header for path, header in headers.items() if series[path] == series[paths[0]]}
+    ordered, geometry = stacked([one for path in headers for one in slices[path]])
     if len(headers) > 1 and any(one.frame is not None for one in ordered):
         raise _NoSeg("has its frames in several files")
     for header in headers.values():
