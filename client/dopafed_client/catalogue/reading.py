@@ -2,13 +2,14 @@
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dopafed_client.boundary.pseudonyms import keyed_hash
-from dopafed_client.catalogue.stored import CataloguedImage, stamp_of
-from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME, Scope, example_type_named
+from dopafed_client.catalogue.stored import CataloguedImage, by_unit, stamp_of
+from dopafed_common.data.example_types import EXAM, IMAGE, SLIDE, VOLUME, Scope, example_type_named
 from dopafed_common.data.files import content_hash, is_volume_file
 from dopafed_common.data.headers import NOT_DICOM, PATIENT_FIELDS, Header, Headers, read_header
 from dopafed_common.data.identity import is_placeholder
@@ -19,6 +20,8 @@ from dopafed_common.data.listing import Listing, list_examples, require_no_probl
 from dopafed_common.data.masks.canvas import canvas_of
 from dopafed_common.data.masks.finding import has_masks
 from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.records import Row, joint_hash
+from dopafed_common.data.slide_formats import is_slide_file
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError, listed
 from dopafed_common.tasks.table import named_task
@@ -117,14 +120,14 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
     rows = [row for row in listing.rows if row.split != "public"]
     paths = [str(row.path) for row in rows]
     stamps = list(map(known.stamp, paths))
-    earlier = list(map(known.same_content, paths))
+    earlier = _without_changed_slides(rows, list(map(known.same_content, paths)), listing)
     decoded = inspect_files([row.path for row, image in zip(rows, earlier, strict=True) if image is None], progress)
     mask_hash = functools.cache(content_hash)
     images, problems = [], []
     for row, path, stamp, image in zip(rows, paths, stamps, earlier, strict=True):
         start = time.monotonic()
         found = image or next(decoded)
-        seconds = image.seconds if image else round(time.monotonic() - start, 6)
+        seconds = time.monotonic() - start
         try:
             if isinstance(found, ImageError):
                 raise found
@@ -133,6 +136,7 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
         except ImageError as error:
             problems.append(str(error))
             continue
+        seconds = found.seconds if isinstance(found, CataloguedImage) else round(seconds + found.further_seconds, 6)
         header = image.header if image else known.without_personal_fields(listing.header(row.path))
         images.append(
             CataloguedImage(
@@ -161,7 +165,41 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
     return images
 
 
+def _without_changed_slides(
+    rows: Sequence[Row], earlier: Sequence[CataloguedImage | None], listing: Listing
+) -> list[CataloguedImage | None]:
+    """Forget what is known of a DICOM slide that has gained or lost a level, since its levels are read together."""
+    levels: dict[str, list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        header = listing.header.if_read(row.path)
+        if header and header.modality == "SM":
+            levels[header.series].append(place)
+    known = list(earlier)
+    for places in levels.values():
+        images = [earlier[place] for place in places]
+        # Only one level has the slide's size and the hash of its pixels.
+        if not (all(images) and any(image and image.pixels != image.sha256 for image in images)):
+            for place in places:
+                known[place] = None
+    return known
+
+
+def as_compared(images: Sequence[CataloguedImage], per: str) -> Sequence[CataloguedImage]:
+    """Return the images that the identity check compares. A folder of ready tiles is one, as slides share tiles."""
+    if per != SLIDE.name:
+        return images
+    compared = []
+    for places in by_unit(images, "exam"):
+        own = [images[place] for place in places if not images[place].is_blank]
+        if own and not is_slide_file(Path(own[0].path)):
+            own = [own[0]._replace(pixels=joint_hash(image.pixels for image in own))]
+        compared += own
+    return compared
+
+
 def _slices(path: Path, inspected: Inspected) -> int:
+    if inspected.squares:
+        return inspected.squares
     if not is_volume_file(path):
         return inspected.frames
     files = Files(path)

@@ -1,20 +1,25 @@
-"""The table of what one example can be: an image, an exam or a volume. A study names one as `model.per`.
+"""The table of what one example can be: an image, an exam, a volume or a slide. A study names one as `model.per`.
 
 An example is a bag of one or more instances, and a single image is a bag of one. The types differ in which rows make an
 example, and in how its files are cut into instances. From there on, all take the same path: an input makes an array of
 each instance, and a pooling joins those. Where limits, defaults or words differ too, the type supplies them.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple, Protocol
 
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, Series, as_exams, as_images
-from dopafed_common.data.instances import Cut, Files, Instance, InstanceSource
+from dopafed_common.data.instances import Cut, Files, Instance, InstanceSource, spread
+from dopafed_common.data.limits import MAX_SLIDE_TILES
 from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Layout
+from dopafed_common.data.slide_sources import slides_or_tiles
+from dopafed_common.data.tissue import tiles_in_a_square
 from dopafed_common.data.sources import images_and_volumes, single_image, volumes_only
 from dopafed_common.errors import UserError
 from dopafed_common.schema import one_of
@@ -81,11 +86,18 @@ class ExampleType:
     """The most instances that a bag holds by default."""
     suits_pixels: bool = True
     """Whether a network that trains on pixels can take such an example."""
+    effort: Callable[[Cut], float] = lambda cut: 1.0
+    """How many times longer it takes to decode an example with some cut than the catalogue reckons."""
 
     @property
     def threads(self) -> int:
         """Return how many threads may each decode an example."""
         return min(THREADS, self.max_at_once)
+
+    @property
+    def decoding_effort(self) -> float:
+        """Return how many times longer it takes to decode an example than the catalogue reckons."""
+        return self.effort(self.cut)
 
     def with_cut(self, cut: Cut) -> "ExampleType":
         """Return this type as a study with these declarations reads it."""
@@ -99,9 +111,16 @@ class ExampleType:
         """Sort one example's files into images, loops and volumes, or raise ImageError."""
         return self.sources(files, self.cut)
 
-    def instances(self, files: Files, window: CtWindow | None, size: int) -> list[Instance]:
-        """Decode all of one example's instances in a CT window, and resize them to `size`."""
-        return [instance for source in self.instance_sources(files) for instance in source.instances(window, size)]
+    def instances(self, files: Files, window: CtWindow | None, size: int, limit: int = 256) -> list[Instance]:
+        """Decode up to `limit` of an example's instances, spread evenly, in a CT window and resized to `size`."""
+        sources, instances = self.instance_sources(files), list[Instance]()
+        *starts, total = itertools.accumulate((source.count for source in sources), initial=0)
+        kept = spread(total, limit)
+        for source, start in zip(sources, starts, strict=True):
+            numbers = [number - start for number in kept if 0 <= number - start < source.count]
+            if numbers:
+                instances += source.stream(window, size, numbers)
+        return instances
 
 
 def _bounds_by_image(size: DatasetSize, cut: Cut) -> Bounds:
@@ -110,6 +129,16 @@ def _bounds_by_image(size: DatasetSize, cut: Cut) -> Bounds:
 
 def _bounds_by_exam(size: DatasetSize, cut: Cut) -> Bounds:
     return Bounds(examples=size.exams, instances=size.views, slices=size.slices)
+
+
+def _tiles_in_a_square(cut: Cut) -> float:
+    return tiles_in_a_square(cut.tile_microns)
+
+
+def _bounds_by_slide(size: DatasetSize, cut: Cut) -> Bounds:
+    """A catalogue counts a slide's squares with tissue as its slices, and a ready tile as one."""
+    tiles = min(math.ceil(size.slices * _tiles_in_a_square(cut)), size.exams * MAX_SLIDE_TILES)
+    return Bounds(examples=size.exams, instances=tiles, slices=tiles)
 
 
 def _with_patients(options: ReadOptions) -> ReadOptions:
@@ -150,7 +179,25 @@ VOLUME = replace(
     image_size=112,
     layers="last",
 )
-EXAMPLE_TYPES = {example_type.name: example_type for example_type in (IMAGE, EXAM, VOLUME)}
+SLIDE = ExampleType(
+    name="slide",
+    unit="exam",
+    examples=as_exams,
+    sources=slides_or_tiles,
+    dimensions=2,
+    bounded_by=_bounds_by_slide,
+    max_at_once=1,
+    for_scoring=_with_patients,
+    wording=Wording(pixels="pixels", own_scale="own window", share_an_image="have"),
+    description="the tiles with tissue of each slide or case together, with one label, and never a slide's label image",
+    clip=0.5,
+    layers="last",
+    pooling="softmax",
+    max_instances=2**16,
+    suits_pixels=False,
+    effort=_tiles_in_a_square,
+)
+EXAMPLE_TYPES = {example_type.name: example_type for example_type in (IMAGE, EXAM, VOLUME, SLIDE)}
 ExampleTypeName = Annotated[str, one_of(EXAMPLE_TYPES)]
 
 

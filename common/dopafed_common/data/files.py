@@ -17,7 +17,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -28,12 +28,14 @@ from dopafed_common.data import limits
 from dopafed_common.data.limits import Allowance, ImageError, NotReadable, within_budget
 from dopafed_common.data.links import LOOP
 from dopafed_common.data.records import Source, files_of, joint_hash
+from dopafed_common.data.slide_formats import IS_A_SLIDE, has_slide_suffix, is_slide
 from dopafed_common.errors import UserError
 
 TABLES = {".csv", ".tsv", ".xlsx"}
-_NOT_IMAGES = {*TABLES, ".txt", ".md", ".json", ".toml", ".xml", ".ini", ".db", ".identifier"}
+_NOT_IMAGES = {*TABLES, ".txt", ".md", ".json", ".toml", ".xml", ".ini", ".db", ".identifier", ".ndpa", ".geojson"}
 _CLUTTER = {"__macosx", "@eadir", "dicomdir"}
 
+_PART = 2**18
 _MAX_ARRAYS = 16
 _MAX_NPY_HEADER = 2**14
 _SPLIT_IT = "Split it into several files."
@@ -71,27 +73,53 @@ def _refuse_folder(error: OSError) -> None:
     raise UserError(f"The folder {error.filename} cannot be read: {error.strerror}.")
 
 
-def read_file(path: Path | str) -> bytes:
-    """Return the content of an image file, or raise ImageError with the cause."""
+@contextmanager
+def open_file(path: Path | str) -> Iterator[BinaryIO]:
+    """Open an image file. This raises ImageError with the cause if it cannot be opened or read."""
     try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
+        if is_in_archive(Path(path)):
+            yield io.BytesIO(_read_archived(Path(path)))
+            return
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Reading a pipe would never end.
             raise ImageError(f"{path} is not an ordinary file.")
-        if status.st_size > limits.MAX_BYTES:
-            raise ImageError(f"{path} is larger than the limit of {limits.MAX_BYTES // 2**30} GiB. Export less of it.")
         with open(path, "rb") as file:
-            return file.read()
+            yield file
     except OSError as error:
-        if isinstance(error, NotADirectoryError) and is_in_archive(Path(path)):
-            return _read_archived(Path(path))
         if error.errno == errno.ELOOP:
             raise ImageError(f"{path} {LOOP}") from None
         raise ImageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def read_file(path: Path | str) -> bytes:
+    """Return the content of an image file, or raise ImageError with the cause. A slide is never read whole."""
+    with open_file(path) as file:
+        if has_slide_suffix(path) or is_slide(file):
+            raise ImageError(f"{path} {IS_A_SLIDE}")
+        _check_size(path, file)
+        file.seek(0)
+        return file.read()
+
+
+def file_hash(path: Path | str) -> str:
+    """Return the hash of a file's content, which is read as a stream."""
+    with open_file(path) as file:
+        if file.seek(0, os.SEEK_END) > limits.MAX_BYTES and not (has_slide_suffix(path) or is_slide(file)):
+            _check_size(path, file)
+        file.seek(0)
+        sha256 = hashlib.sha256()
+        for part in iter(functools.partial(file.read, _PART), b""):
+            sha256.update(part)
+        return sha256.hexdigest()
+
+
+def _check_size(path: Path | str, file: BinaryIO) -> None:
+    if file.seek(0, os.SEEK_END) > limits.MAX_BYTES:
+        raise ImageError(f"{path} is larger than the limit of {limits.MAX_BYTES // 2**30} GiB. Export less of it.")
+
+
 def content_hash(source: Source) -> str:
     """Return the hash of the content of an example's files."""
-    return joint_hash(hashlib.sha256(read_file(path)).hexdigest() for path in files_of(source))
+    return joint_hash(map(file_hash, files_of(source)))
 
 
 def is_volume_file(path: Path) -> bool:

@@ -18,6 +18,7 @@ from dopafed_common.data.decoding import rasters
 from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, bands, ct_window_of, is_dicom, is_volume_content
 from dopafed_common.data.files import read_file
 from dopafed_common.data.limits import Allowance, NotReadable, explained, within_budget
+from dopafed_common.data.slide_formats import IS_A_SLIDE, is_slide
 
 T = TypeVar("T")
 
@@ -44,6 +45,8 @@ def decode_to(reduce: Callable[[DecodedImage], T], content: bytes, name: object,
     """Return what `reduce` makes of a file's image, within a budget that has room for `resized` or `pixel_hash`."""
 
     def image(allowance: Allowance) -> DecodedImage:
+        if is_slide(io.BytesIO(content)):  # Its first page or frame may be its label.
+            raise NotReadable(IS_A_SLIDE)
         if not is_dicom(content):
             if is_volume_content(content):
                 raise NotReadable('is a volume. It needs a study with per = "volume" or "exam" (--per).')

@@ -1,8 +1,11 @@
 """Decoding every example of a dataset once, to find what is wrong before a study depends on it."""
 
+import functools
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +20,10 @@ from dopafed_common.data.images import decode_to, pixel_hash
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError, explained, result_of
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.records import Source, files_of, joint_hash
+from dopafed_common.data.records import Exam, Source, files_of, joint_hash
+from dopafed_common.data.slide_formats import is_slide_file
+from dopafed_common.data.slide_sources import ReadyTile, surveyed
+from dopafed_common.data.decoding.slide import dicom_series_of
 from dopafed_common.data.sources import VolumeSource
 from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.errors import listed
@@ -49,6 +55,10 @@ class Inspected:
     """The hash of each image and each volume of an exam."""
     unused: int = 0
     """How many of an exam's files are in none of those."""
+    squares: int = 0
+    """A slide's squares with tissue. Of a DICOM slide's files, the first has them all."""
+    further_seconds: float = 0.0
+    """How long it would take to decode the rest of a slide, of which only a sample has been."""
 
 
 def inspect(
@@ -66,7 +76,10 @@ def inspect(
 
 
 def inspect_files(paths: Sequence[Path], progress: Progress = silent) -> Iterator[Inspected | ImageError]:
-    """Decode each file by itself, as an image or a volume, and so apart from any study."""
+    """Decode each file by itself, as an image, a volume or a slide, and so apart from any study.
+
+    Only the levels of a DICOM slide that lie in one folder are read together.
+    """
     return _files(paths, None, progress, takes_volumes=True)
 
 
@@ -82,7 +95,12 @@ def all_readable(found: Iterator[Inspected | ImageError]) -> list[Inspected]:
 def _files(
     paths: Sequence[Path], window: CtWindow | None, progress: Progress, takes_volumes: bool
 ) -> Iterator[Inspected | ImageError]:
+    slides = _Slides(paths)
+
     def job(path: Path) -> tuple[int, Callable[[], Inspected | ImageError]]:
+        if takes_volumes and is_slide_file(path):
+            found = result_of(slides.inspected, path)
+            return 0, lambda: found
         content = result_of(read_file, path)
         if isinstance(content, ImageError):
             return 0, lambda: content
@@ -97,6 +115,35 @@ def _files(
         progress(CHECKING, done, len(paths))
         yield result
     progress(CHECKING, len(paths), len(paths))
+
+
+class _Slides:
+    """It inspects the slides among some files, and each only once, however many files it has."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._found: dict[Path, Inspected] = {}
+
+    def inspected(self, path: Path) -> Inspected:
+        if path not in self._found:
+            with explained(path):
+                series = dicom_series_of(path)
+            files = Files(Exam(path.name, tuple(self._levels[path.parent, series]) if series else (path,)))
+            survey = surveyed(files)
+            first, *others = sorted(files.paths, key=files.hashes.__getitem__)
+            alone = Inspected(files.hashes[first], survey.pixels, frames=1, is_ct=False, is_blank=False)
+            self._found[first] = replace(alone, squares=survey.squares, further_seconds=survey.seconds)
+            for other in others:
+                self._found[other] = replace(alone, sha256=files.hashes[other], pixels=files.hashes[other])
+        return self._found[path]
+
+    @functools.cached_property
+    def _levels(self) -> dict[tuple[Path, str | None], list[Path]]:
+        levels = defaultdict(list)
+        for path in filter(is_slide_file, dict.fromkeys(self._paths)):
+            with suppress(ImageError), explained(path):
+                levels[path.parent, dicom_series_of(path)].append(path)
+        return levels
 
 
 def _inspected(content: bytes, name: str, window: CtWindow | None, is_volume: bool) -> Inspected:
@@ -131,8 +178,14 @@ def _exam(
     own = {path: one for path, one in zip(files_of(source), found, strict=True) if isinstance(one, Inspected)}
     hashes, frames, used = [], 1, 0
     is_faint = is_ct = False
+    tiles = []
     for part in per.instance_sources(Files(source)):
         first = own[part.paths[0]]
+        if isinstance(part, ReadyTile):
+            used += 1
+            if not first.is_blank:
+                tiles.append(first.pixels)
+            continue
         if part.needs_trial(window):
             pixels = np.concatenate([one.pixels for one in part.instances(window, TRIAL_SIZE)], axis=1)
             is_faint |= _is_faint(pixels.transpose(1, 2, 0))
@@ -143,6 +196,8 @@ def _exam(
         used += len(part.paths)
         if not all(own[path].is_blank for path in part.paths):
             hashes.append(joint_hash(own[path].pixels for path in part.paths))
+    if tiles:  # Different slides have equal tiles, so a folder of them counts as one image.
+        hashes.append(joint_hash(tiles))
     return Inspected(
         sha256=joint_hash(one.sha256 for one in own.values()),
         pixels=joint_hash(one.pixels for one in own.values()),

@@ -10,9 +10,12 @@ Neither step sees any file but the example's own.
 """
 
 import hashlib
+import io
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,10 +24,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.files import read_file
+from dopafed_common.data.files import file_hash, read_file
 from dopafed_common.data.images import resized
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Source, files_of, joint_hash
+from dopafed_common.data.slide_formats import has_slide_suffix, is_slide, is_slide_file
 
 MAX_TILES = 16
 DEFAULT_MICRONS_PER_PIXEL = 0.5
@@ -42,6 +46,16 @@ class Cut:
     """The side of an instance, in pixels."""
     regions: int = 0
     """How many regions of a volume become instances, beside its means."""
+
+    @property
+    def tile_resolution(self) -> float:
+        """Return the µm that one pixel of a slide's tile covers."""
+        return self.microns_per_pixel or DEFAULT_MICRONS_PER_PIXEL
+
+    @property
+    def tile_microns(self) -> float:
+        """Return the side of a slide's tile, in µm."""
+        return self.tile_resolution * self.image_size
 
 
 class Box(NamedTuple):
@@ -100,6 +114,7 @@ class Files:
         self._read, self._approved_hash = read, sha256
         self.hashes: dict[Path, str] = {}
         self._only_content: bytes | None = None
+        self._stamps: dict[Path, tuple[int, ...]] = {}
 
     def content(self, path: Path) -> bytes:
         """Return a file's bytes, or raise ImageError if it cannot be read or has changed since it was first read."""
@@ -113,14 +128,55 @@ class Files:
             self._only_content = content
         return content
 
+    def is_slide(self, path: Path) -> bool:
+        """Return whether a file is a slide or a part of one, whose `content` is then not to be had."""
+        if self._read is read_file:
+            return is_slide_file(path)
+        return has_slide_suffix(path) or is_slide(io.BytesIO(self._read(path)))
+
+    @contextmanager
+    def in_place(self, path: Path) -> Iterator[Path]:
+        """Give a path at which a library can open a file, which is hashed as a stream the first time.
+
+        A file that is only in memory, as an upload is, stays there.
+        """
+        if self._read is not read_file:
+            if not hasattr(os, "memfd_create"):
+                raise ImageError(f"{path} is a slide, which only a server on Linux takes. Use `dopafed predict`.")
+            with open(os.memfd_create("slide"), "wb") as file:
+                file.write(self.content(path))
+                file.flush()
+                yield Path(f"/proc/self/fd/{file.fileno()}")
+            return
+        if path not in self._stamps:
+            stamp = _stamp(path)
+            self.hashes[path] = file_hash(path)
+            self._stamps[path] = stamp
+        yield path
+        self.require_untouched([path])
+
+    def require_untouched(self, paths: Sequence[Path]) -> None:
+        """Raise ImageError if a file that is read in place has been written to or replaced since it was hashed."""
+        for path in paths:
+            if path in self._stamps and _stamp(path) != self._stamps[path]:
+                raise ImageError(f"{path} changed while it was being read.")
+
     def require_unchanged(self) -> None:
         """Raise ImageError unless the files that have been read so far are exactly the approved ones."""
         if self._approved_hash is not None and joint_hash(self.hashes.values()) != self._approved_hash:
             raise ImageError(f"{self.source} has changed since the study was approved.")
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class InstanceSource(ABC):
-    """An image, a loop or a volume among an example's files. It is decoded by itself, into one or more instances."""
+    """An image, a loop, a volume or a slide among an example's files. It is decoded by itself, into its instances."""
 
     count = 1
     """The number of its instances, which is known before it is decoded."""
@@ -148,14 +204,13 @@ class InstanceSource(ABC):
         return self.takes_window and (window is not None or self.count > 1)
 
     @abstractmethod
-    def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
+    def instances(self, window: CtWindow | None, size: int) -> Sequence[Instance]:
         """Decode the instances in a CT window, and resize them to `size`. This raises ImageError if it cannot."""
 
     def stream(self, window: CtWindow | None, size: int, numbers: Iterable[int]) -> Iterator[Instance]:
         """Yield the instances with these numbers, in that order. Any step may raise ImageError.
 
-        A source with many instances, such as a slide, decodes each only when it is asked for. So whoever may meet one
-        calls this, and never `instances`.
+        A slide decodes each tile only when it is asked for, and all its tiles together would not fit in memory.
         """
         decoded = self.instances(window, size)
         for number in numbers:

@@ -43,6 +43,8 @@ MAX_MASK_PIXELS, MAX_MASK_VOXELS = 2**26, 2**29
 MAX_EXAM_FILES = 2**15
 MAX_EXAM_SOURCES = 2**10
 """The number of images and volumes in one exam."""
+MAX_SLIDE_TILES = 2**18
+"""The tiles of one example. A slide of 100,000 × 100,000 pixels has 199,809 of 224 pixels."""
 
 MAX_TABLE_BYTES = 2**28
 MAX_ROWS = 2**22

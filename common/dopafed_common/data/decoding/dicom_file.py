@@ -30,8 +30,10 @@ _SYNTAXES = {
 }
 _PIXELS = {0x7FE00008, 0x7FE00009, 0x7FE00010}
 # The groups in which we look: meta information, the study, the patient, the scan, the image and its parts.
-_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0054, 0x0062, 0x2050, 0x5200, 0x7FE0}
-_NEVER_PARSED = {*_PIXELS, 0x00282000}  # The last is the colour profile.
+_PARSED_GROUPS = {0x0002, 0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0054, 0x0062, 0x2050, 0x3006, 0x5200, 0x7FE0}
+_COLOUR_PROFILE, _CONTOURS = 0x00282000, 0x30060039
+_NEVER_PARSED = {*_PIXELS, _COLOUR_PROFILE, _CONTOURS}
+_SLIDE_WIDTH, _GROUPS_OF_FRAMES = 0x00480006, 0x52009230
 _NOTHING_DEFLATED = b"\x03\x00"
 _PART = 2**14
 
@@ -102,6 +104,7 @@ class _Reader:
     def __init__(self, file: BinaryIO, allowance: Allowance, header_only: bool) -> None:
         self._allowance, self._header_only = allowance, header_only
         self._is_parsed, self._has_pixels, self.is_deflated = True, False, False
+        self._is_slide = False
         self.use(file, file.seek(0, io.SEEK_END))
         file.seek(0)
         start = file.read(_PREAMBLE + 4)
@@ -128,6 +131,9 @@ class _Reader:
         """Return whether reading ends at this tag. pydicom calls this before each field at the top level."""
         tag = int(tag)
         self._is_parsed = tag >> 16 in _PARSED_GROUPS and tag not in _NEVER_PARSED
+        self._is_slide |= tag == _SLIDE_WIDTH
+        if tag == _GROUPS_OF_FRAMES and self._is_slide and self._header_only:  # It may list 100,000 tiles.
+            return True
         if tag in _PIXELS:
             self._has_pixels = True
             return self._header_only

@@ -28,8 +28,8 @@ _MAX_FRAMES_COUNTED = 100_000
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
 
-def decode_raster(content: bytes, allowance: Allowance) -> DecodedImage:
-    """Return the first frame of a raster file, upright and with its transparent parts black."""
+def open_raster(content: bytes, allowance: Allowance) -> ImageFile.ImageFile:
+    """Read a raster file's header."""
     file = MeteredFile(content, allowance, is_parsed=content[:2] in _TIFF_ORDERS)
     try:
         opened = Image.open(file, formats=_FORMATS)
@@ -38,7 +38,12 @@ def decode_raster(content: bytes, allowance: Allowance) -> DecodedImage:
     except Image.DecompressionBombError:
         raise too_many_pixels() from None
     file.allowance = None  # The header has been read, and the rest is claimed at once.
-    with opened as image:
+    return opened
+
+
+def decode_raster(content: bytes, allowance: Allowance) -> DecodedImage:
+    """Return the first frame of a raster file, upright and with its transparent parts black."""
+    with open_raster(content, allowance) as image:
         check_pixels(image.height, image.width)
         tags = dict(getattr(image, "tag_v2", {}))
         depth = content[_PNG_DEPTH] if image.format == "PNG" else np.max(tags.get(ExifTags.Base.BitsPerSample, 8))
