@@ -157,6 +157,7 @@ def catalogued(listing: Listing, known: KnownFiles, progress: Progress) -> list[
                 masks,
                 slices,
                 seconds,
+                row.channels,
             )
         )
     next(decoded, None)  # This lets it report that it has finished.
@@ -171,8 +172,8 @@ def _without_changed_slides(
     """Forget what is known of a DICOM slide that has gained or lost a level, since its levels are read together."""
     levels: dict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
-        header = listing.header.if_read(row.path)
-        if header and header.modality == "SM":
+        header = listing.header(row.path)
+        if header.modality == "SM":
             levels[header.series].append(place)
     known = list(earlier)
     for places in levels.values():

@@ -19,7 +19,7 @@ from dopafed_client.boundary.ledger import Ledger
 from dopafed_client.catalogue import patients, stored
 from dopafed_client.catalogue.budgets import Histories
 from dopafed_client.catalogue.patients import upgrade_dataset, upgrade_home
-from dopafed_client.catalogue.reading import KnownFiles, catalogued, read_dataset, require_unambiguous
+from dopafed_client.catalogue.reading import KnownFiles, as_compared, catalogued, read_dataset, require_unambiguous
 from dopafed_client.catalogue.stored import CataloguedImage, capacity_of, hashed_files, keep_catalogue, read_catalogue
 from dopafed_client.consent import identity
 from dopafed_client.consent.charges import record_conversions
@@ -263,7 +263,7 @@ def _draft_version(
     # Whichever dataset's update joined those ids, the operator is asked once.
     accepted_anywhere = set[str]().union(*(one.accepted for one in indexes.values()))
     accepted |= accepted_anywhere & {identity.warning_hash(key, one) for one in split}
-    warnings += [*identity.shared_images(images, unit), *split]
+    warnings += [*identity.shared_images(as_compared(images, listing.per), unit), *split]
     overruled = identity.new_warnings(warnings, accepted, key, overruling, listing)
     decisions = identity.acceptance(name, overruling, warnings, overruled)
     accepted |= {identity.warning_hash(key, warning) for warning in overruled}
@@ -310,7 +310,7 @@ def _record_version(home: NodeHome, ledger: Ledger, draft: _Draft, earlier: Sequ
     )
     ledger.record(version)
     warn_of_guesses(replace(listing, unused_ids=()))
-    identity.warn_of_copies(images, unit)
+    identity.warn_of_copies(as_compared(images, listing.per), unit)
     return NewVersion(dataset, version, listing, images, renamed)
 
 

@@ -19,8 +19,8 @@ from dopafed_common.data.parallel import THREADS
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Layout
 from dopafed_common.data.slide_sources import slides_or_tiles
-from dopafed_common.data.tissue import tiles_in_a_square
 from dopafed_common.data.sources import images_and_volumes, single_image, volumes_only
+from dopafed_common.data.tissue import tiles_in_a_square
 from dopafed_common.errors import UserError
 from dopafed_common.schema import one_of
 

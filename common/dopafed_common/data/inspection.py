@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, is_dicom, is_volume_content
+from dopafed_common.data.decoding.slide import dicom_series_of
 from dopafed_common.data.example_types import IMAGE, ExampleType
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode_to, pixel_hash
@@ -23,7 +24,6 @@ from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Exam, Source, files_of, joint_hash
 from dopafed_common.data.slide_formats import is_slide_file
 from dopafed_common.data.slide_sources import ReadyTile, surveyed
-from dopafed_common.data.decoding.slide import dicom_series_of
 from dopafed_common.data.sources import VolumeSource
 from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.errors import listed

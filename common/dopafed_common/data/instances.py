@@ -152,7 +152,11 @@ class Files:
             stamp = _stamp(path)
             self.hashes[path] = file_hash(path)
             self._stamps[path] = stamp
-        yield path
+        try:
+            yield path
+        except Exception:
+            self.require_untouched([path])  # A change is the likelier cause.
+            raise
         self.require_untouched([path])
 
     def require_untouched(self, paths: Sequence[Path]) -> None:

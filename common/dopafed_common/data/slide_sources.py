@@ -7,13 +7,12 @@ again before any tile is given out.
 A ready tile is an ordinary image, and is taken as it was cut.
 """
 
-import io
 import math
-import time
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from PIL import Image
 from dopafed_common.data.decoding.pixels import CtWindow, by_depth, is_dicom, is_volume_content
 from dopafed_common.data.decoding.rasters import open_raster
 from dopafed_common.data.decoding.slide import Slide, dicom_series_of, open_slide
-from dopafed_common.data.images import decode_resized, pixel_hash
+from dopafed_common.data.images import pixel_hash
 from dopafed_common.data.instances import Box, Cut, Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import (
     MAX_EXAM_FILES,
@@ -37,7 +36,7 @@ from dopafed_common.data.limits import (
 )
 from dopafed_common.data.records import joint_hash
 from dopafed_common.data.slide_formats import MAX_TILE_SIDE
-from dopafed_common.data.sources import strip_in
+from dopafed_common.data.sources import ImageSource, strip_in
 from dopafed_common.data.tissue import SQUARE, squares_with_tissue, tiles_with_tissue, tissue_mask
 
 _THUMBNAIL_MICRONS, _MIN_THUMBNAIL, _MAX_THUMBNAIL = 8, 256, 2048
@@ -167,10 +166,8 @@ class _LazyTiles(Sequence[Instance]):
         return tile
 
 
-class ReadyTile(InstanceSource):
+class ReadyTile(ImageSource):
     """An image that was cut from a slide before it came here."""
-
-    is_large = False
 
     def __init__(self, files: Files, path: Path) -> None:
         content = files.content(path)
@@ -184,10 +181,6 @@ class ReadyTile(InstanceSource):
                     f"has {width:,} × {height:,} pixels, and a ready tile at most {MAX_TILE_SIDE:,} along a side. "
                     "If it is a slide or a region of one, save it as a tiled TIFF with its resolution."
                 )
-
-    def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
-        (path,) = self.paths
-        return [Instance(path.name, decode_resized(self._files.content(path), str(path), None, size))]
 
 
 def is_photograph(path: Path) -> bool:

@@ -9,7 +9,6 @@ Ready tiles are put where their names say, such as `12_40.png` or `x1024_y2048.p
 import math
 import re
 from collections.abc import Sequence
-from contextlib import closing
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,10 +67,9 @@ def _of_ready_tiles(parts: Parts, heat: NDArray[np.float64]) -> Image.Image:
     boxes = np.rint(cell * np.hstack([places, places + 1]))
     picture = Image.new("RGB", (max(1, int(boxes[:, 2].max())), max(1, int(boxes[:, 3].max()))), "white")
     tiles = (tile for source, numbers in parts for tile in source.stream(None, side, numbers))
-    with closing(tiles):
-        for tile, box in zip(tiles, boxes, strict=True):
-            pixels = np.rint(255 * tile.pixels.transpose(1, 2, 0)).astype(np.uint8)
-            picture.paste(Image.fromarray(pixels), (int(box[0]), int(box[1])))
+    for tile, box in zip(tiles, boxes, strict=True):
+        pixels = np.rint(255 * tile.pixels.transpose(1, 2, 0)).astype(np.uint8)
+        picture.paste(Image.fromarray(pixels), (int(box[0]), int(box[1])))
     return _painted(picture, boxes, heat)
 
 

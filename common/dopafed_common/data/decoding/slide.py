@@ -55,7 +55,9 @@ class Slide:
         self._levels = []
         for number, size in enumerate(opened.level_dimensions):
             if size not in photographs and _has_same_shape(size, self.size):
-                stated = (opened.properties.get(f"openslide.level[{number}].tile-{side}") for side in ("width", "height"))
+                stated = (
+                    opened.properties.get(f"openslide.level[{number}].tile-{side}") for side in ("width", "height")
+                )
                 _check_size(size, [int(side or _BLOCK) for side in stated])
                 self._levels.append(Level(number, opened.level_downsamples[number]))
 

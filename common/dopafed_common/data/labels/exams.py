@@ -5,20 +5,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dopafed_common.data.example_types import EXAM, IMAGE, VOLUME, ExampleType
+from dopafed_common.data.example_types import EXAM, IMAGE, SLIDE, VOLUME, ExampleType
 from dopafed_common.data.examples import Examples, LabelledRow, exam_key, exam_name, place_in_words
 from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.identity import normalised
 from dopafed_common.data.labels import FoundRows
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Exam, Record, Row
+from dopafed_common.data.slide_formats import is_slide_file
+from dopafed_common.data.slide_sources import is_photograph
 from dopafed_common.data.text import class_key, how_mangled, is_mangled
 from dopafed_common.errors import grouped
 
 
 def example_type_of(found: FoundRows, rows: Sequence[LabelledRow]) -> ExampleType:
-    """Return images, unless the data cannot be meant so: its rows label several files at once, or it has volumes."""
+    """Return images, unless the data cannot be meant so: it has slides or volumes, or rows that label many files."""
     paths = [row.path for row, _ in rows]
+    if any(map(is_slide_file, paths)):
+        return SLIDE
     if not found.labels_exams and not any(map(is_volume_file, paths)):
         return IMAGE
     return VOLUME if all(is_volume_file(path) or found.header(path).is_slice for path in paths) else EXAM
@@ -47,6 +51,8 @@ def checked_examples(
     def has_mangled_id(row: Row) -> bool:
         return bool(found.layout.has_exam_column and row.exam and is_mangled(row.exam))
 
+    if per.name == SLIDE.name:
+        rows = _without_photographs(found, rows)
     mangled = [row for row, _ in rows if has_mangled_id(row)]
     flaws = [f"{place_in_words(row)} has the exam {how_mangled(str(row.exam))}" for row in mangled]
     if per.unit == "image":
@@ -59,6 +65,15 @@ def checked_examples(
     problems = [*flaws, *_problems_of_exams(found, kept, options)]
     examples = per.examples(kept, found.layout, found.header)
     return CheckedExamples(kept, examples, problems, list(_cautions_on_exams(found, examples.records)))
+
+
+def _without_photographs(found: FoundRows, rows: Sequence[LabelledRow]) -> list[LabelledRow]:
+    """Leave out the images that an export puts beside a slide, since they can show the patient's name."""
+    kind = "label and overview images of slides"
+    paths = {row.path for row, _ in rows if is_photograph(row.path) and not is_slide_file(row.path)}
+    if paths:
+        found.left_out = {**found.left_out, kind: [*found.left_out.get(kind, ()), *sorted(paths)]}
+    return [labelled for labelled in rows if labelled.row.path not in paths]
 
 
 def _notes_on_single_images(found: FoundRows, rows: Sequence[LabelledRow]) -> Iterator[str]:
@@ -82,7 +97,7 @@ def _problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], options: R
     images = [row for row, _ in rows if not is_volume_file(row.path)]
     if options.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
         return
-    if not any(exam_name(row, found.header) for row in images):
+    if not any(exam_name(row, found.header) or is_slide_file(row.path) for row in images):
         yield (
             "nothing says which images make an exam; add a column 'exam', name yours with --exam-column, or if each "
             "image is a whole exam, say so with --exam-column none"
