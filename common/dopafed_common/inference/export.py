@@ -34,6 +34,10 @@ _UNCHECKED = (
     "answer means nothing. Check each input first with dopafed.load_model(RUN_DIR).warnings([PATH]), and show the "
     "warning in place of the answer. The key `domain` says what is checked."
 )
+_FOR_CHANNELS = (
+    "The channels are on the grid of the first that is present, each on its own scale, and a missing one is zeros. "
+    "Three are red, green and blue; other numbers are mixed into those. `pictures` does all this."
+)
 _FOR_SLICES = [
     "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
     _FOR_AN_EXAM[1],
@@ -169,6 +173,9 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
     warning = classifier.warning
     if privacy and privacy.validated:
         privacy, warning = None, "The study named here only scored it. Its ε is that of the study that trained it."
+    preprocessing = whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier)
+    if spec.channels:
+        preprocessing = [*preprocessing, _FOR_CHANNELS]
     return {
         "format": 1,
         "warning": " ".join(filter(None, ("A research model, and not a medical device.", warning, _UNCHECKED))),
@@ -183,7 +190,8 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,
         "series": spec.series and spec.series.model_dump(),
-        "preprocessing": whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier),
+        **spec.model_dump(mode="json", include={"channels", "microns_per_pixel"}),
+        "preprocessing": preprocessing,
         "output": {"name": classifier.task.words.answers, "type": "float32", "shape": whole.output_shape()},
         "classes": classifier.classes,
         "multi_label": False,  # The notes always have this key, though a spelling may lack it.

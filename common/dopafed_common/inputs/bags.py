@@ -4,23 +4,27 @@ A bag is an array of instances × features. Bags differ in size, and a hospital'
 `Bags` keeps them in a file without a name, in half precision. It reads one bag at a time into memory of its own, and
 maps nothing. A bag's numbers therefore follow from its own example alone, wherever in the file it lies.
 
-A made-up bag is as large as the study allows. So the time that a node sets aside for a round holds whatever the sizes
-of the real bags are.
+A node sets a round's time aside by the work on a made-up bag, times the most examples that its dataset may have. Where
+the study allows only small bags, the made-up one is as large as any. Where it allows slides, the `metered` input counts
+a bag as several examples, so the time follows the dataset's capacity in tiles. Such a study samples no patients.
 """
 
 import copy
+import logging
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.example_types import Bounds
-from dopafed_common.data.instances import spread
+from dopafed_common.data.example_types import Bounds, DatasetSize, ExampleType
+from dopafed_common.data.instances import Cut, Files, spread
+from dopafed_common.inputs.instance_list import Instances
 from dopafed_common.inputs.kinds import Features
 from dopafed_common.inputs.reader import FLOAT_BYTES, Floats, Footprint
 from dopafed_common.storage import private_folder
@@ -30,10 +34,16 @@ if TYPE_CHECKING:
 
     from dopafed_common.inputs.summaries import Summary
 
+log = logging.getLogger(__name__)
+
 HALF_BYTES = 2
 _COPIES_AT_WORK = 4
 """The room that reading or pooling one bag takes, in float32 copies of it."""
 _MAX_SAMPLED = 2**14
+MAX_IN_A_BLANK = 1024
+_INSTANCES_FOR_A_BLANK = 256
+"""So many instances of a large bag count as one blank. They are fewer than a blank has, since a large bag fits in no
+cache of the processor and may come from the disk."""
 
 
 class _BagFile:
@@ -124,8 +134,33 @@ class HeldBags:
 
 
 @dataclass(frozen=True)
+class _InBlanks:
+    """A type's bounds, with as many examples as blanks take the time of the whole dataset's bags."""
+
+    per: ExampleType
+    max_instances: int
+
+    def __call__(self, size: DatasetSize, cut: Cut) -> Bounds:
+        bounds = self.per.bounds(size)
+        instances = min(bounds.instances, bounds.examples * self.max_instances)
+        blanks = bounds.examples + math.ceil(instances / _INSTANCES_FOR_A_BLANK)
+        return bounds._replace(examples=blanks, instances=instances)
+
+
+@dataclass(frozen=True)
 class FeatureBags(Features):
     """A vector from a frozen backbone for each of an example's instances. Its pooling must be a `NoPooling`."""
+
+    def instances(self, files: Files) -> Instances:
+        found = super().instances(files)
+        if found.left_out:
+            log.warning(
+                "%s has %s instances, and the model takes %s of them evenly. It misses a finding in the others.",
+                files.source,
+                f"{len(found) + found.left_out:,}",
+                f"{len(found):,}",
+            )
+        return found
 
     def allocate(self, count: int, folder: Path | None) -> Bags:
         return Bags(count, self.width, folder)
@@ -142,6 +177,13 @@ class FeatureBags(Features):
 
         return (torch.tensor(bag[None], dtype=torch.float32) for bag in inputs)
 
+    @property
+    def metered(self) -> Self:
+        limit = self.pooling.max_instances
+        if limit <= MAX_IN_A_BLANK:
+            return self
+        return replace(self, per=replace(self.per, bounded_by=_InBlanks(self.per, limit)))
+
     def max_instances(self, bounds: Bounds) -> int:
         return min(bounds.instances, bounds.examples * self.pooling.max_instances)
 
@@ -153,9 +195,9 @@ class FeatureBags(Features):
         )
 
     def blanks(self, count: int) -> HeldBags:
-        largest = Bags(1, self.width)
-        largest[0] = np.random.default_rng().random(self.example_shape, np.float32)
-        return HeldBags(largest[[0] * count])
+        blank, instances = Bags(1, self.width), min(self.pooling.max_instances, MAX_IN_A_BLANK)
+        blank[0] = np.random.default_rng().random((instances, self.width), np.float32)
+        return HeldBags(blank[[0] * count])
 
     def mean_features(self, inputs: Any) -> Floats:
         """Return the mean instance of one bag, which is no longer than its longest.

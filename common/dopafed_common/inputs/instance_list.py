@@ -18,8 +18,10 @@ class Instances(Sequence[Instance]):
     So any use of the list may raise ImageError.
     """
 
-    def __init__(self, used: UsedSources, window: CtWindow | None, size: int) -> None:
+    def __init__(self, used: UsedSources, left_out: int, window: CtWindow | None, size: int) -> None:
         self.used = used
+        self.left_out = left_out
+        """How many further instances the example has."""
         self._window, self._size = window, size
         self._places = [(source, number) for source, numbers in used for number in numbers]
         self._held = list(self._decoded(used)) if len(self._places) <= _MAX_HELD else []

@@ -154,7 +154,7 @@ class Input(ABC):
 
     def instances(self, files: Files) -> Instances:
         """Return those of an example's instances that the pooling takes."""
-        return Instances(self._used_sources(files), self.ct_window, self.image_size)
+        return Instances(*self._used_sources(files), self.ct_window, self.image_size)
 
     def export_images(self, files: Files) -> Floats:
         """Return what an exported model takes of one example: images × channels × size × size."""
@@ -166,8 +166,8 @@ class Input(ABC):
         for _, parts in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.number):
             yield result_of(self._pooled, parts)
 
-    def _used_sources(self, files: Files) -> UsedSources:
-        """Return the sources that the pooling takes instances of, each with the numbers of those instances."""
+    def _used_sources(self, files: Files) -> tuple[UsedSources, int]:
+        """Return the sources that the pooling takes instances of, and how many instances it leaves out."""
         sources = self.per.instance_sources(files)
         if not sources:
             raise ImageError("An example has no images.")
@@ -179,14 +179,15 @@ class Input(ABC):
             used = [number for number in range(source.count) if start + number in kept]
             if used:
                 found.append((source, used))
-        return found
+        return found, total - len(kept)
 
     def _jobs(self, index: int, files: Files, encoder: Encoder) -> Iterator[tuple[int, Callable[[], _Loaded]]]:
         """Yield at least one job for an example, each with the bytes that it holds."""
-        sources = result_of(self._used_sources, files)
-        if isinstance(sources, ImageError):
-            yield 0, partial(_Loaded, index, sources)
+        found = result_of(self._used_sources, files)
+        if isinstance(found, ImageError):
+            yield 0, partial(_Loaded, index, found)
             return
+        sources, _ = found
         image_bytes = FLOAT_BYTES * math.prod(self.image_shape)
 
         def decode(source: InstanceSource, used: list[int], keys: list[str]) -> _Loaded:
@@ -255,6 +256,11 @@ class Input(ABC):
 
     # What a dataset may cost. None of this sees a patient.
 
+    @property
+    def metered(self) -> "Input":
+        """Return this input as a stage reads it: with bounds that count no example as more work than a blank."""
+        return self
+
     def max_instances(self, bounds: Bounds) -> int:
         """Return the most instances that it makes of a whole dataset."""
         return bounds.instances
@@ -265,7 +271,9 @@ class Input(ABC):
 
     def decoding_cost(self, threads: int) -> int:
         """Return how many times longer it may take to decode a dataset than the catalogue took on so many threads."""
-        return math.ceil(threads / self.per.threads)
+        # The catalogue has resampled no channel, and each further one may cost two decodings of the first.
+        for_channels = max(1, 2 * len(self.per.cut.channels) - 1)
+        return math.ceil(threads / self.per.threads * for_channels * getattr(self.per, "decoding_effort", 1))
 
     def footprint(self, bounds: Bounds) -> Footprint:
         """Return the most room that a whole dataset's inputs take."""

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.acquisition import acquisition_of
 from dopafed_common.data.categories import Target
+from dopafed_common.data.channel_matching import with_missing_channels
 from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import one_exam
@@ -37,7 +38,7 @@ from dopafed_common.models.description import (
 )
 from dopafed_common.models.model import load_weights, weights_of
 from dopafed_common.models.networks import Adapted, build
-from dopafed_common.models.spec import AdaptedSpec, PatchGatSpec, PixelsSpec, SavedSpec
+from dopafed_common.models.spec import AdaptedSpec, AnyStudent, SavedSpec
 from dopafed_common.tasks.segmentation import Segmented
 from dopafed_common.tasks.table import AnyScores
 from dopafed_common.tasks.task import CountsLayout, Outcomes
@@ -66,7 +67,7 @@ def _build(spec: SavedSpec, outputs: int, machine: Machine) -> Any:
         return build(spec.segmenter, outputs)
     if isinstance(spec, AdaptedSpec):
         return Adapted(spec, outputs, _build(spec.shared, outputs, machine), machine)
-    if not isinstance(spec, PixelsSpec | PatchGatSpec):
+    if not isinstance(spec, AnyStudent):
         return build(spec, outputs, machine.backbones)
     from dopafed_common.models.students.networks import build_student  # torch-geometric is slow to import.
 
@@ -119,16 +120,17 @@ class Classifier:
 
     def _all_outputs(self, paths: Iterable[Given]) -> Iterator[Any]:
         for example in self._examples(paths):
-            if example.warning:
-                log.warning("Do not rely on the answer for %s. %s", example.files.source, example.warning)
+            warning = with_missing_channels(example.warning, example.files.source)
+            if warning:
+                log.warning("Do not rely on the answer for %s. %s", example.files.source, warning)
             yield self.outputs(example)
 
     def _as_arrays(self, outputs: Iterable[Any]) -> Any:
         return self.task.predictor.values(np.array(list(outputs), np.float32).reshape(-1, self._outputs))
 
     def warnings(self, paths: Iterable[Given]) -> list[str]:
-        """Say for each example why the model has no answer for it. The string is empty if it has one."""
-        return [example.warning for example in self._examples(paths)]
+        """Say for each example why the model has no answer for it, and which channels it lacks. It may be empty."""
+        return [with_missing_channels(example.warning, example.files.source) for example in self._examples(paths)]
 
     def _examples(self, paths: Iterable[Given]) -> Iterator[ModelInput]:
         for given in [paths] if isinstance(paths, str | os.PathLike) else paths:

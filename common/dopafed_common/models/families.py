@@ -6,7 +6,7 @@ network. `--help` takes its choices from here, so this module imports neither Nu
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from dopafed_common.data.example_types import ExampleType
@@ -162,8 +162,8 @@ BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family
 class StudentKind:
     """A kind of student, and its default recipe."""
 
-    takes_tokens: bool = False
-    """Whether it takes the tokens of the study's backbone, and not pixels."""
+    takes: Literal["pixels", "tokens", "bags"] = "pixels"
+    """Tokens and bags of features come from the study's backbone."""
     learning_rate: float
     showings: int
     """How many images it is shown in all, if that takes a number of epochs between the next two."""
@@ -176,10 +176,11 @@ class StudentKind:
 
 
 STUDENTS = {
-    "patch-gat": StudentKind(takes_tokens=True, learning_rate=1e-3, showings=8_000, min_epochs=2, max_epochs=60),
+    "patch-gat": StudentKind(takes="tokens", learning_rate=1e-3, showings=8_000, min_epochs=2, max_epochs=60),
+    "bag-gat": StudentKind(takes="bags", learning_rate=1e-3, showings=4_000, min_epochs=2, max_epochs=60),
     "gat-lite": StudentKind(learning_rate=1e-2, showings=80_000, min_epochs=5, max_epochs=100),
     "gat": StudentKind(learning_rate=1e-2, showings=40_000, min_epochs=5, max_epochs=50),
     "cnn": StudentKind(learning_rate=1e-3, showings=80_000, min_epochs=5, max_epochs=100),
 }
-ON_TOKENS, ON_PIXELS = "patch-gat", "gat-lite"
-"""The default with a backbone, and without one."""
+ON_BAGS, ON_TOKENS, ON_PIXELS = "bag-gat", "patch-gat", "gat-lite"
+"""The default with soft-max pooling, with any other backbone, and without one."""

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
-from dopafed_common.inputs.bags import FeatureBags
+from dopafed_common.inputs.bags import HALF_BYTES, FeatureBags
 from dopafed_common.inputs.kinds import Features, ImageSize, Tokens
 from dopafed_common.inputs.pooling import NoPooling
-from dopafed_common.inputs.reader import Input
+from dopafed_common.inputs.reader import FLOAT_BYTES, Input
 from dopafed_common.models.families import SQUEEZENET, STUDENTS
 from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.spec_fields import Spec, TrainedSpec
@@ -21,11 +21,16 @@ from dopafed_common.schema import Hex32, Text, one_of
 
 MAX_RANK = 256
 MAX_NUMBERS_IN_A_BAG = 2**26
+# These three are for a review's estimates, and were measured on one core of an AMD EPYC.
+_CACHE_OVERHEAD = 1.4
+_SECONDS_A_PIXEL = 3e-6
+_SECONDS_A_FEATURE = 1e-8
+FeatureCount = Annotated[int, Field(ge=1, le=65536)]
 BagSize = Annotated[int, Field(ge=1, le=2**16)]
 Width = Annotated[int, Field(ge=1, le=2048)]
 ComponentCount = Annotated[int, Field(ge=0, le=4096)]
 Gain = Annotated[float, Field(ge=1, le=1e5)]
-PixelNetwork = Annotated[str, one_of([name for name, student in STUDENTS.items() if not student.takes_tokens])]
+PixelNetwork = Annotated[str, one_of([name for name, student in STUDENTS.items() if student.takes == "pixels"])]
 PixelImageSize = Annotated[int, Field(ge=8, le=128, multiple_of=8)]
 Grid = Annotated[int, Field(ge=2, le=16)]
 
@@ -34,7 +39,7 @@ class OnBackbone(TrainedSpec):
     """A linear head on a backbone's features."""
 
     backbone: BackbonePin
-    features: Annotated[int, Field(ge=1, le=65536)]
+    features: FeatureCount
     components: ComponentCount
     """How many principal components of the public pool the head sees, or 0 for all features."""
     bias: Annotated[float, Field(ge=0, le=1)]
@@ -96,29 +101,47 @@ class BagHeadSpec(OnBackbone):
 
     @model_validator(mode="after")
     def _bags_are_bounded(self) -> Self:
-        require_bags(self, self.max_instances, self.features)
+        _require_bounded_bags(self)
         return self
 
     @property
     def input(self) -> Input:
-        return self.fixed_input
+        return _feature_bags(self)
 
     @property
     def fixed_input(self) -> Input:
-        fields = self.image_size, self.ct_window, self.backbone, self.layers, self.features
-        return FeatureBags(*fields, per=self.example, pooling=NoPooling(self.max_instances))
+        return self.input
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Add the disk and the time. They are for each instance, since a study knows nothing of a hospital's size."""
+        size = _CACHE_OVERHEAD * FLOAT_BYTES * self.features + HALF_BYTES * self.features
+        seconds = _SECONDS_A_PIXEL * self.image_size**2
+        return super().facts | {
+            "Disk": f"about {size / 1e3:,.1f} kB for each image, region or tile, which is {size / 1e3:,.1f} GB for a "
+            "million of them, such as 100 slides of 10,000 tiles. A node checks the room for its dataset's capacity",
+            "Time": "each image, region or tile goes through the backbone once. With the default backbone a million "
+            f"take about {seconds * 1e6 / 3600:,.0f} hours of one processor core, and far less on a GPU. They add "
+            f"about {_SECONDS_A_FEATURE * self.features * 1e6:,.0f} seconds to each round",
+        }
 
     @property
     def settings(self) -> dict[str, Any]:
         return super().settings | {"pooling": "softmax", "max_instances": self.max_instances}
 
 
-def require_bags(spec: Spec, instances: int, features: int) -> None:
+def _feature_bags(spec: "BagHeadSpec | BagGatSpec") -> FeatureBags:
+    fields = spec.image_size, spec.ct_window, spec.backbone, spec.layers, spec.features
+    return FeatureBags(*fields, per=spec.example, pooling=NoPooling(spec.max_instances))
+
+
+def _require_bounded_bags(spec: "BagHeadSpec | BagGatSpec") -> None:
     """Raise ValueError unless a network's examples are bags, of which one fits in any machine's memory."""
     if spec.example.unit != "exam":
         raise ValueError("soft-max pooling needs examples with several instances")
-    if instances * features > MAX_NUMBERS_IN_A_BAG:
-        raise ValueError(f"max_instances should be at most {MAX_NUMBERS_IN_A_BAG // features:,} with this backbone")
+    limit = MAX_NUMBERS_IN_A_BAG // spec.features
+    if spec.max_instances > limit:
+        raise ValueError(f"max_instances should be at most {limit:,} with this backbone")
 
 
 class TunedSpec(OnBackbone):
@@ -208,6 +231,10 @@ class PixelsSpec(Spec):
     network: PixelNetwork
     image_size: PixelImageSize
 
+    def suits(self, model: TrainedSpec) -> bool:
+        """Say whether a study of this model may have this student."""
+        return True
+
 
 class PatchGatSpec(Spec):
     """A graph attention student on a frozen backbone's tokens."""
@@ -230,9 +257,45 @@ class PatchGatSpec(Spec):
     def pin(self) -> BackbonePin:
         return self.backbone
 
+    def suits(self, model: TrainedSpec) -> bool:
+        """Say whether the tokens are those of the model's backbone, at its image size."""
+        return (self.pin, self.image_size, 2 * self.features) == (model.pin, model.image_size, model.centred_features)
 
-StudentSpec = Annotated[PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
-NetworkSpec = Annotated[_AnyTrained | PixelsSpec | PatchGatSpec, Field(discriminator="kind")]
+
+class BagGatSpec(Spec):
+    """A graph attention student, whose nodes are the features of an example's instances."""
+
+    kind: Literal["bag-gat"] = "bag-gat"
+    backbone: BackbonePin
+    features: FeatureCount
+    layers: Layers
+    max_instances: BagSize
+
+    @model_validator(mode="after")
+    def _bags_are_bounded(self) -> Self:
+        _require_bounded_bags(self)
+        return self
+
+    @property
+    def network(self) -> str:
+        return self.kind
+
+    @property
+    def input(self) -> Input:
+        return _feature_bags(self)
+
+    @property
+    def pin(self) -> BackbonePin:
+        return self.backbone
+
+    def suits(self, model: TrainedSpec) -> bool:
+        """Say whether the bags are the model's own."""
+        return self.input == model.input
+
+
+AnyStudent = PixelsSpec | PatchGatSpec | BagGatSpec
+StudentSpec = Annotated[AnyStudent, Field(discriminator="kind")]
+NetworkSpec = Annotated[_AnyTrained | AnyStudent, Field(discriminator="kind")]
 """What a study can make."""
 
 
@@ -277,4 +340,4 @@ class AdaptedSpec(Spec):
         return False
 
 
-SavedSpec = Annotated[_AnyTrained | PixelsSpec | PatchGatSpec | AdaptedSpec, Field(discriminator="kind")]
+SavedSpec = Annotated[_AnyTrained | AnyStudent | AdaptedSpec, Field(discriminator="kind")]

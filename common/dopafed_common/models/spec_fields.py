@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from dopafed_common.data.channels import Channels
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
+from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, ExampleTypeName, Scope
 from dopafed_common.data.examples import Series
 from dopafed_common.data.instances import Cut
 from dopafed_common.inputs.backbones.pin import BackbonePin
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 MicronsPerPixel = Annotated[float, Field(ge=0.1, le=16)]
 
 
+def require_cut(per: ExampleType) -> None:
+    """Raise ValueError if a study declares what its type of example does not have."""
+    if per.cut.channels and per.name not in (EXAM.name, VOLUME.name):
+        raise ValueError('channels need per = "volume", or "exam" for 2-D images (--per)')
+    if per.cut.microns_per_pixel and per.name != "slide":
+        raise ValueError('microns_per_pixel needs per = "slide" (--per slide)')
+
+
 class Spec(NamesTask):
     """What every network's description has. Unless a subclass says otherwise, it takes pixels and has no backbone."""
 
@@ -36,6 +44,11 @@ class Spec(NamesTask):
     regions: Annotated[int, Field(ge=0, le=64, exclude_if=unset)] = 0
     balanced: bool = False
     """Whether the server sets a weight and a shift for each class."""
+
+    @model_validator(mode="after")
+    def _cut_suits_the_examples(self) -> Self:
+        require_cut(self.example)
+        return self
 
     @property
     def what_is_read(self) -> dict[str, Any]:
@@ -66,6 +79,13 @@ class Spec(NamesTask):
     def scored_input(self) -> Input:
         """Return an example's form when a finished model answers."""
         return self.input
+
+    @property
+    def pooling_facts(self) -> dict[str, str]:
+        """Return what a review and a report say of how an example's instances are joined, if it has several."""
+        if self.example.unit == "image" or self.segmenter:
+            return {}
+        return {"Pooling": self.input.pooling.words}
 
     @property
     def pin(self) -> BackbonePin | None:

@@ -71,8 +71,8 @@ class DistillationPlan(Document):
     """The votes' share of the budget. With 0.01 to 0.95, training gets the rest. With 1, the study makes only a
     student."""
     student: Annotated[str, one_of(STUDENTS)] | None = None
-    """The student's network: `patch-gat`, `gat-lite`, `gat` or `cnn`. The default is `patch-gat`, or `gat-lite` if the
-    model is `cnn`."""
+    """The student's network: `patch-gat`, `bag-gat`, `gat-lite`, `gat` or `cnn`. The default is `patch-gat`, but
+    `bag-gat` with soft-max pooling, and `gat-lite` if the model is `cnn`."""
     teacher: Literal["head", "cnn", "gat"] = "head"
     """The teachers' kind."""
     teachers: TeacherCount | None = None

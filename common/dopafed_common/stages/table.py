@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.categories import group_names
 from dopafed_common.errors import UserError
+from dopafed_common.inputs.bags import MAX_IN_A_BLANK
 from dopafed_common.inputs.field_of_view import FieldOfViewInput
 from dopafed_common.inputs.fixed_features import HISTOGRAM_BINS
 from dopafed_common.inputs.reader import Input
@@ -73,6 +74,16 @@ class StageKind(ABC):
         """Say what is wrong with a study that has this stage, or return None."""
         return None
 
+    def pacing_problem(self, design: Design, stage: Stage) -> str | None:
+        """Say why a node could not know beforehand how long a round takes, or return None."""
+        kinds = [spec.input for spec in (design.model, *design.classifiers)]
+        if stage.sampling_rate < 1 and any(kind.metered != kind for kind in kinds):
+            return (
+                f"{stage.name}.sampling_rate: should be 1 if an example may have more than {MAX_IN_A_BLANK:,} "
+                "instances, since a round's time would tell who was sampled; remove it, or lower model.max_instances"
+            )
+        return None
+
     @abstractmethod
     def contents(self, design: Design) -> str:
         """Say what the sums are of, for a review."""
@@ -117,7 +128,7 @@ class SurveyStage(StageKind):
 
     def inputs(self, design: Design) -> list[Input]:
         """Return the model's input. The survey looks at no image, but counts only the examples that can be read."""
-        return [design.model.fixed_input]
+        return [design.model.fixed_input.metered]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         return Recipe(REPEATS, 1.0, asked.survey.share if asked.survey.share < 1 else None)
@@ -179,7 +190,7 @@ class StatisticsStage(StageKind):
         return {name: math.sqrt(part.percent / (percent * part.max_squared_length)) for name, part in parts.items()}
 
     def inputs(self, design: Design) -> list[Input]:
-        kind = design.model.fixed_input
+        kind = design.model.fixed_input.metered
         if design.measures_field_of_view:
             return [kind, FieldOfViewInput(kind.image_size, None, per=kind.per)]
         return [kind]
@@ -210,7 +221,7 @@ class TrainingStage(StageKind):
         return {"gradient": design.model.parameters(design.outputs)}
 
     def inputs(self, design: Design) -> list[Input]:
-        return [design.model.input]
+        return [design.model.input.metered]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         size = self.dimension(design)
@@ -231,6 +242,7 @@ class TrainingStage(StageKind):
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         facts = {"Model": f"{design.model.words}, on images of {design.model.image_size} pixels"}
+        facts |= design.model.pooling_facts
         if design.balance:
             facts["Rare classes"] = f"favoured by {design.balance}, from the noisy counts"
         views = design.augmentation
@@ -258,7 +270,7 @@ class VotingStage(StageKind):
         return {"votes": _distillation(design).pool.images * len(design.classes)}
 
     def inputs(self, design: Design) -> list[Input]:
-        return [_distillation(design).teachers.network(design.model).input]
+        return [_distillation(design).teachers.network(design.model).input.metered]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         share = asked.distillation.share if design.trains else None
@@ -274,9 +286,8 @@ class VotingStage(StageKind):
             return "distillation.student: should be balanced only in a study with balance"
         if stage.bound != vote_bound(distillation.pool.images):
             return "stages: the bound of voting does not match the number of public images"
-        from_student = student.pin, student.image_size, 2 * student.input.shape[-1]
-        if student.pin and from_student != (model.pin, model.image_size, model.centred_features):
-            return f"distillation.student: {student.network} should have the model's backbone and image size"
+        if not student.suits(model):
+            return f"distillation.student: {student.network} should have the model's backbone, image size and bags"
         return None
 
     def contents(self, design: Design) -> str:
@@ -288,6 +299,7 @@ class VotingStage(StageKind):
         balanced = ", with the rare classes favoured" if distillation.student.balanced else ""
         return {
             "Student": f"{distillation.student.network}, trained by the server on its public images{balanced}",
+            **{f"{subject} of the student": words for subject, words in distillation.student.pooling_facts.items()},
             "Teachers": f"{teachers.count:,} in each hospital, which they never leave; {teachers.words(model)}, "
             f"on images of {teachers.network(model).image_size} pixels",
             "Public images": f"{pool.images:,} ({pool.size / 1e6:,.1f} MB), which the server sends after approval",
@@ -324,7 +336,7 @@ class EvaluationStage(StageKind):
         return {spec.kind: len(design.groups) * design.counts_layout.size for spec in design.classifiers}
 
     def inputs(self, design: Design) -> list[Input]:
-        return [spec.scored_input for spec in design.classifiers]
+        return [spec.scored_input.metered for spec in design.classifiers]
 
     def recipe(self, design: Design, asked: StageSettings) -> Recipe:
         rounds = REPEATS + design.counts_layout.moves_edges  # A further round first finds where the scores lie.
@@ -343,6 +355,7 @@ class EvaluationStage(StageKind):
                 "Validation": f"nothing is trained. All {design.unit}s score a finished model, {design.model.words}",
                 "That model": f"its file has the SHA-256 {pinned.sha256}",
                 "By the server's word": pinned.trainers,
+                **design.model.pooling_facts,
             }
         otherwise = f"on {design.evaluation.held_out:.0%} of its patients if it has no splits"
         words = f"{share:.0%} of the budget, on each hospital's test split, or {otherwise}"

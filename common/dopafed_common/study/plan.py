@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dopafed_common.data.categories import Columns
 from dopafed_common.data.channels import Channels
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, ExampleType, ExampleTypeName, Scope
+from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, ExampleTypeName, Scope
 from dopafed_common.data.examples import Series
 from dopafed_common.data.instances import Cut
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
@@ -22,9 +22,9 @@ from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, Layers
 from dopafed_common.inputs.kinds import ImageSize
 from dopafed_common.models import families
 from dopafed_common.models.description import FieldOfView
-from dopafed_common.models.families import BAG_HEAD, FAMILIES, HEAD, ON_PIXELS, ON_TOKENS, STUDENTS, Family
+from dopafed_common.models.families import BAG_HEAD, FAMILIES, HEAD, ON_BAGS, ON_PIXELS, ON_TOKENS, STUDENTS, Family
 from dopafed_common.models.spec import MAX_RANK, BagSize, ComponentCount, Gain, Width
-from dopafed_common.models.spec_fields import MicronsPerPixel
+from dopafed_common.models.spec_fields import MicronsPerPixel, require_cut
 from dopafed_common.privacy.stage import Unit
 from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
 from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
@@ -98,12 +98,14 @@ class ModelPlan(Document):
     ct_window: CtWindow | None = None
     """One window for all CT, in Hounsfield units. By default each file is shown in its own."""
     per: ExampleTypeName | None = None
-    """What has one label: an `image`, which is the default, an `exam` or a `volume`."""
+    """What has one label: an `image`, an `exam`, a `volume` or a `slide`. The default is `image`, or with `channels`
+    `volume`."""
     series: Series | None = None
     """The DICOM series to use, which by default are all. In each pattern, case and spacing play no part, `*` stands for
     any text, and `|` separates alternatives. A file that is not DICOM is always used."""
     channels: Channels | None = None
-    """Up to 8 sequences of an example, such as `["T1", "T2", "FLAIR"]`. Each hospital maps its own names to them."""
+    """Up to 8 sequences or modalities of an example, such as `["T1", "T2", "FLAIR"]` or `["CT", "PET"]`. Each hospital
+    maps its own names to them. They make `per` default to `volume`."""
     microns_per_pixel: MicronsPerPixel | None = None
     """The resolution at which a slide is cut into tiles. The default is 0.5, which is a magnification of about 20."""
     pooling: Literal["mean", "softmax"] | None = None
@@ -111,7 +113,7 @@ class ModelPlan(Document):
     decide, where the `mean` drowns it. That needs a frozen backbone, and the default depends on `per`."""
     max_instances: BagSize | None = None
     """The most instances of an example that soft-max pooling takes. Of more, so many are taken evenly. The default is
-    16,384 for slides, and otherwise 256. A node sets a round's time aside as if every example had so many."""
+    65,536 for slides, and otherwise 256. With more than 1,024, `training.sampling_rate` must be 1."""
     spacing: Annotated[float | None, Field(ge=0.01, le=20)] = None
     """For the segmentation of volumes, the finest detail that counts, in millimetres. By default it is each scan's."""
     checkpoint: Text | None = None
@@ -133,8 +135,11 @@ class ModelPlan(Document):
             return families.BY_MODEL_NAME[self.name]
         if self.tune:
             return families.TUNED
-        pooling = self.pooling or EXAMPLE_TYPES[self.per or IMAGE.name].pooling
-        return BAG_HEAD if pooling == "softmax" else HEAD
+        return BAG_HEAD if (self.pooling or self._type.pooling) == "softmax" else HEAD
+
+    @property
+    def _type(self) -> ExampleType:
+        return EXAMPLE_TYPES[self.per or (VOLUME if self.channels else IMAGE).name]
 
     @property
     def has_frozen_backbone(self) -> bool:
@@ -146,7 +151,7 @@ class ModelPlan(Document):
 
     @property
     def example(self) -> ExampleType:
-        per = EXAMPLE_TYPES[self.per or IMAGE.name]
+        per = self._type
         size = self.image_size or self.family.size(per)
         return per.with_cut(Cut((*(self.channels or ()),), self.microns_per_pixel, size))
 
@@ -164,11 +169,13 @@ class ModelPlan(Document):
                 if key not in self.family.settings and getattr(self, key) is not None:
                     raise ValueError(f"{key} is for {title(other)}, not for {title(self.family)}; remove it")
         if self.pooling == "softmax" and not self.has_frozen_backbone:
+            raise ValueError("soft-max pooling needs a frozen backbone, not a network that is trained; remove pooling")
+        if self.per or self.channels:  # Otherwise a simulation may still find the type in the data.
+            require_cut(self.example)
+        if not (self._type.suits_pixels or self.has_frozen_backbone):
             raise ValueError(
-                "soft-max pooling needs a frozen backbone, not a network that is trained; remove pooling"
+                f"a {self._type.name} is too large for a network that is trained on pixels; use a frozen backbone"
             )
-        if self.max_instances and self.per and self.family is not BAG_HEAD:
-            raise ValueError('max_instances needs a frozen backbone with pooling = "softmax"')
         if self.blocks and self.tune not in ("blocks", "lora"):
             raise ValueError('blocks needs tune = "blocks" or "lora"')
         if self.gain and not self.tune:
@@ -358,7 +365,7 @@ class Plan(NamesTask):
             distillation=self.distillation,
         )
         # A simulation may still find that the data is of exams.
-        problem = self.model.per and unit_problem(self.unit, self.model.example)
+        problem = (model.per or model.channels) and unit_problem(self.unit, self.model.example)
         if problem:
             raise ValueError(problem)
         if training.flips is not None and not training.augmentations:
@@ -372,11 +379,20 @@ class Plan(NamesTask):
         """Return the name of the student that the study gets if it distils."""
         if self.distillation and self.distillation.student:
             return self.distillation.student
+        if self.model.family is BAG_HEAD:
+            return ON_BAGS
         return ON_TOKENS if self.model.family.has_backbone else ON_PIXELS
 
     @model_validator(mode="after")
     def _student_has_its_backbone(self) -> Self:
-        if self.distillation and STUDENTS[self.student].takes_tokens:
+        if self.distillation is None:
+            return self
+        takes, per = STUDENTS[self.student].takes, self.model.example
+        if not per.suits_pixels and (takes == "pixels" or self.distillation.teacher != "head"):
+            raise ValueError(
+                f"distillation: a {per.name} is too large for a network on pixels; remove student and teacher"
+            )
+        if takes == "tokens":
             if not self.model.family.has_backbone:
                 raise ValueError(
                     f"distillation.student: {self.student} needs a backbone as model.name; with cnn, use {ON_PIXELS}"

@@ -189,7 +189,8 @@ class Terms(Stored):
         if self.model.segmenter and self.model.segmenter.structures != self.classes:
             raise ValueError("model.structures: should be the classes")
         for stage in self.stages:
-            problem = STAGES[stage.name].problem(self.design, stage)
+            kind = STAGES[stage.name]
+            problem = kind.problem(self.design, stage) or kind.pacing_problem(self.design, stage)
             if problem:
                 raise ValueError(problem)
         return self

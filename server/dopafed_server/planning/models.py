@@ -13,13 +13,23 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dopafed_common.data.instances import DEFAULT_MICRONS_PER_PIXEL
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.spec import BagHeadSpec, CnnSpec, HeadSpec, ModelSpec, SqueezeNetSpec, TunedSpec
+from dopafed_common.models.families import BAG_HEAD
+from dopafed_common.models.spec import (
+    MAX_NUMBERS_IN_A_BAG,
+    BagHeadSpec,
+    CnnSpec,
+    HeadSpec,
+    ModelSpec,
+    SqueezeNetSpec,
+    TunedSpec,
+)
 from dopafed_common.models.tunable import LowRank, loaded, require_tunable
 from dopafed_common.study.plan import ModelPlan, Plan
 from dopafed_server.planning.earlier import checkpoint_of, earlier_model
@@ -45,18 +55,25 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         return earlier.spec
     if earlier:
         return earlier.spec.model_copy(update={"balanced": bool(plan.training.balance)})
+    per = plan.model.example
+    if plan.model.max_instances and plan.family is not BAG_HEAD:
+        raise UserError('model.max_instances needs soft-max pooling. Remove it, or set model.pooling = "softmax".')
+    is_of_slides = per.name == "slide"
+    if plan.model.microns_per_pixel and not is_of_slides:
+        raise UserError("model.microns_per_pixel is for slides. Remove it, or give --per slide.")
     common = {
         "image_size": plan.image_size,
         "ct_window": plan.model.ct_window,
-        "per": plan.model.example.name,
+        "per": per.name,
         "series": plan.model.series,
         "channels": plan.model.channels,
-        "microns_per_pixel": plan.model.microns_per_pixel,
+        "microns_per_pixel": plan.model.microns_per_pixel or (DEFAULT_MICRONS_PER_PIXEL if is_of_slides else None),
         "balanced": bool(plan.training.balance),
         **plan.task.spelling,
     }
     if plan.only_surveys and not plan.task.family:  # Nothing is trained, so nobody needs to fetch a backbone.
-        return _cnn(plan, pool_size, machine, common | {"image_size": 8})
+        size = 8 if per.suits_pixels else plan.image_size  # A slide's tiles are cut at that size.
+        return _cnn(plan, pool_size, machine, common | {"image_size": size})
     return _DESCRIBERS[plan.family.kind](plan, pool_size, machine, common)
 
 
@@ -85,7 +102,8 @@ def _bag_head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, An
     if plan.model.components is None:  # What shows in few instances may be in none of the strongest components.
         plan = plan.changed({"model.components": 0})
     fields = _on_backbone(find_backbone(plan.model.name), plan, pool_size, machine) | common
-    fields |= {"max_instances": plan.model.max_instances or per.max_instances, "sharpness": _SHARPNESS}
+    by_default = min(per.max_instances, MAX_NUMBERS_IN_A_BAG // fields["features"])
+    fields |= {"max_instances": plan.model.max_instances or by_default, "sharpness": _SHARPNESS}
     return BagHeadSpec.checked(fields, "The study's model")
 
 

@@ -26,9 +26,12 @@ from dopafed_common.data.records import Source, masks_of, place_of
 from dopafed_common.data.sources import as_strip
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
+from dopafed_common.inputs.kinds import Pixels
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.pooling import NoPooling
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.description import UNKNOWN_DOMAIN, Domain
+from dopafed_common.models.families import BAG_HEAD
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.stages.design import MIN_POOL, Distillation, PoolPin, pool_hash
 from dopafed_common.study.plan import ModelPlan, Plan
@@ -38,6 +41,9 @@ from dopafed_server.planning.proposal import require_complete
 from dopafed_server.student.settings import distillation_terms
 
 _PART = 8 * 2**20
+_INSTANCES_SENT, _INSTANCES_SENT_OF_A_BAG = 32, 128
+"""Of a public exam or slide, at most so many instances are taken evenly and sent to the hospitals."""
+_MAX_PIXELS_SENT = 2**23
 
 
 @dataclass(frozen=True)
@@ -99,9 +105,13 @@ def _conversions(
     def packed(place: int, images: list[NDArray[np.float32]]) -> tuple[int, bytes]:
         return place, as_strip(images)
 
+    count = _INSTANCES_SENT
+    if model.family is BAG_HEAD:
+        count = min(max(_MAX_PIXELS_SENT // model.size**2, count), _INSTANCES_SENT_OF_A_BAG)
+    sent = Pixels(model.size, model.ct_window, per=model.example, pooling=NoPooling(count))
     for place in places:
         if model.example.unit == "exam":
-            images = [one.pixels for one in model.example.instances(Files(sources[place]), model.ct_window, model.size)]
+            images = [one.pixels for one in sent.instances(Files(sources[place]))]
             yield sum(image.nbytes for image in images), partial(packed, place, images)
             continue
         path = place_of(sources[place])
@@ -128,6 +138,8 @@ class Distilling:
     pool: VotingPool
     inputs: Inputs
     """The student's inputs. Their pool is the images that are voted on."""
+    voted: NDArray[np.float32]
+    """The model's inputs for those images. Of a large example, they have only the instances that were sent."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +215,8 @@ class OwnImages:
             inputs = InputReader(kind, machine).read([*voted, *self.test], progress=progress)
             public, tested = inputs[: len(voted)], inputs[len(voted) :]
             descriptors = Descriptors(descriptors_of(kind, public), descriptors_of(kind, tested))
-            distilling = Distilling(self.voting_pool, Inputs(public, tested, descriptors, domain))
+            for_model = InputReader(model.input, machine).read(voted, progress=progress)
+            distilling = Distilling(self.voting_pool, Inputs(public, tested, descriptors, domain), for_model)
         test, kind = self.test if trains else [], model.fixed_input
         found = read_inputs(model, self.pool, test, machine, progress)
         tested = found.test

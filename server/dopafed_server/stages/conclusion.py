@@ -144,10 +144,10 @@ def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Prog
     terms, distillation = job.study.terms, job.study.terms.distillation
     assert job.distilling is not None
     assert distillation is not None
-    model_inputs = job.inputs.pool[job.distilling.pool.places]
+    model_inputs = job.distilling.voted
     places, labels = labels_from(votes, distillation, model_inputs, model.classify(model_inputs) if model else None)
-    inputs, targets = torch.from_numpy(job.distilling.inputs.pool[places]), torch.from_numpy(labels)
     spec, epochs = distillation.student, distillation.student_training.epochs
+    inputs, targets = spec.input.held(job.distilling.inputs.pool[places]), torch.from_numpy(labels)
     network = fitted(spec, inputs, targets, epochs, terms.optimiser.seed, TRAINING_STUDENT, progress)
     return Classifier(spec, terms.classes, weights_of(network)), len(places)
 

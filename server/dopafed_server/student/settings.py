@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
+from dopafed_common.errors import UserError
 from dopafed_common.models.families import ON_PIXELS, STUDENTS
-from dopafed_common.models.spec import ModelSpec, PatchGatSpec, PixelsSpec, StudentSpec
+from dopafed_common.models.spec import BagGatSpec, BagHeadSpec, ModelSpec, PatchGatSpec, PixelsSpec, StudentSpec
 from dopafed_common.stages.design import Distillation, HeadTeachers, NetworkTeachers, PoolPin, StudentTraining
 from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.plan import Plan
@@ -29,7 +30,13 @@ def distillation_terms(plan: Plan, model: ModelSpec, pool: PoolPin) -> Distillat
     assert asked is not None
     student: StudentSpec
     common = {**model.what_is_read, **model.task.spelling, "balanced": model.balanced}
-    if model.pin and (asked.student is None or STUDENTS[asked.student].takes_tokens):
+    takes = STUDENTS[asked.student].takes if asked.student else None
+    if isinstance(model, BagHeadSpec) and takes in (None, "bags"):
+        same = {key: getattr(model, key) for key in ("image_size", "backbone", "features", "layers", "max_instances")}
+        student = BagGatSpec(**same, **common)
+    elif takes == "bags":
+        raise UserError(f"distillation.student: {asked.student} needs a frozen backbone with soft-max pooling.")
+    elif model.pin and takes != "pixels":
         student = PatchGatSpec(
             image_size=model.image_size,
             backbone=model.pin,

@@ -9,6 +9,7 @@ GAT has three heads of 32 and then one head.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ from torch_geometric.nn import GATConv
 
 from dopafed_common.display import Progress, silent
 from dopafed_common.models.families import STUDENTS
-from dopafed_common.models.spec import PatchGatSpec, StudentSpec
+from dopafed_common.models.spec import BagGatSpec, PatchGatSpec, StudentSpec
+from dopafed_common.models.students.bag_gat import BagGat
 from dopafed_common.models.students.grid import GridGATConv, attend, attend_plainly, attend_quickly
 
 BATCH = 32
@@ -183,12 +185,14 @@ class PatchGat(Gat):
         return attend(layer, nodes, self.side)[0]
 
 
-def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | Gat:
+def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | Gat | BagGat:
     """Return an untrained student. All its randomness comes from `seed`, so no network's training moves another's."""
     generator = torch.Generator().manual_seed(seed)
-    network: PaperCnn | Gat
+    network: PaperCnn | Gat | BagGat
     if isinstance(spec, PatchGatSpec):
         network = PatchGat(spec, classes)
+    elif isinstance(spec, BagGatSpec):
+        network = BagGat(spec, classes)
     elif spec.network == "gat":
         network = PaperGat(spec.image_size, classes, generator)
     else:
@@ -198,7 +202,7 @@ def build_student(spec: StudentSpec, classes: int, seed: int = 0) -> PaperCnn | 
             nn.init.zeros_(parameter)
         else:
             nn.init.xavier_uniform_(parameter, generator=generator)
-    if isinstance(network, PatchGat):
+    if isinstance(network, PatchGat | BagGat):
         # A small pool leaves most directions of the tokens untrained, and their first weights would stay as noise.
         network.entry.weight.data *= 0.01
     return network
@@ -233,14 +237,17 @@ def refit(layer: nn.Linear, features: Tensor, targets: Tensor, penalty: float = 
 
 def fitted(
     spec: StudentSpec,
-    inputs: Tensor,
+    inputs: Any,
     targets: Tensor,
     epochs: int,
     seed: int,
     job: str = "",
     progress: Progress = silent,
 ) -> nn.Module:
-    """Return a network that is trained on `targets`, which have a row of class probabilities for each input."""
+    """Return a network that is trained on `targets`, which have a row of class probabilities for each input.
+
+    The inputs are in the form that the student's `Input.held` gives them.
+    """
     network = build_student(spec, targets.shape[1], seed).train()
     network.standardise(inputs)
     rate, steps = STUDENTS[spec.network].learning_rate, epochs * math.ceil(len(inputs) / BATCH)
@@ -251,7 +258,8 @@ def fitted(
         progress(job, epoch, epochs)
         for batch in torch.randperm(len(inputs), generator=order).split(BATCH):
             optimiser.zero_grad()
-            cross_entropy(network(inputs[batch]), targets[batch]).backward()
+            logits = torch.cat(list(map(network, spec.input.batches(inputs[batch.tolist()].numpy(), BATCH))))
+            cross_entropy(logits, targets[batch]).backward()
             optimiser.step()
             schedule.step()
     network.eval().settle(inputs, targets)
