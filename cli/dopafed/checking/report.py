@@ -1,6 +1,7 @@
 """A verdict in words, as JSON, and as a contact sheet.
 
-The sheet has some images of each class, decoded and resized as for the model.
+The sheet has some images of each class, decoded and resized as for the model. An example with channels has a row, with
+a tile for each.
 """
 
 import io
@@ -9,19 +10,23 @@ import math
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.checking.verdict import Demands, Verdict
-from dopafed_common.data.example_types import ExampleType
-from dopafed_common.data.instances import Files, mosaic
+from dopafed_common.data.example_types import SLIDE, ExampleType
+from dopafed_common.data.instances import MAX_TILES, Files, mosaic
+from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks.canvas import Size, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Structures
-from dopafed_common.data.records import Source, files_of, masks_of
+from dopafed_common.data.read_options import IGNORE
+from dopafed_common.data.records import Exam, Source, channels_of, files_of, masks_of
 from dopafed_common.display import harmless
 from dopafed_common.errors import UserError
 from dopafed_common.storage import write_whole
@@ -42,6 +47,7 @@ def as_json(verdict: Verdict) -> str:
         "classes": _classes(verdict),
         "multi_label": verdict.task.spelling.get("multi_label", False),
         "mask_pixels": {name: sum(size.pixels for size in sizes) for name, sizes in verdict.mask_sizes.items()},
+        "channels": verdict.channels,
         "splits": _splits(verdict),
         "left_out": verdict.left_out,
         "problems": verdict.problems,
@@ -55,7 +61,9 @@ def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
     exams = f" in {len(verdict.records):,} exams" if verdict.per.unit == "exam" else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
-    tables = {verdict.task.words.classes: _classes(verdict), "Splits": _splits(verdict)}
+    if verdict.per.name == SLIDE.name:
+        lines = [f"{len(verdict.records):,} usable slides{patients}"]
+    tables = {verdict.task.words.classes: _classes(verdict), "Channels": verdict.channels, "Splits": _splits(verdict)}
     for heading, counts in tables.items():
         if counts:
             lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]
@@ -108,35 +116,64 @@ def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
     for record in verdict.records:
         if id(record) not in shown:
             groups.setdefault("public" if record.split == "public" else "no finding", []).append(record)
-    limit = _COLUMNS * max(1, _ROWS // len(groups))
+    if verdict.mask_sizes:
+        demands = replace(demands, task=verdict.task, classes=list(verdict.mask_sizes))
+    columns = len(verdict.channels) or _COLUMNS
+    limit = (1 if verdict.channels else _COLUMNS) * max(1, _ROWS // len(groups))
     # Spread over the list, since an export's first images often come from one device.
     samples = {}
     for name, group in list(groups.items())[:_MAX_CLASSES]:
         count = min(limit, len(group))
-        samples[f"{name}: {len(group):,}"] = [group[number * len(group) // count] for number in range(count)]
+        sources = (group[number * len(group) // count].path for number in range(count))
+        samples[f"{name}: {len(group):,}"] = [tile for one in sources for tile in _tiles(one, verdict.per, demands)]
     across, down = _TILE + _GAP, _TILE + _LINE + _GAP
-    height = sum(_LINE + _GAP + math.ceil(len(sample) / _COLUMNS) * down for sample in samples.values())
-    sheet = Image.new("RGB", (_GAP + min(_COLUMNS, max(map(len, samples.values()))) * across, _GAP + height), "white")
+    height = sum(_LINE + _GAP + math.ceil(len(sample) / columns) * down for sample in samples.values())
+    sheet = Image.new("RGB", (_GAP + min(columns, max(map(len, samples.values()))) * across, _GAP + height), "white")
     pen, top = ImageDraw.Draw(sheet), _GAP
     for heading, sample in samples.items():
         pen.text((_GAP, top), _drawable(heading), "black", ImageFont.load_default(18))
         top += _LINE + _GAP
-        for place, record in enumerate(sample):
-            left, upper = _GAP + place % _COLUMNS * across, top + place // _COLUMNS * down
-            tile = _mask_tile if masks_of(record.path) else _tile
-            sheet.paste(tile(record.path, verdict.per, demands), (left, upper))
-            name = "/".join(files_of(record.path)[0].parts[-2:])[-32:]
+        for place, (tile, name) in enumerate(sample):
+            left, upper = _GAP + place % columns * across, top + place // columns * down
+            sheet.paste(tile, (left, upper))
             pen.text((left, upper + _TILE + 2), _drawable(name), "#444", ImageFont.load_default(12))
-        top += math.ceil(len(sample) / _COLUMNS) * down
+        top += math.ceil(len(sample) / columns) * down
     content = io.BytesIO()
     sheet.save(content, "PNG")
     write_whole(path, content.getvalue(), private=True)
 
 
+def _tiles(source: Source, per: ExampleType, demands: Demands) -> Iterator[tuple[Image.Image, str]]:
+    """Yield an example's tile with its caption, or one for each of the study's channels."""
+    if not (isinstance(source, Exam) and source.declared):
+        draw = _mask_tile if masks_of(source) else _tile
+        yield draw(source, per, demands), "/".join(files_of(source)[0].parts[-2:])[-32:]
+        return
+    for channel in source.declared:
+        if channel in source.missing_channels:
+            yield Image.new("RGB", (_TILE, _TILE)), f"{channel}: missing"
+            continue
+        alone, tile = _one_channel(source, channel), None
+        with suppress(ImageError):  # The masks may lie on another channel's grid.
+            tile = _mask_tile(alone, per, demands) if alone.masks else None
+        yield tile or _tile(alone, per, demands), f"{channel:.10}: {alone.files[0].name[-24:]}"
+
+
+def _one_channel(exam: Exam, channel: str) -> Exam:
+    by_file = {path: names or exam.declared for path, names in zip(exam.files, channels_of(exam), strict=True)}
+    kept = {
+        path: tuple(name if name == channel else IGNORE for name in names)
+        for path, names in by_file.items()
+        if channel in names
+    }
+    return replace(exam, files=tuple(kept), channels=tuple(kept.values()), declared=(channel,))
+
+
 def _tile(source: Source, per: ExampleType, demands: Demands) -> Image.Image:
     """Return an example's tile, which an exam's instances share."""
     size = demands.image_size or ModelPlan(per=per.name).size
-    instances = [instance.pixels for instance in per.instances(Files(source), demands.ct_window, size)]
+    limit = MAX_TILES if per.name == SLIDE.name else per.max_instances
+    instances = [instance.pixels for instance in per.instances(Files(source), demands.ct_window, size, limit)]
     seen = mosaic(instances, size if len(instances) == 1 else min(2 * size, _TILE))
     image = Image.fromarray(np.rint(255 * seen.transpose(1, 2, 0)).astype(np.uint8))
     return image.resize((_TILE, _TILE), Image.Resampling.NEAREST if image.width < _TILE else Image.Resampling.BOX)

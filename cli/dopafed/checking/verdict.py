@@ -4,26 +4,26 @@ The dataset is listed as a node would list it, and then every file is decoded. A
 is used. A *note* is about something that may be right or wrong, which only the data's owner can tell.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task
 from dopafed_common.data.categories import unknown_classes
 from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
-from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, ExampleType, Scope, example_type_named
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, Scope, example_type_named
 from dopafed_common.data.examples import Series
 from dopafed_common.data.files import is_archive, iter_files
 from dopafed_common.data.identity import id_warnings
 from dopafed_common.data.inspection import Inspected, inspect, inspect_files
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import Listing, left_out_words, list_examples
+from dopafed_common.data.listing import Listing, left_out_words
 from dopafed_common.data.masks.canvas import Size
-from dopafed_common.data.masks.finding import naming_masks
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Record, Source
+from dopafed_common.data.records import Exam, Record, Source, channels_of, files_of, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
@@ -48,6 +48,10 @@ class Demands:
     scope: Scope = ANY
     task: Task | None = None
     """It is None for classes and findings, which `multi_label` or the data tells apart."""
+    is_open: bool = False
+    """Whether there is no study file, so that the data may give its channels, as it does in a simulation."""
+    finds_structures: bool = False
+    """Whether the data may give the structures too."""
 
     @classmethod
     def of(
@@ -64,9 +68,13 @@ class Demands:
         plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
         task = plan.task if plan.task_name else None
         classes = plan.classes or plan.task.labels.default_classes
+        if plan.model.channels:
+            with_channels = plan.changed({"model.per": per or plan.model.per or VOLUME.name})
+            asked = replace(asked, per=with_channels.model.example)
         if study is None:
             size = plan.image_size if plan.task.family else None
-            return cls(classes, multi_label, ct_window_of(window), size, scope=asked, task=task)
+            finds_structures = not (plan.classes or plan.mask_values)
+            return cls(classes, multi_label, ct_window_of(window), size, False, asked, task, True, finds_structures)
         multi_label = plan.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         scope = Scope(asked.per or plan.model.example, asked.series or plan.model.series)
@@ -88,6 +96,8 @@ class Verdict:
     left_out: dict[str, int] = field(default_factory=dict)
     mask_sizes: dict[str, list[Size]] = field(default_factory=dict)
     """Each structure's size in each of the records."""
+    channels: dict[str, int] = field(default_factory=dict)
+    """How many of the records have each channel."""
 
 
 def check_data(
@@ -95,7 +105,7 @@ def check_data(
 ) -> Verdict:
     """Return the verdict on a dataset. With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
-        listing = _listing(data, reading, demands)
+        listing, demands = _listing(data, reading, demands)
     except UserError as error:
         return Verdict([str(error)])
     task, per = demands.task or task_of(listing), EXAMPLE_TYPES[listing.per]
@@ -122,6 +132,10 @@ def check_data(
         else:
             problems.append(f"{warning.words}, or overrule this with --accept-ids REASON")
     notes += [*_notes_on_patients(listing, patients), *_notes_on_files(listing, found.marked, demands.ct_window)]
+    if task.labels.are_masks:
+        classes = demands.classes or ()
+        notes += task.labels.cautions(found.records, task.labels.targets(found.records, classes, data), classes)
+    notes += _notes_on_layout(listing, task)
     if repeats:
         notes.append(f"Images that one patient has more than once, which does no harm: {_some(repeats)}.")
     left_out = {**listing.left_out, "other series": listing.unwanted}
@@ -135,16 +149,59 @@ def check_data(
         per=per,
         left_out={kind: len(paths) for kind, paths in left_out.items() if paths},
         mask_sizes=found.mask_sizes,
+        channels=_channel_counts(found.records),
     )
 
 
-def _listing(data: Path, reading: ReadOptions, demands: Demands) -> Listing:
+def _listing(data: Path, reading: ReadOptions, demands: Demands) -> tuple[Listing, Demands]:
+    """List the data, and complete the demands from it as a simulation would."""
     if demands.task:
-        return demands.task.labels.list_examples(data, reading, demands.classes, demands.scope)
-    with naming_masks(data, reading, demands.scope):
-        return list_examples(
-            data, reading, classes=demands.classes, multi_label=demands.multi_label, scope=demands.scope
+        listing = demands.task.labels.list_examples(data, reading, demands.classes, demands.scope)
+    else:
+        listing = list_for_any_task(
+            data, reading, demands.scope, classes=demands.classes, multi_label=demands.multi_label
         )
+    if demands.is_open and not (demands.scope.per and demands.scope.per.cut.channels):
+        listing = listing.with_channels(found_channels(listing, reading.channel_aliases), reading.channel_aliases)
+    if listing.layout.has_masks and (demands.finds_structures or not demands.task):
+        plan = Plan().changed({"task": SEGMENTATION.name, **found_structures(SEGMENTATION, listing, reading)})
+        demands = replace(demands, task=plan.task, classes=plan.classes)
+    return listing, demands
+
+
+def _channel_counts(records: Sequence[Record]) -> dict[str, int]:
+    exams = [record.path for record in records if isinstance(record.path, Exam)]
+    lacking = Counter(name for exam in exams for name in exam.missing_channels)
+    return {name: len(exams) - lacking[name] for exam in exams[:1] for name in exam.declared}
+
+
+def _notes_on_layout(listing: Listing, task: Task) -> Iterator[str]:
+    """Say what the dataset itself calls its channels and its masks' values."""
+    own = {row.path: row.channels for row in listing.rows}
+    exams = [record.path for record in listing.records if isinstance(record.path, Exam)]
+    pairs = dict.fromkeys(
+        f"{name!r} is {channel}"
+        for exam in exams
+        for path, channels in zip(exam.files, channels_of(exam), strict=True)
+        if exam.declared and len(own[path]) == len(channels)
+        for name, channel in zip(own[path], channels, strict=True)
+        if channel in exam.declared
+    )
+    if pairs:
+        yield f"Of the dataset's own names for its channels, {_some(list(pairs), _SERIES_SHOWN)}."
+    tables = dict.fromkeys(mask.labels for exam in exams for mask in masks_of(exam))
+    labels = dict.fromkeys(f"{name} {' or '.join(map(str, values))}" for table in tables for name, values in table)
+    if labels:
+        yield f"The dataset's labels: {_some(list(labels), _SERIES_SHOWN)}."
+    several = sum(_has_other_sequences(exam, listing) for exam in exams if task.labels.are_masks and not exam.declared)
+    if several:
+        yield f"{several:,} exams have several sequences, of which at most one is used. Name them with --channels."
+    if listing.left_out.get("masks") and not task.labels.are_masks:
+        yield "To learn to segment the masks, add --task segmentation."
+
+
+def _has_other_sequences(exam: Exam, listing: Listing) -> bool:
+    return len({listing.header(path).series or path for path in files_of(exam)}) > 1
 
 
 class _Decoded:

@@ -30,7 +30,7 @@ class SimulateCommand(options.Command):
         "The model": "--model --image-size --tune --checkpoint --start-from",
         "Classes and findings": "--balance --ordered --multi-label",
         "Numbers and masks": "--task --range --measured-in --structures",
-        "Exams, volumes and slides": "--per --channels --microns-per-pixel --pooling",
+        "Exams, volumes and slides": "--per --channels --channel-alias --microns-per-pixel --pooling",
         "DICOM": "--modality --body-part --series --series-alias --ct-window",
         "Distillation": "--distill --student",
         "Surveys and validation": "--survey --validate --by --columns --column-alias",

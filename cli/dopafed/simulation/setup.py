@@ -99,7 +99,7 @@ def lay_out(
         write_share(home / SHARE, records, listing.has_patients, shared.plan)
     hand_out_cards([hospital_home(workspace, name) for name in shared.shares])
     own: dict[str, Any] = {}
-    aliased = ReadOptions(series_aliases=shared.series_aliases, columns=column_headers(shared.plan))
+    aliased = shared.reading.with_columns(column_headers(shared.plan), {})
     for split in ("public", "test"):
         records = listing.split(split)
         if records and getattr(shared.plan.data, split) is None:

@@ -6,35 +6,37 @@ records and the seed, so one patient more moves nobody else.
 """
 
 import csv
+import json
 import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task
 from dopafed_common.data.categories import columns_of
-from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, Scope, example_type_named
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, SLIDE, VOLUME, Scope, example_type_named
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import IdWarning, id_warnings, images_in_common, refusal
 from dopafed_common.data.inspection import Inspected, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import (
     Listing,
-    list_examples,
     require_no_problems,
     seeded_draw,
     warn_of_guesses,
     with_splits,
 )
-from dopafed_common.data.masks.finding import naming_masks
+from dopafed_common.data.masks.finding import LABELS_OF
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
-from dopafed_common.data.records import Record, Row, files_of
+from dopafed_common.data.records import Record, Row, channels_of, files_of, masks_of
 from dopafed_common.data.text import class_key
+from dopafed_common.display import harmless
 from dopafed_common.errors import UserError
 from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, SurveyPlan
 from dopafed_common.study.file import read_plan
@@ -53,7 +55,8 @@ class SharedData:
     plan: Plan
     listing: Listing
     shares: dict[str, list[Record]]
-    series_aliases: dict[str, str] = field(default_factory=dict)
+    reading: ReadOptions = AS_FOUND
+    """The aliases that still apply when a share is read. Those of labels and channels are in its cells."""
 
     @property
     def test_owners(self) -> dict[str, str]:
@@ -89,13 +92,7 @@ def share_out(
     if count is not None and not 1 <= count <= MAX_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MAX_HOSPITALS} (found {count}).")
 
-    is_task_declared = plan.classes or plan.task.spelling or changes.get("multi_label") is not None
-    scope = Scope(example_type_named(plan.model.per), plan.model.series)
-    if is_task_declared:
-        listing = require_no_problems(plan.task.labels.list_examples(data, reading, plan.classes, scope, method.column))
-    else:
-        with naming_masks(data, reading, scope):
-            listing = require_no_problems(list_examples(data, reading, extra_column=method.column, scope=scope))
+    plan, listing = _listed(plan, data, reading, method.column, changes)
     if listing.unused_ids and refuse_warnings:
         raise refusal(listing.unused_ids, listing.source)
     warn_of_guesses(listing)
@@ -119,7 +116,37 @@ def share_out(
     if names is None or len(names) != len(shares):
         names = [f"hospital-{number:02}" for number in range(1, len(shares) + 1)]
     plan = plan.changed({"hospitals": names, "privacy.unit": unit})
-    return SharedData(plan, listing, dict(zip(names, shares, strict=True)), reading.series_aliases)
+    # Only the hospital that reads a mask sees the names of its segments.
+    of_masks = {name: meaning for name, meaning in reading.aliases.items() if name and plan.task.labels.are_masks}
+    remaining = ReadOptions(series_aliases=reading.series_aliases, aliases=of_masks)
+    return SharedData(plan, listing, dict(zip(names, shares, strict=True)), remaining)
+
+
+def _listed(
+    plan: Plan, data: Path, reading: ReadOptions, column: str | None, changes: Mapping[str, Any]
+) -> tuple[Plan, Listing]:
+    """List the data, and give the plan the task, the channels and the structures that it leaves to the data."""
+    scope = Scope(example_type_named(plan.model.per), plan.model.series)
+    if plan.model.channels:
+        scope = plan.changed({"model.per": plan.model.per or VOLUME.name}).model.scope
+    if plan.classes or plan.task.spelling or changes.get("multi_label") is not None:
+        listing = plan.task.labels.list_examples(data, reading, plan.classes, scope, column)
+    else:
+        listing = list_for_any_task(data, reading, scope, extra_column=column, may_segment=not changes.get("task"))
+    found: dict[str, Any] = {}
+    if listing.layout.has_masks and not plan.task.labels.are_masks:
+        found["task"] = SEGMENTATION.name
+    if not (plan.model.channels or plan.training.start_from or plan.validates):
+        channels = found_channels(listing, reading.channel_aliases)
+        listing = listing.with_channels(channels, reading.channel_aliases)
+        found |= {"model.per": listing.per, "model.channels": channels} if channels else {}
+    require_no_problems(listing)
+    if listing.layout.has_masks and not (plan.classes or plan.mask_values):
+        found |= found_structures(SEGMENTATION, listing, reading)
+    for key, words in (("model.channels", "channels"), ("classes", "structures")):
+        if len(found.get(key, ())) > 1:
+            log.info("The %s are read from the data: %s.", words, harmless(", ".join(found[key])))
+    return plan.changed(found), listing
 
 
 def _with_stages(plan: Plan, changes: Mapping[str, Any], distill: bool, has_survey: bool) -> Plan:
@@ -183,7 +210,9 @@ def _completed(plan: Plan, listing: Listing, reading: ReadOptions, columns: Sequ
         raise UserError("ordered needs the classes in their order. List them in the study file.")
     training = listing.split("train")
     labelled = training + listing.split("test")
-    found, declared = plan.task.labels.infer(labelled, listing, reading), plan.model_dump()
+    declared = plan.model_dump()
+    has_structures = plan.task.labels.are_masks and plan.classes
+    found = {} if has_structures else plan.task.labels.infer(labelled, listing, reading)
     plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
     if found.get("range") and not declared.get("range"):
         log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
@@ -200,6 +229,25 @@ def _identity_warnings(listing: Listing) -> list[IdWarning]:
 
     Each hospital checks its own share's images, but a file that two patients have may go to two hospitals.
     """
+    copies = _equal_slides(listing) if listing.per == SLIDE.name else _equal_images(listing)
+    return [*id_warnings(listing.identified, listing.header), *images_in_common(copies)]
+
+
+def _equal_slides(listing: Listing) -> list[tuple[str, str, Path]]:
+    """Return the hash, patient and file of each slide that may be another's copy. Equal tiles say nothing."""
+    by_size: dict[int, list[Record]] = defaultdict(list)
+    for record in (record for record in listing.records if record.patient):
+        with suppress(OSError):
+            by_size[sum(path.stat().st_size for path in files_of(record.path))].append(record)
+    slides = []
+    for record in (record for records in by_size.values() if len(records) > 1 for record in records):
+        with suppress(ImageError):
+            slides.append((content_hash(record.path), str(record.patient), files_of(record.path)[0]))
+    return slides
+
+
+def _equal_images(listing: Listing) -> list[tuple[str, str, Path]]:
+    """Return the hash of the pixels, the patient and the path of each file that has a copy."""
     by_size: dict[int, list[Row]] = defaultdict(list)
     for row in listing.identified:
         with suppress(OSError):
@@ -209,12 +257,11 @@ def _identity_warnings(listing: Listing) -> list[IdWarning]:
         with suppress(ImageError):
             by_content[content_hash(row.path)].append(row)
     copies = [row for rows in by_content.values() if len(rows) > 1 for row in rows]
-    images = [
+    return [
         (found.pixels, str(row.patient), row.path)
         for row, found in zip(copies, inspect_files([row.path for row in copies]), strict=True)
         if isinstance(found, Inspected) and not found.is_blank
     ]
-    return [*id_warnings(listing.identified, listing.header), *images_in_common(images)]
 
 
 @dataclass(frozen=True)
@@ -292,13 +339,27 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
         header, labels = ["label"], [["unlabelled"]] * len(records)
     else:
         header, *labels = plan.task.labels.columns(records, classes, path)
+        header, labels = _with_mask_labels(header, labels, records)
+    has_channels = any(any(channels_of(record.path)) for record in records)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
-        rows.writerow(
-            ["file", *["patient"] * has_patients, *["exam"] * has_exams, *header, *column_headers(plan).values()]
-        )
+        roles = [*["channel"] * has_channels, *["patient"] * has_patients, *["exam"] * has_exams]
+        rows.writerow(["file", *roles, *header, *column_headers(plan).values()])
         for number, (record, cells) in enumerate(zip(records, labels, strict=True), 1):
             others = [*[record.patient] * has_patients, *[f"exam {number}"] * has_exams, *cells]
             others += map(dict(record.details).get, plan.columns)
-            rows.writerows([image, *others] for image in files_of(record.path))
+            for image, channels in zip(files_of(record.path), channels_of(record.path), strict=True):
+                rows.writerow([image, *["|".join(channels)] * has_channels, *others])
     return path
+
+
+def _with_mask_labels(
+    header: Sequence[str], rows: Sequence[Sequence[str]], records: Sequence[Record]
+) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
+    """Add to each column of masks one with the labels of their values, if the dataset declares any."""
+    labels = {mask.path: mask.labels for record in records for mask in masks_of(record.path) if mask.labels}
+    if not labels:
+        return header, rows
+    cells = {path: json.dumps(dict(own)) for path, own in labels.items()}
+    longer = [[*row, *(cells.get(cell, "") for cell in row)] for row in rows]
+    return [*header, *(name + LABELS_OF for name in header)], longer

@@ -27,10 +27,10 @@ from dopafed_client.home import folder as layout
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.node.join import join
 from dopafed_client.node.service import run_node
-from dopafed_common.data.files import read_file
+from dopafed_common.data.files import is_in_archive, read_file
 from dopafed_common.data.listing import LABEL_FILE, read_listing, require_no_problems
 from dopafed_common.data.read_options import AS_FOUND
-from dopafed_common.data.records import Exam, Record, files_of
+from dopafed_common.data.records import Exam, Record, channels_of, files_of
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Name, Text, absent
@@ -83,7 +83,14 @@ def set_up(
         study, reason = None, checked_reason(accept_ids)
         if data is None:
             data, study = write_demo_study(Path(scratch))
-        shared = share_out(data, study, len(homes), "iid", {"model.name": model}, refuse_warnings=reason is None)
+        shared = share_out(
+            data,
+            study,
+            len(homes),
+            "iid",
+            {"model.name": model, "task": "classification"},
+            refuse_warnings=reason is None,
+        )
         plan = shared.plan.changed({"hospitals": [home.name for home in homes]})
         findings = plan.classes if plan.task == FINDINGS else None
         hub = ServerHome.create(server, address, None)
@@ -114,11 +121,18 @@ def _copy(records: Sequence[Record], folder: Path, has_patients: bool, plan: Pla
     folder.mkdir(parents=True)
     copies, numbers = [], itertools.count()
     for record in records:
-        names = tuple(Path(f"{next(numbers)}{path.suffix}") for path in files_of(record.path))
+        names = tuple(Path(f"{next(numbers)}{_extension(path)}") for path in files_of(record.path))
         for path, name in zip(files_of(record.path), names, strict=True):
-            (folder / name).write_bytes(read_file(path))
-        copies.append(replace(record, path=Exam("", names)))
+            if is_in_archive(path):
+                (folder / name).write_bytes(read_file(path))
+            else:
+                shutil.copyfile(path, folder / name)
+        copies.append(replace(record, path=Exam("", names, channels=channels_of(record.path))))
     write_share(folder / LABEL_FILE, copies, has_patients, plan)
+
+
+def _extension(path: Path) -> str:
+    return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix
 
 
 def take_part(folder: Path, progress: Progress) -> str:

@@ -1,4 +1,4 @@
-"""Reading a dataset: from a label file, class folders or a MedMNIST file to its rows, its examples and its problems.
+"""Reading a dataset: from a label file, its folders or a MedMNIST file to its rows, its examples and its problems.
 
 `labels` finds the rows in whichever layout the data has. `list_examples` then settles what the study leaves open, gives
 each row its patient and its label, and makes the examples. It collects every problem in the `Listing`, so that the
@@ -11,12 +11,13 @@ import functools
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dopafed_common.data.channel_matching import case_of, match_exam, match_records, missing_counts
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
@@ -25,10 +26,11 @@ from dopafed_common.data.headers import Headers
 from dopafed_common.data.identity import IdWarning
 from dopafed_common.data.inspection import all_readable, inspect
 from dopafed_common.data.labels import FoundRows, guesses
+from dopafed_common.data.labels.cases import as_cases, cases_by_name
 from dopafed_common.data.labels.exams import checked_examples, example_type_of
 from dopafed_common.data.labels.folders import from_archive, from_folders, has_split_folders, without_labels
+from dopafed_common.data.labels.layouts import declared_rows, scans_at
 from dopafed_common.data.labels.patients import in_two_splits, rows_across_patients, why_no_id, with_patients
-from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.labels.unused import unused_files_and_splits, unused_ids
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.meanings import Meanings
@@ -72,6 +74,8 @@ class Listing:
     left_out: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     """By what they are called, the files that are no examples for any study, such as masks and localizers."""
     masks: Sequence[Path] = ()
+    is_laid_out_for_masks: bool = False
+    """Whether the folder describes itself, as with a dataset.json, and has masks."""
     series: Mapping[str, int] = field(default_factory=dict)
     """By modality, body part and description, how many of the DICOM files that have been looked at are of each."""
     per: str = "image"
@@ -111,6 +115,20 @@ class Listing:
     def with_own_splits(self, records: list[Record]) -> "Listing":
         """Return this listing with records that the caller has given their splits."""
         return replace(self, records=records, layout=self.layout.model_copy(update={"has_splits": True}))
+
+    def with_channels(self, channels: Sequence[str], aliases: Mapping[str, str]) -> "Listing":
+        """Return this listing with its examples' files matched to a study's channels, if it has any."""
+        if not channels:
+            return self
+        matched = match_records(self.records, self.rows, self.header, channels, aliases)
+        return replace(
+            self,
+            records=matched.records,
+            problems=[*self.problems, *matched.problems],
+            faulty=[*self.faulty, *matched.faulty],
+            unwanted=[*self.unwanted, *matched.unused],
+            cautions=[*self.cautions, *missing_counts([record.path for record in matched.records])],
+        )
 
     def require_training_images(self) -> None:
         """Raise a UserError if no record can be trained on."""
@@ -200,7 +218,7 @@ def listing_of(
     if found.patient_origin:
         found.notes.append(f"Patients come from {found.patient_origin}.")
     headers = (found.header.if_read(row.path) for row in found.rows)
-    return Listing(
+    listing = Listing(
         found.source,
         examples.records,
         layout,
@@ -221,6 +239,7 @@ def listing_of(
         notes=[*found.notes, *checked.notes],
         header=found.header,
     )
+    return listing.with_channels(per.cut.channels, options.channel_aliases)
 
 
 def _flaw(row: Row, found: FoundRows) -> str | None:
@@ -249,9 +268,16 @@ def _found_rows(
 ) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of class folders, or one with a {LABEL_FILE}.")
-    table = label_file(data)
-    if table and not is_archive(data):
-        return from_table(table, options, meanings, extra_column, headers)
+    found = (
+        None if is_archive(data) else declared_rows(data, label_file(data), options, meanings, extra_column, headers)
+    )
+    if found and not found.layout.table_format:
+        raise UserError(
+            f"{data} has no labels for its cases. Add a {LABEL_FILE} with the columns 'file' and 'label', in which a "
+            "case's or a subject's name can stand for its files."
+        )
+    if found:
+        return found
     names = [options.file_column, options.label_column, options.split_column, options.patient_column, extra_column]
     names += [options.exam_column, *options.finding_columns, options.sheet, *options.columns.values()]
     asked = [name for name in names if name and name != NONE]
@@ -271,8 +297,8 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
     Labels are never returned. Each image in the folder itself is an exam, and so is each folder in it.
     """
     if data.is_dir() and not label_file(data) and not has_split_folders(data):
-        found = without_labels([data])
-        rows = [replace(row, folder=None) if row.path.parent == data else row for row in found.rows]
+        found = _without_labels([data], scope, {})
+        rows = [replace(row, folder=None) if row.folder == str(data) else row for row in found.rows]
         listing = _public_listing(replace(found, rows=rows), _EACH_BY_ITSELF, scope)
     else:
         listing = read_listing(data, (scope.per or IMAGE).for_scoring(AS_FOUND), scope=scope)
@@ -290,24 +316,56 @@ def unlabelled(paths: Sequence[Path], options: ReadOptions, scope: Scope) -> lis
         if is_archive(path):
             plain += [image for images in archive_images(path).values() for image in images]
         elif table and table.suffix.lower() in TABLES:
-            listings.append(_public_listing(from_table(table, options, None), options, scope))
+            found = declared_rows(path, table, options, None)
+            assert found
+            listings.append(_public_listing(found, options, scope))
         else:
             plain.append(path)
     if plain:
-        by_folder = _EACH_BY_ITSELF.model_copy(update={"series_aliases": options.series_aliases})
-        listings.append(_public_listing(without_labels(plain), by_folder, scope))
+        by_folder = _EACH_BY_ITSELF.with_aliases({}, options.series_aliases, options.channel_aliases)
+        listings.append(_public_listing(_without_labels(plain, scope, options.channel_aliases), by_folder, scope))
     return listings
+
+
+def _without_labels(paths: Sequence[Path], scope: Scope, aliases: Mapping[str, str]) -> FoundRows:
+    """Return the images at some paths. A case's volumes are one exam for a model of channels, and else each is one."""
+    in_layouts = scans_at(paths)
+    others = [path for path in paths if path not in in_layouts]
+    found = without_labels(others) if others else FoundRows(paths[0], [], Layout(), [])
+    cases = cases_by_name(found.rows, found.root, with_numbers=True)
+    found.rows = as_cases(found.rows, cases)
+    left_out = defaultdict(list, found.left_out)
+    for part in in_layouts.values():
+        found.rows += part.rows
+        found.problems += part.problems
+        for kind, own in part.left_out.items():
+            left_out[kind] += own
+    channels = scope.per.cut.channels if scope.per else ()
+    rows = {}
+    for row in found.rows:
+        rows[row.path] = row
+        if row.channels and not channels:
+            rows[row.path] = replace(row, folder=None)
+        elif channels and not row.folder:  # The study or an alias may know a word that marks a channel here.
+            case = cases[row.path].case if row.path in cases else case_of(row.path, channels, aliases)
+            rows[row.path] = replace(row, folder=case)
+    return replace(found, rows=list(rows.values()), left_out=left_out)
 
 
 def one_exam(paths: Sequence[Path], scope: Scope) -> Exam:
     """Return all that a study would use of some files and folders, as one exam."""
-    files = []
+    per, listing = scope.per or IMAGE, None
     if paths:
-        found = without_labels([Path(os.path.abspath(path)) for path in paths])
-        files = _public_listing(found, _EACH_BY_ITSELF, replace(scope, per=IMAGE)).files
-    if not files:
+        found = _without_labels([Path(os.path.abspath(path)) for path in paths], IMAGES, {})
+        listing = _public_listing(found, _EACH_BY_ITSELF, replace(scope, per=IMAGE))
+    if not listing or not listing.files:
         raise ImageError(f"There are no images for this model in {', '.join(map(str, paths)) or 'an empty list'}.")
-    return Exam(str(paths[0]), tuple(sorted(files)))
+    exam = Exam(str(paths[0]), tuple(sorted(listing.files)))
+    if not per.cut.channels:
+        return exam
+    names = {row.path: row.channels for row in listing.rows}
+    named = replace(exam, channels=tuple(names[path] for path in exam.files))
+    return match_exam(named, listing.header, per.cut.channels, {})
 
 
 def _public_listing(found: FoundRows, options: ReadOptions, scope: Scope) -> Listing:

@@ -1,16 +1,43 @@
 """Reading a dataset's labels, in whichever form they come, into `FoundRows`.
 
 `table` reads a label file through `sheets`, finds the role of its `columns`, and follows each row's `references` to
-files. `folders` reads class folders and MedMNIST files. `patients` then gives the rows their ids. `guesses`, `exams`
-and `unused` say what may have been misread.
+files. `layouts` has the folders that describe themselves, `nnunet` and `bids`. `folders` reads class folders and
+MedMNIST files, and `cases` finds the channels of a case by their names. `patients` then gives the rows their ids.
+`guesses`, `exams` and `unused` say what may have been misread.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dopafed_common.data.headers import Headers
-from dopafed_common.data.records import Layout, Row
+from dopafed_common.data.records import Layout, Mask, Row
+
+
+@dataclass
+class Scans:
+    """What a folder's layout says of its files, whatever the task."""
+
+    words: str
+    """A sentence that tells the operator which layout was found."""
+    rows: list[Row] = field(default_factory=list)
+    """The scans. Each has its channels, and its case as its `folder`."""
+    unlabelled: list[Row] = field(default_factory=list)
+    """Further scans, which are only there to be predicted."""
+    cases: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    """The scans by each name that a label file may use for them together."""
+    masks: dict[Path, tuple[Mask, ...]] = field(default_factory=dict)
+    unfit_masks: dict[Path, str] = field(default_factory=dict)
+    """Why some scans' masks cannot be used, in words that follow the scan's name."""
+    mask_problems: list[str] = field(default_factory=list)
+    """Problems that only a segmentation has."""
+    mask_origin: str | None = None
+    patient_origin: str | None = None
+    participants: Path | None = None
+    """The layout's own label file, which has a row for each patient."""
+    problems: list[str] = field(default_factory=list)
+    left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass
@@ -37,6 +64,8 @@ class FoundRows:
     incomplete: Collection[tuple[str | None, str]] = ()
     """The exams of rows whose file is missing, each after its patient if a column names that."""
     header: Headers = field(default_factory=Headers)
+    scans: Scans | None = None
+    """What the folder's layout says, if it has one."""
 
     @property
     def root(self) -> Path:

@@ -1,7 +1,8 @@
 """Which of a label file's columns is which.
 
-A column's role is file, label, patient, split, exam or finding. The operator's options decide first, then the usual
-names in the header, and the cells only where the header cannot say. Two columns that could have one role are refused.
+A column's role is file, label, patient, split, exam, channel or finding. The operator's options decide first, then the
+usual names in the header, and the cells only where the header cannot say. Two columns that could have one role are
+refused.
 """
 
 import functools
@@ -13,6 +14,7 @@ from pathlib import Path
 from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import SPLITS
+from dopafed_common.data.sequences import split_sequence
 from dopafed_common.errors import UserError
 
 # Without case and punctuation. A later group counts only if the file has no name from an earlier one.
@@ -21,6 +23,7 @@ _USUAL = {
         "file filename filepath path image imageid imagename imagepath",
         "imagefile imagefilename imageindex img imgid imgname imgpath fname idcode dicomid sopinstanceuid isicid",
         "id",
+        "slide slideid slidename wsi",
     ),
     "label": (
         "label class diagnosis",
@@ -37,6 +40,7 @@ _USUAL = {
         "accession accessionnumber accessionno accno",
         "studyinstanceuid studyuid",
         "studyid",
+        "slide slideid slidename wsi",
     ),
 }
 # What names an exam's files where no column names single ones.
@@ -51,6 +55,8 @@ _FOR_FILES = (
 _SIDE = "(left|right|od|os|frontal|lateral|[lr]?cc|[lr]?mlo)"
 _IMAGE = "(file|image|img|path|fundus)(file|name|path)?"
 _ONE_OF_SEVERAL = re.compile(f"{_SIDE}(eye)?{_IMAGE}|{_IMAGE}({_SIDE}|[0-9])")
+_CHANNELS = ("channel", "channels", "sequence", "modality")
+_AROUND_A_SEQUENCE = re.compile("(image|img|scan)?(file|path|filename|filepath)?")
 _LOOSE_SPLITS = _USUAL["split"][1].split()
 """Names for a column of splits that often mean something else, so that the column's cells decide."""
 
@@ -87,13 +93,21 @@ def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[
     if usual and names[usual[0]] != "id":
         return usual, False
     several = [place for place, name in enumerate(names) if _ONE_OF_SEVERAL.fullmatch(name)]
-    if len(several) > 1:
-        return several, True
+    sequences = [place for place, name in enumerate(header) if _sequence_in(name)]
+    for together in (several, sequences):
+        if len(together) > 1:
+            return together, True
     sides = [place for place, name in enumerate(names) if re.fullmatch(_SIDE, name)]
     if not usual and len(sides) > 1:
         return sides, True
     others = ([place for place, name in enumerate(names) if name in group.split()] for group in _FOR_FILES)
-    return usual or next(filter(None, others), []), False
+    return usual or next(filter(None, others), sequences), False
+
+
+def _sequence_in(column: str) -> str:
+    """Return the sequence whose files a column is named for, as in `flair` or `T1_path`, or an empty text."""
+    rest, word = split_sequence(column)
+    return word if _AROUND_A_SEQUENCE.fullmatch(bare(rest)) else ""
 
 
 def candidates(header: Sequence[str], role: str, options: ReadOptions) -> list[int]:
@@ -149,8 +163,14 @@ class Roles:
     header: list[str]
     files: list[int]
     places: dict[str, int]
-    """The places of the label, the patient, the split and the exam, as far as the file has them."""
+    """The places of the label, the patient, the split, the exam and the channel, as far as the file has them."""
     findings: list[int]
+
+    @property
+    def channels(self) -> dict[int, str]:
+        """By its place, the channel of each column of files, if the file has a column for each sequence."""
+        names = {place: _sequence_in(self.header[place]) for place in self.files}
+        return {place: name or self.header[place] for place, name in names.items()} if any(names.values()) else {}
 
     @property
     def unused(self) -> list[int]:
@@ -162,6 +182,7 @@ class Roles:
     def origins(self) -> dict[str, str]:
         """The columns that the files, labels, patients, splits and exams come from, in words."""
         places = {"files": self.files} | {f"{role}s": [place] for role, place in self.places.items()}
+        places.pop("channels", None)
         if self.findings:
             places["labels"] = self.findings
         return {
@@ -192,8 +213,16 @@ def roles_of(
     if not are_together:
         files = [_the_one(header, files, "file", path)]
     places = _places(path, header, options, cells_of)
+    if files == [places.get("exam")] and bare(header[files[0]]).startswith(("slide", "wsi")):
+        del places["exam"]  # The column names whole slides, and not the slide that each tile is of.
+    taken = {*files, *places.values()}
+    channels = [place for name in _CHANNELS for place in _named(header, name) if place not in taken]
+    if channels and len(files) == 1:
+        places["channel"] = channels[0]
     if meanings is None:
-        return Roles(header, files, {role: place for role, place in places.items() if role in ("patient", "exam")}, [])
+        return Roles(
+            header, files, {role: place for role, place in places.items() if role not in ("label", "split")}, []
+        )
     own = meanings.own_columns(header, path)
     if own is not None:
         return Roles(header, files, {role: place for role, place in places.items() if role != "label"}, own)

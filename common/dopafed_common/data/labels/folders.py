@@ -18,6 +18,7 @@ import numpy as np
 from dopafed_common.data.files import TABLES, archive_images, archive_labels, is_clutter, is_volume_file, iter_files
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.labels.cases import as_cases, cases_by_name
 from dopafed_common.data.labels.patients import id_in_path
 from dopafed_common.data.labels.references import ExampleFilter
 from dopafed_common.data.labels.table import from_table
@@ -26,6 +27,7 @@ from dopafed_common.data.links import refuse_loop
 from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import AS_FOUND, NONE, ReadOptions
 from dopafed_common.data.records import SPLITS, Cells, Layout, Row
+from dopafed_common.data.slide_formats import is_slide_file
 from dopafed_common.errors import UserError
 
 _HOLDER = "(images?|imgs?|set|data|dicoms?|scans?|volumes?|files|pngs?|jpe?gs?|nifti)"
@@ -82,6 +84,7 @@ def from_folders(data: Path, options: ReadOptions, headers: Headers) -> FoundRow
         label = file.folders[depth - 1] if depth else ""
         patient = file.folders[0] if depth and has_ids else None
         rows.append(Row(file.path, label, file.split, patient, folder=exam))
+    rows = as_cases(rows, cases_by_name(rows, data))
     fix = hint or "Put each image in a folder named after its class, or add a labels.csv with 'file' and 'label'."
     if not rows:
         counts = [f"{kind} ({len(paths):,})" for kind, paths in example_filter.left_out.items()]
@@ -148,7 +151,8 @@ def without_labels(paths: Sequence[Path], headers: Headers | None = None) -> Fou
     for given in paths:
         example_filter, root = ExampleFilter(given, headers), given.parent
         for path in example_filter.examples(iter_files(given)) if given.is_dir() else [given]:
-            rows[path] = Row(path, "", "public", folder=None if is_volume_file(path) else str(path.parent))
+            is_whole = is_volume_file(path) or is_slide_file(path)
+            rows[path] = Row(path, "", "public", folder=None if is_whole else str(path.parent))
         for kind, found in example_filter.left_out.items():
             left_out[kind] += found
     source = paths[0] if len(paths) == 1 else root
@@ -173,6 +177,9 @@ def _contradicted(data: Path, tables: Sequence[str], rows: Sequence[Row]) -> Ite
 
 
 def _no_classes(rows: Sequence[Row], headers: Headers) -> Iterator[str]:
+    for row in rows:
+        if row.channels and row.folder in (str(row.path.parent), str(row.path.parent / str(row.cells))) and row.cells:
+            yield f"the folder {row.cells!r} holds the sequences of one case, and does not look like a class"
     for name, path in {str(row.cells): row.path for row in rows if row.cells}.items():
         kinds = [kind for kind, pattern in _NO_CLASS.items() if pattern.fullmatch(name.casefold())]
         if len(name) > 1 and headers(path).patient == name:

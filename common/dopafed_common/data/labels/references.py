@@ -195,10 +195,15 @@ class Reference(NamedTuple):
     is_keyed: bool = False
 
 
-class References:
-    """A resolver of the cells that name files, folders or DICOM exams."""
+CaseNamed = Callable[[str], list[Path] | None]
+"""It returns the scans that a layout knows by a name, or None for another name."""
 
-    def __init__(self, folder: Path, headers: Headers) -> None:
+
+class References:
+    """A resolver of the cells that name files, folders, DICOM exams or a layout's cases."""
+
+    def __init__(self, folder: Path, headers: Headers, case_named: CaseNamed | None = None) -> None:
+        self.case_named = case_named or (lambda name: None)
         self.finder, self.example_filter = FileFinder(folder), ExampleFilter(folder, headers)
         self._folder, self._headers, self._has_keys = folder, headers, False
 
@@ -207,7 +212,9 @@ class References:
 
         No meaning hides another, since that may be another patient's.
         """
-        kind = bare(column)
+        kind, case = bare(column), self.case_named(name.replace("\\", "/").rstrip("/"))
+        if case:
+            return [Reference(f"the case {name!r}", case.copy)]
         if name.endswith(("/", "\\")) or kind.startswith(("folder", "dir")):
             return self._folders(name)
         field = next((field for start, field in _FIELDS.items() if kind.startswith(start)), None)

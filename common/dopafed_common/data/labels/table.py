@@ -11,17 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dopafed_common.data.headers import Headers
+from dopafed_common.data.headers import NOT_DICOM, Headers
 from dopafed_common.data.labels import FoundRows, columns
 from dopafed_common.data.labels.columns import Roles, roles_of
 from dopafed_common.data.labels.patients import is_no_id
-from dopafed_common.data.labels.references import FileFinder, References
+from dopafed_common.data.labels.references import CaseNamed, FileFinder, References
 from dopafed_common.data.labels.sheets import NumberCell, Rows, TableFormat, read_rows
 from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
-from dopafed_common.data.meanings import EITHER, Meanings, agreed, decimal_mark_warnings, detail_reader
-from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.meanings import EITHER, Meanings, agreed, decimal_mark_warnings, detail_reader, is_missing
+from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import SPLITS, Cells, Layout, Row
-from dopafed_common.data.text import composed, how_mangled, is_mangled, without_marks
+from dopafed_common.data.text import class_key, composed, how_mangled, is_mangled, without_marks
 from dopafed_common.errors import UserError
 
 _MAX_PADDED_DIGITS, _MAX_VAIN_SEARCHES = 12, 100
@@ -35,12 +35,14 @@ def from_table(
     meanings: Meanings | None,
     extra_column: str | None = None,
     headers: Headers | None = None,
+    case_named: CaseNamed | None = None,
 ) -> FoundRows:
     """Return the rows of a label file.
 
-    Without `meanings`, the file needs no labels. `extra_column` names a further column whose cells the rows keep.
+    Without `meanings`, the file needs no labels. `extra_column` names a further column whose cells the rows keep. A
+    row is passed over if `case_named` knows its case and has no scans for it.
     """
-    table_format = TableFormat()
+    table_format, headers = TableFormat(), headers or Headers()
 
     def rows() -> Rows:
         return read_rows(path, lambda header: columns.fitness(header, options), options.sheet, table_format)
@@ -63,7 +65,7 @@ def from_table(
 
     roles = roles_of(path, header, options, meanings, cells_of)
     extra = columns.required(header, extra_column, path) if extra_column else None
-    table = _Table(path, roles, options, extra, headers or Headers())
+    table = _Table(path, roles, options, extra, References(path.parent, headers, case_named), headers)
     for line, cells in itertools.islice(rows(), 1, None):
         if "".join(cells).strip():
             table.add(line, cells)
@@ -93,14 +95,23 @@ class _Values:
 
 
 class _Table:
-    def __init__(self, path: Path, roles: Roles, options: ReadOptions, extra: int | None, headers: Headers) -> None:
+    def __init__(
+        self,
+        path: Path,
+        roles: Roles,
+        options: ReadOptions,
+        extra: int | None,
+        references: References,
+        headers: Headers,
+    ) -> None:
         self._path, self._roles, self._options, self._extra = path, roles, options, extra
         self._headers = headers
         self._offered = {name: columns.required(roles.header, own, path) for name, own in options.columns.items()}
         self._detail = detail_reader(options, path.suffix.lower() == ".xlsx")
         label = [roles.places["label"]] if "label" in roles.places else []
         self._values = {place: _Values(options) for place in (*label, *self._offered.values())}
-        self._references = References(path.parent, self._headers)
+        self._references, self._channels = references, roles.channels
+        self._without_scans: list[int] = []
         self._entries: dict[Path, Row] = {}
         self._problems: list[str] = []
         self._vain_searches = 0
@@ -126,6 +137,11 @@ class _Table:
             self._sample.append(cells)
         row = {role: cells[place] for role, place in places.items()}
         exam, names = row.pop("exam", ""), [cells[place] for place in roles.files]
+        if self._references.case_named(names[0]) == []:
+            self._without_scans.append(line)
+            return
+        if self._channels:
+            names = ["" if is_missing(name) or class_key(name) == NONE else name for name in names]
         problems = list(_problems(row, names, overflows))
         files, own_exam = self._files(line, names, problems)
         self._problems += [f"line {line}: {problem}" for problem in problems]
@@ -141,17 +157,42 @@ class _Table:
         if not files and own_exam:
             self._incomplete.add((composed(row["patient"]) if "patient" in row else None, own_exam))
         details = tuple((name, sys.intern(self._detail(name, cells[place]))) for name, place in self._offered.items())
-        for path in files:
-            entry = Row(path, label, split, row.get("patient"), line, extra, bool(problems), own_exam, details=details)
+        for path, column in files.items():
+            entry = Row(
+                path,
+                label,
+                split,
+                row.get("patient"),
+                line,
+                extra,
+                bool(problems),
+                own_exam,
+                details=details,
+                channels=self._channels_of(path, column, row.get("channel", "")),
+            )
             earlier = self._entries.setdefault(path, entry)
             if earlier is not entry:
                 self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
 
-    def _files(self, line: int, names: list[str], problems: list[str]) -> tuple[list[Path], str | None]:
-        """Return the files that a row names, and the name of their exam if it names several at once."""
-        files, exams = [], []
-        given = [(name, self._roles.header[p]) for name, p in zip(names, self._roles.files, strict=True) if name]
-        for name, column in given:
+    def _channels_of(self, path: Path, column: int, cell: str) -> tuple[str, ...]:
+        """Return a file's channels, by its column or else by its row's cell. A 4-D file's have a bar between them."""
+        if column in self._channels:
+            return (self._channels[column],)
+        if is_missing(cell):
+            return ()
+        title = columns.bare(self._roles.header[self._roles.places["channel"]])
+        # A header has the modality and the sequence too, and a number in sequence is no name.
+        if (title == "modality" and self._headers(path) is not NOT_DICOM) or (title == "sequence" and cell.isdecimal()):
+            return ()
+        return tuple(sys.intern(name.strip()) for name in cell.split("|"))
+
+    def _files(self, line: int, names: list[str], problems: list[str]) -> tuple[dict[Path, int], str | None]:
+        """Return the files that a row names, each with its column, and their exam if it names several at once."""
+        files: dict[Path, int] = {}
+        exams = []
+        given = [(name, place) for name, place in zip(names, self._roles.files, strict=True) if name]
+        for name, place in given:
+            column = self._roles.header[place]
             found = self._references.of(name, column)
             if len(found) > 1:
                 problems.append(f"{name!r} could mean {' or '.join(one.words for one in found)}; give its path")
@@ -164,7 +205,9 @@ class _Table:
                     continue
                 if found[0].is_keyed and self._are_of_several_people(own):
                     problems.append(f"{name!r} is in DICOM studies that are not one patient's; name each")
-                files += own
+                if self._channels and not files.keys().isdisjoint(own):
+                    problems.append(f"{name!r} is given for two channels; leave the cell of a missing one empty")
+                files |= dict.fromkeys(own, place)
                 exams.append(found[0].exam)
         if not given:
             problems.append("there is no file ''")
@@ -200,6 +243,7 @@ class _Table:
             "patient": composed(earlier.patient or "") != composed(entry.patient or ""),
             "split": earlier.split != entry.split,
             "exam": earlier.exam != entry.exam,
+            "channel": earlier.channels != entry.channels,
         }
         differing = [role for role, differs in others.items() if differs]
         if differing:
@@ -222,7 +266,10 @@ class _Table:
             origins=roles.origins,
             table_format=table_format.words,
         )
-        problems, cautions = self._problems, []
+        problems, cautions, notes = self._problems, [], [roles.words]
+        if self._without_scans:
+            count, first = len(self._without_scans), self._without_scans[0]
+            notes.append(f"{count:,} rows of {self._path.name}, such as line {first}, have no scans, and are not used.")
         for place, values in self._values.items():
             if place != roles.places.get("label"):
                 cautions += [f"In the column {header[place]!r}, {warning}." for warning in values.warnings("the value")]
@@ -233,7 +280,7 @@ class _Table:
             list(self._entries.values()),
             layout,
             problems,
-            [roles.words],
+            notes,
             patient_origin=roles.origins.get("patients"),
             cautions=[*cautions, *unused_columns(roles, self._sample, self._options), *self._references.cautions()],
             ambiguities=table_format.ambiguities,

@@ -4,9 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
-from dopafed_common.data.channels import first_channel
 from dopafed_common.data.headers import PATIENT_FIELDS
 from dopafed_common.data.identity import IdWarning, is_placeholder
 from dopafed_common.data.labels import FoundRows
@@ -30,6 +28,8 @@ _ID_IN_PATH = re.compile(r"(?:^|[/_ -])((patient|pat|pt|subject|subj|sub|case|pe
 # In a dataset that has ids, these words number a patient's cases or pages as often as they number people.
 _WEAK_WORDS = ("case", "p")
 _NUMBER_FIRST = "^([0-9]+)[_-]"
+# Since 2023, BraTS ends a case's name with the number of the patient's visit.
+_BEFORE_A_VISIT = "^(BraTS-[A-Za-z]+-[0-9]{5})-[0-9]{3}"
 
 
 def id_columns(roles: Roles) -> list[int]:
@@ -132,8 +132,11 @@ def _pattern_in_paths(found: FoundRows, rows: Sequence[Row], has_ids: bool) -> s
         return f"(?:^|[/_ -])({words.most_common(1)[0][0]}[0-9]+)"
     if has_ids:
         return None
-    # A further channel repeats its case's number, and is in that case's exam already.
-    rows = [row for row in rows if not (row.folder and Path(row.folder) == first_channel(row.path))]
+    # A further channel repeats its case's name, and is in that case's exam already.
+    rows = list({(row.channels and (row.exam or row.folder)) or row.path: row for row in rows}.values())
+    visits = Counter(match[1] for match in (re.match(_BEFORE_A_VISIT, row.path.name) for row in rows) if match)
+    if len(visits) < visits.total():
+        return _BEFORE_A_VISIT
     names = [re.match(_NUMBER_FIRST, row.path.name) for row in rows]
     numbers = {match[1] for match in names if match}
     return _NUMBER_FIRST if all(names) and 1 < len(numbers) < len(rows) < 50 * len(numbers) else None

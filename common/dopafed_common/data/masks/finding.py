@@ -1,45 +1,55 @@
 """Listing a dataset whose labels are masks.
 
-A column of the label file may name each image's masks. Otherwise a mask belongs to the image that has the same path,
-once words such as 'images' and 'mask' are taken out, and a DICOM SEG belongs to the series that it refers to. An image
-without a mask is a problem, unless the operator says that such images are healthy or are to be left out.
+A column of the label file may name each image's masks, and so may the folder's layout. Otherwise a mask belongs to the
+image or the case that has the same path, once words such as 'images' and 'mask' are taken out, and a DICOM SEG or
+RTSTRUCT belongs to the series that it refers to. The sequences of a case are one exam, and each carries its masks. An
+image without a mask is a problem, unless the operator says that such images are healthy or are to be left out.
 """
 
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder, without_sequence
-from dopafed_common.data.example_types import EXAM, IMAGE, Scope
+from pydantic import TypeAdapter
+
+from dopafed_common.data.example_types import EXAM, Scope
 from dopafed_common.data.files import is_volume_file, iter_files
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import FoundRows
+from dopafed_common.data.labels.cases import Channel, by_number, by_sequence, is_surely_numbered, named
 from dopafed_common.data.labels.columns import bare, required
 from dopafed_common.data.labels.folders import without_labels
+from dopafed_common.data.labels.layouts import declared_rows
+from dopafed_common.data.labels.nnunet import FLAT_CHANNELS, UNLABELLED
+from dopafed_common.data.labels.patients import with_patients
 from dopafed_common.data.labels.references import FileFinder, is_mask, without_mask_words
-from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.listing import Listing, label_file, listing_of
+from dopafed_common.data.masks.unknown import split_cells
 from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import IGNORE, NONE, ReadOptions
 from dopafed_common.data.records import SPLITS, Layout, Mask, Row
 from dopafed_common.data.text import class_key
 from dopafed_common.errors import UserError
 
-_HAS_MASK, _SEGS = "outlined", "segmentations"
+LABELS_OF = " labels"
+"""After the name of a column of masks, this names a column with the labels of their values, as JSON."""
+_SEGS = "segmentations"
 _HOLDER = re.compile(
     "(.*[_ -])?(images?|imgs?|scans?|volumes?|dicoms?)(?:tr|ts|va|val|[_ -](?P<split>train|val|test))?"
 )
 _IMAGE_WORD = re.compile("^(image|img|volume)[_-]?(?=[0-9])|[_-](image|img)$")
-_FURTHER_CHANNELS, _OTHER_SEQUENCES = "further channels", "unmarked sequences of scans that have a mask"
+_OTHER_SEQUENCES = "unmarked sequences of scans that have a mask"
 _EXTENSION = re.compile(r"(\.nii\.gz|\.[a-z][a-z0-9]+)$")
 _SPLIT_FOLDER = re.compile(rf"(.*[_ -])?({'|'.join(SPLITS)})([_ -].*)?")
 _ABOUT_MASKS = re.compile("^(has|is|n|num)[_ -]|(count|area|size|volume)$")
 _Key = tuple[str, ...]
+_Masks = tuple[Mask, ...]
+_Labels = tuple[tuple[str, tuple[int, ...]], ...]
+_LABELS = TypeAdapter(dict[str, list[int]])
 
 
 class _MaskColumns(Meanings):
@@ -76,7 +86,8 @@ def list_with_masks(
     if lost and class_key(options.aliases.get("", "")) == NONE:
         problem = f"{lost[0]} is no image's mask, so its image may pass for healthy; name it in a column 'mask'"
         problems = [problem, *problems]
-    return replace(listing, problems=problems, left_out=left_out, masks=sorted(used))
+    is_laid_out = bool(found.scans and (found.scans.left_out.get("masks") or used))
+    return replace(listing, problems=problems, left_out=left_out, masks=sorted(used), is_laid_out_for_masks=is_laid_out)
 
 
 def has_masks(data: Path, options: ReadOptions, scope: Scope) -> bool:
@@ -87,27 +98,15 @@ def has_masks(data: Path, options: ReadOptions, scope: Scope) -> bool:
         return False
 
 
-@contextmanager
-def naming_masks(data: Path, options: ReadOptions, scope: Scope) -> Iterator[None]:
-    """Add to an error in reading data as classes that the data has masks, if it does, and how to use them."""
-    try:
-        yield
-    except UserError as error:
-        if has_masks(data, options, scope):
-            advice = "The data has masks. To learn to segment them, add --task segmentation."
-            raise UserError(f"{error}\n{advice}") from None
-        raise
-
-
 def _found_rows(data: Path, options: ReadOptions, extra_column: str | None, headers: Headers) -> FoundRows:
     if not data.exists():
         raise UserError(f"There is nothing at {data}. Give a folder of images and masks, or one with a labels.csv.")
-    table = label_file(data)
-    if table:
-        return from_table(table, options, _MaskColumns(options), extra_column, headers)
+    found = declared_rows(data, label_file(data), options, _MaskColumns(options), extra_column, headers)
     asked = extra_column or next(iter(options.columns.values()), None)
-    if asked:
+    if asked and not (found and found.layout.table_format):
         raise UserError(f"{data} has no label file, and so no column {asked!r}.")
+    if found:
+        return found
     found = without_labels([data], headers)
     splits = [None if options.split_column == NONE else _split(row.path, data) for row in found.rows]
     # Any folder that is named like a split is one. If that took a folder 'train', one file could move all the others.
@@ -126,87 +125,121 @@ def _found_rows(data: Path, options: ReadOptions, extra_column: str | None, head
 
 
 def _split(path: Path, root: Path) -> str | None:
-    matches = (_SPLIT_FOLDER.fullmatch(part.casefold()) for part in path.parent.relative_to(root).parts)
+    folders = list(path.parent.relative_to(root).parts)
+    if folders and re.search("[0-9]{3}$", folders[-1]) and path.name.startswith(folders[-1]):
+        folders.pop()  # It is a case, such as BraTS20_Training_001.
+    matches = (_SPLIT_FOLDER.fullmatch(part.casefold()) for part in folders)
     return next((SPLITS[match[2]] for match in matches if match), None)
 
 
 def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRows:
-    """Give each row its masks. One without any is a part of another's scan, a healthy case, or a problem."""
+    """Give each row its masks. One without any is a further channel of a case, a healthy case, or a problem.
+
+    Sequences that have different masks stay apart.
+    """
     finder, problems = _MaskFinder(found), found.problems
-    masks: dict[Path, list[str]] = {}
+    left_out = defaultdict(list, {kind: [*paths] for kind, paths in found.left_out.items()})
+    meaning_of_none = class_key(options.aliases.get("", ""))
     listed = []
     for row in found.rows:
         try:
-            named = [mask for cell in _cells(row) if class_key(cell) != NONE for mask in finder.named(cell)]
-            masks[row.path] = sorted(set(named if found.layout.finding_columns else finder.beside(row)))
-            listed.append(row)
+            listed.append(replace(row, masks=finder.masks_of(row)))
         except UserError as error:
-            problems.append(f"{_where(row)} {error}")
+            if meaning_of_none != IGNORE or _cells(row):
+                problems.append(f"{_where(row)} {error}")
             listed.append(replace(row, is_faulty=True))
-    meaning_of_none = class_key(options.aliases.get("", ""))
-    marked_scans = {_scan_of(row, found.header): row.path for row in listed if masks.get(row.path)}
-    marked_series = {found.header(path).series for path, own in masks.items() if own} - {""}
-    rows, channels, left_out = [], [], defaultdict(list, {kind: [*paths] for kind, paths in found.left_out.items()})
-    for row in listed:
-        header, own = found.header(row.path), masks.get(row.path, [])
-        first = _first_channel(row.path, masks)
-        is_selected = not scope.series or scope.series.includes(header, options.series_aliases)
-        is_unlabelled = not (own or _cells(row) or row.is_faulty or row.split == "public")
-        if first and (
-            meaning_of_none == IGNORE or (scope.per and scope.per.name == IMAGE.name) or not is_volume_file(row.path)
-        ):
-            left_out[_FURTHER_CHANNELS].append(row.path)
-            continue
-        if first:
-            channels.append(row.path)
-            own = masks[first]
-            row = replace(row, folder=str(first))  # The first channel's exam is known by that path too.
-        elif is_unlabelled:
-            marked = None if header.series in marked_series else marked_scans.get(_scan_of(row, found.header))
-            if marked and is_selected and meaning_of_none in (NONE, IGNORE):
-                left_out[_OTHER_SEQUENCES].append(row.path)
+    are_masks_found = any(row.masks for row in listed)
+    is_healthy = meaning_of_none == NONE and bool(are_masks_found or found.layout.finding_columns)
+    takes_unmarked = meaning_of_none != IGNORE or bool(scope.per and scope.per.cut.channels)
+    patients = {row.path: row.patient for row in with_patients(found, options).rows}
+    rows = []
+    for case in _cases(listed, finder.channels, found.header):
+        marked = next((row.path for row in case if row.masks), None)
+        marked_series = {found.header(row.path).series for row in case if row.masks} - {""}
+        has_one_label = len({row.masks for row in case} - {()}) < 2
+        for row in _joined(case, finder.channels, found.header, scope, takes_unmarked) if has_one_label else case:
+            header, channel = found.header(row.path), finder.channels.get(row.path)
+            is_unlabelled = not (row.masks or _cells(row) or row.is_faulty or row.split == "public")
+            is_selected = not scope.series or scope.series.includes(header, options.series_aliases)
+            other = None if header.series in marked_series else marked
+            kind = ""
+            is_further = channel and channel.name.isdecimal() and int(channel.name) > 0
+            if is_further and has_one_label and not is_volume_file(row.path):
+                kind = FLAT_CHANNELS
+            elif is_unlabelled and row.path.parent.name.casefold() == "imagests":
+                kind = UNLABELLED
+            elif is_unlabelled and other and is_selected and meaning_of_none in (NONE, IGNORE):
+                kind = _OTHER_SEQUENCES
+            if kind:
+                left_out[kind].append(row.path)
                 continue
-            is_healthy = meaning_of_none == NONE and (marked_scans or found.layout.finding_columns)
-            if is_selected and not is_healthy and meaning_of_none != IGNORE:
-                problems.append(f"{_where(row)} has no mask{_advice(marked, bool(marked_scans))}")
-            row = replace(row, is_faulty=not is_healthy)
-        finder.take(own, row, first)
-        rows.append(replace(row, cells=_HAS_MASK, repeats=(), masks=tuple(map(Mask, own))))
-    origin = "the label file" if found.layout.finding_columns else "their names, folders and headers"
-    found.notes.append(f"Masks are matched to images by {origin}.")
-    if channels:
-        found.cautions.append(
-            f"Further channels of an exam ({len(channels):,}), such as {channels[0]}, stay with its first channel. "
-            "A model learns from the first alone."
-        )
+            if is_unlabelled and is_selected and not is_healthy and meaning_of_none != IGNORE:
+                problems.append(f"{_where(row)} has no mask{_advice(other, are_masks_found)}")
+            is_faulty = row.is_faulty or (is_unlabelled and not is_healthy)
+            finder.take(row, patients[row.path])
+            rows.append(replace(row, cells=split_cells(_all_cells(row))[1], repeats=(), is_faulty=is_faulty))
+    origin = "their names, folders and headers"
     origins = {"labels": "masks beside the images"} | found.layout.origins
+    if found.layout.finding_columns:
+        origin = "the label file"
+    elif found.scans:
+        problems += found.scans.mask_problems
+        origins["labels"] = found.scans.mask_origin or origins["labels"]
+    found.notes.append(f"Masks are matched to images by {origin}.")
     layout = found.layout.model_copy(update={"has_masks": True, "finding_columns": [], "origins": origins})
     problems += finder.conflicts()
-    return replace(found, rows=rows, layout=layout, left_out=left_out)
+    order = {row.path: place for place, row in enumerate(found.rows)}
+    return replace(found, rows=sorted(rows, key=lambda row: order[row.path]), layout=layout, left_out=left_out)
+
+
+def _cases(rows: Sequence[Row], channels: Mapping[Path, Channel], header: Headers) -> list[list[Row]]:
+    """Return together the rows that may be the sequences of one scan."""
+    cases: dict[object, list[Row]] = defaultdict(list)
+    for row in rows:
+        own, exam = header(row.path), is_volume_file(row.path) and (row.exam or row.folder)
+        key: object = row.path
+        if own.is_slice and own.study:
+            key = row.exam, own.patient, own.study
+        elif exam:
+            key = exam
+        elif row.path in channels:
+            key = channels[row.path].case
+        elif row.channels and row.masks:
+            key = row.masks
+        cases[row.patient, row.split, key].append(row)
+    return list(cases.values())
+
+
+def _joined(
+    case: list[Row], channels: Mapping[Path, Channel], header: Headers, scope: Scope, takes_unmarked: bool
+) -> list[Row]:
+    """Return a case's volumes as the channels of one exam, and each with the case's masks."""
+    masks = max(row.masks for row in case)
+    is_by_volume = bool(scope.per and scope.per.unit == "exam")
+    if all(is_volume_file(row.path) for row in case):
+        case = named(case, channels)
+        if not all(row.channels for row in case) or len({row.channels for row in case}) < len(case):
+            return case
+        if len(case) > 1 and not case[0].exam and not case[0].folder:
+            name = channels[case[0].path].case if case[0].path in channels else str(case[0].path)
+            case = [replace(row, folder=name) for row in case]
+    elif not (is_by_volume and all(header(row.path).is_slice for row in case)):
+        return case
+    return [replace(row, masks=masks) for row in case] if takes_unmarked else case
+
+
+def _all_cells(row: Row) -> list[str]:
+    lines = (row.cells, *(line for _, line in row.repeats))
+    return [cell for line in lines for cell in line if cell and not cell.startswith("{")]
 
 
 def _cells(row: Row) -> list[str]:
-    return [cell for line in (row.cells, *(line for _, line in row.repeats)) for cell in line if cell]
+    """Return a row's cells that name its masks, or say that it has none."""
+    return split_cells(_all_cells(row))[0]
 
 
 def _where(row: Row) -> str:
     return f"line {row.line}: {row.path.name!r}" if row.line else str(row.path)
-
-
-def _scan_of(row: Row, header: Headers) -> tuple[str | None, ...]:
-    """Return what the sequences of one scan have in common."""
-    own = header(row.path)
-    return (own.patient, own.study) if own.is_slice and own.study else (without_sequence(row.path),)
-
-
-def _first_channel(path: Path, masks: Mapping[Path, list[str]]) -> Path | None:
-    """Return the image that this one is a further channel of. Some datasets number their cases in the same way."""
-    first = first_channel(path)
-    if first is None or first not in masks or masks.get(path) not in ([], masks[first]):
-        return None
-    names = {_stem(mask) for mask in masks[first]}
-    is_channel = _stem(case_of(path)) in names or in_nnunet_folder(path)
-    return first if is_channel and _stem(first) not in names else None
 
 
 def _stem(path: Path | str) -> str:
@@ -236,8 +269,54 @@ class _MaskFinder:
         self._images = {str(row.path) for row in found.rows}
         self._rows = found.rows
         self._unclear: dict[str, None] = {}
+        self._columns, self._scans = found.layout.finding_columns, found.scans
 
-    def named(self, cell: str) -> list[str]:
+    @cached_property
+    def channels(self) -> dict[Path, Channel]:
+        """The files whose names make them channels of a case."""
+        paths = [row.path for row in self._rows if not row.folder and not self._header(row.path).is_slice]
+        found = by_sequence(paths, self._root)
+        named_in_cells = {_stem(cell) for row in self._rows for cell in _cells(row)}
+
+        def has_mask(path: Path) -> bool:
+            return _stem(path) in named_in_cells if self._columns else self._key(path) in self._by_key
+
+        # Some datasets number their cases in the same way. Those have masks of their very names.
+        numbered = by_number(paths)
+        apart = {channel.case for path, channel in numbered.items() if has_mask(path)}
+        for path, channel in numbered.items():
+            if channel.case not in apart and (is_surely_numbered(path, channel) or has_mask(_as_file(channel))):
+                found[path] = channel
+        return found
+
+    def masks_of(self, row: Row) -> _Masks:
+        """Return a row's masks, or raise UserError in words that follow its name."""
+        if self._columns:
+            labels = self._labels_in(row)
+            paths = {path: cell for cell in _cells(row) if class_key(cell) != NONE for path in self._named(cell)}
+            return tuple(
+                Mask(path, labels=labels.get(paths[path]) or self._declared.get(path, ())) for path in sorted(paths)
+            )
+        if self._scans and row.path in self._scans.unfit_masks:
+            raise UserError(self._scans.unfit_masks[row.path])
+        if self._scans and row.path in self._scans.masks:
+            return self._scans.masks[row.path]
+        found = self._beside(row.path)
+        channel = self.channels.get(row.path)
+        if channel and is_volume_file(row.path):
+            found += self._by_key.get(self._key(_as_file(channel)), ())
+        return tuple(Mask(path, labels=self._declared.get(path, ())) for path in sorted(set(found)))
+
+    @cached_property
+    def _declared(self) -> dict[str, _Labels]:
+        return {mask.path: mask.labels for own in self._scans.masks.values() for mask in own} if self._scans else {}
+
+    def _labels_in(self, row: Row) -> dict[str, _Labels]:
+        """Return the labels that a row gives for each of its cells of masks."""
+        cells = dict(zip(self._columns, row.cells, strict=True))
+        return {cell: _labels(cells[name + LABELS_OF]) for name, cell in cells.items() if cells.get(name + LABELS_OF)}
+
+    def _named(self, cell: str) -> list[str]:
         """Return the masks that a cell names: a file, a folder, or several with a bar or a semicolon between."""
         found = self._files.matches(cell)
         if len(found) > 1:  # A mask often has its image's name.
@@ -253,33 +332,34 @@ class _MaskFinder:
         parts = [part.strip() for part in re.split("[|;]", cell) if part.strip()]
         if len(parts) < 2:
             raise UserError(f"has the mask {cell!r}, and there is no such file")
-        return [mask for part in parts for mask in self.named(part)]
+        return [mask for part in parts for mask in self._named(part)]
 
-    def beside(self, row: Row) -> list[str]:
-        """Return the masks that belong to a row's image by their paths or their DICOM headers."""
-        *folders, name = self._key(row.path)
-        header = self._header(row.path)
+    def _beside(self, image: Path) -> list[str]:
+        """Return the masks that belong to an image by their paths or their DICOM headers."""
+        *folders, name = self._key(image)
+        header = self._header(image)
         # A mask that has no name of its own, such as mask.png, is of the image in its folder. nnU-Net numbers channels.
         keys = [(*folders, name), (*folders, ""), (*folders, name.removesuffix("_0000"))]
-        keys += [("", header.patient, header.study, series) for series in (header.series, "")]
+        keys += [("", header.patient, "", header.series), ("", header.patient, header.study, "")]
         masks = [mask for key in keys for mask in self._by_key.get(key, ())]
         # A folder of organs is named after its image, or lies beside an image that has the case's folder to itself.
         masks += self._organs.get((*folders, name), ())
         is_named_by_folder = name in folders or not re.search("[0-9]", name)
-        if folders and is_named_by_folder and self._images_in[tuple(folders)] == 1:
+        if folders and is_named_by_folder and self._cases_in[tuple(folders)] == 1:
             masks += self._organs.get(tuple(folders), ())
         return masks
 
-    def take(self, masks: Sequence[str], row: Row, first_channel: Path | None) -> None:
-        """Record that a row uses these masks.
+    def take(self, row: Row, patient: str | None) -> None:
+        """Record that a patient's row uses its masks.
 
         Only the slices or channels of one scan, and the images that one SEG refers to, can share a mask.
         """
         header = self._header(row.path)
-        for mask in masks:
-            is_shared = header.is_slice or self._header(Path(mask)).no_example == _SEGS
-            scan = (header.patient, header.study) if is_shared else first_channel or row.path
-            self._takers[mask].setdefault((row.patient, row.exam, scan), row.path)
+        for mask in row.masks:
+            scan: object = (row.channels and (row.exam or row.folder)) or row.path
+            if header.is_slice or self._header(Path(mask.path)).no_example == _SEGS:
+                scan = header.patient, header.study
+            self._takers[mask.path].setdefault((patient, row.exam, scan), row.path)
 
     def conflicts(self) -> Iterator[str]:
         """Yield a problem for each mask that is ambiguous, fits several images, or is an image itself."""
@@ -289,7 +369,7 @@ class _MaskFinder:
             if len(images) > 1:
                 yield (
                     f"the mask {mask} fits both {images[0]} and {images[1]}; give each image its own in a column "
-                    "'mask', and if they are sequences of one scan, list only one of them"
+                    "'mask', and if they are sequences of one scan, name each in a column 'channel'"
                 )
             elif mask in self._images:
                 yield f"{mask} is an image, and also the mask of {images[0]}; name the mask by its path"
@@ -300,7 +380,9 @@ class _MaskFinder:
         for path in self._files.files:
             header = self._header(Path(path))
             if header.no_example == _SEGS and header.study:
-                found["", header.patient, header.study, header.referenced_series].append(path)
+                # A planning system often saves its contours under a study of its own.
+                study = "" if header.referenced_series else header.study
+                found["", header.patient, study, header.referenced_series].append(path)
             elif is_mask(path, self._root):
                 found[self._key(Path(path))].append(path)
         return dict(found)
@@ -309,6 +391,7 @@ class _MaskFinder:
     def _organs(self) -> dict[_Key, list[str]]:
         """Return, by their folder, the files in folders of masks that are named after no image."""
         images = {self._key(row.path) for row in self._rows}
+        images |= {self._key(_as_file(channel)) for channel in self.channels.values()}
         found: dict[_Key, list[str]] = defaultdict(list)
         for key, masks in self._by_key.items():
             if key[0] and key[-1][:1].isalpha() and key not in images:
@@ -316,14 +399,28 @@ class _MaskFinder:
         return dict(found)
 
     @cached_property
-    def _images_in(self) -> Counter[_Key]:
-        return Counter(self._key(row.path)[:-1] for row in self._rows)
+    def _cases_in(self) -> Counter[_Key]:
+        cases = {(self._key(row.path)[:-1], self.channels.get(row.path, [row.path])[0]) for row in self._rows}
+        return Counter(folder for folder, _ in cases)
 
     def _key(self, path: Path) -> _Key:
         """Return the parts of a path without the words that tell an image from its mask."""
         *folders, name = os.path.relpath(path, self._root).casefold().split(os.sep)
         kept = (_without_role(folder).strip("_ -") for folder in folders)
         return *filter(None, kept), _stem(name)
+
+
+def _as_file(channel: Channel) -> Path:
+    """Return the path that a channel's case would have as one file."""
+    return Path(f"{channel.case}.nii")
+
+
+@lru_cache(maxsize=64)
+def _labels(cell: str) -> _Labels:
+    try:
+        return tuple((name, tuple(values)) for name, values in _LABELS.validate_json(cell).items())
+    except ValueError:
+        raise UserError(f'has the labels {cell!r:.60}, which should be written as {{"liver": [1, 2]}}') from None
 
 
 def _without_role(folder: str) -> str:
