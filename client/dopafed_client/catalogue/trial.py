@@ -76,7 +76,7 @@ def try_examples(
         return found
 
     unreadable = unreadable_among(selection.files)
-    targets = [tuple(np.ravel(file.target)) for file in selection.files if file.first_path in inspected]
+    targets = [tuple(map(int, np.ravel(file.target))) for file in selection.files if file.first_path in inspected]
     cautions = terms.model.task.labels.cautions(list(inspected.values()), targets, terms.classes)
     readable = FileList(files=[file for file in selection.files if file.first_path not in unreadable])
     if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.

@@ -17,6 +17,7 @@ from pydicom.filereader import read_sequence
 from pydicom.tag import Tag
 
 from dopafed_common.data.decoding.dicom_file import open_dicom
+from dopafed_common.data.headers import referenced_series
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import Allowance, NotReadable, within_budget
 from dopafed_common.data.masks.canvas import Canvas, indices_at
@@ -61,8 +62,7 @@ def roi_flags(content: bytes, files: Files, canvas: Canvas, of_roi: Mapping[int,
     structure_set = open_dicom(content, header_only=True)
     rois = {int(item.ROINumber): item for item in structure_set.StructureSetROISequence}
     for image in image_headers(files, canvas.paths[:1]):  # Another format has no ids, so only the positions count.
-        frames = [rois[number].get("ReferencedFrameOfReferenceUID") for number in of_roi]
-        require_same_scan(structure_set, image, frames)
+        require_same_scan(structure_set, image, _frames_of(structure_set, [rois[number] for number in of_roi]))
     flags = np.zeros(canvas.geometry.shape, np.uint16)
     for number, contours in within_budget(partial(_contours, structure_set, rois, of_roi)).items():
         try:
@@ -70,6 +70,18 @@ def roi_flags(content: bytes, files: Files, canvas: Canvas, of_roi: Mapping[int,
         except NotReadable as reason:
             raise NotReadable(f"has an ROI, {rois[number].get('ROIName')!r:.70}, that {reason}") from None
     return canvas.from_stored(flags, canvas.geometry)
+
+
+def _frames_of(structure_set: Any, rois: Sequence[Any]) -> list[Any]:
+    """Return the frames of reference that some ROIs lie in.
+
+    An ROI names one of the frames that its file lists. A tool that gives a file new ids may forget those of its ROIs,
+    so a file's only frame counts if it also names its series.
+    """
+    listed = [item.get("FrameOfReferenceUID") for item in structure_set.get("ReferencedFrameOfReferenceSequence") or ()]
+    if len(listed) == 1 and listed[0] and referenced_series(structure_set):
+        return listed
+    return [roi.get("ReferencedFrameOfReferenceUID") for roi in rois]
 
 
 def _contours(
@@ -120,6 +132,8 @@ def _items(dataset: Any, keyword: str, allowance: Allowance) -> Sequence[Any]:
     element = dataset.get_item(Tag(keyword))
     if element is None or not isinstance(element.value, bytes):
         return dataset.get(keyword) or ()
+    if len(element.value) < element.length:
+        raise NotReadable("is cut short. Export it again.")
     is_implicit = element.is_implicit_VR or element.VR == "UN"
     file = _Claiming(element.value, allowance)
     return read_sequence(file, is_implicit, element.is_little_endian, len(element.value), "iso8859")
