@@ -2,7 +2,7 @@
 
     python bench/large_slide.py BACKBONE [--tissue SHARE] [--levels 1]
 
-The slide is a pyramidal TIFF at 0.5 µm, whose stored tiles are all one of two JPEGs. A process of its own inspects it
+The slide is a pyramidal TIFF at 0.5 µm, in which a row repeats one compressed tile. A process of its own inspects it
 as `node add` does, and reads it into a bag as a study does, with `--max-instances` of its tiles at most.
 """
 
@@ -19,18 +19,22 @@ import numpy as np
 import tifffile
 
 SIDE, TILE = 100_000, 512
+PINK = np.array([200, 110, 170])
 
 
 def write_slide(path: Path, tissue: float, levels: int) -> None:
     """Write a slide whose upper `tissue` share is stained."""
     texture = np.random.default_rng(0).integers(-30, 30, (TILE // 16, TILE // 16, 1)).repeat(16, 0).repeat(16, 1)
-    stained = imagecodecs.jpeg_encode((texture + np.array([200, 110, 170])).astype(np.uint8))
-    glass = imagecodecs.jpeg_encode(np.full((TILE, TILE, 3), 242, np.uint8))
+
+    def tile(stained_rows: float) -> bytes:
+        is_stained = np.arange(TILE)[:, None, None] < stained_rows
+        return bytes(imagecodecs.jpeg_encode(np.where(is_stained, texture + PINK, 242).astype(np.uint8)))
+
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
         for level in range(levels):
             side = SIDE // 4**level
             across = math.ceil(side / TILE)
-            tiles = (stained if row < tissue * side / TILE else glass for row in range(across) for _ in range(across))
+            tiles = (one for row in range(across) for one in [tile(tissue * side - row * TILE)] * across)
             tiff.write(
                 tiles,
                 shape=(side, side, 3),

@@ -198,6 +198,12 @@ def test_a_slide_that_cannot_be_cut_says_why(tmp_path, words):
         source_of(tmp_path / "a.svs")
 
 
+def test_a_pyramid_may_lack_its_middle_levels(tmp_path):
+    save_empty(tmp_path / "a.tif", 2**15, 512)
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS[::8, ::8], tile=(64, 64), subfiletype=1, append="force", metadata=None)
+    assert source_of(tmp_path / "a.tif", SLIDE).count == pytest.approx(3 / 16 * (2**15 / 224) ** 2, rel=0.1)
+
+
 def test_without_openslide_the_message_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openslide", None)
     (found,) = inspect_files([save_tiff(tmp_path / "a.tif", PIXELS)])

@@ -28,7 +28,7 @@ _CONVERT = "Convert it to a pyramidal TIFF, as with: vips tiffsave IN OUT.tif --
 _MIN_MICRONS_PER_PIXEL = 0.02
 _MAX_SIDE, _MAX_STORED_TILES, _MAX_STORED_TILE_PIXELS = 2**20, 2**22, 2**26
 _MAX_PIXELS_READ = 2**29
-"""The pixels that one region may be made of. They take several seconds to decode."""
+"""The pixels that a thumbnail may be made of. They take several seconds to decode."""
 _BLOCK = 2048
 # Scanners that are sold as 0.5 µm a pixel have from about 0.45 to 0.55.
 _SAME_RESOLUTION = 1.1
@@ -75,8 +75,6 @@ class Slide:
         # The part beyond the slide's edge is not read.
         across = min(math.ceil(width), math.ceil((self.size[0] - left) / step))
         down = min(math.ceil(height), math.ceil((self.size[1] - top) / step))
-        if across * down * factor**2 > _MAX_PIXELS_READ:
-            raise NotReadable(f"has {self.size[0]:,} × {self.size[1]:,} pixels and no small level. {_CONVERT}")
         reduced, block = Image.new("RGB", (math.ceil(width), math.ceil(height)), "white"), _BLOCK // factor
         for y in range(0, down, block):
             for x in range(0, across, block):
@@ -91,7 +89,14 @@ class Slide:
         extent = [pixels * microns for pixels, microns in zip(self.size, self.microns, strict=True)]
         microns = max(max(extent) / side, *self.microns)
         width, height = (max(1, round(length / microns)) for length in extent)
-        return self.region((0, 0, *self.size), (width, height), enlarging=2)
+        small = [one.downsample for one in self._levels if math.prod(self.size) < _MAX_PIXELS_READ * one.downsample**2]
+        if not small:
+            raise NotReadable(
+                f"has {self.size[0]:,} × {self.size[1]:,} pixels and no small level. (A DICOM slide needs all its "
+                f"levels in one folder.) {_CONVERT}"
+            )
+        enlarging = max(2, _SAME_RESOLUTION * min(small) * max(width, height) / max(self.size))
+        return self.region((0, 0, *self.size), (width, height), enlarging)
 
 
 @contextmanager
