@@ -67,7 +67,9 @@ def test_a_catalogue_and_a_list_of_files_from_before_channels_open(added):
     with closing(node.home.ledger()) as ledger:
         images = read_catalogue(node.home, ledger, data.name)
     assert images[0].channels == ("t1",)
-    rows = [row[: images[0]._fields.index("channels")] for row in json.loads(Catalogue(images=images).encoded())["images"]]
+    rows = [
+        row[: images[0]._fields.index("channels")] for row in json.loads(Catalogue(images=images).encoded())["images"]
+    ]
     old = json.dumps({"format": 1, "images": rows}, separators=(",", ":")).encode()
     assert Catalogue.checked(old, "It").images == [image._replace(channels=()) for image in images]
 

@@ -25,12 +25,12 @@ def resampled(
     matrix = np.linalg.solve(affine, onto)[:3]
     if shape == voxels.shape and (np.abs(matrix - np.eye(3, 4)) @ [*shape, 1]).max() <= _SAME_GRID:
         return voxels
-    found = np.zeros(shape, voxels.dtype)
+    found: NDArray[np.float32] = ndimage.affine_transform(
+        voxels, matrix, output_shape=shape, order=order, mode="nearest"
+    )
     first = np.tensordot(matrix[:, 1:3], np.indices(shape[1:]), 1) + matrix[:, 3, None, None]
     for number, values in enumerate(found):
-        points = first + number * matrix[:, 0, None, None]
-        inside = _are_inside(points, voxels.shape)
-        values[inside] = ndimage.map_coordinates(voxels, points[:, inside], order=order, mode="nearest")
+        values *= _are_inside(first + number * matrix[:, 0, None, None], voxels.shape)
     return found
 
 
