@@ -1,8 +1,6 @@
 """The channels of an instance, and the file names that mark files as channels or sequences of one scan."""
 
-import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +10,6 @@ from pydantic import AfterValidator, Field
 
 from dopafed_common.data.read_options import IGNORE
 from dopafed_common.data.sequences import signature
-from dopafed_common.data.sequences import split_sequence as split_sequence
 from dopafed_common.schema import Text
 
 RGB = ("red", "green", "blue")
@@ -70,16 +67,3 @@ def case_of(path: Path) -> str:
 def in_nnunet_folder(path: Path) -> bool:
     """Return whether a file lies in one of nnU-Net's folders of images, such as imagesTr."""
     return bool(_NNUNET_FOLDER.fullmatch(path.parent.name.casefold()))
-
-
-def are_channels(paths: Sequence[Path]) -> bool:
-    """Return whether all the paths after the first are further channels of that one."""
-    return len(paths) > 1 and all(first_channel(path) == paths[0] for path in paths[1:])
-
-
-def without_sequence(path: Path) -> str:
-    """Return a path without the words, such as T1 and FLAIR, in which a scan's sequences differ."""
-    rest, word = os.fspath(path).casefold(), " "
-    while word:
-        rest, word = split_sequence(rest)
-    return rest
