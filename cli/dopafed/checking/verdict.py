@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task
+from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task, unused_sequences
 from dopafed_common.data.categories import unknown_classes
 from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, Scope, example_type_named
@@ -185,23 +185,17 @@ def _notes_on_layout(listing: Listing, task: Task) -> Iterator[str]:
         for path, channels in zip(exam.files, channels_of(exam), strict=True)
         if exam.declared and len(own[path]) == len(channels)
         for name, channel in zip(own[path], channels, strict=True)
-        if channel in exam.declared
+        if channel in exam.declared and name != channel
     )
     if pairs:
-        yield f"Of the dataset's own names for its channels, {_some(list(pairs), _SERIES_SHOWN)}."
+        yield f"Channels by the dataset's own names: {_some(list(pairs), _SERIES_SHOWN)}."
     tables = dict.fromkeys(mask.labels for exam in exams for mask in masks_of(exam))
     labels = dict.fromkeys(f"{name} {' or '.join(map(str, values))}" for table in tables for name, values in table)
     if labels:
         yield f"The dataset's labels: {_some(list(labels), _SERIES_SHOWN)}."
-    several = sum(_has_other_sequences(exam, listing) for exam in exams if task.labels.are_masks and not exam.declared)
-    if several:
-        yield f"{several:,} exams have several sequences, of which at most one is used. Name them with --channels."
+    yield from unused_sequences(listing)
     if listing.left_out.get("masks") and not task.labels.are_masks:
         yield "To learn to segment the masks, add --task segmentation."
-
-
-def _has_other_sequences(exam: Exam, listing: Listing) -> bool:
-    return len({listing.header(path).series or path for path in files_of(exam)}) > 1
 
 
 class _Decoded:

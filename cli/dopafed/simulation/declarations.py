@@ -6,7 +6,7 @@ say so. A node takes no channel and no structure from its data.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,14 @@ def _meaning(name: str, aliases: Mapping[str, str]) -> str:
     """Return what a channel's own name means, or an empty text if an alias leaves it out. A run repeats a sequence."""
     meaning = next((meaning for pattern, meaning in aliases.items() if fits(name, pattern)), _RUN.sub("", name))
     return "" if meaning.casefold() == IGNORE else meaning
+
+
+def unused_sequences(listing: Listing) -> Iterator[str]:
+    """Say so if a segmentation has no channels, and so leaves out some of its exams' sequences."""
+    exams = [record.path for record in listing.records if listing.layout.has_masks and isinstance(record.path, Exam)]
+    count = sum(len({listing.header(path).series or path for path in exam.files}) > 1 for exam in exams if not exam.declared)
+    if count:
+        yield f"{count:,} exams have several sequences, of which at most one is used. Name them with --channels."
 
 
 def found_structures(task: Task, listing: Listing, reading: ReadOptions) -> dict[str, Any]:

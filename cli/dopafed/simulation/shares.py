@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task
+from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task, unused_sequences
 from dopafed_common.data.categories import columns_of
 from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, SLIDE, VOLUME, Scope, example_type_named
 from dopafed_common.data.files import content_hash
@@ -140,7 +140,7 @@ def _listed(
         channels = found_channels(listing, reading.channel_aliases)
         listing = listing.with_channels(channels, reading.channel_aliases)
         found |= {"model.per": listing.per, "model.channels": channels} if channels else {}
-    require_no_problems(listing)
+    listing = require_no_problems(replace(listing, cautions=[*listing.cautions, *unused_sequences(listing)]))
     if listing.layout.has_masks and not (plan.classes or plan.mask_values):
         found |= found_structures(SEGMENTATION, listing, reading)
     for key, words in (("model.channels", "channels"), ("classes", "structures")):

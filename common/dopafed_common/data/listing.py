@@ -329,34 +329,29 @@ def unlabelled(paths: Sequence[Path], options: ReadOptions, scope: Scope) -> lis
 
 def _without_labels(paths: Sequence[Path], scope: Scope, aliases: Mapping[str, str]) -> FoundRows:
     """Return the images at some paths. A case's volumes are one exam for a model of channels, and else each is one."""
-    in_layouts = scans_at(paths)
-    others = [path for path in paths if path not in in_layouts]
-    found = without_labels(others) if others else FoundRows(paths[0], [], Layout(), [])
-    cases = cases_by_name(found.rows, found.root, with_numbers=True)
-    found.rows = as_cases(found.rows, cases)
-    left_out = defaultdict(list, found.left_out)
-    for part in in_layouts.values():
-        found.rows += part.rows
-        found.problems += part.problems
-        for kind, own in part.left_out.items():
-            left_out[kind] += own
+    found, others = scans_at(paths)
+    plain = without_labels(others) if others else FoundRows(paths[0], [], Layout(), [])
+    cases = cases_by_name(plain.rows, plain.root, with_numbers=True)
     channels = scope.per.cut.channels if scope.per else ()
     rows = {}
-    for row in found.rows:
+    for row in (*found.rows, *as_cases(plain.rows, cases)):
         rows[row.path] = row
         if row.channels and not channels:
             rows[row.path] = replace(row, folder=None)
         elif channels and not row.folder:  # The study or an alias may know a word that marks a channel here.
             case = cases[row.path].case if row.path in cases else case_of(row.path, channels, aliases)
             rows[row.path] = replace(row, folder=case)
-    return replace(found, rows=list(rows.values()), left_out=left_out)
+    kinds = {**found.left_out, **plain.left_out}
+    left_out = {kind: [*found.left_out.get(kind, ()), *plain.left_out.get(kind, ())] for kind in kinds}
+    return replace(plain, rows=list(rows.values()), problems=found.problems, left_out=left_out)
 
 
 def one_exam(paths: Sequence[Path], scope: Scope) -> Exam:
     """Return all that a study would use of some files and folders, as one exam."""
     per, listing = scope.per or IMAGE, None
     if paths:
-        found = _without_labels([Path(os.path.abspath(path)) for path in paths], IMAGES, {})
+        whole = [Path(os.path.abspath(path)) for path in paths]
+        found = _without_labels(whole, IMAGES, {}) if per.cut.channels else without_labels(whole)
         listing = _public_listing(found, _EACH_BY_ITSELF, replace(scope, per=IMAGE))
     if not listing or not listing.files:
         raise ImageError(f"There are no images for this model in {', '.join(map(str, paths)) or 'an empty list'}.")

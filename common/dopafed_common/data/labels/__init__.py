@@ -32,6 +32,8 @@ class Scans:
     """Why some scans' masks cannot be used, in words that follow the scan's name."""
     mask_problems: list[str] = field(default_factory=list)
     """Problems that only a segmentation has."""
+    origin: str | None = None
+    """Where the scans come from, if the layout has a choice. This and the next two are for `Layout.origins`."""
     mask_origin: str | None = None
     patient_origin: str | None = None
     participants: Path | None = None

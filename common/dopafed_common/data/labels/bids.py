@@ -74,6 +74,10 @@ def scans_in(folder: Path) -> Scans | None:
             sessions[file.session].append(file)
         elif not file.is_mask:
             scans.left_out["processed copies in derivatives"].append(file.path)
+    if not sessions and not scans.problems:
+        return None
+    if is_pipeline:
+        scans.origin = "the pipeline" if root == folder else "the raw dataset"
     scans.words = f"The scans are those of the BIDS dataset in {root}. Each session is an exam."
     tables = (place / "participants.tsv" for place in (folder, above if is_pipeline else folder))
     scans.participants = next((table for table in tables if table.is_file()), None)
@@ -89,7 +93,7 @@ def scans_in(folder: Path) -> Scans | None:
 
 
 def _is_bids(folder: Path) -> bool:
-    if (folder / "dataset_description.json").is_file():
+    if os.path.isfile(folder / "dataset_description.json"):
         return any(path.is_dir() for path in folder.glob("sub-*"))
     return any(any(folder.glob(f"sub-*/{session}{kind}/sub-*")) for session in ("", "ses-*/") for kind in _SCANS)
 

@@ -7,7 +7,7 @@ known by that common path, without an extension. Its name is no patient id, sinc
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +72,9 @@ def further_channels(paths: Collection[Path]) -> set[Path]:
 def by_sequence(paths: Collection[Path], root: Path) -> dict[Path, Channel]:
     """Return the files whose paths below `root` name a sequence, and the others in the folders of their cases."""
     found = {path: channel for path in paths for channel in [_with_sequence(path, root)] if channel}
-    cases = {channel.case for channel in found.values()}
+    cases = Counter(channel.case for channel in found.values())
+    # Alone, the word MRI names no sequence, and such a file may hold several.
+    found = {path: one for path, one in found.items() if cases[one.case] > 1 or not one.name.casefold().startswith("mr")}
     for path in paths:
         if path in found:
             continue

@@ -5,6 +5,9 @@ A label file in the same folder chooses among those scans, by their paths or by 
 it says itself counts first. BIDS has a label file of its own, participants.tsv.
 """
 
+import itertools
+import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -29,7 +32,7 @@ _DEPTH = 4
 
 def scans_in(folder: Path) -> Scans | None:
     """Return the scans in a folder by the first layout that fits, or None if none does."""
-    return next(filter(None, (layout(folder) for layout in LAYOUTS)), None) if folder.is_dir() else None
+    return next(filter(None, (layout(folder) for layout in LAYOUTS)), None) if os.path.isdir(folder) else None
 
 
 def declared_rows(
@@ -113,6 +116,8 @@ def _completed(found: FoundRows, scans: Scans, options: ReadOptions) -> FoundRow
     own = {kind: [path for path in paths if path not in listed] for kind, paths in scans.left_out.items()}
     found.left_out = {**found.left_out, **own}
     found.problems += scans.problems
+    if scans.origin:
+        found.layout = found.layout.model_copy(update={"origins": found.layout.origins | {"files": scans.origin}})
     found.notes.insert(0, scans.words)
     found.scans = scans
     return found
@@ -125,21 +130,25 @@ def _subject_of(row: Row, known: dict[Path, Row]) -> str | None:
     return next((name for name in reversed(row.path.parent.parts) if name.startswith("sub-")), None)
 
 
-def scans_at(paths: Sequence[Path]) -> dict[Path, FoundRows]:
-    """Return all the scans, with or without labels, at each path that is a dataset in a layout or a part of one."""
-    scans_of, found = cache(scans_in), {}
+def scans_at(paths: Sequence[Path]) -> tuple[FoundRows, list[Path]]:
+    """Return the scans, labelled or not, at the paths that are in a dataset with a layout, and the other paths."""
+    scans_of = cache(scans_in)
+    by_dataset: dict[Path, set[Path]] = defaultdict(set)
     for path in paths:
-        scans = next(filter(None, map(scans_of, [path, *path.parents[:_DEPTH]])), None)
-        if scans is None:
-            continue
-        is_whole = scans is scans_of(path)
-        rows = [row for row in (*scans.rows, *scans.unlabelled) if is_whole or row.path.is_relative_to(path)]
+        for dataset in itertools.islice(filter(scans_of, [path, *path.parents[:_DEPTH]]), 1):
+            by_dataset[dataset].add(path)
+    rows, problems, left_out, covered = [], [], defaultdict(list), set()
+    for dataset, wanted in by_dataset.items():
+        scans = scans_of(dataset)
+        assert scans
+        for row in (*scans.rows, *scans.unlabelled):
+            # A pipeline's scans may lie outside its folder.
+            holders = wanted.intersection([dataset, row.path, *row.path.parents])
+            rows += [replace(row, patient=None)] if holders else []
+            covered |= holders
         used = {row.path for row in rows}
-        left_out = {
-            kind: [one for one in own if one.is_relative_to(path) and one not in used]
-            for kind, own in scans.left_out.items()
-        }
-        if rows:
-            rows = [replace(row, patient=None) for row in rows]
-            found[path] = FoundRows(path, rows, Layout(), list(scans.problems) if is_whole else [], left_out=left_out)
-    return found
+        for kind, own in scans.left_out.items():
+            left_out[kind] += [path for path in own if path not in used and not covered.isdisjoint(path.parents)]
+        problems += scans.problems if dataset in wanted else []
+    others = [path for path in paths if path not in covered]
+    return FoundRows(paths[0], rows, Layout(), problems, left_out=left_out), others

@@ -39,12 +39,12 @@ class _Case(NamedTuple):
 
 def scans_in(folder: Path) -> Scans | None:
     """Return the scans of the dataset in a folder, or None if it is not laid out like this."""
-    entries = {name.casefold(): folder / name for name in os.listdir(folder)}
-    if DESCRIPTION not in entries:
+    if not os.path.isfile(folder / DESCRIPTION):
         return None
+    entries = {name.casefold(): folder / name for name in os.listdir(folder)}
     has_folders = any(f"images{ending}" in entries for ending in _SPLITS)
     try:
-        description = _Description(entries[DESCRIPTION])
+        description = _Description(folder / DESCRIPTION)
     except UserError:
         if has_folders:
             raise
