@@ -231,10 +231,7 @@ def write_files(folder, images, masks):
 def test_the_channels_of_a_case_are_one_exam(tmp_path, alias):
     write_files(tmp_path, [f"imagesTr/c_1_000{n}.nii" for n in range(3)], ["labelsTr/c_1.nii"])
     found = verdict(tmp_path, alias=alias)
-    assert ([len(record.path.files) for record in found.records], found.problems) == (
-        [1 if alias == "ignore" else 3],
-        [],
-    )
+    assert ([len(record.path.files) for record in found.records], found.problems) == ([3], [])
     assert pixels(tmp_path, alias=alias) == {"lesion": 24}
 
 
@@ -252,9 +249,8 @@ def test_another_sequence_of_a_scan_is_never_a_healthy_exam(tmp_path, form):
         write_files(tmp_path, ["1_t1.nii", "1_flair.nii"], ["1_t1_mask.nii"])
     else:
         write_files(tmp_path, ["T1/1.nii", "T2/1.nii"], ["T1/1_mask.nii"])
-    problems = pixels(tmp_path)
-    assert ("is another sequence of" in problems, "=none" in problems) == (True, False)
-    for alias in ("none", "ignore"):
+    assert pixels(tmp_path) == {"lesion": 24}
+    for alias in (None, "none", "ignore"):
         assert [record.names for record in verdict(tmp_path, alias=alias).records] == [("lesion",)]
 
 

@@ -10,7 +10,7 @@ from pydicom import FileMetaDataset, uid
 from scipy.spatial.transform import Rotation
 
 from dicoms import item, write_dicom
-from dopafed_common.data.example_types import VOLUME, Scope
+from dopafed_common.data.example_types import ANY, VOLUME
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks import rtstruct
@@ -21,6 +21,7 @@ from dopafed_common.data.masks.writing import write_mask
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Exam, Mask
 from dopafed_common.tasks.segmentation import SegmentationLabels
+from scans import phantom, write_nifti
 
 SHAPE, CORNER = (4, 12, 14), np.array([-5.0, 7, -30])
 AXIAL = np.array([[0, 0, 2.5], [0, 0.8, 0], [0.5, 0, 0]])
@@ -129,7 +130,7 @@ def test_only_the_rois_that_a_study_names_are_read(tmp_path):
 
     def sizes(*classes, **aliases):
         task = SegmentationLabels(None)
-        (record,) = task.list_examples(tmp_path, ReadOptions(aliases=aliases), classes, Scope(VOLUME)).records
+        (record,) = task.list_examples(tmp_path, ReadOptions(aliases=aliases), classes, ANY).records
         return [size.pixels for size in task.inspect(record, classes, VOLUME)[1].values()]
 
     assert sizes("GTV", "node") == sizes("GTV", "liver", liver="unknown") == sizes("GTV", "a", a="none") == [24, 0]
@@ -139,9 +140,12 @@ def test_only_the_rois_that_a_study_names_are_read(tmp_path):
             sizes(*classes)
     structure_set(tmp_path / "rs.dcm", {"GTV-1": [HOLE]})
     assert sizes("lesion") == [25]
-    structure_set(tmp_path / "rs.dcm", {"BODY": [HOLE]})
-    with pytest.raises(ImageError, match="has no ROI named"):
-        sizes("lesion")
+    structure_set(tmp_path / "rs.dcm", {"GTV_Mass_MR_T1": [HOLE]})
+    assert sizes("lesion") == sizes("GTV mass") == [25]
+    for roi, structure in (("BODY", "lesion"), ("Parotid_R", "Parotid_L"), ("PTV_60", "PTV_70")):
+        structure_set(tmp_path / "rs.dcm", {roi: [HOLE]})
+        with pytest.raises(ImageError, match="has no ROI named"):
+            sizes(structure)
 
 
 @pytest.mark.parametrize(
@@ -205,3 +209,23 @@ def test_a_mask_is_brought_over_from_the_channel_that_it_was_drawn_on(tmp_path):
     (tmp_path / "seg.dcm").write_bytes(written.content)
     swapped = channels | {"declared": ("T2", "T1")}
     assert np.array_equal(read(images, tmp_path / "seg.dcm", **swapped), drawn)
+
+
+@pytest.mark.parametrize(
+    ("images", "mask", "chosen"),
+    [
+        (["1_t1.nii", "1_flair.nii"], "1_flair_mask.nii", 1),
+        (["T1/1.nii", "T2/1.nii"], "masks/T2/1.nii.gz", 1),
+        (["1_t1.nii", "1_t1_gd.nii"], "1_t1_mask.nii", 0),
+        (["1_t1.nii", "1_t1_gd.nii"], "1_t1_gd_mask.nii", 1),
+        (["1_t1.nii", "1_t1_gd.nii"], "1_seg.nii", None),
+    ],
+)
+def test_a_study_without_channels_takes_the_sequence_that_the_mask_names(tmp_path, images, mask, chosen):
+    paths = [write_nifti(tmp_path / "t1" / name, phantom()) for name in images]
+    files = Files(Exam("e", tuple(paths), (Mask(str(tmp_path / "t1" / mask)),)))
+    if chosen is None:
+        with pytest.raises(ImageError, match="--channels"):
+            masked_source(files, VOLUME)
+    else:
+        assert masked_source(files, VOLUME).paths == [paths[chosen]]

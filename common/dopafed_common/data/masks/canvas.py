@@ -6,7 +6,7 @@ another channel's grid is resampled, by the voxel that is nearest in the patient
 """
 
 import itertools
-import re
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ _THICK = 1.5
 """A volume is cut into axial slices, unless its voxels are this many times longer along another axis."""
 
 _ROWS_AT_ONCE = 256
+_ENDINGS = {"nii", "gz", "nrrd", "mha"}
 
 TOLERANCE = 0.5
 """A mask's voxel may lie this share of the finest spacing from the image's."""
@@ -158,11 +159,19 @@ def _drawn_on(sources: Sequence[InstanceSource], files: Files) -> list[InstanceS
     series = {read_header(path).referenced_series for path in masks} - {""}
     if series:
         return [source for source in sources if header_in(files.content(source.paths[0])).series in series]
-    if all(first_channel(path) == files.paths[0] for path in files.paths[1:]):
+    paths = [source.paths[0] for source in sources]
+    if all(first_channel(path) == paths[0] for path in paths[1:]):
         return [sources[0]]
-    names = [f" {name_key(path.name)} " for path in masks]
-    stems = [name_key(re.sub(r"(\.nii)?\.\w+$", "", source.paths[0].name, flags=re.IGNORECASE)) for source in sources]
-    return [source for source, stem in zip(sources, stems, strict=True) if any(f" {stem} " in name for name in names)]
+    root = os.path.commonpath([*paths, *masks])
+    words = [set(name_key(os.path.relpath(path, root)).split()) for path in paths]
+    said = {word for path in masks for word in name_key(os.path.relpath(path, root)).split()} | _ENDINGS
+    # The mask's path must have the words that tell a file from the others. For t1 beside t1_gd, that is its name.
+    signs = [
+        own - set.intersection(*words) or set(name_key(path.name).split())
+        for own, path in zip(words, paths, strict=True)
+    ]
+    named = [place for place, own in enumerate(signs) if own - _ENDINGS and own <= said]
+    return [sources[place] for place in named if not any(words[place] < words[other] for other in named)]
 
 
 def other_canvases(files: Files, canvas: Canvas) -> list[Canvas]:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dopafed_common.data.channels import without_sequence
 from dopafed_common.data.limits import NotReadable, explained
 from dopafed_common.data.masks.structures import BACKGROUND, DEFAULT_STRUCTURE, IGNORED, Structures, name_key, union
 from dopafed_common.data.read_options import IGNORE
@@ -112,10 +113,12 @@ def refuse_rivals(segments: Sequence[Segment], structures: Structures) -> None:
 
 def _only_roi(rois: Sequence[Segment], segments: Sequence[Segment], missing: int, structures: Structures) -> Segment:
     """Return the one ROI that can be the study's one structure. A structure without an ROI may only be misspelt."""
-    is_alone = len(rois) == len(structures.names) == 1 and list(segments) == list(rois)
-    if is_alone and not names_another(rois[0], structures.names[0]):
-        return rois[0]
     name = structures.names_in(missing)[0]
+    if len(rois) == len(structures.names) == 1 and list(segments) == list(rois):
+        bare = rois[0]._replace(label=without_sequence(Path(rois[0].label)))  # GTV_CT and GTV_PET are both the GTV.
+        is_open = name == DEFAULT_STRUCTURE or not bare.words
+        if structures.flag(bare.label) or (is_open and not names_another(bare, name)):
+            return rois[0]
     listed = ", ".join(repr(roi.label) for roi in rois)
     raise NotReadable(
         f"has no ROI named {name!r}, only {listed:.600}. Name the study's structures so (--structures NAME,...), or "

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from dopafed_common.data.categories import PRESENT, UNKNOWN, Target
-from dopafed_common.data.example_types import IMAGES, ExampleType, Scope
+from dopafed_common.data.example_types import IMAGE, IMAGES, VOLUME, ExampleType, Scope
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError
@@ -114,6 +114,9 @@ class SegmentationLabels(Labels):
         headers: Headers | None = None,
     ) -> Listing:
         listing = list_with_masks(data, reading, scope, extra_column, headers)
+        is_open = scope.per is None and listing.per == IMAGE.name
+        if is_open and any(listing.header(mask).modality == "RTSTRUCT" for mask in listing.masks):
+            listing = list_with_masks(data, reading, replace(scope, per=VOLUME), extra_column, listing.header)
         problems = list(listing.problems)
         if classes:
             named = {name: record for record in listing.records for name in unknown_names(record)}
