@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dopafed_common.data.channels import without_sequence
 from dopafed_common.data.limits import NotReadable, explained
 from dopafed_common.data.masks.structures import BACKGROUND, DEFAULT_STRUCTURE, IGNORED, Structures, name_key, union
 from dopafed_common.data.read_options import IGNORE
+from dopafed_common.data.sequences import split_sequence
 
 _BACKGROUND_CODE = "125040"
 """The code for the background in DICOM's own scheme, PS3.16."""
@@ -115,7 +115,10 @@ def _only_roi(rois: Sequence[Segment], segments: Sequence[Segment], missing: int
     """Return the one ROI that can be the study's one structure. A structure without an ROI may only be misspelt."""
     name = structures.names_in(missing)[0]
     if len(rois) == len(structures.names) == 1 and list(segments) == list(rois):
-        bare = rois[0]._replace(label=without_sequence(Path(rois[0].label)))  # GTV_CT and GTV_PET are both the GTV.
+        label, sequence = split_sequence(rois[0].label)
+        while sequence:  # GTV_CT and GTV_MR_T1 are both the GTV.
+            label, sequence = split_sequence(label)
+        bare = rois[0]._replace(label=label)
         is_open = name == DEFAULT_STRUCTURE or not bare.words
         if structures.flag(bare.label) or (is_open and not names_another(bare, name)):
             return rois[0]
