@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from contextlib import closing
 
 import nibabel
 import numpy as np
@@ -13,12 +14,14 @@ from dopafed.checking.report import as_json, write_sheet
 from dopafed.checking.verdict import Demands, check_data
 from dopafed.simulation.shares import share_out, write_share
 from dopafed_client.catalogue.reading import with_its_task
+from dopafed_client.catalogue.stored import read_catalogue
 from dopafed_common.data.example_types import VOLUME, Scope
 from dopafed_common.data.instances import Cut
 from dopafed_common.data.listing import unlabelled
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.data.records import channels_of, files_of, masks_of
 from dopafed_common.display import silent
+from lone_node import LoneNode
 from scans import phantom, write_nifti
 
 SHAPE = (4, 10, 12)
@@ -180,6 +183,7 @@ def test_sequences_with_masks_of_their_own_stay_apart(tmp_path):
     scans(tmp_path, "7_ct.nii", "7_pet.nii")
     masks(tmp_path, "7_ct_mask.nii", "7_pet_mask.nii")
     assert found(tmp_path, "exams", "channels", task="segmentation") == [2, {}]
+    assert found(tmp_path, "exams", task="segmentation", model__channels=["CT", "PET"]) == [1]
 
 
 @pytest.mark.parametrize(
@@ -223,6 +227,24 @@ def test_bids_has_patients_exams_channels_and_masks(bids):
     assert [len(files) for files in predicted(bids / "sub-1", "T1", "T1c")] == [2, 2]
     (bids / "participants.tsv").write_text("participant_id\nsub-1\nsub-2")
     assert found(bids, "patients") == [2]
+
+
+def test_a_copy_of_a_mask_in_another_space_does_no_harm(bids):
+    masks(bids, "derivatives/manual/sub-2/ses-a/anat/sub-2_ses-a_space-MNI152_label-L_mask.nii", values=(1, 1))
+    assert found(bids, "mask_pixels", reading={"aliases": {"": "none"}}) == [{"lesion": 18}]
+
+
+def test_a_node_keeps_the_channels_and_follows_an_update(bids, tmp_path_factory):
+    node = LoneNode(tmp_path_factory.mktemp("node") / "home")
+    node.add(bids)
+    shutil.move(bids / "derivatives/manual", bids / "derivatives/other")
+    assert "would now come from the masks in derivatives/other" in node.update(bids, status=2).err
+    node.update(bids, "--new-layout")
+    with closing(node.home.ledger()) as ledger:
+        images = read_catalogue(node.home, ledger, bids.name)
+    assert {(image.patient, image.channels, image.masks[0].labels) for image in images} == {
+        (f"sub-{number}", (name,), (("lesion", (1,)),)) for number in (1, 2) for name in ("T1w", "ce-gad_T1w")
+    }
 
 
 def test_rival_pipelines_are_named_and_one_is_chosen_by_its_folder(bids):

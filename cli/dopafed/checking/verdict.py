@@ -11,10 +11,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task, unused_sequences
+from dopafed.simulation.declarations import (
+    SEGMENTATION,
+    declared_type,
+    found_channels,
+    found_structures,
+    list_for_any_task,
+    unused_sequences,
+)
 from dopafed_common.data.categories import unknown_classes
 from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
-from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, Scope, example_type_named
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, ExampleType, Scope, example_type_named
 from dopafed_common.data.examples import Series
 from dopafed_common.data.files import is_archive, iter_files
 from dopafed_common.data.identity import id_warnings
@@ -23,7 +30,7 @@ from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, left_out_words
 from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Exam, Record, Source, channels_of, files_of, masks_of
+from dopafed_common.data.records import Exam, Record, Source, channels_of, masks_of
 from dopafed_common.data.text import class_key
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
@@ -68,9 +75,7 @@ class Demands:
         plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
         task = plan.task if plan.task_name else None
         classes = plan.classes or plan.task.labels.default_classes
-        if plan.model.channels:
-            with_channels = plan.changed({"model.per": per or plan.model.per or VOLUME.name})
-            asked = replace(asked, per=with_channels.model.example)
+        asked = replace(asked, per=declared_type(plan, per))
         if study is None:
             size = plan.image_size if plan.task.family else None
             finds_structures = not (plan.classes or plan.mask_values)
@@ -108,7 +113,7 @@ def check_data(
         listing, demands = _listing(data, reading, demands)
     except UserError as error:
         return Verdict([str(error)])
-    task, per = demands.task or task_of(listing), EXAMPLE_TYPES[listing.per]
+    task, per = demands.task or task_of(listing), demands.scope.per or EXAMPLE_TYPES[listing.per]
     found = _Decoded(listing, demands, task, progress)
     problems = [*listing.problems, *_unmet(listing, demands, task), *found.problems]
     repeats = []
@@ -208,7 +213,7 @@ class _Decoded:
         self.mask_sizes: dict[str, list[Size]] = {name: [] for name in demands.classes or () if task.labels.are_masks}
         self._first: dict[bytes, Record] = {}
         self._repeated: dict[bytes, list[Record]] = defaultdict(list)
-        per = EXAMPLE_TYPES[listing.per]
+        per = demands.scope.per or EXAMPLE_TYPES[listing.per]
         inspected = inspect([record.path for record in listing.records], demands.ct_window, progress, per)
         for record, found in zip(listing.records, inspected, strict=True):
             if isinstance(found, ImageError):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dopafed_common.data.channels import MAX_CHANNELS
-from dopafed_common.data.example_types import VOLUME, Scope
+from dopafed_common.data.example_types import SLIDE, VOLUME, ExampleType, Scope, example_type_named
 from dopafed_common.data.examples import fits
 from dopafed_common.data.files import is_volume_file, read_file
 from dopafed_common.data.limits import ImageError, explained
@@ -24,11 +24,20 @@ from dopafed_common.data.read_options import IGNORE, ReadOptions
 from dopafed_common.data.records import Exam, Record, channels_of, masks_of
 from dopafed_common.data.sequences import signature, usual_name, weighting_of
 from dopafed_common.errors import UserError
+from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import TASKS
 from dopafed_common.tasks.task import Task
 
 SEGMENTATION = TASKS["segmentation"].default
 _RUN = re.compile("(?<![a-z])run-[0-9]+_")
+
+
+def declared_type(plan: Plan, per: str | None) -> ExampleType | None:
+    """Return the type of example that `--per` or the plan's cut calls for, or None if the data is to decide."""
+    if not (plan.model.channels or plan.model.microns_per_pixel):
+        return example_type_named(per)
+    implied = VOLUME if plan.model.channels else SLIDE
+    return plan.changed({"model.per": per or plan.model.per or implied.name}).model.example
 
 
 def list_for_any_task(
@@ -114,7 +123,9 @@ def _meaning(name: str, aliases: Mapping[str, str]) -> str:
 def unused_sequences(listing: Listing) -> Iterator[str]:
     """Say so if a segmentation has no channels, and so leaves out some of its exams' sequences."""
     exams = [record.path for record in listing.records if listing.layout.has_masks and isinstance(record.path, Exam)]
-    count = sum(len({listing.header(path).series or path for path in exam.files}) > 1 for exam in exams if not exam.declared)
+    count = sum(
+        len({listing.header(path).series or path for path in exam.files}) > 1 for exam in exams if not exam.declared
+    )
     if count:
         yield f"{count:,} exams have several sequences, of which at most one is used. Name them with --channels."
 

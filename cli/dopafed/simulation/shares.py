@@ -18,9 +18,16 @@ from typing import Any
 
 import numpy as np
 
-from dopafed.simulation.declarations import SEGMENTATION, found_channels, found_structures, list_for_any_task, unused_sequences
+from dopafed.simulation.declarations import (
+    SEGMENTATION,
+    declared_type,
+    found_channels,
+    found_structures,
+    list_for_any_task,
+    unused_sequences,
+)
 from dopafed_common.data.categories import columns_of
-from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, SLIDE, VOLUME, Scope, example_type_named
+from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, SLIDE, Scope
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import IdWarning, id_warnings, images_in_common, refusal
 from dopafed_common.data.inspection import Inspected, inspect_files
@@ -126,9 +133,7 @@ def _listed(
     plan: Plan, data: Path, reading: ReadOptions, column: str | None, changes: Mapping[str, Any]
 ) -> tuple[Plan, Listing]:
     """List the data, and give the plan the task, the channels and the structures that it leaves to the data."""
-    scope = Scope(example_type_named(plan.model.per), plan.model.series)
-    if plan.model.channels:
-        scope = plan.changed({"model.per": plan.model.per or VOLUME.name}).model.scope
+    scope = Scope(declared_type(plan, plan.model.per), plan.model.series)
     if plan.classes or plan.task.spelling or changes.get("multi_label") is not None:
         listing = plan.task.labels.list_examples(data, reading, plan.classes, scope, column)
     else:
@@ -173,7 +178,7 @@ def _with_usable_splits(listing: Listing, plan: Plan) -> Listing:
     if plan.training.start_from and not listing.has_splits:
         log.warning("The data has no splits. Use the earlier run's seed, or its model has trained on the test images.")
     if plan.learns:
-        listing = with_splits(listing, plan.training.seed, plan.model.ct_window)
+        listing = with_splits(listing, plan.training.seed, plan.model.ct_window, plan.model.example)
     elif not listing.has_splits:
         listing = listing.with_own_splits([replace(record, split="train") for record in listing.records])
     listing.require_training_images()

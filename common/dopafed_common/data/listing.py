@@ -11,7 +11,7 @@ import functools
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import Any
 
 from dopafed_common.data.channel_matching import case_of, match_exam, match_records, missing_counts
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, Scope
+from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, ExampleType, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
 from dopafed_common.data.files import TABLES, archive_images, is_archive
 from dopafed_common.data.headers import Headers
@@ -374,7 +374,9 @@ def seeded_draw(seed: int, purpose: str, identity: str) -> float:
     return draw(f"{seed} {purpose}".encode(), identity)
 
 
-def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) -> Listing:
+def with_splits(
+    listing: Listing, seed: int, ct_window: CtWindow | None = None, per: ExampleType | None = None
+) -> Listing:
     """Return the listing with its own splits, or else with a fifth of the patients held out.
 
     A patient's split depends only on their own records and the seed. Without ids, equal images stay together.
@@ -384,7 +386,8 @@ def with_splits(listing: Listing, seed: int, ct_window: CtWindow | None = None) 
     identities = [str(record.patient) for record in listing.records]
     if not listing.has_patients:
         sources = [record.path for record in listing.records]
-        identities = [one.pixels for one in all_readable(inspect(sources, ct_window, per=EXAMPLE_TYPES[listing.per]))]
+        inspected = inspect(sources, ct_window, per=per or EXAMPLE_TYPES[listing.per])
+        identities = [one.pixels for one in all_readable(inspected)]
     records = [
         replace(record, split="test" if seeded_draw(seed, "split", identity) < TEST_SHARE else "train")
         for record, identity in zip(listing.records, identities, strict=True)

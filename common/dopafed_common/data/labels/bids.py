@@ -85,7 +85,7 @@ def scans_in(folder: Path) -> Scans | None:
     by_session: dict[tuple[str, ...], list[_File]] = defaultdict(list)
     for mask in masks:
         by_session[mask.session].append(mask)
-    scans.left_out["masks"] += [mask.path for mask in masks]
+    scans.left_out["masks"] += [mask.path for mask in masks if mask.session not in sessions]
     tables_of = _Tables()
     for session, own in sessions.items():
         _add(root.joinpath(*session), own, by_session[session], scans, tables_of)
@@ -159,6 +159,7 @@ def _add(place: Path, files: list[_File], masks: list[_File], scans: Scans, labe
     space = min(spaces & set(drawn_in.values()) or spaces)
     fitting = [mask for mask in masks if drawn_in[mask.path] == space]
     others = [mask.path for mask in masks if drawn_in[mask.path] != space]
+    scans.left_out["masks"] += [mask.path for mask in fitting]
     scans.left_out["masks in another space"] += others
     runs = {mask.entities["run"] for mask in fitting if "run" in mask.entities}
     used = []

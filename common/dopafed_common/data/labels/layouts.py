@@ -73,7 +73,7 @@ def declared_rows(
 def _has_columns(table: Path) -> bool:
     """Return whether a table says more than who takes part."""
     header = next(read_rows(table, lambda names: sum(bool(bare(name)) for name in names), None), (0, []))[1]
-    return [bare(name) for name in header if bare(name)] != ["participantid"]
+    return not set(map(bare, header)) <= {"", "participantid"}
 
 
 def _with_named_channels(found: FoundRows) -> FoundRows:

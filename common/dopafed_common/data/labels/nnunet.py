@@ -95,8 +95,9 @@ class _Description:
     def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key.strip(), value) != value:
+            if key.strip() in found and found[key.strip()] != value:
                 raise UserError(f"{self.path} gives the key {key!r:.60} two values. Keep one.")
+            found[key.strip()] = value
         return found
 
     def _channels(self, key: str) -> tuple[str, ...]:

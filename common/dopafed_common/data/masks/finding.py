@@ -83,10 +83,13 @@ def list_with_masks(
     problems = list(listing.problems)
     marked = {found.header(row.path).study for row in found.rows if row.masks}
     lost = [*left_out.get("masks", ()), *(p for p in left_out.get(_SEGS, ()) if found.header(p).study not in marked)]
+    if found.scans:  # A label file may leave out some of a layout's cases.
+        known = {mask.path for masks in found.scans.masks.values() for mask in masks}
+        lost = [path for path in lost if str(path) not in known]
     if lost and class_key(options.aliases.get("", "")) == NONE:
         problem = f"{lost[0]} is no image's mask, so its image may pass for healthy; name it in a column 'mask'"
         problems = [problem, *problems]
-    is_laid_out = bool(found.scans and (found.scans.left_out.get("masks") or used))
+    is_laid_out = bool(found.scans and (found.scans.left_out.get("masks") or found.scans.unfit_masks or used))
     return replace(listing, problems=problems, left_out=left_out, masks=sorted(used), is_laid_out_for_masks=is_laid_out)
 
 
@@ -135,7 +138,7 @@ def _split(path: Path, root: Path) -> str | None:
 def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRows:
     """Give each row its masks. One without any is a further channel of a case, a healthy case, or a problem.
 
-    Sequences that have different masks stay apart.
+    Sequences that have different masks stay apart, unless the study has channels.
     """
     finder, problems = _MaskFinder(found), found.problems
     left_out = defaultdict(list, {kind: [*paths] for kind, paths in found.left_out.items()})
@@ -150,14 +153,16 @@ def _with_masks(found: FoundRows, options: ReadOptions, scope: Scope) -> FoundRo
             listed.append(replace(row, is_faulty=True))
     are_masks_found = any(row.masks for row in listed)
     is_healthy = meaning_of_none == NONE and bool(are_masks_found or found.layout.finding_columns)
-    takes_unmarked = meaning_of_none != IGNORE or bool(scope.per and scope.per.cut.channels)
+    has_channels = bool(scope.per and scope.per.cut.channels)
+    takes_unmarked = meaning_of_none != IGNORE or has_channels
     patients = {row.path: row.patient for row in with_patients(found, options).rows}
     rows = []
     for case in _cases(listed, finder.channels, found.header):
         marked = next((row.path for row in case if row.masks), None)
         marked_series = {found.header(row.path).series for row in case if row.masks} - {""}
         has_one_label = len({row.masks for row in case} - {()}) < 2
-        for row in _joined(case, finder.channels, found.header, scope, takes_unmarked) if has_one_label else case:
+        is_one_exam = has_one_label or has_channels
+        for row in _joined(case, finder.channels, found.header, scope, takes_unmarked) if is_one_exam else case:
             header, channel = found.header(row.path), finder.channels.get(row.path)
             is_unlabelled = not (row.masks or _cells(row) or row.is_faulty or row.split == "public")
             is_selected = not scope.series or scope.series.includes(header, options.series_aliases)
@@ -213,7 +218,7 @@ def _cases(rows: Sequence[Row], channels: Mapping[Path, Channel], header: Header
 def _joined(
     case: list[Row], channels: Mapping[Path, Channel], header: Headers, scope: Scope, takes_unmarked: bool
 ) -> list[Row]:
-    """Return a case's volumes as the channels of one exam, and each with the case's masks."""
+    """Return a case's volumes as the channels of one exam, each with its own masks or else the case's."""
     masks = max(row.masks for row in case)
     is_by_volume = bool(scope.per and scope.per.unit == "exam")
     if all(is_volume_file(row.path) for row in case):
@@ -225,7 +230,7 @@ def _joined(
             case = [replace(row, folder=name) for row in case]
     elif not (is_by_volume and all(header(row.path).is_slice for row in case)):
         return case
-    return [replace(row, masks=masks) for row in case] if takes_unmarked else case
+    return [replace(row, masks=row.masks or masks) for row in case] if takes_unmarked else case
 
 
 def _all_cells(row: Row) -> list[str]:
