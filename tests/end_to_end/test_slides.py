@@ -62,7 +62,9 @@ def test_a_study_of_slides_learns_and_shows_where_it_looked(tmp_path, tiny_backb
 
 def test_a_node_adds_slides_and_approves_a_study_of_them(tmp_path, tiny_backbone):
     data, node = write_slides(tmp_path / "data", 4), LoneNode(tmp_path / "node")
-    checked = json.loads(in_process("data", "check", data, "--json").out)
+    assert "much coarser than the study" in in_process("data", "check", data, status=2).out
+    (tmp_path / "study.toml").write_text(f'[model]\nper = "slide"\nmicrons_per_pixel = {MICRONS}')
+    checked = json.loads(in_process("data", "check", data, "--study", tmp_path / "study.toml", "--json").out)
     assert (checked["per"], checked["exams"], checked["problems"]) == ("slide", 4, [])
     node.add(data)
     save_svs(data / "s0.svs", drawing([(0, 0, 99, 99, PINK)], 256, MICRONS), MICRONS)

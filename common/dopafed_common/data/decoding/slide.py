@@ -175,4 +175,6 @@ def _microns_per_pixel(properties: Any) -> tuple[float, float]:
             f"{stated} the size of a pixel, so it cannot be cut at the study's resolution. Export it again with the "
             "scanner's resolution, or write that into it as the manual's page on slides shows."
         )
+    if max(across, down) > 2 * min(across, down):
+        raise NotReadable(f"gives {across:.3g} × {down:.3g} µm as the size of a pixel. Export it again.")
     return across, down
