@@ -140,17 +140,17 @@ class SegmentationLabels(Labels):
         return np.full(classes, PRESENT)
 
     def inspect(self, record: Record, classes: Sequence[str], per: ExampleType) -> tuple[Record, dict[str, Size]]:
-        assert isinstance(record.path, Exam)
         files, structures = Files(record.path), Structures(classes, self.mask_values)
         canvas = canvas_of(files, masked_source(files, per))
-        flags, masks = read_masks(record.path.masks, files, canvas, structures)
+        flags, masks = read_masks(masks_of(record.path), files, canvas, structures)
         unknown = unknown_flags(record, structures)
         for own in flags:
             own[:] = decided(own) & (structures.every_flag & ~unknown)
         sizes = canvas.sizes(flags, classes)
         label = Findings(tuple(name for name in classes if sizes[name].pixels), tuple(structures.names_in(unknown)))
-        path = replace(record.path, masks=tuple(masks))
-        return replace(record, path=path, label="" if record.split == "public" else label), sizes
+        if isinstance(record.path, Exam):  # An approval lists a healthy image without a mask as a plain file.
+            record = replace(record, path=replace(record.path, masks=tuple(masks)))
+        return replace(record, label="" if record.split == "public" else label), sizes
 
     def cautions(self, records: Sequence[Record], targets: Sequence[Target], classes: Sequence[str]) -> list[str]:
         structures, found = Structures(classes, self.mask_values), list[str]()
