@@ -95,7 +95,7 @@ def of_data(data: Path, reading: ReadOptions, study: Study, node: NodeHome | Non
         )
     if listing.has_splits or len(unseen) == len(listing.records):
         source = "the split 'test'" if listing.has_splits else "a fifth of the data"
-        records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window).records
+        records = with_splits(listing, terms.optimiser.seed, terms.model.ct_window, terms.model.example).records
         training = [record for record in records if record.split in ("train", "val")]
         test = [record for record in records if record.split == "test"]
         scored = [record for record in test if record in unseen or not listing.has_splits]

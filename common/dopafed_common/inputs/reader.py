@@ -273,7 +273,7 @@ class Input(ABC):
         """Return how many times longer it may take to decode a dataset than the catalogue took on so many threads."""
         # The catalogue has resampled no channel, and each further one may cost two decodings of the first.
         for_channels = max(1, 2 * len(self.per.cut.channels) - 1)
-        return math.ceil(threads / self.per.threads * for_channels * getattr(self.per, "decoding_effort", 1))
+        return math.ceil(threads / self.per.threads * for_channels * self.per.decoding_effort)
 
     def footprint(self, bounds: Bounds) -> Footprint:
         """Return the most room that a whole dataset's inputs take."""
@@ -306,6 +306,10 @@ class Input(ABC):
     def appearance(self, example: Any) -> NDArray[Any]:
         """Return a vector by whose direction one example's input is compared with those that a model learned from."""
         return self.mean_features(example)
+
+    def fingerprint(self, example: Any) -> NDArray[Any]:
+        """Return a vector, at most 1 long, from whose sum over all patients a model chooses its features."""
+        return np.zeros(0)
 
     def summary(self) -> "Summary":
         """Return the layer that makes one vector of an input, for a hospital's own head."""

@@ -7,7 +7,16 @@ from pydantic import Field, model_validator
 
 from dopafed_common.data.channels import Channels
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, ExampleTypeName, Scope
+from dopafed_common.data.example_types import (
+    EXAM,
+    EXAMPLE_TYPES,
+    IMAGE,
+    SLIDE,
+    VOLUME,
+    ExampleType,
+    ExampleTypeName,
+    Scope,
+)
 from dopafed_common.data.examples import Series
 from dopafed_common.data.instances import Cut
 from dopafed_common.inputs.backbones.pin import BackbonePin
@@ -27,7 +36,7 @@ def require_cut(per: ExampleType) -> None:
     """Raise ValueError if a study declares what its type of example does not have."""
     if per.cut.channels and per.name not in (EXAM.name, VOLUME.name):
         raise ValueError('channels need per = "volume", or "exam" for 2-D images (--per)')
-    if per.cut.microns_per_pixel and per.name != "slide":
+    if per.cut.microns_per_pixel and per.name != SLIDE.name:
         raise ValueError('microns_per_pixel needs per = "slide" (--per slide)')
 
 
@@ -157,6 +166,11 @@ class TrainedSpec(Spec, ABC):
     @property
     def centred_features(self) -> int:
         """Return how many features the model needs the mean of."""
+        return 0
+
+    @property
+    def fingerprint_size(self) -> int:
+        """Return the length of the vector from whose sum the model chooses its features, if it does."""
         return 0
 
     @property

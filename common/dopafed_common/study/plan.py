@@ -13,7 +13,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dopafed_common.data.categories import Columns
 from dopafed_common.data.channels import Channels
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.example_types import EXAM, EXAMPLE_TYPES, IMAGE, VOLUME, ExampleType, ExampleTypeName, Scope
+from dopafed_common.data.example_types import (
+    EXAM,
+    EXAMPLE_TYPES,
+    IMAGE,
+    SLIDE,
+    VOLUME,
+    ExampleType,
+    ExampleTypeName,
+    Scope,
+)
 from dopafed_common.data.examples import Series
 from dopafed_common.data.instances import Cut
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
@@ -98,8 +107,8 @@ class ModelPlan(Document):
     ct_window: CtWindow | None = None
     """One window for all CT, in Hounsfield units. By default each file is shown in its own."""
     per: ExampleTypeName | None = None
-    """What has one label: an `image`, an `exam`, a `volume` or a `slide`. The default is `image`, or with `channels`
-    `volume`."""
+    """What has one label: an `image`, an `exam`, a `volume` or a `slide`. The default is `image`, but `volume` with
+    `channels` and `slide` with `microns_per_pixel`."""
     series: Series | None = None
     """The DICOM series to use, which by default are all. In each pattern, case and spacing play no part, `*` stands for
     any text, and `|` separates alternatives. A file that is not DICOM is always used."""
@@ -115,7 +124,8 @@ class ModelPlan(Document):
     """The most instances of an example that soft-max pooling takes. Of more, so many are taken evenly. The default is
     65,536 for slides, and otherwise 256. With more than 1,024, `training.sampling_rate` must be 1."""
     spacing: Annotated[float | None, Field(ge=0.01, le=20)] = None
-    """For the segmentation of volumes, the finest detail that counts, in millimetres. By default it is each scan's."""
+    """For the segmentation of volumes, the distance in millimetres to the nearest neighbours that the model looks at.
+    By default it follows from the structures' size."""
     checkpoint: Text | None = None
     """The file with SqueezeNet's first weights, from torchvision or as safetensors. Without it they are random."""
     tune: Tuning | None = None
@@ -139,7 +149,11 @@ class ModelPlan(Document):
 
     @property
     def _type(self) -> ExampleType:
-        return EXAMPLE_TYPES[self.per or (VOLUME if self.channels else IMAGE).name]
+        if self.per:
+            return EXAMPLE_TYPES[self.per]
+        if self.channels:
+            return VOLUME
+        return SLIDE if self.microns_per_pixel else IMAGE
 
     @property
     def has_frozen_backbone(self) -> bool:
@@ -170,8 +184,7 @@ class ModelPlan(Document):
                     raise ValueError(f"{key} is for {title(other)}, not for {title(self.family)}; remove it")
         if self.pooling == "softmax" and not self.has_frozen_backbone:
             raise ValueError("soft-max pooling needs a frozen backbone, not a network that is trained; remove pooling")
-        if self.per or self.channels:  # Otherwise a simulation may still find the type in the data.
-            require_cut(self.example)
+        require_cut(self.example)
         if not (self._type.suits_pixels or self.has_frozen_backbone):
             raise ValueError(
                 f"a {self._type.name} is too large for a network that is trained on pixels; use a frozen backbone"
@@ -365,7 +378,7 @@ class Plan(NamesTask):
             distillation=self.distillation,
         )
         # A simulation may still find that the data is of exams.
-        problem = (model.per or model.channels) and unit_problem(self.unit, self.model.example)
+        problem = (model.per or model.example.name != IMAGE.name) and unit_problem(self.unit, self.model.example)
         if problem:
             raise ValueError(problem)
         if training.flips is not None and not training.augmentations:

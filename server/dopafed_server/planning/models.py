@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dopafed_common.data.example_types import SLIDE
 from dopafed_common.data.instances import DEFAULT_MICRONS_PER_PIXEL
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
@@ -58,9 +59,9 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
     per = plan.model.example
     if plan.model.max_instances and plan.family is not BAG_HEAD:
         raise UserError('model.max_instances needs soft-max pooling. Remove it, or set model.pooling = "softmax".')
-    is_of_slides = per.name == "slide"
-    if plan.model.microns_per_pixel and not is_of_slides:
-        raise UserError("model.microns_per_pixel is for slides. Remove it, or give --per slide.")
+    if plan.model.spacing and not (plan.task.labels.are_masks and per.dimensions == 3):
+        raise UserError("model.spacing is only for the segmentation of volumes. Remove it.")
+    is_of_slides = per.name == SLIDE.name
     common = {
         "image_size": plan.image_size,
         "ct_window": plan.model.ct_window,
