@@ -39,7 +39,7 @@ from dopafed_common.data.listing import (
     warn_of_guesses,
     with_splits,
 )
-from dopafed_common.data.masks.finding import LABELS_OF
+from dopafed_common.data.masks.pairing import LABELS_OF
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.data.records import Record, Row, channels_of, files_of, masks_of
 from dopafed_common.data.text import class_key

@@ -74,7 +74,9 @@ def by_sequence(paths: Collection[Path], root: Path) -> dict[Path, Channel]:
     found = {path: channel for path in paths for channel in [_with_sequence(path, root)] if channel}
     cases = Counter(channel.case for channel in found.values())
     # Alone, the word MRI names no sequence, and such a file may hold several.
-    found = {path: one for path, one in found.items() if cases[one.case] > 1 or not one.name.casefold().startswith("mr")}
+    found = {
+        path: one for path, one in found.items() if cases[one.case] > 1 or not one.name.casefold().startswith("mr")
+    }
     for path in paths:
         if path in found:
             continue
@@ -114,7 +116,7 @@ def joined(rows: Sequence[Row], cases: Mapping[Path, str]) -> list[Row]:
     for row in rows:
         if row.path in cases and not row.exam and not row.folder:
             by_case[row.patient, cases[row.path]].append(row)
-    folders = {}
+    folders: dict[Path, str] = {}
     for (_, case), own in by_case.items():
         agree = len({row.cells for row in own if any(row.cells)}) < 2 and len({row.split for row in own}) == 1
         if agree and len({row.channels for row in own}) == len(own) > 1:

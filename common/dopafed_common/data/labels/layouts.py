@@ -137,7 +137,8 @@ def scans_at(paths: Sequence[Path]) -> tuple[FoundRows, list[Path]]:
     for path in paths:
         for dataset in itertools.islice(filter(scans_of, [path, *path.parents[:_DEPTH]]), 1):
             by_dataset[dataset].add(path)
-    rows, problems, left_out, covered = [], [], defaultdict(list), set()
+    rows, problems, covered = [], [], set()
+    left_out: dict[str, list[Path]] = defaultdict(list)
     for dataset, wanted in by_dataset.items():
         scans = scans_of(dataset)
         assert scans
