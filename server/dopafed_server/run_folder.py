@@ -6,12 +6,13 @@ stored study, since the hospitals approved its digest, and is refused if its set
 
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dopafed_common.data.categories import Target
+from dopafed_common.data.records import Source
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
@@ -54,6 +55,8 @@ class Job:
     who: Subjects = field(default_factory=Subjects)
     asked: Levels = field(default_factory=Levels)
     """The levels at which the test set is read. They come from the plan, since a study may have no evaluation."""
+    test_examples: Sequence[Source] = ()
+    """The files behind the test inputs, for the report's figures."""
 
     def test_set_problem(self, first_pin: str | None) -> TestSetProblem:
         """Say what has become of the test set that the study began with, or return None if it is the same."""
@@ -134,6 +137,7 @@ class RunFolder:
             test_pin,
             images.who,
             plan.stage_settings.evaluation,
+            images.test,
         )
 
     def _digest_so_far(self) -> str | None:

@@ -57,7 +57,11 @@ def predict(
     ] = None,
     out: Annotated[
         Path | None,
-        text_option("DIR", "The folder for a segmentation model's masks. Default: predicted-masks."),
+        text_option(
+            "DIR",
+            "The folder for a segmentation model's masks, or for maps of where a model with soft-max pooling looked. "
+            "Default: predicted-masks for masks, heat-maps for slides, and otherwise no maps.",
+        ),
     ] = None,
     always_answer: Annotated[
         bool, typer.Option("--always-answer", help="Answer even for inputs that get a warning.")

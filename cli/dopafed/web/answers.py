@@ -14,15 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dopafed.web.uploads import Upload
+from dopafed_common.data.channel_matching import with_missing_channels
 from dopafed_common.data.images import as_png
-from dopafed_common.data.instances import Files, Instance
+from dopafed_common.data.instances import Files, Instance, spread
 from dopafed_common.data.text import csv_for_excel
 from dopafed_common.inference.prediction import Prediction, predict_example
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.overlays import fullest, overlay
+from dopafed_common.reports.weight_maps import weight_map
 
 KEPT_MINUTES = 30
 _MAX_BYTES, _MAX_COUNT = 2**29, 200
+_MAX_SHOWN = 256
+"""Of a larger bag, such as a slide's, the page steps through `_HEAVIEST` instances."""
+_HEAVIEST = 32
 
 
 class Frame(NamedTuple):
@@ -42,13 +47,15 @@ class Reply:
     frames: list[Frame] = field(default_factory=list)
     first: int = 0
     """The index of the frame that the page opens with."""
+    heat_map: bytes = b""
+    """A PNG of where the model looked, if its pooling has weights."""
 
 
 def reply_to(model: Classifier, files: Files, with_frames: bool) -> Reply:
     """Return the model's reply for one example. Raise ImageError if the example is unfit."""
     prediction = predict_example(model, model.read(files, model.decode(files)))
-    example, answer, most_important = prediction
-    reply = Reply({"label": None}, example.warning)
+    example, answer, most_important, weights = prediction
+    reply = Reply({"label": None}, with_missing_channels(example.warning, files.source))
     if answer:
         reply.answer = {"label": answer.label, model.task.predictor.values_key: answer.values, **answer.details}
     if answer and answer.mask:
@@ -60,6 +67,10 @@ def reply_to(model: Classifier, files: Files, with_frames: bool) -> Reply:
         reply.answer["most_important"] = most_important.name
     if with_frames:
         reply.frames, reply.first = _instance_frames(prediction) if example.instances else _overlay_frames(prediction)
+    if with_frames and weights is not None:
+        image = io.BytesIO()
+        weight_map(model, example, weights).save(image, "PNG")
+        reply.heat_map = image.getvalue()
     return reply
 
 
@@ -74,12 +85,18 @@ def as_csv(model: Classifier, name: str, reply: Reply) -> bytes:
 
 def _instance_frames(prediction: Prediction) -> tuple[list[Frame], int]:
     """Return the example's images and slices, and the index of the one that mattered most, or else of the middle."""
-    instances = prediction.example.instances
+    instances, weights = prediction.example.instances, prediction.weights
+    if len(instances) > _MAX_SHOWN:
+        places = spread(len(instances), _HEAVIEST) if weights is None else np.argsort(-weights)[:_HEAVIEST].tolist()
+        instances = [instances[place] for place in places]
     taken = [instance for instance in instances if instance.is_as_taken] or instances
     frames = [_frame(one) for instance in taken for one in _slices(instance)]
-    if prediction.most_important:
-        return frames, frames.index(_frame(prediction.most_important))
-    return frames, len(frames) // 2
+    if not prediction.most_important:
+        return frames, len(frames) // 2
+    first = _frame(prediction.most_important)
+    if first not in frames:  # It is the mean of a whole volume.
+        frames.insert(0, first)
+    return frames, frames.index(first)
 
 
 def _overlay_frames(prediction: Prediction) -> tuple[list[Frame], int]:
@@ -121,6 +138,7 @@ class Submission:
         """About how many bytes it holds."""
         size = sum(map(len, self.upload.contents.values()))
         for _, reply in self.replies.values():
+            size += len(reply.heat_map)
             size += sum(len(frame.png) for frame in reply.frames) + len(reply.answer.get("mask", {}).get("base64", ""))
         return size
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -31,8 +32,8 @@ _ADVICE = re.compile(
 class _Answering:
     """Turns requests into submissions, and those into replies."""
 
-    def __init__(self, model: Classifier, limit: int) -> None:
-        self._model, self._limit = model, limit
+    def __init__(self, model: Classifier, limit: int, channel_aliases: Mapping[str, str] | None) -> None:
+        self._model, self._limit, self._channel_aliases = model, limit, channel_aliases
         self._by_exam = model.spec.input.per.unit == "exam"
         # A small file can be a very large image, so only one is decoded at a time.
         self._turn = asyncio.Lock()
@@ -45,7 +46,8 @@ class _Answering:
             if not self._by_exam:
                 return Submission(name, Upload.of_image(*files[0]))
             async with self._turn:
-                return Submission(name, await run_in_threadpool(Upload.of_exam, files, self._model.spec.scope))
+                upload = await run_in_threadpool(Upload.of_exam, files, self._model.spec.scope, self._channel_aliases)
+            return Submission(name, upload)
         except (BadUpload, ImageError) as error:
             status = error.status if isinstance(error, BadUpload) else 422
             return Submission(replies={None: (status, Reply({"error": str(error)}))})
@@ -73,10 +75,16 @@ class _Answering:
         return 200, reply
 
 
-def classifying_app(model: Classifier, result: Result | Adaptation, report: str, limit: int) -> FastAPI:
+def classifying_app(
+    model: Classifier,
+    result: Result | Adaptation,
+    report: str,
+    limit: int,
+    channel_aliases: Mapping[str, str] | None = None,
+) -> FastAPI:
     """Return the app that serves a model and its `report` page, and takes uploads of at most `limit` bytes."""
     app, _ = bare_app(), model.reader  # The backbone loads now.
-    answering, recent = _Answering(model, limit), Recent()
+    answering, recent = _Answering(model, limit, channel_aliases), Recent()
 
     def page(status: int = 200, **values: Any) -> Response:
         fixed = {"model": model, "result": result, "limit": limit, "minutes": KEPT_MINUTES, "legend": legend}
@@ -97,6 +105,7 @@ def classifying_app(model: Classifier, result: Result | Adaptation, report: str,
         if status != 200:
             return page(status, error=_FOR_THE_PAGE.get(status) or _ADVICE.sub("", reply.answer["error"]), **shown)
         place = reply.first if frame is None else min(max(frame, 0), len(reply.frames) - 1)
+        shown["heat_map"] = base64.b64encode(reply.heat_map).decode()
         return page(reply=reply, place=place, png=base64.b64encode(reply.frames[place].png).decode(), **shown)
 
     @app.exception_handler(RequestValidationError)

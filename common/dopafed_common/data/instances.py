@@ -80,6 +80,10 @@ class Instance:
         """Return whether a viewer would show this as an image or as slices, and not as a reformatted plane."""
         return True
 
+    def located(self, size: int) -> NDArray[np.float32]:
+        """Return an image of about this size that shows a reader where the instance lies, or else its own pixels."""
+        return self.pixels
+
     def halves(self) -> Sequence["Instance"]:
         """Return an instance for each half of this one's slices, if it has several."""
         return ()

@@ -19,17 +19,18 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.data.channels import case_of, first_channel, in_nnunet_folder
-from dopafed_common.data.example_types import IMAGES, Scope
-from dopafed_common.data.files import archive_images, is_archive, is_in_archive, is_volume_file, iter_files
+from dopafed_common.data.channel_matching import with_missing_channels
+from dopafed_common.data.example_types import IMAGES, SLIDE, Scope
+from dopafed_common.data.files import archive_images, is_archive, is_in_archive, iter_files
 from dopafed_common.data.instances import Files, Instance
+from dopafed_common.data.labels.cases import further_channels
 from dopafed_common.data.labels.references import is_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import left_out_words, unlabelled
 from dopafed_common.data.masks.writing import MaskFile
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
-from dopafed_common.data.records import Source, files_of, place_of
+from dopafed_common.data.records import Exam, Source, files_of, place_of
 from dopafed_common.display import as_text, harmless
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import BACKBONES
@@ -38,11 +39,14 @@ from dopafed_common.models.classifier import Classifier, ModelInput
 from dopafed_common.places import NODE_FOLDER, home_folder
 from dopafed_common.reports.folder import MODEL, STUDENT
 from dopafed_common.reports.overlays import draw_attention
+from dopafed_common.reports.weight_maps import Weights, weight_map, weights_behind
 from dopafed_common.storage import write_whole
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.task import Answer
 
 _DEFAULT_MASK_FOLDER = Path("predicted-masks")
+_DEFAULT_MAP_FOLDERS = {SLIDE.name: Path("heat-maps")}
+"""The other example types get a map only if a folder is given."""
 
 
 def load_model(run_dir: str | os.PathLike[str], *, student: bool = False, device: str = "cpu") -> Classifier:
@@ -76,19 +80,27 @@ class Prediction(NamedTuple):
     answer: Answer | None = None
     """It is None for an example that has a warning, unless the caller asked for an answer anyway."""
     most_important: Instance | None = None
-    """The image or slice of an exam that mattered most."""
+    """The image, slice, region or tile that mattered most."""
+    weights: Weights | None = None
+    """Each instance's share in the answer, if the model pools by its own scores."""
 
 
 def predict_example(model: Classifier, example: ModelInput, always_answer: bool = False) -> Prediction:
     """Return the model's answer for an example that it has read. Raise ImageError if the example is unfit."""
     if example.warning and not always_answer:
         return Prediction(example)
-    answer = model.task.predictor.answer(model.outputs(example), model.classes)
-    return Prediction(example, answer, _most_important(model, example) if model.pools_instances else None)
+    outputs = model.outputs(example)
+    answer = model.task.predictor.answer(outputs, model.classes)
+    if not model.pools_instances:
+        return Prediction(example, answer)
+    weights = weights_behind(model, example, outputs, answer)
+    if weights is None:
+        return Prediction(example, answer, _most_important(model, example))
+    return Prediction(example, answer, example.instances[int(weights.argmax())], weights)
 
 
 def _most_important(model: Classifier, example: ModelInput) -> Instance:
-    """Return the instance that speaks most for the answer.
+    """Return the instance that speaks most for the answer, where a fixed pooling gives all the same weight.
 
     That is the instance without which the likeliest class's probability falls furthest, or without which any other
     kind of answer moves most. In a volume, the half of its slices that keeps closer to the answer is then taken in its
@@ -126,23 +138,31 @@ def write_predictions(
     attention: Path | None = None,
     reading: ReadOptions = AS_FOUND,
     always_answer: bool = False,
-    masks: Path | None = None,
+    out: Path | None = None,
 ) -> int:
     """Write a CSV row for every readable example, and then raise an error that names those that were not.
 
-    Any attention maps and masks go into the folders `attention` and `masks`. Return how many rows have a warning.
-    Those have no answer, unless `always_answer` is set.
+    A student's attention goes into the folder `attention`, and masks or maps of the pooling's weights into `out`. Return
+    how many examples are outside the model's domain. Those have no answer, unless `always_answer` is set.
     """
     attention_maps = AttentionFolder(model, attention) if attention else None
     problems: list[str] = []
     sources = _sources_at(paths, reading, model.spec.scope, problems)
     further = ["exam", "most_important"] if model.pools_instances else []
     if model.task.labels.are_masks:
-        masks, further = masks or _DEFAULT_MASK_FOLDER, ["measured_in", "mask"]
-        require_empty(masks, "--out for the masks")
+        out, further = out or _DEFAULT_MASK_FOLDER, ["measured_in", "mask"]
+        require_empty(out, "--out for the masks")
         sources = _without_masks_and_channels(sources, paths)
-    elif masks:
-        raise UserError("--out is for the masks of a segmentation model. This model's answers go to standard output.")
+    elif model.has_pooling_weights:
+        out = out or _DEFAULT_MAP_FOLDERS.get(model.spec.per)
+        if out:
+            further.append("heat_map")
+            sources = (one for one in sources if files_of(one)[0].parent.resolve() != out.resolve())
+    elif out:
+        raise UserError(
+            "--out is for the masks of a segmentation model, or the heat maps of one with soft-max pooling. This "
+            "model's answers go to standard output."
+        )
     if attention:  # The maps may lie in a folder that is still to be read.
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
     first = next(sources, None)
@@ -151,7 +171,8 @@ def write_predictions(
     predictor, rows, warned = model.task.predictor, csv.writer(output, lineterminator="\n"), 0
     columns = predictor.columns(model.classes)
     rows.writerow(["file", "label", *map(as_text, columns), *further, "warning"])
-    for example, answer, most_important in _predictions(model, chain([first], sources), always_answer, problems):
+    predictions = _predictions(model, chain([first], sources), always_answer, problems)
+    for example, answer, most_important, weights in predictions:
         source = example.files.source
         cells, texts = [""] * (1 + len(columns)), {"exam": source.name}
         if answer:
@@ -161,11 +182,15 @@ def write_predictions(
             texts |= answer.details
             if most_important:
                 texts["most_important"] = most_important.name
-            if answer.mask and masks:
-                texts["mask"] = str(_save_mask(answer.mask, source, masks))
+            if answer.mask and out:
+                texts["mask"] = str(_save_mask(answer.mask, source, out))
+            if weights is not None and out:
+                content = io.BytesIO()
+                weight_map(model, example, weights).save(content, "PNG")
+                texts["heat_map"] = str(_saved(content.getvalue(), source, out, "heat_map.png"))
             if attention_maps:
                 attention_maps.add(source, example.inputs)
-        ending = [*(texts.get(name, "") for name in further), example.warning]
+        ending = [*(texts.get(name, "") for name in further), with_missing_channels(example.warning, source)]
         rows.writerow([as_text(str(place_of(source))), *cells, *map(as_text, ending)])
         output.flush()
         warned += bool(example.warning)
@@ -210,16 +235,27 @@ def require_empty(folder: Path, option: str) -> None:
 
 
 def _save_mask(mask: MaskFile, source: Source, folder: Path) -> Path:
-    """Write a mask under its example's name, with a number if that name is taken, and return its path."""
-    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", place_of(source).name)[:200]
-    path, number = folder / f"{stem}_mask{mask.extension}", 1
-    while path.exists():
-        number += 1
-        path = folder / f"{stem}-{number}_mask{mask.extension}"
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole(path, mask.content, private=True)
+    path = _saved(mask.content, source, folder, f"mask{mask.extension}")
     if mask.note:
         print(harmless(f"{place_of(source)}: {mask.note}"), file=sys.stderr)
+    return path
+
+
+def _saved(content: bytes, source: Source, folder: Path, ending: str) -> Path:
+    """Write a file under its example's name, with a number if that name is taken, and return its path."""
+    name = place_of(source).name
+    if _has_channels(source) and len(files_of(source)) > 1:  # The files of many cases may share one folder.
+        name = Path(source.name).name
+    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", name)[:200]
+    path, number = folder / f"{stem}_{ending}", 1
+    while path.exists():
+        number += 1
+        path = folder / f"{stem}-{number}_{ending}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"The folder {folder} cannot be made ({error.strerror}). Choose another --out.") from None
+    write_whole(path, content, private=True)
     return path
 
 
@@ -264,24 +300,18 @@ def _images_at(path: Path) -> Iterable[Path]:
 
 
 def _without_masks_and_channels(found: Iterable[Source], paths: Sequence[Path]) -> Iterator[Source]:
-    """Leave out masks, and also CASE_0001 beside CASE_0000, since a model learns from first channels alone."""
+    """Leave out masks, and also CASE_0001 beside CASE_0000, since a model without channels learns from the first."""
     roots = [path for path in paths if path.is_dir()]
     sources = [
         source
         for source in found
         if not any(place_of(source).is_relative_to(root) and is_mask(place_of(source), root) for root in roots)
     ]
-    places = {place_of(source) for source in sources}
-    # Cases and slices are numbered in the same way, but go on past 9, or have no other number in their names.
-    long_runs = {path.with_name(path.name.replace("_0010.", "_0000.")) for path in places if "_0010." in path.name}
-    firsts = places - long_runs
-    further = {
-        path
-        for path in places
-        if first_channel(path) in firsts
-        and (in_nnunet_folder(path) or is_volume_file(path))
-        and re.search("[0-9]", case_of(path))
-    }
+    further = further_channels({place_of(source) for source in sources if not _has_channels(source)})
     if further:
         print(harmless(f"Left out: {len(further):,} further channels, such as {min(further)}."), file=sys.stderr)
     return (source for source in sources if place_of(source) not in further)
+
+
+def _has_channels(source: Source) -> bool:
+    return isinstance(source, Exam) and bool(source.declared)

@@ -165,14 +165,19 @@ class Classifier:
         """Return the network's outputs for one example, as the task's predictor takes them."""
         return self.classify(example.inputs[None])[0]
 
+    @property
+    def has_pooling_weights(self) -> bool:
+        """Whether the network's own scores weight an example's instances."""
+        return hasattr(getattr(self.network, "shared", self.network), "pooling_weights")
+
     def pooling_weights(self, example: ModelInput) -> NDArray[np.float32] | None:
         """Return each instance's share in each output, as outputs × instances, or None if the pooling is fixed.
 
         A row adds up to 1. These are the weights with which the network has pooled the example, and no estimate.
         """
-        network = getattr(self.network, "shared", self.network)
-        if not hasattr(network, "pooling_weights"):
+        if not self.has_pooling_weights:
             return None
+        network = getattr(self.network, "shared", self.network)
         (bag,) = self.spec.input.batches(example.inputs[None], 1)
         return np.asarray(network.pooling_weights(bag)[0])
 

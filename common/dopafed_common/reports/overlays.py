@@ -17,7 +17,7 @@ from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, in_colour
 from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import Canvas
-from dopafed_common.data.masks.structures import Flags
+from dopafed_common.data.masks.structures import Flags, decided
 from dopafed_common.data.records import Source, place_of
 from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.models.classifier import Classifier
@@ -51,7 +51,7 @@ def attention_figures(
     figures = []
     for source, own, row in zip(public, inputs, probabilities, strict=True):
         label = student.task.predictor.answer(row, student.classes).label
-        jpeg = _encoded(draw_attention(student, source, own), quality=85)
+        jpeg = as_jpeg(draw_attention(student, source, own), quality=85)
         figures.append(ReportImage(label=label, probability=float(row.max()), jpeg=jpeg))
     return ReportImages(images=figures)
 
@@ -87,7 +87,7 @@ def legend(structures: Sequence[str]) -> str:
 
 def fullest(flags: Flags) -> int:
     """Return the index of the slice that has most of the structures, or else that of the middle one."""
-    sizes = [np.count_nonzero(one) for one in flags]
+    sizes = [np.count_nonzero(decided(one)) for one in flags]
     return int(np.argmax(sizes)) if any(sizes) else len(flags) // 2
 
 
@@ -104,7 +104,7 @@ def overlay(
     seen = np.broadcast_to(np.rint(255 * own).astype(np.uint8), (3, *own.shape[1:])).transpose(1, 2, 0)
     image = np.array(Image.fromarray(np.ascontiguousarray(seen)).resize((width, height), Image.Resampling.BICUBIC))
     marks = np.asarray(
-        Image.fromarray(flags[number].astype(np.int32)).resize((width, height), Image.Resampling.NEAREST)
+        Image.fromarray(decided(flags[number]).astype(np.int32)).resize((width, height), Image.Resampling.NEAREST)
     )
     for place, colour in zip(range(int(marks.max()).bit_length()), itertools.cycle(_COLOURS.values())):
         inside = marks >> place & 1 == 1
@@ -120,12 +120,13 @@ def mask_figures(model: Classifier, test: Iterable[Scan]) -> ReportImages | None
         pair = [np.asarray(overlay(scan.canvas, scan.pixels, flags, number)) for flags in (scan.truth, predicted)]
         counts = np.array(agreement(predicted, scan.truth, len(model.classes), scan.canvas, False))
         score = float(dice(*counts[:, :2].T).mean())
-        jpeg = _encoded(Image.fromarray(np.hstack(pair)), quality=88)
+        jpeg = as_jpeg(Image.fromarray(np.hstack(pair)), quality=88)
         figures.append(ReportImage(label=legend(model.classes)[:500].strip(), probability=score, jpeg=jpeg))
     return ReportImages(images=figures) if figures else None
 
 
-def _encoded(image: Image.Image, quality: int) -> str:
+def as_jpeg(image: Image.Image, quality: int) -> str:
+    """Return an image as a JPEG file in base 64, as a report keeps it."""
     content = io.BytesIO()
     image.save(content, "JPEG", quality=quality)
     return base64.b64encode(content.getvalue()).decode()

@@ -241,13 +241,15 @@ class ReportImage(Document):
 
     label: Text
     probability: Annotated[float, Field(ge=0, le=1)]
-    """The student's probability of the label, or the Dice score of a predicted mask."""
+    """The student's probability of the label, the Dice score of a predicted mask, or the pooling's largest weight."""
     jpeg: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]+$")]
     """The image as a JPEG file, in base 64."""
+    is_pooling: Annotated[bool, Field(exclude_if=unset)] = False
+    """Whether it shows the weights of a model's pooling in a test example."""
 
 
 class ReportImages(Document):
-    """attention.json: a student's attention or a model's masks on a few images, kept to write the report again."""
+    """attention.json: a student's attention, or a model's masks or pooling, kept to write the report again."""
 
     format: Literal[1] = 1
     images: list[ReportImage]

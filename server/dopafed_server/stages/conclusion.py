@@ -30,6 +30,7 @@ from dopafed_common.reports.result import (
     result_of,
     versions,
 )
+from dopafed_common.reports.weight_maps import weight_figures
 from dopafed_common.tasks.exact_scoring import complete_scores
 from dopafed_common.tasks.table import AnyPrivateScores, AnyScores
 from dopafed_server.planning.domain import appearance_of, field_of_view_of
@@ -125,6 +126,8 @@ def conclude(
     model = trained.classifiers.get(MODEL)
     if isinstance(model, MaskModel):
         images = mask_figures(model, job.inputs.test)
+    elif model:
+        images = weight_figures(model, job.test_examples, job.inputs.test) or images
     outcome = Outcome(
         history=history,
         test=test,
