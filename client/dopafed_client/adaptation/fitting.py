@@ -10,7 +10,7 @@ A `Problem` supplies the loss and the validation error. `ExampleProblem` has one
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from dopafed_common.models.segmentation_spec import SegmentationSpec
-from dopafed_common.models.segmenter import Segmenter
+from dopafed_common.models.segmenter import Segmenter, overlaps
 from dopafed_common.tasks.segmentation.metrics import dice
 from dopafed_common.tasks.task import Task
 
@@ -29,10 +29,7 @@ MIN_PATIENTS = _FOLDS = 5
 _STEPS = 50
 _MAX_COMPONENTS = 256
 _MAX_NUMBERS = 2**24
-# This is the step along the mean of a segmentation's gradients, which have unit length. The descent never settles, so
-# one hospital's Dice moves by up to 0.04 with the last step. Over four hospitals of 7 or 8 glioma volumes, neither a
-# step of 5 nor the mean of the later steps raised it.
-_PIXEL_STEP = 2.0
+_SAMPLES_AT_ONCE = 8
 # This makes a patient's loss of Dice count about as much as their squared error does for classes.
 _DICE_WEIGHT = 20.0
 
@@ -252,53 +249,61 @@ def _principal_axes(features: Tensor, whitening: float) -> tuple[Tensor, Tensor]
 
 
 class PixelProblem:
-    """A head on each sampled pixel, with the study's own network and loss, validated by its Dice.
+    """A head on each sampled pixel, with the study's own features and loss, validated by its Dice.
 
-    As in a study, each example's gradient is scaled to unit length. `shared_weight` is the shared model's weight
-    matrix, structures × inputs, with its mean token projected out.
+    As in a study, each example's gradient is scaled to unit length. The descent therefore never settles, and one
+    hospital's Dice moves by a few hundredths with the last step. `network` has the features and no mean token, and
+    `shared_weight` is the shared model's weight matrix, structures × inputs, with its mean token projected out.
     """
 
-    def __init__(self, spec: SegmentationSpec, examples: Examples, shared_weight: Tensor) -> None:
+    def __init__(self, spec: SegmentationSpec, network: Segmenter, examples: Examples, shared_weight: Tensor) -> None:
         self.examples = examples
         self.numbers = examples.targets.size * spec.points
-        self._spec = spec
+        self._objective = spec.task.objective
+        self._network = network
         self._shared_weight = shared_weight
-        self._centring = Segmenter(spec)
+        samples = torch.from_numpy(examples.features)
+        self._inputs = [network.features(sample[None])[0] for sample in samples]
+        self._masks = samples[:, :, None, -len(spec.structures) - 1 :].contiguous()
+        self._targets = torch.from_numpy(examples.targets).float()[:, None]
         if spec.centred_features:
             mean = torch.from_numpy(spec.input.mean_features(examples.features)).sum(dim=0)
-            self._centring.direction.copy_(normalize(mean, dim=0))
+            network.direction.copy_(normalize(mean, dim=0))
 
     def loss(self, rows: Rows, weights: Tensor) -> Loss:
-        network, samples = self._side_by_side(rows, len(weights))
-        structures, inputs = self._shared_weight.shape
-
         def gradient(heads: Tensor) -> Tensor:
-            network.linear.weight.copy_(self._matrix(weights, heads))
-            each = self._centring.projected(network.gradients(samples).view(len(samples), -1, inputs))
-            each = normalize(each.view(len(samples), len(weights), -1), dim=2, eps=self._spec.task.objective.clip or 0)
-            return each.sum(dim=0).view(-1, structures, inputs).permute(2, 1, 0)
+            total = torch.zeros(heads.shape[::-1])
+            for some, outputs in self._outputs(rows, weights, heads):
+                with torch.enable_grad():
+                    logits = self._network.structure_logits(outputs.requires_grad_())
+                    losses = self._objective.loss(logits, self._targets[some], self._masks[some], None)
+                    (errors,) = torch.autograd.grad(losses.sum(), outputs)
+                each = torch.stack(
+                    [own.flatten(1).T @ self._inputs[row] for row, own in zip(some, errors, strict=True)]
+                )
+                each = self._network.projected(each).view(len(some), len(weights), -1)
+                total += normalize(each, dim=2, eps=self._objective.clip or 0).sum(dim=0).view(total.shape)
+            return total.permute(2, 1, 0)
 
-        return Loss(gradient, torch.eye(inputs), torch.full((inputs,), len(samples) / _PIXEL_STEP))
+        inputs = self._shared_weight.shape[1]
+        return Loss(gradient, torch.eye(inputs), torch.full((inputs,), len(rows) / self._network.own_step))
 
     def errors(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
-        network, samples = self._side_by_side(rows, len(weights))
-        network.linear.weight.copy_(self._matrix(weights, heads))
-        overlaps = network.outcomes(samples.numpy()).astype(float)
-        missed = 1 - dice(overlaps[..., 0], overlaps[..., 1]).reshape(len(samples), len(weights), -1)
-        return _DICE_WEIGHT * torch.from_numpy(missed.mean(axis=2).sum(axis=0)).float()
+        total = torch.zeros(len(weights))
+        for some, outputs in self._outputs(rows, weights, heads):
+            shared, in_all = overlaps(self._network.structure_logits(outputs), self._masks[some]).unbind(dim=-1)
+            missed = 1 - torch.from_numpy(dice(shared.double().numpy(), in_all.double().numpy()))
+            total += (missed * self._targets[some]).nanmean(dim=2).nansum(dim=0)
+        return _DICE_WEIGHT * total
 
     def mean_head(self, weights: Tensor, heads: Tensor, shares: Tensor) -> OwnHead:
         # The network's last input is constant, so the weights hold the bias.
         return OwnHead(float(weights @ shares), (heads @ shares).T, torch.zeros(heads.shape[1]))
 
-    def _side_by_side(self, rows: Rows, settings: int) -> tuple[Segmenter, Tensor]:
-        """Return a network and samples that have the structures once for each setting. No structure affects another."""
-        structures = self._spec.structures
-        samples = torch.from_numpy(self.examples.features[rows])
-        inputs, masks, areas = samples.tensor_split([-len(structures) - 1, -1], dim=2)
-        network = Segmenter(self._spec.model_copy(update={"structures": structures * settings}))
-        return network, torch.cat([inputs, *[masks] * settings, areas], dim=2)
-
-    def _matrix(self, weights: Tensor, heads: Tensor) -> Tensor:
-        """Return the weight matrix of that network."""
-        return (weights[:, None, None] * self._shared_weight + heads.permute(2, 1, 0)).flatten(0, 1)
+    def _outputs(self, rows: Rows, weights: Tensor, heads: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+        """Yield a few examples at a time, with their outputs as examples × points × settings × structures."""
+        matrix = weights[:, None, None] * self._shared_weight + heads.permute(2, 1, 0)
+        columns = matrix.flatten(0, 1).T.contiguous()
+        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+            some = rows[start : start + _SAMPLES_AT_ONCE]
+            yield some, torch.stack([self._inputs[row] @ columns for row in some]).unflatten(2, matrix.shape[:2])

@@ -4,6 +4,7 @@ An `Adapter` stands between a kind of model and `fitting`. It reads examples, st
 head into outcomes to score and into a model to save. `own_models` scores all three for each hospital of a simulation.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -167,12 +168,18 @@ class _PixelAdapter(Adapter):
         return self._outputs(reader.read(paths, private=private, progress=progress), None)
 
     def _problem(self, training: Examples, recipe: Recipe) -> Problem:
-        return PixelProblem(self._segmenter, training, self._shared_weight)
+        return PixelProblem(self._segmenter, self._uncentred(), training, self._shared_weight)
 
     @torch.no_grad()
     def _network(self, head: OwnHead) -> Segmenter:
-        network = Segmenter(self._segmenter)
+        network = self._uncentred()
         network.linear.weight.copy_(head.weight_of_shared * self._shared_weight + head.weight)
+        return network
+
+    def _uncentred(self) -> Segmenter:
+        """Return a copy of the shared network with the features that the study chose, and without its mean token."""
+        network: Segmenter = copy.deepcopy(self.shared.network)
+        network.direction.zero_()
         return network
 
 

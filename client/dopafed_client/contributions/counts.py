@@ -40,8 +40,8 @@ def statistics(terms: Terms, machine: Machine) -> Contribution:
         parts: dict[str, NDArray[np.floating]] = {"counts": counts}
         if "features" in scales:
             parts["features"] = kind.mean_features(example.inputs[0].numpy())
-        if "fingerprint" in scales:
-            parts["fingerprint"] = kind.fingerprint(example.inputs[0].numpy())
+        if "profile" in scales:
+            parts["profile"] = kind.profile(example.inputs[0].numpy())
         if "descriptor" in scales:
             parts["descriptor"] = descriptor(kind, example.inputs[0].numpy())
         if "field_of_view" in scales:

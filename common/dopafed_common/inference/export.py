@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inference.prediction import load_model
-from dopafed_common.models.classifier import Classifier, MaskModel
+from dopafed_common.inputs.volumes import with_coordinates
+from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.adaptation import Adaptation
 from dopafed_common.reports.folder import MODEL, read_origin
 from dopafed_common.reports.result import Result
@@ -42,12 +43,19 @@ _FOR_SLICES = [
     "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
     _FOR_AN_EXAM[1],
 ]
+_FOR_VOXELS = [
+    "Give one whole upright volume, with its slices in their order. Its channels run from 0 to 1. Three more follow "
+    "them, with each voxel's millimetres from the volume's corner along the slices, the rows and the columns.",
+    _FOR_AN_EXAM[1],
+]
 
 
 class _Whole(nn.Module):
     """All steps from resized pixels to an answer's numbers."""
 
     for_several_instances = _FOR_AN_EXAM
+    traced_lengths: tuple[int, ...] = (2,)
+    """The free lengths with which it is traced. None may be 1, or the exporter would take it as fixed."""
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
@@ -64,6 +72,16 @@ class _Whole(nn.Module):
         probabilities = predictor.probabilities(self.network(inputs, **self._options))
         further = [output(probabilities) for output in predictor.further_outputs().values()]
         return predictor.values(probabilities), *further
+
+    def input_shape(self) -> list[int | str]:
+        """Return the shape of the input, with a name for each length that is free."""
+        return ["images", *self.model.spec.input.image_shape]
+
+    def trial_pixels(self, *lengths: int) -> Any:
+        """Return made-up pixels, whose free lengths are the first of these."""
+        free, random = iter(lengths), np.random.default_rng(0)
+        shape = [next(free) if isinstance(length, str) else length for length in self.input_shape()]
+        return (random.random(shape) * random.random((*shape[:2], 1, shape[3]))).astype(np.float32)
 
     def output_shape(self) -> list[int | str]:
         """Return the shape of the first output."""
@@ -84,14 +102,39 @@ class _WholeMaps(_Whole):
     for_several_instances = _FOR_SLICES
 
     def forward(self, pixels: Tensor) -> Any:
-        return self.network.maps(self.embedding(pixels), pixels)
+        return self.network.maps(self.embedding, pixels)
 
     def output_shape(self) -> list[int | str]:
         return [*super().output_shape(), self.model.spec.image_size, self.model.spec.image_size]
 
     def expected(self, pixels: Any) -> tuple[Any, Any]:
-        inputs = self.model.reader.encode(list(pixels))
-        return pixels, self.network.maps(torch.from_numpy(inputs), torch.from_numpy(pixels)).numpy()
+        def embedding(images: Tensor) -> Tensor:
+            return torch.from_numpy(self.model.reader.encode(list(images.numpy())))
+
+        return pixels, self.network.maps(embedding, torch.from_numpy(pixels)).numpy()
+
+
+class _WholeVolume(_WholeMaps):
+    """The same for a head in three dimensions, which takes a volume's own voxels and their coordinates."""
+
+    for_several_instances = _FOR_VOXELS
+    traced_lengths = (19, 10, 11)
+
+    def input_shape(self) -> list[int | str]:
+        return ["images", len(self.model.spec.channels or "1") + 3, "rows", "columns"]
+
+    def output_shape(self) -> list[int | str]:
+        return ["images", len(self.model.classes), "rows", "columns"]
+
+    def expected(self, pixels: Any) -> tuple[Any, Any]:
+        return super().expected(with_coordinates(pixels[:, :-3], np.array([2.5, 0.9, 0.7])))
+
+
+def _whole(model: Classifier) -> _Whole:
+    segmenter = model.spec.segmenter
+    if segmenter is None:
+        return _Whole(model)
+    return _WholeVolume(model) if segmenter.context else _WholeMaps(model)
 
 
 def export_run(run_dir: Path, out: Path | None, student: bool) -> tuple[Path, float, str | None]:
@@ -114,7 +157,7 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
     taken = [path for path in (out, notes_path(out)) if path.exists()]
     if taken:
         raise UserError(f"{taken[0]} already exists. Remove it, or choose another --out.")
-    whole = (_WholeMaps if isinstance(classifier, MaskModel) else _Whole)(classifier).eval()
+    whole = _whole(classifier).eval()
     notes = json.dumps(_notes(whole, result), indent=2, ensure_ascii=False)
     content = _onnx(whole, notes)
     difference = _difference(content, whole)
@@ -128,8 +171,8 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
 
 
 def _onnx(whole: _Whole, notes: str) -> bytes:
-    task, size = whole.model.task, whole.model.spec.image_size
-    example = torch.zeros(2, 3, size, size)
+    task, example = whole.model.task, torch.from_numpy(whole.trial_pixels(*whole.traced_lengths))
+    free = {axis: length for axis, length in enumerate(whole.input_shape()) if isinstance(length, str)}
     whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -137,7 +180,7 @@ def _onnx(whole: _Whole, notes: str) -> bytes:
             names: dict[str, Any] = {
                 "input_names": [INPUT],
                 "output_names": [task.words.answers, *task.predictor.further_outputs()],
-                "dynamic_shapes": [{0: "images"}],
+                "dynamic_shapes": [free],
             }
             program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
         assert program is not None
@@ -157,9 +200,7 @@ def _difference(content: bytes, whole: _Whole) -> float:
 
     # dopafed_common has set ORT_DISABLE_TELEMETRY, but a notebook may have imported onnxruntime before that.
     onnxruntime.disable_telemetry_events()
-    size, random = whole.model.spec.image_size, np.random.default_rng(0)
-    pixels = (random.random((3, 3, size, size)) * random.random((3, 3, 1, size))).astype(np.float32)
-    pixels, ours = whole.expected(pixels)
+    pixels, ours = whole.expected(whole.trial_pixels(3, 37, 50))
     theirs, *_ = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
     task = whole.model.task
     extremes = np.repeat([[0.0], [1.0]], task.objective.outputs(len(whole.model.classes)), axis=1)
@@ -174,7 +215,7 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
     if privacy and privacy.validated:
         privacy, warning = None, "The study named here only scored it. Its ε is that of the study that trained it."
     preprocessing = whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier)
-    if spec.channels:
+    if spec.channels and not isinstance(whole, _WholeVolume):
         preprocessing = [*preprocessing, _FOR_CHANNELS]
     return {
         "format": 1,
@@ -185,7 +226,7 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
         "digest": result.digest,
         "privacy": privacy and privacy.model_dump(),
         "backbone": spec.pin and Path(spec.pin.name).name,
-        "input": {"name": INPUT, "type": "float32", "shape": ["images", 3, size, size], "range": [0, 1]},
+        "input": {"name": INPUT, "type": "float32", "shape": whole.input_shape(), "range": [0, 1]},
         "image_size": size,
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,

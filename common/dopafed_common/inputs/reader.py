@@ -307,7 +307,7 @@ class Input(ABC):
         """Return a vector by whose direction one example's input is compared with those that a model learned from."""
         return self.mean_features(example)
 
-    def fingerprint(self, example: Any) -> NDArray[Any]:
+    def profile(self, example: Any) -> NDArray[Any]:
         """Return a vector, at most 1 long, from whose sum over all patients a model chooses its features."""
         return np.zeros(0)
 

@@ -1,9 +1,8 @@
 """The inputs of segmentation, whose instances are an example's slices. Each is embedded alone, and none is pooled.
 
 To segment or score an example, a network takes all its `Slices`, as a `Scan`. To train, it takes `Points`: a sample of
-the example's pixels, whose weighted sum stands for all of them. Half of the sample lies in the structures, however
-small they are. So an example takes the same room and the same time in every round, whether it is one image or a CT. The
-sample follows from the example's own masks and a fixed seed.
+the example's pixels, whose weighted sum stands for all of them. So an example takes the same room and the same time in
+every round, whether it is one image or a CT. `volumes` has the same two inputs for a head with context in 3-D.
 """
 
 import io
@@ -20,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.example_types import Bounds
-from dopafed_common.data.instances import Files, spread
+from dopafed_common.data.instances import Files, InstanceSource
 from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.masks.canvas import Canvas, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
@@ -28,6 +27,7 @@ from dopafed_common.data.masks.structures import Flags, Structures
 from dopafed_common.data.records import masks_of
 from dopafed_common.inputs.kinds import BackboneInput
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.points import MAX_SLICES, as_columns, between, drawn
 from dopafed_common.inputs.reader import FLOAT_BYTES, MAX_IN_MEMORY, Encoder, Floats, Footprint, Results
 from dopafed_common.storage import private_folder
 
@@ -37,12 +37,10 @@ if TYPE_CHECKING:
     from dopafed_common.inputs.embedder import Embedder
 
 COLOURS = 3
-MAX_SLICES = 64
-"""Only so many of a volume's slices are embedded for training: as many with each structure as with none."""
 MIN_STD = 0.02
 
-TokensOf = Callable[[int], Floats]
-"""It returns the tokens of the slice with this number, as grid × grid × width."""
+Embed = Callable[[str, Callable[[], Floats]], Floats]
+"""It takes the name of one of an example's images and a function that makes it, and returns grid × grid × width."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,9 @@ class Scan:
 
     canvas: Canvas
     pixels: Floats
-    """Slices × 1 or 3 × size × size."""
+    """Slices × channels × rows × columns. Each slice fills the canvas."""
     tokens: Floats
-    """Slices × grid × grid × width."""
+    """Slices, or sheets of slices, × grid × grid × width."""
     truth: Flags
     """The masks, on the canvas."""
 
@@ -114,7 +112,7 @@ class Scans:
 
 
 @dataclass(frozen=True)
-class _SliceInput(BackboneInput):
+class SliceInput(BackboneInput):
     """An input that is made of an example's slices, their tokens and its masks."""
 
     grid: int
@@ -124,8 +122,17 @@ class _SliceInput(BackboneInput):
     """For each structure, the values that it has in the masks."""
 
     @abstractmethod
-    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Any:
-        """Return one example's input. Only the slices that `tokens_of` is asked for are embedded."""
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, embed: Embed) -> Any:
+        """Return one example's input. Only the slices that `embed` is asked for are embedded."""
+
+    def decoded(self, files: Files, source: InstanceSource) -> tuple[Canvas, Floats]:
+        """Return an example's canvas, and the pixels of its `Scan`."""
+        return slices_of(files, source, self.ct_window, self.image_size)
+
+    @property
+    def slice_shape(self) -> tuple[int, int, int]:
+        """Return the largest shape that one slice of those pixels can have."""
+        return self.image_shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,7 +150,7 @@ class _SliceInput(BackboneInput):
         return PatchEmbedding(self.backbone_files(machine))
 
     def export_images(self, files: Files) -> Floats:
-        _, pixels = slices_of(files, masked_source(files, self.per), self.ct_window, self.image_size)
+        _, pixels = self.decoded(files, masked_source(files, self.per))
         return np.repeat(pixels, COLOURS // pixels.shape[1], axis=1)
 
     def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
@@ -152,19 +159,19 @@ class _SliceInput(BackboneInput):
     def _read(self, files: Files, encoder: Encoder) -> Any:
         source = masked_source(files, self.per)
         files.require_unchanged()
-        canvas, pixels = slices_of(files, source, self.ct_window, self.image_size)
+        canvas, pixels = self.decoded(files, source)
         truth, _ = read_masks(masks_of(files.source), files, canvas, Structures(self.structures, dict(self.values)))
         source_key = encoder.keys(source, self.ct_window)[0]
 
-        def tokens_of(number: int) -> Floats:
-            key = f"{source_key} {number}"
+        def embed(name: str, image: Callable[[], Floats]) -> Floats:
+            key = f"{source_key} {name}"
             tokens = encoder.cached(key)
             if tokens is None:
-                tokens = encoder.encode(np.broadcast_to(pixels[number], self.image_shape), key, files.source)
+                tokens = encoder.encode(np.broadcast_to(image(), self.image_shape), key, files.source)
             return tokens.reshape(self.shape)
 
         try:
-            return self.assemble(canvas, pixels, truth, tokens_of)
+            return self.assemble(canvas, pixels, truth, embed)
         except MemoryError:
             raise ImageError(f"{files.source} does not fit in the memory that is free.") from None
 
@@ -172,15 +179,21 @@ class _SliceInput(BackboneInput):
         return bounds.slices
 
     def decoding_cost(self, threads: int) -> int:
-        return 2 * threads  # Examples are read one at a time, and the catalogue has not decoded their masks.
+        # Examples are read one at a time, and the catalogue has neither decoded their masks nor resampled a channel.
+        return 2 * threads * max(1, len(self.per.cut.channels))
 
     def rehearse(self) -> None:
         self._blank()
 
     def _blank(self) -> Any:
-        tokens = np.random.default_rng().random(self.shape, np.float32)
+        tokens, pixels = (np.random.default_rng().random(shape, np.float32) for shape in (self.shape, self.slice_shape))
         canvas = Canvas((1, self.image_size, self.image_size), np.array([0.0, 1.0]), None)
-        return self.assemble(canvas, self.blank_image()[None], np.zeros(canvas.shape, np.uint16), lambda _: tokens)
+
+        def embed(name: str, image: Callable[[], Floats]) -> Floats:
+            image()
+            return tokens
+
+        return self.assemble(canvas, pixels[None], np.zeros(canvas.shape, np.uint16), embed)
 
     def appearance(self, example: Any) -> NDArray[Any]:
         """Return the mean token of a sample or of a whole scan. A server has only scans, whichever input it asks."""
@@ -194,13 +207,13 @@ class _SliceInput(BackboneInput):
 
 
 @dataclass(frozen=True)
-class Slices(_SliceInput):
+class Slices(SliceInput):
     """A whole example, as a `Scan`."""
 
     has_one_size = False
 
-    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Scan:
-        return Scan(canvas, pixels, np.stack([tokens_of(number) for number in range(len(pixels))]), truth)
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, embed: Embed) -> Scan:
+        return Scan(canvas, pixels, np.stack([embed(str(n), one.copy) for n, one in enumerate(pixels)]), truth)
 
     def allocate(self, count: int, folder: Path | None) -> Scans:
         return Scans(count, folder)
@@ -212,7 +225,7 @@ class Slices(_SliceInput):
         held.erase(index)
 
     def footprint(self, bounds: Bounds) -> Footprint:
-        size = FLOAT_BYTES * (math.prod(self.shape) + math.prod(self.image_shape)) * bounds.slices
+        size = FLOAT_BYTES * (math.prod(self.shape) + math.prod(self.slice_shape)) * bounds.slices
         return Footprint(memory=min(size, MAX_IN_MEMORY), disk=size)
 
     def blanks(self, count: int) -> list[Scan]:
@@ -220,8 +233,11 @@ class Slices(_SliceInput):
 
 
 @dataclass(frozen=True)
-class Points(_SliceInput):
-    """A sample of `count` of an example's pixels, with a row for each as `sampled` lays it out."""
+class Points(SliceInput):
+    """A sample of `count` of an example's pixels, with a row for each.
+
+    A row has the token, the colour, whether the pixel is in each structure, and its weight.
+    """
 
     count: int
 
@@ -229,8 +245,17 @@ class Points(_SliceInput):
     def example_shape(self) -> tuple[int, ...]:
         return self.count, self.width + COLOURS + len(self.structures) + 1
 
-    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf) -> Floats:
-        return sampled(canvas, pixels, truth, tokens_of, self.count, len(self.structures))
+    def assemble(self, canvas: Canvas, pixels: Floats, truth: Flags, embed: Embed) -> Floats:
+        shown = canvas.nearest(truth, len(pixels), self.image_size)
+        at, weights = drawn(shown, self.count)
+        slices, rows, columns = at
+        tokens = []
+        for number in np.unique(slices):
+            down, across = ((axis[slices == number] + 0.5) / self.image_size for axis in (rows, columns))
+            tokens.append(between(embed(str(number), pixels[number].copy), down, across))
+        colours = standardised(pixels)[slices, :, rows, columns]
+        parts = [np.concatenate(tokens), colours, as_columns(shown[at], len(self.structures)), weights[:, None]]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def max_embeddings(self, bounds: Bounds) -> int:
         return min(bounds.slices, MAX_SLICES * bounds.examples)
@@ -247,65 +272,3 @@ def standardised(pixels: Floats) -> Floats:
     centred = pixels - pixels.mean(axis=(0, 2, 3), keepdims=True)
     centred /= centred.std() + MIN_STD
     return np.broadcast_to(centred, (len(pixels), 3, *pixels.shape[2:]))
-
-
-def sampled(canvas: Canvas, pixels: Floats, truth: Flags, tokens_of: TokensOf, count: int, structures: int) -> Floats:
-    """Return a row for each of `count` points: its token, its colour, whether it is in each structure, and its weight.
-
-    `tokens_of` returns the grid of tokens of a slice, and is called only for the slices that are sampled.
-    """
-    shown = canvas.nearest(truth, len(pixels), pixels.shape[-1])
-    slices, slice_weights = _slices(np.array([int(one.max()).bit_length() for one in shown]))
-    points, weights = _points(shown[slices], slice_weights, count, structures)
-    places, rows, columns = np.unravel_index(points, (len(slices), *shown.shape[1:]))
-    tokens = []
-    for place in np.unique(places):
-        down, across = ((axis[places == place] + 0.5) / shown.shape[1] for axis in (rows, columns))
-        tokens.append(_between(tokens_of(slices[place]), down, across))
-    at = slices[places], rows, columns
-    inside = shown[at][:, None] >> np.arange(structures) & 1
-    parts = [np.concatenate(tokens), standardised(pixels)[at[0], :, rows, columns], inside, weights[:, None]]
-    return np.concatenate(parts, axis=1, dtype=np.float32)
-
-
-def _slices(kinds: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """Return some slices in order, and for how many each stands. A slice is of the kind of its last structure."""
-    weights = np.zeros(len(kinds))
-    sides = sorted((np.flatnonzero(kinds == kind) for kind in np.unique(kinds)), key=len)
-    for done, side in enumerate(sides):
-        kept = min(len(side), (MAX_SLICES - int(np.count_nonzero(weights))) // (len(sides) - done))
-        weights[side[spread(len(side), kept)]] = len(side) / kept
-    return np.flatnonzero(weights), weights[weights > 0]
-
-
-def _points(
-    truth: Flags, slice_weights: NDArray[np.float64], count: int, structures: int
-) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """Return flat indices in order, and weights that add up to 1. Each structure and the background is drawn apart."""
-    flat, random, area = truth.ravel(), np.random.default_rng(0), truth[0].size
-    layers = [np.flatnonzero(flat >> bit == 1) for bit in range(structures)]
-    layers = [inside for inside in layers if len(inside)]
-    counts = [count // 2 // len(layers) for _ in layers]
-    background = np.flatnonzero(flat == 0)
-    if len(background):
-        layers, counts = [*layers, background], [*counts, 0]
-    counts[-1] += count - sum(counts)
-    drawn, shares = [], []
-    for layer, size in zip(layers, counts, strict=True):
-        drawn.append(layer[((np.arange(size) + random.random(size)) * len(layer) / size).astype(np.intp)])
-        shares.append(len(layer) / size)
-    points = np.concatenate(drawn)
-    weights = np.repeat(shares, counts) * slice_weights[points // area]
-    order = np.argsort(points, kind="stable")
-    return points[order], weights[order] / weights.sum()
-
-
-def _between(grid: Floats, down: NDArray[np.float64], across: NDArray[np.float64]) -> Floats:
-    """Return the tokens at positions from 0 to 1, as a bilinear enlargement of the grid has them."""
-    last = len(grid) - 1
-    rows, columns = ((place * len(grid) - 0.5).clip(0, last) for place in (down, across))
-    top, left = rows.astype(np.intp), columns.astype(np.intp)
-    bottom, right = (top + 1).clip(0, last), (left + 1).clip(0, last)
-    below, beyond = (rows - top)[:, None], (columns - left)[:, None]
-    upper, lower = ((1 - beyond) * grid[row, left] + beyond * grid[row, right] for row in (top, bottom))
-    return np.asarray((1 - below) * upper + below * lower, np.float32)

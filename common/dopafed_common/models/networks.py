@@ -26,6 +26,7 @@ from dopafed_common.models.spec import (
     TunedSpec,
 )
 from dopafed_common.models.tunable import require_tunable, tunable
+from dopafed_common.models.volume_segmenter import VolumeSegmenter
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Each group follows a pooling. A fire module squeezes to this many channels, and expands to eight times as many.
@@ -206,7 +207,7 @@ def build(spec: ModelSpec, outputs: int, store: Path | None = None) -> Model:
         case SqueezeNetSpec():
             return SqueezeNet(spec, outputs)
         case SegmentationSpec():
-            return Segmenter(spec)
+            return VolumeSegmenter(spec) if spec.context else Segmenter(spec)
         case TunedSpec():
             return Tuned(spec, outputs, store)
 

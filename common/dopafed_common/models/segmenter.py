@@ -1,11 +1,11 @@
-"""The network of segmentation: a linear head on each pixel's token and colour, and an enlargement that follows edges.
+"""The network that segments slice by slice: a linear head on each pixel's token and colour.
 
 A token covers a patch, so its logit is enlarged to pixels. A guided filter (He, Sun and Tang, 2010) then moves the
 mask's border to the image's own edges. The filter has no weights, so it costs no privacy. bench/segmentation.py chose
-the constants.
+the constants. New studies use this for images, and `volume_segmenter` for volumes. Saved models may use it for either.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
+from dopafed_common.data.masks.canvas import Canvas
 from dopafed_common.data.masks.structures import Flags
 from dopafed_common.inputs.segmentation import COLOURS, MIN_STD, Scan
 from dopafed_common.models.model import Model
@@ -38,12 +39,14 @@ class Segmenter(Model):
     direction: Tensor
     """The mean token of the hospitals' images, which is projected out. A volume has its own mean taken off."""
     projection = None
+    own_step = 2.0
+    """A hospital's own step along the mean of its examples' gradients, which have unit length."""
 
     def __init__(self, spec: SegmentationSpec) -> None:
         super().__init__(spec, len(spec.structures))
         self._spec = spec
         self.register_buffer("direction", torch.zeros(spec.features))
-        self.linear = nn.Linear(spec.features + COLOURS + 1, len(spec.structures), bias=False)
+        self.linear = nn.Linear(spec.parameters(1), len(spec.structures), bias=False)
         nn.init.zeros_(self.linear.weight)
         self._scales = torch.tensor([_GAIN] * spec.features + [spec.colour] * COLOURS + [spec.bias])
 
@@ -53,48 +56,33 @@ class Segmenter(Model):
 
     def projected(self, weights: Tensor) -> Tensor:
         """Return rows of weights, or of their gradients, without their part along `direction`."""
-        direction = pad(self.direction, (0, COLOURS + 1))
+        direction = pad(self.direction, (0, weights.shape[-1] - len(self.direction)))
         return weights - (weights @ direction)[..., None] * direction
 
     # On samples of pixels, as examples × points × columns
 
-    @torch.no_grad()
-    def gradients(self, samples: Tensor) -> Tensor:
-        """Return each example's gradient of the task's loss, all at once, as examples × weights."""
-        inputs, truth, weights = self._parts(samples)
-        logits = self._logits(inputs, weights).requires_grad_()
-        with torch.enable_grad():
-            (errors,) = torch.autograd.grad(self._spec.task.objective.loss(logits, truth, samples, None).sum(), logits)
-        total = errors.sum(dim=1, keepdim=True)
-        if self._spec.is_of_volumes:
-            gradients = (errors - weights * total).mT @ inputs
-            gradients[..., self._spec.features :] = errors.mT @ inputs[..., self._spec.features :]
-        else:
-            gradients = errors.mT @ inputs
-        return self.projected(torch.cat([gradients, total.mT], dim=2) * self._scales).flatten(1)
-
     def forward(self, samples: Tensor) -> Tensor:
-        inputs, _, weights = self._parts(samples)
-        return self._logits(inputs, weights)
+        return self.structure_logits(self.features(samples) @ self.projected(self.linear.weight).T)
 
-    def _parts(self, samples: Tensor) -> tuple[Tensor, ...]:
-        return samples.split([self._spec.features + COLOURS, len(self._spec.structures), 1], dim=2)
-
-    def _logits(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        of_tokens, of_colours, bias = self._heads()
-        logits = inputs[..., : self._spec.features] @ of_tokens.T
+    def features(self, samples: Tensor) -> Tensor:
+        """Return what the head's weights multiply, as examples × points × inputs."""
+        tokens, colours = samples[..., : self._spec.features], samples[..., self._spec.features :][..., :COLOURS]
         if self._spec.is_of_volumes:
-            logits = logits - (weights * logits).sum(dim=1, keepdim=True)
-        return logits + inputs[..., self._spec.features :] @ of_colours.T + bias.T
+            tokens = tokens - samples[..., -1:].mT @ tokens
+        return torch.cat([tokens, colours, torch.ones_like(tokens[..., :1])], dim=2) * self._scales
+
+    def structure_logits(self, outputs: Tensor) -> Tensor:
+        """Return each structure's own log odds, for the head's outputs along the last axis."""
+        return outputs
 
     def _heads(self) -> tuple[Tensor, ...]:
         return (self.projected(self.linear.weight) * self._scales).split([self._spec.features, COLOURS, 1], dim=1)
 
     # On whole slices
 
-    def maps(self, tokens: Tensor, pixels: Tensor) -> Tensor:
+    def maps(self, embedding: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
         """Return the probabilities, slices × structures × size × size, for some images or for one whole volume."""
-        return self._fine(self._coarse(tokens), pixels, *self._levels(pixels))
+        return self._fine(self._coarse(embedding(pixels)), pixels, *self._levels(pixels))
 
     def _coarse(self, tokens: Tensor) -> Tensor:
         logits = (tokens @ self._heads()[0].T).permute(0, 3, 1, 2)
@@ -132,18 +120,11 @@ class Segmenter(Model):
     def segment(self, scan: Scan) -> Flags:
         """Return the masks on the scan's own canvas, with one bit for each structure."""
         coarse, pixels = self._coarse(torch.tensor(scan.tokens)), torch.tensor(scan.pixels)
-        levels, edges = self._levels(pixels), scan.canvas.edges
-        places = ((edges[:-1] + edges[1:]) / 2 * len(pixels) - 0.5).clip(0, len(pixels) - 1)
-        flags = np.zeros(scan.canvas.shape, np.uint16)
-        for start in range(0, len(pixels), _SLICES_AT_ONCE):
-            part = slice(start, start + _SLICES_AT_ONCE + 1)
-            maps = self._fine(coarse[part], pixels[part], *levels)
-            for number in np.flatnonzero(places // _SLICES_AT_ONCE == start // _SLICES_AT_ONCE):
-                before, share = divmod(places[number] - start, 1)
-                own = maps[int(before)].lerp(maps[min(int(before) + 1, len(maps) - 1)], share)
-                for place, one in enumerate(own):
-                    inside = interpolate(one[None, None], flags.shape[1:], mode="bilinear")[0, 0].numpy() >= 0.5
-                    flags[number][inside] |= 1 << place
+        levels, flags = self._levels(pixels), np.zeros(scan.canvas.shape, np.uint16)
+        parts = zip(coarse.split(_SLICES_AT_ONCE), pixels.split(_SLICES_AT_ONCE), strict=True)
+        maps = torch.cat([self._fine(*part, *levels) for part in parts])
+        for place, own in enumerate(maps.unbind(dim=1)):
+            lay_on(flags, place, own, scan.canvas)
         return flags
 
     @torch.no_grad()
@@ -157,9 +138,20 @@ class Segmenter(Model):
             found: Any = [agreement(self.segment(one), one.truth, count, one.canvas, with_surfaces) for one in inputs]
             return np.array(found, np.float32).reshape(-1, count, 4)
         samples = torch.from_numpy(inputs)
-        _, truth, weights = self._parts(samples)
-        predicted = self(samples) >= 0
-        counts = torch.stack(
-            [(weights * predicted * truth).sum(dim=1), (weights * (predicted + truth)).sum(dim=1)], dim=2
-        )
-        return pad(counts, (0, 2), value=torch.nan).numpy()
+        return pad(overlaps(self(samples), samples), (0, 2), value=torch.nan).numpy()
+
+
+def overlaps(logits: Tensor, samples: Tensor) -> Tensor:
+    """Estimate the share of an example that both masks have, and that they have in all: examples × structures × 2."""
+    truth, weights, predicted = samples[..., -1 - logits.shape[-1] : -1], samples[..., -1:], logits >= 0
+    return torch.stack([(weights * predicted * truth).sum(dim=1), (weights * (predicted + truth)).sum(dim=1)], dim=-1)
+
+
+def lay_on(flags: Flags, place: int, probabilities: Tensor, canvas: Canvas) -> None:
+    """Set a structure's bit in a canvas's flags wherever its probabilities, enlarged linearly, are at least a half."""
+    last = len(probabilities) - 1
+    middles = ((canvas.edges[:-1] + canvas.edges[1:]) / 2 * len(probabilities) - 0.5).clip(0, last)
+    for own_flags, middle in zip(flags, middles, strict=True):
+        before, share = divmod(middle, 1)
+        own = probabilities[int(before)].lerp(probabilities[min(int(before) + 1, last)], share)
+        own_flags[interpolate(own[None, None], own_flags.shape, mode="bilinear")[0, 0].numpy() >= 0.5] |= 1 << place

@@ -169,7 +169,7 @@ class TrainedSpec(Spec, ABC):
         return 0
 
     @property
-    def fingerprint_size(self) -> int:
+    def profile_size(self) -> int:
         """Return the length of the vector from whose sum the model chooses its features, if it does."""
         return 0
 

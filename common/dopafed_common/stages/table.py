@@ -173,9 +173,9 @@ class StatisticsStage(StageKind):
         parts = {"counts": Part(len(task.objective.counts(task.labels.blank(classes), classes)), 1, counted, counted)}
         if model.centred_features and not (design.has_pool or design.is_continued):
             parts["features"] = Part(model.centred_features, 8, "the mean feature", looks, max_squared_length=2)
-        if model.fingerprint_size and not design.is_continued:
-            parts["fingerprint"] = Part(
-                model.fingerprint_size,
+        if model.profile_size and not design.is_continued:
+            parts["profile"] = Part(
+                model.profile_size,
                 3,
                 "the structures' mean size, place and contrast",
                 "an average of how large the marked structures are, where they lie and how they stand out",

@@ -5,7 +5,7 @@ from typing import Any
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.embedder import PatchEmbedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.segmentation_spec import SegmentationSpec
+from dopafed_common.models.segmentation_spec import RADII, Context, SegmentationSpec
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.proposal import require_complete
 
@@ -23,4 +23,7 @@ def segmentation_spec(plan: Plan, pool_size: int, machine: Machine, common: dict
         "colour": 0.15,
         "bias": 0.2,
     }
+    if is_of_volumes:
+        spacing = plan.model.spacing
+        own["context"] = Context(smallest=spacing, count=RADII) if spacing else Context()
     return SegmentationSpec.checked(own | common, "The model")

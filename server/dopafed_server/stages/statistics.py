@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from dopafed_common.inputs.structure_profile import StructureProfile, profile_of
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.stages.table import STATISTICS
@@ -85,6 +86,14 @@ class Statistics(Repeated):
     def mean_field_of_view(self) -> NoisyMean | None:
         """Return what the sums say of the volumes' points on the circle, if they have any."""
         return self._noisy_mean("field_of_view")
+
+    def structure_profile(self) -> StructureProfile | None:
+        """Return what the sums say of the structures, if the study asks. With no complete sum it is the usual one."""
+        size = STATISTICS.parts(self._terms.design).get("profile")
+        if size is None:
+            return None
+        mean = self._noisy_mean("profile")
+        return profile_of(mean.total, mean.noise) if mean else profile_of(np.zeros(size), 1.0)
 
     def _noisy_mean(self, name: str) -> NoisyMean | None:
         design, mean = self._terms.design, self.mean()

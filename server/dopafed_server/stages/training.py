@@ -17,6 +17,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from dopafed_common.inputs.fixed_features import principal_axes
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import build, centred
+from dopafed_common.models.volume_segmenter import VolumeSegmenter
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Buffers
@@ -84,6 +85,10 @@ class Training:
         model = self._terms.model
         if model.centred_features and not self._terms.start_from:
             _fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
+        profile = self._statistics.structure_profile()
+        if profile:
+            assert isinstance(self._network, VolumeSegmenter)
+            self._network.choose_features(profile)
         self._set(self._statistics.start().buffers)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dopafed_common.data.categories import UNKNOWN
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.task import Objective, Targets
 
@@ -19,7 +20,8 @@ class SegmentationObjective(Objective):
     clip = 0.005
 
     def output_targets(self, target: Targets, outputs: int) -> Floats:
-        return np.full(outputs, np.nan)
+        """Return 1 for each structure that the example delineates, and NaN for the others."""
+        return np.where(np.broadcast_to(target == UNKNOWN, outputs), np.nan, 1.0)
 
     def loss(self, logits: "Tensor", targets: "Tensor", inputs: "Tensor", class_weights: "Tensor | None") -> "Tensor":
         """Return each example's loss, for logits that are examples × points × structures.
@@ -28,10 +30,10 @@ class SegmentationObjective(Objective):
         for. At a Dice of D, a missed pixel costs 1 − D/2 and a false one D/2. Those are the weights, so they suit a
         structure of any size. An example without the structure counts less as its false pixels go.
         """
-        truth, area = inputs[..., -1 - logits.shape[2] : -1], inputs[..., -1:]
+        truth, area = inputs[..., -1 - logits.shape[-1] : -1], inputs[..., -1:]
         predicted = logits.detach().sigmoid()
         in_all = (area * (predicted + truth)).sum(dim=1, keepdim=True) + _MIN_AREA
         half_dice = ((area * predicted * truth).sum(dim=1, keepdim=True) / in_all).clamp(min=_MIN_WEIGHT)
         if_absent = logits.logaddexp(logits.new_zeros(()))
         terms = half_dice * (1 - truth) * if_absent + (1 - half_dice) * truth * (if_absent - logits)
-        return (area * terms / in_all).sum(dim=(1, 2))
+        return ((area * terms / in_all).sum(dim=1) * targets.nan_to_num()).sum(dim=-1)

@@ -1,0 +1,172 @@
+"""The network that segments in three dimensions: a linear head on a voxel's token, neighbourhoods, value and place.
+
+None of those features is trained, so noise reaches few weights. The statistics choose which radii the neighbourhoods
+have, how much each channel's contrast is raised, and how far the place counts beside the token. Structures that exclude
+each other share one softmax. bench/segmentation.py chose the constants.
+
+`features` gives the rows on which the head trains. `maps` computes the same logits for whole slices, one kind of
+feature at a time, since the rows of a whole volume would not fit in memory.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from dopafed_common.data.masks.structures import Flags
+from dopafed_common.inputs.segmentation import Scan
+from dopafed_common.inputs.structure_profile import StructureProfile
+from dopafed_common.inputs.volumes import NEIGHBOURS, upright
+from dopafed_common.inputs.voxel_features import Sheets, interpolation, neighbours_in, standardised
+from dopafed_common.models.segmentation_spec import BINS, PLACES, RADII, SegmentationSpec
+from dopafed_common.models.segmenter import Segmenter, lay_on
+
+_GAINS = {"token": 1.0, "pattern": 0.22, "difference": 0.17, "extremes": 0.18, "bins": 0.3, "place": 0.9, "bias": 0.45}
+_SIZE_IN_RADII = 10
+"""The smallest radius is about so many times smaller than the smallest structure."""
+_USUAL_CONTRAST = 0.7
+_VOXELS_AT_ONCE = 2**14
+_MIDDLE = NEIGHBOURS // 2
+
+
+class VolumeSegmenter(Segmenter):
+    """A model that trains on samples of a volume's voxels, and answers with masks of the whole volume."""
+
+    first_radius: Tensor
+    """The index of the smallest of the sample's radii that the head uses."""
+    contrast_gains: Tensor
+    token_gain: Tensor
+    place_gain: Tensor
+    own_step = 0.3
+
+    def __init__(self, spec: SegmentationSpec) -> None:
+        super().__init__(spec)
+        self._input = spec.voxel_sample
+        self._radii = torch.tensor(self._input.radii)
+        combinations = spec.combinations
+        self._members = None
+        if combinations and len(spec.structures) > 1:
+            self._members = (torch.tensor(combinations)[:, None] >> torch.arange(len(spec.structures)) & 1).float()
+        self.register_buffer("first_radius", torch.zeros(1))
+        self.register_buffer("contrast_gains", torch.ones(self._input.channels))
+        self.register_buffer("token_gain", torch.ones(1))
+        self.register_buffer("place_gain", torch.ones(1))
+
+    def choose_features(self, found: StructureProfile) -> None:
+        """Set the buffers from what the statistics say of the structures."""
+        self.first_radius.fill_(round(math.log2(found.size / _SIZE_IN_RADII / self._input.radii[0])))
+        self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
+        self.place_gain.fill_(found.agreement)
+        self.token_gain.fill_(1.5 - 0.7 * found.agreement)
+
+    def _used_radii(self) -> Tensor:
+        return self.first_radius.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
+
+    def structure_logits(self, outputs: Tensor) -> Tensor:
+        if self._members is None:
+            return outputs
+        shares = (outputs @ self._members.T).softmax(dim=-1)
+        return (shares @ self._members + 1e-20).log() - (shares @ (1 - self._members) + 1e-20).log()
+
+    # On samples of voxels
+
+    def features(self, samples: Tensor) -> Tensor:
+        tokens, values, own, neighbours, place, _, _ = samples.split(list(self._input.columns), dim=2)
+        by_radius = neighbours.unflatten(2, (self._input.channels, -1, NEIGHBOURS)).permute(4, 2, 3, 0, 1)
+        gains = self.contrast_gains[:, None, None, None]
+        context = _context(gains * by_radius.index_select(2, self._used_radii()), gains * own.movedim(2, 0)[:, None])
+        through, down, across = _bumps(place).unbind(dim=2)
+        places = (through[..., :, None] * down[..., None, :]).flatten(2)[..., None] * across[..., None, :]
+        parts = [tokens, *(part.flatten(0, 2).movedim(0, 2) for part in context), _bins(values, own).flatten(2)]
+        return torch.cat([*parts, places.flatten(2), torch.ones_like(place[..., :1])], dim=2).mul_(self._gains())
+
+    def _gains(self) -> Tensor:
+        """Return the factor of each feature. Together, several channels count as much as one."""
+        of_channels = self._input.channels**-0.5
+        factors = {"token": self.token_gain, "place": self.place_gain, "bias": 1.0}
+        parts = self._spec.voxel_features.items()
+        return torch.cat([torch.full((size,), _GAINS[name]) * factors.get(name, of_channels) for name, size in parts])
+
+    # On whole slices
+
+    def maps(self, embedding: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+        """Return the probabilities, slices × structures × rows × columns, for a volume `with_coordinates`."""
+        voxels, spacing = pixels[:, :-3].transpose(0, 1), 2 * pixels[0, -3:, 0, 0]
+        sheets = Sheets(voxels.shape[1:], spacing, self._spec.image_size)
+        tokens = embedding(sheets.images(voxels, torch.arange(sheets.count)))
+        outputs = self._outputs(tokens, voxels, standardised(voxels), spacing, torch.arange(pixels.shape[0]))
+        return self.structure_logits(outputs).sigmoid().permute(0, 3, 1, 2)
+
+    def _outputs(self, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor) -> Tensor:
+        """Return the head's outputs for some slices, as slices × rows × columns × structures."""
+        channels, shape = self._input.channels, voxels.shape[1:]
+        parts = (self.linear.weight * self._gains()).T.split(list(self._spec.voxel_features.values()))
+        of_tokens, *of_context, of_bins, of_places, bias = parts
+
+        atlas = of_places.unflatten(0, (PLACES,) * 3)
+        for indices, count in zip((slices, torch.arange(shape[1]), torch.arange(shape[2])), shape, strict=True):
+            # This turns the first axis of bumps into one of voxels, and puts it just before the structures.
+            atlas = (atlas.movedim(0, -1) @ _bumps((indices + 0.5) / count).T).mT
+        total = bias + atlas + self._of_tokens(tokens, of_tokens, shape, spacing, slices)
+
+        of_context = [part.unflatten(0, (-1, channels, RADII)) for part in of_context]
+        for channel, weights in enumerate(of_bins.unflatten(0, (channels, -1))):
+            own, gain = standard[channel, slices], self.contrast_gains[channel]
+            total = total + _bins(voxels[channel, slices], own) @ weights
+            for number, radius in enumerate(self._radii[self._used_radii()]):
+                context = _context(neighbours_in(standard[channel], spacing, radius, slices, gain), gain * own)
+                for part, of_part in zip(context, of_context, strict=True):
+                    total = total + torch.tensordot(of_part[:, channel, number].T, part, 1).movedim(0, 3)
+        return total
+
+    def _of_tokens(
+        self, tokens: Tensor, weights: Tensor, shape: tuple[int, ...], spacing: Tensor, slices: Tensor
+    ) -> Tensor:
+        grid, sheets = self._spec.grid, Sheets(shape, spacing, self._spec.image_size)
+        numbers, down, across = sheets.places(slices[:, None], torch.arange(shape[1]), torch.arange(shape[2]))
+        coarse = tokens[numbers[:, 0]] @ weights
+        coarse = coarse - coarse.mean(dim=(1, 2), keepdim=True)
+        down, across = (interpolation(place * grid - 0.5, grid)[:, None] for place in (down, across))
+        return (down @ coarse.permute(0, 3, 1, 2) @ across.mT).permute(0, 2, 3, 1)
+
+    @torch.no_grad()
+    def segment(self, scan: Scan) -> Flags:
+        grid, voxels, spacing = upright(scan.canvas, scan.pixels)
+        tokens, standard = torch.tensor(scan.tokens), standardised(voxels)
+        maps = torch.zeros(len(self._spec.structures), *grid.shape, dtype=torch.float16)
+        for slices in torch.arange(grid.shape[0]).split(max(1, _VOXELS_AT_ONCE // math.prod(grid.shape[1:]))):
+            logits = self.structure_logits(self._outputs(tokens, voxels, standard, spacing, slices))
+            maps[:, slices] = logits.sigmoid().movedim(3, 0).half()
+        flags = np.zeros(scan.canvas.shape, np.uint16)
+        for place, own in enumerate(maps):
+            lay_on(flags, place, torch.from_numpy(grid.as_decoded(own.float().numpy())), scan.canvas)
+        return flags
+
+
+def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return three kinds of feature of neighbourhoods that are 27 × ..., along the same first axis.
+
+    They are the neighbours' pattern, each one's difference from the voxel's `own` value, and the extremes over opposite
+    neighbours. Those depend on no direction, and tell a blob from a vessel or a wall. `neighbours` is overwritten.
+    """
+    mean = neighbours.mean(dim=0)
+    before, middle, after = neighbours.split([_MIDDLE, 1, _MIDDLE])
+    opposite = after.flip(0)
+    higher, lower = torch.maximum(before, opposite), torch.minimum(before, opposite)
+    extremes = torch.stack([higher.amax(dim=0), higher.amin(dim=0), lower.amax(dim=0), lower.amin(dim=0), mean]) - middle
+    pattern = (neighbours - mean).tanh_()
+    return pattern, neighbours.sub_(own).abs_().clamp_(max=3).sub_(0.5), extremes.tanh_()
+
+
+def _bins(values: Tensor, standard: Tensor) -> Tensor:
+    """Return soft bins of values from 0 to 1, and of standardised ones, along a new last axis."""
+    return interpolation(torch.stack([values, (standard + 3) / 7], dim=-1) * (BINS - 1), BINS).flatten(-2)
+
+
+def _bumps(places: Tensor) -> Tensor:
+    """Return Gaussian bumps at unit length along a new last axis, for places from 0 to 1."""
+    distances = (places[..., None] * PLACES - 0.5 - torch.arange(PLACES)) / 0.6
+    return normalize((-distances.square().clamp(max=30) / 2).exp(), dim=-1)
