@@ -217,12 +217,13 @@ class Input(ABC):
                 yield max(source.size, image_bytes), partial(decode, source, used, keys)
 
     def _pooled(self, parts: Iterable[_Loaded]) -> Floats | ImageError:
-        instances: list[Floats] = []
+        held = bytearray()  # Thousands of small arrays would each pin a part of the heap.
         for _, arrays in parts:
             if isinstance(arrays, ImageError):
                 return arrays
-            instances += [array.reshape(self.shape) for array in arrays]
-        return self.pooling.pool(instances)
+            for array in arrays:
+                held += array.tobytes()
+        return self.pooling.pool(list(np.frombuffer(held, np.float32).reshape(-1, *self.shape)))
 
     # How a hospital holds the inputs.
 

@@ -148,11 +148,14 @@ class Classifier:
 
     def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
         """Make the network's input of what `decode` has returned, and check it against the domain."""
-        rows, is_blank_if_taken = [], {}
+        held = bytearray()  # Thousands of small arrays would each pin a part of the heap.
+        is_blank_if_taken: dict[bool, bool] = {}
         for instance in instances:  # A slide's tiles are decoded as they come, so this is the only pass over them.
-            rows += self.inputs_of([instance])
+            (row,) = self.inputs_of([instance])
+            held += row.tobytes()
             if is_blank_if_taken.get(instance.is_as_taken, True):
                 is_blank_if_taken[instance.is_as_taken] = is_blank(instance.pixels)
+        rows = list(np.frombuffer(held, np.float32).reshape(-1, *self.spec.input.shape))
         inputs = fixed_inputs = self.spec.input.pooling.pool(rows)
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.

@@ -106,8 +106,8 @@ HEAD = Family(
     longest_step=8.0,
     noise_cost=NoiseCost(ceiling=0.32, halfway=1.02, power=1.0, spread=1.7),
 )
-BAG_HEAD = replace(HEAD, kind="bag-head", noise_cost=None)
-"""A head with soft-max pooling."""
+BAG_HEAD = replace(HEAD, kind="bag-head", noise_drift=0.06, noise_cost=None)
+"""A head with soft-max pooling. It takes shorter steps, since the highest of many scores magnifies the noise."""
 TUNED = replace(
     HEAD,
     kind="tuned",

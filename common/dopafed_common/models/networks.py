@@ -116,6 +116,7 @@ class BagHead(Head):
     def __init__(self, spec: BagHeadSpec, outputs: int) -> None:
         super().__init__(spec, outputs)
         self._sharpness = spec.sharpness
+        self._are_rivals = spec.task.objective.link == "softmax"
 
     def forward(self, bags: Tensor) -> Tensor:
         with torch.no_grad():
@@ -138,7 +139,10 @@ class BagHead(Head):
         return instances, instances.norm(dim=2)[:, None].clamp(min=1e-12)
 
     def _weights(self, instances: Tensor, lengths: Tensor) -> Tensor:
-        scores = (instances @ self.linear.weight[:, :-1].T).transpose(1, 2) / lengths
+        weight = self.linear.weight[:, :-1]
+        if self._are_rivals:  # What all classes' weights have in common is only noise.
+            weight = weight - weight.mean(dim=0)
+        scores = (instances @ weight.T).transpose(1, 2) / lengths
         return softmax_weights(scores, self._sharpness)
 
 
