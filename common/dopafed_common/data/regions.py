@@ -27,6 +27,8 @@ Voxels = NDArray[np.float32]
 
 MAX_VOXELS = 2**22
 _MAX_SIDE, _MIN_SIDE = 256, 5
+_LARGE_MM = 50
+"""The first level whose blobs are larger is the last. Beyond it, the blobs are organs."""
 _GROWTH = math.sqrt(2)
 """The ratio of one level's voxels to those of the level before."""
 _SMOOTHING, _DIAMETER = 0.8, 3.3
@@ -88,6 +90,8 @@ def _pyramid(voxels: Voxels, sides: NDArray[np.float64]) -> Iterator[tuple[Voxel
         for side, more in zip(sides, further, strict=True):
             voxels = _resampled(voxels, max(1, round(side / step)), more / side * len(voxels))
         yield voxels, step
+        if _DIAMETER * step > _LARGE_MM:
+            return
         blur, step = np.hypot(blur, further), step * _GROWTH
 
 
@@ -138,6 +142,8 @@ def _peaks(padded: Voxels) -> NDArray[np.intp]:
     for axis in range(3):
         along = np.moveaxis(highest, axis, 0)
         highest = np.moveaxis(np.maximum(np.maximum(along[2:], along[:-2]), along[1:-1]), 0, axis)
+    for axis in np.flatnonzero(np.array(heights.shape) > _MIN_SIDE):  # At a border, every slope looks curved.
+        np.moveaxis(heights, axis, 0)[[0, -1]] = 0
     peaks = np.flatnonzero((heights == highest) & (heights > 3 * _FAINTEST))
     peaks = peaks[np.argsort(-heights.ravel()[peaks], kind="stable")[:_MAX_PEAKS]]
     return np.column_stack(np.unravel_index(peaks, heights.shape))
