@@ -1,17 +1,23 @@
 """Studies by slide, from `data check` to the heat map, and at a node."""
 
+import base64
 import csv
 import io
 import json
 import shutil
+import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import dopafed as api
+from dopafed.web.classifying import classifying_app
+from dopafed_common.hosting import hosting
+from dopafed_common.reports.folder import read_result
 from lone_node import LoneNode
-from programs import in_process
+from programs import free_address, in_process
 from slides import BLUE, PINK, drawing, save_dicom, save_svs, save_tiff
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -51,13 +57,17 @@ def test_a_study_of_slides_learns_and_shows_where_it_looked(tmp_path, tiny_backb
 
     for number in (5, 7):
         save_slide(tmp_path / "new", number)
-    printed = in_process("predict", run, tmp_path / "new", "--attention", tmp_path / "maps").out
+    printed = in_process("predict", run, tmp_path / "new", "--out", tmp_path / "maps").out
     first, second = csv.DictReader(io.StringIO(printed))
     for row, place in ((first, (5 / 8, 3 / 8)), (second, (3 / 8, 5 / 8))):
-        (path,) = [cell for cell in row.values() if cell.endswith(".png")]
-        red, green, _ = np.asarray(Image.open(path)).astype(int).transpose(2, 0, 1)
+        red, green, _ = np.asarray(Image.open(row["heat_map"])).astype(int).transpose(2, 0, 1)
         rows, columns = np.nonzero(red - green > 120)
         assert (columns.mean() / red.shape[1], rows.mean() / len(red)) == pytest.approx(place, abs=0.02)
+
+    content = (tmp_path / "new/s5.svs").read_bytes()
+    with hosting(classifying_app(api.load_model(run), read_result(run), "", 2**20), free_address()) as url:
+        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, content).read()
+    assert base64.b64encode(Path(first["heat_map"]).read_bytes()) in page
 
 
 def test_a_node_adds_slides_and_approves_a_study_of_them(tmp_path, tiny_backbone):
