@@ -30,6 +30,7 @@ def save_slide(folder, number):
     patches = [(0, 0, 3 * TILE, 3 * TILE, np.add(PINK, (number % 7, number // 7, 0)))]
     patches += [(left, top, left + TILE, top + TILE, BLUE)] * (number % 2)
     pixels, label = drawing(patches, 4 * TILE, MICRONS), np.full((40, 40, 3), number, np.uint8)
+    pixels[: 3 * TILE // MICRONS : 4, : 3 * TILE // MICRONS] -= 20
     if number % 10 == 3:
         return save_dicom(folder / f"s{number}", pixels, MICRONS, label=label, patient=f"p{number}")
     if number % 4 < 2:
@@ -81,6 +82,8 @@ def test_a_node_adds_slides_and_approves_a_study_of_them(tmp_path, tiny_backbone
     model = {"name": str(tiny_backbone), "per": "slide", "image_size": 32, "microns_per_pixel": MICRONS}
     printed = node.approve(data, **{f"model__{key}": value for key, value in model.items()})
     assert "s0.svs has changed" in printed.out + printed.err
+    review = node.command("review", node.digest).out
+    assert all(words in review for words in ("2 µm", "Disk", "Time")), review
     assert node.patients() == ["p0", "p1", "p2", "p3"]
 
 
