@@ -3,13 +3,14 @@
     python bench/chests.py OUT_FOLDER [--train 600] [--test 200]
 
 A chest has fat, muscle, a heart, a liver, a spine, ribs, a windpipe, gas in the stomach and a few small calcifications.
-Each lung has two trees of vessels, which branch from 13 mm down to under 2 mm and are as dense as the nodule. The nodule
-lies anywhere within a lung, so it may touch the chest wall or merge with a vessel. The body, the voxels and the noise differ from chest
-to chest. Real lungs also have scars, lymph nodes and motion, so real scans are harder.
+Each lung has two trees of vessels, which branch from 13 mm down to under 2 mm and are as dense as the nodule. The
+nodule lies anywhere within a lung, so it may touch the chest wall or merge with a vessel. The body, the voxels (2 to
+4 mm) and the noise differ from chest to chest. Real lungs also have scars, lymph nodes and motion, so they are harder.
 """
 
 import argparse
 import csv
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -81,7 +82,7 @@ class Chest:
             for side in (-1, 1):
                 angles = np.linspace(0.15, 2.5, 9)
                 rib = size * np.stack([height + 16 * angles, 97 * np.cos(angles), 140 * side * np.sin(angles)], axis=1)
-                for start, end in zip(rib[:-1], rib[1:], strict=True):
+                for start, end in itertools.pairwise(rib):
                     self._tube(start, end, 4.5, BONE)
         for _ in range(random.integers(4)):
             self._ellipsoid(size * random.normal([0, 0, 0], [40, 25, 15]), random.uniform(1.5, 3, 3), BONE)
@@ -123,7 +124,9 @@ def write_chests(folder: Path, train: int, test: int) -> None:
             chest, name = Chest(number, has_nodule=number % 2 == 1), f"chest{number}"
             chest.nifti().to_filename(folder / f"{name}.nii")
             place = "" if chest.nodule is None else " ".join(f"{one:.1f}" for one in chest.nodule)
-            rows.writerow([f"{name}.nii", name, "nodule" if place else "clear", ("train", "test")[number >= train], place])
+            rows.writerow(
+                [f"{name}.nii", name, "nodule" if place else "clear", ("train", "test")[number >= train], place]
+            )
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def _instance_frames(prediction: Prediction) -> tuple[list[Frame], int]:
     if not prediction.most_important:
         return frames, len(frames) // 2
     first = _frame(prediction.most_important)
-    if first not in frames:  # It is the mean of a whole volume.
+    if first not in frames:  # It is a region, or the mean of a whole volume.
         frames.insert(0, first)
     return frames, frames.index(first)
 
@@ -112,7 +112,7 @@ def _overlay_frames(prediction: Prediction) -> tuple[list[Frame], int]:
 
 
 def _frame(instance: Instance) -> Frame:
-    return Frame(instance.name, as_png(instance.pixels.transpose(1, 2, 0)))
+    return Frame(instance.name, as_png(instance.located(instance.pixels.shape[-1]).transpose(1, 2, 0)))
 
 
 def _slices(instance: Instance) -> Iterator[Instance]:

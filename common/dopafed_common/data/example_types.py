@@ -21,6 +21,7 @@ from dopafed_common.data.records import Layout
 from dopafed_common.data.slide_sources import slides_or_tiles
 from dopafed_common.data.sources import images_and_volumes, single_image, volumes_only
 from dopafed_common.data.tissue import tiles_in_a_square
+from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.errors import UserError
 from dopafed_common.schema import one_of
 
@@ -84,6 +85,8 @@ class ExampleType:
     """How a head joins an example's instances by default."""
     max_instances: int = 256
     """The most instances that a bag holds by default."""
+    regions: int = 0
+    """How many regions of each volume a bag holds. bench/regions.py chose it."""
     suits_pixels: bool = True
     """Whether a network that trains on pixels can take such an example."""
     effort: Callable[[Cut], float] = lambda cut: 1.0
@@ -131,6 +134,17 @@ def _bounds_by_exam(size: DatasetSize, cut: Cut) -> Bounds:
     return Bounds(examples=size.exams, instances=size.views, slices=size.slices)
 
 
+def _bounds_by_volume(size: DatasetSize, cut: Cut) -> Bounds:
+    """A catalogue counts a volume's means as its views."""
+    regions = math.ceil(size.views / INSTANCES_OF_A_VOLUME) * cut.regions
+    return Bounds(examples=size.exams, instances=size.views + regions, slices=size.slices)
+
+
+def _effort_of_regions(cut: Cut) -> float:
+    """An input rehearses the search of one volume in each exam. This allows for those of an exam's further volumes."""
+    return 2.0 if cut.regions else 1.0
+
+
 def _tiles_in_a_square(cut: Cut) -> float:
     return tiles_in_a_square(cut.tile_microns)
 
@@ -176,8 +190,12 @@ VOLUME = replace(
     name="volume",
     sources=volumes_only,
     description="each exam's volumes together, seen along their three axes, with one label",
+    bounded_by=_bounds_by_volume,
     image_size=112,
     layers="last",
+    pooling="softmax",
+    regions=12,
+    effort=_effort_of_regions,
 )
 SLIDE = ExampleType(
     name="slide",

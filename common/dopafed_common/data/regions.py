@@ -5,7 +5,7 @@ curvature of the smoothed voxels tells it from a vessel or a wall, which is flat
 blob's strength is the least eigenvalue of the Hessian. Each level of a pyramid has cubic voxels in millimetres, and
 finds the blobs of one size.
 
-No one order of the blobs suits every lesion, so three take turns:
+No one order of the blobs suits every lesion, so three take turns, among the bright and among the dark:
 
 - The strongest are a nodule in a lung, or a calcification.
 - The largest, by strength times size, are a tumour or an aneurysm.
@@ -34,26 +34,45 @@ _GROWTH = math.sqrt(2)
 _SMOOTHING, _DIAMETER = 0.8, 3.3
 """In a level's voxels, the standard deviation of its Gaussian, and the diameter of the ball that answers most to it."""
 _FAINTEST = 1e-3
-_LEAST_UNEVENNESS = 0.003
+LEAST_UNEVENNESS = 0.003
 _MAX_PEAKS = 2**15
 """Of one level, so many of the highest peaks are looked at."""
 _AXES = np.eye(3, dtype=int)
 _DIRECTIONS = np.array([one for one in itertools.product((-1, 0, 1), repeat=3) if any(one)])
 _SHELL = np.rint(3 * _DIRECTIONS / np.linalg.norm(_DIRECTIONS, axis=1, keepdims=True)).astype(int)
 _MARGIN = 3
+_BRIGHT, _DARK = 1, -1
+_TURNS = (
+    ("strongest", _BRIGHT),
+    ("largest", _BRIGHT),
+    ("clearest", _BRIGHT),
+    ("strongest", _DARK),
+    ("strongest", _BRIGHT),
+    ("clearest", _DARK),
+    ("strongest", _BRIGHT),
+    ("largest", _DARK),
+    ("strongest", _BRIGHT),
+    ("clearest", _BRIGHT),
+    ("strongest", _BRIGHT),
+    ("clearest", _DARK),
+)
+"""Bright and dark blobs do not compete, or the gas in a bowel would crowd out every nodule."""
 
 
 class Region(NamedTuple):
-    """A blob. Lengths are in millimetres."""
+    """A blob in one channel. Lengths are in millimetres."""
 
+    channel: int
     centre: NDArray[np.float64]
     """Its distance from the volume's first corner along each axis."""
     diameter: float
+    """The size of the blobs at its level of the pyramid."""
     strength: float
     """It is negative for a dark blob."""
     unevenness: float
     """The standard deviation of the voxels around it."""
     roundness: float
+    """The least curvature over the greatest, which is 1 for a ball."""
 
 
 def find_regions(channels: Sequence[Voxels], lengths: Sequence[float], count: int) -> list[Region]:
@@ -61,22 +80,33 @@ def find_regions(channels: Sequence[Voxels], lengths: Sequence[float], count: in
 
     `lengths` are those of the volume's sides, in millimetres.
     """
-    sides = np.array(lengths)
-    found = [_blobs(level, sides, step) for voxels in channels for level, step in _pyramid(voxels, sides)]
-    blobs = np.concatenate([np.zeros((0, 7)), *found])
+    sides, found, owners = np.array(lengths), [np.zeros((0, 7))], []
+    for channel, voxels in enumerate(channels):
+        for level, step in _pyramid(voxels, sides):
+            found.append(_blobs(level, sides, step))
+            owners += [channel] * len(found[-1])
+    blobs = np.concatenate(found)
     centres, (diameters, signed, unevenness, _) = blobs[:, :3], blobs[:, 3:].T
     strengths = abs(signed)
-    orders = strengths, strengths * diameters, strengths * np.sqrt(diameters) / (unevenness + _LEAST_UNEVENNESS)
+    orders = {
+        "strongest": strengths,
+        "largest": strengths * diameters,
+        "clearest": strengths * np.sqrt(diameters) / (unevenness + LEAST_UNEVENNESS),
+    }
     regions: list[Region] = []
     is_free = np.ones(len(blobs), bool)
-    for order in itertools.cycle(orders):
+    for order, sign in itertools.cycle(_TURNS):
         if len(regions) == count or not is_free.any():
             break
-        best = np.where(is_free, order, -1).argmax()
-        regions.append(Region(centres[best], *blobs[best, 3:].tolist()))
+        is_like = np.sign(signed) == sign
+        if not (is_free & is_like).any():
+            continue
+        best = np.where(is_free & is_like, orders[order], -1).argmax()
+        regions.append(Region(owners[best], centres[best].copy(), *blobs[best, 3:].tolist()))
         # The same blob shows at the neighbouring sizes. A much smaller one inside it is a region of its own.
         smaller, larger = np.minimum(diameters, diameters[best]), np.maximum(diameters, diameters[best])
-        is_free &= (np.linalg.norm(centres - centres[best], axis=1) > 0.6 * larger) | (larger > 3 * smaller)
+        is_near = np.linalg.norm(centres - centres[best], axis=1) <= 0.6 * larger
+        is_free &= ~(is_like & is_near & (larger <= 3 * smaller))
     return regions
 
 
@@ -89,7 +119,7 @@ def _pyramid(voxels: Voxels, sides: NDArray[np.float64]) -> Iterator[tuple[Voxel
         further = np.sqrt(np.maximum((_SMOOTHING * step) ** 2 - blur**2, 0))
         for side, more in zip(sides, further, strict=True):
             voxels = _resampled(voxels, max(1, round(side / step)), more / side * len(voxels))
-        yield voxels, step
+        yield voxels, float(step)
         if _DIAMETER * step > _LARGE_MM:
             return
         blur, step = np.hypot(blur, further), step * _GROWTH

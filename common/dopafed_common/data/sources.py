@@ -10,7 +10,7 @@ brought onto the grid of the first channel that the exam has. A channel that it 
 import hashlib
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from dopafed_common.data.decoding.volume import Geometry, Volume
 
 from dopafed_common.data.instances import Cut, Files, Instance, InstanceSource, spread
-from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME, volume_instances
+from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME, region_instances, volume_instances
 
 FRAMES_OF_A_LOOP = 8
 _STRIP = b"dopafed views 1\n"
@@ -104,13 +104,28 @@ class _Strip(InstanceSource):
 
 
 class VolumeSource(InstanceSource):
-    """A volume, whose instances are its means along the three axes."""
+    """A volume, whose instances are its means along the three axes, and then any regions."""
 
     kind, count = "volume-2", INSTANCES_OF_A_VOLUME
     title: str
 
     def instances(self, window: CtWindow | None, size: int) -> list[Instance]:
+        """Return the means alone. They are all that a trial needs, and regions come only from `stream`."""
         return volume_instances(self.volume(window), self.title, size)
+
+    def stream(self, window: CtWindow | None, size: int, numbers: Iterable[int]) -> Iterator[Instance]:
+        wanted, volume = list(numbers), self.volume(window)
+        decoded = volume_instances(volume, self.title, size)
+        if max(wanted, default=0) >= len(decoded):
+            with explained(self._files.source):
+                decoded += region_instances(volume, self.title, size, self.count - len(decoded))
+        for number in wanted:
+            yield decoded[number]
+
+    def keys(self, window: CtWindow | None) -> list[str]:
+        """Add the version of the search to a region's key. How many regions follow it changes nothing of it."""
+        keys = super().keys(window)
+        return keys[:INSTANCES_OF_A_VOLUME] + [f"{key} region-1" for key in keys[INSTANCES_OF_A_VOLUME:]]
 
     def needs_trial(self, window: CtWindow | None) -> bool:
         return True
@@ -348,6 +363,9 @@ def images_and_volumes(files: Files, cut: Cut) -> list[InstanceSource]:
 def volumes_only(files: Files, cut: Cut) -> list[InstanceSource]:
     """Return the volumes in an exam's files. This raises ImageError if there is none."""
     found = [source for source in _sources_in_exam(files, cut, 2) if isinstance(source, VolumeSource | _Strip)]
+    for source in found:
+        if isinstance(source, VolumeSource):
+            source.count += cut.regions
     if not found:
         raise ImageError(
             f"{files.source} holds no volume: no NIfTI, NRRD or MHA file, and no DICOM series whose slices give their "

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from dopafed_common.data.channel_matching import with_missing_channels
 from dopafed_common.data.example_types import IMAGES, SLIDE, Scope
-from dopafed_common.data.files import archive_images, is_archive, is_in_archive, iter_files
+from dopafed_common.data.files import archive_images, is_archive, is_in_archive, is_volume_file, iter_files
 from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.labels.cases import further_channels
 from dopafed_common.data.labels.references import is_mask
@@ -142,7 +142,7 @@ def write_predictions(
 ) -> int:
     """Write a CSV row for every readable example, and then raise an error that names those that were not.
 
-    A student's attention goes into the folder `attention`, and masks or maps of the pooling's weights into `out`. Return
+    A student's attention goes into the folder `attention`, and masks or the pooling's heat maps into `out`. Return
     how many examples are outside the model's domain. Those have no answer, unless `always_answer` is set.
     """
     attention_maps = AttentionFolder(model, attention) if attention else None
@@ -191,7 +191,7 @@ def write_predictions(
             if attention_maps:
                 attention_maps.add(source, example.inputs)
         ending = [*(texts.get(name, "") for name in further), with_missing_channels(example.warning, source)]
-        rows.writerow([as_text(str(place_of(source))), *cells, *map(as_text, ending)])
+        rows.writerow([as_text(str(_named(source))), *cells, *map(as_text, ending)])
         output.flush()
         warned += bool(example.warning)
     if problems:
@@ -243,10 +243,7 @@ def _save_mask(mask: MaskFile, source: Source, folder: Path) -> Path:
 
 def _saved(content: bytes, source: Source, folder: Path, ending: str) -> Path:
     """Write a file under its example's name, with a number if that name is taken, and return its path."""
-    name = place_of(source).name
-    if _has_channels(source) and len(files_of(source)) > 1:  # The files of many cases may share one folder.
-        name = Path(source.name).name
-    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", name)[:200]
+    stem = re.sub(r"(\.nii\.gz|\.[A-Za-z][A-Za-z0-9]+)$", "", _named(source).name)[:200]
     path, number = folder / f"{stem}_{ending}", 1
     while path.exists():
         number += 1
@@ -311,6 +308,14 @@ def _without_masks_and_channels(found: Iterable[Source], paths: Sequence[Path]) 
     if further:
         print(harmless(f"Left out: {len(further):,} further channels, such as {min(further)}."), file=sys.stderr)
     return (source for source in sources if place_of(source) not in further)
+
+
+def _named(source: Source) -> Path:
+    """Return the path that stands for an example. The channels of many cases may share one folder."""
+    files = files_of(source)
+    if _has_channels(source) and len(files) > 1 and all(map(is_volume_file, files)):
+        return place_of(source) / Path(source.name).name
+    return place_of(source)
 
 
 def _has_channels(source: Source) -> bool:

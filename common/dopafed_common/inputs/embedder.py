@@ -51,7 +51,7 @@ class Embedder:
         with self.cache() as cache:
             known = cache.get(self.key(_BLANK)) if cache else None
             if known is None:
-                known = self.embed(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)
+                known = self._embedded(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)
         return known.size
 
     def checked(self, width: int) -> Self:
@@ -67,8 +67,15 @@ class Embedder:
         """Return the key under which the cache keeps this embedding of an image."""
         return image_key
 
+    def cached(self, image_key: str, cache: FeatureCache) -> NDArray[np.float32] | None:
+        """Return an image's flattened embedding, if the cache has it."""
+        return cache.get(self.key(image_key))
+
     def embed(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
         """Embed one image of 3 × size × size, and cache the result. This raises BackboneError if it fails."""
+        return self._embedded(pixels, image_key, cache)
+
+    def _embedded(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
         backbone = self.backbone  # A backbone that cannot be loaded is no single image's fault.
         try:
             entries = self._entries(backbone, pixels, image_key)

@@ -80,7 +80,7 @@ class Encoder:
         """Return an instance's flattened embedding, if the cache has it."""
         if self.embedder is None or self.cache is None:
             return None
-        return self.cache.get(self.embedder.key(key))
+        return self.embedder.cached(key, self.cache)
 
     def encode(self, pixels: Floats, key: str, example: Source) -> Floats:
         """Return the array for an instance of `example`, and cache it.

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dopafed_common.data.example_types import VOLUME
 from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
 from dopafed_common.inputs.bags import HALF_BYTES, FeatureBags
 from dopafed_common.inputs.kinds import Features, ImageSize, Tokens
 from dopafed_common.inputs.pooling import NoPooling
 from dopafed_common.inputs.reader import FLOAT_BYTES, Input
+from dopafed_common.inputs.region_bags import REGION_FEATURES, RegionBags, RegionPooling
 from dopafed_common.models.families import SQUEEZENET, STUDENTS
 from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.spec_fields import Spec, TrainedSpec
@@ -117,10 +119,17 @@ class BagHeadSpec(OnBackbone):
         """Add the disk and the time. They are for each instance, since a study knows nothing of a hospital's size."""
         size = _CACHE_OVERHEAD * FLOAT_BYTES * self.features + HALF_BYTES * self.features
         seconds = _SECONDS_A_PIXEL * self.image_size**2
-        return super().facts | {
+        facts = super().facts
+        if self.regions:
+            facts["Regions"] = (
+                f"the size, shape and contrast of {self.regions} bright or dark blobs of each volume, beside its three "
+                "means. They need no backbone, and the search takes about a second for each volume and channel. A "
+                "small lesion that is not among them is missed"
+            )
+        return facts | {
             "Disk": f"about {size / 1e3:,.1f} kB for each image, region or tile, which is {size / 1e3:,.1f} GB for a "
             "million of them, such as 100 slides of 10,000 tiles. A node checks the room for its dataset's capacity",
-            "Time": "each image, region or tile goes through the backbone once. With the default backbone a million "
+            "Time": "each image or tile goes through the backbone once. With the default backbone a million "
             f"take about {seconds * 1e6 / 3600:,.0f} hours of one processor core, and far less on a GPU. They add "
             f"about {_SECONDS_A_FEATURE * self.features * 1e6:,.0f} seconds to each round",
         }
@@ -132,6 +141,8 @@ class BagHeadSpec(OnBackbone):
 
 def _feature_bags(spec: "BagHeadSpec | BagGatSpec") -> FeatureBags:
     fields = spec.image_size, spec.ct_window, spec.backbone, spec.layers, spec.features
+    if spec.regions:
+        return RegionBags(*fields, per=spec.example, pooling=RegionPooling(spec.max_instances))
     return FeatureBags(*fields, per=spec.example, pooling=NoPooling(spec.max_instances))
 
 
@@ -139,6 +150,8 @@ def _require_bounded_bags(spec: "BagHeadSpec | BagGatSpec") -> None:
     """Raise ValueError unless a network's examples are bags, of which one fits in any machine's memory."""
     if spec.example.unit != "exam":
         raise ValueError("soft-max pooling needs examples with several instances")
+    if spec.regions and (spec.per != VOLUME.name or spec.features <= REGION_FEATURES):
+        raise ValueError(f"regions need volumes, and more than {REGION_FEATURES} features")
     limit = MAX_NUMBERS_IN_A_BAG // spec.features
     if spec.max_instances > limit:
         raise ValueError(f"max_instances should be at most {limit:,} with this backbone")

@@ -318,6 +318,15 @@ class Plan(NamesTask):
         return self.model.image_size or self.family.size(self.model.example)
 
     @property
+    def regions(self) -> int:
+        """Return how many regions of each volume the study takes. Only networks on bags can read their measures."""
+        asked = self.distillation
+        on_bags = not asked or (
+            asked.teacher == "head" and (not asked.student or STUDENTS[asked.student].takes == "bags")
+        )
+        return self.model.example.regions if self.family is BAG_HEAD and on_bags else 0
+
+    @property
     def trains(self) -> bool:
         return self.learns and (self.distillation is None or self.distillation.share < 1)
 

@@ -21,6 +21,7 @@ from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.region_bags import REGION_FEATURES
 from dopafed_common.models.families import BAG_HEAD
 from dopafed_common.models.spec import (
     MAX_NUMBERS_IN_A_BAG,
@@ -103,6 +104,8 @@ def _bag_head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, An
     if plan.model.components is None:  # What shows in few instances may be in none of the strongest components.
         plan = plan.changed({"model.components": 0})
     fields = _on_backbone(find_backbone(plan.model.name), plan, pool_size, machine) | common
+    if plan.regions:
+        fields |= {"regions": plan.regions, "features": fields["features"] + REGION_FEATURES}
     by_default = min(per.max_instances, MAX_NUMBERS_IN_A_BAG // fields["features"])
     fields |= {"max_instances": plan.model.max_instances or by_default, "sharpness": _SHARPNESS}
     return BagHeadSpec.checked(fields, "The study's model")

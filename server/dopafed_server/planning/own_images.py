@@ -65,7 +65,9 @@ class VotingPool:
     """DICOM and an exam's instances go as PNG. Headers stay here, and hospitals run no other decoder on them."""
 
     @classmethod
-    def chosen(cls, paths: Sequence[Source], hashes: Sequence[str], max_images: int, model: ModelPlan) -> "VotingPool":
+    def chosen(
+        cls, paths: Sequence[Source], hashes: Sequence[str], max_images: int, model: ModelPlan, regions: int = 0
+    ) -> "VotingPool":
         """Choose up to `max_images` of the public images, and convert those that must go as PNG."""
         by_hash = dict(sorted({content: place for place, content in enumerate(hashes)}.items())[:max_images])
         if len(by_hash) < MIN_POOL:
@@ -75,7 +77,7 @@ class VotingPool:
             )
         places = list(by_hash.values())
         sent, copies = {place: (place_of(paths[place]), hashes[place]) for place in places}, None
-        for place, copy in in_parallel(_conversions(paths, sorted(places), model)):
+        for place, copy in in_parallel(_conversions(paths, sorted(places), model, regions)):
             copies = copies or TemporaryDirectory(prefix="dopafed-public-")
             sent[place] = Path(copies.name, f"{place}.png"), hashlib.sha256(copy).hexdigest()
             sent[place][0].write_bytes(copy)
@@ -97,7 +99,7 @@ class VotingPool:
 
 
 def _conversions(
-    sources: Sequence[Source], places: Sequence[int], model: ModelPlan
+    sources: Sequence[Source], places: Sequence[int], model: ModelPlan, regions: int
 ) -> Iterator[tuple[int, Callable[[], tuple[int, bytes]]]]:
     def converted(place: int, content: bytes) -> tuple[int, bytes]:
         return place, as_png(decode(content, str(sources[place]), model.ct_window).pixels)
@@ -108,7 +110,8 @@ def _conversions(
     count = _INSTANCES_SENT
     if model.family is BAG_HEAD:
         count = min(max(_MAX_PIXELS_SENT // model.size**2, count), _INSTANCES_SENT_OF_A_BAG)
-    sent = Pixels(model.size, model.ct_window, per=model.example, pooling=NoPooling(count))
+    per = model.example.with_cut(replace(model.example.cut, regions=regions))
+    sent = Pixels(model.size, model.ct_window, per=per, pooling=NoPooling(count))
     for place in places:
         if model.example.unit == "exam":
             images = [one.pixels for one in sent.instances(Files(sources[place]))]
@@ -174,7 +177,7 @@ class OwnImages:
         hashes = [content_hash(path) for path in pool]
         voting_pool = None
         if plan.distillation:
-            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model)
+            voting_pool = VotingPool.chosen(pool, hashes, plan.distillation.images, plan.model, plan.regions)
         pin = pool_hash(sorted(hashes)) if pool else None
         return cls(pool, pin, voting_pool, [], [], field_of_view=plan.field_of_view)
 
