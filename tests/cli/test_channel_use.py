@@ -7,15 +7,16 @@ import json
 import nibabel
 import numpy as np
 import pytest
-from fastapi.testclient import TestClient
+import requests
 
 import dopafed
 from dopafed.web.classifying import classifying_app
+from dopafed_common.hosting import hosting
 from dopafed_common.models.spec import CnnSpec
 from dopafed_common.reports.folder import read_result
 from finished import NAMES, write_finished
 from lone_node import write_table
-from programs import in_process
+from programs import free_address, in_process
 from scans import phantom, write_nifti
 
 CHANNELS = ["T1", "T1c", "FLAIR"]
@@ -70,12 +71,17 @@ def test_evaluate_needs_a_meaning_for_one_channel_of_each_exam(run, cases, tmp_p
     assert json.loads(said.out)["images"] == 3
 
 
-def test_serve_finds_the_channels_of_an_upload(run, cases):
+@pytest.fixture
+def post(run):
     app = classifying_app(dopafed.load_model(run), read_result(run), "", 10**7, {"dunkel": "FLAIR"})
+    with hosting(app, free_address()) as url, requests.Session() as session:
+        session.trust_env = False
+        yield lambda route, paths: session.post(
+            url.rstrip("/") + route, files=[("f", (path.name, path.read_bytes())) for path in paths]
+        )
 
-    def post(route, paths):
-        return TestClient(app).post(route, files=[("f", (path.name, path.read_bytes())) for path in paths])
 
+def test_serve_finds_the_channels_of_an_upload(post, cases):
     whole, aliased, lacking = (post("/predict", cases[case]).json() for case in ("a1", "c1", "e1"))
     assert whole["probabilities"] == aliased["probabilities"] != lacking["probabilities"]
     assert ["missing" in one["warning"] for one in (whole, aliased, lacking)] == [False, False, True]

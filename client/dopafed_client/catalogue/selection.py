@@ -95,7 +95,7 @@ def _notes_on_channels(selection: Selection, images: Sequence[CataloguedImage], 
     count = sum(len(own) > 1 for own in names)
     if not count or not terms.model.task.labels.are_masks:
         return []
-    return [f"The study declares no channels, so it uses at most the first sequence of {count:,} that have several."]
+    return [f"The study declares no channels, so it uses at most one sequence of the {count:,} exams with several."]
 
 
 def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
