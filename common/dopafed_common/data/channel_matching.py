@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dopafed_common.data.examples import HeaderOf, fits
+from dopafed_common.data.examples import Examples, HeaderOf, fits
 from dopafed_common.data.headers import NOT_DICOM, Header
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.read_options import IGNORE
@@ -31,13 +31,9 @@ _MAX_NAMED = 4
 
 
 @dataclass
-class Matched:
+class Matched(Examples):
     """Some examples whose files have been matched to a study's channels."""
 
-    records: list[Record] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    faulty: list[Path] = field(default_factory=list)
-    """Files that a problem keeps out of `records`."""
     unused: list[Path] = field(default_factory=list)
     """Files of none of the study's channels."""
 
