@@ -11,6 +11,7 @@ import typer
 import dopafed
 from dopafed.commands import options
 from dopafed.commands.options import text_option
+from dopafed_client.consent.typed_values import parsed_aliases
 from dopafed_common.errors import UserError
 
 if TYPE_CHECKING:
@@ -172,6 +173,7 @@ def serve(
     """Classify, measure or segment uploads, on a local page and at POST /predict."""
     if not 0 < max_upload <= 1000:
         raise UserError("--max-upload should be above 0 and at most 1000 MB.")
+    aliases = parsed_aliases(channel_alias, "--channel-alias")
     model = _loaded(run_dir, student, device)
 
     from dopafed.web.classifying import classifying_app
@@ -180,8 +182,8 @@ def serve(
     from dopafed_common.hosting import hosting
     from dopafed_common.reports.folder import read_origin
 
-    result = read_origin(run_dir)
-    with showing(), hosting(classifying_app(model, result, page_of(run_dir), int(max_upload * 1e6)), listen) as url:
+    result, limit = read_origin(run_dir), int(max_upload * 1e6)
+    with showing(), hosting(classifying_app(model, result, page_of(run_dir), limit, aliases), listen) as url:
         typer.echo(f"Serving {result.study} at {url}\nThis is not a medical device. Stop with Ctrl-C.")
         while True:
             time.sleep(3600)
