@@ -1,4 +1,4 @@
-"""The channels of an instance, and the file names that mark files as channels or sequences of one scan."""
+"""The channels that a study may declare, and how they are shown as the colours of one image."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,6 @@ def _distinct(channels: list[str]) -> list[str]:
 Channels = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHANNELS), AfterValidator(_distinct)]
 
 _CHANNEL = re.compile(r"(?P<case>.+)_000(?P<number>[0-9])(?P<extension>(\.[A-Za-z]+){1,2})")
-_NNUNET_FOLDER = re.compile("images(tr|ts|va|val)")
 
 
 def as_colours(planes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -57,13 +56,3 @@ def first_channel(path: Path) -> Path | None:
     if match is None or match["number"] == "0":
         return None
     return path.with_name(f"{match['case']}_0000{match['extension']}")
-
-
-def case_of(path: Path) -> str:
-    """Return the name of a channel's case."""
-    return _CHANNEL.sub(r"\g<case>", path.name)
-
-
-def in_nnunet_folder(path: Path) -> bool:
-    """Return whether a file lies in one of nnU-Net's folders of images, such as imagesTr."""
-    return bool(_NNUNET_FOLDER.fullmatch(path.parent.name.casefold()))
