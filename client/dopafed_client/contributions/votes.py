@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from dopafed_client.contributions.contribution import Ballot, Teach
+from dopafed_common.inputs.bags import Bags
 from dopafed_common.inputs.fixed_features import Components, fixed_features
+from dopafed_common.models.softmax_pooling import PublicBags
 from dopafed_common.stages.design import NetworkTeachers
 from dopafed_common.stages.table import head_variances
 from dopafed_common.study.terms import Terms
@@ -20,13 +23,15 @@ _BIAS = 0.1
 _RIDGE = 0.3
 
 
-def teaching(terms: Terms, pool: NDArray[np.float32]) -> Teach:
+def teaching(terms: Terms, pool: NDArray[np.float32] | Bags) -> Teach:
     """Return the function that trains one of this study's teachers. `pool` has the inputs of the public images."""
     assert terms.distillation is not None
     teachers, classes = terms.distillation.teachers, len(terms.classes)
     if isinstance(teachers, NetworkTeachers):
+        assert not isinstance(pool, Bags)
         return Networks(pool, teachers, classes).teach
-    return Heads(pool, terms.distillation.components, classes, teachers.by_likeness).teach
+    settings = terms.distillation.components, classes, teachers.by_likeness
+    return (BagHeads(pool, *settings) if isinstance(pool, Bags) else Heads(pool, *settings)).teach
 
 
 class Heads:
@@ -67,6 +72,24 @@ class Heads:
         """Return votes in which each of the teacher's images has an equal say."""
         similarity = (self._pool[:, :-1] @ components.T).clamp(min=0)
         return _at_full_length((similarity / similarity.norm(dim=0).clamp(min=1e-9)) @ classes)
+
+
+class BagHeads(Heads):
+    """Heads that are fitted to the means of their own bags, and pool each public bag by their own scores.
+
+    A teacher that votes by similarity has no head, and compares the means. Letting it pool gave worse labels.
+    """
+
+    def __init__(self, pool: Bags, components: int, classes: int, by_similarity: int | None) -> None:
+        super().__init__(pool.means(), components, classes, by_similarity)
+        self._bags = PublicBags(_with_bias((torch.tensor(bag).double() - self._centre) @ self._axes) for bag in pool)
+
+    def teach(self, inputs: Any, labels: Tensor, seed: int) -> Ballot:
+        """Fit one teacher to its `HeldBags`, which are read one at a time."""
+        return super().teach(torch.tensor(inputs.numpy().means()), labels, seed)
+
+    def _votes(self, weights: Tensor) -> NDArray[np.float64]:
+        return _at_full_length(self._bags.logits(weights).clamp(min=0))
 
 
 def _at_full_length(votes: Tensor) -> NDArray[np.float64]:

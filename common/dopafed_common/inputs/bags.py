@@ -104,6 +104,10 @@ class Bags:
         view._numbers = numbers
         return view
 
+    def means(self) -> Floats:
+        """Return each bag's mean instance, as bags × features."""
+        return np.array([bag.mean(axis=0, dtype=np.float64) for bag in self], np.float32)
+
     def erase(self, index: int) -> None:
         """Overwrite one bag in the file, and forget it."""
         self._file.erase(int(self._numbers[index]))

@@ -25,7 +25,7 @@ MAX_RANK = 256
 MAX_NUMBERS_IN_A_BAG = 2**26
 # These three are for a review's estimates, and were measured on one core of an AMD EPYC.
 _CACHE_OVERHEAD = 1.4
-_SECONDS_A_PIXEL = 3e-6
+SECONDS_A_PIXEL = 3e-6
 _SECONDS_A_FEATURE = 1e-8
 FeatureCount = Annotated[int, Field(ge=1, le=65536)]
 BagSize = Annotated[int, Field(ge=1, le=2**16)]
@@ -118,7 +118,7 @@ class BagHeadSpec(OnBackbone):
     def facts(self) -> dict[str, str]:
         """Add the disk and the time. They are for each instance, since a study knows nothing of a hospital's size."""
         size = _CACHE_OVERHEAD * FLOAT_BYTES * self.features + HALF_BYTES * self.features
-        seconds = _SECONDS_A_PIXEL * self.image_size**2
+        seconds = SECONDS_A_PIXEL * self.image_size**2
         facts = super().facts
         if self.regions:
             facts["Regions"] = (
@@ -130,8 +130,8 @@ class BagHeadSpec(OnBackbone):
             "Disk": f"about {size / 1e3:,.1f} kB for each image, region or tile, which is {size / 1e3:,.1f} GB for a "
             "million of them, such as 100 slides of 10,000 tiles. A node checks the room for its dataset's capacity",
             "Time": "each image or tile goes through the backbone once. With the default backbone a million "
-            f"take about {seconds * 1e6 / 3600:,.0f} hours of one processor core, and far less on a GPU. They add "
-            f"about {_SECONDS_A_FEATURE * self.features * 1e6:,.0f} seconds to each round",
+            f"take about {seconds * 1e6 / 3600:,.1f} hours of one processor core, and far less on a GPU. They add "
+            f"about {_SECONDS_A_FEATURE * self.features * 1e6:,.1f} seconds to each round",
         }
 
     @property

@@ -23,6 +23,7 @@ from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.region_bags import REGION_FEATURES
 from dopafed_common.models.families import BAG_HEAD
+from dopafed_common.models.softmax_pooling import SHARPNESS
 from dopafed_common.models.spec import (
     MAX_NUMBERS_IN_A_BAG,
     BagHeadSpec,
@@ -41,8 +42,6 @@ log = logging.getLogger(__name__)
 
 _COMPONENTS, _MIN_POOL_FOR_COMPONENTS = 32, 1000
 """A smaller pool's components miss too much of what tells the classes apart."""
-_SHARPNESS = 1.0
-"""bench/bags.py chose it."""
 _CNN_WIDTH, _BLOCKS, _RANK = 8, 2, 4
 _GAIN_IN_LAST_BLOCKS, _GAIN_OF_LORA, _GAIN_OF_ALL = 64.0, 1024.0, 8192.0
 """These lean towards doing no harm. In single runs on 600 malaria cells at ε = 8, DINOv2 small's head alone scored
@@ -107,7 +106,7 @@ def _bag_head(plan: Plan, pool_size: int, machine: Machine, common: dict[str, An
     if plan.regions:
         fields |= {"regions": plan.regions, "features": fields["features"] + REGION_FEATURES}
     by_default = min(per.max_instances, MAX_NUMBERS_IN_A_BAG // fields["features"])
-    fields |= {"max_instances": plan.model.max_instances or by_default, "sharpness": _SHARPNESS}
+    fields |= {"max_instances": plan.model.max_instances or by_default, "sharpness": SHARPNESS}
     return BagHeadSpec.checked(fields, "The study's model")
 
 

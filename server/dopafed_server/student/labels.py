@@ -8,6 +8,8 @@ Where they vote by similarity, each private image votes for its class on the pub
 mean total therefore grows with the size of the class, and the slope of its totals along the components, over that mean,
 tells where the class lies. The public images give the covariance. Those are the three things that linear discriminant
 analysis needs.
+
+For bags, either way gives a linear head on their means. That head then pools each public bag by its own scores.
 """
 
 import itertools
@@ -16,10 +18,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from dopafed_common.inputs.bags import Bags
 from dopafed_common.inputs.fixed_features import Components
+from dopafed_common.models.softmax_pooling import PublicBags
 from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import Distillation
 from dopafed_common.stages.table import head_variances
@@ -34,7 +39,10 @@ _Estimates = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 def labels_from(
-    votes: NoisyVotes, distillation: Distillation, model_inputs: NDArray[np.float32], model: NDArray[np.float32] | None
+    votes: NoisyVotes,
+    distillation: Distillation,
+    model_inputs: NDArray[np.float32] | Bags,
+    model: NDArray[np.float32] | None,
 ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """Return the places of the images to learn from, and their probabilities, as images × classes.
 
@@ -42,7 +50,13 @@ def labels_from(
     """
     training = distillation.student_training
     read = _from_similarity if distillation.teachers.votes_by_similarity else _from_margins
-    values, probabilities = read(votes, distillation, model_inputs)
+    if isinstance(model_inputs, Bags):
+        means = model_inputs.means()
+        values, probabilities = read(votes, distillation, means)
+        if training.smoothing:
+            probabilities = _pooled(probabilities, Components.fitted(means, distillation.components), model_inputs)
+    else:
+        values, probabilities = read(votes, distillation, model_inputs)
     if model is not None:
         probabilities += training.model_weight * (model - probabilities)
     if training.labels == "hard":
@@ -69,6 +83,15 @@ def _from_margins(votes: NoisyVotes, distillation: Distillation, model_inputs: N
         probabilities /= np.maximum(probabilities.sum(axis=0), 1)
         probabilities /= probabilities.sum(axis=1, keepdims=True)
     return values, probabilities
+
+
+def _pooled(probabilities: NDArray[np.float64], components: Components, bags: Bags) -> NDArray[np.float64]:
+    """Return the probabilities of the bags under soft-max pooling, given those that a linear head gives their means."""
+    logits = np.log(probabilities.clip(1e-300))
+    logits -= logits.mean(axis=1, keepdims=True)
+    head = components.pool.T @ logits / len(logits)
+    public = PublicBags(torch.from_numpy(components.of(bag)) for bag in bags)
+    return softmax(logits.mean(axis=0) + public.logits(torch.from_numpy(head)).numpy(), axis=1)
 
 
 def _above(values: NDArray[np.float64], threshold: float) -> NDArray[np.intp]:

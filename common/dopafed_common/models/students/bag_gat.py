@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dopafed_common.models.softmax_pooling import softmax_weights
+from dopafed_common.models.softmax_pooling import SHARPNESS, softmax_weights
 from dopafed_common.models.spec import BagGatSpec
 
 _NEIGHBOURS = 16
-_SHARPNESS = 1.0
 
 
 class BagGat(nn.Module):
@@ -45,12 +44,12 @@ class BagGat(nn.Module):
 
     def forward(self, bags: Tensor) -> Tensor:
         scores = self._scores(bags)
-        return (softmax_weights(scores.detach(), _SHARPNESS) * scores).sum(dim=2)
+        return (softmax_weights(scores.detach(), SHARPNESS) * scores).sum(dim=2)
 
     @torch.no_grad()
     def pooling_weights(self, bags: Tensor) -> Tensor:
         """Return each node's share in each class's logit, as bags × classes × instances."""
-        return softmax_weights(self._scores(bags), _SHARPNESS)
+        return softmax_weights(self._scores(bags), SHARPNESS)
 
     def _scores(self, bags: Tensor) -> Tensor:
         nodes = self.entry((bags.float() - self.centre) * self.scale)
