@@ -43,6 +43,7 @@ from programs import eventually
 BY_IMAGE, FINDINGS = {"privacy.unit": "image"}, {"multi_label": True}
 HEAD, CNN = {"model.name": "hostile", "model.image_size": 32}, {"model.name": "cnn", "model.image_size": 16}
 VOTES = {"data.public": "public", "distillation.share": 0.5, "distillation.teachers": 12, "distillation.image_size": 8}
+BAGS = {"model.per": "exam", "model.pooling": "softmax", "model.max_instances": 2000}
 FEW = 12
 CASES = {
     "head": HEAD,
@@ -50,6 +51,7 @@ CASES = {
     "head by image": HEAD | BY_IMAGE | {"model.layers": "mixed", "training.balance": "weights"},
     "head on components, for findings": HEAD | FINDINGS | {"data.public": "public", "model.components": 4},
     "teachers on features, and patch-gat": HEAD | VOTES,
+    "teachers on bags, and bag-gat": HEAD | VOTES | BAGS | {"patients": 30},
     "cnn": CNN,
     "cnn by image, for findings": CNN | BY_IMAGE | FINDINGS,
     "cnn with views": CNN | {"training.augmentations": 2, "patients": FEW},
@@ -231,6 +233,7 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
     [
         "head by image",
         "teachers on features, and patch-gat",
+        "teachers on bags, and bag-gat",
         "teachers on pixels by image, and gat-lite",
         "cnn teachers",
     ],

@@ -9,17 +9,15 @@ from PIL import Image
 import dopafed as api
 from dopafed_common.data.instances import Files
 from dopafed_common.data.records import Exam
+from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.bags import Bags
 from dopafed_common.models.networks import build
-from dopafed_common.models.spec import BagHeadSpec
-from finished import write_finished
-from hand_made import head
-
-
-def bag_head(features=20, **changes):
-    fields = head(features).model_dump(exclude={"kind"}) | {"per": "exam", "max_instances": 256, "sharpness": 1.0}
-    return BagHeadSpec.model_validate(fields | changes)
+from dopafed_common.models.spec import BagGatSpec
+from dopafed_common.study.describe import facts
+from dopafed_common.study.plan import Plan
+from finished import random_classifier, write_finished
+from hand_made import CNN, bag_head, head, make_study
 
 
 def test_bags_of_any_size_are_read_back_and_erased_from_the_file(tmp_path):
@@ -45,7 +43,7 @@ def test_a_bag_of_one_is_answered_as_by_a_plain_head(components):
 
 
 def test_each_output_is_decided_by_its_own_instance_among_ten_thousand():
-    network = build(bag_head(), 2)
+    network = build(bag_head(multi_label=True), 2)
     network.linear.weight.data[:, :2] = torch.eye(2)
     bag = torch.randn(1, 10_000, 20, generator=torch.Generator().manual_seed(0))
     bag[..., :2] *= 0.1
@@ -57,9 +55,13 @@ def test_each_output_is_decided_by_its_own_instance_among_ten_thousand():
     assert without.max() < 0.5 < 0.99 < network(bag).min()
 
 
-def test_an_export_pools_as_predict_does(tiny_backbone, tmp_path):
+@pytest.mark.parametrize("is_student", [False, True])
+def test_an_export_pools_as_predict_does(is_student, tiny_backbone, tmp_path):
     spec = bag_head(48, backbone=find_backbone(str(tiny_backbone)).pin, image_size=32)
     run, random = write_finished(tmp_path / "run", spec), np.random.default_rng(0)
+    if is_student:
+        student = BagGatSpec(**spec.model_dump(exclude={"kind", "components", "bias", "sharpness"}))
+        (run / "model.safetensors").write_bytes(random_classifier(student).encoded())
     paths = [tmp_path / f"{number}.png" for number in range(7)]
     for path in paths:
         Image.fromarray((random.random((16, 16, 3)) * random.random(3) * 255).astype(np.uint8)).save(path)
@@ -72,3 +74,26 @@ def test_an_export_pools_as_predict_does(tiny_backbone, tmp_path):
     weights = model.pooling_weights(model.read(files, model.decode(files)))
     assert weights.shape == (len(model.classes), 7)
     assert weights.sum(axis=1) == pytest.approx(1)
+
+
+def test_a_review_says_what_a_fixed_pooling_costs():
+    def pooling(model):
+        return facts(make_study(model=model)[0].terms).get("Pooling", "")
+
+    for model in (head(), CNN):
+        assert not pooling(model)
+        assert "small lesion is likely to be missed" in pooling(model.model_copy(update={"per": "volume"}))
+    assert "one instance of an example can decide" in pooling(bag_head())
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model.per": "exam", "model.pooling": "softmax", "model.tune": "lora"}, "needs a frozen backbone"),
+        ({"model.per": "slide", "model.name": "cnn"}, "a slide is too large"),
+        ({"model.per": "slide", "distillation.student": "gat-lite"}, "a slide is too large"),
+    ],
+)
+def test_settings_that_cannot_pool_are_refused(changes, words):
+    with pytest.raises(UserError, match=words):
+        Plan().changed(changes)

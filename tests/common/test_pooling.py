@@ -49,7 +49,7 @@ def test_a_pooling_decides_the_instances_the_shape_and_the_room(greys):
 
 
 def test_an_example_type_decides_the_cut(greys):
-    last_two = replace(EXAM, instance_sources=lambda files: EXAM.instance_sources(files)[-2:])
+    last_two = replace(EXAM, sources=lambda files, cut: EXAM.instance_sources(files)[-2:])
     reader = InputReader(Pixels(8, None, per=last_two, pooling=MeanPooling()), Machine())
     assert levels(reader.read_one(Files(Exam("exam", greys)))) == 55
 

@@ -20,7 +20,7 @@ from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.networks import build
-from dopafed_common.models.spec import CnnSpec, HeadSpec
+from dopafed_common.models.spec import BagHeadSpec, CnnSpec, HeadSpec
 from dopafed_common.privacy.integers import clipped_sum
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
@@ -39,6 +39,11 @@ CNN = CnnSpec(image_size=8, width=4)
 def head(features=20, components=0):
     pin = BackbonePin(name="/unused", revision=None, sha256="0" * 64)
     return HeadSpec(image_size=8, backbone=pin, features=features, components=components, bias=0.2)
+
+
+def bag_head(features=20, **changes):
+    fields = head(features).model_dump(exclude={"kind"}) | {"per": "exam", "max_instances": 256, "sharpness": 1.0}
+    return BagHeadSpec.model_validate(fields | changes)
 
 
 def stage(**changes):
