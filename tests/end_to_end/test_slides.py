@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import re
 import shutil
 import urllib.request
 from pathlib import Path
@@ -80,10 +81,12 @@ def test_a_node_adds_slides_and_approves_a_study_of_them(tmp_path, tiny_backbone
     node.add(data)
     save_svs(data / "s0.svs", drawing([(0, 0, 99, 99, PINK)], 256, MICRONS), MICRONS)
     model = {"name": str(tiny_backbone), "per": "slide", "image_size": 32, "microns_per_pixel": MICRONS}
-    printed = node.approve(data, **{f"model__{key}": value for key, value in model.items()})
+    digest = node.propose(**{f"model__{key}": value for key, value in model.items()}).digest
+    review = " ".join(node.command("review", digest).out.split())
+    assert "Tiles: 64 µm wide, at 2 µm a pixel" in review
+    assert re.search(r"At its capacity it has 392 tiles, which need 1 MB of disk\. .* hours", review)
+    printed = node.command("approve", digest, "--dataset", data.name)
     assert "s0.svs has changed" in printed.out + printed.err
-    review = node.command("review", node.digest).out
-    assert all(words in review for words in ("2 µm", "Disk", "Time")), review
     assert node.patients() == ["p0", "p1", "p2", "p3"]
 
 

@@ -1,9 +1,11 @@
 """`node review`: what a proposed study would mean for this hospital, in plain words first."""
 
+import math
 import textwrap
 from dataclasses import dataclass, field
 
 from dopafed_client.boundary.ledger import Ledger
+from dopafed_client.boundary.pacing import MEGABYTE, Capacity
 from dopafed_client.boundary.standing import CONFIRM_EXCLUSIONS
 from dopafed_client.catalogue.selection import mismatch
 from dopafed_client.catalogue.skipped import problems_of, skipped_of
@@ -14,7 +16,9 @@ from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.datasets import NO_DATASET
 from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
+from dopafed_common.data.example_types import SLIDE
 from dopafed_common.errors import MAX_LISTED, UserError
+from dopafed_common.models.spec import SECONDS_A_PIXEL
 from dopafed_common.reports.rendering import limits_of_the_guarantee
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.describe import describe
@@ -187,12 +191,26 @@ def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
         unfit = mismatch(caps.versions[name].layout, terms) if name in caps.versions else None
         if unfit:
             lines.append(f"The study would use nothing of it, since {unfit[1]}.")
+        if name in caps.versions and terms.model.per == SLIDE.name:
+            lines.append(_work_on_slides(terms, caps.versions[name].capacity))
         if terms.columns:
             lines.append(f"It offers {', '.join(dataset.reading.columns) or 'no columns'}.")
         lacking = not_offered(terms, dataset)
         if lacking:
             lines.append(f"The study asks for {lacking}")
     return lines or [NO_DATASET], can_pay
+
+
+def _work_on_slides(terms: Terms, capacity: Capacity) -> str:
+    """Say what a dataset's tiles take. The server chooses their size, and with it their number."""
+    kind = terms.model.input
+    bounds = capacity.bounds(kind)
+    tiles, disk = kind.max_embeddings(bounds), capacity.cache_bytes(terms) + kind.footprint(bounds).disk
+    seconds = tiles * SECONDS_A_PIXEL * kind.image_size**2 + capacity.decoding_seconds(kind)
+    return (
+        f"At its capacity it has {tiles:,} tiles, which need {math.ceil(disk / MEGABYTE):,} MB of disk. With the "
+        f"default backbone, approving takes about {seconds / 3600:,.1f} hours of one processor core."
+    )
 
 
 def _reserved(ledger: Ledger) -> list[str]:

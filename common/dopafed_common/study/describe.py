@@ -19,6 +19,8 @@ def facts(terms: Terms, missed: Collection[str] = ()) -> dict[str, str]:
     per = model.input.per
     if per.description:
         found["Examples"] = per.description
+    if model.microns_per_pixel:
+        found["Tiles"] = f"{per.cut.tile_microns:.4g} µm wide, at {model.microns_per_pixel:g} µm a pixel"
     if model.channels:
         found["Channels"] = f"{', '.join(model.channels)}; one that an example lacks counts as all zeros"
     if model.series:
