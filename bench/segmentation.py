@@ -25,7 +25,7 @@ patients are too few to tell those apart.
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -42,8 +42,20 @@ from dopafed_common.reports.adaptation import by_hospital
 from dopafed_common.reports.scores import as_table
 from in_process import in_words, scores_on_the_test_split
 
-DATA = {"polyps": (10, (1, 3), 1), "glioma": (4, (8,), 3)}
-"""The hospitals, the budgets, and how many fifths are scored in choosing."""
+
+class Setup(NamedTuple):
+    hospitals: int
+    budgets: tuple[float, ...]
+    changes: dict[str, Any] = {"task": "segmentation"}  # noqa: RUF012
+
+
+DATA = {
+    "polyps": Setup(10, (1, 3)),
+    "glioma": Setup(4, (8,)),
+    "glioma-3": Setup(4, (8,), {"task": "segmentation", "model.channels": ["T1", "FLAIR", "T1ce"]}),
+    "hippocampus": Setup(4, (3,), {"task": "segmentation", "mask_values": {"anterior": 1, "posterior": 2}}),
+    "nodules": Setup(4, (3,), {"task": "segmentation", "classes": ["nodule"]}),
+}
 IN_USE: dict[str, dict[str, float]] = {
     "no filter": {"_RADIUS": 0.0},
     "a filter twice as wide": {"_RADIUS": 2 * segmenter._RADIUS},

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from dopafed_common.data.channels import as_colours
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, in_colour
 from dopafed_common.data.instances import Files
@@ -101,7 +102,7 @@ def overlay(
     own = pixels[int(canvas.edges[number : number + 2].mean() * len(pixels))]
     lengths = np.multiply(canvas.shape, canvas.spacing or 1)[:0:-1]
     width, height = (max(1, round(side * length / lengths.max())) for length in lengths)
-    seen = np.broadcast_to(np.rint(255 * own).astype(np.uint8), (3, *own.shape[1:])).transpose(1, 2, 0)
+    seen = _bytes(as_colours(own)).transpose(1, 2, 0)
     image = np.array(Image.fromarray(np.ascontiguousarray(seen)).resize((width, height), Image.Resampling.BICUBIC))
     marks = np.asarray(
         Image.fromarray(decided(flags[number]).astype(np.int32)).resize((width, height), Image.Resampling.NEAREST)
