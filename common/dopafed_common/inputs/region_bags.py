@@ -33,7 +33,7 @@ BINS = 10
 """The soft bins of each measure."""
 REGION_FEATURES = 2 * BINS * (MEASURES.stop - MEASURES.start) + MAX_CHANNELS
 """The length of a region's code. Bright and dark regions have bins of their own."""
-_CODE_LENGTH = 0.5
+_CODE_LENGTH = 1.15
 """bench/regions.py chose it."""
 _SCALE_OF_MEANS = math.sqrt(1 - _CODE_LENGTH**2 / 2)
 """It keeps a row at most √2 long, like a backbone's features."""

@@ -1,8 +1,8 @@
 """From a mean or a gauge to its row: a backbone's features and then a region's code, of which one part is zeros.
 
 The code has soft bins for each measure, so a linear head can favour any range of it, such as the size of a nodule that
-is neither a speck nor an organ. The cache keeps a gauge's cells in place of its code, and a mean's features as any other
-model does.
+is neither a speck nor an organ. The cache keeps a gauge's cells in place of its code, and a mean's features as any
+other model does.
 """
 
 from functools import cached_property
