@@ -25,7 +25,9 @@ MISSING = "The channel T1c is missing, and taken as all zeros."
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return write_finished(tmp_path_factory.mktemp("run"), CnnSpec(image_size=8, width=4, per="volume", channels=CHANNELS))
+    return write_finished(
+        tmp_path_factory.mktemp("run"), CnnSpec(image_size=8, width=4, per="volume", channels=CHANNELS)
+    )
 
 
 @pytest.fixture
@@ -40,7 +42,9 @@ def cases(tmp_path):
     }
     scans = [phantom(seed, lump=3 * seed) for seed in range(3)]
     return {
-        case: [write_nifti(tmp_path / f"{case}_{name}.nii", scan) for name, scan in zip(own.split(), scans, strict=True)]
+        case: [
+            write_nifti(tmp_path / f"{case}_{name}.nii", scan) for name, scan in zip(own.split(), scans, strict=True)
+        ]
         for case, own in names.items()
     }
 

@@ -153,7 +153,7 @@ def test_a_ball_lies_at_one_place_whatever_grid_it_came_on(tmp_path):
     assert np.abs(ct - pet).max() < 0.15
 
     save(tmp_path / "pet.nii", ball((40, 40, 40), fine), nibabel.affines.from_matvec(np.eye(3), [0, 0, 38]))
-    with pytest.raises(ImageError, match="do not overlap in space.*CT and PET"):
+    with pytest.raises(ImageError, match=r"do not overlap in space.*CT and PET"):
         source_at(tmp_path, ("CT", "PET")).volume(None)
 
 
@@ -211,7 +211,7 @@ def test_a_fourth_axis_is_the_same_as_a_file_for_each_channel(tmp_path, name):
 
 def test_a_fourth_axis_is_never_guessed_at(tmp_path):
     path = write_4d(tmp_path / "plain" / "case.nii")
-    with pytest.raises(ImageError, match="4-D series of 3 volumes.*--channels"):
+    with pytest.raises(ImageError, match=r"4-D series of 3 volumes.*--channels"):
         alone(path)
     with pytest.raises(ImageError, match="holds 3 channels, and is taken for 4"):
         source_at(path.parent, BRAIN)
