@@ -181,7 +181,8 @@ EXAM = ExampleType(
     max_at_once=1,
     for_scoring=_with_patients,
     wording=Wording(pixels="voxels", own_scale="own window, or a volume in its own range,", share_an_image="have"),
-    description="each exam's images and volumes together, with one label",
+    description="each exam's images and volumes together, with one label. A volume is seen as its three means, which "
+    "hide a small lesion",
     clip=0.5,
     layers="mixed",
 )
