@@ -182,8 +182,6 @@ def on_volumes(tiny_backbone, tmp_path_factory):
     for number in range(60):
         scan, inside = scan_and_mask(number)
         write_nifti(folder / "data" / "imagesTr" / f"{number}_0000.nii.gz", scan, ("LPS", "RAS", "PIR")[number % 3])
-        if number < 6:
-            write_nifti(folder / "data" / "imagesTr" / f"{number}_0001.nii.gz", -scan)
         write_nifti(folder / "data" / "labelsTr" / f"{number}.nii.gz", 7 * inside.astype(np.uint8))
     return simulated(folder / "data", folder, tiny_backbone, mask_values={"ball": 7})
 

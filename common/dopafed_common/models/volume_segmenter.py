@@ -2,7 +2,7 @@
 
 None of those features is trained, so noise reaches few weights. The statistics choose which radii the neighbourhoods
 have, how much each channel's contrast is raised, and how far the place counts beside the token. Structures that exclude
-each other share one softmax. bench/segmentation.py chose the constants.
+each other share one softmax. bench/voxels.py chose the constants.
 
 `features` gives the rows on which the head trains. `maps` computes the same logits for whole slices, one kind of
 feature at a time, since the rows of a whole volume would not fit in memory.
@@ -20,13 +20,22 @@ from dopafed_common.data.masks.structures import Flags
 from dopafed_common.inputs.segmentation import Scan
 from dopafed_common.inputs.structure_profile import StructureProfile
 from dopafed_common.inputs.volumes import NEIGHBOURS, upright
-from dopafed_common.inputs.voxel_features import Sheets, interpolation, neighbours_in, standardised
+from dopafed_common.inputs.voxel_features import (
+    Sheets,
+    along_axes,
+    interpolation,
+    neighbours_in,
+    smoothing,
+    standardised,
+)
 from dopafed_common.models.segmentation_spec import BINS, PLACES, RADII, SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter, lay_on
 
-_GAINS = {"token": 1.0, "pattern": 0.22, "difference": 0.17, "extremes": 0.18, "bins": 0.3, "place": 0.9, "bias": 0.45}
+_GAINS = {"token": 1.0, "pattern": 0.15, "difference": 0.08, "extremes": 0.2, "bins": 0.2, "place": 0.65, "bias": 0.25}
 _SIZE_IN_RADII = 10
 """The smallest radius is about so many times smaller than the smallest structure."""
+_SMOOTHING = 0.7
+"""The probabilities are smoothed by a Gaussian whose standard deviation is this share of the smallest radius."""
 _USUAL_CONTRAST = 0.7
 _VOXELS_AT_ONCE = 2**14
 _MIDDLE = NEIGHBOURS // 2
@@ -60,7 +69,7 @@ class VolumeSegmenter(Segmenter):
         self.first_radius.fill_(round(math.log2(found.size / _SIZE_IN_RADII / self._input.radii[0])))
         self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
         self.place_gain.fill_(found.agreement)
-        self.token_gain.fill_(1.5 - 0.7 * found.agreement)
+        self.token_gain.fill_(1.5 - 1.1 * found.agreement)
 
     def _used_radii(self) -> Tensor:
         return self.first_radius.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
@@ -68,6 +77,9 @@ class VolumeSegmenter(Segmenter):
     def structure_logits(self, outputs: Tensor) -> Tensor:
         if self._members is None:
             return outputs
+        # Noise and steps then spread as if the background had weights of its own, like each structure.
+        count = outputs.shape[-1]
+        outputs = (outputs + outputs.sum(dim=-1, keepdim=True) * (math.sqrt(count + 1) - 1) / count) / math.sqrt(2)
         shares = (outputs @ self._members.T).softmax(dim=-1)
         return (shares @ self._members + 1e-20).log() - (shares @ (1 - self._members) + 1e-20).log()
 
@@ -98,7 +110,11 @@ class VolumeSegmenter(Segmenter):
         sheets = Sheets(voxels.shape[1:], spacing, self._spec.image_size)
         tokens = embedding(sheets.images(voxels, torch.arange(sheets.count)))
         outputs = self._outputs(tokens, voxels, standardised(voxels), spacing, torch.arange(pixels.shape[0]))
-        return self.structure_logits(outputs).sigmoid().permute(0, 3, 1, 2)
+        return self._smoothed(self.structure_logits(outputs).sigmoid().movedim(3, 0), spacing).transpose(0, 1)
+
+    def _smoothed(self, probabilities: Tensor, spacing: Tensor) -> Tensor:
+        steps = _SMOOTHING * self._radii[self._used_radii()][0] / spacing
+        return along_axes(probabilities, *map(smoothing, probabilities.shape[-3:], steps))
 
     def _outputs(self, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor) -> Tensor:
         """Return the head's outputs for some slices, as slices × rows × columns × structures."""
@@ -142,7 +158,8 @@ class VolumeSegmenter(Segmenter):
             maps[:, slices] = logits.sigmoid().movedim(3, 0).half()
         flags = np.zeros(scan.canvas.shape, np.uint16)
         for place, own in enumerate(maps):
-            lay_on(flags, place, torch.from_numpy(grid.as_decoded(own.float().numpy())), scan.canvas)
+            decoded = grid.as_decoded(self._smoothed(own.float(), spacing).numpy())
+            lay_on(flags, place, torch.from_numpy(decoded), scan.canvas)
         return flags
 
 
@@ -156,7 +173,9 @@ def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     before, middle, after = neighbours.split([_MIDDLE, 1, _MIDDLE])
     opposite = after.flip(0)
     higher, lower = torch.maximum(before, opposite), torch.minimum(before, opposite)
-    extremes = torch.stack([higher.amax(dim=0), higher.amin(dim=0), lower.amax(dim=0), lower.amin(dim=0), mean]) - middle
+    extremes = (
+        torch.stack([higher.amax(dim=0), higher.amin(dim=0), lower.amax(dim=0), lower.amin(dim=0), mean]) - middle
+    )
     pattern = (neighbours - mean).tanh_()
     return pattern, neighbours.sub_(own).abs_().clamp_(max=3).sub_(0.5), extremes.tanh_()
 
