@@ -158,6 +158,8 @@ class RunFolder:
             raise UserError(f"{folder} already holds other files. Choose another --out.")
         study = read_study(folder, digest)
         study.terms.require_runnable()
+        if self._plan.regions and not study.terms.model.regions:  # It began when the mean was the default.
+            self._public = OwnImages.public(self._plan.changed({"model.pooling": "mean"}))
         voting = self._public.voting_pool
         pinned = study.terms.validation and study.terms.validation.sha256
         first_weights = pinned or study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
