@@ -152,6 +152,7 @@ def memory(slides: int) -> None:
         print(f"{count} slides: a peak of {peak:,.0f} MB, {1000 * (time.process_time() - start) / count:.0f} ms each")
     # An exam's capacity counts its instances directly, and its bags are paced like those of slides.
     plan = SLIDES.changed({"model.per": "exam", "model.pooling": "softmax", "model.max_instances": 2**16})
+    plan = plan.changed({"model.layers": SLIDES.layers})
     paced = propose(plan, KEYS, model_spec(plan, 0, MACHINE), None).terms
     for exams, size in ((1000, TILES), (600, BAG)):
         capacity = Capacity(exams=exams, views=exams * size)

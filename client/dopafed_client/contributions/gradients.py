@@ -35,7 +35,8 @@ class Gradients:
         self._row = np.zeros(terms.stage("training").dimension)
         network = checked_network(terms.model, terms.outputs, machine.backbones)
         self._network = network.placed(device_named(machine.device))
-        self._device = next(self._network.parameters()).device.type
+        self._weights = list(self._network.parameters())
+        self._device = self._weights[0].device.type
         self._micro_batch = max(1, _PIXELS_AT_ONCE[self._device] // terms.model.image_size**2)
 
     def __call__(self, query: bytes) -> VectorOf:
@@ -46,22 +47,26 @@ class Gradients:
         """Return the gradient in one reused row, all of which is overwritten. Fresh memory would cost more time."""
         network, objective = self._network, self._objective
         count = patient.size * self._views
-        network.zero_grad(set_to_none=True)
+        for weight in self._weights:
+            weight.grad = None
         for inputs, target in self._batches(query_hash, patient):
             logits = network(inputs).double()
             targets = np.stack([objective.output_targets(target.numpy(), logits.shape[-1])] * len(inputs))
             losses = objective.loss(logits, logits.new_tensor(targets), inputs, getattr(network, CLASS_WEIGHTS))
             (losses.sum() / count).backward()
-        row, weights = torch.from_numpy(self._row), list(network.parameters())
+        row, weights = torch.from_numpy(self._row), self._weights
         for part, weight in zip(row.split([weight.numel() for weight in weights]), weights, strict=True):
             part.view(weight.shape).copy_(0 if weight.grad is None else weight.grad)
         return self._row
 
     def _batches(self, query_hash: bytes, patient: Patient) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each batch with its target. Any random views follow from the query and the patient's own identity."""
+        if not self._augmentation:  # The boundary has made each example a tensor of its own, which needs no copy.
+            yield from ((inputs[None].to(self._device), target) for (inputs,), target, _ in patient.examples)
+            return
         random = np.random.default_rng(int.from_bytes(hashlib.sha256(query_hash + patient.identity.encode()).digest()))
         for (image,), target, _ in patient.examples:
-            shown = views(image, self._augmentation, random) if self._augmentation else iter([image])
+            shown = views(image, self._augmentation, random)
             for _ in range(0, self._views, self._micro_batch):
                 yield torch.stack(list(itertools.islice(shown, self._micro_batch))).to(self._device), target
 
