@@ -1,13 +1,14 @@
 """Slides that are drawn from malaria cells, since we have no labelled public slides.
 
     python bench/bags.py DATA_FOLDER [--runs 5] [--only softmax]
+    python bench/bags.py DATA_FOLDER --choose
     python bench/bags.py --memory [--slides 20]
 
 A slide is a bag of 100 cells of uninfected patients. In every second one, one to five are replaced by parasitized
 cells. There are 600 to train at five hospitals, 300 public ones and 1,000 to test. Each split of the cells gives its
 own bags, in which cells are used again and again. The default study of slides, at 112 pixels and ε = 3, is trained as
 `dopafed compare` trains it. The student learns from votes alone, which are summed here without the protocol.
-bench/bag_recipes.py chose the settings, without the test split.
+With --choose, the test split plays no part: bags of a third of the training patients score the default's neighbours.
 
 With --memory, a hospital holds slides of 10,000 made-up tiles, and answers one round of training.
 """
@@ -25,6 +26,7 @@ import torch
 from numpy.typing import NDArray
 
 from dopafed.simulation.comparison.data import ComparisonData, Experiment
+from dopafed.simulation.comparison.training import Setting
 from dopafed_client.boundary.blanks import RoundTrial
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.pacing import Capacity, Pacer
@@ -39,6 +41,7 @@ from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import build
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.places import cache_folder
+from dopafed_common.privacy.assignment import draw
 from dopafed_common.reports.result import NoisyVotes
 from dopafed_common.stages.design import PoolPin
 from dopafed_common.study.guarantee import noise_of_mean
@@ -55,6 +58,14 @@ BAG, TILES = 100, 10_000
 CLASSES, HOSPITALS = ["healthy", "parasitized"], list("abcde")
 MACHINE = Machine(cache_folder() / "server")
 SLIDES = Plan().changed({"classes": CLASSES, "hospitals": HOSPITALS, "model.per": "slide", "model.image_size": 112})
+NEIGHBOURS: list[tuple[dict[str, Any], dict[str, float]]] = [
+    ({}, {}),
+    ({"model.pooling": "mean"}, {}),
+    ({}, {"sharpness": 0.5}),
+    ({}, {"sharpness": 2}),
+    ({}, {"step": 0.5}),
+    ({}, {"step": 2}),
+]
 KEYS = {name: secrets.token_hex(32) for name in HOSPITALS}
 
 
@@ -102,14 +113,26 @@ def cohort_of(model: ModelSpec, inputs: Any, labels: list[int]) -> Cohort:
     return Cohort(model.input.held(inputs), torch.tensor(labels), [[int(name)] for name in names], names, names)
 
 
-def trained(cells: dict[str, Cells], pooling: str, runs: int) -> list[dict[str, Any]]:
-    plan = SLIDES.changed({"model.pooling": pooling})
+def trained(
+    cells: dict[str, Cells], runs: int, changes: dict[str, Any], sharpness: float = 1, step: float = 1
+) -> list[dict[str, Any]]:
+    plan = SLIDES.changed(changes)
     model = model_spec(plan, 0, MACHINE)
+    if sharpness != 1:
+        model = model.model_copy(update={"sharpness": sharpness * model.sharpness})
     cohort = cohort_of(model, *slides_of(model, cells["train"], 600))
     inputs, labels = slides_of(model, cells["test"], 1000)
     test = Experiment(np.array_split(np.arange(600), len(HOSPITALS)), inputs, labels, inputs, None)
     compared = ComparisonData(plan, model, cohort, cohort, model.input.allocate(0, None), test, MACHINE)
-    return scores_on_the_test_split(compared, 3, runs)
+    return scores_on_the_test_split(compared, 3, runs, Setting(step=step))
+
+
+def choose(cells: Cells, runs: int) -> None:
+    is_scored = np.array([draw(b"fold", patient) < 1 / 3 for patient in cells.patients])
+    sides = {"train": cells.only(~is_scored), "test": cells.only(is_scored)}
+    for changes, factors in NEIGHBOURS:
+        scores = trained(sides, runs, changes, **factors)
+        print(f"| {changes or factors or 'default'} | {in_words(scores, 'auc')} |", flush=True)
 
 
 def distilled(cells: dict[str, Cells], runs: int) -> list[dict[str, Any]]:
@@ -171,6 +194,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=["mean", "softmax", "student"])
+    parser.add_argument("--choose", action="store_true")
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--slides", type=int, default=20)
     arguments = parser.parse_args()
@@ -179,10 +203,16 @@ def main() -> None:
         return
     if not arguments.data:
         parser.error("give DATA_FOLDER, or --memory")
+    if arguments.choose:
+        choose(cells_of(arguments.data, "train"), arguments.runs)
+        return
     cells = {split: cells_of(arguments.data, split) for split in CELLS}
     for name in arguments.only or ["mean", "softmax", "student"]:
         start = time.process_time()
-        scores = distilled(cells, arguments.runs) if name == "student" else trained(cells, name, arguments.runs)
+        if name == "student":
+            scores = distilled(cells, arguments.runs)
+        else:
+            scores = trained(cells, arguments.runs, {"model.pooling": name})
         seconds = (time.process_time() - start) / arguments.runs
         print(f"| {name} | {in_words(scores, 'auc', 'accuracy')} | {seconds:.0f} s a run |", flush=True)
 

@@ -8,10 +8,12 @@ from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED, Setting
 
 
-def scores_on_the_test_split(compared: ComparisonData, epsilon: float, runs: int) -> list[dict[str, Any]]:
+def scores_on_the_test_split(
+    compared: ComparisonData, epsilon: float, runs: int, setting: Setting | None = None
+) -> list[dict[str, Any]]:
     terms, test, random = compared.terms(epsilon), compared.test, np.random.default_rng()
     trainer = compared.trainer(terms)
-    models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
+    models = (trainer.models(terms, DOPAFED, setting or Setting(), test.shares, random)[0] for _ in range(runs))
     return [model.score(model.outcomes(test.inputs), test.targets, "test", False).model_dump() for model in models]
 
 

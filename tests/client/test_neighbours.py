@@ -10,6 +10,7 @@ import operator
 import shutil
 from contextlib import closing
 
+import nibabel
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -19,12 +20,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dopafed.simulation.demo import CLASSES, write_cells
 from dopafed_client.boundary.release import Agreement, round_context
+from dopafed_client.catalogue.reading import with_its_task
 from dopafed_client.consent.approval import approve
 from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init
-from dopafed_common.data.listing import read_listing
+from dopafed_common.data.read_options import AS_FOUND
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import weights_of
@@ -107,7 +109,7 @@ class Hospital:
         self.home.keep_proposal(self.study)
         self._queries = _queries(self.study.terms)
 
-    def releases(self, rows, excluded=()):
+    def releases(self, rows, excluded=(), label="label"):
         """For each stage and query, what a node with these rows of a label file adds to the sum.
 
         The `excluded` withdraw once the node is prepared.
@@ -115,10 +117,11 @@ class Hospital:
         self._copies += 1
         folder = shutil.copytree(self._folder / "home", self._folder / str(self._copies))
         with (folder / "labels.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("file", "label", "patient"), *rows])
+            csv.writer(file).writerows([("file", label, "patient"), *rows])
         home, study = NodeHome(folder), self.study
         caps = {"epsilon_cap": 100.0, "delta_cap": 0.01, "unit": study.terms.privacy.unit, "colluders": 1}
-        add_dataset(home, "data", read_listing(folder / "labels.csv"), **caps)
+        listing, reading = with_its_task(folder / "labels.csv", AS_FOUND, None, None, None)
+        add_dataset(home, "data", listing, reading=reading, **caps)
         approve(home, study.digest, None)
         others = [Agreement.new(study, *hospital) for hospital in self._others.items()]
         with closing(participant_of(home, Machine(self._folder / "cache"))) as node:
@@ -219,13 +222,48 @@ def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     others = hospital.releases([row for row in rows if str(row[0]) not in gone])
     alone = hospital.releases([row for row in rows if str(row[0]) in gone])
+    assert_bounded(terms, everyone, others, alone, must_move="distillation.teacher" not in settings)
 
+
+def assert_bounded(terms, everyone, others, alone, must_move=True):
     for (name, number), total in everyone.items():
         stage, moved = terms.stage(name), total - others[name, number]
         assert np.linalg.norm(moved) <= sensitivity(stage), (name, number)
         if name != "voting":  # Only rounding to the grid is left once the patient's own vector is taken off.
             assert np.abs(moved - alone[name, number]).max() <= 2, (name, number)
-        assert number == 2 or moved.any() or "distillation.teacher" in settings
+        assert number == 2 or moved.any() or not must_move
+
+
+@pytest.mark.parametrize(
+    ("label", "settings"),
+    [("label", {}), ("mask", {"task": "segmentation", "classes": None, "mask_values": {"core": 1, "rim": 2}})],
+)
+def test_the_same_holds_for_regions_and_for_masks_in_volumes_of_two_channels(
+    label, settings, files, variances, tmp_path
+):
+    random, rows = np.random.default_rng(0), []
+    for number in range(10):
+        shape = random.integers(10, 16, 3)
+        distances = np.linalg.norm(np.indices(shape).T - random.uniform(4, 6, 3), axis=-1).T
+        mask = np.uint8(distances < 4) * 2 - (distances < 2)
+        scan = np.float32(random.normal(0, 0.2, (*shape, 2)) + mask[..., None])
+        for name, voxels in (("scan", scan), ("mask", mask)):
+            nibabel.Nifti1Image(voxels, np.diag([1, 1, 2, 1])).to_filename(tmp_path / f"{name}{number}.nii")
+        own = tmp_path / f"mask{number}.nii" if label == "mask" else CLASSES[number % 2]
+        rows.append((tmp_path / f"scan{number}.nii", own, f"p{number}"))
+    settings = HEAD | {"model.channels": ["T1", "T2"]} | settings
+    hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
+    everyone = hospital.releases(rows, label=label)
+    home = NodeHome(tmp_path / "1")
+    with closing(home.ledger()) as ledger:
+        frozen = home.file_list(ledger.accounts()[hospital.study.digest].approval)
+    gone = {next(file.files[0].path for file in frozen.files if file.held_out == side) for side in (False, True)}
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    others, alone = (
+        hospital.releases([row for row in rows if (str(row[0]) in gone) == is_gone], label=label)
+        for is_gone in (False, True)
+    )
+    assert_bounded(hospital.study.terms, everyone, others, alone)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,8 @@ class Recipe:
 
 
 DEFAULT_RECIPE = Recipe()
+PIXEL_RECIPE = Recipe(weights_of_shared=(0.0, 1.0), penalties=(0.16, 2.5, 40.0))
+"""Each setting costs hundreds of rows for an example here, so there are fewer."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dopafed_client.adaptation.fitting import (
     DEFAULT_RECIPE,
     MIN_PATIENTS,
+    PIXEL_RECIPE,
     ExampleProblem,
     Examples,
     OwnHead,
@@ -46,6 +47,8 @@ Labels = Sequence[Target | list[int]]
 class Adapter(ABC):
     """Makes a hospital's own models from one shared model."""
 
+    recipe = DEFAULT_RECIPE
+
     def __init__(self, shared: Classifier) -> None:
         assert not isinstance(shared.spec, AdaptedSpec)
         self.shared = shared
@@ -72,8 +75,9 @@ class Adapter(ABC):
         """
         return self._labelled(*self._read(paths, quick, private, progress), labels, patients)
 
-    def fit(self, training: Examples, recipe: Recipe = DEFAULT_RECIPE) -> dict[str, OwnHead]:
+    def fit(self, training: Examples, recipe: Recipe | None = None) -> dict[str, OwnHead]:
         """Return the heads of the models alone, shared and adapted."""
+        recipe = recipe or self.recipe
         alone, adapted = fit_heads(self._problem(training, recipe), recipe)
         shared = OwnHead(1.0, torch.zeros_like(alone.weight), torch.zeros_like(alone.bias))
         return {"alone": alone, "shared": shared, "adapted": adapted}
@@ -152,6 +156,8 @@ class _ExampleAdapter(Adapter):
 class _PixelAdapter(Adapter):
     """The shared network is itself linear in each pixel's features, so the head is added to its weights."""
 
+    recipe = PIXEL_RECIPE
+
     def __init__(self, shared: Classifier, segmenter: SegmentationSpec) -> None:
         super().__init__(shared)
         self._segmenter = segmenter
@@ -194,7 +200,7 @@ def own_models(
     hospitals: Iterable[tuple[str, Examples]],
     test: Examples,
     owners: Mapping[str, NDArray[np.bool_]] | None,
-    recipe: Recipe = DEFAULT_RECIPE,
+    recipe: Recipe | None = None,
 ) -> OwnModels | None:
     """Score the three models of each hospital that has enough patients, or return None if there is no such hospital.
 

@@ -1,7 +1,7 @@
 """What the description of every network has: how its examples are read, and what a review says of it."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -25,9 +25,6 @@ from dopafed_common.inputs.reader import Input
 from dopafed_common.models.families import FAMILIES, Family
 from dopafed_common.schema import absent, unset
 from dopafed_common.tasks.table import NamesTask
-
-if TYPE_CHECKING:
-    from dopafed_common.models.segmentation_spec import SegmentationSpec
 
 MicronsPerPixel = Annotated[float, Field(ge=0.1, le=16)]
 
@@ -101,8 +98,8 @@ class Spec(NamesTask):
         return None
 
     @property
-    def segmenter(self) -> "SegmentationSpec | None":
-        """Return the network's description if it answers for each pixel, and otherwise None."""
+    def segmenter(self) -> Any:
+        """Return the network's `SegmentationSpec` if it answers for each pixel, and otherwise None."""
         return None
 
     @property

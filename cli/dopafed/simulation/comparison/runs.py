@@ -18,7 +18,7 @@ import numpy as np
 from dopafed.simulation.comparison.data import FIFTHS, ComparisonData, Experiment
 from dopafed.simulation.comparison.training import DOPAFED, METHODS, Method, Setting
 from dopafed.simulation.shares import SharedData
-from dopafed_client.adaptation.fitting import DEFAULT_RECIPE, Examples, Recipe, numbered
+from dopafed_client.adaptation.fitting import Examples, Recipe, numbered
 from dopafed_client.adaptation.models import adapter_for, own_models
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
@@ -103,7 +103,7 @@ def run_methods(
 
 
 def joining(
-    compared: ComparisonData, experiment: Experiment, shared: Classifier, recipe: Recipe = DEFAULT_RECIPE
+    compared: ComparisonData, experiment: Experiment, shared: Classifier, recipe: Recipe | None = None
 ) -> OwnModels | None:
     """Score each hospital's model alone, the shared model, and the shared model adapted to that hospital."""
     cohort, adapter = compared.cohort, adapter_for(shared)
