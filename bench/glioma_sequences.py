@@ -2,8 +2,8 @@
 
     python bench/glioma_sequences.py KAGGLE_3M DATA_FOLDER OUT_FOLDER/glioma-3
 
-The patients, their splits, the grid and the masks are those of DATA_FOLDER/glioma. The dataset repeats FLAIR in place of
-a sequence that a patient lacks. Such a sequence is left out here, so it counts as a missing channel.
+The patients, their splits, the grid and the masks are those of DATA_FOLDER/glioma. The dataset repeats FLAIR in place
+of a sequence that a patient lacks. Such a sequence is left out here, so it counts as a missing channel.
 """
 
 import csv

@@ -27,10 +27,10 @@ from dopafed.simulation.comparison.data import ComparisonData
 from dopafed.simulation.comparison.training import DOPAFED
 from dopafed.simulation.shares import share_out
 from dopafed_common.data.decoding import nifti
+from dopafed_common.data.region_measures import REGION_FEATURES
 from dopafed_common.data.regions import find_regions
 from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.display import silent
-from dopafed_common.inputs.region_bags import REGION_FEATURES
 from dopafed_common.places import cache_folder
 from in_process import in_words, scores_on_the_test_split
 

@@ -2,9 +2,9 @@
 
     python bench/voxels.py DATA_FOLDER [--only hippocampus] [--folds 1]
 
-Fifths of the training patients are scored in turn, on samples of their voxels. The features, the loss, the clipping, the
-steps and the size of the noise are the study's own. The variants train side by side on the same noise, which is quicker
-than a study each and makes small differences visible.
+Fifths of the training patients are scored in turn, on samples of their voxels. The features, the loss, the clipping,
+the steps and the size of the noise are the study's own. The variants train side by side on the same noise, which is
+quicker than a study each and makes small differences visible.
 """
 
 import argparse

@@ -238,9 +238,7 @@ def assert_bounded(terms, everyone, others, alone, must_move=True):
     ("label", "settings"),
     [("label", {}), ("mask", {"task": "segmentation", "classes": None, "mask_values": {"core": 1, "rim": 2}})],
 )
-def test_the_same_holds_for_regions_and_for_masks_in_volumes_of_two_channels(
-    label, settings, files, variances, tmp_path
-):
+def test_the_same_holds_for_regions_and_masks_in_volumes_of_two_channels(label, settings, files, variances, tmp_path):
     random, rows = np.random.default_rng(0), []
     for number in range(10):
         shape = random.integers(10, 16, 3)

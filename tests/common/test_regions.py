@@ -15,13 +15,12 @@ import dopafed as api
 from dopafed.web.answers import reply_to
 from dopafed_common.data.example_types import VOLUME
 from dopafed_common.data.instances import Cut, Files
-from dopafed_common.data.region_measures import CONTRASTS, measured
+from dopafed_common.data.region_measures import CONTRASTS, REGION_FEATURES, measured
 from dopafed_common.data.regions import find_regions
 from dopafed_common.data.sources import as_strip
 from dopafed_common.inputs.backbones.files import find_backbone
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
-from dopafed_common.inputs.region_bags import REGION_FEATURES
 from dopafed_common.models.spec import BagHeadSpec
 from dopafed_common.reports.weight_maps import weight_figures
 from dopafed_common.study.plan import Plan

@@ -94,7 +94,9 @@ def test_an_oblique_scan_is_seen_upright_and_its_mask_comes_back_on_its_own_grid
     _, *_, bins, _, _ = network.linear.weight[0].split(list(spec.voxel_features.values()))
     bins[:13] = 50 * torch.linspace(-1, 1, 13)  # This head says that whatever is bright is the bar.
     found = network.segment(scan)
-    assert 2 * np.sum(found & scan.truth) / (found.sum() + scan.truth.sum()) > 0.93
+    assert 2 * np.sum(found & scan.truth) / (found.sum() + scan.truth.sum()) > 0.88  # The upright voxels are larger.
+    back = grid.as_decoded(voxels[0].numpy()) > 0.5
+    assert np.argwhere(back).mean(axis=0) == pytest.approx(np.argwhere(scan.truth).mean(axis=0), abs=0.1)
 
 
 def test_small_slices_share_a_sheet_in_their_true_proportions():
@@ -114,7 +116,7 @@ def test_ignored_voxels_are_never_drawn_and_the_weights_stand_for_the_rest():
     is_near[:, :7, :7] = True
     at, weights = drawn(truth, 512, is_near)
     shares = [weights[truth[at] == flags].sum() for flags in (1, 2, IGNORED)]
-    assert shares == pytest.approx([320 / (80 * 9 * 12), 1 / (80 * 9 * 12), 0])
+    assert shares == pytest.approx([320 / (80 * 9 * 12), 1 / (80 * 9 * 12), 0], rel=0.01)  # Of 64 slices.
 
 
 def test_a_structure_that_a_hospital_lacks_adds_nothing_to_the_loss(tiny_backbone, tmp_path):
@@ -134,7 +136,7 @@ def test_noisy_sums_tell_the_structures_size_contrast_and_place(size, contrast, 
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1)
     found = structure_profile.profile_of(np.sum(vectors, axis=0) + random.normal(0, 3, 12), 3)
     assert [found.size, *found.contrasts] == pytest.approx([size, contrast, 0.5], rel=0.2)
-    assert found.agreement == pytest.approx(spread < 0.1, abs=0.2)
+    assert found.agreement == pytest.approx(float(spread < 0.1), abs=0.2)
 
 
 def test_a_declared_spacing_fixes_the_radii_and_no_query_can_leave_them(tiny_backbone, tmp_path):

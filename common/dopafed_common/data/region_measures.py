@@ -22,6 +22,10 @@ MARK = ((1.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 1.0))
 """The colours of the first cells."""
 SIGNS, MEASURES, CONTRASTS = slice(3, 5), slice(5, 14), slice(14, 14 + MAX_CHANNELS)
 """The cells that say whether the region is bright or dark, those of its measures, and one for each channel."""
+BINS = 10
+"""The soft bins of each measure in a region's code, which is what a head sees of it."""
+REGION_FEATURES = 2 * BINS * (MEASURES.stop - MEASURES.start) + MAX_CHANNELS
+"""The length of that code. Bright and dark regions have bins of their own."""
 
 _CHORDS, _STEP = 24, 1 / 8
 _REACHES = _STEP * np.arange(13)

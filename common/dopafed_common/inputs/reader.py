@@ -191,7 +191,7 @@ class Input(ABC):
         image_bytes = FLOAT_BYTES * math.prod(self.image_shape)
 
         def decode(source: InstanceSource, used: list[int], keys: list[str]) -> _Loaded:
-            decoded = result_of(list, source.stream(self.ct_window, self.image_size, used))
+            decoded = result_of(list[Instance], source.stream(self.ct_window, self.image_size, used))
             if isinstance(decoded, ImageError):
                 return _Loaded(index, decoded)
             pairs = zip(decoded, keys, strict=True)

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dopafed_common.data.channels import MAX_CHANNELS
 from dopafed_common.data.example_types import Bounds
-from dopafed_common.data.region_measures import MEASURES
+from dopafed_common.data.region_measures import REGION_FEATURES
 from dopafed_common.data.regions import MAX_VOXELS, find_regions
 from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.inputs.bags import FeatureBags
@@ -29,10 +28,6 @@ if TYPE_CHECKING:
 
     from dopafed_common.inputs.embedder import Embedder
 
-BINS = 10
-"""The soft bins of each measure."""
-REGION_FEATURES = 2 * BINS * (MEASURES.stop - MEASURES.start) + MAX_CHANNELS
-"""The length of a region's code. Bright and dark regions have bins of their own."""
 _CODE_LENGTH = 1.15
 """bench/regions.py chose it."""
 _SCALE_OF_MEANS = math.sqrt(1 - _CODE_LENGTH**2 / 2)

@@ -12,11 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from dopafed_common.data.region_measures import CONTRASTS, GAUGE_SIDE, MARK, MEASURES, SIGNS, cell_middles
+from dopafed_common.data.region_measures import (
+    BINS,
+    CONTRASTS,
+    GAUGE_SIDE,
+    MARK,
+    MEASURES,
+    REGION_FEATURES,
+    SIGNS,
+    cell_middles,
+)
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.reader import Floats
-from dopafed_common.inputs.region_bags import BINS, REGION_FEATURES
 
 _COMMON_PART = 0.8
 """So much of what all codes share is taken away. It would only take up room under the clipping bound."""

@@ -254,8 +254,8 @@ class Points(SliceInput):
             down, across = ((axis[slices == number] + 0.5) / self.image_size for axis in (rows, columns))
             tokens.append(between(embed(str(number), pixels[number].copy), down, across))
         colours = standardised(pixels)[slices, :, rows, columns]
-        parts = [np.concatenate(tokens), colours, as_columns(shown[at], len(self.structures)), weights[:, None]]
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        truths = as_columns(shown[at], len(self.structures))
+        return np.hstack([np.concatenate(tokens), colours, truths, weights[:, None]], dtype=np.float32)
 
     def max_embeddings(self, bounds: Bounds) -> int:
         return min(bounds.slices, MAX_SLICES * bounds.examples)

@@ -87,7 +87,7 @@ class _VolumeInput(SliceInput):
         pixels = np.zeros((count, len(channels), rows, columns), np.float32)
         for number, channel in np.ndindex(pixels.shape[:2]):
             plane = Image.fromarray(np.ascontiguousarray(channels[channel][number]))
-            pixels[number, channel] = plane.resize((columns, rows), Image.Resampling.BILINEAR)
+            pixels[number, channel] = np.asarray(plane.resize((columns, rows), Image.Resampling.BILINEAR))
         return canvas, pixels
 
     def export_images(self, files: Files) -> Floats:
@@ -165,7 +165,7 @@ class VoxelSample(_VolumeInput, Points):
             tokens.append(between(own, down[is_here], across[is_here]) - mean)
             mean_token += weights[is_here].sum() * mean
 
-        values, own_values = (one.numpy()[:, *at].T for one in (voxels, standard))
+        values, own_values = (one.permute(1, 2, 3, 0).numpy()[at] for one in (voxels, standard))
         neighbours = [neighbours_at(one, spacing, radius, points).numpy() for one in standard for radius in self.radii]
         place = (points.numpy() + 0.5) / grid.shape
         parts = [np.concatenate(tokens), values, own_values, *neighbours, place]

@@ -98,7 +98,7 @@ class VolumeSegmenter(Segmenter):
     def _gains(self) -> Tensor:
         """Return the factor of each feature. Together, several channels count as much as one."""
         of_channels = self._input.channels**-0.5
-        factors = {"token": self.token_gain, "place": self.place_gain, "bias": 1.0}
+        factors: dict[str, Tensor | float] = {"token": self.token_gain, "place": self.place_gain, "bias": 1.0}
         parts = self._spec.voxel_features.items()
         return torch.cat([torch.full((size,), _GAINS[name]) * factors.get(name, of_channels) for name, size in parts])
 

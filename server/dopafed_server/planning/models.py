@@ -15,13 +15,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dopafed_common.data.example_types import SLIDE
 from dopafed_common.data.instances import DEFAULT_MICRONS_PER_PIXEL
+from dopafed_common.data.region_measures import REGION_FEATURES
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.backbones.files import BackboneFiles, find_backbone
 from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.inputs.region_bags import REGION_FEATURES
 from dopafed_common.models.families import BAG_HEAD
 from dopafed_common.models.softmax_pooling import SHARPNESS
 from dopafed_common.models.spec import (

@@ -91,7 +91,7 @@ def _nearest(canvas: Canvas, shape: tuple[int, ...]) -> list[NDArray[np.intp]]:
     return [np.searchsorted(own, (np.arange(count) + 0.5) / count) - 1 for own, count in zip(edges, shape, strict=True)]
 
 
-def _transformed(values: NDArray[Any], matrix: "Affine", **options: Any) -> NDArray[Any]:
+def _transformed(values: NDArray[Any], matrix: NDArray[np.floating], **options: Any) -> NDArray[Any]:
     from scipy import ndimage
 
     return np.asarray(ndimage.affine_transform(values, matrix, **options))
