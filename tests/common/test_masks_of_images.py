@@ -22,7 +22,7 @@ from dopafed_common.data.masks.structures import Structures
 from dopafed_common.data.masks.writing import write_mask
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Exam, Mask
-from dopafed_common.inputs.segmentation import sampled
+from dopafed_common.inputs.points import drawn
 from dopafed_common.tasks.segmentation.metrics import surface_distance
 from dopafed_common.tasks.table import named_task
 from scans import phantom, write_enhanced, write_nifti, write_series
@@ -172,12 +172,10 @@ def test_a_sample_stands_for_all_pixels_of_a_large_volume(tmp_path):
     canvas, flags = read(
         [write_nifti(tmp_path / "i.nii", phantom(0, truth.shape))], [write_nifti(tmp_path / "m.nii", truth)], TWO
     )
-    asked = set()
-    points = sampled(
-        canvas, np.zeros((150, 1, 120, 120), "f4"), flags, lambda n: asked.add(n) or np.ones((2, 2, 4)), 512, 2
-    )
-    assert points[:, -1] @ points[:, -3] == pytest.approx(np.mean(truth > 0), rel=0.02)
-    assert (len(asked) <= 64, points[:, -2].sum()) == (True, 128)
+    shown = canvas.nearest(flags, 150, 120)
+    at, weights = drawn(shown, 512)
+    assert weights @ (shown[at] & 1) == pytest.approx(np.mean(truth > 0), rel=0.02)
+    assert (len(set(at[0])) <= 64, np.sum(shown[at] >> 1)) == (True, 128)
 
 
 def test_the_surface_distance_is_in_millimetres():

@@ -132,10 +132,13 @@ def test_a_structure_that_a_hospital_lacks_adds_nothing_to_the_loss(tiny_backbon
 def test_noisy_sums_tell_the_structures_size_contrast_and_place(size, contrast, spread):
     random = np.random.default_rng(0)
     centres = 0.5 + random.uniform(-spread, spread, (200, 3))
-    vectors = [structure_profile.vector_of(size * random.uniform(0.8, 1.25), [contrast, 0.5], one) for one in centres]
+    sizes = size * random.uniform(0.8, 1.25, 200)
+    vectors = [
+        structure_profile.vector_of(mm, mm / 10, [contrast, 0.5], at) for mm, at in zip(sizes, centres, strict=True)
+    ]
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1)
-    found = structure_profile.profile_of(np.sum(vectors, axis=0) + random.normal(0, 3, 12), 3)
-    assert [found.size, *found.contrasts] == pytest.approx([size, contrast, 0.5], rel=0.2)
+    found = structure_profile.profile_of(np.sum(vectors, axis=0) + random.normal(0, 3, 14), 3)
+    assert [found.size, found.tokens, *found.contrasts] == pytest.approx([size, size / 10, contrast, 0.5], rel=0.2)
     assert found.agreement == pytest.approx(float(spread < 0.1), abs=0.2)
 
 

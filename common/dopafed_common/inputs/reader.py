@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.channels import RGB
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
-from dopafed_common.data.instances import Files, InstanceSource, spread
+from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.records import Source

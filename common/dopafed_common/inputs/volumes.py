@@ -157,8 +157,8 @@ class VoxelSample(_VolumeInput, Points):
         at, weights = drawn(truth, self.count, is_near)
         points, standard = torch.tensor(np.column_stack(at)), standardised(voxels)
 
-        places = Sheets(grid.shape, spacing, self.image_size).places(*points.T)
-        sheets, down, across = (one.numpy() for one in places)
+        layout = Sheets(grid.shape, spacing, self.image_size)
+        sheets, down, across = (one.numpy() for one in layout.places(*points.T))
         numbers, tokens, mean_token = np.unique(sheets), [], np.zeros(self.width)
         for number, own in zip(numbers, self._tokens(voxels, spacing, embed, numbers), strict=True):
             mean, is_here = own.mean(axis=(0, 1)), sheets == number
@@ -170,12 +170,18 @@ class VoxelSample(_VolumeInput, Points):
         place = (points.numpy() + 0.5) / grid.shape
         parts = [np.concatenate(tokens), values, own_values, *neighbours, place]
         parts += [as_columns(truth[at], len(self.structures)), weights[:, None]]
-        of_volume = np.concatenate([mean_token, self._profile(inside, grid, at, own_values[is_near[at]])])
+        profile = self._profile(inside, grid, at, own_values[is_near[at]], float(layout.side) / self.grid)
+        of_volume = np.concatenate([mean_token, profile])
         last_row = np.pad(of_volume, (0, sum(self.columns) - len(of_volume)))
         return np.vstack([np.hstack(parts, dtype=np.float32), last_row], dtype=np.float32)
 
-    def _profile(self, inside: Flags, grid: UprightGrid, at: Indices, nearby: Floats) -> NDArray[np.float64]:
-        """Return an example's vector, from its masks and the standardised values at its points near a structure."""
+    def _profile(
+        self, inside: Flags, grid: UprightGrid, at: Indices, nearby: Floats, patch: float
+    ) -> NDArray[np.float64]:
+        """Return an example's vector, from its masks and the standardised values at its points near a structure.
+
+        `patch` is the millimetres that a token covers along a side.
+        """
         is_inside = inside[at] > 0
         if not is_inside.any():
             return np.zeros(0)
@@ -183,7 +189,7 @@ class VoxelSample(_VolumeInput, Points):
         size = (min(filter(None, sizes)) * grid.spacing.prod()) ** (1 / 3)
         centre = (np.column_stack(at)[is_inside].mean(axis=0) + 0.5) / grid.shape
         low, high = np.percentile(nearby, [16, 84], axis=0)
-        return structure_profile.vector_of(size, (high - low) / 2, centre)
+        return structure_profile.vector_of(size, size / patch, (high - low) / 2, centre)
 
     def mean_features(self, inputs: Floats) -> Floats:
         return 2**0.5 * inputs[..., -1, : self.width]

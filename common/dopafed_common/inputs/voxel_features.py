@@ -83,6 +83,8 @@ class Sheets:
         self._across = torch.sym_max(1, torch.sym_min(_MAX_ACROSS, fitting))
         self.count = (shape[0] - 1) // self._across**2 + 1
         lengths = spacing[1] * shape[1], spacing[2] * shape[2]
+        self.side = self._across * torch.maximum(*lengths)
+        """The millimetres that an image's side stands for."""
         self._shares = [length / torch.maximum(*lengths) for length in lengths]
 
     def images(self, voxels: Tensor, numbers: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The network that segments in three dimensions: a linear head on a voxel's token, neighbourhoods, value and place.
 
 None of those features is trained, so noise reaches few weights. The statistics choose which radii the neighbourhoods
-have, how much each channel's contrast is raised, and how far the place counts beside the token. Structures that exclude
+have, how much each channel's contrast is raised, and how far the place and the token count. Structures that exclude
 each other share one softmax. bench/voxels.py chose the constants.
 
 `features` gives the rows on which the head trains. `maps` computes the same logits for whole slices, one kind of
@@ -37,6 +37,8 @@ _SIZE_IN_RADII = 10
 _SMOOTHING = 0.7
 """The probabilities are smoothed by a Gaussian whose standard deviation is this share of the smallest radius."""
 _USUAL_CONTRAST = 0.7
+_TOKEN_GAIN, _MAX_TOKEN_GAIN = 0.4, 2.0
+"""The first is for a structure as large as one patch. A token says little about the edge of one so small."""
 _VOXELS_AT_ONCE = 2**14
 _MIDDLE = NEIGHBOURS // 2
 
@@ -69,7 +71,7 @@ class VolumeSegmenter(Segmenter):
         self.first_radius.fill_(round(math.log2(found.size / _SIZE_IN_RADII / self._input.radii[0])))
         self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
         self.place_gain.fill_(found.agreement)
-        self.token_gain.fill_(1.5 - 1.1 * found.agreement)
+        self.token_gain.fill_(min(_TOKEN_GAIN * found.tokens**1.5, _MAX_TOKEN_GAIN))
 
     def _used_radii(self) -> Tensor:
         return self.first_radius.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
