@@ -1,10 +1,11 @@
 """Choosing the features of the head that segments volumes. The test split plays no part.
 
-    python bench/voxels.py DATA_FOLDER [--only hippocampus] [--folds 1]
+    python bench/voxels.py DATA_FOLDER [--only hippocampus] [--folds 1] [--filter]
 
 Fifths of the training patients are scored in turn, on samples of their voxels. The features, the loss, the clipping,
 the steps and the size of the noise are the study's own. The variants train side by side on the same noise, which is
-quicker than a study each and makes small differences visible.
+quicker than a study each and makes small differences visible. --filter scores whole volumes instead, for the settings
+of the guided filter.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from dopafed.simulation.shares import share_out
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.inputs.structure_profile import profile_of
+from dopafed_common.models import volume_segmenter
 from dopafed_common.models.segmenter import overlaps
 from dopafed_common.models.volume_segmenter import VolumeSegmenter
 from dopafed_common.places import cache_folder
@@ -46,6 +49,14 @@ VARIANTS: dict[str, dict[str, float]] = {
     "Half the step": {"step": 0.5},
     "Twice the step": {"step": 2},
 }
+FILTERS: dict[str, dict[str, float]] = {
+    "The default": {"_MARGIN": volume_segmenter._MARGIN},
+    "No filter": {"_FILTER": 0.01, "_MARGIN": 0},
+    "Only smoothing": {"_FLAT": 1e6},
+    "A narrower filter": {"_FILTER": 0.7},
+    "A wider filter": {"_FILTER": 1},
+    "No margin": {"_MARGIN": 0},
+}
 _SCORED_POINTS = 4096
 
 
@@ -68,6 +79,7 @@ class Experiment:
             torch.from_numpy(InputReader(kind, machine, quick=True).read(paths, private=True))
             for kind, paths in zip(kinds, sides.values(), strict=True)
         )
+        self._whole = InputReader(self.spec.scored_input, machine, quick=True), sides[True]
         self.network = VolumeSegmenter(self.spec)
         self.profile = profile_of(sum(self.spec.input.profile(one.numpy()) for one in self.training), 0.0)
         self.network.choose_features(self.profile)
@@ -108,6 +120,23 @@ class Experiment:
         counts = overlaps(self.network.structure_logits(outputs), self._masks(self.scored)).double().numpy()
         return dice(counts[..., 0], counts[..., 1]).mean(axis=(0, 2))
 
+    def dice_by_filter(self) -> dict[str, float]:
+        reader, paths = self._whole
+        scans, found = reader.read(paths, private=True), {}
+        self.network.linear.weight.data = self.weights([{}])[0]
+        for name, constants in FILTERS.items():
+            with patch.multiple(volume_segmenter, **constants):
+                counts = self.network.outcomes(scans, False).astype(float)
+            found[name] = dice(counts[..., 0], counts[..., 1]).mean()
+        return found
+
+    def dice_by_features(self) -> dict[str, float]:
+        scores = dict(zip(VARIANTS, self.dice(self.weights(list(VARIANTS.values()))), strict=True))
+        for name, change in (("Half the radii", -1), ("Twice the radii", 2)):
+            self.network.first_radius += change
+            (scores[name],) = self.dice(self.weights([{}]))
+        return scores
+
     def _masks(self, samples: Tensor) -> Tensor:
         return samples[:, :, None, -len(self.spec.structures) - 1 :]
 
@@ -116,15 +145,12 @@ class Experiment:
         return (inputs @ weights.flatten(0, 1).T).unflatten(1, weights.shape[:2])
 
 
-def choose(folder: Path, folds: int, limit: int | None) -> None:
+def choose(folder: Path, folds: int, limit: int | None, by_filter: bool) -> None:
     found: dict[str, list[float]] = {}
     for fold in range(folds):
         experiment = Experiment(folder, fold, limit)
         print(folder.name, experiment.profile, flush=True)
-        scores = dict(zip(VARIANTS, experiment.dice(experiment.weights(list(VARIANTS.values()))), strict=True))
-        for name, change in (("Half the radii", -1), ("Twice the radii", 2)):
-            experiment.network.first_radius += change
-            (scores[name],) = experiment.dice(experiment.weights([{}]))
+        scores = experiment.dice_by_filter() if by_filter else experiment.dice_by_features()
         for name, score in scores.items():
             found.setdefault(name, []).append(score)
     for name, own in found.items():
@@ -137,6 +163,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=DATA)
     parser.add_argument("--folds", type=int, default=1)
     parser.add_argument("--patients", type=int, help="Read only so many. The noise stays that of the whole set.")
+    parser.add_argument("--filter", action="store_true")
     arguments = parser.parse_args()
     for name in [arguments.only] if arguments.only else ["hippocampus", "glioma", "nodules"]:
-        choose(arguments.data / name, arguments.folds, arguments.patients)
+        choose(arguments.data / name, arguments.folds, arguments.patients, arguments.filter)

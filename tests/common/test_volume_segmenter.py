@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from nibabel import Nifti1Image
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from dopafed_common.data.categories import PRESENT, UNKNOWN
@@ -95,8 +96,9 @@ def test_an_oblique_scan_is_seen_upright_and_its_mask_comes_back_on_its_own_grid
     bins[:13] = 50 * torch.linspace(-1, 1, 13)  # This head says that whatever is bright is the bar.
     found = network.segment(scan)
     assert 2 * np.sum(found & scan.truth) / (found.sum() + scan.truth.sum()) > 0.88  # The upright voxels are larger.
-    back = grid.as_decoded(voxels[0].numpy()) > 0.5
-    assert np.argwhere(back).mean(axis=0) == pytest.approx(np.argwhere(scan.truth).mean(axis=0), abs=0.1)
+    bar = ndimage.gaussian_filter(scan.truth.astype(np.float32), 1.5)
+    back = grid.as_decoded(grid.voxels(bar[None])[0])
+    assert ndimage.center_of_mass(back) == pytest.approx(ndimage.center_of_mass(bar), abs=0.05)
 
 
 def test_small_slices_share_a_sheet_in_their_true_proportions():

@@ -80,8 +80,9 @@ class Sheets:
         self._shape, self._size = shape, size
         # A slice is enlarged by at least a quarter, if it fits.
         fitting = 4 * size // (5 * torch.sym_max(shape[1], shape[2]))
-        self._across = torch.sym_max(1, torch.sym_min(_MAX_ACROSS, fitting))
-        self.count = (shape[0] - 1) // self._across**2 + 1
+        across = torch.sym_max(1, torch.sym_min(_MAX_ACROSS, fitting))
+        self.count = (shape[0] - 1) // (across * across) + 1
+        self._across = torch.ones((), dtype=torch.long) * across
         lengths = spacing[1] * shape[1], spacing[2] * shape[2]
         self.side = self._across * torch.maximum(*lengths)
         """The millimetres that an image's side stands for."""
@@ -109,4 +110,4 @@ class Sheets:
             (cell + 0.5 + (place - 0.5) * share) / self._across
             for cell, place, share in zip(cells, own, self._shares, strict=True)
         )
-        return slices // self._across**2, down, across
+        return slices // self._across // self._across, down, across

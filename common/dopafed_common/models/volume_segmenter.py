@@ -2,7 +2,8 @@
 
 None of those features is trained, so noise reaches few weights. The statistics choose which radii the neighbourhoods
 have, how much each channel's contrast is raised, and how far the place and the token count. Structures that exclude
-each other share one softmax. bench/voxels.py chose the constants.
+each other share one softmax. A guided filter then moves the masks' surfaces to the volume's own edges. bench/voxels.py
+chose the constants.
 
 `features` gives the rows on which the head trains. `maps` computes the same logits for whole slices, one kind of
 feature at a time, since the rows of a whole volume would not fit in memory.
@@ -34,8 +35,12 @@ from dopafed_common.models.segmenter import Segmenter, lay_on
 _GAINS = {"token": 1.0, "pattern": 0.15, "difference": 0.08, "extremes": 0.2, "bins": 0.2, "place": 0.65, "bias": 0.25}
 _SIZE_IN_RADII = 10
 """The smallest radius is about so many times smaller than the smallest structure."""
-_SMOOTHING = 0.7
-"""The probabilities are smoothed by a Gaussian whose standard deviation is this share of the smallest radius."""
+_FILTER = 0.85
+"""The standard deviation of the guided filter's window, as a share of the smallest radius."""
+_FLAT = 0.01
+"""The variance of standardised values below which the filter only smooths."""
+_MARGIN = 0.5
+"""This is added to the structures' logits before the filter, which shrinks whatever is convex."""
 _USUAL_CONTRAST = 0.7
 _TOKEN_GAIN, _MAX_TOKEN_GAIN = 0.4, 2.0
 """The first is for a structure as large as one patch. A token says little about the edge of one so small."""
@@ -76,13 +81,14 @@ class VolumeSegmenter(Segmenter):
     def _used_radii(self) -> Tensor:
         return self.first_radius.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
 
-    def structure_logits(self, outputs: Tensor) -> Tensor:
+    def structure_logits(self, outputs: Tensor, margin: float = 0.0) -> Tensor:
+        """`margin` favours every structure over the background."""
         if self._members is None:
-            return outputs
+            return outputs + margin
         # Noise and steps then spread as if the background had weights of its own, like each structure.
         count = outputs.shape[-1]
         outputs = (outputs + outputs.sum(dim=-1, keepdim=True) * (math.sqrt(count + 1) - 1) / count) / math.sqrt(2)
-        shares = (outputs @ self._members.T).softmax(dim=-1)
+        shares = (outputs @ self._members.T + margin * self._members.amax(dim=1)).softmax(dim=-1)
         return (shares @ self._members + 1e-20).log() - (shares @ (1 - self._members) + 1e-20).log()
 
     # On samples of voxels
@@ -111,12 +117,29 @@ class VolumeSegmenter(Segmenter):
         voxels, spacing = pixels[:, :-3].transpose(0, 1), 2 * pixels[0, -3:, 0, 0]
         sheets = Sheets(voxels.shape[1:], spacing, self._spec.image_size)
         tokens = embedding(sheets.images(voxels, torch.arange(sheets.count)))
-        outputs = self._outputs(tokens, voxels, standardised(voxels), spacing, torch.arange(pixels.shape[0]))
-        return self._smoothed(self.structure_logits(outputs).sigmoid().movedim(3, 0), spacing).transpose(0, 1)
+        standard = standardised(voxels)
+        outputs = self._outputs(tokens, voxels, standard, spacing, torch.arange(pixels.shape[0]))
+        probabilities = self.structure_logits(outputs, _MARGIN).sigmoid()
+        return torch.stack([self._filtered(own, standard, spacing) for own in probabilities.unbind(dim=3)], dim=1)
 
-    def _smoothed(self, probabilities: Tensor, spacing: Tensor) -> Tensor:
-        steps = _SMOOTHING * self._radii[self._used_radii()][0] / spacing
-        return along_axes(probabilities, *map(smoothing, probabilities.shape[-3:], steps))
+    def _filtered(self, probabilities: Tensor, standard: Tensor, spacing: Tensor) -> Tensor:
+        """Filter one structure's volume with each channel as the guide, weighted by how much of it that explains."""
+        steps = _FILTER * self._radii[self._used_radii()][0] / spacing
+        matrices = list(map(smoothing, probabilities.shape, steps))
+
+        def near(volume: Tensor) -> Tensor:
+            return along_axes(volume, *matrices)
+
+        predicted, total, weights = near(probabilities), torch.zeros(()), torch.zeros(())
+        for channel, gain in zip(standard.unbind(), self.contrast_gains.unbind(), strict=True):
+            guide = gain * channel
+            mean = near(guide)
+            covariance = near(guide * probabilities) - mean * predicted
+            slope = covariance / ((near(guide * guide) - mean * mean).relu() + _FLAT)
+            weight = (slope * covariance).mean() + 1e-12
+            total = total + weight * (near(slope) * guide + near(predicted - slope * mean))
+            weights = weights + weight
+        return (total / weights).clamp(0, 1)
 
     def _outputs(self, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor) -> Tensor:
         """Return the head's outputs for some slices, as slices × rows × columns × structures."""
@@ -156,11 +179,11 @@ class VolumeSegmenter(Segmenter):
         tokens, standard = torch.tensor(scan.tokens), standardised(voxels)
         maps = torch.zeros(len(self._spec.structures), *grid.shape, dtype=torch.float16)
         for slices in torch.arange(grid.shape[0]).split(max(1, _VOXELS_AT_ONCE // math.prod(grid.shape[1:]))):
-            logits = self.structure_logits(self._outputs(tokens, voxels, standard, spacing, slices))
+            logits = self.structure_logits(self._outputs(tokens, voxels, standard, spacing, slices), _MARGIN)
             maps[:, slices] = logits.sigmoid().movedim(3, 0).half()
         flags = np.zeros(scan.canvas.shape, np.uint16)
         for place, own in enumerate(maps):
-            decoded = grid.as_decoded(self._smoothed(own.float(), spacing).numpy())
+            decoded = grid.as_decoded(self._filtered(own.float(), standard, spacing).numpy())
             lay_on(flags, place, torch.from_numpy(decoded), scan.canvas)
         return flags
 
