@@ -33,7 +33,7 @@ def with_random_weights(spec):
     network = build(spec, len(spec.structures))
     torch.nn.init.normal_(network.linear.weight, generator=torch.Generator().manual_seed(0))
     network.first_radius.fill_(3)
-    network.contrast_gains.fill_(1.5)
+    network.contrast_gains.uniform_(1, 2, generator=torch.Generator().manual_seed(0))
     return network.requires_grad_(False)
 
 
@@ -56,9 +56,12 @@ def read(kind, exam):
     return InputReader(kind, Machine()).read([exam])[0]
 
 
-@pytest.mark.parametrize("degrees", [(0, 0, 0), (20, 10, 30)])
-def test_a_sample_and_the_whole_volume_give_the_same_logits(tiny_backbone, tmp_path, degrees):
-    spec, exam = spec_of(tiny_backbone), write_scan(tmp_path / "a.nii", degrees=degrees)
+@pytest.mark.parametrize(("degrees", "channels"), [((0, 0, 0), None), ((20, 10, 30), ["T1", "T2", "FLAIR"])])
+def test_a_sample_and_the_whole_volume_give_the_same_logits(tiny_backbone, tmp_path, degrees, channels):
+    spec, exam = spec_of(tiny_backbone, channels=channels), write_scan(tmp_path / "a.nii", degrees=degrees)
+    if channels:  # The second is missing.
+        files = (*exam.files, *write_scan(tmp_path / "b.nii", (30, 30, 12)).files)
+        exam = Exam(exam.name, files, exam.masks, (("T1",), ("FLAIR",)), (*channels,))
     network, scan = with_random_weights(spec), read(spec.scored_input, exam)
     sample = torch.from_numpy(read(spec.input, exam))
     grid, voxels, spacing = upright(scan.canvas, scan.pixels)

@@ -58,18 +58,18 @@ def neighbours_at(volume: Tensor, spacing: Tensor, radius: float, points: Tensor
     return grid_sample(smooth[None, None], grid[None, None], padding_mode="border", align_corners=False)[0, 0, 0]
 
 
-def neighbours_in(volume: Tensor, spacing: Tensor, radius: Tensor, slices: Tensor, gain: Tensor) -> Tensor:
-    """Return `gain` times the neighbourhoods of all the voxels in some slices, as 27 × slices × rows × columns."""
-    count, rows, columns = volume.shape
+def neighbours_in(voxels: Tensor, spacing: Tensor, radius: Tensor, slices: Tensor) -> Tensor:
+    """Return the neighbourhoods of all the voxels in some slices, as 27 × channels × slices × rows × columns."""
+    channels, count, rows, columns = voxels.shape
 
     def shifts(places: Tensor, length: int, step: Tensor) -> Tensor:
         return interpolation(places + torch.tensor(_OFFSETS)[:, None] * step, length) @ smoothing(length, step / 2)
 
     through, down, across = radius / spacing
-    shifted = torch.einsum("ats,src->atrc", gain * shifts(slices, count, through), volume)
-    shifted = shifts(torch.arange(rows), rows, down)[:, None, None] @ shifted
-    planes = shifted.flatten(0, 3) @ shifts(torch.arange(columns), columns, across).mT
-    return planes.reshape(len(_OFFSETS) ** 3, slices.shape[0], rows, columns)
+    shifted = torch.einsum("ats,ksrc->aktrc", shifts(slices, count, through), voxels)
+    shifted = shifts(torch.arange(rows), rows, down)[:, None, None, None] @ shifted
+    planes = shifted.flatten(0, 4) @ shifts(torch.arange(columns), columns, across).mT
+    return planes.reshape(len(_OFFSETS) ** 3, channels, slices.shape[0], rows, columns)
 
 
 class Sheets:

@@ -143,7 +143,7 @@ class VolumeSegmenter(Segmenter):
 
     def _outputs(self, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor) -> Tensor:
         """Return the head's outputs for some slices, as slices × rows × columns × structures."""
-        channels, shape = self._input.channels, voxels.shape[1:]
+        shape = voxels.shape[1:]
         parts = (self.linear.weight * self._gains()).T.split(list(self._spec.voxel_features.values()))
         of_tokens, *of_context, of_bins, of_places, bias = parts
 
@@ -153,14 +153,13 @@ class VolumeSegmenter(Segmenter):
             atlas = (atlas.movedim(0, -1) @ _bumps((indices + 0.5) / count).T).mT
         total = bias + atlas + self._of_tokens(tokens, of_tokens, shape, spacing, slices)
 
-        of_context = [part.unflatten(0, (-1, channels, RADII)) for part in of_context]
-        for channel, weights in enumerate(of_bins.unflatten(0, (channels, -1))):
-            own, gain = standard[channel, slices], self.contrast_gains[channel]
-            total = total + _bins(voxels[channel, slices], own) @ weights
-            for number, radius in enumerate(self._radii[self._used_radii()]):
-                context = _context(neighbours_in(standard[channel], spacing, radius, slices, gain), gain * own)
-                for part, of_part in zip(context, of_context, strict=True):
-                    total = total + torch.tensordot(of_part[:, channel, number].T, part, 1).movedim(0, 3)
+        own, gains = standard[:, slices], self.contrast_gains[:, None, None, None]
+        total = total + _bins(voxels[:, slices], own).movedim(0, 3).flatten(3) @ of_bins
+        of_context = [part.unflatten(0, (-1, RADII)) for part in of_context]
+        for number, radius in enumerate(self._radii[self._used_radii()]):
+            context = _context(neighbours_in(standard, spacing, radius, slices).mul_(gains), gains * own)
+            for part, of_part in zip(context, of_context, strict=True):
+                total = total + torch.tensordot(of_part[:, number].T, part.flatten(0, 1), 1).movedim(0, 3)
         return total
 
     def _of_tokens(
