@@ -31,12 +31,14 @@ from dopafed_common.data.region_measures import REGION_FEATURES
 from dopafed_common.data.regions import find_regions
 from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
 from dopafed_common.display import silent
+from dopafed_common.models.softmax_pooling import WARM_UP, sharpening
 from dopafed_common.places import cache_folder
 from in_process import in_words, scores_on_the_test_split
 
 EPSILON, FOLDS, COUNTS = 3, 5, (1, 4, 12, 24)
 NEIGHBOURS: list[dict[str, float]] = [
     {},
+    {"warm_up": 0},
     {"regions": 0},
     {"regions": 6},
     {"code": 0.5},
@@ -53,7 +55,9 @@ def unit(rows: NDArray) -> NDArray:
     return rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(1e-9)
 
 
-def validated(compared: ComparisonData, regions: float = 64, code: float = 1, sharpness: float = 1) -> float:
+def validated(
+    compared: ComparisonData, regions: float = 64, code: float = 1, sharpness: float = 1, warm_up: float = WARM_UP
+) -> float:
     """Return the mean AUC of the folds. Two classes share one vector of weights, with opposite signs."""
     terms, cohort, random = compared.terms(EPSILON), compared.cohort, np.random.default_rng(0)
     model, counting, training = terms.model, terms.stage("statistics"), terms.stage("training")
@@ -70,10 +74,10 @@ def validated(compared: ComparisonData, regions: float = 64, code: float = 1, sh
     bags = unit(bags - (bags @ direction)[..., None] * direction)
     products, rows = bags @ bags.transpose(0, 2, 1), bags.reshape(-1, width)
 
-    def forward(weights: NDArray) -> tuple[NDArray, NDArray]:
+    def forward(weights: NDArray, progress: float = 1) -> tuple[NDArray, NDArray]:
         scores = (rows @ weights[:-1].astype(np.float32)).reshape(count, size, FOLDS)
         standard = (scores - scores.mean(axis=1, keepdims=True)) / (scores.std(axis=1, keepdims=True) + 1e-6)
-        standard *= sharpness * model.sharpness * float(2 * np.log(size)) ** 0.5
+        standard *= sharpness * sharpening(progress, warm_up) * model.sharpness * float(2 * np.log(size)) ** 0.5
         both = np.exp(standard), np.exp(-standard)
         pooling = sum(one / np.sqrt((products @ one * one).sum(axis=1, keepdims=True)) for one in both)
         return pooling, (pooling * scores).sum(axis=1) + 2 * model.bias * weights[-1]
@@ -83,7 +87,7 @@ def validated(compared: ComparisonData, regions: float = 64, code: float = 1, sh
     largest = training.bound / (2 + 2 * model.bias**2) ** 0.5
     weights, velocity, late = np.zeros((3, width + 1, FOLDS))
     for number in range(training.rounds):
-        pooling, logits = forward(weights)
+        pooling, logits = forward(weights, number / training.rounds)
         errors = (1 / (1 + np.exp(-logits)) - labels[:, None]).clip(-largest, largest)
         errors *= shares[:, None] * is_known * FOLDS / (FOLDS - 1)  # As if the folds had all the study's patients.
         slopes = np.float32(pooling / 2 * errors[:, None]).reshape(-1, FOLDS)

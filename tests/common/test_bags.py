@@ -37,7 +37,7 @@ def test_a_bag_of_one_is_answered_as_by_a_plain_head(components):
     plain, pooling = build(head(components=components), 3), build(bag_head(components=components), 3)
     for tensor in plain.state_dict().values():
         tensor.normal_(generator=torch.Generator().manual_seed(0))
-    pooling.load_state_dict(plain.state_dict())
+    pooling.load_state_dict(pooling.state_dict() | plain.state_dict())
     features = torch.rand(5, 20, generator=torch.Generator().manual_seed(1))
     assert torch.allclose(pooling(features[:, None]), plain(features), atol=1e-5)
 
@@ -53,6 +53,8 @@ def test_each_output_is_decided_by_its_own_instance_among_ten_thousand():
     assert weights.argmax(dim=1).tolist() == [17, 4242]
     assert weights.amax(dim=1).min() > 0.99
     assert without.max() < 0.5 < 0.99 < network(bag).min()
+    network.set_progress(0)
+    assert torch.allclose(network.pooling_weights(bag), torch.tensor(1e-4))
 
 
 @pytest.mark.parametrize("is_student", [False, True])

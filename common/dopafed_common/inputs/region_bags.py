@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from dopafed_common.inputs.embedder import Embedder
 
 _CODE_LENGTH = 1.15
-"""bench/regions.py chose it."""
+"""In bench/regions.py a longer code gains under 0.01, and it would leave less room for a finding in the means."""
 _SCALE_OF_MEANS = math.sqrt(1 - _CODE_LENGTH**2 / 2)
 """It keeps a row at most √2 long, like a backbone's features."""
 

@@ -42,6 +42,9 @@ class Model(nn.Module):
     def require_trainable(self) -> None:
         """Refuse a layer that cannot be trained privately. Only a backbone's layers are not ours."""
 
+    def set_progress(self, share: float) -> None:
+        """Set any buffer that follows a schedule, for the share of the training that is done."""
+
     def with_prior(self, logits: Tensor) -> Tensor:
         """Add the prior to logits of the shape examples × outputs."""
         return logits if self.prior is None else logits + self.prior

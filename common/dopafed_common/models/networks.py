@@ -14,7 +14,7 @@ from dopafed_common.inputs.backbones.embedding import Embedding
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import Model
 from dopafed_common.models.segmenter import Segmenter
-from dopafed_common.models.softmax_pooling import softmax_weights
+from dopafed_common.models.softmax_pooling import sharpening, softmax_weights
 from dopafed_common.models.spec import (
     AdaptedSpec,
     BagHeadSpec,
@@ -113,10 +113,17 @@ class BagHead(Head):
     and a patient's gradient is as long as a plain head's. Its inputs are bags × instances × features.
     """
 
+    sharpening: Tensor
+    """The share of its sharpness that the pooling has so far."""
+
     def __init__(self, spec: BagHeadSpec, outputs: int) -> None:
         super().__init__(spec, outputs)
         self._sharpness = spec.sharpness
         self._are_rivals = spec.task.objective.link == "softmax"
+        self.register_buffer("sharpening", torch.ones(1))
+
+    def set_progress(self, share: float) -> None:
+        self.sharpening.fill_(sharpening(share))
 
     def forward(self, bags: Tensor) -> Tensor:
         with torch.no_grad():
@@ -143,7 +150,7 @@ class BagHead(Head):
         if self._are_rivals:  # What all classes' weights have in common is only noise.
             weight = weight - weight.mean(dim=0)
         scores = (instances @ weight.T).transpose(1, 2) / lengths
-        return softmax_weights(scores, self._sharpness)
+        return softmax_weights(scores, self._sharpness * self.sharpening.clamp(0, 1))
 
 
 class Tuned(Head):

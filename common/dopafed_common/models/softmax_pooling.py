@@ -14,11 +14,22 @@ from torch import Tensor
 
 SHARPNESS = 1.0
 """The default of that setting."""
+WARM_UP = 0.4
+"""The share of the rounds over which the pooling sharpens. bench/regions.py chose it."""
 # Scores that differ by less than this are all alike, as they are before training.
 _MIN_STD = 1e-6
 
 
-def softmax_weights(scores: Tensor, sharpness: float) -> Tensor:
+def sharpening(progress: float, warm_up: float = WARM_UP) -> float:
+    """Return the share of the sharpness that applies when a share of the training is done.
+
+    Training starts from the mean. A head that pooled by its first, random scores could settle on the wrong instances,
+    and would then never see the right ones.
+    """
+    return 1.0 if progress >= warm_up else (progress / warm_up) ** 2
+
+
+def softmax_weights(scores: Tensor, sharpness: float | Tensor) -> Tensor:
     """Return weights that add up to 1 along the last axis, which is that of a bag's instances."""
     centred = scores - scores.mean(dim=-1, keepdim=True)
     std = centred.square().mean(dim=-1, keepdim=True).sqrt() + _MIN_STD

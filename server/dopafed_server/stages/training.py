@@ -55,7 +55,8 @@ class Training:
     def query(self) -> bytes:
         if WEIGHTS not in self._state:
             self._start()
-        return self._encoded(self._state[WEIGHTS])
+        progress = 1.0 if self._terms.start_from else self._state["training.steps"][0] / self._stage.rounds
+        return self._encoded(self._state[WEIGHTS], progress)
 
     def max_patients(self, total: NDArray[np.float64], noise: float, hospitals: set[str]) -> float:
         return self._statistics.max_counted(hospitals)
@@ -79,7 +80,7 @@ class Training:
             return None
         late = state["training.late_steps"][0]
         weights = state[LATE_TOTAL] / late if late else state[WEIGHTS]
-        return self._encoded(weights, self._statistics.start().final_buffers)
+        return self._encoded(weights, 1.0, self._statistics.start().final_buffers)
 
     def _start(self) -> None:
         model = self._terms.model
@@ -110,10 +111,11 @@ class Training:
         scale = self._statistics.start().step_scale
         return scale * min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
 
-    def _encoded(self, weights: NDArray[np.float64], changes: Buffers | None = None) -> bytes:
+    def _encoded(self, weights: NDArray[np.float64], progress: float, changes: Buffers | None = None) -> bytes:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())
         for name, fixed in self._network.named_buffers():
             fixed.copy_(torch.from_numpy(self._state[f"training.{name}"]))
+        self._network.set_progress(progress)
         if changes:
             self._set(changes)
         return weights_of(self._network)
