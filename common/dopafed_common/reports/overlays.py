@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from dopafed_common.data.categories import UNKNOWN, Target
 from dopafed_common.data.channels import as_colours
 from dopafed_common.data.files import read_file
 from dopafed_common.data.images import decode, in_colour
@@ -113,14 +114,17 @@ def overlay(
     return Image.fromarray(image)
 
 
-def mask_figures(model: Classifier, test: Iterable[Scan]) -> ReportImages | None:
+def mask_figures(model: Classifier, test: Iterable[Scan], targets: Sequence[Target]) -> ReportImages | None:
     """Draw the true and the predicted masks of the first test scans side by side. Return None if there are no scans."""
     figures = []
-    for scan in itertools.islice(test, SHOWN):
+    for scan, target in zip(itertools.islice(test, SHOWN), targets, strict=False):
+        is_known = np.broadcast_to(np.not_equal(target, UNKNOWN), len(model.classes))
+        if not is_known.any():
+            continue
         predicted, number = model.network.segment(scan), fullest(scan.truth)
         pair = [np.asarray(overlay(scan.canvas, scan.pixels, flags, number)) for flags in (scan.truth, predicted)]
         counts = np.array(agreement(predicted, scan.truth, len(model.classes), scan.canvas, False))
-        score = float(dice(*counts[:, :2].T).mean())
+        score = float(dice(*counts[is_known, :2].T).mean())
         jpeg = as_jpeg(Image.fromarray(np.hstack(pair)), quality=88)
         figures.append(ReportImage(label=legend(model.classes)[:500].strip(), probability=score, jpeg=jpeg))
     return ReportImages(images=figures) if figures else None

@@ -125,7 +125,7 @@ def conclude(
     test, evaluation = scores(MODEL, job.inputs.test)
     model = trained.classifiers.get(MODEL)
     if isinstance(model, MaskModel):
-        images = mask_figures(model, job.inputs.test)
+        images = mask_figures(model, job.inputs.test, job.test_labels)
     elif model:
         images = weight_figures(model, job.test_examples, job.inputs.test) or images
     outcome = Outcome(
