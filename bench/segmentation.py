@@ -101,15 +101,17 @@ def choose_own_step(folder: Path) -> None:
     (model,) = compared.trainer(terms).models(terms, DOPAFED, Setting(), fold.shares, np.random.default_rng(0))
     for factor in (1, 1 / 3, 3):
         with patch.object(type(model.network), "own_step", factor * model.network.own_step):
-            print(f"{factor:.2g} times the step", *as_table(by_hospital(joining(compared, fold, model))[1]), sep="\n")
+            print(
+                f"{factor:.2g} times the step", *as_table(by_hospital(joining(compared, fold, model))[0][1]), sep="\n"
+            )
 
 
 def beside_alone(compared: ComparisonData, epsilon: float, runs: int) -> None:
     terms, random = compared.terms(epsilon), np.random.default_rng()
     trainer, test = compared.trainer(terms), compared.test
     models = (trainer.models(terms, DOPAFED, Setting(), test.shares, random)[0] for _ in range(runs))
-    caption, rows = by_hospital(averaged([own for model in models if (own := joining(compared, test, model))]))
-    print(caption, *as_table(rows), sep="\n")
+    for caption, rows in by_hospital(averaged([joining(compared, test, model) for model in models])):
+        print(caption, *as_table(rows), sep="\n")
 
 
 def main() -> None:

@@ -204,14 +204,24 @@ def own_models(
 ) -> OwnModels | None:
     """Score the three models of each hospital that has enough patients, or return None if there is no such hospital.
 
-    `owners` marks each hospital's own test examples, if the data says whose they are. Otherwise all test examples
-    count, and if each has one class they are weighted to the hospital's own mix of classes.
+    `owners` marks each hospital's own test examples, if the data says whose they are. Its models are then scored on
+    those, and apart from them on all the others. Otherwise all test examples count, and if each has one class they are
+    weighted to the hospital's own mix of classes.
     """
     task, adapter = shared.task, adapter_for(shared)
     measure = task.metrics.main_measure(shared.spec.balanced)
     is_reweighted = not owners and task.objective.link == "softmax"
     found: dict[str, HospitalScores] = {}
+    away: dict[str, HospitalScores] = {}
     outcomes: dict[str, Outcomes] = {}
+
+    def scored(name: str, images: int, weights: NDArray[np.float64]) -> dict[str, HospitalScores]:
+        scores = {
+            model: round(float(task.metrics.weighted_scores(own, test.labels, weights[None])[measure][0]), 6)
+            for model, own in outcomes.items()
+        }
+        return {name: HospitalScores(images=images, **scores)} if np.isfinite(list(scores.values())).all() else {}
+
     for name, training in hospitals:
         if len(np.unique(training.patients)) < MIN_PATIENTS:
             continue
@@ -221,13 +231,10 @@ def own_models(
         weights = owners[name].astype(float) if owners else np.ones(len(test))
         if is_reweighted:
             weights = test.targets @ (training.targets.sum(axis=0) / np.maximum(test.targets.sum(axis=0), 1))
-        scores = {
-            model: round(float(task.metrics.weighted_scores(own, test.labels, weights[None])[measure][0]), 6)
-            for model, own in outcomes.items()
-        }
-        if np.isfinite(list(scores.values())).all():
-            found[name] = HospitalScores(images=len(training), **scores)
+        found |= scored(name, len(training), weights)
+        if owners:
+            away |= scored(name, len(training), 1 - weights)
     source = "its own test images" if owners else "the test images"
     if is_reweighted:
         source += ", weighted to its own mix of classes"
-    return OwnModels(measure=measure, scored_on=source, hospitals=found) if found else None
+    return OwnModels(measure=measure, scored_on=source, hospitals=found, away=away) if found else None

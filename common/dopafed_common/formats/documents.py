@@ -117,6 +117,8 @@ FILE_LIST = Format(4)
 """Version 2 added the hashes of pixels, 3 an example's `parts`, `masks` and `groups`, and 4 its channels."""
 CATALOGUE = Format(2)
 """Version 2 added the names of a file's channels."""
+OWN_MODELS = Format(2)
+"""Version 2 added the scores on the other sites' patients."""
 
 BLANK = "0" * 64
 RESTORE_MODEL = "Copy it from a backup, or from the run folder at the server or at another hospital."

@@ -5,12 +5,15 @@
 """
 
 from statistics import mean
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+from dopafed_common.formats.documents import OWN_MODELS, Stored
 from dopafed_common.models.description import NOT_PRIVATE
 from dopafed_common.reports.rendering import REPORTS, render
 from dopafed_common.reports.scores import Rows, as_table, in_words
-from dopafed_common.schema import Document, Hex32, Name, Text
+from dopafed_common.schema import Document, Hex32, Name, Text, unset
 from dopafed_common.tasks.table import MEASURES, AnyScores
 
 MODELS = {"alone": "the model trained alone", "shared": "the shared model", "adapted": "the adapted model"}
@@ -74,14 +77,22 @@ class HospitalScores(Document):
     adapted: float
 
 
-class OwnModels(Document):
+class OwnModels(Stored):
     """One measure for each simulated hospital that has enough patients, on its own mix of cases."""
 
-    format: Literal[1] = 1
+    FORMAT = OWN_MODELS
+    format: int = OWN_MODELS.version
     private: Literal[False] = False
     measure: str
     scored_on: Text
     hospitals: dict[Name, HospitalScores]
+    away: Annotated[dict[Name, HospitalScores], Field(exclude_if=unset)] = Field(default={})
+    """The same models' scores on the other sites' test patients, if the data says whose each is."""
+
+    def at_other_sites(self) -> "OwnModels":
+        """Return the scores away from home in the place of those at home."""
+        changes = {"scored_on": "the other sites' test images", "hospitals": self.away, "away": {}}
+        return self.model_copy(update=changes)
 
     def mean_of(self, model: str) -> float:
         """Return the hospitals' mean score with one of MODELS."""
@@ -100,8 +111,12 @@ def adaptation_summary(found: Adaptation) -> str:
     return "\n".join([*_facts(found), "", *table, "", found.verdict.words, *found.notes, "", found.warning])
 
 
-def by_hospital(own: OwnModels) -> tuple[str, Rows]:
-    """Return the caption and the table of each hospital's three scores, with their means."""
+def by_hospital(own: OwnModels) -> list[tuple[str, Rows]]:
+    """Return the captions and the tables of each hospital's three scores: at home, and if they are known, away."""
+    return [_table(scores) for scores in (own, own.at_other_sites()) if scores.hospitals]
+
+
+def _table(own: OwnModels) -> tuple[str, Rows]:
     rows = [
         [name, f"{scores.images:,}", *(in_words(own.measure, getattr(scores, model)) for model in MODELS)]
         for name, scores in own.hospitals.items()

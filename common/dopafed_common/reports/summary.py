@@ -8,7 +8,7 @@ all the observers. The report has everything that either says.
 from pathlib import Path
 
 from dopafed_common.reports import narrative
-from dopafed_common.reports.adaptation import OwnModels
+from dopafed_common.reports.adaptation import MODELS, OwnModels
 from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.reports.scores import Panel, aligned, as_table, in_words, panels
 from dopafed_common.study import guarantee
@@ -109,11 +109,17 @@ def _joining(result: Result, own: OwnModels | None) -> list[str]:
         return ["Each hospital can see whether joining paid, with `dopafed adapt`."]
     measure = MEASURES[own.measure]
     winners = sum(measure.sign * (scores.adapted - scores.alone) > 0 for scores in own.hospitals.values())
-    alone, shared, adapted = (in_words(own.measure, own.mean_of(model)) for model in ("alone", "shared", "adapted"))
-    return [
+    lines = [
         f"Joining paid at {winners} of {len(own.hospitals)} hospitals, where adapting beat a head trained alone.",
-        f"  {measure.name} on average: {alone} alone, {shared} shared, {adapted} adapted. This is not private.",
+        f"  {measure.name} on average: {_means(own)}. This is not private.",
     ]
+    if own.away:
+        lines.append(f"  On the other sites' patients: {_means(own.at_other_sites())}.")
+    return lines
+
+
+def _means(own: OwnModels) -> str:
+    return ", ".join(f"{in_words(own.measure, own.mean_of(model))} {model}" for model in MODELS)
 
 
 def _stated_epsilon(result: Result) -> list[str]:

@@ -27,8 +27,7 @@ def table(rows: Sequence[Row], compared: ComparisonData) -> str:
     header = ["Method", *(f"ε = {epsilon:g}" for epsilon in epsilons)]
     lines = [f"{_title(compared)}; {_about_runs(measure, len(rows[0].runs))}", "", *as_table([header, *cells.values()])]
     for row in rows:
-        if row.own_models:
-            caption, hospitals = by_hospital(row.own_models)
+        for caption, hospitals in by_hospital(row.own_models) if row.own_models else ():
             title = f"{caption}, with dopafed at ε = {row.epsilon:g}. Alone and Adapted are not private."
             lines += ["", title, "", *as_table(hospitals)]
     return "\n".join(lines)

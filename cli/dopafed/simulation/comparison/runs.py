@@ -25,7 +25,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.classifier import Classifier
-from dopafed_common.reports.adaptation import MODELS, OwnModels
+from dopafed_common.reports.adaptation import MODELS, HospitalScores, OwnModels
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
@@ -127,11 +127,15 @@ def joining(
 
 def averaged(runs: Sequence[OwnModels]) -> OwnModels:
     """Return each hospital's mean scores over runs that differ only in their noise."""
-    hospitals = {}
-    for name, first in runs[0].hospitals.items():
-        means = {model: mean(getattr(run.hospitals[name], model) for run in runs) for model in MODELS}
-        hospitals[name] = first.model_copy(update=means)
-    return runs[0].model_copy(update={"hospitals": hospitals})
+
+    def means(each: Sequence[dict[str, HospitalScores]]) -> dict[str, HospitalScores]:
+        return {
+            name: first.model_copy(update={model: mean(getattr(run[name], model) for run in each) for model in MODELS})
+            for name, first in each[0].items()
+        }
+
+    changes = {"hospitals": means([run.hospitals for run in runs]), "away": means([run.away for run in runs])}
+    return runs[0].model_copy(update=changes)
 
 
 @dataclass(frozen=True)
