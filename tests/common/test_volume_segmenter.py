@@ -133,18 +133,15 @@ def test_a_structure_that_a_hospital_lacks_adds_nothing_to_the_loss(tiny_backbon
     assert logits.grad.abs().sum(dim=1).bool().tolist() == [[True, False, True]]
 
 
-@pytest.mark.parametrize(("size", "contrast", "spread"), [(6, 0.08, 0.3), (50, 1.0, 0.01)])
-def test_noisy_sums_tell_the_structures_size_contrast_and_place(size, contrast, spread):
+@pytest.mark.parametrize(("size", "contrast"), [(6, 0.08), (50, 1.0)])
+def test_noisy_sums_tell_the_structures_size_and_contrast(size, contrast):
     random = np.random.default_rng(0)
-    centres = 0.5 + random.uniform(-spread, spread, (200, 3))
-    sizes = size * random.uniform(0.8, 1.25, 200)
     vectors = [
-        structure_profile.vector_of(mm, mm / 10, [contrast, 0.5], at) for mm, at in zip(sizes, centres, strict=True)
+        structure_profile.vector_of(mm, mm / 10, [contrast, 0.5]) for mm in size * random.uniform(0.8, 1.25, 200)
     ]
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1)
-    found = structure_profile.profile_of(np.sum(vectors, axis=0) + random.normal(0, 3, 14), 3)
+    found = structure_profile.profile_of(np.sum(vectors, axis=0) + random.normal(0, 3, 8), 3)
     assert [found.size, found.tokens, *found.contrasts] == pytest.approx([size, size / 10, contrast, 0.5], rel=0.2)
-    assert found.agreement == pytest.approx(float(spread < 0.1), abs=0.2)
 
 
 def test_a_declared_spacing_fixes_the_radii_and_no_query_can_leave_them(tiny_backbone, tmp_path):

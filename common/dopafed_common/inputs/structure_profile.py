@@ -1,9 +1,8 @@
 """What a study learns of its structures before it chooses a voxel's features, as nnU-Net does from its fingerprint.
 
-An example gives the size of its smallest structure in millimetres and in tokens, how far the structures stand out in
-each channel, and where they lie. Each number is an angle, and the vector holds its point on the unit circle. So a
-vector's length is bounded, a noisy sum's direction gives the mean without a count, and the sum's length says how much
-the patients agree.
+An example gives the size of its smallest structure in millimetres and in tokens, and how far the structures stand out
+in each channel. Each number is an angle, and the vector holds its point on the unit circle. So a vector's length is
+bounded, and a noisy sum's direction gives the mean without a count.
 """
 
 import math
@@ -48,8 +47,6 @@ class StructureProfile(NamedTuple):
     """That side, as a multiple of the side of a backbone's patch."""
     contrasts: list[float]
     """For each channel, the spread of values in and around the structures, as a share of that in the whole volume."""
-    agreement: float
-    """From 0 for structures that lie anywhere, to 1 for those that always lie in one place."""
 
 
 def vector_size(channels: int) -> int:
@@ -57,26 +54,21 @@ def vector_size(channels: int) -> int:
     return 2 * len(_shares(channels))
 
 
-def vector_of(
-    size: float, tokens: float, contrasts: Sequence[float], centre: NDArray[np.floating]
-) -> NDArray[np.float64]:
-    """Return the vector of an example with structures, which is 1 long. `centre` runs from 0 to 1 along each axis."""
+def vector_of(size: float, tokens: float, contrasts: Sequence[float]) -> NDArray[np.float64]:
+    """Return the vector of an example with structures, which is 1 long."""
     sizes = _SIZE.point(size), _TOKENS.point(tokens)
-    points = np.array([*sizes, *map(_CONTRAST.point, contrasts), *np.exp(2j * math.pi * centre)])
+    points = np.array([*sizes, *map(_CONTRAST.point, contrasts)])
     return (_shares(len(contrasts)) * points).view(np.float64)
 
 
 def profile_of(total: NDArray[np.float64], noise: float) -> StructureProfile:
     """Read the noisy sum of the patients' vectors. `noise` is the standard deviation of each of its numbers."""
-    shares = _shares(len(total) // 2 - 5)
+    shares = _shares(len(total) // 2 - 2)
     points, noises = (total[::2] + 1j * total[1::2]) / shares, noise / shares
-    contrasts = [_CONTRAST.mean(point, own) for point, own in zip(points[2:-3], noises[2:-3], strict=True)]
-    # Sizes differ little on their scale, so their sum's length is about the number of patients with a structure.
-    lengths = np.sqrt((np.abs(points) ** 2 - 2 * noises**2).clip(0))
-    agreement = np.prod(lengths[-3:] / max(lengths[0], lengths[-3:].max(), 1e-9))
+    contrasts = [_CONTRAST.mean(point, own) for point, own in zip(points[2:], noises[2:], strict=True)]
     size, tokens = _SIZE.mean(points[0], noises[0]), _TOKENS.mean(points[1], noises[1])
-    return StructureProfile(size, tokens, contrasts, float(agreement))
+    return StructureProfile(size, tokens, contrasts)
 
 
 def _shares(channels: int) -> NDArray[np.float64]:
-    return np.sqrt([0.2, 0.2, *[0.2 / channels] * channels, *[0.4 / 3] * 3])
+    return np.sqrt([0.4, 0.3, *[0.3 / channels] * channels])

@@ -19,7 +19,7 @@ from dopafed_common.data.masks.structures import Flags, decided
 from dopafed_common.data.masks.upright import UprightGrid
 from dopafed_common.data.sources import VolumeSource
 from dopafed_common.inputs import structure_profile
-from dopafed_common.inputs.points import Indices, as_columns, between, drawn
+from dopafed_common.inputs.points import as_columns, between, drawn
 from dopafed_common.inputs.reader import Floats
 from dopafed_common.inputs.segmentation import Embed, Points, Scan, SliceInput, Slices
 
@@ -170,26 +170,22 @@ class VoxelSample(_VolumeInput, Points):
         place = (points.numpy() + 0.5) / grid.shape
         parts = [np.concatenate(tokens), values, own_values, *neighbours, place]
         parts += [as_columns(truth[at], len(self.structures)), weights[:, None]]
-        profile = self._profile(inside, grid, at, own_values[is_near[at]], float(layout.side) / self.grid)
+        profile = self._profile(inside, grid, own_values[is_near[at]], float(layout.side) / self.grid)
         of_volume = np.concatenate([mean_token, profile])
         last_row = np.pad(of_volume, (0, sum(self.columns) - len(of_volume)))
         return np.vstack([np.hstack(parts, dtype=np.float32), last_row], dtype=np.float32)
 
-    def _profile(
-        self, inside: Flags, grid: UprightGrid, at: Indices, nearby: Floats, patch: float
-    ) -> NDArray[np.float64]:
+    def _profile(self, inside: Flags, grid: UprightGrid, nearby: Floats, patch: float) -> NDArray[np.float64]:
         """Return an example's vector, from its masks and the standardised values at its points near a structure.
 
         `patch` is the millimetres that a token covers along a side.
         """
-        is_inside = inside[at] > 0
-        if not is_inside.any():
+        if not len(nearby) or not inside.any():
             return np.zeros(0)
         sizes = [np.count_nonzero(inside & 1 << place) for place in range(len(self.structures))]
         size = (min(filter(None, sizes)) * grid.spacing.prod()) ** (1 / 3)
-        centre = (np.column_stack(at)[is_inside].mean(axis=0) + 0.5) / grid.shape
         low, high = np.percentile(nearby, [16, 84], axis=0)
-        return structure_profile.vector_of(size, size / patch, (high - low) / 2, centre)
+        return structure_profile.vector_of(size, size / patch, (high - low) / 2)
 
     def mean_features(self, inputs: Floats) -> Floats:
         return 2**0.5 * inputs[..., -1, : self.width]

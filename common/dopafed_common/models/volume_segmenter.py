@@ -1,7 +1,7 @@
 """The network that segments in three dimensions: a linear head on a voxel's token, neighbourhoods, value and place.
 
 None of those features is trained, so noise reaches few weights. The statistics choose which radii the neighbourhoods
-have, how much each channel's contrast is raised, and how far the place and the token count. Structures that exclude
+have, how much each channel's contrast is raised, and how far the token counts. Structures that exclude
 each other share one softmax. A guided filter then moves the masks' surfaces to the volume's own edges. bench/voxels.py
 chose the constants.
 
@@ -55,7 +55,6 @@ class VolumeSegmenter(Segmenter):
     """The index of the smallest of the sample's radii that the head uses."""
     contrast_gains: Tensor
     token_gain: Tensor
-    place_gain: Tensor
     own_step = 0.3
 
     def __init__(self, spec: SegmentationSpec) -> None:
@@ -69,13 +68,11 @@ class VolumeSegmenter(Segmenter):
         self.register_buffer("first_radius", torch.zeros(1))
         self.register_buffer("contrast_gains", torch.ones(self._input.channels))
         self.register_buffer("token_gain", torch.ones(1))
-        self.register_buffer("place_gain", torch.ones(1))
 
     def choose_features(self, found: StructureProfile) -> None:
         """Set the buffers from what the statistics say of the structures."""
         self.first_radius.fill_(round(math.log2(found.size / _SIZE_IN_RADII / self._input.radii[0])))
         self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
-        self.place_gain.fill_(found.agreement)
         self.token_gain.fill_(min(_TOKEN_GAIN * found.tokens**1.5, _MAX_TOKEN_GAIN))
 
     def _used_radii(self) -> Tensor:
@@ -106,7 +103,7 @@ class VolumeSegmenter(Segmenter):
     def _gains(self) -> Tensor:
         """Return the factor of each feature. Together, several channels count as much as one."""
         of_channels = self._input.channels**-0.5
-        factors: dict[str, Tensor | float] = {"token": self.token_gain, "place": self.place_gain, "bias": 1.0}
+        factors: dict[str, Tensor | float] = {"token": self.token_gain, "place": 1.0, "bias": 1.0}
         parts = self._spec.voxel_features.items()
         return torch.cat([torch.full((size,), _GAINS[name]) * factors.get(name, of_channels) for name, size in parts])
 

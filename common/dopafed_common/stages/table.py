@@ -176,9 +176,9 @@ class StatisticsStage(StageKind):
         if model.profile_size and not design.is_continued:
             parts["profile"] = Part(
                 model.profile_size,
-                3,
-                "the structures' mean size, place and contrast",
-                "an average of how large the marked structures are, where they lie and how they stand out",
+                2,
+                "the structures' mean size and contrast",
+                "an average of how large the marked structures are and how they stand out",
             )
         if design.measures_appearance and model.segmenter:
             parts["descriptor"] = Part(model.segmenter.features, 5, "the mean token", looks)
