@@ -185,7 +185,7 @@ def memory(slides: int) -> None:
         room = paced.model.input.footprint(capacity.bounds(paced.model.input))
         print(
             f"A capacity of {exams:,} slides of {size:,} tiles: {trial(query):,.1f} s for a round, before the margin; "
-            f"{room.memory / 2**20:,.0f} MB of memory and {room.disk / 2**20:,.0f} MB of disk are reserved"
+            f"{room.working / 2**20:,.0f} MB of memory and {room.disk / 2**20:,.0f} MB of disk are reserved"
         )
 
 

@@ -101,9 +101,8 @@ def choose_own_step(folder: Path) -> None:
     (model,) = compared.trainer(terms).models(terms, DOPAFED, Setting(), fold.shares, np.random.default_rng(0))
     for factor in (1, 1 / 3, 3):
         with patch.object(type(model.network), "own_step", factor * model.network.own_step):
-            print(
-                f"{factor:.2g} times the step", *as_table(by_hospital(joining(compared, fold, model))[0][1]), sep="\n"
-            )
+            ((_, rows),) = by_hospital(joining(compared, fold, model))
+        print(f"{factor:.2g} times the step", *as_table(rows), sep="\n")
 
 
 def beside_alone(compared: ComparisonData, epsilon: float, runs: int) -> None:

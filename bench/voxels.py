@@ -35,7 +35,7 @@ from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.proposal import propose
 from segmentation import DATA
 
-CONTEXT = ("pattern", "difference", "extremes")
+CONTEXT = ("pattern", "magnitude", "difference", "extremes")
 VARIANTS: dict[str, dict[str, float]] = {
     "The default": {},
     "No token": {"token": 0},
@@ -45,6 +45,7 @@ VARIANTS: dict[str, dict[str, float]] = {
     "Twice the place": {"place": 2},
     "No neighbourhoods": dict.fromkeys(CONTEXT, 0),
     "Half the neighbourhoods": dict.fromkeys(CONTEXT, 0.5),
+    "No magnitudes": {"magnitude": 0},
     "No extremes": {"extremes": 0},
     "Half the step": {"step": 0.5},
     "Twice the step": {"step": 2},

@@ -289,3 +289,13 @@ def test_the_contact_sheet_has_a_tile_for_each_channel(tmp_path):
     sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
     tiles = [sheet[top : top + 224, left : left + 224] for top in (32, 282) for left in (6, 236)]
     assert (sheet.shape[1], [tile.any() for tile in tiles]) == (466, [True, True, True, False])
+
+
+def test_one_test_case_does_not_decide_the_split_of_all_others(tmp_path):
+    nnunet(tmp_path, [f"a{number}" for number in range(4)])
+    assert not with_its_task(tmp_path, AS_FOUND, None, None, None)[0].ambiguities
+    nnunet(tmp_path, ["b1"], part="Ts")
+    (words,) = with_its_task(tmp_path, AS_FOUND, None, None, None)[0].ambiguities
+    assert "only because of 1 of 5 cases" in words
+    listing, _ = with_its_task(tmp_path, ReadOptions(split_column="none"), None, None, None)
+    assert (listing.ambiguities, listing.has_splits) == ([], False)

@@ -1,11 +1,13 @@
 """Studies on bags at a hospital: a patient's vector, a teacher's votes, and the time and room that are set aside."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
 from dopafed_client.boundary.cohort import Cohort
-from dopafed_client.boundary.pacing import Capacity
+from dopafed_client.boundary.pacing import Capacity, Reservation
 from dopafed_client.boundary.preparation import over_patients
 from dopafed_client.boundary.vector_sources import TeacherSource
 from dopafed_client.contributions.votes import teaching
@@ -13,7 +15,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import weights_of
 from dopafed_common.stages.table import STAGES
-from hand_made import bag_head, make_study, make_voting_study, random_network
+from hand_made import CNN, bag_head, make_study, make_voting_study, random_network
 
 
 def cohort_of(model, patients):
@@ -68,3 +70,20 @@ def test_a_study_of_large_bags_cannot_sample():
     make_study(model=bag_head(max_instances=1024), sampling_rate=0.5)
     with pytest.raises(UserError, match="sampling_rate: should be 1"):
         make_study(model=bag_head(max_instances=1025), sampling_rate=0.5)
+
+
+@pytest.mark.parametrize("patients", [[0], [5, 11, 17]])
+def test_the_bags_and_the_reservation_together_take_the_same_disk_whoever_the_patients_are(patients, tmp_path):
+    model, capacity = bag_head(), Capacity(exams=128, views=128)
+    reservation = Reservation([model.input], capacity, tmp_path)
+    reservation.shrink_by(len(patients) / 128)
+    assert os.fstat(reservation._file.fileno()).st_size == 0
+    written = model.input.bytes_on_disk(cohort_of(model, patients).inputs)
+    reservation.hold_disk_left_by(written)
+    assert written == 2 * model.features * sum(1 + 7 * patient % 40 for patient in patients)
+    assert written + os.fstat(reservation._file.fileno()).st_size == 2 * model.features * 128
+
+
+def test_only_a_network_on_bags_may_ask_for_regions():
+    with pytest.raises(UserError, match="only for a network on bags"):
+        CNN.checked(CNN.model_dump() | {"per": "volume", "regions": 4}, "The model")

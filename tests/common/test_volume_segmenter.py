@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 from dopafed_common.data.categories import PRESENT, UNKNOWN
 from dopafed_common.data.masks.structures import IGNORED
 from dopafed_common.data.records import Exam, Mask
+from dopafed_common.errors import UserError
 from dopafed_common.inputs import structure_profile
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.points import drawn
@@ -151,3 +152,13 @@ def test_a_declared_spacing_fixes_the_radii_and_no_query_can_leave_them(tiny_bac
     logits = [network(sample[None]) for first in (-7, 0, 3e38) if network.first_radius.fill_(first) is not None]
     assert torch.equal(logits[0], logits[1])
     assert torch.equal(logits[2], logits[1])
+
+
+def test_no_failure_on_one_volume_is_more_than_its_own_problem(tiny_backbone, tmp_path, monkeypatch):
+    spec, skipped = spec_of(tiny_backbone), []
+    with pytest.raises(UserError, match="points: should be at least 48"):
+        spec.checked(spec.model_dump() | {"points": 47}, "The model")
+    monkeypatch.setattr("dopafed_common.inputs.volumes.upright", lambda *_: torch.zeros(2**50))
+    exam = write_scan(tmp_path / "a.nii")
+    InputReader(spec.input, Machine()).read([exam], skip=lambda _, error: skipped.append(str(error)))
+    assert ["can't allocate memory" in words for words in skipped] == [True]

@@ -74,11 +74,13 @@ def reading_seconds(kind: Input, capacity: Capacity) -> float:
     an_instance = resizing + FLOAT_BYTES * math.prod(kind.shape) * _SECONDS_A_BYTE
     an_example = min_cpu_seconds(kind.rehearse, kind.rehearse)
     bounds = capacity.bounds(kind)
+    with trying_the_machine():  # A machine that is too small for the largest example must fail without one.
+        np.ones(kind.footprint(bounds).working, np.uint8)
     return (
         capacity.decoding_seconds(kind)
         + capacity.listing_seconds
         + kind.max_instances(bounds) * an_instance
-        + bounds.examples * an_example
+        + kind.max_rehearsals(bounds) * an_example
     )
 
 

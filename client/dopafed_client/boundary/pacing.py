@@ -105,23 +105,28 @@ class Reservation:
         footprints = [kind.footprint(capacity.bounds(kind)) for kind in kinds]
         memory_size = _BYTES_A_RECORD * capacity.files + sum(footprint.memory for footprint in footprints)
         self._disk_size = sum(footprint.disk for footprint in footprints)
+        working = max((footprint.working for footprint in footprints), default=0)
         self._file = tempfile.TemporaryFile(dir=folder and private_folder(folder))  # noqa: SIM115
         try:
             _allocate(self._file.fileno(), self._disk_size)
             self._memory = [np.ones(MEGABYTE, np.uint8) for _ in range(memory_size // MEGABYTE)]
+            np.ones(working, np.uint8)  # It stays free, for the work on one example.
         except (OSError, MemoryError):
             self._file.close()
             raise RunError(
-                f"This machine lacks the {memory_size // MEGABYTE:,} MB of memory or the "
+                f"This machine lacks the {(memory_size + working) // MEGABYTE:,} MB of memory or the "
                 f"{self._disk_size // MEGABYTE:,} MB of disk in {folder} that the study would take at the dataset's "
                 "capacity, so the node waits."
             ) from None
 
     def shrink_by(self, share: float) -> None:
-        """Free the share of the room that the study's real examples will take."""
-        kept = max(0.0, 1 - share)
-        del self._memory[int(kept * len(self._memory)) :]
-        self._file.truncate(int(kept * self._disk_size))
+        """Free the share of the memory that the study's real examples will take, and all the disk."""
+        del self._memory[int(max(0.0, 1 - share) * len(self._memory)) :]
+        self._file.truncate(0)
+
+    def hold_disk_left_by(self, size: int) -> None:
+        """Take back the disk that the real examples have not used. How much they use may depend on their sizes."""
+        _allocate(self._file.fileno(), max(0, self._disk_size - size))
 
     def __del__(self) -> None:
         self._file.close()

@@ -75,10 +75,14 @@ def prepare(
         seconds += readers.seconds(embedding=not is_cached)
     reservation = pacer.reserve({reader.kind for reader in readers.all}, machine.cache)
 
-    @functools.cache
+    loaded: dict[tuple[Input, bool], Cohort] = {}
+
     def cohort_of(kind: Input, held_out: bool) -> Cohort:
-        reader, shown = readers.sides[held_out][kind], progress_of_side(progress, held_out)
-        return load_cohort(files.part(unit, held_out=held_out), reader, unit, shown, presence, key)
+        if (kind, held_out) not in loaded:
+            reader, shown = readers.sides[held_out][kind], progress_of_side(progress, held_out)
+            part = files.part(unit, held_out=held_out)
+            loaded[kind, held_out] = load_cohort(part, reader, unit, shown, presence, key)
+        return loaded[kind, held_out]
 
     with pacer.window(seconds, progress):
         presence, sources = Presence(files, catalogued), {}
@@ -91,6 +95,7 @@ def prepare(
                 read = set.intersection(*({place for group in one.groups for place in group} for one in cohorts))
                 cohorts = [cohort.only(read) for cohort in cohorts]
             sources[stage.name] = plans[stage.name].source(files, cohorts)
+        reservation.hold_disk_left_by(sum(kind.bytes_on_disk(one.inputs) for (kind, _), one in loaded.items()))
         if pacer.is_paced and not is_cached:
             readers.mark_cached()
     return sources

@@ -141,7 +141,7 @@ def _bounds_by_volume(size: DatasetSize, cut: Cut) -> Bounds:
 
 
 def _effort_of_regions(cut: Cut) -> float:
-    """An input rehearses the search of one volume in each exam. This allows for those of an exam's further volumes."""
+    """An input rehearses the search for regions. This allows for measuring them, and for the first smoothing."""
     return 2.0 if cut.regions else 1.0
 
 

@@ -60,6 +60,9 @@ class _BagFile:
         self._file.write(np.ascontiguousarray(bag, np.float16).data)
         self._file.flush()
 
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
     def read(self, number: int) -> NDArray[np.float16]:
         if number not in self._spans:
             return np.zeros((1, self._width), np.float16)
@@ -103,6 +106,11 @@ class Bags:
         view = copy.copy(self)
         view._numbers = numbers
         return view
+
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the whole file, even of a view."""
+        return self._file.size()
 
     def means(self) -> Floats:
         """Return each bag's mean instance, as bags × features."""
@@ -194,9 +202,13 @@ class FeatureBags(Features):
     def footprint(self, bounds: Bounds) -> Footprint:
         largest = min(bounds.instances, self.pooling.max_instances)
         return Footprint(
-            memory=_COPIES_AT_WORK * FLOAT_BYTES * self.width * largest,
+            memory=0,
             disk=HALF_BYTES * self.width * self.max_instances(bounds),
+            working=_COPIES_AT_WORK * FLOAT_BYTES * self.width * largest,
         )
+
+    def bytes_on_disk(self, held: HeldBags) -> int:
+        return held.numpy().nbytes
 
     def blanks(self, count: int) -> HeldBags:
         blank, instances = Bags(1, self.width), min(self.pooling.max_instances, MAX_IN_A_BLANK)

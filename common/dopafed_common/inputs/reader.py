@@ -59,6 +59,8 @@ class Footprint(NamedTuple):
 
     memory: int
     disk: int
+    working: int = 0
+    """The further memory that the largest example takes while it is read or used."""
 
 
 @dataclass(frozen=True)
@@ -218,12 +220,15 @@ class Input(ABC):
 
     def _pooled(self, parts: Iterable[_Loaded]) -> Floats | ImageError:
         held = bytearray()  # Thousands of small arrays would each pin a part of the heap.
-        for _, arrays in parts:
-            if isinstance(arrays, ImageError):
-                return arrays
-            for array in arrays:
-                held += array.tobytes()
-        return self.pooling.pool(list(np.frombuffer(held, np.float32).reshape(-1, *self.shape)))
+        try:
+            for _, arrays in parts:
+                if isinstance(arrays, ImageError):
+                    return arrays
+                for array in arrays:
+                    held += array.tobytes()
+            return self.pooling.pool(list(np.frombuffer(held, np.float32).reshape(-1, *self.shape)))
+        except MemoryError:
+            return ImageError("An example's instances do not fit in the memory that is free.")
 
     # How a hospital holds the inputs.
 
@@ -284,6 +289,14 @@ class Input(ABC):
         if size <= MAX_IN_MEMORY:
             return Footprint(memory=size, disk=0)
         return Footprint(memory=MAX_IN_MEMORY, disk=size)
+
+    def bytes_on_disk(self, held: Any) -> int:
+        """Return how much of the footprint's disk these inputs take."""
+        return self.footprint(Bounds(len(held), 0, 0)).disk
+
+    def max_rehearsals(self, bounds: Bounds) -> int:
+        """Return how often a whole dataset takes the work that `rehearse` does."""
+        return bounds.examples
 
     def blank_image(self) -> Floats:
         """Return the pixels of a made-up instance."""

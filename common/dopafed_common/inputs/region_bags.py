@@ -71,11 +71,14 @@ class RegionBags(FeatureBags):
         return RegionEmbedding(super().layer(machine))
 
     def max_embeddings(self, bounds: Bounds) -> int:
-        means = bounds.instances * INSTANCES_OF_A_VOLUME / (INSTANCES_OF_A_VOLUME + self.per.cut.regions)
-        return min(math.ceil(means), self.max_instances(bounds))
+        return min(INSTANCES_OF_A_VOLUME * self.max_rehearsals(bounds), self.max_instances(bounds))
+
+    def max_rehearsals(self, bounds: Bounds) -> int:
+        """Return the most volumes, of which an exam may have several."""
+        return math.ceil(bounds.instances / (INSTANCES_OF_A_VOLUME + self.per.cut.regions))
 
     def rehearse(self) -> None:
-        """Search the largest volume that is ever searched. Noise has as many blobs as any scan."""
+        """Search the largest volume that is ever searched, from thick slices. Noise has as many blobs as any scan."""
         side, cut = round(MAX_VOXELS ** (1 / 3)), self.per.cut
-        noise = np.random.default_rng().random((side,) * 3, np.float32)
+        noise = np.random.default_rng().random((side // 4, 3 * side // 2, 3 * side // 2), np.float32)
         find_regions([noise] * max(1, len(cut.channels)), [side] * 3, cut.regions)

@@ -25,6 +25,7 @@ from dopafed_common.data.masks.canvas import Canvas, masked_source, slices_of
 from dopafed_common.data.masks.masks import read_masks
 from dopafed_common.data.masks.structures import Flags, Structures
 from dopafed_common.data.records import masks_of
+from dopafed_common.errors import DopafedError
 from dopafed_common.inputs.kinds import BackboneInput
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.points import MAX_SLICES, as_columns, between, drawn
@@ -96,6 +97,11 @@ class Scans:
         pixels, tokens, (values, lengths) = (np.load(content) for _ in range(3))
         return Scan(canvas, pixels, tokens, np.repeat(values.astype(np.uint16), lengths).reshape(canvas.shape))
 
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return self._file.seek(0, io.SEEK_END)
+
     def erase(self, index: int) -> None:
         """Overwrite one scan in the file, and forget it."""
         with self._lock:
@@ -154,7 +160,15 @@ class SliceInput(BackboneInput):
         return np.repeat(pixels, COLOURS // pixels.shape[1], axis=1)
 
     def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
-        return (result_of(self._read, files, encoder) for files in examples)
+        return (self._result(files, encoder) for files in examples)
+
+    def _result(self, files: Files, encoder: Encoder) -> Any:
+        try:
+            return result_of(self._read, files, encoder)
+        except DopafedError:  # The machine or the backbone has failed, whatever the example.
+            raise
+        except Exception as error:  # No record may stop a node. torch lacks memory with a plain RuntimeError.
+            return ImageError(f"{files.source} cannot be read on this machine ({error!r:.300}).")
 
     def _read(self, files: Files, encoder: Encoder) -> Any:
         source = masked_source(files, self.per)
@@ -170,10 +184,7 @@ class SliceInput(BackboneInput):
                 tokens = encoder.encode(np.broadcast_to(image(), self.image_shape), key, files.source)
             return tokens.reshape(self.shape)
 
-        try:
-            return self.assemble(canvas, pixels, truth, embed)
-        except MemoryError:
-            raise ImageError(f"{files.source} does not fit in the memory that is free.") from None
+        return self.assemble(canvas, pixels, truth, embed)
 
     def max_instances(self, bounds: Bounds) -> int:
         return bounds.slices
@@ -227,6 +238,9 @@ class Slices(SliceInput):
     def footprint(self, bounds: Bounds) -> Footprint:
         size = FLOAT_BYTES * (math.prod(self.shape) + math.prod(self.slice_shape)) * bounds.slices
         return Footprint(memory=min(size, MAX_IN_MEMORY), disk=size)
+
+    def bytes_on_disk(self, held: Scans) -> int:
+        return held.nbytes
 
     def blanks(self, count: int) -> list[Scan]:
         return [self._blank()] * count

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.instances import Files, InstanceSource
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks.canvas import Canvas, masked_source
@@ -20,7 +21,7 @@ from dopafed_common.data.masks.upright import UprightGrid
 from dopafed_common.data.sources import VolumeSource
 from dopafed_common.inputs import structure_profile
 from dopafed_common.inputs.points import as_columns, between, drawn
-from dopafed_common.inputs.reader import Floats
+from dopafed_common.inputs.reader import FLOAT_BYTES, Floats, Footprint
 from dopafed_common.inputs.segmentation import Embed, Points, Scan, SliceInput, Slices
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ _NEAR = 3
 """The voxels within a third of the structures' size from them are near them."""
 _DECODINGS = 8
 """Smoothing, resampling and searching a volume may take so many times as long as decoding it did."""
+_MAX_SLICES = 256
+"""A decoded volume has no more."""
+_COPIES_OF_A_CHANNEL, _FURTHER_COPIES = 6, 10
+"""So many arrays of a volume's size may be held at once while it is read or filtered."""
 
 
 class Columns(NamedTuple):
@@ -102,6 +107,11 @@ class _VolumeInput(SliceInput):
 
     def decoding_cost(self, threads: int) -> int:
         return super().decoding_cost(threads) + _DECODINGS * self.channels * threads
+
+    def footprint(self, bounds: Bounds) -> Footprint:
+        copies = _COPIES_OF_A_CHANNEL * self.channels + len(self.structures) + _FURTHER_COPIES
+        largest = FLOAT_BYTES * min(bounds.slices, _MAX_SLICES) * self.image_size**2
+        return super().footprint(bounds)._replace(working=copies * largest)
 
     def _tokens(self, voxels: "Tensor", spacing: "Tensor", embed: Embed, numbers: Any = None) -> Floats:
         """Return the tokens of the sheets with these numbers, or of them all."""

@@ -52,6 +52,8 @@ class SegmentationSpec(TrainedSpec):
             raise ValueError("image_size: a slice and its tokens would be too large; lower it")
         if self.context and not self.is_of_volumes:
             raise ValueError("context: is only for volumes")
+        if self.context and self.points < 3 * MAX_STRUCTURES:  # A third of them are shared among the structures.
+            raise ValueError(f"points: should be at least {3 * MAX_STRUCTURES} with a context")
         return self
 
     @property
@@ -106,10 +108,17 @@ class SegmentationSpec(TrainedSpec):
                 "Disk": f"{tokens + sample:.1f} MB for each image that trains, and {scored:.1f} MB for each held out"
             }
         return super().facts | {
-            "Examples": "each volume with its masks",
+            "Examples": f"each volume with its masks{self._radii_in_words}",
             "Disk": f"at most {MAX_SLICES * tokens + sample:,.0f} MB for each volume that trains, and "
             f"{scored:.1f} MB for each slice of one that is held out, which is at most {256 * scored:,.0f} MB",
         }
+
+    @property
+    def _radii_in_words(self) -> str:
+        if not self.context:
+            return ""
+        smallest, *_, largest = self.voxel_sample.radii
+        return f", with a voxel's neighbours at distances between {smallest:g} and {largest:g} mm"
 
     @property
     def centred_features(self) -> int:
@@ -134,6 +143,7 @@ class SegmentationSpec(TrainedSpec):
         return {
             "token": self.features,
             "pattern": NEIGHBOURS * channels * RADII,
+            "magnitude": NEIGHBOURS * channels * RADII,
             "difference": NEIGHBOURS * channels * RADII,
             "extremes": 5 * channels * RADII,
             "bins": channels * 2 * BINS,

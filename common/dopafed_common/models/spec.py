@@ -96,6 +96,8 @@ class HeadSpec(OnBackbone):
 class BagHeadSpec(OnBackbone):
     """A head on a frozen backbone, whose own scores pool the instances of each example."""
 
+    takes_regions = True
+
     kind: Literal["bag-head"] = "bag-head"
     max_instances: BagSize
     sharpness: Annotated[float, Field(ge=0, le=10)]
@@ -278,6 +280,8 @@ class PatchGatSpec(Spec):
 class BagGatSpec(Spec):
     """A graph attention student, whose nodes are the features of an example's instances."""
 
+    takes_regions = True
+
     kind: Literal["bag-gat"] = "bag-gat"
     backbone: BackbonePin
     features: FeatureCount
@@ -314,6 +318,8 @@ NetworkSpec = Annotated[_AnyTrained | AnyStudent, Field(discriminator="kind")]
 
 class AdaptedSpec(Spec):
     """A hospital's own head, added to a multiple of a study's logits. No study can name it."""
+
+    takes_regions = True
 
     kind: Literal["adapted"] = "adapted"
     shared: NetworkSpec

@@ -1,7 +1,7 @@
 """What the description of every network has: how its examples are read, and what a review says of it."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -40,6 +40,8 @@ def require_cut(per: ExampleType) -> None:
 class Spec(NamesTask):
     """What every network's description has. Unless a subclass says otherwise, it takes pixels and has no backbone."""
 
+    takes_regions: ClassVar[bool] = False
+
     kind: str
     image_size: ImageSize
     ct_window: CtWindow | None = None
@@ -54,6 +56,8 @@ class Spec(NamesTask):
     @model_validator(mode="after")
     def _cut_suits_the_examples(self) -> Self:
         require_cut(self.example)
+        if self.regions and not self.takes_regions:
+            raise ValueError("regions: are only for a network on bags")
         return self
 
     @property

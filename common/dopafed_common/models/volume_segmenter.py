@@ -32,7 +32,8 @@ from dopafed_common.inputs.voxel_features import (
 from dopafed_common.models.segmentation_spec import BINS, PLACES, RADII, SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter, lay_on
 
-_GAINS = {"token": 1.0, "pattern": 0.15, "difference": 0.08, "extremes": 0.2, "bins": 0.2, "place": 0.65, "bias": 0.25}
+_GAINS = {"token": 1.0, "pattern": 0.15, "magnitude": 0.12, "difference": 0.08, "extremes": 0.2}
+_GAINS |= {"bins": 0.2, "place": 0.65, "bias": 0.25}
 _SIZE_IN_RADII = 10
 """The smallest radius is about so many times smaller than the smallest structure."""
 _FILTER = 0.85
@@ -184,11 +185,12 @@ class VolumeSegmenter(Segmenter):
         return flags
 
 
-def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return three kinds of feature of neighbourhoods that are 27 × ..., along the same first axis.
+def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, ...]:
+    """Return four kinds of feature of neighbourhoods that are 27 × ..., along the same first axis.
 
-    They are the neighbours' pattern, each one's difference from the voxel's `own` value, and the extremes over opposite
-    neighbours. Those depend on no direction, and tell a blob from a vessel or a wall. `neighbours` is overwritten.
+    They are the neighbours' pattern, each one's distance from the volume's mean and from the voxel's `own` value, and
+    the extremes over opposite neighbours. Those depend on no direction, and tell a blob from a vessel or a wall.
+    `neighbours` is overwritten.
     """
     mean = neighbours.mean(dim=0)
     before, middle, after = neighbours.split([_MIDDLE, 1, _MIDDLE])
@@ -198,7 +200,8 @@ def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         torch.stack([higher.amax(dim=0), higher.amin(dim=0), lower.amax(dim=0), lower.amin(dim=0), mean]) - middle
     )
     pattern = (neighbours - mean).tanh_()
-    return pattern, neighbours.sub_(own).abs_().clamp_(max=3).sub_(0.5), extremes.tanh_()
+    magnitude = neighbours.abs().clamp_(max=2.5).sub_(0.7)
+    return pattern, magnitude, neighbours.sub_(own).abs_().clamp_(max=3).sub_(0.5), extremes.tanh_()
 
 
 def _bins(values: Tensor, standard: Tensor) -> Tensor:

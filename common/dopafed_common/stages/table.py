@@ -178,7 +178,7 @@ class StatisticsStage(StageKind):
                 model.profile_size,
                 2,
                 "the structures' mean size and contrast",
-                "an average of how large the marked structures are and how they stand out",
+                "an average of how large the scans and their marked structures are, and of how those stand out",
             )
         if design.measures_appearance and model.segmenter:
             parts["descriptor"] = Part(model.segmenter.features, 5, "the mean token", looks)

@@ -138,7 +138,7 @@ def _is_ndpi(path: Path) -> bool:
 
 
 def dicom_series_of(path: Path) -> str | None:
-    """Return the SeriesInstanceUID of a DICOM slide's level, or None for a slide of another format."""
+    """Return the patient and the series of a DICOM slide's level, or None for a slide of another format."""
     with open(path, "rb") as file:
         if not is_dicom_slide(file):
             return None
@@ -148,7 +148,7 @@ def dicom_series_of(path: Path) -> str | None:
     if list(header.get("ImageType") or ())[2:3] != ["VOLUME"]:
         raise NotReadable("is a slide's label, overview or thumbnail, which is never read. Name only the levels.")
     _check_size((header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows), (header.Columns, header.Rows))
-    return str(header.SeriesInstanceUID)
+    return f"{header.get('PatientID', '')} {header.SeriesInstanceUID}"
 
 
 def _check_size(size: Sequence[int], tile_size: Sequence[int]) -> None:

@@ -18,6 +18,7 @@ from dopafed_common.data.files import files_under, is_clutter, is_volume_file
 from dopafed_common.data.labels import Scans
 from dopafed_common.data.labels.cases import stem_of
 from dopafed_common.data.labels.columns import bare
+from dopafed_common.data.labels.guesses import are_few
 from dopafed_common.data.labels.sheets import read_rows
 from dopafed_common.data.records import Mask, Row
 from dopafed_common.errors import UserError
@@ -65,7 +66,13 @@ def scans_in(folder: Path) -> Scans | None:
     scans = Scans("", patient_origin="the subjects' folders")
     files = list(_files(folder, scans))
     root, masks = folder, [file for file in files if file.is_mask]
-    if is_pipeline and len(masks) == len(files):
+    scanned = {file.session for file in files if not file.is_mask}
+    if is_pipeline and are_few(len(scanned), len({file.session for file in files})):
+        scans.problems.append(
+            f"only {len(scanned):,} of the sessions in {folder} have a scan there, which would keep the raw scans of "
+            "all the others out; move those scans out of the pipeline's folder"
+        )
+    if is_pipeline and not scanned:
         root = above
         files = list(_files(root, scans, with_derivatives=False))
     sessions: dict[tuple[str, ...], list[_File]] = defaultdict(list)

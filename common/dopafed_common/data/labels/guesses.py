@@ -41,7 +41,7 @@ def guess_multi_label(found: FoundRows, meanings: Meanings) -> bool:
     if not deciding:
         return False
     lines, rows = sorted({row.line for row in deciding if row.line}), len({row.line for row in found.rows})
-    if 0 < len(lines) <= max(1, _FEW * rows) < rows:
+    if are_few(len(lines), rows):
         more = f", with {len(lines) - 1:,} more," if len(lines) > 1 else " alone"
         found.ambiguities.append(
             f"In {found.source.name}, line {lines[0]}{more} makes the data multi-label, since it has not just one "
@@ -76,6 +76,11 @@ def check_guessed_columns(found: FoundRows, rows_with_ids: list[Row]) -> None:
         if len(filled) == 1:
             (line,) = filled.values()
             found.ambiguities.append(about(name, f"is read as a class only because of line {line}"))
+
+
+def are_few(count: int, of: int) -> bool:
+    """Return whether some records are too few to decide how all the others are read."""
+    return 0 < count <= max(1, _FEW * of) < of
 
 
 def writes_out_absence(found: FoundRows) -> bool:

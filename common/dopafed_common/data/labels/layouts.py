@@ -8,7 +8,7 @@ it says itself counts first. BIDS has a label file of its own, participants.tsv.
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from dopafed_common.data.headers import Headers
 from dopafed_common.data.labels import FoundRows, Scans, bids, nnunet
 from dopafed_common.data.labels.cases import by_sequence, joined, named
 from dopafed_common.data.labels.columns import bare
+from dopafed_common.data.labels.guesses import are_few
 from dopafed_common.data.labels.sheets import read_rows
 from dopafed_common.data.labels.table import from_table
 from dopafed_common.data.meanings import Meanings
@@ -103,6 +104,8 @@ def _completed(found: FoundRows, scans: Scans, options: ReadOptions) -> FoundRow
     are_all_known = all(row.path in known for row in found.rows)
     has_other_ids = found.patient_origin or options.patient_column or options.patient_field or options.patient_pattern
     has_splits = are_all_known and any(row.split for row in scans.rows) and options.split_column != NONE
+    if not found.layout.has_splits and options.split_column != NONE:
+        found.ambiguities = [*found.ambiguities, *_tipped_splits(found.rows, known)]
     if not found.layout.has_splits:
         found.rows = [replace(row, split=known[row.path].split if has_splits else None) for row in found.rows]
         if has_splits:
@@ -121,6 +124,18 @@ def _completed(found: FoundRows, scans: Scans, options: ReadOptions) -> FoundRow
     found.notes.insert(0, scans.words)
     found.scans = scans
     return found
+
+
+def _tipped_splits(rows: Sequence[Row], known: dict[Path, Row]) -> Iterator[str]:
+    """Say if a few cases decide whether the folders are the splits, and so who is held out of all the others."""
+    splits = {row.folder or row.path: row.split for row in known.values()}
+    tested = sum(split == "test" for split in splits.values())
+    advice = "Give --split-column none, or give every case its split in a label file."
+    unknown = next((row.path for row in rows if row.path not in known), None)
+    if tested and unknown:
+        yield f"The folders give the splits, but {unknown} lies in none of them. {advice}"
+    elif are_few(tested, len(splits)):
+        yield f"The folders would give the splits only because of {tested:,} of {len(splits):,} cases. {advice}"
 
 
 def _subject_of(row: Row, known: dict[Path, Row]) -> str | None:
