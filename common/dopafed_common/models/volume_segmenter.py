@@ -105,6 +105,8 @@ class VolumeSegmenter(Segmenter):
         """Return the factor of each feature. Together, several channels count as much as one."""
         of_channels = self._input.channels**-0.5
         factors: dict[str, Tensor | float] = {"token": self.token_gain, "place": 1.0, "bias": 1.0}
+        # Magnitudes help where the tokens say little, and otherwise only add noise.
+        factors["magnitude"] = of_channels * (1 - self.token_gain / _MAX_TOKEN_GAIN)
         parts = self._spec.voxel_features.items()
         return torch.cat([torch.full((size,), _GAINS[name]) * factors.get(name, of_channels) for name, size in parts])
 
