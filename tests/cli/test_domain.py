@@ -138,7 +138,7 @@ def test_the_sums_tell_the_field_of_view_and_a_whole_head_gets_no_mask(site, tin
     assert [path.name for path in (tmp_path / "masks").iterdir()] == ["0_mask.nii.gz"]
 
     vector_of = statistics(terms, Machine())(b"")
-    points = 1e6 * torch.rand(terms.model.points, terms.model.features + 5)
+    points = 1e6 * torch.rand(terms.model.input.example_shape)
     for lengths in ([1e-9], [50], [1e9], [20, 900]):
         examples = [Example([points, torch.tensor(on_circle(length))], torch.tensor(0)) for length in lengths]
         assert np.linalg.norm(vector_of(Patient("", len(lengths), iter(examples)))) <= 1 + 1e-9

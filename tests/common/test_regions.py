@@ -135,6 +135,7 @@ def test_predict_serve_the_report_and_an_export_agree_on_the_region_that_decides
     model, path = api.load_model(run), write_nifti(tmp_path / "a.nii", scan())
     bag = model.reader.read_one(Files(path))
     model.network.direction.zero_()
+    model.network.set_progress(1)
     model.network.linear.weight.data.zero_()[1, 48:-1] = 20 * torch.from_numpy(bag[3, 48:])
     (run / "model.safetensors").write_bytes(model.encoded())
 

@@ -198,7 +198,7 @@ def test_a_file_list_and_a_dataset_open_whole():
     file = {"path": "/data/1.png", "sha256": "a" * 64, "label": 1, "patient": None, "held_out": True}
     stored = FileList.read(json.dumps({"format": 1, "files": [file]}, indent=2).encode(), "The list")
     assert (stored.files[0].target, stored.model_dump()["files"]) == (1, [file])
-    assert json.loads(stored.encoded()) == {"format": 3, "files": [file]}
+    assert json.loads(stored.encoded()) == {"format": 4, "files": [file]}
     assert FileList.read(stored.encoded(), "The list").files == stored.files
     entry = (
         '{"kind":"dataset","name":"d","path":"/d","epsilon_cap":8.0,"delta_cap":0.0001,"unit":"image","colluders":1}'

@@ -104,7 +104,7 @@ def share_out(
         raise refusal(listing.unused_ids, listing.source)
     warn_of_guesses(listing)
     per = EXAMPLE_TYPES[listing.per]
-    plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per is IMAGE else per.name})
+    plan = plan.changed({"multi_label": listing.multi_label, "model.per": None if per.name == IMAGE.name else per.name})
     problem = unit_problem(plan.unit, per)
     if problem:
         raise UserError(problem)

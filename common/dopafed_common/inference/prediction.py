@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.channel_matching import with_missing_channels
-from dopafed_common.data.example_types import IMAGES, SLIDE, Scope
+from dopafed_common.data.example_types import IMAGE, SLIDE, Scope
 from dopafed_common.data.files import archive_images, is_archive, is_in_archive, is_volume_file, iter_files
 from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.labels.cases import further_channels
@@ -280,7 +280,7 @@ def _sources_at(paths: Sequence[Path], reading: ReadOptions, scope: Scope, probl
     missing = [str(path) for path in paths if not path.exists() and not is_in_archive(path)]
     if missing:
         raise listed("There is nothing at:", missing)
-    if scope == IMAGES:
+    if scope.per and scope.per.name == IMAGE.name and not scope.series:
         yield from (file for path in paths for file in _images_at(path))
         return
     for listing in unlabelled(paths, reading, scope):

@@ -20,6 +20,7 @@ from dopafed_common.data.masks.structures import Flags, decided
 from dopafed_common.data.masks.upright import UprightGrid
 from dopafed_common.data.sources import VolumeSource
 from dopafed_common.inputs import structure_profile
+from dopafed_common.inputs.fixed_features import unit
 from dopafed_common.inputs.points import as_columns, between, drawn
 from dopafed_common.inputs.reader import FLOAT_BYTES, Floats, Footprint
 from dopafed_common.inputs.segmentation import Embed, Points, Scan, SliceInput, Slices
@@ -200,8 +201,8 @@ class VoxelSample(_VolumeInput, Points):
     def mean_features(self, inputs: Floats) -> Floats:
         return 2**0.5 * inputs[..., -1, : self.width]
 
-    def profile(self, example: Floats) -> Floats:
-        return example[-1, self.width :][: structure_profile.vector_size(self.channels)]
+    def profile(self, example: Floats) -> NDArray[np.float64]:
+        return unit(example[-1, self.width :][: structure_profile.vector_size(self.channels)].astype(np.float64))
 
 
 def _surroundings(inside: NDArray[np.bool_], spacing: NDArray[np.float64]) -> NDArray[np.bool_]:
