@@ -52,10 +52,10 @@ VARIANTS: dict[str, dict[str, float]] = {
 }
 FILTERS: dict[str, dict[str, float]] = {
     "The default": {"_MARGIN": volume_segmenter._MARGIN},
-    "No filter": {"_FILTER": 0.01, "_MARGIN": 0},
+    "No filter": {"_FILTER": 0.001, "_MARGIN": 0},
     "Only smoothing": {"_FLAT": 1e6},
-    "A narrower filter": {"_FILTER": 0.7},
-    "A wider filter": {"_FILTER": 1},
+    "A narrower filter": {"_FILTER": 0.06},
+    "A wider filter": {"_FILTER": 0.09},
     "No margin": {"_MARGIN": 0},
 }
 _SCORED_POINTS = 4096
@@ -133,8 +133,8 @@ class Experiment:
 
     def dice_by_features(self) -> dict[str, float]:
         scores = dict(zip(VARIANTS, self.dice(self.weights(list(VARIANTS.values()))), strict=True))
-        for name, change in (("Half the radii", -1), ("Twice the radii", 2)):
-            self.network.first_radius += change
+        for name, change in (("Half the radii", 1 / 2), ("Twice the radii", 4)):
+            self.network.size *= change
             (scores[name],) = self.dice(self.weights([{}]))
         return scores
 

@@ -33,7 +33,7 @@ def spec_of(backbone, mask_values=NESTED, **model):
 def with_random_weights(spec):
     network = build(spec, len(spec.structures))
     torch.nn.init.normal_(network.linear.weight, generator=torch.Generator().manual_seed(0))
-    network.first_radius.fill_(3)
+    network.size.fill_(20)
     network.contrast_gains.uniform_(1, 2, generator=torch.Generator().manual_seed(0))
     return network.requires_grad_(False)
 
@@ -96,6 +96,7 @@ def test_an_oblique_scan_is_seen_upright_and_its_mask_comes_back_on_its_own_grid
     assert truth[0, 0, 0] == IGNORED
 
     network = build(spec, 1).requires_grad_(False)
+    network.size.fill_(10)
     _, *_, bins, _, _ = network.linear.weight[0].split(list(spec.voxel_features.values()))
     bins[:13] = 50 * torch.linspace(-1, 1, 13)  # This head says that whatever is bright is the bar.
     found = network.segment(scan)
@@ -149,7 +150,7 @@ def test_a_declared_spacing_fixes_the_radii_and_no_query_can_leave_them(tiny_bac
     spec = spec_of(tiny_backbone, spacing=0.05)
     assert (spec.input.radii, spec.settings["spacing"]) == (pytest.approx([0.05, 0.1, 0.2, 0.4, 0.8]), 0.05)
     network, sample = with_random_weights(spec), torch.from_numpy(read(spec.input, write_scan(tmp_path / "a.nii")))
-    logits = [network(sample[None]) for first in (-7, 0, 3e38) if network.first_radius.fill_(first) is not None]
+    logits = [network(sample[None]) for first in (-7, 0, 3e38) if network.size.fill_(first) is not None]
     assert torch.equal(logits[0], logits[1])
     assert torch.equal(logits[2], logits[1])
 

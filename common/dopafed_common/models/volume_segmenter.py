@@ -32,16 +32,17 @@ from dopafed_common.inputs.voxel_features import (
 from dopafed_common.models.segmentation_spec import BINS, PLACES, RADII, SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter, lay_on
 
-_GAINS = {"token": 1.0, "pattern": 0.15, "magnitude": 0.12, "difference": 0.08, "extremes": 0.2}
+_GAINS = {"token": 1.0, "pattern": 0.15, "magnitude": 0.2, "difference": 0.08, "extremes": 0.2}
 _GAINS |= {"bins": 0.2, "place": 0.65, "bias": 0.25}
 _SIZE_IN_RADII = 10
 """The smallest radius is about so many times smaller than the smallest structure."""
-_FILTER = 0.85
-"""The standard deviation of the guided filter's window, as a share of the smallest radius."""
+_FILTER = 0.075
+"""The standard deviation of the guided filter's window, as a share of that structure's size."""
 _FLAT = 0.01
 """The variance of standardised values below which the filter only smooths."""
 _MARGIN = 0.5
 """This is added to the structures' logits before the filter, which shrinks whatever is convex."""
+_NEAR_RADII = 3
 _USUAL_CONTRAST = 0.7
 _TOKEN_GAIN, _MAX_TOKEN_GAIN = 0.4, 2.0
 """The first is for a structure as large as one patch. A token says little about the edge of one so small."""
@@ -52,8 +53,8 @@ _MIDDLE = NEIGHBOURS // 2
 class VolumeSegmenter(Segmenter):
     """A model that trains on samples of a volume's voxels, and answers with masks of the whole volume."""
 
-    first_radius: Tensor
-    """The index of the smallest of the sample's radii that the head uses."""
+    size: Tensor
+    """The side of a cube as large as the smallest structure, in millimetres."""
     contrast_gains: Tensor
     token_gain: Tensor
     own_step = 0.3
@@ -66,18 +67,19 @@ class VolumeSegmenter(Segmenter):
         self._members = None
         if combinations and len(spec.structures) > 1:
             self._members = (torch.tensor(combinations)[:, None] >> torch.arange(len(spec.structures)) & 1).float()
-        self.register_buffer("first_radius", torch.zeros(1))
+        self.register_buffer("size", torch.ones(1))
         self.register_buffer("contrast_gains", torch.ones(self._input.channels))
         self.register_buffer("token_gain", torch.ones(1))
 
     def choose_features(self, found: StructureProfile) -> None:
         """Set the buffers from what the statistics say of the structures."""
-        self.first_radius.fill_(round(math.log2(found.size / _SIZE_IN_RADII / self._input.radii[0])))
+        self.size.fill_(found.size)
         self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
         self.token_gain.fill_(min(_TOKEN_GAIN * found.tokens**1.5, _MAX_TOKEN_GAIN))
 
     def _used_radii(self) -> Tensor:
-        return self.first_radius.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
+        first = (self.size.clamp(min=1e-3) / _SIZE_IN_RADII / self._radii[0]).log2().round()
+        return first.clamp(0, len(self._radii) - RADII).long() + torch.arange(RADII)
 
     def structure_logits(self, outputs: Tensor, margin: float = 0.0) -> Tensor:
         """`margin` favours every structure over the background."""
@@ -105,8 +107,9 @@ class VolumeSegmenter(Segmenter):
         """Return the factor of each feature. Together, several channels count as much as one."""
         of_channels = self._input.channels**-0.5
         factors: dict[str, Tensor | float] = {"token": self.token_gain, "place": 1.0, "bias": 1.0}
-        # Magnitudes help where the tokens say little, and otherwise only add noise.
-        factors["magnitude"] = of_channels * (1 - self.token_gain / _MAX_TOKEN_GAIN)
+        # Magnitudes help near a voxel and where the tokens say little, and otherwise only add noise.
+        is_near = (torch.arange(RADII) < _NEAR_RADII).repeat(NEIGHBOURS * self._input.channels)
+        factors["magnitude"] = is_near * of_channels * (1 - self.token_gain / _MAX_TOKEN_GAIN)
         parts = self._spec.voxel_features.items()
         return torch.cat([torch.full((size,), _GAINS[name]) * factors.get(name, of_channels) for name, size in parts])
 
@@ -124,7 +127,7 @@ class VolumeSegmenter(Segmenter):
 
     def _filtered(self, probabilities: Tensor, standard: Tensor, spacing: Tensor) -> Tensor:
         """Filter one structure's volume with each channel as the guide, weighted by how much of it that explains."""
-        steps = _FILTER * self._radii[self._used_radii()][0] / spacing
+        steps = _FILTER * self.size.clamp(1e-3, 1e3) / spacing
         matrices = list(map(smoothing, probabilities.shape, steps))
 
         def near(volume: Tensor) -> Tensor:
