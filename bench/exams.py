@@ -2,10 +2,12 @@
 
     python bench/exams.py DATA_FOLDER [--runs 5] [--only odir] [--layers last]
     python bench/exams.py DATA_FOLDER --choose
+    python bench/exams.py DATA_FOLDER --only odir --poolings [FIFTHS]
 
 The first command trains the default study several times, and scores the test split. With --choose, the test split
 plays no part: each fifth of the training patients is scored in turn, as `dopafed compare` trains, for the default
-recipe and for its neighbours. That chose the bound, the layers and the pooling.
+recipe and for its neighbours. That chose the bound, the layers and the fixed pooling. --poolings sets soft-max pooling
+beside the mean, which takes far longer. bench/regions.py has the defaults for volumes.
 
 The AUCs of --choose, at ε = 1 and 3:
 
@@ -69,10 +71,10 @@ def pooled(compared: ComparisonData, shared: SharedData, pooling: Callable[[NDAr
     return replace(compared, cohort=cohort, counted=cohort, model=model)
 
 
-def validated(compared: ComparisonData, epsilon: float) -> float:
+def validated(compared: ComparisonData, epsilon: float, fifths: int = 5, draws: int = _DRAWS) -> float:
     terms, random, areas = compared.terms(epsilon), np.random.default_rng(0), []
     trainer = compared.trainer(terms)
-    for fold in [*map(compared.validation, range(5))] * _DRAWS:
+    for fold in [*map(compared.validation, range(fifths))] * draws:
         (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
         areas.append(
             model.task.metrics.score(model.classify(fold.inputs), fold.targets, terms.classes, "validation").auc
@@ -88,10 +90,17 @@ def choose(data: Path, per: str) -> None:
     for changes in NEIGHBOURS:
         if changes.get("model.layers") == EXAMPLE_TYPES[per].layers:
             continue
-        shared = share_out(data, None, 10, "iid", {"model.per": per, **changes})
+        shared = share_out(data, None, 10, "iid", {"model.per": per, "model.pooling": "mean", **changes})
         show(changes, compared := ComparisonData.of(shared, cache_folder(), "cpu", silent))
         for name, pooling in POOLINGS.items() if per == "exam" and not changes else ():
             show(name, pooled(compared, shared, pooling))
+
+
+def poolings(data: Path, per: str, fifths: int) -> None:
+    for pooling in ("mean", "softmax"):
+        shared = share_out(data, None, 10, "iid", {"model.per": per, "model.pooling": pooling})
+        compared = ComparisonData.of(shared, cache_folder(), "cpu", silent, reads_test=False)
+        print(f"| {data.name} | {pooling} | {validated(compared, EPSILONS[-1], fifths, 1):.3f} |", flush=True)
 
 
 def main() -> None:
@@ -101,9 +110,13 @@ def main() -> None:
     parser.add_argument("--only", choices=DATA)
     parser.add_argument("--layers")
     parser.add_argument("--choose", action="store_true")
+    parser.add_argument("--poolings", type=int, nargs="?", const=5)
     arguments = parser.parse_args()
     for name, (place, per) in DATA.items():
         if arguments.only not in (None, name):
+            continue
+        if arguments.poolings:
+            poolings(arguments.data / place, per, arguments.poolings)
             continue
         if arguments.choose:
             choose(arguments.data / place, per)
