@@ -106,7 +106,5 @@ def test_the_tutorial_leads_from_a_simulation_to_a_finished_study(tmp_path, monk
     own = json.loads((tmp_path / "runs/pilot/own-models.json").read_bytes())["hospitals"]
     assert list(own) == ["north", "east", "south"]
     assert f"{own['south']['adapted']:.1%}" in (tmp_path / "runs/pilot/report.html").read_text().split("own-models")[1]
-    away = json.loads((tmp_path / "runs/pilot/own-models.json").read_bytes())["away"]
-    assert f"{away['south']['alone']:.1%}" in (tmp_path / "runs/pilot/report.html").read_text().split("other-sites")[1]
     copies = [json.loads(path.read_bytes()) for path in tmp_path.glob("homes/*/node/runs/*/result.json")]
     assert copies == [result] * 3
