@@ -11,6 +11,8 @@ glioma's real sites, and scores each on its own test patients. With --choose, th
 the training images of polyps are scored in turn, as `dopafed compare` trains, for the default recipe and for its
 neighbours. bench/voxels.py does that for volumes, and --own-step for the step of a hospital's own model.
 
+The table was measured without the discount in the loss.
+
 | Dice by --choose | polyps |
 |---|---|
 | The default | 0.810 |
