@@ -3,7 +3,7 @@
 A network scores each instance, for each of its outputs. The scores are divided by their standard deviation within the
 bag, so the weights do not depend on how far training has come, and the softmax of a multiple of them weights the
 instances. Of n scores that are only noise, the largest is about √(2 ln n) standard deviations above the mean. The
-multiple grows in the same way, so one setting suits two eyes and ten thousand tiles. bench/bags.py chose it.
+multiple grows in the same way, so one setting suits two eyes and ten thousand tiles. bench/bags.py tries others.
 """
 
 from collections import defaultdict
