@@ -60,7 +60,7 @@ FORMS = {
 @pytest.mark.parametrize("side", [256, 7])
 @pytest.mark.parametrize("form", FORMS)
 def test_one_scan_gives_one_input_in_every_form(tmp_path, monkeypatch, form, side):
-    monkeypatch.setattr(volume, "SIDE", side)
+    monkeypatch.setattr(volume, "MAX_KEPT_SIDE", side)
     plain, other = series(tmp_path / "plain"), FORMS[form](tmp_path / "other")
     for window in (None, WINDOW):
         assert np.abs(seen(other, window) - seen(plain, window)).max() < 1e-4
@@ -181,7 +181,7 @@ def test_medmnist_volumes_are_read_as_axial_cubes(tmp_path):
 
 
 def test_a_long_series_is_never_in_memory_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(volume, "SIDE", 16)
+    monkeypatch.setattr(volume, "MAX_KEPT_SIDE", 16)
     scan = phantom(shape=(200, 128, 128))
     series(tmp_path / "ct", scan=scan, heights=SPACING[0] * np.arange(200))
     seen(series(tmp_path / "small"))  # The imports.

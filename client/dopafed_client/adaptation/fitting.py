@@ -25,7 +25,7 @@ from dopafed_common.models.segmenter import Segmenter, overlaps
 from dopafed_common.tasks.segmentation.metrics import dice
 from dopafed_common.tasks.task import Task
 
-MIN_PATIENTS = _FOLDS = 5
+MIN_PATIENTS = 5
 _STEPS = 50
 _MAX_COMPONENTS = 256
 _MAX_NUMBERS = 2**24
@@ -71,6 +71,7 @@ class Recipe:
 
     weights_of_shared: tuple[float, ...] = (0.0, 0.5, 1.0, 1.5)
     penalties: tuple[float, ...] = (0.01, 0.04, 0.16, 0.64, 2.5, 10.0, 160.0)
+    folds: int = MIN_PATIENTS
     whitening: float = 0.25
     """The power of its standard deviation by which each principal component of an example's features is divided."""
     bias: float = 1.0
@@ -81,8 +82,8 @@ class Recipe:
 
 
 DEFAULT_RECIPE = Recipe()
-PIXEL_RECIPE = Recipe(weights_of_shared=(0.0, 1.0), penalties=(0.16, 2.5, 40.0))
-"""Each setting costs hundreds of rows for an example here, so there are fewer."""
+PIXEL_RECIPE = Recipe(weights_of_shared=(0.0, 1.0), penalties=(0.16, 2.5, 40.0), folds=3)
+"""Each setting costs hundreds of rows for an example here, so there are fewer settings and folds."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def fit_heads(problem: Problem, recipe: Recipe = DEFAULT_RECIPE) -> tuple[OwnHea
     """Return the head that is trained alone, and the adapted one."""
     examples = problem.examples
     settings = torch.tensor(list(itertools.product(recipe.weights_of_shared, recipe.penalties)))
-    folds = _folds(examples)
+    folds = _folds(examples, recipe.folds)
     errors, heads = [], []
     for some in settings.split(max(_MAX_NUMBERS // problem.numbers, 1)):
         weights, penalties = some.T
@@ -150,11 +151,11 @@ def fit_heads(problem: Problem, recipe: Recipe = DEFAULT_RECIPE) -> tuple[OwnHea
     return alone, problem.mean_head(weights, fitted, merits.softmax(0))
 
 
-def _folds(examples: Examples) -> NDArray[np.intp]:
+def _folds(examples: Examples, count: int) -> NDArray[np.intp]:
     """Deal the patients out in the order of their labels, so that each fold has its share of a rare class."""
     _, firsts, owners = np.unique(examples.patients, return_index=True, return_inverse=True)
     order = np.lexsort(np.nan_to_num(examples.targets[firsts]).T)
-    return (np.argsort(order) % _FOLDS)[owners]
+    return (np.argsort(order) % count)[owners]
 
 
 def _descend(problem: Problem, rows: Rows, weights: Tensor, penalties: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ from dopafed_common.models.networks import Adapted
 from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter
 from dopafed_common.models.spec import AdaptedSpec
-from dopafed_common.reports.adaptation import HospitalScores, OwnModels
+from dopafed_common.reports.adaptation import MODELS, HospitalScores, OwnModels
 from dopafed_common.tasks.task import Outcomes
 
 _EXAMPLES_AT_ONCE = 256
@@ -89,8 +89,8 @@ class Adapter(ABC):
         return model
 
     @abstractmethod
-    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
-        """Return what the task needs to score this head's model on these examples."""
+    def outcomes(self, heads: Sequence[OwnHead], examples: Examples, *, in_full: bool) -> list[Outcomes]:
+        """Return what the task needs to score each head's model. Unless `in_full`, only the main measure is needed."""
 
     @abstractmethod
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Any, Tensor]:
@@ -116,8 +116,8 @@ class Adapter(ABC):
 class _ExampleAdapter(Adapter):
     """The head takes a summary of each example's fixed features, beside the shared network."""
 
-    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
-        return self.shared.task.predictor.probabilities(head.logits(examples)).numpy()
+    def outcomes(self, heads: Sequence[OwnHead], examples: Examples, *, in_full: bool) -> list[Outcomes]:
+        return [self.shared.task.predictor.probabilities(head.logits(examples)).numpy() for head in heads]
 
     @torch.no_grad()
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Tensor, Tensor]:
@@ -163,8 +163,9 @@ class _PixelAdapter(Adapter):
         self._segmenter = segmenter
         self._shared_weight = shared.network.projected(shared.network.linear.weight.detach())
 
-    def outcomes(self, head: OwnHead, examples: Examples) -> Outcomes:
-        return self._network(head).outcomes(examples.features)
+    def outcomes(self, heads: Sequence[OwnHead], examples: Examples, *, in_full: bool) -> list[Outcomes]:
+        networks = list(map(self._network, heads))
+        return networks[0].outcomes_of_each(examples.features, networks, with_surfaces=in_full)
 
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Any, Tensor]:
         return inputs, torch.zeros(len(inputs), 0)
@@ -211,29 +212,33 @@ def own_models(
     task, adapter = shared.task, adapter_for(shared)
     measure = task.metrics.main_measure(shared.spec.balanced)
     is_reweighted = not owners and task.objective.link == "softmax"
-    found: dict[str, HospitalScores] = {}
-    away: dict[str, HospitalScores] = {}
-    outcomes: dict[str, Outcomes] = {}
-
-    def scored(name: str, images: int, weights: NDArray[np.float64]) -> dict[str, HospitalScores]:
-        scores = {
-            model: round(float(task.metrics.weighted_scores(own, test.labels, weights[None])[measure][0]), 6)
-            for model, own in outcomes.items()
-        }
-        return {name: HospitalScores(images=images, **scores)} if np.isfinite(list(scores.values())).all() else {}
-
+    heads: dict[tuple[str, str], OwnHead] = {}
+    sizes, weights = {}, {}
     for name, training in hospitals:
         if len(np.unique(training.patients)) < MIN_PATIENTS:
             continue
-        for model, head in adapter.fit(training, recipe).items():
-            if model != "shared" or model not in outcomes:  # The shared model is the same at every hospital.
-                outcomes[model] = adapter.outcomes(head, test)
-        weights = owners[name].astype(float) if owners else np.ones(len(test))
+        heads |= {(name, model): head for model, head in adapter.fit(training, recipe).items()}
+        sizes[name] = len(training)
+        weights[name] = owners[name].astype(float) if owners else np.ones(len(test))
         if is_reweighted:
-            weights = test.targets @ (training.targets.sum(axis=0) / np.maximum(test.targets.sum(axis=0), 1))
-        found |= scored(name, len(training), weights)
+            weights[name] = test.targets @ (training.targets.sum(axis=0) / np.maximum(test.targets.sum(axis=0), 1))
+    if not heads:
+        return None
+    outcomes = dict(zip(heads, adapter.outcomes(list(heads.values()), test, in_full=False), strict=True))
+
+    def scored(name: str, weighting: NDArray[np.float64]) -> dict[str, HospitalScores]:
+        scores = {}
+        for model in MODELS:
+            (value,) = task.metrics.weighted_scores(outcomes[name, model], test.labels, weighting[None])[measure]
+            scores[model] = round(float(value), 6)
+        return {name: HospitalScores(images=sizes[name], **scores)} if np.isfinite(list(scores.values())).all() else {}
+
+    found: dict[str, HospitalScores] = {}
+    away: dict[str, HospitalScores] = {}
+    for name, weighting in weights.items():
+        found |= scored(name, weighting)
         if owners:
-            away |= scored(name, len(training), 1 - weights)
+            away |= scored(name, 1 - weighting)
     source = "its own test images" if owners else "the test images"
     if is_reweighted:
         source += ", weighted to its own mix of classes"

@@ -95,7 +95,7 @@ def _adapted(
     task, terms, patients = shared.task, study.terms, _count_patients(images.scored)
     training, scored = examples(images.training, quick=True), examples(images.scored, quick=False)
     heads = adapter.fit(training)
-    outcomes = {name: adapter.outcomes(head, scored) for name, head in heads.items()}
+    outcomes = dict(zip(heads, adapter.outcomes(list(heads.values()), scored, in_full=True), strict=True))
     draws = resampled(task, scored.labels, scored.patients, outcomes)
     scores = {}
     for name, own in outcomes.items():

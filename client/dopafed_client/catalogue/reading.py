@@ -170,11 +170,11 @@ def _without_changed_slides(
     rows: Sequence[Row], earlier: Sequence[CataloguedImage | None], listing: Listing
 ) -> list[CataloguedImage | None]:
     """Forget what is known of a DICOM slide that has gained or lost a level, since its levels are read together."""
-    levels: dict[str, list[int]] = defaultdict(list)
+    levels: dict[tuple[str, str], list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
         header = listing.header(row.path)
         if header.modality == "SM":
-            levels[header.series].append(place)
+            levels[header.patient, header.series].append(place)
     known = list(earlier)
     for places in levels.values():
         images = [earlier[place] for place in places]

@@ -36,6 +36,8 @@ MAX_ARCHIVED = 2**20
 """The number of images in an .npz file. MedMNIST's largest has 236,386."""
 MAX_ARCHIVED_LABELS = 2**24
 
+MAX_KEPT_SIDE = 256
+"""A decoded volume keeps at most so many voxels along an axis."""
 MAX_SLICES = 2**13
 """The voxels along each axis of a volume. A whole-body CT in the thinnest slices has about 3,500."""
 MAX_VOXELS = 2**31

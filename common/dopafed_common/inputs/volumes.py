@@ -14,7 +14,7 @@ from PIL import Image
 
 from dopafed_common.data.example_types import Bounds
 from dopafed_common.data.instances import Files, InstanceSource
-from dopafed_common.data.limits import ImageError
+from dopafed_common.data.limits import MAX_KEPT_SIDE, ImageError
 from dopafed_common.data.masks.canvas import Canvas, masked_source
 from dopafed_common.data.masks.structures import Flags, decided
 from dopafed_common.data.masks.upright import UprightGrid
@@ -29,12 +29,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 NEIGHBOURS = 27
-_NEAR = 3
+_SIZE_OVER_REACH = 3
 """The voxels within a third of the structures' size from them are near them."""
-_DECODINGS = 8
+_WORK_IN_DECODINGS = 8
 """Smoothing, resampling and searching a volume may take so many times as long as decoding it did."""
-_MAX_SLICES = 256
-"""A decoded volume has no more."""
 _COPIES_OF_A_CHANNEL, _FURTHER_COPIES = 6, 10
 """So many arrays of a volume's size may be held at once while it is read or filtered."""
 
@@ -107,11 +105,11 @@ class _VolumeInput(SliceInput):
         return with_coordinates(pixels, grid.spacing)
 
     def decoding_cost(self, threads: int) -> int:
-        return super().decoding_cost(threads) + _DECODINGS * self.channels * threads
+        return super().decoding_cost(threads) + _WORK_IN_DECODINGS * self.channels * threads
 
     def footprint(self, bounds: Bounds) -> Footprint:
         copies = _COPIES_OF_A_CHANNEL * self.channels + len(self.structures) + _FURTHER_COPIES
-        largest = FLOAT_BYTES * min(bounds.slices, _MAX_SLICES) * self.image_size**2
+        largest = FLOAT_BYTES * min(bounds.slices, MAX_KEPT_SIDE) * self.image_size**2
         return super().footprint(bounds)._replace(working=copies * largest)
 
     def _tokens(self, voxels: "Tensor", spacing: "Tensor", embed: Embed, numbers: Any = None) -> Floats:
@@ -209,6 +207,6 @@ def _surroundings(inside: NDArray[np.bool_], spacing: NDArray[np.float64]) -> ND
     """Return which voxels lie in the structures or near them."""
     from scipy import ndimage
 
-    reach = (np.count_nonzero(inside) * spacing.prod()) ** (1 / 3) / _NEAR
+    reach = (np.count_nonzero(inside) * spacing.prod()) ** (1 / 3) / _SIZE_OVER_REACH
     sides = [2 * min(math.ceil(reach / step), length) + 1 for step, length in zip(spacing, inside.shape, strict=True)]
     return np.asarray(ndimage.maximum_filter(inside, sides))

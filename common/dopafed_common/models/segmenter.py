@@ -5,8 +5,8 @@ mask's border to the image's own edges. The filter has no weights, so it costs n
 the constants. New studies use this for images, and `volume_segmenter` for volumes. Saved models may use it for either.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -127,18 +127,30 @@ class Segmenter(Model):
             lay_on(flags, place, own, scan.canvas)
         return flags
 
-    @torch.no_grad()
+    def segment_by_each(self, scan: Scan, networks: Sequence[Self]) -> Iterator[Flags]:
+        """Yield the masks of some networks that differ from this one only in their trained weights."""
+        return (network.segment(scan) for network in networks)
+
     def outcomes(self, inputs: Iterable[Scan] | NDArray[np.float32], with_surfaces: bool = True) -> Outcomes:
         """Return each scan's agreement with its true masks, as examples × structures × 4.
 
         For an array of samples these are estimates without the filter, by which settings can be chosen.
         """
-        if not isinstance(inputs, np.ndarray):
-            count = len(self._spec.structures)
-            found: Any = [agreement(self.segment(one), one.truth, count, one.canvas, with_surfaces) for one in inputs]
-            return np.array(found, np.float32).reshape(-1, count, 4)
-        samples = torch.from_numpy(inputs)
-        return pad(overlaps(self(samples), samples), (0, 2), value=torch.nan).numpy()
+        return self.outcomes_of_each(inputs, [self], with_surfaces)[0]
+
+    @torch.no_grad()
+    def outcomes_of_each(
+        self, inputs: Iterable[Scan] | NDArray[np.float32], networks: Sequence[Self], with_surfaces: bool
+    ) -> list[Outcomes]:
+        """Return the same for each of some networks that differ from this one only in their trained weights."""
+        if isinstance(inputs, np.ndarray):
+            samples = torch.from_numpy(inputs)
+            return [pad(overlaps(network(samples), samples), (0, 2), value=torch.nan).numpy() for network in networks]
+        count, rows = len(self._spec.structures), []
+        for scan in inputs:
+            for flags in self.segment_by_each(scan, networks):
+                rows.append(agreement(flags, scan.truth, count, scan.canvas, with_surfaces))
+        return list(np.array(rows, np.float32).reshape(-1, len(networks), count, 4).swapaxes(0, 1))
 
 
 def overlaps(logits: Tensor, samples: Tensor) -> Tensor:

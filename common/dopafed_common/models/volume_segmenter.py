@@ -10,7 +10,8 @@ feature at a time, since the rows of a whole volume would not fit in memory.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -47,6 +48,8 @@ _USUAL_CONTRAST = 0.7
 _TOKEN_GAIN, _MAX_TOKEN_GAIN = 0.4, 2.0
 """The first is for a structure as large as one patch. A token says little about the edge of one so small."""
 _VOXELS_AT_ONCE = 2**14
+_MAX_PROBABILITIES = 2**26
+"""Several networks segment a volume together as long as their maps have no more numbers."""
 _MIDDLE = NEIGHBOURS // 2
 
 
@@ -121,7 +124,7 @@ class VolumeSegmenter(Segmenter):
         sheets = Sheets(voxels.shape[1:], spacing, self._spec.image_size)
         tokens = embedding(sheets.images(voxels, torch.arange(sheets.count)))
         standard = standardised(voxels)
-        outputs = self._outputs(tokens, voxels, standard, spacing, torch.arange(pixels.shape[0]))
+        outputs = self._outputs(self.linear.weight, tokens, voxels, standard, spacing, torch.arange(pixels.shape[0]))
         probabilities = self.structure_logits(outputs, _MARGIN).sigmoid()
         return torch.stack([self._filtered(own, standard, spacing) for own in probabilities.unbind(dim=3)], dim=1)
 
@@ -144,10 +147,12 @@ class VolumeSegmenter(Segmenter):
             weights = weights + weight
         return (total / weights).clamp(0, 1)
 
-    def _outputs(self, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor) -> Tensor:
-        """Return the head's outputs for some slices, as slices × rows × columns × structures."""
+    def _outputs(
+        self, weight: Tensor, tokens: Tensor, voxels: Tensor, standard: Tensor, spacing: Tensor, slices: Tensor
+    ) -> Tensor:
+        """Return a head's outputs for some slices, as slices × rows × columns × the rows of its `weight`."""
         shape = voxels.shape[1:]
-        parts = (self.linear.weight * self._gains()).T.split(list(self._spec.voxel_features.values()))
+        parts = (weight * self._gains()).T.split(list(self._spec.voxel_features.values()))
         of_tokens, *of_context, of_bins, of_places, bias = parts
 
         atlas = of_places.unflatten(0, (PLACES,) * 3)
@@ -175,19 +180,28 @@ class VolumeSegmenter(Segmenter):
         down, across = (interpolation(place * grid - 0.5, grid)[:, None] for place in (down, across))
         return (down @ coarse.permute(0, 3, 1, 2) @ across.mT).permute(0, 2, 3, 1)
 
-    @torch.no_grad()
     def segment(self, scan: Scan) -> Flags:
+        return next(self.segment_by_each(scan, [self]))
+
+    @torch.no_grad()
+    def segment_by_each(self, scan: Scan, networks: Sequence[Self]) -> Iterator[Flags]:
+        """The features take most of the time, so several networks share them."""
         grid, voxels, spacing = upright(scan.canvas, scan.pixels)
-        tokens, standard = torch.tensor(scan.tokens), standardised(voxels)
-        maps = torch.zeros(len(self._spec.structures), *grid.shape, dtype=torch.float16)
-        for slices in torch.arange(grid.shape[0]).split(max(1, _VOXELS_AT_ONCE // math.prod(grid.shape[1:]))):
-            logits = self.structure_logits(self._outputs(tokens, voxels, standard, spacing, slices), _MARGIN)
-            maps[:, slices] = logits.sigmoid().movedim(3, 0).half()
-        flags = np.zeros(scan.canvas.shape, np.uint16)
-        for place, own in enumerate(maps):
-            decoded = grid.as_decoded(self._filtered(own.float(), standard, spacing).numpy())
-            lay_on(flags, place, torch.from_numpy(decoded), scan.canvas)
-        return flags
+        tokens, standard, count = torch.tensor(scan.tokens), standardised(voxels), len(self._spec.structures)
+        parts = torch.arange(grid.shape[0]).split(max(1, _VOXELS_AT_ONCE // math.prod(grid.shape[1:])))
+        at_once = max(1, _MAX_PROBABILITIES // (count * math.prod(grid.shape)))
+        for weights in torch.stack([network.linear.weight for network in networks]).split(at_once):
+            maps = torch.zeros(len(weights), count, *grid.shape, dtype=torch.float16)
+            for slices in parts:
+                outputs = self._outputs(weights.flatten(0, 1), tokens, voxels, standard, spacing, slices)
+                logits = self.structure_logits(outputs.unflatten(3, (-1, count)), _MARGIN)
+                maps[:, :, slices] = logits.sigmoid().permute(3, 4, 0, 1, 2).half()
+            for own_maps in maps:
+                flags = np.zeros(scan.canvas.shape, np.uint16)
+                for place, own in enumerate(own_maps):
+                    decoded = grid.as_decoded(self._filtered(own.float(), standard, spacing).numpy())
+                    lay_on(flags, place, torch.from_numpy(decoded), scan.canvas)
+                yield flags
 
 
 def _context(neighbours: Tensor, own: Tensor) -> tuple[Tensor, ...]:

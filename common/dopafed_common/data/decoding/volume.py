@@ -14,10 +14,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from dopafed_common.data.decoding.pixels import CtWindow
-from dopafed_common.data.limits import NotReadable
+from dopafed_common.data.limits import MAX_KEPT_SIDE, NotReadable
 
-SIDE = 256
-"""The most voxels that are kept along an axis."""
 _TAIL = 0.5
 """So many per cent of the voxels at each end lie outside a robust range."""
 _MAX_RANKED = 2**21
@@ -95,7 +93,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Volume:
-    """A decoded scan, with at most `SIDE` voxels along each axis."""
+    """A decoded scan, with at most `MAX_KEPT_SIDE` voxels along each axis."""
 
     voxels: NDArray[np.float32]
     """In [0, 1]. The axes run from head to feet, from front to back, and from the patient's right to their left."""
@@ -168,8 +166,8 @@ def _reduced(
 
 
 def _reduction(edges: NDArray[np.float64]) -> Any:
-    """Return a sparse matrix with the share that each old voxel has in each of at most `SIDE` even new ones."""
-    new = np.linspace(0, edges[-1], min(round(edges[-1]), SIDE) + 1)
+    """Return a sparse matrix with the share that each old voxel has in each of the even new ones."""
+    new = np.linspace(0, edges[-1], min(round(edges[-1]), MAX_KEPT_SIDE) + 1)
     overlaps = np.minimum(new[1:, None], edges[1:]) - np.maximum(new[:-1, None], edges[:-1])
     return sparse.csc_array((overlaps.clip(0) / new[1]).astype(np.float32))
 
