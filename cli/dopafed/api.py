@@ -38,6 +38,7 @@ def check_data(
     study: AnyPath | None = None,
     per: str | None = None,
     channels: Sequence[str] | None = None,
+    inputs: Sequence[str] | Mapping[str, Any] | None = None,
     task: str | None = None,
     reading: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -47,8 +48,9 @@ def check_data(
     Args:
         data: Class folders, a label file or its folder, or a MedMNIST .npz file.
         study: A study file, whose classes, unit and images the data is checked against.
-        per: What has one label: "image", "exam", "volume" or "slide".
+        per: What has one label: "image", "exam", "volume", "slide", or "row" for columns without images.
         channels: The sequences that an example has, such as T1 and FLAIR. By default a dataset's own are taken.
+        inputs: The columns that the model learns from, as names or like `model.inputs` of a study file.
         task: "classification", "regression" or "segmentation".
         reading: The keys for reading the data.
         progress: Whether to show progress on standard error.
@@ -60,6 +62,7 @@ def check_data(
         from dopafed.checking import report, verdict
 
         declared = {"task": task, "model.channels": None if channels is None else list(channels)}
+        declared["model.inputs"] = _inputs(inputs)
         demands = verdict.Demands.of(_path(study), None, None, per, None, declared)
         found = verdict.check_data(Path(data), _read_options(reading), demands, show)
     return Shown(json.loads(report.as_json(found)), words=report.in_words(found))
@@ -161,6 +164,7 @@ def simulate(
     per: str | None = None,
     series: Mapping[str, str] | None = None,
     channels: Sequence[str] | None = None,
+    inputs: Sequence[str] | Mapping[str, Any] | None = None,
     microns_per_pixel: float | None = None,
     pooling: str | None = None,
     task: str | None = None,
@@ -203,9 +207,10 @@ def simulate(
         ordered: The classes as grades in their order, which adds kappa to the scores.
         multi_label: Whether an example can have several findings. By default the labels decide.
         ct_window: One centre and width for all DICOM CT images.
-        per: What has one label: "image", "exam", "volume" or "slide".
+        per: What has one label: "image", "exam", "volume", "slide", or "row" for columns without images.
         series: The `modality`, `body_part` or `description` of the DICOM series to use, like `model.series`.
         channels: The sequences that an example has, such as T1 and FLAIR. By default a dataset's own are taken.
+        inputs: The columns that the model learns from, as names or like `model.inputs` of a study file.
         microns_per_pixel: The resolution of a slide's tiles.
         pooling: How an example's instances are joined: "mean" or "softmax".
         task: "classification", "regression" or "segmentation".
@@ -248,6 +253,7 @@ def simulate(
             "model.per": per,
             "model.series": None if series is None else dict(series),
             "model.channels": None if channels is None else list(channels),
+            "model.inputs": _inputs(inputs),
             "model.microns_per_pixel": microns_per_pixel,
             "model.pooling": pooling,
             "multi_label": multi_label,
@@ -504,6 +510,7 @@ def load_model(run_dir: AnyPath, *, student: bool = False, device: str = "cpu") 
         classes, or the numbers or masks. For a model of exams, an example may be a folder or a list of files.
         `warnings(paths)` says for each example why it is outside the model's domain, or gives an empty string.
         `predict` logs such a warning and still returns the row. `pictures(example)` returns what an export takes of it.
+        A model with input columns takes the path of a table, or `columns=` with a dictionary for each example.
     """
     from dopafed_common.inference import prediction
 
@@ -533,6 +540,12 @@ def _read_options(keys: Mapping[str, Any] | None) -> "ReadOptions":
     from dopafed_common.data.read_options import ReadOptions
 
     return ReadOptions.checked(dict(keys or {}), "The reading of the data")
+
+
+def _inputs(inputs: Sequence[str] | Mapping[str, Any] | None) -> Any:
+    if inputs is None or isinstance(inputs, Mapping):
+        return inputs and dict(inputs)
+    return [inputs] if isinstance(inputs, str) else list(inputs)
 
 
 def _path(path: AnyPath | None) -> Path | None:

@@ -162,7 +162,7 @@ class RunFolder:
             self._public = OwnImages.public(self._plan.changed({"model.pooling": "mean"}))
         voting = self._public.voting_pool
         pinned = study.terms.validation and study.terms.validation.sha256
-        first_weights = pinned or study.terms.start_from or getattr(study.terms.model, "checkpoint", None)
+        first_weights = pinned or study.terms.start_from or study.terms.model.checkpoint_hash
         if (
             Plan.checked((folder / _PLAN).read_bytes(), str(folder / _PLAN)) != self._settings
             or first_weights != (self._checkpoint and self._checkpoint.sha256)

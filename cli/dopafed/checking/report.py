@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopafed.checking.verdict import Demands, Verdict
-from dopafed_common.data.example_types import SLIDE, ExampleType
+from dopafed_common.data.example_types import ROW, SLIDE, ExampleType
 from dopafed_common.data.instances import MAX_TILES, Files, mosaic
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.masks.canvas import Size, masked_source, slices_of
@@ -48,6 +48,7 @@ def as_json(verdict: Verdict) -> str:
         "multi_label": verdict.task.spelling.get("multi_label", False),
         "mask_pixels": {name: sum(size.pixels for size in sizes) for name, sizes in verdict.mask_sizes.items()},
         "channels": verdict.channels,
+        "inputs": {covariate.name: count for covariate, count in verdict.inputs.items()},
         "splits": _splits(verdict),
         "left_out": verdict.left_out,
         "problems": verdict.problems,
@@ -61,9 +62,14 @@ def in_words(verdict: Verdict) -> str:
     patients = "" if verdict.patients is None else f" of {verdict.patients:,} patients"
     exams = f" in {len(verdict.records):,} exams" if verdict.per.unit == "exam" else ""
     lines = [f"{_images(verdict):,} usable images{exams}{patients}"]
-    if verdict.per.name == SLIDE.name:
-        lines = [f"{len(verdict.records):,} usable slides{patients}"]
-    tables = {verdict.task.words.classes: _classes(verdict), "Channels": verdict.channels, "Splits": _splits(verdict)}
+    if verdict.per.name in (SLIDE.name, ROW.name):
+        lines = [f"{len(verdict.records):,} usable {verdict.per.name}s{patients}"]
+    tables = {
+        verdict.task.words.classes: _classes(verdict),
+        "Channels": verdict.channels,
+        "Input columns that have a value": {f"{one.name}: {one.words}": count for one, count in verdict.inputs.items()},
+        "Splits": _splits(verdict),
+    }
     for heading, counts in tables.items():
         if counts:
             lines += ["", heading, *(f"  {count:>9,}  {name}" for name, count in counts.items())]
@@ -90,7 +96,7 @@ def _size_words(sizes: Sequence[Size], verdict: Verdict) -> str:
 
 
 def _images(verdict: Verdict) -> int:
-    return sum(len(files_of(record.path)) for record in verdict.records)
+    return sum(len(files_of(record.path)) for record in verdict.records) if verdict.per.has_images else 0
 
 
 def _classes(verdict: Verdict) -> dict[str, int]:
@@ -111,6 +117,8 @@ def refuse_place(sheet: Path, data: Path) -> None:
 
 def write_sheet(verdict: Verdict, demands: Demands, path: Path) -> None:
     """Write the contact sheet, which only its owner can read."""
+    if not verdict.per.has_images:
+        raise UserError("The data has no images, so there is no contact sheet.")
     groups = {name: records for name, records in verdict.classes.items() if records}
     shown = {id(record) for records in groups.values() for record in records}
     for record in verdict.records:

@@ -13,6 +13,7 @@ from typing import Any
 
 from dopafed.simulation.declarations import (
     SEGMENTATION,
+    chosen_inputs,
     declared_type,
     found_channels,
     found_structures,
@@ -20,17 +21,19 @@ from dopafed.simulation.declarations import (
     unused_sequences,
 )
 from dopafed_common.data.categories import unknown_classes
+from dopafed_common.data.column_values import declared_by
 from dopafed_common.data.decoding.pixels import CtWindow, ct_window_of
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, ExampleType, Scope, example_type_named
 from dopafed_common.data.examples import Series
 from dopafed_common.data.files import is_archive, iter_files
 from dopafed_common.data.identity import id_warnings
+from dopafed_common.data.input_columns import Covariate, InputColumn, covariates_of
 from dopafed_common.data.inspection import Inspected, inspect, inspect_files
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import Listing, left_out_words
 from dopafed_common.data.masks.canvas import Size
 from dopafed_common.data.read_options import ReadOptions
-from dopafed_common.data.records import Exam, Record, Source, channels_of, masks_of
+from dopafed_common.data.records import Exam, Record, Source, channels_of, masks_of, values_of
 from dopafed_common.data.text import class_key
 from dopafed_common.display import Progress
 from dopafed_common.errors import UserError
@@ -59,6 +62,7 @@ class Demands:
     """Whether there is no study file, so that the data may give its channels, as it does in a simulation."""
     finds_structures: bool = False
     """Whether the data may give the structures too."""
+    inputs: Mapping[str, InputColumn] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -72,18 +76,21 @@ class Demands:
     ) -> "Demands":
         """Return the demands of a study file, if there is one, as the command's own options change them."""
         asked = Scope(example_type_named(per), None if series is None else Series.checked(series, "The series"))
-        plan = continued((read_plan(study) if study else Plan()).changed(declared or {}))
+        plan, changes = read_plan(study) if study else Plan(), dict(declared or {})
+        plan = continued(plan.changed(changes | {"model.inputs": chosen_inputs(plan, changes.get("model.inputs"))}))
+        inputs = plan.model.inputs
         task = plan.task if plan.task_name else None
         classes = plan.classes or plan.task.labels.default_classes
         asked = replace(asked, per=declared_type(plan, per))
         if study is None:
             size = plan.image_size if plan.task.family else None
             finds_structures = not (plan.classes or plan.mask_values)
-            return cls(classes, multi_label, ct_window_of(window), size, False, asked, task, True, finds_structures)
+            ct_window = ct_window_of(window)
+            return cls(classes, multi_label, ct_window, size, False, asked, task, True, finds_structures, inputs)
         multi_label = plan.multi_label if multi_label is None else multi_label
         ct_window = ct_window_of(window) or plan.model.ct_window
         scope = Scope(asked.per or plan.model.example, asked.series or plan.model.series)
-        return cls(classes, multi_label, ct_window, plan.image_size, plan.unit == "patient", scope, task)
+        return cls(classes, multi_label, ct_window, plan.image_size, plan.unit == "patient", scope, task, inputs=inputs)
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,8 @@ class Verdict:
     """Each structure's size in each of the records."""
     channels: dict[str, int] = field(default_factory=dict)
     """How many of the records have each channel."""
+    inputs: dict[Covariate, int] = field(default_factory=dict)
+    """How many of the records have a value in each input column."""
 
 
 def check_data(
@@ -110,7 +119,11 @@ def check_data(
 ) -> Verdict:
     """Return the verdict on a dataset. With `accept_ids`, what the identity check finds is a note and no problem."""
     try:
+        reading = reading.offering(demands.inputs)
         listing, demands = _listing(data, reading, demands)
+        covariates = covariates_of(declared_by(listing.records, demands.inputs, reading)) if listing.records else ()
+        if not demands.scope.covariates:
+            listing = listing.with_values(covariates, reading)
     except UserError as error:
         return Verdict([str(error)])
     task, per = demands.task or task_of(listing), demands.scope.per or EXAMPLE_TYPES[listing.per]
@@ -136,7 +149,9 @@ def check_data(
             notes.append(f"Overruled: {warning.words}.")
         else:
             problems.append(f"{warning.words}, or overrule this with --accept-ids REASON")
-    notes += [*_notes_on_patients(listing, patients), *_notes_on_files(listing, found.marked, demands.ct_window)]
+    notes += _notes_on_patients(listing, patients)
+    if per.has_images:
+        notes += _notes_on_files(listing, found.marked, demands.ct_window)
     if task.labels.are_masks:
         classes = demands.classes or ()
         notes += task.labels.cautions(found.records, task.labels.targets(found.records, classes, data), classes)
@@ -155,6 +170,10 @@ def check_data(
         left_out={kind: len(paths) for kind, paths in left_out.items() if paths},
         mask_sizes=found.mask_sizes,
         channels=_channel_counts(found.records),
+        inputs={
+            covariate: sum(values_of(record.path)[place] is not None for record in found.records)
+            for place, covariate in enumerate(covariates)
+        },
     )
 
 
@@ -288,7 +307,7 @@ def _notes_on_patients(listing: Listing, patients: set[str]) -> Iterator[str]:
         yield f"There are no patient ids, so a study can protect only single {unit}s."
     elif len(patients) == 1 < count:
         yield f"All {unit}s have one patient id, so they would count as one patient. Was it replaced in the export?"
-    elif len(patients) == count > 1:
+    elif len(patients) == count > 1 and listing.layout.has_images:
         yield f"No patient has two {unit}s. If the export gave each {unit} a new id, only {unit}s are protected."
 
 

@@ -163,8 +163,10 @@ By = Annotated[str | None, text_option("COLUMN", "Also score each group of this 
 
 # The examples
 PerOption = Annotated[
-    str | None, text_option("image|exam|volume|slide", "What has one label. Default: image, if it can be.")
+    str | None,
+    text_option("image|exam|volume|slide|row", "What has one label. Default: image, if it can be."),
 ]
+InputsOption = Annotated[str | None, text_option("COLUMN,...", "The columns that the model learns from, such as age.")]
 ChannelsOption = Annotated[str | None, text_option("NAME,...", "The sequences of an example, such as T1,T2,FLAIR.")]
 CtWindowOption = Annotated[
     str | None, text_option("CENTRE,WIDTH", "One window for all DICOM CT images, such as 40,400.")
@@ -181,10 +183,14 @@ Aliases = Annotated[
 ]
 Columns = Annotated[
     str | None,
-    text_option("A,B=OURS,...", "The columns that a study may count or score by, with your header after a =."),
+    text_option("A,B=OURS,...", "The columns that a study may use. After a = comes your header, or none."),
 ]
 ColumnAliases = Annotated[
     list[str] | None, text_option("COLUMN:VALUE=MEANING", "What a value of yours in such a column means. Repeatable.")
+]
+ColumnUnits = Annotated[
+    list[str] | None,
+    text_option("COLUMN=UNIT", "Such a column's unit, as in age=months or 'creatinine=88.4 µmol/L'. Repeatable."),
 ]
 SeriesAliases = Annotated[
     list[str] | None,
@@ -196,7 +202,7 @@ ChannelAliases = Annotated[
 ]
 ReadingFlags = dict[str, Any]
 _TEXT_FLAGS = {
-    "file_column": ("NAME", "The column that names the images, folders or DICOM exams; or several, as A,B."),
+    "file_column": ("NAME", "The column that names the images, folders or DICOM exams; several, as A,B; or 'none'."),
     "label_column": ("NAME", "The column with the class, the findings, the number or the mask."),
     "finding_columns": ("A,B,...", "A column for each finding, in place of --label-column."),
     "patient_column": ("NAME", "The column with the patient's id, or 'none' to use no ids, not even DICOM's."),
@@ -211,6 +217,7 @@ _READING_FLAGS: dict[str, Any] = {
     **{name: Annotated[str | None, text_option(*words)] for name, words in _TEXT_FLAGS.items()},
     "columns": Columns,
     "column_alias": ColumnAliases,
+    "column_unit": ColumnUnits,
     "alias": Aliases,
     "series_alias": SeriesAliases,
     "channel_alias": ChannelAliases,
@@ -227,6 +234,8 @@ def with_reading(command: Callable[..., None]) -> Callable[..., None]:
         for name in ("alias", "series_alias", "channel_alias", "column_alias"):
             if name in given:
                 given[f"{name}es"] = parsed_aliases(given.pop(name), f"--{name.replace('_', '-')}")
+        if "column_unit" in given:
+            given["column_units"] = parsed_aliases(given.pop("column_unit"), "--column-unit")
         if "columns" in given:
             given["columns"] = parsed_columns(given["columns"])
         if "finding_columns" in given:

@@ -31,6 +31,7 @@ def check(
     ct_window: options.CtWindowOption = None,
     per: options.PerOption = None,
     channels: options.ChannelsOption = None,
+    inputs: options.InputsOption = None,
     modality: options.Modality = None,
     body_part: options.BodyPart = None,
     series: options.Description = None,
@@ -49,6 +50,8 @@ def check(
     declared = options.parsed_task(task, bounds, measured_in, structures)
     if channels is not None:
         declared["model.channels"] = options.parsed_names(channels)
+    if inputs is not None:
+        declared["model.inputs"] = options.parsed_names(inputs)
     with showing("Checking the data") as progress:
         from dopafed.checking.report import as_json, in_words, refuse_place, write_sheet
         from dopafed.checking.verdict import Demands, check_data

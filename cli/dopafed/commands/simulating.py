@@ -31,9 +31,10 @@ class SimulateCommand(options.Command):
         "Classes and findings": "--balance --ordered --multi-label",
         "Numbers and masks": "--task --range --measured-in --structures",
         "Exams, volumes and slides": "--per --channels --channel-alias --microns-per-pixel --pooling",
+        "Clinical columns": "--inputs --columns --column-alias --column-unit",
         "DICOM": "--modality --body-part --series --series-alias --ct-window",
         "Distillation": "--distill --student",
-        "Surveys and validation": "--survey --validate --by --columns --column-alias",
+        "Surveys and validation": "--survey --validate --by",
         "Reading the labels": (
             "--file-column --label-column --finding-columns --exam-column --split-column --sheet --decimal --alias"
         ),
@@ -95,6 +96,7 @@ def simulate(
     body_part: options.BodyPart = None,
     series: options.Description = None,
     channels: options.ChannelsOption = None,
+    inputs: options.InputsOption = None,
     microns_per_pixel: Annotated[
         float | None, typer.Option(help="The resolution of a slide's tiles. Default: 0.5.")
     ] = None,
@@ -149,6 +151,7 @@ def simulate(
         per=per,
         series=options.parsed_series(modality, body_part, series),
         channels=None if channels is None else options.parsed_names(channels),
+        inputs=None if inputs is None else options.parsed_names(inputs),
         microns_per_pixel=microns_per_pixel,
         pooling=pooling,
         survey=columns,
@@ -184,6 +187,7 @@ def compare(
     checkpoint: options.Checkpoint = None,
     tune: options.TuneOption = None,
     per: options.PerOption = None,
+    inputs: options.InputsOption = None,
     task: options.TaskOption = None,
     bounds: options.Range = None,
     measured_in: options.MeasuredIn = None,
@@ -213,6 +217,7 @@ def compare(
         "model.checkpoint": str(checkpoint) if checkpoint else None,
         "model.tune": tune,
         "model.per": per,
+        "model.inputs": None if inputs is None else options.parsed_names(inputs),
         "training.seed": seed,
         **options.parsed_task(task, bounds, measured_in, structures),
     }

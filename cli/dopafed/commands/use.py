@@ -50,7 +50,8 @@ def adapt(
 def predict(
     run_dir: RunDir,
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Images or folders, or for exams a label file.")
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Images or folders, or a table of exams or of columns."),
     ],
     student: AsStudent = False,
     attention: Annotated[
@@ -79,7 +80,7 @@ def predict(
 
     if model.decision:
         _warn(f"This model's decision: {model.decision}.")
-    if not model.domain.appearance:
+    if model.spec.example.has_images and not model.domain.appearance:
         _warn(model.domain.words)
     how = ReadOptions.checked(reading, "The command")
     warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer, out)

@@ -37,7 +37,17 @@ def declared_type(plan: Plan, per: str | None) -> ExampleType | None:
     if not (plan.model.channels or plan.model.microns_per_pixel):
         return example_type_named(per)
     implied = VOLUME if plan.model.channels else SLIDE
-    return plan.changed({"model.per": per or plan.model.per or implied.name}).model.example
+    return plan.changed({"model.per": per or plan.model.per or implied.name, "model.inputs": {}}).model.example
+
+
+def chosen_inputs(plan: Plan, names: Any) -> Any:
+    """Return the key `model.inputs` for `--inputs`. A column that the study file declares keeps its declaration."""
+    if not isinstance(names, list):
+        return names
+    declared = plan.model.model_dump().get("inputs", {})
+    if len(set(names)) < len(names):
+        raise UserError("--inputs names a column twice.")
+    return {name: declared.get(name, {}) for name in names}
 
 
 def list_for_any_task(

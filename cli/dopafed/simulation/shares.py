@@ -20,6 +20,7 @@ import numpy as np
 
 from dopafed.simulation.declarations import (
     SEGMENTATION,
+    chosen_inputs,
     declared_type,
     found_channels,
     found_structures,
@@ -27,6 +28,7 @@ from dopafed.simulation.declarations import (
     unused_sequences,
 )
 from dopafed_common.data.categories import columns_of
+from dopafed_common.data.column_values import declared_by
 from dopafed_common.data.example_types import EXAMPLE_TYPES, IMAGE, SLIDE, Scope
 from dopafed_common.data.files import content_hash
 from dopafed_common.data.identity import IdWarning, id_warnings, images_in_common, refusal
@@ -52,7 +54,7 @@ from dopafed_server.planning.earlier import continued
 
 log = logging.getLogger(__name__)
 
-_HOSPITALS = 10
+_HOSPITALS, _MAX_NAMED = 10, 5
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def share_out(
     plan = _with_stages(plan, changes, distill, has_survey=surveyed is not None)
     by = plan.stage_settings.evaluation.by
     columns = list(dict.fromkeys([*plan.columns, *(surveyed or ()), *([by] if by else [])]))
-    reading = reading.offering(columns)
+    reading = reading.offering([*columns, *plan.model.inputs])
     if count is not None and not 1 <= count <= MAX_HOSPITALS:
         raise UserError(f"hospitals should be from {plan.privacy.quorum} to {MAX_HOSPITALS} (found {count}).")
 
@@ -111,6 +113,7 @@ def share_out(
     listing = _with_usable_splits(listing, plan)
     unit = _protected_unit(listing, plan, refuse_warnings)
     plan = _completed(plan, listing, reading, columns)
+    plan, listing = _with_inputs(plan, listing, reading)
 
     training = listing.split("train")
     if method.column:
@@ -125,7 +128,9 @@ def share_out(
     plan = plan.changed({"hospitals": names, "privacy.unit": unit})
     # Only the hospital that reads a mask sees the names of its segments.
     of_masks = {name: meaning for name, meaning in reading.aliases.items() if name and plan.task.labels.are_masks}
-    remaining = ReadOptions(series_aliases=reading.series_aliases, aliases=of_masks)
+    inputs = set(map(class_key, plan.model.inputs))
+    units = {name: unit for name, unit in reading.column_units.items() if class_key(name) in inputs}
+    remaining = ReadOptions(series_aliases=reading.series_aliases, aliases=of_masks, column_units=units)
     return SharedData(plan, listing, dict(zip(names, shares, strict=True)), remaining)
 
 
@@ -165,6 +170,7 @@ def _with_stages(plan: Plan, changes: Mapping[str, Any], distill: bool, has_surv
         # The server has a test set, which costs nothing, so the hospitals score only if the flags need them to.
         is_needed = changes.get("evaluation.by") or changes.get("evaluation.validate")
         stages["evaluation"] = EvaluationPlan() if is_needed else EvaluationPlan(share=0.0)
+    changes = {**changes, "model.inputs": chosen_inputs(plan, changes.get("model.inputs"))}
     return continued(plan.model_copy(update={"hospitals": None, **stages}).changed(changes))
 
 
@@ -218,15 +224,28 @@ def _completed(plan: Plan, listing: Listing, reading: ReadOptions, columns: Sequ
     declared = plan.model_dump()
     has_structures = plan.task.labels.are_masks and plan.classes
     found = {} if has_structures else plan.task.labels.infer(labelled, listing, reading)
-    plan = plan.changed({key: value for key, value in found.items() if not declared.get(key)})
-    if found.get("range") and not declared.get("range"):
-        log.warning("The range %g to %g is read from the data, which ε does not cover. See --range.", *found["range"])
+    taken = {key: value for key, value in found.items() if not declared.get(key)}
+    caution = plan.task.labels.about_inferred(taken)
+    if caution:
+        log.warning("%s", caution)
+    plan = plan.changed(taken)
     undeclared = [name for name in columns if name not in plan.columns]
     if undeclared:
         log.warning("The groups of %s are read from the data, which ε does not cover.", ", ".join(undeclared))
         plan = plan.changed({"columns": plan.columns | columns_of(training, undeclared)})
     plan.task.labels.targets(labelled, plan.classes or [], listing.source)
     return plan
+
+
+def _with_inputs(plan: Plan, listing: Listing, reading: ReadOptions) -> tuple[Plan, Listing]:
+    """Declare the input columns that the study leaves to the data, and give each example its values."""
+    undeclared = [name for name, column in plan.model.inputs.items() if not column.is_declared]
+    if undeclared:
+        labelled = listing.split("train") + listing.split("test")
+        plan = plan.changed({"model.inputs": declared_by(labelled, plan.model.inputs, reading)})
+        names = ", ".join(undeclared) if len(undeclared) <= _MAX_NAMED else f"{len(undeclared)} input columns"
+        log.warning("The ranges or categories of %s are read from the data, which ε does not cover.", harmless(names))
+    return plan, require_no_problems(listing.with_values(plan.model.scope.covariates, reading))
 
 
 def _identity_warnings(listing: Listing) -> list[IdWarning]:
@@ -332,7 +351,8 @@ def by_column(records: Sequence[Record], column: str, unit: str) -> dict[str, li
 
 def column_headers(plan: Plan) -> dict[str, str]:
     """Return a header for each of the study's columns, which a share's reader cannot take for any other column."""
-    return {name: f"offered {number}" for number, name in enumerate(plan.columns, 1)}
+    names = {class_key(name): name for name in [*plan.columns, *plan.model.inputs]}.values()
+    return {name: f"offered {number}" for number, name in enumerate(names, 1)}
 
 
 def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan: Plan) -> Path:
@@ -345,14 +365,16 @@ def write_share(path: Path, records: Sequence[Record], has_patients: bool, plan:
     else:
         header, *labels = plan.task.labels.columns(records, classes, path)
         header, labels = _with_mask_labels(header, labels, records)
+    offered = column_headers(plan)
     has_channels = any(any(channels_of(record.path)) for record in records)
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         roles = [*["channel"] * has_channels, *["patient"] * has_patients, *["exam"] * has_exams]
-        rows.writerow(["file", *roles, *header, *column_headers(plan).values()])
+        rows.writerow(["file", *roles, *header, *offered.values()])
         for number, (record, cells) in enumerate(zip(records, labels, strict=True), 1):
             others = [*[record.patient] * has_patients, *[f"exam {number}"] * has_exams, *cells]
-            others += map(dict(record.details).get, plan.columns)
+            details = {class_key(name): cell for name, cell in record.details}
+            others += (details.get(class_key(name)) for name in offered)
             for image, channels in zip(files_of(record.path), channels_of(record.path), strict=True):
                 rows.writerow([image, *["|".join(channels)] * has_channels, *others])
     return path

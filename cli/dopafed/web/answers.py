@@ -17,6 +17,7 @@ from dopafed.web.uploads import Upload
 from dopafed_common.data.channel_matching import with_missing_channels
 from dopafed_common.data.images import as_png
 from dopafed_common.data.instances import Files, Instance, spread
+from dopafed_common.data.records import values_of
 from dopafed_common.data.text import csv_for_excel
 from dopafed_common.inference.prediction import Prediction, predict_example
 from dopafed_common.models.classifier import Classifier
@@ -65,7 +66,10 @@ def reply_to(model: Classifier, files: Files, with_frames: bool) -> Reply:
             reply.answer["mask"]["note"] = answer.mask.note
     if most_important:
         reply.answer["most_important"] = most_important.name
-    if with_frames:
+    if model.spec.inputs:
+        values = zip(model.spec.inputs, values_of(files.source), strict=True)
+        reply.answer["missing"] = [name for name, value in values if value is None]
+    if with_frames and model.spec.example.has_images:
         reply.frames, reply.first = _instance_frames(prediction) if example.instances else _overlay_frames(prediction)
     if with_frames and weights is not None:
         image = io.BytesIO()
@@ -130,13 +134,15 @@ class Submission:
 
     name: str = ""
     upload: Upload = field(default_factory=lambda: Upload({}))
+    fields: dict[str, object] = field(default_factory=dict)
+    """The values of the input columns, as they were sent."""
     replies: dict[int | None, tuple[int, Reply]] = field(default_factory=dict)
     """By the series that was chosen, the HTTP status and the reply."""
 
     @property
     def size(self) -> int:
         """About how many bytes it holds."""
-        size = sum(map(len, self.upload.contents.values()))
+        size = sum(map(len, self.upload.contents.values())) + len(str(self.fields))
         for _, reply in self.replies.values():
             size += len(reply.heat_map)
             size += sum(len(frame.png) for frame in reply.frames) + len(reply.answer.get("mask", {}).get("base64", ""))

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,7 +14,9 @@ from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from dopafed.web.answers import KEPT_MINUTES, Recent, Reply, Submission, as_csv, reply_to
 from dopafed.web.uploads import BadUpload, Upload, uploaded
+from dopafed_common.data.column_values import ValueReader
 from dopafed_common.data.limits import MAX_SLICES, ImageError
+from dopafed_common.errors import UserError
 from dopafed_common.hosting import bare_app
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.adaptation import Adaptation
@@ -34,20 +37,26 @@ class _Answering:
 
     def __init__(self, model: Classifier, limit: int, channel_aliases: Mapping[str, str] | None) -> None:
         self._model, self._limit, self._channel_aliases = model, limit, channel_aliases
-        self._by_exam = model.spec.input.per.unit == "exam"
+        per = model.spec.example
+        self._by_exam = per.unit == "exam" and per.has_images
+        self._max_files = MAX_SLICES if self._by_exam else int(per.has_images)
+        self._values = ValueReader(per.cut.covariates)
         # A small file can be a very large image, so only one is decoded at a time.
         self._turn = asyncio.Lock()
 
     async def received(self, request: Request) -> Submission:
-        """Return the request's files. If they are refused, the submission has that as its reply."""
+        """Return the request's files and fields. If they are refused, the submission has that as its reply."""
         try:
-            files = await uploaded(request, self._limit, MAX_SLICES if self._by_exam else 1)
+            files, fields = await uploaded(request, self._limit, self._max_files, len(self._model.spec.inputs))
+            files = files or [("the form", b"")]
             name = files[0][0] if len(files) == 1 else f"{len(files):,} files"
-            if not self._by_exam:
-                return Submission(name, Upload.of_image(*files[0]))
-            async with self._turn:
-                upload = await run_in_threadpool(Upload.of_exam, files, self._model.spec.scope, self._channel_aliases)
-            return Submission(name, upload)
+            upload = Upload.of_image(*files[0])
+            if self._by_exam:
+                async with self._turn:
+                    scope = self._model.spec.scope
+                    upload = await run_in_threadpool(Upload.of_exam, files, scope, self._channel_aliases)
+            upload.with_values = partial(self._values.with_given, given=fields)
+            return Submission(name, upload, fields)
         except (BadUpload, ImageError) as error:
             status = error.status if isinstance(error, BadUpload) else 422
             return Submission(replies={None: (status, Reply({"error": str(error)}))})
@@ -68,7 +77,7 @@ class _Answering:
         try:
             files, left_out = upload.files(series, takes_several=self._model.pools_instances)
             reply = reply_to(self._model, files, with_frames)
-        except ImageError as error:
+        except UserError as error:
             return 422, Reply({"error": str(error)})
         if self._by_exam:
             reply.answer["left_out"] = left_out
@@ -88,7 +97,7 @@ def classifying_app(
 
     def page(status: int = 200, **values: Any) -> Response:
         fixed = {"model": model, "result": result, "limit": limit, "minutes": KEPT_MINUTES, "legend": legend}
-        values = {"reply": None, "error": "", "token": "", "series": [], "chosen": None} | values
+        values = {"reply": None, "error": "", "token": "", "series": [], "chosen": None, "fields": {}} | values
         return HTMLResponse(render("dopafed.web", "classify.html", **fixed, **values), status)
 
     async def answer_page(token: str, series: int | None = None, frame: int | None = None) -> Response:
@@ -101,12 +110,14 @@ def classifying_app(
             "name": submission.name,
             "series": submission.upload.series,
             "chosen": series,
+            "fields": submission.fields,
         }
         if status != 200:
             return page(status, error=_FOR_THE_PAGE.get(status) or _ADVICE.sub("", reply.answer["error"]), **shown)
         place = reply.first if frame is None else min(max(frame, 0), len(reply.frames) - 1)
         shown["heat_map"] = base64.b64encode(reply.heat_map).decode()
-        return page(reply=reply, place=place, png=base64.b64encode(reply.frames[place].png).decode(), **shown)
+        png = base64.b64encode(reply.frames[place].png).decode() if reply.frames else ""
+        return page(reply=reply, place=place, png=png, **shown)
 
     @app.exception_handler(RequestValidationError)
     async def bad_address(request: Request, error: RequestValidationError) -> Response:

@@ -4,11 +4,13 @@ The files are taken up to a limit, and those of an exam are sorted into series. 
 is read from or written to the disk.
 """
 
+import json
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from urllib.parse import parse_qsl
 
 from fastapi import Request
 from starlette.datastructures import UploadFile
@@ -22,7 +24,7 @@ from dopafed_common.data.headers import NOT_DICOM, Header, header_in
 from dopafed_common.data.instances import Files
 from dopafed_common.data.labels.references import kind_by_name
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.records import Exam
+from dopafed_common.data.records import Exam, Source
 
 # Room for a form's boundaries and the file's name.
 _ENVELOPE, _FURTHER_ENVELOPE = 4096, 512
@@ -36,11 +38,18 @@ class BadUpload(Exception):
         self.status = status
 
 
-async def uploaded(request: Request, limit: int, max_files: int = 1) -> list[tuple[str, bytes]]:
-    """Return the name and content of each of a form's files, or else of the whole body. `limit` is for them all."""
+Uploaded = tuple[list[tuple[str, bytes]], dict[str, object]]
+"""The name and content of each file, and the value of each field."""
+
+
+async def uploaded(request: Request, limit: int, max_files: int = 1, columns: int = 0) -> Uploaded:
+    """Return a form's files and fields, or else the whole body as one file. `limit` is for all the files.
+
+    There may be a field for each of so many `columns`. With no files at all, the body is a form or a JSON object.
+    """
     slides = " For a whole slide, use `dopafed predict`." * (max_files > 1)
     too_large = BadUpload(413, f"The upload is larger than the limit of {limit / 1e6:g} MB.{slides} See --max-upload.")
-    room = limit + _ENVELOPE + (max_files - 1) * _FURTHER_ENVELOPE
+    room = limit + _ENVELOPE + (max_files - 1 + 4 * columns) * _FURTHER_ENVELOPE
     if int(request.headers.get("content-length", 0)) > room:
         raise too_large
 
@@ -52,26 +61,40 @@ async def uploaded(request: Request, limit: int, max_files: int = 1) -> list[tup
                 raise too_large
             yield part
 
+    kind, files, fields = request.headers.get("content-type", "").lower(), [], []
     try:
-        if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            files = await _from_form(MultiPartParser(request.headers, body(), max_files=max_files, max_fields=8), room)
-        else:
+        if kind.startswith("multipart/form-data"):
+            parser = MultiPartParser(request.headers, body(), max_files=max_files, max_fields=8 + columns)
+            files, fields = await _from_form(parser, room)
+        elif max_files:
             files = [("", b"".join([part async for part in body()]))]
-    except (MultiPartException, ValueError, ClientDisconnect) as error:
-        expected = "one image" if max_files == 1 else "the files of one exam"
-        raise BadUpload(400, f"The upload cannot be read. Send {expected}. ({error})") from None
+        else:
+            fields = _fields_in(b"".join([part async for part in body()]))
+    except (MultiPartException, ValueError, RecursionError, ClientDisconnect) as error:
+        expected = {0: "a form or a JSON object", 1: "one image"}.get(max_files, "the files of one exam")
+        raise BadUpload(400, f"The upload cannot be read. Send {expected}. ({error!s:.300})") from None
     size = sum(len(content) for _, content in files)
     if size > limit:
         raise too_large
-    if not size:
+    if max_files and not size:
         raise BadUpload(400, "There is no image. Send one as the body, or as a form's file.")
-    return files
+    if columns and len(dict(fields)) < len(fields):
+        raise BadUpload(400, "A column is given twice. Send one value for each.")
+    return files, dict(fields)
 
 
-async def _from_form(parser: MultiPartParser, room: int) -> list[tuple[str, bytes]]:
+async def _from_form(parser: MultiPartParser, room: int) -> tuple[list[tuple[str, bytes]], list[tuple[str, object]]]:
     parser.spool_max_size = room
-    values = [value for _, value in (await parser.parse()).multi_items()]
-    return [(value.filename or "", await value.read()) for value in values if isinstance(value, UploadFile)]
+    items = (await parser.parse()).multi_items()
+    files = [(value.filename or "", await value.read()) for _, value in items if isinstance(value, UploadFile)]
+    return files, [(name, value) for name, value in items if isinstance(value, str)]
+
+
+def _fields_in(body: bytes) -> list[tuple[str, object]]:
+    text = body.decode("utf-8-sig").strip()
+    if text.startswith("{"):
+        return list(json.loads(text, object_pairs_hook=list))
+    return list(parse_qsl(text, keep_blank_values=True, strict_parsing=True, errors="strict"))
 
 
 @dataclass
@@ -95,6 +118,8 @@ class Upload:
     """By their kind, how many files are no images to answer for."""
     matched: Callable[[Exam], Exam] = lambda exam: exam
     """It matches some of the files to the model's channels."""
+    with_values: Callable[[Source], Source] = lambda source: source
+    """It gives an example the values of the request's fields."""
 
     @classmethod
     def of_image(cls, name: str, content: bytes) -> "Upload":
@@ -139,7 +164,7 @@ class Upload:
             if chosen is not None:
                 raise ImageError("This model takes single images, so there is no series to choose.")
             (path,) = self.contents
-            return Files(path, self.contents.__getitem__), {}
+            return Files(self.with_values(path), self.contents.__getitem__), {}
         if chosen is None:
             used = [one for one in self.series if one.is_wanted]
         elif 1 <= chosen <= len(self.series):
@@ -152,7 +177,7 @@ class Upload:
         if len(used) > 1 and not (takes_several or exam.declared):
             raise ImageError(f"The upload has {len(used)} series, and the model segments one at a time. Choose one.")
         left_out = self.left_out + Counter({"other series": len(self.contents) - len(exam.files)})
-        return Files(exam, self.contents.__getitem__), dict(left_out)
+        return Files(self.with_values(exam), self.contents.__getitem__), dict(left_out)
 
 
 def _series_of(path: Path, header: Header, content: bytes) -> tuple[str, str]:

@@ -5,21 +5,24 @@ penalty on the head. All settings are fitted side by side, by Nesterov's descent
 cross-validation over patients. A small hospital cannot tell close settings apart, so their heads are averaged, each
 weighted by how well it did. The settings that give the shared model no weight make the model that is trained alone.
 
-A `Problem` supplies the loss and the validation error. `ExampleProblem` has one row of logits for an example, and
-`PixelProblem` has one for each sampled pixel. bench/adaptation.py chose the constants.
+A `Problem` supplies the loss and the validation error. `ExampleProblem` has one row of logits for an example,
+`SharedScoreProblem` one score, and `PixelProblem` a row for each sampled pixel. bench/adaptation.py chose the
+constants.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize, pad, softplus
 
+from dopafed_common.data.input_columns import Covariate
+from dopafed_common.inputs.covariates import Slots
 from dopafed_common.models.segmentation_spec import SegmentationSpec
 from dopafed_common.models.segmenter import Segmenter, overlaps
 from dopafed_common.tasks.segmentation.metrics import dice
@@ -112,9 +115,10 @@ class Loss(NamedTuple):
 
 
 class Problem(Protocol):
-    """What the method needs of a task. Heads are inputs × classes × settings, and `weights` is by setting."""
+    """What the method needs of a task. Heads are inputs × scores × settings, and `weights` is by setting."""
 
     examples: Examples
+    scores: int
     numbers: int
     """How many logits one setting has over all examples."""
 
@@ -162,7 +166,7 @@ def _descend(problem: Problem, rows: Rows, weights: Tensor, penalties: Tensor) -
     """Return the heads that minimise the loss on `rows` plus half the penalty times their squared norm."""
     loss = problem.loss(rows, weights)
     steps = 1 / (loss.curvatures[:, None, None] + penalties)
-    heads = ahead = torch.zeros(len(loss.basis), problem.examples.targets.shape[1], len(weights))
+    heads = ahead = torch.zeros(len(loss.basis), problem.scores, len(weights))
     for number in range(_STEPS):
         moved = ahead - steps * (loss.gradient(ahead) + penalties * ahead)
         ahead = moved + number / (number + 3) * (moved - heads)
@@ -176,13 +180,20 @@ class ExampleProblem:
     If `balanced`, the model answers as if all classes were equally common.
     """
 
-    def __init__(self, task: Task, examples: Examples, balanced: bool, recipe: Recipe = DEFAULT_RECIPE) -> None:
-        self.examples = examples
+    def __init__(
+        self,
+        task: Task,
+        examples: Examples,
+        balanced: bool,
+        recipe: Recipe = DEFAULT_RECIPE,
+        covariates: Sequence[Covariate] = (),
+    ) -> None:
+        self.examples, self.scores = examples, examples.targets.shape[1]
         self.numbers = examples.targets.size
         self._task = task
         self._balanced = balanced
         self._bias = recipe.bias
-        self._centre, self._axes = _principal_axes(examples.features, recipe.whitening)
+        self._centre, self._axes = _axes_of(examples.features, covariates, recipe.whitening)
         self._inputs = pad((examples.features - self._centre) @ self._axes, (0, 1), value=recipe.bias)
         self._targets = torch.from_numpy(examples.targets).float()[:, :, None]
         self._usual_logits = torch.from_numpy(_usual_logits(task, examples.targets)).float()[:, None]
@@ -228,6 +239,44 @@ class ExampleProblem:
         return self._usual_logits * (1 - weights).clamp(min=0)
 
 
+class SharedScoreProblem(ExampleProblem):
+    """The same for a task whose outputs share one score. A head ends with a bias for each output.
+
+    It is validated by its cross-entropy, since squared errors say little where most probabilities are small.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._outputs, self.scores = self.scores, 1
+
+    def loss(self, rows: Rows, weights: Tensor) -> Loss:
+        inputs, is_known = self._inputs[rows], (~self._targets[rows, :, 0].isnan()).float()
+        # Each known output is like a row of its own, with the inputs and a 1 for its bias.
+        across = inputs.T @ is_known
+        top = torch.cat([inputs.T @ (inputs * is_known.sum(dim=1, keepdim=True)), across], dim=1)
+        curvatures, basis = torch.linalg.eigh(torch.cat([top, torch.cat([across.T, is_known.sum(0).diag()], 1)]) / 4)
+
+        def gradient(heads: Tensor) -> Tensor:
+            logits = self._logits(rows, weights, torch.tensordot(basis, heads, 1))
+            residuals = (logits.sigmoid() - self._targets[rows]).nan_to_num()
+            return (basis.T @ torch.cat([inputs.T @ residuals.sum(dim=1), residuals.sum(dim=0)]))[:, None]
+
+        return Loss(gradient, basis, curvatures.clamp(min=0))
+
+    def errors(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
+        logits = self._logits(rows, weights, heads)
+        return (softplus(logits) - self._targets[rows] * logits).nansum(dim=(0, 1))
+
+    def mean_head(self, weights: Tensor, heads: Tensor, shares: Tensor) -> OwnHead:
+        of_inputs, biases = heads.split([len(heads) - self._outputs, self._outputs])
+        head = super().mean_head(weights, of_inputs.expand(-1, self._outputs, -1), shares)
+        return replace(head, bias=head.bias + biases[:, 0] @ shares)
+
+    def _logits(self, rows: Rows, weights: Tensor, heads: Tensor) -> Tensor:
+        of_inputs, biases = heads[:, 0].split([len(heads) - self._outputs, self._outputs])
+        return self._offsets(rows, weights) + (self._inputs[rows] @ of_inputs)[:, None] + biases
+
+
 def _are_binary(targets: NDArray[np.float64]) -> bool:
     return bool(np.isin(np.nan_to_num(targets), (0, 1)).all())
 
@@ -239,6 +288,29 @@ def _usual_logits(task: Task, targets: NDArray[np.float64]) -> NDArray[np.float6
     if task.objective.link == "softmax":
         return np.log(having / having.sum())
     return np.log(having / (np.nansum(1 - targets, axis=0) + made_up))
+
+
+def _axes_of(features: Tensor, covariates: Sequence[Covariate], whitening: float) -> tuple[Tensor, Tensor]:
+    """Return the features' mean, and a matrix from their distances from it to a head's inputs.
+
+    The images and the columns are each brought to unit length, so that neither drowns the other.
+    """
+    if not covariates:
+        return _principal_axes(features, whitening)
+    slots = Slots.of(covariates)
+    sizes = [len(slots.column), len(covariates)]
+    images, values, missing = features.split([features.shape[1] - sum(sizes), *sizes], dim=1)
+    # A missing value is 0 with a mark. This matrix puts its column's mean in its place, and drops the mark.
+    is_given = 1 - missing[:, slots.column]
+    means = values.sum(dim=0) / is_given.sum(dim=0).clamp(min=1)
+    imputing = torch.cat([torch.eye(len(means)), means * torch.eye(len(covariates))[:, slots.column]])
+    stds = ((values - means) * is_given).square().mean(dim=0).sqrt()
+    imputing *= torch.where(torch.from_numpy(slots.is_number > 0) & (stds > 1e-4), 0.5**0.5 / stds, 1)
+    columns = torch.cat([values, missing], dim=1)
+    axes = [imputing @ _principal_axes(columns @ imputing, whitening)[1]]
+    if images.shape[1]:
+        axes.insert(0, _principal_axes(images, whitening)[1])
+    return features.mean(dim=0), torch.block_diag(*axes)
 
 
 def _principal_axes(features: Tensor, whitening: float) -> tuple[Tensor, Tensor]:
@@ -260,7 +332,7 @@ class PixelProblem:
     """
 
     def __init__(self, spec: SegmentationSpec, network: Segmenter, examples: Examples, shared_weight: Tensor) -> None:
-        self.examples = examples
+        self.examples, self.scores = examples, examples.targets.shape[1]
         self.numbers = examples.targets.size * spec.points
         self._objective = spec.task.objective
         self._network = network

@@ -24,12 +24,15 @@ from dopafed_client.adaptation.fitting import (
     PixelProblem,
     Problem,
     Recipe,
+    SharedScoreProblem,
     fit_heads,
 )
 from dopafed_common.data.categories import Target
 from dopafed_common.data.records import Source
 from dopafed_common.display import EMBEDDING, Progress, silent
+from dopafed_common.inputs.covariates import Slots, split
 from dopafed_common.inputs.reader import InputReader
+from dopafed_common.inputs.summaries import joined
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import Adapted
@@ -122,8 +125,11 @@ class _ExampleAdapter(Adapter):
     @torch.no_grad()
     def _outputs(self, inputs: Any, fixed_inputs: Any) -> tuple[Tensor, Tensor]:
         kind = self.spec.fixed_input
-        features = torch.cat(list(map(kind.summary(), kind.batches(fixed_inputs, _EXAMPLES_AT_ONCE))))
-        return features, self.shared.logits(inputs).nan_to_num(0, 0, 0)
+        summary, slots, features = kind.summary(), Slots.of(kind.covariates), []
+        for batch in kind.batches(fixed_inputs, _EXAMPLES_AT_ONCE):
+            images, shares = split(batch, len(kind.covariates))
+            features.append(joined(summary(images), shares, slots))
+        return torch.cat(features), self.shared.logits(inputs).nan_to_num(0, 0, 0)
 
     def _read(self, paths: Sequence[Source], quick: bool, private: bool, progress: Progress) -> tuple[Tensor, Tensor]:
         """Read a part at a time, since the inputs may be pixels."""
@@ -142,7 +148,8 @@ class _ExampleAdapter(Adapter):
         return torch.cat(features), torch.cat(logits)
 
     def _problem(self, training: Examples, recipe: Recipe) -> Problem:
-        return ExampleProblem(self.shared.task, training, self.spec.balanced, recipe)
+        problem = SharedScoreProblem if self.shared.task.objective.shares_score else ExampleProblem
+        return problem(self.shared.task, training, self.spec.balanced, recipe, self.spec.fixed_input.covariates)
 
     @torch.no_grad()
     def _network(self, head: OwnHead) -> Adapted:

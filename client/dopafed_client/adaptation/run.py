@@ -115,13 +115,14 @@ def _adapted(
         )
     if terms.privacy.hospitals_per_patient > 1:
         notes.append("A patient who is scored here may have trained the study at another hospital.")
+    takes = shared.spec.fixed_input.summary_words, "the input columns" if shared.spec.inputs else ""
     adaptation = Adaptation(
         study=terms.name,
         digest=study.digest,
         classes=terms.classes,
         ordered=terms.ordered,
         saved=saved,
-        head=shared.spec.fixed_input.summary_words,
+        head=" and ".join(filter(None, takes)),
         weight_of_shared=round(heads["adapted"].weight_of_shared, 4),
         unit="patient" if images.scored[0].patient else shared.spec.input.per.unit,
         trained_on=_count_patients(images.training),

@@ -47,6 +47,8 @@ class ApprovedFile:
     channels: Annotated[tuple[tuple[str, ...], ...], Field(exclude_if=unset)] = ()
     """Which of the study's channels each of its files holds. This and `declared` are those of its `Exam`."""
     declared: Annotated[tuple[str, ...], Field(exclude_if=unset)] = ()
+    values: Annotated[tuple[float | None, ...], Field(exclude_if=unset)] = ()
+    """Its value in each of the model's input columns."""
 
     @property
     def files(self) -> tuple[Part, ...]:
@@ -61,8 +63,8 @@ class ApprovedFile:
     @property
     def source(self) -> Source:
         files = tuple(Path(part.path) for part in self.parts or [self])
-        if self.parts or self.masks or self.declared:
-            return Exam(self.path, files, self.masks, self.channels, self.declared)
+        if self.parts or self.masks or self.declared or self.values:
+            return Exam(self.path, files, self.masks, self.channels, self.declared, self.values)
         return files[0]
 
     @property

@@ -16,6 +16,7 @@ from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stor
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
 from dopafed_common.data.categories import groups_of, unknown_classes
 from dopafed_common.data.channel_matching import match_records, missing_counts
+from dopafed_common.data.column_values import ValueReader, flaws_in_words, flaws_of
 from dopafed_common.data.examples import label_rows, labeller
 from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
@@ -24,11 +25,13 @@ from dopafed_common.data.records import (
     Findings,
     Layout,
     Record,
+    Source,
     channels_of,
     files_of,
     joint_hash,
     masks_of,
     place_of,
+    values_of,
 )
 from dopafed_common.privacy.assignment import is_held_out
 from dopafed_common.study.terms import Terms
@@ -102,6 +105,8 @@ def mismatch(layout: Layout, terms: Terms) -> tuple[SkipReason, str] | None:
     """Say why a study can use nothing of a dataset, where that follows from how the dataset was added."""
     if terms.privacy.unit == "patient" and not layout.has_patients:
         return "no_id", "the study is by patient, and the dataset has no patient ids"
+    if terms.model.example.has_images and not layout.has_images:
+        return "unreadable", "the study needs images, and the dataset has none"
     if terms.model.task.labels.are_masks and not layout.has_masks:
         return "label", "the study needs masks, and the dataset was added without --task segmentation"
     if layout.has_masks and not terms.model.task.labels.are_masks:
@@ -116,12 +121,15 @@ class _Selector:
         self._layout, self._options, self._terms, self._key = layout, options, terms, key
         uses_test = terms.evaluation or not (terms.trains or terms.distillation)
         self.splits = {None, "train", "test"} if uses_test else {None, "train"}
-        self._mismatch = mismatch(layout, terms)
+        self._mismatch, self._per, self._labels = mismatch(layout, terms), terms.model.example, terms.model.task.labels
         self._meanings = terms.model.task.labels.meanings(options, terms.classes, layout.is_workbook)
         self._used_columns = [p for p, name in enumerate(layout.finding_columns) if self._meanings.is_class(name)]
         columns = [layout.finding_columns[place] for place in self._used_columns]
         self._read_label = functools.cache(labeller(columns, self._meanings, bool(self._meanings.multi_label)))
         self._read_detail = detail_reader(options.model_copy(update={"decimal": None}), layout.is_workbook)
+        self._values = ValueReader(terms.model.input.covariates, options)
+        self._flawed: list[Source] = []
+        """The examples with an unfit value in an input column, for the operator."""
 
     def examples(
         self, own: dict[int, CataloguedImage], barred: Set[int]
@@ -132,13 +140,13 @@ class _Selector:
             return [], [Skipped(self._mismatch[0], len(own), patient, self._mismatch[1])]
         rows = {place: image.row(is_faulty=place in barred) for place, image in own.items()}
         header = headers_of(list(own.values()))
-        labelled = label_rows(rows.values(), self._label, model.scope.series, self._options.series_aliases, header)
-        found = model.input.per.examples(labelled.rows, self._layout, header)
+        labelled = label_rows(rows.values(), self._label, model.series, self._options.series_aliases, header)
+        found = self._per.examples(labelled.rows, self._layout, header)
         skipped = []
         problems = [*labelled.problems, *found.problems]
         if problems:
             skipped.append(Skipped("label", len(found.faulty), patient, problems[0]))
-        channels, aliases = model.input.per.cut.channels, self._options.channel_aliases
+        channels, aliases = self._per.cut.channels, self._options.channel_aliases
         matched = match_records(found.records, list(rows.values()), header, channels, aliases)
         if matched.problems:
             skipped.append(Skipped("unreadable", len(matched.faulty), patient, matched.problems[0]))
@@ -148,7 +156,7 @@ class _Selector:
         place_of_file, examples = {row.path: place for place, row in rows.items()}, []
         for record in matched.records:
             places = [place_of_file[path] for path in files_of(record.path)]
-            unknown = unknown_classes([record], self._terms.classes) if model.task.labels.are_names else []
+            unknown = unknown_classes([record], self._terms.classes) if self._labels.are_names else []
             if unknown:
                 skipped.append(Skipped("label", len(places), patient, self._not_a_class(unknown[0])))
             else:
@@ -163,7 +171,8 @@ class _Selector:
             for name in lacking
             if not self._meanings.is_ignored(name)
         ]
-        return [*notes, *self._meanings.warnings()]
+        unfit = [f"{words}. Until then, they count as missing." for words in flaws_in_words(self._flawed)]
+        return [*notes, *self._meanings.warnings(), *unfit]
 
     def _label(self, cells: Cells) -> str | Findings | None:
         """Read a row's label. Of the columns of findings, a study reads those that are named like its classes."""
@@ -180,7 +189,7 @@ class _Selector:
         )
 
     def _approved(self, record: Record, images: Sequence[CataloguedImage]) -> ApprovedFile:
-        record = self._terms.model.task.labels.with_aliases(record, self._options)
+        record = self._labels.with_aliases(record, self._options)
         terms, pixels = self._terms, joint_hash(image.pixels for image in images)
         if terms.validation or not terms.evaluation:
             held_out = bool(terms.validation)
@@ -188,11 +197,14 @@ class _Selector:
             held_out = record.split == "test"
         else:
             held_out = is_held_out(record.patient or pixels, self._key, terms.evaluation.held_out)
-        if terms.columns:
+        if terms.columns or terms.model.inputs:
             details = tuple((name, self._read_detail(name, cell)) for name, cell in record.details)
             record = replace(record, details=details)
-        (target,) = terms.model.task.labels.targets([record], terms.classes, Path(images[0].path))
-        declared = terms.model.input.per.cut.channels
+        with_values = self._values.with_values(record.path, record.details)
+        if flaws_of(with_values):
+            self._flawed.append(with_values)
+        (target,) = self._labels.targets([record], terms.classes, Path(images[0].path))
+        declared = self._per.cut.channels
         return ApprovedFile(
             path=str(place_of(record.path)),
             sha256=joint_hash(image.sha256 for image in images),
@@ -205,4 +217,5 @@ class _Selector:
             groups=groups_of(record, terms.columns),
             channels=channels_of(record.path) if declared else (),
             declared=declared,
+            values=values_of(with_values),
         )

@@ -20,6 +20,7 @@ from dopafed_common.data.records import Record
 from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.inputs.reader import Input
 from dopafed_common.study.terms import Terms
+from dopafed_common.tasks.task import Labels
 
 Embed = Callable[[FileList, Progress], dict[str, str]]
 """It embeds some examples into the cache. It returns why each of the others failed, by its `first_path`."""
@@ -62,22 +63,23 @@ def try_examples(
         for file, places in zip(selection.files, selection.places, strict=True)
     }
 
+    kind, labels = terms.model.input, terms.model.task.labels
     inspected: dict[str, Record] = {}
 
     def unreadable_among(files: Sequence[ApprovedFile]) -> dict[str, str]:
-        jobs = ((0, partial(_inspected, file, own[file.first_path], terms)) for file in files)
-        results, found = in_parallel(jobs, terms.model.input.per.threads), {}
+        jobs = ((0, partial(_inspected, file, own[file.first_path], kind, labels, terms.classes)) for file in files)
+        results, found = in_parallel(jobs, kind.per.threads), {}
         for done, (file, result) in enumerate(zip(files, results, strict=True), 1):
             progress(CHECKING, done, len(files))
             if isinstance(result, str):
                 found[file.first_path] = result
-            elif terms.model.task.labels.are_masks:
+            elif labels.are_masks:
                 inspected[file.first_path] = result
         return found
 
     unreadable = unreadable_among(selection.files)
     targets = [tuple(map(int, np.ravel(file.target))) for file in selection.files if file.first_path in inspected]
-    cautions = terms.model.task.labels.cautions(list(inspected.values()), targets, terms.classes)
+    cautions = labels.cautions(list(inspected.values()), targets, terms.classes)
     readable = FileList(files=[file for file in selection.files if file.first_path not in unreadable])
     if embed is None or not _is_present(readable, images):  # The node waits for absent data, and embeds it then.
         return Trial(unreadable, {}, cautions)
@@ -95,16 +97,17 @@ def _is_present(files: FileList, images: Sequence[CataloguedImage]) -> bool:
     return True
 
 
-def _inspected(file: ApprovedFile, images: Sequence[CataloguedImage], terms: Terms) -> Record | str:
+def _inspected(
+    file: ApprovedFile, images: Sequence[CataloguedImage], kind: Input, labels: Labels, classes: Sequence[str]
+) -> Record | str:
     """Return an example as the task has inspected it, or its problem."""
-    kind, task = terms.model.input, terms.model.task
     try:
         for image in images:
             if stamp_of(image.path) != image.stamp and content_hash(Path(image.path)) != image.sha256:
                 return f"{image.path} has changed since the dataset was read."
         if _needs_decoding(images, kind):
             _try_decoding(file, kind)
-        return task.labels.inspect(Record(file.source, ""), terms.classes, kind.per)[0]
+        return labels.inspect(Record(file.source, ""), classes, kind.per)[0]
     except ImageError as error:
         return str(error)
     except Exception as error:  # The study will skip it too, and the approval must not depend on it.

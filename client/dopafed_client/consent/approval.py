@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, Policy
 from dopafed_client.boundary.ledger import Ledger
-from dopafed_client.boundary.pacing import Pacer
+from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.standing import Account
 from dopafed_client.catalogue import patients
 from dopafed_client.catalogue.budgets import Histories
@@ -32,6 +32,7 @@ from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked, purging_seconds
 from dopafed_client.home.register import Register, read_register
 from dopafed_common.data.categories import group_names
+from dopafed_common.data.column_values import unit_problem
 from dopafed_common.data.inspection import FIX_FILES
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.text import class_key
@@ -46,6 +47,8 @@ log = logging.getLogger(__name__)
 
 _LISTS_IN_AN_APPROVAL = 4
 """An approval goes through the catalogue, the patients' histories and the selection, and writes what it has found."""
+_SECONDS_A_CELL = 4e-5
+"""The time that it takes to load, read and store one cell of an offered column."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def approve(
                 version, purging = ledger.caps().versions[request.dataset.name], purging_seconds(ledger)
             terms, pacer = request.study.terms, Pacer(version.capacity)
             _require_usable(terms, home)
-            with _embedding(home, terms, pacer, purging, progress) as embed:
+            with _embedding(home, request, pacer, purging, progress) as embed:
                 selection, trial = _tried(home, request, embed, progress)
             selection = trial.applied(selection)
             if not confirm([*selection_in_words(selection), *_remarks(selection, request)]):
@@ -113,7 +116,7 @@ def approve(
                 request = checked(ledger)
                 if ledger.caps().version_of(version.dataset) != version.number:
                     raise UserError(f"{version.dataset!r} was updated meanwhile, so nothing was approved. Try again.")
-                with pacer.window(_LISTS_IN_AN_APPROVAL * pacer.capacity.listing_seconds, progress):
+                with pacer.window(_selecting_seconds(request, pacer.capacity), progress):
                     draft = _draft(home, ledger, request)
                     selection = trial.applied(draft.selection)
                     approval = _entry(home, ledger, request, draft, selection)
@@ -168,12 +171,18 @@ def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | No
     return _Request(study, dataset, dataset.reading, quote, marks)
 
 
+def _selecting_seconds(request: _Request, capacity: Capacity) -> float:
+    """Return how long it may take to select a full dataset's examples, with all the columns that it offers."""
+    cells = capacity.files * len(request.reading.columns)
+    return _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + cells * _SECONDS_A_CELL
+
+
 def _embedding(
-    home: NodeHome, terms: Terms, pacer: Pacer, purging: float, progress: Progress
+    home: NodeHome, request: _Request, pacer: Pacer, purging: float, progress: Progress
 ) -> AbstractContextManager[Embed | None]:
     """Return the window for the first selection and the trial of its files. Only a backbone needs torch."""
-    capacity = pacer.capacity
-    seconds = _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + capacity.decoding_seconds(terms.model.input) + purging
+    capacity, terms = pacer.capacity, request.study.terms
+    seconds = _selecting_seconds(request, capacity) + capacity.decoding_seconds(terms.model.input) + purging
     if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
         from dopafed_client.boundary.embedding import embedding_ahead
 
@@ -288,14 +297,15 @@ def _uses(selection: Selection, draft: _Draft) -> dict[str, tuple[int, int]]:
 
 
 def not_offered(terms: Terms, dataset: Dataset) -> str:
-    """Name the study's columns that a dataset does not offer, and say how to offer them."""
+    """Name the study's columns that a dataset does not offer in its units, and say how to offer them."""
     offered = set(map(class_key, dataset.reading.columns))
-    lacking = [name for name in terms.columns if class_key(name) not in offered]
+    lacking = [name for name in dict.fromkeys([*terms.columns, *terms.model.inputs]) if class_key(name) not in offered]
     if not lacking:
-        return ""
+        problem = unit_problem(terms.model.input.covariates, dataset.reading)
+        return f"another unit. {problem}, with `dopafed node update {dataset.name}`." if problem else ""
     return (
         f"{', '.join(f'the column {name!r}' for name in lacking)}, which {dataset.name!r} does not offer. To offer "
-        f"a column, run: dopafed node update {dataset.name} --columns NAME"
+        f"a column, run: dopafed node update {dataset.name} --columns NAME, or for one that you lack, NAME=none"
     )
 
 
@@ -329,6 +339,10 @@ def _remarks(selection: Selection, request: _Request) -> Iterator[str]:
         others = sum(file.groups[place] == len(group_names(column)) - 1 for file in files)
         if others:
             yield f"In the column {name}, {others} examples fall under 'other'. Only the noisy sums tell the server."
+    for place, name in enumerate(terms.model.inputs):
+        missing = sum(file.values[place] is None for file in files)
+        if missing:
+            yield f"In the column {name}, {missing:,} of {len(files):,} examples have no value, and count as its mean."
     if files and terms.evaluation and not any(file.held_out for file in files):
         yield "No patient is held out, so this hospital adds only noise to the study's scores."
     if files and not terms.validation and all(file.held_out for file in files):

@@ -89,6 +89,8 @@ def add_dataset(
     require_unambiguous(listing)
     if listing.unused_ids and overruling.ids is None:
         raise refusal(listing.unused_ids, listing.source)
+    if not listing.layout.has_images:
+        _require_lasting_identity(listing, unit or "patient")
     if unit is None and not listing.has_patients:
         own = EXAMPLE_TYPES[listing.per].unit
         raise UserError(
@@ -121,6 +123,17 @@ def add_dataset(
                 f"that is 0: dopafed node ledger --dataset {name} --spent EPSILON --spent-delta DELTA"
             )
     return added
+
+
+def _require_lasting_identity(listing: Listing, unit: str) -> None:
+    """Refuse a table in which a row would get a new budget by moving to another line. It has no image to know it by."""
+    if unit == "patient" and listing.has_patients:
+        return
+    if not (unit == "exam" and listing.layout.has_exam_column):
+        raise UserError(
+            f"{listing.source} names no images, so only an id can tell whose budget a row spends. Give the patients' "
+            "ids in a column 'patient' or with --patient-column, and leave out --unit."
+        )
 
 
 def update_dataset(
@@ -229,6 +242,8 @@ def _draft_version(
     """Read a listing's files and check its ids. This raises every UserError that can refuse the version."""
     identity.refuse_listed_ids([note_of(home)], listing)
     name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
+    if not listing.layout.has_images:
+        _require_lasting_identity(listing, unit)
     if unit == "patient" and not listing.has_patients:
         raise UserError(
             f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "

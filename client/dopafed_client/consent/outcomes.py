@@ -36,9 +36,12 @@ def read(home: NodeFolder, new: NewVersion) -> list[str]:
     if not (version.layout.has_masks or dataset.reading.task):
         labels = Counter(name for record in listing.records if record.split != "public" for name in record.names)
         lines.append(f"Labels: {_most_common(labels)}.")
+    kind = "images" if version.layout.has_images else "rows"
     if version.layout.has_splits:
-        lines.append(f"Images by split: {_most_common(Counter(str(image.split) for image in new.images))}.")
-    contents = f"{len(new.images):,} images"
+        lines.append(
+            f"{kind.capitalize()} by split: {_most_common(Counter(str(image.split) for image in new.images))}."
+        )
+    contents = f"{len(new.images):,} {kind}"
     if version.layout.has_patients:
         contents += f" of {len({image.patient for image in new.images}):,} patients"
     if version.number == 1 and not version.gone and version.added == version.indexed:

@@ -16,6 +16,7 @@ from dopafed_client.consent.charges import Quote
 from dopafed_client.consent.datasets import NO_DATASET
 from dopafed_client.consent.statement import charge_of, state_of, study_label, study_state
 from dopafed_client.home.folder import NodeHome
+from dopafed_common.data.column_values import own_unit
 from dopafed_common.data.example_types import SLIDE
 from dopafed_common.errors import MAX_LISTED, UserError
 from dopafed_common.models.spec import SECONDS_A_PIXEL
@@ -166,7 +167,7 @@ def _what_leaves(terms: Terms) -> list[str]:
         )
     return [
         *caveats,
-        "No image, label, patient id or file name leaves.",
+        "No image, label, value of a column, patient id or file name leaves.",
         f"What leaves is {sum(stage.rounds for stage in terms.stages):,} sums over this hospital's patients, each with "
         f"noise added and under a mask. They are of: {contents}.",
         f"The server sees the noisy totals over at least {terms.privacy.min_hospitals} listed hospitals. It may have "
@@ -193,8 +194,14 @@ def _costs(terms: Terms, ledger: Ledger) -> tuple[list[str], bool]:
             lines.append(f"The study would use nothing of it, since {unfit[1]}.")
         if name in caps.versions and terms.model.per == SLIDE.name:
             lines.append(_work_on_slides(terms, caps.versions[name].capacity))
-        if terms.columns:
+        if terms.columns or terms.model.inputs:
             lines.append(f"It offers {', '.join(dataset.reading.columns) or 'no columns'}.")
+        covariates = terms.model.input.covariates
+        unstated = [
+            f"{one.name} in {one.unit}" for one in covariates if one.unit and not own_unit(one.name, dataset.reading)
+        ]
+        if unstated:
+            lines.append(f"It is taken to have {', '.join(unstated)}. If it has not, update it with --column-unit.")
         lacking = not_offered(terms, dataset)
         if lacking:
             lines.append(f"The study asks for {lacking}")

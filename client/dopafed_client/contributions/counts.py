@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_client.contributions.contribution import Contribution, Example, Patient, VectorOf, require_no_query
+from dopafed_common.inputs.covariates import histograms, split
 from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
@@ -42,6 +43,9 @@ def statistics(terms: Terms, machine: Machine) -> Contribution:
             parts["features"] = kind.mean_features(example.inputs[0].numpy())
         if "profile" in scales:
             parts["profile"] = kind.profile(example.inputs[0].numpy())
+        if "columns" in scales:
+            _, (shares,) = split(example.inputs[0].numpy()[None], len(kind.covariates))
+            parts["columns"] = histograms(kind.covariates, shares)
         if "descriptor" in scales:
             parts["descriptor"] = descriptor(kind, example.inputs[0].numpy())
         if "field_of_view" in scales:

@@ -1,4 +1,4 @@
-"""The table of what one example can be: an image, an exam, a volume or a slide. A study names one as `model.per`.
+"""The table of what one example can be: an image, an exam, a volume, a slide or a row. `model.per` names one.
 
 An example is a bag of one or more instances, and a single image is a bag of one. The types differ in which rows make an
 example, and in how its files are cut into instances. From there on, all take the same path: an input makes an array of
@@ -13,10 +13,11 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.examples import Examples, HeaderOf, LabelledRow, Series, as_exams, as_images
+from dopafed_common.data.input_columns import Covariate
 from dopafed_common.data.instances import Cut, Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import MAX_SLIDE_TILES
 from dopafed_common.data.parallel import THREADS
-from dopafed_common.data.read_options import ReadOptions
+from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Layout
 from dopafed_common.data.slide_sources import slides_or_tiles
 from dopafed_common.data.sources import images_and_volumes, single_image, volumes_only
@@ -87,6 +88,8 @@ class ExampleType:
     """The most instances that a bag holds by default."""
     regions: int = 0
     """How many regions of each volume a bag holds. bench/regions.py chose it."""
+    has_images: bool = True
+    """Without any, a model learns from its input columns alone."""
     suits_pixels: bool = True
     """Whether a network that trains on pixels can take such an example."""
     effort: Callable[[Cut], float] = lambda cut: 1.0
@@ -216,7 +219,21 @@ SLIDE = ExampleType(
     suits_pixels=False,
     effort=_tiles_in_a_square,
 )
-EXAMPLE_TYPES = {example_type.name: example_type for example_type in (IMAGE, EXAM, VOLUME, SLIDE)}
+ROW = ExampleType(
+    name="row",
+    unit="exam",
+    examples=as_exams,
+    sources=lambda files, cut: [],
+    dimensions=2,
+    bounded_by=lambda size, cut: Bounds(examples=size.exams, instances=0, slices=0),
+    max_at_once=1,
+    for_scoring=_with_patients,
+    wording=EXAM.wording,
+    description="each exam's columns, or each row's, with one label. No image is read",
+    has_images=False,
+    effort=lambda cut: 0.0,
+)
+EXAMPLE_TYPES = {example_type.name: example_type for example_type in (IMAGE, EXAM, VOLUME, SLIDE, ROW)}
 ExampleTypeName = Annotated[str, one_of(EXAMPLE_TYPES)]
 
 
@@ -227,6 +244,16 @@ class Scope:
     per: ExampleType | None = None
     """None leaves the type to the data."""
     series: Series | None = None
+
+    @property
+    def covariates(self) -> tuple[Covariate, ...]:
+        return self.per.cut.covariates if self.per else ()
+
+    def reading(self, options: ReadOptions) -> ReadOptions:
+        """Return the options with which a table is read for this: with its columns, and with no needless files."""
+        if self.per and not self.per.has_images:
+            options = options.model_copy(update={"file_column": NONE})
+        return options.offering(one.name for one in self.covariates)
 
 
 ANY, IMAGES = Scope(), Scope(IMAGE)

@@ -29,6 +29,7 @@ from dopafed_common.data.limits import Allowance, ImageError, NotReadable, withi
 from dopafed_common.data.links import LOOP
 from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.data.slide_formats import IS_A_SLIDE, has_slide_suffix, is_slide
+from dopafed_common.data.table_rows import is_table_row
 from dopafed_common.errors import UserError
 
 TABLES = {".csv", ".tsv", ".xlsx"}
@@ -79,6 +80,9 @@ def open_file(path: Path | str) -> Iterator[BinaryIO]:
     try:
         if is_in_archive(Path(path)):
             yield io.BytesIO(_read_archived(Path(path)))
+            return
+        if is_table_row(Path(path)):
+            yield io.BytesIO(Path(path).name.encode(errors="replace"))
             return
         if not stat.S_ISREG(os.stat(path).st_mode):  # Reading a pipe would never end.
             raise ImageError(f"{path} is not an ordinary file.")

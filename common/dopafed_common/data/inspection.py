@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding.pixels import CtWindow, DecodedImage, is_dicom, is_volume_content
 from dopafed_common.data.decoding.slide import dicom_series_of
 from dopafed_common.data.example_types import IMAGE, ExampleType
-from dopafed_common.data.files import read_file
+from dopafed_common.data.files import file_hash, read_file
 from dopafed_common.data.images import decode_to, pixel_hash
 from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError, explained, result_of
@@ -25,6 +25,7 @@ from dopafed_common.data.records import Exam, Source, files_of, joint_hash
 from dopafed_common.data.slide_formats import is_slide_file
 from dopafed_common.data.slide_sources import ReadyTile, surveyed
 from dopafed_common.data.sources import VolumeSource
+from dopafed_common.data.table_rows import is_table_row
 from dopafed_common.display import CHECKING, Progress, silent
 from dopafed_common.errors import listed
 
@@ -98,6 +99,9 @@ def _files(
     slides = _Slides(paths)
 
     def job(path: Path) -> tuple[int, Callable[[], Inspected | ImageError]]:
+        if is_table_row(path):  # It counts as blank, since equal rows are no sign of one person.
+            name = file_hash(path)
+            return 0, lambda: Inspected(name, name, frames=1, is_ct=False, is_blank=True)
         if takes_volumes and is_slide_file(path):
             found = result_of(slides.inspected, path)
             return 0, lambda: found

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.files import file_hash, read_file
 from dopafed_common.data.images import resized
+from dopafed_common.data.input_columns import Covariate
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.records import Source, files_of, joint_hash
 from dopafed_common.data.slide_formats import has_slide_suffix, is_slide, is_slide_file
@@ -46,6 +47,8 @@ class Cut:
     """The side of an instance, in pixels."""
     regions: int = 0
     """How many regions of a volume become instances, beside its means."""
+    covariates: tuple[Covariate, ...] = ()
+    """The columns whose values join the example's instances."""
 
     @property
     def tile_resolution(self) -> float:

@@ -18,12 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.data.channel_matching import case_of, match_exam, match_records, missing_counts
+from dopafed_common.data.column_values import ValueReader, flaws_in_words
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, ExampleType, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
 from dopafed_common.data.files import TABLES, archive_images, is_archive
 from dopafed_common.data.headers import Headers
 from dopafed_common.data.identity import IdWarning
+from dopafed_common.data.input_columns import Covariate
 from dopafed_common.data.inspection import all_readable, inspect
 from dopafed_common.data.labels import FoundRows, guesses
 from dopafed_common.data.labels.cases import as_cases, cases_by_name
@@ -130,6 +132,19 @@ class Listing:
             cautions=[*self.cautions, *missing_counts([record.path for record in matched.records])],
         )
 
+    def with_values(self, covariates: Sequence[Covariate], options: ReadOptions) -> "Listing":
+        """Return this listing with its examples' values in a model's input columns, if it has any."""
+        if not covariates:
+            return self
+        reader = ValueReader(covariates, options)
+        records = [replace(record, path=reader.with_values(record.path, record.details)) for record in self.records]
+        problems = flaws_in_words(record.path for record in records if record.split != "public")
+        for covariate in covariates:
+            header = options.columns.get(covariate.name, covariate.name)
+            if repr(header).casefold() in self.layout.origins.get("labels", "").casefold():
+                problems.append(f"The column {header!r} is in the label, so it cannot be an input too")
+        return replace(self, records=records, problems=[*self.problems, *problems])
+
     def require_training_images(self) -> None:
         """Raise a UserError if no record can be trained on."""
         if not self.split("train"):
@@ -180,7 +195,7 @@ def list_examples(
     """
     if multi_label is None:
         multi_label = options.multi_label
-    data = Path(os.path.abspath(data))
+    data, options = Path(os.path.abspath(data)), scope.reading(options)
     meanings = meanings or Meanings(options.aliases, classes, multi_label)
     found = _found_rows(data, options, meanings, extra_column, headers or Headers())
     if found.layout.finding_columns and not (classes or options.finding_columns or is_archive(data)):
@@ -211,6 +226,11 @@ def listing_of(
         rows.append(LabelledRow(row, None if flaw else label))
 
     per = scope.per or example_type_of(found, rows)
+    if per.has_images and not layout.has_images:
+        raise UserError(
+            f"No row of {found.source} names a file, a folder or a DICOM exam that is there, and images are needed. "
+            "Name their column with --file-column."
+        )
     checked = checked_examples(found, rows, per, options)
     examples = checked.examples
     problems = sorted([*problems, *checked.problems], key=_line)
@@ -239,7 +259,7 @@ def listing_of(
         notes=[*found.notes, *checked.notes],
         header=found.header,
     )
-    return listing.with_channels(per.cut.channels, options.channel_aliases)
+    return listing.with_channels(per.cut.channels, options.channel_aliases).with_values(per.cut.covariates, options)
 
 
 def _flaw(row: Row, found: FoundRows) -> str | None:
@@ -281,6 +301,8 @@ def _found_rows(
     names = [options.file_column, options.label_column, options.split_column, options.patient_column, extra_column]
     names += [options.exam_column, *options.finding_columns, options.sheet, *options.columns.values()]
     asked = [name for name in names if name and name != NONE]
+    if options.file_column == NONE and not asked:
+        raise UserError(f"{data} has no label file, and so no rows. Give a table.")
     if asked:
         raise UserError(f"{data} has no label file, and so no column or sheet {asked[0]!r}. Give that file's path.")
     return from_archive(data, headers) if is_archive(data) else from_folders(data, options, headers)
@@ -296,6 +318,8 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
 
     Labels are never returned. Each image in the folder itself is an exam, and so is each folder in it.
     """
+    if scope.per:  # Public images need no columns.
+        scope = replace(scope, per=scope.per.with_cut(replace(scope.per.cut, covariates=())))
     if data.is_dir() and not label_file(data) and not has_split_folders(data):
         found = _without_labels([data], scope, {})
         rows = [replace(row, folder=None) if row.folder == str(data) else row for row in found.rows]
@@ -310,7 +334,7 @@ def read_pool(data: Path, scope: Scope = IMAGES) -> list[Source]:
 
 def unlabelled(paths: Sequence[Path], options: ReadOptions, scope: Scope) -> list[Listing]:
     """List the examples in files, folders, archives and label files, and read no label. A folder stays together."""
-    listings, plain = [], []
+    listings, plain, options = [], [], scope.reading(options)
     for path in (Path(os.path.abspath(path)) for path in paths):
         table = label_file(path)
         if is_archive(path):
@@ -321,6 +345,11 @@ def unlabelled(paths: Sequence[Path], options: ReadOptions, scope: Scope) -> lis
             listings.append(_public_listing(found, options, scope))
         else:
             plain.append(path)
+    if plain and scope.covariates:
+        names = ", ".join(one.name for one in scope.covariates)
+        raise UserError(
+            f"{plain[0]} is no table, and the model takes the columns {names:.300}. Give a table with them."
+        )
     if plain:
         by_folder = _EACH_BY_ITSELF.with_aliases({}, options.series_aliases, options.channel_aliases)
         listings.append(_public_listing(_without_labels(plain, scope, options.channel_aliases), by_folder, scope))

@@ -26,6 +26,7 @@ _MARKS = {"point": ".", "comma": ","}
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([., '\u2019])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_EITHER_IN_A_CELL = re.compile(rf"([<>≤≥= ]*)({EITHER.pattern})((?: ?[^0-9., ].*)?)")
 _SAY_DECIMAL = "say which mark is the decimal one, with --decimal comma or --decimal point"
 
 
@@ -51,6 +52,9 @@ class Meanings:
     def own_columns(self, header: Sequence[str], path: Path) -> list[int] | None:
         """Return the columns of the labels if this kind of label has its own rule for them, as masks do."""
         return None
+
+    def check_unused(self, column: str, cells: Callable[[], Sequence[str]], path: Path) -> None:
+        """Raise UserError if a column that is not used shows that the labels are of another kind."""
 
     def warnings(self) -> Iterator[str]:
         """Say how the labels that have been read may have been misread, which only shows in all of them together."""
@@ -277,16 +281,20 @@ def detail_reader(options: ReadOptions, is_workbook: bool) -> Callable[[str, str
     """
     pairs = ((spelling.split(":", 1), meaning) for spelling, meaning in options.column_aliases.items())
     meanings = {(class_key(column), class_key(value)): meaning for (column, value), meaning in pairs}
-    unknown = sorted({column for column, _ in meanings} - set(map(class_key, options.columns)))
+    named = {*(column for column, _ in meanings), *map(class_key, options.column_units)}
+    unknown = sorted(named - set(map(class_key, options.columns)))
     if unknown:
-        raise UserError(f"A column alias is for {unknown[0]!r}, which is not among the offered columns. See --columns.")
+        raise UserError(
+            f"A column's alias or unit is for {unknown[0]!r}, which is not among the offered columns. See --columns."
+        )
     numbers = Numbers(ReadOptions(decimal=options.decimal), None, None, is_workbook)
 
     def detail(column: str, cell: str) -> str:
         meaning = meanings.get((class_key(column), class_key(cell)))
         if meaning:
             return meaning
-        return str(numbers.class_of(cell)) if options.decimal and EITHER.fullmatch(cell) else cell
+        either = options.decimal and _EITHER_IN_A_CELL.fullmatch(cell)
+        return f"{either[1]}{numbers.class_of(either[2])}{either[3]}" if either else cell
 
     return detail
 

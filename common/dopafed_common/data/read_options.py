@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dopafed_common.data.text import class_key
+from dopafed_common.data.units import OwnUnit
 from dopafed_common.schema import Document, Text, absent, unset
 
 NONE = "none"
@@ -34,6 +35,11 @@ def _one_meaning_each(aliases: dict[str, str]) -> dict[str, str]:
     return aliases
 
 
+def _is_a_unit(text: str) -> str:
+    OwnUnit.parse(text)
+    return text
+
+
 Option = Annotated[Text | None, Field(exclude_if=unset)]
 _PatientField = Literal["PatientID", "PatientName", "OtherPatientIDs"]
 
@@ -42,7 +48,8 @@ class ReadOptions(Document):
     """The operator's options for reading one dataset. What is not set is taken from the data."""
 
     file_column: Option = None
-    """The column that names the files, or several that each name a file of the row's exam, as `A,B`."""
+    """The column that names the files, or several that each name a file of the row's exam, as `A,B`. With `none`, the
+    table has no images."""
     label_column: Option = None
     """The column of the labels. With `none`, the folders are taken as the classes, whatever their names."""
     patient_column: Option = None
@@ -65,9 +72,15 @@ class ReadOptions(Document):
     decimal: Annotated[Literal["point", "comma"] | None, Field(exclude_if=unset)] = None
     """The decimal mark, for numbers that could be read either way."""
     columns: Annotated[dict[Text, Text], Field(exclude_if=unset)] = Field(default={})
-    """The columns that a study may count or score by. It maps the study's name for each to its header here."""
+    """The columns that a study may learn from, count or score by. It maps the study's name for each to its header here,
+    or to `none` for one that is missing throughout."""
     column_aliases: Annotated[dict[str, Text], Field(exclude_if=unset)] = Field(default={})
     """What a value in such a column means. It maps `"COLUMN:VALUE"` to the meaning."""
+    column_units: Annotated[dict[Text, Annotated[Text, AfterValidator(_is_a_unit)]], Field(exclude_if=unset)] = Field(
+        default={}
+    )
+    """The unit of such a column here. It is a name, such as `months`, or a multiple of the study's, such as
+    `88.4 µmol/L`."""
     multi_label: Annotated[bool | None, Field(exclude_if=absent)] = None
     """Whether an image can have several findings, and so several rows with different labels. By default the study or
     the data decides."""
@@ -120,13 +133,16 @@ class ReadOptions(Document):
             if not changes.keys().isdisjoint(alternatives):
                 values = {key: value for key, value in values.items() if key not in alternatives}
         values |= {key: value for key, value in changes.items() if not isinstance(value, dict)}
+        values["column_units"] = self.column_units | new.column_units
         merged = ReadOptions.checked(values, "The options")
         merged = merged.with_aliases(new.aliases, new.series_aliases, new.channel_aliases)
         return merged.with_columns(new.columns, new.column_aliases)
 
     def offering(self, names: Iterable[str]) -> "ReadOptions":
         """Return these options with the columns `names` offered too, by their own headers unless they have others."""
-        return self.model_copy(update={"columns": {name: name for name in names} | self.columns})
+        offered = set(map(class_key, self.columns))
+        further = {name: name for name in names if class_key(name) not in offered}
+        return self.model_copy(update={"columns": further | self.columns})
 
     def without_patients(self) -> "ReadOptions":
         """Return these options without patient ids, for images that the guarantee does not cover."""

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -53,6 +53,10 @@ class Exam:
     """For each file, the name of each channel in it. It is empty if no file has any."""
     declared: tuple[str, ...] = ()
     """The study's channels, once the files have been matched to them. `channels` then has the study's names."""
+    values: tuple[float | None, ...] = ()
+    """Its value in each of the model's input columns, or None where it has none. They are no part of its hash."""
+    flaws: tuple[tuple[str, str], ...] = ()
+    """The name of each of those columns whose cell is unfit, with the cell and the cause in words."""
 
     @property
     def missing_channels(self) -> list[str]:
@@ -81,6 +85,11 @@ def files_of(source: Source | str) -> tuple[Path, ...]:
 def masks_of(source: Source | str) -> tuple[Mask, ...]:
     """Return an example's masks."""
     return source.masks if isinstance(source, Exam) else ()
+
+
+def values_of(source: Source | str) -> tuple[float | None, ...]:
+    """Return an example's values in the model's input columns, or nothing if it has not been given any."""
+    return source.values if isinstance(source, Exam) else ()
 
 
 def channels_of(source: Source) -> tuple[tuple[str, ...], ...]:
@@ -139,6 +148,8 @@ class Layout(Document):
     has_exam_column: bool = False
     has_masks: bool = False
     """Whether the labels are masks."""
+    has_images: Annotated[bool, Field(exclude_if=bool)] = True
+    """Without any, each row of the label file stands for a file."""
     is_workbook: bool = False
     finding_columns: list[str] = Field(default=[])
     origins: dict[str, str] = Field(default={})

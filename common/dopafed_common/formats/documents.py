@@ -114,7 +114,8 @@ VOTES = Format(2)
 JOURNAL = Format(3)
 """Version 2 added the checksum and the second copy, and 3 the `noise_factor`."""
 FILE_LIST = Format(4)
-"""Version 2 added the hashes of pixels, 3 an example's `parts`, `masks` and `groups`, and 4 its channels."""
+"""Version 2 added the hashes of pixels, 3 an example's `parts`, `masks` and `groups`, and 4 its channels and
+`values`."""
 CATALOGUE = Format(2)
 """Version 2 added the names of a file's channels."""
 OWN_MODELS = Format(2)

@@ -6,6 +6,7 @@ Nothing is written unless onnxruntime gives the same answers as dopafed on trial
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inference.prediction import load_model
+from dopafed_common.inputs.covariates import MISSING
 from dopafed_common.inputs.volumes import with_coordinates
 from dopafed_common.models.classifier import Classifier
 from dopafed_common.reports.adaptation import Adaptation
@@ -22,7 +24,7 @@ from dopafed_common.reports.folder import MODEL, read_origin
 from dopafed_common.reports.result import Result
 from dopafed_common.storage import write_whole
 
-INPUT = "pixels"
+INPUT, COLUMNS = "pixels", "columns"
 _TOLERANCE = 1e-3
 _FOR_AN_EXAM = [
     "Give all the images of one exam at once. The model joins them, and answers with one row.",
@@ -39,6 +41,10 @@ _FOR_CHANNELS = (
     "The channels are on the grid of the first that is present, each on its own scale, and a missing one is zeros. "
     "Three are red, green and blue; other numbers are mixed into those. `pictures` does all this."
 )
+_FOR_COLUMNS = (
+    "The input `columns` has a value for each of its `inputs`, in their order. A number is given as it is, in the "
+    "column's unit and within its range. A category is given as its index, from 0. A missing value is NaN."
+)
 _FOR_SLICES = [
     "Give all the slices of one volume at once, in their order. The model answers with a map for each.",
     _FOR_AN_EXAM[1],
@@ -53,7 +59,7 @@ _FOR_VOXELS = [
 class _Whole(nn.Module):
     """All steps from resized pixels to an answer's numbers."""
 
-    for_several_instances = _FOR_AN_EXAM
+    for_several_instances: Sequence[str] = _FOR_AN_EXAM
     traced_lengths: tuple[int, ...] = (2,)
     """The free lengths with which it is traced. None may be 1, or the exporter would take it as fixed."""
 
@@ -66,9 +72,14 @@ class _Whole(nn.Module):
         self.embedding = model.spec.input.layer(model.machine)
 
     def forward(self, pixels: Tensor) -> Any:
-        predictor, inputs = self.model.task.predictor, self.embedding(pixels)
-        if self.model.pools_instances:
-            inputs = self.model.spec.input.pooling.in_export(inputs)
+        return self._answer(self._pooled(pixels))
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
+        inputs: Tensor = self.embedding(pixels)
+        return self.model.spec.input.pooling.in_export(inputs) if self.model.pools_instances else inputs
+
+    def _answer(self, inputs: Tensor) -> Any:
+        predictor = self.model.task.predictor
         probabilities = predictor.probabilities(self.network(inputs, **self._options))
         further = [output(probabilities) for output in predictor.further_outputs().values()]
         return predictor.values(probabilities), *further
@@ -76,6 +87,19 @@ class _Whole(nn.Module):
     def input_shape(self) -> list[int | str]:
         """Return the shape of the input, with a name for each length that is free."""
         return ["images", *self.model.spec.input.image_shape]
+
+    def input_shapes(self) -> dict[str, list[int | str]]:
+        """Return the shapes of all the inputs, by their names."""
+        return {INPUT: self.input_shape()}
+
+    def trial(self, *lengths: int) -> tuple[dict[str, Any], Any]:
+        """Return made-up inputs by their names, and what dopafed answers for them."""
+        pixels, answers = self.expected(self.trial_pixels(*lengths))
+        return {INPUT: pixels}, answers
+
+    def traced(self) -> tuple[Any, ...]:
+        """Return the inputs with which it is traced."""
+        return (self.trial_pixels(*self.traced_lengths),)
 
     def trial_pixels(self, *lengths: int) -> Any:
         """Return made-up pixels, whose free lengths are the first of these."""
@@ -90,10 +114,82 @@ class _Whole(nn.Module):
 
     def expected(self, pixels: Any) -> tuple[Any, Any]:
         """Return what the export takes of these images, and what dopafed answers for them."""
+        pixels, inputs = self._read(pixels)
+        return pixels, self.model.task.predictor.values(self.model.classify(inputs))
+
+    def _read(self, pixels: Any) -> tuple[Any, Any]:
         kind, inputs = self.model.spec.input, self.model.reader.encode(list(pixels))
         if self.model.pools_instances:
-            pixels, inputs = kind.pooling.before_export(list(pixels)), kind.pooling.pool(list(inputs))[None]
-        return pixels, self.model.task.predictor.values(self.model.classify(inputs))
+            return kind.pooling.before_export(list(pixels)), kind.pooling.pool(list(inputs))[None]
+        return pixels, inputs
+
+
+class _WholeWithColumns(_Whole):
+    """The same with a second input, which has a row of the columns' values for each answer."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__(model)
+        self._covariates = model.spec.input.covariates
+        ends = [(one.low, one.high - one.low) for one in self._covariates]
+        self._lows, self._spans = torch.tensor(ends).T.contiguous()
+
+    def forward(self, pixels: Tensor, columns: Tensor) -> Any:  # type: ignore[override]
+        inputs, shares = self._pooled(pixels), self._shares(columns)
+        for _ in inputs.shape[2:]:
+            shares = shares[:, None]
+        return self._answer(torch.cat([inputs, shares.expand(*inputs.shape[:-1], -1)], dim=-1))
+
+    def _shares(self, columns: Tensor) -> Tensor:
+        return torch.where(columns.isnan(), MISSING, ((columns - self._lows) / self._spans).clamp(min=0))
+
+    def input_shapes(self) -> dict[str, list[int | str]]:
+        return super().input_shapes() | {COLUMNS: [self.output_shape()[0], len(self._covariates)]}
+
+    def trial(self, *lengths: int) -> tuple[dict[str, Any], Any]:
+        pixels, inputs = self._read(self.trial_pixels(*lengths))
+        columns, answers = self._with_trial_columns(inputs)
+        return {INPUT: pixels, COLUMNS: columns}, answers
+
+    def traced(self) -> tuple[Any, ...]:
+        return *super().traced(), self._trial_columns(1 if self.model.pools_instances else self.traced_lengths[0])
+
+    def _with_trial_columns(self, inputs: Any) -> tuple[Any, Any]:
+        columns, kind = self._trial_columns(len(inputs)), self.model.spec.input
+        values = [[None if np.isnan(value) else float(value) for value in row] for row in columns]
+        joined = np.stack(list(map(kind.with_covariates, inputs, values)))
+        return columns, self.model.task.predictor.values(self.model.classify(joined))
+
+    def _trial_columns(self, count: int) -> Any:
+        """Return made-up values, of which every third is missing."""
+        shares = np.random.default_rng(0).random((count, len(self._covariates)))
+        columns = np.zeros(shares.shape, np.float32)
+        for place, (one, own) in enumerate(zip(self._covariates, shares.T, strict=True)):
+            is_number = not one.categories
+            columns[:, place] = one.low + own * (one.high - one.low) if is_number else own * len(one.categories) // 1
+        columns.ravel()[2::3] = np.nan
+        return columns
+
+
+class _WholeTable(_WholeWithColumns):
+    """All steps from the columns' values alone to an answer's numbers."""
+
+    for_several_instances = ()
+
+    def forward(self, columns: Tensor) -> Any:  # type: ignore[override]
+        return self._answer(self._shares(columns))
+
+    def output_shape(self) -> list[int | str]:
+        return ["rows", *super().output_shape()[1:]]
+
+    def input_shapes(self) -> dict[str, list[int | str]]:
+        return {COLUMNS: super().input_shapes()[COLUMNS]}
+
+    def trial(self, *lengths: int) -> tuple[dict[str, Any], Any]:
+        columns, answers = self._with_trial_columns(np.zeros((lengths[0], 0), np.float32))
+        return {COLUMNS: columns}, answers
+
+    def traced(self) -> tuple[Any, ...]:
+        return (self._trial_columns(self.traced_lengths[0]),)
 
 
 class _WholeMaps(_Whole):
@@ -132,6 +228,8 @@ class _WholeVolume(_WholeMaps):
 
 def _whole(model: Classifier) -> _Whole:
     segmenter = model.spec.segmenter
+    if model.spec.inputs:
+        return _WholeWithColumns(model) if model.spec.example.has_images else _WholeTable(model)
     if segmenter is None:
         return _Whole(model)
     return _WholeVolume(model) if segmenter.context else _WholeMaps(model)
@@ -171,18 +269,19 @@ def export(classifier: Classifier, result: Result | Adaptation, out: Path) -> fl
 
 
 def _onnx(whole: _Whole, notes: str) -> bytes:
-    task, example = whole.model.task, torch.from_numpy(whole.trial_pixels(*whole.traced_lengths))
-    free = {axis: length for axis, length in enumerate(whole.input_shape()) if isinstance(length, str)}
-    whole(example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
+    task, example = whole.model.task, tuple(map(torch.from_numpy, whole.traced()))
+    shapes = whole.input_shapes()
+    free = [{axis: size for axis, size in enumerate(shape) if isinstance(size, str)} for shape in shapes.values()]
+    whole(*example)  # A graph's neighbours are cached at their first use, which must not be while tracing.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             names: dict[str, Any] = {
-                "input_names": [INPUT],
+                "input_names": list(shapes),
                 "output_names": [task.words.answers, *task.predictor.further_outputs()],
-                "dynamic_shapes": [free],
+                "dynamic_shapes": free,
             }
-            program = torch.onnx.export(whole, (example,), dynamo=True, verbose=False, **names)
+            program = torch.onnx.export(whole, example, dynamo=True, verbose=False, **names)
         assert program is not None
         model = program.model_proto
         for part in (*model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info, model.graph):
@@ -200,8 +299,8 @@ def _difference(content: bytes, whole: _Whole) -> float:
 
     # dopafed_common has set ORT_DISABLE_TELEMETRY, but a notebook may have imported onnxruntime before that.
     onnxruntime.disable_telemetry_events()
-    pixels, ours = whole.expected(whole.trial_pixels(3, 37, 50))
-    theirs, *_ = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {INPUT: pixels})
+    inputs, ours = whole.trial(3, 37, 50)
+    theirs, *_ = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, inputs)
     task = whole.model.task
     extremes = np.repeat([[0.0], [1.0]], task.objective.outputs(len(whole.model.classes)), axis=1)
     return float(np.abs(theirs - ours).max() / np.ptp(task.predictor.values(extremes)))
@@ -217,23 +316,31 @@ def _notes(whole: _Whole, result: Result | Adaptation) -> dict[str, Any]:
     preprocessing = whole.for_several_instances if spec.input.per.unit == "exam" else _for_an_image(classifier)
     if spec.channels and not isinstance(whole, _WholeVolume):
         preprocessing = [*preprocessing, _FOR_CHANNELS]
+    shapes, pixels, columns = whole.input_shapes(), None, None
+    if INPUT in shapes:
+        pixels = {"name": INPUT, "type": "float32", "shape": shapes[INPUT], "range": [0, 1]}
+    if COLUMNS in shapes:
+        preprocessing = [*preprocessing, _FOR_COLUMNS]
+        columns = {"name": COLUMNS, "type": "float32", "shape": shapes[COLUMNS], **spec.model_dump(include={"inputs"})}
     return {
         "format": 1,
         "warning": " ".join(filter(None, ("A research model, and not a medical device.", warning, _UNCHECKED))),
-        "domain": {"words": domain.words, **domain.model_dump(exclude={"appearance": {"centre"}})},
+        "domain": {"words": classifier.domain_words, **domain.model_dump(exclude={"appearance": {"centre"}})},
         "private": spec.is_private,
         "study": result.study,
         "digest": result.digest,
         "privacy": privacy and privacy.model_dump(),
         "backbone": spec.pin and Path(spec.pin.name).name,
-        "input": {"name": INPUT, "type": "float32", "shape": whole.input_shape(), "range": [0, 1]},
-        "image_size": size,
+        "input": pixels,
+        "columns": columns,
+        "image_size": pixels and size,
         "ct_window": spec.ct_window and spec.ct_window.model_dump(),
         "per": spec.per,
         "series": spec.series and spec.series.model_dump(),
         **spec.model_dump(mode="json", include={"channels", "microns_per_pixel"}),
         "preprocessing": preprocessing,
         "output": {"name": classifier.task.words.answers, "type": "float32", "shape": whole.output_shape()},
+        "output_columns": list(classifier.task.predictor.columns(classifier.classes)),
         "classes": classifier.classes,
         "multi_label": False,  # The notes always have this key, though a spelling may lack it.
         **classifier.task.spelling,

@@ -31,6 +31,7 @@ from dopafed_common.data.masks.writing import MaskFile
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.data.records import Exam, Source, files_of, place_of
+from dopafed_common.data.table_rows import is_table_row, patient_and_exam
 from dopafed_common.display import as_text, harmless
 from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import BACKBONES
@@ -111,7 +112,7 @@ def _most_important(model: Classifier, example: ModelInput) -> Instance:
         return instances[0]
 
     def probabilities(some: Sequence[NDArray[np.float32]]) -> Floats:
-        logits = model.logits(model.spec.input.pooling.pool(some)[None])
+        logits = model.logits(model.pooled(some, example.files)[None])
         return model.task.predictor.probabilities(logits.double())[0].numpy()
 
     def support(some: Sequence[NDArray[np.float32]]) -> float:
@@ -149,6 +150,8 @@ def write_predictions(
     problems: list[str] = []
     sources = _sources_at(paths, reading, model.spec.scope, problems)
     further = ["exam", "most_important"] if model.pools_instances else []
+    if not model.spec.example.has_images:
+        further = ["patient", "exam"]
     if model.task.labels.are_masks:
         out, further = out or _DEFAULT_MASK_FOLDER, ["measured_in", "mask"]
         require_empty(out, "--out for the masks")
@@ -174,7 +177,7 @@ def write_predictions(
     predictions = _predictions(model, chain([first], sources), always_answer, problems)
     for example, answer, most_important, weights in predictions:
         source = example.files.source
-        cells, texts = [""] * (1 + len(columns)), {"exam": source.name}
+        cells, texts = [""] * (1 + len(columns)), _names_of(source)
         if answer:
             # A negative number is no formula, and should stay a number in a spreadsheet.
             label = answer.label if re.fullmatch(r"-[0-9.]+", answer.label) else as_text(answer.label)
@@ -280,7 +283,7 @@ def _sources_at(paths: Sequence[Path], reading: ReadOptions, scope: Scope, probl
     missing = [str(path) for path in paths if not path.exists() and not is_in_archive(path)]
     if missing:
         raise listed("There is nothing at:", missing)
-    if scope.per and scope.per.name == IMAGE.name and not scope.series:
+    if scope.per and scope.per.name == IMAGE.name and not (scope.series or scope.covariates):
         yield from (file for path in paths for file in _images_at(path))
         return
     for listing in unlabelled(paths, reading, scope):
@@ -310,9 +313,19 @@ def _without_masks_and_channels(found: Iterable[Source], paths: Sequence[Path]) 
     return (source for source in sources if place_of(source) not in further)
 
 
+def _names_of(source: Source) -> dict[str, str]:
+    """Return the cells that say which example a row of the output is about."""
+    first = files_of(source)[0]
+    if is_table_row(first):
+        return dict(zip(("patient", "exam"), patient_and_exam(first), strict=True))
+    return {"exam": source.name}
+
+
 def _named(source: Source) -> Path:
     """Return the path that stands for an example. The channels of many cases may share one folder."""
     files = files_of(source)
+    if is_table_row(files[0]):
+        return files[0].parent
     if _has_channels(source) and len(files) > 1 and all(map(is_volume_file, files)):
         return place_of(source) / Path(source.name).name
     return place_of(source)

@@ -175,7 +175,7 @@ class FeatureBags(Features):
         return found
 
     def allocate(self, count: int, folder: Path | None) -> Bags:
-        return Bags(count, self.width, folder)
+        return Bags(count, self.example_shape[-1], folder)
 
     def held(self, inputs: Bags) -> HeldBags:
         return HeldBags(inputs)
@@ -200,19 +200,19 @@ class FeatureBags(Features):
         return min(bounds.instances, bounds.examples * self.pooling.max_instances)
 
     def footprint(self, bounds: Bounds) -> Footprint:
-        largest = min(bounds.instances, self.pooling.max_instances)
+        largest, width = min(bounds.instances, self.pooling.max_instances), self.example_shape[-1]
         return Footprint(
-            memory=0,
-            disk=HALF_BYTES * self.width * self.max_instances(bounds),
-            working=_COPIES_AT_WORK * FLOAT_BYTES * self.width * largest,
+            memory=self._bytes_of_values(bounds),
+            disk=HALF_BYTES * width * self.max_instances(bounds),
+            working=_COPIES_AT_WORK * FLOAT_BYTES * width * largest,
         )
 
     def bytes_on_disk(self, held: HeldBags) -> int:
         return held.numpy().nbytes
 
     def blanks(self, count: int) -> HeldBags:
-        blank, instances = Bags(1, self.width), min(self.pooling.max_instances, MAX_IN_A_BLANK)
-        blank[0] = np.random.default_rng().random((instances, self.width), np.float32)
+        blank, instances = self.allocate(1, None), min(self.pooling.max_instances, MAX_IN_A_BLANK)
+        blank[0] = self.with_covariates(np.random.default_rng().random((instances, self.width), np.float32), ())
         return HeldBags(blank[[0] * count])
 
     def mean_features(self, inputs: Any) -> Floats:
@@ -222,9 +222,9 @@ class FeatureBags(Features):
         of what the head scores.
         """
         if not isinstance(inputs, Bags):
-            return np.asarray(inputs.mean(axis=0, dtype=np.float64), np.float32)
+            return np.asarray(self.without_covariates(inputs).mean(axis=0, dtype=np.float64), np.float32)
         each = max(1, _MAX_SAMPLED // max(1, len(inputs)))
-        sampled = [bag[spread(len(bag), each)] for bag in inputs]
+        sampled = [self.without_covariates(bag[spread(len(bag), each)]) for bag in inputs]
         return np.concatenate([np.zeros((0, self.width), np.float32), *sampled])
 
     def summary(self) -> "Summary":

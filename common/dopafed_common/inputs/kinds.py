@@ -3,6 +3,7 @@
 A class's name is part of a marker in the feature cache. These classes import torch only when they are put to work.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dopafed_common.data.example_types import Bounds
+from dopafed_common.data.instances import Files
 from dopafed_common.inputs.backbones.files import BackboneFiles, pinned_backbone
 from dopafed_common.inputs.backbones.pin import BackbonePin, Layers
 from dopafed_common.inputs.fixed_features import histograms, unit
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.pooling import MosaicPooling, Pooling
-from dopafed_common.inputs.reader import Floats, Input
+from dopafed_common.inputs.reader import Encoder, Floats, Input, Results
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,7 +40,7 @@ class Pixels(Input):
         return self.image_shape
 
     def appearance(self, example: Floats) -> NDArray[Any]:
-        return histograms(example)
+        return histograms(self.without_covariates(example))
 
     def summary(self) -> "Summary":
         from dopafed_common.inputs.summaries import PixelSummary
@@ -48,6 +50,22 @@ class Pixels(Input):
     @property
     def summary_words(self) -> str:
         return "random filters of the pixels"
+
+
+@dataclass(frozen=True)
+class NoImages(Input):
+    """The input of a model that has only columns. It opens no file."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (0,)
+
+    def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
+        return (np.zeros(self.shape, np.float32) for _ in examples)
+
+    @property
+    def summary_words(self) -> str:
+        return ""
 
 
 @dataclass(frozen=True)

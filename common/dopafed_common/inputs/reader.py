@@ -1,8 +1,8 @@
 """From an example's files to what a network takes.
 
 Every example takes one path. Its type cuts it into instances. The `Input` makes an array of each instance, which is its
-pixels or what a backbone makes of them, and the input's pooling joins those arrays. The `InputReader` does this for a
-list of examples, with one machine's backbone and cache.
+pixels or what a backbone makes of them, and the input's pooling joins those arrays. Any input columns come last.
+The `InputReader` does this for a list of examples, with one machine's backbone and cache.
 
 Each instance is decoded and embedded alone, and a pooling sees one example. So an example's input is the same, to the
 last bit, whatever else is read. A slide's tiles are never held together. An input also says how much work and room a
@@ -26,13 +26,15 @@ from numpy.typing import NDArray
 from dopafed_common.data.channels import RGB
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
+from dopafed_common.data.input_columns import Covariate
 from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.records import Source
+from dopafed_common.data.records import Source, values_of
 from dopafed_common.display import EMBEDDING, READING, Progress, silent
 from dopafed_common.errors import BackboneError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
+from dopafed_common.inputs.covariates import encoded
 from dopafed_common.inputs.instance_list import Instances, UsedSources
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.pooling import MeanPooling, Pooling
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 MAX_IN_MEMORY = 2**29
 """In bytes. More than this of pixels or tokens goes to a file."""
 FLOAT_BYTES = 4
+_BYTES_A_VALUE = 40
 _TOO_LARGE_TO_READ_AHEAD = 2**40
 
 Floats = NDArray[np.float32]
@@ -150,7 +153,25 @@ class Input(ABC):
     @property
     def example_shape(self) -> tuple[int, ...]:
         """Return the shape of one example's input."""
-        return self.pooling.pooled_shape(self.shape)
+        *others, last = self.pooling.pooled_shape(self.shape)
+        return *others, last + len(self.covariates)
+
+    # How the input columns join it.
+
+    @property
+    def covariates(self) -> tuple[Covariate, ...]:
+        return self.per.cut.covariates
+
+    def with_covariates(self, pooled: Any, values: Sequence[float | None]) -> Any:
+        """Return one example's input, from what has been made of its images and from its values in the columns."""
+        if not self.covariates:
+            return pooled
+        shares = encoded(self.covariates, values)
+        return np.concatenate([pooled, np.broadcast_to(shares, (*pooled.shape[:-1], len(shares)))], axis=-1)
+
+    def without_covariates(self, inputs: Any) -> Any:
+        """Return what the images give of one input, or of several."""
+        return inputs[..., : -len(self.covariates)] if self.covariates else inputs
 
     # How it reads examples.
 
@@ -284,11 +305,16 @@ class Input(ABC):
     def footprint(self, bounds: Bounds) -> Footprint:
         """Return the most room that a whole dataset's inputs take."""
         size = FLOAT_BYTES * math.prod(self.example_shape) * bounds.examples
+        listed = self._bytes_of_values(bounds)
         if len(self.example_shape) == 1:  # Vectors stay in memory, and a head keeps what its fixed layers make of them.
-            return Footprint(memory=2 * size, disk=0)
+            return Footprint(memory=2 * size + listed, disk=0)
         if size <= MAX_IN_MEMORY:
-            return Footprint(memory=size, disk=0)
-        return Footprint(memory=MAX_IN_MEMORY, disk=size)
+            return Footprint(memory=size + listed, disk=0)
+        return Footprint(memory=MAX_IN_MEMORY + listed, disk=size)
+
+    def _bytes_of_values(self, bounds: Bounds) -> int:
+        """Return the memory that the columns take in the list of approved files."""
+        return _BYTES_A_VALUE * len(self.covariates) * bounds.examples
 
     def bytes_on_disk(self, held: Any) -> int:
         """Return how much of the footprint's disk these inputs take."""
@@ -304,18 +330,18 @@ class Input(ABC):
 
     def blanks(self, count: int) -> Any:
         """Return made-up inputs as a hospital holds them. They all share one example's memory."""
-        blank = self.pooling.pool([np.random.default_rng().random(self.shape, np.float32)])
+        blank = self.with_covariates(self.pooling.pool([np.random.default_rng().random(self.shape, np.float32)]), ())
         return self.held(blank).expand(count, *blank.shape)
 
     def rehearse(self) -> None:
         """Do on blank input whatever long work an example takes besides that of its instances."""
-        return
+        encoded(self.covariates, [0.0] * len(self.covariates))
 
     # How others describe an input without training.
 
     def mean_features(self, inputs: Floats) -> Floats:
         """Return, for one input or several, the vector whose mean a head projects out. It is at most √2 long."""
-        return inputs
+        return self.without_covariates(inputs)
 
     def appearance(self, example: Any) -> NDArray[Any]:
         """Return a vector by whose direction one example's input is compared with those that a model learned from."""
@@ -379,7 +405,7 @@ class InputReader:
                     progress(job, index, count)
                     found = next(results)
                     if not isinstance(found, ImageError):
-                        inputs[index] = found
+                        inputs[index] = self.kind.with_covariates(found, values_of(sources[index]))
                     elif skip:
                         skip(index, found)
                     else:
@@ -392,7 +418,7 @@ class InputReader:
         (found,) = self.kind.read_each([files], Encoder(self._embedder))
         if isinstance(found, ImageError):
             raise found
-        return found
+        return self.kind.with_covariates(found, values_of(files.source))
 
     def encode(self, images: Sequence[Floats]) -> Floats:
         """Return the array for each of some instances' pixels, and cache nothing of them."""

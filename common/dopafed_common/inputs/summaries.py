@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dopafed_common.inputs.covariates import Slots
+
 _SIDE, _FILTERS, _PATCH = 32, 64, 5
 
 
@@ -16,6 +18,12 @@ class Summary(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return inputs
+
+
+def joined(of_images: Tensor, shares: Tensor, slots: Slots) -> Tensor:
+    """Return a summary of images, and then each slot of the input columns, and whether each column is missing."""
+    tensors = Slots(*(torch.as_tensor(part, device=shares.device) for part in slots))
+    return torch.cat([of_images, tensors.centred(shares, 0), (shares < 0).float()], dim=1)
 
 
 class TokenSummary(Summary):

@@ -6,7 +6,7 @@ outputs into an answer. `encoded` and `open` write and read the model's file.
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 from dopafed_common.data.acquisition import acquisition_of
 from dopafed_common.data.categories import Target
 from dopafed_common.data.channel_matching import with_missing_channels
+from dopafed_common.data.column_values import ValueReader, flaws_of
 from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.limits import ImageError
-from dopafed_common.data.listing import one_exam
-from dopafed_common.data.records import Source
+from dopafed_common.data.listing import one_exam, require_no_problems, unlabelled
+from dopafed_common.data.read_options import AS_FOUND
+from dopafed_common.data.records import Source, values_of
 from dopafed_common.errors import BackboneError, UserError
 from dopafed_common.formats.documents import RESTORE_MODEL, with_checksum
 from dopafed_common.inputs.fixed_features import is_blank
@@ -36,7 +38,7 @@ from dopafed_common.models.description import (
     domain_in,
     read_model,
 )
-from dopafed_common.models.model import load_weights, weights_of
+from dopafed_common.models.model import Model, load_weights, weights_of
 from dopafed_common.models.networks import Adapted, build
 from dopafed_common.models.spec import AdaptedSpec, AnyStudent, SavedSpec
 from dopafed_common.tasks.segmentation import Segmented
@@ -47,6 +49,8 @@ log = logging.getLogger(__name__)
 
 _BATCH, _LARGE_BATCH = 64, 8
 Given = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Columns = Iterable[Mapping[str, object]] | Mapping[str, object] | None
+_ABOUT_VALUES = "A column's value outside the study's range or categories gets a warning in place of an answer."
 
 
 class ModelInput(NamedTuple):
@@ -79,7 +83,9 @@ class Classifier:
 
     def __new__(cls, spec: SavedSpec, *arguments: Any, **options: Any) -> "Classifier":
         """Choose the class that suits the network, so that no caller needs to."""
-        return super().__new__(MaskModel if spec.segmenter else cls)
+        if spec.segmenter:
+            return super().__new__(MaskModel)
+        return super().__new__(cls if spec.example.has_images else TableModel)
 
     def __init__(self, spec: SavedSpec, classes: list[str], weights: bytes, machine: Machine | None = None) -> None:
         self.classes = list(classes)
@@ -106,7 +112,7 @@ class Classifier:
         description = Description(warning=self.warning, classes=self.classes, model=self.spec, domain=self.domain)
         return with_checksum(weights_of(self.network, {METADATA_KEY: description.model_dump_json()}))
 
-    def predict(self, paths: Iterable[Given]) -> Any:
+    def predict(self, paths: Iterable[Given] = (), columns: Columns = None) -> Any:
         """Return a row of probabilities for each example, in the order of `classes`, or in regression its number.
 
         In segmentation it is a list, with each example's masks as booleans: structures × its own slices, rows and
@@ -114,12 +120,15 @@ class Classifier:
 
         An example is a file. For a model of exams or volumes, it may also be a folder or a list of files.
 
+        A model with input columns takes the path of a table, and answers for its examples in their order. Or it takes
+        `columns`, with a dictionary of values for each example, beside the examples' images if it needs any.
+
         Every example gets its row. For one outside the model's domain a warning is logged, and `warnings` returns it.
         """
-        return self._as_arrays(self._all_outputs(paths))
+        return self._as_arrays(self._all_outputs(paths, columns))
 
-    def _all_outputs(self, paths: Iterable[Given]) -> Iterator[Any]:
-        for example in self._examples(paths):
+    def _all_outputs(self, paths: Iterable[Given], columns: Columns) -> Iterator[Any]:
+        for example in self._examples(paths, columns):
             warning = with_missing_channels(example.warning, example.files.source)
             if warning:
                 log.warning("Do not rely on the answer for %s. %s", example.files.source, warning)
@@ -128,14 +137,34 @@ class Classifier:
     def _as_arrays(self, outputs: Iterable[Any]) -> Any:
         return self.task.predictor.values(np.array(list(outputs), np.float32).reshape(-1, self._outputs))
 
-    def warnings(self, paths: Iterable[Given]) -> list[str]:
+    def warnings(self, paths: Iterable[Given] = (), columns: Columns = None) -> list[str]:
         """Say for each example why the model has no answer for it, and which channels it lacks. It may be empty."""
-        return [with_missing_channels(example.warning, example.files.source) for example in self._examples(paths)]
+        return [with_missing_channels(one.warning, one.files.source) for one in self._examples(paths, columns)]
 
-    def _examples(self, paths: Iterable[Given]) -> Iterator[ModelInput]:
-        for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-            files = Files(self._source(given))
+    def _examples(self, paths: Iterable[Given], columns: Columns) -> Iterator[ModelInput]:
+        for source in self._sources([paths] if isinstance(paths, str | os.PathLike) else paths, columns):
+            files = Files(source)
             yield self.read(files, self.decode(files))
+
+    def _sources(self, paths: Iterable[Any], columns: Columns) -> Iterable[Source]:
+        scope = self.spec.scope
+        if not scope.covariates:
+            if columns is not None:
+                raise UserError("This model takes no columns. Leave them out.")
+            return map(self._source, paths)
+        if columns is None:
+            tables = [path if isinstance(path, str | os.PathLike) else next(iter(path)) for path in paths]
+            listings = map(require_no_problems, unlabelled(list(map(Path, tables)), AS_FOUND, scope))
+            return [record.path for listing in listings for record in listing.records]
+        rows = [columns] if isinstance(columns, Mapping) else list(columns)
+        sources = list(map(self._source, paths))
+        if not self.spec.example.has_images:
+            sources = [Path(f"row {number}") for number in range(1, len(rows) + 1)]
+        if len(sources) != len(rows):
+            raise UserError(
+                f"There are {len(sources):,} examples and {len(rows):,} rows of columns. Give one for each."
+            )
+        return list(map(ValueReader(scope.covariates).with_given, sources, rows))
 
     @property
     def pools_instances(self) -> bool:
@@ -156,13 +185,24 @@ class Classifier:
             if is_blank_if_taken.get(instance.is_as_taken, True):
                 is_blank_if_taken[instance.is_as_taken] = is_blank(instance.pixels)
         rows = list(np.frombuffer(held, np.float32).reshape(-1, *self.spec.input.shape))
-        inputs = fixed_inputs = self.spec.input.pooling.pool(rows)
+        inputs = fixed_inputs = self.pooled(rows, files)
         kind = self.spec.fixed_input
         if self.domain.appearance and kind != self.spec.input:  # The domain is of the backbone before it was tuned.
             fixed_inputs = kind.pooling.pool(list(self._fixed_reader.encode([one.pixels for one in instances])))
+            fixed_inputs = kind.with_covariates(fixed_inputs, ())
         all_blank = is_blank_if_taken[max(is_blank_if_taken)]  # Reformatted planes count only if there are no others.
         warning = self._warning(files, all_blank, descriptor(kind, fixed_inputs))
-        return ModelInput(files, inputs, warning, instances, rows)
+        return ModelInput(files, inputs, warning or _unfit_value(files.source), instances, rows)
+
+    def pooled(self, rows: Sequence[NDArray[np.float32]], files: Files) -> NDArray[np.float32]:
+        """Return the network's input, from that of some of an example's instances and from its columns."""
+        kind = self.spec.input
+        return np.asarray(kind.with_covariates(kind.pooling.pool(rows), values_of(files.source)))
+
+    @property
+    def domain_words(self) -> str:
+        """Say which inputs get a warning, in whole sentences."""
+        return f"{self.domain.words} {_ABOUT_VALUES}" if self.spec.inputs else self.domain.words
 
     def outputs(self, example: ModelInput) -> Any:
         """Return the network's outputs for one example, as the task's predictor takes them."""
@@ -171,7 +211,12 @@ class Classifier:
     @property
     def has_pooling_weights(self) -> bool:
         """Whether the network's own scores weight an example's instances."""
-        return hasattr(getattr(self.network, "shared", self.network), "pooling_weights")
+        return hasattr(self._image_network, "pooling_weights")
+
+    @property
+    def _image_network(self) -> Any:
+        network = getattr(self.network, "shared", self.network)
+        return network.image_network() if isinstance(network, Model) else network
 
     def pooling_weights(self, example: ModelInput) -> NDArray[np.float32] | None:
         """Return each instance's share in each output, as outputs × instances, or None if the pooling is fixed.
@@ -180,9 +225,10 @@ class Classifier:
         """
         if not self.has_pooling_weights:
             return None
-        network = getattr(self.network, "shared", self.network)
-        (bag,) = self.spec.input.batches(example.inputs[None], 1)
-        return np.asarray(network.pooling_weights(bag)[0])
+        kind = self.spec.input
+        (bag,) = kind.batches(example.inputs[None], 1)
+        weights = self._image_network.pooling_weights(kind.without_covariates(bag))[0]
+        return np.asarray(weights.expand(self._outputs, -1))  # The outputs may share one score.
 
     def inputs_of(self, instances: Sequence[Instance]) -> list[NDArray[np.float32]]:
         """Return the network's input for each instance. This raises ImageError if the backbone fails on one."""
@@ -270,6 +316,31 @@ class Classifier:
     @cached_property
     def _fixed_reader(self) -> InputReader:
         return InputReader(self.spec.fixed_input, self.machine)
+
+
+def _unfit_value(source: Source) -> str:
+    flaws = flaws_of(source)
+    return "The column {!r} has {}.".format(*flaws[0]) if flaws else ""
+
+
+class TableModel(Classifier):
+    """A model that has only columns."""
+
+    @property
+    def pools_instances(self) -> bool:
+        return False
+
+    @property
+    def domain_words(self) -> str:
+        return _ABOUT_VALUES
+
+    def decode(self, files: Files) -> Sequence[Instance]:
+        return ()
+
+    def read(self, files: Files, instances: Sequence[Instance]) -> ModelInput:
+        is_empty = all(value is None for value in values_of(files.source))
+        warning = _unfit_value(files.source) or ("No column has a value." if is_empty else "")
+        return ModelInput(files, self.reader.read_one(files), warning)
 
 
 class MaskModel(Classifier):

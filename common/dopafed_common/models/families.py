@@ -153,8 +153,23 @@ SEGMENTATION = Family(
     noise_drift=0.18,
     longest_step=8.0,
 )
-FAMILIES = {family.kind: family for family in (HEAD, BAG_HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION)}
-BY_MODEL_NAME = {kind: family for kind, family in FAMILIES.items() if not family.has_backbone}
+ADDITIVE = Family(
+    kind="additive",
+    settings=(),
+    conflicts={
+        "augmentation": "training.augmentations: a model without images has nothing to shift; remove it",
+        "distillation": "distillation: teachers vote on public images, so a model without images cannot distil",
+    },
+    image_size=8,
+    rounds=100,
+    sampling_rate=1.0,
+    clip_by_patient=0.5,
+    noise_drift=0.125,
+    longest_step=1.5,
+)
+"""A linear layer on input columns. Beside a network on images it keeps its own steps, and takes the rest from that."""
+FAMILIES = {family.kind: family for family in (HEAD, BAG_HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION, ADDITIVE)}
+BY_MODEL_NAME = {family.kind: family for family in (CNN, SQUEEZENET)}
 """Any other name is a backbone's."""
 
 

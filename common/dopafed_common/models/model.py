@@ -1,6 +1,7 @@
 """What every network that a study trains has, and how its weights are written and read as safetensors."""
 
-from typing import Self
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.structure_profile import StructureProfile
 from dopafed_common.models.spec import ModelSpec
 from dopafed_common.tasks.task import CLASS_WEIGHTS, PRIOR
 
@@ -44,6 +46,24 @@ class Model(nn.Module):
 
     def set_progress(self, share: float) -> None:
         """Set any buffer that follows a schedule, for the share of the training that is done."""
+
+    def image_network(self) -> "Model":
+        """Return the part of the network that takes the images."""
+        return self
+
+    def choose_features(self, found: StructureProfile) -> None:
+        """Set any buffers that follow from what the statistics say of the structures."""
+
+    def scale_columns(self, histograms: NDArray[np.float64], noise: float, patients: float) -> None:
+        """Set any buffers that follow from the noisy histograms of the input columns."""
+
+    def column_weights(self, noise: float) -> Iterable[tuple[str, NDArray[np.float64], float]]:
+        """Return what a report says of the input columns, if there are any."""
+        return ()
+
+    def closed_form(self) -> Any:
+        """Return what gives the gradients at the present weights without autograd, or None."""
+        return None
 
     def with_prior(self, logits: Tensor) -> Tensor:
         """Add the prior to logits of the shape examples × outputs."""

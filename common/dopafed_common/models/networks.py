@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_common.inputs.backbones.embedding import Embedding
+from dopafed_common.inputs.covariates import Slots, split
 from dopafed_common.inputs.machine import Machine
+from dopafed_common.inputs.summaries import joined
+from dopafed_common.models.additive import Additive
 from dopafed_common.models.model import Model
 from dopafed_common.models.segmenter import Segmenter
 from dopafed_common.models.softmax_pooling import sharpening, softmax_weights
 from dopafed_common.models.spec import (
     AdaptedSpec,
+    AdditiveSpec,
     BagHeadSpec,
     CnnSpec,
     HeadSpec,
@@ -221,6 +225,8 @@ def build(spec: ModelSpec, outputs: int, store: Path | None = None) -> Model:
             return VolumeSegmenter(spec) if spec.context else Segmenter(spec)
         case TunedSpec():
             return Tuned(spec, outputs, store)
+        case AdditiveSpec():
+            return Additive(spec, outputs, build(spec.images, spec.scores(outputs), store) if spec.images else None)
 
 
 def checked_network(spec: ModelSpec, outputs: int, store: Path | None) -> Model:
@@ -241,13 +247,15 @@ class Adapted(nn.Module):
         super().__init__()
         self.shared = shared
         self.summary = spec.fixed_input.summary()
-        self.linear = nn.Linear(self.summary.width, outputs)
+        self._count, self._slots = len(spec.inputs), Slots.of(spec.input.covariates)
+        self.linear = nn.Linear(self.summary.width + len(self._slots.column) + self._count, outputs)
         self.register_buffer("weight_of_shared", torch.ones(()))
         if spec.fixed_input != spec.input:  # As no submodule, it is not saved.
             vars(self)["embedding"] = spec.fixed_input.layer(machine)
 
     def forward(self, inputs: Tensor, **options: Any) -> Tensor:
-        features = self.summary(self.embedding(inputs) if self.embedding else inputs)
+        images, shares = split(inputs, self._count)
+        features = joined(self.summary(self.embedding(images) if self.embedding else images), shares, self._slots)
         return self.weight_of_shared * self.shared(inputs, **options) + self.linear(features)
 
     def placed(self, device: str) -> Self:

@@ -5,6 +5,8 @@ description also says what its network takes as input, how many parameters it ha
 `kind` tells the descriptions apart in a stored file.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,14 +14,17 @@ from pydantic import Field, model_validator
 from dopafed_common.data.example_types import VOLUME
 from dopafed_common.inputs.backbones.pin import LAYERS, BackbonePin, Layers
 from dopafed_common.inputs.bags import HALF_BYTES, FeatureBags
-from dopafed_common.inputs.kinds import Features, ImageSize, Tokens
+from dopafed_common.inputs.covariates import Slots
+from dopafed_common.inputs.kinds import Features, ImageSize, NoImages, Tokens
 from dopafed_common.inputs.pooling import NoPooling
 from dopafed_common.inputs.reader import FLOAT_BYTES, Input
 from dopafed_common.inputs.region_bags import REGION_FEATURES, RegionBags, RegionPooling
-from dopafed_common.models.families import SQUEEZENET, STUDENTS
+from dopafed_common.models.families import ADDITIVE, SQUEEZENET, STUDENTS, Family
 from dopafed_common.models.segmentation_spec import SegmentationSpec
-from dopafed_common.models.spec_fields import Spec, TrainedSpec
+from dopafed_common.models.spec_fields import ParameterGroup, Spec, TrainedSpec
 from dopafed_common.schema import Hex32, Text, one_of
+from dopafed_common.tasks.table import FINDINGS, SINGLE_LABEL
+from dopafed_common.tasks.task import Task
 
 MAX_RANK = 256
 MAX_NUMBERS_IN_A_BAG = 2**26
@@ -209,6 +214,10 @@ class SqueezeNetSpec(TrainedSpec):
     """The hash of the server's file of first weights, or None if they are random."""
 
     @property
+    def checkpoint_hash(self) -> str | None:
+        return self.checkpoint
+
+    @property
     def words(self) -> str:
         return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if self.checkpoint else 'random weights'}"
 
@@ -234,7 +243,131 @@ class CnnSpec(TrainedSpec):
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + outputs * (4 * self.width + 1)
 
 
-_AnyTrained = HeadSpec | BagHeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec | SegmentationSpec
+ImageSpec = HeadSpec | BagHeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec
+
+# A group's share of the squared bound follows the root of its size, which suits weights of equal worth. A column is
+# taken to be worth more than a feature of an image, and any network on images counts as a head.
+_WORTH_OF_IMAGES, _WORTH_OF_A_COLUMN, _WORTH_OF_A_BIAS = 28.0, 2.0, 0.5
+_BIAS_THRESHOLD = 1.25
+"""Hardly any patient's errors are longer. So the biases are not clipped, and the answers are right on average."""
+_BIAS_DRIFT, _LONGEST_BIAS_STEP = 0.08, 2.0
+
+
+class AdditiveSpec(TrainedSpec):
+    """A network on images, a linear layer on input columns, or both, with a bias for each output.
+
+    Each of the three is clipped by itself, within the one bound, so none can crowd out another.
+    """
+
+    takes_regions = takes_columns = True
+
+    kind: Literal["additive"] = "additive"
+    images: Annotated[ImageSpec, Field(discriminator="kind")] | None
+    """It gives scores, and knows nothing of the task but whether its classes are rivals."""
+
+    @model_validator(mode="after")
+    def _reads_as_its_images_do(self) -> Self:
+        if self.example.has_images != (self.images is not None):
+            raise ValueError("images: should be there for any type of example but a row")
+        read = {"image_size": self.image_size, **self.what_is_read, "inputs": {}}
+        if self.images and read != {"image_size": self.images.image_size, **self.images.what_is_read}:
+            raise ValueError("images: should read examples as the whole model does")
+        if self.images and (self.images.balanced or self.images.task.spelling != self.task_of_images(self.task)):
+            raise ValueError("images: should have no task of their own")
+        return self
+
+    @staticmethod
+    def task_of_images(task: Task) -> Mapping[str, Any]:
+        """Return the spelling of the task that the network on images is given."""
+        return (SINGLE_LABEL if task.objective.link == "softmax" else FINDINGS).spelling
+
+    def scores(self, outputs: int) -> int:
+        """Return how many scores the images and the columns each give."""
+        return 1 if self.task.objective.shares_score else outputs
+
+    def parameters(self, outputs: int) -> int:
+        return sum(group.size for group in self.parameter_groups(outputs))
+
+    def parameter_groups(self, outputs: int) -> list[ParameterGroup]:
+        scores, slots = self.scores(outputs), len(Slots.of(self.example.cut.covariates).column)
+        threshold = ADDITIVE.clip_by_patient if self.images else None
+        groups = [
+            ParameterGroup(scores * slots, ADDITIVE.noise_drift, ADDITIVE.longest_step, threshold=threshold),
+            ParameterGroup(outputs, _BIAS_DRIFT, _LONGEST_BIAS_STEP, threshold=_BIAS_THRESHOLD),
+        ]
+        worths = [_WORTH_OF_A_COLUMN * len(self.inputs) ** 0.5, _WORTH_OF_A_BIAS * (outputs / scores) ** 0.5]
+        if self.images:
+            groups += self.images.parameter_groups(scores)
+            worths.append(_WORTH_OF_IMAGES)
+        pairs = zip(groups, worths, strict=True)
+        return [group._replace(part=(worth / sum(worths)) ** 0.5) for group, worth in pairs if worth]
+
+    @property
+    def is_always_clipped(self) -> bool:
+        return True
+
+    @property
+    def input(self) -> Input:
+        if self.images is None:
+            return NoImages(self.image_size, None, per=self.example)
+        return replace(self.images.input, per=self.example)
+
+    @property
+    def fixed_input(self) -> Input:
+        return replace(self.images.fixed_input, per=self.example) if self.images else self.input
+
+    @property
+    def words(self) -> str:
+        columns = f"a linear model of {len(self.inputs)} column{'s' * (len(self.inputs) != 1)}"
+        if self.images is None:
+            return columns
+        return f"{columns}, added to {self.images.words}" if self.inputs else self.images.words
+
+    @property
+    def words_with_size(self) -> str:
+        return super().words_with_size if self.images else self.words
+
+    @property
+    def facts(self) -> dict[str, str]:
+        facts = {f"Input {one.name}": one.words for one in self.example.cut.covariates}
+        if facts:
+            facts["Missing values"] = "each counts as its column's mean, and so does one that the study does not list"
+        return (self.images.facts if self.images else {}) | facts
+
+    @property
+    def title(self) -> str:
+        if self.images is None:
+            return self.words
+        return f"{self.images.title} with columns"[-500:] if self.inputs else self.images.title
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return (self.images.settings if self.images else {}) | self.model_dump(include={"per", "inputs"})
+
+    # The rest is as the network on images has it.
+
+    @property
+    def family(self) -> Family:
+        return self.images.family if self.images else ADDITIVE
+
+    @property
+    def pin(self) -> BackbonePin | None:
+        return self.images.pin if self.images else None
+
+    @property
+    def centred_features(self) -> int:
+        return self.images.centred_features if self.images else 0
+
+    @property
+    def gradient_scale(self) -> float:
+        return self.images.gradient_scale if self.images else 1.0
+
+    @property
+    def checkpoint_hash(self) -> str | None:
+        return self.images.checkpoint_hash if self.images else None
+
+
+_AnyTrained = ImageSpec | SegmentationSpec | AdditiveSpec
 ModelSpec = Annotated[_AnyTrained, Field(discriminator="kind")]
 """What the hospitals train together."""
 
@@ -319,7 +452,7 @@ NetworkSpec = Annotated[_AnyTrained | AnyStudent, Field(discriminator="kind")]
 class AdaptedSpec(Spec):
     """A hospital's own head, added to a multiple of a study's logits. No study can name it."""
 
-    takes_regions = True
+    takes_regions = takes_columns = True
 
     kind: Literal["adapted"] = "adapted"
     shared: NetworkSpec

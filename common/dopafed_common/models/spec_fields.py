@@ -1,7 +1,7 @@
 """What the description of every network has: how its examples are read, and what a review says of it."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,7 @@ from dopafed_common.data.example_types import (
     Scope,
 )
 from dopafed_common.data.examples import Series
+from dopafed_common.data.input_columns import InputColumns, covariates_of
 from dopafed_common.data.instances import Cut
 from dopafed_common.inputs.backbones.pin import BackbonePin
 from dopafed_common.inputs.kinds import ImageSize, Pixels
@@ -41,6 +42,7 @@ class Spec(NamesTask):
     """What every network's description has. Unless a subclass says otherwise, it takes pixels and has no backbone."""
 
     takes_regions: ClassVar[bool] = False
+    takes_columns: ClassVar[bool] = False
 
     kind: str
     image_size: ImageSize
@@ -50,6 +52,7 @@ class Spec(NamesTask):
     channels: Annotated[Channels | None, Field(exclude_if=absent)] = None
     microns_per_pixel: Annotated[MicronsPerPixel | None, Field(exclude_if=absent)] = None
     regions: Annotated[int, Field(ge=0, le=64, exclude_if=unset)] = 0
+    inputs: Annotated[InputColumns, Field(exclude_if=unset)] = Field(default={})
     balanced: bool = False
     """Whether the server sets a weight and a shift for each class."""
 
@@ -58,17 +61,23 @@ class Spec(NamesTask):
         require_cut(self.example)
         if self.regions and not self.takes_regions:
             raise ValueError("regions: are only for a network on bags")
+        if (self.inputs or not self.example.has_images) and not self.takes_columns:
+            raise ValueError("inputs and rows are only for an additive model")
+        undeclared = [name for name, column in self.inputs.items() if not column.is_declared]
+        if undeclared:
+            raise ValueError(f"inputs: {undeclared[0]} should have a range or categories")
         return self
 
     @property
     def what_is_read(self) -> dict[str, Any]:
         """Return the keys that say how files become examples. They are the same for all of a study's networks."""
-        keys = "ct_window", "per", "series", "channels", "microns_per_pixel", "regions"
+        keys = "ct_window", "per", "series", "channels", "microns_per_pixel", "regions", "inputs"
         return {key: getattr(self, key) for key in keys}
 
     @property
     def example(self) -> ExampleType:
-        cut = Cut((*(self.channels or ()),), self.microns_per_pixel, self.image_size, self.regions)
+        channels, covariates = tuple(self.channels or ()), covariates_of(self.inputs)
+        cut = Cut(channels, self.microns_per_pixel, self.image_size, self.regions, covariates)
         return EXAMPLE_TYPES[self.per].with_cut(cut)
 
     @property
@@ -93,7 +102,7 @@ class Spec(NamesTask):
     @property
     def pooling_facts(self) -> dict[str, str]:
         """Return what a review and a report say of how an example's instances are joined, if it has several."""
-        if self.example.unit == "image" or self.segmenter:
+        if self.example.unit == "image" or self.segmenter or not self.example.has_images:
             return {}
         return {"Pooling": self.input.pooling.words}
 
@@ -122,6 +131,20 @@ class Spec(NamesTask):
     @property
     def is_student(self) -> bool:
         return self.is_private and self.kind not in FAMILIES
+
+
+class ParameterGroup(NamedTuple):
+    """Consecutive parameters, with their own part of the clipping bound and their own steps."""
+
+    size: int
+    noise_drift: float
+    longest_step: float
+    """These two are as in a `Family`."""
+    gradient_scale: float = 1.0
+    part: float = 1.0
+    """The group's part of the bound. The parts' squares add up to 1."""
+    threshold: float | None = None
+    """The norm at which its gradient is clipped, before it is scaled to its part. None stands for the bound."""
 
 
 class TrainedSpec(Spec, ABC):
@@ -155,9 +178,29 @@ class TrainedSpec(Spec, ABC):
     def words(self) -> str:
         """Describe the model for a review."""
 
+    @property
+    def words_with_size(self) -> str:
+        """Describe the model together with the size of its images."""
+        return f"{self.words}, on images of {self.image_size} pixels"
+
     @abstractmethod
     def parameters(self, outputs: int) -> int:
         """Return how many numbers are trained, for this many classes."""
+
+    def parameter_groups(self, outputs: int) -> list[ParameterGroup]:
+        """Return the parameters in their order, as groups."""
+        family = self.family
+        return [ParameterGroup(self.parameters(outputs), family.noise_drift, family.longest_step, self.gradient_scale)]
+
+    @property
+    def is_always_clipped(self) -> bool:
+        """Say whether clipping is a part of how it learns, so that even a run without noise has it."""
+        return bool(self.task.objective.clip)
+
+    @property
+    def checkpoint_hash(self) -> str | None:
+        """Return the hash of the file of first weights that the description names, if any."""
+        return None
 
     @property
     def settings(self) -> dict[str, Any]:

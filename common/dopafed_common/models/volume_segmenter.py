@@ -75,7 +75,6 @@ class VolumeSegmenter(Segmenter):
         self.register_buffer("token_gain", torch.ones(1))
 
     def choose_features(self, found: StructureProfile) -> None:
-        """Set the buffers from what the statistics say of the structures."""
         self.size.fill_(found.size)
         self.contrast_gains.copy_((_USUAL_CONTRAST / torch.tensor(found.contrasts)).clamp(min=1))
         self.token_gain.fill_(min(_TOKEN_GAIN * found.tokens**1.5, _MAX_TOKEN_GAIN))

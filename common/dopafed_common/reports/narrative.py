@@ -104,6 +104,17 @@ def words_on_probabilities(terms: Terms, result: Result) -> str | None:
     return "Its probabilities are not calibrated risks." if result.task.words.answers == "probabilities" else None
 
 
+def about_weights(terms: Terms) -> str:
+    """Return how the weights of the input columns are to be read."""
+    earlier = " It leaves out the noise of the earlier model." if terms.start_from else ""
+    return (
+        f"A weight is what the change adds to {terms.model.task.words.effect}, with all else the same. The noise has "
+        f"moved it by less than its margin, at least 19 times in 20.{earlier} The margin leaves out the chance of who "
+        "the patients were. Columns that go together share their weight, clipping and a short training draw weights "
+        "towards zero, and a weight shows no cause."
+    )
+
+
 def _rates(result: Result, name: str, threshold: float) -> str:
     bins = result.evaluation.bins.get(name) if isinstance(result.evaluation, PrivateScores) else None
     # With one label and more classes, a recalibrated probability also depends on those of the other classes.
@@ -165,7 +176,7 @@ def _stage(terms: Terms, result: Result, name: str) -> str:
         return f"{who} counted their {unit}s by {_listed(['label', *terms.columns])}, in {rounds}{planned}."
     if name == "training":
         return (
-            f"{who} trained {terms.model.words}, on images of {terms.model.image_size} pixels, for {rounds} of "
+            f"{who} trained {terms.model.words_with_size}, for {rounds} of "
             f"DP-SGD{planned}, with a sampling rate of {stage.sampling_rate:g}, a clipping bound of {stage.bound:g} "
             f"and a noise multiplier of {stage.noise_multiplier:.2f}."
         )

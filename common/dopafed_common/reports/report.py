@@ -77,6 +77,8 @@ def report(
         planned=sum(stage.rounds for stage in terms.stages),
         cohort=result.survey.rows(result.privacy.unit) if result.survey else None,
         scored={} if live else _panels_by_heading(result),
+        weights=result.weight_rows() if result.weights else None,
+        about_weights=narrative.about_weights(terms),
         not_scored=narrative.NOT_SCORED,
         about_gaps=ABOUT_GAPS,
         own_models=by_hospital(own_models) if own_models else None,
@@ -207,6 +209,8 @@ def files_for_a_paper(study: Study, result: Result) -> dict[str, str]:
     files = {"methods.txt": narrative.methods(terms, result) + "\n", "epsilon.svg": _spending(terms, result).svg()}
     if result.survey:
         files["cohort.csv"] = _csv(result.survey.rows(result.privacy.unit))
+    if result.weights:
+        files["column-weights.csv"] = _csv(result.weight_rows())
     scored = scored_models(result)
     for model, panels in scored.items():
         for panel in panels:

@@ -14,9 +14,10 @@ from typing import Annotated, Literal, Self
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from dopafed_common.data.categories import group_names
+from dopafed_common.display import harmless
 from dopafed_common.formats.documents import BLANK, RESULT, VOTES, Stored, require_undamaged, with_checksum
 from dopafed_common.privacy.stage import Rounds
 from dopafed_common.schema import Document, Hex32, Name, Text, absent, unset
@@ -67,6 +68,7 @@ TestSetProblem = Annotated[Literal["changed", "missing"] | None, Field(exclude_i
 Evaluated = Annotated[AnyPrivateScores | None, Field(exclude_if=absent)]
 Versions = Annotated[dict[Name, Text], Field(max_length=50, exclude_if=unset)]
 """The versions of the server's software."""
+_MAX_SCORES_SHOWN = 12
 _NAMED = "dopafed", "torch", "opacus", "flwr", "dp-accounting", "transformers"
 
 
@@ -131,6 +133,18 @@ def _noisy_count(value: float, margin: float) -> Figure:
     return Figure(value=max(value, 0.0), margin=margin, interval=[max(value - margin, 0.0), max(value + margin, 0.0)])
 
 
+class ColumnWeight(Document):
+    """What a change in one input column adds to each of the model's scores."""
+
+    change: Annotated[str, Field(max_length=2000), AfterValidator(harmless)]
+    values: Annotated[list[float], Field(min_length=1, max_length=1000)]
+    margin: Annotated[float, Field(ge=0)]
+    """The noise of this study's training has moved each value by less, at least 19 times in 20."""
+
+
+ColumnWeights = Annotated[list[ColumnWeight], Field(max_length=10_000, exclude_if=unset)]
+
+
 class Outcome(Document):
     """The part of a result that only the server knows."""
 
@@ -140,6 +154,7 @@ class Outcome(Document):
     student: Student | None = None
     test_set: TestSetProblem = None
     survey: Survey | None = None
+    weights: ColumnWeights = Field(default=[])
     versions: Versions = Field(default={})
 
 
@@ -183,6 +198,7 @@ class Result(NamesTask, Stored):
     student: Student = Student()
     test_set: TestSetProblem = None
     survey: Annotated[Survey | None, Field(exclude_if=absent)] = None
+    weights: ColumnWeights = Field(default=[])
     validation: Annotated[Validation | None, Field(exclude_if=absent)] = None
     shared_files: Annotated[int | None, Field(ge=0, exclude_if=absent)] = None
     """In a simulated validation, how many of the scored files the model's own study had too, if that is known."""
@@ -200,6 +216,16 @@ class Result(NamesTask, Stored):
     def is_simulated(self) -> bool:
         """Say whether the run was a simulation, since only a simulation times itself."""
         return self.seconds is not None
+
+    def weight_rows(self) -> list[list[str]]:
+        """Return the table of the input columns' weights, with its header first."""
+        is_one = all(len(weight.values) == 1 for weight in self.weights)
+        names = ["Weight"] if is_one else self.classes[:_MAX_SCORES_SHOWN]
+        rows = [["Change in a column", *names, "Margin from noise"]]
+        for weight in self.weights:
+            values = [*(f"{value:.3g}" for value in weight.values), *[""] * len(names)]
+            rows.append([weight.change, *values[: len(names)], f"± {weight.margin:.2g}"])
+        return rows
 
     def completed(self, stage: str) -> int:
         """Return how many of the stage's rounds gave a sum."""
@@ -230,6 +256,7 @@ def result_of(study: Study, outcome: Outcome) -> Result:
         student=outcome.student or Student(),
         test_set=outcome.test_set,
         survey=outcome.survey,
+        weights=outcome.weights,
         validation=terms.validation,
         versions=outcome.versions,
         history=outcome.history,

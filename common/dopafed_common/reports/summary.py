@@ -53,6 +53,8 @@ def summary(result: Result, own: OwnReleases | None = None) -> str:
         if model == "student":
             lines.insert(0, f"Student: {result.student.network}, distilled on {result.student.images} public images")
         parts.append(lines)
+    if result.weights:
+        parts.append(as_table(result.weight_rows()))
     return _joined([*parts, guarantee.in_words(result.privacy)])
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from dopafed_common.data.categories import group_names
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.bags import MAX_IN_A_BLANK
+from dopafed_common.inputs.covariates import histogram_sizes
 from dopafed_common.inputs.field_of_view import FieldOfViewInput
 from dopafed_common.inputs.fixed_features import HISTOGRAM_BINS
 from dopafed_common.inputs.reader import Input
@@ -180,6 +181,15 @@ class StatisticsStage(StageKind):
                 "the structures' mean size and contrast",
                 "an average of how large the scans and their marked structures are, and of how those stand out",
             )
+        covariates = model.input.covariates
+        if covariates and not design.is_continued:
+            parts["columns"] = Part(
+                sum(histogram_sizes(covariates)),
+                4 if model.example.has_images else 10,
+                "histograms of the input columns",
+                "how often each value of the input columns occurs",
+                max_squared_length=len(covariates),
+            )
         if design.measures_appearance and model.segmenter:
             parts["descriptor"] = Part(model.segmenter.features, 5, "the mean token", looks)
         elif design.measures_appearance:
@@ -248,7 +258,7 @@ class TrainingStage(StageKind):
         return "corrections to the model"
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
-        facts = {"Model": f"{design.model.words}, on images of {design.model.image_size} pixels"}
+        facts = {"Model": design.model.words_with_size}
         facts |= design.model.pooling_facts
         if design.balance:
             facts["Rare classes"] = f"favoured by {design.balance}, from the noisy counts"

@@ -74,6 +74,11 @@ name = "{backbone}"
 # Show every hospital's DICOM CT images through one window, in Hounsfield units, and not through each file's own.
 # ct_window = {{ centre = 40, width = 400 }}
 
+# Clinical columns that the model learns from, beside the images. With per = "row" above, it has no images.
+# [model.inputs]
+# age = {{ range = [18, 100], unit = "years" }}
+# sex = {{ categories = ["female", "male"] }}
+
 [training]
 # The defaults need no tuning, and trying settings on private data spends privacy.
 # rounds = 100

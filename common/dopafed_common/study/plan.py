@@ -24,6 +24,7 @@ from dopafed_common.data.example_types import (
     Scope,
 )
 from dopafed_common.data.examples import Series
+from dopafed_common.data.input_columns import InputColumns, covariates_of
 from dopafed_common.data.instances import Cut
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.errors import UserError
@@ -35,7 +36,7 @@ from dopafed_common.models.families import BAG_HEAD, FAMILIES, HEAD, ON_BAGS, ON
 from dopafed_common.models.spec import MAX_RANK, BagSize, ComponentCount, Gain, Width
 from dopafed_common.models.spec_fields import MicronsPerPixel, require_cut
 from dopafed_common.privacy.stage import Unit
-from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters
+from dopafed_common.schema import Document, LongText, Name, Text, absent, one_of, unsafe_characters, unset
 from dopafed_common.stages.design import DistillationPlan, EvaluationPlan, StageSettings, SurveyPlan, TrainingPlan
 from dopafed_common.stages.table import require_compatible
 from dopafed_common.tasks.classes import Classes, distinct
@@ -89,6 +90,19 @@ UNSTATED = About()
 Tuning = Annotated[str, one_of(families.TUNINGS)]
 
 
+def _as_tables(inputs: object) -> object:
+    """Take a list of names as columns that are still to be declared, and a column's list of texts as its categories."""
+    if isinstance(inputs, list) and all(isinstance(name, str) for name in inputs):
+        return {name: {} for name in inputs}
+    if not isinstance(inputs, dict):
+        return inputs
+    tables = dict(inputs)
+    for name, own in inputs.items():
+        if isinstance(own, list) and all(isinstance(value, str) for value in own):
+            tables[name] = {"categories": own}
+    return tables
+
+
 class ModelPlan(Document):
     """The table [model]: the network, and how files become its examples."""
 
@@ -107,8 +121,11 @@ class ModelPlan(Document):
     ct_window: CtWindow | None = None
     """One window for all CT, in Hounsfield units. By default each file is shown in its own."""
     per: ExampleTypeName | None = None
-    """What has one label: an `image`, an `exam`, a `volume` or a `slide`. The default is `image`, but `volume` with
-    `channels` and `slide` with `microns_per_pixel`."""
+    """What has one label: an `image`, an `exam`, a `volume`, a `slide`, or a `row` for a model that has `inputs` and
+    no images. The default is `image`, but `volume` with `channels` and `slide` with `microns_per_pixel`."""
+    inputs: Annotated[InputColumns, BeforeValidator(_as_tables), Field(exclude_if=unset)] = Field(default={})
+    """Up to 200 columns that the model learns from, as in `age = { range = [18, 100], unit = "years" }` or
+    `sex = { categories = ["female", "male"] }`. Each hospital must have offered them."""
     series: Series | None = None
     """The DICOM series to use, which by default are all. In each pattern, case and spacing play no part, `*` stands for
     any text, and `|` separates alternatives. A file that is not DICOM is always used."""
@@ -141,6 +158,8 @@ class ModelPlan(Document):
 
     @property
     def family(self) -> Family:
+        if not self._type.has_images:
+            return families.ADDITIVE
         if self.name in families.BY_MODEL_NAME:
             return families.BY_MODEL_NAME[self.name]
         if self.tune:
@@ -166,8 +185,8 @@ class ModelPlan(Document):
     @property
     def example(self) -> ExampleType:
         per = self._type
-        size = self.image_size or self.family.size(per)
-        return per.with_cut(Cut((*(self.channels or ()),), self.microns_per_pixel, size))
+        size, covariates = self.image_size or self.family.size(per), covariates_of(self.inputs)
+        return per.with_cut(Cut((*(self.channels or ()),), self.microns_per_pixel, size, 0, covariates))
 
     @property
     def scope(self) -> Scope:
@@ -178,6 +197,9 @@ class ModelPlan(Document):
         def title(family: Family) -> str:
             return "a backbone" if family.has_backbone else family.kind
 
+        of_images = sorted(self.model_dump(exclude_defaults=True).keys() - {"per", "inputs"})
+        if of_images and not self._type.has_images:
+            raise ValueError(f"{of_images[0]} is for images, and a model of rows has none; remove it")
         for other in FAMILIES.values():
             for key in other.settings:
                 if key not in self.family.settings and getattr(self, key) is not None:
@@ -373,6 +395,14 @@ class Plan(NamesTask):
             raise ValueError("a validation has the whole budget; run the survey as a study of its own")
         if self.evaluation and self.evaluation.by and (self.only_surveys or not self.evaluation.share):
             raise ValueError("evaluation.by: the study scores nothing at the hospitals; remove it")
+        if self.task.family and (model.inputs or not model.example.has_images):
+            raise ValueError(f"model.inputs: {self.task.name} needs images, and takes no columns; remove them")
+        if model.inputs and self.distillation:
+            raise ValueError("distillation: teachers vote on public images, which have no columns; remove model.inputs")
+        if model.inputs and self.only_surveys:
+            raise ValueError("model.inputs: a survey has no model; remove them, or count by them under [columns]")
+        if self.learns and not (model.inputs or model.example.has_images or training.start_from):
+            raise ValueError("model.inputs: there are no images, so name the columns to learn from (--inputs)")
         require_compatible(
             self.task,
             self.model.family,

@@ -168,6 +168,8 @@ class Terms(Stored):
             raise ValueError("measures_field_of_view: should be set only if a model is trained to segment volumes")
         if self.measures_appearance and (self.model.centred_features or not self.trains):
             raise ValueError("measures_appearance: should be set only if a model without a mean feature is trained")
+        if self.measures_appearance and not self.model.example.has_images:
+            raise ValueError("measures_appearance: should be set only if there are images")
         if self.start_from and not self.trains:
             raise ValueError("start_from: should be set only if a model is trained")
         if self.model.balanced != bool(self.optimiser.balance) and not self.validation:

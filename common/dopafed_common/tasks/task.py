@@ -119,6 +119,10 @@ class Labels(ABC):
         """Return the keys of a study file that a simulation takes from the data, unless its study declares them."""
         return {"classes": list(self.default_classes or ())}
 
+    def about_inferred(self, taken: Mapping[str, Any]) -> str:
+        """Return the warning of a simulation that has taken these keys from the data, if it needs one."""
+        return ""
+
     def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
         """Return a header and then a row for each record, with which a label file gives these records their labels."""
         return [["label"], *([str(record.label)] for record in records)]
@@ -146,6 +150,8 @@ class Objective(ABC):
     """
     clip: float | None = None
     """The bound that gradients are scaled to, in place of the model family's."""
+    shares_score = False
+    """Whether a network gives one score for all the outputs, which then differ only by a bias."""
     buffers: Sequence[str] = ()
     """The fixed layers that every model has. A balanced model also has the `balanced_buffers`."""
     balanced_buffers: Sequence[str] = ()
@@ -357,6 +363,8 @@ class TaskWords:
     confusion_columns: tuple[str, ...] = ()
     """The columns of the confusion matrix, if they are not the classes."""
     about_scores: str = ""
+    effect: str = "the log odds"
+    """What an input column's weight adds to."""
 
 
 @dataclass(frozen=True)
@@ -380,4 +388,4 @@ class Task:
         """Say whether a model's description suits this task. A model that answers for each pixel suits no other."""
         if self.family:
             return bool(model.kind == self.family)
-        return model.segmenter is None
+        return model.segmenter is None and (model.kind == "additive" or not self.objective.shares_score)

@@ -26,10 +26,12 @@ from dopafed_common.models.families import BAG_HEAD
 from dopafed_common.models.softmax_pooling import SHARPNESS
 from dopafed_common.models.spec import (
     MAX_NUMBERS_IN_A_BAG,
+    AdditiveSpec,
     BagHeadSpec,
     CnnSpec,
     HeadSpec,
     ModelSpec,
+    OnBackbone,
     SqueezeNetSpec,
     TunedSpec,
 )
@@ -69,9 +71,21 @@ def model_spec(plan: Plan, pool_size: int, machine: Machine) -> ModelSpec:
         "series": plan.model.series,
         "channels": plan.model.channels,
         "microns_per_pixel": plan.model.microns_per_pixel or (DEFAULT_MICRONS_PER_PIXEL if is_of_slides else None),
-        "balanced": bool(plan.training.balance),
-        **plan.task.spelling,
     }
+    task = {"balanced": bool(plan.training.balance), **plan.task.spelling}
+    if not per.has_images:
+        return AdditiveSpec.checked(common | task | {"inputs": plan.model.inputs, "images": None}, "The study's model")
+    if not (plan.model.inputs or plan.task.objective.shares_score):
+        return _on_images(plan, pool_size, machine, common | task)
+    images: Any = _on_images(plan, pool_size, machine, {**common, **AdditiveSpec.task_of_images(plan.task)})
+    if isinstance(images, OnBackbone):  # A second bias, which is clipped, would pull against the model's own.
+        images = images.model_copy(update={"bias": 0.0})
+    fields = {"image_size": images.image_size, **images.what_is_read, "inputs": plan.model.inputs, "images": images}
+    return AdditiveSpec.checked(fields | task, "The study's model")
+
+
+def _on_images(plan: Plan, pool_size: int, machine: Machine, common: dict[str, Any]) -> ModelSpec:
+    per = plan.model.example
     if plan.only_surveys and not plan.task.family:  # Nothing is trained, so nobody needs to fetch a backbone.
         size = 8 if per.suits_pixels else plan.image_size  # A slide's tiles are cut at that size.
         return _cnn(plan, pool_size, machine, common | {"image_size": size})

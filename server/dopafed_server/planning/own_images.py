@@ -22,7 +22,7 @@ from dopafed_common.data.images import as_png, decode
 from dopafed_common.data.instances import Files, spread
 from dopafed_common.data.listing import read_pool, require_no_problems
 from dopafed_common.data.parallel import in_parallel
-from dopafed_common.data.records import Source, masks_of, place_of
+from dopafed_common.data.records import Source, masks_of, place_of, values_of
 from dopafed_common.data.sources import as_strip
 from dopafed_common.display import Progress
 from dopafed_common.errors import RunError, UserError
@@ -199,7 +199,8 @@ class OwnImages:
     def test_pin(self) -> str:
         """Return a hash of the test images and their labels, in which names and order play no part."""
         lines = [
-            f"{content_hash(path)} {label}{''.join(sorted(content_hash(Path(mask.path)) for mask in masks_of(path)))}\n"
+            f"{content_hash(path)} {label}{''.join(sorted(content_hash(Path(mask.path)) for mask in masks_of(path)))}"
+            f"{values_of(path) or ''}\n"
             for path, label in zip(self.test, self.test_labels, strict=True)
         ]
         return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()

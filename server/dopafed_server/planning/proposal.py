@@ -27,6 +27,11 @@ def require_complete(plan: Plan) -> tuple[list[str], list[str]]:
     key = plan.task.labels.undeclared
     if key:
         raise UserError(f"The study file lacks what {plan.task.name} needs. Add a line such as: {key}")
+    for name, column in plan.model.inputs.items():
+        if not column.is_declared:
+            raise UserError(
+                f"Under [model.inputs], give {name} its range or its categories, as in {{ range = [0, 100] }}"
+            )
     if classes is None or plan.hospitals is None:
         field = "classes" if classes is None else "hospitals"
         raise UserError(f'The study file lacks {field}. Add a line such as: {field} = ["first", "second", "third"]')
@@ -68,7 +73,7 @@ def propose(
         surveys=plan.survey is not None,
         validation=validation_of(plan, earlier, keys),
         measures_field_of_view=trains and model.segments_volumes and not knows_field_of_view,
-        measures_appearance=trains and not model.centred_features and pool_hash is None,
+        measures_appearance=trains and model.example.has_images and not model.centred_features and pool_hash is None,
     )
     terms: dict[str, Any] = {
         "name": plan.name,

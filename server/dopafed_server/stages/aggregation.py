@@ -110,7 +110,9 @@ class Aggregation:
         private = evaluation.scores(trained.classifiers) if evaluation else {}
         counts = counting.mean() if counting else None
         survey = Survey.of(job.study.terms.design, *counts) if counts else None
-        conclude(job, self.journal.history, trained, private, job.test_set_problem(self.journal.test_pin), survey)
+        history, training = self.journal.history, self.aggregators.get("training")
+        noise = training.first_groups_noise(history) if training and job.study.terms.model.inputs else 0.0
+        conclude(job, history, trained, private, job.test_set_problem(self.journal.test_pin), survey, noise)
 
     @cached_property
     def trained(self) -> Trained:

@@ -21,6 +21,7 @@ from dopafed_common.models.model import weights_of
 from dopafed_common.reports.folder import MODEL, STUDENT, VOTES, write_run
 from dopafed_common.reports.overlays import SHOWN, attention_figures, mask_figures
 from dopafed_common.reports.result import (
+    ColumnWeight,
     NoisyVotes,
     Outcome,
     Span,
@@ -32,6 +33,7 @@ from dopafed_common.reports.result import (
 )
 from dopafed_common.reports.weight_maps import weight_figures
 from dopafed_common.tasks.exact_scoring import complete_scores
+from dopafed_common.tasks.private_scoring import Z_95
 from dopafed_common.tasks.table import AnyPrivateScores, AnyScores
 from dopafed_server.planning.domain import appearance_of, field_of_view_of
 from dopafed_server.run_folder import Job
@@ -93,8 +95,12 @@ def conclude(
     private: dict[str, AnyPrivateScores],
     test_set: TestSetProblem,
     survey: Survey | None = None,
+    weight_noise: float = 0.0,
 ) -> None:
-    """Score the networks on the server's test set, and write the run folder. `private` has the evaluation's scores."""
+    """Score the networks on the server's test set, and write the run folder.
+
+    `private` has the evaluation's scores, and `weight_noise` is the standard deviation of an input column's weight.
+    """
     terms = job.study.terms
     products = {name: classifier.encoded() for name, classifier in trained.classifiers.items() if classifier}
     if trained.pinned:  # The result names this file by its hash, so it is not written anew.
@@ -135,9 +141,17 @@ def conclude(
         student=student,
         test_set=test_set,
         survey=survey,
+        weights=_column_weights(model, weight_noise) if model and terms.trains else [],
         versions=versions(),
     )
     write_run(job.folder, job.study, products, result_of(job.study, outcome), images)
+
+
+def _column_weights(model: Classifier, noise: float) -> list[ColumnWeight]:
+    return [
+        ColumnWeight(change=change, values=values.tolist(), margin=Z_95 * std)
+        for change, values, std in model.network.column_weights(noise)
+    ]
 
 
 def distil(job: Job, votes: NoisyVotes, model: Classifier | None, progress: Progress) -> tuple[Classifier, int]:

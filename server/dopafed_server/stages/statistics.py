@@ -95,6 +95,14 @@ class Statistics(Repeated):
         mean = self._noisy_mean("profile")
         return profile_of(mean.total, mean.noise) if mean else profile_of(np.zeros(size), 1.0)
 
+    def column_histograms(self) -> tuple[NDArray[np.float64], float] | None:
+        """Return the input columns' noisy histograms and the standard deviation of a bin, if the study has them."""
+        scale = STATISTICS.scales(self._terms.design).get("columns")
+        if scale is None:
+            return None
+        total, noise = self.mean() or (self._total, 1.0)
+        return self._part("columns", total) / scale, noise / scale
+
     def _noisy_mean(self, name: str) -> NoisyMean | None:
         design, mean = self._terms.design, self.mean()
         part = STATISTICS.layout(design).get(name)

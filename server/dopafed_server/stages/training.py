@@ -6,6 +6,7 @@ noise.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from dopafed_common.inputs.fixed_features import principal_axes
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import build, centred
-from dopafed_common.models.volume_segmenter import VolumeSegmenter
 from dopafed_common.privacy.stage import Stage
+from dopafed_common.reports.result import Span
+from dopafed_common.study.guarantee import noise_of_mean
 from dopafed_common.study.terms import Terms
 from dopafed_common.tasks.task import Buffers
 from dopafed_server.planning.earlier import Checkpoint
@@ -50,7 +52,9 @@ class Training:
             torch.manual_seed(terms.optimiser.seed)
             self._network = build(terms.model, terms.outputs)
         if checkpoint:
-            self._network.load_state_dict(checkpoint.weights, strict=False)
+            loaded = self._network if terms.start_from else self._network.image_network()
+            loaded.load_state_dict(checkpoint.weights, strict=False)
+        self._groups = terms.model.parameter_groups(terms.outputs)
 
     def query(self) -> bytes:
         if WEIGHTS not in self._state:
@@ -64,7 +68,8 @@ class Training:
     def absorb(self, number: int, total: NDArray[np.float64], noise_factor: float = 1.0) -> None:
         state = self._state
         state["training.velocity"] = self._terms.optimiser.momentum * state["training.velocity"] + total
-        state[WEIGHTS] -= self._step(noise_factor) * state["training.velocity"]
+        steps = np.repeat(self._steps(noise_factor), [group.size for group in self._groups])
+        state[WEIGHTS] -= steps * state["training.velocity"]
         state["training.steps"] += 1
         if number > self._stage.rounds // 2:
             state[LATE_TOTAL] += state[WEIGHTS]
@@ -85,11 +90,14 @@ class Training:
     def _start(self) -> None:
         model = self._terms.model
         if model.centred_features and not self._terms.start_from:
-            _fit_inputs(self._network, model.fixed_input.mean_features(self._pool), self._statistics.feature_sum())
+            pool = model.fixed_input.mean_features(self._pool)
+            _fit_inputs(self._network.image_network(), pool, self._statistics.feature_sum())
         profile = self._statistics.structure_profile()
         if profile:
-            assert isinstance(self._network, VolumeSegmenter)
             self._network.choose_features(profile)
+        histograms = self._statistics.column_histograms()
+        if histograms:
+            self._network.scale_columns(*histograms, self._statistics.patients())
         self._set(self._statistics.start().buffers)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
@@ -101,15 +109,35 @@ class Training:
             "training.late_steps": np.zeros(1),
         }
 
-    def _step(self, noise_factor: float) -> float:
-        """Return the factor for a sum. The batch size in it is the expected one, from the noisy count."""
-        stage, model = self._stage, self._terms.model
+    def _steps(self, noise_factor: float) -> list[float]:
+        """Return each group's factor for a sum. The batch size in it is the expected one, from the noisy count."""
+        stage, rate = self._stage, self._terms.optimiser.learning_rate
         batch = stage.sampling_rate * self._statistics.patients()
-        if self._terms.optimiser.learning_rate is not None:
-            return self._terms.optimiser.learning_rate / batch
-        for_noise = model.family.noise_drift / (noise_factor * stage.noise_multiplier * math.sqrt(stage.rounds))
-        scale = self._statistics.start().step_scale
-        return scale * min(for_noise, model.family.longest_step / batch) / stage.bound / model.gradient_scale
+        if rate is not None:
+            return [rate / batch] * len(self._groups)
+        noise = noise_factor * stage.noise_multiplier * math.sqrt(stage.rounds)
+        scale = self._statistics.start().step_scale / stage.bound
+        return [
+            scale * min(group.noise_drift / noise, group.longest_step / (batch * group.part)) / group.gradient_scale
+            for group in self._groups
+        ]
+
+    def first_groups_noise(self, history: Sequence[Span]) -> float:
+        """Return how far the rounds' noise moves a finished weight of the first group, as a standard deviation.
+
+        This is as if the loss did not pull the weight back, so it errs on the high side.
+        """
+        spans = [span for span in history if span.stage == self._stage.name and not span.lost]
+        rounds = [(span, number) for span in spans for number in range(span.first, span.last + 1)]
+        is_late = np.array([number > self._stage.rounds // 2 for _, number in rounds])
+        shares = is_late / is_late.sum() if is_late.any() else np.arange(len(rounds)) == len(rounds) - 1
+        effect, variance = 0.0, 0.0
+        for (span, _), kept in zip(reversed(rounds), shares[::-1].cumsum(), strict=True):
+            # A sum goes into its own step, and by the momentum into every later one.
+            effect = kept * self._steps(span.noise_factor)[0] + self._terms.optimiser.momentum * effect
+            noise = noise_of_mean(self._terms, self._stage, [len(span.hospitals)], [span.noise_factor])
+            variance += (effect * noise) ** 2
+        return math.sqrt(variance)
 
     def _encoded(self, weights: NDArray[np.float64], progress: float, changes: Buffers | None = None) -> bytes:
         vector_to_parameters(torch.from_numpy(weights).float(), self._network.parameters())

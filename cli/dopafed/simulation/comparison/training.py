@@ -160,7 +160,7 @@ class Trainer:
         Training(terms, joint, state, statistics, self._pool, self._checkpoint).query()  # This sets the first weights.
         states = [copy.deepcopy(state) for _ in parties]
         optimisers = [Training(terms, joint, own, statistics, self._pool, self._checkpoint) for own in states]
-        bound = training.bound if noise_scale or terms.model.task.objective.clip else _NO_CLIPPING
+        bound = training.bound if noise_scale or terms.model.is_always_clipped else _NO_CLIPPING
         for number in range(1, training.rounds + 1):
             for party, optimiser in zip(parties, optimisers, strict=True):
                 chosen = party[random.random(len(party)) < training.sampling_rate]
@@ -185,8 +185,7 @@ def _stages(terms: Terms, method: Method, setting: Setting) -> tuple[Stage, Stag
     if method.noise != "none":
         return counting, training.model_copy(update={"bound": training.bound * setting.clip})
     quiet = {"noise_multiplier": MIN_NOISE}
-    # A task with a bound of its own is clipped even without noise, since that is how it weighs its examples.
-    bound = training.bound if terms.model.task.objective.clip else _NOMINAL_BOUND * terms.model.gradient_scale
+    bound = training.bound if terms.model.is_always_clipped else _NOMINAL_BOUND * terms.model.gradient_scale
     longer = {"rounds": training.rounds * setting.rounds, "bound": bound}
     return counting.model_copy(update=quiet), training.model_copy(update=quiet | longer)
 

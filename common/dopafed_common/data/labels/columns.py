@@ -8,7 +8,7 @@ refused.
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dopafed_common.data.meanings import Meanings
@@ -75,9 +75,13 @@ def fitness(header: Sequence[str], options: ReadOptions) -> int:
 
     A row that names the labels does better than one that may have a column for each finding.
     """
-    if not _file_candidates(header, options)[0] or sum(bool(name.strip()) for name in header) < 2:
+    names = sum(bool(name.strip()) for name in header)
+    has_offered = any(_named(header, name) for name in options.columns.values())
+    has_files = bool(_file_candidates(header, options)[0])
+    if not (has_offered or (names > 1 and (has_files or options.file_column == NONE))):
         return 0
-    return 1 + bool(candidates(header, "label", options)) + 2 * bool(candidates(header, "file", options))
+    has_label, has_file_column = (bool(candidates(header, role, options)) for role in ("label", "file"))
+    return 1 + has_offered + has_files + has_label + 2 * has_file_column
 
 
 def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[int], bool]:
@@ -85,6 +89,8 @@ def _file_candidates(header: Sequence[str], options: ReadOptions) -> tuple[list[
 
     Only the header decides, and no patient's row.
     """
+    if options.file_column == NONE:  # Such a column may still tell the rows apart.
+        options = options.model_copy(update={"file_column": None})
     usual = candidates(header, "file", options)
     if options.file_column:
         parts = [_named(header, name.strip()) for name in options.file_column.split(",")]
@@ -165,6 +171,10 @@ class Roles:
     places: dict[str, int]
     """The places of the label, the patient, the split, the exam and the channel, as far as the file has them."""
     findings: list[int]
+    are_own: bool = False
+    """Whether `findings` are the columns of a kind of label that has its own rule for them."""
+    key: int | None = None
+    """In a table without images, the column that names the rows, if there is one."""
 
     @property
     def channels(self) -> dict[int, str]:
@@ -183,6 +193,8 @@ class Roles:
         """The columns that the files, labels, patients, splits and exams come from, in words."""
         places = {"files": self.files} | {f"{role}s": [place] for role, place in self.places.items()}
         places.pop("channels", None)
+        if not self.files:
+            del places["files"]
         if self.findings:
             places["labels"] = self.findings
         return {
@@ -194,25 +206,40 @@ class Roles:
     def words(self) -> str:
         """A sentence that tells the operator which columns were chosen."""
         files = " and ".join(repr(self.header[place]) for place in self.files)
-        parts = [f"file is {files}"]
+        parts = [f"file is {files}" if files else "none names images"]
         for role, place in self.places.items():
             if role != "label" or not self.findings:
                 parts.append(f"{role} is {self.header[place]!r}")
         if len(self.findings) == 1:
             parts.append(f"label is {self.header[self.findings[0]]!r}")
-        elif self.findings:
+        elif self.findings and not self.are_own:
             parts.append("one for each finding")
+        elif self.findings:
+            parts.append(f"label is {' with '.join(repr(self.header[place]) for place in self.findings)}")
         return f"Columns: {', '.join(parts)}."
 
 
 def roles_of(
-    path: Path, header: list[str], options: ReadOptions, meanings: Meanings | None, cells_of: Columns
+    path: Path,
+    header: list[str],
+    options: ReadOptions,
+    meanings: Meanings | None,
+    cells_of: Columns,
+    names_files: Callable[[int], bool],
 ) -> Roles:
-    """Return the role of each column. Without `meanings`, no labels are looked for."""
+    """Return the role of each column. Without `meanings`, no labels are looked for.
+
+    `names_files` says whether a column that is not called a file's, such as that of the patients, stands for files.
+    """
     files, are_together = _file_candidates(header, options)
-    if not are_together:
+    key = files[0] if files else None
+    is_by_name = are_together or options.file_column or any(map(_is_called_a_file, (header[place] for place in files)))
+    if key is None or options.file_column == NONE or not (is_by_name or names_files(key)):
+        files = []
+    elif not are_together:
         files = [_the_one(header, files, "file", path)]
-    places = _places(path, header, options, cells_of)
+    own = meanings.own_columns(header, path) if meanings else []
+    places = _places(path, header, options, cells_of, has_label=own is None)
     if files == [places.get("exam")] and bare(header[files[0]]).startswith(("slide", "wsi")):
         del places["exam"]  # The column names whole slides, and not the slide that each tile is of.
     taken = {*files, *places.values()}
@@ -220,18 +247,29 @@ def roles_of(
     if channels and len(files) == 1:
         places["channel"] = channels[0]
     if meanings is None:
-        return Roles(
-            header, files, {role: place for role, place in places.items() if role not in ("label", "split")}, []
-        )
-    own = meanings.own_columns(header, path)
-    if own is not None:
-        return Roles(header, files, {role: place for role, place in places.items() if role != "label"}, own)
-    return Roles(header, files, places, _findings(path, Roles(header, files, places, []), options, meanings, cells_of))
+        places.pop("split", None)
+    roles = Roles(header, files, places, own or [], are_own=own is not None, key=key)
+    if meanings is None or own is not None:
+        return roles
+    roles = replace(roles, findings=_findings(path, roles, options, meanings, cells_of))
+    offered = _offered(header, options)
+    for place in roles.unused:
+        if place not in offered:
+            meanings.check_unused(header[place], lambda place=place: cells_of([place])[0], path)  # type: ignore[misc]
+    return roles
 
 
-def _places(path: Path, header: list[str], options: ReadOptions, cells_of: Columns) -> dict[str, int]:
+def _is_called_a_file(column: str) -> bool:
+    return bare(column) in " ".join([*_USUAL["file"][:2], _FOR_FILES[0]]).split()
+
+
+def _offered(header: Sequence[str], options: ReadOptions) -> set[int]:
+    return {place for name in options.columns.values() for place in _named(header, name)}
+
+
+def _places(path: Path, header: list[str], options: ReadOptions, cells_of: Columns, has_label: bool) -> dict[str, int]:
     is_elsewhere = {
-        "label": options.finding_columns,
+        "label": options.finding_columns or not has_label,
         "patient": options.patient_pattern or options.patient_field,
         "split": False,
     }
@@ -251,7 +289,7 @@ def _findings(path: Path, roles: Roles, options: ReadOptions, meanings: Meanings
     header, label = roles.header, roles.places.get("label")
     if options.finding_columns:
         return list(dict.fromkeys(required(header, name, path) for name in options.finding_columns))
-    offered = {place for name in options.columns.values() for place in _named(header, name)}
+    offered = _offered(header, options)
     unused = [place for place in roles.unused if place not in offered or meanings.classes is not None]
     others = unused if label is None else sorted([*unused, label])
     by_name = [place for place in others if meanings.is_class(header[place])]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dopafed_common.data.example_types import EXAM, IMAGE, SLIDE, VOLUME, ExampleType
+from dopafed_common.data.example_types import EXAM, IMAGE, ROW, SLIDE, VOLUME, ExampleType
 from dopafed_common.data.examples import Examples, LabelledRow, exam_key, exam_name, place_in_words
 from dopafed_common.data.files import is_volume_file
 from dopafed_common.data.identity import normalised
@@ -20,6 +20,8 @@ from dopafed_common.errors import grouped
 
 def example_type_of(found: FoundRows, rows: Sequence[LabelledRow]) -> ExampleType:
     """Return images, unless the data cannot be meant so: it has slides or volumes, or rows that label many files."""
+    if not found.layout.has_images:
+        return ROW
     paths = [row.path for row, _ in rows]
     if any(map(is_slide_file, paths)):
         return SLIDE
@@ -95,7 +97,7 @@ def _without_incomplete_exams(found: FoundRows, rows: Sequence[LabelledRow]) -> 
 
 def _problems_of_exams(found: FoundRows, rows: Sequence[LabelledRow], options: ReadOptions) -> Iterator[str]:
     images = [row for row, _ in rows if not is_volume_file(row.path)]
-    if options.exam_column == NONE or found.layout.has_exam_column or len(images) < 2:
+    if options.exam_column == NONE or found.layout.has_exam_column or len(images) < 2 or not found.layout.has_images:
         return
     if not any(exam_name(row, found.header) or is_slide_file(row.path) for row in images):
         yield (

@@ -7,6 +7,7 @@ recorded and reading goes on, so that the operator sees all the problems at once
 import itertools
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from dopafed_common.data.labels.unused import SAMPLE, id_columns, unused_columns
 from dopafed_common.data.meanings import EITHER, Meanings, agreed, decimal_mark_warnings, detail_reader, is_missing
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import SPLITS, Cells, Layout, Row
+from dopafed_common.data.table_rows import is_table_row, row_path
 from dopafed_common.data.text import class_key, composed, how_mangled, is_mangled, without_marks
 from dopafed_common.errors import UserError
 
@@ -49,6 +51,8 @@ def from_table(
 
     first = next(rows(), None)
     if first is None:
+        if options.file_column == NONE:
+            raise UserError(f"{path} needs a header that names its columns.")
         file_name = options.file_column or "file"
         raise UserError(
             f"{path} needs a header with the columns {file_name!r} and 'label', and optionally 'patient' and 'split'. "
@@ -63,9 +67,17 @@ def from_table(
                 column += [sys.intern(cell.strip()) for cell in cells[place : place + 1]]
         return found
 
-    roles = roles_of(path, header, options, meanings, cells_of)
+    references = References(path.parent, headers, case_named)
+
+    def names_files(place: int) -> bool:
+        """A table has no images if no row names any, and if it has columns to learn from or no file beside it."""
+        if any(references.of(cell, header[place]) for cell in cells_of([place])[0] if cell):
+            return True
+        return not options.columns and bool(references.finder.files)
+
+    roles = roles_of(path, header, options, meanings, cells_of, names_files)
     extra = columns.required(header, extra_column, path) if extra_column else None
-    table = _Table(path, roles, options, extra, References(path.parent, headers, case_named), headers)
+    table = _Table(path, roles, options, extra, references, headers)
     for line, cells in itertools.islice(rows(), 1, None):
         if "".join(cells).strip():
             table.add(line, cells)
@@ -106,10 +118,14 @@ class _Table:
     ) -> None:
         self._path, self._roles, self._options, self._extra = path, roles, options, extra
         self._headers = headers
-        self._offered = {name: columns.required(roles.header, own, path) for name, own in options.columns.items()}
+        self._offered = {
+            name: _offered_place(roles.header, name, own, path) for name, own in options.columns.items() if own != NONE
+        }
         self._detail = detail_reader(options, path.suffix.lower() == ".xlsx")
         label = [roles.places["label"]] if "label" in roles.places else []
-        self._values = {place: _Values(options) for place in (*label, *self._offered.values())}
+        own = roles.findings if roles.are_own else []
+        self._values = {place: _Values(options) for place in (*label, *own, *self._offered.values())}
+        self._repeats = Counter[str]()
         self._references, self._channels = references, roles.channels
         self._without_scans: list[int] = []
         self._entries: dict[Path, Row] = {}
@@ -122,7 +138,7 @@ class _Table:
 
     def add(self, line: int, cells: list[str]) -> None:
         roles, places = self._roles, self._roles.places
-        swallowed = _swallowed(cells, roles.files[0], self._references.finder)
+        swallowed = roles.files and _swallowed(cells, roles.files[0], self._references.finder)
         if swallowed:
             raise UserError(
                 f"In {self._path}, a quote in line {line} runs on into the row of {swallowed!r}. Remove that quote, or "
@@ -137,13 +153,17 @@ class _Table:
             self._sample.append(cells)
         row = {role: cells[place] for role, place in places.items()}
         exam, names = row.pop("exam", ""), [cells[place] for place in roles.files]
-        if self._references.case_named(names[0]) == []:
+        if names and self._references.case_named(names[0]) == []:
             self._without_scans.append(line)
             return
         if self._channels:
             names = ["" if is_missing(name) or class_key(name) == NONE else name for name in names]
         problems = list(_problems(row, names, overflows))
-        files, own_exam = self._files(line, names, problems)
+        if names:
+            files, own_exam = self._files(line, names, problems)
+        else:
+            files, own_exam = {self._row_path(line, cells, row.get("patient", ""), exam): 0}, None
+            problems += ["a cell runs over several lines; check the quotes there"] * _holds_rows(cells)
         self._problems += [f"line {line}: {problem}" for problem in problems]
         label: Cells = sys.intern(row.get("label", ""))
         for place, ids in self._id_columns.items():
@@ -172,7 +192,20 @@ class _Table:
             )
             earlier = self._entries.setdefault(path, entry)
             if earlier is not entry:
-                self._entries[path] = self._merged(earlier, entry, names[0] if len(files) == 1 else path.name)
+                self._entries[path] = self._merged(
+                    earlier, entry, names[0] if len(files) == 1 == len(names) else path.name
+                )
+
+    def _row_path(self, line: int, cells: list[str], patient: str, exam: str) -> Path:
+        """Return the path of a row without images. A simulation's shares name the rows of the table they are from."""
+        key = "" if self._roles.key is None else cells[self._roles.key]
+        if is_table_row(Path(key)):
+            return Path(key)
+        if not is_no_id(exam):
+            return row_path(self._path, composed(patient), class_key(exam), 0)
+        name = composed(patient or key) or f"line {line}"
+        self._repeats[name] += 1
+        return row_path(self._path, name, "", self._repeats[name] - 1)
 
     def _channels_of(self, path: Path, column: int, cell: str) -> tuple[str, ...]:
         """Return a file's channels, by its column or else by its row's cell. A 4-D file's have a bar between them."""
@@ -261,6 +294,7 @@ class _Table:
         layout = Layout(
             has_splits="split" in roles.places,
             has_exam_column="exam" in roles.places,
+            has_images=bool(roles.files),
             is_workbook=self._path.suffix.lower() == ".xlsx",
             finding_columns=[header[place] for place in roles.findings],
             origins=roles.origins,
@@ -270,6 +304,12 @@ class _Table:
         if self._without_scans:
             count, first = len(self._without_scans), self._without_scans[0]
             notes.append(f"{count:,} rows of {self._path.name}, such as line {first}, have no scans, and are not used.")
+        repeated = [name for name, count in self._repeats.items() if count > 1]
+        if repeated:
+            cautions.append(
+                f"{len(repeated):,} patients, such as {repeated[0]!r}, have several rows. Each row is an example with "
+                "its own label, so it must not be one stretch of a longer follow-up."
+            )
         for place, values in self._values.items():
             if place != roles.places.get("label"):
                 cautions += [f"In the column {header[place]!r}, {warning}." for warning in values.warnings("the value")]
@@ -290,6 +330,23 @@ class _Table:
             labels_exams=self._labels_exams,
             header=self._headers,
         )
+
+
+def _offered_place(header: Sequence[str], name: str, own: str, path: Path) -> int:
+    try:
+        return columns.required(header, own, path)
+    except UserError as error:
+        advice = (
+            f"Give your header with --columns '{name}=HEADER', or if you lack it, '{name}=none'."
+        )
+        raise UserError(f"{error} {advice}") from None
+
+
+def _holds_rows(cells: list[str]) -> bool:
+    """Return whether two stray quotes have made later rows a part of one cell. A note has fewer separators."""
+    lines = [line for cell in cells for line in cell.split("\n")[1:]]
+    breaks = [cell for cell in cells if "\n" in cell]
+    return any(sum(cell.count(mark) for cell in breaks) >= len(lines) * (len(cells) - 1) > 0 for mark in ",;\t|")
 
 
 def _swallowed(cells: list[str], file_place: int, finder: FileFinder) -> str | None:

@@ -53,7 +53,7 @@ def unused_columns(roles: Roles, rows: Sequence[Sequence[str]], options: ReadOpt
 
 def unused_files_and_splits(found: FoundRows, options: ReadOptions) -> Iterator[str]:
     """Warn of what a label file's paths suggest and its columns do not say."""
-    if not found.source.is_file():
+    if not (found.source.is_file() and found.layout.has_images):
         return
     rows, root = found.rows[:: len(found.rows) // SAMPLE + 1], found.root
     by_kind = {kind_by_name(row.path, root) or found.header(row.path).no_example: row for row in rows}

@@ -7,7 +7,7 @@ the loss Huber's. bench/regression.py chose the constants.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +18,7 @@ from pydantic import Field
 from scipy.special import logit
 
 from dopafed_common.data.categories import Target
+from dopafed_common.data.column_values import round_range
 from dopafed_common.data.listing import Listing
 from dopafed_common.data.meanings import Meanings, Numbers
 from dopafed_common.data.read_options import NONE, ReadOptions
@@ -103,7 +104,7 @@ class RegressionLabels(Labels):
         if not labelled:
             return {}
         values = _values(labelled)
-        first, last = _round_range(values)
+        first, last = round_range(values)
         edges = np.linspace(first, last, _GROUPS + 1)
         places = np.digitize(values, edges[1:-1])
         return {
@@ -113,7 +114,13 @@ class RegressionLabels(Labels):
 
     def infer(self, records: Sequence[Record], listing: Listing, reading: ReadOptions) -> dict[str, Any]:
         name = reading.label_column if reading.label_column != NONE else None
-        return {"classes": [name] if name else list(self.default_classes), "range": _round_range(_values(records))}
+        return {"classes": [name] if name else list(self.default_classes), "range": round_range(_values(records))}
+
+    def about_inferred(self, taken: Mapping[str, Any]) -> str:
+        if "range" not in taken:
+            return ""
+        low, high = taken["range"]
+        return f"The range {low:g} to {high:g} is read from the data, which ε does not cover. See --range."
 
     def columns(self, records: Sequence[Record], classes: Sequence[str], source: Path) -> list[Sequence[str]]:
         return [["label"], *([f"{value:.17e}"] for value in _values(records))]
@@ -184,6 +191,7 @@ def make_task(keys: RegressionKeys) -> Task:
             typical="the model explains half of the variance, and the numbers spread over the range",
             answers="values",
             verb="Measure",
+            effect="the logit of the number's place in its range",
         ),
         conflicts=_CONFLICTS,
     )
@@ -191,12 +199,3 @@ def make_task(keys: RegressionKeys) -> Task:
 
 def _values(records: Sequence[Record]) -> Floats:
     return np.array([float(str(record.label)) for record in records if record.label])
-
-
-def _round_range(values: Floats) -> list[float]:
-    """Return a range with round ends that holds all the values."""
-    digits = 1 - math.ceil(math.log10(np.ptp(values) or abs(values[0]) or 1))
-    step = 10.0**-digits
-    low = round(math.floor(values.min() / step) * step, digits)
-    high = round(math.ceil(values.max() / step) * step, digits)
-    return [float(min(low, values.min())), float(max(high, values.max(), low + step))]
