@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -150,15 +150,18 @@ MultiLabel = Annotated[
     bool | None,
     typer.Option("--multi-label/--single-label", help="Whether an image can have several findings. Default: as found."),
 ]
-Range = Annotated[
-    str | None,
-    text_option("LOW,HIGH", "For regression: the lowest and the highest value. Default: from the data.", "--range"),
-]
-MeasuredIn = Annotated[str | None, text_option("UNIT", "For regression: the number's unit, such as years.")]
-StructuresOption = Annotated[
-    str | None,
-    text_option("NAME=VALUE,...", "For segmentation: each structure, with its value or #colour in the masks."),
-]
+TaskFlags = dict[str, Any]
+_TASK_FLAGS: dict[str, Any] = {
+    "task": TaskOption,
+    "range": Annotated[
+        str | None, text_option("LOW,HIGH", "For regression: the lowest and the highest value. Default: from the data.")
+    ],
+    "measured_in": Annotated[str | None, text_option("UNIT", "For regression: the number's unit, such as years.")],
+    "structures": Annotated[
+        str | None,
+        text_option("NAME=VALUE,...", "For segmentation: each structure, with its value or #colour in the masks."),
+    ],
+}
 By = Annotated[str | None, text_option("COLUMN", "Also score each group of this column.")]
 
 # The examples
@@ -224,30 +227,53 @@ _READING_FLAGS: dict[str, Any] = {
 }
 
 
-def with_reading(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags for reading data. Its last parameter, `reading`, gets those that were given."""
+def _listed(flags: Iterable[str]) -> str:
+    return " ".join(f"--{name.replace('_', '-')}" for name in flags)
 
+
+TASK_FLAGS = _listed(_TASK_FLAGS)
+LABEL_FLAGS = _listed([*(name for name in _TEXT_FLAGS if not name.startswith("patient")), "alias"])
+Function = Callable[..., None]
+
+
+def with_reading(command: Function) -> Function:
+    """Give a command the flags for reading data. Its parameter `reading` gets those that were given."""
+    return _with_flags(command, "reading", _READING_FLAGS, _parsed_reading)
+
+
+def with_task(command: Function) -> Function:
+    """Give a command the flags that declare a task. Its parameter `declared` gets the study's keys that they set."""
+    return _with_flags(command, "declared", _TASK_FLAGS, _parsed_task)
+
+
+def _with_flags(
+    command: Function, parameter: str, flags: Mapping[str, Any], parsed: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Function:
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
-        values = {name: arguments.pop(name) for name in _READING_FLAGS}
+        values = {name: arguments.pop(name) for name in flags}
         given = {name: value for name, value in values.items() if value is not None}
-        for name in ("alias", "series_alias", "channel_alias", "column_alias"):
-            if name in given:
-                given[f"{name}es"] = parsed_aliases(given.pop(name), f"--{name.replace('_', '-')}")
-        if "column_unit" in given:
-            given["column_units"] = parsed_aliases(given.pop("column_unit"), "--column-unit")
-        if "columns" in given:
-            given["columns"] = parsed_columns(given["columns"])
-        if "finding_columns" in given:
-            given["finding_columns"] = parsed_names(given["finding_columns"])
-        command(**arguments, reading=given)
+        command(**arguments, **{parameter: parsed(given)})
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "reading"]
+    own = [one for name, one in inspect.signature(command).parameters.items() if name != parameter]
     keyword = inspect.Parameter.KEYWORD_ONLY
-    flags = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in _READING_FLAGS.items()]
-    with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = command.__annotations__ | _READING_FLAGS
+    added = [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in flags.items()]
+    with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = command.__annotations__ | dict(flags)
     return with_flags
+
+
+def _parsed_reading(given: dict[str, Any]) -> dict[str, Any]:
+    for name in ("alias", "series_alias", "channel_alias", "column_alias"):
+        if name in given:
+            given[f"{name}es"] = parsed_aliases(given.pop(name), f"--{name.replace('_', '-')}")
+    if "column_unit" in given:
+        given["column_units"] = parsed_aliases(given.pop("column_unit"), "--column-unit")
+    if "columns" in given:
+        given["columns"] = parsed_columns(given["columns"])
+    if "finding_columns" in given:
+        given["finding_columns"] = parsed_names(given["finding_columns"])
+    return given
 
 
 def parsed_names(text: str) -> list[str]:
@@ -268,11 +294,11 @@ def parsed_window(text: str | None) -> tuple[float, float] | None:
     return _two_numbers(text, "--ct-window should be a centre and a width, such as 40,400")
 
 
-def parsed_task(task: str | None, bounds: str | None, unit: str | None, structures: str | None) -> dict[str, Any]:
-    """Return the keys of a study that --task, --range, --measured-in and --structures set."""
-    keys: dict[str, Any] = {"task": task, "measured_in": unit}
-    if bounds is not None:
-        keys["range"] = list(_two_numbers(bounds, "--range should be the lowest and the highest value, such as 0,100"))
+def _parsed_task(keys: dict[str, Any]) -> dict[str, Any]:
+    if "range" in keys:
+        expected = "--range should be the lowest and the highest value, such as 0,100"
+        keys["range"] = list(_two_numbers(keys["range"], expected))
+    structures = keys.pop("structures", None)
     if structures is not None:
         values: dict[str, list[int | str]] = {}
         for part in structures.split(","):
@@ -281,7 +307,7 @@ def parsed_task(task: str | None, bounds: str | None, unit: str | None, structur
             if value:
                 values[name].append(int(value) if value.isdecimal() else value)
         keys |= {"mask_values": values} if any(values.values()) else {"classes": list(values)}
-    return {key: value for key, value in keys.items() if value is not None}
+    return keys
 
 
 def _two_numbers(text: str, expected: str) -> tuple[float, float]:

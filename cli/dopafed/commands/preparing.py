@@ -18,6 +18,7 @@ study_app = options.command_group("Write a study file, and see what it would cos
 
 @data_app.command()
 @options.with_reading
+@options.with_task
 def check(
     data: options.Data,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -35,19 +36,15 @@ def check(
     modality: options.Modality = None,
     body_part: options.BodyPart = None,
     series: options.Description = None,
-    task: options.TaskOption = None,
-    bounds: options.Range = None,
-    measured_in: options.MeasuredIn = None,
-    structures: options.StructuresOption = None,
     accept_ids: options.AcceptIds = None,
     *,
+    declared: options.TaskFlags,
     reading: options.ReadingFlags,
 ) -> None:
     """Count a dataset, decode every image and list every problem. The status is 2 if there are any."""
     from dopafed_common.display import showing
 
     wanted_series = options.parsed_series(modality, body_part, series)
-    declared = options.parsed_task(task, bounds, measured_in, structures)
     if channels is not None:
         declared["model.channels"] = options.parsed_names(channels)
     if inputs is not None:

@@ -29,15 +29,13 @@ class SimulateCommand(options.Command):
         "Hospitals": "--hospitals --partition --adapt",
         "The model": "--model --image-size --tune --checkpoint --start-from",
         "Classes and findings": "--balance --ordered --multi-label",
-        "Numbers and masks": "--task --range --measured-in --structures",
+        "Other tasks": options.TASK_FLAGS,
         "Exams, volumes and slides": "--per --channels --channel-alias --microns-per-pixel --pooling",
         "Clinical columns": "--inputs --columns --column-alias --column-unit",
         "DICOM": "--modality --body-part --series --series-alias --ct-window",
         "Distillation": "--distill --student",
         "Surveys and validation": "--survey --validate --by",
-        "Reading the labels": (
-            "--file-column --label-column --finding-columns --exam-column --split-column --sheet --decimal --alias"
-        ),
+        "Reading the labels": options.LABEL_FLAGS,
         "Finding the patients": "--patient-column --patient-pattern --patient-field --accept-ids",
     }
 
@@ -59,6 +57,7 @@ def demo(out: Annotated[Path | None, text_option("DIR", "The run folder to make.
 
 
 @options.with_reading
+@options.with_task
 def simulate(
     data: options.Data,
     out: options.NewRun,
@@ -104,10 +103,6 @@ def simulate(
         Literal["mean", "softmax"] | None,
         typer.Option(help="How an example's instances are joined."),
     ] = None,
-    task: options.TaskOption = None,
-    bounds: options.Range = None,
-    measured_in: options.MeasuredIn = None,
-    structures: options.StructuresOption = None,
     survey: Annotated[
         str | None,
         text_option("COLUMN,...", "Count patients by label and by these columns, and train nothing."),
@@ -121,6 +116,7 @@ def simulate(
         bool, typer.Option(help="Score each hospital alone and with the study, to see whether joining paid.")
     ] = True,
     *,
+    declared: options.TaskFlags,
     reading: options.ReadingFlags,
 ) -> None:
     """Run a study on this machine, with a real server and hospital processes that share one dataset."""
@@ -159,13 +155,14 @@ def simulate(
         by=by,
         accept_ids=accept_ids,
         reading=reading,
-        **options.parsed_task(task, bounds, measured_in, structures),
+        **declared,
         adapt=adapt,
     )
     typer.echo(result.words)
 
 
 @options.with_reading
+@options.with_task
 def compare(
     data: options.Data,
     out: Annotated[Path, text_option("DIR", "The folder for the table and the chart.")] = Path("comparison"),
@@ -188,14 +185,11 @@ def compare(
     tune: options.TuneOption = None,
     per: options.PerOption = None,
     inputs: options.InputsOption = None,
-    task: options.TaskOption = None,
-    bounds: options.Range = None,
-    measured_in: options.MeasuredIn = None,
-    structures: options.StructuresOption = None,
     partition: options.Partition = "iid",
     seed: Annotated[int | None, typer.Option(help="Fix everything, the simulated noise too. Default: 0.")] = None,
     device: options.DeviceOption = "cpu",
     *,
+    declared: options.TaskFlags,
     reading: options.ReadingFlags,
 ) -> None:
     """See what federation and privacy cost on your data, beside five baselines. Its results are not private."""
@@ -219,7 +213,7 @@ def compare(
         "model.per": per,
         "model.inputs": None if inputs is None else options.parsed_names(inputs),
         "training.seed": seed,
-        **options.parsed_task(task, bounds, measured_in, structures),
+        **declared,
     }
     found = dopafed.compare(
         data,

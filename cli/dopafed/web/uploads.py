@@ -61,7 +61,9 @@ async def uploaded(request: Request, limit: int, max_files: int = 1, columns: in
                 raise too_large
             yield part
 
-    kind, files, fields = request.headers.get("content-type", "").lower(), [], []
+    kind = request.headers.get("content-type", "").lower()
+    files: list[tuple[str, bytes]] = []
+    fields: list[tuple[str, object]] = []
     try:
         if kind.startswith("multipart/form-data"):
             parser = MultiPartParser(request.headers, body(), max_files=max_files, max_fields=8 + columns)

@@ -22,7 +22,7 @@ from dopafed_client.boundary.standing import Standing
 from dopafed_client.home.folder import CATALOGUES, NodeFolder
 from dopafed_common.data.examples import HeaderOf, exam_key
 from dopafed_common.data.headers import NOT_DICOM, Header
-from dopafed_common.data.read_options import LABEL_OPTIONS, PATIENT_OPTIONS
+from dopafed_common.data.read_options import LABEL_OPTIONS, OPTIONS_OF_A_TASK, PATIENT_OPTIONS
 from dopafed_common.data.records import Cells, Details, Layout, Mask, Row, joint_hash
 from dopafed_common.data.sources import FRAMES_OF_A_LOOP
 from dopafed_common.data.volume_instances import INSTANCES_OF_A_VOLUME
@@ -36,7 +36,7 @@ NewPath = Callable[[str | None, str, str], str]
 _FIX = "Read the dataset with: dopafed node update"
 _OPTIONS = {
     "files": ("file_column",),
-    "labels": (*LABEL_OPTIONS, "task", "columns"),
+    "labels": (*LABEL_OPTIONS, *OPTIONS_OF_A_TASK, "task", "columns"),
     "patients": PATIENT_OPTIONS,
     "splits": ("split_column",),
     "exams": ("exam_column",),

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_client.contributions.contribution import Contribution, Example, Patient, VectorOf, require_no_query
+from dopafed_common.data.categories import group_names
 from dopafed_common.inputs.covariates import histograms, split
 from dopafed_common.inputs.kinds import descriptor
 from dopafed_common.inputs.machine import Machine
@@ -20,14 +21,16 @@ from dopafed_common.study.terms import Terms
 
 
 def survey(terms: Terms, machine: Machine) -> Contribution:
-    """Return the survey's contribution: a count of one, the label's row, and the group in each column."""
+    """Return the survey's contribution: a count of one, the label's row, each column's group, and any curves."""
     labels = terms.model.task.metrics.survey(terms.classes)
-    sizes = list(SURVEY.parts(terms.design).values())
-    scales = np.repeat(SURVEY.scales(terms.design), sizes)
+    sizes = [len(group_names(column)) for column in terms.columns.values()]
+    scales = np.repeat(SURVEY.scales(terms.design), list(SURVEY.parts(terms.design).values()))
 
     def row_of(example: Example) -> NDArray[np.float64]:
-        tables = (np.arange(size) == group for size, group in zip(sizes[2:], example.groups, strict=True))
-        return scales * np.concatenate([[1], labels.row(example.target.numpy()), *tables])
+        target = example.target.numpy()
+        tables = [np.arange(size) == group for size, group in zip(sizes, example.groups, strict=True)]
+        curves = [np.kron(table, labels.curves.row(target)) for table in ([1], *tables)] if labels.curves else []
+        return scales * np.concatenate([[1], labels.row(target), *tables, *curves])
 
     return _mean_of(row_of)
 

@@ -15,6 +15,8 @@ NONE = "none"
 IGNORE = "ignore"
 PATIENT_OPTIONS = ("patient_column", "patient_pattern", "patient_field")
 LABEL_OPTIONS = ("label_column", "finding_columns")
+OPTIONS_OF_A_TASK: dict[str, str] = {}
+"""The options that only one task reads its labels by, each with that task's name."""
 
 
 def _compiles(pattern: str) -> str:

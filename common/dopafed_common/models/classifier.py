@@ -43,7 +43,7 @@ from dopafed_common.models.networks import Adapted, build
 from dopafed_common.models.spec import AdaptedSpec, AnyStudent, SavedSpec
 from dopafed_common.tasks.segmentation import Segmented
 from dopafed_common.tasks.table import AnyScores
-from dopafed_common.tasks.task import CountsLayout, Outcomes
+from dopafed_common.tasks.task import BIAS, CountsLayout, Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -275,7 +275,9 @@ class Classifier:
 
     def counts_layout(self, models: int) -> CountsLayout:
         """Return the layout of this model's counts in an evaluation of so many models."""
-        buffers = {name: getattr(self.network, name).numpy(force=True) for name in self.task.objective.buffers}
+        objective = self.task.objective
+        names = [*objective.buffers, BIAS] if objective.shares_score else objective.buffers
+        buffers = {name: getattr(self.network, name).numpy(force=True) for name in names}
         return self.task.metrics.layout(len(self.classes), models, buffers)
 
     @torch.no_grad()

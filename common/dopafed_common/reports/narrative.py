@@ -172,13 +172,14 @@ def _stage(terms: Terms, result: Result, name: str) -> str:
         return _MISSED[name]
     who, rounds = _who(result, name), _count(done, "round", "rounds")
     planned = f" ({stage.rounds:,} were planned)" if done < stage.rounds else ""
+    method = terms.model.task.words.methods.get(name, "")
     if name == "survey":
-        return f"{who} counted their {unit}s by {_listed(['label', *terms.columns])}, in {rounds}{planned}."
+        return f"{who} counted their {unit}s by {_listed(['label', *terms.columns])}, in {rounds}{planned}.{method}"
     if name == "training":
         return (
             f"{who} trained {terms.model.words_with_size}, for {rounds} of "
             f"DP-SGD{planned}, with a sampling rate of {stage.sampling_rate:g}, a clipping bound of {stage.bound:g} "
-            f"and a noise multiplier of {stage.noise_multiplier:.2f}."
+            f"and a noise multiplier of {stage.noise_multiplier:.2f}.{_columns(terms)}{method}"
         )
     if name == "voting" and terms.distillation:
         return (
@@ -192,9 +193,18 @@ def _stage(terms: Terms, result: Result, name: str) -> str:
             did = f"scored a finished model, {terms.model.words}, on their {unit}s"
         return (
             f"{who} {did}, in {rounds}{planned}. Those scores were computed from noisy sums{by}, and their 95% "
-            "intervals include noise and sampling."
+            f"intervals include noise and sampling.{method}"
         )
     return ""
+
+
+def _columns(terms: Terms) -> str:
+    if not terms.model.inputs:
+        return ""
+    return (
+        f" The input columns were {_listed(list(terms.model.inputs))}. They were centred and scaled by noisy "
+        "histograms, and a missing value counted as its column's mean."
+    )
 
 
 _MISSED = {

@@ -49,6 +49,8 @@ class Line:
     """A guide, such as the diagonal of a ROC chart, is dashed and grey."""
     ranges: Sequence[tuple[float, float]] = ()
     """For each point, the lowest and the highest y of its error bar."""
+    band: Sequence[Sequence[float]] = ()
+    """The outline of a shaded area around it."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,9 @@ class Chart:
         """Return the vertical position of a value."""
         return round(self.height * (1 - self.y.fraction(value)), 1)
 
-    def path(self, line: Line) -> str:
-        """Return the `points` of a line's SVG polyline."""
-        return " ".join(f"{self.place_x(x)},{self.place_y(y)}" for x, y in line.points)
+    def path(self, points: Sequence[Sequence[float]]) -> str:
+        """Return the `points` of an SVG polyline or polygon."""
+        return " ".join(f"{self.place_x(x)},{self.place_y(y)}" for x, y in points)
 
     @property
     def left(self) -> int:

@@ -19,6 +19,7 @@ from dopafed_common.errors import UserError
 from dopafed_common.privacy.accounting import epsilon_over_rounds, round_up
 from dopafed_common.reports import narrative
 from dopafed_common.reports.adaptation import OwnModels, by_hospital
+from dopafed_common.reports.curves import shown_curves
 from dopafed_common.reports.narrative import Participation
 from dopafed_common.reports.rendering import REPORTS, Axis, Chart, Line, limits_of_the_guarantee, render
 from dopafed_common.reports.result import OwnReleases, ReportImages, Result, Stretch
@@ -76,6 +77,7 @@ def report(
         notices=narrative.notices(result, live=live),
         planned=sum(stage.rounds for stage in terms.stages),
         cohort=result.survey.rows(result.privacy.unit) if result.survey else None,
+        curves=shown_curves(result.survey),
         scored={} if live else _panels_by_heading(result),
         weights=result.weight_rows() if result.weights else None,
         about_weights=narrative.about_weights(terms),
@@ -209,6 +211,9 @@ def files_for_a_paper(study: Study, result: Result) -> dict[str, str]:
     files = {"methods.txt": narrative.methods(terms, result) + "\n", "epsilon.svg": _spending(terms, result).svg()}
     if result.survey:
         files["cohort.csv"] = _csv(result.survey.rows(result.privacy.unit))
+    for number, curves in enumerate(shown_curves(result.survey), 1):
+        files[f"curves-{number}.csv"] = _csv(curves.rows)
+        files |= {f"curves-{number}-{part}.svg": chart.svg() for part, chart in enumerate(curves.charts, 1)}
     if result.weights:
         files["column-weights.csv"] = _csv(result.weight_rows())
     scored = scored_models(result)

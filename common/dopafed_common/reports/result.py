@@ -5,7 +5,7 @@ An optional key that has no value is left out of result.json.
 """
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +26,7 @@ from dopafed_common.stages.table import SURVEY, StageName
 from dopafed_common.study.guarantee import Guarantee, accounted
 from dopafed_common.study.terms import Study
 from dopafed_common.tasks.private_scoring import Z_95
-from dopafed_common.tasks.scores import Figure
+from dopafed_common.tasks.scores import Curves, Figure
 from dopafed_common.tasks.table import AnyPrivateScores, AnyScores, NamesTask
 
 
@@ -100,22 +100,39 @@ class Survey(Document):
     patients: Figure
     classes: dict[Text, Figure]
     columns: dict[Text, dict[Text, Figure]]
+    curve: Annotated[Curves | None, Field(exclude_if=absent)] = None
+    """Everyone's curve, if the task has one."""
+    curves_by: Annotated[dict[Text, Curves], Field(exclude_if=unset)] = Field(default={})
 
     @classmethod
     def of(cls, design: Design, total: NDArray[np.float64], noise: float) -> "Survey":
         """Read the counts from the survey's summed vector, whose entries have the standard deviation `noise`."""
-        names = [
-            ["patients"],
-            design.task.metrics.survey(design.classes).names,
-            *map(group_names, design.columns.values()),
-        ]
-        parts = np.split(total, np.cumsum(list(map(len, names)))[:-1])
-        (patients,), classes, *columns = (
-            [_noisy_count(value / scale, Z_95 * noise / scale) for value in part.tolist()]
-            for part, scale in zip(parts, SURVEY.scales(design), strict=True)
+        labels, scales = design.task.metrics.survey(design.classes), SURVEY.scales(design)
+        parts = np.split(total, np.cumsum(list(SURVEY.parts(design).values()))[:-1])
+        sums = iter([(part / scale, noise / scale) for part, scale in zip(parts, scales, strict=True)])
+
+        def counts(names: Sequence[str]) -> dict[str, Figure]:
+            values, std = next(sums)
+            return {name: _noisy_count(value, Z_95 * std) for name, value in zip(names, values.tolist(), strict=True)}
+
+        def curves(names: Sequence[str]) -> Curves:
+            assert labels.curves is not None
+            values, std = next(sums)
+            return labels.curves.curves(dict(zip(names, values.reshape(len(names), -1), strict=True)), std)
+
+        groups = {name: group_names(column) for name, column in design.columns.items()}
+        return cls(
+            patients=counts(["patients"])["patients"],
+            classes=counts(labels.names),
+            columns={name: counts(own) for name, own in groups.items()},
+            curve=curves(["everyone"]) if labels.curves else None,
+            curves_by={name: curves(own) for name, own in groups.items() if labels.curves},
         )
-        tables = (dict(zip(*pair, strict=True)) for pair in zip(names[1:], [classes, *columns], strict=True))
-        return cls(patients=patients, classes=next(tables), columns=dict(zip(design.columns, tables, strict=True)))
+
+    def all_curves(self) -> dict[str, Curves]:
+        """Return the curves by their captions."""
+        by_column = {f"{own.title}, by {name}": own for name, own in self.curves_by.items()}
+        return ({self.curve.title: self.curve} if self.curve else {}) | by_column
 
     def rows(self, unit: str) -> list[list[str]]:
         """Return the cohort table of a paper, with its header first. `unit` is what was counted."""

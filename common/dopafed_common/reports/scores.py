@@ -30,7 +30,7 @@ Curves = Mapping[str, Sequence[Sequence[float]]]
 ABOUT_GAPS = "Even between groups that do not differ, up to one gap in twenty has an interval that leaves out zero."
 _NOISY_INTERVALS = "The intervals are at 95%, and allow for the noise and for the chance of who was scored."
 _NOT_COVERED = "These scores are exact, and the guarantee does not cover the test images."
-_CURVES_IN_A_CHART, _MAX_CHARTS = 7, 6
+CURVES_IN_A_CHART, _MAX_CHARTS = 7, 6
 _MAX_MATRIX = 40  # A larger confusion matrix could not be read, and result.json has it.
 _NAMES_ABSENCE = re.compile(
     r"(?<![a-z])(no|non|not|none|normal|healthy|negative|benign|control|absent|clear|uninfected)(?![a-z])",
@@ -133,7 +133,7 @@ def _filled(panel: Panel, scores: AnyScores | AnyPrivateScores, unit: str) -> Pa
         _add_noisy_classes(panel, scores, unit)
     else:
         _add_own_words(panel, scores)
-    panel.tables = tables_of(scores, unit)
+    panel.tables = scores.tables() | tables_of(scores, unit)
     for key, figure in scores.figures().items():
         measure = scores.measures[key]
         if measure.guess is not None and figure.interval[0] <= measure.guess:
@@ -265,7 +265,7 @@ def _add_classes(panel: Panel, scores: Scores | PrivateScores, why_no_curve: str
         # Noisy scores keep only the first class's curve.
         curves = {positive: curves.get(positive) or [(1 - y, 1 - x) for x, y in reversed(curves[negative])]}
         reasons = {"it would mirror that of the other class": [negative]}
-    undrawn = list(curves)[_CURVES_IN_A_CHART * _MAX_CHARTS :]
+    undrawn = list(curves)[CURVES_IN_A_CHART * _MAX_CHARTS :]
     reasons["the page has room for only so many, and result.json has the others"] = undrawn
     if scores.roc is not None:
         sentences = [f"There is no ROC curve for {', '.join(names)}: {why}." for why, names in reasons.items() if names]
@@ -323,7 +323,7 @@ def _rate_charts(title: str, x_name: str, y_name: str, curves: Curves, diagonal:
     """Return charts of curves in the unit square, with a few curves and the diagonal in each."""
     lines = [Line(name, points) for name, points in curves.items()]
     guide = Line(diagonal, [(0, 0), (1, 1)], "guide")
-    groups = [lines[start : start + _CURVES_IN_A_CHART] for start in range(0, len(lines), _CURVES_IN_A_CHART)]
+    groups = [lines[start : start + CURVES_IN_A_CHART] for start in range(0, len(lines), CURVES_IN_A_CHART)]
     return [Chart(title, Axis(x_name, 0, 1), Axis(y_name, 0, 1), [*group, guide]) for group in groups[:_MAX_CHARTS]]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dopafed_common.reports import narrative
 from dopafed_common.reports.adaptation import MODELS, OwnModels
+from dopafed_common.reports.curves import shown_curves
 from dopafed_common.reports.result import OwnReleases, Result
 from dopafed_common.reports.scores import Panel, aligned, as_table, in_words, panels
 from dopafed_common.study import guarantee
@@ -73,7 +74,10 @@ def _title(result: Result) -> str:
 def _cohort(result: Result) -> list[str]:
     if not result.survey:
         return []
-    return [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%."]
+    lines = [*as_table(result.survey.rows(result.privacy.unit)), "Each ± is the reach of the noise, at 95%."]
+    for curves in shown_curves(result.survey):
+        lines += ["", *curves.as_lines()]
+    return lines
 
 
 def _headline(result: Result) -> tuple[list[str], list[str]]:

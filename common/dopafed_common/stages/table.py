@@ -102,6 +102,8 @@ class StageKind(ABC):
 
 
 _COUNT_SHARE = 0.25
+_WORTH_OF_CURVES = 4
+"""The counts for curves are spread over many cells, so they get so many times the share of another table."""
 
 
 class SurveyStage(StageKind):
@@ -114,18 +116,22 @@ class SurveyStage(StageKind):
         return design.surveys
 
     def parts(self, design: Design) -> dict[str, int]:
+        labels = design.task.metrics.survey(design.classes)
         tables = {f"column {name}": len(group_names(column)) for name, column in design.columns.items()}
-        return {"patients": 1, "classes": len(design.task.metrics.survey(design.classes).names), **tables}
+        curves = {}
+        if labels.curves:
+            groups = {"curves": 1} | {f"curves by {name}": size for name, size in tables.items()}
+            curves = {name: size * labels.curves.size for name, size in groups.items()}
+        return {"patients": 1, "classes": len(labels.names), **tables, **curves}
 
     def scales(self, design: Design) -> list[float]:
         """Return each part's scale. A patient's part is at most 1 long unscaled, and their whole vector scaled."""
-        tables = sum(size > 0 for size in self.parts(design).values()) - 1
-        others = ((1 - _COUNT_SHARE) / max(tables, 1)) ** 0.5
-        return [
-            _COUNT_SHARE**0.5 if tables else 1,
-            others * design.task.metrics.survey(design.classes).scale,
-            *[others] * len(design.columns),
-        ]
+        labels, tables = design.task.metrics.survey(design.classes), len(design.columns)
+        curves = [_WORTH_OF_CURVES] * (1 + tables) if labels.curves else []
+        worth = bool(labels.names) + tables + sum(curves)
+        other = ((1 - _COUNT_SHARE) / max(worth, 1)) ** 0.5
+        count = _COUNT_SHARE**0.5 if worth else 1
+        return [count, other * labels.scale, *[other] * tables, *(other * own**0.5 for own in curves)]
 
     def inputs(self, design: Design) -> list[Input]:
         """Return the model's input. The survey looks at no image, but counts only the examples that can be read."""
@@ -135,7 +141,10 @@ class SurveyStage(StageKind):
         return Recipe(REPEATS, 1.0, asked.survey.share if asked.survey.share < 1 else None)
 
     def contents(self, design: Design) -> str:
-        return f"counts of {design.unit}s" + "".join(f", by {name}" for name in ["class", *design.columns])
+        words = f"counts of {design.unit}s" + "".join(f", by {name}" for name in ["class", *design.columns])
+        if design.task.metrics.survey(design.classes).curves:
+            words += ", and for a curve in each group"
+        return words
 
     def facts(self, design: Design, share: float) -> dict[str, str]:
         whom = "who train" if design.trains or design.distillation else "in the data"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from dopafed_common.data.example_types import IMAGE, ExampleTypeName
-from dopafed_common.schema import Document, Text, absent, unset
+from dopafed_common.schema import Document, LongText, Text, absent, unset
 
 Floats = NDArray[np.float64]
 Patients = NDArray[np.intp]
@@ -86,6 +86,20 @@ class Plot(NamedTuple):
     guides: Collection[str] = ()
     """The names of the lines that are only there for comparison."""
     start: float = 0
+
+
+class Curves(Document):
+    """A survey's curves of a share against a number, such as time. They have one line for each group."""
+
+    title: Text
+    x_name: Text
+    y_name: Text
+    places: Annotated[list[Annotated[float, Field(ge=0, le=1e15)]], Field(min_length=1, max_length=100)]
+    groups: Annotated[dict[Text, Annotated[list[Figure], Field(max_length=100)]], Field(max_length=100)]
+    """Each group's share at the first of the places, as far as the noise lets it be known."""
+    p_value: Annotated[float | None, Field(ge=0, le=1, exclude_if=absent)] = None
+    """That of a test of whether the groups differ."""
+    remark: LongText
 
 
 class Levels(Document):
@@ -178,6 +192,10 @@ class ScoreDocument(Document):
     def plots(self) -> list[Plot]:
         """Return the charts that a report shows."""
         return []
+
+    def tables(self) -> dict[str, list[list[str]]]:
+        """Return any further tables by their captions, each with its header first."""
+        return {}
 
     def with_groups(self, column: str, groups: Mapping[str, Self]) -> Self:
         """Return these scores of everyone with those of each group that can be compared, and the gaps between them."""
@@ -276,7 +294,7 @@ def _gap(own: Figure, first: Figure) -> Figure:
 # The documents of the two tasks whose labels are names. A report also draws their confusion matrices and ROC curves.
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Curves = Annotated[
+RocCurves = Annotated[
     dict[Text, list[Annotated[list[Fraction], Field(min_length=2, max_length=2)]]] | None, Field(exclude_if=absent)
 ]
 """For each class that has one, its ROC curve: points of the false positive rate and the recall."""
@@ -311,7 +329,7 @@ class Scores(ExactScores):
         dict[Text, Annotated[list[Fraction], Field(min_length=2, max_length=2)]] | None, Field(exclude_if=absent)
     ] = None
     """The 95% interval is Wilson's, unless a patient is known to have several examples."""
-    roc: Curves = None
+    roc: RocCurves = None
 
     @property
     def unscored(self) -> list[str]:
@@ -356,7 +374,7 @@ class PrivateScores(NoisyScores):
     recall: dict[Text, Estimate | None]
     auc_by_finding: Annotated[dict[Text, Estimate | None] | None, Field(exclude_if=absent)] = None
     kappa: Annotated[KappaEstimate | None, Field(exclude_if=absent)] = None
-    roc: Curves = None
+    roc: RocCurves = None
     bins: Annotated[dict[Text, ScoreBins], Field(exclude_if=unset)] = Field(default={})
 
     def plainly(self) -> Scores | None:

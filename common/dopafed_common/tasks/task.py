@@ -28,7 +28,7 @@ from dopafed_common.data.meanings import Meanings
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.records import Record
 from dopafed_common.privacy.exact import Link
-from dopafed_common.tasks.scores import ExactScores, Floats, Levels, Measure, NoisyScores, Patients
+from dopafed_common.tasks.scores import Curves, ExactScores, Floats, Levels, Measure, NoisyScores, Patients
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +43,8 @@ Buffers = dict[str, Floats]
 Outcomes = NDArray[np.float32]
 """What scoring needs of a model's outputs, with a row for each example. In most tasks it is the probabilities."""
 PRIOR, CLASS_WEIGHTS = "prior", "emphasis"
+BIAS = "bias"
+"""Where outputs share a score, each one's trained bias. The counts layout gets it with the buffers."""
 
 
 class Labels(ABC):
@@ -239,6 +241,22 @@ class CountsLayout(ABC):
         return self, (first + later) / (1 + rounds)
 
 
+class CurveCounts(ABC):
+    """The counts from which a survey draws a curve for everyone, and for each group of its columns."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def row(self, target: Targets) -> Floats:
+        """Return the `size` counts of one example, whose norm is at most 1."""
+
+    @abstractmethod
+    def curves(self, groups: Mapping[str, Floats], noise: float) -> Curves:
+        """Return the curves of some groups' sums, in which each number has noise of this standard deviation."""
+
+
 class SurveyTable(NamedTuple):
     """What a survey counts of the labels."""
 
@@ -247,6 +265,7 @@ class SurveyTable(NamedTuple):
     """It gives one example's count for each name."""
     scale: float = 1
     """This factor gives any row a norm of at most 1."""
+    curves: CurveCounts | None = None
 
 
 class Metrics(ABC):
@@ -365,6 +384,8 @@ class TaskWords:
     about_scores: str = ""
     effect: str = "the log odds"
     """What an input column's weight adds to."""
+    methods: Mapping[str, str] = field(default_factory=dict)
+    """By a stage's name, the sentences that the methods text adds to it, each after a space."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dopafed_common.data.meanings import Meanings
-from dopafed_common.data.read_options import NONE, ReadOptions
+from dopafed_common.data.read_options import NONE, OPTIONS_OF_A_TASK, ReadOptions
 from dopafed_common.data.records import SPLITS
 from dopafed_common.data.sequences import split_sequence
 from dopafed_common.errors import UserError
@@ -239,6 +239,9 @@ def roles_of(
     elif not are_together:
         files = [_the_one(header, files, "file", path)]
     own = meanings.own_columns(header, path) if meanings else []
+    for option, task in OPTIONS_OF_A_TASK.items():
+        if own is None and getattr(options, option) not in (None, NONE):
+            raise UserError(f"--{option.replace('_', '-')} is for {task}. Add --task {task}, or leave it out.")
     places = _places(path, header, options, cells_of, has_label=own is None)
     if files == [places.get("exam")] and bare(header[files[0]]).startswith(("slide", "wsi")):
         del places["exam"]  # The column names whole slides, and not the slide that each tile is of.

@@ -336,9 +336,7 @@ def _offered_place(header: Sequence[str], name: str, own: str, path: Path) -> in
     try:
         return columns.required(header, own, path)
     except UserError as error:
-        advice = (
-            f"Give your header with --columns '{name}=HEADER', or if you lack it, '{name}=none'."
-        )
+        advice = f"Give your header with --columns '{name}=HEADER', or if you lack it, '{name}=none'."
         raise UserError(f"{error} {advice}") from None
 
 
