@@ -51,7 +51,7 @@ def check_data(
         per: What has one label: "image", "exam", "volume", "slide", or "row" for columns without images.
         channels: The sequences that an example has, such as T1 and FLAIR. By default a dataset's own are taken.
         inputs: The columns that the model learns from, as names or like `model.inputs` of a study file.
-        task: "classification", "regression" or "segmentation".
+        task: "classification", "regression", "segmentation" or "survival".
         reading: The keys for reading the data.
         progress: Whether to show progress on standard error.
 
@@ -171,6 +171,8 @@ def simulate(
     classes: Sequence[str] | None = None,
     range: Sequence[float] | None = None,
     measured_in: str | None = None,
+    spans: Sequence[float] | None = None,
+    horizons: Sequence[float] | None = None,
     mask_values: Mapping[str, Any] | None = None,
     survey: Sequence[str] | None = None,
     validate: AnyPath | None = None,
@@ -213,10 +215,12 @@ def simulate(
         inputs: The columns that the model learns from, as names or like `model.inputs` of a study file.
         microns_per_pixel: The resolution of a slide's tiles.
         pooling: How an example's instances are joined: "mean" or "softmax".
-        task: "classification", "regression" or "segmentation".
+        task: "classification", "regression", "segmentation" or "survival".
         classes: The classes, the findings or the structures. By default they are read from the data.
         range: For regression, the lowest and the highest value. By default they are read from the data.
-        measured_in: For regression, the number's unit.
+        measured_in: For regression and survival, the unit.
+        spans: For survival, the ends of the spans of time. By default they are read from the data.
+        horizons: For survival, the times at which the model is scored.
         mask_values: For segmentation, each structure's values or colours in the masks.
         survey: Columns by which to count patients, as well as by label. Nothing is trained then.
         validate: The run folder of a model to score at the hospitals. Nothing is trained then.
@@ -262,6 +266,8 @@ def simulate(
             "evaluation.by": by,
             "range": None if range is None else list(range),
             "measured_in": measured_in,
+            "spans": None if spans is None else list(spans),
+            "horizons": None if horizons is None else list(horizons),
             "mask_values": None if mask_values is None else dict(mask_values),
             "classes": None if classes is None else list(classes),
             "ordered": None if ordered is None else True,

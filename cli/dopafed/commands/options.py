@@ -144,7 +144,10 @@ Student = Annotated[
 
 # The task. A study's plan checks the names, since importing their tables would slow down every command's start.
 TaskOption = Annotated[
-    str | None, text_option("classification|regression|segmentation", "What is predicted. Default: classification.")
+    str | None,
+    text_option(
+        "NAME", "What is predicted: classification, which is the default, regression, segmentation or survival."
+    ),
 ]
 MultiLabel = Annotated[
     bool | None,
@@ -156,7 +159,11 @@ _TASK_FLAGS: dict[str, Any] = {
     "range": Annotated[
         str | None, text_option("LOW,HIGH", "For regression: the lowest and the highest value. Default: from the data.")
     ],
-    "measured_in": Annotated[str | None, text_option("UNIT", "For regression: the number's unit, such as years.")],
+    "measured_in": Annotated[str | None, text_option("UNIT", "For regression and survival: the unit, such as years.")],
+    "spans": Annotated[
+        str | None, text_option("A,B,...", "For survival: the ends of the spans of time. Default: from the data.")
+    ],
+    "horizons": Annotated[str | None, text_option("A,B,...", "For survival: the times at which the model is scored.")],
     "structures": Annotated[
         str | None,
         text_option("NAME=VALUE,...", "For segmentation: each structure, with its value or #colour in the masks."),
@@ -208,6 +215,12 @@ _TEXT_FLAGS = {
     "file_column": ("NAME", "The column that names the images, folders or DICOM exams; several, as A,B; or 'none'."),
     "label_column": ("NAME", "The column with the class, the findings, the number or the mask."),
     "finding_columns": ("A,B,...", "A column for each finding, in place of --label-column."),
+    "time_column": ("NAME", "For survival: the column with the time until the event or the last contact."),
+    "event_column": ("NAME", "For survival: the column that says whether the event was seen, or has its date."),
+    "entry_column": ("NAME", "For survival by dates: the column with the date from which time is counted."),
+    "last_contact_column": ("NAME", "For survival by dates: the column with the date of the last contact."),
+    "time_unit": ("UNIT", "For survival: days, weeks, months or years. Default: by the time's header."),
+    "date_order": ("dmy|mdy|ymd", "The order in dates such as 03/04/2020, which could be read either way."),
     "patient_column": ("NAME", "The column with the patient's id, or 'none' to use no ids, not even DICOM's."),
     "patient_pattern": ("REGEX", "Find the patient's id in the file's name, with a pattern such as '^([0-9]+)_'."),
     "patient_field": ("NAME", "Take the patient's id from DICOM's PatientID, PatientName or OtherPatientIDs."),
@@ -298,6 +311,13 @@ def _parsed_task(keys: dict[str, Any]) -> dict[str, Any]:
     if "range" in keys:
         expected = "--range should be the lowest and the highest value, such as 0,100"
         keys["range"] = list(_two_numbers(keys["range"], expected))
+    for name in keys.keys() & {"spans", "horizons"}:
+        try:
+            keys[name] = list(map(float, keys[name].split(",")))
+        except ValueError:
+            raise UserError(
+                f"--{name} should be times with commas between, such as 1,3,5 (found {keys[name]!r})."
+            ) from None
     structures = keys.pop("structures", None)
     if structures is not None:
         values: dict[str, list[int | str]] = {}

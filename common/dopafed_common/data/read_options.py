@@ -15,7 +15,9 @@ NONE = "none"
 IGNORE = "ignore"
 PATIENT_OPTIONS = ("patient_column", "patient_pattern", "patient_field")
 LABEL_OPTIONS = ("label_column", "finding_columns")
-OPTIONS_OF_A_TASK: dict[str, str] = {}
+OPTIONS_OF_A_TASK = dict.fromkeys(
+    ("time_column", "event_column", "entry_column", "last_contact_column", "time_unit", "date_order"), "survival"
+)
 """The options that only one task reads its labels by, each with that task's name."""
 
 
@@ -62,6 +64,19 @@ class ReadOptions(Document):
     """The column of the exam ids. With `none`, no column is used, and an image may be a whole exam."""
     finding_columns: Annotated[list[Text], Field(exclude_if=unset)] = Field(default=[])
     """The columns that are findings."""
+    time_column: Option = None
+    """For survival, the column of the times from each patient's entry to their event or their last contact."""
+    event_column: Option = None
+    """For survival, the column that says whether the event was seen, or has its date. With `none`, a regression takes
+    no column for one."""
+    entry_column: Option = None
+    """For survival by dates, the column of the dates from which time is counted."""
+    last_contact_column: Option = None
+    """For survival by dates, the column of the last date on which each patient was seen."""
+    time_unit: Annotated[Literal["days", "weeks", "months", "years"] | None, Field(exclude_if=unset)] = None
+    """The unit of `time_column`. By default it is the one that its header names, or else the study's."""
+    date_order: Annotated[Literal["dmy", "mdy", "ymd"] | None, Field(exclude_if=unset)] = None
+    """The order of the day, the month and the year, for dates that could be read either way."""
     patient_pattern: Annotated[Annotated[Text, AfterValidator(_compiles)] | None, Field(exclude_if=unset)] = None
     """A regular expression whose group, or whole match, in a file's name is the patient. One with a `/` is matched
     against the path within the dataset."""

@@ -2,7 +2,7 @@
 
 It may lack the images or the columns. If the task has one score for all its outputs, they differ only in their biases.
 The columns are centred and scaled by what the statistics say, so each takes about the same part of a gradient whatever
-its unit. Their score is linear, so each weight can be reported. bench/columns.py chose the constants.
+its unit. Their score is linear, so each weight can be reported. bench/survival.py chose the constants.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,10 +21,11 @@ from dopafed_common.models.spec import AdditiveSpec
 from dopafed_common.tasks.private_scoring import MIN_SIGNAL_TO_NOISE, nearest_counts
 from dopafed_common.tasks.scores import Floats
 
-NUMBER_GAIN = 1.0
-"""A number is scaled to this many times the standard deviation of a column with two even categories."""
-RARITY_POWER = 0.0
-"""A column of categories is divided by this power of its standard deviation."""
+NUMBER_GAIN = 1.5
+"""A number is scaled to this many times the standard deviation of a column with two even categories.
+
+Categories are not scaled, since a rare one would then add as much noise to a score as a common one.
+"""
 _EVEN_STD = 0.5**0.5
 
 
@@ -42,8 +43,7 @@ class Scaling(NamedTuple):
         for covariate, noisy in zip(covariates, parts, strict=True):
             shares = _shares(noisy, noise, patients)
             if covariate.categories:
-                centre, variance = shares, float(shares @ (1 - shares))
-                scale = (_EVEN_STD / max(variance, 0.01) ** 0.5) ** RARITY_POWER
+                centre, variance, scale = shares, float(shares @ (1 - shares)), 1.0
             else:
                 knots = np.linspace(0, 1, KNOTS)
                 centre = np.array([shares @ knots])

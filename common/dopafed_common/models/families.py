@@ -164,8 +164,8 @@ ADDITIVE = Family(
     rounds=100,
     sampling_rate=1.0,
     clip_by_patient=0.5,
-    noise_drift=0.125,
-    longest_step=1.5,
+    noise_drift=0.08,
+    longest_step=1.0,
 )
 """A linear layer on input columns. Beside a network on images it keeps its own steps, and takes the rest from that."""
 FAMILIES = {family.kind: family for family in (HEAD, BAG_HEAD, TUNED, CNN, SQUEEZENET, SEGMENTATION, ADDITIVE)}

@@ -250,7 +250,7 @@ ImageSpec = HeadSpec | BagHeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec
 _WORTH_OF_IMAGES, _WORTH_OF_A_COLUMN, _WORTH_OF_A_BIAS = 28.0, 2.0, 0.5
 _BIAS_THRESHOLD = 1.25
 """Hardly any patient's errors are longer. So the biases are not clipped, and the answers are right on average."""
-_BIAS_DRIFT, _LONGEST_BIAS_STEP = 0.08, 2.0
+_BIAS_DRIFT, _LONGEST_BIAS_STEP = 0.12, 2.0
 
 
 class AdditiveSpec(TrainedSpec):

@@ -194,7 +194,7 @@ class StatisticsStage(StageKind):
         if covariates and not design.is_continued:
             parts["columns"] = Part(
                 sum(histogram_sizes(covariates)),
-                4 if model.example.has_images else 10,
+                4 if model.example.has_images else 15,
                 "histograms of the input columns",
                 "how often each value of the input columns occurs",
                 max_squared_length=len(covariates),

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from dopafed_common.data.listing import Listing
 from dopafed_common.schema import Document, Text, absent, unset
-from dopafed_common.tasks import classification, findings, regression, segmentation
+from dopafed_common.tasks import classification, findings, regression, segmentation, survival
 from dopafed_common.tasks.classes import DecisionKeys
 from dopafed_common.tasks.scores import ExactScores, NoisyScores, ScoreDocument
 from dopafed_common.tasks.task import Metrics, Task
@@ -34,13 +34,14 @@ TASKS = {
     "findings": TaskKind(DecisionKeys, findings.make_task),
     "regression": TaskKind(regression.RegressionKeys, regression.make_task),
     "segmentation": TaskKind(segmentation.SegmentationKeys, segmentation.make_task),
+    "survival": TaskKind(survival.SurvivalKeys, survival.make_task),
 }
 SINGLE_LABEL, FINDINGS = TASKS["classification"].default, TASKS["findings"].default
 MEASURES = {key: measure for kind in TASKS.values() for key, measure in kind.default.metrics.measures.items()}
 """Every task's headline scores, for a document that names one by its key alone."""
 
 
-class NamesTask(DecisionKeys, segmentation.SegmentationKeys, regression.RegressionKeys):
+class NamesTask(DecisionKeys, segmentation.SegmentationKeys, survival.SurvivalKeys, regression.RegressionKeys):
     """A document with the keys of a task's `spelling`."""
 
     multi_label: Annotated[bool, Field(exclude_if=unset)] = False
@@ -50,8 +51,8 @@ class NamesTask(DecisionKeys, segmentation.SegmentationKeys, regression.Regressi
         BeforeValidator(lambda name: None if name == "classification" else name),
         Field(alias="task", exclude_if=absent),
     ] = None
-    """What is predicted: `classification`, which is the default and includes findings, `regression` or
-    `segmentation`."""
+    """What is predicted: `classification`, which is the default and includes findings, `regression`,
+    `segmentation` or `survival`."""
 
     @model_validator(mode="after")
     def _task_is_known(self) -> Self:

@@ -7,7 +7,7 @@ the loss Huber's. bench/regression.py chose the constants.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,9 +20,10 @@ from scipy.special import logit
 from dopafed_common.data.categories import Target
 from dopafed_common.data.column_values import round_range
 from dopafed_common.data.listing import Listing
-from dopafed_common.data.meanings import Meanings, Numbers
+from dopafed_common.data.meanings import Meanings, Numbers, is_missing
 from dopafed_common.data.read_options import NONE, ReadOptions
 from dopafed_common.data.records import Record
+from dopafed_common.errors import UserError
 from dopafed_common.schema import Document, Text, absent
 from dopafed_common.tasks.private_scoring import nearest_histogram
 from dopafed_common.tasks.regression.metrics import (
@@ -34,6 +35,7 @@ from dopafed_common.tasks.regression.metrics import (
     share_of_range,
 )
 from dopafed_common.tasks.scores import Floats
+from dopafed_common.tasks.survival.reading import event_in, is_called_an_event
 from dopafed_common.tasks.task import (
     CLASS_WEIGHTS,
     PRIOR,
@@ -70,6 +72,22 @@ class RegressionKeys(Document):
     """For regression, the number's unit. It is shown with every figure, and nothing is converted."""
 
 
+class _NumbersWithoutEvents(Numbers):
+    """Refuses times to an event, whose censoring a regression would ignore."""
+
+    def check_unused(self, column: str, cells: Callable[[], Sequence[str]], path: Path) -> None:
+        if self._options.event_column == NONE or not is_called_an_event(column):
+            return
+        given = [cell for cell in cells() if not is_missing(cell)]
+        # R's survival package writes 1 and 2.
+        if 2 * sum(event_in(cell) is not None or cell == "2" for cell in given) > len(given):
+            raise UserError(
+                f"{path} has the column {column!r}, which looks like an event and is not used. If the labels are times "
+                "until it, a regression would take censored patients for events, so give --task survival. If they are "
+                "not, give --event-column none."
+            )
+
+
 class RegressionLabels(Labels):
     """A label is a number, as people and spreadsheets write it."""
 
@@ -83,7 +101,7 @@ class RegressionLabels(Labels):
         return 'classes: should be the name of the one number, such as ["age"]' if len(classes) != 1 else None
 
     def meanings(self, reading: ReadOptions, classes: Sequence[str] | None, is_workbook: bool) -> Meanings:
-        return Numbers(reading, self._range, self._scale.unit, is_workbook)
+        return _NumbersWithoutEvents(reading, self._range, self._scale.unit, is_workbook)
 
     def list_examples(self, *arguments: Any, **options: Any) -> Listing:
         found = super().list_examples(*arguments, **options)
