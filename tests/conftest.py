@@ -38,7 +38,7 @@ QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),
     *("study_file", "approval", "ledger", "masks", "stored_proposals", "votes", "balance", "tables"),
     *("breakages", "links", "cap_rules", "gaussian_cover", "private_scores", "volumes", "layouts"),
-    *("display", "short_summary", "text", "pooling"),
+    *("display", "short_summary", "text", "pooling", "survival", "columns"),
 }
 # In those files, the tests with these words in their names take seconds each.
 NOT_QUICK = ["a_simulation_", "through_a_study", "a_long_series", "-gat]"]

@@ -110,6 +110,8 @@ def share_out(
     problem = unit_problem(plan.unit, per)
     if problem:
         raise UserError(problem)
+    if not (per.has_images or listing.has_patients):
+        listing = _with_a_patient_a_row(listing)
     listing = _with_usable_splits(listing, plan)
     unit = _protected_unit(listing, plan, refuse_warnings)
     plan = _completed(plan, listing, reading, columns)
@@ -172,6 +174,13 @@ def _with_stages(plan: Plan, changes: Mapping[str, Any], distill: bool, has_surv
         stages["evaluation"] = EvaluationPlan() if is_needed else EvaluationPlan(share=0.0)
     changes = {**changes, "model.inputs": chosen_inputs(plan, changes.get("model.inputs"))}
     return continued(plan.model_copy(update={"hospitals": None, **stages}).changed(changes))
+
+
+def _with_a_patient_a_row(listing: Listing) -> Listing:
+    """Give ids to a table that has none. A node would refuse it, but a simulation keeps no budgets for later."""
+    log.warning("The table has no patient ids, so the stated ε holds only if each example is another patient's.")
+    records = [replace(record, patient=f"row {content_hash(record.path)[:16]}") for record in listing.records]
+    return replace(listing, records=records, layout=listing.layout.model_copy(update={"has_patients": True}))
 
 
 def _with_usable_splits(listing: Listing, plan: Plan) -> Listing:

@@ -16,7 +16,7 @@ from dopafed_client.boundary.file_list import ApprovedFile, FileList, Part, stor
 from dopafed_client.catalogue.stored import CataloguedImage, by_unit, headers_of
 from dopafed_common.data.categories import groups_of, unknown_classes
 from dopafed_common.data.channel_matching import match_records, missing_counts
-from dopafed_common.data.column_values import ValueReader, flaws_in_words, flaws_of
+from dopafed_common.data.column_values import Flaws, ValueReader
 from dopafed_common.data.examples import label_rows, labeller
 from dopafed_common.data.meanings import Unclear, detail_reader
 from dopafed_common.data.read_options import ReadOptions
@@ -25,7 +25,6 @@ from dopafed_common.data.records import (
     Findings,
     Layout,
     Record,
-    Source,
     channels_of,
     files_of,
     joint_hash,
@@ -128,8 +127,7 @@ class _Selector:
         self._read_label = functools.cache(labeller(columns, self._meanings, bool(self._meanings.multi_label)))
         self._read_detail = detail_reader(options.model_copy(update={"decimal": None}), layout.is_workbook)
         self._values = ValueReader(terms.model.input.covariates, options)
-        self._flawed: list[Source] = []
-        """The examples with an unfit value in an input column, for the operator."""
+        self._flaws = Flaws()
 
     def examples(
         self, own: dict[int, CataloguedImage], barred: Set[int]
@@ -171,7 +169,7 @@ class _Selector:
             for name in lacking
             if not self._meanings.is_ignored(name)
         ]
-        unfit = [f"{words}. Until then, they count as missing." for words in flaws_in_words(self._flawed)]
+        unfit = [f"{words}. Until then, they count as missing." for words in self._flaws.in_words()]
         return [*notes, *self._meanings.warnings(), *unfit]
 
     def _label(self, cells: Cells) -> str | Findings | None:
@@ -201,8 +199,7 @@ class _Selector:
             details = tuple((name, self._read_detail(name, cell)) for name, cell in record.details)
             record = replace(record, details=details)
         with_values = self._values.with_values(record.path, record.details)
-        if flaws_of(with_values):
-            self._flawed.append(with_values)
+        self._flaws.add(with_values)
         (target,) = self._labels.targets([record], terms.classes, Path(images[0].path))
         declared = self._per.cut.channels
         return ApprovedFile(

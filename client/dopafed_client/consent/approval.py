@@ -168,7 +168,8 @@ def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | No
     ledger.caps().require_room(dataset.name, quote)
     ledger.check_exclusions()
     require_catalogue(home, ledger, dataset.name)
-    return _Request(study, dataset, dataset.reading, quote, marks)
+    reading = dataset.reading.model_copy(update={"column_aliases": {}})  # The catalogue's cells have had those.
+    return _Request(study, dataset, reading, quote, marks)
 
 
 def _selecting_seconds(request: _Request, capacity: Capacity) -> float:

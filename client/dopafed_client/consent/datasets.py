@@ -89,8 +89,7 @@ def add_dataset(
     require_unambiguous(listing)
     if listing.unused_ids and overruling.ids is None:
         raise refusal(listing.unused_ids, listing.source)
-    if not listing.layout.has_images:
-        _require_lasting_identity(listing, unit or "patient")
+    _require_lasting_identity(listing, unit or "patient")
     if unit is None and not listing.has_patients:
         own = EXAMPLE_TYPES[listing.per].unit
         raise UserError(
@@ -127,12 +126,10 @@ def add_dataset(
 
 def _require_lasting_identity(listing: Listing, unit: str) -> None:
     """Refuse a table in which a row would get a new budget by moving to another line. It has no image to know it by."""
-    if unit == "patient" and listing.has_patients:
-        return
-    if not (unit == "exam" and listing.layout.has_exam_column):
+    if not (listing.layout.has_images or (unit == "patient" and listing.has_patients)):
         raise UserError(
-            f"{listing.source} names no images, so only an id can tell whose budget a row spends. Give the patients' "
-            "ids in a column 'patient' or with --patient-column, and leave out --unit."
+            f"{listing.source} names no images, so only a patient's id can tell whose budget a row spends. It needs "
+            "the ids in a column 'patient' or in --patient-column, and a cap by patient, so leave out --unit."
         )
 
 
@@ -242,8 +239,7 @@ def _draft_version(
     """Read a listing's files and check its ids. This raises every UserError that can refuse the version."""
     identity.refuse_listed_ids([note_of(home)], listing)
     name, unit, caps, key = dataset.name, dataset.unit, ledger.caps(), home.patient_key()
-    if not listing.layout.has_images:
-        _require_lasting_identity(listing, unit)
+    _require_lasting_identity(listing, unit)
     if unit == "patient" and not listing.has_patients:
         raise UserError(
             f"A cap by patient needs patient ids, and {listing.source} has none. Add a 'patient' column, or use "

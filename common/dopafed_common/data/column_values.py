@@ -59,7 +59,16 @@ class ValueReader:
         if problem:
             raise UserError(problem)
         self._covariates = covariates
-        self._own_units = [own_unit(one.name, options) for one in covariates]
+        # A node's time must not depend on its cells, so the study's own texts are worked on only here, and cut short.
+        self._keys = [class_key(one.name) for one in covariates]
+        self._words = [f"{one.words:.120}" for one in covariates]
+        self._units = [unit_key(one.unit or "") for one in covariates]
+        self._factors = [1.0] * len(covariates)
+        for place, covariate in enumerate(covariates):
+            own = own_unit(covariate.name, options)
+            if own:  # A unit that is given by its factor has no name that a cell could repeat.
+                self._units[place] = unit_key(own.name) if own.factor == 1 else ""
+                self._factors[place] = own.factor_to(covariate.unit) or 1
         self._indices = [{class_key(name): place for place, name in enumerate(one.categories)} for one in covariates]
 
     def with_values(self, source: Source, details: Details) -> Source:
@@ -71,7 +80,7 @@ class ValueReader:
         flaws = []
         for place, covariate in enumerate(self._covariates):
             try:
-                values.append(self._value(place, cells.get(class_key(covariate.name), "")))
+                values.append(self._value(place, cells.get(self._keys[place], "")))
             except Unclear as unclear:
                 values.append(None)
                 flaws.append((covariate.name, str(unclear)))
@@ -91,22 +100,19 @@ class ValueReader:
         return self.with_values(source, cells)
 
     def _value(self, place: int, cell: str) -> float | None:
-        covariate, own = self._covariates[place], self._own_units[place]
+        covariate, words, factor = self._covariates[place], self._words[place], self._factors[place]
         index = self._indices[place].get(class_key(cell))
         if index is not None:
             return float(index)
         if _is_unknown(cell):
             return None
         if covariate.categories:
-            raise Unclear(f"{cell[:80]!r}, which is none of {covariate.words}")
-        unit = covariate.unit
-        if own:  # A unit that is given by its factor has no name that a cell could repeat.
-            unit = own.name if own.factor == 1 else None
-        value = _number(cell, unit)
-        if own:
-            value = float(f"{value * (own.factor_to(covariate.unit) or 1):.12g}")
+            raise Unclear(f"{cell[:80]!r}, which is none of {words}")
+        value = _number(cell, self._units[place])
+        if factor != 1:
+            value = float(f"{value * factor:.12g}")
         if not covariate.low <= value <= covariate.high:
-            raise Unclear(f"{cell[:80]}, which is outside the range of {covariate.words}")
+            raise Unclear(f"{cell[:80]}, which is outside the range of {words}")
         return value
 
 
@@ -114,12 +120,12 @@ def _is_unknown(cell: str) -> bool:
     return is_missing(cell) or class_key(cell) in _UNKNOWN
 
 
-def _number(cell: str, unit: str | None) -> float:
-    """Return the number in a cell, which may be followed by `unit`, or raise Unclear."""
+def _number(cell: str, unit: str) -> float:
+    """Return the number in a cell, which may be followed by the unit with this key, or raise Unclear."""
     match = _MEASUREMENT.fullmatch(" ".join(cell.split()))
     if not match:
         raise Unclear(f"{cell[:80]!r}, which is no number")
-    if match["unit"] and unit_key(match["unit"]) != unit_key(unit or ""):
+    if match["unit"] and unit_key(match["unit"]) != unit:
         raise Unclear(f"{cell[:80]!r}, which is no number in the column's unit (see --column-unit)")
     try:
         return float(str(_NUMBERS.class_of(match["number"].strip())))
@@ -134,18 +140,24 @@ def flaws_of(source: Source) -> tuple[tuple[str, str], ...]:
     return source.flaws if isinstance(source, Exam) else ()
 
 
-def flaws_in_words(sources: Iterable[Source]) -> list[str]:
-    """Return a sentence for each column with unfit cells, which counts them and shows the first."""
-    counts, firsts = Counter[str](), dict[str, str]()
-    for source in sources:
+class Flaws:
+    """For each input column, the number of unfit cells and the first of them."""
+
+    def __init__(self) -> None:
+        self._counts, self._firsts = Counter[str](), dict[str, str]()
+
+    def add(self, source: Source) -> None:
         for name, words in flaws_of(source):
-            counts[name] += 1
-            firsts.setdefault(name, f"{source} has {words}")
-    return [
-        f"In the column {name!r}, {count:,} of the values cannot be used: {firsts[name]}. Say what such a value means "
-        f"with --column-alias '{name}:VALUE=MEANING', where the meaning may be 'missing'"
-        for name, count in counts.items()
-    ]
+            self._counts[name] += 1
+            self._firsts.setdefault(name, f"{source} has {words}")
+
+    def in_words(self) -> list[str]:
+        """Return a sentence for each column that has any."""
+        return [
+            f"In the column {name!r}, {count:,} of the values cannot be used: {self._firsts[name]}. Say what such a "
+            f"value means with --column-alias '{name}:VALUE=MEANING', where the meaning may be 'missing'"
+            for name, count in self._counts.items()
+        ]
 
 
 def round_range(values: Sequence[float] | Any) -> list[float]:
@@ -164,7 +176,7 @@ def declared_by(
     cells: dict[str, list[str]] = {class_key(name): [] for name in columns}
     for record in records:
         for name, cell in record.details:
-            if class_key(name) in cells and not _is_unknown(cell):
+            if class_key(name) in cells:
                 cells[class_key(name)].append(cell)
     return {
         name: column if column.is_declared else _found(name, cells[class_key(name)], column.unit, options)
@@ -174,6 +186,8 @@ def declared_by(
 
 def _found(name: str, cells: Sequence[str], unit: str | None, options: ReadOptions) -> InputColumn:
     """A column is of numbers if most of its cells are, and if they have more than two values or a unit."""
+    has_signs = "+" in cells  # A dash is then a negative result.
+    cells = [cell for cell in cells if not _is_unknown(cell) or (has_signs and cell == "-")]
     if not cells:
         raise UserError(f"The column {name!r} has no values. Take it out of the inputs, or declare it in a study file.")
     own, counts = own_unit(name, options), Counter(cells)

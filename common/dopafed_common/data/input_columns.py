@@ -9,6 +9,7 @@ from dopafed_common.data.text import class_key
 from dopafed_common.schema import Document, Text, absent
 
 MAX_INPUTS, MAX_CATEGORIES = 200, 50
+_NARROWEST = 1e-15
 
 
 def _as_text(category: object) -> object:
@@ -43,7 +44,7 @@ class InputColumn(Document):
     def _is_of_one_kind(self) -> Self:
         if self.categories and (self.range or self.unit):
             raise ValueError("should have either a range and a unit, or categories")
-        if self.range and not self.range[0] < self.range[1]:
+        if self.range and not self.range[1] - self.range[0] >= _NARROWEST:
             raise ValueError("range: should be the lowest value and then the highest, such as [18, 100]")
         return self
 

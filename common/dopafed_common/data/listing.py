@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from dopafed_common.data.channel_matching import case_of, match_exam, match_records, missing_counts
-from dopafed_common.data.column_values import ValueReader, flaws_in_words
+from dopafed_common.data.column_values import Flaws, ValueReader
 from dopafed_common.data.decoding.pixels import CtWindow
 from dopafed_common.data.example_types import ANY, EXAMPLE_TYPES, IMAGE, IMAGES, ExampleType, Scope
 from dopafed_common.data.examples import LabelledRow, label_rows, labeller, place_in_words
@@ -138,7 +138,11 @@ class Listing:
             return self
         reader = ValueReader(covariates, options)
         records = [replace(record, path=reader.with_values(record.path, record.details)) for record in self.records]
-        problems = flaws_in_words(record.path for record in records if record.split != "public")
+        flaws = Flaws()
+        for record in records:
+            if record.split != "public":
+                flaws.add(record.path)
+        problems = flaws.in_words()
         for covariate in covariates:
             header = options.columns.get(covariate.name, covariate.name)
             if repr(header).casefold() in self.layout.origins.get("labels", "").casefold():

@@ -303,7 +303,7 @@ def agreed(rows: Sequence[Details]) -> Details:
     """Return the offered values of an example with several rows. One on which they differ is empty, and so "other"."""
 
     def value(cells: list[str]) -> str:
-        given = [cell for cell in cells if not is_missing(cell)]
+        given = [cell for cell in cells if not is_missing(cell)] or cells  # A study may declare "-" as a category.
         return given[0] if len(set(map(class_key, given))) == 1 else ""
 
     return tuple((own[0][0], value([cell for _, cell in own])) for own in zip(*rows, strict=True))

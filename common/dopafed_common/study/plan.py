@@ -270,8 +270,10 @@ def unit_problem(unit: Unit, per: ExampleType) -> str | None:
 
     An example is clipped as one, so a study that does not protect patients protects exactly its examples.
     """
-    if unit in ("patient", per.unit):
+    if unit == "patient" or (unit == per.unit and per.has_images):
         return None
+    if not per.has_images:  # A row has no pixels by which a node could know it again, or miss it once it is deleted.
+        return f'privacy.unit: should be "patient" for a model without images (found "{unit}")'
     return f'privacy.unit: should be "patient" or "{per.unit}" with model.per = "{per.name}" (found "{unit}")'
 
 

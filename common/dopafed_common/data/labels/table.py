@@ -199,7 +199,7 @@ class _Table:
     def _row_path(self, line: int, cells: list[str], patient: str, exam: str) -> Path:
         """Return the path of a row without images. A simulation's shares name the rows of the table they are from."""
         key = "" if self._roles.key is None else cells[self._roles.key]
-        if is_table_row(Path(key)):
+        if self._options.file_column == NONE and Path(key).is_absolute() and is_table_row(Path(key)):
             return Path(key)
         if not is_no_id(exam):
             return row_path(self._path, composed(patient), class_key(exam), 0)
@@ -301,6 +301,10 @@ class _Table:
             table_format=table_format.words,
         )
         problems, cautions, notes = self._problems, [], [roles.words]
+        if problems and roles.files == [roles.places.get("patient")]:
+            problems.insert(
+                0, "the patients' ids are taken to name files; if there are no images, give --file-column none"
+            )
         if self._without_scans:
             count, first = len(self._without_scans), self._without_scans[0]
             notes.append(f"{count:,} rows of {self._path.name}, such as line {first}, have no scans, and are not used.")

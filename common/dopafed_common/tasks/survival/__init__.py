@@ -101,8 +101,9 @@ class SurvivalLabels(Labels):
 
     def list_examples(self, data: Path, reading: ReadOptions, *arguments: Any, **options: Any) -> Listing:
         found = super().list_examples(data, reading, *arguments, **options)
-        if own_unit(found.layout.finding_columns, reading) or self._keys.measured_in == UNKNOWN_UNIT:
-            return found
+        unit = own_unit(found.layout.finding_columns, reading)
+        if unit or self._keys.measured_in == UNKNOWN_UNIT:
+            return replace(found, notes=[*found.notes, *[f"The times are read in {unit}."] * bool(unit)])
         taken = f"in {self._keys.measured_in}" if self._keys.measured_in else "in whatever unit a study declares"
         caution = f"Nothing says which unit the times are in, so they are taken to be {taken}. See --time-unit."
         return replace(found, cautions=[*found.cautions, caution])
@@ -170,7 +171,7 @@ class SurvivalObjective(Objective):
     def output_targets(self, target: Targets, outputs: int) -> Floats:
         edges, (ticks, has_event) = self.follow_up.edge_ticks, np.resize(target, 2)
         if has_event:
-            return np.where(max(ticks, 1) > edges[:-1], ticks <= edges[1:], np.nan)
+            return np.where(np.maximum(ticks, 1) > edges[:-1], ticks <= edges[1:], np.nan)
         return np.where(2 * ticks >= edges[:-1] + edges[1:], 0.0, np.nan)
 
     def counts(self, target: Targets, classes: int) -> Floats:

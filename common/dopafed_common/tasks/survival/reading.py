@@ -33,17 +33,20 @@ _USUAL = {
     "last_contact": re.compile("(dateof)?last(contact|followup|seen)(date)?"),
 }
 # Under such a header, one table means the event by 1, and another means its absence.
-_EITHER_WAY = re.compile("cens|cnsr|alive|living|surviv(ed|or)")
-_OF_A_STATUS = re.compile("status|indicator|observed|cens|cnsr|alive")
+_EITHER_WAY = re.compile("cens|cnsr|alive|living|surviv(ed|or)|^survival$|free")
+_OF_DATES = re.compile("date|^dt|dt$|^dod$")
 _MARKS = {"1": True, "yes": True, "y": True, "true": True, "0": False, "no": False, "n": False, "false": False}
 _EVENT = {"event", "dead", "death", "died", "deceased", "relapse", "relapsed", "recurrence", "recurred", "progression"}
 _NO_EVENT = {"censored", "alive", "living", "no event", "lost", "lost to follow-up", "diseasefree", "disease-free"}
-_CODE_AND_WORD = re.compile("([01]):.+")
+_CODE_AND_WORD = re.compile("([01]): ?(.+)")
 """cBioPortal writes 1:DECEASED and 0:LIVING."""
+
+_UNIT_IN_A_HEADER = re.compile("(?<![0-9])(?<![0-9][ _-])(?:day|week|month|year)")
+"""After a number, as in os_5year, it is the length of the follow-up."""
 
 _TIME_OF_DAY = re.compile(r"[ T][0-9]{1,2}:[0-9]{2}.*")
 _ORDERS = {"dmy": "%d %m %y", "mdy": "%m %d %y", "ymd": "%y %m %d"}
-_WITH_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d", "%d %b %y")
+_WITH_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
 
 
 def event_in(cell: str) -> bool | None:
@@ -51,7 +54,8 @@ def event_in(cell: str) -> bool | None:
     key = class_key(cell)
     coded = _CODE_AND_WORD.fullmatch(key)
     if coded:
-        return coded[1] == "1"
+        is_event = coded[1] == "1"
+        return None if event_in(coded[2]) is (not is_event) else is_event
     if key in _EVENT | _NO_EVENT:
         return key in _EVENT
     return _MARKS.get(key)
@@ -70,11 +74,11 @@ def date_in(cell: str, order: str | None) -> datetime.date | None:
         return None
     formats: Sequence[str]
     if not all(map(str.isdecimal, parts)):
-        formats = _WITH_MONTH
+        formats = [*_WITH_MONTH, "%y %b %d" if order == "ymd" else "%d %b %y"]
     elif len(parts[0]) == 4:
         formats = ["%Y %m %d"]
     else:
-        orders = [order] if order else ["dmy"] if "." in text else ["dmy", "mdy", "ymd"]
+        orders = [order] if order else list(_ORDERS)
         formats = [_ORDERS[one].replace("%y", "%Y" if len(parts[2]) == 4 else "%y") for one in orders]
     dates = set()
     for form in formats:
@@ -103,7 +107,7 @@ def own_unit(columns: Sequence[str], options: ReadOptions) -> str | None:
     """Return the unit of a table's times, if its options, its dates or its header give one."""
     if len(columns) > 2:
         return "days"
-    units = {unit_key(word) for word in re.findall("day|week|month|year", "".join(columns[:1]).casefold())}
+    units = {unit_key(word) for word in _UNIT_IN_A_HEADER.findall("".join(columns[:1]).casefold())}
     return options.time_unit or (units.pop() if len(units) == 1 else None)
 
 
@@ -116,6 +120,8 @@ class Times(Meanings):
         super().__init__(options.aliases, ["time"], multi_label=False)
         self._options, self._unit = options, unit
         self._numbers = Numbers(ReadOptions(decimal=options.decimal), None, None, is_workbook)
+        # Beside a 2, a 1 may be censoring, as it is in R.
+        self._has_other_codes = any(code.isdecimal() and not self.is_ignored(code) for code in options.aliases)
         self._are_own = functools.cache(self._are_own_columns)
 
     def own_columns(self, header: Sequence[str], path: Path) -> list[int]:
@@ -151,8 +157,7 @@ class Times(Meanings):
     def class_in_columns(self, columns: Sequence[str], cells: Sequence[str]) -> str | None:
         if not self._are_own(tuple(columns)):
             return self.class_of("")
-        # With dates, an empty cell for the event is ordinary, and an alias of it is meant for the others.
-        if any(map(self.is_ignored, cells[::2] if len(cells) > 2 and not cells[1] else cells)):
+        if self._is_left_out(columns, cells):
             return None
         time, has_event = self._from_dates(columns, cells) if len(cells) > 2 else self._from_time(columns, cells)
         own = own_unit(columns, self._options)
@@ -171,6 +176,15 @@ class Times(Meanings):
         except UserError:
             return False
 
+    def _is_left_out(self, columns: Sequence[str], cells: Sequence[str]) -> bool:
+        """An alias of a number is meant for the event's codes. For a time, it names the column too, as in days:999."""
+        if len(cells) > 2:  # With dates, an empty cell for the event is ordinary.
+            return any(map(self.is_ignored, cells if cells[1] else cells[::2]))
+        time = f"{columns[0]}:{cells[0]}"
+        return (
+            self.is_ignored(cells[1]) or self.is_ignored(time) or (is_missing(cells[0]) and self.is_ignored(cells[0]))
+        )
+
     def _from_time(self, columns: Sequence[str], cells: Sequence[str]) -> tuple[float, bool]:
         cell, own = cells[0], own_unit(columns, self._options)
         if is_missing(cell):
@@ -182,7 +196,9 @@ class Times(Meanings):
             raise Unclear(f"has the time {cell!r}; write a number alone, or give the column's unit with --time-unit")
         time = float(str(self._numbers.class_of(number)))
         if time < 0:
-            raise Unclear(f"has the time {cell}, which is below zero; correct it, or give --alias '{cell}=ignore'")
+            raise Unclear(
+                f"has the time {cell}, which is below zero; correct it, or give --alias '{columns[0]}:{cell}=ignore'"
+            )
         return time, self._event(columns[1], cells[1])
 
     def _from_dates(self, columns: Sequence[str], cells: Sequence[str]) -> tuple[float, bool]:
@@ -190,9 +206,12 @@ class Times(Meanings):
         entry, end = self._date(columns[0], cells[0]), date_in(cells[1], self._options.date_order)
         has_event = end is not None
         if end is None:
-            is_of_dates = not _OF_A_STATUS.search(bare(columns[1]))  # Without a status, nothing is known.
-            has_event = False if is_missing(cells[1]) and is_of_dates else self._event(columns[1], cells[1])
+            # No date means no event. Without a status, or with a formula's error, nothing is known.
+            has_no_date = _OF_DATES.search(bare(columns[1])) and is_missing(cells[1]) and not cells[1].startswith("#")
+            has_event = False if has_no_date else self._event(columns[1], cells[1])
             end = self._date(columns[2], cells[2])
+        if end > datetime.date.today() + datetime.timedelta(days=1):
+            raise Unclear(f"ends on {end}, which is in the future; write the year in full, or leave the date out")
         if end < entry:
             raise Unclear(f"ends on {end}, before its entry on {entry}; correct it, or see --date-order")
         return float((end - entry).days), has_event
@@ -206,7 +225,8 @@ class Times(Meanings):
     def _event(self, column: str, cell: str) -> bool:
         meaning = self._aliased(cell)
         has_event = event_in(meaning)
-        is_unsure = class_key(meaning) in _MARKS and meaning == cell and _EITHER_WAY.search(bare(column))
+        is_mark = class_key(meaning) in _MARKS and meaning == cell
+        is_unsure = is_mark and (self._has_other_codes or _EITHER_WAY.search(bare(column)))
         if has_event is None or is_unsure:
             raise Unclear(
                 f"has {cell!r} for {column!r}, which does not say whether the event was seen; give each value of that "
