@@ -7,8 +7,8 @@
 
 The first trains the default study by site as `dopafed compare` does, and scores the test split. The next two read
 training patients alone. --choose scores each fifth of them in turn, for the default and its neighbours, on brca and on
-made-up cohorts. It gives the C-index, and the observed risk over the predicted one at the last horizon. --margins sets
-the stated margins of the columns' weights beside their spread over many runs.
+made-up cohorts. It gives the C-index, and at the last horizon the Brier score and the observed risk over the predicted
+one. --margins sets the stated margins of the columns' weights beside their spread over many runs.
 
 --intervals draws made-up cohorts and noise. It counts how often the private scores' intervals and a survey's bands hold
 the truth, and how often the log-rank test finds a difference where there is none.
@@ -42,6 +42,7 @@ from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.private_scoring import Z_95
 from dopafed_common.tasks.survival.curves import KaplanMeier
 from dopafed_common.tasks.task import BIAS, PRIOR
+from dopafed_server.stages import training
 from dopafed_server.stages.statistics import Statistics
 from dopafed_server.stages.training import Training
 
@@ -55,6 +56,9 @@ NEIGHBOURS: list[dict[str, float]] = [
     {"clip": 2},
     {"numbers": 0.5},
     {"numbers": 2},
+    {"signal": 0.5},
+    {"signal": 2},
+    {"signal": 1000},
 ]
 """Each multiplies a default."""
 
@@ -94,10 +98,11 @@ def test_scores(compared: ComparisonData, runs: int) -> None:
 
 
 @contextlib.contextmanager
-def changed(drift: float = 1, numbers: float = 1) -> Iterator[None]:
+def changed(drift: float = 1, numbers: float = 1, signal: float = 1) -> Iterator[None]:
     with (
         patch.object(spec, "ADDITIVE", replace(ADDITIVE, noise_drift=drift * ADDITIVE.noise_drift)),
         patch.object(additive, "NUMBER_GAIN", numbers * additive.NUMBER_GAIN),
+        patch.object(training, "SIGNAL_FOR_UNIT_LENGTH", signal * training.SIGNAL_FOR_UNIT_LENGTH),
     ):
         yield
 
@@ -120,12 +125,11 @@ def choose(name: str, compared: ComparisonData, draws: int, neighbours: list[dic
                 for fold in folds * draws:
                     (model,) = trainer.models(terms, DOPAFED, Setting(), fold.shares, random)
                     scored = model.outcomes(fold.inputs), np.array(fold.targets), np.ones((1, len(fold.targets)))
-                    found = metrics.weighted_scores(*scored) | {"risks": metrics.at_horizons(*scored)}
-                    rows.append(
-                        [found["c_index"][0], *(found["risks"][key][0, -1] for key in ("observed", "predicted"))]
-                    )
-            c_index, observed, predicted = np.nanmean(rows, axis=0)
-            cells.append(f"{c_index:.3f}, {observed / predicted:.2f}")
+                    found, risks = metrics.weighted_scores(*scored), metrics.at_horizons(*scored)
+                    at_last = [risks[key][0, -1] for key in ("brier", "observed", "predicted")]
+                    rows.append([found["c_index"][0], *at_last])
+            c_index, brier, observed, predicted = np.nanmean(rows, axis=0)
+            cells.append(f"{c_index:.3f}, {brier:.4f}, {observed / predicted:.2f}")
         print(f"| {name} | {changes or 'default'} | {' | '.join(cells)} |", flush=True)
 
 

@@ -26,7 +26,7 @@ from dopafed_client.consent.datasets import add_dataset
 from dopafed_client.consent.exclusion import exclude
 from dopafed_client.home.folder import PATIENT_KEY, NodeHome
 from dopafed_client.node.join import init
-from dopafed_common.data.read_options import AS_FOUND
+from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.model import weights_of
@@ -109,7 +109,7 @@ class Hospital:
         self.home.keep_proposal(self.study)
         self._queries = _queries(self.study.terms)
 
-    def releases(self, rows, excluded=(), label="label"):
+    def releases(self, rows, excluded=(), header="file,label,patient", task=None):
         """For each stage and query, what a node with these rows of a label file adds to the sum.
 
         The `excluded` withdraw once the node is prepared.
@@ -117,10 +117,11 @@ class Hospital:
         self._copies += 1
         folder = shutil.copytree(self._folder / "home", self._folder / str(self._copies))
         with (folder / "labels.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("file", label, "patient"), *rows])
+            csv.writer(file).writerows([header.split(","), *rows])
         home, study = NodeHome(folder), self.study
         caps = {"epsilon_cap": 100.0, "delta_cap": 0.01, "unit": study.terms.privacy.unit, "colluders": 1}
-        listing, reading = with_its_task(folder / "labels.csv", AS_FOUND, None, None, None)
+        offered = ReadOptions(columns=list(study.terms.model.inputs))
+        listing, reading = with_its_task(folder / "labels.csv", offered, task, None, None)
         add_dataset(home, "data", listing, reading=reading, **caps)
         approve(home, study.digest, None)
         others = [Agreement.new(study, *hospital) for hospital in self._others.items()]
@@ -157,11 +158,15 @@ def _queries(terms):
         values = {name: v.copy() for name, v in safetensors.numpy.load(weights_of(network)).items()}
         for name, value in values.items():
             value += (0.3 if name.startswith(("linear", "projection")) else 0.01) * random.normal(size=value.shape)
-        values["linear.weight"] += magnification * random.normal(size=values["linear.weight"].shape[1])
+        for name in values.keys() & {"linear.weight", "images.linear.weight", "weight"}:
+            values[name] += magnification * random.normal(size=values[name].shape[1])
         return safetensors.numpy.save(values)
 
     torch.manual_seed(0)
-    networks = [build(terms.model, 2), *([build_student(terms.distillation.student, 2)] if terms.distillation else [])]
+    networks = [
+        build(terms.model, terms.outputs),
+        *([build_student(terms.distillation.student, 2)] if terms.distillation else []),
+    ]
     for stage in terms.stages:
         for number, magnification in enumerate((0, 2**22), 1):
             parts = [weights(network, magnification) for network in networks]
@@ -249,16 +254,39 @@ def test_the_same_holds_for_regions_and_masks_in_volumes_of_two_channels(label, 
             nibabel.Nifti1Image(voxels, np.diag([1, 1, 2, 1])).to_filename(tmp_path / f"{name}{number}.nii")
         own = tmp_path / f"mask{number}.nii" if label == "mask" else CLASSES[number % 2]
         rows.append((tmp_path / f"scan{number}.nii", own, f"p{number}"))
-    settings = HEAD | {"model.channels": ["T1", "T2"]} | settings
+    settings, header = HEAD | {"model.channels": ["T1", "T2"]} | settings, f"file,{label},patient"
     hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
-    everyone = hospital.releases(rows, label=label)
+    everyone = hospital.releases(rows, header=header)
     home = NodeHome(tmp_path / "1")
     with closing(home.ledger()) as ledger:
         frozen = home.file_list(ledger.accounts()[hospital.study.digest].approval)
     gone = {next(file.files[0].path for file in frozen.files if file.held_out == side) for side in (False, True)}
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     others, alone = (
-        hospital.releases([row for row in rows if (str(row[0]) in gone) == is_gone], label=label)
+        hospital.releases([row for row in rows if (str(row[0]) in gone) == is_gone], header=header)
+        for is_gone in (False, True)
+    )
+    assert_bounded(hospital.study.terms, everyone, others, alone)
+
+
+@pytest.mark.parametrize("model", [{"model.per": "row"}, HEAD, CNN], ids=["no images", "head", "cnn"])
+def test_the_same_holds_for_survival_with_columns(model, files, variances, tmp_path):
+    random, first = np.random.default_rng(0), int("model.per" in model)
+    rows = [
+        (file, patient, *random.integers([1, 0, 18], [60, 2, 120]), random.choice(["f", "m", ""]))[first:]
+        for file, _, patient in rows_of(files, FEW)[:: 1 + 2 * first]
+    ]
+    header = ",".join(["file", "patient", "months", "event", "age", "sex"][first:])
+    settings = {"task": "survival", "classes": ["death"], "spans": [1, 2, 4], "measured_in": "years"}
+    settings |= {"model.inputs": {"age": {"range": [18, 100]}, "sex": ["f", "m"]}} | model
+    hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
+    everyone = hospital.releases(rows, header=header, task="survival")
+    home = NodeHome(tmp_path / "1")
+    with closing(home.ledger()) as ledger:
+        frozen = home.file_list(ledger.accounts()[hospital.study.digest].approval)
+    gone = {next(file.patient for file in frozen.files if file.held_out == side) for side in (False, True)}
+    others, alone = (
+        hospital.releases([row for row in rows if (row[1 - first] in gone) == is_gone], (), header, "survival")
         for is_gone in (False, True)
     )
     assert_bounded(hospital.study.terms, everyone, others, alone)

@@ -12,7 +12,7 @@ from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.covariates import Slots, encoded, histograms
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.models.additive import Scaling
+from dopafed_common.models.additive import ColumnScaling
 from dopafed_common.models.networks import build
 from dopafed_common.study.plan import Plan
 from dopafed_common.tasks.table import SINGLE_LABEL
@@ -95,7 +95,7 @@ def test_the_statistics_centre_and_scale_each_column_and_a_missing_value_is_the_
     rows = np.column_stack([random.normal(70, 8, 2000), random.normal(1500, 400, 2000), random.random(2000) < 0.3])
     shares = np.array([encoded(columns, [age if n % 3 else None, *rest]) for n, (age, *rest) in enumerate(rows)])
     total = sum(histograms(columns, one) for one in shares)
-    scaling = Scaling.of(columns, random.normal(total, 3), 3, 2000)
+    scaling = ColumnScaling.of(columns, random.normal(total, 3), 3, 2000)
     slots = Slots.of(columns).centred(shares, scaling.centre) * scaling.scale
     assert np.abs(slots.mean(axis=0)).max() < 0.05
     assert slots[1::3, 0].std() == pytest.approx(slots[:, 1].std(), rel=0.15)

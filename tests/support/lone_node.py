@@ -67,6 +67,8 @@ class LoneNode:
             "model.image_size": 8,
         }
         values |= {"evaluation.share": 0.0, "training.sampling_rate": 1.0, "training.rounds": 2}
+        if "model" in changes:
+            del values["model.name"], values["model.image_size"]
         plan = Plan().changed(values | {key.replace("__", "."): value for key, value in changes.items()})
         identities = {self.home.membership.hospital: public_identity(self.home.identity), "b": "b" * 64, "c": "c" * 64}
         self.home.keep_proposal(study := propose(plan, identities, model_spec(plan, 0, Machine()), None))

@@ -29,14 +29,14 @@ Categories are not scaled, since a rare one would then add as much noise to a sc
 _EVEN_STD = 0.5**0.5
 
 
-class Scaling(NamedTuple):
+class ColumnScaling(NamedTuple):
     """What is taken from each slot, and what it is then multiplied by."""
 
     centre: Floats
     scale: Floats
 
     @classmethod
-    def of(cls, covariates: Sequence[Covariate], histograms: Floats, noise: float, patients: float) -> "Scaling":
+    def of(cls, covariates: Sequence[Covariate], histograms: Floats, noise: float, patients: float) -> "ColumnScaling":
         """Return the scaling that makes a patient's slots about 1 long, from the columns' noisy histograms."""
         centres, scales, squared_length = [], [], 0.0
         parts = np.split(histograms, np.cumsum(histogram_sizes(covariates))[:-1])
@@ -91,10 +91,10 @@ class Additive(Model):
     def image_network(self) -> Model:
         return self if self.images is None else self.images
 
-    def scale_columns(self, histograms: Floats, noise: float, patients: float) -> None:
-        scaling = Scaling.of(self._covariates, histograms, noise, patients)
+    def scale_columns(self, histograms: Floats, noise: float, patients: float, length: float) -> None:
+        scaling = ColumnScaling.of(self._covariates, histograms, noise, patients)
         self.centre.copy_(torch.from_numpy(scaling.centre))
-        self.scale.copy_(torch.from_numpy(scaling.scale))
+        self.scale.copy_(torch.from_numpy(length * scaling.scale))
 
     def require_trainable(self) -> None:
         if self.images is not None:

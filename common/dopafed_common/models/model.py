@@ -54,8 +54,8 @@ class Model(nn.Module):
     def choose_features(self, found: StructureProfile) -> None:
         """Set any buffers that follow from what the statistics say of the structures."""
 
-    def scale_columns(self, histograms: NDArray[np.float64], noise: float, patients: float) -> None:
-        """Set any buffers that follow from the noisy histograms of the input columns."""
+    def scale_columns(self, histograms: NDArray[np.float64], noise: float, patients: float, length: float) -> None:
+        """Centre any input columns by their noisy histograms, and make a patient's about this long."""
 
     def column_weights(self, noise: float) -> Iterable[tuple[str, NDArray[np.float64], float]]:
         """Return what a report says of the input columns, if there are any."""

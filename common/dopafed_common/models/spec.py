@@ -248,6 +248,7 @@ ImageSpec = HeadSpec | BagHeadSpec | CnnSpec | TunedSpec | SqueezeNetSpec
 # A group's share of the squared bound follows the root of its size, which suits weights of equal worth. A column is
 # taken to be worth more than a feature of an image, and any network on images counts as a head.
 _WORTH_OF_IMAGES, _WORTH_OF_A_COLUMN, _WORTH_OF_A_BIAS = 28.0, 2.0, 0.5
+_MAX_SHRINKAGE = 4.0
 _BIAS_THRESHOLD = 1.25
 """Hardly any patient's errors are longer. So the biases are not clipped, and the answers are right on average."""
 _BIAS_DRIFT, _LONGEST_BIAS_STEP = 0.12, 2.0
@@ -291,8 +292,9 @@ class AdditiveSpec(TrainedSpec):
     def parameter_groups(self, outputs: int) -> list[ParameterGroup]:
         scores, slots = self.scores(outputs), len(Slots.of(self.example.cut.covariates).column)
         threshold = ADDITIVE.clip_by_patient if self.images else None
+        steps = ADDITIVE.noise_drift, ADDITIVE.longest_step
         groups = [
-            ParameterGroup(scores * slots, ADDITIVE.noise_drift, ADDITIVE.longest_step, threshold=threshold),
+            ParameterGroup(scores * slots, *steps, threshold=threshold, max_shrinkage=_MAX_SHRINKAGE),
             ParameterGroup(outputs, _BIAS_DRIFT, _LONGEST_BIAS_STEP, threshold=_BIAS_THRESHOLD),
         ]
         worths = [_WORTH_OF_A_COLUMN * len(self.inputs) ** 0.5, _WORTH_OF_A_BIAS * (outputs / scores) ** 0.5]

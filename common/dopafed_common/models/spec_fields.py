@@ -145,6 +145,8 @@ class ParameterGroup(NamedTuple):
     """The group's part of the bound. The parts' squares add up to 1."""
     threshold: float | None = None
     """The norm at which its gradient is clipped, before it is scaled to its part. None stands for the bound."""
+    max_shrinkage: float = 1.0
+    """With many patients, the server may divide the group's inputs by up to this, so that less is clipped."""
 
 
 class TrainedSpec(Spec, ABC):

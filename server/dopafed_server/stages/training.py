@@ -18,6 +18,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from dopafed_common.inputs.fixed_features import principal_axes
 from dopafed_common.models.model import weights_of
 from dopafed_common.models.networks import build, centred
+from dopafed_common.models.spec_fields import ParameterGroup
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.reports.result import Span
 from dopafed_common.study.guarantee import noise_of_mean
@@ -29,6 +30,8 @@ from dopafed_server.stages.statistics import Statistics
 
 # These are keys in the journal's state.
 WEIGHTS, LATE_TOTAL = "training.weights", "training.late_total"
+SIGNAL_FOR_UNIT_LENGTH = 6.0
+"""Up to this many patients for each unit of the rounds' noise, no inputs are shrunk. bench/survival.py chose it."""
 
 
 class Training:
@@ -97,7 +100,7 @@ class Training:
             self._network.choose_features(profile)
         histograms = self._statistics.column_histograms()
         if histograms:
-            self._network.scale_columns(*histograms, self._statistics.patients())
+            self._network.scale_columns(*histograms, self._statistics.patients(), 1 / self._shrinkage(self._groups[0]))
         self._set(self._statistics.start().buffers)
         weights = parameters_to_vector(self._network.parameters()).detach().double().numpy()
         self._state |= {f"training.{name}": fixed.double().numpy() for name, fixed in self._network.named_buffers()}
@@ -118,9 +121,25 @@ class Training:
         noise = noise_factor * stage.noise_multiplier * math.sqrt(stage.rounds)
         scale = self._statistics.start().step_scale / stage.bound
         return [
-            scale * min(group.noise_drift / noise, group.longest_step / (batch * group.part)) / group.gradient_scale
+            scale
+            * min(group.noise_drift / noise, self._shrinkage(group) * group.longest_step / (batch * group.part))
+            * self._shrinkage(group)
+            / group.gradient_scale
             for group in self._groups
         ]
+
+    def _shrinkage(self, group: ParameterGroup) -> float:
+        """Return what a group's inputs are divided by.
+
+        Clipping makes a linear model's weights too large. Shorter inputs are clipped less, and leave less signal above
+        the noise. So they are made as short as the number of patients allows, and the steps longer to match.
+        """
+        stage = self._stage
+        if self._terms.start_from or self._terms.optimiser.learning_rate is not None:
+            return 1.0
+        signal = stage.sampling_rate * self._statistics.patients() * group.part
+        noise = stage.noise_multiplier * math.sqrt(stage.rounds)
+        return min(max(signal / noise / SIGNAL_FOR_UNIT_LENGTH, 1.0), group.max_shrinkage)
 
     def first_groups_noise(self, history: Sequence[Span]) -> float:
         """Return how far the rounds' noise moves a finished weight of the first group, as a standard deviation.
