@@ -63,10 +63,8 @@ class _HeadsAtOnce:
         network, terms, parts = self._network, self._terms, []
         weights = network.weight, network.bias[:, None], network.images.linear.weight
         logits = sum(side @ weight.numpy(force=True).T for side, weight in zip(self._sides, weights, strict=True))
-        errors = np.zeros_like(logits)
-        errors[chosen] = np.nan_to_num(network.with_prior(torch.from_numpy(logits)).sigmoid().numpy() - self._targets)[
-            chosen
-        ]
+        errors, answers = np.zeros_like(logits), network.with_prior(torch.from_numpy(logits)).sigmoid().numpy()
+        errors[chosen] = np.nan_to_num(answers - self._targets)[chosen]
         groups, bound = terms.model.parameter_groups(terms.outputs), terms.stage("training").bound
         for group, side, norms in zip(groups, self._sides, self._norms, strict=True):
             factors = bound * group.part / np.maximum(norms * np.linalg.norm(errors, axis=1), group.threshold or bound)

@@ -110,8 +110,8 @@ def about_weights(terms: Terms) -> str:
     return (
         f"A weight is what the change adds to {terms.model.task.words.effect}, with all else the same. The noise has "
         f"moved it by less than its margin, at least 19 times in 20.{earlier} The margin leaves out the chance of who "
-        "the patients were. Columns that go together share their weight, clipping and a short training draw weights "
-        "towards zero, and a weight shows no cause."
+        "the patients were. Columns that go together share their weight, and a weight shows no cause. Clipping can "
+        "double the weights and a short training shrinks them, so rely on their signs and their ratios."
     )
 
 

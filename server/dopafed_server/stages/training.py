@@ -30,7 +30,7 @@ from dopafed_server.stages.statistics import Statistics
 
 # These are keys in the journal's state.
 WEIGHTS, LATE_TOTAL = "training.weights", "training.late_total"
-SIGNAL_FOR_UNIT_LENGTH = 6.0
+SIGNAL_FOR_UNIT_LENGTH = 12.0
 """Up to this many patients for each unit of the rounds' noise, no inputs are shrunk. bench/survival.py chose it."""
 
 

@@ -249,7 +249,7 @@ def make_task(keys: SurvivalKeys) -> Task:
             typical="a third have the event, and the C-index is about 0.75",
             answers="values",
             verb="Assess",
-            effect="the log odds of the hazard, which is near the log of a hazard ratio",
+            effect="the log odds of the hazard",
             methods=_METHODS,
         ),
         conflicts=_CONFLICTS,
