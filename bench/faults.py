@@ -1,8 +1,12 @@
 """Kill the server or a hospital with SIGKILL at random moments, restart it, and check what must still hold.
 
     python bench/faults.py [--kills 100] [--seed 0]
+    python bench/faults.py --flapping [--runs 3]
 
-Each run has four hospitals and all four stages, on generated cells. The processes run dopafed's own commands. They are
+With --flapping, one hospital keeps failing and returning in one of three ways, during a study of 67 rounds. That gives
+the rounds that are lost, and the time from the first round to the model as a multiple of that in a calm run.
+
+Each run has four hospitals, on generated cells. The processes run dopafed's own commands. They are
 forked from one that has imported the libraries, so that a restart takes a moment. It needs Linux.
 """
 
@@ -11,13 +15,15 @@ import hashlib
 import json
 import os
 import random
+import signal
 import socket
+import statistics
 import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -52,6 +58,19 @@ training = {{ rounds = 220, sampling_rate = 1.0 }}
 distillation = {{ share = 0.3, rounds = 40, epochs = 1, teachers = 20 }}
 data.public = "public/images"
 """
+_SHORT_PLAN = f"""
+classes = {list(CLASSES)}
+hospitals = {HOSPITALS}
+model = {{ name = "cnn", image_size = 32 }}
+training = {{ rounds = 60, sampling_rate = 1.0 }}
+"""
+_FLAPS = {
+    "calm": None,
+    "frozen for 20 s, and back for 2": (signal.SIGSTOP, 20, 2),
+    "frozen for 3 s, and back for 1": (signal.SIGSTOP, 3, 1),
+    "killed and restarted every 4 s": (signal.SIGKILL, 0, 4),
+}
+"""The signal, and the seconds for which the hospital is away and then back."""
 
 
 def _tap(path: Path) -> None:
@@ -101,14 +120,14 @@ def _until(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.05)
 
 
-def one_run(folder: Path, max_kills: int, seed: int) -> Counter[str]:
-    """Raises AssertionError if anything that must hold does not. Returns what happened."""
-    generator, counts, out = random.Random(seed), Counter[str](runs=1), folder / "out"
+@contextmanager
+def _approved_study(folder: Path, plan: str) -> Iterator[tuple[_Processes, list[NodeHome]]]:
+    """Start a server and the hospitals, and have each approve the study."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = ServerHome.create(folder / SERVER, f"127.0.0.1:{probe.getsockname()[1]}", None)
     write_cells(folder / "public", 40, 1, seed=9)
-    (folder / "study.toml").write_text(_PLAN)
+    (folder / "study.toml").write_text(plan)
     with closing(_Processes(folder)) as processes:
         processes.start(SERVER)
         homes = [join(folder / name, server.invite(name, folder), patience=200) for name in HOSPITALS]
@@ -122,6 +141,53 @@ def one_run(folder: Path, max_kills: int, seed: int) -> Counter[str]:
         for home in homes:
             _until(home.proposals, "the proposal")
             approve(home, home.proposals()[0].digest, None)
+        yield processes, homes
+
+
+def flapping_run(folder: Path, flap: tuple[int, float, float] | None) -> tuple[float, int, int]:
+    """Return the seconds from the first release to the result, the rounds that were lost, and those with all four."""
+    result = folder / "out" / RESULT
+
+    def wait(seconds: float) -> None:
+        end = time.monotonic() + seconds
+        _until(lambda: result.exists() or time.monotonic() > end, "the study to finish")
+
+    with _approved_study(folder, _SHORT_PLAN) as (processes, _):
+        _until(lambda: (folder / "received").stat().st_size, "the first round")
+        start = time.time()
+        while flap and not result.exists():
+            stop, away, back = flap
+            wait(back)
+            processes.running["d"].send_signal(stop)
+            wait(away)
+            if stop == signal.SIGKILL:
+                processes.kill("d")
+                processes.start("d")
+            else:
+                processes.running["d"].send_signal(signal.SIGCONT)
+        _until(result.exists, "the study to finish")
+    found = read_result(result.parent)
+    with_all = sum(span.length for span in found.history if len(span.hospitals) == 4 and not span.lost)
+    return result.stat().st_mtime - start, found.rounds.lost, with_all
+
+
+def flapping(runs: int) -> None:
+    found: dict[str, list[tuple[float, int, int]]] = {name: [] for name in _FLAPS}
+    for _ in range(runs):
+        for name, flap in _FLAPS.items():
+            with tempfile.TemporaryDirectory(prefix="faults-") as folder:
+                found[name].append(flapping_run(Path(folder), flap))
+    calm = statistics.mean(seconds for seconds, _, _ in found["calm"])
+    for name, rows in found.items():
+        seconds, lost, with_all = zip(*rows, strict=True)
+        times = ", ".join(f"{one / calm:.2f}" for one in seconds)
+        print(f"| {name} | lost {lost} | with all four {with_all} | {times} times the calm run's {calm:.0f} s |")
+
+
+def one_run(folder: Path, max_kills: int, seed: int) -> Counter[str]:
+    """Raises AssertionError if anything that must hold does not. Returns what happened."""
+    generator, counts, out = random.Random(seed), Counter[str](runs=1), folder / "out"
+    with _approved_study(folder, _PLAN) as (processes, homes):
         while counts["kills"] < max_kills:
             time.sleep(generator.uniform(0, _MAX_CALM))
             if not processes.is_running(SERVER):
@@ -183,7 +249,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flapping", action="store_true")
+    parser.add_argument("--runs", type=int, default=3)
     arguments, counts = parser.parse_args(), Counter[str]()
+    if arguments.flapping:
+        return flapping(arguments.runs)
     while left := min(arguments.kills - counts["kills"], _KILLS_IN_A_RUN):
         folder = tempfile.TemporaryDirectory(prefix="faults-")
         with folder:

@@ -351,6 +351,65 @@ def run_study(
         return researcher.run_study(Path(study), _path(out), _path(home), device, show)
 
 
+def submit_study(
+    study: AnyPath, out: AnyPath | None = None, *, without: Sequence[str] = (), home: AnyPath | None = None
+) -> Shown:
+    """Do what `server submit` does. A `server run` without a study file proposes the study, and runs it once approved.
+
+    Args:
+        study: The study file.
+        out: The run folder. By default it is in the server's home.
+        without: Hospitals of the study file to leave out.
+        home: The server's home.
+
+    Returns:
+        The study, as `list_studies` has it.
+    """
+    return researcher.submit_study(Path(study), _path(out), _path(home), without)
+
+
+def list_studies(home: AnyPath | None = None) -> Shown:
+    """List the server's studies, oldest first.
+
+    Args:
+        home: The server's home.
+
+    Returns:
+        What `server studies --json` prints.
+    """
+    return researcher.list_studies(_path(home))
+
+
+def finish_study(
+    study: AnyPath | None = None, *, home: AnyPath | None = None, progress: Progress | None = None
+) -> Shown:
+    """End a study after its current round, and keep the model so far.
+
+    Args:
+        study: The study's name, the start of its digest, or its run folder. By default it is the only one that is open.
+        home: The server's home.
+        progress: As for `run_study`.
+
+    Returns:
+        The content of result.json.
+    """
+    with nullcontext(progress) if progress else showing("Finishing the study") as show:
+        return researcher.finish_study(None if study is None else str(study), _path(home), show)
+
+
+def withdraw_study(study: AnyPath, *, home: AnyPath | None = None) -> Shown:
+    """End a study without a model. A hospital that has answered no round gets its budget back.
+
+    Args:
+        study: The study's name, the start of its digest, or its run folder.
+        home: The server's home.
+
+    Returns:
+        The study, as `list_studies` has it.
+    """
+    return researcher.withdraw_study(str(study), _path(home))
+
+
 def server_status(home: AnyPath | None = None) -> Shown:
     """Say who is enrolled and connected, and who is awaited. Another thread or notebook can follow a study with it.
 

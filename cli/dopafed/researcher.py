@@ -1,20 +1,22 @@
-"""The researcher's work on a server's home: planning a study, and running it.
+"""The researcher's work on a server's home: planning studies, and running them.
 
 The slow libraries are imported only after the study file and the home have been checked.
 """
 
+import itertools
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from dopafed_common.display import Progress, Shown
 from dopafed_common.errors import UserError
 from dopafed_common.places import cache_folder, home_folder
 
 if TYPE_CHECKING:
+    from dopafed_common.study.plan import Plan
     from dopafed_server.enrolment.home import ServerHome
 
 log = logging.getLogger(__name__)
@@ -76,24 +78,116 @@ def run_study(
     """Run or resume a study at the server, and return its result.
 
     The study is proposed `without` those hospitals, and its live report is served at `page_address`. `limits` may have
-    the `round_timeout`, in seconds.
+    the `round_timeout` and the `patience`, in seconds.
     """
-    from dopafed_common.study.file import read_plan
-
-    server, absent = server_in(home), sorted(set(without))
-    plan = read_plan(study).without(absent)
+    server = server_in(home)
+    plan, folder = _placed(server, study, out, without)
 
     from dopafed_common.inputs.machine import Machine
     from dopafed_common.reports.folder import shown_result
     from dopafed_server import service
+    from dopafed_server.rounds.delays import Limits
 
-    folder = out or server.folder / "runs" / "-without-".join([plan.name, *absent])
     log.info("The run folder is %s. If this stops, the same command resumes it.", folder)
-    with ExitStack() as pages:
-        if page_address:
-            from dopafed.web.live import live_page
-
-            url = pages.enter_context(live_page(folder, server, page_address))
-            log.info("While this runs, its report is at %s", url)
-        service.run_study(server, plan, folder, Machine(server.cache, device), progress, **limits)
+    with _page(server, folder, page_address):
+        service.run_study(server, plan, folder, Machine(server.cache, device), progress, Limits(**limits))
     return shown_result(folder)
+
+
+def serve(
+    home: Path | None, device: str, progress: Progress, page_address: str | None = None, **limits: float
+) -> NoReturn:
+    """Serve enrolment and the submitted studies, until the process is stopped."""
+    server = server_in(home)
+
+    from dopafed_common.inputs.machine import Machine
+    from dopafed_server import service
+    from dopafed_server.rounds.delays import Limits
+
+    with _page(server, None, page_address):
+        service.serve(server, Machine(server.cache, device), progress, Limits(**limits))
+
+
+def submit_study(study: Path, out: Path | None, home: Path | None, without: Sequence[str] = ()) -> Shown:
+    """Put a study file on the server's list, and return the study as the list has it."""
+    server = server_in(home)
+    plan, folder = _placed(server, study, out, without)
+
+    from dopafed_server.control import Control
+    from dopafed_server.submissions import submit
+
+    submitted, status = submit(server, plan, folder), Control(server).status()
+    words = f"Submitted {plan.name}, with the run folder {submitted.folder}. "
+    if status and status.takes_submissions:
+        words += "It starts when its hospitals have approved. Follow it with: dopafed server status"
+    else:
+        words += "It is proposed once `dopafed server run` is running without a study file."
+    return _shown(server, submitted.folder, words)
+
+
+def list_studies(home: Path | None) -> Shown:
+    """Return the server's studies, oldest first."""
+    from dopafed_server.status import status_of, studies_words
+
+    status = status_of(server_in(home))
+    words = studies_words(status, status["studies"]) or "This server has no study. Next: dopafed server submit FILE"
+    return Shown({"format": 1, "studies": status["studies"]}, words=words)
+
+
+def finish_study(name: str | None, home: Path | None, progress: Progress) -> Shown:
+    """End a study after its current round, and return the result so far."""
+    server = server_in(home)
+
+    from dopafed_common.reports.folder import shown_result
+    from dopafed_server.submissions import finish
+
+    return shown_result(finish(server, name, progress))
+
+
+def withdraw_study(name: str, home: Path | None) -> Shown:
+    """End a study without a model, and return it as the list has it."""
+    server = server_in(home)
+
+    from dopafed_server.submissions import has_begun, withdraw
+
+    study = withdraw(server, name)
+    words = f"Withdrew {study.plan.name}."
+    if has_begun(study):
+        words += f" Its budget stays spent. For the model so far, run: dopafed server finish {study.digest}"
+    elif study.digest:
+        words += " Each hospital gets its budget back when a running server tells it, if it has answered no round."
+    return _shown(server, study.folder, words)
+
+
+def _placed(server: "ServerHome", study: Path, out: Path | None, without: Sequence[str]) -> "tuple[Plan, Path]":
+    """Return a study file's plan, and its run folder. The default folder is not that of a study that was withdrawn."""
+    from dopafed_common.study.file import read_plan
+    from dopafed_server.studies import Studies
+
+    absent = sorted(set(without))
+    plan = read_plan(study).without(absent)
+    if out:
+        return plan, out
+    name = "-without-".join([plan.name, *absent])
+    withdrawn = {Path(one.folder) for one in Studies(server).all() if one.state == "withdrawn"}
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    folders = (server.folder / "runs" / one for one in names)
+    return plan, next(folder for folder in folders if folder.resolve() not in withdrawn)
+
+
+def _shown(server: "ServerHome", folder: str, words: str) -> Shown:
+    from dopafed_server.status import status_of
+
+    return Shown(next(one for one in status_of(server)["studies"] if one["folder"] == folder), words=words)
+
+
+@contextmanager
+def _page(server: "ServerHome", folder: Path | None, address: str | None) -> Iterator[None]:
+    if address is None:
+        yield
+        return
+    from dopafed.web.live import live_page
+
+    with live_page(folder, server, address) as url:
+        log.info("While this runs, its live page is at %s", url)
+        yield

@@ -94,10 +94,11 @@ class _Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         self._beats_without_news = 0
-        self._print(prefix + self.format(record))
+        self._print(prefix + _subject.get() + self.format(record))
 
     def advance(self, job: str, done: int, total: int) -> None:
         """Record that `done` of a job's `total` steps are done."""
+        job = _subject.get() + job
         with self.lock:  # type: ignore[union-attr]
             if job not in self._jobs:
                 if not total:
@@ -147,6 +148,17 @@ def _job_line(task: bars.Task) -> str:
 
 
 _current_display: ContextVar[_Display | None] = ContextVar("display", default=None)
+_subject: ContextVar[str] = ContextVar("subject", default="")
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put a name before this thread's messages and jobs, where several threads share a display."""
+    token = _subject.set(f"{subject}: ")
+    try:
+        yield
+    finally:
+        _subject.reset(token)
 
 
 @contextmanager
@@ -201,6 +213,14 @@ class Shown(dict[str, Any]):
             return f"<pre>{html.escape(self.words)}</pre>"
         style = "width: 100%; height: 40rem; border: 0"
         return f'<iframe sandbox="allow-downloads" style="{style}" srcdoc="{html.escape(self._page)}"></iframe>'
+
+
+def duration(seconds: float) -> str:
+    """Return a length of time in the largest unit of which it has at least two, such as "40 seconds"."""
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def harmless(line: str) -> str:

@@ -18,7 +18,6 @@ from dopafed_common.reports.rendering import POLICY
 log = logging.getLogger(__name__)
 
 _HEADERS = {
-    "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
@@ -32,7 +31,7 @@ def bare_app() -> FastAPI:
 
 
 @contextmanager
-def hosting(app: FastAPI, address: str, proxy_name: str | None = None) -> Iterator[str]:
+def hosting(app: FastAPI, address: str, proxy_name: str | None = None, policy: str = POLICY) -> Iterator[str]:
     """Serve `app` on another thread while the block runs, and give its URL. A proxy may ask for it as `proxy_name`."""
     with _listening(address) as listener:
         is_local = _is_local(listener.getsockname()[0])
@@ -46,7 +45,7 @@ def hosting(app: FastAPI, address: str, proxy_name: str | None = None) -> Iterat
             if is_local and not _is_local(host) and host != proxy_name:
                 return JSONResponse({"error": "Ask for this page as localhost or by its address."}, 421)
             response = await answer(request)
-            response.headers.update(_HEADERS)
+            response.headers.update(_HEADERS | {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"})
             return response
 
         settings = uvicorn.Config(

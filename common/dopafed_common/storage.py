@@ -3,6 +3,7 @@
 import os
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from dopafed_common.schema import Document
 
 RESTORE = "Restore that file from a backup."
 _UNFINISHED = ".unfinished"
+_STALE = 20
 
 _Kind = TypeVar("_Kind", bound=Document)
 
@@ -78,6 +80,22 @@ def writing_whole(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def keep_fresh(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Write a running process's status if it has changed, and set the file's time as a sign of life."""
+    if not path.exists() or path.read_bytes() != content:
+        write_whole(path, content, private=private)
+    os.utime(path, (time.time(), time.time()))
+
+
+def seconds_stale(path: Path) -> int:
+    """Return how long ago `keep_fresh` was called, or 0 if that was recently or never."""
+    try:
+        seconds = round(time.time() - path.stat().st_mtime)
+    except FileNotFoundError:
+        return 0
+    return seconds if seconds > _STALE else 0
 
 
 def sweep(folder: Path) -> None:

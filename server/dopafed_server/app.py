@@ -7,18 +7,18 @@ finished only offers its model again.
 
 import logging
 
-from flwr.app import Context, Message
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from dopafed_common.display import ROUNDS, Progress
-from dopafed_common.errors import RunError, UserError
-from dopafed_common.reports.folder import MODEL, RESULT, STUDENT, VOTES, read_classifiers, read_products, read_result
-from dopafed_common.reports.result import Outcome
-from dopafed_common.wire.messages import FINISH, Finish, pack
+from dopafed_common.errors import RunError
+from dopafed_common.reports.folder import RESULT
 from dopafed_server.control import LiveRun
-from dopafed_server.rounds.attendance import Attendance, Connected
+from dopafed_server.hand_over import HandOver
+from dopafed_server.rounds.attendance import Attendance
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.rounds.private_sum import SpentBefore, private_sum
+from dopafed_server.rounds.requests import Requests
 from dopafed_server.run_folder import Job
 from dopafed_server.stages.aggregation import Aggregation, Aggregator
 
@@ -34,13 +34,13 @@ _TEST_SET_WARNINGS = {
 }
 
 
-def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun) -> ServerApp:
-    """Return the app that takes a job to its end on any Flower Grid."""
+def server_app(job: Job, requests: Requests, progress: Progress, live: LiveRun) -> ServerApp:
+    """Return the app that takes a job to its end, on the Flower Grid that `requests` sends to."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        attendance = Attendance(grid, connected, job.study, job.distilling.pool if job.distilling else None, live)
+        attendance = Attendance(requests, job.study, job.distilling.pool if job.distilling else None, job.limits, live)
         live.reasons = attendance.reasons
         is_restart = (job.folder / RESULT).exists() or live.finish.is_set()
         if (job.folder / RESULT).exists():
@@ -52,17 +52,23 @@ def server_app(job: Job, connected: Connected, progress: Progress, live: LiveRun
             if problem:
                 log.warning(_TEST_SET_WARNINGS[problem])
             aggregation = Aggregation(job, journal, progress)
-            _run_rounds(grid, attendance, aggregation, live)
+            _run_rounds(attendance, aggregation, live)
+            live.require_wanted()
             live.doing = "finishing"
             aggregation.conclude()
             journal.remove()
         live.doing, live.reasons = "handing over the model", dict
-        hand_over(job, grid, attendance, _WAIT_AFTER_RESTART if is_restart else 0)
+        live.on_result()
+        hand_over = HandOver.of_result(job.folder, requests, live.on_told)
+        attendance.wait_for_connections(_WAIT_AFTER_RESTART if is_restart else 0)
+        missed = hand_over.to_connected(list(job.study.terms.hospitals), job.limits.round_timeout)
+        if missed:
+            log.warning("The model did not reach %s. It is offered again when the server runs.", ", ".join(missed))
 
     return app
 
 
-def _run_rounds(grid: Grid, attendance: Attendance, aggregation: Aggregation, live: LiveRun) -> None:
+def _run_rounds(attendance: Attendance, aggregation: Aggregation, live: LiveRun) -> None:
     job, journal, progress = aggregation.job, aggregation.journal, aggregation.progress
     study = job.study
     rounds, planned = list(journal.rounds_left()), sum(stage.rounds for stage in study.terms.stages)
@@ -90,15 +96,12 @@ def _run_rounds(grid: Grid, attendance: Attendance, aggregation: Aggregation, li
         aggregator: Aggregator = aggregation.aggregators[stage.name]
         query = aggregator.query()
         live.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
-        attendance.backoff.enter(stage)
         ready = attendance.wait_for_quorum()
         if ready is None:
             break
         journal.begin(stage, number, [key.hospital for key in ready.values()])
         try:
-            found, failed = private_sum(
-                grid, study, stage, number, query, ready, job.round_timeout, aggregator.max_patients
-            )
+            found, failed = private_sum(attendance, study, stage, number, query, ready, aggregator.max_patients)
         except SpentBefore:
             if not is_behind:
                 log.warning("The journal is older than the hospitals' ledgers. The rounds that it lacks are skipped.")
@@ -118,23 +121,3 @@ def _run_rounds(grid: Grid, attendance: Attendance, aggregation: Aggregation, li
     else:
         progress(ROUNDS, planned, planned)
     journal.save()
-
-
-def hand_over(job: Job, grid: Grid, attendance: Attendance, patience: float) -> None:
-    """Give every connected hospital the model, the student and the outcome. They get `patience` seconds to connect."""
-    result, classifiers = read_result(job.folder), read_classifiers(job.folder)
-    try:
-        read_products(job.folder, [VOTES])
-    except UserError as error:
-        log.warning("%s The student does not need it.", error)
-    model, student = classifiers.get(MODEL, b""), classifiers.get(STUDENT, b"")
-    kept = {key: getattr(result, key) for key in Outcome.model_fields}
-    outcome = Outcome.model_validate(kept | {"student": result.student if student else None})
-    attendance.wait_for_connections(patience)
-    nodes = attendance.nodes()
-    content = pack(Finish(digest=job.study.digest, outcome=outcome, student_size=len(student) or None), model + student)
-    replies = grid.send_and_receive([Message(content, node, FINISH) for node in nodes], timeout=job.round_timeout)
-    served = {nodes[reply.metadata.src_node_id] for reply in replies if reply.has_content()}
-    missed = [name for name in job.study.terms.hospitals if name not in served]
-    if missed:
-        log.warning("The model did not reach %s. `server run` with the same study offers it again.", ", ".join(missed))

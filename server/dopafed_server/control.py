@@ -1,47 +1,45 @@
 """How a running server and the researcher's other commands talk: through small files in the server's home.
 
-The server holds a lock, and rewrites status.json whenever it changes. last-run.json names the latest study, and
-finish.request holds the digest of a study that is to end early.
+The server holds a lock, and keeps status.json up to date. What the researcher wants is in the list of `studies`.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
-from dopafed_common.errors import UserError
-from dopafed_common.reports.folder import RESULT
-from dopafed_common.schema import Document, Hex32, Name
-from dopafed_common.storage import read_document, sole_use, stored_document, write_whole
-from dopafed_common.study.plan import Plan
+from dopafed_common.errors import RunError, UserError
+from dopafed_common.schema import Document, Name
+from dopafed_common.storage import keep_fresh, seconds_stale, sole_use, stored_document
 from dopafed_server.enrolment.home import ServerHome
+from dopafed_server.studies import Studies
 
-_INTERVAL = 0.5
 
+class Running(Document):
+    """What the server is doing for one study."""
 
-class Status(Document):
-    """What a running server is doing."""
-
-    format: Literal[1] = 1
-    connected: list[Name]
     doing: str
     reasons: dict[Name, str]
     """For each of the study's hospitals: ready, or why it is awaited."""
 
 
-class LastRun(Document):
-    """What the latest `server run` with a study was given."""
+class Status(Document):
+    """What a running server is doing."""
 
-    format: Literal[1] = 1
-    plan: Plan
-    folder: str
-    digest: Hex32
+    format: Literal[2] = 2
+    takes_submissions: bool
+    """Whether it runs the submitted studies, and not just one from a file."""
+    connected: list[Name]
+    silent: dict[Name, int]
+    """For how many seconds each hospital has owed an answer, unless that is only a moment."""
+    overdue: list[Name]
+    studies: dict[str, Running]
+    """By run folder."""
 
-    @property
-    def is_finished(self) -> bool:
-        return (Path(self.folder) / RESULT).exists()
+
+class Withdrawn(RunError):
+    """The researcher has withdrawn the study that was being run."""
 
 
 @dataclass
@@ -51,26 +49,34 @@ class LiveRun:
     doing: str = "starting"
     reasons: Callable[[], dict[str, str]] = dict
     revoked: Callable[[], set[str]] = set
+    on_result: Callable[[], None] = lambda: None
+    on_told: Callable[[str], None] = lambda _: None
     finish: threading.Event = field(default_factory=threading.Event)
-    digest: str | None = None
+    """It is set when no further round is to be asked."""
+    is_withdrawn: bool = False
+
+    def require_wanted(self) -> None:
+        """Raise Withdrawn if the researcher has withdrawn the study."""
+        if self.is_withdrawn:
+            raise Withdrawn("The study has been withdrawn.")
 
 
 class Control:
-    """Those files, for the server and for the other commands."""
+    """The lock and the status, for the server and for the other commands."""
 
     def __init__(self, home: ServerHome) -> None:
         self._home = home
         self._lock = home.folder / "running.lock"
         self._status = home.folder / "status.json"
-        self._last_run = home.folder / "last-run.json"
-        self._finish = home.folder / "finish.request"
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Hold the server's lock for the length of the block, or refuse if another server has it."""
-        with sole_use(self._lock, f"A server is already running in {self._home.folder.parent}."):
+        busy = f"A server is already running in {self._home.folder.parent}. To add a study: dopafed server submit FILE"
+        with sole_use(self._lock, busy):
             self._status.unlink(missing_ok=True)
-            self._home.sweep()
+            with Studies(self._home).lock:
+                self._home.sweep()
             yield
 
     def is_running(self) -> bool:
@@ -81,34 +87,9 @@ class Control:
         except UserError:
             return True
 
-    @contextmanager
-    def live(self, connected: Callable[[], dict[int, str]]) -> Iterator[LiveRun]:
-        """Keep status.json up to date and listen for a request to finish, for the length of the block."""
-        live, stop = LiveRun(revoked=self._home.revoked), threading.Event()
-
-        def keep_up() -> None:
-            while not stop.wait(_INTERVAL):
-                self.hear(live)
-                status = Status(connected=sorted(connected().values()), doing=live.doing, reasons=live.reasons())
-                with suppress(OSError):  # A full disk is for the run itself to report.
-                    if not self._status.exists() or self._status.read_bytes() != status.encoded():
-                        write_whole(self._status, status.encoded())
-
-        thread = threading.Thread(target=keep_up, daemon=True)
-        thread.start()
-        try:
-            yield live
-        finally:
-            stop.set()
-            thread.join()
-            if live.finish.is_set():
-                self._finish.unlink(missing_ok=True)
-
-    def hear(self, live: LiveRun) -> None:
-        """Tell the run if the researcher has asked to finish it."""
-        with suppress(FileNotFoundError):
-            if self._finish.read_text(errors="replace") == live.digest:
-                live.finish.set()
+    def publish(self, status: Status) -> None:
+        """Write the running server's status."""
+        keep_fresh(self._status, status.encoded())
 
     def status(self) -> Status | None:
         """Return the running server's status, or None if there is none yet."""
@@ -118,25 +99,6 @@ class Control:
         except FileNotFoundError:
             return None
 
-    def keep_run(self, plan: Plan, folder: Path, digest: str) -> None:
-        """Record the latest study, so that `server finish` can end it without its study file."""
-        write_whole(self._last_run, LastRun(plan=plan, folder=str(folder.absolute()), digest=digest).encoded())
-
-    def last_run(self) -> LastRun | None:
-        """Return the latest study's record, if there is one."""
-        fix = "Remove that file. `dopafed server run` with the same study and --out writes it again, and resumes."
-        return read_document(LastRun, self._last_run, fix) if self._last_run.exists() else None
-
-    def forget_run(self) -> None:
-        """Forget the latest study, and any request to finish it."""
-        self._last_run.unlink()
-        self._finish.unlink(missing_ok=True)
-
-    @contextmanager
-    def asking_to_finish(self, digest: str) -> Iterator[None]:
-        """Ask the server, for the length of the block, to end the study with this digest after its current round."""
-        write_whole(self._finish, digest.encode())
-        try:
-            yield
-        finally:
-            self._finish.unlink(missing_ok=True)
+    def frozen_seconds(self) -> int:
+        """Return for how long a running server has shown no sign of life, or 0 if it is not long."""
+        return seconds_stale(self._status) if self.is_running() else 0

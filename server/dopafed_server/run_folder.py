@@ -6,6 +6,7 @@ stored study, since the hospitals approved its digest, and is refused if its set
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ from dopafed_server.planning.earlier import Checkpoint, checkpoint_of, continued
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import Distilling, Inputs, OwnImages
 from dopafed_server.planning.proposal import propose
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.rounds.journal import read_copies
 from dopafed_server.student.settings import outlook
 
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 NO_TEST_SET = hashlib.sha256().hexdigest()
 TEST_SOURCE = "the server's test set"
 _PLAN = "plan.json"
+BUILDING = threading.RLock()
+"""A study holds this while it may build a network. Torch's seed is global, and so is what transformers patches."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Job:
     inputs: Inputs
     test_labels: list[Target]
     test_source: str
-    round_timeout: float
+    limits: Limits
     distilling: Distilling | None = None
     checkpoint: Checkpoint | None = None
     device: str = "cpu"
@@ -89,7 +93,7 @@ class RunFolder:
         identities: Callable[[], Mapping[str, str]],
         machine: Machine,
         progress: Progress,
-        round_timeout: float,
+        limits: Limits,
         *,
         test_source: str = TEST_SOURCE,
         patients: int | None = None,
@@ -100,25 +104,28 @@ class RunFolder:
         `identities` may wait until the hospitals have joined. `patients` serves only to warn.
         """
         plan, images, study = self._plan, self._images, self._begun
-        model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
-        distillation = study.terms.distillation if study else images.distillation(plan, model)
-        test_pin: str | None
         scores_a_model = plan.trains or bool(plan.validates)
-        try:
-            if study and not (self._folder / RESULT).exists():
-                images = images.with_test(plan)
-            test_pin = images.test_pin()
-            inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
-        except (UserError, OSError) as error:
-            if study is None:
-                raise
-            images, test_pin = self._public, None
-            # If the fault was not the test set's, this raises it again.
-            inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
-            log.warning("The test set cannot be read. %s", error)
+        test_pin: str | None
+        with BUILDING:
+            model = study.terms.model if study else model_spec(plan, len(images.pool), machine)
+            distillation = study.terms.distillation if study else images.distillation(plan, model)
+            try:
+                if study and not (self._folder / RESULT).exists():
+                    images = images.with_test(plan)
+                test_pin = images.test_pin()
+                inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
+            except (UserError, OSError) as error:
+                if study is None:
+                    raise
+                images, test_pin = self._public, None
+                # If the fault was not the test set's, this raises it again.
+                inputs, distilling = images.inputs(model, distillation, scores_a_model, machine, progress)
+                log.warning("The test set cannot be read. %s", error)
         if study is None:
-            study = propose(plan, identities(), model, images.pool_hash, distillation, superlink=superlink)
-            warning = distillation and outlook(study.terms, patients).warning
+            hospitals = identities()
+            with BUILDING:
+                study = propose(plan, hospitals, model, images.pool_hash, distillation, superlink=superlink)
+                warning = distillation and outlook(study.terms, patients).warning
             if warning:
                 log.warning(warning)
             write_whole(self._folder / _PLAN, self._settings.encoded())
@@ -130,7 +137,7 @@ class RunFolder:
             inputs,
             images.test_labels,
             test_source,
-            round_timeout,
+            limits,
             distilling,
             self._checkpoint,
             machine.device,

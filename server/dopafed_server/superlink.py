@@ -21,6 +21,8 @@ from dopafed_server.app import server_app
 from dopafed_server.control import LiveRun
 from dopafed_server.planning.earlier import continued
 from dopafed_server.planning.proposal import require_complete
+from dopafed_server.rounds.delays import Limits
+from dopafed_server.rounds.requests import Requests
 from dopafed_server.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -49,9 +51,9 @@ def main(grid: Grid, context: Context) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with sole_use(folder / ".lock", f"A study is already running in {folder}."):
         run = RunFolder(folder, plan, lambda name, identity: identities.get(name) == identity)
-        timeout = float(context.run_config["round-timeout"])
-        job = run.job(lambda: identities, Machine(), silent, timeout, superlink=True)
-        server_app(job, _Names(grid).connected, silent, LiveRun())(grid, context)
+        limits = Limits.fixed(float(context.run_config["round-timeout"]))  # A SuperLink's own delays hide a pace.
+        job = run.job(lambda: identities, Machine(), silent, limits, superlink=True)
+        server_app(job, Requests(grid, _Names(grid).connected), silent, LiveRun())(grid, context)
     log.info("%s", closing_words(folder))
 
 

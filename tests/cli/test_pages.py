@@ -169,7 +169,7 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
             go_on.set()
             server.join()
     # The study is over and its page is down, but the browser that watched has had the scores.
-    assert not page.locator("meta[http-equiv=refresh]").count()
+    assert not page.locator("script, #gone").count()
     assert (page.locator(".matrix").count(), page.locator("img").count()) == (4, 6)
     # The server has never seen a hospital's image, so a hospital's page shows none if only its own row differs.
     at_hospital = site.nodes["a"].run_folder(job.study)
@@ -210,7 +210,7 @@ def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, few_cells, 
             add_dataset(node, "data", read_listing(few_cells), epsilon_cap=3.0, delta_cap=1e-5, unit=None, colluders=1)
             command = "node", "run", "--home", tmp_path / name
             processes.append(stack.enter_context(running(*command, log=tmp_path / f"{name}.log")))
-        shows("#status", r"\bb\s+unread")
+        shows("#status", r"\bb\s+has not read the request")
         assert "Running" not in page.inner_text("main")
         for node in nodes:
             approve(node, eventually(node.proposals)[0].digest, None)
@@ -218,7 +218,7 @@ def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, few_cells, 
         processes[1].send_signal(signal.SIGSTOP)
         time.sleep(1)  # The next round has been asked of it by now.
         processes[1].kill()
-        shows("#status", r"\bb\s+not connected")
+        shows("#status", r"\bb\s+is not connected")
         shows("main", r"Lost: training \d")
 
 

@@ -120,7 +120,7 @@ class Hospital:
             csv.writer(file).writerows([header.split(","), *rows])
         home, study = NodeHome(folder), self.study
         caps = {"epsilon_cap": 100.0, "delta_cap": 0.01, "unit": study.terms.privacy.unit, "colluders": 1}
-        offered = ReadOptions(columns=list(study.terms.model.inputs))
+        offered = ReadOptions(columns={name: name for name in study.terms.model.inputs})
         listing, reading = with_its_task(folder / "labels.csv", offered, task, None, None)
         add_dataset(home, "data", listing, reading=reading, **caps)
         approve(home, study.digest, None)

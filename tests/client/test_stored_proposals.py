@@ -42,7 +42,8 @@ def test_strays_and_a_damaged_proposal_hide_no_other(site, node, caplog):
     assert node.proposal(first.digest) == first
 
 
-def test_old_proposals_are_dropped_and_strays_are_left(site, node):
+def test_old_proposals_are_dropped_and_strays_are_left(site, node, monkeypatch):
+    monkeypatch.setattr("dopafed_client.home.folder.MAX_OPEN_STUDIES", 20)
     study, folder = site.study(), node.folder / "proposals"
     (folder / "folder.json").mkdir(parents=True)
     (folder / "notes.json").write_text("{}")

@@ -20,7 +20,9 @@ from dopafed_common.wire.frames import CHECK
 from dopafed_server.control import Control
 from dopafed_server.enrolment import authority
 from dopafed_server.enrolment.home import ServerHome
-from programs import eventually, in_process
+from dopafed_server.service import Server
+from dopafed_server.studies import Listed, Studies
+from programs import in_process
 from running_node import running_node
 
 
@@ -222,19 +224,18 @@ def test_a_server_without_a_backup_of_its_hospitals_can_start_again(site, node):
 
 def test_damaged_notes_of_a_run_are_named_or_written_again(site):
     control, folder = Control(site.server), site.server.folder
-    control.keep_run(Plan(), site.folder / "run", "0" * 64)
-    for content in wrecks((folder / "last-run.json").read_bytes())[1:]:
-        with holding(folder / "last-run.json", content):
-            for command in ("status", "finish"):
+    Studies(site.server).add(Listed(plan=Plan(), folder=str(site.folder / "run"), digest="0" * 64))
+    for content in wrecks((folder / "studies.json").read_bytes())[1:]:
+        with holding(folder / "studies.json", content):
+            for command in ("status", "finish", "run"):
                 words = refusal("server", command, "--home", site.folder)
-                assert "last-run.json is not valid" in words
+                assert "studies.json is not valid" in words
                 assert "Remove that file" in words
-    (folder / "finish.request").write_bytes(b"\xff")
     with control.alone():
-        with control.live(dict):
-            sound = eventually(control.status, 60).encoded()
-            (folder / "status.json").write_text("{")
-            eventually(lambda: (folder / "status.json").read_bytes() == sound, 60)
+        server = Server(site.server, site.grid, takes_submissions=True)
+        (folder / "status.json").write_text("{")
+        server.tend()
+        assert control.status().takes_submissions
         (folder / "status.json").write_text("{")
         assert "try again" in refusal("server", "status", "--home", site.folder)
 

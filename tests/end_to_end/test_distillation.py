@@ -51,7 +51,7 @@ def prepare(site, data, pool, names="abc", faults=None, approved=True, **changes
 
 def test_a_hospital_lost_during_voting_does_not_lose_the_stage(site, cells, tmp_path, monkeypatch):
     pool = write_cells(tmp_path / "public", 150, 1, seed=5) / "images"
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 600)
     monkeypatch.setattr("dopafed_server.planning.own_images._PART", 20_000)
     settings = {"model__image_size": 32, "privacy__epsilon": 10.0, "distillation__epochs": 40}
     job = prepare(site, cells, pool, "abcd", {"b": cut_short(("voting", 2))}, data__test=str(cells), **settings)

@@ -23,6 +23,7 @@ from dopafed_common.study.file import read_plan
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.plan import Plan
 from dopafed_server.planning.earlier import checkpoint_of
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.run_folder import RunFolder
 from programs import in_process
 
@@ -42,7 +43,7 @@ def example(tmp_path):
 
 def job_of(plan, folder):
     identities = {name: f"{place:064x}" for place, name in enumerate(plan.hospitals)}
-    return RunFolder(folder, plan, lambda *_: True).job(lambda: identities, Machine(), silent, 1)
+    return RunFolder(folder, plan, lambda *_: True).job(lambda: identities, Machine(), silent, Limits.fixed(120))
 
 
 def test_the_example_is_the_papers_experiment(example, tmp_path):

@@ -28,9 +28,9 @@ from dopafed_common.reports.summary import summary
 from dopafed_common.study.file import read_plan
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
-from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.forecast import planned_terms
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.run_folder import RunFolder
 from programs import in_process
@@ -187,7 +187,7 @@ def test_a_validation_keeps_an_old_model_s_file_and_so_its_hash(site, few_cells)
     site.enrol("abc", few_cells)
     plan = Plan().changed({"hospitals": list("abc"), "evaluation.validate": str(old)})
     run, machine = RunFolder(site.folder / "run", plan, site.server.has_known), Machine(backbones=backbones)
-    job = run.job(site.server.identities, machine, silent, 120)
+    job = run.job(site.server.identities, machine, silent, Limits.fixed(120))
     for node in site.nodes.values():
         shutil.copytree(backbones, node.backbones)
     site.approve(job.study)
@@ -201,10 +201,8 @@ def test_a_validation_keeps_an_old_model_s_file_and_so_its_hash(site, few_cells)
 def test_a_server_keeps_its_hospitals_and_its_status(homes):
     server, before = ServerHome(homes / "hub"), printed("server-status")
     assert server.identities() == read_study(RUNS / "survey").terms.hospitals
-    with Control(server).alone():
-        (server.folder / "status.json").write_bytes((RELEASE / "hub/server/status.json").read_bytes())
-        words = " ".join(in_process("server", "status", "--home", homes / "hub").out.split())
-    for part in (before["doing"], "unfinished", "west invited", "2027-12-31"):
+    words = " ".join(in_process("server", "status", "--home", homes / "hub").out.split())
+    for part in (before["study"]["digest"], "unfinished is not finished", "west invited", "2027-12-31"):
         assert part in words
 
 

@@ -26,9 +26,9 @@ from dopafed_common.study.file import read_plan, read_toml
 from dopafed_common.study.plan import Plan
 from dopafed_common.study.terms import Terms
 from dopafed_common.wire.messages import Refused, Round
-from dopafed_server.control import Control
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.run_folder import RunFolder
+from dopafed_server.studies import Studies
 from dopafed_server.superlink import _Fingerprints
 from programs import in_process
 from released_homes import RELEASE, assert_opens_whole, copy_release, kept
@@ -144,11 +144,8 @@ def test_a_server_keeps_its_hospitals_and_its_status(homes):
     server = ServerHome(homes / "hub")
     assert server.identities() == read_study(homes / "hub/server/runs/plain").terms.hospitals
     words = " ".join(in_process("server", "status", "--home", homes / "hub").out.split())
-    for part in ("is not running", "unfinished, not finished", "closed revoked", "west invited", "2027-12-27"):
+    for part in ("is not running", "unfinished is not finished", "closed revoked", "west invited", "2027-12-27"):
         assert part in words
-    with Control(server).alone():
-        (server.folder / "status.json").write_bytes((RELEASE / "hub/server/status.json").read_bytes())
-        assert "round 3 of 4 of training" in in_process("server", "status", "--home", homes / "hub").out
 
 
 @pytest.mark.parametrize("release", ["57220de", "5f25108"])
@@ -157,7 +154,7 @@ def test_a_study_that_was_half_run_is_closed_and_not_resumed(tmp_path, release):
     hub, north, run = ("--home", homes / "hub"), ("--home", homes / "north"), homes / "hub/server/runs/unfinished"
     study, files = read_study(run), {path: path.read_bytes() for path in run.iterdir()}
     with pytest.raises(UserError, match="cannot be approved or resumed"):
-        RunFolder(run, Control(ServerHome(homes / "hub")).last_run().plan, lambda *_: True)
+        RunFolder(run, Studies(ServerHome(homes / "hub")).named("unfinished").plan, lambda *_: True)
     with closing(Participant(NodeHome(homes / "north"), Worker(NodeHome(homes / "north"), Machine(), silent))) as node:
         with pytest.raises(Refused, match="malformed"):
             node.offer(study.document)

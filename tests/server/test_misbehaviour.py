@@ -73,13 +73,13 @@ def test_one_hospital_cannot_take_all_the_servers_threads(site, few_cells):
 
 @pytest.mark.parametrize("spoil", [lambda reply: reply + bytes(8), lambda reply: bytes(2**21)], ids=["long", "huge"])
 def test_a_bad_reply_costs_one_round_and_the_others_go_on(site, few_cells, spoil, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 600)
     result = site.run(prepare(site, few_cells, "abcd", {"d": lambda stage, number, reply: spoil(reply)}))
     assert story(result) == [("s", 1, 1, "abcd", True), ("s", 2, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
 def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_model(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 0.01)
     monkeypatch.setattr("dopafed_server.app._PAUSE", 0.1)
     faults = {"c": lambda stage, number, reply: b"" if stage == "training" and number > 2 else reply}
     job, live = prepare(site, few_cells, "abc", faults, rounds=100), LiveRun()
@@ -91,7 +91,7 @@ def test_a_hospital_that_keeps_failing_costs_few_rounds_and_finish_keeps_the_mod
         finally:
             live.finish.set()
         result = running.result()
-    assert result.rounds.model_dump() == {"done": 5, "lost": 5, "unused": 93}
+    assert result.rounds.model_dump() == {"done": 5, "lost": 4, "unused": 94}
     assert "finished early" in closing_words(job.folder)
     assert (site.nodes["a"].run_folder(job.study) / MODEL).read_bytes() == (job.folder / MODEL).read_bytes()
 
@@ -111,7 +111,7 @@ def test_a_new_study_does_not_wait_for_a_hospital_that_was_revoked(site, few_cel
 
 
 def test_no_patient_id_or_path_reaches_the_server_even_in_an_error(site, few_cells, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 0.01)
     data, heard, deliver = shutil.copytree(few_cells, tmp_path / "ward-seven"), [], site.grid.deliver
     site.grid.deliver = lambda link, reply: (heard.append(flower.to_bytes(reply)), deliver(link, reply))
 

@@ -16,6 +16,7 @@ from dopafed_common.reports.result import Span
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.messages import Refusal, Refused
 from dopafed_server.control import LiveRun
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.run_folder import RunFolder
 from dopafed_server.stages.conclusion import Trained, conclude
 from finished import random_classifier
@@ -65,7 +66,7 @@ def test_the_chosen_levels_count_on_the_test_set_of_a_study_without_evaluation(t
         "The study",
     )
     keys = {name: f"{number:064}" for number, name in enumerate("abc")}
-    job = RunFolder(tmp_path, plan, lambda *_: True).job(lambda: keys, Machine(), silent, 1)
+    job = RunFolder(tmp_path, plan, lambda *_: True).job(lambda: keys, Machine(), silent, Limits.fixed(120))
     trained = Trained({MODEL: random_classifier(job.study.terms.model, CLASSES)}, None, None)
     conclude(job, [Span(stage="training", first=1, last=1, hospitals=list("abc"), lost=False)], trained, {}, None)
     assert job.study.terms.evaluation is None
@@ -75,7 +76,7 @@ def test_the_chosen_levels_count_on_the_test_set_of_a_study_without_evaluation(t
 
 def test_every_copy_agrees_with_the_ledgers_after_faults_of_hospitals_and_of_the_server(site, few_cells, monkeypatch):
     """In the second round of training, d fails before it has released anything, and e after."""
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 600)
     answer = Participant.answer
 
     def failing(self, header, query):

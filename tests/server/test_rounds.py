@@ -11,14 +11,15 @@ from dopafed_common.errors import RunError
 from dopafed_common.privacy.integers import GRID
 from dopafed_common.reports.folder import MODEL, read_result
 from dopafed_server.planning.own_images import Inputs
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.rounds.journal import Journal
 from dopafed_server.run_folder import Job
 from local_site import cut_short, faulty, story
 
 
-def run(site, study, timeout=120.0):
+def run(site, study, timeout=120.0, patience=120.0):
     nothing = np.zeros((0, 1), dtype=np.float32)
-    return site.run(Job(study, site.folder / "run", Inputs(nothing, nothing), [], "none", timeout))
+    return site.run(Job(study, site.folder / "run", Inputs(nothing, nothing), [], "none", Limits(timeout, patience)))
 
 
 def prepare(site, cells, names, faults, **changes):
@@ -33,7 +34,7 @@ def prepare(site, cells, names, faults, **changes):
 
 
 def test_a_hospital_that_fails_is_left_out_and_the_others_go_on(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 600)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 600)
     study = prepare(site, few_cells, "abcd", {"b": cut_short(("training", 3))})
     result = run(site, study)
     assert story(result)[1:] == [("t", 1, 2, "abcd", False), ("t", 3, 3, "abcd", True), ("t", 4, 6, "acd", False)]
@@ -48,8 +49,8 @@ def test_below_the_quorum_the_run_waits_for_the_hospital_to_return(site, few_cel
 
 
 def test_a_hospital_that_was_barred_and_is_well_again_is_asked_again(site, few_cells, monkeypatch):
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BACKOFF", 0.01)
-    monkeypatch.setattr("dopafed_server.rounds.attendance._FIRST_BAR", 0.2)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("dopafed_server.rounds.delays._FIRST_BAR", 0.2)
     result = run(site, prepare(site, few_cells, "abc", {"b": cut_short(("training", 1), ("training", 2))}))
     assert story(result)[-1] == ("t", 3, 6, "abc", False)
 
@@ -65,7 +66,7 @@ def test_a_total_that_the_count_and_the_noise_cannot_explain_is_lost(site, few_c
     assert "larger than the patients and the noise can explain" in caplog.text
 
 
-def test_a_silent_hospital_costs_one_round(site, few_cells):
+def test_a_silent_hospital_costs_one_round_long_before_the_timeout(site, few_cells, caplog):
     wake = threading.Event()
 
     def hang(stage, number, reply):
@@ -75,10 +76,20 @@ def test_a_silent_hospital_costs_one_round(site, few_cells):
 
     study = prepare(site, few_cells, "abcd", {"d": hang})
     try:
-        result = run(site, study, timeout=5)
+        result = run(site, study, timeout=10**6, patience=3)
     finally:
         wake.set()
     assert story(result)[2:] == [("t", 2, 2, "abcd", True), ("t", 3, 6, "abc", False)]
+    assert "The model did not reach d" in caplog.text
+
+
+def test_a_late_hospital_is_waited_for_if_the_others_cannot_go_on_without_it(site, few_cells):
+    def dawdle(stage, number, reply):
+        time.sleep(1.5 * ((stage, number) == ("training", 2)))
+        return reply
+
+    result = run(site, prepare(site, few_cells, "abc", {"c": dawdle}), patience=0.01)
+    assert story(result) == [("s", 1, 3, "abc", False), ("t", 1, 6, "abc", False)]
 
 
 def test_three_sums_of_rubbish_pause_the_run_and_it_resumes_after_them(site, few_cells):

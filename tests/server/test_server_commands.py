@@ -20,8 +20,10 @@ from dopafed_common.errors import UserError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.file import read_plan
 from dopafed_server.enrolment.home import ServerHome
-from dopafed_server.service import finish_study, run_study
+from dopafed_server.rounds.delays import Limits
+from dopafed_server.service import run_study
 from dopafed_server.status import status_words
+from dopafed_server.submissions import finish
 from local_site import participant_of
 from programs import dopafed, eventually, free_address, running
 
@@ -50,7 +52,7 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
     (tmp_path / "study.toml").write_text(STUDY)
     assert "not running" in status_words(server)
     with pytest.raises(UserError, match="nothing to finish"):
-        finish_study(server, silent)
+        finish(server, None, silent)
 
     (leftover := server.folder / ".status.json.x.unfinished").touch()
     command = "server", "run", tmp_path / "study.toml", "--out", out, "--home", tmp_path
@@ -81,7 +83,7 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
                 process.wait()
                 changed = read_plan(tmp_path / "study.toml").changed({"privacy.epsilon": 1.0})
                 with pytest.raises(UserError, match="other settings"):
-                    run_study(server, changed, out, Machine(), silent)
+                    run_study(server, changed, out, Machine(), silent, Limits())
             assert "finished early" in dopafed("server", "finish", "--home", tmp_path).stdout
             assert process.wait(100) == (0 if server_is == "running" else -9)
         finally:
@@ -92,4 +94,4 @@ def test_status_says_why_a_study_has_stalled_and_finish_ends_it(cells, tmp_path,
     assert result["rounds"]["unused"] > 90_000
     assert (nodes[0].run_folder(study) / "model.safetensors").read_bytes() == (out / "model.safetensors").read_bytes()
     with pytest.raises(UserError, match="finished already"):
-        finish_study(server, silent)
+        finish(server, None, silent)

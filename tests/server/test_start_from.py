@@ -16,6 +16,7 @@ from dopafed_common.reports.folder import MODEL, STUDENT
 from dopafed_common.study.describe import describe
 from dopafed_common.study.file import read_plan
 from dopafed_server.planning.earlier import continued
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.run_folder import RunFolder
 from dopafed_server.stages.training import Training
 from finished import random_classifier
@@ -40,7 +41,7 @@ def study(tmp_path):
 
 def job_of(study):
     run = RunFolder(study.parent / "run", read_plan(study), lambda *_: True)
-    return run.job(lambda: KEYS, Machine(), silent, 60)
+    return run.job(lambda: KEYS, Machine(), silent, Limits.fixed(120))
 
 
 def test_the_first_query_is_the_earlier_model_and_its_hash_is_in_the_study(study, tiny_backbone):

@@ -31,6 +31,8 @@ from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
+from dopafed_server.rounds.delays import Limits
+from dopafed_server.rounds.requests import Requests
 from dopafed_server.run_folder import Job
 from dopafed_server.transport.endpoint import listening
 from programs import eventually, free_address
@@ -84,11 +86,11 @@ class Site:
         distillation = images.distillation(plan, model)
         study = propose(plan, identities, model, images.pool_hash, distillation)
         inputs, distilling = images.inputs(model, distillation, plan.trains, Machine(), silent)
-        return Job(study, self.folder / "run", inputs, images.test_labels, "test", 120.0, distilling)
+        return Job(study, self.folder / "run", inputs, images.test_labels, "test", Limits.fixed(120), distilling)
 
     def run(self, job, live=None):
         self.grid.expect(max(stage.dimension for stage in job.study.terms.stages))
-        server_app(job, self.grid.connected, silent, live or LiveRun(revoked=self.server.revoked))(
+        server_app(job, Requests(self.grid, self.grid.connected), silent, live or LiveRun(revoked=self.server.revoked))(
             self.grid, Context(0, 1, {}, RecordDict(), {})
         )
         return read_result(job.folder)

@@ -10,6 +10,7 @@ from dopafed_common.identity.keys import public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.study.plan import Plan
 from dopafed_server import app
+from dopafed_server.rounds.delays import Limits
 from dopafed_server.run_folder import RunFolder
 from local_site import faulty
 
@@ -32,7 +33,9 @@ class Run:
 
     def job(self):
         identities = {name: public_identity(node.identity) for name, node in self.site.nodes.items()}
-        return RunFolder(self.folder, self.plan, lambda *_: True).job(lambda: identities, Machine(), silent, 120)
+        return RunFolder(self.folder, self.plan, lambda *_: True).job(
+            lambda: identities, Machine(), silent, Limits.fixed(120)
+        )
 
     def go(self, live=None, after=lambda stage, number: None):
         """`after` is called when the hospitals have answered a round, before the server has done anything more."""

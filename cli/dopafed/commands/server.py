@@ -11,11 +11,14 @@ from dopafed.commands.options import DeviceOption, Home, command_group, text_opt
 from dopafed_common.errors import UserError
 from dopafed_common.places import home_folder
 
-app = command_group("The researcher's side: enrol hospitals and run a study.")
+app = command_group("The researcher's side: enrol hospitals and run studies.")
 
 _PAGE = "127.0.0.1:8001"
 
 Hospital = Annotated[str, typer.Argument(help="The hospital's name in studies.")]
+RunFolder = Annotated[Path | None, text_option("DIR", "The run folder. Default: one in the server's home.")]
+Without = Annotated[list[str] | None, text_option("NAME", "Propose the study anew, without this hospital. Repeatable.")]
+_NAMING = "The study's name, the start of its digest, or its run folder."
 
 
 @app.command()
@@ -48,13 +51,13 @@ def invite(
 
 @app.command()
 def run(
-    study: Annotated[Path | None, typer.Argument(help="A study file. Without one, only enrolment is served.")] = None,
-    out: Annotated[Path | None, text_option("DIR", "The run folder. Default: one in the server's home.")] = None,
-    without: Annotated[
-        list[str] | None,
-        text_option("NAME", "Propose the study anew, without this hospital. Repeatable."),
+    study: Annotated[
+        Path | None, typer.Argument(help="A study file. Without one, the server runs those that are submitted.")
     ] = None,
-    round_timeout: Annotated[float, text_option("SECONDS", "How long a round waits for answers.")] = 1800,
+    out: RunFolder = None,
+    without: Without = None,
+    round_timeout: Annotated[float, text_option("SECONDS", "How long a round waits for answers, at most.")] = 1800,
+    patience: Annotated[float, text_option("SECONDS", "How far any hospital may fall behind its usual pace.")] = 5,
     page: Annotated[bool, typer.Option("--page", help=f"Show the report live, at {_PAGE}.")] = False,
     page_listen: Annotated[
         str | None, text_option("HOST:PORT", "Show the live report at this address. It has no login.")
@@ -62,25 +65,51 @@ def run(
     device: DeviceOption = "cpu",
     home: Home = None,
 ) -> None:
-    """Serve enrolment, and run or resume a study."""
-    from dopafed.researcher import run_study, server_in
+    """Serve enrolment, and run or resume one study, or all that are submitted."""
+    from dopafed.researcher import run_study, serve
     from dopafed_common.display import showing
 
-    if not 0 < round_timeout <= 86_400:
-        raise UserError("--round-timeout should be above 0 and at most 86400 seconds.")
+    limits = {"round_timeout": round_timeout, "patience": patience}
+    for name, seconds in limits.items():
+        if not 0 < seconds <= 86_400:
+            raise UserError(f"--{name.replace('_', '-')} should be above 0 and at most 86400 seconds.")
     if page:
         page_listen = page_listen or _PAGE
     if study is None:
-        if page_listen or without:
-            raise UserError("The page and --without are for a study. Give a study file too.")
-        server = server_in(home)
-        with showing(with_times=True):
-            from dopafed_server.service import serve_enrolment
-
-            serve_enrolment(server)
+        if out or without:
+            raise UserError("--out and --without are for one study. Give a study file too, or use `server submit`.")
+        with showing(with_times=True) as progress:
+            serve(home, device, progress, page_listen, **limits)
     with showing("Running the study", with_times=True) as progress:
-        result = run_study(study, out, home, device, progress, without or (), page_listen, round_timeout=round_timeout)
+        result = run_study(study, out, home, device, progress, without or (), page_listen, **limits)
     typer.echo(result.words)
+
+
+@app.command()
+def submit(
+    study: Annotated[Path, typer.Argument(help="A study file.")],
+    out: RunFolder = None,
+    without: Without = None,
+    home: Home = None,
+) -> None:
+    """Add a study to a server that runs without a study file, or resume one that has stopped."""
+    from dopafed.researcher import submit_study
+    from dopafed_common.display import showing
+
+    with showing("Checking the study"):
+        submitted = submit_study(study, out, home, without or ())
+    typer.echo(submitted.words)
+
+
+@app.command()
+def studies(
+    json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False, home: Home = None
+) -> None:
+    """List the server's studies, and how each stands."""
+    from dopafed.researcher import list_studies
+
+    found = list_studies(home)
+    typer.echo(dumps(found, indent=2) if json else found.words)
 
 
 @app.command()
@@ -98,18 +127,25 @@ def status(
 
 
 @app.command()
-def finish(home: Home = None) -> None:
-    """End the latest study now, and keep the model so far."""
-    from dopafed.researcher import server_in
+def finish(
+    study: Annotated[str | None, typer.Argument(help=f"{_NAMING} Default: the only one that is open.")] = None,
+    home: Home = None,
+) -> None:
+    """End a study now, and keep the model so far."""
+    from dopafed.researcher import finish_study
     from dopafed_common.display import showing
 
-    server = server_in(home)
     with showing("Finishing the study") as progress:
-        from dopafed_common.reports.folder import closing_words
-        from dopafed_server.service import finish_study
+        result = finish_study(study, home, progress)
+    typer.echo(result.words)
 
-        folder = finish_study(server, progress)
-    typer.echo(closing_words(folder))
+
+@app.command()
+def withdraw(study: Annotated[str, typer.Argument(help=_NAMING)], home: Home = None) -> None:
+    """End a study without a model, and tell its hospitals."""
+    from dopafed.researcher import withdraw_study
+
+    typer.echo(withdraw_study(study, home).words)
 
 
 @app.command()

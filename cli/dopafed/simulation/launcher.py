@@ -51,7 +51,8 @@ from dopafed_common.reports import folder as run_folder
 from dopafed_common.storage import write_whole
 from dopafed_server.enrolment.home import ServerHome
 from dopafed_server.planning.own_images import OwnImages
-from dopafed_server.service import ROUND_TIMEOUT, study_server
+from dopafed_server.rounds.delays import Limits
+from dopafed_server.service import study_server
 
 _STDOUT = 1
 # The hospitals share one machine, so a large network's round can be slow. One that ends is noticed at once.
@@ -63,11 +64,11 @@ def _server(workspace: Path, setup: Setup, reporter: Reporter) -> None:
         torch.set_num_threads(CORES)
     home, machine = ServerHome(workspace), Machine(Path(setup.cache) / "server", setup.device)
     folder = home.folder / SERVER_RUN
-    round_timeout = _LONG_ROUND if setup.plan.model.family.is_large else ROUND_TIMEOUT
+    limits = Limits.fixed(_LONG_ROUND if setup.plan.model.family.is_large else Limits().round_timeout)
     # The command shows the first error that reaches it. The server reports its own while it is still listening, so
     # that report is ahead of any from a hospital that then loses its connection.
     with study_server(home, setup.plan, folder) as server, _reporting_errors(reporter):
-        server.run(machine, reporter.progress, round_timeout, test_source=setup.test_source, patients=setup.patients)
+        server.run(machine, reporter.progress, limits, test_source=setup.test_source, patients=setup.patients)
     if setup.adapt:
         _score_own_models(workspace, setup, folder, reporter.progress)
     gc.collect()  # This removes the study's temporary files. A forked process ends without Python's own clean-up.

@@ -200,7 +200,8 @@ class Closing(Decision):
 
     kind: Literal["closing"] = "closing"
     digest: Hex32
-    reason: Literal["finished", "withdrawn"]
+    reason: Literal["finished", "withdrawn", "cancelled"]
+    """The hospital withdraws from a study, and its server cancels one."""
 
 
 class Policy(Decision):

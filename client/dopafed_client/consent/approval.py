@@ -120,7 +120,7 @@ def approve(
                     draft = _draft(home, ledger, request)
                     selection = trial.applied(draft.selection)
                     approval = _entry(home, ledger, request, draft, selection)
-                _record(ledger, request, approval)
+                _record(home, ledger, request, approval)
     except Exception:
         _purge(home)
         raise
@@ -140,7 +140,7 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
         if problems:
             raise listed(FIX_FILES, problems)
         approval = _entry(home, ledger, request, draft, selection)
-        _record(ledger, request, approval)
+        _record(home, ledger, request, approval)
     _warn(selection, request)
     return approval
 
@@ -270,13 +270,14 @@ def _entry(home: NodeHome, ledger: Ledger, request: _Request, draft: _Draft, sel
     )
 
 
-def _record(ledger: Ledger, request: _Request, approval: Approval) -> None:
+def _record(home: NodeHome, ledger: Ledger, request: _Request, approval: Approval) -> None:
     """Record the study's charges in the other caps' measures, and then its approval, which is checked against them."""
     own_measure = ledger.caps().empty(approval.dataset).measure
     for measure, other_cost in request.quote.charges.items():
         if other_cost and measure != own_measure:
             record_charge(ledger, approval.digest, measure, other_cost.epsilon)
     ledger.record(approval)
+    home.keep_proposal(request.study)  # Its server may have withdrawn it during the last window.
 
 
 def _purge(home: NodeHome) -> None:

@@ -211,6 +211,8 @@ def _in_words(entry: Entry, studies: dict[str, str]) -> str | None:
             return f"Moved {entry.dataset} to {entry.path}."
         case Closing(reason="withdrawn"):
             return f"Withdrew from {studies.get(entry.digest)}."
+        case Closing(reason="cancelled"):
+            return f"Closed {studies.get(entry.digest)}, which its researcher has withdrawn."
         case Closing():
             return f"Closed {studies.get(entry.digest)} as {entry.reason}."
         case Policy():

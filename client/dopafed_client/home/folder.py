@@ -15,7 +15,7 @@ import hashlib
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -35,6 +35,7 @@ from dopafed_common.inputs.machine import Machine
 from dopafed_common.places import NODE_FOLDER
 from dopafed_common.schema import Document, Name
 from dopafed_common.storage import RESTORE, read_document, read_stored, sole_use, write_whole
+from dopafed_common.study.plan import MAX_OPEN_STUDIES
 from dopafed_common.study.terms import Study
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,6 @@ _FIX_CREDENTIALS = (
     "send a new invitation, and give that to `dopafed node join`."
 )
 _USES_GPU, _EMBEDDING = "uses-gpu", ".embedding"
-_MAX_WAITING = 20
 _DIGEST = re.compile("[0-9a-f]{64}")
 _FLAG_TIMEOUT = 0.02
 """In seconds. Another process may hold a flag's lock for a moment, just to look."""
@@ -210,10 +210,25 @@ class NodeFolder:
             kept = {newest, *ledger.accounts()}
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
             waiting = [digest for digest in waiting if self.proposer(digest) in (None, server)]
-            for digest in waiting[: 1 - _MAX_WAITING]:
-                self._proposal_path(digest).unlink()
-                self._proposal_path(digest, ".read").unlink(missing_ok=True)
-                self._proposal_path(digest, ".server").unlink(missing_ok=True)
+            for digest in waiting[: 1 - MAX_OPEN_STUDIES]:
+                self.drop_proposal(digest, is_approved=lambda: False)
+
+    def drop_proposal(self, digest: str, is_approved: Callable[[], bool]) -> None:
+        """Remove a proposal, unless it is approved.
+
+        A server may ask for this, so it waits for no lock, which would show how long the operator's commands take. If
+        an approval is recorded meanwhile, either this puts the file back or the approval does.
+        """
+        path = self._proposal_path(digest)
+        if is_approved() or not path.is_file():
+            return
+        document = path.read_bytes()
+        path.unlink()
+        if is_approved():
+            write_whole(path, document)
+            return
+        self._proposal_path(digest, ".read").unlink(missing_ok=True)
+        self._proposal_path(digest, ".server").unlink(missing_ok=True)
 
     def keep_proposer(self, digest: str, server: str) -> None:
         """Note which server offered a study first. `server` is the name of that server's folder."""

@@ -24,6 +24,7 @@ _HANDLERS: dict[str, Callable[[Participant, str, bytes], RecordDict]] = {
     messages.POOL: lambda participant, header, images: pack(participant.take_pool(header, images)),
     messages.ROUND: _round,
     messages.FINISH: lambda participant, header, model: pack(payload=participant.finish(header, model)),
+    messages.CANCEL: lambda participant, header, _: pack(payload=participant.cancel(header)),
 }
 
 

@@ -101,6 +101,7 @@ def _renew(home: NodeHome) -> None:
 def session(home: NodeHome, app: ClientApp, line: Line | None = None) -> SessionEnd:
     """Dial the server, and answer its requests with `app` until the connection ends."""
     _renew(home)
+    line = line or Line()
     member, credentials = home.membership, home.credentials()
     # Only the server's clock decides whether the certificate has expired, so the node dials whatever its own says.
     out_of_date = credentials.out_of_date()
@@ -122,12 +123,13 @@ def session(home: NodeHome, app: ClientApp, line: Line | None = None) -> Session
                 heed_mark(home, ledger, str(dict(greeting).get(MARK, "")))
                 log.info("Connected to %s as %s.", member.address, member.hospital)
                 notes = stack.enter_context(closing(Notes(home, ledger, channel)))
-                if line:
-                    line.up()
+                line.up()
                 if out_of_date:
                     log.warning("This machine's clock disagrees with the server's. The ledger's times depend on it.")
             for request in messages(call):
+                line.note(is_answering=True)
                 reply = app(flower.from_bytes(request), context)
+                line.note(is_answering=False)
                 if notes:  # The server may be gone once it has the reply.
                     notes.leave_if_due()
                 replies.put(flower.to_bytes(reply))

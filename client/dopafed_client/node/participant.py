@@ -8,7 +8,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dopafed_client.boundary.entries import Closing
 from dopafed_client.boundary.pacing import Unpaced, padded_to
@@ -23,7 +23,17 @@ from dopafed_common.identity.keys import SignedKey, public_identity
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.privacy.masks import Masker
 from dopafed_common.study.terms import Study
-from dopafed_common.wire.messages import Finish, Introduction, PoolHeld, PoolPart, Refusal, Refused, Round, Share
+from dopafed_common.wire.messages import (
+    Cancel,
+    Finish,
+    Introduction,
+    PoolHeld,
+    PoolPart,
+    Refusal,
+    Refused,
+    Round,
+    Share,
+)
 
 log = logging.getLogger(__name__)
 
@@ -163,18 +173,35 @@ class Participant:
             self._require_recording()
         finishing = Finishing(hospital=self._name_in(self._home.proposal(request.digest)), request=request)
         self._work.do(Job.FINISH, finishing.model_dump_json(), weights)
-        if not self._ledger.accounts()[request.digest].closed:
-            self._ledger.record(Closing(digest=request.digest, reason="finished"))
-        self._secrets.pop(request.digest, None)
-        shutil.rmtree(self._home.pool_folder(request.digest), ignore_errors=True)
-        with suppress(DopafedError, OSError):  # The next start of the node tries again.
-            self._work.do(Job.PURGE)
+        self._end(request.digest, "finished")
+        return b""
+
+    def cancel(self, header: str) -> bytes:
+        """Close a study that its researcher has withdrawn, or drop its proposal if it was never approved."""
+        with from_server():
+            digest = Cancel.checked(header, "The withdrawal").digest
+        self._require_own(digest)
+        self._home.drop_proposal(digest, is_approved=lambda: digest in self._ledger.accounts())
+        account = self._ledger.accounts().get(digest)
+        if account and not account.closed:
+            self._require_recording()
+            self._end(digest, "cancelled")
+            log.info("The researcher has withdrawn the study %s, so it is closed.", account.approval.study)
         return b""
 
     def close(self) -> None:
         """Stop the worker, and close the ledger."""
         self._work.close()
         self._ledger.close()
+
+    def _end(self, digest: str, reason: Literal["finished", "cancelled"]) -> None:
+        """Close an approved study, and remove what only it needed."""
+        if not self._ledger.accounts()[digest].closed:
+            self._ledger.record(Closing(digest=digest, reason=reason))
+        self._secrets.pop(digest, None)
+        shutil.rmtree(self._home.pool_folder(digest), ignore_errors=True)
+        with suppress(DopafedError, OSError):  # The next start of the node tries again.
+            self._work.do(Job.PURGE)
 
     def _name_in(self, study: Study) -> str:
         """Return the hospital's name in a study. Each server has its own, so it is found by the identity key."""

@@ -62,7 +62,7 @@ def run_node(
             (home.folder / STATUS).unlink()
         home.note_device(machine.device)
         _clear_up(home, work)
-        stack.enter_context(reporting(home, connections.lines, participant.troubles))
+        stack.enter_context(reporting(home, connections.lines, participant.troubles, work))
         connections.supervise(turns, participant.troubles)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -20,11 +21,17 @@ from dopafed_client.home.folder import STATUS, NodeHome, network_disk
 from dopafed_client.home.register import read_register
 from dopafed_client.node.participant import EXCLUSION_FAILED, MIN_ROOM
 from dopafed_client.node.troubles import Line, Troubles
+from dopafed_client.node.worker import Work
+from dopafed_common.display import duration
 from dopafed_common.errors import UserError
-from dopafed_common.schema import Document, unset
-from dopafed_common.storage import read_document, write_whole
+from dopafed_common.schema import Document, absent, unset
+from dopafed_common.storage import keep_fresh, read_document, seconds_stale
 
 _INTERVAL = 0.5
+_WORTH_TELLING, _FROZEN = 15, 20
+"""In seconds. A server asks an undecided hospital every ten, and an import can keep a worker from its heartbeat."""
+
+_Since = Annotated[float | None, Field(exclude_if=absent)]
 
 
 class Connection(Document):
@@ -33,12 +40,26 @@ class Connection(Document):
     trouble: str | None = "it is starting"
     """Why there is no connection, or None if there is one."""
     is_fault: bool = False
+    answering_since: _Since = None
+    """The Unix time at which the current request arrived, unless that was a moment ago."""
+    idle_since: _Since = None
+    """The same for the last answer, if no request has come since."""
+
+    @classmethod
+    def of(cls, line: Line) -> "Connection":
+        """Return what there is to tell of a connection."""
+        is_answering, since = line.activity
+        found = cls(trouble=line.trouble, is_fault=line.is_fault)
+        if line.trouble or time.time() - since < _WORTH_TELLING:
+            return found
+        return found.model_copy(update={"answering_since" if is_answering else "idle_since": since})
 
 
 class Report(Connection):
     """What a running node writes of itself. Its own `trouble` is that of the connection to the first server."""
 
     format: Literal[1] = 1
+    worker_frozen_since: _Since = None
     further: Annotated[dict[str, Connection], Field(exclude_if=unset)] = Field(default={})
     """The other connections, by the name of each server's folder."""
     faults: dict[str, str] = Field(default={})
@@ -46,23 +67,19 @@ class Report(Connection):
 
 
 @contextmanager
-def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles) -> Iterator[None]:
+def reporting(home: NodeHome, lines: dict[Path, Line], troubles: Troubles, work: Work) -> Iterator[None]:
     """Keep the node's report on the disk up to date while the block runs."""
     path, stop = home.folder / STATUS, threading.Event()
 
     def keep_up() -> None:
-        written = None
         while not stop.is_set():
-            connections = {
-                folder.name: Connection(trouble=line.trouble, is_fault=line.is_fault)
-                for folder, line in lines.copy().items()
-            }
-            first = connections.pop(home.folder.name, Connection())
-            report = Report(**dict(first), further=connections, faults=troubles.current.copy())
+            connections = {folder.name: Connection.of(line) for folder, line in lines.copy().items()}
+            first, heard = connections.pop(home.folder.name, Connection()), work.silent_since()
+            frozen_since = heard if heard and time.time() - heard > _FROZEN else None
+            faults = troubles.current.copy()
+            report = Report(**dict(first), worker_frozen_since=frozen_since, further=connections, faults=faults)
             with suppress(OSError):  # `node status` looks at the disk itself.
-                if report != written:
-                    write_whole(path, report.encoded(), private=True)
-                    written = report
+                keep_fresh(path, report.encoded(), private=True)
             stop.wait(_INTERVAL)
 
     thread = threading.Thread(target=keep_up, daemon=True)
@@ -93,11 +110,13 @@ def status_of(home: NodeHome) -> dict[str, Any]:
             problems += filter(None, [credentials.out_of_date()])
         except UserError as error:
             problems.append(str(error))
-        servers.append({"server": address, "connected": line.trouble is None, "certificate_expires": expires})
-    status |= servers[0] if servers else {"server": None, "connected": False, "certificate_expires": None}
+        servers.append(_of_a_server(address, line, expires))
+    status |= servers[0] if servers else _of_a_server(None, Connection(), None)
     status["servers"] = servers
     if servers and not is_running:
         problems.append("The node is not running. Start it with `dopafed node run`.")
+    if is_running:
+        problems += _of_the_processes(path, report)
     try:
         with home.ledger() as ledger:
             status |= _from_the_ledger(home, ledger)
@@ -111,6 +130,26 @@ def status_of(home: NodeHome) -> dict[str, Any]:
     except UserError as error:
         problems.append(str(error))
     return status | {"healthy": not problems, "problems": list(dict.fromkeys(problems))}
+
+
+def _of_a_server(address: str | None, line: Connection, expires: str | None) -> dict[str, Any]:
+    return {
+        "server": address,
+        "connected": line.trouble is None,
+        "certificate_expires": expires,
+        "answering_seconds": line.answering_since and round(time.time() - line.answering_since),
+        "idle_seconds": line.idle_since and round(time.time() - line.idle_since),
+    }
+
+
+def _of_the_processes(path: Path, report: Report) -> Iterator[str]:
+    advice = "The machine may lack memory. If this lasts, restart the node."
+    stale = seconds_stale(path)
+    if stale:
+        yield f"The node has shown no sign of life for {duration(stale)}. {advice}"
+    elif report.worker_frozen_since:
+        silence = duration(time.time() - report.worker_frozen_since)
+        yield f"The process that does the studies' work has not answered for {silence}. {advice}"
 
 
 def _of_the_disk(home: NodeHome) -> Iterator[str]:
@@ -201,7 +240,15 @@ def status_words(status: dict[str, Any]) -> str:
     waiting = len(status["requests"])
     if waiting:
         lines.append(f"Requests that wait for a decision: {waiting}. Read them with `dopafed node review`.")
-    lines += [f"Study {one['name']}: {one['releases']} of {one['planned']} releases sent." for one in status["studies"]]
+    lines += [
+        f"Study {one['name']}: {one['releases']} of {one['planned']} releases sent. It has no model yet."
+        for one in status["studies"]
+    ]
+    for one in status["servers"]:
+        if one["answering_seconds"]:
+            lines.append(f"{one['server']} has been waiting for this node for {duration(one['answering_seconds'])}.")
+        elif one["idle_seconds"] and status["studies"]:
+            lines.append(f"This node owes {one['server']} no answer, and has waited {duration(one['idle_seconds'])}.")
     lines += [
         f"Dataset {one['name']}: {one['patients_with_budget']:,} of {one['patients']:,} have budget left, and the most "
         f"that one has spent is {percent(one['share_spent'])}."

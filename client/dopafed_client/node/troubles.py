@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from dopafed_common.errors import UserError
 from dopafed_common.wire.messages import Refusal, Refused
@@ -34,6 +35,14 @@ class Troubles:
             log.info("%s", words)
 
 
+class Activity(NamedTuple):
+    """Whether the server waits for the node, or the node for the server."""
+
+    is_answering: bool
+    since: float
+    """In seconds of Unix time."""
+
+
 class Line:
     """The state of a running node's connection to one server."""
 
@@ -43,10 +52,16 @@ class Line:
         self.is_fault = False
         """Whether the trouble is more than a server that does not answer."""
         self._since = time.monotonic()
+        self.activity = Activity(is_answering=False, since=time.time())
+
+    def note(self, *, is_answering: bool) -> None:
+        """Note that a request of the server has arrived, or has been answered."""
+        self.activity = Activity(is_answering, time.time())
 
     def up(self) -> None:
         """Note that the server has accepted the connection."""
         self.trouble, self.is_fault = None, False
+        self.note(is_answering=False)
 
     def down(self, trouble: str, *, is_fault: bool) -> None:
         """Note that there is no connection, and why."""

@@ -86,6 +86,9 @@ class Work(Protocol):
     def do(self, job: Job, header: str = "", payload: bytes = b"") -> bytes:
         """Do a job and return its reply, or raise Refused or a DopafedError."""
 
+    def silent_since(self) -> float | None:
+        """Return the Unix time of the worker's last sign of life, if it has a process of its own."""
+
     def close(self) -> None:
         """Stop all work."""
 
@@ -141,6 +144,9 @@ class Worker:
             Job.TIDY: lambda: self._tidy(bool(header)),
         }
         return jobs[job]() or b""
+
+    def silent_since(self) -> float | None:
+        return None
 
     def close(self) -> None:
         self._closing.set()

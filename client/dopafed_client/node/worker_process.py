@@ -1,6 +1,7 @@
 """The worker in a process of its own, which lives only while it has work. Its memory goes back when it ends.
 
-Both ways, a message is a line of JSON and then a payload. Nothing is pickled, so no reply can run code here.
+Both ways, a message is a line of JSON and then a payload. Nothing is pickled, so no reply can run code here. The worker
+also sends a heartbeat, by which `node status` tells one that is frozen from one that has much to do.
 """
 
 import json
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _TIDY_INTERVAL = 1.0
 _PAUSE_AFTER_A_CRASH = 10.0
+_HEARTBEAT = 1.0
 _Message = tuple[list[Any], bytes]
 
 
@@ -44,6 +46,7 @@ class WorkerProcess:
         self._replies: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
         self._crash = 0.0, ""
         """After a crash, the time until which jobs fail without a new process, and their error."""
+        self._heard = 0.0
         self._closed = threading.Event()
         threading.Thread(target=self._keep_tidy, daemon=True).start()
 
@@ -66,6 +69,9 @@ class WorkerProcess:
             self._crash = time.monotonic() + _PAUSE_AFTER_A_CRASH, words
             raise RunError(words)
 
+    def silent_since(self) -> float | None:
+        return self._heard if self._process else None
+
     def close(self) -> None:
         self._closed.set()
         process = self._process
@@ -76,7 +82,7 @@ class WorkerProcess:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         # In a session of its own, Ctrl-C does not reach it. It ends when its input closes, however this process ends.
-        pipe = subprocess.PIPE
+        pipe, self._heard = subprocess.PIPE, time.time()
         self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
         self._replies = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._process.stdout, self._replies), daemon=True).start()
@@ -95,7 +101,10 @@ class WorkerProcess:
         try:
             with stream:
                 for message in _messages(stream):
+                    self._heard = time.time()
                     match message[0]:
+                        case ["alive"]:
+                            pass
                         case ["log", int(level), str(words)]:
                             log.log(level, "%s", words)
                         case ["progress", str(job), int(done), int(total)]:
@@ -140,6 +149,7 @@ class _Parent(logging.Handler):
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints goes to the log.
         self.requests: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
 
     def send(self, *head: object, payload: bytes = b"") -> None:
         with self.lock:  # type: ignore[union-attr]
@@ -150,6 +160,11 @@ class _Parent(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("log", record.levelno, self.format(record))
+
+    def _beat(self) -> None:
+        while True:
+            self.send("alive")
+            time.sleep(_HEARTBEAT)
 
     def _listen(self) -> None:
         try:

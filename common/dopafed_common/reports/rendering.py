@@ -5,7 +5,9 @@ through. Every chart is a `Chart`, which turns values into places, and the macro
 page wraps that drawing with the macro `chart`, and `Chart.svg` wraps it as a file of its own.
 """
 
+import base64
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +17,24 @@ from typing import Any, ClassVar, Literal
 import jinja2
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'none'"
+RENEWING = """setInterval(() => fetch(location.href, {method: "HEAD"}).then(
+  () => location.reload(), () => { document.getElementById("gone").hidden = false; }), 5000);"""
+"""The one script, which only a live page has. A page that simply loaded itself again would end with its server."""
+_RENEWING_HASH = base64.b64encode(hashlib.sha256(RENEWING.encode()).digest()).decode()
+LIVE_POLICY = f"{POLICY}; script-src 'sha256-{_RENEWING_HASH}'; connect-src 'self'"
 REPORTS = "dopafed_common.reports"
 _LETTER_WIDTH = 8
 _MAX_TICKS = 6
 
 
 def render(package: str, template: str, **values: Any) -> str:
-    """Fill a template from the folder `templates` of `package`. It may extend page.html and import figures.html."""
-    return _environment(package).get_template(template).render(policy=POLICY, **values)
+    """Fill a template from the folder `templates` of `package`. It may extend page.html and import figures.html.
+
+    With the value `live`, the page loads itself again every five seconds, whenever its server answers.
+    """
+    live = values.get("live", False)
+    values |= {"live": live, "policy": LIVE_POLICY if live else POLICY, "renewing": RENEWING}
+    return _environment(package).get_template(template).render(**values)
 
 
 @functools.cache

@@ -223,6 +223,8 @@ class ModelPlan(Document):
 
 
 MAX_HOSPITALS = 500
+MAX_OPEN_STUDIES = 100
+"""A node keeps this many undecided proposals of each server, so that a server cannot fill its disk."""
 
 
 def _is_no_flag(value: object) -> object:

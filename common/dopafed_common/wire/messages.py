@@ -7,6 +7,7 @@
 | pool | `PoolPart`, some public images | `PoolHeld` |
 | round | `Round`, the query | `Share`, masked integers |
 | finish | `Finish`, the model and then the student | empty |
+| cancel | `Cancel`, none | empty |
 
 Any of them may get a `Refusal` instead, which is a fixed code.
 """
@@ -29,6 +30,7 @@ OFFER = "query.offer"
 POOL = "query.pool"
 ROUND = "train.round"
 FINISH = "query.finish"
+CANCEL = "query.cancel"
 
 
 class Refusal(IntEnum):
@@ -105,6 +107,12 @@ class Finish(Document):
     outcome: Outcome
     student_size: Annotated[int, Field(ge=1)] | None = None
     """How many of the payload's last bytes are the student."""
+
+
+class Cancel(Document):
+    """The news that the researcher has withdrawn a study."""
+
+    digest: Hex32
 
 
 def pack(header: Document | None = None, payload: bytes = b"") -> RecordDict:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from dopafed_common.errors import UserError
@@ -17,8 +16,8 @@ from dopafed_common.privacy.integers import MAX_PATIENTS, decode
 from dopafed_common.privacy.stage import Stage
 from dopafed_common.study.guarantee import noise_factor, noise_of_mean
 from dopafed_common.study.terms import Study
-from dopafed_common.wire.messages import ROUND, Refusal, Round, Share, pack, unpack
-from dopafed_server.rounds.attendance import why_not
+from dopafed_common.wire.messages import Refusal, Round, Share, pack, unpack
+from dopafed_server.rounds.attendance import Attendance, why_not
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +37,22 @@ class NoisySum(NamedTuple):
 
 
 def private_sum(
-    grid: Grid,
+    attendance: Attendance,
     study: Study,
     stage: Stage,
     number: int,
     query: bytes,
     ready: dict[int, SignedKey],
-    timeout: float,
     max_patients: MaxPatients,
 ) -> tuple[NoisySum | None, dict[int, str]]:
     """Ask one round. Return the noisy sum, or None if the round is lost; and the reason for each node that failed."""
     content = pack(Round(digest=study.digest, stage=stage.name, number=number, roster=list(ready.values())), query)
-    requests = [Message(content, node, ROUND) for node in ready]
-    replies = {reply.metadata.src_node_id: reply for reply in grid.send_and_receive(requests, timeout=timeout)}
+    replies = attendance.ask_round(ready, content)
 
     masked = np.zeros(stage.dimension, dtype=np.uint64)
     failed, trusted = {}, []
     for node in ready:
-        reply = replies.pop(node, None)
+        reply = replies.pop(node)
         count, payload = _read(reply)
         if len(payload) == masked.nbytes and count <= len(ready):
             masked += np.frombuffer(payload, dtype="<u8")

@@ -18,7 +18,7 @@ from dopafed_common.reports.result import NoisyVotes, Survey
 from dopafed_common.stages.table import joined
 from dopafed_common.tasks.table import AnyPrivateScores
 from dopafed_server.rounds.journal import Journal
-from dopafed_server.run_folder import Job
+from dopafed_server.run_folder import BUILDING, Job
 from dopafed_server.stages.conclusion import Trained, conclude, give_domains, trained_from
 from dopafed_server.stages.statistics import Repeated, Statistics
 from dopafed_server.stages.training import Training
@@ -96,8 +96,9 @@ class Aggregation:
         self.journal = journal
         self.progress = progress
         self.aggregators: dict[str, Any] = {}
-        for stage in job.study.terms.stages:
-            self.aggregators[stage.name] = AGGREGATORS[stage.name](self, stage)
+        with BUILDING:
+            for stage in job.study.terms.stages:
+                self.aggregators[stage.name] = AGGREGATORS[stage.name](self, stage)
 
     def repeated(self, stage: Stage) -> Repeated:
         """Return an aggregator that only averages the stage's sums."""
@@ -112,7 +113,8 @@ class Aggregation:
         survey = Survey.of(job.study.terms.design, *counts) if counts else None
         history, training = self.journal.history, self.aggregators.get("training")
         noise = training.first_groups_noise(history) if training and job.study.terms.model.inputs else 0.0
-        conclude(job, history, trained, private, job.test_set_problem(self.journal.test_pin), survey, noise)
+        with BUILDING:
+            conclude(job, history, trained, private, job.test_set_problem(self.journal.test_pin), survey, noise)
 
     @cached_property
     def trained(self) -> Trained:
@@ -123,9 +125,10 @@ class Aggregation:
         totals = voting.mean() if voting else None
         classes = len(self.job.study.terms.classes)
         votes = NoisyVotes(totals[0].reshape(-1, classes), totals[1]) if totals else None
-        trained = trained_from(self.job, weights, votes, self.progress)
-        if not trained.pinned:
-            give_domains(self.job, trained.classifiers, self.aggregators.get("statistics"))
+        with BUILDING:
+            trained = trained_from(self.job, weights, votes, self.progress)
+            if not trained.pinned:
+                give_domains(self.job, trained.classifiers, self.aggregators.get("statistics"))
         return trained
 
 

@@ -44,8 +44,9 @@ class StreamGrid(Grid):
         self._replies: dict[str, Message] = {}
 
     def expect(self, numbers: int) -> None:
-        """Allow replies of up to this many masked integers."""
-        self.largest_reply = 8 * numbers + MAX_HEADER
+        """Allow replies of up to this many masked integers, or as many as another study needs."""
+        with self._changed:
+            self.largest_reply = max(self.largest_reply, 8 * numbers + MAX_HEADER)
 
     def attach(self, hospital: str, on_end: Callable[[], object] = lambda: None) -> Link:
         """Take a hospital's new connection, and end its old one."""
