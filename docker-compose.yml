@@ -2,6 +2,7 @@
 #
 #   docker compose up                            generated cells
 #   DOPAFED_DATA=/my/images docker compose up    your own images, shared out among the hospitals
+#   docker compose up pacs                       an Orthanc at http://127.0.0.1:8042, to try docs/pacs.md with
 #
 # The hospitals here approve the study without a person, so this is no way to run a real one.
 name: dopafed-trial
@@ -71,7 +72,21 @@ services:
     command: [trial, hospital]
     volumes: ["south:/state"]
 
+  # It has no login, so only this machine can reach it.
+  pacs:
+    profiles: [pacs]
+    image: orthancteam/orthanc:24.12.0
+    security_opt: ["no-new-privileges:true"]
+    environment:
+      DICOM_WEB_PLUGIN_ENABLED: "true"
+      ORTHANC__AUTHENTICATION_ENABLED: "false"
+      ORTHANC__DICOM_ALWAYS_ALLOW_FIND: "true"
+      ORTHANC__DICOM_ALWAYS_ALLOW_GET: "true"
+    ports: ["127.0.0.1:8042:8042", "127.0.0.1:4242:4242"]
+    volumes: ["pacs:/var/lib/orthanc/db"]
+
 volumes:
+  pacs:
   server:
   north:
   east:

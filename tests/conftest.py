@@ -33,6 +33,7 @@ SLOWEST = [
     *("deployment", "simulate", "segmentation", "manual", "neighbours", "release_noise", "superlink", "tutorial"),
     *("faults", "limits", "use", "running_node", "survey_and_validation", "exams", "regression", "distillation"),
     *("pages", "large_studies", "rounds", "adapt", "compose", "evaluation", "server_commands"),
+    *("consortium", "pacs"),
 ]
 QUICK = {
     *("accounting", "assignment", "data", "dicom", "exact", "images", "label_forms", "labels", "noise", "scoring"),

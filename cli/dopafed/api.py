@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dopafed import researcher
+from dopafed import pacs, researcher
 from dopafed_common.display import Progress, Shown, showing, silent
 
 if TYPE_CHECKING:
@@ -30,6 +30,40 @@ AnyPath = str | os.PathLike[str]
 
 
 # Before a study
+
+
+def pull_data(
+    table: AnyPath,
+    url: str,
+    out: AnyPath,
+    *,
+    columns: Mapping[str, str] | None = None,
+    series: Mapping[str, str] | None = None,
+    access: Mapping[str, Any] | None = None,
+    own_ids: bool = False,
+    home: AnyPath | None = None,
+    progress: Progress | None = None,
+) -> Shown:
+    """Do what `data pull` does: fetch a table's exams from a PACS. Calling it again fetches only what is new.
+
+    Args:
+        table: Labels by accession number, StudyInstanceUID or patient id.
+        url: The PACS.
+        out: The folder to fill.
+        columns: Any of `by`, `key_column`, `patient_column` and `sheet`.
+        series: Patterns for any of `modality`, `body_part` and `description`.
+        access: The command's options for reaching the PACS, such as `user`, `ca_file`, `move_listen` and `pause`.
+        own_ids: Whether the table's patient ids are not those of the PACS.
+        home: The home of the node whose excluded patients are left out.
+        progress: It is called with a job's name, how much of it is done and how much there is.
+
+    Returns:
+        What `data pull --json` prints. The rows that were left out are in its `problems`.
+    """
+    shown = nullcontext(progress) if progress else showing("Pulling")
+    return pacs.pull_data(
+        Path(table), url, Path(out), columns or {}, series or {}, access or {}, own_ids, _path(home), shown
+    )
 
 
 def check_data(

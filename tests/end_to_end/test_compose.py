@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("seeded_noise")
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-HOSPITALS = [name for name in SERVICES if name not in ("setup", "server")]
+HOSPITALS = [name for name in SERVICES if name not in ("setup", "server", "pacs")]
 
 
 class Compose:

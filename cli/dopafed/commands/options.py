@@ -254,6 +254,33 @@ def with_reading(command: Function) -> Function:
     return _with_flags(command, "reading", _READING_FLAGS, _parsed_reading)
 
 
+_PACS_FLAGS = {
+    "user": Annotated[
+        str | None,
+        text_option("NAME", "The user at the PACS. The password is asked for, unless DOPAFED_PACS_PASSWORD has it."),
+    ],
+    "password_file": Annotated[Path | None, text_option("FILE", "A file that has that user's password.")],
+    "token_file": Annotated[
+        Path | None, text_option("FILE", "A file that has a bearer token. Default: any in DOPAFED_PACS_TOKEN.")
+    ],
+    "ca_file": Annotated[
+        Path | None, text_option("FILE", "The authority of the PACS's certificate. Default: the system's authorities.")
+    ],
+    "certificate": Annotated[Path | None, text_option("FILE", "This machine's certificate, if the PACS asks for one.")],
+    "key": Annotated[Path | None, text_option("FILE", "That certificate's key, if it is not in the same file.")],
+    "aet": Annotated[str | None, text_option("TITLE", "This machine's AE title. Default: DOPAFED.")],
+    "unencrypted": Annotated[
+        bool | None, typer.Option("--unencrypted", help="Send the password or the token even without TLS.")
+    ],
+    "pause": Annotated[float | None, text_option("SECONDS", "Wait so long before each request, to spare the PACS.")],
+}
+
+
+def with_pacs(command: Function) -> Function:
+    """Give a command the flags for reaching a PACS. Its parameter `access` gets those that were given."""
+    return _with_flags(command, "access", _PACS_FLAGS, dict)
+
+
 def with_task(command: Function) -> Function:
     """Give a command the flags that declare a task. Its parameter `declared` gets the study's keys that they set."""
     return _with_flags(command, "declared", _TASK_FLAGS, _parsed_task)

@@ -1,19 +1,72 @@
-"""The commands that come before a study: `data check`, `study new` and `study plan`."""
+"""The commands that come before a study: `data pull`, `data check`, `study new` and `study plan`."""
 
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 import dopafed
 from dopafed.commands import options
 from dopafed.commands.options import text_option
-from dopafed_common.errors import MAX_LISTED, UserError, grouped
+from dopafed_common.errors import MAX_LISTED, UserError, grouped, listed
 
-data_app = options.command_group("Look at a dataset before any study does. Nothing leaves this machine.")
+data_app = options.command_group("Fetch a dataset, and look at it before any study does. Nothing leaves the hospital.")
 study_app = options.command_group("Write a study file, and see what it would cost.")
+
+
+@data_app.command()
+@options.with_pacs
+def pull(
+    table: Annotated[Path, typer.Argument(help="Labels by accession number, StudyInstanceUID or patient id.")],
+    url: Annotated[
+        str, typer.Option("--from", metavar="URL", help="The PACS: https://HOST/PATH, or dicom://HOST:PORT/AE_TITLE.")
+    ],
+    out: Annotated[Path, text_option("DIR", "The folder to fill. Give the same one again to resume or to update.")],
+    by: Annotated[
+        Literal["study", "accession", "patient"] | None,
+        typer.Option(help="What names a row's exams. Default: the first of these that the table has."),
+    ] = None,
+    key_column: Annotated[str | None, text_option("NAME", "The column that has it, if its header is unusual.")] = None,
+    patient_column: Annotated[str | None, text_option("NAME", "The column of patient ids, or none.")] = None,
+    own_ids: Annotated[
+        bool, typer.Option("--own-ids", help="The table's patient ids are not the PACS's, so do not compare them.")
+    ] = False,
+    sheet: Annotated[str | None, text_option("NAME", "The sheet of an xlsx file.")] = None,
+    modality: options.Modality = None,
+    body_part: options.BodyPart = None,
+    series: options.Description = None,
+    move_listen: Annotated[
+        str | None, text_option("HOST:PORT", "Use C-MOVE and not C-GET, and receive the images at this address.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the counts and the problems as JSON.")] = False,
+    home: options.Home = None,
+    *,
+    access: dict[str, Any],
+) -> None:
+    """Fetch a table's exams from a PACS, into a folder for `node add`. The status is 2 if any row is left out."""
+    from dopafed.pacs import pull_data
+    from dopafed_common.display import showing
+
+    columns = {"by": by, "key_column": key_column, "patient_column": patient_column, "sheet": sheet}
+    wanted_series = options.parsed_series(modality, body_part, series) or {}
+    pulled = pull_data(
+        table,
+        url,
+        out,
+        columns,
+        wanted_series,
+        access | {"move_listen": move_listen},
+        own_ids,
+        home,
+        showing("Pulling"),
+    )
+    typer.echo(dumps(pulled, indent=2) if json else pulled.words)
+    if pulled["problems"]:
+        raise listed(
+            f"Some rows of {table} were not pulled. Fix them, and run the same command again:", pulled["problems"]
+        )
 
 
 @data_app.command()

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import nullcontext
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -46,6 +47,7 @@ def adapt(
     typer.echo(f"The model, {ADAPTATION} and {REPORT} are in {out}", err=True)
 
 
+@options.with_pacs
 @options.with_reading
 def predict(
     run_dir: RunDir,
@@ -68,13 +70,22 @@ def predict(
     always_answer: Annotated[
         bool, typer.Option("--always-answer", help="Answer even for inputs that get a warning.")
     ] = False,
+    series: options.Description = None,
+    store: Annotated[
+        str | None, text_option("URL", "Send each answer without a warning to this PACS, as a SEG or a report.")
+    ] = None,
     device: options.DeviceOption = "cpu",
     *,
     reading: options.ReadingFlags,
+    access: dict[str, Any],
 ) -> None:
     """Classify, measure or segment images or exams, and print CSV."""
-    model = _loaded(run_dir, student or attention is not None, device)
+    if access and store is None:
+        raise UserError(f"--{next(iter(access)).replace('_', '-')} is for a PACS. Give --store too.")
+    student = student or attention is not None
+    model = _loaded(run_dir, student, device)
 
+    from dopafed.pacs import storing
     from dopafed_common.data.read_options import ReadOptions
     from dopafed_common.inference.prediction import write_predictions
 
@@ -83,7 +94,8 @@ def predict(
     if model.spec.example.has_images and not model.domain.appearance:
         _warn(model.domain.words)
     how = ReadOptions.checked(reading, "The command")
-    warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer, out)
+    with nullcontext() if store is None else storing(store, access, model, run_dir, student) as send:
+        warned = write_predictions(model, paths, sys.stdout, attention, how, always_answer, out, series, send)
     if warned:
         outcome = "Do not rely on their answers" if always_answer else "They got no answer"
         _warn(f"Inputs that the model is not for: {warned:,}. {outcome}; the column `warning` says why.")

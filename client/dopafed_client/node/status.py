@@ -28,7 +28,7 @@ from dopafed_common.schema import Document, absent, unset
 from dopafed_common.storage import keep_fresh, read_document, seconds_stale
 
 _INTERVAL = 0.5
-_WORTH_TELLING, _FROZEN = 15, 20
+_WORTH_TELLING, _FROZEN = 12, 15
 """In seconds. A server asks an undecided hospital every ten, and an import can keep a worker from its heartbeat."""
 
 _Since = Annotated[float | None, Field(exclude_if=absent)]

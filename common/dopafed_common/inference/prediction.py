@@ -9,8 +9,9 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.data.channel_matching import with_missing_channels
-from dopafed_common.data.example_types import IMAGE, SLIDE, Scope
+from dopafed_common.data.example_types import IMAGE, SLIDE, Scope, Series
 from dopafed_common.data.files import archive_images, is_archive, is_in_archive, is_volume_file, iter_files
 from dopafed_common.data.instances import Files, Instance
 from dopafed_common.data.labels.cases import further_channels
@@ -140,24 +141,35 @@ def write_predictions(
     reading: ReadOptions = AS_FOUND,
     always_answer: bool = False,
     out: Path | None = None,
+    series: str | None = None,
+    store: Callable[[ModelInput, Answer], str] | None = None,
 ) -> int:
     """Write a CSV row for every readable example, and then raise an error that names those that were not.
 
     A student's attention goes into the folder `attention`, and masks or the pooling's heat maps into `out`. Return
     how many examples are outside the model's domain. Those have no answer, unless `always_answer` is set.
+
+    `series` is a pattern for the description of the DICOM series to use, in place of the model's. `store` is given each
+    answer that has no warning, and says what it has done with it. Masks and maps then have no default folder.
     """
     attention_maps = AttentionFolder(model, attention) if attention else None
     problems: list[str] = []
-    sources = _sources_at(paths, reading, model.spec.scope, problems)
+    scope = model.spec.scope
+    if series is not None:
+        chosen = Series.checked(dict(scope.series or ()) | {"description": series.strip()}, "--series")
+        scope = replace(scope, series=chosen)
+    sources = _sources_at(paths, reading, scope, problems)
     further = ["exam", "most_important"] if model.pools_instances else []
     if not model.spec.example.has_images:
         further = ["patient", "exam"]
     if model.task.labels.are_masks:
-        out, further = out or _DEFAULT_MASK_FOLDER, ["measured_in", "mask"]
-        require_empty(out, "--out for the masks")
+        out, further = out or (None if store else _DEFAULT_MASK_FOLDER), ["measured_in"]
+        if out:
+            require_empty(out, "--out for the masks")
+            further.append("mask")
         sources = _without_masks_and_channels(sources, paths)
     elif model.has_pooling_weights:
-        out = out or _DEFAULT_MAP_FOLDERS.get(model.spec.per)
+        out = out or (None if store else _DEFAULT_MAP_FOLDERS.get(model.spec.per))
         if out:
             further.append("heat_map")
             sources = (one for one in sources if files_of(one)[0].parent.resolve() != out.resolve())
@@ -168,6 +180,7 @@ def write_predictions(
         )
     if attention:  # The maps may lie in a folder that is still to be read.
         sources = (one for one in sources if files_of(one)[0].parent.resolve() != attention.resolve())
+    further += ["stored"] * bool(store)
     first = next(sources, None)
     if first is None:
         raise listed(f"There are no images in {', '.join(map(str, paths))}.", problems)
@@ -178,6 +191,12 @@ def write_predictions(
     for example, answer, most_important, weights in predictions:
         source = example.files.source
         cells, texts = [""] * (1 + len(columns)), _names_of(source)
+        warning = with_missing_channels(example.warning, source)
+        if store and answer and not warning:
+            try:
+                texts["stored"] = store(example, answer)
+            except ImageError as error:
+                problems.append(str(error))
         if answer:
             # A negative number is no formula, and should stay a number in a spreadsheet.
             label = answer.label if re.fullmatch(r"-[0-9.]+", answer.label) else as_text(answer.label)
@@ -193,12 +212,12 @@ def write_predictions(
                 texts["heat_map"] = str(_saved(content.getvalue(), source, out, "heat_map.png"))
             if attention_maps:
                 attention_maps.add(source, example.inputs)
-        ending = [*(texts.get(name, "") for name in further), with_missing_channels(example.warning, source)]
+        ending = [*(texts.get(name, "") for name in further), warning]
         rows.writerow([as_text(str(_named(source))), *cells, *map(as_text, ending)])
         output.flush()
         warned += bool(example.warning)
     if problems:
-        raise listed("These files got no prediction:", problems)
+        raise listed(f"These files got no prediction{', or it was not stored' * bool(store)}:", problems)
     return warned
 
 

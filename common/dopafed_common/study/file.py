@@ -36,6 +36,7 @@ classes = {classes}
 # To segment structures, name them as the classes. A mask of several needs their values or colours.
 # task = "segmentation"
 # mask_values = {{ liver = [1, 2], tumour = 2 }}
+# codes = {{ liver = "SCT:10200004" }}
 
 # The names given to `dopafed server invite`.
 hospitals = {hospitals}

@@ -45,6 +45,15 @@ def _few(values: dict[str, list[int | str]]) -> dict[str, list[int | str]]:
 MaskValues = Annotated[dict[Text, _Values], Field(max_length=MAX_STRUCTURES + 2), AfterValidator(_few)]
 
 
+def _is_a_code(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,16}:[A-Za-z0-9._-]{1,32}", text):
+        raise ValueError('should be a coding scheme and a code with a colon between, such as "SCT:10200004"')
+    return text
+
+
+Codes = Annotated[dict[Text, Annotated[str, AfterValidator(_is_a_code)]], Field(max_length=MAX_STRUCTURES)]
+
+
 @dataclass(frozen=True)
 class Structures:
     """A study's structures, and the mask values or colours that it declares for them."""
@@ -55,6 +64,8 @@ class Structures:
     """What a hospital says that a name means, by the `name_key` of each."""
     ignored: int = IGNORED
     """The flags that a pixel gets if a mask says to ignore it."""
+    codes: Mapping[str, str] | None = None
+    """What a SEG calls each structure, as SCHEME:CODE."""
 
     @property
     def has_colours(self) -> bool:

@@ -9,8 +9,10 @@ import gzip
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,11 @@ from dopafed_common.data.decoding.volume import Geometry
 from dopafed_common.data.instances import Files
 from dopafed_common.data.masks.canvas import Canvas, Size
 from dopafed_common.data.masks.structures import IGNORED, Flags, Structures
+from dopafed_common.data.text import class_key
 
+NOT_FOR_DIAGNOSIS = "not for diagnosis"
+"""The description of every series that a model has made ends with this."""
+LONG_STRING = 64
 _MAX_REFINEMENT = 8
 """Uneven slices become at most so many times as many even ones, however short their shortest step is."""
 
@@ -43,7 +49,7 @@ _COPIED = (
     *("StudyID", "StudyDate", "StudyTime", "AccessionNumber", "ReferringPhysicianName"),
 )
 _DATES_AND_TIMES = {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM}
-_REFERENCES = ("FrameOfReferenceUID", "StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+_REFERENCES = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,8 @@ class MaskFile:
     flags: Flags
     """What the file says, on the canvas."""
     sizes: dict[str, Size]
+    seg: Callable[[], bytes]
+    """It returns the mask as a DICOM SEG, whatever the file is, or raises NoSeg."""
     note: str = ""
     """Why it is not in the format that its input would have."""
 
@@ -63,26 +71,26 @@ def write_mask(structures: Structures, files: Files, canvas: Canvas, flags: Flag
     """Return the file for a model's answer. Structures overlap in it only where the format and the study let them."""
     values, said = _as_values(structures, flags, is_volume=canvas.geometry is not None)
     stored, sizes = canvas.as_stored(values), canvas.sizes(said, structures.names)
-    source = files.content(canvas.paths[0])
+    source, in_seg = files.content(canvas.paths[0]), said if structures.values else flags
+    seg = partial(_seg_file, structures, files, canvas, in_seg)
     if canvas.geometry is None:
         file = io.BytesIO()
         Image.fromarray(stored).save(file, "PNG")
-        return MaskFile(".png", file.getvalue(), said, sizes)
+        return MaskFile(".png", file.getvalue(), said, sizes, seg)
     if not is_dicom(source):
-        return MaskFile(".nii.gz", _like_nifti(source, stored), said, sizes)
-    in_seg = said if structures.values else flags
+        return MaskFile(".nii.gz", _like_nifti(source, stored), said, sizes, seg)
     try:
-        content = _seg_file(structures.names, files, canvas.paths, canvas.as_stored(in_seg))
-    except _NoSeg as reason:
+        content = seg()
+    except NoSeg as reason:
         note = f"The mask is NIfTI and no DICOM SEG, because the series {reason}."
     else:
-        return MaskFile(".dcm", content, in_seg, canvas.sizes(in_seg, structures.names))
+        return MaskFile(".dcm", content, in_seg, canvas.sizes(in_seg, structures.names), lambda: content)
     geometry, kept = _evenly_spaced(canvas.geometry)
     if canvas.geometry.edges is not None:
         even = Canvas.of_volume(geometry)
         sizes = even.sizes(even.from_stored(canvas.as_stored(said)[kept], geometry), structures.names)
         note += " Its slices are evenly spaced, which those of the series are not."
-    return MaskFile(".nii.gz", _on_geometry(geometry, stored[kept]), said, sizes, note)
+    return MaskFile(".nii.gz", _on_geometry(geometry, stored[kept]), said, sizes, seg, note)
 
 
 def _as_values(structures: Structures, flags: Flags, is_volume: bool) -> tuple[NDArray[Any], Flags]:
@@ -136,49 +144,69 @@ def _evenly_spaced(geometry: Geometry) -> tuple[Geometry, NDArray[np.intp]]:
     return even, np.searchsorted(edges, middles) - 1
 
 
-class _NoSeg(Exception):
+class NoSeg(Exception):
     """These images cannot have a SEG. The message gives the reason, in words that follow their name."""
 
 
-def _seg_file(names: Sequence[str], files: Files, paths: Sequence[Path], flags: Flags) -> bytes:
-    """Return a SEG of the first series in `paths`. `flags` has its slices in the order of their positions."""
-    contents = ((path, files.content(path)) for path in paths)
+def _seg_file(structures: Structures, files: Files, canvas: Canvas, flags: Flags) -> bytes:
+    """Return a SEG of a canvas's image, or of its first series."""
+    contents = ((path, files.content(path)) for path in canvas.paths)
     headers = {path: open_dicom(content, header_only=True) for path, content in contents if is_dicom(content)}
+    if canvas.paths[0] not in headers:
+        raise NoSeg("is not DICOM")
+    if canvas.geometry is not None:
+        return _seg_of_series(structures, headers, canvas.as_stored(flags))
+    source = headers[canvas.paths[0]]
+    require_references(source)
+    with _copying():
+        fix_copied_fields(source)
+        return _encoded(structures, [source], flags)
+
+
+@contextmanager
+def _copying() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # highdicom raises all kinds for a header that it does not expect.
+        raise NoSeg(f"has a header that a SEG cannot copy ({' '.join(str(error).split()):.200})") from None
+
+
+def _seg_of_series(structures: Structures, headers: dict[Path, Dataset], flags: Flags) -> bytes:
+    """Return a SEG of the first file's series. `flags` has its slices in the order of their positions."""
     slices = {path: slices_of(path, header) for path, header in headers.items()}
     series = {path: series_of(header, slices[path]) for path, header in headers.items()}
-    headers = {path: header for path, header in headers.items() if series[path] == series[paths[0]]}
+    headers = {path: header for path, header in headers.items() if series[path] == next(iter(series.values()))}
     ordered, geometry = stacked([one for path in headers for one in slices[path]])
     if len(headers) > 1 and any(one.frame is not None for one in ordered):
-        raise _NoSeg("has its frames in several files")
+        raise NoSeg("has its frames in several files")
     for header in headers.values():
-        _require_references(header)
+        require_references(header, "FrameOfReferenceUID")
     # A program that measures the SEG by itself takes the thickness for the step from slice to slice.
     thickness = abs(np.linalg.det(geometry.steps)) / np.prod(ordered[0].spacing)
     sources = [headers[path] for path in dict.fromkeys(one.path for one in ordered)]
     if ordered[0].frame is not None:
         order = np.argsort([one.frame or 0 for one in ordered])
         ordered, flags = [ordered[place] for place in order], flags[order]
-    try:
+    with _copying():
         for source in sources:
-            _fix_copied_fields(source)
+            fix_copied_fields(source)
         _describe_geometry(sources, ordered, thickness)
-        return _encoded(names, sources, flags)
-    except MemoryError:
-        raise
-    except Exception as error:  # highdicom raises all kinds for a header that it does not expect.
-        raise _NoSeg(f"has a header that a SEG cannot copy ({' '.join(str(error).split()):.200})") from None
+        return _encoded(structures, sources, flags)
 
 
-def _require_references(header: Dataset) -> None:
-    for keyword in _REFERENCES:
+def require_references(header: Dataset, *further: str) -> None:
+    """Raise NoSeg unless an image has the UIDs by which another DICOM file can refer to it."""
+    for keyword in (*further, *_REFERENCES):
         if not header.get(keyword):
-            raise _NoSeg(f"has no {keyword}, by which a SEG would refer to it")
+            raise NoSeg(f"has no {keyword}, by which a SEG would refer to it")
     kind = uid.UID(str(header.SOPClassUID))
     if not re.search("Image Storage|Volume Storage", kind.name):
-        raise _NoSeg("has a SOPClassUID that is no known kind of image, as when an anonymiser has replaced it")
+        raise NoSeg("has a SOPClassUID that is no known kind of image, as when an anonymiser has replaced it")
 
 
-def _fix_copied_fields(source: Any) -> None:
+def fix_copied_fields(source: Any) -> None:
     """Leave empty the fields that are absent or that DICOM does not allow, such as the sex 'U'."""
     source.update({keyword: "" for keyword in _COPIED if keyword not in source})
     if source.PatientSex not in ("M", "F", "O"):
@@ -216,15 +244,39 @@ def _sequence(**fields: Any) -> list[Dataset]:
     return [item]
 
 
-def _encoded(names: Sequence[str], sources: Sequence[Dataset], flags: Flags) -> bytes:
+def short_text(text: str, length: int = LONG_STRING) -> str:
+    """Return a name as a DICOM long string, in which a backslash would separate values."""
+    return text.replace("\\", "/").encode()[:length].decode(errors="ignore")
+
+
+def _category_and_type(structures: Structures, name: str) -> tuple[Any, Any]:
+    """Return a structure's two codes. DICOM's own lists say whether a code is of anatomy or of a lesion."""
+    from pydicom.sr.codedict import codes
+    from pydicom.sr.coding import Code
+
+    written = next((code for key, code in (structures.codes or {}).items() if class_key(key) == class_key(name)), None)
+    if written is None:
+        return codes.SCT.Tissue, codes.SCT.Tissue
+    scheme, value = written.split(":", 1)
+    lists = {codes.SCT.MorphologicallyAbnormalStructure: codes.cid7194, codes.SCT.AnatomicalStructure: codes.cid7192}
+    for category, members in lists.items():
+        for known in members.concepts.values():
+            if (known.scheme_designator, known.value) == (scheme, value):
+                return category, known
+    return codes.SCT.Tissue, Code(value, scheme, short_text(name))
+
+
+def _encoded(structures: Structures, sources: Sequence[Dataset], flags: Flags) -> bytes:
     import highdicom
     from pydicom.sr.codedict import codes
 
-    release, tissue = version("dopafed"), codes.SCT.Tissue
+    release = version("dopafed")
     algorithm = highdicom.AlgorithmIdentificationSequence("dopafed", codes.DCM.ArtificialIntelligence, release)
     segments = [
-        highdicom.seg.SegmentDescription(number, name[:64], tissue, tissue, "AUTOMATIC", algorithm)
-        for number, name in enumerate(names, 1)
+        highdicom.seg.SegmentDescription(
+            number, short_text(name), *_category_and_type(structures, name), "AUTOMATIC", algorithm
+        )
+        for number, name in enumerate(structures.names, 1)
     ]
     seg = highdicom.seg.Segmentation(
         source_images=sources,
@@ -239,7 +291,7 @@ def _encoded(names: Sequence[str], sources: Sequence[Dataset], flags: Flags) -> 
         manufacturer_model_name="dopafed",
         software_versions=release,
         device_serial_number="0",
-        series_description="Research outline, not for diagnosis",
+        series_description=f"Research outline, {NOT_FOR_DIAGNOSIS}",
         specific_character_set="ISO_IR 192",
     )
     file = io.BytesIO()

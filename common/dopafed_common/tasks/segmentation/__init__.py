@@ -27,6 +27,7 @@ from dopafed_common.data.masks.structures import (
     BACKGROUND,
     DEFAULT_STRUCTURE,
     MAX_STRUCTURES,
+    Codes,
     Flags,
     MaskValues,
     Structures,
@@ -70,6 +71,9 @@ class SegmentationKeys(Document):
     tumour = 2 }`. List under `background` any that you do not want, and under `ignore` any that count in no loss and
     in no score. Without it, a mask's name says which structure it is, or its one value other than black is the only
     structure."""
+    codes: Annotated[Codes | None, Field(exclude_if=absent)] = None
+    """For segmentation, the code of each structure in the DICOM SEG files that the model writes, such as
+    `{ liver = "SCT:10200004" }` for SNOMED CT. A structure without one is coded as tissue."""
 
 
 class SegmentationLabels(Labels):
@@ -77,8 +81,9 @@ class SegmentationLabels(Labels):
 
     are_masks = True
 
-    def __init__(self, mask_values: MaskValues | None) -> None:
+    def __init__(self, mask_values: MaskValues | None, codes: Codes | None) -> None:
         self.mask_values = mask_values
+        self._coded = list(codes or ())
         structures = [name for name in mask_values or () if class_key(name) not in (BACKGROUND, IGNORE)]
         self.default_classes = structures or [DEFAULT_STRUCTURE]
 
@@ -86,6 +91,8 @@ class SegmentationLabels(Labels):
         names = set(map(class_key, classes))
         if len(classes) > MAX_STRUCTURES or BACKGROUND in names:
             return f"classes: should be at most {MAX_STRUCTURES} structures, without the background"
+        if not names.issuperset(map(class_key, self._coded)):
+            return f"codes: should have only the classes as its keys, which are {', '.join(classes)}"
         values = {
             class_key(name): set(map(str.casefold, map(str, own))) for name, own in (self.mask_values or {}).items()
         }
@@ -205,12 +212,14 @@ class SegmentationPredictor(Predictor):
     """Answers with a mask file and with each structure's size."""
 
     mask_values: MaskValues | None
+    codes: Codes | None
     values_key = "sizes"
 
     def answer(self, outputs: Segmented, classes: Sequence[str]) -> Answer:
         from dopafed_common.data.masks.writing import write_mask  # pydicom is slow to import.
 
-        mask = write_mask(Structures(classes, self.mask_values), outputs.files, outputs.canvas, outputs.flags)
+        structures = Structures(classes, self.mask_values, codes=self.codes)
+        mask = write_mask(structures, outputs.files, outputs.canvas, outputs.flags)
         sizes = {name: size.amount for name, size in mask.sizes.items()}
         label = "|".join(name for name, size in sizes.items() if size)
         return Answer(label, sizes, {"measured_in": mask.sizes[classes[0]].unit}, mask)
@@ -224,15 +233,17 @@ def make_task(keys: SegmentationKeys) -> Task:
         if keys.mask_values:
             values = (f"{name} {' or '.join(map(str, own))}" for name, own in keys.mask_values.items())
             found["Values in the masks"] = ", ".join(values)
+        if keys.codes:
+            found["Codes"] = ", ".join(f"{name} {code}" for name, code in keys.codes.items())
         return found
 
     return Task(
         name="segmentation",
         spelling={"task": "segmentation", **keys.model_dump()},
-        labels=SegmentationLabels(keys.mask_values),
+        labels=SegmentationLabels(keys.mask_values, keys.codes),
         objective=SegmentationObjective(),
         metrics=SegmentationMetrics(),
-        predictor=SegmentationPredictor(keys.mask_values),
+        predictor=SegmentationPredictor(keys.mask_values, keys.codes),
         words=TaskWords(
             classes="Structures",
             facts=facts,
