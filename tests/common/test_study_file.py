@@ -94,9 +94,11 @@ def test_the_templates_commented_settings_are_valid_and_paths_are_beside_the_fil
             re.sub(rf"(?m)^# (?={keys})", "", template("s", ["a", "b"], ["x", "y", "z"]).replace('["a", "b"]', classes))
         )
 
-    number, outline = 'task = "reg|range =|measured_in =', 'task = "seg|mask_values ='
+    number, outline = 'task = "reg|range =|measured_in =', 'task = "seg|mask_values =|codes ='
+    columns = r"\[model.inputs|age = \{ range|sex = \{ categories"
+    assert list(uncommented(columns).model.inputs) == ["age", "sex"]
     plan = uncommented(
-        rf"(?!{number}|{outline}|validate|start_from|series|\[survey|share = 1.0\n\n# The val)(\w+ = |\[)"
+        rf"(?!{number}|{outline}|{columns}|validate|start_from|series|\[survey|share = 1.0\n\n# The val)(\w+ = |\[)"
     )
     assert (plan.training.rounds, plan.data.test) == (100, str(tmp_path.resolve() / "test-images"))
     assert (plan.distillation.student, plan.evaluation.by) == ("patch-gat", "sex")

@@ -67,7 +67,9 @@ def test_a_sample_and_the_whole_volume_give_the_same_logits(tiny_backbone, tmp_p
     sample = torch.from_numpy(read(spec.input, exam))
     grid, voxels, spacing = upright(scan.canvas, scan.pixels)
     slices = torch.arange(grid.shape[0])
-    outputs = network._outputs(torch.tensor(scan.tokens), voxels, standardised(voxels), spacing, slices)
+    outputs = network._outputs(
+        network.linear.weight, torch.tensor(scan.tokens), voxels, standardised(voxels), spacing, slices
+    )
     place = sample.split(list(spec.input.columns), dim=1)[4][:-1]
     at_the_points = network.structure_logits(outputs)[*(place * torch.tensor(grid.shape)).long().T]
     assert at_the_points.std() > 0.5

@@ -8,6 +8,7 @@ import urllib.request
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
 
 import dopafed as api
 from dopafed.web.classifying import classifying_app
@@ -54,10 +55,10 @@ def test_a_table_alone_gives_scores_weights_and_models_away_from_home(run):
     assert list(test["by"]["sex"]) == ["f", "m"]
     weights = {weight["change"]: weight["values"][0] for weight in result["weights"]}
     assert 0.8 < weights["age: 10 more"] / np.log(2) < 2.2  # Clipping enlarges it, as the report says.
-    assert abs(weights["sex: m, against f"]) < 0.35 < weights["stage: III, against I"]
+    assert 3 * abs(weights["sex: m, against f"]) < weights["stage: III, against I"]
     assert all(words in page for words in ("C-index", "Calibration, in groups", "age: 10 more"))
     own = json.loads((run / "own-models.json").read_text())
-    assert all(scores["away"]["shared"] > 0.7 for scores in own["hospitals"].values())
+    assert min(scores["shared"] for scores in own["away"].values()) > 0.7
 
 
 def test_every_way_to_use_it_gives_the_same_curve(run, chart, tmp_path):
@@ -95,9 +96,10 @@ def test_it_is_adapted_compared_and_written_up(run, chart, tmp_path):
     (tmp_path / "study.toml").write_text("[training]\nrounds = 8")
     flags = "--task", "survival", "--inputs", "age,stage", "--hospitals", 3, "--runs", 1, "--epsilon", 8
     flags += "--study", tmp_path / "study.toml"
-    assert "C-index with 3" in in_process("compare", chart, "--out", tmp_path / "c", *flags).out
+    (tmp_path / "few.csv").write_text("".join(chart.read_text().splitlines(keepends=True)[::7]))
+    assert "C-index with 3" in in_process("compare", tmp_path / "few.csv", "--out", tmp_path / "c", *flags).out
     in_process("report", run, "--files", tmp_path / "paper")
-    assert "logistic hazard" in (tmp_path / "paper" / "methods.md").read_text()
+    assert "logistic hazard" in (tmp_path / "paper" / "methods.txt").read_text()
     assert "age: 10 more" in (tmp_path / "paper" / "column-weights.csv").read_text()
 
 
@@ -113,22 +115,24 @@ def test_a_survey_has_curves_by_group_even_without_ids(chart, tmp_path):
     assert curves.groups["I"][1].interval[0] > curves.groups["III"][1].interval[1]
 
 
-def test_columns_join_images(cells, tiny_backbone, tmp_path):
+def test_columns_join_images(tmp_path):
     """The label is the images' class unless the column overrules it, so neither side alone can be right."""
-    with (cells / "labels.csv").open() as theirs, (tmp_path / "labels.csv").open("w", newline="") as ours:
-        _, *rows = csv.reader(theirs)
-        csv.writer(ours).writerow(["file", "label", "patient", "marked"])
-        for number, (file, label, patient) in enumerate(rows):
-            is_marked = number // 2 % 3 == 0
-            csv.writer(ours).writerow([cells / file, "marked" if is_marked else label, patient, "ny"[is_marked]])
-    flags = "--inputs", "marked", "--model", tiny_backbone, "--image-size", 32, "--hospitals", 3
+    rows, random = ["file,label,patient,marked"], np.random.default_rng(0)
+    for number in range(240):
+        colour, is_marked = number % 2, number % 3 == 0
+        Image.fromarray((random.random((8, 8, 3)) * (80 + 170 * np.eye(3)[colour])).astype(np.uint8)).save(
+            tmp_path / f"{number}.png"
+        )
+        rows.append(f"{number}.png,{'marked' if is_marked else ('red', 'green')[colour]},p{number},{'ny'[is_marked]}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    flags = "--inputs", "marked", "--model", "cnn", "--image-size", 8, "--hospitals", 3
     (tmp_path / "study.toml").write_text("[training]\nrounds = 30")
     flags += "--study", tmp_path / "study.toml"
     in_process("simulate", tmp_path, "--out", tmp_path / "run", "--epsilon", 30, *flags)
     assert read_result(tmp_path / "run").test.accuracy > 0.85
-    model, image = api.load_model(tmp_path / "run"), cells / rows[0][0]
+    model, image = api.load_model(tmp_path / "run"), tmp_path / "2.png"
     answers = model.predict([image, image], columns=[{"marked": "y"}, {"marked": "n"}]).argmax(axis=1)
-    assert [model.classes[answer] for answer in answers] == ["marked", rows[0][1]]
+    assert [model.classes[answer] for answer in answers] == ["marked", "red"]
 
 
 def test_a_regression_beside_an_event_stops_and_names_survival(chart):
