@@ -4,7 +4,7 @@
 
 The baseline uses float32 and all cores, at the batch size that is fastest on a few images. Its time covers decoding and
 embedding, and not its imports or the loading of the backbone. Ours covers the whole command. It runs twice: as it
-is, and with the same backbone named by its folder, which dopafed embeds in float32 on any processor.
+is, and as on a processor without bfloat16.
 """
 
 import json
@@ -17,13 +17,13 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 
 from computing import min_seconds, pixels_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
 
 BATCH_SIZES, TRIAL_IMAGES = (1, 4, 16), 16
+_WITHOUT_BFLOAT16 = "import dopafed_common.inputs.machine as it\nit.has_bfloat16 = lambda device: False"
 
 
 def plain_seconds(paths: list[Path]) -> float:
@@ -40,12 +40,13 @@ def plain_seconds(paths: list[Path]) -> float:
     return time.monotonic() - started
 
 
-def our_seconds(data: Path, cache: Path, flags: list[str]) -> tuple[float, dict[str, float]]:
+def our_seconds(data: Path, cache: Path, variables: dict[str, str]) -> tuple[float, dict[str, float]]:
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "dopafed", "simulate", str(data), "--out", f"{scratch}/run", *flags]
-        environment, started = os.environ | {"DOPAFED_CACHE": str(cache)}, time.monotonic()
+        command = [sys.executable, "-m", "dopafed", "simulate", str(data), "--out", f"{scratch}/run"]
+        environment, started = os.environ | {"DOPAFED_CACHE": str(cache)} | variables, time.monotonic()
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
-        return time.monotonic() - started, json.loads(Path(scratch, "run/result.json").read_text())["seconds"]
+        result = json.loads(Path(scratch, "run/result.json").read_text())
+        return time.monotonic() - started, result["seconds"] | {"accuracy": result["test"]["accuracy"]}
 
 
 if __name__ == "__main__":
@@ -55,10 +56,8 @@ if __name__ == "__main__":
     plain = plain_seconds(images)  # This comes first, and so downloads the backbone for both.
     print(f"{len(images):,} images took plain transformers {plain:.0f} s.", flush=True)
     with tempfile.TemporaryDirectory() as other:
-        weights = Path(hf_hub_download(DEFAULT_BACKBONE, "model.safetensors"))
-        hf_hub_download(DEFAULT_BACKBONE, "preprocessor_config.json")
-        (study := Path(other, "study.toml")).write_text('format = 1\n[model]\nlayers = "merged"\n')
-        in_float32 = ["--study", str(study), "--model", str(weights.parent)]
-        for name, own, flags in (("As it is", cache, []), ("In float32", Path(other, "cache"), in_float32)):
-            ours, parts = our_seconds(folder, own, flags)
+        Path(other, "sitecustomize.py").write_text(_WITHOUT_BFLOAT16)
+        in_float32 = {"PYTHONPATH": os.pathsep.join([other, *sys.path])}
+        for name, own, variables in (("As it is", cache, {}), ("In float32", Path(other, "cache"), in_float32)):
+            ours, parts = our_seconds(folder, own, variables)
             print(f"{name}, the run took {ours:.0f} s, and is {plain / ours:.2f} times as fast: {parts}", flush=True)

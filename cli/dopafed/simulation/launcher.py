@@ -44,6 +44,8 @@ from dopafed_common.data.records import files_of
 from dopafed_common.display import OWN_MODELS, Progress, logging_to
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.inference.prediction import model_path
+from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.inputs.backbones.runtimes import has_openvino
 from dopafed_common.inputs.backbones.transformers_network import import_transformers
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier
@@ -171,7 +173,8 @@ def main(workspace: Path) -> None:
         importlib.import_module("huggingface_hub.file_download")
     # With a warm cache, a head loads no backbone, and these imports would only delay its start.
     is_first_run = setup.plan.model.family.has_backbone and not any(Path(setup.cache, "hospitals").glob("*"))
-    if setup.plan.model.tune or is_first_run:
+    runs_in_openvino = setup.plan.model.name == DEFAULT_BACKBONE and setup.device == "cpu" and has_openvino()
+    if setup.plan.model.tune or (is_first_run and not runs_in_openvino):
         import_transformers()
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
     # macOS's system libraries do not survive a fork, and Windows has none.

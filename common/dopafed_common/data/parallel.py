@@ -1,21 +1,23 @@
 """Work on several threads, in order, with little in memory at once. The decoders release Python's lock."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from joblib import cpu_count
+
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES: int = cpu_count()
+"""The cores that this process may use, by its affinity and by its container's quota."""
 THREADS = min(CORES, 8)
 # Jobs are read ahead up to the first size; and up to the second, if that is needed to give each thread one.
 _BYTES_AHEAD, _MAX_BYTES_AHEAD = 2**27, 2**29
 _GROUP, _GROUP_BYTES = 16, 2**17
 
 
-def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None = None) -> Iterator[T]:
+def in_parallel(jobs: Iterable[tuple[int, Callable[[], T]]], threads: int | None = None) -> Generator[T, None, None]:
     """Yield the results of `jobs` in order.
 
     Each job comes with the number of bytes that it holds. The iterable itself is advanced on the caller's thread.

@@ -1,8 +1,8 @@
 """Features on disk, so that each instance is embedded once.
 
-Each backbone, image size and choice of layers has an SQLite file. A key names the content that an entry was made from.
-The key of a patient's entry also has an owner tag for its file, by which it is erased when the patient leaves. Whatever
-is damaged is computed again.
+Each backbone, image size, choice of layers and runtime has an SQLite file. A key names the content that an entry was
+made from. The key of a patient's entry also has an owner tag for its file, by which it is erased when the patient
+leaves. Whatever is damaged is computed again.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import sqlite3
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -24,10 +25,12 @@ from dopafed_common.storage import private_folder
 log = logging.getLogger(__name__)
 
 # Raise this when decoding, resizing, embedding or pooling changes. The files of earlier formats are then deleted.
-_FORMAT = 3
+_FORMAT = 4
 # Python's sqlite3 raises the last two for a damaged table name and a damaged length.
 _FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
-_NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY)
+_NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_PRIMARY_CODE = 0xFF
+"""Python gives SQLite's extended code, such as BUSY_RECOVERY, whose last byte is the primary one."""
 _OWNER_TAG = re.compile(r" ([0-9a-f]{32})\b")
 
 
@@ -71,13 +74,14 @@ def _delete(path: Path) -> None:
 
 
 class FeatureCache:
-    """Features of one kind: a backbone, an image size and the layers. Several processes may share it."""
+    """Features of one kind, such as one backbone's at one size. Several threads and processes may share it."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self._path = private_folder(folder) / f"features-{_FORMAT}-{kind}.sqlite"
         self._lock = FileLock(self._path.with_suffix(".lock"))
         self._database: sqlite3.Connection | None = None
         self._was_replaced = False
+        self._turn = threading.RLock()
         for earlier in range(1, _FORMAT):
             for path in folder.glob(f"features-{earlier}-*"):
                 path.unlink(missing_ok=True)
@@ -86,7 +90,7 @@ class FeatureCache:
 
     def get(self, key: str) -> NDArray[np.float32] | None:
         """Return the flat vector under a key, or None if it is missing or damaged."""
-        with self._replacing_if_damaged():
+        with self._turn, self._replacing_if_damaged():
             query = "SELECT vector, checksum FROM features WHERE key = ?"
             row = self._database and self._database.execute(query, (key,)).fetchone()
             if row and isinstance(row[0], bytes) and row[1] == _checksum(key, row[0]):
@@ -97,21 +101,22 @@ class FeatureCache:
         """Store some arrays by their keys, in one transaction."""
         vectors = {key: vector.astype("<f4").tobytes() for key, vector in features.items()}
         rows = [(key, _checksum(key, vector), vector) for key, vector in vectors.items()]
-        with self._replacing_if_damaged():
+        with self._turn, self._replacing_if_damaged():
             if self._database:
                 with self._database:
                     self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:
-        if self._database:
-            self._database.close()
-        self._database = None
+        with self._turn:
+            if self._database:
+                self._database.close()
+            self._database = None
 
     def _open(self) -> None:
         with self._lock:  # SQLite does not wait its turn to change the journal mode.
             if not self._path.exists():
                 self._path.touch(mode=0o600)
-            self._database = sqlite3.connect(self._path, timeout=120)
+            self._database = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
             self._database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE IF NOT EXISTS features "
                 "(key TEXT PRIMARY KEY, checksum INTEGER NOT NULL, vector BLOB NOT NULL);"
@@ -125,7 +130,7 @@ class FeatureCache:
         except _FAULTS as error:
             log.warning("The feature cache %s cannot be used (%s), so features are computed again.", self._path, error)
             self.close()
-            if not self._was_replaced and getattr(error, "sqlite_errorcode", None) not in _NO_DAMAGE:
+            if not self._was_replaced and getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE not in _NO_DAMAGE:
                 self._was_replaced = True
                 with self._replacing_if_damaged(), self._lock:
                     _delete(self._path)

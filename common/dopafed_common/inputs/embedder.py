@@ -1,16 +1,17 @@
 """From one resized image to a backbone's features or tokens, through the cache."""
 
+import threading
 from contextlib import closing, nullcontext
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dopafed_common.errors import BackboneError, UserError
-from dopafed_common.inputs.backbones.embedding import Backbone, suits_bfloat16
+from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.pin import Layers
+from dopafed_common.inputs.backbones.runtimes import runtime_for
 from dopafed_common.inputs.cache import FeatureCache
 from dopafed_common.inputs.machine import Machine
 
@@ -24,26 +25,33 @@ class Embedder:
     def __init__(
         self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last", quick: bool = False
     ) -> None:
-        self._bfloat16 = quick and suits_bfloat16(files, machine.device)
+        self.runtime = runtime_for(files, machine.device, quick)
         self._files = files
         self._layers = layers
         self._image_size = image_size
         self._machine = machine
+        self._loaded: dict[bool, Backbone] = {}
+        self._loading = threading.Lock()
 
-    @cached_property
-    def backbone(self) -> Backbone:
-        return Backbone(self._files, self._image_size, self._machine.device, self._layers, self._bfloat16)
+    def backbone(self, side_by_side: bool = False) -> Backbone:
+        """Return the backbone for one image alone, or the one that the runtime's `at_once` threads share."""
+        side_by_side = side_by_side and self.runtime.at_once > 1
+        with self._loading:
+            if side_by_side not in self._loaded:
+                self._loaded[side_by_side] = self.runtime.backbone(
+                    self._files, self._image_size, self._layers, side_by_side
+                )
+        return self._loaded[side_by_side]
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
-        """Open the cache for this backbone, image size and precision, if the machine keeps one."""
+        """Open the cache for this backbone, image size and runtime, if the machine keeps one."""
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
         if self._files.pin.kind.cache_name:
             kind += f"-{self._files.pin.kind.cache_name}"
         if self._layers != "last":
             kind += f"-{self._layers}"
-        if self._bfloat16:
-            kind += "-bfloat16"
+        kind += f"-{self.runtime.name}"
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
@@ -51,7 +59,8 @@ class Embedder:
         with self.cache() as cache:
             known = cache.get(self.key(_BLANK)) if cache else None
             if known is None:
-                known = self._embedded(np.zeros((3, self._image_size, self._image_size), np.float32), _BLANK, cache)
+                blank = np.zeros((3, self._image_size, self._image_size), np.float32)
+                known = self._embedded(blank, _BLANK, cache, side_by_side=False)
         return known.size
 
     def checked(self, width: int) -> Self:
@@ -71,12 +80,16 @@ class Embedder:
         """Return an image's flattened embedding, if the cache has it."""
         return cache.get(self.key(image_key))
 
-    def embed(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
+    def embed(
+        self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None, side_by_side: bool = False
+    ) -> NDArray[np.float32]:
         """Embed one image of 3 × size × size, and cache the result. This raises BackboneError if it fails."""
-        return self._embedded(pixels, image_key, cache)
+        return self._embedded(pixels, image_key, cache, side_by_side)
 
-    def _embedded(self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None) -> NDArray[np.float32]:
-        backbone = self.backbone  # A backbone that cannot be loaded is no single image's fault.
+    def _embedded(
+        self, pixels: NDArray[np.float32], image_key: str, cache: FeatureCache | None, side_by_side: bool
+    ) -> NDArray[np.float32]:
+        backbone = self.backbone(side_by_side)  # A backbone that cannot be loaded is no single image's fault.
         try:
             entries = self._entries(backbone, pixels, image_key)
         except Exception as error:  # It can fail anywhere in transformers.
@@ -125,7 +138,7 @@ class PatchEmbedder(TokenEmbedder):
     def grid_and_width(self) -> tuple[int, ...]:
         """Return the side of the backbone's own grid of tokens, and the length of a token."""
         try:
-            shape = self.backbone.patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape
+            shape = self.backbone().patches(np.zeros((3, self._image_size, self._image_size), np.float32)).shape
         except RuntimeError as error:
             raise UserError(f"The backbone gives no grid of tokens: {error}") from None
         if shape[0] != shape[1]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dopafed_common.data.parallel import CORES
 from dopafed_common.errors import UserError
 
 
@@ -20,12 +21,19 @@ class Machine:
 
 
 def device_named(name: str) -> str:
-    """Return cpu or cuda. Only the process that will use the device may ask, since CUDA does not survive a fork."""
+    """Return cpu or cuda. Only the process that will use the device may ask, since CUDA does not survive a fork.
+
+    This also sets torch up for the machine, since everything that computes asks here first.
+    """
     import torch
 
     if name not in ("cpu", "cuda", "auto"):
         raise UserError(f"The device should be cpu, cuda or auto, not {name!r}.")
+    if torch.get_num_threads() > CORES:  # torch counts the host's cores, whatever a container's quota.
+        torch.set_num_threads(CORES)
     if name != "cpu" and torch.cuda.is_available():
+        # By default a GPU's convolutions keep only ten bits of each number.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         return "cuda"
     if name == "cuda":
         raise UserError("PyTorch finds no CUDA device. Install a CUDA build of torch, or use the device cpu.")

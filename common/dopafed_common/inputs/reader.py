@@ -29,7 +29,7 @@ from dopafed_common.data.example_types import IMAGE, Bounds, ExampleType
 from dopafed_common.data.input_columns import Covariate
 from dopafed_common.data.instances import Files, Instance, InstanceSource, spread
 from dopafed_common.data.limits import ImageError, result_of
-from dopafed_common.data.parallel import in_parallel
+from dopafed_common.data.parallel import THREADS, in_parallel
 from dopafed_common.data.records import Source, values_of
 from dopafed_common.display import EMBEDDING, READING, Progress, silent
 from dopafed_common.errors import BackboneError
@@ -51,6 +51,8 @@ MAX_IN_MEMORY = 2**29
 FLOAT_BYTES = 4
 _BYTES_A_VALUE = 40
 _TOO_LARGE_TO_READ_AHEAD = 2**40
+_MIN_FOR_EACH_THREAD = 2
+"""A source with fewer instances than this for each thread is quicker with all threads on one instance at a time."""
 
 Floats = NDArray[np.float32]
 Results = Generator[Any, None, None]
@@ -76,6 +78,11 @@ class Encoder:
     """Whether a cache entry belongs to one path. Two patients' copies of an image must not share an entry, since it may
     be from another device or library, which rounds differently."""
 
+    @property
+    def at_once(self) -> int:
+        """Return how many threads may encode side by side, or 0 if only the reader's own may encode."""
+        return self.embedder.runtime.at_once if self.embedder else 0
+
     def keys(self, source: InstanceSource, window: CtWindow | None) -> list[str]:
         """Return the key of each of a source's instances."""
         owner = f" {owner_tag(source.paths[0])}" if self.private else ""
@@ -87,7 +94,7 @@ class Encoder:
             return None
         return self.embedder.cached(key, self.cache)
 
-    def encode(self, pixels: Floats, key: str, example: Source) -> Floats:
+    def encode(self, pixels: Floats, key: str, example: Source, side_by_side: bool = False) -> Floats:
         """Return the array for an instance of `example`, and cache it.
 
         The server chose the backbone, and must not learn that a certain image is here by making it fail on that image.
@@ -96,7 +103,7 @@ class Encoder:
         if self.embedder is None:
             return pixels
         try:
-            return self.embedder.embed(pixels, key, self.cache)
+            return self.embedder.embed(pixels, key, self.cache, side_by_side)
         except BackboneError as error:
             raise ImageError(f"The backbone fails on {example}: {error}") from None
 
@@ -184,9 +191,11 @@ class Input(ABC):
         return self.pooling.before_export([instance.pixels for instance in self.instances(files)])
 
     def read_each(self, examples: Iterable[Files], encoder: Encoder) -> Results:
-        """Yield one result for each example. Small images are decoded ahead on several threads, and encoded on this."""
+        """Yield one result for each example. Other threads decode small images, and encode if the runtime allows."""
         jobs = (job for index, files in enumerate(examples) for job in self._jobs(index, files, encoder))
-        for _, parts in itertools.groupby(in_parallel(jobs), lambda loaded: loaded.number):
+        for _, parts in itertools.groupby(
+            in_parallel(jobs, max(THREADS, encoder.at_once)), lambda loaded: loaded.number
+        ):
             yield result_of(self._pooled, parts)
 
     def _used_sources(self, files: Files) -> tuple[UsedSources, int]:
@@ -218,14 +227,21 @@ class Input(ABC):
             if isinstance(decoded, ImageError):
                 return _Loaded(index, decoded)
             pairs = zip(decoded, keys, strict=True)
-            return _Loaded(index, (encoder.encode(one.pixels, key, files.source) for one, key in pairs))
+            arrays = (encoder.encode(one.pixels, key, files.source, side_by_side=True) for one, key in pairs)
+            return _Loaded(index, result_of(list[Floats], arrays) if encoder.at_once else arrays)
 
         def stream(source: InstanceSource, used: list[int], keys: list[str]) -> Iterator[Floats]:
             cached = list(map(encoder.cached, keys))
             missing = [number for number, array in zip(used, cached, strict=True) if array is None]
             decoded = source.stream(self.ct_window, self.image_size, missing)
-            for key, array in zip(keys, cached, strict=True):
-                yield encoder.encode(next(decoded).pixels, key, files.source) if array is None else array
+            side_by_side = 0 < _MIN_FOR_EACH_THREAD * encoder.at_once <= len(used)
+            keys = [key for key, array in zip(keys, cached, strict=True) if array is None]
+            jobs = (
+                (image_bytes, partial(encoder.encode, next(decoded).pixels, key, files.source, side_by_side))
+                for key in keys
+            )
+            with closing(in_parallel(jobs, encoder.at_once if side_by_side else 1)) as encoded:
+                yield from (next(encoded) if array is None else array for array in cached)
 
         for source, used in sources:
             all_keys = encoder.keys(source, self.ct_window)

@@ -79,10 +79,10 @@ class RegionEmbedder(Embedder):
         cells = cache.get(_key_of_cells(image_key))
         return None if cells is None else self._row(cells)
 
-    def embed(self, pixels: Floats, image_key: str, cache: FeatureCache | None) -> Floats:
+    def embed(self, pixels: Floats, image_key: str, cache: FeatureCache | None, side_by_side: bool = False) -> Floats:
         cells, is_gauge = _cells(torch.tensor(pixels[None]))
         if not is_gauge:
-            return np.pad(super().embed(pixels, image_key, cache), (0, REGION_FEATURES))
+            return np.pad(super().embed(pixels, image_key, cache, side_by_side), (0, REGION_FEATURES))
         if cache:
             cache.put({_key_of_cells(image_key): cells[0].numpy()})
         return self._row(cells[0].numpy())

@@ -5,7 +5,7 @@ embeds its images with, and takes one image at a time.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,14 +15,15 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, layer_norm, nor
 
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, LAYERS, Layers
+from dopafed_common.inputs.backbones.pin import LAYERS, Layers
 from dopafed_common.inputs.backbones.readouts import Network, States
-from dopafed_common.inputs.machine import device_named, has_bfloat16
+from dopafed_common.inputs.machine import device_named
 
-# In bfloat16, plain attention is faster than torch's fused one, but its memory grows with the square of the pixels.
-_MAX_FOR_PLAIN_ATTENTION = 448
 # By twelfths of the depth, the weights of the layers that are added to the last in a patch's token.
 _TOKEN_MIX = {8: 0.5, 10: 1.0}
+
+Compute = Callable[[Tensor], list[Tensor]]
+"""A function from a batch of images to some batches of results."""
 
 
 class Embedding(nn.Module):
@@ -31,13 +32,16 @@ class Embedding(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last") -> None:
+    def __init__(
+        self, files: BackboneFiles, grid: int | None = None, layers: Layers = "last", network: Network | None = None
+    ) -> None:
+        """Build the kind's own network, unless a `network` is given, which then merges any patches itself."""
         super().__init__()
-        self._network = files.pin.kind.network(files.config, files.weights)
+        self._network = network or files.pin.kind.network(files.config, files.weights)
         self.model = self._network.model
         self._grid = grid
         self._layers = LAYERS[layers]
-        if self._layers.merges_after:
+        if self._layers.merges_after and not network:
             merge_patches(self._network, self._layers.merges_after)
         self.why_frozen = files.pin.kind.why_frozen(files.config)
         self._is_bgr = files.scaling.is_bgr
@@ -103,7 +107,22 @@ class Embedding(nn.Module):
 
 
 def _layer_at(layers: Sequence[Tensor], twelfths: int) -> Tensor:
-    return layers[math.ceil((len(layers) - 1) * twelfths / 12)]
+    return layers[_layer_number(len(layers) - 1, twelfths)]
+
+
+def _layer_number(depth: int, twelfths: int) -> int:
+    return math.ceil(depth * twelfths / 12)
+
+
+def inner_layers(layers: Layers, depth: int) -> set[int]:
+    """Return which of a network's inner layers are read: for its features, or else for its patches' tokens."""
+    return {_layer_number(depth, twelfths) for twelfths in LAYERS[layers].inner or _TOKEN_MIX}
+
+
+def merged_from(layers: Layers, depth: int) -> int | None:
+    """Return the number of the first block that takes merged patches, if any does."""
+    twelfths = LAYERS[layers].merges_after
+    return twelfths and depth * twelfths // 12
 
 
 def _last_layer(states: States) -> Tensor:
@@ -145,11 +164,6 @@ class PatchEmbedding(Embedding):
         return self.patches(pixels)
 
 
-def suits_bfloat16(files: BackboneFiles, device: str) -> bool:
-    """Return whether to run in bfloat16. Only for the default backbone is it measured to cost no accuracy."""
-    return files.pin.name == DEFAULT_BACKBONE and files.pin.is_verified and has_bfloat16(device)
-
-
 class Backbone:
     """A backbone that takes one image at a time, in memory of its own, so that no image can affect another.
 
@@ -157,16 +171,18 @@ class Backbone:
     """
 
     def __init__(
-        self, files: BackboneFiles, image_size: int, device: str, layers: Layers = "last", bfloat16: bool = False
+        self,
+        files: BackboneFiles,
+        image_size: int,
+        device: str,
+        layers: Layers = "last",
+        build: Callable[[], Embedding] | None = None,
     ) -> None:
+        """Load the backbone in torch, or as `build` does."""
         self._device = device = device_named(device)
         try:
-            self._embedding = Embedding(files, layers=layers).to(device)
-            if bfloat16:
-                self._embedding.model.bfloat16()
-                if image_size <= _MAX_FOR_PLAIN_ATTENTION:
-                    self._embedding.model.set_attn_implementation("eager")
-            elif device == "cpu":  # With one small image at a time, weights that are stored by column multiply faster.
+            self._embedding = build() if build else Embedding(files, layers=layers).to(device)
+            if device == "cpu":  # With one small image at a time, weights that are stored by column multiply faster.
                 for layer in self._embedding.modules():
                     if type(layer) is nn.Linear:
                         layer.weight.data = layer.weight.data.T.contiguous().T
@@ -176,24 +192,25 @@ class Backbone:
                 f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
             ) from None
 
-    @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
     def embed(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return the features of one resized image, which is 3 × size × size."""
-        return self._embedding(self._batch_of_one(pixels))[0].cpu().numpy()
+        return self._run(lambda batch: [self._embedding(batch)], pixels)[0]
 
-    @torch.no_grad()
-    def embed_with_tokens(
-        self, pixels: NDArray[np.float32], grid: int
-    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def embed_with_tokens(self, pixels: NDArray[np.float32], grid: int) -> list[NDArray[np.float32]]:
         """Return an image's features from the last layer, and its grid² × width tokens from the same pass."""
-        states = self._embedding.states(self._batch_of_one(pixels))
-        return self._embedding.pooled(states)[0].cpu().numpy(), self._embedding.tokens(states, grid)[0].cpu().numpy()
 
-    @torch.no_grad()
+        def both(batch: Tensor) -> list[Tensor]:
+            states = self._embedding.states(batch)
+            return [self._embedding.pooled(states), self._embedding.tokens(states, grid)]
+
+        return self._run(both, pixels)
+
     def patches(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return the tokens of all of an image's patches, as rows × columns × width."""
-        return self._embedding.patches(self._batch_of_one(pixels))[0].contiguous().cpu().numpy()
+        return self._run(lambda batch: [self._embedding.patches(batch).contiguous()], pixels)[0]
 
-    def _batch_of_one(self, pixels: NDArray[np.float32]) -> Tensor:
-        """Return a copy of the image, since torch aligns its own tensors alike in memory, and NumPy does not."""
-        return torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)
+    @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
+    def _run(self, compute: Compute, pixels: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        # The image is copied, since torch aligns its own tensors alike in memory, and NumPy does not.
+        batch = torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)
+        return [output[0].cpu().numpy() for output in compute(batch)]
