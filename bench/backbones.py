@@ -1,13 +1,11 @@
 """Each backbone's score against its time, by validation on the training patients of every dataset.
 
     python bench/backbones.py DATA_FOLDER [--backbones A,B@middle,C@merged:448,...] [--pairs] [--only NAME] [--most N]
-        [--bfloat16]
 
 DATA_FOLDER holds the datasets that docs/benchmarks.md describes. The scores are those of `dopafed compare --backbones`,
 so no test image is read. With --pairs, the features of each two backbones are also tried side by side, which a study
 cannot ask for. A number after a colon is an image size. --most keeps that many examples of each dataset, drawn by
-patient. With --bfloat16, every DINOv2 and SigLIP is scored in that precision, to save hours; the time is still that of
-a hospital. Features stay in dopafed's cache, so an interrupted run loses little.
+patient. Features stay in dopafed's cache, so an interrupted run loses little.
 
 Scores in %, at ε = 3 and 8, or at 30 in the last three rows. The sets are small, so a gap of several points may be
 chance. The last column is the best of ten or more pairs. It leans high and still gains little, so no study has pairs.
@@ -27,12 +25,10 @@ chance. The last column is the best of ten or more pairs. It leans high and stil
 import argparse
 import itertools
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -44,7 +40,6 @@ from dopafed.simulation.comparison.runs import Candidate, candidate, seconds_for
 from dopafed.simulation.shares import SharedData, share_out
 from dopafed_common.data.records import files_of
 from dopafed_common.display import silent
-from dopafed_common.inputs import embedder
 from dopafed_common.places import cache_folder
 from dopafed_common.privacy.assignment import draw
 from dopafed_common.reports.scores import as_table
@@ -109,9 +104,7 @@ def measured(dataset: str, arguments: argparse.Namespace) -> list[Candidate]:
     plans = {name: plan_of(shared.plan, name) for name in names}
     data, place = {}, (cache_folder(), arguments.device)
     for name, plan in plans.items():
-        is_quick = arguments.bfloat16 and any(family in name for family in ("dinov2", "siglip"))
-        with patch.object(embedder, "suits_bfloat16", return_value=True) if is_quick else nullcontext():
-            data[name] = ComparisonData.of(replace(shared, plan=plan), *place, silent, reads_test=False)
+        data[name] = ComparisonData.of(replace(shared, plan=plan), *place, silent, reads_test=False)
     seconds = {name: seconds_for_an_image(one) for name, one in data.items()}
     for first, second in itertools.combinations(names, 2) if arguments.pairs and not shared.plan.task.family else ():
         data[f"{first} + {second}"] = side_by_side(data[first], data[second])
@@ -127,7 +120,6 @@ def main() -> None:
     parser.add_argument("--backbones", default=",".join(BACKBONES))
     parser.add_argument("--pairs", action="store_true")
     parser.add_argument("--only", choices=CASES, action="append", help="It may be given several times.")
-    parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--most", type=int)
     parser.add_argument("--epsilon", default="1,3")
     parser.add_argument("--runs", type=int, default=5)

@@ -13,6 +13,7 @@ from dopafed_common.places import NODE_FOLDER, home_folder
 
 if TYPE_CHECKING:
     from dopafed_client.pacs.archive import Archive
+    from dopafed_client.pacs.exclusions import Exclusions
     from dopafed_client.pacs.pull import Outcome
     from dopafed_client.pacs.store import Store
     from dopafed_common.models.classifier import Classifier
@@ -36,21 +37,21 @@ def pull_data(
     showing: AbstractContextManager[Progress],
 ) -> Shown:
     """Fetch a table's exams into `out`. `showing` is entered after any password has been asked for."""
-    from dopafed_client.home.folder import NodeHome
     from dopafed_client.pacs.mirror import opened_mirror
-    from dopafed_client.pacs.pull import Exclusions, Pull
+    from dopafed_client.pacs.pull import Pull
     from dopafed_client.pacs.wanted import read_wanted
     from dopafed_common.data.example_types import Series
 
     _require_known("columns", columns, _COLUMNS)
     wanted, chosen = read_wanted(table, **columns), Series.checked(dict(series), "The series")
-    has_node = home or (home_folder(None) / NODE_FOLDER).exists()
+    if not home and (home_folder(None) / NODE_FOLDER).exists():
+        home = home_folder(None)
     with ExitStack() as stack:
-        exclusions = stack.enter_context(closing(Exclusions(NodeHome(home_folder(home)) if has_node else None)))
+        exclusions = stack.enter_context(closing(_exclusions(home)))
         archive = stack.enter_context(closing(_archive(url, access)))
-        mirror, progress = stack.enter_context(opened_mirror(out)), stack.enter_context(showing)
+        mirror, progress = stack.enter_context(opened_mirror(out, home is not None)), stack.enter_context(showing)
         log.info("%s", wanted.words)
-        if not has_node:
+        if home is None:
             log.warning("There is no node in %s, so no patient counts as excluded. See --home.", home_folder(None))
         outcome = Pull(archive, wanted, mirror, chosen, exclusions, own_ids).run(progress)
     return _shown(outcome, len(wanted.rows), out)
@@ -70,7 +71,7 @@ def _shown(outcome: "Outcome", rows: int, out: Path) -> Shown:
         )
     if counts["set aside"]:
         lines.append(f"Series that the PACS no longer has, and are now in {out / '.gone'}: {counts['set aside']:,}.")
-    if outcome.rows:
+    if outcome.rows and not outcome.problems:
         lines.append(f"Next: dopafed data check {out}")
     values = {"format": 1, "rows": rows, "pulled_rows": outcome.rows, "excluded_lines": outcome.excluded_lines}
     values |= {key.replace(" ", "_"): counts[key] for key in ("fetched", "present", "files", "set aside", "deleted")}
@@ -91,8 +92,17 @@ def storing(
     path, name = model_path(run_dir, student), read_origin(run_dir).study
     name += " student" * (path.name == STUDENT)
     name = "not private " * bool(model.warning) + name
-    with closing(_archive(url, access)) as archive:
-        yield Store(archive, model, name, hashlib.sha256(path.read_bytes()).hexdigest()[:_VERSION_LENGTH])
+    homes = *run_dir.resolve().parents[2:3], home_folder(None)  # A node keeps its runs in HOME/node/runs.
+    home = next((one for one in homes if (one / NODE_FOLDER).exists()), None)
+    with closing(_exclusions(home)) as exclusions, closing(_archive(url, access)) as archive:
+        yield Store(archive, exclusions, model, name, hashlib.sha256(path.read_bytes()).hexdigest()[:_VERSION_LENGTH])
+
+
+def _exclusions(home: Path | None) -> "Exclusions":
+    from dopafed_client.home.folder import NodeHome
+    from dopafed_client.pacs.exclusions import Exclusions
+
+    return Exclusions(NodeHome(home_folder(home)) if home else None)
 
 
 def _archive(url: str, access: Mapping[str, Any]) -> "Archive":

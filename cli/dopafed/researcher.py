@@ -122,6 +122,9 @@ def submit_study(study: Path, out: Path | None, home: Path | None, without: Sequ
         words += "It starts when its hospitals have approved. Follow it with: dopafed server status"
     else:
         words += "It is proposed once `dopafed server run` is running without a study file."
+    absent = [name for name in plan.hospitals or () if name not in server.standing()]
+    if absent:
+        words += f"\nNot invited yet: {', '.join(absent)}. Check the spelling, or run: dopafed server invite NAME"
     return _shown(server, submitted.folder, words)
 
 

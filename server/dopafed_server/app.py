@@ -96,6 +96,8 @@ def _run_rounds(attendance: Attendance, aggregation: Aggregation, live: LiveRun)
         aggregator: Aggregator = aggregation.aggregators[stage.name]
         query = aggregator.query()
         live.doing = f"round {number:,} of {stage.rounds:,} of {stage.name}"
+        if number == 1:
+            attendance.begin_stage()
         ready = attendance.wait_for_quorum()
         if ready is None:
             break

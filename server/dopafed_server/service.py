@@ -19,7 +19,7 @@ from flwr.app import Context, RecordDict
 from dopafed_common.display import Progress, about
 from dopafed_common.errors import DopafedError, UserError
 from dopafed_common.inputs.machine import Machine
-from dopafed_common.reports.folder import read_result, read_study
+from dopafed_common.reports.folder import closing_words, read_result, read_study
 from dopafed_common.reports.result import Result
 from dopafed_common.study.plan import Plan
 from dopafed_common.wire.flower import SERVER_NODE
@@ -166,7 +166,7 @@ class StudyRun:
         )
         hospitals, digest, grid = list(job.study.terms.hospitals), job.study.digest, server.grid
         server.studies.update(folder, digest=digest, untold=hospitals)
-        live.on_result = partial(server.studies.update, folder, state="finished", untold=hospitals)
+        live.on_result = partial(self._mark_finished, hospitals)
         live.on_told = partial(server.studies.told, folder)
         server.hear()
         grid.expect(max(stage.dimension for stage in job.study.terms.stages))
@@ -177,6 +177,14 @@ class StudyRun:
             live.doing, live.reasons = "telling the hospitals that the study is withdrawn", dict
             HandOver.of_withdrawal(digest, server.requests, live.on_told).to_connected(hospitals, limits.round_timeout)
             raise
+
+    def _mark_finished(self, hospitals: list[str]) -> None:
+        """Record that the study has its result, unless it was withdrawn while that was being made."""
+        studies = self.server.studies
+        with studies.lock:
+            self.server.hear()
+            self.live.require_wanted()
+            studies.update(self.study.folder, state="finished", untold=hospitals)
 
     def _wait_to_join(self) -> dict[str, str]:
         reported = None
@@ -216,6 +224,10 @@ def study_server(home: ServerHome, plan: Plan, folder: Path) -> Iterator[StudyRu
             live = server.live[study.folder] = LiveRun(revoked=home.revoked)
             try:
                 yield StudyRun(server, study, run_folder, live)
+            except DopafedError as error:
+                if study.is_submitted and not isinstance(error, Withdrawn):  # No later server may go on by itself.
+                    server.studies.update(study.folder, problem=str(error))
+                raise
             finally:
                 now = server.studies.at(folder)
                 if now and not now.digest:
@@ -263,7 +275,7 @@ def _run_submitted(server: Server, study: Listed, machine: Machine, progress: Pr
             with BUILDING:
                 run_folder = RunFolder(folder, study.plan, server.home.has_known)
             StudyRun(server, study, run_folder, server.live[study.folder]).run(machine, progress, limits)
-            log.info("The study is finished. Its result is in %s", folder)
+            log.info("%s", closing_words(folder))
         except Withdrawn as withdrawn:
             log.info("%s", withdrawn)
         except Exception as error:

@@ -191,5 +191,5 @@ def status_words(home: ServerHome) -> str:
 
 def _connection_words(hospital: dict[str, Any]) -> str:
     if hospital["silent_seconds"]:
-        return f"no answer for {duration(hospital['silent_seconds'])}"
+        return f"asked {duration(hospital['silent_seconds'])} ago"
     return "connected" if hospital["connected"] else "not connected"

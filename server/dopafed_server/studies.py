@@ -38,7 +38,7 @@ class Listed(Document):
 
     @property
     def is_finished(self) -> bool:
-        return self.state == "finished" or (Path(self.folder) / RESULT).exists()
+        return self.state == "finished" or (self.state == "open" and (Path(self.folder) / RESULT).exists())
 
     @property
     def is_open(self) -> bool:

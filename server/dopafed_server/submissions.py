@@ -85,12 +85,15 @@ def finish(home: ServerHome, name: str | None, progress: Progress) -> Path:
             run_study(home, study.plan, folder, Machine(home.cache), progress, Limits())
         while control.is_running() and now().state == "finishing" and not now().problem:
             time.sleep(0.2)
+        problem = now().problem
     finally:
         with studies.lock:
-            if now().state == "finishing":
-                studies.update(study.folder, state="withdrawn" if study.state == "withdrawn" else "open")
+            if now().state == "finishing" and study.state == "withdrawn":
+                studies.update(study.folder, state="withdrawn", problem=None)
+            elif now().state == "finishing":
+                studies.update(study.folder, state="open", problem=now().problem or study.problem)
     if not now().is_finished:
-        raise RunError(now().problem or "The server stopped without a model. Its own output says why.")
+        raise RunError(problem or "The server stopped without a model. Its own output says why.")
     return folder
 
 

@@ -41,6 +41,7 @@ from dopafed_server.planning.own_images import OwnImages
 from dopafed_server.planning.proposal import propose
 from local_site import participant_of
 from programs import eventually
+from tiny_default import take_as_default
 
 BY_IMAGE, FINDINGS = {"privacy.unit": "image"}, {"multi_label": True}
 HEAD, CNN = {"model.name": "hostile", "model.image_size": 32}, {"model.name": "cnn", "model.image_size": 16}
@@ -203,11 +204,12 @@ def variances(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_one_patient_moves_every_stage_by_at_most_what_its_noise_is_scaled_to(
-    case, files, variances, tmp_path, monkeypatch
+    case, files, variances, tiny_backbone, tmp_path, monkeypatch
 ):
     settings = dict(CASES[case])
     if settings.pop("bfloat16", False):
-        monkeypatch.setattr("dopafed_common.inputs.embedder.suits_bfloat16", lambda *_: True)
+        take_as_default(tiny_backbone, monkeypatch, bfloat16=True)
+        settings["model.name"] = str(tiny_backbone)
     rows = rows_of(files, settings.pop("patients", 70))
     hospital = Hospital(tmp_path, files, settings, hashlib.sha256(b"the same split in every run").digest())
     terms, everyone = hospital.study.terms, hospital.releases(rows)

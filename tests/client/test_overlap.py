@@ -20,6 +20,7 @@ from dopafed_server.planning.models import model_spec
 from dopafed_server.planning.own_images import VotingPool
 from hand_made import make_voting_study
 from scans import phantom, write_nifti, write_series
+from tiny_default import take_as_default
 from unpaced import prepare_unpaced
 
 COUNT, KEY = 12, bytes(32)
@@ -58,7 +59,7 @@ def cells(folder, seed):
 def test_copies_are_found_in_either_precision_and_change_no_vote(
     bfloat16, tiny_backbone, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("dopafed_common.inputs.embedder.suits_bfloat16", lambda *_: bfloat16)
+    take_as_default(tiny_backbone, monkeypatch, bfloat16)
     own, public = cells(tmp_path / "own", 1), cells(tmp_path / "public", 2)
     for path, suffix in zip(own[3:], (".png", ".bmp", ".tiff", ".webp"), strict=False):
         public.append(tmp_path / f"copy{suffix}")

@@ -16,11 +16,12 @@ from dopafed_common.display import silent
 from dopafed_common.errors import UserError
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding
 from dopafed_common.inputs.backbones.files import find_backbone
-from dopafed_common.inputs.backbones.pin import LAYERS, PUBLISHED_BACKBONES
+from dopafed_common.inputs.backbones.pin import LAYERS
 from dopafed_common.inputs.embedder import Embedder
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import InputReader
 from dopafed_common.models.spec import HeadSpec, PatchGatSpec
+from tiny_default import take_as_default
 from unpaced import prepare_unpaced
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -207,10 +208,7 @@ def test_inner_features_are_those_of_the_stated_blocks_and_have_caches_of_their_
 
 @pytest.fixture
 def with_bfloat16(tiny_backbone, monkeypatch):
-    """A processor without the instructions gives the same kind of result, only slowly."""
-    monkeypatch.setattr("dopafed_common.inputs.backbones.embedding.DEFAULT_BACKBONE", str(tiny_backbone))
-    monkeypatch.setattr("dopafed_common.inputs.backbones.embedding.has_bfloat16", lambda device: True)
-    monkeypatch.setitem(PUBLISHED_BACKBONES, str(tiny_backbone), find_backbone(str(tiny_backbone)).pin.sha256)
+    take_as_default(tiny_backbone, monkeypatch, bfloat16=True)
 
 
 @pytest.mark.usefixtures("with_bfloat16")

@@ -127,12 +127,32 @@ def test_a_node_takes_a_pull_by_patient_and_an_excluded_one_is_deleted_and_not_a
     assert [path.name for path in (tmp_path / "out/images").iterdir()] == ["1.2.1"]
     in_process("node", "update", "scans", *home)
 
+    assert "Give its --home" in pull(tmp_path, by_patient, pacs.web, status=2)
+    run, image = write_finished(tmp_path / "home/node/runs/first"), next((pacs.folder / "1.2.2/2").iterdir())
+    assert predicted(run, image, "--store", pacs.web)[0]["stored"] == "excluded patient"
+
+    pull(tmp_path, "accession,patient,label\nA1,PS1,clear\n", pacs.web, "--own-ids", *home)
+    pull(tmp_path, "study uid,label\n1.2.4,clear\n", pacs.web, "--series", "abd", *home)
+    in_process("node", "exclude", "PS1", "--allow-unknown", *home)
+    assert pull(tmp_path, "study uid,label\n1.2.4,clear\n", pacs.web, "--series", "abd", *home)["deleted"] == 1
+
     (tmp_path / "out/labels.csv").write_text("edited")
-    assert "has been edited" in pull(tmp_path, by_patient, pacs.web, status=2)
+    assert "has been edited" in pull(tmp_path, by_patient, pacs.web, *home, status=2)
+
+
+def test_two_patients_under_one_study_uid_are_not_pulled_as_one(pacs, tmp_path):
+    pacs.take(write_exam(tmp_path, 7, "012")[3:5])
+    pacs.take(write_series(tmp_path / "other", phantom()[:2], PatientID="013", StudyInstanceUID="1.2.7"))
+    for table, words in (
+        ("accession,label\nA7,a", "another PatientID"),
+        ("study uid,label\n1.2.7,a", "several patients"),
+    ):
+        assert words in pull(tmp_path, table, pacs.web, status=2)["problems"][0]
+    assert "013" not in {pydicom.dcmread(path).PatientID for path in (tmp_path / "out").rglob("*.dcm")}
 
 
 @contextmanager
-def meddling(pacs, cut=0, token=None, certificate=None):
+def meddling(pacs, cut=0, token=None, certificate=None, failing=None):
     """A gateway that gives one match on each page, may want a token or TLS, and may end a series early."""
     asked = []
 
@@ -141,6 +161,8 @@ def meddling(pacs, cut=0, token=None, certificate=None):
             asked.append(self.path)
             if token and self.headers["Authorization"] != f"Bearer {token}":
                 return self.send_error(401)
+            if failing and failing in self.path:
+                return self.send_error(500)
             url, is_search = urlsplit(self.path), "json" in self.headers["Accept"]
             query = [*parse_qsl(url.query), *[("limit", 1)] * is_search]
             passed = {name: self.headers[name] for name in ("Accept", "Authorization")}
@@ -179,6 +201,9 @@ def test_pages_are_followed_and_half_a_series_is_never_kept(pacs, tmp_path, monk
         pull(tmp_path, table, url, "--token-file", tmp_path / "token")
     assert exams_in(tmp_path) == [("007", "clear", 5), ("008", "lump", 5)]
     assert "does not answer" in pull(tmp_path, table, url, status=1)
+    with meddling(pacs, failing="A2") as (url, _):
+        assert "HTTP 500, so the row stays" in pull(tmp_path, table, url, status=2)["problems"][0]
+    assert "DICOMweb root" in pull(tmp_path, table, pacs.web.removesuffix("-web"), status=2)
     assert len(exams_in(tmp_path)) == 2
 
 

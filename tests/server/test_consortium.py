@@ -11,6 +11,7 @@ import dopafed
 from dopafed.simulation.demo import CLASSES
 from dopafed_client.consent.approval import approve_at_once
 from dopafed_client.consent.datasets import add_dataset
+from dopafed_client.consent.review import review
 from dopafed_client.node.app import client_app
 from dopafed_client.node.connection import session
 from dopafed_client.node.join import join
@@ -68,6 +69,7 @@ def test_studies_are_submitted_run_withdrawn_and_finished_without_a_restart(few_
 
     early = in_process("server", "submit", study_file(tmp_path, "short"), "--home", tmp_path).out
     assert "once `dopafed server run` is running" in early
+    assert "Not invited yet: a, b, c, d" in early
     try:
         with running(*command, log=tmp_path / "log"):
             hospitals = a, b, c, d = [Hospital(server, tmp_path, name, few_cells, stop) for name in "abcd"]
@@ -81,8 +83,13 @@ def test_studies_are_submitted_run_withdrawn_and_finished_without_a_restart(few_
             a.approve("mistaken")
             eventually(lambda: b.proposal("mistaken"))
             mistaken = dopafed.withdraw_study("mistaken", **home)
-            eventually(lambda: a.account(mistaken["digest"]).closed == "cancelled" and not b.proposal("mistaken"))
+            eventually(
+                lambda: a.account(mistaken["digest"]).closed == "cancelled" and b.home.is_withdrawn(mistaken["digest"])
+            )
             assert not a.account(mistaken["digest"]).is_charged
+            assert review(a.home, mistaken["digest"]).startswith("Study mistaken: withdrawn by its researcher")
+            with pytest.raises(UserError, match="researcher has withdrawn"):
+                a.approve("mistaken")
             assert dopafed.submit_study(tmp_path / "mistaken.toml", **home)["folder"].endswith("mistaken.2")
 
             for name in ("long", "short"):
@@ -99,7 +106,7 @@ def test_studies_are_submitted_run_withdrawn_and_finished_without_a_restart(few_
             )
             status = dopafed.server_status(**home)
             assert not status["healthy"]
-            assert re.search(r"\nd +until \S+ +no answer for \d+ seconds", status.words)
+            assert re.search(r"\nd +until \S+ +asked \d+ seconds ago", status.words)
             assert "c has not read the request yet" in status.words
             assert dopafed.finish_study(listed("long")["digest"][:8], **home)["rounds"]["done"] > 10
             eventually(lambda: listed("long")["without_model"] == ["d"])

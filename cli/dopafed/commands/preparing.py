@@ -64,9 +64,7 @@ def pull(
     )
     typer.echo(dumps(pulled, indent=2) if json else pulled.words)
     if pulled["problems"]:
-        raise listed(
-            f"Some rows of {table} were not pulled. Fix them, and run the same command again:", pulled["problems"]
-        )
+        raise listed(f"Some rows of {table} were not pulled. The same command tries them again:", pulled["problems"])
 
 
 @data_app.command()

@@ -77,7 +77,7 @@ def list_for_any_task(
     has_channels = any(len(own) > 1 for own in map(_own_names, listing.records))
     is_plain = not label_file(data) and (listing.is_laid_out_for_masks or has_channels)
     if wants_classes or not (may_segment and is_plain):
-        raise UserError(f"{refusal}\nThe data has masks. To learn to segment them, add --task segmentation.")
+        raise UserError(f"{refusal} The data has masks. To learn to segment them, add --task segmentation.")
     return replace(
         listing, notes=["The data has masks and no other labels, so the task is segmentation.", *listing.notes]
     )

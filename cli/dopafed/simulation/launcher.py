@@ -167,6 +167,7 @@ def _end_with_the_command() -> None:
 def main(workspace: Path) -> None:
     """Start the workspace's server and hospitals, and report how each of them ends."""
     setup = Setup.checked((workspace / SETUP).read_bytes(), "The simulation")
+    importlib.import_module("dopafed_client.boundary.preparation")
     if setup.plan.distillation:
         importlib.import_module("dopafed_common.models.students.networks")
     if setup.plan.model.family.has_backbone:
@@ -176,6 +177,8 @@ def main(workspace: Path) -> None:
     runs_in_openvino = setup.plan.model.name == DEFAULT_BACKBONE and setup.device == "cpu" and has_openvino()
     if setup.plan.model.tune or (is_first_run and not runs_in_openvino):
         import_transformers()
+    if is_first_run and runs_in_openvino:
+        importlib.import_module("dopafed_common.inputs.backbones.openvino_network")
     gc.freeze()  # Otherwise each process's collector would touch, and so copy, the memory that they share.
     # macOS's system libraries do not survive a fork, and Windows has none.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

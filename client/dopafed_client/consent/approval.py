@@ -45,6 +45,7 @@ from dopafed_common.wire.messages import Refused
 
 log = logging.getLogger(__name__)
 
+_WITHDRAWN = "The researcher has withdrawn that study, so it cannot be approved."
 _LISTS_IN_AN_APPROVAL = 4
 """An approval goes through the catalogue, the patients' histories and the selection, and writes what it has found."""
 _SECONDS_A_CELL = 4e-5
@@ -148,6 +149,8 @@ def approve_at_once(home: NodeHome, digest: str, dataset_name: str) -> Approval:
 def _checked(home: NodeHome, ledger: Ledger, digest: str, dataset_name: str | None, changed_keys: bool) -> _Request:
     """Return the request, or raise UserError for a reason that follows from the study and the ledger alone."""
     study = home.proposal(digest)
+    if home.is_withdrawn(study.digest):
+        raise UserError(_WITHDRAWN)
     terms, quote = study.terms, Quote(study.terms)
     marks = fingerprints(home, ledger, terms)
     changed = [name for name, mark in marks.items() if mark == CHANGED]
@@ -277,7 +280,10 @@ def _record(home: NodeHome, ledger: Ledger, request: _Request, approval: Approva
         if other_cost and measure != own_measure:
             record_charge(ledger, approval.digest, measure, other_cost.epsilon)
     ledger.record(approval)
-    home.keep_proposal(request.study)  # Its server may have withdrawn it during the last window.
+    if home.is_withdrawn(approval.digest):  # That may have happened during the last window.
+        with suppress(Refused):  # The node has just closed it.
+            ledger.record(Closing(digest=approval.digest, reason="cancelled"))
+        raise UserError(_WITHDRAWN)
 
 
 def _purge(home: NodeHome) -> None:

@@ -77,7 +77,9 @@ def review_of(home: NodeHome, digest: str, *, in_full: bool = True) -> Review:
         try:
             terms = home.proposal(digest).terms
             found.heading = f"Study {terms.name}: {study_state(ledger, digest)}"
-            if not is_charged:
+            if not is_charged and home.is_withdrawn(digest):
+                found.heading = f"Study {terms.name}: withdrawn by its researcher"
+            elif not is_charged:
                 found.is_declined = digest in ledger.declined()
                 found.is_waiting = not found.is_declined
             if found.is_waiting or in_full:

@@ -15,7 +15,7 @@ import hashlib
 import logging
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -211,24 +211,20 @@ class NodeFolder:
             waiting = [digest for digest in self.proposal_digests() if digest not in kept]
             waiting = [digest for digest in waiting if self.proposer(digest) in (None, server)]
             for digest in waiting[: 1 - MAX_OPEN_STUDIES]:
-                self.drop_proposal(digest, is_approved=lambda: False)
+                for suffix in (".json", ".read", ".server", ".withdrawn"):
+                    self._proposal_path(digest, suffix).unlink(missing_ok=True)
 
-    def drop_proposal(self, digest: str, is_approved: Callable[[], bool]) -> None:
-        """Remove a proposal, unless it is approved.
+    def mark_withdrawn(self, digest: str) -> None:
+        """Note that a proposal's researcher has withdrawn it.
 
-        A server may ask for this, so it waits for no lock, which would show how long the operator's commands take. If
-        an approval is recorded meanwhile, either this puts the file back or the approval does.
+        A server asks for this, so it waits for no lock, which would show how long the operator's commands take.
         """
-        path = self._proposal_path(digest)
-        if is_approved() or not path.is_file():
-            return
-        document = path.read_bytes()
-        path.unlink()
-        if is_approved():
-            write_whole(path, document)
-            return
-        self._proposal_path(digest, ".read").unlink(missing_ok=True)
-        self._proposal_path(digest, ".server").unlink(missing_ok=True)
+        if self._proposal_path(digest).is_file():
+            write_whole(self._proposal_path(digest, ".withdrawn"), b"")
+
+    def is_withdrawn(self, digest: str) -> bool:
+        """Return whether a proposal's researcher has withdrawn it."""
+        return self._proposal_path(digest, ".withdrawn").exists()
 
     def keep_proposer(self, digest: str, server: str) -> None:
         """Note which server offered a study first. `server` is the name of that server's folder."""

@@ -114,6 +114,8 @@ class Participant:
         self._require_own(study.digest)
         is_new = self._home.keep_proposal(study, self.server)
         self._home.keep_proposer(study.digest, self.server)
+        if self._home.is_withdrawn(study.digest):
+            raise Refused(Refusal.CLOSED)
         if study.digest in self._ledger.declined():
             raise Refused(Refusal.DECLINED)
         if study.digest not in self._ledger.accounts():
@@ -177,11 +179,11 @@ class Participant:
         return b""
 
     def cancel(self, header: str) -> bytes:
-        """Close a study that its researcher has withdrawn, or drop its proposal if it was never approved."""
+        """Close a study that its researcher has withdrawn, so that it cannot be approved again either."""
         with from_server():
             digest = Cancel.checked(header, "The withdrawal").digest
         self._require_own(digest)
-        self._home.drop_proposal(digest, is_approved=lambda: digest in self._ledger.accounts())
+        self._home.mark_withdrawn(digest)  # An approval looks for this after its entry, so one of the two closes it.
         account = self._ledger.accounts().get(digest)
         if account and not account.closed:
             self._require_recording()

@@ -166,7 +166,9 @@ def _from_the_ledger(home: NodeHome, ledger: Ledger) -> dict[str, Any]:
     latest = next(reversed(accounts.values()), None)
     allowances = [Allowance(caps, name) for name in caps.datasets]
     return {
-        "requests": [digest for digest in home.proposal_digests() if digest not in decided],
+        "requests": [
+            digest for digest in home.proposal_digests() if digest not in decided and not home.is_withdrawn(digest)
+        ],
         "notes": problems_of(home, latest.approval) if latest and latest.closed else [],
         "trusted": sorted(ledger.trusted()),
         "studies": [

@@ -90,11 +90,12 @@ def matches(archive: Archive, level: Level, keys: Mapping[str, str], fields: Seq
     found = {}
     for one in archive.find(level, keys, [UID_OF[level], *fields]):
         if all(text_of(one, key) == value for key, value in keys.items() if key not in above or text_of(one, key)):
-            found[text_of(one, UID_OF[level])] = one
-    unfit = [uid for uid in found if not is_uid(uid)]
+            # Two patients' studies may have one UID, and must not pass for one.
+            found[text_of(one, UID_OF[level]), *(text_of(one, key) for key in fields if level == "STUDY")] = one
+    unfit = [uid for uid, *_ in found if not is_uid(uid)]
     if unfit:
         raise RequestFailed(f"the PACS gives {unfit[0]!r:.80} as a {UID_OF[level]}, which is no UID")
-    return [found[uid] for uid in sorted(found)]
+    return [found[key] for key in sorted(found)]
 
 
 def require_few(level: Level, count: int) -> None:

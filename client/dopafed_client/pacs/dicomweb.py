@@ -131,7 +131,7 @@ class DicomWeb:
                     f"The PACS refuses this request (HTTP {status}). Check --user and its password, or the token, and "
                     "what that account may do."
                 ) from None
-            advice = "; check that the address is its DICOMweb root" * (status == 404)
+            advice = "; check that the address is its DICOMweb root" * (status in (400, 404))
             raise RequestFailed(f"the PACS answers with HTTP {status}{advice}") from None
         except requests.exceptions.SSLError:
             raise UserError(

@@ -14,6 +14,7 @@ from pydicom import Dataset
 from pydicom.uid import UID
 
 from dopafed_client.pacs.archive import Archive, RequestFailed, is_uid, matches, text_of
+from dopafed_client.pacs.exclusions import Exclusions
 from dopafed_client.pacs.structured_report import structured_report
 from dopafed_common.data.decoding.dicom_file import open_dicom
 from dopafed_common.data.decoding.pixels import DICOM_MARK, is_dicom
@@ -32,13 +33,14 @@ class Store:
     """A PACS that takes one model's answers."""
 
     archive: Archive
+    exclusions: Exclusions
     model: Classifier
     name: str
     version: str
     """The start of the SHA-256 of the model's file."""
 
     def __call__(self, example: ModelInput, answer: Answer) -> str:
-        """Store an answer unless it is there. Return "stored" or "already stored", or raise ImageError."""
+        """Store an answer, and return "stored", "already stored" or "excluded patient". Or raise ImageError."""
         try:
             return self._store(example, answer)
         except RequestFailed as error:
@@ -48,6 +50,9 @@ class Store:
 
     def _store(self, example: ModelInput, answer: Answer) -> str:
         sources = _sources_of(example)
+        self.exclusions.refresh()
+        if text_of(sources[0], "PatientID") in self.exclusions:
+            return "excluded patient"
         instance = self._seg(answer) if answer.mask else self._report(sources, answer)
         study = text_of(instance, _STUDY)
         # A SEG needs a series for its own frame of reference. A study's reports share one.

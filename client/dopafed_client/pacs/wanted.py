@@ -132,7 +132,10 @@ def _patient_place(path: Path, header: list[str], name: str | None, by_key: int 
     if name is None and by_key is None and len(usual) > 1:
         names = " and ".join(repr(header[one]) for one in usual)
         raise UserError(f"In {path}, the columns {names} could each be the patient. Choose one with --patient-column.")
-    if any(bare(title) in ("patient", "patientid") and other != place for other, title in enumerate(header)):
+    if any(
+        bare(title) in ("patient", "patientid", "subject", "subjectid") and other != place
+        for other, title in enumerate(header)
+    ):
         raise UserError(f"{path} has a column that is called like the patient's, and is not used as that. Rename it.")
     return place
 

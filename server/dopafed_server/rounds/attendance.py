@@ -83,6 +83,10 @@ class Attendance:
         deadline = time.monotonic() + (float("inf") if patience is None else patience)
         self._wait(lambda: len(self._ready) >= self._expected() or time.monotonic() > deadline)
 
+    def begin_stage(self) -> None:
+        """Note that the next round is the first of a stage."""
+        self._pace.forget()
+
     def wait_for_quorum(self) -> dict[int, SignedKey] | None:
         """Wait for enough hospitals and return their keys by node, or None if the study is ended first."""
         self._wait(lambda: len(self._ready) >= self._quorum)
@@ -97,6 +101,8 @@ class Attendance:
         """
         timeout = self._limits.round_timeout
         self._round = asked = {node: self._requests.send(Message(content, node, ROUND), timeout) for node in ready}
+        for node, request in asked.items():
+            request.may_be_slow = not self._pace.is_known(ready[node].hospital)
 
         def is_over() -> bool:
             answered, awaited = self._answered(ready), [node for node in asked if asked[node].reply is None]
@@ -106,15 +112,16 @@ class Attendance:
                 return all(asked[node].is_overdue for node in awaited)
             may_give_up = len(answered) >= self._quorum
             return all(
-                asked[node].seconds > timeout
-                or (may_give_up and asked[node].is_overdue and self._pace.is_known(ready[node].hospital))
-                for node in awaited
+                one.seconds > timeout or (may_give_up and one.is_overdue and not one.may_be_slow)
+                for one in map(asked.__getitem__, awaited)
             )
 
         self._requests.wait(is_over)
         replies = {node: request.reply for node, request in asked.items()}
         missing = {node: asked[node] for node, reply in replies.items() if reply is None}
         self._pace.note(self._answered(ready), {ready[node].hospital: one.seconds for node, one in missing.items()})
+        for request in missing.values():
+            request.may_be_slow = False
         self._open |= missing
         self._round = {}
         return replies
@@ -181,9 +188,9 @@ class Attendance:
     def _wait(self, enough: Callable[[], bool]) -> None:
         start = time.monotonic()
         reported, reported_at = "", start
-        while True:
+        while not self._live.finish.is_set():
             self._poll()
-            if enough() or self._live.finish.is_set():
+            if enough():
                 return
             if time.monotonic() > reported_at + _REPORT_INTERVAL:
                 awaited = ", ".join(f"{name} ({why})" for name, why in self.reasons().items() if why != "ready")
@@ -204,7 +211,9 @@ class Attendance:
                 self._ready.pop(node, None)
             if request.reply:
                 del self._open[node]
-                if node in nodes and request.reply.metadata.message_type != ROUND:
+                if node in nodes and request.reply.metadata.message_type == ROUND:
+                    self._pace.note_late(nodes[node], request.seconds)
+                elif node in nodes:
                     self._take(node, nodes[node], request.reply)
         now = time.monotonic()
         for node, name in nodes.items():

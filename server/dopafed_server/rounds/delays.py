@@ -1,8 +1,8 @@
 """How much one hospital may hold up the others: in time, and in lost rounds.
 
-Hospitals differ in size, so each has its own pace, which is the median of its latest rounds. Once another hospital has
-answered, the two paces say how long this one should take in the same round. It is overdue at ten times that. If it is
-late and answers, it has cost no round, but it rests until the others have made up for the wait.
+Hospitals differ in size, so each has its own pace, which is the median of its latest rounds in this stage. Once another
+hospital has answered, the two paces say how long this one should take in the same round. It is overdue at ten times
+that. If it is late and answers, it has cost no round, but it rests until the others have made up for the wait.
 
 A hospital that fails a round is left out for a while. When it has cost its share of the study's rounds, it is asked
 only if the others are too few.
@@ -52,8 +52,17 @@ class Pace:
         self._owed: dict[str, float] = {}
         self._may_owe = math.inf
 
+    def forget(self) -> None:
+        """Begin a new stage, whose work may suit the hospitals' machines quite differently."""
+        self._recent.clear()
+
+    def note_late(self, name: str, seconds: float) -> None:
+        """Take in an answer that came after its round was given up, so that a pace can follow a lasting change."""
+        if self.is_known(name):
+            self._recent[name].append(seconds)
+
     def is_known(self, name: str) -> bool:
-        """Say whether a hospital has answered a round."""
+        """Say whether a hospital has answered a round of this stage."""
         return name in self._recent
 
     def allowed(self, name: str, answered: Mapping[str, float], is_newcomer: bool) -> float:

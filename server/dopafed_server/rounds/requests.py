@@ -30,6 +30,8 @@ class Request:
     seconds: float = 0.0
     """Its own time so far, or until it was answered."""
     reply: Message | None = None
+    may_be_slow: bool = False
+    """Whether `allowed` is only a guess, so that the node counts as busy with it even when it is overdue."""
 
     @property
     def is_overdue(self) -> bool:
@@ -69,7 +71,7 @@ class Requests:
                 if request.node in busy:
                     request.begun = now
                 request.seconds = now - request.begun
-                if not request.is_overdue:
+                if request.may_be_slow or not request.is_overdue:
                     busy.add(request.node)
             for reply in self._grid.pull_messages(list(self._open)) if self._open else ():
                 self._open.pop(reply.metadata.reply_to_message_id).reply = reply
