@@ -25,7 +25,7 @@ from dopafed_common.storage import private_folder
 log = logging.getLogger(__name__)
 
 # Raise this when decoding, resizing, embedding or pooling changes. The files of earlier formats are then deleted.
-_FORMAT = 4
+_FORMAT = 3
 # Python's sqlite3 raises the last two for a damaged table name and a damaged length.
 _FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 _NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
