@@ -7,6 +7,8 @@ import platformdirs
 
 NODE_FOLDER = "node"
 """The folder of a home in which a node keeps its state."""
+MODEL, STUDENT = "model.safetensors", "student.safetensors"
+"""The files of a run folder that can answer. `reports.folder` has the others, and is slow to import."""
 
 
 def home_folder(given: Path | None) -> Path:

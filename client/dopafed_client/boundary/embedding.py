@@ -5,11 +5,12 @@ import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from dopafed_client.boundary import blanks
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.file_list import FileList
-from dopafed_client.boundary.pacing import MEGABYTE, Pacer, inputs_by_side
+from dopafed_client.boundary.pacing import MEGABYTE, Capacity, Pacer, inputs_by_side
 from dopafed_common.data.limits import ImageError
 from dopafed_common.display import EMBEDDING, READING_HELD_OUT, Progress
 from dopafed_common.errors import RunError
@@ -64,9 +65,44 @@ class Readers:
         return max(of_sides)
 
 
+class Place(Protocol):
+    """Where a study's examples are embedded into the node's cache."""
+
+    seconds: float
+    """How long that may take for a full dataset. It depends on no patient."""
+
+    @property
+    def fill(self) -> Callable[[], None] | None:
+        """What keeps the node as busy for the rest of the window as it was during the work."""
+
+    def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
+        """Embed some examples, and return why the others could not be, by their `first_path`."""
+
+
+class Here:
+    """A `Place` that is the node's own machine."""
+
+    def __init__(self, readers: Readers, terms: Terms, capacity: Capacity) -> None:
+        self._readers = readers
+        self.seconds = readers.seconds(embedding=True)
+
+    def fill(self) -> None:
+        for reader in self._readers.all:
+            if reader.embeds:
+                embed_a_blank(reader)
+
+    def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
+        return embedded_here(approved, reader, progress)
+
+
 @contextmanager
 def embedding_ahead(
-    terms: Terms, machine: Machine, pacer: Pacer, other_seconds: float, progress: Progress
+    terms: Terms,
+    machine: Machine,
+    pacer: Pacer,
+    other_seconds: float,
+    progress: Progress,
+    place_for: Callable[[Readers, Terms, Capacity], Place] = Here,
 ) -> Iterator[Callable[[FileList, Progress], dict[str, str]]]:
     """Open the window in which a study's examples are embedded into the cache, before it is approved.
 
@@ -76,6 +112,7 @@ def embedding_ahead(
     with blanks.without_subnormals():
         readers = Readers(terms.stages, terms, machine, pacer)
         readers.require_room_in_cache()
+        place = place_for(readers, terms, pacer.capacity)
 
         def embed(files: FileList, progress: Progress) -> dict[str, str]:
             problems: dict[str, str] = {}
@@ -83,20 +120,15 @@ def embedding_ahead(
                 own = files.part(terms.privacy.unit, held_out=held_out)
                 for reader in side.values():
                     if reader.embeds:
-                        problems |= _embedded(own, reader, progress_of_side(progress, held_out))
+                        problems |= place.embed(own, reader, progress_of_side(progress, held_out))
             readers.mark_cached()
             return problems
 
-        def keep_busy() -> None:
-            for reader in readers.all:
-                if reader.embeds:
-                    _embed_a_blank(reader)
-
-        with pacer.window(other_seconds + readers.seconds(embedding=True), progress, keep_busy):
+        with pacer.window(other_seconds + place.seconds, progress, place.fill):
             yield embed
 
 
-def _embedded(approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
+def embedded_here(approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
     """Embed some examples a few at a time, so that no memory or disk depends on how many there are."""
     files, problems = approved.files, {}
     step = reader.kind.per.max_at_once
@@ -109,12 +141,13 @@ def _embedded(approved: FileList, reader: InputReader, progress: Progress) -> di
         some = files[start : start + step]
         sources, hashes = [file.source for file in some], [file.sha256 for file in some]
         reader.read(sources, hashes=hashes, private=True, skip=functools.partial(skip, start))
-        _embed_a_blank(reader)  # If the machine has failed meanwhile, that must not count against the records.
+        embed_a_blank(reader)  # If the machine has failed meanwhile, that must not count against the records.
     progress(EMBEDDING, len(files), len(files))
     return problems
 
 
-def _embed_a_blank(reader: InputReader) -> None:
+def embed_a_blank(reader: InputReader) -> None:
+    """Raise RunError if the machine cannot embed now."""
     with trying_the_machine():
         reader.encode([reader.kind.blank_image()])
 

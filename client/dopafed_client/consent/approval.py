@@ -11,8 +11,10 @@ The server sees whether and when a hospital approves, and neither may depend on 
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from dopafed_client.boundary.entries import Approval, Closing, Dataset, Decline, Policy
 from dopafed_client.boundary.ledger import Ledger
@@ -28,6 +30,7 @@ from dopafed_client.catalogue.trial import Embed, Trial, try_examples
 from dopafed_client.consent.cards import CHANGED, fingerprints, missing_cards
 from dopafed_client.consent.charges import Quote, record_charge, record_conversions
 from dopafed_client.consent.datasets import chosen_dataset
+from dopafed_client.home.cluster import cluster_of, connected
 from dopafed_client.home.folder import NodeHome
 from dopafed_client.home.purge import clear_up, locked, purging_seconds
 from dopafed_client.home.register import Register, read_register
@@ -42,6 +45,9 @@ from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Study, Terms
 from dopafed_common.wire.messages import Refused
+
+if TYPE_CHECKING:
+    from dopafed_client.boundary.embedding import Place
 
 log = logging.getLogger(__name__)
 
@@ -181,17 +187,39 @@ def _selecting_seconds(request: _Request, capacity: Capacity) -> float:
     return _LISTS_IN_AN_APPROVAL * capacity.listing_seconds + cells * _SECONDS_A_CELL
 
 
+@contextmanager
 def _embedding(
     home: NodeHome, request: _Request, pacer: Pacer, purging: float, progress: Progress
-) -> AbstractContextManager[Embed | None]:
-    """Return the window for the first selection and the trial of its files. Only a backbone needs torch."""
+) -> Iterator[Embed | None]:
+    """Open the window for the first selection and the trial of its files. Only a backbone needs torch."""
     capacity, terms = pacer.capacity, request.study.terms
     seconds = _selecting_seconds(request, capacity) + capacity.decoding_seconds(terms.model.input) + purging
-    if terms.model.pin or (terms.distillation and terms.distillation.student.pin):
-        from dopafed_client.boundary.embedding import embedding_ahead
+    if not (terms.model.pin or (terms.distillation and terms.distillation.student.pin)):
+        with pacer.window(seconds, progress):
+            yield None
+        return
+    from dopafed_client.boundary.embedding import embedding_ahead
 
-        return embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress)
-    return pacer.window(seconds, progress)
+    with (
+        _place(home, request.dataset.path) as place_for,
+        embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress, place_for) as embed,
+    ):
+        yield embed
+
+
+@contextmanager
+def _place(home: NodeHome, dataset: str) -> Iterator[Callable[..., "Place"]]:
+    """Give what makes the place of the embedding: the node's cluster if it has one, and else its own machine."""
+    from dopafed_client.boundary.embedding import Here
+
+    cluster = cluster_of(home)
+    if cluster is None:
+        yield Here
+        return
+    with connected(cluster, [dataset]) as client:
+        from dopafed_client.boundary.cluster import OnCluster
+
+        yield partial(OnCluster, client)
 
 
 class _Excluded(Exception):

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,6 @@ from dopafed_common.data.labels.cases import further_channels
 from dopafed_common.data.labels.references import is_mask
 from dopafed_common.data.limits import ImageError
 from dopafed_common.data.listing import left_out_words, unlabelled
-from dopafed_common.data.masks.writing import MaskFile
 from dopafed_common.data.parallel import in_parallel
 from dopafed_common.data.read_options import AS_FOUND, ReadOptions
 from dopafed_common.data.records import Exam, Source, files_of, place_of
@@ -38,13 +37,15 @@ from dopafed_common.errors import UserError, listed
 from dopafed_common.inputs.backbones.files import BACKBONES
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.models.classifier import Classifier, ModelInput
-from dopafed_common.places import NODE_FOLDER, home_folder
-from dopafed_common.reports.folder import MODEL, STUDENT
-from dopafed_common.reports.overlays import draw_attention
-from dopafed_common.reports.weight_maps import Weights, weight_map, weights_behind
+from dopafed_common.places import MODEL, NODE_FOLDER, STUDENT, home_folder
 from dopafed_common.storage import write_whole
 from dopafed_common.tasks.scores import Floats
 from dopafed_common.tasks.task import Answer
+
+# These, and the reports, are slow to import, and the answer for one image needs none of them.
+if TYPE_CHECKING:
+    from dopafed_common.data.masks.writing import MaskFile
+    from dopafed_common.reports.weight_maps import Weights
 
 _DEFAULT_MASK_FOLDER = Path("predicted-masks")
 _DEFAULT_MAP_FOLDERS = {SLIDE.name: Path("heat-maps")}
@@ -83,7 +84,7 @@ class Prediction(NamedTuple):
     """It is None for an example that has a warning, unless the caller asked for an answer anyway."""
     most_important: Instance | None = None
     """The image, slice, region or tile that mattered most."""
-    weights: Weights | None = None
+    weights: "Weights | None" = None
     """Each instance's share in the answer, if the model pools by its own scores."""
 
 
@@ -95,6 +96,8 @@ def predict_example(model: Classifier, example: ModelInput, always_answer: bool 
     answer = model.task.predictor.answer(outputs, model.classes)
     if not model.pools_instances:
         return Prediction(example, answer)
+    from dopafed_common.reports.weight_maps import weights_behind
+
     weights = weights_behind(model, example, outputs, answer)
     if weights is None:
         return Prediction(example, answer, _most_important(model, example))
@@ -207,9 +210,7 @@ def write_predictions(
             if answer.mask and out:
                 texts["mask"] = str(_save_mask(answer.mask, source, out))
             if weights is not None and out:
-                content = io.BytesIO()
-                weight_map(model, example, weights).save(content, "PNG")
-                texts["heat_map"] = str(_saved(content.getvalue(), source, out, "heat_map.png"))
+                texts["heat_map"] = str(_save_heat_map(model, example, weights, out))
             if attention_maps:
                 attention_maps.add(source, example.inputs)
         ending = [*(texts.get(name, "") for name in further), warning]
@@ -256,11 +257,19 @@ def require_empty(folder: Path, option: str) -> None:
         raise UserError(f"{folder} is not an empty folder. Choose another {option}.")
 
 
-def _save_mask(mask: MaskFile, source: Source, folder: Path) -> Path:
+def _save_mask(mask: "MaskFile", source: Source, folder: Path) -> Path:
     path = _saved(mask.content, source, folder, f"mask{mask.extension}")
     if mask.note:
         print(harmless(f"{place_of(source)}: {mask.note}"), file=sys.stderr)
     return path
+
+
+def _save_heat_map(model: Classifier, example: ModelInput, weights: "Weights", folder: Path) -> Path:
+    from dopafed_common.reports.weight_maps import weight_map
+
+    content = io.BytesIO()
+    weight_map(model, example, weights).save(content, "PNG")
+    return _saved(content.getvalue(), example.files.source, folder, "heat_map.png")
 
 
 def _saved(content: bytes, source: Source, folder: Path, ending: str) -> Path:
@@ -291,6 +300,8 @@ class AttentionFolder:
 
     def add(self, source: Source, inputs: NDArray[np.float32]) -> None:
         """Write the next map. Its name starts with its number, since images in two folders can share a name."""
+        from dopafed_common.reports.overlays import draw_attention
+
         self._count += 1
         content = io.BytesIO()
         draw_attention(self._student, source, inputs).save(content, "PNG")

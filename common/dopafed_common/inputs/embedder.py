@@ -102,7 +102,7 @@ class Embedder:
         return self.feature_count()
 
     def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
-        return {image_key: backbone.embed(pixels)}
+        return {image_key: backbone.embed(pixels, image_key)}
 
 
 class TokenEmbedder(Embedder):
@@ -122,7 +122,7 @@ class TokenEmbedder(Embedder):
             raise UserError(f"The backbone gives no grid of tokens: {error}") from None
 
     def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
-        features, tokens = backbone.embed_with_tokens(pixels, self._grid)
+        features, tokens = backbone.embed_with_tokens(pixels, self._grid, image_key)
         return {image_key: features, self.key(image_key): tokens}
 
 
@@ -133,7 +133,7 @@ class PatchEmbedder(TokenEmbedder):
         return f"{image_key}/patches"
 
     def _entries(self, backbone: Backbone, pixels: NDArray[np.float32], image_key: str) -> _Entries:
-        return {self.key(image_key): backbone.patches(pixels)}
+        return {self.key(image_key): backbone.patches(pixels, image_key)}
 
     def grid_and_width(self) -> tuple[int, ...]:
         """Return the side of the backbone's own grid of tokens, and the length of a token."""

@@ -43,6 +43,7 @@ from dopafed_common.storage import private_folder
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from dopafed_common.inputs.backbones.runtimes import Runtime
     from dopafed_common.inputs.embedder import Embedder
     from dopafed_common.inputs.summaries import Summary
 
@@ -227,7 +228,9 @@ class Input(ABC):
             if isinstance(decoded, ImageError):
                 return _Loaded(index, decoded)
             pairs = zip(decoded, keys, strict=True)
-            arrays = (encoder.encode(one.pixels, key, files.source, side_by_side=True) for one, key in pairs)
+            # An approval reads so many examples at a time, and its window counts on their filling the threads.
+            side_by_side = self.per.max_at_once >= encoder.at_once
+            arrays = (encoder.encode(one.pixels, key, files.source, side_by_side) for one, key in pairs)
             return _Loaded(index, result_of(list[Floats], arrays) if encoder.at_once else arrays)
 
         def stream(source: InstanceSource, used: list[int], keys: list[str]) -> Iterator[Floats]:
@@ -385,11 +388,17 @@ class InputReader:
     def __init__(self, kind: Input, machine: Machine, *, quick: bool = False) -> None:
         self.kind = kind
         self._folder = machine.cache
-        self._embedder = kind.embedder(machine, quick)
+        self.embedder = kind.embedder(machine, quick)
 
     @property
     def embeds(self) -> bool:
-        return self._embedder is not None
+        return self.embedder is not None
+
+    @property
+    def runtime(self) -> "Runtime":
+        """Return how its backbone is run. Ask only a reader that embeds."""
+        assert self.embedder is not None
+        return self.embedder.runtime
 
     def read(
         self,
@@ -414,8 +423,8 @@ class InputReader:
         count = len(sources)
         inputs = self.kind.allocate(count, self._folder)
         job = EMBEDDING if self.embeds else READING
-        with self._open_cache() as cache:
-            encoder = Encoder(self._embedder, cache, private)
+        with self.open_cache() as cache:
+            encoder = Encoder(self.embedder, cache, private)
             with closing(self.kind.read_each(map(files_at, range(count)), encoder)) as results:
                 for index in range(count):
                     progress(job, index, count)
@@ -431,27 +440,28 @@ class InputReader:
 
     def read_one(self, files: Files) -> Any:
         """Return one example's input, and cache nothing of it. This raises ImageError if it cannot be read."""
-        (found,) = self.kind.read_each([files], Encoder(self._embedder))
+        (found,) = self.kind.read_each([files], Encoder(self.embedder))
         if isinstance(found, ImageError):
             raise found
         return self.kind.with_covariates(found, values_of(files.source))
 
     def encode(self, images: Sequence[Floats]) -> Floats:
         """Return the array for each of some instances' pixels, and cache nothing of them."""
-        if self._embedder is None:
+        if self.embedder is None:
             return np.stack(images)
-        return np.stack([self._embedder.embed(pixels, "", None) for pixels in images])
+        return np.stack([self.embedder.embed(pixels, "", None) for pixels in images])
 
     def has_marker(self, name: str) -> bool:
         """Return whether the cache has this marker. It goes when the cache does, so it can stand for a full cache."""
-        with self._open_cache() as cache:
+        with self.open_cache() as cache:
             return cache is not None and cache.get(f"note:{name}") is not None
 
     def leave_marker(self, name: str) -> None:
         """Put a marker in the cache, if there is one."""
-        with self._open_cache() as cache:
+        with self.open_cache() as cache:
             if cache:
                 cache.put({f"note:{name}": np.zeros(1, np.float32)})
 
-    def _open_cache(self) -> AbstractContextManager[FeatureCache | None]:
-        return self._embedder.cache() if self._embedder else nullcontext()
+    def open_cache(self) -> AbstractContextManager[FeatureCache | None]:
+        """Open the cache of this input's embeddings, if it has any and the machine keeps them."""
+        return self.embedder.cache() if self.embedder else nullcontext()

@@ -17,6 +17,7 @@ from dopafed_common.display import Shown
 from dopafed_common.errors import UserError
 from dopafed_common.formats.documents import RESTORE_MODEL, require_undamaged
 from dopafed_common.models.description import read_private_model
+from dopafed_common.places import MODEL, STUDENT
 from dopafed_common.reports.adaptation import Adaptation, OwnModels, adaptation_page, adaptation_summary
 from dopafed_common.reports.report import files_for_a_paper, report
 from dopafed_common.reports.result import OwnReleases, ReportImages, Result
@@ -26,8 +27,6 @@ from dopafed_common.storage import write_whole
 from dopafed_common.study.terms import Study
 
 STUDY = "study.json"
-MODEL = "model.safetensors"
-STUDENT = "student.safetensors"
 VOTES = "votes.safetensors"
 REPORT_IMAGES = "attention.json"
 RELEASES = "releases.json"

@@ -10,6 +10,6 @@ for _command in (
     *(officer.card, officer.trust, officer.distrust),
     *(officer.review, officer.approve, officer.decline, officer.withdraw, officer.policy),
     *(officer.exclude, officer.lookup, officer.ledger, officer.verify, operating.console),
-    *(operating.status, operating.check, operating.backup, operating.backbone),
+    *(operating.status, operating.check, operating.backup, operating.backbone, operating.cluster),
 ):
     app.command()(_command)

@@ -154,6 +154,35 @@ def backbone(
     typer.echo(f"Kept the backbone with hash {sha256}. A study that pins it now needs no download.")
 
 
+def cluster(
+    address: Annotated[str | None, typer.Argument(help="The Dask scheduler, as tls://HOST:PORT.")] = None,
+    ca_file: Annotated[Path | None, options.text_option("FILE", "The cluster's own certificate authority.")] = None,
+    certificate: Annotated[Path | None, options.text_option("FILE", "This node's certificate from it.")] = None,
+    key: Annotated[Path | None, options.text_option("FILE", "Its key, if that is not in the same file.")] = None,
+    off: Annotated[bool, typer.Option("--off", help="Embed on this machine again.")] = False,
+    home: Home = None,
+) -> None:
+    """Hand the embedding of later approvals to the hospital's Dask cluster. Without an address, check that cluster."""
+    from dopafed_client.home.cluster import Cluster, cluster_of, connected, keep_cluster
+
+    node = node_in(home)
+    if bool(address) != bool(ca_file and certificate) or (off and address):
+        raise UserError("Give an address with --ca-file and --certificate, or give --off, or give nothing.")
+    chosen = None
+    if address and ca_file and certificate:
+        files = {"ca_file": ca_file, "certificate": certificate, "key": key or certificate}
+        values = {name: str(path.absolute()) for name, path in files.items()}
+        chosen = Cluster.checked({"address": address, **values}, "The cluster")
+    elif not off:
+        chosen = cluster_of(node)
+    words = "This node embeds on its own machine."
+    if chosen:
+        with node.ledger() as ledger, connected(chosen, [one.path for one in ledger.datasets().values()]) as client:
+            words = f"Approvals embed on the cluster at {chosen.address}. Its workers now: {len(client.nthreads()):,}."
+    keep_cluster(node, chosen)
+    typer.echo(words)
+
+
 @options.with_reading
 def add(
     name: Annotated[str, typer.Argument(help="A local name for the dataset.")],

@@ -192,25 +192,25 @@ class Backbone:
                 f"{files.pin.name} cannot serve as a backbone for images of {image_size} pixels: {error!r:.300}"
             ) from None
 
-    def embed(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Return the features of one resized image, which is 3 × size × size."""
-        return self._run(lambda batch: [self._embedding(batch)], pixels)[0]
+    def embed(self, pixels: NDArray[np.float32], key: str = "") -> NDArray[np.float32]:
+        """Return the features of one resized image, which is 3 × size × size. `key` is its key in the cache."""
+        return self._run(lambda batch: [self._embedding(batch)], pixels, key)[0]
 
-    def embed_with_tokens(self, pixels: NDArray[np.float32], grid: int) -> list[NDArray[np.float32]]:
+    def embed_with_tokens(self, pixels: NDArray[np.float32], grid: int, key: str = "") -> list[NDArray[np.float32]]:
         """Return an image's features from the last layer, and its grid² × width tokens from the same pass."""
 
         def both(batch: Tensor) -> list[Tensor]:
             states = self._embedding.states(batch)
             return [self._embedding.pooled(states), self._embedding.tokens(states, grid)]
 
-        return self._run(both, pixels)
+        return self._run(both, pixels, key)
 
-    def patches(self, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    def patches(self, pixels: NDArray[np.float32], key: str = "") -> NDArray[np.float32]:
         """Return the tokens of all of an image's patches, as rows × columns × width."""
-        return self._run(lambda batch: [self._embedding.patches(batch).contiguous()], pixels)[0]
+        return self._run(lambda batch: [self._embedding.patches(batch).contiguous()], pixels, key)[0]
 
     @torch.no_grad()  # Some backbones cache tensors, which after inference mode could not be used in training.
-    def _run(self, compute: Compute, pixels: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    def _run(self, compute: Compute, pixels: NDArray[np.float32], key: str) -> list[NDArray[np.float32]]:
         # The image is copied, since torch aligns its own tensors alike in memory, and NumPy does not.
         batch = torch.tensor(np.ascontiguousarray(pixels)[None], device=self._device)
         return [output[0].cpu().numpy() for output in compute(batch)]

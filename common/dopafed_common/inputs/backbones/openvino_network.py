@@ -85,7 +85,9 @@ class _Graph:
         if layer_scale:
             scale = self._weights[f"{layer_scale}.lambda1"]
             weight, bias = weight * scale[:, None], bias * scale
-        return op.add(op.matmul(tokens, op.constant(weight, shared_memory=True), False, True), op.constant(bias[None, None]))
+        return op.add(
+            op.matmul(tokens, op.constant(weight, shared_memory=True), False, True), op.constant(bias[None, None])
+        )
 
     def _by_head(self, tokens: Any) -> Any:
         heads = op.reshape(tokens, _whole([1, -1, self._heads, self._width // self._heads]), False)

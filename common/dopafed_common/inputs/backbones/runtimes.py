@@ -6,7 +6,7 @@ after another. The default one, whose weights are known, has a faster way on x86
     Runtime    One image alone     Many images side by side
     torch      on all threads      no
     openvino   on all threads      each on one thread, with a request of its own
-    slots      a batch of one      in a batch of one fixed shape, in a row that its own pixels choose
+    slots      a batch of one      in a batch of one fixed shape, in a row that its own key chooses
 """
 
 import importlib.util

@@ -1,6 +1,6 @@
 """Filling a GPU with images of several patients, so that none can affect another.
 
-Every batch has the same shape, so the same kernels run. An image's row follows from the hash of its own pixels, and the
+Every batch has the same shape, so the same kernels run. An image's row follows from the hash of its own key, and the
 rows that no image has chosen are blank. The network must be one whose layers are known to treat rows apart. An image's
 result is then the same, to the last bit, whichever images share its batch.
 """
@@ -30,9 +30,10 @@ class SlottedBackbone(Backbone):
         self._waiting: list[deque[tuple[NDArray[np.float32], Compute, Future[_Rows]]]] = [deque() for _ in range(SLOTS)]
         super().__init__(files, image_size, device, layers)
 
-    def _run(self, compute: Compute, pixels: NDArray[np.float32]) -> _Rows:
-        pixels, result = np.ascontiguousarray(pixels), Future[_Rows]()
-        self._waiting[zlib.crc32(pixels.data) % SLOTS].append((pixels, compute, result))
+    def _run(self, compute: Compute, pixels: NDArray[np.float32], key: str) -> _Rows:
+        result = Future[_Rows]()
+        # A server could make all pixels alike with a CT window, and so slow the batches. It has no say in the keys.
+        self._waiting[zlib.crc32(key.encode()) % SLOTS].append((pixels, compute, result))
         while not result.done():
             with self._turn:
                 if not result.done():
