@@ -94,7 +94,7 @@ class Embedder:
             entries = self._entries(backbone, pixels, image_key)
         except Exception as error:  # It can fail anywhere in transformers.
             raise BackboneError(f"{error!r:.300}") from None
-        if cache:
+        if cache is not None:
             cache.put(entries)
         return entries[self.key(image_key)]
 
