@@ -10,7 +10,7 @@ import torch
 from opacus import GradSampleModule
 from torch.nn.functional import cross_entropy
 
-from dopafed_client.boundary.batches import CnnSource
+from dopafed_client.boundary.batches import SlottedSource, takes_slots
 from dopafed_client.boundary.vector_sources import vectors_of
 from dopafed_client.contributions.gradients import views
 from dopafed_common.errors import UserError
@@ -35,6 +35,7 @@ from hand_made import (
     take_noise_out,
     with_intruder,
 )
+from tiny_default import take_as_default
 
 SQUEEZENET = SqueezeNetSpec(image_size=32, checkpoint=None)
 TUNES = ["whole", "blocks", "lora"]
@@ -77,8 +78,36 @@ def test_squeezenets_gradients_are_opacus_own(device):
     cross_entropy(private(cohort.inputs), cohort.labels, reduction="sum").backward()
     images = torch.cat([weight.grad_sample.flatten(1) for weight in private.parameters()], dim=1)
     expected = torch.stack([images[group].mean(dim=0) for group in cohort.groups]).numpy()
-    # A GPU convolves with ten bits of mantissa.
-    assert_close(rows_of(cohort, network, SQUEEZENET, device), expected, 0.05 if torch.cuda.is_available() else 1e-4)
+    assert_close(rows_of(cohort, network, SQUEEZENET, device), expected)
+
+
+@pytest.mark.parametrize("name", ["squeezenet", "lora"])
+def test_a_gpus_slots_give_each_patients_own_gradient_whoever_shares_the_batch(name, tiny_backbone):
+    """Without a GPU, the same batches run on the processor."""
+    model = SQUEEZENET if name == "squeezenet" else tuned(tiny_backbone, "lora")
+    cohort, network = random_cohort(model, [1, 3, 2, 1]), stirred(model)
+
+    def in_slots(cohort):
+        source = SlottedSource(cohort, make_study(model=model)[0].terms, Machine(device="auto"))
+        source.take_query(weights_of(network))
+        return np.concatenate(list(source.vectors(np.arange(source.size))))
+
+    before = in_slots(cohort)
+    assert_close(before, rows_of(cohort, network, model))
+    crowded = with_intruder(with_intruder(cohort, 30.0, 17, place=0), float("nan"), 16, place=2)
+    assert np.array_equal(np.delete(in_slots(crowded), [0, 2], axis=0), before)
+
+
+def test_only_networks_that_are_known_to_keep_rows_apart_fill_a_gpu(tiny_backbone, backbones, monkeypatch):
+    take_as_default(tiny_backbone, monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def fills(model, device="cuda", **settings):
+        return takes_slots(make_study(model=model, **settings)[0].terms, Machine(device=device))
+
+    assert [fills(SQUEEZENET), fills(tuned(tiny_backbone, "lora"))] == [True, True]
+    assert not any([fills(SQUEEZENET, "cpu"), fills(SQUEEZENET, views=2)])
+    assert not any([fills(tuned(tiny_backbone, "whole")), fills(tuned(backbones("ViT"), "lora"))])
 
 
 @pytest.mark.parametrize("tune", TUNES)
@@ -154,7 +183,7 @@ def test_views_are_averaged_and_then_clipped_once(tmp_path, monkeypatch):
 
     assert len({view.numpy().tobytes() for view in shown}) > 2
     as_images = replace(cohort, inputs=torch.stack(shown), labels=cohort.labels.repeat(8), groups=[list(range(8))])
-    assert isinstance(gradients_for(as_images, make_study()[0].terms, Machine()), CnnSource)
+    assert isinstance(gradients_for(as_images, make_study()[0].terms, Machine()), SlottedSource)
     mean = rows_of(as_images, network, CNN)[0]
     assert_close(total / GRID, mean / np.linalg.norm(mean))
 

@@ -1,4 +1,4 @@
-"""The only two vector sources in which patients share a batch: the gradients of a head, and those of `cnn`.
+"""The only two vector sources in which patients share a batch: the gradients of a head, and those of a network.
 
 Both run a batch through Opacus' `GradSampleModule` and call `backward()` on `ExactCrossEntropy`. Opacus' hooks then
 leave each image's gradient in `grad_sample`. Opacus does not clip or add noise here, because `release` does both in
@@ -9,16 +9,15 @@ bit. So each source needs an argument for why no patient can affect another.
 
 - A head's arithmetic is exact (see `privacy.exact`), so the order of its additions does not matter. An entry of a
   per-sample gradient is a single product.
-- `cnn` has batches of one fixed shape, an image's slot comes from a hash of its own patient, and blanks fill the gaps.
-  This holds only for layers that compute each row from that row alone, as all of `Cnn`'s and their gradients by Opacus
-  do.
+- A network has batches of one fixed shape, an image's slot comes from a hash of its own patient, and blanks fill the
+  gaps. This holds only for layers that compute each row from that row alone, and whose gradients by Opacus do. A model
+  that has no others says so by `treats_rows_apart`.
 """
 
 import hashlib
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,13 +25,14 @@ import torch
 from numpy.typing import NDArray
 from opacus import GradSampleModule
 from opacus.grad_sample import compute_linear_grad_sample, register_grad_sampler
-from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dopafed_client.boundary.cohort import Cohort, Places
-from dopafed_common.models.model import load_weights, weights_like
-from dopafed_common.models.networks import Cnn, Head
+from dopafed_client.boundary.faults import trying_the_machine
+from dopafed_common.inputs.machine import Machine, device_named
+from dopafed_common.models.model import Model, load_weights, weights_like
+from dopafed_common.models.networks import Head, checked_network
 from dopafed_common.models.spec import CnnSpec, HeadSpec
 from dopafed_common.privacy.exact import Link, exact_input, exact_logit_gradients, exact_weights
 from dopafed_common.privacy.integers import Block, Products
@@ -45,6 +45,11 @@ warnings.filterwarnings("ignore", message="Full backward hook is firing")
 _NUMBERS_IN_A_HEAD_BATCH = 2**18
 _NUMBERS_IN_A_CNN_BATCH = 2**17
 _CNN_NUMBERS_AT_ONCE = 2**22
+_GPU_SLOTS = 16
+_MAX_PARAMETERS_IN_GPU_SLOTS = 2**20
+"""The processor clips every patient's gradient in float64. With more parameters, a GPU would only wait for that."""
+_BYTES_A_NUMBER = 12
+"""An image's gradient is held in float32, and its patient's in float64."""
 _HEAD_WEIGHTS = "linear.weight"
 
 
@@ -176,25 +181,40 @@ class HeadSource:
         return GradSampleModule(layer, loss_reduction="sum")
 
 
-class CnnSource:
-    """The gradients of `cnn`, in batches of one fixed shape."""
+def takes_slots(terms: Terms, machine: Machine) -> bool:
+    """Say whether a study's gradients come from a `SlottedSource`. A large network gains by that only on a GPU."""
+    spec = terms.model
+    if terms.augmentation or not spec.treats_rows_apart:
+        return False
+    if not spec.is_large:
+        return True
+    return spec.parameters(terms.outputs) <= _MAX_PARAMETERS_IN_GPU_SLOTS and device_named(machine.device) == "cuda"
 
-    def __init__(self, cohort: Cohort, terms: Terms) -> None:
-        spec, outputs = terms.model, terms.outputs
-        assert isinstance(spec, CnnSpec)
+
+class SlottedSource:
+    """The gradients of a network, in batches of one fixed shape."""
+
+    def __init__(self, cohort: Cohort, terms: Terms, machine: Machine) -> None:
+        spec, parameters = terms.model, terms.model.parameters(terms.outputs)
         self.size = len(cohort.groups)
-        self._cohort = cohort
+        self._cohort, self._terms, self._backbones = cohort, terms, machine.backbones
         self._link = spec.task.objective.link
-        self._targets = cohort.targets(spec.task, outputs)
-        self._new_network = partial(Cnn, spec, outputs)
-        self._network = self._new_network()
-        ModuleValidator.validate(self._network, strict=True)
-        self._opacus: GradSampleModule | None = None
+        self._targets = cohort.targets(spec.task, terms.outputs)
 
-        numbers_of_an_image = spec.parameters(outputs) + spec.width * spec.image_size**2 // 2
-        self._batch_size = 1 << max(0, (_NUMBERS_IN_A_CNN_BATCH // numbers_of_an_image).bit_length() - 1)
         # The more images are dealt into batches together, the fewer slots are left blank.
-        self._images_at_once = max(1, _CNN_NUMBERS_AT_ONCE // spec.parameters(outputs))
+        if spec.is_large:
+            self._device, self._batch_size = device_named(machine.device), _GPU_SLOTS
+            self._images_at_once = 2 * _GPU_SLOTS
+        else:
+            assert isinstance(spec, CnnSpec)
+            numbers_of_an_image = parameters + spec.width * spec.image_size**2 // 2
+            self._device = "cpu"
+            self._batch_size = 1 << max(0, (_NUMBERS_IN_A_CNN_BATCH // numbers_of_an_image).bit_length() - 1)
+            self._images_at_once = max(1, _CNN_NUMBERS_AT_ONCE // parameters)
+        with trying_the_machine():  # A machine that is too small for so many images must fail without them.
+            np.ones(_BYTES_A_NUMBER * parameters * self._images_at_once, np.uint8)
+        self._network = self._new_network()
+        self._opacus: GradSampleModule | None = GradSampleModule(self._network, loss_reduction="sum")
         self._slots = np.zeros(len(cohort.inputs), np.intp)
         for identity, group in zip(cohort.identities, cohort.groups, strict=True):
             first = int.from_bytes(hashlib.sha256(identity.encode()).digest()) % self._batch_size
@@ -225,17 +245,25 @@ class CnnSource:
         batch[slots] = self._cohort.inputs[members]
         opacus = self._opacus or self._new_opacus()
         self._opacus = None  # A failure leaves a part of its batch in Opacus' hooks, so they must not be used again.
-        logits = opacus(batch)[slots]
-        loss = ExactCrossEntropy.apply(logits, self._targets(members), self._link, self._network.class_weights)
-        # The way back to the first bias passes all of Opacus' hooks, and skips the whole batch's other gradients.
-        loss.backward(inputs=[self._network.first.bias])
+        logits = opacus(batch.to(self._device)).cpu()[slots]
+        class_weights = self._network.class_weights
+        loss = ExactCrossEntropy.apply(logits, self._targets(members), self._link, class_weights)
+        # The way back to the biases passes all of Opacus' hooks, and skips the whole batch's gradients for the weights.
+        loss.backward(inputs=[parameter for parameter in opacus.parameters() if parameter.dim() == 1] or None)
         gradients = torch.cat([parameter.grad_sample.flatten(1) for parameter in opacus.parameters()], dim=1)
         opacus.zero_grad(set_to_none=True)
         self._opacus = opacus
-        return gradients.numpy()[slots]
+        return gradients[slots].cpu().numpy()
 
     def _new_opacus(self) -> GradSampleModule:
         network = self._new_network()
         network.load_state_dict(self._network.state_dict())
         self._network = network
         return GradSampleModule(network, loss_reduction="sum")
+
+    def _new_network(self) -> Model:
+        network = checked_network(self._terms.model, self._terms.outputs, self._backbones).placed(self._device)
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d):  # Opacus reads its input as if the channels came first in memory.
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        return network

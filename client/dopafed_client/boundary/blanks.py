@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dopafed_client.boundary.batches import takes_slots
 from dopafed_client.boundary.cohort import Cohort
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.pacing import Capacity, Pacer
@@ -27,6 +28,8 @@ from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
 
 _MAX_GROUP = 64
+_GROUP_IN_SLOTS = 4
+"""A window allows a GPU at least one batch for so many images. On average, six or seven real ones share a batch."""
 _MAX_EXAMPLES_OF_A_PATIENT = 256
 _TEACHER_GROUP = 32
 _SECONDS_A_BYTE = 1e-8
@@ -135,7 +138,9 @@ class RoundTrial:
         self._other_seconds = 0.0
         if not kinds[0].has_one_size:  # A blank has one slice, and real ones may be larger than it.
             self._count, self._other_seconds = kinds[0].max_instances(bounds), capacity.decoding_seconds(kinds[0])
-        self._group = 1 if terms.model.is_large else max(1, min(_MAX_GROUP, int(self._count) // 8))
+        self._group = max(1, min(_MAX_GROUP, int(self._count) // 8))
+        if terms.model.is_large:
+            self._group = _GROUP_IN_SLOTS if takes_slots(terms, machine) else 1
         self._source = source_over([blank_cohort(kind, terms, 2 * self._group) for kind in kinds])
 
     def __call__(self, query: bytes) -> float:

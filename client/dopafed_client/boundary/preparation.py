@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dopafed_client.boundary import blanks
-from dopafed_client.boundary.batches import CnnSource, HeadSource
+from dopafed_client.boundary.batches import HeadSource, SlottedSource, takes_slots
 from dopafed_client.boundary.blanks import PacedSource, RoundTrial
 from dopafed_client.boundary.cohort import Cohort, load_cohort
 from dopafed_client.boundary.embedding import Readers, progress_as, progress_of_side
@@ -27,12 +27,6 @@ from dopafed_common.inputs.reader import Input, InputReader
 from dopafed_common.privacy.stage import Neighbours, Stage
 from dopafed_common.stages.table import STAGES
 from dopafed_common.study.terms import Terms
-
-# By stage and model family, the only sources in which patients share a batch.
-_IN_BATCHES: dict[tuple[str, str], Callable[[Cohort, Terms], VectorSource]] = {
-    ("training", "head"): HeadSource,
-    ("training", "cnn"): CnnSource,
-}
 
 
 class _StagePlan(NamedTuple):
@@ -107,10 +101,11 @@ def over_patients(stage: Stage, cohorts: Sequence[Cohort], terms: Terms, machine
 
 
 def _source_maker(stage: Stage, terms: Terms, machine: Machine) -> Callable[[Sequence[Cohort]], VectorSource]:
-    """Choose the kind of source. The choice follows from the study alone, since each kind rounds differently."""
-    in_batches = _IN_BATCHES.get((stage.name, terms.model.kind))
-    if in_batches and not terms.augmentation:
-        return lambda cohorts: in_batches(cohorts[0], terms)
+    """Choose the kind of source, by the study and the machine alone. Patients share a batch only in the first two."""
+    if stage.name == "training" and terms.model.kind == "head" and not terms.augmentation:
+        return lambda cohorts: HeadSource(cohorts[0], terms)
+    if stage.name == "training" and takes_slots(terms, machine):
+        return lambda cohorts: SlottedSource(cohorts[0], terms, machine)
     # The real patients and the blank ones share one network, which takes each query once.
     contribution = functools.lru_cache(1)(OF_PATIENTS[stage.name](terms, machine))
     return lambda cohorts: PatientSource(cohorts, contribution, stage.dimension)

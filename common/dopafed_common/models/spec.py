@@ -201,6 +201,11 @@ class TunedSpec(OnBackbone):
             "gain": self.gain,
         }
 
+    @property
+    def treats_rows_apart(self) -> bool:
+        # Some other backbones fold an image's windows into the batch, which Opacus would take for so many images.
+        return self.rank > 0 and self.backbone.is_default
+
     def parameters(self, outputs: int) -> int:
         return super().parameters(outputs) + self.trained_numbers
 
@@ -221,6 +226,10 @@ class SqueezeNetSpec(TrainedSpec):
     def words(self) -> str:
         return f"SqueezeNet 1.1, trained whole from {'a checkpoint' if self.checkpoint else 'random weights'}"
 
+    @property
+    def treats_rows_apart(self) -> bool:
+        return True
+
     def parameters(self, outputs: int) -> int:
         return 722_496 + outputs * 513
 
@@ -238,6 +247,10 @@ class CnnSpec(TrainedSpec):
     @property
     def settings(self) -> dict[str, Any]:
         return super().settings | {"width": self.width}
+
+    @property
+    def treats_rows_apart(self) -> bool:
+        return True
 
     def parameters(self, outputs: int) -> int:
         return self.width * (3 * 9 + 1) + 2 * self.width * (self.width * 9 + 1) + outputs * (4 * self.width + 1)

@@ -172,6 +172,11 @@ class TrainedSpec(Spec, ABC):
         return self.family.is_large
 
     @property
+    def treats_rows_apart(self) -> bool:
+        """Say whether every layer, and Opacus' gradient for it, is known to compute a batch's rows apart."""
+        return False
+
+    @property
     def title(self) -> str:
         return self.pin.name if self.pin else self.kind
 

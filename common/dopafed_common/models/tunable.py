@@ -41,6 +41,7 @@ class LowRank(nn.Module):
         outputs, *inputs = layer.weight.shape
         self.down = nn.Parameter(torch.randn(rank, *inputs) / layer.weight[0].numel() ** 0.5)
         self.up = nn.Parameter(torch.zeros(outputs, rank))
+        self._geometry = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
@@ -51,10 +52,12 @@ class LowRank(nn.Module):
 
     def added(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         """Return a layer's output with the addition. This is a forward hook."""
-        if not isinstance(layer, nn.Conv2d):
-            return output + functional.linear(functional.linear(inputs[0], self.down), self.up)
-        narrow = functional.conv2d(inputs[0], self.down, None, layer.stride, layer.padding, layer.dilation)
-        return output + functional.conv2d(narrow, self.up[:, :, None, None])
+        return output + self(inputs[0])
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._geometry is None:
+            return functional.linear(functional.linear(input, self.down), self.up)
+        return functional.conv2d(functional.conv2d(input, self.down, None, *self._geometry), self.up[:, :, None, None])
 
 
 def loaded(files: BackboneFiles, layers: Layers) -> Embedding:

@@ -46,6 +46,11 @@ class BackbonePin(Document):
         """
         return PUBLISHED_BACKBONES.get(self.name) == self.sha256
 
+    @property
+    def is_default(self) -> bool:
+        """Say whether these are the default backbone's published files, under whatever name."""
+        return self.sha256 == PUBLISHED_BACKBONES[DEFAULT_BACKBONE] and self.kind_name is None
+
 
 Layers = Literal["last", "middle", "mixed", "merged"]
 """The layers of a backbone that its features come from."""

@@ -18,7 +18,7 @@ import torch
 
 from dopafed_common.inputs.backbones.embedding import Backbone, Embedding, inner_layers, merged_from
 from dopafed_common.inputs.backbones.files import BackboneFiles
-from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE, PUBLISHED_BACKBONES, Layers
+from dopafed_common.inputs.backbones.pin import Layers
 from dopafed_common.inputs.backbones.slots import SLOTS, SlottedBackbone
 from dopafed_common.inputs.machine import device_named, has_bfloat16
 
@@ -46,10 +46,9 @@ class Runtime:
 def runtime_for(files: BackboneFiles, device: str, quick: bool) -> Runtime:
     """Return this machine's fastest runtime for a backbone. `quick` allows bfloat16, which costs no accuracy there."""
     device = device_named(device)
-    is_default = files.pin.sha256 == PUBLISHED_BACKBONES[DEFAULT_BACKBONE] and files.pin.kind_name is None
-    if is_default and device == "cuda":
+    if files.pin.is_default and device == "cuda":
         return Runtime("slots", device, at_once=2 * SLOTS)
-    if is_default and has_openvino():
+    if files.pin.is_default and has_openvino():
         return Runtime("openvino", device, quick and has_bfloat16(device), torch.get_num_threads())
     return Runtime("torch", device)
 
