@@ -1,6 +1,5 @@
 """An approval that embeds on a real Dask scheduler and workers."""
 
-import os
 import sqlite3
 from contextlib import closing
 
@@ -10,11 +9,16 @@ from dask_cluster import local_cluster, write_certificate
 from dopafed_client.consent.approval import approve
 from dopafed_client.home.cluster import connected
 from dopafed_common.display import EMBEDDING
-from dopafed_common.errors import UserError
+from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.embedder import Embedder
 from programs import eventually, in_process
 
-ALIKE, UNLIKE = {"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
+ALIKE, UNLIKE = {"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1", "ATEN_CPU_CAPABILITY": "default"}
+LOSE_THE_STORAGE = """
+from dopafed_common.data.instances import Files
+Files.sound = Files.__init__
+Files.__init__ = lambda self, source, **more: Files.sound(self, source.with_name("gone.png"), **more)
+"""
 
 
 def features_of(node):
@@ -23,7 +27,6 @@ def features_of(node):
         return dict(database.execute("SELECT key, vector FROM features WHERE key NOT LIKE 'note:%'"))
 
 
-@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores, for a worker that is unlike the others")
 def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells, tiny_backbone, tmp_path, monkeypatch):
     site.enrol("abc", cells)
     study = site.study(model__name=str(tiny_backbone), model__image_size=32, evaluation__share=0.1)
@@ -41,7 +44,7 @@ def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells
         with pytest.raises(UserError, match="does not see"), connected(cluster, [str(tmp_path / "absent")]):
             pass
         assert "workers now: 3" in in_process(*command, cluster.address, *own).out
-        with pytest.raises(UserError, match=r"not alike: one has \d threads, and another \d threads"):
+        with pytest.raises(UserError, match=r"not alike: .* ATEN_CPU_CAPABILITY=default"):
             approve(node, study.digest, None)
         workers[2].kill()
         with connected(cluster, []) as client:
@@ -63,6 +66,13 @@ def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells
 
         with pytest.raises(KeyboardInterrupt):
             approve(node, study.digest, None, progress=interrupt)
+        assert not embedded_here
+        with connected(cluster, []) as client:
+            client.run(exec, LOSE_THE_STORAGE, {})
+            with pytest.raises(RunError, match="cannot read what this node can"):
+                approve(node, study.digest, None)
+            client.run(exec, "from dopafed_common.data.instances import Files\nFiles.__init__ = Files.sound", {})
+        embedded_here.clear()
         approve(node, study.digest, None, progress=kill_a_worker)
     assert totals[1] < totals[0] - 60
     assert not embedded_here

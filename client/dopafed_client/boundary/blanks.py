@@ -88,9 +88,11 @@ def reading_seconds(kind: Input, capacity: Capacity) -> float:
 
 
 def embedding_seconds(reader: InputReader, capacity: Capacity) -> float:
-    """Return how long it may take to embed a full dataset. This loads the backbone."""
+    """Return how long it may take to embed a full dataset. This loads the backbone, and tries it at its fullest."""
     kind = reader.kind
     image, bounds = kind.blank_image(), capacity.bounds(kind)
+    with trying_the_machine():
+        reader.encode_side_by_side([image] * reader.runtime.at_once)
     blanks_between = math.ceil(bounds.examples / kind.per.max_at_once)  # A blank follows each group of examples.
     return (kind.max_embeddings(bounds) + blanks_between) * min_cpu_seconds(*[lambda: reader.encode([image])] * 3)
 

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from dopafed_client.boundary import blanks
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.pacing import MEGABYTE, Capacity, Pacer, inputs_by_side
+from dopafed_client.boundary.rounding import hash_of, rounding_facts
 from dopafed_common.data.limits import ImageError
 from dopafed_common.display import EMBEDDING, READING_HELD_OUT, Progress
 from dopafed_common.errors import RunError
@@ -40,6 +41,20 @@ class Readers:
         """Record in the cache that the study's examples have been embedded."""
         for reader in self.all:
             reader.leave_marker(self._marker(reader))
+
+    @contextmanager
+    def filled_by(self, place: "Place") -> Iterator[None]:
+        """Give a block that embeds all of the study's examples. If it is cut short, only the same maker can resume it.
+
+        Otherwise the number of patients before the cut would decide whose features round in which way.
+        """
+        with ExitStack() as caches:
+            for reader in self.all:
+                cache = caches.enter_context(reader.open_cache())
+                if cache:
+                    caches.enter_context(cache.filling(place.maker(reader), self._marker(reader)))
+            yield
+        self.mark_cached()
 
     def _marker(self, reader: InputReader) -> str:
         return f"{self._study}/{type(reader.kind).__name__}"
@@ -75,6 +90,9 @@ class Place(Protocol):
     def fill(self) -> Callable[[], None] | None:
         """What keeps the node as busy for the rest of the window as it was during the work."""
 
+    def maker(self, reader: InputReader) -> str:
+        """Return the hash of all that decides how a reader's features round there."""
+
     def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
         """Embed some examples, and return why the others could not be, by their `first_path`."""
 
@@ -91,8 +109,25 @@ class Here:
             if reader.embeds:
                 embed_a_blank(reader)
 
+    def maker(self, reader: InputReader) -> str:
+        return hash_of(rounding_facts(reader.runtime.device))
+
     def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
-        return embedded_here(approved, reader, progress)
+        """Embed a few examples at a time, so that no memory or disk depends on how many there are."""
+        files, problems = approved.files, {}
+        step = reader.kind.per.max_at_once
+
+        def skip(start: int, place: int, error: ImageError) -> None:
+            problems[files[start + place].first_path] = str(error)
+
+        for start in range(0, len(files), step):
+            progress(EMBEDDING, start, len(files))
+            some = files[start : start + step]
+            sources, hashes = [file.source for file in some], [file.sha256 for file in some]
+            reader.read(sources, hashes=hashes, private=True, skip=functools.partial(skip, start))
+            embed_a_blank(reader)  # If the machine has failed meanwhile, that must not count against the records.
+        progress(EMBEDDING, len(files), len(files))
+        return problems
 
 
 @contextmanager
@@ -116,34 +151,16 @@ def embedding_ahead(
 
         def embed(files: FileList, progress: Progress) -> dict[str, str]:
             problems: dict[str, str] = {}
-            for held_out, side in readers.sides.items():
-                own = files.part(terms.privacy.unit, held_out=held_out)
-                for reader in side.values():
-                    if reader.embeds:
-                        problems |= place.embed(own, reader, progress_of_side(progress, held_out))
-            readers.mark_cached()
+            with readers.filled_by(place):
+                for held_out, side in readers.sides.items():
+                    own = files.part(terms.privacy.unit, held_out=held_out)
+                    for reader in side.values():
+                        if reader.embeds:
+                            problems |= place.embed(own, reader, progress_of_side(progress, held_out))
             return problems
 
         with pacer.window(other_seconds + place.seconds, progress, place.fill):
             yield embed
-
-
-def embedded_here(approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
-    """Embed some examples a few at a time, so that no memory or disk depends on how many there are."""
-    files, problems = approved.files, {}
-    step = reader.kind.per.max_at_once
-
-    def skip(start: int, place: int, error: ImageError) -> None:
-        problems[files[start + place].first_path] = str(error)
-
-    for start in range(0, len(files), step):
-        progress(EMBEDDING, start, len(files))
-        some = files[start : start + step]
-        sources, hashes = [file.source for file in some], [file.sha256 for file in some]
-        reader.read(sources, hashes=hashes, private=True, skip=functools.partial(skip, start))
-        embed_a_blank(reader)  # If the machine has failed meanwhile, that must not count against the records.
-    progress(EMBEDDING, len(files), len(files))
-    return problems
 
 
 def embed_a_blank(reader: InputReader) -> None:

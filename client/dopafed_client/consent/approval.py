@@ -40,7 +40,7 @@ from dopafed_common.data.inspection import FIX_FILES
 from dopafed_common.data.read_options import ReadOptions
 from dopafed_common.data.text import class_key
 from dopafed_common.display import Progress, silent
-from dopafed_common.errors import UserError, listed
+from dopafed_common.errors import RunError, UserError, listed
 from dopafed_common.inputs.backbones.files import pinned_backbone
 from dopafed_common.study.guarantee import guarantee
 from dopafed_common.study.terms import Study, Terms
@@ -128,10 +128,12 @@ def approve(
                     selection = trial.applied(draft.selection)
                     approval = _entry(home, ledger, request, draft, selection)
                 _record(home, ledger, request, approval)
+    except RunError:  # As after an interruption, the features stay until the next purge, so another try is quicker.
+        raise
     except Exception:
         _purge(home)
         raise
-    _purge(home)  # After an interruption the features stay until the next purge, so that another try is quicker.
+    _purge(home)
     _warn(selection, request)
     return approval
 

@@ -83,11 +83,14 @@ def connected(cluster: Cluster, datasets: Sequence[str]) -> "Iterator[Client]":
 
 
 def _require_fit(client: "Client", datasets: Sequence[str]) -> None:
-    threads = client.nthreads()
-    if not threads:
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    if not workers:
         raise UserError(f"The cluster has no workers. Start some. {_OR_ALONE}")
-    if max(threads.values()) > 1:
-        raise UserError("A worker must run one task at a time. Start the workers with --nthreads 1.")
+    if any(worker["nthreads"] > 1 or worker["memory_limit"] for worker in workers):
+        raise UserError(
+            "A worker must run one task at a time, and never spill patients' features to its disk. Start the workers "
+            "with --nthreads 1 --memory-limit 0."
+        )
     for path in datasets:
         blind = [address for address, is_there in client.run(os.path.exists, path).items() if not is_there]
         if blind:

@@ -12,7 +12,7 @@ import re
 import sqlite3
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -31,6 +31,7 @@ _FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 _NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _PRIMARY_CODE = 0xFF
 """Python gives SQLite's extended code, such as BUSY_RECOVERY, whose last byte is the primary one."""
+_UNFINISHED = "note:unfinished/"
 _OWNER_TAG = re.compile(r" ([0-9a-f]{32})\b")
 
 
@@ -97,14 +98,32 @@ class FeatureCache:
                 return np.frombuffer(row[0], dtype="<f4")
         return None
 
-    def put(self, features: Mapping[str, NDArray[np.float32]]) -> None:
-        """Store some arrays by their keys, in one transaction."""
+    def put(self, features: Mapping[str, NDArray[np.float32]], *, replace: bool = True) -> None:
+        """Store some arrays by their keys, in one transaction. Without `replace`, a sound entry is kept."""
+        if not replace:
+            features = {key: vector for key, vector in features.items() if self.get(key) is None}
         vectors = {key: vector.astype("<f4").tobytes() for key, vector in features.items()}
         rows = [(key, _checksum(key, vector), vector) for key, vector in vectors.items()]
+        self._write("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+
+    @contextmanager
+    def filling(self, maker: str, work: str) -> Iterator[None]:
+        """Note that a maker's work is unfinished until the block ends without an error.
+
+        First delete all entries since any work that another maker has left unfinished.
+        """
+        own = f"{_UNFINISHED}{maker}/"
+        first = "SELECT min(rowid) FROM features WHERE key GLOB ? AND key NOT GLOB ?"
+        self._write(f"DELETE FROM features WHERE rowid >= ({first})", [(f"{_UNFINISHED}*", f"{own}*")])
+        self.put({own + work: np.zeros(1, np.float32)}, replace=False)
+        yield
+        self._write("DELETE FROM features WHERE key = ?", [(own + work,)])
+
+    def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         with self._turn, self._replacing_if_damaged():
             if self._database:
                 with self._database:
-                    self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+                    self._database.executemany(statement, rows)
 
     def close(self) -> None:
         with self._turn:
@@ -118,7 +137,8 @@ class FeatureCache:
                 self._path.touch(mode=0o600)
             self._database = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
             self._database.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE IF NOT EXISTS features "
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; "
+                "CREATE TABLE IF NOT EXISTS features "
                 "(key TEXT PRIMARY KEY, checksum INTEGER NOT NULL, vector BLOB NOT NULL);"
             )
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dopafed_common.errors import BackboneError, UserError
+from dopafed_common.errors import BackboneError, RunError, UserError
 from dopafed_common.inputs.backbones.embedding import Backbone
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.pin import Layers
@@ -31,7 +31,7 @@ class Embedder:
         self._image_size = image_size
         self._machine = machine
         self._loaded: dict[bool, Backbone] = {}
-        self._loading = threading.Lock()
+        self._loading, self._alone = threading.Lock(), threading.Lock()
 
     def backbone(self, side_by_side: bool = False) -> Backbone:
         """Return the backbone for one image alone, or the one that the runtime's `at_once` threads share."""
@@ -91,7 +91,10 @@ class Embedder:
     ) -> NDArray[np.float32]:
         backbone = self.backbone(side_by_side)  # A backbone that cannot be loaded is no single image's fault.
         try:
-            entries = self._entries(backbone, pixels, image_key)
+            with nullcontext() if side_by_side else self._alone:
+                entries = self._entries(backbone, pixels, image_key)
+        except RunError:
+            raise
         except Exception as error:  # It can fail anywhere in transformers.
             raise BackboneError(f"{error!r:.300}") from None
         if cache is not None:

@@ -14,6 +14,7 @@ import math
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 MAX_IN_MEMORY = 2**29
 """In bytes. More than this of pixels or tokens goes to a file."""
 FLOAT_BYTES = 4
+BACKBONE_FAILS = "The backbone fails on"
 _BYTES_A_VALUE = 40
 _TOO_LARGE_TO_READ_AHEAD = 2**40
 _MIN_FOR_EACH_THREAD = 2
@@ -106,7 +108,7 @@ class Encoder:
         try:
             return self.embedder.embed(pixels, key, self.cache, side_by_side)
         except BackboneError as error:
-            raise ImageError(f"The backbone fails on {example}: {error}") from None
+            raise ImageError(f"{BACKBONE_FAILS} {example}: {error}") from None
 
 
 class _Loaded(NamedTuple):
@@ -450,6 +452,13 @@ class InputReader:
         if self.embedder is None:
             return np.stack(images)
         return np.stack([self.embedder.embed(pixels, "", None) for pixels in images])
+
+    def encode_side_by_side(self, images: Sequence[Floats]) -> list[Floats]:
+        """Do the same with a thread for each image, as for the many instances of a dataset."""
+        assert self.embedder is not None
+        embed = partial(self.embedder.embed, cache=None, side_by_side=True)
+        with ThreadPoolExecutor(max(1, len(images))) as threads:
+            return list(threads.map(embed, images, map(str, itertools.count())))
 
     def has_marker(self, name: str) -> bool:
         """Return whether the cache has this marker. It goes when the cache does, so it can stand for a full cache."""

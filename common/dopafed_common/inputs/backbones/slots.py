@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dopafed_common.errors import RunError
 from dopafed_common.inputs.backbones.embedding import Backbone, Compute
 from dopafed_common.inputs.backbones.files import BackboneFiles
 from dopafed_common.inputs.backbones.pin import Layers
@@ -51,7 +52,7 @@ class SlottedBackbone(Backbone):
                 outputs = [output.cpu().numpy() for output in compute(torch.tensor(batch, device=self._device))]
             for row, (_, _, result) in taken.items():
                 result.set_result([output[row].copy() for output in outputs])
-        except BaseException as error:  # A batch has one shape and finite pixels, so this is the machine's fault.
+        except Exception as error:  # A batch has one shape and finite pixels, so this is the machine's fault.
             for _, _, result in taken.values():
                 if not result.done():
-                    result.set_exception(error)
+                    result.set_exception(RunError(f"The GPU fails on a batch, so the work waits: {error!r:.300}"))
