@@ -77,6 +77,8 @@ services:
     profiles: [pacs]
     image: orthancteam/orthanc:24.12.0
     security_opt: ["no-new-privileges:true"]
+    ulimits:
+      core: 0
     environment:
       DICOM_WEB_PLUGIN_ENABLED: "true"
       ORTHANC__AUTHENTICATION_ENABLED: "false"

@@ -187,6 +187,16 @@ def test_the_live_page_follows_a_study_and_every_report_shows_only_public_images
         assert "The student says" in page.inner_text("h2")
 
 
+def test_the_live_page_outlasts_its_server_under_its_own_content_policy(browser, tmp_path):
+    server, address = ServerHome.create(tmp_path, free_address(), None), free_address()
+    with browser.new_page() as page:
+        with live_page(None, server, address) as url:
+            page.goto(url)
+        page.locator("#gone").wait_for(state="visible")
+        with live_page(None, server, address):
+            page.locator("#gone").wait_for(state="hidden")
+
+
 def test_the_live_page_names_who_is_awaited_and_the_lost_round(page, few_cells, tmp_path):
     server, address = ServerHome.create(tmp_path, free_address(), None), free_address()
     study = f'classes = {list(CLASSES)}\nhospitals = ["a", "b", "c"]\nmodel = {{ name = "cnn", image_size = 8 }}\n'

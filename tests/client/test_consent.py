@@ -187,7 +187,8 @@ def test_verification_finds_an_altered_file_list_or_entry(node, propose):
         as_json(node)
 
 
-def test_a_server_cannot_fill_a_node_with_proposals(node, propose):
+def test_a_server_cannot_fill_a_node_with_proposals(node, propose, monkeypatch):
+    monkeypatch.setattr("dopafed_client.home.folder.MAX_OPEN_STUDIES", 20)
     approve(node, approved := propose(), None)
     latest = [propose() for _ in range(23)][-1]
     kept = [study.digest for study in node.proposals()]

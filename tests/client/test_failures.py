@@ -187,7 +187,7 @@ def test_a_backbone_that_fails_on_every_image_is_not_absent_data(site, cells, ti
     site.enrol("abc", cells)
     site.approve(study := site.study(model__name=str(tiny_backbone), model__image_size=32))
     node, embed = site.nodes["a"], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: 1 / 0 if pixels.any() else embed(self, pixels))
+    monkeypatch.setattr(Backbone, "embed", lambda self, pixels, *_: 1 / 0 if pixels.any() else embed(self, pixels))
     with closing(node.ledger()) as ledger:
         files = node.file_list(ledger.accounts()[study.digest].approval)
     assert prepare_unpaced(files, [], study.terms, node.patient_key(), Machine(), silent)["training"].size == 0
@@ -225,7 +225,7 @@ def test_a_patient_never_gets_the_cache_entry_of_another_patients_copy(reading, 
     first = next((cells / "images").iterdir())
     second, expected = shutil.copy(first, tmp_path / "copy.png"), reading([first])
     embed = Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embed(self, pixels) + 2**-20)  # Another device.
+    monkeypatch.setattr(Backbone, "embed", lambda *given: embed(*given) + 2**-20)  # Another device.
     assert np.array_equal(reading([first, second]), [expected[0], expected[0] + 2**-20])
 
 

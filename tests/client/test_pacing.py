@@ -188,7 +188,7 @@ def test_a_window_grows_with_the_capacity_and_with_an_empty_cache(tmp_path, head
 def count_embeddings(monkeypatch, fails=lambda _: False):
     seen = []
 
-    def embed(backbone, pixels, real=Backbone.embed):
+    def embed(backbone, pixels, key="", real=Backbone.embed):
         seen.append(pixels)
         if fails(pixels):
             raise ValueError("not this one")

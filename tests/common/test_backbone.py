@@ -98,7 +98,7 @@ def test_the_cache_goes_by_content_and_image_size(tiny_backbone, paths, tmp_path
     machine, spec, larger = Machine(tmp_path / "cache"), spec_of(tiny_backbone), spec_of(tiny_backbone, 48)
     first = InputReader(spec.input, machine).read(paths[:9])
     embedded, embed = [], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(1) or embed(self, pixels))
+    monkeypatch.setattr(Backbone, "embed", lambda *given: embedded.append(1) or embed(*given))
 
     renamed = shutil.copy(paths[0], tmp_path / "renamed.png")
     assert np.array_equal(
@@ -166,7 +166,7 @@ def test_an_interrupted_embedding_goes_on_where_it_was(tiny_backbone, paths, tmp
     with pytest.raises(KeyboardInterrupt):
         InputReader(spec.input, machine).read(paths, progress=interrupt)
     embedded, embed = [], Backbone.embed
-    monkeypatch.setattr(Backbone, "embed", lambda self, pixels: embedded.append(1) or embed(self, pixels))
+    monkeypatch.setattr(Backbone, "embed", lambda *given: embedded.append(1) or embed(*given))
     assert np.array_equal(InputReader(spec.input, machine).read(paths), expected)
     assert len(embedded) == 1 + 35
 

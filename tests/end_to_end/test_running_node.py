@@ -93,7 +93,7 @@ def test_a_node_is_light_between_studies_and_says_how_it_is(tmp_path):
                 lambda: str(server_status.status_of(server)["problems"] or "")
             )
             assert "work has not answered for" in eventually(lambda: str(status_of(homes["a"])["problems"] or ""))
-            assert "has been waiting for this node" in command("a", "status", status=3)
+            assert "has been waiting for this node" in command("a", "status", status=1)
             worker.kill()
             eventually(lambda: "ended with status -9" in str(status_of(homes["a"])["problems"]))
             sent = len(releases())

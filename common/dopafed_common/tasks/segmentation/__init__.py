@@ -81,7 +81,7 @@ class SegmentationLabels(Labels):
 
     are_masks = True
 
-    def __init__(self, mask_values: MaskValues | None, codes: Codes | None) -> None:
+    def __init__(self, mask_values: MaskValues | None, codes: Codes | None = None) -> None:
         self.mask_values = mask_values
         self._coded = list(codes or ())
         structures = [name for name in mask_values or () if class_key(name) not in (BACKGROUND, IGNORE)]
