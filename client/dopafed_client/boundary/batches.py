@@ -248,8 +248,9 @@ class SlottedSource:
         logits = opacus(batch.to(self._device)).cpu()[slots]
         class_weights = self._network.class_weights
         loss = ExactCrossEntropy.apply(logits, self._targets(members), self._link, class_weights)
-        # The way back to the biases passes all of Opacus' hooks, and skips the whole batch's gradients for the weights.
-        loss.backward(inputs=[parameter for parameter in opacus.parameters() if parameter.dim() == 1] or None)
+        # The way back to the first bias, if any is trained, passes all of Opacus' hooks and skips the other gradients.
+        biases = [parameter for parameter in opacus.parameters() if parameter.dim() == 1]
+        loss.backward(inputs=biases[:1] or None)
         gradients = torch.cat([parameter.grad_sample.flatten(1) for parameter in opacus.parameters()], dim=1)
         opacus.zero_grad(set_to_none=True)
         self._opacus = opacus

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # It loads `optimize` at the first use, which spares `predict` a fifth of a second.
 from numpy.typing import NDArray
-from scipy import optimize
 from scipy.special import expit, logit
 
 from dopafed_common.tasks.exact_scoring import RESAMPLES, effective_patients, extra_patients, ratio, weightings
@@ -181,11 +181,11 @@ def recalibration(bins: ScoreBins) -> list[float]:
         return float(surprise + 0.01 * ((slope - 1) ** 2 + intercept**2))
 
     def best_intercept(slope: float) -> float:
-        return float(optimize.minimize_scalar(lambda intercept: loss(slope, intercept)).x)
+        return float(scipy.optimize.minimize_scalar(lambda intercept: loss(slope, intercept)).x)
 
     # The loss is convex, so two nested searches find its minimum. Scores that lie close together make a long, narrow
     # valley, in which a search over both numbers at once can stop early.
-    slope = optimize.minimize_scalar(lambda slope: loss(slope, best_intercept(slope)), bounds=(0.01, 1000)).x
+    slope = scipy.optimize.minimize_scalar(lambda slope: loss(slope, best_intercept(slope)), bounds=(0.01, 1000)).x
     return [float(slope), best_intercept(slope)]
 
 

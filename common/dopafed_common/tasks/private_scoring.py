@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads `optimize` at the first use.
 from numpy.typing import NDArray
-from scipy import optimize, special
+from scipy import special
 
 from dopafed_common.tasks.scores import Estimate, Floats, KappaEstimate
 
@@ -45,7 +46,7 @@ def nearest_histogram(noisy: Floats, total: float) -> Floats:
     Stopping each bin at zero would leave some noise in all the empty ones, and so pull every AUC towards a guess.
     """
     running = (noisy + (total - noisy.sum()) / len(noisy)).cumsum()[:-1]
-    return np.diff(optimize.isotonic_regression(running).x.clip(0, total), prepend=0, append=total)
+    return np.diff(scipy.optimize.isotonic_regression(running).x.clip(0, total), prepend=0, append=total)
 
 
 def nearest_histograms(noisy: Floats) -> Floats:
@@ -54,7 +55,7 @@ def nearest_histograms(noisy: Floats) -> Floats:
     running = (noisy + (totals - noisy.sum(axis=-1, keepdims=True)) / noisy.shape[-1]).cumsum(axis=-1)[..., :-1]
     # Each is lifted above the one before, so that one regression fits them all and none affects another.
     lifts = (np.ptp(running) + 1) * np.arange(totals.size).reshape(totals.shape)
-    fitted = optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
+    fitted = scipy.optimize.isotonic_regression((running + lifts).ravel()).x.reshape(running.shape) - lifts
     return np.diff(fitted.clip(0, totals), prepend=0, append=totals).clip(0)
 
 
