@@ -3,8 +3,8 @@
     python bench/first_run.py DATA_FOLDER/aptos NEW_CACHE_FOLDER
 
 The baseline uses float32 and all cores, at the batch size that is fastest on a few images. Its time covers decoding and
-embedding, and not its imports or the loading of the backbone. Ours covers the whole command. It runs twice: as it
-is, and as on a processor without bfloat16.
+embedding, and not its imports or the loading of the backbone. Ours covers the whole command. On a processor with
+bfloat16 it runs a second time, without that.
 """
 
 import json
@@ -21,6 +21,7 @@ import transformers
 from computing import min_seconds, pixels_of
 from dopafed_common.data.listing import read_listing
 from dopafed_common.inputs.backbones.pin import DEFAULT_BACKBONE
+from dopafed_common.inputs.machine import has_bfloat16
 
 BATCH_SIZES, TRIAL_IMAGES = (1, 4, 16), 16
 _WITHOUT_BFLOAT16 = "import dopafed_common.inputs.machine as it\nit.has_bfloat16 = lambda device: False"
@@ -58,6 +59,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as other:
         Path(other, "sitecustomize.py").write_text(_WITHOUT_BFLOAT16)
         in_float32 = {"PYTHONPATH": os.pathsep.join([other, *sys.path])}
-        for name, own, variables in (("As it is", cache, {}), ("In float32", Path(other, "cache"), in_float32)):
+        runs = [("As it is", cache, {}), ("In float32", Path(other, "cache"), in_float32)]
+        for name, own, variables in runs if has_bfloat16("cpu") else runs[:1]:
             ours, parts = our_seconds(folder, own, variables)
             print(f"{name}, the run took {ours:.0f} s, and is {plain / ours:.2f} times as fast: {parts}", flush=True)
