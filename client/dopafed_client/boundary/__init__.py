@@ -8,6 +8,7 @@ patient, and clips, sums, noises and masks them. The other modules each support 
 - A patient's vector depends on no other patient. `preparation` builds each stage's source of vectors from the `cohort`
   that an approval's `file_list` names, and leaves out excluded patients by their `pseudonyms`. A contribution is given
   one patient at a time. Each module that puts patients into one batch says why they cannot affect each other.
+  A `cluster` may do the `embedding`, if its workers agree in their `rounding`.
 - Time tells nothing. `pacing` does all work on patients in windows whose lengths come from trials on blank input.
   Images are embedded before a study is approved, and the room that a full dataset would take is reserved.
 """
