@@ -57,7 +57,9 @@ class LowRank(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self._geometry is None:
             return functional.linear(functional.linear(input, self.down), self.up)
-        return functional.conv2d(functional.conv2d(input, self.down, None, *self._geometry), self.up[:, :, None, None])
+        stride, padding, dilation = self._geometry
+        narrow = functional.conv2d(input, self.down, None, stride, padding, dilation)
+        return functional.conv2d(narrow, self.up[:, :, None, None])
 
 
 def loaded(files: BackboneFiles, layers: Layers) -> Embedding:
