@@ -110,11 +110,11 @@ def main() -> None:
         connected(cluster, []) as client,
     ):
         cache, seconds = Path(scratch, "cache"), {}
-        readers = Readers(terms.stages, terms, Machine(cache), Pacer(Capacity()))
-        (reader,) = readers.sides[False].values()
-        kinds = {"at the node": Here, "on the cluster": partial(OnCluster, client)}
-        places = {name: kind(readers, terms, Capacity()) for name, kind in kinds.items()}
-        for name, place in [*places.items()] * 2:
+        kinds, places = {"at the node": Here, "on the cluster": partial(OnCluster, client, set)}, []
+        for name, kind in kinds.items():
+            readers = Readers(terms.stages, terms, Machine(cache), Pacer(Capacity()))
+            places.append((name, kind(readers, terms, Capacity()), *readers.sides[False].values()))
+        for name, place, reader in places * 2:
             for path in cache.glob("*.sqlite*"):
                 path.unlink()
             started = time.monotonic()

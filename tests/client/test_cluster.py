@@ -8,10 +8,11 @@ import pytest
 from dask_cluster import local_cluster, write_certificate
 from dopafed_client.consent.approval import approve
 from dopafed_client.home.cluster import connected
-from dopafed_common.display import EMBEDDING
+from dopafed_common.display import EMBEDDING, silent
 from dopafed_common.errors import RunError, UserError
 from dopafed_common.inputs.embedder import Embedder
 from programs import eventually, in_process
+from unpaced import prepare_unpaced
 
 ALIKE, UNLIKE = {"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1", "ATEN_CPU_CAPABILITY": "default"}
 LOSE_THE_STORAGE = """
@@ -21,10 +22,10 @@ Files.__init__ = lambda self, source, **more: Files.sound(self, source.with_name
 """
 
 
-def features_of(node):
-    (path,) = node.cache.glob("*.sqlite")
+def features_of(node, ending):
+    (path,) = node.cache.glob(f"*-float32{ending}.sqlite")
     with closing(sqlite3.connect(path)) as database:
-        return dict(database.execute("SELECT key, vector FROM features WHERE key NOT LIKE 'note:%'"))
+        return dict(database.execute("SELECT key, vector FROM features WHERE key GLOB '* *' AND key NOT GLOB 'note:*'"))
 
 
 def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells, tiny_backbone, tmp_path, monkeypatch):
@@ -44,7 +45,7 @@ def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells
         with pytest.raises(UserError, match="does not see"), connected(cluster, [str(tmp_path / "absent")]):
             pass
         assert "workers now: 3" in in_process(*command, cluster.address, *own).out
-        with pytest.raises(UserError, match=r"not alike: .* ATEN_CPU_CAPABILITY=default"):
+        with pytest.raises(RunError, match=r"not alike: .* ATEN_CPU_CAPABILITY=default"):
             approve(node, study.digest, None)
         workers[2].kill()
         with connected(cluster, []) as client:
@@ -68,7 +69,10 @@ def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells
             approve(node, study.digest, None, progress=interrupt)
         assert not embedded_here
         with connected(cluster, []) as client:
-            client.run(exec, LOSE_THE_STORAGE, {})
+            client.run(exec, "import os\nos.sound, os.access = os.access, lambda *_: False", {})
+            with pytest.raises(RunError, match=r"cannot read what this node can: \S+png\. The same"):
+                approve(node, study.digest, None)
+            client.run(exec, "import os\nos.access = os.sound" + LOSE_THE_STORAGE, {})
             with pytest.raises(RunError, match="cannot read what this node can"):
                 approve(node, study.digest, None)
             client.run(exec, "from dopafed_common.data.instances import Files\nFiles.__init__ = Files.sound", {})
@@ -76,6 +80,17 @@ def test_a_cluster_gives_the_nodes_own_features_though_a_worker_dies(site, cells
         approve(node, study.digest, None, progress=kill_a_worker)
     assert totals[1] < totals[0] - 60
     assert not embedded_here
-    assert len(features_of(node)) > 300
-    assert features_of(node) == features_of(alone)
+    assert len(features_of(node, "-*")) == 300
+    assert (features_of(node, "-*"), features_of(node, "")) == (features_of(alone, ""), {})
     assert "own machine" in in_process(*command, "--off").out
+
+    def embeds_to_get_ready():
+        with closing(node.ledger()) as ledger:
+            files = node.file_list(ledger.accounts()[study.digest].approval)
+        prepare_unpaced(files, [], study.terms, node.patient_key(), node.machine("cpu"), silent)
+        return len(embedded_here)
+
+    assert embeds_to_get_ready() == 0
+    for path in node.cache.glob("*-float32-*"):
+        path.unlink()
+    assert embeds_to_get_ready() == len(features_of(node, "")) == 300

@@ -4,7 +4,6 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -89,17 +88,3 @@ def test_a_cache_that_is_busy_in_any_way_is_not_deleted(tmp_path):
     assert raised.value.sqlite_errorname == "SQLITE_BUSY_SNAPSHOT"
     cache.put({"late": np.ones(2, np.float32)})
     assert FeatureCache(tmp_path, "kind").get("kept") is not None
-
-
-def test_work_that_was_cut_short_is_resumed_only_by_the_same_maker(tmp_path):
-    cache = FeatureCache(tmp_path, "kind")
-
-    def fill(maker, key, is_cut_short):
-        with suppress(KeyboardInterrupt), cache.filling(maker, key):
-            cache.put({key: np.ones(2, np.float32)})
-            if is_cut_short:
-                raise KeyboardInterrupt
-        return "".join(key for key in "abcd" if cache.get(key) is not None)
-
-    assert [fill("node", "a", False), fill("cluster", "b", True), fill("cluster", "c", False)] == ["a", "ab", "abc"]
-    assert fill("node", "d", False) == "ad"

@@ -20,6 +20,7 @@ from dopafed_client.boundary.pacing import Capacity, Pacer
 from dopafed_client.boundary.vector_sources import ExcludingSource, VectorSource
 from dopafed_client.contributions.contribution import Teach
 from dopafed_common.data.images import resized
+from dopafed_common.errors import RunError
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import FLOAT_BYTES, Input, InputReader
 from dopafed_common.privacy.integers import Block, in_bounds
@@ -91,8 +92,10 @@ def embedding_seconds(reader: InputReader, capacity: Capacity) -> float:
     """Return how long it may take to embed a full dataset. This loads the backbone, and tries it at its fullest."""
     kind = reader.kind
     image, bounds = kind.blank_image(), capacity.bounds(kind)
-    with trying_the_machine():
+    try:
         reader.encode_side_by_side([image] * reader.runtime.at_once)
+    except Exception as error:  # Only published weights run side by side, so no study is at fault.
+        raise RunError(f"This machine cannot embed several images at once: {error!r:.300}") from None
     blanks_between = math.ceil(bounds.examples / kind.per.max_at_once)  # A blank follows each group of examples.
     return (kind.max_embeddings(bounds) + blanks_between) * min_cpu_seconds(*[lambda: reader.encode([image])] * 3)
 

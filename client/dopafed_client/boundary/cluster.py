@@ -4,21 +4,22 @@ A task has some examples of one patient, and returns their entries for the node'
 study, and the paths and hashes of images and masks. It gets no table's cell, no key and nothing of the ledger.
 
 Which worker takes a task depends on the other patients. So the workers must be alike in all that decides the rounding,
-and each runs one task at a time. The node may be unlike them, so it never stands in for one: a fault of the cluster
-stops the approval, which can be resumed.
+and each runs one task at a time. Their features have a cache of their own, and the node never stands in for one: a
+fault of the cluster stops the approval, which can be resumed.
 """
 
 import functools
 import hashlib
 import itertools
 import math
+import os
 import queue
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from distributed import Client, Future, KilledWorker, get_worker
@@ -33,12 +34,17 @@ from dopafed_common.data.instances import Files
 from dopafed_common.data.limits import ImageError, result_of
 from dopafed_common.data.records import Exam, Source
 from dopafed_common.display import EMBEDDING, Progress
-from dopafed_common.errors import RunError, UserError
+from dopafed_common.errors import RunError
 from dopafed_common.inputs.cache import FeatureCache, owner_tag
 from dopafed_common.inputs.machine import Machine
 from dopafed_common.inputs.reader import BACKBONE_FAILS, FLOAT_BYTES, Encoder, InputReader
 from dopafed_common.study.terms import Terms
 
+T = TypeVar("T")
+
+_BLANKS_IN_A_TRIAL = 8
+_SECONDS_A_FILE = 0.002
+"""What the node and then a worker take to see whether they may read a file on shared storage."""
 _TASKS_AHEAD = 4
 """So many tasks wait for each worker. More would only hold more results in the cluster's memory."""
 _SECONDS_A_TASK, _SECONDS_A_BYTE = 0.005, 2e-8
@@ -91,11 +97,19 @@ def _trial(job: _Job, capacity: Capacity) -> tuple[frozenset[str], float]:
     with blanks.without_subnormals():
         reader = _reader(job)
         seconds = blanks.reading_seconds(reader.kind, capacity) + blanks.embedding_seconds(reader, capacity)
+        started, of_the_thread = time.monotonic(), time.thread_time()
+        for _ in range(_BLANKS_IN_A_TRIAL):
+            embed_a_blank(reader)
+        seconds *= max(1.0, (time.monotonic() - started) / (time.thread_time() - of_the_thread))  # Cores may be shared.
         if reader.runtime.at_once > 1:  # A task's last image may have one thread, or a whole batch, to itself.
             started = time.monotonic()
             reader.encode_side_by_side([reader.kind.blank_image()])
             seconds += (time.monotonic() - started) * capacity.bounds(reader.kind).examples
         return _facts(job), seconds
+
+
+def _unreadable(paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if not os.access(path, os.R_OK)]
 
 
 class _Collected(dict[str, NDArray[np.float32]]):
@@ -129,9 +143,12 @@ class OnCluster:
     fill = None
     """The node has little to do meanwhile, so it need not look busy afterwards."""
 
-    def __init__(self, client: Client, readers: Readers, terms: Terms, capacity: Capacity) -> None:
-        """Try the study's work on every worker, on blank input."""
+    def __init__(
+        self, client: Client, catalogued: Callable[[], Set[str]], readers: Readers, terms: Terms, capacity: Capacity
+    ) -> None:
+        """Try the study's work on every worker, on blank input. `catalogued` gives all the dataset's files."""
         self._client, self._unit = client, terms.privacy.unit
+        self._require_storage = functools.cache(lambda: self._require_readable(catalogued()))
         self._study = terms.model_dump_json()
         self._workers = len(client.nthreads())
         self._jobs: dict[InputReader, tuple[_Job, str]] = {}
@@ -142,39 +159,54 @@ class OnCluster:
                 if reader.embeds:
                     job = _Job(self._study, held_out, number, reader.runtime.device, reader.runtime.bfloat16)
                     of_sides[-1] += self._tried(job, reader, capacity)
-        self.seconds = max(of_sides)
-
-    def maker(self, reader: InputReader) -> str:
-        return self._jobs[reader][1]
+        self.seconds = max(of_sides) + capacity.listing_seconds + capacity.files * _SECONDS_A_FILE
 
     def _tried(self, job: _Job, reader: InputReader, capacity: Capacity) -> float:
         """Check that the workers suit a reader, and return how long they may take together for a full dataset."""
-        trials = [
-            self._client.submit(functools.partial(_trial, job, capacity), workers=[address], pure=False)
-            for address in self._client.nthreads()
-        ]
+        trial = functools.partial(_trial, job, capacity)
         try:
-            facts, times = zip(*self._client.gather(trials), strict=True)
+            facts, times = zip(*self._on_each_worker(trial), strict=True)
         except Exception as error:  # A worker may lack dopafed, the backbone or the memory.
-            raise UserError(f"A worker of the cluster cannot do this study's work: {error!s:.300}") from None
+            raise RunError(f"A worker of the cluster cannot do this study's work: {error!s:.300}") from None
         for other in facts:
             _require_alike(facts[0], other)
         if reader.runtime.name not in facts[0]:
-            raise UserError(
+            raise RunError(
                 f"This node embeds with {reader.runtime.name}, and the cluster's workers cannot, so it could not use "
                 "their features. Use workers like the node, or run `dopafed node cluster --off`."
             )
         self._jobs[reader] = job, hash_of(facts[0])
+        assert reader.embedder is not None
+        reader.embedder.maker = hash_of(facts[0])
         kind, bounds = reader.kind, capacity.bounds(reader.kind)
         embeddings = kind.max_embeddings(bounds)
         # The last task may be the largest, and then runs alone.
         largest = max(kind.pooling.max_instances, _MAX_SLICES) if kind.per.unit == "exam" else 1
         share = min(1.0, 1 / self._workers + kind.per.max_at_once * largest / max(1, embeddings))
         own = bounds.examples * _SECONDS_A_TASK + embeddings * FLOAT_BYTES * math.prod(kind.shape) * _SECONDS_A_BYTE
-        return float(max(times)) * share + own
+        decoding = capacity.decoding_seconds(kind) * kind.per.threads  # The catalogue was timed on the node's threads.
+        return (float(max(times)) + decoding) * share + own
+
+    def _require_readable(self, paths: Set[str]) -> None:
+        """Check the storage on the whole dataset, or only a study that selects somebody would meet its faults."""
+        readable = sorted(paths - set(_unreadable(list(paths))))
+        for unreadable in self._on_each_worker(functools.partial(_unreadable, readable)):
+            if unreadable:
+                raise RunError(f"A worker of the cluster cannot read what this node can: {unreadable[0]}. {_RESUME}")
+
+    def _on_each_worker(self, task: Callable[[], T]) -> list[T]:
+        finished = queue.SimpleQueue[Future]()
+        futures = [  # The task of a worker that dies goes to another.
+            self._client.submit(task, key=f"try-{secrets.token_hex(16)}", workers=[one], allow_other_workers=True)
+            for one in self._client.nthreads()
+        ]
+        for future in futures:
+            future.add_done_callback(finished.put)
+        return [self._next(finished).result() for _ in futures]
 
     def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
         """Embed the examples that the cache has no note of, so that work which was cut short is resumed."""
+        self._require_storage()
         problems, done = dict[str, str](), 0
         with reader.open_cache() as cache:
             assert cache is not None
@@ -183,8 +215,9 @@ class OnCluster:
             progress(EMBEDDING, done, len(missing.files))
             for files, result in self._results(missing, reader):
                 sound = [file for place, file in enumerate(files) if place not in result.problems]
-                # An entry that is there already may be another open study's, whose features must stay as they are.
-                cache.put(result.entries | dict.fromkeys(map(note, sound), np.zeros(1, np.float32)), replace=False)
+                cache.put(result.entries | dict.fromkeys(map(note, sound), np.zeros(1, np.float32)))
+                if cache.has_failed:
+                    raise RunError(f"The node's cache cannot keep the cluster's features. See the log. {_RESUME}")
                 for place, words in result.problems.items():
                     problems[files[place].first_path] = _the_records_own(words, files[place], reader)
                 done += len(files)
@@ -227,7 +260,7 @@ class OnCluster:
 def _require_alike(one: Set[str], other: Set[str]) -> None:
     if one != other:
         first, second = (", ".join(sorted(own)[:3]) or "nothing" for own in (one - other, other - one))
-        raise UserError(
+        raise RunError(
             f"The cluster's workers are not alike: one has {first}, where another has {second}. A patient's features "
             "would then depend on who else is in the study. Keep workers of one kind only."
         )

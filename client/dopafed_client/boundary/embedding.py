@@ -4,14 +4,13 @@ import functools
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Protocol
 
 from dopafed_client.boundary import blanks
 from dopafed_client.boundary.faults import trying_the_machine
 from dopafed_client.boundary.file_list import FileList
 from dopafed_client.boundary.pacing import MEGABYTE, Capacity, Pacer, inputs_by_side
-from dopafed_client.boundary.rounding import hash_of, rounding_facts
 from dopafed_common.data.limits import ImageError
 from dopafed_common.display import EMBEDDING, READING_HELD_OUT, Progress
 from dopafed_common.errors import RunError
@@ -34,27 +33,14 @@ class Readers:
         self._study = hashlib.sha256(terms.model_dump_json().encode()).hexdigest()
 
     def are_cached(self) -> bool:
-        """Return whether the study's examples have been embedded into this cache, if there are any at all."""
-        return all(reader.has_marker(self._marker(reader)) for reader in self.all if reader.embeds)
+        """Turn each reader to the cache that has the study's examples, and return whether all have such a cache."""
+        found = [reader.follow_marker(self._marker(reader)) for reader in self.all if reader.embeds]
+        return all(found)
 
     def mark_cached(self) -> None:
         """Record in the cache that the study's examples have been embedded."""
         for reader in self.all:
             reader.leave_marker(self._marker(reader))
-
-    @contextmanager
-    def filled_by(self, place: "Place") -> Iterator[None]:
-        """Give a block that embeds all of the study's examples. If it is cut short, only the same maker can resume it.
-
-        Otherwise the number of patients before the cut would decide whose features round in which way.
-        """
-        with ExitStack() as caches:
-            for reader in self.all:
-                cache = caches.enter_context(reader.open_cache())
-                if cache:
-                    caches.enter_context(cache.filling(place.maker(reader), self._marker(reader)))
-            yield
-        self.mark_cached()
 
     def _marker(self, reader: InputReader) -> str:
         return f"{self._study}/{type(reader.kind).__name__}"
@@ -90,9 +76,6 @@ class Place(Protocol):
     def fill(self) -> Callable[[], None] | None:
         """What keeps the node as busy for the rest of the window as it was during the work."""
 
-    def maker(self, reader: InputReader) -> str:
-        """Return the hash of all that decides how a reader's features round there."""
-
     def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
         """Embed some examples, and return why the others could not be, by their `first_path`."""
 
@@ -108,9 +91,6 @@ class Here:
         for reader in self._readers.all:
             if reader.embeds:
                 embed_a_blank(reader)
-
-    def maker(self, reader: InputReader) -> str:
-        return hash_of(rounding_facts(reader.runtime.device))
 
     def embed(self, approved: FileList, reader: InputReader, progress: Progress) -> dict[str, str]:
         """Embed a few examples at a time, so that no memory or disk depends on how many there are."""
@@ -151,12 +131,12 @@ def embedding_ahead(
 
         def embed(files: FileList, progress: Progress) -> dict[str, str]:
             problems: dict[str, str] = {}
-            with readers.filled_by(place):
-                for held_out, side in readers.sides.items():
-                    own = files.part(terms.privacy.unit, held_out=held_out)
-                    for reader in side.values():
-                        if reader.embeds:
-                            problems |= place.embed(own, reader, progress_of_side(progress, held_out))
+            for held_out, side in readers.sides.items():
+                own = files.part(terms.privacy.unit, held_out=held_out)
+                for reader in side.values():
+                    if reader.embeds:
+                        problems |= place.embed(own, reader, progress_of_side(progress, held_out))
+            readers.mark_cached()
             return problems
 
         with pacer.window(other_seconds + place.seconds, progress, place.fill):

@@ -32,6 +32,7 @@ _WORDS: dict[Problem, str] = {
 }
 # torch reports these as plain RuntimeErrors, and a backbone's errors are wrapped in ours.
 _SIGNS = ("out of memory", "OutOfMemory", "MemoryError", "can't allocate memory", "CUDA error", "CUBLAS_", "CUDNN_")
+_SIGNS_OF_A_RUNTIME = ("can't start new thread", "Failed to allocate", "could not create a primitive")
 _COUNTS: ContextVar[Counter[Problem]] = ContextVar("problems")
 
 
@@ -59,8 +60,10 @@ def trying_the_machine() -> Iterator[None]:
     """
     try:
         yield
+    except RunError:
+        raise
     except Exception as error:
-        if any(sign in repr(error) for sign in _SIGNS):
+        if any(sign in repr(error) for sign in (*_SIGNS, *_SIGNS_OF_A_RUNTIME)):
             raise RunError(f"This machine cannot do the study's work now, so the node waits: {error!r:.300}") from None
 
 

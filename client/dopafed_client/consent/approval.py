@@ -11,7 +11,7 @@ The server sees whether and when a hospital approves, and neither may depend on 
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -203,14 +203,14 @@ def _embedding(
     from dopafed_client.boundary.embedding import embedding_ahead
 
     with (
-        _place(home, request.dataset.path) as place_for,
+        _place(home, request.dataset) as place_for,
         embedding_ahead(terms, home.usual_machine(), pacer, seconds, progress, place_for) as embed,
     ):
         yield embed
 
 
 @contextmanager
-def _place(home: NodeHome, dataset: str) -> Iterator[Callable[..., "Place"]]:
+def _place(home: NodeHome, dataset: Dataset) -> Iterator[Callable[..., "Place"]]:
     """Give what makes the place of the embedding: the node's cluster if it has one, and else its own machine."""
     from dopafed_client.boundary.embedding import Here
 
@@ -218,10 +218,20 @@ def _place(home: NodeHome, dataset: str) -> Iterator[Callable[..., "Place"]]:
     if cluster is None:
         yield Here
         return
-    with connected(cluster, [dataset]) as client:
+
+    def catalogued() -> set[str]:
+        with home.ledger() as ledger:
+            images = read_catalogue(home, ledger, dataset.name)
+        return {image.path for image in images} | {mask.path for image in images for mask in image.masks}
+
+    with ExitStack() as stack:
+        try:
+            client = stack.enter_context(connected(cluster, [dataset.path]))
+        except UserError as error:  # A cluster that is down for now must not cost the features that it has made.
+            raise RunError(str(error)) from None
         from dopafed_client.boundary.cluster import OnCluster
 
-        yield partial(OnCluster, client)
+        yield partial(OnCluster, client, catalogued)
 
 
 class _Excluded(Exception):

@@ -1,8 +1,8 @@
 """Features on disk, so that each instance is embedded once.
 
-Each backbone, image size, choice of layers and runtime has an SQLite file. A key names the content that an entry was
-made from. The key of a patient's entry also has an owner tag for its file, by which it is erased when the patient
-leaves. Whatever is damaged is computed again.
+Each backbone, image size, choice of layers, runtime and kind of cluster has an SQLite file. A key names the content
+that an entry was made from. The key of a patient's entry also has an owner tag for its file, by which it is erased when
+the patient leaves. Whatever is damaged is computed again.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import re
 import sqlite3
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -31,7 +31,6 @@ _FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 _NO_DAMAGE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _PRIMARY_CODE = 0xFF
 """Python gives SQLite's extended code, such as BUSY_RECOVERY, whose last byte is the primary one."""
-_UNFINISHED = "note:unfinished/"
 _OWNER_TAG = re.compile(r" ([0-9a-f]{32})\b")
 
 
@@ -81,7 +80,7 @@ class FeatureCache:
         self._path = private_folder(folder) / f"features-{_FORMAT}-{kind}.sqlite"
         self._lock = FileLock(self._path.with_suffix(".lock"))
         self._database: sqlite3.Connection | None = None
-        self._was_replaced = False
+        self.has_failed = self._was_replaced = False
         self._turn = threading.RLock()
         for earlier in range(1, _FORMAT):
             for path in folder.glob(f"features-{earlier}-*"):
@@ -98,32 +97,14 @@ class FeatureCache:
                 return np.frombuffer(row[0], dtype="<f4")
         return None
 
-    def put(self, features: Mapping[str, NDArray[np.float32]], *, replace: bool = True) -> None:
-        """Store some arrays by their keys, in one transaction. Without `replace`, a sound entry is kept."""
-        if not replace:
-            features = {key: vector for key, vector in features.items() if self.get(key) is None}
+    def put(self, features: Mapping[str, NDArray[np.float32]]) -> None:
+        """Store some arrays by their keys, in one transaction."""
         vectors = {key: vector.astype("<f4").tobytes() for key, vector in features.items()}
         rows = [(key, _checksum(key, vector), vector) for key, vector in vectors.items()]
-        self._write("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
-
-    @contextmanager
-    def filling(self, maker: str, work: str) -> Iterator[None]:
-        """Note that a maker's work is unfinished until the block ends without an error.
-
-        First delete all entries since any work that another maker has left unfinished.
-        """
-        own = f"{_UNFINISHED}{maker}/"
-        first = "SELECT min(rowid) FROM features WHERE key GLOB ? AND key NOT GLOB ?"
-        self._write(f"DELETE FROM features WHERE rowid >= ({first})", [(f"{_UNFINISHED}*", f"{own}*")])
-        self.put({own + work: np.zeros(1, np.float32)}, replace=False)
-        yield
-        self._write("DELETE FROM features WHERE key = ?", [(own + work,)])
-
-    def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         with self._turn, self._replacing_if_damaged():
             if self._database:
                 with self._database:
-                    self._database.executemany(statement, rows)
+                    self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:
         with self._turn:
@@ -137,8 +118,7 @@ class FeatureCache:
                 self._path.touch(mode=0o600)
             self._database = sqlite3.connect(self._path, timeout=120, check_same_thread=False)
             self._database.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; "
-                "CREATE TABLE IF NOT EXISTS features "
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE IF NOT EXISTS features "
                 "(key TEXT PRIMARY KEY, checksum INTEGER NOT NULL, vector BLOB NOT NULL);"
             )
 
@@ -149,6 +129,7 @@ class FeatureCache:
             yield
         except _FAULTS as error:
             log.warning("The feature cache %s cannot be used (%s), so features are computed again.", self._path, error)
+            self.has_failed = True
             self.close()
             if not self._was_replaced and getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE not in _NO_DAMAGE:
                 self._was_replaced = True

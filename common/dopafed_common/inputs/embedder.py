@@ -26,6 +26,8 @@ class Embedder:
         self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last", quick: bool = False
     ) -> None:
         self.runtime = runtime_for(files, machine.device, quick)
+        self.maker = ""
+        """The name of a cluster's kind of workers, if the features are theirs. Those have a cache of their own."""
         self._files = files
         self._layers = layers
         self._image_size = image_size
@@ -52,6 +54,8 @@ class Embedder:
         if self._layers != "last":
             kind += f"-{self._layers}"
         kind += f"-{self.runtime.name}"
+        if self.maker:
+            kind += f"-{self.maker}"
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:
@@ -97,7 +101,7 @@ class Embedder:
             raise
         except Exception as error:  # It can fail anywhere in transformers.
             raise BackboneError(f"{error!r:.300}") from None
-        if cache is not None:
+        if cache is not None:  # A worker's stand-in for the cache is false while it is empty.
             cache.put(entries)
         return entries[self.key(image_key)]
 

@@ -460,16 +460,36 @@ class InputReader:
         with ThreadPoolExecutor(max(1, len(images))) as threads:
             return list(threads.map(embed, images, map(str, itertools.count())))
 
-    def has_marker(self, name: str) -> bool:
-        """Return whether the cache has this marker. It goes when the cache does, so it can stand for a full cache."""
-        with self.open_cache() as cache:
-            return cache is not None and cache.get(f"note:{name}") is not None
+    def follow_marker(self, name: str) -> bool:
+        """Use the cache in which this marker was last left, and return whether there is one.
+
+        A marker goes when its cache does, so it can stand for a full cache.
+        """
+        assert self.embedder is not None
+        self.embedder.maker = ""
+        maker = self._marker(name)
+        if maker:
+            self.embedder.maker = maker
+            if self._marker(name) is None:
+                self.embedder.maker, maker = "", None
+        return maker is not None
 
     def leave_marker(self, name: str) -> None:
-        """Put a marker in the cache, if there is one."""
+        """Put a marker in the cache, if there is one. For a cluster's, the machine's own cache gets a copy."""
+        if self.embedder is None:
+            return
+        maker = self.embedder.maker
+        for one in dict.fromkeys(["", maker]):
+            self.embedder.maker = one
+            with self.open_cache() as cache:
+                if cache:
+                    cache.put({f"note:{name}": np.array(list(maker.encode()), np.float32)})
+
+    def _marker(self, name: str) -> str | None:
+        """Return the maker that a marker names, or None if the cache lacks it."""
         with self.open_cache() as cache:
-            if cache:
-                cache.put({f"note:{name}": np.zeros(1, np.float32)})
+            letters = cache.get(f"note:{name}") if cache else None
+        return None if letters is None else letters.astype(np.uint8).tobytes().decode().strip("\0")
 
     def open_cache(self) -> AbstractContextManager[FeatureCache | None]:
         """Open the cache of this input's embeddings, if it has any and the machine keeps them."""
