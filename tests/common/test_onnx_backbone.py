@@ -339,7 +339,8 @@ def test_a_map_gives_tokens_and_a_vector_gives_only_features(tmp_path):
 def test_its_features_have_a_cache_that_no_other_runtime_has_written(tmp_path):
     files = find_backbone(saved(model_of(SOUND), tmp_path / "own"))
     Embedder(files, 8, Machine(tmp_path / "cache")).feature_count()
-    assert ["-onnxruntime-" in path.stem for path in (tmp_path / "cache").glob("*.sqlite")] == [True]
+    (path,) = (tmp_path / "cache").glob("*.sqlite")
+    assert path.stem.endswith("-onnxruntime-torch-cpu-float32")
 
 
 def test_a_study_trains_on_it_and_its_model_is_exported(site, few_cells, tmp_path):

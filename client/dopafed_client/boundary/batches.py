@@ -25,6 +25,7 @@ import torch
 from numpy.typing import NDArray
 from opacus import GradSampleModule
 from opacus.grad_sample import compute_linear_grad_sample, register_grad_sampler
+from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -214,6 +215,7 @@ class SlottedSource:
         with trying_the_machine():  # A machine that is too small for so many images must fail without them.
             np.ones(_BYTES_A_NUMBER * parameters * self._images_at_once, np.uint8)
         self._network = self._new_network()
+        ModuleValidator.validate(self._network, strict=True)
         self._opacus: GradSampleModule | None = GradSampleModule(self._network, loss_reduction="sum")
         self._slots = np.zeros(len(cohort.inputs), np.intp)
         for identity, group in zip(cohort.identities, cohort.groups, strict=True):

@@ -89,7 +89,7 @@ def reading_seconds(kind: Input, capacity: Capacity) -> float:
 
 
 def embedding_seconds(reader: InputReader, capacity: Capacity) -> float:
-    """Return how long it may take to embed a full dataset. This loads the backbone, and tries it at its fullest."""
+    """Return how long it may take to embed a full dataset. This loads the backbone, and runs it on every thread."""
     kind = reader.kind
     image, bounds = kind.blank_image(), capacity.bounds(kind)
     try:

@@ -175,9 +175,9 @@ class OnCluster:
                 f"This node embeds with {reader.runtime.name}, and the cluster's workers cannot, so it could not use "
                 "their features. Use workers like the node, or run `dopafed node cluster --off`."
             )
-        self._jobs[reader] = job, hash_of(facts[0])
         assert reader.embedder is not None
-        reader.embedder.maker = hash_of(facts[0])
+        reader.embedder.cluster = hash_of(facts[0])
+        self._jobs[reader] = job, reader.embedder.cluster
         kind, bounds = reader.kind, capacity.bounds(reader.kind)
         embeddings = kind.max_embeddings(bounds)
         # The last task may be the largest, and then runs alone.
@@ -219,7 +219,7 @@ class OnCluster:
                 if cache.has_failed:
                     raise RunError(f"The node's cache cannot keep the cluster's features. See the log. {_RESUME}")
                 for place, words in result.problems.items():
-                    problems[files[place].first_path] = _the_records_own(words, files[place], reader)
+                    problems[files[place].first_path] = _confirmed_problem(words, files[place], reader)
                 done += len(files)
                 progress(EMBEDDING, done, len(missing.files))
         return problems
@@ -266,8 +266,8 @@ def _require_alike(one: Set[str], other: Set[str]) -> None:
         )
 
 
-def _the_records_own(problem: str, file: ApprovedFile, reader: InputReader) -> str:
-    """Return a worker's problem with an example. If it is that worker's fault, no patient may be left out for it."""
+def _confirmed_problem(problem: str, file: ApprovedFile, reader: InputReader) -> str:
+    """Return a worker's problem with an example, or raise RunError if only that worker cannot read it."""
     is_the_backbones = problem.startswith(BACKBONE_FAILS)
     if is_the_backbones or isinstance(result_of(reader.read_one, Files(file.source, sha256=file.sha256)), ImageError):
         return problem

@@ -31,8 +31,18 @@ _WORDS: dict[Problem, str] = {
     "teacher": "A teacher could not be trained, and abstains:",
 }
 # torch reports these as plain RuntimeErrors, and a backbone's errors are wrapped in ours.
-_SIGNS = ("out of memory", "OutOfMemory", "MemoryError", "can't allocate memory", "CUDA error", "CUBLAS_", "CUDNN_")
-_SIGNS_OF_A_RUNTIME = ("can't start new thread", "Failed to allocate", "could not create a primitive")
+_SIGNS = (
+    "out of memory",
+    "OutOfMemory",
+    "MemoryError",
+    "can't allocate memory",
+    "Failed to allocate",
+    "could not create a primitive",
+    "can't start new thread",
+    "CUDA error",
+    "CUBLAS_",
+    "CUDNN_",
+)
 _COUNTS: ContextVar[Counter[Problem]] = ContextVar("problems")
 
 
@@ -63,7 +73,7 @@ def trying_the_machine() -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        if any(sign in repr(error) for sign in (*_SIGNS, *_SIGNS_OF_A_RUNTIME)):
+        if any(sign in repr(error) for sign in _SIGNS):
             raise RunError(f"This machine cannot do the study's work now, so the node waits: {error!r:.300}") from None
 
 

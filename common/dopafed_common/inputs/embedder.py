@@ -26,8 +26,8 @@ class Embedder:
         self, files: BackboneFiles, image_size: int, machine: Machine, layers: Layers = "last", quick: bool = False
     ) -> None:
         self.runtime = runtime_for(files, machine.device, quick)
-        self.maker = ""
-        """The name of a cluster's kind of workers, if the features are theirs. Those have a cache of their own."""
+        self.cluster = ""
+        """The hash of a cluster's hardware and software, if its workers made the features. It names their cache."""
         self._files = files
         self._layers = layers
         self._image_size = image_size
@@ -47,6 +47,10 @@ class Embedder:
 
     def cache(self) -> closing[FeatureCache] | nullcontext[None]:
         """Open the cache for this backbone, image size and runtime, if the machine keeps one."""
+        return self.cache_of(self.cluster)
+
+    def cache_of(self, cluster: str) -> closing[FeatureCache] | nullcontext[None]:
+        """Open that cache for one cluster's features, or with an empty name for the machine's own."""
         folder = self._machine.cache
         kind = f"{self._files.pin.sha256[:32]}-{self._image_size}"
         if self._files.pin.kind.cache_name:
@@ -54,8 +58,8 @@ class Embedder:
         if self._layers != "last":
             kind += f"-{self._layers}"
         kind += f"-{self.runtime.name}"
-        if self.maker:
-            kind += f"-{self.maker}"
+        if cluster:
+            kind += f"-{cluster}"
         return closing(FeatureCache(folder, kind)) if folder else nullcontext()
 
     def feature_count(self) -> int:

@@ -466,31 +466,29 @@ class InputReader:
         A marker goes when its cache does, so it can stand for a full cache.
         """
         assert self.embedder is not None
-        self.embedder.maker = ""
-        maker = self._marker(name)
-        if maker:
-            self.embedder.maker = maker
-            if self._marker(name) is None:
-                self.embedder.maker, maker = "", None
-        return maker is not None
+        cluster = _cluster_in_marker(self.embedder.cache_of(""), name)
+        if cluster and _cluster_in_marker(self.embedder.cache_of(cluster), name) is None:
+            cluster = None
+        self.embedder.cluster = cluster or ""
+        return cluster is not None
 
     def leave_marker(self, name: str) -> None:
         """Put a marker in the cache, if there is one. For a cluster's, the machine's own cache gets a copy."""
         if self.embedder is None:
             return
-        maker = self.embedder.maker
-        for one in dict.fromkeys(["", maker]):
-            self.embedder.maker = one
-            with self.open_cache() as cache:
+        letters = np.array(list(self.embedder.cluster.encode()), np.float32)  # A cache holds only vectors.
+        for cluster in dict.fromkeys(["", self.embedder.cluster]):
+            with self.embedder.cache_of(cluster) as cache:
                 if cache:
-                    cache.put({f"note:{name}": np.array(list(maker.encode()), np.float32)})
-
-    def _marker(self, name: str) -> str | None:
-        """Return the maker that a marker names, or None if the cache lacks it."""
-        with self.open_cache() as cache:
-            letters = cache.get(f"note:{name}") if cache else None
-        return None if letters is None else letters.astype(np.uint8).tobytes().decode().strip("\0")
+                    cache.put({f"note:{name}": letters})
 
     def open_cache(self) -> AbstractContextManager[FeatureCache | None]:
         """Open the cache of this input's embeddings, if it has any and the machine keeps them."""
         return self.embedder.cache() if self.embedder else nullcontext()
+
+
+def _cluster_in_marker(opened: AbstractContextManager[FeatureCache | None], name: str) -> str | None:
+    """Return the cluster that a cache's marker names, which may be empty, or None if it has no such marker."""
+    with opened as cache:
+        letters = cache.get(f"note:{name}") if cache else None
+    return None if letters is None else letters.astype(np.uint8).tobytes().decode()
